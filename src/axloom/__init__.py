@@ -1,0 +1,1 @@
+"""A tensor compiler that knows which axis of which tensor is tied to which loop."""

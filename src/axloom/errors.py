@@ -1,0 +1,25 @@
+"""The exceptions that axloom raises."""
+
+
+class AxloomError(Exception):
+    """Base of the errors that are axloom's own."""
+
+
+class InvalidIRError(AxloomError):
+    """A graph or loop nest breaks a rule of its IR."""
+
+
+class ScheduleError(AxloomError):
+    """A scheduling step would change a result."""
+
+
+class FallbackError(AxloomError):
+    """An operation has no native form, and `strict` forbids running it in the framework."""
+
+
+class IndexOutOfRangeError(IndexError, RuntimeError):
+    """An index tensor points outside its axis. PyTorch raises either base, by operation."""
+
+
+class IntegerDivisionError(ZeroDivisionError, RuntimeError):
+    """An integer was divided by zero. PyTorch raises RuntimeError for it."""

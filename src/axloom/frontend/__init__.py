@@ -1,0 +1,1 @@
+"""Front ends, which turn users' programs into graphs."""

@@ -1,0 +1,1 @@
+"""Fusion clustering: which operations share a kernel."""

@@ -1,0 +1,1 @@
+"""The graph IR: sizes, index and scalar expressions, operations, and the axis analysis."""

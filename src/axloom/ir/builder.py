@@ -1,0 +1,167 @@
+"""Building a graph from Python functions over indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from axloom.errors import InvalidIRError
+from axloom.ir.combiners import Combiner
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor
+from axloom.ir.graph import (
+    Composite,
+    Compute,
+    External,
+    Graph,
+    HostCall,
+    Map,
+    Node,
+    Origin,
+    Reduce,
+    Scan,
+    Scatter,
+)
+from axloom.ir.index import Index, Symbol, Var, dense_strides
+
+Shape: TypeAlias = Sequence[Index]
+Point: TypeAlias = tuple[Index, ...]
+
+
+class GraphBuilder:
+    """Each method adds one node, credited to `origin`, and returns its results.
+
+    >>> build = GraphBuilder()
+    >>> x = build.input("x", (4, 8), DType.FLOAT32)
+    >>> doubled = build.map(x.shape, lambda i: x[i] * 2)
+    >>> graph = build.finish([build.pin(doubled)])
+    """
+
+    def __init__(self) -> None:
+        self.origin = Origin("")
+        self._symbols: list[Symbol] = []
+        self._inputs: list[Tensor] = []
+        self._nodes: list[Node] = []
+        self._updates: list[tuple[Tensor, Tensor]] = []
+        self._tensor_count = 0
+
+    def symbol(self, name: str, hint: int, minimum: int | None = 1) -> Symbol:
+        self._symbols.append(Symbol(name, hint, minimum))
+        return self._symbols[-1]
+
+    def input(self, name: str, shape: Shape, dtype: DType, strides: Shape | None = None) -> Tensor:
+        """An argument. Its offset in its storage is part of the address that a call passes."""
+        self._inputs.append(Tensor(name, tuple(shape), dtype, _strides(shape, strides)))
+        return self._inputs[-1]
+
+    def map(self, shape: Shape, element: Callable[[Point], Expr]) -> Tensor:
+        axes = _axes("i", shape)
+        bodies = (element(_point(axes)),)
+        return self._add(Map(self._results(shape, bodies), axes, bodies, (self.origin,)))[0]
+
+    def reduce(
+        self,
+        shape: Shape,
+        over: Shape,
+        combiner: Combiner,
+        element: Callable[[Point, Point], Sequence[Expr]],
+    ) -> tuple[Tensor, ...]:
+        """Fold `element(kept, reduced)`, a state of one or more values, over the extents `over`."""
+        axes, reduced = _axes("i", shape), _axes("r", over)
+        bodies = tuple(element(_point(axes), _point(reduced)))
+        results = self._results(shape, bodies)
+        return self._add(Reduce(results, axes, bodies, (self.origin,), reduced, combiner))
+
+    def scan(
+        self, shape: Shape, dim: int, combiner: Combiner, element: Callable[[Point], Sequence[Expr]]
+    ) -> tuple[Tensor, ...]:
+        axes = _axes("i", shape)
+        bodies = tuple(element(_point(axes)))
+        results = self._results(shape, bodies)
+        return self._add(Scan(results, axes, bodies, (self.origin,), dim, combiner))
+
+    def scatter(
+        self,
+        base: Tensor,
+        over: Shape,
+        update: Callable[[Point], tuple[Point, Expr]],
+        combiner: Combiner | None = None,
+    ) -> Tensor:
+        """A copy of `base` with one (position, value) written or folded in for each of `over`."""
+        axes, points = _axes("i", base.shape), _axes("u", over)
+        bodies = (base[_point(axes)],)
+        at, value = update(_point(points))
+        results, origins = self._results(base.shape, bodies), (self.origin,)
+        return self._add(Scatter(results, axes, bodies, origins, points, at, value, combiner))[0]
+
+    def composite(self, name: str, define: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+        """Group the nodes that `define` adds under one name."""
+        start = self.mark()
+        results = tuple(define())
+        parts: list[Compute] = []
+        for node in self._nodes[start:]:
+            if isinstance(node, External):
+                raise InvalidIRError(f"{name} cannot hold an external call")
+            parts.extend(node.nodes if isinstance(node, Composite) else [node])
+        self.rewind(start)
+        return self._add(Composite(name, tuple(parts), results, (self.origin,)))
+
+    def external(
+        self,
+        inputs: Sequence[Tensor],
+        results: Sequence[tuple[Shape, DType, Shape]],
+        call: HostCall,
+        reason: str,
+    ) -> tuple[Tensor, ...]:
+        """A host call on pinned `inputs`. Each of `results` is (shape, dtype, strides)."""
+        tensors = tuple(self._tensor(*result) for result in results)
+        return self._add(External(tensors, tuple(inputs), call, (self.origin,), reason))
+
+    def pin(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
+        """A copy in memory of its own, as outputs and external calls need. Row-major by default.
+
+        The strides must not overlap. Where the copy is needless, `simplify` removes it.
+        """
+        axes = _axes("i", tensor.shape)
+        result = self._tensor(tensor.shape, tensor.dtype, _strides(tensor.shape, strides))
+        return self._add(Map((result,), axes, (tensor[_point(axes)],), ()))[0]
+
+    def update(self, target: Tensor, value: Tensor) -> None:
+        """Write `value` over the input `target` at the end. Every read sees the old contents."""
+        self._updates.append((target, self.pin(value)))
+
+    def mark(self) -> int:
+        return len(self._nodes)
+
+    def rewind(self, mark: int) -> None:
+        """Forget the nodes added since `mark`."""
+        del self._nodes[mark:]
+
+    def finish(self, outputs: Sequence[Tensor]) -> Graph:
+        """The graph with these pinned tensors as its outputs."""
+        parts = (self._symbols, self._inputs, self._nodes, outputs, self._updates)
+        return Graph(*map(tuple, parts))  # type: ignore[arg-type]
+
+    def _add(self, node: Node) -> tuple[Tensor, ...]:
+        self._nodes.append(node)
+        return node.results
+
+    def _results(self, shape: Shape, bodies: Sequence[Expr]) -> tuple[Tensor, ...]:
+        return tuple(self._tensor(shape, body.dtype, None) for body in bodies)
+
+    def _tensor(self, shape: Shape, dtype: DType, strides: Shape | None) -> Tensor:
+        self._tensor_count += 1
+        pinned = None if strides is None else tuple(strides)
+        return Tensor(f"t{self._tensor_count}", tuple(shape), dtype, pinned)
+
+
+def _axes(prefix: str, shape: Shape) -> tuple[Var, ...]:
+    return tuple(Var(f"{prefix}{position}", extent) for position, extent in enumerate(shape))
+
+
+def _point(axes: Sequence[Var]) -> Point:
+    return tuple(0 if axis.extent == 1 else axis for axis in axes)
+
+
+def _strides(shape: Shape, strides: Shape | None) -> Point:
+    return dense_strides(shape) if strides is None else tuple(strides)

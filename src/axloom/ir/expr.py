@@ -1,0 +1,345 @@
+"""Scalar expressions: what one element of a tensor is, in terms of elements of others.
+
+Build them with the operators and the lower-case functions, which check dtypes. Nothing is
+promoted implicitly, except that a Python number takes the dtype of the expression beside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from axloom.errors import InvalidIRError
+from axloom.ir.dtype import DType, convert
+from axloom.ir.index import (
+    Atom,
+    Bounds,
+    Index,
+    Var,
+    dense_strides,
+    is_nonnegative,
+    nested_atoms,
+    product,
+    variables_of,
+)
+from axloom.ir.interning import Interned
+from axloom.ir.primitives import PRIMITIVES
+
+Operand: TypeAlias = "Expr | float"
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value of the graph, or a buffer of a loop nest. Compared by identity."""
+
+    name: str
+    shape: tuple[Index, ...]
+    dtype: DType
+    strides: tuple[Index, ...] | None = None
+    """In elements. A tensor that has them is *pinned*: it exists in memory, laid out so."""
+    alias_of: Tensor | None = field(default=None, repr=False)
+    """The tensor whose memory this is, under another shape."""
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def storage(self) -> Tensor:
+        return self.alias_of or self
+
+    @cached_property
+    def layout(self) -> tuple[Index, ...]:
+        return dense_strides(self.shape) if self.strides is None else self.strides
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> Read:
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        if len(indices) != len(self.shape):
+            raise InvalidIRError(f"{self.name} has {len(self.shape)} axes, not {len(indices)}")
+        return Read(self, indices)
+
+
+class Expr(metaclass=Interned):
+    """`==` compares expressions; `eq` and `ne` compare their values."""
+
+    dtype: DType
+
+    @staticmethod
+    def identity(*args: Any) -> object:
+        return args
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        """The operands, and the values that indices are looked up from."""
+        return (*(found.value for found in lookups_in(self.indices)), *self.operands)
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(
+            *(operand.variables for operand in self.operands), *map(variables_of, self.indices)
+        )
+
+    def __add__(self, other: Operand) -> Expr:
+        return call("add", self, other)
+
+    def __radd__(self, other: float) -> Expr:
+        return call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return call("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return call("mul", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return call("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return call("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return call("neg", self)
+
+    def __abs__(self) -> Expr:
+        return call("abs", self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return call("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return call("or", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return call("xor", self, other)
+
+    def __invert__(self) -> Expr:
+        return call("not", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return call("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return call("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return call("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return call("le", other, self)
+
+    def eq(self, other: Operand) -> Expr:
+        return call("eq", self, other)
+
+    def ne(self, other: Operand) -> Expr:
+        return call("ne", self, other)
+
+    def to(self, dtype: DType) -> Expr:
+        """The value converted to `dtype`."""
+        if dtype is self.dtype:
+            return self
+        if isinstance(self, Const):
+            return const(self.value, dtype)
+        return Call("cast", (self,), dtype)
+
+    def bitcast(self, dtype: DType) -> Expr:
+        """The same bits, read as another dtype of equal width."""
+        if dtype.itemsize != self.dtype.itemsize or DType.BOOL in (dtype, self.dtype):
+            raise InvalidIRError(f"cannot read the bits of {self.dtype} as {dtype}")
+        return Call("bitcast", (self,), dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: float
+    dtype: DType
+
+    @staticmethod
+    def identity(*args: Any) -> object:
+        return repr(args[0]), args[1]  # Tells 0.0 from -0.0, and finds NaN.
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    tensor: Tensor
+    at: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tensor.dtype
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.at
+
+
+@dataclass(frozen=True, eq=False)
+class IndexValue(Expr):
+    """An index or a size as an int64 value."""
+
+    index: Index
+    dtype = DType.INT64
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Expr):
+    """A primitive, or one of `cast`, `bitcast`, `select` and `checking`."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class When(Expr):
+    """`then` where every condition is >= 0, else `otherwise`. The other side reads nothing."""
+
+    conditions: tuple[Index, ...]
+    then: Expr
+    otherwise: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.then.dtype
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.then, self.otherwise
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.conditions
+
+
+class Lookup(Atom):
+    """An int64 value used as an index. Outside `range(extent)` it raises IndexOutOfRangeError."""
+
+    def __init__(self, value: Expr, extent: Index) -> None:
+        super().__init__()
+        self.value, self.extent = value, extent
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return self.value.variables
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return 0, self.extent - 1
+
+    @property
+    def least(self) -> float:
+        return 0
+
+    def __repr__(self) -> str:
+        return f"lookup({self.value})"
+
+
+def const(value: float, dtype: DType) -> Expr:
+    if dtype.is_integer and isinstance(value, int):
+        value = (value + 2**63) % 2**64 - 2**63
+    elif dtype.is_float:
+        value = float(value)
+    return Const(convert(value, dtype).item(), dtype)
+
+
+def index_value(index: Index) -> Expr:
+    return const(index, DType.INT64) if isinstance(index, int) else IndexValue(index)
+
+
+def call(op: str, *operands: Operand) -> Expr:
+    """Apply one of `PRIMITIVES`."""
+    primitive, args = PRIMITIVES[op], _of_one_dtype(op, operands)
+    dtype = args[0].dtype
+    kind = "f" if dtype.is_float else "i" if dtype.is_integer else "b"
+    if len(args) != primitive.arity or kind not in primitive.accepts or dtype.is_half:
+        raise InvalidIRError(f"{op} does not take {len(args)} operands of {dtype}")
+    return Call(op, args, DType.BOOL if primitive.compares else dtype)
+
+
+def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
+    """A choice by value. Both sides are computed."""
+    if condition.dtype is not DType.BOOL:
+        raise InvalidIRError(f"select needs a bool condition, not {condition.dtype}")
+    sides = _of_one_dtype("select", (then, otherwise))
+    if isinstance(condition, Const):
+        return sides[0 if condition.value else 1]
+    return Call("select", (condition, *sides), sides[0].dtype)
+
+
+def when(conditions: Iterable[Index], then: Operand, otherwise: Operand) -> Expr:
+    """A choice by position: `then` where every condition is >= 0. Guards reads, as in padding."""
+    sides = _of_one_dtype("when", (then, otherwise))
+    open_conditions = tuple(dict.fromkeys(c for c in conditions if not is_nonnegative(c)))
+    if any(is_nonnegative(-1 - condition) for condition in open_conditions):
+        return sides[1]
+    return When(open_conditions, *sides) if open_conditions else sides[0]
+
+
+def lookup(value: Expr, extent: Index) -> Index:
+    """A checked index into an axis of `extent`, which must not be empty."""
+    if not value.dtype.is_integer or extent == 0:
+        raise InvalidIRError(f"cannot index an axis of extent {extent} by {value.dtype}")
+    return Lookup(value.to(DType.INT64), extent)
+
+
+def gather(tensor: Tensor, at: Iterable[Index]) -> Expr:
+    """`tensor[at]`, whose lookups stay checked even if the tensor is later computed in place."""
+    read = tensor[tuple(at)]
+    checks = tuple(IndexValue(found) for found in lookups_in(read.at))
+    return Call("checking", (read, *checks), read.dtype) if checks else read
+
+
+def lookups_in(indices: Iterable[Index]) -> Iterator[Lookup]:
+    for index in indices:
+        if not isinstance(index, int | Var):
+            yield from (atom for atom in nested_atoms(index) if isinstance(atom, Lookup))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Each distinct subexpression once, children first."""
+    seen: dict[Expr, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded or not expr.children:
+            seen[expr] = None
+        elif expr not in seen:
+            stack.append((expr, True))
+            stack.extend((child, False) for child in reversed(expr.children))
+    return list(seen)
+
+
+def reads_in(roots: Iterable[Expr]) -> list[Read]:
+    return [expr for expr in walk(roots) if isinstance(expr, Read)]
+
+
+def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:
+    operands = tuple(operands)
+    dtypes = {operand.dtype for operand in operands if isinstance(operand, Expr)}
+    if len(dtypes) != 1:
+        raise InvalidIRError(f"{op} needs operands of one dtype, not {sorted(map(str, dtypes))}")
+    (dtype,) = dtypes
+    return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)

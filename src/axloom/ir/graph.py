@@ -1,0 +1,195 @@
+"""Operations and graphs. An operation is its index expression, and passes know it by no other.
+
+scores[b, i, j] = sum over k of q[b, i, k] * key[b, j, k]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+from axloom.ir.combiners import Combiner
+from axloom.ir.expr import Expr, IndexValue, Read, Tensor, reads_in
+from axloom.ir.index import Index, Symbol, Var, hint, product
+from axloom.ir.rewrite import Rewriter
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's operation that a node came from."""
+
+    operation: str
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "<unknown line>"
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """An operation given by index expressions. `axes` has a variable for each result axis."""
+
+    results: tuple[Tensor, ...]
+    axes: tuple[Var, ...]
+    bodies: tuple[Expr, ...]
+    """One for each result."""
+    origins: tuple[Origin, ...]
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
+
+    @property
+    def inner_axes(self) -> tuple[Var, ...]:
+        """The loops that are no axis of the result."""
+        return ()
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return self.axes + self.inner_axes
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.bodies
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return reads_in(self.expressions)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in self.reads))
+
+    @property
+    def iterations(self) -> Index:
+        return product(axis.extent for axis in self.loops)
+
+    def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
+        return replace(self, bodies=tuple(map(rewriter, self.bodies)), **changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Compute):
+    """`result[axes] = body`: elementwise operations, views and gathers."""
+
+    @property
+    def body(self) -> Expr:
+        return self.bodies[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Compute):
+    """`results[axes]` is `bodies` folded over `over`. Matmul and convolution are of this kind."""
+
+    over: tuple[Var, ...]
+    combiner: Combiner
+
+    @property
+    def inner_axes(self) -> tuple[Var, ...]:
+        return self.over
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Compute):
+    """`results[axes]` is `bodies` folded along axis number `dim`, up to and including there."""
+
+    dim: int
+    combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Compute):
+    """`result[axes] = body`; then, for each point of `over` in order, `result[at] = value`.
+
+    With a combiner, `value` is folded into the element instead.
+    """
+
+    over: tuple[Var, ...]
+    at: tuple[Index, ...]
+    value: Expr
+    combiner: Combiner | None
+
+    @property
+    def inner_axes(self) -> tuple[Var, ...]:
+        return self.over
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.bodies, self.value, *map(IndexValue, self.at))
+
+    @property
+    def iterations(self) -> Index:
+        return self.result.size + product(axis.extent for axis in self.over)
+
+    def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
+        at, value = rewriter.indices(self.at), rewriter(self.value)
+        return super().rewritten(rewriter, at=at, value=value, **changes)
+
+
+HostCall: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class External:
+    """A call into the framework. Its tensors are pinned, and such calls keep their order."""
+
+    results: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    call: HostCall = field(repr=False)
+    """From the inputs' values and the symbols' values, the results' values, laid out as pinned."""
+    origins: tuple[Origin, ...]
+    reason: str
+    """Why it is not native."""
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """Softmax, layer norm or attention: known by name until it is expanded into `nodes`."""
+
+    name: str
+    nodes: tuple[Compute, ...]
+    results: tuple[Tensor, ...]
+    origins: tuple[Origin, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return outside_inputs(self.nodes)
+
+
+Node: TypeAlias = Compute | External | Composite
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    symbols: tuple[Symbol, ...]
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    """Producers come before their consumers."""
+    outputs: tuple[Tensor, ...]
+    updates: tuple[tuple[Tensor, Tensor], ...] = ()
+    """(input, value): after everything else has run, the value is written over the input."""
+
+    @property
+    def needed(self) -> tuple[Tensor, ...]:
+        """The tensors that matter once the nodes have run."""
+        return (*self.outputs, *(value for _, value in self.updates))
+
+
+def outside_inputs(nodes: Sequence[Compute]) -> tuple[Tensor, ...]:
+    """What `nodes` read and do not compute, in order of first use."""
+    own = {result for node in nodes for result in node.results}
+    return tuple(dict.fromkeys(t for node in nodes for t in node.inputs if t not in own))
+
+
+def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
+
+
+def example_count(axes: Iterable[Var]) -> int:
+    """How many points `axes` span at the example sizes."""
+    return hint(product(axis.extent for axis in axes))

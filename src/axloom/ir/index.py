@@ -1,0 +1,479 @@
+"""Sizes and indices: integer polynomials over loop variables and symbolic sizes.
+
+A constant is a plain `int`. Everything else is kept in one normal form, so `==` proves equality:
+
+    (i * 8 + j) // 8   =>   i        when j runs over 8
+    x // n * n + x % n =>   x        since x % n is stored as x - n * (x // n)
+
+Divisors must be positive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from axloom.ir.interning import Interned
+
+Index: TypeAlias = "int | Symbolic"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
+Bounds: TypeAlias = "tuple[Index | None, Index | None]"
+
+_serials = itertools.count()
+
+
+class Symbolic(metaclass=Interned):
+    """An index that is not a constant."""
+
+    terms: Terms
+
+    @staticmethod
+    def identity(*args: Any) -> object:
+        return args
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(atom.variables for atom in atoms_of(self)))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """The least and greatest value, in terms of sizes alone. None where unknown."""
+        return _polynomial_bounds(self.terms)
+
+    def __add__(self, other: Index) -> Index:
+        if isinstance(other, int) and other == 0:
+            return self
+        return from_terms((*self.terms, *terms_of(other)))
+
+    def __mul__(self, other: Index) -> Index:
+        if isinstance(other, int):
+            return self if other == 1 else from_terms((m, c * other) for m, c in self.terms)
+        return from_terms(
+            (tuple(sorted(m + n, key=_serial)), c * d)
+            for m, c in self.terms
+            for n, d in other.terms
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: Index) -> Index:
+        return -self + other
+
+    def __floordiv__(self, other: Index) -> Index:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _divide(other, self)
+
+    def __mod__(self, other: Index) -> Index:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Index) -> Index:
+        return other - self * (other // self)
+
+    def __repr__(self) -> str:
+        return format_index(self, repr)
+
+
+class Sum(Symbolic):
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+
+class Atom(Symbolic):
+    """A factor of a term."""
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+    @property
+    def terms(self) -> Terms:  # type: ignore[override]
+        return (((self,), 1),)
+
+    @property
+    def operands(self) -> tuple[Index, ...]:
+        return ()
+
+    def rebuilt(self, *operands: Index) -> Index:
+        return self
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*map(variables_of, self.operands))
+
+    @property
+    def least(self) -> float:
+        """A number that a size-only atom is never below."""
+        return -math.inf
+
+
+class Var(Atom):
+    """A loop variable, running over `range(extent)`. Compared by identity, never by name."""
+
+    def __init__(self, name: str, extent: Index) -> None:
+        super().__init__()
+        self.name, self.extent = name, extent
+
+    @staticmethod
+    def identity(*args: Any) -> None:
+        return None
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset((self,))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return 0, self.extent - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Symbol(Atom):
+    """An integer known only at run time. `hint` is its example value, for thresholds only."""
+
+    def __init__(self, name: str, hint: int, minimum: int | None = 1, /) -> None:
+        super().__init__()
+        self.name, self.hint, self.minimum = name, hint, minimum
+
+    @staticmethod
+    def identity(*args: Any) -> None:
+        return None
+
+    @property
+    def least(self) -> float:
+        return -math.inf if self.minimum is None else self.minimum
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Quotient(Atom):
+    """`numerator // divisor`, rounded down."""
+
+    def __init__(self, numerator: Index, divisor: Index) -> None:
+        super().__init__()
+        self.numerator, self.divisor = numerator, divisor
+
+    @property
+    def operands(self) -> tuple[Index, ...]:
+        return self.numerator, self.divisor
+
+    def rebuilt(self, *operands: Index) -> Index:
+        return operands[0] // operands[1]
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        if variables_of(self.divisor):
+            return None, None
+        low, high = (None if b is None else b // self.divisor for b in bounds_of(self.numerator))
+        return low, high
+
+    @property
+    def least(self) -> float:
+        low = _least(self.numerator)
+        if low == -math.inf:
+            return low
+        return low // self.divisor if isinstance(self.divisor, int) else min(low, 0)
+
+
+class Minimum(Atom):
+    def __init__(self, left: Index, right: Index) -> None:
+        super().__init__()
+        self.left, self.right = left, right
+
+    @property
+    def operands(self) -> tuple[Index, ...]:
+        return self.left, self.right
+
+    def rebuilt(self, *operands: Index) -> Index:
+        return minimum(*operands)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        (low_a, high_a), (low_b, high_b) = bounds_of(self.left), bounds_of(self.right)
+        low = None if low_a is None or low_b is None else minimum(low_a, low_b)
+        if high_a is None or high_b is None:
+            return low, high_b if high_a is None else high_a
+        return low, minimum(high_a, high_b)
+
+    @property
+    def least(self) -> float:
+        return min(_least(self.left), _least(self.right))
+
+
+def terms_of(index: Index) -> Terms:
+    if isinstance(index, int):
+        return (((), index),) if index else ()
+    return index.terms
+
+
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    totals: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        totals[monomial] = totals.get(monomial, 0) + coefficient
+    kept = [term for term in totals.items() if term[1]]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        monomial, coefficient = kept[0]
+        if not monomial:
+            return coefficient
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    kept.sort(key=lambda term: [atom.serial for atom in term[0]])
+    return Sum(tuple(kept))
+
+
+def atoms_of(index: Index) -> Iterator[Atom]:
+    """The outermost atoms; those nested in a quotient or minimum are its `operands`."""
+    return (atom for monomial, _ in terms_of(index) for atom in monomial)
+
+
+def nested_atoms(index: Index) -> Iterator[Atom]:
+    for atom in atoms_of(index):
+        yield atom
+        for operand in atom.operands:
+            yield from nested_atoms(operand)
+
+
+def variables_of(index: Index) -> frozenset[Var]:
+    return frozenset() if isinstance(index, int) else index.variables
+
+
+def bounds_of(index: Index) -> Bounds:
+    if isinstance(index, int) or not index.variables:
+        return index, index
+    return index.bounds
+
+
+def is_nonnegative(index: Index) -> bool:
+    """True only if proved."""
+    low = bounds_of(index)[0]
+    return low is not None and _least(low) >= 0
+
+
+def is_within(index: Index, extent: Index) -> bool:
+    """True only if `0 <= index < extent` is proved."""
+    return is_nonnegative(index) and is_nonnegative(extent - 1 - index)
+
+
+def minimum(left: Index, right: Index) -> Index:
+    if is_nonnegative(right - left):
+        return left
+    if is_nonnegative(left - right):
+        return right
+    return Minimum(left, right)
+
+
+def maximum(left: Index, right: Index) -> Index:
+    return -minimum(-left, -right)
+
+
+def ceil_div(numerator: Index, divisor: Index) -> Index:
+    return (numerator + divisor - 1) // divisor
+
+
+def product(factors: Iterable[Index]) -> Index:
+    total: Index = 1
+    for factor in factors:
+        total = total * factor
+    return total
+
+
+def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
+    return from_terms(
+        term for i, s in zip(indices, strides, strict=True) for term in terms_of(i * s)
+    )
+
+
+def dense_strides(shape: Iterable[Index]) -> tuple[Index, ...]:
+    """Row-major strides."""
+    extents = list(shape)
+    return tuple(product(extents[axis + 1 :]) for axis in range(len(extents)))
+
+
+def unflatten(flat: Index, shape: Iterable[Index]) -> tuple[Index, ...]:
+    """The row-major position of `flat`, which must lie inside `shape`."""
+    extents = list(shape)
+    if 0 in extents:
+        return (0,) * len(extents)
+    quotients = [flat // stride for stride in dense_strides(extents)]
+    return tuple(
+        0 if extent == 1 else inner - outer * extent
+        for outer, inner, extent in zip([0, *quotients], quotients, extents)
+    )
+
+
+def stride_along(index: Index, variable: Var) -> Index | None:
+    """How far `index` moves for each step of `variable`, or None if that varies."""
+    steps = []
+    for monomial, coefficient in terms_of(index):
+        moving = [atom for atom in monomial if variable in atom.variables]
+        if moving == [variable]:
+            steps.append((tuple(atom for atom in monomial if atom is not variable), coefficient))
+        elif moving:
+            return None
+    return from_terms(steps)
+
+
+def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
+    if isinstance(index, int):
+        return index
+    if isinstance(index, Atom):
+        return replace(index)
+    terms: list[tuple[Monomial, int]] = []
+    for monomial, coefficient in index.terms:
+        terms.extend(terms_of(product(map(replace, monomial)) * coefficient))
+    return from_terms(terms)
+
+
+def evaluate(index: Index, value_of: Callable[[Atom], Any]) -> Any:
+    """The value of `index`, given those of its variables, symbols and lookups (ints or arrays)."""
+    total: Any = 0
+    for monomial, coefficient in terms_of(index):
+        term: Any = coefficient
+        for atom in monomial:
+            if isinstance(atom, Quotient | Minimum):
+                left, right = (evaluate(operand, value_of) for operand in atom.operands)
+                if isinstance(atom, Quotient):
+                    term = term * (left // (right + (right == 0)))
+                else:
+                    term = term * (right + (left - right) * (left < right))
+            else:
+                term = term * value_of(atom)
+        total = total + term
+    return total
+
+
+def size_value(size: Index, sizes: Mapping[Any, int]) -> int:
+    """A size at run time, given the value of each symbol."""
+    return size if isinstance(size, int) else int(evaluate(size, sizes.__getitem__))
+
+
+def hint(size: Index) -> int:
+    """A size's example value. Fit for thresholds, never for legality."""
+    if isinstance(size, int):
+        return size
+    return int(evaluate(size, lambda atom: atom.hint if isinstance(atom, Symbol) else 0))
+
+
+def format_index(index: Index, name: Callable[[Atom], str]) -> str:
+    """Text that does not depend on the order in which the atoms were made."""
+
+    def factor(atom: Atom) -> str:
+        if isinstance(atom, Quotient | Minimum):
+            left, right = (format_index(operand, name) for operand in atom.operands)
+            if isinstance(atom, Minimum):
+                return f"min({left}, {right})"
+            left, right = (text if text.isalnum() else f"({text})" for text in (left, right))
+            return f"({left} // {right})"
+        return name(atom)
+
+    parts = []
+    for monomial, coefficient in terms_of(index):
+        factors = sorted(map(factor, monomial))
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        parts.append((not monomial, -abs(coefficient), "*".join(factors), coefficient < 0))
+    text = "".join(f" {'-' if minus else '+'} {body}" for _, _, body, minus in sorted(parts))
+    return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def _serial(atom: Atom) -> int:
+    return atom.serial
+
+
+def _least(size: Index) -> float:
+    """A number that a variable-free index is never below."""
+    total = 0.0
+    for monomial, coefficient in terms_of(size):
+        lows = [atom.least for atom in monomial]
+        if monomial and (coefficient < 0 or (len(lows) > 1 and min(lows) < 0)):
+            return _least_of_negated_minimum(size)
+        total += coefficient * math.prod(lows)
+    return total
+
+
+def _least_of_negated_minimum(size: Index) -> float:
+    """`x - min(a, b)` is at least `x - a` and `x - b`: this is what bounds a maximum."""
+    for monomial, coefficient in terms_of(size):
+        if coefficient < 0 and len(monomial) == 1 and isinstance(monomial[0], Minimum):
+            rest = size - monomial[0] * coefficient
+            return max(_least(rest + side * coefficient) for side in monomial[0].operands)
+    return -math.inf
+
+
+def _polynomial_bounds(terms: Terms) -> Bounds:
+    totals: list[Index | None] = [0, 0]
+    for monomial, coefficient in terms:
+        moving = [atom for atom in monomial if atom.variables]
+        scale = product(atom for atom in monomial if not atom.variables)
+        ends: Bounds = (1, 1)
+        if len(moving) > 1 or (moving and _least(scale) < 0):
+            return None, None
+        if moving:
+            ends = moving[0].bounds
+        for side, end in enumerate(ends if coefficient > 0 else ends[::-1]):
+            total = totals[side]
+            totals[side] = (
+                None if total is None or end is None else total + end * scale * coefficient
+            )
+    return totals[0], totals[1]
+
+
+def _split_multiples(index: Index, unit: tuple[Monomial, int]) -> Index:
+    """The sum of the terms that `unit` divides, each divided by it."""
+    multiples = []
+    for monomial, coefficient in terms_of(index):
+        rest = list(monomial)
+        for atom in unit[0]:
+            if atom not in rest:
+                break
+            rest.remove(atom)
+        else:
+            if coefficient % unit[1] == 0 or not monomial:
+                multiples.append((tuple(rest), coefficient // unit[1]))
+    return from_terms(multiples)
+
+
+def _divide(numerator: Index, divisor: Index) -> Index:
+    if isinstance(divisor, int):
+        if divisor <= 0:
+            raise ValueError(f"an index may only be divided by a positive size, not {divisor}")
+        if divisor == 1 or isinstance(numerator, int):
+            return numerator if isinstance(numerator, Symbolic) else numerator // divisor
+    leading = max(terms_of(divisor), key=lambda term: len(term[0]))
+    whole = _split_multiples(numerator, leading)
+    rest = numerator - whole * divisor
+    if is_within(rest, divisor):
+        return whole
+    if is_within(rest + divisor, divisor):
+        return whole - 1
+    if len(terms_of(divisor)) > 1:
+        simpler = len(terms_of(rest)) < len(terms_of(numerator))
+        return whole + Quotient(rest, divisor) if simpler else Quotient(numerator, divisor)
+    if isinstance(rest, Quotient):
+        return whole + rest.numerator // (rest.divisor * divisor)
+    # (8a + b) // 32 is a // 4 when b < 8.
+    for monomial, coefficient in sorted(terms_of(rest), key=lambda term: -abs(term[1])):
+        common = tuple(dict.fromkeys(a for a in leading[0] if a in monomial))
+        unit = (common, math.gcd(coefficient, leading[1]))
+        step = from_terms([unit])
+        if monomial and step not in (1, divisor):
+            steps = _split_multiples(rest, unit)
+            if is_within(rest - steps * step, step):
+                return whole + steps // _split_multiples(divisor, unit)
+    return whole + Quotient(rest, divisor)

@@ -1,0 +1,94 @@
+"""The scalar operations that targets implement, each with its meaning in NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    accepts: str
+    """Kinds of operand, all of one dtype: b(ool), i(nteger), f(loat32 or 64)."""
+    reference: Callable[..., Any]
+    cost: int = 1
+    """Roughly, vector instructions."""
+    compares: bool = False
+
+
+def _truncated_quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return np.asarray(a, np.float64) * b + c
+
+
+def _scalar_function(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return np.vectorize(function, otypes=[np.float64])
+
+
+_LIBRARY_COST = 120
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(2, "if", np.add),
+    "sub": Primitive(2, "if", np.subtract),
+    "mul": Primitive(2, "if", np.multiply),
+    "div": Primitive(2, "f", np.divide, 6),
+    "fma": Primitive(3, "f", _fused_multiply_add),
+    # These two round toward zero. An integer divisor of zero raises IntegerDivisionError.
+    "quotient": Primitive(2, "i", _truncated_quotient, 60),
+    "remainder": Primitive(2, "if", np.fmod, 60),
+    "neg": Primitive(1, "if", np.negative),
+    "abs": Primitive(1, "if", np.abs),
+    # These two pass on a NaN from either side.
+    "max": Primitive(2, "bif", np.maximum, 2),
+    "min": Primitive(2, "bif", np.minimum, 2),
+    "and": Primitive(2, "bi", np.bitwise_and),
+    "or": Primitive(2, "bi", np.bitwise_or),
+    "xor": Primitive(2, "bi", np.bitwise_xor),
+    "not": Primitive(1, "bi", np.invert),
+    # A count that is negative or too large shifts every bit out.
+    "shift_left": Primitive(2, "i", np.left_shift),
+    "shift_right": Primitive(2, "i", np.right_shift),
+    "eq": Primitive(2, "bif", np.equal, compares=True),
+    "ne": Primitive(2, "bif", np.not_equal, compares=True),
+    "lt": Primitive(2, "bif", np.less, compares=True),
+    "le": Primitive(2, "bif", np.less_equal, compares=True),
+    "copysign": Primitive(2, "f", np.copysign, 2),
+    "floor": Primitive(1, "f", np.floor),
+    "ceil": Primitive(1, "f", np.ceil),
+    "trunc": Primitive(1, "f", np.trunc),
+    "rint": Primitive(1, "f", np.rint),
+    "sqrt": Primitive(1, "f", np.sqrt, 8),
+    # From here on, the names are those of the C library.
+    "exp": Primitive(1, "f", np.exp, 16),
+    "expm1": Primitive(1, "f", np.expm1, 20),
+    "log": Primitive(1, "f", np.log, 24),
+    "log1p": Primitive(1, "f", np.log1p, 32),
+    "tanh": Primitive(1, "f", np.tanh, 24),
+    "erf": Primitive(1, "f", _scalar_function(math.erf), 24),
+    "sin": Primitive(1, "f", np.sin, 40),
+    "cos": Primitive(1, "f", np.cos, 40),
+    "exp2": Primitive(1, "f", np.exp2, _LIBRARY_COST),
+    "log2": Primitive(1, "f", np.log2, _LIBRARY_COST),
+    "log10": Primitive(1, "f", np.log10, _LIBRARY_COST),
+    "erfc": Primitive(1, "f", _scalar_function(math.erfc), _LIBRARY_COST),
+    "tan": Primitive(1, "f", np.tan, _LIBRARY_COST),
+    "asin": Primitive(1, "f", np.arcsin, _LIBRARY_COST),
+    "acos": Primitive(1, "f", np.arccos, _LIBRARY_COST),
+    "atan": Primitive(1, "f", np.arctan, _LIBRARY_COST),
+    "sinh": Primitive(1, "f", np.sinh, _LIBRARY_COST),
+    "cosh": Primitive(1, "f", np.cosh, _LIBRARY_COST),
+    "asinh": Primitive(1, "f", np.arcsinh, _LIBRARY_COST),
+    "acosh": Primitive(1, "f", np.arccosh, _LIBRARY_COST),
+    "atanh": Primitive(1, "f", np.arctanh, _LIBRARY_COST),
+    "atan2": Primitive(2, "f", np.arctan2, _LIBRARY_COST),
+    "hypot": Primitive(2, "f", np.hypot, _LIBRARY_COST),
+    "pow": Primitive(2, "f", np.power, _LIBRARY_COST),
+}

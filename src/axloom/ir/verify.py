@@ -1,0 +1,74 @@
+"""The rules that every graph keeps, before and after each pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from axloom.errors import InvalidIRError
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, IndexValue, Tensor
+from axloom.ir.graph import Composite, Compute, External, Graph, Map, Node, Scatter
+from axloom.ir.index import Var
+
+
+def verify_graph(graph: Graph) -> None:
+    defined = set(graph.inputs)
+    _verify_nodes(graph.nodes, defined)
+    for tensor in (*graph.inputs, *graph.needed):
+        require(tensor in defined, f"{tensor.name} is never computed")
+        require(tensor.strides is not None, f"{tensor.name} crosses the graph's edge unpinned")
+    for target, value in graph.updates:
+        require(target in graph.inputs, f"{target.name} is updated but is no input")
+        same = (target.shape, target.dtype) == (value.shape, value.dtype)
+        require(same, f"{target.name} is updated with another shape or dtype")
+
+
+def require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise InvalidIRError(problem)
+
+
+def _verify_nodes(nodes: Sequence[Node], defined: set[Tensor]) -> None:
+    for node in nodes:
+        for tensor in node.inputs:
+            require(tensor in defined, f"{tensor.name} is read before it is computed")
+        if isinstance(node, Composite):
+            _verify_nodes(node.nodes, defined)
+            require(defined.issuperset(node.results), f"{node.name} lacks a result")
+            continue
+        if isinstance(node, External):
+            for tensor in (*node.inputs, *node.results):
+                require(tensor.strides is not None, f"{tensor.name} meets the host unpinned")
+        else:
+            _verify_compute(node)
+        for result in node.results:
+            require(result not in defined, f"{result.name} is computed twice")
+            defined.update((result, result.storage))
+
+
+def _verify_compute(node: Compute) -> None:
+    name = node.result.name
+    require(len(set(node.loops)) == len(node.loops), f"{name} uses one variable for two loops")
+    require(len(node.results) == len(node.bodies), f"{name} needs one body for each result")
+    for result, body in zip(node.results, node.bodies):
+        shape = tuple(axis.extent for axis in node.axes)
+        require(result.shape == shape, f"{result.name} has shape {result.shape}, loops {shape}")
+        require(result.dtype is body.dtype, f"{result.name} is {result.dtype}, not {body.dtype}")
+        folds = not isinstance(node, Map) and getattr(node, "combiner", None) is not None
+        require(not (folds and result.dtype.is_half), f"{name} accumulates in a 16-bit float")
+    for read in node.reads:
+        require(len(read.at) == len(read.tensor.shape), f"{name} reads with the wrong rank")
+        require(read.dtype is not DType.OPAQUE, f"{name} reads the opaque {read.tensor.name}")
+    if isinstance(node, Scatter):
+        fits = len(node.at) == len(node.axes) and node.value.dtype is node.result.dtype
+        require(fits, f"{name} is updated with the wrong rank or dtype")
+        _require_bound(name, node.bodies, node.axes)
+        _require_bound(name, [node.value, *map(IndexValue, node.at)], node.over)
+    else:
+        _require_bound(name, node.bodies, node.loops)
+
+
+def _require_bound(name: str, exprs: Iterable[Expr], loops: Sequence[Var]) -> None:
+    for expr in exprs:
+        stray = expr.variables.difference(loops)
+        require(not stray, f"{name} uses {set(stray)} outside its loops")

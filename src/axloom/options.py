@@ -1,0 +1,50 @@
+"""The options that every entry point takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+
+PASSES = ("fusion", "inlining", "compaction")
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    """An operation that would fall back to the framework is an error."""
+    freeze: bool = False
+    """A promise that weights will not change."""
+    disable: frozenset[str] = frozenset()
+    """Names from `PASSES` to leave out."""
+
+    @staticmethod
+    def parse(given: Mapping[str, object] | None) -> Options:
+        """Check a user's options, naming the valid ones if any is unknown."""
+        given = dict(given or {})
+        valid = sorted(field.name for field in fields(Options))
+        if unknown := [name for name in given if name not in valid]:
+            raise ValueError(
+                f"unknown axloom option {unknown[0]!r}; the options are {', '.join(valid)}"
+            )
+        return Options(
+            strict=_flag(given, "strict"),
+            freeze=_flag(given, "freeze"),
+            disable=_passes(given.get("disable", ())),
+        )
+
+
+def _flag(given: Mapping[str, object], name: str) -> bool:
+    value = given.get(name, False)
+    if not isinstance(value, bool):
+        raise TypeError(f"the axloom option {name!r} takes True or False, not {value!r}")
+    return value
+
+
+def _passes(names: object) -> frozenset[str]:
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"the axloom option 'disable' takes a list of pass names, not {names!r}")
+    if unknown := [name for name in names if name not in PASSES]:
+        raise ValueError(f"cannot disable {unknown[0]!r}; the passes are {', '.join(PASSES)}")
+    return frozenset(names)

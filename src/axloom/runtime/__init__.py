@@ -1,0 +1,1 @@
+"""Running compiled graphs: memory, threads and the code cache."""

@@ -1,0 +1,1 @@
+"""Descriptions of hardware, and code generation for it."""
