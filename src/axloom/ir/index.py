@@ -398,7 +398,7 @@ def _serial(atom: Atom) -> int:
 
 def _least(size: Index) -> float:
     """A number that a variable-free index is never below."""
-    total = 0.0
+    total: float = 0  # An int while it is finite: a float would round large constants.
     for monomial, coefficient in terms_of(size):
         lows = [atom.least for atom in monomial]
         if monomial and (coefficient < 0 or (len(lows) > 1 and min(lows) < 0)):
