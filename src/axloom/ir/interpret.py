@@ -79,10 +79,11 @@ def _reduce(node: Reduce, tables: list[Array]) -> list[Array]:
     kept, reduced = tables[0].shape[: len(node.axes)], tables[0].shape[len(node.axes) :]
     count = math.prod(reduced)
     width = 1 << max(count - 1, 0).bit_length()
-    state = []
-    for table, start in zip(tables, node.combiner.start(dtypes)):
-        state.append(np.full((*kept, width), Evaluator({}, {})(start)))
-        state[-1][..., :count] = table.reshape(*kept, count)
+    starts = [Evaluator({}, {})(start) for start in node.combiner.start(dtypes)]
+    state = [np.full((*kept, width), start) for start in starts]
+    # Values become states by being folded into the start, which is where nanmax drops a NaN.
+    for padded, table in zip(state, fold(node.combiner, dtypes, starts, tables)):
+        padded[..., :count] = table.reshape(*kept, count)
     while width := width // 2:
         halves = [s[..., :width] for s in state], [s[..., width:] for s in state]
         state = fold(node.combiner, dtypes, *halves)
