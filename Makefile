@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv.
+#
+#   make test                        lint, type-check and test
+#   make demo                        compile a small transformer
+#   make demo MODEL=<name>           compile a pretrained model from Hugging Face
+#   make bench                       race the kernel suite against the peers
+#   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
+
+PYTHON ?= python3
+MODEL =
+ARGS = kernels
+
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: test demo bench
+
+test: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+demo: $(VENV)/dev.stamp
+	$(BIN)/python examples/demo.py $(MODEL)
+
+bench: $(VENV)/peers.stamp
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+$(VENV)/dev.stamp: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev]"
+	touch $@
+
+# With `dev` again, so that its pin of PyTorch holds.
+$(VENV)/peers.stamp: $(VENV)/dev.stamp
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev,peers]"
+	touch $@
