@@ -1,0 +1,111 @@
+"""The entry point of `torch.compile(model, backend="axloom")`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch._dynamo.utils import flatten_graph_inputs
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from axloom import pipeline
+from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
+from axloom.ir.graph import External, Graph
+from axloom.options import Options
+
+MakeExecutable: TypeAlias = Callable[[Graph], Executable]
+
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+"""Those of `torch.compile`. They are accepted so that switching back ends takes one edit."""
+
+_PLAIN_ARGUMENTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+_FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
+
+
+def compile_graph(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    from axloom.frontend.torch.host import TorchHost
+
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
+    parsed = Options.parse(options)
+    return aot_backend(
+        gm, example_inputs, lambda graph: pipeline.compile_graph(graph, parsed, TorchHost())
+    )
+
+
+def aot_backend(
+    gm: GraphModule, example_inputs: Sequence[Any], make_executable: MakeExecutable
+) -> Callable[..., Any]:
+    """Trace Dynamo's graph down to ATen, forward and backward, and make each graph executable."""
+    if any(isinstance(example, list | tuple | dict) for example in example_inputs):
+        flattened: Callable[..., Any] = flatten_graph_inputs(
+            gm, example_inputs, lambda *flat: aot_backend(flat[0], flat[1], make_executable)
+        )
+        return flattened
+    self_sufficient: list[BoxedCall] = []
+
+    def compile_forward(module: GraphModule, _: Sequence[Any]) -> Any:
+        translation = translate(module)
+        return _boxed(translation.bind(make_executable(translation.graph)))
+
+    def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        translation = translate(module)
+        run = translation.bind(make_executable(translation.graph))
+        same_arguments = isinstance(gm, GraphModule) and len(inputs) == len(example_inputs)
+        if same_arguments and _needs_no_wrappers(translation, example_inputs):
+            self_sufficient.append(run)
+        return _boxed(run)
+
+    def compile_backward(module: GraphModule, _: Sequence[Any]) -> Any:
+        translation = translate(module)
+        # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
+        run = translation.bind(translation.conforming(make_executable(translation.graph)))
+        return _boxed(torch.compiler.disable(run))
+
+    wrapped = aot_module_simplified(
+        gm,
+        example_inputs,
+        fw_compiler=compile_forward,
+        bw_compiler=torch.compiler.disable(compile_backward),
+        inference_compiler=compile_inference,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    if not self_sufficient:
+        return wrapped
+    (run,) = self_sufficient
+    return lambda *args: run(args)
+
+
+def _boxed(run: Any) -> Any:
+    run._boxed_call = True
+    return run
+
+
+def _needs_no_wrappers(translation: Translation, example_inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrappers, several microseconds a call, would have nothing to do."""
+    context = TracingContext.try_get()
+    facts = context.fw_metadata if context else None
+    return (
+        facts is not None
+        and all(type(example) in _PLAIN_ARGUMENTS for example in example_inputs)
+        # The wrappers switch off autograd and autocast, which only external calls would notice.
+        and not any(isinstance(node, External) for node in translation.graph.nodes)
+        and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)
+        and all(o.raw_type.__module__.startswith(("torch", "builtins")) for o in facts.output_info)
+        and not facts.tokens
+        and facts.grad_enabled_mutation is None
+    )

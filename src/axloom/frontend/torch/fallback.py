@@ -1,0 +1,50 @@
+"""Leaving an operation to PyTorch, as an external call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from torch.fx import Node
+
+from axloom.frontend.torch.layouts import OPAQUE, Layout, conform, describe
+from axloom.frontend.torch.sizes import Sizes
+from axloom.frontend.torch.unsupported import Unsupported
+from axloom.frontend.torch.values import Handover, Values
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.index import Symbol
+
+
+def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> Any:
+    """Add an external call that runs `node`, and return what stands for its value."""
+    handover = Handover(values)
+    args, kwargs = handover.recipe(node.args), handover.recipe(node.kwargs)
+    function = cast(Callable[..., Any], node.target)
+    example = node.meta.get("val")
+    unpacked = isinstance(example, list | tuple) and all(
+        user.target is operator.getitem for user in node.users
+    )
+    examples = list(node.meta["val"]) if unpacked else [example]
+    # PyTorch's predictions for results that nobody reads are not always true.
+    used = sorted({cast(int, user.args[1]) if unpacked else 0 for user in node.users})
+    from_data = bool(node.meta.get("unbacked_bindings"))
+    layouts = [OPAQUE if from_data else layout_or_opaque(examples[k], values.sizes) for k in used]
+
+    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        returned = function(*args(tensors, sizes), **kwargs(tensors, sizes))
+        results = returned if unpacked else [returned]
+        return [
+            results[k] if layout is OPAQUE else conform(results[k], layout, sizes)
+            for k, layout in zip(used, layouts)
+        ]
+
+    results = dict(zip(used, build.external(list(handover.slots), layouts, call, reason)))
+    return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
+
+
+def layout_or_opaque(example: Any, sizes: Sizes) -> Layout:
+    try:
+        return describe(example, sizes)
+    except Unsupported:
+        return OPAQUE

@@ -1,0 +1,19 @@
+"""ATen operators as index expressions, one module for each family. Importing one registers it."""
+
+from axloom.frontend.torch.lowerings import (  # noqa: F401
+    activations,
+    attention,
+    contraction,
+    creation,
+    indexing,
+    joining,
+    normalisation,
+    pointwise,
+    pooling,
+    reductions,
+    scattering,
+    views,
+)
+from axloom.frontend.torch.lowerings.registry import Site, lowering_of
+
+__all__ = ["Site", "lowering_of"]

@@ -1,0 +1,69 @@
+"""Turns a function of scalar expressions into the lowering of an elementwise operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from axloom.frontend.torch.lowerings.operands import element, fitting_scalar, promoted, widened
+from axloom.frontend.torch.lowerings.registry import Rule, Site, lowers
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor
+
+_NUMERIC = ("Tensor", "Optional[Tensor]", "number", "Optional[number]")
+
+
+def elementwise(
+    *operators: object,
+    compares: bool = False,
+    exact_scalar: bool = False,
+    floats_only: bool = False,
+) -> Callable[[Rule], Rule]:
+    """The function gets each tensor and `Scalar` argument as an expression, and the rest as is.
+
+    Those are of the result's dtype or, if it `compares`, of the operands' promoted one; a 16-bit
+    float is then widened. With `exact_scalar`, a second operand that is a number or has one
+    element skips the rounding to 16 bits, as in eager's multiplication.
+    """
+
+    def register(function: Rule) -> Rule:
+        def lower(site: Site, *args: Any, **kwargs: Any) -> Tensor:
+            parameters = site.op._schema.arguments
+            dtype = promoted(args) if compares else site.dtype
+            if floats_only:
+                require(all(a.dtype.is_float for a in args if isinstance(a, Tensor)), "not a float")
+
+            def convert(position: int, value: Any, at: Point) -> Any:
+                parameter = parameters[position]
+                if value is None or str(parameter.type) not in _NUMERIC:
+                    return value
+                if not isinstance(value, Tensor) and not _is_operand(parameter):
+                    return fitting_scalar(value, dtype.computed_as)
+                single = not isinstance(value, Tensor) or value.size == 1
+                exact = exact_scalar and position == 1 and single
+                return widened(element(value, at, site.shape, _rounded_to(dtype, exact)))
+
+            def body(at: Point) -> Expr:
+                values = [convert(k, v, at) for k, v in enumerate((*args, *kwargs.values()))]
+                result: Expr = function(
+                    *values[: len(args)], **dict(zip(kwargs, values[len(args) :]))
+                )
+                return result
+
+            return site.result(body)
+
+        lowers(*operators)(lower)
+        return function
+
+    return register
+
+
+def _is_operand(parameter: Any) -> bool:
+    """Eager makes a tensor of such a number, and keeps others, like `alpha`, as they are."""
+    return "Tensor" in str(parameter.type) or parameter.name in ("self", "other")
+
+
+def _rounded_to(dtype: DType, exact: bool) -> DType:
+    return dtype.computed_as if exact else dtype

@@ -1,0 +1,150 @@
+"""Reads at positions that tensors give. Every position is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axloom.frontend.torch.lowerings.operands import (
+    axis_of,
+    broadcast,
+    replaced,
+    require_one_dtype,
+    scalar,
+    widened,
+)
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
+from axloom.frontend.torch.lowerings.rows import total
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point, Shape
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor, const, gather, lookup, select
+from axloom.ir.index import Index, hint, unflatten
+
+_NO_REDUCTION, _MEAN = 0, 1
+
+
+def checked(position: Expr, extent: Index, wraps: bool = False) -> Index:
+    """`position` as an index. If it `wraps`, a negative one counts from the end."""
+    require(position.dtype in (DType.INT32, DType.INT64), f"an index is of {position.dtype}")
+    require(extent != 0, "it indexes an empty axis")
+    position = position.to(DType.INT64)
+    if wraps:
+        position = select(position < 0, position + scalar(extent, DType.INT64), position)
+    return lookup(position, extent)
+
+
+def require_axes(x: Tensor) -> None:
+    require(x.shape, "it indexes a 0-d tensor")
+
+
+class Selection:
+    """`x[indices]`, where each index is a tensor or None for a whole axis.
+
+    The index tensors broadcast together. Their axes take the place of the indexed ones if those
+    are adjacent, and come first if not.
+    """
+
+    def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+        self._extents = x.shape
+        self._indices = {axis: index for axis, index in enumerate(indices) if index}
+        axes = list(self._indices)
+        require(axes and axes[-1] < len(x.shape), "its indices do not fit the tensor")
+        self._common = _broadcast_shape([index.shape for index in self._indices.values()])
+        self._first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+        whole = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
+        self.shape = (*whole[: self._first], *self._common, *whole[self._first :])
+
+    def source(self, i: Point) -> Point:
+        """The position in `x` of element `i` of the selection."""
+        end = self._first + len(self._common)
+        common, whole = i[self._first : end], iter((*i[: self._first], *i[end:]))
+        return tuple(
+            checked(broadcast(self._indices[axis], common, self._common), extent, wraps=True)
+            if axis in self._indices
+            else next(whole)
+            for axis, extent in enumerate(self._extents)
+        )
+
+
+def _broadcast_shape(shapes: Sequence[Shape]) -> Point:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
+    common = []
+    for column in columns:
+        extents = [extent for extent in column if extent != 1] or [1]
+        hints = set(map(hint, extents))
+        plain = len(set(extents)) == 1 or (len(hints) == 1 and hints != {1})
+        require(plain, "its indices may not broadcast")
+        common.append(extents[0])
+    return tuple(common)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index)
+def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    selection = Selection(x, indices)
+    return site.result(lambda i: gather(x, selection.source(i)))
+
+
+@lowers(aten.embedding)
+def embedding(site: Site, table: Tensor, rows: Tensor, *_: object) -> Tensor:
+    return site.result(lambda i: gather(table, (checked(rows[i[:-1]], table.shape[0]), i[-1])))
+
+
+@lowers(aten.index_select.default)
+def index_select(site: Site, x: Tensor, dim: int, positions: Tensor) -> Tensor:
+    require_axes(x)
+    axis = axis_of(dim, len(x.shape))
+
+    def element(i: Point) -> Expr:
+        position = positions[(i[axis],) * len(positions.shape)]
+        return gather(x, replaced(i, axis, checked(position, x.shape[axis])))
+
+    return site.result(element)
+
+
+@lowers(aten.gather.default)
+def gather_along(site: Site, x: Tensor, dim: int, positions: Tensor, sparse_grad: bool) -> Tensor:
+    require(x.shape and len(x.shape) == len(positions.shape), "it indexes a 0-d tensor")
+    axis = axis_of(dim, len(x.shape))
+    return site.result(lambda i: gather(x, replaced(i, axis, checked(positions[i], x.shape[axis]))))
+
+
+@lowers(aten.take)
+def take(site: Site, x: Tensor, positions: Tensor) -> Tensor:
+    require(x.size != 1 and positions.dtype is DType.INT64, "its arguments are unusual")
+    return site.result(
+        lambda i: gather(x, unflatten(checked(positions[i], x.size, wraps=True), x.shape))
+    )
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll_loss(
+    site: Site, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Index
+) -> list[Tensor]:
+    """The loss, and the total weight of the targets that count."""
+    require_one_dtype(x, weight)
+    axis, dtype = min(1, len(x.shape) - 1), x.dtype.computed_as
+    others = [hint(extent) for k, extent in enumerate(x.shape) if k != axis]
+    require(list(map(hint, target.shape)) == others, "its target has the wrong shape")
+    require(target.dtype is DType.INT64, f"its target is of {target.dtype}")
+
+    def counts(i: Point) -> Expr:
+        return target[i].ne(scalar(ignored, DType.INT64))
+
+    def label(i: Point) -> Index:
+        return checked(select(counts(i), target[i], 0), x.shape[axis])
+
+    def share(i: Point) -> Expr:
+        full = widened(gather(weight, [label(i)])) if weight else const(1, dtype)
+        return select(counts(i), full, 0)
+
+    def loss(i: Point) -> Expr:
+        picked = -widened(gather(x, (*i[:axis], label(i), *i[axis:])))
+        return select(counts(i), picked * share(i) if weight else picked, 0)
+
+    if reduction == _NO_REDUCTION and target.shape:
+        return [site.result(loss), site.result(lambda _: const(0, dtype), 1)]
+    losses = total(site.build, (), target.shape, lambda _, r: loss(r))[()]
+    shares = total(site.build, (), target.shape, lambda _, r: share(r))[()]
+    result = site.result(lambda _: losses / shares if reduction == _MEAN else losses)
+    return [result, site.result(lambda _: shares, 1)]

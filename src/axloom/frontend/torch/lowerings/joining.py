@@ -1,0 +1,101 @@
+"""Operators whose elements come from one place or another, by position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, fitting_scalar, replaced
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
+from axloom.frontend.torch.lowerings.views import from_end, slice_start
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point, Shape
+from axloom.ir.expr import Expr, Tensor, when
+from axloom.ir.index import Index, hint
+
+
+def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
+    """The conditions, for `when`, under which `at` lies in `shape`."""
+    return [side for index, extent in zip(at, shape) for side in (index, extent - 1 - index)]
+
+
+@lowers(aten.cat.default)
+def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    axis = axis_of(dim, len(site.shape))
+
+    def choose(parts: Sequence[Tensor], i: Point, position: Index) -> Expr:
+        if len(parts) == 1:
+            return parts[0][replaced(i, axis, position)].to(site.dtype)
+        left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        border = sum(part.shape[axis] for part in left)
+        sides = choose(left, i, position), choose(right, i, position - border)
+        return when([border - 1 - position], *sides)
+
+    filled = [tensor for tensor in tensors if 0 not in tensor.shape]
+    return site.result(lambda i: choose(filled, i, i[axis]))
+
+
+@lowers(aten.constant_pad_nd)
+def pad(site: Site, x: Tensor, amounts: Shape, value: Scalar) -> Tensor:
+    before = [0] * (len(x.shape) - len(amounts) // 2) + list(amounts[::2])[::-1]
+    filler = fitting_scalar(value, x.dtype)
+
+    def element(i: Point) -> Expr:
+        at = tuple(index - amount for index, amount in zip(i, before))
+        return filler if 0 in x.shape else when(inside(at, x.shape), x[at], filler)
+
+    return site.result(element)
+
+
+@lowers(aten.slice_scatter)
+def slice_scatter(
+    site: Site,
+    x: Tensor,
+    part: Tensor,
+    dim: int,
+    start: Index | None,
+    end: Index | None,
+    step: Index,
+) -> Tensor:
+    axis = axis_of(dim, len(x.shape))
+    first = slice_start(start, x.shape[axis])
+    sliced = len(range(hint(x.shape[axis]))[hint(first) : _hint(end) : hint(step)])
+    expected = replaced(list(map(hint, x.shape)), axis, sliced)
+    require(tuple(map(hint, part.shape)) == expected, "the part does not fit the slice")
+    if 0 in part.shape:
+        return x
+
+    def element(i: Point) -> Expr:
+        distance = i[axis] - first
+        conditions = [distance, (part.shape[axis] - 1) * step - distance, -(distance % step)]
+        return when(conditions, part[replaced(i, axis, distance // step)].to(x.dtype), x[i])
+
+    return site.result(element)
+
+
+def _hint(bound: Index | None) -> int | None:
+    return None if bound is None else hint(bound)
+
+
+@lowers(aten.select_scatter)
+def select_scatter(site: Site, x: Tensor, part: Tensor, dim: int, index: Index) -> Tensor:
+    axis = axis_of(dim, len(x.shape))
+    position = from_end(index, x.shape[axis])
+    others = [hint(extent) for k, extent in enumerate(x.shape) if k != axis]
+    fits = list(map(hint, part.shape)) == others and 0 <= hint(position) < hint(x.shape[axis])
+    require(fits, "the part does not fit the slice")
+
+    def element(i: Point) -> Expr:
+        new = part[(*i[:axis], *i[axis + 1 :])].to(x.dtype)
+        return when([i[axis] - position, position - i[axis]], new, x[i])
+
+    return site.result(element)
+
+
+@lowers(aten.tril)
+def tril(site: Site, x: Tensor, diagonal: Index) -> Tensor:
+    return site.result(lambda i: when([i[-2] + diagonal - i[-1]], x[i], 0))
+
+
+@lowers(aten.triu)
+def triu(site: Site, x: Tensor, diagonal: Index) -> Tensor:
+    return site.result(lambda i: when([i[-1] - i[-2] - diagonal], x[i], 0))

@@ -1,0 +1,296 @@
+"""Elementwise arithmetic, comparisons, selection and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from axloom.frontend.torch.lowerings.elementwise import elementwise
+from axloom.frontend.torch.lowerings.operands import (
+    Operand,
+    broadcast,
+    element,
+    fitting_scalar,
+    is_constant,
+    largest_finite,
+    scalar,
+    widened,
+)
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Const, Expr, Tensor, call, const, select
+
+_SAME_NAME = """
+    neg sqrt exp expm1 exp2 log log1p log2 log10 erf erfc sin cos tan asin acos atan
+    sinh cosh tanh asinh acosh atanh atan2 hypot copysign abs
+"""
+for _name in _SAME_NAME.split():
+    elementwise(getattr(aten, _name))(functools.partial(call, _name))
+
+for _primitive, _operators in {
+    "max": (aten.maximum, aten.clamp_min),
+    "min": (aten.minimum, aten.clamp_max),
+    "and": (aten.bitwise_and,),
+    "or": (aten.bitwise_or,),
+    "xor": (aten.bitwise_xor,),
+    "not": (aten.bitwise_not,),
+    "shift_left": (aten.bitwise_left_shift, aten.__lshift__),
+    "shift_right": (aten.bitwise_right_shift, aten.__rshift__),
+    "remainder": (aten.fmod,),
+}.items():
+    elementwise(*_operators)(functools.partial(call, _primitive))
+
+# The result of these is bool, so their operands arrive as truth values.
+elementwise(aten.logical_and)(Expr.__and__)
+elementwise(aten.logical_or)(Expr.__or__)
+elementwise(aten.logical_xor)(Expr.__xor__)
+elementwise(aten.logical_not)(Expr.__invert__)
+
+elementwise(aten.eq, compares=True)(Expr.eq)
+elementwise(aten.ne, compares=True)(Expr.ne)
+elementwise(aten.lt, compares=True)(Expr.__lt__)
+elementwise(aten.le, compares=True)(Expr.__le__)
+elementwise(aten.gt, compares=True)(Expr.__gt__)
+elementwise(aten.ge, compares=True)(Expr.__ge__)
+
+
+def scaled(value: Expr, factor: Expr) -> Expr:
+    return value if is_constant(factor, 1) else mul(value, factor)
+
+
+@elementwise(aten.add)
+def add(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return a | scaled(b, alpha) if a.dtype is DType.BOOL else a + scaled(b, alpha)
+
+
+@elementwise(aten.sub)
+def sub(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return a - scaled(b, alpha)
+
+
+@elementwise(aten.rsub)
+def rsub(a: Expr, b: Expr, alpha: Expr) -> Expr:
+    return b - scaled(a, alpha)
+
+
+@elementwise(aten.mul, exact_scalar=True)
+def mul(a: Expr, b: Expr) -> Expr:
+    return a & b if a.dtype is DType.BOOL else a * b
+
+
+@elementwise(aten.div, aten.true_divide, exact_scalar=True)
+def div(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    if rounding_mode == "trunc":
+        return call("trunc", a / b) if a.dtype.is_float else call("quotient", a, b)
+    return a / b
+
+
+def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+@elementwise(aten.floor_divide, exact_scalar=True)
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    rest = call("remainder", a, b)
+    if not a.dtype.is_float:
+        return call("quotient", a, b) - _signs_differ(rest, b).to(a.dtype)
+    # a - rest is a multiple of b, so this quotient is an integer but for rounding.
+    near = (a - rest) / b
+    near = select(_signs_differ(rest, b), near - 1, near)
+    whole = call("floor", near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    return select(b.eq(0), a / b, select(near.eq(0), call("copysign", 0, a / b), whole))
+
+
+@elementwise(aten.remainder)
+def remainder(a: Expr, b: Expr) -> Expr:
+    rest = call("remainder", a, b)
+    return select(_signs_differ(rest, b), rest + b, rest)
+
+
+@elementwise(aten.addcmul)
+def addcmul(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
+    return x + scaled(a, value) * b
+
+
+@elementwise(aten.addcdiv, floats_only=True)
+def addcdiv(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
+    return x + scaled(a, value) / b
+
+
+@elementwise(aten.lerp, floats_only=True)
+def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """Measured from the nearer end, so that both ends are exact."""
+    early = abs(weight) < 0.5
+    return call("fma", select(early, weight, weight - 1), end - start, select(early, start, end))
+
+
+@elementwise(aten.reciprocal)
+def reciprocal(x: Expr) -> Expr:
+    return 1 / x
+
+
+@elementwise(aten.rsqrt)
+def rsqrt(x: Expr) -> Expr:
+    return 1 / call("sqrt", x)
+
+
+@elementwise(aten.pow.Tensor_Scalar)
+def power_by_number(x: Expr, exponent: Expr) -> Expr:
+    if not isinstance(exponent, Const):
+        return power(x, exponent)
+    count = exponent.value
+    if not x.dtype.is_float:
+        require(count >= 0, "an integer is raised to a negative power")
+        return _repeated_product(x, int(count))
+    if count in (0, 1, 2, 3):
+        return _repeated_product(x, int(count))
+    if count in (-1, -2):
+        return 1 / _repeated_product(x, int(-count))
+    if count in (0.5, -0.5):
+        return call("sqrt", x) if count > 0 else rsqrt(x)
+    return power(x, exponent)
+
+
+def _repeated_product(x: Expr, count: int) -> Expr:
+    if count < 2:
+        return x if count else const(1, x.dtype)
+    root = _repeated_product(x, count // 2)
+    return root * root * x if count % 2 else root * root
+
+
+@elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(x: Expr, exponent: Expr) -> Expr:
+    require(x.dtype.is_float, "an integer is raised to a varying power")
+    return call("pow", x, exponent)
+
+
+def _rounding(primitive: str, x: Expr) -> Expr:
+    require(x.dtype is not DType.BOOL, "a bool is rounded")
+    return call(primitive, x) if x.dtype.is_float else x
+
+
+for _name in ("floor", "ceil", "trunc"):
+    elementwise(getattr(aten, _name))(functools.partial(_rounding, _name))
+elementwise(aten.round.default)(functools.partial(_rounding, "rint"))
+
+
+@elementwise(aten.round.decimals, floats_only=True)
+def round_to_decimals(x: Expr, decimals: int) -> Expr:
+    unit = 10.0 ** abs(decimals)
+    return call("rint", x * unit) / unit if decimals >= 0 else call("rint", x / unit) * unit
+
+
+@elementwise(aten.frac)
+def frac(x: Expr) -> Expr:
+    return x - call("trunc", x)
+
+
+@elementwise(aten.sign, aten.sgn)
+def sign(x: Expr) -> Expr:
+    return x if x.dtype is DType.BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@elementwise(aten.signbit, compares=True)
+def signbit(x: Expr) -> Expr:
+    return (call("copysign", 1, x) if x.dtype.is_float else x) < 0
+
+
+@elementwise(aten.isnan, compares=True)
+def isnan(x: Expr) -> Expr:
+    return x.ne(x)
+
+
+@elementwise(aten.isinf, compares=True)
+def isinf(x: Expr) -> Expr:
+    return abs(x).eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+@elementwise(aten.isposinf, compares=True)
+def isposinf(x: Expr) -> Expr:
+    return x.eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+@elementwise(aten.isneginf, compares=True)
+def isneginf(x: Expr) -> Expr:
+    return x.eq(-math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+@elementwise(aten.fmax)
+def fmax(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b > a), b, a)
+
+
+@elementwise(aten.fmin)
+def fmin(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b < a), b, a)
+
+
+@elementwise(aten.clamp)
+def clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
+    x = x if low is None else call("max", x, low)
+    return x if high is None else call("min", x, high)
+
+
+@elementwise(aten.xlogy)
+def xlogy(x: Expr, y: Expr) -> Expr:
+    return select(x.eq(0) & ~isnan(y), 0, x * call("log", y))
+
+
+@elementwise(aten.logaddexp, floats_only=True)
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
+    return select(isinf(a) & a.eq(b), a, general)
+
+
+@lowers(aten.nan_to_num)
+def nan_to_num(site: Site, x: Tensor, *substitutes: float | None) -> Tensor:
+    if not x.dtype.is_float:
+        return x
+    largest = largest_finite(x.dtype)
+    nan, high, low = (
+        scalar(default if given is None else given, x.dtype)
+        for given, default in zip(substitutes, (0.0, largest, -largest))
+    )
+
+    def body(i: Point) -> Expr:
+        value = widened(x[i])
+        finite = select(isposinf(value), high, select(isneginf(value), low, x[i]))
+        return select(isnan(value), nan, finite)
+
+    return site.result(body)
+
+
+@lowers(aten.where.self)
+def where(site: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    return site.result(
+        lambda i: select(
+            broadcast(condition, i, site.shape),
+            *(element(side, i, site.shape, site.dtype) for side in (a, b)),
+        )
+    )
+
+
+@lowers(aten.masked_fill)
+def masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    filler = value if isinstance(value, Tensor) else fitting_scalar(value, site.dtype)
+    return where(site, mask, filler, x)
+
+
+@lowers(aten._to_copy, prims.convert_element_type, aten.clone, aten.lift_fresh_copy)
+def convert(site: Site, x: Tensor, *_: Any, **options: Any) -> Tensor:
+    """Where a copy must be in memory of its own, it is pinned later."""
+    require(not options.get("pin_memory"), "it asks for pinned memory")
+    return x if x.dtype is site.dtype else site.result(lambda i: x[i])
+
+
+@lowers(aten.copy.default)
+def copy(site: Site, target: Tensor, source: Operand, non_blocking: bool) -> Tensor:
+    if isinstance(source, Tensor) and (source.shape, source.dtype) == (site.shape, site.dtype):
+        return source
+    return site.result(lambda i: element(source, i, site.shape, site.dtype))

@@ -1,0 +1,140 @@
+"""Pooling: a reduction over a window that slides along the last axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from axloom.frontend.torch.lowerings.joining import inside
+from axloom.frontend.torch.lowerings.operands import per_axis, scalar, widened
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
+from axloom.frontend.torch.lowerings.rows import fold
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point, Shape
+from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor, index_value, select, when
+from axloom.ir.index import Index, ceil_div, dense_strides, dot, maximum, minimum, product
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Along one axis, output `i` covers `start(i) + r * gap` for r < length, below `stop(i)`."""
+
+    length: Index
+    start: Callable[[Index], Index]
+    stop: Callable[[Index], Index]
+    gap: Index = 1
+
+
+def _rank(site: Site) -> int:
+    name = site.op._schema.name
+    return next(rank for rank in (2, 3) if f"{rank}d" in name)
+
+
+def _sliding(
+    site: Site, x: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape = (1,)
+) -> list[_Window]:
+    def window(extent: Index, length: Index, step: Index, pad: Index, gap: Index) -> _Window:
+        return _Window(length, lambda i: i * step - pad, lambda _: extent, gap)
+
+    rank = _rank(site)
+    settings = (per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation))
+    return list(map(window, x[-rank:], *settings))
+
+
+def _adaptive(site: Site, x: Tensor) -> list[_Window]:
+    def window(extent: Index, count: Index) -> _Window:
+        length = extent // count if extent % count == 0 else ceil_div(extent, count) + 1
+        return _Window(
+            length, lambda i: i * extent // count, lambda i: ceil_div((i + 1) * extent, count)
+        )
+
+    rank = _rank(site)
+    require(0 not in x.shape, "it pools nothing")
+    return list(map(window, x.shape[-rank:], site.shape[-rank:]))
+
+
+def _pool(
+    site: Site,
+    windows: Sequence[_Window],
+    combiner: Combiner,
+    element: Callable[[Point], Sequence[Expr]],
+) -> tuple[Tensor, ...]:
+    rank = len(windows)
+
+    def state(i: Point, r: Point) -> list[Expr]:
+        at = [w.start(p) + k * w.gap for w, p, k in zip(windows, i[-rank:], r)]
+        conditions = inside(at, [w.stop(p) for w, p in zip(windows, i[-rank:])])
+        values = element((*i[:-rank], *at))
+        neutral = combiner.start([value.dtype for value in values])
+        return [when(conditions, value, nothing) for value, nothing in zip(values, neutral)]
+
+    return fold(site.build, site.shape, [w.length for w in windows], combiner, state)
+
+
+def _maxima(site: Site, x: Tensor, windows: Sequence[_Window]) -> list[Tensor]:
+    """Positions have a reduction of their own, which inference does not pay for."""
+    require(x.dtype is not DType.BOOL, "its argument is a bool")
+    rank = len(windows)
+
+    def with_position(at: Point) -> list[Expr]:
+        value, flat = widened(x[at]), index_value(dot(at[-rank:], dense_strides(x.shape[-rank:])))
+        # Eager reports the last NaN of a window, so NaNs are numbered backwards.
+        return [value, select(value.ne(value), ~flat, flat)]
+
+    (peaks,) = _pool(site, windows, MAX, lambda at: [widened(x[at])])
+    _, numbers = _pool(site, windows, ARGMAX, with_position)
+    positions = site.result(lambda i: select(numbers[i] < 0, ~numbers[i], numbers[i]), 1)
+    return [peaks if peaks.dtype is site.dtype else site.result(lambda i: peaks[i]), positions]
+
+
+def _averages(
+    site: Site, x: Tensor, windows: Sequence[_Window], count: Callable[[Point], Index]
+) -> Tensor:
+    require(x.dtype.is_float, "it averages integers")
+    (sums,) = _pool(site, windows, SUM, lambda at: [widened(x[at])])
+    return site.result(lambda i: sums[i] / scalar(count(i[-len(windows) :]), sums.dtype))
+
+
+@lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+def max_pool(
+    site: Site, x: Tensor, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
+) -> list[Tensor]:
+    return _maxima(site, x, _sliding(site, x.shape, kernel, stride, padding, dilation))
+
+
+@lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(site: Site, x: Tensor, size: Shape) -> list[Tensor]:
+    return _maxima(site, x, _adaptive(site, x))
+
+
+@lowers(aten.avg_pool2d, aten.avg_pool3d)
+def avg_pool(
+    site: Site,
+    x: Tensor,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape,
+    ceil: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    windows = _sliding(site, x.shape, kernel, stride, padding)
+
+    def covered(window: _Window, pad: Index, i: Index) -> Index:
+        start = window.start(i)
+        if not count_padding:
+            return minimum(start + window.length, window.stop(i)) - maximum(start, 0)
+        return minimum(window.length, window.stop(i) + pad - start) if ceil else window.length
+
+    pads = per_axis(padding, len(windows))
+    return _averages(site, x, windows, lambda i: divisor or product(map(covered, windows, pads, i)))
+
+
+@lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_avg_pool(site: Site, x: Tensor, size: Shape) -> Tensor:
+    windows = _adaptive(site, x)
+    return _averages(
+        site, x, windows, lambda i: product(w.stop(p) - w.start(p) for w, p in zip(windows, i))
+    )

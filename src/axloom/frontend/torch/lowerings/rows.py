@@ -1,0 +1,98 @@
+"""The pieces that reductions and normalisations are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, scalar, widened
+from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.expr import Expr, Tensor, call
+from axloom.ir.index import Index, product
+
+Element: TypeAlias = Callable[[Point], Expr]
+
+
+def fold(
+    build: GraphBuilder,
+    shape: Shape,
+    over: Shape,
+    combiner: Combiner,
+    element: Callable[[Point, Point], Sequence[Expr]],
+) -> tuple[Tensor, ...]:
+    """`build.reduce`, or maps where there is one element to fold or none."""
+    if product(over) not in (0, 1):
+        return build.reduce(shape, over, combiner, element)
+
+    def state(i: Point) -> Sequence[Expr]:
+        only = element(i, (0,) * len(over))
+        return combiner.start([value.dtype for value in only]) if 0 in over else only
+
+    def part(number: int) -> Tensor:
+        return build.map(shape, lambda i: state(i)[number])
+
+    return tuple(map(part, range(len(state((0,) * len(shape))))))
+
+
+def total(
+    build: GraphBuilder, shape: Shape, over: Shape, term: Callable[[Point, Point], Expr]
+) -> Tensor:
+    return fold(build, shape, over, SUM, lambda i, r: [term(i, r)])[0]
+
+
+class Rows:
+    """A shape whose axes are parted into those that are reduced, a row, and those that are kept.
+
+    No `dims`, or none at all, means every axis. Statistics have the kept axes only.
+    """
+
+    def __init__(self, build: GraphBuilder, shape: Shape, dims: Sequence[int] | int | None) -> None:
+        dims = [dims] if isinstance(dims, int) else dims or range(len(shape))
+        chosen = {axis_of(dim, len(shape)) for dim in dims}
+        self.build, self.shape = build, tuple(shape)
+        self.reduced = [k for k in range(len(shape)) if k in chosen]
+        self.kept = [k for k in range(len(shape)) if k not in chosen]
+        self.outer = tuple(shape[k] for k in self.kept)
+        self.inner = tuple(shape[k] for k in self.reduced)
+
+    @property
+    def length(self) -> Index:
+        return product(self.inner)
+
+    def point(self, row: Point, within: Point) -> Point:
+        at = dict(zip((*self.kept, *self.reduced), (*row, *within)))
+        return tuple(at[k] for k in range(len(self.shape)))
+
+    def row(self, at: Point) -> Point:
+        """The row of a point of the whole shape, or of a result with or without `keepdim`."""
+        return tuple(at[k] for k in self.kept) if len(at) == len(self.shape) else at
+
+    def fold(self, combiner: Combiner, element: Element) -> Tensor:
+        def state(i: Point, r: Point) -> list[Expr]:
+            return [element(self.point(i, r))]
+
+        return fold(self.build, self.outer, self.inner, combiner, state)[0]
+
+    def each(self, statistic: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
+        """A function of a statistic, as a map of its own so that it is computed once a row."""
+        return self.build.map(self.outer, lambda i: function(statistic[i]))
+
+    def mean(self, element: Element) -> Tensor:
+        sums = self.fold(SUM, element)
+        return self.each(sums, lambda value: value / scalar(self.length, value.dtype))
+
+    def moments(self, x: Tensor, correction: Scalar = 0) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, in two passes so that nothing cancels."""
+        mean = self.mean(lambda at: widened(x[at]))
+
+        def square(at: Point) -> Expr:
+            centred = widened(x[at]) - mean[self.row(at)]
+            return centred * centred
+
+        count = scalar(self.length, mean.dtype)
+        if isinstance(self.length, int) and isinstance(correction, int | float):
+            count = scalar(max(self.length - correction, 0), mean.dtype)
+        elif correction != 0:
+            count = call("max", count - scalar(correction, mean.dtype), 0)
+        return mean, self.each(self.fold(SUM, square), lambda value: value / count)

@@ -1,0 +1,214 @@
+"""From a functional ATen graph to axloom's graph."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, cast
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from axloom.frontend.torch.fallback import fall_back, layout_or_opaque
+from axloom.frontend.torch.layouts import OPAQUE, describe
+from axloom.frontend.torch.lower import Lowerer
+from axloom.frontend.torch.origins import origin_of
+from axloom.frontend.torch.sizes import Sizes, SymScalar
+from axloom.frontend.torch.translation import Translation
+from axloom.frontend.torch.unsupported import Unsupported, require
+from axloom.frontend.torch.values import Handover, Values
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Origin
+
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+
+
+def translate(module: GraphModule) -> Translation:
+    """What has no native form becomes an external call: one node, or at worst the whole graph."""
+    try:
+        return _Translator(module).run()
+    except Unsupported as refusal:
+        return _as_one_call(module, str(refusal))
+
+
+class _Translator:
+    def __init__(self, module: GraphModule) -> None:
+        self._module = module
+        self._placeholders = list(module.graph.find_nodes(op="placeholder"))
+        self._build = GraphBuilder()
+        self._sizes = Sizes(self._build, [node.meta.get("val") for node in self._placeholders])
+        self._values = Values(self._build, self._sizes)
+        self._lowerer = Lowerer(self._build, self._sizes)
+        self._positions: dict[Tensor, int] = {}
+        self._constants: list[torch.Tensor] = []
+        self._overwritten: set[Node] = set()
+
+    def run(self) -> Translation:
+        for position, node in enumerate(self._placeholders):
+            example = node.meta.get("val")
+            if self._is_known_scalar(example):
+                self._values.of[node] = example
+            elif node.users:
+                self._input(node, example, position)
+        for node in self._module.graph.nodes:
+            if node.op == "get_attr":
+                self._attribute(node)
+            elif node.op not in ("placeholder", "output"):
+                require(node.op == "call_function", f"the graph holds a {node.op} node")
+                self._call(node)
+        return self._finish(_results_of(self._module))
+
+    def _input(self, node: Node, example: Any, position: int) -> None:
+        tensor = self._build.input(node.name, *layout_or_opaque(example, self._sizes))
+        self._values.of[node] = self._values.stored[node] = tensor
+        self._positions[tensor] = position
+
+    def _attribute(self, node: Node) -> None:
+        constant = operator.attrgetter(cast(str, node.target))(self._module)
+        if isinstance(constant, torch.Tensor):
+            node.meta.setdefault("val", constant)
+            self._input(node, constant, len(self._placeholders) + len(self._constants))
+            self._constants.append(constant)
+        else:
+            self._values.of[node] = constant
+
+    def _call(self, node: Node) -> None:
+        values, example = self._values, node.meta.get("val")
+        operands = node.all_input_nodes
+        if self._is_known_scalar(example) and self._is_size_arithmetic(node):
+            values.of[node] = example
+            return
+        stale = any(values.base_of(operand) in self._overwritten for operand in operands)
+        require(not stale, "an input is read after it is overwritten")
+        if node.target is operator.getitem and isinstance(values.of[operands[0]], list):
+            self._item(node, operands[0])
+        elif node.target is aten.copy_.default:
+            self._update(node)
+        else:
+            self._operation(node)
+
+    def _item(self, node: Node, parent: Node) -> None:
+        values = self._values
+        values.of[node] = item = values.of[parent][node.args[1]]
+        if parent in values.bases:
+            values.bases[node] = values.bases[parent]
+        elif parent in values.stored:
+            values.stored[node] = item
+
+    def _operation(self, node: Node) -> None:
+        values, target = self._values, node.target
+        self._build.origin = origin_of(node)
+        writes = isinstance(target, OpOverload) and target._schema.is_mutable
+        require(not writes, f"{target} writes to its argument")
+        start = self._build.mark()
+        try:
+            values.of[node] = self._lower(node)
+        except Unsupported as refusal:
+            self._build.rewind(start)
+            self._require_eager_storage(node)
+            values.of[node] = values.stored[node] = fall_back(
+                self._build, values, node, str(refusal)
+            )
+            return
+        assert isinstance(target, OpOverload)
+        if target.is_view or target.overloadpacket in _UNDECLARED_VIEWS:
+            values.bases[node] = values.base_of(cast(Node, node.args[0]))
+
+    def _lower(self, node: Node) -> Any:
+        for operand in node.all_input_nodes:
+            if _is_opaque(self._values.of[operand]):
+                if isinstance(operand.meta.get("val"), torch.Tensor):
+                    describe(operand.meta["val"], self._sizes)  # Refuses with the precise reason.
+                raise Unsupported("an argument depends on data or is no tensor")
+        if not isinstance(node.target, OpOverload):
+            raise Unsupported("it is not an ATen operator")
+        require(not node.meta.get("unbacked_bindings"), "a size or a Python value depends on data")
+        arguments = node.args, node.kwargs
+        operands = map_arg(arguments, self._values.of.__getitem__)
+        examples = map_arg(arguments, lambda operand: operand.meta.get("val"))
+        return self._lowerer.lower(node.target, operands, examples, node.meta.get("val"))
+
+    def _update(self, node: Node) -> None:
+        values = self._values
+        target, source = node.args[:2]
+        if not (isinstance(target, Node) and isinstance(source, Node)):
+            raise Unsupported("a number is copied into an input")
+        old, new = values.of[target], values.of[source]
+        plain = target.op == "placeholder" and not _is_opaque(old) and not _is_opaque(new)
+        require(plain, "it overwrites a tensor that native code cannot write")
+        require(not describe(target.meta["val"], self._sizes).may_overlap, "an input overlaps")
+        self._build.origin = origin_of(node)
+        examples = (target.meta["val"], source.meta["val"]), {}
+        value = self._lowerer.lower(aten.copy.default, ((old, new), {}), examples, examples[0][0])
+        self._build.update(old, value)
+        self._overwritten.add(target)
+        node.meta.setdefault("val", target.meta["val"])
+        values.of[node], values.bases[node] = old, target
+
+    def _require_eager_storage(self, node: Node) -> None:
+        """A pinned tensor starts its storage and defines nothing between its elements."""
+        if getattr(node.target, "overloadpacket", None) not in _ADDRESSING_STORAGE:
+            return
+        base = self._values.base_of(cast(Node, node.args[0]))
+        if (
+            base not in self._values.stored
+            or self._values.stored[base] is not self._values.of[base]
+        ):
+            example = base.meta["val"]
+            stored = self._sizes.index(example.untyped_storage().nbytes())
+            whole = stored == self._values.of[base].size * example.element_size()
+            require(whole, f"{node.target} may reach outside its argument")
+
+    def _finish(self, results: list[Any]) -> Translation:
+        handover = Handover(self._values)
+        recipes = tuple(handover.recipe(result) for result in results)
+        outputs = [tensor for tensor in handover.slots if tensor not in self._positions]
+        graph = self._build.finish(outputs)
+        places = {tensor: place for place, tensor in enumerate((*outputs, *graph.inputs))}
+        stored = [self._values.stored.get(r) if isinstance(r, Node) else None for r in results]
+        return Translation(
+            graph,
+            tuple(self._constants),
+            tuple(self._positions.values()),
+            tuple(self._sizes.sources),
+            tuple(places[tensor] for tensor in handover.slots),
+            None if stored == outputs else recipes,
+        )
+
+    def _is_known_scalar(self, example: Any) -> bool:
+        if isinstance(example, SymScalar):
+            return self._sizes.knows(example)
+        return isinstance(example, int | float)
+
+    def _is_size_arithmetic(self, node: Node) -> bool:
+        """False for the likes of `item`, whose example value may hold for the example alone."""
+        if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
+            return True
+        operands = [self._values.of[operand] for operand in node.all_input_nodes]
+        on_scalars = all(isinstance(operand, SymScalar | int | float) for operand in operands)
+        return on_scalars and not isinstance(node.target, OpOverload)
+
+
+def _is_opaque(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype is DType.OPAQUE
+
+
+def _results_of(module: GraphModule) -> list[Any]:
+    return list(cast(Any, module.graph.output_node().args[0]))
+
+
+def _as_one_call(module: GraphModule, reason: str) -> Translation:
+    build = GraphBuilder()
+    build.origin = Origin("the whole graph")
+    placeholders = module.graph.find_nodes(op="placeholder")
+    inputs = [build.input(node.name, *OPAQUE) for node in placeholders]
+    layouts = [OPAQUE] * len(_results_of(module))
+    run = torch.fx.Interpreter
+    outputs = build.external(inputs, layouts, lambda args, _: run(module).run(*args), reason)
+    return Translation(build.finish(outputs), (), tuple(range(len(inputs))), ())

@@ -1,0 +1,79 @@
+"""A translated graph, and the calling convention between it and PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from axloom.frontend.torch.layouts import Layout, conform
+from axloom.frontend.torch.sizes import Source
+from axloom.frontend.torch.values import Recipe
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Graph
+
+Executable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
+"""From a value for each of a graph's inputs and symbols, one for each of its outputs."""
+BoxedCall: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Translation:
+    graph: Graph
+    constants: tuple[Any, ...]
+    """Tensors that the fx graph holds. They count as arguments, after the call's own."""
+    input_positions: tuple[int, ...]
+    """For each input of the graph, which argument it is."""
+    size_sources: tuple[Source, ...]
+    handed_over: tuple[int, ...] = ()
+    """What `recipes` read, as positions among the graph's outputs followed by its inputs."""
+    recipes: tuple[Recipe, ...] | None = None
+    """One for each result of the fx graph. None if those are just the graph's outputs."""
+
+    def bind(self, executable: Executable) -> BoxedCall:
+        """A function from the fx graph's arguments to its results."""
+        constants, sources, recipes = self.constants, self.size_sources, self.recipes
+        symbols = self.graph.symbols
+        pick_inputs, pick_handed = _picker(self.input_positions), _picker(self.handed_over)
+        returns_inputs = any(k >= len(self.graph.outputs) for k in self.handed_over)
+
+        def run(args: Sequence[Any]) -> Sequence[Any]:
+            inputs = pick_inputs((*args, *constants) if constants else args)
+            sizes = tuple([source(args) for source in sources]) if sources else ()
+            outputs = executable(inputs, sizes)
+            if recipes is None:
+                return outputs
+            tensors = pick_handed((*outputs, *inputs)) if returns_inputs else outputs
+            bound = dict(zip(symbols, sizes)) if sizes else {}
+            return [recipe(tensors, bound) for recipe in recipes]
+
+        return run
+
+    def conforming(self, executable: Executable) -> Executable:
+        """`executable` for callers that do not guarantee the strides of its inputs."""
+        symbols = self.graph.symbols
+        layouts = [
+            Layout(tensor.shape, tensor.dtype, tensor.layout) for tensor in self.graph.inputs
+        ]
+        updated = {target for target, _ in self.graph.updates}
+        checked = [
+            position
+            for position, tensor in enumerate(self.graph.inputs)
+            if tensor.dtype is not DType.OPAQUE and tensor not in updated
+        ]
+
+        def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+            bound, inputs = dict(zip(symbols, sizes)), list(inputs)
+            for position in checked:
+                inputs[position] = conform(inputs[position], layouts[position], bound)
+            return executable(inputs, sizes)
+
+        return run
+
+
+def _picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    first = positions[0] if positions else 0
+    if positions == tuple(range(first, first + len(positions))):
+        return operator.itemgetter(slice(first, first + len(positions)))
+    return operator.itemgetter(*positions)
