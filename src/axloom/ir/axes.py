@@ -1,0 +1,60 @@
+"""The axis analysis: which axis of which tensor is tied to which loop.
+
+In `scores[b, i, j] = sum over k of q[b, i, k] * key[b, j + 1, k]`, the three axes of `q` are
+tied to `b`, `i` and `k`; the middle axis of `key` is tied to nothing. Two operations can share
+a loop exactly where it is tied, since one iteration then touches one slice of the tensor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from axloom.ir.combiners import SUM
+from axloom.ir.expr import Call, Expr, Read, Tensor
+from axloom.ir.graph import Compute, Reduce
+from axloom.ir.index import Index, Var, dot
+
+
+def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
+    """For each axis of `tensor` that every read in `node` spans with one bare loop, that loop."""
+    first, *others = (read.at for read in node.reads if read.tensor is tensor)
+    return {
+        axis: index
+        for axis, index in enumerate(first)
+        if isinstance(index, Var)
+        and index.extent == tensor.shape[axis]
+        and all(other[axis] is index for other in others)
+    }
+
+
+def offset(read: Read) -> Index:
+    """The element's distance from the start of its tensor."""
+    return dot(read.at, read.tensor.layout)
+
+
+def real_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:
+    """Without those of extent 1, which no expression mentions."""
+    return tuple(axis for axis in axes if axis.extent != 1)
+
+
+@dataclass(frozen=True)
+class Factor:
+    value: Expr
+    axes: tuple[Var, ...]
+    """The result's axes that only this factor depends on: along them the other is reused."""
+
+
+def contraction_factors(node: Compute) -> tuple[Factor, Factor] | None:
+    """The two sides of a floating-point sum of products, such as a matmul or a convolution."""
+    if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
+        return None
+    (body,) = node.bodies
+    if not (isinstance(body, Call) and body.op == "mul" and body.dtype.is_float):
+        return None
+    left, right = (
+        Factor(own, tuple(a for a in node.axes if a in own.variables - other.variables))
+        for own, other in (body.args, body.args[::-1])
+    )
+    reduced = set(real_axes(node.over))
+    both_reduce = reduced <= left.value.variables and reduced <= right.value.variables
+    return (left, right) if left.axes and right.axes and both_reduce else None

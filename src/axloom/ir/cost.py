@@ -1,0 +1,42 @@
+"""Rough prices that fusion and scheduling agree on. They steer choices, never legality."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from axloom.ir.axes import Factor, contraction_factors
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
+from axloom.ir.graph import Compute, example_count
+from axloom.ir.index import hint
+from axloom.ir.primitives import PRIMITIVES
+
+PARALLEL_WORK = 100_000
+"""Below this many element-instructions, waking other threads costs more than it saves."""
+
+_LIBRARY_CALL = PRIMITIVES["pow"].cost
+
+
+def instructions(exprs: Iterable[Expr]) -> int:
+    """About how many vector instructions compute one vector of `exprs`."""
+    total = 0
+    for expr in walk(exprs):
+        if isinstance(expr, Call) and expr.op in PRIMITIVES:
+            cost = PRIMITIVES[expr.op].cost
+            total += _LIBRARY_CALL if cost > 8 and expr.dtype is DType.FLOAT64 else cost
+        elif isinstance(expr, Call | Read | When | IndexValue):
+            total += 1
+    return total
+
+
+def example_bytes(tensor: Tensor) -> int:
+    return hint(tensor.size) * tensor.dtype.itemsize
+
+
+def tileable_factors(node: Compute) -> tuple[Factor, Factor] | None:
+    """The factors of a contraction in which both are reused enough to fill a register tile."""
+    factors = contraction_factors(node)
+    if factors is None:
+        return None
+    fewer, more = sorted(example_count(factor.axes) for factor in factors)
+    return factors if fewer >= 4 and more >= 8 and example_count(node.inner_axes) >= 2 else None

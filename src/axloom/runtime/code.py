@@ -1,0 +1,44 @@
+"""Compiled kernels. Each distinct one is compiled once, and loaded once while anything uses it."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+
+from axloom.runtime.cache import cached
+from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
+from axloom.targets.cpu.native import LoadedCode
+
+_ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class KernelCode:
+    def __init__(self, is_parallel: bool, object_code: bytes) -> None:
+        self.is_parallel = is_parallel
+        """Whether it claims tasks. If not, only one thread may call it."""
+        self._code = LoadedCode(object_code, [KERNEL, SCRATCH_BYTES])
+        self.address = self._code.addresses[KERNEL]
+        self.scratch_bytes: Callable[[int, int], int] = _ScratchBytes(
+            self._code.addresses[SCRATCH_BYTES]
+        )
+
+
+_loaded: weakref.WeakValueDictionary[str, KernelCode] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def kernel_code(key: str, generate: Callable[[], tuple[bool, bytes]]) -> KernelCode:
+    """From memory, from disk, or from `generate`, which gives the arguments of `KernelCode`."""
+
+    def encoded() -> bytes:
+        is_parallel, object_code = generate()
+        return bytes([is_parallel]) + object_code
+
+    with _lock:
+        code = _loaded.get(key)
+        if code is None:
+            entry = cached(key, encoded)
+            _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:])
+        return code

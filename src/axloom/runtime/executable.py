@@ -1,0 +1,162 @@
+"""A compiled graph, ready to be called from any number of threads."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import External, Graph
+from axloom.ir.index import Symbol, size_value
+from axloom.ir.kernel import Kernel
+from axloom.runtime.code import KernelCode
+from axloom.runtime.host import Host
+from axloom.runtime.launcher import Launch, SegmentLayout
+from axloom.runtime.plan import Segment, share_memory
+from axloom.targets.cpu.abi import ALIGNMENT
+
+_Step: TypeAlias = Callable[[list[Any]], None]
+"""Works on the list of the framework's tensors in a call."""
+
+_REMEMBERED_SIZES = 64
+
+
+@dataclass
+class _Workspace:
+    """What one call in flight has to itself: an arena, and steps bound to it for recent sizes."""
+
+    arena: np.ndarray[Any, Any] = field(default_factory=lambda: np.empty(0, np.uint8))
+    steps: dict[tuple[tuple[int, ...], int], list[_Step]] = field(default_factory=dict)
+
+
+class Executable:
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Sequence[Segment | External],
+        code: Mapping[Kernel, KernelCode],
+        host: Host,
+    ) -> None:
+        self.plan, self._symbols, self._host = plan, graph.symbols, host
+        externals = [step for step in plan if isinstance(step, External)]
+        seen_outside = (t for step in externals for t in (*step.inputs, *step.results))
+        hosted = dict.fromkeys([*graph.inputs, *seen_outside, *graph.outputs])
+        self._position = {tensor: position for position, tensor in enumerate(hosted)}
+        self._padding = [None] * (len(hosted) - len(graph.inputs))
+        self._outputs = [self._position[tensor] for tensor in graph.outputs]
+        self._bins = share_memory(plan, set(hosted))
+        self._parts = [
+            SegmentLayout(step, code, set(hosted)) if isinstance(step, Segment) else step
+            for step in plan
+        ]
+        # A tensor is allocated just before its first use, and let go after its last.
+        uses = [
+            p.hosted if isinstance(p, SegmentLayout) else (*p.inputs, *p.results)
+            for p in self._parts
+        ]
+        uses.append(graph.outputs)
+        provided = {*graph.inputs, *(t for step in externals for t in step.results)}
+        first = {t: n for n in reversed(range(len(uses))) for t in uses[n] if t not in provided}
+        last = {tensor: n for n, used in enumerate(uses) for tensor in used}
+        self._born = [
+            [t for t in dict.fromkeys(u) if first.get(t) == n] for n, u in enumerate(uses)
+        ]
+        self._dying = [[t for t in used if last[t] == n] for n, used in enumerate(uses[:-1])]
+        self._idle: list[_Workspace] = []
+
+    def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        """`inputs` and `sizes` follow the graph's inputs and symbols."""
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace()
+        try:
+            key = sizes, self._host.threads()
+            values = [*inputs, *self._padding]
+            for step in workspace.steps.get(key) or self._prepare(workspace, *key):
+                step(values)
+            return [values[position] for position in self._outputs]
+        finally:
+            self._idle.append(workspace)
+
+    def _prepare(self, workspace: _Workspace, values: tuple[int, ...], threads: int) -> list[_Step]:
+        sizes, openmp = dict(zip(self._symbols, values, strict=True)), self._host.openmp
+        launches = {
+            part: Launch(part, sizes, threads if openmp else 1)
+            for part in self._parts
+            if isinstance(part, SegmentLayout)
+        }
+        offsets: dict[Tensor, int] = {}
+        scratch = 0
+        for tensors in self._bins:
+            offsets.update(dict.fromkeys(tensors, scratch))
+            largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
+            scratch += largest + -largest % ALIGNMENT
+        total = scratch + max((each.scratch_bytes for each in launches.values()), default=0)
+        if total + ALIGNMENT > workspace.arena.size:
+            workspace.steps.clear()
+            workspace.arena = np.empty(total + ALIGNMENT, np.uint8)
+        start = workspace.arena.ctypes.data
+        start += -start % ALIGNMENT
+        addresses = {tensor: start + offset for tensor, offset in offsets.items()}
+        steps: list[_Step] = []
+        for number, part in enumerate([*self._parts, None]):
+            steps += [self._allocating(self._born[number], sizes)] if self._born[number] else []
+            if isinstance(part, SegmentLayout):
+                launches[part].place(addresses, start + scratch, openmp)
+                steps.append(self._launching(launches[part], part.hosted))
+            elif isinstance(part, External):
+                steps.append(self._calling(part, sizes))
+            if number < len(self._parts) - 1:
+                steps.append(self._releasing(self._dying[number]))
+        if len(workspace.steps) >= _REMEMBERED_SIZES:
+            del workspace.steps[next(iter(workspace.steps))]
+        workspace.steps[values, threads] = steps
+        return steps
+
+    def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> _Step:
+        def allocator(tensor: Tensor) -> Callable[[], Any]:
+            shape = tuple(size_value(extent, sizes) for extent in tensor.shape)
+            strides = tuple(size_value(stride, sizes) for stride in tensor.layout)
+            return self._host.allocator(shape, strides, tensor.dtype)
+
+        allocators = [(self._position[tensor], allocator(tensor)) for tensor in tensors]
+
+        def step(values: list[Any]) -> None:
+            for position, allocate in allocators:
+                values[position] = allocate()
+
+        return step
+
+    def _launching(self, launch: Launch, tensors: Sequence[Tensor]) -> _Step:
+        address, pick = self._host.address, self._picker(tensors)
+        return lambda values: launch(*map(address, pick(values)))
+
+    def _calling(self, external: External, sizes: Mapping[Symbol, int]) -> _Step:
+        pick = self._picker(external.inputs)
+        positions = [self._position[result] for result in external.results]
+
+        def step(values: list[Any]) -> None:
+            for position, value in zip(positions, external.call(pick(values), sizes), strict=True):
+                values[position] = value
+
+        return step
+
+    def _releasing(self, tensors: Sequence[Tensor]) -> _Step:
+        positions = [self._position[tensor] for tensor in tensors]
+
+        def step(values: list[Any]) -> None:
+            for position in positions:
+                values[position] = None
+
+        return step
+
+    def _picker(self, tensors: Sequence[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
+        positions = [self._position[tensor] for tensor in tensors]
+        if len(positions) < 2:
+            return lambda values: [values[position] for position in positions]
+        return operator.itemgetter(*positions)

@@ -1,0 +1,36 @@
+"""What the runtime needs from the framework whose tensors it computes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from axloom.ir.dtype import DType
+
+
+@dataclass(frozen=True)
+class OpenMP:
+    """Addresses of functions in the OpenMP runtime whose threads the framework uses."""
+
+    parallel: int = 0
+    barrier: int = 0
+    thread_number: int = 0
+    team_size: int = 0
+
+
+class Host(Protocol):
+    @property
+    def openmp(self) -> OpenMP | None:
+        """Without one, kernels run on the calling thread."""
+
+    @property
+    def address(self) -> Callable[[Any], int]:
+        """Gives the address of a tensor's first element."""
+
+    def threads(self) -> int: ...
+
+    def allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
+    ) -> Callable[[], Any]:
+        """A function that gives a new, uninitialised tensor at each call."""

@@ -1,0 +1,183 @@
+; Runs a segment's kernels in one parallel region. `launcher.py` fills in the tables.
+
+%Run = type {
+  ptr,  ; 0 steps
+  i64,  ; 1 how many
+  ptr,  ; 2 slots
+  ptr,  ; 3 scratch
+  i64,  ; 4 bytes of it for each thread
+  ptr,  ; 5 counters: a cache line for each step and thread
+  i64,  ; 6 threads wanted
+  i64,  ; 7 status: 0, or 256 * step + fault
+  ptr,  ; 8 GOMP_parallel
+  ptr,  ; 9 GOMP_barrier
+  ptr,  ; 10 omp_get_thread_num
+  ptr   ; 11 omp_get_num_threads
+}
+%Step = type { ptr, ptr, i64, i64 }  ; kernel, arguments, most threads, whether a barrier precedes
+%Worker = type {
+  ptr,  ; 0 claim
+  ptr,  ; 1 the step's counters
+  i64,  ; 2 team size
+  i64,  ; 3 the thread whose share it is taking tasks from
+  i64   ; 4 shares left to try
+}
+
+define i64 @launch(ptr %run) nounwind {
+  %status = getelementptr %Run, ptr %run, i32 0, i32 7
+  store i64 0, ptr %status
+  %count.at = getelementptr %Run, ptr %run, i32 0, i32 1
+  %count = load i64, ptr %count.at
+  %counters.at = getelementptr %Run, ptr %run, i32 0, i32 5
+  %counters = load ptr, ptr %counters.at
+  %threads.at = getelementptr %Run, ptr %run, i32 0, i32 6
+  %threads = load i64, ptr %threads.at
+  %lines = mul i64 %count, %threads
+  br label %clear
+clear:
+  %line = phi i64 [0, %0], [%line.next, %clear]
+  %counter = getelementptr [8 x i64], ptr %counters, i64 %line
+  store i64 0, ptr %counter
+  %line.next = add i64 %line, 1
+  %cleared = icmp uge i64 %line.next, %lines
+  br i1 %cleared, label %start, label %clear
+start:
+  %alone = icmp eq i64 %threads, 1
+  br i1 %alone, label %serial, label %parallel
+serial:
+  call void @run_steps(ptr %run, i64 0, i64 1)
+  br label %done
+parallel:
+  %fork.at = getelementptr %Run, ptr %run, i32 0, i32 8
+  %fork = load ptr, ptr %fork.at
+  %threads.32 = trunc i64 %threads to i32
+  call void %fork(ptr @team_member, ptr %run, i32 %threads.32, i32 0)
+  br label %done
+done:
+  %result = load i64, ptr %status
+  ret i64 %result
+}
+
+; OpenMP may grant fewer threads than were asked for, so each asks how many there are.
+define internal void @team_member(ptr %run) nounwind {
+  %number.at = getelementptr %Run, ptr %run, i32 0, i32 10
+  %get_number = load ptr, ptr %number.at
+  %number.32 = call i32 %get_number()
+  %number = zext i32 %number.32 to i64
+  %team.at = getelementptr %Run, ptr %run, i32 0, i32 11
+  %get_team = load ptr, ptr %team.at
+  %team.32 = call i32 %get_team()
+  %team = zext i32 %team.32 to i64
+  call void @run_steps(ptr %run, i64 %number, i64 %team)
+  ret void
+}
+
+; After a fault no further kernel runs, but every thread still meets every barrier.
+define internal void @run_steps(ptr %run, i64 %thread, i64 %threads) nounwind {
+  %worker = alloca %Worker
+  store ptr @claim, ptr %worker
+  %steps = load ptr, ptr %run
+  %count.at = getelementptr %Run, ptr %run, i32 0, i32 1
+  %count = load i64, ptr %count.at
+  %slots.at = getelementptr %Run, ptr %run, i32 0, i32 2
+  %slots = load ptr, ptr %slots.at
+  %scratches.at = getelementptr %Run, ptr %run, i32 0, i32 3
+  %scratches = load ptr, ptr %scratches.at
+  %stride.at = getelementptr %Run, ptr %run, i32 0, i32 4
+  %stride = load i64, ptr %stride.at
+  %scratch.offset = mul i64 %stride, %thread
+  %scratch = getelementptr i8, ptr %scratches, i64 %scratch.offset
+  %counters.at = getelementptr %Run, ptr %run, i32 0, i32 5
+  %counters = load ptr, ptr %counters.at
+  %status = getelementptr %Run, ptr %run, i32 0, i32 7
+  %has_company = icmp ugt i64 %threads, 1
+  br label %step
+step:
+  %n = phi i64 [0, %0], [%n.next, %next]
+  %waits.at = getelementptr %Step, ptr %steps, i64 %n, i32 3
+  %waits.64 = load i64, ptr %waits.at
+  %waits = icmp ne i64 %waits.64, 0
+  %must_wait = and i1 %waits, %has_company
+  br i1 %must_wait, label %wait, label %decide
+wait:
+  %barrier.at = getelementptr %Run, ptr %run, i32 0, i32 9
+  %barrier = load ptr, ptr %barrier.at
+  call void %barrier()
+  br label %decide
+decide:
+  %most.at = getelementptr %Step, ptr %steps, i64 %n, i32 2
+  %most = load i64, ptr %most.at
+  %team = call i64 @llvm.umin.i64(i64 %most, i64 %threads)
+  %in_team = icmp ult i64 %thread, %team
+  %so_far = load atomic i64, ptr %status monotonic, align 8
+  %healthy = icmp eq i64 %so_far, 0
+  %runs = and i1 %in_team, %healthy
+  br i1 %runs, label %call, label %next
+call:
+  %first_line = mul i64 %n, %threads
+  %own_counters = getelementptr [8 x i64], ptr %counters, i64 %first_line
+  %worker.counters = getelementptr %Worker, ptr %worker, i32 0, i32 1
+  store ptr %own_counters, ptr %worker.counters
+  %worker.team = getelementptr %Worker, ptr %worker, i32 0, i32 2
+  store i64 %team, ptr %worker.team
+  %worker.owner = getelementptr %Worker, ptr %worker, i32 0, i32 3
+  store i64 %thread, ptr %worker.owner
+  %shares = call i64 @llvm.umin.i64(i64 %team, i64 4)
+  %worker.shares = getelementptr %Worker, ptr %worker, i32 0, i32 4
+  store i64 %shares, ptr %worker.shares
+  %kernel.at = getelementptr %Step, ptr %steps, i64 %n, i32 0
+  %kernel = load ptr, ptr %kernel.at
+  %arguments.at = getelementptr %Step, ptr %steps, i64 %n, i32 1
+  %arguments = load ptr, ptr %arguments.at
+  %fault = call i64 %kernel(ptr %slots, ptr %arguments, ptr %scratch, ptr %worker)
+  %failed = icmp ne i64 %fault, 0
+  br i1 %failed, label %report, label %next
+report:
+  %where = shl i64 %n, 8
+  %code = or i64 %where, %fault
+  cmpxchg ptr %status, i64 0, i64 %code monotonic monotonic
+  br label %next
+next:
+  %n.next = add i64 %n, 1
+  %finished = icmp uge i64 %n.next, %count
+  br i1 %finished, label %done, label %step
+done:
+  ret void
+}
+
+; A thread works through its own run of tasks, then helps its next few neighbours with theirs.
+define internal i64 @claim(ptr %worker, i64 %tasks) nounwind {
+  %counters.at = getelementptr %Worker, ptr %worker, i32 0, i32 1
+  %counters = load ptr, ptr %counters.at
+  %team.at = getelementptr %Worker, ptr %worker, i32 0, i32 2
+  %team = load i64, ptr %team.at
+  %owner.at = getelementptr %Worker, ptr %worker, i32 0, i32 3
+  %shares.at = getelementptr %Worker, ptr %worker, i32 0, i32 4
+  br label %try
+try:
+  %owner = load i64, ptr %owner.at
+  %neighbour = add i64 %owner, 1
+  %first.scaled = mul i64 %tasks, %owner
+  %first = udiv i64 %first.scaled, %team
+  %end.scaled = mul i64 %tasks, %neighbour
+  %end = udiv i64 %end.scaled, %team
+  %counter = getelementptr [8 x i64], ptr %counters, i64 %owner
+  %taken = atomicrmw add ptr %counter, i64 1 monotonic
+  %task = add i64 %first, %taken
+  %found = icmp ult i64 %task, %end
+  br i1 %found, label %give, label %move_on
+give:
+  ret i64 %task
+move_on:
+  %owner.next = urem i64 %neighbour, %team
+  store i64 %owner.next, ptr %owner.at
+  %shares = load i64, ptr %shares.at
+  %shares.next = sub i64 %shares, 1
+  store i64 %shares.next, ptr %shares.at
+  %any_left = icmp sgt i64 %shares.next, 0
+  br i1 %any_left, label %try, label %none
+none:
+  ret i64 -1
+}
+
+declare i64 @llvm.umin.i64(i64, i64)

@@ -1,0 +1,134 @@
+"""One native call for a segment: the tables that `launcher.ll` walks."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
+from axloom.ir.cost import PARALLEL_WORK
+from axloom.ir.expr import Tensor
+from axloom.ir.index import Symbol, size_value
+from axloom.ir.kernel import Kernel
+from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.code import KernelCode
+from axloom.runtime.host import OpenMP
+from axloom.runtime.plan import Segment
+from axloom.targets.cpu.abi import ALIGNMENT, Fault
+from axloom.targets.cpu.machines import host_target
+from axloom.targets.cpu.native import LoadedCode, compile_object
+
+_FAULTS = {
+    Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),
+    Fault.DIVISION_BY_ZERO: (IntegerDivisionError, "ZeroDivisionError: integer division by zero"),
+}
+
+
+class SegmentLayout:
+    """What does not depend on sizes: which slot holds each argument of each kernel.
+
+    The slots are the framework's tensors, then those in the arena, then the symbols.
+    """
+
+    def __init__(
+        self, segment: Segment, code: Mapping[Kernel, KernelCode], hosted: set[Tensor]
+    ) -> None:
+        self.segment, self.code = segment, [code[kernel] for kernel in segment.kernels]
+        tensors = dict.fromkeys(t.storage for kernel in segment.kernels for t in kernel.arguments)
+        self.hosted = [tensor for tensor in tensors if tensor in hosted]
+        self.in_arena = [tensor for tensor in tensors if tensor not in hosted]
+        self.symbols = list(dict.fromkeys(s for k in segment.kernels for s in k.signature[1]))
+        slot = {item: n for n, item in enumerate([*self.hosted, *self.in_arena, *self.symbols])}
+        self._tables = [
+            _words([*(slot[t.storage] for t in k.arguments), *(slot[s] for s in k.signature[1])])
+            for k in segment.kernels
+        ]
+        self.arguments = [table.ctypes.data for table in self._tables]
+
+
+class Launch:
+    """A segment at given sizes, for one call at a time."""
+
+    def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:
+        self._layout = layout
+        addresses = len(layout.hosted) + len(layout.in_arena)
+        self._slots = _words([0] * addresses + [sizes[symbol] for symbol in layout.symbols])
+        self._write_addresses = functools.partial(
+            struct.Struct(f"{len(layout.hosted)}Q").pack_into, self._slots.data, 0
+        )
+        teams = [
+            max(min(2 * size_value(kernel.work, sizes) // PARALLEL_WORK, threads), 1)
+            if code.is_parallel
+            else 1
+            for kernel, code in zip(layout.segment.kernels, layout.code)
+        ]
+        self._threads = threads if max(teams) > 1 else 1
+        columns = [c.address for c in layout.code], layout.arguments, teams, self._barriers(teams)
+        self._steps = _words([field for step in zip(*columns) for field in step])
+        slots = self._slots.ctypes.data
+        self._scratch_each = max(
+            c.scratch_bytes(slots, a) for c, a in zip(layout.code, layout.arguments)
+        )
+        self._counter_bytes = len(teams) * self._threads * ALIGNMENT
+        self.scratch_bytes = self._counter_bytes + self._threads * self._scratch_each
+
+    def place(self, addresses: Mapping[Tensor, int], scratch: int, openmp: OpenMP | None) -> None:
+        """Say where the arena's tensors and `scratch_bytes` of working memory are."""
+        layout, start = self._layout, len(self._layout.hosted)
+        self._slots[start : start + len(layout.in_arena)] = [addresses[t] for t in layout.in_arena]
+        self._run = _words(
+            [
+                *(self._steps.ctypes.data, len(layout.code), self._slots.ctypes.data),
+                *(scratch + self._counter_bytes, self._scratch_each, scratch, self._threads, 0),
+                *dataclasses.astuple(openmp or OpenMP()),
+            ]
+        )
+        self._launch = functools.partial(_launcher()[1], self._run.ctypes.data)
+
+    def __call__(self, *hosted_addresses: int) -> None:
+        self._write_addresses(*hosted_addresses)
+        if status := self._launch():
+            step, fault = divmod(status, 256)
+            raise _error(self._layout.segment.kernels[step], Fault(fault))
+
+    def _barriers(self, teams: Sequence[int]) -> list[bool]:
+        """One before each phase, unless the first thread has worked alone since the last."""
+        barriers: list[bool] = []
+        had_company = False
+        for phase in self._layout.segment.phases:
+            has_company = max(teams[len(barriers) : len(barriers) + len(phase)]) > 1
+            barriers += [bool(barriers) and (had_company or has_company)] + [False] * (
+                len(phase) - 1
+            )
+            had_company = has_company
+        return barriers
+
+
+def _error(kernel: Kernel, fault: Fault) -> Exception:
+    kind, cause = _FAULTS[fault]
+    places: dict[str, list[str]] = {}
+    for origin in kernel.origins:
+        places.setdefault(f"{origin.location}  {origin.code}".strip(), []).append(origin.operation)
+    lines = [f"  {place}  ({', '.join(dict.fromkeys(names))})" for place, names in places.items()]
+    return kind("\n".join([f"{cause}, in the kernel for:", *lines]))
+
+
+def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
+    return np.array(values, np.int64)
+
+
+@functools.cache
+def _launcher() -> tuple[LoadedCode, Callable[[int], int]]:
+    source, target = Path(__file__).with_suffix(".ll").read_text(), host_target(cores=1)
+    code = LoadedCode(
+        cached(cache_key(source, target), lambda: compile_object(source, target)), ["launch"]
+    )
+    # CFUNCTYPE releases the GIL for the call.
+    return code, ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.addresses["launch"])

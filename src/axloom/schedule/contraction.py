@@ -1,0 +1,288 @@
+"""The scheduler for kernels around matmuls and convolutions.
+
+One factor is *packed*: copied into panels one vector wide, whatever its layout or padding. The
+other is read in place, one element broadcast at a time, so weights need no copy. For `x @ w.T`:
+
+    parallel block of x's rows:
+      packed[panel, k, lane] = x[...]
+      parallel block of w's rows:
+        for k block, row tile, panel:
+          for k: unroll row: vectorize lane: part[row, lane] += packed[panel, k, lane] * w[row, k]
+          total += part
+        epilogue over the block
+
+Where several operations follow each other through the same rows, as in attention, a block is
+one panel, and every stage runs on it before the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from axloom.ir.axes import Factor, offset
+from axloom.ir.cost import PARALLEL_WORK, tileable_factors
+from axloom.ir.expr import Expr, Read, When, reads_in, walk
+from axloom.ir.graph import Map, example_count
+from axloom.ir.index import Var, hint, product, stride_along, variables_of
+from axloom.loops.ir import Mark
+from axloom.schedule.accesses import (
+    argument_offsets,
+    best_lane,
+    coalesce,
+    in_memory_order,
+    walks_as_one,
+)
+from axloom.schedule.domain import Inner, Outer, roots
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.schedule.tiles import Tile, block_depth, block_panels, register_tile
+from axloom.schedule.vectors import (
+    contiguous_loop,
+    finish,
+    order_private_loops,
+    unroll_for_transpose,
+    vectorize,
+)
+from axloom.targets.description import Target
+
+_MOST_UNROLLED_TERMS = 9
+
+
+@dataclass(frozen=True)
+class _Roles:
+    packed: Factor
+    broadcast: Factor
+
+
+def schedule_contractions(schedule: Schedule, target: Target) -> None:
+    roles = {
+        stage: _assign_roles(schedule, stage, factors, target)
+        for stage in schedule.stages
+        if (factors := tileable_factors(stage.node))
+    }
+    first, role = next(iter(roles.items()))
+    coalesce(schedule, [factor.axes for r in roles.values() for factor in (r.packed, r.broadcast)])
+    columns = _merged_columns(schedule, first, role.packed.axes)
+    tile = register_tile(hint(columns.extent), first.node.result.dtype.itemsize, target)
+    if set(role.broadcast.axes) <= set(schedule.kernel.shared):
+        _schedule_blocks(schedule, first, role, columns, tile, target)
+    else:
+        _schedule_chain(schedule, roles, columns, tile, target)
+    work = schedule.kernel.work
+    if not isinstance(work, int) or work >= PARALLEL_WORK:
+        schedule.parallel = list(schedule.common)
+
+
+def _assign_roles(
+    schedule: Schedule, stage: Stage, factors: tuple[Factor, Factor], target: Target
+) -> _Roles:
+    choices = [_Roles(*factors), _Roles(*factors[::-1])]
+    possible = [c for c in choices if set(c.packed.axes) <= set(schedule.shared)]
+    return min(possible, key=lambda choice: _cycles(schedule, stage, choice, target))
+
+
+def _cycles(schedule: Schedule, stage: Stage, roles: _Roles, target: Target) -> float:
+    """A rough time for one batch element."""
+    node, itemsize = stage.node, stage.node.result.dtype.itemsize
+    columns, rows = example_count(roles.packed.axes), example_count(roles.broadcast.axes)
+    depth, lanes = example_count(node.inner_axes), target.lanes(itemsize)
+
+    def runs_along(value: Expr, axes: Sequence[Var]) -> bool:
+        return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in reads_in([value]))
+
+    multiplying = math.ceil(columns / lanes) * rows * depth / 2
+    packing = 0.15 if runs_along(roles.packed.value, roles.packed.axes) else 0.4
+    if columns * depth * itemsize > target.l2_bytes:
+        packing += 0.5  # Nothing overlaps the wait for memory.
+    cycles = multiplying + packing * columns * depth
+    if not isinstance(roles.broadcast.value, Read):
+        cycles += (3 if _guards(roles.broadcast.value) else 0.2) * rows * depth
+    elif not runs_along(roles.broadcast.value, node.inner_axes):
+        cycles += multiplying * 0.3
+    output = schedule.kernel.outputs[-1]
+    writer = schedule.producer(output)
+    if writer and not runs_along(output[writer.node.axes], roles.packed.axes):
+        cycles += 0.4 * rows * columns
+    return cycles
+
+
+def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]) -> Var:
+    """The loop that panels are cut from: the packed factor's, as far as results stay in line."""
+    *outer_axes, columns = _loops_of(stage, packed_axes)
+    for outer in reversed(outer_axes):
+        offsets = (
+            at
+            for other in schedule.stages
+            for access, at in argument_offsets(schedule, other).items()
+            if not (tileable_factors(other.node) and access in other.node.reads)
+        )
+        if not all(
+            walks_as_one(o, outer, columns) for o in offsets if stride_along(o, columns) == 1
+        ):
+            break
+        columns = schedule.merge(outer, columns)
+    return columns
+
+
+def _schedule_blocks(
+    schedule: Schedule, stage: Stage, roles: _Roles, columns: Var, tile: Tile, target: Target
+) -> None:
+    """One contraction and its epilogue, in blocks of rows and columns."""
+    if schedule.consumers(stage) == []:
+        schedule.cache_write(stage)
+    epilogue = [other for other in schedule.stages if other is not stage]
+    *outer_rows, rows = _loops_of(stage, roles.broadcast.axes)
+    batch = [a for a in schedule.shared if a not in (columns, rows, *outer_rows)]
+    _, along = best_lane(schedule, epilogue[-1], (rows, columns), target)
+    depth = example_count(stage.node.inner_axes)
+    width = tile.width * block_panels(hint(columns.extent), depth, tile, target)
+    other_tasks = example_count([*batch, *outer_rows, Outer(columns, width)])
+    unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
+    wanted = min(48, hint(rows.extent) * other_tasks // (4 * target.cores))
+    height = unit * max(wanted // unit, 1)
+    schedule.share([*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
+    columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
+    panel, lane = stage.split(columns, tile.width)
+    _tile(schedule, stage, roles, rows, [panel], lane, tile, target)
+    for other in epilogue:
+        if along_rows:
+            _, row_lane = other.split(rows, math.gcd(height, 2 * target.lanes(tile.itemsize)))
+            other.move_first([*schedule.common, columns])
+            finish(schedule, other, [], row_lane)
+        else:
+            other.derive(lane)
+            other.move_first([*schedule.common, rows])
+            finish(schedule, other, [], lane)
+
+
+def _schedule_chain(
+    schedule: Schedule, roles: dict[Stage, _Roles], columns: Var, tile: Tile, target: Target
+) -> None:
+    """Every stage runs on one panel of columns."""
+    for stage in roles:
+        if not schedule.is_temporary(stage.node.result):
+            schedule.cache_write(stage)
+    lane = Inner(columns, tile.width)
+    schedule.share([*(a for a in schedule.shared if a is not columns), Outer(columns, tile.width)])
+    for stage in list(schedule.stages):
+        node = stage.node
+        order_private_loops(schedule, stage)
+        if stage in roles:
+            rows = _loops_of(stage, roles[stage].broadcast.axes)[-1]
+            _tile(schedule, stage, roles[stage], rows, [], lane, tile, target)
+            continue
+        axis: Var | None = lane
+        inside = schedule.is_temporary(node.result) and any(map(schedule.is_temporary, node.inputs))
+        if isinstance(node, Map) and not inside:
+            _, axis = best_lane(schedule, stage, stage.loops[len(schedule.common) :], target)
+        if axis is lane:
+            finish(schedule, stage, [], lane)
+        else:
+            vectorize(schedule, stage, axis, target)
+
+
+def _tile(
+    schedule: Schedule,
+    stage: Stage,
+    roles: _Roles,
+    rows: Var,
+    panels: list[Var],
+    lane: Var,
+    tile: Tile,
+    target: Target,
+) -> None:
+    """Give a contraction its register tile, and stage its factors."""
+    row_tiles, row = stage.split(rows, min(tile.rows, max(hint(rows.extent), 1)))
+    reduced = _reduced_in_order(schedule, stage, roles.broadcast.value)
+    stage.move_last([row_tiles, *panels, *reduced, row, lane])
+    packed, broadcast = roles.packed.value, roles.broadcast.value
+    if not (
+        isinstance(packed, Read)
+        and schedule.is_temporary(packed.tensor)
+        and stride_along(schedule.offset(stage, packed), lane) == 1
+    ):
+        _pack(schedule, stage, packed, panels, reduced, lane)
+    if not isinstance(broadcast, Read):
+        copy = schedule.stage(stage, broadcast, "rows")
+        copy.position = sum(axis in copy.loops for axis in schedule.common)
+        _, axis = best_lane(schedule, copy, copy.loops[copy.position :], target)
+        vectorize(schedule, copy, axis, target)
+    blocks, reduced = _depth_blocks(stage, reduced, block_depth(tile, target))
+    stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
+    if blocks:
+        part, total = schedule.rfactor(stage, reduced), stage
+    else:
+        part, (total,) = stage, schedule.cache_write(stage)
+    for member in (part, total):
+        member.mark(row, Mark.UNROLL)
+        member.mark(lane, Mark.VECTORIZE)
+    _unroll_terms(part, reduced)
+
+
+def _pack(
+    schedule: Schedule, stage: Stage, value: Expr, panels: list[Var], reduced: list[Var], lane: Var
+) -> None:
+    copy = schedule.stage(stage, value, "packed")
+    copy.storage_order = list(copy.loops)
+    offsets = [schedule.offset(copy, read) for read in reads_in([value])]
+    rows = contiguous_loop(copy, offsets[0], lane) if offsets else None
+    if guards := _guards(value):
+        # Masks are worked out once for all the channels.
+        guarded = [axis for axis in reduced if not guards.isdisjoint(roots(axis))]
+        copy.move_last([*guarded, *(axis for axis in reduced if axis not in guarded), lane])
+    elif rows is not None and rows in reduced:
+        unroll_for_transpose(copy, rows, lane)
+    else:
+        copy.move_last([*panels, lane])
+    copy.mark(lane, Mark.VECTORIZE)
+
+
+def _reduced_in_order(schedule: Schedule, stage: Stage, broadcast: Expr) -> list[Var]:
+    """The reduced loops, ordered so that the factor read in place is read in sequence."""
+    reduced = list(filter(stage.carries, stage.loops))
+    if not isinstance(broadcast, Read) or schedule.is_temporary(broadcast.tensor):
+        return in_memory_order(schedule, [stage], reduced)
+    at = schedule.offset(stage, broadcast)
+    return sorted(reduced, key=lambda axis: -abs(hint(stride_along(at, axis) or 0)))
+
+
+def _depth_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var], list[Var]]:
+    """Cut the reduced loops into blocks of about `most` terms: (over blocks, within one).
+
+    A block of the packed factor then stays in cache, and no chain of additions grows long.
+    """
+    within: list[Var] = []
+    for position in reversed(range(len(reduced))):
+        axis = reduced[position]
+        terms = product(loop.extent for loop in (axis, *within))
+        if not isinstance(terms, int) or terms > most:
+            length = max(most // example_count(within), 1)
+            if isinstance(axis.extent, int):
+                length = math.ceil(axis.extent / math.ceil(axis.extent / length))
+            outer, inner = stage.split(axis, length)
+            return [*reduced[:position], outer], [inner, *within]
+        within.insert(0, axis)
+    return [], within
+
+
+def _unroll_terms(part: Stage, reduced: Sequence[Var]) -> None:
+    """Short innermost loops, such as a convolution's window, are written out."""
+    terms = 1
+    for axis in reversed(reduced[1:]):
+        if not isinstance(axis.extent, int) or terms * axis.extent > _MOST_UNROLLED_TERMS:
+            break
+        terms *= axis.extent
+        part.mark(axis, Mark.UNROLL)
+
+
+def _loops_of(stage: Stage, axes: Sequence[Var]) -> list[Var]:
+    """The loops made from `axes`, in their order."""
+    loops = [loop for loop in stage.loops if roots(loop)[0] in axes]
+    return sorted(loops, key=lambda loop: axes.index(roots(loop)[0]))
+
+
+def _guards(value: Expr) -> set[Var]:
+    conditions = (c for expr in walk([value]) if isinstance(expr, When) for c in expr.conditions)
+    return {variable for condition in conditions for variable in variables_of(condition)}

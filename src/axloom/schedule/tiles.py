@@ -1,0 +1,51 @@
+"""The sizes of a contraction's tiles and blocks, from the target's registers and caches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from axloom.targets.description import Target
+
+_MOST_ROWS = 12
+"""Each row may need a general register for its address."""
+_CHAINS = 10
+"""Independent accumulators that keep two multiply-add units busy."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of accumulators that fills the vector registers."""
+
+    rows: int
+    width: int
+    itemsize: int
+
+
+def register_tile(columns: int, itemsize: int, target: Target) -> Tile:
+    lanes = target.lanes(itemsize)
+
+    def rows(vectors: int) -> int:
+        return min((target.vector_registers - vectors - 1) // vectors, _MOST_ROWS)
+
+    def time(vectors: int) -> float:
+        """Per term and row: bound by multiply-adds, by their latency, or by loads."""
+        height = rows(vectors)
+        step = max(height * vectors, _CHAINS, 1.5 * (height + vectors)) / height
+        return math.ceil(columns / (vectors * lanes)) * step
+
+    vectors = min((4, 2, 1), key=time)
+    return Tile(rows(vectors), vectors * lanes, itemsize)
+
+
+def block_depth(tile: Tile, target: Target) -> int:
+    """How many terms are summed in registers before they join the total."""
+    return 2048 // tile.itemsize
+
+
+def block_panels(columns: int, depth: int, tile: Tile, target: Target) -> int:
+    """How many panels are packed together. One block of terms of them fills half the L2 cache."""
+    panels = max(math.ceil(columns / tile.width), 1)
+    panel_bytes = min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
+    most = max(min(target.l2_bytes // 2 // panel_bytes, 256 // tile.width), 1)
+    return math.ceil(panels / math.ceil(panels / most))

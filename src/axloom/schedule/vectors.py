@@ -1,0 +1,140 @@
+"""A stage's innermost loops: vectors, accumulators, and transposing copies of strided operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axloom.ir.combiners import SUM
+from axloom.ir.cost import instructions
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Reduce, Scan, Scatter, example_count
+from axloom.ir.index import Index, Var, hint, product, stride_along, variables_of
+from axloom.loops.ir import Mark
+from axloom.schedule.accesses import argument_offsets, element_bytes, in_memory_order, is_unguarded
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.targets.description import Target
+
+TRANSPOSE_ROWS = 16
+_LONGEST_CHAIN = 256
+"""A float32 accumulator takes at most this many terms; float64 adds up the totals."""
+_STREAMED_TERMS = 32
+
+
+def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
+    """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
+    heaviest = max(instructions(stage.node.expressions) for stage in stages)
+    accumulates = all(stage.carries(axis) and len(stage.node.results) == 1 for stage in stages)
+    registers = 4 if accumulates and heaviest < 12 else 2 if heaviest < 150 else 1
+    lanes = target.lanes(max(map(element_bytes, stages)))
+    needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
+    return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
+
+
+def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
+    """Whether `stage` folds many rows of an argument into one row that lies along `axis`.
+
+    Whole rows are then read in turn; a narrow strip of every row would defeat prefetching.
+    """
+    reduced = {loop for loop in stage.loops if stage.carries(loop)}
+    if stage.carries(axis) or example_count(reduced) < _STREAMED_TERMS:
+        return False
+    return any(
+        stride_along(offset, axis) == 1 and reduced <= variables_of(offset)
+        for offset in argument_offsets(schedule, stage).values()
+    )
+
+
+def vectorize(schedule: Schedule, stage: Stage, axis: Var | None, target: Target) -> None:
+    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`."""
+    if axis is None:
+        finish(schedule, stage, [], None)
+        return
+    streams = streams_rows(schedule, stage, axis)
+    order_private_loops(schedule, stage)
+    outer, lane = stage.split(axis, vector_width([stage], axis, target))
+    same_kind = [
+        a for a in stage.loops if stage.carries(a) == stage.carries(axis) and a is not lane
+    ]
+    stage.reorder([*(a for a in stage.loops if a is not outer), outer])
+    if not stage.carries(axis) and not streams:
+        stage.move_first([*(a for a in same_kind if a is not outer), outer])
+    finish(schedule, stage, [outer] if streams else [], lane)
+
+
+def order_private_loops(schedule: Schedule, stage: Stage) -> None:
+    """Kept axes, then reduced ones, each in memory order."""
+    settled = [axis for axis in stage.loops if axis in schedule.common]
+    private = [axis for axis in stage.loops if axis not in settled]
+    ordered = in_memory_order(schedule, [stage], private)
+    reduced = private if isinstance(stage.node, Scan | Scatter) else ordered
+    kept = [axis for axis in ordered if not stage.carries(axis)]
+    stage.reorder([*settled, *kept, *filter(stage.carries, reduced)])
+
+
+def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | None) -> None:
+    """Put `strip` and `lane` innermost, and give a reduction its accumulators."""
+    stage.move_last([*strip, *([lane] if lane else [])])
+    parts = _with_accumulators(schedule, stage, lane) if isinstance(stage.node, Reduce) else [stage]
+    for part in parts:
+        if lane is not None and lane in part.loops:
+            part.mark(lane, Mark.VECTORIZE)
+            _stage_strided_reads(schedule, part, lane)
+
+
+def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:
+    """Unroll rows of `axis` around the lanes: such a block is transposed in registers."""
+    extent = axis.extent
+    if not (isinstance(extent, int) and extent <= TRANSPOSE_ROWS):
+        _, axis = copy.split(axis, TRANSPOSE_ROWS)
+    copy.move_last([axis, lane])
+    copy.mark(axis, Mark.UNROLL)
+
+
+def contiguous_loop(stage: Stage, offset: Index, lane: Var) -> Var | None:
+    """For an access that is strided along `lane`, the loop along which it is not."""
+    if stride_along(offset, lane) in (0, 1):
+        return None
+    return next((axis for axis in stage.loops if stride_along(offset, axis) == 1), None)
+
+
+def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> list[Stage]:
+    """The stages that `stage` becomes: partial results, their total, and copies to the results."""
+    node = stage.node
+    assert isinstance(node, Reduce)
+    serial = [axis for axis in stage.loops if stage.carries(axis) and axis is not lane]
+    drifts = node.combiner is SUM and all(r.dtype is DType.FLOAT32 for r in node.results)
+    chain = _short_chain(stage, serial) if drifts else serial
+    is_long = chain != serial
+    parts = [stage]
+    if chain and (is_long or (lane is not None and stage.carries(lane))):
+        parts.insert(0, schedule.rfactor(stage, chain))
+    if is_long or not all(map(schedule.is_temporary, node.results)):
+        parts += schedule.cache_write(stage, DType.FLOAT64 if is_long else None)
+    return parts
+
+
+def _short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
+    """The innermost reduced loops that span a bounded number of terms, after a split if need be."""
+    chain: list[Var] = []
+    for axis in reversed(serial):
+        terms = product(loop.extent for loop in (axis, *chain))
+        if not isinstance(terms, int) or terms > _LONGEST_CHAIN:
+            room = _LONGEST_CHAIN // example_count(chain)
+            return [stage.split(axis, room)[1], *chain] if room >= 8 else chain
+        chain.insert(0, axis)
+    return chain
+
+
+def _stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
+    if isinstance(stage.node, Scan | Scatter):
+        return
+    for read in stage.node.reads:
+        axis = contiguous_loop(stage, schedule.offset(stage, read), lane)
+        if axis is None or axis in schedule.common or not is_unguarded(read):
+            continue
+        if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
+            _, axis = stage.split(axis, TRANSPOSE_ROWS)
+        copy = schedule.stage(stage, read, f"{read.tensor.name}_t")
+        unroll_for_transpose(copy, axis, lane)
+        copy.mark(lane, Mark.VECTORIZE)

@@ -1,0 +1,253 @@
+"""A loop nest as an LLVM module, with explicit vectors. `abi.py` says how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from axloom.ir.combiners import SUM
+from axloom.ir.expr import Call, Tensor
+from axloom.ir.index import (
+    Index,
+    ceil_div,
+    is_nonnegative,
+    minimum,
+    product,
+    stride_along,
+    variables_of,
+)
+from axloom.ir.rewrite import substitute
+from axloom.loops.ir import Block, For, If, LoopNest, Mark, Store, parallel_loops, stores_in
+from axloom.targets.cpu.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
+from axloom.targets.cpu.expressions import Expressions
+from axloom.targets.cpu.function import Function, Value
+from axloom.targets.cpu.indices import Lanes
+
+_STACK_BYTES = 2048
+"""Temporaries up to this size go on the stack, from where LLVM lifts them into registers."""
+
+
+def emit_module(nest: LoopNest) -> str:
+    kernel, sizer = _Emitter(nest), _Emitter(nest)
+    faults = kernel.emit_body()
+    scratch = sizer.exprs.indices.value(scratch_layout(nest)[1])
+    return "\n".join(
+        [
+            f"define i64 @{KERNEL}(ptr %slots, ptr %arguments, ptr %scratch, ptr %worker) #0 {{",
+            f"{kernel.f.body()}\n  ret {faults}\n}}",
+            f"define i64 @{SCRATCH_BYTES}(ptr %slots, ptr %arguments) #0 {{",
+            f"{sizer.f.body()}\n  ret {scratch}\n}}",
+            *(kernel.f.declarations | sizer.f.declarations).values(),
+            'attributes #0 = { nounwind "prefer-vector-width"="512" }',
+        ]
+    )
+
+
+def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:
+    """Where each large temporary lies in a thread's scratch, and the bytes that they take."""
+    offsets: dict[Tensor, Index] = {}
+    end: Index = 0
+    for buffer in nest.temporaries:
+        size = buffer.size * buffer.dtype.itemsize
+        if not isinstance(size, int) or size > _STACK_BYTES:
+            offsets[buffer] = end
+            end = end + ceil_div(size, ALIGNMENT) * ALIGNMENT
+    return offsets, end
+
+
+class _Emitter:
+    def __init__(self, nest: LoopNest) -> None:
+        self._nest, self.f = nest, Function()
+        self.exprs = Expressions(self.f, nest.inputs)
+        self._indices = self.exprs.indices
+        first_symbol = len(nest.inputs) + len(nest.outputs)
+        for number, symbol in enumerate(nest.symbols, first_symbol):
+            self._indices.values[symbol] = self._argument(number, "i64")
+
+    def emit_body(self) -> Value:
+        f, nest, bases = self.f, self._nest, self.exprs.bases
+        for number, tensor in enumerate((*nest.inputs, *nest.outputs)):
+            bases[tensor] = self._argument(number, "ptr")
+        offsets, _ = scratch_layout(nest)
+        for buffer in nest.temporaries:
+            if buffer in offsets:
+                start = self._indices.value(offsets[buffer])
+                bases[buffer] = f.here(f"getelementptr i8, ptr %scratch, {start}", "ptr")
+            else:
+                assert isinstance(buffer.size, int)
+                bases[buffer] = f.alloca("i8", buffer.size * buffer.dtype.itemsize)
+        f.do(f"store i64 0, {self.exprs.faults}")
+        self._block(nest.body)
+        return f.here(f"load i64, {self.exprs.faults}", "i64")
+
+    def _argument(self, number: int, element: str) -> Value:
+        f = self.f
+        entry = f.here(f"getelementptr i64, ptr %arguments, i64 {number}", "ptr")
+        slot = f.here(
+            f"getelementptr i64, ptr %slots, {f.here(f'load i64, {entry}', 'i64')}", "ptr"
+        )
+        return f.here(f"load {element}, {slot}", element)
+
+    def _block(self, block: Block) -> None:
+        for statement in block:
+            if isinstance(statement, Store):
+                self._store(statement)
+            elif isinstance(statement, If):
+                self._if(statement)
+            elif statement.mark is Mark.PARALLEL:
+                self._parallel(statement)
+            elif statement.mark is Mark.VECTORIZE:
+                self._vectorized(statement)
+            elif statement.mark is Mark.UNROLL:
+                self._unrolled(statement)
+            else:
+                self._serial(statement)
+
+    @contextmanager
+    def _writing(self, block: Block) -> Iterator[None]:
+        """Keep loads of what `block` writes inside the scope that has just been opened."""
+        outside = self.exprs.floors
+        written = (target.tensor for store in stores_in(block) for target in store.targets)
+        self.exprs.floors = outside | dict.fromkeys(written, self.f.depth)
+        yield
+        self.exprs.floors = outside
+
+    def _sides(self, conditions: Sequence[Index]) -> Iterator[bool]:
+        """Open, in turn, each side of `conditions` that can be reached."""
+        bound = [self.exprs.bound(condition) for condition in conditions]
+        if any(is_nonnegative(-1 - condition) for condition in bound):
+            return iter([False])
+        holds = self._indices.holds(bound)
+        return self.f.branch(holds) if holds else iter([True])
+
+    def _if(self, statement: If) -> None:
+        for side in self._sides(statement.conditions):
+            self._guarded(statement.then if side else statement.otherwise)
+
+    def _guarded(self, block: Block) -> None:
+        with self._writing(block):
+            self._block(block)
+
+    def _limited(self, loop: For) -> tuple[Index, list[Index]]:
+        """The loop's count after the conditions that only cut it short, and the other ones."""
+        count, others = loop.var.extent, []
+        for condition in map(self.exprs.bound, loop.conditions):
+            step = stride_along(condition, loop.var)
+            if isinstance(step, int) and step < 0:
+                count = minimum(count, substitute(condition, {loop.var: 0}) // -step + 1)
+            else:
+                others.append(condition)
+        return count, others
+
+    def _serial(self, loop: For) -> None:
+        count, conditions = self._limited(loop)
+        with self.f.counted_loop(self._indices.value(count)) as counter, self._writing(loop.body):
+            self._indices.values[loop.var] = counter
+            self._if(If(tuple(conditions), loop.body))
+
+    def _unrolled(self, loop: For) -> None:
+        assert isinstance(loop.var.extent, int)
+        count, others = self._limited(loop)
+        inner = loop.body[0]
+        around_lanes = (
+            len(loop.body) == 1 and isinstance(inner, For) and inner.mark is Mark.VECTORIZE
+        )
+        same_lanes = isinstance(inner, For) and not any(
+            loop.var in variables_of(condition) for condition in inner.conditions
+        )
+        is_block = around_lanes and same_lanes and isinstance(count, int) and not others
+        for step in range(loop.var.extent):
+            if step == 0 and is_block and isinstance(count, int):
+                self.exprs.start_block_of_rows((loop.var, count))
+            self.exprs.unrolled[loop.var] = step
+            self._if(If(loop.conditions, loop.body))
+        del self.exprs.unrolled[loop.var]
+        self.exprs.start_block_of_rows(None)
+
+    def _vectorized(self, loop: For) -> None:
+        count, others = self._limited(loop)
+        needed = count if isinstance(count, int) else loop.var.extent
+        assert isinstance(needed, int)
+        if needed <= 0:
+            return
+        width = 1 << (needed - 1).bit_length()
+        conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
+        with self.exprs.vectorized(Lanes(loop.var, width), conditions):
+            self._block(loop.body)
+
+    def _parallel(self, outermost: For) -> None:
+        """One loop over tasks. What stands between two parallel loops is redone only when the
+        thread moves on to another iteration of the outer one."""
+        f, loops = self.f, parallel_loops([outermost])
+        tasks = self._indices.value(product(loop.var.extent for loop in loops))
+        latest = [f.alloca("i64") for _ in loops]
+        for slot in latest:
+            f.do(f"store i64 -1, {slot}")
+        claim = f"call i64 {f.here('load ptr, ptr %worker', 'ptr').ref}(ptr %worker, {tasks})"
+        with f.claiming_loop(claim) as task, self._writing(outermost.body):
+            ordinals: list[Value] = []
+            for loop in reversed(loops):
+                extent = self._indices.value(loop.var.extent)
+                ordinals.insert(0, task)
+                self._indices.values[loop.var] = f.binary("urem", task, extent)
+                task = f.binary("udiv", task, extent)
+            for runs in self._sides([c for loop in loops for c in loop.conditions]):
+                for loop, ordinal, slot in zip(loops[:-1], ordinals, latest) if runs else ():
+                    self._once_for_each(ordinal, slot, loop.body[:-1])
+                self._guarded(loops[-1].body if runs else ())
+
+    def _once_for_each(self, ordinal: Value, latest: Value, block: Block) -> None:
+        f = self.f
+        if block:
+            for is_new in f.branch(
+                f.binary("icmp ne", f.here(f"load i64, {latest}", "i64"), ordinal)
+            ):
+                self._guarded(block if is_new else ())
+            f.do(f"store {ordinal}, {latest}")
+
+    def _store(self, store: Store) -> None:
+        exprs, lanes = self.exprs, self._indices.lanes
+        exprs.start_statement()
+        outside = exprs.floors
+        exprs.floors = outside | {target.tensor: self.f.depth for target in store.targets}
+        places = [exprs.place(target) for target in store.targets]
+        if store.combiner and lanes and lanes.var not in store.targets[0].variables:
+            self._fold_lanes(store, lanes)
+        else:
+            values = self._folded(store) if store.combiner else [exprs(v) for v in store.values]
+            for target, (place, is_inside), value in zip(store.targets, places, values):
+                is_own = is_inside and target.tensor in self._nest.temporaries
+                mask = None if is_own and store.padded else exprs.mask
+                exprs.memory.store(place, value, mask, may_rewrite=is_own)
+        exprs.floors = outside
+
+    def _folded(self, store: Store) -> list[Value]:
+        exprs, first = self.exprs, store.values[0]
+        assert store.combiner is not None
+        state = [exprs(target) for target in store.targets]
+        is_product = isinstance(first, Call) and first.op == "mul" and first.dtype.is_float
+        if store.combiner is SUM and len(state) == 1 and is_product:
+            return [self.f.intrinsic("fmuladd", *map(exprs, first.operands), state[0])]
+        dtypes = [target.dtype for target in store.targets]
+        return exprs.fold(store.combiner, dtypes, state, [exprs(value) for value in store.values])
+
+    def _fold_lanes(self, store: Store, lanes: Lanes) -> None:
+        """Every lane goes into one element: fold the vector in halves."""
+        f, exprs, combiner = self.f, self.exprs, store.combiner
+        assert combiner is not None
+        dtypes = [target.dtype for target in store.targets]
+        values = [f.splat(exprs(value), lanes.width) for value in store.values]
+        if mask := exprs.mask:
+            values = [f.select(mask, v, exprs(s)) for v, s in zip(values, combiner.start(dtypes))]
+        while half := values[0].width // 2:
+            low, high = (
+                [f.shuffle(value, None, range(start, start + half)) for value in values]
+                for start in (0, half)
+            )
+            values = exprs.fold(combiner, dtypes, low, high)
+        self._indices.lanes = None
+        places = [exprs.place(target)[0] for target in store.targets]
+        state = [exprs.memory.load(place, None) for place in places]
+        for place, value in zip(places, exprs.fold(combiner, dtypes, state, values)):
+            exprs.memory.store(place, value, None, may_rewrite=False)
+        self._indices.lanes = lanes

@@ -1,0 +1,230 @@
+"""An LLVM function as text. Pure instructions are written once, in the outermost loop possible."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from axloom.ir.dtype import DType
+
+_ELEMENT_TYPES = {
+    DType.BOOL: "i1",
+    DType.FLOAT32: "float",
+    DType.FLOAT64: "double",
+}
+_MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
+
+
+def element_type(dtype: DType) -> str:
+    """In registers. The 16-bit floats are carried as their bits."""
+    return _ELEMENT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def vector_type(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+@dataclass(frozen=True)
+class Value:
+    ref: str
+    element: str
+    width: int = 1
+    """1 for a scalar, which stands for the same value in every lane."""
+    depth: int = 0
+    """The scope that defines it."""
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.width)
+
+    @property
+    def mangled(self) -> str:
+        """As the names of intrinsics spell its type."""
+        name = _MANGLED.get(self.element, self.element)
+        return name if self.width == 1 else f"v{self.width}{name}"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+def constant(value: float, element: str) -> Value:
+    if element in ("float", "double"):
+        return Value(f"0x{struct.pack('>d', value).hex()}", element)
+    if element == "i1":
+        return Value("true" if value else "false", element)
+    return Value(str(int(value)), element)
+
+
+def constants(values: Sequence[float], element: str) -> Value:
+    return Value(f"<{', '.join(str(constant(v, element)) for v in values)}>", element, len(values))
+
+
+@dataclass
+class _Scope:
+    is_branch: bool
+    lines: list[str] = field(default_factory=list)
+    """Those of an inner scope are added when it closes, so a line added meanwhile precedes it."""
+    known: list[str] = field(default_factory=list)
+
+
+class Function:
+    def __init__(self) -> None:
+        self.declarations: dict[str, str] = {}
+        self._scopes = [_Scope(is_branch=False)]
+        self._allocas: list[str] = []
+        self._known: dict[str, Value] = {}
+        self._numbers = itertools.count()
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    @property
+    def branch_depth(self) -> int:
+        """That of the innermost branch: what is valid only under its condition must stay in it."""
+        return max((d for d, scope in enumerate(self._scopes) if scope.is_branch), default=0)
+
+    def body(self) -> str:
+        return "\n".join([*self._allocas, *self._scopes[0].lines])
+
+    def pure(self, text: str, element: str, width: int, *operands: Value, floor: int = 0) -> Value:
+        """An instruction that cannot trap and whose result depends on its operands alone."""
+        if text not in self._known:
+            self._known[text] = value = self.hoisted(text, element, width, *operands, floor=floor)
+            self._scopes[value.depth].known.append(text)
+        return self._known[text]
+
+    def hoisted(self, text: str, element: str, width: int, *operands: Value, floor: int) -> Value:
+        depth = max([floor, *(operand.depth for operand in operands)])
+        while depth < self.depth and self._scopes[depth + 1].is_branch:
+            depth += 1
+        value = Value(f"%v{next(self._numbers)}", element, width, depth)
+        self._scopes[depth].lines.append(f"  {value.ref} = {text}")
+        return value
+
+    def here(self, text: str, element: str, width: int = 1) -> Value:
+        return self.hoisted(text, element, width, floor=self.depth)
+
+    def do(self, text: str) -> None:
+        self._scopes[-1].lines.append(f"  {text}")
+
+    def alloca(self, element: str, count: int = 1) -> Value:
+        value = Value(f"%v{next(self._numbers)}", "ptr")
+        self._allocas.append(f"  {value.ref} = alloca [{count} x {element}], align 64")
+        return value
+
+    def declare(self, name: str, result: str, arguments: Sequence[Value]) -> str:
+        """Declare a function, and give the text of a call to it."""
+        types = ", ".join(argument.type for argument in arguments)
+        self.declarations[name] = f"declare {result} @{name}({types})"
+        return f"call {result} @{name}({', '.join(map(str, arguments))})"
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        """One whose operands and result are all of one type."""
+        arguments = self.matched(*arguments)
+        like = arguments[0]
+        text = self.declare(f"llvm.{name}.{like.mangled}", like.type, arguments)
+        return self.pure(text, like.element, like.width, *arguments)
+
+    def splat(self, value: Value, width: int) -> Value:
+        if value.width == width:
+            return value
+        if not value.ref.startswith("%"):
+            return Value(f"splat ({value})", value.element, width)
+        vector = vector_type(value.element, width)
+        first = self.pure(
+            f"insertelement {vector} poison, {value}, i32 0", value.element, width, value
+        )
+        return self.shuffle(first, None, [0] * width)
+
+    def matched(self, *values: Value) -> tuple[Value, ...]:
+        width = max(value.width for value in values)
+        return tuple(self.splat(value, width) for value in values)
+
+    def shuffle(self, first: Value, second: Value | None, lanes: Sequence[int]) -> Value:
+        second = second or Value("poison", first.element, first.width)
+        if len(lanes) == 1:
+            return self.pure(f"extractelement {first}, i32 {lanes[0]}", first.element, 1, first)
+        text = f"shufflevector {first}, {second}, {constants(lanes, 'i32')}"
+        return self.pure(text, first.element, len(lanes), first, second)
+
+    def binary(self, op: str, left: Value, right: Value) -> Value:
+        left, right = self.matched(left, right)
+        element = "i1" if "cmp" in op else left.element
+        return self.pure(f"{op} {left}, {right.ref}", element, left.width, left, right)
+
+    def convert(self, op: str, value: Value, element: str) -> Value:
+        text = f"{op} {value} to {vector_type(element, value.width)}"
+        return self.pure(text, element, value.width, value)
+
+    def freeze(self, value: Value) -> Value:
+        return self.pure(f"freeze {value}", value.element, value.width, value)
+
+    def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
+        condition, then, otherwise = operands = self.matched(condition, then, otherwise)
+        text = f"select {condition}, {then}, {otherwise}"
+        return self.pure(text, then.element, then.width, *operands)
+
+    def both(self, first: Value | None, second: Value | None) -> Value | None:
+        """The conjunction of two masks, where None lets every lane through."""
+        return self.binary("and", first, second) if first and second else first or second
+
+    def any_lane(self, mask: Value) -> Value:
+        if mask.width == 1:
+            return mask
+        text = self.declare(f"llvm.vector.reduce.or.{mask.mangled}", "i1", [mask])
+        return self.pure(text, "i1", 1, mask)
+
+    @contextmanager
+    def counted_loop(self, count: Value) -> Iterator[Value]:
+        label = f"loop{next(self._numbers)}"
+        counter = Value(f"%{label}.i", "i64", 1, self.depth + 1)
+        with self._scope(is_branch=False) as lines:
+            yield counter
+        self._scopes[-1].lines += [
+            f"  %{label}.any = icmp sgt {count}, 0",
+            f"  br i1 %{label}.any, label %{label}.start, label %{label}.end",
+            f"{label}.start:\n  br label %{label}\n{label}:",
+            f"  {counter.ref} = phi i64 [0, %{label}.start], [%{label}.next, %{label}.latch]",
+            *lines,
+            f"  br label %{label}.latch\n{label}.latch:",
+            f"  %{label}.next = add nuw nsw {counter}, 1",
+            f"  %{label}.done = icmp eq i64 %{label}.next, {count.ref}",
+            f"  br i1 %{label}.done, label %{label}.end, label %{label}\n{label}.end:",
+        ]
+
+    @contextmanager
+    def claiming_loop(self, claim: str) -> Iterator[Value]:
+        """Repeat for as long as the instruction `claim` gives a number that is not negative."""
+        label = f"task{next(self._numbers)}"
+        task = Value(f"%{label}.i", "i64", 1, self.depth + 1)
+        with self._scope(is_branch=False) as lines:
+            yield task
+        self._scopes[-1].lines += [
+            f"  br label %{label}\n{label}:\n  {task.ref} = {claim}",
+            f"  %{label}.done = icmp slt {task}, 0",
+            f"  br i1 %{label}.done, label %{label}.end, label %{label}.body\n{label}.body:",
+            *lines,
+            f"  br label %{label}\n{label}.end:",
+        ]
+
+    def branch(self, condition: Value, rare: bool = False) -> Iterator[bool]:
+        """Iterate to write first the side where `condition` holds (True), then the other."""
+        label = f"if{next(self._numbers)}"
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
+        text = [f"  br {condition}, label %{label}.True, label %{label}.False{weights}"]
+        for side in (True, False):
+            with self._scope(is_branch=True) as lines:
+                yield side
+            text += [f"{label}.{side}:", *lines, f"  br label %{label}.end"]
+        self._scopes[-1].lines += [*text, f"{label}.end:"]
+
+    @contextmanager
+    def _scope(self, is_branch: bool) -> Iterator[list[str]]:
+        self._scopes.append(_Scope(is_branch))
+        yield self._scopes[-1].lines
+        for text in self._scopes.pop().known:
+            del self._known[text]

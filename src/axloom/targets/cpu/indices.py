@@ -1,0 +1,140 @@
+"""Index arithmetic as LLVM instructions. Terms are added from the outermost loop inward, so
+that an inner loop is left with only its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from axloom.ir.expr import Lookup
+from axloom.ir.index import (
+    Atom,
+    Index,
+    Minimum,
+    Quotient,
+    Var,
+    bounds_of,
+    from_terms,
+    is_nonnegative,
+    nested_atoms,
+    stride_along,
+    terms_of,
+    variables_of,
+)
+from axloom.ir.rewrite import substitute
+from axloom.targets.cpu.function import Function, Value, constant, constants
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vector loop being written."""
+
+    var: Var
+    width: int
+
+
+class Indices:
+    """The indices given to it have no unrolled loop left in them."""
+
+    def __init__(self, function: Function, look_up: Callable[[Lookup], Value]) -> None:
+        self._f, self._look_up = function, look_up
+        self.values: dict[Atom, Value] = {}
+        """Those of the symbols, and of the loops that are open."""
+        self.lanes: Lanes | None = None
+
+    def varies(self, index: Index) -> bool:
+        return self.lanes is not None and self.lanes.var in variables_of(index)
+
+    def split(self, index: Index) -> tuple[Index, Index]:
+        """The terms that are the same in every lane, and the rest."""
+        varying = from_terms(t for t in terms_of(index) if any(map(self.varies, t[0])))
+        return index - varying, varying
+
+    def value(self, index: Index) -> Value:
+        """As i64."""
+        value = self._narrowest(index)
+        return self._f.convert("sext", value, "i64") if value.element == "i32" else value
+
+    def terms(self, index: Index, element: str = "i64") -> list[Value]:
+        """Those of outer loops first, and the constant last."""
+        values = []
+        for monomial, coefficient in terms_of(index):
+            factors = sorted((self._atom(a, element) for a in monomial), key=_placement)
+            if coefficient != 1 or not factors:
+                factors.insert(0, constant(coefficient, element))
+            values.append((not monomial, self._folded("mul", factors)))
+        return [value for _, value in sorted(values, key=lambda v: (v[0], _placement(v[1])))]
+
+    def holds(self, conditions: Iterable[Index]) -> Value | None:
+        """Where every condition is >= 0; None if that is everywhere."""
+        masks = [self._holds(c) for c in conditions if not is_nonnegative(c)]
+        return self._folded("and", sorted(masks, key=_placement)) if masks else None
+
+    def _holds(self, condition: Index) -> Value:
+        f, lanes = self._f, self.lanes
+        if lanes and self.varies(condition) and not self.varies(condition // lanes.var.extent):
+            condition = condition // lanes.var.extent
+        step = stride_along(condition, lanes.var) if lanes else None
+        if lanes and isinstance(step, int) and step:
+            # Clamped, the first lane's value fits the narrow type that compares fastest.
+            first, reach = (
+                self.value(substitute(condition, {lanes.var: 0})),
+                abs(step) * lanes.width,
+            )
+            if reach < 2**30:
+                first = f.intrinsic("smin", first, constant(reach, "i64"))
+                first = f.intrinsic("smax", first, constant(-reach, "i64"))
+                falls = constants([-step * lane for lane in range(lanes.width)], "i32")
+                return f.binary("icmp sge", f.convert("trunc", first, "i32"), falls)
+        value = self._narrowest(condition)
+        return f.binary("icmp sge", value, constant(0, value.element))
+
+    def _narrowest(self, index: Index) -> Value:
+        return self._sum(index, "i32" if self.varies(index) and _fits_32_bits(index) else "i64")
+
+    def _sum(self, index: Index, element: str) -> Value:
+        return self._folded("add", self.terms(index, element) or [constant(0, element)])
+
+    def _folded(self, op: str, values: list[Value]) -> Value:
+        total = values[0]
+        for value in values[1:]:
+            total = self._f.binary(op, total, value)
+        return total
+
+    def _atom(self, atom: Atom, element: str) -> Value:
+        f = self._f
+        if self.lanes and atom is self.lanes.var:
+            width = self.lanes.width
+            return constants(range(width), element) if width > 1 else constant(0, element)
+        if isinstance(atom, Quotient | Minimum):
+            own = "i32" if self.varies(atom) and _fits_32_bits(atom) else "i64"
+            left, right = (self._sum(operand, own) for operand in atom.operands)
+            is_minimum = isinstance(atom, Minimum)
+            value = (
+                f.intrinsic("smin", left, right) if is_minimum else self._divide(atom, left, right)
+            )
+        else:
+            value = self._look_up(atom) if isinstance(atom, Lookup) else self.values[atom]
+        if value.element == element:
+            return value
+        return f.convert("trunc" if element == "i32" else "sext", value, element)
+
+    def _divide(self, atom: Atom, numerator: Value, divisor: Value) -> Value:
+        f, element, known = self._f, numerator.element, atom.operands[1]
+        if isinstance(known, int) and known & (known - 1) == 0:
+            return f.binary("ashr", numerator, constant(known.bit_length() - 1, element))
+        if not isinstance(known, int):  # It may be hoisted above the loop that an empty axis skips.
+            divisor = f.intrinsic("smax", divisor, constant(1, element))
+        if is_nonnegative(atom.operands[0]):
+            return f.binary("udiv", numerator, divisor)
+        sign = f.binary("ashr", numerator, constant(int(element[1:]) - 1, element))
+        return f.binary("xor", f.binary("udiv", f.binary("xor", numerator, sign), divisor), sign)
+
+
+def _placement(value: Value) -> tuple[int, int]:
+    return value.depth, value.width
+
+
+def _fits_32_bits(index: Index) -> bool:
+    parts = [index, *(operand for atom in nested_atoms(index) for operand in atom.operands)]
+    return all(isinstance(b, int) and abs(b) < 2**30 for part in parts for b in bounds_of(part))

@@ -1,0 +1,203 @@
+"""Loads and stores: scalar, contiguous, strided, gathered, and transposed in registers.
+
+A lane that is masked off touches no memory outside its buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from axloom.ir.dtype import DType
+from axloom.ir.index import Index, stride_along
+from axloom.ir.rewrite import substitute
+from axloom.targets.cpu.function import (
+    Function,
+    Value,
+    constant,
+    constants,
+    element_type,
+    vector_type,
+)
+from axloom.targets.cpu.indices import Indices
+
+_SHUFFLE_BYTES = 16
+"""Shuffles within blocks of this size are cheap on every CPU."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Elements of a buffer, one for each lane."""
+
+    base: Value
+    dtype: DType
+    offset: Index
+    floor: int
+    """A load may be hoisted as far as this scope."""
+    is_constant: bool
+    """The kernel never writes the buffer, so equal loads are one."""
+
+    @property
+    def element(self) -> str:
+        return "i8" if self.dtype is DType.BOOL else element_type(self.dtype)
+
+
+class Memory:
+    def __init__(self, function: Function, indices: Indices) -> None:
+        self._f, self._indices = function, indices
+
+    def load(self, place: Place, mask: Value | None) -> Value:
+        """Masked lanes read as zero."""
+        lanes, f = self._indices.lanes, self._f
+        if lanes is None or not self._indices.varies(place.offset) or lanes.width == 1:
+            value = self._load_uniform(place, mask and f.any_lane(mask))
+        elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
+            start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+            mask = mask and f.splat(mask, lanes.width)
+            if step == 1:
+                value = self._load_run(place, start, lanes.width, mask)
+            else:
+                value = self._load_alternate(place, start, lanes.width, mask)
+        else:
+            value = self._gather(place, lanes.width, mask)
+        return self._from_memory(place, value)
+
+    def store(self, place: Place, value: Value, mask: Value | None, may_rewrite: bool) -> None:
+        """With `may_rewrite`, masked lanes lie in the thread's own buffer and can be put back."""
+        lanes, f = self._indices.lanes, self._f
+        value = f.convert("zext", value, "i8") if place.dtype is DType.BOOL else value
+        align = f"align {place.dtype.itemsize}"
+        if lanes is None or lanes.width == 1:
+            for taken in f.branch(mask) if mask else [True]:
+                if taken:
+                    f.do(f"store {value}, {self._pointer(place, place.offset)}, {align}")
+            return
+        value, mask = f.splat(value, lanes.width), mask and f.splat(mask, lanes.width)
+        if stride_along(place.offset, lanes.var) != 1:
+            pointers = f.splat(self._pointer(place, place.offset), lanes.width)
+            self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
+            return
+        start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+        if mask and not may_rewrite:
+            self._masked("store", place, [value, start, mask])
+            return
+        if mask:
+            old = f.here(f"load {value.type}, {start}, {align}", value.element, value.width)
+            value = f.select(mask, value, old)
+        f.do(f"store {value}, {start}, {align}")
+
+    def transposed_rows(self, place: Place) -> int:
+        """How many steps of the contiguous loop one call of `load_transposed` serves."""
+        return _SHUFFLE_BYTES // place.dtype.itemsize
+
+    def load_transposed(self, place: Place, starts: Sequence[Value]) -> list[Value]:
+        """From a short contiguous run at each lane's pointer, one vector for each step along it."""
+        f, count = self._f, self.transposed_rows(place)
+        runs = [self._load_run(place, start, count, None) for start in starts]
+        rows = [self._concatenated(runs[row::count]) for row in range(count)]
+        width, half = len(starts), count // 2
+        interleavings = [
+            [
+                block + k + side
+                for block in range(0, width, count)
+                for k in steps
+                for side in (0, width)
+            ]
+            for steps in (range(half), range(half, count))
+        ]
+        for _ in range(count.bit_length() - 1):
+            pairs = list(zip(rows[:half], rows[half:]))
+            rows = [f.shuffle(a, b, lanes) for a, b in pairs for lanes in interleavings]
+        return [self._from_memory(place, row) for row in rows]
+
+    def lane_pointers(self, place: Place, conditions: Sequence[Index]) -> list[Value]:
+        """A scalar pointer for each lane. One that `conditions` switch off repeats the first."""
+        lanes = self._indices.lanes
+        assert lanes is not None
+        pointers: list[Value] = []
+        for number in range(lanes.width):
+            at = {lanes.var: number}
+            pointer = self._pointer(place, substitute(place.offset, at))
+            valid = self._indices.holds(substitute(c, at) for c in conditions) if number else None
+            pointers.append(self._f.select(valid, pointer, pointers[0]) if valid else pointer)
+        return pointers
+
+    def prefetch(self, place: Place) -> None:
+        arguments = [self._pointer(place, place.offset), *(constant(n, "i32") for n in (0, 2, 1))]
+        self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
+
+    def _pointer(self, place: Place, offset: Index) -> Value:
+        uniform, varying = self._indices.split(offset)
+        pointer = place.base
+        steps = self._indices.terms(uniform) + ([self._indices.value(varying)] if varying else [])
+        for step in steps:
+            text = f"getelementptr {place.element}, {pointer}, {step}"
+            pointer = self._f.pure(text, "ptr", step.width, pointer, step)
+        return pointer
+
+    def _loaded(self, place: Place, text: str, width: int, *operands: Value) -> Value:
+        emit = self._f.pure if place.is_constant else self._f.hoisted
+        return emit(text, place.element, width, *operands, floor=place.floor)
+
+    def _load_uniform(self, place: Place, wanted: Value | None) -> Value:
+        pointer = self._pointer(place, place.offset)
+        if wanted:
+            self._f.declarations["zero"] = "@zero = private constant i64 0"
+            pointer = self._f.select(wanted, pointer, Value("@zero", "ptr"))
+        return self._load_run(place, pointer, 1, None)
+
+    def _load_run(self, place: Place, start: Value, width: int, mask: Value | None) -> Value:
+        if mask is None:
+            text = (
+                f"load {vector_type(place.element, width)}, {start}, align {place.dtype.itemsize}"
+            )
+            return self._loaded(place, text, width, start)
+        return self._masked("load", place, [start, mask, self._zeros(place, width)])
+
+    def _load_alternate(self, place: Place, start: Value, width: int, mask: Value | None) -> Value:
+        f = self._f
+        spread = [lane // 2 if lane % 2 == 0 else width for lane in range(2 * width)]
+        wide = f.shuffle(mask, constants([0] * width, "i1"), spread) if mask else None
+        run = self._load_run(
+            place, start, 2 * width, wide or constants([1] * (2 * width - 1) + [0], "i1")
+        )
+        return f.shuffle(run, None, range(0, 2 * width, 2))
+
+    def _gather(self, place: Place, width: int, mask: Value | None) -> Value:
+        f = self._f
+        pointers = f.splat(self._pointer(place, place.offset), width)
+        if mask:  # Cheaper than a masked gather, which most CPUs do with a branch for each lane.
+            f.declarations["zero"] = "@zero = private constant i64 0"
+            pointers = f.select(mask, pointers, Value("@zero", "ptr"))
+        return self._masked(
+            "gather", place, [pointers, self._all(width), self._zeros(place, width)]
+        )
+
+    def _masked(self, kind: str, place: Place, arguments: list[Value]) -> Value:
+        reads = kind in ("load", "gather")
+        data, pointer = (arguments[2], arguments[0]) if reads else arguments[:2]
+        name = f"llvm.masked.{kind}.{data.mangled}.{pointer.mangled}"
+        text = self._f.declare(name, data.type if reads else "void", arguments)
+        text = text.replace(
+            str(pointer), f"{pointer.type} align {place.dtype.itemsize} {pointer.ref}"
+        )
+        if reads:
+            return self._loaded(place, text, data.width, *arguments)
+        self._f.do(text)
+        return data
+
+    def _concatenated(self, parts: Sequence[Value]) -> Value:
+        while len(parts) > 1:
+            lanes = range(2 * parts[0].width)
+            parts = [self._f.shuffle(a, b, lanes) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0]
+
+    def _from_memory(self, place: Place, value: Value) -> Value:
+        is_bool = place.dtype is DType.BOOL
+        return self._f.binary("icmp ne", value, constant(0, "i8")) if is_bool else value
+
+    def _all(self, width: int) -> Value:
+        return self._f.splat(constant(1, "i1"), width)
+
+    def _zeros(self, place: Place, width: int) -> Value:
+        return Value("zeroinitializer", place.element, width)

@@ -1,0 +1,24 @@
+"""What fusion and the schedulers know about the hardware."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    """These three are in LLVM's terms, for the code generator alone."""
+    vector_bytes: int
+    vector_registers: int
+    cores: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    """Both caches are those of one core."""
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
