@@ -11,9 +11,11 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom import pipeline
+from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.ir.graph import External, Graph
@@ -24,7 +26,7 @@ MakeExecutable: TypeAlias = Callable[[Graph], Executable]
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """Those of `torch.compile`. They are accepted so that switching back ends takes one edit."""
 
-_PLAIN_ARGUMENTS = (torch.Tensor, torch.nn.Parameter, torch.SymInt, int)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int)
 _FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
 
 
@@ -35,8 +37,6 @@ def compile_graph(
     options: Mapping[str, object] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    from axloom.frontend.torch.host import TorchHost
-
     if mode is not None and mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     parsed = Options.parse(options)
@@ -54,22 +54,23 @@ def aot_backend(
             gm, example_inputs, lambda *flat: aot_backend(flat[0], flat[1], make_executable)
         )
         return flattened
+    plain = _has_plain_interface(gm, example_inputs)
+    argument_count = len(example_inputs)
     self_sufficient: list[BoxedCall] = []
 
-    def compile_forward(module: GraphModule, _: Sequence[Any]) -> Any:
-        translation = translate(module)
+    def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        translation = translate(gm)
         return _boxed(translation.bind(make_executable(translation.graph)))
 
-    def compile_inference(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        translation = translate(module)
+    def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        translation = translate(gm)
         run = translation.bind(make_executable(translation.graph))
-        same_arguments = isinstance(gm, GraphModule) and len(inputs) == len(example_inputs)
-        if same_arguments and _needs_no_wrappers(translation, example_inputs):
+        if plain and len(example_inputs) == argument_count and _needs_no_wrappers(translation):
             self_sufficient.append(run)
         return _boxed(run)
 
-    def compile_backward(module: GraphModule, _: Sequence[Any]) -> Any:
-        translation = translate(module)
+    def compile_backward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        translation = translate(gm)
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
         run = translation.bind(translation.conforming(make_executable(translation.graph)))
         return _boxed(torch.compiler.disable(run))
@@ -94,18 +95,24 @@ def _boxed(run: Any) -> Any:
     return run
 
 
-def _needs_no_wrappers(translation: Translation, example_inputs: Sequence[Any]) -> bool:
+def _has_plain_interface(gm: GraphModule, example_inputs: Sequence[Any]) -> bool:
+    """Whether AOTAutograd has no parameters to add, and no tensor subclass to unpack or rebuild."""
+    if not isinstance(gm, GraphModule) or [*gm.parameters(), *gm.buffers()]:
+        return False
+    outputs = [node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes]
+    return all(type(example) in _PLAIN_TYPES for example in (*example_inputs, *outputs))
+
+
+def _needs_no_wrappers(translation: Translation) -> bool:
     """Whether AOTAutograd's wrappers, several microseconds a call, would have nothing to do."""
     context = TracingContext.try_get()
     facts = context.fw_metadata if context else None
     return (
         facts is not None
-        and all(type(example) in _PLAIN_ARGUMENTS for example in example_inputs)
         # The wrappers switch off autograd and autocast, which only external calls would notice.
         and not any(isinstance(node, External) for node in translation.graph.nodes)
         and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
         and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)
-        and all(o.raw_type.__module__.startswith(("torch", "builtins")) for o in facts.output_info)
         and not facts.tokens
         and facts.grad_enabled_mutation is None
     )

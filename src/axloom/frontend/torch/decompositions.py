@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
-    diagonal_copy diagonal_scatter expand_copy eye im2col linalg_cross linspace logspace narrow_copy
+    diagonal_copy expand_copy eye im2col linalg_cross narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle roll rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy stack t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy

@@ -65,10 +65,7 @@ class Lowerer:
         examples: Arguments,
         layouts: Sequence[Layout | None],
     ) -> Any:
-        def strides_of_first() -> Any:
-            return describe(examples[0][0], self._sizes).strides
-
-        site = Site(self._build, op, tuple(filter(None, layouts)), strides_of_first)
+        site = Site(self._build, op, tuple(filter(None, layouts)), examples[0], self._sizes)
         args, kwargs = map_aggregate(_with_defaults(op, *operands), self._operand)
         try:
             return rule(site, *args, **kwargs)
@@ -87,14 +84,14 @@ class Lowerer:
         fake_mode = detect_fake_mode(tree_leaves(fakes))
         if fake_mode is None:
             raise Unsupported("it has no lowering")
-        symbolic = bool(self._sizes.sources)
-        too_late = symbolic and fake_mode.shape_env is not None and fake_mode.shape_env.frozen
-        require(not too_late, "its decomposition may need a guard that can no longer be added")
+        require(self._sizes.can_guard, "its decomposition may need a guard, and it is too late")
         mode = _LoweringMode(self)
         mode.remember(fakes, operands)
         try:
             with fake_mode, enable_python_dispatcher(), torch.no_grad(), mode:
-                return mode.recall(function(*fakes[0], **fakes[1]))
+                # Some decompositions write into their list arguments.
+                args = [list(arg) if isinstance(arg, list) else arg for arg in fakes[0]]
+                return mode.recall(function(*args, **fakes[1]))
         except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             raise Unsupported(f"its decomposition failed: {error}") from error
 
@@ -117,7 +114,7 @@ class _LoweringMode(TorchDispatchMode):
     """Lowers each ATen call that a decomposition makes on fake tensors."""
 
     def __init__(self, lowerer: Lowerer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._lowerer = lowerer
         self._known: dict[int, tuple[torch.Tensor, Any]] = {}
 
@@ -145,7 +142,7 @@ class _LoweringMode(TorchDispatchMode):
             example = func(*args, **arguments[1])
             is_query = not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(example))
             require(
-                is_query and not torch.Tag.data_dependent_output in func.tags, f"it needs {func}"
+                is_query and torch.Tag.data_dependent_output not in func.tags, f"it needs {func}"
             )
             return example
         example = func(*args, **arguments[1])

@@ -1,6 +1,6 @@
 """PyTorch's symbolic scalars as indices, and where a call finds the value of each symbol.
 
-Only expressions, ranges and hints are read. Comparing a `SymInt` would add a guard.
+Comparing a `SymInt` adds a guard, so only `Sizes.equal` does; the rest read expressions and hints.
 """
 
 from __future__ import annotations
@@ -20,7 +20,16 @@ from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, index_value
-from axloom.ir.index import Index, Symbol, is_nonnegative, maximum, minimum, product, size_value
+from axloom.ir.index import (
+    Index,
+    Symbol,
+    hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+    size_value,
+)
 
 SymScalar: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 Source: TypeAlias = Callable[[Sequence[Any]], int]
@@ -40,12 +49,23 @@ class Sizes:
         self._build = build
         self._indices: dict[sympy.Basic, Index] = {}
         self._given: dict[sympy.Basic, tuple[int, Source]] = {}
+        self._originals: dict[Index, torch.SymInt] = {}
         self._shape_env: Any = None
         for position, example in enumerate(examples):
             for size, source in _integers_in(example, position):
                 if isinstance(size, torch.SymInt) and size.node.hint is not None:
                     self._shape_env = size.node.shape_env
                     self._given.setdefault(size.node.expr, (int(size.node.hint), source))
+        for expr in list(self._given):
+            self._solve(expr)
+
+    def _solve(self, expr: sympy.Basic) -> None:
+        """After `view(-1, 4)`, a size may be `4 * n` where no argument gives `n` itself."""
+        offset, multiple = expr.as_coeff_Add()
+        factor, symbol = multiple.as_coeff_Mul()
+        if symbol.is_Symbol and symbol not in self._given and factor.is_Integer:
+            (example, read), base, step = self._given[expr], int(offset), int(factor)
+            self._given[symbol] = (example - base) // step, lambda args: (read(args) - base) // step
 
     def knows(self, value: SymScalar) -> bool:
         """Whether `value` follows from the sizes of the arguments, rather than from data."""
@@ -53,16 +73,32 @@ class Sizes:
         return expr in self._given or expr.free_symbols <= self._given.keys()
 
     def index(self, size: int | torch.SymInt) -> Index:
-        return self._index(size.node.expr) if isinstance(size, torch.SymInt) else size
+        if not isinstance(size, torch.SymInt):
+            return size
+        index = self._index(size.node.expr)
+        self._originals[index] = size
+        return index
 
     def indices(self, sizes: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
         return tuple(map(self.index, sizes))
+
+    @property
+    def can_guard(self) -> bool:
+        """False once Dynamo has collected its guards, as when a backward graph is compiled late."""
+        return self._shape_env is None or not self._shape_env.frozen
+
+    def equal(self, left: Index, right: Index) -> bool:
+        """Whether two sizes are equal in every call. Adds a guard if nothing else makes it so."""
+        if left == right or hint(left) != hint(right) or not self.can_guard:
+            return left == right
+        a, b = (n if isinstance(n, int) else self._originals.get(n) for n in (left, right))
+        return a is not None and b is not None and bool(a == b)
 
     def scalar(self, value: SymScalar) -> Index | float | Expr:
         """`value` as a lowering sees it."""
         expr = value.node.expr
         if isinstance(value, torch.SymInt):
-            return self._index(expr)
+            return self.index(value)
         if isinstance(value, torch.SymBool):
             return index_value(self._computed(expr, int)).ne(0)
         if expr.is_number:
@@ -120,16 +156,16 @@ class Sizes:
             def source(args: Sequence[Any]) -> int:
                 return evaluate({name: read(args) for name, (_, read) in given.items()})
 
-            example = evaluate({name: hint for name, (hint, _) in given.items()})
+            example = evaluate({name: value for name, (value, _) in given.items()})
             self._indices[key] = self._symbol(expr if encode is int else key, example, source)
         return self._indices[key]
 
-    def _symbol(self, expr: sympy.Basic, hint: int, source: Source) -> Symbol:
+    def _symbol(self, expr: sympy.Basic, example: int, source: Source) -> Symbol:
         lower = self._shape_env.bound_sympy(expr).lower if expr.is_integer else None
         least = int(lower) if isinstance(lower, sympy.Integer) and lower >= 0 else None
         name = str(expr) if expr.is_Symbol else f"derived{len(self.sources)}"
         self.sources.append(source)
-        return self._build.symbol(name, hint, least)
+        return self._build.symbol(name, example, least)
 
 
 def _integers_in(example: Any, position: int) -> Iterator[tuple[Any, Source]]:

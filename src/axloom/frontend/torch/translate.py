@@ -144,8 +144,8 @@ class _Translator:
         require(plain, "it overwrites a tensor that native code cannot write")
         require(not describe(target.meta["val"], self._sizes).may_overlap, "an input overlaps")
         self._build.origin = origin_of(node)
-        examples = (target.meta["val"], source.meta["val"]), {}
-        value = self._lowerer.lower(aten.copy.default, ((old, new), {}), examples, examples[0][0])
+        fakes = target.meta["val"], source.meta["val"]
+        value = self._lowerer.lower(aten.copy.default, ((old, new), {}), (fakes, {}), fakes[0])
         self._build.update(old, value)
         self._overwritten.add(target)
         node.meta.setdefault("val", target.meta["val"])

@@ -20,7 +20,7 @@ from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, when
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index, ceil_div, hint
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -40,11 +40,14 @@ def attention(
     require(not attn_mask or attn_mask.dtype.is_float, "its mask is not added to the scores")
     build, dtype = site.build, query.dtype.computed_as
     (batch, heads, queries, features), keys = query.shape, key.shape[2]
-    wanted = [hint(extent) for extent in (batch, key.shape[1], keys, features)]
-    agree = list(map(hint, key.shape)) == wanted == list(map(hint, value.shape))
-    require(agree and all(wanted) and hint(heads) % wanted[1] == 0, "its shapes do not agree")
-    sharing = heads // key.shape[1]
+    site.require_shape(key.shape, (batch, key.shape[1], keys, features))
+    site.require_shape(value.shape, key.shape)
+    require(0 not in key.shape, "it has no keys")
+    require(hint(heads) % hint(key.shape[1]) == 0, "its heads do not divide into groups")
+    sharing = 1 if site.sizes.equal(heads, key.shape[1]) else ceil_div(heads, key.shape[1])
     rows = Rows(build, (batch, heads, queries, keys), -1)
+    if attn_mask:
+        site.require_broadcast(attn_mask.shape, rows.shape)
     factor = _default_scale(features, dtype) if scale is None else scalar(scale, dtype)
 
     def product(i: Point, r: Point) -> Expr:

@@ -18,12 +18,15 @@ from axloom.frontend.torch.lowerings.views import reshaped
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index
 
 
 def _product(site: Site, a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, for operands that have equal batch axes or are vectors. Not yet rounded."""
     require_one_dtype(a, b)
+    columns = b.shape[-1:] if len(b.shape) > 1 else ()
+    site.require_shape(b.shape, (*a.shape[:-2], a.shape[-1], *columns))
+    site.require_shape(site.shape, (*a.shape[:-1], *columns))
 
     def term(i: Point, r: Point) -> Expr:
         if len(b.shape) == 1:
@@ -44,9 +47,7 @@ def add_matmul(
     site: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Scalar, alpha: Scalar
 ) -> Tensor:
     require_one_dtype(bias, a)
-    trailing = zip(map(hint, bias.shape[::-1]), map(hint, site.shape[::-1]))
-    fits = len(bias.shape) <= len(site.shape) and all(n in (1, m) for n, m in trailing)
-    require(fits, "its bias has the wrong shape")
+    site.require_broadcast(bias.shape, site.shape)
     sums = _product(site, a, b)
 
     def element(i: Point) -> Expr:
@@ -75,8 +76,10 @@ def convolution(
     require_one_dtype(x, weight, bias)
     require(len(x.shape) == len(weight.shape) and 0 not in x.shape, "its image has an odd shape")
     batch, channels, *area = site.shape
-    agree = hint(x.shape[1]) == hint(weight.shape[1] * groups) and hint(channels % groups) == 0
-    require(agree and (not bias or list(map(hint, bias.shape)) == [hint(channels)]), "bad channels")
+    site.require_shape(x.shape[1:2], [weight.shape[1] * groups])
+    require(channels % groups == 0, "its channels may not divide into groups")
+    if bias:
+        site.require_shape(bias.shape, [channels])
     steps, pads, gaps = (per_axis(values, len(area)) for values in (stride, padding, dilation))
     members = channels // groups
     shape = site.shape if groups == 1 else (batch, groups, members, *area)

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from axloom.frontend.torch.lowerings.operands import Operand, Scalar, fitting_scalar, scalar
+from axloom.frontend.torch.lowerings.operands import (
+    Operand,
+    Scalar,
+    fitting_scalar,
+    scalar,
+    widened,
+)
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor, index_value
+from axloom.ir.expr import Expr, Tensor, call, index_value, when
+from axloom.ir.index import Index, maximum
 
 
 def _filled(site: Site, value: Operand) -> Tensor:
@@ -42,6 +51,24 @@ def arange(site: Site, *bounds: Scalar, **options: Any) -> Tensor:
 @lowers(prims.iota)
 def iota(site: Site, length: object, start: Scalar, step: Scalar, **options: Any) -> Tensor:
     return _ramp(site, start, step)
+
+
+@lowers(aten.linspace.default)
+def linspace(site: Site, start: Scalar, end: Scalar, count: Index, **options: Any) -> Tensor:
+    """Each half is measured from its own end, so that both ends are exact."""
+    require(site.dtype.is_float, "it rounds to integers")
+    if count == 1:
+        return _filled(site, start)
+    dtype = site.dtype.computed_as
+    first, last = (widened(scalar(bound, site.dtype)) for bound in (start, end))
+    step = (last - first) / scalar(maximum(count - 1, 1), dtype)
+
+    def element(i: Point) -> Expr:
+        early = call("fma", step, scalar(i[0], dtype), first)
+        late = call("fma", -step, scalar(count - 1 - i[0], dtype), last)
+        return when([maximum(count // 2, 1) - 1 - i[0]], early, late)
+
+    return site.result(element)
 
 
 def _ramp(site: Site, start: Scalar, step: Scalar) -> Tensor:

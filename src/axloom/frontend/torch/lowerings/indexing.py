@@ -18,7 +18,7 @@ from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, gather, lookup, select
-from axloom.ir.index import Index, hint, unflatten
+from axloom.ir.index import Index, unflatten
 
 _NO_REDUCTION, _MEAN = 0, 1
 
@@ -44,12 +44,12 @@ class Selection:
     are adjacent, and come first if not.
     """
 
-    def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+    def __init__(self, site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         self._extents = x.shape
         self._indices = {axis: index for axis, index in enumerate(indices) if index}
         axes = list(self._indices)
         require(axes and axes[-1] < len(x.shape), "its indices do not fit the tensor")
-        self._common = _broadcast_shape([index.shape for index in self._indices.values()])
+        self._common = _broadcast_shape(site, [index.shape for index in self._indices.values()])
         self._first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
         whole = [extent for axis, extent in enumerate(x.shape) if axis not in axes]
         self.shape = (*whole[: self._first], *self._common, *whole[self._first :])
@@ -66,22 +66,18 @@ class Selection:
         )
 
 
-def _broadcast_shape(shapes: Sequence[Shape]) -> Point:
+def _broadcast_shape(site: Site, shapes: Sequence[Shape]) -> Point:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
-    common = []
-    for column in columns:
-        extents = [extent for extent in column if extent != 1] or [1]
-        hints = set(map(hint, extents))
-        plain = len(set(extents)) == 1 or (len(hints) == 1 and hints != {1})
-        require(plain, "its indices may not broadcast")
-        common.append(extents[0])
-    return tuple(common)
+    common = tuple(next((extent for extent in column if extent != 1), 1) for column in columns)
+    for shape in shapes:
+        site.require_broadcast(shape, common)
+    return common
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index)
 def index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    selection = Selection(x, indices)
+    selection = Selection(site, x, indices)
     return site.result(lambda i: gather(x, selection.source(i)))
 
 
@@ -124,8 +120,9 @@ def nll_loss(
     """The loss, and the total weight of the targets that count."""
     require_one_dtype(x, weight)
     axis, dtype = min(1, len(x.shape) - 1), x.dtype.computed_as
-    others = [hint(extent) for k, extent in enumerate(x.shape) if k != axis]
-    require(list(map(hint, target.shape)) == others, "its target has the wrong shape")
+    site.require_shape(target.shape, (*x.shape[:axis], *x.shape[axis + 1 :]))
+    if weight:
+        site.require_shape(weight.shape, [x.shape[axis]])
     require(target.dtype is DType.INT64, f"its target is of {target.dtype}")
 
     def counts(i: Point) -> Expr:

@@ -10,7 +10,7 @@ from axloom.frontend.torch.lowerings.views import from_end, slice_start
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index, hint, maximum, minimum
 
 
 def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
@@ -59,8 +59,9 @@ def slice_scatter(
     axis = axis_of(dim, len(x.shape))
     first = slice_start(start, x.shape[axis])
     sliced = len(range(hint(x.shape[axis]))[hint(first) : _hint(end) : hint(step)])
-    expected = replaced(list(map(hint, x.shape)), axis, sliced)
-    require(tuple(map(hint, part.shape)) == expected, "the part does not fit the slice")
+    require(len(part.shape) == len(x.shape), "the part has another rank")
+    site.require_shape(part.shape, replaced(x.shape, axis, part.shape[axis]))
+    require(hint(part.shape[axis]) == sliced, "the part does not fit the slice")
     if 0 in part.shape:
         return x
 
@@ -80,13 +81,32 @@ def _hint(bound: Index | None) -> int | None:
 def select_scatter(site: Site, x: Tensor, part: Tensor, dim: int, index: Index) -> Tensor:
     axis = axis_of(dim, len(x.shape))
     position = from_end(index, x.shape[axis])
-    others = [hint(extent) for k, extent in enumerate(x.shape) if k != axis]
-    fits = list(map(hint, part.shape)) == others and 0 <= hint(position) < hint(x.shape[axis])
-    require(fits, "the part does not fit the slice")
+    site.require_shape(part.shape, (*x.shape[:axis], *x.shape[axis + 1 :]))
+    require(0 <= hint(position) < hint(x.shape[axis]), "its index is out of range")
 
     def element(i: Point) -> Expr:
         new = part[(*i[:axis], *i[axis + 1 :])].to(x.dtype)
         return when([i[axis] - position, position - i[axis]], new, x[i])
+
+    return site.result(element)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(
+    site: Site, x: Tensor, part: Tensor, offset: Index, first: int, second: int
+) -> Tensor:
+    row, column = axis_of(first, len(x.shape)), axis_of(second, len(x.shape))
+    others = [k for k in range(len(x.shape)) if k not in (row, column)]
+    top, left = maximum(-offset, 0), maximum(offset, 0)
+    length = maximum(minimum(x.shape[row] - top, x.shape[column] - left), 0)
+    site.require_shape(part.shape, [*(x.shape[k] for k in others), length])
+    if length == 0:
+        return x
+
+    def element(i: Point) -> Expr:
+        distance = i[column] - i[row] - offset
+        new = part[(*(i[k] for k in others), i[row] - top)].to(x.dtype)
+        return when([distance, -distance], new, x[i])
 
     return site.result(element)
 

@@ -16,7 +16,7 @@ from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX_IGNORING_NAN, SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, select
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index
 
 
 def exponentials(rows: Rows, score: Element, safe: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,20 +73,20 @@ def _affine(value: Expr, weight: Tensor | None, bias: Tensor | None, at: Point) 
     return value + widened(bias[at]) if bias else value
 
 
-def _require_parameters(x: Tensor, shape: Shape, *parameters: Tensor | None) -> None:
+def _require_parameters(site: Site, x: Tensor, shape: Shape, *parameters: Tensor | None) -> None:
     given = [parameter for parameter in parameters if parameter]
     dtypes = {parameter.dtype for parameter in given}
     mixed = x.dtype.is_half and dtypes == {DType.FLOAT32}
     require(dtypes <= {x.dtype} or mixed, "its operands differ in dtype")
-    fit = all(list(map(hint, parameter.shape)) == list(map(hint, shape)) for parameter in given)
-    require(fit, "a parameter has the wrong shape")
+    for parameter in given:
+        site.require_shape(parameter.shape, shape)
 
 
 @lowers(aten.native_layer_norm)
 def layer_norm(
     site: Site, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: Scalar
 ) -> Sequence[Tensor]:
-    _require_parameters(x, shape, weight, bias)
+    _require_parameters(site, x, shape, weight, bias)
     rows = Rows(site.build, x.shape, range(-len(shape), 0))
 
     def define() -> list[Tensor]:
@@ -117,7 +117,7 @@ def group_norm(
     groups: Index,
     eps: Scalar,
 ) -> list[Tensor]:
-    _require_parameters(x, [channels], weight, bias)
+    _require_parameters(site, x, [channels], weight, bias)
     members = x.shape[1] // groups
     grouped = reshaped(site.build, x, (x.shape[0], groups, members, *x.shape[2:]))
     rows = Rows(site.build, grouped.shape, range(2, len(grouped.shape)))
@@ -143,7 +143,7 @@ def batch_norm(
     eps: Scalar,
 ) -> list[Tensor]:
     channels, dtype = x.shape[1:2], x.dtype.computed_as
-    _require_parameters(x, channels, weight, bias, mean, variance)
+    _require_parameters(site, x, channels, weight, bias, mean, variance)
 
     def rstd(c: Point) -> Expr:
         return rsqrt(widened(variance[c]) + scalar(eps, dtype))

@@ -7,7 +7,7 @@ tensor or several, or raises `Unsupported`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,7 +15,9 @@ import torch
 from torch._ops import OpOverload
 
 from axloom.frontend.torch.layouts import Layout
-from axloom.ir.builder import GraphBuilder, Point
+from axloom.frontend.torch.sizes import Sizes
+from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 
@@ -35,8 +37,9 @@ class Site:
     op: OpOverload
     results: tuple[Layout, ...]
     """As PyTorch predicts them."""
-    argument_strides: Callable[[], Point]
-    """The strides that the first argument has in eager."""
+    examples: Sequence[Any]
+    """The positional arguments as fake tensors, which have eager's strides."""
+    sizes: Sizes
 
     @property
     def shape(self) -> Point:
@@ -50,6 +53,15 @@ class Site:
         """A map with the shape of a result, cast to its dtype."""
         shape, dtype, _ = self.results[number]
         return self.build.map(shape, lambda i: element(i).to(dtype))
+
+    def require_shape(self, shape: Shape, wanted: Shape) -> None:
+        """For what eager checks and its fake tensors do not. Declining lets eager raise."""
+        same = len(shape) == len(wanted) and all(map(self.sizes.equal, shape, wanted))
+        require(same, f"the shape {tuple(shape)} may not be {tuple(wanted)}")
+
+    def require_broadcast(self, shape: Shape, wanted: Shape) -> None:
+        trailing = wanted[max(len(wanted) - len(shape), 0) :]
+        self.require_shape(shape, [1 if n == 1 else m for n, m in zip(shape, trailing)])
 
 
 def lowers(*operators: object) -> Callable[[Rule], Rule]:

@@ -65,11 +65,9 @@ def index_put(
     given = [(axis, index) for axis, index in enumerate(indices) if index]
     if len(given) == 1 and given[0][1].dtype is DType.BOOL:
         return _put_under_mask(site, x, *given[0], values, accumulate)
-    selection = Selection(x, indices)
+    selection = Selection(site, x, indices)
     over = selection.shape
-    # PyTorch has not compared these sizes, so no guard would keep equal examples equal.
-    proved = all(n in (1, m) for n, m in zip(values.shape[::-1], over[::-1]))
-    require(proved and len(values.shape) <= len(over), "its values may not match its indices")
+    site.require_broadcast(values.shape, over)
 
     def update(u: Point) -> tuple[Point, Expr]:
         return selection.source(u), broadcast(values, u, over)
@@ -82,11 +80,11 @@ def _put_under_mask(
 ) -> Tensor:
     end = axis + len(mask.shape)
     require(values.size == 1 and len(values.shape) <= 1, "the number of writes depends on data")
-    require(mask.shape == x.shape[axis:end], "its mask may have the wrong shape")
+    site.require_shape(mask.shape, x.shape[axis:end])
     value = values[(0,) * len(values.shape)]
 
     def element(i: Point) -> Expr:
-        new = value
+        new: Expr = value
         if accumulate:
             new = add(widened(x[i]), widened(value), const(1, x.dtype.computed_as)).to(x.dtype)
         return select(mask[i[axis:end]], new, x[i])
@@ -153,7 +151,7 @@ def index_add(
 ) -> Tensor:
     over, place = _slices(x, dim, positions, wraps=False)
     require_one_dtype(x, source)
-    require(source.shape == over, "its source may have the wrong shape")
+    site.require_shape(source.shape, over)
     factor = scalar(alpha, x.dtype.computed_as)
     return _scattered(site, x, over, lambda u: (place(u), scaled(widened(source[u]), factor)), SUM)
 
@@ -162,7 +160,7 @@ def index_add(
 def index_copy(site: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor) -> Tensor:
     over, place = _slices(x, dim, positions, wraps=False)
     require_one_dtype(x, source)
-    require(source.shape == over, "its source may have the wrong shape")
+    site.require_shape(source.shape, over)
     require(positions.dtype is DType.INT64, f"an index is of {positions.dtype}")
     return _scattered(site, x, over, lambda u: (place(u), source[u]))
 

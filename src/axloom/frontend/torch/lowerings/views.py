@@ -184,7 +184,7 @@ def repeat(site: Site, x: Tensor, repeats: Shape) -> Tensor:
 def as_strided(site: Site, x: Tensor, shape: Shape, strides: Shape, offset: Index | None) -> Tensor:
     # An explicit offset counts from the start of a storage, which no guard ties to the tensor.
     require(offset is None, "it addresses storage directly")
-    actual = site.argument_strides()
+    actual = site.sizes.indices(site.examples[0].stride())
     order = [k for k, extent in enumerate(x.shape) if extent != 1]
     order.sort(key=lambda k: -hint(actual[k]))
     extents = [x.shape[k] for k in order]
