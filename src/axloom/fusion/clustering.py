@@ -28,15 +28,19 @@ def _tree(producer: Pattern, consumer: Pattern) -> bool:
     return producer.kind is Kind.REDUCE and consumer.kind in (Kind.REDUCE, Kind.TRIVIAL)
 
 
+def _tile(producer: Pattern, consumer: Pattern) -> bool:
+    return producer.kind is Kind.CONTRACTION and consumer.kind is not Kind.OPAQUE
+
+
 def _anchor(producer: Pattern, consumer: Pattern) -> bool:
     return {producer.kind, consumer.kind} <= {Kind.TRIVIAL, Kind.REDUCE}
 
 
-def _tile(producer: Pattern, consumer: Pattern) -> bool:
-    return Kind.OPAQUE not in (producer.kind, consumer.kind)
+def _prologue(producer: Pattern, consumer: Pattern) -> bool:
+    return producer.kind is not Kind.OPAQUE and consumer.kind is Kind.CONTRACTION
 
 
-_STAGES = (_epilogue, _tree, _anchor, _tile)
+_STAGES = (_epilogue, _tile, _tree, _anchor, _prologue)
 
 
 @dataclass(frozen=True)

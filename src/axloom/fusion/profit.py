@@ -23,18 +23,19 @@ def objection(merged: Pattern, parts: tuple[Pattern, Pattern], target: Target) -
         return f"a kernel holds at most {_MOST_OPERATIONS} tensors"
     if len(merged.inputs) + len(merged.producers) >= _MOST_OPERANDS:
         return f"a kernel takes fewer than {_MOST_OPERANDS} operands"
+    light, heavy = sorted(parts, key=lambda part: hint(_largest(part).iterations))
+    is_small = _work(merged) < PARALLEL_WORK
+    is_slight = 4 * hint(_largest(light).iterations) <= hint(_largest(heavy).iterations)
+    if is_slight and light is parts[0] and len(merged.loops) < len(heavy.loops) and not is_small:
+        return "it is small, and is reused along a loop that its reader shares among threads"
     if merged.kind is Kind.CONTRACTION:
         return None if _is_epilogue(merged) else _objection_to_tile(merged, target)
-    if all(len(part.loops) == len(merged.loops) for part in parts):
-        return None
-    if _work(merged) < PARALLEL_WORK:
+    if is_small or all(len(part.loops) == len(merged.loops) for part in parts):
         return None
     largest = _largest(merged)
     strip = _strip(merged, largest)
     tasks = example_count(merged.shared_axes(largest)) // strip
-    # A small part that runs alone anyway is no reason to make a large one do so.
-    before = max(parts, key=_work)
-    if tasks < min(2 * target.cores, _tasks(before)):
+    if tasks < min(2 * target.cores, _tasks(heavy)):
         return "all of one must finish before the other reads it, which needs every thread"
     if _footprint(merged) * strip > 2 * target.l2_bytes:
         return "the values between them would not stay in cache"

@@ -22,7 +22,7 @@ from axloom.simplify.canonical import element_at
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
 _LARGEST_BODY = 96
 # What storing a value and reading it back costs, in instructions an element.
-_THROUGH_CACHE = 3
+_THROUGH_CACHE = 2
 _THROUGH_MEMORY = 30
 # A tensor this much smaller than the loops that read it stays in cache by itself.
 _REUSED = 4
@@ -72,7 +72,7 @@ def _worth_sinking(node: Map, readers: Sequence[Node]) -> bool:
     is_stencil = len(consumers) == 1 and len(uses[0]) > 1
     if is_stencil:
         return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_MEMORY
-    repeated = instructions(node.bodies) - len(node.reads) + 2 * max(streams - 1, 0)
+    repeated = instructions(node.bodies) - 1 + 2 * max(streams - 1, 0)
     return (evaluations - 1) * repeated <= _THROUGH_CACHE and streams <= 2
 
 

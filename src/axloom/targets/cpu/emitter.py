@@ -142,8 +142,11 @@ class _Emitter:
     def _serial(self, loop: For) -> None:
         count, conditions = self._limited(loop)
         with self.f.counted_loop(self._indices.value(count)) as counter, self._writing(loop.body):
-            self._indices.values[loop.var] = counter
+            # Between two parallel loops, the inner one's variable may serve a loop of its own.
+            outside = self._indices.values
+            self._indices.values = outside | {loop.var: counter}
             self._if(If(tuple(conditions), loop.body))
+            self._indices.values = outside
 
     def _unrolled(self, loop: For) -> None:
         assert isinstance(loop.var.extent, int)
