@@ -69,7 +69,7 @@ def loop_nest(kernel: Kernel, options: Options, target: Target) -> LoopNest:
 def _code(kernel: Kernel, options: Options, target: Target) -> KernelCode:
     def generate() -> tuple[bool, bytes]:
         nest = loop_nest(kernel, options, target)
-        return bool(parallel_loops(nest.body)), compile_object(emit_module(nest), target)
+        return bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
 
     return kernel_code(cache_key(kernel.signature[0], target, sorted(options.disable)), generate)
 

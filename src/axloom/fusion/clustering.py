@@ -36,11 +36,12 @@ def _anchor(producer: Pattern, consumer: Pattern) -> bool:
     return {producer.kind, consumer.kind} <= {Kind.TRIVIAL, Kind.REDUCE}
 
 
-def _prologue(producer: Pattern, consumer: Pattern) -> bool:
-    return producer.kind is not Kind.OPAQUE and consumer.kind is Kind.CONTRACTION
+def _whatever_is_left(producer: Pattern, consumer: Pattern) -> bool:
+    """Prologues join their contractions here, and every boundary gets its final reason."""
+    return Kind.OPAQUE not in (producer.kind, consumer.kind)
 
 
-_STAGES = (_epilogue, _tile, _tree, _anchor, _prologue)
+_STAGES = (_epilogue, _tile, _tree, _anchor, _whatever_is_left)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from axloom.ir.index import (
     Var,
     is_within,
     nested_atoms,
+    product,
     stride_along,
     variables_of,
 )
@@ -86,7 +87,10 @@ class _Factoring:
             if inner is None or inner * outer.extent != tensor.shape[axis_number]:
                 continue
             rest = index - outer * inner
-            if not (_divides(inner, tensor.shape[axis_number]) and is_within(rest, inner)):
+            fills = product(v.extent for v in variables_of(rest)) == inner and is_within(
+                rest, inner
+            )
+            if not (fills and _divides(inner, tensor.shape[axis_number])):
                 continue
             producer = self._nodes[self._producer[tensor]] if tensor in self._producer else None
             if isinstance(producer, Compute):

@@ -23,11 +23,11 @@ def objection(merged: Pattern, parts: tuple[Pattern, Pattern], target: Target) -
         return f"a kernel holds at most {_MOST_OPERATIONS} tensors"
     if len(merged.inputs) + len(merged.producers) >= _MOST_OPERANDS:
         return f"a kernel takes fewer than {_MOST_OPERANDS} operands"
-    light, heavy = sorted(parts, key=lambda part: hint(_largest(part).iterations))
+    light, heavy = sorted(parts, key=_volume)
     is_small = _work(merged) < PARALLEL_WORK
-    is_slight = 4 * hint(_largest(light).iterations) <= hint(_largest(heavy).iterations)
-    if is_slight and light is parts[0] and len(merged.loops) < len(heavy.loops) and not is_small:
-        return "it is small, and is reused along a loop that its reader shares among threads"
+    is_slight = 4 * _volume(light) <= _volume(heavy)
+    if is_slight and len(merged.loops) < len(heavy.loops) and not is_small:
+        return "the smaller lacks a loop that the larger shares among threads"
     if merged.kind is Kind.CONTRACTION:
         return None if _is_epilogue(merged) else _objection_to_tile(merged, target)
     if is_small or all(len(part.loops) == len(merged.loops) for part in parts):
@@ -85,6 +85,12 @@ def _objection_to_tile(merged: Pattern, target: Target) -> str | None:
 
 def _work(pattern: Pattern) -> int:
     return sum(hint(node.iterations) * (instructions(node.bodies) + 1) for node in pattern.nodes)
+
+
+def _volume(pattern: Pattern) -> int:
+    """The most elements that one of its operations streams."""
+    sizes = (n.result.size if tileable_factors(n) else n.iterations for n in pattern.nodes)
+    return max(map(hint, sizes))
 
 
 def _largest(pattern: Pattern) -> Compute:

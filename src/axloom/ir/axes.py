@@ -8,6 +8,7 @@ a loop exactly where it is tied, since one iteration then touches one slice of t
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Expr, Read, Tensor
@@ -27,6 +28,7 @@ def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
     }
 
 
+@lru_cache(maxsize=1 << 10)
 def offset(read: Read) -> Index:
     """The element's distance from the start of its tensor."""
     return dot(read.at, read.tensor.layout)

@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from axloom.ir.interning import Interned
@@ -24,6 +24,8 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Bounds: TypeAlias = "tuple[Index | None, Index | None]"
 
 _serials = itertools.count()
+# Passes ask the same few questions over and over, and interning makes the keys cheap.
+_remembered = lru_cache(maxsize=1 << 14)
 
 
 class Symbolic(metaclass=Interned):
@@ -47,16 +49,10 @@ class Symbolic(metaclass=Interned):
     def __add__(self, other: Index) -> Index:
         if isinstance(other, int) and other == 0:
             return self
-        return from_terms((*self.terms, *terms_of(other)))
+        return _add(self, other)
 
     def __mul__(self, other: Index) -> Index:
-        if isinstance(other, int):
-            return self if other == 1 else from_terms((m, c * other) for m, c in self.terms)
-        return from_terms(
-            (tuple(sorted(m + n, key=_serial)), c * d)
-            for m, c in self.terms
-            for n, d in other.terms
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -259,12 +255,14 @@ def bounds_of(index: Index) -> Bounds:
     return index.bounds
 
 
+@_remembered
 def is_nonnegative(index: Index) -> bool:
     """True only if proved."""
     low = bounds_of(index)[0]
     return low is not None and _least(low) >= 0
 
 
+@_remembered
 def is_within(index: Index, extent: Index) -> bool:
     """True only if `0 <= index < extent` is proved."""
     return is_nonnegative(index) and is_nonnegative(extent - 1 - index)
@@ -317,6 +315,7 @@ def unflatten(flat: Index, shape: Iterable[Index]) -> tuple[Index, ...]:
     )
 
 
+@_remembered
 def stride_along(index: Index, variable: Var) -> Index | None:
     """How far `index` moves for each step of `variable`, or None if that varies."""
     steps = []
@@ -392,6 +391,20 @@ def format_index(index: Index, name: Callable[[Atom], str]) -> str:
     return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
 
 
+@_remembered
+def _add(left: Index, right: Index) -> Index:
+    return from_terms((*terms_of(left), *terms_of(right)))
+
+
+@_remembered
+def _multiply(left: Index, right: Index) -> Index:
+    return from_terms(
+        (tuple(sorted(m + n, key=_serial)), c * d)
+        for m, c in terms_of(left)
+        for n, d in terms_of(right)
+    )
+
+
 def _serial(atom: Atom) -> int:
     return atom.serial
 
@@ -449,6 +462,7 @@ def _split_multiples(index: Index, unit: tuple[Monomial, int]) -> Index:
     return from_terms(multiples)
 
 
+@_remembered
 def _divide(numerator: Index, divisor: Index) -> Index:
     if isinstance(divisor, int):
         if divisor <= 0:

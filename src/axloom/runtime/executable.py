@@ -41,7 +41,8 @@ class Executable:
         code: Mapping[Kernel, KernelCode],
         host: Host,
     ) -> None:
-        self.plan, self._symbols, self._host = plan, graph.symbols, host
+        self.steps = [s for p in plan for s in (p.kernels if isinstance(p, Segment) else [p])]
+        self._symbols, self._host = graph.symbols, host
         externals = [step for step in plan if isinstance(step, External)]
         seen_outside = (t for step in externals for t in (*step.inputs, *step.results))
         hosted = dict.fromkeys([*graph.inputs, *seen_outside, *graph.outputs])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import IndexValue, Read, When, walk
@@ -15,6 +16,8 @@ from axloom.schedule.domain import roots, values_of
 from axloom.schedule.schedule import Schedule, own_element
 from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
+
+Lanes: TypeAlias = Mapping[Stage, Var | None]
 
 
 def argument_offsets(schedule: Schedule, stage: Stage) -> dict[Read, Index]:
@@ -72,8 +75,13 @@ def element_bytes(stage: Stage) -> int:
     return max(stage.node.result.dtype.itemsize, 4)
 
 
-def lane_cost(schedule: Schedule, stage: Stage, axis: Var | None, target: Target) -> float:
-    """About how many instructions the stage takes with vectors along `axis`, or with none."""
+def lane_cost(
+    schedule: Schedule, stage: Stage, axis: Var | None, target: Target, chosen: Lanes | None = None
+) -> float:
+    """About how many instructions the stage takes with vectors along `axis`, or with none.
+
+    `chosen` has the axes of earlier stages, along which their temporaries lie.
+    """
     node = stage.node
     points, each = example_count(stage.loops), instructions(node.expressions) + 1.0
     if axis is None:
@@ -92,6 +100,16 @@ def lane_cost(schedule: Schedule, stage: Stage, axis: Var | None, target: Target
             each += lanes * example_count(variables_of(offset)) / points
         else:
             each += 3 if step == 2 else 2 * lanes
+    for read in node.reads:
+        producer = schedule.producer(read.tensor)
+        laid_along = (chosen or {}).get(producer) if producer else None
+        if producer and laid_along and not producer.carries(laid_along):
+            dims = producer.node.axes
+            runs = {
+                v for root in roots(laid_along) for v in variables_of(read.at[dims.index(root)])
+            }
+            if runs.isdisjoint(roots(axis)) and not read.variables.isdisjoint(roots(axis)):
+                each += lanes * example_count(read.variables) / points
     cost = points / extent * per_row * each
     if stage.carries(axis) and isinstance(node, Reduce):
         # Folding the lanes together is a chain of shuffles, which nothing overlaps.
@@ -100,10 +118,15 @@ def lane_cost(schedule: Schedule, stage: Stage, axis: Var | None, target: Target
 
 
 def best_lane(
-    schedule: Schedule, stage: Stage, axes: Iterable[Var], target: Target
+    schedule: Schedule,
+    stage: Stage,
+    axes: Iterable[Var],
+    target: Target,
+    chosen: Lanes | None = None,
 ) -> tuple[float, Var | None]:
     choices = [*reversed(list(axes)), None]
-    return min(((lane_cost(schedule, stage, a, target), a) for a in choices), key=lambda c: c[0])
+    costs = ((lane_cost(schedule, stage, axis, target, chosen), axis) for axis in choices)
+    return min(costs, key=lambda choice: choice[0])
 
 
 def _index_walks(schedule: Schedule, stage: Stage) -> list[Index]:

@@ -43,11 +43,10 @@ from axloom.schedule.vectors import (
     finish,
     order_private_loops,
     unroll_for_transpose,
+    unroll_terms,
     vectorize,
 )
 from axloom.targets.description import Target
-
-_MOST_UNROLLED_TERMS = 9
 
 
 @dataclass(frozen=True)
@@ -218,7 +217,7 @@ def _tile(
     for member in (part, total):
         member.mark(row, Mark.UNROLL)
         member.mark(lane, Mark.VECTORIZE)
-    _unroll_terms(part, reduced)
+    unroll_terms(part, reduced[1:][-1:])
 
 
 def _pack(
@@ -265,16 +264,6 @@ def _depth_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var
             return [*reduced[:position], outer], [inner, *within]
         within.insert(0, axis)
     return [], within
-
-
-def _unroll_terms(part: Stage, reduced: Sequence[Var]) -> None:
-    """Short innermost loops, such as a convolution's window, are written out."""
-    terms = 1
-    for axis in reversed(reduced[1:]):
-        if not isinstance(axis.extent, int) or terms * axis.extent > _MOST_UNROLLED_TERMS:
-            break
-        terms *= axis.extent
-        part.mark(axis, Mark.UNROLL)
 
 
 def _loops_of(stage: Stage, axes: Sequence[Var]) -> list[Var]:

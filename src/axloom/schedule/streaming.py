@@ -22,6 +22,7 @@ from axloom.schedule.accesses import (
 )
 from axloom.schedule.domain import Inner, Outer
 from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
 from axloom.schedule.vectors import (
     TRANSPOSE_ROWS,
     contiguous_loop,
@@ -41,20 +42,22 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
     coalesce(schedule)
     stages = list(schedule.stages)
     shared = in_memory_order(schedule, stages, schedule.shared)
-    along = {
-        s: best_lane(schedule, s, (a for a in s.loops if a not in shared), target) for s in stages
-    }
     costs: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
     }
-    costs[None] = sum(cost for cost, _ in along.values())
+    along: dict[Stage, Var | None] = {}
+    costs[None] = 0
+    for stage in stages:
+        private = (axis for axis in stage.loops if axis not in shared)
+        cost, along[stage] = best_lane(schedule, stage, private, target, along)
+        costs[None] += cost
     across = min(costs, key=costs.__getitem__)
     if across is None:
-        _, outer = _tiled_for_transposes(schedule, shared, [along[s][1] for s in stages])
+        _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
         share_loops(schedule, outer, target)
         for stage in stages:
-            vectorize(schedule, stage, along[stage][1], target)
+            vectorize(schedule, stage, along[stage], target)
     else:
         _schedule_across(schedule, [axis for axis in shared if axis is not across], across, target)
 

@@ -19,6 +19,7 @@ TRANSPOSE_ROWS = 16
 _LONGEST_CHAIN = 256
 """A float32 accumulator takes at most this many terms; float64 adds up the totals."""
 _STREAMED_TERMS = 32
+_MOST_UNROLLED = 48
 
 
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
@@ -26,7 +27,7 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
     accumulates = all(stage.carries(axis) and len(stage.node.results) == 1 for stage in stages)
     registers = 4 if accumulates and heaviest < 12 else 2 if heaviest < 150 else 1
-    lanes = target.lanes(max(map(element_bytes, stages)))
+    lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
     needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 
@@ -80,6 +81,18 @@ def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | N
         if lane is not None and lane in part.loops:
             part.mark(lane, Mark.VECTORIZE)
             _stage_strided_reads(schedule, part, lane)
+            if isinstance(part.node, Reduce) and not strip and not part.carries(lane):
+                unroll_terms(part, [a for a in part.loops if a in part.node.over])
+
+
+def unroll_terms(stage: Stage, reduced: Sequence[Var]) -> None:
+    """Write out the innermost of `reduced` while they are short, as a window's loops are."""
+    size = instructions(stage.node.bodies)
+    for axis in reversed(reduced):
+        if not isinstance(axis.extent, int) or size * axis.extent > _MOST_UNROLLED:
+            break
+        size *= axis.extent
+        stage.mark(axis, Mark.UNROLL)
 
 
 def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:

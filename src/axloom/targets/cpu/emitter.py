@@ -22,13 +22,14 @@ from axloom.targets.cpu.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.expressions import Expressions
 from axloom.targets.cpu.function import Function, Value
 from axloom.targets.cpu.indices import Lanes
+from axloom.targets.description import Target
 
 _STACK_BYTES = 2048
 """Temporaries up to this size go on the stack, from where LLVM lifts them into registers."""
 
 
-def emit_module(nest: LoopNest) -> str:
-    kernel, sizer = _Emitter(nest), _Emitter(nest)
+def emit_module(nest: LoopNest, target: Target) -> str:
+    kernel, sizer = _Emitter(nest, target), _Emitter(nest, target)
     faults = kernel.emit_body()
     scratch = sizer.exprs.indices.value(scratch_layout(nest)[1])
     return "\n".join(
@@ -56,8 +57,8 @@ def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:
 
 
 class _Emitter:
-    def __init__(self, nest: LoopNest) -> None:
-        self._nest, self.f = nest, Function()
+    def __init__(self, nest: LoopNest, target: Target) -> None:
+        self._nest, self._target, self.f = nest, target, Function()
         self.exprs = Expressions(self.f, nest.inputs)
         self._indices = self.exprs.indices
         first_symbol = len(nest.inputs) + len(nest.outputs)
@@ -173,7 +174,9 @@ class _Emitter:
         assert isinstance(needed, int)
         if needed <= 0:
             return
-        width = 1 << (needed - 1).bit_length()
+        # Touching part of a register would make LLVM keep accumulators in pieces that small.
+        assert isinstance(loop.var.extent, int)
+        width = max(1 << (needed - 1).bit_length(), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
         with self.exprs.vectorized(Lanes(loop.var, width), conditions):
             self._block(loop.body)

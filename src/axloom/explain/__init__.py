@@ -1,1 +1,0 @@
-"""Reports of what the compiler did."""
