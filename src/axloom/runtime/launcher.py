@@ -29,6 +29,8 @@ _FAULTS = {
     Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),
     Fault.DIVISION_BY_ZERO: (IntegerDivisionError, "ZeroDivisionError: integer division by zero"),
 }
+_MOST_WORK = 1 << 56
+"""Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
 
 
 class SegmentLayout:
@@ -58,16 +60,17 @@ class Launch:
 
     def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:
         self._layout = layout
+        work = [size_value(kernel.work, sizes) for kernel in layout.segment.kernels]
+        if max(work) > _MOST_WORK:
+            raise MemoryError(f"tensors are too large: a kernel would take {max(work):.1e} steps")
         addresses = len(layout.hosted) + len(layout.in_arena)
         self._slots = _words([0] * addresses + [sizes[symbol] for symbol in layout.symbols])
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(layout.hosted)}Q").pack_into, self._slots.data, 0
         )
         teams = [
-            max(min(2 * size_value(kernel.work, sizes) // PARALLEL_WORK, threads), 1)
-            if code.is_parallel
-            else 1
-            for kernel, code in zip(layout.segment.kernels, layout.code)
+            max(min(2 * amount // PARALLEL_WORK, threads), 1) if code.is_parallel else 1
+            for amount, code in zip(work, layout.code)
         ]
         self._threads = threads if max(teams) > 1 else 1
         columns = [c.address for c in layout.code], layout.arguments, teams, self._barriers(teams)
@@ -90,7 +93,9 @@ class Launch:
                 *dataclasses.astuple(openmp or OpenMP()),
             ]
         )
-        self._launch = functools.partial(_launcher()[1], self._run.ctypes.data)
+        # Threads that race to load the launcher each get a copy, and only one is cached.
+        self._launcher_code, launch = _launcher()
+        self._launch = functools.partial(launch, self._run.ctypes.data)
 
     def __call__(self, *hosted_addresses: int) -> None:
         self._write_addresses(*hosted_addresses)
