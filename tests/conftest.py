@@ -1,0 +1,21 @@
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AXLOOM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def fresh_torch():
+    """No compiled frames and no gradients; the thread count is put back afterwards."""
+    import torch
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,143 @@
+"""The loop IR's printer, verifier and interpreter, and the separation of tails."""
+
+import textwrap
+
+import numpy as np
+import pytest
+from numpy_harness import randn
+
+from axloom.errors import InvalidIRError
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor, const
+from axloom.ir.index import Symbol, Var, ceil_div
+from axloom.loops.interpret import interpret_nest
+from axloom.loops.ir import For, If, LoopNest, Mark, Store
+from axloom.loops.printer import format_nest
+from axloom.loops.tails import separate_tails
+from axloom.loops.verify import verify_nest
+
+x, y, stranger = (Tensor(name, (4, 8), DType.FLOAT32) for name in ("x", "y", "stranger"))
+t = Tensor("t", (), DType.FLOAT32)
+n = Symbol("n", 4)
+i, j = Var("i", 4), Var("j", 8)
+
+
+def put(target, value, combiner=None):
+    return Store((target,), (value,), combiner)
+
+
+def loop(var, *body, mark=None, conditions=()):
+    return For(var, body, mark, conditions)
+
+
+def nest_of(*body):
+    return LoopNest((x,), (y,), (n,), (t,), body)
+
+
+def lines(text):
+    return textwrap.dedent(text).strip()
+
+
+COPY, ROW, CORNER = put(y[i, j], x[i, j]), put(y[0, j], x[0, j]), put(y[0, 0], x[0, 0])
+
+
+def test_every_kind_of_statement_prints():
+    nest = nest_of(
+        loop(
+            i,
+            put(t[()], const(0, DType.FLOAT32)),
+            loop(j, put(t[()], x[i, j], SUM), mark=Mark.UNROLL, conditions=(n - j,)),
+            If(
+                (i - 1, 2 - i),
+                (loop(j, put(y[i, j], x[i, j] / t[()]), mark=Mark.VECTORIZE),),
+                (loop(j, COPY),),
+            ),
+            mark=Mark.PARALLEL,
+        )
+    )
+    verify_nest(nest)
+    assert format_nest(nest) == lines("""
+        input x: float32[4, 8]
+        output y: float32[4, 8]
+        temporary t: float32[]
+        parallel i < 4:
+          t[] = 0
+          unroll j < 8 if -j + n >= 0:
+            t[] sum= x[i, j]
+          if i - 1 >= 0 and -i + 2 >= 0:
+            vectorize j < 8:
+              y[i, j] = (x[i, j] / t[])
+          else:
+            for j < 8:
+              y[i, j] = x[i, j]
+    """)
+
+
+BAD_NESTS = {
+    "a value for each target": [Store((y[0, 0],), ())],
+    "x is written but is not writable": [put(x[0, 0], y[0, 0])],
+    "stranger is written but is not writable": [put(stranger[0, 0], x[0, 0])],
+    "stranger is read but not declared": [put(y[0, 0], stranger[0, 0])],
+    "y is float32, not float64": [put(y[0, 0], x[0, 0].to(DType.FLOAT64))],
+    "y uses a loop it is not in": [loop(i, COPY)],
+    "j - 1 uses a loop it is not in": [loop(i, If((j - 1,), (CORNER,)))],
+    "written by several threads": [CORNER, loop(j, ROW, mark=Mark.PARALLEL)],
+    "the loop j is nested in itself": [loop(j, loop(j, ROW))],
+    "parallel loop j is not outermost": [loop(i, loop(j, COPY, mark=Mark.PARALLEL))],
+    "m needs a constant extent": [loop(Var("m", n), CORNER, mark=Mark.UNROLL)],
+    "needs a power of two": [loop(Var("m", 6), CORNER, mark=Mark.VECTORIZE)],
+    "vectorized loop i is not innermost": [loop(i, loop(j, COPY), mark=Mark.VECTORIZE)],
+}
+
+
+@pytest.mark.parametrize("complaint", BAD_NESTS)
+def test_the_verifier_rejects(complaint):
+    with pytest.raises(InvalidIRError, match=complaint):
+        verify_nest(nest_of(*BAD_NESTS[complaint]))
+
+
+def test_the_verifier_rejects_two_parallel_nests():
+    with pytest.raises(InvalidIRError, match="not outermost"):
+        verify_nest(nest_of(*(loop(j, ROW, mark=Mark.PARALLEL) for _ in range(2))))
+
+
+@pytest.mark.parametrize("store", [put(y[0, j - 1], x[0, j]), put(y[0, j], x[0, j + 1])])
+def test_the_interpreter_checks_bounds(store):
+    with pytest.raises(InvalidIRError, match="out of bounds"):
+        interpret_nest(nest_of(loop(j, store)), [randn(4, 8)], [4])
+
+
+def doubling_in_vectors(size):
+    source, result = (Tensor(name, (size,), DType.FLOAT32) for name in "xy")
+    tile = Var("o", ceil_div(size, 8))
+    at = 8 * tile + j
+    store = put(result[at], source[at] * 2)
+    lanes = loop(j, store, mark=Mark.VECTORIZE, conditions=(size - 1 - at,))
+    symbols = () if isinstance(size, int) else (size,)
+    return LoopNest((source,), (result,), symbols, (), (loop(tile, lanes),))
+
+
+def test_full_tiles_lose_their_mask_and_the_last_gets_a_constant_one():
+    nest = separate_tails(doubling_in_vectors(100))
+    assert format_nest(nest) == lines("""
+        input x: float32[100]
+        output y: float32[100]
+        for o < 13:
+          if -8*o + 92 >= 0:
+            vectorize j < 8:
+              y[8*o + j] = (x[8*o + j] * 2)
+          else:
+            vectorize j < 8 if -j + 3 >= 0:
+              y[8*o + j] = (x[8*o + j] * 2)
+    """)
+    np.testing.assert_array_equal(interpret_nest(nest, [randn(100)])[0], randn(100) * 2)
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 9, 16, 23])
+def test_tails_of_a_symbolic_size(size):
+    nest = separate_tails(doubling_in_vectors(n))
+    verify_nest(nest)
+    (choice,) = nest.body[0].body
+    assert choice.then[0].conditions == ()
+    np.testing.assert_array_equal(interpret_nest(nest, [randn(size)], [size])[0], randn(size) * 2)
