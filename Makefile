@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 #
 #   make test                        lint, type-check and test
+#   make fuzz                        compare thousands of random programs with eager PyTorch
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -13,13 +14,17 @@ ARGS = kernels
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo bench
+.PHONY: test fuzz demo bench
 
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+fuzz: $(VENV)/dev.stamp
+	AXLOOM_CACHE_DIR=$(VENV)/fuzz-cache $(BIN)/python -W ignore tests/random_programs.py 1000 3000
+	rm -r $(VENV)/fuzz-cache
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

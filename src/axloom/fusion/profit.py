@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from axloom.fusion.patterns import Kind, Pattern
 from axloom.ir.axes import real_axes
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, instructions, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, instructions, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint
 from axloom.targets.description import CACHE_LINE, Target
@@ -64,7 +64,7 @@ def _objection_to_tile(merged: Pattern, target: Target) -> str | None:
         rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
         if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
             return "a contraction needs whole rows and columns of its factors"
-        height, width = example_count(rows.axes), example_count(columns.axes)
+        height, width = side_length(rows.axes), side_length(columns.axes)
         depth = example_count(node.inner_axes)
         if min(width, depth) > _THIN or height < target.lanes(node.result.dtype.itemsize):
             return "the contraction is faster when tiled along both its rows and its columns"

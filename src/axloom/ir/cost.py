@@ -8,7 +8,7 @@ from axloom.ir.axes import Factor, contraction_factors
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, example_count
-from axloom.ir.index import hint
+from axloom.ir.index import Var, hint, product
 from axloom.ir.primitives import PRIMITIVES
 
 PARALLEL_WORK = 100_000
@@ -33,10 +33,20 @@ def example_bytes(tensor: Tensor) -> int:
     return hint(tensor.size) * tensor.dtype.itemsize
 
 
+def side_length(axes: Iterable[Var]) -> int:
+    """The rows or columns of a contraction to plan for.
+
+    A tile that is too large wastes a little, while one that is too small is several times
+    slower, so a side that varies is taken to be long whatever its example.
+    """
+    length = product(axis.extent for axis in axes)
+    return length if isinstance(length, int) else max(hint(length), 64)
+
+
 def tileable_factors(node: Compute) -> tuple[Factor, Factor] | None:
     """The factors of a contraction in which both are reused enough to fill a register tile."""
     factors = contraction_factors(node)
     if factors is None:
         return None
-    fewer, more = sorted(example_count(factor.axes) for factor in factors)
+    fewer, more = sorted(side_length(factor.axes) for factor in factors)
     return factors if fewer >= 4 and more >= 8 and example_count(node.inner_axes) >= 2 else None

@@ -22,6 +22,7 @@ from axloom.ir.rewrite import Rewriter
 from axloom.loops.ir import (
     Block,
     For,
+    If,
     LoopNest,
     Mark,
     Statement,
@@ -110,7 +111,7 @@ def _single_slice_axes(accesses: Sequence[_Access]) -> set[int]:
     free = {loop.var for loop in around}.difference(first.at[number] for number in axes)
     for store in (access for access in accesses if access.overwrites):
         reach = [index for number, index in enumerate(store.at) if number not in axes]
-        reach += (c for s in store.path[depth:] if not isinstance(s, Store) for c in s.conditions)
+        reach += (c for s in store.path[depth:] if isinstance(s, For | If) for c in s.conditions)
         if any(lookups_in(reach)) or any(variables_of(index) & free for index in reach):
             return set()
     return axes

@@ -11,7 +11,7 @@ from axloom.ir.evaluate import Array, Evaluator, fold
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, size_value
 from axloom.ir.verify import require
-from axloom.loops.ir import Block, For, LoopNest, Store
+from axloom.loops.ir import Block, For, If, LoopNest, Store
 
 
 def interpret_nest(
@@ -48,7 +48,7 @@ def interpret_nest(
                     bindings[statement.var] = step
                     if holds(statement.conditions):
                         run(statement.body)
-            else:
+            elif isinstance(statement, If):
                 run(statement.then if holds(statement.conditions) else statement.otherwise)
 
     run(nest.body)

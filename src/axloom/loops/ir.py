@@ -38,6 +38,14 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
+class Prefetch:
+    """A hint that the element at `offset` from the start of `tensor` is wanted soon."""
+
+    tensor: Tensor
+    offset: Index
+
+
+@dataclass(frozen=True, eq=False)
 class For:
     var: Var
     body: Block
@@ -53,7 +61,7 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Store | For | If
+Statement: TypeAlias = Store | Prefetch | For | If
 Block: TypeAlias = tuple[Statement, ...]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from axloom.ir.index import Index
 from axloom.ir.printer import Printer
-from axloom.loops.ir import Block, For, LoopNest, Store
+from axloom.loops.ir import Block, For, LoopNest, Prefetch, Store
 
 
 def format_nest(nest: LoopNest) -> str:
@@ -25,6 +25,9 @@ def _lines(block: Block, printer: Printer, indent: str) -> Iterator[str]:
             action = f"{statement.combiner.name}=" if statement.combiner else "="
             targets, values = printer.exprs(statement.targets), printer.exprs(statement.values)
             yield f"{indent}{targets} {action} {values}"
+        elif isinstance(statement, Prefetch):
+            tensor, offset = printer.name(statement.tensor), printer.index(statement.offset)
+            yield f"{indent}prefetch {tensor} + {offset}"
         elif isinstance(statement, For):
             keyword = statement.mark.value if statement.mark else "for"
             head = f"{printer.name(statement.var)} < {printer.index(statement.var.extent)}"

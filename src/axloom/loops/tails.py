@@ -50,17 +50,17 @@ def _visit(block: Block, outer: frozenset[Var]) -> Block:
             body = statement.body
             # The parallel loops must stay one nest, so only what precedes them is versioned.
             cut = len(body) - 1 if parallel_loops(body) else len(body)
-            body = _versions(body[:cut], known) + _visit(body[cut:], known)
+            body = _versions(body[:cut], known, statement.var) + _visit(body[cut:], known)
             statement = replace(statement, body=body)
         statements.append(statement)
     return tuple(statements)
 
 
-def _versions(block: Block, known: frozenset[Var]) -> Block:
-    """Branch on the conditions that the loops `known` decide."""
+def _versions(block: Block, known: frozenset[Var], innermost: Var) -> Block:
+    """Branch on the conditions that the loops `known` decide, now that `innermost` is one."""
     rooms: dict[Index, dict[Index, int]] = {}
     for condition, room, span in _tile_conditions(block, ()):
-        if variables_of(room) and variables_of(room) <= known:
+        if innermost in variables_of(room) and variables_of(room) <= known:
             rooms.setdefault(room, {})[condition] = span
     if not rooms:
         return _visit(block, known)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from axloom.ir.index import Var, variables_of
 from axloom.ir.verify import require
-from axloom.loops.ir import Block, For, LoopNest, Mark, Store, blocks_of, parallel_loops
+from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Store, blocks_of, parallel_loops
 
 
 def verify_nest(nest: LoopNest) -> None:
@@ -30,6 +30,9 @@ def verify_nest(nest: LoopNest) -> None:
         for statement in block:
             if isinstance(statement, Store):
                 verify_store(statement, scope)
+                continue
+            if isinstance(statement, Prefetch):
+                require(variables_of(statement.offset) <= scope, "a hint uses a loop it is not in")
                 continue
             inner, is_parallel = scope, False
             if isinstance(statement, For):

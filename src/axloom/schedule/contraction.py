@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from axloom.ir.axes import Factor, offset
-from axloom.ir.cost import PARALLEL_WORK, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, side_length, tileable_factors
 from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var, hint, product, stride_along, variables_of
@@ -35,6 +35,7 @@ from axloom.schedule.accesses import (
     walks_as_one,
 )
 from axloom.schedule.domain import Inner, Outer, roots
+from axloom.schedule.prefetching import prefetch_next_tile
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.tiles import Tile, block_depth, block_panels, register_tile
@@ -64,7 +65,7 @@ def schedule_contractions(schedule: Schedule, target: Target) -> None:
     first, role = next(iter(roles.items()))
     coalesce(schedule, [factor.axes for r in roles.values() for factor in (r.packed, r.broadcast)])
     columns = _merged_columns(schedule, first, role.packed.axes)
-    tile = register_tile(hint(columns.extent), first.node.result.dtype.itemsize, target)
+    tile = register_tile(side_length([columns]), first.node.result.dtype.itemsize, target)
     if set(role.broadcast.axes) <= set(schedule.kernel.shared):
         _schedule_blocks(schedule, first, role, columns, tile, target)
     else:
@@ -85,7 +86,7 @@ def _assign_roles(
 def _cycles(schedule: Schedule, stage: Stage, roles: _Roles, target: Target) -> float:
     """A rough time for one batch element."""
     node, itemsize = stage.node, stage.node.result.dtype.itemsize
-    columns, rows = example_count(roles.packed.axes), example_count(roles.broadcast.axes)
+    columns, rows = side_length(roles.packed.axes), side_length(roles.broadcast.axes)
     depth, lanes = example_count(node.inner_axes), target.lanes(itemsize)
 
     def runs_along(value: Expr, axes: Sequence[Var]) -> bool:
@@ -136,10 +137,10 @@ def _schedule_blocks(
     batch = [a for a in schedule.shared if a not in (columns, rows, *outer_rows)]
     _, along = best_lane(schedule, epilogue[-1], (rows, columns), target)
     depth = example_count(stage.node.inner_axes)
-    width = tile.width * block_panels(hint(columns.extent), depth, tile, target)
+    width = tile.width * block_panels(side_length([columns]), depth, tile, target)
     other_tasks = example_count([*batch, *outer_rows, Outer(columns, width)])
     unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
-    wanted = min(48, hint(rows.extent) * other_tasks // (4 * target.cores))
+    wanted = min(48, side_length([rows]) * other_tasks // (4 * target.cores))
     height = unit * max(wanted // unit, 1)
     schedule.share([*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
     columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
@@ -193,7 +194,7 @@ def _tile(
     target: Target,
 ) -> None:
     """Give a contraction its register tile, and stage its factors."""
-    row_tiles, row = stage.split(rows, min(tile.rows, max(hint(rows.extent), 1)))
+    row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
     reduced = _reduced_in_order(schedule, stage, roles.broadcast.value)
     stage.move_last([row_tiles, *panels, *reduced, row, lane])
     packed, broadcast = roles.packed.value, roles.broadcast.value
@@ -218,6 +219,8 @@ def _tile(
         member.mark(row, Mark.UNROLL)
         member.mark(lane, Mark.VECTORIZE)
     unroll_terms(part, reduced[1:][-1:])
+    if isinstance(broadcast, Read):
+        prefetch_next_tile(schedule, part, broadcast, row, panels, target)
 
 
 def _pack(

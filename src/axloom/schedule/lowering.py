@@ -11,7 +11,7 @@ from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, is_nonnegative, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.loops.ir import Block, For, LoopNest, Mark, Statement, Store
+from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Statement, Store
 from axloom.schedule.domain import Inner, lineage, values_of
 from axloom.schedule.inlining import loop_groups
 from axloom.schedule.schedule import Schedule, own_element
@@ -21,7 +21,7 @@ from axloom.schedule.stage import Stage
 def lower(schedule: Schedule) -> LoopNest:
     lowering = _Lowering(schedule)
     body = lowering.block(schedule.stages, 0)
-    kernel, temporaries = schedule.kernel, tuple(lowering.buffers.values())
+    kernel, temporaries = schedule.kernel, (*lowering.buffers.values(), *lowering.states.values())
     return LoopNest(kernel.inputs, kernel.outputs, kernel.signature[1], temporaries, body)
 
 
@@ -29,12 +29,17 @@ class _Lowering:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self.buffers: dict[Tensor, Tensor] = {}
-        """For each temporary, its buffer; for the result of a scan, that of its running state."""
+        """For each temporary, its buffer."""
+        self.states: dict[Tensor, Tensor] = {}
+        """For each result of a scan, the buffer of its running state."""
         for stage in schedule.stages:
             shape = tuple(axis.extent for axis in stage.storage)
             for result in stage.node.results:
-                if schedule.is_temporary(result) or isinstance(stage.node, Scan):
+                if schedule.is_temporary(result):
                     self.buffers[result] = Tensor(result.name, shape, result.dtype)
+                if isinstance(stage.node, Scan):
+                    across = tuple(a.extent for a in stage.storage if not stage.carries(a))
+                    self.states[result] = Tensor(f"{result.name}_state", across, result.dtype)
 
     def block(self, stages: Sequence[Stage], depth: int) -> Block:
         """The statements of `stages`, inside the `depth` loops that they share."""
@@ -51,7 +56,8 @@ class _Lowering:
             owner, is_parallel = owners[-1], depth < len(self._schedule.parallel)
             is_parallel = is_parallel and any(not self._schedule.consumers(s) for s in group)
             mark = Mark.PARALLEL if is_parallel else owner.marks.get(axis)
-            statements += _loop(owner.loops, axis, mark, self.block(group, depth + 1))
+            hints = [hint for stage in owners for hint in _prefetches(stage, axis)]
+            statements += _loop(owner.loops, axis, mark, (*hints, *self.block(group, depth + 1)))
         return tuple(statements)
 
     def _initialisation(self, stage: Stage, first_carried: Var) -> Block:
@@ -77,14 +83,19 @@ class _Lowering:
         values = self._lowered(stage, node.bodies)
         if isinstance(node, Scan):
             state = self._state(stage)
-            results = tuple(self._access(stage, own_element(node, r)) for r in node.results)
-            kept = [(r, s) for r, s in zip(results, state) if r.tensor is not s.tensor]
-            return Store(state, values, node.combiner), *(Store((r,), (s,)) for r, s in kept)
+            return Store(state, values, node.combiner), Store(self._results(stage), state)
         reduces = isinstance(node, Reduce) and any(map(stage.carries, stage.loops))
         combiner = node.combiner if reduces and isinstance(node, Reduce) else None
         return (Store(self._state(stage), values, combiner, padded),)
 
     def _state(self, stage: Stage) -> tuple[Read, ...]:
+        """What the stage's combiner folds into."""
+        if not isinstance(stage.node, Scan):
+            return self._results(stage)
+        at = tuple(0 if a.extent == 1 else a for a in stage.storage if not stage.carries(a))
+        return tuple(self.states[result][at] for result in stage.node.results)
+
+    def _results(self, stage: Stage) -> tuple[Read, ...]:
         values = values_of(stage.loops)
         at = tuple(values[axis] for axis in stage.storage)
         return tuple(
@@ -124,6 +135,12 @@ def _loop(loops: Sequence[Var], axis: Var, mark: Mark | None, body: Block) -> Bl
     if axis.extent == 1:
         return body
     return (For(axis, body, mark, tuple(_conditions(loops, axis))),)
+
+
+def _prefetches(stage: Stage, axis: Var) -> Iterator[Prefetch]:
+    for hint in stage.prefetches:
+        if [loop for loop in stage.loops if loop in variables_of(hint.offset)][-1:] == [axis]:
+            yield hint
 
 
 def _conditions(loops: Sequence[Var], axis: Var) -> Iterator[Index]:

@@ -129,7 +129,7 @@ class Schedule:
         for result, tensor in zip(node.results, local):
             body = own_element(stage.node, tensor).to(result.dtype)
             copies.append(Stage(Map((result,), node.axes, (body,), node.origins)))
-            copies[-1].replay([axis for axis in stage.loops if not stage.carries(axis)])
+            copies[-1].replay(stage.loops)
         position = self.stages.index(stage) + 1
         self.stages[position:position] = copies
         return copies

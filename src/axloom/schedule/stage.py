@@ -8,7 +8,7 @@ from axloom.errors import ScheduleError
 from axloom.ir.axes import real_axes
 from axloom.ir.graph import Compute, Scan, Scatter
 from axloom.ir.index import Var
-from axloom.loops.ir import Mark
+from axloom.loops.ir import Mark, Prefetch
 from axloom.schedule.domain import (
     Derived,
     Inner,
@@ -33,6 +33,8 @@ class Stage:
             real_axes(node.over if isinstance(node, Scatter) else node.loops)
         )
         self.marks: dict[Var, Mark] = {}
+        self.prefetches: list[Prefetch] = []
+        """Each is issued in the innermost loop that its address depends on."""
         self.compute_at = 0
         """How many of `loops` are shared with every consumer."""
         self.context: tuple[Var, ...] = ()
@@ -69,7 +71,7 @@ class Stage:
         """One axis for each loop that is no reduction, the vectorised pieces last."""
         if self.storage_order is not None:
             return self.storage_order
-        kept = [axis for axis in self.loops if not self.carries(axis)]
+        kept = [a for a in self.loops if isinstance(self.node, Scan) or not self.carries(a)]
         families = [unsplit(axis) for axis in kept]
         last = self.lane and unsplit(self.lane)
         return sorted(
@@ -99,6 +101,8 @@ class Stage:
             raise ScheduleError(f"{self.name}: {list(order)} is no permutation of {self.loops}")
         if list(order[: self.compute_at]) != self.loops[: self.compute_at]:
             raise ScheduleError(f"{self.name}: its first {self.compute_at} loops are shared")
+        if self.lane not in (None, *order[-1:]):
+            raise ScheduleError(f"{self.name}: {self.lane} is vectorized, so must stay innermost")
         if self._is_ordered and [*filter(self.carries, order)] != [
             *filter(self.carries, self.loops)
         ]:

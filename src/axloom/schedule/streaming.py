@@ -6,11 +6,14 @@ or *along* a loop of each stage's own (the passes of a softmax over one row).
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from axloom.ir.cost import PARALLEL_WORK
-from axloom.ir.graph import example_count
-from axloom.ir.index import Var, hint
+from axloom.ir.cost import PARALLEL_WORK, instructions
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Map, example_count
+from axloom.ir.index import Index, Var, hint
+from axloom.loops.ir import Mark
 from axloom.schedule.accesses import (
     argument_offsets,
     best_lane,
@@ -21,6 +24,7 @@ from axloom.schedule.accesses import (
     lane_cost,
 )
 from axloom.schedule.domain import Inner, Outer
+from axloom.schedule.prefetching import prefetch_rows
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.vectors import (
@@ -34,6 +38,7 @@ from axloom.schedule.vectors import (
 )
 from axloom.targets.description import Target
 
+_STENCIL_ROWS = 4
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
 
@@ -58,6 +63,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
         share_loops(schedule, outer, target)
         for stage in stages:
             vectorize(schedule, stage, along[stage], target)
+        prefetch_rows(schedule, target)
     else:
         _schedule_across(schedule, [axis for axis in shared if axis is not across], across, target)
 
@@ -96,7 +102,10 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
     else:
+        overlapping = _overlapping_rows(stages, shared)
+        outer = [Outer(a, _STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
+        strip = [Inner(overlapping, _STENCIL_ROWS)] if overlapping else []
     share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:
@@ -104,6 +113,22 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         order_private_loops(schedule, stage)
         accumulates_in_registers = stage not in streams and any(map(stage.carries, stage.loops))
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
+        if strip and not (transposes or streams):
+            stage.mark(strip[0], Mark.UNROLL)
+
+
+def _overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
+    """A loop along which a stencil's windows overlap: unrolled, its steps share their work."""
+    node = stages[0].node
+    if len(stages) > 1 or not isinstance(node, Map) or instructions(node.bodies) > 100:
+        return None
+    for axis in reversed(shared):
+        shifts: dict[Tensor, set[Index]] = defaultdict(set)
+        for read in node.reads:
+            shifts[read.tensor].update(i for i in read.at if isinstance(i - axis, int))
+        if any(len(indices) > 1 for indices in shifts.values()):
+            return axis
+    return None
 
 
 def _tiled_for_transposes(

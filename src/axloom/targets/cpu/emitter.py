@@ -17,11 +17,22 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.loops.ir import Block, For, If, LoopNest, Mark, Store, parallel_loops, stores_in
+from axloom.loops.ir import (
+    Block,
+    For,
+    If,
+    LoopNest,
+    Mark,
+    Prefetch,
+    Store,
+    parallel_loops,
+    stores_in,
+)
 from axloom.targets.cpu.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.expressions import Expressions
 from axloom.targets.cpu.function import Function, Value
 from axloom.targets.cpu.indices import Lanes
+from axloom.targets.cpu.memory import Place
 from axloom.targets.description import Target
 
 _STACK_BYTES = 2048
@@ -93,6 +104,9 @@ class _Emitter:
         for statement in block:
             if isinstance(statement, Store):
                 self._store(statement)
+            elif isinstance(statement, Prefetch):
+                tensor, offset = statement.tensor, self.exprs.bound(statement.offset)
+                self.exprs.memory.prefetch(Place(self.exprs.bases[tensor], tensor.dtype, offset))
             elif isinstance(statement, If):
                 self._if(statement)
             elif statement.mark is Mark.PARALLEL:

@@ -32,9 +32,9 @@ class Place:
     base: Value
     dtype: DType
     offset: Index
-    floor: int
+    floor: int = 0
     """A load may be hoisted as far as this scope."""
-    is_constant: bool
+    is_constant: bool = False
     """The kernel never writes the buffer, so equal loads are one."""
 
     @property

@@ -1,0 +1,72 @@
+"""Ask for the memory that comes next while the arithmetic units are busy with this.
+
+A hint reads nothing and cannot fault, so its address may lie past the end of its tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from axloom.ir.cost import example_bytes, instructions
+from axloom.ir.expr import Read, Tensor
+from axloom.ir.graph import example_count
+from axloom.ir.index import Index, Var, hint, stride_along, variables_of
+from axloom.ir.rewrite import substitute
+from axloom.loops.ir import Prefetch
+from axloom.schedule.accesses import argument_offsets
+from axloom.schedule.domain import unsplit, values_of
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.targets.description import CACHE_LINE, Target
+
+_BUSY = 12
+"""A pass with this many instructions a vector leaves the memory system idle."""
+
+
+def prefetch_rows(schedule: Schedule, target: Target) -> None:
+    """In a kernel of several passes over a row, the slowest pass fetches for the others: the
+    next row of each input, and this row of each output."""
+    passes = [stage for stage in schedule.stages if stage.lane]
+    if not passes or not schedule.common:
+        return
+    busiest = max(passes, key=lambda stage: instructions(stage.node.bodies))
+    lane, row = busiest.lane, schedule.common[-1]
+    if lane is None or instructions(busiest.node.bodies) < _BUSY:
+        return
+    length = unsplit(lane).extent
+    position = values_of(busiest.loops)[unsplit(lane)] - lane
+    hints: dict[tuple[Tensor, Index], None] = {}
+    for stage in passes:
+        private = [axis for axis in stage.loops if axis not in schedule.common]
+        for access, offset in argument_offsets(schedule, stage).items():
+            tensor, along = access.tensor, stage.lane
+            if (
+                along is not None
+                and stride_along(offset, along) == 1
+                and unsplit(along).extent == length
+                and all(unsplit(a) is unsplit(along) for a in variables_of(offset) & set(private))
+                and row in variables_of(offset)
+                and not access.children
+                and example_bytes(tensor) > target.l2_bytes
+                and hint(length) * tensor.dtype.itemsize <= target.l2_bytes // 4
+            ):
+                ahead = {row: row if tensor in schedule.kernel.outputs else row + 1}
+                hints[tensor, substitute(offset, {**dict.fromkeys(private, 0), **ahead})] = None
+    for tensor, start in hints if variables_of(position) else ():
+        for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):
+            busiest.prefetches.append(Prefetch(tensor, start + position + step))
+
+
+def prefetch_next_tile(
+    schedule: Schedule, part: Stage, factor: Read, row: Var, panels: Sequence[Var], target: Target
+) -> None:
+    """While a tile of rows meets each panel in turn, fetch a share of the next tile's rows."""
+    if schedule.is_temporary(factor.tensor) or example_bytes(factor.tensor) <= target.l2_bytes // 2:
+        return
+    offset = schedule.offset(part, factor)
+    offset = substitute(offset, dict.fromkeys(part.marks.keys() - {row}, 0))
+    share = math.ceil(hint(row.extent) / example_count(panels))
+    first = sum((panel * share for panel in panels if panel.extent != 1), row.extent)
+    for number in range(share if share <= 3 else 0):
+        part.prefetches.append(Prefetch(factor.tensor, substitute(offset, {row: first + number})))
