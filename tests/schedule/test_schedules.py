@@ -92,6 +92,22 @@ def check(schedule, inputs, expected, sizes=()):
     return {buffer.name: buffer.size for buffer in finished.temporaries}
 
 
+def test_readers_of_a_scan_see_every_step():
+    schedule, y = running_sum()
+    schedule.cache_write(y)
+    inline(schedule)
+    check(schedule, [X], X.cumsum(1))
+
+
+def test_a_vectorized_loop_stays_innermost():
+    schedule, s = row_sums()
+    outer, lane = s.split(j, 4)
+    s.mark(lane, Mark.VECTORIZE)
+    with pytest.raises(ScheduleError, match="must stay innermost"):
+        s.move_last([outer])
+    assert s.loops == [i, outer, lane]
+
+
 def test_a_reduction_starts_just_outside_its_first_reduced_loop():
     schedule, c = matmul()
     c.reorder([i, k, j])

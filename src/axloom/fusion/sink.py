@@ -15,7 +15,7 @@ from dataclasses import replace
 from axloom.ir.cost import instructions, tileable_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, walk
 from axloom.ir.graph import Compute, Graph, Map, Node, example_count, joined_origins
-from axloom.ir.index import hint, nested_atoms
+from axloom.ir.index import Index, hint, nested_atoms, terms_of
 from axloom.ir.rewrite import Rewriter
 from axloom.simplify.canonical import element_at
 
@@ -69,8 +69,7 @@ def _worth_sinking(node: Map, readers: Sequence[Node]) -> bool:
         return _is_cast(node.body)
     streams = sum(hint(tensor.size) * _REUSED > size for tensor in node.inputs)
     # A stencil's reads tie no axes, so the alternative to recomputing is a separate kernel.
-    is_stencil = len(consumers) == 1 and len(uses[0]) > 1
-    if is_stencil:
+    if any(_is_shifted(index) for reads in uses for read in reads for index in read.at):
         return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_MEMORY
     repeated = instructions(node.bodies) - 1 + 2 * max(streams - 1, 0)
     return (evaluations - 1) * repeated <= _THROUGH_CACHE and streams <= 2
@@ -82,6 +81,13 @@ def _complexity(node: Map) -> int:
         bool(atom.operands) for e in exprs for index in e.indices for atom in nested_atoms(index)
     )
     return len(exprs) + nested
+
+
+def _is_shifted(index: Index) -> bool:
+    """Whether it is `i + 1` or a window's `i + k`, as opposed to a bare loop or a reshape."""
+    steps = [abs(step) for monomial, step in terms_of(index) if len(monomial) < 2]
+    has_constant = any(not monomial for monomial, _ in terms_of(index))
+    return not isinstance(index, int) and (has_constant or len(set(steps)) < len(steps))
 
 
 def _is_cast(body: Expr) -> bool:

@@ -39,10 +39,10 @@ _TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
 
 
 def separate_tails(nest: LoopNest) -> LoopNest:
-    return replace(nest, body=_visit(nest.body, frozenset()))
+    return replace(nest, body=_visit(nest.body, frozenset(), frozenset()))
 
 
-def _visit(block: Block, outer: frozenset[Var]) -> Block:
+def _visit(block: Block, outer: frozenset[Var], tested: frozenset[Index]) -> Block:
     statements: list[Statement] = []
     for statement in block:
         if isinstance(statement, For) and statement.mark not in _TILE_MARKS:
@@ -50,21 +50,21 @@ def _visit(block: Block, outer: frozenset[Var]) -> Block:
             body = statement.body
             # The parallel loops must stay one nest, so only what precedes them is versioned.
             cut = len(body) - 1 if parallel_loops(body) else len(body)
-            body = _versions(body[:cut], known, statement.var) + _visit(body[cut:], known)
+            body = _versions(body[:cut], known, tested) + _visit(body[cut:], known, tested)
             statement = replace(statement, body=body)
         statements.append(statement)
     return tuple(statements)
 
 
-def _versions(block: Block, known: frozenset[Var], innermost: Var) -> Block:
-    """Branch on the conditions that the loops `known` decide, now that `innermost` is one."""
+def _versions(block: Block, known: frozenset[Var], tested: frozenset[Index]) -> Block:
+    """Branch on the conditions that the loops `known` decide, unless an outer branch has."""
     rooms: dict[Index, dict[Index, int]] = {}
     for condition, room, span in _tile_conditions(block, ()):
-        if innermost in variables_of(room) and variables_of(room) <= known:
+        if variables_of(room) and variables_of(room) <= known and room not in tested:
             rooms.setdefault(room, {})[condition] = span
     if not rooms:
-        return _visit(block, known)
-    is_full = {room: room - max(spans.values()) for room, spans in rooms.items()}
+        return _visit(block, known, tested)
+    is_full = tuple(room - max(spans.values()) for room, spans in rooms.items())
     full = _with_conditions(block, {c: 0 for spans in rooms.values() for c in spans})
     tail = block
     if len(rooms) == 1:
@@ -72,7 +72,7 @@ def _versions(block: Block, known: frozenset[Var], innermost: Var) -> Block:
         left = _last_room(room, max(spans.values()))
         if left is not None:
             tail = _with_conditions(block, {c: c - room + left for c in spans})
-    return (If(tuple(is_full.values()), _visit(full, known), _visit(tail, known)),)
+    return (If(is_full, _visit(full, known, tested), _visit(tail, known, tested.union(rooms))),)
 
 
 def _tile_conditions(block: Block, tile: tuple[Var, ...]) -> Iterator[tuple[Index, Index, int]]:

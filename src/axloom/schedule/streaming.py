@@ -92,8 +92,11 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
     if transposes or streams:
-        rows = TRANSPOSE_ROWS if transposes else 4
-        most = target.l1_bytes // 2 // rows // max(map(element_bytes, stages))
+        itemsize = max(map(element_bytes, stages))
+        most = target.l1_bytes // 2 // (TRANSPOSE_ROWS if transposes else 4) // itemsize
+        if len(stages) > 1:  # Later stages should find a block's rows in cache.
+            rows = max(example_count(set(s.loops) - {axis, *shared}) for s in stages)
+            most = min(most, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
         blocks = max(
             -(-hint(axis.extent) // most), -(-target.cores // max(example_count(outer), 1))
         )

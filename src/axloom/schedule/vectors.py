@@ -18,7 +18,7 @@ from axloom.targets.description import Target
 TRANSPOSE_ROWS = 16
 _LONGEST_CHAIN = 256
 """A float32 accumulator takes at most this many terms; float64 adds up the totals."""
-_STREAMED_TERMS = 32
+_STREAMED_ROWS = 32
 _MOST_UNROLLED = 48
 
 
@@ -26,22 +26,26 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
     accumulates = all(stage.carries(axis) and len(stage.node.results) == 1 for stage in stages)
-    registers = 4 if accumulates and heaviest < 12 else 2 if heaviest < 150 else 1
+    has_long_chains = accumulates or heaviest >= 20
+    registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
     needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 
 
 def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
-    """Whether `stage` folds many rows of an argument into one row that lies along `axis`.
+    """Whether `stage` goes through many rows of an argument, each lying along `axis`.
 
     Whole rows are then read in turn; a narrow strip of every row would defeat prefetching.
     """
-    reduced = {loop for loop in stage.loops if stage.carries(loop)}
-    if stage.carries(axis) or example_count(reduced) < _STREAMED_TERMS:
+    own = {
+        a for a in stage.loops if a is not axis and a not in (*schedule.shared, *schedule.common)
+    }
+    rows = set(filter(stage.carries, own)) or own
+    if stage.carries(axis) or example_count(rows) < _STREAMED_ROWS:
         return False
     return any(
-        stride_along(offset, axis) == 1 and reduced <= variables_of(offset)
+        stride_along(offset, axis) == 1 and rows <= variables_of(offset)
         for offset in argument_offsets(schedule, stage).values()
     )
 
