@@ -22,6 +22,8 @@ from axloom.targets.description import CACHE_LINE, Target
 
 _BUSY = 12
 """A pass with this many instructions a vector leaves the memory system idle."""
+_MOST_HINTS = 3
+"""More in one step of a contraction would take the load slots that its factors need."""
 
 
 def prefetch_rows(schedule: Schedule, target: Target) -> None:
@@ -68,5 +70,9 @@ def prefetch_next_tile(
     offset = substitute(offset, dict.fromkeys(part.marks.keys() - {row}, 0))
     share = math.ceil(hint(row.extent) / example_count(panels))
     first = sum((panel * share for panel in panels if panel.extent != 1), row.extent)
-    for number in range(share if share <= 3 else 0):
-        part.prefetches.append(Prefetch(factor.tensor, substitute(offset, {row: first + number})))
+    rows = [first + number for number in range(share)]
+    if share > _MOST_HINTS:
+        # The rows take turns, each still coming up once for every cache line.
+        term = [a for a in part.loops if part.carries(a) and a not in part.marks][-1]
+        rows = [row.extent + term % (1 << (hint(row.extent) - 1).bit_length())]
+    part.prefetches += (Prefetch(factor.tensor, substitute(offset, {row: r})) for r in rows)

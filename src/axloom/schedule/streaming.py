@@ -93,7 +93,9 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     strip: list[Var] = []
     if transposes or streams:
         itemsize = max(map(element_bytes, stages))
-        most = target.l1_bytes // 2 // (TRANSPOSE_ROWS if transposes else 4) // itemsize
+        most = (
+            target.l2_bytes // 4 // TRANSPOSE_ROWS if transposes else target.l1_bytes // 8
+        ) // itemsize
         if len(stages) > 1:  # Later stages should find a block's rows in cache.
             rows = max(example_count(set(s.loops) - {axis, *shared}) for s in stages)
             most = min(most, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
