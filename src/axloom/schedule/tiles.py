@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from axloom.targets.description import Target
 
-_MOST_ROWS = 12
-"""Each row may need a general register for its address."""
+_MOST_ROWS = 8
+"""Rows a power of two apart fall in one set of the L1 cache, which may hold no more."""
 _CHAINS = 10
 """Independent accumulators that keep two multiply-add units busy."""
 
