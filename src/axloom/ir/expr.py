@@ -342,4 +342,6 @@ def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:
     if len(dtypes) != 1:
         raise InvalidIRError(f"{op} needs operands of one dtype, not {sorted(map(str, dtypes))}")
     (dtype,) = dtypes
+    if dtype.is_integer and any(isinstance(o, float) and not o.is_integer() for o in operands):
+        raise InvalidIRError(f"{op} on {dtype} would truncate a fractional operand")
     return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)

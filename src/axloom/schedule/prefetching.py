@@ -22,6 +22,7 @@ from axloom.targets.description import CACHE_LINE, Target
 
 _BUSY = 12
 """A pass with this many instructions a vector leaves the memory system idle."""
+_L1_WAY_BYTES = 4096
 _MOST_HINTS = 3
 """More in one step of a contraction would take the load slots that its factors need."""
 
@@ -67,6 +68,9 @@ def prefetch_next_tile(
     if schedule.is_temporary(factor.tensor) or example_bytes(factor.tensor) <= target.l2_bytes // 2:
         return
     offset = schedule.offset(part, factor)
+    pitch = hint(stride_along(offset, row) or 1) * factor.dtype.itemsize
+    if pitch % _L1_WAY_BYTES == 0:
+        return  # The next rows would evict these, as all fall in the same sets.
     offset = substitute(offset, dict.fromkeys(part.marks.keys() - {row}, 0))
     share = math.ceil(hint(row.extent) / example_count(panels))
     first = sum((panel * share for panel in panels if panel.extent != 1), row.extent)
