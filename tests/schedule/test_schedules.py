@@ -100,7 +100,7 @@ def test_readers_of_a_scan_see_every_step():
 
 
 def test_a_vectorized_loop_stays_innermost():
-    schedule, s = row_sums()
+    _, s = row_sums()
     outer, lane = s.split(j, 4)
     s.mark(lane, Mark.VECTORIZE)
     with pytest.raises(ScheduleError, match="must stay innermost"):
