@@ -107,3 +107,12 @@ def test_disabling_a_pass_changes_no_result(name):
 def test_without_fusion_each_operation_is_a_kernel():
     report = axloom.explain(lambda x: x.exp().sin().sum(), torch.randn(8), disable=["fusion"])
     assert [kernel.operations for kernel in report.kernels] == [("exp",), ("sin",), ("sum",)]
+
+
+def test_an_epilogue_with_several_readers_stays_with_its_matmul():
+    def fn(x, w):
+        y = (x @ w.T).relu()
+        return y - y.mean(0)
+
+    report = axloom.explain(fn, torch.randn(512, 512), torch.randn(512, 512))
+    assert report.kernels[0].operations == ("mm", "relu")

@@ -33,6 +33,11 @@ def sink(graph: Graph) -> Graph:
     for node in graph.nodes:
         for tensor in node.inputs:
             readers[tensor].append(node)
+    products = {
+        node.result
+        for node in graph.nodes
+        if isinstance(node, Compute) and tileable_factors(node) and len(readers[node.result]) == 1
+    }
     sunk: dict[Tensor, Map] = {}
 
     def inline(expr: Expr) -> Expr:
@@ -46,14 +51,15 @@ def sink(graph: Graph) -> Graph:
         if absorbed and isinstance(node, Compute):
             origins = joined_origins([*absorbed, node])
             node = node.rewritten(Rewriter(replace=inline), origins=origins)
-        if isinstance(node, Map) and _worth_sinking(node, readers[node.result]):
+        is_epilogue = not products.isdisjoint(node.inputs)
+        if isinstance(node, Map) and _worth_sinking(node, readers[node.result], is_epilogue):
             sunk[node.result] = node
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
 
-def _worth_sinking(node: Map, readers: Sequence[Node]) -> bool:
+def _worth_sinking(node: Map, readers: Sequence[Node], is_epilogue: bool) -> bool:
     if node.result.strides is not None or _complexity(node) > _LARGEST_BODY:
         return False
     size = max(hint(node.result.size), 1)
@@ -64,6 +70,8 @@ def _worth_sinking(node: Map, readers: Sequence[Node]) -> bool:
         return False
     if evaluations <= 1:
         return True
+    if is_epilogue:
+        return False  # Applied to the contraction's tiles, it costs no traffic at all.
     if any(map(tileable_factors, consumers)):
         # Packing evaluates a factor once; its cast is all that need go there.
         return _is_cast(node.body)
