@@ -12,6 +12,8 @@ from typing import Any
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from axloom.frontend.torch.fused_layers import FUSED_LAYERS
+
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
     diagonal_copy expand_copy eye im2col linalg_cross narrow_copy
@@ -43,4 +45,5 @@ DECOMPOSED = frozenset(f"aten::{name}" for name in _NAMES.split())
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
-    return decomposition_table.get(op) if op._schema.name in DECOMPOSED else None
+    name = op._schema.name
+    return decomposition_table.get(op) if name in DECOMPOSED else FUSED_LAYERS.get(name)
