@@ -64,6 +64,8 @@ class Report:
         moved = sum(kernel.bytes_read + kernel.bytes_written for kernel in self.kernels)
         kernels, fallbacks = _counted(self.kernels, "kernel"), _counted(self.fallbacks, "fallback")
         yield f"{kernels}, {fallbacks}, {_in_units(moved)} moved"
+        if not self._steps:
+            yield "The call ran no tensor operation that PyTorch could trace."
         number = 0
         for step in self._steps:
             if isinstance(step, Fallback):

@@ -9,13 +9,14 @@ import torch
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom import pipeline
+from axloom.frontend.torch.assumptions import checked
 from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.partition import partition
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.ir.graph import External, Graph
@@ -57,12 +58,15 @@ def aot_backend(
     plain = _has_plain_interface(gm, example_inputs)
     argument_count = len(example_inputs)
     self_sufficient: list[BoxedCall] = []
+    written: list[int] = []
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        written.extend(_written_arguments(argument_count))
         translation = translate(gm)
         return _boxed(translation.bind(make_executable(translation.graph)))
 
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        written.extend(_written_arguments(argument_count))
         translation = translate(gm)
         run = translation.bind(make_executable(translation.graph))
         if plain and len(example_inputs) == argument_count and _needs_no_wrappers(translation):
@@ -81,13 +85,21 @@ def aot_backend(
         fw_compiler=compile_forward,
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    if not self_sufficient:
-        return wrapped
-    (run,) = self_sufficient
-    return lambda *args: run(args)
+    run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
+    return checked(run, gm, written)
+
+
+def _written_arguments(count: int) -> Sequence[int]:
+    """All of them, where AOTAutograd has rearranged the arguments and some are written."""
+    context = TracingContext.try_get()
+    facts = context.fw_metadata if context else None
+    if facts is None:
+        return range(count)
+    written = [position for position, info in enumerate(facts.input_info) if info.mutates_data]
+    return range(count) if written and len(facts.input_info) != count else written
 
 
 def _boxed(run: Any) -> Any:

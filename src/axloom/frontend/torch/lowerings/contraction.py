@@ -18,7 +18,7 @@ from axloom.frontend.torch.lowerings.views import reshaped
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index
+from axloom.ir.index import Index, is_nonnegative
 
 
 def _product(site: Site, a: Tensor, b: Tensor) -> Tensor:
@@ -81,6 +81,8 @@ def convolution(
     if bias:
         site.require_shape(bias.shape, [channels])
     steps, pads, gaps = (per_axis(values, len(area)) for values in (stride, padding, dilation))
+    lowest = [*(n - 1 for n in (*steps, *gaps)), *pads]
+    require(all(map(is_nonnegative, lowest)), "its stride, padding or dilation may be invalid")
     members = channels // groups
     shape = site.shape if groups == 1 else (batch, groups, members, *area)
 

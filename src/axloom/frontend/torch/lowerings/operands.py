@@ -48,6 +48,9 @@ def fitting_scalar(value: Scalar, dtype: DType) -> Expr:
         else:
             fits = dtype.lowest <= value <= dtype.highest
         require(fits, f"{value} does not fit in {dtype}")
+    elif dtype is not DType.BOOL:
+        holds_any_size = dtype is DType.INT64 or (dtype.is_float and dtype is not DType.FLOAT16)
+        require(holds_any_size, f"a number that varies may not fit in {dtype}")
     return scalar(value, dtype)
 
 

@@ -88,7 +88,8 @@ def spread(
     site: Site, x: Tensor, dims: Dims, correction: Scalar | None = None, **_: object
 ) -> list[Tensor]:
     rows = Rows(site.build, x.shape, dims)
-    centre, variance = rows.moments(x, 1 if correction is None else correction)
+    # As in eager, squares are taken in float64, where they neither overflow nor vanish.
+    centre, variance = rows.moments(x, 1 if correction is None else correction, DType.FLOAT64)
     if site.op.overloadpacket in (aten.std, aten.std_mean):
         variance = rows.each(variance, lambda value: call("sqrt", value))
     statistics = (variance, centre)[: len(site.results)]

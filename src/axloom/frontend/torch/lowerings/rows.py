@@ -8,6 +8,7 @@ from typing import TypeAlias
 from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, scalar, widened
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import Index, product
 
@@ -82,17 +83,20 @@ class Rows:
         sums = self.fold(SUM, element)
         return self.each(sums, lambda value: value / scalar(self.length, value.dtype))
 
-    def moments(self, x: Tensor, correction: Scalar = 0) -> tuple[Tensor, Tensor]:
+    def moments(
+        self, x: Tensor, correction: Scalar = 0, variance_dtype: DType | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The mean and the variance, in two passes so that nothing cancels."""
         mean = self.mean(lambda at: widened(x[at]))
+        dtype = variance_dtype or mean.dtype
 
         def square(at: Point) -> Expr:
-            centred = widened(x[at]) - mean[self.row(at)]
+            centred = (widened(x[at]) - mean[self.row(at)]).to(dtype)
             return centred * centred
 
-        count = scalar(self.length, mean.dtype)
+        count = scalar(self.length, dtype)
         if isinstance(self.length, int) and isinstance(correction, int | float):
-            count = scalar(max(self.length - correction, 0), mean.dtype)
+            count = scalar(max(self.length - correction, 0), dtype)
         elif correction != 0:
-            count = call("max", count - scalar(correction, mean.dtype), 0)
+            count = call("max", count - scalar(correction, dtype), 0)
         return mean, self.each(self.fold(SUM, square), lambda value: value / count)

@@ -1,0 +1,47 @@
+"""Dividing a training graph into its forward and backward halves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_COPY_INTO = torch.ops.aten.copy_.default
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
+    )
+    _save_copies_of_overwritten_inputs(forward, num_fwd_outputs)
+    return forward, backward
+
+
+def _save_copies_of_overwritten_inputs(forward: GraphModule, results: int) -> None:
+    """In `y = x * (b * 2); b.mul_(3)`, PyTorch saves `b` to recompute `b * 2` from, and then the
+    forward graph overwrites it. The backward graph must get what `b` held before."""
+    graph = forward.graph
+    writes = graph.find_nodes(op="call_function", target=_COPY_INTO)
+    overwritten = {_storage(write.args[0]) for write in writes} - {None}
+    (output,) = graph.find_nodes(op="output")
+    values = list(output.args[0])
+    for position, saved in enumerate(values[results:], results):
+        if _storage(saved) in overwritten and saved not in writes:
+            with graph.inserting_before(writes[0]):
+                values[position] = graph.call_function(torch.ops.aten.clone.default, (saved,))
+            with saved.meta["val"].fake_mode:
+                values[position].meta["val"] = saved.meta["val"].clone()
+    output.args = (tuple(values),)
+    forward.recompile()
+
+
+def _storage(node: object) -> StorageWeakRef | None:
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+        return None
+    return StorageWeakRef(example.untyped_storage())

@@ -1,0 +1,88 @@
+"""Programs that go wrong if PyTorch's tracing is taken at its word."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from axloom.frontend.torch.assumptions import _overlaps
+
+
+def scale_then_update(x, b):
+    y = x * (b * 2)
+    b.mul_(3)
+    return y
+
+
+def copy_then_update(x, b):
+    y = x * b.clone()
+    b.add_(1)
+    return y
+
+
+def slice_then_update(x, b):
+    y = x[::2] * (b[::2] + 1)
+    b.zero_()
+    return y
+
+
+def update_then_scale(x, b):
+    return x * b.add_(1)
+
+
+@pytest.mark.parametrize(
+    "fn", [scale_then_update, copy_then_update, slice_then_update, update_then_scale]
+)
+def test_gradients_see_a_buffer_as_it_was_when_it_was_read(compiler, fn):
+    results = []
+    for function in (fn, compiler.compile(fn)):
+        x, b = torch.ones(6, requires_grad=True), torch.arange(6.0)
+        function(x, b).sum().backward()
+        results.append((x.grad, b))
+    torch.testing.assert_close(*results)
+
+
+def test_forward_mode_tangents_survive(compiler):
+    compiled, x = compiler.compile(lambda x: x.sin()), torch.randn(5)
+    compiled(x)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, torch.ones(5)))).tangent
+    torch.testing.assert_close(tangent, x.cos())
+
+
+def test_inputs_that_first_alias_on_a_later_call(compiler):
+    def fn(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled, shared = compiler.compile(fn), torch.zeros(9)
+    compiled(torch.zeros(9), torch.zeros(9))
+    assert compiled(shared, shared.view(9)).tolist() == [2] * 9
+
+
+def test_only_overlap_with_a_written_input_counts():
+    flat = torch.zeros(12)
+    assert not _overlaps([flat[:6], flat[6:], 3], written=[0])
+    assert not _overlaps([flat[:4], flat[4:], flat[6:]], written=[0])
+    assert _overlaps([flat[:7], flat[6:]], written=[0])
+    assert _overlaps([flat[:7], flat[6:]], written=[1])
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-25])
+def test_std_of_values_whose_squares_leave_float32(compiler, scale):
+    x = torch.randn(12, 10) * scale
+    torch.testing.assert_close(compiler.compile(lambda x: x.std(0))(x), x.std(0), rtol=1e-5, atol=0)
+
+
+def test_a_convolution_without_dilation_is_refused(compiler):
+    compiled = compiler.compile(lambda x, w: F.conv2d(x, w, dilation=0), strict=False)
+    with pytest.raises(RuntimeError, match="dilation"):
+        compiled(torch.ones(1, 2, 5, 5), torch.ones(2, 2, 3, 3))
+
+
+def test_a_varying_bound_that_overflows_is_refused(compiler):
+    compiled = compiler.compile(lambda x, bound: x.clamp(max=bound), strict=False)
+    x = torch.arange(9, dtype=torch.int8)
+    assert [compiled(x, bound).max().item() for bound in (3, 4)] == [3, 4]
+    with pytest.raises(RuntimeError, match="overflow"):
+        compiled(x, 220)
