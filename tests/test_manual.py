@@ -1,0 +1,31 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
+    def run(source):
+        monkeypatch.chdir(tmp_path)
+        Path("example.py").write_text(source)
+        exec(compile(source, "example.py", "exec"), {"__name__": "example"})
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_readme_example_runs_natively(run_example):
+    (source,) = blocks("README.md", "python")
+    assert re.match(r"\d+ kernels, 0 fallbacks", run_example(source))
+
+
+def test_the_explain_example_prints_what_the_manual_shows(run_example):
+    source = next(block for block in blocks("docs/pytorch.md", "python") if "explain" in block)
+    assert run_example(source) == blocks("docs/pytorch.md", "text")[0]
