@@ -6,6 +6,7 @@ or *along* a loop of each stage's own (the passes of a softmax over one row).
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -60,7 +61,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
     across = min(costs, key=costs.__getitem__)
     if across is None:
         _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
-        share_loops(schedule, outer, target)
+        _share_loops(schedule, outer, target)
         for stage in stages:
             vectorize(schedule, stage, along[stage], target)
         prefetch_rows(schedule, target)
@@ -68,7 +69,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
         _schedule_across(schedule, [axis for axis in shared if axis is not across], across, target)
 
 
-def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> None:
+def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> None:
     """Make `outer` the first loops of every stage, and deal them out to threads in tasks."""
     work, loops, parallel = schedule.kernel.work, list(outer), 0
     if not isinstance(work, int) or work >= PARALLEL_WORK:
@@ -92,17 +93,10 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
     if transposes or streams:
-        itemsize = max(map(element_bytes, stages))
-        most = (
-            target.l2_bytes // 4 // TRANSPOSE_ROWS if transposes else target.l1_bytes // 8
-        ) // itemsize
-        if len(stages) > 1:  # Later stages should find a block's rows in cache.
-            rows = max(example_count(set(s.loops) - {axis, *shared}) for s in stages)
-            most = min(most, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
-        blocks = max(
-            -(-hint(axis.extent) // most), -(-target.cores // max(example_count(outer), 1))
-        )
-        block = width * -(-hint(axis.extent) // (blocks * width)) or width
+        most = _longest_strip(stages, {axis, *shared}, width, transposes, target)
+        length, other_tasks = max(hint(axis.extent), 1), max(example_count(outer), 1)
+        blocks = max(math.ceil(length / most), math.ceil(target.cores / other_tasks))
+        block = width * math.ceil(length / (blocks * width))
         outer.append(Outer(axis, block))
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
@@ -111,7 +105,7 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         outer = [Outer(a, _STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
         strip = [Inner(overlapping, _STENCIL_ROWS)] if overlapping else []
-    share_loops(schedule, outer, target)
+    _share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
@@ -120,6 +114,18 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
         if strip and not (transposes or streams):
             stage.mark(strip[0], Mark.UNROLL)
+
+
+def _longest_strip(
+    stages: Sequence[Stage], shared: set[Var], width: int, transposes: bool, target: Target
+) -> int:
+    """How many columns a block may have, for what it reuses to stay in cache."""
+    itemsize = max(map(element_bytes, stages))
+    row_bytes = target.l2_bytes // 4 // TRANSPOSE_ROWS if transposes else target.l1_bytes // 8
+    if len(stages) == 1:
+        return row_bytes // itemsize
+    rows = max(example_count(set(stage.loops) - shared) for stage in stages)
+    return min(row_bytes // itemsize, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
 
 
 def _overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
