@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from axloom.fusion.clustering import Clustering
+from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Origin, example_count
 from axloom.ir.index import hint
@@ -99,7 +100,7 @@ def _describe(step: Kernel | External, clustering: Clustering) -> KernelReport |
         operations=tuple(dict.fromkeys(origin.operation for origin in step.origins)),
         lines=_source_lines(step.origins),
         bytes_read=sum(min(elements[t], hint(t.size)) * t.dtype.itemsize for t in step.inputs),
-        bytes_written=sum(hint(t.size) * t.dtype.itemsize for t in step.outputs),
+        bytes_written=sum(map(example_bytes, step.outputs)),
         boundaries=tuple(dict.fromkeys(filter(None, reasons))),
     )
 

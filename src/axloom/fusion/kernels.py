@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import TypeAlias
 
 from axloom.fusion.patterns import SharedLoop
-from axloom.ir.axes import real_axes, ties
+from axloom.ir.axes import point_of, real_axes, ties
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Map, Origin, Reduce, Scatter
 from axloom.ir.index import Var
@@ -57,7 +57,7 @@ def make_kernel(
 def update_kernel(target: Tensor, value: Tensor) -> Kernel:
     """The copy of `value` over the input `target`."""
     axes = tuple(Var(_name(number), extent) for number, extent in enumerate(target.shape))
-    body = value[tuple(0 if axis.extent == 1 else axis for axis in axes)]
+    body = value[point_of(axes)]
     copy = Map((target,), axes, (body,), (Origin("in-place update"),))
     return Kernel((copy,), (target,), real_axes(axes))
 

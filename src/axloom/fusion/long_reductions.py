@@ -11,11 +11,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from axloom.ir.axes import offset, real_axes
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, instructions, tileable_factors
+from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, tileable_factors
 from axloom.ir.expr import Tensor, when
 from axloom.ir.graph import Graph, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, ceil_div, hint, stride_along
+from axloom.ir.index import Index, Var, ceil_div, stride_along
 from axloom.ir.rewrite import Rewriter
 from axloom.targets.description import CACHE_LINE, Target
 
@@ -35,8 +35,7 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
 
 def _chunk_terms(node: Reduce, target: Target) -> int | None:
     """How many terms a chunk should fold, or None to leave the reduction whole."""
-    work = hint(node.iterations) * (instructions(node.bodies) + 1)
-    if not node.reads or work < 2 * PARALLEL_WORK or tileable_factors(node):
+    if not node.reads or example_work(node) < 2 * PARALLEL_WORK or tileable_factors(node):
         return None
     main = max(node.reads, key=lambda read: example_bytes(read.tensor))
     itemsize = main.dtype.itemsize
@@ -70,7 +69,7 @@ def _split(node: Reduce, terms: int) -> list[Node]:
     partials = tuple(
         Tensor(f"{result.name}_partial", shape, result.dtype) for result in node.results
     )
-    at = tuple(0 if axis.extent == 1 else axis for axis in axes)
+    at = point_of(axes)
     return [
         replace(node, results=partials, axes=axes, over=(within, *inner), bodies=bodies),
         replace(node, over=(*outer, chunk), bodies=tuple(partial[at] for partial in partials)),

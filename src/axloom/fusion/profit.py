@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from axloom.fusion.patterns import Kind, Pattern
 from axloom.ir.axes import real_axes
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, instructions, side_length, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint
 from axloom.targets.description import CACHE_LINE, Target
@@ -84,7 +84,7 @@ def _objection_to_tile(merged: Pattern, target: Target) -> str | None:
 
 
 def _work(pattern: Pattern) -> int:
-    return sum(hint(node.iterations) * (instructions(node.bodies) + 1) for node in pattern.nodes)
+    return sum(map(example_work, pattern.nodes))
 
 
 def _volume(pattern: Pattern) -> int:

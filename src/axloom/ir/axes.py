@@ -7,6 +7,7 @@ a loop exactly where it is tied, since one iteration then touches one slice of t
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -32,6 +33,11 @@ def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
 def offset(read: Read) -> Index:
     """The element's distance from the start of its tensor."""
     return dot(read.at, read.tensor.layout)
+
+
+def point_of(axes: Iterable[Var]) -> tuple[Index, ...]:
+    """`axes` as indices, with 0 for those of extent 1."""
+    return tuple(0 if axis.extent == 1 else axis for axis in axes)
 
 
 def real_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:

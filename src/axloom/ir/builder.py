@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from axloom.errors import InvalidIRError
+from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
@@ -56,7 +57,7 @@ class GraphBuilder:
 
     def map(self, shape: Shape, element: Callable[[Point], Expr]) -> Tensor:
         axes = _axes("i", shape)
-        bodies = (element(_point(axes)),)
+        bodies = (element(point_of(axes)),)
         return self._add(Map(self._results(shape, bodies), axes, bodies, (self.origin,)))[0]
 
     def reduce(
@@ -68,7 +69,7 @@ class GraphBuilder:
     ) -> tuple[Tensor, ...]:
         """Fold `element(kept, reduced)`, a state of one or more values, over the extents `over`."""
         axes, reduced = _axes("i", shape), _axes("r", over)
-        bodies = tuple(element(_point(axes), _point(reduced)))
+        bodies = tuple(element(point_of(axes), point_of(reduced)))
         results = self._results(shape, bodies)
         return self._add(Reduce(results, axes, bodies, (self.origin,), reduced, combiner))
 
@@ -76,7 +77,7 @@ class GraphBuilder:
         self, shape: Shape, dim: int, combiner: Combiner, element: Callable[[Point], Sequence[Expr]]
     ) -> tuple[Tensor, ...]:
         axes = _axes("i", shape)
-        bodies = tuple(element(_point(axes)))
+        bodies = tuple(element(point_of(axes)))
         results = self._results(shape, bodies)
         return self._add(Scan(results, axes, bodies, (self.origin,), dim, combiner))
 
@@ -89,8 +90,8 @@ class GraphBuilder:
     ) -> Tensor:
         """A copy of `base` with one (position, value) written or folded in for each of `over`."""
         axes, points = _axes("i", base.shape), _axes("u", over)
-        bodies = (base[_point(axes)],)
-        at, value = update(_point(points))
+        bodies = (base[point_of(axes)],)
+        at, value = update(point_of(points))
         results, origins = self._results(base.shape, bodies), (self.origin,)
         return self._add(Scatter(results, axes, bodies, origins, points, at, value, combiner))[0]
 
@@ -124,7 +125,7 @@ class GraphBuilder:
         """
         axes = _axes("i", tensor.shape)
         result = self._tensor(tensor.shape, tensor.dtype, _strides(tensor.shape, strides))
-        return self._add(Map((result,), axes, (tensor[_point(axes)],), ()))[0]
+        return self._add(Map((result,), axes, (tensor[point_of(axes)],), ()))[0]
 
     def update(self, target: Tensor, value: Tensor) -> None:
         """Write `value` over the input `target` at the end. Every read sees the old contents."""
@@ -157,10 +158,6 @@ class GraphBuilder:
 
 def _axes(prefix: str, shape: Shape) -> tuple[Var, ...]:
     return tuple(Var(f"{prefix}{position}", extent) for position, extent in enumerate(shape))
-
-
-def _point(axes: Sequence[Var]) -> Point:
-    return tuple(0 if axis.extent == 1 else axis for axis in axes)
 
 
 def _strides(shape: Shape, strides: Shape | None) -> Point:

@@ -29,6 +29,11 @@ def instructions(exprs: Iterable[Expr]) -> int:
     return total
 
 
+def example_work(node: Compute) -> int:
+    """Element-instructions at the example sizes."""
+    return hint(node.iterations) * (instructions(node.bodies) + 1)
+
+
 def example_bytes(tensor: Tensor) -> int:
     return hint(tensor.size) * tensor.dtype.itemsize
 

@@ -49,9 +49,9 @@ class Executable:
         self._position = {tensor: position for position, tensor in enumerate(hosted)}
         self._padding = [None] * (len(hosted) - len(graph.inputs))
         self._outputs = [self._position[tensor] for tensor in graph.outputs]
-        self._bins = share_memory(plan, set(hosted))
+        self._bins = share_memory(plan, hosted)
         self._parts = [
-            SegmentLayout(step, code, set(hosted)) if isinstance(step, Segment) else step
+            SegmentLayout(step, code, hosted) if isinstance(step, Segment) else step
             for step in plan
         ]
         # A tensor is allocated just before its first use, and let go after its last.

@@ -6,7 +6,7 @@ import ctypes
 import dataclasses
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class SegmentLayout:
     """
 
     def __init__(
-        self, segment: Segment, code: Mapping[Kernel, KernelCode], hosted: set[Tensor]
+        self, segment: Segment, code: Mapping[Kernel, KernelCode], hosted: Container[Tensor]
     ) -> None:
         self.segment, self.code = segment, [code[kernel] for kernel in segment.kernels]
         tensors = dict.fromkeys(t.storage for kernel in segment.kernels for t in kernel.arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from axloom.ir.cost import example_bytes
@@ -51,7 +51,9 @@ def segments(
     return planned
 
 
-def share_memory(plan: Sequence[Segment | External], hosted: set[Tensor]) -> list[list[Tensor]]:
+def share_memory(
+    plan: Sequence[Segment | External], hosted: Container[Tensor]
+) -> list[list[Tensor]]:
     """Deal the tensors that are not `hosted` into bins, each of tensors never alive together.
 
     Liveness does not depend on sizes, so one plan serves them all: a bin is as large as its

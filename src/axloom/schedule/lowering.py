@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from axloom.ir.axes import point_of
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, is_nonnegative, stride_along, variables_of
@@ -92,7 +93,7 @@ class _Lowering:
         """What the stage's combiner folds into."""
         if not isinstance(stage.node, Scan):
             return self._results(stage)
-        at = tuple(0 if a.extent == 1 else a for a in stage.storage if not stage.carries(a))
+        at = point_of(a for a in stage.storage if not stage.carries(a))
         return tuple(self.states[result][at] for result in stage.node.results)
 
     def _results(self, stage: Stage) -> tuple[Read, ...]:

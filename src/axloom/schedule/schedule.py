@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom.errors import ScheduleError
-from axloom.ir.axes import real_axes, ties
+from axloom.ir.axes import point_of, real_axes, ties
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, Map, Reduce, Scatter
@@ -157,8 +157,11 @@ class Schedule:
         """An axis that the updates are tied to is shared by the copy and the updates."""
         axes = list(node.axes)
         for number, index in enumerate(node.at):
-            tied = isinstance(index, Var) and index.extent == axes[number].extent != 1
-            if tied and isinstance(index, Var) and index not in axes:
+            if (
+                isinstance(index, Var)
+                and index.extent == axes[number].extent != 1
+                and index not in axes
+            ):
                 axes[number] = index
                 self.shared.append(index)
         body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
@@ -170,4 +173,4 @@ def own_element(node: Compute, result: Tensor) -> Read:
     """The element of `result` that an iteration of `node` writes."""
     if isinstance(node, Scatter):
         return result[node.at]
-    return result[tuple(0 if axis.extent == 1 else axis for axis in node.axes)]
+    return result[point_of(node.axes)]

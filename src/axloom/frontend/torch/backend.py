@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
-from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
@@ -92,10 +92,15 @@ def aot_backend(
     return checked(run, gm, written)
 
 
+def _traced_facts() -> ViewAndMutationMeta | None:
+    """What AOTAutograd found out about the inputs and outputs of the graph being compiled."""
+    context = TracingContext.try_get()
+    return context.fw_metadata if context else None
+
+
 def _written_arguments(count: int) -> Sequence[int]:
     """All of them, where AOTAutograd has rearranged the arguments and some are written."""
-    context = TracingContext.try_get()
-    facts = context.fw_metadata if context else None
+    facts = _traced_facts()
     if facts is None:
         return range(count)
     written = [position for position, info in enumerate(facts.input_info) if info.mutates_data]
@@ -117,8 +122,7 @@ def _has_plain_interface(gm: GraphModule, example_inputs: Sequence[Any]) -> bool
 
 def _needs_no_wrappers(translation: Translation) -> bool:
     """Whether AOTAutograd's wrappers, several microseconds a call, would have nothing to do."""
-    context = TracingContext.try_get()
-    facts = context.fw_metadata if context else None
+    facts = _traced_facts()
     return (
         facts is not None
         # The wrappers switch off autograd and autocast, which only external calls would notice.

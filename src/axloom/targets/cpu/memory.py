@@ -142,8 +142,7 @@ class Memory:
     def _load_uniform(self, place: Place, wanted: Value | None) -> Value:
         pointer = self._pointer(place, place.offset)
         if wanted:
-            self._f.declarations["zero"] = "@zero = private constant i64 0"
-            pointer = self._f.select(wanted, pointer, Value("@zero", "ptr"))
+            pointer = self._or_zero(wanted, pointer)
         return self._load_run(place, pointer, 1, None)
 
     def _load_run(self, place: Place, start: Value, width: int, mask: Value | None) -> Value:
@@ -167,11 +166,15 @@ class Memory:
         f = self._f
         pointers = f.splat(self._pointer(place, place.offset), width)
         if mask:  # Cheaper than a masked gather, which most CPUs do with a branch for each lane.
-            f.declarations["zero"] = "@zero = private constant i64 0"
-            pointers = f.select(mask, pointers, Value("@zero", "ptr"))
+            pointers = self._or_zero(mask, pointers)
         return self._masked(
             "gather", place, [pointers, self._all(width), self._zeros(place, width)]
         )
+
+    def _or_zero(self, mask: Value, pointers: Value) -> Value:
+        """`pointers`, but to a constant zero where `mask` is off."""
+        self._f.declarations["zero"] = "@zero = private constant i64 0"
+        return self._f.select(mask, pointers, Value("@zero", "ptr"))
 
     def _masked(self, kind: str, place: Place, arguments: list[Value]) -> Value:
         reads = kind in ("load", "gather")
