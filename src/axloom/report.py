@@ -47,6 +47,8 @@ class Report:
     """What one call runs, in order. Print it, or look at `kernels` and `fallbacks`."""
 
     _steps: tuple[KernelReport | Fallback, ...]
+    recompilations: tuple[str, ...] = ()
+    """Why the function was compiled again after its first time, oldest first."""
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -80,12 +82,17 @@ class Report:
                 ]
                 notes += (f"not fused with a reader: {reason}" for reason in step.boundaries)
             yield from (f"  {line}" for line in (*step.lines, *notes))
+        yield from (f"\nrecompiled: {reason}" for reason in self.recompilations)
 
 
-def make_report(runs: Iterable[tuple[Sequence[Kernel | External], Clustering]]) -> Report:
+def make_report(
+    runs: Iterable[tuple[Sequence[Kernel | External], Clustering]],
+    recompilations: Sequence[str] = (),
+) -> Report:
     """From the steps of each graph that ran, with the clustering that they came from."""
     return Report(
-        tuple(_describe(step, clustering) for steps, clustering in runs for step in steps)
+        tuple(_describe(step, clustering) for steps, clustering in runs for step in steps),
+        tuple(recompilations),
     )
 
 

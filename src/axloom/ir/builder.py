@@ -44,6 +44,7 @@ class GraphBuilder:
         self._inputs: list[Tensor] = []
         self._nodes: list[Node] = []
         self._updates: list[tuple[Tensor, Tensor]] = []
+        self._barriers: set[Tensor] = set()
         self._tensor_count = 0
 
     def symbol(self, name: str, hint: int, minimum: int | None = 1) -> Symbol:
@@ -127,6 +128,12 @@ class GraphBuilder:
         result = self._tensor(tensor.shape, tensor.dtype, _strides(tensor.shape, strides))
         return self._add(Map((result,), axes, (tensor[point_of(axes)],), ()))[0]
 
+    def barrier(self, tensor: Tensor) -> Tensor:
+        """The same values, in memory: nothing that reads them fuses with what computes them."""
+        pinned = self.pin(tensor)
+        self._barriers.add(pinned)
+        return pinned
+
     def update(self, target: Tensor, value: Tensor) -> None:
         """Write `value` over the input `target` at the end. Every read sees the old contents."""
         self._updates.append((target, self.pin(value)))
@@ -141,7 +148,7 @@ class GraphBuilder:
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         """The graph with these pinned tensors as its outputs."""
         parts = (self._symbols, self._inputs, self._nodes, outputs, self._updates)
-        return Graph(*map(tuple, parts))  # type: ignore[arg-type]
+        return Graph(*map(tuple, parts), barriers=frozenset(self._barriers))  # type: ignore
 
     def _add(self, node: Node) -> tuple[Tensor, ...]:
         self._nodes.append(node)

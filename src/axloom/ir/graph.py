@@ -173,6 +173,8 @@ class Graph:
     outputs: tuple[Tensor, ...]
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
     """(input, value): after everything else has run, the value is written over the input."""
+    barriers: frozenset[Tensor] = frozenset()
+    """Pinned tensors that no kernel may both compute and read."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:
