@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from axloom.frontend.torch.barrier import is_barrier
 from axloom.frontend.torch.fallback import fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
 from axloom.frontend.torch.lower import Lowerer
@@ -116,6 +117,8 @@ class _Translator:
                 self._build, values, node, str(refusal)
             )
             return
+        if is_barrier(node):
+            values.of[node] = self._build.barrier(values.of[node])
         assert isinstance(target, OpOverload)
         if target.is_view or target.overloadpacket in _UNDECLARED_VIEWS:
             values.bases[node] = values.base_of(cast(Node, node.args[0]))
