@@ -1,7 +1,9 @@
+import copy
 import doctest
 
 import pytest
 import torch
+from torch import nn
 
 import axloom
 from axloom import api
@@ -55,6 +57,77 @@ def test_the_graphs_around_a_break_are_reported_as_they_ran():
 
     operations = [name for k in axloom.explain(fn, torch.randn(8)).kernels for name in k.operations]
     assert operations == ["exp", "sum", "gt", "sin"]
+
+
+def test_one_graph_is_compiled_but_not_run():
+    log = []
+
+    def fn(x, index):
+        log.append("ran")
+        x.add_(1)
+        return x[index] + torch.rand(1)
+
+    x, state = torch.zeros(8), torch.get_rng_state()
+    report = axloom.explain(fn, x, torch.tensor([99]))
+    assert report.kernels
+    assert [fallback.operation for fallback in report.fallbacks] == ["rand"]
+    assert (log, x.tolist()) == ([], [0] * 8)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_module_in_training_keeps_its_buffers_and_its_hooks_are_reported(compiled):
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    module.register_forward_pre_hook(lambda _, args: args[0].sin())
+    before = copy.deepcopy(module.state_dict())
+    with torch.enable_grad():
+        subject = torch.compile(module, backend="axloom") if compiled else module
+        report = axloom.explain(subject, torch.randn(8, 4))
+    assert {"sin", "addmm"} <= {name for kernel in report.kernels for name in kernel.operations}
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_function_without_tensor_arguments_is_reported_whole():
+    def ramp():
+        return torch.arange(8.0).exp()
+
+    def wave():
+        return torch.arange(9.0).sin()
+
+    report = axloom.explain(lambda: (ramp(), wave()))
+    assert {"exp", "sin"} <= {name for kernel in report.kernels for name in kernel.operations}
+
+
+def test_a_function_with_a_break_runs_once_and_every_piece_is_reported():
+    def piece(x):
+        return x.add_(1)
+
+    def fn(x):
+        for _ in range(3):
+            piece(x)
+            torch._dynamo.graph_break()
+
+    x = torch.zeros(4)
+    report = axloom.explain(fn, x)
+    assert x.tolist() == [3] * 4
+    assert sum("add" in kernel.operations for kernel in report.kernels) == 3
+
+
+def test_explaining_leaves_compiled_code_in_place_where_pytorch_cannot_isolate_it(monkeypatch):
+    def fn(x):
+        return x.exp()
+
+    compile_, x = torch.compile, torch.ones(4)
+    compiled = compile_(fn, backend="axloom")
+    compiled(x)
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda fn, backend, dynamic: compile_(fn, backend=backend, dynamic=dynamic),
+    )
+    assert len(axloom.explain(fn, x).kernels) == 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x)
 
 
 def test_explaining_a_function_many_times_keeps_working():

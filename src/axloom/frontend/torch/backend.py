@@ -17,6 +17,7 @@ from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.partition import partition
+from axloom.frontend.torch.recompilations import note_compilation
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.ir.graph import External, Graph
@@ -41,6 +42,7 @@ def compile_graph(
     if mode is not None and mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     parsed = Options.parse(options)
+    note_compilation()
     return aot_backend(
         gm, example_inputs, lambda graph: pipeline.compile_graph(graph, parsed, TorchHost())
     )

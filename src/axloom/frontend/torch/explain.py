@@ -1,18 +1,20 @@
-"""Explaining a PyTorch function: compile it, run it once, and note what ran."""
+"""Explaining a PyTorch function: compile it, and run it only if it has a graph break."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
 from axloom.errors import FallbackError
 from axloom.frontend.torch.backend import aot_backend
 from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.translation import Executable
 from axloom.fusion.clustering import Clustering
 from axloom.ir.graph import External, Graph
@@ -20,12 +22,23 @@ from axloom.ir.kernel import Kernel
 from axloom.options import Options
 from axloom.report import Report, make_report
 
+_Run: TypeAlias = tuple[Sequence[Kernel | External], Clustering]
+
+
+class _CompiledWhole(Exception):
+    """Ends the call where its only graph would start, before any effect of the function."""
+
 
 def explain_torch(function: Callable[..., Any], args: Sequence[Any], options: Options) -> Report:
-    runs: list[tuple[Sequence[Kernel | External], Clustering]] = []
+    function = _uncompiled(function)
+    whole = _enclosing(function)
+    subjects = list(subjects_of(function))
+    compiled: list[_Run] = []
+    runs: list[_Run] = []
 
     def make_executable(graph: Graph) -> Executable:
         executable, clustering = pipeline.compile_and_record(graph, options, TorchHost())
+        compiled.append((executable.steps, clustering))
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
             runs.append((executable.steps, clustering))
@@ -34,19 +47,57 @@ def explain_torch(function: Callable[..., Any], args: Sequence[Any], options: Op
         return run
 
     def backend(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return aot_backend(gm, example_inputs, make_executable)
+        subjects.append(current_subject())
+        compiled.clear()
+        run = aot_backend(gm, example_inputs, make_executable)
+        is_whole = subjects[-1] is whole.__code__ and not _ends_at_break(gm)
+        return _stop if is_whole else run
 
     # Dynamo stops compiling a function after a few versions of it. Explaining must not use
     # those up: PyTorch can keep them apart from 2.13 on, and before that they are dropped.
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     apart: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
     try:
-        torch.compile(function, backend=backend, dynamic=False, **apart)(*args)
+        torch.compile(whole, backend=backend, dynamic=False, **apart)(*args)
+    except _CompiledWhole:
+        runs = compiled[:1]  # Any other is the backward graph.
     except BackendCompilerFailed as failure:
         if isinstance(failure.inner_exception, FallbackError):
             raise failure.inner_exception from None
         raise
     finally:
-        if not can_isolate:
+        # Only the pieces around a graph break are cached on the user's code.
+        if not can_isolate and subjects[-1] is not whole.__code__:
             torch._dynamo.reset_code_caches()
-    return make_report(runs)
+    return make_report(runs, recompilations(subjects))
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(function, OptimizedModule):
+        function = function._orig_mod
+    function = innermost_fn(function)
+    code = getattr(function, "__code__", None)
+    if code and code.co_filename == torch._dynamo.external_utils.__file__:
+        return inspect.getclosurevars(function).nonlocals.get("fn", function)  # type: ignore[no-any-return]
+    return function
+
+
+def _enclosing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller of `function`. Dynamo compiles it only if the call, hooks and all, is one graph."""
+
+    def whole(*args: Any) -> Any:
+        # Dynamo passes over code that neither holds a tensor nor names torch.
+        torch.compiler.is_compiling()
+        return function(*args)
+
+    # Dynamo's cache hangs on the code object, so this one starts empty and dies with the call.
+    whole.__code__ = whole.__code__.replace()
+    return whole
+
+
+def _ends_at_break(gm: torch.fx.GraphModule) -> bool:
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def _stop(*args: Any) -> NoReturn:
+    raise _CompiledWhole
