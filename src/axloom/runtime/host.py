@@ -11,7 +11,7 @@ from axloom.ir.dtype import DType
 
 @dataclass(frozen=True)
 class OpenMP:
-    """Addresses of functions in the OpenMP runtime whose threads the framework uses."""
+    """Addresses of functions with the signatures of GNU OpenMP's, which supply the threads."""
 
     parallel: int = 0
     barrier: int = 0
@@ -34,3 +34,8 @@ class Host(Protocol):
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
     ) -> Callable[[], Any]:
         """A function that gives a new, uninitialised tensor at each call."""
+
+
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides))

@@ -1,0 +1,74 @@
+"""Page faults on a fresh output cost more than computing it, so dead memory is used again."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+SMALLEST_RECYCLED = 128 << 10
+"""From this size on, the C library may take fresh pages from the system for each allocation."""
+POOL_BYTES = 256 << 20
+_MOST_TRIES = 32
+"""Bounds the search when a program keeps all its outputs."""
+
+Memory = TypeVar("Memory", covariant=True)
+
+
+class Block(Protocol[Memory]):
+    @property
+    def memory(self) -> Memory:
+        """Holding this, or anything made from it, keeps the block in use."""
+
+    def is_unused(self) -> bool: ...
+
+    def is_intact(self) -> bool:
+        """Whether its last user left it as it was given."""
+
+
+class RecyclingPool(Generic[Memory]):
+    """Remembers blocks, used or not, up to a capacity. A forgotten one dies with its last user."""
+
+    def __init__(self, new_block: Callable[[int], Block[Memory]], capacity: int = POOL_BYTES):
+        self._new_block, self._capacity = new_block, capacity
+        self._lock = threading.Lock()
+        self._by_size: dict[int, deque[Block[Memory]]] = {}
+        """The size least recently used is first."""
+        self._bytes = 0
+
+    def take(self, size: int) -> Memory:
+        # Never wait: the holder may be the code that a signal interrupted, or lost in a fork.
+        if size > self._capacity or not self._lock.acquire(blocking=False):
+            return self._new_block(size).memory
+        try:
+            return (self._unused(size) or self._added(size)).memory
+        finally:
+            self._lock.release()
+
+    def _unused(self, size: int) -> Block[Memory] | None:
+        self._by_size[size] = blocks = self._by_size.pop(size, None) or deque()
+        for _ in range(min(len(blocks), _MOST_TRIES)):
+            blocks.rotate(-1)
+            if blocks[-1].is_unused():
+                if blocks[-1].is_intact():
+                    return blocks[-1]
+                blocks.pop()
+                self._bytes -= size
+        return None
+
+    def _added(self, size: int) -> Block[Memory]:
+        block = self._new_block(size)
+        self._by_size[size].append(block)
+        self._bytes += size
+        while self._bytes > self._capacity:
+            self._forget_oldest()
+        return block
+
+    def _forget_oldest(self) -> None:
+        size, blocks = next(iter(self._by_size.items()))
+        if blocks:
+            blocks.popleft()
+            self._bytes -= size
+        if not blocks:
+            del self._by_size[size]
