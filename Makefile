@@ -5,6 +5,7 @@
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
+#   make bench ARGS=numpy            race the NumPy programs against NumPy and JAX
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
 
 PYTHON ?= python3
