@@ -14,6 +14,9 @@ class DType(enum.Enum):
 
     BOOL = "bool", 1
     UINT8 = "uint8", 1
+    UINT16 = "uint16", 2
+    UINT32 = "uint32", 4
+    UINT64 = "uint64", 8
     INT8 = "int8", 1
     INT16 = "int16", 2
     INT32 = "int32", 4
@@ -65,7 +68,11 @@ def convert(values: Any, dtype: DType) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         if dtype.is_half:
             array = array.astype(np.float32)
-        elif dtype.is_integer and dtype.itemsize < 4 and array.dtype.kind == "f":
+        elif dtype is DType.UINT64 and array.dtype.kind == "f":
+            # A negative value wraps, which NumPy leaves to the platform.
+            signed = np.where(array >= np.float64(2**63), array - np.float64(2**64), array)
+            array = signed.astype(np.int64)
+        elif dtype.is_integer and dtype is not DType.INT32 and array.dtype.kind == "f":
             array = array.astype(np.int64)
         if dtype is not DType.BFLOAT16:
             return array.astype(dtype.numpy)

@@ -13,8 +13,10 @@ from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Symbol, hint, size_value
 
+# PyTorch has few operations and no promotion for the wide unsigned types, so they are left to it.
+_NOT_COMPILED = (DType.OPAQUE, DType.UINT16, DType.UINT32, DType.UINT64)
 TORCH_DTYPES: dict[DType, torch.dtype] = {
-    dtype: getattr(torch, dtype.label) for dtype in DType if dtype is not DType.OPAQUE
+    dtype: getattr(torch, dtype.label) for dtype in DType if dtype not in _NOT_COMPILED
 }
 IR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 

@@ -53,9 +53,7 @@ def cast(f: Function, value: Value, source: DType, target: DType) -> Value:
     if source.is_float and target.is_float:
         return f.convert("fpext" if target is DType.FLOAT64 else "fptrunc", value, element)
     if source.is_float:
-        # As on x86, where a narrow integer is the low bits of a wide one.
-        wide = target if target.itemsize >= 4 else DType.INT32
-        return cast(f, f.freeze(f.convert("fptosi", value, element_type(wide))), wide, target)
+        return _truncate_to_integer(f, value, target)
     if target.is_float:
         return f.convert("sitofp" if source.is_signed else "uitofp", value, element)
     if element == value.element:
@@ -63,6 +61,15 @@ def cast(f: Function, value: Value, source: DType, target: DType) -> Value:
     if source is not DType.BOOL and source.itemsize > target.itemsize:
         return f.convert("trunc", value, element)
     return f.convert("sext" if source.is_signed else "zext", value, element)
+
+
+def _truncate_to_integer(f: Function, value: Value, target: DType) -> Value:
+    """As on x86, where a narrow or unsigned integer is the low bits of a wide signed one."""
+    if target is DType.UINT64:
+        is_high = f.binary("fcmp oge", value, constant(2.0**63, value.element))
+        value = f.select(is_high, f.binary("fsub", value, constant(2.0**64, value.element)), value)
+    wide = DType.INT32 if target.highest <= DType.INT32.highest else DType.INT64
+    return cast(f, f.freeze(f.convert("fptosi", value, element_type(wide))), wide, target)
 
 
 def _float_primitive(f: Function, op: str, dtype: DType, *args: Value) -> Value:
