@@ -1,127 +1,170 @@
-"""The inline float32 functions against float64."""
+"""The inline elementary functions, as compiled."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
+from maths_accuracy import compute, worst_error
+from numpy_harness import compile_for_numpy
 
+from axloom import pipeline
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Evaluator
-from axloom.ir.expr import Call, Tensor, walk
+from axloom.ir.expr import Call, Tensor, call, walk
 from axloom.ir.index import Var
+from axloom.ir.interpret import interpret
 from axloom.ir.primitives import PRIMITIVES
-from axloom.targets.cpu.maths import APPROXIMATIONS, VALID_BELOW
+from axloom.options import Options
+from axloom.targets.cpu.emitter import emit_module
+from axloom.targets.cpu.machines import FAMILIES
+from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
+from axloom.targets.cpu.native import compile_assembly
 
-FLOAT32 = np.finfo(np.float32)
-SENSITIVE_RANGES = {
-    "exp": [(-2, 2), (-105, -86), (86, 90), (-90, 90)],
-    "expm1": [(-1.1, 1.1), (-21, 21), (86, 90)],
-    "log": [(0.5, 2), (0.99, 1.01), (0, 3e-38)],
-    "log1p": [(-1, 1.5), (-1e-6, 1e-6), (-1, -0.999)],
-    "tanh": [(-0.6, 0.6), (-11, 11)],
-    "erf": [(-1, 1), (-4.5, 4.5)],
-    "sin": [(-7, 7), (-(2**17), 2**17)],
-    "cos": [(-7, 7), (-(2**17), 2**17)],
-}
-every_function = pytest.mark.parametrize("name", APPROXIMATIONS)
+every_function = pytest.mark.parametrize(("name", "dtype"), APPROXIMATIONS, ids=str)
+both_widths = pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
 
 
-def approximate(name, values):
-    values = np.asarray(values, np.float32)
-    x, i = Tensor("x", values.shape, DType.FLOAT32), Var("i", len(values))
-    return Evaluator({x: values}, {i: np.arange(len(values))})(APPROXIMATIONS[name](x[i]))
-
-
-def ulp_errors(name, values):
-    """Infinite where a NaN, an infinity or a sign is wrong."""
-    got = approximate(name, values)
-    with np.errstate(all="ignore"):
-        exact = PRIMITIVES[name].reference(values.astype(np.float64))
-        rounded = exact.astype(np.float32)
-        ulp = np.ldexp(1.0, np.frexp(np.maximum(np.abs(exact), FLOAT32.tiny))[1] - 24)
-        errors = np.where(got == rounded, 0, np.abs(got - exact) / ulp)
-    errors[np.isnan(errors) | (np.signbit(got) != np.signbit(exact))] = np.inf
-    errors[np.isnan(got) & np.isnan(exact)] = 0
-    return errors
-
-
-def assert_accurate(name, values):
-    values = np.asarray(values, np.float32)
-    if name in VALID_BELOW:
-        values = values[~(np.abs(values) >= VALID_BELOW[name])]
-    errors = ulp_errors(name, values)
-    assert errors.max() <= 4, f"{name}({values[errors.argmax()]!r}) is {errors.max():.2f} ULP out"
-
-
-def with_neighbours(values, reach):
-    bits = np.asarray(values, np.float32).view(np.int32)[:, None]
-    return (bits + np.arange(-reach, reach + 1, dtype=np.int32)).reshape(-1).view(np.float32)
-
-
-@every_function
-def test_accurate_across_all_bit_patterns(name):
-    stride = 2**14
-    starts = np.arange(0, 2**32, stride, dtype=np.uint32)
-    offsets = np.random.default_rng(0).integers(stride, size=len(starts), dtype=np.uint32)
-    assert_accurate(name, (starts + offsets).view(np.float32))
-
-
-@every_function
-def test_accurate_in_sensitive_ranges(name):
-    random = np.random.default_rng(1)
-    for low, high in SENSITIVE_RANGES[name]:
-        assert_accurate(name, random.uniform(low, high, 100_000))
-
-
-@every_function
-def test_accurate_around_special_values(name):
-    limits = [math.log(FLOAT32.max), math.log(FLOAT32.tiny), math.log(2.0**-150)]
-    edges = np.array([0, np.inf, np.nan, math.sqrt(0.5), *limits, *2.0 ** np.arange(-149, 128)])
-    assert_accurate(name, with_neighbours([*edges, *-edges], 40))
-
-
-@pytest.mark.parametrize("name", VALID_BELOW)
-def test_accurate_beside_every_zero(name):
-    assert_accurate(name, with_neighbours(np.arange(0, VALID_BELOW[name], math.pi / 2), 1))
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "expected"),
-    [
-        ("exp", [0.0, -0.0], 1.0),
-        ("exp", [-np.inf, FLOAT32.min, -1e9, -1e4, -176, -105], 0.0),
-        ("exp", [88.73, 1e4, np.inf], np.inf),
-        ("expm1", [-18, -1e4, -np.inf], -1.0),
-        ("log", [1], 0.0),
-        ("log", [0.0, -0.0], -np.inf),
-        ("log1p", [-1], -np.inf),
-        ("tanh", [10, 1e30, np.inf], 1.0),
-        ("tanh", [-10, -1e30, -np.inf], -1.0),
-        ("erf", [4, 1e30, np.inf], 1.0),
-        ("erf", [-4, -1e30, -np.inf], -1.0),
-        ("cos", [0.0, -0.0, 1e-5], 1.0),
-        *((name, [z], z) for name in ("expm1", "log1p", "tanh", "erf", "sin") for z in (0.0, -0.0)),
-    ],
-)
-def test_exact_values(name, arguments, expected):
+def assert_same_bits(actual, expected):
     assert (
-        approximate(name, arguments).tobytes() == np.float32([expected] * len(arguments)).tobytes()
+        actual.tobytes() == np.broadcast_to(expected, actual.shape).astype(actual.dtype).tobytes()
     )
 
 
+@every_function
+def test_within_4_ulp(name, dtype):
+    if np.finfo(np.longdouble).nmant <= np.finfo(dtype.numpy).nmant:
+        pytest.skip("no wider type to compare with")
+    error, arguments = worst_error(name, dtype, 30_000)
+    assert error <= 4, f"{name}{arguments} is {error:.2f} ULP out"
+
+
+@both_widths
+@pytest.mark.parametrize(
+    ("name", "arguments", "expected"),
+    [
+        *((name, [0.0, -0.0], 1.0) for name in ("exp", "exp2", "cos", "cosh")),
+        *((name, [-np.inf, -3e38, -1e9, -1e4, -1419, -1080], 0.0) for name in ("exp", "exp2")),
+        *((name, [1024, 1e4, 3e38, np.inf], np.inf) for name in ("exp", "exp2", "expm1", "cosh")),
+        *((name, [1], 0.0) for name in ("log", "log2", "log10", "acos")),
+        *((name, [0.0, -0.0], -np.inf) for name in ("log", "log2", "log10")),
+        ("expm1", [-38, -1e4, -np.inf], -1.0),
+        ("log1p", [-1], -np.inf),
+        *((name, [20, 1e30, np.inf], 1.0) for name in ("tanh", "erf")),
+        *((name, [-20, -1e30, -np.inf], -1.0) for name in ("tanh", "erf")),
+        ("sin", [math.pi / 2], 1.0),
+        ("cos", [math.pi], -1.0),
+        ("asin", [1], math.pi / 2),
+        ("acos", [0.0, -0.0], math.pi / 2),
+        ("acos", [-1], math.pi),
+        ("atan", [1], math.pi / 4),
+        ("atan", [1e30, np.inf], math.pi / 2),
+        *(
+            (name, [0.0, -0.0, 1e-30, -1e-44], [0.0, -0.0, 1e-30, -1e-44])
+            for name in ("expm1", "log1p", "sinh", "tanh", "sin", "tan", "asin", "atan")
+        ),
+    ],
+)
+def test_exact_values(name, dtype, arguments, expected):
+    assert_same_bits(compute(name, dtype, arguments), expected)
+
+
+@both_widths
+def test_powers_of_the_base_have_whole_logarithms(dtype):
+    limits = np.finfo(dtype.numpy)
+    exponents = np.arange(limits.minexp - limits.nmant, limits.maxexp)
+    assert_same_bits(compute("exp2", dtype, exponents), np.ldexp(1.0, exponents))
+    assert_same_bits(compute("log2", dtype, np.ldexp(1.0, exponents)), exponents)
+    exponents = np.arange(int(np.log10(limits.tiny)), int(np.log10(limits.max)) + 1)
+    assert_same_bits(compute("log10", dtype, [float(f"1e{n}") for n in exponents]), exponents)
+
+
+def test_exp_and_log_agree_on_e():
+    assert compute("exp", DType.FLOAT64, 1) == math.e
+    assert compute("log", DType.FLOAT64, math.e) == 1
+
+
+@both_widths
+def test_a_power_that_the_type_can_hold_is_exact(dtype):
+    limit = 2 ** (np.finfo(dtype.numpy).nmant + 1)
+    cases = [(x, n, x**n) for x in range(-300, 301) for n in range(54) if abs(x**n) < limit]
+    cases += [(x * x, 0.5, x) for x in range(2000)] + [(x * x, 1.5, x**3) for x in range(200)]
+    cases += [(2, n, Fraction(2) ** n) for n in range(-149, 128)]
+    x, y, expected = np.array(cases, np.float64).T
+    assert_same_bits(compute("pow", dtype, x, y), expected)
+    values = np.random.default_rng(0).standard_normal(10_000).astype(dtype.numpy)
+    assert_same_bits(compute("pow", dtype, values, 1), values)
+
+
+@both_widths
+def test_the_compass_points_and_whole_hypotenuses_are_exact(dtype):
+    y, x = [0, 2, 2, 2, 0, -2, -2, -2], [2, 2, 0, -2, -2, -2, 0, 2]
+    assert_same_bits(compute("atan2", dtype, y, x), np.arctan2(y, x))
+    assert_same_bits(compute("hypot", dtype, [3, -12, 0, 0], [4, 5, -7, 0]), [5, 13, 7, 0])
+
+
+@both_widths
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos"])
-def test_never_beyond_one(name):
-    assert np.abs(approximate(name, np.linspace(-11, 11, 400_000))).max() == 1
+def test_never_beyond_one(name, dtype):
+    assert 1 - 1e-9 <= np.abs(compute(name, dtype, np.linspace(-21, 21, 400_000))).max() <= 1
 
 
-def test_masked_scores_never_underflow():
-    values = np.float32([-np.inf, FLOAT32.min, -1e4])
-    x, i = Tensor("x", values.shape, DType.FLOAT32), Var("i", len(values))
+@both_widths
+@pytest.mark.parametrize("name", NEEDS_LIBRARY)
+def test_an_extreme_argument_does_not_change_its_neighbours(name, dtype):
+    calm = np.random.default_rng(0).uniform(0, 9, (PRIMITIVES[name].arity, 999))
+    mixed = calm.copy()
+    mixed[:, ::2] = np.inf
+    assert_same_bits(compute(name, dtype, *mixed)[1::2], compute(name, dtype, *calm)[1::2])
+
+
+@both_widths
+def test_masked_scores_never_underflow(dtype):
+    limits = np.finfo(dtype.numpy)
+    values = np.array([-np.inf, limits.min, -1e4], dtype.numpy)
+    x, i = Tensor("x", values.shape, dtype), Var("i", len(values))
     evaluator = Evaluator({x: values}, {i: np.arange(len(values))})
-    steps = [e for e in walk([APPROXIMATIONS["exp"](x[i])]) if isinstance(e, Call)]
-    products = [
-        math.prod(evaluator(a).astype(float) for a in e.args) for e in steps if e.op == "mul"
-    ]
+    steps = [e for e in walk([APPROXIMATIONS["exp", dtype](x[i])]) if isinstance(e, Call)]
+    products = [e for e in steps if e.op == "mul" and not evaluator(e).any()]
     assert products
-    for value in (*products, *(evaluator(e) for e in steps if e.dtype.is_float)):
-        assert np.all((value == 0) | (np.abs(value) >= FLOAT32.tiny))
+    for product in products:
+        assert any(not evaluator(factor).any() for factor in product.args)
+    for value in (evaluator(e) for e in steps if e.dtype.is_float):
+        assert np.all((value == 0) | (np.abs(value) >= limits.tiny))
+
+
+@every_function
+def test_the_price_is_near_the_length_of_the_expansion(name, dtype):
+    arguments = [Tensor("x", (), dtype)[()] for _ in range(PRIMITIVES[name].arity)]
+    expansion = instructions([APPROXIMATIONS[name, dtype](*arguments)])
+    assert expansion / 2 <= instructions([call(name, *arguments)]) <= expansion * 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_calls_the_library_only_for_extreme_arguments(family):
+    build, target, options = GraphBuilder(), FAMILIES[family], Options()
+    x = build.input("x", (1024,), DType.FLOAT64)
+    names = [name for name, dtype in APPROXIMATIONS if dtype is DType.FLOAT64]
+    total = build.map(x.shape, lambda i: sum(call(n, *[x[i]] * PRIMITIVES[n].arity) for n in names))
+    (kernel,) = pipeline.fuse(build.finish([build.pin(total)]), options, target).steps
+    source = emit_module(pipeline.loop_nest(kernel, options, target), target)
+    words = set(compile_assembly(source, target).replace("@", " ").split())
+    assert words & {*names, "fma", "trunc", "sqrt"} == set(NEEDS_LIBRARY)
+
+
+@both_widths
+def test_constant_and_uniform_arguments(dtype):
+    values = np.random.default_rng(0).uniform(0.1, 9, 37).astype(dtype.numpy)
+    build = GraphBuilder()
+    x = build.input("x", values.shape, dtype)
+    elements = [
+        lambda i: call("pow", x[i], 2.5),
+        lambda i: call("pow", 10, x[i]),
+        lambda i: call("atan2", x[0], x[i]) + call("tan", x[1]) * call("log10", x[2]),
+        lambda i: call("hypot", x[i], math.inf),
+    ]
+    graph = build.finish([build.pin(build.map(x.shape, element)) for element in elements])
+    for actual, expected in zip(compile_for_numpy(graph)([values]), interpret(graph, [values])):
+        np.testing.assert_allclose(actual, expected, rtol=16 * np.finfo(dtype.numpy).eps)

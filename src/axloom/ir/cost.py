@@ -14,16 +14,15 @@ from axloom.ir.primitives import PRIMITIVES
 PARALLEL_WORK = 100_000
 """Below this many element-instructions, waking other threads costs more than it saves."""
 
-_LIBRARY_CALL = PRIMITIVES["pow"].cost
-
 
 def instructions(exprs: Iterable[Expr]) -> int:
     """About how many vector instructions compute one vector of `exprs`."""
     total = 0
     for expr in walk(exprs):
         if isinstance(expr, Call) and expr.op in PRIMITIVES:
-            cost = PRIMITIVES[expr.op].cost
-            total += _LIBRARY_CALL if cost > 8 and expr.dtype is DType.FLOAT64 else cost
+            primitive = PRIMITIVES[expr.op]
+            wide_cost = primitive.float64_cost if expr.dtype is DType.FLOAT64 else None
+            total += wide_cost or primitive.cost
         elif isinstance(expr, Call | Read | When | IndexValue):
             total += 1
     return total

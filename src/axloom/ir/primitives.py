@@ -18,6 +18,8 @@ class Primitive:
     reference: Callable[..., Any]
     cost: int = 1
     """Roughly, vector instructions."""
+    float64_cost: int | None = None
+    """Where longer polynomials, or the C library, make it differ."""
     compares: bool = False
 
 
@@ -43,7 +45,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "fma": Primitive(3, "f", _fused_multiply_add),
     # These two round toward zero. An integer divisor of zero raises IntegerDivisionError.
     "quotient": Primitive(2, "i", _truncated_quotient, 60),
-    "remainder": Primitive(2, "if", np.fmod, 60),
+    "remainder": Primitive(2, "if", np.fmod, 60, _LIBRARY_COST),
     "neg": Primitive(1, "if", np.negative),
     "abs": Primitive(1, "if", np.abs),
     # These two pass on a NaN from either side.
@@ -67,28 +69,28 @@ PRIMITIVES: dict[str, Primitive] = {
     "rint": Primitive(1, "f", np.rint),
     "sqrt": Primitive(1, "f", np.sqrt, 8),
     # From here on, the names are those of the C library.
-    "exp": Primitive(1, "f", np.exp, 16),
-    "expm1": Primitive(1, "f", np.expm1, 20),
-    "log": Primitive(1, "f", np.log, 24),
-    "log1p": Primitive(1, "f", np.log1p, 32),
-    "tanh": Primitive(1, "f", np.tanh, 24),
-    "erf": Primitive(1, "f", _scalar_function(math.erf), 24),
-    "sin": Primitive(1, "f", np.sin, 40),
-    "cos": Primitive(1, "f", np.cos, 40),
-    "exp2": Primitive(1, "f", np.exp2, _LIBRARY_COST),
-    "log2": Primitive(1, "f", np.log2, _LIBRARY_COST),
-    "log10": Primitive(1, "f", np.log10, _LIBRARY_COST),
+    "exp": Primitive(1, "f", np.exp, 16, 28),
+    "exp2": Primitive(1, "f", np.exp2, 20, 28),
+    "expm1": Primitive(1, "f", np.expm1, 20, 28),
+    "log": Primitive(1, "f", np.log, 24, 40),
+    "log2": Primitive(1, "f", np.log2, 32, 44),
+    "log10": Primitive(1, "f", np.log10, 32, 44),
+    "log1p": Primitive(1, "f", np.log1p, 32, 48),
+    "sin": Primitive(1, "f", np.sin, 40, 48),
+    "cos": Primitive(1, "f", np.cos, 40, 48),
+    "tan": Primitive(1, "f", np.tan, 40, 48),
+    "asin": Primitive(1, "f", np.arcsin, 28, 36),
+    "acos": Primitive(1, "f", np.arccos, 32, 40),
+    "atan": Primitive(1, "f", np.arctan, 32, 40),
+    "atan2": Primitive(2, "f", np.arctan2, 52, 60),
+    "sinh": Primitive(1, "f", np.sinh, 32, 36),
+    "cosh": Primitive(1, "f", np.cosh, 32, 36),
+    "tanh": Primitive(1, "f", np.tanh, 24, 32),
+    "pow": Primitive(2, "f", np.power, 140),
+    "hypot": Primitive(2, "f", np.hypot, 28),
+    "erf": Primitive(1, "f", _scalar_function(math.erf), 24, _LIBRARY_COST),
     "erfc": Primitive(1, "f", _scalar_function(math.erfc), _LIBRARY_COST),
-    "tan": Primitive(1, "f", np.tan, _LIBRARY_COST),
-    "asin": Primitive(1, "f", np.arcsin, _LIBRARY_COST),
-    "acos": Primitive(1, "f", np.arccos, _LIBRARY_COST),
-    "atan": Primitive(1, "f", np.arctan, _LIBRARY_COST),
-    "sinh": Primitive(1, "f", np.sinh, _LIBRARY_COST),
-    "cosh": Primitive(1, "f", np.cosh, _LIBRARY_COST),
     "asinh": Primitive(1, "f", np.arcsinh, _LIBRARY_COST),
     "acosh": Primitive(1, "f", np.arccosh, _LIBRARY_COST),
     "atanh": Primitive(1, "f", np.arctanh, _LIBRARY_COST),
-    "atan2": Primitive(2, "f", np.arctan2, _LIBRARY_COST),
-    "hypot": Primitive(2, "f", np.hypot, _LIBRARY_COST),
-    "pow": Primitive(2, "f", np.power, _LIBRARY_COST),
 }

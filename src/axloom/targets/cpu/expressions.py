@@ -19,7 +19,7 @@ from axloom.targets.cpu import arithmetic
 from axloom.targets.cpu.abi import Fault
 from axloom.targets.cpu.function import Function, Value, constant, element_type, vector_type
 from axloom.targets.cpu.indices import Indices, Lanes
-from axloom.targets.cpu.maths import APPROXIMATIONS, VALID_BELOW
+from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
 from axloom.targets.cpu.memory import Memory, Place
 
 
@@ -111,8 +111,8 @@ class Expressions:
             return arithmetic.cast(f, args[0], dtype, expr.dtype)
         if op == "bitcast":
             return f.convert("bitcast", args[0], element_type(expr.dtype))
-        if op in APPROXIMATIONS and dtype is DType.FLOAT32:
-            return self._approximate(op, args[0])
+        if (op, dtype) in APPROXIMATIONS:
+            return self._approximate(op, dtype, args)
         if op in ("quotient", "remainder") and dtype.is_integer:
             divisor = f.freeze(args[1])
             is_zero = f.binary("icmp eq", divisor, constant(0, divisor.element))
@@ -120,18 +120,17 @@ class Expressions:
             args[1] = f.select(is_zero, constant(1, divisor.element), divisor)
         return arithmetic.primitive(f, op, dtype, args)
 
-    def _approximate(self, op: str, argument: Value) -> Value:
-        f, name = self._f, Tensor("argument", (), DType.FLOAT32)[()]
-        (value,) = self._with_values({name: argument}, [APPROXIMATIONS[op](name)])
-        if op not in VALID_BELOW:
+    def _approximate(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        f, names = self._f, [Tensor("argument", (), dtype)[()] for _ in args]
+        (value,) = self._with_values(dict(zip(names, args)), [APPROXIMATIONS[op, dtype](*names)])
+        if op not in NEEDS_LIBRARY:
             return value
-        limit = constant(np.float32(VALID_BELOW[op]).item(), "float")
-        is_large = f.freeze(f.binary("fcmp oge", f.intrinsic("fabs", argument), limit))
-        slot = f.alloca("float", value.width)
-        for slow in f.branch(f.any_lane(is_large), rare=True):
-            exact = arithmetic.library_call(f, op, [argument]) if slow else value
-            f.do(f"store {f.select(is_large, exact, value) if slow else value}, {slot}")
-        return f.here(f"load {value.type}, {slot}", "float", value.width)
+        is_extreme = f.freeze(self(NEEDS_LIBRARY[op](*names)))
+        slot = f.alloca(value.element, value.width)
+        for slow in f.branch(f.any_lane(is_extreme), rare=True):
+            exact = arithmetic.library_call(f, op, args) if slow else value
+            f.do(f"store {f.select(is_extreme, exact, value) if slow else value}, {slot}")
+        return f.here(f"load {value.type}, {slot}", value.element, value.width)
 
     def _read(self, read: Read) -> Value:
         place, is_inside = self.place(read)
