@@ -180,6 +180,23 @@ def test_a_child_forked_before_axloom_was_imported_avoids_pytorchs_threads():
     assert in_new_process(script, before, threads="") == "True"
 
 
+def test_the_team_shrinks_when_the_system_refuses_threads():
+    script = """
+        import resource
+        from test_thread_pool import Body, Parallel
+        check, others, team = checked_program(), tasks(), thread_pool.own_threads()
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20), hard))
+        Parallel(team.parallel)(Body(team.barrier), None, 1000, 0)
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+        workers = len(tasks() - others)
+        check()
+        print(0 < workers < 999)
+    """
+    assert in_new_process(script, threads="64") == "True"
+
+
 def test_without_pthreads_one_thread_does_the_work():
     script = """
         thread_pool._has_pthreads = lambda: False

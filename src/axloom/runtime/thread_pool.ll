@@ -12,8 +12,9 @@
   i64,         ; 1 whether it sleeps
   [14 x i64],
   i64,         ; 3 its number
-  [15 x i64],  ; 4 pthread_mutex_t
-  [16 x i64]   ; 5 pthread_cond_t
+  [14 x i64],  ; 4 pthread_mutex_t
+  [16 x i64],  ; 5 pthread_cond_t
+  i64          ; 6 the time until which its core counts as crowded
 }
 
 @members = internal global [1024 x %Member] zeroinitializer, align 128
@@ -257,19 +258,34 @@ consume:
 
 ; Whether the messages come within half a millisecond. Between short spins the core is offered to
 ; other threads, as the one that is awaited may be waiting for it.
+;
+; A busy stranger keeps an offered core for a whole time slice, whereas a sleeper that is woken gets
+; it back at once. So after an offer that lasts a millisecond, there are none for the next 100.
 define internal i1 @poll(ptr %member, i64 %count) nounwind {
+  %crowded_until.at = getelementptr %Member, ptr %member, i32 0, i32 6
   %at_once = call i1 @spin(ptr %member, i64 %count)
   br i1 %at_once, label %came, label %set_deadline
 set_deadline:
   %start = call i64 @nanoseconds()
   %deadline = add i64 %start, 500000
-  br label %yield
+  %crowded_until = load i64, ptr %crowded_until.at
+  %is_crowded = icmp slt i64 %start, %crowded_until
+  br i1 %is_crowded, label %give_up, label %yield
 yield:
+  %before = phi i64 [%start, %set_deadline], [%now, %check_time]
   call i32 @sched_yield()
+  %now = call i64 @nanoseconds()
+  %away = sub i64 %now, %before
+  %lost_core = icmp sgt i64 %away, 1000000
+  br i1 %lost_core, label %crowded, label %look
+crowded:
+  %later = add i64 %now, 100000000
+  store i64 %later, ptr %crowded_until.at
+  br label %give_up
+look:
   %soon = call i1 @spin(ptr %member, i64 %count)
   br i1 %soon, label %came, label %check_time
 check_time:
-  %now = call i64 @nanoseconds()
   %is_late = icmp sgt i64 %now, %deadline
   br i1 %is_late, label %give_up, label %yield
 came:
