@@ -6,14 +6,10 @@ Graph -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Exe
 from __future__ import annotations
 
 from axloom.errors import FallbackError
-from axloom.fusion.clustering import Clustering, cluster
-from axloom.fusion.factors import factor_axes
-from axloom.fusion.kernels import update_kernel
-from axloom.fusion.long_reductions import split_long_reductions
-from axloom.fusion.sink import sink
+from axloom.fusion.clustering import Clustering, find_kernels
+from axloom.fusion.clusters import update_cluster
 from axloom.ir.graph import External, Graph
-from axloom.ir.kernel import Kernel
-from axloom.ir.verify import verify_graph
+from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.compaction import compact
 from axloom.loops.ir import LoopNest, parallel_loops
 from axloom.loops.tails import separate_tails
@@ -34,44 +30,47 @@ from axloom.targets.description import Target
 
 
 def compile_graph(graph: Graph, options: Options, host: Host) -> Executable:
-    return compile_and_record(graph, options, host)[0]
+    return _compile(graph, options, host, record=False)[0]
 
 
 def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Executable, Clustering]:
+    """Also keep what `explain` shows."""
+    return _compile(graph, options, host, record=True)
+
+
+def _compile(
+    graph: Graph, options: Options, host: Host, record: bool
+) -> tuple[Executable, Clustering]:
     if options.strict:
         _refuse_fallbacks(graph)
     target = host_target(host.threads() if host.openmp else 1)
-    clustering = fuse(graph, options, target)
-    updates = [update_kernel(old, new) for old, new in graph.updates if old.size != 0]
-    plan = segments(clustering.steps, updates)
-    kernels = (kernel for step in plan if isinstance(step, Segment) for kernel in step.kernels)
-    code = {kernel: _code(kernel, options, target) for kernel in kernels}
+    clustering = fuse(graph, options, target, record)
+    # Updates overwrite inputs, so they come after everything that reads one.
+    updates = tuple(update_cluster(old, new) for old, new in graph.updates if old.size != 0)
+    plan = segments([*clustering.steps, *([Kernel(updates)] if updates else [])])
+    clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
+    code = {each: _code(each, options, target) for each in clusters}
     return Executable(graph, plan, code, host), clustering
 
 
-def fuse(graph: Graph, options: Options, target: Target) -> Clustering:
-    merge = "fusion" not in options.disable
-    graph = canonicalize(graph)
-    graph = sink(graph) if merge else graph
-    graph = factor_axes(split_long_reductions(graph, target))
-    verify_graph(graph)
-    return cluster(graph, target, merge)
+def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
+    return find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
 
 
-def loop_nest(kernel: Kernel, options: Options, target: Target) -> LoopNest:
-    nest = lower(auto_schedule(kernel, target, inlining="inlining" not in options.disable))
+def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
+    nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
     nest = nest if "compaction" in options.disable else compact(nest)
     nest = separate_tails(nest)
     verify_nest(nest)
     return nest
 
 
-def _code(kernel: Kernel, options: Options, target: Target) -> KernelCode:
+def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:
     def generate() -> tuple[bool, bytes]:
-        nest = loop_nest(kernel, options, target)
+        nest = loop_nest(cluster, options, target)
         return bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
 
-    return kernel_code(cache_key(kernel.signature[0], target, sorted(options.disable)), generate)
+    return kernel_code(cache_key(cluster.signature[0], target, sorted(options.disable)), generate)
 
 
 def _refuse_fallbacks(graph: Graph) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from axloom.fusion.clustering import Clustering
+from axloom.fusion.dump import Snapshot, format_snapshots
 from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Origin, example_count
 from axloom.ir.index import hint
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster, Kernel
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,22 @@ class KernelReport:
     lines: tuple[SourceLine, ...]
     bytes_read: int
     bytes_written: int
-    """Both count each element of an argument once; temporaries stay in cache and do not count."""
+    """Each loop nest counts each element of an argument once; temporaries do not count."""
     boundaries: tuple[str, ...]
     """Why the readers of its results are in other kernels."""
+    loop_nests: int = 1
+    """More than one where independent work shares the launch, or partial results are combined."""
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """A value that passes through memory. Kernels are numbered from 1, as they are printed."""
+
+    producer: int
+    reader: int
+    reason: str
+    lines: tuple[SourceLine, ...]
+    """Where the value is computed, then where it is read."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,12 @@ class Report:
     _steps: tuple[KernelReport | Fallback, ...]
     recompilations: tuple[str, ...] = ()
     """Why the function was compiled again after its first time, oldest first."""
+    boundaries: tuple[Boundary, ...] = ()
+    _snapshots: tuple[Snapshot, ...] = field(default=(), compare=False)
+
+    def dump(self) -> str:
+        """The graph of patterns after each stage of fusion, with every refused merge."""
+        return format_snapshots(self._snapshots)
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -69,6 +90,9 @@ class Report:
         yield f"{kernels}, {fallbacks}, {_in_units(moved)} moved"
         if not self._steps:
             yield "The call ran no tensor operation that PyTorch could trace."
+        leaving: dict[int, list[Boundary]] = defaultdict(list)
+        for boundary in self.boundaries:
+            leaving[boundary.producer].append(boundary)
         number = 0
         for step in self._steps:
             if isinstance(step, Fallback):
@@ -77,39 +101,61 @@ class Report:
             else:
                 number += 1
                 yield f"\nkernel {number}: {', '.join(step.operations) or 'copy'}"
-                notes = [
-                    f"reads {_in_units(step.bytes_read)}, writes {_in_units(step.bytes_written)}"
-                ]
-                notes += (f"not fused with a reader: {reason}" for reason in step.boundaries)
+                notes = [*_kernel_notes(step, leaving[number])]
             yield from (f"  {line}" for line in (*step.lines, *notes))
         yield from (f"\nrecompiled: {reason}" for reason in self.recompilations)
+
+
+def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
+    nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
+    yield f"reads {_in_units(kernel.bytes_read)}, writes {_in_units(kernel.bytes_written)}{nests}"
+    for boundary in leaving:
+        yield f"not fused: {boundary.reason} (kernel {boundary.reader})"
+        yield from (f"  {line}" for line in boundary.lines)
 
 
 def make_report(
     runs: Iterable[tuple[Sequence[Kernel | External], Clustering]],
     recompilations: Sequence[str] = (),
 ) -> Report:
-    """From the steps of each graph that ran, with the clustering that they came from."""
-    return Report(
-        tuple(_describe(step, clustering) for steps, clustering in runs for step in steps),
-        tuple(recompilations),
-    )
+    """From the steps of each graph that a call runs, with the clustering that they came from."""
+    described: list[KernelReport | Fallback] = []
+    boundaries: list[Boundary] = []
+    snapshots: list[Snapshot] = []
+    kernel_numbers = itertools.count(1)
+    for steps, clustering in runs:
+        numbers = {step: next(kernel_numbers) for step in steps if isinstance(step, Kernel)}
+        leaving: dict[Kernel | External, dict[Boundary, None]] = defaultdict(dict)
+        for cut in clustering.boundaries:
+            if isinstance(cut.before, Kernel) and isinstance(cut.after, Kernel):
+                lines = _source_lines([cut.producer, cut.reader])
+                boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
+                leaving[cut.before][boundary] = None
+        described += (_describe(step, leaving[step]) for step in steps)
+        boundaries += (boundary for step in steps for boundary in leaving[step])
+        snapshots += clustering.snapshots
+    return Report(tuple(described), tuple(recompilations), tuple(boundaries), tuple(snapshots))
 
 
-def _describe(step: Kernel | External, clustering: Clustering) -> KernelReport | Fallback:
+def _describe(step: Kernel | External, leaving: Iterable[Boundary]) -> KernelReport | Fallback:
     if isinstance(step, External):
         return Fallback(step.origins[0].operation, _source_lines(step.origins), step.reason)
-    elements: Counter[Tensor] = Counter()
-    for read in {read for node in step.nodes for read in node.reads}:
-        elements[read.tensor] += example_count(read.variables)
-    reasons = (clustering.refusals.get(tensor) for tensor in step.outputs)
+    origins = [origin for cluster in step.clusters for origin in cluster.origins]
     return KernelReport(
-        operations=tuple(dict.fromkeys(origin.operation for origin in step.origins)),
-        lines=_source_lines(step.origins),
-        bytes_read=sum(min(elements[t], hint(t.size)) * t.dtype.itemsize for t in step.inputs),
-        bytes_written=sum(map(example_bytes, step.outputs)),
-        boundaries=tuple(dict.fromkeys(filter(None, reasons))),
+        operations=tuple(dict.fromkeys(origin.operation for origin in origins)),
+        lines=_source_lines(origins),
+        bytes_read=sum(map(_bytes_read, step.clusters)),
+        bytes_written=sum(example_bytes(t) for cluster in step.clusters for t in cluster.outputs),
+        boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
+        loop_nests=len(step.clusters),
     )
+
+
+def _bytes_read(cluster: Cluster) -> int:
+    elements: Counter[Tensor] = Counter()
+    for read in {read for node in cluster.nodes for read in node.reads}:
+        elements[read.tensor] += example_count(read.variables)
+    return sum(min(elements[t], hint(t.size)) * t.dtype.itemsize for t in cluster.inputs)
 
 
 def _source_lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:

@@ -131,7 +131,7 @@ def test_row_kernels_are_lowered_whole_and_compacted_to_a_row(operation, fresh_t
         "layer_norm": lambda x: torch.nn.functional.layer_norm(x.tanh(), [columns]),
     }
     graph = trace(functions[operation], torch.randn(rows, columns)).graph
-    (kernel,) = pipeline.fuse(graph, Options(), target).steps
+    (kernel,) = pipeline.fuse(graph, Options(), target).steps[0].clusters
 
     def largest_temporary(**options):
         nest = pipeline.loop_nest(kernel, Options.parse(options), target)

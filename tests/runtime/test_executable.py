@@ -33,6 +33,10 @@ def expected_sums(x, layers):
     return x
 
 
+def clusters_of(executable):
+    return [cluster for step in executable.steps for cluster in getattr(step, "clusters", ())]
+
+
 def calls_of(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or original(*args))
@@ -44,7 +48,7 @@ def test_one_native_call_between_fallbacks(monkeypatch, external_after, native_c
     executable = compile_for_numpy(running_sums(4, external_after=external_after))
     calls, x = calls_of(monkeypatch, Launch, "__call__"), abs(randn(3, 16))
     (actual,) = executable([x], (3,))
-    assert len(executable.steps) >= 4
+    assert len(clusters_of(executable)) >= 4
     assert len(calls) == native_calls
     sign = 1 if external_after is None else -1
     np.testing.assert_allclose(actual, sign * expected_sums(x, 4), rtol=1e-5)
@@ -68,7 +72,7 @@ def test_equal_layers_are_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
     compilations = calls_of(monkeypatch, pipeline, "compile_object")
     executable = compile_for_numpy(running_sums(12, width=19))
-    assert len(executable.steps) == 12
+    assert len(clusters_of(executable)) == 12
     # The first and the last work on the caller's tensors.
     assert 1 <= len(compilations) <= 3
 

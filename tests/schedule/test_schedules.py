@@ -10,7 +10,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, call
 from axloom.ir.graph import Graph, Map, Reduce, Scan
 from axloom.ir.index import Symbol, Var
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.compaction import compact
 from axloom.loops.interpret import interpret_nest
 from axloom.loops.ir import Mark, parallel_loops
@@ -47,7 +47,7 @@ def summing(name, axes, over, body):
 
 
 def schedule_of(*nodes, shared=()):
-    schedule = Schedule(Kernel(nodes, nodes[-1].results, shared))
+    schedule = Schedule(Cluster(nodes, nodes[-1].results, shared))
     return schedule, *schedule.stages
 
 
@@ -77,7 +77,7 @@ def run_natively(kernel, nest, inputs, sizes):
     object_code = compile_object(emit_module(nest, target), target)
     code = {kernel: KernelCode(bool(parallel_loops(nest.body)), object_code)}
     graph = Graph(nest.symbols, kernel.inputs, kernel.nodes, kernel.outputs)
-    return Executable(graph, segments([kernel], []), code, NumpyHost())(inputs, sizes)
+    return Executable(graph, segments([Kernel((kernel,))]), code, NumpyHost())(inputs, sizes)
 
 
 def check(schedule, inputs, expected, sizes=()):
@@ -87,7 +87,7 @@ def check(schedule, inputs, expected, sizes=()):
     for nest in (whole, finished):
         verify_nest(nest)
         interpreted = interpret_nest(nest, inputs, sizes)
-        for (actual,) in (interpreted, run_natively(schedule.kernel, nest, inputs, sizes)):
+        for (actual,) in (interpreted, run_natively(schedule.cluster, nest, inputs, sizes)):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
     return {buffer.name: buffer.size for buffer in finished.temporaries}
 

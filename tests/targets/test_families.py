@@ -23,8 +23,9 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_compile_to_the_familys_vectors(name, family):
     target, options = FAMILIES[family], Options()
     assembly = "".join(
-        compile_assembly(emit_module(pipeline.loop_nest(kernel, options, target), target), target)
+        compile_assembly(emit_module(pipeline.loop_nest(cluster, options, target), target), target)
         for kernel in pipeline.fuse(sample(name)[0].graph, options, target).steps
+        for cluster in kernel.clusters
     )
     assert re.search(REGISTERS[family], assembly)
     assert family == "avx512" or "zmm" not in assembly

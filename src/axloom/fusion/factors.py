@@ -119,19 +119,19 @@ class _Factoring:
         rewriter = Rewriter({axis: parts[0] * inner + parts[1]})
         self._pending.append(position)
         if axis not in node.axes:
-            over = _spliced(node.inner_axes, node.inner_axes.index(axis), parts)
+            over = spliced(node.inner_axes, node.inner_axes.index(axis), parts)
             self._nodes[position] = node.rewritten(rewriter, over=over)
             return
         number = node.axes.index(axis)
         finer = {result: _finer(result, number, parts) for result in node.results}
-        axes = _spliced(node.axes, number, parts)
+        axes = spliced(node.axes, number, parts)
         self._nodes[position] = node.rewritten(rewriter, axes=axes, results=tuple(finer.values()))
 
         def reindex(expr: Expr) -> Expr:
             if not isinstance(expr, Read) or expr.tensor not in finer:
                 return expr
             index = expr.at[number]
-            return finer[expr.tensor][_spliced(expr.at, number, (index // inner, index % inner))]
+            return finer[expr.tensor][spliced(expr.at, number, (index // inner, index % inner))]
 
         for old, new in finer.items():
             self._producer[new], self._readers[new] = position, self._readers.pop(old, [])
@@ -148,13 +148,13 @@ def _divides(inner: Index, extent: Index) -> bool:
 
 
 def _finer(tensor: Tensor, number: int, parts: tuple[Var, Var]) -> Tensor:
-    shape = _spliced(tensor.shape, number, (parts[0].extent, parts[1].extent))
+    shape = spliced(tensor.shape, number, (parts[0].extent, parts[1].extent))
     if tensor.strides is None:
         return Tensor(tensor.name, shape, tensor.dtype)
     step = tensor.strides[number]
-    strides = _spliced(tensor.strides, number, (step * parts[1].extent, step))
+    strides = spliced(tensor.strides, number, (step * parts[1].extent, step))
     return Tensor(tensor.name, shape, tensor.dtype, strides, tensor.storage)
 
 
-def _spliced(items: tuple[_T, ...], position: int, parts: tuple[_T, _T]) -> tuple[_T, ...]:
+def spliced(items: tuple[_T, ...], position: int, parts: tuple[_T, _T]) -> tuple[_T, ...]:
     return (*items[:position], *parts, *items[position + 1 :])

@@ -1,68 +1,108 @@
-"""From a pattern to a kernel: tied loops are given one variable."""
+"""The last stage: loop nests with nothing in common still share a launch.
+
+Independent ones lay their iteration spaces end to end, as an optimiser's many tensors do. A
+small one that reads the others, such as the total of their partial sums, becomes the kernel's
+tail. Either way one barrier is saved.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass, field
 
-from axloom.fusion.patterns import SharedLoop
-from axloom.ir.axes import point_of, real_axes, ties
+from axloom.fusion.matchers import crosses_barrier
+from axloom.fusion.pattern_graph import PatternGraph
+from axloom.fusion.patterns import Pattern
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, serial_allowance
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Map, Origin, Reduce, Scatter
-from axloom.ir.index import Var
-from axloom.ir.kernel import Kernel
-from axloom.ir.rewrite import Rewriter
+from axloom.targets.description import Target
 
-_Loop: TypeAlias = tuple[Compute, Var]
-
-
-def make_kernel(
-    nodes: Sequence[Compute], shared: Sequence[SharedLoop], escaping: Container[Tensor]
-) -> Kernel:
-    """`escaping` holds the tensors that other kernels read."""
-    groups: dict[_Loop, dict[Compute, Var]] = {(n, v): {n: v} for n in nodes for v in n.loops}
-
-    def join(first: _Loop, second: _Loop) -> None:
-        kept, other = groups[first], groups[second]
-        if kept.keys().isdisjoint(other):  # A node's own loops must stay distinct.
-            kept.update(other)
-            groups.update(dict.fromkeys(other.items(), kept))
-
-    for loop in shared:
-        for node in nodes[1:]:
-            join((nodes[0], loop[nodes[0]]), (node, loop[node]))
-    producers = {result: node for node in nodes for result in node.results}
-    for node in nodes:
-        for tensor in node.inputs:
-            if producer := producers.get(tensor):
-                for axis, variable in ties(node, tensor).items():
-                    join((producer, producer.axes[axis]), (node, variable))
-
-    fresh: dict[int, Var] = {}
-    for (_, variable), group in groups.items():
-        if id(group) not in fresh:
-            fresh[id(group)] = Var(_name(len(fresh)), variable.extent)
-    renamed = []
-    for node in nodes:
-        names = {variable: fresh[id(groups[node, variable])] for variable in node.loops}
-        changes = {"axes": tuple(names[axis] for axis in node.axes)}
-        if isinstance(node, Reduce | Scatter):
-            changes["over"] = tuple(names[axis] for axis in node.over)
-        renamed.append(node.rewritten(Rewriter(names), **changes))
-    outputs = tuple(t for t in producers if t.strides is not None or t in escaping)
-    loops = tuple(fresh[id(groups[nodes[0], loop[nodes[0]]])] for loop in shared)
-    return Kernel(tuple(renamed), outputs, loops)
+_LAUNCHES_TRIED = 4
+"""Keeps the stage linear where early kernels are full."""
+_PARTIALS = 8
+_CACHES_WORTH = 128
+"""Beyond this many times the L2 cache, a barrier is nothing beside the memory held early."""
 
 
-def update_kernel(target: Tensor, value: Tensor) -> Kernel:
-    """The copy of `value` over the input `target`."""
-    axes = tuple(Var(_name(number), extent) for number, extent in enumerate(target.shape))
-    body = value[point_of(axes)]
-    copy = Map((target,), axes, (body,), (Origin("in-place update"),))
-    return Kernel((copy,), (target,), real_axes(axes))
+@dataclass
+class Launch:
+    """Patterns by number. An external call is alone in its launch."""
+
+    independent: list[int] = field(default_factory=list)
+    tail: list[int] = field(default_factory=list)
+    operands: set[Tensor] = field(default_factory=set)
+    bytes_read: int = 0
+    work: int = 0
+    tail_work: int = 0
+    is_external: bool = False
 
 
-def _name(number: int) -> str:
-    letters = "ijklmnpqruvw"
-    cycle, position = divmod(number, len(letters))
-    return f"{letters[position]}{cycle or ''}"
+def one_launch_each(graph: PatternGraph) -> list[Launch]:
+    return [Launch([number]) for number in graph.in_order()]
+
+
+def shared_launches(
+    graph: PatternGraph, outputs: Container[Tensor], target: Target
+) -> list[Launch]:
+    """In dependency order. `outputs` are the graph's, which take no more room if made early."""
+    launches: list[Launch] = []
+    placed: dict[int, int] = {}
+    for number in graph.in_order():
+        pattern, producers = graph.patterns[number], graph.producers[number]
+        latest = max((placed[producer] for producer in producers), default=-1)
+        may_follow = latest >= 0 and not any(
+            placed[p] == latest and crosses_barrier.matches(graph, (p, number)) for p in producers
+        )
+        if may_follow and _fits_tail(launches[latest], pattern, target):
+            placed[number] = latest
+            launches[latest].tail.append(number)
+            launches[latest].tail_work += pattern.work
+        else:
+            placed[number] = _beside(launches, latest, pattern, outputs, target)
+            if placed[number] == len(launches):
+                launches.append(Launch(is_external=pattern.external is not None))
+            launches[placed[number]].independent.append(number)
+            launches[placed[number]].bytes_read += _bytes_read(pattern)
+            launches[placed[number]].work += pattern.work
+        launches[placed[number]].operands.update(pattern.inputs, pattern.results)
+    return launches
+
+
+def _fits_tail(launch: Launch, pattern: Pattern, target: Target) -> bool:
+    """One thread would run it anyway, or it only combines partial results and is quick about it."""
+    combines = _bytes_read(pattern) >= _PARTIALS * max(
+        map(example_bytes, pattern.results), default=0
+    )
+    most = serial_allowance(launch.work, target.cores) if combines else PARALLEL_WORK
+    return _has_room(launch, pattern, target) and launch.tail_work + pattern.work <= most
+
+
+def _beside(
+    launches: list[Launch],
+    latest: int,
+    pattern: Pattern,
+    outputs: Container[Tensor],
+    target: Target,
+) -> int:
+    """A launch after `latest` to join, or the position of a new one."""
+    later: Sequence[int] = range(latest + 1, len(launches))
+    held = sum(example_bytes(tensor) for tensor in pattern.results if tensor.storage not in outputs)
+    # Large results are made just before they are needed, to be in cache and to share memory.
+    early = later[: _LAUNCHES_TRIED if held <= target.l1_bytes else 0]
+    for position in [*early, *later[-1:]]:
+        launch = launches[position]
+        smaller = min(launch.bytes_read, _bytes_read(pattern))
+        if _has_room(launch, pattern, target) and smaller < _CACHES_WORTH * target.l2_bytes:
+            return position
+    return len(launches)
+
+
+def _has_room(launch: Launch, pattern: Pattern, target: Target) -> bool:
+    if launch.is_external or pattern.external:
+        return False
+    new = {*pattern.inputs, *pattern.results} - launch.operands
+    return len(launch.operands) + len(new) <= target.most_operands
+
+
+def _bytes_read(pattern: Pattern) -> int:
+    return sum(map(example_bytes, pattern.inputs))

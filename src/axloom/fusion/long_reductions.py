@@ -11,12 +11,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from axloom.ir.axes import offset, point_of, real_axes
+from axloom.fusion.chunks import Chunks
+from axloom.fusion.variances import ChunkedSum, variance_by_chunks
+from axloom.ir.axes import offset, real_axes
+from axloom.ir.combiners import SUM
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, tileable_factors
-from axloom.ir.expr import Tensor, when
-from axloom.ir.graph import Graph, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, ceil_div, stride_along
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
+from axloom.ir.index import hint, stride_along
 from axloom.targets.description import CACHE_LINE, Target
 
 _STRIP_BYTES = 4 * CACHE_LINE
@@ -26,10 +28,22 @@ _FEWEST_TERMS = 32
 
 
 def split_long_reductions(graph: Graph, target: Target) -> Graph:
+    maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
+    sums: dict[Tensor, ChunkedSum] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
-        terms = _chunk_terms(node, target) if isinstance(node, Reduce) else None
-        nodes += _split(node, terms) if terms and isinstance(node, Reduce) else [node]
+        if not isinstance(node, Reduce):
+            nodes.append(node)
+        elif variance := variance_by_chunks(node, maps, sums):
+            nodes += variance
+        elif terms := _chunk_terms(node, target):
+            chunks = Chunks.of(node, terms)
+            partial = chunks.partial(node, [chunks.moved(body) for body in node.bodies])
+            nodes += [partial, chunks.total(node, [t[chunks.point] for t in partial.results])]
+            if node.combiner is SUM:
+                sums[node.result] = ChunkedSum(node, chunks, partial.result)
+        else:
+            nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
 
@@ -39,47 +53,16 @@ def _chunk_terms(node: Reduce, target: Target) -> int | None:
         return None
     main = max(node.reads, key=lambda read: example_bytes(read.tensor))
     itemsize = main.dtype.itemsize
-    columns = example_count(a for a in node.axes if stride_along(offset(main), a) == 1)
-    strip = min(columns, _STRIP_BYTES // itemsize)
+    steps = {a: abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
+    # The columns are the kept elements that lie between one term and the next.
+    widest = max(steps[axis] for axis in real_axes(node.over))
+    columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
+    run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
+    strip = min(columns, max(_STRIP_BYTES // itemsize // run, 1))
     terms, tasks = example_count(node.over), example_count(node.axes) // strip
-    outgrows_cache = columns > 1 and terms * strip * itemsize > target.l2_bytes // 2
+    outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
     if tasks >= 2 * target.cores and not outgrows_cache:
         return None
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
-    chunk = max(chunk, _FEWEST_TERMS if columns > 1 else 1024)
+    chunk = max(chunk, _FEWEST_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
-
-
-def _split(node: Reduce, terms: int) -> list[Node]:
-    outer, inner = list(real_axes(node.over)), list[Var]()
-    while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
-        inner.insert(0, outer.pop())
-    cut = outer.pop()
-    length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
-    chunk, within = Var("chunk", ceil_div(cut.extent, length)), Var(cut.name, length)
-    position = chunk * length + (within if length > 1 else 0)
-    rewriter = Rewriter({cut: position})
-    start = node.combiner.start([result.dtype for result in node.results])
-    bodies = tuple(
-        when([cut.extent - 1 - position], rewriter(body), identity)
-        for body, identity in zip(node.bodies, start)
-    )
-    axes = (*outer, chunk, *node.axes)
-    shape = tuple(axis.extent for axis in axes)
-    partials = tuple(
-        Tensor(f"{result.name}_partial", shape, result.dtype) for result in node.results
-    )
-    at = point_of(axes)
-    return [
-        replace(node, results=partials, axes=axes, over=(within, *inner), bodies=bodies),
-        replace(node, over=(*outer, chunk), bodies=tuple(partial[at] for partial in partials)),
-    ]
-
-
-def _chunk_length(extent: Index, wanted: int) -> int:
-    """A length near `wanted`; one that divides `extent` needs no guard."""
-    rounded = 1 << (wanted.bit_length() - 1)
-    if isinstance(extent, int):
-        lengths = (rounded, *range(wanted, wanted // 2, -1))
-        return next((length for length in lengths if extent % length == 0), rounded)
-    return rounded

@@ -2,33 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from axloom.fusion.patterns import Pattern
-from axloom.ir.graph import External, Node
+from axloom.ir.graph import Graph
+
+_LONGEST_SEARCH = 256
+"""Bounds the cycle guard's time. With this many patterns on both sides, a path is likely."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a merged pattern goes: it and some others take the place of one of its halves."""
+
+    at: int
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
 
 class PatternGraph:
     """A pattern is known by the position of one of its nodes.
 
-    `rank` is a topological order that each merge repairs locally (Pearce and Kelly's method), so
-    the cycle guard only searches between the two patterns.
+    `rank` is a topological order that each merge repairs locally, so the cycle guard only
+    searches between the two patterns.
     """
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.patterns = {number: Pattern.of(node) for number, node in enumerate(nodes)}
-        self.rank = {number: number for number in self.patterns}
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.barriers = graph, graph.barriers
+        self.patterns = {number: Pattern.of(node) for number, node in enumerate(graph.nodes)}
+        self.rank: dict[int, tuple[int, ...]] = {number: (number,) for number in self.patterns}
         self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self._merged_into: dict[int, int] = {}
-        source = {t.storage: number for number, node in enumerate(nodes) for t in node.results}
+        self._moves = itertools.count(1)
+        source = {t.storage: n for n, node in enumerate(graph.nodes) for t in node.results}
         last_external: list[int] = []
-        for number, node in enumerate(nodes):
-            before = [source[t.storage] for t in node.inputs if t.storage in source]
-            if isinstance(node, External):
+        for number, pattern in self.patterns.items():
+            before = [source[storage] for storage in pattern.readers if storage in source]
+            if pattern.external:
                 before, last_external = before + last_external, [number]
             for producer in before:
                 self._link(producer, number)
+
+    def as_graph(self) -> Graph:
+        nodes = (node for number in self.in_order() for node in self.patterns[number].members)
+        return replace(self._graph, nodes=tuple(nodes))
 
     def find(self, number: int) -> int:
         """The pattern that now holds what `number` held."""
@@ -39,45 +59,64 @@ class PatternGraph:
     def in_order(self) -> list[int]:
         return sorted(self.patterns, key=self.rank.__getitem__)
 
-    def makes_cycle(self, first: int, second: int) -> bool:
-        """Whether `first`, the earlier, reaches `second` through a third pattern."""
-        return not self.producers[second].isdisjoint(self._between(first, second)[0])
+    def placement(self, first: int, second: int) -> Placement | None:
+        """The cycle guard: None if `first`, the earlier, may reach `second` through a third.
 
-    def merge(self, first: int, second: int, merged: Pattern) -> None:
+        It searches from both ends in turn, and the side that runs out first is the one to move.
+        """
+        sides = (first, second, self.consumers), (second, first, self.producers)
+        searches = [self._between(*side) for side in sides]
+        found: tuple[list[int], list[int]] = [], []
+        for side in (0, 1) * _LONGEST_SEARCH:
+            number = next(searches[side], None)
+            if number is None:
+                moved = tuple(sorted(found[side], key=self.rank.__getitem__))
+                return Placement(first, before=moved) if side else Placement(second, after=moved)
+            _, goal, neighbours = sides[side]
+            if goal in neighbours[number]:
+                break
+            found[side].append(number)
+        return None
+
+    def merge(self, first: int, second: int, merged: Pattern, placement: Placement) -> None:
         """Replace both by `merged`, known as `first`."""
-        after, before = self._between(first, second)
-        ranks = sorted(self.rank[number] for number in (first, second, *after, *before))
-        # One rank is spare. What must come first only moves down, and the rest only up.
-        self.rank.update(zip((*before, first), ranks))
-        self.rank.update(zip(reversed(after), reversed(ranks)))
-        for consumer in self.consumers.pop(second):
-            self.producers[consumer].remove(second)
+        # These ranks sort right after the old one, ahead of any that were made from it earlier.
+        rank, move = self.rank[placement.at], -next(self._moves)
+        for position, number in enumerate((*placement.before, first, *placement.after)):
+            self.rank[number] = (*rank, move, position) if position else rank
+        producers, consumers = self._remove(second)
+        for consumer in consumers:
             self._link(first, consumer)
-        for producer in self.producers.pop(second):
-            self.consumers[producer].remove(second)
+        for producer in producers:
             self._link(producer, first)
-        del self.patterns[second], self.rank[second]
         self.patterns[first], self._merged_into[second] = merged, first
+
+    def dissolve(self, number: int) -> None:
+        """Remove a pattern that its consumers now compute for themselves."""
+        for producer, consumer in itertools.product(*self._remove(number)):
+            self._link(producer, consumer)
+
+    def _remove(self, number: int) -> tuple[set[int], set[int]]:
+        producers, consumers = self.producers.pop(number), self.consumers.pop(number)
+        for producer in producers:
+            self.consumers[producer].remove(number)
+        for consumer in consumers:
+            self.producers[consumer].remove(number)
+        del self.patterns[number], self.rank[number]
+        return producers, consumers
 
     def _link(self, producer: int, consumer: int) -> None:
         if producer != consumer:
             self.consumers[producer].add(consumer)
             self.producers[consumer].add(producer)
 
-    def _between(self, first: int, second: int) -> tuple[list[int], list[int]]:
-        """Of the patterns ranked between the two: those after `first`, those before `second`."""
-        low, high = self.rank[first], self.rank[second]
-
-        def reachable(start: int, neighbours: Callable[[int], set[int]]) -> list[int]:
-            found: set[int] = set()
-            frontier = [start]
-            while frontier:
-                new = {n for n in neighbours(frontier.pop()) if low < self.rank[n] < high} - found
-                found |= new
-                frontier += new
-            return sorted(found, key=self.rank.__getitem__)
-
-        return (
-            reachable(first, self.consumers.__getitem__),
-            reachable(second, self.producers.__getitem__),
-        )
+    def _between(self, start: int, goal: int, neighbours: Mapping[int, set[int]]) -> Iterator[int]:
+        """The patterns that `start` reaches among those ranked between the two."""
+        low, high = sorted((self.rank[start], self.rank[goal]))
+        seen, frontier = set[int](), [start]
+        while frontier:
+            for number in neighbours[frontier.pop()]:
+                if number not in seen and low < self.rank[number] < high:
+                    seen.add(number)
+                    frontier.append(number)
+                    yield number

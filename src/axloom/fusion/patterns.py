@@ -1,96 +1,132 @@
-"""Patterns, the groups of operations that become kernels, and how their loops map together."""
+"""Patterns: the groups of operations that clustering grows."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from axloom.ir.axes import offset, real_axes, ties
-from axloom.ir.cost import tileable_factors
+from axloom.ir.axes import real_axes
+from axloom.ir.cost import example_work, tileable_factors
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Map, Node, Reduce, outside_inputs
-from axloom.ir.index import Var, stride_along
+from axloom.ir.graph import Compute, External, Map, Node, Reduce, Scan, outside_inputs
+from axloom.ir.index import Var, hint
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
 """One loop around a whole pattern: for each operation, which of its axes that loop is."""
+Window: TypeAlias = tuple[int, int]
+"""The least and the greatest offset from a loop's position."""
 
 
 class Kind(enum.Enum):
-    TRIVIAL = enum.auto()
-    REDUCE = enum.auto()
-    CONTRACTION = enum.auto()
-    OPAQUE = enum.auto()
-    """External calls, scans and scatters, which merge with nothing."""
+    TRIVIAL = "trivial"
+    """One map: elementwise, a view, a concatenation, a gather."""
+    REDUCE = "reduce"
+    TREE = "tree"
+    """Reductions that feed one root reduction."""
+    TREE_TRIVIAL = "tree+trivial"
+    ANCHOR = "anchor"
+    """Maps and reductions in one loop nest, with any number of outputs."""
+    CONTRACTION = "contraction"
+    """A matmul or convolution, or siblings that share a factor, with epilogues."""
+    TILE = "tile"
+    """Contractions and reductions that follow each other through a tile of rows."""
+    STENCIL = "stencil"
+    OPAQUE = "opaque"
+    """An external call, a scan or a scatter, whose loops nothing shares."""
+
+
+@dataclass(frozen=True)
+class Halo:
+    """A loop that a stencil's producers share only by computing more than their own slice."""
+
+    loop: SharedLoop
+    windows: Mapping[Compute, Window]
+    """For each of those producers, the positions that one iteration needs."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    nodes: tuple[Compute, ...]
-    """Empty for an external call."""
-    loops: tuple[SharedLoop, ...]
     kind: Kind
+    nodes: tuple[Compute, ...]
+    """In dependency order. Empty for an external call."""
+    loops: tuple[SharedLoop, ...] = ()
+    work: int = 0
+    volume: int = 0
+    """The most elements that one of its operations streams. Like `work`, at the example sizes."""
+    contractions: tuple[Compute, ...] = ()
+    halo: Halo | None = None
+    external: External | None = None
 
     @staticmethod
     def of(node: Node) -> Pattern:
-        if not isinstance(node, Map | Reduce):
-            return Pattern((node,) if isinstance(node, Compute) else (), (), Kind.OPAQUE)
-        kind = Kind.TRIVIAL if isinstance(node, Map) else Kind.REDUCE
+        if isinstance(node, External):
+            return Pattern(Kind.OPAQUE, (), external=node)
+        assert isinstance(node, Compute)
+        work, volume = example_work(node), hint(node.iterations)
         loops: tuple[SharedLoop, ...] = tuple({node: axis} for axis in real_axes(node.axes))
-        return Pattern((node,), loops, Kind.CONTRACTION if tileable_factors(node) else kind)
+        if isinstance(node, Scan):
+            across = tuple(loop for loop in loops if loop[node] is not node.axes[node.dim])
+            return Pattern(Kind.OPAQUE, (node,), across, work, volume)
+        if not isinstance(node, Map | Reduce):
+            return Pattern(Kind.OPAQUE, (node,), (), work, volume)
+        if tileable_factors(node):
+            return Pattern(Kind.CONTRACTION, (node,), loops, work, hint(node.result.size), (node,))
+        kind = Kind.TRIVIAL if isinstance(node, Map) else Kind.REDUCE
+        return Pattern(kind, (node,), loops, work, volume)
+
+    @property
+    def members(self) -> tuple[Compute | External, ...]:
+        return (self.external,) if self.external else self.nodes
 
     @cached_property
     def producers(self) -> dict[Tensor, Compute]:
         return {result: node for node in self.nodes for result in node.results}
 
     @cached_property
+    def results(self) -> tuple[Tensor, ...]:
+        return tuple(result for node in self.members for result in node.results)
+
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return outside_inputs(self.nodes)
+        return self.external.inputs if self.external else outside_inputs(self.nodes)
+
+    @cached_property
+    def readers(self) -> dict[Tensor, list[Compute | External]]:
+        """By storage, since an external call knows a tensor under its first shape."""
+        readers: dict[Tensor, list[Compute | External]] = {}
+        for node in self.members:
+            for tensor in node.inputs:
+                readers.setdefault(tensor.storage, []).append(node)
+        return readers
 
     def shared_axes(self, node: Compute) -> set[Var]:
         return {loop[node] for loop in self.loops}
 
+    def joined(self, later: Pattern, loops: tuple[SharedLoop, ...]) -> Pattern:
+        return Pattern(
+            self.kind,
+            self.nodes + later.nodes,
+            loops,
+            self.work + later.work,
+            max(self.volume, later.volume),
+            self.contractions + later.contractions,
+        )
 
-def merge_along_edges(producer: Pattern, consumer: Pattern) -> Pattern:
-    """Keep the loops that are tied over every connecting value; `a + a.T` keeps neither."""
-    edges = [
-        (source, node, ties(node, tensor))
-        for node in consumer.nodes
-        for tensor in node.inputs
-        if (source := producer.producers.get(tensor))
-    ]
-    pairs = (
-        (upper, lower)
-        for upper in producer.loops
-        for lower in consumer.loops
-        if all(tied.get(s.axes.index(upper[s])) is lower[node] for s, node, tied in edges)
-    )
-    return _merged(producer, consumer, list(pairs))
-
-
-def merge_along_input(first: Pattern, second: Pattern, tensor: Tensor) -> Pattern:
-    """For patterns that do not read each other: keep the loops that walk `tensor` alike."""
-    steps = dict(_walks(second, tensor))
-    pairs = [(loop, steps[step]) for step, loop in _walks(first, tensor) if step in steps]
-    return _merged(first, second, pairs)
+    def with_nodes(self, new: Mapping[Compute, Compute]) -> Pattern:
+        """With some operations replaced by others that have the same loops."""
+        if len(self.nodes) == 1:
+            return Pattern.of(new[self.nodes[0]])
+        return replace(
+            self,
+            nodes=tuple(new.get(node, node) for node in self.nodes),
+            loops=tuple({new.get(n, n): axis for n, axis in loop.items()} for loop in self.loops),
+            work=self.work + sum(example_work(b) - example_work(a) for a, b in new.items()),
+            contractions=tuple(new.get(node, node) for node in self.contractions),
+        )
 
 
-def _walks(pattern: Pattern, tensor: Tensor) -> Iterator[tuple[object, SharedLoop]]:
-    node, read = next((n, r) for n in pattern.nodes for r in n.reads if r.tensor is tensor)
-    seen = set()
-    for loop in pattern.loops:
-        step = stride_along(offset(read), loop[node]), loop[node].extent
-        if step[0] not in (None, 0) and step not in seen:
-            seen.add(step)
-            yield step, loop
-
-
-def _merged(
-    first: Pattern, second: Pattern, pairs: Sequence[tuple[SharedLoop, SharedLoop]]
-) -> Pattern:
-    # In `a[i, i]` two loops of the producer meet one of the consumer; only one can be it.
-    loops = {id(lower): {**upper, **lower} for upper, lower in pairs}
-    kind = max(first.kind, second.kind, key=lambda kind: kind.value)
-    return Pattern(first.nodes + second.nodes, tuple(loops.values()), kind)
+def connecting(producer: Pattern, consumer: Pattern) -> list[Tensor]:
+    return [tensor for tensor in producer.results if tensor.storage in consumer.readers]

@@ -3,94 +3,118 @@ runs the operations one after another."""
 
 from __future__ import annotations
 
-from axloom.fusion.patterns import Kind, Pattern
+from collections.abc import Sequence
+
+from axloom.fusion.halos import halo_width, tile_length
+from axloom.fusion.mapping import are_siblings
+from axloom.fusion.patterns import Pattern
+from axloom.fusion.reasons import Reason
+from axloom.fusion.substitution import can_raise
 from axloom.ir.axes import real_axes
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint
 from axloom.targets.description import CACHE_LINE, Target
 
-_MOST_OPERANDS = 384
-"""CUDA's limit on a kernel's arguments."""
-_MOST_OPERATIONS = 40
 _THIN = 256
 """A contraction with a side this short moves more in its result than in its factors."""
 
 
-def objection(merged: Pattern, parts: tuple[Pattern, Pattern], target: Target) -> str | None:
-    """Why `parts` should stay apart, or None."""
-    if len(merged.nodes) > _MOST_OPERATIONS:
-        return f"a kernel holds at most {_MOST_OPERATIONS} tensors"
-    if len(merged.inputs) + len(merged.producers) >= _MOST_OPERANDS:
-        return f"a kernel takes fewer than {_MOST_OPERANDS} operands"
-    light, heavy = sorted(parts, key=_volume)
-    is_small = _work(merged) < PARALLEL_WORK
-    is_slight = 4 * _volume(light) <= _volume(heavy)
-    if is_slight and len(merged.loops) < len(heavy.loops) and not is_small:
-        return "the smaller lacks a loop that the larger shares among threads"
-    if merged.kind is Kind.CONTRACTION:
-        return None if _is_epilogue(merged) else _objection_to_tile(merged, target)
-    if is_small or all(len(part.loops) == len(merged.loops) for part in parts):
+def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Every result counts as an operand, since any may yet be needed outside."""
+    if sum(len(half.nodes) for half in halves) > target.most_operations:
+        return Reason.OPERATIONS
+    if max(len(half.inputs) for half in halves) > target.most_operands:
+        return Reason.OPERANDS
+    operands = {tensor for half in halves for tensor in (*half.inputs, *half.results)}
+    return Reason.OPERANDS if len(operands) > target.most_operands else None
+
+
+def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Maps and reductions must keep enough loops for the threads, and their rows in cache."""
+    if _is_small(merged) or all(len(half.loops) == len(merged.loops) for half in halves):
         return None
     largest = _largest(merged)
-    strip = _strip(merged, largest)
-    tasks = example_count(merged.shared_axes(largest)) // strip
-    if tasks < min(2 * target.cores, _tasks(heavy)):
-        return "all of one must finish before the other reads it, which needs every thread"
-    if _footprint(merged) * strip > 2 * target.l2_bytes:
-        return "the values between them would not stay in cache"
-    return None
+    shared, strip = merged.shared_axes(largest), _strip(merged, largest)
+    tasks = example_count(shared) // strip
+    keeps_rows = shared == set(real_axes(largest.axes)[: len(shared)]) and tasks >= 4 * target.cores
+    if _holds_back(merged, halves) and not keeps_rows:
+        return _lost_loops(halves)
+    if tasks < min(2 * target.cores, _tasks(max(reversed(halves), key=lambda half: half.volume))):
+        return _lost_loops(halves)
+    return Reason.CACHE if _footprint(merged) * strip > 2 * target.l2_bytes else None
 
 
-def _is_epilogue(merged: Pattern) -> bool:
-    """One contraction, then maps over the same elements: they apply to its tiles."""
-    others = [node for node in merged.nodes if not isinstance(node, Map)]
+def of_epilogue(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Contractions side by side, then maps over the same elements, which apply to their tiles."""
+    fits = all(
+        len(real_axes(node.axes)) == len(merged.loops)
+        and (
+            merged.producers.keys().isdisjoint(node.inputs)
+            if node in merged.contractions
+            else isinstance(node, Map)
+        )
+        for node in merged.nodes
+    )
+    return None if fits and are_siblings(merged) else Reason.WHOLE_FACTORS
+
+
+def of_halo(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    if any(map(can_raise, halves[0].nodes)):
+        return Reason.CHECKED
     return (
-        len(others) == 1
-        and merged.producers.keys().isdisjoint(others[0].inputs)
-        and all(len(real_axes(node.axes)) == len(merged.loops) for node in merged.nodes)
+        Reason.WIDE_HALO if tile_length(merged, target) < max(3 * halo_width(merged), 2) else None
     )
 
 
-def _objection_to_tile(merged: Pattern, target: Target) -> str | None:
+def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Operations can follow each other through a tile of rows, as those of attention do."""
+    if _holds_back(merged, halves) and not _is_small(merged):
+        return _lost_loops(halves)
+    if of_epilogue(merged, halves, target) is None:
+        return None
     row_loops = set()
     reread = 0
-    for node in merged.nodes:
-        factors = tileable_factors(node)
-        if factors is None:
-            continue
-        shared = merged.shared_axes(node)
+    for node in merged.contractions:
+        shared, factors = merged.shared_axes(node), tileable_factors(node)
+        assert factors is not None
         rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
         if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
-            return "a contraction needs whole rows and columns of its factors"
+            return Reason.WHOLE_FACTORS
         height, width = side_length(rows.axes), side_length(columns.axes)
         depth = example_count(node.inner_axes)
         if min(width, depth) > _THIN or height < target.lanes(node.result.dtype.itemsize):
-            return "the contraction is faster when tiled along both its rows and its columns"
+            return Reason.LARGE_CONTRACTION
         if height < 4 * min(width, depth):
             reread += width * depth * node.result.dtype.itemsize
         row_loops.add(
             frozenset(n for n, loop in enumerate(merged.loops) if loop[node] in rows.axes)
         )
     if len(row_loops) > 1:
-        return "the contractions have different rows"
+        return Reason.DIFFERENT_ROWS
     if reread > target.l2_bytes // 2:
-        return "each tile of rows would read the other factors again, from beyond the cache"
+        return Reason.REREAD
     tiles = example_count(merged.shared_axes(merged.nodes[0])) // (target.vector_bytes // 2)
-    if tiles < 2 * target.cores and _work(merged) >= PARALLEL_WORK:
-        return "too few tiles of rows would be left to share among the threads"
-    return None
+    return Reason.FEW_TILES if tiles < 2 * target.cores and merged.work >= PARALLEL_WORK else None
 
 
-def _work(pattern: Pattern) -> int:
-    return sum(map(example_work, pattern.nodes))
+def _is_small(pattern: Pattern) -> bool:
+    """One thread would run it anyway. A size that varies may be large next time."""
+    is_fixed = all(isinstance(node.iterations, int) for node in pattern.nodes)
+    return is_fixed and pattern.work < PARALLEL_WORK
 
 
-def _volume(pattern: Pattern) -> int:
-    """The most elements that one of its operations streams."""
-    sizes = (n.result.size if tileable_factors(n) else n.iterations for n in pattern.nodes)
-    return max(map(hint, sizes))
+def _holds_back(merged: Pattern, halves: Sequence[Pattern]) -> bool:
+    """Whether a slight half would cost the other a loop that it shares among threads."""
+    light, heavy = sorted(halves, key=lambda half: half.volume)
+    return 4 * light.volume <= heavy.volume and len(merged.loops) < len(heavy.loops)
+
+
+def _lost_loops(halves: Sequence[Pattern]) -> Reason:
+    producer, consumer = halves
+    if not all(isinstance(node, Map) for node in producer.nodes):
+        return Reason.MUST_FINISH
+    return Reason.REUSED if 4 * producer.volume <= consumer.volume else Reason.OTHER_POSITIONS
 
 
 def _largest(pattern: Pattern) -> Compute:

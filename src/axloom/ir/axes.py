@@ -19,7 +19,7 @@ from axloom.ir.index import Index, Var, dot
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
     """For each axis of `tensor` that every read in `node` spans with one bare loop, that loop."""
-    first, *others = (read.at for read in node.reads if read.tensor is tensor)
+    first, *others = (read.at for read in node.reads_of[tensor])
     return {
         axis: index
         for axis, index in enumerate(first)

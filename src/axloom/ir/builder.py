@@ -9,7 +9,7 @@ from axloom.errors import InvalidIRError
 from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor
+from axloom.ir.expr import Expr, Tensor, reads_in
 from axloom.ir.graph import (
     Composite,
     Compute,
@@ -23,7 +23,7 @@ from axloom.ir.graph import (
     Scan,
     Scatter,
 )
-from axloom.ir.index import Index, Symbol, Var, dense_strides
+from axloom.ir.index import Index, Symbol, Var, dense_strides, variables_of
 
 Shape: TypeAlias = Sequence[Index]
 Point: TypeAlias = tuple[Index, ...]
@@ -72,7 +72,8 @@ class GraphBuilder:
         axes, reduced = _axes("i", shape), _axes("r", over)
         bodies = tuple(element(point_of(axes), point_of(reduced)))
         results = self._results(shape, bodies)
-        return self._add(Reduce(results, axes, bodies, (self.origin,), reduced, combiner))
+        along = _operand_axes(bodies, reduced)
+        return self._add(Reduce(results, axes, bodies, (self.origin,), reduced, combiner, along))
 
     def scan(
         self, shape: Shape, dim: int, combiner: Combiner, element: Callable[[Point], Sequence[Expr]]
@@ -165,6 +166,11 @@ class GraphBuilder:
 
 def _axes(prefix: str, shape: Shape) -> tuple[Var, ...]:
     return tuple(Var(f"{prefix}{position}", extent) for position, extent in enumerate(shape))
+
+
+def _operand_axes(bodies: Sequence[Expr], reduced: Sequence[Var]) -> tuple[int, ...]:
+    at = next((r.at for r in reads_in(bodies) if not r.variables.isdisjoint(reduced)), ())
+    return tuple(n for n, index in enumerate(at) if not variables_of(index).isdisjoint(reduced))
 
 
 def _strides(shape: Shape, strides: Shape | None) -> Point:

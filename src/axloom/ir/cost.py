@@ -8,7 +8,7 @@ from axloom.ir.axes import Factor, contraction_factors
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, example_count
-from axloom.ir.index import Var, hint, product
+from axloom.ir.index import Index, Var, hint, product
 from axloom.ir.primitives import PRIMITIVES
 
 PARALLEL_WORK = 100_000
@@ -28,9 +28,18 @@ def instructions(exprs: Iterable[Expr]) -> int:
     return total
 
 
+def work_of(node: Compute) -> Index:
+    """Element-instructions in all."""
+    return node.iterations * (1 if tileable_factors(node) else instructions(node.expressions) + 2)
+
+
 def example_work(node: Compute) -> int:
-    """Element-instructions at the example sizes."""
-    return hint(node.iterations) * (instructions(node.bodies) + 1)
+    return hint(work_of(node))
+
+
+def serial_allowance(parallel_work: int, threads: int) -> int:
+    """The work that one thread may add to that of all, and delay them by a sixteenth at most."""
+    return max(parallel_work // (16 * threads), PARALLEL_WORK)
 
 
 def example_bytes(tensor: Tensor) -> int:

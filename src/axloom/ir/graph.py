@@ -62,8 +62,15 @@ class Compute:
         return reads_in(self.expressions)
 
     @cached_property
+    def reads_of(self) -> dict[Tensor, list[Read]]:
+        grouped: dict[Tensor, list[Read]] = {}
+        for read in self.reads:
+            grouped.setdefault(read.tensor, []).append(read)
+        return grouped
+
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(read.tensor for read in self.reads))
+        return tuple(self.reads_of)
 
     @property
     def iterations(self) -> Index:
@@ -88,6 +95,8 @@ class Reduce(Compute):
 
     over: tuple[Var, ...]
     combiner: Combiner
+    operand_axes: tuple[int, ...] = ()
+    """The axes that the user's operation reduced, for messages alone."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:

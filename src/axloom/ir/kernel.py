@@ -1,25 +1,37 @@
-"""A kernel: operations that run with no barrier between them."""
+"""Kernels, and the clusters of operations that they are made of."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from axloom.ir.cost import instructions, tileable_factors
+from axloom.ir.cost import work_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """A stencil's shared loop: `tile` in the nodes with halos, `axis // length` in the others."""
+
+    tile: Var
+    axis: Var
+    length: int
+
+
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class Cluster:
+    """Operations in one loop nest, which becomes one native function."""
+
     nodes: tuple[Compute, ...]
     """In dependency order. Loops that are tied through a tensor use one variable."""
     outputs: tuple[Tensor, ...]
     """Every other result is a temporary."""
     shared: tuple[Var, ...]
     """Axes of every node, tied on every edge: their iterations are independent."""
+    tiling: Tiling | None = None
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -36,15 +48,11 @@ class Kernel:
     @cached_property
     def work(self) -> Index:
         """Element-instructions in all."""
-        total: Index = 0
-        for node in self.nodes:
-            each = 1 if tileable_factors(node) else instructions(node.expressions) + 2
-            total = total + node.iterations * each
-        return total
+        return sum(map(work_of, self.nodes), start=0)
 
     @cached_property
     def signature(self) -> tuple[str, tuple[Symbol, ...]]:
-        """Text that is equal for kernels that one piece of code can serve, and its symbols."""
+        """Text that is equal for clusters that one piece of code can serve, and its symbols."""
         printer = Printer(anonymous=True)
         lines = [f"in {printer.declaration(tensor)}" for tensor in self.inputs]
         lines += map(printer.node, self.nodes)
@@ -52,3 +60,17 @@ class Kernel:
         lines.append(f"shared {printer.indices(self.shared)}")
         lines.append(f"sizes {[(symbol.hint, symbol.minimum) for symbol in printer.symbols]}")
         return "\n".join(lines), tuple(printer.symbols)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One launch: work that threads do with no barrier between them."""
+
+    independent: tuple[Cluster, ...]
+    """Their iteration spaces are laid end to end and divided among the threads."""
+    tail: tuple[Cluster, ...] = ()
+    """Run in order by the thread that finishes last, so that none has to wait."""
+
+    @property
+    def clusters(self) -> tuple[Cluster, ...]:
+        return self.independent + self.tail

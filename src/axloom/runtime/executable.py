@@ -12,7 +12,7 @@ import numpy as np
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster
 from axloom.runtime.code import KernelCode
 from axloom.runtime.host import Host
 from axloom.runtime.launcher import Launch, SegmentLayout
@@ -38,7 +38,7 @@ class Executable:
         self,
         graph: Graph,
         plan: Sequence[Segment | External],
-        code: Mapping[Kernel, KernelCode],
+        code: Mapping[Cluster, KernelCode],
         host: Host,
     ) -> None:
         self.steps = [s for p in plan for s in (p.kernels if isinstance(p, Segment) else [p])]

@@ -6,7 +6,7 @@
   ptr,  ; 2 slots
   ptr,  ; 3 scratch
   i64,  ; 4 bytes of it for each thread
-  ptr,  ; 5 counters: a cache line for each step and thread
+  ptr,  ; 5 counters: a cache line for each step and thread, with tasks taken and arrivals
   i64,  ; 6 threads wanted
   i64,  ; 7 status: 0, or 256 * step + fault
   ptr,  ; 8 GOMP_parallel
@@ -14,7 +14,7 @@
   ptr,  ; 10 omp_get_thread_num
   ptr   ; 11 omp_get_num_threads
 }
-%Step = type { ptr, ptr, i64, i64 }  ; kernel, arguments, most threads, whether a barrier precedes
+%Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `teams.py`
 %Worker = type {
   ptr,  ; 0 claim
   ptr,  ; 1 the step's counters
@@ -37,7 +37,7 @@ define i64 @launch(ptr %run) nounwind {
 clear:
   %line = phi i64 [0, %0], [%line.next, %clear]
   %counter = getelementptr [8 x i64], ptr %counters, i64 %line
-  store i64 0, ptr %counter
+  store <2 x i64> zeroinitializer, ptr %counter, align 8
   %line.next = add i64 %line, 1
   %cleared = icmp uge i64 %line.next, %lines
   br i1 %cleared, label %start, label %clear
@@ -94,34 +94,51 @@ define internal void @run_steps(ptr %run, i64 %thread, i64 %threads) nounwind {
   br label %step
 step:
   %n = phi i64 [0, %0], [%n.next, %next]
-  %waits.at = getelementptr %Step, ptr %steps, i64 %n, i32 3
-  %waits.64 = load i64, ptr %waits.at
-  %waits = icmp ne i64 %waits.64, 0
-  %must_wait = and i1 %waits, %has_company
-  br i1 %must_wait, label %wait, label %decide
+  %was_last = phi i1 [false, %0], [%is_last, %next]
+  %first_line = mul i64 %n, %threads
+  %own_counters = getelementptr [8 x i64], ptr %counters, i64 %first_line
+  %entry.at = getelementptr %Step, ptr %steps, i64 %n, i32 4
+  %entry = load i64, ptr %entry.at
+  switch i64 %entry, label %decide [i64 1, label %meet
+                                    i64 2, label %arrive]
+meet:
+  br i1 %has_company, label %wait, label %decide
 wait:
   %barrier.at = getelementptr %Run, ptr %run, i32 0, i32 9
   %barrier = load ptr, ptr %barrier.at
   call void %barrier()
   br label %decide
+arrive:
+  %arrivals = getelementptr i64, ptr %own_counters, i64 1
+  %earlier = atomicrmw add ptr %arrivals, i64 1 acq_rel
+  %arrived = add i64 %earlier, 1
+  %all_here = icmp eq i64 %arrived, %threads
+  br label %decide
 decide:
+  %is_last = phi i1 [%was_last, %step], [false, %meet], [false, %wait], [%all_here, %arrive]
   %most.at = getelementptr %Step, ptr %steps, i64 %n, i32 2
   %most = load i64, ptr %most.at
   %team = call i64 @llvm.umin.i64(i64 %most, i64 %threads)
-  %in_team = icmp ult i64 %thread, %team
+  %leader.at = getelementptr %Step, ptr %steps, i64 %n, i32 3
+  %leader.wanted = load i64, ptr %leader.at
+  %leader.latest = sub i64 %threads, %team
+  %leader = call i64 @llvm.umin.i64(i64 %leader.wanted, i64 %leader.latest)
+  %from_leader = sub i64 %thread, %leader
+  %is_tail = icmp uge i64 %entry, 2
+  %in_tail = select i1 %is_last, i64 0, i64 -1
+  %member = select i1 %is_tail, i64 %in_tail, i64 %from_leader
+  %in_team = icmp ult i64 %member, %team
   %so_far = load atomic i64, ptr %status monotonic, align 8
   %healthy = icmp eq i64 %so_far, 0
   %runs = and i1 %in_team, %healthy
   br i1 %runs, label %call, label %next
 call:
-  %first_line = mul i64 %n, %threads
-  %own_counters = getelementptr [8 x i64], ptr %counters, i64 %first_line
   %worker.counters = getelementptr %Worker, ptr %worker, i32 0, i32 1
   store ptr %own_counters, ptr %worker.counters
   %worker.team = getelementptr %Worker, ptr %worker, i32 0, i32 2
   store i64 %team, ptr %worker.team
   %worker.owner = getelementptr %Worker, ptr %worker, i32 0, i32 3
-  store i64 %thread, ptr %worker.owner
+  store i64 %member, ptr %worker.owner
   %shares = call i64 @llvm.umin.i64(i64 %team, i64 4)
   %worker.shares = getelementptr %Worker, ptr %worker, i32 0, i32 4
   store i64 %shares, ptr %worker.shares

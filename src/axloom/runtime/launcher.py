@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
-from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.code import KernelCode
 from axloom.runtime.host import OpenMP
 from axloom.runtime.plan import Segment
+from axloom.runtime.teams import deal
 from axloom.targets.cpu.abi import ALIGNMENT, Fault
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import LoadedCode, compile_object
@@ -34,23 +34,24 @@ _MOST_WORK = 1 << 56
 
 
 class SegmentLayout:
-    """What does not depend on sizes: which slot holds each argument of each kernel.
+    """What does not depend on sizes: which slot holds each argument of each cluster.
 
     The slots are the framework's tensors, then those in the arena, then the symbols.
     """
 
     def __init__(
-        self, segment: Segment, code: Mapping[Kernel, KernelCode], hosted: Container[Tensor]
+        self, segment: Segment, code: Mapping[Cluster, KernelCode], hosted: Container[Tensor]
     ) -> None:
-        self.segment, self.code = segment, [code[kernel] for kernel in segment.kernels]
-        tensors = dict.fromkeys(t.storage for kernel in segment.kernels for t in kernel.arguments)
+        self.segment, self.clusters = segment, segment.clusters
+        self.code = [code[cluster] for cluster in self.clusters]
+        tensors = dict.fromkeys(t.storage for c in self.clusters for t in c.arguments)
         self.hosted = [tensor for tensor in tensors if tensor in hosted]
         self.in_arena = [tensor for tensor in tensors if tensor not in hosted]
-        self.symbols = list(dict.fromkeys(s for k in segment.kernels for s in k.signature[1]))
+        self.symbols = list(dict.fromkeys(s for c in self.clusters for s in c.signature[1]))
         slot = {item: n for n, item in enumerate([*self.hosted, *self.in_arena, *self.symbols])}
         self._tables = [
-            _words([*(slot[t.storage] for t in k.arguments), *(slot[s] for s in k.signature[1])])
-            for k in segment.kernels
+            _words([*(slot[t.storage] for t in c.arguments), *(slot[s] for s in c.signature[1])])
+            for c in self.clusters
         ]
         self.arguments = [table.ctypes.data for table in self._tables]
 
@@ -60,7 +61,7 @@ class Launch:
 
     def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:
         self._layout = layout
-        work = [size_value(kernel.work, sizes) for kernel in layout.segment.kernels]
+        work = [size_value(cluster.work, sizes) for cluster in layout.clusters]
         if max(work) > _MOST_WORK:
             raise MemoryError(f"tensors are too large: a kernel would take {max(work):.1e} steps")
         addresses = len(layout.hosted) + len(layout.in_arena)
@@ -68,13 +69,10 @@ class Launch:
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(layout.hosted)}Q").pack_into, self._slots.data, 0
         )
-        teams = [
-            max(min(2 * amount // PARALLEL_WORK, threads), 1) if code.is_parallel else 1
-            for amount, code in zip(work, layout.code)
-        ]
-        self._threads = threads if max(teams) > 1 else 1
-        columns = [c.address for c in layout.code], layout.arguments, teams, self._barriers(teams)
-        self._steps = _words([field for step in zip(*columns) for field in step])
+        teams = deal(layout.segment, work, [code.is_parallel for code in layout.code], threads)
+        self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
+        rows = zip(layout.code, layout.arguments, teams)
+        self._steps = _words([field for c, a, team in rows for field in (c.address, a, *team)])
         slots = self._slots.ctypes.data
         self._scratch_each = max(
             c.scratch_bytes(slots, a) for c, a in zip(layout.code, layout.arguments)
@@ -101,25 +99,13 @@ class Launch:
         self._write_addresses(*hosted_addresses)
         if status := self._launch():
             step, fault = divmod(status, 256)
-            raise _error(self._layout.segment.kernels[step], Fault(fault))
-
-    def _barriers(self, teams: Sequence[int]) -> list[bool]:
-        """One before each phase, unless the first thread has worked alone since the last."""
-        barriers: list[bool] = []
-        had_company = False
-        for phase in self._layout.segment.phases:
-            has_company = max(teams[len(barriers) : len(barriers) + len(phase)]) > 1
-            barriers += [bool(barriers) and (had_company or has_company)] + [False] * (
-                len(phase) - 1
-            )
-            had_company = has_company
-        return barriers
+            raise _error(self._layout.clusters[step], Fault(fault))
 
 
-def _error(kernel: Kernel, fault: Fault) -> Exception:
+def _error(cluster: Cluster, fault: Fault) -> Exception:
     kind, cause = _FAULTS[fault]
     places: dict[str, list[str]] = {}
-    for origin in kernel.origins:
+    for origin in cluster.origins:
         places.setdefault(f"{origin.location}  {origin.code}".strip(), []).append(origin.operation)
     lines = [f"  {place}  ({', '.join(dict.fromkeys(names))})" for place, names in places.items()]
     return kind("\n".join([f"{cause}, in the kernel for:", *lines]))

@@ -9,45 +9,30 @@ from dataclasses import dataclass
 from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster, Kernel
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Kernels that one native call runs. Those of a phase are independent of each other."""
+    """Kernels that one native call runs."""
 
-    phases: tuple[tuple[Kernel, ...], ...]
+    kernels: tuple[Kernel, ...]
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [kernel for phase in self.phases for kernel in phase]
+    def clusters(self) -> list[Cluster]:
+        return [cluster for kernel in self.kernels for cluster in kernel.clusters]
 
 
-def segments(
-    steps: Sequence[Kernel | External], updates: Sequence[Kernel]
-) -> list[Segment | External]:
-    """`updates` overwrite inputs, so they come last, in a phase of their own."""
+def segments(steps: Sequence[Kernel | External]) -> list[Segment | External]:
     planned: list[Segment | External] = []
-    phases: list[list[Kernel]] = []
-    written: set[Tensor] = set()
-
-    def close_segment() -> None:
-        if phases:
-            planned.append(Segment(tuple(map(tuple, phases))))
-            phases.clear()
-
-    for step in steps:
-        if isinstance(step, External):
-            close_segment()
-            planned.append(step)
+    kernels: list[Kernel] = []
+    for step in [*steps, None]:
+        if isinstance(step, Kernel):
+            kernels.append(step)
             continue
-        if not phases or any(tensor.storage in written for tensor in step.inputs):
-            phases.append([])
-            written.clear()
-        phases[-1].append(step)
-        written.update(tensor.storage for tensor in step.outputs)
-    phases += [list(updates)] if updates else []
-    close_segment()
+        planned += [Segment(tuple(kernels))] if kernels else []
+        planned += [step] if step else []
+        kernels = []
     return planned
 
 
@@ -59,14 +44,16 @@ def share_memory(
     Liveness does not depend on sizes, so one plan serves them all: a bin is as large as its
     largest member.
     """
-    phases = [phase for step in plan if isinstance(step, Segment) for phase in step.phases]
-    last_use = {t.storage: n for n, phase in enumerate(phases) for k in phase for t in k.arguments}
+    kernels = [k.clusters for step in plan if isinstance(step, Segment) for k in step.kernels]
+    last_use = {
+        t.storage: n for n, clusters in enumerate(kernels) for c in clusters for t in c.arguments
+    }
     bins: list[list[Tensor]] = []
     sizes: list[int] = []
     free: list[int] = []
     freed_after: dict[int, list[int]] = defaultdict(list)
-    for number, phase in enumerate(phases):
-        for tensor in (t.storage for k in phase for t in k.outputs if t.storage not in hosted):
+    for number, clusters in enumerate(kernels):
+        for tensor in (t.storage for c in clusters for t in c.outputs if t.storage not in hosted):
             size = example_bytes(tensor)
             # The latest freed comes first, as it is the likeliest to be in cache.
             near = [b for b in reversed(free) if size / 2 <= sizes[b] <= size * 8]

@@ -66,11 +66,12 @@ def schedule_contractions(schedule: Schedule, target: Target) -> None:
     coalesce(schedule, [factor.axes for r in roles.values() for factor in (r.packed, r.broadcast)])
     columns = _merged_columns(schedule, first, role.packed.axes)
     tile = register_tile(side_length([columns]), first.node.result.dtype.itemsize, target)
-    if set(role.broadcast.axes) <= set(schedule.kernel.shared):
-        _schedule_blocks(schedule, first, role, columns, tile, target)
+    if set(role.broadcast.axes) <= set(schedule.cluster.shared):
+        alike = {stage: _like(each, role) for stage, each in roles.items()}
+        _schedule_blocks(schedule, alike, columns, tile, target)
     else:
         _schedule_chain(schedule, roles, columns, tile, target)
-    work = schedule.kernel.work
+    work = schedule.cluster.work
     if not isinstance(work, int) or work >= PARALLEL_WORK:
         schedule.parallel = list(schedule.common)
 
@@ -81,6 +82,11 @@ def _assign_roles(
     choices = [_Roles(*factors), _Roles(*factors[::-1])]
     possible = [c for c in choices if set(c.packed.axes) <= set(schedule.shared)]
     return min(possible, key=lambda choice: _cycles(schedule, stage, choice, target))
+
+
+def _like(roles: _Roles, model: _Roles) -> _Roles:
+    is_alike = set(roles.packed.axes) == set(model.packed.axes)
+    return roles if is_alike else _Roles(roles.broadcast, roles.packed)
 
 
 def _cycles(schedule: Schedule, stage: Stage, roles: _Roles, target: Target) -> float:
@@ -101,7 +107,7 @@ def _cycles(schedule: Schedule, stage: Stage, roles: _Roles, target: Target) -> 
         cycles += (3 if _guards(roles.broadcast.value) else 0.2) * rows * depth
     elif not runs_along(roles.broadcast.value, node.inner_axes):
         cycles += multiplying * 0.3
-    output = schedule.kernel.outputs[-1]
+    output = schedule.cluster.outputs[-1]
     writer = schedule.producer(output)
     if writer and not runs_along(output[writer.node.axes], roles.packed.axes):
         cycles += 0.4 * rows * columns
@@ -127,25 +133,29 @@ def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]
 
 
 def _schedule_blocks(
-    schedule: Schedule, stage: Stage, roles: _Roles, columns: Var, tile: Tile, target: Target
+    schedule: Schedule, siblings: dict[Stage, _Roles], columns: Var, tile: Tile, target: Target
 ) -> None:
-    """One contraction and its epilogue, in blocks of rows and columns."""
-    if schedule.consumers(stage) == []:
-        schedule.cache_write(stage)
-    epilogue = [other for other in schedule.stages if other is not stage]
-    *outer_rows, rows = _loops_of(stage, roles.broadcast.axes)
+    """Contractions with the same loops, and their epilogue, in blocks of rows and columns."""
+    for stage in siblings:
+        if schedule.consumers(stage) == []:
+            schedule.cache_write(stage)
+    epilogue = [other for other in schedule.stages if other not in siblings]
+    first, roles = next(iter(siblings.items()))
+    *outer_rows, rows = _loops_of(first, roles.broadcast.axes)
     batch = [a for a in schedule.shared if a not in (columns, rows, *outer_rows)]
     _, along = best_lane(schedule, epilogue[-1], (rows, columns), target)
-    depth = example_count(stage.node.inner_axes)
-    width = tile.width * block_panels(side_length([columns]), depth, tile, target)
+    depth, packs = example_count(first.node.inner_axes), {r.packed.value for r in siblings.values()}
+    width = tile.width * block_panels(side_length([columns]), depth, len(packs), tile, target)
     other_tasks = example_count([*batch, *outer_rows, Outer(columns, width)])
     unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
     wanted = min(48, side_length([rows]) * other_tasks // (4 * target.cores))
     height = unit * max(wanted // unit, 1)
     schedule.share([*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
     columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
-    panel, lane = stage.split(columns, tile.width)
-    _tile(schedule, stage, roles, rows, [panel], lane, tile, target)
+    copies: dict[Expr, Stage] = {}
+    for stage, roles in siblings.items():
+        panel, lane = stage.split(columns, tile.width)
+        _tile(schedule, stage, roles, rows, [panel], lane, tile, target, copies)
     for other in epilogue:
         if along_rows:
             _, row_lane = other.split(rows, math.gcd(height, 2 * target.lanes(tile.itemsize)))
@@ -171,7 +181,7 @@ def _schedule_chain(
         order_private_loops(schedule, stage)
         if stage in roles:
             rows = _loops_of(stage, roles[stage].broadcast.axes)[-1]
-            _tile(schedule, stage, roles[stage], rows, [], lane, tile, target)
+            _tile(schedule, stage, roles[stage], rows, [], lane, tile, target, {})
             continue
         axis: Var | None = lane
         inside = schedule.is_temporary(node.result) and any(map(schedule.is_temporary, node.inputs))
@@ -192,20 +202,25 @@ def _tile(
     lane: Var,
     tile: Tile,
     target: Target,
+    copies: dict[Expr, Stage],
 ) -> None:
-    """Give a contraction its register tile, and stage its factors."""
+    """Give a contraction its register tile, and stage those of its factors not yet in `copies`."""
     row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
     reduced = _reduced_in_order(schedule, stage, roles.broadcast.value)
     stage.move_last([row_tiles, *panels, *reduced, row, lane])
     packed, broadcast = roles.packed.value, roles.broadcast.value
-    if not (
+    if packed in copies:
+        schedule.read_from(stage, packed, copies[packed])
+    elif not (
         isinstance(packed, Read)
         and schedule.is_temporary(packed.tensor)
         and stride_along(schedule.offset(stage, packed), lane) == 1
     ):
-        _pack(schedule, stage, packed, panels, reduced, lane)
-    if not isinstance(broadcast, Read):
-        copy = schedule.stage(stage, broadcast, "rows")
+        copies[packed] = _pack(schedule, stage, packed, panels, reduced, lane)
+    if broadcast in copies:
+        schedule.read_from(stage, broadcast, copies[broadcast])
+    elif not isinstance(broadcast, Read):
+        copies[broadcast] = copy = schedule.stage(stage, broadcast, "rows")
         copy.position = sum(axis in copy.loops for axis in schedule.common)
         _, axis = best_lane(schedule, copy, copy.loops[copy.position :], target)
         vectorize(schedule, copy, axis, target)
@@ -225,7 +240,7 @@ def _tile(
 
 def _pack(
     schedule: Schedule, stage: Stage, value: Expr, panels: list[Var], reduced: list[Var], lane: Var
-) -> None:
+) -> Stage:
     copy = schedule.stage(stage, value, "packed")
     copy.storage_order = list(copy.loops)
     offsets = [schedule.offset(copy, read) for read in reads_in([value])]
@@ -239,6 +254,7 @@ def _pack(
     else:
         copy.move_last([*panels, lane])
     copy.mark(lane, Mark.VECTORIZE)
+    return copy
 
 
 def _reduced_in_order(schedule: Schedule, stage: Stage, broadcast: Expr) -> list[Var]:

@@ -22,8 +22,8 @@ from axloom.schedule.stage import Stage
 def lower(schedule: Schedule) -> LoopNest:
     lowering = _Lowering(schedule)
     body = lowering.block(schedule.stages, 0)
-    kernel, temporaries = schedule.kernel, (*lowering.buffers.values(), *lowering.states.values())
-    return LoopNest(kernel.inputs, kernel.outputs, kernel.signature[1], temporaries, body)
+    cluster, temporaries = schedule.cluster, (*lowering.buffers.values(), *lowering.states.values())
+    return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], temporaries, body)
 
 
 class _Lowering:

@@ -54,7 +54,7 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
                 and example_bytes(tensor) > target.l2_bytes
                 and hint(length) * tensor.dtype.itemsize <= target.l2_bytes // 4
             ):
-                ahead = {row: row if tensor in schedule.kernel.outputs else row + 1}
+                ahead = {row: row if tensor in schedule.cluster.outputs else row + 1}
                 hints[tensor, substitute(offset, {**dict.fromkeys(private, 0), **ahead})] = None
     for tensor, start in hints if variables_of(position) else ():
         for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):

@@ -11,7 +11,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, Map, Reduce, Scatter
 from axloom.ir.index import Index, Var, dense_strides, dot
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import Cluster, Tiling
 from axloom.ir.rewrite import Rewriter
 from axloom.schedule.domain import (
     Inner,
@@ -27,9 +27,9 @@ from axloom.schedule.stage import Stage
 
 
 class Schedule:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self.shared = list(kernel.shared)
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.shared = list(cluster.shared)
         """The loops of every stage whose iterations are independent."""
         self.stages: list[Stage] = []
         """In dependency order."""
@@ -37,10 +37,12 @@ class Schedule:
         """The outer loops that the stages without consumers share with each other."""
         self.parallel: list[Var] = []
         """The first of `common`, which threads divide among them."""
-        for node in kernel.nodes:
+        for node in cluster.nodes:
             self.stages += (
                 self._scatter_stages(node) if isinstance(node, Scatter) else [Stage(node)]
             )
+        if cluster.tiling:
+            self._share_tiles(cluster.tiling)
 
     def producer(self, tensor: Tensor) -> Stage | None:
         return next((stage for stage in self.stages if tensor in stage.node.results), None)
@@ -50,7 +52,7 @@ class Schedule:
         return [other for other in self.stages if not results.isdisjoint(other.node.inputs)]
 
     def is_temporary(self, tensor: Tensor) -> bool:
-        return tensor not in self.kernel.arguments
+        return tensor not in self.cluster.arguments
 
     def paired(self, producer: Stage, consumer: Stage, axis: Var) -> bool:
         """Whether one iteration of `axis` in `consumer` reads only that iteration's values."""
@@ -113,10 +115,15 @@ class Schedule:
         copy = Tensor(name, tuple(dim.extent for dim in dims), value.dtype)
         staged = Stage(Map((copy,), dims, (value,), consumer.node.origins))
         staged.replay(consumer.loops)
-        rewriter = Rewriter(replace=lambda expr: copy[dims] if expr is value else expr)
-        consumer.node = consumer.node.rewritten(rewriter)
+        self.read_from(consumer, value, staged)
         self.stages.insert(self.stages.index(consumer), staged)
         return staged
+
+    def read_from(self, consumer: Stage, value: Expr, staged: Stage) -> None:
+        """Let `consumer` take `value` from the earlier stage that computes it."""
+        element = staged.node.result[staged.node.axes]
+        rewriter = Rewriter(replace=lambda expr: element if expr is value else expr)
+        consumer.node = consumer.node.rewritten(rewriter)
 
     def cache_write(self, stage: Stage, dtype: DType | None = None) -> list[Stage]:
         """Let `stage` compute into temporaries, perhaps of a wider `dtype`, and return the new
@@ -152,6 +159,16 @@ class Schedule:
         stage.loops = [axis for axis in stage.loops if axis not in axes]
         self.stages.insert(self.stages.index(stage), partial)
         return partial
+
+    def _share_tiles(self, tiling: Tiling) -> None:
+        """The tiles of a stencil's producers are the outer part of a split in their consumers."""
+        tile = Outer(tiling.axis, tiling.length)
+        rewriter = Rewriter({tiling.tile: tile, tiling.axis // tiling.length: tile})
+        for number, stage in enumerate(self.stages):
+            node = stage.node.rewritten(rewriter, axes=rewriter.indices(stage.node.axes))
+            self.stages[number] = Stage(node)
+            self.stages[number].derive(tile)
+        self.shared.append(tile)
 
     def _scatter_stages(self, node: Scatter) -> list[Stage]:
         """An axis that the updates are tied to is shared by the copy and the updates."""

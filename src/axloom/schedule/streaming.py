@@ -45,7 +45,8 @@ _TASK_WORK = 50_000
 
 
 def schedule_streaming(schedule: Schedule, target: Target) -> None:
-    coalesce(schedule)
+    if not schedule.cluster.tiling:
+        coalesce(schedule)
     stages = list(schedule.stages)
     shared = in_memory_order(schedule, stages, schedule.shared)
     costs: dict[Var | None, float] = {
@@ -71,7 +72,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
 
 def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> None:
     """Make `outer` the first loops of every stage, and deal them out to threads in tasks."""
-    work, loops, parallel = schedule.kernel.work, list(outer), 0
+    work, loops, parallel = schedule.cluster.work, list(outer), 0
     if not isinstance(work, int) or work >= PARALLEL_WORK:
         tasks = max(hint(work) // _TASK_WORK, 8 * target.cores)
         grain = example_count(loops) // tasks

@@ -43,9 +43,10 @@ def block_depth(tile: Tile, target: Target) -> int:
     return 2048 // tile.itemsize
 
 
-def block_panels(columns: int, depth: int, tile: Tile, target: Target) -> int:
-    """How many panels are packed together. One block of terms of them fills half the L2 cache."""
+def block_panels(columns: int, depth: int, copies: int, tile: Tile, target: Target) -> int:
+    """How many panels are packed together. One block of their terms, for each of the
+    `copies` that siblings pack, fills half the L2 cache."""
     panels = max(math.ceil(columns / tile.width), 1)
-    panel_bytes = min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
+    panel_bytes = copies * min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
     most = max(min(target.l2_bytes // 2 // panel_bytes, 256 // tile.width), 1)
     return math.ceil(panels / math.ceil(panels / most))

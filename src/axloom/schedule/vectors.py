@@ -11,6 +11,7 @@ from axloom.ir.graph import Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, product, stride_along, variables_of
 from axloom.loops.ir import Mark
 from axloom.schedule.accesses import argument_offsets, element_bytes, in_memory_order, is_unguarded
+from axloom.schedule.domain import Derived
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
@@ -150,6 +151,8 @@ def _stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         axis = contiguous_loop(stage, schedule.offset(stage, read), lane)
         if axis is None or axis in schedule.common or not is_unguarded(read):
             continue
+        if any(isinstance(variable, Derived) for variable in read.variables):
+            continue  # A copy has whole axes, and a stencil's tile is a piece of one.
         if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
             _, axis = stage.split(axis, TRANSPOSE_ROWS)
         copy = schedule.stage(stage, read, f"{read.tensor.name}_t")

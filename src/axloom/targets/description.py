@@ -19,6 +19,10 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     """Both caches are those of one core."""
+    most_operands: int = 383
+    """Inputs and results of one kernel. This many pointers fit CUDA's block of arguments."""
+    most_operations: int = 40
+    """Tensors computed in one loop nest, which bounds the time to schedule it."""
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

@@ -1,0 +1,173 @@
+"""What a stage does where its matcher applies. Legality and profit are its arguments."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeAlias
+
+from axloom.fusion.mapping import along_input
+from axloom.fusion.matchers import Matcher, Pair, crosses_barrier
+from axloom.fusion.pattern_graph import PatternGraph
+from axloom.fusion.patterns import Kind, Pattern, connecting
+from axloom.fusion.profit import over_the_cap
+from axloom.fusion.reasons import Reason, Refusals
+from axloom.fusion.substitution import substituted
+from axloom.ir.cost import example_bytes
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph, Map
+from axloom.ir.index import hint
+from axloom.targets.description import Target
+
+Profit: TypeAlias = Callable[[Pattern, tuple[Pattern, Pattern], Target], Reason | None]
+"""From a merged pattern and its halves, why they should stay apart."""
+
+_SIBLING_WINDOW = 8
+"""How many earlier readers of a tensor each reader is tried with; keeps the stage linear."""
+
+
+class Stage(Protocol):
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph: ...
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Change the operations themselves, before any have been grouped."""
+
+    change: Callable[[Graph, Target], Graph]
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        return PatternGraph(self.change(graph.as_graph(), target))
+
+
+@dataclass(frozen=True)
+class Relabel:
+    matcher: Matcher[int]
+    kind: Kind
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        for number, pattern in graph.patterns.items():
+            if self.matcher.matches(graph, number):
+                graph.patterns[number] = replace(pattern, kind=self.kind)
+        return graph
+
+
+@dataclass(frozen=True)
+class Substitute:
+    """Copy a map into all its consumers, and delete it."""
+
+    matcher: Matcher[int]
+    pays: Callable[[Map, Sequence[Pattern], Sequence[Pattern], Target], bool]
+    """From the map, its consumers, and the producers that it alone reads."""
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        # A consumer is rewritten once, when its turn comes, however many maps it takes in.
+        waiting: dict[int, list[Map]] = defaultdict(list)
+        for number in graph.in_order():
+            if number in waiting:
+                graph.patterns[number] = substituted(graph.patterns[number], waiting.pop(number))
+            if not self.matcher.matches(graph, number):
+                continue
+            (node,) = graph.patterns[number].nodes
+            assert isinstance(node, Map)
+            consumers = [graph.patterns[n] for n in graph.consumers[number]]
+            own = [
+                graph.patterns[n] for n in graph.producers[number] if len(graph.consumers[n]) < 2
+            ]
+            if self.pays(node, consumers, own, target):
+                for consumer in graph.consumers[number]:
+                    waiting[consumer].append(node)
+                graph.dissolve(number)
+        return graph
+
+
+@dataclass(frozen=True)
+class MergeEdges:
+    """Merge producers with consumers until none will, those that save the most bytes first."""
+
+    matcher: Matcher[Pair]
+    kind: Kind
+    mapping: Callable[[Pattern, Pattern], Pattern | None]
+    profit: Profit
+    backwards: bool = False
+    """Go from the last consumer to the first instead, where a merged pattern takes no consumer."""
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        matcher = self.matcher & ~crosses_barrier
+        queue: list[tuple[object, Pair]] = []
+        untried: set[Pair] = set()
+
+        def offer(pairs: Iterable[Pair]) -> None:
+            for pair in pairs:
+                if matcher.matches(graph, pair):
+                    untried.add(pair)
+                    heapq.heappush(queue, (self._priority(graph, pair), pair))
+
+        offer((p, c) for p, consumers in graph.consumers.items() for c in consumers)
+        while queue:
+            _, pair = heapq.heappop(queue)
+            if pair not in untried or not all(number in graph.patterns for number in pair):
+                continue
+            untried.remove(pair)
+            if matcher.matches(graph, pair) and _merge(graph, pair, self, target, refusals):
+                offer((producer, pair[0]) for producer in graph.producers[pair[0]])
+                offer((pair[0], consumer) for consumer in graph.consumers[pair[0]])
+        return graph
+
+    def _priority(self, graph: PatternGraph, pair: Pair) -> int:
+        if self.backwards:
+            return -graph.rank[pair[1]][0]
+        return -sum(map(example_bytes, connecting(*map(graph.patterns.__getitem__, pair))))
+
+
+@dataclass(frozen=True)
+class MergeSiblings:
+    """Merge patterns that do not read each other but stream one tensor, to share that read."""
+
+    matcher: Matcher[Pair]
+    kind: Kind
+    profit: Profit
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        readers: dict[Tensor, list[int]] = defaultdict(list)
+        for number in graph.in_order():
+            if self.matcher.matches(graph, (number, number)):
+                for tensor in _streamed(graph.patterns[number]):
+                    readers[tensor].append(number)
+        for tensor in sorted(readers, key=lambda tensor: -example_bytes(tensor)):
+            numbers = readers[tensor]
+            how = MergeEdges(self.matcher, self.kind, _through(tensor), self.profit)
+            for position, number in enumerate(numbers):
+                for other in numbers[max(position - _SIBLING_WINDOW, 0) : position]:
+                    one, two = sorted(map(graph.find, (other, number)), key=graph.rank.__getitem__)
+                    if one != two and two not in graph.consumers[one]:
+                        _merge(graph, (one, two), how, target, refusals)
+        return graph
+
+
+def _through(tensor: Tensor) -> Callable[[Pattern, Pattern], Pattern]:
+    return lambda first, second: along_input(first, second, tensor)
+
+
+def _streamed(pattern: Pattern) -> Iterable[Tensor]:
+    """The inputs that a sibling would gain by sharing."""
+    if pattern.contractions:
+        return pattern.contractions[0].inputs
+    return (tensor for tensor in pattern.inputs if 2 * hint(tensor.size) >= pattern.volume)
+
+
+def _merge(
+    graph: PatternGraph, pair: Pair, how: MergeEdges, target: Target, refusals: Refusals
+) -> bool:
+    halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
+    reason = over_the_cap(halves, target)
+    if reason is None:
+        merged = how.mapping(*halves)
+        reason = how.profit(merged, halves, target) if merged else Reason.OTHER_POSITIONS
+        if merged and reason is None and (placement := graph.placement(*pair)):
+            graph.merge(*pair, replace(merged, kind=how.kind), placement)
+            return True
+    refusals.add(pair, halves, reason or Reason.CYCLE)
+    return False

@@ -1,0 +1,53 @@
+"""Why two patterns stayed apart, recorded as each merge is refused."""
+
+from __future__ import annotations
+
+import enum
+
+from axloom.fusion.patterns import Pattern, connecting
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Compute, External
+
+
+class Reason(enum.Enum):
+    """Each value is a sentence about a `producer` of a value and a `reader` of it."""
+
+    MUST_FINISH = "{producer} must finish before {reader} reads it"
+    OTHER_POSITIONS = "{reader} reads {producer} at positions that other threads compute"
+    REUSED = "{reader} reads each element of {producer} many times, so it is computed once, ahead"
+    CACHE = "what {reader} needs of {producer} at a time would not stay in cache"
+    CYCLE = "another kernel must run after {producer} and before {reader}"
+    OPERATIONS = "the loop nest for {producer} and {reader} would hold too many operations"
+    OPERANDS = "the kernel for {producer} and {reader} would take too many operands"
+    WHOLE_FACTORS = "{contraction} needs whole rows and columns of its factors"
+    LARGE_CONTRACTION = "{contraction} is faster alone, tiled along both its rows and its columns"
+    DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
+    REREAD = "each tile of rows of {contraction} would read the other factor again, past the cache"
+    FEW_TILES = "too few tiles of rows of {contraction} would be left to share among the threads"
+    WIDE_HALO = "tiles of {reader} would compute too much of {producer} twice"
+    CHECKED = "all of {producer} must be computed, since any element may raise an error"
+    BARRIER = "axloom.barrier stands between {producer} and {reader}"
+    ORDERED = "{ordered} makes its updates in order, in a loop nest of its own"
+    FALLBACK = "{fallback} runs in the framework"
+    DISABLED = "fusion is disabled"
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self.recent: dict[tuple[int, int], Reason] = {}
+        """By pair of patterns, since the list was last cleared."""
+        self._by_read: dict[tuple[Tensor, Tensor | None], Reason] = {}
+
+    def add(self, pair: tuple[int, int], halves: tuple[Pattern, Pattern], reason: Reason) -> None:
+        self.recent[pair] = reason
+        for tensor in connecting(*halves):
+            for reader in halves[1].readers[tensor.storage]:
+                self._by_read[_key(tensor, reader)] = reason
+
+    def latest(self, tensor: Tensor, reader: Compute | External) -> Reason | None:
+        return self._by_read.get(_key(tensor, reader))
+
+
+def _key(tensor: Tensor, reader: Compute | External) -> tuple[Tensor, Tensor | None]:
+    """A reader is known by its result, which outlasts changes to its expression."""
+    return tensor.storage, next(iter(reader.results), None)

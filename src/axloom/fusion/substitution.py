@@ -1,0 +1,155 @@
+"""Sinking and recomputation: a map is substituted into its readers where that is cheaper.
+
+    e[i, j] = exp(x[i, j])
+    s[i] = sum over j of e[i, j]     =>     s[i] = sum over j of exp(x[i, j])
+
+Each copy does the same arithmetic in the same order, so results keep their bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axloom.fusion.patterns import Pattern
+from axloom.ir.cost import instructions, side_length, tileable_factors
+from axloom.ir.expr import Call, Expr, Read, walk
+from axloom.ir.graph import Compute, Map, example_count, joined_origins
+from axloom.ir.index import Index, hint, nested_atoms, terms_of
+from axloom.ir.rewrite import Rewriter
+from axloom.simplify.canonical import element_at
+from axloom.targets.description import Target
+
+# Bounds the depth of expressions, and the time that one kernel takes to compile.
+_LARGEST_BODY = 96
+# What storing a value and reading it back costs, in instructions an element.
+_THROUGH_CACHE = 2
+_THROUGH_MEMORY = 30
+_THROUGH_ANOTHER_CORE = 12
+# A tensor this much smaller than the loops that read it stays in cache by itself.
+_REUSED = 4
+# A contraction evaluates a factor once for each block of this many rows of the other.
+_BLOCK_SIDE = 256
+
+
+def substituted(pattern: Pattern, maps: Sequence[Map]) -> Pattern:
+    sunk = {node.result: node for node in maps}
+
+    def inline(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and expr.tensor in sunk:
+            return element_at(sunk[expr.tensor], expr.at)
+        return expr
+
+    rewriter, new = Rewriter(replace=inline), {}
+    for node in pattern.nodes:
+        if absorbed := [sunk[tensor] for tensor in node.inputs if tensor in sunk]:
+            new[node] = node.rewritten(rewriter, origins=joined_origins([*absorbed, node]))
+    return pattern.with_nodes(new)
+
+
+def beats_a_cached_copy(
+    node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
+) -> bool:
+    """Before any merge: the alternative is a stage in its readers' loop nest."""
+    uses = _uses(node, consumers)
+    if uses is None:
+        return False
+    evaluations = _evaluations(node, uses)
+    if any(producer.contractions for producer in own_producers):
+        # Applied to the contraction's tiles, it costs no traffic at all.
+        return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)
+    if any(consumer.contractions for consumer in consumers):
+        # It may yet share a loop nest with its own producers, which packing would rule out.
+        return _is_cast(node.body) or (evaluations <= 1 and not own_producers)
+    if evaluations <= 1:
+        return True
+    # A stencil's reads tie no axes, so the alternative to recomputing is a tile with a halo.
+    if any(_is_shifted(index) for _, read in uses for index in read.at):
+        return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_MEMORY
+    streams = _streams(node)
+    repeated = instructions(node.bodies) - 1 + 2 * max(streams - 1, 0)
+    return (evaluations - 1) * repeated <= _THROUGH_CACHE and streams <= 2
+
+
+def beats_a_trip_to_memory(
+    node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
+) -> bool:
+    """For a map that joined no loop nest: the alternative is a kernel of its own."""
+    uses = _uses(node, consumers)
+    if uses is None or any(_exceeds_cap(node, consumer, target) for consumer in consumers):
+        return False
+    is_large = hint(node.result.size) * node.result.dtype.itemsize > target.cores * target.l2_bytes
+    trip = _THROUGH_MEMORY if is_large else _THROUGH_ANOTHER_CORE
+    # Each further stream is read again by each copy, which costs a third of a round trip.
+    each = instructions(node.bodies) - 1 + max(_streams(node) - 1, 0) * trip / 3
+    return (_evaluations(node, uses) - 1) * each <= trip
+
+
+def can_raise(node: Compute) -> bool:
+    return any(
+        isinstance(expr, Call)
+        and (
+            expr.op == "checking"
+            or (expr.op in ("quotient", "remainder") and expr.dtype.is_integer)
+        )
+        for expr in walk(node.bodies)
+    )
+
+
+def _exceeds_cap(node: Map, consumer: Pattern, target: Target) -> bool:
+    operands = len(consumer.inputs) + len(consumer.results) + len(node.inputs) - 1
+    return operands > target.most_operands
+
+
+def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]] | None:
+    """Each read of the map's result, or None if it must not be copied."""
+    uses = [
+        (reader, read)
+        for consumer in consumers
+        for reader in consumer.nodes
+        for read in reader.reads_of.get(node.result, ())
+    ]
+    skips_checks = can_raise(node) and not any(_covers(read) for _, read in uses)
+    return None if skips_checks or _complexity(node) > _LARGEST_BODY else uses
+
+
+def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
+    """How often the copies would compute each element."""
+    total = 0.0
+    for reader, read in uses:
+        count = float(example_count(reader.loops))
+        for factor in tileable_factors(reader) or ():
+            if read.variables.isdisjoint(factor.axes) and read not in walk([factor.value]):
+                # Packing evaluates it for each block of the other side.
+                side = side_length(factor.axes)
+                blocks = max(-(-side // _BLOCK_SIDE), 1)
+                count *= blocks / max(example_count(factor.axes), 1)
+        total += count
+    return total / max(hint(node.result.size), 1)
+
+
+def _streams(node: Map) -> int:
+    return sum(hint(tensor.size) * _REUSED > hint(node.result.size) for tensor in node.inputs)
+
+
+def _complexity(node: Map) -> int:
+    exprs = walk(node.bodies)
+    nested = sum(
+        bool(atom.operands) for e in exprs for index in e.indices for atom in nested_atoms(index)
+    )
+    return len(exprs) + nested
+
+
+def _is_shifted(index: Index) -> bool:
+    """Whether it is `i + 1` or a window's `i + k`, as opposed to a bare loop or a reshape."""
+    steps = [abs(step) for monomial, step in terms_of(index) if len(monomial) < 2]
+    has_constant = any(not monomial for monomial, _ in terms_of(index))
+    return not isinstance(index, int) and (has_constant or len(set(steps)) < len(steps))
+
+
+def _is_cast(body: Expr) -> bool:
+    return isinstance(body, Call) and body.op == "cast" and isinstance(body.args[0], Read)
+
+
+def _covers(read: Read) -> bool:
+    """Whether `read` spans as many elements as its tensor has, so that no check is skipped."""
+    return example_count(read.variables) >= hint(read.tensor.size)
