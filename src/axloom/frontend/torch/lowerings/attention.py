@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import math
 
+from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.rearranging import permuted
+from axloom.frontend.rows import total
 from axloom.frontend.torch.lowerings.normalisation import exponentials
-from axloom.frontend.torch.lowerings.operands import (
-    Scalar,
-    broadcast,
-    require_one_dtype,
-    scalar,
-    widened,
-)
+from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.lowerings.rows import Rows, total
-from axloom.frontend.torch.lowerings.views import permuted
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
@@ -45,7 +40,7 @@ def attention(
     require(0 not in key.shape, "it has no keys")
     require(hint(heads) % hint(key.shape[1]) == 0, "its heads do not divide into groups")
     sharing = 1 if site.sizes.equal(heads, key.shape[1]) else ceil_div(heads, key.shape[1])
-    rows = Rows(build, (batch, heads, queries, keys), -1)
+    rows = rows_of(build, (batch, heads, queries, keys), -1)
     if attn_mask:
         site.require_broadcast(attn_mask.shape, rows.shape)
     factor = _default_scale(features, dtype) if scale is None else scalar(scale, dtype)

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from axloom.frontend.torch.lowerings.joining import inside
-from axloom.frontend.torch.lowerings.operands import (
-    Scalar,
-    broadcast,
-    per_axis,
-    require_one_dtype,
-    scalar,
-    widened,
-)
+from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.rearranging import inside, reshaped
+from axloom.frontend.rows import total
+from axloom.frontend.torch.lowerings.operands import broadcast, per_axis, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.lowerings.rows import total
-from axloom.frontend.torch.lowerings.views import reshaped
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when

@@ -4,13 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from axloom.frontend.torch.lowerings.operands import (
-    Operand,
-    Scalar,
-    fitting_scalar,
-    scalar,
-    widened,
-)
+from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.torch.lowerings.operands import Operand, fitting_scalar
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require

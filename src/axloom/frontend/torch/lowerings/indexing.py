@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.frontend.torch.lowerings.operands import (
-    axis_of,
-    broadcast,
-    replaced,
-    require_one_dtype,
-    scalar,
-    widened,
-)
+from axloom.frontend.formulas import scalar, widened
+from axloom.frontend.rearranging import replaced
+from axloom.frontend.rows import total
+from axloom.frontend.torch.lowerings.operands import axis_of, broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.lowerings.rows import total
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType

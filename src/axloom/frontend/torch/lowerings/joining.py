@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, fitting_scalar, replaced
+from axloom.frontend.formulas import Scalar
+from axloom.frontend.rearranging import inside, joined, replaced
+from axloom.frontend.torch.lowerings.operands import axis_of, fitting_scalar
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.views import from_end, slice_start
 from axloom.frontend.torch.unsupported import require
@@ -13,25 +15,11 @@ from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, hint, maximum, minimum
 
 
-def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
-    """The conditions, for `when`, under which `at` lies in `shape`."""
-    return [side for index, extent in zip(at, shape) for side in (index, extent - 1 - index)]
-
-
 @lowers(aten.cat.default)
 def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
     axis = axis_of(dim, len(site.shape))
-
-    def choose(parts: Sequence[Tensor], i: Point, position: Index) -> Expr:
-        if len(parts) == 1:
-            return parts[0][replaced(i, axis, position)].to(site.dtype)
-        left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        border = sum(part.shape[axis] for part in left)
-        sides = choose(left, i, position), choose(right, i, position - border)
-        return when([border - 1 - position], *sides)
-
     filled = [tensor for tensor in tensors if 0 not in tensor.shape]
-    return site.result(lambda i: choose(filled, i, i[axis]))
+    return site.result(lambda i: joined(filled, axis, i, site.dtype))
 
 
 @lowers(aten.constant_pad_nd)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from axloom.frontend.torch.lowerings.operands import Scalar, scalar, widened
+from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.rearranging import reshaped
+from axloom.frontend.rows import Element, Rows
+from axloom.frontend.torch.lowerings.operands import rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.reductions import as_result
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.lowerings.rows import Element, Rows
-from axloom.frontend.torch.lowerings.views import reshaped
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX_IGNORING_NAN, SUM
@@ -38,7 +39,7 @@ def exponentials(rows: Rows, score: Element, safe: bool) -> tuple[Tensor, Tensor
 def softmax(site: Site, x: Tensor, dim: int, conversion: object) -> Sequence[Tensor]:
     safe = site.op.overloadpacket is aten._safe_softmax
     require(safe or x.dtype is site.dtype, "it converts its argument")
-    rows = Rows(site.build, x.shape, dim)
+    rows = rows_of(site.build, x.shape, dim)
 
     def define() -> list[Tensor]:
         _, terms, sums = exponentials(rows, lambda at: widened(x[at].to(site.dtype)), safe)
@@ -51,7 +52,7 @@ def softmax(site: Site, x: Tensor, dim: int, conversion: object) -> Sequence[Ten
 @lowers(aten._log_softmax)
 def log_softmax(site: Site, x: Tensor, dim: int, half_to_float: bool) -> Sequence[Tensor]:
     require(not half_to_float, "it converts its argument")
-    rows = Rows(site.build, x.shape, dim)
+    rows = rows_of(site.build, x.shape, dim)
 
     def define() -> list[Tensor]:
         peak, _, sums = exponentials(rows, lambda at: widened(x[at]), safe=False)
@@ -87,7 +88,7 @@ def layer_norm(
     site: Site, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: Scalar
 ) -> Sequence[Tensor]:
     _require_parameters(site, x, shape, weight, bias)
-    rows = Rows(site.build, x.shape, range(-len(shape), 0))
+    rows = rows_of(site.build, x.shape, range(-len(shape), 0))
 
     def define() -> list[Tensor]:
         mean, rstd = _standardisers(rows, x, eps)
@@ -120,7 +121,7 @@ def group_norm(
     _require_parameters(site, x, [channels], weight, bias)
     members = x.shape[1] // groups
     grouped = reshaped(site.build, x, (x.shape[0], groups, members, *x.shape[2:]))
-    rows = Rows(site.build, grouped.shape, range(2, len(grouped.shape)))
+    rows = rows_of(site.build, grouped.shape, range(2, len(grouped.shape)))
     mean, rstd = _standardisers(rows, grouped, eps)
 
     def element(i: Point) -> Expr:

@@ -9,14 +9,15 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
+from axloom.frontend.formulas import Scalar, scalar
+from axloom.frontend.rows import Rows
 from axloom.frontend.torch.layouts import IR_DTYPES, TORCH_DTYPES
 from axloom.frontend.torch.unsupported import require
-from axloom.ir.builder import Point, Shape
+from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Expr, Tensor, const, index_value
-from axloom.ir.index import Index, Symbolic, hint, minimum
+from axloom.ir.expr import Const, Expr, Tensor
+from axloom.ir.index import Index, hint, minimum
 
-Scalar: TypeAlias = float | Symbolic | Expr
 Operand: TypeAlias = Tensor | Scalar
 Item = TypeVar("Item")
 
@@ -32,12 +33,6 @@ def _stretched(index: Index, extent: Index, target: Index) -> Index:
         return 0
     # A symbolic extent may be guarded to be 1, or to equal the target. This serves both.
     return minimum(index, extent - 1) if extent != target and hint(extent) == 1 else index
-
-
-def scalar(value: Scalar, dtype: DType) -> Expr:
-    if isinstance(value, Symbolic):
-        return index_value(value).to(dtype)
-    return value.to(dtype) if isinstance(value, Expr) else const(value, dtype)
 
 
 def fitting_scalar(value: Scalar, dtype: DType) -> Expr:
@@ -62,11 +57,6 @@ def element(operand: Operand, at: Point, shape: Shape, dtype: DType) -> Expr:
     if isinstance(operand, Tensor):
         return broadcast(operand, at, shape).to(dtype)
     return scalar(operand, dtype)
-
-
-def widened(value: Expr) -> Expr:
-    """`value` in a dtype that has arithmetic."""
-    return value.to(value.dtype.computed_as)
 
 
 def is_constant(value: Expr, number: float) -> bool:
@@ -107,9 +97,10 @@ def axis_of(dim: int, rank: int) -> int:
     return dim % rank
 
 
-def replaced(items: Sequence[Item], position: int, item: Item) -> tuple[Item, ...]:
-    """Leaves an empty sequence empty, so that 0-d tensors need no case of their own."""
-    return tuple(item if k == position else old for k, old in enumerate(items))
+def rows_of(build: GraphBuilder, shape: Shape, dims: Sequence[int] | int | None) -> Rows:
+    """No `dims`, or none at all, means every axis."""
+    dims = [dims] if isinstance(dims, int) else dims or range(len(shape))
+    return Rows(build, shape, {axis_of(dim, len(shape)) for dim in dims})
 
 
 def per_axis(values: Sequence[Item], rank: int) -> tuple[Item, ...]:

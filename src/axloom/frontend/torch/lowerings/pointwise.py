@@ -3,9 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
+from axloom.frontend.formulas import (
+    floor_divide,
+    fmax,
+    fmin,
+    isinf,
+    isnan,
+    isneginf,
+    isposinf,
+    logaddexp,
+    mul,
+    remainder,
+    repeated_product,
+    scalar,
+    signbit,
+    widened,
+)
 from axloom.frontend.torch.lowerings.elementwise import elementwise
 from axloom.frontend.torch.lowerings.operands import (
     Operand,
@@ -14,14 +29,12 @@ from axloom.frontend.torch.lowerings.operands import (
     fitting_scalar,
     is_constant,
     largest_finite,
-    scalar,
-    widened,
 )
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Expr, Tensor, call, const, select
+from axloom.ir.expr import Const, Expr, Tensor, call, select
 
 _SAME_NAME = """
     neg sqrt exp expm1 exp2 log log1p log2 log10 erf erfc sin cos tan asin acos atan
@@ -76,9 +89,7 @@ def rsub(a: Expr, b: Expr, alpha: Expr) -> Expr:
     return b - scaled(a, alpha)
 
 
-@elementwise(aten.mul, exact_scalar=True)
-def mul(a: Expr, b: Expr) -> Expr:
-    return a & b if a.dtype is DType.BOOL else a * b
+elementwise(aten.mul, exact_scalar=True)(mul)
 
 
 @elementwise(aten.div, aten.true_divide, exact_scalar=True)
@@ -90,27 +101,10 @@ def div(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
     return a / b
 
 
-def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
-    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+elementwise(aten.floor_divide, exact_scalar=True)(floor_divide)
 
 
-@elementwise(aten.floor_divide, exact_scalar=True)
-def floor_divide(a: Expr, b: Expr) -> Expr:
-    rest = call("remainder", a, b)
-    if not a.dtype.is_float:
-        return call("quotient", a, b) - _signs_differ(rest, b).to(a.dtype)
-    # a - rest is a multiple of b, so this quotient is an integer but for rounding.
-    near = (a - rest) / b
-    near = select(_signs_differ(rest, b), near - 1, near)
-    whole = call("floor", near)
-    whole = select(near - whole > 0.5, whole + 1, whole)
-    return select(b.eq(0), a / b, select(near.eq(0), call("copysign", 0, a / b), whole))
-
-
-@elementwise(aten.remainder)
-def remainder(a: Expr, b: Expr) -> Expr:
-    rest = call("remainder", a, b)
-    return select(_signs_differ(rest, b), rest + b, rest)
+elementwise(aten.remainder)(remainder)
 
 
 @elementwise(aten.addcmul)
@@ -147,21 +141,14 @@ def power_by_number(x: Expr, exponent: Expr) -> Expr:
     count = exponent.value
     if not x.dtype.is_float:
         require(count >= 0, "an integer is raised to a negative power")
-        return _repeated_product(x, int(count))
+        return repeated_product(x, int(count))
     if count in (0, 1, 2, 3):
-        return _repeated_product(x, int(count))
+        return repeated_product(x, int(count))
     if count in (-1, -2):
-        return 1 / _repeated_product(x, int(-count))
+        return 1 / repeated_product(x, int(-count))
     if count in (0.5, -0.5):
         return call("sqrt", x) if count > 0 else rsqrt(x)
     return power(x, exponent)
-
-
-def _repeated_product(x: Expr, count: int) -> Expr:
-    if count < 2:
-        return x if count else const(1, x.dtype)
-    root = _repeated_product(x, count // 2)
-    return root * root * x if count % 2 else root * root
 
 
 @elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar)
@@ -196,39 +183,25 @@ def sign(x: Expr) -> Expr:
     return x if x.dtype is DType.BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@elementwise(aten.signbit, compares=True)
-def signbit(x: Expr) -> Expr:
-    return (call("copysign", 1, x) if x.dtype.is_float else x) < 0
+elementwise(aten.signbit, compares=True)(signbit)
 
 
-@elementwise(aten.isnan, compares=True)
-def isnan(x: Expr) -> Expr:
-    return x.ne(x)
+elementwise(aten.isnan, compares=True)(isnan)
 
 
-@elementwise(aten.isinf, compares=True)
-def isinf(x: Expr) -> Expr:
-    return abs(x).eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+elementwise(aten.isinf, compares=True)(isinf)
 
 
-@elementwise(aten.isposinf, compares=True)
-def isposinf(x: Expr) -> Expr:
-    return x.eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+elementwise(aten.isposinf, compares=True)(isposinf)
 
 
-@elementwise(aten.isneginf, compares=True)
-def isneginf(x: Expr) -> Expr:
-    return x.eq(-math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+elementwise(aten.isneginf, compares=True)(isneginf)
 
 
-@elementwise(aten.fmax)
-def fmax(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a) | (b > a), b, a)
+elementwise(aten.fmax)(fmax)
 
 
-@elementwise(aten.fmin)
-def fmin(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a) | (b < a), b, a)
+elementwise(aten.fmin)(fmin)
 
 
 @elementwise(aten.clamp)
@@ -242,10 +215,7 @@ def xlogy(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~isnan(y), 0, x * call("log", y))
 
 
-@elementwise(aten.logaddexp, floats_only=True)
-def logaddexp(a: Expr, b: Expr) -> Expr:
-    general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
-    return select(isinf(a) & a.eq(b), a, general)
+elementwise(aten.logaddexp, floats_only=True)(logaddexp)
 
 
 @lowers(aten.nan_to_num)

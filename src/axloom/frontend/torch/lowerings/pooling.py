@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.torch.lowerings.joining import inside
-from axloom.frontend.torch.lowerings.operands import per_axis, scalar, widened
+from axloom.frontend.formulas import scalar, widened
+from axloom.frontend.rearranging import inside
+from axloom.frontend.rows import fold
+from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.lowerings.rows import fold
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner

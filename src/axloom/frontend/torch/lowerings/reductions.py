@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, widened
-from axloom.frontend.torch.lowerings.pointwise import isinf, power_by_number
+from axloom.frontend.formulas import Scalar, isinf, widened
+from axloom.frontend.rows import Rows, fold
+from axloom.frontend.torch.lowerings.operands import axis_of, rows_of
+from axloom.frontend.torch.lowerings.pointwise import power_by_number
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
-from axloom.frontend.torch.lowerings.rows import Rows, fold
 from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
@@ -30,7 +31,7 @@ def as_result(site: Site, rows: Rows, statistic: Tensor, number: int = 0) -> Ten
 
 
 def _reduction(site: Site, x: Tensor, dims: Dims, combiner: Combiner, number: int = 0) -> Tensor:
-    rows = Rows(site.build, x.shape, dims)
+    rows = rows_of(site.build, x.shape, dims)
     if site.dtype is DType.BOOL:
         combiner = _ON_BOOLS.get(combiner, combiner)
     folded = rows.fold(combiner, lambda at: widened(x[at].to(site.dtype)))
@@ -71,14 +72,14 @@ def aminmax(site: Site, x: Tensor, dim: Dims, keepdim: bool) -> list[Tensor]:
 def any_or_all(site: Site, x: Tensor, dims: Dims = None, *_: bool) -> Tensor:
     if isinstance(dims, Sequence) and not dims:  # Here alone, an empty list means no axis.
         return site.result(lambda i: x[i].to(DType.BOOL))
-    rows = Rows(site.build, x.shape, dims)
+    rows = rows_of(site.build, x.shape, dims)
     combiner = MAX if site.op.overloadpacket is aten.any else MIN
     return as_result(site, rows, rows.fold(combiner, lambda at: x[at].to(DType.BOOL)))
 
 
 @lowers(aten.mean)
 def mean(site: Site, x: Tensor, dims: Dims = None, *_: bool, dtype: object) -> Tensor:
-    rows = Rows(site.build, x.shape, dims)
+    rows = rows_of(site.build, x.shape, dims)
     return as_result(site, rows, rows.mean(lambda at: x[at].to(site.dtype.computed_as)))
 
 
@@ -87,7 +88,7 @@ def mean(site: Site, x: Tensor, dims: Dims = None, *_: bool, dtype: object) -> T
 def spread(
     site: Site, x: Tensor, dims: Dims, correction: Scalar | None = None, **_: object
 ) -> list[Tensor]:
-    rows = Rows(site.build, x.shape, dims)
+    rows = rows_of(site.build, x.shape, dims)
     # As in eager, squares are taken in float64, where they neither overflow nor vanish.
     centre, variance = rows.moments(x, 1 if correction is None else correction, DType.FLOAT64)
     if site.op.overloadpacket in (aten.std, aten.std_mean):
@@ -97,7 +98,7 @@ def spread(
 
 
 def _with_position(site: Site, x: Tensor, dim: int | None, largest: bool) -> list[Tensor]:
-    rows = Rows(site.build, x.shape, dim)
+    rows = rows_of(site.build, x.shape, dim)
     require(rows.length != 0, "it takes the extreme of nothing")
     # Narrow positions fill as many vector lanes as the values do.
     narrow = isinstance(rows.length, int) and rows.length < DType.INT32.highest
@@ -124,7 +125,7 @@ def extreme_and_position(site: Site, x: Tensor, dim: int, keepdim: bool) -> list
 
 @lowers(aten.logsumexp.default)
 def logsumexp(site: Site, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
-    rows, dtype = Rows(site.build, x.shape, dims), site.dtype.computed_as
+    rows, dtype = rows_of(site.build, x.shape, dims), site.dtype.computed_as
     peak = rows.fold(MAX, lambda at: x[at].to(dtype))
     shift = rows.each(peak, lambda value: select(isinf(value), 0, value))
     sums = rows.fold(SUM, lambda at: call("exp", x[at].to(dtype) - shift[rows.row(at)]))
@@ -137,7 +138,7 @@ def vector_norm(
 ) -> Tensor:
     if not isinstance(order, int | float):
         raise Unsupported("its order is symbolic")
-    rows, wide = Rows(site.build, x.shape, dims), site.dtype.computed_as
+    rows, wide = rows_of(site.build, x.shape, dims), site.dtype.computed_as
     if math.isinf(order):
         norms = rows.fold(MAX if order > 0 else MIN, lambda at: abs(x[at].to(wide)))
     elif order == 0:

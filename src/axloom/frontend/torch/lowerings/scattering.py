@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.rearranging import replaced
 from axloom.frontend.torch.lowerings.indexing import Selection, checked, require_axes
 from axloom.frontend.torch.lowerings.operands import (
     Operand,
-    Scalar,
     axis_of,
     broadcast,
     fitting_scalar,
-    replaced,
     require_one_dtype,
-    scalar,
-    widened,
 )
 from axloom.frontend.torch.lowerings.pointwise import add, scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from axloom.frontend.torch.lowerings.operands import axis_of, broadcast, replaced
+from axloom.frontend.rearranging import permuted, replaced, reshaped
+from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require
-from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.index import (
@@ -18,48 +19,8 @@ from axloom.ir.index import (
     hint,
     is_nonnegative,
     maximum,
-    product,
     unflatten,
 )
-
-
-def reshaped(build: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
-    if x.shape == tuple(shape):
-        return x
-
-    def element(i: Point) -> Expr:
-        at: list[Index] = [0] * len(x.shape)
-        for old, new in _matching_runs(x.shape, shape):
-            flat = dot([i[k] for k in new], dense_strides(shape[k] for k in new))
-            for axis, index in zip(old, unflatten(flat, (x.shape[k] for k in old))):
-                at[axis] = index
-        return x[tuple(at)]
-
-    return build.map(shape, element)
-
-
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes with equal products, so that untouched axes keep bare indices."""
-    shapes = old, new
-    waiting = [[k for k, extent in enumerate(shape) if extent != 1] for shape in shapes]
-    runs: tuple[list[int], list[int]] = [], []
-    while waiting[0] and waiting[1]:
-        sizes = [product(shape[k] for k in run) for shape, run in zip(shapes, runs)]
-        if runs[0] and sizes[0] == sizes[1]:
-            yield runs
-            runs = [], []
-        if runs[0]:
-            side = int(hint(sizes[1]) < hint(sizes[0]))
-            runs[side].append(waiting[side].pop(0))
-        else:
-            runs = [waiting[0].pop(0)], [waiting[1].pop(0)]
-    yield runs[0] + waiting[0], runs[1] + waiting[1]
-
-
-def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
-    """Axis `k` of the result is axis `order[k]` of `x`."""
-    places = [order.index(axis) for axis in range(len(order))]
-    return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
 
 
 def from_end(position: Index, extent: Index) -> Index:

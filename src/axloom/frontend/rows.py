@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
-from axloom.frontend.torch.lowerings.operands import Scalar, axis_of, scalar, widened
+from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
@@ -45,15 +45,13 @@ def total(
 class Rows:
     """A shape whose axes are parted into those that are reduced, a row, and those that are kept.
 
-    No `dims`, or none at all, means every axis. Statistics have the kept axes only.
+    Statistics have the kept axes only.
     """
 
-    def __init__(self, build: GraphBuilder, shape: Shape, dims: Sequence[int] | int | None) -> None:
-        dims = [dims] if isinstance(dims, int) else dims or range(len(shape))
-        chosen = {axis_of(dim, len(shape)) for dim in dims}
+    def __init__(self, build: GraphBuilder, shape: Shape, axes: Container[int]) -> None:
         self.build, self.shape = build, tuple(shape)
-        self.reduced = [k for k in range(len(shape)) if k in chosen]
-        self.kept = [k for k in range(len(shape)) if k not in chosen]
+        self.reduced = [k for k in range(len(shape)) if k in axes]
+        self.kept = [k for k in range(len(shape)) if k not in axes]
         self.outer = tuple(shape[k] for k in self.kept)
         self.inner = tuple(shape[k] for k in self.reduced)
 

@@ -1,0 +1,88 @@
+"""Scalar formulas on which PyTorch and NumPy agree."""
+
+from __future__ import annotations
+
+import math
+from typing import TypeAlias
+
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, call, const, index_value, select
+from axloom.ir.index import Symbolic
+
+Scalar: TypeAlias = float | Symbolic | Expr
+
+
+def scalar(value: Scalar, dtype: DType) -> Expr:
+    if isinstance(value, Symbolic):
+        return index_value(value).to(dtype)
+    return value.to(dtype) if isinstance(value, Expr) else const(value, dtype)
+
+
+def widened(value: Expr) -> Expr:
+    """`value` in a dtype that has arithmetic."""
+    return value.to(value.dtype.computed_as)
+
+
+def mul(a: Expr, b: Expr) -> Expr:
+    return a & b if a.dtype is DType.BOOL else a * b
+
+
+def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    rest = call("remainder", a, b)
+    if not a.dtype.is_float:
+        return call("quotient", a, b) - _signs_differ(rest, b).to(a.dtype)
+    # a - rest is a multiple of b, so this quotient is an integer but for rounding.
+    near = (a - rest) / b
+    near = select(_signs_differ(rest, b), near - 1, near)
+    whole = call("floor", near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    return select(b.eq(0), a / b, select(near.eq(0), call("copysign", 0, a / b), whole))
+
+
+def remainder(a: Expr, b: Expr) -> Expr:
+    rest = call("remainder", a, b)
+    return select(_signs_differ(rest, b), rest + b, rest)
+
+
+def repeated_product(x: Expr, count: int) -> Expr:
+    if count < 2:
+        return x if count else const(1, x.dtype)
+    root = repeated_product(x, count // 2)
+    return root * root * x if count % 2 else root * root
+
+
+def signbit(x: Expr) -> Expr:
+    return (call("copysign", 1, x) if x.dtype.is_float else x) < 0
+
+
+def isnan(x: Expr) -> Expr:
+    return x.ne(x)
+
+
+def isinf(x: Expr) -> Expr:
+    return abs(x).eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+def isposinf(x: Expr) -> Expr:
+    return x.eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+def isneginf(x: Expr) -> Expr:
+    return x.eq(-math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+def fmax(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b > a), b, a)
+
+
+def fmin(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b < a), b, a)
+
+
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
+    return select(isinf(a) & a.eq(b), a, general)

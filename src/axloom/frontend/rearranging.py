@@ -1,0 +1,73 @@
+"""Maps that only move elements, for every front end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor, when
+from axloom.ir.index import Index, dense_strides, dot, hint, product, unflatten
+
+Item = TypeVar("Item")
+
+
+def replaced(items: Sequence[Item], position: int, item: Item) -> tuple[Item, ...]:
+    """Leaves an empty sequence empty, so that 0-d tensors need no case of their own."""
+    return tuple(item if k == position else old for k, old in enumerate(items))
+
+
+def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
+    """The conditions, for `when`, under which `at` lies in `shape`."""
+    return [side for index, extent in zip(at, shape) for side in (index, extent - 1 - index)]
+
+
+def reshaped(build: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
+    if x.shape == tuple(shape):
+        return x
+
+    def element(i: Point) -> Expr:
+        at: list[Index] = [0] * len(x.shape)
+        for old, new in _matching_runs(x.shape, shape):
+            flat = dot([i[k] for k in new], dense_strides(shape[k] for k in new))
+            for axis, index in zip(old, unflatten(flat, (x.shape[k] for k in old))):
+                at[axis] = index
+        return x[tuple(at)]
+
+    return build.map(shape, element)
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes with equal products, so that untouched axes keep bare indices."""
+    shapes = old, new
+    waiting = [[k for k, extent in enumerate(shape) if extent != 1] for shape in shapes]
+    runs: tuple[list[int], list[int]] = [], []
+    while waiting[0] and waiting[1]:
+        sizes = [product(shape[k] for k in run) for shape, run in zip(shapes, runs)]
+        if runs[0] and sizes[0] == sizes[1]:
+            yield runs
+            runs = [], []
+        if runs[0]:
+            side = int(hint(sizes[1]) < hint(sizes[0]))
+            runs[side].append(waiting[side].pop(0))
+        else:
+            runs = [waiting[0].pop(0)], [waiting[1].pop(0)]
+    yield runs[0] + waiting[0], runs[1] + waiting[1]
+
+
+def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
+    """Axis `k` of the result is axis `order[k]` of `x`."""
+    places = [order.index(axis) for axis in range(len(order))]
+    return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
+
+
+def joined(parts: Sequence[Tensor], axis: int, at: Point, dtype: DType) -> Expr:
+    """The element at `at` of `parts`, none of them empty, laid end to end along `axis`."""
+    if len(parts) == 1:
+        return parts[0][at].to(dtype)
+    left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+    border = sum(part.shape[axis] for part in left)
+    beyond = replaced(at, axis, at[axis] - border)
+    sides = joined(left, axis, at, dtype), joined(right, axis, beyond, dtype)
+    return when([border - 1 - at[axis]], *sides)
