@@ -1,5 +1,5 @@
 """A tensor compiler that knows which axis of which tensor is tied to which loop."""
 
-from axloom.api import explain
+from axloom.api import barrier, explain, jit
 
-__all__ = ["explain"]
+__all__ = ["barrier", "explain", "jit"]

@@ -17,6 +17,14 @@ class FallbackError(AxloomError):
     """An operation has no native form, and `strict` forbids running it in the framework."""
 
 
+class FallbackWarning(UserWarning):
+    """A jitted function, or one call in it, runs in plain NumPy."""
+
+
+class EscapedTracerError(AxloomError):
+    """A stand-in for an array was used after its function had been traced."""
+
+
 class IndexOutOfRangeError(IndexError, RuntimeError):
     """An index tensor points outside its axis. PyTorch raises either base, by operation."""
 

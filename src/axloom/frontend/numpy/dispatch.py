@@ -1,0 +1,152 @@
+"""What becomes of one NumPy call: nodes, a constant, a call between kernels, or an error."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from axloom.frontend.numpy.external import call_on_blanks, external_call, is_predictable
+from axloom.frontend.numpy.failures import Unsupported
+from axloom.frontend.numpy.inputs import array_input, constant_input
+from axloom.frontend.numpy.nesting import leaves, map_leaves
+from axloom.frontend.numpy.number import (
+    Number,
+    code_of,
+    example_of,
+    fixed,
+    is_carried,
+    is_host_scalar,
+    scalar_result,
+)
+from axloom.frontend.numpy.operations import lowering_of
+from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
+from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.tracer import Tracer
+
+_NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
+_WRITERS = {
+    operator.setitem, np.put, np.putmask, np.place, np.put_along_axis, np.copyto, np.fill_diagonal,
+    np.save, np.savez, np.savez_compressed, np.savetxt,
+}  # fmt: skip
+_LARGEST_CONSTANT = 1 << 20
+
+
+def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    values = list(leaves((args, kwargs)))
+    for value in values:
+        if isinstance(value, Tracer | Number):
+            value.owner.require_open()
+    has_arrays = any(isinstance(value, Tracer) for value in values)
+    with trace.operation(_name(function)):
+        problem: Exception = Unsupported("it has no native form")
+        if (has_arrays or function in CONSTRUCTORS) and (lowering := lowering_of(function)):
+            if trace.is_nested:
+                return lowering(trace, *args, **kwargs)
+            try:
+                return lowering(trace, *args, **kwargs)
+            except (Unsupported, *_NUMPY_ERRORS) as error:
+                problem = error
+        if has_arrays and trace.is_nested:
+            raise problem
+        if has_arrays and not isinstance(problem, Unsupported):
+            _raise_what_numpy_would(trace, function, args, kwargs, problem)
+        if function not in _WRITERS and kwargs.get("out") is None and _name(function)[-3:] != ".at":
+            if not has_arrays:
+                return _without_arrays(trace, function, args, kwargs, values)
+            if (result := _on_constants(trace, function, args, kwargs)) is not None:
+                return result
+            if is_predictable(function, args, kwargs):
+                try:
+                    return external_call(trace, function, args, kwargs, str(problem))
+                except Unsupported as error:
+                    problem = error
+        trace.give_up(
+            f"{_name(function)} cannot be compiled: {problem}",
+            "Move that line out of the jitted function, or write it with other operations.",
+        )
+
+
+def _name(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    name: str = function.__name__
+    return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
+
+
+def _raise_what_numpy_would(
+    trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ours: Exception
+) -> None:
+    """A lowering only suspects an error. NumPy decides, and words it."""
+    try:
+        call_on_blanks(function, args, kwargs)
+    except _NUMPY_ERRORS as error:
+        if any(isinstance(error, kind) and isinstance(ours, kind) for kind in _NUMPY_ERRORS):
+            # The user's code may handle the error, and its trace holds only with it.
+            for value in leaves((args, kwargs)):
+                fixed(value.shape if isinstance(value, Tracer) else value)
+            trace.numpy_errors.append(error)
+            raise error.with_traceback(None) from None
+
+
+def _without_arrays(
+    trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], values: list[Any]
+) -> Any:
+    """NumPy computes it: now if the arguments are constants, and else in the guards."""
+    numbers = [value for value in values if isinstance(value, Number)]
+    is_plain = all(is_host_scalar(v) or isinstance(v, str | type | np.dtype | None) for v in values)
+    if numbers and is_plain:
+        try:
+            example = function(*map_leaves(example_of, args), **map_leaves(example_of, kwargs))
+        except Exception:
+            example = None
+        keywords = [f"{key}={code_of(trace, value)}" for key, value in kwargs.items()]
+        arguments = ", ".join([*(code_of(trace, arg) for arg in args), *keywords])
+        code = f"{trace.guards.constant(function)}({arguments})"
+        if is_carried(example):
+            return scalar_result(trace, example, code, numbers[0].label)
+        if type(example) is np.ndarray and example.dtype.kind in "biuf" and example.flags.writeable:
+
+            def fix() -> Any:
+                fixed(numbers)
+                return example
+
+            label = f"the result of {_name(function)} at {trace.build.origin.location}"
+            return array_input(trace, example, trace.guards.let(code), label, fix, True)
+    result = function(*map_leaves(fixed, args), **map_leaves(fixed, kwargs))
+    # With a real array among the arguments, the result may be a view of it, and must stay one.
+    return result if any(isinstance(v, np.ndarray) for v in values) else _traced(trace, result)
+
+
+def _on_constants(
+    trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The result, if the arrays are all known while tracing, as in `np.linalg.inv(np.eye(3))`."""
+    tracers = [value for value in leaves((args, kwargs)) if isinstance(value, Tracer)]
+    if any(
+        not isinstance(x.size, int) or isinstance(x.size, Number) or x.size > _LARGEST_CONSTANT
+        for x in tracers
+    ):
+        return None
+    contents = {id(x): x.contents() for x in tracers}
+    if any(array is None for array in contents.values()):
+        return None
+    real_args, real_kwargs = map_leaves(lambda v: contents.get(id(v), fixed(v)), (args, kwargs))
+    result = function(*real_args, **real_kwargs)
+    arrays = [value for value in leaves(result) if isinstance(value, np.ndarray)]
+    if any(np.may_share_memory(a, b) for a in arrays for b in contents.values()):
+        return None
+    return _traced(trace, result)
+
+
+def _traced(trace: Trace, result: Any) -> Any:
+    """With stand-ins for the arrays, so that traced values can be written into them."""
+
+    def stand_in(value: Any) -> Any:
+        is_plain = type(value) is np.ndarray and value.flags.writeable and value.dtype.isnative
+        if is_plain and value.dtype.kind in "biuf" and value.itemsize <= 8:
+            return constant_input(trace, value)
+        return value
+
+    return map_leaves(stand_in, result)

@@ -1,0 +1,158 @@
+"""A jitted function: its compiled variants, and what happens when none fits."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+from axloom import pipeline
+from axloom.errors import FallbackError, FallbackWarning
+from axloom.frontend.numpy.capture import Inlined
+from axloom.frontend.numpy.failures import Untraceable
+from axloom.frontend.numpy.guards import MISS, Entry, Guards
+from axloom.frontend.numpy.host import NumpyHost
+from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.tracing import Abandoned, Traced, origin_of, trace_call
+from axloom.ir.graph import External, Origin
+from axloom.options import Options
+
+_MOST_VARIANTS = 32
+
+
+class Jitted(Inlined):
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.options, self.history = options, History()
+        self.recompilations: list[str] = []
+        self._origin = origin_of(function)
+        self._entries: tuple[Entry, ...] = ()
+        self._latest: Guards | None = None
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        entries = self._entries
+        for entry in entries:
+            result = entry(args, kwargs)
+            if result is not MISS:
+                return result
+        return self._call_anew(entries, args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return str(getattr(self, "__qualname__", self._origin.operation))
+
+    def __repr__(self) -> str:
+        return f"<axloom.jit of {self.__wrapped__!r}>"
+
+    def _call_anew(self, tried: Sequence[Entry], args: Any, kwargs: Any) -> Any:
+        with self._lock:
+            is_stale = self._entries is not tried
+            entry = None if is_stale else self._add_variant(args, kwargs)
+        if entry is None:  # Another thread has compiled meanwhile, perhaps for this very call.
+            return self(*args, **kwargs)
+        result = entry(args, kwargs)
+        if result is MISS:
+            reason = "something that it reads changed while it was being traced"
+            return self._in_numpy(Untraceable(self._origin, reason, "Pass that value in."))(
+                args, kwargs
+            )
+        return result
+
+    def _add_variant(self, args: Any, kwargs: Any) -> Entry:
+        if len(self._entries) >= _MOST_VARIANTS:
+            reason = f"it has been traced {_MOST_VARIANTS} times, last as {self.recompilations[-1]}"
+            way_out = "Pass what changes as an array, or keep it fixed."
+            return self._in_numpy(Untraceable(self._origin, reason, way_out))
+        history = self.history.continued()
+        outcome = trace_call(self.__wrapped__, args, kwargs, history)
+        guards = outcome.trace.guards
+        body = self._compiled(outcome) if isinstance(outcome, Traced) else self._abandoned(outcome)
+        if self._latest:
+            reason = "; ".join(history.changes) or self._latest.first_change(args, kwargs)
+            self.recompilations.append(reason or "something that it reads changed")
+        entry = guards.entry(body)
+        self._entries, self._latest, self.history = (*self._entries, entry), guards, history
+        return entry
+
+    def _compiled(self, traced: Traced) -> list[str]:
+        trace, graph = traced.trace, traced.graph
+        externals = [node for node in graph.nodes if isinstance(node, External)]
+        if not (graph.needed or externals):
+            return traced.lines
+        run = trace.guards.constant(pipeline.compile_graph(graph, self.options, NumpyHost()))
+        self._warn_of(externals)
+        inputs = ", ".join(source.variable for source in trace.inputs.values())
+        sizes = "".join(f"{symbol}, " for symbol in graph.symbols)
+        call = f"outputs = {run}([{inputs}], ({sizes}))"
+        if self.options.strict or trace.has_effects:
+            return [call, *traced.lines]
+        # A fault writes nothing. NumPy then raises its own error, where the code may handle it.
+        reason = "an index or a length went beyond what was compiled"
+        rerun = self._in_numpy(
+            Untraceable(self._origin, reason, "Keep it in range."), may_raise=True
+        )
+        return [
+            f"try: {call}",
+            "except Exception: outputs = None",
+            f"if outputs is None: return {trace.guards.constant(rerun)}(args, kwargs)",
+            *traced.lines,
+        ]
+
+    def _abandoned(self, outcome: Abandoned) -> list[str]:
+        if self.options.strict and outcome.error:
+            raise outcome.error
+        run = self._in_numpy(outcome.failure, may_raise=outcome.error is not None)
+        return [f"return {outcome.trace.guards.constant(run)}(args, kwargs)"]
+
+    def _in_numpy(self, failure: Untraceable, may_raise: bool = False) -> Entry:
+        """If the code `may_raise` in NumPy too, the warning waits until it has not."""
+        if self.options.strict:
+            raise refusal(self._origin.operation, failure)
+        origin, function = failure.origin, self.__wrapped__
+        message = _message(f"{self._origin.operation} runs in plain NumPy", failure)
+
+        def run(args: Any, kwargs: Any) -> Any:
+            if not may_raise:
+                self._warn_once("the whole function", message, origin)
+            result = function(*args, **kwargs)
+            self._warn_once("the whole function", message, origin)
+            return result
+
+        return run
+
+    def _warn_of(self, externals: Sequence[External]) -> None:
+        lines = {
+            f"  {origin.location}  {origin.code}  ({origin.operation}: {node.reason})": origin
+            for node in externals
+            for origin in node.origins
+        }
+        if lines:
+            heading = f"parts of {self._origin.operation} run in plain NumPy, between kernels:"
+            way_out = (
+                "Nothing fuses across them. Where that matters, move them out of the function."
+            )
+            message = "\n".join([heading, *lines, way_out])
+            self._warn_once(message, message, next(iter(lines.values())))
+
+    def _warn_once(self, subject: str, message: str, origin: Origin) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn_explicit(message, FallbackWarning, origin.file, origin.line)
+
+
+def refusal(name: str, failure: Untraceable) -> FallbackError:
+    message = _message(f"{name} cannot be compiled", failure)
+    return FallbackError(f'{message}\nWithout the option "strict" it would run in plain NumPy.')
+
+
+def _message(heading: str, failure: Untraceable) -> str:
+    origin = failure.origin
+    return f"{heading}: {failure.reason}\n  {origin.location}  {origin.code}\n{failure.way_out}"

@@ -1,0 +1,114 @@
+"""What is known to be immutable or free of side effects. All else is proxied, or not called."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import itertools
+import operator
+from types import EllipsisType, FunctionType, NoneType, NotImplementedType
+from typing import Any
+
+import numpy as np
+
+_IMMUTABLE = (
+    NoneType,
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    EllipsisType,
+    NotImplementedType,
+)
+_PURE_BUILTINS = """
+    abs all any ascii bin chr divmod enumerate format getattr hash hex isinstance issubclass iter
+    max min next oct ord pow repr round setattr sorted sum
+"""
+_PURE_IN_NUMPY = """
+    ndarray dtype finfo iinfo ndindex issubdtype isdtype promote_types broadcast_shapes s_ index_exp
+    r_ c_ mgrid ogrid
+"""
+_TRACED_IN_NUMPY = """
+    array asarray asanyarray ascontiguousarray asfortranarray zeros ones empty full arange eye
+    identity tri indices fromfunction fromiter isscalar iterable hanning hamming bartlett blackman
+    kaiser tril_indices triu_indices diag_indices
+"""
+_AS_THEY_ARE = {
+    id(value)
+    for value in (
+        *(getattr(builtins, name) for name in _PURE_BUILTINS.split()),
+        *(getattr(np, name) for name in _PURE_IN_NUMPY.split()),
+        *(getattr(operator, name) for name in operator.__all__),
+        *(value for name, value in vars(itertools).items() if name[0] != "_"),
+        *(functools.reduce, functools.partial),
+    )
+}
+_NUMPY_FUNCTIONS = {id(getattr(np, name)) for name in _TRACED_IN_NUMPY.split()}
+_NAMED_TUPLE_METHODS = {
+    "__new__", "__repr__", "__getnewargs__", "__replace__", "_make", "_replace", "_asdict",
+}  # fmt: skip
+
+
+def may_vary(value: Any) -> bool:
+    """Whether it is a number that can become symbolic."""
+    kind = type(value)
+    is_numpy = issubclass(kind, np.integer | np.floating) and value.dtype.kind in "iuf"
+    return kind in (int, float) or (is_numpy and value.itemsize <= 8)
+
+
+def is_constant(value: Any) -> bool:
+    kind = type(value)
+    if kind in (tuple, frozenset):
+        return all(map(is_constant, value)) and (kind is frozenset or not any(map(may_vary, value)))
+    if issubclass(kind, np.generic):
+        return kind is not np.void
+    return kind in _IMMUTABLE or issubclass(kind, np.dtype) or _is_plain_enum(kind)
+
+
+def is_key(value: Any) -> bool:
+    return all(map(is_key, value)) if type(value) is tuple else is_constant(value)
+
+
+def needs_no_stand_in(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, type):
+        is_plain = value.__module__ == "builtins" or issubclass(value, np.generic | BaseException)
+        if is_plain or is_plain_named_tuple(value) or _is_plain_enum(value):
+            return True
+    is_annotation = kind.__module__ == "typing" or kind.__name__ in ("GenericAlias", "UnionType")
+    # A ufunc made by `frompyfunc` runs Python that the trace would not see.
+    is_native_ufunc = kind is np.ufunc and any("O" not in loop for loop in value.types)
+    return id(value) in _AS_THEY_ARE or is_native_ufunc or is_annotation
+
+
+def is_numpy_function(value: Any) -> bool:
+    dispatches = type(value) is type(np.sum) and value.__module__.split(".")[0] == "numpy"
+    return dispatches or id(value) in _NUMPY_FUNCTIONS
+
+
+def is_random_draw(value: Any) -> bool:
+    is_method = type(value).__name__ in ("method", "builtin_function_or_method")
+    return is_method and type(value.__self__) in (np.random.Generator, np.random.RandomState)
+
+
+def is_plain_named_tuple(kind: type) -> bool:
+    """One with methods of its own is proxied, since they may read globals."""
+    is_named = kind.__mro__[1:] == (tuple, object) and hasattr(kind, "_fields")
+    return is_named and _methods(kind) <= _NAMED_TUPLE_METHODS
+
+
+def _is_plain_enum(kind: type) -> bool:
+    if not issubclass(kind, enum.Enum):
+        return False
+    own = (base for base in kind.__mro__ if base.__module__ not in ("enum", "builtins"))
+    has_code = any(_methods(base) - {"__new__", "_generate_next_value_"} for base in own)
+    return not has_code and all(is_key(member.value) for member in kind)
+
+
+def _methods(kind: type) -> set[str]:
+    code = FunctionType, property, classmethod, staticmethod
+    return {name for name, value in vars(kind).items() if isinstance(value, code)}

@@ -1,0 +1,154 @@
+"""NumPy's rules for operands: conversion, promotion, broadcasting, axis numbers and `out`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from axloom.frontend.numpy.failures import require
+from axloom.frontend.numpy.inputs import constant_input
+from axloom.frontend.numpy.nesting import leaves
+from axloom.frontend.numpy.number import Number, example_of, fixed, is_host_scalar
+from axloom.frontend.numpy.trace import Trace, ir_dtype
+from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.views import stretched
+from axloom.frontend.rearranging import reshaped
+from axloom.frontend.rows import Element
+from axloom.ir.builder import Point, Shape
+from axloom.ir.expr import Expr, const
+from axloom.ir.index import Index
+
+
+def as_array(trace: Trace, value: Any) -> Tracer:
+    if isinstance(value, Tracer):
+        return value
+    if is_host_scalar(value):
+        element = scalar_element(value, np.asarray(example_of(value)).dtype)
+        return Tracer.fresh(trace, trace.build.map((), lambda _: element))
+    if type(value) in (list, tuple) and any(isinstance(v, Tracer | Number) for v in leaves(value)):
+        stacked: Tracer = trace.call(np.stack, [as_array(trace, item) for item in value])
+        return stacked
+    require(
+        type(value) in (list, tuple, range, np.ndarray), f"it is given a {value.__class__.__name__}"
+    )
+    array = np.asarray(value)
+    ir_dtype(array.dtype)
+    result = constant_input(trace, array)
+    result.is_writable = array is not value  # Writes would not reach the real array.
+    return result
+
+
+def as_operand(trace: Trace, value: Any) -> Any:
+    """A traced array, or a scalar that is still free to take another's dtype."""
+    return value if is_host_scalar(value) else as_array(trace, value)
+
+
+def scalar_element(value: Any, dtype: np.dtype[Any]) -> Expr:
+    target = ir_dtype(dtype)
+    if isinstance(value, Number):
+        return value.element(dtype)
+    return const(np.array(value, dtype).item(), target)
+
+
+def reader(operand: Any, dtype: np.dtype[Any]) -> Element:
+    """The element of `operand` as `dtype`, at a point of any shape that it broadcasts to."""
+    if not isinstance(operand, Tracer):
+        element = scalar_element(operand, dtype)
+        return lambda at: element
+    read, target = stretched(operand.tensor), ir_dtype(dtype)
+    return lambda at: read(at).to(target)
+
+
+def promoted(*operands: Any) -> np.dtype[Any]:
+    """Python's numbers are weak: they take the width of the arrays beside them."""
+    return np.result_type(*(x.dtype if isinstance(x, Tracer) else example_of(x) for x in operands))
+
+
+def elementwise(
+    trace: Trace,
+    formula: Callable[..., Expr],
+    operands: Sequence[Any],
+    dtypes: Sequence[np.dtype[Any]],
+) -> Tracer:
+    arrays = [operand for operand in operands if isinstance(operand, Tracer)]
+    shape = trace.sizes.broadcast(array.extents for array in arrays)
+    readers = list(map(reader, operands, dtypes))
+    tensor = trace.build.map(shape, lambda i: formula(*(read(i) for read in readers)))
+    return Tracer.fresh(trace, tensor, arrays)
+
+
+def converted(x: Tracer, dtype: Any) -> Tracer:
+    return x if x.dtype == dtype else elementwise(x.owner, lambda v: v, [x], [np.dtype(dtype)])
+
+
+def never_scalar(x: Tracer) -> Tracer:
+    return x.viewed(None, (), ()) if x.is_scalar else x
+
+
+def spread(trace: Trace, value: Any, shape: Shape, dtype: np.dtype[Any]) -> Element:
+    """`value` as an assignment reads it: cast, broadcast, and without extra leading axes of 1."""
+    value = as_operand(trace, value)
+    if isinstance(value, Tracer):
+        extra = max(value.ndim - len(shape), 0)
+        if extra and all(extent == 1 for extent in value.extents[:extra]):
+            value = Tracer.fresh(trace, reshaped(trace.build, value.tensor, value.extents[extra:]))
+        trace.sizes.require_broadcast(value.extents, shape)
+    return reader(value, dtype)
+
+
+def write(target: Tracer, value: Any) -> None:
+    """`target[...] = value`."""
+    trace, layout = target.owner, (target.extents, target.dtype)
+    if isinstance(value, Tracer) and value.memory is target.memory and value.views == target.views:
+        if not target.is_writable:
+            raise ValueError("read-only")
+    elif isinstance(value, Tracer) and (value.extents, value.dtype) == layout:
+        target.assign(value.tensor)
+    else:
+        target.assign(trace.build.map(target.extents, spread(trace, value, *layout)))
+
+
+def delivered(result: Tracer, out: Any) -> Tracer:
+    """`result`, or `out` once it holds it. For functions that are no ufunc call."""
+    (out,) = out if type(out) is tuple else (out,)
+    if out is None:
+        return result
+    require(isinstance(out, Tracer), "its `out` is not traced")
+    require(out.dtype == result.dtype, "its `out` has another dtype")
+    if not result.owner.sizes.same_shape(out.extents, result.extents):
+        raise ValueError("`out` has the wrong shape")
+    write(out, result)
+    written: Tracer = out
+    return written
+
+
+def index_of(trace: Trace, value: Any) -> Index:
+    """An integer argument, which stays symbolic if it is."""
+    if isinstance(value, Number):
+        return trace.sizes.used(value.as_index())
+    return operator.index(value)
+
+
+def indices_of(trace: Trace, values: Any) -> Point:
+    """One integer, or a sequence of them."""
+    is_single = is_host_scalar(values) or getattr(values, "ndim", 1) == 0
+    return tuple(index_of(trace, value) for value in ([values] if is_single else values))
+
+
+def shape_of(trace: Trace, given: Any) -> Point:
+    shape = tuple(map(trace.sizes.extent, indices_of(trace, given)))
+    if any(isinstance(extent, int) and extent < 0 for extent in shape):
+        raise ValueError("negative dimensions are not allowed")
+    return shape
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    return int(normalize_axis_index(operator.index(axis), rank))
+
+
+def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
+    return tuple(range(rank)) if axis is None else normalize_axis_tuple(fixed(axis), rank)

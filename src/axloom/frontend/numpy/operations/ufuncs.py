@@ -1,0 +1,105 @@
+"""Calling a ufunc. NumPy chooses the loop, and so every dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from axloom.frontend.formulas import widened
+from axloom.frontend.numpy.failures import require
+from axloom.frontend.numpy.number import Number, example_of
+from axloom.frontend.numpy.operations.formulas import FORMULAS
+from axloom.frontend.numpy.operations.operands import (
+    as_array,
+    as_operand,
+    converted,
+    elementwise,
+    write,
+)
+from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
+from axloom.frontend.numpy.trace import Trace, ir_dtype
+from axloom.frontend.numpy.tracer import Tracer
+from axloom.ir.expr import Expr, select
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+
+def loop_dtypes(
+    ufunc: np.ufunc,
+    operands: Sequence[Any],
+    out: Tracer | None = None,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> tuple[np.dtype[Any], ...]:
+    def kind(operand: Any) -> Any:
+        if isinstance(operand, Tracer):
+            return operand.dtype
+        example = example_of(operand)
+        return type(example) if type(example) in (int, float, complex) else np.result_type(example)
+
+    given = (*map(kind, operands), None if out is None else out.dtype)
+    wanted: Any = {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),)}
+    return ufunc.resolve_dtypes(given, casting=casting, **wanted)
+
+
+@ufunc_method("__call__")
+def apply(
+    ufunc: np.ufunc,
+    trace: Trace,
+    *inputs: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+) -> Tracer:
+    require(ufunc in FORMULAS, "it has no native form")
+    (out,) = out or (None,)
+    require(out is None or isinstance(out, Tracer), "its `out` is an array that is not traced")
+    operands = [as_operand(trace, value) for value in inputs]
+    *dtypes, result_dtype = loop_dtypes(ufunc, operands, out, dtype, casting)
+    if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
+        require(dtypes[0] != np.uint64, "it compares uint64 with a number that may be negative")
+        dtypes = [np.dtype(np.int64)] * 2
+    require(len(set(dtypes)) == 1, "it compares signed with unsigned 64-bit integers")
+    target = ir_dtype(result_dtype)
+
+    def formula(*values: Expr) -> Expr:
+        return FORMULAS[ufunc](*map(widened, values)).to(target)
+
+    result = elementwise(trace, formula, operands, dtypes)
+    if out is not None:
+        trace.sizes.require_broadcast(result.extents, out.extents)
+    if where is not True:
+        mask = as_array(trace, where)
+        if mask.dtype != bool:
+            raise TypeError("`where` must be boolean")
+        # Without `out`, the other elements are uninitialised, so any value will do.
+        old = 0 if out is None else out
+        kept = result.dtype if out is None else out.dtype
+        result = elementwise(trace, select, [mask, result, old], [mask.dtype, kept, kept])
+    if out is None:
+        return result
+    trace.sizes.require_broadcast(result.extents, out.extents)
+    write(out, converted(result, out.dtype))
+    written: Tracer = out
+    return written
+
+
+def _may_not_fit(operand: Any, dtype: np.dtype[Any]) -> bool:
+    """A comparison takes a Python integer at its full value."""
+    if type(example_of(operand)) is not int or dtype.kind not in "iu" or dtype == np.int64:
+        return False
+    return isinstance(operand, Number) or not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
+
+
+@ufunc_method("outer")
+def outer(ufunc: np.ufunc, trace: Trace, a: Any, b: Any, **options: Any) -> Tracer:
+    a, b = as_array(trace, a), as_array(trace, b)
+    return apply(ufunc, trace, a[(..., *[None] * b.ndim)], b, **options)
+
+
+@lowers(np.divmod)
+def divmod_(trace: Trace, a: Any, b: Any) -> tuple[Tracer, Tracer]:
+    return apply(np.floor_divide, trace, a, b), apply(np.remainder, trace, a, b)

@@ -1,0 +1,71 @@
+"""The user's line behind what is being traced."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import linecache
+import sys
+import sysconfig
+from types import CodeType, FrameType
+
+from axloom.ir.graph import Origin
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class TracedGlobals(dict[str, object]):
+    """The globals of a function's traced copy, which is how its frames are recognised."""
+
+
+def origin_here(operation: str, default: Origin) -> Origin:
+    """The innermost traced line outside installed libraries, or else the outermost within them."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame:
+        if isinstance(frame.f_globals, TracedGlobals):
+            found = frame
+            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+                break
+        frame = frame.f_back
+    if found is None:
+        return Origin(operation, default.file, default.line, default.code)
+    return origin_at(operation, found.f_code.co_filename, found.f_lineno)
+
+
+def origin_at(operation: str, file: str, line: int) -> Origin:
+    return Origin(operation, file, line, linecache.getline(file, line).strip())
+
+
+def origin_of_error(error: BaseException, default: Origin) -> Origin:
+    traceback, origin = error.__traceback__, default
+    while traceback:
+        file = traceback.tb_frame.f_code.co_filename
+        is_traced = isinstance(traceback.tb_frame.f_globals, TracedGlobals)
+        if is_traced and (origin is default or not file.startswith(_LIBRARIES)):
+            origin = origin_at(default.operation, file, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return origin
+
+
+def loads_a_callee(frame: FrameType) -> bool:
+    """Whether the name that `frame` is looking up is `float` in `float(x)`, not `dtype=float`."""
+    return frame.f_lasti in _callee_offsets(frame.f_code)
+
+
+@functools.lru_cache(maxsize=1024)
+def _callee_offsets(code: CodeType) -> frozenset[int]:
+    """A call's source text starts where its callee's does."""
+    starts = [
+        (step, (step.positions.lineno, step.positions.col_offset))
+        for step in dis.get_instructions(code)
+        if step.positions and step.positions.col_offset is not None
+    ]
+    calls = {start for step, start in starts if step.opname.startswith("CALL")}
+    offsets = {step.offset for step, start in starts if start in calls}
+    # In `np.float32.mro()`, the callee is the attribute that comes next.
+    for (step, _), (following, _) in itertools.pairwise(starts):
+        if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            offsets.discard(step.offset)
+    return frozenset(offsets)

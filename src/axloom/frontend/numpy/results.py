@@ -1,0 +1,184 @@
+"""The graph's outputs, and the code that turns them into what the function returns and changes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from axloom.frontend.numpy import known
+from axloom.frontend.numpy.capture import Capture, Captured
+from axloom.frontend.numpy.layouts import common_order, strides_in_order
+from axloom.frontend.numpy.memory import Memory
+from axloom.frontend.numpy.nesting import leaves
+from axloom.frontend.numpy.number import Number
+from axloom.frontend.numpy.proxy import Proxy, assignments
+from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.views import Diagonal, View
+from axloom.ir.builder import Point
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Origin
+from axloom.ir.index import hint
+
+# A few small writes to a large array are left to NumPy, since an update rewrites all of it.
+_MOST_PATCHES = 8
+_LARGEST_PATCHED_SHARE = 1 / 8
+_SMALLEST_PATCHED = 4096
+
+
+class Results:
+    def __init__(self, capture: Capture, returned: Any) -> None:
+        self.outputs: list[Tensor] = []
+        self.lines: list[str] = []
+        """Statements that follow the kernels, whose results are in the list `outputs`."""
+        self._capture, self._trace, self._guards = capture, capture.trace, capture.guards
+        self._trace.build.origin = Origin("return")
+        self._names = {id(found.stand_in): found.variable for found in capture.seen.values()}
+        self._wholes: dict[Memory, str] = {}
+        capture.refuse_rebinding()
+        capture.require_distinct()
+        stores = self._stores()
+        given = [returned, *(value for _, value in stores)]
+        tracers = {id(value): value for value in leaves(given) if type(value) is Tracer}
+        self._sharers = collections.Counter(tracer.memory for tracer in tracers.values())
+        arrays = [found for found in capture.seen.values() if type(found.stand_in) is Tracer]
+        for found in arrays:
+            if found.stand_in.memory.writes:
+                self._guard_writing(found, arrays)
+                self._write_back(found)
+        for statement, value in stores:
+            self.lines.append(statement.format(self._code(value)))
+        self.lines.append(f"return {self._code(returned)}")
+
+    def _stores(self) -> list[tuple[str, Any]]:
+        """A statement with a gap for its value, for each attribute and item that was assigned."""
+        stores = [
+            (f"object.__setattr__({found.variable}, {self._guards.constant(name)}, {{}})", value)
+            for found in self._capture.seen.values()
+            if type(found.stand_in) is Proxy
+            for name, value in assignments(found.stand_in).items()
+        ]
+        for found, before in self._capture.containers:
+            after = found.stand_in
+            keys, old_keys = (
+                range(len(c)) if type(c) is list else list(c) for c in (after, before)
+            )
+            if keys != old_keys:
+                way_out = "Return the new items, and store them outside the function."
+                self._trace.give_up(f"it adds to or removes from {found.label}", way_out)
+            stores += [
+                (f"{found.variable}[{self._guards.constant(key)}] = {{}}", after[key])
+                for key in old_keys
+                if after[key] is not before[key]
+            ]
+        return stores
+
+    def _guard_writing(self, written: Captured, arrays: Sequence[Captured]) -> None:
+        guards, variable = self._guards, written.variable
+        guards.require(f"{variable}.flags.writeable", f"{written.label} became read-only")
+        tests: list[tuple[Callable[..., bool], list[Captured], str]] = []
+        if not (written.real.flags.c_contiguous or written.real.flags.f_contiguous):
+            tests.append((_overlaps_itself, [written], "itself"))
+        tests += [
+            (_overlap, [written, other], other.label) for other in arrays if other is not written
+        ]
+        for test, subjects, name in tests:
+            overlaps = test(*(subject.real for subject in subjects))
+            code = f"{guards.constant(test)}({', '.join(s.variable for s in subjects)})"
+            guards.require(f"{code} is {overlaps}", f"{written.label} now overlaps {name}")
+            if overlaps:
+                way_out = "Pass one array, and take the views inside the function."
+                self._trace.give_up(f"it writes to {written.label}, which overlaps {name}", way_out)
+
+    def _write_back(self, found: Captured) -> None:
+        whole = found.stand_in.tensor
+        (target,) = (
+            t for t, given in self._trace.inputs.items() if given.variable == found.variable
+        )
+        writes = found.stand_in.memory.writes
+        size, patched = hint(target.size), sum(hint(value.size) for _, value in writes)
+        if (
+            len(writes) <= _MOST_PATCHES
+            and size >= _SMALLEST_PATCHED
+            and patched <= size * _LARGEST_PATCHED_SHARE
+            and all(
+                v.is_replayable and type(v) is not Diagonal for views, _ in writes for v in views
+            )
+        ):
+            for views, value in writes:
+                patch = self._output(value, value.layout)
+                self.lines.append(f"{self._replayed(found.variable, views)}[...] = {patch}")
+        elif whole is not target:
+            self._trace.build.update(target, whole)
+
+    def _code(self, value: Any) -> str:
+        kind = type(value)
+        if id(value) in self._names:
+            return self._names[id(value)]
+        if kind is Number:
+            return str(value.variable)
+        if kind is Tracer:
+            code = self._array(value)
+        elif kind in (tuple, list) or known.is_plain_named_tuple(kind):
+            items = "".join(f"{self._code(item)}, " for item in value)
+            code = f"[{items}]" if kind is list else f"({items})"
+            code = code if kind in (tuple, list) else f"{self._guards.constant(kind)}._make({code})"
+        elif kind in (dict, collections.OrderedDict):
+            items = ", ".join(
+                f"{self._code(key)}: {self._code(item)}" for key, item in value.items()
+            )
+            code = f"{{{items}}}" if kind is dict else f"{self._guards.constant(kind)}({{{items}}})"
+        elif kind is np.ndarray and not value.dtype.hasobject:
+            code = f"{self._guards.constant(value)}.copy('K')"
+        elif known.is_constant(value) or known.needs_no_stand_in(value):
+            return self._guards.constant(value)
+        else:
+            way_out = "Return arrays and numbers, in tuples, lists, dicts or objects."
+            self._trace.give_up(f"it returns or stores a {kind.__name__}", way_out)
+        self._names[id(value)] = name = f"r{len(self.lines)}"
+        self.lines.append(f"{name} = {code}")
+        return name
+
+    def _array(self, x: Tracer) -> str:
+        """Views share memory with the caller's arrays and with each other, as they do in NumPy."""
+        memory, tensor = x.memory, x.tensor
+        is_shared = memory.caller or self._sharers[memory] > 1 or not x.is_writable
+        if x.is_scalar or not is_shared or not all(view.is_replayable for view in x.views):
+            return self._output(tensor, x.steps) + "[()]" * x.is_scalar
+        if memory not in self._wholes:
+            self._wholes[memory] = memory.caller or self._output(memory.tensor, memory.strides)
+        return self._replayed(self._wholes[memory], x.views)
+
+    def _replayed(self, code: str, views: Sequence[View]) -> str:
+        for view in views:
+            code = view.replay(self._trace, code)
+        return code
+
+    def _output(self, tensor: Tensor, steps: Point) -> str:
+        shape = tensor.shape
+        strides = strides_in_order(shape, common_order(len(shape), [(shape, steps)]))
+        is_ready = tensor.strides == strides and tensor not in self._trace.inputs
+        is_ready = is_ready and tensor not in self.outputs
+        self.outputs.append(tensor if is_ready else self._trace.build.pin(tensor, strides))
+        return f"outputs[{len(self.outputs) - 1}]"
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    if first.base is None and second.base is None:
+        return False
+    try:
+        return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(array: Any) -> bool:
+    """False only if proved."""
+    reach = array.itemsize
+    for step, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1):
+        if step < reach:
+            return True
+        reach += step * (extent - 1)
+    return False

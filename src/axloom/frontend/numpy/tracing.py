@@ -1,0 +1,95 @@
+"""From a function and one call's arguments, a graph and the conditions under which it holds."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from axloom.errors import EscapedTracerError
+from axloom.frontend.numpy.capture import Capture
+from axloom.frontend.numpy.dispatch import dispatch
+from axloom.frontend.numpy.failures import Untraceable
+from axloom.frontend.numpy.origins import origin_at, origin_of_error
+from axloom.frontend.numpy.results import Results
+from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.trace import Trace
+from axloom.ir.graph import Graph, Origin
+
+
+@dataclass(frozen=True)
+class Traced:
+    trace: Trace
+    graph: Graph
+    lines: list[str]
+    """The statements that follow the kernels."""
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    trace: Trace
+    failure: Untraceable
+    error: Exception | None = None
+    """What the code raised, if it did. Only running it in NumPy shows whose fault that is."""
+
+
+def trace_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History
+) -> Traced | Abandoned:
+    """Changes nothing outside, whether or not it succeeds."""
+    trace = Trace(history, origin_of(function), dispatch)
+    try:
+        capture = Capture(trace)
+        arguments, keywords = _arguments(capture, function, args, kwargs)
+        copy = capture.value(function, trace.guards.constant(function), "the function")
+        results = Results(capture, copy(*arguments, **keywords))
+        if trace.failure is None:
+            return Traced(trace, trace.graph(results.outputs), results.lines)
+        return Abandoned(trace, trace.failure)
+    except Untraceable as failure:
+        return Abandoned(trace, failure.with_traceback(None))
+    except Exception as error:
+        if trace.failure:
+            return Abandoned(trace, trace.failure)
+        if isinstance(error, EscapedTracerError) or any(error is e for e in trace.numpy_errors):
+            raise
+        reason = f"tracing it raised {type(error).__name__}: {error}"
+        way_out = "Move that line out of the jitted function."
+        origin = origin_of_error(error, trace.start)
+        return Abandoned(trace, Untraceable(origin, reason, way_out), error)
+    finally:
+        trace.finished = True
+        trace.numpy_errors.clear()
+
+
+def origin_of(function: Any) -> Origin:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return origin_at(name, code.co_filename, code.co_firstlineno) if code else Origin(name)
+
+
+def _arguments(
+    capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    guards = capture.guards
+    guards.require(f"len(args) == {len(args)}", "the number of arguments changed")
+    same_keywords = f"tuple(kwargs) == {tuple(kwargs)!r}" if kwargs else "not kwargs"
+    guards.require(same_keywords, "the keywords changed")
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):
+        names = []
+    names += map(str, range(len(names), len(args)))
+
+    def argument(value: Any, code: str, name: str) -> Any:
+        return capture.value(value, code, f"argument {name}", is_argument=True)
+
+    return (
+        [argument(value, f"args[{k}]", names[k]) for k, value in enumerate(args)],
+        {name: argument(value, f"kwargs[{name!r}]", name) for name, value in kwargs.items()},
+    )
