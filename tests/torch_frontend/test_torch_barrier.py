@@ -1,8 +1,9 @@
 import pytest
 import torch
+from numpy_harness import run_python
 from torch_harness import trace
 
-from axloom.frontend.torch.barrier import barrier
+from axloom import barrier, explain
 
 
 def divided(x):
@@ -23,6 +24,24 @@ def test_other_back_ends_see_an_identity(backend):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_reaches_the_graph(dynamic):
     assert len(trace(divided, torch.randn(8), dynamic=dynamic).graph.barriers) == 1
+
+
+def test_it_parts_what_would_be_one_kernel():
+    x = torch.randn(64, 64)
+    assert len(explain(lambda x: x.exp().sin(), x).kernels) == 1
+    assert [kernel.operations for kernel in explain(divided, x).kernels] == [("exp",), ("sin",)]
+
+
+def test_its_first_use_in_a_process_is_traced_without_a_break_or_a_recompilation():
+    script = """
+import axloom, torch
+compiled = torch.compile(lambda x: axloom.barrier(x + 1) * 2, backend="aot_eager", fullgraph=True)
+compiled(torch.ones(1))
+import axloom.pipeline
+with torch.compiler.set_stance("fail_on_recompile"):
+    print(compiled(torch.ones(1)).item())
+"""
+    assert run_python("-c", script) == "4.0"
 
 
 def test_a_plain_alias_is_no_barrier():
