@@ -1,6 +1,14 @@
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases",
+        metavar="DIR",
+        help="run the conformance case files in this folder, not those in tests/conformance",
+    )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
