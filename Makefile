@@ -2,6 +2,8 @@
 #
 #   make test                        lint, type-check and test
 #   make fuzz                        compare thousands of random programs with eager PyTorch
+#   make fuzz-numpy                  compare 20,000 random programs, fused and unfused, with NumPy
+#   make fuzz-numpy SEED=7 COUNT=1   the same for other seeds
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -11,11 +13,13 @@
 PYTHON ?= python3
 MODEL =
 ARGS = kernels
+SEED = 1000
+COUNT = 20000
 
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz demo bench
+.PHONY: test fuzz fuzz-numpy demo bench
 
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -26,6 +30,9 @@ test: $(VENV)/dev.stamp
 fuzz: $(VENV)/dev.stamp
 	AXLOOM_CACHE_DIR=$(VENV)/fuzz-cache $(BIN)/python -W ignore tests/random_programs.py 1000 3000
 	rm -r $(VENV)/fuzz-cache
+
+fuzz-numpy: $(VENV)/dev.stamp
+	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(COUNT)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)
