@@ -3,7 +3,7 @@
 #   make test                        lint, type-check and test
 #   make fuzz                        compare thousands of random programs with eager PyTorch
 #   make fuzz-numpy                  compare 20,000 random programs, fused and unfused, with NumPy
-#   make fuzz-numpy SEED=7 COUNT=1   the same for other seeds
+#   make fuzz-numpy SEED=7 COUNT=1   the same for other seeds; FUZZ_ARGS=--help lists more settings
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -15,6 +15,7 @@ MODEL =
 ARGS = kernels
 SEED = 1000
 COUNT = 20000
+FUZZ_ARGS =
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -32,7 +33,7 @@ fuzz: $(VENV)/dev.stamp
 	rm -r $(VENV)/fuzz-cache
 
 fuzz-numpy: $(VENV)/dev.stamp
-	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(COUNT)
+	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(COUNT) $(FUZZ_ARGS)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

@@ -8,6 +8,7 @@ is a failure too, and the run goes on.
 
 import argparse
 import faulthandler
+import functools
 import multiprocessing
 import os
 import sys
@@ -35,7 +36,7 @@ def serve(connection, check):
         connection.send(failure)
 
 
-def outcomes(seeds, processes, check=check_seed):
+def outcomes(seeds, processes, check):
     """Yields each seed with None or its failure, as they finish."""
     context, waiting, busy = multiprocessing.get_context("spawn"), list(seeds)[::-1], {}
     while waiting or busy:
@@ -70,16 +71,24 @@ def main():
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
+    parser.add_argument(
+        "--unfused-every",
+        type=int,
+        default=1,
+        metavar="N",
+        help="compile only every Nth program unfused too, which nearly halves the time",
+    )
     options = parser.parse_args()
-    if min(options.count, options.processes) < 1:
-        parser.error("the count and the number of processes must be at least 1")
+    if min(options.count, options.processes, options.unfused_every) < 1:
+        parser.error("the count, --processes and --unfused-every must be at least 1")
+    check = functools.partial(check_seed, unfused_every=options.unfused_every)
     seeds, failed, start = range(options.first, options.first + options.count), [], time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
         # Threads that spin in one worker would take the cores of the others.
         os.environ.update(
             AXLOOM_CACHE_DIR=cache, OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="passive"
         )
-        for done, (seed, failure) in enumerate(outcomes(seeds, options.processes), 1):
+        for done, (seed, failure) in enumerate(outcomes(seeds, options.processes, check), 1):
             if failure:
                 failed.append(seed)
                 print(f"\n=== seed {seed}\n{failure}", flush=True)

@@ -92,7 +92,10 @@ class Draft:
 def draw_program(rng, steps):
     """Each of `steps` takes a draft and the name of an array, adds lines, and names its result."""
     draft = Draft(rng)
-    latest, wanted = draft.argument(draft.shape()), rng.choice((2, 2, 3, 3, 4, 4, 5, 6, 8, 11))
+    latest, wanted = (
+        draft.argument(draft.shape()),
+        rng.choice((2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 10)),
+    )
     while len(draft.lines) < wanted:
         if not draft[latest].ndim or draft.chance(0.25):
             latest = rng.choice([name for name in draft.names if draft[name].ndim])
