@@ -5,12 +5,17 @@ Graph -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Exe
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
 from axloom.errors import FallbackError
 from axloom.fusion.clustering import Clustering, find_kernels
 from axloom.fusion.clusters import update_cluster
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.compaction import compact
+from axloom.loops.interiors import separate_interiors
 from axloom.loops.ir import LoopNest, parallel_loops
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
@@ -29,6 +34,18 @@ from axloom.targets.cpu.native import compile_object
 from axloom.targets.description import Target
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Passes make many objects and few cycles, and each collection walks the whole graph again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def compile_graph(graph: Graph, options: Options, host: Host) -> Executable:
     return _compile(graph, options, host, record=False)[0]
 
@@ -38,6 +55,7 @@ def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Exec
     return _compile(graph, options, host, record=True)
 
 
+@_without_collections()
 def _compile(
     graph: Graph, options: Options, host: Host, record: bool
 ) -> tuple[Executable, Clustering]:
@@ -53,6 +71,7 @@ def _compile(
     return Executable(graph, plan, code, host), clustering
 
 
+@_without_collections()
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
     return find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
 
@@ -60,7 +79,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
     nest = nest if "compaction" in options.disable else compact(nest)
-    nest = separate_tails(nest)
+    nest = separate_interiors(separate_tails(nest))
     verify_nest(nest)
     return nest
 

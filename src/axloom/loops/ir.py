@@ -21,6 +21,10 @@ class Mark(enum.Enum):
     UNROLL = "unroll"
 
 
+TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
+"""Loops that are written out as straight-line code."""
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """`targets = values`; or, with a combiner, the values are folded into the targets."""

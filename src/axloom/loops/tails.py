@@ -24,18 +24,16 @@ from axloom.ir.index import (
 )
 from axloom.ir.rewrite import substitute
 from axloom.loops.ir import (
+    TILE_MARKS,
     Block,
     For,
     If,
     LoopNest,
-    Mark,
     Statement,
     blocks_of,
     map_statements,
     parallel_loops,
 )
-
-_TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
 
 
 def separate_tails(nest: LoopNest) -> LoopNest:
@@ -45,7 +43,7 @@ def separate_tails(nest: LoopNest) -> LoopNest:
 def _visit(block: Block, outer: frozenset[Var], tested: frozenset[Index]) -> Block:
     statements: list[Statement] = []
     for statement in block:
-        if isinstance(statement, For) and statement.mark not in _TILE_MARKS:
+        if isinstance(statement, For) and statement.mark not in TILE_MARKS:
             known = outer | {statement.var}
             body = statement.body
             # The parallel loops must stay one nest, so only what precedes them is versioned.
@@ -79,7 +77,7 @@ def _tile_conditions(block: Block, tile: tuple[Var, ...]) -> Iterator[tuple[Inde
     """(condition, its value at the start of the tile, how far it falls over the tile)."""
     for statement in block:
         inner = tile
-        if isinstance(statement, For) and statement.mark in _TILE_MARKS:
+        if isinstance(statement, For) and statement.mark in TILE_MARKS:
             inner = (*tile, statement.var)
             for condition in statement.conditions:
                 if all(isinstance(stride_along(condition, var), int) for var in inner):
@@ -99,7 +97,7 @@ def _last_room(room: Index, span: int) -> int | None:
 
 def _with_conditions(block: Block, replacements: Mapping[Index, Index]) -> Block:
     def change(statement: Statement) -> Statement:
-        if isinstance(statement, For) and statement.mark in _TILE_MARKS:
+        if isinstance(statement, For) and statement.mark in TILE_MARKS:
             conditions = (replacements.get(c, c) for c in statement.conditions)
             return replace(
                 statement, conditions=tuple(c for c in conditions if not is_nonnegative(c))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import IndexValue, Read, When, walk
-from axloom.ir.graph import Reduce, Scan, Scatter, example_count
+from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, is_within, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
 from axloom.schedule.domain import roots, values_of
@@ -71,8 +71,11 @@ def is_unguarded(read: Read) -> bool:
 
 
 def element_bytes(stage: Stage) -> int:
-    """The width that sizes the stage's vectors. Narrower types are widened on the way."""
-    return max(stage.node.result.dtype.itemsize, 4)
+    """The width that sizes the stage's vectors. Narrow types are mostly widened on the way."""
+    node = stage.node
+    if node.result.dtype.itemsize >= 4 or not isinstance(node, Map):
+        return max(node.result.dtype.itemsize, 4)
+    return min(max(expr.dtype.itemsize for expr in walk(node.bodies)), 4)
 
 
 def lane_cost(
