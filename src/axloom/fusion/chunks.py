@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.ir.axes import point_of, real_axes
+from axloom.ir.cost import tileable_factors
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.graph import Reduce, example_count
-from axloom.ir.index import Index, Var, ceil_div, minimum, product
+from axloom.ir.index import Index, Var, ceil_div, hint, minimum, product
 from axloom.ir.rewrite import Rewriter
 
 
@@ -33,6 +34,14 @@ class Chunks:
         chunk = Var("chunk", ceil_div(cut.extent, length))
         return Chunks(cut, (*outer, chunk), (Var(cut.name, length), *inner), node.axes)
 
+    def with_length(self, length: int) -> Chunks:
+        chunk, within = Var("chunk", ceil_div(self.cut.extent, length)), Var(self.cut.name, length)
+        return replace(self, across=(*self.across[:-1], chunk), within=(within, *self.within[1:]))
+
+    @property
+    def length(self) -> int:
+        return hint(self.within[0].extent)
+
     @property
     def axes(self) -> tuple[Var, ...]:
         """Those of a partial result."""
@@ -45,8 +54,7 @@ class Chunks:
     @property
     def terms(self) -> Index:
         """How many the chunk has; the last may be short."""
-        length = self.within[0].extent
-        left = minimum(length, self.cut.extent - self._start)
+        left = minimum(self.length, self.cut.extent - self._start)
         return left * product(axis.extent for axis in self.within[1:])
 
     def moved(self, term: Expr) -> Expr:
@@ -60,6 +68,9 @@ class Chunks:
         start = node.combiner.start([term.dtype for term in terms])
         exists = [self.cut.extent - 1 - self._position]
         bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
+        if tileable_factors(node):  # It stays a product, of two guarded factors.
+            left, right = (when(exists, factor, 0) for factor in terms[0].operands)
+            bodies = (left * right,)
         results = tuple(self.tensor(f"{node.result.name}_partial", term) for term in terms)
         return replace(node, results=results, axes=self.axes, over=self.within, bodies=bodies)
 
@@ -68,7 +79,7 @@ class Chunks:
 
     @property
     def _start(self) -> Index:
-        return point_of(self.across)[-1] * self.within[0].extent
+        return point_of(self.across)[-1] * self.length
 
     @property
     def _position(self) -> Index:

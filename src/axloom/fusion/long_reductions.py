@@ -15,7 +15,7 @@ from axloom.fusion.chunks import Chunks
 from axloom.fusion.variances import ChunkedSum, variance_by_chunks
 from axloom.ir.axes import offset, real_axes
 from axloom.ir.combiners import SUM
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import hint, stride_along
@@ -30,14 +30,14 @@ _FEWEST_TERMS = 32
 def split_long_reductions(graph: Graph, target: Target) -> Graph:
     maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
     sums: dict[Tensor, ChunkedSum] = {}
+    planned = _agreed_chunks(graph, target)
     nodes: list[Node] = []
     for node in graph.nodes:
         if not isinstance(node, Reduce):
             nodes.append(node)
         elif variance := variance_by_chunks(node, maps, sums):
             nodes += variance
-        elif terms := _chunk_terms(node, target):
-            chunks = Chunks.of(node, terms)
+        elif chunks := planned.get(node):
             partial = chunks.partial(node, [chunks.moved(body) for body in node.bodies])
             nodes += [partial, chunks.total(node, [t[chunks.point] for t in partial.results])]
             if node.combiner is SUM:
@@ -47,9 +47,39 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def _agreed_chunks(graph: Graph, target: Target) -> dict[Reduce, Chunks]:
+    """Reductions over equally long axes are cut alike, so that they can share a loop of chunks."""
+    wanted = {
+        node: Chunks.of(node, terms)
+        for node in graph.nodes
+        if isinstance(node, Reduce)
+        and (terms := (_depth_terms if tileable_factors(node) else _chunk_terms)(node, target))
+    }
+    shortest: dict[object, int] = {}
+    keys = {node: (c.cut.extent, bool(tileable_factors(node))) for node, c in wanted.items()}
+    for node, chunks in wanted.items():
+        shortest[keys[node]] = min(shortest.get(keys[node], chunks.length), chunks.length)
+    return {
+        node: chunks.with_length(shortest[keys[node]])
+        if shortest[keys[node]] * example_count(chunks.within[1:]) >= _FEWEST_TERMS
+        else chunks
+        for node, chunks in wanted.items()
+    }
+
+
+def _depth_terms(node: Reduce, target: Target) -> int | None:
+    """A contraction far deeper than it is wide, as `x.T @ x` is, has too few tiles for the threads
+    and packs more than the cache holds."""
+    sides = [side_length(factor.axes) for factor in tileable_factors(node) or ()]
+    depth, itemsize = example_count(node.over), node.result.dtype.itemsize
+    chunk = max(target.l2_bytes // 2 // (min(sides) * itemsize), 2 * min(sides), _FEWEST_TERMS)
+    chunk = min(chunk, max(depth // (4 * target.cores), 8 * _FEWEST_TERMS))
+    return chunk if depth >= 16 * max(sides) and depth >= 4 * chunk else None
+
+
 def _chunk_terms(node: Reduce, target: Target) -> int | None:
     """How many terms a chunk should fold, or None to leave the reduction whole."""
-    if not node.reads or example_work(node) < 2 * PARALLEL_WORK or tileable_factors(node):
+    if not node.reads or example_work(node) < 2 * PARALLEL_WORK:
         return None
     main = max(node.reads, key=lambda read: example_bytes(read.tensor))
     itemsize = main.dtype.itemsize

@@ -30,6 +30,7 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     has_long_chains = accumulates or heaviest >= 20
     registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
+    registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
     needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 

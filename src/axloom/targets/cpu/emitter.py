@@ -192,7 +192,7 @@ class _Emitter:
         assert isinstance(loop.var.extent, int)
         width = max(1 << (needed - 1).bit_length(), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
-        with self.exprs.vectorized(Lanes(loop.var, width), conditions):
+        with self.exprs.vectorized(Lanes(loop.var, width, None if others else count), conditions):
             self._block(loop.body)
 
     def _parallel(self, outermost: For) -> None:

@@ -13,7 +13,7 @@ from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along, variables_of
+from axloom.ir.index import Index, Var, dot, is_nonnegative, is_within, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu import arithmetic
 from axloom.targets.cpu.abi import Fault
@@ -67,7 +67,9 @@ class Expressions:
         floor = max(self.floors.get(tensor, 0), 0 if is_inside else self._f.branch_depth)
         is_input = tensor in self._inputs
         at = self.bound(offset(access))
-        return Place(self.bases[tensor], tensor.dtype, at, floor, is_input), is_inside
+        return Place(
+            self.bases[tensor], tensor.dtype, at, floor, is_input, _span(tensor)
+        ), is_inside
 
     def __call__(self, expr: Expr) -> Value:
         if expr not in self._values:
@@ -215,6 +217,12 @@ class Expressions:
         bad = f.any_lane(f.both(is_bad, self.mask) or is_bad)
         so_far = f.here(f"load i64, {self.faults}", "i64")
         f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
+
+
+def _span(tensor: Tensor) -> Index:
+    if tensor.dtype.itemsize >= 4 or not all(map(is_nonnegative, tensor.layout)):
+        return 0  # Only narrow loads ask.
+    return 1 + dot((extent - 1 for extent in tensor.shape), tensor.layout)
 
 
 def _constant_value(expr: Const) -> Value:

@@ -31,6 +31,8 @@ class Lanes:
 
     var: Var
     width: int
+    count: Index | None = None
+    """How many lanes run, if they are the first."""
 
 
 class Indices:

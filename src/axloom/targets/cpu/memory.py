@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from axloom.ir.dtype import DType
-from axloom.ir.index import Index, stride_along
+from axloom.ir.index import Index, maximum, stride_along
 from axloom.ir.rewrite import substitute
+from axloom.targets.cpu import narrow
 from axloom.targets.cpu.function import (
     Function,
     Value,
@@ -36,6 +37,8 @@ class Place:
     """A load may be hoisted as far as this scope."""
     is_constant: bool = False
     """The kernel never writes the buffer, so equal loads are one."""
+    span: Index = 0
+    """How many elements from `base` on can surely be read."""
 
     @property
     def element(self) -> str:
@@ -54,7 +57,11 @@ class Memory:
         elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
             start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
             mask = mask and f.splat(mask, lanes.width)
-            if step == 1:
+            if step == 1 and mask and place.dtype.itemsize < 4:
+                first = substitute(place.offset, {lanes.var: 0})
+                fits = self._indices.holds([first, place.span - lanes.width - first])
+                value = narrow.load_masked(f, start, mask, place.element, fits or constant(1, "i1"))
+            elif step == 1:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
                 value = self._load_alternate(place, start, lanes.width, mask)
@@ -78,6 +85,12 @@ class Memory:
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
             return
         start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+        if mask and not may_rewrite and place.dtype.itemsize < 4:
+            size = None if lanes.count is None else maximum(lanes.count, 0) * place.dtype.itemsize
+            narrow.store_masked(
+                f, start, value, mask, None if size is None else self._indices.value(size)
+            )
+            return
         if mask and not may_rewrite:
             self._masked("store", place, [value, start, mask])
             return
