@@ -69,10 +69,13 @@ def of_halo(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
 
 def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Operations can follow each other through a tile of rows, as those of attention do."""
-    if _holds_back(merged, halves) and not _is_small(merged):
+    reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
+    if reason is None and _holds_back(merged, halves) and not _is_small(merged):
         return _lost_loops(halves)
-    if of_epilogue(merged, halves, target) is None:
-        return None
+    return reason
+
+
+def _of_rows(merged: Pattern, target: Target) -> Reason | None:
     row_loops = set()
     reread = 0
     for node in merged.contractions:
