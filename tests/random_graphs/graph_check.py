@@ -27,6 +27,7 @@ def draw_target(rng):
         "vector_registers": registers,
         "l1_bytes": l1,
         "l2_bytes": l2,
+        **rng.choice([{}] * 10 + [{"most_operands": 6}, {"most_operations": 3}]),
     }
 
 

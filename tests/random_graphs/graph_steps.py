@@ -180,6 +180,37 @@ def stencil(d, x):
     return shifted_sum(d, producer(d, x) if producer else x)
 
 
+def tall_argument(d, least, most):
+    """One long axis, mostly the first, and up to two short ones."""
+    shape = [d.one_of(1, 2, 3, 5, 8, 17, 33) for _ in range(d.one_of(0, 1, 1, 1, 2))]
+    rows = max(d.rng.randint(least, most) // math.prod(shape), 24)
+    shape.insert(d.one_of(0, 0, 0, len(shape)), rows)
+    return d.argument(shape, d.one_of("float32", "float64"))
+
+
+def tiled_stencil(d, x):
+    """Long enough for tiles, with producers too costly to recompute for each window."""
+    x = tall_argument(d, *d.one_of((30, 2000), (30, 2000), (20_000, 120_000)))
+    x = d.let(f"np.tanh({x}) + np.sin({x})", FEW_ULP)
+    for _ in range(d.one_of(1, 1, 2)):
+        x = shifted_sum(d, d.one_of(costly, binary, pad)(d, x) if d.chance(0.3) else x)
+    return x
+
+
+def long_reduction(d, x):
+    """Long enough to be cut into chunks, with the siblings and readers that may share them."""
+    x = tall_argument(d, *d.one_of((1000, 8000), (40_000, 150_000)))
+    x = pointwise(d, x) if d.chance(0.3) else x
+    axis = d.one_of(None, *[d[x].shape.index(max(d[x].shape))] * 3)
+    kind = d.one_of("var", "std", "var", "mean", "sum", "max", "argmin")
+    reduced = d.let(
+        f"{x}.{kind}(axis={axis}, keepdims=True)", SUM if kind != "max" else Rounding.EXACT
+    )
+    if d.chance(0.4):
+        reduce(d, x)
+    return combine(d, x, reduced) if d.chance(0.4) else reduced
+
+
 def pad(d, x):
     widths = tuple((d.one_of(0, 1, 1, 3), d.one_of(0, 1, 1, 2)) for _ in d[x].shape)
     mode = d.one_of("", "", ", constant_values=1", ", 'edge'", ", 'wrap'", ", 'reflect'")
@@ -204,6 +235,14 @@ def gather(d, x):
     axis = any_axis(d, x)
     index = d.let(f"{d.argument([d.extent()], 'int64')} % {x}.shape[{axis}]")
     return d.let(x + along(axis, index))
+
+
+def scatter(d, x):
+    rows = d.extent()
+    index = d.let(f"{d.argument([rows], 'int64')} % {x}.shape[0]")
+    target, values = writable(d, x), d.argument([rows, *d[x].shape[1:]], d[x].dtype)
+    forms = ("{}[{}] = {}", "np.add.at({}, {}, {})")
+    return d.write(target, d.one_of(*forms).format(target, index, values), FEW_ULP)
 
 
 def writable(d, x):
@@ -277,6 +316,18 @@ def gram(d, x):
     return product(d, *d.rng.sample((x, flipped), 2))
 
 
+def large_matmul(d, x):
+    """Far deeper than it is wide, as a covariance is, or else large enough for cache blocks."""
+    dtype = d.one_of("float32", "float64")
+    if d.chance(0.5):
+        x = d.argument([d.rng.randint(1000, 6000), d.one_of(2, 5, 16, 33)], dtype)
+        x = d.one_of(pointwise, reduce_and_broadcast_back)(d, x) if d.chance(0.5) else x
+        other = x if d.chance(0.5) else d.argument([len(d[x]), d.one_of(1, 3, 17)], dtype)
+        return product(d, d.let(f"{x}.T"), other)
+    rows, depth, width = (d.one_of(33, 67, 130, 256, 600) for _ in range(3))
+    return product(d, d.argument([rows, depth], dtype), d.argument([depth, width], dtype))
+
+
 def attention(d, x):
     x, keys = d.floating(x), d.extent()
     *batch, depth = d[x].shape
@@ -299,5 +350,6 @@ STEPS = (
     *[pointwise, stencil, matmul] * 3,
     *[reshape, reduce_and_broadcast_back, diamond, assign, update, independent_branch] * 2,
     *[cast, select, two_reductions, softmax, position, cumsum, pad, roll, join, gather],
-    *[sibling_matmuls, gram, attention, barrier],
+    *[sibling_matmuls, gram, large_matmul, attention, barrier, scatter],
+    *[tiled_stencil, long_reduction],
 )
