@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.fusion.halos import halo_width, tile_length
-from axloom.fusion.mapping import are_siblings
+from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
 from axloom.fusion.substitution import can_raise
@@ -38,8 +38,8 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
     shared, strip = merged.shared_axes(largest), _strip(merged, largest)
     tasks = example_count(shared) // strip
     keeps_rows = shared == set(real_axes(largest.axes)[: len(shared)]) and tasks >= 4 * target.cores
-    if _holds_back(merged, halves) and not keeps_rows:
-        return _lost_loops(halves)
+    if not keeps_rows and (_holds_back(merged, halves) or has_offsets(*halves)):
+        return _lost_loops(halves)  # A stencil does better in tiles of rows than in columns.
     if tasks < min(2 * target.cores, _tasks(max(reversed(halves), key=lambda half: half.volume))):
         return _lost_loops(halves)
     return Reason.CACHE if _footprint(merged) * strip > 2 * target.l2_bytes else None

@@ -24,6 +24,7 @@ _LARGEST_BODY = 96
 # What storing a value and reading it back costs, in instructions an element.
 _THROUGH_CACHE = 2
 _THROUGH_MEMORY = 30
+_THROUGH_A_TILE = 30  # High, as the copies in neighbouring rows share work once unrolled.
 _THROUGH_ANOTHER_CORE = 12
 # A tensor this much smaller than the loops that read it stays in cache by itself.
 _REUSED = 4
@@ -62,9 +63,8 @@ def beats_a_cached_copy(
         return _is_cast(node.body) or (evaluations <= 1 and not own_producers)
     if evaluations <= 1:
         return True
-    # A stencil's reads tie no axes, so the alternative to recomputing is a tile with a halo.
-    if any(_is_shifted(index) for _, read in uses for index in read.at):
-        return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_MEMORY
+    if _is_stencil(uses):
+        return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_A_TILE
     streams = _streams(node)
     repeated = instructions(node.bodies) - 1 + 2 * max(streams - 1, 0)
     return (evaluations - 1) * repeated <= _THROUGH_CACHE and streams <= 2
@@ -77,6 +77,8 @@ def beats_a_trip_to_memory(
     uses = _uses(node, consumers)
     if uses is None or any(_exceeds_cap(node, consumer, target) for consumer in consumers):
         return False
+    if _is_stencil(uses) and len(consumers) == 1:
+        return False  # It was priced against a tile with a halo, which is still to come.
     is_large = hint(node.result.size) * node.result.dtype.itemsize > target.cores * target.l2_bytes
     trip = _THROUGH_MEMORY if is_large else _THROUGH_ANOTHER_CORE
     # Each further stream is read again by each copy, which costs a third of a round trip.
@@ -137,6 +139,10 @@ def _complexity(node: Map) -> int:
         bool(atom.operands) for e in exprs for index in e.indices for atom in nested_atoms(index)
     )
     return len(exprs) + nested
+
+
+def _is_stencil(uses: Sequence[tuple[Compute, Read]]) -> bool:
+    return any(_is_shifted(index) for _, read in uses for index in read.at)
 
 
 def _is_shifted(index: Index) -> bool:
