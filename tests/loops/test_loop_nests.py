@@ -1,4 +1,4 @@
-"""The loop IR's printer, verifier and interpreter, and the separation of tails."""
+"""The loop IR's printer, verifier and interpreter, and the separation of tails and interiors."""
 
 import textwrap
 
@@ -9,8 +9,9 @@ from numpy_harness import randn
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor, const
+from axloom.ir.expr import Tensor, const, when
 from axloom.ir.index import Symbol, Var, ceil_div
+from axloom.loops.interiors import separate_interiors
 from axloom.loops.interpret import interpret_nest
 from axloom.loops.ir import For, If, LoopNest, Mark, Store
 from axloom.loops.printer import format_nest
@@ -141,3 +142,37 @@ def test_tails_of_a_symbolic_size(size):
     (choice,) = nest.body[0].body
     assert choice.then[0].conditions == ()
     np.testing.assert_array_equal(interpret_nest(nest, [randn(size)], [size])[0], randn(size) * 2)
+
+
+def choosing_in_vectors(start):
+    """Zeros before `start`, and from there on the input."""
+    source, result = (Tensor(name, (64,), DType.FLOAT32) for name in "xy")
+    tile = Var("o", 8)
+    at = 8 * tile + j
+    store = put(result[at], when([at - start], source[at - start], 0))
+    return LoopNest(
+        (source,), (result,), (), (), (loop(tile, loop(j, store, mark=Mark.VECTORIZE)),)
+    )
+
+
+def test_tiles_away_from_a_border_make_no_choice():
+    assert format_nest(separate_interiors(choosing_in_vectors(3))) == lines("""
+        input x: float32[64]
+        output y: float32[64]
+        for o < 8:
+          if 8*o - 3 >= 0:
+            vectorize j < 8:
+              y[8*o + j] = x[8*o + j - 3]
+          else:
+            vectorize j < 8:
+              y[8*o + j] = (x[8*o + j - 3] if 8*o + j - 3 >= 0 else 0)
+    """)
+
+
+@pytest.mark.parametrize(("start", "has_versions"), [(3, True), (8, True), (30, False), (57, True)])
+def test_only_a_lopsided_choice_gets_a_version(start, has_versions):
+    nest = separate_interiors(choosing_in_vectors(start))
+    verify_nest(nest)
+    assert isinstance(nest.body[0].body[0], If) == has_versions
+    expected = np.concatenate([np.zeros(start), randn(64)[:-start]])
+    np.testing.assert_array_equal(interpret_nest(nest, [randn(64)])[0], expected)
