@@ -107,7 +107,7 @@ class Capture:
                 self.guards.require(f"len({{{identities}}}) == {len(variables)}", change)
 
     def refuse_rebinding(self) -> None:
-        names = [name for space in self._globals.values() for name in space if name[:2] != "__"]
+        names = [name for space in self._globals.values() for name in space.rebound()]
         names += [name for name, cell, first in self._cells if _contents(cell) is not first]
         if names:
             way_out = "Return the new value, and assign it outside the function."
@@ -254,6 +254,11 @@ class _Globals(TracedGlobals):
         if name not in self._given:
             self._given[name] = self._find(name)
         return self._capture.substitutes.if_called(self._given[name], sys._getframe(1))
+
+    def rebound(self) -> list[str]:
+        """Not those updated in place: `x += 1` assigns an array to its own name."""
+        own = self.keys() - {"__name__", "__builtins__", "__warningregistry__"}
+        return sorted(name for name in own if self[name] is not self._given.get(name, _EMPTY))
 
     def _find(self, name: str) -> Any:
         guards, label = self._capture.guards, f"global {name}"

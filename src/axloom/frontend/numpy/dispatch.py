@@ -27,9 +27,9 @@ from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import Tracer
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
-_WRITERS = {
+_NEED_REAL_MEMORY = {
     operator.setitem, np.put, np.putmask, np.place, np.put_along_axis, np.copyto, np.fill_diagonal,
-    np.save, np.savez, np.savez_compressed, np.savetxt,
+    np.save, np.savez, np.savez_compressed, np.savetxt, np.shares_memory, np.may_share_memory,
 }  # fmt: skip
 _LARGEST_CONSTANT = 1 << 20
 
@@ -53,7 +53,12 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
             raise problem
         if has_arrays and not isinstance(problem, Unsupported):
             _raise_what_numpy_would(trace, function, args, kwargs, problem)
-        if function not in _WRITERS and kwargs.get("out") is None and _name(function)[-3:] != ".at":
+            problem = Unsupported("it has no native form for these arguments")
+        if (
+            function not in _NEED_REAL_MEMORY
+            and kwargs.get("out") is None
+            and _name(function)[-3:] != ".at"
+        ):
             if not has_arrays:
                 return _without_arrays(trace, function, args, kwargs, values)
             if (result := _on_constants(trace, function, args, kwargs)) is not None:

@@ -31,9 +31,11 @@ _KEEPING_EXTENTS = {
 """Each extent of a result is 1, or an extent of an argument."""
 _PREDICTABLE = {
     *_KEEPING_EXTENTS,
+    *(np.unravel_index, np.ravel_multi_index, np.choose, np.vander, np.polyfit, np.block),
     *(np.linalg.svd, np.linalg.svdvals, np.linalg.qr, np.convolve, np.correlate, np.cov, np.pad),
 }
-_ONLY_WRITES = {"shuffle", "permuted", "seed", "set_state", "get_state", "spawn", "bytes"}
+_CONSTANTS = (int, float, str, type(None), type, np.dtype, np.generic, np.ndarray, range)
+_NOT_DRAWS = {"shuffle", "permuted", "seed", "set_state", "get_state", "spawn", "bytes"}
 
 
 def is_predictable(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -81,7 +83,7 @@ def random_draw(
     name = method.__name__
     with trace.operation(f"random.{name}"):
         try:
-            require(name not in _ONLY_WRITES and "out" not in kwargs, "it changes its argument")
+            require(name not in _NOT_DRAWS and "out" not in kwargs, "it changes its argument")
             example = call_on_blanks(getattr(copy.deepcopy(method.__self__), name), args, kwargs)
             require(type(example) not in (int, float), "it gives a Python number")
             trace.has_effects = True
@@ -132,11 +134,8 @@ def _external(
     getters = map_leaves(argument, (args, kwargs))
     results = list(leaves(example))
     require(all(isinstance(result, np.ndarray | np.generic) for result in results), reason)
-    has_lists = any(type(arg) is list for arg in (*args, *kwargs.values()))
-    shapes = [
-        _foreseen(trace, result.shape, extents, keeps_extents and not has_lists)
-        for result in results
-    ]
+    extents += (n for arg in (*args, *kwargs.values()) for n in _lengths(arg))
+    shapes = [_foreseen(trace, result.shape, extents, keeps_extents) for result in results]
     dtypes = [result.dtype for result in results]
 
     def call(arrays: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
@@ -157,7 +156,9 @@ def _external(
     return map_leaves(stand_in, example)
 
 
-_CONSTANTS = (int, float, str, type(None), type, np.dtype, np.generic, np.ndarray, range)
+def _lengths(value: Any) -> list[int]:
+    """The shape of nested lists."""
+    return [len(value), *_lengths(value[0])] if type(value) in (list, tuple) and value else []
 
 
 def _foreseen(trace: Trace, shape: Sequence[int], extents: list[Index], keeps: bool) -> Point:

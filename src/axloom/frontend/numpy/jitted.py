@@ -94,17 +94,18 @@ class Jitted(Inlined):
         call = f"outputs = {run}([{inputs}], ({sizes}))"
         if self.options.strict or trace.has_effects:
             return [call, *traced.lines]
-        # A fault writes nothing. NumPy then raises its own error, where the code may handle it.
-        reason = "an index or a length went beyond what was compiled"
-        rerun = self._in_numpy(
-            Untraceable(self._origin, reason, "Keep it in range."), may_raise=True
-        )
+        rerun = trace.guards.constant(self._rerun)
         return [
             f"try: {call}",
-            "except Exception: outputs = None",
-            f"if outputs is None: return {trace.guards.constant(rerun)}(args, kwargs)",
+            "except Exception as fault: outputs = str(fault)",
+            f"if type(outputs) is str: return {rerun}(outputs, args, kwargs)",
             *traced.lines,
         ]
+
+    def _rerun(self, fault: str, args: Any, kwargs: Any) -> Any:
+        """A fault writes nothing. NumPy then raises its own error, where the code may handle it."""
+        failure = Untraceable(self._origin, fault, "Calls without this fault stay compiled.")
+        return self._in_numpy(failure, may_raise=True)(args, kwargs)
 
     def _abandoned(self, outcome: Abandoned) -> list[str]:
         if self.options.strict and outcome.error:

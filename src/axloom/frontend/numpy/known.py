@@ -24,6 +24,7 @@ _IMMUTABLE = (
     EllipsisType,
     NotImplementedType,
 )
+_DEFINED_IN_PYTHON = 1 << 9
 _PURE_BUILTINS = """
     abs all any ascii bin chr divmod enumerate format getattr hash hex isinstance issubclass iter
     max min next oct ord pow repr round setattr sorted sum
@@ -76,7 +77,8 @@ def is_key(value: Any) -> bool:
 def needs_no_stand_in(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type):
-        is_plain = value.__module__ == "builtins" or issubclass(value, np.generic | BaseException)
+        is_builtin = value.__module__ == "builtins" and not value.__flags__ & _DEFINED_IN_PYTHON
+        is_plain = is_builtin or issubclass(value, np.generic | BaseException)
         if is_plain or is_plain_named_tuple(value) or _is_plain_enum(value):
             return True
     is_annotation = kind.__module__ == "typing" or kind.__name__ in ("GenericAlias", "UnionType")

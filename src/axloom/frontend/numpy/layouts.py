@@ -56,8 +56,7 @@ def reshaped_strides(sizes: Sizes, shape: Shape, strides: Shape, new: Shape) -> 
     unit: Index = 1
     run: list[Index] = []
     for extent in reversed(new):
-        if extent != 1 and hint(product(run)) == hint(span):
-            sizes.equal(product(run), span)
+        if extent != 1 and sizes.equal(product(run), span):
             (span, unit), run = old.pop(), []
         result.append(unit * product(run))
         run.append(extent)

@@ -55,7 +55,8 @@ class Subject:
             return capture.value(static.fget, code, label)(proxy)
         hooks = [getattr(kind, "__getattribute__", None), getattr(type(static), "__get__", None)]
         hooks.append(getattr(kind, "__getattr__", None) if static is _MISSING else None)
-        if name == "__dict__" or not name.isidentifier() or FunctionType in map(type, hooks):
+        exposes_memory = name == "__dict__" or (name.startswith("__array") and hasattr(real, name))
+        if exposes_memory or FunctionType in map(type, hooks):
             self.refuse(f"reads the attribute {name} of")
         if not hasattr(real, name):
             capture.guards.require(f"not hasattr({self.variable}, {name!r})", f"{label} changed")

@@ -45,7 +45,7 @@ class Results:
         self._sharers = collections.Counter(tracer.memory for tracer in tracers.values())
         arrays = [found for found in capture.seen.values() if type(found.stand_in) is Tracer]
         for found in arrays:
-            if found.stand_in.memory.writes:
+            if found.stand_in.memory.writes or found.stand_in.memory.is_spoiled:
                 self._guard_writing(found, arrays)
                 self._write_back(found)
         for statement, value in stores:

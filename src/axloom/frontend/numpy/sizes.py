@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ class History:
 
     _first: dict[Hashable, object] = field(default_factory=dict)
     _varying: set[Hashable] = field(default_factory=set)
+    _asked: Counter[Hashable] = field(default_factory=Counter)
     changes: list[str] = field(default_factory=list)
     """What this trace found to vary."""
 
@@ -24,7 +26,8 @@ class History:
 
     def varies(self, subject: str, value: object, kind: object) -> bool:
         """`kind` keeps apart subjects of one name, such as the first axes of different ranks."""
-        key = subject, kind
+        self._asked[subject] += 1
+        key = subject, self._asked[subject], kind
         first = self._first.setdefault(key, value)
         if key not in self._varying and repr(first) != repr(value):
             self._varying.add(key)

@@ -29,13 +29,14 @@ _FIXED_MODULES = ("numpy", "math", "operator", "itertools", "axloom")
 class Substitutes:
     def __init__(self, capture: Capture) -> None:
         self._capture, self._trace = capture, capture.trace
-        replaced = {
+        replaced: dict[Any, Any] = {
             len: self._len,
             hasattr: _hasattr,
             callable: _callable,
             np.errstate: self._errstate,
         }
         replaced[math.prod] = lambda items, start=1: functools.reduce(operator.mul, items, start)
+        replaced[api.jit] = lambda fn=None, /, **options: fn or (lambda inner: inner)
         self._made: dict[int, Any] = {id(real): new for real, new in replaced.items()}
 
     def of(self, real: Any) -> Any:

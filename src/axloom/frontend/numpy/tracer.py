@@ -191,6 +191,11 @@ class Tracer:
         found = self.contents()
         return self.owner.give_up(reason, way_out) if found is None else found
 
+    def conj(self) -> Any:
+        return self
+
+    conjugate = conj
+
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return self.owner.call(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
 
@@ -233,8 +238,7 @@ def _converting(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _SAME_AS_FUNCTION = """
     all any argmax argmin argsort choose cumprod cumsum diagonal dot max mean min nonzero prod
-    ravel repeat round searchsorted squeeze std sum swapaxes take trace var argpartition conj
-    conjugate
+    ravel repeat round searchsorted squeeze std sum swapaxes take trace var argpartition
 """
 for _name in _SAME_AS_FUNCTION.split():
     setattr(Tracer, _name, _forwarding(getattr(np, _name)))

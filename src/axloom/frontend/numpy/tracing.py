@@ -40,8 +40,8 @@ def trace_call(
 ) -> Traced | Abandoned:
     """Changes nothing outside, whether or not it succeeds."""
     trace = Trace(history, origin_of(function), dispatch)
+    capture = Capture(trace)
     try:
-        capture = Capture(trace)
         arguments, keywords = _arguments(capture, function, args, kwargs)
         copy = capture.value(function, trace.guards.constant(function), "the function")
         results = Results(capture, copy(*arguments, **keywords))
@@ -55,13 +55,20 @@ def trace_call(
             return Abandoned(trace, trace.failure)
         if isinstance(error, EscapedTracerError) or any(error is e for e in trace.numpy_errors):
             raise
-        reason = f"tracing it raised {type(error).__name__}: {error}"
+        reason = f"tracing it raised {type(error).__name__}{_words(error)}"
         way_out = "Move that line out of the jitted function."
         origin = origin_of_error(error, trace.start)
         return Abandoned(trace, Untraceable(origin, reason, way_out), error)
     finally:
         trace.finished = True
         trace.numpy_errors.clear()
+        capture.seen.clear()  # It is part of a cycle, which must not keep the arguments alive.
+        capture.containers.clear()
+
+
+def _words(error: Exception) -> str:
+    """Its other arguments may be stand-ins, which have no text."""
+    return "".join(f": {argument}" for argument in error.args if type(argument) is str)
 
 
 def origin_of(function: Any) -> Origin:

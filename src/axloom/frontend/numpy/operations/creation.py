@@ -182,8 +182,9 @@ def _scalar_type(kind: type[np.generic]) -> None:
     @lowers(kind)
     def cast(trace: Trace, value: Any) -> Tracer:
         x = as_array(trace, value)
-        require(x.ndim == 0 or x.dtype != kind, "its result may be its argument")
-        return astype(trace, x, kind) if x.ndim else Tracer.fresh(trace, converted(x, kind).tensor)
+        if x.ndim:
+            return astype(trace, x, kind, copy=False)
+        return Tracer.fresh(trace, converted(x, kind).tensor)
 
 
 for _code in "?bhilBHILefd":

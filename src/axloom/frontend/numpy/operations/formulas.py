@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -165,3 +166,15 @@ FORMULAS: dict[np.ufunc, Callable[..., Expr]] = {
     np.cbrt: _cube_root,
     np.heaviside: lambda x, half: select(x.eq(0), half, select(x.ne(x), x, (x > 0).to(x.dtype))),
 }
+
+_IN_SCIPY: dict[str, Callable[..., Expr]] = {
+    "erf": functools.partial(call, "erf"),
+    "erfc": functools.partial(call, "erfc"),
+    "expit": lambda x: 1 / (1 + call("exp", -x)),
+}
+
+
+def formula_of(ufunc: np.ufunc) -> Callable[..., Expr] | None:
+    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
+        return _IN_SCIPY.get(ufunc.__name__)
+    return FORMULAS.get(ufunc)

@@ -19,6 +19,7 @@ from axloom.frontend.numpy.operations.operands import (
     delivered,
     elementwise,
     index_of,
+    never_scalar,
     spread,
     write,
 )
@@ -184,7 +185,7 @@ def _selected(x: Tracer, parts: list[Any]) -> tuple[Tracer, Selection]:
         common = trace.sizes.broadcast(index.shape for index in indices if index)
     except ValueError as error:
         raise IndexError("the index arrays do not broadcast") from error
-    require(0 not in base.extents, "it indexes an empty array")
+    require(all(n != 0 for n, index in zip(base.extents, indices) if index), "its axis is empty")
     return base, Selection(indices, base.extents, common, first)
 
 
@@ -203,7 +204,7 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
         else:
             result = Tracer.fresh(trace, selection.read(trace.build, base.tensor))
     if result.ndim or any(part is ... for part in parts):
-        return result.viewed(None, (), ()) if result.is_scalar else result
+        return never_scalar(result)
     return Tracer.fresh(trace, result.tensor)
 
 

@@ -29,9 +29,10 @@ def as_array(trace: Trace, value: Any) -> Tracer:
     if is_host_scalar(value):
         element = scalar_element(value, np.asarray(example_of(value)).dtype)
         return Tracer.fresh(trace, trace.build.map((), lambda _: element))
-    if type(value) in (list, tuple) and any(isinstance(v, Tracer | Number) for v in leaves(value)):
-        stacked: Tracer = trace.call(np.stack, [as_array(trace, item) for item in value])
-        return stacked
+    if type(value) in (list, tuple) and (kinds := {Tracer, Number} & set(map(type, leaves(value)))):
+        if Tracer in kinds:
+            return as_array(trace, trace.call(np.stack, [as_array(trace, item) for item in value]))
+        return as_array(trace, trace.call(np.array, value))
     require(
         type(value) in (list, tuple, range, np.ndarray), f"it is given a {value.__class__.__name__}"
     )

@@ -166,6 +166,11 @@ def real(trace: Trace, val: Tracer) -> Tracer:
     return val
 
 
+@lowers(np.fix)
+def fix(trace: Trace, x: Any) -> Any:
+    return np.trunc(x)
+
+
 @lowers(np.ndarray.astype)
 def astype(
     trace: Trace,
@@ -225,6 +230,16 @@ def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: 
             raise TypeError("`where` must be boolean")
         source = elementwise(trace, select, [mask, source, dst], [mask.dtype, dst.dtype, dst.dtype])
     write(dst, source)
+
+
+@lowers(np.putmask)
+def putmask(trace: Trace, a: Any, mask: Any, values: Any) -> None:
+    chosen = converted(as_array(trace, mask), bool)
+    require(
+        trace.sizes.same_shape(chosen.extents, as_array(trace, a).extents), "it flattens its mask"
+    )
+    require(not np.ndim(values) or np.shape(values) == np.shape(a), "it repeats its values")
+    copyto(trace, a, values, "safe", chosen)
 
 
 @lowers(api.barrier)

@@ -13,9 +13,16 @@ from axloom.frontend.formulas import mul, widened
 from axloom.frontend.numpy.failures import require
 from axloom.frontend.numpy.layouts import is_row_major
 from axloom.frontend.numpy.number import fixed
-from axloom.frontend.numpy.operations.operands import as_array, axes_of, converted, delivered
+from axloom.frontend.numpy.operations.operands import (
+    as_array,
+    axes_of,
+    converted,
+    delivered,
+    never_scalar,
+)
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers
+from axloom.frontend.numpy.operations.shapes import transposed
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.numpy.tracer import Tracer
 from axloom.frontend.rows import fold
@@ -87,7 +94,7 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Tracer:
     a, b, axes = as_array(trace, a), as_array(trace, b), fixed(axes)
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     result = _paired(trace, a, b, axes_of(first, a.ndim), axes_of(second, b.ndim))
-    return result.viewed(None, (), ()) if result.is_scalar else result
+    return never_scalar(result)
 
 
 def _paired(
@@ -163,14 +170,29 @@ def matrix_power(trace: Trace, a: Tracer, n: int) -> Tracer:
     return matmul(trace, square, a) if n % 2 else square
 
 
+@lowers(np.linalg.multi_dot)
+def multi_dot(trace: Trace, arrays: Any) -> Tracer:
+    """Each matrix is labelled by its place in the chain, and `einsum`'s order serves."""
+    factors = [as_array(trace, array) for array in arrays]
+    require(len(factors) > 1 and all(x.ndim == 2 for x in factors), "it is given a vector")
+    for left, right in itertools.pairwise(factors):
+        _require_equal(trace, left.extents[1], right.extents[0])
+    terms: list[Term] = [(x, (k, k + 1)) for k, x in enumerate(factors)]
+    kept, dtype = (0, len(factors)), np.result_type(*(x.dtype for x in factors))
+    while len(terms) > 2:
+        terms = _after_cheapest_pair(trace, terms, kept, dtype)
+    return contracted(trace, terms, kept, dtype)
+
+
 @lowers(np.einsum)
 def einsum(
     trace: Trace, subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False
 ) -> Tracer:
     require(isinstance(subscripts, str), "its subscripts are lists")
     arrays = [as_array(trace, operand) for operand in operands]
-    # NumPy checks the text and the ranks, on arrays of one element.
-    np.einsum(subscripts, *(np.ones((1,) * x.ndim) for x in arrays))
+    # On tiny arrays, NumPy checks the text and the ranks, and shows whether it gives a scalar.
+    tiny = (np.ones([1 if extent == 1 else 2 for extent in x.extents]) for x in arrays)
+    sample = np.einsum(subscripts, *tiny, optimize=optimize)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms: list[Term] = [(x, _labels(text, x.ndim)) for x, text in zip(arrays, inputs.split(","))]
     for x, labels in terms:
@@ -181,6 +203,8 @@ def einsum(
     if not arrow:
         output = "..." + "".join(sorted(k for k in inputs if k.isalpha() and inputs.count(k) == 1))
     kept = _labels(output, sum(map(str.isalpha, output)) + unnamed)
+    if len(arrays) == 1 and len(everything) == len(kept) > 0:
+        return delivered(transposed(arrays[0], [everything.index(label) for label in kept]), out)
     dtype = np.result_type(*(x.dtype for x in arrays))
     while len(terms) > 2:
         terms = _after_cheapest_pair(trace, terms, kept, dtype)
@@ -188,8 +212,8 @@ def einsum(
         terms = [_without_own_sums(trace, terms, k, kept, dtype) for k in range(2)]
     result = Tracer.fresh(trace, contracted(trace, terms, kept, dtype).tensor)
     if len(arrays) == 1 and set(everything) == set(kept) and kept:
-        arrays[0].memory.entangle(result.memory)  # NumPy gives a view.
-    return delivered(result, out)
+        arrays[0].memory.entangle(result.memory)  # NumPy gives a view of the diagonal.
+    return delivered(never_scalar(result) if isinstance(sample, np.ndarray) else result, out)
 
 
 def _labels(text: str, rank: int) -> list[Hashable]:

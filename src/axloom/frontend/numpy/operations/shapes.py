@@ -237,6 +237,7 @@ def windows(trace: Trace, x: Tracer, window_shape: Any, axis: Any = None) -> Tra
 lowers(np.shape)(lambda trace, a: as_array(trace, a).shape)
 lowers(np.ndim)(lambda trace, a: as_array(trace, a).ndim)
 lowers(np.isscalar)(lambda trace, element: isinstance(element, Tracer) and element.is_scalar)
+lowers(np.iterable)(lambda trace, y: not isinstance(y, Tracer) or y.ndim > 0)
 lowers(np.iscomplexobj)(lambda trace, x: as_array(trace, x).dtype.kind == "c")
 lowers(np.isrealobj)(lambda trace, x: as_array(trace, x).dtype.kind != "c")
 

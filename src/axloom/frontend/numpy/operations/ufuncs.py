@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.formulas import widened
-from axloom.frontend.numpy.failures import require
+from axloom.frontend.numpy.failures import Unsupported, require
 from axloom.frontend.numpy.number import Number, example_of
-from axloom.frontend.numpy.operations.formulas import FORMULAS
+from axloom.frontend.numpy.operations.formulas import formula_of
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_operand,
@@ -54,7 +54,8 @@ def apply(
     dtype: Any = None,
     casting: str = "same_kind",
 ) -> Tracer:
-    require(ufunc in FORMULAS, "it has no native form")
+    if (scalar_formula := formula_of(ufunc)) is None:
+        raise Unsupported("it has no native form")
     (out,) = out or (None,)
     require(out is None or isinstance(out, Tracer), "its `out` is an array that is not traced")
     operands = [as_operand(trace, value) for value in inputs]
@@ -66,7 +67,7 @@ def apply(
     target = ir_dtype(result_dtype)
 
     def formula(*values: Expr) -> Expr:
-        return FORMULAS[ufunc](*map(widened, values)).to(target)
+        return scalar_formula(*map(widened, values)).to(target)
 
     result = elementwise(trace, formula, operands, dtypes)
     if out is not None:
