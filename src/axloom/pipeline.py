@@ -11,9 +11,8 @@ from collections.abc import Iterator
 
 from axloom.errors import FallbackError
 from axloom.fusion.clustering import Clustering, find_kernels
-from axloom.fusion.clusters import update_cluster
 from axloom.ir.graph import External, Graph
-from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.kernel import Cluster
 from axloom.loops.compaction import compact
 from axloom.loops.interiors import separate_interiors
 from axloom.loops.ir import LoopNest, parallel_loops
@@ -63,9 +62,7 @@ def _compile(
         _refuse_fallbacks(graph)
     target = host_target(host.threads() if host.openmp else 1)
     clustering = fuse(graph, options, target, record)
-    # Updates overwrite inputs, so they come after everything that reads one.
-    updates = tuple(update_cluster(old, new) for old, new in graph.updates if old.size != 0)
-    plan = segments([*clustering.steps, *([Kernel(updates)] if updates else [])])
+    plan = segments(clustering.steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
     return Executable(graph, plan, code, host), clustering

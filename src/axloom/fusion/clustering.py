@@ -12,6 +12,7 @@ from axloom.fusion.kernels import Launch, one_launch_each, shared_launches
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.reasons import Refusals
 from axloom.fusion.stages import SPLIT, STAGES
+from axloom.fusion.updates import with_updates
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.verify import verify_graph
@@ -40,7 +41,7 @@ def find_kernels(
     verify_graph(patterns.as_graph())
     outputs = set(graph.outputs)
     launches = shared_launches(patterns, outputs, target) if merge else one_launch_each(patterns)
-    steps = _steps(patterns, launches, target)
+    steps = with_updates(graph, _steps(patterns, launches, target), in_place=merge)
     made = tuple(step for step in steps if step is not None)
     if not record:
         return Clustering(made)

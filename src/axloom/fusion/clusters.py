@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 from axloom.fusion.halos import in_tiles, tile_length
 from axloom.fusion.patterns import Pattern
-from axloom.ir.axes import point_of, real_axes, ties
+from axloom.ir.axes import real_axes, ties
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Map, Origin, Reduce, Scatter
+from axloom.ir.graph import Compute, Reduce, Scatter
 from axloom.ir.index import Index, Var
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
@@ -32,14 +32,6 @@ def make_cluster(pattern: Pattern, escaping: Container[Tensor], target: Target) 
     length = tile_length(pattern, target)
     tiled, tiling = in_tiles(list(nodes.values()), haloed, names[root, loop[root]], length)
     return Cluster(tiled, outputs, shared, tiling)
-
-
-def update_cluster(target: Tensor, value: Tensor) -> Cluster:
-    """The copy of `value` over the input `target`."""
-    axes = tuple(Var(_name(number), extent) for number, extent in enumerate(target.shape))
-    body = value[point_of(axes)]
-    copy = Map((target,), axes, (body,), (Origin("in-place update"),))
-    return Cluster((copy,), (target,), real_axes(axes))
 
 
 def _loop_names(pattern: Pattern) -> dict[_Loop, Var]:

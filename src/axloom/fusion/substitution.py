@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from axloom.fusion.patterns import Pattern
 from axloom.ir.cost import instructions, side_length, tileable_factors
-from axloom.ir.expr import Call, Expr, Read, walk
+from axloom.ir.expr import Call, Const, Expr, Read, lookups_in, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, terms_of
 from axloom.ir.rewrite import Rewriter
@@ -88,13 +88,16 @@ def beats_a_trip_to_memory(
 
 def can_raise(node: Compute) -> bool:
     return any(
-        isinstance(expr, Call)
-        and (
-            expr.op == "checking"
-            or (expr.op in ("quotient", "remainder") and expr.dtype.is_integer)
-        )
-        for expr in walk(node.bodies)
+        any(lookups_in(expr.indices)) or _may_divide_by_zero(expr)
+        for expr in walk(node.expressions)
     )
+
+
+def _may_divide_by_zero(expr: Expr) -> bool:
+    match expr:
+        case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
+            return not (isinstance(divisor, Const) and divisor.value != 0)
+    return False
 
 
 def _exceeds_cap(node: Map, consumer: Pattern, target: Target) -> bool:

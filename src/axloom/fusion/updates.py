@@ -1,0 +1,124 @@
+"""In-place updates of inputs: straight from the kernel that computes them, or else by a copy.
+
+    new[i] = x[i] * 2;  x[i] = new[i]     =>     x[i] = x[i] * 2
+
+That is exact if nothing can read the old value of an element after its new one is written, and
+nothing can fail afterwards and leave the update half done. The front ends see to it that an
+input which is written overlaps no other.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from axloom.fusion.substitution import can_raise
+from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.expr import Expr, Read, Tensor
+from axloom.ir.graph import Compute, External, Graph, Map, Origin
+from axloom.ir.index import Var, dot, hint, is_within, stride_along, variables_of
+from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.rewrite import Rewriter
+
+_Step = Kernel | External | None
+
+
+def with_updates(graph: Graph, steps: Sequence[_Step], in_place: bool) -> list[_Step]:
+    """`steps`, each in its position, and then a kernel for the updates that need a copy."""
+    updates = {value: target for target, value in graph.updates if target.size != 0}
+    homes = _safe_homes(graph, steps, updates) if in_place and updates else {}
+    moved = _Moved(homes)
+    rehomed = [moved.kernel(step) if homes and isinstance(step, Kernel) else step for step in steps]
+    copies = tuple(_copy(target, value) for value, target in updates.items() if value not in homes)
+    return [*rehomed, *([Kernel(copies)] if copies else [])]
+
+
+def _safe_homes(
+    graph: Graph, steps: Sequence[_Step], updates: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """For the values that can be computed straight into the inputs that they update, those."""
+    homes: dict[Tensor, Tensor] = {}
+    # The readers of each tensor that may run at the same time as this cluster, or after it.
+    unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
+    for step in filter(None, reversed(steps)):
+        if isinstance(step, External) or any(can_raise(n) for c in step.clusters for n in c.nodes):
+            break
+        for together in (*([cluster] for cluster in reversed(step.tail)), step.independent):
+            for cluster in together:
+                for tensor in cluster.inputs:
+                    unfinished[tensor].add(cluster)
+            for cluster in together:
+                for result in (t for t in cluster.outputs if t.storage in updates):
+                    value, target = result.storage, updates[result.storage]
+                    if (
+                        value not in graph.outputs
+                        and _is_laid_out_like(target, value)
+                        and unfinished[target] <= {cluster}
+                        and _reads_before_writing(cluster, target, result)
+                    ):
+                        homes[value] = target
+    return homes
+
+
+def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(target.shape, target.layout, value.layout))
+
+
+def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
+    writer = next(node for node in cluster.nodes if new in node.results)
+    needed = {new}
+    for node in reversed(cluster.nodes):
+        feeds_writer = not needed.isdisjoint(node.results)
+        needed.update(node.inputs if feeds_writer else ())
+        for read in node.reads_of.get(old, ()):
+            if not (feeds_writer and isinstance(writer, Map) and _is_own(read, node, writer)):
+                return False
+    return True
+
+
+def _is_own(read: Read, reader: Compute, writer: Map) -> bool:
+    """Whether, in any loop that the two could share, `read` stays in the block then written."""
+    written = offset(writer.result[point_of(writer.axes)])
+    common = [axis for axis in real_axes(writer.axes) if axis in reader.loops]
+    steps = [stride_along(written, axis) or 0 for axis in common]
+    rests = [at - dot(common, steps) for at in (offset(read), written)]
+    if rests == [0, 0] or not common:
+        return rests == [0, 0]
+    block = min(steps, key=hint)
+    return all(is_within(r, block) and variables_of(r).isdisjoint(common) for r in rests)
+
+
+class _Moved:
+    """Rewrites kernels for some tensors to lie in the memory of others."""
+
+    def __init__(self, homes: Mapping[Tensor, Tensor]) -> None:
+        self._homes = homes
+        self._tensors: dict[Tensor, Tensor] = {}
+        self._rewriter = Rewriter(replace=self._read)
+
+    def kernel(self, kernel: Kernel) -> Kernel:
+        return Kernel(*(tuple(map(self._cluster, c)) for c in (kernel.independent, kernel.tail)))
+
+    def _cluster(self, cluster: Cluster) -> Cluster:
+        if all(tensor.storage not in self._homes for tensor in cluster.arguments):
+            return cluster
+        nodes = tuple(
+            node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
+            for node in cluster.nodes
+        )
+        return replace(cluster, nodes=nodes, outputs=tuple(map(self._tensor, cluster.outputs)))
+
+    def _read(self, expr: Expr) -> Expr:
+        return self._tensor(expr.tensor)[expr.at] if isinstance(expr, Read) else expr
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if tensor.storage in self._homes and tensor not in self._tensors:
+            self._tensors[tensor] = replace(tensor, alias_of=self._homes[tensor.storage])
+        return self._tensors.get(tensor, tensor)
+
+
+def _copy(target: Tensor, value: Tensor) -> Cluster:
+    axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(target.shape))
+    copy = Map((target,), axes, (value[point_of(axes)],), (Origin("in-place update"),))
+    return Cluster((copy,), (target,), real_axes(axes))

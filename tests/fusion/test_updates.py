@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from fusion_harness import arrays, explained, for_target
+
+import axloom
+
+
+def scale(x, y):
+    x *= y
+
+
+def into_out(x, y):
+    np.exp(y, out=x)
+
+
+def normalise_rows(x, y):
+    x -= x.max(1, keepdims=True)
+    np.exp(x, out=x)
+    x /= x.sum(1, keepdims=True)
+
+
+def momentum(x, y):
+    y *= 0.9
+    y += np.tanh(x)
+    x -= y
+
+
+def total_of_the_new(x, y):
+    x += y
+    return x.sum(0)
+
+
+def border(x, y):
+    x[:, 0] = 1
+
+
+def shift(x, y):
+    x[:, 1:] = np.sin(np.exp(x[:, :-1]))
+
+
+def symmetrise(x, y):
+    x += x.T
+
+
+def swap(x, y):
+    x[:], y[:] = y.copy(), x.copy()
+
+
+def mix_rows(x, y):
+    x[:] = (x[:, :, None] * y[:8].T[None]).sum(1).repeat(50, axis=1)
+
+
+def project(x, y):
+    x[:] = x @ y
+
+
+def old_value_read_later(x, y):
+    old = x * 1
+    x += y
+    return old / x.max()
+
+
+def gather_that_may_raise(x, y):
+    x += y[(y[:, 0] > 0).astype(int)]
+
+
+DIRECT = [scale, into_out, normalise_rows, total_of_the_new, border]
+COPIED = [shift, symmetrise, project, old_value_read_later, gather_that_may_raise]
+
+
+@pytest.mark.parametrize("fn", [*DIRECT, *COPIED, momentum, swap, mix_rows])
+def test_updates_are_those_of_numpy(fn):
+    ours, theirs = arrays((400, 400), (400, 400)), arrays((400, 400), (400, 400))
+    with for_target():
+        actual = axloom.jit(fn, strict=True)(*ours)
+    for got, expected in zip([actual, *ours], [fn(*theirs), *theirs]):
+        if expected is not None:
+            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("fn", DIRECT + COPIED)
+def test_an_update_is_copied_only_if_the_old_value_may_still_be_needed(fn):
+    report = explained(fn, *arrays((400, 400), (400, 400)))
+    assert ("in-place update" in report.kernels[-1].operations) == (fn in COPIED)
+
+
+def test_a_failed_call_updates_nothing():
+    def fn(x, picks):
+        picked = x[picks].sum()
+        x += 1
+        return picked
+
+    x = np.zeros(100_000)
+    with pytest.raises(IndexError):
+        axloom.jit(fn, strict=True)(x, np.array([0, len(x)]))
+    assert not x.any()
