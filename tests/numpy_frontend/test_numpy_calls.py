@@ -126,6 +126,12 @@ def test_a_symbolic_size_meets_every_small_case(source):
     check_program(source, (8, 6), (9, 6), *((rows, 6) for rows in (4, 3, 2, 1)), (5, 1), (12, 2))
 
 
+def test_arithmetic_on_sizes_does_not_wrap():
+    jitted = strict(lambda x: x * math.prod([len(x)] * 12))
+    for size in (2, 3, 100):
+        check(jitted, np.ones(size))
+
+
 def test_sizes_that_were_equal_may_part():
     jitted = strict(lambda a, b: a.sum() + b)
     for sizes in (3, 3), (4, 4), (5, 6), (7, 7), (8, 1):

@@ -121,6 +121,8 @@ np.roll(x, 1, 0), np.roll(x, -2, 1), np.roll(x, (1, -1), (0, 1)), np.roll(x, 7),
     np.roll(v, k), np.roll(x, 0, 0), np.roll(x, 1, (0, 1))
 np.tril(x), np.triu(c, 1), np.tril(b, -k), np.tile(v, 2), np.tile(x, (2, 1, 2)), np.repeat(x, 2, 0),
     x.repeat(3), np.kron(x[:2, :2], y)
+np.r_[0, f[0], s], np.r_[x, y], np.c_[x, np.ones(len(x))], np.c_[v, v], np.delete(x, -1, 1),
+    np.delete(v, k), np.insert(x, 0, 1, axis=1), np.insert(n, k, s), np.insert(v, len(v), z)
 """
 PRODUCTS = """
 x @ y.T, x @ v, v @ x.T, v @ v, c @ x.T, c @ c.mT, c[:, None] @ c.mT, v @ c.mT, f @ f.T, f @ v
@@ -151,6 +153,8 @@ x.reshape(np.prod(x.shape)) * 1, x / np.sqrt(x.shape[1]), x * np.pi, x[: int(len
     x @ np.linalg.inv(2 * np.eye(6, 6))[: x.shape[1]] if x.shape[1] == 6 else None
 sum(x[j] for j in np.arange(3)), x[np.triu_indices(3)], np.fromfunction(lambda p, q: p * q, (2, 3)),
     x * int(np.ones(3).sum())
+np.linspace(x.min(), x.max(), len(v)), np.linspace(0, f.max(), 4, endpoint=False),
+    np.mgrid[0 : len(x), 0 : len(v)] * x, np.ogrid[0 : len(x), 0:s:3j][0] * x
 """
 WRITES = """
 x[1:] = x[:-1]; x[:, ::2] = 0; x[0, 0] = s; x[-1] = v; x[::-2, 1] = y[::2, 0]; x
@@ -205,6 +209,7 @@ def test_results_are_laid_out_as_numpy_lays_them_out(source):
         "x + y.T",
         "x @ y",
         "x.reshape(7)",
+        "x.reshape(np.array([4, 4]))",
         "x.sum(2)",
         "x[5]",
         "x[0, 0, 0]",

@@ -1,6 +1,7 @@
 """Whatever a function reads from outside may change, and whatever it writes must arrive."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import functools
@@ -119,7 +120,7 @@ def test_constructors_trace_in_helpers_and_by_any_import():
         import numpy
         from numpy import ones
 
-        out = ones(len(x))
+        out = copy.deepcopy(ones(len(x)))
         out[:2] = numpy.zeros(2) + x[2:]
         return out + shifted(x) * math.sqrt(2)
 
@@ -219,7 +220,7 @@ def test_objects_made_inside_are_new_at_each_call():
 
 
 def test_constants_that_are_returned_are_new_at_each_call():
-    jitted = strict(lambda x: (np.array([1, 2]), np.r_[1, 2], np.zeros(2), [x]))
+    jitted = strict(lambda x: (np.array([1, 2]), np.broadcast_to(1, 2).copy(), np.zeros(2), [x]))
     first = jitted(X)
     for array in first[:3]:
         array += 5
@@ -231,6 +232,22 @@ def test_a_new_closure_of_the_same_code_needs_no_new_trace():
     for table in (X + 1, X + 2, X + 3):
         assert_same(apply(functools.partial(lambda t, x: x * t, table), X), X * table)
     assert apply.recompilations == []
+
+
+def test_closures_that_share_a_variable_see_each_others_writes():
+    gain = 1
+
+    def scaled(x):
+        return x * gain
+
+    def function(x):
+        nonlocal gain
+        before, gain = gain, 5
+        result = scaled(x)
+        gain = before
+        return result
+
+    check(strict(function), X)
 
 
 def test_jitted_functions_inline():

@@ -54,7 +54,10 @@ class Capture:
         """Whatever has an identity that matters, by the real object's id."""
         self.containers: list[tuple[Captured, Any]] = []
         """Each list and dict, with what its copy held at first."""
-        self._cells: list[tuple[str, CellType, Any]] = []
+        self._cells: dict[int, CellType] = {}
+        self._filled: dict[int, str] = {}
+        self._variables: list[tuple[str, CellType, Any]] = []
+        """Each closure variable's name, its copied cell, and what that held at first."""
         self._globals: dict[int, _Globals] = {}
 
     def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
@@ -108,10 +111,15 @@ class Capture:
 
     def refuse_rebinding(self) -> None:
         names = [name for space in self._globals.values() for name in space.rebound()]
-        names += [name for name, cell, first in self._cells if _contents(cell) is not first]
+        names += [name for name, cell, first in self._variables if _contents(cell) is not first]
         if names:
             way_out = "Return the new value, and assign it outside the function."
             self.trace.give_up(f"it assigns to {names[0]}, which lies outside it", way_out)
+
+    def release(self) -> None:
+        """This object is part of a cycle, which must not keep the caller's arrays alive."""
+        self.seen.clear()
+        self.containers.clear()
 
     def _remember(self, real: Any, variable: str, label: str, stand_in: Any) -> Captured:
         self.seen[id(real)] = Captured(real, variable, label, stand_in)
@@ -185,16 +193,12 @@ class Capture:
         guards.require(" and ".join(same), f"{label} changed")
         if id(real.__globals__) not in self._globals:
             self._globals[id(real.__globals__)] = _Globals(self, real)
-        cells = tuple(CellType() for _ in code.co_freevars)
+        closure = real.__closure__ or ()
+        cells = tuple(self._cells.setdefault(id(cell), CellType()) for cell in closure)
         copy = FunctionType(code, self._globals[id(real.__globals__)], real.__name__, None, cells)
         self._remember(real, variable, label, copy)
-        for number, (name, cell) in enumerate(zip(code.co_freevars, real.__closure__ or ())):
-            if (contents := _contents(cell)) is not _EMPTY:
-                source = f"{variable}.__closure__[{number}].cell_contents"
-                cells[number].cell_contents = self.value(
-                    contents, source, f"closure variable {name}"
-                )
-            self._cells.append((name, cells[number], _contents(cells[number])))
+        for number, name in enumerate(code.co_freevars):
+            self._fill(cells[number], closure[number], f"{variable}.__closure__[{number}]", name)
         for name, noun in _FUNCTION_PARTS.items():
             if name not in parts:
                 part = self.value(
@@ -202,6 +206,17 @@ class Capture:
                 )
                 setattr(copy, name, part)
         return copy
+
+    def _fill(self, copy: CellType, real: CellType, code: str, name: str) -> None:
+        """Closures that share a variable share its copy."""
+        label = f"closure variable {name}"
+        if id(copy) in self._filled:
+            self.guards.require(f"{code} is {self._filled[id(copy)]}", f"{label} changed")
+            return
+        self._filled[id(copy)] = code
+        if (contents := _contents(real)) is not _EMPTY:
+            copy.cell_contents = self.value(contents, f"{code}.cell_contents", label)
+        self._variables.append((name, copy, _contents(copy)))
 
     def _other(self, real: Any, variable: str, label: str) -> Any:
         def part(name: str) -> Any:

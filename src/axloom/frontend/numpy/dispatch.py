@@ -23,6 +23,7 @@ from axloom.frontend.numpy.number import (
 )
 from axloom.frontend.numpy.operations import lowering_of
 from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
+from axloom.frontend.numpy.proxy import Proxy, subject_of
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import Tracer
 
@@ -39,6 +40,8 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
     for value in values:
         if isinstance(value, Tracer | Number):
             value.owner.require_open()
+        elif type(value) is Proxy:
+            subject_of(value).refuse(f"gives {_name(function)}")
     has_arrays = any(isinstance(value, Tracer) for value in values)
     with trace.operation(_name(function)):
         problem: Exception = Unsupported("it has no native form")

@@ -18,7 +18,7 @@ from axloom.frontend.numpy.tracer import Tracer
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.index import Index, Symbol, dense_strides, hint, size_value
+from axloom.ir.index import Index, Symbol, dense_strides, hint, product, size_value
 
 _KEEPING_EXTENTS = {
     *(np.sort, np.argsort, np.partition, np.argpartition, np.searchsorted, np.digitize, np.interp),
@@ -39,10 +39,13 @@ _NOT_DRAWS = {"shuffle", "permuted", "seed", "set_state", "get_state", "spawn", 
 
 
 def is_predictable(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    ufunc = getattr(function, "__self__", function)
     has_callback = any(callable(v) and not isinstance(v, type) for v in leaves((args, kwargs)))
-    is_known = isinstance(ufunc, np.ufunc) or function in _PREDICTABLE
+    is_known = _is_of_a_ufunc(function) or function in _PREDICTABLE
     return is_known and not has_callback and not kwargs.get("overwrite_input")
+
+
+def _is_of_a_ufunc(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", function), np.ufunc)
 
 
 def call_on_blanks(
@@ -53,6 +56,10 @@ def call_on_blanks(
     def blank(value: Any) -> Any:
         if not isinstance(value, Tracer):
             return example_of(value)
+        # Integers may be shapes or axes, and an error should name the real ones.
+        is_small = value.dtype.kind in "iu" and hint(product(value.extents)) <= 64
+        if is_small and not regular and (known := value.contents()) is not None:
+            return known.copy() if value.is_writable else known
         array = np.zeros(tuple(map(hint, value.extents)), value.dtype)
         if regular and array.ndim > 1:
             np.einsum("...ii->...i", array[..., : min(array.shape[-2:]), : min(array.shape[-2:])])[
@@ -72,7 +79,7 @@ def external_call(
         example = call_on_blanks(function, args, kwargs, regular=True)
     except Exception as error:
         raise Unsupported(reason) from error
-    keeps_extents = function in _KEEPING_EXTENTS or isinstance(function, np.ufunc)
+    keeps_extents = function in _KEEPING_EXTENTS or _is_of_a_ufunc(function)
     return _external(trace, function, args, kwargs, example, keeps_extents, reason)
 
 

@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from types import EllipsisType, FunctionType, NoneType, NotImplementedType
 from typing import Any
 
@@ -31,7 +32,6 @@ _PURE_BUILTINS = """
 """
 _PURE_IN_NUMPY = """
     ndarray dtype finfo iinfo ndindex issubdtype isdtype promote_types broadcast_shapes s_ index_exp
-    r_ c_ mgrid ogrid
 """
 _TRACED_IN_NUMPY = """
     array asarray asanyarray ascontiguousarray asfortranarray zeros ones empty full arange eye
@@ -52,6 +52,18 @@ _NUMPY_FUNCTIONS = {id(getattr(np, name)) for name in _TRACED_IN_NUMPY.split()}
 _NAMED_TUPLE_METHODS = {
     "__new__", "__repr__", "__getnewargs__", "__replace__", "_make", "_replace", "_asdict",
 }  # fmt: skip
+
+
+def _subscript_as_function(name: str) -> Callable[[Any], Any]:
+    def function(key: Any) -> Any:
+        return getattr(np, name)[key]
+
+    function.__name__ = name
+    return function
+
+
+SUBSCRIPTED = {name: _subscript_as_function(name) for name in ("r_", "c_", "mgrid", "ogrid")}
+"""`np.r_[key]` and the like, as functions of the key."""
 
 
 def may_vary(value: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from axloom.frontend.numpy.failures import require
 from axloom.frontend.numpy.views import View
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.expr import Tensor
@@ -18,6 +19,8 @@ class Memory:
     """False where NumPy might have chosen other strides."""
     caller: str | None = None
     """The guards' variable for the caller's array, if this is one."""
+    is_snapshot: bool = False
+    """Whether it copies a real array, which a write would not reach."""
     twins: list[Memory] = field(default_factory=list)
     """Those that, for all that is known of the layout, NumPy may have made views of this one."""
     is_spoiled: bool = False
@@ -32,6 +35,7 @@ class Memory:
         return tensors
 
     def write(self, build: GraphBuilder, views: tuple[View, ...], value: Tensor) -> None:
+        require(not self.is_snapshot, "it writes to an array that is not traced")
         whole = value
         for view, base in zip(views[::-1], self.read(build, views[:-1])[::-1]):
             whole = view.write(build, base, whole)

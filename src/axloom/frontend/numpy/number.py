@@ -49,7 +49,7 @@ class Number:
         """The value in a kernel. NumPy converts it, and so refuses one that does not fit."""
         trace, index = self.owner, self._index
         holds_any_size = dtype in (np.int64, np.float32, np.float64)
-        if index is not None and holds_any_size and trace.sizes.is_used(index):
+        if index is not None and holds_any_size and trace.sizes.is_at_hand(index):
             return index_value(index).to(ir_dtype(dtype))
         if dtype not in self._elements:
             try:
@@ -129,6 +129,8 @@ def code_of(trace: Trace, value: Any) -> str:
     if type(value) in (tuple, list):
         items = "".join(f"{code_of(trace, item)}, " for item in value)
         return f"({items})" if type(value) is tuple else f"[{items}]"
+    if type(value) is slice:
+        return f"slice(*{code_of(trace, (value.start, value.stop, value.step))})"
     return value.variable if isinstance(value, Number) else trace.guards.constant(value)
 
 

@@ -51,7 +51,21 @@ def origin_of_error(error: BaseException, default: Origin) -> Origin:
 
 def loads_a_callee(frame: FrameType) -> bool:
     """Whether the name that `frame` is looking up is `float` in `float(x)`, not `dtype=float`."""
-    return frame.f_lasti in _callee_offsets(frame.f_code)
+    return _current_offset(frame) in _callee_offsets(frame.f_code)
+
+
+def loads_an_attribute(frame: FrameType) -> bool:
+    """Whether traced code itself asks, and not a builtin that it has called."""
+    step = dis.opname[frame.f_code.co_code[_current_offset(frame)]]
+    return isinstance(frame.f_globals, TracedGlobals) and step.startswith("LOAD")
+
+
+def _current_offset(frame: FrameType) -> int:
+    """An instruction that Python has specialised may point into the caches that follow it."""
+    offset, code = frame.f_lasti, frame.f_code.co_code
+    while dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    return offset
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dis
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from axloom.frontend.numpy.origins import TracedGlobals
+from axloom.frontend.numpy.origins import loads_an_attribute
 
 if TYPE_CHECKING:
     from axloom.frontend.numpy.capture import Capture
@@ -88,9 +87,7 @@ class Proxy:
         subject.capture.trace.require_open()
         if name == "__class__":
             # `isinstance` needs the real class, whose attributes the user's code must not reach.
-            step = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-            is_spelt_out = isinstance(frame.f_globals, TracedGlobals) and step.startswith("LOAD")
-            return subject.kind() if is_spelt_out else type(subject.real)
+            return subject.kind() if loads_an_attribute(frame) else type(subject.real)
         written = assignments(self)
         found = written[name] if name in written else subject.attribute(self, name)
         return subject.capture.substitutes.if_called(found, frame)

@@ -16,7 +16,7 @@ from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.number import Number
 from axloom.frontend.numpy.proxy import Proxy, assignments
 from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.numpy.views import Diagonal, View
+from axloom.frontend.numpy.views import Broadcast, Diagonal, View
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
@@ -144,7 +144,8 @@ class Results:
     def _array(self, x: Tracer) -> str:
         """Views share memory with the caller's arrays and with each other, as they do in NumPy."""
         memory, tensor = x.memory, x.tensor
-        is_shared = memory.caller or self._sharers[memory] > 1 or not x.is_writable
+        is_stretched = any(type(view) is Broadcast for view in x.views)
+        is_shared = memory.caller or self._sharers[memory] > 1 or is_stretched or not x.is_writable
         if x.is_scalar or not is_shared or not all(view.is_replayable for view in x.views):
             return self._output(tensor, x.steps) + "[()]" * x.is_scalar
         if memory not in self._wholes:

@@ -69,8 +69,10 @@ class Sizes:
         self.in_graph.update(dict.fromkeys(_symbols(index)))
         return index
 
-    def is_used(self, index: Index) -> bool:
-        return all(symbol in self.in_graph for symbol in _symbols(index))
+    def is_at_hand(self, index: Index) -> bool:
+        """Whether kernels can compute it exactly, from symbols that they are given anyway."""
+        is_polynomial = all(atom in self.in_graph for atom in nested_atoms(index))
+        return is_polynomial and self.at_most(index, 2**53) and self.at_most(-(2**53), index)
 
     def code(self, index: Index) -> str:
         return f"({format_index(index, repr)})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -37,6 +38,11 @@ class Substitutes:
         }
         replaced[math.prod] = lambda items, start=1: functools.reduce(operator.mul, items, start)
         replaced[api.jit] = lambda fn=None, /, **options: fn or (lambda inner: inner)
+        replaced |= dict.fromkeys((copy.copy, copy.deepcopy), self._copy)
+        for name, function in known.SUBSCRIPTED.items():
+            replaced[getattr(np, name)] = _Subscripted(
+                functools.partial(self._trace.call, function)
+            )
         self._made: dict[int, Any] = {id(real): new for real, new in replaced.items()}
 
     def of(self, real: Any) -> Any:
@@ -88,11 +94,24 @@ class Substitutes:
         is_array = type(value) is Tracer and value.extents
         return size_number(self._trace, value.extents[0]) if is_array else len(value)
 
+    def _copy(self, value: Any) -> Any:
+        if type(value) is not Tracer:
+            self._trace.give_up("it copies an object", "Copy the arrays in it, with .copy().")
+        return copy.copy(value)
+
     def _errstate(self, **settings: Any) -> Any:
         if any(setting not in ("ignore", "warn", None) for setting in settings.values()):
             way_out = "Check the result with np.isfinite instead."
             self._trace.give_up("kernels do not report floating-point errors", way_out)
         return np.errstate(**settings)
+
+
+class _Subscripted:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._function(key)
 
 
 class _FixedModule:

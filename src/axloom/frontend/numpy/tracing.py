@@ -62,8 +62,7 @@ def trace_call(
     finally:
         trace.finished = True
         trace.numpy_errors.clear()
-        capture.seen.clear()  # It is part of a cycle, which must not keep the arguments alive.
-        capture.containers.clear()
+        capture.release()
 
 
 def _words(error: Exception) -> str:

@@ -16,6 +16,7 @@ from axloom.frontend.numpy.operations import (  # noqa: F401
     products,
     reductions,
     shapes,
+    shifting,
     statistics,
     ufuncs,
 )

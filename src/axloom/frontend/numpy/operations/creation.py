@@ -11,9 +11,11 @@ from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_operand,
     converted,
     index_of,
     never_scalar,
+    promoted,
     scalar_element,
     shape_of,
     spread,
@@ -89,6 +91,17 @@ def arange(trace: Trace, *bounds: Any, dtype: Any = None) -> Tracer:
     target = ir_dtype(kind)
     tensor = trace.build.map((count,), lambda i: index_value(first + i[0] * stride).to(target))
     return laid_out(trace, tensor, "C")
+
+
+@lowers(np.linspace)
+def linspace(trace: Trace, start: Any, stop: Any, num: Any = 50, endpoint: bool = True) -> Any:
+    require(not (np.ndim(start) or np.ndim(stop)) and num > 1, "its arguments are unusual")
+    dtype = promoted(as_operand(trace, start), as_operand(trace, stop), 1.0)
+    first, last = (trace.call(np.asarray, end, dtype) for end in (start, stop))
+    points = arange(trace, num, dtype=dtype) * ((last - first) / (num - int(endpoint))) + first
+    if endpoint:
+        points[-1] = last
+    return points
 
 
 @lowers(np.eye, constructs=True)

@@ -1,32 +1,28 @@
-"""Functions whose elements come from one place or another, by position."""
+"""Putting arrays end to end, and cutting them apart."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from axloom.frontend.numpy.failures import require
+from axloom.frontend.numpy.known import SUBSCRIPTED
 from axloom.frontend.numpy.number import is_host_scalar
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_operand,
     axis_of,
     delivered,
-    index_of,
-    indices_of,
-    shape_of,
-    spread,
+    promoted,
 )
 from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.rearranging import inside, joined, replaced, reshaped
-from axloom.ir.builder import Point
-from axloom.ir.expr import Expr, Tensor, const, when
-from axloom.ir.index import Index
+from axloom.frontend.rearranging import joined, replaced
+from axloom.ir.expr import const
 
 
 def along(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
@@ -99,6 +95,57 @@ def append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Tracer:
     return concatenate(trace, [as_array(trace, arr), as_array(trace, values)], axis)
 
 
+def _in_one_dtype(trace: Trace, key: Any) -> list[Any]:
+    """The items of `np.r_[key]`, with numbers in the dtype of the arrays beside them."""
+    items = key if type(key) is tuple else (key,)
+    require(not any(type(item) in (str, slice) for item in items), "it is given a directive")
+    operands = [as_operand(trace, item) for item in items]
+    return [trace.call(np.asarray, operand, promoted(*operands)) for operand in operands]
+
+
+lowers(SUBSCRIPTED["r_"])(
+    lambda trace, key: concatenate(
+        trace, _padded_rank(trace, np.atleast_1d, _in_one_dtype(trace, key))
+    )
+)
+
+
+@lowers(SUBSCRIPTED["c_"])
+def columns(trace: Trace, key: Any) -> Tracer:
+    parts = _padded_rank(trace, np.atleast_1d, _in_one_dtype(trace, key))
+    return concatenate(trace, [x[:, None] if x.ndim == 1 else x for x in parts], -1)
+
+
+def _around(x: Tracer, position: Any, axis: Any, gap: int) -> tuple[Any, Any, int]:
+    """What comes before `position`, what comes `gap` after it, and the axis."""
+    require(
+        is_host_scalar(position) and type(position) is not bool, "it is given several positions"
+    )
+    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    if not -x.shape[axis] <= position <= x.shape[axis] - gap:
+        raise IndexError("the position is out of bounds")
+    position = position + x.shape[axis] if position < 0 else position
+    return along(x, axis, None, position), along(x, axis, position + gap, None), axis
+
+
+@lowers(np.delete)
+def delete(trace: Trace, arr: Any, obj: Any, axis: Any = None) -> Tracer:
+    before, after, axis = _around(as_array(trace, arr), obj, axis, gap=1)
+    return laid_out(
+        trace, concatenate(trace, [before, after], axis).tensor, "A", as_array(trace, arr)
+    )
+
+
+@lowers(np.insert)
+def insert(trace: Trace, arr: Any, obj: Any, values: Any, axis: Any = None) -> Tracer:
+    require(not np.ndim(values), "it inserts an array")
+    before, after, axis = _around(as_array(trace, arr), obj, axis, gap=0)
+    new = trace.call(np.full, replaced(before.shape, axis, 1), values, before.dtype)
+    return laid_out(
+        trace, concatenate(trace, [before, new, after], axis).tensor, "A", as_array(trace, arr)
+    )
+
+
 @lowers(np.array_split)
 def array_split(trace: Trace, ary: Tracer, indices_or_sections: Any, axis: int = 0) -> list[Any]:
     require(-ary.ndim <= axis < ary.ndim, "its axis is out of range")
@@ -131,127 +178,3 @@ def hsplit(trace: Trace, ary: Tracer, indices_or_sections: Any) -> list[Any]:
 def vsplit(trace: Trace, ary: Tracer, indices_or_sections: Any) -> list[Any]:
     require(ary.ndim > 1, "its array has too few axes")
     return split(trace, ary, indices_or_sections)
-
-
-def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
-    """A (before, after) for each axis, from any of the ways to write them."""
-    if not np.ndim(given):
-        return [(given, given)] * rank
-    rows = [list(row) for row in given] if np.ndim(given[0]) else [list(given)]
-    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
-        raise ValueError("the pairs do not broadcast")
-    return [(row[0], row[-1]) for row in rows] * (rank // len(rows))
-
-
-@lowers(np.pad)
-def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
-    x = as_array(trace, array)
-    require(
-        x.ndim and 0 not in x.extents and type(pad_width) is not dict, "its arguments are unusual"
-    )
-    require(mode in ("constant", "edge", "wrap", "reflect", "symmetric"), f"its mode is {mode}")
-    values = options.pop("constant_values", 0) if mode == "constant" else 0
-    require(not options, "it is given an unusual option")
-    widths = _pairs(pad_width, x.ndim)
-    amounts = [shape_of(trace, pair) for pair in widths]
-    if mode == "constant" and not np.ndim(values):
-        tensor, filler = x.tensor, spread(trace, values, (), x.dtype)(())
-
-        def element(i: Point) -> Expr:
-            at = tuple(index - before for index, (before, _) in zip(i, amounts))
-            return when(inside(at, x.extents), tensor[at], filler)
-
-        shape = [extent + sum(pair) for extent, pair in zip(x.extents, amounts)]
-        return laid_out(trace, trace.build.map(shape, element), "A", x)
-    result = x
-    for axis, (pair, fillers) in enumerate(zip(widths, _pairs(values, x.ndim))):
-        before = _margin(result, axis, pair[0], mode, fillers[0])
-        after = _margin(along(result, axis, None, None, -1), axis, pair[1], mode, fillers[1])
-        result = concatenate(trace, [before, result, along(after, axis, None, None, -1)], axis)
-    return laid_out(trace, result.tensor, "A", x)
-
-
-def _margin(x: Tracer, axis: int, width: Any, mode: str, filler: Any) -> Any:
-    """What goes before `x` along `axis`."""
-    shape, length = replaced(x.shape, axis, width), x.shape[axis]
-    if mode == "constant":
-        return x.owner.call(np.full, shape, filler, x.dtype)
-    if mode == "edge":
-        return np.broadcast_to(along(x, axis, 0, 1), shape)
-    skipped = int(mode == "reflect")
-    require(width + skipped <= length, "its margin is wider than the array")
-    if mode == "wrap":
-        return along(x, axis, length - width, None)
-    return along(along(x, axis, skipped, width + skipped), axis, None, None, -1)
-
-
-@lowers(np.roll)
-def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Tracer:
-    x: Any = as_array(trace, a)
-    if axis is None:
-        rolled: Tracer = roll(trace, x.flatten(), shift, 0).reshape(x.shape)
-        return rolled
-    shifts, axes = indices_of(trace, shift), indices_of(trace, axis)
-    (count,) = np.broadcast_shapes(len(shifts), len(axes))
-    tensor = x.tensor
-    for k in range(count):
-        dim = axis_of(trace.sizes.fixed(axes[k % len(axes)]), x.ndim)
-        tensor = _rolled(trace, tensor, shifts[k % len(shifts)], dim)
-    return laid_out(trace, tensor, "K", x)
-
-
-def _rolled(trace: Trace, x: Tensor, shift: Index, axis: int) -> Tensor:
-    length, sizes = x.shape[axis], trace.sizes
-    if 0 in x.shape:
-        return x
-    if isinstance(shift, int) and sizes.at_most(abs(shift), length):
-        shift = shift if shift >= 0 else shift + length
-    else:
-        shift = shift % length
-
-    def element(i: Point) -> Expr:
-        source = i[axis] - shift
-        return when([source], x[replaced(i, axis, source)], x[replaced(i, axis, source + length)])
-
-    return trace.build.map(x.shape, element)
-
-
-def _triangle(function: Any, sign: int) -> None:
-    @lowers(function)
-    def lowering(trace: Trace, m: Any, k: Any = 0) -> Tracer:
-        x, offset = as_array(trace, m), index_of(trace, k)
-        require(x.ndim > 1, "it is given a vector")
-        tensor = x.tensor
-        kept = trace.build.map(
-            x.extents, lambda i: when([(i[-2] + offset - i[-1]) * sign], tensor[i], 0)
-        )
-        return Tracer.fresh(trace, kept)
-
-
-_triangle(np.tril, 1)
-_triangle(np.triu, -1)
-
-
-def _repeated(trace: Trace, x: Tracer, copies: Point, is_inner: bool) -> Tracer:
-    """Each axis gains one of `copies`, inside or outside it, and the two are merged."""
-    tensor, way = x.tensor, 1 if is_inner else -1
-    wide = [n for pair in zip(x.extents, copies) for n in pair[::way]]
-    spread_out = trace.build.map(wide, lambda i: tensor[i[0 if is_inner else 1 :: 2]])
-    shape = [extent * count for extent, count in zip(x.extents, copies)]
-    return Tracer.fresh(trace, reshaped(trace.build, spread_out, shape), [] if is_inner else None)
-
-
-@lowers(np.tile)
-def tile(trace: Trace, A: Any, reps: Any) -> Any:
-    x, copies = as_array(trace, A), shape_of(trace, reps)
-    x = x[(*[None] * (len(copies) - x.ndim), ...)]
-    return _repeated(trace, x, (*[1] * (x.ndim - len(copies)), *copies), is_inner=False)[...]
-
-
-@lowers(np.repeat)
-def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Tracer:
-    require(is_host_scalar(repeats), "the size of its result depends on data")
-    x = as_array(trace, a)
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    ones: list[Index] = [1] * x.ndim
-    return _repeated(trace, x, replaced(ones, axis, *shape_of(trace, repeats)), is_inner=True)

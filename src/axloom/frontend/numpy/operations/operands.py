@@ -39,7 +39,7 @@ def as_array(trace: Trace, value: Any) -> Tracer:
     array = np.asarray(value)
     ir_dtype(array.dtype)
     result = constant_input(trace, array)
-    result.is_writable = array is not value  # Writes would not reach the real array.
+    result.memory.is_snapshot = array is value
     return result
 
 

@@ -160,10 +160,11 @@ def broadcast_arrays(trace: Trace, *values: Any) -> tuple[Tracer, ...]:
     arrays = [never_scalar(as_array(trace, value)) for value in values]
     shape = trace.sizes.broadcast(x.extents for x in arrays)
     wanted = [size_number(trace, extent) for extent in shape]
-    return tuple(
-        x if trace.sizes.same_shape(x.extents, shape) else broadcast_to(trace, x, wanted)
-        for x in arrays
-    )
+    for position, x in enumerate(arrays):
+        if not trace.sizes.same_shape(x.extents, shape):
+            arrays[position] = broadcast_to(trace, x, wanted)
+            arrays[position].is_writable = x.is_writable  # NumPy allows a write, with a warning.
+    return tuple(arrays)
 
 
 @lowers(np.flip)
