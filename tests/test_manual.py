@@ -1,4 +1,5 @@
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,18 @@ def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
     return run
 
 
-def test_the_readme_example_runs_natively(run_example):
-    (source,) = blocks("README.md", "python")
+@pytest.mark.parametrize(
+    "source", blocks("README.md", "python") + blocks("docs/fusion.md", "python")
+)
+def test_the_examples_run_natively(run_example, source):
     assert re.match(r"\d+ kernels, 0 fallbacks", run_example(source))
 
 
 def test_the_explain_example_prints_what_the_manual_shows(run_example):
     source = next(block for block in blocks("docs/pytorch.md", "python") if "explain" in block)
     assert run_example(source) == blocks("docs/pytorch.md", "text")[0]
+
+
+def test_the_fusion_example_prints_the_reason_that_the_manual_shows(run_example):
+    (source,), (shown,) = (blocks("docs/fusion.md", language) for language in ("python", "text"))
+    assert textwrap.indent(shown, "  ") in run_example(source)

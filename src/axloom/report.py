@@ -89,7 +89,7 @@ class Report:
         kernels, fallbacks = _counted(self.kernels, "kernel"), _counted(self.fallbacks, "fallback")
         yield f"{kernels}, {fallbacks}, {_in_units(moved)} moved"
         if not self._steps:
-            yield "The call ran no tensor operation that PyTorch could trace."
+            yield "The call has no array operation that could be traced."
         leaving: dict[int, list[Boundary]] = defaultdict(list)
         for boundary in self.boundaries:
             leaving[boundary.producer].append(boundary)

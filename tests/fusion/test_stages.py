@@ -2,11 +2,13 @@ import itertools
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from fusion_harness import arrays, checked, explained, nests, patterns_after
 
+from axloom import pipeline
 from axloom.fusion.matchers import Matcher, both, either
 from axloom.fusion.pattern_graph import PatternGraph
 
@@ -175,3 +177,42 @@ def test_clustering_makes_calls_in_proportion_to_the_graph(shape):
         return next(counter)
 
     assert calls(1200) < 6 * calls(300)
+
+
+def overwritten_scatter(x):
+    marks = np.zeros(8, int)
+    marks[[0, 1]] = 1
+    marks[1:] = -1
+    return marks[1:] + x[0, 0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        overwritten_scatter,
+        lambda x: np.concatenate([x @ x, x + 1])[512:] * 2,
+        lambda x: np.concatenate([np.sin(np.exp(x)).cumsum(0), x])[513:] * 2,
+    ],
+)
+def test_what_a_substitution_leaves_unread_is_dropped(fn):
+    assert nests(checked(fn, X)) == [1]
+
+
+def test_recomputing_never_makes_a_contraction_inside_a_group():
+    def fn(a, b):
+        products = a[:, None, :] * b
+        sums = products.sum(2)
+        return sums - sums.max(0), products.max(0), sums
+
+    checked(fn, *arrays((64, 64), (64, 64)))
+
+
+def test_a_long_chain_is_cut_into_loop_nests_that_share_their_code():
+    def fn(x):
+        for _ in range(600):
+            x = np.sin(x) + 1
+        return x
+
+    with mock.patch.object(pipeline, "_code", wraps=pipeline._code) as generated:
+        assert len(explained(fn, X).kernels) > 8
+    assert len({call.args[0].signature[0] for call in generated.call_args_list}) <= 4

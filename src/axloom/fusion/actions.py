@@ -14,7 +14,7 @@ from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.patterns import Kind, Pattern, connecting
 from axloom.fusion.profit import over_the_cap
 from axloom.fusion.reasons import Reason, Refusals
-from axloom.fusion.substitution import substituted
+from axloom.fusion.substitution import keeps_contractions, substituted
 from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Map
@@ -39,7 +39,9 @@ class Rewrite:
     change: Callable[[Graph, Target], Graph]
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        return PatternGraph(self.change(graph.as_graph(), target))
+        changed = PatternGraph(self.change(graph.as_graph(), target))
+        changed.prune()
+        return changed
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Substitute:
     """From the map, its consumers, and the producers that it alone reads."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        # A consumer is rewritten once, when its turn comes, however many maps it takes in.
+        # A lone operation is rewritten once, when its turn comes, however many maps it takes in.
         waiting: dict[int, list[Map]] = defaultdict(list)
         for number in graph.in_order():
             if number in waiting:
@@ -76,10 +78,19 @@ class Substitute:
             own = [
                 graph.patterns[n] for n in graph.producers[number] if len(graph.consumers[n]) < 2
             ]
-            if self.pays(node, consumers, own, target):
-                for consumer in graph.consumers[number]:
+            if not self.pays(node, consumers, own, target):
+                continue
+            groups = {
+                n: substituted(graph.patterns[n], [node])
+                for n in graph.consumers[number]
+                if len(graph.patterns[n].nodes) > 1
+            }
+            if all(keeps_contractions(graph.patterns[n], group) for n, group in groups.items()):
+                graph.patterns.update(groups)
+                for consumer in graph.consumers[number].difference(groups):
                     waiting[consumer].append(node)
                 graph.dissolve(number)
+        graph.prune()
         return graph
 
 

@@ -33,18 +33,9 @@ class PatternGraph:
         self._graph, self.barriers = graph, graph.barriers
         self.patterns = {number: Pattern.of(node) for number, node in enumerate(graph.nodes)}
         self.rank: dict[int, tuple[int, ...]] = {number: (number,) for number in self.patterns}
-        self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
-        self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self._merged_into: dict[int, int] = {}
         self._moves = itertools.count(1)
-        source = {t.storage: n for n, node in enumerate(graph.nodes) for t in node.results}
-        last_external: list[int] = []
-        for number, pattern in self.patterns.items():
-            before = [source[storage] for storage in pattern.readers if storage in source]
-            if pattern.external:
-                before, last_external = before + last_external, [number]
-            for producer in before:
-                self._link(producer, number)
+        self._link_all()
 
     def as_graph(self) -> Graph:
         nodes = (node for number in self.in_order() for node in self.patterns[number].members)
@@ -95,6 +86,35 @@ class PatternGraph:
         """Remove a pattern that its consumers now compute for themselves."""
         for producer, consumer in itertools.product(*self._remove(number)):
             self._link(producer, consumer)
+
+    def prune(self) -> None:
+        """Drop what nothing reads any more, as when a substitution decides a choice by position."""
+        wanted = {tensor.storage for tensor in self._graph.needed}
+        for number in reversed(self.in_order()):
+            pattern, live = self.patterns[number], {}
+            wanted.update(pattern.readers if pattern.external else ())
+            for node in reversed(pattern.nodes):
+                if any(result.storage in wanted for result in node.results):
+                    wanted.update(tensor.storage for tensor in node.inputs)
+                    live[node] = node
+            if pattern.nodes and not live:
+                self._remove(number)
+            elif len(live) < len(pattern.nodes):
+                self.patterns[number] = pattern.with_nodes(live)
+        self._link_all()
+
+    def _link_all(self) -> None:
+        self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
+        self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
+        source = {t.storage: n for n, pattern in self.patterns.items() for t in pattern.results}
+        last_external: list[int] = []
+        for number in self.in_order():
+            pattern = self.patterns[number]
+            before = [source[storage] for storage in pattern.readers if storage in source]
+            if pattern.external:
+                before, last_external = before + last_external, [number]
+            for producer in before:
+                self._link(producer, number)
 
     def _remove(self, number: int) -> tuple[set[int], set[int]]:
         producers, consumers = self.producers.pop(number), self.consumers.pop(number)

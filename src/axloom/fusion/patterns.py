@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import TypeAlias
 
 from axloom.ir.axes import real_axes
-from axloom.ir.cost import example_work, tileable_factors
+from axloom.ir.cost import example_work, instructions, tileable_factors
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Map, Node, Reduce, Scan, outside_inputs
+from axloom.ir.graph import Compute, External, Map, Node, Scan, Scatter, outside_inputs
 from axloom.ir.index import Var, hint
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
@@ -56,6 +56,8 @@ class Pattern:
     work: int = 0
     volume: int = 0
     """The most elements that one of its operations streams. Like `work`, at the example sizes."""
+    instructions: int = 0
+    """For one element of each operation: a measure of its code."""
     contractions: tuple[Compute, ...] = ()
     halo: Halo | None = None
     external: External | None = None
@@ -65,17 +67,18 @@ class Pattern:
         if isinstance(node, External):
             return Pattern(Kind.OPAQUE, (), external=node)
         assert isinstance(node, Compute)
-        work, volume = example_work(node), hint(node.iterations)
         loops: tuple[SharedLoop, ...] = tuple({node: axis} for axis in real_axes(node.axes))
+        kind, volume = Kind.OPAQUE, node.iterations
         if isinstance(node, Scan):
-            across = tuple(loop for loop in loops if loop[node] is not node.axes[node.dim])
-            return Pattern(Kind.OPAQUE, (node,), across, work, volume)
-        if not isinstance(node, Map | Reduce):
-            return Pattern(Kind.OPAQUE, (node,), (), work, volume)
-        if tileable_factors(node):
-            return Pattern(Kind.CONTRACTION, (node,), loops, work, hint(node.result.size), (node,))
-        kind = Kind.TRIVIAL if isinstance(node, Map) else Kind.REDUCE
-        return Pattern(kind, (node,), loops, work, volume)
+            loops = tuple(loop for loop in loops if loop[node] is not node.axes[node.dim])
+        elif isinstance(node, Scatter):
+            loops = ()
+        elif tileable_factors(node):
+            kind, volume = Kind.CONTRACTION, node.result.size
+        else:
+            kind = Kind.TRIVIAL if isinstance(node, Map) else Kind.REDUCE
+        sizes = example_work(node), hint(volume), instructions(node.expressions)
+        return Pattern(kind, (node,), loops, *sizes, (node,) if kind is Kind.CONTRACTION else ())
 
     @property
     def members(self) -> tuple[Compute | External, ...]:
@@ -112,20 +115,20 @@ class Pattern:
             loops,
             self.work + later.work,
             max(self.volume, later.volume),
+            self.instructions + later.instructions,
             self.contractions + later.contractions,
         )
 
     def with_nodes(self, new: Mapping[Compute, Compute]) -> Pattern:
-        """With some operations replaced by others that have the same loops."""
-        if len(self.nodes) == 1:
-            return Pattern.of(new[self.nodes[0]])
-        return replace(
-            self,
-            nodes=tuple(new.get(node, node) for node in self.nodes),
-            loops=tuple({new.get(n, n): axis for n, axis in loop.items()} for loop in self.loops),
-            work=self.work + sum(example_work(b) - example_work(a) for a, b in new.items()),
-            contractions=tuple(new.get(node, node) for node in self.contractions),
-        )
+        """With only the operations in `new`, each replaced by one that has the same loops."""
+        first, *others = (Pattern.of(new[node]) for node in self.nodes if node in new)
+        if not others:
+            return first
+        loops = tuple({new[node]: loop[node] for node in new} for loop in self.loops)
+        for other in others:
+            first = first.joined(other, loops)
+        lost_contractions = self.contractions and not first.contractions
+        return replace(first, kind=Kind.ANCHOR if lost_contractions else self.kind)
 
 
 def connecting(producer: Pattern, consumer: Pattern) -> list[Tensor]:

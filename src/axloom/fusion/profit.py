@@ -24,6 +24,8 @@ def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Every result counts as an operand, since any may yet be needed outside."""
     if sum(len(half.nodes) for half in halves) > target.most_operations:
         return Reason.OPERATIONS
+    if sum(half.instructions for half in halves) > target.most_instructions:
+        return Reason.OPERATIONS
     if max(len(half.inputs) for half in halves) > target.most_operands:
         return Reason.OPERANDS
     operands = {tensor for half in halves for tensor in (*half.inputs, *half.results)}

@@ -40,11 +40,20 @@ def substituted(pattern: Pattern, maps: Sequence[Map]) -> Pattern:
             return element_at(sunk[expr.tensor], expr.at)
         return expr
 
-    rewriter, new = Rewriter(replace=inline), {}
+    rewriter, new = Rewriter(replace=inline), {node: node for node in pattern.nodes}
     for node in pattern.nodes:
         if absorbed := [sunk[tensor] for tensor in node.inputs if tensor in sunk]:
             new[node] = node.rewritten(rewriter, origins=joined_origins([*absorbed, node]))
     return pattern.with_nodes(new)
+
+
+def keeps_contractions(before: Pattern, after: Pattern) -> bool:
+    """A pattern's shared loops were chosen for its contractions, so none may come, go or change."""
+
+    def sides(pattern: Pattern) -> list[object]:
+        return [[factor.axes for factor in tileable_factors(node) or ()] for node in pattern.nodes]
+
+    return sides(before) == sides(after)
 
 
 def beats_a_cached_copy(

@@ -22,7 +22,8 @@ class Target:
     most_operands: int = 383
     """Inputs and results of one kernel. This many pointers fit CUDA's block of arguments."""
     most_operations: int = 40
-    """Tensors computed in one loop nest, which bounds the time to schedule it."""
+    most_instructions: int = 2048
+    """With the tensors that one loop nest computes, these bound the time to compile it."""
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
