@@ -1,8 +1,13 @@
+import linecache
 import re
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+
+from axloom import pipeline
+from axloom.targets.cpu.machines import host_target
 
 ROOT = Path(__file__).parents[1]
 
@@ -13,9 +18,14 @@ def blocks(page, language):
 
 @pytest.fixture
 def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
+    # The manual shows what two cores with these caches get.
+    target = replace(host_target(2), l1_bytes=32 << 10, l2_bytes=512 << 10)
+    monkeypatch.setattr(pipeline, "host_target", lambda cores: target)
+
     def run(source):
         monkeypatch.chdir(tmp_path)
         Path("example.py").write_text(source)
+        linecache.checkcache("example.py")
         exec(compile(source, "example.py", "exec"), {"__name__": "example"})
         return capsys.readouterr().out
 
