@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Iterator
+from dataclasses import replace
 
 from axloom.errors import FallbackError
 from axloom.fusion.clustering import Clustering, find_kernels
@@ -15,7 +16,7 @@ from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster
 from axloom.loops.compaction import compact
 from axloom.loops.interiors import separate_interiors
-from axloom.loops.ir import LoopNest, parallel_loops
+from axloom.loops.ir import LoopNest, after, parallel_loops
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
 from axloom.options import Options
@@ -74,11 +75,18 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
-    nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
-    nest = nest if "compaction" in options.disable else compact(nest)
-    nest = separate_interiors(separate_tails(nest))
+    nest = _own_nest(replace(cluster, prelude=()), options, target)
+    if cluster.prelude:
+        earlier = [_own_nest(each, options, target) for each in cluster.prelude]
+        nest = replace(after(earlier, nest), inputs=cluster.inputs, symbols=cluster.signature[1])
     verify_nest(nest)
     return nest
+
+
+def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
+    nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
+    nest = nest if "compaction" in options.disable else compact(nest)
+    return separate_interiors(separate_tails(nest))
 
 
 def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:

@@ -36,7 +36,7 @@ class KernelReport:
     boundaries: tuple[str, ...]
     """Why the readers of its results are in other kernels."""
     loop_nests: int = 1
-    """More than one where independent work shares the launch, or partial results are combined."""
+    """More than one where independent work shares the launch, or there is a prelude or a tail."""
 
 
 @dataclass(frozen=True)
@@ -147,13 +147,13 @@ def _describe(step: Kernel | External, leaving: Iterable[Boundary]) -> KernelRep
         bytes_read=sum(map(_bytes_read, step.clusters)),
         bytes_written=sum(example_bytes(t) for cluster in step.clusters for t in cluster.outputs),
         boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
-        loop_nests=len(step.clusters),
+        loop_nests=sum(1 + len(cluster.prelude) for cluster in step.clusters),
     )
 
 
 def _bytes_read(cluster: Cluster) -> int:
     elements: Counter[Tensor] = Counter()
-    for read in {read for node in cluster.nodes for read in node.reads}:
+    for read in {read for node in cluster.all_nodes for read in node.reads}:
         elements[read.tensor] += example_count(read.variables)
     return sum(min(elements[t], hint(t.size)) * t.dtype.itemsize for t in cluster.inputs)
 

@@ -34,7 +34,7 @@ CAUSES = {
     "`max` over axes 0, 1 must finish": lambda x: x / x.max(),
     "`cumsum` makes its updates in order": lambda x: np.exp(x.cumsum(1)),
     "axloom.barrier stands between": lambda x: axloom.barrier(np.exp(x)) + 1,
-    "reads each element of `exp` many times": lambda x: x * np.exp(x[0]),
+    "reads each element of `exp` many times": lambda x: x.reshape(4, -1) * np.exp(x[:1024].ravel()),
     "`matmul` needs whole rows and columns": lambda x: (y := x[:512] @ x[:512].T) @ y,
 }
 

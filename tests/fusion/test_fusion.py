@@ -41,15 +41,9 @@ def explained(name):
     return axloom.explain(fn, *map(torch.randn, shapes), strict=True)
 
 
-@pytest.mark.parametrize("name", [name for name in PATTERNS if name != "conv bn relu"])
+@pytest.mark.parametrize("name", PATTERNS)
 def test_one_kernel(name):
     assert len(explained(name).kernels) == 1
-
-
-def test_a_convolution_writes_its_image_once_with_batch_norm_and_relu_applied():
-    *per_channel, main = explained("conv bn relu").kernels
-    assert {"convolution", "relu"} <= set(main.operations)
-    assert sum(kernel.bytes_written for kernel in per_channel) <= 2 * 32 * 4
 
 
 def test_attention_never_holds_all_the_scores():

@@ -197,3 +197,31 @@ def test_a_tail_that_grows_with_the_sizes_is_still_right():
         for columns in (8, 9, 50_000, 3):
             (x,) = arrays((6, columns))
             np.testing.assert_allclose(compiled(x), fn(x), rtol=1e-5)
+
+
+PRELUDES = {
+    "one": lambda x, w: x * np.exp(w),
+    "chained": lambda x, w: x * np.exp(w).cumsum() + np.sin(w).sum(),
+    "two readers": lambda x, w: (x * (s := np.exp(w)), (x[:2000] + s).sum(1)),
+    "beside an output": lambda x, w: (np.tanh(w), x * np.exp(w)),
+    "read by a tail": lambda x, w: (x * (s := np.exp(w))).sum(0) / s,
+    "of a matmul": lambda x, w: x @ x[:300].T * np.sqrt(np.exp(w[0] + x[:300, 0])),
+}
+
+
+@pytest.mark.parametrize("name", PRELUDES)
+def test_small_work_that_comes_first_needs_no_kernel(name):
+    report = checked(PRELUDES[name], *arrays((3001, 203), (203,)))
+    assert len(report.kernels) == 1
+    assert "on every thread" in report.dump()
+
+
+def test_a_prelude_reads_an_argument_before_it_is_updated():
+    def fn(x):
+        x *= np.exp(x[0])
+
+    ours, theirs = (arrays((3001, 203))[0] for _ in range(2))
+    with for_target():
+        axloom.jit(fn, strict=True)(ours)
+    fn(theirs)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5)

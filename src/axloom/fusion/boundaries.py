@@ -34,7 +34,12 @@ def find_boundaries(
     refusals: Refusals | None,
 ) -> Iterator[Boundary]:
     """`steps` are what `launches` became. There are no `refusals` where fusion is disabled."""
-    step_of = {n: s for launch, s in zip(launches, steps) for n in launch.independent + launch.tail}
+    step_of = {
+        number: step
+        for launch, step in zip(launches, steps)
+        for numbers in (launch.patterns, *launch.preludes.values())
+        for number in numbers
+    }
     source = {t.storage: n for p in graph.patterns.values() for n in p.members for t in n.results}
     followers = _followers(unfused)
     for first in graph.in_order():

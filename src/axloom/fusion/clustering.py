@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from axloom.fusion.boundaries import Boundary, find_boundaries
 from axloom.fusion.clusters import make_cluster
 from axloom.fusion.dump import Snapshot
 from axloom.fusion.kernels import Launch, one_launch_each, shared_launches
 from axloom.fusion.pattern_graph import PatternGraph
+from axloom.fusion.preludes import with_preludes
 from axloom.fusion.reasons import Refusals
 from axloom.fusion.stages import SPLIT, STAGES
 from axloom.fusion.updates import with_updates
@@ -39,8 +40,11 @@ def find_kernels(
         snapshots += [Snapshot.of(name, patterns, refusals.recent)] if record else []
         refusals.recent.clear()
     verify_graph(patterns.as_graph())
-    outputs = set(graph.outputs)
-    launches = shared_launches(patterns, outputs, target) if merge else one_launch_each(patterns)
+    if merge:
+        launches = shared_launches(patterns, set(graph.outputs), target)
+        launches = with_preludes(patterns, launches, target)
+    else:
+        launches = one_launch_each(patterns)
     steps = with_updates(graph, _steps(patterns, launches, target), in_place=merge)
     made = tuple(step for step in steps if step is not None)
     if not record:
@@ -56,14 +60,19 @@ def _steps(
     """None for a launch whose results are all empty."""
     escaping = {tensor for pattern in graph.patterns.values() for tensor in pattern.inputs}
 
-    def clusters(numbers: Sequence[int]) -> tuple[Cluster, ...]:
-        patterns = (graph.patterns[number] for number in numbers)
-        return tuple(make_cluster(p, escaping, target) for p in patterns if p.results[0].size != 0)
+    def clusters(numbers: Sequence[int], preludes: Mapping[int, list[int]]) -> tuple[Cluster, ...]:
+        return tuple(
+            replace(
+                make_cluster(pattern, escaping, target), prelude=clusters(preludes.get(n, ()), {})
+            )
+            for n in numbers
+            if (pattern := graph.patterns[n]).results[0].size != 0
+        )
 
     def step(launch: Launch) -> Kernel | External | None:
         if external := graph.patterns[launch.independent[0]].external:
             return external
-        kernel = Kernel(clusters(launch.independent), clusters(launch.tail))
+        kernel = Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))
         return kernel if kernel.clusters else None
 
     return list(map(step, launches))

@@ -67,7 +67,9 @@ def _decisions(snapshot: Snapshot) -> Iterator[str]:
         yield f"refused #{first} with #{second}: {reason.value.format_map(names)}"
     for launch in snapshot.launches:
         tail = f", then {_numbers(launch.tail)} on the last thread" if launch.tail else ""
-        yield f"launch {_numbers(launch.independent)}{tail}"
+        private = sorted({number for prelude in launch.preludes.values() for number in prelude})
+        head = f"{_numbers(private)} on every thread, then " if private else ""
+        yield f"launch {head}{_numbers(launch.independent)}{tail}"
 
 
 def _pattern(snapshot: Snapshot, number: int) -> Iterator[str]:

@@ -35,6 +35,12 @@ class Launch:
     work: int = 0
     tail_work: int = 0
     is_external: bool = False
+    preludes: dict[int, list[int]] = field(default_factory=dict)
+    """For an independent pattern, those that each of its threads first computes for itself."""
+
+    @property
+    def patterns(self) -> list[int]:
+        return self.independent + self.tail
 
 
 def one_launch_each(graph: PatternGraph) -> list[Launch]:

@@ -42,7 +42,7 @@ def _safe_homes(
     # The readers of each tensor that may run at the same time as this cluster, or after it.
     unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
     for step in filter(None, reversed(steps)):
-        if isinstance(step, External) or any(can_raise(n) for c in step.clusters for n in c.nodes):
+        if isinstance(step, External) or _may_fail(step):
             break
         for together in (*([cluster] for cluster in reversed(step.tail)), step.independent):
             for cluster in together:
@@ -61,12 +61,18 @@ def _safe_homes(
     return homes
 
 
+def _may_fail(kernel: Kernel) -> bool:
+    return any(can_raise(node) for cluster in kernel.clusters for node in cluster.all_nodes)
+
+
 def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(target.shape, target.layout, value.layout))
 
 
 def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
     writer = next(node for node in cluster.nodes if new in node.results)
+    if any(old in earlier.inputs for earlier in cluster.prelude):
+        return False
     needed = {new}
     for node in reversed(cluster.nodes):
         feeds_writer = not needed.isdisjoint(node.results)
@@ -107,7 +113,8 @@ class _Moved:
             node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
             for node in cluster.nodes
         )
-        return replace(cluster, nodes=nodes, outputs=tuple(map(self._tensor, cluster.outputs)))
+        outputs, prelude = map(self._tensor, cluster.outputs), map(self._cluster, cluster.prelude)
+        return replace(cluster, nodes=nodes, outputs=tuple(outputs), prelude=tuple(prelude))
 
     def _read(self, expr: Expr) -> Expr:
         return self._tensor(expr.tensor)[expr.at] if isinstance(expr, Read) else expr

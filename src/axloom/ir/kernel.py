@@ -32,10 +32,16 @@ class Cluster:
     shared: tuple[Var, ...]
     """Axes of every node, tied on every edge: their iterations are independent."""
     tiling: Tiling | None = None
+    prelude: tuple[Cluster, ...] = ()
+    """Each thread first runs these, and keeps their outputs to itself."""
+
+    @cached_property
+    def all_nodes(self) -> tuple[Compute, ...]:
+        return (*(node for cluster in self.prelude for node in cluster.nodes), *self.nodes)
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return outside_inputs(self.nodes)
+        return outside_inputs(self.all_nodes)
 
     @property
     def arguments(self) -> tuple[Tensor, ...]:
@@ -43,7 +49,7 @@ class Cluster:
 
     @property
     def origins(self) -> tuple[Origin, ...]:
-        return joined_origins(self.nodes)
+        return joined_origins(self.all_nodes)
 
     @cached_property
     def work(self) -> Index:
@@ -55,9 +61,10 @@ class Cluster:
         """Text that is equal for clusters that one piece of code can serve, and its symbols."""
         printer = Printer(anonymous=True)
         lines = [f"in {printer.declaration(tensor)}" for tensor in self.inputs]
-        lines += map(printer.node, self.nodes)
-        lines.append(f"out {', '.join(map(printer.name, self.outputs))}")
-        lines.append(f"shared {printer.indices(self.shared)}")
+        for cluster in (*self.prelude, self):
+            lines += map(printer.node, cluster.nodes)
+            lines.append(f"out {', '.join(map(printer.name, cluster.outputs))}")
+            lines.append(f"shared {printer.indices(cluster.shared)}")
         lines.append(f"sizes {[(symbol.hint, symbol.minimum) for symbol in printer.symbols]}")
         return "\n".join(lines), tuple(printer.symbols)
 

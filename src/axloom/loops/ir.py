@@ -79,6 +79,13 @@ class LoopNest:
     body: Block
 
 
+def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
+    """`nest`, preceded by serial nests whose outputs become its temporaries."""
+    private = tuple(buffer for each in earlier for buffer in (*each.outputs, *each.temporaries))
+    body = tuple(statement for each in (*earlier, nest) for statement in each.body)
+    return replace(nest, temporaries=private + nest.temporaries, body=body)
+
+
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, For):
         return (statement.body,)
