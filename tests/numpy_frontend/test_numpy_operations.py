@@ -258,3 +258,9 @@ def test_an_index_out_of_range_under_strict_writes_nothing():
     with pytest.raises(IndexError, match=r"return x\[i\]"):
         pick(x, np.array([-5]))
     assert not x.any()
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect", "symmetric"])
+def test_a_margin_may_be_wider_than_its_axis(mode):
+    source = f"np.pad(x, ((13, 0), (7, 17)), '{mode}'), np.pad(v, (k + 20, 1), '{mode}')"
+    check_program(source, (5, 6), (4, 3), (2, 2), (1, 1), (7, 9))

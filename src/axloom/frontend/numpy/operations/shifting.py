@@ -74,10 +74,28 @@ def _margin(x: Tracer, axis: int, width: Any, mode: str, filler: Any) -> Any:
     if mode == "edge":
         return np.broadcast_to(along(x, axis, 0, 1), shape)
     skipped = int(mode == "reflect")
-    require(width + skipped <= length, "its margin is wider than the array")
+    if width + skipped > length:
+        return _periodic_margin(x, axis, index_of(x.owner, width), mode)
     if mode == "wrap":
         return along(x, axis, length - width, None)
     return along(along(x, axis, skipped, width + skipped), axis, None, None, -1)
+
+
+def _periodic_margin(x: Tracer, axis: int, width: Index, mode: str) -> Tracer:
+    """One that holds more than a single copy of `x`."""
+    trace, tensor, length = x.owner, x.tensor, x.extents[axis]
+    period = {"wrap": length, "symmetric": 2 * length, "reflect": 2 * length - 2}[mode] or 1
+    mirror = period - int(mode == "symmetric")
+
+    def element(i: Point) -> Expr:
+        phase = (i[axis] - width) % period
+        forward = tensor[replaced(i, axis, phase)]
+        if period == length:
+            return forward
+        return when([length - 1 - phase], forward, tensor[replaced(i, axis, mirror - phase)])
+
+    shape = replaced(x.extents, axis, trace.sizes.extent(width))
+    return Tracer.fresh(trace, trace.build.map(shape, element))
 
 
 @lowers(np.roll)
