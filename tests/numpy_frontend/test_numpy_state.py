@@ -292,3 +292,78 @@ def test_an_object_that_lends_its_memory_is_never_frozen():
         jitted(X)
     data[:] = 5
     assert_same(jitted(X), X + 5)
+
+
+CLASSES = """
+import enum, typing
+import numpy as np
+
+class Pair(typing.NamedTuple):
+    first: float
+class Mode(enum.Enum):
+    FAST = 1
+class Failure(Exception):
+    pass
+class Metres(np.float64):
+    def scaled(self):
+        return SCALE
+class Base:
+    def gain(self):
+        return 1
+class Middle(Base):
+    pass
+class Leaf(Middle):
+    def gain(self):
+        return super().gain()
+
+SCALE, pair, length, leaf, modes = 1, Pair(1.0), Metres(2), Leaf(), (Mode.FAST,)
+"""
+
+
+@pytest.mark.parametrize(
+    ("expression", "change"),
+    [
+        ("getattr(Pair, 'gain', 1)", "Pair.gain = {}"),
+        ("getattr(pair, 'gain', 1)", "Pair.gain = {}"),
+        ("getattr(Mode.FAST, 'gain', 1)", "Mode.FAST.gain = {}"),
+        ("getattr(modes[0], '_gain', 1)", "Mode._gain = {}"),
+        ("getattr(Failure, 'gain', 1)", "Failure.gain = {}"),
+        ("length.scaled()", "SCALE = {}"),
+        ("leaf.gain()", "Middle.gain = lambda self: {}"),
+        ("bool(leaf)", "Base.__len__ = lambda self: {} - 2"),
+        ("(leaf == 2)", "Base.__eq__ = lambda self, other: other == {}"),
+    ],
+)
+def test_a_change_to_a_class_of_values_is_seen(expression, change):
+    world = {"__name__": "classes"}
+    exec(f"{CLASSES}\ndef function(x): return x * {expression}", world)
+    jitted = strict(world["function"])
+    check(jitted, X)
+    for value in 2, 3:
+        exec(change.format(value), world)
+        check(jitted, X)
+
+
+def test_nan_keeps_its_identity():
+    jitted = strict(lambda x, fill: x * (fill is np.nan))
+    for fill in 1.0, np.nan, float("nan"), np.nan, 2.0:
+        check(jitted, X, fill)
+
+
+def test_numpys_clock_is_read_at_each_call():
+    jitted = axloom.jit(lambda: np.datetime64("now"))
+    with pytest.warns(FallbackWarning, match="clock"):
+        first = jitted()
+    time.sleep(1.05)
+    assert jitted() > first
+
+
+def test_an_error_from_made_up_arrays_never_reaches_the_users_handler():
+    def function(x):
+        try:
+            return np.average(x, 0, x, True)
+        except ZeroDivisionError:
+            return None
+
+    with pytest.warns(FallbackWarning):
+        check(axloom.jit(function), X)

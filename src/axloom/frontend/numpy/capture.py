@@ -75,6 +75,9 @@ class Capture:
                     f"{variable} is {first.variable}", f"{label} is no longer {first.label}"
                 )
             return first.stand_in
+        for space in known.open_namespaces(real):
+            count = f"len({guards.constant(space)}.__dict__) == {len(vars(space))}"
+            guards.require(count, f"{label}: its class gained an attribute")
         if known.is_constant(real) and not known.may_vary(real):
             guards.require_same(variable, real, change)
             return real
@@ -128,6 +131,13 @@ class Capture:
     def _number(self, real: Any, variable: str, label: str, is_argument: bool) -> Any:
         """A float argument is expected to vary. Any other number is constant until it has."""
         is_float = isinstance(real, float | np.floating)
+        if type(real) is float:  # Code may ask whether it `is np.nan`.
+            self.guards.require(
+                f"({variable} is {self.guards.constant(np.nan)}) is {real is np.nan}",
+                f"{label} changed to or from np.nan",
+            )
+            if real is np.nan:
+                return real
         if not (is_float and is_argument) and not self.trace.history.varies(
             label, real, type(real)
         ):

@@ -89,7 +89,7 @@ def _raise_what_numpy_would(
     """A lowering only suspects an error. NumPy decides, and words it."""
     try:
         call_on_blanks(function, args, kwargs)
-    except _NUMPY_ERRORS as error:
+    except Exception as error:  # Any but the suspected kind may be the fault of the blanks.
         if any(isinstance(error, kind) and isinstance(ours, kind) for kind in _NUMPY_ERRORS):
             # The user's code may handle the error, and its trace holds only with it.
             for value in leaves((args, kwargs)):
@@ -102,6 +102,8 @@ def _without_arrays(
     trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], values: list[Any]
 ) -> Any:
     """NumPy computes it: now if the arguments are constants, and else in the guards."""
+    if any(type(value) is str and value.lower() in ("now", "today") for value in values):
+        trace.give_up("it reads the clock", "Do that outside the function, and pass the result in.")
     numbers = [value for value in values if isinstance(value, Number)]
     is_plain = all(is_host_scalar(v) or isinstance(v, str | type | np.dtype | None) for v in values)
     if numbers and is_plain:

@@ -52,6 +52,7 @@ _NUMPY_FUNCTIONS = {id(getattr(np, name)) for name in _TRACED_IN_NUMPY.split()}
 _NAMED_TUPLE_METHODS = {
     "__new__", "__repr__", "__getnewargs__", "__replace__", "_make", "_replace", "_asdict",
 }  # fmt: skip
+_NAMED_TUPLE_PARTS = {"_fields", "_field_defaults", *_NAMED_TUPLE_METHODS}
 
 
 def _subscript_as_function(name: str) -> Callable[[Any], Any]:
@@ -69,7 +70,7 @@ SUBSCRIPTED = {name: _subscript_as_function(name) for name in ("r_", "c_", "mgri
 def may_vary(value: Any) -> bool:
     """Whether it is a number that can become symbolic."""
     kind = type(value)
-    is_numpy = issubclass(kind, np.integer | np.floating) and value.dtype.kind in "iuf"
+    is_numpy = _is_numpy_scalar(kind) and value.dtype.kind in "iuf"
     return kind in (int, float) or (is_numpy and value.itemsize <= 8)
 
 
@@ -78,7 +79,7 @@ def is_constant(value: Any) -> bool:
     if kind in (tuple, frozenset):
         return all(map(is_constant, value)) and (kind is frozenset or not any(map(may_vary, value)))
     if issubclass(kind, np.generic):
-        return kind is not np.void
+        return _is_numpy_scalar(kind) and kind is not np.void
     return kind in _IMMUTABLE or issubclass(kind, np.dtype) or _is_plain_enum(kind)
 
 
@@ -90,7 +91,8 @@ def needs_no_stand_in(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, type):
         is_builtin = value.__module__ == "builtins" and not value.__flags__ & _DEFINED_IN_PYTHON
-        is_plain = is_builtin or issubclass(value, np.generic | BaseException)
+        is_error = issubclass(value, BaseException) and not _additions(value)
+        is_plain = is_builtin or is_error or _is_numpy_scalar(value)
         if is_plain or is_plain_named_tuple(value) or _is_plain_enum(value):
             return True
     is_annotation = kind.__module__ == "typing" or kind.__name__ in ("GenericAlias", "UnionType")
@@ -110,17 +112,47 @@ def is_random_draw(value: Any) -> bool:
 
 
 def is_plain_named_tuple(kind: type) -> bool:
-    """One with methods of its own is proxied, since they may read globals."""
+    """One with methods or attributes of its own is proxied, since what they give may change."""
     is_named = kind.__mro__[1:] == (tuple, object) and hasattr(kind, "_fields")
-    return is_named and _methods(kind) <= _NAMED_TUPLE_METHODS
+    return is_named and _methods(kind) <= _NAMED_TUPLE_METHODS and not _additions(kind)
+
+
+def open_namespaces(value: Any) -> list[Any]:
+    """Where an attribute could be added to a value that the trace uses as it is."""
+    if type(value) in (tuple, frozenset) and is_constant(value):
+        return [space for item in value for space in open_namespaces(item)]
+    kind = value if isinstance(value, type) else type(value)
+    if not kind.__flags__ & _DEFINED_IN_PYTHON or not needs_no_stand_in(kind):
+        return []
+    return [*_own_bases(kind), *(kind if issubclass(kind, enum.Enum) else ())]
+
+
+def _is_numpy_scalar(kind: type) -> bool:
+    return issubclass(kind, np.generic) and not kind.__flags__ & _DEFINED_IN_PYTHON
+
+
+def _own_bases(kind: type) -> list[type]:
+    return [
+        base
+        for base in kind.__mro__
+        if base.__flags__ & _DEFINED_IN_PYTHON and base.__module__ != "enum"
+    ]
+
+
+def _additions(kind: type) -> set[str]:
+    """The attributes of a class and of its members that neither Python nor its fields explain."""
+    members = getattr(kind, "__members__", {})
+    names = {name for space in (*_own_bases(kind), *members.values()) for name in vars(space)}
+    names -= {*members, *getattr(kind, "_fields", ()), *_NAMED_TUPLE_PARTS}
+    return {name for name in names if not name[0] == name[-1] == "_"}
 
 
 def _is_plain_enum(kind: type) -> bool:
     if not issubclass(kind, enum.Enum):
         return False
-    own = (base for base in kind.__mro__ if base.__module__ not in ("enum", "builtins"))
+    own = _own_bases(kind)
     has_code = any(_methods(base) - {"__new__", "_generate_next_value_"} for base in own)
-    return not has_code and all(is_key(member.value) for member in kind)
+    return not (has_code or _additions(kind)) and all(is_key(member.value) for member in kind)
 
 
 def _methods(kind: type) -> set[str]:

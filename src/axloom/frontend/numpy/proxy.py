@@ -37,6 +37,24 @@ class Subject:
         kind = type(self.real)
         return self.capture.value(kind, self.capture.guards.constant(kind), kind.__name__)
 
+    def defines(self, name: str) -> bool:
+        """Whether its class has a special method. One that is there is guarded when it is used."""
+        kind, guards = type(self.real), self.capture.guards
+        if not hasattr(kind, name):
+            absent = f"not hasattr({guards.constant(kind)}, {name!r})"
+            guards.require(absent, f"{kind.__name__}.{name} changed")
+        return hasattr(kind, name)
+
+    def inherits(self, *names: str) -> bool:
+        """Whether its class has these from `object`, as it then must keep doing."""
+        kind, guards = type(self.real), self.capture.guards
+        if any(getattr(kind, name) is not getattr(object, name) for name in names):
+            return False
+        for name in names:
+            same = f"{guards.constant(kind)}.{name} is object.{name}"
+            guards.require(same, f"{kind.__name__}.{name} changed")
+        return True
+
     def from_class(self, kind: type, name: str) -> Any:
         """A Python function of a class, or None."""
         found = getattr(kind, name, None)
@@ -114,7 +132,7 @@ class Proxy:
     def __bool__(self) -> bool:
         subject = subject_of(self)
         for name in ("__bool__", "__len__"):
-            if hasattr(type(subject.real), name):
+            if subject.defines(name):
                 return bool(_forwarded(name)(self))
         return True
 
@@ -133,7 +151,14 @@ class Super:
         after, instance = object.__getattribute__(self, "_parts")
         subject = subject_of(instance)
         bases = type(subject.real).__mro__
-        base = next(base for base in bases[bases.index(after) + 1 :] if name in vars(base))
+        guards = subject.capture.guards
+        for base in bases[bases.index(after) + 1 :]:
+            if name in vars(base):
+                break
+            absent = f"{name!r} not in {guards.constant(base)}.__dict__"
+            guards.require(absent, f"{base.__name__}.{name} changed")
+        else:
+            raise AttributeError(f"'super' object has no attribute {name!r}")
         if (base, name) == (object, "__init__"):
             return lambda: None
         if type(vars(base)[name]) is not FunctionType:
@@ -155,9 +180,9 @@ def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
         subject = subject_of(self)
         kind: Any = type(subject.real)
-        if name in ("__eq__", "__ne__", "__hash__") and kind.__eq__ is object.__eq__:
+        if name in ("__eq__", "__ne__", "__hash__") and subject.inherits("__eq__", name):
             return getattr(object, name)(self, *args)
-        if name[2:-2] in _OPTIONAL and not hasattr(kind, name):
+        if name[2:-2] in _OPTIONAL and not subject.defines(name):
             return NotImplemented
         return (subject.from_class(kind, name) or subject.refuse("uses"))(self, *args, **kwargs)
 
