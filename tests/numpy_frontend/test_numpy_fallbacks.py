@@ -113,6 +113,7 @@ def test_the_rest_stays_compiled_around_a_call_of_known_shape(source):
         "np.bincount(u[0])",
         "np.bincount(u[0], minlength=2)",
         "x.view(np.int64)",
+        "[1, 2] * x.argmax()",
         "f'{x.sum():.2f}'",
         "w = t + 1; q = w.T.reshape(-1); q[0] = 5; w",
         "w = x[:, i]; q = w.reshape(-1); w[0] = 5; q",

@@ -177,6 +177,8 @@ total = x.sum(); kept = total; total += 1; first = x[0, 0]; x[0, 0] = 9; z += 1;
     z
 w = x.copy(); x[:] = y; y[:] = w; x[[0, 1]] = x[[1, 0]];
     np.put_along_axis(y, y.argmax(1)[:, None], 0, 1); n[0] = 2.9; u[0] = -n[0]; w
+n[0, 0] = x.sum(); n[1] = i.min(); i[0] = np.sqrt(s) * 9; u[0] = n.min(); n[2].fill(h.min());
+    round(x.sum(), 2), np.arange(3)[2] * [1, 2]
 w = axloom.barrier(x * 2); w[0] = 1; q = axloom.barrier(y); q += 1; w + 1, w, q
 """
 TABLES = PROMOTION, POINTWISE, REDUCTIONS, VIEWS, INDEXING, JOINING, PRODUCTS, CONSTRUCTORS, WRITES
@@ -235,6 +237,13 @@ def test_results_are_laid_out_as_numpy_lays_them_out(source):
         "np.average(v, weights=v * 0)",
         "x * (1 / (s - s))",
         "x.missing",
+        "n[0, 0] = x.sum() * np.nan; n",
+        "n[0] = i.max() + 2**40; n",
+        "n[0] = np.int64(2**40); n",
+        "n.fill(x.max() * 1e20); n",
+        "np.array([x.max() * 1e4, 1], np.int8)",
+        "n[0, :2] = [1, 2**40]; n",
+        "np.array([1, 300], np.uint8) + u[0, 0]",
     ],
 )
 @pytest.mark.filterwarnings("error")

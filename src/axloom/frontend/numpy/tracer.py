@@ -202,6 +202,18 @@ class Tracer:
     def transpose(self, *axes: Any) -> Any:
         return self.owner.call(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
 
+    def __mul__(self, other: Any) -> Any:
+        if self.is_scalar and type(other) in (list, tuple):  # A scalar repeats a sequence.
+            return self._needed(_TO_PYTHON, _STAY_IN_NUMPY) * other
+        return self.owner.call(np.multiply, self, other)
+
+    __rmul__ = __mul__
+
+    def __round__(self, digits: Any = None) -> Any:
+        if self.is_scalar and self.dtype.kind == "f" and digits is not None:
+            return self.owner.call(np.round, self, digits)
+        return round(self._needed(_TO_PYTHON, _STAY_IN_NUMPY), digits)
+
     def __pow__(self, exponent: Any) -> Any:
         if (
             self.dtype == bool
@@ -250,15 +262,14 @@ for _name, _ufunc in {
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
     "lshift": "left_shift", "rshift": "right_shift",
 }.items():  # fmt: skip
-    if _name != "pow":
-        setattr(Tracer, f"__{_name}__", _forwarding(getattr(np, _ufunc)))
-    setattr(Tracer, f"__r{_name}__", _reflected(getattr(np, _ufunc)))
-    setattr(Tracer, f"__i{_name}__", _in_place(getattr(np, _ufunc)))
+    for _way, _method in ("", _forwarding), ("r", _reflected), ("i", _in_place):
+        if f"__{_way}{_name}__" not in vars(Tracer):
+            setattr(Tracer, f"__{_way}{_name}__", _method(getattr(np, _ufunc)))
 for _name, _ufunc in {
     "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal",
     "ne": "not_equal", "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
 }.items():  # fmt: skip
     setattr(Tracer, f"__{_name}__", _forwarding(getattr(np, _ufunc)))
-_CONVERSIONS: list[Any] = [int, float, complex, str, format, round, operator.index, math.trunc]
+_CONVERSIONS: list[Any] = [int, float, complex, str, format, operator.index, math.trunc]
 for _function in _CONVERSIONS:
     setattr(Tracer, f"__{_function.__name__}__", _converting(_function))

@@ -11,6 +11,7 @@ from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_item,
     as_operand,
     converted,
     index_of,
@@ -155,7 +156,9 @@ def _with_scalars_as(trace: Trace, value: Any, dtype: np.dtype[Any]) -> Any:
     if is_host_scalar(value):
         return Tracer.fresh(trace, trace.build.map((), lambda _: scalar_element(value, dtype)))
     if type(value) in (list, tuple) and any(isinstance(v, Tracer | Number) for v in leaves(value)):
-        return [_with_scalars_as(trace, item, dtype) for item in value]
+        return [_with_scalars_as(trace, as_item(trace, item, dtype), dtype) for item in value]
+    if type(value) in (list, tuple):
+        return as_array(trace, np.array(value, dtype))
     return converted(as_array(trace, value), dtype)
 
 

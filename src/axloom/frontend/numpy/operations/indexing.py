@@ -13,6 +13,7 @@ from axloom.frontend.numpy.failures import require
 from axloom.frontend.numpy.number import example_of, is_host_scalar
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_item,
     as_operand,
     axis_of,
     converted,
@@ -216,6 +217,8 @@ def setitem(trace: Trace, x: Tracer, key: Any, value: Any) -> None:
     arrays = [part for part in parts if isinstance(part, Tracer)]
     if type(value) in (list, tuple):
         value = trace.call(np.array, value, x.dtype)
+    elif not any(array.ndim for array in arrays):
+        value = as_item(trace, value, x.dtype)
     if not arrays:
         target = _sliced(x, parts)
         require(target.ndim or not np.ndim(value), "it assigns an array to one element")

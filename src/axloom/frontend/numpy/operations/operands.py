@@ -12,14 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from axloom.frontend.numpy.failures import require
 from axloom.frontend.numpy.inputs import constant_input
 from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.number import Number, example_of, fixed, is_host_scalar
+from axloom.frontend.numpy.number import Number, computed, example_of, fixed, is_host_scalar
+from axloom.frontend.numpy.operations.formulas import faulting_if
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.numpy.tracer import Tracer
 from axloom.frontend.numpy.views import stretched
 from axloom.frontend.rearranging import reshaped
 from axloom.frontend.rows import Element
 from axloom.ir.builder import Point, Shape
-from axloom.ir.expr import Expr, const
+from axloom.ir.expr import Expr, call, const
 from axloom.ir.index import Index
 
 
@@ -88,6 +89,27 @@ def converted(x: Tracer, dtype: Any) -> Tracer:
 
 def never_scalar(x: Tracer) -> Tracer:
     return x.viewed(None, (), ()) if x.is_scalar else x
+
+
+def as_item(trace: Trace, value: Any, dtype: np.dtype[Any]) -> Any:
+    """A NumPy scalar enters signed integers as a Python `int`, so one that does not fit raises."""
+    is_traced = isinstance(value, Tracer)
+    is_scalar = value.is_scalar if is_traced else isinstance(example_of(value), np.number)
+    if not is_scalar or dtype.kind != "i" or np.can_cast(value.dtype, dtype):
+        return value
+    if not is_traced:
+        return computed(trace, int, value)
+    end = 2 ** (8 * dtype.itemsize - 1)
+
+    def checked(v: Expr) -> Expr:
+        if v.dtype.is_float:
+            fits = (call("trunc", v) >= -float(end)) & (v < float(end))
+        else:
+            fits = (v < end) & (v >= (-end if v.dtype.is_signed else 0))
+        return faulting_if(~fits, v.to(ir_dtype(dtype)))
+
+    wide = np.dtype(float) if value.dtype.kind == "f" else value.dtype
+    return elementwise(trace, checked, [value], [wide])
 
 
 def spread(trace: Trace, value: Any, shape: Shape, dtype: np.dtype[Any]) -> Element:

@@ -13,6 +13,7 @@ from axloom.frontend.numpy.memory import Memory
 from axloom.frontend.numpy.number import example_of
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_item,
     as_operand,
     converted,
     delivered,
@@ -214,7 +215,7 @@ def copy_method(trace: Trace, x: Tracer, order: str = "C") -> Tracer:
 @lowers(np.ndarray.fill)
 def fill(trace: Trace, x: Tracer, value: Any) -> None:
     require(np.ndim(value) == 0, "it is given an array")
-    write(x, value)
+    write(x, as_item(trace, value, x.dtype))
 
 
 @lowers(np.copyto)
