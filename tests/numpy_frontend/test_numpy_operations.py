@@ -22,6 +22,8 @@ isinstance(x, np.ndarray), isinstance(s, float), np.isscalar(s), np.isscalar(x.s
     np.isscalar(x), type(x) is np.ndarray, type(s) is float
 """
 POINTWISE = """
+w = n.astype(np.uint64); w > n, n >= w, w == i[0], w != -1, w > -k, k <= w, w < 2**63 + k
+np.maximum.reduce([x, y, t]), np.logical_or.reduce((b, x > 0)), np.add.reduce([x, y], axis=1)
 np.where(b, x, 0), np.where(x > 0, 1, -1), np.where(b, f, s), np.where(n, n, 0.5),
     np.where(z > 0, z, 1)
 np.clip(x, -1, 1), x.clip(0), x.clip(max=s), np.clip(n, None, 2), np.clip(u, -5, 300),
@@ -38,6 +40,7 @@ np.add.outer(v, v), np.subtract.outer(x, i), np.maximum(x, v), np.radians(x), np
     np.iterable(x), x.conj()
 """
 REDUCTIONS = """
+x.var(ddof=1, where=b), f.std(0, where=b, keepdims=True), n.var(1, where=v > 0)
 x.sum(), x.sum(0), x.sum(axis=-1, keepdims=True), c.sum((0, 2)), c.sum(()),
     np.sum(x, keepdims=True), z.sum()
 n.sum(), u.sum(1), b.sum(), n.prod(0), f.sum(dtype=float), n.sum(dtype=np.int8), b.sum(0, bool),
@@ -107,6 +110,7 @@ np.eye(4)[u % 4], np.array([1.5, 2.5])[b.astype(int)], np.bincount(u[0] % 4, min
     np.bincount(u[0] % 3, v, 5)
 """
 JOINING = """
+np.pad(e, 1), np.pad(x, 1, "reflect", reflect_type="even"), np.repeat(c, [2, 0, 1], 0)
 np.concatenate([x, y]), np.concatenate((x, n, f), 1), np.concatenate([x, e]),
     np.concatenate([v, x], None), np.concatenate([v, [1, 2]]), np.concatenate(c)
 np.stack([x, y]), np.stack([x, y, f], -1), np.vstack([x, v]), np.hstack([x, y]), np.hstack([v, 1]),
@@ -125,6 +129,7 @@ np.r_[0, f[0], s], np.r_[x, y], np.c_[x, np.ones(len(x))], np.c_[v, v], np.delet
     np.delete(v, k), np.insert(x, 0, 1, axis=1), np.insert(n, k, s), np.insert(v, len(v), z)
 """
 PRODUCTS = """
+np.einsum(x, [0, 1], y, [30, 1]), np.einsum(c, [..., 1], v, [1], [...]), np.einsum(x, [1, 0])
 x @ y.T, x @ v, v @ x.T, v @ v, c @ x.T, c @ c.mT, c[:, None] @ c.mT, v @ c.mT, f @ f.T, f @ v
 n @ n.T, b @ b.T, u @ u.T, n @ x.T, np.dot(x, v), x.dot(y.T), np.dot(c, c.mT), np.dot(x, 2),
     np.vdot(x, y), np.inner(x, y)
@@ -138,6 +143,7 @@ np.einsum("ij,kj,kl->il", x, y, f), np.einsum("bij,ij,j,b->", c, x, v, c[:, 0, 0
     np.einsum("ij,kl->ik", x, y), np.einsum("...i,...i->...", c, x[:1])
 """
 CONSTRUCTORS = """
+w = np.ndarray(x.shape, dtype=f.dtype); w[:] = x; w
 np.zeros(x.shape), np.ones((2, len(x)), np.int8), np.full(3, s), np.full(x.shape, v), np.zeros(()),
     np.zeros(0), np.full(2, 7), np.ones(x.shape, order="F")
 np.zeros_like(n), np.ones_like(t), np.full_like(n, 2.5), np.zeros_like(x, bool),

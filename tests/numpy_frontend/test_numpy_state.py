@@ -345,9 +345,9 @@ def test_a_change_to_a_class_of_values_is_seen(expression, change):
 
 
 def test_nan_keeps_its_identity():
-    jitted = strict(lambda x, fill: x * (fill is np.nan))
-    for fill in 1.0, np.nan, float("nan"), np.nan, 2.0:
-        check(jitted, X, fill)
+    jitted = strict(lambda x, fill: (fill is np.nan, fill is math.inf))
+    for fill in 1.0, np.nan, float("nan"), math.inf, float("inf"), np.nan, 2.0:
+        assert jitted(X, fill) == (fill is np.nan, fill is math.inf)
 
 
 def test_numpys_clock_is_read_at_each_call():

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ from axloom.frontend.numpy.tracer import Tracer
 
 _LARGEST_TABLE = 256
 """A captured integer array up to this size may steer the code. Its contents are then guarded."""
+_NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
+"""These keep their identity, since code may ask whether a number `is np.nan`."""
 
 
 class Inlined:
@@ -131,13 +134,12 @@ class Capture:
     def _number(self, real: Any, variable: str, label: str, is_argument: bool) -> Any:
         """A float argument is expected to vary. Any other number is constant until it has."""
         is_float = isinstance(real, float | np.floating)
-        if type(real) is float:  # Code may ask whether it `is np.nan`.
-            self.guards.require(
-                f"({variable} is {self.guards.constant(np.nan)}) is {real is np.nan}",
-                f"{label} changed to or from np.nan",
-            )
-            if real is np.nan:
-                return real
+        if id(real) in _NAMED_FLOATS:
+            self.guards.require(f"{variable} is {self.guards.constant(real)}", f"{label} changed")
+            return real
+        if type(real) is float:
+            unnamed = f"id({variable}) not in {self.guards.constant(_NAMED_FLOATS)}"
+            self.guards.require(unnamed, f"{label} changed to np.nan or np.inf")
         if not (is_float and is_argument) and not self.trace.history.varies(
             label, real, type(real)
         ):

@@ -54,6 +54,21 @@ def loads_a_callee(frame: FrameType) -> bool:
     return _current_offset(frame) in _callee_offsets(frame.f_code)
 
 
+def next_attribute(frame: FrameType) -> str | None:
+    """Where `frame` is looking up `np.add` in `np.add.reduce`, "reduce"."""
+    return _next_attributes(frame.f_code).get(_current_offset(frame))
+
+
+@functools.lru_cache(maxsize=1024)
+def _next_attributes(code: CodeType) -> dict[int, str]:
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return {
+        step.offset: following.argval
+        for step, following in itertools.pairwise(steps)
+        if following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }
+
+
 def loads_an_attribute(frame: FrameType) -> bool:
     """Whether traced code itself asks, and not a builtin that it has called."""
     step = dis.opname[frame.f_code.co_code[_current_offset(frame)]]
@@ -79,7 +94,4 @@ def _callee_offsets(code: CodeType) -> frozenset[int]:
     calls = {start for step, start in starts if step.opname.startswith("CALL")}
     offsets = {step.offset for step, start in starts if start in calls}
     # In `np.float32.mro()`, the callee is the attribute that comes next.
-    for (step, _), (following, _) in itertools.pairwise(starts):
-        if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            offsets.discard(step.offset)
-    return frozenset(offsets)
+    return frozenset(offsets - _next_attributes(code).keys())

@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +16,9 @@ import numpy as np
 from axloom import api
 from axloom.frontend.numpy import known
 from axloom.frontend.numpy.external import random_draw
+from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.number import Number, computed, size_number
-from axloom.frontend.numpy.origins import loads_a_callee
+from axloom.frontend.numpy.origins import loads_a_callee, next_attribute
 from axloom.frontend.numpy.proxy import Proxy, Super, subject_of
 from axloom.frontend.numpy.tracer import Tracer
 
@@ -63,13 +64,15 @@ class Substitutes:
 
     def if_called(self, value: Any, frame: FrameType) -> Any:
         """A class keeps its identity, as in `dtype=float`, except where it is called by name."""
+        if type(value) is np.ufunc and next_attribute(frame) == "reduce":
+            return SimpleNamespace(reduce=functools.partial(self._reduce, value))
         if not issubclass(type(value), type) or not loads_a_callee(frame):
             return value
         if value is float or value is int:
             return self._on_numbers(value)
         if issubclass(value, np.generic):
             return functools.partial(self._trace.call, value)
-        return {type: _type, super: _super}.get(value, value)
+        return {type: _type, super: _super, np.ndarray: self._ndarray}.get(value, value)
 
     def random_draw(self, real: Any, variable: str, label: str) -> Callable[..., Any]:
         guards, kind = self._trace.guards, type(real.__self__)
@@ -89,6 +92,17 @@ class Substitutes:
             return function(*args, **kwargs) if kwargs else computed(self._trace, function, *args)
 
         return call
+
+    def _reduce(self, ufunc: np.ufunc, /, array: Any, *args: Any, **kwargs: Any) -> Any:
+        """NumPy does not dispatch on the items of a list, as in `np.maximum.reduce([a, b])`."""
+        if type(array) in (list, tuple) and Tracer in map(type, leaves(array)):
+            array = self._trace.call(np.array, array)
+        return ufunc.reduce(array, *args, **kwargs)
+
+    def _ndarray(self, shape: Any, dtype: Any = float, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return np.ndarray(shape, dtype, *args, **kwargs)
+        return self._trace.call(np.empty, shape, dtype)
 
     def _len(self, value: Any) -> Any:
         is_array = type(value) is Tracer and value.extents

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+import string
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -188,7 +190,8 @@ def multi_dot(trace: Trace, arrays: Any) -> Tracer:
 def einsum(
     trace: Trace, subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False
 ) -> Tracer:
-    require(isinstance(subscripts, str), "its subscripts are lists")
+    if not isinstance(subscripts, str):
+        subscripts, operands = _as_text((subscripts, *operands))
     arrays = [as_array(trace, operand) for operand in operands]
     # On tiny arrays, NumPy checks the text and the ranks, and shows whether it gives a scalar.
     tiny = (np.ones([1 if extent == 1 else 2 for extent in x.extents]) for x in arrays)
@@ -214,6 +217,17 @@ def einsum(
     if len(arrays) == 1 and set(everything) == set(kept) and kept:
         arrays[0].memory.entangle(result.memory)  # NumPy gives a view of the diagonal.
     return delivered(never_scalar(result) if isinstance(sample, np.ndarray) else result, out)
+
+
+def _as_text(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The form `einsum(a, [0, 1], b, [1], [0])`, as subscripts and operands."""
+    letters = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
+
+    def text(labels: Any) -> str:
+        return "".join("..." if k is ... else letters.get(operator.index(k), "?") for k in labels)
+
+    inputs = ",".join(map(text, given[1::2]))
+    return f"{inputs}->{text(given[-1])}" if len(given) % 2 else inputs, given[:-1:2]
 
 
 def _labels(text: str, rank: int) -> list[Hashable]:

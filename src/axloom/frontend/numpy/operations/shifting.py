@@ -41,15 +41,16 @@ def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
 @lowers(np.pad)
 def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
     x = as_array(trace, array)
-    require(
-        x.ndim and 0 not in x.extents and type(pad_width) is not dict, "its arguments are unusual"
-    )
+    require(x.ndim and type(pad_width) is not dict, "its arguments are unusual")
+    require(mode == "constant" or 0 not in x.extents, "its array is empty")
     require(mode in ("constant", "edge", "wrap", "reflect", "symmetric"), f"its mode is {mode}")
     values = options.pop("constant_values", 0) if mode == "constant" else 0
+    if mode in ("reflect", "symmetric"):
+        require(options.pop("reflect_type", "even") == "even", "its reflection is odd")
     require(not options, "it is given an unusual option")
     widths = _pairs(pad_width, x.ndim)
     amounts = [shape_of(trace, pair) for pair in widths]
-    if mode == "constant" and not np.ndim(values):
+    if mode == "constant" and not np.ndim(values) and 0 not in x.extents:
         tensor, filler = x.tensor, spread(trace, values, (), x.dtype)(())
 
         def element(i: Point) -> Expr:
@@ -163,8 +164,12 @@ def tile(trace: Trace, A: Any, reps: Any) -> Any:
 
 @lowers(np.repeat)
 def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Tracer:
-    require(is_host_scalar(repeats), "the size of its result depends on data")
     x = as_array(trace, a)
     x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    if not is_host_scalar(repeats):
+        counts = as_array(trace, repeats).contents()
+        require(counts is not None, "the size of its result depends on data")
+        sources = np.repeat(np.arange(trace.sizes.fixed(x.extents[axis])), counts)
+        return as_array(trace, trace.call(np.take, x, sources, axis))
     ones: list[Index] = [1] * x.ndim
     return _repeated(trace, x, replaced(ones, axis, *shape_of(trace, repeats)), is_inner=True)

@@ -57,11 +57,20 @@ def _spread(function: Any, is_root: bool) -> None:
         ddof: Any = 0,
         keepdims: bool = False,
         *,
+        where: Any = True,
         correction: Any = None,
     ) -> Tracer:
         x = _in_floats(trace, a, dtype)
-        rows = rows_along(x, axis)
         lost = ddof if correction is None else correction
+        if where is not True:
+            require(x.dtype != np.float16, "it rounds to float16 after each step")
+            mask = np.broadcast_to(as_array(trace, where), x.shape)
+            centred = x - mean(trace, x, axis, keepdims=True, where=mask)
+            count = np.maximum(mask.sum(axis, keepdims=keepdims) - lost, 0)
+            total = (centred * centred).sum(axis, keepdims=keepdims, where=mask)
+            variance: Any = converted(total / count, x.dtype)
+            return delivered(np.sqrt(variance) if is_root else variance, out)
+        rows = rows_along(x, axis)
         _, spread = rows.moments(x.tensor, int(lost) if lost % 1 == 0 else float(lost))
         if is_root:
             spread = rows.each(spread, lambda value: call("sqrt", value))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.numpy.tracer import Tracer
-from axloom.ir.expr import Expr, select
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, const, select
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
@@ -61,9 +63,13 @@ def apply(
     operands = [as_operand(trace, value) for value in inputs]
     *dtypes, result_dtype = loop_dtypes(ufunc, operands, out, dtype, casting)
     if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
-        require(dtypes[0] != np.uint64, "it compares uint64 with a number that may be negative")
-        dtypes = [np.dtype(np.int64)] * 2
-    require(len(set(dtypes)) == 1, "it compares signed with unsigned 64-bit integers")
+        dtypes = [
+            dtype if dtype == np.uint64 and not _is_int64(operand) else np.dtype(np.int64)
+            for operand, dtype in zip(operands, dtypes)
+        ]
+    if len(set(dtypes)) > 1:
+        require(ufunc in _COMPARISONS, "its operands keep different dtypes")
+        scalar_formula = functools.partial(_across_signs, scalar_formula)
     target = ir_dtype(result_dtype)
 
     def formula(*values: Expr) -> Expr:
@@ -86,6 +92,17 @@ def apply(
     write(out, converted(result, out.dtype))
     written: Tracer = out
     return written
+
+
+def _is_int64(operand: Any) -> bool:
+    return type(example_of(operand)) is int and bool(operand < 2**63)
+
+
+def _across_signs(compare: Callable[..., Expr], a: Expr, b: Expr) -> Expr:
+    """An int64 against a uint64, which no one dtype holds."""
+    signs = (x if x.dtype.is_signed else const(0, DType.INT64) for x in (a, b))
+    is_negative = (a if a.dtype.is_signed else b) < 0
+    return select(is_negative, compare(*signs), compare(a.to(DType.UINT64), b.to(DType.UINT64)))
 
 
 def _may_not_fit(operand: Any, dtype: np.dtype[Any]) -> bool:
