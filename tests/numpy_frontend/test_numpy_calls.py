@@ -144,7 +144,7 @@ def test_a_new_float_compiles_nothing_unless_the_code_needs_its_value():
         return x * damping + np.sqrt(abs(dt)) * x ** float(rate), dt / 2
 
     jitted, x = strict(step), np.ones(4, np.float32)
-    for dt in (0.1, 0.2, 1e30, math.inf):
+    for dt in (0.1, 0.2, 1e30, float("inf")):
         check(jitted, x, dt, np.float32(0.5 + (dt > 1)))
     assert jitted.recompilations == []
     check(jitted, x, -1.0, np.float32(1))

@@ -230,3 +230,27 @@ def test_a_stand_in_that_escapes_says_so():
         with pytest.raises(EscapedTracerError, match="tracing function"):
             use(escaped)
     assert_same(repr(escaped), "<escaped stand-in for float64[2]>")
+
+
+@pytest.mark.parametrize(
+    "attempt", [lambda x, s: memoryview(x).nbytes, lambda x, s: float.is_integer(s)]
+)
+def test_an_error_that_only_a_stand_in_causes_is_not_handled(attempt):
+    def function(x, s):
+        try:
+            return attempt(x, s)
+        except TypeError:
+            return None
+
+    with pytest.warns(FallbackWarning, match="only tracing raised"):
+        check(axloom.jit(function), np.ones(3), 2.0)
+
+
+def test_an_error_that_a_real_number_would_give_is_handled_while_tracing():
+    def function(x, s):
+        try:
+            return x * len(s)
+        except TypeError:
+            return x * s
+
+    check(axloom.jit(function, strict=True), np.ones(3), 2.0)

@@ -22,6 +22,8 @@ isinstance(x, np.ndarray), isinstance(s, float), np.isscalar(s), np.isscalar(x.s
     np.isscalar(x), type(x) is np.ndarray, type(s) is float
 """
 POINTWISE = """
+x.astype(getattr(np, "float32")), getattr(x, "steps", 0), getattr(s, "label", 0), getattr(x, "T"),
+    np.sum.__name__, np.finfo(s).eps, pow(k, 2, 5), getattr(np, "int8") is np.int8
 w = n.astype(np.uint64); w > n, n >= w, w == i[0], w != -1, w > -k, k <= w, w < 2**63 + k
 np.maximum.reduce([x, y, t]), np.logical_or.reduce((b, x > 0)), np.add.reduce([x, y], axis=1)
 np.where(b, x, 0), np.where(x > 0, 1, -1), np.where(b, f, s), np.where(n, n, 0.5),

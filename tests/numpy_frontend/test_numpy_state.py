@@ -92,6 +92,7 @@ activation = np.tanh
         ("x + model.doubled * model.inner.rate", "SCALE = 1.0; model.inner.rate = 2.0"),
         ("x + Model.make() + type(model).bias", "Base.bias = 3"),
         ("x + model.__class__.bias", "Base.bias = 3"),
+        ("x + getattr(model, '__class__').bias", "Base.bias = 3"),
         ("x + getattr(model, 'late', 0)", "model.late = 1; del model.late"),
         ("x * isinstance(model, Model)", "model = Base()"),
         ("activation(x)", "activation = np.cos; activation = np.cumsum; activation = helper"),

@@ -11,6 +11,7 @@ import builtins
 import collections
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.numpy import known
-from axloom.frontend.numpy.failures import Unsupported
+from axloom.frontend.numpy.failures import Unsupported, words_of
 from axloom.frontend.numpy.inputs import array_input
 from axloom.frontend.numpy.number import Number
 from axloom.frontend.numpy.origins import TracedGlobals
@@ -259,6 +260,7 @@ _FUNCTION_PARTS = {
     "__dict__": "the attributes",
 }
 _EMPTY = object()
+_NAMES_A_STAND_IN = re.compile(r"\b(Tracer|Number|Proxy|functools\.partial)\b(?:['\")]|$)")
 
 
 def _contents(cell: CellType) -> Any:
@@ -278,6 +280,7 @@ class _Globals(TracedGlobals):
         self["__builtins__"] = {"__import__": self._import}
 
     def __missing__(self, name: str) -> Any:
+        self._refuse_handling(sys.exception())
         if name not in self._given:
             self._given[name] = self._find(name)
         return self._capture.substitutes.if_called(self._given[name], sys._getframe(1))
@@ -286,6 +289,12 @@ class _Globals(TracedGlobals):
         """Not those updated in place: `x += 1` assigns an array to its own name."""
         own = self.keys() - {"__name__", "__builtins__", "__warningregistry__"}
         return sorted(name for name in own if self[name] is not self._given.get(name, _EMPTY))
+
+    def _refuse_handling(self, error: BaseException | None) -> None:
+        """An `except` clause looks up its class, which shows what it is about to catch."""
+        if error and _NAMES_A_STAND_IN.search(words := words_of(error)):
+            reason = f"it handles an error that only tracing raised{words}"
+            self._capture.trace.give_up(reason, "Move that `try` out of the jitted function.")
 
     def _find(self, name: str) -> Any:
         guards, label = self._capture.guards, f"global {name}"

@@ -20,3 +20,8 @@ class Untraceable(BaseException):
 def require(holds: object, reason: str) -> None:
     if not holds:
         raise Unsupported(reason)
+
+
+def words_of(error: BaseException) -> str:
+    """Its other arguments may be stand-ins, which have no text."""
+    return "".join(f": {argument}" for argument in error.args if type(argument) is str)

@@ -27,7 +27,7 @@ _IMMUTABLE = (
 )
 _DEFINED_IN_PYTHON = 1 << 9
 _PURE_BUILTINS = """
-    abs all any ascii bin chr divmod enumerate format getattr hash hex isinstance issubclass iter
+    abs all any ascii bin chr divmod enumerate format hash hex isinstance issubclass iter
     max min next oct ord pow repr round setattr sorted sum
 """
 _PURE_IN_NUMPY = """

@@ -83,6 +83,13 @@ class Number:
     def __hash__(self) -> int:
         return hash(self.fixed())
 
+    def __len__(self) -> int:
+        """Here and in `__iter__`, the error is the real number's, which code may handle."""
+        return len(self.example)
+
+    def __iter__(self) -> Any:
+        return iter(self.example)
+
     def __index__(self) -> int:
         operator.index(self.example)
         return operator.index(self.fixed())
@@ -192,7 +199,9 @@ def _polynomial(trace: Trace, function: Callable[..., Any], args: Any) -> Index 
 
 
 def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
-    def method(self: Number, other: Any) -> Any:
+    def method(self: Number, other: Any, *modulus: Any) -> Any:
+        if modulus:
+            return computed(self.owner, pow, self, other, *modulus)
         if not is_host_scalar(other):
             if isinstance(self.example, np.generic) and type(other) in (list, tuple):
                 return function(*((other, self.fixed()) if reflected else (self.fixed(), other)))

@@ -92,6 +92,6 @@ def _callee_offsets(code: CodeType) -> frozenset[int]:
         if step.positions and step.positions.col_offset is not None
     ]
     calls = {start for step, start in starts if step.opname.startswith("CALL")}
-    offsets = {step.offset for step, start in starts if start in calls}
+    offsets = {step.offset for step, start in starts if start in calls and "LOAD" in step.opname}
     # In `np.float32.mro()`, the callee is the attribute that comes next.
     return frozenset(offsets - _next_attributes(code).keys())

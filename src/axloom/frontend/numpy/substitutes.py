@@ -17,7 +17,7 @@ from axloom import api
 from axloom.frontend.numpy import known
 from axloom.frontend.numpy.external import random_draw
 from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.number import Number, computed, size_number
+from axloom.frontend.numpy.number import Number, computed, example_of, size_number
 from axloom.frontend.numpy.origins import loads_a_callee, next_attribute
 from axloom.frontend.numpy.proxy import Proxy, Super, subject_of
 from axloom.frontend.numpy.tracer import Tracer
@@ -34,6 +34,7 @@ class Substitutes:
         replaced: dict[Any, Any] = {
             len: self._len,
             hasattr: _hasattr,
+            getattr: _getattr,
             callable: _callable,
             np.errstate: self._errstate,
         }
@@ -59,6 +60,8 @@ class Substitutes:
                 made = _FixedModule(self._capture, real)
             else:
                 return None
+            if callable(made):
+                made.__name__ = real.__name__
             self._made[id(real)] = made
         return self._made[id(real)]
 
@@ -70,6 +73,8 @@ class Substitutes:
             return value
         if value is float or value is int:
             return self._on_numbers(value)
+        if value is np.finfo or value is np.iinfo:
+            return lambda dtype: value(example_of(dtype))
         if issubclass(value, np.generic):
             return functools.partial(self._trace.call, value)
         return {type: _type, super: _super, np.ndarray: self._ndarray}.get(value, value)
@@ -134,6 +139,10 @@ class _FixedModule:
     def __init__(self, capture: Capture, module: ModuleType) -> None:
         vars(self).update(_capture=capture, _module=module, __name__=module.__name__)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return ModuleType
+
     def __getattr__(self, name: str) -> Any:
         capture, real = self._capture, getattr(self._module, name)
         found = real if known.is_constant(real) else capture.substitutes.of(real)
@@ -163,6 +172,19 @@ def _super(*args: Any) -> Super:
 
 def _hasattr(value: Any, name: str) -> bool:
     return hasattr(value.__class__ if type(value) in (Tracer, Number) else value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    """A stand-in's own attributes are hidden."""
+    if name == "__class__":
+        return _type(value)
+    if type(value) not in (Tracer, Number):
+        return getattr(value, name, *default)
+    if not _hasattr(value, name):
+        return getattr(value.__class__, name, *default)
+    if not hasattr(value, name):
+        value.owner.give_up(f"it reads {name} of a traced value", "Do that outside the function.")
+    return getattr(value, name)
 
 
 def _callable(value: Any) -> bool:

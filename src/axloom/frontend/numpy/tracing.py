@@ -11,7 +11,7 @@ from typing import Any
 from axloom.errors import EscapedTracerError
 from axloom.frontend.numpy.capture import Capture
 from axloom.frontend.numpy.dispatch import dispatch
-from axloom.frontend.numpy.failures import Untraceable
+from axloom.frontend.numpy.failures import Untraceable, words_of
 from axloom.frontend.numpy.origins import origin_at, origin_of_error
 from axloom.frontend.numpy.results import Results
 from axloom.frontend.numpy.sizes import History
@@ -55,7 +55,7 @@ def trace_call(
             return Abandoned(trace, trace.failure)
         if isinstance(error, EscapedTracerError) or any(error is e for e in trace.numpy_errors):
             raise
-        reason = f"tracing it raised {type(error).__name__}{_words(error)}"
+        reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
         way_out = "Move that line out of the jitted function."
         origin = origin_of_error(error, trace.start)
         return Abandoned(trace, Untraceable(origin, reason, way_out), error)
@@ -63,11 +63,6 @@ def trace_call(
         trace.finished = True
         trace.numpy_errors.clear()
         capture.release()
-
-
-def _words(error: Exception) -> str:
-    """Its other arguments may be stand-ins, which have no text."""
-    return "".join(f": {argument}" for argument in error.args if type(argument) is str)
 
 
 def origin_of(function: Any) -> Origin:
