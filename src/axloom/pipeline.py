@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from axloom.errors import FallbackError
 from axloom.fusion.clustering import Clustering, find_kernels
 from axloom.ir.graph import External, Graph
-from axloom.ir.kernel import Cluster
+from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.compaction import compact
 from axloom.loops.interiors import separate_interiors
 from axloom.loops.ir import LoopNest, after, parallel_loops
@@ -25,6 +25,7 @@ from axloom.runtime.code import KernelCode, kernel_code
 from axloom.runtime.executable import Executable
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
+from axloom.runtime.replanning import Replanning
 from axloom.schedule.automatic import auto_schedule
 from axloom.schedule.lowering import lower
 from axloom.simplify.canonical import canonicalize
@@ -46,31 +47,50 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def compile_graph(graph: Graph, options: Options, host: Host) -> Executable:
-    return _compile(graph, options, host, record=False)[0]
+def compile_graph(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
+    target = _target(host)
+    first = _executable(graph, fuse(graph, options, target), options, target, host)
+
+    def replan(previous: Executable) -> Executable:
+        clustering = fuse(graph, options, target)
+        if _outline(clustering.steps) == _outline(previous.steps):
+            return previous
+        return _executable(graph, clustering, options, target, host)
+
+    return Replanning(graph.symbols, first, replan) if graph.symbols else first
 
 
 def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Executable, Clustering]:
-    """Also keep what `explain` shows."""
-    return _compile(graph, options, host, record=True)
+    """For the example sizes, keeping what `explain` shows."""
+    target = _target(host)
+    clustering = fuse(graph, options, target, record=True)
+    return _executable(graph, clustering, options, target, host), clustering
+
+
+def _target(host: Host) -> Target:
+    return host_target(host.threads() if host.openmp else 1)
+
+
+def _outline(steps: Sequence[Kernel | External]) -> list[str]:
+    """What each loop nest computes and shares. Tails follow the sizes at run time."""
+    clusters = (c for step in steps if isinstance(step, Kernel) for c in step.clusters)
+    return sorted(cluster.signature[0] for cluster in clusters)
 
 
 @_without_collections()
-def _compile(
-    graph: Graph, options: Options, host: Host, record: bool
-) -> tuple[Executable, Clustering]:
-    if options.strict:
-        _refuse_fallbacks(graph)
-    target = host_target(host.threads() if host.openmp else 1)
-    clustering = fuse(graph, options, target, record)
+def _executable(
+    graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host
+) -> Executable:
     plan = segments(clustering.steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
-    return Executable(graph, plan, code, host), clustering
+    return Executable(graph, plan, code, host)
 
 
 @_without_collections()
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
+    if options.strict:
+        _refuse_fallbacks(graph)
     return find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
 
 
@@ -94,7 +114,9 @@ def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:
         nest = loop_nest(cluster, options, target)
         return bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
 
-    return kernel_code(cache_key(cluster.signature[0], target, sorted(options.disable)), generate)
+    text, symbols = cluster.signature
+    examples = [symbol.hint for symbol in symbols]
+    return kernel_code(cache_key(text, examples, target, sorted(options.disable)), generate)
 
 
 def _refuse_fallbacks(graph: Graph) -> None:
@@ -104,5 +126,6 @@ def _refuse_fallbacks(graph: Graph) -> None:
             raise FallbackError(
                 f"{origin.operation} cannot be compiled: {node.reason}\n"
                 f"  {origin.location}  {origin.code}\n"
-                'Without the option "strict" it would run in the framework, between native kernels.'
+                'Without the option "strict" it would run uncompiled, between native kernels. '
+                "Otherwise, move it out of the compiled code."
             )

@@ -127,10 +127,9 @@ def make_report(
         numbers = {step: next(kernel_numbers) for step in steps if isinstance(step, Kernel)}
         leaving: dict[Kernel | External, dict[Boundary, None]] = defaultdict(dict)
         for cut in clustering.boundaries:
-            if isinstance(cut.before, Kernel) and isinstance(cut.after, Kernel):
-                lines = _source_lines([cut.producer, cut.reader])
-                boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
-                leaving[cut.before][boundary] = None
+            lines = _source_lines([cut.producer, cut.reader])
+            boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
+            leaving[cut.before][boundary] = None
         described += (_describe(step, leaving[step]) for step in steps)
         boundaries += (boundary for step in steps for boundary in leaving[step])
         snapshots += clustering.snapshots

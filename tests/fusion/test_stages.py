@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from fusion_harness import arrays, checked, explained, nests, patterns_after
 
+import axloom
 from axloom import pipeline
 from axloom.fusion.matchers import Matcher, both, either
 from axloom.fusion.pattern_graph import PatternGraph
@@ -216,3 +217,30 @@ def test_a_long_chain_is_cut_into_loop_nests_that_share_their_code():
     with mock.patch.object(pipeline, "_code", wraps=pipeline._code) as generated:
         assert len(explained(fn, X).kernels) > 8
     assert len({call.args[0].signature[0] for call in generated.call_args_list}) <= 4
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [lambda y: np.pad(y[:-1], 1), lambda y: np.repeat(y[:50], 2), lambda y: np.roll(y[:-1], 1)],
+)
+def test_fusion_skips_no_index_check(rest):
+    picks = np.arange(100)
+    picks[-1] = 1000
+    with pytest.raises(IndexError):
+        axloom.jit(lambda x, picks: rest(x[picks]), strict=True)(np.ones(100), picks)
+
+
+def test_a_costly_map_stays_out_of_a_serial_scan():
+    report = checked(lambda x: np.exp(np.sin(x)).cumsum(), X)
+    assert [kernel.operations for kernel in report.kernels] == [("sin", "exp"), ("cumsum",)]
+
+
+def test_the_parts_of_a_concatenation_are_computed_in_place():
+    (kernel,) = checked(lambda x: np.concatenate([np.exp(x), np.sin(x), np.tanh(x)]), X).kernels
+    assert kernel.bytes_written == 3 * X.nbytes
+
+
+def test_a_wide_concatenation_is_made_in_groups():
+    with mock.patch.object(pipeline, "_code", wraps=pipeline._code) as generated:
+        checked(lambda *parts: np.stack(parts) * 2, *arrays(*[(8,)] * 400))
+    assert max(len(call.args[0].arguments) for call in generated.call_args_list) <= 383

@@ -82,6 +82,20 @@ def test_updates_are_those_of_numpy(fn):
 def test_an_update_is_copied_only_if_the_old_value_may_still_be_needed(fn):
     report = explained(fn, *arrays((400, 400), (400, 400)))
     assert ("in-place update" in report.kernels[-1].operations) == (fn in COPIED)
+    assert any("updates an argument" in b.reason for b in report.boundaries) == (fn in COPIED)
+
+
+def test_the_tiles_of_a_stencil_all_read_the_old_values():
+    def fn(x, y):
+        e = np.exp(np.sin(y - x[:, :1]))
+        x[...] = e[:, :-2] + e[:, 1:-1] + e[:, 2:]
+
+    ours, theirs = arrays((2, 200_000), (2, 200_002)), arrays((2, 200_000), (2, 200_002))
+    with for_target():
+        axloom.jit(fn, strict=True)(*ours)
+    fn(*theirs)
+    assert "with halo" in explained(fn, *ours).dump()
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-5)
 
 
 def test_a_failed_call_updates_nothing():

@@ -1,11 +1,14 @@
 """What fuses here and not in CINN."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from fusion_harness import arrays, checked, explained, for_target, nests, patterns_after
 from numpy_harness import peak_bytes
 
 import axloom
+from axloom import pipeline
 
 
 def softmax(scores):
@@ -225,3 +228,28 @@ def test_a_prelude_reads_an_argument_before_it_is_updated():
         axloom.jit(fn, strict=True)(ours)
     fn(theirs)
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_a_sliding_window_that_heads_share_is_not_stored():
+    def attention(q, k, v):
+        position = np.arange(q.shape[-2])
+        distance = position[:, None] - position
+        window = (distance >= 0) & (distance < 256)
+        return softmax(np.where(window, q @ k.swapaxes(-1, -2), -np.inf)) @ v
+
+    args = arrays(*[(8, 8192, 16)] * 3)
+    assert sum(k.bytes_written for k in explained(attention, *args).kernels) < 2 * args[0].nbytes
+
+
+def test_a_call_that_outgrows_its_plan_gets_another():
+    compiled = axloom.jit(lambda q: softmax(q @ q.T / 4) @ q, strict=True)
+    (large,) = arrays((4096, 16))
+    with mock.patch.object(pipeline, "fuse", wraps=pipeline.fuse) as planned:
+        for tokens in (5, 6, 7, 100):
+            compiled(large[:tokens])
+        assert planned.call_count == 2
+        assert peak_bytes(lambda: compiled(large)) < 4096 * 4096
+        for tokens in (4000, 2000, 6):
+            q = large[:tokens]
+            np.testing.assert_allclose(compiled(q), softmax(q @ q.T / 4) @ q, atol=1e-4)
+        assert planned.call_count == 3

@@ -12,6 +12,8 @@ from axloom.ir.index import Index, dense_strides, dot, hint, product, unflatten
 
 Item = TypeVar("Item")
 
+_MOST_PARTS = 64
+
 
 def replaced(items: Sequence[Item], position: int, item: Item) -> tuple[Item, ...]:
     """Leaves an empty sequence empty, so that 0-d tensors need no case of their own."""
@@ -60,6 +62,20 @@ def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
     """Axis `k` of the result is axis `order[k]` of `x`."""
     places = [order.index(axis) for axis in range(len(order))]
     return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
+
+
+def few_enough(
+    build: GraphBuilder, parts: Sequence[Tensor], axis: int, dtype: DType
+) -> Sequence[Tensor]:
+    """`parts`, joined in groups in memory while they are too many for one loop nest."""
+
+    def group(members: Sequence[Tensor]) -> Tensor:
+        shape = replaced(members[0].shape, axis, sum(member.shape[axis] for member in members))
+        return build.pin(build.map(shape, lambda i: joined(members, axis, i, dtype)))
+
+    while len(parts) > _MOST_PARTS:
+        parts = [group(parts[n : n + _MOST_PARTS]) for n in range(0, len(parts), _MOST_PARTS)]
+    return parts
 
 
 def joined(parts: Sequence[Tensor], axis: int, at: Point, dtype: DType) -> Expr:

@@ -6,6 +6,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, TypeAlias
 
 from axloom.fusion.mapping import along_input
@@ -21,6 +22,8 @@ from axloom.ir.graph import Graph, Map
 from axloom.ir.index import hint
 from axloom.targets.description import Target
 
+LoopMapping: TypeAlias = Callable[[Pattern, Pattern], Pattern | None]
+"""The two patterns as one, with the loops that they can share."""
 Profit: TypeAlias = Callable[[Pattern, tuple[Pattern, Pattern], Target], Reason | None]
 """From a merged pattern and its halves, why they should stay apart."""
 
@@ -100,13 +103,14 @@ class MergeEdges:
 
     matcher: Matcher[Pair]
     kind: Kind
-    mapping: Callable[[Pattern, Pattern], Pattern | None]
+    mapping: LoopMapping
     profit: Profit
     backwards: bool = False
     """Go from the last consumer to the first instead, where a merged pattern takes no consumer."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
         matcher = self.matcher & ~crosses_barrier
+        merging = _Merging(self.kind, self.mapping, self.profit)
         queue: list[tuple[object, Pair]] = []
         untried: set[Pair] = set()
 
@@ -122,7 +126,7 @@ class MergeEdges:
             if pair not in untried or not all(number in graph.patterns for number in pair):
                 continue
             untried.remove(pair)
-            if matcher.matches(graph, pair) and _merge(graph, pair, self, target, refusals):
+            if matcher.matches(graph, pair) and merging.merge(graph, pair, target, refusals):
                 offer((producer, pair[0]) for producer in graph.producers[pair[0]])
                 offer((pair[0], consumer) for consumer in graph.consumers[pair[0]])
         return graph
@@ -149,17 +153,13 @@ class MergeSiblings:
                     readers[tensor].append(number)
         for tensor in sorted(readers, key=lambda tensor: -example_bytes(tensor)):
             numbers = readers[tensor]
-            how = MergeEdges(self.matcher, self.kind, _through(tensor), self.profit)
+            merging = _Merging(self.kind, partial(along_input, tensor=tensor), self.profit)
             for position, number in enumerate(numbers):
                 for other in numbers[max(position - _SIBLING_WINDOW, 0) : position]:
                     one, two = sorted(map(graph.find, (other, number)), key=graph.rank.__getitem__)
                     if one != two and two not in graph.consumers[one]:
-                        _merge(graph, (one, two), how, target, refusals)
+                        merging.merge(graph, (one, two), target, refusals)
         return graph
-
-
-def _through(tensor: Tensor) -> Callable[[Pattern, Pattern], Pattern]:
-    return lambda first, second: along_input(first, second, tensor)
 
 
 def _streamed(pattern: Pattern) -> Iterable[Tensor]:
@@ -169,16 +169,20 @@ def _streamed(pattern: Pattern) -> Iterable[Tensor]:
     return (tensor for tensor in pattern.inputs if 2 * hint(tensor.size) >= pattern.volume)
 
 
-def _merge(
-    graph: PatternGraph, pair: Pair, how: MergeEdges, target: Target, refusals: Refusals
-) -> bool:
-    halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
-    reason = over_the_cap(halves, target)
-    if reason is None:
-        merged = how.mapping(*halves)
-        reason = how.profit(merged, halves, target) if merged else Reason.OTHER_POSITIONS
-        if merged and reason is None and (placement := graph.placement(*pair)):
-            graph.merge(*pair, replace(merged, kind=how.kind), placement)
-            return True
-    refusals.add(pair, halves, reason or Reason.CYCLE)
-    return False
+@dataclass(frozen=True)
+class _Merging:
+    kind: Kind
+    mapping: LoopMapping
+    profit: Profit
+
+    def merge(self, graph: PatternGraph, pair: Pair, target: Target, refusals: Refusals) -> bool:
+        halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
+        reason = over_the_cap(halves, target)
+        if reason is None:
+            merged = self.mapping(*halves)
+            reason = self.profit(merged, halves, target) if merged else Reason.FEW_LOOPS
+            if merged and reason is None and (placement := graph.placement(*pair)):
+                graph.merge(*pair, replace(merged, kind=self.kind), placement)
+                return True
+        refusals.add(pair, halves, reason or Reason.CYCLE)
+        return False

@@ -10,8 +10,11 @@ from axloom.fusion.kernels import Launch
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.patterns import Kind, Pattern, connecting
 from axloom.fusion.reasons import Reason, Refusals
+from axloom.fusion.updates import Step
+from axloom.ir.axes import real_axes, ties
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Graph, Node, Origin, Reduce
+from axloom.ir.graph import Compute, Graph, Node, Origin, Reduce
+from axloom.ir.index import hint
 from axloom.ir.kernel import Kernel
 
 _UNNAMED = Origin("copy")
@@ -19,8 +22,8 @@ _UNNAMED = Origin("copy")
 
 @dataclass(frozen=True)
 class Boundary:
-    before: Kernel | External
-    after: Kernel | External
+    before: Kernel
+    after: Kernel
     reason: str
     producer: Origin
     reader: Origin
@@ -30,7 +33,7 @@ def find_boundaries(
     unfused: Graph,
     graph: PatternGraph,
     launches: Sequence[Launch],
-    steps: Sequence[Kernel | External | None],
+    steps: Sequence[Step],
     refusals: Refusals | None,
 ) -> Iterator[Boundary]:
     """`steps` are what `launches` became. There are no `refusals` where fusion is disabled."""
@@ -40,37 +43,43 @@ def find_boundaries(
         for numbers in (launch.patterns, *launch.preludes.values())
         for number in numbers
     }
-    source = {t.storage: n for p in graph.patterns.values() for n in p.members for t in n.results}
     followers = _followers(unfused)
     for first in graph.in_order():
         for second in sorted(graph.consumers[first], key=graph.rank.__getitem__):
             before, after = step_of[first], step_of[second]
-            if before is after or before is None or after is None:
-                continue
             halves = graph.patterns[first], graph.patterns[second]
+            if before is after or not (isinstance(before, Kernel) and isinstance(after, Kernel)):
+                continue
             for tensor in connecting(*halves):
-                for reader in halves[1].readers[tensor.storage]:
-                    node = source[tensor.storage]
+                for reader in (node for node in halves[1].nodes if tensor in node.reads_of):
+                    node = blamed = halves[0].producers[tensor]
                     reason = _reason(tensor, reader, halves, graph, refusals)
-                    reduction = _reduction_behind(node, source, halves[0])
-                    if reduction and reason in (Reason.MUST_FINISH, Reason.REUSED):
-                        reason, blamed = Reason.MUST_FINISH, reduction
-                    else:
-                        blamed = node
+                    if reason is Reason.FEW_LOOPS:
+                        reason, blamed = _lost_loop(tensor, reader, halves[0])
                     produced, read = _own_origin(blamed), _reading_origin(node, reader, followers)
-                    text = reason.value.format_map(_names(blamed, produced, read, halves))
+                    text = reason.value.format_map(_names(blamed, read, halves))
                     yield Boundary(before, after, text, produced, read)
+
+
+def copy_boundaries(steps: Sequence[Step], copied: Mapping[Tensor, Reason]) -> Iterator[Boundary]:
+    """The last of `steps` copies these values over the inputs that they update."""
+    for step in steps[:-1] if copied else ():
+        for cluster in step.clusters if isinstance(step, Kernel) else ():
+            for node in cluster.nodes:
+                for reason in (copied[t.storage] for t in node.results if t.storage in copied):
+                    origin = _own_origin(node)
+                    text = reason.value.format(producer=f"`{origin.operation}`")
+                    assert isinstance(step, Kernel) and isinstance(steps[-1], Kernel)
+                    yield Boundary(step, steps[-1], text, origin, origin)
 
 
 def _reason(
     tensor: Tensor,
-    reader: Compute | External,
+    reader: Compute,
     halves: tuple[Pattern, Pattern],
     graph: PatternGraph,
     refusals: Refusals | None,
 ) -> Reason:
-    if any(half.external for half in halves):
-        return Reason.FALLBACK
     if refusals is None:
         return Reason.DISABLED
     if tensor.storage in graph.barriers:
@@ -78,12 +87,26 @@ def _reason(
     if any(half.kind is Kind.OPAQUE for half in halves):
         return Reason.ORDERED
     # Only a barrier on another value between the two keeps every stage from trying them.
-    return refusals.latest(tensor, reader) or Reason.BARRIER
+    reason = refusals.latest(tensor, reader) or Reason.BARRIER
+    is_factor = reader in halves[1].contractions
+    return Reason.FEW_LOOPS if reason is Reason.WHOLE_FACTORS and not is_factor else reason
 
 
-def _names(
-    producer: Node, produced: Origin, read: Origin, halves: tuple[Pattern, Pattern]
-) -> dict[str, str]:
+def _lost_loop(tensor: Tensor, reader: Compute, pattern: Pattern) -> tuple[Reason, Compute]:
+    """How this read keeps a loop from being shared, and the operation to name for it."""
+    node, tied = pattern.producers[tensor], ties(reader, tensor)
+    if hint(reader.iterations) >= 2 * hint(tensor.size):
+        reduction = _reduction_behind(node, pattern)
+        return (Reason.MUST_FINISH, reduction) if reduction else (Reason.REUSED, node)
+    if len(tied) < len(real_axes(node.axes)):
+        return Reason.OTHER_POSITIONS, node
+    if set(tied.values()).isdisjoint(reader.inner_axes):
+        return Reason.FEW_LOOPS, node
+    is_total = isinstance(node, Reduce) and _own_origin(node) == _own_origin(reader)
+    return Reason.PARTIALS if is_total else Reason.ACROSS, node
+
+
+def _names(producer: Compute, read: Origin, halves: tuple[Pattern, Pattern]) -> dict[str, str]:
     def named(nodes: Sequence[Node]) -> str:
         return f"`{_own_origin(nodes[0]).operation}`" if nodes else ""
 
@@ -91,24 +114,21 @@ def _names(
     over = f" over {'axes' if axes[1:] else 'axis'} {', '.join(map(str, axes))}" if axes else ""
     is_contraction = producer in halves[0].contractions
     return {
-        "producer": f"`{produced.operation}`{'' if is_contraction else over}",
+        "producer": named([producer]) + ("" if is_contraction else over),
         "reader": f"line {read.line}" if read.line else f"`{read.operation}`",
         "contraction": named(halves[1].contractions or halves[0].contractions[-1:]),
         "ordered": named([n for half in halves if half.kind is Kind.OPAQUE for n in half.nodes]),
-        "fallback": named([half.external for half in halves if half.external]),
     }
 
 
-def _reduction_behind(
-    node: Compute | External, source: Mapping[Tensor, Compute | External], pattern: Pattern
-) -> Compute | External | None:
-    """The nearest reduction in `pattern` that `node` is, or is computed from."""
+def _reduction_behind(node: Compute, pattern: Pattern) -> Compute | None:
+    """The nearest reduction in `pattern` that `node` is, or is an elementwise function of."""
     frontier = [node]
     for member in frontier:
         if isinstance(member, Reduce):
             return member
-        inputs = (source[t.storage] for t in member.inputs if t in pattern.producers)
-        frontier += [earlier for earlier in inputs if earlier not in frontier]
+        inputs = (t for t in member.inputs if t in pattern.producers and t.size == node.result.size)
+        frontier += [pattern.producers[t] for t in inputs if pattern.producers[t] not in frontier]
     return None
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from axloom.fusion.boundaries import Boundary, find_boundaries
+from axloom.fusion.boundaries import Boundary, copy_boundaries, find_boundaries
 from axloom.fusion.clusters import make_cluster
 from axloom.fusion.dump import Snapshot
 from axloom.fusion.kernels import Launch, one_launch_each, shared_launches
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.preludes import with_preludes
-from axloom.fusion.reasons import Refusals
+from axloom.fusion.reasons import Reason, Refusals
 from axloom.fusion.stages import SPLIT, STAGES
-from axloom.fusion.updates import with_updates
+from axloom.fusion.updates import Step, obstacles, with_updates
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.verify import verify_graph
@@ -45,19 +45,18 @@ def find_kernels(
         launches = with_preludes(patterns, launches, target)
     else:
         launches = one_launch_each(patterns)
-    steps = with_updates(graph, _steps(patterns, launches, target), in_place=merge)
+    steps = _steps(patterns, launches, target)
+    copied = obstacles(graph, steps) if merge else {v: Reason.DISABLED for _, v in graph.updates}
+    steps = with_updates(graph, steps, copied)
     made = tuple(step for step in steps if step is not None)
     if not record:
         return Clustering(made)
     snapshots.append(Snapshot.of("launch", patterns, {}, launches))
     boundaries = find_boundaries(graph, patterns, launches, steps, refusals if merge else None)
-    return Clustering(made, tuple(boundaries), tuple(snapshots))
+    return Clustering(made, (*boundaries, *copy_boundaries(steps, copied)), tuple(snapshots))
 
 
-def _steps(
-    graph: PatternGraph, launches: Sequence[Launch], target: Target
-) -> list[Kernel | External | None]:
-    """None for a launch whose results are all empty."""
+def _steps(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> list[Step]:
     escaping = {tensor for pattern in graph.patterns.values() for tensor in pattern.inputs}
 
     def clusters(numbers: Sequence[int], preludes: Mapping[int, list[int]]) -> tuple[Cluster, ...]:
@@ -69,7 +68,7 @@ def _steps(
             if (pattern := graph.patterns[n]).results[0].size != 0
         )
 
-    def step(launch: Launch) -> Kernel | External | None:
+    def step(launch: Launch) -> Step:
         if external := graph.patterns[launch.independent[0]].external:
             return external
         kernel = Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))

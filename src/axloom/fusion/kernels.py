@@ -97,7 +97,7 @@ def _beside(
     early = later[: _LAUNCHES_TRIED if held <= target.l1_bytes else 0]
     for position in [*early, *later[-1:]]:
         launch = launches[position]
-        smaller = min(launch.bytes_read, _bytes_read(pattern))
+        smaller = min(launch.bytes_read, _bytes_read(pattern)) if held else 0
         if _has_room(launch, pattern, target) and smaller < _CACHES_WORTH * target.l2_bytes:
             return position
     return len(launches)

@@ -41,9 +41,9 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
     tasks = example_count(shared) // strip
     keeps_rows = shared == set(real_axes(largest.axes)[: len(shared)]) and tasks >= 4 * target.cores
     if not keeps_rows and (_holds_back(merged, halves) or has_offsets(*halves)):
-        return _lost_loops(halves)  # A stencil does better in tiles of rows than in columns.
+        return Reason.FEW_LOOPS  # A stencil does better in tiles of rows than in columns.
     if tasks < min(2 * target.cores, _tasks(max(reversed(halves), key=lambda half: half.volume))):
-        return _lost_loops(halves)
+        return Reason.FEW_LOOPS
     return Reason.CACHE if _footprint(merged) * strip > 2 * target.l2_bytes else None
 
 
@@ -73,7 +73,7 @@ def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
     """Operations can follow each other through a tile of rows, as those of attention do."""
     reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
     if reason is None and _holds_back(merged, halves) and not _is_small(merged):
-        return _lost_loops(halves)
+        return Reason.FEW_LOOPS
     return reason
 
 
@@ -113,13 +113,6 @@ def _holds_back(merged: Pattern, halves: Sequence[Pattern]) -> bool:
     """Whether a slight half would cost the other a loop that it shares among threads."""
     light, heavy = sorted(halves, key=lambda half: half.volume)
     return 4 * light.volume <= heavy.volume and len(merged.loops) < len(heavy.loops)
-
-
-def _lost_loops(halves: Sequence[Pattern]) -> Reason:
-    producer, consumer = halves
-    if not all(isinstance(node, Map) for node in producer.nodes):
-        return Reason.MUST_FINISH
-    return Reason.REUSED if 4 * producer.volume <= consumer.volume else Reason.OTHER_POSITIONS
 
 
 def _largest(pattern: Pattern) -> Compute:

@@ -12,9 +12,14 @@ from axloom.ir.graph import Compute, External
 class Reason(enum.Enum):
     """Each value is a sentence about a `producer` of a value and a `reader` of it."""
 
+    FEW_LOOPS = "{producer} and {reader} share too few loops to divide among the threads"
+    # Five ways in which one read loses a loop, which a boundary names in its place.
+    PARTIALS = "the partial results of {producer} are too many for one thread to combine"
+    ACROSS = "{reader} combines elements of {producer} that different threads compute"
     MUST_FINISH = "{producer} must finish before {reader} reads it"
     OTHER_POSITIONS = "{reader} reads {producer} at positions that other threads compute"
     REUSED = "{reader} reads each element of {producer} many times, so it is computed once, ahead"
+
     CACHE = "what {reader} needs of {producer} at a time would not stay in cache"
     CYCLE = "another kernel must run after {producer} and before {reader}"
     OPERATIONS = "the loop nest for {producer} and {reader} would hold too many operations"
@@ -22,13 +27,15 @@ class Reason(enum.Enum):
     WHOLE_FACTORS = "{contraction} needs whole rows and columns of its factors"
     LARGE_CONTRACTION = "{contraction} is faster alone, tiled along both its rows and its columns"
     DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
-    REREAD = "each tile of rows of {contraction} would read the other factor again, past the cache"
+    REREAD = "fused, each tile of {contraction} would read a whole factor again, past the cache"
     FEW_TILES = "too few tiles of rows of {contraction} would be left to share among the threads"
     WIDE_HALO = "tiles of {reader} would compute too much of {producer} twice"
     CHECKED = "all of {producer} must be computed, since any element may raise an error"
     BARRIER = "axloom.barrier stands between {producer} and {reader}"
     ORDERED = "{ordered} makes its updates in order, in a loop nest of its own"
-    FALLBACK = "{fallback} runs in the framework"
+    OLD_VALUE = "{producer} updates an argument whose old values are still needed, so it is copied"
+    MAY_FAIL = "{producer} updates an argument, which waits until nothing else can raise an error"
+    LAYOUT = "{producer} updates an argument that is not row-major, so it is copied"
     DISABLED = "fusion is disabled"
 
 

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.fusion.patterns import Pattern
-from axloom.ir.cost import instructions, side_length, tileable_factors
-from axloom.ir.expr import Call, Const, Expr, Read, lookups_in, walk
+from axloom.fusion.patterns import Kind, Pattern
+from axloom.ir.axes import offset, real_axes, ties
+from axloom.ir.cost import example_bytes, instructions, side_length, tileable_factors
+from axloom.ir.expr import Call, Const, Expr, Read, When, lookups_in, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
-from axloom.ir.index import Index, hint, nested_atoms, terms_of
+from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
 from axloom.ir.rewrite import Rewriter
 from axloom.simplify.canonical import element_at
 from axloom.targets.description import Target
@@ -26,6 +27,8 @@ _THROUGH_CACHE = 2
 _THROUGH_MEMORY = 30
 _THROUGH_A_TILE = 30  # High, as the copies in neighbouring rows share work once unrolled.
 _THROUGH_ANOTHER_CORE = 12
+_CHEAP = 8
+_HUGE = 32 << 20
 # A tensor this much smaller than the loops that read it stays in cache by itself.
 _REUSED = 4
 # A contraction evaluates a factor once for each block of this many rows of the other.
@@ -64,6 +67,8 @@ def beats_a_cached_copy(
     if uses is None:
         return False
     evaluations = _evaluations(node, uses)
+    if any(consumer.kind is Kind.OPAQUE for consumer in consumers) and not _is_cheap(node):
+        return False  # A scan or a scatter may run on one thread, an element at a time.
     if any(producer.contractions for producer in own_producers):
         # Applied to the contraction's tiles, it costs no traffic at all.
         return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)
@@ -74,6 +79,8 @@ def beats_a_cached_copy(
         return True
     if _is_stencil(uses):
         return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_A_TILE
+    if _is_too_large_to_keep(node, evaluations > len(uses), target):
+        return True
     streams = _streams(node)
     repeated = instructions(node.bodies) - 1 + 2 * max(streams - 1, 0)
     return (evaluations - 1) * repeated <= _THROUGH_CACHE and streams <= 2
@@ -86,13 +93,29 @@ def beats_a_trip_to_memory(
     uses = _uses(node, consumers)
     if uses is None or any(_exceeds_cap(node, consumer, target) for consumer in consumers):
         return False
+    if any(consumer.kind is Kind.OPAQUE for consumer in consumers):
+        return False
     if _is_stencil(uses) and len(consumers) == 1:
         return False  # It was priced against a tile with a halo, which is still to come.
-    is_large = hint(node.result.size) * node.result.dtype.itemsize > target.cores * target.l2_bytes
+    is_large = example_bytes(node.result) > target.cores * target.l2_bytes
     trip = _THROUGH_MEMORY if is_large else _THROUGH_ANOTHER_CORE
     # Each further stream is read again by each copy, which costs a third of a round trip.
     each = instructions(node.bodies) - 1 + max(_streams(node) - 1, 0) * trip / 3
     return (_evaluations(node, uses) - 1) * each <= trip
+
+
+def _is_cheap(node: Map) -> bool:
+    return instructions(node.bodies) <= _CHEAP
+
+
+def _is_too_large_to_keep(node: Map, is_broadcast: bool, target: Target) -> bool:
+    """A mask made from positions is far larger than what it reads. Each use of a stored copy
+    would come from memory, and a huge one is worth some arithmetic to do without."""
+    size = example_bytes(node.result)
+    if size < min(2 * target.cores * target.l2_bytes, _HUGE) or _streams(node):
+        return False
+    is_huge = size >= _HUGE and is_broadcast  # Otherwise it may yet shrink to a row.
+    return instructions(node.bodies) <= (3 * _THROUGH_MEMORY if is_huge else _CHEAP)
 
 
 def can_raise(node: Compute) -> bool:
@@ -122,7 +145,7 @@ def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]]
         for reader in consumer.nodes
         for read in reader.reads_of.get(node.result, ())
     ]
-    skips_checks = can_raise(node) and not any(_covers(read) for _, read in uses)
+    skips_checks = can_raise(node) and not any(_covers(*use) for use in uses)
     return None if skips_checks or _complexity(node) > _LARGEST_BODY else uses
 
 
@@ -137,8 +160,20 @@ def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
                 side = side_length(factor.axes)
                 blocks = max(-(-side // _BLOCK_SIDE), 1)
                 count *= blocks / max(example_count(factor.axes), 1)
+        if _is_read_once(reader, read):
+            count = min(count, hint(node.result.size))
         total += count
     return total / max(hint(node.result.size), 1)
+
+
+def _is_read_once(reader: Compute, read: Read) -> bool:
+    """As a part of a concatenation is, if it is not cut within rows: vectors take both sides."""
+    moves = [index for index in read.at if not isinstance(index, int)]
+    return (
+        len(moves) == len(read.variables) == len(real_axes(reader.loops))
+        and all(any(isinstance(index - v, int) for v in read.variables) for index in moves)
+        and len(read.at) - 1 in ties(reader, read.tensor)
+    )
 
 
 def _streams(node: Map) -> int:
@@ -168,6 +203,15 @@ def _is_cast(body: Expr) -> bool:
     return isinstance(body, Call) and body.op == "cast" and isinstance(body.args[0], Read)
 
 
-def _covers(read: Read) -> bool:
-    """Whether `read` spans as many elements as its tensor has, so that no check is skipped."""
-    return example_count(read.variables) >= hint(read.tensor.size)
+def _covers(reader: Compute, read: Read) -> bool:
+    """Whether `read` surely reaches every element of its tensor, so that no check is skipped."""
+    choices = (expr for expr in walk(reader.expressions) if isinstance(expr, When))
+    if read.children or read in walk(choices):
+        return False
+    steps = {axis: stride_along(offset(read), axis) for axis in read.variables}
+    reached: Index = 1
+    for axis in sorted(steps, key=lambda axis: abs(hint(steps[axis] or 0))):
+        if steps[axis] not in (reached, -reached):
+            return False
+        reached = reached * axis.extent
+    return reached == read.tensor.size

@@ -10,9 +10,11 @@ input which is written overlaps no other.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
+from axloom.fusion.reasons import Reason
 from axloom.fusion.substitution import can_raise
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.expr import Expr, Read, Tensor
@@ -21,27 +23,17 @@ from axloom.ir.index import Var, dot, hint, is_within, stride_along, variables_o
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.rewrite import Rewriter
 
-_Step = Kernel | External | None
+Step: TypeAlias = Kernel | External | None
+"""None for a launch whose results are all empty."""
 
 
-def with_updates(graph: Graph, steps: Sequence[_Step], in_place: bool) -> list[_Step]:
-    """`steps`, each in its position, and then a kernel for the updates that need a copy."""
+def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
+    """For each value that cannot be computed straight into the input that it updates, why not."""
     updates = {value: target for target, value in graph.updates if target.size != 0}
-    homes = _safe_homes(graph, steps, updates) if in_place and updates else {}
-    moved = _Moved(homes)
-    rehomed = [moved.kernel(step) if homes and isinstance(step, Kernel) else step for step in steps]
-    copies = tuple(_copy(target, value) for value, target in updates.items() if value not in homes)
-    return [*rehomed, *([Kernel(copies)] if copies else [])]
-
-
-def _safe_homes(
-    graph: Graph, steps: Sequence[_Step], updates: Mapping[Tensor, Tensor]
-) -> dict[Tensor, Tensor]:
-    """For the values that can be computed straight into the inputs that they update, those."""
-    homes: dict[Tensor, Tensor] = {}
+    found = dict.fromkeys(updates, Reason.MAY_FAIL)
     # The readers of each tensor that may run at the same time as this cluster, or after it.
     unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
-    for step in filter(None, reversed(steps)):
+    for step in filter(None, reversed(steps)) if updates else ():
         if isinstance(step, External) or _may_fail(step):
             break
         for together in (*([cluster] for cluster in reversed(step.tail)), step.independent):
@@ -49,16 +41,26 @@ def _safe_homes(
                 for tensor in cluster.inputs:
                     unfinished[tensor].add(cluster)
             for cluster in together:
-                for result in (t for t in cluster.outputs if t.storage in updates):
-                    value, target = result.storage, updates[result.storage]
-                    if (
-                        value not in graph.outputs
-                        and _is_laid_out_like(target, value)
-                        and unfinished[target] <= {cluster}
-                        and _reads_before_writing(cluster, target, result)
-                    ):
-                        homes[value] = target
-    return homes
+                for new in (t for t in cluster.outputs if t.storage in updates):
+                    value, old = new.storage, updates[new.storage]
+                    is_last = unfinished[old] <= {cluster} and value not in graph.outputs
+                    if not _is_laid_out_like(old, value):
+                        found[value] = Reason.LAYOUT
+                    elif not (is_last and _reads_before_writing(cluster, old, new)):
+                        found[value] = Reason.OLD_VALUE
+                    else:
+                        del found[value]
+    return found
+
+
+def with_updates(graph: Graph, steps: Sequence[Step], copied: Container[Tensor]) -> list[Step]:
+    """`steps`, each in its position, and then a kernel for the values that are `copied`."""
+    updates = {value: target for target, value in graph.updates if target.size != 0}
+    homes = {value: target for value, target in updates.items() if value not in copied}
+    moved = _Moved(homes)
+    rehomed = [moved.kernel(step) if homes and isinstance(step, Kernel) else step for step in steps]
+    copies = tuple(_copy(target, value) for value, target in updates.items() if value in copied)
+    return [*rehomed, *([Kernel(copies)] if copies else [])]
 
 
 def _may_fail(kernel: Kernel) -> bool:
@@ -77,6 +79,8 @@ def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
     for node in reversed(cluster.nodes):
         feeds_writer = not needed.isdisjoint(node.results)
         needed.update(node.inputs if feeds_writer else ())
+        if cluster.tiling and cluster.tiling.tile in node.axes and old in node.reads_of:
+            return False  # The next tile's producers run after this tile is written.
         for read in node.reads_of.get(old, ()):
             if not (feeds_writer and isinstance(writer, Map) and _is_own(read, node, writer)):
                 return False

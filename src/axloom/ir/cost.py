@@ -14,6 +14,8 @@ from axloom.ir.primitives import PRIMITIVES
 PARALLEL_WORK = 100_000
 """Below this many element-instructions, waking other threads costs more than it saves."""
 
+_GATHER = 12
+
 
 def instructions(exprs: Iterable[Expr]) -> int:
     """About how many vector instructions compute one vector of `exprs`."""
@@ -24,7 +26,7 @@ def instructions(exprs: Iterable[Expr]) -> int:
             wide_cost = primitive.float64_cost if expr.dtype is DType.FLOAT64 else None
             total += wide_cost or primitive.cost
         elif isinstance(expr, Call | Read | When | IndexValue):
-            total += 1
+            total += _GATHER if isinstance(expr, Read) and expr.children else 1
     return total
 
 

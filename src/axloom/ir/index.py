@@ -138,7 +138,8 @@ class Var(Atom):
 
 
 class Symbol(Atom):
-    """An integer known only at run time. `hint` is its example value, for thresholds only."""
+    """An integer known only at run time. `hint` is the example value being planned for, which
+    steers thresholds only."""
 
     def __init__(self, name: str, hint: int, minimum: int | None = 1, /) -> None:
         super().__init__()

@@ -65,7 +65,7 @@ class Cluster:
             lines += map(printer.node, cluster.nodes)
             lines.append(f"out {', '.join(map(printer.name, cluster.outputs))}")
             lines.append(f"shared {printer.indices(cluster.shared)}")
-        lines.append(f"sizes {[(symbol.hint, symbol.minimum) for symbol in printer.symbols]}")
+        lines.append(f"least sizes {[symbol.minimum for symbol in printer.symbols]}")
         return "\n".join(lines), tuple(printer.symbols)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from axloom.ir.cost import instructions
 from axloom.ir.expr import Expr, When, lookups_in, walk, when
 from axloom.ir.index import Atom, Index, Var, bounds_of, evaluate, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
@@ -31,6 +32,8 @@ from axloom.loops.ir import (
     stores_in,
 )
 
+_LARGEST_BODY = 256
+"""In instructions. Beyond it the masks matter little, and a second version is slow to compile."""
 _SAMPLES = 32
 _USUAL = 0.7
 """The share of tiles in which a condition must come out one way, to be assumed."""
@@ -59,6 +62,8 @@ def _versions(tile: For) -> Statement:
     if any(loop.conditions or loop.mark not in TILE_MARKS for loop in loops):
         return tile  # The last tile of its loop, which runs too seldom to matter.
     values = [value for store in stores_in([tile]) for value in store.values]
+    if instructions(values) > _LARGEST_BODY:
+        return tile
     choices = (expr for expr in walk(values) if isinstance(expr, When))
     assumed: dict[Index, bool] = {}
     tests: list[Index] = []

@@ -21,7 +21,7 @@ from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.rearranging import joined, replaced
+from axloom.frontend.rearranging import few_enough, joined, replaced
 from axloom.ir.expr import const
 
 
@@ -47,8 +47,9 @@ def concatenate(
             raise TypeError("the cast is not allowed")
     shape = replaced(first.extents, axis, sum(part.extents[axis] for part in parts))
     filled, target = [part.tensor for part in parts if 0 not in part.extents], ir_dtype(dtype)
+    pieces = few_enough(trace.build, filled, axis, target)
     tensor = trace.build.map(
-        shape, lambda i: joined(filled, axis, i, target) if filled else const(0, target)
+        shape, lambda i: joined(pieces, axis, i, target) if pieces else const(0, target)
     )
     return delivered(Tracer.fresh(trace, tensor, parts), out)
 

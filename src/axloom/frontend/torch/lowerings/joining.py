@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.frontend.formulas import Scalar
-from axloom.frontend.rearranging import inside, joined, replaced
+from axloom.frontend.rearranging import few_enough, inside, joined, replaced
 from axloom.frontend.torch.lowerings.operands import axis_of, fitting_scalar
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.views import from_end, slice_start
@@ -19,7 +19,8 @@ from axloom.ir.index import Index, hint, maximum, minimum
 def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
     axis = axis_of(dim, len(site.shape))
     filled = [tensor for tensor in tensors if 0 not in tensor.shape]
-    return site.result(lambda i: joined(filled, axis, i, site.dtype))
+    parts = few_enough(site.build, filled, axis, site.dtype)
+    return site.result(lambda i: joined(parts, axis, i, site.dtype))
 
 
 @lowers(aten.constant_pad_nd)
