@@ -36,7 +36,9 @@ CAUSES = {
         (e := np.exp(np.sin(x[:256] / (x[:256] ** 2).sum(1, keepdims=True)))) + e.T
     ),
     "combines elements of `matmul`": lambda x: (x[:2000, :64] @ x[:64, :64]).mean(0),
-    "the partial results of `max` over axis 0": lambda x: np.tile(x[:2000, :250], 8).max(0),
+    "the partial results of `max` over axis 0": lambda x: np.max(
+        axloom.barrier(np.tile(x[:2000, :250], 8)), 0
+    ),
     "`cumsum` makes its updates in order": lambda x: np.exp(x.cumsum(1)),
     "axloom.barrier stands between": lambda x: axloom.barrier(np.exp(x)) + 1,
     "reads each element of `exp` many times": lambda x: x.reshape(4, -1) * np.exp(x[:1024].ravel()),

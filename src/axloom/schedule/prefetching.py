@@ -6,6 +6,7 @@ A hint reads nothing and cannot fault, so its address may lie past the end of it
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from axloom.ir.cost import example_bytes, instructions
@@ -59,6 +60,28 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
     for tensor, start in hints if variables_of(position) else ():
         for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):
             busiest.prefetches.append(Prefetch(tensor, start + position + step))
+
+
+def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
+    """Where passes take turns on a chunk of rows, the slowest fetches the next chunk."""
+    passes: dict[Tensor, list[tuple[Stage, Index]]] = defaultdict(list)
+    for stage in schedule.stages:
+        for access, offset in argument_offsets(schedule, stage).items():
+            if (
+                stage.lane
+                and stride_along(offset, stage.lane) == 1
+                and access.tensor in schedule.cluster.inputs
+                and not access.children
+                and example_bytes(access.tensor) > target.cores * target.l2_bytes
+            ):
+                passes[access.tensor].append((stage, offset))
+    for tensor, readers in passes.items():
+        stage, offset = max(readers, key=lambda reader: instructions(reader[0].node.bodies))
+        chunks = [a for a in schedule.common if a in variables_of(offset)][-1:]
+        if stage.lane and chunks and len({reader for reader, _ in readers}) > 1:
+            ahead = substitute(offset, {chunks[0]: chunks[0] + 1, stage.lane: 0})
+            steps = range(0, hint(stage.lane.extent), CACHE_LINE // tensor.dtype.itemsize)
+            stage.prefetches += (Prefetch(tensor, ahead + step) for step in steps)
 
 
 def prefetch_next_tile(

@@ -25,7 +25,7 @@ from axloom.schedule.accesses import (
     lane_cost,
 )
 from axloom.schedule.domain import Inner, Outer
-from axloom.schedule.prefetching import prefetch_rows
+from axloom.schedule.prefetching import prefetch_next_chunk, prefetch_rows
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.vectors import (
@@ -115,6 +115,8 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
         if strip and not (transposes or streams):
             stage.mark(strip[0], Mark.UNROLL)
+    if streams:
+        prefetch_next_chunk(schedule, target)
 
 
 def _longest_strip(

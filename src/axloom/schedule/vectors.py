@@ -20,6 +20,7 @@ TRANSPOSE_ROWS = 16
 _LONGEST_CHAIN = 256
 """A float32 accumulator takes at most this many terms; float64 adds up the totals."""
 _STREAMED_ROWS = 32
+_FOLDED_ROWS = 8
 _MOST_UNROLLED = 48
 
 
@@ -83,6 +84,8 @@ def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | N
     """Put `strip` and `lane` innermost, and give a reduction its accumulators."""
     stage.move_last([*strip, *([lane] if lane else [])])
     parts = _with_accumulators(schedule, stage, lane) if isinstance(stage.node, Reduce) else [stage]
+    if strip and lane is not None and isinstance(stage.node, Reduce) and not stage.carries(lane):
+        parts[:0] = _rows_in_registers(schedule, parts[0], strip, lane)
     for part in parts:
         if lane is not None and lane in part.loops:
             part.mark(lane, Mark.VECTORIZE)
@@ -131,6 +134,21 @@ def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> li
     if is_long or not all(map(schedule.is_temporary, node.results)):
         parts += schedule.cache_write(stage, DType.FLOAT64 if is_long else None)
     return parts
+
+
+def _rows_in_registers(
+    schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var
+) -> list[Stage]:
+    """A strip of accumulators lives in cache, so a few rows are folded before each visit to it."""
+    rows = [axis for axis in stage.loops if stage.carries(axis)][-1:]
+    if not rows or hint(rows[0].extent) < 4 * _FOLDED_ROWS:
+        return []
+    _, few = stage.split(rows[0], _FOLDED_ROWS)
+    stage.move_last([*strip, few, lane])
+    folded = schedule.rfactor(stage, [few])
+    if instructions(folded.node.bodies) * _FOLDED_ROWS <= 2 * _MOST_UNROLLED:
+        folded.mark(few, Mark.UNROLL)
+    return [folded]
 
 
 def _short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
