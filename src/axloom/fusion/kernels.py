@@ -20,6 +20,7 @@ from axloom.targets.description import Target
 _LAUNCHES_TRIED = 4
 """Keeps the stage linear where early kernels are full."""
 _PARTIALS = 8
+"""A pattern that reads this many times what it writes is taken to combine partial results."""
 _CACHES_WORTH = 128
 """Beyond this many times the L2 cache, a barrier is nothing beside the memory held early."""
 

@@ -27,7 +27,9 @@ _THROUGH_CACHE = 2
 _THROUGH_MEMORY = 30
 _THROUGH_A_TILE = 30  # High, as the copies in neighbouring rows share work once unrolled.
 _THROUGH_ANOTHER_CORE = 12
+# A body of this many instructions costs no more than reading its result from memory.
 _CHEAP = 8
+# From this many bytes on, the memory saved matters more than a little time.
 _HUGE = 32 << 20
 # A tensor this much smaller than the loops that read it stays in cache by itself.
 _REUSED = 4
