@@ -149,7 +149,7 @@ def test_every_family_calls_the_library_only_for_extreme_arguments(family):
     names = [name for name, dtype in APPROXIMATIONS if dtype is DType.FLOAT64]
     total = build.map(x.shape, lambda i: sum(call(n, *[x[i]] * PRIMITIVES[n].arity) for n in names))
     (kernel,) = pipeline.fuse(build.finish([build.pin(total)]), options, target).steps
-    source = emit_module(pipeline.loop_nest(kernel, options, target), target)
+    source = emit_module(pipeline.loop_nest(*kernel.clusters, options, target), target)
     words = set(compile_assembly(source, target).replace("@", " ").split())
     assert words & {*names, "fma", "trunc", "sqrt"} == set(NEEDS_LIBRARY)
 
