@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import random
+import warnings
 from unittest import mock
 
 from graph_drawing import draw_program
@@ -11,6 +12,7 @@ from graph_steps import STEPS
 
 import axloom
 from axloom import pipeline
+from axloom.errors import FallbackError, FallbackWarning
 from axloom.targets.cpu.machines import host_target
 
 PLAIN_TARGET = {"cores": 1, "vector_bytes": 16, "vector_registers": 16}
@@ -48,10 +50,21 @@ def draw_calls(rng):
 
 
 def check_calls(calls, target, disable):
+    try:
+        check_compiled(calls, target, disable, strict=True)
+    except FallbackError as refusal:
+        # The one refusal that these programs can earn. The fallback must still be right.
+        if "depends on NumPy's layouts" not in str(refusal):
+            raise
+        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            check_compiled(calls, target, disable, strict=False)
+
+
+def check_compiled(calls, target, disable, strict):
     scope = dict(NAMES)
     exec(calls[0].program.source, scope)
     with compiling_for(**target):
-        compiled = axloom.jit(scope["program"], strict=True, disable=disable)
+        compiled = axloom.jit(scope["program"], strict=strict, disable=disable)
         for number, call in enumerate(calls):
             arguments = [argument.make() for argument in call.program.arguments.values()]
             try:
