@@ -17,7 +17,6 @@ from axloom.fusion.matchers import is_output
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.expr import Tensor
-from axloom.ir.index import dot
 from axloom.targets.description import Target
 
 
@@ -47,7 +46,7 @@ def _can_absorb(graph: PatternGraph, small: Launch, launch: Launch, target: Targ
 
 def _is_dense(tensor: Tensor) -> bool:
     """A private copy has room for its elements, and none for gaps."""
-    return dot((extent - 1 for extent in tensor.shape), tensor.layout) + 1 == tensor.size
+    return tensor.span == tensor.size
 
 
 def _absorbed(graph: PatternGraph, small: Launch, launch: Launch) -> Launch:

@@ -29,7 +29,7 @@ Step: TypeAlias = Kernel | External | None
 
 def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
     """For each value that cannot be computed straight into the input that it updates, why not."""
-    updates = {value: target for target, value in graph.updates if target.size != 0}
+    updates = _targets(graph)
     found = dict.fromkeys(updates, Reason.MAY_FAIL)
     # The readers of each tensor that may run at the same time as this cluster, or after it.
     unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
@@ -55,12 +55,17 @@ def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
 
 def with_updates(graph: Graph, steps: Sequence[Step], copied: Container[Tensor]) -> list[Step]:
     """`steps`, each in its position, and then a kernel for the values that are `copied`."""
-    updates = {value: target for target, value in graph.updates if target.size != 0}
+    updates = _targets(graph)
     homes = {value: target for value, target in updates.items() if value not in copied}
     moved = _Moved(homes)
     rehomed = [moved.kernel(step) if homes and isinstance(step, Kernel) else step for step in steps]
     copies = tuple(_copy(target, value) for value, target in updates.items() if value in copied)
     return [*rehomed, *([Kernel(copies)] if copies else [])]
+
+
+def _targets(graph: Graph) -> dict[Tensor, Tensor]:
+    """For each new value that has any elements, the input that it updates."""
+    return {value: target for target, value in graph.updates if target.size != 0}
 
 
 def _may_fail(kernel: Kernel) -> bool:

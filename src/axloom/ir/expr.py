@@ -19,6 +19,7 @@ from axloom.ir.index import (
     Index,
     Var,
     dense_strides,
+    dot,
     is_nonnegative,
     nested_atoms,
     product,
@@ -53,6 +54,11 @@ class Tensor:
     @cached_property
     def layout(self) -> tuple[Index, ...]:
         return dense_strides(self.shape) if self.strides is None else self.strides
+
+    @property
+    def span(self) -> Index:
+        """Elements from the first to the last, gaps included, if no stride is negative."""
+        return 1 + dot((extent - 1 for extent in self.shape), self.layout)
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Read:
         indices = indices if isinstance(indices, tuple) else (indices,)

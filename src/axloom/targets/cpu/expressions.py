@@ -13,7 +13,7 @@ from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.index import Index, Var, dot, is_nonnegative, is_within, stride_along, variables_of
+from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu import arithmetic
 from axloom.targets.cpu.abi import Fault
@@ -222,7 +222,7 @@ class Expressions:
 def _span(tensor: Tensor) -> Index:
     if tensor.dtype.itemsize >= 4 or not all(map(is_nonnegative, tensor.layout)):
         return 0  # Only narrow loads ask.
-    return 1 + dot((extent - 1 for extent in tensor.shape), tensor.layout)
+    return tensor.span
 
 
 def _constant_value(expr: Const) -> Value:
