@@ -10,6 +10,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
+from axloom.ir.steps import Step
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Cluster:
     tiling: Tiling | None = None
     prelude: tuple[Cluster, ...] = ()
     """Each thread first runs these, and keeps their outputs to itself."""
+    steps: tuple[Step, ...] | None = None
+    """A user's schedule. Every node then has loops of its own, and all keep the user's names."""
 
     @cached_property
     def all_nodes(self) -> tuple[Compute, ...]:
@@ -65,6 +68,10 @@ class Cluster:
             lines += map(printer.node, cluster.nodes)
             lines.append(f"out {', '.join(map(printer.name, cluster.outputs))}")
             lines.append(f"shared {printer.indices(cluster.shared)}")
+        if self.steps is not None:
+            names = [t.name for node in self.nodes for t in (*node.inputs, *node.results)]
+            names += (loop.name for node in self.nodes for loop in node.loops)
+            lines += [f"schedule for {names!r}", *map(str, self.steps)]
         lines.append(f"least sizes {[symbol.minimum for symbol in printer.symbols]}")
         return "\n".join(lines), tuple(printer.symbols)
 

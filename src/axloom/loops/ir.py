@@ -19,6 +19,11 @@ class Mark(enum.Enum):
     statement between two of them is run by every thread that needs it."""
     VECTORIZE = "vectorize"
     UNROLL = "unroll"
+    GROUP = "group"
+    """Reductions that run as one batch. A CPU unrolls them."""
+    BLOCK = "block"
+    THREAD = "thread"
+    """A GPU's two levels. Thread loops side by side, with one variable, are the same threads."""
 
 
 TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
@@ -56,6 +61,8 @@ class For:
     mark: Mark | None = None
     conditions: tuple[Index, ...] = ()
     """Iterations run only where each is >= 0. These guard uneven splits."""
+    label: str = ""
+    """What the user calls the loop here, if not by its variable's name."""
 
 
 @dataclass(frozen=True, eq=False)
