@@ -14,7 +14,9 @@ from axloom.errors import FallbackError
 from axloom.fusion.clustering import Clustering, find_kernels
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.loops.bindings import without_bindings
 from axloom.loops.compaction import compact
+from axloom.loops.cpu import for_cpu
 from axloom.loops.interiors import separate_interiors
 from axloom.loops.ir import LoopNest, after, parallel_loops
 from axloom.loops.tails import separate_tails
@@ -105,7 +107,8 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
-    nest = nest if "compaction" in options.disable else compact(nest)
+    nest = for_cpu(nest)
+    nest = without_bindings(nest) if "compaction" in options.disable else compact(nest)
     return separate_interiors(separate_tails(nest))
 
 

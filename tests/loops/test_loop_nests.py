@@ -11,9 +11,11 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const, when
 from axloom.ir.index import Symbol, Var, ceil_div
+from axloom.loops.bindings import without_bindings
+from axloom.loops.cpu import for_cpu
 from axloom.loops.interiors import separate_interiors
 from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import For, If, LoopNest, Mark, Store
+from axloom.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store
 from axloom.loops.printer import format_nest
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
@@ -176,3 +178,66 @@ def test_only_a_lopsided_choice_gets_a_version(start, has_versions):
     assert isinstance(nest.body[0].body[0], If) == has_versions
     expected = np.concatenate([np.zeros(start), randn(64)[:-start]])
     np.testing.assert_array_equal(interpret_nest(nest, [randn(64)])[0], expected)
+
+
+def test_labels_and_bindings_name_variables_within_their_scope():
+    whole, twin = Var("i", 8), Var("j", 8)
+    bound = Let(((twin, j), (whole, 7 - twin)), (put(y[i, whole], x[i, twin]),))
+    rows = For(i, (For(j, (bound,), label="row"), Barrier(), loop(twin, CORNER)), label="row")
+    nest = LoopNest((x,), (y,), (), (t,), (rows, loop(i, loop(j, COPY))), frozenset([t]))
+    verify_nest(nest)
+    assert format_nest(nest) == lines("""
+        input x: float32[4, 8]
+        output y: float32[4, 8]
+        shared t: float32[]
+        for row < 4:
+          for row'1 < 8:
+            let j = row'1, i = -j + 7:
+              y[row, i] = x[row, j]
+          barrier
+          for j < 8:
+            y[0, 0] = x[0, 0]
+        for i < 4:
+          for j < 8:
+            y[i, j] = x[i, j]
+    """)
+
+
+def test_bindings_are_substituted_everywhere_in_their_scope():
+    outer, inner = Var("o", 2), Var("v", 4)
+    stores = If((6 - j,), (COPY,), (put(y[i, j], x[j // 4, j % 4]),))
+    nest = nest_of(
+        loop(outer, loop(inner, Let(((j, 4 * outer + inner), (i, j // 4)), (stores,)))),
+        Let(((j, 1), (i, 3)), (loop(j, COPY),)),
+    )
+    verify_nest(nest)
+    assert format_nest(without_bindings(nest)).endswith(
+        lines("""
+        for o < 2:
+          for v < 4:
+            if -4*o - v + 6 >= 0:
+              y[o, 4*o + v] = x[o, 4*o + v]
+            else:
+              y[o, 4*o + v] = x[o, v]
+        for j < 8:
+          y[3, j] = x[3, j]
+    """)
+    )
+
+
+def test_a_cpu_unrolls_groups_and_takes_blocks_and_threads_in_turn():
+    group = loop(Var("g", 2), COPY, mark=Mark.GROUP)
+    nest = for_cpu(nest_of(loop(i, loop(j, group, mark=Mark.THREAD), Barrier(), mark=Mark.BLOCK)))
+    assert format_nest(nest).endswith(
+        lines("""
+        for i < 4:
+          for j < 8:
+            unroll g < 2:
+              y[i, j] = x[i, j]
+    """)
+    )
+
+
+def test_a_cpu_refuses_threads_that_wait_for_each_other():
+    with pytest.raises(InvalidIRError, match="cannot take turns"):
+        for_cpu(nest_of(loop(j, ROW, Barrier(), ROW, mark=Mark.THREAD)))

@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from axloom.ir.expr import Expr, Read, Tensor, lookups_in
 from axloom.ir.index import Index, variables_of
 from axloom.ir.rewrite import Rewriter
+from axloom.loops.bindings import without_bindings
 from axloom.loops.ir import (
     Block,
     For,
@@ -41,6 +42,7 @@ class _Access:
 
 
 def compact(nest: LoopNest) -> LoopNest:
+    nest = without_bindings(nest)
     accesses: dict[Tensor, list[_Access]] = defaultdict(list)
     for tensor, access in _accesses(nest.body, ()):
         accesses[tensor].append(access)

@@ -6,11 +6,12 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.index import Index, Symbol, Var
+from axloom.ir.rewrite import Rewriter
 
 
 class Mark(enum.Enum):
@@ -72,7 +73,20 @@ class If:
     otherwise: Block = ()
 
 
-Statement: TypeAlias = Store | Prefetch | For | If
+@dataclass(frozen=True, eq=False)
+class Let:
+    """Names for indices. Each value may use the loops around it and the names before it."""
+
+    bindings: tuple[tuple[Var, Index], ...]
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Every thread of a block waits here for the others, even one that a guard switches off."""
+
+
+Statement: TypeAlias = Store | Prefetch | For | If | Let | Barrier
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -82,19 +96,22 @@ class LoopNest:
     outputs: tuple[Tensor, ...]
     symbols: tuple[Symbol, ...]
     temporaries: tuple[Tensor, ...]
-    """Each thread has its own."""
+    """Each thread has its own, unless they are `shared`."""
     body: Block
+    shared: frozenset[Tensor] = frozenset()
+    """The temporaries of which a GPU block has one copy, for all its threads."""
 
 
 def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
     """`nest`, preceded by serial nests whose outputs become its temporaries."""
     private = tuple(buffer for each in earlier for buffer in (*each.outputs, *each.temporaries))
     body = tuple(statement for each in (*earlier, nest) for statement in each.body)
-    return replace(nest, temporaries=private + nest.temporaries, body=body)
+    shared = nest.shared.union(*(each.shared for each in earlier))
+    return replace(nest, temporaries=private + nest.temporaries, body=body, shared=shared)
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, For):
+    if isinstance(statement, For | Let):
         return (statement.body,)
     return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
 
@@ -111,19 +128,41 @@ def stores_in(block: Sequence[Statement]) -> Iterator[Store]:
     return (statement for statement in statements_in(block) if isinstance(statement, Store))
 
 
+def loops_marked(block: Sequence[Statement], *marks: Mark) -> list[For]:
+    return [s for s in statements_in(block) if isinstance(s, For) and s.mark in marks]
+
+
 def parallel_loops(block: Sequence[Statement]) -> list[For]:
-    return [s for s in statements_in(block) if isinstance(s, For) and s.mark is Mark.PARALLEL]
+    return loops_marked(block, Mark.PARALLEL)
+
+
+def has_barrier(block: Sequence[Statement]) -> bool:
+    return any(isinstance(statement, Barrier) for statement in statements_in(block))
+
+
+def with_blocks(statement: Statement, blocks: Sequence[Block]) -> Statement:
+    """`statement` around other `blocks`, which stand in the order of `blocks_of`."""
+    if isinstance(statement, For | Let):
+        return statement if blocks[0] == statement.body else replace(statement, body=blocks[0])
+    return If(statement.conditions, *blocks) if isinstance(statement, If) else statement
 
 
 def map_statements(block: Block, change: Callable[[Statement], Statement]) -> Block:
     """Apply `change` to every statement, inner ones first."""
+    return tuple(
+        change(with_blocks(s, [map_statements(child, change) for child in blocks_of(s)]))
+        for s in block
+    )
 
-    def visit(statement: Statement) -> Statement:
-        inner = [map_statements(child, change) for child in blocks_of(statement)]
-        if isinstance(statement, For):
-            statement = replace(statement, body=inner[0])
-        elif isinstance(statement, If):
-            statement = If(statement.conditions, *inner)
-        return change(statement)
 
-    return tuple(map(visit, block))
+def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
+    """With `rewriter` applied to its own values and indices, but not to the statements in it."""
+    if isinstance(statement, Store):
+        targets = cast(tuple[Read, ...], tuple(map(rewriter, statement.targets)))
+        values = tuple(map(rewriter, statement.values))
+        return Store(targets, values, statement.combiner, statement.padded)
+    if isinstance(statement, Prefetch):
+        return Prefetch(statement.tensor, rewriter.index(statement.offset))
+    if isinstance(statement, For | If) and statement.conditions:
+        return replace(statement, conditions=rewriter.indices(statement.conditions))
+    return statement

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from axloom.ir.index import Var, variables_of
 from axloom.ir.verify import require
-from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Store, blocks_of, parallel_loops
+from axloom.loops.bindings import without_bindings
+from axloom.loops.ir import (
+    Block,
+    For,
+    If,
+    LoopNest,
+    Mark,
+    Prefetch,
+    Store,
+    blocks_of,
+    parallel_loops,
+)
 
 
 def verify_nest(nest: LoopNest) -> None:
+    """A name that is used outside its binding shows as a loop that the statement is not in."""
+    nest = without_bindings(nest)
+    require(nest.shared <= set(nest.temporaries), "only temporaries can be shared")
     parallel = {loop.var for loop in parallel_loops(nest.body)}
     writable = {*nest.outputs, *nest.temporaries}
     readable = writable.union(nest.inputs)
@@ -30,9 +44,9 @@ def verify_nest(nest: LoopNest) -> None:
         for statement in block:
             if isinstance(statement, Store):
                 verify_store(statement, scope)
-                continue
-            if isinstance(statement, Prefetch):
+            elif isinstance(statement, Prefetch):
                 require(variables_of(statement.offset) <= scope, "a hint uses a loop it is not in")
+            if not isinstance(statement, For | If):
                 continue
             inner, is_parallel = scope, False
             if isinstance(statement, For):
@@ -41,7 +55,7 @@ def verify_nest(nest: LoopNest) -> None:
                 require(var not in scope, f"the loop {var} is nested in itself")
                 leads = may_be_parallel and statement is block[-1]
                 require(leads or not is_parallel, f"the parallel loop {var} is not outermost")
-                if statement.mark in (Mark.VECTORIZE, Mark.UNROLL):
+                if statement.mark in (Mark.VECTORIZE, Mark.UNROLL, Mark.GROUP):
                     require(isinstance(var.extent, int), f"{var} needs a constant extent")
                 if statement.mark is Mark.VECTORIZE:
                     is_power = isinstance(var.extent, int) and var.extent.bit_count() == 1

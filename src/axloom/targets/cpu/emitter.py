@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Tensor
 from axloom.ir.index import (
@@ -109,6 +110,8 @@ class _Emitter:
                 self.exprs.memory.prefetch(Place(self.exprs.bases[tensor], tensor.dtype, offset))
             elif isinstance(statement, If):
                 self._if(statement)
+            elif not isinstance(statement, For):
+                raise InvalidIRError(f"a {type(statement).__name__} has no CPU code")
             elif statement.mark is Mark.PARALLEL:
                 self._parallel(statement)
             elif statement.mark is Mark.VECTORIZE:
