@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast, overload
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
+from axloom.errors import KernelError
 from axloom.options import Options
 
 if TYPE_CHECKING:
+    from axloom.frontend.kernels.loop_kernel import LoopKernel
     from axloom.report import Report
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+Extents: TypeAlias = int | Sequence[int]
 
 
 @overload
@@ -44,6 +48,68 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...
     from axloom.frontend.numpy.jitted import Jitted
 
     return Jitted(fn, parsed)
+
+
+@overload
+def kernel(fn: Callable[..., Any], /, **options: Any) -> LoopKernel: ...
+
+
+@overload
+def kernel(**options: Any) -> Callable[[Callable[..., Any]], LoopKernel]: ...
+
+
+def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+    """A function that defines tensors with `compute`. It takes NumPy arrays or PyTorch tensors.
+
+    >>> import axloom, numpy as np
+    >>> @axloom.kernel
+    ... def differences(x):
+    ...     return axloom.compute(len(x) - 1, lambda i: x[i + 1] - x[i])
+    >>> differences(np.array([1.0, 2.0, 6.0]))
+    array([1., 4.])
+    """
+    parsed = Options.parse(options)
+    if fn is None:
+        return functools.partial(kernel, **options)
+    if not isinstance(fn, FunctionType | MethodType | functools.partial):
+        raise TypeError(f"kernel takes a Python function, not {fn!r}")
+    from axloom.frontend.kernels.loop_kernel import LoopKernel
+
+    return LoopKernel(fn, parsed)
+
+
+def compute(
+    shape: Extents,
+    element: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | tuple[str, ...] | None = None,
+) -> Any:
+    """In a kernel, the tensor whose element at `i, j, ...` is `element(i, j, ...)`.
+
+    Without `element` it is a decorator. A tuple of elements gives a tuple of tensors.
+    """
+    raise _outside_a_kernel("compute")
+
+
+def sum_over(extents: Extents, term: Callable[..., Any], /) -> Any:
+    """In a kernel, the sum of `term(r, ...)` over every index below `extents`."""
+    raise _outside_a_kernel("sum_over")
+
+
+def max_over(extents: Extents, term: Callable[..., Any], /) -> Any:
+    """In a kernel, the greatest `term(r, ...)` over every index below `extents`."""
+    raise _outside_a_kernel("max_over")
+
+
+def min_over(extents: Extents, term: Callable[..., Any], /) -> Any:
+    """In a kernel, the least `term(r, ...)` over every index below `extents`."""
+    raise _outside_a_kernel("min_over")
+
+
+def _outside_a_kernel(name: str) -> KernelError:
+    """Tracing a kernel replaces these functions, so their own bodies run only by mistake."""
+    return KernelError(f"axloom.{name} works only inside a function under @axloom.kernel")
 
 
 def barrier(x: Value) -> Value:
@@ -87,7 +153,7 @@ def _is_for_torch(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     from axloom.frontend.numpy.jitted import Jitted
     from axloom.frontend.numpy.nesting import leaves
 
-    if isinstance(getattr(function, "__func__", function), Jitted):
+    if type(getattr(function, "__func__", function)) is Jitted:
         return False
     given = [function, getattr(function, "__self__", None), *leaves(args)]
     if any(isinstance(value, torch.Tensor | torch.nn.Module) for value in given):

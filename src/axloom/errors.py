@@ -13,6 +13,14 @@ class ScheduleError(AxloomError):
     """A scheduling step would change a result."""
 
 
+class KernelError(AxloomError):
+    """A loop kernel's definition breaks a rule of the language."""
+
+
+class OutOfBoundsError(KernelError, IndexError):
+    """A loop kernel would read outside a tensor, for arguments of these shapes."""
+
+
 class FallbackError(AxloomError):
     """An operation has no native form, and `strict` forbids running it in the framework."""
 

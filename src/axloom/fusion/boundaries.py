@@ -50,6 +50,9 @@ def find_boundaries(
             halves = graph.patterns[first], graph.patterns[second]
             if before is after or not (isinstance(before, Kernel) and isinstance(after, Kernel)):
                 continue
+            if any(half.sealed for half in halves):
+                yield from _around_schedule(before, after, halves)
+                continue
             for tensor in connecting(*halves):
                 for reader in (node for node in halves[1].nodes if tensor in node.reads_of):
                     node = blamed = halves[0].producers[tensor]
@@ -71,6 +74,17 @@ def copy_boundaries(steps: Sequence[Step], copied: Mapping[Tensor, Reason]) -> I
                     text = reason.value.format(producer=f"`{origin.operation}`")
                     assert isinstance(step, Kernel) and isinstance(steps[-1], Kernel)
                     yield Boundary(step, steps[-1], text, origin, origin)
+
+
+def _around_schedule(
+    before: Kernel, after: Kernel, halves: tuple[Pattern, Pattern]
+) -> Iterator[Boundary]:
+    scheduled = next(half.sealed for half in halves if half.sealed)
+    text = Reason.SCHEDULED.value.format(scheduled=f"`{_own_origin(scheduled).operation}`")
+    for tensor in connecting(*halves):
+        producer = next(node for node in halves[0].members if tensor in node.results)
+        for reader in halves[1].readers[tensor.storage]:
+            yield Boundary(before, after, text, _own_origin(producer), _own_origin(reader))
 
 
 def _reason(

@@ -14,7 +14,9 @@ from axloom.fusion.preludes import with_preludes
 from axloom.fusion.reasons import Reason, Refusals
 from axloom.fusion.stages import SPLIT, STAGES
 from axloom.fusion.updates import Step, obstacles, with_updates
-from axloom.ir.graph import External, Graph
+from axloom.ir.copying import cluster_of
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import External, Graph, Scheduled
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.verify import verify_graph
 from axloom.targets.description import Target
@@ -46,7 +48,7 @@ def find_kernels(
     else:
         launches = one_launch_each(patterns)
     steps = _steps(patterns, launches, target)
-    copied = obstacles(graph, steps) if merge else {v: Reason.DISABLED for _, v in graph.updates}
+    copied = _copied(graph, steps) if merge else {v: Reason.DISABLED for _, v in graph.updates}
     steps = with_updates(graph, steps, copied)
     made = tuple(step for step in steps if step is not None)
     if not record:
@@ -54,6 +56,21 @@ def find_kernels(
     snapshots.append(Snapshot.of("launch", patterns, {}, launches))
     boundaries = find_boundaries(graph, patterns, launches, steps, refusals if merge else None)
     return Clustering(made, (*boundaries, *copy_boundaries(steps, copied)), tuple(snapshots))
+
+
+def _copied(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
+    """A scheduled kernel may read in any order, so no input is overwritten until it has run."""
+    end = max((n + 1 for n, step in enumerate(steps) if _is_scheduled(step)), default=0)
+    kernels = (step for step in steps[:end] if isinstance(step, Kernel))
+    early = {t.storage for kernel in kernels for c in kernel.clusters for t in c.outputs}
+    return {
+        value: Reason.BEFORE_SCHEDULED if value in early else reason
+        for value, reason in obstacles(graph, steps[end:]).items()
+    }
+
+
+def _is_scheduled(step: Step) -> bool:
+    return isinstance(step, Kernel) and step.clusters[0].steps is not None
 
 
 def _steps(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> list[Step]:
@@ -69,8 +86,8 @@ def _steps(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> l
         )
 
     def step(launch: Launch) -> Step:
-        if external := graph.patterns[launch.independent[0]].external:
-            return external
+        if sealed := graph.patterns[launch.independent[0]].sealed:
+            return Kernel((cluster_of(sealed),)) if isinstance(sealed, Scheduled) else sealed
         kernel = Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))
         return kernel if kernel.clusters else None
 

@@ -27,7 +27,7 @@ _CACHES_WORTH = 128
 
 @dataclass
 class Launch:
-    """Patterns by number. An external call is alone in its launch."""
+    """Patterns by number. A sealed node is alone in its launch."""
 
     independent: list[int] = field(default_factory=list)
     tail: list[int] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Launch:
     bytes_read: int = 0
     work: int = 0
     tail_work: int = 0
-    is_external: bool = False
+    is_sealed: bool = False
     preludes: dict[int, list[int]] = field(default_factory=dict)
     """For an independent pattern, those that each of its threads first computes for itself."""
 
@@ -67,7 +67,7 @@ def shared_launches(
         else:
             placed[number] = _beside(launches, latest, pattern, outputs, target)
             if placed[number] == len(launches):
-                launches.append(Launch(is_external=pattern.external is not None))
+                launches.append(Launch(is_sealed=pattern.sealed is not None))
             launches[placed[number]].independent.append(number)
             launches[placed[number]].bytes_read += _bytes_read(pattern)
             launches[placed[number]].work += pattern.work
@@ -105,7 +105,7 @@ def _beside(
 
 
 def _has_room(launch: Launch, pattern: Pattern, target: Target) -> bool:
-    if launch.is_external or pattern.external:
+    if launch.is_sealed or pattern.sealed:
         return False
     new = {*pattern.inputs, *pattern.results} - launch.operands
     return len(launch.operands) + len(new) <= target.most_operands

@@ -92,7 +92,7 @@ class PatternGraph:
         wanted = {tensor.storage for tensor in self._graph.needed}
         for number in reversed(self.in_order()):
             pattern, live = self.patterns[number], {}
-            wanted.update(pattern.readers if pattern.external else ())
+            wanted.update(pattern.readers if pattern.sealed else ())
             for node in reversed(pattern.nodes):
                 if any(result.storage in wanted for result in node.results):
                     wanted.update(tensor.storage for tensor in node.inputs)
@@ -107,12 +107,12 @@ class PatternGraph:
         self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         source = {t.storage: n for n, pattern in self.patterns.items() for t in pattern.results}
-        last_external: list[int] = []
+        last_sealed: list[int] = []
         for number in self.in_order():
             pattern = self.patterns[number]
             before = [source[storage] for storage in pattern.readers if storage in source]
-            if pattern.external:
-                before, last_external = before + last_external, [number]
+            if pattern.sealed:
+                before, last_sealed = before + last_sealed, [number]
             for producer in before:
                 self._link(producer, number)
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from axloom.ir.axes import real_axes
 from axloom.ir.cost import example_work, instructions, tileable_factors
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Map, Node, Scan, Scatter, outside_inputs
+from axloom.ir.graph import Compute, Map, Node, Scan, Scatter, Sealed, outside_inputs
 from axloom.ir.index import Var, hint
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     """Contractions and reductions that follow each other through a tile of rows."""
     STENCIL = "stencil"
     OPAQUE = "opaque"
-    """An external call, a scan or a scatter, whose loops nothing shares."""
+    """An external call, a scheduled kernel, a scan or a scatter, whose loops nothing shares."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Halo:
 class Pattern:
     kind: Kind
     nodes: tuple[Compute, ...]
-    """In dependency order. Empty for an external call."""
+    """In dependency order. Empty for a sealed node."""
     loops: tuple[SharedLoop, ...] = ()
     work: int = 0
     volume: int = 0
@@ -60,12 +60,12 @@ class Pattern:
     """For one element of each operation: a measure of its code."""
     contractions: tuple[Compute, ...] = ()
     halo: Halo | None = None
-    external: External | None = None
+    sealed: Sealed | None = None
 
     @staticmethod
     def of(node: Node) -> Pattern:
-        if isinstance(node, External):
-            return Pattern(Kind.OPAQUE, (), external=node)
+        if isinstance(node, Sealed):
+            return Pattern(Kind.OPAQUE, (), sealed=node)
         assert isinstance(node, Compute)
         loops: tuple[SharedLoop, ...] = tuple({node: axis} for axis in real_axes(node.axes))
         kind, volume = Kind.OPAQUE, node.iterations
@@ -81,8 +81,8 @@ class Pattern:
         return Pattern(kind, (node,), loops, *sizes, (node,) if kind is Kind.CONTRACTION else ())
 
     @property
-    def members(self) -> tuple[Compute | External, ...]:
-        return (self.external,) if self.external else self.nodes
+    def members(self) -> tuple[Compute | Sealed, ...]:
+        return (self.sealed,) if self.sealed else self.nodes
 
     @cached_property
     def producers(self) -> dict[Tensor, Compute]:
@@ -94,12 +94,12 @@ class Pattern:
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.external.inputs if self.external else outside_inputs(self.nodes)
+        return self.sealed.inputs if self.sealed else outside_inputs(self.nodes)
 
     @cached_property
-    def readers(self) -> dict[Tensor, list[Compute | External]]:
-        """By storage, since an external call knows a tensor under its first shape."""
-        readers: dict[Tensor, list[Compute | External]] = {}
+    def readers(self) -> dict[Tensor, list[Compute | Sealed]]:
+        """By storage, since a sealed node knows a tensor under its first shape."""
+        readers: dict[Tensor, list[Compute | Sealed]] = {}
         for node in self.members:
             for tensor in node.inputs:
                 readers.setdefault(tensor.storage, []).append(node)

@@ -23,7 +23,7 @@ from axloom.targets.description import Target
 def with_preludes(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> list[Launch]:
     kept: list[Launch] = []
     for launch in launches:
-        is_second = len(kept) == 1 or (len(kept) > 1 and kept[-2].is_external)
+        is_second = len(kept) == 1 or (len(kept) > 1 and kept[-2].is_sealed)
         if is_second and _can_absorb(graph, kept[-1], launch, target):
             launch = _absorbed(graph, kept.pop(), launch)
         kept.append(launch)
@@ -33,7 +33,7 @@ def with_preludes(graph: PatternGraph, launches: Sequence[Launch], target: Targe
 def _can_absorb(graph: PatternGraph, small: Launch, launch: Launch, target: Target) -> bool:
     patterns = [graph.patterns[number] for number in small.patterns]
     return (
-        not (small.is_external or launch.is_external or small.preludes)
+        not (small.is_sealed or launch.is_sealed or small.preludes)
         and small.work + small.tail_work < PARALLEL_WORK
         and all(isinstance(node.iterations, int) for p in patterns for node in p.nodes)
         and len(small.operands | launch.operands) <= target.most_operands

@@ -6,7 +6,7 @@ import enum
 
 from axloom.fusion.patterns import Pattern, connecting
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External
+from axloom.ir.graph import Compute, Sealed
 
 
 class Reason(enum.Enum):
@@ -33,6 +33,8 @@ class Reason(enum.Enum):
     CHECKED = "all of {producer} must be computed, since any element may raise an error"
     BARRIER = "axloom.barrier stands between {producer} and {reader}"
     ORDERED = "{ordered} makes its updates in order, in a loop nest of its own"
+    SCHEDULED = "{scheduled} has a schedule, and so a loop nest, of its own"
+    BEFORE_SCHEDULED = "{producer} updates an argument, which waits for every scheduled kernel"
     OLD_VALUE = "{producer} updates an argument whose old values are still needed, so it is copied"
     MAY_FAIL = "{producer} updates an argument, which waits until nothing else can raise an error"
     LAYOUT = "{producer} updates an argument that is not row-major, so it is copied"
@@ -51,10 +53,10 @@ class Refusals:
             for reader in halves[1].readers[tensor.storage]:
                 self._by_read[_key(tensor, reader)] = reason
 
-    def latest(self, tensor: Tensor, reader: Compute | External) -> Reason | None:
+    def latest(self, tensor: Tensor, reader: Compute | Sealed) -> Reason | None:
         return self._by_read.get(_key(tensor, reader))
 
 
-def _key(tensor: Tensor, reader: Compute | External) -> tuple[Tensor, Tensor | None]:
+def _key(tensor: Tensor, reader: Compute | Sealed) -> tuple[Tensor, Tensor | None]:
     """A reader is known by its result, which outlasts changes to its expression."""
     return tensor.storage, next(iter(reader.results), None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from axloom.errors import InvalidIRError
@@ -22,6 +22,7 @@ from axloom.ir.graph import (
     Reduce,
     Scan,
     Scatter,
+    Sealed,
 )
 from axloom.ir.index import Index, Symbol, Var, dense_strides, variables_of
 
@@ -103,8 +104,8 @@ class GraphBuilder:
         results = tuple(define())
         parts: list[Compute] = []
         for node in self._nodes[start:]:
-            if isinstance(node, External):
-                raise InvalidIRError(f"{name} cannot hold an external call")
+            if isinstance(node, Sealed):
+                raise InvalidIRError(f"{name} cannot hold an external call or a schedule")
             parts.extend(node.nodes if isinstance(node, Composite) else [node])
         self.rewind(start)
         return self._add(Composite(name, tuple(parts), results, (self.origin,)))
@@ -125,9 +126,13 @@ class GraphBuilder:
 
         The strides must not overlap. Where the copy is needless, `simplify` removes it.
         """
-        axes = _axes("i", tensor.shape)
         result = self._tensor(tensor.shape, tensor.dtype, _strides(tensor.shape, strides))
-        return self._add(Map((result,), axes, (tensor[point_of(axes)],), ()))[0]
+        return self._add(copy_into(result, tensor))[0]
+
+    def extend(self, nodes: Iterable[Node]) -> None:
+        """Add nodes that were made elsewhere, with their own names and origins."""
+        for node in nodes:
+            self._add(node)
 
     def barrier(self, tensor: Tensor) -> Tensor:
         """The same values, in memory: nothing that reads them fuses with what computes them."""
@@ -162,6 +167,11 @@ class GraphBuilder:
         self._tensor_count += 1
         pinned = None if strides is None else tuple(strides)
         return Tensor(f"t{self._tensor_count}", tuple(shape), dtype, pinned)
+
+
+def copy_into(result: Tensor, source: Tensor, origins: tuple[Origin, ...] = ()) -> Map:
+    axes = _axes("i", source.shape)
+    return Map((result,), axes, (source[point_of(axes)],), origins)
 
 
 def _axes(prefix: str, shape: Shape) -> tuple[Var, ...]:

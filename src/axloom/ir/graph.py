@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, IndexValue, Read, Tensor, reads_in
 from axloom.ir.index import Index, Symbol, Var, hint, product
 from axloom.ir.rewrite import Rewriter
+from axloom.ir.steps import Step
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,25 @@ class Composite:
         return outside_inputs(self.nodes)
 
 
-Node: TypeAlias = Compute | External | Composite
+@dataclass(frozen=True, eq=False)
+class Scheduled:
+    """A loop kernel with a user's schedule. It keeps a loop nest, and names, of its own."""
+
+    results: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    origins: tuple[Origin, ...]
+    nodes: tuple[Compute, ...]
+    parameters: tuple[Tensor, ...]
+    """What `nodes` call each of `inputs`."""
+    outputs: tuple[Tensor, ...]
+    """What `nodes` call each of `results`."""
+    steps: tuple[Step, ...]
+
+
+Sealed: TypeAlias = External | Scheduled
+"""Nothing fuses with these, and their tensors are pinned once the graph is simplified."""
+Node: TypeAlias = Compute | Composite | Sealed
+SomeNode = TypeVar("SomeNode", bound=Node)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +214,17 @@ def outside_inputs(nodes: Sequence[Compute]) -> tuple[Tensor, ...]:
     """What `nodes` read and do not compute, in order of first use."""
     own = {result for node in nodes for result in node.results}
     return tuple(dict.fromkeys(t for node in nodes for t in node.inputs if t not in own))
+
+
+def live_nodes(nodes: Sequence[SomeNode], needed: Iterable[Tensor]) -> list[SomeNode]:
+    """Those that `needed` depends on, and external calls, which may have effects."""
+    wanted = set(needed)
+    kept: list[SomeNode] = []
+    for node in reversed(nodes):
+        if isinstance(node, External) or not wanted.isdisjoint(node.results):
+            wanted.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
 
 
 def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:

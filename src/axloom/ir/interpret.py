@@ -10,7 +10,17 @@ import numpy as np
 
 from axloom.ir.evaluate import Array, Evaluator, fold
 from axloom.ir.expr import Expr, IndexValue, Tensor
-from axloom.ir.graph import Composite, Compute, External, Graph, Node, Reduce, Scan, Scatter
+from axloom.ir.graph import (
+    Composite,
+    Compute,
+    External,
+    Graph,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Scheduled,
+)
 from axloom.ir.index import Symbol, Var, size_value
 
 
@@ -34,6 +44,10 @@ def interpret_nodes(
             continue
         if isinstance(node, External):
             results = node.call([values[tensor] for tensor in node.inputs], sizes)
+        elif isinstance(node, Scheduled):
+            inner = {own: values[tensor] for own, tensor in zip(node.parameters, node.inputs)}
+            interpret_nodes(node.nodes, inner, sizes)
+            results = [inner[output] for output in node.outputs]
         else:
             results = _compute(node, values, sizes)
         for tensor, value in zip(node.results, results, strict=True):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
-from axloom.ir.graph import Composite, External, Graph, Node, Reduce, Scan, Scatter
+from axloom.ir.graph import Composite, Compute, Graph, Node, Reduce, Scan, Scatter
 from axloom.ir.index import Atom, Index, Symbol, Var, format_index
 
 _INFIX = {
@@ -73,7 +73,7 @@ class Printer:
 
     def node(self, node: Node) -> str:
         results = ", ".join(map(self.declaration, node.results))
-        if isinstance(node, External | Composite):
+        if not isinstance(node, Compute):
             name = node.name if isinstance(node, Composite) else node.origins[0].operation
             kind = type(node).__name__.lower()
             return f"{results} = {kind} {name}({', '.join(map(self.name, node.inputs))})"

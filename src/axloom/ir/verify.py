@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, IndexValue, Tensor
-from axloom.ir.graph import Composite, Compute, External, Graph, Map, Node, Scatter
+from axloom.ir.graph import Composite, Compute, External, Graph, Map, Node, Scatter, Scheduled
 from axloom.ir.index import Var
 
 
@@ -39,11 +39,23 @@ def _verify_nodes(nodes: Sequence[Node], defined: set[Tensor]) -> None:
         if isinstance(node, External):
             for tensor in (*node.inputs, *node.results):
                 require(tensor.strides is not None, f"{tensor.name} meets the host unpinned")
+        elif isinstance(node, Scheduled):
+            _verify_scheduled(node)
         else:
             _verify_compute(node)
         for result in node.results:
             require(result not in defined, f"{result.name} is computed twice")
             defined.update((result, result.storage))
+
+
+def _verify_scheduled(node: Scheduled) -> None:
+    defined = set(node.parameters)
+    _verify_nodes(node.nodes, defined)
+    pairs = zip((*node.parameters, *node.outputs), (*node.inputs, *node.results), strict=True)
+    for own, outer in pairs:
+        require(own in defined, f"{own.name} is never computed")
+        same = (own.shape, own.dtype) == (outer.shape, outer.dtype)
+        require(same, f"{own.name} stands for {outer.name}, of another shape or dtype")
 
 
 def _verify_compute(node: Compute) -> None:

@@ -12,8 +12,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from axloom.ir.builder import copy_into
+from axloom.ir.copying import unscheduled
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
-from axloom.ir.graph import Composite, Compute, External, Graph, Map, Node, Reduce, Scan, Scatter
+from axloom.ir.graph import (
+    Composite,
+    Compute,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Scheduled,
+    Sealed,
+    live_nodes,
+)
 from axloom.ir.index import Index, Var, nested_atoms, product
 from axloom.ir.rewrite import Rewriter
 
@@ -22,11 +36,11 @@ _MOST_INDEX_ATOMS = 48
 
 
 def canonicalize(graph: Graph) -> Graph:
-    nodes = _live(list(_expanded(graph.nodes)), graph.needed)
+    nodes = _with_pinned_edges(live_nodes(list(_expanded(graph.nodes)), graph.needed))
     folder = _Folder(_pinned_copies(nodes))
     for node in nodes:
         folder.add(node)
-    return replace(graph, nodes=tuple(_live(folder.nodes, graph.needed)))
+    return replace(graph, nodes=tuple(live_nodes(folder.nodes, graph.needed)))
 
 
 def element_at(node: Map, at: Sequence[Index]) -> Expr:
@@ -48,8 +62,8 @@ class _Folder:
         self._seen: dict[object, Compute] = {}
         self._variables: dict[tuple[str, Index], Var] = {}
 
-    def add(self, node: Compute | External) -> None:
-        if isinstance(node, External):
+    def add(self, node: Compute | Sealed) -> None:
+        if isinstance(node, Sealed):
             self.nodes.append(node)
             return
         if node.result in self._redundant:
@@ -94,23 +108,43 @@ class _Folder:
         return Read(tensor, expr.at)
 
 
-def _expanded(nodes: Sequence[Node]) -> Iterator[Compute | External]:
+def _expanded(nodes: Sequence[Node]) -> Iterator[Compute | Sealed]:
+    """A schedule is not applied to a kernel with an empty loop, which is about to vanish."""
     for node in nodes:
-        yield from node.nodes if isinstance(node, Composite) else [node]
+        if isinstance(node, Scheduled) and any(part.iterations == 0 for part in node.nodes):
+            yield from unscheduled(node)
+        else:
+            yield from node.nodes if isinstance(node, Composite) else [node]
 
 
-def _live(nodes: Sequence[Node], needed: Sequence[Tensor]) -> list[Compute | External]:
-    wanted = set(needed)
-    kept: list[Compute | External] = []
-    for node in reversed(nodes):
-        assert not isinstance(node, Composite)
-        if isinstance(node, External) or not wanted.isdisjoint(node.results):
-            wanted.update(node.inputs)
+def _with_pinned_edges(nodes: Sequence[Compute | Sealed]) -> list[Compute | Sealed]:
+    """What a scheduled kernel reads and writes is in memory, in a pinned copy if it has one."""
+    if not any(isinstance(node, Scheduled) for node in nodes):
+        return list(nodes)
+    wanted = _pinned_copies(nodes)
+    in_memory: dict[Tensor, Tensor] = {}
+    kept: list[Compute | Sealed] = []
+    for node in nodes:
+        if isinstance(node, Scheduled):
+            for tensor in node.inputs:
+                if tensor.strides is None and tensor not in in_memory:
+                    in_memory[tensor] = replace(tensor, strides=tensor.layout)
+                    kept.append(copy_into(in_memory[tensor], tensor))
+            results = tuple(wanted.get(t) or replace(t, strides=t.layout) for t in node.results)
+            in_memory.update(zip(node.results, results))
+            inputs = tuple(in_memory.get(tensor, tensor) for tensor in node.inputs)
+            kept.append(replace(node, results=results, inputs=inputs))
+            kept += map(copy_into, node.results, results)
+        elif not (isinstance(node, Map) and _is_written(node, in_memory)):
             kept.append(node)
-    return kept[::-1]
+    return kept
 
 
-def _pinned_copies(nodes: Sequence[Compute | External]) -> dict[Tensor, Tensor]:
+def _is_written(copy: Map, in_memory: Mapping[Tensor, Tensor]) -> bool:
+    return isinstance(copy.body, Read) and in_memory.get(copy.body.tensor) is copy.result
+
+
+def _pinned_copies(nodes: Sequence[Compute | Sealed]) -> dict[Tensor, Tensor]:
     """Unpinned tensors that can be computed straight into a pinned copy of themselves."""
     copies: dict[Tensor, Tensor] = {}
     for node in nodes:

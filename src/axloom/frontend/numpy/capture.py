@@ -41,6 +41,10 @@ class Inlined:
 
     __wrapped__: Callable[..., Any]
 
+    def stand_in(self, trace: Trace, variable: str, function: Callable[..., Any]) -> Any:
+        """What traced code calls in its place, given the traced copy of `__wrapped__`."""
+        return function
+
 
 @dataclass(frozen=True)
 class Captured:
@@ -165,6 +169,7 @@ class Capture:
             way_out = "Pass a plain array of booleans, integers or floats."
             self.trace.give_up(f"{label} cannot be compiled: {problem}", way_out)
         tracer.memory.caller, tracer.is_writable = variable, real.flags.writeable
+        tracer.memory.label = label
         self._remember(real, variable, label, tracer)
         return tracer
 
@@ -236,7 +241,7 @@ class Capture:
             return self.value(getattr(real, name), f"{variable}.{name}", f"{label}.{name}")
 
         if isinstance(real, Inlined):
-            return part("__wrapped__")
+            return real.stand_in(self.trace, variable, part("__wrapped__"))
         if known.is_random_draw(real):
             return self.substitutes.random_draw(real, variable, label)
         if type(real) is MethodType:

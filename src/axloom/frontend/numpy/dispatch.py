@@ -94,7 +94,7 @@ def _raise_what_numpy_would(
             # The user's code may handle the error, and its trace holds only with it.
             for value in leaves((args, kwargs)):
                 fixed(value.shape if isinstance(value, Tracer) else value)
-            trace.numpy_errors.append(error)
+            trace.own_errors.append(error)
             raise error.with_traceback(None) from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from types import MethodType
@@ -11,7 +12,7 @@ from axloom import pipeline
 from axloom.frontend.numpy.host import NumpyHost
 from axloom.frontend.numpy.jitted import Jitted, refusal
 from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.tracing import Abandoned, trace_call
+from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.graph import Graph
 from axloom.options import Options
@@ -23,13 +24,14 @@ def explain_numpy(
 ) -> Report:
     """A jitted function is explained with its own options, and the sizes that it has seen vary."""
     history, recompilations = History(), []
+    trace: Callable[..., Traced | Abandoned] = functools.partial(trace_call, function)
     jitted = function.__func__ if isinstance(function, MethodType) else function
     if isinstance(jitted, Jitted):
         args = (function.__self__, *args) if isinstance(function, MethodType) else args
         history, recompilations = jitted.history.continued(), list(jitted.recompilations)
-        function, given = jitted.__wrapped__, {**asdict(jitted.options), **given}
+        trace, given = jitted.trace, {**asdict(jitted.options), **given}
     options = Options.parse(given)
-    outcome = trace_call(function, args, {}, history)
+    outcome = trace(args, {}, history)
     graph = _left_to_numpy(outcome, options) if isinstance(outcome, Abandoned) else outcome.graph
     executable, clustering = pipeline.compile_and_record(graph, options, NumpyHost())
     return make_report([(executable.steps, clustering)], recompilations)

@@ -15,12 +15,13 @@ from axloom.frontend.numpy.capture import Inlined
 from axloom.frontend.numpy.failures import Untraceable
 from axloom.frontend.numpy.guards import MISS, Entry, Guards
 from axloom.frontend.numpy.host import NumpyHost
+from axloom.frontend.numpy.origins import origin_of
 from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.tracing import Abandoned, Traced, origin_of, trace_call
+from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
 
-_MOST_VARIANTS = 32
+MOST_VARIANTS = 32
 
 
 class Jitted(Inlined):
@@ -52,6 +53,9 @@ class Jitted(Inlined):
     def __repr__(self) -> str:
         return f"<axloom.jit of {self.__wrapped__!r}>"
 
+    def trace(self, args: Any, kwargs: Any, history: History) -> Traced | Abandoned:
+        return trace_call(self.__wrapped__, args, kwargs, history)
+
     def _call_anew(self, tried: Sequence[Entry], args: Any, kwargs: Any) -> Any:
         with self._lock:
             is_stale = self._entries is not tried
@@ -67,12 +71,12 @@ class Jitted(Inlined):
         return result
 
     def _add_variant(self, args: Any, kwargs: Any) -> Entry:
-        if len(self._entries) >= _MOST_VARIANTS:
-            reason = f"it has been traced {_MOST_VARIANTS} times, last as {self.recompilations[-1]}"
+        if len(self._entries) >= MOST_VARIANTS:
+            reason = f"it has been traced {MOST_VARIANTS} times, last as {self.recompilations[-1]}"
             way_out = "Pass what changes as an array, or keep it fixed."
             return self._in_numpy(Untraceable(self._origin, reason, way_out))
         history = self.history.continued()
-        outcome = trace_call(self.__wrapped__, args, kwargs, history)
+        outcome = self.trace(args, kwargs, history)
         guards = outcome.trace.guards
         body = self._compiled(outcome) if isinstance(outcome, Traced) else self._abandoned(outcome)
         if self._latest:

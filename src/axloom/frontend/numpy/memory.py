@@ -19,6 +19,8 @@ class Memory:
     """False where NumPy might have chosen other strides."""
     caller: str | None = None
     """The guards' variable for the caller's array, if this is one."""
+    label: str = "a constant"
+    """Where the caller's array was found."""
     is_snapshot: bool = False
     """Whether it copies a real array, which a write would not reach."""
     twins: list[Memory] = field(default_factory=list)

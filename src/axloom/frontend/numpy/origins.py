@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 import linecache
 import sys
 import sysconfig
 from types import CodeType, FrameType
+from typing import Any
 
 from axloom.ir.graph import Origin
 
@@ -36,6 +38,14 @@ def origin_here(operation: str, default: Origin) -> Origin:
 
 def origin_at(operation: str, file: str, line: int) -> Origin:
     return Origin(operation, file, line, linecache.getline(file, line).strip())
+
+
+def origin_of(function: Any) -> Origin:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return origin_at(name, code.co_filename, code.co_firstlineno) if code else Origin(name)
 
 
 def origin_of_error(error: BaseException, default: Origin) -> Origin:

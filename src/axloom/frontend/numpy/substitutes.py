@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axloom import api
+from axloom.frontend.kernels.calls import call_kernel
+from axloom.frontend.kernels.values import KernelTensor
 from axloom.frontend.numpy import known
 from axloom.frontend.numpy.external import random_draw
 from axloom.frontend.numpy.nesting import leaves
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from axloom.frontend.numpy.capture import Capture
 
 _FIXED_MODULES = ("numpy", "math", "operator", "itertools", "axloom")
+_OWN_OPERATIONS = set(map(id, (api.barrier, api.compute, api.sum_over, api.max_over, api.min_over)))
 
 
 class Substitutes:
@@ -40,6 +43,7 @@ class Substitutes:
         }
         replaced[math.prod] = lambda items, start=1: functools.reduce(operator.mul, items, start)
         replaced[api.jit] = lambda fn=None, /, **options: fn or (lambda inner: inner)
+        replaced[api.kernel] = self._kernel
         replaced |= dict.fromkeys((copy.copy, copy.deepcopy), self._copy)
         for name, function in known.SUBSCRIPTED.items():
             replaced[getattr(np, name)] = _Subscripted(
@@ -52,7 +56,7 @@ class Substitutes:
         if id(real) not in self._made:
             if known.needs_no_stand_in(real):
                 return real
-            if known.is_numpy_function(real) or real is api.barrier:
+            if known.is_numpy_function(real) or id(real) in _OWN_OPERATIONS:
                 made: Any = functools.partial(self._trace.call, real)
             elif type(real) is BuiltinFunctionType and real.__self__ is math:
                 made = self._on_numbers(real)
@@ -109,8 +113,11 @@ class Substitutes:
             return np.ndarray(shape, dtype, *args, **kwargs)
         return self._trace.call(np.empty, shape, dtype)
 
+    def _kernel(self, fn: Any = None, /, **options: Any) -> Any:
+        return self._kernel if fn is None else functools.partial(call_kernel, self._trace, fn, None)
+
     def _len(self, value: Any) -> Any:
-        is_array = type(value) is Tracer and value.extents
+        is_array = type(value) in (Tracer, KernelTensor) and value.extents
         return size_number(self._trace, value.extents[0]) if is_array else len(value)
 
     def _copy(self, value: Any) -> Any:

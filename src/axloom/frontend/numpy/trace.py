@@ -60,17 +60,21 @@ class Trace:
         self.inputs: dict[Tensor, Input] = {}
         self.failure: Untraceable | None = None
         """Kept here too, since a bare `except` can swallow it."""
-        self.numpy_errors: list[BaseException] = []
-        """Errors that NumPy itself gave for arguments of the traced shapes and dtypes."""
+        self.own_errors: list[BaseException] = []
+        """Errors that NumPy itself, or a kernel, gave for the traced shapes and dtypes."""
         self.has_effects = False
         """Whether running the graph prints, or draws random numbers."""
         self.finished = False
         self.start = self.build.origin = start
+        self.kernel: Callable[..., Any] | None = None
+        """The loop kernel being defined, which takes every call in place of `dispatch`."""
         self._dispatch = dispatch
         self._depth = self._operations = 0
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """What the NumPy function would give."""
+        if self.kernel:
+            return self.kernel(function, args, kwargs)
         return self._dispatch(self, function, args, kwargs)
 
     @property

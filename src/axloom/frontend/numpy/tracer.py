@@ -256,19 +256,21 @@ for _name in _SAME_AS_FUNCTION.split():
     setattr(Tracer, _name, _forwarding(getattr(np, _name)))
 for _name in ("astype", "clip", "copy", "fill", "flatten", "view"):
     setattr(Tracer, _name, _forwarding(getattr(np.ndarray, _name)))
-for _name, _ufunc in {
+ARITHMETIC_OPERATORS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "mod": "remainder",
     "floordiv": "floor_divide", "pow": "power", "matmul": "matmul", "divmod": "divmod",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
     "lshift": "left_shift", "rshift": "right_shift",
-}.items():  # fmt: skip
+}  # fmt: skip
+OTHER_OPERATORS = {
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal",
+    "ne": "not_equal", "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
+}  # fmt: skip
+for _name, _ufunc in ARITHMETIC_OPERATORS.items():
     for _way, _method in ("", _forwarding), ("r", _reflected), ("i", _in_place):
         if f"__{_way}{_name}__" not in vars(Tracer):
             setattr(Tracer, f"__{_way}{_name}__", _method(getattr(np, _ufunc)))
-for _name, _ufunc in {
-    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal",
-    "ne": "not_equal", "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
-}.items():  # fmt: skip
+for _name, _ufunc in OTHER_OPERATORS.items():
     setattr(Tracer, f"__{_name}__", _forwarding(getattr(np, _ufunc)))
 _CONVERSIONS: list[Any] = [int, float, complex, str, format, operator.index, math.trunc]
 for _function in _CONVERSIONS:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +11,11 @@ from axloom.errors import EscapedTracerError
 from axloom.frontend.numpy.capture import Capture
 from axloom.frontend.numpy.dispatch import dispatch
 from axloom.frontend.numpy.failures import Untraceable, words_of
-from axloom.frontend.numpy.origins import origin_at, origin_of_error
+from axloom.frontend.numpy.origins import origin_of, origin_of_error
 from axloom.frontend.numpy.results import Results
 from axloom.frontend.numpy.sizes import History
 from axloom.frontend.numpy.trace import Trace
-from axloom.ir.graph import Graph, Origin
+from axloom.ir.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def trace_call(
     trace = Trace(history, origin_of(function), dispatch)
     capture = Capture(trace)
     try:
-        arguments, keywords = _arguments(capture, function, args, kwargs)
+        arguments, keywords = traced_arguments(capture, function, args, kwargs)
         copy = capture.value(function, trace.guards.constant(function), "the function")
         results = Results(capture, copy(*arguments, **keywords))
         if trace.failure is None:
@@ -53,7 +52,7 @@ def trace_call(
     except Exception as error:
         if trace.failure:
             return Abandoned(trace, trace.failure)
-        if isinstance(error, EscapedTracerError) or any(error is e for e in trace.numpy_errors):
+        if isinstance(error, EscapedTracerError) or any(error is e for e in trace.own_errors):
             raise
         reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
         way_out = "Move that line out of the jitted function."
@@ -61,19 +60,11 @@ def trace_call(
         return Abandoned(trace, Untraceable(origin, reason, way_out), error)
     finally:
         trace.finished = True
-        trace.numpy_errors.clear()
+        trace.own_errors.clear()
         capture.release()
 
 
-def origin_of(function: Any) -> Origin:
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = getattr(function, "__name__", type(function).__name__)
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return origin_at(name, code.co_filename, code.co_firstlineno) if code else Origin(name)
-
-
-def _arguments(
+def traced_arguments(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     guards = capture.guards

@@ -48,7 +48,7 @@ def combiner_of(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Combiner:
     return table[ufunc]
 
 
-def _folded_dtype(ufunc: np.ufunc, x: Tracer, dtype: Any) -> np.dtype[Any]:
+def folded_dtype(ufunc: np.ufunc, x: Any, dtype: Any = None) -> np.dtype[Any]:
     return np.asarray(ufunc.reduce(np.ones(1, x.dtype), dtype=dtype)).dtype
 
 
@@ -86,7 +86,7 @@ def reduce(
     where: Any = True,
 ) -> Tracer:
     x = as_array(trace, array)
-    rows, kind = rows_along(x, axis), _folded_dtype(ufunc, x, dtype)
+    rows, kind = rows_along(x, axis), folded_dtype(ufunc, x, dtype)
     combiner, read = combiner_of(ufunc, kind), reader(x, kind)
     if ufunc.identity is None and initial is None and (rows.length == 0 or where is not True):
         raise ValueError("the reduction has no identity")
@@ -157,7 +157,7 @@ def accumulate(
     ufunc: np.ufunc, trace: Trace, array: Any, axis: int = 0, dtype: Any = None, out: Any = None
 ) -> Tracer:
     x = as_array(trace, array)
-    along, kind = axis_of(axis, x.ndim), _folded_dtype(ufunc, x, dtype)
+    along, kind = axis_of(axis, x.ndim), folded_dtype(ufunc, x, dtype)
     require(kind != np.float16, "it rounds to float16 after each step")
     read = reader(x, kind)
     (totals,) = trace.build.scan(x.extents, along, combiner_of(ufunc, kind), lambda i: [read(i)])

@@ -46,6 +46,24 @@ def loop_dtypes(
     return ufunc.resolve_dtypes(given, casting=casting, **wanted)
 
 
+def choose_loop(
+    ufunc: np.ufunc, operands: Sequence[Any], *options: Any
+) -> tuple[Callable[..., Expr], list[np.dtype[Any]], np.dtype[Any]]:
+    """The scalar formula, the dtypes that its operands take, and that of its result."""
+    if (formula := formula_of(ufunc)) is None:
+        raise Unsupported("it has no native form")
+    *dtypes, result_dtype = loop_dtypes(ufunc, operands, *options)
+    if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
+        dtypes = [
+            dtype if dtype == np.uint64 and not _is_int64(operand) else np.dtype(np.int64)
+            for operand, dtype in zip(operands, dtypes)
+        ]
+    if len(set(dtypes)) > 1:
+        require(ufunc in _COMPARISONS, "its operands keep different dtypes")
+        formula = functools.partial(_across_signs, formula)
+    return formula, dtypes, result_dtype
+
+
 @ufunc_method("__call__")
 def apply(
     ufunc: np.ufunc,
@@ -56,20 +74,11 @@ def apply(
     dtype: Any = None,
     casting: str = "same_kind",
 ) -> Tracer:
-    if (scalar_formula := formula_of(ufunc)) is None:
-        raise Unsupported("it has no native form")
+    require(formula_of(ufunc), "it has no native form")
     (out,) = out or (None,)
     require(out is None or isinstance(out, Tracer), "its `out` is an array that is not traced")
     operands = [as_operand(trace, value) for value in inputs]
-    *dtypes, result_dtype = loop_dtypes(ufunc, operands, out, dtype, casting)
-    if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
-        dtypes = [
-            dtype if dtype == np.uint64 and not _is_int64(operand) else np.dtype(np.int64)
-            for operand, dtype in zip(operands, dtypes)
-        ]
-    if len(set(dtypes)) > 1:
-        require(ufunc in _COMPARISONS, "its operands keep different dtypes")
-        scalar_formula = functools.partial(_across_signs, scalar_formula)
+    scalar_formula, dtypes, result_dtype = choose_loop(ufunc, operands, out, dtype, casting)
     target = ir_dtype(result_dtype)
 
     def formula(*values: Expr) -> Expr:

@@ -1,0 +1,1 @@
+"""Loop kernels: tensors that a user defines by index expressions."""

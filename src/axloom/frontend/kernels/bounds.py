@@ -1,0 +1,153 @@
+"""Whether an index stays inside its axis, wherever the choices around the read lead to it.
+
+np.where(i >= 1, x[i - 1], 0)     proved: i - 1 >= 0 is the guard itself
+x[i + 1], for i < len(x)          refuted, at the last i
+x[i * i % 7 + j * j]              neither, if the loops are long: checked as the kernel runs
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from axloom.frontend.numpy.sizes import Sizes
+from axloom.ir.expr import Expr, when
+from axloom.ir.index import (
+    Atom,
+    Index,
+    Minimum,
+    Quotient,
+    Symbol,
+    Var,
+    bounds_of,
+    evaluate,
+    hint,
+    is_nonnegative,
+    nested_atoms,
+    terms_of,
+    variables_of,
+)
+
+_PROOF_STEPS = 4
+_MOST_CASES = 16
+_MOST_POINTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Guard:
+    """One side of a choice by position: where every condition is >= 0, or where one is not."""
+
+    conditions: tuple[Index, ...]
+    holds: bool
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*map(variables_of, self.conditions))
+
+    def around(self, inside: Expr, outside: Expr) -> Expr:
+        return when(self.conditions, *((inside, outside) if self.holds else (outside, inside)))
+
+
+Guards: TypeAlias = tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The values that an index was seen to take at the example sizes."""
+
+    reached: tuple[int, int] | None
+    """The least and the greatest, if the guards let any point through."""
+    is_complete: bool
+    """Whether every point was tried, and no size can change."""
+
+
+def is_proved_within(index: Index, extent: Index, guards: Guards, sizes: Sizes) -> bool:
+    """What the proof assumes of symbolic sizes is guarded, so other sizes are traced again."""
+    assumed: list[Index] = []
+    for facts, positive in itertools.product(_cases(guards), (index + 1, extent - index)):
+        proofs = (_proof(positive, facts, accepts) for accepts in (is_nonnegative, _holds_now))
+        if (found := next((proof for proof in proofs if proof is not None), None)) is None:
+            return False
+        assumed += found
+    return all(sizes.at_most(0, size) for size in assumed)
+
+
+def survey(index: Index, extent: Index, guards: Guards) -> Survey:
+    """Tries every point of short loops, and both ends of long ones."""
+    indices = [index, extent, *(c for guard in guards for c in guard.conditions)]
+    loops = sorted(frozenset().union(*map(variables_of, indices)), key=lambda v: hint(v.extent))
+    points: dict[Atom, Any] = {}
+    budget, is_complete = _MOST_POINTS, True
+    for number, loop in enumerate(loops):
+        count, most = hint(loop.extent), max(int(budget ** (1 / (len(loops) - number))), 2)
+        tried = np.arange(count) if count <= most else np.r_[: most // 2, count - most // 2 : count]
+        points[loop] = tried.reshape(-1, *[1] * number)
+        budget, is_complete = budget // len(tried), is_complete and count <= most
+
+    def values(of: Index) -> Any:
+        return evaluate(of, lambda atom: atom.hint if isinstance(atom, Symbol) else points[atom])
+
+    is_read: Any = np.True_
+    for guard in guards:
+        holds = np.all(np.broadcast_arrays(*(values(c) >= 0 for c in guard.conditions)), axis=0)
+        is_read = is_read & (holds == guard.holds)
+    positions, is_read = np.broadcast_arrays(values(index), is_read)
+    seen = positions[is_read]
+    indices += (loop.extent for loop in loops)
+    is_fixed = not any(isinstance(a, Symbol) for each in indices for a in nested_atoms(each))
+    reached = (int(seen.min()), int(seen.max())) if seen.size else None
+    return Survey(reached, is_complete and is_fixed)
+
+
+def _holds_now(size: Index) -> bool:
+    return hint(size) >= 0
+
+
+def _cases(guards: Guards) -> Iterator[tuple[Index, ...]]:
+    """Sets of indices that are >= 0. Wherever the guards lead, one of the sets holds."""
+    known = [c for guard in guards if guard.holds for c in guard.conditions]
+    choices: list[list[Index]] = []
+    for guard in guards:
+        if not guard.holds and math.prod(map(len, [*choices, guard.conditions])) <= _MOST_CASES:
+            choices.append([-1 - condition for condition in guard.conditions])
+    return ((*known, *choice) for choice in itertools.product(*choices))
+
+
+def _proof(
+    positive: Index,
+    facts: Sequence[Index],
+    accepts: Callable[[Index], bool],
+    steps: int = _PROOF_STEPS,
+) -> list[Index] | None:
+    """Sizes that, if all are >= 0, make `positive` > 0. Each step cancels one of its terms."""
+    least = bounds_of(positive)[0]
+    if least is not None and accepts(least - 1):
+        return [least - 1]
+    for atoms, count in terms_of(positive) if steps else ():
+        if not any(atom.variables for atom in atoms):
+            continue
+        if count > 0 and len(atoms) == 1 and isinstance(atoms[0], Minimum):
+            sides = (positive + count * (side - atoms[0]) for side in atoms[0].operands)
+            left, right = (_proof(side, facts, accepts, steps - 1) for side in sides)
+            if left is not None and right is not None:
+                return left + right
+        for fact in (*facts, *(fact for atom in atoms for fact in _definition(atom))):
+            if (share := dict(terms_of(fact)).get(atoms, 0)) * count > 0:
+                rest = positive * abs(share) - fact * abs(count)
+                unused = [other for other in facts if other is not fact]
+                if (found := _proof(rest, unused, accepts, steps - 1)) is not None:
+                    return found
+    return None
+
+
+def _definition(atom: Atom) -> list[Index]:
+    """Indices that are >= 0 by the meaning of `atom`."""
+    if isinstance(atom, Quotient):
+        remainder = atom.numerator - atom.divisor * atom
+        return [remainder, atom.divisor - 1 - remainder]
+    return [side - atom for side in atom.operands]

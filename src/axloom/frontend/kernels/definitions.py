@@ -1,0 +1,198 @@
+"""From the terms that a kernel's code made to nodes: reductions are hoisted and reads checked.
+
+    out[i, j] = x[i, j] / sum over r of x[i, r]     =>     out_sum[i] = sum over r of x[i, r]
+                                                           out[i, j] = x[i, j] / out_sum[i]
+
+Python evaluates a read before the `np.where` around it, so both wait for the whole expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from axloom.errors import OutOfBoundsError
+from axloom.frontend.kernels.bounds import Guard, Guards, is_proved_within, survey
+from axloom.frontend.kernels.names import Names
+from axloom.frontend.kernels.values import Term, refusal
+from axloom.frontend.numpy.sizes import Sizes
+from axloom.ir.axes import point_of
+from axloom.ir.combiners import Combiner
+from axloom.ir.copying import Copier
+from axloom.ir.expr import (
+    Call,
+    Expr,
+    IndexValue,
+    Lookup,
+    Read,
+    Tensor,
+    When,
+    const,
+    gather,
+    index_value,
+    lookup,
+    lookups_in,
+    reads_in,
+    walk,
+)
+from axloom.ir.graph import Compute, Map, Origin, Reduce, Scheduled
+from axloom.ir.index import Index, Var, hint
+
+
+@dataclass(eq=False)
+class Reduction:
+    """One that the code has asked for. It is a node once something reads its `placeholders`."""
+
+    axes: tuple[Var, ...]
+    """The enclosing loops that it depends on."""
+    over: tuple[Var, ...]
+    combiner: Combiner
+    bodies: tuple[Expr, ...]
+    origin: Origin
+    placeholders: tuple[Tensor, ...]
+    names: tuple[str, ...] = ()
+
+
+class Definitions:
+    """A kernel's nodes, in order."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.nodes: list[Compute | Scheduled] = []
+        self.names = Names()
+        self.read_origins: dict[Expr, Origin] = {}
+        self._sizes = sizes
+        self._reductions: dict[Tensor, Reduction] = {}
+        self._hoisted: dict[tuple[Reduction, Guards], list[Expr]] = {}
+        self._resolved: dict[tuple[Expr, Guards], Expr] = {}
+
+    def reduction(
+        self,
+        axes: tuple[Var, ...],
+        over: tuple[Var, ...],
+        combiner: Combiner,
+        bodies: Sequence[Expr],
+        origin: Origin,
+    ) -> Reduction:
+        placeholders = _results([combiner.name] * len(bodies), axes, bodies)
+        made = Reduction(axes, over, combiner, tuple(bodies), origin, placeholders)
+        self._reductions.update(dict.fromkeys(placeholders, made))
+        return made
+
+    def whole_reduction(self, terms: Sequence[Term]) -> Reduction | None:
+        """The reduction whose results `terms` are, all of them and in order, if it has no name."""
+        read = [term.expr.tensor for term in terms if term.is_reduction and type(term.expr) is Read]
+        found = self._reductions[read[0]] if len(read) == len(terms) else None
+        return found if found and not found.names and found.placeholders == tuple(read) else None
+
+    def add_map(self, name: str, axes: tuple[Var, ...], body: Expr, origin: Origin) -> Tensor:
+        resolved = const(0, body.dtype) if _is_empty(axes) else self._resolve(body, ())
+        origins = (replace(origin, operation=name),)
+        return self._add(Map(_results([name], axes, [body]), axes, (resolved,), origins))[0]
+
+    def add_reduce(
+        self, names: Sequence[str], axes: tuple[Var, ...], reduction: Reduction, guards: Guards = ()
+    ) -> tuple[Tensor, ...]:
+        bodies = reduction.combiner.start([body.dtype for body in reduction.bodies])
+        if not _is_empty(axes + reduction.over):
+            bodies = [self._guarded(b, start, guards) for b, start in zip(reduction.bodies, bodies)]
+        results, origin = _results(names, axes, bodies), reduction.origin
+        origins = (replace(origin, operation=names[0]),)
+        return self._add(
+            Reduce(results, axes, tuple(bodies), origins, reduction.over, reduction.combiner)
+        )
+
+    def _add(self, node: Compute) -> tuple[Tensor, ...]:
+        """With loops of its own: so far, a reduction shares those around it."""
+        self.nodes.append(Copier({result: result for result in node.results}).compute(node))
+        return node.results
+
+    def _guarded(self, body: Expr, start: Expr, guards: Guards) -> Expr:
+        body = self._resolve(body, guards)
+        for guard in reversed(guards):
+            body = guard.around(body, start)
+        return body
+
+    def _resolve(self, expr: Expr, guards: Guards) -> Expr:
+        if (expr, guards) in self._resolved:
+            return self._resolved[expr, guards]
+        match expr:
+            case Read(tensor) if tensor in self._reductions:
+                reduction = self._reductions[tensor]
+                done = self._hoist(reduction, guards)[reduction.placeholders.index(tensor)]
+            case Read():
+                done = self._checked(expr, guards)
+            case Call(op, args, dtype):
+                done = Call(op, tuple([self._resolve(arg, guards) for arg in args]), dtype)
+            case When(conditions, then, otherwise):
+                then = self._resolve(then, (*guards, Guard(conditions, True)))
+                otherwise = self._resolve(otherwise, (*guards, Guard(conditions, False)))
+                done = When(conditions, then, otherwise)
+            case IndexValue(Lookup(value=value, extent=extent)):
+                done = IndexValue(Lookup(self._resolve(value, guards), extent))
+            case _:
+                done = expr
+        self._resolved[expr, guards] = done
+        return done
+
+    def _hoist(self, reduction: Reduction, guards: Guards) -> list[Expr]:
+        """The guards around a reduction move into it, if its reads need them."""
+        guards = tuple(g for g in guards if not g.variables or g.variables & {*reduction.axes})
+        if guards and self._is_safe(reduction):
+            guards = ()
+        if (reduction, guards) not in self._hoisted:
+            loops = frozenset(reduction.axes).union(*(guard.variables for guard in guards))
+            axes, names = tuple(sorted(loops, key=lambda loop: loop.serial)), reduction.names
+            if any(earlier is reduction for earlier, _ in self._hoisted):
+                names = tuple(map(self.names.unique, names))
+            results = self.add_reduce(names, axes, reduction, guards)
+            self._hoisted[reduction, guards] = [result[point_of(axes)] for result in results]
+        return self._hoisted[reduction, guards]
+
+    def _is_safe(self, reduction: Reduction) -> bool:
+        """Whether it can neither read out of bounds nor fail, at any point of its loops."""
+        if any(any(lookups_in(expr.indices)) for expr in walk(reduction.bodies)):
+            return False
+        return all(
+            self._is_safe(self._reductions[read.tensor])
+            if read.tensor in self._reductions
+            else all(is_proved_within(*axis, (), self._sizes) for axis in zip(read.at, shape))
+            for read in reads_in(reduction.bodies)
+            for shape in [read.tensor.shape]
+        )
+
+    def _checked(self, read: Read, guards: Guards) -> Expr:
+        at: list[Index] = []
+        for axis, (index, extent) in enumerate(zip(read.at, read.tensor.shape)):
+            if isinstance(index, Lookup) and extent != 0:
+                index = Lookup(self._resolve(index.value, guards), extent)
+            elif extent == 0 or not is_proved_within(index, extent, guards, self._sizes):
+                found = survey(0 if isinstance(index, Lookup) else index, extent, guards)
+                if found.reached is None and found.is_complete:
+                    return const(0, read.dtype)
+                low, high = found.reached or (0, 0)
+                if low < 0 or high >= hint(extent):
+                    raise self._out_of_bounds(read, axis, low, high)
+                index = index if found.is_complete else lookup(index_value(index), extent)
+            at.append(index)
+        return gather(read.tensor, at)
+
+    def _out_of_bounds(self, read: Read, axis: int, low: int, high: int) -> Exception:
+        positions = f"position {low}" if low == high else f"positions {low} to {high}"
+        problem = (
+            f"`{read.tensor.name}` is read out of bounds: axis {axis} has extent "
+            f"{hint(read.tensor.shape[axis])} and is read at {positions}\n"
+            "Check the shapes, guard the read with np.where on its indices, or clamp them with "
+            "np.clip. Negative indices do not wrap."
+        )
+        return refusal(problem, self.read_origins[read], OutOfBoundsError)
+
+
+def _results(
+    names: Sequence[str], axes: Sequence[Var], bodies: Sequence[Expr]
+) -> tuple[Tensor, ...]:
+    shape = tuple(axis.extent for axis in axes)
+    return tuple(Tensor(name, shape, body.dtype) for name, body in zip(names, bodies))
+
+
+def _is_empty(loops: Sequence[Var]) -> bool:
+    return any(loop.extent == 0 for loop in loops)

@@ -1,0 +1,299 @@
+"""The state of one run of a kernel's function: what `compute`, `sum_over` and `x[i, j]` do."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from axloom import api
+from axloom.frontend.kernels.definitions import Definitions, Reduction
+from axloom.frontend.kernels.indices import as_index, is_integer
+from axloom.frontend.kernels.names import Names, parameter_names, signature_of
+from axloom.frontend.kernels.scalars import Scalars
+from axloom.frontend.kernels.values import READ_ELEMENTS, Element, KernelTensor, Term, Value, refuse
+from axloom.frontend.numpy.failures import Unsupported
+from axloom.frontend.numpy.nesting import leaves
+from axloom.frontend.numpy.number import Number, example_of, is_host_scalar
+from axloom.frontend.numpy.operations.operands import indices_of
+from axloom.frontend.numpy.origins import origin_here
+from axloom.frontend.numpy.proxy import Proxy, subject_of
+from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.tracer import Tracer
+from axloom.ir.axes import point_of
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value
+from axloom.ir.graph import Origin
+from axloom.ir.index import Index, Var, hint
+
+_REDUCTIONS: dict[Any, np.ufunc] = {
+    api.sum_over: np.add,
+    api.max_over: np.maximum,
+    api.min_over: np.minimum,
+}
+
+
+class KernelTrace:
+    def __init__(self, trace: Trace, parent: KernelTrace | None) -> None:
+        self.trace, self.parent = trace, parent
+        self.definitions = Definitions(trace.sizes)
+        self.arguments: dict[Tensor, Tensor] = {}
+        """For each tensor that comes from outside, what the caller knows it as."""
+        self._captured: dict[Tensor, Tensor] = {}
+        self._scalars = Scalars(trace.sizes, self._read_number)
+        self._open_loops: list[Var] = []
+        self._unnamed: list[Reduction] | None = None
+        """Those made so far in the tensor being defined, if one is."""
+
+    def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What a call of NumPy's or axloom's gives in a kernel."""
+        if function is api.compute:
+            return self.compute(*args, **kwargs)
+        if function in _REDUCTIONS:
+            return self._reduce(function, *args, **kwargs)
+        if any(isinstance(value, Value) for value in leaves((args, kwargs))):
+            if function is operator.getitem:
+                return self._element(self._read(*args))
+            return self._element(self._apply(function, args, kwargs))
+        if function is operator.getitem and _is_one_element(*args):
+            return self._element(self._read(*args))
+        self.trace.kernel = None
+        try:
+            return self.trace.call(function, *args, **kwargs)
+        finally:
+            self.trace.kernel = self
+
+    def parameter(self, value: Any, name: str) -> Any:
+        """What the kernel's function gets for an argument."""
+        if isinstance(value, Element):
+            self._refuse(f"a kernel is called on {value!r}\nPass tensors and numbers.")
+        if not isinstance(value, Tracer | KernelTensor):
+            return value
+        return KernelTensor(self.trace, self, self._new_input(value.tensor, _home(value), name))
+
+    def tensor_of(self, value: Tracer | KernelTensor) -> Tensor:
+        name = value.tensor.name if isinstance(value, KernelTensor) else value.memory.label
+        return self._own(value.tensor, _home(value), name)
+
+    def compute(self, shape: Any, element: Any = None, /, *, name: Any = None) -> Any:
+        if element is None:
+            return functools.partial(self.compute, shape, name=name)
+        origin, around = self._origin(), (self._open_loops, self._unnamed)
+        reductions: list[Reduction] = []
+        self._open_loops, self._unnamed = [], reductions
+        try:
+            axes, terms, is_tuple = self._evaluate("compute", shape, element, "i")
+        finally:
+            self._open_loops, self._unnamed = around
+        names = self._tensor_names(name, element, len(terms) if is_tuple else None)
+        whole = self.definitions.whole_reduction(terms)
+        for reduction in reductions:
+            if reduction is not whole:
+                self._name(reduction, f"{names[0]}_{reduction.combiner.name}")
+        if whole:
+            tensors = self.definitions.add_reduce(names, axes, whole)
+        else:
+            add = self.definitions.add_map
+            tensors = tuple(add(n, axes, term.expr, origin) for n, term in zip(names, terms))
+        values = tuple(KernelTensor(self.trace, self, tensor) for tensor in tensors)
+        return values if is_tuple else values[0]
+
+    def _reduce(self, function: Any, extents: Any, term: Any, /) -> Any:
+        origin, ufunc = self._origin(), _REDUCTIONS[function]
+        over, terms, is_tuple = self._evaluate(function.__name__, extents, term, "r")
+        is_evaluated = all(loop.extent != 0 for loop in self._open_loops)
+        if ufunc.identity is None and is_evaluated and any(loop.extent == 0 for loop in over):
+            self._refuse(f"{function.__name__} has no terms, and so no value")
+        combiners, bodies, dtypes = zip(*(self._scalars.folded(ufunc, each) for each in terms))
+        axes = tuple(loop for loop in self._open_loops if any(loop in t.loops for t in terms))
+        reduction = self.definitions.reduction(axes, over, combiners[0], bodies, origin)
+        if self._unnamed is None:
+            self._name(reduction, reduction.combiner.name)
+        else:
+            self._unnamed.append(reduction)
+        values = tuple(
+            self._element(Term(r[point_of(axes)].to(dtype), frozenset(axes), is_reduction=True))
+            for r, dtype in zip(reduction.placeholders, dtypes)
+        )
+        return values if is_tuple else values[0]
+
+    def _evaluate(
+        self, caller: str, extents: Any, function: Any, default_name: str
+    ) -> tuple[tuple[Var, ...], list[Term], bool]:
+        """New loops, what `function` gives on them, and whether that was a tuple."""
+        shape = self._shape(caller, extents)
+        if not callable(function):
+            self._refuse(f"{caller} takes a function of the indices, not {described(function)}")
+        try:
+            if signature := signature_of(function):
+                signature.bind(*shape)
+        except TypeError:
+            self._refuse(
+                f"{caller} has {len(shape)} loops here, but its function takes {signature}\n"
+                "Give it one parameter for each, or *i."
+            )
+        names = Names(loop.name for loop in self._open_loops)
+        wanted = parameter_names(function, len(shape), default_name)
+        loops = tuple(Var(names.unique(name), extent) for name, extent in zip(wanted, shape))
+        indices = (
+            Term(index_value(i), frozenset([v]), True) for v, i in zip(loops, point_of(loops))
+        )
+        around, self._open_loops = self._open_loops, [*self._open_loops, *loops]
+        try:
+            returned = function(*map(self._element, indices))
+            is_tuple = type(returned) is tuple and len(returned) > 0
+            role = f"the function given to {caller} returns"
+            operands = [
+                self._operand(each, role) for each in (returned if is_tuple else [returned])
+            ]
+        finally:
+            self._open_loops = around
+        return loops, list(map(self._scalars.term, operands)), is_tuple
+
+    def _shape(self, caller: str, extents: Any) -> list[Index]:
+        given = extents if type(extents) in (tuple, list) else [extents]
+        for extent in given:
+            if not (is_integer(extent) or isinstance(example_of(extent), np.integer)):
+                self._refuse(
+                    f"an extent of {caller} must be an integer, not {described(extent)}\n"
+                    "For a range that depends on an index, mask its terms with np.where."
+                )
+        shape = list(map(self.trace.sizes.extent, indices_of(self.trace, given)))
+        if any(hint(extent) < 0 for extent in shape):
+            self._refuse(f"{caller} is given a negative extent: {tuple(map(hint, shape))}")
+        return shape
+
+    def _tensor_names(self, given: Any, function: Any, count: int | None) -> list[str]:
+        """`count` is that of a tuple of elements."""
+        if given is None:
+            own = getattr(function, "__name__", "")
+            given = own if own.isidentifier() else "tensor"
+        names = _numbered(given, count) if type(given) is str and given else given
+        is_valid = type(names) in (tuple, list) and all(type(n) is str and n for n in names)
+        if not is_valid or len(names) != (count or 1):
+            self._refuse(f"compute needs a name, or one for each of its results, not {given!r}")
+        return list(map(self.definitions.names.unique, names))
+
+    def _name(self, reduction: Reduction, stem: str) -> None:
+        count = len(reduction.bodies)
+        wanted = _numbered(stem, count if count > 1 else None)
+        reduction.names = tuple(map(self.definitions.names.unique, wanted))
+
+    def _read(self, source: Any, key: Any) -> Term:
+        if not isinstance(source, Tracer | KernelTensor):
+            self._refuse(f"{described(source)} is indexed, but only a tensor can be")
+        tensor = self.tensor_of(source)
+        key = key if type(key) is tuple else (key,)
+        operands = [self._operand(each, f"`{tensor.name}` is indexed by") for each in key]
+        if len(key) != len(tensor.shape):
+            self._refuse(
+                f"`{tensor.name}` has {len(tensor.shape)} axes but is read with {len(key)} "
+                "indices\nGive one for each axis, as in x[i, j]."
+            )
+        read = tensor[tuple(map(self._position, operands, tensor.shape))]
+        self.definitions.read_origins[read] = self._origin()
+        return Term(read, frozenset().union(*(x.loops for x in operands if isinstance(x, Term))))
+
+    def _position(self, operand: Any, extent: Index) -> Index:
+        if (index := as_index(self.trace.sizes, operand)) is not None:
+            return index
+        value = self._scalars.term(operand).expr
+        if not value.dtype.is_integer:
+            self._refuse(f"an index must be an integer, not {value.dtype}\nUse // or .astype(int).")
+        return Lookup(value.to(DType.INT64), extent)
+
+    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term:
+        name, scalars = function.__name__, self._scalars
+        rule: Callable[..., Term]
+        given = args
+        if isinstance(function, np.ufunc) and function.nout == 1 and not function.signature:
+            rule = functools.partial(scalars.ufunc, function)
+        elif isinstance(function, type) and issubclass(function, np.generic):
+            rule = functools.partial(scalars.astype, dtype=function)
+        elif function is np.astype:
+            rule, given = functools.partial(scalars.astype, dtype=args[1]), args[:1]
+        elif function in (np.where, np.clip):
+            rule = scalars.where if function is np.where else scalars.clip
+        else:
+            self._refuse(f"{name} is no operation on elements\n{READ_ELEMENTS}")
+        if kwargs:
+            self._refuse(f"{name} takes no keywords in a kernel")
+        operands = [
+            None if x is None and function is np.clip else self._operand(x, f"{name} is given")
+            for x in given
+        ]
+        try:
+            return rule(*operands)
+        except (Unsupported, TypeError, ValueError, OverflowError) as error:
+            problem = f"{name} cannot be applied to these elements: {error}"
+        self._refuse(problem)
+
+    def _operand(self, value: Any, role: str) -> Any:
+        """A `Term`, or a number."""
+        if isinstance(value, Element):
+            stray = sorted(loop.name for loop in value.term.loops.difference(self._open_loops))
+            if value.home is not self or stray:
+                where = f"the loop `{stray[0]}`" if stray else "the kernel"
+                self._refuse(
+                    f"{role} {value!r} outside {where} that it was made in\n"
+                    "Define a tensor there with axloom.compute, and read that."
+                )
+            return value.term
+        if isinstance(value, Tracer | KernelTensor) and not value.ndim:
+            return self._read(value, ())
+        if not is_host_scalar(value) or isinstance(example_of(value), complex | np.complexfloating):
+            self._refuse(f"{role} {described(value)}\n{READ_ELEMENTS}")
+        return value
+
+    def _read_number(self, number: Number, read: Read) -> Expr:
+        return self._own(read.tensor, None, number.label)[()]
+
+    def _own(self, tensor: Tensor, home: object, label: str) -> Tensor:
+        """What this kernel calls a tensor that `home` made."""
+        if home is self:
+            return tensor
+        if tensor not in self._captured:
+            self._captured[tensor] = self._new_input(tensor, home, label.split(" ")[-1])
+        return self._captured[tensor]
+
+    def _new_input(self, tensor: Tensor, home: object, name: str) -> Tensor:
+        if self.parent is None and home is not None:
+            self._refuse(f"`{tensor.name}` is used after its kernel ended\nReturn it instead.")
+        own = Tensor(self.definitions.names.unique(name), tensor.shape, tensor.dtype)
+        self.arguments[own] = self.parent._own(tensor, home, name) if self.parent else tensor
+        return own
+
+    def _element(self, term: Term) -> Element:
+        return Element(self.trace, self, term)
+
+    def _origin(self) -> Origin:
+        return origin_here("", self.trace.start)
+
+    def _refuse(self, problem: str) -> NoReturn:
+        refuse(self.trace, problem)
+
+
+def _home(value: Tracer | KernelTensor) -> object:
+    return value.home if isinstance(value, KernelTensor) else None
+
+
+def _is_one_element(array: Any, key: Any) -> bool:
+    key = key if type(key) is tuple else (key,)
+    return isinstance(array, Tracer) and len(key) == array.ndim and all(map(is_integer, key))
+
+
+def _numbered(stem: str, count: int | None) -> list[str]:
+    return [stem] if count is None else [f"{stem}{number}" for number in range(count)]
+
+
+def described(value: Any) -> str:
+    if type(value) is Proxy:
+        return f"{subject_of(value).label}, a {type(subject_of(value).real).__name__}"
+    return (
+        repr(value)
+        if value is None or isinstance(value, Value)
+        else f"a {value.__class__.__name__}"
+    )

@@ -1,0 +1,85 @@
+"""Copies of nodes that read other tensors, at other sizes, with loops of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from axloom.ir.axes import point_of
+from axloom.ir.expr import Expr, Lookup, Read, Tensor
+from axloom.ir.graph import Compute, Scheduled
+from axloom.ir.index import Atom, Index, Symbol, Var
+from axloom.ir.kernel import Cluster
+from axloom.ir.rewrite import Rewriter
+
+
+class Copier:
+    """Copies nodes in order. `tensors` says what stands for a tensor, and gains each new result."""
+
+    def __init__(
+        self,
+        tensors: Mapping[Tensor, Tensor],
+        sizes: Mapping[Symbol, Index] | None = None,
+        rename: Callable[[str], str] = str,
+    ) -> None:
+        self.tensors, self._sizes, self._rename = dict(tensors), dict(sizes or {}), rename
+        self._resize = Rewriter(self._sizes)
+
+    def __call__(self, node: Compute | Scheduled) -> Compute | Scheduled:
+        return self.compute(node) if isinstance(node, Compute) else self._scheduled(node)
+
+    def compute(self, node: Compute) -> Compute:
+        loops = tuple(Var(loop.name, self._resize.index(loop.extent)) for loop in node.loops)
+        bindings: dict[Any, Index] = {**self._sizes, **dict(zip(node.loops, point_of(loops)))}
+        rank = len(node.axes)
+        changes = {"axes": loops[:rank]} | ({"over": loops[rank:]} if node.inner_axes else {})
+        results = tuple(map(self._result, node.results))
+        return node.rewritten(_Resizing(bindings, self._read), results=results, **changes)
+
+    def _scheduled(self, node: Scheduled) -> Scheduled:
+        inner = Copier({}, self._sizes)
+        return replace(
+            node,
+            results=tuple(map(self._result, node.results)),
+            inputs=tuple(self.tensors[tensor] for tensor in node.inputs),
+            parameters=tuple(map(inner._result, node.parameters)),
+            nodes=tuple(map(inner.compute, node.nodes)),
+            outputs=tuple(inner.tensors[output] for output in node.outputs),
+        )
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.tensors:
+            shape = self._resize.indices(tensor.shape)
+            self.tensors[tensor] = Tensor(self._rename(tensor.name), shape, tensor.dtype)
+        return self.tensors[tensor]
+
+    def _read(self, expr: Expr) -> Expr:
+        if isinstance(expr, Read) and expr.tensor in self.tensors:
+            return self.tensors[expr.tensor][expr.at]
+        return expr
+
+
+class _Resizing(Rewriter):
+    """Replaces symbols too, which the extent of a lookup may hold."""
+
+    def _atom(self, atom: Atom) -> Index:
+        if isinstance(atom, Lookup):
+            return Lookup(self(atom.value), self.index(atom.extent))
+        return super()._atom(atom)
+
+
+def unscheduled(node: Scheduled, rename: Callable[[str], str] = str) -> list[Compute]:
+    """Plain nodes that compute the same results from the same inputs."""
+    edges = zip((*node.parameters, *node.outputs), (*node.inputs, *node.results))
+    return list(map(Copier(dict(edges), rename=rename).compute, node.nodes))
+
+
+def cluster_of(node: Scheduled) -> Cluster:
+    """Its arguments have the kernel's own names, and the memory of the node's tensors."""
+    aliases = {
+        own: replace(own, strides=outer.layout, alias_of=outer.storage)
+        for own, outer in zip((*node.parameters, *node.outputs), (*node.inputs, *node.results))
+    }
+    nodes = tuple(map(Copier(aliases).compute, node.nodes))
+    return Cluster(nodes, tuple(aliases[output] for output in node.outputs), (), steps=node.steps)
