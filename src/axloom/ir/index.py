@@ -44,7 +44,7 @@ class Symbolic(metaclass=Interned):
     @cached_property
     def bounds(self) -> Bounds:
         """The least and greatest value, in terms of sizes alone. None where unknown."""
-        return _polynomial_bounds(self.terms)
+        return _with_remainders(self, _polynomial_bounds(self.terms))
 
     def __add__(self, other: Index) -> Index:
         if isinstance(other, int) and other == 0:
@@ -446,6 +446,32 @@ def _polynomial_bounds(terms: Terms) -> Bounds:
                 None if total is None or end is None else total + end * scale * coefficient
             )
     return totals[0], totals[1]
+
+
+def _with_remainders(index: Symbolic, plain: Bounds) -> Bounds:
+    """Tighten the `plain` bounds of `k * (x % n) + rest`, whose terms hide that `x % n < n`."""
+    for monomial, coefficient in index.terms:
+        quotient = monomial[0] if len(monomial) == 1 else None
+        if not (isinstance(quotient, Quotient) and quotient.variables):
+            continue
+        divisor = quotient.divisor
+        if not isinstance(divisor, int) or coefficient % divisor:
+            continue
+        scale = -coefficient // divisor
+        rest = index - (quotient.numerator - quotient * divisor) * scale
+        if set(atoms_of(rest)) < set(atoms_of(index)).difference([quotient]):
+            (low, high), reach = bounds_of(rest), scale * (divisor - 1)
+            low = None if low is None else low + min(reach, 0)
+            high = None if high is None else high + max(reach, 0)
+            return _tighter(plain[0], low, 1), _tighter(plain[1], high, -1)
+    return plain
+
+
+def _tighter(bound: Index | None, other: Index | None, inwards: int) -> Index | None:
+    """`other`, unless `bound` is proved to be as tight."""
+    if bound is None or other is None:
+        return other if bound is None else bound
+    return bound if _least((bound - other) * inwards) >= 0 else other
 
 
 def _split_multiples(index: Index, unit: tuple[Monomial, int]) -> Index:
