@@ -2,32 +2,21 @@ import math
 
 import numpy as np
 import pytest
+from nest_building import loop, put, tensors
 from numpy_harness import randn
 
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor, const, lookup
+from axloom.ir.expr import const, lookup
 from axloom.ir.index import Var
 from axloom.loops.compaction import compact
 from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import For, If, LoopNest, Mark, Store
+from axloom.loops.ir import If, LoopNest, Mark
 from axloom.loops.verify import verify_nest
 
 ZERO = const(0, DType.FLOAT32)
 i, j, k = Var("i", 4), Var("j", 8), Var("k", 3)
 other_i, other_j = Var("i", 4), Var("j", 8)
-
-
-def tensors(**shapes):
-    return [Tensor(name, shape, DType.FLOAT32) for name, shape in shapes.items()]
-
-
-def put(target, value, combiner=None):
-    return Store((target,), (value,), combiner)
-
-
-def loop(var, *body, mark=None):
-    return For(var, body, mark)
 
 
 def compacted_shape(x, y, t, *body):
@@ -79,10 +68,10 @@ def test_a_conflict_is_permanent():
     assert compacted_shape(x, y, t, body) == (4,)
 
 
-def test_a_sliding_window_stays():
+def test_a_sliding_window_is_folded():
     x, y, t = tensors(x=(4,), y=(4,), t=(5,))
     body = put(t[0], ZERO), loop(i, put(t[i + 1], x[i]), put(y[i], t[i + 1] - t[i]))
-    assert compacted_shape(x, y, t, *body) == (5,)
+    assert compacted_shape(x, y, t, *body) == (2,)
 
 
 def test_elements_left_by_earlier_iterations_stay():

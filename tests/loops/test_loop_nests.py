@@ -1,9 +1,9 @@
 """The loop IR's printer, verifier and interpreter, and the separation of tails and interiors."""
 
-import textwrap
 
 import numpy as np
 import pytest
+from nest_building import lines, loop, put
 from numpy_harness import randn
 
 from axloom.errors import InvalidIRError
@@ -26,20 +26,8 @@ n = Symbol("n", 4)
 i, j = Var("i", 4), Var("j", 8)
 
 
-def put(target, value, combiner=None):
-    return Store((target,), (value,), combiner)
-
-
-def loop(var, *body, mark=None, conditions=()):
-    return For(var, body, mark, conditions)
-
-
 def nest_of(*body):
     return LoopNest((x,), (y,), (n,), (t,), body)
-
-
-def lines(text):
-    return textwrap.dedent(text).strip()
 
 
 COPY, ROW, CORNER = put(y[i, j], x[i, j]), put(y[0, j], x[0, j]), put(y[0, 0], x[0, 0])

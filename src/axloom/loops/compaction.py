@@ -1,119 +1,82 @@
-"""Buffer compaction: an axis of a temporary that holds one live slice is given extent 1.
+"""Buffer compaction: each axis of a temporary keeps only the slices that are live at one time.
 
     for i:                              for i:
       for j: t[i, j] = f(i, j)    =>      for j: t[0, j] = f(i, j)
       for j: use(t[i, j])                 for j: use(t[0, j])
 
-Take the innermost loop around all accesses to a buffer. An axis goes if every access indexes it
-by one expression of that loop and those around it, and each load there reads what the same
-iteration stored. That holds when the iteration's first statement to touch the buffer does all
-its plain stores, and which elements those reach depends on no loop but the ones that go.
+`usage.py` proves which loops no value crosses. `shrinking.py` and `folding.py` say from that what
+an axis can be cut down to, and `liveness.py` which temporaries can share memory.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from axloom.ir.expr import Expr, Read, Tensor, lookups_in
-from axloom.ir.index import Index, variables_of
+from axloom.ir.expr import Expr, Read
 from axloom.ir.rewrite import Rewriter
 from axloom.loops.bindings import without_bindings
-from axloom.loops.ir import (
-    Block,
-    For,
-    If,
-    LoopNest,
-    Mark,
-    Statement,
-    Store,
-    blocks_of,
-    map_statements,
-)
-
-
-@dataclass(frozen=True)
-class _Access:
-    at: tuple[Index, ...]
-    path: tuple[Statement, ...]
-    """The statements around it, ending in its own."""
-    overwrites: bool
+from axloom.loops.flat import without_flat_views
+from axloom.loops.folding import windows
+from axloom.loops.ir import Block, LoopNest, Prefetch, Statement, blocks_of, rewritten, with_blocks
+from axloom.loops.liveness import lifetimes_of
+from axloom.loops.shrinking import Resized, Slots, live_part, single_slice
+from axloom.loops.usage import Usage, usages_of
 
 
 def compact(nest: LoopNest) -> LoopNest:
-    nest = without_bindings(nest)
-    accesses: dict[Tensor, list[_Access]] = defaultdict(list)
-    for tensor, access in _accesses(nest.body, ()):
-        accesses[tensor].append(access)
-    dropped = {buffer: _single_slice_axes(accesses[buffer]) for buffer in nest.temporaries}
-    smaller = {
-        buffer: replace(
-            buffer, shape=tuple(1 if n in axes else e for n, e in enumerate(buffer.shape))
-        )
-        for buffer, axes in dropped.items()
-    }
+    """Drop, shrink and fold axes, and record the temporaries' lifetimes."""
+    nest, temporaries = _resized(nest, _fewest_slots)
+    return replace(nest, lifetimes=lifetimes_of(temporaries))
 
-    def shrink(read: Read) -> Read:
-        if read.tensor not in smaller:
-            return read
-        axes = dropped[read.tensor]
-        return smaller[read.tensor][tuple(0 if n in axes else i for n, i in enumerate(read.at))]
 
-    def shrink_reads(expr: Expr) -> Expr:
-        return shrink(expr) if isinstance(expr, Read) else expr
+def drop_axes(nest: LoopNest) -> LoopNest:
+    """The first step of `compact` alone: an axis that holds one live slice gets extent 1."""
+    return _resized(nest, _one_slot_or_all)[0]
 
-    rewriter = Rewriter(replace=shrink_reads)
 
-    def rewrite(statement: Statement) -> Statement:
-        if not isinstance(statement, Store):
-            return statement
-        targets = tuple(shrink(t.tensor[rewriter.indices(t.at)]) for t in statement.targets)
-        return replace(statement, targets=targets, values=tuple(map(rewriter, statement.values)))
+def _one_slot_or_all(usage: Usage, axis: int) -> Slots:
+    return single_slice(usage, axis) or Slots(usage.buffer.shape[axis])
 
-    return replace(
-        nest, temporaries=tuple(smaller.values()), body=map_statements(nest.body, rewrite)
+
+def _fewest_slots(usage: Usage, axis: int) -> Slots:
+    best = _one_slot_or_all(usage, axis)
+    if best.extent != 1:
+        for slots in (live_part(usage, axis), *windows(usage, axis)):
+            best = slots if slots and slots.is_smaller(best) else best
+    return best
+
+
+def _resized(
+    nest: LoopNest, choose: Callable[[Usage, int], Slots]
+) -> tuple[LoopNest, list[Resized]]:
+    nest = without_flat_views(without_bindings(nest))
+    temporaries = [
+        Resized(usage, [choose(usage, axis) for axis in range(len(usage.buffer.shape))])
+        for usage in usages_of(nest)
+    ]
+    changed = {t.usage.buffer: t for t in temporaries if t.buffer is not t.usage.buffer}
+
+    def moved(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and (resized := changed.get(expr.tensor)):
+            return resized.buffer[resized.position(expr.at)]
+        return expr
+
+    rewriter = Rewriter(replace=moved)
+
+    def visit(block: Block) -> Iterator[Statement]:
+        for statement in block:
+            # A prefetch names a later slice, which no longer has a place of its own.
+            if not (isinstance(statement, Prefetch) and statement.tensor.storage in changed):
+                inner = [tuple(visit(child)) for child in blocks_of(statement)]
+                yield with_blocks(rewritten(statement, rewriter), inner)
+
+    buffers = {old: changed[old].buffer if old in changed else old for old in nest.temporaries}
+    smaller = replace(
+        nest,
+        temporaries=tuple(buffers.values()),
+        body=tuple(visit(nest.body)) if changed else nest.body,
+        shared=frozenset(buffers[old] for old in nest.shared),
+        lifetimes=(),
     )
-
-
-def _accesses(block: Block, path: tuple[Statement, ...]) -> Iterator[tuple[Tensor, _Access]]:
-    """In the order in which they run."""
-    for statement in block:
-        here = (*path, statement)
-        if isinstance(statement, Store):
-            for load in statement.loads:
-                yield load.tensor, _Access(load.at, here, overwrites=False)
-            for target in statement.targets:
-                yield target.tensor, _Access(target.at, here, statement.combiner is None)
-        for inner in blocks_of(statement):
-            yield from _accesses(inner, here)
-
-
-def _single_slice_axes(accesses: Sequence[_Access]) -> set[int]:
-    if not accesses:
-        return set()
-    first = accesses[0]
-    depth = 0
-    while isinstance(first.path[depth], For) and all(
-        access.path[depth] is first.path[depth] for access in accesses
-    ):
-        depth += 1
-    around = [loop for loop in first.path[:depth] if isinstance(loop, For)]
-    if any(access.overwrites != (access.path[depth] is first.path[depth]) for access in accesses):
-        return set()
-    # Lanes run together, so each keeps its own element.
-    one_at_a_time = {loop.var for loop in around if loop.mark is not Mark.VECTORIZE}
-    axes = {
-        number
-        for number, index in enumerate(first.at)
-        if all(access.at[number] == index for access in accesses)
-        and variables_of(index) <= one_at_a_time
-        and not any(lookups_in([index]))
-    }
-    free = {loop.var for loop in around}.difference(first.at[number] for number in axes)
-    for store in (access for access in accesses if access.overwrites):
-        reach = [index for number, index in enumerate(store.at) if number not in axes]
-        reach += (c for s in store.path[depth:] if isinstance(s, For | If) for c in s.conditions)
-        if any(lookups_in(reach)) or any(variables_of(index) & free for index in reach):
-            return set()
-    return axes
+    return smaller, temporaries

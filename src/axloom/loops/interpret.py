@@ -3,6 +3,7 @@
 Every thread of a GPU runs the whole nest, and takes one iteration of each block and thread loop.
 It has its own copy of each local temporary, and its block has one of each shared temporary. A
 thread runs alone until its next barrier, so a barrier that is missing shows as a wrong value.
+Likewise, a store wipes every temporary that the nest's lifetimes allow to share its memory.
 """
 
 from __future__ import annotations
@@ -58,7 +59,9 @@ def interpret_nest(
         common = arguments | allocated(nest.shared)
         runs = []
         for thread in places(Mark.THREAD):
-            arrays = common | allocated(set(nest.temporaries) - nest.shared)
+            arrays = _Memory(common | allocated(set(nest.temporaries) - nest.shared))
+            for lifetime in nest.lifetimes:
+                arrays |= dict.fromkeys(lifetime.buffers, arrays[lifetime.buffers[0]])
             runs.append(_Thread(nest, arrays, block, thread, backwards).run(nest.body, symbols))
         for barriers in itertools.zip_longest(*runs):
             require(len(set(barriers)) == 1, "the threads of a block wait at different barriers")
@@ -67,7 +70,18 @@ def interpret_nest(
 
 def _unwritten(buffer: Tensor, symbols: Values) -> Array:
     shape = [size_value(extent, symbols) for extent in buffer.shape]
-    return np.full(shape, np.nan if buffer.dtype.is_float else 77, buffer.dtype.numpy)
+    return np.full(shape, _odd_value(buffer), buffer.dtype.numpy)
+
+
+def _odd_value(buffer: Tensor) -> float:
+    return np.nan if buffer.dtype.is_float else 77
+
+
+class _Memory(dict[Tensor, Array]):
+    def __missing__(self, flat_view: Tensor) -> Array:
+        if flat_view.alias_of is None:
+            raise KeyError(flat_view)
+        return self[flat_view.alias_of].reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -118,7 +132,8 @@ class _Thread:
         return not variables_of(condition).isdisjoint(self.thread)
 
     def _store(self, statement: Store, values: Values) -> None:
-        if not self._writes(statement.targets[0].tensor.storage, values):
+        writes = [self._writes(target.tensor, values) for target in statement.targets]
+        if not any(writes):
             return
         evaluator = Evaluator(self.arrays, values)
         results = [evaluator(value) for value in statement.values]
@@ -126,16 +141,24 @@ class _Thread:
             state = [evaluator(target) for target in statement.targets]
             results = fold(statement.combiner, [t.dtype for t in statement.targets], state, results)
         places = [tuple(int(evaluator.index(i)) for i in t.at) for t in statement.targets]
-        for target, at, result in zip(statement.targets, places, results):
+        parts = zip(statement.targets, places, results)
+        for target, at, result in itertools.compress(parts, writes):
             array = self.arrays[target.tensor]
             inside = all(0 <= index < extent for index, extent in zip(at, array.shape))
             require(inside, f"a write to {target.tensor.name} is out of bounds")
             array[at] = result
+            self._wipe_rivals(target.tensor)
+
+    def _wipe_rivals(self, written: Tensor) -> None:
+        lifetimes = self.nest.lifetimes
+        for own in (lifetime for lifetime in lifetimes if written in lifetime.buffers):
+            for rival in (each.buffers[0] for each in lifetimes if not each.overlaps(own)):
+                self.arrays[rival].fill(_odd_value(rival))
 
     def _writes(self, buffer: Tensor, values: Values) -> bool:
         """Outside a block or thread loop, the first of those that have `buffer` in common does."""
-        if buffer in self.nest.temporaries:
-            peers = self.thread if buffer in self.nest.shared else {}
+        if buffer not in self.nest.outputs:
+            peers = self.thread if buffer.storage in self.nest.shared else {}
         else:
             peers = self.block | self.thread
         return all(step == 0 or axis in values for axis, step in peers.items())

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias, cast
 
 from axloom.ir.combiners import Combiner
-from axloom.ir.expr import Expr, Read, Tensor, reads_in
+from axloom.ir.expr import Expr, Read, Tensor, lookups_in, reads_in
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.rewrite import Rewriter
 
@@ -33,7 +33,8 @@ TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """`targets = values`; or, with a combiner, the values are folded into the targets."""
+    """`targets = values`; or, with a combiner, the values are folded into the targets, which is
+    atomic among the threads of a GPU."""
 
     targets: tuple[Read, ...]
     values: tuple[Expr, ...]
@@ -90,6 +91,19 @@ Statement: TypeAlias = Store | Prefetch | For | If | Let | Barrier
 Block: TypeAlias = tuple[Statement, ...]
 
 
+@dataclass(frozen=True)
+class Lifetime:
+    """When some memory is in use. The numbers mean nothing but their order."""
+
+    buffers: tuple[Tensor, ...]
+    """Of one shape and dtype. Each overwrites the one before it in place."""
+    first: int
+    last: int
+
+    def overlaps(self, other: Lifetime) -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
 @dataclass(frozen=True, eq=False)
 class LoopNest:
     inputs: tuple[Tensor, ...]
@@ -100,6 +114,8 @@ class LoopNest:
     body: Block
     shared: frozenset[Tensor] = frozenset()
     """The temporaries of which a GPU block has one copy, for all its threads."""
+    lifetimes: tuple[Lifetime, ...] = ()
+    """Those that do not overlap can share memory. A temporary that has none keeps its own."""
 
 
 def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
@@ -107,13 +123,29 @@ def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
     private = tuple(buffer for each in earlier for buffer in (*each.outputs, *each.temporaries))
     body = tuple(statement for each in (*earlier, nest) for statement in each.body)
     shared = nest.shared.union(*(each.shared for each in earlier))
-    return replace(nest, temporaries=private + nest.temporaries, body=body, shared=shared)
+    lifetimes: list[Lifetime] = []
+    for each in (*earlier, nest):
+        start = max((lifetime.last + 1 for lifetime in lifetimes), default=0)
+        lifetimes += [Lifetime(t.buffers, start + t.first, start + t.last) for t in each.lifetimes]
+    temporaries = private + nest.temporaries
+    return replace(
+        nest, temporaries=temporaries, body=body, shared=shared, lifetimes=tuple(lifetimes)
+    )
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
     if isinstance(statement, For | Let):
         return (statement.body,)
     return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
+
+
+def loads_of(statement: Statement) -> list[Read]:
+    """What it reads itself, in values, indices and conditions, but not the statements in it."""
+    if isinstance(statement, Store):
+        return statement.loads
+    indices = statement.conditions if isinstance(statement, For | If) else ()
+    indices = (statement.offset,) if isinstance(statement, Prefetch) else indices
+    return reads_in(found.value for found in lookups_in(indices)) if indices else []
 
 
 def statements_in(block: Sequence[Statement]) -> Iterator[Statement]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from axloom.ir.index import Var, variables_of
 from axloom.ir.verify import require
 from axloom.loops.bindings import without_bindings
+from axloom.loops.flat import without_flat_views
 from axloom.loops.ir import (
     Block,
     For,
@@ -20,7 +21,7 @@ from axloom.loops.ir import (
 
 def verify_nest(nest: LoopNest) -> None:
     """A name that is used outside its binding shows as a loop that the statement is not in."""
-    nest = without_bindings(nest)
+    nest = without_flat_views(without_bindings(nest))
     require(nest.shared <= set(nest.temporaries), "only temporaries can be shared")
     parallel = {loop.var for loop in parallel_loops(nest.body)}
     writable = {*nest.outputs, *nest.temporaries}

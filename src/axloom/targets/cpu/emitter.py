@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Tensor
+from axloom.ir.expr import Call
 from axloom.ir.index import (
     Index,
-    ceil_div,
     is_nonnegative,
     minimum,
     product,
@@ -29,15 +28,13 @@ from axloom.loops.ir import (
     parallel_loops,
     stores_in,
 )
-from axloom.targets.cpu.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
+from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.expressions import Expressions
 from axloom.targets.cpu.function import Function, Value
 from axloom.targets.cpu.indices import Lanes
 from axloom.targets.cpu.memory import Place
+from axloom.targets.cpu.scratch import scratch_layout
 from axloom.targets.description import Target
-
-_STACK_BYTES = 2048
-"""Temporaries up to this size go on the stack, from where LLVM lifts them into registers."""
 
 
 def emit_module(nest: LoopNest, target: Target) -> str:
@@ -54,18 +51,6 @@ def emit_module(nest: LoopNest, target: Target) -> str:
             'attributes #0 = { nounwind "prefer-vector-width"="512" }',
         ]
     )
-
-
-def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:
-    """Where each large temporary lies in a thread's scratch, and the bytes that they take."""
-    offsets: dict[Tensor, Index] = {}
-    end: Index = 0
-    for buffer in nest.temporaries:
-        size = buffer.size * buffer.dtype.itemsize
-        if not isinstance(size, int) or size > _STACK_BYTES:
-            offsets[buffer] = end
-            end = end + ceil_div(size, ALIGNMENT) * ALIGNMENT
-    return offsets, end
 
 
 class _Emitter:
@@ -103,6 +88,7 @@ class _Emitter:
 
     def _block(self, block: Block) -> None:
         for statement in block:
+            self.exprs.start_statement()
             if isinstance(statement, Store):
                 self._store(statement)
             elif isinstance(statement, Prefetch):
@@ -230,7 +216,6 @@ class _Emitter:
 
     def _store(self, store: Store) -> None:
         exprs, lanes = self.exprs, self._indices.lanes
-        exprs.start_statement()
         outside = exprs.floors
         exprs.floors = outside | {target.tensor: self.f.depth for target in store.targets}
         places = [exprs.place(target) for target in store.targets]

@@ -1,0 +1,6 @@
+from random_nests import check
+
+
+def test_compaction_keeps_the_values_of_random_nests():
+    seen = check(range(100))
+    assert {"dropped", "shrunk or folded", "packed", "in place", "shared"} <= seen.keys()
