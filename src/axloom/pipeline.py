@@ -34,6 +34,7 @@ from axloom.simplify.canonical import canonicalize
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
+from axloom.targets.cpu.scratch import example_scratch_bytes
 from axloom.targets.description import Target
 
 
@@ -66,7 +67,12 @@ def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Exec
     """For the example sizes, keeping what `explain` shows."""
     target = _target(host)
     clustering = fuse(graph, options, target, record=True)
-    return _executable(graph, clustering, options, target, host), clustering
+    executable = _executable(graph, clustering, options, target, host)
+    kernels = (step for step in clustering.steps if isinstance(step, Kernel))
+    keys = {each: _key(each, options, target) for kernel in kernels for each in kernel.clusters}
+    distinct = {key: each for each, key in keys.items()}
+    held = {k: example_scratch_bytes(loop_nest(c, options, target)) for k, c in distinct.items()}
+    return executable, replace(clustering, scratch_bytes={c: held[k] for c, k in keys.items()})
 
 
 def _target(host: Host) -> Target:
@@ -117,9 +123,12 @@ def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:
         nest = loop_nest(cluster, options, target)
         return bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
 
+    return kernel_code(_key(cluster, options, target), generate)
+
+
+def _key(cluster: Cluster, options: Options, target: Target) -> str:
     text, symbols = cluster.signature
-    examples = [symbol.hint for symbol in symbols]
-    return kernel_code(cache_key(text, examples, target, sorted(options.disable)), generate)
+    return cache_key(text, [symbol.hint for symbol in symbols], target, sorted(options.disable))
 
 
 def _refuse_fallbacks(graph: Graph) -> None:

@@ -15,6 +15,9 @@ from axloom.ir.graph import External, Origin, example_count
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
 
+_NOTABLE_SCRATCH = 1024
+"""Less is a few registers, whose size only says how wide the CPU's vectors are."""
+
 
 @dataclass(frozen=True)
 class SourceLine:
@@ -37,6 +40,8 @@ class KernelReport:
     """Why the readers of its results are in other kernels."""
     loop_nests: int = 1
     """More than one where independent work shares the launch, or there is a prelude or a tail."""
+    scratch_bytes: int = 0
+    """The temporaries that one thread holds, stack and registers included, in its largest nest."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ class Report:
 def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
     nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
     yield f"reads {_in_units(kernel.bytes_read)}, writes {_in_units(kernel.bytes_written)}{nests}"
+    if kernel.scratch_bytes >= _NOTABLE_SCRATCH:
+        yield f"keeps {_in_units(kernel.scratch_bytes)} of scratch a thread"
     for boundary in leaving:
         yield f"not fused: {boundary.reason} (kernel {boundary.reader})"
         yield from (f"  {line}" for line in boundary.lines)
@@ -130,13 +137,15 @@ def make_report(
             lines = _source_lines([cut.producer, cut.reader])
             boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
             leaving[cut.before][boundary] = None
-        described += (_describe(step, leaving[step]) for step in steps)
+        described += (_describe(step, leaving[step], clustering) for step in steps)
         boundaries += (boundary for step in steps for boundary in leaving[step])
         snapshots += clustering.snapshots
     return Report(tuple(described), tuple(recompilations), tuple(boundaries), tuple(snapshots))
 
 
-def _describe(step: Kernel | External, leaving: Iterable[Boundary]) -> KernelReport | Fallback:
+def _describe(
+    step: Kernel | External, leaving: Iterable[Boundary], clustering: Clustering
+) -> KernelReport | Fallback:
     if isinstance(step, External):
         return Fallback(step.origins[0].operation, _source_lines(step.origins), step.reason)
     origins = [origin for cluster in step.clusters for origin in cluster.origins]
@@ -147,6 +156,7 @@ def _describe(step: Kernel | External, leaving: Iterable[Boundary]) -> KernelRep
         bytes_written=sum(example_bytes(t) for cluster in step.clusters for t in cluster.outputs),
         boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
         loop_nests=sum(1 + len(cluster.prelude) for cluster in step.clusters),
+        scratch_bytes=max(clustering.scratch_bytes.get(cluster, 0) for cluster in step.clusters),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from axloom.fusion.boundaries import Boundary, copy_boundaries, find_boundaries
 from axloom.fusion.clusters import make_cluster
@@ -29,6 +29,8 @@ class Clustering:
     boundaries: tuple[Boundary, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
     """These two are there only if they were asked for."""
+    scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
+    """Added for the report, once the clusters have loop nests."""
 
 
 def find_kernels(
