@@ -9,6 +9,7 @@
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            race the NumPy programs against NumPy and JAX
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
+#   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 
 PYTHON ?= python3
 MODEL =
@@ -16,11 +17,12 @@ ARGS = kernels
 SEED = 1000
 COUNT = 20000
 FUZZ_ARGS =
+PASSES_ARGS =
 
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz fuzz-numpy demo bench
+.PHONY: test fuzz fuzz-numpy demo bench bench-passes
 
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -40,6 +42,9 @@ demo: $(VENV)/dev.stamp
 
 bench: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+bench-passes: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)
 
 $(VENV)/dev.stamp: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

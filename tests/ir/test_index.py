@@ -299,3 +299,13 @@ def test_chains_of_reshapes_and_transposes_match_numpy(seed):
             [position[a] for a in order], concrete(shape[a] for a in order)
         )
         assert np.all(evaluate(flat, columns.__getitem__) == expected), flat
+
+
+@pytest.mark.parametrize("extent", [40, Symbol("n", 40)])
+@pytest.mark.parametrize("divisor", [2, 3, 4, 6])
+def test_a_remainder_is_within_its_divisor(extent, divisor):
+    row, offset = Var("row", extent), Var("offset", 2)
+    for numerator in (row, row + offset + 7, 2 * row + offset, 5 - row):
+        assert is_within(numerator % divisor, divisor)
+        assert not is_within(numerator % divisor, divisor - 1)
+        assert not is_within(numerator % divisor - 1, divisor)

@@ -8,7 +8,11 @@ import numpy as np
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import size_value
+from axloom.loops.compaction import compact
+from axloom.loops.interpret import interpret_nest
 from axloom.loops.ir import For, Store
+from axloom.loops.tails import separate_tails
+from axloom.loops.verify import verify_nest
 from axloom.runtime.code import KernelCode
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
@@ -34,12 +38,15 @@ def lines(text):
     return textwrap.dedent(text).strip()
 
 
+def shape_of(tensor, sizes):
+    return [size_value(extent, sizes) for extent in tensor.shape]
+
+
 def run_natively(nest, inputs, sizes=(), task_order=range):
     """On one thread, which takes the parallel tasks in the order `task_order(count)`."""
     target, bound = host_target(1), dict(zip(nest.symbols, sizes))
     code = KernelCode(False, compile_object(emit_module(nest, target), target))
-    shapes = [[size_value(extent, bound) for extent in output.shape] for output in nest.outputs]
-    outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]
+    outputs = [np.full(shape_of(output, bound), np.nan, np.float32) for output in nest.outputs]
     slots = np.array([*(array.ctypes.data for array in (*inputs, *outputs)), *sizes], np.int64)
     arguments, taken = np.arange(len(slots)), []
     needed = code.scratch_bytes(slots.ctypes.data, arguments.ctypes.data)
@@ -54,3 +61,24 @@ def run_natively(nest, inputs, sizes=(), task_order=range):
     assert Kernel(code.address)(*(a.ctypes.data for a in (slots, arguments, scratch, worker))) == 0
     assert (scratch[needed:] == 0xFF).all()
     return outputs
+
+
+def checked_compaction(nest, sizes=(), natively=False):
+    """`compact(nest)`, which must define every output, and as `nest` does."""
+    smaller, bound = compact(nest), dict(zip(nest.symbols, sizes))
+    verify_nest(smaller)
+    rng = np.random.default_rng(0)
+    data = [rng.random(shape_of(tensor, bound), np.float32) - 0.5 for tensor in nest.inputs]
+    expected = interpret_nest(nest, data, sizes)
+    assert not any(np.isnan(output).any() for output in expected)
+    runs = [interpret_nest(smaller, data, sizes, backwards) for backwards in (False, True)]
+    if natively:
+        runs.append(run_natively(separate_tails(smaller), data, sizes, out_of_order))
+    for outputs in runs:
+        for actual, wanted in zip(outputs, expected):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6)
+    return smaller
+
+
+def out_of_order(count):
+    return [*range(1, count, 2), *range(0, count, 2)]

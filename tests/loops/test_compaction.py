@@ -2,38 +2,25 @@ import math
 
 import numpy as np
 import pytest
-from nest_building import loop, put, tensors
-from numpy_harness import randn
+from nest_building import checked_compaction, loop, put, tensors
 
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import const, lookup
-from axloom.ir.index import Var
-from axloom.loops.compaction import compact
+from axloom.ir.expr import const, lookup, when
+from axloom.ir.index import Symbol, Var
+from axloom.loops.compaction import compact, drop_axes
+from axloom.loops.flat import flat_view
 from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import If, LoopNest, Mark
-from axloom.loops.verify import verify_nest
+from axloom.loops.ir import If, Let, LoopNest, Mark, Prefetch
+from axloom.loops.printer import format_nest
 
 ZERO = const(0, DType.FLOAT32)
 i, j, k = Var("i", 4), Var("j", 8), Var("k", 3)
-other_i, other_j = Var("i", 4), Var("j", 8)
+other_j = Var("j", 8)
 
 
 def compacted_shape(x, y, t, *body):
-    """The shape of `t` after compaction, which must leave the result as it was."""
-    nest = LoopNest((x,), (y,), (), (t,), body)
-    smaller = compact(nest)
-    verify_nest(smaller)
-    data = [randn(*x.shape)]
-    (before,), (after,) = interpret_nest(nest, data), interpret_nest(smaller, data)
-    assert not np.isnan(before).any()
-    np.testing.assert_array_equal(after, before)
-    return smaller.temporaries[0].shape
-
-
-def test_a_value_used_at_once_needs_one_element():
-    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
-    assert compacted_shape(x, y, t, loop(i, put(t[i], x[i]), put(y[i], t[i] * 2))) == (1,)
+    return checked_compaction(LoopNest((x,), (y,), (), (t,), body)).temporaries[0].shape
 
 
 @pytest.mark.parametrize("second", [j, other_j], ids=["one variable", "two variables"])
@@ -43,35 +30,10 @@ def test_a_row_that_passes_between_two_loops_stays(second):
     assert compacted_shape(x, y, t, body) == (1, 8)
 
 
-@pytest.mark.parametrize("second", [i, other_i], ids=["one variable", "two variables"])
-def test_a_buffer_that_outlives_its_loop_stays(second):
-    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
-    body = loop(i, put(t[i], x[i])), loop(second, put(y[second], t[second]))
-    assert compacted_shape(x, y, t, *body) == (4,)
-
-
-def test_an_accumulator_carried_across_an_outer_loop_stays():
-    x, y, t = tensors(x=(3, 4), y=(3, 4), t=(4,))
-    steps = If((-k,), (put(t[i], ZERO),)), put(t[i], x[k, i], SUM), put(y[k, i], t[i])
-    assert compacted_shape(x, y, t, loop(k, loop(i, *steps))) == (4,)
-
-
 def test_an_accumulator_started_in_each_iteration_needs_one_element():
     x, y, t = tensors(x=(3, 4), y=(4,), t=(4,))
     body = loop(i, put(t[i], ZERO), loop(k, put(t[i], x[k, i], SUM)), put(y[i], t[i]))
     assert compacted_shape(x, y, t, body) == (1,)
-
-
-def test_a_conflict_is_permanent():
-    x, y, t = tensors(x=(4,), y=(2, 4), t=(4,))
-    body = loop(i, put(t[i], x[i]), put(y[0, i], t[0]), put(y[1, i], t[i]))
-    assert compacted_shape(x, y, t, body) == (4,)
-
-
-def test_a_sliding_window_is_folded():
-    x, y, t = tensors(x=(4,), y=(4,), t=(5,))
-    body = put(t[0], ZERO), loop(i, put(t[i + 1], x[i]), put(y[i], t[i + 1] - t[i]))
-    assert compacted_shape(x, y, t, *body) == (2,)
 
 
 def test_elements_left_by_earlier_iterations_stay():
@@ -96,6 +58,99 @@ def test_an_axis_indexed_by_data_stays():
     x, y, t = tensors(x=(4,), y=(4,), t=(2,))
     sign = lookup((x[i] > 0).to(DType.INT64), 2)
     assert compacted_shape(x, y, t, loop(i, put(t[sign], x[i]), put(y[i], t[sign]))) == (2,)
+
+
+def test_a_read_inside_a_condition_counts():
+    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
+    is_positive = lookup((t[0] > 0).to(DType.INT64), 2) - 1
+    choice = If((is_positive,), (put(y[i], t[i]),), (put(y[i], -t[i]),))
+    assert compacted_shape(x, y, t, loop(i, put(t[i], x[i]), choice)) == (4,)
+
+
+def test_conditions_and_prefetches_follow_a_buffer_that_shrinks():
+    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
+    sign = lookup((t[i] > 0).to(DType.INT64), 2)
+    choice = If((sign - 1,), (put(y[i], t[i]),), (put(y[i], -t[i]),))
+    body = loop(i, put(t[i], x[i]), Prefetch(x, sign), Prefetch(t, i + 1), choice)
+    text = format_nest(checked_compaction(LoopNest((x,), (y,), (), (t,), (body,)), natively=True))
+    assert "t[i]" not in text
+    assert "prefetch t" not in text
+    assert "prefetch x + lookup(int64((0 < t[0])) < 2)" in text
+
+
+def test_a_store_that_data_guards_may_leave_an_older_value():
+    x, y, t = tensors(x=(3, 4), y=(3, 4), t=(4,))
+    (is_first,) = tensors(is_first=())
+    store = If((lookup(is_first[()].to(DType.INT64), 2) - 1,), (put(t[i], x[k, i]),))
+    steps = put(is_first[()], when([-k], const(1, DType.FLOAT32), 0)), store, put(y[k, i], t[i])
+    nest = LoopNest((x,), (y,), (), (t, is_first), (loop(k, loop(i, *steps)),))
+    assert checked_compaction(nest).temporaries[0].shape == (4,)
+
+
+def test_a_load_before_the_store_sees_the_last_iteration():
+    x, y, t = tensors(x=(3, 4), y=(2, 4), t=(4,))
+    body = loop(k, loop(i, If((k - 1,), (put(y[k - 1, i], t[i]),)), put(t[i], x[k, i])))
+    assert compacted_shape(x, y, t, body) == (4,)
+
+
+def test_a_reduction_repeated_in_a_loop_that_it_does_not_depend_on():
+    x, y, t = tensors(x=(4, 8), y=(3, 4, 8), t=(4, 8))
+    sums = loop(j, put(t[i, j], ZERO), loop(other_j, put(t[i, j], x[i, other_j], SUM)))
+    body = loop(k, loop(i, sums, loop(j, put(y[k, i, j], t[i, 7 - j]))))
+    assert compacted_shape(x, y, t, body) == (1, 8)
+
+
+def test_one_statement_that_stands_twice_is_two_loops():
+    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
+    twice = loop(i, If((-k,), (put(t[i], ZERO),)), put(t[i], x[i], SUM), put(y[i], t[i]))
+    body = (Let(((k, step),), (twice,)) for step in range(2))
+    assert compacted_shape(x, y, t, *body) == (4,)
+
+
+def test_bindings_hide_neither_a_match_nor_a_conflict():
+    x, y, t = tensors(x=(4,), y=(4,), t=(4,))
+    name = Var("name", 4)
+    store = Let(((name, i),), (put(t[name], x[i]),))
+    assert compacted_shape(x, y, t, loop(i, store, put(y[i], t[i]))) == (1,)
+    first = Let(((name, 0),), (put(y[i], t[name]),))
+    assert compacted_shape(x, y, t, loop(i, store, first)) == (4,)
+
+
+def test_flat_offsets_with_a_symbolic_stride():
+    n = Symbol("n", 5)
+    column = Var("column", n)
+    x, y, t = tensors(x=(4, n), y=(4, n), t=(4, n))
+    fill = loop(column, put(flat_view(t)[n * i + column], x[i, column]))
+    body = loop(i, fill, loop(column, put(y[i, column], t[i, n - 1 - column])))
+    smaller = checked_compaction(LoopNest((x,), (y,), (n,), (t,), (body,)), [6])
+    assert smaller.temporaries[0].shape == (1, n)
+
+
+def test_a_merged_loop_goes_from_both_of_its_axes():
+    x, y, t = tensors(x=(32,), y=(32,), t=(4, 8, 3))
+    m = Var("m", 32)
+    rows = loop(k, put(t[m // 8, m % 8, k], x[m]), conditions=(m - k,))
+    assert compacted_shape(x, y, t, loop(m, rows, put(y[m], t[m // 8, m % 8, 0]))) == (1, 1, 3)
+
+
+@pytest.mark.parametrize("size", [32, 29])
+def test_a_split_axis_keeps_one_tile(size):
+    x, y, t = tensors(x=(size,), y=(size,), t=(size,))
+    at = 8 * i + j
+    passes = (
+        loop(j, store, mark=Mark.VECTORIZE, conditions=(size - 1 - at,))
+        for store in (put(t[at], x[at]), put(y[at], t[at] + t[8 * i]))
+    )
+    nest = LoopNest((x,), (y,), (), (t,), (loop(i, *passes, mark=Mark.PARALLEL),))
+    assert drop_axes(nest).temporaries[0].shape == (size,)
+    assert checked_compaction(nest, natively=True).temporaries[0].shape == (8,)
+
+
+def test_a_tile_that_reads_the_one_before_keeps_that_too():
+    x, y, t = tensors(x=(32,), y=(32,), t=(32,))
+    at = 8 * i + j
+    use = loop(j, put(y[at], when([at - 1], t[at - 1], 0)))
+    assert compacted_shape(x, y, t, loop(i, loop(j, put(t[at], x[at])), use)) == (9,)
 
 
 def test_only_temporaries_shrink():

@@ -1,6 +1,5 @@
 """The loop IR's printer, verifier and interpreter, and the separation of tails and interiors."""
 
-
 import numpy as np
 import pytest
 from nest_building import lines, loop, put
@@ -19,6 +18,8 @@ from axloom.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store
 from axloom.loops.printer import format_nest
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
+from axloom.targets.cpu.emitter import emit_module
+from axloom.targets.cpu.machines import FAMILIES
 
 x, y, stranger = (Tensor(name, (4, 8), DType.FLOAT32) for name in ("x", "y", "stranger"))
 t = Tensor("t", (), DType.FLOAT32)
@@ -229,3 +230,8 @@ def test_a_cpu_unrolls_groups_and_takes_blocks_and_threads_in_turn():
 def test_a_cpu_refuses_threads_that_wait_for_each_other():
     with pytest.raises(InvalidIRError, match="cannot take turns"):
         for_cpu(nest_of(loop(j, ROW, Barrier(), ROW, mark=Mark.THREAD)))
+
+
+def test_threads_are_not_mistaken_for_a_serial_loop():
+    with pytest.raises(InvalidIRError, match="no CPU code"):
+        emit_module(nest_of(loop(j, ROW, mark=Mark.THREAD)), FAMILIES["avx2"])

@@ -96,8 +96,8 @@ class _Emitter:
                 self.exprs.memory.prefetch(Place(self.exprs.bases[tensor], tensor.dtype, offset))
             elif isinstance(statement, If):
                 self._if(statement)
-            elif not isinstance(statement, For):
-                raise InvalidIRError(f"a {type(statement).__name__} has no CPU code")
+            elif not isinstance(statement, For) or statement.mark in (Mark.BLOCK, Mark.THREAD):
+                raise InvalidIRError("bindings, barriers, blocks and threads have no CPU code")
             elif statement.mark is Mark.PARALLEL:
                 self._parallel(statement)
             elif statement.mark is Mark.VECTORIZE:
