@@ -160,7 +160,7 @@ class Drawing:
         for buffer in (*self.patterns, None):
             pattern = self.patterns[buffer or self.written[-1]] if buffer or self.written else []
             wanted = [a for a in self.axes if any(a in p for p in pattern) or self.chance(0.15)]
-            own = [axis for axis in wanted if axis not in scope]
+            own = [axis for axis in wanted if axis not in scope and self.lane not in scope]
             inner = [*scope, *own]
             self.written = self.written[-1:] if self.chance(0.85) else self.written
             body = (self.store(inner, buffer) if buffer else self.use(inner),)
@@ -171,6 +171,7 @@ class Drawing:
 
     def nest(self):
         scope = self.serial[: self.rng.choice([0, 0, 1, 1, 2])]
+        scope += self.axes[-1:] if self.chance(0.2) else []
         body = (
             (*self.chain(scope),)
             if self.is_chain
@@ -178,7 +179,7 @@ class Drawing:
         )
         mark = (Mark.BLOCK if self.on_gpu else Mark.PARALLEL) if self.chance(0.3) else None
         for axis in reversed(scope):
-            body = (For(axis, body, mark),)
+            body = (For(axis, body, self.marks.get(axis, mark)),)
         return LoopNest((CHOICES,), tuple(self.outputs), (self.size,), tuple(self.patterns), body)
 
 

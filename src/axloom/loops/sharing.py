@@ -141,7 +141,8 @@ class _Fencing:
 
     def _statement(self, statement: Statement, steps: range) -> tuple[Block, list[_Touch]]:
         own, step = self._touches(steps[:1]), steps.start + 1
-        blocks, pending = [], [] if isinstance(statement, For) else list(own)
+        blocks: list[Block] = []
+        pending: list[_Touch] = []
         for child in blocks_of(statement):
             fenced, unfenced = self.block(child, step, own)
             blocks.append(fenced)
