@@ -46,6 +46,11 @@ def test_reductions_are_hoisted_under_names_that_no_shape_affects(shape):
     assert outline(moments._cluster_for(x)) == [(Reduce, "s", "squares", "ir")]
 
 
+def test_a_returned_reduction_needs_no_copy():
+    total = axloom.kernel(lambda x: axloom.sum_over(x.shape, lambda *r: x[r]))
+    assert outline(total._cluster_for(random(2, 3))) == [(Reduce, "sum", "r0r1")]
+
+
 def test_one_array_given_twice_is_two_tensors():
     x = random(4, 4)
     a, b = matmul._cluster_for(x, b=x).inputs

@@ -37,6 +37,9 @@ class Copier:
         results = tuple(map(self._result, node.results))
         return node.rewritten(_Resizing(bindings, self._read), results=results, **changes)
 
+    def shape_of(self, tensor: Tensor) -> tuple[Index, ...]:
+        return self._resize.indices(tensor.shape)
+
     def _scheduled(self, node: Scheduled) -> Scheduled:
         inner = Copier({}, self._sizes)
         return replace(
@@ -50,7 +53,7 @@ class Copier:
 
     def _result(self, tensor: Tensor) -> Tensor:
         if tensor not in self.tensors:
-            shape = self._resize.indices(tensor.shape)
+            shape = self.shape_of(tensor)
             self.tensors[tensor] = Tensor(self._rename(tensor.name), shape, tensor.dtype)
         return self.tensors[tensor]
 

@@ -33,7 +33,8 @@ from axloom.ir.index import (
     variables_of,
 )
 
-_PROOF_STEPS = 4
+_MOST_STEPS = 5
+_MOST_TRIES = 400
 _MOST_CASES = 16
 _MOST_POINTS = 1 << 16
 
@@ -49,11 +50,15 @@ class Guard:
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*map(variables_of, self.conditions))
 
-    def around(self, inside: Expr, outside: Expr) -> Expr:
-        return when(self.conditions, *((inside, outside) if self.holds else (outside, inside)))
-
 
 Guards: TypeAlias = tuple[Guard, ...]
+
+
+def within(guards: Guards, inside: Expr, outside: Expr) -> Expr:
+    """`inside` where the guards lead, and `outside` elsewhere."""
+    for guard in reversed(guards):
+        inside = when(guard.conditions, *((inside, outside) if guard.holds else (outside, inside)))
+    return inside
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def is_proved_within(index: Index, extent: Index, guards: Guards, sizes: Sizes) 
     """What the proof assumes of symbolic sizes is guarded, so other sizes are traced again."""
     assumed: list[Index] = []
     for facts, positive in itertools.product(_cases(guards), (index + 1, extent - index)):
-        proofs = (_proof(positive, facts, accepts) for accepts in (is_nonnegative, _holds_now))
+        proofs = (_Search(test).shortest(positive, facts) for test in (is_nonnegative, _holds_now))
         if (found := next((proof for proof in proofs if proof is not None), None)) is None:
             return False
         assumed += found
@@ -118,31 +123,40 @@ def _cases(guards: Guards) -> Iterator[tuple[Index, ...]]:
     return ((*known, *choice) for choice in itertools.product(*choices))
 
 
-def _proof(
-    positive: Index,
-    facts: Sequence[Index],
-    accepts: Callable[[Index], bool],
-    steps: int = _PROOF_STEPS,
-) -> list[Index] | None:
-    """Sizes that, if all are >= 0, make `positive` > 0. Each step cancels one of its terms."""
-    least = bounds_of(positive)[0]
-    if least is not None and accepts(least - 1):
-        return [least - 1]
-    for atoms, count in terms_of(positive) if steps else ():
-        if not any(atom.variables for atom in atoms):
-            continue
-        if count > 0 and len(atoms) == 1 and isinstance(atoms[0], Minimum):
-            sides = (positive + count * (side - atoms[0]) for side in atoms[0].operands)
-            left, right = (_proof(side, facts, accepts, steps - 1) for side in sides)
-            if left is not None and right is not None:
-                return left + right
-        for fact in (*facts, *(fact for atom in atoms for fact in _definition(atom))):
-            if (share := dict(terms_of(fact)).get(atoms, 0)) * count > 0:
-                rest = positive * abs(share) - fact * abs(count)
-                unused = [other for other in facts if other is not fact]
-                if (found := _proof(rest, unused, accepts, steps - 1)) is not None:
-                    return found
-    return None
+class _Search:
+    """For a proof whose last step `accepts` takes on trust. It gives up after a while."""
+
+    def __init__(self, accepts: Callable[[Index], bool]) -> None:
+        self._accepts, self._tries_left = accepts, _MOST_TRIES
+
+    def shortest(self, positive: Index, facts: Sequence[Index]) -> list[Index] | None:
+        """Sizes that, if all are >= 0, make `positive` > 0 wherever each of `facts` is >= 0."""
+        atoms = dict.fromkeys(atom for each in (positive, *facts) for atom in nested_atoms(each))
+        known = [*facts, *(fact for atom in atoms for fact in _definition(atom))]
+        proofs = (self._proof(positive, known, steps) for steps in range(_MOST_STEPS + 1))
+        return next((proof for proof in proofs if proof is not None), None)
+
+    def _proof(self, positive: Index, facts: Sequence[Index], steps: int) -> list[Index] | None:
+        """Each step cancels one term of `positive` against a fact."""
+        self._tries_left -= 1
+        least = bounds_of(positive)[0]
+        if least is not None and self._accepts(least - 1):
+            return [least - 1]
+        for atoms, count in terms_of(positive) if steps and self._tries_left > 0 else ():
+            if not any(atom.variables for atom in atoms):
+                continue
+            if count > 0 and len(atoms) == 1 and isinstance(atoms[0], Minimum):
+                sides = (positive + count * (side - atoms[0]) for side in atoms[0].operands)
+                left, right = (self._proof(side, facts, steps - 1) for side in sides)
+                if left is not None and right is not None:
+                    return left + right
+            for fact in facts:
+                if (share := dict(terms_of(fact)).get(atoms, 0)) * count > 0:
+                    rest = positive * abs(share) - fact * abs(count)
+                    unused = [other for other in facts if other is not fact]
+                    if (found := self._proof(rest, unused, steps - 1)) is not None:
+                        return found
+        return None
 
 
 def _definition(atom: Atom) -> list[Index]:
@@ -150,4 +164,5 @@ def _definition(atom: Atom) -> list[Index]:
     if isinstance(atom, Quotient):
         remainder = atom.numerator - atom.divisor * atom
         return [remainder, atom.divisor - 1 - remainder]
-    return [side - atom for side in atom.operands]
+    gaps = [side - atom for side in atom.operands]
+    return [*gaps, sum(gaps)] if gaps else []  # The sum is what bounds abs.

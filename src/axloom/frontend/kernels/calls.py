@@ -11,8 +11,9 @@ from axloom.frontend.kernels.language import KernelTrace, described
 from axloom.frontend.kernels.names import parameter_names
 from axloom.frontend.kernels.values import Element, KernelTensor, refusal
 from axloom.frontend.numpy.failures import Untraceable
-from axloom.frontend.numpy.nesting import map_leaves
+from axloom.frontend.numpy.nesting import leaves, map_leaves
 from axloom.frontend.numpy.origins import origin_of
+from axloom.frontend.numpy.proxy import Proxy, subject_of
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import Tracer
 from axloom.ir.builder import copy_into
@@ -32,6 +33,9 @@ def call_kernel(
 ) -> Any:
     """`function` is the traced copy of the kernel's. The caller may be another kernel."""
     trace.require_open()
+    for subject in (subject_of(leaf) for leaf in leaves((args, kwargs)) if type(leaf) is Proxy):
+        if hasattr(subject.real, "__torch_function__"):
+            subject.refuse("gives a kernel the tensor in")
     parent, origin = trace.kernel, origin_of(function)
     assert parent is None or isinstance(parent, KernelTrace)
     trace.kernel = kernel = KernelTrace(trace, parent)
@@ -81,9 +85,7 @@ def _run(kernel: KernelTrace, function: Callable[..., Any], args: Any, kwargs: A
 
 
 def _output(kernel: KernelTrace, value: Any, origin: Origin) -> Tensor:
-    if isinstance(value, Element):
-        value = kernel.compute((), lambda element=value: element)
-    if not isinstance(value, KernelTensor | Tracer):
+    if not isinstance(value, KernelTensor | Tracer | Element):
         raise refusal(
             f"the kernel {origin.operation} returns {described(value)}\n"
             "Return a tensor from axloom.compute, or a tuple of them.",

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.errors import OutOfBoundsError
-from axloom.frontend.kernels.bounds import Guard, Guards, is_proved_within, survey
+from axloom.frontend.kernels.bounds import Guard, Guards, is_proved_within, survey, within
 from axloom.frontend.kernels.names import Names
 from axloom.frontend.kernels.values import Term, refusal
 from axloom.frontend.numpy.sizes import Sizes
@@ -85,7 +85,7 @@ class Definitions:
         return found if found and not found.names and found.placeholders == tuple(read) else None
 
     def add_map(self, name: str, axes: tuple[Var, ...], body: Expr, origin: Origin) -> Tensor:
-        resolved = const(0, body.dtype) if _is_empty(axes) else self._resolve(body, ())
+        resolved = const(0, body.dtype) if _is_empty(axes) else self.resolve(body)
         origins = (replace(origin, operation=name),)
         return self._add(Map(_results([name], axes, [body]), axes, (resolved,), origins))[0]
 
@@ -94,7 +94,10 @@ class Definitions:
     ) -> tuple[Tensor, ...]:
         bodies = reduction.combiner.start([body.dtype for body in reduction.bodies])
         if not _is_empty(axes + reduction.over):
-            bodies = [self._guarded(b, start, guards) for b, start in zip(reduction.bodies, bodies)]
+            bodies = [
+                within(guards, self.resolve(body, guards), start)
+                for body, start in zip(reduction.bodies, bodies)
+            ]
         results, origin = _results(names, axes, bodies), reduction.origin
         origins = (replace(origin, operation=names[0]),)
         return self._add(
@@ -106,13 +109,8 @@ class Definitions:
         self.nodes.append(Copier({result: result for result in node.results}).compute(node))
         return node.results
 
-    def _guarded(self, body: Expr, start: Expr, guards: Guards) -> Expr:
-        body = self._resolve(body, guards)
-        for guard in reversed(guards):
-            body = guard.around(body, start)
-        return body
-
-    def _resolve(self, expr: Expr, guards: Guards) -> Expr:
+    def resolve(self, expr: Expr, guards: Guards = ()) -> Expr:
+        """`expr` with its reductions made nodes, and its reads proved or checked."""
         if (expr, guards) in self._resolved:
             return self._resolved[expr, guards]
         match expr:
@@ -122,13 +120,13 @@ class Definitions:
             case Read():
                 done = self._checked(expr, guards)
             case Call(op, args, dtype):
-                done = Call(op, tuple([self._resolve(arg, guards) for arg in args]), dtype)
+                done = Call(op, tuple([self.resolve(arg, guards) for arg in args]), dtype)
             case When(conditions, then, otherwise):
-                then = self._resolve(then, (*guards, Guard(conditions, True)))
-                otherwise = self._resolve(otherwise, (*guards, Guard(conditions, False)))
+                then = self.resolve(then, (*guards, Guard(conditions, True)))
+                otherwise = self.resolve(otherwise, (*guards, Guard(conditions, False)))
                 done = When(conditions, then, otherwise)
             case IndexValue(Lookup(value=value, extent=extent)):
-                done = IndexValue(Lookup(self._resolve(value, guards), extent))
+                done = IndexValue(Lookup(self.resolve(value, guards), extent))
             case _:
                 done = expr
         self._resolved[expr, guards] = done
@@ -164,7 +162,7 @@ class Definitions:
         at: list[Index] = []
         for axis, (index, extent) in enumerate(zip(read.at, read.tensor.shape)):
             if isinstance(index, Lookup) and extent != 0:
-                index = Lookup(self._resolve(index.value, guards), extent)
+                index = Lookup(self.resolve(index.value, guards), extent)
             elif extent == 0 or not is_proved_within(index, extent, guards, self._sizes):
                 found = survey(0 if isinstance(index, Lookup) else index, extent, guards)
                 if found.reached is None and found.is_complete:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,10 +25,12 @@ from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import Tracer
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value
+from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value, walk
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, Var, hint
 
+_DEEPEST = 160
+"""Later passes recurse over expressions, within Python's limit."""
 _REDUCTIONS: dict[Any, np.ufunc] = {
     api.sum_over: np.add,
     api.max_over: np.maximum,
@@ -74,7 +76,13 @@ class KernelTrace:
             return value
         return KernelTensor(self.trace, self, self._new_input(value.tensor, _home(value), name))
 
-    def tensor_of(self, value: Tracer | KernelTensor) -> Tensor:
+    def tensor_of(self, value: Tracer | KernelTensor | Element) -> Tensor:
+        """An element is a tensor with no axes."""
+        if isinstance(value, Element):
+            term = self._operand(value, "a kernel returns")
+            if term.is_reduction and isinstance(read := self.definitions.resolve(term.expr), Read):
+                return read.tensor
+            return self.tensor_of(self.compute((), lambda: value))
         name = value.tensor.name if isinstance(value, KernelTensor) else value.memory.label
         return self._own(value.tensor, _home(value), name)
 
@@ -151,7 +159,13 @@ class KernelTrace:
             ]
         finally:
             self._open_loops = around
-        return loops, list(map(self._scalars.term, operands)), is_tuple
+        terms = list(map(self._scalars.term, operands))
+        if _depth(term.expr for term in terms) > _DEEPEST:
+            self._refuse(
+                f"an expression in {caller} is more than {_DEEPEST} operations deep\n"
+                "Write a long sum with axloom.sum_over, or define a tensor for a part of it."
+            )
+        return loops, terms, is_tuple
 
     def _shape(self, caller: str, extents: Any) -> list[Index]:
         given = extents if type(extents) in (tuple, list) else [extents]
@@ -274,6 +288,13 @@ class KernelTrace:
 
     def _refuse(self, problem: str) -> NoReturn:
         refuse(self.trace, problem)
+
+
+def _depth(roots: Iterable[Expr]) -> int:
+    depths: dict[Expr, int] = {}
+    for expr in walk(roots):
+        depths[expr] = 1 + max(map(depths.__getitem__, expr.children), default=0)
+    return max(depths.values())
 
 
 def _home(value: Tracer | KernelTensor) -> object:

@@ -3,31 +3,48 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import sys
+import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from axloom.frontend.kernels.calls import call_kernel, untraceable
-from axloom.frontend.numpy.guards import Entry
-from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
+from axloom.frontend.kernels.calls import call_kernel
+from axloom.frontend.kernels.variants import Variants, trace_kernel
+from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.sizes import History
 from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.numpy.tracing import Traced
 from axloom.ir.copying import cluster_of
 from axloom.ir.graph import Scheduled
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Step
 from axloom.options import Options
 
+KERNELS: weakref.WeakValueDictionary[str, LoopKernel] = weakref.WeakValueDictionary()
+"""By token, which is all that a graph of Dynamo's can hold of one."""
+_serials = itertools.count()
 
-class LoopKernel(Jitted):
-    """On NumPy arrays it is a jitted function that has nothing to fall back on."""
+
+class LoopKernel(Variants):
+    """Its own variants are those for NumPy arrays."""
 
     def __init__(
         self, function: Callable[..., Any], options: Options, steps: tuple[Step, ...] | None = None
     ) -> None:
-        super().__init__(function, replace(options, strict=True))
-        self._steps = steps
+        super().__init__(function, options)
+        self.on_tensors: Variants | None = None
+        self._steps, self._token = steps, f"{self.origin.operation} {next(_serials)}"
+        KERNELS[self._token] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _has_tensors(args, kwargs):
+            from axloom.frontend.torch.kernels.calls import call_on_tensors
+
+            return call_on_tensors(self._token, args, kwargs)
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return sys.modules["torch"].compiler.disable(Variants.__call__)(self, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<axloom.kernel of {self.__wrapped__!r}>"
@@ -44,15 +61,25 @@ class LoopKernel(Jitted):
 
     def stand_in(self, trace: Trace, variable: str, function: Callable[..., Any]) -> Any:
         same = f"{variable}._steps is {trace.guards.constant(self._steps)}"
-        trace.guards.require(same, f"the schedule of {self._origin.operation} changed")
+        trace.guards.require(same, f"the schedule of {self.origin.operation} changed")
         return functools.partial(call_kernel, trace, function, self._steps)
 
     def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
-        outcome = trace_call(self, args, kwargs, history)
-        if isinstance(outcome, Abandoned):
-            raise outcome.error or untraceable(outcome.failure)
-        return outcome
+        if _has_tensors(args, kwargs):
+            from axloom.frontend.torch.kernels.calls import TensorVariants
 
-    def _add_variant(self, args: Any, kwargs: Any) -> Entry:
-        self._entries = self._entries[1 - MOST_VARIANTS :]
-        return super()._add_variant(args, kwargs)
+            return TensorVariants(self, self.options).trace(args, kwargs, history)
+        return trace_kernel(self, args, kwargs, history)
+
+
+def _has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if "torch" not in sys.modules:
+        return False
+    tensor = sys.modules["torch"].Tensor
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, tensor):
+            return True
+        is_nested = isinstance(value, (tuple, list, dict))
+        if is_nested and any(isinstance(leaf, tensor) for leaf in leaves(value)):
+            return True
+    return False

@@ -22,6 +22,7 @@ import numpy as np
 
 from axloom.frontend.numpy import known
 from axloom.frontend.numpy.failures import Unsupported, words_of
+from axloom.frontend.numpy.guards import Guards
 from axloom.frontend.numpy.inputs import array_input
 from axloom.frontend.numpy.number import Number
 from axloom.frontend.numpy.origins import TracedGlobals
@@ -55,6 +56,8 @@ class Captured:
 
 
 class Capture:
+    guards_type = Guards
+
     def __init__(self, trace: Trace) -> None:
         self.trace, self.guards = trace, trace.guards
         self.substitutes = Substitutes(self)

@@ -113,7 +113,7 @@ def _without_arrays(
             example = None
         keywords = [f"{key}={code_of(trace, value)}" for key, value in kwargs.items()]
         arguments = ", ".join([*(code_of(trace, arg) for arg in args), *keywords])
-        code = f"{trace.guards.constant(function)}({arguments})"
+        code = trace.guards.call(function, arguments)
         if is_carried(example):
             return scalar_result(trace, example, code, numbers[0].label)
         if type(example) is np.ndarray and example.dtype.kind in "biuf" and example.flags.writeable:

@@ -42,6 +42,10 @@ class Guards:
             self._lines[f"{self._variables[code]} = {code}"] = change
         return self._variables[code]
 
+    def call(self, function: Callable[..., Any], arguments: str) -> str:
+        """Code that calls a pure function."""
+        return f"{self.constant(function)}({arguments})"
+
     def require(self, condition: str, change: str = "") -> None:
         self._lines.setdefault(f"if not ({condition}): return MISS", change)
 

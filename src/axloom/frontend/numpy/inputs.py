@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ def array_input(
         f"{variable}.flags.aligned is {array.flags.aligned}", f"{label}: its alignment changed"
     )
     require(array.flags.aligned, "its elements are not aligned")
-    shape = _shape(trace, array, variable, label, follows_sizes)
+    follows = [follows_sizes and trace.sizes.has_symbol_for(extent) for extent in array.shape]
+    shape = guarded_shape(trace, array.shape, variable, label, follows)
     strides = _strides(trace, array, variable, label, shape)
     tensor = trace.input(Input(variable, fix), shape, array.dtype, strides)
     return Tracer(trace, Memory(tensor, strides))
@@ -48,12 +49,15 @@ def constant_input(trace: Trace, array: NDArray[Any]) -> Tracer:
     return Tracer(trace, Memory(tensor, strides, kept.strides == array.strides))
 
 
-def _shape(trace: Trace, array: NDArray[Any], variable: str, label: str, follows: bool) -> Point:
+def guarded_shape(
+    trace: Trace, extents: Sequence[int], variable: str, label: str, dynamic: Sequence[bool]
+) -> Point:
+    """An extent is symbolic if it is `dynamic`, or has been seen to change."""
     guards, sizes = trace.guards, trace.sizes
     shape: list[Index] = []
-    for axis, extent in enumerate(array.shape):
-        varies = trace.history.varies(f"{label}: axis {axis}", extent, array.ndim)
-        if extent > 1 and (varies or (follows and sizes.has_symbol_for(extent))):
+    for axis, extent in enumerate(extents):
+        varies = trace.history.varies(f"{label}: axis {axis}", extent, len(extents))
+        if extent > 1 and (varies or dynamic[axis]):
             held = guards.let(f"{variable}.shape[{axis}]", f"{label}: its shape changed")
             shape.append(sizes.extent(sizes.used(sizes.symbolic(held, extent, least=2))))
         else:

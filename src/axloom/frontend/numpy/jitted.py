@@ -29,7 +29,7 @@ class Jitted(Inlined):
         functools.update_wrapper(self, function, updated=())
         self.options, self.history = options, History()
         self.recompilations: list[str] = []
-        self._origin = origin_of(function)
+        self.origin = origin_of(function)
         self._entries: tuple[Entry, ...] = ()
         self._latest: Guards | None = None
         self._warned: set[str] = set()
@@ -48,7 +48,7 @@ class Jitted(Inlined):
 
     def __reduce__(self) -> str:
         """Pickled by name, as a function is."""
-        return str(getattr(self, "__qualname__", self._origin.operation))
+        return str(getattr(self, "__qualname__", self.origin.operation))
 
     def __repr__(self) -> str:
         return f"<axloom.jit of {self.__wrapped__!r}>"
@@ -65,7 +65,7 @@ class Jitted(Inlined):
         result = entry(args, kwargs)
         if result is MISS:
             reason = "something that it reads changed while it was being traced"
-            return self._in_numpy(Untraceable(self._origin, reason, "Pass that value in."))(
+            return self._in_numpy(Untraceable(self.origin, reason, "Pass that value in."))(
                 args, kwargs
             )
         return result
@@ -74,7 +74,7 @@ class Jitted(Inlined):
         if len(self._entries) >= MOST_VARIANTS:
             reason = f"it has been traced {MOST_VARIANTS} times, last as {self.recompilations[-1]}"
             way_out = "Pass what changes as an array, or keep it fixed."
-            return self._in_numpy(Untraceable(self._origin, reason, way_out))
+            return self._in_numpy(Untraceable(self.origin, reason, way_out))
         history = self.history.continued()
         outcome = self.trace(args, kwargs, history)
         guards = outcome.trace.guards
@@ -91,11 +91,8 @@ class Jitted(Inlined):
         externals = [node for node in graph.nodes if isinstance(node, External)]
         if not (graph.needed or externals):
             return traced.lines
-        run = trace.guards.constant(pipeline.compile_graph(graph, self.options, NumpyHost()))
+        call = traced.call(pipeline.compile_graph(graph, self.options, NumpyHost()))
         self._warn_of(externals)
-        inputs = ", ".join(source.variable for source in trace.inputs.values())
-        sizes = "".join(f"{symbol}, " for symbol in graph.symbols)
-        call = f"outputs = {run}([{inputs}], ({sizes}))"
         if self.options.strict or trace.has_effects:
             return [call, *traced.lines]
         rerun = trace.guards.constant(self._rerun)
@@ -108,7 +105,7 @@ class Jitted(Inlined):
 
     def _rerun(self, fault: str, args: Any, kwargs: Any) -> Any:
         """A fault writes nothing. NumPy then raises its own error, where the code may handle it."""
-        failure = Untraceable(self._origin, fault, "Calls without this fault stay compiled.")
+        failure = Untraceable(self.origin, fault, "Calls without this fault stay compiled.")
         return self._in_numpy(failure, may_raise=True)(args, kwargs)
 
     def _abandoned(self, outcome: Abandoned) -> list[str]:
@@ -120,9 +117,9 @@ class Jitted(Inlined):
     def _in_numpy(self, failure: Untraceable, may_raise: bool = False) -> Entry:
         """If the code `may_raise` in NumPy too, the warning waits until it has not."""
         if self.options.strict:
-            raise refusal(self._origin.operation, failure)
+            raise refusal(self.origin.operation, failure)
         origin, function = failure.origin, self.__wrapped__
-        message = _message(f"{self._origin.operation} runs in plain NumPy", failure)
+        message = _message(f"{self.origin.operation} runs in plain NumPy", failure)
 
         def run(args: Any, kwargs: Any) -> Any:
             if not may_raise:
@@ -140,7 +137,7 @@ class Jitted(Inlined):
             for origin in node.origins
         }
         if lines:
-            heading = f"parts of {self._origin.operation} run in plain NumPy, between kernels:"
+            heading = f"parts of {self.origin.operation} run in plain NumPy, between kernels:"
             way_out = (
                 "Nothing fuses across them. Where that matters, move them out of the function."
             )

@@ -57,9 +57,9 @@ class Number:
             except (OverflowError, ValueError):
                 self.fixed()
                 raise
-            convert, kind = trace.guards.constant(np.array), trace.guards.constant(dtype)
+            code = trace.guards.call(np.array, f"{self.variable}, {trace.guards.constant(dtype)}")
             change = f"{self.label} no longer fits in {dtype}"
-            variable = trace.guards.let(f"{convert}({self.variable}, {kind})", change)
+            variable = trace.guards.let(code, change)
             source = Input(variable, lambda: np.array(self.fixed(), dtype))
             self._elements[dtype] = trace.input(source, (), dtype)[()]
         return self._elements[dtype]
@@ -165,7 +165,7 @@ def computed(trace: Trace, function: Callable[..., Any], *args: Any) -> Any:
         return Number(trace, example, trace.guards.let(sign.join(codes)), numbers[0].label, index)
     if not is_carried(example):
         return function(*map(fixed, args))
-    code = sign.join(codes) if sign else f"{trace.guards.constant(function)}({', '.join(codes)})"
+    code = sign.join(codes) if sign else trace.guards.call(function, ", ".join(codes))
     return scalar_result(trace, example, code, numbers[0].label)
 
 
@@ -179,10 +179,10 @@ def scalar_result(trace: Trace, example: Any, code: str, label: str) -> Any:
     guards = trace.guards
     change = f"a test of {label} at {origin_here('', trace.start).location} came out differently"
     variable = guards.let(code, change)
-    if isinstance(example, bool | np.bool_):
-        guards.require(f"{variable} is {guards.constant(example)}", change)
-        return example
     guards.require(f"type({variable}) is {guards.constant(type(example))}", change)
+    if isinstance(example, bool | np.bool_):
+        guards.require(variable if example else f"not {variable}", change)
+        return example
     return Number(trace, example, variable, label)
 
 

@@ -48,6 +48,7 @@ class Results:
             if found.stand_in.memory.writes or found.stand_in.memory.is_spoiled:
                 self._guard_writing(found, arrays)
                 self._write_back(found)
+        self.has_stores = bool(stores) or any(found.stand_in.memory.writes for found in arrays)
         for statement, value in stores:
             self.lines.append(statement.format(self._code(value)))
         self.lines.append(f"return {self._code(returned)}")

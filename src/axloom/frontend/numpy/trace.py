@@ -54,8 +54,10 @@ class _Builder(GraphBuilder):
 
 
 class Trace:
-    def __init__(self, history: History, start: Origin, dispatch: Callable[..., Any]) -> None:
-        self.build, self.guards, self.history = _Builder(), Guards(), history
+    def __init__(
+        self, history: History, guards: Guards, start: Origin, dispatch: Callable[..., Any]
+    ) -> None:
+        self.build, self.guards, self.history = _Builder(), guards, history
         self.sizes = Sizes(self.build, self.guards)
         self.inputs: dict[Tensor, Input] = {}
         self.failure: Untraceable | None = None

@@ -24,6 +24,18 @@ class Traced:
     graph: Graph
     lines: list[str]
     """The statements that follow the kernels."""
+    has_stores: bool
+    """Whether a call changes anything outside the function."""
+
+    @property
+    def inputs(self) -> str:
+        """Code for the list of the graph's inputs."""
+        return f"[{', '.join(source.variable for source in self.trace.inputs.values())}]"
+
+    def call(self, run: Callable[..., Any]) -> str:
+        """The statement that gives `run` the graph's inputs and sizes."""
+        sizes = "".join(f"{symbol}, " for symbol in self.graph.symbols)
+        return f"outputs = {self.trace.guards.constant(run)}({self.inputs}, ({sizes}))"
 
 
 @dataclass(frozen=True)
@@ -35,17 +47,21 @@ class Abandoned:
 
 
 def trace_call(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], history: History
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    history: History,
+    capture_type: type[Capture] = Capture,
 ) -> Traced | Abandoned:
     """Changes nothing outside, whether or not it succeeds."""
-    trace = Trace(history, origin_of(function), dispatch)
-    capture = Capture(trace)
+    trace = Trace(history, capture_type.guards_type(), origin_of(function), dispatch)
+    capture = capture_type(trace)
     try:
-        arguments, keywords = traced_arguments(capture, function, args, kwargs)
+        arguments, keywords = _arguments(capture, function, args, kwargs)
         copy = capture.value(function, trace.guards.constant(function), "the function")
         results = Results(capture, copy(*arguments, **keywords))
         if trace.failure is None:
-            return Traced(trace, trace.graph(results.outputs), results.lines)
+            return Traced(trace, trace.graph(results.outputs), results.lines, results.has_stores)
         return Abandoned(trace, trace.failure)
     except Untraceable as failure:
         return Abandoned(trace, failure.with_traceback(None))
@@ -64,7 +80,7 @@ def trace_call(
         capture.release()
 
 
-def traced_arguments(
+def _arguments(
     capture: Capture, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     guards = capture.guards

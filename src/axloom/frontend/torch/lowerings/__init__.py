@@ -7,6 +7,7 @@ from axloom.frontend.torch.lowerings import (  # noqa: F401
     creation,
     indexing,
     joining,
+    loop_kernels,
     normalisation,
     pointwise,
     pooling,

@@ -1,0 +1,124 @@
+"""Reverse-mode differentiation of one scalar expression, down to the elements that it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+
+from axloom.errors import KernelError
+from axloom.frontend.kernels.bounds import Guard, Guards
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, call, const, select, walk
+
+_ALWAYS = const(True, DType.BOOL)
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+
+def _sign(x: Expr) -> Expr:
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+def _to_the_greater(g: Expr, a: Expr, b: Expr) -> list[Expr]:
+    """Equal operands share it, as in PyTorch."""
+    share = select(a.eq(b), g / 2, g)
+    return [select(a < b, 0, share), select(b < a, 0, share)]
+
+
+def _power(g: Expr, y: Expr, x: Expr, p: Expr) -> list[Expr]:
+    along_base = select(p.eq(0), 0, g * p * call("pow", x, p - 1))
+    return [along_base, select(x.eq(0) & (p >= 0), 0, g * y * call("log", x))]
+
+
+# From the adjoint `g` of a result `y` and the operands, the adjoints of the first operands.
+_RULES: dict[str, Callable[..., Sequence[Expr]]] = {
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), lambda g, y, x: []),
+    "checking": lambda g, y, *operands: [g],
+    "cast": lambda g, y, x: [g.to(x.dtype.computed_as)],
+    "select": lambda g, y, *operands: [g, g, g],
+    "add": lambda g, y, a, b: [g, g],
+    "sub": lambda g, y, a, b: [g, -g],
+    "mul": lambda g, y, a, b: [g * b, g * a],
+    "div": lambda g, y, a, b: [g / b, -g * y / b],
+    "remainder": lambda g, y, a, b: [g, -g * call("rint", (a - y) / b)],
+    "neg": lambda g, y, x: [-g],
+    "abs": lambda g, y, x: [g * _sign(x)],
+    "max": lambda g, y, a, b: _to_the_greater(g, a, b),
+    "min": lambda g, y, a, b: _to_the_greater(g, b, a),
+    "copysign": lambda g, y, a, b: [g * _sign(a) * _sign(y)],
+    "sqrt": lambda g, y, x: [g / (2 * y)],
+    "exp": lambda g, y, x: [g * y],
+    "exp2": lambda g, y, x: [g * y * math.log(2)],
+    "expm1": lambda g, y, x: [g * call("exp", x)],
+    "log": lambda g, y, x: [g / x],
+    "log2": lambda g, y, x: [g / (x * math.log(2))],
+    "log10": lambda g, y, x: [g / (x * math.log(10))],
+    "log1p": lambda g, y, x: [g / (1 + x)],
+    "sin": lambda g, y, x: [g * call("cos", x)],
+    "cos": lambda g, y, x: [-g * call("sin", x)],
+    "tan": lambda g, y, x: [g * (1 + y * y)],
+    "asin": lambda g, y, x: [g / call("sqrt", (1 - x) * (1 + x))],
+    "acos": lambda g, y, x: [-g / call("sqrt", (1 - x) * (1 + x))],
+    "atan": lambda g, y, x: [g / (1 + x * x)],
+    "atan2": lambda g, y, a, b: [g * b / (a * a + b * b), -g * a / (a * a + b * b)],
+    "sinh": lambda g, y, x: [g * call("cosh", x)],
+    "cosh": lambda g, y, x: [g * call("sinh", x)],
+    "tanh": lambda g, y, x: [g * (1 - y * y)],
+    "pow": _power,
+    "hypot": lambda g, y, a, b: [g * a / y, g * b / y],
+    "erf": lambda g, y, x: [g * _ERF_SLOPE * call("exp", -x * x)],
+    "erfc": lambda g, y, x: [-g * _ERF_SLOPE * call("exp", -x * x)],
+    "asinh": lambda g, y, x: [g / call("hypot", x, 1)],
+    "acosh": lambda g, y, x: [g / call("sqrt", (x - 1) * (x + 1))],
+    "atanh": lambda g, y, x: [g / ((1 - x) * (1 + x))],
+}
+
+
+def adjoints(
+    root: Expr, seed: Expr, active: Container[Tensor], guards: Guards = (), counts: Expr = _ALWAYS
+) -> Iterator[tuple[Read, Guards, Expr]]:
+    """Each read of an `active` tensor, the guards that lead to it, and its adjoint there.
+
+    `seed` is the adjoint of `root`, which matters only where `counts`. The side of a `select`
+    that is not chosen adds exactly 0, even if its slope is infinite or NaN.
+    """
+    order = walk([root])
+    varying: set[Expr] = set()
+    for expr in order:
+        is_source = isinstance(expr, Read) and expr.tensor in active
+        if expr.dtype.is_float and (is_source or not varying.isdisjoint(expr.operands)):
+            varying.add(expr)
+    reached = {root: (seed, counts)}
+    for expr in reversed(order):
+        if expr not in reached or expr not in varying:
+            continue
+        adjoint, counts = reached[expr]
+        if isinstance(expr, Read):
+            yield expr, guards, adjoint
+        elif isinstance(expr, When):
+            for side, holds in zip(expr.operands, (True, False)):
+                inside = (*guards, Guard(expr.conditions, holds))
+                yield from adjoints(side, adjoint, active, inside, counts)
+        elif isinstance(expr, Call):
+            for operand, share, where in _shares(expr, adjoint, counts):
+                if operand in varying and operand in reached:
+                    earlier, elsewhere = reached[operand]
+                    share, where = earlier + share, _either(elsewhere, where)
+                reached[operand] = share, where
+
+
+def _shares(expr: Call, adjoint: Expr, counts: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """For each operand, its part of the adjoint and where that counts."""
+    if expr.op not in _RULES:
+        raise KernelError(f"a loop kernel uses {expr.op}, which has no derivative")
+    places = [counts] * len(expr.args)
+    if expr.op == "select":
+        sides = expr.args[0], ~expr.args[0]
+        places[1:] = (side if counts is _ALWAYS else counts & side for side in sides)
+    for operand, share, where in zip(expr.args, _RULES[expr.op](adjoint, expr, *expr.args), places):
+        yield operand, select(where, share, 0), where
+
+
+def _either(first: Expr, second: Expr) -> Expr:
+    if _ALWAYS in (first, second):
+        return _ALWAYS
+    return first if first is second else first | second

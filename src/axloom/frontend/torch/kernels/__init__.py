@@ -1,0 +1,1 @@
+"""Loop kernels on PyTorch tensors, in eager mode and under `torch.compile`."""

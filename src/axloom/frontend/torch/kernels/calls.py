@@ -1,0 +1,121 @@
+"""Calling a kernel on tensors: it is traced, and its nodes are run by one operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from axloom.errors import KernelError
+from axloom.frontend.kernels.loop_kernel import KERNELS, LoopKernel
+from axloom.frontend.kernels.values import refusal
+from axloom.frontend.kernels.variants import Variants, trace_kernel
+from axloom.frontend.numpy.guards import MISS
+from axloom.frontend.numpy.nesting import leaves, map_leaves
+from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.tracing import Traced
+from axloom.frontend.torch.kernels import dynamo
+from axloom.frontend.torch.kernels.programs import Program
+from axloom.frontend.torch.kernels.tracing import (
+    SymbolicCapture,
+    SymbolicGuards,
+    TensorCapture,
+    example_of,
+)
+from axloom.options import Options
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def call_on_tensors(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo puts this call in its graph as it is, without looking inside."""
+    return _call(token, args, kwargs)
+
+
+class TensorVariants(Variants):
+    def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
+        return _traced(self.__wrapped__, args, kwargs, history, TensorCapture)
+
+    def _compiled(self, traced: Traced) -> list[str]:
+        return _body(traced, self.options)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call(token: str, args: Any, kwargs: Any) -> Any:
+    kernel = KERNELS[token]
+    if dynamo.is_tracing_bytecode():
+        try:
+            return _call_while_compiling(kernel, args, kwargs)
+        except KernelError as error:
+            # Dynamo takes this for a graph break, and the call in eager then raises the real one.
+            raise NotImplementedError(str(error)) from error
+    if torch.compiler.is_compiling():
+        return _call_while_compiling(kernel, args, kwargs)
+    _require_plain(kernel, args, kwargs)
+    if kernel.on_tensors is None:
+        kernel.on_tensors = TensorVariants(kernel, kernel.options)
+    return kernel.on_tensors(*args, **kwargs)
+
+
+def _require_plain(kernel: LoopKernel, args: Any, kwargs: Any) -> None:
+    for tensor in (value for value in leaves((args, kwargs)) if isinstance(value, torch.Tensor)):
+        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+            raise refusal("a kernel takes only strided tensors on the CPU", kernel.origin)
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise refusal("a kernel has no forward-mode derivative", kernel.origin)
+
+
+def _call_while_compiling(kernel: LoopKernel, args: Any, kwargs: Any) -> Any:
+    _require_plain(kernel, args, kwargs)
+    examples = map_leaves(example_of, (args, kwargs))
+    # Where the guards' arithmetic needs plain numbers, every size is taken as a constant.
+    for given, keywords in ((args, kwargs), examples):
+        traced = _traced(kernel, given, keywords, History(), SymbolicCapture)
+        if traced.trace.guards.entry(["return None"])(args, kwargs) is not MISS:
+            break
+    else:
+        raise refusal("what the kernel reads changed while it was traced", kernel.origin)
+    if dynamo.is_tracing_bytecode():
+        _guard_captured_values(kernel, traced, examples)
+    return traced.trace.guards.entry(_body(traced, kernel.options))(args, kwargs)
+
+
+def _guard_captured_values(kernel: LoopKernel, traced: Traced, examples: Any) -> None:
+    guards = traced.trace.guards
+    assert isinstance(guards, SymbolicGuards)
+    if dynamo.has_pending_writes(guards.objects_read, guards.names_read):
+        problem = "a kernel reads a value that the compiled code has just changed"
+        raise refusal(f"{problem}\nPass that value as an argument.", kernel.origin)
+    inputs = guards.entry([f"return {traced.inputs}"])
+
+    def captured() -> object:
+        found = inputs(*examples)
+        return found is MISS or [x.tobytes() for x in found if isinstance(x, np.ndarray)]
+
+    first = captured()
+    dynamo.recompile_unless(lambda: captured() == first, f"what {kernel!r} reads is unchanged")
+
+
+def _traced(
+    kernel: Any, args: Any, kwargs: Any, history: History, capture_type: type[TensorCapture]
+) -> Traced:
+    traced = trace_kernel(kernel, args, kwargs, history, capture_type)
+    if traced.has_stores:
+        problem = "a kernel on tensors changes something outside it\nReturn the value instead."
+        raise refusal(problem, kernel.origin)
+    return traced
+
+
+def _body(traced: Traced, options: Options) -> list[str]:
+    return [traced.call(functools.partial(_run, Program.of(traced.graph, options))), *traced.lines]
+
+
+def _run(program: Program, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
+    """The guards leave numbers, and what the kernel captures, in NumPy arrays."""
+    tensors = [
+        x if isinstance(x, torch.Tensor) else torch.tensor(x.copy(), device="cpu") for x in inputs
+    ]
+    return program(tensors, sizes)

@@ -1,0 +1,32 @@
+"""Dynamo does not look inside a kernel, so it is told here what the kernel's trace depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import tls
+
+
+def is_tracing_bytecode() -> bool:
+    return getattr(tls, "current_tx", None) is not None
+
+
+def recompile_unless(holds: Callable[[], bool], description: str) -> None:
+    def add_to(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    install_guard(GlobalStateSource().make_guard(add_to))
+
+
+def has_pending_writes(objects: Collection[int], names: Collection[str]) -> bool:
+    """Dynamo defers the compiled code's assignments to the end of its graph.
+
+    `objects` are the ids of containers and cells, and `names` those of globals and attributes.
+    """
+    effects = tls.current_tx.output.side_effects
+    assigned = {name for written in effects.store_attr_mutations.values() for name in written}
+    tracked = (effects.id_to_variable[key] for key in objects if key in effects.id_to_variable)
+    return not assigned.isdisjoint(names) or any(map(effects.is_modified, tracked))
