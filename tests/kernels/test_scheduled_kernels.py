@@ -12,7 +12,7 @@ from axloom.ir.interpret import interpret
 
 @axloom.kernel
 def pair_sums(a, b):
-    """Sums where a matmul has products."""
+    """Like a matmul, each element reads a whole row and a whole column."""
     (m, k), n = a.shape, b.shape[1]
     return axloom.compute((m, n), lambda i, j: axloom.sum_over(k, lambda r: a[i, r] + b[r, j]))
 

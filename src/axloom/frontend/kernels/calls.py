@@ -58,11 +58,11 @@ def call_kernel(
     else:
         joining = [copier(_scheduled(kernel, nodes, outputs, steps, origin))]
     (parent.definitions.nodes if parent else trace.build).extend(joining)
-    results = {
-        output: KernelTensor(trace, parent, tensor) if parent else Tracer.fresh(trace, tensor, [])
-        for output in outputs
-        for tensor in [copier.tensors[output]]
-    }
+
+    def for_caller(tensor: Tensor) -> KernelTensor | Tracer:
+        return KernelTensor(trace, parent, tensor) if parent else Tracer.fresh(trace, tensor, [])
+
+    results = {output: for_caller(copier.tensors[output]) for output in outputs}
     return tuple(map(results.get, outputs)) if values is returned else results[outputs[0]]
 
 
@@ -108,12 +108,9 @@ def _scheduled(
 ) -> Scheduled:
     """One schedule covers the whole kernel, so those of the kernels that it calls give way."""
     flat: list[Compute] = []
+    rename = kernel.definitions.names.unique
     for node in nodes:
-        flat += (
-            [node]
-            if isinstance(node, Compute)
-            else unscheduled(node, kernel.definitions.names.unique)
-        )
+        flat += [node] if isinstance(node, Compute) else unscheduled(node, rename)
     flat = live_nodes(flat, outputs)
     inputs, results = outside_inputs(flat), tuple(dict.fromkeys(outputs))
     return Scheduled(results, inputs, (origin,), tuple(flat), inputs, results, steps)

@@ -150,13 +150,13 @@ class Definitions:
         """Whether it can neither read out of bounds nor fail, at any point of its loops."""
         if any(any(lookups_in(expr.indices)) for expr in walk(reduction.bodies)):
             return False
-        return all(
-            self._is_safe(self._reductions[read.tensor])
-            if read.tensor in self._reductions
-            else all(is_proved_within(*axis, (), self._sizes) for axis in zip(read.at, shape))
-            for read in reads_in(reduction.bodies)
-            for shape in [read.tensor.shape]
-        )
+        return all(map(self._is_safe_read, reads_in(reduction.bodies)))
+
+    def _is_safe_read(self, read: Read) -> bool:
+        if read.tensor in self._reductions:
+            return self._is_safe(self._reductions[read.tensor])
+        axes = zip(read.at, read.tensor.shape)
+        return all(is_proved_within(index, extent, (), self._sizes) for index, extent in axes)
 
     def _checked(self, read: Read, guards: Guards) -> Expr:
         at: list[Index] = []

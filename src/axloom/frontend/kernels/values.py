@@ -10,15 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from axloom.errors import KernelError
-from axloom.frontend.numpy.number import size_number
 from axloom.frontend.numpy.origins import origin_here
+from axloom.frontend.numpy.shaped import Shaped
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import ARITHMETIC_OPERATORS, OTHER_OPERATORS
-from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin
-from axloom.ir.index import Var, hint, product
+from axloom.ir.index import Var, hint
 
 
 def refusal(problem: str, origin: Origin, kind: type[KernelError] = KernelError) -> KernelError:
@@ -110,35 +109,14 @@ class Element(Value):
         return "an index expression" if self.term.is_weak else "an element"
 
 
-class KernelTensor(Value):
+class KernelTensor(Value, Shaped):
     def __init__(self, owner: Trace, home: object, tensor: Tensor) -> None:
         super().__init__(owner, home)
-        self.tensor = tensor
-
-    @property
-    def extents(self) -> Point:
-        return self.tensor.shape
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(size_number(self.owner, extent) for extent in self.extents)
-
-    @property
-    def size(self) -> Any:
-        return size_number(self.owner, product(self.extents))
-
-    @property
-    def ndim(self) -> int:
-        return len(self.extents)
+        self.tensor, self.extents = tensor, tensor.shape
 
     @property
     def dtype(self) -> Any:
         return _public_dtype(self.tensor.dtype)
-
-    def __len__(self) -> int:
-        if not self.extents:
-            raise TypeError("len() of a tensor with no axes")
-        return int(self.shape[0])
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or not hasattr(np.ndarray, name):

@@ -15,13 +15,13 @@ import numpy as np
 
 from axloom import api
 from axloom.frontend.kernels.calls import call_kernel
-from axloom.frontend.kernels.values import KernelTensor
 from axloom.frontend.numpy import known
 from axloom.frontend.numpy.external import random_draw
 from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.number import Number, computed, example_of, size_number
 from axloom.frontend.numpy.origins import loads_a_callee, next_attribute
 from axloom.frontend.numpy.proxy import Proxy, Super, subject_of
+from axloom.frontend.numpy.shaped import Shaped
 from axloom.frontend.numpy.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class Substitutes:
         return self._kernel if fn is None else functools.partial(call_kernel, self._trace, fn, None)
 
     def _len(self, value: Any) -> Any:
-        is_array = type(value) in (Tracer, KernelTensor) and value.extents
+        is_array = issubclass(type(value), Shaped) and value.extents
         return size_number(self._trace, value.extents[0]) if is_array else len(value)
 
     def _copy(self, value: Any) -> Any:

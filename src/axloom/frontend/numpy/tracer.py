@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 
 from axloom.frontend.numpy.layouts import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.memory import Memory
-from axloom.frontend.numpy.number import fixed, size_number
+from axloom.frontend.numpy.number import fixed
+from axloom.frontend.numpy.shaped import Shaped
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.views import View
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
-from axloom.ir.index import hint, product
+from axloom.ir.index import hint
 
 
-class Tracer:
+class Tracer(Shaped):
     """Its own attributes avoid the names of ndarray's, which the user's code may ask for."""
 
     def __init__(self, owner: Trace, memory: Memory, is_scalar: bool = False) -> None:
@@ -90,18 +91,6 @@ class Tracer:
         return self.memory.tensor.dtype.numpy
 
     @property
-    def ndim(self) -> int:
-        return len(self.extents)
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(size_number(self.owner, extent) for extent in self.extents)
-
-    @property
-    def size(self) -> Any:
-        return size_number(self.owner, product(self.extents))
-
-    @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
@@ -133,11 +122,6 @@ class Tracer:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.owner.call(operator.setitem, self, key, value)
-
-    def __len__(self) -> int:
-        if not self.extents:
-            raise TypeError("len() of unsized object")
-        return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         if not self.extents:
