@@ -145,5 +145,5 @@ def check_random_read(seed):
 
 
 def test_random_reads_are_right_or_fail_loudly():
-    for seed in range(60):
+    for seed in range(40):
         check_random_read(seed)

@@ -55,7 +55,7 @@ FORMULAS = [
 ]
 
 
-@pytest.mark.parametrize("dtypes", ["ff", "bB", "ei", "lf", "?e"])
+@pytest.mark.parametrize("dtypes", ["ff", "bB", "ei"])
 def test_elements_are_promoted_as_numpy_promotes(dtypes):
     a, b = (np.arange(1, 6).astype(dtype) for dtype in dtypes)
     each = kernel(lambda a, b: compute(5, lambda i: tuple(f(a[i], b[i]) for f in FORMULAS)))

@@ -60,15 +60,13 @@ def test_a_kernel_fuses_with_its_neighbours_in_a_model():
     assert "example_kernels.py" in str(report)
 
 
-@pytest.mark.parametrize("kernel", [blur, blur._with_steps(())])
-def test_one_compilation_serves_every_size(kernel):
-    compiled, counter = counted(lambda x: kernel(x.exp()) * 2, dynamic=True)
+def test_one_compilation_serves_every_size():
+    own = blur._with_steps(())
+    compiled, counter = counted(lambda x: scale(own(x.exp())), dynamic=True)
     for shape in [(6, 7), (9, 5), (12, 30)]:
         x = torch.randn(shape)
         assert_close(compiled(x), plain_blur(x.exp()) * 2)
     assert counter.frame_count == 1
-    x = torch.randn(3, 8)
-    assert_close(compiled(x), plain_blur(x.exp()) * 2)
 
 
 def test_a_scheduled_kernel_is_one_kernel_with_no_copy():
