@@ -126,6 +126,15 @@ def test_full_tiles_lose_their_mask_and_the_last_gets_a_constant_one():
     np.testing.assert_array_equal(interpret_nest(nest, [randn(100)])[0], randn(100) * 2)
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_the_last_tile_gets_a_constant_mask_only_if_no_tile_is_empty(is_guarded):
+    room = 19 - 8 * i
+    lanes = loop(j, COPY, mark=Mark.VECTORIZE, conditions=(room - j,))
+    nest = separate_tails(nest_of(loop(i, lanes, conditions=(2 - i,) * is_guarded)))
+    assert ("if -j + 3 >= 0" in format_nest(nest)) == is_guarded
+    assert np.isfinite(interpret_nest(nest, [randn(4, 8)], [4])[0]).sum() == 20
+
+
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 16, 23])
 def test_tails_of_a_symbolic_size(size):
     nest = separate_tails(doubling_in_vectors(n))
