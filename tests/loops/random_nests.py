@@ -56,11 +56,11 @@ class Drawing:
         self.lane, self.thread = Var("v", 2), Var("t", 3)
         self.axes = [*self.serial, self.thread if on_gpu else self.lane]
         self.marks = {self.lane: Mark.VECTORIZE, self.thread: Mark.THREAD}
-        self.is_chain = self.chance(0.4)
+        self.style = rng.choice(["free", "chain", "carry"])
         self.patterns, self.outputs, self.stores = {}, [], 0
         for name in "pqr"[: rng.randint(1, 3)]:
             pattern = [self.axis_pattern() for _ in range(rng.randint(1, 3))]
-            if self.patterns and self.chance(0.9 if self.is_chain else 0.4):
+            if self.patterns and self.chance(0.9 if self.style == "chain" else 0.4):
                 pattern = rng.choice([*self.patterns.values()])
             self.patterns[Tensor(name, (EXTENT,) * len(pattern), FLOAT)] = pattern
         self.written = []
@@ -109,9 +109,9 @@ class Drawing:
         self.stores += 1
         ordinal = dot(scope, [4**depth for depth in range(len(scope))])
         value = index_value(ordinal + 1000 * self.stores).to(FLOAT)
-        if self.written and self.chance(0.9 if self.is_chain else 0.35):
+        if self.written and self.chance({"free": 0.35, "chain": 0.9, "carry": 0.1}[self.style]):
             value += self.load(scope)
-        combiner = SUM if buffer in self.written and self.chance(0.4) else None
+        combiner = SUM if buffer in self.written and self.chance(0.25) else None
         target = self.element(buffer, scope)
         if self.thread in scope and self.thread not in target.variables and self.chance(0.8):
             return If((-self.thread,), (self.stored(target, value, combiner),))
@@ -169,14 +169,23 @@ class Drawing:
                 body = (For(axis, body, self.marks.get(axis)),)
             yield from body
 
+    def carry(self, scope):
+        """Stores and loads of one buffer in any order, some only in some iterations."""
+        (buffer,) = self.written = [*self.patterns][:1]
+        self.patterns[buffer] = [{self.rng.choice(scope): 1} for _ in buffer.shape]
+        kinds = [lambda: self.store(scope, buffer), lambda: self.use(scope)]
+        kinds += self.rng.sample(kinds, self.rng.randint(0, 1))
+        for draw in self.rng.sample(kinds, len(kinds)):
+            is_guarded = self.lane not in scope and self.chance(0.35)
+            yield If((self.condition(scope),), (draw(),)) if is_guarded else draw()
+
     def nest(self):
-        scope = self.serial[: self.rng.choice([0, 0, 1, 1, 2])]
+        scope = self.serial[: 2 if self.style == "carry" else self.rng.choice([0, 0, 1, 1, 2])]
         scope += self.axes[-1:] if self.chance(0.2) else []
-        body = (
-            (*self.chain(scope),)
-            if self.is_chain
-            else (*self.block(scope, 4), *self.block(scope, 2))
-        )
+        if self.style == "free":
+            body = (*self.block(scope, 4), *self.block(scope, 2))
+        else:
+            body = tuple(self.chain(scope) if self.style == "chain" else self.carry(scope))
         mark = (Mark.BLOCK if self.on_gpu else Mark.PARALLEL) if self.chance(0.3) else None
         for axis in reversed(scope):
             body = (For(axis, body, self.marks.get(axis, mark)),)

@@ -97,6 +97,12 @@ def test_a_shared_window_is_folded_only_behind_a_barrier(after, slots):
     assert checked_compaction(nest).temporaries[0].shape == (slots, 4)
 
 
+def test_threads_wait_for_what_the_iteration_before_wrote():
+    (rows,) = tensors(rows=(2, 4, 4))
+    step = threads(put(y[b, k, t], rows[b, k, 3 - t]), put(rows[b, k + 1, t], x[b, k, t]))
+    assert finished(nest_of(threads(put(rows[b, 0, t], ZERO)), loop(k, step), buffer=rows)).shared
+
+
 def test_a_sum_over_threads_is_shared():
     (total,) = tensors(total=(2, 3))
     steps = put(total[b, k], ZERO), threads(put(total[b, k], x[b, k, t], SUM))
