@@ -28,8 +28,10 @@ from axloom.runtime.executable import Executable
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
 from axloom.runtime.replanning import Replanning
-from axloom.schedule.automatic import auto_schedule
+from axloom.schedule.automatic.scheduler import auto_schedule
 from axloom.schedule.lowering import lower
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.scripted import kernels_of, users_schedule
 from axloom.simplify.canonical import canonicalize
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
@@ -99,7 +101,8 @@ def _executable(
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
     if options.strict:
         _refuse_fallbacks(graph)
-    return find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
+    clustering = find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
+    return clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
@@ -112,10 +115,17 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
-    nest = lower(auto_schedule(cluster, target, inlining="inlining" not in options.disable))
-    nest = for_cpu(nest)
+    nest = for_cpu(lower(_schedule(cluster, options, target)))
     nest = without_bindings(nest) if "compaction" in options.disable else compact(nest)
     return separate_interiors(separate_tails(nest))
+
+
+def _schedule(cluster: Cluster, options: Options, target: Target) -> Schedule:
+    if cluster.phase_of or cluster.steps is not None:
+        return users_schedule(cluster, target)
+    schedule = Schedule(cluster)
+    auto_schedule(schedule, target, inlining="inlining" not in options.disable)
+    return schedule
 
 
 def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-CASE_FILES = ("fusion.jsonl",)
+CASE_FILES = ("fusion.jsonl", "inlining.jsonl")
 
 
 def case_folder(config):

@@ -11,6 +11,7 @@ from axloom.ir.expr import Tensor, call
 from axloom.ir.graph import Graph, Map, Reduce, Scan
 from axloom.ir.index import Symbol, Var
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.loops.bindings import without_bindings
 from axloom.loops.compaction import compact
 from axloom.loops.interpret import interpret_nest
 from axloom.loops.ir import Mark, parallel_loops
@@ -20,14 +21,18 @@ from axloom.loops.verify import verify_nest
 from axloom.runtime.code import KernelCode
 from axloom.runtime.executable import Executable
 from axloom.runtime.plan import segments
-from axloom.schedule.domain import Inner, Outer
-from axloom.schedule.inlining import inline
+from axloom.schedule.automatic.sharing import mark_parallel, share
+from axloom.schedule.axes import Inner, Outer
+from axloom.schedule.inlining import Mode, inline, inline_by_footprint
 from axloom.schedule.lowering import lower
+from axloom.schedule.replay import replay
 from axloom.schedule.schedule import Schedule
+from axloom.schedule.staging import cache_write, rfactor, stage_value
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
 
+TARGET = host_target(1)
 i, j, k = Var("i", 5), Var("j", 11), Var("k", 7)
 x = Tensor("x", (5, 11), DType.FLOAT32)
 a, b = Tensor("a", (5, 7), DType.FLOAT32), Tensor("b", (7, 11), DType.FLOAT32)
@@ -82,7 +87,7 @@ def run_natively(kernel, nest, inputs, sizes):
 
 def check(schedule, inputs, expected, sizes=()):
     """Run it as lowered and as finished, both ways. Gives the elements that temporaries keep."""
-    whole = lower(schedule)
+    whole = without_bindings(lower(schedule))
     finished = separate_tails(compact(whole))
     for nest in (whole, finished):
         verify_nest(nest)
@@ -94,8 +99,8 @@ def check(schedule, inputs, expected, sizes=()):
 
 def test_readers_of_a_scan_see_every_step():
     schedule, y = running_sum()
-    schedule.cache_write(y)
-    inline(schedule)
+    cache_write(schedule, y)
+    inline_by_footprint(schedule, TARGET)
     check(schedule, [X], X.cumsum(1))
 
 
@@ -111,7 +116,7 @@ def test_a_vectorized_loop_stays_innermost():
 def test_a_reduction_starts_just_outside_its_first_reduced_loop():
     schedule, c = matmul()
     c.reorder([i, k, j])
-    assert format_nest(lower(schedule)).splitlines()[3:] == [
+    assert format_nest(without_bindings(lower(schedule))).splitlines()[3:] == [
         "for i < 5:",
         "  for j < 11:",
         "    c[i, j] = 0",
@@ -158,8 +163,8 @@ def test_a_piece_of_a_split_merges_with_another_loop():
 @pytest.mark.parametrize("piece", [0, 1], ids=["outer", "inner"])
 def test_rfactor(piece):
     schedule, s = row_sums()
-    schedule.rfactor(s, [s.split(j, 4)[piece]])
-    inline(schedule)
+    rfactor(schedule, s, [s.split(j, 4)[piece]])
+    inline_by_footprint(schedule, TARGET)
     assert check(schedule, [X], X.sum(1))["s_part"] <= 4
 
 
@@ -169,31 +174,31 @@ def test_a_partial_sum_for_each_lane_of_a_symbolic_row(length):
     rows = Tensor("x", (5, column.extent), DType.FLOAT32)
     schedule, s = schedule_of(summing("s", (i,), (column,), rows[i, column]))
     outer, lane = s.split(column, 4)
-    for stage in (schedule.rfactor(s, [outer]), s):
+    for stage in (rfactor(schedule, s, [outer]), s):
         stage.mark(lane, Mark.VECTORIZE)
-    inline(schedule)
+    inline_by_footprint(schedule, TARGET)
     data = randn(5, length)
     assert check(schedule, [data], data.sum(1), (length,)) == {"s_part": 4}
 
 
 def test_a_register_tile_is_a_split_a_reorder_and_a_compacted_accumulator():
     schedule, c = matmul()
-    schedule.share([Outer(j, 4), Outer(i, 2)])
+    share(schedule, [Outer(j, 4), Outer(i, 2)])
     row, lane = Inner(i, 2), Inner(j, 4)
     c.move_last([k, row, lane])
-    (copy,) = schedule.cache_write(c)
-    schedule.stage(c, b[k, j], "packed").mark(lane, Mark.VECTORIZE)
+    (copy,) = cache_write(schedule, c)
+    stage_value(schedule, c, b[k, j], "packed").mark(lane, Mark.VECTORIZE)
     for stage in (c, copy):
         stage.mark(row, Mark.UNROLL)
         stage.mark(lane, Mark.VECTORIZE)
-    schedule.parallel = list(schedule.common)
-    inline(schedule)
+    mark_parallel(schedule, 2)
+    inline_by_footprint(schedule, TARGET)
     assert check(schedule, [A, B], A @ B) == {"packed": 7 * 4, "c_acc": 2 * 4}
 
 
 def test_a_wider_accumulator_keeps_what_float32_would_lose():
     schedule, s = row_sums()
-    schedule.cache_write(s, DType.FLOAT64)
+    cache_write(schedule, s, DType.FLOAT64)
     data = np.tile(np.float32([2**25, *[1] * 9, -(2**25)]), (5, 1))
     check(schedule, [data], [9] * 5)
 
@@ -209,7 +214,7 @@ def test_a_scan_in_vectors_across_its_rows():
 def test_softmax_keeps_a_row():
     schedule, e, s, y = softmax()
     assert check(schedule, [X], SOFTMAX) == {"e": 55, "s": 5}
-    inline(schedule)
+    inline_by_footprint(schedule, TARGET)
     assert [stage.compute_at for stage in (e, s, y)] == [1, 1, 0]
     assert check(schedule, [X], SOFTMAX) == {"e": 11, "s": 1}
 
@@ -218,7 +223,7 @@ def test_a_producer_streams_into_a_reduction_whose_reader_waits():
     e = mapping("e", (i, j), x[i, j] * x[i, j])
     s = summing("s", (i,), (j,), e.result[i, j])
     schedule, *stages = schedule_of(e, s, mapping("y", (i,), s.result[i] + 1))
-    inline(schedule)
+    inline_by_footprint(schedule, TARGET)
     assert [stage.compute_at for stage in stages] == [2, 1, 0]
     assert check(schedule, [X], (X * X).sum(1) + 1) == {"e": 1, "s": 1}
 
@@ -226,11 +231,10 @@ def test_a_producer_streams_into_a_reduction_whose_reader_waits():
 @pytest.mark.parametrize(("position", "elements"), [(0, 5 * 12), (1, 12), (2, 4), (3, 1)])
 def test_each_position_leaves_the_product_of_the_remaining_extents(position, elements):
     node = mapping("t", (i, j), x[i, j] * 2)
-    schedule, t, y = schedule_of(node, mapping("y", (i, j), node.result[i, j] + 1))
+    schedule, t, _ = schedule_of(node, mapping("y", (i, j), node.result[i, j] + 1))
     t.split(j, 4)
-    y.replay(t.loops)
-    t.position = position
-    inline(schedule)
+    replay(schedule, t, 3)
+    inline(schedule, t, position, Mode.STANDARD)
     assert check(schedule, [X], X * 2 + 1) == {"t": elements}
 
 
@@ -239,8 +243,8 @@ def test_a_transpose_shares_loops_only_in_the_same_order(replayed, position, ele
     node = mapping("t", (i, j), x[i, j] * 2)
     schedule, t, y = schedule_of(node, mapping("y", (j, i), node.result[i, j]))
     if replayed:
-        t.replay(y.loops)
-    inline(schedule)
+        replay(schedule, y, 2)
+    inline_by_footprint(schedule, TARGET)
     assert t.compute_at == position
     assert check(schedule, [X], X.T * 2) == {"t": elements}
 
@@ -250,7 +254,7 @@ def test_a_matrix_plus_its_transpose_shares_nothing():
     node = mapping("t", (i, column), square[i, column] * 2)
     both = node.result[i, column] + node.result[column, i]
     schedule, t, _ = schedule_of(node, mapping("y", (i, column), both))
-    inline(schedule)
+    inline_by_footprint(schedule, TARGET)
     assert t.compute_at == 0
     data = randn(5, 5)
     assert check(schedule, [data], 2 * (data + data.T)) == {"t": 25}
@@ -258,7 +262,7 @@ def test_a_matrix_plus_its_transpose_shares_nothing():
 
 def state_of(schedule):
     return [
-        (stage, stage.node, list(stage.loops), dict(stage.marks), stage.compute_at, stage.context)
+        (stage, stage.node, list(stage.loops), dict(stage.marks), stage.compute_at, stage.anchors)
         for stage in schedule.stages
     ]
 
@@ -273,16 +277,15 @@ def assert_refused(schedule, step, reason):
 @pytest.mark.parametrize(
     ("make", "step", "reason"),
     [
-        (matmul, lambda _, c: c.split(i, 0), "cannot split i by 0"),
+        (matmul, lambda _, c: c.split(i, 0), "c, loop i: .* not 0"),
         (matmul, lambda _, c: c.split(Var("q", 4), 2), "has no loop q"),
-        (matmul, lambda _, c: c.merge(j, k), "one is reduced"),
-        (matmul, lambda _, c: c.merge(j, j), "cannot merge j with j"),
+        (matmul, lambda _, c: c.merge(j, k), "only one of it and k is reduced"),
+        (matmul, lambda _, c: c.merge(j, j), "merged with itself"),
         (matmul, lambda _, c: c.reorder([i, j]), "no permutation"),
         (matmul, lambda _, c: c.reorder([i, j, j]), "no permutation"),
-        (matmul, lambda _, c: c.mark(i, Mark.PARALLEL), "whole kernel"),
-        (matmul, lambda _, c: c.mark(k, Mark.VECTORIZE), "power of two"),
-        (matmul, lambda schedule, c: schedule.rfactor(c, [j]), "only the reduced loops"),
-        (running_sum, lambda schedule, y: schedule.rfactor(y, [j]), "of a reduction"),
+        (matmul, lambda _, c: c.mark(k, Mark.PARALLEL), "c, loop k: .* use rfactor"),
+        (matmul, lambda schedule, c: rfactor(schedule, c, [j]), "only the reduced loops"),
+        (running_sum, lambda schedule, y: rfactor(schedule, y, [j]), "of a reduction"),
         (running_sum, lambda _, y: y.split(j, 4), "keep their order"),
         (running_sum, lambda _, y: y.mark(j, Mark.VECTORIZE), "depend on each other"),
     ],
@@ -294,9 +297,9 @@ def test_an_illegal_step_changes_nothing(make, step, reason):
 
 def test_marked_and_shared_loops_are_settled():
     schedule, e, _, y = softmax()
-    inline(schedule)
-    assert_refused(schedule, lambda: e.split(i, 2), "already shared")
-    assert_refused(schedule, lambda: e.reorder([j, i]), "loops are shared")
+    inline_by_footprint(schedule, TARGET)
+    assert_refused(schedule, lambda: e.split(i, 2), "shared with its consumers")
+    assert_refused(schedule, lambda: e.reorder([j, i]), "shared with its consumers")
     outer, inner = y.split(j, 8)
     assert_refused(schedule, lambda: y.mark(outer, Mark.VECTORIZE), "only the innermost")
     y.mark(inner, Mark.VECTORIZE)
@@ -304,8 +307,10 @@ def test_marked_and_shared_loops_are_settled():
     check(schedule, [X], SOFTMAX)
 
 
-@pytest.mark.parametrize(("stage", "reason"), [(0, "all of j must persist"), (1, "j is reduced")])
+@pytest.mark.parametrize(
+    ("stage", "reason"), [(0, "e, loop j: .* must persist"), (1, "s, loop j: .* is reduced")]
+)
 def test_a_position_past_the_limit_names_the_axis_and_the_rule(stage, reason):
     schedule, *stages = softmax()
-    stages[stage].position = 2
-    assert_refused(schedule, lambda: inline(schedule), reason)
+    own = stages[stage]
+    assert_refused(schedule, lambda: inline(schedule, own, 2, Mode.STANDARD, [own]), reason)

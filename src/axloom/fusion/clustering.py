@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from axloom.fusion.boundaries import Boundary, copy_boundaries, find_boundaries
@@ -31,6 +31,15 @@ class Clustering:
     """These two are there only if they were asked for."""
     scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
     """Added for the report, once the clusters have loop nests."""
+
+    def with_kernels(self, divide: Callable[[Kernel], Sequence[Kernel]]) -> Clustering:
+        """With each kernel replaced by those that it runs as, one after another."""
+        parts = {step: divide(step) for step in self.steps if isinstance(step, Kernel)}
+        steps = (part for s in self.steps for part in (parts[s] if isinstance(s, Kernel) else [s]))
+        cuts = (
+            replace(b, before=parts[b.before][-1], after=parts[b.after][0]) for b in self.boundaries
+        )
+        return replace(self, steps=tuple(steps), boundaries=tuple(cuts))
 
 
 def find_kernels(

@@ -9,8 +9,7 @@ from axloom.fusion.halos import halo_width, tile_length
 from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
-from axloom.fusion.substitution import can_raise
-from axloom.ir.axes import real_axes
+from axloom.ir.axes import can_raise, real_axes
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint

@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.fusion.patterns import Kind, Pattern
-from axloom.ir.axes import offset, real_axes, ties
+from axloom.ir.axes import can_raise, offset, real_axes, ties
 from axloom.ir.cost import example_bytes, instructions, side_length, tileable_factors
-from axloom.ir.expr import Call, Const, Expr, Read, When, lookups_in, walk
+from axloom.ir.expr import Call, Expr, Read, When, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
 from axloom.ir.rewrite import Rewriter
@@ -118,20 +118,6 @@ def _is_too_large_to_keep(node: Map, is_broadcast: bool, target: Target) -> bool
         return False
     is_huge = size >= _HUGE and is_broadcast  # Otherwise it may yet shrink to a row.
     return instructions(node.bodies) <= (3 * _THROUGH_MEMORY if is_huge else _CHEAP)
-
-
-def can_raise(node: Compute) -> bool:
-    return any(
-        any(lookups_in(expr.indices)) or _may_divide_by_zero(expr)
-        for expr in walk(node.expressions)
-    )
-
-
-def _may_divide_by_zero(expr: Expr) -> bool:
-    match expr:
-        case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
-            return not (isinstance(divisor, Const) and divisor.value != 0)
-    return False
 
 
 def _exceeds_cap(node: Map, consumer: Pattern, target: Target) -> bool:

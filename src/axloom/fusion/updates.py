@@ -15,8 +15,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from axloom.fusion.reasons import Reason
-from axloom.fusion.substitution import can_raise
-from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.axes import can_raise, offset, point_of, real_axes
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, External, Graph, Map, Origin
 from axloom.ir.index import Var, dot, hint, is_within, stride_along, variables_of
@@ -84,7 +83,8 @@ def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
     for node in reversed(cluster.nodes):
         feeds_writer = not needed.isdisjoint(node.results)
         needed.update(node.inputs if feeds_writer else ())
-        if cluster.tiling and cluster.tiling.tile in node.axes and old in node.reads_of:
+        is_windowed = cluster.stencil and not set(cluster.stencil.windowed).isdisjoint(node.axes)
+        if is_windowed and old in node.reads_of:
             return False  # The next tile's producers run after this tile is written.
         for read in node.reads_of.get(old, ()):
             if not (feeds_writer and isinstance(writer, Map) and _is_own(read, node, writer)):

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Expr, Read, Tensor
+from axloom.ir.expr import Call, Const, Expr, Read, Tensor, lookups_in, walk
 from axloom.ir.graph import Compute, Reduce
-from axloom.ir.index import Index, Var, dot
+from axloom.ir.index import Index, Var, dot, is_within
 
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
@@ -66,3 +66,22 @@ def contraction_factors(node: Compute) -> tuple[Factor, Factor] | None:
     reduced = set(real_axes(node.over))
     both_reduce = reduced <= left.value.variables and reduced <= right.value.variables
     return (left, right) if left.axes and right.axes and both_reduce else None
+
+
+def is_unguarded(read: Read) -> bool:
+    """Whether `read` is in bounds at every point, so that it may be done ahead of time."""
+    return all(map(is_within, read.at, read.tensor.shape)) and not read.children
+
+
+def can_raise(node: Compute) -> bool:
+    return any(
+        any(lookups_in(expr.indices)) or _may_divide_by_zero(expr)
+        for expr in walk(node.expressions)
+    )
+
+
+def _may_divide_by_zero(expr: Expr) -> bool:
+    match expr:
+        case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
+            return not (isinstance(divisor, Const) and divisor.value != 0)
+    return False

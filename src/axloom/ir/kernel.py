@@ -14,12 +14,13 @@ from axloom.ir.steps import Step
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """A stencil's shared loop: `tile` in the nodes with halos, `axis // length` in the others."""
+class Stencil:
+    """A loop that the readers share, in tiles of `length`, and read their producers along."""
 
-    tile: Var
     axis: Var
     length: int
+    windowed: tuple[Var, ...]
+    """The producers' loops over the same positions, of which each tile needs a window."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +33,13 @@ class Cluster:
     """Every other result is a temporary."""
     shared: tuple[Var, ...]
     """Axes of every node, tied on every edge: their iterations are independent."""
-    tiling: Tiling | None = None
+    stencil: Stencil | None = None
     prelude: tuple[Cluster, ...] = ()
     """Each thread first runs these, and keeps their outputs to itself."""
     steps: tuple[Step, ...] | None = None
     """A user's schedule. Every node then has loops of its own, and all keep the user's names."""
+    phase_of: tuple[Cluster, int] | None = None
+    """Where a user's schedule takes several kernels: the whole, and which of them this is."""
 
     @cached_property
     def all_nodes(self) -> tuple[Compute, ...]:
@@ -68,6 +71,12 @@ class Cluster:
             lines += map(printer.node, cluster.nodes)
             lines.append(f"out {', '.join(map(printer.name, cluster.outputs))}")
             lines.append(f"shared {printer.indices(cluster.shared)}")
+            if stencil := cluster.stencil:
+                loops = printer.indices((stencil.axis, *stencil.windowed))
+                lines.append(f"tiles of {stencil.length} along {loops}")
+        if self.phase_of:
+            whole, number = self.phase_of
+            lines += [f"phase {number} of", whole.signature[0]]
         if self.steps is not None:
             names = [t.name for node in self.nodes for t in (*node.inputs, *node.results)]
             names += (loop.name for node in self.nodes for loop in node.loops)

@@ -1,95 +1,240 @@
-"""Loop axes made by splitting and merging others.
-
-They are interned: two tensors whose axes are built by the same steps from the same roots hold
-the very same variables, so "these loops correspond" is `is`.
-"""
+"""A tensor's loops, and the steps that transform them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from axloom.ir.index import Index, Var, ceil_div
+from axloom.errors import ScheduleError
+from axloom.ir.expr import Tensor
+from axloom.ir.index import Var
+from axloom.ir.steps import Argument
+from axloom.loops.ir import Mark
+from axloom.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
+from axloom.schedule.journal import Journal
 
-
-class Derived(Var):
-    parents: tuple[Var, ...]
-
-    @staticmethod
-    def identity(*args: Any) -> Any:
-        return args
-
-
-class Outer(Derived):
-    def __init__(self, whole: Var, factor: int) -> None:
-        super().__init__(f"{whole.name}o", ceil_div(whole.extent, factor))
-        self.whole, self.factor, self.parents = whole, factor, (whole,)
+LARGEST_FACTOR = 1 << 30
 
 
-class Inner(Derived):
-    def __init__(self, whole: Var, factor: int) -> None:
-        super().__init__(f"{whole.name}i", factor)
-        self.whole, self.factor, self.parents = whole, factor, (whole,)
+class Domain:
+    """By itself, that of an input or a sibling: it computes nothing, but relays positions.
 
+    A step that is refused raises ScheduleError and changes nothing.
+    """
 
-class Merged(Derived):
-    def __init__(self, outer: Var, inner: Var) -> None:
-        super().__init__(f"{outer.name}_{inner.name}", outer.extent * inner.extent)
-        self.outer, self.inner, self.parents = outer, inner, (outer, inner)
+    def __init__(self, tensor: Tensor, dims: Sequence[Var], journal: Journal) -> None:
+        self._tensor, self._dims, self.journal = tensor, tuple(dims), journal
+        self.roots: tuple[Var, ...] = tuple(dims)
+        """The loops before any step."""
+        self.loops: list[Var] = list(dims)
+        self.marks: dict[Var, Mark] = {}
+        self.broadcasts: frozenset[Var] = frozenset()
+        """Roots that stand for an axis of extent 1. Each is the loop that readers expand it to."""
+        self.trivial: frozenset[Var] = frozenset()
+        """The broadcasts that are reduced."""
+        self.torn: frozenset[Var] = frozenset()
+        """The broadcasts that readers expand to different loops."""
+        self.labels: dict[Var, str] = {}
+        """The user's names for the roots."""
+        self.compute_at = 0
+        """How many of `loops` are shared with every consumer."""
+        self.max_producer = 0
+        """How many of `loops` some producer is inside."""
 
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self._tensor,)
 
-def lineage(axis: Var) -> Iterator[Var]:
-    """`axis` and all that it is made from, nearest first."""
-    yield axis
-    for parent in axis.parents if isinstance(axis, Derived) else ():
-        yield from lineage(parent)
+    @property
+    def dims(self) -> tuple[Var, ...]:
+        """One for each axis of the tensor."""
+        return self._dims
 
+    @property
+    def name(self) -> str:
+        return self.results[0].name
 
-def sources(axis: Var, among: Iterable[Var]) -> set[Var]:
-    """Those of `among` that `axis` is, or is made from."""
-    return set(lineage(axis)).intersection(among)
+    @property
+    def real_roots(self) -> list[Var]:
+        return [root for root in self.roots if root not in self.broadcasts]
 
+    @property
+    def lane(self) -> Var | None:
+        return next((axis for axis, mark in self.marks.items() if mark is Mark.VECTORIZE), None)
 
-def roots(axis: Var) -> list[Var]:
-    return [ancestor for ancestor in lineage(axis) if not isinstance(ancestor, Derived)]
+    def carries(self, axis: Var) -> bool:
+        """Whether iterations of `axis` build on each other, as those of a reduction do."""
+        return False
 
+    def keeps_order(self, axis: Var) -> bool:
+        """Whether the iterations of `axis` must run one by one, as those of a scan must."""
+        return False
 
-def unsplit(axis: Var) -> Var:
-    """The axis that `axis` was cut from by splits alone."""
-    while isinstance(axis, Outer | Inner):
-        axis = axis.whole
-    return axis
+    def is_idle(self, axis: Var) -> bool:
+        """Whether `axis` is made of broadcasts alone."""
+        return bool(self.broadcasts) and self.broadcasts.issuperset(roots(axis))
 
-
-def significance(axis: Var) -> tuple[bool, ...]:
-    """Sorts the pieces of one axis from the outermost to the innermost."""
-    if isinstance(axis, Outer | Inner):
-        return (*significance(axis.whole), isinstance(axis, Inner))
-    return ()
-
-
-def values_of(loops: Iterable[Var]) -> dict[Var, Index]:
-    """Every axis that `loops` are made from, in terms of them. An absent piece counts as 0."""
-    values: dict[Var, Index] = {loop: 0 if loop.extent == 1 else loop for loop in loops}
-    derived = {axis for loop in values for axis in lineage(loop) if isinstance(axis, Derived)}
-    # An axis is younger than its parents, so this order finishes each before it is used.
-    for axis in sorted(derived, key=lambda axis: -axis.serial):
+    def label(self, axis: Var) -> str:
+        if axis in self.labels or not isinstance(axis, Derived):
+            return self.labels.get(axis, axis.name)
         if isinstance(axis, Merged):
-            values[axis.outer] = values[axis] // axis.inner.extent
-            values[axis.inner] = values[axis] % axis.inner.extent
-        elif isinstance(axis, Outer | Inner):
-            step = axis.factor if isinstance(axis, Outer) else 1
-            values[axis.whole] = values.get(axis.whole, 0) + values[axis] * step
-    return values
+            return "_".join(map(self.label, axis.parents))
+        return self.label(axis.parents[0]) + ("o" if isinstance(axis, Outer) else "i")
+
+    def refusal(self, axis: Var, rule: str) -> ScheduleError:
+        return ScheduleError(f"{self.name}, loop {self.label(axis)}: {rule}")
+
+    def split(self, axis: Var, factor: int) -> tuple[Var, Var]:
+        position = self._free_position(axis)
+        if not 1 <= factor <= LARGEST_FACTOR:
+            raise self.refusal(axis, f"a split needs a factor from 1 to 2**30, not {factor}")
+        self.record("split", axis, factor)
+        parts = Outer(axis, factor), Inner(axis, factor)
+        self.loops[position : position + 1] = parts
+        return parts
+
+    def merge(self, outer: Var, inner: Var) -> Var:
+        """The product of two axes, in the place of `inner`."""
+        self._free_position(outer)
+        position = self._free_position(inner)
+        if outer is inner:
+            raise self.refusal(outer, "a loop cannot be merged with itself")
+        if not self.can_merge(outer, inner):
+            raise self.refusal(outer, f"only one of it and {self.label(inner)} is reduced")
+        self.record("merge", outer, inner)
+        self.loops[position] = merged = Merged(outer, inner)
+        self.loops.remove(outer)
+        return merged
+
+    def can_merge(self, outer: Var, inner: Var) -> bool:
+        either_is_idle = self.is_idle(outer) or self.is_idle(inner)
+        return either_is_idle or self.carries(outer) == self.carries(inner)
+
+    def reorder(self, order: Sequence[Var]) -> None:
+        if len(order) != len(self.loops) or set(order) != set(self.loops):
+            given, own = self.listed(order), self.listed(self.loops)
+            raise ScheduleError(f"{self.name}: {given} is no permutation of its loops, {own}")
+        if list(order) != self.loops:
+            self.check_new_loops(order)
+            self.record("reorder", *order)
+            self.loops = list(order)
+
+    def move_first(self, axes: Sequence[Var]) -> None:
+        self.reorder([*axes, *(axis for axis in self.loops if axis not in axes)])
+
+    def move_last(self, axes: Sequence[Var]) -> None:
+        self.reorder([*(axis for axis in self.loops if axis not in axes), *axes])
+
+    def squeeze(self) -> None:
+        """Forget the broadcasts: they stay out of the loops, as if the tensor had no such axes."""
+        real = self.real_roots
+        kept = {axis: part for axis in self.loops if (part := restricted(axis, real))}
+        self.check_new_loops(list(kept.values()))
+        self.record("squeeze")
+        self.marks = {kept[axis]: mark for axis, mark in self.marks.items() if axis in kept}
+        self.roots, self.loops = tuple(real), list(kept.values())
+        self.broadcasts = self.trivial = self.torn = frozenset()
+
+    def mark(self, axis: Var, mark: Mark) -> None:
+        self._position(axis)
+        if self.marks.get(axis, mark) is not mark:
+            raise self.refusal(axis, f"it is already marked {self.marks[axis].value}")
+        if mark is Mark.PARALLEL and self.carries(axis):
+            raise self.refusal(
+                axis,
+                "it is reduced, and nothing would combine the threads' partial results; "
+                "use rfactor, and make the loop parallel in the partial results",
+            )
+        if mark is Mark.VECTORIZE and self.keeps_order(axis):
+            raise self.refusal(axis, "its iterations depend on each other")
+        if mark is Mark.VECTORIZE and axis is not self.loops[-1]:
+            raise self.refusal(axis, "only the innermost loop can be vectorized")
+        self.record(mark.value, axis)
+        self.marks[axis] = mark
+
+    def derive(self, axis: Var) -> None:
+        """Repeat the steps that make `axis` from the loops."""
+        if axis in self.loops or not isinstance(axis, Derived):
+            return
+        for parent in axis.parents:
+            self.derive(parent)
+        if isinstance(axis, Outer | Inner):
+            self.split(axis.whole, axis.factor)
+        else:
+            self.merge(*axis.parents)
+
+    def can_derive(self, axis: Var) -> bool:
+        """Whether `axis` is a loop already, or can be made from the loops."""
+        if axis in self.loops:
+            return True
+        return isinstance(axis, Derived) and all(map(self.can_derive, axis.parents))
+
+    def lead_with(self, axes: Sequence[Var]) -> None:
+        """Make those of `axes` that can be made from the loops, and put them first."""
+        made = []
+        for axis in axes:
+            if self.can_derive(axis):
+                self.derive(axis)
+                made.append(axis)
+        self.move_first(made)
+
+    def pieces(self, axis: Var) -> list[Var]:
+        """The loops made from `axis`."""
+        return [loop for loop in self.loops if axis in lineage(loop)]
+
+    def check_new_loops(self, loops: Sequence[Var]) -> None:
+        """Refuse other loops in place of these, if they disturb one that is settled."""
+        for position, axis in enumerate(self.loops):
+            if axis not in loops:
+                self._free_position(axis)
+            elif loops.index(axis) != position:
+                self._refuse_if_shared(position)
+        if self.lane and self.lane is not loops[-1]:
+            raise self.refusal(self.lane, "it is vectorized, so must stay innermost")
+        ordered = [*filter(self.keeps_order, self.loops)]
+        if ordered != [*filter(self.keeps_order, loops)]:
+            raise self.refusal(ordered[0], "its updates must keep their order")
+
+    def record(self, method: str, *args: Var | Argument, **keywords: Argument) -> None:
+        if self.journal.is_open:
+            given = (self.reference(arg) if isinstance(arg, Var) else arg for arg in args)
+            self.journal.add(self.subjects, method, *given, **keywords)
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """The tensors that a step on these loops is addressed to."""
+        return (self.name,)
+
+    def reference(self, axis: Var) -> str | int:
+        """How a script refers to `axis`: by name, unless another loop has the same."""
+        labels = [*map(self.label, self.loops)]
+        is_ambiguous = axis in self.loops and labels.count(self.label(axis)) > 1
+        return self.loops.index(axis) if is_ambiguous else self.label(axis)
+
+    def listed(self, axes: Iterable[Var]) -> str:
+        return f"[{', '.join(map(self.label, axes))}]"
+
+    def _position(self, axis: Var) -> int:
+        if axis not in self.loops:
+            own = self.listed(self.loops)
+            raise ScheduleError(f"{self.name} has no loop {self.label(axis)}; it has {own}")
+        return self.loops.index(axis)
+
+    def _refuse_if_shared(self, position: int) -> None:
+        if position < max(self.compute_at, self.max_producer):
+            other = "its consumers" if position < self.compute_at else "a producer"
+            rule = f"it is shared with {other}, so cannot change; transform first, then inline"
+            raise self.refusal(self.loops[position], rule)
+
+    def _free_position(self, axis: Var) -> int:
+        position = self._position(axis)
+        self._refuse_if_shared(position)
+        if axis in self.marks:
+            raise self.refusal(axis, f"it is marked {self.marks[axis].value}, so cannot change")
+        if self.keeps_order(axis):
+            raise self.refusal(axis, "its updates must keep their order")
+        return position
 
 
-def position_along(axis: Var, known: dict[Var, Index]) -> Index:
-    """The value of `axis`, from those of axes that it is made from."""
-    if axis in known:
-        return known[axis]
-    if isinstance(axis, Merged):
-        outer, inner = (position_along(parent, known) for parent in axis.parents)
-        return outer * axis.inner.extent + inner
-    assert isinstance(axis, Outer | Inner)
-    whole = position_along(axis.whole, known)
-    return whole // axis.factor if isinstance(axis, Outer) else whole % axis.factor
+def names_of(domains: Iterable[Domain]) -> tuple[str, ...] | None:
+    """A selection, as a script gives it."""
+    return tuple(domain.name for domain in domains) or None

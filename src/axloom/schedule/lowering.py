@@ -7,148 +7,108 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from axloom.ir.axes import point_of
-from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, is_nonnegative, stride_along, variables_of
-from axloom.ir.rewrite import Rewriter, substitute
-from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Statement, Store
-from axloom.schedule.domain import Inner, lineage, values_of
-from axloom.schedule.inlining import loop_groups
-from axloom.schedule.schedule import Schedule, own_element
-from axloom.schedule.stage import Stage
+from axloom.ir.rewrite import substitute
+from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Statement
+from axloom.schedule.axes import Inner, lineage, values_of
+from axloom.schedule.buffers import new_elements
+from axloom.schedule.placed import Loop, Placed
+from axloom.schedule.placement import Conflict, place
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stores import Stores
+from axloom.schedule.windows import narrow
+
+_MOST_LANES = 256
+_MOST_COPIES = 1024
+"""Of one statement, by unrolling. These two bound the time to compile it."""
 
 
 def lower(schedule: Schedule) -> LoopNest:
-    lowering = _Lowering(schedule)
-    body = lowering.block(schedule.stages, 0)
-    cluster, temporaries = schedule.cluster, (*lowering.buffers.values(), *lowering.states.values())
-    return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], temporaries, body)
+    placement = place(schedule)
+    narrow(placement)
+    stores, cluster = Stores(placement), schedule.cluster
+    body = _block(stores, placement.body, copies=1)
+    return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], stores.temporaries, body)
 
 
-class _Lowering:
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self.buffers: dict[Tensor, Tensor] = {}
-        """For each temporary, its buffer."""
-        self.states: dict[Tensor, Tensor] = {}
-        """For each result of a scan, the buffer of its running state."""
-        for stage in schedule.stages:
-            shape = tuple(axis.extent for axis in stage.storage)
-            for result in stage.node.results:
-                if schedule.is_temporary(result):
-                    self.buffers[result] = Tensor(result.name, shape, result.dtype)
-                if isinstance(stage.node, Scan):
-                    across = tuple(a.extent for a in stage.storage if not stage.carries(a))
-                    self.states[result] = Tensor(f"{result.name}_state", across, result.dtype)
-
-    def block(self, stages: Sequence[Stage], depth: int) -> Block:
-        """The statements of `stages`, inside the `depth` loops that they share."""
-        statements: list[Statement] = []
-        for group in loop_groups(self._schedule, stages, depth):
-            if len(group[0].nest) == depth:
-                statements += self._statements(group[0])
-                continue
-            axis = group[0].nest[depth]
-            owners = [stage for stage in group if axis in stage.loops]
-            for stage in owners:
-                if axis is next(filter(stage.carries, stage.loops), None):
-                    statements += self._initialisation(stage, axis)
-            owner, is_parallel = owners[-1], depth < len(self._schedule.parallel)
-            is_parallel = is_parallel and any(not self._schedule.consumers(s) for s in group)
-            mark = Mark.PARALLEL if is_parallel else owner.marks.get(axis)
-            hints = [hint for stage in owners for hint in _prefetches(stage, axis)]
-            statements += _loop(owner.loops, axis, mark, (*hints, *self.block(group, depth + 1)))
-        return tuple(statements)
-
-    def _initialisation(self, stage: Stage, first_carried: Var) -> Block:
-        node = stage.node
-        if not isinstance(node, Reduce | Scan):
-            return ()
-        start = tuple(node.combiner.start([result.dtype for result in node.results]))
-        position = stage.loops.index(first_carried)
-        inner = [axis for axis in stage.loops[position:] if not stage.carries(axis)]
-        loops = stage.loops[:position] + inner
-        body: Block = (Store(self._state(stage), start, padded=self._is_padded(stage, loops)),)
-        for axis in reversed(inner):
-            body = _loop(loops, axis, stage.marks.get(axis), body)
-        return body
-
-    def _statements(self, stage: Stage) -> Block:
-        node = stage.node
-        padded = self._is_padded(stage, stage.loops)
-        if isinstance(node, Scatter):
-            target, value = self._lowered(stage, [own_element(node, node.result), node.value])
-            assert isinstance(target, Read)
-            return (Store((target,), (value,), node.combiner),)
-        values = self._lowered(stage, node.bodies)
-        if isinstance(node, Scan):
-            state = self._state(stage)
-            return Store(state, values, node.combiner), Store(self._results(stage), state)
-        reduces = isinstance(node, Reduce) and any(map(stage.carries, stage.loops))
-        combiner = node.combiner if reduces and isinstance(node, Reduce) else None
-        return (Store(self._state(stage), values, combiner, padded),)
-
-    def _state(self, stage: Stage) -> tuple[Read, ...]:
-        """What the stage's combiner folds into."""
-        if not isinstance(stage.node, Scan):
-            return self._results(stage)
-        at = point_of(a for a in stage.storage if not stage.carries(a))
-        return tuple(self.states[result][at] for result in stage.node.results)
-
-    def _results(self, stage: Stage) -> tuple[Read, ...]:
-        values = values_of(stage.loops)
-        at = tuple(values[axis] for axis in stage.storage)
-        return tuple(
-            self.buffers[result][at]
-            if result in self.buffers
-            else self._access(stage, own_element(stage.node, result))
-            for result in stage.node.results
-        )
-
-    def _access(self, stage: Stage, access: Read) -> Read:
-        tensor = access.tensor
-        buffer = self.buffers[tensor] if self._schedule.is_temporary(tensor) else tensor
-        return buffer[self._schedule.position(stage, access)]
-
-    def _lowered(self, stage: Stage, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-        """`exprs` in terms of buffers and of the stage's loops."""
-        to_buffers = Rewriter(
-            replace=lambda e: (
-                self._access(stage, e) if isinstance(e, Read) and e.tensor in self.buffers else e
-            )
-        )
-        to_loops = Rewriter(values_of(stage.loops))
-        return tuple(to_loops(to_buffers(expr)) for expr in exprs)
-
-    def _is_padded(self, stage: Stage, loops: Sequence[Var]) -> bool:
-        lane = stage.lane
-        if lane not in loops or lane is None or stage.carries(lane):
-            return False
-        return all(result in self.buffers for result in stage.node.results) and not any(
-            stage.carries(axis)
-            for condition in _conditions(loops, lane)
-            for axis in variables_of(condition)
-        )
+def _block(stores: Stores, items: Sequence[Loop | Placed], copies: int) -> Block:
+    statements: list[Statement] = []
+    for item in items:
+        if isinstance(item, Placed):
+            statements.append(stores.step(item, _may_pad(item, item.loops)))
+            continue
+        axis, owners = item.axis, item.owners
+        for member in owners:
+            if axis is next(filter(member.carries, member.loops), None):
+                statements += _initialisation(stores, member, axis)
+        hints = [hint for member in owners for hint in _prefetches(member, axis, item.mark)]
+        body = _block(stores, item.body, copies * _checked_copies(item, copies))
+        guards = [c for member in owners for c in _conditions(member, member.loops, axis)]
+        statements += _loop(owners[-1], axis, item.mark, guards, (*hints, *body))
+    return tuple(statements)
 
 
-def _loop(loops: Sequence[Var], axis: Var, mark: Mark | None, body: Block) -> Block:
+def _initialisation(stores: Stores, member: Placed, first_carried: Var) -> Block:
+    position = member.loops.index(first_carried)
+    inner = [axis for axis in member.loops[position:] if not member.carries(axis)]
+    loops = member.loops[:position] + inner
+    body = stores.start(member, _may_pad(member, loops))
+    for axis in reversed(inner) if body else ():
+        body = _loop(member, axis, member.mark(axis), [*_conditions(member, loops, axis)], body)
+    return body
+
+
+def _may_pad(member: Placed, loops: Sequence[Var]) -> bool:
+    """Whether lanes that are switched off lie past the end of an axis of the result."""
+    lane = loops[-1] if loops else None
+    if lane is None or member.mark(lane) is not Mark.VECTORIZE or member.carries(lane):
+        return False
+    guards = _conditions(member, loops, lane)
+    return not any(member.carries(axis) for guard in guards for axis in variables_of(guard))
+
+
+def _loop(
+    member: Placed, axis: Var, mark: Mark | None, guards: Sequence[Index], body: Block
+) -> Block:
     if axis.extent == 1:
         return body
-    return (For(axis, body, mark, tuple(_conditions(loops, axis))),)
+    return (For(axis, body, mark, tuple(dict.fromkeys(guards)), member.label(axis)),)
 
 
-def _prefetches(stage: Stage, axis: Var) -> Iterator[Prefetch]:
-    for hint in stage.prefetches:
-        if [loop for loop in stage.loops if loop in variables_of(hint.offset)][-1:] == [axis]:
+def _checked_copies(loop: Loop, outside: int) -> int:
+    """How many times the loop's body is written out."""
+    extent, mark, owner = loop.axis.extent, loop.mark, loop.owners[-1]
+    if mark not in (Mark.VECTORIZE, Mark.UNROLL, Mark.GROUP):
+        return 1
+    if not isinstance(extent, int):
+        rule = f"to {mark.value}, it needs a constant extent; split it first"
+    elif mark is Mark.VECTORIZE and (extent.bit_count() != 1 or extent > _MOST_LANES):
+        rule = f"to vectorize, its extent must be a power of two up to {_MOST_LANES}, not {extent}"
+    elif mark is not Mark.VECTORIZE and outside * extent > _MOST_COPIES:
+        rule = (
+            f"unrolling would write its body {outside * extent} times; {_MOST_COPIES} is the most"
+        )
+    else:
+        return 1 if mark is Mark.VECTORIZE else extent
+    raise Conflict(owner, owner.label(loop.axis), rule, loop.members)
+
+
+def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefetch]:
+    """A hint whose loops have since been transformed is dropped."""
+    for hint in member.stage.prefetches if mark is not Mark.VECTORIZE else ():
+        needed = variables_of(hint.offset)
+        used = [loop for loop in member.loops if loop in needed]
+        if used[-1:] == [axis] and len(used) == len(needed):
             yield hint
 
 
-def _conditions(loops: Sequence[Var], axis: Var) -> Iterator[Index]:
-    """What keeps `axis` inside each unevenly split axis that it is a part of.
+def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:
+    """What keeps `axis` inside each unevenly split axis that it is a part of, or to the new part
+    of a sliding window.
 
     The loops further in are taken at 0, so no loop is entered with nothing to do.
     """
+    yield from (new_elements(w) for w in member.windows.values() if w.sliding and w.axis is axis)
     values = values_of(loops)
     further_in = loops[loops.index(axis) + 1 :]
     inners = (a for loop in loops for a in lineage(loop) if isinstance(a, Inner))

@@ -1,176 +1,160 @@
-"""A kernel's stages, and the steps that add one: `stage`, `cache_write` and `rfactor`."""
+"""A loop nest's stages, and the edges between them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from axloom.errors import ScheduleError
-from axloom.ir.axes import point_of, real_axes, ties
-from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, Map, Reduce, Scatter
+from axloom.ir.expr import Read, Tensor
+from axloom.ir.graph import Map, Scatter
 from axloom.ir.index import Index, Var, dense_strides, dot
-from axloom.ir.kernel import Cluster, Tiling
+from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
-from axloom.schedule.domain import (
-    Inner,
-    Merged,
-    Outer,
-    lineage,
-    position_along,
-    roots,
-    sources,
-    values_of,
-)
+from axloom.schedule.axes import position_along, roots, sources, values_of
+from axloom.schedule.domain import Domain
+from axloom.schedule.edges import Edge
+from axloom.schedule.journal import Journal
 from axloom.schedule.stage import Stage
 
 
 class Schedule:
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    """The cluster's tied loops must share variables."""
+
+    def __init__(self, cluster: Cluster, journal: Journal | None = None) -> None:
+        self.cluster, self.journal = cluster, journal or Journal(is_open=False)
         self.shared = list(cluster.shared)
         """The loops of every stage whose iterations are independent."""
+        self.common: list[Var] = []
+        """The outer loops that an automatic scheduler has settled on, made from `shared`."""
+        self.inputs: list[Domain] = []
+        """Only a user's schedule has them."""
+        self.whole: Schedule | None = None
+        """The schedule that this is a part of."""
         self.stages: list[Stage] = []
         """In dependency order."""
-        self.common: list[Var] = []
-        """The outer loops that the stages without consumers share with each other."""
-        self.parallel: list[Var] = []
-        """The first of `common`, which threads divide among them."""
         for node in cluster.nodes:
-            self.stages += (
-                self._scatter_stages(node) if isinstance(node, Scatter) else [Stage(node)]
-            )
-        if cluster.tiling:
-            self._share_tiles(cluster.tiling)
+            parts = self._scatter_parts(node) if isinstance(node, Scatter) else [node]
+            self.stages += (Stage(part, self.journal) for part in parts)
+
+    @property
+    def domains(self) -> list[Domain]:
+        return [*self.inputs, *(each for s in self.stages for each in (s, *s.siblings))]
+
+    @property
+    def selection(self) -> list[Stage]:
+        """What a step on all of a part must select, to mean the same in the whole."""
+        return self.stages if self.whole else []
 
     def producer(self, tensor: Tensor) -> Stage | None:
-        return next((stage for stage in self.stages if tensor in stage.node.results), None)
+        return self._producers.get(tensor)
 
-    def consumers(self, stage: Stage) -> list[Stage]:
-        results = set(stage.node.results)
-        return [other for other in self.stages if not results.isdisjoint(other.node.inputs)]
+    def consumers(self, domain: Domain) -> list[Stage]:
+        return [edge.consumer for edge in self.edges_from(domain)]
+
+    def edges_from(self, domain: Domain) -> list[Edge]:
+        return self._edges[0].get(domain, [])
+
+    def edges_into(self, domain: Domain) -> list[Edge]:
+        return self._edges[1].get(domain, [])
 
     def is_temporary(self, tensor: Tensor) -> bool:
-        return tensor not in self.cluster.arguments
+        return tensor not in self._arguments
 
-    def paired(self, producer: Stage, consumer: Stage, axis: Var) -> bool:
-        """Whether one iteration of `axis` in `consumer` reads only that iteration's values."""
-        dims = producer.node.axes
-        return not producer.carries(axis) and all(
-            ties(consumer.node, tensor).get(dims.index(dim)) is dim
-            for tensor in set(producer.node.results).intersection(consumer.node.inputs)
-            for dim in sources(axis, dims)
-        )
-
-    def position(self, stage: Stage, access: Read) -> tuple[Index, ...]:
-        """Where in its buffer `access` lies, in terms of the loops of `stage`.
-
-        A temporary has one axis for each loop of its producer; an argument keeps its own.
-        """
-        values = values_of(stage.loops)
-        values.update((axis, 0) for axis in stage.node.loops if axis.extent == 1)
-        at = Rewriter(values).indices(access.at)
-        producer = self.producer(access.tensor)
-        if producer is None or not self.is_temporary(access.tensor):
-            return at
-        dims = producer.node.axes
-        tied = {dim for dim, index in zip(dims, access.at) if dim is index}
-        known = dict(zip(dims, at))
-        known.update((a, v) for a, v in values.items() if set() < sources(a, dims) <= tied)
-        return tuple(position_along(axis, known) for axis in producer.storage)
+    def escapes(self, stage: Stage) -> bool:
+        return not self._arguments.isdisjoint(stage.results)
 
     def offset(self, stage: Stage, access: Read) -> Index:
-        producer, layout = self.producer(access.tensor), access.tensor.layout
-        if producer and self.is_temporary(access.tensor):
-            layout = dense_strides(axis.extent for axis in producer.storage)
-        return dot(self.position(stage, access), layout)
+        """Where `access` would lie in its buffer if nothing were inlined, in the stage's loops."""
+        values = values_of(stage.loops)
+        values.update((axis, 0) for axis in stage.node.loops if axis.extent == 1)
+        at, producer = Rewriter(values).indices(access.at), self.producer(access.tensor)
+        if producer is None or not self.is_temporary(access.tensor):
+            return dot(at, access.tensor.layout)
+        dims, storage = producer.dims, producer.storage
+        tied = [dim for dim, index in zip(dims, access.at) if dim is index]
+        position = stored_at(storage, dict(zip(dims, at)), tied, values)
+        return dot(position, dense_strides(axis.extent for axis in storage))
 
-    def merge(self, outer: Var, inner: Var) -> Var:
-        """Merge two loops in every stage that has both."""
+    def fresh_name(self, stem: str) -> str:
+        taken = {t.name for t in (*self._arguments, *self._producers)} | self.journal.names
+        names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in taken)
+        self.journal.names |= {name}
+        return name
+
+    def relink(self) -> None:
+        """Call after changing the stages, their operations or their roots."""
+        self.__dict__.pop("_producers", None)
+        self.__dict__.pop("_edges", None)
+        if any(stage.compute_at or stage.anchors or stage.max_producer for stage in self.stages):
+            self.update_max_producers()
+
+    def update_max_producers(self) -> None:
         for stage in self.stages:
-            if outer in stage.loops and inner in stage.loops:
-                stage.merge(outer, inner)
-        merged = Merged(outer, inner)
-        if outer in self.shared and inner in self.shared:
-            self.shared = [merged if a is inner else a for a in self.shared if a is not outer]
-        return merged
-
-    def share(self, loops: Sequence[Var]) -> None:
-        """Replay `loops`, which are made from the shared axes, as the first of every stage."""
+            inside = (e.toward_consumer(e.producer.compute_at) for e in self.edges_into(stage))
+            stage.max_producer = max((position or 0 for position in inside), default=0)
+        for holder, axis in (anchor for stage in self.stages for anchor in stage.anchors):
+            holder.max_producer = max(holder.max_producer, holder.loops.index(axis) + 1)
         for stage in self.stages:
-            stage.replay(loops)
-        self.common = list(loops)
+            for sibling in stage.siblings:
+                sibling.compute_at, sibling.max_producer = stage.compute_at, stage.max_producer
 
-    def stage(self, consumer: Stage, value: Expr, name: str) -> Stage:
-        """Compute `value`, a part of the consumer's body, ahead of it in a temporary of its own.
+    @contextlib.contextmanager
+    def atomic(self) -> Iterator[None]:
+        """If what is done inside fails, leave the schedule as it was."""
+        saved = [
+            (
+                each,
+                {
+                    k: copy.copy(v) if isinstance(v, list | dict) else v
+                    for k, v in vars(each).items()
+                },
+            )
+            for each in (self, self.journal, *self.domains)
+        ]
+        try:
+            yield
+        except BaseException:
+            for each, state in saved:
+                each.__dict__ = state
+            raise
 
-        The new stage starts with those of the consumer's loops that `value` depends on.
-        """
-        used = set(value.variables)
-        for axis in consumer.loops * len(consumer.loops):
-            if not used.isdisjoint(roots(axis)):
-                used.update(roots(axis))
-        dims = tuple(dict.fromkeys(r for a in consumer.loops for r in roots(a) if r in used))
-        copy = Tensor(name, tuple(dim.extent for dim in dims), value.dtype)
-        staged = Stage(Map((copy,), dims, (value,), consumer.node.origins))
-        staged.replay(consumer.loops)
-        self.read_from(consumer, value, staged)
-        self.stages.insert(self.stages.index(consumer), staged)
-        return staged
+    def part(self, stages: Sequence[Stage]) -> Schedule:
+        """The schedule of some of the stages as a loop nest of their own. It shares them."""
+        if len(stages) == len(self.stages):
+            return self
+        read = {t for stage in self.stages if stage not in stages for t in stage.node.inputs}
+        outputs = (t for s in stages for t in s.results if t in read or t in self._arguments)
+        part = Schedule(Cluster(tuple(s.node for s in stages), tuple(outputs), ()), self.journal)
+        part.stages, part.whole = list(stages), self
+        return part
 
-    def read_from(self, consumer: Stage, value: Expr, staged: Stage) -> None:
-        """Let `consumer` take `value` from the earlier stage that computes it."""
-        element = staged.node.result[staged.node.axes]
-        rewriter = Rewriter(replace=lambda expr: element if expr is value else expr)
-        consumer.node = consumer.node.rewritten(rewriter)
+    @cached_property
+    def _arguments(self) -> frozenset[Tensor]:
+        return frozenset(self.cluster.arguments)
 
-    def cache_write(self, stage: Stage, dtype: DType | None = None) -> list[Stage]:
-        """Let `stage` compute into temporaries, perhaps of a wider `dtype`, and return the new
-        stages that copy them to its results."""
-        node = stage.node
-        local = tuple(Tensor(f"{r.name}_acc", r.shape, dtype or r.dtype) for r in node.results)
-        bodies = tuple(body.to(tensor.dtype) for body, tensor in zip(node.bodies, local))
-        stage.node = replace(node, results=local, bodies=bodies)
-        copies = []
-        for result, tensor in zip(node.results, local):
-            body = own_element(stage.node, tensor).to(result.dtype)
-            copies.append(Stage(Map((result,), node.axes, (body,), node.origins)))
-            copies[-1].replay(stage.loops)
-        position = self.stages.index(stage) + 1
-        self.stages[position:position] = copies
-        return copies
+    @cached_property
+    def _producers(self) -> dict[Tensor, Stage]:
+        return {result: stage for stage in reversed(self.stages) for result in stage.results}
 
-    def rfactor(self, stage: Stage, axes: Sequence[Var]) -> Stage:
-        """Reduce over `axes` in a new stage of partial results, which `stage` then combines."""
-        node = stage.node
-        if not isinstance(node, Reduce) or not all(map(stage.carries, axes)):
-            raise ScheduleError(f"{stage.name}: only the reduced loops of a reduction factor out")
-        for axis in (a for loop in stage.loops for a in lineage(loop) if isinstance(a, Merged)):
-            if stage.carries(axis) and any(isinstance(a, Outer | Inner) for a in lineage(axis)):
-                raise ScheduleError(f"{stage.name}: {axis} merges pieces of a split")
-        rest = tuple(axis for axis in stage.loops if stage.carries(axis) and axis not in axes)
-        dims = (*real_axes(node.axes), *rest)
-        shape = tuple(dim.extent for dim in dims)
-        results = tuple(Tensor(f"{r.name}_part", shape, r.dtype) for r in node.results)
-        partial = Stage(replace(node, results=results, axes=dims, over=tuple(axes)))
-        partial.loops = list(stage.loops)
-        stage.node = replace(node, over=rest, bodies=tuple(result[dims] for result in results))
-        stage.loops = [axis for axis in stage.loops if axis not in axes]
-        self.stages.insert(self.stages.index(stage), partial)
-        return partial
+    @cached_property
+    def _edges(self) -> tuple[dict[Domain, list[Edge]], dict[Domain, list[Edge]]]:
+        sources_of: dict[Tensor, Domain] = {each.results[0]: each for each in self.inputs}
+        sources_of.update(self._producers)
+        leaving: dict[Domain, list[Edge]] = {}
+        entering: dict[Domain, list[Edge]] = {}
+        for stage in self.stages:
+            for producer in dict.fromkeys(filter(None, map(sources_of.get, stage.node.inputs))):
+                edge = Edge(producer, stage)
+                leaving.setdefault(producer, []).append(edge)
+                entering.setdefault(stage, []).append(edge)
+        return leaving, entering
 
-    def _share_tiles(self, tiling: Tiling) -> None:
-        """The tiles of a stencil's producers are the outer part of a split in their consumers."""
-        tile = Outer(tiling.axis, tiling.length)
-        rewriter = Rewriter({tiling.tile: tile, tiling.axis // tiling.length: tile})
-        for number, stage in enumerate(self.stages):
-            node = stage.node.rewritten(rewriter, axes=rewriter.indices(stage.node.axes))
-            self.stages[number] = Stage(node)
-            self.stages[number].derive(tile)
-        self.shared.append(tile)
-
-    def _scatter_stages(self, node: Scatter) -> list[Stage]:
+    def _scatter_parts(self, node: Scatter) -> tuple[Map, Scatter]:
         """An axis that the updates are tied to is shared by the copy and the updates."""
         axes = list(node.axes)
         for number, index in enumerate(node.at):
@@ -182,12 +166,19 @@ class Schedule:
                 axes[number] = index
                 self.shared.append(index)
         body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
-        copy = Map(node.results, tuple(axes), (body,), node.origins)
-        return [Stage(copy), Stage(replace(node, bodies=()))]
+        return Map(node.results, tuple(axes), (body,), node.origins), replace(node, bodies=())
 
 
-def own_element(node: Compute, result: Tensor) -> Read:
-    """The element of `result` that an iteration of `node` writes."""
-    if isinstance(node, Scatter):
-        return result[node.at]
-    return result[point_of(node.axes)]
+def stored_at(
+    storage: Sequence[Var], at: Mapping[Var, Index], tied: Iterable[Var], own: Mapping[Var, Index]
+) -> tuple[Index, ...]:
+    """The position along `storage` of the element `at`, for a reader whose loops give `own`.
+
+    A piece of the `tied` axes that the reader has too is taken from it, which saves dividing.
+    Along any other root that was merged in, every element is the same.
+    """
+    known: dict[Var, Index] = {root: 0 for axis in storage for root in roots(axis)}
+    known.update(at)
+    exact = set(tied)
+    known.update((axis, value) for axis, value in own.items() if set() < sources(axis, at) <= exact)
+    return tuple(position_along(axis, known) for axis in storage)

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from axloom.frontend.kernels.calls import call_kernel
+from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.kernels.variants import Variants, trace_kernel
+from axloom.frontend.numpy.host import NumpyHost
 from axloom.frontend.numpy.nesting import leaves
 from axloom.frontend.numpy.sizes import History
 from axloom.frontend.numpy.trace import Trace
@@ -20,6 +22,7 @@ from axloom.ir.graph import Scheduled
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Step
 from axloom.options import Options
+from axloom.targets.cpu.machines import host_target
 
 KERNELS: weakref.WeakValueDictionary[str, LoopKernel] = weakref.WeakValueDictionary()
 """By token, which is all that a graph of Dynamo's can hold of one."""
@@ -48,6 +51,11 @@ class LoopKernel(Variants):
 
     def __repr__(self) -> str:
         return f"<axloom.kernel of {self.__wrapped__!r}>"
+
+    def schedule(self, /, *args: Any, **kwargs: Any) -> KernelSchedule:
+        """The kernel's naive loops for these example arguments, to be transformed and compiled."""
+        target = host_target(NumpyHost().threads())
+        return KernelSchedule(self._cluster_for(*args, **kwargs), target, self._with_steps)
 
     def _with_steps(self, steps: tuple[Step, ...]) -> LoopKernel:
         """The same definition, in a loop nest of its own that `steps` schedule."""

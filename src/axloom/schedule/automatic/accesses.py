@@ -7,14 +7,16 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from axloom.ir.axes import is_unguarded
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import IndexValue, Read, When, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
-from axloom.ir.index import Index, Var, hint, is_within, stride_along, variables_of
+from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
-from axloom.schedule.domain import roots, values_of
-from axloom.schedule.schedule import Schedule, own_element
-from axloom.schedule.stage import Stage
+from axloom.schedule.automatic.sharing import merge_everywhere
+from axloom.schedule.axes import roots, values_of
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage, own_element
 from axloom.targets.description import Target
 
 Lanes: TypeAlias = Mapping[Stage, Var | None]
@@ -54,7 +56,7 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
         for outer, inner in pairs:
             apart = any((roots(outer)[0] in g) != (roots(inner)[0] in g) for g in groups)
             if not apart and _can_coalesce(schedule, walks, outer, inner):
-                schedule.merge(outer, inner)
+                merge_everywhere(schedule, outer, inner)
                 break
         else:
             return
@@ -63,11 +65,6 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
 def walks_as_one(index: Index, outer: Var, inner: Var) -> bool:
     step = stride_along(index, inner)
     return step is not None and stride_along(index, outer) == step * inner.extent
-
-
-def is_unguarded(read: Read) -> bool:
-    """Whether `read` is in bounds at every point, so that it may be done ahead of time."""
-    return all(map(is_within, read.at, read.tensor.shape)) and not read.children
 
 
 def element_bytes(stage: Stage) -> int:
@@ -153,8 +150,7 @@ def _can_coalesce(
                 return False
             if not all(walks_as_one(index, outer, inner) for index in indices):
                 return False
-        for consumer in schedule.consumers(stage) if outer in stage.loops else ():
-            tied = (schedule.paired(stage, consumer, axis) for axis in (outer, inner))
-            if not stage.carries(outer) and not all(tied):
+        for edge in schedule.edges_from(stage) if outer in stage.loops else ():
+            if not stage.carries(outer) and not (edge.shares(outer) and edge.shares(inner)):
                 return False
     return True

@@ -14,9 +14,8 @@ from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import substitute
-from axloom.loops.ir import Prefetch
-from axloom.schedule.accesses import argument_offsets
-from axloom.schedule.domain import unsplit, values_of
+from axloom.schedule.automatic.accesses import argument_offsets
+from axloom.schedule.axes import unsplit, values_of
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.targets.description import CACHE_LINE, Target
@@ -59,7 +58,7 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
                 hints[tensor, substitute(offset, {**dict.fromkeys(private, 0), **ahead})] = None
     for tensor, start in hints if variables_of(position) else ():
         for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):
-            busiest.prefetches.append(Prefetch(tensor, start + position + step))
+            busiest.prefetch(tensor, start + position + step)
 
 
 def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
@@ -80,8 +79,8 @@ def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
         chunks = [a for a in schedule.common if a in variables_of(offset)][-1:]
         if stage.lane and chunks and len({reader for reader, _ in readers}) > 1:
             ahead = substitute(offset, {chunks[0]: chunks[0] + 1, stage.lane: 0})
-            steps = range(0, hint(stage.lane.extent), CACHE_LINE // tensor.dtype.itemsize)
-            stage.prefetches += (Prefetch(tensor, ahead + step) for step in steps)
+            for step in range(0, hint(stage.lane.extent), CACHE_LINE // tensor.dtype.itemsize):
+                stage.prefetch(tensor, ahead + step)
 
 
 def prefetch_next_tile(
@@ -102,4 +101,5 @@ def prefetch_next_tile(
         # The rows take turns, each still coming up once for every cache line.
         term = [a for a in part.loops if part.carries(a) and a not in part.marks][-1]
         rows = [row.extent + term % (1 << (hint(row.extent) - 1).bit_length())]
-    part.prefetches += (Prefetch(factor.tensor, substitute(offset, {row: r})) for r in rows)
+    for each in rows:
+        part.prefetch(factor.tensor, substitute(offset, {row: each}))

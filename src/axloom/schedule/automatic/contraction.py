@@ -27,19 +27,17 @@ from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var, hint, product, stride_along, variables_of
 from axloom.loops.ir import Mark
-from axloom.schedule.accesses import (
+from axloom.schedule.automatic.accesses import (
     argument_offsets,
     best_lane,
     coalesce,
     in_memory_order,
     walks_as_one,
 )
-from axloom.schedule.domain import Inner, Outer, roots
-from axloom.schedule.prefetching import prefetch_next_tile
-from axloom.schedule.schedule import Schedule
-from axloom.schedule.stage import Stage
-from axloom.schedule.tiles import Tile, block_depth, block_panels, register_tile
-from axloom.schedule.vectors import (
+from axloom.schedule.automatic.prefetching import prefetch_next_tile
+from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
+from axloom.schedule.automatic.tiles import Tile, block_depth, block_panels, register_tile
+from axloom.schedule.automatic.vectors import (
     contiguous_loop,
     finish,
     order_private_loops,
@@ -47,6 +45,10 @@ from axloom.schedule.vectors import (
     unroll_terms,
     vectorize,
 )
+from axloom.schedule.axes import Inner, Outer, roots
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.schedule.staging import cache_write, read_from, rfactor, stage_value
 from axloom.targets.description import Target
 
 
@@ -56,7 +58,7 @@ class _Roles:
     broadcast: Factor
 
 
-def schedule_contractions(schedule: Schedule, target: Target) -> None:
+def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
     roles = {
         stage: _assign_roles(schedule, stage, factors, target)
         for stage in schedule.stages
@@ -68,12 +70,12 @@ def schedule_contractions(schedule: Schedule, target: Target) -> None:
     tile = register_tile(side_length([columns]), first.node.result.dtype.itemsize, target)
     if set(role.broadcast.axes) <= set(schedule.cluster.shared):
         alike = {stage: _like(each, role) for stage, each in roles.items()}
-        _schedule_blocks(schedule, alike, columns, tile, target)
+        repeated = _schedule_blocks(schedule, alike, columns, tile, target)
     else:
-        _schedule_chain(schedule, roles, columns, tile, target)
+        repeated = _schedule_chain(schedule, roles, columns, tile, target)
     work = schedule.cluster.work
-    if not isinstance(work, int) or work >= PARALLEL_WORK:
-        schedule.parallel = list(schedule.common)
+    is_parallel = not isinstance(work, int) or work >= PARALLEL_WORK
+    return Sharing(len(schedule.common) if is_parallel else 0, repeated)
 
 
 def _assign_roles(
@@ -128,17 +130,17 @@ def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]
             walks_as_one(o, outer, columns) for o in offsets if stride_along(o, columns) == 1
         ):
             break
-        columns = schedule.merge(outer, columns)
+        columns = merge_everywhere(schedule, outer, columns)
     return columns
 
 
 def _schedule_blocks(
     schedule: Schedule, siblings: dict[Stage, _Roles], columns: Var, tile: Tile, target: Target
-) -> None:
+) -> list[Stage]:
     """Contractions with the same loops, and their epilogue, in blocks of rows and columns."""
     for stage in siblings:
         if schedule.consumers(stage) == []:
-            schedule.cache_write(stage)
+            cache_write(schedule, stage)
     epilogue = [other for other in schedule.stages if other not in siblings]
     first, roles = next(iter(siblings.items()))
     *outer_rows, rows = _loops_of(first, roles.broadcast.axes)
@@ -150,12 +152,13 @@ def _schedule_blocks(
     unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
     wanted = min(48, side_length([rows]) * other_tasks // (4 * target.cores))
     height = unit * max(wanted // unit, 1)
-    schedule.share([*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
+    share(schedule, [*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
     columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
     copies: dict[Expr, Stage] = {}
+    repeated: list[Stage] = []
     for stage, roles in siblings.items():
         panel, lane = stage.split(columns, tile.width)
-        _tile(schedule, stage, roles, rows, [panel], lane, tile, target, copies)
+        repeated += _tile(schedule, stage, roles, rows, [panel], lane, tile, target, copies)
     for other in epilogue:
         if along_rows:
             _, row_lane = other.split(rows, math.gcd(height, 2 * target.lanes(tile.itemsize)))
@@ -165,23 +168,25 @@ def _schedule_blocks(
             other.derive(lane)
             other.move_first([*schedule.common, rows])
             finish(schedule, other, [], lane)
+    return repeated
 
 
 def _schedule_chain(
     schedule: Schedule, roles: dict[Stage, _Roles], columns: Var, tile: Tile, target: Target
-) -> None:
+) -> list[Stage]:
     """Every stage runs on one panel of columns."""
     for stage in roles:
         if not schedule.is_temporary(stage.node.result):
-            schedule.cache_write(stage)
+            cache_write(schedule, stage)
     lane = Inner(columns, tile.width)
-    schedule.share([*(a for a in schedule.shared if a is not columns), Outer(columns, tile.width)])
+    share(schedule, [*(a for a in schedule.shared if a is not columns), Outer(columns, tile.width)])
+    repeated: list[Stage] = []
     for stage in list(schedule.stages):
         node = stage.node
         order_private_loops(schedule, stage)
         if stage in roles:
             rows = _loops_of(stage, roles[stage].broadcast.axes)[-1]
-            _tile(schedule, stage, roles[stage], rows, [], lane, tile, target, {})
+            repeated += _tile(schedule, stage, roles[stage], rows, [], lane, tile, target, {})
             continue
         axis: Var | None = lane
         inside = schedule.is_temporary(node.result) and any(map(schedule.is_temporary, node.inputs))
@@ -191,6 +196,7 @@ def _schedule_chain(
             finish(schedule, stage, [], lane)
         else:
             vectorize(schedule, stage, axis, target)
+    return repeated
 
 
 def _tile(
@@ -203,46 +209,53 @@ def _tile(
     tile: Tile,
     target: Target,
     copies: dict[Expr, Stage],
-) -> None:
-    """Give a contraction its register tile, and stage those of its factors not yet in `copies`."""
+) -> list[Stage]:
+    """Give a contraction its register tile, and stage those of its factors not yet in `copies`.
+
+    Returns the copy of the factor that is broadcast, if it made one.
+    """
     row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
     reduced = _reduced_in_order(schedule, stage, roles.broadcast.value)
     stage.move_last([row_tiles, *panels, *reduced, row, lane])
     packed, broadcast = roles.packed.value, roles.broadcast.value
     if packed in copies:
-        schedule.read_from(stage, packed, copies[packed])
+        read_from(schedule, stage, copies[packed])
     elif not (
         isinstance(packed, Read)
         and schedule.is_temporary(packed.tensor)
         and stride_along(schedule.offset(stage, packed), lane) == 1
     ):
         copies[packed] = _pack(schedule, stage, packed, panels, reduced, lane)
+    repeated = []
     if broadcast in copies:
-        schedule.read_from(stage, broadcast, copies[broadcast])
+        read_from(schedule, stage, copies[broadcast])
     elif not isinstance(broadcast, Read):
-        copies[broadcast] = copy = schedule.stage(stage, broadcast, "rows")
-        copy.position = sum(axis in copy.loops for axis in schedule.common)
-        _, axis = best_lane(schedule, copy, copy.loops[copy.position :], target)
+        copies[broadcast] = copy = stage_value(schedule, stage, broadcast, "rows")
+        repeated.append(copy)
+        _, axis = best_lane(
+            schedule, copy, (a for a in copy.loops if a not in schedule.common), target
+        )
         vectorize(schedule, copy, axis, target)
     blocks, reduced = _depth_blocks(stage, reduced, block_depth(tile, target))
     stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
     if blocks:
-        part, total = schedule.rfactor(stage, reduced), stage
+        part, total = rfactor(schedule, stage, reduced), stage
     else:
-        part, (total,) = stage, schedule.cache_write(stage)
+        part, (total,) = stage, cache_write(schedule, stage)
     for member in (part, total):
         member.mark(row, Mark.UNROLL)
         member.mark(lane, Mark.VECTORIZE)
     unroll_terms(part, reduced[1:][-1:])
     if isinstance(broadcast, Read):
         prefetch_next_tile(schedule, part, broadcast, row, panels, target)
+    return repeated
 
 
 def _pack(
     schedule: Schedule, stage: Stage, value: Expr, panels: list[Var], reduced: list[Var], lane: Var
 ) -> Stage:
-    copy = schedule.stage(stage, value, "packed")
-    copy.storage_order = list(copy.loops)
+    copy = stage_value(schedule, stage, value, "packed")
+    copy.lay_out(copy.loops)
     offsets = [schedule.offset(copy, read) for read in reads_in([value])]
     rows = contiguous_loop(copy, offsets[0], lane) if offsets else None
     if guards := _guards(value):

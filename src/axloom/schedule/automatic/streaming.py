@@ -10,25 +10,23 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from axloom.ir.axes import is_unguarded
 from axloom.ir.cost import PARALLEL_WORK, instructions
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Index, Var, hint
 from axloom.loops.ir import Mark
-from axloom.schedule.accesses import (
+from axloom.schedule.automatic.accesses import (
     argument_offsets,
     best_lane,
     coalesce,
     element_bytes,
     in_memory_order,
-    is_unguarded,
     lane_cost,
 )
-from axloom.schedule.domain import Inner, Outer
-from axloom.schedule.prefetching import prefetch_next_chunk, prefetch_rows
-from axloom.schedule.schedule import Schedule
-from axloom.schedule.stage import Stage
-from axloom.schedule.vectors import (
+from axloom.schedule.automatic.prefetching import prefetch_next_chunk, prefetch_rows
+from axloom.schedule.automatic.sharing import Sharing, share
+from axloom.schedule.automatic.vectors import (
     TRANSPOSE_ROWS,
     contiguous_loop,
     finish,
@@ -37,6 +35,9 @@ from axloom.schedule.vectors import (
     vector_width,
     vectorize,
 )
+from axloom.schedule.axes import Inner, Outer
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
 
 _STENCIL_ROWS = 4
@@ -44,10 +45,14 @@ _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
 
 
-def schedule_streaming(schedule: Schedule, target: Target) -> None:
-    if not schedule.cluster.tiling:
+def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
+    stages, stencil = list(schedule.stages), schedule.cluster.stencil
+    tiles: list[Var] = [Outer(stencil.axis, stencil.length)] if stencil else []
+    if stencil:
+        for stage in (stage for stage in stages if stencil.axis in stage.loops):
+            stage.split(stencil.axis, stencil.length)
+    else:
         coalesce(schedule)
-    stages = list(schedule.stages)
     shared = in_memory_order(schedule, stages, schedule.shared)
     costs: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
@@ -56,21 +61,23 @@ def schedule_streaming(schedule: Schedule, target: Target) -> None:
     along: dict[Stage, Var | None] = {}
     costs[None] = 0
     for stage in stages:
-        private = (axis for axis in stage.loops if axis not in shared)
+        private = (axis for axis in stage.loops if axis not in (*shared, *tiles))
         cost, along[stage] = best_lane(schedule, stage, private, target, along)
         costs[None] += cost
     across = min(costs, key=costs.__getitem__)
-    if across is None:
-        _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
-        _share_loops(schedule, outer, target)
-        for stage in stages:
-            vectorize(schedule, stage, along[stage], target)
+    if across is not None:
+        others = [axis for axis in (*shared, *tiles) if axis is not across]
+        return _schedule_across(schedule, others, across, target)
+    _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
+    sharing = _share_loops(schedule, [*outer, *tiles], target)
+    for stage in stages:
+        vectorize(schedule, stage, along[stage], target)
+    if not stencil:
         prefetch_rows(schedule, target)
-    else:
-        _schedule_across(schedule, [axis for axis in shared if axis is not across], across, target)
+    return sharing
 
 
-def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> None:
+def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sharing:
     """Make `outer` the first loops of every stage, and deal them out to threads in tasks."""
     work, loops, parallel = schedule.cluster.work, list(outer), 0
     if not isinstance(work, int) or work >= PARALLEL_WORK:
@@ -83,11 +90,11 @@ def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> No
         if grain > 1:
             factor, axis = 1 << (grain.bit_length() - 1), loops[parallel - 1]
             loops[parallel - 1 : parallel] = Outer(axis, factor), Inner(axis, factor)
-    schedule.share(loops)
-    schedule.parallel = loops[:parallel]
+    share(schedule, loops)
+    return Sharing(parallel)
 
 
-def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: Target) -> None:
+def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: Target) -> Sharing:
     stages = list(schedule.stages)
     width = vector_width(stages, axis, target)
     transposes, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
@@ -106,7 +113,7 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         outer = [Outer(a, _STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
         strip = [Inner(overlapping, _STENCIL_ROWS)] if overlapping else []
-    _share_loops(schedule, outer, target)
+    sharing = _share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
@@ -117,6 +124,7 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
             stage.mark(strip[0], Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
+    return sharing
 
 
 def _longest_strip(

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from axloom.ir.axes import is_unguarded
 from axloom.ir.combiners import SUM
 from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, product, stride_along, variables_of
 from axloom.loops.ir import Mark
-from axloom.schedule.accesses import argument_offsets, element_bytes, in_memory_order, is_unguarded
-from axloom.schedule.domain import Derived
+from axloom.schedule.automatic.accesses import argument_offsets, element_bytes, in_memory_order
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
+from axloom.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
 from axloom.targets.description import Target
 
 TRANSPOSE_ROWS = 16
@@ -130,9 +131,9 @@ def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> li
     is_long = chain != serial
     parts = [stage]
     if chain and (is_long or (lane is not None and stage.carries(lane))):
-        parts.insert(0, schedule.rfactor(stage, chain))
+        parts.insert(0, rfactor(schedule, stage, chain))
     if is_long or not all(map(schedule.is_temporary, node.results)):
-        parts += schedule.cache_write(stage, DType.FLOAT64 if is_long else None)
+        parts += cache_write(schedule, stage, DType.FLOAT64 if is_long else None)
     return parts
 
 
@@ -145,7 +146,7 @@ def _rows_in_registers(
         return []
     _, few = stage.split(rows[0], _FOLDED_ROWS)
     stage.move_last([*strip, few, lane])
-    folded = schedule.rfactor(stage, [few])
+    folded = rfactor(schedule, stage, [few])
     if instructions(folded.node.bodies) * _FOLDED_ROWS <= 2 * _MOST_UNROLLED:
         folded.mark(few, Mark.UNROLL)
     return [folded]
@@ -170,10 +171,10 @@ def _stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         axis = contiguous_loop(stage, schedule.offset(stage, read), lane)
         if axis is None or axis in schedule.common or not is_unguarded(read):
             continue
-        if any(isinstance(variable, Derived) for variable in read.variables):
-            continue  # A copy has whole axes, and a stencil's tile is a piece of one.
+        if not can_run_ahead(stage.node, read):
+            continue
         if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
             _, axis = stage.split(axis, TRANSPOSE_ROWS)
-        copy = schedule.stage(stage, read, f"{read.tensor.name}_t")
+        copy = stage_value(schedule, stage, read, f"{read.tensor.name}_t")
         unroll_for_transpose(copy, axis, lane)
         copy.mark(lane, Mark.VECTORIZE)

@@ -1,0 +1,90 @@
+"""The automatic schedule of a loop kernel, as steps that a user can edit.
+
+Fusion decides which tensors to recompute and which to put in one loop nest. The automatic
+schedulers then run on each nest, with the journal open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from axloom.fusion.halos import tile_length
+from axloom.fusion.pattern_graph import PatternGraph
+from axloom.fusion.patterns import Pattern, SharedLoop
+from axloom.fusion.reasons import Refusals
+from axloom.fusion.stages import SPLIT, STAGES
+from axloom.ir.graph import Graph
+from axloom.ir.index import Var
+from axloom.ir.kernel import Cluster, Stencil
+from axloom.ir.steps import Step
+from axloom.schedule.automatic.scheduler import auto_schedule
+from axloom.schedule.journal import Journal
+from axloom.schedule.naive import naive_schedule
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.schedule.staging import recompute
+from axloom.targets.description import Target
+
+
+def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
+    journal = Journal(is_open=True)
+    schedule, patterns = naive_schedule(cluster, journal), _patterns(cluster, target)
+    kept = {result for pattern in patterns for result in pattern.results}
+    for stage in list(schedule.stages):
+        if stage.results[0] not in kept:
+            recompute(schedule, stage)
+        elif stage.broadcasts:
+            stage.squeeze()
+            schedule.relink()
+    for part in [part for pattern in patterns for part in _parts(schedule, pattern, target)]:
+        auto_schedule(part, target)
+    steps = journal.steps
+    return [step for step, after in zip(steps, [*steps[1:], None]) if not _is_redone(step, after)]
+
+
+def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
+    """Without the stage that rewrites operations, which no step could repeat."""
+    patterns = PatternGraph(
+        Graph(cluster.signature[1], cluster.inputs, cluster.nodes, cluster.outputs)
+    )
+    for _, stage in STAGES:
+        patterns = patterns if stage is SPLIT else stage.run(patterns, target, Refusals())
+    return [patterns.patterns[number] for number in patterns.in_order()]
+
+
+def _parts(schedule: Schedule, pattern: Pattern, target: Target) -> list[Schedule]:
+    """The pattern as one loop nest if its stages have its shared loops in common, else as many."""
+    nodes = {s: node for s in schedule.stages if (node := pattern.producers.get(s.results[0]))}
+
+    def variables(loop: SharedLoop, stages: Iterable[Stage]) -> list[Var]:
+        own = (stage.dims[nodes[stage].axes.index(loop[nodes[stage]])] for stage in stages)
+        return list(dict.fromkeys(own))
+
+    shared = [axis for loop in pattern.loops for axis in variables(loop, nodes)]
+    is_one, stencil = len(shared) == len(pattern.loops), None
+    if halo := pattern.halo:
+        axis, *others = variables(halo.loop, (s for s in nodes if nodes[s] not in halo.windows))
+        windowed = variables(halo.loop, (s for s in nodes if nodes[s] in halo.windows))
+        is_one = is_one and not others and axis not in windowed
+        stencil = Stencil(axis, tile_length(pattern, target), tuple(windowed))
+    if is_one:
+        return [_part(schedule, list(nodes), shared, stencil)]
+    return [_part(schedule, [s], [d for d in s.dims if d in s.roots], None) for s in nodes]
+
+
+def _part(
+    schedule: Schedule, stages: Sequence[Stage], shared: list[Var], stencil: Stencil | None
+) -> Schedule:
+    part = schedule.part(stages)
+    nodes = tuple(stage.node for stage in stages)
+    part.cluster = replace(part.cluster, nodes=nodes, shared=tuple(shared), stencil=stencil)
+    part.shared = shared
+    return part
+
+
+def _is_redone(step: Step, after: Step | None) -> bool:
+    """The schedulers' reorderings list every loop, so the later of two says it all."""
+    return bool(
+        after and step.method == after.method == "reorder" and step.tensors == after.tensors
+    )

@@ -1,0 +1,251 @@
+"""The public schedule API. `docs/schedules.md` is its manual."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from axloom.errors import ScheduleError
+from axloom.frontend.kernels.automatic import automatic_steps
+from axloom.ir.kernel import Cluster
+from axloom.ir.steps import Argument, Step
+from axloom.loops.compaction import compact
+from axloom.loops.cpu import for_cpu
+from axloom.loops.ir import LoopNest
+from axloom.loops.printer import format_nest
+from axloom.schedule.lowering import lower
+from axloom.schedule.phases import phases
+from axloom.schedule.script import Script
+from axloom.targets.description import Target
+
+Loop: TypeAlias = str | int
+"""A loop's name, or its number from the outermost; -1 is the innermost."""
+Position: TypeAlias = str | int
+"""A count of loops, -1 being all, or the name of the innermost of them."""
+Named: TypeAlias = "str | TensorSchedule"
+
+
+class KernelSchedule:
+    """The loops of a kernel for example arguments. Print it to see them.
+
+    No step can change a result: one that would raises ScheduleError and changes nothing.
+    """
+
+    def __init__(
+        self, cluster: Cluster, target: Target, finish: Callable[[tuple[Step, ...]], Any]
+    ) -> None:
+        self._cluster, self._target, self._finish = cluster, target, finish
+        self._script = Script(cluster, target)
+        self._steps: list[Step] = []
+
+    def __getitem__(self, names: Named | tuple[Named, ...]) -> TensorSchedule:
+        """The loops of one tensor, or of several that are to take the same steps."""
+        given = _as_argument(names)
+        flat = given if isinstance(given, tuple) else (given,)
+        if not flat:
+            raise ScheduleError(f"name a tensor; there are {', '.join(self.tensors)}")
+        return TensorSchedule(self, tuple(dict.fromkeys(self._script.domain(n).name for n in flat)))
+
+    def __str__(self) -> str:
+        nests = (format_nest(compact(for_cpu(nest))) for nest in self._nests())
+        return "\n\nthen, when every thread has finished:\n".join(nests)
+
+    __repr__ = __str__
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(domain.name for domain in self._script.schedule.domains)
+
+    @property
+    def script(self) -> str:
+        """The steps so far, as Python that repeats them on a schedule called `s`."""
+        return "\n".join(map(str, self._steps))
+
+    @property
+    def trace(self) -> str:
+        """How the last `inline` or `compute_at` reached each tensor, and what stopped it."""
+        return "\n".join(self._script.trace)
+
+    def inline(self, *, selected: Iterable[Named] = ()) -> None:
+        """Inline each tensor as deep as suits the cache, without computing it over and over."""
+        self._apply(_step((), "inline", selected=selected))
+
+    def automate(self) -> None:
+        """Take the steps that the automatic scheduler would. `script` then shows them."""
+        if self._steps:
+            raise ScheduleError("automate starts from the naive loops; make a new schedule")
+        self._apply(*automatic_steps(self._cluster, self._target))
+
+    def compile(self) -> Any:
+        """The kernel with this schedule. It takes arguments of any shapes that the steps fit."""
+        phases(self._script.schedule)
+        return self._finish(tuple(self._steps))
+
+    def _apply(self, *steps: Step) -> list[Any]:
+        results: list[Any] = []
+        trace = self._script.trace
+        try:
+            with self._script.schedule.atomic():
+                for step in steps:
+                    results = self._script.apply(step)
+                self._nests()
+        except ScheduleError as error:
+            self._script.trace = trace
+            raise ScheduleError(str(error)) from None
+        self._steps += steps
+        return results
+
+    def _nests(self) -> list[LoopNest]:
+        """Siblings may differ between two steps, while the user is transforming them in turn."""
+        return list(map(lower, phases(self._script.schedule, siblings_may_differ=True)))
+
+
+class TensorSchedule:
+    """The loops of a tensor. A step that makes loops returns their names."""
+
+    def __init__(self, schedule: KernelSchedule, names: tuple[str, ...]) -> None:
+        self._schedule, self._names = schedule, names
+
+    def __repr__(self) -> str:
+        return f"{', '.join(self._names)}: [{', '.join(self.loops)}]"
+
+    @property
+    def name(self) -> str:
+        return self._names[0]
+
+    @property
+    def loops(self) -> tuple[str, ...]:
+        """Outermost first."""
+        domain = self._schedule._script.domain(self.name)
+        return tuple(map(domain.label, domain.loops))
+
+    @property
+    def position(self) -> int:
+        """The compute-at position: how many of its loops it shares with all its consumers."""
+        return self._schedule._script.domain(self.name).compute_at
+
+    @property
+    def max_producer_position(self) -> int:
+        """How many of its loops some producer shares."""
+        return self._schedule._script.domain(self.name).max_producer
+
+    def split(self, loop: Loop, factor: int) -> tuple[Loop, Loop]:
+        """Into an outer loop and an inner one of extent `factor`, which need not divide it."""
+        outer, inner = self._take("split", loop, factor)
+        return outer, inner
+
+    def merge(self, outer: Loop, inner: Loop | None = None) -> Loop:
+        """Make one loop of two, in the place of `inner`: by default, the one after `outer`."""
+        merged: Loop = self._take("merge", outer, *([] if inner is None else [inner]))
+        return merged
+
+    def reorder(self, *loops: Loop) -> None:
+        """Put `loops` in this order, in the places that they now take."""
+        self._take("reorder", *loops)
+
+    def squeeze(self) -> None:
+        """Drop the loops over the tensor's axes of extent 1."""
+        self._take("squeeze")
+
+    def parallel(self, *loops: Loop) -> None:
+        """Divide outermost loops among the CPU's threads."""
+        self._take("parallel", *loops)
+
+    def vectorize(self, loop: Loop) -> None:
+        """Run the innermost loop, whose extent is a power of two, as vector instructions."""
+        self._take("vectorize", loop)
+
+    def unroll(self, *loops: Loop) -> None:
+        self._take("unroll", *loops)
+
+    def group(self, *loops: Loop) -> None:
+        """Run the reductions of these loops' iterations as one batch, by unrolling."""
+        self._take("group", *loops)
+
+    def block(self, *loops: Loop) -> None:
+        """Bind loops to a GPU's blocks. A CPU runs them as plain loops."""
+        self._take("block", *loops)
+
+    def thread(self, *loops: Loop) -> None:
+        """Bind loops to the threads of a GPU's block. A CPU runs them as plain loops."""
+        self._take("thread", *loops)
+
+    def replay(self, position: Position = -1, *, selected: Iterable[Named] = ()) -> None:
+        """Repeat the splits, merges and order behind these first loops on the other tensors."""
+        self._take("replay", position, selected=selected)
+
+    def inline(
+        self,
+        position: Position = -1,
+        *,
+        mode: str = "standard",
+        selected: Iterable[Named] = (),
+        uninlinable: Iterable[tuple[Named, Loop]] = (),
+    ) -> None:
+        """Let every tensor share the loops that correspond to these first ones."""
+        self._take("inline", position, mode=mode, selected=selected, uninlinable=uninlinable)
+
+    def compute_at(self, consumer: Named, position: Position, *, mode: str = "standard") -> None:
+        """Compute this tensor, and those between, inside the first loops of `consumer`."""
+        self._take("compute_at", consumer, position, mode=mode)
+
+    def slide(self, loop: Loop) -> None:
+        """Keep the window along `loop` from one iteration to the next; compute only what is new."""
+        self._take("slide", loop)
+
+    def stage(self, operand: Named, *, name: str | None = None) -> TensorSchedule:
+        """Read an operand from a copy, which is returned. It is a tensor that this one reads, or
+        a part of its expression as that is printed."""
+        return self._schedule[self._take("stage", operand, name=name)]
+
+    def read_from(self, copy: Named) -> None:
+        """Use the copy that another tensor has staged of the same operand."""
+        self._take("read_from", copy)
+
+    def layout(self, *loops: Loop) -> None:
+        """Store a temporary with these loops as its axes, the last one contiguous."""
+        self._take("layout", *loops)
+
+    def cache_write(self, *, dtype: str | None = None) -> TensorSchedule:
+        """Compute into a temporary, which is returned; this tensor becomes its copy."""
+        return self._schedule[self._take("cache_write", dtype=dtype)]
+
+    def rfactor(self, *loops: Loop) -> TensorSchedule:
+        """Reduce over `loops` into partial results, which are returned; this one combines them."""
+        return self._schedule[self._take("rfactor", *loops)]
+
+    def recompute(self) -> None:
+        """Store nothing: write the tensor's expression out wherever it is read."""
+        self._take("recompute")
+
+    def clone(self, consumer: Named) -> TensorSchedule:
+        """Give `consumer` a tensor of its own in place of this one, and return it."""
+        return self._schedule[self._take("clone", consumer)]
+
+    def prefetch(self, tensor: Named, offset: str) -> None:
+        """Ask early for the element at `offset`, such as `"512*io + 512"`, of an argument."""
+        self._take("prefetch", tensor, offset)
+
+    def _take(self, method: str, *args: Any, **keywords: Any) -> Any:
+        return self._schedule._apply(_step(self._names, method, *args, **keywords))[0]
+
+
+def _step(tensors: tuple[str, ...], method: str, /, *args: Any, **keywords: Any) -> Step:
+    given = ((name, _as_argument(value)) for name, value in keywords.items())
+    kept = tuple(
+        item for item in given if item[1] not in (None, ()) and item != ("mode", "standard")
+    )
+    return Step(tensors, method, tuple(map(_as_argument, args)), kept)
+
+
+def _as_argument(value: Any) -> Argument:
+    if isinstance(value, TensorSchedule):
+        return value.name if len(value._names) == 1 else value._names
+    if value is None or isinstance(value, str):
+        return None if value is None else str(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    if isinstance(value, Iterable):
+        return tuple(map(_as_argument, value))
+    raise ScheduleError(f"a step takes names and whole numbers, not {value!r}")

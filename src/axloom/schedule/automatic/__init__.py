@@ -1,0 +1,1 @@
+"""The schedulers that run when nobody writes a schedule."""

@@ -1,0 +1,51 @@
+"""A kernel with a user's schedule keeps the steps, and they are applied again for each shape."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from axloom.errors import ScheduleError
+from axloom.ir.kernel import Cluster, Kernel
+from axloom.schedule.lowering import lower
+from axloom.schedule.phases import phases
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.script import Script
+from axloom.targets.description import Target
+
+
+def kernels_of(kernel: Kernel, target: Target) -> list[Kernel]:
+    """One for each phase of a user's schedule. Any other kernel stays as it is."""
+    cluster = kernel.clusters[0]
+    parts = checked_phases(cluster, target) if cluster.steps is not None else []
+    if len(parts) < 2:
+        return [kernel]
+    return [Kernel((replace(p.cluster, phase_of=(cluster, n)),)) for n, p in enumerate(parts)]
+
+
+def users_schedule(cluster: Cluster, target: Target) -> Schedule:
+    """For a cluster of one of those kernels."""
+    whole, phase = cluster.phase_of or (cluster, 0)
+    return _phases(whole, target)[phase]
+
+
+def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
+    try:
+        parts = _phases(cluster, target)
+        for part in parts:
+            lower(part)
+    except ScheduleError as error:
+        shapes = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in cluster.inputs)
+        lines = "".join(f"\n  {each.location}  {each.code}" for each in cluster.origins[-1:])
+        message = f"a kernel's schedule does not fit the shapes {shapes}: {error}{lines}"
+        raise ScheduleError(message) from None
+    return parts
+
+
+def _phases(cluster: Cluster, target: Target) -> list[Schedule]:
+    script = Script(cluster, target)
+    for step in cluster.steps or ():
+        try:
+            script.apply(step)
+        except ScheduleError as error:
+            raise ScheduleError(f"{error}\n  in the step {step}") from None
+    return phases(script.schedule)

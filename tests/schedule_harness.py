@@ -1,0 +1,73 @@
+"""Scheduling a cluster through the public API, and running what that gives."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from axloom import pipeline
+from axloom.frontend.kernels.scheduling import KernelSchedule
+from axloom.frontend.numpy.host import NumpyHost
+from axloom.ir.graph import Graph
+from axloom.ir.interpret import interpret_nodes
+from axloom.ir.kernel import Kernel
+from axloom.loops.interpret import interpret_nest
+from axloom.loops.ir import parallel_loops
+from axloom.options import Options
+from axloom.runtime.code import KernelCode
+from axloom.runtime.executable import Executable
+from axloom.runtime.plan import segments
+from axloom.schedule.scripted import kernels_of
+from axloom.targets.cpu.emitter import emit_module
+from axloom.targets.cpu.machines import host_target
+from axloom.targets.cpu.native import compile_object
+
+TARGET = host_target(2)
+
+
+def schedule_of(cluster, target=TARGET):
+    """Its `compile` gives the cluster with the steps."""
+    return KernelSchedule(cluster, target, lambda steps: replace(cluster, steps=steps))
+
+
+def unscheduled_results(cluster, arrays, sizes=None):
+    values = dict(arrays)
+    interpret_nodes(cluster.nodes, values, sizes or {})
+    return [values[output] for output in cluster.outputs]
+
+
+class Lowered:
+    """The kernels of a cluster with steps, and their loop nests."""
+
+    def __init__(self, cluster, target=TARGET, disable=()):
+        self.cluster, self.target = cluster, target
+        self.kernels = kernels_of(Kernel((cluster,)), target)
+        options = Options.parse({"disable": disable})
+        parts = (kernel.clusters[0] for kernel in self.kernels)
+        self.nests = {part: pipeline.loop_nest(part, options, target) for part in parts}
+
+    def elements(self):
+        """For each temporary, by name, how many."""
+        buffers = (buffer for nest in self.nests.values() for buffer in nest.temporaries)
+        return {buffer.name: math.prod(buffer.shape) for buffer in buffers}
+
+    def interpret(self, arrays, sizes=None, backwards=False):
+        values = dict(arrays)
+        for part, nest in self.nests.items():
+            own_sizes = [sizes[symbol] for symbol in nest.symbols]
+            results = interpret_nest(nest, [values[t] for t in part.inputs], own_sizes, backwards)
+            values.update(zip(part.outputs, results, strict=True))
+        return [values[output] for output in self.cluster.outputs]
+
+    def run(self, arrays, sizes=None):
+        cluster, target, sizes = self.cluster, self.target, sizes or {}
+        code = {
+            part: KernelCode(
+                bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
+            )
+            for part, nest in self.nests.items()
+        }
+        graph = Graph(tuple(sizes), cluster.inputs, cluster.nodes, cluster.outputs)
+        executable = Executable(graph, segments(self.kernels), code, NumpyHost())
+        inputs = [np.ascontiguousarray(arrays[tensor]) for tensor in cluster.inputs]
+        return executable(inputs, tuple(sizes.values()))
