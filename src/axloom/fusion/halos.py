@@ -34,5 +34,6 @@ def tile_length(pattern: Pattern, target: Target) -> int:
     wanted = max(_ROWS_FOR_EACH_IN_THE_HALO * width, target.l1_bytes // 2 // row_bytes)
     fitting = target.l2_bytes // 2 // row_bytes - width
     length = min(wanted, fitting, rows // 2, rows * other_tasks // tasks)
-    # A long tile is of single elements, and should fill whole vectors.
-    return length if length < target.vector_bytes else length - length % target.vector_bytes
+    # A long tile is of single elements and should fill vectors; rows are unrolled in fours.
+    unit = target.vector_bytes if length >= target.vector_bytes else 4 if length >= 12 else 1
+    return length - length % unit

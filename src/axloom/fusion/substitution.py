@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.fusion.patterns import Kind, Pattern
-from axloom.ir.axes import can_raise, offset, real_axes, ties
+from axloom.ir.axes import can_raise, is_unguarded, offset, real_axes, ties
 from axloom.ir.cost import example_bytes, instructions, side_length, tileable_factors
 from axloom.ir.expr import Call, Expr, Read, When, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
@@ -25,7 +25,8 @@ _LARGEST_BODY = 96
 # What storing a value and reading it back costs, in instructions an element.
 _THROUGH_CACHE = 2
 _THROUGH_MEMORY = 30
-_THROUGH_A_TILE = 30  # High, as the copies in neighbouring rows share work once unrolled.
+_THROUGH_A_TILE = 16  # High, as the copies in neighbouring rows share work once unrolled.
+_THROUGH_A_PADDED_TILE = 30
 _THROUGH_ANOTHER_CORE = 12
 # A body of this many instructions costs no more than reading its result from memory.
 _CHEAP = 8
@@ -80,7 +81,9 @@ def beats_a_cached_copy(
     if evaluations <= 1:
         return True
     if _is_stencil(uses):
-        return (evaluations - 1) * instructions(node.bodies) <= _THROUGH_A_TILE
+        is_padded = not all(is_unguarded(read) for _, read in uses)
+        price = _THROUGH_A_PADDED_TILE if is_padded else _THROUGH_A_TILE
+        return (evaluations - 1) * instructions(node.bodies) <= price
     if _is_too_large_to_keep(node, evaluations > len(uses), target):
         return True
     streams = _streams(node)

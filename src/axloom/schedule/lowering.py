@@ -103,12 +103,14 @@ def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefet
 
 
 def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:
-    """What keeps `axis` inside each unevenly split axis that it is a part of, or to the new part
-    of a sliding window.
+    """What keeps `axis` inside each unevenly split axis that it is a part of, or to the elements
+    of a window that exist and are new.
 
     The loops further in are taken at 0, so no loop is entered with nothing to do.
     """
-    yield from (new_elements(w) for w in member.windows.values() if w.sliding and w.axis is axis)
+    for window in (w for w in member.windows.values() if w.axis is axis and member.is_guarded(w)):
+        yield from (bound for bound in window.bounds if not is_nonnegative(bound))
+        yield from [new_elements(window)] if window.sliding else []
     values = values_of(loops)
     further_in = loops[loops.index(axis) + 1 :]
     inners = (a for loop in loops for a in lineage(loop) if isinstance(a, Inner))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from axloom.ir.axes import point_of
 from axloom.ir.index import Index, Var
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import Derived, Merged, lineage, replaced, restricted, roots, values_of
@@ -17,8 +18,16 @@ class Window:
 
     axis: Var
     start: Index
+    extent: Index
+    """That of the whole root, which the window may stick out of."""
     sliding: Var | None = None
     """The loop along which the part that the last iteration computed is kept."""
+
+    @property
+    def bounds(self) -> tuple[Index, Index]:
+        """Both are >= 0 where the element exists."""
+        position = self.start + point_of([self.axis])[0]
+        return position, self.extent - 1 - position
 
 
 class Placed:
@@ -58,6 +67,11 @@ class Placed:
 
     def mark(self, loop: Var) -> Mark | None:
         return self.stage.marks.get(self.written[self.loops.index(loop)])
+
+    def is_guarded(self, window: Window) -> bool:
+        """Whether the window is a plain loop, which can skip the elements that do not exist."""
+        axis = window.axis
+        return axis in self.loops and axis.extent != 1 and self.mark(axis) is not Mark.VECTORIZE
 
     def label(self, loop: Var) -> str:
         if loop not in self.loops:

@@ -100,7 +100,8 @@ class Stores:
             return self._buffers[expr.tensor][at]
 
         values = map(Rewriter(names.bound, from_buffer), exprs)
-        positions = {root: names.values[names.bound[root]] for root in member.windows}
+        unguarded = (root for root, w in member.windows.items() if not member.is_guarded(w))
+        positions = {root: names.values[names.bound[root]] for root in unguarded}
         exists = [end for root, at in positions.items() for end in (at, root.extent - 1 - at)]
         return tuple(when(exists, v, const(0, v.dtype)) if exists else v for v in values)
 

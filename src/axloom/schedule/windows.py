@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from axloom.ir.axes import can_raise
 from axloom.ir.graph import Map, Reduce
-from axloom.ir.index import Var, hint, stride_along, variables_of
+from axloom.ir.index import Var, hint, is_nonnegative, stride_along, variables_of
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import Derived, Merged, lineage, roots
 from axloom.schedule.placed import Loop, Placed, Window
@@ -81,7 +81,9 @@ def _narrow_root(
     others = (other for other in first.members if other is not member)
     if not all(o.depth > first.depth and _may_skip_elements(placement, o) for o in others):
         return
-    window = Window(Var(name.name, region.high - region.low + 1), region.base + region.low)
+    window = Window(
+        Var(name.name, region.high - region.low + 1), region.base + region.low, name.extent
+    )
     for each in first.members:
         each.windows.update((r, window) for r in each.stage.roots if each.name_of(r) is name)
         each.rename({name: window.axis}, first.depth)
@@ -105,11 +107,18 @@ def _slide(placement: Placement, member: Placed, root: Var, loops: list[Loop]) -
     others = (variables_of(each.start) for each in member.windows.values() if each is not window)
     if member in along.owners or any(axis in each for each in others):
         raise refuse(f"{label} also moves it along another axis")
-    slid = {
-        w.axis for other in placement.stages.values() for w in other.windows.values() if w.sliding
-    }
-    if any(isinstance(a, Merged) for a in lineage(axis)) or slid.intersection(
-        context[along.depth :]
-    ):
-        raise refuse(f"{label} may skip iterations, as a merged loop or a sliding one does")
+    if any(_may_skip(placement, inner, inner is axis) for inner in context[along.depth :]):
+        raise refuse(f"{label} or a loop in it may skip iterations")
     member.windows[root] = replace(window, sliding=axis)
+
+
+def _may_skip(placement: Placement, loop: Var, is_sliding_loop: bool) -> bool:
+    """Stopping early does no harm in the loop that a window slides along."""
+    if is_sliding_loop and any(isinstance(axis, Merged) for axis in lineage(loop)):
+        return True
+    windows = (w for each in placement.stages.values() for w in each.windows.values())
+    return any(
+        w.sliding or not all(map(is_nonnegative, w.bounds[: 1 if is_sliding_loop else 2]))
+        for w in windows
+        if w.axis is loop
+    )

@@ -24,9 +24,9 @@ def auto_schedule(schedule: Schedule, target: Target, inlining: bool = True) -> 
     if not inlining or len(schedule.stages) == 1:
         return
     stencil, depth = cluster.stencil, len(schedule.common)
-    slides = stencil is not None and stencils.should_slide(schedule, stencil, target)
+    sliding = stencils.sliding_loops(schedule, stencil, target) if stencil else 0
     windowed = stencils.windowed_stages(schedule, stencil) if stencil else ()
-    inline_in_common_loops(schedule, [*sharing.repeated, *windowed], depth + slides)
+    inline_in_common_loops(schedule, [*sharing.repeated, *windowed], depth + sliding)
     inline_by_footprint(schedule, target, schedule.selection)
-    if stencil and slides:
+    if stencil and sliding:
         stencils.slide(schedule, stencil)

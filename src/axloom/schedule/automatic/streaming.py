@@ -26,6 +26,7 @@ from axloom.schedule.automatic.accesses import (
 )
 from axloom.schedule.automatic.prefetching import prefetch_next_chunk, prefetch_rows
 from axloom.schedule.automatic.sharing import Sharing, share
+from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
     TRANSPOSE_ROWS,
     contiguous_loop,
@@ -40,7 +41,6 @@ from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
 
-_STENCIL_ROWS = 4
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
 
@@ -70,8 +70,11 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
         return _schedule_across(schedule, others, across, target)
     _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
     sharing = _share_loops(schedule, [*outer, *tiles], target)
+    is_one_pass = (
+        stencil and len(set(along.values())) == 1 and all(isinstance(s.node, Map) for s in stages)
+    )
     for stage in stages:
-        vectorize(schedule, stage, along[stage], target)
+        vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
     if not stencil:
         prefetch_rows(schedule, target)
     return sharing
@@ -110,9 +113,9 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         strip = [Outer(axis, width)]
     else:
         overlapping = _overlapping_rows(stages, shared)
-        outer = [Outer(a, _STENCIL_ROWS) if a is overlapping else a for a in outer]
+        outer = [Outer(a, STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
-        strip = [Inner(overlapping, _STENCIL_ROWS)] if overlapping else []
+        strip = [Inner(overlapping, STENCIL_ROWS)] if overlapping else []
     sharing = _share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:

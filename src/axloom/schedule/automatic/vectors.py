@@ -54,14 +54,17 @@ def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
     )
 
 
-def vectorize(schedule: Schedule, stage: Stage, axis: Var | None, target: Target) -> None:
-    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`."""
+def vectorize(
+    schedule: Schedule, stage: Stage, axis: Var | None, target: Target, alike: Sequence[Stage] = ()
+) -> None:
+    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`, as
+    wide as those of the stages `alike`."""
     if axis is None:
         finish(schedule, stage, [], None)
         return
     streams = streams_rows(schedule, stage, axis)
     order_private_loops(schedule, stage)
-    outer, lane = stage.split(axis, vector_width([stage], axis, target))
+    outer, lane = stage.split(axis, vector_width(alike or [stage], axis, target))
     same_kind = [
         a for a in stage.loops if stage.carries(a) == stage.carries(axis) and a is not lane
     ]
