@@ -44,6 +44,11 @@ def test_the_explain_example_prints_what_the_manual_shows(run_example):
     assert run_example(source) == blocks("docs/pytorch.md", "text")[0]
 
 
+def test_the_schedules_page_prints_the_loops_that_it_shows(run_example):
+    source = "\n".join(blocks("docs/schedules.md", "python"))
+    assert run_example(source) == blocks("docs/schedules.md", "text")[0]
+
+
 def test_the_fusion_example_prints_the_reason_that_the_manual_shows(run_example):
     (source,), (shown,) = (blocks("docs/fusion.md", language) for language in ("python", "text"))
     assert textwrap.indent(shown, "  ") in run_example(source)

@@ -141,6 +141,8 @@ def test_text():
     i, j = variables((n, 8))
     assert repr(j - 1 + 8 * i) == "8*i0 + i1 - 1"
     assert repr(-((i + 1) // 2)) == "-((i0 + 1) // 2)"
+    assert repr((i + 1) % 3) == "(i0 + 1) % 3"
+    assert repr(5 - 2 * (i % 3)) == "-2*(i0 % 3) + 5"
     assert repr(minimum(i, 3)) == "min(i0, 3)"
 
 

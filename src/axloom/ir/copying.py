@@ -27,7 +27,7 @@ class Copier:
         self._resize = Rewriter(self._sizes)
 
     def __call__(self, node: Compute | Scheduled) -> Compute | Scheduled:
-        return self.compute(node) if isinstance(node, Compute) else self._scheduled(node)
+        return self.compute(node) if isinstance(node, Compute) else self.scheduled(node)
 
     def compute(self, node: Compute) -> Compute:
         loops = tuple(Var(loop.name, self._resize.index(loop.extent)) for loop in node.loops)
@@ -40,7 +40,7 @@ class Copier:
     def shape_of(self, tensor: Tensor) -> tuple[Index, ...]:
         return self._resize.indices(tensor.shape)
 
-    def _scheduled(self, node: Scheduled) -> Scheduled:
+    def scheduled(self, node: Scheduled) -> Scheduled:
         inner = Copier({}, self._sizes)
         return replace(
             node,
@@ -80,9 +80,10 @@ def unscheduled(node: Scheduled, rename: Callable[[str], str] = str) -> list[Com
 
 def cluster_of(node: Scheduled) -> Cluster:
     """Its arguments have the kernel's own names, and the memory of the node's tensors."""
+    inner = node.at_fixed_sizes or node
     aliases = {
         own: replace(own, strides=outer.layout, alias_of=outer.storage)
-        for own, outer in zip((*node.parameters, *node.outputs), (*node.inputs, *node.results))
+        for own, outer in zip((*inner.parameters, *inner.outputs), (*node.inputs, *node.results))
     }
-    nodes = tuple(map(Copier(aliases).compute, node.nodes))
-    return Cluster(nodes, tuple(aliases[output] for output in node.outputs), (), steps=node.steps)
+    nodes = tuple(map(Copier(aliases).compute, inner.nodes))
+    return Cluster(nodes, tuple(aliases[output] for output in inner.outputs), (), steps=node.steps)

@@ -184,6 +184,8 @@ class Scheduled:
     outputs: tuple[Tensor, ...]
     """What `nodes` call each of `results`."""
     steps: tuple[Step, ...]
+    at_fixed_sizes: Scheduled | None = None
+    """Its nodes with constants for their symbols, if the steps need that. Guards then fix them."""
 
 
 Sealed: TypeAlias = External | Scheduled

@@ -373,23 +373,43 @@ def hint(size: Index) -> int:
 def format_index(index: Index, name: Callable[[Atom], str]) -> str:
     """Text that does not depend on the order in which the atoms were made."""
 
+    def operand(part: Index) -> str:
+        text = format_index(part, name)
+        return text if text.isalnum() else f"({text})"
+
     def factor(atom: Atom) -> str:
         if isinstance(atom, Quotient | Minimum):
-            left, right = (format_index(operand, name) for operand in atom.operands)
             if isinstance(atom, Minimum):
-                return f"min({left}, {right})"
-            left, right = (text if text.isalnum() else f"({text})" for text in (left, right))
-            return f"({left} // {right})"
+                return f"min({format_index(atom.left, name)}, {format_index(atom.right, name)})"
+            return f"({operand(atom.numerator)} // {operand(atom.divisor)})"
         return name(atom)
 
+    index, remainders = _without_remainders(index)
+    terms = [(sorted(map(factor, atoms)), count, not atoms) for atoms, count in terms_of(index)]
+    for quotient, count in remainders:
+        text = f"{operand(quotient.numerator)} % {quotient.divisor}"
+        is_alone = not terms and len(remainders) == count == 1
+        terms.append(([text if is_alone else f"({text})"], count, False))
     parts = []
-    for monomial, coefficient in terms_of(index):
-        factors = sorted(map(factor, monomial))
+    for factors, coefficient, is_constant in terms:
         if abs(coefficient) != 1 or not factors:
             factors.insert(0, str(abs(coefficient)))
-        parts.append((not monomial, -abs(coefficient), "*".join(factors), coefficient < 0))
+        parts.append((is_constant, -abs(coefficient), "*".join(factors), coefficient < 0))
     text = "".join(f" {'-' if minus else '+'} {body}" for _, _, body, minus in sorted(parts))
     return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def _without_remainders(index: Index) -> tuple[Index, list[tuple[Quotient, int]]]:
+    """`index` less the multiples of `x % n` that it spells out, and those, by their `x // n`."""
+    found = []
+    for (atom, *others), coefficient in (term for term in terms_of(index) if term[0]):
+        if isinstance(atom, Quotient) and isinstance(atom.divisor, int) and not others:
+            count, left_over = divmod(-coefficient, atom.divisor)
+            rest = index - (atom.numerator - atom * atom.divisor) * count
+            if not left_over and len(terms_of(rest)) + 1 < len(terms_of(index)):
+                index = rest
+                found.append((atom, count))
+    return index, found
 
 
 @_remembered

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from axloom.errors import ScheduleError
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Reduce
+from axloom.ir.index import Index, product
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.schedule.lowering import lower
 from axloom.schedule.phases import phases
@@ -39,6 +44,19 @@ def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
         message = f"a kernel's schedule does not fit the shapes {shapes}: {error}{lines}"
         raise ScheduleError(message) from None
     return parts
+
+
+def float32_chains(parts: Iterable[Schedule]) -> dict[str, Index]:
+    """For each float32 sum, how many times one accumulator is added to."""
+    return {
+        stage.name: product(
+            a.extent for a in stage.loops if stage.carries(a) and a is not stage.lane
+        )
+        for part in parts
+        for stage in part.stages
+        if isinstance(stage.node, Reduce) and stage.node.combiner is SUM
+        if any(result.dtype is DType.FLOAT32 for result in stage.results)
+    }
 
 
 def _phases(cluster: Cluster, target: Target) -> list[Schedule]:

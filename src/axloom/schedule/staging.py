@@ -82,14 +82,18 @@ def cache_write(schedule: Schedule, stage: Stage, dtype: DType | None = None) ->
     results. A float32 sum may be kept in the wider `dtype`."""
     node = stage.node
     is_sum = isinstance(node, Reduce) and node.combiner is SUM
-    widens = dtype is DType.FLOAT64 and is_sum and all(r.dtype.is_float for r in node.results)
+    widens = dtype is DType.FLOAT64 and is_sum and any(r.dtype.is_float for r in node.results)
     if dtype and not widens:
         raise ScheduleError(
             f"{stage.name}: only a floating-point sum can be kept wider, in float64"
         )
     stage.record("cache_write", dtype=dtype and dtype.label)
     local = tuple(
-        Tensor(schedule.fresh_name(f"{r.name}_acc"), r.shape, dtype or r.dtype)
+        Tensor(
+            schedule.fresh_name(f"{r.name}_acc"),
+            r.shape,
+            dtype if dtype and r.dtype.is_float else r.dtype,
+        )
         for r in node.results
     )
     bodies = tuple(body.to(tensor.dtype) for body, tensor in zip(node.bodies, local))

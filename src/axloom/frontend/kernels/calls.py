@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from axloom.errors import KernelError
+from axloom.frontend.kernels.fitting import fitted
 from axloom.frontend.kernels.language import KernelTrace, described
 from axloom.frontend.kernels.names import parameter_names
 from axloom.frontend.kernels.values import Element, KernelTensor, refusal
@@ -43,6 +44,10 @@ def call_kernel(
         returned = _run(kernel, function, args, kwargs)
         values = returned if type(returned) is tuple and returned else (returned,)
         outputs = [_output(kernel, value, origin) for value in values]
+        nodes = live_nodes(kernel.definitions.nodes, outputs)
+        if steps is not None:
+            scheduled = fitted(_scheduled(kernel, nodes, outputs, steps, origin), trace.sizes)
+            nodes = [scheduled] if scheduled else nodes
     except Exception as error:
         # It is the kernel's own, so no fallback helps. The caller may handle it, at these sizes.
         for symbol in trace.sizes.in_graph:
@@ -52,12 +57,7 @@ def call_kernel(
     finally:
         trace.kernel = parent
     copier = Copier(kernel.arguments, rename=parent.definitions.names.unique if parent else str)
-    nodes = live_nodes(kernel.definitions.nodes, outputs)
-    if steps is None:
-        joining = list(map(copier, nodes))
-    else:
-        joining = [copier(_scheduled(kernel, nodes, outputs, steps, origin))]
-    (parent.definitions.nodes if parent else trace.build).extend(joining)
+    (parent.definitions.nodes if parent else trace.build).extend(list(map(copier, nodes)))
 
     def for_caller(tensor: Tensor) -> KernelTensor | Tracer:
         return KernelTensor(trace, parent, tensor) if parent else Tracer.fresh(trace, tensor, [])

@@ -7,8 +7,10 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from axloom.errors import ScheduleError
 from axloom.frontend.kernels.calls import call_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.kernels.variants import Variants, trace_kernel
@@ -64,8 +66,10 @@ class LoopKernel(Variants):
     def _cluster_for(self, /, *args: Any, **kwargs: Any) -> Cluster:
         """The nodes as they are defined for these arguments, under the user's names."""
         graph = self._with_steps(()).trace(args, kwargs, History()).graph
-        (node,) = (node for node in graph.nodes if isinstance(node, Scheduled))
-        return cluster_of(node)
+        for node in graph.nodes:
+            if isinstance(node, Scheduled):
+                return replace(cluster_of(node), steps=())
+        raise ScheduleError("a schedule needs example arguments for which no loop is empty")
 
     def stand_in(self, trace: Trace, variable: str, function: Callable[..., Any]) -> Any:
         same = f"{variable}._steps is {trace.guards.constant(self._steps)}"

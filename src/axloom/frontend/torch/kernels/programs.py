@@ -88,7 +88,8 @@ def _contents(graph: Graph) -> list[object]:
         parts += (exact.node(node), node.origins)
         if isinstance(node, Scheduled):
             parts += (node.steps, list(map(exact.name, (*node.parameters, *node.outputs))))
-            parts += ([exact.node(n), Printer().node(n), n.origins] for n in node.nodes)
+            inner = (node.at_fixed_sizes or node).nodes
+            parts += ([exact.node(n), Printer().node(n), n.origins] for n in inner)
     return parts
 
 
