@@ -4,6 +4,7 @@
 #   make fuzz                        compare thousands of random programs with eager PyTorch
 #   make fuzz-numpy                  compare 20,000 random programs, fused and unfused, with NumPy
 #   make fuzz-numpy SEED=7 COUNT=1   the same for other seeds; FUZZ_ARGS=--help lists more settings
+#   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -17,12 +18,13 @@ ARGS = kernels
 SEED = 1000
 COUNT = 20000
 FUZZ_ARGS =
+SCHEDULES = 10000
 PASSES_ARGS =
 
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz fuzz-numpy demo bench bench-passes
+.PHONY: test fuzz fuzz-numpy fuzz-schedules demo bench bench-passes
 
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -36,6 +38,9 @@ fuzz: $(VENV)/dev.stamp
 
 fuzz-numpy: $(VENV)/dev.stamp
 	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(COUNT) $(FUZZ_ARGS)
+
+fuzz-schedules: $(VENV)/dev.stamp
+	$(BIN)/python tests/schedule/random_schedules.py $(SEED) $(SCHEDULES)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

@@ -39,7 +39,7 @@ def tile(s, width):
     s.inline()
 
 
-def seconds(kernels, *args, rounds=9):
+def seconds(kernels, *args, rounds):
     """The median time of each. They take turns, so that noise falls on all alike."""
     times = [[] for _ in kernels]
     for _ in range(rounds):
@@ -52,7 +52,7 @@ def seconds(kernels, *args, rounds=9):
     return map(statistics.median, times)
 
 
-def main(sizes):
+def main(sizes, rounds=9):
     for size in sizes:
         a, b = np.random.default_rng(0).standard_normal((2, size, size), np.float32)
         schedules = {width: matmul.schedule(a, b) for width in (16, 32, 64)}
@@ -62,7 +62,7 @@ def main(sizes):
         kernels = [axloom.kernel(matmul.__wrapped__), *(s.compile() for s in schedules.values())]
         for kernel in kernels:
             np.testing.assert_allclose(kernel(a, b), a.astype(float) @ b, atol=1e-5 * size)
-        automatic, *others = seconds(kernels, a, b)
+        automatic, *others = seconds(kernels, a, b, rounds=rounds)
         by_hand, width = min(zip(others, schedules))
         print(
             f"{size}: automatic {automatic * 1e3:.2f} ms, width {width} {by_hand * 1e3:.2f} ms, "

@@ -55,6 +55,13 @@ def test_a_row_kernel_needs_both_inlining_and_compaction_to_keep_one_row(program
     assert scratch_bytes(program, "compaction") >= ROWS * ROW_BYTES
 
 
+@pytest.mark.parametrize("rows", [ROWS, 10 * ROWS + 1])
+def test_a_two_stage_blur_keeps_a_few_rows(rows):
+    (kernel,) = axloom.explain(blur, randn(rows, 2 * COLUMNS)).kernels
+    assert 3 <= kernel.scratch_bytes / (2 * ROW_BYTES) <= 6
+    assert min(scratch_bytes(blur, name) for name in ("inlining", "compaction")) > X.nbytes / 2
+
+
 def test_without_fusion_the_rows_go_through_memory_instead():
     fused, unfused = (axloom.explain(softmax, X, disable=names) for names in ([], ["fusion"]))
     assert sum(kernel.bytes_written for kernel in fused.kernels) == X.nbytes

@@ -6,14 +6,20 @@ the very same variables, so "these loops correspond" is `is`.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from axloom.ir.index import Index, Var, ceil_div
 
 
 class Derived(Var):
-    parents: tuple[Var, ...]
+    def __init__(self, name: str, extent: Index, *parents: Var) -> None:
+        super().__init__(name, extent)
+        self.parents = parents
+        # Once each: an axis merged again from its own pieces would else double them every time.
+        self.ancestors = tuple(dict.fromkeys(a for parent in parents for a in lineage(parent)))
+        self.roots = tuple(axis for axis in self.ancestors if not isinstance(axis, Derived))
 
     @staticmethod
     def identity(*args: Any) -> Any:
@@ -26,8 +32,8 @@ class Derived(Var):
 
 class Outer(Derived):
     def __init__(self, whole: Var, factor: int) -> None:
-        super().__init__(f"{whole.name}o", ceil_div(whole.extent, factor))
-        self.whole, self.factor, self.parents = whole, factor, (whole,)
+        super().__init__(f"{whole.name}o", ceil_div(whole.extent, factor), whole)
+        self.whole, self.factor = whole, factor
 
     def made_from(self, *parents: Var) -> Var:
         return Outer(parents[0], self.factor)
@@ -35,8 +41,8 @@ class Outer(Derived):
 
 class Inner(Derived):
     def __init__(self, whole: Var, factor: int) -> None:
-        super().__init__(f"{whole.name}i", factor)
-        self.whole, self.factor, self.parents = whole, factor, (whole,)
+        super().__init__(f"{whole.name}i", factor, whole)
+        self.whole, self.factor = whole, factor
 
     def made_from(self, *parents: Var) -> Var:
         return Inner(parents[0], self.factor)
@@ -44,18 +50,16 @@ class Inner(Derived):
 
 class Merged(Derived):
     def __init__(self, outer: Var, inner: Var) -> None:
-        super().__init__(f"{outer.name}_{inner.name}", outer.extent * inner.extent)
-        self.outer, self.inner, self.parents = outer, inner, (outer, inner)
+        super().__init__(f"{outer.name}_{inner.name}", outer.extent * inner.extent, outer, inner)
+        self.outer, self.inner = outer, inner
 
     def made_from(self, *parents: Var) -> Var:
         return Merged(*parents)
 
 
-def lineage(axis: Var) -> Iterator[Var]:
+def lineage(axis: Var) -> tuple[Var, ...]:
     """`axis` and all that it is made from, nearest first."""
-    yield axis
-    for parent in axis.parents if isinstance(axis, Derived) else ():
-        yield from lineage(parent)
+    return (axis, *axis.ancestors) if isinstance(axis, Derived) else (axis,)
 
 
 def sources(axis: Var, among: Iterable[Var]) -> set[Var]:
@@ -63,14 +67,16 @@ def sources(axis: Var, among: Iterable[Var]) -> set[Var]:
     return set(lineage(axis)).intersection(among)
 
 
-def roots(axis: Var) -> list[Var]:
-    return [ancestor for ancestor in lineage(axis) if not isinstance(ancestor, Derived)]
+def roots(axis: Var) -> tuple[Var, ...]:
+    return axis.roots if isinstance(axis, Derived) else (axis,)
 
 
 def restricted(axis: Var, kept: Container[Var]) -> Var | None:
     """`axis`, had it been made from `kept` alone: merging with anything else is no step."""
-    if axis in kept or not isinstance(axis, Derived):
-        return axis if axis in kept else None
+    if axis in kept or all(root in kept for root in roots(axis)):
+        return axis
+    if not isinstance(axis, Derived):
+        return None
     parents = [part for parent in axis.parents if (part := restricted(parent, kept))]
     if len(parents) == len(axis.parents):
         return axis.made_from(*parents)
@@ -98,8 +104,13 @@ def significance(axis: Var) -> tuple[bool, ...]:
     return ()
 
 
-def values_of(loops: Iterable[Var]) -> dict[Var, Index]:
+def values_of(loops: Iterable[Var]) -> Mapping[Var, Index]:
     """Every axis that `loops` are made from, in terms of them. An absent piece counts as 0."""
+    return _values_of(tuple(loops))
+
+
+@lru_cache(maxsize=256)
+def _values_of(loops: tuple[Var, ...]) -> Mapping[Var, Index]:
     values: dict[Var, Index] = {loop: 0 if loop.extent == 1 else loop for loop in loops}
     derived = {axis for loop in values for axis in lineage(loop) if isinstance(axis, Derived)}
     # An axis is younger than its parents, so this order finishes each before it is used.

@@ -12,7 +12,9 @@ from axloom.loops.ir import Mark
 from axloom.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
 from axloom.schedule.journal import Journal
 
-LARGEST_FACTOR = 1 << 30
+_LARGEST_FACTOR = 1 << 30
+_LONGEST_NAME = 500
+"""A loop's name spells out the steps behind it, which merging its own pieces again doubles."""
 
 
 class Domain:
@@ -85,7 +87,7 @@ class Domain:
 
     def split(self, axis: Var, factor: int) -> tuple[Var, Var]:
         position = self._free_position(axis)
-        if not 1 <= factor <= LARGEST_FACTOR:
+        if not 1 <= factor <= _LARGEST_FACTOR:
             raise self.refusal(axis, f"a split needs a factor from 1 to 2**30, not {factor}")
         self.record("split", axis, factor)
         parts = Outer(axis, factor), Inner(axis, factor)
@@ -100,6 +102,8 @@ class Domain:
             raise self.refusal(outer, "a loop cannot be merged with itself")
         if not self.can_merge(outer, inner):
             raise self.refusal(outer, f"only one of it and {self.label(inner)} is reduced")
+        if len(outer.name) + len(inner.name) > _LONGEST_NAME:
+            raise ScheduleError(f"{self.name}: its loops have been split and merged too often")
         self.record("merge", outer, inner)
         self.loops[position] = merged = Merged(outer, inner)
         self.loops.remove(outer)

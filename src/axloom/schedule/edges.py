@@ -59,10 +59,10 @@ class Edge:
 
     def toward_consumer(self, position: int) -> int | None:
         """The consumer's position that matches the producer's, if any does."""
-        return _match(self._producer_keys(True)[:position], self._consumer_keys())
+        return _match(self._producer_keys(position, True), self._consumer_keys())
 
     def toward_producer(self, position: int) -> int | None:
-        return _match(self._consumer_keys()[:position], self._producer_keys(False))
+        return _match(self._consumer_keys()[:position], self._producer_keys(None, False))
 
     def repeats(self, position: int) -> list[Var]:
         """The consumer's loops, of its first `position`, that the producer is repeated in."""
@@ -81,14 +81,14 @@ class Edge:
     def _consumer_keys(self) -> list[object]:
         return [restricted(axis, self.paired) for axis in self.consumer.loops]
 
-    def _producer_keys(self, skip_reductions: bool) -> list[object]:
+    def _producer_keys(self, count: int | None, skip_reductions: bool) -> list[object]:
         """None for a loop to skip, and a key equal to no other for one that has no counterpart."""
         producer = self.producer
         return [
             (None if skip_reductions else object())
             if producer.carries(axis) or producer.trivial.issuperset(roots(axis))
             else (restricted(axis, self.paired) if self.shares(axis) else object())
-            for axis in producer.loops
+            for axis in producer.loops[:count]
         ]
 
 

@@ -32,7 +32,7 @@ class Footprints:
         if stage.anchors and len(self._schedule.consumers(stage)) > 1:
             return stage.compute_at  # In one loop, its readers could not each have their window.
         positions = range(limit + 1)
-        free = max(p for p in positions if not self._repeated_in(stage, p))
+        free = next(p for p in reversed(positions) if not self._repeated_in(stage, p))
         if self._bytes(stage, free) <= self._room or not self._gains_by_repeating(stage):
             return free
         allowed = sum(example_work(c.node) for c in self._schedule.consumers(stage)) // _CHEAP

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from axloom.ir.index import Index, Var, is_nonnegative, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Statement
-from axloom.schedule.axes import Inner, lineage, values_of
+from axloom.schedule.axes import Derived, Inner, lineage, values_of
 from axloom.schedule.buffers import new_elements
 from axloom.schedule.placed import Loop, Placed
 from axloom.schedule.placement import Conflict, place
@@ -111,13 +111,17 @@ def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Ind
     for window in (w for w in member.windows.values() if w.axis is axis and member.is_guarded(w)):
         yield from (bound for bound in window.bounds if not is_nonnegative(bound))
         yield from [new_elements(window)] if window.sliding else []
+    if not isinstance(axis, Derived):
+        return
     values = values_of(loops)
     further_in = loops[loops.index(axis) + 1 :]
     inners = (a for loop in loops for a in lineage(loop) if isinstance(a, Inner))
-    splits = {(inner.whole, inner.factor): values[inner] for inner in inners}
+    splits = {(a.whole, a.factor): values[a] for a in inners if a.whole in axis.ancestors}
     for (whole, factor), within in splits.items():
+        if whole.extent % factor == 0:
+            continue
         room = whole.extent - 1 - values[whole]
-        if whole.extent % factor == 0 or any(stride_along(room, a) is None for a in further_in):
+        if any(stride_along(room, a) is None for a in further_in):
             continue
         at_start = dict.fromkeys(further_in, 0)
         room = substitute(room, at_start)

@@ -88,6 +88,8 @@ class Placed:
 
     def widening(self, loop: Var) -> dict[Var, Var] | None:
         """The replacements that turn the next loop into `loop`, which may merge more axes in."""
+        if self.next_loop is loop:
+            return {}
         given = {self.name_of(root) for root in self.stage.real_roots}
         own_roots = {root for axis in self.loops for root in roots(axis)}
         opened = {ancestor for axis in self.loops[: self.opened] for ancestor in lineage(axis)}

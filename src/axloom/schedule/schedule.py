@@ -69,8 +69,7 @@ class Schedule:
 
     def offset(self, stage: Stage, access: Read) -> Index:
         """Where `access` would lie in its buffer if nothing were inlined, in the stage's loops."""
-        values = values_of(stage.loops)
-        values.update((axis, 0) for axis in stage.node.loops if axis.extent == 1)
+        values = {**values_of(stage.loops), **{a: 0 for a in stage.node.loops if a.extent == 1}}
         at, producer = Rewriter(values).indices(access.at), self.producer(access.tensor)
         if producer is None or not self.is_temporary(access.tensor):
             return dot(at, access.tensor.layout)
