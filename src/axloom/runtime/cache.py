@@ -6,13 +6,19 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import re
 from collections.abc import Callable
 from pathlib import Path
 
-import llvmlite
+import llvmlite.binding
 
+from axloom.runtime.private_files import private_folder, read_private, write_private
+
+_MOST_BYTES = 256 << 20
+_BLOCK_BYTES = 4096
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.(bin|\w+\.partial)|failure-[0-9a-f]{16}\.py")
+"""The folder may hold the user's files too, which are neither counted nor evicted."""
 
 
 def cache_folder() -> Path:
@@ -28,14 +34,18 @@ def cache_key(*parts: object) -> str:
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """An entry is a checksum of its key and contents, then the contents."""
-    path = cache_folder() / f"{key}.bin"
+    path = None
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        path = private_folder(cache_folder()) / f"{key}.bin"
+        stored = read_private(path)
         if stored[:_DIGEST_BYTES] == _checksum(key, stored[_DIGEST_BYTES:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return stored[_DIGEST_BYTES:]
     contents = make()
-    with contextlib.suppress(OSError):
-        _write_atomically(path, _checksum(key, contents) + contents)
+    if path:
+        with contextlib.suppress(OSError):
+            _store(path, _checksum(key, contents) + contents)
     return contents
 
 
@@ -43,20 +53,38 @@ def _checksum(key: str, contents: bytes) -> bytes:
     return hashlib.sha256(key.encode() + contents).digest()
 
 
-def _write_atomically(path: Path, contents: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(contents)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+def _store(path: Path, entry: bytes) -> None:
+    """Listing a full folder takes longer than compiling, so the checksum draws lots for it.
+
+    That sweeps once for each 1/64 of the cap written, by however many processes, and a sweep
+    leaves a quarter free. The chance of filling that before the next is e^-16.
+    """
+    if int.from_bytes(entry[:8]) % (_MOST_BYTES // 64) < _on_disk(len(entry)):
+        _evict_down_to(_MOST_BYTES * 3 // 4, path.parent)
+    write_private(path, entry)
+
+
+def _evict_down_to(room: int, folder: Path) -> None:
+    entries = []
+    for name in filter(_OWN_NAME.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(OSError):  # Another process may be sweeping too.
+            status = os.lstat(folder / name)
+            entries.append((status.st_mtime_ns, _on_disk(status.st_size), name))
+    for _, size, name in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(folder / name)
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
 
 
 @functools.cache
 def _compiler_digest() -> str:
-    digest = hashlib.sha256(llvmlite.__version__.encode())
+    versions = llvmlite.__version__, llvmlite.binding.llvm_version_info
+    digest = hashlib.sha256(repr(versions).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
