@@ -12,8 +12,11 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AXLOOM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setenv("AXLOOM_CACHE_DIR", str(folder))
+        yield folder
+    # pytest's filter for the warning misses subprocesses, and tests that catch warnings.
+    assert not list(folder.glob("failure-*.py")), "the compiler failed: run these to see how"
 
 
 @pytest.fixture

@@ -22,11 +22,19 @@ class OutOfBoundsError(KernelError, IndexError):
 
 
 class FallbackError(AxloomError):
-    """An operation has no native form, and `strict` forbids running it in the framework."""
+    """Code cannot be compiled, and `strict` forbids running it in the framework."""
 
 
 class FallbackWarning(UserWarning):
-    """A jitted function, or one call in it, runs in plain NumPy."""
+    """A function, or one call in it, runs in plain NumPy or eager PyTorch."""
+
+
+class CompilerFailureWarning(FallbackWarning):
+    """A bug in axloom stopped a compilation. Results are still right."""
+
+
+class VerificationError(AxloomError):
+    """Under `verify`, a kernel disagrees with the reference."""
 
 
 class EscapedTracerError(AxloomError):
@@ -39,3 +47,7 @@ class IndexOutOfRangeError(IndexError, RuntimeError):
 
 class IntegerDivisionError(ZeroDivisionError, RuntimeError):
     """An integer was divided by zero. PyTorch raises RuntimeError for it."""
+
+
+class OutOfMemoryError(MemoryError, RuntimeError):
+    """A tensor could not be allocated. PyTorch raises RuntimeError for it."""

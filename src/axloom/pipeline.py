@@ -6,6 +6,7 @@ Graph -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Exe
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ from axloom.loops.ir import LoopNest, after, parallel_loops
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
 from axloom.options import Options
+from axloom.recovery import Recovery
+from axloom.reproducer import graph_script
 from axloom.runtime.cache import cache_key
 from axloom.runtime.code import KernelCode, kernel_code
 from axloom.runtime.executable import Executable
@@ -53,16 +56,31 @@ def _without_collections() -> Iterator[None]:
 
 
 def compile_graph(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
-    target = _target(host)
-    first = _executable(graph, fuse(graph, options, target), options, target, host)
+    return compile_for(graph, options, _target(host), host)
 
-    def replan(previous: Executable) -> Executable:
+
+def compile_for(
+    graph: Graph, options: Options, target: Target, host: Host
+) -> Executable | Replanning:
+    first = _executable(graph, fuse(graph, options, target), options, target, host)
+    recovery = Recovery(options, "A plan made for smaller sizes runs instead.")
+
+    def planned_anew(previous: Executable) -> Executable:
         clustering = fuse(graph, options, target)
         if _outline(clustering.steps) == _outline(previous.steps):
             return previous
         return _executable(graph, clustering, options, target, host)
 
+    def replan(previous: Executable) -> Executable:
+        script = functools.partial(graph_script, graph, options, target)
+        return recovery.attempt(lambda: planned_anew(previous), script) or previous
+
     return Replanning(graph.symbols, first, replan) if graph.symbols else first
+
+
+def reproducer(graph: Graph, options: Options, host: Host) -> str:
+    """A script that does what `compile_graph` does."""
+    return graph_script(graph, options, _target(host))
 
 
 def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Executable, Clustering]:

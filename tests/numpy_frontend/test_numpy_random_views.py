@@ -13,6 +13,7 @@ from numpy_comparison import assert_same
 
 import axloom
 from axloom import pipeline
+from axloom.errors import CompilerFailureWarning
 from axloom.ir.interpret import interpret
 
 UNARY = """
@@ -75,6 +76,7 @@ def run(seed):
     function, lines = random_function(rng, example)
     jitted = axloom.jit(function)
     with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.simplefilter("error", CompilerFailureWarning)
         for make in (example, *(arguments(rng) for _ in range(5))):
             ours, theirs = make(), make()
             try:

@@ -12,7 +12,7 @@ from graph_steps import STEPS
 
 import axloom
 from axloom import pipeline
-from axloom.errors import FallbackError, FallbackWarning
+from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning
 from axloom.targets.cpu.machines import host_target
 
 PLAIN_TARGET = {"cores": 1, "vector_bytes": 16, "vector_registers": 16}
@@ -57,6 +57,7 @@ def check_calls(calls, target, disable):
         if "depends on NumPy's layouts" not in str(refusal):
             raise
         with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+            warnings.simplefilter("error", CompilerFailureWarning)
             check_compiled(calls, target, disable, strict=False)
 
 

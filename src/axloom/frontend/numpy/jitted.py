@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any
 
 from axloom import pipeline
-from axloom.errors import FallbackError, FallbackWarning
+from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning, VerificationError
 from axloom.frontend.numpy.capture import Inlined
 from axloom.frontend.numpy.failures import Untraceable
 from axloom.frontend.numpy.guards import MISS, Entry, Guards
@@ -20,8 +20,11 @@ from axloom.frontend.numpy.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
+from axloom.recovery import Recovery
 
 MOST_VARIANTS = 32
+_NOT_FAULTS = CompilerFailureWarning, VerificationError
+"""These are about axloom, so running the call again in NumPy would hide them."""
 
 
 class Jitted(Inlined):
@@ -33,6 +36,7 @@ class Jitted(Inlined):
         self._entries: tuple[Entry, ...] = ()
         self._latest: Guards | None = None
         self._warned: set[str] = set()
+        self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,13 +95,20 @@ class Jitted(Inlined):
         externals = [node for node in graph.nodes if isinstance(node, External)]
         if not (graph.needed or externals):
             return traced.lines
-        call = traced.call(pipeline.compile_graph(graph, self.options, NumpyHost()))
+        job = graph, self.options, NumpyHost()
+        executable = self._recovery.attempt(
+            lambda: pipeline.compile_graph(*job), lambda: pipeline.reproducer(*job)
+        )
+        if executable is None:
+            return [f"return {trace.guards.constant(self.__wrapped__)}(*args, **kwargs)"]
+        call = traced.call(executable)
         self._warn_of(externals)
         if self.options.strict or trace.has_effects:
             return [call, *traced.lines]
         rerun = trace.guards.constant(self._rerun)
         return [
             f"try: {call}",
+            f"except {trace.guards.constant(_NOT_FAULTS)}: raise",
             "except Exception as fault: outputs = str(fault)",
             f"if type(outputs) is str: return {rerun}(outputs, args, kwargs)",
             *traced.lines,

@@ -16,14 +16,18 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
 from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
 from axloom.frontend.torch.recompilations import note_compilation
+from axloom.frontend.torch.reproducer import aten_script
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.ir.graph import External, Graph
 from axloom.options import Options
+from axloom.recovery import Recovery
 
 MakeExecutable: TypeAlias = Callable[[Graph], Executable]
+_Compiled: TypeAlias = tuple[Translation, Executable]
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """Those of `torch.compile`. They are accepted so that switching back ends takes one edit."""
@@ -43,18 +47,44 @@ def compile_graph(
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     parsed = Options.parse(options)
     note_compilation()
-    return aot_backend(
-        gm, example_inputs, lambda graph: pipeline.compile_graph(graph, parsed, TorchHost())
-    )
+    if not is_within_limits(gm, parsed):
+        return gm.forward
+    recovery, host = Recovery(parsed, "It runs in eager PyTorch instead."), TorchHost()
+
+    def compile_aten(aten: GraphModule) -> _Compiled | None:
+        translation = recovery.attempt(lambda: translate(aten), lambda: aten_script(aten))
+        if translation is None:
+            return None
+        job = translation.graph, parsed, host
+        executable = recovery.attempt(
+            lambda: pipeline.compile_graph(*job), lambda: pipeline.reproducer(*job)
+        )
+        return None if executable is None else (translation, executable)
+
+    return _through_aot(gm, example_inputs, compile_aten)
 
 
 def aot_backend(
     gm: GraphModule, example_inputs: Sequence[Any], make_executable: MakeExecutable
 ) -> Callable[..., Any]:
-    """Trace Dynamo's graph down to ATen, forward and backward, and make each graph executable."""
+    """A back end that runs graphs as it is told to, and recovers from no failure."""
+
+    def compile_aten(aten: GraphModule) -> _Compiled:
+        translation = translate(aten)
+        return translation, make_executable(translation.graph)
+
+    return _through_aot(gm, example_inputs, compile_aten)
+
+
+def _through_aot(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_aten: Callable[[GraphModule], _Compiled | None],
+) -> Callable[..., Any]:
+    """Trace Dynamo's graph down to ATen, forward and backward. One not compiled runs in eager."""
     if any(isinstance(example, list | tuple | dict) for example in example_inputs):
         flattened: Callable[..., Any] = flatten_graph_inputs(
-            gm, example_inputs, lambda *flat: aot_backend(flat[0], flat[1], make_executable)
+            gm, example_inputs, lambda *flat: _through_aot(flat[0], flat[1], compile_aten)
         )
         return flattened
     plain = _has_plain_interface(gm, example_inputs)
@@ -64,21 +94,27 @@ def aot_backend(
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         written.extend(_written_arguments(argument_count))
-        translation = translate(gm)
-        return _boxed(translation.bind(make_executable(translation.graph)))
+        if (compiled := compile_aten(gm)) is None:
+            return _boxed(_in_eager(gm))
+        translation, executable = compiled
+        return _boxed(translation.bind(executable))
 
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         written.extend(_written_arguments(argument_count))
-        translation = translate(gm)
-        run = translation.bind(make_executable(translation.graph))
+        if (compiled := compile_aten(gm)) is None:
+            return _boxed(_in_eager(gm))
+        translation, executable = compiled
+        run = translation.bind(executable)
         if plain and len(example_inputs) == argument_count and _needs_no_wrappers(translation):
             self_sufficient.append(run)
         return _boxed(run)
 
     def compile_backward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        translation = translate(gm)
+        if (compiled := compile_aten(gm)) is None:
+            return _boxed(torch.compiler.disable(_in_eager(gm)))
+        translation, executable = compiled
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
-        run = translation.bind(translation.conforming(make_executable(translation.graph)))
+        run = translation.bind(translation.conforming(executable))
         return _boxed(torch.compiler.disable(run))
 
     wrapped = aot_module_simplified(
@@ -107,6 +143,10 @@ def _written_arguments(count: int) -> Sequence[int]:
         return range(count)
     written = [position for position, info in enumerate(facts.input_info) if info.mutates_data]
     return range(count) if written and len(facts.input_info) != count else written
+
+
+def _in_eager(aten: GraphModule) -> BoxedCall:
+    return lambda args: aten(*args)
 
 
 def _boxed(run: Any) -> Any:

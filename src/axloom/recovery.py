@@ -1,0 +1,66 @@
+"""What becomes of a bug in the compiler: a warning, a script that reproduces it, and no crash."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from axloom.errors import CompilerFailureWarning, FallbackError, KernelError, ScheduleError
+from axloom.options import Options
+from axloom.runtime.cache import cache_folder
+from axloom.runtime.private_files import private_folder, write_private
+
+Result = TypeVar("Result")
+
+# A warning is raised only where the user has asked for that.
+_NOT_BUGS = (FallbackError, KernelError, ScheduleError, MemoryError, Warning)
+_LONGEST_CAUSE = 300
+
+
+class Recovery:
+    """For the compilations of one piece of code, which share one warning."""
+
+    def __init__(self, options: Options, consequence: str) -> None:
+        self._strict, self._consequence = options.strict, consequence
+        self._has_warned = False
+
+    def attempt(self, work: Callable[[], Result], script: Callable[[], str]) -> Result | None:
+        """What `work` gives, or None if it fails. It must run none of the user's code."""
+        try:
+            return work()
+        except _NOT_BUGS:
+            raise
+        except Exception as error:
+            if self._strict:
+                raise FallbackError(_described(error, script)) from error
+            if not self._has_warned:
+                message = f"{_described(error, script)}\n{self._consequence}"
+                warnings.warn(message, CompilerFailureWarning, stacklevel=2)
+                self._has_warned = True
+            return None
+
+
+def _described(error: Exception, script: Callable[[], str]) -> str:
+    cause = traceback.format_exception_only(error)[0].strip()[:_LONGEST_CAUSE]
+    try:
+        advice = f"Please report it, with this script that reproduces it: {_saved(script())}"
+    except Exception as obstacle:
+        advice = f"No script that reproduces it could be saved: {obstacle!r}"
+    return f"a bug in axloom stopped it from compiling this code: {cause}\n{advice}"
+
+
+def _saved(script: str) -> Path:
+    contents = script.encode()
+    name = f"failure-{hashlib.sha256(contents).hexdigest()[:16]}.py"
+    try:
+        path = private_folder(cache_folder()) / name
+        write_private(path, contents)
+    except OSError:
+        path = Path(tempfile.mkdtemp(prefix="axloom-"), name)
+        write_private(path, contents)
+    return path
