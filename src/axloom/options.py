@@ -16,6 +16,8 @@ class Options:
     """A promise that weights will not change."""
     disable: frozenset[str] = frozenset()
     """Names from `PASSES` to leave out."""
+    verify: bool = False
+    """Each call compares each kernel with the reference interpreter."""
 
     @staticmethod
     def parse(given: Mapping[str, object] | None) -> Options:
@@ -29,6 +31,7 @@ class Options:
         return Options(
             strict=_flag(given, "strict"),
             freeze=_flag(given, "freeze"),
+            verify=_flag(given, "verify"),
             disable=_passes(given.get("disable", ())),
         )
 

@@ -41,6 +41,7 @@ from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
 from axloom.targets.cpu.scratch import example_scratch_bytes
 from axloom.targets.description import Target
+from axloom.verification.checks import with_checks
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Exec
     """For the example sizes, keeping what `explain` shows."""
     target = _target(host)
     clustering = fuse(graph, options, target, record=True)
-    executable = _executable(graph, clustering, options, target, host)
+    executable = _executable(graph, clustering, replace(options, verify=False), target, host)
     kernels = (step for step in clustering.steps if isinstance(step, Kernel))
     keys = {each: _key(each, options, target) for kernel in kernels for each in kernel.clusters}
     distinct = {key: each for each, key in keys.items()}
@@ -109,7 +110,7 @@ def _outline(steps: Sequence[Kernel | External]) -> list[str]:
 def _executable(
     graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host
 ) -> Executable:
-    plan = segments(clustering.steps)
+    plan = segments(with_checks(clustering.steps, host) if options.verify else clustering.steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
     return Executable(graph, plan, code, host)

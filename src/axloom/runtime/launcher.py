@@ -104,11 +104,14 @@ class Launch:
 
 def _error(cluster: Cluster, fault: Fault) -> Exception:
     kind, cause = _FAULTS[fault]
+    return kind("\n".join([f"{cause}, in the kernel for:", *source_lines(cluster)]))
+
+
+def source_lines(cluster: Cluster) -> list[str]:
     places: dict[str, list[str]] = {}
     for origin in cluster.origins:
         places.setdefault(f"{origin.location}  {origin.code}".strip(), []).append(origin.operation)
-    lines = [f"  {place}  ({', '.join(dict.fromkeys(names))})" for place, names in places.items()]
-    return kind("\n".join([f"{cause}, in the kernel for:", *lines]))
+    return [f"  {place}  ({', '.join(dict.fromkeys(names))})" for place, names in places.items()]
 
 
 def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:

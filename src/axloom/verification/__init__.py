@@ -1,0 +1,1 @@
+"""The `verify` option: each loop nest is compared with the reference interpreter."""
