@@ -27,6 +27,7 @@ from axloom.recovery import Recovery
 from axloom.reproducer import graph_script
 from axloom.runtime.cache import cache_key
 from axloom.runtime.code import KernelCode, kernel_code
+from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.executable import Executable
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
@@ -45,15 +46,16 @@ from axloom.verification.checks import with_checks
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     """Passes make many objects and few cycles, and each collection walks the whole graph again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with compilation_lock:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def compile_graph(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
@@ -106,7 +108,7 @@ def _outline(steps: Sequence[Kernel | External]) -> list[str]:
     return sorted(cluster.signature[0] for cluster in clusters)
 
 
-@_without_collections()
+@_compiling()
 def _executable(
     graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host
 ) -> Executable:
@@ -116,7 +118,7 @@ def _executable(
     return Executable(graph, plan, code, host)
 
 
-@_without_collections()
+@_compiling()
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
     if options.strict:
         _refuse_fallbacks(graph)

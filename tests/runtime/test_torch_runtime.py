@@ -115,12 +115,13 @@ def test_storage_that_its_last_owner_changed_is_not_recycled():
 
 def test_weights_changed_behind_autograds_back_are_seen():
     model, x = torch.nn.Linear(96, 128), torch.randn(64, 96)
-    fn = compiled(model)
+    fn, model.weight.grad = compiled(model), torch.randn(128, 96)
     for change in (
         lambda: None,
         lambda: model.weight.data.mul_(2),
         lambda: model.weight.data.numpy().fill(0.5),
         lambda: setattr(model.weight, "data", torch.randn(128, 96)),
+        lambda: torch.optim.Adam([model.weight], lr=1, fused=True).step(),
     ):
         change()
         assert_matches(fn(x), model(x))
@@ -159,7 +160,8 @@ def test_an_allocation_too_large_raises(fn):
     torch.set_num_threads(1)
     run, x = compiled(fn, dynamic=True), torch.ones(1)
     assert_matches(run(x, 3), fn(x, 3))
-    for size in (2**50, 2**62):
-        with pytest.raises((MemoryError, RuntimeError)):
+    for size in (2**46, 2**50, 2**60):
+        with pytest.raises(MemoryError) as error:
             run(x, size)
+        assert isinstance(error.value, RuntimeError)  # As in eager.
     assert_matches(run(x, 4), fn(x, 4))

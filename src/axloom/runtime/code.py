@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from axloom.runtime.cache import cached
+from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.compilation_lock import compilation_lock
 from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
-from axloom.targets.cpu.native import LoadedCode
+from axloom.targets.cpu.native import LoadedCode, compile_object
+from axloom.targets.description import Target
 
 _ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -26,7 +27,6 @@ class KernelCode:
 
 
 _loaded: weakref.WeakValueDictionary[str, KernelCode] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
 
 
 def kernel_code(key: str, generate: Callable[[], tuple[bool, bytes]]) -> KernelCode:
@@ -36,9 +36,16 @@ def kernel_code(key: str, generate: Callable[[], tuple[bool, bytes]]) -> KernelC
         is_parallel, object_code = generate()
         return bytes([is_parallel]) + object_code
 
-    with _lock:
+    with compilation_lock:
         code = _loaded.get(key)
         if code is None:
             entry = cached(key, encoded)
             _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:])
         return code
+
+
+def support_code(source: str, target: Target, names: Sequence[str]) -> LoadedCode:
+    """The runtime's own functions, from LLVM IR."""
+    with compilation_lock:
+        key = cache_key(source, target)
+        return LoadedCode(cached(key, lambda: compile_object(source, target)), names)

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
@@ -17,20 +14,8 @@ from axloom.runtime.code import KernelCode
 from axloom.runtime.host import Host
 from axloom.runtime.launcher import Launch, SegmentLayout
 from axloom.runtime.plan import Segment, share_memory
+from axloom.runtime.workspace import Step, Workspace, Workspaces
 from axloom.targets.cpu.abi import ALIGNMENT
-
-_Step: TypeAlias = Callable[[list[Any]], None]
-"""Works on the list of the framework's tensors in a call."""
-
-_REMEMBERED_SIZES = 64
-
-
-@dataclass
-class _Workspace:
-    """What one call in flight has to itself: an arena, and steps bound to it for recent sizes."""
-
-    arena: np.ndarray[Any, Any] = field(default_factory=lambda: np.empty(0, np.uint8))
-    steps: dict[tuple[tuple[int, ...], int], list[_Step]] = field(default_factory=dict)
 
 
 class Executable:
@@ -67,14 +52,15 @@ class Executable:
             [t for t in dict.fromkeys(u) if first.get(t) == n] for n, u in enumerate(uses)
         ]
         self._dying = [[t for t in used if last[t] == n] for n, used in enumerate(uses[:-1])]
-        self._idle: list[_Workspace] = []
+        self.workspaces = Workspaces()
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         """`inputs` and `sizes` follow the graph's inputs and symbols."""
+        idle = self.workspaces.idle
         try:
-            workspace = self._idle.pop()
+            workspace = idle.pop()
         except IndexError:
-            workspace = _Workspace()
+            workspace = self.workspaces.new(inputs)
         try:
             key = sizes, self._host.threads()
             values = [*inputs, *self._padding]
@@ -82,9 +68,9 @@ class Executable:
                 step(values)
             return [values[position] for position in self._outputs]
         finally:
-            self._idle.append(workspace)
+            idle.append(workspace)
 
-    def _prepare(self, workspace: _Workspace, values: tuple[int, ...], threads: int) -> list[_Step]:
+    def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
         sizes, openmp = dict(zip(self._symbols, values, strict=True)), self._host.openmp
         launches = {
             part: Launch(part, sizes, threads if openmp else 1)
@@ -98,13 +84,9 @@ class Executable:
             largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
             scratch += largest + -largest % ALIGNMENT
         total = scratch + max((each.scratch_bytes for each in launches.values()), default=0)
-        if total + ALIGNMENT > workspace.arena.size:
-            workspace.steps.clear()
-            workspace.arena = np.empty(total + ALIGNMENT, np.uint8)
-        start = workspace.arena.ctypes.data
-        start += -start % ALIGNMENT
+        start = workspace.reserve(total)
         addresses = {tensor: start + offset for tensor, offset in offsets.items()}
-        steps: list[_Step] = []
+        steps: list[Step] = []
         for number, part in enumerate([*self._parts, None]):
             steps += [self._allocating(self._born[number], sizes)] if self._born[number] else []
             if isinstance(part, SegmentLayout):
@@ -114,12 +96,10 @@ class Executable:
                 steps.append(self._calling(part, sizes))
             if number < len(self._parts) - 1:
                 steps.append(self._releasing(self._dying[number]))
-        if len(workspace.steps) >= _REMEMBERED_SIZES:
-            del workspace.steps[next(iter(workspace.steps))]
-        workspace.steps[values, threads] = steps
+        workspace.remember((values, threads), steps, total)
         return steps
 
-    def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> _Step:
+    def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> Step:
         def allocator(tensor: Tensor) -> Callable[[], Any]:
             shape = tuple(size_value(extent, sizes) for extent in tensor.shape)
             strides = tuple(size_value(stride, sizes) for stride in tensor.layout)
@@ -133,11 +113,11 @@ class Executable:
 
         return step
 
-    def _launching(self, launch: Launch, tensors: Sequence[Tensor]) -> _Step:
+    def _launching(self, launch: Launch, tensors: Sequence[Tensor]) -> Step:
         address, pick = self._host.address, self._picker(tensors)
         return lambda values: launch(*map(address, pick(values)))
 
-    def _calling(self, external: External, sizes: Mapping[Symbol, int]) -> _Step:
+    def _calling(self, external: External, sizes: Mapping[Symbol, int]) -> Step:
         pick = self._picker(external.inputs)
         positions = [self._position[result] for result in external.results]
 
@@ -147,7 +127,7 @@ class Executable:
 
         return step
 
-    def _releasing(self, tensors: Sequence[Tensor]) -> _Step:
+    def _releasing(self, tensors: Sequence[Tensor]) -> Step:
         positions = [self._position[tensor] for tensor in tensors]
 
         def step(values: list[Any]) -> None:

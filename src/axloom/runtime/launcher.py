@@ -12,18 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
+from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Cluster
-from axloom.runtime.cache import cache_key, cached
-from axloom.runtime.code import KernelCode
+from axloom.runtime.code import KernelCode, support_code
 from axloom.runtime.host import OpenMP
 from axloom.runtime.plan import Segment
 from axloom.runtime.teams import deal
 from axloom.targets.cpu.abi import ALIGNMENT, Fault
 from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import LoadedCode, compile_object
+from axloom.targets.cpu.native import LoadedCode
 
 _FAULTS = {
     Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),
@@ -63,7 +62,9 @@ class Launch:
         self._layout = layout
         work = [size_value(cluster.work, sizes) for cluster in layout.clusters]
         if max(work) > _MOST_WORK:
-            raise MemoryError(f"tensors are too large: a kernel would take {max(work):.1e} steps")
+            raise OutOfMemoryError(
+                f"tensors are too large: a kernel would take {max(work):.1e} steps"
+            )
         addresses = len(layout.hosted) + len(layout.in_arena)
         self._slots = _words([0] * addresses + [sizes[symbol] for symbol in layout.symbols])
         self._write_addresses = functools.partial(
@@ -121,8 +122,6 @@ def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
 @functools.cache
 def _launcher() -> tuple[LoadedCode, Callable[[int], int]]:
     source, target = Path(__file__).with_suffix(".ll").read_text(), host_target(cores=1)
-    code = LoadedCode(
-        cached(cache_key(source, target), lambda: compile_object(source, target)), ["launch"]
-    )
+    code = support_code(source, target, ["launch"])
     # CFUNCTYPE releases the GIL for the call.
     return code, ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.addresses["launch"])

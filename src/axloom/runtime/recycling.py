@@ -10,6 +10,8 @@ from typing import Generic, Protocol, TypeVar
 SMALLEST_RECYCLED = 128 << 10
 """From this size on, the C library may take fresh pages from the system for each allocation."""
 POOL_BYTES = 256 << 20
+_MOST_SIZES = 64
+"""Where sizes keep changing, the pool would otherwise fill with blocks that never fit again."""
 _MOST_TRIES = 32
 """Bounds the search when a program keeps all its outputs."""
 
@@ -61,7 +63,7 @@ class RecyclingPool(Generic[Memory]):
         block = self._new_block(size)
         self._by_size[size].append(block)
         self._bytes += size
-        while self._bytes > self._capacity:
+        while self._bytes > self._capacity or len(self._by_size) > _MOST_SIZES:
             self._forget_oldest()
         return block
 

@@ -6,13 +6,13 @@ thread what is now worth sharing. So a call that far outgrows every plan gets on
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Kernel
+from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.executable import Executable
 
 _GROWTH = 16
@@ -26,31 +26,41 @@ Replan: TypeAlias = Callable[[Executable], Executable]
 class Replanning:
     def __init__(self, symbols: Sequence[Symbol], first: Executable, replan: Replan) -> None:
         self.steps, self._symbols, self._replan = first.steps, symbols, replan
+        self.workspaces = first.workspaces
+        """The plans can share these, since no two are called with the same sizes."""
         self._work = [
             c.work for step in first.steps if isinstance(step, Kernel) for c in step.clusters
         ]
         self._plans = [(self._work_at(tuple(symbol.hint for symbol in symbols)), first)]
         """Each with the work that it was planned for, the least first."""
         self._chosen: dict[tuple[int, ...], Executable] = {}
-        self._lock = threading.Lock()
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         return (self._chosen.get(sizes) or self._choose(sizes))(inputs, sizes)
 
     def _choose(self, sizes: tuple[int, ...]) -> Executable:
         work = self._work_at(sizes)
-        with self._lock:
-            fitting = (p for size, p in self._plans if work <= max(_GROWTH * size, _WORTH_PLANNING))
-            chosen = next(fitting, None)
-            if chosen is None:
+        chosen = self._fitting(work) or self._planned(sizes, work)
+        if len(self._chosen) >= _REMEMBERED_SIZES:
+            self._chosen.clear()
+        self._chosen[sizes] = chosen
+        return chosen
+
+    def _fitting(self, work: int) -> Executable | None:
+        """Plans are only ever appended, so given sizes always get the same one."""
+        fitting = (p for size, p in self._plans if work <= max(_GROWTH * size, _WORTH_PLANNING))
+        return next(fitting, None)
+
+    def _planned(self, sizes: tuple[int, ...], work: int) -> Executable:
+        with compilation_lock:
+            plan = self._fitting(work)  # Another thread may have made it meanwhile.
+            if plan is None:
                 for symbol, size in zip(self._symbols, sizes):
                     symbol.hint = size
-                chosen = self._replan(self._plans[-1][1])
-                self._plans.append((work, chosen))
-            if len(self._chosen) >= _REMEMBERED_SIZES:
-                self._chosen.clear()
-            self._chosen[sizes] = chosen
-        return chosen
+                plan = self._replan(self._plans[-1][1])
+                plan.workspaces = self.workspaces
+                self._plans.append((work, plan))
+            return plan
 
     def _work_at(self, sizes: tuple[int, ...]) -> int:
         values = dict(zip(self._symbols, sizes, strict=True))

@@ -34,13 +34,14 @@ def fork_safe_openmp(library_path: str) -> OpenMP | None:
 
     After a fork, GNU's runtime waits for ever for the threads that the parent had.
     """
-    if _may_be_forked() or not _stop_threads_before_forks(library_path):
+    if _may_be_forked() or not stop_threads_before_forks(library_path):
         return None
     return linked_openmp(library_path)
 
 
 @functools.cache
-def _stop_threads_before_forks(library_path: str) -> bool:
+def stop_threads_before_forks(library_path: str) -> bool:
+    """Whether that could be arranged. The threads start again when they are next needed."""
     try:
         stop_threads = ctypes.CDLL(library_path).omp_pause_resource_all
     except (OSError, AttributeError):

@@ -10,10 +10,9 @@ import signal
 import time
 from pathlib import Path
 
-from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.code import support_code
 from axloom.runtime.host import OpenMP
 from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import LoadedCode, compile_object
 from axloom.targets.description import Target
 
 _SIGNAL_SET_BYTES = 128
@@ -27,10 +26,7 @@ def own_threads() -> OpenMP | None:
     target = host_target(cores=1)
     source = pool_source(target)
     entry_points = [field.name for field in dataclasses.fields(OpenMP)]
-    code = LoadedCode(
-        cached(cache_key(source, target), lambda: compile_object(source, target)),
-        [*entry_points, "initialise", "forget_threads"],
-    )
+    code = support_code(source, target, [*entry_points, "initialise", "forget_threads"])
     if ctypes.CFUNCTYPE(ctypes.c_int)(code.addresses["initialise"])():
         return None
     # Workers run this code until the process ends, which is after Python has freed its objects.

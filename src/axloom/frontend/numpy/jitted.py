@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -21,6 +20,7 @@ from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
 from axloom.recovery import Recovery
+from axloom.runtime.compilation_lock import compilation_lock
 
 MOST_VARIANTS = 32
 _NOT_FAULTS = CompilerFailureWarning, VerificationError
@@ -37,7 +37,6 @@ class Jitted(Inlined):
         self._latest: Guards | None = None
         self._warned: set[str] = set()
         self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
-        self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         entries = self._entries
@@ -61,7 +60,7 @@ class Jitted(Inlined):
         return trace_call(self.__wrapped__, args, kwargs, history)
 
     def _call_anew(self, tried: Sequence[Entry], args: Any, kwargs: Any) -> Any:
-        with self._lock:
+        with compilation_lock:
             is_stale = self._entries is not tried
             entry = None if is_stale else self._add_variant(args, kwargs)
         if entry is None:  # Another thread has compiled meanwhile, perhaps for this very call.

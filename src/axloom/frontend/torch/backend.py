@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
-from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.host import TorchHost, weights_among
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
 from axloom.frontend.torch.recompilations import note_compilation
@@ -59,7 +59,11 @@ def compile_graph(
         executable = recovery.attempt(
             lambda: pipeline.compile_graph(*job), lambda: pipeline.reproducer(*job)
         )
-        return None if executable is None else (translation, executable)
+        if executable is None:
+            return None
+        # Dynamo keeps this for other instances of the class, long after the model has gone.
+        executable.workspaces.owner_among = weights_among
+        return translation, executable
 
     return _through_aot(gm, example_inputs, compile_aten)
 

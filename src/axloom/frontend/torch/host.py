@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from axloom.errors import OutOfMemoryError
 from axloom.ir.dtype import DType
 from axloom.runtime.host import OpenMP, span
-from axloom.runtime.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
-from axloom.runtime.shared_openmp import linked_openmp
+from axloom.runtime.recycling import POOL_BYTES, SMALLEST_RECYCLED, Memory, RecyclingPool
+from axloom.runtime.shared_openmp import linked_openmp, stop_threads_before_forks
 from axloom.runtime.thread_pool import own_threads
 
 # What `torch.empty_strided` does, without the dispatcher.
@@ -25,6 +26,7 @@ class TorchHost:
 
     @property
     def openmp(self) -> OpenMP | None:
+        stop_threads_before_forks(torch._C.__file__)
         return linked_openmp(torch._C.__file__) or own_threads()
 
     def allocator(
@@ -32,16 +34,31 @@ class TorchHost:
     ) -> Callable[[], Any]:
         torch_dtype = getattr(torch, dtype.label)
         size = span(shape, strides) * dtype.itemsize
-        if not SMALLEST_RECYCLED <= size <= POOL_BYTES:
+        if size < SMALLEST_RECYCLED:
             return functools.partial(_empty_strided, shape, strides, torch_dtype)
+        if size > POOL_BYTES:
+            return lambda: _allocated(size, lambda: _empty_strided(shape, strides, torch_dtype))
         return lambda: _empty_strided((0,), (1,), torch_dtype).set_(
             _pool.take(size), 0, shape, strides
         )
 
 
+def weights_among(inputs: Sequence[Any]) -> torch.UntypedStorage | None:
+    """Something that dies with the model. A weak reference to a parameter would stop its swap."""
+    weights = (x for x in inputs if type(x) is torch.nn.Parameter and x.layout is torch.strided)
+    return next((weight.untyped_storage() for weight in weights), None)
+
+
+def _allocated(size: int, allocate: Callable[[], Memory]) -> Memory:
+    try:
+        return allocate()
+    except RuntimeError as error:
+        raise OutOfMemoryError(f"cannot allocate a tensor of {size:,} bytes") from error
+
+
 class _StorageBlock:
     def __init__(self, size: int) -> None:
-        self.memory = torch.UntypedStorage(size, device="cpu")
+        self.memory = _allocated(size, lambda: torch.UntypedStorage(size, device="cpu"))
         self._address, self._size = self.memory.data_ptr(), size
 
     def holders(self) -> tuple[int, int]:

@@ -1,0 +1,76 @@
+"""What one call in flight has to itself: an arena, and steps bound to it for recent sizes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from axloom.errors import OutOfMemoryError
+from axloom.targets.cpu.abi import ALIGNMENT
+
+Step: TypeAlias = Callable[[list[Any]], None]
+"""Works on the list of the framework's tensors in a call."""
+Key: TypeAlias = tuple[tuple[int, ...], int]
+"""The symbols' values, and the thread count."""
+
+_REMEMBERED_SIZES = 64
+_SMALLEST_WATCHED = 4 << 20
+_IDLE_CALLS = 100
+"""A larger arena is let go after this many calls in a row have used under a quarter of it."""
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.steps: dict[Key, list[Step]] = {}
+        self._arena = np.empty(0, np.uint8)
+        self._idle_calls = 0
+
+    def reserve(self, size: int) -> int:
+        """The address of that many bytes. To grow, it forgets the steps bound to the old arena."""
+        if size + ALIGNMENT > self._arena.size:
+            self.clear()
+            try:
+                self._arena = np.empty(size + ALIGNMENT, np.uint8)
+            except (MemoryError, ValueError):
+                message = f"cannot allocate {size:,} bytes for intermediate values"
+                raise OutOfMemoryError(message) from None
+        start = self._arena.ctypes.data
+        return start + -start % ALIGNMENT
+
+    def remember(self, key: Key, steps: list[Step], size: int) -> None:
+        """`steps` use `size` bytes. Where the arena is large, they get one more that watches it."""
+        if self._arena.size >= _SMALLEST_WATCHED:
+            # A cycle would keep the arena until the next collection.
+            owner, is_idle = weakref.proxy(self), size < self._arena.size // 4
+            steps.append(lambda _: owner._count_call(is_idle))
+        if len(self.steps) >= _REMEMBERED_SIZES:
+            del self.steps[next(iter(self.steps))]
+        self.steps[key] = steps
+
+    def clear(self) -> None:
+        self.steps.clear()
+        self._arena, self._idle_calls = np.empty(0, np.uint8), 0
+
+    def _count_call(self, is_idle: bool) -> None:
+        self._idle_calls = self._idle_calls + 1 if is_idle else 0
+        if self._idle_calls >= _IDLE_CALLS:
+            self.clear()
+
+
+class Workspaces:
+    """Those of one graph: as many as there have been calls at once."""
+
+    def __init__(self) -> None:
+        self.idle: list[Workspace] = []
+        self.owner_among: Callable[[Sequence[Any]], object] = lambda inputs: None
+        """From a call's inputs, an object whose death frees the arenas, if there is one."""
+        self._watch: weakref.ref[object] | None = None
+
+    def new(self, inputs: Sequence[Any]) -> Workspace:
+        if (owner := self.owner_among(inputs)) is not None:
+            idle = self.idle
+            self._watch = weakref.ref(owner, lambda _: idle.clear())
+        return Workspace()

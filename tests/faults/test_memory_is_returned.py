@@ -1,0 +1,115 @@
+"""Memory stays flat, and goes back when what needed it has gone."""
+
+import gc
+import mmap
+import random
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import axloom
+from axloom.frontend.torch import host
+from axloom.runtime import code
+from axloom.runtime.recycling import RecyclingPool
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+MIB = 1 << 20
+STATM = Path("/proc/self/statm")
+
+
+def column_sums(x):
+    """The scan's result lies in the arena."""
+    return x.cumsum(0).sum(0)
+
+
+@pytest.fixture
+def traced_bytes():
+    """Tracing starts at the first reading. It sees arenas, and no torch tensor."""
+
+    def read():
+        tracemalloc.start()
+        return tracemalloc.get_traced_memory()[0]
+
+    yield read
+    tracemalloc.stop()
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+@pytest.mark.parametrize("library", [np, torch], ids=["jit", "torch"])
+def test_resident_memory_is_flat_over_ten_thousand_calls(monkeypatch, library):
+    def program(x):
+        return x * 2 + column_sums(x)
+
+    def resident_after(calls):
+        for _ in range(calls // 5):
+            shape = rng.randint(2, 300), rng.randint(2, 300)
+            x = ones[: shape[0] * shape[1]].reshape(shape)
+            for _ in range(5):
+                run(x)
+        return int(STATM.read_text().split()[1]) * mmap.PAGESIZE
+
+    # A pool that earlier tests have filled could not be seen to grow.
+    monkeypatch.setattr(host, "_pool", RecyclingPool(host._StorageBlock))
+    torch.set_num_threads(1)
+    run = (
+        axloom.jit(program, strict=True)
+        if library is np
+        else torch.compile(program, backend="axloom", dynamic=True, options={"strict": True})
+    )
+    rng, ones = random.Random(0), library.ones(300 * 300, dtype=library.float32)
+    settled = resident_after(2000)
+    assert resident_after(8000) < settled + 8 * MIB
+
+
+def test_one_huge_call_does_not_keep_its_arena_for_ever(traced_bytes):
+    run, small, huge = axloom.jit(column_sums, strict=True), np.ones((5, 8)), np.ones((1 << 18, 8))
+    for x in (small[:4], small):
+        run(x)
+    before = traced_bytes()
+    for _ in range(3):
+        run(huge)
+        for _ in range(90):
+            run(small)
+        assert traced_bytes() > before + huge.nbytes, "an arena that is still in use was dropped"
+    for _ in range(20):
+        assert (run(small) == 15).all()
+    assert traced_bytes() < before + huge.nbytes / 4
+
+
+def test_code_and_arenas_go_with_a_jitted_function(traced_bytes):
+    others, x = set(code._loaded), np.ones((50_001, 11))
+    before, run = traced_bytes(), axloom.jit(column_sums, strict=True)
+    run(x)
+    own = set(code._loaded) - others
+    assert own and traced_bytes() > before + x.nbytes
+    del run
+    gc.collect()
+    assert own.isdisjoint(code._loaded) and traced_bytes() < before + x.nbytes / 2
+
+
+class Scanning(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(13))
+
+    def forward(self, x):
+        return column_sums(x * self.weight)
+
+
+def test_arenas_go_with_each_model_and_code_with_pytorchs_cache(traced_bytes):
+    others, x = set(code._loaded), torch.ones(100_001, 13)
+    torch.compile(Scanning(), backend="axloom")(x)
+    gc.collect()
+    before, model = traced_bytes(), Scanning()
+    torch.compile(model, backend="axloom")(x)
+    assert traced_bytes() > before + x.nbytes
+    del model
+    gc.collect()
+    assert traced_bytes() < before + x.nbytes / 2
+    own = set(code._loaded) - others
+    torch.compiler.reset()
+    gc.collect()
+    assert own and own.isdisjoint(code._loaded)
