@@ -2,8 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
-from nest_building import checked_compaction, loop, put, tensors
+from nest_building import checked_compaction, loop, put, run_natively, tensors
 
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -110,3 +111,29 @@ def test_an_element_and_a_tile_live_in_registers(family):
     assert len(re.findall(r"vfmadd|fmla", assembly)) == 4
     assert 0 < len(re.findall(vector_stores, assembly)) <= 4
     assert not re.search(on_the_stack[family], assembly)
+
+
+def test_a_statement_that_a_thread_may_repeat_does_not_overwrite_in_place():
+    outer, task, column = Var("outer", 2), Var("task", 3), Var("column", 1024)
+    x, a, b, y = tensors(x=(2, 1024), a=(2, 1024), b=(2, 1024), y=(2, 3))
+    tasks = loop(task, put(y[outer, task], b[outer * outer, task]), mark=Mark.PARALLEL)
+    body = (
+        loop(i, loop(column, put(a[i, column], x[i, column]))),
+        loop(
+            outer,
+            loop(column, put(b[outer, column], a[outer, column] * 2)),
+            tasks,
+            mark=Mark.PARALLEL,
+        ),
+    )
+    checked_compaction(LoopNest((x,), (y,), (), (a, b), body), natively=True)
+
+
+def test_a_tile_is_not_read_ahead_of_its_stores():
+    row, lane = Var("row", 8), Var("lane", 8)
+    x, y, t = tensors(x=(8, 8), y=(8, 8), t=(8, 8))
+    stores = put(t[lane, row], x[row, lane] * 2), put(y[row, lane], t[lane, row] + 1)
+    body = loop(row, loop(lane, *stores, mark=Mark.VECTORIZE), mark=Mark.UNROLL)
+    data = np.arange(64, dtype=np.float32).reshape(8, 8)
+    (found,) = run_natively(LoopNest((x,), (y,), (), (t,), (body,)), [data])
+    assert np.array_equal(found, data * 2 + 1)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from axloom.loops.accesses import Access
 from axloom.loops.dependences import equal_variables
-from axloom.loops.ir import Lifetime
+from axloom.loops.ir import Lifetime, Mark
 from axloom.loops.shrinking import Resized
 from axloom.loops.usage import Usage
 
@@ -56,8 +56,11 @@ def _can_overwrite(new: Resized, old: Resized) -> bool:
     each_element_once = equal_variables(store, store, new.usage.still).issuperset(
         loop.var for loop in store.place.loops
     )
+    # A thread that comes back to an iteration of a parallel loop runs its statements again.
+    may_be_repeated = not store.place.marked(Mark.PARALLEL) <= new.usage.still
     return (
         each_element_once
+        and not may_be_repeated
         and not any(access.writes and access.step in steps for access in later)
         and all(
             access.step == store.step and not access.writes and old.position(access.at) == store.at

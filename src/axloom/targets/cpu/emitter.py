@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call
+from axloom.ir.expr import Call, Tensor
 from axloom.ir.index import (
     Index,
     is_nonnegative,
@@ -111,8 +111,7 @@ class _Emitter:
     def _writing(self, block: Block) -> Iterator[None]:
         """Keep loads of what `block` writes inside the scope that has just been opened."""
         outside = self.exprs.floors
-        written = (target.tensor for store in stores_in(block) for target in store.targets)
-        self.exprs.floors = outside | dict.fromkeys(written, self.f.depth)
+        self.exprs.floors = outside | dict.fromkeys(_written(block), self.f.depth)
         yield
         self.exprs.floors = outside
 
@@ -165,7 +164,7 @@ class _Emitter:
         is_block = around_lanes and same_lanes and isinstance(count, int) and not others
         for step in range(loop.var.extent):
             if step == 0 and is_block and isinstance(count, int):
-                self.exprs.start_block_of_rows((loop.var, count))
+                self.exprs.start_block_of_rows((loop.var, count), _written(loop.body))
             self.exprs.unrolled[loop.var] = step
             self._if(If(loop.conditions, loop.body))
         del self.exprs.unrolled[loop.var]
@@ -259,3 +258,7 @@ class _Emitter:
         for place, value in zip(places, exprs.fold(combiner, dtypes, state, values)):
             exprs.memory.store(place, value, None, may_rewrite=False)
         self._indices.lanes = lanes
+
+
+def _written(block: Block) -> list[Tensor]:
+    return [target.tensor for store in stores_in(block) for target in store.targets]

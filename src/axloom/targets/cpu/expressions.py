@@ -36,6 +36,8 @@ class Expressions:
         self.unrolled: dict[Var, int] = {}
         self.block_of_rows: tuple[Var, int] | None = None
         """The unrolled loop right around the vector loop, and how many of its steps surely run."""
+        self._written_in_rows: Sequence[Tensor] = ()
+        """These cannot be read ahead, for the rows to come."""
         self._tail: Sequence[Index] | None = ()
         """The conditions behind `mask`, or None if a `When` has added to it."""
         self._values: dict[Expr, Value] = {}
@@ -50,8 +52,10 @@ class Expressions:
     def start_statement(self) -> None:
         self._values = {}
 
-    def start_block_of_rows(self, block: tuple[Var, int] | None) -> None:
-        self.block_of_rows, self._transposed = block, {}
+    def start_block_of_rows(
+        self, block: tuple[Var, int] | None, written: Sequence[Tensor] = ()
+    ) -> None:
+        self.block_of_rows, self._written_in_rows, self._transposed = block, written, {}
 
     @contextmanager
     def vectorized(self, lanes: Lanes, conditions: Sequence[Index]) -> Iterator[None]:
@@ -160,6 +164,7 @@ class Expressions:
         first, step = self.unrolled[row] // count * count, self.unrolled[row] % count
         if (
             first + count > rows
+            or read.tensor in self._written_in_rows
             or lanes.width < count
             or stride_along(at, row) != 1
             or stride_along(at, lanes.var) in (0, 1)
