@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from axloom.ir.expr import Tensor
+from axloom.ir.guards import Guard, Guards
 from axloom.ir.index import Index, Var
 from axloom.loops.ir import Barrier, Block, For, If, Mark, Statement, Store, loads_of
 
@@ -28,17 +29,10 @@ class Loop:
     """The steps that it spans."""
 
 
-@dataclass(frozen=True)
-class Guard:
-    conditions: tuple[Index, ...]
-    holds: bool = True
-    """False on the side where one of them fails."""
-
-
 @dataclass(frozen=True, eq=False)
 class Place:
     loops: tuple[Loop, ...] = ()
-    guards: tuple[Guard, ...] = ()
+    guards: Guards = ()
 
     @cached_property
     def in_turn(self) -> tuple[Loop, ...]:

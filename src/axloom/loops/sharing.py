@@ -17,9 +17,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from axloom.ir.expr import Tensor
+from axloom.ir.guards import Guard
 from axloom.ir.index import Var
 from axloom.ir.verify import require
-from axloom.loops.accesses import Access, Guard, Survey, common_loops
+from axloom.loops.accesses import Access, Survey, common_loops
 from axloom.loops.bindings import without_bindings
 from axloom.loops.dependences import equal_variables, is_stored_anew
 from axloom.loops.flat import without_flat_views

@@ -11,19 +11,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from axloom.frontend.numpy.sizes import Sizes
-from axloom.ir.expr import Expr, when
+from axloom.ir.guards import Guards
 from axloom.ir.index import (
     Atom,
     Index,
     Minimum,
     Quotient,
     Symbol,
-    Var,
     bounds_of,
     evaluate,
     hint,
@@ -37,28 +36,6 @@ _MOST_STEPS = 5
 _MOST_TRIES = 400
 _MOST_CASES = 16
 _MOST_POINTS = 1 << 16
-
-
-@dataclass(frozen=True)
-class Guard:
-    """One side of a choice by position: where every condition is >= 0, or where one is not."""
-
-    conditions: tuple[Index, ...]
-    holds: bool
-
-    @property
-    def variables(self) -> frozenset[Var]:
-        return frozenset().union(*map(variables_of, self.conditions))
-
-
-Guards: TypeAlias = tuple[Guard, ...]
-
-
-def within(guards: Guards, inside: Expr, outside: Expr) -> Expr:
-    """`inside` where the guards lead, and `outside` elsewhere."""
-    for guard in reversed(guards):
-        inside = when(guard.conditions, *((inside, outside) if guard.holds else (outside, inside)))
-    return inside
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.errors import OutOfBoundsError
-from axloom.frontend.kernels.bounds import Guard, Guards, is_proved_within, survey, within
+from axloom.frontend.kernels.bounds import is_proved_within, survey
 from axloom.frontend.kernels.names import Names
 from axloom.frontend.kernels.values import Term, refusal
 from axloom.frontend.numpy.sizes import Sizes
@@ -36,6 +36,7 @@ from axloom.ir.expr import (
     walk,
 )
 from axloom.ir.graph import Compute, Map, Origin, Reduce, Scheduled
+from axloom.ir.guards import Guard, Guards, within
 from axloom.ir.index import Index, Var, hint
 
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Container, Iterator, Sequence
 
 from axloom.errors import KernelError
-from axloom.frontend.kernels.bounds import Guard, Guards
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Read, Tensor, When, call, const, select, walk
+from axloom.ir.guards import Guard, Guards
 
 _ALWAYS = const(True, DType.BOOL)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)

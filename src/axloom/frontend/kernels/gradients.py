@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom.frontend.formulas import widened
-from axloom.frontend.kernels.bounds import Guards, within
 from axloom.frontend.kernels.derivatives import adjoints
 from axloom.frontend.rows import total
 from axloom.ir.axes import point_of, real_axes
@@ -25,6 +24,7 @@ from axloom.ir.copying import unscheduled
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Lookup, Read, Tensor, const, lookups_in, when
 from axloom.ir.graph import Compute, Graph, Reduce, Scatter, Scheduled, example_count
+from axloom.ir.guards import Guards, within
 from axloom.ir.index import Index, Var, hint, maximum, minimum, stride_along
 from axloom.ir.rewrite import Rewriter, substitute
 
