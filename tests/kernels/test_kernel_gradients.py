@@ -112,3 +112,23 @@ def test_a_compiled_model_trains_at_any_size():
         expected = torch.autograd.grad(loss(x, w, plain_blur, torch.matmul), (x, w))
         assert_close(torch.autograd.grad(compiled(x, w), (x, w)), expected)
     assert not axloom.explain(loss, x, w).fallbacks
+
+
+def test_a_chain_of_guarded_updates_stays_small():
+    @axloom.kernel
+    def recurrence(x):
+        def element(i):
+            total = x[i]
+            for k in range(1, 19):
+                total = np.where((i < k) | (i == 9), total, total * 0.5 + x[i - k])
+            return total
+
+        return axloom.compute(len(x), element)
+
+    weights = torch.eye(30)
+    for k in range(1, 19):
+        rows = [i for i in range(k, 30) if i != 9]
+        weights[rows] = weights[rows] * 0.5 + torch.eye(30)[[i - k for i in rows]]
+    x, seed = torch.randn(30, requires_grad=True), torch.randn(30)
+    assert_close(y := recurrence(x), weights @ x)
+    assert_close(torch.autograd.grad(y, x, seed)[0], seed @ weights)

@@ -74,6 +74,19 @@ def test_an_index_is_an_int64_that_takes_the_width_of_a_float():
         assert_close(*pair)
 
 
+def test_indices_wrap_and_numbers_mix_in_as_in_numpy():
+    def formulas(x, i):
+        doubled = i
+        for _ in range(63):
+            doubled = doubled + doubled
+        return doubled > 0, *divmod(i, 4), x[i] / 10**20, np.clip(x[i], max=0.5)
+
+    x = random(6)
+    found = kernel(lambda x: compute(6, lambda i: formulas(x, i)))(x)
+    for pair in zip(found, formulas(x, np.arange(6)), strict=True):
+        assert_close(*pair)
+
+
 def test_reductions_stand_anywhere_and_take_numpys_dtypes():
     @kernel
     def statistics(x):
@@ -146,6 +159,12 @@ def leaks_a_tensor(x):
     return compute(3, lambda i: kept[0][i])
 
 
+def branching(value, i):
+    for _ in range(30):
+        value = np.where(i > 0, value, 1) + np.where(i > 1, value, 2)
+    return value
+
+
 def assigns(x):
     x[0] = 1
 
@@ -171,6 +190,10 @@ MISTAKES = {
     "cannot be applied": lambda x: compute(3, lambda i: x[i] & 1),
     "cannot be traced": lambda x: print(1) or x,
     "operations deep": lambda x: compute(3, lambda i: sum(x[i] * k for k in range(2000))),
+    "in a set or dict": lambda x: compute(3, lambda i: x[i] * (i in {0, 1})),
+    "fits no dtype": lambda x: compute(3, lambda i: x[2**70]),
+    "sum_over is called wrongly": lambda x: sum_over(3, lambda r: x[r], name="total"),
+    "in over 128 ways": lambda x: compute(3, lambda i: branching(x[i], i)),
     "called on an element": lambda x: compute(3, lambda i: scale(x, x[i])[i]),
 }
 

@@ -121,11 +121,15 @@ def test_captured_values_never_go_stale(monkeypatch):
     assert counter.frame_count == 3
 
 
-@pytest.mark.parametrize("place", ["global", "cell", "item"])
+@pytest.mark.parametrize("place", ["global", "cell", "item", "array", "new attribute"])
 def test_a_value_that_the_compiled_code_assigns_is_seen(place, monkeypatch):
     monkeypatch.setitem(globals(), "OFFSET", 0.0)
-    cell, items = 0.0, [0.0]
-    shifted = axloom.kernel(lambda x: axloom.compute(2, lambda i: x[i] + OFFSET + cell + items[0]))
+    cell, items, array, holder = 0.0, [0.0], np.zeros(2), type("Holder", (), {})()
+
+    @axloom.kernel
+    def shifted(x):
+        offset = OFFSET + cell + items[0] + getattr(holder, "offset", 0)
+        return axloom.compute(2, lambda i: x[i] + offset + array[i])
 
     def model(x):
         global OFFSET
@@ -134,11 +138,23 @@ def test_a_value_that_the_compiled_code_assigns_is_seen(place, monkeypatch):
             OFFSET = 2.0
         elif place == "cell":
             cell = 2.0
-        else:
+        elif place == "item":
             items[0] = 2.0
+        elif place == "array":
+            array[:] = 2.0
+        else:
+            holder.offset = 2.0
         return shifted(x)
 
     assert torch.compile(model, backend="axloom")(torch.zeros(2)).tolist() == [2, 2]
+
+
+def test_an_input_that_shares_a_captured_arrays_memory_is_noticed():
+    table = np.ones(2, np.float32)
+    scaled = axloom.kernel(lambda x, shape: axloom.compute(shape, lambda i: x[i] * table[i]))
+    compiled = torch.compile(lambda x: scaled(x.mul_(2), x.shape), backend="aot_eager")
+    assert compiled(torch.ones(2)).tolist() == [2, 2]
+    assert compiled(torch.from_numpy(table)).tolist() == [4, 4]
 
 
 def test_other_back_ends_run_it_as_an_operator():

@@ -239,6 +239,13 @@ class When(Expr):
     def indices(self) -> tuple[Index, ...]:
         return self.conditions
 
+    @cached_property
+    def shared(self) -> tuple[When, ...]:
+        """The choices that both sides make. A pass that takes the sides apart does these first,
+        or a chain such as `a = when(c, a + 1, a)` would double at each link."""
+        others = set(_choices_made(self.otherwise))
+        return tuple(choice for choice in _choices_made(self.then) if choice in others)
+
 
 class Lookup(Atom):
     """An int64 value used as an index. Outside `range(extent)` it raises IndexOutOfRangeError."""
@@ -340,6 +347,17 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
 
 def reads_in(roots: Iterable[Expr]) -> list[Read]:
     return [expr for expr in walk(roots) if isinstance(expr, Read)]
+
+
+def _choices_made(root: Expr) -> list[When]:
+    """Those that computing `root` comes to at every position."""
+    seen: dict[Expr, None] = {}
+    stack = [root]
+    while stack:
+        if (expr := stack.pop()) not in seen:
+            seen[expr] = None
+            stack += expr.shared if isinstance(expr, When) else expr.children
+    return [expr for expr in seen if isinstance(expr, When)]
 
 
 def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:

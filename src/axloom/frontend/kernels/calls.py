@@ -39,7 +39,7 @@ def call_kernel(
             subject.refuse("gives a kernel the tensor in")
     parent, origin = trace.kernel, origin_of(function)
     assert parent is None or isinstance(parent, KernelTrace)
-    trace.kernel = kernel = KernelTrace(trace, parent)
+    trace.kernel = kernel = KernelTrace(trace, parent, origin)
     try:
         returned = _run(kernel, function, args, kwargs)
         values = returned if type(returned) is tuple and returned else (returned,)

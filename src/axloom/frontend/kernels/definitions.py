@@ -8,6 +8,7 @@ Python evaluates a read before the `np.where` around it, so both wait for the wh
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,9 @@ from axloom.ir.graph import Compute, Map, Origin, Reduce, Scheduled
 from axloom.ir.guards import Guard, Guards, within
 from axloom.ir.index import Index, Var, hint
 
+_MOST_COPIES = 128
+"""Each way to a value gets its own code, so more would take minutes to compile."""
+
 
 @dataclass(eq=False)
 class Reduction:
@@ -57,11 +61,12 @@ class Reduction:
 class Definitions:
     """A kernel's nodes, in order."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, origin: Origin) -> None:
         self.nodes: list[Compute | Scheduled] = []
         self.names = Names()
         self.read_origins: dict[Expr, Origin] = {}
-        self._sizes = sizes
+        self._sizes, self._origin = sizes, origin
+        self._copies: Counter[When] = Counter()
         self._reductions: dict[Tensor, Reduction] = {}
         self._hoisted: dict[tuple[Reduction, Guards], list[Expr]] = {}
         self._resolved: dict[tuple[Expr, Guards], Expr] = {}
@@ -112,8 +117,10 @@ class Definitions:
 
     def resolve(self, expr: Expr, guards: Guards = ()) -> Expr:
         """`expr` with its reductions made nodes, and its reads proved or checked."""
-        if (expr, guards) in self._resolved:
-            return self._resolved[expr, guards]
+        # A choice that was resolved under the outer guards alone serves here too.
+        for count in range(0 if isinstance(expr, When) else len(guards), len(guards) + 1):
+            if (expr, guards[:count]) in self._resolved:
+                return self._resolved[expr, guards[:count]]
         match expr:
             case Read(tensor) if tensor in self._reductions:
                 reduction = self._reductions[tensor]
@@ -123,6 +130,9 @@ class Definitions:
             case Call(op, args, dtype):
                 done = Call(op, tuple([self.resolve(arg, guards) for arg in args]), dtype)
             case When(conditions, then, otherwise):
+                self._count_copy(expr)
+                for choice in expr.shared:
+                    self.resolve(choice, guards)
                 then = self.resolve(then, (*guards, Guard(conditions, True)))
                 otherwise = self.resolve(otherwise, (*guards, Guard(conditions, False)))
                 done = When(conditions, then, otherwise)
@@ -132,6 +142,15 @@ class Definitions:
                 done = expr
         self._resolved[expr, guards] = done
         return done
+
+    def _count_copy(self, choice: When) -> None:
+        self._copies[choice] += 1
+        if self._copies[choice] > _MOST_COPIES:
+            problem = (
+                f"choices by np.where on indices lead to one value in over {_MOST_COPIES} ways\n"
+                "Define a tensor for that value with axloom.compute, and read that."
+            )
+            raise refusal(problem, self._origin)
 
     def _hoist(self, reduction: Reduction, guards: Guards) -> list[Expr]:
         """The guards around a reduction move into it, if its reads need them."""

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from axloom.errors import KernelError
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Read, Tensor, When, call, const, select, walk
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, call, const, select, walk, when
 from axloom.ir.guards import Guard, Guards
 
 _ALWAYS = const(True, DType.BOOL)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+
+class _Flow(NamedTuple):
+    adjoint: Expr
+    counts: Expr
+    """False where only sides of a `select` that are not chosen lead here."""
 
 
 def _sign(x: Expr) -> Expr:
@@ -73,41 +80,59 @@ _RULES: dict[str, Callable[..., Sequence[Expr]]] = {
 }
 
 
-def adjoints(
-    root: Expr, seed: Expr, active: Container[Tensor], guards: Guards = (), counts: Expr = _ALWAYS
-) -> Iterator[tuple[Read, Guards, Expr]]:
+def adjoints(root: Expr, seed: Expr, active: Container[Tensor]) -> list[tuple[Read, Guards, Expr]]:
     """Each read of an `active` tensor, the guards that lead to it, and its adjoint there.
 
-    `seed` is the adjoint of `root`, which matters only where `counts`. The side of a `select`
-    that is not chosen adds exactly 0, even if its slope is infinite or NaN.
+    `seed` is the adjoint of `root`. The side of a `select` that is not chosen adds exactly 0,
+    even if its slope is infinite or NaN.
     """
-    order = walk([root])
     varying: set[Expr] = set()
-    for expr in order:
+    for expr in walk([root]):
         is_source = isinstance(expr, Read) and expr.tensor in active
         if expr.dtype.is_float and (is_source or not varying.isdisjoint(expr.operands)):
             varying.add(expr)
-    reached = {root: (seed, counts)}
-    for expr in reversed(order):
-        if expr not in reached or expr not in varying:
-            continue
-        adjoint, counts = reached[expr]
-        if isinstance(expr, Read):
-            yield expr, guards, adjoint
-        elif isinstance(expr, When):
-            for side, holds in zip(expr.operands, (True, False)):
-                inside = (*guards, Guard(expr.conditions, holds))
-                yield from adjoints(side, adjoint, active, inside, counts)
-        elif isinstance(expr, Call):
-            for operand, share, where in _shares(expr, adjoint, counts):
-                if operand in varying and operand in reached:
-                    earlier, elsewhere = reached[operand]
-                    share, where = earlier + share, _either(elsewhere, where)
-                reached[operand] = share, where
+    found: list[tuple[Read, Guards, Expr]] = []
+
+    def descend(top: Expr, flow: _Flow, guards: Guards, stops: set[Expr]) -> dict[Expr, _Flow]:
+        """Returns what reaches `stops`, which the caller takes further."""
+        reached = {top: flow}
+        for expr in reversed(walk([top])):
+            if expr not in reached or expr not in varying or expr in stops:
+                continue
+            flow, flows = reached[expr], []
+            if isinstance(expr, Read):
+                found.append((expr, guards, flow.adjoint))
+            elif isinstance(expr, When):
+                then, otherwise = (
+                    descend(
+                        side, flow, (*guards, Guard(expr.conditions, holds)), {*stops, *expr.shared}
+                    )
+                    for side, holds in zip(expr.operands, (True, False))
+                )
+                flows = list(_joined(expr, then, otherwise))
+            elif isinstance(expr, Call):
+                flows = list(_shares(expr, *flow))
+            for operand, new in flows:
+                if operand in varying:
+                    reached[operand] = _sum(reached[operand], new) if operand in reached else new
+        return {expr: flow for expr, flow in reached.items() if expr in stops and expr in varying}
+
+    descend(root, _Flow(seed, _ALWAYS), (), set())
+    return found
 
 
-def _shares(expr: Call, adjoint: Expr, counts: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """For each operand, its part of the adjoint and where that counts."""
+def _joined(
+    choice: When, then: Mapping[Expr, _Flow], otherwise: Mapping[Expr, _Flow]
+) -> Iterator[tuple[Expr, _Flow]]:
+    """What reaches each expression, by whichever side is chosen."""
+    for expr, flow in {**then, **otherwise}.items():
+        nothing = _Flow(const(0, flow.adjoint.dtype), const(False, DType.BOOL))
+        pairs = zip(then.get(expr, nothing), otherwise.get(expr, nothing))
+        yield expr, _Flow(*(a if a is b else when(choice.conditions, a, b) for a, b in pairs))
+
+
+def _shares(expr: Call, adjoint: Expr, counts: Expr) -> Iterator[tuple[Expr, _Flow]]:
+    """For each operand, its part of the adjoint."""
     if expr.op not in _RULES:
         raise KernelError(f"a loop kernel uses {expr.op}, which has no derivative")
     places = [counts] * len(expr.args)
@@ -115,7 +140,11 @@ def _shares(expr: Call, adjoint: Expr, counts: Expr) -> Iterator[tuple[Expr, Exp
         sides = expr.args[0], ~expr.args[0]
         places[1:] = (side if counts is _ALWAYS else counts & side for side in sides)
     for operand, share, where in zip(expr.args, _RULES[expr.op](adjoint, expr, *expr.args), places):
-        yield operand, select(where, share, 0), where
+        yield operand, _Flow(select(where, share, 0), where)
+
+
+def _sum(first: _Flow, second: _Flow) -> _Flow:
+    return _Flow(first.adjoint + second.adjoint, _either(first.counts, second.counts))
 
 
 def _either(first: Expr, second: Expr) -> Expr:

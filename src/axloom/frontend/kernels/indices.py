@@ -75,7 +75,8 @@ def on_indices(sizes: Sizes, ufunc: np.ufunc, operands: Sequence[Any]) -> Expr |
     if divides and (variables_of(indices[1]) or not sizes.at_most(1, indices[1])):
         return None
     result = _ARITHMETIC[ufunc](*indices)
-    return index_value(result) if ufunc is not np.multiply or _is_small(sizes, result) else None
+    can_grow = ufunc in (np.add, np.subtract, np.multiply)
+    return None if can_grow and not _is_small(sizes, result) else index_value(result)
 
 
 def chosen(condition: Expr, then: Expr, otherwise: Expr) -> Expr:

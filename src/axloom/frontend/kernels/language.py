@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -31,6 +32,7 @@ from axloom.ir.index import Index, Var, hint
 
 _DEEPEST = 160
 """Later passes recurse over expressions, within Python's limit."""
+_OPERATIONS = "Those are the ufuncs, such as np.rint, and np.where, np.clip and .astype."
 _REDUCTIONS: dict[Any, np.ufunc] = {
     api.sum_over: np.add,
     api.max_over: np.maximum,
@@ -39,9 +41,9 @@ _REDUCTIONS: dict[Any, np.ufunc] = {
 
 
 class KernelTrace:
-    def __init__(self, trace: Trace, parent: KernelTrace | None) -> None:
+    def __init__(self, trace: Trace, parent: KernelTrace | None, origin: Origin) -> None:
         self.trace, self.parent = trace, parent
-        self.definitions = Definitions(trace.sizes)
+        self.definitions = Definitions(trace.sizes, origin)
         self.arguments: dict[Tensor, Tensor] = {}
         """For each tensor that comes from outside, what the caller knows it as."""
         self._captured: dict[Tensor, Tensor] = {}
@@ -52,13 +54,16 @@ class KernelTrace:
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What a call of NumPy's or axloom's gives in a kernel."""
-        if function is api.compute:
-            return self.compute(*args, **kwargs)
-        if function in _REDUCTIONS:
-            return self._reduce(function, *args, **kwargs)
+        if function is api.compute or function in _REDUCTIONS:
+            self._require_signature(function, args, kwargs)
+            if function is api.compute:
+                return self.compute(*args, **kwargs)
+            return self._reduce(function, *args)
         if any(isinstance(value, Value) for value in leaves((args, kwargs))):
             if function is operator.getitem:
                 return self._element(self._read(*args))
+            if function is np.divmod:
+                return self(np.floor_divide, args, kwargs), self(np.remainder, args, kwargs)
             return self._element(self._apply(function, args, kwargs))
         if function is operator.getitem and _is_one_element(*args):
             return self._element(self._read(*args))
@@ -108,6 +113,12 @@ class KernelTrace:
             tensors = tuple(add(n, axes, term.expr, origin) for n, term in zip(names, terms))
         values = tuple(KernelTensor(self.trace, self, tensor) for tensor in tensors)
         return values if is_tuple else values[0]
+
+    def _require_signature(self, function: Any, args: Any, kwargs: Any) -> None:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as error:
+            self._refuse(f"{function.__name__} is called wrongly: {error}")
 
     def _reduce(self, function: Any, extents: Any, term: Any, /) -> Any:
         origin, ufunc = self._origin(), _REDUCTIONS[function]
@@ -159,7 +170,7 @@ class KernelTrace:
             ]
         finally:
             self._open_loops = around
-        terms = list(map(self._scalars.term, operands))
+        terms = list(map(self._term, operands))
         if _depth(term.expr for term in terms) > _DEEPEST:
             self._refuse(
                 f"an expression in {caller} is more than {_DEEPEST} operations deep\n"
@@ -214,7 +225,7 @@ class KernelTrace:
     def _position(self, operand: Any, extent: Index) -> Index:
         if (index := as_index(self.trace.sizes, operand)) is not None:
             return index
-        value = self._scalars.term(operand).expr
+        value = self._term(operand).expr
         if not value.dtype.is_integer:
             self._refuse(f"an index must be an integer, not {value.dtype}\nUse // or .astype(int).")
         return Lookup(value.to(DType.INT64), extent)
@@ -229,10 +240,12 @@ class KernelTrace:
             rule = functools.partial(scalars.astype, dtype=function)
         elif function is np.astype:
             rule, given = functools.partial(scalars.astype, dtype=args[1]), args[:1]
-        elif function in (np.where, np.clip):
-            rule = scalars.where if function is np.where else scalars.clip
+        elif function is np.where:
+            rule = scalars.where
+        elif function is np.clip:
+            rule, (given, kwargs) = scalars.clip, _with_bounds_in_place(args, kwargs)
         else:
-            self._refuse(f"{name} is no operation on elements\n{READ_ELEMENTS}")
+            self._refuse(f"{name} is no operation on elements\n{_OPERATIONS} {READ_ELEMENTS}")
         if kwargs:
             self._refuse(f"{name} takes no keywords in a kernel")
         operands = [
@@ -261,6 +274,13 @@ class KernelTrace:
         if not is_host_scalar(value) or isinstance(example_of(value), complex | np.complexfloating):
             self._refuse(f"{role} {described(value)}\n{READ_ELEMENTS}")
         return value
+
+    def _term(self, operand: Any) -> Term:
+        try:
+            return self._scalars.term(operand)
+        except Unsupported:
+            problem = f"the number {example_of(operand)} fits no dtype that a kernel has"
+        self._refuse(problem)
 
     def _read_number(self, number: Number, read: Read) -> Expr:
         return self._own(read.tensor, None, number.label)[()]
@@ -306,6 +326,16 @@ def _is_one_element(array: Any, key: Any) -> bool:
     return isinstance(array, Tracer) and len(key) == array.ndim and all(map(is_integer, key))
 
 
+def _with_bounds_in_place(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of `np.clip`, and the keywords that are not its bounds."""
+    given, rest = list(args), dict(kwargs)
+    for bound in ("min", "max")[len(args) - 1 :]:
+        given.append(rest.pop(bound if bound in rest else f"a_{bound}", None))
+    return given, rest
+
+
 def _numbered(stem: str, count: int | None) -> list[str]:
     return [stem] if count is None else [f"{stem}{number}" for number in range(count)]
 
@@ -313,8 +343,7 @@ def _numbered(stem: str, count: int | None) -> list[str]:
 def described(value: Any) -> str:
     if type(value) is Proxy:
         return f"{subject_of(value).label}, a {type(subject_of(value).real).__name__}"
-    return (
-        repr(value)
-        if value is None or isinstance(value, Value)
-        else f"a {value.__class__.__name__}"
-    )
+    if value is None or isinstance(value, Value):
+        return repr(value)
+    kind = value.__class__.__name__
+    return f"{'an' if kind[0] in 'aeiouAEIOU' else 'a'} {kind}"

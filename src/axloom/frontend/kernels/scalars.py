@@ -91,8 +91,9 @@ def _example(dtype: DType) -> Any:
 
 def _examples(operands: Sequence[Any]) -> list[Any]:
     """For each term, a scalar that NumPy promotes as the term should be."""
-    dtypes = [x.expr.dtype if isinstance(x, Term) else ir_dtype(promoted(x)) for x in operands]
-    has_float = any(dtype.is_float and not _is_weak(x) for x, dtype in zip(operands, dtypes))
+    strong = (x for x in operands if not _is_weak(x))
+    dtypes = [x.expr.dtype if isinstance(x, Term) else ir_dtype(promoted(x)) for x in strong]
+    has_float = any(dtype.is_float for dtype in dtypes)
     has_both_halves = {DType.FLOAT16, DType.BFLOAT16} <= set(dtypes)
 
     def example(term: Term) -> Any:

@@ -79,6 +79,13 @@ class Value:
             "and np.minimum and np.maximum for `min` and `max`.",
         )
 
+    def __hash__(self) -> NoReturn:
+        refuse(
+            self.owner,
+            f"Python looks up {self!r} in a set or dict, but it has no value while the kernel is "
+            "traced\nJoin comparisons with |, or index an array.",
+        )
+
     def _as_number(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse(
             self.owner,

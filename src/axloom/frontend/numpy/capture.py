@@ -108,6 +108,10 @@ class Capture:
             return self._function(real, variable, label)
         return self._other(real, variable, label)
 
+    def lacks(self, variable: str, name: str, label: str) -> None:
+        """The code asked an object for an attribute that it does not have."""
+        self.guards.require(f"not hasattr({variable}, {name!r})", f"{label} changed")
+
     def require_distinct(self) -> None:
         """Objects that were two must stay two: the code may have asked, or written to one."""
         groups = collections.defaultdict(list)

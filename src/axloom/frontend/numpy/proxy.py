@@ -76,7 +76,7 @@ class Subject:
         if exposes_memory or FunctionType in map(type, hooks):
             self.refuse(f"reads the attribute {name} of")
         if not hasattr(real, name):
-            capture.guards.require(f"not hasattr({self.variable}, {name!r})", f"{label} changed")
+            capture.lacks(self.variable, name, label)
         return capture.value(getattr(real, name), f"getattr({self.variable}, {name!r})", label)
 
     def instance(self, args: Any, kwargs: Any) -> Any:

@@ -184,6 +184,8 @@ class Expressions:
         holds = self.indices.holds(conditions)
         if holds is None:
             return self(expr.then)
+        for choice in expr.shared:
+            self(choice)
         if holds.width > 1:
             then = self._apart(expr.then, holds)
             fails = f.binary("xor", holds, constant(1, "i1"))

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from axloom.errors import KernelError
 from axloom.frontend.kernels.loop_kernel import KERNELS, LoopKernel
 from axloom.frontend.kernels.values import refusal
 from axloom.frontend.kernels.variants import Variants, trace_kernel
@@ -49,8 +48,9 @@ def _call(token: str, args: Any, kwargs: Any) -> Any:
     if dynamo.is_tracing_bytecode():
         try:
             return _call_while_compiling(kernel, args, kwargs)
-        except KernelError as error:
-            # Dynamo takes this for a graph break, and the call in eager then raises the real one.
+        except Exception as error:
+            # Dynamo takes this for a graph break. The call in eager then raises the real error,
+            # unless that came of an assignment that Dynamo had yet to make.
             raise NotImplementedError(str(error)) from error
     if torch.compiler.is_compiling():
         return _call_while_compiling(kernel, args, kwargs)
@@ -86,7 +86,15 @@ def _call_while_compiling(kernel: LoopKernel, args: Any, kwargs: Any) -> Any:
 def _guard_captured_values(kernel: LoopKernel, traced: Traced, examples: Any) -> None:
     guards = traced.trace.guards
     assert isinstance(guards, SymbolicGuards)
-    if dynamo.has_pending_writes(guards.objects_read, guards.names_read):
+    arrays = guards.entry([f"return [{', '.join(guards.arrays_read)}]"])
+
+    def is_captured(tensor: torch.Tensor) -> bool:
+        found = arrays(*examples)
+        return found is MISS or any(_overlap(tensor, array) for array in found)
+
+    if dynamo.has_pending_writes(guards.objects_read, guards.names_read) or (
+        guards.arrays_read and dynamo.has_written_to(is_captured)
+    ):
         problem = "a kernel reads a value that the compiled code has just changed"
         raise refusal(f"{problem}\nPass that value as an argument.", kernel.origin)
     inputs = guards.entry([f"return {traced.inputs}"])
@@ -97,6 +105,13 @@ def _guard_captured_values(kernel: LoopKernel, traced: Traced, examples: Any) ->
 
     first = captured()
     dynamo.recompile_unless(lambda: captured() == first, f"what {kernel!r} reads is unchanged")
+
+
+def _overlap(tensor: torch.Tensor, array: np.ndarray[Any, Any]) -> bool:
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        return False
+    storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
+    return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
 
 
 def _traced(

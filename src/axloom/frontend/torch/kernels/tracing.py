@@ -43,6 +43,8 @@ def example_of(value: Any) -> Any:
     """`value` at the example sizes. A number that depends on data has none, and gives None."""
     if isinstance(value, torch.Tensor):
         return _Blank(tuple(map(example_of, value.shape)), value.dtype)
+    if type(value) is torch.Size:
+        return torch.Size(map(example_of, value))
     return value.node.hint if isinstance(value, SymScalar) else value
 
 
@@ -50,6 +52,10 @@ class TensorCapture(Capture):
     """Takes tensors among the arguments. Their strides are not guarded, and nor is identity."""
 
     def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
+        if type(real) is torch.Size:
+            is_size = f"type({code}) is {self.guards.constant(torch.Size)}"
+            self.guards.require(is_size, f"{label}: its type changed")
+            return super().value(tuple(real), f"tuple({code})", label, is_argument)
         if not (is_argument and isinstance(real, _TENSORS)):
             return super().value(real, code, label, is_argument)
         trace, guards, variable = self.trace, self.guards, self.guards.let(code)
@@ -80,6 +86,8 @@ class SymbolicGuards(Guards):
         """The ids of the containers and cells that the kernel captures."""
         self.names_read: set[str] = set()
         """Those of the globals and attributes that it reads."""
+        self.arrays_read: list[str] = []
+        """The variables that hold the NumPy arrays that it captures."""
         self._namespace["type"] = lambda value: _PLAIN_TYPES.get(type(value), type(value))
 
     def call(self, function: Callable[..., Any], arguments: str) -> str:
@@ -109,6 +117,14 @@ class SymbolicCapture(TensorCapture):
         variable, example = self.guards.let(code), self._example(real, label)
         index = self.trace.sizes.symbolic(variable, example) if type(example) is int else None
         return Number(self.trace, example, variable, label, index)
+
+    def lacks(self, variable: str, name: str, label: str) -> None:
+        self.guards.names_read.add(name)
+        super().lacks(variable, name, label)
+
+    def _array(self, real: Any, variable: str, label: str, is_argument: bool) -> Tracer:
+        self.guards.arrays_read.append(variable)
+        return super()._array(real, variable, label, is_argument)
 
     def _number(self, real: Any, variable: str, label: str, is_argument: bool) -> Any:
         return super()._number(real, variable, label, is_argument=False)
