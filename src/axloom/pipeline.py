@@ -112,7 +112,8 @@ def _outline(steps: Sequence[Kernel | External]) -> list[str]:
 def _executable(
     graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host
 ) -> Executable:
-    plan = segments(with_checks(clustering.steps, host) if options.verify else clustering.steps)
+    steps = with_checks(graph, clustering.steps, host) if options.verify else clustering.steps
+    plan = segments(steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
     return Executable(graph, plan, code, host)

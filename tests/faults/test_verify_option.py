@@ -19,6 +19,11 @@ from axloom.runtime import code
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
+def changed(nodes, op, change):
+    rewriter = Rewriter(replace=lambda e: change(e) if type(e) is Call and e.op == op else e)
+    return tuple(node.rewritten(rewriter) for node in nodes)
+
+
 @pytest.fixture
 def miscompile(monkeypatch, tmp_path):
     """Makes code generation change each use of one primitive."""
@@ -27,10 +32,7 @@ def miscompile(monkeypatch, tmp_path):
 
     def inject(op, change, loop_nest=pipeline.loop_nest):
         def wrong_nest(cluster, *args):
-            rewriter = Rewriter(
-                replace=lambda e: change(e) if type(e) is Call and e.op == op else e
-            )
-            nodes = tuple(node.rewritten(rewriter) for node in cluster.nodes)
+            nodes = changed(cluster.nodes, op, change)
             return loop_nest(replace(cluster, nodes=nodes), *args)
 
         monkeypatch.setattr(pipeline, "loop_nest", wrong_nest)
@@ -57,7 +59,7 @@ def test_the_first_wrong_kernel_is_named_with_its_line(miscompile, run):
     miscompile("sin", lambda sine: sine * 1.0001)
     with pytest.raises(VerificationError) as error:
         run(three_kernels, randn(40, 30), randn(30, 50), verify=True)
-    heading, place, difference = str(error.value).splitlines()
+    heading, place, difference, _ = str(error.value).splitlines()
     assert heading.startswith("kernel 2 disagrees")
     assert f"{__file__}:{three_kernels.__code__.co_firstlineno + 2}  second = " in place
     assert difference.startswith("2,000 of 2,000 elements differ. The first, at [0, 0], is")
@@ -73,6 +75,8 @@ WRONG = {
     "nan": (np.sqrt, "sqrt", lambda e: call("sqrt", abs(e.args[0]))),
     "mask": (lambda x: np.floor(x) < 0, "lt", lambda e: call("le", *e.args)),
     "large integer": (lambda x: x.astype(np.int64) + 2**60, "add", lambda e: e + 1),
+    "scan": (lambda x: (x * x).cumsum(1), "mul", lambda e: e * 1.001),
+    "scatter": (lambda x: np.bincount(x.argmax(0), x[0] / 3, 20), "div", lambda e: e * 1.001),
     "in place": (doubled_in_place, "mul", lambda e: e.args[0]),
 }
 
@@ -84,16 +88,34 @@ def test_each_kind_of_wrong_answer_is_found(miscompile, fn, op, change):
         axloom.jit(fn, verify=True)(randn(20, 70))
 
 
+@pytest.mark.parametrize("fn", [lambda x: x * 2, doubled_in_place], ids=["output", "in place"])
+def test_a_wrong_rewrite_before_the_kernels_is_found(monkeypatch, fn):
+    def wrong_graph(graph, canonicalize=pipeline.canonicalize):
+        nodes = changed(graph.nodes, "mul", lambda e: e.args[0])
+        return canonicalize(replace(graph, nodes=nodes))
+
+    monkeypatch.setattr(pipeline, "canonicalize", wrong_graph)
+    with pytest.raises(VerificationError, match="simplifying or fusing changed a result"):
+        axloom.jit(fn, verify=True)(randn(20, 70))
+
+
+def test_a_bad_index_that_nothing_uses_raises_no_alarm():
+    run = axloom.jit(lambda x, at: np.concatenate([x[at], x])[3:] * 2, strict=True, verify=True)
+    assert run(np.arange(3.0), np.array([2, 9])).tolist() == [2, 4]
+
+
 @pytest.mark.parametrize("name", SAMPLES)
 def test_the_sample_kernels_pass(name):
     traced, expected = sample(name)
     assert_matches(traced.run(verify=True)[0], expected)
 
 
-def test_a_small_transformer_passes():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_small_transformer_passes(dtype):
     model = torch.nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True).eval()
-    x = torch.randn(2, 19, 32)
-    assert_matches(torch.compile(model, backend="axloom", options={"verify": True})(x), model(x))
+    run = torch.compile(model.to(dtype), backend="axloom", options={"verify": True})
+    x, tolerance = torch.randn(8, 39, 32, dtype=dtype), 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(run(x), model(x), rtol=tolerance, atol=tolerance)
 
 
 ILL_CONDITIONED = {

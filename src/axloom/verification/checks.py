@@ -5,25 +5,37 @@ Each is judged on the inputs that it really had, so the first to disagree is the
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from axloom.errors import VerificationError
+from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
+from axloom.ir.copying import unscheduled
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Array
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import External
+from axloom.ir.graph import (
+    Composite,
+    Compute,
+    External,
+    Graph,
+    Scheduled,
+    live_nodes,
+    outside_inputs,
+)
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.kernel import Kernel
 from axloom.runtime.host import Host, span
 from axloom.runtime.launcher import source_lines
 from axloom.verification.comparison import disagreement
 
 
-def with_checks(steps: Sequence[Kernel | External], host: Host) -> list[Kernel | External]:
+def with_checks(
+    graph: Graph, steps: Sequence[Kernel | External], host: Host
+) -> list[Kernel | External]:
     checked: list[Kernel | External] = []
     number = 0
     for step in steps:
@@ -32,34 +44,62 @@ def with_checks(steps: Sequence[Kernel | External], host: Host) -> list[Kernel |
             continue
         number += 1
         for cluster in step.clusters:
-            checked += _checked(cluster, number, host)
-    return checked
+            outputs = {tensor: tensor for tensor in cluster.outputs}
+            blame = [f"kernel {number} disagrees with the reference", *source_lines(cluster)]
+            before, after = _checking(cluster.all_nodes, outputs, host, "\n".join(blame))
+            checked += [before, Kernel((cluster,)), after]
+    before, after = _checking_whole(graph, host)
+    return [before, *checked, after]
 
 
-def _checked(cluster: Cluster, number: int, host: Host) -> Iterator[Kernel | External]:
-    written = {tensor.storage for tensor in cluster.outputs}
-    overwritten = [tensor for tensor in cluster.inputs if tensor.storage in written]
+def _checking_whole(graph: Graph, host: Host) -> tuple[External, External]:
+    """A kernel's reference has been through fusion itself. This one is the graph as traced."""
+    computed: list[Compute] = []
+    handed_over = list(graph.outputs)
+    for node in graph.nodes:
+        if isinstance(node, External):
+            handed_over += node.inputs
+        elif isinstance(node, Scheduled):
+            computed += unscheduled(node)
+        else:
+            computed += node.nodes if isinstance(node, Composite) else [node]
+    results = {result for node in computed for result in node.results}
+    outputs = {tensor: tensor for tensor in handed_over if tensor in results}
+    outputs |= {value: target for target, value in graph.updates}
+    blame = "the kernels agree with their references, but simplifying or fusing changed a result"
+    return _checking(live_nodes(computed, outputs), outputs, host, blame)
+
+
+def _checking(
+    nodes: Sequence[Compute], outputs: Mapping[Tensor, Tensor], host: Host, blame: str
+) -> tuple[External, External]:
+    """Steps for before and after `nodes` run. `outputs` says where each result then lies."""
+    inputs, homes = outside_inputs(nodes), tuple(outputs.values())
+    written = {tensor.storage for tensor in homes}
+    overwritten = [tensor for tensor in inputs if tensor.storage in written]
     saved = Tensor("overwritten inputs", (), DType.OPAQUE)
 
     def contents(
         tensors: Sequence[Tensor], values: Sequence[Any], sizes: Mapping[Symbol, int]
-    ) -> dict[Tensor, Array]:
-        return {t: _view(t, host.address(value), sizes) for t, value in zip(tensors, values)}
+    ) -> list[Array]:
+        return [_view(t, host.address(value), sizes) for t, value in zip(tensors, values)]
 
     def save(values: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-        return [{t: array.copy() for t, array in contents(overwritten, values, sizes).items()}]
+        return [dict(zip(overwritten, map(np.copy, contents(overwritten, values, sizes))))]
 
     def check(values: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-        inputs = contents(cluster.inputs, values, sizes) | values[-1]
-        outputs = contents(cluster.outputs, values[len(cluster.inputs) :], sizes)
-        if difference := disagreement(cluster, inputs, outputs, sizes):
-            heading = f"kernel {number} disagrees with the reference, which is a bug in axloom:"
-            raise VerificationError("\n".join([heading, *source_lines(cluster), difference]))
+        given = dict(zip(inputs, contents(inputs, values, sizes))) | values[-1]
+        actual = dict(zip(outputs, contents(homes, values[len(inputs) :], sizes)))
+        # The reference also computes elements that nothing uses, and one of those may be a fault.
+        with contextlib.suppress(IndexOutOfRangeError, IntegerDivisionError):
+            if difference := disagreement(nodes, given, actual, sizes):
+                raise VerificationError(f"{blame}\n{difference}\nThis is a bug in axloom.")
         return []
 
-    yield External((saved,), tuple(t.storage for t in overwritten), save, (), "verify")
-    yield Kernel((cluster,))
-    yield External((), (*(t.storage for t in cluster.arguments), saved), check, (), "verify")
+    return (
+        External((saved,), tuple(t.storage for t in overwritten), save, (), "verify"),
+        External((), (*(t.storage for t in (*inputs, *homes)), saved), check, (), "verify"),
+    )
 
 
 def _view(tensor: Tensor, address: int, sizes: Mapping[Symbol, int]) -> Array:

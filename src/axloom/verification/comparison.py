@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from axloom.ir.evaluate import Array
 from axloom.ir.expr import Tensor
+from axloom.ir.graph import Compute
 from axloom.ir.index import Symbol
-from axloom.ir.kernel import Cluster
 from axloom.verification.rounding import Rounding
 
 _MOST_TRIALS = 32
@@ -18,18 +18,18 @@ _MARGIN = 3
 
 
 def disagreement(
-    cluster: Cluster,
+    nodes: Sequence[Compute],
     inputs: Mapping[Tensor, Array],
     outputs: Mapping[Tensor, Array],
     sizes: Mapping[Symbol, int],
 ) -> str | None:
     with np.errstate(all="ignore"):
-        exact = Rounding(sizes, 0).run(cluster.all_nodes, inputs)
+        exact = Rounding(sizes, 0).run(nodes, inputs)
         doubtful = {t: ~_same(actual, exact[t]) for t, actual in outputs.items()}
         for seed in range(1, _MOST_TRIALS + 1):
             if not any(mask.any() for mask in doubtful.values()):
                 return None
-            trial = Rounding(sizes, seed).run(cluster.all_nodes, inputs)
+            trial = Rounding(sizes, seed).run(nodes, inputs)
             for tensor, actual in outputs.items():
                 doubtful[tensor] &= ~_is_explained(actual, exact[tensor], trial[tensor])
     wrong = (_worded(outputs[t], exact[t], mask) for t, mask in doubtful.items() if mask.any())

@@ -7,6 +7,7 @@ err, and the scatter of the results shows how far each element may lie from the 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,15 +17,16 @@ import numpy as np
 from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.dtype import DType, convert
 from axloom.ir.evaluate import Array
-from axloom.ir.expr import Call, Expr, Tensor
+from axloom.ir.expr import Call, Expr, Tensor, index_value, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Scatter
-from axloom.ir.index import Symbol, Var, dot, product, size_value
+from axloom.ir.index import Symbol, Var, dense_strides, dot, product, size_value
 from axloom.ir.interpret import interpret_nodes
 from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.rewrite import Rewriter
 
-_EXACT = {"add", "sub", "mul", "div", "remainder", "neg", "abs", "max", "min", "copysign", "sqrt"}
-_INEXACT = PRIMITIVES.keys() - _EXACT - {"floor", "ceil", "trunc", "rint"}
+_ROUNDED = {"add", "sub", "mul", "div", "sqrt"}
+_EXACT = {"remainder", "neg", "abs", "max", "min", "copysign", "floor", "ceil", "trunc", "rint"}
+_APPROXIMATE = PRIMITIVES.keys() - _ROUNDED - _EXACT
 _FUNCTION_ULPS = 8
 """Four for the kernel's function, and four for NumPy's."""
 _LONGEST_FLOAT32_CHAIN = 512
@@ -39,34 +41,50 @@ class Rounding:
 
     def run(self, nodes: Sequence[Compute], inputs: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
         self._values = dict(inputs)
+        uncertain: set[Tensor] = set()
         for node in nodes:
-            disturbed = node.rewritten(Rewriter(replace=self._disturbed)) if self._random else node
-            self._values.update(zip(node.results, self._results(disturbed)))
+            is_uncertain = not uncertain.isdisjoint(node.inputs) or any(
+                map(_is_approximate, walk(node.expressions))
+            )
+            if is_uncertain and self._random:
+                disturbed = functools.partial(self._disturbed, in_map=isinstance(node, Map))
+                node = node.rewritten(Rewriter(replace=disturbed))
+            if is_uncertain or (_may_reorder(node) and node.result.dtype.is_float):
+                uncertain.update(node.results)
+            self._values.update(zip(node.results, self._results(node)))
         return self._values
 
     def _noise(self, shape: Sequence[int], dtype: DType, ulps: float) -> Array:
-        scale = ulps * float(np.finfo(dtype.numpy).eps)
-        return self._random.uniform(-scale, scale, shape) if self._random else np.zeros(())
+        ulp = 2.0**-7 if dtype is DType.BFLOAT16 else float(np.finfo(dtype.numpy).eps)
+        return self._random.uniform(-ulps, ulps, shape) * ulp if self._random else np.zeros(())
 
-    def _disturbed(self, expr: Expr) -> Expr:
-        if not (isinstance(expr, Call) and expr.op in _INEXACT and expr.dtype.is_float):
-            return expr
+    def _disturbed(self, expr: Expr, in_map: bool) -> Expr:
+        """Once an operand is uncertain, so is the way that its result is rounded."""
+        if _is_approximate(expr):
+            return self._scaled(expr, expr.dtype, _FUNCTION_ULPS)
+        if isinstance(expr, Call) and expr.dtype.is_float:
+            if expr.op in _ROUNDED and in_map:  # A sum's own noise covers its terms.
+                return self._scaled(expr, expr.dtype, 1)
+            operand = expr.args[0]
+            narrows = operand.dtype.is_float and operand.dtype.itemsize > expr.dtype.itemsize
+            if expr.op == "cast" and narrows:
+                return self._scaled(operand, expr.dtype, 1).to(expr.dtype)
+        return expr
+
+    def _scaled(self, expr: Expr, precision: DType, ulps: float) -> Expr:
         factors = Tensor("noise", (_NOISE_PERIOD,), expr.dtype)
-        noise = self._noise([_NOISE_PERIOD], expr.dtype, _FUNCTION_ULPS)
+        noise = self._noise([_NOISE_PERIOD], precision, ulps)
         self._values[factors] = convert(1 + noise, expr.dtype)
         loops = sorted(expr.variables, key=lambda loop: loop.serial)
         steps = (pow(37, number, _NOISE_PERIOD) for number in range(len(loops)))
         return expr * factors[dot(loops, steps) % _NOISE_PERIOD]
 
     def _results(self, node: Compute) -> list[Array]:
-        folds = isinstance(node, Reduce | Scan | Scatter) and node.combiner in (SUM, PRODUCT)
-        if not folds:
+        if not _may_reorder(node):
             return self._interpreted(node)
         assert isinstance(node, Reduce | Scan | Scatter)
-        parts = (
-            replace(node, results=(r,), bodies=(b,)) for r, b in zip(node.results, node.bodies)
-        )
-        return list(map(self._folded, parts))
+        pairs = zip(node.results, node.bodies)
+        return [self._folded(replace(node, results=(r,), bodies=(b,))) for r, b in pairs]
 
     def _folded(self, node: Reduce | Scan | Scatter) -> Array:
         dtype = node.result.dtype
@@ -78,29 +96,27 @@ class Rounding:
             total = self._interpreted(node)[0]
             magnitude = abs(total)
         elif isinstance(node, Reduce):
-            total, magnitude = self._sum_and_magnitude(node)
-            if dtype is DType.FLOAT32:
-                chain = min(chain, _LONGEST_FLOAT32_CHAIN + 8 * math.sqrt(chain))
+            total, magnitude = self._summed(node)
+        elif isinstance(node, Scan):
+            terms = self._table(node.bodies[0], node.axes)
+            total, magnitude = terms.cumsum(node.dim), abs(terms).cumsum(node.dim)
         else:
-            absolute = replace(node, bodies=(abs(node.bodies[0]),))
-            if isinstance(absolute, Scatter):
-                absolute = replace(absolute, value=abs(absolute.value))
-            total, magnitude = (self._interpreted(each)[0] for each in (node, absolute))
+            total, magnitude, chain = self._scattered(node)
+        if dtype is DType.FLOAT32 and node.combiner is SUM and isinstance(node, Reduce):
+            chain = min(chain, _LONGEST_FLOAT32_CHAIN + 8 * math.sqrt(chain))
         magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
         return convert(total + magnitude * self._noise(total.shape, dtype, 2 + chain / 8), dtype)
 
-    def _sum_and_magnitude(self, node: Reduce) -> list[Array]:
-        """In float64. A matmul is left to BLAS, as a table of all its terms would not fit."""
+    def _summed(self, node: Reduce) -> list[Array]:
+        """The sums of the terms and of their magnitudes. A table of a matmul's would not fit."""
         (body,) = node.bodies
         is_product = isinstance(body, Call) and body.op == "mul"
         factors = body.operands if is_product else (body,)
         shape = [size_value(axis.extent, self._sizes) for axis in node.axes]
         loops = [loop for loop in node.loops if size_value(loop.extent, self._sizes) != 1]
-        # The last factor spans the loops that none depends on.
-        unused = [loop for loop in loops if loop not in body.variables]
         spans = [[loop for loop in loops if loop in each.variables] for each in factors]
-        spans[-1] += unused
-        tables = [self._table(factor, span, node) for factor, span in zip(factors, spans)]
+        spans[-1] += [loop for loop in loops if loop not in body.variables]
+        tables = list(map(self._table, factors, spans))
         kept = [number for number, loop in enumerate(loops) if loop in node.axes]
 
         def summed(arrays: Sequence[Array]) -> Array:
@@ -109,11 +125,22 @@ class Rounding:
 
         return [summed(tables), summed(list(map(abs, tables)))]
 
-    def _table(self, expr: Expr, span: Sequence[Var], node: Compute) -> Array:
-        """Any other loop of `node` that `expr` depends on has one iteration."""
+    def _scattered(self, node: Scatter) -> tuple[Array, Array, int]:
+        """The sums of the terms and of their magnitudes, and the most terms in one."""
+        total, terms = self._table(node.bodies[0], node.axes), self._table(node.value, node.over)
+        position = index_value(dot(node.at, dense_strides(node.result.shape)))
+        flat = self._table(position, node.over).astype(int).ravel()
+
+        def added(start: Array, values: Array) -> Array:
+            return start + np.bincount(flat, values.ravel(), start.size).reshape(start.shape)
+
+        return added(total, terms), added(abs(total), abs(terms)), np.bincount(flat).max(initial=0)
+
+    def _table(self, expr: Expr, span: Sequence[Var]) -> Array:
+        """In float64. Any other loop that `expr` depends on must have one iteration."""
         axes = (*span, *(loop for loop in expr.variables if loop not in span))
         result = Tensor("table", tuple(axis.extent for axis in axes), expr.dtype)
-        (table,) = self._interpreted(Map((result,), axes, (expr,), node.origins))
+        (table,) = self._interpreted(Map((result,), axes, (expr,), ()))
         return table.reshape(table.shape[: len(span)]).astype(np.float64)
 
     def _interpreted(self, node: Compute) -> list[Array]:
@@ -121,3 +148,11 @@ class Rounding:
         values = {tensor: self._values[tensor] for tensor in node.inputs}
         interpret_nodes([node], values, self._sizes)
         return [values[result] for result in node.results]
+
+
+def _is_approximate(expr: Expr) -> bool:
+    return isinstance(expr, Call) and expr.op in _APPROXIMATE and expr.dtype.is_float
+
+
+def _may_reorder(node: Compute) -> bool:
+    return isinstance(node, Reduce | Scan | Scatter) and node.combiner in (SUM, PRODUCT)
