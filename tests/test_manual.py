@@ -36,7 +36,7 @@ def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
     "source", blocks("README.md", "python") + blocks("docs/fusion.md", "python")
 )
 def test_the_examples_run_natively(run_example, source):
-    assert re.match(r"\d+ kernels, 0 fallbacks", run_example(source))
+    assert re.match(r"\d+ kernels?, 0 fallbacks", run_example(source))
 
 
 def test_the_explain_example_prints_what_the_manual_shows(run_example):
