@@ -34,13 +34,13 @@ def test_positions_and_values(case):
         with pytest.raises(ScheduleError):
             take(schedule, last)
         assert state_of(schedule) == before
-    else:
-        take(schedule, last)
-        found = {
-            measure: {name: MEASURES[measure](schedule[name]) for name in expected}
-            for measure, expected in case["expect"].items()
-        }
-        assert found == case["expect"]
+        return
+    take(schedule, last)
+    found = {
+        measure: {name: MEASURES[measure](schedule[name]) for name in expected}
+        for measure, expected in case["expect"].items()
+    }
+    assert found == case["expect"]
     random = np.random.default_rng(0)
     arrays = {t: random.integers(-99, 99, t.shape, dtype=np.int32) for t in cluster.inputs}
     results = Lowered(schedule.compile()).run(arrays)

@@ -75,7 +75,7 @@ class Steps:
             _, lane = tensor.split(self.loop(tensor), self.rng.choice([2, 4, 8, 16]))
             own = [number for number, name in enumerate(tensor.loops) if name != lane]
             tensor.reorder(*own, lane)
-        tensor.vectorize(-1)
+        tensor.vectorize(self.rng.choice([-1, -1, -1, self.loop(tensor)]))
 
     def mark(self, tensor):
         kind = self.rng.choice(["unroll", "unroll", "group", "block", "thread"])
@@ -112,7 +112,14 @@ class Steps:
                     self.schedule[name].slide(loop)
 
     def stage(self, tensor):
-        tensor.stage(self.rng.choice(self.schedule.tensors))
+        tensor.stage(self.rng.choice([*self.schedule.tensors, 0, 1]))
+
+    def read_from(self, tensor):
+        tensor.read_from(self.tensor())
+
+    def prefetch(self, tensor):
+        offset = " + ".join(["64", *(f"3*{name}" for name in tensor.loops[:2])])
+        tensor.prefetch(self.rng.choice(self.inputs), offset)
 
     def cache_write(self, tensor):
         tensor.cache_write()
@@ -134,6 +141,7 @@ class Steps:
         """Transforms first, mostly, as inlining settles the loops that it shares."""
         early = ["split"] * 5 + ["merge", "reorder", "replay"] * 3 + ["rfactor", "stage"] * 2
         early += ["cache_write", "squeeze", "recompute", "clone", "layout", "vectorize"]
+        early += ["read_from", "prefetch"]
         middle = ["inline", "compute_at", "tile"] * 2 + ["inline_by_footprint", "parallel"]
         late = ["vectorize", "parallel", "mark"] * 4 + early + middle
         for pool, most in ((early, 8), (middle, 4), (late, 8)):

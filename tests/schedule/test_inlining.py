@@ -179,6 +179,15 @@ def test_replay_undoes_what_is_in_the_way_and_keeps_the_rest():
     check(chain, s, X)
 
 
+def test_replay_takes_the_mark_off_a_loop_that_it_undoes():
+    s = chain.schedule(X)
+    s["t"].unroll("j")
+    s["y"].split("j", 4)
+    s["t"].compute_at("y", -1)
+    assert "unroll" not in str(s)
+    assert check(chain, s, X) == {"t": 1, "u": 1}
+
+
 def test_replay_does_not_disturb_shared_loops():
     s = chain.schedule(X)
     s["t"].compute_at("u", 1)

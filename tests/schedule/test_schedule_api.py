@@ -34,7 +34,8 @@ def test_the_loops_print_at_every_step_under_the_user_s_names():
         (lambda s: s["c"].merge("r"), "c, loop r: no loop follows it"),
         (lambda s: s["c"].merge("j"), "c, loop j: only one of it and r is reduced"),
         (lambda s: s["c"].reorder("i", "i"), "c, loop i: it is listed twice"),
-        (lambda s: s["c"].vectorize("j"), "c, loop j: only the innermost"),
+        (lambda s: s["c"].split("i", 2**30), "c, loop ii: the splits pad 1911 points"),
+        (lambda s: s["c"].split("i", np.array(2.0)), "whole numbers"),
         (lambda s: s["c"].vectorize("r"), "c, loop r: .* power of two up to 256, not 7"),
         (lambda s: s["c"].unroll("i", "j", "r"), "c, loop r: .* 1911 times"),
         (lambda s: s["c"].parallel("j"), "c, loop j: parallel loops must be outermost"),
@@ -74,6 +75,31 @@ def test_an_operand_is_staged_by_name_or_by_its_text():
     whole.compute_at("y", "i")
     s.inline(selected=[part])
     assert check(blur, s, A) == {"tripled": 1, "t": 13 * 7, "t_copy": 3 * 7}
+
+
+def test_a_factor_is_staged_by_its_number_whatever_the_sizes():
+    @axloom.kernel
+    def shifted(a, b):
+        return matmul(a, axloom.compute(b.shape, lambda k, j: b[k, j] + len(b), name="moved"))
+
+    s = shifted.schedule(A, B)
+    s["moved"].recompute()
+    s["c"].stage(1, name="packed")
+    assert check(shifted, s, numbers(4, 5), numbers(5, 6)) == {"packed": 7 * 21}
+
+
+def test_a_hint_for_a_tensor_of_another_phase_is_dropped():
+    s = normalise.schedule(A)
+    s["e", "s", "y"].parallel("i")
+    s["y"].prefetch("x", "7*i + 7")
+    assert "prefetch" not in str(s)
+    check(normalise, s, A)
+
+
+def test_copies_times_lanes_are_limited():
+    s = matmul.schedule(numbers(128, 2), numbers(2, 256))
+    s["c"].vectorize("j")
+    assert_refused(s, lambda: s["c"].unroll("i"), "c, loop j: 128 copies of 256 lanes")
 
 
 def test_a_recomputed_tensor_takes_no_memory():
@@ -119,7 +145,7 @@ def test_sizes_are_fixed_where_a_step_needs_them_constant():
     for depth in (7, 3, 5):
         a, b = numbers(13, depth), numbers(depth, 21)
         np.testing.assert_array_equal(unrolled(a, b), a @ b)
-    with pytest.raises(ScheduleError, match=r"does not fit the shapes a \[13, 2000\].* loop r"):
+    with pytest.raises(ScheduleError, match=r"does not fit a: int64\[13, 2000\].* loop r"):
         unrolled(numbers(13, 2000), numbers(2000, 21))
 
 

@@ -104,13 +104,13 @@ def test_readers_of_a_scan_see_every_step():
     check(schedule, [X], X.cumsum(1))
 
 
-def test_a_vectorized_loop_stays_innermost():
-    _, s = row_sums()
+def test_a_vectorized_loop_runs_innermost_wherever_it_stands():
+    schedule, s = row_sums()
     outer, lane = s.split(j, 4)
     s.mark(lane, Mark.VECTORIZE)
-    with pytest.raises(ScheduleError, match="must stay innermost"):
-        s.move_last([outer])
-    assert s.loops == [i, outer, lane]
+    s.move_last([outer])
+    assert "vectorize" in format_nest(without_bindings(lower(schedule))).splitlines()[-2]
+    check(schedule, [X], X.sum(1))
 
 
 def test_a_reduction_starts_just_outside_its_first_reduced_loop():
@@ -301,8 +301,8 @@ def test_marked_and_shared_loops_are_settled():
     assert_refused(schedule, lambda: e.split(i, 2), "shared with its consumers")
     assert_refused(schedule, lambda: e.reorder([j, i]), "shared with its consumers")
     outer, inner = y.split(j, 8)
-    assert_refused(schedule, lambda: y.mark(outer, Mark.VECTORIZE), "only the innermost")
     y.mark(inner, Mark.VECTORIZE)
+    assert_refused(schedule, lambda: y.mark(outer, Mark.VECTORIZE), "vectorized already")
     assert_refused(schedule, lambda: y.split(inner, 2), "marked")
     check(schedule, [X], SOFTMAX)
 

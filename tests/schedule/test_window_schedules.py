@@ -101,3 +101,42 @@ def test_a_sliding_loop_cannot_become_parallel():
     s["t"].compute_at("y", "i")
     s["t"].slide("i")
     assert_refused(s, lambda: s["y"].parallel("i"), "does not run in order")
+
+
+def test_an_axis_no_longer_than_its_window_needs_no_sliding():
+    kernel = STENCILS["clamped"][0]
+    s = kernel.schedule(X)
+    s["t"].compute_at("y", "i")
+    s["t"].slide("i")
+    check(kernel, s, X[:3])
+
+
+def test_sibling_sums_still_slide_when_they_are_widened():
+    @axloom.kernel
+    def kernel(x):
+        def sums(i):
+            return axloom.sum_over(x.shape[1], lambda r: (x[i, r], x[i, r] ** 2))
+
+        p, q = axloom.compute(len(x), sums, name=("p", "q"))
+        return axloom.compute(len(x) - 2, lambda i: p[i] + q[i + 2], name="y")
+
+    x = numbers(6, 9000).astype(np.float32) % 3
+    s = kernel.schedule(x)
+    s["p"].compute_at("y", "i")
+    s["p"].slide("i")
+    check(kernel, s, x)
+
+
+def test_a_producer_with_a_broadcast_in_place_of_the_window_stands_inside_it():
+    @axloom.kernel
+    def kernel(x):
+        row = axloom.compute((1, x.shape[1]), lambda i, j: x[3, j] + 1, name="row")
+        t = axloom.compute(x.shape, lambda i, j: x[i, j] * row[0, j], name="t")
+        return axloom.compute(
+            (len(x) - 1, x.shape[1]), lambda i, j: t[i, j] + t[i + 1, j], name="y"
+        )
+
+    s = kernel.schedule(X)
+    s["t"].compute_at("y", "i")
+    s["row"].compute_at("t", "j")
+    assert check(kernel, s, X) == {"row": 1, "t": 2 * 8}

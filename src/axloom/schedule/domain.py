@@ -150,8 +150,10 @@ class Domain:
             )
         if mark is Mark.VECTORIZE and self.keeps_order(axis):
             raise self.refusal(axis, "its iterations depend on each other")
+        if mark is Mark.VECTORIZE and self.lane not in (None, axis):
+            raise self.refusal(axis, "another of the tensor's loops is vectorized already")
         if mark is Mark.VECTORIZE and axis is not self.loops[-1]:
-            raise self.refusal(axis, "only the innermost loop can be vectorized")
+            self._refuse_if_shared(self.loops.index(axis))
         self.record(mark.value, axis)
         self.marks[axis] = mark
 
@@ -185,6 +187,12 @@ class Domain:
         """The loops made from `axis`."""
         return [loop for loop in self.loops if axis in lineage(loop)]
 
+    def replace_loops(self, loops: Sequence[Var]) -> None:
+        """A loop that is undone loses its mark."""
+        self.marks = {axis: mark for axis, mark in self.marks.items() if axis in loops}
+        self.check_new_loops(loops)
+        self.loops = list(loops)
+
     def check_new_loops(self, loops: Sequence[Var]) -> None:
         """Refuse other loops in place of these, if they disturb one that is settled."""
         for position, axis in enumerate(self.loops):
@@ -192,8 +200,6 @@ class Domain:
                 self._free_position(axis)
             elif loops.index(axis) != position:
                 self._refuse_if_shared(position)
-        if self.lane and self.lane is not loops[-1]:
-            raise self.refusal(self.lane, "it is vectorized, so must stay innermost")
         ordered = [*filter(self.keeps_order, self.loops)]
         if ordered != [*filter(self.keeps_order, loops)]:
             raise self.refusal(ordered[0], "its updates must keep their order")

@@ -20,7 +20,8 @@ from axloom.schedule.windows import narrow
 
 _MOST_LANES = 256
 _MOST_COPIES = 1024
-"""Of one statement, by unrolling. These two bound the time to compile it."""
+_MOST_ELEMENTS = 16384
+"""Copies of one statement by unrolling, and those times its lanes. They bound compile time."""
 
 
 def lower(schedule: Schedule) -> LoopNest:
@@ -41,10 +42,11 @@ def _block(stores: Stores, items: Sequence[Loop | Placed], copies: int) -> Block
         for member in owners:
             if axis is next(filter(member.carries, member.loops), None):
                 statements += _initialisation(stores, member, axis)
-        hints = [hint for member in owners for hint in _prefetches(member, axis, item.mark)]
+        hints = (hint for member in owners for hint in _prefetches(member, axis, item.mark))
+        at_hand = [hint for hint in hints if stores.is_argument(hint.tensor)]
         body = _block(stores, item.body, copies * _checked_copies(item, copies))
         guards = [c for member in owners for c in _conditions(member, member.loops, axis)]
-        statements += _loop(owners[-1], axis, item.mark, guards, (*hints, *body))
+        statements += _loop(owners[-1], axis, item.mark, guards, (*at_hand, *body))
     return tuple(statements)
 
 
@@ -84,6 +86,8 @@ def _checked_copies(loop: Loop, outside: int) -> int:
         rule = f"to {mark.value}, it needs a constant extent; split it first"
     elif mark is Mark.VECTORIZE and (extent.bit_count() != 1 or extent > _MOST_LANES):
         rule = f"to vectorize, its extent must be a power of two up to {_MOST_LANES}, not {extent}"
+    elif mark is Mark.VECTORIZE and outside * extent > _MOST_ELEMENTS:
+        rule = f"{outside} copies of {extent} lanes are more than {_MOST_ELEMENTS} elements"
     elif mark is not Mark.VECTORIZE and outside * extent > _MOST_COPIES:
         rule = (
             f"unrolling would write its body {outside * extent} times; {_MOST_COPIES} is the most"

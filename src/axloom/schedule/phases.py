@@ -9,12 +9,19 @@ kernel needs is part of that kernel, and each of its threads runs it.
 
 from __future__ import annotations
 
+from axloom.errors import ScheduleError
+from axloom.ir.graph import example_count
 from axloom.loops.ir import Mark
+from axloom.schedule.axes import roots
 from axloom.schedule.inlining import check_siblings
-from axloom.schedule.placed import Loop
+from axloom.schedule.placed import Loop, Placed
 from axloom.schedule.placement import place
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
+
+_MOST_PADDING = 64
+_ALWAYS_ALLOWED = 1 << 26
+"""Points. A split pads an axis to a multiple of its factor, and buffers and extents with it."""
 
 
 def phases(schedule: Schedule, siblings_may_differ: bool = False) -> list[Schedule]:
@@ -23,7 +30,10 @@ def phases(schedule: Schedule, siblings_may_differ: bool = False) -> list[Schedu
         check_siblings(schedule)
     phase_of: dict[Stage, int] = {}
     are_parallel: list[bool] = []
-    for item in reversed(place(schedule).body):
+    placement = place(schedule)
+    for member in placement.stages.values():
+        _check_padding(member)
+    for item in reversed(placement.body):
         stages = [member.stage for member in (item.members if isinstance(item, Loop) else [item])]
         is_parallel = isinstance(item, Loop) and item.mark is Mark.PARALLEL
         readers = {phase_of[c] for s in stages for c in schedule.consumers(s) if c not in stages}
@@ -38,3 +48,14 @@ def phases(schedule: Schedule, siblings_may_differ: bool = False) -> list[Schedu
         schedule.part([stage for stage in schedule.stages if phase_of[stage] == phase])
         for phase in reversed(range(len(are_parallel)))
     ]
+
+
+def _check_padding(member: Placed) -> None:
+    points = example_count({root for loop in member.loops for root in roots(loop)})
+    padded = example_count(member.loops)
+    if padded > max(_MOST_PADDING * points, _ALWAYS_ALLOWED):
+        longest = member.label(max(member.loops, key=lambda loop: example_count([loop])))
+        raise ScheduleError(
+            f"{member.stage.name}, loop {longest}: the splits pad {points} points to {padded}; "
+            "use smaller factors"
+        )

@@ -31,17 +31,20 @@ class Window:
 
 
 class Placed:
-    """Its loops differ from the stage's in three ways. Broadcasts are left out. A root that a
-    loop around it also has is renamed. A loop shared with a wider one takes that one's extent."""
+    """Its loops differ from the stage's in four ways. Broadcasts are left out. The vectorized
+    loop is innermost. A root that a loop around it also has is renamed. A loop shared with a
+    wider one takes that one's extent."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        own = {axis: self._real(axis) for axis in stage.loops}
+        lane_last = sorted(stage.loops, key=lambda axis: stage.marks.get(axis) is Mark.VECTORIZE)
+        own = {axis: self._real(axis) for axis in lane_last}
         self.written = [axis for axis, loop in own.items() if loop]
         """For each of `loops`, the stage's own."""
         self.loops = [loop for loop in own.values() if loop]
         self.storage = [loop for axis in stage.storage if (loop := self._real(axis))]
-        self.shared = sum(own[axis] is not None for axis in stage.loops[: stage.compute_at])
+        self.position = sum(own[axis] is not None for axis in stage.loops[: stage.compute_at])
+        """The stage's `compute_at`, counted in `loops`."""
         self.nest: list[Var] = []
         """All the loops around its statement."""
         self.opened = 0

@@ -94,7 +94,7 @@ class _Placer:
         if not self._readers[member] or member.depth < len(member.nest):
             return False
         holders = ((self.placed.get(holder), axis) for holder, axis in member.stage.anchors)
-        return member.opened < member.shared or any(
+        return member.opened < member.position or any(
             holder and holder in members and axis in holder.written[holder.opened :]
             for holder, axis in holders
         )
@@ -107,7 +107,7 @@ class _Placer:
         alike: dict[object, list[Placed]] = defaultdict(list)
         for member in (member for member in members if member not in inlined):
             is_last, rest = not self._readers[member], member.loops[member.opened :]
-            if is_last and member.opened < member.shared:
+            if is_last and member.opened < member.position:
                 alike[rest[0]].append(member)
             parallel = tuple(loop for loop in rest if member.mark(loop) is Mark.PARALLEL)
             if parallel and (is_last or around):
@@ -142,7 +142,7 @@ class _Placer:
     ) -> dict[Placed, dict[Var, Var]]:
         owners: dict[Placed, dict[Var, Var]] = {}
         for member in reversed(group):
-            may_own = member not in inlined or member.opened < member.shared
+            may_own = member not in inlined or member.opened < member.position
             widening = member.widening(axis) if may_own else None
             early = None if widening is None else self._early_reader(member, group, owners)
             if widening is not None and early is None:

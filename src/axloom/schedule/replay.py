@@ -47,8 +47,8 @@ def replay_along(hops: Sequence[Hop], position: int | None) -> None:
 def _repair(hop: Hop, count: int) -> None:
     source, target, edge = hop.source, hop.target, hop.edge
     if edge is None:
-        target.check_new_loops(source.loops)
-        target.loops = list(source.loops)
+        target.replace_loops(source.loops)
+        target.marks = target.marks | source.marks
         return
     # Where the target has merged a paired axis with an unpaired one, that stands for it.
     forwarded = {
@@ -76,9 +76,7 @@ def _repair(hop: Hop, count: int) -> None:
             if not _can_make(target, own := counterpart(own), wanted):
                 break
             wanted.append(own)
-    loops = _regrown(target, wanted)
-    target.check_new_loops(loops)
-    target.loops = loops
+    target.replace_loops(_regrown(target, wanted))
 
 
 def _can_make(domain: Domain, axis: Var, made: Sequence[Var]) -> bool:

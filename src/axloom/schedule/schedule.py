@@ -32,8 +32,7 @@ class Schedule:
         """The outer loops that an automatic scheduler has settled on, made from `shared`."""
         self.inputs: list[Domain] = []
         """Only a user's schedule has them."""
-        self.whole: Schedule | None = None
-        """The schedule that this is a part of."""
+        self.is_part = False
         self.stages: list[Stage] = []
         """In dependency order."""
         for node in cluster.nodes:
@@ -47,7 +46,7 @@ class Schedule:
     @property
     def selection(self) -> list[Stage]:
         """What a step on all of a part must select, to mean the same in the whole."""
-        return self.stages if self.whole else []
+        return self.stages if self.is_part else []
 
     def producer(self, tensor: Tensor) -> Stage | None:
         return self._producers.get(tensor)
@@ -129,7 +128,7 @@ class Schedule:
         read = {t for stage in self.stages if stage not in stages for t in stage.node.inputs}
         outputs = (t for s in stages for t in s.results if t in read or t in self._arguments)
         part = Schedule(Cluster(tuple(s.node for s in stages), tuple(outputs), ()), self.journal)
-        part.stages, part.whole = list(stages), self
+        part.stages, part.is_part = list(stages), True
         return part
 
     @cached_property

@@ -26,7 +26,7 @@ from axloom.targets.description import Target
 
 _MARKS = {mark.value: mark for mark in Mark}
 _ON_OPERATIONS = ("layout", "slide", "prefetch", "stage", "read_from", "recompute", "clone")
-_CHANGES_RESULTS = ("cache_write", "rfactor")
+_REPLACING_RESULTS = ("cache_write", "rfactor")
 _MOST_LOOPS = 64
 
 
@@ -48,12 +48,12 @@ class Script:
             for domain in domains:
                 self._mark(domain, _MARKS[step.method], step.args)
             return [None]
-        if step.method in (*_ON_OPERATIONS, *_CHANGES_RESULTS):
+        if step.method in (*_ON_OPERATIONS, *_REPLACING_RESULTS):
             domains = list(dict.fromkeys(map(self._operation, domains)))
             inlining.check_siblings(self.schedule)
         method = getattr(self, f"_{step.method}")
         results = [method(domain, *step.args, **dict(step.keywords)) for domain in domains]
-        if step.method in (*_CHANGES_RESULTS, "clone"):
+        if step.method in (*_REPLACING_RESULTS, "clone"):
             self._give_siblings_loops(self.schedule.stages)
         return results
 
@@ -89,9 +89,7 @@ class Script:
     def _mark(self, domain: Domain, mark: Mark, loops: Sequence[Argument]) -> None:
         stage = self._operation(domain)
         for axis in _distinct_loops(domain, loops):
-            if domain is not stage:
-                inlining.check_siblings(self.schedule)
-            stage.mark(axis, mark)
+            (stage if stage.loops == domain.loops else domain).mark(axis, mark)
 
     def _replay(self, domain: Domain, position: Argument = -1, selected: Argument = None) -> None:
         count = checked_position(domain, _position(domain, position))
@@ -141,7 +139,7 @@ class Script:
 
     def _stage(self, stage: Stage, value: Argument, name: Argument = None) -> str:
         tensor = next((t for t in stage.node.inputs if t.name == value), None)
-        part = stage.node.reads_of[tensor][0] if tensor else _part_of(stage, value)
+        part = _part_of(stage, value)
         stem = self._new_name(name) or (f"{tensor.name}_copy" if tensor else f"{stage.name}_factor")
         if tensor and not (
             len(stage.node.reads_of[tensor]) == 1 and staging.can_run_ahead(stage.node, part)
@@ -217,11 +215,13 @@ def _position(domain: Domain, position: Argument) -> int:
 
 
 def _part_of(stage: Stage, text: Argument) -> Expr:
-    parts = {staging.text_of(stage, e): e for e in walk(stage.node.bodies) if e.variables}
+    parts: dict[Argument, Expr] = {t.name: reads[0] for t, reads in stage.node.reads_of.items()}
+    parts.update((staging.text_of(stage, e), e) for e in walk(stage.node.bodies) if e.variables)
+    parts.update(enumerate(stage.node.bodies[0].operands))
     if text not in parts:
         options = ", ".join(map(repr, list(parts)[:12]))
         raise ScheduleError(f"{stage.name} has no operand {text!r}; it can stage {options}")
-    return parts[str(text)]
+    return parts[text]
 
 
 def _mode(name: Argument) -> Mode:

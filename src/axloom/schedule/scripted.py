@@ -39,9 +39,9 @@ def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
         for part in parts:
             lower(part)
     except ScheduleError as error:
-        shapes = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in cluster.inputs)
+        shapes = ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in cluster.inputs)
         lines = "".join(f"\n  {each.location}  {each.code}" for each in cluster.origins[-1:])
-        message = f"a kernel's schedule does not fit the shapes {shapes}: {error}{lines}"
+        message = f"a kernel's schedule does not fit {shapes}: {error}{lines}"
         raise ScheduleError(message) from None
     return parts
 

@@ -41,7 +41,7 @@ def stage_value(schedule: Schedule, consumer: Stage, value: Expr, name: str) -> 
     dims = tuple(dict.fromkeys(r for axis in loops for r in roots(axis) if r in used))
     name = schedule.fresh_name(name)
     if consumer.journal.is_open:
-        consumer.record("stage", text_of(consumer, value), name=name)
+        consumer.record("stage", operand_name(consumer, value), name=name)
     copy = Tensor(name, tuple(dim.extent for dim in dims), value.dtype)
     staged = _staged(schedule, consumer, Map((copy,), dims, (value,), consumer.node.origins), loops)
     _rewrite(schedule, consumer, lambda expr: copy[dims] if expr is value else expr)
@@ -106,9 +106,10 @@ def cache_write(schedule: Schedule, stage: Stage, dtype: DType | None = None) ->
         copy.roots = tuple(r for r in stage.roots if any(r in lineage(a) for a in copy.loops))
         copy.marks = {axis: mark for axis, mark in stage.marks.items() if axis in copy.loops}
         copy.compute_at, copy.anchors = stage.compute_at, stage.anchors
-        copy.sliding, copy.storage_order = stage.sliding, stage.storage_order
+        copy.sliding = stage.sliding if len(local) == 1 else None
+        copy.storage_order = stage.storage_order
         copies.append(copy)
-    stage.compute_at, stage.sliding = _settled(stage), None
+    stage.compute_at = _settled(stage)
     position = schedule.stages.index(stage) + 1
     schedule.stages[position:position] = copies
     schedule.relink()
@@ -118,10 +119,10 @@ def cache_write(schedule: Schedule, stage: Stage, dtype: DType | None = None) ->
 def rfactor(schedule: Schedule, stage: Stage, axes: Sequence[Var]) -> Stage:
     """Reduce over `axes` in a new stage of partial results, which `stage` then combines."""
     node = stage.node
-    if not isinstance(node, Reduce) or not axes:
-        raise ScheduleError(f"{stage.name}: only the reduced loops of a reduction factor out")
     for axis in (axis for axis in axes if not stage.carries(axis)):
         raise stage.refusal(axis, "only the reduced loops of a reduction factor out")
+    if not isinstance(node, Reduce) or not axes:
+        raise ScheduleError(f"{stage.name}: rfactor needs reduced loops of a reduction")
     for axis in (a for loop in stage.loops for a in lineage(loop) if isinstance(a, Merged)):
         if stage.carries(axis) and any(isinstance(a, Outer | Inner) for a in lineage(axis)):
             raise stage.refusal(axis, "it merges pieces of a split, so rfactor cannot divide it")
@@ -198,10 +199,15 @@ def can_run_ahead(node: Compute, value: Expr) -> bool:
     return is_safe and not any(isinstance(v, Derived) for v in value.variables)
 
 
-def text_of(stage: Stage, value: Expr) -> str:
-    """How a script names a part of the stage's body: a tensor that is read once, by its name."""
+def operand_name(stage: Stage, value: Expr) -> str | int:
+    """How a script names a part of the stage's body, if it can in a way that holds no size."""
     if isinstance(value, Read) and len(stage.node.reads_of[value.tensor]) == 1:
         return value.tensor.name
+    operands = stage.node.bodies[0].operands
+    return operands.index(value) if value in operands else text_of(stage, value)
+
+
+def text_of(stage: Stage, value: Expr) -> str:
     names = {root: Var(label, root.extent) for root, label in stage.labels.items()}
     return Printer().exprs([Rewriter(names)(value)])
 

@@ -39,6 +39,9 @@ class Stores:
     def temporaries(self) -> tuple[Tensor, ...]:
         return (*self._buffers.values(), *self._states.values())
 
+    def is_argument(self, tensor: Tensor) -> bool:
+        return not self._schedule.is_temporary(tensor)
+
     def start(self, member: Placed, may_pad: bool) -> Block:
         """What comes before the first term of a reduction or a scan."""
         node = member.stage.node

@@ -48,7 +48,7 @@ class _Kept:
 
     within: Mapping[Var, frozenset[Var]]
     """For each, the tensor's own roots that hold some of it."""
-    whole: frozenset[Var]
+    intact: frozenset[Var]
 
     def across(self, hop: Hop) -> _Kept:
         if (edge := hop.edge) is None:
@@ -62,12 +62,12 @@ class _Kept:
             for root, own in self.within.items()
             if (reached := frozenset(far for near, far in links if near in own))
         }
-        intact = {root for root in edge.paired if not isinstance(root, Derived)}
-        return _Kept(within, self.whole & intact)
+        paired = {root for root in edge.paired if not isinstance(root, Derived)}
+        return _Kept(within, self.intact & paired)
 
     @property
     def rank(self) -> tuple[int, int]:
-        return len(self.within), len(self.whole)
+        return len(self.within), len(self.intact)
 
 
 def spanning_tree(

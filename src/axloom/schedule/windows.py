@@ -25,10 +25,11 @@ from axloom.schedule.regions import Region, region_of
 
 
 def narrow(placement: Placement) -> None:
-    """Give each temporary the windows that its readers need, from the last stage back."""
+    """Give each temporary the windows that its readers need, from the last stage back. One that
+    shares a reader's window slides if the reader does."""
     loops = list(placement.loops())
     for member in reversed(placement.stages.values()):
-        stage = member.stage
+        stage, slides = member.stage, member.stage.sliding not in member.windows
         for root in stage.dims if _may_skip_elements(placement, member) else ():
             if root not in stage.roots or not _may_be_read_in_part(placement, member, root):
                 continue
@@ -40,7 +41,9 @@ def narrow(placement: Placement) -> None:
             region = _needed(placement, member, root) if is_private else None
             if region and region.high - region.low + 1 < hint(root.extent):
                 _narrow_root(placement, member, first, name, region)
-        if stage.sliding:
+            elif region and root is stage.sliding and variables_of(region.base):
+                slides = False  # The axis is no longer than the window.
+        if stage.sliding and slides:
             _slide(placement, member, stage.sliding, loops)
 
 
@@ -85,7 +88,7 @@ def _narrow_root(
         Var(name.name, region.high - region.low + 1), region.base + region.low, name.extent
     )
     for each in first.members:
-        each.windows.update((r, window) for r in each.stage.roots if each.name_of(r) is name)
+        each.windows.update((r, window) for r in each.stage.real_roots if each.name_of(r) is name)
         each.rename({name: window.axis}, first.depth)
 
 
@@ -108,7 +111,7 @@ def _slide(placement: Placement, member: Placed, root: Var, loops: list[Loop]) -
     if member in along.owners or any(axis in each for each in others):
         raise refuse(f"{label} also moves it along another axis")
     if any(_may_skip(placement, inner, inner is axis) for inner in context[along.depth :]):
-        raise refuse(f"{label} or a loop in it may skip iterations")
+        raise refuse(f"{label} or a loop in it may skip iterations; compute it further out")
     member.windows[root] = replace(window, sliding=axis)
 
 

@@ -14,6 +14,7 @@ from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.patterns import Pattern, SharedLoop
 from axloom.fusion.reasons import Refusals
 from axloom.fusion.stages import SPLIT, STAGES
+from axloom.ir.axes import can_raise
 from axloom.ir.graph import Graph
 from axloom.ir.index import Var
 from axloom.ir.kernel import Cluster, Stencil
@@ -32,12 +33,13 @@ def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
     schedule, patterns = naive_schedule(cluster, journal), _patterns(cluster, target)
     kept = {result for pattern in patterns for result in pattern.results}
     for stage in list(schedule.stages):
-        if stage.results[0] not in kept:
+        if stage.results[0] not in kept and not can_raise(stage.node):
             recompute(schedule, stage)
         elif stage.broadcasts:
             stage.squeeze()
             schedule.relink()
-    for part in [part for pattern in patterns for part in _parts(schedule, pattern, target)]:
+    parts = [_alone(schedule, stage) for stage in schedule.stages if stage.results[0] not in kept]
+    for part in [*parts, *(p for pattern in patterns for p in _parts(schedule, pattern, target))]:
         auto_schedule(part, target)
     steps = journal.steps
     return [step for step, after in zip(steps, [*steps[1:], None]) if not _is_redone(step, after)]
@@ -54,7 +56,7 @@ def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
 
 
 def _parts(schedule: Schedule, pattern: Pattern, target: Target) -> list[Schedule]:
-    """The pattern as one loop nest if its stages have its shared loops in common, else as many."""
+    """The pattern as one loop nest if it can be, else as one for each stage."""
     nodes = {s: node for s in schedule.stages if (node := pattern.producers.get(s.results[0]))}
 
     def variables(loop: SharedLoop, stages: Iterable[Stage]) -> list[Var]:
@@ -68,9 +70,14 @@ def _parts(schedule: Schedule, pattern: Pattern, target: Target) -> list[Schedul
         windowed = variables(halo.loop, (s for s in nodes if nodes[s] in halo.windows))
         is_one = is_one and not others and axis not in windowed
         stencil = Stencil(axis, tile_length(pattern, target), tuple(windowed))
-    if is_one:
+    # A stage shares its loops with all its readers or with none.
+    if is_one and all(len({c in nodes for c in schedule.consumers(s)}) < 2 for s in nodes):
         return [_part(schedule, list(nodes), shared, stencil)]
-    return [_part(schedule, [s], [d for d in s.dims if d in s.roots], None) for s in nodes]
+    return [_alone(schedule, stage) for stage in nodes]
+
+
+def _alone(schedule: Schedule, stage: Stage) -> Schedule:
+    return _part(schedule, [stage], [dim for dim in stage.dims if dim in stage.roots], None)
 
 
 def _part(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from axloom.errors import ScheduleError
@@ -46,6 +46,9 @@ class KernelSchedule:
         if not flat:
             raise ScheduleError(f"name a tensor; there are {', '.join(self.tensors)}")
         return TensorSchedule(self, tuple(dict.fromkeys(self._script.domain(n).name for n in flat)))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
 
     def __str__(self) -> str:
         nests = (format_nest(compact(for_cpu(nest))) for nest in self._nests())
@@ -153,7 +156,7 @@ class TensorSchedule:
         self._take("parallel", *loops)
 
     def vectorize(self, loop: Loop) -> None:
-        """Run the innermost loop, whose extent is a power of two, as vector instructions."""
+        """Run a loop whose extent is a power of two as vector instructions, innermost."""
         self._take("vectorize", loop)
 
     def unroll(self, *loops: Loop) -> None:
@@ -194,9 +197,9 @@ class TensorSchedule:
         """Keep the window along `loop` from one iteration to the next; compute only what is new."""
         self._take("slide", loop)
 
-    def stage(self, operand: Named, *, name: str | None = None) -> TensorSchedule:
-        """Read an operand from a copy, which is returned. It is a tensor that this one reads, or
-        a part of its expression as that is printed."""
+    def stage(self, operand: Named | int, *, name: str | None = None) -> TensorSchedule:
+        """Read an operand from a copy, which is returned. It is a tensor that this one reads, the
+        number of an operand of its outermost operation, or any part of its expression as text."""
         return self._schedule[self._take("stage", operand, name=name)]
 
     def read_from(self, copy: Named) -> None:
@@ -246,6 +249,6 @@ def _as_argument(value: Any) -> Argument:
         return None if value is None else str(value)
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
-    if isinstance(value, Iterable):
+    if isinstance(value, Iterable) and getattr(value, "shape", None) != ():
         return tuple(map(_as_argument, value))
     raise ScheduleError(f"a step takes names and whole numbers, not {value!r}")
