@@ -26,11 +26,12 @@ BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules demo bench bench-passes
 
+# Threads that spin while they wait would take the cores from the other test processes.
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 fuzz: $(VENV)/dev.stamp
 	AXLOOM_CACHE_DIR=$(VENV)/fuzz-cache $(BIN)/python -W ignore tests/random_programs.py 1000 3000

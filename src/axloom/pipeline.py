@@ -11,7 +11,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from axloom.errors import FallbackError
+from axloom.errors import FallbackError, InvalidIRError, ScheduleError
 from axloom.fusion.clustering import Clustering, find_kernels
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
@@ -137,7 +137,10 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
-    nest = for_cpu(lower(_schedule(cluster, options, target)))
+    try:
+        nest = for_cpu(lower(_schedule(cluster, options, target)))
+    except ScheduleError as error:  # A user's steps have been checked already.
+        raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
     nest = without_bindings(nest) if "compaction" in options.disable else compact(nest)
     return separate_interiors(separate_tails(nest))
 

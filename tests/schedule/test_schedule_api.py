@@ -138,6 +138,14 @@ def test_a_long_float32_sum_stays_accurate_under_any_schedule():
         assert naive(np.full(length, 0.1, np.float32)) == pytest.approx(length / 10, rel=1e-6)
 
 
+def test_verify_checks_the_phases_of_a_schedule_together():
+    s = axloom.kernel(matmul.__wrapped__, verify=True).schedule(A, B)
+    outer, inner = s["c"].split("r", 4)
+    s["c"].reorder(outer, "i", "j")
+    s["c"].rfactor(inner).parallel(outer)
+    np.testing.assert_array_equal(s.compile()(A, B), A @ B)
+
+
 def test_sizes_are_fixed_where_a_step_needs_them_constant():
     s = matmul.schedule(A, B)
     s["c"].unroll("r")

@@ -38,18 +38,29 @@ def with_checks(
 ) -> list[Kernel | External]:
     checked: list[Kernel | External] = []
     number = 0
-    for step in steps:
+    phases: list[Kernel] = []
+    for step, following in zip(steps, [*steps[1:], None]):
         if isinstance(step, External):
             checked.append(step)
             continue
         number += 1
-        for cluster in step.clusters:
+        if _is_a_later_phase(following):
+            phases.append(step)  # Their partial results mean nothing apart from the schedule.
+            continue
+        for part in step.clusters:
+            cluster = part.phase_of[0] if part.phase_of else part
             outputs = {tensor: tensor for tensor in cluster.outputs}
             blame = [f"kernel {number} disagrees with the reference", *source_lines(cluster)]
             before, after = _checking(cluster.all_nodes, outputs, host, "\n".join(blame))
-            checked += [before, Kernel((cluster,)), after]
+            checked += [before, *phases, Kernel((part,)), after]
+        phases.clear()
     before, after = _checking_whole(graph, host)
     return [before, *checked, after]
+
+
+def _is_a_later_phase(step: Kernel | External | None) -> bool:
+    phase_of = step.clusters[0].phase_of if isinstance(step, Kernel) else None
+    return phase_of is not None and phase_of[1] > 0
 
 
 def _checking_whole(graph: Graph, host: Host) -> tuple[External, External]:

@@ -37,7 +37,7 @@ class Program:
     @staticmethod
     def of(graph: Graph, options: Options) -> Program:
         """Its key follows from its contents, since PyTorch's caches outlast the process."""
-        text = repr([*_contents(graph), sorted(options.disable)])
+        text = repr([*_contents(graph), sorted(options.disable), options.verify])
         key = hashlib.sha256(text.encode()).hexdigest()[:32]
         return PROGRAMS.setdefault(key, Program(graph, options, key))
 
