@@ -96,6 +96,14 @@ def test_a_hint_for_a_tensor_of_another_phase_is_dropped():
     check(normalise, s, A)
 
 
+def test_a_hint_may_name_a_loop_of_one_iteration():
+    s = matmul.schedule(A, B)
+    s["c"].split("i", 1)
+    s["c"].prefetch("a", "7*(io + ii + 1)")
+    assert "prefetch a + 7*io + 7" in str(s)
+    check(matmul, s, A, B)
+
+
 def test_copies_times_lanes_are_limited():
     s = matmul.schedule(numbers(128, 2), numbers(2, 256))
     s["c"].vectorize("j")

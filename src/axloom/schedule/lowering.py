@@ -94,16 +94,16 @@ def _checked_copies(loop: Loop, outside: int) -> int:
         )
     else:
         return 1 if mark is Mark.VECTORIZE else extent
-    raise Conflict(owner, owner.label(loop.axis), rule, loop.members)
+    raise Conflict(owner, loop.label, rule, loop.members)
 
 
 def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefetch]:
     """A hint whose loops have since been transformed is dropped."""
     for hint in member.stage.prefetches if mark is not Mark.VECTORIZE else ():
-        needed = variables_of(hint.offset)
-        used = [loop for loop in member.loops if loop in needed]
-        if used[-1:] == [axis] and len(used) == len(needed):
-            yield hint
+        offset = substitute(hint.offset, {loop: 0 for loop in member.loops if loop.extent == 1})
+        used = [loop for loop in member.loops if loop in variables_of(offset)]
+        if used[-1:] == [axis] and len(used) == len(variables_of(offset)):
+            yield Prefetch(hint.tensor, offset)
 
 
 def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:

@@ -14,7 +14,7 @@ from axloom.ir.graph import example_count
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import roots
 from axloom.schedule.inlining import check_siblings
-from axloom.schedule.placed import Loop, Placed
+from axloom.schedule.placed import Loop, Placed, members_of
 from axloom.schedule.placement import place
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
@@ -34,7 +34,7 @@ def phases(schedule: Schedule, siblings_may_differ: bool = False) -> list[Schedu
     for member in placement.stages.values():
         _check_padding(member)
     for item in reversed(placement.body):
-        stages = [member.stage for member in (item.members if isinstance(item, Loop) else [item])]
+        stages = [member.stage for member in members_of(item)]
         is_parallel = isinstance(item, Loop) and item.mark is Mark.PARALLEL
         readers = {phase_of[c] for s in stages for c in schedule.consumers(s) if c not in stages}
         if not is_parallel and len(readers) == 1 and not any(map(schedule.escapes, stages)):

@@ -155,3 +155,11 @@ class Loop:
     @property
     def axis(self) -> Var:
         return self.owners[-1].nest[self.depth]
+
+    @property
+    def label(self) -> str:
+        return self.owners[-1].label(self.axis)
+
+
+def members_of(item: Loop | Placed) -> list[Placed]:
+    return item.members if isinstance(item, Loop) else [item]

@@ -19,7 +19,7 @@ from axloom.ir.index import Var, is_nonnegative
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import roots, sources
 from axloom.schedule.grouping import ordered_groups
-from axloom.schedule.placed import Loop, Placed
+from axloom.schedule.placed import Loop, Placed, members_of
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 
@@ -217,40 +217,38 @@ class _Placer:
         return loop
 
     def _check(self, loop: Loop, around: Loop | None) -> None:
-        axis, mark = loop.axis, loop.mark
+        for member in reversed(loop.members):
+            if rule := _against_mark(loop, around) or self._against_member(loop, member):
+                raise Conflict(member, loop.label, rule, loop.members)
 
-        def refuse(member: Placed, rule: str) -> Conflict:
-            return Conflict(member, loop.owners[-1].label(axis), rule, loop.members)
-
-        if mark in (Mark.VECTORIZE, Mark.GROUP) and len(loop.members) > 1:
-            raise refuse(loop.owners[-1], f"it is marked {mark.value}, so holds no other stage")
-        if mark is Mark.PARALLEL and around and around.mark is not Mark.PARALLEL:
-            outer = around.owners[-1].label(around.axis)
-            raise refuse(
-                loop.owners[-1], f"parallel loops must be outermost, and {outer} is not one"
-            )
-        for member in loop.members:
-            is_exact = member in loop.owners and not member.is_widened
-            if mark is Mark.PARALLEL and member in loop.owners and member.carries(axis):
-                raise refuse(
-                    member, "it is parallel, and nothing would combine the threads' results"
-                )
-            if self._schedule.escapes(member.stage) and not is_exact:
-                if mark is Mark.PARALLEL:
-                    raise refuse(
-                        member, "it is parallel, and several threads would write one element"
-                    )
-                if not is_nonnegative(axis.extent - 1):
-                    raise refuse(member, "it may be empty, and a result must be computed even then")
+    def _against_member(self, loop: Loop, member: Placed) -> str | None:
+        is_parallel, is_owner = loop.mark is Mark.PARALLEL, member in loop.owners
+        if is_parallel and is_owner and member.carries(loop.axis):
+            return "it is parallel, and nothing would combine the threads' results"
+        if not self._schedule.escapes(member.stage) or (is_owner and not member.is_widened):
+            return None
+        if is_parallel:
+            return "it is parallel, and several threads would write one element"
+        may_be_empty = not is_nonnegative(loop.axis.extent - 1)
+        return "it may be empty, and a result must be computed even then" if may_be_empty else None
 
     def _check_between_parallel_loops(self, items: Sequence[Loop | Placed]) -> None:
         """Threads share one nest of parallel loops. What precedes an inner one, each redoes."""
         inner = next((i for i in items if isinstance(i, Loop) and i.mark is Mark.PARALLEL), None)
-        for position, item in enumerate(items if inner else ()):
-            members = item.members if isinstance(item, Loop) else [item]
-            is_late = inner is not None and position > items.index(inner)
-            for member in members if inner and item is not inner else ():
-                if inner and (is_late or self._schedule.escapes(member.stage)):
-                    rule = f"it is parallel, so {member.stage.name} must be computed in it too"
-                    owner, group = inner.owners[-1], (*inner.members, *members)
-                    raise Conflict(owner, owner.label(inner.axis), rule, group)
+        if inner is None:
+            return
+        position = items.index(inner)
+        before = (member for item in items[:position] for member in members_of(item))
+        after = (member for item in items[position + 1 :] for member in members_of(item))
+        for member in (*(m for m in before if self._schedule.escapes(m.stage)), *after):
+            rule = f"it is parallel, so {member.stage.name} must be computed in it too"
+            group = (each for item in items for each in members_of(item))
+            raise Conflict(inner.owners[-1], inner.label, rule, group)
+
+
+def _against_mark(loop: Loop, around: Loop | None) -> str | None:
+    if loop.mark in (Mark.VECTORIZE, Mark.GROUP) and len(loop.members) > 1:
+        return f"it is marked {loop.mark.value}, so holds no other stage"
+    if loop.mark is Mark.PARALLEL and around and around.mark is not Mark.PARALLEL:
+        return f"parallel loops must be outermost, and {around.label} is not one"
+    return None

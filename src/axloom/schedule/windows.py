@@ -104,7 +104,7 @@ def _slide(placement: Placement, member: Placed, root: Var, loops: list[Loop]) -
     if not isinstance(step, int) or not 0 < step < hint(window.axis.extent):
         raise refuse("its windows do not overlap, moving forward in equal steps")
     along = next(x for x in loops if member in x.members and x.axis is movers[-1])
-    axis, label = along.axis, along.owners[-1].label(along.axis)
+    axis, label = along.axis, along.label
     if along.mark not in (None, Mark.UNROLL):
         raise refuse(f"{label} is marked {along.mark.value}, so does not run in order")
     others = (variables_of(each.start) for each in member.windows.values() if each is not window)
