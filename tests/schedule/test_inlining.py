@@ -289,3 +289,13 @@ def test_a_producer_s_parallel_loop_cannot_be_a_consumer_s_reduction():
     s["e"].compute_at("s", 1)
     with pytest.raises(ScheduleError, match="s, loop r: it is parallel, and nothing would combine"):
         s["e"].parallel("j")
+
+
+def test_siblings_lose_their_broadcasts_together():
+    x = numbers(6, 1)
+    s = moments.schedule(x)
+    s["a"].squeeze()
+    s["b"].split("i", 2)
+    s["b"].replay()
+    assert s["a"].loops == s["b"].loops == ("io", "ii")
+    check(moments, s, x)

@@ -146,6 +146,17 @@ def test_a_long_float32_sum_stays_accurate_under_any_schedule():
         assert naive(np.full(length, 0.1, np.float32)) == pytest.approx(length / 10, rel=1e-6)
 
 
+def test_a_phase_gets_the_sizes_that_only_its_guards_use():
+    s = matmul.schedule(A, B)
+    outer, inner = s["c"].split("r", 4)
+    s["c"].rfactor(outer).parallel("i")
+    assert s["c"].loops == ("i", "j", inner)
+    in_two_phases = s.compile()
+    for depth in (7, 9, 2):
+        a, b = numbers(13, depth), numbers(depth, 21)
+        np.testing.assert_array_equal(in_two_phases(a, b), a @ b)
+
+
 def test_verify_checks_the_phases_of_a_schedule_together():
     s = axloom.kernel(matmul.__wrapped__, verify=True).schedule(A, B)
     outer, inner = s["c"].split("r", 4)

@@ -65,6 +65,9 @@ class Cluster:
     @cached_property
     def signature(self) -> tuple[str, tuple[Symbol, ...]]:
         """Text that is equal for clusters that one piece of code can serve, and its symbols."""
+        if self.phase_of:  # Its loops may use sizes that its own nodes do not.
+            whole, number = self.phase_of
+            return f"phase {number} of\n{whole.signature[0]}", whole.signature[1]
         printer = Printer(anonymous=True)
         lines = [f"in {printer.declaration(tensor)}" for tensor in self.inputs]
         for cluster in (*self.prelude, self):
@@ -74,9 +77,6 @@ class Cluster:
             if stencil := cluster.stencil:
                 loops = printer.indices((stencil.axis, *stencil.windowed))
                 lines.append(f"tiles of {stencil.length} along {loops}")
-        if self.phase_of:
-            whole, number = self.phase_of
-            lines += [f"phase {number} of", whole.signature[0]]
         if self.steps is not None:
             names = [t.name for node in self.nodes for t in (*node.inputs, *node.results)]
             names += (loop.name for node in self.nodes for loop in node.loops)

@@ -25,8 +25,17 @@ from axloom.schedule.walk import operation_of
 from axloom.targets.description import Target
 
 _MARKS = {mark.value: mark for mark in Mark}
-_ON_OPERATIONS = ("layout", "slide", "prefetch", "stage", "read_from", "recompute", "clone")
-_REPLACING_RESULTS = ("cache_write", "rfactor")
+_RENEWING_SIBLINGS = ("squeeze", "cache_write", "rfactor", "clone")
+_ON_OPERATIONS = (
+    *_RENEWING_SIBLINGS,
+    "layout",
+    "slide",
+    "prefetch",
+    "stage",
+    "read_from",
+    "recompute",
+)
+"""These act on an operation, whichever of its results they are addressed to."""
 _MOST_LOOPS = 64
 
 
@@ -36,7 +45,7 @@ class Script:
     def __init__(self, cluster: Cluster, target: Target) -> None:
         self.schedule, self._target = naive_schedule(cluster, Journal(is_open=False)), target
         self.trace: list[str] = []
-        self._give_siblings_loops(self.schedule.stages)
+        self._give_siblings_loops()
 
     def apply(self, step: Step) -> list[Any]:
         """What the step gives for each of its tensors. Call it inside `schedule.atomic`."""
@@ -48,13 +57,13 @@ class Script:
             for domain in domains:
                 self._mark(domain, _MARKS[step.method], step.args)
             return [None]
-        if step.method in (*_ON_OPERATIONS, *_REPLACING_RESULTS):
+        if step.method in _ON_OPERATIONS:
             domains = list(dict.fromkeys(map(self._operation, domains)))
             inlining.check_siblings(self.schedule)
         method = getattr(self, f"_{step.method}")
         results = [method(domain, *step.args, **dict(step.keywords)) for domain in domains]
-        if step.method in (*_REPLACING_RESULTS, "clone"):
-            self._give_siblings_loops(self.schedule.stages)
+        if step.method in _RENEWING_SIBLINGS:
+            self._give_siblings_loops()
         return results
 
     def domain(self, name: Argument) -> Domain:
@@ -82,8 +91,8 @@ class Script:
         moved = iter(axes)
         domain.reorder([next(moved) if axis in axes else axis for axis in domain.loops])
 
-    def _squeeze(self, domain: Domain) -> None:
-        domain.squeeze()
+    def _squeeze(self, stage: Stage) -> None:
+        stage.squeeze()
         self.schedule.relink()
 
     def _mark(self, domain: Domain, mark: Mark, loops: Sequence[Argument]) -> None:
@@ -181,8 +190,8 @@ class Script:
             return name
         raise ScheduleError(f"{name!r} cannot name a new tensor: it needs an unused identifier")
 
-    def _give_siblings_loops(self, stages: Iterable[Stage]) -> None:
-        for stage in stages:
+    def _give_siblings_loops(self) -> None:
+        for stage in self.schedule.stages:
             stage.siblings = [stage.for_sibling(result) for result in stage.results[1:]]
 
 

@@ -30,7 +30,9 @@ def kernels_of(kernel: Kernel, target: Target) -> list[Kernel]:
 def users_schedule(cluster: Cluster, target: Target) -> Schedule:
     """For a cluster of one of those kernels."""
     whole, phase = cluster.phase_of or (cluster, 0)
-    return _phases(whole, target)[phase]
+    schedule = _phases(whole, target)[phase]
+    schedule.cluster = replace(schedule.cluster, phase_of=cluster.phase_of)
+    return schedule
 
 
 def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:

@@ -6,7 +6,7 @@ schedulers then run on each nest, with the journal open.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from axloom.fusion.halos import tile_length
@@ -39,9 +39,11 @@ def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
             stage.squeeze()
             schedule.relink()
     parts = [_alone(schedule, stage) for stage in schedule.stages if stage.results[0] not in kept]
-    for part in [*parts, *(p for pattern in patterns for p in _parts(schedule, pattern, target))]:
+    parts += (part for pattern in patterns for part in _parts(schedule, pattern, target))
+    passed = {tensor.name for part in parts for tensor in part.cluster.inputs}
+    for part in parts:
         auto_schedule(part, target)
-    steps = journal.steps
+    steps = [rest for step in journal.steps if (rest := _without_inlining(step, passed))]
     return [step for step, after in zip(steps, [*steps[1:], None]) if not _is_redone(step, after)]
 
 
@@ -88,6 +90,16 @@ def _part(
     part.cluster = replace(part.cluster, nodes=nodes, shared=tuple(shared), stencil=stencil)
     part.shared = shared
     return part
+
+
+def _without_inlining(step: Step, names: Container[object]) -> Step | None:
+    """A tensor that ends one part would, in the whole, be inlined into its readers in another."""
+    keywords = dict(step.keywords)
+    selected = keywords.get("selected")
+    if step.method != "inline" or not isinstance(selected, tuple):
+        return step
+    keywords["selected"] = rest = tuple(name for name in selected if name not in names)
+    return replace(step, keywords=tuple(keywords.items())) if rest else None
 
 
 def _is_redone(step: Step, after: Step | None) -> bool:
