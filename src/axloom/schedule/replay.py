@@ -1,7 +1,9 @@
 """Transform replay: one tensor's splits, merges and order, repeated on its neighbours.
 
-y: [io, jo, ii, ji]    replayed at position 2 on its producer
-s: [i, j, r]       =>  s: [io, jo, ii, ji, r]
+    y: [io, jo, ii, ji]    replayed at position 2 on its producer
+    s: [i, j, r]       =>  s: [io, jo, ii, ji, r]
+
+A neighbour that already matches is left alone.
 """
 
 from __future__ import annotations
@@ -81,9 +83,9 @@ def _repair(hop: Hop, count: int) -> None:
 
 def _can_make(domain: Domain, axis: Var, made: Sequence[Var]) -> bool:
     merges = (a for a in _steps_behind([axis], domain.roots) if isinstance(a, Merged))
-    return all(domain.can_merge(*merge.parents) for merge in merges) and set(
-        _regrown(domain, [*made, axis])
-    ).issuperset([*made, axis])
+    if not all(domain.can_merge(*merge.parents) for merge in merges):
+        return False
+    return {*made, axis}.issubset(_regrown(domain, [*made, axis]))
 
 
 def _regrown(domain: Domain, wanted: Sequence[Var]) -> list[Var]:
