@@ -16,9 +16,10 @@ from typing import TypeAlias
 
 from axloom.fusion.reasons import Reason
 from axloom.ir.axes import can_raise, offset, point_of, real_axes
+from axloom.ir.builder import copy_into
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, External, Graph, Map, Origin
-from axloom.ir.index import Var, dot, hint, is_within, stride_along, variables_of
+from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.rewrite import Rewriter
 
@@ -135,6 +136,5 @@ class _Moved:
 
 
 def _copy(target: Tensor, value: Tensor) -> Cluster:
-    axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(target.shape))
-    copy = Map((target,), axes, (value[point_of(axes)],), (Origin("in-place update"),))
-    return Cluster((copy,), (target,), real_axes(axes))
+    copy = copy_into(target, value, (Origin("in-place update"),))
+    return Cluster((copy,), (target,), real_axes(copy.axes))

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from axloom.ir.axes import point_of
-from axloom.ir.expr import Expr, Lookup, Read, Tensor
+from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, Scheduled
-from axloom.ir.index import Atom, Index, Symbol, Var
+from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
 
@@ -35,7 +35,7 @@ class Copier:
         rank = len(node.axes)
         changes = {"axes": loops[:rank]} | ({"over": loops[rank:]} if node.inner_axes else {})
         results = tuple(map(self._result, node.results))
-        return node.rewritten(_Resizing(bindings, self._read), results=results, **changes)
+        return node.rewritten(Rewriter(bindings, self._read), results=results, **changes)
 
     def shape_of(self, tensor: Tensor) -> tuple[Index, ...]:
         return self._resize.indices(tensor.shape)
@@ -61,15 +61,6 @@ class Copier:
         if isinstance(expr, Read) and expr.tensor in self.tensors:
             return self.tensors[expr.tensor][expr.at]
         return expr
-
-
-class _Resizing(Rewriter):
-    """Replaces symbols too, which the extent of a lookup may hold."""
-
-    def _atom(self, atom: Atom) -> Index:
-        if isinstance(atom, Lookup):
-            return Lookup(self(atom.value), self.index(atom.extent))
-        return super()._atom(atom)
 
 
 def unscheduled(node: Scheduled, rename: Callable[[str], str] = str) -> list[Compute]:

@@ -402,14 +402,20 @@ def format_index(index: Index, name: Callable[[Atom], str]) -> str:
 def _without_remainders(index: Index) -> tuple[Index, list[tuple[Quotient, int]]]:
     """`index` less the multiples of `x % n` that it spells out, and those, by their `x // n`."""
     found = []
-    for (atom, *others), coefficient in (term for term in terms_of(index) if term[0]):
-        if isinstance(atom, Quotient) and isinstance(atom.divisor, int) and not others:
-            count, left_over = divmod(-coefficient, atom.divisor)
-            rest = index - (atom.numerator - atom * atom.divisor) * count
-            if not left_over and len(terms_of(rest)) + 1 < len(terms_of(index)):
-                index = rest
-                found.append((atom, count))
+    for quotient, scale, remainder in _remainders_in(index):
+        rest = index - remainder * scale
+        if len(terms_of(rest)) + 1 < len(terms_of(index)):
+            index = rest
+            found.append((quotient, scale))
     return index, found
+
+
+def _remainders_in(index: Index) -> Iterator[tuple[Quotient, int, Index]]:
+    """For each term that may come from `k * (x % n)` with a constant n: `x // n`, k and `x % n`."""
+    for monomial, coefficient in terms_of(index):
+        match monomial:
+            case (Quotient(divisor=int(divisor)) as quotient,) if coefficient % divisor == 0:
+                yield quotient, -coefficient // divisor, quotient.numerator - quotient * divisor
 
 
 @_remembered
@@ -470,16 +476,10 @@ def _polynomial_bounds(terms: Terms) -> Bounds:
 
 def _with_remainders(index: Symbolic, plain: Bounds) -> Bounds:
     """Tighten the `plain` bounds of `k * (x % n) + rest`, whose terms hide that `x % n < n`."""
-    for monomial, coefficient in index.terms:
-        quotient = monomial[0] if len(monomial) == 1 else None
-        if not (isinstance(quotient, Quotient) and quotient.variables):
-            continue
-        divisor = quotient.divisor
-        if not isinstance(divisor, int) or coefficient % divisor:
-            continue
-        scale = -coefficient // divisor
-        rest = index - (quotient.numerator - quotient * divisor) * scale
-        if set(atoms_of(rest)) < set(atoms_of(index)).difference([quotient]):
+    for quotient, scale, remainder in _remainders_in(index):
+        rest, divisor = index - remainder * scale, quotient.divisor
+        assert isinstance(divisor, int)
+        if quotient.variables and set(atoms_of(rest)) < set(atoms_of(index)).difference([quotient]):
             (low, high), reach = bounds_of(rest), scale * (divisor - 1)
             low = None if low is None else low + min(reach, 0)
             high = None if high is None else high + max(reach, 0)

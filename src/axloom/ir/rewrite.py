@@ -59,7 +59,7 @@ class Rewriter:
         done = self._atoms.get(atom)
         if done is None:
             if isinstance(atom, Lookup):
-                done = Lookup(self(atom.value), atom.extent)
+                done = Lookup(self(atom.value), self.index(atom.extent))
             else:
                 operands = self.indices(atom.operands)
                 done = atom if operands == atom.operands else atom.rebuilt(*operands)

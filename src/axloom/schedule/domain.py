@@ -9,7 +9,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.index import Var
 from axloom.ir.steps import Argument
 from axloom.loops.ir import Mark
-from axloom.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
+from axloom.schedule.axes import Derived, Inner, Merged, Outer, restricted, roots
 from axloom.schedule.journal import Journal
 
 _LARGEST_FACTOR = 1 << 30
@@ -182,10 +182,6 @@ class Domain:
                 self.derive(axis)
                 made.append(axis)
         self.move_first(made)
-
-    def pieces(self, axis: Var) -> list[Var]:
-        """The loops made from `axis`."""
-        return [loop for loop in self.loops if axis in lineage(loop)]
 
     def replace_loops(self, loops: Sequence[Var]) -> None:
         """A loop that is undone loses its mark."""

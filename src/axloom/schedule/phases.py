@@ -13,7 +13,6 @@ from axloom.errors import ScheduleError
 from axloom.ir.graph import example_count
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import roots
-from axloom.schedule.inlining import check_siblings
 from axloom.schedule.placed import Loop, Placed, members_of
 from axloom.schedule.placement import place
 from axloom.schedule.schedule import Schedule
@@ -24,10 +23,8 @@ _ALWAYS_ALLOWED = 1 << 26
 """Points. A split pads an axis to a multiple of its factor, and buffers and extents with it."""
 
 
-def phases(schedule: Schedule, siblings_may_differ: bool = False) -> list[Schedule]:
+def phases(schedule: Schedule) -> list[Schedule]:
     """In the order in which they run."""
-    if not siblings_may_differ:
-        check_siblings(schedule)
     phase_of: dict[Stage, int] = {}
     are_parallel: list[bool] = []
     placement = place(schedule)

@@ -11,6 +11,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.graph import Reduce
 from axloom.ir.index import Index, product
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.schedule.inlining import check_siblings
 from axloom.schedule.lowering import lower
 from axloom.schedule.phases import phases
 from axloom.schedule.schedule import Schedule
@@ -68,4 +69,5 @@ def _phases(cluster: Cluster, target: Target) -> list[Schedule]:
             script.apply(step)
         except ScheduleError as error:
             raise ScheduleError(f"{error}\n  in the step {step}") from None
+    check_siblings(script.schedule)
     return phases(script.schedule)

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from axloom.ir.builder import copy_into
-from axloom.ir.copying import unscheduled
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
 from axloom.ir.graph import (
     Composite,
@@ -109,12 +108,8 @@ class _Folder:
 
 
 def _expanded(nodes: Sequence[Node]) -> Iterator[Compute | Sealed]:
-    """A schedule is not applied to a kernel with an empty loop, which is about to vanish."""
     for node in nodes:
-        if isinstance(node, Scheduled) and any(part.iterations == 0 for part in node.nodes):
-            yield from unscheduled(node)
-        else:
-            yield from node.nodes if isinstance(node, Composite) else [node]
+        yield from node.nodes if isinstance(node, Composite) else [node]
 
 
 def _with_pinned_edges(nodes: Sequence[Compute | Sealed]) -> list[Compute | Sealed]:

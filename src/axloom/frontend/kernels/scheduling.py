@@ -14,6 +14,7 @@ from axloom.loops.compaction import compact
 from axloom.loops.cpu import for_cpu
 from axloom.loops.ir import LoopNest
 from axloom.loops.printer import format_nest
+from axloom.schedule.inlining import check_siblings
 from axloom.schedule.lowering import lower
 from axloom.schedule.phases import phases
 from axloom.schedule.script import Script
@@ -82,7 +83,7 @@ class KernelSchedule:
 
     def compile(self) -> Any:
         """The kernel with this schedule. It takes arguments of any shapes that the steps fit."""
-        phases(self._script.schedule)
+        check_siblings(self._script.schedule)
         return self._finish(tuple(self._steps))
 
     def _apply(self, *steps: Step) -> list[Any]:
@@ -101,7 +102,7 @@ class KernelSchedule:
 
     def _nests(self) -> list[LoopNest]:
         """Siblings may differ between two steps, while the user is transforming them in turn."""
-        return list(map(lower, phases(self._script.schedule, siblings_may_differ=True)))
+        return list(map(lower, phases(self._script.schedule)))
 
 
 class TensorSchedule:
