@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from interpreter_backend import Interpreted, Recorder
 from torch.fx.experimental.proxy_tensor import make_fx
 from traps import randn
@@ -110,7 +109,7 @@ def test_a_graph_that_is_not_functional_runs_whole():
     [
         (lambda x: x.median(), "no lowering"),
         (lambda x: x.to(torch.complex64), "complex64"),
-        (lambda x: F.conv_transpose1d(x, x), "transposed"),
+        (lambda x: x.view(torch.int16), "views float32 as int16"),
     ],
 )
 def test_each_has_a_reason(fn, reason):

@@ -40,7 +40,7 @@ def test_gradients_through_fallbacks(compiler):
         image = F.conv1d(x, w[:4, :4, None])[None]
         return F.scaled_dot_product_attention(image, image, image)
 
-    left = "convolution_backward", "_scaled_dot_product_flash_attention_for_cpu_backward"
+    left = ["_scaled_dot_product_flash_attention_for_cpu_backward"]
     compiler.check_calls(fn, [arguments], gradients=True, fallbacks=left)
 
 

@@ -24,7 +24,7 @@ _NAMES = """
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    _unsafe_masked_index _unsafe_masked_index_put_accumulate embedding_dense_backward
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate
 
     count_nonzero nansum norm renorm _euclidean_dist _weight_norm_interface
 

@@ -4,6 +4,7 @@ from axloom.frontend.torch.lowerings import (  # noqa: F401
     activations,
     attention,
     contraction,
+    convolution,
     creation,
     indexing,
     joining,

@@ -21,8 +21,8 @@ from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, const, select
-from axloom.ir.index import product, unflatten
+from axloom.ir.expr import Expr, Tensor, const, gather, index_value, select
+from axloom.ir.index import Index, product, unflatten
 
 Update: TypeAlias = Callable[[Point], tuple[Point, Expr]]
 
@@ -177,5 +177,31 @@ def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Tensor) ->
 
     def update(u: Point) -> tuple[Point, Expr]:
         return (*u[:-2], *unflatten(checked(positions[u], product(area)), area)), grad[u]
+
+    return _scattered(site, site.result(lambda _: const(0, site.dtype)), grad.shape, update, SUM)
+
+
+@lowers(aten.embedding_dense_backward)
+def embedding_backward(
+    site: Site, grad: Tensor, rows: Tensor, count: Index, padding: Index, by_frequency: bool
+) -> Tensor:
+    site.require_shape(grad.shape[:-1], rows.shape)
+    dtype = site.dtype.computed_as
+
+    def is_padding(u: Point) -> Expr:
+        return rows[u].to(DType.INT64).eq(scalar(padding, DType.INT64))
+
+    def row(u: Point) -> Index:
+        return checked(rows[u], count)
+
+    if by_frequency:
+        none = site.build.map([count], lambda _: const(0, DType.INT64))
+        uses = site.build.scatter(none, rows.shape, lambda u: ((row(u),), index_value(1)), SUM)
+
+    def update(u: Point) -> tuple[Point, Expr]:
+        value = widened(grad[u])
+        if by_frequency:
+            value = value / gather(uses, [row(u[:-1])]).to(dtype)
+        return (row(u[:-1]), u[-1]), select(is_padding(u[:-1]), 0, value)
 
     return _scattered(site, site.result(lambda _: const(0, site.dtype)), grad.shape, update, SUM)
