@@ -15,11 +15,13 @@ from torch.fx import GraphModule
 
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
+from axloom.frontend.torch.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.host import TorchHost, weights_among
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
 from axloom.frontend.torch.recompilations import note_compilation
 from axloom.frontend.torch.reproducer import aten_script
+from axloom.frontend.torch.seeds import number_seeds
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.ir.graph import External, Graph
@@ -104,6 +106,7 @@ def _through_aot(
         return _boxed(translation.bind(executable))
 
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        number_seeds(gm)
         written.extend(_written_arguments(argument_count))
         if (compiled := compile_aten(gm)) is None:
             return _boxed(_in_eager(gm))
@@ -128,6 +131,7 @@ def _through_aot(
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
         partition_fn=partition,
+        decompositions=DISTRIBUTIONS,
         keep_inference_input_mutations=True,
     )
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)

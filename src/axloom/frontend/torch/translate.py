@@ -15,6 +15,7 @@ from axloom.frontend.torch.fallback import fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
 from axloom.frontend.torch.lower import Lowerer
 from axloom.frontend.torch.origins import origin_of
+from axloom.frontend.torch.seeds import SEED, seed_nodes
 from axloom.frontend.torch.sizes import Sizes, SymScalar
 from axloom.frontend.torch.translation import Translation
 from axloom.frontend.torch.unsupported import Unsupported, require
@@ -42,6 +43,7 @@ class _Translator:
     def __init__(self, module: GraphModule) -> None:
         self._module = module
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
+        self._seeds = [node for node in seed_nodes(module) if node.users]
         self._build = GraphBuilder()
         self._sizes = Sizes(self._build, [node.meta.get("val") for node in self._placeholders])
         self._values = Values(self._build, self._sizes)
@@ -51,7 +53,7 @@ class _Translator:
         self._overwritten: set[Node] = set()
 
     def run(self) -> Translation:
-        for position, node in enumerate(self._placeholders):
+        for position, node in enumerate((*self._placeholders, *self._seeds)):
             example = node.meta.get("val")
             if self._is_known_scalar(example):
                 self._values.of[node] = example
@@ -60,7 +62,7 @@ class _Translator:
         for node in self._module.graph.nodes:
             if node.op == "get_attr":
                 self._attribute(node)
-            elif node.op not in ("placeholder", "output"):
+            elif node.op not in ("placeholder", "output") and node.target is not SEED:
                 require(node.op == "call_function", f"the graph holds a {node.op} node")
                 self._call(node)
         return self._finish(_results_of(self._module))
@@ -74,7 +76,8 @@ class _Translator:
         constant = operator.attrgetter(cast(str, node.target))(self._module)
         if isinstance(constant, torch.Tensor):
             node.meta.setdefault("val", constant)
-            self._input(node, constant, len(self._placeholders) + len(self._constants))
+            position = len(self._placeholders) + len(self._seeds) + len(self._constants)
+            self._input(node, constant, position)
             self._constants.append(constant)
         else:
             self._values.of[node] = constant
@@ -182,6 +185,7 @@ class _Translator:
             tuple(self._sizes.sources),
             tuple(places[tensor] for tensor in handover.slots),
             None if stored == outputs else recipes,
+            tuple(cast(int, node.args[0]) for node in self._seeds),
         )
 
     def _is_known_scalar(self, example: Any) -> bool:

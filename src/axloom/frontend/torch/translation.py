@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from axloom.frontend.torch.layouts import Layout, conform
+from axloom.frontend.torch.seeds import seed_source
 from axloom.frontend.torch.sizes import Source
 from axloom.frontend.torch.values import Recipe
 from axloom.ir.dtype import DType
@@ -22,7 +23,7 @@ BoxedCall: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 class Translation:
     graph: Graph
     constants: tuple[Any, ...]
-    """Tensors that the fx graph holds. They count as arguments, after the call's own."""
+    """Tensors that the fx graph holds. They count as arguments, after the seeds."""
     input_positions: tuple[int, ...]
     """For each input of the graph, which argument it is."""
     size_sources: tuple[Source, ...]
@@ -30,6 +31,8 @@ class Translation:
     """What `recipes` read, as positions among the graph's outputs followed by its inputs."""
     recipes: tuple[Recipe, ...] | None = None
     """One for each result of the fx graph. None if those are just the graph's outputs."""
+    seeds: tuple[int, ...] = ()
+    """The numbers of those that a call draws. They count as arguments, after the call's own."""
 
     def bind(self, executable: Executable) -> BoxedCall:
         """A function from the fx graph's arguments to its results."""
@@ -48,7 +51,10 @@ class Translation:
             bound = dict(zip(symbols, sizes)) if sizes else {}
             return [recipe(tensors, bound) for recipe in recipes]
 
-        return run
+        if not self.seeds:
+            return run
+        draw = seed_source(self.seeds)
+        return lambda args: run((*args, *draw()))
 
     def conforming(self, executable: Executable) -> Executable:
         """`executable` for callers that do not guarantee the strides of its inputs."""

@@ -12,6 +12,7 @@ from axloom.frontend.torch.lowerings import (  # noqa: F401
     normalisation,
     pointwise,
     pooling,
+    random,
     reductions,
     scattering,
     views,

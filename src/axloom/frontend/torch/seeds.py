@@ -1,0 +1,107 @@
+"""Randomness as two operators: one draws a seed, and the other is a pure function of that seed.
+
+    y = rand(n)     =>     y = (random_words(seed(0), n)[0] & 0xFFFFFF) * 2**-24
+
+So random values fuse like any others, do not depend on which thread makes them, and can be
+recomputed in the backward pass from a saved seed. Each operator also runs in eager, where
+`random_words` gives the same bits as native code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+Word = TypeVar("Word", bound=Any)
+
+_ROUNDS = 13
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = 0x1BD11BDA
+
+_library = torch.library.Library("axloom", "FRAGMENT")
+_library.define("seed(int number) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.define("random_words(Tensor seed, SymInt[] size, SymInt[] stride) -> (Tensor, Tensor)")
+SEED = torch.ops.axloom.seed.default
+"""A new int64. `number` tells it from the others of its graph."""
+RANDOM_WORDS = torch.ops.axloom.random_words.default
+"""Two int32 tensors. Element `n` in row-major order depends on the seed and `n` alone."""
+
+
+def threefry(
+    key: tuple[Word, Word], counter: tuple[Word, Word], rotated: Callable[[Word, int], Word]
+) -> tuple[Word, Word]:
+    """Threefry-2x32-13, of Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+
+    It takes only additions, rotations and exclusive ors of uint32, which every vector unit has.
+    """
+    keys = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
+    low, high = counter[0] + key[0], counter[1] + key[1]
+    for done in range(1, _ROUNDS + 1):
+        low = low + high
+        high = rotated(high, _ROTATIONS[(done - 1) % 8]) ^ low
+        if done % 4 == 0:
+            turn = done // 4
+            low, high = low + keys[turn % 3], high + (keys[(turn + 1) % 3] + turn)
+    return low, high
+
+
+def seed_nodes(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="call_function", target=SEED))
+
+
+def number_seeds(module: GraphModule) -> None:
+    """In program order, so that a function gives the same values with gradients and without."""
+    nodes = seed_nodes(module)
+    for number, node in enumerate(nodes):
+        node.args = (number,)
+        # Even inside a checkpoint: what is recomputed there has to come out the same.
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    if nodes:
+        module.recompile()
+
+
+def seed_source(numbers: Sequence[int]) -> Callable[[], Sequence[torch.Tensor]]:
+    """Gives the seeds of one call, for one draw from PyTorch's generator.
+
+    Each is a tensor of its own, so that layers which differ only in their seed share their code.
+    """
+    offsets = np.array(numbers, np.int64)
+    return lambda: (torch.from_numpy(offsets) + _draw()).unbind()
+
+
+def _draw(number: int = 0) -> torch.Tensor:
+    return torch.randint(1 << 62, (), device="cpu")
+
+
+def _words_in_eager(
+    seed: torch.Tensor, size: Sequence[int], stride: Sequence[int]
+) -> tuple[torch.Tensor, ...]:
+    def halves(values: Any) -> tuple[Any, Any]:
+        return values.astype(np.uint32), (values >> 32).astype(np.uint32)
+
+    key, counter = halves(np.array([seed.item()])), halves(np.arange(math.prod(size)))
+    words = threefry(key, counter, lambda word, bits: word << bits | word >> 32 - bits)
+    values = (torch.from_numpy(word.view(np.int32)).view(size) for word in words)
+    return tuple(map(torch.Tensor.copy_, _blank_words(seed, size, stride), values))
+
+
+def _blank_words(
+    seed: torch.Tensor, size: Sequence[int], stride: Sequence[int]
+) -> tuple[torch.Tensor, ...]:
+    return tuple(seed.new_empty_strided(size, stride, dtype=torch.int32) for _ in range(2))
+
+
+def _blank_seed(number: int) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device="cpu")
+
+
+_library.impl("seed", _draw, "CompositeExplicitAutograd")
+_library.impl("random_words", _words_in_eager, "CPU")
+torch.library.register_fake(SEED, _blank_seed, lib=_library)
+torch.library.register_fake(RANDOM_WORDS, _blank_words, lib=_library)
