@@ -36,12 +36,30 @@ def test_gradients_with_symbolic_sizes(compiler, name):
 
 
 def test_gradients_through_fallbacks(compiler):
-    def fn(x, w, i):
-        image = F.conv1d(x, w[:4, :4, None])[None]
-        return F.scaled_dot_product_attention(image, image, image)
+    compiler.check_calls(
+        lambda x, w, i: (x * w[0]).sort(-1).values.exp(), [arguments], ["sort"], gradients=True
+    )
 
-    left = ["_scaled_dot_product_flash_attention_for_cpu_backward"]
-    compiler.check_calls(fn, [arguments], gradients=True, fallbacks=left)
+
+@pytest.mark.parametrize("kind", ["causal", "masked", "grouped"])
+def test_gradients_of_attention(compiler, kind):
+    def attend(q, k, v, mask):
+        settings = {
+            "causal": {"is_causal": True, "scale": 0.3},
+            "masked": {"attn_mask": mask},
+            "grouped": {"enable_gqa": True},
+        }
+        return F.scaled_dot_product_attention(q, k, v, **settings[kind])
+
+    def operands(queries):
+        keys = (randn(2, 2 if kind == "grouped" else 4, 11, 8, seed=n) for n in (1, 2))
+        mask = randn(queries, 11, seed=3) > 0
+        mask[1] = False
+        return *(x.requires_grad_() for x in (randn(2, 4, queries, 8), *keys)), mask
+
+    lengths = (9, 13) if kind == "grouped" else (9,)
+    makers = [lambda n=n: operands(n) for n in lengths]
+    compiler.check_calls(attend, makers, gradients=True, dynamic=kind == "grouped")
 
 
 def test_saved_tensors_may_come_back_with_other_strides(compiler):
