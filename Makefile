@@ -1,10 +1,11 @@
 # Each target sets up what it needs in .venv.
 #
 #   make test                        lint, type-check and test
-#   make fuzz                        compare thousands of random programs with eager PyTorch
-#   make fuzz-numpy                  compare 20,000 random programs, fused and unfused, with NumPy
-#   make fuzz-numpy SEED=7 COUNT=1   the same for other seeds; FUZZ_ARGS=--help lists more settings
+#   make fuzz                        compare 10,000 random programs with eager PyTorch
+#   make fuzz SEED=7 COUNT=1         the same for other seeds; FUZZ_ARGS=--help lists more settings
+#   make fuzz-numpy                  compare 20,000 random programs with NumPy; takes the same
 #   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
+#   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -16,7 +17,8 @@ PYTHON ?= python3
 MODEL =
 ARGS = kernels
 SEED = 1000
-COUNT = 20000
+COUNT =
+FUNCTIONS =
 FUZZ_ARGS =
 SCHEDULES = 10000
 PASSES_ARGS =
@@ -24,7 +26,7 @@ PASSES_ARGS =
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz fuzz-numpy fuzz-schedules demo bench bench-passes
+.PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy demo bench bench-passes
 
 # Threads that spin while they wait would take the cores from the other test processes.
 test: $(VENV)/dev.stamp
@@ -34,14 +36,16 @@ test: $(VENV)/dev.stamp
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 fuzz: $(VENV)/dev.stamp
-	AXLOOM_CACHE_DIR=$(VENV)/fuzz-cache $(BIN)/python -W ignore tests/random_programs.py 1000 3000
-	rm -r $(VENV)/fuzz-cache
+	$(BIN)/python tests/random_torch/fuzz_torch.py $(SEED) $(or $(COUNT),10000) $(FUZZ_ARGS)
 
 fuzz-numpy: $(VENV)/dev.stamp
-	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(COUNT) $(FUZZ_ARGS)
+	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(or $(COUNT),20000) $(FUZZ_ARGS)
 
 fuzz-schedules: $(VENV)/dev.stamp
 	$(BIN)/python tests/schedule/random_schedules.py $(SEED) $(SCHEDULES)
+
+accuracy: $(VENV)/dev.stamp
+	$(BIN)/python tests/maths_accuracy.py $(FUNCTIONS)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

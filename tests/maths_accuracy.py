@@ -1,20 +1,30 @@
-"""Measures the inline functions, as compiled, against `long double`.
+"""Measures the inline functions, as compiled, against a wider type.
 
-python tests/maths_accuracy.py [SAMPLES [FUNCTION ...]]
+A float32 function of one argument is measured at every bit pattern, and the others at samples.
 """
 
+import argparse
 import functools
 import math
 import sys
 
 import numpy as np
+import torch
 from numpy_harness import compile_for_numpy
 
 from axloom.ir.builder import GraphBuilder
+from axloom.ir.combiners import MAX
 from axloom.ir.dtype import DType
-from axloom.ir.expr import call
+from axloom.ir.expr import call, select
 from axloom.ir.primitives import PRIMITIVES
 from axloom.targets.cpu.maths import APPROXIMATIONS
+
+MOST_ULP = 4
+BLOCK = 1 << 16
+BLOCKS = range((1 << 31) // BLOCK)
+"""Runs of bit patterns. Each stands for its negatives too."""
+PARITY = dict.fromkeys(("sin", "tan", "asin", "atan", "sinh", "tanh", "erf"), -1)
+PARITY |= {"cos": 1, "cosh": 1}
 
 SENSITIVE_RANGES = {
     "exp": [(-105, -86), (86, 90), (-746, -707), (707, 711), (-750, 750)],
@@ -120,8 +130,79 @@ def worst_error(name, dtype, count):
     return worst
 
 
-if __name__ == "__main__":
+@functools.cache
+def block_error():
+    """The greatest of a block's `ulp_errors`, compiled: NumPy would take most of an hour."""
+    build = GraphBuilder()
+    results = build.input("results", (BLOCK,), DType.FLOAT32)
+    references = build.input("references", (BLOCK,), DType.FLOAT64)
+
+    def error(_, at):
+        got, exact = results[at].to(DType.FLOAT64), references[at]
+        size = call("max", abs(exact), 2.0**-126).bitcast(DType.INT64)
+        ulps = abs(got - exact) / (size & 0x7FF << 52).bitcast(DType.FLOAT64) * 2.0**23
+        overflows = abs(got).eq(math.inf) & results[at].eq(exact.to(DType.FLOAT32))
+        ulps = select(overflows, 0, ulps)
+        is_wrong = ulps.ne(ulps) | call("copysign", got, exact).bitcast(DType.INT64).ne(
+            got.bitcast(DType.INT64)
+        )
+        return [select(got.ne(got) & exact.ne(exact), 0, select(is_wrong, math.inf, ulps))]
+
+    run = compile_for_numpy(build.finish([build.pin(*build.reduce((), (BLOCK,), MAX, error))]))
+    return lambda results, references: float(run([results, references])[0])
+
+
+def block_reference(name, x):
+    """PyTorch's float64 function, which is several times as fast as NumPy's."""
+    function = getattr(torch, name)
+    first, last = function(torch.from_numpy(x[[0, -1]]).double()).tolist()
+    # The others are monotonic on each side of zero, and slowest where they are constant.
+    if name not in ("sin", "cos", "tan") and repr(first) == repr(last):
+        return np.full(BLOCK, first)
+    return function(torch.from_numpy(x).double()).numpy()
+
+
+def worst_error_everywhere(name, blocks=BLOCKS):
+    """`worst_error` over all of float32."""
+    worst, offsets = (0.0, ()), np.arange(BLOCK, dtype=np.uint32)
+    function = compiled(name, DType.FLOAT32)
+    for block in blocks:
+        x, exact = (offsets + np.uint32(block * BLOCK)).view(np.float32), None
+        for argument in (x, -x):
+            if exact is not None and name in PARITY:
+                exact *= PARITY[name]
+            else:
+                exact = block_reference(name, argument)
+            error = block_error()(function([argument], (BLOCK,))[0], exact)
+            if error > worst[0]:
+                worst = error, argument
+    # The figure itself comes from NumPy, which checks both the reference and the compiled measure.
+    errors = ulp_errors(name, DType.FLOAT32, [worst[1]])
+    assert math.isclose(errors.max(), worst[0], abs_tol=1e-6), (name, errors.max(), worst[0])
+    return float(errors.max()), (worst[1][errors.argmax()].item(),)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("functions", nargs="*", help="all of them, if none is named")
+    parser.add_argument("--samples", type=int, default=10**6, help="in each of 5 to 10 sets")
+    parser.add_argument("--quick", action="store_true", help="measure every function at samples")
+    options = parser.parse_args()
+    if unknown := set(options.functions) - {name for name, _ in APPROXIMATIONS}:
+        parser.error(f"not an inline function: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    errors = []
     for name, dtype in APPROXIMATIONS:
-        if name in (sys.argv[2:] or [name]):
-            error, where = worst_error(name, dtype, int(sys.argv[1]) if sys.argv[1:] else 10**6)
-            print(f"{name:6} {dtype}  {error:.2f} ULP at {where}", flush=True)
+        if name not in (options.functions or [name]):
+            continue
+        if dtype is DType.FLOAT32 and PRIMITIVES[name].arity == 1 and not options.quick:
+            extent, (error, where) = "every input", worst_error_everywhere(name)
+        else:
+            extent, (error, where) = "samples", worst_error(name, dtype, options.samples)
+        print(f"{name:6} {dtype}  {extent:11}  {error:.2f} ULP at {where}", flush=True)
+        errors.append(error)
+    return max(errors) > MOST_ULP
+
+
+if __name__ == "__main__":
+    sys.exit(main())

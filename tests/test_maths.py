@@ -5,7 +5,15 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from maths_accuracy import compute, worst_error
+from maths_accuracy import (
+    BLOCK,
+    BLOCKS,
+    MOST_ULP,
+    block_error,
+    compute,
+    worst_error,
+    worst_error_everywhere,
+)
 from numpy_harness import compile_for_numpy
 
 from axloom import pipeline
@@ -38,7 +46,30 @@ def test_within_4_ulp(name, dtype):
     if np.finfo(np.longdouble).nmant <= np.finfo(dtype.numpy).nmant:
         pytest.skip("no wider type to compare with")
     error, arguments = worst_error(name, dtype, 30_000)
-    assert error <= 4, f"{name}{arguments} is {error:.2f} ULP out"
+    assert error <= MOST_ULP, f"{name}{arguments} is {error:.2f} ULP out"
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tan", "erf"])
+def test_a_slice_of_the_sweep_over_every_float32(name):
+    error, _ = worst_error_everywhere(name, [*BLOCKS[::1021], BLOCKS[-1]])
+    assert 0.5 < error <= MOST_ULP
+
+
+@pytest.mark.parametrize(
+    ("got", "exact", "ulps"),
+    [
+        (1 + 5 * 2.0**-23, 1, 5),
+        (0, 3 * 2.0**-149, 3),
+        (np.inf, 1e39, 0),
+        (np.nan, np.nan, 0),
+        *((got, exact, np.inf) for got, exact in [(np.nan, 1), (1, np.nan), (np.inf, 1e38)]),
+        *((got, exact, np.inf) for got, exact in [(0.0, -0.0), (1, np.inf), (-np.inf, np.inf)]),
+    ],
+)
+def test_the_sweep_sees_one_wrong_element(got, exact, ulps):
+    results, references = np.ones(BLOCK, np.float32), np.ones(BLOCK)
+    results[-7], references[-7] = got, exact
+    assert block_error()(results, references) == ulps
 
 
 @both_widths

@@ -335,9 +335,15 @@ def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
     if isinstance(index, Atom):
         return replace(index)
     terms: list[tuple[Monomial, int]] = []
+    is_changed = False
     for monomial, coefficient in index.terms:
-        terms.extend(terms_of(product(map(replace, monomial)) * coefficient))
-    return from_terms(terms)
+        factors = tuple(map(replace, monomial))
+        if factors == monomial:
+            terms.append((monomial, coefficient))
+        else:
+            is_changed = True
+            terms += [(atoms, count * coefficient) for atoms, count in terms_of(product(factors))]
+    return from_terms(terms) if is_changed else index
 
 
 def evaluate(index: Index, value_of: Callable[[Atom], Any]) -> Any:

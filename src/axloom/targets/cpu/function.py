@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from axloom.ir.dtype import DType
 
@@ -27,8 +29,7 @@ def vector_type(element: str, width: int) -> str:
     return element if width == 1 else f"<{width} x {element}>"
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(NamedTuple):
     ref: str
     element: str
     width: int = 1
@@ -47,7 +48,7 @@ class Value:
         return name if self.width == 1 else f"v{self.width}{name}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{vector_type(self.element, self.width)} {self.ref}"
 
 
 def constant(value: float, element: str) -> Value:
@@ -58,7 +59,12 @@ def constant(value: float, element: str) -> Value:
     return Value(str(int(value)), element)
 
 
-def constants(values: Sequence[float], element: str) -> Value:
+def constants(values: Sequence[int], element: str) -> Value:
+    return _constants(tuple(values), element)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constants(values: tuple[int, ...], element: str) -> Value:
     return Value(f"<{', '.join(str(constant(v, element)) for v in values)}>", element, len(values))
 
 
@@ -92,13 +98,13 @@ class Function:
 
     def pure(self, text: str, element: str, width: int, *operands: Value, floor: int = 0) -> Value:
         """An instruction that cannot trap and whose result depends on its operands alone."""
-        if text not in self._known:
+        if (value := self._known.get(text)) is None:
             self._known[text] = value = self.hoisted(text, element, width, *operands, floor=floor)
             self._scopes[value.depth].known.append(text)
-        return self._known[text]
+        return value
 
     def hoisted(self, text: str, element: str, width: int, *operands: Value, floor: int) -> Value:
-        depth = max([floor, *(operand.depth for operand in operands)])
+        depth = max([floor, *[operand.depth for operand in operands]])
         while depth < self.depth and self._scopes[depth + 1].is_branch:
             depth += 1
         value = Value(f"%v{next(self._numbers)}", element, width, depth)
@@ -141,8 +147,8 @@ class Function:
         return self.shuffle(first, None, [0] * width)
 
     def matched(self, *values: Value) -> tuple[Value, ...]:
-        width = max(value.width for value in values)
-        return tuple(self.splat(value, width) for value in values)
+        width = max([value.width for value in values])
+        return tuple([self.splat(value, width) for value in values])
 
     def shuffle(self, first: Value, second: Value | None, lanes: Sequence[int]) -> Value:
         second = second or Value("poison", first.element, first.width)
@@ -152,7 +158,8 @@ class Function:
         return self.pure(text, first.element, len(lanes), first, second)
 
     def binary(self, op: str, left: Value, right: Value) -> Value:
-        left, right = self.matched(left, right)
+        if left.width != right.width:
+            left, right = self.matched(left, right)
         element = "i1" if "cmp" in op else left.element
         return self.pure(f"{op} {left}, {right.ref}", element, left.width, left, right)
 

@@ -49,6 +49,8 @@ class Indices:
 
     def split(self, index: Index) -> tuple[Index, Index]:
         """The terms that are the same in every lane, and the rest."""
+        if not self.varies(index):
+            return index, 0
         varying = from_terms(t for t in terms_of(index) if any(map(self.varies, t[0])))
         return index - varying, varying
 
