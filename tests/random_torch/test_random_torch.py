@@ -1,5 +1,6 @@
 """A few seeds of the fuzzer, and that it finds and shrinks what a wrong back end does."""
 
+import math
 import os
 import signal
 from dataclasses import replace
@@ -112,7 +113,7 @@ def test_a_fault_is_shrunk(monkeypatch):
     assert outcome.verdict.failure == "values"
     (line,), (x,) = outcome.program.lines, outcome.program.inputs.values()
     assert line.text.endswith(".flip(-1)")
-    assert x == Input((1, 5))
+    assert x == Input(x.shape) and math.prod(x.shape) == 5
     assert outcome.program.target == {}
 
 

@@ -59,6 +59,8 @@ class Draft:
             raise Unsuitable("too large")
         dtype = dtype or (self.dtype if self.chance(0.6) else rng.choice(DTYPES))
         values = self.one_of(*["plain"] * 5, "whole", "whole", "special", "special", "wide")
+        if not dtype.is_floating_point and self.chance(0.3):
+            values = "wide"
         each = Input(
             tuple(shape),
             dtype,

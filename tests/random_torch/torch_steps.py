@@ -152,7 +152,9 @@ def normalisation(d, x):
         return f"F.{d.one_of('layer', 'layer', 'rms')}_norm({x}, {x}.shape[{axis}:], {weight})"
     if kind == 6:
         return f"F.group_norm({x}, {d.one_of(1, 2, 3, 4)})"
-    return f"F.batch_norm({x}, None, None, {d.new([d[x].shape[1]], dtype)}, training=True)"
+    # Eager folds the mean into the bias, so an infinite weight gives NaN there.
+    weight = d.new([d[x].shape[1]], dtype, values="plain")
+    return f"F.batch_norm({x}, None, None, {weight}, training=True)"
 
 
 def view(d, x):
@@ -235,7 +237,7 @@ def scatter(d, x):
 
 
 def mutation(d, x):
-    x = d.rng.choice(d.values) if d.chance(0.5) else x
+    x = d.one_of("x0", d.rng.choice(d.values), x, x)
     if d.chance(0.15):
         return f"{x}[{_mask(d, x)}] = {_number(d)}"
     part = f"{x}{_part(d, x)}" if d.chance(0.5) else x
@@ -250,6 +252,19 @@ def mutation(d, x):
     method = d.one_of("relu_()", "neg_()", "zero_()", "fill_(3)", "clamp_(-1, 1)", "tanh_()",
                       "floor_()", "cumsum_(-1)", "tril_()")  # fmt: skip
     return f"{part}.{method}"
+
+
+def feedback(d, x):
+    """An input takes values from other places in itself, which must all be the old ones."""
+    axis, source = _axis(d, "x0"), x if d[x].shape == d["x0"].shape else "x0"
+    moved = d.one_of(
+        f"{source}.flip({axis})",
+        f"{source}.roll({d.one_of(1, -1, 9)}, {axis})",
+        f"{source}.amax({axis}, keepdim=True)",
+        f"{source}.narrow({axis}, 0, 1).clone()",
+        f"{source}.cumsum({axis})",
+    )
+    return f"x0.{d.one_of('add_', 'mul_', 'copy_')}({moved})"
 
 
 def contraction(d, x):
@@ -308,5 +323,5 @@ STEPS = (
     *[mutation] * 4,
     *[cast, contraction] * 3,
     *[binary, ternary, normalisation, rearrangement, joining, gather, scatter, convolution] * 2,
-    *[scan, attention],
+    *[feedback, scan, attention],
 )
