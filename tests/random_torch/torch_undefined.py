@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+_UNSETTLED_AT_NAN = {"hardswish_backward", "hardtanh_backward", "elu_backward"}
 _SUMS_OF_SQUARES = {
     *("linalg_vector_norm", "native_layer_norm", "native_group_norm", "native_batch_norm"),
     *("var", "std", "var_mean", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "convolution"),
@@ -49,6 +50,8 @@ def _why_undefined(operator, args, kwargs):
         return "a float is out of an integer's range"
     if name in ("copysign", "signbit") and tensors[-1].isnan().any():
         return "a NaN has either sign"
+    if name in _UNSETTLED_AT_NAN and tensors[1].isnan().any():
+        return "eager's vector and scalar loops disagree at NaN"
     if name in _DIVISIONS and not floats and _may_trap(*args[:2]):
         return "the quotient overflows"
     is_whole = name != "div" or kwargs.get("rounding_mode")
