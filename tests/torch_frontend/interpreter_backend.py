@@ -42,7 +42,7 @@ class Interpreted:
         def receive(tensors, values):
             for tensor, value in zip(tensors, values, strict=True):
                 held[tensor] = value
-                if tensor.dtype is not DType.OPAQUE:
+                if tensor.dtype is not DType.OPAQUE and value is not None:  # None is a token.
                     arrays[tensor] = to_array(tensor, value, sizes)
 
         def hand_over(tensor):

@@ -16,13 +16,11 @@ from axloom.frontend.torch.fused_layers import FUSED_LAYERS
 
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
-    diagonal_copy expand_copy eye im2col linalg_cross narrow_copy
+    diagonal_copy expand_copy eye linalg_cross narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle roll rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy stack t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy
 
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-    replication_pad3d reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
 
@@ -39,7 +37,7 @@ _NAMES = """
 
     binary_cross_entropy_with_logits binary_cross_entropy_backward huber_loss huber_loss_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
-    soft_margin_loss_backward nll_loss_backward nll_loss2d_backward
+    nll_loss_backward nll_loss2d_backward
 """
 DECOMPOSED = frozenset(f"aten::{name}" for name in _NAMES.split())
 

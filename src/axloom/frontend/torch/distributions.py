@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from axloom.frontend.torch.layouts import IR_DTYPES
+from axloom.frontend.torch.permutations import LONGEST, PERMUTATION, ROUNDS
 from axloom.frontend.torch.seeds import RANDOM_WORDS, SEED
 from axloom.frontend.torch.unsupported import Unsupported, require
 
@@ -214,6 +215,18 @@ def new_integers(*args: Any, dtype: torch.dtype | None = None, **options: Any) -
 @_samples(aten.randint_like.default, aten.randint_like.low_dtype)
 def integers_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
     return _integers(torch.empty_like(x, **options), *(0, *bounds)[-2:])
+
+
+@_samples(aten.randperm.default)
+def permutation(length: int, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    like = torch.empty(ROUNDS, dtype=dtype or torch.int64, **options)
+    require(like.dtype in IR_DTYPES and like.dtype is not torch.bool, "eager refuses it")
+    is_float = like.is_floating_point()
+    most = 2 / torch.finfo(like.dtype).eps if is_float else torch.iinfo(like.dtype).max
+    require(0 <= length <= min(int(most) + 1, LONGEST), "its positions may not fit")
+    fractions, salts = _words(like)
+    pivots = (_unsigned(fractions) * length >> 32).int()
+    return PERMUTATION(pivots, salts, length).to(like.dtype)
 
 
 def _filling(blank: Callable[..., Tensor], sampler: Sampler, model: Any, **options: Any) -> Any:

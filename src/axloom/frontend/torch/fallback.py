@@ -27,9 +27,12 @@ def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> A
     )
     examples = list(node.meta["val"]) if unpacked else [example]
     # PyTorch's predictions for results that nobody reads are not always true.
-    used = sorted({cast(int, user.args[1]) if unpacked else 0 for user in node.users})
-    from_data = bool(node.meta.get("unbacked_bindings"))
-    layouts = [OPAQUE if from_data else layout_or_opaque(examples[k], values.sizes) for k in used]
+    used = sorted({_position(user, unpacked) for user in node.users})
+    read = {_position(user, unpacked) for user in node.users if not _only_returns(user, unpacked)}
+    if node.meta.get("unbacked_bindings"):
+        read.clear()
+    # A result that is only returned keeps the strides it has, even if others were predicted.
+    layouts = [layout_or_opaque(examples[k], values.sizes) if k in read else OPAQUE for k in used]
 
     def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
         returned = function(*args(tensors, sizes), **kwargs(tensors, sizes))
@@ -41,6 +44,14 @@ def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> A
 
     results = dict(zip(used, build.external(list(handover.slots), layouts, call, reason)))
     return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
+
+
+def _position(user: Node, unpacked: bool) -> int:
+    return cast(int, user.args[1]) if unpacked else 0
+
+
+def _only_returns(user: Node, unpacked: bool) -> bool:
+    return all(reader.op == "output" for reader in (user.users if unpacked else [user]))
 
 
 def layout_or_opaque(example: Any, sizes: Sizes) -> Layout:

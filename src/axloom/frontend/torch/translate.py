@@ -17,6 +17,15 @@ from axloom.frontend.torch.lower import Lowerer
 from axloom.frontend.torch.origins import origin_of
 from axloom.frontend.torch.seeds import SEED, seed_nodes
 from axloom.frontend.torch.sizes import Sizes, SymScalar
+from axloom.frontend.torch.storage import (
+    Window,
+    fills_its_storage,
+    given_offset,
+    mirrors_an_argument,
+    window_of_argument,
+    window_of_result,
+    with_window_written,
+)
 from axloom.frontend.torch.translation import Translation
 from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.frontend.torch.values import Handover, Values
@@ -29,6 +38,7 @@ aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+_ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def translate(module: GraphModule) -> Translation:
@@ -49,7 +59,7 @@ class _Translator:
         self._values = Values(self._build, self._sizes)
         self._lowerer = Lowerer(self._build, self._sizes)
         self._positions: dict[Tensor, int] = {}
-        self._constants: list[torch.Tensor] = []
+        self._constants: list[torch.Tensor | Window] = []
         self._overwritten: set[Node] = set()
 
     def run(self) -> Translation:
@@ -72,13 +82,16 @@ class _Translator:
         self._values.of[node] = self._values.stored[node] = tensor
         self._positions[tensor] = position
 
+    def _further_input(self, node: Node, example: Any, source: torch.Tensor | Window) -> None:
+        position = len(self._placeholders) + len(self._seeds) + len(self._constants)
+        self._input(node, example, position)
+        self._constants.append(source)
+
     def _attribute(self, node: Node) -> None:
         constant = operator.attrgetter(cast(str, node.target))(self._module)
         if isinstance(constant, torch.Tensor):
             node.meta.setdefault("val", constant)
-            position = len(self._placeholders) + len(self._seeds) + len(self._constants)
-            self._input(node, constant, position)
-            self._constants.append(constant)
+            self._further_input(node, constant, constant)
         else:
             self._values.of[node] = constant
 
@@ -115,6 +128,8 @@ class _Translator:
             values.of[node] = self._lower(node)
         except Unsupported as refusal:
             self._build.rewind(start)
+            if target in _ON_STORAGE and self._lower_on_storage(node):
+                return
             self._require_eager_storage(node)
             values.of[node] = values.stored[node] = fall_back(
                 self._build, values, node, str(refusal)
@@ -125,6 +140,29 @@ class _Translator:
         assert isinstance(target, OpOverload)
         if target.is_view or target.overloadpacket in _UNDECLARED_VIEWS:
             values.bases[node] = values.base_of(cast(Node, node.args[0]))
+
+    def _lower_on_storage(self, node: Node) -> bool:
+        """Lower an operation that reaches beyond its argument, if that can be done."""
+        values = self._values
+        base = values.base_of(cast(Node, node.args[0]))
+        try:
+            operands = (base, *node.all_input_nodes)
+            require(not any(_is_opaque(values.of[each]) for each in operands), "it is opaque")
+            if node.target is aten.as_strided_scatter.default:
+                values.of[node] = with_window_written(self._build, values, node)
+                return True
+            if base.op != "placeholder":
+                values.of[node] = window_of_result(self._build, values, node)
+                values.bases[node] = base
+                return True
+            # The compiler would not know that a write to an argument may change the window.
+            writes = self._module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+            require(not writes and node.meta["val"].dtype is base.meta["val"].dtype, "it is unsafe")
+            window = window_of_argument(values, node, self._placeholders.index(base))
+        except Unsupported:
+            return False
+        self._further_input(node, node.meta["val"], window)
+        return True
 
     def _lower(self, node: Node) -> Any:
         for operand in node.all_input_nodes:
@@ -166,9 +204,8 @@ class _Translator:
             base not in self._values.stored
             or self._values.stored[base] is not self._values.of[base]
         ):
-            example = base.meta["val"]
-            stored = self._sizes.index(example.untyped_storage().nbytes())
-            whole = stored == self._values.of[base].size * example.element_size()
+            shifted = given_offset(node) is not None and mirrors_an_argument(self._values, base)
+            whole = fills_its_storage(self._values, base) and not shifted
             require(whole, f"{node.target} may reach outside its argument")
 
     def _finish(self, results: list[Any]) -> Translation:
@@ -197,6 +234,9 @@ class _Translator:
         """False for the likes of `item`, whose example value may hold for the example alone."""
         if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
             return True
+        if node.target is aten.sym_storage_offset.default:
+            base = self._values.base_of(cast(Node, node.args[0]))
+            return not mirrors_an_argument(self._values, base)
         operands = [self._values.of[operand] for operand in node.all_input_nodes]
         on_scalars = all(isinstance(operand, SymScalar | int | float) for operand in operands)
         return on_scalars and not isinstance(node.target, OpOverload)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from axloom.frontend.torch.layouts import Layout, conform
 from axloom.frontend.torch.seeds import seed_source
 from axloom.frontend.torch.sizes import Source
+from axloom.frontend.torch.storage import Window
 from axloom.frontend.torch.values import Recipe
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Graph
@@ -23,7 +24,7 @@ BoxedCall: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 class Translation:
     graph: Graph
     constants: tuple[Any, ...]
-    """Tensors that the fx graph holds. They count as arguments, after the seeds."""
+    """Tensors that the fx graph holds, and windows. They count as arguments, after the seeds."""
     input_positions: tuple[int, ...]
     """For each input of the graph, which argument it is."""
     size_sources: tuple[Source, ...]
@@ -41,7 +42,7 @@ class Translation:
         pick_inputs, pick_handed = _picker(self.input_positions), _picker(self.handed_over)
         returns_inputs = any(k >= len(self.graph.outputs) for k in self.handed_over)
 
-        def run(args: Sequence[Any]) -> Sequence[Any]:
+        def call(args: Sequence[Any]) -> Sequence[Any]:
             inputs = pick_inputs((*args, *constants) if constants else args)
             sizes = tuple([source(args) for source in sources]) if sources else ()
             outputs = executable(inputs, sizes)
@@ -51,10 +52,23 @@ class Translation:
             bound = dict(zip(symbols, sizes)) if sizes else {}
             return [recipe(tensors, bound) for recipe in recipes]
 
+        run: BoxedCall = call
+        if any(isinstance(constant, Window) for constant in constants):
+            run, constants = self._with_windows(call), ()
         if not self.seeds:
             return run
         draw = seed_source(self.seeds)
         return lambda args: run((*args, *draw()))
+
+    def _with_windows(self, call: BoxedCall) -> BoxedCall:
+        """`call`, given the constants as arguments and each window cut anew."""
+
+        def run(args: Sequence[Any]) -> Sequence[Any]:
+            sizes = dict(zip(self.graph.symbols, (source(args) for source in self.size_sources)))
+            further = (c.cut(args, sizes) if isinstance(c, Window) else c for c in self.constants)
+            return call((*args, *further))
+
+        return run
 
     def conforming(self, executable: Executable) -> Executable:
         """`executable` for callers that do not guarantee the strides of its inputs."""
@@ -66,7 +80,8 @@ class Translation:
         checked = [
             position
             for position, tensor in enumerate(self.graph.inputs)
-            if tensor.dtype is not DType.OPAQUE and tensor not in updated
+            # A token that orders effects is traced as an empty tensor, and passed as None.
+            if tensor.dtype is not DType.OPAQUE and tensor not in updated and 0 not in tensor.shape
         ]
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:

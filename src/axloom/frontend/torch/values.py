@@ -11,7 +11,7 @@ from torch.fx import Node
 from axloom.frontend.torch.layouts import describe, values_of
 from axloom.frontend.torch.sizes import Sizes, SymScalar
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Tensor, const
 from axloom.ir.index import Symbol, size_value
 
 Recipe: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
@@ -20,6 +20,7 @@ Recipe: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
 # Like `as_strided` with a relative offset, but hidden from autograd, which forbids writing to a
 # view that was made inside a compiled forward pass.
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+_BLANK = (torch.ops.aten.empty_strided.default, torch.ops.aten.new_empty_strided.default)
 
 
 class Values:
@@ -32,6 +33,7 @@ class Values:
         """The nodes that exist in memory, with eager's strides."""
         self.sizes = sizes
         self._build = build
+        self._memories: dict[Node, Tensor] = {}
 
     def base_of(self, node: Node) -> Node:
         return self.bases.get(node, node)
@@ -42,6 +44,16 @@ class Values:
             strides = None if layout.may_overlap else layout.strides
             self.stored[node] = self._build.pin(self.of[node], strides)
         return self.stored[node]
+
+    def overlapping_memory(self, blank: Node) -> Tensor | None:
+        """Memory for an uninitialised tensor whose elements overlap, as no pinned one's may."""
+        shape, dtype, strides = layout = describe(blank.meta["val"], self.sizes)
+        if layout.may_overlap and blank not in self._memories:
+            span = Tensor("", shape, dtype, strides).span
+            self._memories[blank] = self._build.pin(
+                self._build.map([span], lambda _: const(0, dtype))
+            )
+        return self._memories.get(blank)
 
 
 class Handover:
@@ -74,17 +86,19 @@ class Handover:
         if not isinstance(values.of[node], Tensor):
             return self.recipe(values.of[node])
         base = values.base_of(node)
+        if base.target in _BLANK and (blank := values.overlapping_memory(base)):
+            return self._view(node, base, blank)
         if base is not node:
             predicted = describe(base.meta["val"], values.sizes)
             if values.store(base).strides == predicted.strides:
-                return self._view(node, base)
+                return self._view(node, base, values.store(base))
         return self.recipe(values.store(node))
 
-    def _view(self, node: Node, base: Node) -> Recipe:
+    def _view(self, node: Node, base: Node, memory: Tensor) -> Recipe:
         example, base_example = node.meta["val"], base.meta["val"]
         shape, _, strides = describe(example, self._values.sizes)
         offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
-        slot = self.slots.setdefault(self._values.store(base), len(self.slots))
+        slot = self.slots.setdefault(memory, len(self.slots))
         view = _tracked_view if base.op == "placeholder" else _reinterpret
 
         def fixed(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:

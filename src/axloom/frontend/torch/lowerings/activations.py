@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 
+from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.torch.lowerings.elementwise import elementwise
+from axloom.frontend.torch.lowerings.operands import MEAN, broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import clamp, scaled
-from axloom.frontend.torch.lowerings.registry import aten
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.unsupported import require
+from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, call, select
+from axloom.ir.expr import Expr, Tensor, call, select
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -112,3 +115,16 @@ def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     else:
         slope = call("exp", x * x * -0.5) * _GELU_SLOPE
     return grad * 0.5 * (1 + step + x * slope)
+
+
+@lowers(aten.soft_margin_loss_backward.default)
+def soft_margin_backward(site: Site, grad: Tensor, x: Tensor, target: Tensor, how: int) -> Tensor:
+    """PyTorch's decomposition takes `sigmoid - 1`, which cancels."""
+    require_one_dtype(grad, x, target)
+
+    def element(i: Point) -> Expr:
+        g, value, sign = (widened(broadcast(t, i, site.shape)) for t in (grad, x, target))
+        slope = -sign * sigmoid(-sign * value) * g
+        return slope / scalar(x.size, slope.dtype) if how == MEAN else slope
+
+    return site.result(element)

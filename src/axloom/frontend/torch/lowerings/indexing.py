@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rearranging import replaced
+from axloom.frontend.rearranging import replaced, reshaped
 from axloom.frontend.rows import total
-from axloom.frontend.torch.lowerings.operands import axis_of, broadcast, require_one_dtype
+from axloom.frontend.torch.lowerings.operands import (
+    MEAN,
+    NO_REDUCTION,
+    axis_of,
+    broadcast,
+    require_one_dtype,
+)
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, const, gather, lookup, select
-from axloom.ir.index import Index, unflatten
-
-_NO_REDUCTION, _MEAN = 0, 1
+from axloom.ir.expr import Call, Expr, Tensor, const, gather, index_value, lookup, select
+from axloom.ir.index import Index
 
 
 def checked(position: Expr, extent: Index, wraps: bool = False) -> Index:
@@ -28,8 +32,15 @@ def checked(position: Expr, extent: Index, wraps: bool = False) -> Index:
     return lookup(position, extent)
 
 
-def require_axes(x: Tensor) -> None:
-    require(x.shape, "it indexes a 0-d tensor")
+def insisting(condition: Expr, value: Expr) -> Expr:
+    """`value`, which raises as an index out of range does wherever `condition` is false."""
+    check = index_value(lookup(select(condition, index_value(0), -1), 1))
+    return Call("checking", (value, check), value.dtype)
+
+
+def with_an_axis(site: Site, x: Tensor) -> Tensor:
+    """Gathers and scatters take a 0-d tensor as a vector of one element."""
+    return x if x.shape else site.build.map([1], lambda _: x[()])
 
 
 class Selection:
@@ -83,29 +94,36 @@ def embedding(site: Site, table: Tensor, rows: Tensor, *_: object) -> Tensor:
 
 @lowers(aten.index_select.default)
 def index_select(site: Site, x: Tensor, dim: int, positions: Tensor) -> Tensor:
-    require_axes(x)
+    require(len(positions.shape) <= 1, "its index is no vector")
+    require(x.shape or positions.size == 1, "it takes several elements of a 0-d tensor")
+    x, positions = with_an_axis(site, x), with_an_axis(site, positions)
     axis = axis_of(dim, len(x.shape))
 
     def element(i: Point) -> Expr:
-        position = positions[(i[axis],) * len(positions.shape)]
-        return gather(x, replaced(i, axis, checked(position, x.shape[axis])))
+        i = i or (0,)
+        return gather(x, replaced(i, axis, checked(positions[i[axis]], x.shape[axis])))
 
     return site.result(element)
 
 
 @lowers(aten.gather.default)
 def gather_along(site: Site, x: Tensor, dim: int, positions: Tensor, sparse_grad: bool) -> Tensor:
-    require(x.shape and len(x.shape) == len(positions.shape), "it indexes a 0-d tensor")
+    x, positions = with_an_axis(site, x), with_an_axis(site, positions)
+    require(len(x.shape) == len(positions.shape), "its index has another rank")
     axis = axis_of(dim, len(x.shape))
-    return site.result(lambda i: gather(x, replaced(i, axis, checked(positions[i], x.shape[axis]))))
+
+    def element(i: Point) -> Expr:
+        i = i or (0,)
+        return gather(x, replaced(i, axis, checked(positions[i], x.shape[axis])))
+
+    return site.result(element)
 
 
 @lowers(aten.take)
 def take(site: Site, x: Tensor, positions: Tensor) -> Tensor:
-    require(x.size != 1 and positions.dtype is DType.INT64, "its arguments are unusual")
-    return site.result(
-        lambda i: gather(x, unflatten(checked(positions[i], x.size, wraps=True), x.shape))
-    )
+    require(positions.dtype is DType.INT64, f"an index is of {positions.dtype}")
+    flat = reshaped(site.build, x, [x.size])
+    return site.result(lambda i: gather(flat, [checked(positions[i], x.size, wraps=True)]))
 
 
 @lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
@@ -134,9 +152,9 @@ def nll_loss(
         picked = -widened(gather(x, (*i[:axis], label(i), *i[axis:])))
         return select(counts(i), picked * share(i) if weight else picked, 0)
 
-    if reduction == _NO_REDUCTION and target.shape:
+    if reduction == NO_REDUCTION and target.shape:
         return [site.result(loss), site.result(lambda _: const(0, dtype), 1)]
     losses = total(site.build, (), target.shape, lambda _, r: loss(r))[()]
     shares = total(site.build, (), target.shape, lambda _, r: share(r))[()]
-    result = site.result(lambda _: losses / shares if reduction == _MEAN else losses)
+    result = site.result(lambda _: losses / shares if reduction == MEAN else losses)
     return [result, site.result(lambda _: shares, 1)]

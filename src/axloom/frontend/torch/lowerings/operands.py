@@ -21,6 +21,9 @@ from axloom.ir.index import Index, hint, minimum
 Operand: TypeAlias = Tensor | Scalar
 Item = TypeVar("Item")
 
+NO_REDUCTION, MEAN = 0, 1
+"""Values of the `reduction` argument of a loss."""
+
 
 def broadcast(x: Tensor, at: Point, shape: Shape) -> Expr:
     """The element of `x`, stretched to `shape`, at `at`."""

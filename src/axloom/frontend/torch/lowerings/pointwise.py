@@ -34,7 +34,7 @@ from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Expr, Tensor, call, select
+from axloom.ir.expr import Const, Expr, Tensor, call, const, select
 
 _SAME_NAME = """
     neg sqrt exp expm1 exp2 log log1p log2 log10 erf erfc sin cos tan asin acos atan
@@ -137,6 +137,7 @@ def rsqrt(x: Expr) -> Expr:
 @elementwise(aten.pow.Tensor_Scalar)
 def power_by_number(x: Expr, exponent: Expr) -> Expr:
     if not isinstance(exponent, Const):
+        require(x.dtype.is_float, "an integer is raised to a power that may be negative")
         return power(x, exponent)
     count = exponent.value
     if not x.dtype.is_float:
@@ -153,8 +154,15 @@ def power_by_number(x: Expr, exponent: Expr) -> Expr:
 
 @elementwise(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(x: Expr, exponent: Expr) -> Expr:
-    require(x.dtype.is_float, "an integer is raised to a varying power")
-    return call("pow", x, exponent)
+    if x.dtype.is_float:
+        return call("pow", x, exponent)
+    require(x.dtype is not DType.BOOL, "its arguments are bools")
+    result, square = const(1, x.dtype), x
+    for bit in range(8 * x.dtype.itemsize - x.dtype.is_signed):
+        result = select((exponent & 1 << bit).ne(0), result * square, result)
+        square = square * square
+    # Of negative powers, only those of 1 and -1 do not round to zero.
+    return select((exponent < 0) & abs(x).ne(1), 0, result)
 
 
 def _rounding(primitive: str, x: Expr) -> Expr:

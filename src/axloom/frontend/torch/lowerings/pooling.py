@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rearranging import inside
+from axloom.frontend.rearranging import inside, reshaped
 from axloom.frontend.rows import fold
+from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
+from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
+from axloom.frontend.torch.lowerings.sliding import overlap_add, slides_of
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, index_value, select, when
+from axloom.ir.expr import Expr, Tensor, call, index_value, select, when
 from axloom.ir.index import Index, ceil_div, dense_strides, dot, maximum, minimum, product
 
 
@@ -44,7 +48,7 @@ def _sliding(
     return list(map(window, x[-rank:], *settings))
 
 
-def _adaptive(site: Site, x: Tensor) -> list[_Window]:
+def _adaptive(site: Site, x: Shape, pooled: Shape) -> list[_Window]:
     def window(extent: Index, count: Index) -> _Window:
         length = extent // count if extent % count == 0 else ceil_div(extent, count) + 1
         return _Window(
@@ -52,8 +56,8 @@ def _adaptive(site: Site, x: Tensor) -> list[_Window]:
         )
 
     rank = _rank(site)
-    require(0 not in x.shape, "it pools nothing")
-    return list(map(window, x.shape[-rank:], site.shape[-rank:]))
+    require(0 not in x and 0 not in pooled, "it pools nothing")
+    return list(map(window, x[-rank:], pooled[-rank:]))
 
 
 def _pool(
@@ -93,9 +97,18 @@ def _maxima(site: Site, x: Tensor, windows: Sequence[_Window]) -> list[Tensor]:
 def _averages(
     site: Site, x: Tensor, windows: Sequence[_Window], count: Callable[[Point], Index]
 ) -> Tensor:
-    require(x.dtype.is_float, "it averages integers")
     (sums,) = _pool(site, windows, SUM, lambda at: [widened(x[at])])
-    return site.result(lambda i: sums[i] / scalar(count(i[-len(windows) :]), sums.dtype))
+    divide = "div" if x.dtype.is_float else "quotient"
+    return site.result(
+        lambda i: call(divide, sums[i], scalar(count(i[-len(windows) :]), sums.dtype))
+    )
+
+
+def _shares(site: Site, grad: Tensor, rank: int, count: Callable[[Point], Index]) -> Tensor:
+    """What each pixel of a window gets of its average's gradient."""
+    require(grad.dtype.is_float, "it averages integers")
+    dtype = grad.dtype.computed_as
+    return site.build.map(grad.shape, lambda i: widened(grad[i]) / scalar(count(i[-rank:]), dtype))
 
 
 @lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
@@ -107,22 +120,26 @@ def max_pool(
 
 @lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(site: Site, x: Tensor, size: Shape) -> list[Tensor]:
-    return _maxima(site, x, _adaptive(site, x))
+    return _maxima(site, x, _adaptive(site, x.shape, site.shape))
 
 
-@lowers(aten.avg_pool2d, aten.avg_pool3d)
-def avg_pool(
-    site: Site,
-    x: Tensor,
-    kernel: Shape,
-    stride: Shape,
-    padding: Shape,
-    ceil: bool,
-    count_padding: bool,
-    divisor: int | None,
-) -> Tensor:
-    windows = _sliding(site, x.shape, kernel, stride, padding)
+@lowers(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
+@lowers(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)
+def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Tensor) -> Tensor:
+    rank = _rank(site)
+    positions, area = settings[-1], site.shape[-rank:]
 
+    def update(u: Point) -> tuple[Point, Expr]:
+        return (*u[:-rank], checked(positions[u], product(area))), grad[u]
+
+    flat = (*site.shape[:-rank], product(area))
+    sums = summed_into_zeros(site, flat, site.dtype, grad.shape, update)
+    return reshaped(site.build, sums, site.shape)
+
+
+def _divisors(
+    windows: Sequence[_Window], padding: Shape, ceil: bool, count_padding: bool, divisor: int | None
+) -> Callable[[Point], Index]:
     def covered(window: _Window, pad: Index, i: Index) -> Index:
         start = window.start(i)
         if not count_padding:
@@ -130,12 +147,51 @@ def avg_pool(
         return minimum(window.length, window.stop(i) + pad - start) if ceil else window.length
 
     pads = per_axis(padding, len(windows))
-    return _averages(site, x, windows, lambda i: divisor or product(map(covered, windows, pads, i)))
+    return lambda i: divisor or product(map(covered, windows, pads, i))
+
+
+@lowers(aten.avg_pool2d, aten.avg_pool3d)
+def avg_pool(
+    site: Site, x: Tensor, kernel: Shape, stride: Shape, padding: Shape, *counting: Any
+) -> Tensor:
+    require(x.dtype.is_float or x.dtype is DType.INT64, f"it averages {x.dtype}")
+    windows = _sliding(site, x.shape, kernel, stride, padding)
+    return _averages(site, x, windows, _divisors(windows, padding, *counting))
+
+
+@lowers(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
+def avg_pool_backward(
+    site: Site,
+    grad: Tensor,
+    x: Tensor,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape,
+    *counting: Any,
+) -> Tensor:
+    rank, windows = _rank(site), _sliding(site, x.shape, kernel, stride, padding)
+    shares = _shares(site, grad, rank, _divisors(windows, padding, *counting))
+    slides = slides_of(per_axis(kernel, rank), stride or kernel, padding)
+    sums = overlap_add(
+        site.build, x.shape, slides, grad.shape[-rank:], lambda n, at, _: shares[(*n, *at)]
+    )
+    return site.result(lambda i: sums[i])
+
+
+def _areas(windows: Sequence[_Window]) -> Callable[[Point], Index]:
+    return lambda i: product(w.stop(p) - w.start(p) for w, p in zip(windows, i))
 
 
 @lowers(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
 def adaptive_avg_pool(site: Site, x: Tensor, size: Shape) -> Tensor:
-    windows = _adaptive(site, x)
-    return _averages(
-        site, x, windows, lambda i: product(w.stop(p) - w.start(p) for w, p in zip(windows, i))
-    )
+    require(x.dtype.is_float, "it averages integers")
+    windows = _adaptive(site, x.shape, site.shape)
+    return _averages(site, x, windows, _areas(windows))
+
+
+@lowers(aten._adaptive_avg_pool2d_backward, aten._adaptive_avg_pool3d_backward)
+def adaptive_avg_pool_backward(site: Site, grad: Tensor, x: Tensor) -> Tensor:
+    """The windows that hold a pixel are the pixel's own window in the pooling the other way."""
+    shares = _shares(site, grad, _rank(site), _areas(_adaptive(site, x.shape, grad.shape)))
+    (sums,) = _pool(site, _adaptive(site, grad.shape, x.shape), SUM, lambda at: [shares[at]])
+    return site.result(lambda i: sums[i])

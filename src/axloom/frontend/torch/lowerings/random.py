@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from axloom.frontend.torch.lowerings.registry import Site, lowers
+from axloom.frontend.torch.permutations import PERMUTATION, ROUNDS, after_round
 from axloom.frontend.torch.seeds import RANDOM_WORDS, threefry
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, const, index_value
-from axloom.ir.index import dense_strides, dot, is_nonnegative, product
+from axloom.ir.expr import Expr, Tensor, call, const, index_value, select
+from axloom.ir.index import Index, dense_strides, dot, is_nonnegative, product
 
 
 @lowers(RANDOM_WORDS)
@@ -19,6 +22,16 @@ def random_words(site: Site, seed: Tensor, size: Shape, stride: Shape) -> list[T
         return threefry(_halves(seed[()]), (low, high), _rotated)
 
     return [site.result(lambda i: words(i)[0]), site.result(lambda i: words(i)[1], 1)]
+
+
+@lowers(PERMUTATION)
+def permutation(site: Site, pivots: Tensor, salts: Tensor, length: Index) -> Tensor:
+    count, shift = index_value(length).to(DType.INT32), partial(call, "shift_right")
+
+    def moved(old: Tensor, k: int) -> Tensor:
+        return site.result(lambda i: after_round(old[i], count, pivots[k], salts[k], select, shift))
+
+    return reduce(moved, range(ROUNDS), site.result(lambda i: index_value(i[0])))
 
 
 def _halves(value: Expr) -> tuple[Expr, Expr]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from axloom.frontend.formulas import Scalar, isinf, widened
-from axloom.frontend.rows import Rows, fold
+from axloom.frontend.rows import Element, Rows, fold
 from axloom.frontend.torch.lowerings.operands import axis_of, rows_of
 from axloom.frontend.torch.lowerings.pointwise import power_by_number
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
@@ -139,19 +139,23 @@ def vector_norm(
     if not isinstance(order, int | float):
         raise Unsupported("its order is symbolic")
     rows, wide = rows_of(site.build, x.shape, dims), site.dtype.computed_as
+    return as_result(site, rows, norms(rows, order, lambda at: x[at].to(wide)))
+
+
+def norms(rows: Rows, order: float, element: Element) -> Tensor:
     if math.isinf(order):
-        norms = rows.fold(MAX if order > 0 else MIN, lambda at: abs(x[at].to(wide)))
-    elif order == 0:
-        norms = rows.fold(SUM, lambda at: x[at].to(wide).ne(0).to(wide))
-    else:
+        return rows.fold(MAX if order > 0 else MIN, lambda at: abs(element(at)))
 
-        def term(at: Point) -> Expr:
-            value = x[at].to(wide)
-            return power_by_number(value if order == 2 else abs(value), const(order, wide))
+    def term(at: Point) -> Expr:
+        value = element(at)
+        if order == 0:
+            return value.ne(0).to(value.dtype)
+        return power_by_number(value if order == 2 else abs(value), const(order, value.dtype))
 
-        root = const(1 / order, wide)
-        norms = rows.each(rows.fold(SUM, term), lambda value: power_by_number(value, root))
-    return as_result(site, rows, norms)
+    sums = rows.fold(SUM, term)
+    if order == 0:
+        return sums
+    return rows.each(sums, lambda value: power_by_number(value, const(1 / order, value.dtype)))
 
 
 @lowers(aten.cumsum.default, aten.cumprod.default)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from axloom.frontend.formulas import Scalar, scalar, widened
+from axloom.frontend.formulas import Scalar, floor_divide, scalar, widened
 from axloom.frontend.rearranging import replaced
-from axloom.frontend.torch.lowerings.indexing import Selection, checked, require_axes
+from axloom.frontend.torch.lowerings.indexing import Selection, checked, with_an_axis
+from axloom.frontend.torch.lowerings.masking import put_under_mask
 from axloom.frontend.torch.lowerings.operands import (
     Operand,
     axis_of,
@@ -15,14 +16,14 @@ from axloom.frontend.torch.lowerings.operands import (
     fitting_scalar,
     require_one_dtype,
 )
-from axloom.frontend.torch.lowerings.pointwise import add, scaled
+from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, const, gather, index_value, select
-from axloom.ir.index import Index, product, unflatten
+from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
+from axloom.ir.index import Index
 
 Update: TypeAlias = Callable[[Point], tuple[Point, Expr]]
 
@@ -50,9 +51,21 @@ def _scattered(
         at, value = update(u)
         return at, value.to(dtype)
 
-    base = x if dtype is x.dtype else site.build.map(x.shape, lambda i: x[i].to(dtype))
-    result = site.build.scatter(base, over, converted, combiner)
-    return result if dtype is site.dtype else site.result(lambda i: result[i])
+    def cast(tensor: Tensor, to: DType) -> Tensor:
+        return tensor if tensor.dtype is to else site.build.map(x.shape, lambda i: tensor[i].to(to))
+
+    return cast(site.build.scatter(cast(x, dtype), over, converted, combiner), x.dtype)
+
+
+def summed_into_zeros(
+    site: Site, shape: Shape, dtype: DType, over: Shape, update: Update
+) -> Tensor:
+    return _scattered(site, site.build.map(shape, lambda _: const(0, dtype)), over, update, SUM)
+
+
+def _as_result(site: Site, x: Tensor) -> Tensor:
+    """Without the axis that `with_an_axis` added, if it did."""
+    return x if site.shape else site.result(lambda _: x[0])
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put)
@@ -62,7 +75,7 @@ def index_put(
     require_one_dtype(x, values)
     given = [(axis, index) for axis, index in enumerate(indices) if index]
     if len(given) == 1 and given[0][1].dtype is DType.BOOL:
-        return _put_under_mask(site, x, *given[0], values, accumulate)
+        return put_under_mask(site, x, *given[0], values, accumulate)
     selection = Selection(site, x, indices)
     over = selection.shape
     site.require_broadcast(values.shape, over)
@@ -73,43 +86,30 @@ def index_put(
     return _scattered(site, x, over, update, SUM if accumulate else None)
 
 
-def _put_under_mask(
-    site: Site, x: Tensor, axis: int, mask: Tensor, values: Tensor, accumulate: bool
-) -> Tensor:
-    end = axis + len(mask.shape)
-    require(values.size == 1 and len(values.shape) <= 1, "the number of writes depends on data")
-    site.require_shape(mask.shape, x.shape[axis:end])
-    value = values[(0,) * len(values.shape)]
-
-    def element(i: Point) -> Expr:
-        new: Expr = value
-        if accumulate:
-            new = add(widened(x[i]), widened(value), const(1, x.dtype.computed_as)).to(x.dtype)
-        return select(mask[i[axis:end]], new, x[i])
-
-    return site.result(element)
-
-
-def _along(x: Tensor, dim: int, positions: Tensor, source: Operand) -> Update:
-    require(x.shape and len(x.shape) == len(positions.shape), "it indexes a 0-d tensor")
-    axis = axis_of(dim, len(x.shape))
+def _along(
+    site: Site, x: Tensor, dim: int, positions: Tensor, source: Operand
+) -> tuple[Point, Update]:
+    """The updates of `scatter`, for an `x` that has an axis."""
+    positions, axis = with_an_axis(site, positions), axis_of(dim, len(x.shape))
     if isinstance(source, Tensor):
         require_one_dtype(x, source)
-        require(len(source.shape) == len(x.shape), "its source has another rank")
+        source = with_an_axis(site, source)
+    ranks = {len(t.shape) for t in (x, positions, source) if isinstance(t, Tensor)}
+    require(len(ranks) == 1 or 0 in positions.shape, "its arguments differ in rank")
 
     def update(u: Point) -> tuple[Point, Expr]:
         value = source[u] if isinstance(source, Tensor) else fitting_scalar(source, x.dtype)
         return replaced(u, axis, checked(positions[u], x.shape[axis])), value
 
-    return update
+    return positions.shape, update
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
 def scatter(
     site: Site, x: Tensor, dim: int, positions: Tensor, source: Operand, reduce: str | None = None
 ) -> Tensor:
-    combiner = _COMBINERS[reduce] if reduce else None
-    return _scattered(site, x, positions.shape, _along(x, dim, positions, source), combiner)
+    x, combiner = with_an_axis(site, x), _COMBINERS[reduce] if reduce else None
+    return _as_result(site, _scattered(site, x, *_along(site, x, dim, positions, source), combiner))
 
 
 @lowers(aten.scatter_add.default)
@@ -117,68 +117,92 @@ def scatter_add(site: Site, x: Tensor, dim: int, positions: Tensor, source: Tens
     return scatter(site, x, dim, positions, source, "sum")
 
 
+def _reduced(
+    site: Site, x: Tensor, over: Shape, update: Update, how: str, include_self: bool
+) -> Tensor:
+    require(how in _COMBINERS or (how == "mean" and x.dtype is not DType.BOOL), f"it takes a {how}")
+    combiner = _COMBINERS.get(how, SUM)
+    if not include_self:
+        (neutral,) = combiner.start([x.dtype])
+        x = _scattered(site, x, over, lambda u: (update(u)[0], neutral))
+    if how != "mean":
+        return _as_result(site, _scattered(site, x, over, update, combiner))
+    sums = _scattered(site, site.build.map(x.shape, lambda i: widened(x[i])), over, update, SUM)
+    counts = summed_into_zeros(
+        site, x.shape, DType.INT64, over, lambda u: (update(u)[0], index_value(1))
+    )
+
+    def mean(i: Point) -> Expr:
+        count = call("max", counts[i] + int(include_self), 1).to(sums.dtype)
+        return (sums[i] / count if x.dtype.is_float else floor_divide(sums[i], count)).to(x.dtype)
+
+    return _as_result(site, site.build.map(x.shape, mean))
+
+
 @lowers(aten.scatter_reduce.two)
 def scatter_reduce(
     site: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor, how: str, include_self: bool
 ) -> Tensor:
-    require(how in _COMBINERS and x.dtype is not DType.BOOL, f"it takes the {how} of {x.dtype}")
-    if not include_self:
-        (neutral,) = _COMBINERS[how].start([x.dtype])
-        x = scatter(site, x, dim, positions, neutral)
-    return scatter(site, x, dim, positions, source, how)
+    x = with_an_axis(site, x)
+    return _reduced(site, x, *_along(site, x, dim, positions, source), how, include_self)
 
 
 def _slices(
-    x: Tensor, dim: int, positions: Tensor, wraps: bool
-) -> tuple[Point, Callable[..., Point]]:
-    """The shape of the slices of `x` that `positions` names, and where each element lies."""
-    require_axes(x)
+    site: Site, x: Tensor, dim: int, positions: Tensor, source: Operand, wraps: bool = False
+) -> tuple[Point, Update]:
+    """The updates that write the slices which `positions` names, for an `x` that has an axis."""
     require(len(positions.shape) <= 1, "its index is no vector")
-    axis = axis_of(dim, len(x.shape))
+    positions, axis = with_an_axis(site, positions), axis_of(dim, len(x.shape))
+    over = replaced(x.shape, axis, positions.size)
+    if isinstance(source, Tensor):
+        require_one_dtype(x, source)
+        source = with_an_axis(site, source)
+        site.require_shape(source.shape, over)
 
-    def place(u: Point) -> Point:
-        position = positions[(u[axis],) * len(positions.shape)]
-        return replaced(u, axis, checked(position, x.shape[axis], wraps))
+    def update(u: Point) -> tuple[Point, Expr]:
+        value = source[u] if isinstance(source, Tensor) else scalar(source, x.dtype)
+        return replaced(u, axis, checked(positions[u[axis]], x.shape[axis], wraps)), value
 
-    return replaced(x.shape, axis, positions.size), place
+    return over, update
 
 
 @lowers(aten.index_add.default)
 def index_add(
     site: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor, alpha: Scalar
 ) -> Tensor:
-    over, place = _slices(x, dim, positions, wraps=False)
-    require_one_dtype(x, source)
-    site.require_shape(source.shape, over)
-    factor = scalar(alpha, x.dtype.computed_as)
-    return _scattered(site, x, over, lambda u: (place(u), scaled(widened(source[u]), factor)), SUM)
+    x, factor = with_an_axis(site, x), scalar(alpha, x.dtype.computed_as)
+    over, update = _slices(site, x, dim, positions, source)
+
+    def term(u: Point) -> tuple[Point, Expr]:
+        at, value = update(u)
+        return at, scaled(widened(value), factor)
+
+    return _as_result(site, _scattered(site, x, over, term, SUM))
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(
+    site: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor, how: str, include_self: bool
+) -> Tensor:
+    require(how in ("prod", "mean", "amax", "amin"), f"it takes a {how}")
+    require(x.dtype is not DType.BOOL, "its argument is a bool")
+    x = with_an_axis(site, x)
+    return _reduced(site, x, *_slices(site, x, dim, positions, source), how, include_self)
 
 
 @lowers(aten.index_copy.default)
 def index_copy(site: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor) -> Tensor:
-    over, place = _slices(x, dim, positions, wraps=False)
-    require_one_dtype(x, source)
-    site.require_shape(source.shape, over)
     require(positions.dtype is DType.INT64, f"an index is of {positions.dtype}")
-    return _scattered(site, x, over, lambda u: (place(u), source[u]))
+    x = with_an_axis(site, x)
+    return _as_result(site, _scattered(site, x, *_slices(site, x, dim, positions, source)))
 
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(site: Site, x: Tensor, dim: int, positions: Tensor, value: Operand) -> Tensor:
-    over, place = _slices(x, dim, positions, wraps=True)
     require(positions.dtype is DType.INT64, f"an index is of {positions.dtype}")
     filler = value[()] if isinstance(value, Tensor) else fitting_scalar(value, x.dtype)
-    return _scattered(site, x, over, lambda u: (place(u), filler))
-
-
-@lowers(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
-def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Tensor) -> Tensor:
-    positions, area = settings[-1], site.shape[-2:]
-
-    def update(u: Point) -> tuple[Point, Expr]:
-        return (*u[:-2], *unflatten(checked(positions[u], product(area)), area)), grad[u]
-
-    return _scattered(site, site.result(lambda _: const(0, site.dtype)), grad.shape, update, SUM)
+    x = with_an_axis(site, x)
+    return _as_result(site, _scattered(site, x, *_slices(site, x, dim, positions, filler, True)))
 
 
 @lowers(aten.embedding_dense_backward)
@@ -195,8 +219,9 @@ def embedding_backward(
         return checked(rows[u], count)
 
     if by_frequency:
-        none = site.build.map([count], lambda _: const(0, DType.INT64))
-        uses = site.build.scatter(none, rows.shape, lambda u: ((row(u),), index_value(1)), SUM)
+        uses = summed_into_zeros(
+            site, [count], DType.INT64, rows.shape, lambda u: ((row(u),), index_value(1))
+        )
 
     def update(u: Point) -> tuple[Point, Expr]:
         value = widened(grad[u])
@@ -204,4 +229,4 @@ def embedding_backward(
             value = value / gather(uses, [row(u[:-1])]).to(dtype)
         return (row(u[:-1]), u[-1]), select(is_padding(u[:-1]), 0, value)
 
-    return _scattered(site, site.result(lambda _: const(0, site.dtype)), grad.shape, update, SUM)
+    return summed_into_zeros(site, site.shape, site.dtype, grad.shape, update)

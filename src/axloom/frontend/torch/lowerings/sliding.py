@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.rearranging import inside
+from axloom.frontend.rearranging import inside, reshaped
 from axloom.frontend.rows import total
 from axloom.frontend.torch.lowerings.operands import per_axis
+from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, ceil_div, is_nonnegative
 
@@ -71,3 +73,36 @@ def overlap_add(
         return when(conditions, element(i[:-rank], window, tap), 0)
 
     return total(build, shape, [slide.overlap for slide in slides], term)
+
+
+@lowers(aten.im2col.default)
+def im2col(
+    site: Site, x: Tensor, kernel: Shape, dilation: Shape, padding: Shape, stride: Shape
+) -> Tensor:
+    require(not x.dtype.is_integer, "its argument is of integers")
+    slides = slides_of(kernel, stride, padding, dilation)
+    *leading, height, width = x.shape
+
+    def element(i: Point) -> Expr:
+        at = list(map(Slide.position, slides, i[-2:], i[-4:-2]))
+        return when(inside(at, (height, width)), x[(*i[:-4], *at)], 0)
+
+    shape = (*leading, *kernel, *map(Slide.count, slides, (height, width)))
+    return reshaped(site.build, site.build.map(shape, element), site.shape)
+
+
+@lowers(aten.col2im.default)
+def col2im(
+    site: Site, x: Tensor, area: Shape, kernel: Shape, dilation: Shape, padding: Shape, step: Shape
+) -> Tensor:
+    require(not x.dtype.is_integer, "its argument is of integers")
+    slides = slides_of(kernel, step, padding, dilation)
+    counts = list(map(Slide.count, slides, area))
+    dtype = DType.INT64 if x.dtype is DType.BOOL else x.dtype.computed_as
+
+    def element(leading: Point, window: Point, tap: Point) -> Expr:
+        row = (leading[-1] * kernel[0] + tap[0]) * kernel[1] + tap[1]
+        return x[(*leading[:-1], row, window[0] * counts[1] + window[1])].to(dtype)
+
+    sums = overlap_add(site.build, site.shape, slides, counts, element)
+    return site.result(lambda i: sums[i])

@@ -9,17 +9,17 @@ from axloom.frontend.rearranging import permuted, replaced, reshaped
 from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require
-from axloom.ir.builder import Point, Shape
+from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor
+from axloom.ir.expr import Expr, Tensor, const, gather, index_value, lookup
 from axloom.ir.index import (
     Index,
     dense_strides,
     dot,
     hint,
     is_nonnegative,
+    is_within,
     maximum,
-    unflatten,
 )
 
 
@@ -143,18 +143,50 @@ def repeat(site: Site, x: Tensor, repeats: Shape) -> Tensor:
 
 @lowers(aten.as_strided)
 def as_strided(site: Site, x: Tensor, shape: Shape, strides: Shape, offset: Index | None) -> Tensor:
+    """Where it stays within `x`. Otherwise `storage.py` finds the storage behind that."""
     # An explicit offset counts from the start of a storage, which no guard ties to the tensor.
     require(offset is None, "it addresses storage directly")
-    actual = site.sizes.indices(site.examples[0].stride())
-    order = [k for k, extent in enumerate(x.shape) if extent != 1]
-    order.sort(key=lambda k: -hint(actual[k]))
-    extents = [x.shape[k] for k in order]
-    dense = tuple(actual[k] for k in order) == dense_strides(extents)
     inside = is_nonnegative(x.size - 1 - dot([extent - 1 for extent in shape], strides))
-    require(dense and inside, "it may reach outside its argument")
+    require(inside, "it may reach outside its argument")
+    own_strides = site.sizes.indices(site.examples[0].stride())
+    return strided_window(site.build, x, own_strides, site.shape, strides, 0)
 
-    def element(i: Point) -> Expr:
-        at = dict(zip(order, unflatten(dot(i, strides), extents)))
-        return x[tuple(at.get(k, 0) for k in range(len(x.shape)))]
 
-    return site.result(element)
+def _memory_order(x: Tensor, own_strides: Shape) -> list[int]:
+    """The axes of `x`, outermost first, if it fills its memory."""
+    order = sorted(range(len(x.shape)), key=lambda k: -hint(own_strides[k]))
+    steps = zip(order, dense_strides(x.shape[k] for k in order))
+    dense = all(x.shape[k] == 1 or own_strides[k] == step for k, step in steps)
+    require(dense and x.size != 0, "it may reach outside its argument")
+    return order
+
+
+def _inside(at: Index, size: Index) -> Index:
+    return at if is_within(at, size) else lookup(index_value(at), size)
+
+
+def strided_window(
+    build: GraphBuilder, x: Tensor, own_strides: Shape, shape: Shape, strides: Shape, offset: Index
+) -> Tensor:
+    """Strided reads of the memory that `x` fills. They are checked, unless proved to be inside."""
+    if 0 in shape:
+        return build.map(shape, lambda _: const(0, x.dtype))
+    memory = reshaped(build, permuted(build, x, _memory_order(x, own_strides)), [x.size])
+    return build.map(shape, lambda i: gather(memory, [_inside(offset + dot(i, strides), x.size)]))
+
+
+def with_strided_window(
+    build: GraphBuilder, x: Tensor, own_strides: Shape, part: Tensor, strides: Shape, offset: Index
+) -> Tensor:
+    """`x`, with `part` written where `strided_window` reads."""
+    if 0 in part.shape:
+        return x
+    order = _memory_order(x, own_strides)
+    ordered = permuted(build, x, order)
+    written = build.scatter(
+        reshaped(build, ordered, [x.size]),
+        part.shape,
+        lambda u: ((_inside(offset + dot(u, strides), x.size),), part[u].to(x.dtype)),
+    )
+    places = [order.index(axis) for axis in range(len(order))]
+    return permuted(build, reshaped(build, written, ordered.shape), places)

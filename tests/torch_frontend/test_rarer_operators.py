@@ -1,0 +1,173 @@
+"""What `op_db`'s samples leave out: special values, bad indices and sizes that change."""
+
+import collections
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from traps import randint, randn
+
+from axloom.frontend.torch.permutations import PERMUTATION, ROUNDS
+
+
+def bags(mode):
+    def fn(x):
+        table = x.flatten(0, 2)
+        rows = torch.arange(x.size(2) + 4) * 5 % 7
+        return F.embedding_bag(rows, table, torch.tensor([0, 2, 2, 5]), mode=mode, padding_idx=3)
+
+    return fn
+
+
+def sampled(mode, padding):
+    return lambda x: F.grid_sample(x, x[..., :2].sin() * 1.7, mode, padding, align_corners=False)
+
+
+ON_IMAGES = {
+    "avg_pool": lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+    "avg_pool3d": lambda x: F.avg_pool3d(x, 2, ceil_mode=True),
+    "adaptive_avg_pool": lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
+    "max_pool3d": lambda x: F.max_pool3d(x, 2, 1),
+    "unfold": lambda x: F.unfold(x, (2, 3), dilation=(2, 1), padding=1, stride=2),
+    "reflect": lambda x: F.pad(x, (2, 1, -1, 3), "reflect"),
+    "replicate": lambda x: F.pad(x, (2, 1, -1, 3), "replicate"),
+    "bilinear_samples": sampled("bilinear", "reflection"),
+    "bicubic_samples": sampled("bicubic", "zeros"),
+    "cdist": lambda x: torch.cdist(x[0], x[1, :1], 3),
+    "pdist": lambda x: F.pdist(x[0, 0]),
+    "masked_scatter": lambda x: x.masked_scatter(x[0] > 0, x * 2),
+    "mean_of_bags": bags("mean"),
+    "max_of_bags": bags("max"),
+    "scatter_mean": lambda x: x.scatter_reduce(2, (x > 0).long(), x * 2, "mean"),
+    "strided": lambda x: (x * 2)[1:].as_strided((2, 3), (x.size(3), 2), 5),
+}
+
+
+@pytest.mark.parametrize("name", ON_IMAGES)
+def test_gradients_with_symbolic_sizes(compiler, name):
+    makers = [lambda s=s: (randn(*s).requires_grad_(),) for s in ((2, 3, 5, 7), (4, 2, 9, 11))]
+    compiler.check_calls(ON_IMAGES[name], makers, gradients=True, dynamic=True)
+
+
+def with_special_values(*shape):
+    x = randn(*shape)
+    x.view(-1)[[1, 8, 17]] = torch.tensor([math.nan, math.inf, -math.inf])
+    return x
+
+
+@pytest.mark.parametrize("order", [0, 0.5, 1, 2, 3, math.inf])
+def test_distances_between_special_values(compiler, order):
+    x = with_special_values(7, 4)
+    compiler.check(lambda x: (torch.cdist(x, x[2:], order), F.pdist(x, order)), x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_sampling_at_special_coordinates(compiler, mode, padding):
+    x, grid = randn(1, 2, 4, 5), with_special_values(1, 3, 4, 2)
+    grid[0, 2, 2:] = torch.tensor([[-1.0, 1.0], [1e30, 0.0]])
+    compiler.check(lambda x, g: F.grid_sample(x, g, mode, padding, align_corners=True), x, grid)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("padding", [-1, 2])
+@pytest.mark.parametrize("closing", [False, True])
+def test_every_result_of_embedding_bag(compiler, mode, padding, closing):
+    def fn(*args):
+        number = ["sum", "mean", "max"].index(mode)
+        return torch.ops.aten._embedding_bag(*args, False, number, False, None, closing, padding)
+
+    rows, offsets = torch.tensor([0, 3, 2, 3, 0, 4, 2, 2]), torch.tensor([0, 3, 3, 6, 8])
+    compiler.check(fn, with_special_values(5, 4), rows, offsets)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
+def test_integer_powers_wrap_around(compiler, dtype):
+    bases = torch.tensor([-3, -1, 0, 1, 2, 7]).to(dtype)
+    exponents = torch.tensor([-3, -2, 0, 1, 5, 64, 127, 2**40 + 1]).to(dtype)
+    compiler.check(lambda a, b: (a**b, 3**b), bases[:, None], exponents)
+
+
+def put(x, mask, values):
+    return x.index_put((mask,), values)
+
+
+def test_writes_under_a_mask(compiler):
+    mask = torch.tensor([[True, False, True], [False, False, True]])
+    for shape in ((3, 4), (3, 1), (4,), (1, 1)):
+        compiler.check(put, randn(2, 3, 4), mask, randn(*shape, seed=1), dynamic=False)
+
+
+MASK = torch.tensor([True, False, True])
+BAD_CALLS = {
+    "too_many_values": (put, randn(3), MASK, randn(3)),
+    "no_values": (put, randn(3), MASK, randn(0)),
+    "short_source": (torch.masked_scatter, randn(3), MASK, randn(1)),
+    "empty_source": (torch.masked_scatter, randn(3), MASK, randn(0)),
+    "late_first_bag": (F.embedding_bag, randint(0, 3, 4), randn(3, 2), torch.tensor([1, 2])),
+    "bag_past_the_end": (F.embedding_bag, randint(0, 3, 4), randn(3, 2), torch.tensor([0, 5])),
+    "bags_out_of_order": (F.embedding_bag, randint(0, 3, 4), randn(3, 2), torch.tensor([0, 3, 1])),
+    "row_past_the_end": (F.embedding_bag, torch.tensor([0, 3]), randn(3, 2), torch.tensor([0])),
+    "past_a_scalar": (lambda x, i: x.gather(0, i), torch.tensor(2.0), torch.tensor(1)),
+    "past_one_element": (torch.take, randn(1), torch.tensor([1])),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+def test_bad_data_raises_as_in_eager(compiler, name):
+    fn, *args = BAD_CALLS[name]
+    with pytest.raises((RuntimeError, IndexError)):
+        fn(*args)
+    with pytest.raises(IndexError):
+        compiler.compile(lambda *args: fn(*args))(*args)
+
+
+@pytest.mark.parametrize("offset", [None, 1])
+def test_a_window_follows_its_argument_through_the_storage(compiler, offset):
+    def fn(x):
+        window = x[1:].as_strided((2, 3), (4, 2), offset)
+        return window, window * 2
+
+    compiler.check_calls(fn, [lambda k=k: (randn(20)[k : k + 4],) for k in (0, 5)])
+
+
+def test_uninitialised_elements_may_overlap(compiler):
+    result = compiler.compile(lambda: torch.empty_strided((5, 5), (2, 1)))()
+    assert (result.stride(), result.untyped_storage().nbytes()) == ((2, 1), 13 * 4)
+
+
+def test_a_returned_fallback_keeps_eagers_strides(compiler):
+    image = randn(1, 2, 4, 6).contiguous(memory_format=torch.channels_last)
+    pooled = F.max_pool2d(image, 2, return_indices=True)
+    compiler.check(lambda x, i: F.max_unpool2d(x, i, 2), *pooled, fallbacks=["max_unpool2d"])
+
+
+def test_a_backward_graph_with_effects(compiler):
+    x = randn(3, 3).requires_grad_()
+    compiled = compiler.compile(lambda x: torch.linalg.eigvals(x).real.sum(), strict=False)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x)[0], torch.eye(3))
+
+
+def test_a_confident_margin_has_an_accurate_gradient(compiler):
+    x = torch.tensor([12.0, 15.0], requires_grad=True)
+    compiler.compile(lambda x: F.soft_margin_loss(x, torch.ones(2), reduction="sum"))(x).backward()
+    torch.testing.assert_close(x.grad, -(-x.detach()).sigmoid(), rtol=1e-6, atol=0)
+
+
+def test_randperm_permutes(compiler):
+    compiled = compiler.compile(lambda x: torch.randperm(x.size(0)), dynamic=True)
+    for length in (0, 1, 2, 37, 1000):
+        assert compiled(torch.empty(length)).sort().values.tolist() == list(range(length))
+
+
+def test_every_permutation_is_as_likely():
+    compiled = torch.compile(lambda: torch.randperm(4), backend="axloom", options={"strict": True})
+    counts = collections.Counter(tuple(compiled().tolist()) for _ in range(4800))
+    chi_squared = sum((count - 200) ** 2 / 200 for count in counts.values())
+    assert len(counts) == 24 and chi_squared < 60
+
+
+def test_a_permutation_is_the_same_in_eager(compiler):
+    keys = randint(0, 100, ROUNDS).int(), randint(-(2**31), 2**31, ROUNDS).int()
+    compiler.check(lambda pivots, salts: PERMUTATION(pivots, salts, 100), *keys)
