@@ -6,6 +6,7 @@
 #   make fuzz-numpy                  compare 20,000 random programs with NumPy; takes the same
 #   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
+#   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -22,11 +23,12 @@ FUNCTIONS =
 FUZZ_ARGS =
 SCHEDULES = 10000
 PASSES_ARGS =
+OPINFO_ARGS =
 
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy demo bench bench-passes
+.PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo demo bench bench-passes
 
 # Threads that spin while they wait would take the cores from the other test processes.
 test: $(VENV)/dev.stamp
@@ -46,6 +48,11 @@ fuzz-schedules: $(VENV)/dev.stamp
 
 accuracy: $(VENV)/dev.stamp
 	$(BIN)/python tests/maths_accuracy.py $(FUNCTIONS)
+
+# An interrupted run resumes from its log, unless the source has changed.
+opinfo: $(VENV)/dev.stamp
+	OMP_WAIT_POLICY=passive AXLOOM_CACHE_DIR=$(VENV)/opinfo-cache $(BIN)/python \
+		tests/opinfo/run_opinfo.py --results $(VENV)/opinfo.jsonl $(OPINFO_ARGS)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

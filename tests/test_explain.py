@@ -65,12 +65,12 @@ def test_one_graph_is_compiled_but_not_run():
     def fn(x, index):
         log.append("ran")
         x.add_(1)
-        return x[index] + torch.rand(1) + torch.randperm(1)
+        return x[index] + torch.rand(1) + torch.poisson(torch.ones(1))
 
     x, state = torch.zeros(8), torch.get_rng_state()
     report = axloom.explain(fn, x, torch.tensor([99]))
     assert report.kernels
-    assert [fallback.operation for fallback in report.fallbacks] == ["randperm"]
+    assert [fallback.operation for fallback in report.fallbacks] == ["poisson"]
     assert (log, x.tolist()) == ([], [0] * 8)
     assert torch.equal(torch.get_rng_state(), state)
 

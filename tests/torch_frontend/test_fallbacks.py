@@ -38,10 +38,10 @@ def test_with_symbolic_sizes(compiler):
 
 def test_random_numbers_keep_their_order(compiler):
     def fn(x):
-        first, second = torch.randperm(5), torch.poisson(x.abs())
-        return second * x, first + torch.randperm(5)
+        first, second = x.abs().multinomial(5), torch.poisson(x.abs())
+        return second * x, first + x.abs().multinomial(5)
 
-    compiler.check(fn, randn(5), fallbacks=["randperm", "poisson"])
+    compiler.check(fn, randn(5), fallbacks=["multinomial", "poisson"])
 
 
 def test_complex_values(compiler):
