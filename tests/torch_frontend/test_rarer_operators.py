@@ -62,6 +62,11 @@ def test_distances_between_special_values(compiler, order):
     compiler.check(lambda x: (torch.cdist(x, x[2:], order), F.pdist(x, order)), x)
 
 
+def test_distances_to_an_empty_batch_have_no_gradient(compiler):
+    a, b = randn(1, 5, 3).requires_grad_(), randn(0, 4, 3).requires_grad_()
+    compiler.check(lambda a, b: torch.cdist(a, b, 1), a, b, gradients=True)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 def test_sampling_at_special_coordinates(compiler, mode, padding):

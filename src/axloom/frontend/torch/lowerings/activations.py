@@ -121,6 +121,8 @@ def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
 def soft_margin_backward(site: Site, grad: Tensor, x: Tensor, target: Tensor, how: int) -> Tensor:
     """PyTorch's decomposition takes `sigmoid - 1`, which cancels."""
     require_one_dtype(grad, x, target)
+    for operand in (grad, x, target):
+        site.require_broadcast(operand.shape, site.shape)
 
     def element(i: Point) -> Expr:
         g, value, sign = (widened(broadcast(t, i, site.shape)) for t in (grad, x, target))

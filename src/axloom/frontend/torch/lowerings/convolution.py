@@ -22,7 +22,7 @@ from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index, is_nonnegative, maximum
+from axloom.ir.index import Index, hint, is_nonnegative, maximum
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,10 @@ def convolution_backward(
     slides = slides_of(weight.shape[2:], stride, padding, dilation)
     image, output = (grad, x) if transposed else (x, grad)
     shapes = _checked(site, image.shape, weight, output.shape, slides, groups)
+    counts = tuple(map(Slide.count, slides, image.shape[2:]))
+    # Output padding can leave room for more windows than a transposed convolution has.
+    fits = [hint(n) <= hint(most) for n, most in zip(output.shape[2:], counts)]
+    require(all(fits) and hint(grad.shape[0]) == hint(x.shape[0]), "its gradient does not fit")
     of_x = shapes.outputs(grad, weight) if transposed else shapes.images(grad, weight)
     channels = rows_of(site.build, grad.shape, [0, *range(2, len(grad.shape))])
     of_bias = channels.fold(SUM, lambda at: widened(grad[at]))

@@ -75,6 +75,12 @@ def cdist(site: Site, a: Tensor, b: Tensor, order: Scalar, compute_mode: int | N
 def cdist_backward(
     site: Site, grad: Tensor, a: Tensor, b: Tensor, order: Scalar, distances: Tensor
 ) -> Tensor:
+    if 0 in grad.shape:
+        return site.result(lambda _: const(0, site.dtype))
+    site.require_broadcast(b.shape, (*site.shape[:-2], b.shape[-2], site.shape[-1]))
+    for pairs in (grad, distances):
+        site.require_shape(pairs.shape, (*site.shape[:-1], b.shape[-2]))
+
     def term(i: Point, r: Point) -> Expr:
         pair = (*i[:-1], *r)
         gap = _gap(a, b, site.shape[:-2], (*pair, i[-1]))
@@ -112,6 +118,7 @@ def pdist(site: Site, x: Tensor, order: Scalar) -> Tensor:
 def pdist_backward(site: Site, grad: Tensor, x: Tensor, order: Scalar, distances: Tensor) -> Tensor:
     if 0 in grad.shape:
         return site.result(lambda _: const(0, site.dtype))
+    site.require_shape(grad.shape, distances.shape)
 
     def term(i: Point, r: Point) -> Expr:
         own, other = index_value(i[0]), index_value(r[0])

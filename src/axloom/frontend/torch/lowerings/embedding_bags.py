@@ -19,7 +19,7 @@ from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select, when
-from axloom.ir.index import Index
+from axloom.ir.index import Index, hint
 
 _SUM, _MEAN, _MAX = range(3)
 _INT = DType.INT64
@@ -165,7 +165,11 @@ def embedding_bag_backward(
     require(not by_frequency and not sparse, "it is sparse or scales by frequency")
     if 0 in (*rows.shape, *grad.shape):
         return site.result(lambda _: scalar(0, site.dtype))
+    require(mode == _SUM or hint(sizes.size) >= hint(grad.shape[0]), "a bag lacks its size")
+    if factors:
+        site.require_shape(factors.shape, rows.shape)
     if mode == _MAX:
+        site.require_shape(best.shape, grad.shape)
 
         def to_maximum(u: Point) -> tuple[Point, Expr]:
             return (checked(best[u], table_rows), u[1]), select(sizes[u[0]] > 0, grad[u], 0)
@@ -194,6 +198,7 @@ def factors_backward(
     mode: int,
     padding: Index,
 ) -> Tensor:
+    site.require_shape(grad.shape[1:], table.shape[1:])
     bags = _Bags(site, rows, offsets, grad.shape[0], padding)
 
     def term(i: Point, r: Point) -> Expr:

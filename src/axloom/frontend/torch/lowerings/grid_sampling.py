@@ -153,6 +153,7 @@ def grid_sample_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     taps = _Sampling(site, x, grid, mode, padding, corners)
+    site.require_shape(grad.shape, (*x.shape[:2], *grid.shape[1:3]))
 
     def update(u: Point) -> tuple[Point, Expr]:
         at, is_inside = taps.source(u[:4], u[4:])

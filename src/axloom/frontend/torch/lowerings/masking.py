@@ -82,6 +82,7 @@ def masked_scatter_backward(site: Site, grad: Tensor, mask: Tensor, shape: Shape
     zeros = site.build.map([product(shape)], lambda _: const(0, site.dtype.computed_as))
     if 0 in grad.shape:
         return site.result(lambda _: const(0, site.dtype))
+    site.require_broadcast(mask.shape, grad.shape)
     counts = _running_counts(site, grad.shape, lambda at: broadcast(mask, at, grad.shape))
 
     def update(u: Point) -> tuple[Point, Expr]:

@@ -38,6 +38,7 @@ def pad(site: Site, x: Tensor, amounts: Shape) -> Tensor:
 @lowers(aten.reflection_pad2d_backward, aten.replication_pad2d_backward)
 @lowers(aten.reflection_pad3d_backward, aten.replication_pad3d_backward)
 def pad_backward(site: Site, grad: Tensor, x: Tensor, amounts: Shape) -> Tensor:
+    site.require_shape(grad.shape[: -len(amounts) // 2], x.shape[: -len(amounts) // 2])
     return summed_into_zeros(
         site, x.shape, x.dtype, grad.shape, lambda u: (_source(site, x, amounts, u), grad[u])
     )

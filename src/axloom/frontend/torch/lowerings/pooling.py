@@ -107,6 +107,7 @@ def _averages(
 def _shares(site: Site, grad: Tensor, rank: int, count: Callable[[Point], Index]) -> Tensor:
     """What each pixel of a window gets of its average's gradient."""
     require(grad.dtype.is_float, "it averages integers")
+    site.require_shape(grad.shape[:-rank], site.shape[:-rank])
     dtype = grad.dtype.computed_as
     return site.build.map(grad.shape, lambda i: widened(grad[i]) / scalar(count(i[-rank:]), dtype))
 
@@ -128,6 +129,8 @@ def adaptive_max_pool(site: Site, x: Tensor, size: Shape) -> list[Tensor]:
 def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Tensor) -> Tensor:
     rank = _rank(site)
     positions, area = settings[-1], site.shape[-rank:]
+    site.require_shape(grad.shape, (*site.shape[:-rank], *positions.shape[-rank:]))
+    site.require_shape(grad.shape, positions.shape)
 
     def update(u: Point) -> tuple[Point, Expr]:
         return (*u[:-rank], checked(positions[u], product(area))), grad[u]
