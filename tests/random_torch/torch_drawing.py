@@ -48,14 +48,14 @@ class Draft:
         shape = [self.extent() for _ in range(self.one_of(0, *[1, 2, 2, 2, 3, 3, 4, 4] * 3, 5))]
         if shape and len(shape) < 3 and self.size > LONG[0] and self.chance(0.3):
             shape[self.rng.randrange(len(shape))] = self.rng.choice(LONG)
-        while math.prod(shape) > self.size:
+        while _room(shape) > self.size:
             shape[self.rng.randrange(len(shape))] = self.rng.choice(SMALL)
         return shape
 
     def new(self, shape, dtype=None, **settings):
         """A new input, of any layout."""
         rng, rank = self.rng, len(shape)
-        if math.prod(shape) > MOST_ELEMENTS:
+        if _room(shape) > MOST_ELEMENTS:
             raise Unsuitable("too large")
         dtype = dtype or (self.dtype if self.chance(0.6) else rng.choice(DTYPES))
         values = self.one_of(*["plain"] * 5, "whole", "whole", "special", "special", "wide")
@@ -107,13 +107,18 @@ class Draft:
             line = Line(None if "] = " in text else name, text)
             with Defined():
                 exec(str(line), self.scope)
-            if line.name and self[name].numel() > MOST_ELEMENTS:
+            if line.name and _room(self[name].shape) > MOST_ELEMENTS:
                 raise Unsuitable("too large")
         except (Unsuitable, RuntimeError, IndexError, ValueError, TypeError, OverflowError):
             self.inputs = before
             return
         self.lines.append(line)
         self.values += [name] if line.name else []
+
+
+def _room(shape):
+    """An empty tensor counts too: a reduction or a concatenation can fill it."""
+    return math.prod(filter(None, shape))
 
 
 def draw_target(rng):
@@ -172,7 +177,7 @@ def _resizings(rng, program):
         changed = rng.sample(extents, min(len(extents), rng.choice((1, 1, 2))))
         change = {old: rng.randint(2, 2 * old + 20) for old in changed}
         shapes = ([change.get(n, n) for n in each.shape] for each in tensors)
-        if len(found) < 2 and max(map(math.prod, shapes)) <= MOST_ELEMENTS:
+        if len(found) < 2 and max(map(_room, shapes)) <= MOST_ELEMENTS:
             with contextlib.suppress(Unsuitable):
                 require_suitable(program.function(), resized(program.inputs, change))
                 found.append(change)
