@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 from axloom.fusion.clustering import Clustering
 from axloom.fusion.dump import Snapshot, format_snapshots
-from axloom.ir.cost import example_bytes
-from axloom.ir.expr import Tensor
-from axloom.ir.graph import External, Origin, example_count
+from axloom.ir.expr import Read, Tensor, reads_in
+from axloom.ir.graph import Compute, External, Origin, Scatter, example_count
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
 
@@ -153,7 +152,7 @@ def _describe(
         operations=tuple(dict.fromkeys(origin.operation for origin in origins)),
         lines=_source_lines(origins),
         bytes_read=sum(map(_bytes_read, step.clusters)),
-        bytes_written=sum(example_bytes(t) for cluster in step.clusters for t in cluster.outputs),
+        bytes_written=sum(map(_bytes_written, step.clusters)),
         boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
         loop_nests=sum(1 + len(cluster.prelude) for cluster in step.clusters),
         scratch_bytes=max(clustering.scratch_bytes.get(cluster, 0) for cluster in step.clusters),
@@ -162,9 +161,22 @@ def _describe(
 
 def _bytes_read(cluster: Cluster) -> int:
     elements: Counter[Tensor] = Counter()
-    for read in {read for node in cluster.all_nodes for read in node.reads}:
+    for read in {read for node in cluster.all_nodes for read in _reads(node)}:
         elements[read.tensor] += example_count(read.variables)
     return sum(min(elements[t], hint(t.size)) * t.dtype.itemsize for t in cluster.inputs)
+
+
+def _reads(node: Compute) -> list[Read]:
+    return reads_in(node.expressions[1:]) if _is_in_place(node) else node.reads
+
+
+def _bytes_written(cluster: Cluster) -> int:
+    elements = {n.result: n.iterations for n in cluster.nodes if _is_in_place(n)}
+    return sum(hint(elements.get(t, t.size)) * t.dtype.itemsize for t in cluster.outputs)
+
+
+def _is_in_place(node: Compute) -> bool:
+    return isinstance(node, Scatter) and node.in_place
 
 
 def _source_lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:

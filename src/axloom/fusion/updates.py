@@ -15,10 +15,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from axloom.fusion.reasons import Reason
+from axloom.fusion.scatters import in_place, scattered_in_place
 from axloom.ir.axes import can_raise, offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, External, Graph, Map, Origin
+from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.rewrite import Rewriter
@@ -36,7 +37,7 @@ def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
     for step in filter(None, reversed(steps)) if updates else ():
         if isinstance(step, External) or _may_fail(step):
             break
-        for together in (*([cluster] for cluster in reversed(step.tail)), step.independent):
+        for together in reversed(step.waves):
             for cluster in together:
                 for tensor in cluster.inputs:
                     unfinished[tensor].add(cluster)
@@ -50,7 +51,8 @@ def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
                         found[value] = Reason.OLD_VALUE
                     else:
                         del found[value]
-    return found
+    direct = scattered_in_place(graph, steps)
+    return {value: reason for value, reason in found.items() if value not in direct}
 
 
 def with_updates(graph: Graph, steps: Sequence[Step], copied: Container[Tensor]) -> list[Step]:
@@ -119,12 +121,14 @@ class _Moved:
     def _cluster(self, cluster: Cluster) -> Cluster:
         if all(tensor.storage not in self._homes for tensor in cluster.arguments):
             return cluster
-        nodes = tuple(
-            node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
-            for node in cluster.nodes
-        )
+        nodes = tuple(map(self._node, cluster.nodes))
         outputs, prelude = map(self._tensor, cluster.outputs), map(self._cluster, cluster.prelude)
         return replace(cluster, nodes=nodes, outputs=tuple(outputs), prelude=tuple(prelude))
+
+    def _node(self, node: Compute) -> Compute:
+        if isinstance(node, Scatter) and self._homes.get(node.result.storage) in node.reads_of:
+            node = in_place(node)
+        return node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
 
     def _read(self, expr: Expr) -> Expr:
         return self._tensor(expr.tensor)[expr.at] if isinstance(expr, Read) else expr

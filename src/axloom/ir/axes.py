@@ -75,12 +75,11 @@ def is_unguarded(read: Read) -> bool:
 
 def can_raise(node: Compute) -> bool:
     return any(
-        any(lookups_in(expr.indices)) or _may_divide_by_zero(expr)
-        for expr in walk(node.expressions)
+        any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(node.expressions)
     )
 
 
-def _may_divide_by_zero(expr: Expr) -> bool:
+def may_divide_by_zero(expr: Expr) -> bool:
     match expr:
         case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
             return not (isinstance(divisor, Const) and divisor.value != 0)

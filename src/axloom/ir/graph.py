@@ -123,6 +123,8 @@ class Scatter(Compute):
     at: tuple[Index, ...]
     value: Expr
     combiner: Combiner | None
+    in_place: bool = False
+    """Whether the result lies in the memory that `body` reads, so that nothing is copied."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
@@ -134,7 +136,9 @@ class Scatter(Compute):
 
     @property
     def iterations(self) -> Index:
-        return self.result.size + product(axis.extent for axis in self.over)
+        return (0 if self.in_place else self.result.size) + product(
+            axis.extent for axis in self.over
+        )
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
         at, value = rewriter.indices(self.at), rewriter(self.value)

@@ -97,3 +97,8 @@ class Kernel:
     @property
     def clusters(self) -> tuple[Cluster, ...]:
         return self.independent + self.tail
+
+    @property
+    def waves(self) -> tuple[tuple[Cluster, ...], ...]:
+        """The groups of clusters that may run at the same time, in order."""
+        return self.independent, *((cluster,) for cluster in self.tail)

@@ -86,6 +86,7 @@ class Printer:
         text = f"{head} {self.exprs(node.bodies)}"
         if isinstance(node, Scatter):
             action = node.combiner.name if node.combiner else "set"
+            text += " in place," if node.in_place else ""
             text += f" then for ({over}) {action} [{self.indices(node.at)}]"
             text += f" with {self.exprs([node.value])}"
         self.forget(node.loops)

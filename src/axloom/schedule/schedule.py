@@ -152,7 +152,7 @@ class Schedule:
                 entering.setdefault(stage, []).append(edge)
         return leaving, entering
 
-    def _scatter_parts(self, node: Scatter) -> tuple[Map, Scatter]:
+    def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
         """An axis that the updates are tied to is shared by the copy and the updates."""
         axes = list(node.axes)
         for number, index in enumerate(node.at):
@@ -163,6 +163,8 @@ class Schedule:
             ):
                 axes[number] = index
                 self.shared.append(index)
+        if node.in_place:
+            return (replace(node, bodies=()),)
         body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
         return Map(node.results, tuple(axes), (body,), node.origins), replace(node, bodies=())
 

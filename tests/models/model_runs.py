@@ -1,0 +1,37 @@
+"""Running a model in eager and compiled, for the tests and for `check_models.py`."""
+
+import torch
+from torch.utils._pytree import tree_map
+
+from axloom.frontend.torch.backend import compile_graph
+
+
+class CountingBackend:
+    """axloom under `strict`."""
+
+    def __init__(self):
+        self.compilations = 0
+
+    def __call__(self, gm, example_inputs):
+        self.compilations += 1
+        return compile_graph(gm, example_inputs, options={"strict": True})
+
+
+@torch.no_grad()
+def errors(model, inputs):
+    """The compiled model's and eager's, as the root mean square relative to float64's."""
+    compiled = torch.compile(model.eval(), backend=CountingBackend(), fullgraph=True)
+    results = compiled(**inputs)[0], model(**inputs)[0]
+    wide = tree_map(lambda x: x.double() if x.is_floating_point() else x, inputs)
+    exact = model.double()(**wide)[0]
+    return [((result - exact).norm() / exact.norm()).item() for result in results]
+
+
+def generated(model, prompt, count, cache):
+    """Eager's new tokens, the compiled model's, and how many graphs were compiled."""
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+    settings |= {} if cache == "default" else {"cache_implementation": cache}
+    expected, backend = model.eval().generate(**prompt, **settings), CountingBackend()
+    model.forward = torch.compile(model.forward, backend=backend)
+    actual = model.generate(**prompt, **settings)
+    return expected[:, -count:], actual[:, -count:], backend.compilations
