@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.foreach import FOREACH
 from axloom.frontend.torch.host import TorchHost, weights_among
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
@@ -131,7 +132,7 @@ def _through_aot(
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
         partition_fn=partition,
-        decompositions=DISTRIBUTIONS,
+        decompositions=DISTRIBUTIONS | FOREACH,
         keep_inference_input_mutations=True,
     )
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)

@@ -112,6 +112,11 @@ def addcmul(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
     return x + scaled(a, value) * b
 
 
+@elementwise("prims::fma")  # By name, since Dynamo defines it on first use.
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    return call("fma", a, b, c) if a.dtype.is_float else a * b + c
+
+
 @elementwise(aten.addcdiv, floats_only=True)
 def addcdiv(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
     return x + scaled(a, value) / b

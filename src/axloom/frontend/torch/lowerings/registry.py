@@ -77,4 +77,4 @@ def lowers(*operators: object) -> Callable[[Rule], Rule]:
 
 
 def lowering_of(op: OpOverload) -> Callable[..., Any] | None:
-    return _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket)
+    return _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket) or _LOWERINGS.get(op.name())
