@@ -9,6 +9,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from axloom.frontend.torch.recomputation import mark_cheap_values
 from axloom.frontend.torch.seeds import number_seeds
 
 _COPY_INTO = torch.ops.aten.copy_.default
@@ -18,6 +19,7 @@ def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
     number_seeds(joint)
+    mark_cheap_values(joint.graph)
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
     )
