@@ -35,3 +35,20 @@ def generated(model, prompt, count, cache):
     model.forward = torch.compile(model.forward, backend=backend)
     actual = model.generate(**prompt, **settings)
     return expected[:, -count:], actual[:, -count:], backend.compilations
+
+
+def losses(model, batches, compiled, rate):
+    """Those of training with AdamW. With `compiled`, the model and the optimiser's step are."""
+    optimiser = torch.optim.AdamW(model.train().parameters(), rate)
+    step = optimiser.step
+    if compiled:
+        model = torch.compile(model, backend=CountingBackend(), fullgraph=True)
+        step = torch.compile(step, backend=CountingBackend())
+    curve = []
+    for batch in batches:
+        loss = model(**batch).loss
+        loss.backward()
+        step()
+        optimiser.zero_grad()
+        curve.append(loss.item())
+    return curve
