@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from sample_kernels import sample
+from torch._dynamo.exc import BackendCompilerFailed
 
 import axloom
 from axloom import pipeline
@@ -19,7 +20,7 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
-from axloom.frontend.torch import backend, limits
+from axloom.frontend.torch import backend, limits, partition
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.lower import Lowerer
 from axloom.ir.builder import GraphBuilder
@@ -64,7 +65,7 @@ def assert_one_warning_with_a_reproducer(caught):
     script = script_in(warning.message)
     assert "Bug: injected" in str(warning.message)
     assert not re.search("secret|31337|test_compiler_failures", script.read_text())
-    with pytest.raises(Bug):
+    with pytest.raises((Bug, BackendCompilerFailed), match="injected"):
         runpy.run_path(script)
     return script
 
@@ -87,8 +88,29 @@ def test_jit_falls_back_to_numpy(break_in, step):
     runpy.run_path(script)
 
 
+def test_code_that_aotautograd_cannot_trace_runs_in_eager():
+    def program(flat, square):
+        flat.mul_(2)
+        return square.float() + 1
+
+    def arguments():
+        flat = torch.ones(4)
+        return flat, flat.view(torch.int32).view(2, 2)
+
+    with pytest.warns(FallbackWarning, match="AOTAutograd failed to trace it"):
+        result = torch.compile(program, backend="axloom")(*arguments())
+    assert torch.equal(result, program(*arguments()))
+    with pytest.raises(Exception, match="FallbackError: this code cannot be compiled: AOT"):
+        torch.compile(program, backend="axloom", options={"strict": True})(*arguments())
+
+
 @pytest.mark.parametrize(
-    ("step", "owner", "dynamic"), [("lower", Lowerer, True), ("emit_module", pipeline, False)]
+    ("step", "owner", "dynamic"),
+    [
+        ("lower", Lowerer, True),
+        ("emit_module", pipeline, False),
+        ("mark_cheap_values", partition, False),
+    ],
 )
 def test_torch_falls_back_to_eager_forward_and_backward(break_in, step, owner, dynamic):
     def program(secret, total):

@@ -99,8 +99,34 @@ class Scanning(torch.nn.Module):
         return column_sums(x * self.weight)
 
 
-def test_arenas_go_with_each_model_and_code_with_pytorchs_cache(traced_bytes):
-    others, x = set(code._loaded), torch.ones(100_001, 13)
+def train(model, x):
+    with torch.enable_grad():
+        torch.compile(model, backend="axloom", options={"strict": True})(x).sum().backward()
+    return model.weight.grad
+
+
+def test_code_goes_with_the_last_model_that_ran_it():
+    others, x = set(code._loaded), torch.ones(50, 13)
+    first, second = Scanning(), Scanning()
+    train(first, x), train(second, x)
+    own = set(code._loaded) - others
+    del first
+    gc.collect()
+    assert own and own <= set(code._loaded)
+    del second
+    gc.collect()
+    assert own.isdisjoint(code._loaded)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert (train(Scanning(), x) == 50 * 51 / 2).all()
+    gc.collect()
+    assert own <= set(code._loaded), "a program that makes many models would compile for each"
+    torch.compiler.reset()
+    gc.collect()
+    assert own.isdisjoint(code._loaded)
+
+
+def test_arenas_go_with_each_model(traced_bytes):
+    x = torch.ones(100_001, 13)
     torch.compile(Scanning(), backend="axloom")(x)
     gc.collect()
     before, model = traced_bytes(), Scanning()
@@ -109,7 +135,3 @@ def test_arenas_go_with_each_model_and_code_with_pytorchs_cache(traced_bytes):
     del model
     gc.collect()
     assert traced_bytes() < before + x.nbytes / 2
-    own = set(code._loaded) - others
-    torch.compiler.reset()
-    gc.collect()
-    assert own and own.isdisjoint(code._loaded)

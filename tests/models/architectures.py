@@ -4,6 +4,8 @@
 random weights, which need no download.
 """
 
+from itertools import pairwise
+
 import torch
 import transformers as hf
 from torch import nn
@@ -14,7 +16,7 @@ class UNet(nn.Module):
 
     def __init__(self, widths):
         super().__init__()
-        steps = list(zip(widths, widths[1:]))
+        steps = list(pairwise(widths))
         self.downs = nn.ModuleList(_block(a, b) for a, b in [(3, widths[0]), *steps])
         self.ups = nn.ModuleList(
             nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(b, a, 1))

@@ -209,6 +209,8 @@ class Graph:
     """(input, value): after everything else has run, the value is written over the input."""
     barriers: frozenset[Tensor] = frozenset()
     """Pinned tensors that no kernel may both compute and read."""
+    consumes_inputs: bool = False
+    """Whether a call empties its list of inputs, so as to free each after its last use."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from axloom.ir.kernel import Cluster
 from axloom.runtime.code import KernelCode
 from axloom.runtime.host import Host
 from axloom.runtime.launcher import Launch, SegmentLayout
-from axloom.runtime.plan import Segment, share_memory
+from axloom.runtime.plan import Segment, cut_where_inputs_die, share_memory
 from axloom.runtime.workspace import Step, Workspace, Workspaces
 from axloom.targets.cpu.abi import ALIGNMENT
 
@@ -28,6 +28,9 @@ class Executable:
     ) -> None:
         self.steps = [s for p in plan for s in (p.kernels if isinstance(p, Segment) else [p])]
         self._symbols, self._host = graph.symbols, host
+        self._consumes_inputs = graph.consumes_inputs
+        if graph.consumes_inputs:
+            plan = cut_where_inputs_die(plan, graph.inputs)
         externals = [step for step in plan if isinstance(step, External)]
         seen_outside = (t for step in externals for t in (*step.inputs, *step.results))
         hosted = dict.fromkeys([*graph.inputs, *seen_outside, *graph.outputs])
@@ -60,10 +63,12 @@ class Executable:
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = self.workspaces.new(inputs)
+            workspace = Workspace()
         try:
             key = sizes, self._host.threads()
             values = [*inputs, *self._padding]
+            if self._consumes_inputs and isinstance(inputs, list):
+                inputs.clear()
             for step in workspace.steps.get(key) or self._prepare(workspace, *key):
                 step(values)
             return [values[position] for position in self._outputs]

@@ -11,6 +11,9 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import External
 from axloom.ir.kernel import Cluster, Kernel
 
+_WORTH_A_CUT = 16 << 20
+"""Reading this many bytes takes far longer than a return to Python."""
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -34,6 +37,30 @@ def segments(steps: Sequence[Kernel | External]) -> list[Segment | External]:
         planned += [step] if step else []
         kernels = []
     return planned
+
+
+def cut_where_inputs_die(
+    plan: Sequence[Segment | External], inputs: Sequence[Tensor]
+) -> list[Segment | External]:
+    """The framework's tensors are freed and allocated only between segments. With these cuts, a
+    backward pass lets go of its saved values while it makes the gradients."""
+    kernels = [kernel for step in plan if isinstance(step, Segment) for kernel in step.kernels]
+    last_use = {t.storage: k for k in kernels for cluster in k.clusters for t in cluster.arguments}
+    dying: dict[Kernel | None, int] = defaultdict(int)
+    for tensor in inputs:
+        dying[last_use.get(tensor)] += example_bytes(tensor)
+    cut: list[Segment | External] = []
+    for step in plan:
+        if isinstance(step, External):
+            cut.append(step)
+            continue
+        start = dead = 0
+        for end, kernel in enumerate(step.kernels, 1):
+            dead += dying[kernel]
+            if dead >= _WORTH_A_CUT or end == len(step.kernels):
+                cut.append(Segment(step.kernels[start:end]))
+                start, dead = end, 0
+    return cut
 
 
 def share_memory(

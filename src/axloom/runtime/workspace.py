@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,12 +65,3 @@ class Workspaces:
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
-        self.owner_among: Callable[[Sequence[Any]], object] = lambda inputs: None
-        """From a call's inputs, an object whose death frees the arenas, if there is one."""
-        self._watch: weakref.ref[object] | None = None
-
-    def new(self, inputs: Sequence[Any]) -> Workspace:
-        if (owner := self.owner_among(inputs)) is not None:
-            idle = self.idle
-            self._watch = weakref.ref(owner, lambda _: idle.clear())
-        return Workspace()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -17,14 +18,16 @@ from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.foreach import FOREACH
-from axloom.frontend.torch.host import TorchHost, weights_among
+from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.lifetime import Lifetime
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
 from axloom.frontend.torch.recompilations import note_compilation
-from axloom.frontend.torch.reproducer import aten_script
+from axloom.frontend.torch.reproducer import aten_script, training_script
 from axloom.frontend.torch.seeds import number_seeds
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
+from axloom.frontend.torch.untraceable import Abandoned, compiled_or_eager
 from axloom.ir.graph import External, Graph
 from axloom.options import Options
 from axloom.recovery import Recovery
@@ -53,22 +56,32 @@ def compile_graph(
     if not is_within_limits(gm, parsed):
         return gm.forward
     recovery, host = Recovery(parsed, "It runs in eager PyTorch instead."), TorchHost()
+    lifetime = Lifetime()
 
-    def compile_aten(aten: GraphModule) -> _Compiled | None:
+    def compile_aten(aten: GraphModule, is_backward: bool) -> _Compiled | None:
         translation = recovery.attempt(lambda: translate(aten), lambda: aten_script(aten))
         if translation is None:
             return None
-        job = translation.graph, parsed, host
+        job = replace(translation.graph, consumes_inputs=is_backward), parsed, host
         executable = recovery.attempt(
-            lambda: pipeline.compile_graph(*job), lambda: pipeline.reproducer(*job)
+            lambda: lifetime.resident(lambda: pipeline.compile_graph(*job)),
+            lambda: pipeline.reproducer(*job),
         )
-        if executable is None:
-            return None
-        # Dynamo keeps this for other instances of the class, long after the model has gone.
-        executable.workspaces.owner_among = weights_among
-        return translation, executable
+        return None if executable is None else (translation, executable)
 
-    return _through_aot(gm, example_inputs, compile_aten)
+    def divide(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        halves = recovery.attempt(
+            lambda: partition(joint, inputs, **settings),
+            lambda: training_script(joint, settings["num_fwd_outputs"]),
+        )
+        if halves is None:
+            raise Abandoned
+        return halves
+
+    run = compiled_or_eager(
+        lambda: _through_aot(gm, example_inputs, compile_aten, divide), gm, parsed
+    )
+    return lifetime.watching(run, example_inputs)
 
 
 def aot_backend(
@@ -76,22 +89,23 @@ def aot_backend(
 ) -> Callable[..., Any]:
     """A back end that runs graphs as it is told to, and recovers from no failure."""
 
-    def compile_aten(aten: GraphModule) -> _Compiled:
+    def compile_aten(aten: GraphModule, is_backward: bool) -> _Compiled:
         translation = translate(aten)
         return translation, make_executable(translation.graph)
 
-    return _through_aot(gm, example_inputs, compile_aten)
+    return _through_aot(gm, example_inputs, compile_aten, partition)
 
 
 def _through_aot(
     gm: GraphModule,
     example_inputs: Sequence[Any],
-    compile_aten: Callable[[GraphModule], _Compiled | None],
+    compile_aten: Callable[[GraphModule, bool], _Compiled | None],
+    divide: Callable[..., tuple[GraphModule, GraphModule]],
 ) -> Callable[..., Any]:
     """Trace Dynamo's graph down to ATen, forward and backward. One not compiled runs in eager."""
     if any(isinstance(example, list | tuple | dict) for example in example_inputs):
         flattened: Callable[..., Any] = flatten_graph_inputs(
-            gm, example_inputs, lambda *flat: _through_aot(flat[0], flat[1], compile_aten)
+            gm, example_inputs, lambda *flat: _through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
     plain = _has_plain_interface(gm, example_inputs)
@@ -101,7 +115,9 @@ def _through_aot(
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         written.extend(_written_arguments(argument_count))
-        if (compiled := compile_aten(gm)) is None:
+        if facts := _traced_facts():
+            facts.bw_donated_idxs = []  # None is overwritten, so `retain_graph` always works.
+        if (compiled := compile_aten(gm, False)) is None:
             return _boxed(_in_eager(gm))
         translation, executable = compiled
         return _boxed(translation.bind(executable))
@@ -109,7 +125,7 @@ def _through_aot(
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         number_seeds(gm)
         written.extend(_written_arguments(argument_count))
-        if (compiled := compile_aten(gm)) is None:
+        if (compiled := compile_aten(gm, False)) is None:
             return _boxed(_in_eager(gm))
         translation, executable = compiled
         run = translation.bind(executable)
@@ -118,11 +134,11 @@ def _through_aot(
         return _boxed(run)
 
     def compile_backward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        if (compiled := compile_aten(gm)) is None:
+        if (compiled := compile_aten(gm, True)) is None:
             return _boxed(torch.compiler.disable(_in_eager(gm)))
         translation, executable = compiled
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
-        run = translation.bind(translation.conforming(executable))
+        run = translation.bind(translation.conforming(executable), consuming=True)
         return _boxed(torch.compiler.disable(run))
 
     wrapped = aot_module_simplified(
@@ -131,7 +147,7 @@ def _through_aot(
         fw_compiler=compile_forward,
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
-        partition_fn=partition,
+        partition_fn=divide,
         decompositions=DISTRIBUTIONS | FOREACH,
         keep_inference_input_mutations=True,
     )

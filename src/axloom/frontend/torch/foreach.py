@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 _LIKE_TORCH = """
     abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
-    lerp lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh
+    lerp lgamma log log10 log1p log2 max mul neg reciprocal round rsqrt sigmoid sign sin sinh
     sqrt sub tan tanh trunc
 """
 _ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
@@ -30,6 +30,7 @@ _ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
     "maximum": torch.clamp_min,
     "minimum": torch.clamp_max,
     "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "pow": lambda a, b: torch.pow(a, b) if isinstance(a, Tensor) else torch.pow(a, b).contiguous(),
     "zero": torch.zeros_like,
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,12 +41,6 @@ class TorchHost:
         return lambda: _empty_strided((0,), (1,), torch_dtype).set_(
             _pool.take(size), 0, shape, strides
         )
-
-
-def weights_among(inputs: Sequence[Any]) -> torch.UntypedStorage | None:
-    """Something that dies with the model. A weak reference to a parameter would stop its swap."""
-    weights = (x for x in inputs if type(x) is torch.nn.Parameter and x.layout is torch.strided)
-    return next((weight.untyped_storage() for weight in weights), None)
 
 
 def _allocated(size: int, allocate: Callable[[], Memory]) -> Memory:

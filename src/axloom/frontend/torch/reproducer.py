@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -13,22 +13,10 @@ from axloom.reproducer import literal
 
 
 def aten_script(module: GraphModule) -> str:
-    names = {node: f"v{number}" for number, node in enumerate(module.graph.nodes)}
-    inputs: dict[str, Any] = {}
-    body = []
-    for node, name in names.items():
-        if node.op == "placeholder":
-            inputs[name] = node.meta.get("val")
-        elif node.op == "get_attr":
-            inputs[name] = operator.attrgetter(node.target)(module)
-        elif node.op == "output":
-            body.append(f"    return {_source(node.args[0], names)}")
-        else:
-            arguments = [_source(argument, names) for argument in node.args]
-            arguments += [f"**{_source(node.kwargs, names)}"] if node.kwargs else []
-            body.append(f"    {name} = {_function(node.target)}({', '.join(arguments)})")
-    sizes = (n for value in inputs.values() for n in getattr(value, "shape", [value]))
-    mode = "symbolic" if any(isinstance(n, torch.SymInt) for n in sizes) else "fake"
+    program, examples = _program(
+        module, list(module.graph.nodes), module.graph.output_node().args[0]
+    )
+    mode = "symbolic" if _is_symbolic(examples) else "fake"
     return "\n".join(
         [
             '"""Reproduces a failure of axloom. It translates a graph, and runs nothing."""\n',
@@ -36,14 +24,69 @@ def aten_script(module: GraphModule) -> str:
             "import torch",
             "from torch.fx.experimental.proxy_tensor import make_fx\n",
             "from axloom.frontend.torch.translate import translate\n\n",
-            f"def program({', '.join(inputs)}):",
-            *body,
-            "\n\ninputs = [",
-            *(f"    {_blank(value)}," for value in inputs.values()),
-            "]",
+            program,
             f"translate(make_fx(program, tracing_mode={mode!r})(*inputs))\n",
         ]
     )
+
+
+def training_script(joint: GraphModule, result_count: int) -> str:
+    """For a failure to divide `joint`: its forward half, which is differentiated again."""
+    outputs = list(cast(Any, joint.graph.output_node().args[0]))
+    results, gradients = outputs[:result_count], outputs[result_count:]
+    needed = set(results)
+    for node in reversed(joint.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    nodes = [node for node in joint.graph.nodes if node in needed]
+    wanted = {x for x, g in zip(joint.graph.find_nodes(op="placeholder"), gradients) if g}
+    program, _ = _program(joint, nodes, results, wanted)
+    return "\n".join(
+        [
+            '"""Reproduces a failure of axloom. It compiles a graph, and runs nothing."""\n',
+            "import pkgutil\n",
+            "import torch\n",
+            "import axloom",
+            "import axloom.frontend.torch.backend\n\n",
+            program,
+            "with torch.enable_grad():",
+            "    axloom.explain(program, *inputs)\n",
+        ]
+    )
+
+
+def _program(
+    module: GraphModule, nodes: Sequence[Node], results: Any, differentiated: Container[Node] = ()
+) -> tuple[str, list[Any]]:
+    """Source that defines `program` and its `inputs`, and the examples that those stand for."""
+    names = {node: f"v{number}" for number, node in enumerate(nodes) if node.op != "output"}
+    inputs: dict[Node, Any] = {}
+    body = []
+    for node, name in names.items():
+        if node.op == "placeholder":
+            inputs[node] = node.meta.get("val")
+        elif node.op == "get_attr":
+            inputs[node] = operator.attrgetter(cast(str, node.target))(module)
+        else:
+            arguments = [_source(argument, names) for argument in node.args]
+            arguments += [f"**{_source(node.kwargs, names)}"] if node.kwargs else []
+            body.append(f"    {name} = {_function(node.target)}({', '.join(arguments)})")
+    lines = [
+        f"def program({', '.join(names[node] for node in inputs)}):",
+        *body,
+        f"    return {_source(results, names)}",
+        "\n\ninputs = [",
+        *(
+            f"    {_blank(value)}{'.requires_grad_()' if node in differentiated else ''},"
+            for node, value in inputs.items()
+        ),
+        "]",
+    ]
+    return "\n".join(lines), list(inputs.values())
+
+
+def _is_symbolic(examples: Sequence[Any]) -> bool:
+    sizes = (n for value in examples for n in getattr(value, "shape", [value]))
+    return any(isinstance(n, torch.SymInt) for n in sizes)
 
 
 def _function(target: Any) -> str:

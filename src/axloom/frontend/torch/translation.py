@@ -35,8 +35,11 @@ class Translation:
     seeds: tuple[int, ...] = ()
     """The numbers of those that a call draws. They count as arguments, after the call's own."""
 
-    def bind(self, executable: Executable) -> BoxedCall:
-        """A function from the fx graph's arguments to its results."""
+    def bind(self, executable: Executable, consuming: bool = False) -> BoxedCall:
+        """A function from the fx graph's arguments to its results.
+
+        If `consuming`, it empties its list of arguments, so that the executable can free them.
+        """
         constants, sources, recipes = self.constants, self.size_sources, self.recipes
         symbols = self.graph.symbols
         pick_inputs, pick_handed = _picker(self.input_positions), _picker(self.handed_over)
@@ -45,7 +48,12 @@ class Translation:
         def call(args: Sequence[Any]) -> Sequence[Any]:
             inputs = pick_inputs((*args, *constants) if constants else args)
             sizes = tuple([source(args) for source in sources]) if sources else ()
-            outputs = executable(inputs, sizes)
+            if consuming and isinstance(args, list):
+                given, inputs = list(inputs), self._only_returned(inputs)
+                args.clear()
+                outputs = executable(given, sizes)
+            else:
+                outputs = executable(inputs, sizes)
             if recipes is None:
                 return outputs
             tensors = pick_handed((*outputs, *inputs)) if returns_inputs else outputs
@@ -70,6 +78,10 @@ class Translation:
 
         return run
 
+    def _only_returned(self, inputs: Sequence[Any]) -> list[Any]:
+        returned = {k - len(self.graph.outputs) for k in self.handed_over}
+        return [value if k in returned else None for k, value in enumerate(inputs)]
+
     def conforming(self, executable: Executable) -> Executable:
         """`executable` for callers that do not guarantee the strides of its inputs."""
         symbols = self.graph.symbols
@@ -85,7 +97,8 @@ class Translation:
         ]
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
-            bound, inputs = dict(zip(symbols, sizes)), list(inputs)
+            bound = dict(zip(symbols, sizes))
+            inputs = inputs if isinstance(inputs, list) else list(inputs)
             for position in checked:
                 inputs[position] = conform(inputs[position], layouts[position], bound)
             return executable(inputs, sizes)

@@ -1,0 +1,129 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
+from traps import randn
+
+from axloom import pipeline
+from axloom.runtime import launcher, plan
+
+STRICT = {"backend": "axloom", "options": {"strict": True}}
+
+
+def saved_by(fn, *args):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fn(*args)
+    return saved
+
+
+def gated(x, w):
+    hidden = F.layer_norm(x, [8], w[0], w[1]) @ w
+    return (F.silu(hidden) * (x @ w.T)) @ w
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_follows_cheaply_from_saved_values_is_not_saved(compiler, dynamic):
+    x, w = randn(50, 8).requires_grad_(), randn(8, 8, seed=1).div(3).requires_grad_()
+    compiler.check(gated, x, w, gradients=True, dynamic=dynamic)
+    versions = gated, compiler.compile(gated, dynamic=dynamic)
+    stored = [{t.data_ptr() for t in saved_by(v, x, w) if t.numel() == 400} for v in versions]
+    assert list(map(len, stored)) == [6, 3]
+
+
+def test_the_backward_pass_frees_saved_values_as_it_goes(monkeypatch):
+    def layers(x, w):
+        for _ in range(3):
+            x = (x @ w).sin()
+        return x.sum()
+
+    def launch(self, *addresses):
+        alive.append(sum(not storage.expired() for storage in storages))
+        original(self, *addresses)
+
+    def watch(tensor):
+        storages.extend([StorageWeakRef(tensor.untyped_storage())] * (len(tensor) == 200))
+        return tensor
+
+    monkeypatch.setattr(plan, "_WORTH_A_CUT", 1)
+    storages, alive, original = [], [], launcher.Launch.__call__
+    x, w = randn(200, 64), randn(64, 64, seed=1).div(8).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
+        loss = torch.compile(layers, **STRICT)(x, w)
+    monkeypatch.setattr(launcher.Launch, "__call__", launch)
+    (actual,), (expected,) = (torch.autograd.grad(y, w) for y in (loss, layers(x, w)))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
+    assert alive[0] == 3 and alive[-1] < 2
+
+
+def test_a_graph_may_be_retained_after_a_call_that_did_not():
+    x, compiled = randn(5, 5).requires_grad_(), torch.compile(lambda x: (x @ x).sin(), **STRICT)
+    (once,) = torch.autograd.grad(compiled(x).sum(), x)
+    loss = compiled(x).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad, 2 * once)
+
+
+OPTIMISERS = {
+    "sgd": lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01, foreach=True),
+    "adam": lambda p: optim.Adam(p, 0.01, weight_decay=0.1, amsgrad=True, foreach=True),
+    "adamw": lambda p: optim.AdamW(p, torch.tensor(0.01)),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_an_optimiser_step_is_a_few_kernels_that_share_their_code(monkeypatch, name):
+    def record(*job):
+        executables.append(compile_graph(*job))
+        return executables[-1]
+
+    executables, compile_graph = [], pipeline.compile_graph
+    monkeypatch.setattr(pipeline, "compile_graph", record)
+    ours = [nn.Parameter(randn(150, 150, seed=seed)) for seed in range(4)]
+    eagers = copy.deepcopy(ours)
+    optimisers = OPTIMISERS[name](ours), OPTIMISERS[name](eagers)
+    steps = torch.compile(optimisers[0].step, **STRICT), optimisers[1].step
+    for _ in range(4):
+        for own, eager in zip(ours, eagers):
+            own.grad = torch.randn_like(own)
+            eager.grad = own.grad.clone()
+        for step, optimiser in zip(steps, optimisers):
+            step()
+            if isinstance(rate := optimiser.param_groups[0]["lr"], torch.Tensor):
+                rate.mul_(0.5)
+    torch.testing.assert_close(ours, eagers)
+    assert len(executables) <= 2  # SGD's first step makes its momentum.
+    kernels = executables[-1].steps
+    nests = [c.signature[0] for k in kernels for c in k.clusters if c.outputs[-1].shape]
+    assert len(kernels) <= 2 and (len(nests), len(set(nests))) == (4, 1)
+
+
+def test_operators_on_lists(compiler):
+    def fn(a, b, scale):
+        torch._foreach_addcdiv_(b, a, torch._foreach_exp(a), [0.5, -2])
+        return (
+            torch._foreach_add(a, b, alpha=3),
+            torch._foreach_mul(a, scale),
+            torch._foreach_pow(2.0, a),
+            torch._foreach_lerp(a, b, 0.25),
+            torch._foreach_maximum(a, [0, 0.5]),
+            torch._foreach_minimum(a, b),
+            torch._foreach_norm(a, 1),
+            torch._foreach_round(a),
+        )
+
+    lists = ([randn(3, 5, seed=seed).T, randn(4, seed=seed).double()] for seed in (0, 1))
+    compiler.check(fn, *lists, torch.tensor(1.5))
+
+
+def test_clipping_gradients():
+    weights = [nn.Parameter(randn(n, 3)) for n in (2, 5)]
+    for weight in weights:
+        weight.grad = weight.detach().clone()
+    norm = torch.compile(lambda: nn.utils.clip_grad_norm_(weights, 0.5, foreach=True), **STRICT)()
+    torch.testing.assert_close(norm, torch.cat(weights).norm())
+    torch.testing.assert_close([w.grad for w in weights], [w * 0.5 / norm for w in weights])
