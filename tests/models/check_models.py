@@ -3,15 +3,19 @@
 Each runs in a process of its own under `strict`, prints what it measured, and fails on a miss.
 """
 
+import multiprocessing
+import resource
 import subprocess
 import sys
+import time
 
 import torch
 import transformers as hf
-from architectures import FULL, pretrained
-from model_runs import errors, generated
+from architectures import FULL, pretrained, tokens
+from model_runs import CountingBackend, errors, generated, labelled_batches, losses
 
 CAUSAL = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPT = "The history of the printing press begins"
 
 
@@ -31,6 +35,58 @@ def check_generation(name, cache):
     )
 
 
+def fine_tuned(compiled):
+    """The losses, and the peak resident MiB of the whole process, compilation included."""
+    prepare()
+    model = pretrained(
+        hf.AutoModelForSequenceClassification,
+        MINILM,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        problem_type="single_label_classification",
+    )
+    curve = losses(model, labelled_batches(50, 16, 128, model.config.vocab_size), compiled, 2e-5)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return curve, peak >> (20 if sys.platform == "darwin" else 10)
+
+
+def check_training():
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        (expected, eagers), (actual, ours) = pool.map(fine_tuned, [False, True], chunksize=1)
+    gap = max(abs(a - b) for a, b in zip(actual, expected))
+    measured = (
+        f"the loss goes from {actual[0]:.3f} to {actual[-1]:.3f}, within {gap:.1e} of eager's; "
+        f"peak memory {ours} MiB, eager's {eagers} MiB"
+    )
+    return measured, gap < 1e-3 and ours <= eagers
+
+
+def slowdown(fixed, symbolic, arguments):
+    """By the least CPU time of each, taken in turns."""
+    least = {fixed: float("inf"), symbolic: float("inf")}
+    for version in least:
+        version(**arguments)
+    end = time.process_time() + 1.5
+    while time.process_time() < end:
+        for version in least:
+            start = time.process_time()
+            version(**arguments)
+            least[version] = min(least[version], time.process_time() - start)
+    return least[symbolic] / least[fixed]
+
+
+@torch.no_grad()
+def check_symbolic_sizes():
+    torch.set_num_threads(1)
+    model, backend = pretrained(hf.AutoModel, MINILM), CountingBackend()
+    fixed = torch.compile(model, backend=CountingBackend(), dynamic=False)
+    symbolic = torch.compile(model, backend=backend, dynamic=True)
+    ratios = {s: slowdown(fixed, symbolic, tokens(*s)) for s in [(4, 40), (2, 9), (8, 128)]}
+    times = ", ".join(f"{ratio:.2f} at {b}x{n}" for (b, n), ratio in ratios.items())
+    measured = f"{backend.compilations} compilation; time relative to fixed sizes {times}"
+    return measured, backend.compilations == 1 and max(ratios.values()) < 1.25
+
+
 CHECKS = {
     **{name: (check_inference, name) for name in FULL},
     **{
@@ -38,7 +94,15 @@ CHECKS = {
         for name in CAUSAL
         for cache in ("default", "static")
     },
+    "minilm-training": (check_training,),
+    "minilm-symbolic-sizes": (check_symbolic_sizes,),
 }
+
+
+def prepare():
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    torch.manual_seed(0)
 
 
 def main(names):
@@ -47,9 +111,7 @@ def main(names):
     if len(names) != 1:
         runs = [subprocess.run([sys.executable, __file__, name]) for name in names or CHECKS]
         return any(run.returncode for run in runs)
-    hf.logging.set_verbosity_error()
-    hf.logging.disable_progress_bar()
-    torch.manual_seed(0)
+    prepare()
     check, *arguments = CHECKS[names[0]]
     measured, passed = check(*arguments)
     print(f"{'ok  ' if passed else 'MISS'} {names[0]}: {measured}", flush=True)

@@ -1,6 +1,7 @@
 """Running a model in eager and compiled, for the tests and for `check_models.py`."""
 
 import torch
+from architectures import tokens
 from torch.utils._pytree import tree_map
 
 from axloom.frontend.torch.backend import compile_graph
@@ -35,6 +36,15 @@ def generated(model, prompt, count, cache):
     model.forward = torch.compile(model.forward, backend=backend)
     actual = model.generate(**prompt, **settings)
     return expected[:, -count:], actual[:, -count:], backend.compilations
+
+
+def labelled_batches(count, size, length, vocabulary):
+    """Two classes, which draw their tokens from the two halves of a range."""
+    torch.manual_seed(1)
+    batches = [tokens(size, length) | {"labels": torch.randint(2, (size,))} for _ in range(count)]
+    for batch in batches:
+        batch["input_ids"] += vocabulary // 2 + 90 * batch["labels"][:, None]
+    return batches
 
 
 def losses(model, batches, compiled, rate):

@@ -166,7 +166,8 @@ def _streamed(pattern: Pattern) -> Iterable[Tensor]:
     """The inputs that a sibling would gain by sharing."""
     if pattern.contractions:
         return pattern.contractions[0].inputs
-    return (tensor for tensor in pattern.inputs if 2 * hint(tensor.size) >= pattern.volume)
+    # Not a single element: a learning rate would tie all of an optimiser's tensors together.
+    return (t for t in pattern.inputs if t.size != 1 and 2 * hint(t.size) >= pattern.volume)
 
 
 @dataclass(frozen=True)

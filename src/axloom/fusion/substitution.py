@@ -72,6 +72,8 @@ def beats_a_cached_copy(
     evaluations = _evaluations(node, uses)
     if any(consumer.kind is Kind.OPAQUE for consumer in consumers) and not _is_cheap(node):
         return False  # A scan or a scatter may run on one thread, an element at a time.
+    if node.result.size == 1 and len(consumers) > 1 and not own_producers and _is_cheap(node):
+        return True  # Each computes it ahead of its loops, and they stay independent.
     if any(producer.contractions for producer in own_producers):
         # Applied to the contraction's tiles, it costs no traffic at all.
         return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)
