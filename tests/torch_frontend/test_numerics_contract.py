@@ -57,6 +57,18 @@ def test_each_inline_function_is_within_an_ulp_at_every_value(dtype):
         assert (is_same | ((result - exact).abs() <= 0.501 * ulp)).all(), name
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_whole_quotients_are_rounded_as_in_eager(dtype):
+    def quotients(a, b):
+        pairs = (a, b), (a, 0.3), (a, b[0]), (torch.tensor(7.3), b)
+        return [torch.div(*pair, rounding_mode=m) for pair in pairs for m in ("floor", "trunc")]
+
+    a, b = (torch.randn(4099) * 2000).to(dtype), torch.randn(4099).to(dtype)
+    for actual, expected in zip(compiled(quotients)(a, b), quotients(a, b)):
+        assert_identical(actual, expected)
+    assert_identical(compiled(torch.floor_divide)(a, b), a // b)
+
+
 def long_sums(terms, rows, weights, equal):
     return {
         "sum": terms.sum(),

@@ -31,13 +31,18 @@ def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 
-def floor_divide(a: Expr, b: Expr) -> Expr:
+def rounded(value: Expr, dtype: DType | None) -> Expr:
+    """`value` with no more precision than `dtype` has, if one is given."""
+    return value.to(dtype or value.dtype).to(value.dtype)
+
+
+def floor_divide(a: Expr, b: Expr, steps_in: DType | None = None) -> Expr:
     rest = call("remainder", a, b)
     if not a.dtype.is_float:
         return call("quotient", a, b) - _signs_differ(rest, b).to(a.dtype)
     # a - rest is a multiple of b, so this quotient is an integer but for rounding.
-    near = (a - rest) / b
-    near = select(_signs_differ(rest, b), near - 1, near)
+    near = rounded(rounded(a - rest, steps_in) / b, steps_in)
+    near = select(_signs_differ(rest, b), rounded(near - 1, steps_in), near)
     whole = call("floor", near)
     whole = select(near - whole > 0.5, whole + 1, whole)
     return select(b.eq(0), a / b, select(near.eq(0), call("copysign", 0, a / b), whole))

@@ -10,7 +10,6 @@ from axloom.frontend.torch.lowerings.operands import element, fitting_scalar, pr
 from axloom.frontend.torch.lowerings.registry import Rule, Site, lowers
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
-from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 
 _NUMERIC = ("Tensor", "Optional[Tensor]", "number", "Optional[number]")
@@ -21,12 +20,14 @@ def elementwise(
     compares: bool = False,
     exact_scalar: bool = False,
     floats_only: bool = False,
+    rounds_steps: bool = False,
 ) -> Callable[[Rule], Rule]:
     """The function gets each tensor and `Scalar` argument as an expression, and the rest as is.
 
     Those are of the result's dtype or, if it `compares`, of the operands' promoted one; a 16-bit
     float is then widened. With `exact_scalar`, a second operand that is a number or has one
-    element skips the rounding to 16 bits, as in eager's multiplication.
+    element skips the rounding to 16 bits, as in eager's multiplication. With `rounds_steps`, the
+    function also gets `steps_in`: the dtype in which eager holds what lies between its steps.
     """
 
     def register(function: Rule) -> Rule:
@@ -35,6 +36,8 @@ def elementwise(
             dtype = promoted(args) if compares else site.dtype
             if floats_only:
                 require(all(a.dtype.is_float for a in args if isinstance(a, Tensor)), "not a float")
+            second = dtype.computed_as if exact_scalar and _is_single(args[1]) else dtype
+            extra = {"steps_in": second} if rounds_steps else {}
 
             def convert(position: int, value: Any, at: Point) -> Any:
                 parameter = parameters[position]
@@ -42,14 +45,12 @@ def elementwise(
                     return value
                 if not isinstance(value, Tensor) and not _is_operand(parameter):
                     return fitting_scalar(value, dtype.computed_as)
-                single = not isinstance(value, Tensor) or value.size == 1
-                exact = exact_scalar and position == 1 and single
-                return widened(element(value, at, site.shape, _rounded_to(dtype, exact)))
+                return widened(element(value, at, site.shape, second if position == 1 else dtype))
 
             def body(at: Point) -> Expr:
                 values = [convert(k, v, at) for k, v in enumerate((*args, *kwargs.values()))]
                 result: Expr = function(
-                    *values[: len(args)], **dict(zip(kwargs, values[len(args) :]))
+                    *values[: len(args)], **dict(zip(kwargs, values[len(args) :])), **extra
                 )
                 return result
 
@@ -66,5 +67,5 @@ def _is_operand(parameter: Any) -> bool:
     return "Tensor" in str(parameter.type) or parameter.name in ("self", "other")
 
 
-def _rounded_to(dtype: DType, exact: bool) -> DType:
-    return dtype.computed_as if exact else dtype
+def _is_single(operand: Any) -> bool:
+    return not isinstance(operand, Tensor) or operand.size == 1

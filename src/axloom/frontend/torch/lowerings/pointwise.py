@@ -17,6 +17,7 @@ from axloom.frontend.formulas import (
     mul,
     remainder,
     repeated_product,
+    rounded,
     scalar,
     signbit,
     widened,
@@ -92,16 +93,18 @@ def rsub(a: Expr, b: Expr, alpha: Expr) -> Expr:
 elementwise(aten.mul, exact_scalar=True)(mul)
 
 
-@elementwise(aten.div, aten.true_divide, exact_scalar=True)
-def div(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
+@elementwise(aten.div, aten.true_divide, exact_scalar=True, rounds_steps=True)
+def div(a: Expr, b: Expr, steps_in: DType, rounding_mode: str | None = None) -> Expr:
     if rounding_mode == "floor":
-        return floor_divide(a, b)
+        return floor_divide(a, b, steps_in)
     if rounding_mode == "trunc":
-        return call("trunc", a / b) if a.dtype.is_float else call("quotient", a, b)
+        if not a.dtype.is_float:
+            return call("quotient", a, b)
+        return call("trunc", rounded(a / b, steps_in))
     return a / b
 
 
-elementwise(aten.floor_divide, exact_scalar=True)(floor_divide)
+elementwise(aten.floor_divide, exact_scalar=True, rounds_steps=True)(floor_divide)
 
 
 elementwise(aten.remainder)(remainder)
