@@ -54,7 +54,9 @@ def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True):
             return Verdict("unsuitable")
 
     def is_ours(program, verdict):
-        return verdict_on(program, "aot_eager").failure != verdict.failure
+        theirs = verdict_on(program, "aot_eager").failure
+        # Where AOTAutograd raises, axloom warns and runs the program uncompiled.
+        return not theirs if verdict.failure == "FallbackWarning" else theirs != verdict.failure
 
     set_aside = []
     for number in itertools.count():

@@ -88,6 +88,12 @@ HALVES = Input((30, 700), torch.bfloat16)
         (ROWS, "x0.sum(1)", "x0.flip(1).sum(1)", None),
         (ROWS, "x0.exp()", "x0.double().exp().float()", None),
         (ROWS, "x0.softmax(1).sum(1) > 1", "x0.softmax(1).flip(1).sum(1) > 1", None),
+        (
+            Input((3000, 12), values="whole"),
+            "1 / torch.var_mean(x0, 1)[1] == inf",
+            "1 / x0.mean(1) == inf",
+            None,
+        ),
         (HALVES, "x0.sum(1)", "x0.double().sum(1).bfloat16()", None),
     ],
 )

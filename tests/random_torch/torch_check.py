@@ -13,7 +13,7 @@ from torch_program import make_arguments, observe
 from torch_undefined import Defined, Unsuitable
 
 from axloom import pipeline
-from axloom.errors import CompilerFailureWarning
+from axloom.errors import FallbackWarning
 from axloom.ir.graph import External
 from axloom.targets.cpu.machines import host_target
 
@@ -66,7 +66,7 @@ def judge(program, backend="axloom"):
         mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
         warnings.catch_warnings(action="ignore"),
     ):
-        warnings.simplefilter("error", CompilerFailureWarning)
+        warnings.simplefilter("error", FallbackWarning)
         for number, inputs in enumerate(program.calls, 1):
             try:
                 actual = observe(compiled, make_arguments(inputs))

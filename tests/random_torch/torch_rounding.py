@@ -79,19 +79,27 @@ class Rounding(Defined):
         name, dtype = name_of(operator), results[0].dtype
         converts = not is_sum or "dtype" in kwargs or name == "logsumexp"
 
-        def widened(x):
+        def widened(x, disturbs):
             if not converts and not x.is_floating_point():
                 return x
-            x = (x.to(dtype) if converts else x).double()
+            x = (x.to(dtype) if converts else x).to(torch.float64, copy=True)
             # The rounding errors of equal terms do not average out, so part of the noise is shared.
             noise = 2 * self._noise(x, dtype) + x.sign() * self._noise(torch.ones(()), dtype)
-            return x * (1 + noise) if is_formula else x
+            return x * (1 + noise) if disturbs else x
+
+        def in_float64(disturbs):
+            given = tree_map_only(torch.Tensor, lambda x: widened(x, disturbs), (args, kwargs))
+            wide = {"dtype": torch.float64} if "dtype" in kwargs else {}
+            return tensors_in(operator(*given[0], **given[1] | wide))
 
         first = _finite_size(tensors_in(args)[0])
         terms = min(max(x.numel() for x in tensors_in(args)), _LONGEST_CHAIN) if is_sum else 0
-        args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
-        kwargs = {key: torch.float64 if key == "dtype" else each for key, each in kwargs.items()}
-        for result, exact in zip(results, tensors_in(operator(*args, **kwargs)), strict=True):
+        values = in_float64(disturbs=is_formula)
+        if is_formula and self._seed % 4 == 3:
+            # What is smaller than its error may cancel exactly, which noise would never do.
+            pairs = zip(values, in_float64(disturbs=False))
+            values = [x.where(~(calm.abs() < (x - calm).abs()), 0) for x, calm in pairs]
+        for result, exact in zip(results, values, strict=True):
             size = _finite_size(exact).clamp_min(torch.finfo(_computed_as(dtype)).tiny)
             size = size * (exact != 0) + (name in _ADDED_TO_ONE)
             size = size + first if name in _SCALED_BY_FIRST else size

@@ -52,6 +52,8 @@ def _why_undefined(operator, args, kwargs):
         return "a NaN has either sign"
     if name in _UNSETTLED_AT_NAN and tensors[1].isnan().any():
         return "eager's vector and scalar loops disagree at NaN"
+    if name == "var_mean" and first.isinf().any():
+        return "eager's running mean is infinite or NaN, depending on the order"
     if name in _DIVISIONS and not floats and _may_trap(*args[:2]):
         return "the quotient overflows"
     is_whole = name != "div" or kwargs.get("rounding_mode")
