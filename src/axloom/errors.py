@@ -21,6 +21,14 @@ class OutOfBoundsError(KernelError, IndexError):
     """A loop kernel would read outside a tensor, for arguments of these shapes."""
 
 
+class ShardingError(AxloomError, ValueError):
+    """A mesh, an annotation or a model cannot be sharded as it is given."""
+
+
+class RankError(AxloomError, RuntimeError):
+    """Another process failed, died, or made another call than this one."""
+
+
 class FallbackError(AxloomError):
     """Code cannot be compiled, and `strict` forbids running it in the framework."""
 

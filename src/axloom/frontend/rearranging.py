@@ -28,10 +28,16 @@ def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
 def reshaped(build: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
     if x.shape == tuple(shape):
         return x
+    runs = list(_matching_runs(x.shape, shape))
+    if any(len(old) > 1 and len(new) > 1 for old, new in runs):
+        # Merged and then split, so that each step links the outermost axes of a run.
+        merged = [product(x.shape[k] for k in old) for old, _ in runs]
+        if 0 not in merged and merged == [product(shape[k] for k in new) for _, new in runs]:
+            return reshaped(build, reshaped(build, x, merged), shape)
 
     def element(i: Point) -> Expr:
         at: list[Index] = [0] * len(x.shape)
-        for old, new in _matching_runs(x.shape, shape):
+        for old, new in runs:
             flat = dot([i[k] for k in new], dense_strides(shape[k] for k in new))
             for axis, index in zip(old, unflatten(flat, (x.shape[k] for k in old))):
                 at[axis] = index

@@ -11,6 +11,7 @@ from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, reads_in
 from axloom.ir.graph import (
+    Annotate,
     Composite,
     Compute,
     External,
@@ -139,6 +140,12 @@ class GraphBuilder:
         pinned = self.pin(tensor)
         self._barriers.add(pinned)
         return pinned
+
+    def annotate(self, tensor: Tensor, mesh_dims: Sequence[str | None]) -> Tensor:
+        """The same values, with each axis cut by the mesh dim of that name, or by none."""
+        copy = copy_into(self._tensor(tensor.shape, tensor.dtype, None), tensor)
+        parts = copy.results, copy.axes, copy.bodies, (self.origin,)
+        return self._add(Annotate(*parts, tuple(mesh_dims)))[0]
 
     def update(self, target: Tensor, value: Tensor) -> None:
         """Write `value` over the input `target` at the end. Every read sees the old contents."""

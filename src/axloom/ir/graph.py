@@ -91,6 +91,13 @@ class Map(Compute):
 
 
 @dataclass(frozen=True, eq=False)
+class Annotate(Map):
+    """A copy whose result the user wants placed so. Without a mesh it is a view like any other."""
+
+    mesh_dims: tuple[str | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Compute):
     """`results[axes]` is `bodies` folded over `over`. Matmul and convolution are of this kind."""
 

@@ -1,0 +1,126 @@
+"""What the user asked for: globs over the names of inputs, and `axloom.shard` in the code."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+from axloom.errors import ShardingError
+from axloom.sharding.mesh import Mesh
+from axloom.sharding.placement import REPLICATED, Cut, Placement, Role, Shard
+
+MeshDims: TypeAlias = tuple[str | None, ...]
+"""For each axis of a tensor, the name of the mesh dim that cuts it."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A placement that binds."""
+
+    placement: Placement
+    annotations: tuple[str, ...]
+    """For each mesh dim, where its role was asked for."""
+    notes: tuple[str, ...] = ()
+    """What was asked for and cannot be had."""
+
+
+def parse_shardings(given: Any) -> dict[str, MeshDims]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"shardings takes a dict from name globs to mesh dims, not {given!r}")
+    for glob, dims in (given or {}).items():
+        if not isinstance(glob, str):
+            raise TypeError(f"a key of shardings must be a glob over names, not {glob!r}")
+        if not isinstance(dims, tuple | list):
+            raise ShardingError(
+                f"shardings[{glob!r}] is {dims!r}. It takes a tuple with a mesh dim or None for "
+                'each axis, such as ("model", None).'
+            )
+    return {glob: tuple(dims) for glob, dims in (given or {}).items()}
+
+
+def require_matches(shardings: Mapping[str, MeshDims], names: Collection[str]) -> None:
+    for glob in shardings:
+        if not any(_matches(name, glob) for name in names):
+            near = ", ".join(_near(glob, names)) or "none"
+            raise ShardingError(
+                f"shardings[{glob!r}] matches no parameter, buffer or tensor argument.\n"
+                f"The nearest names are: {near}"
+            )
+
+
+def pin_by_name(
+    shardings: Mapping[str, MeshDims], names: Sequence[str], shape: Sequence[int], mesh: Mesh
+) -> Pin | None:
+    """`names` are those of one tensor. A tied weight has several."""
+    found = [(glob, name) for glob in shardings for name in names if _matches(name, glob)]
+    if not found:
+        return None
+    (glob, name), *others = found
+    for other, _ in others:
+        if shardings[other] != shardings[glob]:
+            raise ShardingError(
+                f"{glob!r} and {other!r} both match {' = '.join(names)}, but ask for "
+                f"{shardings[glob]} and {shardings[other]}. Make one of the globs narrower."
+            )
+    return pin(shardings[glob], shape, mesh, name, f'"{glob}"', f"  shardings[{glob!r}]")
+
+
+def pin(
+    dims: MeshDims, shape: Sequence[int], mesh: Mesh, subject: str, annotation: str, where: str
+) -> Pin:
+    """`subject` names the tensor, and `where` is the user's line, for errors."""
+    if problem := fault_in(dims, len(shape), subject) or _unknown_dim(dims, mesh):
+        raise ShardingError(f"{problem[0]}\n{where}\n{problem[1]}")
+    roles: list[Role] = []
+    notes = []
+    for name, devices in zip(mesh.names, mesh.shape):
+        axis = dims.index(name) if name in dims and devices > 1 else None
+        if axis is not None and shape[axis] < devices:
+            notes.append(
+                f"axis {axis} of {subject} is not cut by {name}: it is {shape[axis]} long, "
+                f"and there are {devices} devices."
+            )
+            axis = None
+        roles.append(REPLICATED if axis is None else Shard(axis, Cut.chunks(shape[axis], devices)))
+    return Pin(tuple(roles), (annotation,) * len(roles), tuple(notes))
+
+
+def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | None:
+    """What is wrong with an annotation on any mesh, and what to do about it."""
+    advice = "Give the name of a mesh dim, or None, for each axis."
+    for axis, name in enumerate(dims):
+        if not isinstance(name, str | None):
+            return f"{name!r} is given for axis {axis} of {subject}.", advice
+        if name is not None and name in dims[:axis]:
+            return (
+                f'mesh dim "{name}" is used for both axis {dims.index(name)} and axis {axis} '
+                f"of {subject}.",
+                "A mesh dim can cut one axis. Pass None for the other.",
+            )
+    if len(dims) != rank:
+        return f"{subject} has rank {rank}, but its annotation has {len(dims)} entries.", advice
+    return None
+
+
+def _unknown_dim(dims: MeshDims, mesh: Mesh) -> tuple[str, str] | None:
+    for name in dims:
+        if name is not None and name not in mesh.names:
+            return f'the mesh has no dim "{name}".', f"It is {mesh}."
+    return None
+
+
+def _matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+def _near(glob: str, names: Collection[str]) -> list[str]:
+    """Compares with the ends of the names too, since a glob mostly leaves out the start."""
+    literal = glob.strip("*.")
+    parts = literal.count(".") + 1
+    by_end: dict[str, str] = {}
+    for name in names:
+        by_end.setdefault(".".join(name.split(".")[-parts:]), name)
+    return [by_end[end] for end in difflib.get_close_matches(literal, by_end, n=3, cutoff=0.3)]

@@ -1,0 +1,199 @@
+"""The partitioner: annotations -> proposals -> a division of each node -> reshards between them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from axloom.ir.copying import unscheduled
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import (
+    Annotate,
+    Composite,
+    Compute,
+    External,
+    Graph,
+    Node,
+    Origin,
+    Scheduled,
+    live_nodes,
+)
+from axloom.sharding.annotations import Pin, pin
+from axloom.sharding.choice import Chooser, Wanted
+from axloom.sharding.conflicts import Conflicts
+from axloom.sharding.groups import Axis, axis_graph
+from axloom.sharding.holdings import Holdings
+from axloom.sharding.labels import Labelling, Operator, label, nodes_of
+from axloom.sharding.mesh import Mesh
+from axloom.sharding.ordering import Step, ordered_steps
+from axloom.sharding.placement import REPLICATED, Placement, Role, Shard, is_chunked, shape_of
+from axloom.sharding.propagation import Proposal, Source, propagate
+from axloom.sharding.suggestions import suggest
+
+
+@dataclass(frozen=True)
+class Request:
+    graph: Graph
+    mesh: Mesh
+    names: Mapping[Tensor, str]
+    """Of the inputs that the user knows."""
+    pins: Mapping[Tensor, Pin]
+    """Of inputs and outputs."""
+    gradients: tuple[Tensor, ...] = ()
+    """The last outputs, which a backward pass computes. They are pinned, or mirror an input."""
+    mirrors: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """A tangent is placed as its output is, and a gradient or an update as its input is."""
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Partition:
+    request: Request
+    forward: tuple[Step, ...]
+    backward: tuple[Step, ...]
+    placements: Mapping[Tensor, Placement]
+    """As each tensor is given or computed."""
+    delivered: Mapping[Tensor, Placement]
+    """As each output is handed over."""
+    annotations: Mapping[Tensor, tuple[str, ...]]
+    summed_at: Mapping[tuple[Tensor, int], tuple[Origin, ...]]
+    conflicts: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def partition(request: Request) -> Partition:
+    graph, mesh = request.graph, request.mesh
+    operators = list(_unscheduled(graph.nodes))
+    pins = {**request.pins, **_pins_in_code(operators, mesh)}
+    halves = _halves(request, operators)
+    labellings = {op: label(op) for half in halves for op in half if not isinstance(op, External)}
+    proposal = propose(labellings.values(), pins, mesh)
+    conflicts = Conflicts(mesh, request.strict)
+    origins = {t: op.origins[0] for op in labellings for t in op.results if op.origins}
+    for conflict in proposal.conflicts:
+        conflicts.in_propagation(conflict, request.names, origins.get(conflict.tensor))
+
+    live = live_nodes([node for half in halves for node in _expanded(half)], graph.needed)
+    holdings, is_live = Holdings(mesh, proposal.arrivals), set(live).__contains__
+    chooser = Chooser(holdings, Counter([*(t for n in live for t in n.inputs), *graph.needed]))
+
+    def choose(op: Operator | External) -> None:
+        for tensor in (*op.inputs, *op.results):
+            if tensor not in holdings.placements:
+                holdings.replicate(tensor)
+        if isinstance(op, Annotate):
+            chooser.obey(op, pins[op.result])
+        elif not isinstance(op, External):
+            report = functools.partial(conflicts.in_rule, origin=(*op.origins, Origin("copy"))[0])
+            suggested = suggest(labellings[op], holdings, report)
+            for node in filter(is_live, nodes_of(op)):
+                chooser.choose(node, suggested.get(node, {}))
+
+    for tensor in graph.inputs:
+        holdings.replicate(tensor)
+        if tensor in pins:
+            holdings.place(tensor, pins[tensor].placement, pins[tensor].annotations)
+    for op in halves[0]:
+        choose(op)
+    chosen = (t for t in graph.needed if t not in pins and t not in request.mirrors)
+    wanted = {t: (pins[t].placement, pins[t].annotations) for t in graph.needed if t in pins}
+    wanted |= {tensor: _as_delivered(tensor, holdings) for tensor in chosen}
+    tangents = [tensor for tensor in graph.inputs if tensor in request.mirrors]
+    for tangent in tangents:
+        holdings.place(tangent, *wanted[request.mirrors[tangent]])
+    for op in halves[1]:
+        choose(op)
+    fixed = {*pins, *tangents}
+    chooser.narrow(live, wanted.items(), [t for t in graph.inputs if t not in fixed])
+
+    delivered = {
+        tensor: wanted[tensor][0] if tensor in wanted else holdings.placements[mirrored]
+        for tensor in graph.needed
+        for mirrored in [request.mirrors.get(tensor, tensor)]
+    }
+    late = set(request.gradients)
+    forward, backward = ordered_steps(
+        [list(filter(is_live, _expanded(half))) for half in halves],
+        [{t: p for t, p in delivered.items() if (t in late) == is_late} for is_late in (0, 1)],
+        chooser.divisions,
+        holdings.placements,
+        mesh,
+    )
+    return Partition(
+        request,
+        forward,
+        backward,
+        holdings.placements,
+        delivered,
+        holdings.annotations | {tensor: why for tensor, (_, why) in wanted.items()},
+        chooser.summed_at,
+        conflicts.messages,
+        tuple(dict.fromkeys(note for each in pins.values() for note in each.notes)),
+    )
+
+
+def propose(labellings: Iterable[Labelling], pins: Mapping[Tensor, Pin], mesh: Mesh) -> Proposal:
+    """An axis that a pin leaves whole lets nothing through."""
+    sources: dict[Axis, Source] = {}
+    for tensor, each in pins.items():
+        for dim, role in enumerate(each.placement):
+            if isinstance(role, Shard):
+                share = Fraction(role.cut.block, role.cut.period)
+                sources[tensor, role.axis] = Source(dim, share, each.annotations[dim])
+    whole = [(t, axis) for t in pins for axis in range(len(t.shape)) if (t, axis) not in sources]
+    return propagate(axis_graph(labellings), sources, mesh, whole)
+
+
+def _unscheduled(nodes: Iterable[Node]) -> Iterator[Operator | External]:
+    """A user's schedule was written for the whole extents, so shards are scheduled anew."""
+    for node in nodes:
+        yield from unscheduled(node) if isinstance(node, Scheduled) else [node]
+
+
+def _expanded(operators: Iterable[Operator | External]) -> Iterator[Compute | External]:
+    for operator in operators:
+        yield from operator.nodes if isinstance(operator, Composite) else [operator]
+
+
+def _pins_in_code(operators: Iterable[Operator | External], mesh: Mesh) -> dict[Tensor, Pin]:
+    pins = {}
+    for node in operators:
+        if isinstance(node, Annotate):
+            origin = node.origins[0]
+            name, where = f"shard at {origin.location}", f"  {origin.location}  {origin.code}"
+            shape = shape_of(node.result)
+            pins[node.result] = pin(node.mesh_dims, shape, mesh, "the tensor", name, where)
+    return pins
+
+
+def _halves(
+    request: Request, operators: Sequence[Operator | External]
+) -> tuple[list[Operator | External], list[Operator | External]]:
+    """The operators that run in the forward pass, and the others that are needed."""
+    late = {tensor for tensor in request.graph.inputs if tensor in request.mirrors}
+    early = []
+    for operator in operators:
+        if late.isdisjoint(operator.inputs):
+            early.append(operator)
+        else:
+            late.update(operator.results)
+    gradients = set(request.gradients)
+    forward = live_nodes(early, [t for t in request.graph.needed if t not in gradients])
+    done = set(forward)
+    return forward, [op for op in live_nodes(operators, request.graph.needed) if op not in done]
+
+
+def _as_delivered(output: Tensor, holdings: Holdings) -> Wanted:
+    """An output stays sharded, if a DTensor can hold it so."""
+    roles: list[Role] = []
+    annotations = []
+    for dim, devices in enumerate(holdings.mesh.shape):
+        shard, annotation = holdings.expectation(output, dim)
+        is_free = shard and all(not isinstance(r, Shard) or r.axis != shard.axis for r in roles)
+        is_kept = shard and is_free and is_chunked(shard, output, devices)
+        roles.append(shard if shard and is_kept else REPLICATED)
+        annotations.append(annotation if is_kept else "")
+    return tuple(roles), tuple(annotations)
