@@ -1,5 +1,31 @@
 """A tensor compiler that knows which axis of which tensor is tied to which loop."""
 
-from axloom.api import barrier, compute, explain, jit, kernel, max_over, min_over, sum_over
+from axloom.api import (
+    barrier,
+    compute,
+    explain,
+    jit,
+    kernel,
+    max_over,
+    min_over,
+    parallelize,
+    plan,
+    shard,
+    sum_over,
+)
+from axloom.sharding.mesh import Mesh
 
-__all__ = ["barrier", "compute", "explain", "jit", "kernel", "max_over", "min_over", "sum_over"]
+__all__ = [
+    "Mesh",
+    "barrier",
+    "compute",
+    "explain",
+    "jit",
+    "kernel",
+    "max_over",
+    "min_over",
+    "parallelize",
+    "plan",
+    "shard",
+    "sum_over",
+]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
-from axloom.errors import KernelError
+from axloom.errors import KernelError, ShardingError
 from axloom.options import Options
+from axloom.sharding.mesh import as_mesh
 
 if TYPE_CHECKING:
     from axloom.frontend.kernels.loop_kernel import LoopKernel
     from axloom.report import Report
+    from axloom.sharding.plan import Plan
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -142,6 +144,91 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **options: Any) -> 
     from axloom.frontend.numpy.explain import explain_numpy
 
     return explain_numpy(fn_or_module, args, options)
+
+
+def shard(x: Value, /, *mesh_dims: str | None) -> Value:
+    """`x` itself. Under `plan` and `parallelize`, each axis is cut by the mesh dim of that name.
+
+    It binds: along the other mesh dims, the tensor is replicated.
+    """
+    torch = sys.modules.get("torch")
+    if torch and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
+        from axloom.frontend.torch.annotation import shard as torch_shard
+
+        return cast(Value, torch_shard(x, mesh_dims))
+    if not hasattr(x, "ndim"):
+        raise TypeError(f"shard takes a tensor or an array, not {type(x).__name__}")
+    from axloom.sharding.annotations import fault_in
+
+    if problem := fault_in(mesh_dims, x.ndim, "the tensor"):
+        raise ShardingError("\n".join(problem))
+    return x
+
+
+def plan(
+    fn_or_module: Callable[..., Any],
+    /,
+    *args: Any,
+    mesh: Any,
+    shardings: Mapping[str, Sequence[str | None]] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    backward: bool = False,
+    **options: Any,
+) -> Plan:
+    """Work out how a call would be spread over `mesh`. It needs no devices and runs nothing.
+
+    `shardings` maps globs over parameter and argument names to a mesh dim, or None, for each axis.
+    `kwargs` are the call's keyword arguments. With `backward`, the plan covers that pass too.
+
+    >>> import axloom, numpy as np
+    >>> def mlp(x, up, down):
+    ...     return np.maximum(x @ up, 0) @ down
+    >>> arrays = np.ones((4, 8)), np.ones((8, 32)), np.ones((32, 8))
+    >>> made = axloom.plan(mlp, *arrays, mesh=axloom.Mesh(m=2), shardings={"up": (None, "m")})
+    >>> made.placements["down"], [collective.kind for collective in made.collectives]
+    (('m', None), ['all_reduce'])
+    """
+    from axloom.sharding.annotations import parse_shardings
+
+    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options)
+    keywords = dict(kwargs or {})
+    if not callable(fn_or_module):
+        raise TypeError(f"plan takes a function or a module, not {type(fn_or_module).__name__}")
+    if _is_for_torch(fn_or_module, (*args, keywords)):
+        from axloom.frontend.torch.sharding.planning import Planner, plan_torch
+
+        return plan_torch(fn_or_module, args, keywords, Planner(*settings), backward)
+    if backward:
+        raise ShardingError("a NumPy function has no backward pass")
+    from axloom.frontend.numpy.sharding import plan_numpy
+
+    return plan_numpy(fn_or_module, args, keywords, *settings)
+
+
+def parallelize(
+    model: Value,
+    /,
+    *args: Any,
+    mesh: Any,
+    shardings: Mapping[str, Sequence[str | None]] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Value:
+    """Spread a PyTorch module over the processes that `torchrun` started, as `plan` shows.
+
+    The module is changed in place and returned: its parameters become DTensors. Every rank must
+    make the same calls.
+    """
+    from axloom.sharding.annotations import parse_shardings
+
+    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options)
+    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}")
+    from axloom.frontend.torch.sharding import parallel
+    from axloom.frontend.torch.sharding.planning import Planner
+
+    parallel.parallelize(model, args, dict(kwargs or {}), Planner(*settings), mesh)
+    return cast(Value, model)
 
 
 def _is_for_torch(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:

@@ -1,6 +1,6 @@
 """The whole compiler.
 
-Graph -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Executable
+Graph -> shard -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Executable
 """
 
 from __future__ import annotations
@@ -36,6 +36,8 @@ from axloom.schedule.automatic.scheduler import auto_schedule
 from axloom.schedule.lowering import lower
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.scripted import kernels_of, users_schedule
+from axloom.sharding.partition import Partition, Request, partition
+from axloom.sharding.simulation import Simulation
 from axloom.simplify.canonical import canonicalize
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
@@ -60,6 +62,23 @@ def _compiling() -> Iterator[None]:
 
 def compile_graph(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
     return compile_for(graph, options, _target(host), host)
+
+
+@_compiling()
+def shard(request: Request) -> Partition:
+    """Divide a graph over a mesh. `sharding.programs` then gives each device a graph of its own."""
+    if request.strict:
+        _refuse_fallbacks(request.graph)
+    return partition(request)
+
+
+def compile_for_device(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
+    """Its collectives are host calls, which `strict` allows."""
+    return compile_graph(graph, replace(options, strict=False), host)
+
+
+def simulation(divided: Partition, options: Options, host: Host) -> Simulation:
+    return Simulation(divided, lambda graph: compile_for_device(graph, options, host), host)
 
 
 def compile_for(

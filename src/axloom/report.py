@@ -91,7 +91,7 @@ class Report:
     def _lines(self) -> Iterator[str]:
         moved = sum(kernel.bytes_read + kernel.bytes_written for kernel in self.kernels)
         kernels, fallbacks = _counted(self.kernels, "kernel"), _counted(self.fallbacks, "fallback")
-        yield f"{kernels}, {fallbacks}, {_in_units(moved)} moved"
+        yield f"{kernels}, {fallbacks}, {format_bytes(moved)} moved"
         if not self._steps:
             yield "The call has no array operation that could be traced."
         leaving: dict[int, list[Boundary]] = defaultdict(list)
@@ -112,9 +112,10 @@ class Report:
 
 def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
     nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
-    yield f"reads {_in_units(kernel.bytes_read)}, writes {_in_units(kernel.bytes_written)}{nests}"
+    read, written = map(format_bytes, (kernel.bytes_read, kernel.bytes_written))
+    yield f"reads {read}, writes {written}{nests}"
     if kernel.scratch_bytes >= _NOTABLE_SCRATCH:
-        yield f"keeps {_in_units(kernel.scratch_bytes)} of scratch a thread"
+        yield f"keeps {format_bytes(kernel.scratch_bytes)} of scratch a thread"
     for boundary in leaving:
         yield f"not fused: {boundary.reason} (kernel {boundary.reader})"
         yield from (f"  {line}" for line in boundary.lines)
@@ -133,7 +134,7 @@ def make_report(
         numbers = {step: next(kernel_numbers) for step in steps if isinstance(step, Kernel)}
         leaving: dict[Kernel | External, dict[Boundary, None]] = defaultdict(dict)
         for cut in clustering.boundaries:
-            lines = _source_lines([cut.producer, cut.reader])
+            lines = source_lines([cut.producer, cut.reader])
             boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
             leaving[cut.before][boundary] = None
         described += (_describe(step, leaving[step], clustering) for step in steps)
@@ -146,11 +147,11 @@ def _describe(
     step: Kernel | External, leaving: Iterable[Boundary], clustering: Clustering
 ) -> KernelReport | Fallback:
     if isinstance(step, External):
-        return Fallback(step.origins[0].operation, _source_lines(step.origins), step.reason)
+        return Fallback(step.origins[0].operation, source_lines(step.origins), step.reason)
     origins = [origin for cluster in step.clusters for origin in cluster.origins]
     return KernelReport(
         operations=tuple(dict.fromkeys(origin.operation for origin in origins)),
-        lines=_source_lines(origins),
+        lines=source_lines(origins),
         bytes_read=sum(map(_bytes_read, step.clusters)),
         bytes_written=sum(map(_bytes_written, step.clusters)),
         boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
@@ -179,7 +180,7 @@ def _is_in_place(node: Compute) -> bool:
     return isinstance(node, Scatter) and node.in_place
 
 
-def _source_lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:
+def source_lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:
     return tuple(dict.fromkeys(SourceLine(o.file, o.line, o.code) for o in origins if o.file))
 
 
@@ -187,7 +188,7 @@ def _counted(items: Sequence[object], noun: str) -> str:
     return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
 
 
-def _in_units(count: int) -> str:
+def format_bytes(count: int) -> str:
     for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 1 << power:
             return f"{count / (1 << power):.1f} {unit}"

@@ -5,7 +5,13 @@ from pathlib import Path
 
 import pytest
 
-CASE_FILES = ("fusion.jsonl", "inlining.jsonl")
+CASE_FILES = (
+    "fusion.jsonl",
+    "inlining.jsonl",
+    "spmd_rules.jsonl",
+    "propagation.jsonl",
+    "loop_axis_groups.jsonl",
+)
 
 
 def case_folder(config):
@@ -29,7 +35,7 @@ def pytest_generate_tests(metafunc):
         cases = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
         if not cases:
             pytest.fail(f"{path} holds no case", pytrace=False)
-        metafunc.parametrize("case", cases, ids=[case["name"] for case in cases])
+        metafunc.parametrize("case", cases, ids=[case.get("name") or case["id"] for case in cases])
     else:
         absent = pytest.param(None, marks=pytest.mark.skip(reason=f"there is no {path}"))
         metafunc.parametrize("case", [absent], ids=["absent"])

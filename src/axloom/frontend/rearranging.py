@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -68,6 +69,17 @@ def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
     """Axis `k` of the result is axis `order[k]` of `x`."""
     places = [order.index(axis) for axis in range(len(order))]
     return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
+
+
+def parts_of(build: GraphBuilder, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:
+    """`x` split along `axis`, as one operator."""
+
+    def part(start: Index, length: Index) -> Tensor:
+        shape = replaced(x.shape, axis, length)
+        return build.map(shape, lambda i: x[replaced(i, axis, start + i[axis])])
+
+    starts = itertools.accumulate(lengths, initial=0)
+    return build.composite("split", lambda: list(map(part, starts, lengths)), axis)
 
 
 def few_enough(

@@ -99,7 +99,9 @@ class GraphBuilder:
         results, origins = self._results(base.shape, bodies), (self.origin,)
         return self._add(Scatter(results, axes, bodies, origins, points, at, value, combiner))[0]
 
-    def composite(self, name: str, define: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, ...]:
+    def composite(
+        self, name: str, define: Callable[[], Sequence[Tensor]], along: int | None = None
+    ) -> tuple[Tensor, ...]:
         """Group the nodes that `define` adds under one name."""
         start = self.mark()
         results = tuple(define())
@@ -109,7 +111,7 @@ class GraphBuilder:
                 raise InvalidIRError(f"{name} cannot hold an external call or a schedule")
             parts.extend(node.nodes if isinstance(node, Composite) else [node])
         self.rewind(start)
-        return self._add(Composite(name, tuple(parts), results, (self.origin,)))
+        return self._add(Composite(name, tuple(parts), results, (self.origin,), along))
 
     def external(
         self,

@@ -170,12 +170,14 @@ class External:
 
 @dataclass(frozen=True, eq=False)
 class Composite:
-    """Softmax, layer norm or attention: known by name until it is expanded into `nodes`."""
+    """Softmax, layer norm, attention or split: one operator until it is expanded into `nodes`."""
 
     name: str
     nodes: tuple[Compute, ...]
     results: tuple[Tensor, ...]
     origins: tuple[Origin, ...]
+    along: int | None = None
+    """The axis of its results that it acts on. A split into one part shows that in no index."""
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -72,8 +72,10 @@ def pin(
     dims: MeshDims, shape: Sequence[int], mesh: Mesh, subject: str, annotation: str, where: str
 ) -> Pin:
     """`subject` names the tensor, and `where` is the user's line, for errors."""
-    if problem := fault_in(dims, len(shape), subject) or _unknown_dim(dims, mesh):
-        raise ShardingError(f"{problem[0]}\n{where}\n{problem[1]}")
+    require_valid(dims, len(shape), where, subject)
+    for name in dims:
+        if name is not None and name not in mesh.names:
+            raise ShardingError(f'the mesh has no dim "{name}".\n{where}\nIt is {mesh}.')
     roles: list[Role] = []
     notes = []
     for name, devices in zip(mesh.names, mesh.shape):
@@ -86,6 +88,11 @@ def pin(
             axis = None
         roles.append(REPLICATED if axis is None else Shard(axis, Cut.chunks(shape[axis], devices)))
     return Pin(tuple(roles), (annotation,) * len(roles), tuple(notes))
+
+
+def require_valid(dims: Sequence[Any], rank: int, where: str, subject: str = "the tensor") -> None:
+    if problem := fault_in(dims, rank, subject):
+        raise ShardingError(f"{problem[0]}\n{where}\n{problem[1]}")
 
 
 def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | None:
@@ -102,13 +109,6 @@ def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | 
             )
     if len(dims) != rank:
         return f"{subject} has rank {rank}, but its annotation has {len(dims)} entries.", advice
-    return None
-
-
-def _unknown_dim(dims: MeshDims, mesh: Mesh) -> tuple[str, str] | None:
-    for name in dims:
-        if name is not None and name not in mesh.names:
-            return f'the mesh has no dim "{name}".', f"It is {mesh}."
     return None
 
 

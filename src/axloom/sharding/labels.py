@@ -73,13 +73,15 @@ def label(operator: Operator) -> Labelling:
     for node in nodes:
         _join_axes(node, sets)
     given = {sets.number((t, k)) for t in operator.inputs for k in range(len(t.shape))}
-    blocked = [(node, loop) for node in nodes for loop in _uncuttable(node, nodes)]
+    blocked: list[Hashable] = [(node, loop) for node in nodes for loop in _uncuttable(node, nodes)]
     blocked += [
         (node, loop)
         for node in nodes
         for loop in node.axes
         if sets.number((node, loop)) not in given and any(loop in r.variables for r in node.reads)
     ]
+    if isinstance(operator, Composite) and operator.along is not None:
+        blocked += [(result, operator.along) for result in operator.results]
     _join_siblings(operator.results, set(map(sets.number, blocked)), sets)
     whole = set(map(sets.number, blocked))
 
@@ -161,7 +163,9 @@ def _is_plain_gather(operator: Operator) -> bool:
     if not isinstance(operator, Map):
         return False
     body = operator.body
-    return isinstance(body.args[0] if isinstance(body, Call) and body.op == "checking" else body, Read)
+    return isinstance(
+        body.args[0] if isinstance(body, Call) and body.op == "checking" else body, Read
+    )
 
 
 def _grains(labelled: Mapping[Tensor, Labels]) -> dict[int, int]:

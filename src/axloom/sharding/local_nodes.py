@@ -1,7 +1,7 @@
 """One device's share of a node: shorter loops, over its shards of the operands.
 
-    out[i] = x[i] * table[i % 4]        `i` cut in blocks of 6, and `x` with it
-    out[j] = x[j] * table[(j + 6) % 4]  on device 1
+out[i] = x[i] * table[i % 4]        `i` cut in blocks of 6, and `x` with it
+out[j] = x[j] * table[(j + 6) % 4]  on device 1
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from axloom.ir.axes import point_of
-from axloom.ir.expr import Expr, IndexValue, Lookup, Read, Tensor, const, select, walk
+from axloom.ir.expr import Expr, IndexValue, Lookup, Read, Tensor, select, walk
 from axloom.ir.graph import Annotate, Compute, Map, Reduce, Scatter
 from axloom.ir.index import Index, Quotient, Var, hint, nested_atoms
 from axloom.ir.rewrite import Rewriter
@@ -70,8 +70,7 @@ def local_nodes(
 def _constants(node: Compute, results: Sequence[Tensor]) -> list[Compute]:
     """Where a device has no element to compute, or nothing to fold."""
     dtypes = [result.dtype for result in results]
-    is_fold = isinstance(node, Reduce)
-    values = node.combiner.start(dtypes) if is_fold else [const(0, dtype) for dtype in dtypes]
+    values = node.combiner.start(dtypes) if isinstance(node, Reduce) else map(nothing, dtypes)
     axes = tuple(Var(axis.name, extent) for axis, extent in zip(node.axes, results[0].shape))
     return [Map((result,), axes, (v,), node.origins) for result, v in zip(results, values)]
 

@@ -74,7 +74,7 @@ def _needs(run: Run) -> list[tuple[Tensor, Placement]]:
 def _reshards(
     needs: Sequence[tuple[Tensor, Placement]], placements: Mapping[Tensor, Placement], mesh: Mesh
 ) -> dict[tuple[Tensor, Placement], Reshard]:
-    """The step that makes each copy. Wider copies come first, as shards are free once they exist."""
+    """The step that makes each copy. Wider copies come first: their shards are then free."""
     goals: dict[Tensor, dict[Placement, None]] = defaultdict(dict)
     for tensor, placement in needs:
         goals[tensor][placement] = None

@@ -43,9 +43,9 @@ class Request:
     pins: Mapping[Tensor, Pin]
     """Of inputs and outputs."""
     gradients: tuple[Tensor, ...] = ()
-    """The last outputs, which a backward pass computes. They are pinned, or mirror an input."""
-    mirrors: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    """A tangent is placed as its output is, and a gradient or an update as its input is."""
+    """The last outputs, which a backward pass computes. They are pinned."""
+    tangents: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """The inputs that only the backward pass has, each with the output that it is placed as."""
     strict: bool = False
 
 
@@ -98,22 +98,18 @@ def partition(request: Request) -> Partition:
             holdings.place(tensor, pins[tensor].placement, pins[tensor].annotations)
     for op in halves[0]:
         choose(op)
-    chosen = (t for t in graph.needed if t not in pins and t not in request.mirrors)
-    wanted = {t: (pins[t].placement, pins[t].annotations) for t in graph.needed if t in pins}
-    wanted |= {tensor: _as_delivered(tensor, holdings) for tensor in chosen}
-    tangents = [tensor for tensor in graph.inputs if tensor in request.mirrors]
-    for tangent in tangents:
-        holdings.place(tangent, *wanted[request.mirrors[tangent]])
+    wanted = {
+        t: (pins[t].placement, pins[t].annotations) if t in pins else _as_delivered(t, holdings)
+        for t in graph.needed
+    }
+    for tangent, output in request.tangents.items():
+        holdings.place(tangent, *wanted[output])
     for op in halves[1]:
         choose(op)
-    fixed = {*pins, *tangents}
+    fixed = {*pins, *request.tangents}
     chooser.narrow(live, wanted.items(), [t for t in graph.inputs if t not in fixed])
 
-    delivered = {
-        tensor: wanted[tensor][0] if tensor in wanted else holdings.placements[mirrored]
-        for tensor in graph.needed
-        for mirrored in [request.mirrors.get(tensor, tensor)]
-    }
+    delivered = {tensor: placement for tensor, (placement, _) in wanted.items()}
     late = set(request.gradients)
     forward, backward = ordered_steps(
         [list(filter(is_live, _expanded(half))) for half in halves],
@@ -128,7 +124,7 @@ def partition(request: Request) -> Partition:
         backward,
         holdings.placements,
         delivered,
-        holdings.annotations | {tensor: why for tensor, (_, why) in wanted.items()},
+        holdings.annotations,
         chooser.summed_at,
         conflicts.messages,
         tuple(dict.fromkeys(note for each in pins.values() for note in each.notes)),
@@ -173,7 +169,7 @@ def _halves(
     request: Request, operators: Sequence[Operator | External]
 ) -> tuple[list[Operator | External], list[Operator | External]]:
     """The operators that run in the forward pass, and the others that are needed."""
-    late = {tensor for tensor in request.graph.inputs if tensor in request.mirrors}
+    late = set(request.tangents)
     early = []
     for operator in operators:
         if late.isdisjoint(operator.inputs):

@@ -39,7 +39,7 @@ def training_programs(
     program.add(partition.forward)
     forward = program.finish(request.graph.needed[: -len(request.gradients)])
     program.add(partition.backward)
-    tangents = [program.given(t) for t in request.graph.inputs if t in request.mirrors]
+    tangents = list(map(program.given, request.tangents))
     return split_passes(forward, program.finish(request.gradients), tangents)
 
 

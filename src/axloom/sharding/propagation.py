@@ -77,12 +77,16 @@ def propagate(
 
 
 def _flood(edges: Edges, sources: Mapping[Axis, Source], cut_points: set[Axis]) -> _Arrivals:
-    """All sources at once. An axis is visited once for each mesh dim and rank, so this is linear."""
+    """All sources at once, in linear time.
+
+    A path never turns straight back, which would raise the rank of all that lies upstream. So an
+    axis is entered twice for each mesh dim and rank: the second time opens the first one's edge.
+    """
     arrivals: _Arrivals = defaultdict(dict)
-    waiting = deque((at, _AT_SOURCE, s) for at, s in sources.items() if at not in cut_points)
-    seen: set[tuple[Axis, int, int]] = set()
+    waiting = deque((at, at, _AT_SOURCE, s) for at, s in sources.items() if at not in cut_points)
+    entered_from: dict[tuple[Axis, int, int], list[Axis]] = defaultdict(list)
     while waiting:
-        axis, rank, source = waiting.popleft()
+        previous, axis, rank, source = waiting.popleft()
         dim, here = source.mesh_dim, arrivals[axis]
         if dim not in here or here[dim][0] < rank:
             here[dim] = rank, source
@@ -90,9 +94,10 @@ def _flood(edges: Edges, sources: Mapping[Axis, Source], cut_points: set[Axis]) 
             step = _RANK_OF[direction]
             onward = step if rank in (_AT_SOURCE, step) else _MIXED
             is_open = other not in cut_points and sources.get(other, source).mesh_dim == dim
-            if is_open and (other, dim, onward) not in seen:
-                seen.add((other, dim, onward))
-                waiting.append((other, onward, source))
+            entries = entered_from[other, dim, onward]
+            if is_open and other != previous and len(entries) < 2 and axis not in entries:
+                entries.append(axis)
+                waiting.append((axis, other, onward, source))
     return arrivals
 
 

@@ -23,7 +23,7 @@ _Given: TypeAlias = dict[tuple[Tensor, int], tuple[int, Cut, str]]
 def suggest(
     rule: Labelling, holdings: Holdings, on_conflict: Callable[[RuleConflict], None]
 ) -> Mapping[Compute, Mapping[int, Division]]:
-    """By node and mesh dim. The reverse rule speaks for the mesh dims that the forward one omits."""
+    """By node and mesh dim. The reverse rule speaks where the forward one is silent."""
     dims, shape = range(len(holdings.mesh.shape)), holdings.mesh.shape
     suggested: dict[Compute, dict[int, Division]] = defaultdict(dict)
     for apply, tensors, find in (

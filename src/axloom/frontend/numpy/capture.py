@@ -57,6 +57,8 @@ class Captured:
 
 class Capture:
     guards_type = Guards
+    steering_arguments = False
+    """Whether small integer arrays among the arguments may steer the code, as captured ones do."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.guards = trace, trace.guards
@@ -167,7 +169,8 @@ class Capture:
             self.guards.require(f"{variable}.shape == {real.shape}", change)
             return np.array(real)
 
-        is_table = not is_argument and real.dtype.kind in "biu" and real.size <= _LARGEST_TABLE
+        may_steer = self.steering_arguments or not is_argument
+        is_table = may_steer and real.dtype.kind in "biu" and real.size <= _LARGEST_TABLE
         try:
             if type(real) not in (np.ndarray, np.memmap):
                 raise Unsupported(f"it is a {type(real).__name__}, whose operations differ")

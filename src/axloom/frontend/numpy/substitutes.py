@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from axloom.frontend.numpy.capture import Capture
 
 _FIXED_MODULES = ("numpy", "math", "operator", "itertools", "axloom")
-_OWN_OPERATIONS = set(map(id, (api.barrier, api.compute, api.sum_over, api.max_over, api.min_over)))
+_OWN_OPERATIONS = set(
+    map(id, (api.barrier, api.shard, api.compute, api.sum_over, api.max_over, api.min_over))
+)
 
 
 class Substitutes:

@@ -13,6 +13,7 @@ from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.rearranging import permuted, reshaped
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
+from axloom.ir.graph import Origin
 from axloom.ir.index import Index
 
 
@@ -202,3 +203,23 @@ def stretched(tensor: Tensor) -> Callable[[Point], Expr]:
 
 def _tuple_code(trace: Trace, indices: Sequence[Index]) -> str:
     return f"({''.join(f'{trace.sizes.code(index)}, ' for index in indices)})"
+
+
+@dataclass(frozen=True)
+class Annotated(View):
+    """`axloom.shard`: the same elements, placed on a mesh."""
+
+    mesh_dims: tuple[str | None, ...]
+    origin: Origin
+
+    def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
+        """Views are read late, so the builder is by then at another line."""
+        current, build.origin = build.origin, self.origin
+        annotated, build.origin = build.annotate(base, self.mesh_dims), current
+        return annotated
+
+    def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
+        return value
+
+    def replay(self, trace: Trace, base: str) -> str:
+        return base

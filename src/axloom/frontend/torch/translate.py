@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -10,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from axloom.frontend.torch.annotation import mesh_dims_of
 from axloom.frontend.torch.barrier import is_barrier
 from axloom.frontend.torch.fallback import fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
@@ -137,6 +139,9 @@ class _Translator:
             return
         if is_barrier(node):
             values.of[node] = self._build.barrier(values.of[node])
+        if (mesh_dims := mesh_dims_of(node)) is not None:
+            self._build.origin = replace(self._build.origin, operation="shard")
+            values.of[node] = self._build.annotate(values.of[node], mesh_dims)
         assert isinstance(target, OpOverload)
         if target.is_view or target.overloadpacket in _UNDECLARED_VIEWS:
             values.bases[node] = values.base_of(cast(Node, node.args[0]))

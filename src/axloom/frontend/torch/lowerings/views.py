@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from axloom.frontend.rearranging import permuted, replaced, reshaped
+from axloom.frontend.rearranging import parts_of, permuted, replaced, reshaped
 from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.frontend.torch.unsupported import require
@@ -92,16 +92,7 @@ def select_(site: Site, x: Tensor, dim: int, index: Index) -> Tensor:
 @lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
 def split(site: Site, x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
     axis = axis_of(dim, len(x.shape))
-
-    def part(number: int, start: Index) -> Tensor:
-        return site.result(lambda i: x[replaced(i, axis, start + i[axis])], number)
-
-    parts: list[Tensor] = []
-    start: Index = 0
-    for number, layout in enumerate(site.results):
-        parts.append(part(number, start))
-        start += layout.shape[axis]
-    return parts
+    return list(parts_of(site.build, x, axis, [layout.shape[axis] for layout in site.results]))
 
 
 @lowers(aten.unbind.int)

@@ -1,0 +1,211 @@
+"""One rank's compiled programs for one signature of a call, joined to autograd."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from axloom import pipeline
+from axloom.errors import ShardingError
+from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.layouts import TORCH_DTYPES
+from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.dtensors import as_dtensor, torch_placements
+from axloom.frontend.torch.sharding.processes import ProcessTransport, agree, exchanges_in
+from axloom.frontend.torch.sharding.tracing import TracedCall
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph
+from axloom.options import Options
+from axloom.sharding.ordering import Move
+from axloom.sharding.partition import Partition
+from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices, shape_of
+from axloom.sharding.programs import device_program, training_programs
+
+_SAMPLED_ELEMENTS = 4096
+
+
+def fingerprint(traced: TracedCall, partition: Partition) -> int:
+    """Equal on ranks that compute and communicate alike, whatever their file names."""
+    request = partition.request
+    steps = [
+        (step.reshard.tensor.name, step.reshard.after)
+        if isinstance(step, Move)
+        else [division.result for division in step.divisions]
+        for step in (*partition.forward, *partition.backward)
+    ]
+    inputs = [(t.shape, t.dtype, partition.placements[t]) for t in request.graph.inputs]
+    text = repr((request.mesh, traced.code, inputs, steps))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+class RankCall:
+    def __init__(
+        self, traced: TracedCall, partition: Partition, mesh: DeviceMesh, options: Options
+    ) -> None:
+        self.traced, self._partition, self._mesh = traced, partition, mesh
+        self._device = device = tuple(mesh.get_coordinate() or ())
+        self._transport = transport = ProcessTransport(mesh)
+        self._fingerprint = fingerprint(traced, partition)
+        request = partition.request
+        graphs: Sequence[Graph] = (
+            training_programs(partition, device, transport)
+            if request.gradients
+            else [device_program(partition, device, transport)]
+        )
+        self._programs = [pipeline.compile_for_device(g, options, TorchHost()) for g in graphs]
+        self._exchanges = list(map(exchanges_in, graphs))
+        given = {tensor: position for position, tensor in enumerate(graphs[0].inputs)}
+        self._kept_inputs = [given[t] for t in graphs[-1].inputs if t in given]
+        self._tangents_read = _tangents_read(request.graph, list(request.tangents))
+
+    @torch.no_grad()
+    def prepare(self, call: Call) -> list[torch.Tensor]:
+        """This rank's part of each of the call's tensors."""
+        outline = self.traced.outline
+        parts = [self._part(*pair) for pair in zip(call.tensors, self.traced.graph.inputs)]
+        if outline.updated:
+            call.require_unshared(outline.updated)
+        for position in outline.updated if outline.differentiated else ():
+            parts[position] = parts[position].clone()  # For the backward pass, as it was before.
+        return parts
+
+    def __call__(self, call: Call, parts: Sequence[torch.Tensor]) -> Any:
+        outline = self.traced.outline
+        if outline.differentiated:
+            run = functools.partial(self._forward, call, parts)
+            outputs = _Differentiable.apply(self, run, *call.tensors)  # type: ignore
+        else:
+            with torch.no_grad():
+                outputs, _ = self._forward(call, parts)
+        return outline.structure.filled(outputs)
+
+    def _forward(
+        self, call: Call, parts: Sequence[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[Any]]:
+        """The results, and what the backward pass needs."""
+        traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
+        own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
+        seed = agree(self._fingerprint, _checksum(call.arguments), own_seed)
+        seeds = torch.tensor([seed + n for n in traced.seeds], dtype=torch.int64, device="cpu")
+        inputs = [*parts, *seeds.unbind(), *traced.constants]
+        outputs = self._run(0, inputs, seed)
+        count = outline.results + len(outline.updated)
+        for position, value in zip(outline.updated, outputs[outline.results : count]):
+            _local(call.tensors[position]).copy_(value)
+        results = [self._handed_over(*p) for p in zip(outputs[: outline.results], graph.outputs)]
+        if not outline.differentiated:
+            return results, []
+        # Autograd can tell that a DTensor has been written to, but not that its part has.
+        for position, tensor in enumerate(call.tensors):
+            if isinstance(tensor, DTensor) and position not in outline.updated:
+                inputs[position] = tensor
+        return results, [*(inputs[position] for position in self._kept_inputs), *outputs[count:]]
+
+    def backward(
+        self, saved: Sequence[Any], tangents: Sequence[torch.Tensor | None], placed: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
+        """A gradient for each of the call's tensors. `placed` says which of those are DTensors."""
+        outline, request = self.traced.outline, self._partition.request
+        given = [tangents[position] for position in outline.differentiable]
+        present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
+        seed = agree(self._fingerprint + 1, zlib.crc32(str(present).encode()))
+        inputs = [_local(v).contiguous() if isinstance(v, DTensor) else v for v in saved]
+        inputs += [self._tangent(*pair) for pair in zip(given, request.tangents)]
+        gradients: list[torch.Tensor | None] = [None] * len(placed)
+        computed = zip(outline.differentiated, self._run(1, inputs, seed), request.gradients)
+        for position, part, tensor in computed:
+            # As in eager, a parameter that only unused results depend on has no gradient.
+            if self._tangents_read.get(tensor, 0) & present or not self._tangents_read.get(tensor):
+                gradients[position] = self._handed_over(part, tensor, placed[position])
+        return gradients
+
+    def _run(self, number: int, inputs: Sequence[Any], seed: int) -> Sequence[Any]:
+        program = self._programs[number]
+        with torch.autocast("cpu", enabled=False):
+            return self._transport.run(lambda: program(inputs), self._exchanges[number], seed)
+
+    def _part(self, given: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+        placement = self._partition.placements[tensor]
+        if isinstance(given, DTensor):
+            return self._checked(given.to_local(), tensor, placement).contiguous()
+        if not is_whole(placement):
+            given = given[local_slices(given.shape, placement, self._device)]
+        return given.resolve_neg().contiguous()
+
+    def _checked(self, part: torch.Tensor, tensor: Tensor, placement: Placement) -> torch.Tensor:
+        """Native code trusts shapes, and `DTensor.from_local` checks none."""
+        shape = local_shape(shape_of(tensor), placement, self._device)
+        if part.shape != shape and tensor.dtype in TORCH_DTYPES:
+            name = self._partition.request.names.get(tensor, "a gradient")
+            raise ShardingError(f"this rank's part of {name} is {tuple(part.shape)}, not {shape}")
+        return part
+
+    def _tangent(self, given: torch.Tensor | None, tensor: Tensor) -> torch.Tensor:
+        placement = self._partition.placements[tensor]
+        if given is None:
+            shape = local_shape(shape_of(tensor), placement, self._device)
+            return torch.zeros(shape, dtype=TORCH_DTYPES[tensor.dtype], device="cpu")
+        if isinstance(given, DTensor):
+            given = given.redistribute(placements=torch_placements(placement))
+        return self._part(given, tensor)
+
+    def _handed_over(
+        self, part: torch.Tensor, tensor: Tensor, placed: bool = False
+    ) -> torch.Tensor:
+        placement = self._partition.delivered[tensor]
+        if is_whole(placement):
+            return as_dtensor(part, part.shape, placement, self._mesh) if placed else part
+        return as_dtensor(part, shape_of(tensor), placement, self._mesh)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: RankCall, run: Any, *tensors: torch.Tensor) -> Any:
+        results, saved = run()
+        ctx.call, ctx.placed = call, [isinstance(tensor, DTensor) for tensor in tensors]
+        ctx.others = {k: v for k, v in enumerate(saved) if not isinstance(v, torch.Tensor)}
+        ctx.save_for_backward(*(None if k in ctx.others else v for k, v in enumerate(saved)))
+        ctx.set_materialize_grads(False)
+        differentiable = call.traced.outline.differentiable
+        ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if k not in differentiable))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
+        return None, None, *ctx.call.backward(saved, tangents, ctx.placed)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _checksum(arguments: Sequence[torch.Tensor]) -> int:
+    """Of a sample of what every rank should pass alike."""
+    total = 0
+    for tensor in arguments:
+        if not isinstance(tensor, DTensor) and tensor.numel():
+            sample = tensor.detach().reshape(-1)[:: -(-tensor.numel() // _SAMPLED_ELEMENTS)]
+            dense = sample.new_empty(len(sample)).copy_(sample)
+            total = zlib.crc32(dense.view(torch.uint8).numpy().tobytes(), total)
+    return total
+
+
+def _tangents_read(graph: Graph, tangents: Sequence[Tensor]) -> dict[Tensor, int]:
+    """For each tensor, a bit for each tangent that it depends on."""
+    bits = {tangent: 1 << number for number, tangent in enumerate(tangents)}
+    for node in graph.nodes:
+        read = 0
+        for tensor in node.inputs:
+            read |= bits.get(tensor, 0)
+        bits.update(dict.fromkeys(node.results, read))
+    return {tensor: bits[tensor] for tensor in graph.outputs if tensor in bits}

@@ -1,0 +1,152 @@
+"""Planning a PyTorch model or function for a mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from axloom import pipeline
+from axloom.errors import ShardingError
+from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.seeds import seed_source
+from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.dtensors import placement_of
+from axloom.frontend.torch.sharding.tracing import TracedCall, trace
+from axloom.ir.dtype import DType
+from axloom.options import Options
+from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
+from axloom.sharding.mesh import Mesh
+from axloom.sharding.partition import Partition, Request
+from axloom.sharding.placement import REPLICATED, is_whole
+from axloom.sharding.plan import Plan
+
+
+class Planner:
+    def __init__(self, mesh: Mesh, shardings: Mapping[str, MeshDims], options: Options) -> None:
+        self.mesh, self.options, self._shardings = mesh, options, shardings
+        self._whole = Pin((REPLICATED,) * len(mesh.shape), ("",) * len(mesh.shape))
+
+    def first(self, call: Call) -> tuple[TracedCall, Partition]:
+        """The forward pass of the example call, which decides where the state goes."""
+        require_matches(self._shardings, [name for names in call.names() for name in names])
+        return self._plan(call, self._pins(call, 0), backward=False)
+
+    def later(
+        self, call: Call, backward: bool, state: Sequence[Pin] = ()
+    ) -> tuple[TracedCall, Partition]:
+        """The state stays where it is, or where `state` says that it would be."""
+        pins = self._pins(call, len(call.state))
+        placed = state or [pin or self._whole for pin in pins[: len(call.state)]]
+        return self._plan(call, [*placed, *pins[len(call.state) :]], backward)
+
+    def _pins(self, call: Call, placed: int) -> list[Pin | None]:
+        """The globs have had their say on the first `placed` tensors."""
+        pins: list[Pin | None] = []
+        for position, (tensor, names) in enumerate(zip(call.tensors, call.names())):
+            shardings = self._shardings if position >= placed else {}
+            pin = pin_by_name(shardings, names, tensor.shape, self.mesh)
+            if isinstance(tensor, DTensor):
+                placement = placement_of(tensor, names[0], self.mesh)
+                if pin and pin.placement != placement and not pin.notes:
+                    raise ShardingError(
+                        f"{names[0]} is a DTensor placed as {tensor.placements}, but "
+                        f"{pin.annotations[0]} asks for another placement."
+                    )
+                pin = Pin(placement, (f"the DTensor {names[0]}",) * len(placement))
+            pins.append(pin)
+        return pins
+
+    def _plan(
+        self, call: Call, pins: Sequence[Pin | None], backward: bool
+    ) -> tuple[TracedCall, Partition]:
+        traced = trace(call, backward)
+        graph, outline = traced.graph, traced.outline
+        names = {tensor: each[0] for tensor, each in zip(graph.inputs, call.names())}
+        pinned = {tensor: pin for tensor, pin in zip(graph.inputs, pins) if pin}
+        for tensor, real in zip(graph.inputs, call.tensors):
+            is_cut = not is_whole(pinned.get(tensor, self._whole).placement)
+            if is_cut and tensor.dtype is DType.OPAQUE:
+                raise ShardingError(f"{names[tensor]} is of {real.dtype}, and cannot be cut")
+        results, rest = graph.outputs[: outline.results], graph.outputs[outline.results :]
+        names |= {tensor: f"output {number}" for number, tensor in enumerate(results)}
+        subjects = [(k, "the new") for k in outline.updated]
+        subjects += [(k, "the gradient of") for k in outline.differentiated]
+        for tensor, (position, phrase) in zip(rest, subjects, strict=True):
+            names[tensor] = f"{phrase} {names[graph.inputs[position]]}"
+            if position >= len(call.state) and not isinstance(call.tensors[position], DTensor):
+                pinned[tensor] = self._whole  # As the caller holds it.
+            elif pin := pins[position]:
+                pinned[tensor] = pin
+        differentiable = [results[k] for k in outline.differentiable]
+        request = Request(
+            graph,
+            self.mesh,
+            names,
+            pinned,
+            gradients=rest[len(outline.updated) :],
+            tangents=dict(zip(graph.inputs[len(call.tensors) :], differentiable)),
+            strict=self.options.strict,
+        )
+        return traced, pipeline.shard(request)
+
+
+def state_pins(call: Call, partition: Partition) -> list[Pin]:
+    tensors = partition.request.graph.inputs[: len(call.state)]
+    return [Pin(partition.placements[t], partition.annotations[t]) for t in tensors]
+
+
+def plan_torch(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    planner: Planner,
+    backward: bool,
+) -> Plan:
+    owner = getattr(function, "__self__", function)
+    model = owner if isinstance(owner, torch.nn.Module) else None
+    call = Call(model, function, args, kwargs)
+    traced, partition = planner.first(call)
+    shown = planner.later(call, True, state_pins(call, partition))[1] if backward else partition
+    simulation = functools.cache(
+        lambda: pipeline.simulation(partition, planner.options, TorchHost())
+    )
+    with torch.no_grad():
+        signature = call.signature(devices=False)
+
+    @torch.no_grad()
+    def simulate(*args: Any, **kwargs: Any) -> Any:
+        now = Call(model, function, args, kwargs)
+        require_values(now, allow_dtensors=False)
+        if now.signature(devices=False) != signature or not traced.fits(now.tensors):
+            raise ShardingError(
+                "the plan is for another call: a shape, a dtype, an argument that is no tensor, or "
+                "a setting of the model differs.\nMake a plan for this call."
+            )
+        now.require_unshared(traced.outline.updated)
+        seeds = seed_source(traced.seeds)() if traced.seeds else ()
+        inputs = [
+            *(t.detach().resolve_neg().contiguous() for t in now.tensors),
+            *seeds,
+            *traced.constants,
+        ]
+        outputs, outline = simulation()(inputs), traced.outline
+        for position, value in zip(outline.updated, outputs[outline.results :]):
+            now.tensors[position].copy_(value)
+        return outline.structure.filled(outputs)
+
+    return Plan(shown, simulate)
+
+
+def require_values(call: Call, allow_dtensors: bool) -> None:
+    for position, tensor in enumerate(call.tensors):
+        if tensor.is_meta:
+            raise ShardingError(
+                f"{call.names()[position][0]} is on the meta device, so it has no values.\n"
+                "Assign it a real tensor. No checkpoint holds a buffer that is not persistent."
+            )
+        if isinstance(tensor, DTensor) and not allow_dtensors:
+            raise ShardingError(f"simulate needs whole tensors; {call.names()[position][0]} is not")

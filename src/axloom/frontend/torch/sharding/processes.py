@@ -1,0 +1,186 @@
+"""The processes of a mesh, and the collectives between them, on torch.distributed."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from axloom.errors import RankError, ShardingError
+from axloom.frontend.torch.layouts import TORCH_DTYPES
+from axloom.ir.graph import External, Graph, HostCall
+from axloom.sharding.exchanges import Communication, Exchange
+from axloom.sharding.mesh import Mesh
+from axloom.sharding.placement import shape_of
+from axloom.sharding.reshards import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+
+Result = TypeVar("Result")
+
+_TIMEOUT = datetime.timedelta(minutes=10)
+FAILED, FINISHED = -1, -2
+"""What a rank says in place of a plan's fingerprint, which is never negative."""
+
+
+def require_world(mesh: Mesh) -> None:
+    """Needs no communication."""
+    world = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
+    if world != mesh.size:
+        raise ShardingError(
+            f"{mesh} has {mesh.size} devices, but the world has {world} "
+            f"process{'es' * (world != 1)}.\nStart the script with "
+            f"`torchrun --nproc-per-node {mesh.size}`, or change the mesh."
+        )
+
+
+def join_world() -> None:
+    if dist.is_initialized():
+        return
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    else:
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+
+
+def device_mesh_for(mesh: Mesh) -> DeviceMesh:
+    return _device_mesh(mesh, dist.group.WORLD)
+
+
+@functools.cache
+def _device_mesh(mesh: Mesh, world: object) -> DeviceMesh:
+    return init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names)
+
+
+@contextlib.contextmanager
+def communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise _Disconnected(f"another rank has died or stopped answering: {error}") from error
+
+
+class _Disconnected(RankError):
+    """Nothing more can be sent."""
+
+
+def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
+    """Check that every rank is about to do the same, and return the first one's seed.
+
+    Collectives that do not match would hang, or abort the process.
+    """
+    mine = torch.tensor([fingerprint, checksum, seed], dtype=torch.int64, device="cpu")
+    everyone = mine.new_empty((dist.get_world_size(), 3))
+    with communicating():
+        dist.all_to_all_single(everyone, mine.repeat(len(everyone), 1))
+    fingerprints, checksums, seeds = everyone.T.tolist()
+    if fingerprint == FAILED:
+        return 0
+    if FAILED in fingerprints:
+        raise RankError(f"rank {fingerprints.index(FAILED)} failed; its own error says why")
+    for rank, (theirs, their_checksum) in enumerate(zip(fingerprints, checksums)):
+        pair = f"ranks {dist.get_rank()} and {rank}"
+        if theirs != fingerprint:
+            raise RankError(
+                f"{pair} disagree on the plan. Every rank must make the same calls, with the same "
+                "model, mesh, shardings, shapes and gradient mode."
+            )
+        if their_checksum != checksum:
+            raise RankError(
+                f"{pair} passed different values. Every rank must pass the whole of each argument; "
+                "to pass only its own part, wrap that with DTensor.from_local."
+            )
+    return int(seeds[0])
+
+
+@contextlib.contextmanager
+def telling_of_failure() -> Iterator[None]:
+    """For code that the other ranks follow with `agree`."""
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(RankError):
+            agree(FAILED)
+        raise
+
+
+def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    with communicating():
+        dist.broadcast(_bytes(copy), src=0)
+    return copy
+
+
+class ProcessTransport:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
+        self._done = self._seed = 0
+
+    def run(
+        self, program: Callable[[], Result], exchanges: Sequence[Exchange], seed: int
+    ) -> Result:
+        """A rank that fails halfway sends zeros to the end, and then all of them raise."""
+        self._done, self._seed = 0, seed
+        try:
+            result = program()
+        except _Disconnected:
+            raise
+        except Exception:
+            with contextlib.suppress(RankError):
+                for exchange in exchanges[self._done :]:
+                    layouts = ((shape_of(t), TORCH_DTYPES[t.dtype]) for t in exchange.buffers)
+                    self.exchange(exchange, [torch.zeros(s, dtype=dtype) for s, dtype in layouts])
+                agree(FAILED)
+            raise
+        agree(FINISHED)
+        return result
+
+    def exchange(self, exchange: Exchange, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        group, pairs = self._groups[exchange.mesh_dim], zip(buffers, exchange.results)
+        results = [buffer.new_empty(shape) for buffer, shape in pairs]
+        self._done += 1
+        with communicating():
+            started = [_start(exchange.kind, *pair, group) for pair in zip(buffers, results)]
+            for work in started:
+                work.wait()
+        return results
+
+    def agreeing(self, call: HostCall) -> HostCall:
+        def seeded(inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
+            generator, self._seed = torch.default_generator, self._seed + 1
+            state = generator.get_state()
+            try:
+                generator.manual_seed(self._seed)
+                return call(inputs, sizes)
+            finally:
+                generator.set_state(state)
+
+        return seeded
+
+
+def exchanges_in(graph: Graph) -> list[Exchange]:
+    calls = (node.call for node in graph.nodes if isinstance(node, External))
+    return [call.exchange for call in calls if isinstance(call, Communication)]
+
+
+def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) -> Any:
+    settings = {"group": group, "async_op": True}
+    if kind == ALL_REDUCE:
+        return dist.all_reduce(result.copy_(buffer), **settings)
+    if kind == REDUCE_SCATTER:
+        return dist.reduce_scatter(result, list(buffer.unbind()), **settings)
+    if kind == ALL_GATHER:
+        rows = _bytes(result).view(len(result), result[0].nbytes)
+        return dist.all_gather(list(rows.unbind()), _bytes(buffer), **settings)
+    return dist.all_to_all_single(_bytes(result), _bytes(buffer), **settings)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Back ends differ in the dtypes that they can move."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

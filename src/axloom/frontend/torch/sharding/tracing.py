@@ -1,0 +1,241 @@
+"""Trace a call into one graph: its outputs, what it changes in place, and its gradients.
+
+Sharding needs the whole call at once, with both passes joined, so a graph break is an error here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    dispatch_functionalize,
+)
+from torch.fx import GraphModule
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from axloom.errors import AxloomError, ShardingError
+from axloom.frontend.torch.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.layouts import IR_DTYPES, OPAQUE
+from axloom.frontend.torch.seeds import number_seeds
+from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.source_lines import SourceLines, line_of_error
+from axloom.frontend.torch.sharding.structure import Structure, take_apart
+from axloom.frontend.torch.translate import translate
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph
+from axloom.ir.index import dense_strides
+
+_TANGENT = "axloom_tangent"
+_DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
+
+
+@dataclass
+class Outline:
+    """What the graph's outputs are: the call's results, then new values, then gradients."""
+
+    structure: Structure = field(default_factory=lambda: Structure(b"", ()))
+    results: int = 0
+    updated: list[int] = field(default_factory=list)
+    """Positions among the call's tensors, as are `differentiated`."""
+    differentiated: list[int] = field(default_factory=list)
+    differentiable: list[int] = field(default_factory=list)
+    """The results that have a tangent."""
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    graph: Graph
+    """Its inputs are the call's tensors, then the tangents, the seeds and the constants."""
+    outline: Outline
+    seeds: tuple[int, ...]
+    constants: tuple[torch.Tensor, ...]
+    is_random: bool
+    fixed: dict[int, int]
+    """Integer scalars among the call's tensors that steer the code, with their values."""
+    code: str
+
+    def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(int(tensors[position]) == value for position, value in self.fixed.items())
+
+
+def trace(call: Call, backward: bool) -> TracedCall:
+    for tensor, names in zip(call.tensors, call.names()):
+        if tensor.device.type not in ("cpu", "meta") or tensor.layout is not torch.strided:
+            raise ShardingError(f"{names[0]} is no strided tensor on the CPU or the meta device")
+    scalars = {
+        position: int(tensor)
+        for position, tensor in enumerate(call.arguments, len(call.state))
+        if type(tensor) is torch.Tensor and tensor.is_cpu and _is_integer_scalar(tensor)
+    }
+    try:
+        try:
+            return _trace(call, backward, {})
+        except _DEPENDS_ON_DATA:
+            if not scalars:
+                raise
+            return _trace(call, backward, scalars)
+    except AxloomError:
+        raise
+    except _DEPENDS_ON_DATA as error:
+        raise ShardingError(
+            f"the call cannot be sharded: a size or a branch depends on the contents of a tensor "
+            f"({error.func}).{line_of_error(error)}\nUse torch.where or a mask, or move that line "
+            "out of the model."
+        ) from error
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        raise ShardingError(f"the call cannot be traced: {error}{line_of_error(error)}") from error
+
+
+def _is_integer_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 0 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
+    outline = Outline()
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
+        fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
+
+    def flat(*given: torch.Tensor) -> list[torch.Tensor]:
+        tensors = list(given)
+        for position, value in fixed.items():
+            tensors[position] = torch.tensor(value, dtype=given[position].dtype)
+        with SourceLines(sys._getframe()):
+            return _run(call, tensors, backward, outline)
+
+    with _tracing(backward):
+        functional = dispatch_functionalize(flat, FunctionalTensorMode())
+        options: dict[str, Any] = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
+        module = make_fx(functional, DISTRIBUTIONS, **options)(*fakes)
+    _make_tangents_inputs(module)
+    number_seeds(module)
+    translation = translate(module)
+    graph, examples = translation.graph, module.graph.find_nodes(op="placeholder")
+    if graph.nodes and graph.nodes[0].origins[:1] and _is_whole_graph_call(graph):
+        raise ShardingError(f"the call cannot be sharded: {getattr(graph.nodes[0], 'reason', '')}")
+    if backward and any(constant.requires_grad for constant in translation.constants):
+        raise ShardingError(
+            "the model uses a tensor that needs a gradient but is none of its parameters or "
+            "arguments.\nRegister it as a parameter."
+        )
+    used = dict(zip(translation.input_positions, graph.inputs))
+    count = len(examples) + len(translation.seeds) + len(translation.constants)
+    inputs = tuple(used.get(k) or _unused(examples[k].meta["val"]) for k in range(count))
+    tags = (getattr(node.target, "tags", ()) for node in module.graph.nodes)
+    return TracedCall(
+        replace(graph, inputs=inputs),
+        outline,
+        translation.seeds,
+        translation.constants,
+        any(torch.Tag.nondeterministic_seeded in each for each in tags),
+        fixed,
+        module.code,
+    )
+
+
+def _is_whole_graph_call(graph: Graph) -> bool:
+    return graph.nodes[0].origins[0].operation == "the whole graph"
+
+
+@contextlib.contextmanager
+def _tracing(backward: bool) -> Iterator[None]:
+    """Libraries ask `is_compiling` before they look at a tensor's contents."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(backward),
+            torch.autograd.set_multithreading_enabled(False),
+            enable_python_dispatcher(),
+            fx_traceback.preserve_node_meta(),
+        ):
+            yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
+def _run(
+    call: Call, tensors: Sequence[torch.Tensor], backward: bool, outline: Outline
+) -> list[torch.Tensor]:
+    wanted = [k for k, real in enumerate(call.tensors) if backward and real.requires_grad]
+    for position in wanted:
+        tensors[position].requires_grad_()
+    before = list(map(_contents, tensors))
+    given = call.structure.filled(tensors[len(call.state) :])
+    untouched = take_apart(given, "the arguments")
+    with call.with_state(tensors[: len(call.state)]):
+        returned = call.function(*given[0], **given[1])
+        outline.structure, results = take_apart(returned, "the results")
+        _require_untouched(given, *untouched)
+        outline.results, outputs = len(results), list(map(_fresh, results))
+        outline.updated = [k for k, t in enumerate(tensors) if _contents(t) is not before[k]]
+        new_values = [_fresh(tensors[position].detach()) for position in outline.updated]
+        outline.differentiable = [
+            k for k, out in enumerate(outputs) if out.requires_grad and wanted
+        ]
+        # Checkpointed code runs again here, so the state is still swapped.
+        found = _gradients(
+            [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
+        )
+    outline.differentiated = [k for k, grad in zip(wanted, found) if grad is not None]
+    return [*outputs, *new_values, *(_fresh(grad) for grad in found if grad is not None)]
+
+
+def _gradients(
+    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    if not outputs:
+        return ()
+    with fx_traceback.annotate({_TANGENT: True}):
+        tangents = [torch.empty(out.shape, dtype=out.dtype, device="cpu") for out in outputs]
+    with torch.autocast("cpu", enabled=False):
+        return torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
+
+
+def _require_untouched(given: Any, structure: Structure, tensors: Sequence[torch.Tensor]) -> None:
+    after, now = take_apart(given, "the arguments")
+    if after != structure or list(map(id, now)) != list(map(id, tensors)):
+        raise ShardingError(
+            "the call changes an object among its arguments, such as a cache that grows. A sharded "
+            "call may only write into their tensors."
+        )
+
+
+def _contents(tensor: torch.Tensor) -> torch.Tensor:
+    """The traced value, which is another once the tensor has been written to."""
+    assert isinstance(tensor, FunctionalTensor)
+    return tensor.from_functional()
+
+
+def _fresh(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _make_tangents_inputs(module: GraphModule) -> None:
+    graph = module.graph
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    blanks = graph.find_nodes(op="call_function", target=torch.ops.aten.empty.memory_format)
+    for blank in [node for node in blanks if _TANGENT in node.meta.get("custom", ())]:
+        with graph.inserting_before(first):
+            tangent = graph.placeholder(f"tangent_{blank.name}")
+        tangent.meta["val"] = blank.meta["val"]
+        blank.replace_all_uses_with(tangent)
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _unused(example: torch.Tensor) -> Tensor:
+    if example.dtype not in IR_DTYPES:
+        return Tensor("unused", *OPAQUE)
+    shape = tuple(example.shape)
+    return Tensor("unused", shape, IR_DTYPES[example.dtype], dense_strides(shape))

@@ -1,0 +1,87 @@
+"""Each collective of a partition, with its cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Annotate, External, Origin, Reduce
+from axloom.report import SourceLine, source_lines
+from axloom.sharding.ordering import Move, Run
+from axloom.sharding.partition import Partition
+from axloom.sharding.placement import PARTIAL, Shard, local_bytes
+from axloom.sharding.reshards import ALL_REDUCE, SLICE
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    """`all_reduce`, `all_gather`, `reduce_scatter` or `all_to_all`."""
+    mesh_dim: str
+    bytes: int
+    """The size of the tensor on one device: before or after, whichever is larger."""
+    cause: str
+    lines: tuple[SourceLine, ...]
+    """Where the tensor is computed, then where it is needed."""
+    is_backward: bool = False
+
+
+def collectives_of(partition: Partition) -> Iterator[Collective]:
+    made_at: dict[Tensor, tuple[Origin, ...]] = {}
+    for is_backward, steps in ((False, partition.forward), (True, partition.backward)):
+        for step in steps:
+            if isinstance(step, Run):
+                inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()
+                made_at.update(dict.fromkeys(step.node.results, step.node.origins or inherited))
+                yield from _folds(partition, step, is_backward)
+            elif step.reshard.kind != SLICE:
+                yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), is_backward)
+
+
+def _folds(partition: Partition, run: Run, is_backward: bool) -> Iterator[Collective]:
+    node = run.node
+    for name, division in zip(partition.request.mesh.names, run.divisions):
+        if division.folds and isinstance(node, Reduce):
+            size = sum(local_bytes(t, partition.placements[t]) for t in node.results)
+            cause = (
+                f"{_names(node.origins)} takes the {node.combiner} along an axis that "
+                f"{division.annotation} cuts"
+            )
+            yield Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins), is_backward)
+
+
+def _moving(
+    partition: Partition, move: Move, made_at: Sequence[Origin], is_backward: bool
+) -> Collective:
+    step = move.reshard
+    tensor, dim = step.tensor, step.mesh_dim
+    held, annotation = step.before[dim], partition.annotations[tensor][dim] or "an annotation"
+    if held is PARTIAL:
+        made_at = partition.summed_at[tensor, dim]
+        why = f"{_names(made_at)} sums along an axis that {annotation} cuts"
+    else:
+        assert isinstance(held, Shard)
+        subject = partition.request.names.get(tensor) or f"the result of {_names(made_at)}"
+        why = f"{annotation} cuts axis {held.axis} of {subject}"
+    lines = source_lines([*made_at, *([move.origin] if move.origin else [])])
+    cause = f"{why}, and {_need(partition, move)}"
+    return Collective(
+        step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines, is_backward
+    )
+
+
+def _need(partition: Partition, move: Move) -> str:
+    step = move.reshard
+    wanted = step.after[step.mesh_dim]
+    form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
+    if move.origin is None:
+        return f"{partition.request.names.get(step.tensor, 'an output')} is handed over {form}"
+    if isinstance(move.reader, External):
+        return f"{move.origin.operation} runs uncompiled, on whole tensors"
+    verb = "asks for" if isinstance(move.reader, Annotate) else "needs"
+    return f"{move.origin.operation} {verb} it {form}"
+
+
+def _names(origins: Sequence[Origin]) -> str:
+    return " and ".join(dict.fromkeys(origin.operation for origin in origins)) or "a copy"
