@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,10 +33,11 @@ class Simulation:
     ) -> None:
         self._partition, self._graph, self._host = partition, partition.request.graph, host
         self._devices = devices_of(partition.request.mesh)
-        self._room, self._lock = _Room(len(self._devices)), threading.Lock()
+        self._groups: dict[tuple[int | None, ...], _Group] = {(): _Group(len(self._devices))}
+        self._lock = threading.Lock()
         self._programs = [
-            compile_graph(device_program(partition, device, self._transport(device)))
-            for device in self._devices
+            compile_graph(device_program(partition, device, self._transport(rank, device)))
+            for rank, device in enumerate(self._devices)
         ]
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
@@ -53,20 +55,26 @@ class Simulation:
             try:
                 return program([self._part(*p, device) for p in zip(tensors, inputs)], sizes)
             except BaseException:
-                self._room.barrier.abort()
+                for group in self._groups.values():
+                    group.barrier.abort()
                 raise
 
         tensors = self._graph.inputs
         with self._lock, ThreadPoolExecutor(len(self._devices)) as threads:
-            self._room.barrier.reset()
+            for group in self._groups.values():
+                group.barrier.reset()
             runs = [threads.submit(run, *pair) for pair in zip(self._devices, self._programs)]
         for error in (each.exception() for each in runs):
             if error and not isinstance(error, threading.BrokenBarrierError):
                 raise error
         return [each.result() for each in runs]
 
-    def _transport(self, device: Coordinates) -> _InProcess:
-        return _InProcess(self._room, self._partition.request.mesh.shape, device, self._host)
+    def _transport(self, rank: int, device: Coordinates) -> _InProcess:
+        peers = [
+            self._groups.setdefault((*device[:dim], None, *device[dim + 1 :]), _Group(size))
+            for dim, size in enumerate(self._partition.request.mesh.shape)
+        ]
+        return _InProcess(device, rank, self._groups[()], peers, self._host)
 
     def _part(self, tensor: Tensor, whole: Any, device: Coordinates) -> Any:
         placement = self._partition.placements[tensor]
@@ -87,48 +95,49 @@ class Simulation:
         return whole
 
 
-class _Room:
-    """Where all devices meet. They make the same sequence of calls."""
+class _Group:
+    """Devices that make the same sequence of calls, and meet at each."""
 
     def __init__(self, devices: int) -> None:
         self.barrier = threading.Barrier(devices)
-        self._offers: dict[Coordinates, Any] = {}
+        self._offers: list[Any] = [None] * devices
 
-    def meet(self, device: Coordinates, offer: Any, wanted: Sequence[Coordinates]) -> list[Any]:
-        self._offers[device] = offer
+    def meet(self, member: int, offer: Any) -> list[Any]:
+        self._offers[member] = offer
         self.barrier.wait()
-        taken = [self._offers[other] for other in wanted]
+        offers = list(self._offers)
         self.barrier.wait()
-        return taken
+        return offers
 
 
+@dataclass(frozen=True)
 class _InProcess:
-    def __init__(self, room: _Room, mesh: Sequence[int], device: Coordinates, host: Host) -> None:
-        self._room, self._mesh, self._device, self._host = room, mesh, device, host
+    device: Coordinates
+    rank: int
+    world: _Group
+    peers: Sequence[_Group]
+    """For each mesh dim."""
+    host: Host
 
     def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> list[Any]:
-        dim, device, kind = exchange.mesh_dim, self._device, exchange.kind
-        peers = [(*device[:dim], at, *device[dim + 1 :]) for at in range(self._mesh[dim])]
-        offers, results = self._room.meet(device, list(buffers), peers), []
+        kind, own, results = exchange.kind, self.device[exchange.mesh_dim], []
+        offers = self.peers[exchange.mesh_dim].meet(own, list(buffers))
         for tensor, shape, parts in zip(exchange.buffers, exchange.results, zip(*offers)):
-            received = (
-                parts if kind in (ALL_REDUCE, ALL_GATHER) else [p[device[dim]] for p in parts]
-            )
-            results.append(result := _new(self._host, shape, tensor.dtype))
-            for at, part in enumerate(received):
-                if kind not in (ALL_REDUCE, REDUCE_SCATTER):
-                    result[at] = part
-                else:
+            results.append(result := _new(self.host, shape, tensor.dtype))
+            for sender, sent in enumerate(parts):
+                part = sent if kind in (ALL_REDUCE, ALL_GATHER) else sent[own]
+                if kind in (ALL_REDUCE, REDUCE_SCATTER):
                     with np.errstate(all="ignore"):
-                        result[...] = result + part if at else part
+                        result[...] = result + part if sender else part
+                else:
+                    result[sender] = part
         return results
 
     def agreeing(self, call: HostCall) -> HostCall:
         """The first device alone makes the call, which may print or draw random numbers."""
 
         def once(inputs: Sequence[Any], sizes: Any) -> Any:
-            results = None if any(self._device) else call(inputs, sizes)
-            return self._room.meet(self._device, results, [(0,) * len(self._device)])[0]
+            return self.world.meet(self.rank, None if self.rank else call(inputs, sizes))[0]
 
         return once
 

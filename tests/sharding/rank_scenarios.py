@@ -1,0 +1,227 @@
+"""What each rank runs: `rank_scenarios.py FOLDER SCENARIO...`, under torchrun or its variables."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from tiny_models import BERT_GLOBS, DATA_GLOBS, bert, tokens
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+
+import axloom
+from axloom.errors import RankError, ShardingError
+
+FOLDER, RANK, WORLD = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def train_beside_one_process(mesh, shardings):
+    reference = bert(layers=1)
+    model = axloom.parallelize(copy.deepcopy(reference), tokens(), mesh=mesh, shardings=shardings)
+    assert model.state_dict().keys() == reference.state_dict().keys()
+    assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    with torch.no_grad():
+        for ours, theirs in zip(
+            model(tokens()).values(), reference(tokens()).values(), strict=True
+        ):
+            assert_close(whole(ours), theirs, **CLOSE)
+    optimisers = [
+        torch.optim.AdamW(each.parameters(), 1e-3, eps=1e-4) for each in (model, reference)
+    ]
+    target = torch.randn(4, 6, 32)
+    for step in range(10):
+        losses = []
+        for each, optimiser in zip((model, reference), optimisers):
+            optimiser.zero_grad()
+            losses.append((whole(each(tokens(seed=step))[0]) - target).square().mean())
+            losses[-1].backward()
+        assert_close(*losses, **CLOSE)
+        for ours, theirs in zip(model.parameters(), reference.parameters()):
+            assert_close(whole(ours.grad), theirs.grad, **CLOSE)  # The pooler's are None.
+        for optimiser in optimisers:
+            optimiser.step()
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        assert_close(whole(ours), theirs, **CLOSE)
+    return model
+
+
+def require_own_share(model, devices):
+    cut = ("query", "key", "value", "intermediate.dense", "output.dense.weight")
+    for name, parameter in model.named_parameters():
+        held = parameter.to_local().untyped_storage().nbytes()
+        assert held == 4 * parameter.numel() // (devices if any(c in name for c in cut) else 1), (
+            name
+        )
+
+
+def tensor_parallel():
+    require_own_share(train_beside_one_process(axloom.Mesh(model=WORLD), BERT_GLOBS), WORLD)
+
+
+def data_parallel():
+    model = train_beside_one_process(axloom.Mesh(data=WORLD), DATA_GLOBS)
+    part = tokens().chunk(WORLD)[RANK]
+    placed = DTensor.from_local(part, model.pooler.dense.bias.device_mesh, [Shard(0)])
+    with torch.no_grad():
+        assert model(placed)[0].placements == (Shard(0),)
+        assert_close(model(placed)[0].to_local(), model(tokens())[0].to_local())
+
+
+def two_by_two():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    require_own_share(train_beside_one_process(mesh, {**BERT_GLOBS, **DATA_GLOBS}), 2)
+
+
+def save_checkpoint():
+    model = axloom.parallelize(
+        bert(1), tokens(), mesh=axloom.Mesh(model=WORLD), shardings=BERT_GLOBS
+    )
+    checkpoint.save(model.state_dict(), checkpoint_id=FOLDER / "checkpoint")
+
+
+@torch.no_grad()
+def load_checkpoint():
+    reference = bert(1)
+    with torch.device("meta"):
+        model = bert(1)
+    axloom.parallelize(model, tokens(), mesh=axloom.Mesh(model=WORLD), shardings=BERT_GLOBS)
+    require_own_share(model, WORLD)
+    with pytest.raises(ShardingError, match="position_ids is on the meta device"):
+        model(tokens())
+    for name, buffer in reference.embeddings.named_buffers():
+        setattr(model.embeddings, name, buffer)
+    with pytest.raises(ShardingError, match="has not been loaded"):
+        model(tokens())
+    checkpoint.load(model.state_dict(), checkpoint_id=FOLDER / "checkpoint")
+    assert_close(model(tokens())[0], reference(tokens())[0], **CLOSE)
+
+
+class Mixed(nn.Module):
+    """Uneven shards, every collective, a buffer updated in place, and a call left to PyTorch."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.up, self.down = nn.Embedding(11, 7), nn.Linear(7, 9), nn.Linear(9, 5)
+        self.norm = nn.BatchNorm1d(5)
+
+    def forward(self, ids, scale):
+        hidden = axloom.shard(self.table(ids), "m", None) * scale
+        hidden = axloom.shard(self.down(axloom.shard(self.up(hidden), None, "m").tanh()), "m", None)
+        hidden = self.norm(hidden)
+        flags = axloom.shard(hidden > 0, None, "m")
+        return hidden.sort(0).values, hidden.max(0), flags, hidden.to(torch.bfloat16).sum(0)
+
+
+def every_collective():
+    torch.manual_seed(RANK)  # The first rank's weights count.
+    model, mesh = Mixed(), axloom.Mesh(m=WORLD)
+    torch.manual_seed(0)
+    reference, ids, scale = Mixed(), torch.arange(9), torch.randn(9, 7)
+    settings = {"mesh": mesh, "shardings": {"table.weight": ("m", None), "scale": ("m", None)}}
+    kinds = {each.kind for each in axloom.plan(model, ids, scale, **settings).collectives}
+    assert kinds == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+    axloom.parallelize(model, ids, scale, **settings)
+    results = []
+    for each in (model, reference):
+        given = scale.clone().requires_grad_()
+        ordered, (peak, place), flags, rounded = each(ids, given)
+        ((whole(ordered) * torch.arange(9.0)[:, None]).sum() + whole(peak).sum()).backward()
+        gradients = [given.grad, *(parameter.grad for parameter in each.parameters())]
+        results.append([*map(whole, (ordered, peak, place, flags, *gradients, *each.buffers()))])
+        assert_close(whole(rounded).float(), torch.zeros(5), atol=0.05, rtol=0)
+    assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def dropout():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(), nn.Linear(64, 64), nn.Dropout())
+    reference, x = torch.compile(copy.deepcopy(model), backend="axloom"), torch.randn(4, 8)
+    axloom.parallelize(model, x, mesh=axloom.Mesh(m=WORLD), shardings={"0.weight": ("m", None)})
+    torch.manual_seed(RANK)
+    first, second = model(x), model(x)
+    torch.manual_seed(0)
+    assert_close(first, reference(x), **CLOSE)
+    assert not torch.equal(first == 0, second == 0)
+
+
+def small_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    return model, copy.deepcopy(model)
+
+
+def disagreement():
+    model, reference = small_model()
+    mesh, globs = axloom.Mesh(m=WORLD), {"1.weight": ("m", None)}
+    with pytest.raises(RankError, match="disagree on the plan"):
+        axloom.parallelize(model, tokens(), mesh=mesh, shardings={} if RANK else globs)
+    with pytest.raises(ShardingError, match=f"the world has {WORLD} processes"):
+        axloom.parallelize(model, tokens(), mesh=axloom.Mesh(m=3), shardings=globs)
+    axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
+    with pytest.raises(ShardingError, match="on a mesh already"):
+        axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
+    with pytest.raises(RankError, match="disagree on the plan"):
+        model(tokens(batch=2 + RANK))
+    with pytest.raises(RankError, match="passed different values"):
+        model(tokens(seed=RANK))
+    with pytest.raises(
+        ShardingError if RANK else RankError, match=r"cannot be traced|rank 1 failed"
+    ):
+        model(tokens().float() if RANK else tokens())
+    other = init_device_mesh("cpu", (WORLD,), mesh_dim_names=("other",))
+    with pytest.raises(ShardingError, match="a plan has one mesh"):
+        model(distribute_tensor(tokens(), other, [Replicate()]))
+    loss = model(tokens()).sum()
+    with pytest.raises(RankError, match="disagree on the plan"):
+        loss.backward() if RANK else model(tokens())
+    loss = model(tokens()).sum()
+    with torch.no_grad():
+        model[2].weight.mul_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert_close(model(tokens()), reference(tokens()), **CLOSE)
+
+
+def one_rank_has_a_bad_index():
+    model, reference = small_model()
+    model.register_forward_hook(lambda *call: call[-1].sum(0))
+    model = axloom.parallelize(
+        nn.Sequential(model), tokens(), mesh=axloom.Mesh(m=WORLD), shardings={"input": ("m", None)}
+    )
+    bad = tokens()
+    bad[-1, 0] = 50
+    with pytest.raises(IndexError if RANK == WORLD - 1 else RankError):
+        model(bad)
+    assert_close(model(tokens()), reference(tokens()).sum(0), **CLOSE)
+
+
+def a_rank_dies():
+    model, _ = small_model()
+    axloom.parallelize(
+        model, tokens(), mesh=axloom.Mesh(m=WORLD), shardings={"1.weight": ("m", None)}
+    )
+    loss = model(tokens()).sum()
+    if RANK != WORLD - 1:
+        with pytest.raises(RankError, match="died"):
+            loss.backward()
+    (FOLDER / f"a_rank_dies-{WORLD}-{RANK}").touch()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for scenario in sys.argv[2:]:
+        globals()[scenario]()
+        (FOLDER / f"{scenario}-{WORLD}-{RANK}").touch()
+    dist.destroy_process_group()

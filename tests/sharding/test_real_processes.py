@@ -1,0 +1,32 @@
+"""Two and four real processes over loopback. Starting them is slow, so each runs many scenarios."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCENARIOS = {
+    2: ["tensor_parallel", "data_parallel", "save_checkpoint", "dropout", "disagreement",
+        "one_rank_has_a_bad_index", "every_collective"],
+    4: ["load_checkpoint", "two_by_two", "every_collective", "a_rank_dies"],
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder, outputs = tmp_path_factory.mktemp("ranks"), {}
+    for world, scenarios in SCENARIOS.items():
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command += [str(Path(__file__).with_name("rank_scenarios.py")), str(folder), *scenarios]
+        outputs[world] = subprocess.run(command, capture_output=True, text=True, timeout=600).stderr
+    return folder, outputs
+
+
+@pytest.mark.parametrize(
+    ("world", "scenario"), [(world, name) for world, names in SCENARIOS.items() for name in names]
+)
+def test_every_rank_finishes(runs, world, scenario):
+    folder, outputs = runs
+    assert len(list(folder.glob(f"{scenario}-{world}-*"))) == world, outputs[world]
