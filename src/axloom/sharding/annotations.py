@@ -72,7 +72,8 @@ def pin(
     dims: MeshDims, shape: Sequence[int], mesh: Mesh, subject: str, annotation: str, where: str
 ) -> Pin:
     """`subject` names the tensor, and `where` is the user's line, for errors."""
-    require_valid(dims, len(shape), where, subject)
+    if problem := fault_in(dims, len(shape), subject):
+        raise ShardingError(f"{problem[0]}\n{where}\n{problem[1]}")
     for name in dims:
         if name is not None and name not in mesh.names:
             raise ShardingError(f'the mesh has no dim "{name}".\n{where}\nIt is {mesh}.')
@@ -88,11 +89,6 @@ def pin(
             axis = None
         roles.append(REPLICATED if axis is None else Shard(axis, Cut.chunks(shape[axis], devices)))
     return Pin(tuple(roles), (annotation,) * len(roles), tuple(notes))
-
-
-def require_valid(dims: Sequence[Any], rank: int, where: str, subject: str = "the tensor") -> None:
-    if problem := fault_in(dims, rank, subject):
-        raise ShardingError(f"{problem[0]}\n{where}\n{problem[1]}")
 
 
 def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Map, Origin
+from axloom.ir.graph import Annotate, Compute, External, Map, Origin
 from axloom.ir.index import hint
 from axloom.sharding.annotations import Pin
 from axloom.sharding.division import (
@@ -27,10 +27,10 @@ from axloom.sharding.division import (
     result_placement,
 )
 from axloom.sharding.holdings import Holdings
+from axloom.sharding.outputs import Delivery
 from axloom.sharding.placement import (
     PARTIAL,
     REPLICATED,
-    Placement,
     Role,
     Shard,
     is_chunked,
@@ -41,8 +41,6 @@ from axloom.sharding.reshards import ALL_REDUCE, Reshard, cheapest_route
 
 Divisions: TypeAlias = tuple[Division, ...]
 """One for each mesh dim."""
-Wanted: TypeAlias = tuple[Placement, tuple[str, ...]]
-"""A placement, and the annotation behind each of its roles."""
 
 
 class Chooser:
@@ -52,7 +50,6 @@ class Chooser:
         """For a partial tensor and its mesh dim, the operations that left the sum unfinished."""
         self._holdings, self._mesh, self._readers = holdings, holdings.mesh, readers
         self._dims = range(len(self._mesh.shape))
-        self._pinned: set[Compute] = set()
 
     def choose(self, node: Compute, suggested: Mapping[int, Division]) -> None:
         options = [self._options(node, dim, suggested.get(dim)) for dim in self._dims]
@@ -68,7 +65,6 @@ class Chooser:
     def obey(self, node: Compute, pin: Pin) -> None:
         """For a copy, which can have any placement."""
         divisions = [by_result(node, r) if isinstance(r, Shard) else None for r in pin.placement]
-        self._pinned.add(node)
         self._record(
             node,
             tuple(d.because(why) if d else UNDIVIDED for d, why in zip(divisions, pin.annotations)),
@@ -77,41 +73,43 @@ class Chooser:
     def narrow(
         self,
         nodes: Sequence[Compute | External],
-        outputs: Iterable[tuple[Tensor, Wanted]],
+        outputs: Iterable[Delivery],
         free_inputs: Iterable[Tensor],
     ) -> None:
         """This never adds communication: a shard is at most as dear to get as a replica."""
-        wanted: dict[Tensor, list[Wanted]] = defaultdict(list)
-        for tensor, want in outputs:
-            wanted[tensor].append(want)
+        wants: dict[tuple[Tensor, int], dict[Role, str]] = defaultdict(dict)
+        handed_over = set()
+        for output in outputs:
+            handed_over.add(output.source)
+            for dim, role in enumerate(output.placement):
+                # Unless it is pinned, an output that would be whole goes along with other readers.
+                if output.is_pinned or role is not REPLICATED:
+                    wants[output.source, dim][role] = output.annotations[dim]
         for node in reversed(nodes):
             divisions = (UNDIVIDED,) * len(self._dims)
             if isinstance(node, Compute):
-                if node not in self._pinned:
-                    self._narrow(node, [want for t in node.results for want in wanted[t]])
-                divisions = self.divisions[node]
-            annotations = tuple(division.annotation for division in divisions)
-            for tensor in node.inputs:
-                wanted[tensor].append((operand_placement(divisions, tensor), annotations))
-        for tensor in free_inputs:
-            placement, why = self._holdings.wanted_as_held(tensor)
-            for dim, devices in enumerate(self._mesh.shape):
-                shard = _common_shard(wanted[tensor], dim)
-                if shard and is_chunked(shard, tensor, devices):
-                    placement = with_role(placement, dim, shard)
-                    why = (*why[:dim], wanted[tensor][0][1][dim], *why[dim + 1 :])
-            self._holdings.place(tensor, placement, why)
+                divisions = self._narrowed(node, wants, not handed_over.isdisjoint(node.results))
+                self._place_results(node, divisions)
+            for tensor, (dim, division) in itertools.product(node.inputs, enumerate(divisions)):
+                wants[tensor, dim][division.role_of(tensor)] = division.annotation
+        for tensor, dim in itertools.product(free_inputs, self._dims):
+            shard, annotation = _only_shard(wants[tensor, dim])
+            if shard and is_chunked(shard, tensor, self._mesh.shape[dim]):
+                self._holdings.narrow(tensor, dim, shard, annotation)
 
-    def _narrow(self, node: Compute, wanted: Sequence[Wanted]) -> None:
+    def _narrowed(
+        self, node: Compute, wants: Mapping[tuple[Tensor, int], Mapping[Role, str]], is_output: bool
+    ) -> Divisions:
         divisions = self.divisions[node]
-        for dim in self._dims:
-            shard = _common_shard(wanted, dim) if divisions[dim] is UNDIVIDED else None
-            if shard and (division := by_result(node, shard)):
-                narrower = (*divisions[:dim], division.because(wanted[0][1][dim]))
-                if are_compatible(node, narrower + divisions[dim + 1 :]):
-                    divisions = narrower + divisions[dim + 1 :]
-        if divisions is not self.divisions[node]:
-            self._place_results(node, divisions)
+        for dim in () if isinstance(node, Annotate) else self._dims:
+            wanted = {role: why for t in node.results for role, why in wants[t, dim].items()}
+            shard, annotation = _only_shard(wanted)
+            if shard and is_output and not is_chunked(shard, node.result, self._mesh.shape[dim]):
+                continue
+            if shard and divisions[dim] is UNDIVIDED and (division := by_result(node, shard)):
+                narrower = (*divisions[:dim], division.because(annotation), *divisions[dim + 1 :])
+                divisions = narrower if are_compatible(node, narrower) else divisions
+        return divisions
 
     def _options(self, node: Compute, dim: int, suggested: Division | None) -> list[Division]:
         """The better ones first, as the first of equal costs wins."""
@@ -176,7 +174,9 @@ def _size(tensors: Iterable[Tensor]) -> int:
     return sum(hint(tensor.size) for tensor in tensors)
 
 
-def _common_shard(wanted: Sequence[Wanted], dim: int) -> Shard | None:
-    roles = {placement[dim] for placement, _ in wanted}
-    role = roles.pop() if len(roles) == 1 else None
-    return role if isinstance(role, Shard) else None
+def _only_shard(wanted: Mapping[Role, str]) -> tuple[Shard | None, str]:
+    """With the annotation behind it."""
+    match list(wanted.items()):
+        case [(Shard() as shard, annotation)]:
+            return shard, annotation
+    return None, ""

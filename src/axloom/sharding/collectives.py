@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
 from axloom.report import SourceLine, source_lines
-from axloom.sharding.ordering import Move, Run
+from axloom.sharding.ordering import Move, Run, Step
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, Shard, local_bytes
 from axloom.sharding.reshards import ALL_REDUCE, SLICE
@@ -29,17 +29,23 @@ class Collective:
 
 def collectives_of(partition: Partition) -> Iterator[Collective]:
     made_at: dict[Tensor, tuple[Origin, ...]] = {}
-    for is_backward, steps in ((False, partition.forward), (True, partition.backward)):
+    names = partition.request.names
+    outputs = {each.source: names.get(t, "an output") for t, each in partition.deliveries.items()}
+
+    def among(steps: Sequence[Step]) -> Iterator[Collective]:
         for step in steps:
             if isinstance(step, Run):
                 inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()
                 made_at.update(dict.fromkeys(step.node.results, step.node.origins or inherited))
-                yield from _folds(partition, step, is_backward)
+                yield from _folds(partition, step)
             elif step.reshard.kind != SLICE:
-                yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), is_backward)
+                yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), outputs)
+
+    yield from among(partition.forward)
+    yield from (replace(each, is_backward=True) for each in among(partition.backward))
 
 
-def _folds(partition: Partition, run: Run, is_backward: bool) -> Iterator[Collective]:
+def _folds(partition: Partition, run: Run) -> Iterator[Collective]:
     node = run.node
     for name, division in zip(partition.request.mesh.names, run.divisions):
         if division.folds and isinstance(node, Reduce):
@@ -48,11 +54,11 @@ def _folds(partition: Partition, run: Run, is_backward: bool) -> Iterator[Collec
                 f"{_names(node.origins)} takes the {node.combiner} along an axis that "
                 f"{division.annotation} cuts"
             )
-            yield Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins), is_backward)
+            yield Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins))
 
 
 def _moving(
-    partition: Partition, move: Move, made_at: Sequence[Origin], is_backward: bool
+    partition: Partition, move: Move, made_at: Sequence[Origin], outputs: Mapping[Tensor, str]
 ) -> Collective:
     step = move.reshard
     tensor, dim = step.tensor, step.mesh_dim
@@ -65,18 +71,16 @@ def _moving(
         subject = partition.request.names.get(tensor) or f"the result of {_names(made_at)}"
         why = f"{annotation} cuts axis {held.axis} of {subject}"
     lines = source_lines([*made_at, *([move.origin] if move.origin else [])])
-    cause = f"{why}, and {_need(partition, move)}"
-    return Collective(
-        step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines, is_backward
-    )
+    cause = f"{why}, and {_need(move, outputs)}"
+    return Collective(step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines)
 
 
-def _need(partition: Partition, move: Move) -> str:
+def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     step = move.reshard
     wanted = step.after[step.mesh_dim]
     form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
     if move.origin is None:
-        return f"{partition.request.names.get(step.tensor, 'an output')} is handed over {form}"
+        return f"{names[step.tensor]} is handed over {form}"
     if isinstance(move.reader, External):
         return f"{move.origin.operation} runs uncompiled, on whole tensors"
     verb = "asks for" if isinstance(move.reader, Annotate) else "needs"

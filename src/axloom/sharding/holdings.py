@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from axloom.ir.expr import Tensor
 from axloom.sharding.groups import Axis
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.placement import REPLICATED, Cut, Placement, Shard, shape_of
+from axloom.sharding.placement import (
+    REPLICATED,
+    Cut,
+    Placement,
+    Shard,
+    is_possible,
+    shape_of,
+    with_role,
+)
 from axloom.sharding.propagation import Source
 from axloom.sharding.reshards import cheapest_route
 
@@ -35,8 +43,11 @@ class Holdings:
         dims = len(self.mesh.shape)
         self.place(tensor, (REPLICATED,) * dims, ("",) * dims)
 
-    def wanted_as_held(self, tensor: Tensor) -> tuple[Placement, tuple[str, ...]]:
-        return self.placements[tensor], self.annotations[tensor]
+    def narrow(self, tensor: Tensor, dim: int, shard: Shard, annotation: str) -> None:
+        """Hold only `shard` of an input that was replicated along `dim`."""
+        held, why = self.placements[tensor], self.annotations[tensor]
+        if held[dim] is REPLICATED and is_possible(narrower := with_role(held, dim, shard)):
+            self.place(tensor, narrower, (*why[:dim], annotation, *why[dim + 1 :]))
 
     def cost(self, tensor: Tensor, placement: Placement) -> float:
         """Of having it so as well. What earlier nodes have fetched is not paid for again."""

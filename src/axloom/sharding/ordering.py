@@ -11,6 +11,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, External, Origin
 from axloom.sharding.division import UNDIVIDED, Division, operand_placement
 from axloom.sharding.mesh import Mesh
+from axloom.sharding.outputs import Delivery
 from axloom.sharding.placement import Placement, Shard
 from axloom.sharding.reshards import Reshard, cheapest_route
 
@@ -37,7 +38,7 @@ Step: TypeAlias = Run | Move
 
 def ordered_steps(
     passes: Sequence[Sequence[Compute | External]],
-    outputs: Sequence[Mapping[Tensor, Placement]],
+    outputs: Sequence[Sequence[Delivery]],
     divisions: Mapping[Compute, tuple[Division, ...]],
     placements: Mapping[Tensor, Placement],
     mesh: Mesh,
@@ -49,18 +50,19 @@ def ordered_steps(
         for nodes in passes
     ]
     needs = [need for each in runs for run in each for need in _needs(run)]
-    pending = _reshards([*needs, *(n for each in outputs for n in each.items())], placements, mesh)
+    needs += [(output.source, output.placement) for each in outputs for output in each]
+    pending = _reshards(needs, placements, mesh)
 
     def fetch(tensor: Tensor, placement: Placement) -> list[Reshard]:
         last = pending.pop((tensor, placement), None)
         return [*fetch(tensor, last.before), last] if last else []
 
-    def steps(runs: Sequence[Run], delivered: Mapping[Tensor, Placement]) -> Iterator[Step]:
+    def steps(runs: Sequence[Run], delivered: Sequence[Delivery]) -> Iterator[Step]:
         for run in runs:
             yield from (Move(each, run.node) for need in _needs(run) for each in fetch(*need))
             yield run
         # The outputs' reshards go side by side, so that those of one kind can overlap.
-        ranked = [pair for need in delivered.items() for pair in enumerate(fetch(*need))]
+        ranked = [pair for d in delivered for pair in enumerate(fetch(d.source, d.placement))]
         ranked.sort(key=lambda pair: (pair[0], pair[1].mesh_dim, pair[1].kind))
         yield from (Move(reshard, None) for _, reshard in ranked)
 

@@ -22,14 +22,15 @@ from axloom.ir.graph import (
     live_nodes,
 )
 from axloom.sharding.annotations import Pin, pin
-from axloom.sharding.choice import Chooser, Wanted
+from axloom.sharding.choice import Chooser
 from axloom.sharding.conflicts import Conflicts
 from axloom.sharding.groups import Axis, axis_graph
 from axloom.sharding.holdings import Holdings
 from axloom.sharding.labels import Labelling, Operator, label, nodes_of
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.ordering import Step, ordered_steps
-from axloom.sharding.placement import REPLICATED, Placement, Role, Shard, is_chunked, shape_of
+from axloom.sharding.outputs import Delivery, delivery, sources_of
+from axloom.sharding.placement import Placement, Shard, shape_of
 from axloom.sharding.propagation import Proposal, Source, propagate
 from axloom.sharding.suggestions import suggest
 
@@ -56,9 +57,9 @@ class Partition:
     backward: tuple[Step, ...]
     placements: Mapping[Tensor, Placement]
     """As each tensor is given or computed."""
-    delivered: Mapping[Tensor, Placement]
-    """As each output is handed over."""
     annotations: Mapping[Tensor, tuple[str, ...]]
+    deliveries: Mapping[Tensor, Delivery]
+    """For each output."""
     summed_at: Mapping[tuple[Tensor, int], tuple[Origin, ...]]
     conflicts: tuple[str, ...]
     notes: tuple[str, ...]
@@ -76,14 +77,15 @@ def partition(request: Request) -> Partition:
     for conflict in proposal.conflicts:
         conflicts.in_propagation(conflict, request.names, origins.get(conflict.tensor))
 
-    live = live_nodes([node for half in halves for node in _expanded(half)], graph.needed)
+    nodes = [node for half in halves for node in _expanded(half)]
+    sources = sources_of(graph.needed, nodes)
+    live = live_nodes(nodes, sources.values())
     holdings, is_live = Holdings(mesh, proposal.arrivals), set(live).__contains__
-    chooser = Chooser(holdings, Counter([*(t for n in live for t in n.inputs), *graph.needed]))
+    chooser = Chooser(holdings, Counter([*(t for n in live for t in n.inputs), *sources.values()]))
 
     def choose(op: Operator | External) -> None:
-        for tensor in (*op.inputs, *op.results):
-            if tensor not in holdings.placements:
-                holdings.replicate(tensor)
+        for tensor in op.results:
+            holdings.replicate(tensor)
         if isinstance(op, Annotate):
             chooser.obey(op, pins[op.result])
         elif not isinstance(op, External):
@@ -92,28 +94,28 @@ def partition(request: Request) -> Partition:
             for node in filter(is_live, nodes_of(op)):
                 chooser.choose(node, suggested.get(node, {}))
 
+    def delivered(output: Tensor) -> Delivery:
+        return delivery(sources[output], pins.get(output), holdings)
+
     for tensor in graph.inputs:
         holdings.replicate(tensor)
         if tensor in pins:
             holdings.place(tensor, pins[tensor].placement, pins[tensor].annotations)
     for op in halves[0]:
         choose(op)
-    wanted = {
-        t: (pins[t].placement, pins[t].annotations) if t in pins else _as_delivered(t, holdings)
-        for t in graph.needed
-    }
     for tangent, output in request.tangents.items():
-        holdings.place(tangent, *wanted[output])
+        holdings.place(tangent, delivered(output).placement, delivered(output).annotations)
     for op in halves[1]:
         choose(op)
-    fixed = {*pins, *request.tangents}
-    chooser.narrow(live, wanted.items(), [t for t in graph.inputs if t not in fixed])
+    chooser.narrow(live, map(delivered, graph.needed), [t for t in graph.inputs if t not in pins])
 
-    delivered = {tensor: placement for tensor, (placement, _) in wanted.items()}
-    late = set(request.gradients)
+    deliveries, late = (
+        {output: delivered(output) for output in graph.needed},
+        set(request.gradients),
+    )
     forward, backward = ordered_steps(
         [list(filter(is_live, _expanded(half))) for half in halves],
-        [{t: p for t, p in delivered.items() if (t in late) == is_late} for is_late in (0, 1)],
+        [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
         chooser.divisions,
         holdings.placements,
         mesh,
@@ -123,8 +125,8 @@ def partition(request: Request) -> Partition:
         forward,
         backward,
         holdings.placements,
-        delivered,
         holdings.annotations,
+        deliveries,
         chooser.summed_at,
         conflicts.messages,
         tuple(dict.fromkeys(note for each in pins.values() for note in each.notes)),
@@ -180,16 +182,3 @@ def _halves(
     forward = live_nodes(early, [t for t in request.graph.needed if t not in gradients])
     done = set(forward)
     return forward, [op for op in live_nodes(operators, request.graph.needed) if op not in done]
-
-
-def _as_delivered(output: Tensor, holdings: Holdings) -> Wanted:
-    """An output stays sharded, if a DTensor can hold it so."""
-    roles: list[Role] = []
-    annotations = []
-    for dim, devices in enumerate(holdings.mesh.shape):
-        shard, annotation = holdings.expectation(output, dim)
-        is_free = shard and all(not isinstance(r, Shard) or r.axis != shard.axis for r in roles)
-        is_kept = shard and is_free and is_chunked(shard, output, devices)
-        roles.append(shard if shard and is_kept else REPLICATED)
-        annotations.append(annotation if is_kept else "")
-    return tuple(roles), tuple(annotations)

@@ -34,11 +34,11 @@ class Plan:
     @property
     def placements(self) -> dict[str, MeshDims]:
         """For each parameter, buffer and tensor argument, the mesh dim that cuts each axis."""
-        names, placements = self._request.names, self._partition.placements
         return {
-            names[tensor]: tuple(dims[0] if dims else None for dims in self._dims(tensor, placed))
+            self._request.names[tensor]: tuple(
+                dims[0] if dims else None for dims in self._dims(tensor)
+            )
             for tensor in self._inputs
-            for placed in [placements[tensor]]
         }
 
     @property
@@ -56,8 +56,8 @@ class Plan:
         summary = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "no collectives"
         sections = {
             "Memory a device": self._memory(),
-            "Inputs": self._named(self._inputs, partition.placements),
-            "Outputs": self._named(self._outputs, partition.delivered),
+            "Inputs": self._named(self._inputs),
+            "Outputs": self._named(self._outputs),
             "Computed tensors": self._computed(),
             "Collectives": self._collectives(),
             "Conflicts, settled by communication cost": partition.conflicts,
@@ -70,20 +70,19 @@ class Plan:
         return "\n\n".join(parts)
 
     def _memory(self) -> Iterator[str]:
-        partition = self._partition
         computed = [t for run in self._runs() for t in run.node.results if run.node.origins]
-        for heading, tensors, placements, total in (
-            ("inputs", self._inputs, partition.placements, sum),
-            ("outputs", self._outputs, partition.delivered, sum),
-            ("largest computed tensor, before fusion", computed, partition.placements, max),
+        for heading, tensors, total in (
+            ("inputs", self._inputs, sum),
+            ("outputs", self._outputs, sum),
+            ("largest computed tensor, before fusion", computed, max),
         ):
             if tensors:
-                held = total(local_bytes(t, placements[t]) for t in tensors)
+                held = total(local_bytes(t, self._placed(t)[0]) for t in tensors)
                 whole = total(local_bytes(t, ()) for t in tensors)
                 yield f"{heading}: {format_bytes(held)} of {format_bytes(whole)}"
 
-    def _named(self, tensors: Sequence[Tensor], placements: Any) -> list[str]:
-        return _table((self._request.names[t], *self._describe(t, placements[t])) for t in tensors)
+    def _named(self, tensors: Sequence[Tensor]) -> list[str]:
+        return _table((self._request.names[t], *self._describe(t)) for t in tensors)
 
     def _computed(self) -> list[str]:
         """A line of code that runs in every layer is listed once."""
@@ -91,7 +90,7 @@ class Plan:
             (
                 f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else "",
                 origin.operation,
-                *self._describe(tensor, self._partition.placements[tensor]),
+                *self._describe(tensor),
             )
             for run in self._runs()
             for origin in run.node.origins[:1]
@@ -110,18 +109,26 @@ class Plan:
         steps = (*self._partition.forward, *self._partition.backward)
         return (step for step in steps if isinstance(step, Run))
 
-    def _describe(self, tensor: Tensor, placement: Placement) -> tuple[str, str, str]:
+    def _placed(self, tensor: Tensor) -> tuple[Placement, tuple[str, ...]]:
+        """With the annotation behind each role."""
+        if delivery := self._partition.deliveries.get(tensor):
+            return delivery.placement, delivery.annotations
+        return self._partition.placements[tensor], self._partition.annotations[tensor]
+
+    def _describe(self, tensor: Tensor) -> tuple[str, str, str]:
         """Its shape, its placement, and the annotations behind that."""
-        axes = ", ".join(" x ".join(dims) or "None" for dims in self._dims(tensor, placement))
+        placement, annotations = self._placed(tensor)
+        axes = ", ".join(" x ".join(dims) or "None" for dims in self._dims(tensor))
         partial = [n for n, role in zip(self._request.mesh.names, placement) if role is PARTIAL]
         where = f"({axes})" + (f" partial over {', '.join(partial)}" if partial else "")
-        annotations = zip(self._partition.annotations[tensor], placement)
-        sources = dict.fromkeys(why for why, role in annotations if role is not REPLICATED)
+        sources = dict.fromkeys(
+            why for why, role in zip(annotations, placement) if role is not REPLICATED
+        )
         shape = f"{tensor.dtype}{list(shape_of(tensor))}"
         return shape, where, f"from {', '.join(sources)}" if sources else "replicated"
 
-    def _dims(self, tensor: Tensor, placement: Placement) -> list[list[str]]:
-        named = list(zip(self._request.mesh.names, placement))
+    def _dims(self, tensor: Tensor) -> list[list[str]]:
+        named = list(zip(self._request.mesh.names, self._placed(tensor)[0]))
         return [
             [name for name, role in named if isinstance(role, Shard) and role.axis == axis]
             for axis in range(len(tensor.shape))

@@ -76,11 +76,11 @@ class _Program:
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
         def pinned(tensor: Tensor) -> Tensor:
-            placement = self._partition.delivered[tensor]
-            part = self._parts[tensor, placement]
+            delivery = self._partition.deliveries[tensor]
+            part = self._parts[delivery.source, delivery.placement]
             if tensor.dtype is DType.OPAQUE:
                 return part
-            return self._build.pin(part, tensor.strides if is_whole(placement) else None)
+            return self._build.pin(part, tensor.strides if is_whole(delivery.placement) else None)
 
         return replace(self._build.finish(list(map(pinned, outputs))), symbols=self._graph.symbols)
 

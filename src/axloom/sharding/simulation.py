@@ -86,7 +86,7 @@ class Simulation:
         return part
 
     def _joined(self, tensor: Tensor, parts: Sequence[Any]) -> Any:
-        placement, shape = self._partition.delivered[tensor], shape_of(tensor)
+        placement, shape = self._partition.deliveries[tensor].placement, shape_of(tensor)
         if is_whole(placement):
             return parts[-1]
         whole = self._host.allocator(shape, tuple(map(hint, tensor.layout)), tensor.dtype)()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from axloom import api
-from axloom.errors import ShardingError
 from axloom.frontend.numpy.failures import require
 from axloom.frontend.numpy.layouts import is_contiguous, strides_in_order
 from axloom.frontend.numpy.memory import Memory
@@ -30,7 +29,7 @@ from axloom.frontend.numpy.views import Annotated
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor, select
 from axloom.ir.index import hint
-from axloom.sharding.annotations import require_valid
+from axloom.sharding.annotations import fault_in
 
 
 def laid_out(trace: Trace, tensor: Tensor, order: str | None, like: Tracer | None = None) -> Tracer:
@@ -259,10 +258,7 @@ def barrier(trace: Trace, x: Any) -> Any:
 @lowers(api.shard)
 def shard(trace: Trace, x: Any, *mesh_dims: str | None) -> Any:
     require(isinstance(x, Tracer), "it takes one array")
-    origin = trace.build.origin
-    try:
-        require_valid(mesh_dims, len(x.extents), f"  {origin.location}  {origin.code}")
-    except ShardingError as error:
-        trace.own_errors.append(error)
-        raise
-    return x.viewed(Annotated(mesh_dims, origin), x.extents, x.steps) if x.extents else x
+    if problem := fault_in(mesh_dims, len(x.extents), "the tensor"):
+        trace.give_up(*problem)
+    view = Annotated(mesh_dims, trace.build.origin)
+    return x.viewed(view, x.extents, x.steps) if x.extents else x

@@ -160,7 +160,7 @@ class RankCall:
     def _handed_over(
         self, part: torch.Tensor, tensor: Tensor, placed: bool = False
     ) -> torch.Tensor:
-        placement = self._partition.delivered[tensor]
+        placement = self._partition.deliveries[tensor].placement
         if is_whole(placement):
             return as_dtensor(part, part.shape, placement, self._mesh) if placed else part
         return as_dtensor(part, shape_of(tensor), placement, self._mesh)
