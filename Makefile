@@ -7,12 +7,14 @@
 #   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
+#   make fuzz-sharding               check 2,000 randomly annotated programs, and 200 with gradients
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            race the NumPy programs against NumPy and JAX
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
+#   make bench-sharding              race two processes against DTensor, and plan for 512 devices
 
 PYTHON ?= python3
 MODEL =
@@ -29,6 +31,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo demo bench bench-passes
+.PHONY: fuzz-sharding bench-sharding
 
 # Threads that spin while they wait would take the cores from the other test processes.
 test: $(VENV)/dev.stamp
@@ -54,6 +57,10 @@ opinfo: $(VENV)/dev.stamp
 	OMP_WAIT_POLICY=passive AXLOOM_CACHE_DIR=$(VENV)/opinfo-cache $(BIN)/python \
 		tests/opinfo/run_opinfo.py --results $(VENV)/opinfo.jsonl $(OPINFO_ARGS)
 
+fuzz-sharding: $(VENV)/dev.stamp
+	$(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
+	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
+
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)
 
@@ -62,6 +69,10 @@ bench: $(VENV)/peers.stamp
 
 bench-passes: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)
+
+bench-sharding: $(VENV)/dev.stamp
+	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/tensor_parallel.py
+	$(BIN)/python benchmarks/large_plan.py
 
 $(VENV)/dev.stamp: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -52,3 +52,8 @@ def test_the_schedules_page_prints_the_loops_that_it_shows(run_example):
 def test_the_fusion_example_prints_the_reason_that_the_manual_shows(run_example):
     (source,), (shown,) = (blocks("docs/fusion.md", language) for language in ("python", "text"))
     assert textwrap.indent(shown, "  ") in run_example(source)
+
+
+def test_the_sharding_example_prints_the_plan_that_the_manual_shows(run_example):
+    (source,), (shown,) = (blocks("docs/sharding.md", language) for language in ("python", "text"))
+    assert run_example(source) == shown
