@@ -66,6 +66,9 @@ class _Convolution:
 
         shape = (*self.image[:2], *self.weight[2:], *self.output[2:])
         windows = self._by_group(shape, 1, [self.members], term)
+        if self.members != 1 and any(slide.step != 1 for slide in self.slides):
+            # Fused with the interleaving of its taps, the matmul would have tiles of two rows.
+            windows = self.build.barrier(windows)
         return overlap_add(
             self.build,
             self.image,
