@@ -8,6 +8,7 @@
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
 #   make fuzz-sharding               check 2,000 randomly annotated programs, and 200 with gradients
+#   make models                      check pretrained models: inference, generation, training; takes CHECKS
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -26,11 +27,12 @@ FUZZ_ARGS =
 SCHEDULES = 10000
 PASSES_ARGS =
 OPINFO_ARGS =
+CHECKS =
 
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo demo bench bench-passes
+.PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: fuzz-sharding bench-sharding
 
 # Threads that spin while they wait would take the cores from the other test processes.
@@ -60,6 +62,9 @@ opinfo: $(VENV)/dev.stamp
 fuzz-sharding: $(VENV)/dev.stamp
 	$(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
+
+models: $(VENV)/dev.stamp
+	$(BIN)/python tests/models/check_models.py $(CHECKS)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)

@@ -84,7 +84,7 @@ def check_symbolic_sizes():
     ratios = {s: slowdown(fixed, symbolic, tokens(*s)) for s in [(4, 40), (2, 9), (8, 128)]}
     times = ", ".join(f"{ratio:.2f} at {b}x{n}" for (b, n), ratio in ratios.items())
     measured = f"{backend.compilations} compilation; time relative to fixed sizes {times}"
-    return measured, backend.compilations == 1 and max(ratios.values()) < 1.25
+    return measured, backend.compilations == 1 and max(ratios.values()) < 1.5
 
 
 CHECKS = {

@@ -14,8 +14,9 @@ class CountingBackend:
         self.compilations = 0
 
     def __call__(self, gm, example_inputs):
-        self.compilations += 1
-        return compile_graph(gm, example_inputs, options={"strict": True})
+        compiled = compile_graph(gm, example_inputs, options={"strict": True})
+        self.compilations += 1  # Not before: AOTAutograd may ask Dynamo to start again.
+        return compiled
 
 
 @torch.no_grad()
