@@ -62,8 +62,20 @@ def test_the_cache_is_copied_only_if_its_old_contents_are_still_needed(fn):
     assert (written < ours[0].nbytes // 4) == (fn in IN_PLACE)
 
 
-def test_with_symbolic_sizes(compiler):
-    compiler.check_calls(attend, [arguments, lambda: arguments((1, 2, 5, 9, 511))], dynamic=True)
+def test_caches_whose_symbolic_lengths_turn_out_to_be_one(compiler):
+    def fn(keys, values, new, at):
+        keys.index_copy_(2, at, new)
+        values.index_copy_(2, at, -new)
+        return F.scaled_dot_product_attention(new, keys, values)
+
+    def operands(length):
+        cache, new, at = arguments((1, 2, 5))
+        caches = cache[:, :, :length].contiguous(), cache[:, :, -length:].contiguous()
+        for cache in caches:
+            torch._dynamo.maybe_mark_dynamic(cache, 2)
+        return *caches, new, at
+
+    compiler.check_calls(fn, [lambda: operands(20), lambda: operands(9)])
 
 
 @pytest.mark.parametrize("fn", [attend, lambda cache, new, at: cache.index_add_(2, at, new)])

@@ -58,6 +58,12 @@ class Sizes:
                     self._given.setdefault(size.node.expr, (int(size.node.hint), source))
         for expr in list(self._given):
             self._solve(expr)
+        self._replaced = set(self._shape_env.replacements if self._shape_env else ())
+
+    @property
+    def has_merged_symbols(self) -> bool:
+        """Whether PyTorch now writes some size in other terms than when this was made."""
+        return bool(self._shape_env) and self._shape_env.replacements.keys() != self._replaced
 
     def _solve(self, expr: sympy.Basic) -> None:
         """After `view(-1, 4)`, a size may be `4 * n` where no argument gives `n` itself."""

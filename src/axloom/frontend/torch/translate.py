@@ -46,7 +46,11 @@ _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 def translate(module: GraphModule) -> Translation:
     """What has no native form becomes an external call: one node, or at worst the whole graph."""
     try:
-        return _Translator(module).run()
+        while True:
+            translator = _Translator(module)
+            translation = translator.run()
+            if not translator.is_outdated:
+                return translation
     except Unsupported as refusal:
         return _as_one_call(module, str(refusal))
 
@@ -63,6 +67,11 @@ class _Translator:
         self._positions: dict[Tensor, int] = {}
         self._constants: list[torch.Tensor | Window] = []
         self._overwritten: set[Node] = set()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a guard has made two symbols one, after both had gone into the graph."""
+        return self._sizes.has_merged_symbols
 
     def run(self) -> Translation:
         for position, node in enumerate((*self._placeholders, *self._seeds)):
