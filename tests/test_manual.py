@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from axloom import pipeline
 from axloom.targets.cpu.machines import host_target
@@ -42,6 +43,11 @@ def test_the_examples_run_natively(run_example, source):
 def test_the_explain_example_prints_what_the_manual_shows(run_example):
     source = next(block for block in blocks("docs/pytorch.md", "python") if "explain" in block)
     assert run_example(source) == blocks("docs/pytorch.md", "text")[0]
+
+
+def test_the_training_example_learns(run_example):
+    with torch.enable_grad():
+        assert run_example(*blocks("docs/training.md", "python")) == "True\n"
 
 
 def test_the_schedules_page_prints_the_loops_that_it_shows(run_example):

@@ -53,6 +53,8 @@ def fine_tuned(compiled):
 def check_training():
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         (expected, eagers), (actual, ours) = pool.map(fine_tuned, [False, True], chunksize=1)
+        pool.close()
+        pool.join()
     gap = max(abs(a - b) for a, b in zip(actual, expected))
     measured = (
         f"the loss goes from {actual[0]:.3f} to {actual[-1]:.3f}, within {gap:.1e} of eager's; "
