@@ -52,8 +52,12 @@ def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True):
             return Verdict("crash", str(death))
         except Unsuitable:
             return Verdict("unsuitable")
+        except Exception as error:
+            return Verdict("unjudged", f"the comparison itself raised {error!r}")
 
     def is_ours(program, verdict):
+        if verdict.failure == "unjudged":
+            return True
         theirs = verdict_on(program, "aot_eager").failure
         # Where AOTAutograd raises, axloom warns and runs the program uncompiled.
         return not theirs if verdict.failure == "FallbackWarning" else theirs != verdict.failure

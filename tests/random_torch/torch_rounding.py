@@ -59,7 +59,8 @@ class Rounding(Defined):
     def run(self, operator, args, kwargs):
         name = name_of(operator)
         accumulates = "index_put" in name and args[3:4] == (True,)
-        is_sum = name in SUMS or accumulates
+        selects = name == "scatter_reduce" and args[4] != "sum"
+        is_sum = (name in SUMS or accumulates) and not selects
         is_formula = is_sum or name in FORMULAS or kwargs.get("alpha", 1) != 1
         is_inexact = is_formula or name in FUNCTIONS
         saved = tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) if is_inexact else None
@@ -69,7 +70,7 @@ class Rounding(Defined):
             return outcome
         if is_inexact:
             self._recompute(operator, *saved, results, is_formula, is_sum)
-        if self._seed and (is_formula or name in EITHER_ZERO):
+        if self._seed and (is_formula or selects or name in EITHER_ZERO):
             for result in filter(torch.is_floating_point, results):
                 flips = (result == 0) & (self._noise(result, torch.float32) > 0)
                 result.copy_(torch.where(flips, -result, result))
@@ -78,6 +79,9 @@ class Rounding(Defined):
     def _recompute(self, operator, args, kwargs, results, is_formula, is_sum):
         name, dtype = name_of(operator), results[0].dtype
         converts = not is_sum or "dtype" in kwargs or name == "logsumexp"
+        if name == "pow" and isinstance(args[1], float) and self._seed % 2:
+            # Eager's vector loop rounds the exponent, and its scalar loop does not.
+            args = args[0], torch.tensor(args[1], dtype=_computed_as(dtype)).item()
 
         def widened(x, disturbs):
             if not converts and not x.is_floating_point():

@@ -4,12 +4,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 _UNSETTLED_AT_NAN = {"hardswish_backward", "hardtanh_backward", "elu_backward"}
 _SUMS_OF_SQUARES = {
     *("linalg_vector_norm", "native_layer_norm", "native_group_norm", "native_batch_norm"),
     *("var", "std", "var_mean", "mm", "addmm", "bmm", "baddbmm", "mv", "dot", "convolution"),
-    "_scaled_dot_product_flash_attention_for_cpu",
+    _ATTENTION,
 }
 
 
@@ -52,6 +53,8 @@ def _why_undefined(operator, args, kwargs):
         return "a NaN has either sign"
     if name in _UNSETTLED_AT_NAN and tensors[1].isnan().any():
         return "eager's vector and scalar loops disagree at NaN"
+    if name == _ATTENTION and args[1].shape[2] < 16 and _has_nan_scores(*args[:2], **kwargs):
+        return "eager takes NaN scores for masked ones, in rows shorter than a vector"
     if name == "var_mean" and first.isinf().any():
         return "eager's running mean is infinite or NaN, depending on the order"
     if name in _DIVISIONS and not floats and _may_trap(*args[:2]):
@@ -92,6 +95,11 @@ def _fits(x, dtype):
 def _may_trap(dividend, divisor):
     dividend, divisor = torch.as_tensor(dividend).long(), torch.as_tensor(divisor)
     return ((dividend == -(2**31)) | (dividend == -(2**63))).any() and (divisor == -1).any()
+
+
+def _has_nan_scores(query, key, attn_mask=None, **_):
+    scores = query.double() @ key.double().mT
+    return (scores if attn_mask is None else scores + attn_mask).isnan().any()
 
 
 def _is_far_larger(dividend, divisor):
