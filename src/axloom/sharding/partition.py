@@ -24,6 +24,7 @@ from axloom.ir.graph import (
 from axloom.sharding.annotations import Pin, pin
 from axloom.sharding.choice import Chooser
 from axloom.sharding.conflicts import Conflicts
+from axloom.sharding.counting import without_counting
 from axloom.sharding.groups import Axis, axis_graph
 from axloom.sharding.holdings import Holdings
 from axloom.sharding.labels import Labelling, Operator, label, nodes_of
@@ -67,7 +68,7 @@ class Partition:
 
 def partition(request: Request) -> Partition:
     graph, mesh = request.graph, request.mesh
-    operators = list(_unscheduled(graph.nodes))
+    operators = list(without_counting(_unscheduled(graph.nodes)))
     pins = {**request.pins, **_pins_in_code(operators, mesh)}
     halves = _halves(request, operators)
     labellings = {op: label(op) for half in halves for op in half if not isinstance(op, External)}

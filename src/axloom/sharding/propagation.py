@@ -48,7 +48,6 @@ class Proposal:
     """Axes in conflict are left out."""
     conflicts: tuple[Conflict, ...]
     """In the order in which they were met."""
-    too_short: frozenset[Axis]
 
 
 _Arrivals: TypeAlias = dict[Axis, dict[int, tuple[int, Source]]]
@@ -73,7 +72,7 @@ def propagate(
         for axis in conflict.axes:
             if (conflict.tensor, axis) not in sources:
                 winners.pop((conflict.tensor, axis), None)
-    return Proposal(winners, tuple(conflicts), too_short)
+    return Proposal(winners, tuple(conflicts))
 
 
 def _flood(edges: Edges, sources: Mapping[Axis, Source], cut_points: set[Axis]) -> _Arrivals:
