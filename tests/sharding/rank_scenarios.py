@@ -11,9 +11,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from tiny_models import BERT_GLOBS, DATA_GLOBS, bert, tokens
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint as recomputed
 
 import axloom
 from axloom.errors import RankError, ShardingError
@@ -191,6 +192,45 @@ def disagreement():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert_close(model(tokens()), reference(tokens()), **CLOSE)
+
+
+def among_other_tools():
+    """Hooks, torch.compile, a checkpoint, clipping, accumulation and each kind of optimiser."""
+    model, reference = small_model()
+    for each in (model, reference):
+        each[0].weight.requires_grad_(False)
+        each[1].weight.register_hook(lambda gradient: gradient * 2)
+        each[1].weight.decays = True
+    mesh, globs = axloom.Mesh(m=WORLD), {"1.weight": ("m", None)}
+    axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
+    assert model[1].weight.decays
+    for each in (model, reference):
+        compiled = torch.compile(each, backend="eager")
+        for kind in ("foreach", "fused"):
+            optimiser = torch.optim.AdamW(each.parameters(), **{kind: True})
+            optimiser.zero_grad()
+            recomputed(each, tokens(seed=1)[:, :3], use_reentrant=False).sin().sum().backward()
+            compiled(tokens()).square().sum().backward()
+            nn.utils.clip_grad_norm_(each.parameters(), 1)
+            optimiser.step()
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        assert_close((whole(ours), whole(ours.grad)), (theirs, theirs.grad), **CLOSE)
+
+
+def ranks_in_another_order():
+    model, reference = small_model()
+    ranks, names = torch.arange(4).view(2, 2), ("a", "b")
+    globs = {"1.weight": ("a", "b")}
+    with pytest.raises(ShardingError, match="must rise"):
+        axloom.parallelize(
+            model, tokens(), mesh=DeviceMesh("cpu", ranks.flip(1), mesh_dim_names=names)
+        )
+    mesh = DeviceMesh("cpu", ranks.T, mesh_dim_names=names)
+    axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
+    assert_close(whole(model(tokens())), reference(tokens()), **CLOSE)
+    other = DeviceMesh("cpu", ranks, mesh_dim_names=names)
+    with pytest.raises(ShardingError, match="a plan has one mesh"):
+        model(distribute_tensor(tokens(), other, [Shard(0), Replicate()]))
 
 
 def one_rank_has_a_bad_index():

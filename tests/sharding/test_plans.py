@@ -33,7 +33,8 @@ def arrays(*shapes):
 @pytest.mark.parametrize(("make", "globs"), [(bert, BERT_GLOBS), (llama, LLAMA_GLOBS)])
 def test_two_globs_give_two_all_reduces_a_layer(make, globs, attention):
     model, mask = make(attn_implementation=attention), {"attention_mask": tokens(3) > 9}
-    settings = {"mesh": Mesh(data=2, model=2), "shardings": {**globs, **DATA_GLOBS}}
+    globs = {**globs, **DATA_GLOBS, "attention_mask": ("data", None)}
+    settings = {"mesh": Mesh(data=2, model=2), "shardings": globs}
     plan = axloom.plan(model, tokens(3), kwargs=mask, strict=True, **settings)
     assert [(each.kind, each.mesh_dim) for each in plan.collectives] == [
         ("all_reduce", "model")
@@ -152,6 +153,30 @@ def test_a_cut_vocabulary_is_never_gathered():
     with pytest.raises(IndexError):
         plan.simulate(ids + 1, table)
     assert_close(plan.simulate(ids, table), loss(ids, table))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, labels: torch.stack([x, -x]),
+        lambda x, labels: x[torch.arange(5), labels],
+        lambda x, labels: x[torch.arange(5)[:, None], torch.arange(2) * 2 + 1],
+        lambda x, labels: x.index_put((torch.arange(5), labels), x[:, 0]),
+    ],
+)
+def test_an_operation_on_each_row_needs_no_collective(function):
+    plan = checked_plan(function, torch.randn(5, 4), torch.arange(5) % 4, x=("m", None))
+    assert (kinds(plan), plan.conflicts) == ([], [])
+
+
+def test_counting_wraps_and_is_checked_as_any_index():
+    x = np.arange(24.0).reshape(6, 4)
+    assert kinds(checked_plan(lambda x: x[np.arange(6), x.argmin(1)], x, x=("m", None))) == []
+    x = torch.from_numpy(x)
+    checked_plan(lambda x: (x[torch.arange(6) - 1], x[5 - torch.arange(6)]), x, x=("m", None))
+    plan = axloom.plan(lambda x: x[torch.arange(6) + 1], x, mesh=TWO, shardings={"x": ("m", None)})
+    with pytest.raises(IndexError):
+        plan.simulate(x)
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])

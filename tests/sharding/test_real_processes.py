@@ -8,8 +8,9 @@ import pytest
 
 SCENARIOS = {
     2: ["tensor_parallel", "data_parallel", "save_checkpoint", "dropout", "disagreement",
-        "one_rank_has_a_bad_index", "every_collective"],
-    4: ["load_checkpoint", "two_by_two", "every_collective", "a_rank_dies"],
+        "one_rank_has_a_bad_index", "every_collective", "among_other_tools"],
+    4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
+        "a_rank_dies"],
 }  # fmt: skip
 
 

@@ -5,21 +5,18 @@ python tests/sharding/test_sharded_gradients.py FIRST_SEED COUNT
 
 import random
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from joined_passes import check_gradients
 from torch import nn
 from torch.nn import functional
-from torch.testing import assert_close
 
 import axloom
-from axloom import pipeline
-from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.planning import Planner, state_pins
-from axloom.options import Options
-from axloom.sharding.mesh import devices_of
-from axloom.sharding.placement import local_slices
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "random_graphs"))
+from sharded_graphs import draw_dims
 
 MESHES = ((2,), (3,), (4,), (2, 2), (2, 3), (2, 2, 2))
 
@@ -71,17 +68,11 @@ LAYERS = {
     "scan": lambda model, ids, x: x.cumsum(1) - x.amax(0),
     "halves": lambda model, ids, x: torch.cat(x.chunk(2, -1)[::-1], -1),
     "gather": lambda model, ids, x: x.gather(1, (ids % x.shape[1])[..., None].expand_as(x)),
+    "counted": lambda model, ids, x: x * x[torch.arange(len(x)), ids[:, 0] % x.shape[1]][:, None],
+    "stack": lambda model, ids, x: torch.stack([x, x.sin()]).prod(0),
     "regroup": lambda model, ids, x: x.reshape(x.shape[::-1]).sin().reshape(x.shape),
     **{each.__name__: each for each in (fused_attention, written_attention, tied_loss)},
 }
-
-
-def draw_dims(rng, rank, mesh):
-    dims = [None] * rank
-    for name in mesh.names:
-        if rng.random() < 0.7:
-            dims[rng.randrange(rank)] = name
-    return tuple(dims)
 
 
 def check_seed(seed):
@@ -95,20 +86,7 @@ def check_seed(seed):
     globs = {
         name: draw_dims(rng, t.ndim, mesh) for name, t in tensors.items() if rng.random() < 0.4
     }
-
-    planner, call = Planner(mesh, globs, Options()), Call(model, model, (ids, x), {})
-    traced, partition = planner.later(call, True, state_pins(call, planner.first(call)[1]))
-    tangent, result = torch.randn_like(x), model(ids, x)
-    wanted = [call.tensors[position] for position in traced.outline.differentiated]
-    expected = [result, *torch.autograd.grad(result, wanted, tangent)]
-    inputs = [*(t.detach() for t in call.tensors), tangent, *traced.constants]
-    simulation = pipeline.simulation(partition, Options(), TorchHost())
-    for device, parts in zip(devices_of(mesh), simulation.on_each_device(inputs), strict=True):
-        for tensor, part, whole in zip(traced.graph.outputs, parts, expected, strict=True):
-            assert_close(
-                part,
-                whole[local_slices(whole.shape, partition.deliveries[tensor].placement, device)],
-            )
+    check_gradients(model, (ids, x), mesh, globs)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -12,7 +12,9 @@ def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tens
     if tensor.layout is not torch.strided:
         return tensor
     with traceback.annotate({_MARK: mesh_dims}):
-        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+        marked = torch.ops.aten.alias.default(tensor)
+    # After a write, every view behind a tensor is made again with the marks of the last.
+    alias: torch.Tensor = torch.ops.aten.alias.default(marked)
     return alias
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
+from axloom.frontend.torch.sharding.strides import essential_strides
 from axloom.frontend.torch.sharding.structure import take_apart
 
-_SETTINGS = frozenset((bool, int, float, str, torch.Tensor))
+_PLAIN = frozenset((bool, int, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType))
+_SETTINGS = _PLAIN | {float, tuple, list, torch.Tensor}
 
 
 class Call:
@@ -46,12 +49,13 @@ class Call:
             tuple(tensor.device for tensor in self.tensors) if devices else None,
             len(self._slots),
             tuple(
-                id(value) if type(value) is torch.Tensor else value
+                value if type(value) in _PLAIN else _setting(value)
                 for _, module in self._modules
                 for value in vars(module).values()
                 if type(value) in _SETTINGS
             ),
-            tuple((m, *m._forward_hooks, *m._forward_pre_hooks) for _, m in self._modules[1:]),
+            # The model's own hooks run outside its `forward`.
+            tuple(_hooks(m) for _, m in self._modules[self.function is not self._model :]),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         )
 
@@ -120,16 +124,30 @@ class Call:
 def _outline(tensor: torch.Tensor) -> Hashable:
     placed = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
     wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.shape, tensor.dtype, wants_gradient, placed
+    return tensor.shape, essential_strides(tensor), tensor.dtype, wants_gradient, placed
+
+
+def _setting(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return tuple(map(_setting, value))
+    if kind is torch.Tensor:
+        return id(value), value.shape, value.dtype
+    return repr(value) if kind is float else value if kind in _PLAIN else None
+
+
+def _hooks(module: torch.nn.Module) -> Hashable:
+    forward = *module._forward_hooks, *module._forward_pre_hooks
+    return module, *forward, *module._backward_hooks, *module._backward_pre_hooks
 
 
 def _undo(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
-    """Restore the tensors and numbers that changed, and name them. New flags may stay."""
+    """Restore the tensors, numbers and strings that changed, and name them. New flags may stay."""
     changed = [
         name
         for name, value in table.items()
         if value is not before.get(name)
-        and (isinstance(value, torch.Tensor) or _is_other_number(value, before.get(name)))
+        and (isinstance(value, torch.Tensor) or _is_other_scalar(value, before.get(name)))
     ]
     for name in changed:
         del table[name]
@@ -137,5 +155,5 @@ def _undo(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
     return changed
 
 
-def _is_other_number(new: Any, old: Any) -> bool:
-    return isinstance(new, int | float) and isinstance(old, int | float) and new != old
+def _is_other_scalar(new: Any, old: Any) -> bool:
+    return all(isinstance(each, int | float | str) for each in (new, old)) and new != old

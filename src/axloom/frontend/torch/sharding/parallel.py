@@ -31,16 +31,17 @@ def parallelize(
 ) -> torch.nn.Module:
     if isinstance(model.forward, ShardedForward):
         raise ShardingError("the model is on a mesh already, and can be on one only")
-    if isinstance(given_mesh, DeviceMesh) and given_mesh.device_type != "cpu":
-        raise ShardingError(f"the mesh is of {given_mesh.device_type} devices; only cpu is built")
+    mesh = given_mesh if isinstance(given_mesh, DeviceMesh) else None
+    if mesh:
+        _require_usable(mesh)
     processes.require_world(planner.mesh)
     call = Call(model, model.forward, args, kwargs)
     traced, partition = planner.first(call)
     processes.join_world()
     on_meta = sum(tensor.is_meta for tensor in call.state)
     processes.agree(fingerprint(traced, partition) + on_meta)
-    mesh = given_mesh if isinstance(given_mesh, DeviceMesh) else None
     mesh = mesh or processes.device_mesh_for(planner.mesh)
+    _require_on(mesh, call)
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
     pairs = zip(call.state, state_pins(call, partition))
     call.set_state([_placed(t, pin.placement, mesh, id(t) in stored) for t, pin in pairs])
@@ -60,6 +61,7 @@ class ShardedForward:
         self._awaits_loading = awaits_loading
         self._compiled: dict[Hashable, list[RankCall]] = {}
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # It is being planned again, or is part of another model.
             return self._forward(*args, **kwargs)
@@ -82,11 +84,32 @@ class ShardedForward:
             self._awaits_loading = False
         backward = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
         planned = self._planner.later(call, backward)
+        _require_on(self._mesh, call)
         compiled = RankCall(*planned, self._mesh, self._planner.options)
         if len(self._compiled) >= _MOST_SIGNATURES:
             del self._compiled[next(iter(self._compiled))]
         self._compiled.setdefault(call.signature(), []).append(compiled)
         return compiled
+
+
+def _require_usable(mesh: DeviceMesh) -> None:
+    if mesh.device_type != "cpu":
+        raise ShardingError(f"the mesh is of {mesh.device_type} devices; only cpu is built")
+    # A process group sorts its ranks, so shards would be gathered in another order than the mesh's.
+    if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+        raise ShardingError(
+            f"the ranks of the DeviceMesh must rise along each dim, but are {mesh.mesh.tolist()}"
+        )
+
+
+def _require_on(mesh: DeviceMesh, call: Call) -> None:
+    """A plan knows only the names and sizes of its mesh's dims."""
+    ours = mesh.mesh.tolist()
+    for tensor, names in zip(call.tensors, call.names()):
+        if isinstance(tensor, DTensor) and (theirs := tensor.device_mesh.mesh.tolist()) != ours:
+            raise ShardingError(
+                f"{names[0]} is a DTensor on the ranks {theirs}, but a plan has one mesh: {ours}"
+            )
 
 
 def _placed(
@@ -107,10 +130,20 @@ def _placed(
             part = part.clone(memory_format=torch.contiguous_format)
     if isinstance(tensor, torch.nn.Parameter):
         placed = as_dtensor(part, tensor.shape, placement, mesh)
-        return torch.nn.Parameter(placed, tensor.requires_grad)
+        return _parameter_like(tensor, placed)
     if is_whole(placement) or part.is_meta:
         return tensor if part.is_meta else part
     return as_dtensor(part, tensor.shape, placement, mesh)
+
+
+def _parameter_like(old: torch.nn.Parameter, value: DTensor) -> torch.nn.Parameter:
+    new = torch.nn.Parameter(value, old.requires_grad)
+    vars(new).update(vars(old))
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+    return new
 
 
 def _blank_value(tensor: torch.Tensor) -> float:

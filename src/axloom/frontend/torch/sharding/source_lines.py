@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -16,7 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import axloom
 
-_FRAMEWORKS = tuple(os.path.dirname(str(m.__file__)) + os.sep for m in (torch, axloom))
+_FOLDERS = (os.path.dirname(str(module.__file__)) + os.sep for module in (torch, axloom))
+_FRAMEWORKS = (*_FOLDERS, contextlib.__file__, "<string>")
+"""The last is the wrapper that `make_fx` generates."""
 
 
 class SourceLines(TorchDispatchMode):

@@ -29,7 +29,10 @@ from axloom.frontend.torch.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.layouts import IR_DTYPES, OPAQUE
 from axloom.frontend.torch.seeds import number_seeds
 from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge_repeated_draws
+from axloom.frontend.torch.sharding.effects import Effects
 from axloom.frontend.torch.sharding.source_lines import SourceLines, line_of_error
+from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
 from axloom.frontend.torch.translate import translate
 from axloom.ir.expr import Tensor
@@ -63,10 +66,13 @@ class TracedCall:
     is_random: bool
     fixed: dict[int, int]
     """Integer scalars among the call's tensors that steer the code, with their values."""
+    numbers_read: tuple[tuple[torch.Tensor, Any], ...]
+    """Other tensors that steer it, such as a module's plain attributes, with their values."""
     code: str
 
     def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(int(tensors[position]) == value for position, value in self.fixed.items())
+        steering = [*((tensors[k], value) for k, value in self.fixed.items()), *self.numbers_read]
+        return all(repr(tensor.tolist()) == repr(value) for tensor, value in steering)
 
 
 def trace(call: Call, backward: bool) -> TracedCall:
@@ -85,6 +91,9 @@ def trace(call: Call, backward: bool) -> TracedCall:
             if not scalars:
                 raise
             return _trace(call, backward, scalars)
+    except ShardingError as error:
+        problem, *advice = str(error).split("\n")
+        raise ShardingError("\n".join([problem + line_of_error(error), *advice])) from None
     except AxloomError:
         raise
     except _DEPENDS_ON_DATA as error:
@@ -102,21 +111,25 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
 
 
 def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
-    outline = Outline()
+    outline, effects = Outline(), Effects()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
 
     def flat(*given: torch.Tensor) -> list[torch.Tensor]:
-        tensors = list(given)
+        tensors = list(map(laid_out_like, given, call.tensors))
         for position, value in fixed.items():
             tensors[position] = torch.tensor(value, dtype=given[position].dtype)
-        with SourceLines(sys._getframe()):
+        arguments = tensors[len(call.state) :]
+        with SourceLines(sys._getframe()), marking_draws(), effects.watching(arguments):
             return _run(call, tensors, backward, outline)
 
     with _tracing(backward):
         functional = dispatch_functionalize(flat, FunctionalTensorMode())
         options: dict[str, Any] = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
-        module = make_fx(functional, DISTRIBUTIONS, **options)(*fakes)
+        decompositions = {**DISTRIBUTIONS, torch.ops.aten.stack.default: _stack}
+        module = make_fx(functional, decompositions, **options)(*fakes)
+    effects.require_nothing_kept()
+    merge_repeated_draws(module)
     _make_tangents_inputs(module)
     number_seeds(module)
     translation = translate(module)
@@ -131,16 +144,21 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
     used = dict(zip(translation.input_positions, graph.inputs))
     count = len(examples) + len(translation.seeds) + len(translation.constants)
     inputs = tuple(used.get(k) or _unused(examples[k].meta["val"]) for k in range(count))
-    tags = (getattr(node.target, "tags", ()) for node in module.graph.nodes)
     return TracedCall(
         replace(graph, inputs=inputs),
         outline,
         translation.seeds,
         translation.constants,
-        any(torch.Tag.nondeterministic_seeded in each for each in tags),
+        any(is_random(node.target) for node in module.graph.nodes),
         fixed,
+        tuple(effects.numbers_read),
         module.code,
     )
+
+
+def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """PyTorch's own way joins the parts along an axis that they have, which gathers that axis."""
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim).contiguous()
 
 
 def _is_whole_graph_call(graph: Graph) -> bool:
@@ -151,8 +169,12 @@ def _is_whole_graph_call(graph: Graph) -> bool:
 def _tracing(backward: bool) -> Iterator[None]:
     """Libraries ask `is_compiling` before they look at a tensor's contents."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    # oneDNN's LSTM hands its backward pass a workspace of a size that tracing cannot know.
+    has_onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
     try:
         with (
+            _without_saved_tensor_hooks(),
             torch.inference_mode(False),
             torch.set_grad_enabled(backward),
             torch.autograd.set_multithreading_enabled(False),
@@ -162,6 +184,18 @@ def _tracing(backward: bool) -> Iterator[None]:
             yield
     finally:
         torch.compiler._is_compiling_flag = before
+        torch._C._set_mkldnn_enabled(has_onednn)
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's, such as those of a checkpoint around the call, are for real tensors."""
+    autograd = torch._C._autograd
+    with contextlib.ExitStack() as restoring:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            restoring.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def _run(
@@ -187,6 +221,11 @@ def _run(
         found = _gradients(
             [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
         )
+    for position, grad in zip(wanted, found):
+        if grad is not None and grad.layout is not torch.strided:
+            raise ShardingError(
+                f"the gradient of {call.names()[position][0]} is sparse.\nPass sparse=False."
+            )
     outline.differentiated = [k for k, grad in zip(wanted, found) if grad is not None]
     return [*outputs, *new_values, *(_fresh(grad) for grad in found if grad is not None)]
 
