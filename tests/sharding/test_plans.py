@@ -240,6 +240,11 @@ def test_a_conflict_is_settled_by_gathering_the_smaller_operand(rows, gathered):
         axloom.plan(product, *args, mesh=TWO, shardings=shardings, strict=True)
 
 
+def test_an_array_that_is_passed_twice_has_both_names():
+    (x,) = arrays((4, 6))
+    assert kinds(checked_plan(lambda a, b: a @ b.T, x, x, b=(None, "m"))) == ["all_reduce"]
+
+
 def test_a_tie_is_reported_and_under_strict_refused():
     args, settings = arrays(8, 8), {"mesh": Mesh(a=2, b=2), "shardings": {"x": ("a",), "y": ("b",)}}
     plan = checked_plan(lambda x, y: x + y, *args, mesh=settings["mesh"], **settings["shardings"])

@@ -75,6 +75,7 @@ def test_a_forked_generator_repeats_its_numbers():
         (lambda m, x: setattr(m, "phase", "late"), "assigns to its attribute phase"),
         (lambda m, x: setattr(x * 2, "data", x), r"(?s)`data`.*traced_calls\.py:\d+.*copy_"),
         (lambda m, x: m.total.add_(x), "Register it as a buffer"),
+        (lambda m, x: x.t_(), "changes the shape or strides of x"),
     ],
 )
 def test_an_effect_that_would_happen_only_once_is_refused(function, message):
@@ -92,6 +93,7 @@ def test_an_effect_that_would_happen_only_once_is_refused(function, message):
         (lambda m, x: x.to(m.precision), lambda m: setattr(m, "precision", torch.half)),
         (lambda m, x: x.long() * m.count, lambda m: setattr(m, "count", 1.0)),
         (lambda m, x: x * m.scale.item(), lambda m: m.scale.mul_(2)),
+        (lambda m, x: x * (m.scale * 2).item(), lambda m: m.scale.mul_(2)),
         (lambda m, x: x * m.scale.tolist()[0], lambda m: m.scale.mul_(2)),
         (lambda m, x: x if m.scale else -x, lambda m: m.scale.zero_()),
         (lambda m, x: x, lambda m: m.register_forward_hook(lambda *call: -call[-1])),
@@ -125,6 +127,11 @@ def test_strides_decide_what_is_a_view_as_in_eager(layout, function):
     assert_close(ours, theirs)
 
 
+def test_a_strided_complex_argument_is_left_to_pytorch():
+    x = torch.randn(4, 6, dtype=torch.cfloat)[:, 1:3]
+    assert_close(axloom.plan(torch.exp, x, mesh=TWO).simulate(x), x.exp())
+
+
 def test_slices_of_wider_batches_share_a_plan():
     plan, x = plan_of(lambda x: x * 2, torch.ones(4, 5)[:, :3]), torch.randn(4, 9)[:, :3]
     assert_close(plan.simulate(x), x * 2)
@@ -146,6 +153,35 @@ def test_an_lstm_trains_with_nothing_gathered():
     check_gradients(model, (x,), TWO, shardings)
     plan = axloom.plan(model, x, mesh=TWO, shardings=shardings, backward=True)
     assert all("the gradient of" in each.cause for each in plan.collectives)
+
+
+def test_a_write_that_autograd_would_have_to_follow_is_refused():
+    def counting(x, total):
+        (y := x * 2).register_hook(lambda gradient: total.add_(gradient) * 0 + gradient)
+        return y
+
+    args = torch.ones(4, requires_grad=True), torch.zeros(4)
+    with pytest.raises(ShardingError, match="needs a gradient into total"):
+        axloom.plan(lambda x, total: total.add_(x) * 2, *args, mesh=TWO, backward=True)
+    with pytest.raises(ShardingError, match="t in its backward pass"):
+        simulated_passes(lambda x, t: counting(x, t) if x.requires_grad else x, args, TWO, {})
+
+
+@pytest.mark.parametrize(
+    "function", [torch.linalg.cholesky, lambda x: (torch._assert_async(x.sum() > 0), x + 1)[1]]
+)
+def test_checks_still_raise(function):
+    x = torch.eye(4)
+    plan = plan_of(lambda x: function(x), x)
+    assert_close(plan.simulate(x), function(x))
+    with pytest.raises(RuntimeError):
+        plan.simulate(-x)
+
+
+def test_equal_strings_make_the_same_call():
+    x, word = torch.ones(4), "ab"
+    plan = axloom.plan(lambda x, *words: (x + 1, words), x, word, word, mesh=TWO)
+    assert plan.simulate(x, word, "AB".lower())[1] == (word, word)
 
 
 def test_a_sparse_gradient_is_refused():

@@ -27,7 +27,9 @@ class Conflicts:
     def in_propagation(
         self, conflict: Conflict, names: Mapping[Tensor, str], origin: Origin | None
     ) -> None:
-        subject = names.get(conflict.tensor) or f"the result of {origin and origin.operation}"
+        subject = names.get(conflict.tensor) or (
+            f"the result of {origin.operation}" if origin else "an unnamed tensor"
+        )
         dims = [f'"{self._names[s.mesh_dim]}" (from {s.annotation})' for s in conflict.sources]
         if conflict.kind == "tie":
             text = f"{' and '.join(dims)} have equal claims to axis {conflict.axes[0]}"

@@ -74,7 +74,7 @@ def partition(request: Request) -> Partition:
     labellings = {op: label(op) for half in halves for op in half if not isinstance(op, External)}
     proposal = propose(labellings.values(), pins, mesh)
     conflicts = Conflicts(mesh, request.strict)
-    origins = {t: op.origins[0] for op in labellings for t in op.results if op.origins}
+    origins = _origins(labellings)
     for conflict in proposal.conflicts:
         conflicts.in_propagation(conflict, request.names, origins.get(conflict.tensor))
 
@@ -90,7 +90,8 @@ def partition(request: Request) -> Partition:
         if isinstance(op, Annotate):
             chooser.obey(op, pins[op.result])
         elif not isinstance(op, External):
-            report = functools.partial(conflicts.in_rule, origin=(*op.origins, Origin("copy"))[0])
+            origin = origins.get(op.results[0], Origin("copy"))
+            report = functools.partial(conflicts.in_rule, origin=origin)
             suggested = suggest(labellings[op], holdings, report)
             for node in filter(is_live, nodes_of(op)):
                 chooser.choose(node, suggested.get(node, {}))
@@ -155,6 +156,17 @@ def _unscheduled(nodes: Iterable[Node]) -> Iterator[Operator | External]:
 def _expanded(operators: Iterable[Operator | External]) -> Iterator[Compute | External]:
     for operator in operators:
         yield from operator.nodes if isinstance(operator, Composite) else [operator]
+
+
+def _origins(operators: Iterable[Operator]) -> dict[Tensor, Origin]:
+    """A copy that a front end made counts as what it copies."""
+    origins: dict[Tensor, Origin] = {}
+    for operator in operators:
+        own = (o for part in (operator, *nodes_of(operator)) for o in part.origins if o.operation)
+        inherited = (origins[tensor] for tensor in operator.inputs if tensor in origins)
+        if origin := next(own, None) or next(inherited, None):
+            origins.update(dict.fromkeys(operator.results, origin))
+    return origins
 
 
 def _pins_in_code(operators: Iterable[Operator | External], mesh: Mesh) -> dict[Tensor, Pin]:

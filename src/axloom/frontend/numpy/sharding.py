@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -33,7 +34,7 @@ def plan_numpy(
     shardings: Mapping[str, MeshDims],
     options: Options,
 ) -> Plan:
-    names: dict[Tensor, str] = {}
+    aliases: dict[Tensor, list[str]] = defaultdict(list)
 
     class Naming(Capture):
         steering_arguments = True
@@ -41,7 +42,7 @@ def plan_numpy(
         def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
             stand_in = super().value(real, code, label, is_argument)
             if type(stand_in) is Tracer:
-                names.setdefault(stand_in.memory.tensor, label.removeprefix("argument "))
+                aliases[stand_in.memory.tensor].append(label.removeprefix("argument "))
             return stand_in
 
     outcome = trace_call(_unjitted(function), args, kwargs, History(), Naming)
@@ -51,9 +52,9 @@ def plan_numpy(
             f"the function cannot be sharded: {failure.reason}\n  {origin.location}  {origin.code}"
         ) from outcome.error
     graph, guards = outcome.graph, outcome.trace.guards
-    names = {tensor: name for tensor, name in names.items() if tensor in outcome.trace.inputs}
-    require_matches(shardings, names.values())
-    found = ((t, pin_by_name(shardings, [name], shape_of(t), mesh)) for t, name in names.items())
+    names = {tensor: each[0] for tensor, each in aliases.items() if tensor in outcome.trace.inputs}
+    require_matches(shardings, [name for tensor in names for name in aliases[tensor]])
+    found = ((t, pin_by_name(shardings, aliases[t], shape_of(t), mesh)) for t in names)
     pins = {tensor: pin for tensor, pin in found if pin}
     names |= {value: f"the new {names[target]}" for target, value in graph.updates}
     names |= {tensor: f"output {number}" for number, tensor in enumerate(graph.outputs)}

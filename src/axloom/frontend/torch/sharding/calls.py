@@ -57,6 +57,7 @@ class Call:
             # The model's own hooks run outside its `forward`.
             tuple(_hooks(m) for _, m in self._modules[self.function is not self._model :]),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            torch.get_default_dtype(),
         )
 
     def names(self) -> list[list[str]]:

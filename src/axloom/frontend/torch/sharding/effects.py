@@ -29,6 +29,7 @@ class Effects(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.numbers_read: list[tuple[torch.Tensor, Any]] = []
         """Tensors from outside the call that the code took Python numbers from, with those."""
+        self._scalars: dict[int, torch.Tensor] = {}
         self._traced: list[weakref.ref[torch.Tensor]] = []
 
     @contextlib.contextmanager
@@ -57,15 +58,17 @@ class Effects(TorchDispatchMode):
                 )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_foreign = bool(args) and _is_real(args[0])
-        if is_foreign and torch.Tag.inplace in getattr(func, "tags", ()):
+        if args and _is_real(args[0]) and torch.Tag.inplace in getattr(func, "tags", ()):
             raise ShardingError(
                 f"{func} writes to a tensor that is no parameter, buffer or argument.\nRegister "
                 "it as a buffer."
             )
         result = func(*args, **(kwargs or {}))
-        if is_foreign and func is torch.ops.aten._local_scalar_dense.default:
-            self.numbers_read.append((args[0], _numbers(args[0])))
+        self._scalars |= {id(x): x for x in args if _is_real(x) and x.numel() == 1}
+        if func is torch.ops.aten._local_scalar_dense.default:
+            # PyTorch folds arithmetic on such scalars, so the number may come from any of them.
+            self.numbers_read += [(each, _numbers(each)) for each in self._scalars.values()]
+            self._scalars.clear()
         results = result if isinstance(result, tuple | list) else [result]
         self._traced += [weakref.ref(t) for t in results if isinstance(t, FunctionalTensor)]
         return result

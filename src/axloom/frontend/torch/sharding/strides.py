@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from axloom.frontend.torch.layouts import IR_DTYPES
+
 
 def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The order of the axes and where there are gaps, but not how wide. None if row-major.
@@ -25,7 +27,7 @@ def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 def laid_out_like(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
     strides = essential_strides(real)
-    if strides is None:
+    if strides is None or real.dtype not in IR_DTYPES:
         return traced
     distinct = traced[tuple(slice(None if stride else 1) for stride in strides)]
     stored = traced.new_empty_strided(distinct.shape, strides).copy_(distinct)

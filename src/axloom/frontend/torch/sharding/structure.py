@@ -42,17 +42,19 @@ class _Collector(pickle.Pickler):
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
         self.kept: list[Any] = []
-        self._places: dict[int, int] = {}
+        self._places: dict[int | str, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
-        if id(value) not in self._places:
+        # The pickler's own bytes depend on whether two equal strings are one object.
+        key = value if type(value) is str else id(value)
+        if key not in self._places:
             if isinstance(value, torch.Tensor):
-                self._places[id(value)] = len(self.tensors)
+                self._places[key] = len(self.tensors)
                 self.tensors.append(value)
-            elif isinstance(value, _KEPT_AS_THEY_ARE):
-                self._places[id(value)] = ~len(self.kept)
+            elif type(value) is str or isinstance(value, _KEPT_AS_THEY_ARE):
+                self._places[key] = ~len(self.kept)
                 self.kept.append(value)
-        return self._places.get(id(value))
+        return self._places.get(key)
 
 
 def take_apart(value: Any, subject: str) -> tuple[Structure, list[torch.Tensor]]:

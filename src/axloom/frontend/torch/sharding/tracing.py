@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._library.effects import EffectType
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.functional_tensor import (
@@ -20,7 +22,7 @@ from torch._subclasses.functional_tensor import (
     FunctionalTensorMode,
     dispatch_functionalize,
 )
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -102,7 +104,7 @@ def trace(call: Call, backward: bool) -> TracedCall:
             f"({error.func}).{line_of_error(error)}\nUse torch.where or a mask, or move that line "
             "out of the model."
         ) from error
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+    except Exception as error:
         raise ShardingError(f"the call cannot be traced: {error}{line_of_error(error)}") from error
 
 
@@ -111,7 +113,7 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
 
 
 def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
-    outline, effects = Outline(), Effects()
+    outline, effects, mode = Outline(), Effects(), FunctionalTensorMode()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
 
@@ -119,15 +121,18 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
         tensors = list(map(laid_out_like, given, call.tensors))
         for position, value in fixed.items():
             tensors[position] = torch.tensor(value, dtype=given[position].dtype)
+        # It orders the operations that have effects, such as the checks of `linalg`.
+        mode._tokens[EffectType.ORDERED] = torch.zeros(0, device="cpu")
         arguments = tensors[len(call.state) :]
         with SourceLines(sys._getframe()), marking_draws(), effects.watching(arguments):
             return _run(call, tensors, backward, outline)
 
     with _tracing(backward):
-        functional = dispatch_functionalize(flat, FunctionalTensorMode())
+        functional = dispatch_functionalize(flat, mode)
         options: dict[str, Any] = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
         decompositions = {**DISTRIBUTIONS, torch.ops.aten.stack.default: _stack}
         module = make_fx(functional, decompositions, **options)(*fakes)
+    mode._tokens.clear()
     effects.require_nothing_kept()
     merge_repeated_draws(module)
     _make_tangents_inputs(module)
@@ -205,6 +210,7 @@ def _run(
     for position in wanted:
         tensors[position].requires_grad_()
     before = list(map(_contents, tensors))
+    layouts = [(t.shape, t.stride(), t.requires_grad) for t in tensors]
     given = call.structure.filled(tensors[len(call.state) :])
     untouched = take_apart(given, "the arguments")
     with call.with_state(tensors[: len(call.state)]):
@@ -221,6 +227,17 @@ def _run(
         found = _gradients(
             [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
         )
+    for position, (tensor, (*layout, had_gradient)) in enumerate(zip(tensors, layouts)):
+        problem = ""
+        if [tensor.shape, tensor.stride()] != layout:
+            problem = "changes the shape or strides of {} in place.\nMake a view of it."
+        elif tensor.requires_grad > had_gradient and position >= len(call.state) and backward:
+            problem = "writes what needs a gradient into {}.\nReturn it, detach it or use no_grad."
+        elif _contents(tensor) is not before[position] and position not in outline.updated:
+            # A checkpoint's repetition of a write is allowed, and counts once.
+            problem = "writes to {} in its backward pass.\nDo that after `backward`."
+        if problem:
+            raise ShardingError(f"the call {problem.format(call.names()[position][0])}")
     for position, grad in zip(wanted, found):
         if grad is not None and grad.layout is not torch.strided:
             raise ShardingError(
@@ -269,8 +286,14 @@ def _make_tangents_inputs(module: GraphModule) -> None:
             tangent = graph.placeholder(f"tangent_{blank.name}")
         tangent.meta["val"] = blank.meta["val"]
         blank.replace_all_uses_with(tangent)
-    graph.eliminate_dead_code()
+    graph.eliminate_dead_code(_has_effect)
     module.recompile()
+
+
+def _has_effect(node: Node) -> bool:
+    """An operator that gives no value is there to check or to print."""
+    gives_nothing = isinstance(node.target, OpOverload) and not node.target._schema.returns
+    return gives_nothing or node.target is torch.ops.higher_order.with_effects or node.is_impure()
 
 
 def _unused(example: torch.Tensor) -> Tensor:
