@@ -86,6 +86,22 @@ def test_a_custom_operator_that_mutates(compiler):
     compiler.check(fn, randn(5), fallbacks=["auto_functionalized_v2"])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("part", [1, slice(1, 3)], ids=["a row", "a slice"])
+def test_a_custom_operator_writes_to_its_view_wherever_the_argument_lies(part, dynamic):
+    def fn(x, y):
+        y.add_(1)
+        double_in_place(x[part])
+        double_in_place(y[part])
+
+    compiled = torch.compile(fn, backend="axloom", dynamic=dynamic, fullgraph=True)
+    for start in (2, 0, 3):
+        memories = [(randn(9, 5), randn(9, 5)) for _ in range(2)]
+        for version, (x, y) in zip((fn, compiled), memories):
+            version(x[start : start + 4], y[start : start + 4])
+        torch.testing.assert_close(*memories)
+
+
 def test_another_device(compiler):
     result = compiler.compile(lambda x: x.T + 1, strict=False)(torch.empty(2, 3, device="meta"))
     assert (result.device.type, result.shape) == ("meta", (3, 2))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from torch.fx import Node
@@ -12,6 +12,7 @@ from axloom.frontend.torch.layouts import OPAQUE, Layout, conform, describe
 from axloom.frontend.torch.sizes import Sizes
 from axloom.frontend.torch.unsupported import Unsupported
 from axloom.frontend.torch.values import Handover, Values
+from axloom.frontend.torch.written_views import relative_call
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.index import Symbol
 
@@ -19,8 +20,8 @@ from axloom.ir.index import Symbol
 def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> Any:
     """Add an external call that runs `node`, and return what stands for its value."""
     handover = Handover(values)
-    args, kwargs = handover.recipe(node.args), handover.recipe(node.kwargs)
-    function = cast(Callable[..., Any], node.target)
+    function, named = relative_call(node)
+    args, kwargs = handover.recipe(node.args), handover.recipe(named)
     example = node.meta.get("val")
     unpacked = isinstance(example, list | tuple) and all(
         user.target is operator.getitem for user in node.users
