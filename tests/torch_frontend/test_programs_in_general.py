@@ -111,3 +111,13 @@ def test_an_input_that_is_updated_in_place_passes_on_its_gradient(compiler):
         hidden = x + 1
         gradients += torch.autograd.grad((version(hidden) * hidden).sum(), x)
     torch.testing.assert_close(*gradients)
+
+
+def test_jagged_tensors(compiler):
+    layer = nn.Linear(4, 6)
+    compiled = compiler.compile(lambda x: F.gelu(layer(x)))
+    for lengths in ((3, 5), (2, 7)):
+        x = torch.nested.nested_tensor([randn(n, 4) for n in lengths], layout=torch.jagged)
+        results = [y.values() for y in (compiled(x), F.gelu(layer(x)))]
+        gradients = (torch.autograd.grad(y.sum(), layer.weight) for y in results)
+        torch.testing.assert_close(*zip(results, gradients))

@@ -53,9 +53,10 @@ class Sizes:
         self._shape_env: Any = None
         for position, example in enumerate(examples):
             for size, source in _integers_in(example, position):
-                if isinstance(size, torch.SymInt) and size.node.hint is not None:
+                # The ragged size of a nested tensor has a hint that is no number.
+                if isinstance(size, torch.SymInt) and isinstance(size.node.hint, int):
                     self._shape_env = size.node.shape_env
-                    self._given.setdefault(size.node.expr, (int(size.node.hint), source))
+                    self._given.setdefault(size.node.expr, (size.node.hint, source))
         for expr in list(self._given):
             self._solve(expr)
         self._replaced = set(self._shape_env.replacements if self._shape_env else ())
