@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 
 from axloom.frontend.torch.assumptions import _overlaps
 
@@ -58,6 +59,50 @@ def test_inputs_that_first_alias_on_a_later_call(compiler):
     compiled, shared = compiler.compile(fn), torch.zeros(9)
     compiled(torch.zeros(9), torch.zeros(9))
     assert compiled(shared, shared.view(9)).tolist() == [2] * 9
+
+
+class Marked(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: torch.from_numpy(x.numpy()),
+        lambda x: Marked(x, requires_grad=False),
+        lambda x: TwoTensor(x.detach(), torch.ones(100).as_strided([99], [1], x.storage_offset())),
+    ],
+    ids=["storages of their own", "a subclass", "a wrapper"],
+)
+def test_overlap_is_seen_whatever_holds_the_memory(wrap):
+    compiled = torch.compile(lambda a, b: a.copy_(b * 2), backend="axloom")
+    compiled(wrap(torch.ones(99)), wrap(torch.ones(99)))
+    shared = torch.ones(100)
+    compiled(wrap(shared[1:]), wrap(shared[:-1]))
+    assert shared.tolist() == [1] + [2] * 99
+
+
+def test_writing_to_a_result_whose_view_is_saved_is_noticed(compiler):
+    def fn(x, w):
+        hidden = x @ w
+        return hidden, hidden.T @ w
+
+    hidden, y = compiler.compile(fn)(torch.randn(5, 5), torch.randn(5, 5, requires_grad=True))
+    hidden.relu_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_writing_to_a_result_that_is_a_view_leaves_gradients_right(compiler):
+    def fn(x, w, b):
+        hidden = F.linear(x, w, b)
+        return hidden, (hidden * 2).sin()
+
+    gradients, x, w = [], torch.randn(2, 3, 5), torch.randn(4, 5, requires_grad=True)
+    for function in (fn, compiler.compile(fn)):
+        hidden, y = function(x, w, torch.ones(4))
+        gradients += torch.autograd.grad((hidden.relu_() + y).sum(), w)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def test_only_overlap_with_a_written_input_counts():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -23,26 +24,39 @@ def partition(
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
     )
-    _save_copies_of_overwritten_inputs(forward, num_fwd_outputs)
+    _save_copies_of_what_may_change(forward, num_fwd_outputs)
     return forward, backward
 
 
-def _save_copies_of_overwritten_inputs(forward: GraphModule, results: int) -> None:
-    """In `y = x * (b * 2); b.mul_(3)`, PyTorch saves `b` to recompute `b * 2` from, and then the
-    forward graph overwrites it. The backward graph must get what `b` held before."""
+def _save_copies_of_what_may_change(forward: GraphModule, results: int) -> None:
+    """Autograd would notice neither of these changes to a saved value.
+
+    In `y = x * (b * 2); b.mul_(3)`, PyTorch saves `b` to recompute `b * 2` from, and then the
+    forward graph overwrites it. And AOTAutograd gives a result that is a view a version counter of
+    its own, so that the caller may write to it.
+    """
     graph = forward.graph
     writes = graph.find_nodes(op="call_function", target=_COPY_INTO)
-    overwritten = {_storage(write.args[0]) for write in writes} - {None}
     (output,) = graph.find_nodes(op="output")
     values = list(output.args[0])
+    exposed = {_storage(value) for value in values[:results] if _is_view(value)}
+    exposed -= {None, *map(_storage, graph.find_nodes(op="placeholder"))}
+    overwritten = {_storage(write.args[0]) for write in writes} - {None}
     for position, saved in enumerate(values[results:], results):
-        if _storage(saved) in overwritten and saved not in writes:
-            with graph.inserting_before(writes[0]):
+        is_overwritten = _storage(saved) in overwritten and saved not in writes
+        if is_overwritten or _storage(saved) in exposed:
+            with graph.inserting_before(writes[0] if is_overwritten else output):
                 values[position] = graph.call_function(torch.ops.aten.clone.default, (saved,))
             with saved.meta["val"].fake_mode:
                 values[position].meta["val"] = saved.meta["val"].clone()
     output.args = (tuple(values),)
     forward.recompile()
+
+
+def _is_view(node: object) -> bool:
+    if isinstance(node, Node) and node.target is operator.getitem:
+        node = node.args[0]
+    return isinstance(node, Node) and getattr(node.target, "is_view", False)
 
 
 def _storage(node: object) -> StorageWeakRef | None:

@@ -17,9 +17,6 @@ from axloom.ir.index import Symbol, size_value
 Recipe: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
 """From the tensors that native code hands over and the symbols' values, one Python value."""
 
-# Like `as_strided` with a relative offset, but hidden from autograd, which forbids writing to a
-# view that was made inside a compiled forward pass.
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _BLANK = (torch.ops.aten.empty_strided.default, torch.ops.aten.new_empty_strided.default)
 
 
@@ -99,7 +96,7 @@ class Handover:
         shape, _, strides = describe(example, self._values.sizes)
         offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
         slot = self.slots.setdefault(memory, len(self.slots))
-        view = _tracked_view if base.op == "placeholder" else _reinterpret
+        view = _tracked_view if base.op == "placeholder" else _detached_view
 
         def fixed(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
             return view(tensors[slot], shape, strides, offset)
@@ -117,3 +114,8 @@ class Handover:
 def _tracked_view(base: torch.Tensor, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
     """Shares the version counter of `base`, so that autograd notices a later write to it."""
     return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _detached_view(base: torch.Tensor, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
+    """Autograd forbids writing to what it knows as a view made inside a compiled forward pass."""
+    return _tracked_view(base, shape, strides, offset).detach()
