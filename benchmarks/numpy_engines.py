@@ -31,6 +31,15 @@ ENGINES = {"numpy": ("numpy", plain), "jax": ("jax", xla), "axloom": ("axloom", 
 fresh_state = contextlib.nullcontext
 
 
+def reference(f, args):
+    return f(*args)
+
+
+def bounds(f, args):
+    """None, as some programs make many passes, and the roofline needs PyTorch's threads."""
+    return 0.0, None
+
+
 def agrees(got, want):
     """In the same dtype, integers match exactly, and floats to half of their digits."""
     if got.dtype != want.dtype:

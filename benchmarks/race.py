@@ -4,13 +4,18 @@
     python benchmarks/race.py kernels  # every kernel, every installed engine
     python benchmarks/race.py models bert_1x128 --engines eager,inductor-frozen,onnxruntime,axloom
     python benchmarks/race.py numpy jacobi_2d softmax
+    python benchmarks/race.py sizes '*/primes'
 
 Engines take turns in short blocks, each waiting until the last one's threads have gone to sleep.
 A time is the lowest of the blocks' medians, as noise only ever adds. The first call is timed on
 an empty compile cache. The exit status is 1 if axloom fails or gives a wrong answer.
+
+The bound is the longer of two times: the workload's matmuls, convolutions and attention at the
+host's multiply-add peak, and a copy of its bytes. Beside each time is the bound's share of it.
 """
 
 import argparse
+import fnmatch
 import importlib.util
 import math
 import os
@@ -41,6 +46,21 @@ SUITES = {
         "eager,inductor,xla,axloom",
         print_against_peers,
     ),
+    "sizes": Suite(
+        ("size_suite", "SIZED_KERNELS"),
+        "torch_engines",
+        "eager,inductor,xla,axloom",
+        print_against_peers,
+    ),
+    "contractions": Suite(
+        ("contraction_suite", "CONTRACTIONS"),
+        "torch_engines",
+        "eager,inductor,axloom,axloom-frozen",
+        print_against_peers,
+    ),
+    "loops": Suite(
+        ("loop_suite", "LOOPS"), "loop_engines", "eager,inductor,axloom", print_against_peers
+    ),
     "models": Suite(
         ("model_suite", "MODELS"),
         "torch_engines",
@@ -63,9 +83,12 @@ def outputs_match(got, want, agrees):
 
 
 def race(name, build, framework, engines, rounds):
-    """Each engine's steady and first-call times in seconds. A wrong answer is infinitely slow."""
+    """Each engine's steady and first-call times in seconds, and the bound.
+
+    A wrong answer is infinitely slow.
+    """
     f, args = build()
-    want, calls, first = f(*args), {}, {}
+    want, calls, first = framework.reference(f, args), {}, {}
     for engine in engines:
         start = time.perf_counter()
         try:
@@ -79,24 +102,24 @@ def race(name, build, framework, engines, rounds):
             calls[engine] = call
         else:
             print(f"{name}: {engine} gives a WRONG answer", file=sys.stderr)
-    steady = time_in_turns(calls, rounds)
-    return {e: steady.get(e, math.inf) for e in engines}, {
-        e: first.get(e, math.inf) for e in engines
-    }
+    arithmetic, traffic = framework.bounds(f, args)
+    steady = time_in_turns(calls | ({"traffic": traffic} if traffic else {}), rounds)
+    steady_times, first_times = ({e: t.get(e, math.inf) for e in engines} for t in (steady, first))
+    return steady_times, first_times, max(arithmetic, steady.get("traffic", 0.0))
 
 
 def report(workloads, framework, engines, rounds):
     """Prints a row a workload, and returns the steady times by workload and engine."""
-    print(f"{'ms (first call, s)':22}" + "".join(f"{e:>20}" for e in engines))
+    print(f"{'ms, share (first call, s)':28}{'bound':>9}" + "".join(f"{e:>24}" for e in engines))
     table = {}
     for name, build in workloads.items():
         with framework.fresh_state():
-            table[name], first = race(name, build, framework, engines, rounds)
-        print(
-            f"{name:22}"
-            + "".join(f"{table[name][e] * 1e3:12.3f} ({first[e]:5.1f})" for e in engines),
-            flush=True,
+            table[name], first, bound = race(name, build, framework, engines, rounds)
+        cells = (
+            f"{seconds * 1e3:11.3f}{f'{bound / seconds:.0%}' if bound else '':>5} ({first[e]:5.1f})"
+            for e, seconds in table[name].items()
         )
+        print(f"{name:28}{f'{bound * 1e3:.3f}' if bound else '':>9}" + "".join(cells), flush=True)
     return table
 
 
@@ -105,12 +128,13 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("names", nargs="*", help="workloads to run (default: all)")
+    parser.add_argument("names", nargs="*", help="workloads to run, or patterns (default: all)")
     parser.add_argument("--engines", help="comma-separated; an unknown one lists the others")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--keep-caches", action="store_true", help="use the compile caches as they are"
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the ratios, as SVG or PNG")
     options = parser.parse_args()
 
     suite = SUITES[options.suite]
@@ -119,8 +143,9 @@ def main():
     framework = importlib.import_module(suite.framework)
     wanted = (options.engines or suite.default_engines).split(",")
     for given, known in ((wanted, framework.ENGINES), (options.names, workloads)):
-        if unknown := [name for name in given if name not in known]:
+        if unknown := [name for name in given if not fnmatch.filter(known, name)]:
             parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
+    wanted = [e for pattern in wanted for e in fnmatch.filter(framework.ENGINES, pattern)]
     engines = [e for e in wanted if importlib.util.find_spec(framework.ENGINES[e][0])]
     if missing := sorted(set(wanted) - set(engines)):
         print("not installed:", ", ".join(missing))
@@ -129,9 +154,14 @@ def main():
             os.environ.update(
                 TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", AXLOOM_CACHE_DIR=f"{cache}/axloom"
             )
-        chosen = {name: workloads[name] for name in options.names or workloads}
+        patterns = options.names or ["*"]
+        chosen = {
+            n: workloads[n] for pattern in patterns for n in fnmatch.filter(workloads, pattern)
+        }
         table = report(chosen, framework, engines, options.rounds)
     suite.summarise(table, engines)
+    if options.chart:
+        importlib.import_module("chart").draw(table, engines, options.suite, options.chart)
     ours = [e for e in engines if e.startswith("axloom")]
     return any(row[e] == math.inf for row in table.values() for e in ours)
 

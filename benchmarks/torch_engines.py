@@ -7,6 +7,8 @@ import tempfile
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 
 def compiled(backend, **options):
@@ -36,7 +38,7 @@ def xla(name, f, args):
     import kernel_suite_jax
 
     jitted, arrays = (
-        jax.jit(getattr(kernel_suite_jax, name)),
+        jax.jit(getattr(kernel_suite_jax, name.partition("/")[0])),
         [jax.device_put(a.numpy()) for a in args],
     )
     return lambda: jax.block_until_ready(jitted(*arrays))
@@ -73,6 +75,41 @@ def fresh_state():
     torch.compiler.reset()
     with torch.no_grad():
         yield
+
+
+def reference(f, args):
+    return f(*args)
+
+
+def bounds(f, args):
+    """The seconds that its arithmetic takes at the peak, and a call that moves its bytes."""
+    from roofline import copying
+
+    # Few rows of an embedding are read.
+    layers = f.modules() if isinstance(f, torch.nn.Module) else ()
+    weights = {w for m in layers if type(m) is not torch.nn.Embedding for w in m.parameters(False)}
+    size = sum(tensor.nbytes for tensor in (*args, *weights, *tree_leaves(f(*args))))
+    return contraction_seconds(lambda: f(*args)), copying(size)
+
+
+def contraction_seconds(call):
+    """For its matmuls, convolutions and attention, at the multiply-add peak."""
+    from roofline import peak
+
+    def attention(query, key, value, dropout=0.0, is_causal=False, **_):
+        return sdpa_flop_count(query, key, value) // (2 if is_causal else 1)
+
+    def attention_backward(grad, query, key, value, *_, **__):
+        return sdpa_backward_flop_count(grad, query, key, value)
+
+    aten = torch.ops.aten
+    on_cpu = {
+        aten._scaled_dot_product_flash_attention_for_cpu: attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_backward,
+    }
+    with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        call()
+    return counter.get_total_flops() / peak(torch.get_num_threads())
 
 
 def agrees(got, want):
