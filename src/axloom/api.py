@@ -123,11 +123,14 @@ def barrier(x: Value) -> Value:
     return x
 
 
-def explain(fn_or_module: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
+def explain(
+    fn_or_module: Callable[..., Any], /, *args: Any, profile: bool = False, **options: Any
+) -> Report:
     """Compile a function or module for `args`, and report what a call would run.
 
     The arguments say whether it is NumPy or PyTorch code. Nothing is run, unless PyTorch code has
     a graph break. The options are those of `jit` and of `torch.compile(..., options=...)`.
+    With `profile` it is called several times, side effects included, and each kernel is timed.
 
     >>> import axloom, numpy as np
     >>> report = axloom.explain(lambda x: np.exp(x * 2).sum(-1), np.ones((64, 128)))
@@ -137,13 +140,15 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **options: Any) -> 
     parsed = Options.parse(options)
     if not callable(fn_or_module):
         raise TypeError(f"explain takes a function or a module, not {type(fn_or_module).__name__}")
+    if not isinstance(profile, bool):
+        raise TypeError(f"profile takes True or False, not {profile!r}")
     if _is_for_torch(fn_or_module, args):
         from axloom.frontend.torch.explain import explain_torch
 
-        return explain_torch(fn_or_module, args, parsed)
+        return explain_torch(fn_or_module, args, parsed, profile)
     from axloom.frontend.numpy.explain import explain_numpy
 
-    return explain_numpy(fn_or_module, args, options)
+    return explain_numpy(fn_or_module, args, options, profile)
 
 
 def shard(x: Value, /, *mesh_dims: str | None) -> Value:

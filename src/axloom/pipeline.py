@@ -29,9 +29,12 @@ from axloom.runtime.cache import cache_key
 from axloom.runtime.code import KernelCode, kernel_code
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.executable import Executable
+from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
 from axloom.runtime.replanning import Replanning
+from axloom.runtime.stopwatch import Stopwatch
+from axloom.schedule.automatic.panels import Packer
 from axloom.schedule.automatic.scheduler import auto_schedule
 from axloom.schedule.lowering import lower
 from axloom.schedule.schedule import Schedule
@@ -39,6 +42,7 @@ from axloom.schedule.scripted import kernels_of, users_schedule
 from axloom.sharding.partition import Partition, Request, partition
 from axloom.sharding.simulation import Simulation
 from axloom.simplify.canonical import canonicalize
+from axloom.simplify.constants import Constants, fold_constants
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
@@ -105,11 +109,14 @@ def reproducer(graph: Graph, options: Options, host: Host) -> str:
     return graph_script(graph, options, _target(host))
 
 
-def compile_and_record(graph: Graph, options: Options, host: Host) -> tuple[Executable, Clustering]:
+def compile_and_record(
+    graph: Graph, options: Options, host: Host, stopwatch: Stopwatch | None = None
+) -> tuple[Executable, Clustering]:
     """For the example sizes, keeping what `explain` shows."""
     target = _target(host)
     clustering = fuse(graph, options, target, record=True)
-    executable = _executable(graph, clustering, replace(options, verify=False), target, host)
+    unchecked = replace(options, verify=False)
+    executable = _executable(graph, clustering, unchecked, target, host, stopwatch)
     kernels = (step for step in clustering.steps if isinstance(step, Kernel))
     keys = {each: _key(each, options, target) for kernel in kernels for each in kernel.clusters}
     distinct = {key: each for each, key in keys.items()}
@@ -129,21 +136,45 @@ def _outline(steps: Sequence[Kernel | External]) -> list[str]:
 
 @_compiling()
 def _executable(
-    graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host
+    graph: Graph,
+    clustering: Clustering,
+    options: Options,
+    target: Target,
+    host: Host,
+    stopwatch: Stopwatch | None = None,
 ) -> Executable:
+    frozen = None
+    if (constants := clustering.constants) and constants.outputs:
+        compute = compile_for(constants, options, target, host.for_constants())
+        frozen = FrozenValues(compute, list(map(graph.inputs.index, constants.inputs)), host)
+        graph = replace(graph, inputs=(*graph.inputs, *constants.outputs))
     steps = with_checks(graph, clustering.steps, host) if options.verify else clustering.steps
     plan = segments(steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
-    return Executable(graph, plan, code, host)
+    return Executable(graph, plan, code, host, stopwatch, frozen)
 
 
 @_compiling()
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
     if options.strict:
         _refuse_fallbacks(graph)
-    clustering = find_kernels(canonicalize(graph), target, "fusion" not in options.disable, record)
-    return clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
+    graph, constants = canonicalize(graph), None
+    if graph.weights:
+        graph, constants = fold_constants(graph)
+    clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
+    clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
+    return _with_panels(clustering, constants, target) if constants else clustering
+
+
+def _with_panels(clustering: Clustering, constants: Constants, target: Target) -> Clustering:
+    pack = Packer(constants.tensors, target)
+    clustering = clustering.with_kernels(
+        lambda kernel: [replace(kernel, independent=tuple(map(pack, kernel.independent)))]
+    )
+    kernels = (step for step in clustering.steps if isinstance(step, Kernel))
+    read = [tensor for kernel in kernels for each in kernel.clusters for tensor in each.inputs]
+    return replace(clustering, constants=constants.graph_for(read, pack.nodes))
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:

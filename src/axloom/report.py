@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from axloom.fusion.clustering import Clustering
 from axloom.fusion.dump import Snapshot, format_snapshots
+from axloom.ir.cost import example_arithmetic
 from axloom.ir.expr import Read, Tensor, reads_in
 from axloom.ir.graph import Compute, External, Origin, Scatter, example_count
 from axloom.ir.index import hint
@@ -16,6 +17,7 @@ from axloom.ir.kernel import Cluster, Kernel
 
 _NOTABLE_SCRATCH = 1024
 """Less is a few registers, whose size only says how wide the CPU's vectors are."""
+_SLOWEST_LISTED = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class KernelReport:
     """More than one where independent work shares the launch, or there is a prelude or a tail."""
     scratch_bytes: int = 0
     """The temporaries that one thread holds, stack and registers included, in its largest nest."""
+    arithmetic: int = 0
+    """Operations on values: one for `exp`, and two for a multiply-add."""
+    seconds: float | None = None
+    """Only in a profile, like the two rates."""
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return (self.bytes_read + self.bytes_written) / self.seconds if self.seconds else None
+
+    @property
+    def operations_per_second(self) -> float | None:
+        return self.arithmetic / self.seconds if self.seconds else None
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Fallback:
     operation: str
     lines: tuple[SourceLine, ...]
     reason: str
+    seconds: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,6 +109,7 @@ class Report:
         yield f"{kernels}, {fallbacks}, {format_bytes(moved)} moved"
         if not self._steps:
             yield "The call has no array operation that could be traced."
+        yield from _slowest(self._steps)
         leaving: dict[int, list[Boundary]] = defaultdict(list)
         for boundary in self.boundaries:
             leaving[boundary.producer].append(boundary)
@@ -106,8 +122,41 @@ class Report:
                 number += 1
                 yield f"\nkernel {number}: {', '.join(step.operations) or 'copy'}"
                 notes = [*_kernel_notes(step, leaving[number])]
-            yield from (f"  {line}" for line in (*step.lines, *notes))
+            timing = [f"takes {_timing(step)}"] if step.seconds else []
+            yield from (f"  {line}" for line in (*step.lines, *timing, *notes))
         yield from (f"\nrecompiled: {reason}" for reason in self.recompilations)
+
+
+def _slowest(steps: Sequence[KernelReport | Fallback]) -> Iterator[str]:
+    """A profile's summary. Steps from the same lines, as in repeated layers, count as one."""
+    total = sum(step.seconds or 0 for step in steps)
+    if not total or len(steps) < 2:
+        return
+    numbers = itertools.count(1)
+    alike: dict[object, list[tuple[str, float]]] = defaultdict(list)
+    for step in steps:
+        if isinstance(step, Fallback):
+            name, work = f"fallback: {step.operation}", 0
+        else:
+            name, work = f"kernel {next(numbers)}: {', '.join(step.operations)}", step.arithmetic
+        alike[name.partition(":")[2], step.lines, work].append((name, step.seconds or 0))
+    sums = [(sum(seconds for _, seconds in group), group) for group in alike.values()]
+    yield f"\n{_format_seconds(total)} in all:"
+    for seconds, group in sorted(sums, key=lambda each: -each[0])[:_SLOWEST_LISTED]:
+        others = f" (and {len(group) - 1} like it)" if len(group) > 1 else ""
+        yield f"  {seconds / total:4.0%} {_format_seconds(seconds):>9}  {group[0][0]}{others}"
+
+
+def _timing(step: KernelReport | Fallback) -> str:
+    text = _format_seconds(step.seconds or 0)
+    if isinstance(step, Fallback):
+        return text
+    moved, computed = step.bytes_per_second or 0, step.operations_per_second or 0
+    return f"{text}: {moved / 1e9:.1f} GB/s, {computed / 1e9:.1f} G operations/s"
+
+
+def _format_seconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 
 def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
@@ -124,6 +173,7 @@ def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator
 def make_report(
     runs: Iterable[tuple[Sequence[Kernel | External], Clustering]],
     recompilations: Sequence[str] = (),
+    seconds: Mapping[Kernel | External, float] | None = None,
 ) -> Report:
     """From the steps of each graph that a call runs, with the clustering that they came from."""
     described: list[KernelReport | Fallback] = []
@@ -137,17 +187,22 @@ def make_report(
             lines = source_lines([cut.producer, cut.reader])
             boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
             leaving[cut.before][boundary] = None
-        described += (_describe(step, leaving[step], clustering) for step in steps)
+        described += (
+            _describe(step, leaving[step], clustering, (seconds or {}).get(step)) for step in steps
+        )
         boundaries += (boundary for step in steps for boundary in leaving[step])
         snapshots += clustering.snapshots
     return Report(tuple(described), tuple(recompilations), tuple(boundaries), tuple(snapshots))
 
 
 def _describe(
-    step: Kernel | External, leaving: Iterable[Boundary], clustering: Clustering
+    step: Kernel | External,
+    leaving: Iterable[Boundary],
+    clustering: Clustering,
+    seconds: float | None,
 ) -> KernelReport | Fallback:
     if isinstance(step, External):
-        return Fallback(step.origins[0].operation, source_lines(step.origins), step.reason)
+        return Fallback(step.origins[0].operation, source_lines(step.origins), step.reason, seconds)
     origins = [origin for cluster in step.clusters for origin in cluster.origins]
     return KernelReport(
         operations=tuple(dict.fromkeys(origin.operation for origin in origins)),
@@ -157,6 +212,8 @@ def _describe(
         boundaries=tuple(dict.fromkeys(boundary.reason for boundary in leaving)),
         loop_nests=sum(1 + len(cluster.prelude) for cluster in step.clusters),
         scratch_bytes=max(clustering.scratch_bytes.get(cluster, 0) for cluster in step.clusters),
+        arithmetic=sum(example_arithmetic(n) for c in step.clusters for n in c.all_nodes),
+        seconds=seconds,
     )
 
 

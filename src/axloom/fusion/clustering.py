@@ -31,6 +31,8 @@ class Clustering:
     """These two are there only if they were asked for."""
     scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
     """Added for the report, once the clusters have loop nests."""
+    constants: Graph | None = None
+    """Its outputs are further inputs of the steps, computed once from frozen weights."""
 
     def with_kernels(self, divide: Callable[[Kernel], Sequence[Kernel]]) -> Clustering:
         """With each kernel replaced by those that it runs as, one after another."""

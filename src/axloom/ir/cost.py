@@ -35,6 +35,14 @@ def work_of(node: Compute) -> Index:
     return node.iterations * (1 if tileable_factors(node) else instructions(node.expressions) + 2)
 
 
+def example_arithmetic(node: Compute) -> int:
+    """Operations on values, as a roofline counts them: one for `exp`, two for a multiply-add."""
+    factors = contraction_factors(node)
+    calls = sum(isinstance(e, Call) and e.op in PRIMITIVES for e in walk(node.expressions))
+    each = 1 if factors else calls
+    return hint(node.iterations) * (each + (getattr(node, "combiner", None) is not None))
+
+
 def example_work(node: Compute) -> int:
     return hint(work_of(node))
 

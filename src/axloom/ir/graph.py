@@ -220,6 +220,8 @@ class Graph:
     """Pinned tensors that no kernel may both compute and read."""
     consumes_inputs: bool = False
     """Whether a call empties its list of inputs, so as to free each after its last use."""
+    weights: frozenset[Tensor] = frozenset()
+    """Inputs that the user has promised not to change."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

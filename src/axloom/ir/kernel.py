@@ -40,6 +40,8 @@ class Cluster:
     """A user's schedule. Every node then has loops of its own, and all keep the user's names."""
     phase_of: tuple[Cluster, int] | None = None
     """Where a user's schedule takes several kernels: the whole, and which of them this is."""
+    panels: frozenset[Tensor] = frozenset()
+    """Inputs that are frozen weights, packed for the contraction that reads them."""
 
     @cached_property
     def all_nodes(self) -> tuple[Compute, ...]:
@@ -77,6 +79,7 @@ class Cluster:
             if stencil := cluster.stencil:
                 loops = printer.indices((stencil.axis, *stencil.windowed))
                 lines.append(f"tiles of {stencil.length} along {loops}")
+        lines += (f"panels {printer.name(t)}" for t in self.inputs if t in self.panels)
         if self.steps is not None:
             names = [t.name for node in self.nodes for t in (*node.inputs, *node.results)]
             names += (loop.name for node in self.nodes for loop in node.loops)

@@ -11,9 +11,11 @@ from axloom.ir.graph import External, Graph
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Cluster
 from axloom.runtime.code import KernelCode
+from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
 from axloom.runtime.launcher import Launch, SegmentLayout
-from axloom.runtime.plan import Segment, cut_where_inputs_die, share_memory
+from axloom.runtime.plan import Segment, cut_where_inputs_die, segments, share_memory
+from axloom.runtime.stopwatch import Stopwatch
 from axloom.runtime.workspace import Step, Workspace, Workspaces
 from axloom.targets.cpu.abi import ALIGNMENT
 
@@ -25,10 +27,18 @@ class Executable:
         plan: Sequence[Segment | External],
         code: Mapping[Cluster, KernelCode],
         host: Host,
+        stopwatch: Stopwatch | None = None,
+        frozen: FrozenValues | None = None,
     ) -> None:
+        """With a `stopwatch`, each kernel is a native call of its own, and is timed.
+
+        `frozen` gives the last of the graph's inputs, which a call then leaves out.
+        """
         self.steps = [s for p in plan for s in (p.kernels if isinstance(p, Segment) else [p])]
-        self._symbols, self._host = graph.symbols, host
-        self._consumes_inputs = graph.consumes_inputs
+        self._symbols, self._host, self._stopwatch = graph.symbols, host, stopwatch
+        if stopwatch:
+            plan = [part for step in self.steps for part in segments([step])]
+        self._consumes_inputs, self._frozen = graph.consumes_inputs, frozen
         if graph.consumes_inputs:
             plan = cut_where_inputs_die(plan, graph.inputs)
         externals = [step for step in plan if isinstance(step, External)]
@@ -66,7 +76,7 @@ class Executable:
             workspace = Workspace()
         try:
             key = sizes, self._host.threads()
-            values = [*inputs, *self._padding]
+            values = [*inputs, *(self._frozen(inputs) if self._frozen else ()), *self._padding]
             if self._consumes_inputs and isinstance(inputs, list):
                 inputs.clear()
             for step in workspace.steps.get(key) or self._prepare(workspace, *key):
@@ -99,6 +109,8 @@ class Executable:
                 steps.append(self._launching(launches[part], part.hosted))
             elif isinstance(part, External):
                 steps.append(self._calling(part, sizes))
+            if part and self._stopwatch:
+                steps[-1] = self._stopwatch.timing(self.steps[number], steps[-1])
             if number < len(self._parts) - 1:
                 steps.append(self._releasing(self._dying[number]))
         workspace.remember((values, threads), steps, total)

@@ -35,6 +35,15 @@ class Host(Protocol):
     ) -> Callable[[], Any]:
         """A function that gives a new, uninitialised tensor at each call."""
 
+    def version(self, tensor: Any) -> int:
+        """A number that changes when the framework sees a write to the tensor."""
+
+    def memory_of(self, tensor: Any) -> object:
+        """An object that dies when the tensor's memory is freed, or before."""
+
+    def for_constants(self) -> Host:
+        """The same, but its tensors are made to be kept."""
+
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements lie from a tensor's first to its last."""

@@ -1,4 +1,4 @@
-"""Explaining a NumPy function: trace and compile it, and run nothing."""
+"""Explaining a NumPy function: trace and compile it, and run it only to profile."""
 
 from __future__ import annotations
 
@@ -17,33 +17,60 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.report import Report, make_report
+from axloom.runtime.executable import Executable
+from axloom.runtime.stopwatch import Stopwatch
 
 
 def explain_numpy(
-    function: Callable[..., Any], args: tuple[Any, ...], given: Mapping[str, Any]
+    function: Callable[..., Any], args: tuple[Any, ...], given: Mapping[str, Any], profile: bool
 ) -> Report:
     """A jitted function is explained with its own options, and the sizes that it has seen vary."""
     history, recompilations = History(), []
+    plain = function
     trace: Callable[..., Traced | Abandoned] = functools.partial(trace_call, function)
     jitted = function.__func__ if isinstance(function, MethodType) else function
     if isinstance(jitted, Jitted):
         args = (function.__self__, *args) if isinstance(function, MethodType) else args
         history, recompilations = jitted.history.continued(), list(jitted.recompilations)
         trace, given = jitted.trace, {**asdict(jitted.options), **given}
+        plain = jitted.__wrapped__
     options = Options.parse(given)
     outcome = trace(args, {}, history)
-    graph = _left_to_numpy(outcome, options) if isinstance(outcome, Abandoned) else outcome.graph
-    executable, clustering = pipeline.compile_and_record(graph, options, NumpyHost())
-    return make_report([(executable.steps, clustering)], recompilations)
+    graph = (
+        _left_to_numpy(outcome, options, lambda: plain(*args))
+        if isinstance(outcome, Abandoned)
+        else outcome.graph
+    )
+    stopwatch, seconds = Stopwatch() if profile else None, None
+    executable, clustering = pipeline.compile_and_record(graph, options, NumpyHost(), stopwatch)
+    if stopwatch:
+        call = _caller(outcome, executable, args)
+        call()
+        seconds = stopwatch.measure(call)
+    return make_report([(executable.steps, clustering)], recompilations, seconds)
 
 
-def _left_to_numpy(outcome: Abandoned, options: Options) -> Graph:
+def _caller(
+    outcome: Traced | Abandoned, executable: Executable, args: tuple[Any, ...]
+) -> Callable[[], object]:
+    if isinstance(outcome, Abandoned):
+        return lambda: executable([])
+    entry = outcome.trace.guards.entry([outcome.call(executable), *outcome.lines])
+    return lambda: entry(args, {})
+
+
+def _left_to_numpy(outcome: Abandoned, options: Options, run: Callable[[], object]) -> Graph:
     """The whole function as one external call."""
     failure = outcome.failure
     if options.strict:
         raise outcome.error or refusal(outcome.trace.start.operation, failure)
+
+    def whole(arrays: object, sizes: object) -> list[Any]:
+        run()
+        return []
+
     build = GraphBuilder()
     build.origin = failure.origin
     reason = f"the whole function runs in plain NumPy, as {failure.reason}. {failure.way_out}"
-    build.external([], [], lambda arrays, sizes: [], reason)
+    build.external([], [], whole, reason)
     return build.finish([])

@@ -69,6 +69,15 @@ class NumpyHost:
             return functools.partial(np.empty, shape, element, "F")
         return lambda: ndarray(shape, element, np.empty(size, np.uint8), 0, in_bytes)
 
+    def version(self, tensor: Any) -> int:
+        return 0
+
+    def memory_of(self, tensor: Any) -> object:
+        return tensor
+
+    def for_constants(self) -> NumpyHost:
+        return self
+
     @functools.cached_property
     def _torch_openmp(self) -> OpenMP | None:
         library_path = getattr(sys.modules.get("torch._C"), "__file__", None)

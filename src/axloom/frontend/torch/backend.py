@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -28,6 +28,7 @@ from axloom.frontend.torch.seeds import number_seeds
 from axloom.frontend.torch.translate import translate
 from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
 from axloom.frontend.torch.untraceable import Abandoned, compiled_or_eager
+from axloom.frontend.torch.weights import weight_positions
 from axloom.ir.graph import External, Graph
 from axloom.options import Options
 from axloom.recovery import Recovery
@@ -58,11 +59,14 @@ def compile_graph(
     recovery, host = Recovery(parsed, "It runs in eager PyTorch instead."), TorchHost()
     lifetime = Lifetime()
 
-    def compile_aten(aten: GraphModule, is_backward: bool) -> _Compiled | None:
+    def compile_aten(
+        aten: GraphModule, is_backward: bool, weights: Container[int]
+    ) -> _Compiled | None:
         translation = recovery.attempt(lambda: translate(aten), lambda: aten_script(aten))
         if translation is None:
             return None
-        job = replace(translation.graph, consumes_inputs=is_backward), parsed, host
+        frozen = translation.inputs_at(weights if parsed.freeze else ())
+        job = replace(translation.graph, consumes_inputs=is_backward, weights=frozen), parsed, host
         executable = recovery.attempt(
             lambda: lifetime.resident(lambda: pipeline.compile_graph(*job)),
             lambda: pipeline.reproducer(*job),
@@ -85,13 +89,17 @@ def compile_graph(
 
 
 def aot_backend(
-    gm: GraphModule, example_inputs: Sequence[Any], make_executable: MakeExecutable
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    make_executable: MakeExecutable,
+    freeze: bool = False,
 ) -> Callable[..., Any]:
     """A back end that runs graphs as it is told to, and recovers from no failure."""
 
-    def compile_aten(aten: GraphModule, is_backward: bool) -> _Compiled:
+    def compile_aten(aten: GraphModule, is_backward: bool, weights: Container[int]) -> _Compiled:
         translation = translate(aten)
-        return translation, make_executable(translation.graph)
+        frozen = translation.inputs_at(weights if freeze else ())
+        return translation, make_executable(replace(translation.graph, weights=frozen))
 
     return _through_aot(gm, example_inputs, compile_aten, partition)
 
@@ -99,7 +107,7 @@ def aot_backend(
 def _through_aot(
     gm: GraphModule,
     example_inputs: Sequence[Any],
-    compile_aten: Callable[[GraphModule, bool], _Compiled | None],
+    compile_aten: Callable[[GraphModule, bool, Container[int]], _Compiled | None],
     divide: Callable[..., tuple[GraphModule, GraphModule]],
 ) -> Callable[..., Any]:
     """Trace Dynamo's graph down to ATen, forward and backward. One not compiled runs in eager."""
@@ -109,7 +117,7 @@ def _through_aot(
         )
         return flattened
     plain = _has_plain_interface(gm, example_inputs)
-    argument_count = len(example_inputs)
+    argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
     written: list[int] = []
 
@@ -117,7 +125,7 @@ def _through_aot(
         written.extend(_written_arguments(argument_count))
         if facts := _traced_facts():
             facts.bw_donated_idxs = []  # None is overwritten, so `retain_graph` always works.
-        if (compiled := compile_aten(gm, False)) is None:
+        if (compiled := compile_aten(gm, False, ())) is None:
             return _boxed(_in_eager(gm))
         translation, executable = compiled
         return _boxed(translation.bind(executable))
@@ -125,16 +133,17 @@ def _through_aot(
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         number_seeds(gm)
         written.extend(_written_arguments(argument_count))
-        if (compiled := compile_aten(gm, False)) is None:
+        keeps_positions = plain and len(example_inputs) == argument_count
+        if (compiled := compile_aten(gm, False, weights if keeps_positions else ())) is None:
             return _boxed(_in_eager(gm))
         translation, executable = compiled
         run = translation.bind(executable)
-        if plain and len(example_inputs) == argument_count and _needs_no_wrappers(translation):
+        if keeps_positions and _needs_no_wrappers(translation):
             self_sufficient.append(run)
         return _boxed(run)
 
     def compile_backward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        if (compiled := compile_aten(gm, True)) is None:
+        if (compiled := compile_aten(gm, True, ())) is None:
             return _boxed(torch.compiler.disable(_in_eager(gm)))
         translation, executable = compiled
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.

@@ -1,4 +1,4 @@
-"""Explaining a PyTorch function: compile it, and run it only if it has a graph break."""
+"""Explaining a PyTorch function: compile it, and run it only at a graph break or to profile."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Kernel
 from axloom.options import Options
 from axloom.report import Report, make_report
+from axloom.runtime.stopwatch import Stopwatch
 
 _Run: TypeAlias = tuple[Sequence[Kernel | External], Clustering]
 
@@ -29,15 +30,18 @@ class _CompiledWhole(Exception):
     """Ends the call where its only graph would start, before any effect of the function."""
 
 
-def explain_torch(function: Callable[..., Any], args: Sequence[Any], options: Options) -> Report:
+def explain_torch(
+    function: Callable[..., Any], args: Sequence[Any], options: Options, profile: bool
+) -> Report:
     function = _uncompiled(function)
     whole = _enclosing(function)
     subjects = list(subjects_of(function))
     compiled: list[_Run] = []
     runs: list[_Run] = []
+    stopwatch, seconds = Stopwatch() if profile else None, None
 
     def make_executable(graph: Graph) -> Executable:
-        executable, clustering = pipeline.compile_and_record(graph, options, TorchHost())
+        executable, clustering = pipeline.compile_and_record(graph, options, TorchHost(), stopwatch)
         compiled.append((executable.steps, clustering))
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
@@ -49,16 +53,21 @@ def explain_torch(function: Callable[..., Any], args: Sequence[Any], options: Op
     def backend(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         subjects.append(current_subject())
         compiled.clear()
-        run = aot_backend(gm, example_inputs, make_executable)
+        run = aot_backend(gm, example_inputs, make_executable, options.freeze)
         is_whole = subjects[-1] is whole.__code__ and not _ends_at_break(gm)
-        return _stop if is_whole else run
+        return _stop if is_whole and not profile else run
 
     # Dynamo stops compiling a function after a few versions of it. Explaining must not use
     # those up: PyTorch can keep them apart from 2.13 on, and before that they are dropped.
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     apart: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
     try:
-        torch.compile(whole, backend=backend, dynamic=False, **apart)(*args)
+        call = torch.compile(whole, backend=backend, dynamic=False, **apart)
+        call(*args)
+        if stopwatch:
+            first = len(runs)
+            seconds = stopwatch.measure(lambda: call(*args))
+            del runs[first:]
     except _CompiledWhole:
         runs = compiled[:1]  # Any other is the backward graph.
     except BackendCompilerFailed as failure:
@@ -69,7 +78,7 @@ def explain_torch(function: Callable[..., Any], args: Sequence[Any], options: Op
         # Only the pieces around a graph break are cached on the user's code.
         if not can_isolate and subjects[-1] is not whole.__code__:
             torch._dynamo.reset_code_caches()
-    return make_report(runs, recompilations(subjects))
+    return make_report(runs, recompilations(subjects), seconds)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +20,7 @@ from axloom.runtime.thread_pool import own_threads
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_HUGE_PAGE = 2 << 20
 
 
 class TorchHost:
@@ -42,11 +45,41 @@ class TorchHost:
             _pool.take(size), 0, shape, strides
         )
 
+    def version(self, tensor: torch.Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def memory_of(self, tensor: torch.Tensor) -> object:
+        return tensor.untyped_storage()
+
+    def for_constants(self) -> TorchHost:
+        return _ConstantsHost()
+
+
+class _ConstantsHost(TorchHost):
+    """Only kernels read its tensors. They lie outside the pool, and in huge pages if they can."""
+
+    def allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
+    ) -> Callable[[], Any]:
+        size = span(shape, strides) * dtype.itemsize
+        if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            return lambda: _allocated(size, lambda: _in_huge_pages(size))
+        return lambda: _allocated(size, lambda: _empty_strided((size,), (1,), torch.uint8))
+
+
+def _in_huge_pages(size: int) -> torch.Tensor:
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -whole.data_ptr() % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # The system may have been built without them.
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return whole[start:]
+
 
 def _allocated(size: int, allocate: Callable[[], Memory]) -> Memory:
     try:
         return allocate()
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:
         raise OutOfMemoryError(f"cannot allocate a tensor of {size:,} bytes") from error
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from axloom.frontend.torch.sizes import Source
 from axloom.frontend.torch.storage import Window
 from axloom.frontend.torch.values import Recipe
 from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 
 Executable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
@@ -34,6 +35,11 @@ class Translation:
     """One for each result of the fx graph. None if those are just the graph's outputs."""
     seeds: tuple[int, ...] = ()
     """The numbers of those that a call draws. They count as arguments, after the call's own."""
+
+    def inputs_at(self, positions: Container[int]) -> frozenset[Tensor]:
+        """Those of the graph's inputs that are these arguments."""
+        pairs = zip(self.graph.inputs, self.input_positions)
+        return frozenset(tensor for tensor, position in pairs if position in positions)
 
     def bind(self, executable: Executable, consuming: bool = False) -> BoxedCall:
         """A function from the fx graph's arguments to its results.

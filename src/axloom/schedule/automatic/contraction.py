@@ -34,9 +34,16 @@ from axloom.schedule.automatic.accesses import (
     in_memory_order,
     walks_as_one,
 )
-from axloom.schedule.automatic.prefetching import prefetch_next_tile
+from axloom.schedule.automatic.panels import Panels, panels_of
+from axloom.schedule.automatic.prefetching import prefetch_next_panel, prefetch_next_tile
 from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
-from axloom.schedule.automatic.tiles import Tile, block_depth, block_panels, register_tile
+from axloom.schedule.automatic.tiles import (
+    Tile,
+    block_depth,
+    block_panels,
+    register_tile,
+    rows_for_panels,
+)
 from axloom.schedule.automatic.vectors import (
     contiguous_loop,
     finish,
@@ -45,7 +52,7 @@ from axloom.schedule.automatic.vectors import (
     unroll_terms,
     vectorize,
 )
-from axloom.schedule.axes import Inner, Outer, roots
+from axloom.schedule.axes import Inner, Outer, roots, unsplit
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write, read_from, rfactor, stage_value
@@ -56,6 +63,8 @@ from axloom.targets.description import Target
 class _Roles:
     packed: Factor
     broadcast: Factor
+    panels: Panels | None = None
+    """Where the packed factor is a frozen weight, which needs no copy."""
 
 
 def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
@@ -65,8 +74,11 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
         if (factors := tileable_factors(stage.node))
     }
     first, role = next(iter(roles.items()))
-    coalesce(schedule, [factor.axes for r in roles.values() for factor in (r.packed, r.broadcast)])
-    columns = _merged_columns(schedule, first, role.packed.axes)
+    sides = [factor.axes for r in roles.values() for factor in (r.packed, r.broadcast)]
+    coalesce(schedule, [*sides, [role.panels.columns]] if role.panels else sides)
+    columns = (
+        role.panels.columns if role.panels else _merged_columns(schedule, first, role.packed.axes)
+    )
     tile = register_tile(side_length([columns]), first.node.result.dtype.itemsize, target)
     if set(role.broadcast.axes) <= set(schedule.cluster.shared):
         alike = {stage: _like(each, role) for stage, each in roles.items()}
@@ -82,6 +94,9 @@ def _assign_roles(
     schedule: Schedule, stage: Stage, factors: tuple[Factor, Factor], target: Target
 ) -> _Roles:
     choices = [_Roles(*factors), _Roles(*factors[::-1])]
+    for choice in choices:
+        if panels := panels_of(choice.packed, schedule.cluster):
+            return _Roles(choice.packed, choice.broadcast, panels)
     possible = [c for c in choices if set(c.packed.axes) <= set(schedule.shared)]
     return min(possible, key=lambda choice: _cycles(schedule, stage, choice, target))
 
@@ -147,12 +162,21 @@ def _schedule_blocks(
     batch = [a for a in schedule.shared if a not in (columns, rows, *outer_rows)]
     _, along = best_lane(schedule, epilogue[-1], (rows, columns), target)
     depth, packs = example_count(first.node.inner_axes), {r.packed.value for r in siblings.values()}
-    width = tile.width * block_panels(side_length([columns]), depth, len(packs), tile, target)
+    count = block_panels(side_length([columns]), depth, len(packs), tile, target)
+    width = tile.width * (1 if roles.panels else count)
     other_tasks = example_count([*batch, *outer_rows, Outer(columns, width)])
     unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
     wanted = min(48, side_length([rows]) * other_tasks // (4 * target.cores))
     height = unit * max(wanted // unit, 1)
-    share(schedule, [*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
+    if roles.panels:
+        height = rows_for_panels(side_length([rows]), depth, other_tasks, unit, tile, target)
+        of_weight = _loops_of(first, roles.packed.axes)[:-1]
+        others = [axis for axis in batch if axis not in of_weight]
+        share(
+            schedule, [*others, *outer_rows, Outer(rows, height), *of_weight, Outer(columns, width)]
+        )
+    else:
+        share(schedule, [*batch, Outer(columns, width), *outer_rows, Outer(rows, height)])
     columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
     copies: dict[Expr, Stage] = {}
     repeated: list[Stage] = []
@@ -220,7 +244,7 @@ def _tile(
     packed, broadcast = roles.packed.value, roles.broadcast.value
     if packed in copies:
         read_from(schedule, stage, copies[packed])
-    elif not (
+    elif not roles.panels and not (
         isinstance(packed, Read)
         and schedule.is_temporary(packed.tensor)
         and stride_along(schedule.offset(stage, packed), lane) == 1
@@ -248,6 +272,9 @@ def _tile(
     unroll_terms(part, reduced[1:][-1:])
     if isinstance(broadcast, Read):
         prefetch_next_tile(schedule, part, broadcast, row, panels, target)
+    if roles.panels and isinstance(packed, Read):
+        tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
+        prefetch_next_panel(schedule, part, packed, row_tiles, tiles)
     return repeated
 
 

@@ -103,3 +103,16 @@ def prefetch_next_tile(
         rows = [row.extent + term % (1 << (hint(row.extent) - 1).bit_length())]
     for each in rows:
         part.prefetch(factor.tensor, substitute(offset, {row: each}))
+
+
+def prefetch_next_panel(
+    schedule: Schedule, part: Stage, panels: Read, row_tile: Var, tiles: int
+) -> None:
+    """While `tiles` tiles of rows go through one block of a frozen panel, fetch the next block."""
+    terms, width = [a for a in part.loops if part.carries(a)], hint(panels.tensor.shape[-1])
+    offset = substitute(schedule.offset(part, panels), {part.lane: 0})
+    start, depth = substitute(offset, dict.fromkeys(terms, 0)), example_count(terms)
+    step = math.ceil(width / tiles)
+    ahead = start + depth * width + (row_tile * depth + (offset - start) // width) * step
+    for further in range(0, step, CACHE_LINE // panels.dtype.itemsize):
+        part.prefetch(panels.tensor, ahead + further)

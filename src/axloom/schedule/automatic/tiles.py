@@ -50,3 +50,13 @@ def block_panels(columns: int, depth: int, copies: int, tile: Tile, target: Targ
     panel_bytes = copies * min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
     most = max(min(target.l2_bytes // 2 // panel_bytes, 256 // tile.width), 1)
     return math.ceil(panels / math.ceil(panels / most))
+
+
+def rows_for_panels(
+    rows: int, depth: int, other_tasks: int, unit: int, tile: Tile, target: Target
+) -> int:
+    """How many rows meet every frozen panel before the next rows do. They stay in the L2 cache,
+    unless so few would that reading the panels again costs more."""
+    most = min(max(target.l2_bytes // 3 // (depth * tile.itemsize), 144), 288)
+    blocks = max(math.ceil(rows / most - 0.4), math.ceil(4 * target.cores / other_tasks))
+    return unit * math.ceil(rows / (blocks * unit))

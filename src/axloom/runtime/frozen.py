@@ -1,0 +1,53 @@
+"""What has been computed from frozen weights, kept for as long as they live.
+
+One compiled graph serves every instance of a model's class, so each has an entry of its own.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from axloom.runtime.host import Host
+
+Addresses: TypeAlias = tuple[int, ...]
+
+
+class _Entry(NamedTuple):
+    versions: tuple[int, ...]
+    values: Sequence[Any]
+    watchers: list[weakref.ref[Any]]
+
+
+class FrozenValues:
+    def __init__(
+        self,
+        compute: Callable[[Sequence[Any]], Sequence[Any]],
+        positions: Sequence[int],
+        host: Host,
+    ) -> None:
+        """`compute` takes the weights, which are the inputs at `positions`."""
+        self._compute, self._positions, self._host = compute, positions, host
+        self._entries: dict[Addresses, _Entry] = {}
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        host, weights = self._host, [inputs[position] for position in self._positions]
+        addresses, versions = tuple(map(host.address, weights)), tuple(map(host.version, weights))
+        entry = self._entries.get(addresses)
+        if entry is None or entry.versions != versions:
+            self._entries.pop(addresses, None)
+            del entry  # So that the old values are freed before the new are made.
+            entry = _Entry(versions, self._compute(weights), self._watching(weights, addresses))
+            self._entries[addresses] = entry
+        return entry.values
+
+    def _watching(self, weights: Sequence[Any], addresses: Addresses) -> list[weakref.ref[Any]]:
+        """Once any is freed, another model's weight may take its address."""
+        owner = weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if values := owner():
+                values._entries.pop(addresses, None)
+
+        return [weakref.ref(self._host.memory_of(weight), forget) for weight in weights]
