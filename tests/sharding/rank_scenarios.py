@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from tiny_models import BERT_GLOBS, DATA_GLOBS, bert, tokens
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
@@ -155,6 +156,15 @@ def dropout():
     assert_close(first, reference(x), **CLOSE)
     assert not torch.equal(first == 0, second == 0)
 
+    class NoisyGradient(nn.Module):
+        def forward(self, x):
+            if (y := x * 2).requires_grad:
+                y.register_hook(lambda gradient: torch.poisson(gradient * 9))  # Left to PyTorch.
+            return y
+
+    noisy = axloom.parallelize(NoisyGradient(), x.requires_grad_(), mesh=axloom.Mesh(m=WORLD))
+    assert not torch.equal(*(torch.autograd.grad(noisy(x).sum(), x)[0] for _ in range(2)))
+
 
 def small_model():
     torch.manual_seed(0)
@@ -174,8 +184,21 @@ def disagreement():
         axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
     with pytest.raises(RankError, match="disagree on the plan"):
         model(tokens(batch=2 + RANK))
-    with pytest.raises(RankError, match="passed different values"):
+    with pytest.raises(RankError, match="different values"):
         model(tokens(seed=RANK))
+    with pytest.raises(RankError, match="different values"):
+        model(tokens(4096, 2) * torch.tensor([0, RANK]))  # They differ in one column.
+    with pytest.raises(RankError, match="different values"):
+        (model(tokens()) * RANK).sum().backward()
+    with pytest.raises(ShardingError, match="no second derivative"):
+        model(tokens()).sum().backward(create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(ShardingError, match="no forward-mode"):
+        model(tokens())
+    shifting = nn.Sequential(nn.Identity())
+    shifting[0].shift = torch.full((6,), RANK)
+    shifting[0].register_forward_hook(lambda module, _, x: x + module.shift)
+    with pytest.raises(RankError, match="different values"):
+        axloom.parallelize(shifting, tokens(), mesh=mesh)(tokens())
     with pytest.raises(
         ShardingError if RANK else RankError, match=r"cannot be traced|rank 1 failed"
     ):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -30,6 +32,8 @@ from axloom.sharding.placement import Placement, is_whole, local_shape, local_sl
 from axloom.sharding.programs import device_program, training_programs
 
 _SAMPLED_ELEMENTS = 4096
+_BACKWARD_SEEDS = 1 << 32
+"""Beyond the seeds that the forward pass counts through."""
 
 
 def fingerprint(traced: TracedCall, partition: Partition) -> int:
@@ -70,6 +74,8 @@ class RankCall:
     def prepare(self, call: Call) -> list[torch.Tensor]:
         """This rank's part of each of the call's tensors."""
         outline = self.traced.outline
+        if forward_ad._current_level >= 0:
+            raise ShardingError("a sharded model has no forward-mode derivative")
         parts = [self._part(*pair) for pair in zip(call.tensors, self.traced.graph.inputs)]
         if outline.updated:
             call.require_unshared(outline.updated)
@@ -93,7 +99,7 @@ class RankCall:
         """The results, and what the backward pass needs."""
         traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
         own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
-        seed = agree(self._fingerprint, _checksum(call.arguments), own_seed)
+        seed = agree(self._fingerprint, _checksum([*call.arguments, *traced.constants]), own_seed)
         seeds = torch.tensor([seed + n for n in traced.seeds], dtype=torch.int64, device="cpu")
         inputs = [*parts, *seeds.unbind(), *traced.constants]
         outputs = self._run(0, inputs, seed)
@@ -107,7 +113,8 @@ class RankCall:
         for position, tensor in enumerate(call.tensors):
             if isinstance(tensor, DTensor) and position not in outline.updated:
                 inputs[position] = tensor
-        return results, [*(inputs[position] for position in self._kept_inputs), *outputs[count:]]
+        kept = (inputs[position] for position in self._kept_inputs)
+        return results, [seed + _BACKWARD_SEEDS, *kept, *outputs[count:]]
 
     def backward(
         self, saved: Sequence[Any], tangents: Sequence[torch.Tensor | None], placed: Sequence[bool]
@@ -116,7 +123,8 @@ class RankCall:
         outline, request = self.traced.outline, self._partition.request
         given = [tangents[position] for position in outline.differentiable]
         present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
-        seed = agree(self._fingerprint + 1, zlib.crc32(str(present).encode()))
+        agree(self._fingerprint + 1, _checksum(given))
+        seed, *saved = saved
         inputs = [_local(v).contiguous() if isinstance(v, DTensor) else v for v in saved]
         inputs += [self._tangent(*pair) for pair in zip(given, request.tangents)]
         gradients: list[torch.Tensor | None] = [None] * len(placed)
@@ -179,8 +187,9 @@ class _Differentiable(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError("a sharded model has no second derivative. Drop create_graph=True.")
         saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
         return None, None, *ctx.call.backward(saved, tangents, ctx.placed)
 
@@ -189,12 +198,18 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _checksum(arguments: Sequence[torch.Tensor]) -> int:
-    """Of a sample of what every rank should pass alike."""
-    total = 0
-    for tensor in arguments:
-        if not isinstance(tensor, DTensor) and tensor.numel():
-            sample = tensor.detach().reshape(-1)[:: -(-tensor.numel() // _SAMPLED_ELEMENTS)]
+def _checksum(tensors: Sequence[torch.Tensor | None]) -> int:
+    """Of which are there, and of a sample of those that every rank should have alike."""
+    total = zlib.crc32(bytes(tensor is None for tensor in tensors))
+    for tensor in tensors:
+        if tensor is None or isinstance(tensor, DTensor) or tensor.layout is not torch.strided:
+            continue
+        if count := tensor.numel():
+            # A step that shares a factor with the rows' length would see only some columns.
+            steps = itertools.count(-(-count // _SAMPLED_ELEMENTS))
+            sample = tensor.detach().reshape(-1)[
+                :: next(n for n in steps if math.gcd(n, count) == 1)
+            ]
             dense = sample.new_empty(len(sample)).copy_(sample)
             total = zlib.crc32(dense.view(torch.uint8).numpy().tobytes(), total)
     return total

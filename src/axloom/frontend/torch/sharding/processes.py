@@ -93,8 +93,9 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
             )
         if their_checksum != checksum:
             raise RankError(
-                f"{pair} passed different values. Every rank must pass the whole of each argument; "
-                "to pass only its own part, wrap that with DTensor.from_local."
+                f"{pair} have different values in a tensor that is no DTensor: an argument, a "
+                "module's plain attribute, or a result's gradient. Every rank must have the same "
+                "whole tensor; to pass only its own part, wrap that with DTensor.from_local."
             )
     return int(seeds[0])
 
