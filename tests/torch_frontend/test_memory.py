@@ -1,6 +1,8 @@
 """Mutation and aliasing."""
 
 import pytest
+import torch
+from eager_comparison import differences, observe
 from traps import randn
 
 
@@ -64,6 +66,32 @@ def test_inputs_that_overlap_each_other(compiler):
         return base[:8], base[4:]
 
     compiler.check_calls(fn, [make_args], fallbacks=["as_strided", "as_strided_scatter"])
+
+
+def update_from_its_own_halves(x, y):
+    x.add_(x.view(torch.int16)[:, ::2].flip(0) > 0)
+
+
+def read_halves_after_the_new_value(x, y):
+    halves = x.view(torch.int16)[:, ::2].flip(0).clone()
+    return halves * x.add_(1).amax()
+
+
+def move_through_complex(x, y):
+    old = torch.view_as_real(torch.view_as_complex(x)).clone()
+    x.zero_()
+    y.copy_(old)
+
+
+@pytest.mark.parametrize(
+    "fn", [update_from_its_own_halves, read_halves_after_the_new_value, move_through_complex]
+)
+def test_a_view_that_falls_back_is_read_before_its_base_is_updated(fn):
+    def make_args():
+        return randn(99, 2), randn(99, 2, seed=1)
+
+    runs = (observe(version, make_args) for version in (fn, torch.compile(fn, backend="axloom")))
+    assert list(differences(*runs)) == []
 
 
 def test_a_mutation_raises_the_version(compiler):

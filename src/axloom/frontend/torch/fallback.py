@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+import torch
 from torch.fx import Node
 
 from axloom.frontend.torch.layouts import OPAQUE, Layout, conform, describe
@@ -14,7 +15,9 @@ from axloom.frontend.torch.unsupported import Unsupported
 from axloom.frontend.torch.values import Handover, Values
 from axloom.frontend.torch.written_views import relative_call
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.index import Symbol
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.index import Symbol, dense_strides
 
 
 def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> Any:
@@ -45,6 +48,21 @@ def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> A
 
     results = dict(zip(used, build.external(list(handover.slots), layouts, call, reason)))
     return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
+
+
+def copied_at_once(build: GraphBuilder, view: Any) -> Any:
+    """For kernels to read in place of a view that PyTorch made of an input which is updated.
+
+    The compiler would not know that the update changes the view, and might make it first.
+    """
+    if not isinstance(view, Tensor) or view.dtype is DType.OPAQUE:
+        return view
+
+    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        return [tensors[0].clone(memory_format=torch.contiguous_format)]
+
+    layout = Layout(view.shape, view.dtype, dense_strides(view.shape))
+    return build.external([view], [layout], call, "it views a tensor that is updated in place")[0]
 
 
 def _position(user: Node, unpacked: bool) -> int:

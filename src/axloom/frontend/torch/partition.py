@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from axloom.frontend.torch.recomputation import mark_cheap_values
 from axloom.frontend.torch.seeds import number_seeds
+from axloom.frontend.torch.viewing import is_view
 
 _COPY_INTO = torch.ops.aten.copy_.default
 
@@ -39,7 +39,7 @@ def _save_copies_of_what_may_change(forward: GraphModule, results: int) -> None:
     writes = graph.find_nodes(op="call_function", target=_COPY_INTO)
     (output,) = graph.find_nodes(op="output")
     values = list(output.args[0])
-    exposed = {_storage(value) for value in values[:results] if _is_view(value)}
+    exposed = {_storage(v) for v in values[:results] if isinstance(v, Node) and is_view(v)}
     exposed -= {None, *map(_storage, graph.find_nodes(op="placeholder"))}
     overwritten = {_storage(write.args[0]) for write in writes} - {None}
     for position, saved in enumerate(values[results:], results):
@@ -51,12 +51,6 @@ def _save_copies_of_what_may_change(forward: GraphModule, results: int) -> None:
                 values[position].meta["val"] = saved.meta["val"].clone()
     output.args = (tuple(values),)
     forward.recompile()
-
-
-def _is_view(node: object) -> bool:
-    if isinstance(node, Node) and node.target is operator.getitem:
-        node = node.args[0]
-    return isinstance(node, Node) and getattr(node.target, "is_view", False)
 
 
 def _storage(node: object) -> StorageWeakRef | None:

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from axloom.frontend.torch.decompositions import decomposition_of
 from axloom.frontend.torch.lowerings import lowering_of
+from axloom.frontend.torch.viewing import is_view
 
 aten = torch.ops.aten
 
@@ -29,7 +30,8 @@ def mark_cheap_values(joint: Graph) -> None:
     backward = {node for node in joint.nodes if "backward" in node.meta.get("partitioner_tag", "")}
     bases: dict[Node, Node] = {}
     for node in joint.nodes:
-        bases[node] = bases[node.all_input_nodes[0]] if _is_view(node) else node
+        is_whole_view = is_view(node) and node.target is not operator.getitem
+        bases[node] = bases[node.all_input_nodes[0]] if is_whole_view else node
     readers = (node for node in backward if not _is_size(node))
     needed = {bases[operand] for reader in readers for operand in reader.all_input_nodes}
     steps: dict[Node, int] = {}
@@ -48,13 +50,6 @@ def mark_cheap_values(joint: Graph) -> None:
         if node not in backward and bases[node] in needed and steps.get(bases[node]):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
             needed.update(bases[operand] for operand in node.all_input_nodes)
-
-
-def _is_view(node: Node) -> bool:
-    target = node.target
-    return isinstance(target, OpOverload) and (
-        target.is_view or target is aten._unsafe_view.default
-    )
 
 
 def _is_size(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from axloom.frontend.torch.annotation import mesh_dims_of
 from axloom.frontend.torch.barrier import is_barrier
-from axloom.frontend.torch.fallback import fall_back, layout_or_opaque
+from axloom.frontend.torch.fallback import copied_at_once, fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
 from axloom.frontend.torch.lower import Lowerer
 from axloom.frontend.torch.origins import origin_of
@@ -31,6 +31,7 @@ from axloom.frontend.torch.storage import (
 from axloom.frontend.torch.translation import Translation
 from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.frontend.torch.values import Handover, Values
+from axloom.frontend.torch.viewing import is_view, viewed_node
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
@@ -38,7 +39,6 @@ from axloom.ir.graph import Origin
 
 aten = torch.ops.aten
 
-_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
@@ -66,7 +66,10 @@ class _Translator:
         self._lowerer = Lowerer(self._build, self._sizes)
         self._positions: dict[Tensor, int] = {}
         self._constants: list[torch.Tensor | Window] = []
+        writes = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._updated = {write.args[0] for write in writes}
         self._overwritten: set[Node] = set()
+        """The updated inputs whose update has been translated."""
 
     @property
     def is_outdated(self) -> bool:
@@ -120,6 +123,8 @@ class _Translator:
             self._update(node)
         else:
             self._operation(node)
+        if node in values.stored and viewed_node(node) in self._updated:
+            values.of[node] = copied_at_once(self._build, values.of[node])
 
     def _item(self, node: Node, parent: Node) -> None:
         values = self._values
@@ -151,8 +156,7 @@ class _Translator:
         if (mesh_dims := mesh_dims_of(node)) is not None:
             self._build.origin = replace(self._build.origin, operation="shard")
             values.of[node] = self._build.annotate(values.of[node], mesh_dims)
-        assert isinstance(target, OpOverload)
-        if target.is_view or target.overloadpacket in _UNDECLARED_VIEWS:
+        if is_view(node):
             values.bases[node] = values.base_of(cast(Node, node.args[0]))
 
     def _lower_on_storage(self, node: Node) -> bool:
@@ -170,8 +174,8 @@ class _Translator:
                 values.bases[node] = base
                 return True
             # The compiler would not know that a write to an argument may change the window.
-            writes = self._module.graph.find_nodes(op="call_function", target=aten.copy_.default)
-            require(not writes and node.meta["val"].dtype is base.meta["val"].dtype, "it is unsafe")
+            is_same_dtype = node.meta["val"].dtype is base.meta["val"].dtype
+            require(not self._updated and is_same_dtype, "it is unsafe")
             window = window_of_argument(values, node, self._placeholders.index(base))
         except Unsupported:
             return False
