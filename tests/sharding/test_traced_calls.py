@@ -184,6 +184,14 @@ def test_equal_strings_make_the_same_call():
     assert plan.simulate(x, word, "AB".lower())[1] == (word, word)
 
 
+def test_values_that_no_rank_has_are_refused():
+    x, unloaded = torch.ones(4, 4), torch.ones(4, device="meta")
+    with pytest.raises(ShardingError, match="storage behind an argument"):
+        plan_of(lambda x: x[:1].as_strided((9,), (1,)), x)
+    with pytest.raises(ShardingError, match=r"(?s)meta device.*x \* unloaded.*as a buffer"):
+        plan_of(lambda x: x * unloaded, x)
+
+
 def test_a_sparse_gradient_is_refused():
     with pytest.raises(ShardingError, match="gradient of weight is sparse"):
         axloom.plan(nn.Embedding(4, 2, sparse=True), torch.arange(4), mesh=TWO, backward=True)

@@ -63,6 +63,11 @@ class Effects(TorchDispatchMode):
                 f"{func} writes to a tensor that is no parameter, buffer or argument.\nRegister "
                 "it as a buffer."
             )
+        if any(_is_real(x) and x.is_meta for x in args):
+            raise ShardingError(
+                f"{func} reads a tensor on the meta device that is no parameter, buffer or "
+                "argument.\nRegister it as a buffer, or make it on the CPU."
+            )
         result = func(*args, **(kwargs or {}))
         self._scalars |= {id(x): x for x in args if _is_real(x) and x.numel() == 1}
         if func is torch.ops.aten._local_scalar_dense.default:

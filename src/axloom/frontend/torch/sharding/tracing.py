@@ -141,7 +141,13 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
     graph, examples = translation.graph, module.graph.find_nodes(op="placeholder")
     if graph.nodes and graph.nodes[0].origins[:1] and _is_whole_graph_call(graph):
         raise ShardingError(f"the call cannot be sharded: {getattr(graph.nodes[0], 'reason', '')}")
-    if backward and any(constant.requires_grad for constant in translation.constants):
+    constants = tuple(each for each in translation.constants if isinstance(each, torch.Tensor))
+    if len(constants) < len(translation.constants):
+        raise ShardingError(
+            "the call cannot be sharded: as_strided reads the storage behind an argument, which "
+            "no rank has.\nSlice the argument, or use unfold."
+        )
+    if backward and any(constant.requires_grad for constant in constants):
         raise ShardingError(
             "the model uses a tensor that needs a gradient but is none of its parameters or "
             "arguments.\nRegister it as a parameter."
@@ -153,7 +159,7 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
         replace(graph, inputs=inputs),
         outline,
         translation.seeds,
-        translation.constants,
+        constants,
         any(is_random(node.target) for node in module.graph.nodes),
         fixed,
         tuple(effects.numbers_read),
