@@ -95,3 +95,15 @@ def test_long_sums_are_about_as_accurate_as_in_eager(dtype):
         error, eagers = (((each[name] - exact).abs().max() / unit).item() for each in (mine, eager))
         drifts = name.startswith("equal") and dtype is torch.float32
         assert error <= (64 if drifts else 4 * max(eagers, 1)), name
+
+
+def test_scaled_sums_round_once_so_that_cancelling_terms_leave_their_difference():
+    def differences(x, y):
+        scaled = x.add(y, alpha=-0.75), x.sub(y, alpha=0.75), torch.rsub(y, x, alpha=0.75)
+        return *scaled, x.addcmul(y, torch.full_like(y, 0.75), value=-1)
+
+    y = torch.randn(67)
+    x = y * 0.75
+    exact = (x.double() - y.double() * 0.75).float()
+    for actual in compiled(differences)(x, y):
+        assert exact.any() and torch.equal(actual, exact)

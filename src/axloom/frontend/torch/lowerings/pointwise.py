@@ -75,19 +75,26 @@ def scaled(value: Expr, factor: Expr) -> Expr:
     return value if is_constant(factor, 1) else mul(value, factor)
 
 
+@elementwise("prims::fma")  # By name, since Dynamo defines it on first use.
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    return call("fma", a, b, c) if a.dtype.is_float else a * b + c
+
+
 @elementwise(aten.add)
 def add(a: Expr, b: Expr, alpha: Expr) -> Expr:
-    return a | scaled(b, alpha) if a.dtype is DType.BOOL else a + scaled(b, alpha)
+    if a.dtype is DType.BOOL:
+        return a | scaled(b, alpha)
+    return a + b if is_constant(alpha, 1) else multiply_add(b, alpha, a)
 
 
 @elementwise(aten.sub)
 def sub(a: Expr, b: Expr, alpha: Expr) -> Expr:
-    return a - scaled(b, alpha)
+    return a - b if is_constant(alpha, 1) else multiply_add(b, -alpha, a)
 
 
 @elementwise(aten.rsub)
 def rsub(a: Expr, b: Expr, alpha: Expr) -> Expr:
-    return b - scaled(a, alpha)
+    return sub(b, a, alpha)
 
 
 elementwise(aten.mul, exact_scalar=True)(mul)
@@ -112,12 +119,7 @@ elementwise(aten.remainder)(remainder)
 
 @elementwise(aten.addcmul)
 def addcmul(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
-    return x + scaled(a, value) * b
-
-
-@elementwise("prims::fma")  # By name, since Dynamo defines it on first use.
-def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
-    return call("fma", a, b, c) if a.dtype.is_float else a * b + c
+    return multiply_add(scaled(a, value), b, x)
 
 
 @elementwise(aten.addcdiv, floats_only=True)
