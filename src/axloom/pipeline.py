@@ -43,6 +43,7 @@ from axloom.sharding.partition import Partition, Request, partition
 from axloom.sharding.simulation import Simulation
 from axloom.simplify.canonical import canonicalize
 from axloom.simplify.constants import Constants, fold_constants
+from axloom.simplify.layouts import choose_layouts
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
@@ -162,6 +163,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -
     graph, constants = canonicalize(graph), None
     if graph.weights:
         graph, constants = fold_constants(graph)
+    graph = choose_layouts(graph, constants.tensors if constants else (), target)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
     return _with_panels(clustering, constants, target) if constants else clustering

@@ -40,9 +40,9 @@ SUMS = _names(
 """As `FORMULAS`, and the error grows with the number of terms."""
 EITHER_ZERO = _names(
     """maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh amax amin max min aminmax
-    cummax remainder"""
+    cummax remainder max_pool2d_with_indices max_pool3d_with_indices"""
 )
-"""The sign of a zero from these differs between eager's own vector and scalar loops."""
+"""The contract leaves the sign of a zero from these open, as eager's own loops differ in it."""
 
 _ULPS = 4
 _LONGEST_CHAIN = 512

@@ -9,7 +9,7 @@ from axloom.fusion.halos import halo_width, tile_length
 from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
-from axloom.ir.axes import can_raise, real_axes
+from axloom.ir.axes import can_raise, is_window, real_axes
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint
@@ -71,6 +71,8 @@ def of_halo(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
 def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Operations can follow each other through a tile of rows, as those of attention do."""
     reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
+    if reason is None and not _is_small(merged) and (has_offsets(*halves) or _pools(merged)):
+        return Reason.WINDOWS
     if reason is None and _holds_back(merged, halves) and not _is_small(merged):
         return Reason.FEW_LOOPS
     return reason
@@ -100,6 +102,11 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         return Reason.REREAD
     tiles = example_count(merged.shared_axes(merged.nodes[0])) // (target.vector_bytes // 2)
     return Reason.FEW_TILES if tiles < 2 * target.cores and merged.work >= PARALLEL_WORK else None
+
+
+def _pools(pattern: Pattern) -> bool:
+    others = (node for node in pattern.nodes if node not in pattern.contractions)
+    return any(is_window(i, node) for node in others for read in node.reads for i in read.at)
 
 
 def _is_small(pattern: Pattern) -> bool:

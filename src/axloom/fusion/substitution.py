@@ -104,6 +104,9 @@ def beats_a_trip_to_memory(
         return False
     if _is_stencil(uses) and len(consumers) == 1:
         return False  # It was priced against a tile with a halo, which is still to come.
+    is_for_contraction = any(consumer.contractions for consumer in consumers)
+    if is_for_contraction and isinstance(node.body, When) and _evaluations(node, uses) > 1:
+        return False  # Once padded, an image's windows can be read in place.
     is_large = example_bytes(node.result) > target.cores * target.l2_bytes
     trip = _THROUGH_MEMORY if is_large else _THROUGH_ANOTHER_CORE
     # Each further stream is read again by each copy, which costs a third of a round trip.

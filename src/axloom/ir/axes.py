@@ -14,7 +14,7 @@ from functools import lru_cache
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, lookups_in, walk
 from axloom.ir.graph import Compute, Reduce
-from axloom.ir.index import Index, Var, dot, is_within
+from axloom.ir.index import Index, Var, dot, is_within, variables_of
 
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
@@ -66,6 +66,12 @@ def contraction_factors(node: Compute) -> tuple[Factor, Factor] | None:
     reduced = set(real_axes(node.over))
     both_reduce = reduced <= left.value.variables and reduced <= right.value.variables
     return (left, right) if left.axes and right.axes and both_reduce else None
+
+
+def is_window(index: Index, node: Compute) -> bool:
+    """Whether it moves both with the result's position and with the terms, as `i + k` does."""
+    variables = variables_of(index)
+    return not variables.isdisjoint(node.axes) and not variables.isdisjoint(node.inner_axes)
 
 
 def is_unguarded(read: Read) -> bool:

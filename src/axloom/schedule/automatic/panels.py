@@ -58,8 +58,6 @@ class Packer:
         node, weight = next(iter(weights.items()))
         columns, itemsize = weight.axes[-1], node.result.dtype.itemsize
         width = register_tile(hint(columns.extent), itemsize, self._target).width
-        if hint(columns.extent) <= width and len(weight.axes) == 1:
-            return cluster
         panels = Panels(columns, width)
         packed = {node: self._packed(node, weight, panels) for node, weight in weights.items()}
         made = frozenset(t for old, new in packed.items() for t in {*new.inputs} - {*old.inputs})
@@ -80,7 +78,7 @@ class Packer:
                 and is_unguarded(read)
                 and all(isinstance(axis.extent, int) for axis in read.variables)
                 and hint(weight.axes[-1].extent) >= self._target.lanes(read.dtype.itemsize)
-                and stride_along(offset(rows), real_axes(node.inner_axes)[-1]) == 1
+                and any(stride_along(offset(rows), axis) == 1 for axis in node.inner_axes)
             ):
                 return weight
         return None
@@ -88,7 +86,9 @@ class Packer:
     def _packed(self, node: Compute, weight: Factor, panels: Panels) -> Compute:
         read, columns, width = weight.value, panels.columns, panels.width
         outer = [axis for axis in node.axes if axis in read.variables and axis is not columns]
-        reduced = real_axes(node.inner_axes)
+        (rows,) = (each for each in node.reads if each is not read)
+        steps = {a: stride_along(offset(rows), a) or 0 for a in real_axes(node.inner_axes)}
+        reduced = sorted(steps, key=lambda axis: -abs(hint(steps[axis])))
         panel, lane = Var("panel", ceil_div(columns.extent, width)), Var("lane", width)
         axes, column = (*outer, panel, *reduced, lane), point_of([panel])[0] * width + lane
         body = when([columns.extent - 1 - column], Rewriter({columns: column})(read), 0)

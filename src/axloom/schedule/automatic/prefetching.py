@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import example_count
-from axloom.ir.index import Index, Var, hint, stride_along, variables_of
+from axloom.ir.index import Index, Var, dense_strides, dot, hint, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.schedule.automatic.accesses import argument_offsets
 from axloom.schedule.axes import unsplit, values_of
@@ -90,8 +90,9 @@ def prefetch_next_tile(
     if schedule.is_temporary(factor.tensor) or example_bytes(factor.tensor) <= target.l2_bytes // 2:
         return
     offset = schedule.offset(part, factor)
-    pitch = hint(stride_along(offset, row) or 1) * factor.dtype.itemsize
-    if pitch % _L1_WAY_BYTES == 0:
+    if (pitch := stride_along(offset, row)) is None:
+        return  # Each hint would take a division.
+    if hint(pitch or 1) * factor.dtype.itemsize % _L1_WAY_BYTES == 0:
         return  # The next rows would evict these, as all fall in the same sets.
     offset = substitute(offset, dict.fromkeys(part.marks.keys() - {row}, 0))
     share = math.ceil(hint(row.extent) / example_count(panels))
@@ -106,13 +107,34 @@ def prefetch_next_tile(
 
 
 def prefetch_next_panel(
-    schedule: Schedule, part: Stage, panels: Read, row_tile: Var, tiles: int
+    schedule: Schedule, part: Stage, source: Read, blocks: Sequence[Var], row_tile: Var, tiles: int
 ) -> None:
-    """While `tiles` tiles of rows go through one block of a frozen panel, fetch the next block."""
-    terms, width = [a for a in part.loops if part.carries(a)], hint(panels.tensor.shape[-1])
-    offset = substitute(schedule.offset(part, panels), {part.lane: 0})
-    start, depth = substitute(offset, dict.fromkeys(terms, 0)), example_count(terms)
-    step = math.ceil(width / tiles)
-    ahead = start + depth * width + (row_tile * depth + (offset - start) // width) * step
-    for further in range(0, step, CACHE_LINE // panels.dtype.itemsize):
-        part.prefetch(panels.tensor, ahead + further)
+    """While `tiles` tiles of rows go through a panel, each fetches a share of what comes next."""
+    lane, offset = part.lane, schedule.offset(part, source)
+    step = stride_along(offset, lane) if lane else None
+    if lane is None or step is None or source.children:
+        return
+    terms = [axis for axis in part.loops if part.carries(axis)]
+    width, depth, line = (
+        hint(lane.extent),
+        example_count(terms),
+        CACHE_LINE // source.dtype.itemsize,
+    )
+    if source.tensor in schedule.cluster.panels:
+        start = substitute(offset, dict.fromkeys([*terms, lane], 0)) + depth * width
+    elif step != 1:
+        start = substitute(offset, {**dict.fromkeys([*blocks, *terms], 0), lane: width})
+        start += _ordinal(blocks) * depth * width
+    else:  # Each term has a few cache lines, far from the next term's.
+        lines = math.ceil(width / line)
+        for number in range(share := math.ceil(lines / tiles)):
+            column = width + (row_tile * share + number) % lines * line
+            part.prefetch(source.tensor, substitute(offset, {lane: column}))
+        return
+    share = math.ceil(width / tiles)
+    for further in range(0, share, line):
+        part.prefetch(source.tensor, start + (row_tile * depth + _ordinal(terms)) * share + further)
+
+
+def _ordinal(loops: Sequence[Var]) -> Index:
+    return dot(loops, dense_strides(axis.extent for axis in loops))

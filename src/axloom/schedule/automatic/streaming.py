@@ -32,17 +32,24 @@ from axloom.schedule.automatic.vectors import (
     contiguous_loop,
     finish,
     order_private_loops,
+    stage_strided_reads,
     streams_rows,
     vector_width,
     vectorize,
+    windows_of,
 )
 from axloom.schedule.axes import Inner, Outer
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
+from axloom.schedule.staging import cache_write
 from axloom.targets.description import Target
 
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
+_MOST_TILED = 48
+"""Instructions of a kernel that is written out for each tap of several windows."""
+_MOST_TERMS = 256
+"""Of a window whose sum needs no wider accumulator."""
 
 
 def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
@@ -103,6 +110,8 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     transposes, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
+    if not (transposes or streams) and (moving := _moving_window(stages, shared, target)):
+        return _schedule_windows(schedule, outer, axis, moving, target)
     if transposes or streams:
         most = _longest_strip(stages, {axis, *shared}, width, transposes, target)
         length, other_tasks = max(hint(axis.extent), 1), max(example_count(outer), 1)
@@ -127,6 +136,43 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
             stage.mark(strip[0], Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
+    return sharing
+
+
+def _moving_window(stages: Sequence[Stage], shared: Sequence[Var], target: Target) -> Var | None:
+    """A loop along which a depthwise convolution or a pooling moves its window."""
+    reductions = [stage for stage in stages if not isinstance(stage.node, Map)]
+    if len(reductions) != 1 or sum(instructions(s.node.bodies) for s in stages) > _MOST_TILED:
+        return None
+    (stage,) = reductions
+    windows = windows_of(stage) if example_count(stage.node.inner_axes) <= _MOST_TERMS else {}
+    return next((a for a in reversed(shared) if a in windows and windows[a] in stage.loops), None)
+
+
+def _schedule_windows(
+    schedule: Schedule, outer: list[Var], axis: Var, moving: Var, target: Target
+) -> Sharing:
+    """Neighbouring windows are folded side by side in registers, and share their loads."""
+    stages, lanes = list(schedule.stages), target.lanes(element_bytes(schedule.stages[-1]))
+    width = min(vector_width(stages, axis, target), lanes * target.vector_registers // 16)
+    length = max(hint(moving.extent), 1)
+    rows = math.ceil(length / math.ceil(length / 7)) if isinstance(moving.extent, int) else 4
+    loops = [Outer(a, rows) if a is moving else a for a in outer]
+    sharing = _share_loops(schedule, [*loops, Outer(axis, width)], target)
+    row, lane = Inner(moving, rows), Inner(axis, width)
+    for stage in stages:
+        stage.derive(lane)
+        order_private_loops(schedule, stage)
+        taps = [
+            t for a, t in windows_of(stage).items() if a is moving and isinstance(t.extent, int)
+        ]
+        stage.move_last([*taps, row, lane])
+        for loop in (*taps, row):
+            stage.mark(loop, Mark.UNROLL)
+        stage.mark(lane, Mark.VECTORIZE)
+        if not (isinstance(stage.node, Map) or schedule.is_temporary(stage.node.result)):
+            cache_write(schedule, stage)
+        stage_strided_reads(schedule, stage, lane)
     return sharing
 
 

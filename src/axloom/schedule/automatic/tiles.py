@@ -22,7 +22,7 @@ class Tile:
     itemsize: int
 
 
-def register_tile(columns: int, itemsize: int, target: Target) -> Tile:
+def register_tile(columns: int, itemsize: int, target: Target, is_narrow: bool = False) -> Tile:
     lanes = target.lanes(itemsize)
 
     def rows(vectors: int) -> int:
@@ -34,7 +34,7 @@ def register_tile(columns: int, itemsize: int, target: Target) -> Tile:
         step = max(height * vectors, _CHAINS, 1.5 * (height + vectors)) / height
         return math.ceil(columns / (vectors * lanes)) * step
 
-    vectors = min((4, 2, 1), key=time)
+    vectors = min((2, 1) if is_narrow else (4, 2, 1), key=time)
     return Tile(rows(vectors), vectors * lanes, itemsize)
 
 
@@ -52,10 +52,18 @@ def block_panels(columns: int, depth: int, copies: int, tile: Tile, target: Targ
     return math.ceil(panels / math.ceil(panels / most))
 
 
-def rows_for_panels(
+def block_rows(
     rows: int, depth: int, other_tasks: int, unit: int, tile: Tile, target: Target
 ) -> int:
-    """How many rows meet every frozen panel before the next rows do. They stay in the L2 cache,
+    """How many rows go through a block of packed panels as one task."""
+    wanted = min(48, rows * other_tasks // (4 * target.cores))
+    return unit * max(wanted // unit, 1)
+
+
+def streamed_rows(
+    rows: int, depth: int, other_tasks: int, unit: int, tile: Tile, target: Target
+) -> int:
+    """How many rows go through a streamed panel as one task. They stay in the L2 cache,
     unless so few would that reading the panels again costs more."""
     most = min(max(target.l2_bytes // 3 // (depth * tile.itemsize), 144), 288)
     blocks = max(math.ceil(rows / most - 0.4), math.ceil(4 * target.cores / other_tasks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.ir.axes import is_unguarded
+from axloom.ir.axes import is_unguarded, is_window
 from axloom.ir.combiners import SUM
 from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
@@ -23,18 +23,29 @@ _LONGEST_CHAIN = 256
 _STREAMED_ROWS = 32
 _FOLDED_ROWS = 8
 _MOST_UNROLLED = 48
+_MOST_TAPS = 11
 
 
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
     accumulates = all(stage.carries(axis) and len(stage.node.results) == 1 for stage in stages)
-    has_long_chains = accumulates or heaviest >= 20
+    has_long_chains = accumulates or heaviest >= 20 or (len(stages) == 1 and windows_of(stages[0]))
     registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
     registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
     needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
+
+
+def windows_of(stage: Stage) -> dict[Var, Var]:
+    """For each axis along which a reduction's window moves, the loop over that window's taps."""
+    node = stage.node
+    indices = (i for read in node.reads for i in read.at if is_window(i, node))
+    pairs = (sorted(variables_of(i), key=lambda v: v in node.inner_axes) for i in indices)
+    short = (p for p in pairs if len(p) == 2 and hint(p[1].extent) <= _MOST_TAPS)
+    is_sliding = isinstance(node, Reduce) and len(node.results) == 1
+    return {axis: taps for axis, taps in short if is_sliding}
 
 
 def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
@@ -46,7 +57,7 @@ def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
         a for a in stage.loops if a is not axis and a not in (*schedule.shared, *schedule.common)
     }
     rows = set(filter(stage.carries, own)) or own
-    if stage.carries(axis) or example_count(rows) < _STREAMED_ROWS:
+    if stage.carries(axis) or example_count(rows) < _STREAMED_ROWS or windows_of(stage):
         return False
     return any(
         stride_along(offset, axis) == 1 and rows <= variables_of(offset)
@@ -93,7 +104,7 @@ def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | N
     for part in parts:
         if lane is not None and lane in part.loops:
             part.mark(lane, Mark.VECTORIZE)
-            _stage_strided_reads(schedule, part, lane)
+            stage_strided_reads(schedule, part, lane)
             if isinstance(part.node, Reduce) and not strip and not part.carries(lane):
                 unroll_terms(part, [a for a in part.loops if a in part.node.over])
 
@@ -167,7 +178,7 @@ def _short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     return chain
 
 
-def _stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
+def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
     if isinstance(stage.node, Scan | Scatter):
         return
     for read in stage.node.reads:

@@ -56,7 +56,7 @@ def emit_module(nest: LoopNest, target: Target) -> str:
 class _Emitter:
     def __init__(self, nest: LoopNest, target: Target) -> None:
         self._nest, self._target, self.f = nest, target, Function()
-        self.exprs = Expressions(self.f, nest.inputs)
+        self.exprs = Expressions(self.f, nest.inputs, target.vector_bytes)
         self._indices = self.exprs.indices
         first_symbol = len(nest.inputs) + len(nest.outputs)
         for number, symbol in enumerate(nest.symbols, first_symbol):

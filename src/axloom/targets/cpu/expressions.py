@@ -24,10 +24,10 @@ from axloom.targets.cpu.memory import Memory, Place
 
 
 class Expressions:
-    def __init__(self, function: Function, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Function, inputs: Sequence[Tensor], vector_bytes: int) -> None:
         self._f, self._inputs = function, set(inputs)
         self.indices = Indices(function, self._look_up)
-        self.memory = Memory(function, self.indices)
+        self.memory = Memory(function, self.indices, vector_bytes)
         self.bases: dict[Tensor, Value] = {}
         self.floors: dict[Tensor, int] = {}
         """For each buffer that an open loop writes, the scope of the innermost such loop."""
@@ -157,10 +157,11 @@ class Expressions:
         )
 
     def _read_transposed(self, read: Read, place: Place, is_inside: bool) -> Value | None:
-        lanes, count = self.indices.lanes, self.memory.transposed_rows(place)
+        lanes = self.indices.lanes
         if lanes is None or self.block_of_rows is None or self._tail is None or read.children:
             return None
         (row, rows), at = self.block_of_rows, offset(read)
+        count = self.memory.transposed_rows(place, rows)
         first, step = self.unrolled[row] // count * count, self.unrolled[row] % count
         if (
             first + count > rows
@@ -174,7 +175,7 @@ class Expressions:
         if (read, first) not in self._transposed:
             start = replace(place, offset=substitute(at, {**self.unrolled, row: first}))
             pointers = self.memory.lane_pointers(start, () if is_inside else self._tail)
-            self._transposed[read, first] = self.memory.load_transposed(start, pointers)
+            self._transposed[read, first] = self.memory.load_transposed(start, pointers, count)
         return self._transposed[read, first][step]
 
     def _when(self, expr: When) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, maximum, stride_along
 from axloom.ir.rewrite import substitute
-from axloom.targets.cpu import narrow
+from axloom.targets.cpu import narrow, transposing
 from axloom.targets.cpu.function import (
     Function,
     Value,
@@ -21,9 +21,6 @@ from axloom.targets.cpu.function import (
     vector_type,
 )
 from axloom.targets.cpu.indices import Indices
-
-_SHUFFLE_BYTES = 16
-"""Shuffles within blocks of this size are cheap on every CPU."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +43,8 @@ class Place:
 
 
 class Memory:
-    def __init__(self, function: Function, indices: Indices) -> None:
-        self._f, self._indices = function, indices
+    def __init__(self, function: Function, indices: Indices, vector_bytes: int) -> None:
+        self._f, self._indices, self._vector_bytes = function, indices, vector_bytes
 
     def load(self, place: Place, mask: Value | None) -> Value:
         """Masked lanes read as zero."""
@@ -99,28 +96,22 @@ class Memory:
             value = f.select(mask, value, old)
         f.do(f"store {value}, {start}, {align}")
 
-    def transposed_rows(self, place: Place) -> int:
-        """How many steps of the contiguous loop one call of `load_transposed` serves."""
-        return _SHUFFLE_BYTES // place.dtype.itemsize
+    def transposed_rows(self, place: Place, rows: int) -> int:
+        """How many of `rows` steps of the contiguous loop one call of `load_transposed` serves.
 
-    def load_transposed(self, place: Place, starts: Sequence[Value]) -> list[Value]:
-        """From a short contiguous run at each lane's pointer, one vector for each step along it."""
-        f, count = self._f, self.transposed_rows(place)
+        A square of whole registers reads each cache line once, so lines may evict each other.
+        """
+        width, itemsize = (
+            self._indices.lanes.width if self._indices.lanes else 0,
+            place.dtype.itemsize,
+        )
+        is_square = itemsize >= 4 and width * itemsize == self._vector_bytes and rows % width == 0
+        return width if is_square else transposing.BLOCK_BYTES // itemsize
+
+    def load_transposed(self, place: Place, starts: Sequence[Value], count: int) -> list[Value]:
+        """From a run of `count` at each lane's pointer, one vector for each step along it."""
         runs = [self._load_run(place, start, count, None) for start in starts]
-        rows = [self._concatenated(runs[row::count]) for row in range(count)]
-        width, half = len(starts), count // 2
-        interleavings = [
-            [
-                block + k + side
-                for block in range(0, width, count)
-                for k in steps
-                for side in (0, width)
-            ]
-            for steps in (range(half), range(half, count))
-        ]
-        for _ in range(count.bit_length() - 1):
-            pairs = list(zip(rows[:half], rows[half:]))
-            rows = [f.shuffle(a, b, lanes) for a, b in pairs for lanes in interleavings]
+        rows = transposing.transposed(self._f, runs, place.dtype.itemsize)
         return [self._from_memory(place, row) for row in rows]
 
     def lane_pointers(self, place: Place, conditions: Sequence[Index]) -> list[Value]:
@@ -201,12 +192,6 @@ class Memory:
             return self._loaded(place, text, data.width, *arguments)
         self._f.do(text)
         return data
-
-    def _concatenated(self, parts: Sequence[Value]) -> Value:
-        while len(parts) > 1:
-            lanes = range(2 * parts[0].width)
-            parts = [self._f.shuffle(a, b, lanes) for a, b in zip(parts[::2], parts[1::2])]
-        return parts[0]
 
     def _from_memory(self, place: Place, value: Value) -> Value:
         is_bool = place.dtype is DType.BOOL

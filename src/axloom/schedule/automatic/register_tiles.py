@@ -1,0 +1,143 @@
+"""One contraction's inner loops: its accumulators, and the copies of its factors."""
+
+from __future__ import annotations
+
+import math
+
+from axloom.ir.cost import side_length
+from axloom.ir.expr import Expr, Read, reads_in
+from axloom.ir.graph import example_count
+from axloom.ir.index import Var, hint, product, stride_along
+from axloom.loops.ir import Mark
+from axloom.schedule.automatic.accesses import best_lane, in_memory_order, walks_as_one
+from axloom.schedule.automatic.prefetching import prefetch_next_panel, prefetch_next_tile
+from axloom.schedule.automatic.roles import Roles, guarding_variables
+from axloom.schedule.automatic.tiles import Tile, block_depth
+from axloom.schedule.automatic.vectors import (
+    contiguous_loop,
+    unroll_for_transpose,
+    unroll_terms,
+    vectorize,
+)
+from axloom.schedule.axes import roots, unsplit
+from axloom.schedule.schedule import Schedule
+from axloom.schedule.stage import Stage
+from axloom.schedule.staging import cache_write, read_from, rfactor, stage_value
+from axloom.targets.description import Target
+
+
+def give_tile(
+    schedule: Schedule,
+    stage: Stage,
+    roles: Roles,
+    rows: Var,
+    panels: list[Var],
+    lane: Var,
+    tile: Tile,
+    target: Target,
+    copies: dict[Expr, Stage],
+) -> list[Stage]:
+    """Give a contraction its register tile, and stage those of its factors not yet in `copies`.
+
+    Returns the copy of the factor that is broadcast, if it made one.
+    """
+    row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
+    reduced = _reduced_in_order(
+        schedule, stage, (roles.packed if roles.is_streamed else roles.broadcast).value
+    )
+    stage.move_last([row_tiles, *panels, *reduced, row, lane])
+    packed, broadcast = roles.packed.value, roles.broadcast.value
+    if packed in copies:
+        read_from(schedule, stage, copies[packed])
+    elif not roles.panels and not (
+        isinstance(packed, Read)
+        and schedule.is_temporary(packed.tensor)
+        and stride_along(schedule.offset(stage, packed), lane) == 1
+    ):
+        copies[packed] = _pack(schedule, stage, packed, panels, reduced, lane, target)
+    repeated = []
+    if broadcast in copies:
+        read_from(schedule, stage, copies[broadcast])
+    elif not isinstance(broadcast, Read):
+        copies[broadcast] = copy = stage_value(schedule, stage, broadcast, "rows")
+        repeated.append(copy)
+        _, axis = best_lane(
+            schedule, copy, (a for a in copy.loops if a not in schedule.common), target
+        )
+        vectorize(schedule, copy, axis, target)
+    blocks, reduced = _depth_blocks(stage, reduced, block_depth(tile, target))
+    stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
+    if blocks:
+        part, total = rfactor(schedule, stage, reduced), stage
+    else:
+        part, (total,) = stage, cache_write(schedule, stage)
+    for member in (part, total):
+        member.mark(row, Mark.UNROLL)
+        member.mark(lane, Mark.VECTORIZE)
+    # More copies of a whole tile would spill its accumulators.
+    unroll_terms(part, [axis for axis in reduced[1:][-1:] if hint(axis.extent) <= 4])
+    if isinstance(broadcast, Read):
+        prefetch_next_tile(schedule, part, broadcast, row, panels, target)
+    if roles.is_streamed and isinstance(packed, Read):
+        tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
+        prefetch_next_panel(schedule, part, packed, blocks, row_tiles, tiles)
+    return repeated
+
+
+def _pack(
+    schedule: Schedule,
+    stage: Stage,
+    value: Expr,
+    panels: list[Var],
+    reduced: list[Var],
+    lane: Var,
+    target: Target,
+) -> Stage:
+    copy = stage_value(schedule, stage, value, "packed")
+    copy.lay_out(copy.loops)
+    offsets = [schedule.offset(copy, read) for read in reads_in([value])]
+    rows = contiguous_loop(copy, offsets[0], lane) if offsets else None
+    if guards := guarding_variables(value):
+        # Masks are worked out once for all the channels.
+        guarded = [axis for axis in reduced if not guards.isdisjoint(roots(axis))]
+        copy.move_last([*guarded, *(axis for axis in reduced if axis not in guarded), lane])
+    elif rows is not None and rows in reduced:
+        while outer := next((a for a in reduced if walks_as_one(offsets[0], a, rows)), None):
+            reduced, rows = [a for a in reduced if a is not outer], copy.merge(outer, rows)
+            offsets = [schedule.offset(copy, read) for read in reads_in([value])]
+        if hint(lane.extent) > (lanes := target.lanes(value.dtype.itemsize)):
+            register, lane = copy.split(lane, lanes)
+            copy.move_last([register, rows, lane])
+        unroll_for_transpose(copy, rows, lane)
+    else:
+        copy.move_last([*panels, lane])
+    copy.mark(lane, Mark.VECTORIZE)
+    return copy
+
+
+def _reduced_in_order(schedule: Schedule, stage: Stage, factor: Expr) -> list[Var]:
+    """The reduced loops, ordered so that `factor`, which comes from memory, is read in sequence."""
+    reduced = list(filter(stage.carries, stage.loops))
+    if not isinstance(factor, Read) or schedule.is_temporary(factor.tensor):
+        return in_memory_order(schedule, [stage], reduced)
+    at = schedule.offset(stage, factor)
+    return sorted(reduced, key=lambda axis: -abs(hint(stride_along(at, axis) or 0)))
+
+
+def _depth_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var], list[Var]]:
+    """Cut the reduced loops into blocks of about `most` terms: (over blocks, within one).
+
+    A block of the packed factor then stays in cache, and no chain of additions grows long.
+    """
+    within: list[Var] = []
+    for position in reversed(range(len(reduced))):
+        axis = reduced[position]
+        terms = product(loop.extent for loop in (axis, *within))
+        if not isinstance(terms, int) or terms > most:
+            length = max(most // example_count(within), 1)
+            if isinstance(axis.extent, int):
+                length = math.ceil(axis.extent / math.ceil(axis.extent / length))
+            outer, inner = stage.split(axis, length)
+            return [*reduced[:position], outer], [inner, *within]
+        within.insert(0, axis)
+    return [], within
