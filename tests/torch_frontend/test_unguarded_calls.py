@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 from axloom.frontend.torch.assumptions import _overlaps
@@ -49,6 +51,60 @@ def test_forward_mode_tangents_survive(compiler):
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(compiled(forward_ad.make_dual(x, torch.ones(5)))).tangent
     torch.testing.assert_close(tangent, x.cos())
+
+
+def test_gradients_may_have_tangents(compiler):
+    x = torch.randn(5, requires_grad=True)
+    y = compiler.compile(lambda x: x.sin())(x)
+    with forward_ad.dual_level():
+        (gradient,) = torch.autograd.grad(y, x, forward_ad.make_dual(x.detach(), torch.ones(5)))
+        torch.testing.assert_close(forward_ad.unpack_dual(gradient).tangent, x.cos())
+
+
+def test_gradients_may_come_in_a_batch(compiler):
+    compiled, x = compiler.compile(lambda x: x.sin()), torch.randn(5)
+    jacobian = torch.autograd.functional.jacobian(compiled, x, vectorize=True)
+    torch.testing.assert_close(jacobian, x.cos().diag())
+
+
+def test_fake_tensors_have_no_memory_to_read():
+    compiled = torch.compile(lambda x: x.sin(), backend="axloom")
+    with FakeTensorMode():
+        x = torch.empty(5)
+        assert compiled(x).shape == (5,)
+    assert compiled(x).shape == (5,)
+
+
+def test_a_tracer_sees_the_backward_pass():
+    x = torch.randn(5, requires_grad=True)
+    y = torch.compile(lambda x: x.sin(), backend="axloom")(x)
+    torch.autograd.grad(y, x, torch.ones(5), retain_graph=True)
+    traced = make_fx(lambda g: torch.autograd.grad(y, x, g)[0])(torch.ones(5))
+    torch.testing.assert_close(traced(x.detach()), x * x.cos())
+
+
+def test_an_update_of_a_list_goes_in_order(compiler):
+    def fn(a, b):
+        torch._foreach_add_([a, b], [b, a], alpha=2)
+        torch._foreach_mul_([a, a, b], [2, 3, 4])
+        torch._foreach_mul_([b[:2], b[1:]], 2)
+
+    compiler.check(fn, torch.randn(3), torch.randn(3))
+
+
+@pytest.mark.parametrize("first", [(0, 0), (0, 1)], ids=["overlapping", "apart"])
+def test_views_of_one_tensor_may_lie_elsewhere_on_a_later_call(first):
+    def fn(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled = torch.compile(fn, backend="axloom")
+    for layers in (first, (2, 3), (3, 1)):
+        results = []
+        for version in (fn, compiled):
+            cache = torch.arange(96.0).view(4, 2, 4, 3)
+            results.append((version(*(cache[layer, :, :2] for layer in layers)), cache))
+        torch.testing.assert_close(*results)
 
 
 def test_inputs_that_first_alias_on_a_later_call(compiler):

@@ -4,27 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+_Call: TypeAlias = Callable[[Sequence[Any]], Any]
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def checked(
-    compiled: Callable[[Sequence[Any]], Any], eager: Callable[..., Any], written: Sequence[int]
+    compiled: _Call,
+    eager: Callable[..., Any],
+    examples: Sequence[Any],
+    facts: ViewAndMutationMeta | None,
 ) -> Callable[..., Any]:
-    """`written` has the positions of the arguments that the graph may update in place."""
+    """`facts` are what AOTAutograd found out about the graph, for the arguments `examples`."""
+    # Under DistributedDataParallel, the examples are fake though the arguments are real.
+    may_be_fake = FakeTensor in map(type, examples)
+    count, inputs = len(examples), facts.input_info if facts else []
+    written: Sequence[int] = [n for n, info in enumerate(inputs) if info.mutates_data]
+    if written and len(inputs) < count:
+        # It has merged some views into their base, and takes their places in that for granted.
+        return eager
+    if facts is None or (written and len(inputs) > count):
+        written = range(count)
 
     def run(*args: Any) -> Any:
-        # Native code would drop the tangents of forward-mode differentiation.
-        if forward_ad._current_level >= 0 or (written and _overlaps(args, written)):
+        is_fake = may_be_fake and FakeTensor in map(type, args)
+        if is_fake or _is_transformed() or (written and _overlaps(args, written)):
             return eager(*args)
         return compiled(args)
 
     return run
+
+
+def checked_backward(compiled: _Call, eager: _Call) -> _Call:
+    """Gradients may also come in a batch, as for a vectorised Jacobian."""
+
+    def run(args: Sequence[Any]) -> Any:
+        is_batched = any(isinstance(arg, torch.Tensor) and _is_batched(arg) for arg in args)
+        return (eager if is_batched or _is_transformed() else compiled)(args)
+
+    return run
+
+
+def _is_transformed() -> bool:
+    """Native code would drop forward-mode tangents, and a tracer would not see it."""
+    return forward_ad._current_level >= 0 or (
+        torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
+    )
 
 
 def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:

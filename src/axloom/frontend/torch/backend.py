@@ -15,9 +15,9 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom import pipeline
-from axloom.frontend.torch.assumptions import checked
+from axloom.frontend.torch.assumptions import checked, checked_backward
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.foreach import FOREACH
+from axloom.frontend.torch.foreach import FOREACH, sequence_aliased_updates
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.lifetime import Lifetime
 from axloom.frontend.torch.limits import is_within_limits
@@ -116,13 +116,14 @@ def _through_aot(
             gm, example_inputs, lambda *flat: _through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
+    sequence_aliased_updates(gm)
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
-    written: list[int] = []
+    traced: list[ViewAndMutationMeta | None] = []
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        written.extend(_written_arguments(argument_count))
+        traced.append(_traced_facts())
         if facts := _traced_facts():
             facts.bw_donated_idxs = []  # None is overwritten, so `retain_graph` always works.
         if (compiled := compile_aten(gm, False, ())) is None:
@@ -132,7 +133,7 @@ def _through_aot(
 
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         number_seeds(gm)
-        written.extend(_written_arguments(argument_count))
+        traced.append(_traced_facts())
         keeps_positions = plain and len(example_inputs) == argument_count
         if (compiled := compile_aten(gm, False, weights if keeps_positions else ())) is None:
             return _boxed(_in_eager(gm))
@@ -148,7 +149,7 @@ def _through_aot(
         translation, executable = compiled
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
         run = translation.bind(translation.conforming(executable), consuming=True)
-        return _boxed(torch.compiler.disable(run))
+        return _boxed(torch.compiler.disable(checked_backward(run, _in_eager(gm))))
 
     wrapped = aot_module_simplified(
         gm,
@@ -161,22 +162,13 @@ def _through_aot(
         keep_inference_input_mutations=True,
     )
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
-    return checked(run, gm, written)
+    return checked(run, gm.forward, example_inputs, traced[0] if traced else None)
 
 
 def _traced_facts() -> ViewAndMutationMeta | None:
     """What AOTAutograd found out about the inputs and outputs of the graph being compiled."""
     context = TracingContext.try_get()
     return context.fw_metadata if context else None
-
-
-def _written_arguments(count: int) -> Sequence[int]:
-    """All of them, where AOTAutograd has rearranged the arguments and some are written."""
-    facts = _traced_facts()
-    if facts is None:
-        return range(count)
-    written = [position for position, info in enumerate(facts.input_info) if info.mutates_data]
-    return range(count) if written and len(facts.input_info) != count else written
 
 
 def _in_eager(aten: GraphModule) -> BoxedCall:

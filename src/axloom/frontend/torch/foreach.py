@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -63,3 +65,44 @@ FOREACH: dict[OpOverload, Callable[..., Any]] = {
     for name, function in _ON_ONE_TENSOR.items()
     for op in _functional_overloads(name)
 }
+
+
+def sequence_aliased_updates(module: GraphModule) -> None:
+    """Part each in-place call in Dynamo's graph whose later steps may read what earlier ones write.
+
+    Eager goes through the lists in order, and AOTAutograd would have it read them all first.
+    """
+    graph = module.graph
+    for node in filter(_may_read_its_own_writes, list(graph.nodes)):
+        written = cast(list[Node], node.args[0])
+        with graph.inserting_before(node):
+            for k in range(len(written)):
+                args = ([arg[k]] if isinstance(arg, list | tuple) else arg for arg in node.args)
+                graph.node_copy(node).args = tuple(args)
+        node.target, node.args, node.kwargs = list, (written,), {}
+        module.recompile()
+
+
+def _may_read_its_own_writes(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
+        return False
+    lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
+    others = [_example(arg) for arg in tree_leaves(node.kwargs) + list(node.args)]
+    if len(set(map(len, lists))) != 1 or any(t is not None and t.dim() for t in others):
+        return False
+    written: set[StorageWeakRef] = set()
+    for step in zip(*lists):
+        if not written.isdisjoint(_storages([*map(_example, step), *others])):
+            return True
+        written.update(_storages([_example(step[0])]))
+    return False
+
+
+def _example(argument: object) -> Tensor | None:
+    example = argument.meta.get("example_value") if isinstance(argument, Node) else None
+    return example if isinstance(example, Tensor) and example.layout is torch.strided else None
+
+
+def _storages(examples: list[Tensor | None]) -> list[StorageWeakRef]:
+    return [StorageWeakRef(each.untyped_storage()) for each in examples if each is not None]
