@@ -49,13 +49,19 @@ MODELS = {
         stacked(nn.Conv2d(5, 24, 5, 2, 2), nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2, 1, 1)),
         (1, 5, 21, 30),
     ),
-    "stride past the window": (stacked(nn.Conv2d(5, 24, 2, 3, 1), nn.Conv2d(24, 24, 1, 2, 1)), IMAGE),
+    "stride past the window": (
+        stacked(nn.Conv2d(5, 24, 2, 3, 1), nn.Conv2d(24, 24, 1, 2, 1)),
+        IMAGE,
+    ),
     "grouped": (stacked(nn.Conv2d(5, 32, 3), nn.Conv2d(32, 32, 3, padding=1, groups=2)), IMAGE),
     "padded with ones": (stacked(nn.ConstantPad2d((2, -1, 0, 3), 1.0), nn.Conv2d(5, 24, 3)), IMAGE),
-    "signals": (stacked(nn.Conv1d(5, 32, 5, 2, 2), nn.GELU(), nn.Conv1d(32, 20, 3, 1, 1)), (3, 5, 41)),
+    "signals": (
+        stacked(nn.Conv1d(5, 32, 5, 2, 2), nn.GELU(), nn.Conv1d(32, 20, 3, 1, 1)),
+        (3, 5, 41),
+    ),
     "volumes": (stacked(nn.Conv3d(2, 16, 3, 1, 1), nn.Conv3d(16, 18, 2, 2, 1)), (1, 2, 4, 5, 3)),
     "streamed weights": (stacked(nn.Conv2d(5, 70, 1), nn.Conv2d(70, 530, 3, 1, 1)), (1, 5, 5, 5)),
-}  # fmt: skip
+}
 
 
 @pytest.fixture

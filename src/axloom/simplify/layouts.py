@@ -72,7 +72,8 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
         if found and is_across and (padded := with_padded_image(found.node, found.image)):
             nodes += padded
             if saved > 0 and _reads_channels_last(found, constants):
-                moved |= {padded[0].result: n for t, n in found.channel_axes if t in node.inputs}
+                own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
+                moved.update(zip(padded[0].results, own))
         else:
             nodes.append(node)
     return replace(graph, nodes=tuple(_with_axes_last(nodes, moved)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,4 +60,5 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if they land 2 GiB apart.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
