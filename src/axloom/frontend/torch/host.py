@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +12,19 @@ import torch
 from axloom.errors import OutOfMemoryError
 from axloom.ir.dtype import DType
 from axloom.runtime.host import OpenMP, span
-from axloom.runtime.recycling import POOL_BYTES, SMALLEST_RECYCLED, Memory, RecyclingPool
+from axloom.runtime.huge_pages import prefer_huge_pages
+from axloom.runtime.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
 from axloom.runtime.shared_openmp import linked_openmp, stop_threads_before_forks
 from axloom.runtime.thread_pool import own_threads
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-_HUGE_PAGE = 2 << 20
 
 
 class TorchHost:
     address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
+    most_recycled = POOL_BYTES
 
     @property
     def openmp(self) -> OpenMP | None:
@@ -39,11 +38,8 @@ class TorchHost:
         size = span(shape, strides) * dtype.itemsize
         if size < SMALLEST_RECYCLED:
             return functools.partial(_empty_strided, shape, strides, torch_dtype)
-        if size > POOL_BYTES:
-            return lambda: _allocated(size, lambda: _empty_strided(shape, strides, torch_dtype))
-        return lambda: _empty_strided((0,), (1,), torch_dtype).set_(
-            _pool.take(size), 0, shape, strides
-        )
+        take = _pool.take if size <= self.most_recycled else _new_storage
+        return lambda: _empty_strided((0,), (1,), torch_dtype).set_(take(size), 0, shape, strides)
 
     def version(self, tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
@@ -56,36 +52,23 @@ class TorchHost:
 
 
 class _ConstantsHost(TorchHost):
-    """Only kernels read its tensors. They lie outside the pool, and in huge pages if they can."""
+    """Its tensors would never return to the pool, so they do not come from it."""
 
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
-    ) -> Callable[[], Any]:
-        size = span(shape, strides) * dtype.itemsize
-        if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            return lambda: _allocated(size, lambda: _in_huge_pages(size))
-        return lambda: _allocated(size, lambda: _empty_strided((size,), (1,), torch.uint8))
+    most_recycled = 0
 
 
-def _in_huge_pages(size: int) -> torch.Tensor:
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    whole = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):  # The system may have been built without them.
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return whole[start:]
-
-
-def _allocated(size: int, allocate: Callable[[], Memory]) -> Memory:
+def _new_storage(size: int) -> torch.UntypedStorage:
     try:
-        return allocate()
-    except (RuntimeError, OSError) as error:
+        storage = torch.UntypedStorage(size, device="cpu")
+    except (RuntimeError, TypeError) as error:
         raise OutOfMemoryError(f"cannot allocate a tensor of {size:,} bytes") from error
+    prefer_huge_pages(storage.data_ptr(), size)
+    return storage
 
 
 class _StorageBlock:
     def __init__(self, size: int) -> None:
-        self.memory = _allocated(size, lambda: torch.UntypedStorage(size, device="cpu"))
+        self.memory = _new_storage(size)
         self._address, self._size = self.memory.data_ptr(), size
 
     def holders(self) -> tuple[int, int]:
