@@ -12,8 +12,9 @@
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
-#   make bench ARGS=numpy            race the NumPy programs against NumPy and JAX
+#   make bench ARGS=numpy            another suite: sizes, contractions, models, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
+#   make bench-overheads             compile time, the cost of a call, peak memory, thread scaling
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 #   make bench-sharding              race two processes against DTensor, and plan for 512 devices
 
@@ -33,7 +34,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
-.PHONY: fuzz-sharding bench-sharding
+.PHONY: fuzz-sharding bench-sharding bench-overheads
 
 # Threads that spin while they wait would take the cores from the other test processes.
 test: $(VENV)/dev.stamp
@@ -71,6 +72,9 @@ demo: $(VENV)/dev.stamp
 
 bench: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+bench-overheads: $(VENV)/peers.stamp
+	$(BIN)/python benchmarks/overheads.py
 
 bench-passes: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)
