@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeGuard
 
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, lookups_in, walk
@@ -52,18 +53,23 @@ class Factor:
     """The result's axes that only this factor depends on: along them the other is reused."""
 
 
+def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
+    if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
+        return False
+    (body,) = node.bodies
+    return isinstance(body, Call) and body.op == "mul" and body.dtype.is_float
+
+
 def contraction_factors(node: Compute) -> tuple[Factor, Factor] | None:
     """The two sides of a floating-point sum of products, such as a matmul or a convolution."""
-    if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
+    if not is_sum_of_products(node):
         return None
-    (body,) = node.bodies
-    if not (isinstance(body, Call) and body.op == "mul" and body.dtype.is_float):
-        return None
+    sides = node.bodies[0].operands
     left, right = (
         Factor(own, tuple(a for a in node.axes if a in own.variables - other.variables))
-        for own, other in (body.args, body.args[::-1])
+        for own, other in (sides, sides[::-1])
     )
-    reduced = set(real_axes(node.over))
+    reduced = set(real_axes(node.inner_axes))
     both_reduce = reduced <= left.value.variables and reduced <= right.value.variables
     return (left, right) if left.axes and right.axes and both_reduce else None
 

@@ -62,6 +62,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "ne": Primitive(2, "bif", np.not_equal, compares=True),
     "lt": Primitive(2, "bif", np.less, compares=True),
     "le": Primitive(2, "bif", np.less_equal, compares=True),
+    # Of zero, and so zero. A product with it may be left out, even if the other factor is NaN.
+    "negligible": Primitive(1, "f", np.positive, 0),
     "copysign": Primitive(2, "f", np.copysign, 2),
     "floor": Primitive(1, "f", np.floor),
     "ceil": Primitive(1, "f", np.ceil),

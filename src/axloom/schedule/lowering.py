@@ -5,12 +5,12 @@ Every temporary is allocated whole, with one axis for each loop; compaction shri
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from axloom.ir.index import Index, Var, is_nonnegative, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.loops.ir import Block, For, LoopNest, Mark, Prefetch, Statement
-from axloom.schedule.axes import Derived, Inner, lineage, values_of
+from axloom.schedule.axes import Derived, Inner, lineage, roots, values_of
 from axloom.schedule.buffers import new_elements
 from axloom.schedule.placed import Loop, Placed
 from axloom.schedule.placement import Conflict, place
@@ -28,11 +28,13 @@ def lower(schedule: Schedule) -> LoopNest:
     placement = place(schedule)
     narrow(placement)
     stores, cluster = Stores(placement), schedule.cluster
-    body = _block(stores, placement.body, copies=1)
+    body = _block(stores, schedule.limits, placement.body, copies=1)
     return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], stores.temporaries, body)
 
 
-def _block(stores: Stores, items: Sequence[Loop | Placed], copies: int) -> Block:
+def _block(
+    stores: Stores, limits: Mapping[Var, Index], items: Sequence[Loop | Placed], copies: int
+) -> Block:
     statements: list[Statement] = []
     for item in items:
         if isinstance(item, Placed):
@@ -44,8 +46,9 @@ def _block(stores: Stores, items: Sequence[Loop | Placed], copies: int) -> Block
                 statements += _initialisation(stores, member, axis)
         hints = (hint for member in owners for hint in _prefetches(member, axis, item.mark))
         at_hand = [hint for hint in hints if stores.is_argument(hint.tensor)]
-        body = _block(stores, item.body, copies * _checked_copies(item, copies))
+        body = _block(stores, limits, item.body, copies * _checked_copies(item, copies))
         guards = [c for member in owners for c in _conditions(member, member.loops, axis)]
+        guards += (c for member in owners for c in _limited(member, axis, limits))
         statements += _loop(owners[-1], axis, item.mark, guards, (*at_hand, *body))
     return tuple(statements)
 
@@ -104,6 +107,16 @@ def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefet
         used = [loop for loop in member.loops if loop in variables_of(offset)]
         if used[-1:] == [axis] and len(used) == len(variables_of(offset)):
             yield Prefetch(hint.tensor, offset)
+
+
+def _limited(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator[Index]:
+    """A reduction stops at its limit. A tile of a producer may run on past it."""
+    is_tile = member.mark(axis) is not None and not member.carries(axis)
+    for root, last in () if is_tile else limits.items():
+        outer = member.loops[: member.loops.index(axis) + 1]
+        last = substitute(last, {loop: member.name_of(loop) for loop in variables_of(last)})
+        if member.name_of(root) in roots(axis) and variables_of(last).issubset(outer):
+            yield last - values_of(outer)[member.name_of(root)]
 
 
 def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:

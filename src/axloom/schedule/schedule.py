@@ -30,6 +30,8 @@ class Schedule:
         """The loops of every stage whose iterations are independent."""
         self.common: list[Var] = []
         """The outer loops that an automatic scheduler has settled on, made from `shared`."""
+        self.limits: dict[Var, Index] = {}
+        """For some roots, the last position that matters, in terms of the common loops."""
         self.inputs: list[Domain] = []
         """Only a user's schedule has them."""
         self.is_part = False

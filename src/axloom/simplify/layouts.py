@@ -14,10 +14,9 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
-from axloom.ir.axes import is_window, offset, real_axes
-from axloom.ir.combiners import SUM
+from axloom.ir.axes import is_sum_of_products, is_window, offset, real_axes
 from axloom.ir.cost import tileable_factors
-from axloom.ir.expr import Call, Expr, Read, Tensor, reads_in
+from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
@@ -81,12 +80,10 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
 
 def _as_convolution(node: Node) -> _Convolution | None:
     """A sum of products in which one side has pixels, and the other only channels and taps."""
-    if not (isinstance(node, Reduce) and node.combiner is SUM and len(node.bodies) == 1):
+    if not is_sum_of_products(node):
         return None
-    (body,), axes = node.bodies, real_axes(node.axes)
-    if not (isinstance(body, Call) and body.op == "mul" and body.dtype.is_float and axes):
-        return None
-    for pixels, weight in (body.args, body.args[::-1]):
+    sides, axes = node.bodies[0].operands, real_axes(node.axes)
+    for pixels, weight in (sides, sides[::-1]):
         own, reads = weight.variables.intersection(axes), reads_in([pixels])
         is_plain = len(reads) == len(reads_in([weight])) == 1 and not reads[0].children
         if len(own) != 1 or axes[-1] in own or not is_plain:

@@ -25,7 +25,19 @@ from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.rewrite import Rewriter
 
 _ROUNDED = {"add", "sub", "mul", "div", "sqrt"}
-_EXACT = {"remainder", "neg", "abs", "max", "min", "copysign", "floor", "ceil", "trunc", "rint"}
+_EXACT = {
+    "negligible",
+    "remainder",
+    "neg",
+    "abs",
+    "max",
+    "min",
+    "copysign",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+}
 _APPROXIMATE = PRIMITIVES.keys() - _ROUNDED - _EXACT
 _FUNCTION_ULPS = 8
 """Four for the kernel's function, and four for NumPy's."""

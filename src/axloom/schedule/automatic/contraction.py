@@ -43,6 +43,7 @@ from axloom.schedule.automatic.tiles import (
     register_tile,
     streamed_rows,
 )
+from axloom.schedule.automatic.triangles import limit_masked_loops
 from axloom.schedule.automatic.vectors import (
     finish,
     order_private_loops,
@@ -166,6 +167,7 @@ def _schedule_chain(
             cache_write(schedule, stage)
     lane = Inner(columns, tile.width)
     share(schedule, [*(a for a in schedule.shared if a is not columns), Outer(columns, tile.width)])
+    limit_masked_loops(schedule, lane)
     repeated: list[Stage] = []
     for stage in list(schedule.stages):
         node = stage.node

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from axloom.ir.axes import is_sum_of_products
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import example_count
@@ -22,6 +23,8 @@ from axloom.targets.description import CACHE_LINE, Target
 
 _BUSY = 12
 """A pass with this many instructions a vector leaves the memory system idle."""
+_AHEAD = 2048
+"""Bytes that arrive during one trip to memory."""
 _L1_WAY_BYTES = 4096
 _MOST_HINTS = 3
 """More in one step of a contraction would take the load slots that its factors need."""
@@ -59,6 +62,28 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
     for tensor, start in hints if variables_of(position) else ():
         for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):
             busiest.prefetch(tensor, start + position + step)
+
+
+def prefetch_streams(schedule: Schedule, target: Target) -> None:
+    """Run ahead in each tensor that comes from memory, as the hardware stops at every page."""
+    hinted = {hint.tensor for stage in schedule.stages for hint in stage.prefetches}
+    walks: dict[Tensor, list[tuple[Stage, Var, Index]]] = defaultdict(list)
+    for stage in schedule.stages:
+        for access, offset in argument_offsets(schedule, stage).items():
+            if stage.lane and stride_along(offset, stage.lane) == 1 and not access.children:
+                walks[access.tensor].append((stage, stage.lane, offset))
+    for tensor, ((stage, lane, offset), *others) in walks.items():
+        # A weight is small, but all the other layers have passed since it was last read.
+        is_weight = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
+        least = target.l2_bytes // 4 if is_weight else 4 * target.cores * target.l2_bytes
+        size = tensor.dtype.itemsize
+        if tensor in hinted or example_bytes(tensor) <= least or hint(lane.extent) * size < 32:
+            continue
+        distance = _AHEAD // size
+        if any(a.extent != 1 and a not in variables_of(offset) for a in schedule.common):
+            distance = max(4 * distance, hint(unsplit(lane).extent))  # This row is read again.
+        for step in range(0, hint(lane.extent), CACHE_LINE // size):
+            stage.prefetch(tensor, substitute(offset, {lane: distance + step}))
 
 
 def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:

@@ -24,7 +24,11 @@ from axloom.schedule.automatic.accesses import (
     in_memory_order,
     lane_cost,
 )
-from axloom.schedule.automatic.prefetching import prefetch_next_chunk, prefetch_rows
+from axloom.schedule.automatic.prefetching import (
+    prefetch_next_chunk,
+    prefetch_rows,
+    prefetch_streams,
+)
 from axloom.schedule.automatic.sharing import Sharing, share
 from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
@@ -84,6 +88,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
         vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
     if not stencil:
         prefetch_rows(schedule, target)
+    prefetch_streams(schedule, target)
     return sharing
 
 
@@ -136,6 +141,8 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
             stage.mark(strip[0], Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
+    if not transposes:
+        prefetch_streams(schedule, target)
     return sharing
 
 

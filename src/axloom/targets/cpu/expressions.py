@@ -109,7 +109,7 @@ class Expressions:
 
     def _call(self, expr: Call, args: list[Value]) -> Value:
         f, op, dtype = self._f, expr.op, expr.args[0].dtype
-        if op == "checking":
+        if op in ("checking", "negligible"):
             return args[0]
         if op == "select":
             return f.select(*args)

@@ -66,6 +66,11 @@ class _Scores:
 
         return self._build.map(self.shape, score)
 
+    def weight(self, at: Point, value: Expr) -> Expr:
+        """Like PyTorch's own kernel, ours need not read the values that lie in the future."""
+        nothing = call("negligible", const(0, value.dtype))
+        return when([at[2] - at[3]], value, nothing) if self._causal else value
+
     def between(self, by_query: Tensor, by_key: Tensor) -> Tensor:
         """`by_query @ by_key.mT`."""
 
@@ -113,7 +118,7 @@ def attention(
 
     def define() -> list[Tensor]:
         scores = pairs.computed()
-        peak, weights, sums = exponentials(rows, lambda at: scores[at], safe=True)
+        peak, weights, sums = exponentials(rows, lambda at: scores[at], True, pairs.weight)
         mixed = pairs.over_keys(weights, value)
         inverse = rows.each(sums, lambda value: 1 / value)
         result = _by_position(site, query.shape, lambda i: mixed[i] * inverse[i[:3]])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.frontend.rearranging import reshaped
@@ -20,7 +20,12 @@ from axloom.ir.expr import Expr, Tensor, call, const, select
 from axloom.ir.index import Index
 
 
-def exponentials(rows: Rows, score: Element, safe: bool) -> tuple[Tensor, Tensor, Tensor]:
+def exponentials(
+    rows: Rows,
+    score: Element,
+    safe: bool,
+    masked: Callable[[Point, Expr], Expr] = lambda at, term: term,
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's maximum, `exp(score - maximum)`, and each row's sum of those.
 
     If `safe`, a row that is all -inf has the maximum 0 and the sum 1, so its softmax is zero.
@@ -28,7 +33,9 @@ def exponentials(rows: Rows, score: Element, safe: bool) -> tuple[Tensor, Tensor
     peak = rows.fold(MAX_IGNORING_NAN, score)
     if safe:
         peak = rows.each(peak, lambda value: select(value.eq(-math.inf), 0, value))
-    terms = rows.build.map(rows.shape, lambda i: call("exp", score(i) - peak[rows.row(i)]))
+    terms = rows.build.map(
+        rows.shape, lambda i: masked(i, call("exp", score(i) - peak[rows.row(i)]))
+    )
     sums = rows.fold(SUM, lambda at: terms[at])
     if safe:
         sums = rows.each(sums, lambda value: select(value.eq(0), 1, value))

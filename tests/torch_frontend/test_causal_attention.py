@@ -1,0 +1,57 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_harness import assert_matches, trace
+
+from axloom.targets.cpu.machines import FAMILIES
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+
+
+def causal(query, key, value):
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+
+def operands(queries, keys, heads=4, groups=4, dtype=torch.float32):
+    shapes = [(2, heads, queries, 24), (2, groups, keys, 24), (2, groups, keys, 24)]
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("family", ["avx2", "avx512"])
+@pytest.mark.parametrize(
+    "sizes", [(131, 131), (70, 13), (100, 640), (590, 590, 2, 2), (96, 96, 6, 2)]
+)
+def test_skipping_masked_tiles_changes_no_result(sizes, family):
+    args = operands(*sizes)
+    assert_matches(trace(causal, *args).run(like=FAMILIES[family])[0], causal(*args))
+
+
+@pytest.mark.parametrize("disable", [[], ["inlining"], ["compaction"]])
+def test_symbolic_lengths(disable):
+    compiled = torch.compile(causal, backend="axloom", dynamic=True, options={"disable": disable})
+    for length in (150, 3, 301):
+        args = operands(length, length)
+        assert_matches(compiled(*args), causal(*args))
+
+
+def test_bfloat16():
+    args = operands(140, 140, dtype=torch.bfloat16)
+    actual = torch.compile(causal, backend="axloom")(*args)
+    torch.testing.assert_close(actual, causal(*args), rtol=0.02, atol=0.01)
+
+
+def test_values_far_in_the_future_are_not_read():
+    query, key, value = operands(700, 700, 2, 2)
+    value[:, :, -1] = torch.nan
+    actual = torch.compile(causal, backend="axloom")(query, key, value)
+    assert_matches(actual[:, :, :256], causal(query, key, value)[:, :, :256])
+    assert actual[:, :, -1].isnan().all()
+
+
+def test_a_mask_written_by_hand_still_spreads_nan():
+    def by_hand(query, key, value):
+        return (query @ key.mT).softmax(-1).tril() @ value
+
+    query, key, value = operands(200, 200)
+    value[:, :, -1] = torch.nan
+    assert torch.compile(by_hand, backend="axloom")(query, key, value).isnan().all()
