@@ -46,6 +46,7 @@ SAMPLES = {
         lambda x: F.pad(x, (1, 2, 1, 0)) + F.pad(x, (3, 0, 0, 1)),
         [positions(100, 5, 203).to(torch.uint8)],
     ),
+    "one narrowed lane": lambda: (lambda x: (x * x).int(), [positions(1000, 65)]),
     "integers": lambda: (
         lambda x, m: torch.where(m, x * x + 3, x >> 1).to(torch.int8),
         [positions(1000, 203).int(), torch.randn(203) > 0],

@@ -88,6 +88,8 @@ class Memory:
                 f, start, value, mask, None if size is None else self._indices.value(size)
             )
             return
+        if mask and value.element in ("i8", "i16", "i32"):
+            mask = self._opaque(mask)
         if mask and not may_rewrite:
             self._masked("store", place, [value, start, mask])
             return
@@ -179,6 +181,13 @@ class Memory:
         """`pointers`, but to a constant zero where `mask` is off."""
         self._f.declarations["zero"] = "@zero = private constant i64 0"
         return self._f.select(mask, pointers, Value("@zero", "ptr"))
+
+    def _opaque(self, mask: Value) -> Value:
+        """`mask`, but no constant to LLVM. With AVX-512, it turns the store of one lane of a
+        truncated vector into a store of that lane at its old width, over its neighbour."""
+        f = self._f
+        f.declarations["on"] = "@on = private constant i1 true"
+        return f.binary("and", mask, f.here("load volatile i1, ptr @on", "i1"))
 
     def _masked(self, kind: str, place: Place, arguments: list[Value]) -> Value:
         reads = kind in ("load", "gather")
