@@ -49,7 +49,7 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
     """
     groups = [set(group) for group in keep_apart]
     while True:
-        walks = {stage: _index_walks(schedule, stage) for stage in schedule.stages}
+        walks = {stage: index_walks(schedule, stage) for stage in schedule.stages}
         pairs = dict.fromkeys(
             p for s in schedule.stages for p in itertools.permutations(s.loops, 2)
         )
@@ -129,7 +129,7 @@ def best_lane(
     return min(costs, key=lambda choice: choice[0])
 
 
-def _index_walks(schedule: Schedule, stage: Stage) -> list[Index]:
+def index_walks(schedule: Schedule, stage: Stage) -> list[Index]:
     to_loops = Rewriter(values_of(stage.loops))
     exprs = walk(stage.node.expressions)
     positions = [i for e in exprs if isinstance(e, When | IndexValue) for i in e.indices]

@@ -29,7 +29,8 @@ from axloom.schedule.automatic.prefetching import (
     prefetch_rows,
     prefetch_streams,
 )
-from axloom.schedule.automatic.sharing import Sharing, share
+from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
+from axloom.schedule.automatic.short_rows import ShortRows, short_rows
 from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
     TRANSPOSE_ROWS,
@@ -65,6 +66,8 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     else:
         coalesce(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
+    if not stencil and (short := short_rows(schedule, shared, target)):
+        return _schedule_short_rows(schedule, shared[:-2], short, target)
     costs: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
@@ -107,6 +110,19 @@ def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sh
             loops[parallel - 1 : parallel] = Outer(axis, factor), Inner(axis, factor)
     share(schedule, loops)
     return Sharing(parallel)
+
+
+def _schedule_short_rows(
+    schedule: Schedule, outer: Sequence[Var], short: ShortRows, target: Target
+) -> Sharing:
+    (stage,), length = schedule.stages, short.period * short.lanes
+    merged = merge_everywhere(schedule, short.rows, short.row)
+    sharing = _share_loops(schedule, [*outer, Outer(merged, length)], target)
+    vector, lane = stage.split(Inner(merged, length), short.lanes)
+    stage.mark(vector, Mark.UNROLL)
+    stage.mark(lane, Mark.VECTORIZE)
+    prefetch_streams(schedule, target)
+    return sharing
 
 
 def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: Target) -> Sharing:

@@ -1,0 +1,50 @@
+"""Vectors that run on across rows shorter than themselves, as over an image's three colours.
+
+    for i: for c < 3:                 for o: unroll b < 3: vectorize l < 16:
+      y[i, c] = x[i, c] * s[c]   =>     y[48*o + 16*b + l] = x[48*o + 16*b + l] * s[(16*b + l) % 3]
+
+What depends on the position in the row repeats every few vectors, so it is gathered only once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from axloom.ir.cost import instructions
+from axloom.ir.graph import Map
+from axloom.ir.index import Var, hint, variables_of
+from axloom.schedule.automatic.accesses import element_bytes, index_walks, walks_as_one
+from axloom.schedule.schedule import Schedule
+from axloom.targets.description import Target
+
+_MOST_INSTRUCTIONS = 400
+_FEWEST_PERIODS = 8
+
+
+@dataclass(frozen=True)
+class ShortRows:
+    rows: Var
+    row: Var
+    lanes: int
+    period: int
+    """In vectors."""
+
+
+def short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> ShortRows | None:
+    """`shared` is in memory order."""
+    stage, *others = schedule.stages
+    if others or not isinstance(stage.node, Map) or len(shared) < 2:
+        return None
+    (rows, row), lanes = shared[-2:], target.lanes(element_bytes(stage))
+    if not isinstance(row.extent, int) or row.extent >= lanes:
+        return None
+    period = row.extent // math.gcd(row.extent, lanes)
+    is_small = period * instructions(stage.node.bodies) <= _MOST_INSTRUCTIONS
+    is_long = hint(rows.extent) * row.extent >= _FEWEST_PERIODS * period * lanes
+    walks = index_walks(schedule, stage)
+    repeats = all(walks_as_one(at, rows, row) or variables_of(at) <= {row} for at in walks)
+    is_direct = not any(read.children for read in stage.node.reads)
+    fits = is_small and is_long and repeats and is_direct
+    return ShortRows(rows, row, lanes, period) if fits else None

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+
+import axloom
+from axloom.schedule.automatic import streaming
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@pytest.mark.parametrize("colours", [2, 3])
+def test_vectors_run_on_across_short_rows(colours, dtype, monkeypatch):
+    used, schedule = [], streaming._schedule_short_rows
+    monkeypatch.setattr(
+        streaming, "_schedule_short_rows", lambda *a: used.append(1) or schedule(*a)
+    )
+
+    def normalised(image, mean, scale):
+        return (image - mean) * scale
+
+    random, jitted = np.random.default_rng(0), axloom.jit(normalised, strict=True)
+    mean, scale = random.random((2, colours), np.float32)
+    for height in (37, 41, 2, 300):  # From the second on, it is symbolic.
+        image = (random.random((height, 53, colours)) * 255).astype(dtype)
+        np.testing.assert_array_equal(jitted(image, mean, scale), normalised(image, mean, scale))
+    assert used or colours >= axloom.pipeline.host_target(1).lanes(np.dtype(dtype).itemsize)
