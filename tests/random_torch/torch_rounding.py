@@ -4,6 +4,8 @@ An operation listed here is computed in float64, disturbed by a few last bits, a
 dtype. Every other one is eager's own, so a result that depends on none of these has no tolerance.
 """
 
+import math
+
 import torch
 from torch.utils._pytree import tree_map_only
 from torch_undefined import Defined, name_of, tensors_in
@@ -60,6 +62,8 @@ class Rounding(Defined):
         name = name_of(operator)
         accumulates = "index_put" in name and args[3:4] == (True,)
         selects = name == "scatter_reduce" and args[4] != "sum"
+        # Disturbed, the greatest element would equal none, and its gradient would be NaN.
+        selects |= name == "linalg_vector_norm" and args[1:2] in ((math.inf,), (-math.inf,))
         is_sum = (name in SUMS or accumulates) and not selects
         is_formula = is_sum or name in FORMULAS or kwargs.get("alpha", 1) != 1
         is_inexact = is_formula or name in FUNCTIONS

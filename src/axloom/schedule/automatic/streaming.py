@@ -47,7 +47,7 @@ from axloom.schedule.axes import Inner, Outer
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write
-from axloom.targets.description import Target
+from axloom.targets.description import CACHE_LINE, Target
 
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
@@ -129,6 +129,8 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     stages = list(schedule.stages)
     width = vector_width(stages, axis, target)
     transposes, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
+    if transposes:  # Squares that fit the registers, as long as each writes whole cache lines.
+        width = min(width, max(CACHE_LINE, target.vector_bytes) // element_bytes(stages[-1]))
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
     if not (transposes or streams) and (moving := _moving_window(stages, shared, target)):
