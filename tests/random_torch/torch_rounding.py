@@ -4,6 +4,7 @@ An operation listed here is computed in float64, disturbed by a few last bits, a
 dtype. Every other one is eager's own, so a result that depends on none of these has no tolerance.
 """
 
+import itertools
 import math
 
 import torch
@@ -69,7 +70,7 @@ class Rounding(Defined):
         is_inexact = is_formula or name in FUNCTIONS
         saved = tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) if is_inexact else None
         outcome = operator(*args, **kwargs)
-        results = tensors_in(outcome)
+        results = _asked_for(name, args, outcome)
         if not results or not results[0].is_floating_point():
             return outcome
         if is_inexact:
@@ -98,7 +99,7 @@ class Rounding(Defined):
         def in_float64(disturbs):
             given = tree_map_only(torch.Tensor, lambda x: widened(x, disturbs), (args, kwargs))
             wide = {"dtype": torch.float64} if "dtype" in kwargs else {}
-            return tensors_in(operator(*given[0], **given[1] | wide))
+            return _asked_for(name, args, operator(*given[0], **given[1] | wide))
 
         first = _finite_size(tensors_in(args)[0])
         terms = min(max(x.numel() for x in tensors_in(args)), _LONGEST_CHAIN) if is_sum else 0
@@ -121,6 +122,12 @@ class Rounding(Defined):
         ulp = torch.finfo(_computed_as(dtype) if widen else dtype).eps if self._seed else 0
         uniform = torch.rand(like.shape, generator=self._generator, dtype=torch.float64)
         return (2 * uniform - 1) * ulp
+
+
+def _asked_for(name, args, outcome):
+    """Some of eager's convolutions also return a gradient that was not wanted."""
+    wanted = itertools.compress(outcome, args[-1]) if name == "convolution_backward" else [outcome]
+    return tensors_in(list(wanted))
 
 
 def _computed_as(dtype):
