@@ -176,3 +176,14 @@ def test_every_permutation_is_as_likely():
 def test_a_permutation_is_the_same_in_eager(compiler):
     keys = randint(0, 100, ROUNDS).int(), randint(-(2**31), 2**31, ROUNDS).int()
     compiler.check(lambda pivots, salts: PERMUTATION(pivots, salts, 100), *keys)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_index_fill_keeps_the_order_of_its_operands_axes(compiler, dynamic):
+    def fill(x, index, value):
+        turned = x.permute(2, 0, 1)
+        return turned.index_fill(1, index, 2) * 2, turned[::2].index_fill(1, index, value)
+
+    x, index = torch.randn(4, 5, 6, requires_grad=True), torch.tensor([0, 3])
+    compiler.check(fill, x.detach(), index, torch.tensor(7.0), dynamic=dynamic)
+    compiler.check(fill, x, index, torch.tensor(7.0), dynamic=dynamic, gradients=True)

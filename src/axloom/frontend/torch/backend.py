@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked, checked_backward
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.eager_strides import EAGER_STRIDES
 from axloom.frontend.torch.foreach import FOREACH, sequence_aliased_updates
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.lifetime import Lifetime
@@ -158,7 +159,7 @@ def _through_aot(
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
         partition_fn=divide,
-        decompositions=DISTRIBUTIONS | FOREACH,
+        decompositions=DISTRIBUTIONS | FOREACH | EAGER_STRIDES,
         keep_inference_input_mutations=True,
     )
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
