@@ -16,9 +16,10 @@ def draw(table, engines, title, path):
         axes.bar_label(axes.barh(places, ratios, height, label=engine), fmt="%.2f", padding=2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(table)), list(table))
-    axes.set(title=title, xlabel=f"times as fast as the best of {', '.join(peers)}")
+    axes.set_title(title, loc="left")
+    axes.set_xlabel(f"times as fast as the best of {', '.join(peers)}")
     axes.margins(x=0.1, y=0.02)
     axes.invert_yaxis()
     if len(ours) > 1:
-        axes.legend(loc="lower left")
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(ours), frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -66,5 +66,5 @@ def streamed_rows(
     """How many rows go through a streamed panel as one task. They stay in the L2 cache,
     unless so few would that reading the panels again costs more."""
     most = min(max(target.l2_bytes // 3 // (depth * tile.itemsize), 144), 288)
-    blocks = max(math.ceil(rows / most - 0.4), math.ceil(4 * target.cores / other_tasks))
+    blocks = max(math.ceil(rows / most - 0.4), math.ceil(4 * target.cores / max(other_tasks, 1)))
     return unit * math.ceil(rows / (blocks * unit))
