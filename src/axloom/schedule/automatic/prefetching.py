@@ -137,14 +137,11 @@ def prefetch_next_panel(
     """While `tiles` tiles of rows go through a panel, each fetches a share of what comes next."""
     lane, offset = part.lane, schedule.offset(part, source)
     step = stride_along(offset, lane) if lane else None
-    if lane is None or step is None or source.children:
+    if lane is None or step is None:
         return
     terms = [axis for axis in part.loops if part.carries(axis)]
-    width, depth, line = (
-        hint(lane.extent),
-        example_count(terms),
-        CACHE_LINE // source.dtype.itemsize,
-    )
+    width, depth = hint(lane.extent), example_count(terms)
+    line = CACHE_LINE // source.dtype.itemsize
     if source.tensor in schedule.cluster.panels:
         start = substitute(offset, dict.fromkeys([*terms, lane], 0)) + depth * width
     elif step != 1:

@@ -33,6 +33,7 @@ from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
 from axloom.schedule.automatic.short_rows import ShortRows, short_rows
 from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
+    LONGEST_CHAIN,
     TRANSPOSE_ROWS,
     contiguous_loop,
     finish,
@@ -53,8 +54,6 @@ _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
 _MOST_TILED = 48
 """Instructions of a kernel that is written out for each tap of several windows."""
-_MOST_TERMS = 256
-"""Of a window whose sum needs no wider accumulator."""
 
 
 def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
@@ -170,7 +169,7 @@ def _moving_window(stages: Sequence[Stage], shared: Sequence[Var], target: Targe
     if len(reductions) != 1 or sum(instructions(s.node.bodies) for s in stages) > _MOST_TILED:
         return None
     (stage,) = reductions
-    windows = windows_of(stage) if example_count(stage.node.inner_axes) <= _MOST_TERMS else {}
+    windows = windows_of(stage) if example_count(stage.node.inner_axes) <= LONGEST_CHAIN else {}
     return next((a for a in reversed(shared) if a in windows and windows[a] in stage.loops), None)
 
 

@@ -18,7 +18,7 @@ from axloom.schedule.staging import cache_write, can_run_ahead, rfactor, stage_v
 from axloom.targets.description import Target
 
 TRANSPOSE_ROWS = 16
-_LONGEST_CHAIN = 256
+LONGEST_CHAIN = 256
 """A float32 accumulator takes at most this many terms; float64 adds up the totals."""
 _STREAMED_ROWS = 32
 _FOLDED_ROWS = 8
@@ -171,8 +171,8 @@ def _short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     chain: list[Var] = []
     for axis in reversed(serial):
         terms = product(loop.extent for loop in (axis, *chain))
-        if not isinstance(terms, int) or terms > _LONGEST_CHAIN:
-            room = _LONGEST_CHAIN // example_count(chain)
+        if not isinstance(terms, int) or terms > LONGEST_CHAIN:
+            room = LONGEST_CHAIN // example_count(chain)
             return [stage.split(axis, room)[1], *chain] if room >= 8 else chain
         chain.insert(0, axis)
     return chain
