@@ -49,6 +49,29 @@ class EscapedTracerError(AxloomError):
     """A stand-in for an array was used after its function had been traced."""
 
 
+class ExportError(AxloomError):
+    """A model cannot be written to a file as it is given."""
+
+
+class ModelFileError(AxloomError, ValueError):
+    """A file is no exported model, is damaged, or is of a newer format."""
+
+
+class ArgumentError(AxloomError, TypeError, ValueError):
+    """A loaded model was called with a wrong name, dtype or size."""
+
+
+class LimitError(AxloomError):
+    """A call of a loaded model would take more memory or work than `load` was told to allow."""
+
+    @classmethod
+    def of_bytes(cls, wanted: int, limit: int, purpose: str) -> "LimitError":
+        return cls(
+            f"the call needs {wanted:,} bytes for {purpose}, and the limit is {limit:,}.\n"
+            "If you trust the file, pass a larger max_bytes to axloom.load."
+        )
+
+
 class IndexOutOfRangeError(IndexError, RuntimeError):
     """An index tensor points outside its axis. PyTorch raises either base, by operation."""
 

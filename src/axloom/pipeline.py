@@ -179,6 +179,12 @@ def _with_panels(clustering: Clustering, constants: Constants, target: Target) -
     return replace(clustering, constants=constants.graph_for(read, pack.nodes))
 
 
+@_compiling()
+def code_for(clustering: Clustering, options: Options, target: Target) -> dict[Cluster, KernelCode]:
+    kernels = (step for step in clustering.steps if isinstance(step, Kernel))
+    return {each: _code(each, options, target) for kernel in kernels for each in kernel.clusters}
+
+
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     nest = _own_nest(replace(cluster, prelude=()), options, target)
     if cluster.prelude:

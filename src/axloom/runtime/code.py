@@ -16,7 +16,9 @@ _ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void
 
 
 class KernelCode:
-    def __init__(self, is_parallel: bool, object_code: bytes) -> None:
+    def __init__(self, is_parallel: bool, object_code: bytes, key: str = "") -> None:
+        self.key = key
+        """What `kernel_code` finds it by."""
         self.is_parallel = is_parallel
         """Whether it claims tasks. If not, only one thread may call it."""
         self._code = LoadedCode(object_code, [KERNEL, SCRATCH_BYTES])
@@ -40,7 +42,7 @@ def kernel_code(key: str, generate: Callable[[], tuple[bool, bytes]]) -> KernelC
         code = _loaded.get(key)
         if code is None:
             entry = cached(key, encoded)
-            _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:])
+            _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:], key)
         return code
 
 

@@ -73,7 +73,7 @@ class Executable:
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = Workspace()
+            workspace = Workspace(self.workspaces.most_bytes)
         try:
             key = sizes, self._host.threads()
             values = [*inputs, *(self._frozen(inputs) if self._frozen else ()), *self._padding]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from axloom.errors import OutOfMemoryError
+from axloom.errors import LimitError, OutOfMemoryError
 from axloom.targets.cpu.abi import ALIGNMENT
 
 Step: TypeAlias = Callable[[list[Any]], None]
@@ -23,13 +23,16 @@ _IDLE_CALLS = 100
 
 
 class Workspace:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int | None = None) -> None:
+        self._most_bytes = most_bytes
         self.steps: dict[Key, list[Step]] = {}
         self._arena = np.empty(0, np.uint8)
         self._idle_calls = 0
 
     def reserve(self, size: int) -> int:
         """The address of that many bytes. To grow, it forgets the steps bound to the old arena."""
+        if self._most_bytes is not None and size > self._most_bytes:
+            raise LimitError.of_bytes(size, self._most_bytes, "intermediate values")
         if size + ALIGNMENT > self._arena.size:
             self.clear()
             try:
@@ -65,3 +68,5 @@ class Workspaces:
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
+        self.most_bytes: int | None = None
+        """For the arena of each."""
