@@ -37,10 +37,12 @@ BIN := $(VENV)/bin
 .PHONY: fuzz-sharding bench-sharding bench-overheads
 
 # Threads that spin while they wait would take the cores from the other test processes.
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
 test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q src
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 fuzz: $(VENV)/dev.stamp

@@ -1,4 +1,8 @@
+import gc
+import sys
+
 import pytest
+from idle_work import collect_seldom, skip_dynamos_logs
 
 
 def pytest_addoption(parser):
@@ -7,6 +11,24 @@ def pytest_addoption(parser):
         metavar="DIR",
         help="run the conformance case files in this folder, not those in tests/conformance",
     )
+
+
+def pytest_configure():
+    collect_seldom()
+
+
+def pytest_collection_finish():
+    if "torch" in sys.modules:
+        skip_dynamos_logs()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """A collection walks only what this file's tests have made, and frees nothing older."""
+    if "torch._dynamo" in sys.modules:
+        sys.modules["torch"].compiler.reset()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -19,6 +19,9 @@ from op_workers import Worker, WorkerLost
 
 from axloom.runtime.cache import cache_key
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from idle_work import collect_seldom, skip_dynamos_logs
+
 # PyTorch keeps something of every compilation, so a worker is replaced now and then.
 _JOBS_A_WORKER = 100
 
@@ -81,6 +84,8 @@ def outcomes_of(jobs, arguments):
 
 
 def main():
+    collect_seldom()
+    skip_dynamos_logs()
     arguments = parse_arguments()
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)

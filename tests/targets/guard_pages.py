@@ -4,6 +4,7 @@ import ctypes
 import mmap
 
 import torch
+from idle_work import collect_seldom, skip_dynamos_logs
 from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
@@ -39,6 +40,8 @@ class GuardedHost(TorchHost):
 
 
 if __name__ == "__main__":
+    collect_seldom()
+    skip_dynamos_logs()
     host = GuardedHost()
     for name in SAMPLES:
         print(name, flush=True)
