@@ -45,12 +45,17 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
+def python_environment(**variables):
+    """That of a new interpreter which can import the modules beside this one."""
+    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
+
+
 def run_python(*arguments, **environment):
     """What a new interpreter prints. It can import the modules beside this one."""
-    paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
+        env=python_environment(**environment),
         capture_output=True,
         text=True,
         timeout=600,

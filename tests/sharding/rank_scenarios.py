@@ -1,14 +1,22 @@
-"""What each rank runs: `rank_scenarios.py FOLDER SCENARIO...`, under torchrun or its variables."""
+"""What each rank runs: `rank_scenarios.py FOLDER WORLD:SCENARIO,...`, under torchrun.
+
+Imports take longer than the scenarios, so each process forks its share of each world's ranks.
+"""
 
 import copy
+import fcntl
+import gc
+import multiprocessing
 import os
 import sys
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from idle_work import collect_seldom, skip_dynamos_logs
 from tiny_models import BERT_GLOBS, DATA_GLOBS, bert, tokens
 from torch import nn
 from torch.autograd import forward_ad
@@ -19,6 +27,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 import axloom
 from axloom.errors import RankError, ShardingError
+from axloom.runtime import cache, code
 
 FOLDER, RANK, WORLD = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -282,9 +291,48 @@ def a_rank_dies():
     os._exit(0)
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for scenario in sys.argv[2:]:
+def compiled_by_one_rank(key, make):
+    """Ranks need the same kernel at the same moment, and would each compile it."""
+    with (FOLDER / f"{key}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return cache.cached(key, make)
+
+
+def run_rank(rank, world, scenarios):
+    global RANK, WORLD
+    if world != WORLD:  # In torchrun's own world, axloom makes the group.
+        store = (FOLDER / f"store-{world}").as_uri()
+        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=world)
+    RANK, WORLD = rank, world
+    for scenario in scenarios:
+        gc.freeze()  # Each trace ends with a full collection.
         globals()[scenario]()
         (FOLDER / f"{scenario}-{WORLD}-{RANK}").touch()
     dist.destroy_process_group()
+
+
+def fork_ranks(world, scenarios):
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [fork(target=run_rank, args=(r, world, scenarios)) for r in range(RANK, world, WORLD)]
+    for rank in ranks:
+        rank.start()
+    running = {rank.sentinel: rank for rank in ranks}
+    while running:
+        rank = running.pop(wait(running)[0])
+        rank.join()
+        if rank.exitcode:  # The other ranks would wait for it. torchrun stops the rest.
+            for other in running.values():
+                other.kill()
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    torch.set_num_threads(1)
+    code.cached = compiled_by_one_rank
+    # Much is imported at its first use.
+    axloom.plan(bert(layers=1), tokens(), mesh=axloom.Mesh(model=2), shardings=BERT_GLOBS)
+    skip_dynamos_logs()
+    for argument in sys.argv[2:]:
+        world, _, scenarios = argument.partition(":")
+        fork_ranks(int(world), scenarios.split(","))

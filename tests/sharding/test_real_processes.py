@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from numpy_harness import python_environment
 
 SCENARIOS = {
     2: ["tensor_parallel", "data_parallel", "save_checkpoint", "dropout", "disagreement",
@@ -16,18 +17,20 @@ SCENARIOS = {
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    folder, outputs = tmp_path_factory.mktemp("ranks"), {}
-    for world, scenarios in SCENARIOS.items():
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += [str(Path(__file__).with_name("rank_scenarios.py")), str(folder), *scenarios]
-        outputs[world] = subprocess.run(command, capture_output=True, text=True, timeout=600).stderr
-    return folder, outputs
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [str(Path(__file__).with_name("rank_scenarios.py")), str(folder)]
+    command += [f"{world}:{','.join(names)}" for world, names in SCENARIOS.items()]
+    run = subprocess.run(
+        command, env=python_environment(), capture_output=True, text=True, timeout=600
+    )
+    return folder, run.stderr
 
 
 @pytest.mark.parametrize(
     ("world", "scenario"), [(world, name) for world, names in SCENARIOS.items() for name in names]
 )
 def test_every_rank_finishes(runs, world, scenario):
-    folder, outputs = runs
-    assert len(list(folder.glob(f"{scenario}-{world}-*"))) == world, outputs[world]
+    folder, output = runs
+    assert len(list(folder.glob(f"{scenario}-{world}-*"))) == world, output
