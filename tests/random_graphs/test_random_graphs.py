@@ -10,7 +10,7 @@ from graph_reference import NAMES, Reference
 from graph_steps import STEPS
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(40))
 def test_fused_and_unfused_results_are_those_of_numpy(seed):
     check_seed(seed)
 

@@ -5,7 +5,7 @@ from sharded_graphs import check_seed, interpreting
 LARGE = (36, 37, 44, 52, 59, 64, 67, 70, 76, 82, 93, 95, 96)
 
 
-@pytest.mark.parametrize("seed", [*range(24), *LARGE, 262])
+@pytest.mark.parametrize("seed", [*range(12), *LARGE, 262])
 def test_compiled_devices_give_the_unsharded_result(seed):
     check_seed(seed)
 

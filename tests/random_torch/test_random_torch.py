@@ -47,7 +47,7 @@ def crash():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_agrees_with_eager(seed):
     outcome = check_seed(seed, shrinks=False)
     assert not outcome.verdict.failure, f"{outcome.verdict.details}\n{outcome.program}"

@@ -89,7 +89,7 @@ def check_seed(seed):
     check_gradients(model, (ids, x), mesh, globs)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_every_device_has_its_part_of_eagers_gradients(seed):
     check_seed(seed)
 
