@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 #
 #   make test                        lint, type-check and test
+#   make test-slow                   run the few slow cases that `make test` leaves out
 #   make fuzz                        compare 10,000 random programs with eager PyTorch
 #   make fuzz SEED=7 COUNT=1         the same for other seeds; FUZZ_ARGS=--help lists more settings
 #   make fuzz-numpy                  compare 20,000 random programs with NumPy; takes the same
@@ -34,7 +35,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
-.PHONY: fuzz-sharding bench-sharding bench-overheads
+.PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -43,7 +44,11 @@ test: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m compileall -q src
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		-m "not slow"
+
+test-slow: $(VENV)/dev.stamp
+	$(BIN)/pytest -m slow
 
 fuzz: $(VENV)/dev.stamp
 	$(BIN)/python tests/random_torch/fuzz_torch.py $(SEED) $(or $(COUNT),10000) $(FUZZ_ARGS)

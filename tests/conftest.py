@@ -13,8 +13,16 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left to `make test-slow`")
+    config.addinivalue_line("markers", "slow_when(**parameters): slow with one of these values")
     collect_seldom()
+
+
+def pytest_itemcollected(item):
+    for mark in item.iter_markers("slow_when"):
+        if any(item.callspec.params[name] in values for name, values in mark.kwargs.items()):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

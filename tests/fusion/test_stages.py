@@ -167,6 +167,7 @@ def test_escaping_intermediates_count_toward_the_cap():
 
 
 @pytest.mark.parametrize("shape", large_graphs.SHAPES)
+@pytest.mark.slow_when(shape=["chain", "layers", "long_edges"])
 def test_clustering_makes_calls_in_proportion_to_the_graph(shape):
     def calls(operations):
         graph, counter = large_graphs.large_graph(shape, operations), itertools.count()

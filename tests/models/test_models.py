@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.slow_when(name=["whisper"])
 def test_a_model_compiles_whole_and_is_as_accurate_as_eager(name):
     ours, eagers = errors(*TINY[name]())
     assert ours <= 4 * eagers

@@ -23,6 +23,7 @@ KINDS = ["none", "causal", "padding", "both", "all"]
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
+@pytest.mark.slow_when(compiler=["interpreter"])
 @torch.no_grad()
 def test_encoder_layer(compiler, kind, activation, norm_first):
     layer = nn.TransformerEncoderLayer(
@@ -36,6 +37,7 @@ def test_encoder_layer(compiler, kind, activation, norm_first):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("weights", ["dropped", "averaged", "by head"])
+@pytest.mark.slow_when(compiler=["interpreter"])
 @torch.no_grad()
 def test_multi_head_attention(compiler, kind, weights):
     layer = nn.MultiheadAttention(WIDTH, 4, batch_first=True).eval()

@@ -30,6 +30,7 @@ def test_gradients(compiler, name):
 
 
 @pytest.mark.parametrize("name", ["mlp", "layer_norm", "views"])
+@pytest.mark.slow_when(compiler=["interpreter"])
 def test_gradients_with_symbolic_sizes(compiler, name):
     makers = [arguments, lambda: arguments(7)]
     compiler.check_calls(PROGRAMS[name], makers, gradients=True, dynamic=True)

@@ -45,6 +45,7 @@ ON_IMAGES = {
 
 
 @pytest.mark.parametrize("name", ON_IMAGES)
+@pytest.mark.slow_when(compiler=["interpreter"])
 def test_gradients_with_symbolic_sizes(compiler, name):
     makers = [lambda s=s: (randn(*s).requires_grad_(),) for s in ((2, 3, 5, 7), (4, 2, 9, 11))]
     compiler.check_calls(ON_IMAGES[name], makers, gradients=True, dynamic=True)

@@ -28,6 +28,7 @@ def batch(rows, length):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow_when(compiler=["interpreter"])
 def test_one_compilation_serves_every_size(compiler, name):
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiler.check_calls(PROGRAMS[name], [batch(3, 7), batch(2, 21), batch(5, 9)])
