@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from axloom.frontend.kernels.loop_kernel import LoopKernel
     from axloom.report import Report
     from axloom.sharding.plan import Plan
+    from axloom.shipping.exporting import Frontend
+    from axloom.shipping.model import Model
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -234,6 +237,66 @@ def parallelize(
 
     parallel.parallelize(model, args, dict(kwargs or {}), Planner(*settings), mesh)
     return cast(Value, model)
+
+
+def export(
+    model_or_fn: Callable[..., Any],
+    /,
+    *args: Any,
+    path: str | os.PathLike[str],
+    dynamic: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a call of a PyTorch or NumPy model, with its weights, to one file for `load`.
+
+    `dynamic` maps an argument's name to a size's name, or None, for each axis. Those sizes stay
+    free. `kwargs` are the example call's keyword arguments.
+
+    >>> import axloom, numpy as np
+    >>> def scores(x):
+    ...     return np.tanh(x).sum(axis=1)
+    >>> axloom.export(scores, np.ones((4, 8)), path="scores.axloom", dynamic={"x": ("rows", None)})
+    """
+    from pathlib import Path
+
+    from axloom.shipping import exporting
+
+    if not callable(model_or_fn) or isinstance(model_or_fn, type):
+        raise TypeError(f"export takes a function or a module, not {model_or_fn!r}")
+    keywords = dict(kwargs or {})
+    frontend = frontend_for(model_or_fn, (*args, keywords))
+    exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
+
+
+def load(
+    path: str | os.PathLike[str], /, *, max_bytes: int | None = None, max_steps: int | None = None
+) -> Model:
+    """Open a file that `export` wrote. The result is called as the original was, on NumPy arrays.
+
+    `max_bytes` and `max_steps` limit the memory and the work of a call. By default they grow with
+    the size of the weights and the arguments.
+
+    >>> import axloom, numpy as np
+    >>> axloom.export(np.negative, np.ones(2), path="negative.axloom")
+    >>> axloom.load("negative.axloom")(np.array([1.0, 2.0]))
+    array([-1., -2.])
+    """
+    from pathlib import Path
+
+    from axloom.shipping.limits import Limits
+    from axloom.shipping.model import Model
+
+    return Model(Path(path).absolute(), Limits(max_bytes, max_steps))
+
+
+def frontend_for(function: Callable[..., Any], args: tuple[Any, ...]) -> Frontend:
+    if _is_for_torch(function, args):
+        from axloom.frontend.torch import exporting as from_torch
+
+        return from_torch
+    from axloom.frontend.numpy import exporting as from_numpy
+
+    return from_numpy
 
 
 def _is_for_torch(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:

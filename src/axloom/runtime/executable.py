@@ -73,7 +73,7 @@ class Executable:
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = Workspace(self.workspaces.most_bytes)
+            workspace = Workspace()
         try:
             key = sizes, self._host.threads()
             values = [*inputs, *(self._frozen(inputs) if self._frozen else ()), *self._padding]
@@ -99,7 +99,7 @@ class Executable:
             largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
             scratch += largest + -largest % ALIGNMENT
         total = scratch + max((each.scratch_bytes for each in launches.values()), default=0)
-        start = workspace.reserve(total)
+        start = workspace.reserve(total, self.workspaces.most_bytes)
         addresses = {tensor: start + offset for tensor, offset in offsets.items()}
         steps: list[Step] = []
         for number, part in enumerate([*self._parts, None]):

@@ -23,6 +23,10 @@ Replan: TypeAlias = Callable[[Executable], Executable]
 """Plans for the symbols' present example values. It may return the executable it is given."""
 
 
+def has_outgrown(planned_work: int, work: int) -> bool:
+    return work > max(_GROWTH * planned_work, _WORTH_PLANNING)
+
+
 class Replanning:
     def __init__(self, symbols: Sequence[Symbol], first: Executable, replan: Replan) -> None:
         self.steps, self._symbols, self._replan = first.steps, symbols, replan
@@ -48,7 +52,7 @@ class Replanning:
 
     def _fitting(self, work: int) -> Executable | None:
         """Plans are only ever appended, so given sizes always get the same one."""
-        fitting = (p for size, p in self._plans if work <= max(_GROWTH * size, _WORTH_PLANNING))
+        fitting = (p for size, p in self._plans if not has_outgrown(size, work))
         return next(fitting, None)
 
     def _planned(self, sizes: tuple[int, ...], work: int) -> Executable:

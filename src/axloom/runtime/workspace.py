@@ -23,16 +23,15 @@ _IDLE_CALLS = 100
 
 
 class Workspace:
-    def __init__(self, most_bytes: int | None = None) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self) -> None:
         self.steps: dict[Key, list[Step]] = {}
         self._arena = np.empty(0, np.uint8)
         self._idle_calls = 0
 
-    def reserve(self, size: int) -> int:
+    def reserve(self, size: int, most_bytes: int | None = None) -> int:
         """The address of that many bytes. To grow, it forgets the steps bound to the old arena."""
-        if self._most_bytes is not None and size > self._most_bytes:
-            raise LimitError.of_bytes(size, self._most_bytes, "intermediate values")
+        if most_bytes is not None and size > most_bytes:
+            raise LimitError.of_bytes(size, most_bytes, "intermediate values")
         if size + ALIGNMENT > self._arena.size:
             self.clear()
             try:

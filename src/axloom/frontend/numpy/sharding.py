@@ -45,7 +45,7 @@ def plan_numpy(
                 aliases[stand_in.memory.tensor].append(label.removeprefix("argument "))
             return stand_in
 
-    outcome = trace_call(_unjitted(function), args, kwargs, History(), Naming)
+    outcome = trace_call(unjitted(function), args, kwargs, History(), Naming)
     if isinstance(outcome, Abandoned):
         failure, origin = outcome.failure, outcome.failure.origin
         raise ShardingError(
@@ -77,7 +77,7 @@ def plan_numpy(
     return Plan(partition, simulate)
 
 
-def _unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
+def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(function, MethodType) and type(function.__func__) is Jitted:
         return MethodType(function.__func__.__wrapped__, function.__self__)
     return function.__wrapped__ if type(function) is Jitted else function

@@ -1,0 +1,159 @@
+"""Tracing for `axloom.export`, by way of the NumPy tracer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from axloom.errors import ExportError
+from axloom.frontend.numpy.capture import Capture
+from axloom.frontend.numpy.failures import Unsupported
+from axloom.frontend.numpy.inputs import constant_input
+from axloom.frontend.numpy.memory import Memory
+from axloom.frontend.numpy.number import Number
+from axloom.frontend.numpy.sharding import unjitted
+from axloom.frontend.numpy.size_guards import SizeGuards
+from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.trace import Input, Trace, ir_dtype
+from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.tracing import Abandoned, trace_call
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph, Origin
+from axloom.ir.index import Index, Symbol, dense_strides
+from axloom.shipping.container import Weight
+from axloom.shipping.encoding import flat_nodes
+from axloom.shipping.tracing import Example, Request, Traced
+from axloom.shipping.trees import Tree, tree_of
+
+_WHOLE_NUMBERS = (
+    "On free sizes, a file can hold only +, -, *, // and %. Use those, or fix the size."
+)
+
+
+def is_array(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) or issubclass(type(value), np.generic)
+
+
+def dtype_of(name: str, example: Any) -> DType:
+    try:
+        return ir_dtype(example.dtype)
+    except Unsupported as problem:
+        raise ExportError(f"{name} cannot be exported: {problem}") from None
+
+
+def trace(request: Request) -> Traced:
+    found = _Findings(request)
+
+    class Exporting(Capture):
+        guards_type = SizeGuards
+
+        def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
+            if id(real) in found.positions:
+                return found.argument(self, real, code)
+            # Only arrays vary, so nothing else counts as an argument.
+            stand_in = super().value(real, code, label)
+            if type(stand_in) is Tracer:
+                found.labels.setdefault(stand_in.memory.tensor, label.removeprefix("argument "))
+            if label == "the function":
+                return lambda *args, **kwargs: found.returned(self.trace, stand_in(*args, **kwargs))
+            return stand_in
+
+    args, kwargs = request.arguments(found.copies)
+    outcome = trace_call(unjitted(request.function), tuple(args), kwargs, History(), Exporting)
+    if isinstance(outcome, Abandoned):
+        if isinstance(outcome.error, ExportError):
+            raise outcome.error
+        failure, origin = outcome.failure, outcome.failure.origin
+        raise ExportError(
+            f"the function cannot be exported: {failure.reason}\n  {origin.location}  {origin.code}"
+        ) from outcome.error
+    if outcome.has_stores:
+        raise ExportError(
+            "the function writes to an argument, or to something outside it, and an exported one "
+            "changes nothing.\nReturn the new value."
+        )
+    graph, guards = (
+        replace(outcome.graph, outputs=found.outputs),
+        cast(SizeGuards, outcome.trace.guards),
+    )
+    _refuse_python_on_sizes(graph, outcome.trace, guards)
+    values = guards.entry([f"return {outcome.inputs}"])(tuple(args), kwargs)
+    if not isinstance(values, list):
+        raise ExportError("something that the function reads changed while it was being traced")
+    weights = {
+        tensor: (found.labels.get(tensor, "constant"), Weight(tensor.dtype, value))
+        for tensor, value in zip(outcome.trace.inputs, values)
+        if tensor not in found.arguments
+    }
+    symbols = {*graph.symbols, *found.symbols.values()}
+    sizes = {s: index for s in symbols if (index := guards.index_of(s.name)) is not None}
+    return Traced(graph, found.arguments, weights, sizes, guards.conditions, found.results)
+
+
+class _Findings:
+    """The graph's edges, noted as the trace meets them."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        # Copies are distinct, as the arguments of a loaded model are taken to be.
+        self.copies = [np.array(each.value) for each in request.examples]
+        self.positions = {id(copy): position for position, copy in enumerate(self.copies)}
+        self.symbols: dict[str, Symbol] = {}
+        self.arguments: dict[Tensor, int] = {}
+        self.labels: dict[Tensor, str] = {}
+        self.outputs: tuple[Tensor, ...] = ()
+        self.results: Tree = {}
+
+    def argument(self, capture: Capture, real: Any, code: str) -> Tracer:
+        trace, position = capture.trace, self.positions[id(real)]
+        example = self._request.examples[position]
+        variable, shape = trace.guards.let(code), self._shape(trace, example)
+        tensor = trace.input(Input(variable), shape, real.dtype)
+        self.arguments[tensor] = position
+        memory = Memory(tensor, dense_strides(shape))
+        memory.caller, memory.label = variable, example.name
+        tracer = Tracer(trace, memory, isinstance(example.value, np.generic))
+        capture._remember(real, variable, example.name, tracer)
+        return tracer
+
+    def returned(self, trace: Trace, value: Any) -> None:
+        trace.build.origin = Origin("return")
+        arrays: list[tuple[str, Any]] = []
+        self.results = tree_of(value, "result", _is_result, arrays)
+        for name, array in arrays:
+            if type(array) is Number:
+                raise ExportError(f"{name} is a free size, and only arrays can vary")
+        tracers = (a if type(a) is Tracer else constant_input(trace, a) for _, a in arrays)
+        self.outputs = tuple(trace.build.pin(tracer.tensor) for tracer in tracers)
+
+    def _shape(self, trace: Trace, example: Example) -> tuple[Index, ...]:
+        for name, named in self._request.symbols.items():
+            if name not in self.symbols:
+                self.symbols[name] = Symbol(
+                    cast(SizeGuards, trace.guards).size(named), named.hint, 2
+                )
+                trace.sizes.used(self.symbols[name])
+        return tuple(n if isinstance(n, int) else self.symbols.get(n, 1) for n in example.shape)
+
+
+def _is_result(value: Any) -> bool:
+    return type(value) in (Tracer, Number) or is_array(value)
+
+
+def _refuse_python_on_sizes(graph: Graph, trace: Trace, guards: SizeGuards) -> None:
+    for node in flat_nodes(graph):
+        for tensor in node.inputs:
+            if tensor in trace.inputs and trace.inputs[tensor].variable in guards.from_sizes:
+                origin = node.origins[0] if node.origins else trace.start
+                raise ExportError(
+                    f"{origin.operation} uses a value that Python computes from a free size.\n"
+                    f"  {origin.location}  {origin.code}\n"
+                    "Use the size itself in an array operation, as in x / len(x), or fix the size."
+                )
+    for change in guards.inexpressible:
+        raise ExportError(
+            f"the trace would be wrong once {change}, and a file cannot say when.\n{_WHOLE_NUMBERS}"
+        )

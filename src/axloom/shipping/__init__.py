@@ -1,0 +1,1 @@
+"""Exported models: writing the file, checking it, and running what it holds."""

@@ -1,0 +1,135 @@
+"""Keep every read and write of an untrusted operation inside its tensor.
+
+x[i - 1] where i >= 1      proved, and left as it is
+table[i], for i < n        proved if n <= len(table), which each call then checks
+x[i * i % 7 + j * j]       not proved: checked as the kernel runs
+x[i + 1], for i < len(x)   refused
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from axloom.errors import ModelFileError
+from axloom.frontend.kernels.bounds import is_proved_within, survey
+from axloom.ir.expr import (
+    Call,
+    Expr,
+    IndexValue,
+    Lookup,
+    Read,
+    When,
+    gather,
+    index_value,
+    lookup,
+    lookups_in,
+    walk,
+    when,
+)
+from axloom.ir.graph import Compute, Scatter
+from axloom.ir.guards import Guard, Guards
+from axloom.ir.index import Index, Var, hint, is_nonnegative, is_within, variables_of
+from axloom.ir.rewrite import Rewriter, substitute
+from axloom.shipping.fields import expect
+
+_MOST_COPIES = 16
+"""Of an operation's expressions. Each side of a choice gets its own, so they can double."""
+_MOST_SURVEYED_LOOPS = 12
+
+
+class Assumptions:
+    """Sizes that must be >= 0. Each is so at the example sizes."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Index, None] = {}
+
+    def add(self, size: Index) -> None:
+        is_size = not variables_of(size) and not any(lookups_in([size]))
+        expect(is_size, "a divisor that varies may not be positive")
+        expect(hint(size) >= 0, "a size or a divisor is not positive")
+        if not is_nonnegative(size):
+            self.sizes[size] = None
+
+    def at_most(self, left: Index, right: Index) -> bool:
+        """As the tracer's `Sizes` has it, for the proofs."""
+        self.add(right - left)
+        return True
+
+
+class Confinement:
+    def __init__(self, assumptions: Assumptions) -> None:
+        self._assumptions = assumptions
+        self._done: dict[tuple[Expr, Guards], Expr] = {}
+        self._most_visits = 0
+
+    def confined(self, node: Compute) -> Compute:
+        self._done.clear()
+        self._most_visits = _MOST_COPIES * (len(walk(node.expressions)) + 64)
+        is_scatter, shape = isinstance(node, Scatter), node.result.shape
+        has_no_points = any(axis.extent == 0 for axis in node.inner_axes)
+        # `simplify` drops the expressions of an empty loop.
+        if 0 in shape or (has_no_points and not is_scatter):
+            return node
+        node = replace(node, bodies=tuple(self._expr(body, ()) for body in node.bodies))
+        if isinstance(node, Scatter) and not has_no_points:
+            at = self._inside(node.at, shape, ())
+            node = replace(node, at=at, value=self._expr(node.value, ()))
+        return node
+
+    def _expr(self, expr: Expr, guards: Guards) -> Expr:
+        if (expr, guards) not in self._done:
+            expect(len(self._done) < self._most_visits, "it has too many nested choices")
+            self._done[expr, guards] = self._rebuilt(expr, guards)
+        return self._done[expr, guards]
+
+    def _rebuilt(self, expr: Expr, guards: Guards) -> Expr:
+        if isinstance(expr, Read):
+            at = self._inside(expr.at, expr.tensor.shape, guards)
+            return expr if at == expr.at else gather(expr.tensor, at)
+        if isinstance(expr, IndexValue):
+            return index_value(*self._looked_up(expr.indices, guards))
+        if isinstance(expr, When):
+            sides = [
+                self._expr(side, (*guards, Guard(expr.conditions, holds)))
+                for side, holds in zip(expr.operands, (True, False))
+            ]
+            return when(self._looked_up(expr.conditions, guards), *sides)
+        if isinstance(expr, Call):
+            return Call(expr.op, tuple([self._expr(a, guards) for a in expr.args]), expr.dtype)
+        return expr
+
+    def _looked_up(self, indices: tuple[Index, ...], guards: Guards) -> tuple[Index, ...]:
+        """With the reads that their lookups make confined too."""
+        found = {f: Lookup(self._expr(f.value, guards), f.extent) for f in lookups_in(indices)}
+        return Rewriter(found).indices(indices) if found else indices
+
+    def _inside(
+        self, at: tuple[Index, ...], shape: Sequence[Index], guards: Guards
+    ) -> tuple[Index, ...]:
+        return tuple(
+            index if self._is_proved(given, extent, guards) else lookup(index_value(index), extent)
+            for given, index, extent in zip(at, self._looked_up(at, guards), shape, strict=True)
+        )
+
+    def _is_proved(self, index: Index, extent: Index, guards: Guards) -> bool:
+        # To a proof, a lookup is a loop over its extent.
+        loops = {each: Var("found", each.extent) for each in lookups_in([index])}
+        index = substitute(index, loops) if loops else index
+        if is_within(index, extent):
+            return True
+        # A guard that depends on data proves nothing, and may keep a read from ever happening.
+        known = tuple(guard for guard in guards if not any(lookups_in(guard.conditions)))
+        if is_proved_within(index, extent, known, cast(Any, self._assumptions)):
+            return True
+        variables = variables_of(index).union(*(guard.variables for guard in guards))
+        if not loops and known == guards and len(variables) <= _MOST_SURVEYED_LOOPS:
+            _refuse_if_outside(index, extent, guards)
+        return False
+
+
+def _refuse_if_outside(index: Index, extent: Index, guards: Guards) -> None:
+    for position in survey(index, extent, guards).reached or ():
+        if not 0 <= position < hint(extent):
+            raise ModelFileError(f"an index reaches {position}, on an axis of {hint(extent)}")

@@ -1,0 +1,236 @@
+"""From the file's named operations, a graph that is safe to compile.
+
+Nothing is taken on trust: each expression goes through its checked constructor, and each index
+through `Confinement`. None of the file's names reaches the generated code.
+"""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from axloom.ir.builder import copy_into
+from axloom.ir.combiners import ARGMAX, ARGMIN, Combiner
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Expr, Tensor, call, const, index_value, lookup, select, when
+from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter
+from axloom.ir.index import Index, Symbol, Var, dense_strides, hint
+from axloom.ir.verify import verify_graph
+from axloom.shipping import fields
+from axloom.shipping.confinement import Assumptions, Confinement
+from axloom.shipping.container import Contents
+from axloom.shipping.fields import expect, inside
+from axloom.shipping.formulas import IndexReader
+from axloom.shipping.interface import Interface
+from axloom.shipping.trees import SPECIAL_FLOATS
+from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS
+
+_KEYS = {
+    "map": ("", ""),
+    "reduce": ("over combine", ""),
+    "scan": ("axis combine", ""),
+    "scatter": ("over at update", "combine"),
+}
+"""Those that each kind must have and may have, besides the ones that all share."""
+_MOST_STEPS = 4096
+_MOST_DEPTH = 200
+_MOST_VALUES = 16
+_FLOATS = {**SPECIAL_FLOATS, "-nan": math.copysign(math.nan, -1)}
+
+
+@dataclass(frozen=True)
+class Decoded:
+    graph: Graph
+    """Its inputs are the model's, then the weights that it reads."""
+    input_names: list[str]
+    size_names: dict[Any, str]
+    """For each of the graph's symbols."""
+    assumed: list[Index]
+    """The graph is safe wherever each of these is >= 0."""
+
+
+def decode(
+    contents: Contents,
+    interface: Interface,
+    number: int,
+    sizes: Mapping[str, int],
+    free: Sequence[str],
+) -> Decoded:
+    """Graph `number`, to be planned for `sizes`, of which those named in `free` stay symbols."""
+    variant = interface.variants[number]
+    symbols = {n: Symbol(f"s{k}", sizes[n], variant.sizes[n].least) for k, n in enumerate(free)}
+    with inside(f"graph {number}"):
+        top = fields.record(fields.parsed(contents.graphs[number]), "operations outputs")
+        reader = _GraphReader(contents, interface, {**sizes, **symbols})
+        for position, operation in enumerate(fields.items(top["operations"])):
+            with inside(f"operation {position}"):
+                reader.add(operation)
+        count = variant.result_count
+        with inside("its outputs"):
+            graph = reader.finish(fields.items(top["outputs"], count, count))
+        graph = replace(graph, symbols=tuple(symbols.values()))
+        verify_graph(graph)
+    names = {symbol: name for name, symbol in symbols.items()}
+    return Decoded(graph, list(reader.inputs), names, list(reader.assumptions.sizes))
+
+
+class _GraphReader:
+    def __init__(self, contents: Contents, interface: Interface, sizes: dict[str, Index]) -> None:
+        self.assumptions = Assumptions()
+        self.sizes = IndexReader(sizes, self.assumptions.add)
+        self.inputs: dict[str, Tensor] = {}
+        self._weights, self._confinement = contents.weights, Confinement(self.assumptions)
+        self._computed: list[Tensor] = []
+        self._nodes: list[Compute] = []
+        self._barriers: set[Tensor] = set()
+        for each in interface.inputs:
+            expect(each.name not in self._weights, f"{each.name} is an input and a weight")
+            self._input(each.name, self.extents(list(each.shape)), each.dtype)
+        self._argument_count = len(self.inputs)
+
+    def tensor(self, reference: Any) -> Tensor:
+        if type(reference) is int:
+            expect(0 <= reference < len(self._computed), f"tensor {reference} is not yet computed")
+            return self._computed[reference]
+        if fields.typed(reference, str) not in self.inputs:
+            weight = fields.one_of(reference, self._weights, "input or weight")
+            self._input(reference, weight.array.shape, weight.dtype)
+        return self.inputs[reference]
+
+    def extents(self, formulas: Any) -> tuple[Index, ...]:
+        """A size that varies is never 0, so that no code is made for a tensor that is absent."""
+        extents = tuple(map(self.sizes, fields.items(formulas, 0, fields.MOST_AXES)))
+        count: Index = 1
+        for extent in extents:
+            if extent != 0:
+                self.assumptions.add(extent - 1)
+                count = self.sizes.product(count, extent)
+        expect(hint(count) <= fields.LARGEST, "a tensor is too large")
+        return extents
+
+    def add(self, value: Any) -> None:
+        kind = fields.typed(value, dict).get("op")
+        required, optional = fields.one_of(kind, _KEYS, "operation")
+        given = fields.record(
+            value, f"op shape steps values {required}", f"source barrier {optional}"
+        )
+        shape, over = self.extents(given["shape"]), self.extents(given.get("over", []))
+        self.extents([*given["shape"], *given.get("over", [])])
+        loops = tuple(Var(f"i{k}", extent) for k, extent in enumerate((*shape, *over)))
+        steps = _Steps(self, loops, given["steps"])
+        most = _MOST_VALUES if kind in ("reduce", "scan") else 1
+        bodies = tuple(map(steps.step, fields.items(given["values"], 1, most)))
+        first = len(self._computed)
+        results = tuple(Tensor(f"t{first + k}", shape, b.dtype) for k, b in enumerate(bodies))
+        common = results, loops[: len(shape)], bodies, _origins(given.get("source"))
+        combiner = _combiner(given["combine"], bodies) if "combine" in given else None
+        node: Compute = Map(*common)
+        if kind == "scatter":
+            at = steps.indices(fields.items(given["at"], len(shape), len(shape)))
+            node = Scatter(*common, loops[len(shape) :], at, steps.step(given["update"]), combiner)
+        elif combiner and kind == "reduce":
+            node = Reduce(*common, loops[len(shape) :], combiner)
+        elif combiner:
+            node = Scan(*common, fields.integer(given["axis"], 0, len(shape) - 1), combiner)
+        self._nodes.append(self._confinement.confined(node))
+        if fields.typed(given.get("barrier", False), bool):
+            results = tuple(map(self._pinned, results))
+            self._barriers.update(results)
+        self._computed += results
+
+    def finish(self, references: list[Any]) -> Graph:
+        outputs = tuple(self._pinned(self.tensor(each)) for each in references)
+        expect(all(t.dtype is not DType.BFLOAT16 for t in outputs), "NumPy has no bfloat16")
+        inputs = tuple(self.inputs.values())
+        graph = Graph((), inputs, tuple(self._nodes), outputs, barriers=frozenset(self._barriers))
+        return replace(graph, weights=frozenset(inputs[self._argument_count :]))
+
+    def _input(self, name: str, shape: tuple[Index, ...], dtype: DType) -> None:
+        self.inputs[name] = Tensor(f"x{len(self.inputs)}", shape, dtype, dense_strides(shape))
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
+        pinned = Tensor(f"p{len(self._nodes)}", tensor.shape, tensor.dtype, tensor.layout)
+        self._nodes.append(copy_into(pinned, tensor))
+        return pinned
+
+
+class _Steps(IndexReader):
+    """The scalar expressions of one operation."""
+
+    def __init__(self, graph: _GraphReader, loops: Sequence[Var], steps: Any) -> None:
+        names = {f"#{k}": 0 if loop.extent == 1 else loop for k, loop in enumerate(loops)}
+        super().__init__({**graph.sizes.names, **names}, graph.assumptions.add)
+        self._graph = graph
+        self._exprs: list[Expr] = []
+        depths: dict[Expr, int] = {}
+        for step in fields.items(steps, 1, _MOST_STEPS):
+            with inside(f"step {len(self._exprs)}"):
+                expr = self._expression(*fields.items(step, 2, _MOST_STEPS))
+                depths[expr] = 1 + max((depths.get(each, 1) for each in expr.children), default=0)
+                expect(depths[expr] <= _MOST_DEPTH, "it is nested too deeply")
+                self._exprs.append(expr)
+
+    def step(self, number: Any) -> Expr:
+        expect(0 <= fields.typed(number, int) < len(self._exprs), "it uses no earlier step")
+        return self._exprs[number]
+
+    def indices(self, formulas: Any) -> tuple[Index, ...]:
+        return tuple(map(self, fields.items(formulas, 0, 4 * fields.MOST_AXES)))
+
+    def other(self, formula: list[Any], depth: int) -> Index:
+        if formula[0] != "lookup":
+            return super().other(formula, depth)
+        _, value, extent = fields.items(formula, 3, 3)
+        return lookup(self.step(value), *self._graph.extents([extent]))
+
+    def _expression(self, name: Any, *parts: Any) -> Expr:
+        match name, *parts:
+            case "const", dtype, value:
+                return _constant(fields.one_of(dtype, DTYPES, "dtype"), value)
+            case "read", tensor, at:
+                return self._graph.tensor(tensor)[self.indices(at)]
+            case "index", formula:
+                return index_value(self(formula))
+            case "when", conditions, then, otherwise:
+                return when(self.indices(conditions), self.step(then), self.step(otherwise))
+            case "select", condition, then, otherwise:
+                return select(*map(self.step, (condition, then, otherwise)))
+            case "cast", dtype, value:
+                return self.step(value).to(fields.one_of(dtype, DTYPES, "dtype"))
+            case "bitcast", dtype, value:
+                return self.step(value).bitcast(fields.one_of(dtype, DTYPES, "dtype"))
+            case "checking", value, _, *_:
+                return Call("checking", tuple(map(self.step, parts)), self.step(value).dtype)
+        noun = f"step with {len(parts)} operands named"
+        expr = call(fields.one_of(name, FUNCTIONS, noun), *map(self.step, parts))
+        is_zero = expr.operands[0] is const(0, expr.operands[0].dtype)
+        expect(name != "negligible" or is_zero, "only zero is negligible")
+        return expr
+
+
+def _constant(dtype: DType, value: Any) -> Expr:
+    if dtype.is_float:
+        number = value if type(value) in (int, float) else fields.one_of(value, _FLOATS, "float")
+        return const(number, dtype)
+    if dtype.is_integer:
+        return const(fields.integer(value, int(dtype.lowest), int(dtype.highest)), dtype)
+    return const(fields.typed(value, bool), dtype)
+
+
+def _combiner(name: Any, bodies: Sequence[Expr]) -> Combiner:
+    combiner, dtypes = fields.one_of(name, COMBINERS, "combiner"), [b.dtype for b in bodies]
+    if combiner in (ARGMAX, ARGMIN):
+        is_pair = len(dtypes) == 2 and dtypes[1].is_integer
+        expect(is_pair, f"{name} takes a value and a position, not {reprlib.repr(dtypes)}")
+    combiner.fold(bodies, bodies)  # Its constructors check the dtypes.
+    return combiner
+
+
+def _origins(source: Any) -> tuple[Origin, ...]:
+    if source is None:
+        return ()
+    operation, file, line = fields.items(source, 3, 3)
+    return (Origin(fields.text(operation), fields.text(file), fields.integer(line, 0)),)

@@ -1,0 +1,144 @@
+"""From a graph, the file's named operations."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from axloom.errors import ExportError
+from axloom.ir.builder import copy_into
+from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
+from axloom.ir.graph import (
+    Composite,
+    Compute,
+    External,
+    Graph,
+    Node,
+    Origin,
+    Reduce,
+    Scan,
+    Scatter,
+    Scheduled,
+    live_nodes,
+)
+from axloom.ir.index import Atom, Index, Symbol
+from axloom.shipping.formulas import Formula, formula_of
+from axloom.shipping.vocabulary import COMBINER_NAMES, DTYPE_NAMES, FUNCTION_NAMES
+
+
+def flat_nodes(graph: Graph) -> list[Compute]:
+    """The operations that the outputs need. A user's schedule is left out, and is made anew."""
+
+    def parts(nodes: Sequence[Node]) -> Iterator[Compute]:
+        for node in nodes:
+            if isinstance(node, External):
+                raise refusal(node.origins[0], node.reason)
+            if isinstance(node, Scheduled):
+                yield from map(copy_into, node.parameters, node.inputs)
+                yield from node.nodes
+                yield from map(copy_into, node.results, node.outputs)
+            else:
+                yield from node.nodes if isinstance(node, Composite) else [node]
+
+    # Two calls of one loop kernel may share their inner tensors, which `live_nodes` allows.
+    return live_nodes(list(parts(graph.nodes)), graph.outputs)
+
+
+def refusal(origin: Origin, reason: str) -> ExportError:
+    return ExportError(
+        f"{origin.operation} cannot be exported: {reason}\n  {origin.location}  {origin.code}\n"
+        "A file runs without its framework, so nothing can fall back. Move this out of the model."
+    )
+
+
+def encode(
+    graph: Graph,
+    nodes: Sequence[Compute],
+    names: Mapping[Tensor, str],
+    sizes: Mapping[Symbol, Formula],
+) -> dict[str, Any]:
+    """`names` has the inputs. Computed tensors are numbered as they appear."""
+    known: dict[Tensor, str | int] = dict(names.items())
+    operations, count = [], 0
+    for node in nodes:
+        operation = _Operation(node, known, sizes).encoded()
+        if node.result in graph.barriers:
+            operation["barrier"] = True
+        operations.append(operation)
+        known.update((result, count + k) for k, result in enumerate(node.results))
+        count += len(node.results)
+    return {"operations": operations, "outputs": [known[tensor] for tensor in graph.outputs]}
+
+
+class _Operation:
+    def __init__(
+        self, node: Compute, tensors: Mapping[Tensor, str | int], sizes: Mapping[Symbol, Formula]
+    ) -> None:
+        self._node, self._tensors = node, tensors
+        self._atoms: dict[Any, Formula] = dict(sizes.items())
+        self._atoms.update((axis, f"#{k}") for k, axis in enumerate(node.loops))
+        self._steps = {expr: number for number, expr in enumerate(walk(node.expressions))}
+
+    def encoded(self) -> dict[str, Any]:
+        node = self._node
+        kind = {Reduce: "reduce", Scan: "scan", Scatter: "scatter"}.get(type(node), "map")
+        made: dict[str, Any] = {"op": kind, "shape": self._indices(node.result.shape)}
+        if isinstance(node, Reduce | Scatter):
+            made["over"] = self._indices([axis.extent for axis in node.over])
+        if isinstance(node, Reduce | Scan | Scatter) and node.combiner:
+            made["combine"] = COMBINER_NAMES[node.combiner]
+        if isinstance(node, Scan):
+            made["axis"] = node.dim
+        if isinstance(node, Scatter):
+            made |= {"at": self._indices(node.at), "update": self._steps[node.value]}
+        made["steps"] = list(map(self._step, self._steps))
+        made["values"] = [self._steps[body] for body in node.bodies]
+        if node.origins:
+            # The author's folders and code stay with the author.
+            origin = node.origins[0]
+            names = map(_printable, (origin.operation, os.path.basename(origin.file)))
+            made["source"] = [*names, origin.line]
+        return made
+
+    def _step(self, expr: Expr) -> list[Any]:
+        operands = [self._steps[operand] for operand in expr.operands]
+        if isinstance(expr, Const):
+            is_special = isinstance(expr.value, float) and not math.isfinite(expr.value)
+            return ["const", DTYPE_NAMES[expr.dtype], _special(expr) if is_special else expr.value]
+        if isinstance(expr, Read):
+            return ["read", self._tensors[expr.tensor], self._indices(expr.at)]
+        if isinstance(expr, IndexValue):
+            return ["index", *self._indices([expr.index])]
+        if isinstance(expr, When):
+            return ["when", self._indices(expr.conditions), *operands]
+        assert isinstance(expr, Call)
+        if expr.op in ("cast", "bitcast"):
+            return [expr.op, DTYPE_NAMES[expr.dtype], *operands]
+        name = expr.op if expr.op in ("select", "checking") else FUNCTION_NAMES[expr.op]
+        return [name, *operands]
+
+    def _indices(self, indices: Sequence[Index]) -> list[Formula]:
+        return [formula_of(index, self._atom) for index in indices]
+
+    def _atom(self, atom: Atom) -> Formula:
+        if isinstance(atom, Lookup):
+            return ("lookup", self._steps[atom.value], *self._indices([atom.extent]))
+        if atom not in self._atoms:
+            origin = self._node.origins[0] if self._node.origins else Origin("a result")
+            raise ExportError(
+                f"{origin.operation} uses a number that Python computes from a free size.\n"
+                f"  {origin.location}  {origin.code}\n"
+                "On free sizes, a file can hold only +, -, *, // and %. Use those, or fix the size."
+            )
+        return self._atoms[atom]
+
+
+def _special(number: Const) -> str:
+    is_negative_nan = math.isnan(number.value) and math.copysign(1, number.value) < 0
+    return "-nan" if is_negative_nan else repr(number.value)
+
+
+def _printable(name: str) -> str:
+    return "".join(each if each.isprintable() else "?" for each in name[:200])

@@ -1,0 +1,127 @@
+"""The example call of an export: its arguments by name, and the axes that `dynamic` frees."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from axloom.errors import ExportError
+from axloom.ir.index import Symbol
+from axloom.shipping.tracing import Example, Request
+from axloom.shipping.trees import tree_of, with_arrays
+
+_ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
+
+
+class ExampleCall:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        dynamic: Any,
+        is_array: Callable[[Any], bool],
+    ) -> None:
+        self._function, self._keywords = function, list(kwargs)
+        names, positional = parameter_names(function, args, kwargs)
+        self._given = dict(zip(names, args)) | dict(kwargs)
+        arrays: list[tuple[str, Any]] = []
+        order = dict.fromkeys([*positional, *self._given])
+        self._trees = {name: tree_of(self._given[name], name, is_array, arrays) for name in order}
+        self.parameters = [
+            {"name": name, "positional": name in positional, "value": tree}
+            for name, tree in self._trees.items()
+        ]
+        dynamic = _checked(dynamic, [name for name, _ in arrays])
+        self.examples = [Example(n, a, _shape(n, a.shape, dynamic.get(n, {}))) for n, a in arrays]
+        self._sizes = _example_sizes(self.examples)
+
+    def request(self, ones: Sequence[str]) -> Request:
+        sizes = {name: 1 if name in ones else max(n, 2) for name, n in self._sizes.items()}
+        symbols = {name: Symbol(name, n, 2) for name, n in sizes.items() if name not in ones}
+        examples = [each._replace(value=_resized(each, sizes)) for each in self.examples]
+        return Request(self._function, examples, self._arguments, sizes, symbols)
+
+    def _arguments(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        values = {n: with_arrays(v, self._trees[n], arrays) for n, v in self._given.items()}
+        keywords = {name: values.pop(name) for name in self._keywords}
+        return list(values.values()), keywords
+
+
+def parameter_names(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[str], list[str]]:
+    """Those of `args`, and those of all the arguments that could be given by position."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ExportError(f"the example arguments do not fit the function: {error}") from None
+    declared = signature.parameters.values()
+    names = [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    rest = next((each.name for each in declared if each.kind is each.VAR_POSITIONAL), "")
+    names += (f"{rest}.{k}" for k in range(len(args) - len(names)))
+    count = len(args)
+    while count < len(names) and names[count] in kwargs:
+        count += 1
+    return names[: len(args)], names[:count]
+
+
+def _checked(dynamic: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if dynamic is None:
+        return {}
+    if not isinstance(dynamic, Mapping):
+        raise ExportError(f"dynamic maps arguments to the names of their free axes, {_ADVICE}")
+    for name in dynamic:
+        if name not in names:
+            raise ExportError(f"dynamic names {name!r}, but the arrays are {', '.join(names)}")
+    return dynamic
+
+
+def _shape(name: str, extents: Sequence[int], axes: Any) -> tuple[int | str, ...]:
+    shape: list[int | str] = list(extents)
+    for axis, size in _named_axes(name, len(shape), axes):
+        if not (isinstance(size, str) and size.isidentifier()):
+            raise ExportError(f"dynamic gives {size!r} for {name}; a size takes a name, {_ADVICE}")
+        shape[axis] = size
+    return tuple(shape)
+
+
+def _named_axes(name: str, rank: int, axes: Any) -> Iterator[tuple[int, Any]]:
+    if not isinstance(axes, tuple | list | Mapping):
+        raise ExportError(f"dynamic gives {axes!r} for {name}; name its free axes, {_ADVICE}")
+    if not isinstance(axes, Mapping) and len(axes) != rank:
+        raise ExportError(f"dynamic gives {len(axes)} axes for {name}, which has {rank}")
+    for axis, size in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
+        if type(axis) is not int or not -rank <= axis < rank:
+            raise ExportError(f"dynamic gives axis {axis!r} for {name}, which has {rank} axes")
+        if size is not None:
+            yield axis, size
+
+
+def _example_sizes(examples: Sequence[Example]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for name, value, shape in examples:
+        for size, extent in zip(shape, value.shape):
+            if isinstance(size, str) and extent == 0:
+                raise ExportError(
+                    f"{size} is 0 in {name}; a free size needs an example of 1 or more"
+                )
+            if isinstance(size, str) and sizes.setdefault(size, extent) != extent:
+                raise ExportError(
+                    f"{size} is {extent} in {name}, but {sizes[size]} on an earlier axis.\n"
+                    "Axes with one name have one size."
+                )
+    return sizes
+
+
+def _resized(example: Example, sizes: Mapping[str, int]) -> Any:
+    value = example.value
+    for axis, size in enumerate(example.shape):
+        if isinstance(size, str) and sizes[size] != value.shape[axis]:
+            value = value[(slice(None),) * axis + ([0] * sizes[size],)]
+    return value

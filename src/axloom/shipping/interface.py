@@ -1,0 +1,160 @@
+"""What a model takes and gives, and which of its graphs serves which sizes."""
+
+from __future__ import annotations
+
+import collections
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from axloom.errors import ArgumentError
+from axloom.ir.dtype import DType
+from axloom.ir.index import Symbol
+from axloom.shipping import fields
+from axloom.shipping.fields import expect, inside
+from axloom.shipping.formulas import TESTS, Condition, IndexReader
+from axloom.shipping.trees import Fill, Tree, filler
+from axloom.shipping.vocabulary import DTYPES
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Parameter(NamedTuple):
+    name: str
+    is_positional: bool
+    tree: Tree
+    has_arrays: bool
+
+
+class Size(NamedTuple):
+    least: int
+    most: int
+    example: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The sizes that one graph is right for, and the structure of its results."""
+
+    sizes: dict[str, Size]
+    conditions: list[Condition]
+    results: Fill
+    result_count: int
+
+    @property
+    def example(self) -> dict[str, int]:
+        return {name: size.example for name, size in self.sizes.items()}
+
+    @property
+    def free_sizes(self) -> list[str]:
+        return [name for name, size in self.sizes.items() if size.least < size.most]
+
+    def objections(self, sizes: Mapping[str, int]) -> list[str]:
+        found = []
+        for name, (least, most, _) in self.sizes.items():
+            if not least <= sizes[name] <= most:
+                found.append(f"{name} >= {least}" if sizes[name] < least else f"{name} <= {most}")
+        return found or [str(each) for each in self.conditions if not each.holds(sizes)]
+
+
+@dataclass(frozen=True)
+class Interface:
+    parameters: list[Parameter]
+    inputs: list[Input]
+    variants: list[Variant]
+
+    @staticmethod
+    def parse(source: str) -> Interface:
+        top = fields.record(fields.parsed(source), "parameters inputs variants")
+        inputs = [_input(each) for each in fields.items(top["inputs"])]
+        used: list[int] = []
+        parameters = [_parameter(each, used) for each in fields.items(top["parameters"])]
+        expect(sorted(used) == list(range(len(inputs))), "the parameters do not hold the inputs")
+        for named in (inputs, parameters):
+            for name, count in collections.Counter(each.name for each in named).items():
+                expect(count == 1, f"the name {name!r} is used twice")
+        names = {extent for each in inputs for extent in each.shape if isinstance(extent, str)}
+        variants = []
+        for number, variant in enumerate(fields.items(top["variants"], 1)):
+            with inside(f"variant {number}"):
+                variants.append(_variant(variant, names))
+        return Interface(parameters, inputs, variants)
+
+    def variant_for(self, sizes: Mapping[str, int]) -> int:
+        """The number of the first that serves them."""
+        objections = [variant.objections(sizes) for variant in self.variants]
+        if all(objections):
+            # Those of the graph that was made for these sizes say most.
+            nearest = min(zip(self.variants, objections), key=lambda v: _distance(v[0], sizes))
+            raise ArgumentError(
+                f"the call has {format_sizes(sizes)}, but the model needs {' and '.join(nearest[1])}"
+            )
+        return objections.index([])
+
+    def __str__(self) -> str:
+        shown = [f"{each.name}: {each}" for each in self.inputs]
+        return f"({', '.join(shown)})"
+
+
+def format_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
+def shape_at(shape: Sequence[int | str], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[extent] if isinstance(extent, str) else extent for extent in shape)
+
+
+def _distance(variant: Variant, sizes: Mapping[str, int]) -> int:
+    return sum((size.most == 1) != (sizes[name] == 1) for name, size in variant.sizes.items())
+
+
+def _input(value: Any) -> Input:
+    given = fields.record(value, "name dtype shape")
+    with inside(f"input {reprlib.repr(given['name'])}"):
+        dtype = fields.one_of(given["dtype"], DTYPES, "dtype")
+        expect(dtype is not DType.BFLOAT16, "NumPy has no bfloat16")
+        shape = tuple(
+            fields.text(extent) if isinstance(extent, str) else fields.integer(extent, 0)
+            for extent in fields.items(given["shape"], 0, fields.MOST_AXES)
+        )
+        return Input(fields.text(given["name"]), dtype, shape)
+
+
+def _parameter(value: Any, used: list[int]) -> Parameter:
+    given, before = fields.record(value, "name positional value"), len(used)
+    filler(given["value"], used)
+    name, is_positional = fields.text(given["name"]), fields.typed(given["positional"], bool)
+    return Parameter(name, is_positional, given["value"], len(used) > before)
+
+
+def _variant(value: Any, names: set[str]) -> Variant:
+    given = fields.record(value, "sizes conditions results")
+    expect(fields.typed(given["sizes"], dict).keys() == names, "its sizes are not the inputs'")
+    sizes = {name: _size(each) for name, each in given["sizes"].items()}
+    reader = IndexReader({name: Symbol(name, 1) for name in sizes}, lambda _: None)
+    conditions = []
+    for condition in fields.items(given["conditions"]):
+        test, formula = fields.items(condition, 2, 2)
+        fields.one_of(test, TESTS, "test")
+        reader(formula)
+        conditions.append(Condition(test, formula))
+    used: list[int] = []
+    results = filler(given["results"], used)
+    expect(sorted(used) == list(range(len(used))), "its results are not numbered from 0")
+    variant = Variant(sizes, conditions, results, len(used))
+    expect(not variant.objections(variant.example), "its example sizes break its own conditions")
+    return variant
+
+
+def _size(value: Any) -> Size:
+    given = fields.record(value, "min example", "max")
+    numbers = given["min"], given.get("max", fields.LARGEST), given["example"]
+    return Size(*(fields.integer(number, 1) for number in numbers))

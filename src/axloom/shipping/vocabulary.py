@@ -1,0 +1,50 @@
+"""The names in version 1 of the file format. They stay as they are when the IR changes."""
+
+from __future__ import annotations
+
+from axloom.ir import combiners
+from axloom.ir.dtype import DType
+
+VERSION = 1
+
+DTYPES = {
+    "bool": DType.BOOL,
+    "uint8": DType.UINT8,
+    "uint16": DType.UINT16,
+    "uint32": DType.UINT32,
+    "uint64": DType.UINT64,
+    "int8": DType.INT8,
+    "int16": DType.INT16,
+    "int32": DType.INT32,
+    "int64": DType.INT64,
+    "float16": DType.FLOAT16,
+    "bfloat16": DType.BFLOAT16,
+    "float32": DType.FLOAT32,
+    "float64": DType.FLOAT64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+COMBINERS = {
+    "sum": combiners.SUM,
+    "product": combiners.PRODUCT,
+    "max": combiners.MAX,
+    "min": combiners.MIN,
+    "nanmax": combiners.MAX_IGNORING_NAN,
+    "argmax": combiners.ARGMAX,
+    "argmin": combiners.ARGMIN,
+}
+COMBINER_NAMES = {combiner: name for name, combiner in COMBINERS.items()}
+
+_SAME_NAMES = """
+    add sub mul div fma quotient remainder neg abs max min and or xor not shift_left shift_right
+    eq ne lt le negligible copysign floor ceil trunc rint sqrt exp exp2 expm1 log log2 log10 log1p
+    sin cos tan asin acos atan atan2 sinh cosh tanh pow hypot erf erfc asinh acosh atanh
+"""
+FUNCTIONS = {name: name for name in _SAME_NAMES.split()}
+"""From the file's name to the IR's primitive."""
+FUNCTION_NAMES = {primitive: name for name, primitive in FUNCTIONS.items()}
+
+
+def held_as(dtype: DType) -> DType:
+    """NumPy has no bfloat16, so arrays hold its bits."""
+    return DType.UINT16 if dtype is DType.BFLOAT16 else dtype
