@@ -1,29 +1,5 @@
-"""Timing several engines in turns, so that a slow spell of the machine falls on all of them."""
+"""The benchmarks time engines as `axloom bench` does."""
 
-import statistics
-import time
+from axloom.cli.turns import time_in_turns, wait_until_idle
 
-
-def time_in_turns(calls, rounds, block_seconds=0.04):
-    """For each of `calls`, the lowest of its blocks' medians, as noise only ever adds."""
-    blocks = {engine: [] for engine in calls}
-    for _ in range(rounds):
-        for engine, call in calls.items():
-            wait_until_idle()
-            call()
-            times, end = [], time.perf_counter() + block_seconds
-            while len(times) < 2 or time.perf_counter() < end:
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-            blocks[engine].append(statistics.median(times))
-    return {engine: min(times) for engine, times in blocks.items()}
-
-
-def wait_until_idle(pause=0.03, most_pauses=30):
-    """The threads of OpenBLAS, OpenMP and XLA spin for a while after their work, holding cores."""
-    for _ in range(most_pauses):
-        used = time.process_time()
-        time.sleep(pause)
-        if time.process_time() - used < pause / 10:
-            return
+__all__ = ["time_in_turns", "wait_until_idle"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -89,6 +90,12 @@ class Report:
     def dump(self) -> str:
         """The graph of patterns after each stage of fusion, with every refused merge."""
         return format_snapshots(self._snapshots)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as one HTML page, which needs no network."""
+        from axloom.report_page import save_page
+
+        save_page(self, self._steps, path)
 
     @property
     def kernels(self) -> list[KernelReport]:

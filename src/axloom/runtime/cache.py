@@ -49,6 +49,14 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     return contents
 
 
+def cache_entries() -> list[Path]:
+    """The files that axloom has put in the cache."""
+    with contextlib.suppress(OSError):
+        folder = private_folder(cache_folder())
+        return [folder / name for name in filter(_OWN_NAME.fullmatch, os.listdir(folder))]
+    return []
+
+
 def _checksum(key: str, contents: bytes) -> bytes:
     return hashlib.sha256(key.encode() + contents).digest()
 

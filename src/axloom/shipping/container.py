@@ -49,7 +49,11 @@ def write(path: Path, contents: Contents, check: Callable[[Path], object]) -> No
     """`path` changes only once the new file is whole, on disk, and has passed `check`."""
     arrays = {name: np.asarray(w.array, order="C") for name, w in contents.weights.items()}
     listed = {
-        name: {"dtype": DTYPE_NAMES[dtype], "shape": array.shape, "crc32": zlib.crc32(arrays[name])}
+        name: {
+            "dtype": DTYPE_NAMES[dtype],
+            "shape": array.shape,
+            "crc32": zlib.crc32(arrays[name].data),
+        }
         for name, (dtype, array) in contents.weights.items()
     }
     texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
@@ -149,7 +153,7 @@ def _mapped(
             end -= math.prod(shape) * dtype.itemsize
             expect(end >= 0, "the file changed while it was being read")
             array: NDArray[Any] = np.ndarray(shape, held_as(dtype).numpy, memory, end)
-            expect(zlib.crc32(array) == entry["crc32"], "it is damaged or has been edited")
+            expect(zlib.crc32(array.data) == entry["crc32"], "it is damaged or has been edited")
             weights[name] = Weight(dtype, array if array.flags.aligned else array.copy())
     return weights
 

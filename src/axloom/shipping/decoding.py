@@ -174,8 +174,9 @@ class _Steps(IndexReader):
                 self._exprs.append(expr)
 
     def step(self, number: Any) -> Expr:
-        expect(0 <= fields.typed(number, int) < len(self._exprs), "it uses no earlier step")
-        return self._exprs[number]
+        position = fields.typed(number, int)
+        expect(0 <= position < len(self._exprs), f"{position} is not an earlier step")
+        return self._exprs[position]
 
     def indices(self, formulas: Any) -> tuple[Index, ...]:
         return tuple(map(self, fields.items(formulas, 0, 4 * fields.MOST_AXES)))

@@ -114,7 +114,8 @@ def _ranges(
                 if least[name] == most[name]:
                     raise ExportError(
                         f"the size {name!r} cannot be free: the code is only traced right for "
-                        f"{least[name]}.{place}\nLeave it out of `dynamic`, or change that code."
+                        f"{least[name]}.{place}\nLeave it out of `dynamic`, or change that code. "
+                        "In PyTorch, len(x) fixes a size, and x.shape[0] does not."
                     )
             case [_, *_] if not is_nonnegative(index - (test != ">=")) or test == "==":
                 others.append((test, _formula(index)))
@@ -144,7 +145,7 @@ class _Weights:
 
     def add(self, wanted: str, weight: Weight) -> str:
         array = np.asarray(weight.array, order="C")
-        key = weight.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+        key = weight.dtype, array.shape, hashlib.sha256(array.data).digest()
         if key not in self._by_contents:
             wanted = wanted if wanted.isprintable() else ascii(wanted)
             names = itertools.chain([wanted], (f"{wanted}#{k}" for k in itertools.count(2)))

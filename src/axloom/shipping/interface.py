@@ -94,9 +94,8 @@ class Interface:
         if all(objections):
             # Those of the graph that was made for these sizes say most.
             nearest = min(zip(self.variants, objections), key=lambda v: _distance(v[0], sizes))
-            raise ArgumentError(
-                f"the call has {format_sizes(sizes)}, but the model needs {' and '.join(nearest[1])}"
-            )
+            needs = " and ".join(nearest[1])
+            raise ArgumentError(f"the call has {format_sizes(sizes)}, but the model needs {needs}")
         return objections.index([])
 
     def __str__(self) -> str:

@@ -37,8 +37,8 @@ class _Prepared(NamedTuple):
 class Model:
     """What `axloom.load` gives. Call it as the original was called, from any number of threads."""
 
-    def __init__(self, path: Path, limits: Limits) -> None:
-        self._path, self._limits, self._source = path, limits, open_source(path)
+    def __init__(self, path: Path, limits: Limits, source: Source | None = None) -> None:
+        self._path, self._limits, self._source = path, limits, source or open_source(path)
         self._binder, self._host = Binder(self._source.interface), ModelHost()
         self._prepared: dict[Shapes, _Prepared] = {}
         self._plans: dict[object, Plan] = {}

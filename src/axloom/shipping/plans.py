@@ -66,7 +66,7 @@ class Plan:
     def frozen(
         self, weights: Mapping[str, Weight], shared: dict[str, Any], most_bytes: int
     ) -> list[Any]:
-        """The inputs that follow a call's own. What is computed from weights is kept in `shared`."""
+        """The inputs that follow a call's own. What is made of weights is kept in `shared`."""
         plan, meanings = self._plan, self._plan["once_meanings"]
         if not shared.keys() >= set(meanings):
             if (wanted := self._bytes(plan["once"]["outputs"], {})) > most_bytes:

@@ -56,7 +56,7 @@ def trace(request: Request) -> Traced:
             # Only arrays vary, so nothing else counts as an argument.
             stand_in = super().value(real, code, label)
             if type(stand_in) is Tracer:
-                found.labels.setdefault(stand_in.memory.tensor, label.removeprefix("argument "))
+                found.labels.setdefault(stand_in.memory.tensor, label.rpartition(" ")[2])
             if label == "the function":
                 return lambda *args, **kwargs: found.returned(self.trace, stand_in(*args, **kwargs))
             return stand_in

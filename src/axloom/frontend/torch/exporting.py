@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
+from torch.fx import traceback as fx_traceback
 
 from axloom.errors import ExportError
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
@@ -19,7 +21,7 @@ from axloom.frontend.torch.foreach import FOREACH
 from axloom.frontend.torch.layouts import IR_DTYPES
 from axloom.frontend.torch.origins import origin_of
 from axloom.frontend.torch.seeds import seed_nodes
-from axloom.frontend.torch.sharding.source_lines import line_of_error
+from axloom.frontend.torch.sharding.source_lines import CallLines, line_of_error
 from axloom.frontend.torch.size_guards import SizeGuards
 from axloom.frontend.torch.translate import translate
 from axloom.ir.dtype import DType
@@ -51,8 +53,8 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
 def trace(request: Request) -> Traced:
     results: list[Tree] = []
     flat = _Flat(request, results.append)
-    for name, tensor in (*flat.named_parameters(), *flat.named_buffers()):
-        _require_on_cpu(name.removeprefix("model."), tensor)
+    for name, state in (*flat.named_parameters(), *flat.named_buffers()):
+        _require_on_cpu(name.removeprefix("model."), state)
     program = _exported(flat, request)
     module = program.graph_module
     _refuse_state(program, request)
@@ -95,7 +97,9 @@ class _Flat(torch.nn.Module):
                     torch._check(extent == sizes.setdefault(name, extent))
         args, kwargs = request.arguments(tensors)
         results: list[tuple[str, Any]] = []
-        self._note_results(tree_of(request.function(*args, **kwargs), "result", is_array, results))
+        with fx_traceback.preserve_node_meta(), CallLines(sys._getframe()):
+            returned = request.function(*args, **kwargs)
+        self._note_results(tree_of(returned, "result", is_array, results))
         return [_fresh(tensor) for _, tensor in results]
 
 
@@ -116,7 +120,7 @@ def _exported(flat: _Flat, request: Request) -> ExportedProgram:
         with torch.inference_mode(False), torch.no_grad(), _quietly():
             free = (axes,) if request.symbols else None
             program = torch.export.export(flat, examples, dynamic_shapes=free, strict=False)
-            return program.run_decompositions(_decompositions())
+            return cast(ExportedProgram, program.run_decompositions(_decompositions()))
     except ExportError:
         raise
     except Exception as error:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import axloom
@@ -35,21 +36,34 @@ class SourceLines(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         differentiating = torch._C._current_autograd_node()
         if differentiating is None:
-            text = self._here()
+            text = _line_here(self._outermost)
             self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, text)
         else:
             text = self._by_autograd_node.get(differentiating._sequence_nr(), "")
         fx_traceback.get_current_meta()["stack_trace"] = text
         return func(*args, **(kwargs or {}))
 
-    def _here(self) -> str:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._outermost:
-            if _is_users(frame):
-                file, line = frame.f_code.co_filename, frame.f_lineno
-                return f'File "{file}", line {line}, in _\n  {_code(file, line)}'
-            frame = frame.f_back
-        return ""
+
+class CallLines(TorchFunctionMode):
+    """For `torch.export`, which traces above the dispatcher and keeps only lines of `forward`."""
+
+    def __init__(self, outermost: FrameType) -> None:
+        super().__init__()
+        self._outermost = outermost
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fx_traceback.get_current_meta()["stack_trace"] = _line_here(self._outermost)
+        return func(*args, **(kwargs or {}))
+
+
+def _line_here(outermost: FrameType) -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not outermost:
+        if _is_users(frame):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            return f'File "{file}", line {line}, in _\n  {_code(file, line)}'
+        frame = frame.f_back
+    return ""
 
 
 def line_of_error(error: BaseException) -> str:

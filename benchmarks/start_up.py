@@ -1,0 +1,111 @@
+"""From the start of a process to its first answer, with warm caches; and then the steady speed.
+
+python benchmarks/start_up.py [MODEL ...] [--engines NAME,...] [--rounds N]
+
+`axloom-file` is exported at the example's sizes, as ONNX Runtime's model is. `axloom-free` leaves
+the batch, and the length of a text, free.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from model_suite import MODELS
+from torch_engines import ENGINES, agrees
+from turns import time_in_turns
+
+import axloom
+
+_ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"
+_FROM_FILE = "import axloom; answer = axloom.load('{}.axloom')(*arrays)"
+PROGRAMS = {
+    "axloom-file": _FROM_FILE.format("axloom-file"),
+    "axloom-free": _FROM_FILE.format("axloom-free"),
+    "onnxruntime": """
+import onnxruntime as ort
+options = ort.SessionOptions()
+options.intra_op_num_threads = int(sys.argv[2])
+session = ort.InferenceSession('model.onnx', options)
+answer = session.run(None, {i.name: a for i, a in zip(session.get_inputs(), arrays)})[0]""",
+    "inductor": """
+import torch, model_suite
+with torch.no_grad():
+    model = torch.compile(model_suite.MODELS[sys.argv[1]]()[0], dynamic=False)
+    answer = model(*map(torch.from_numpy, arrays)).numpy()""",
+}
+_ANSWER = "\nnp.save('answer.npy', answer); print('answered', flush=True)"
+
+
+def write_files(model, args, engines, folder):
+    np.savez(folder / "arguments.npz", *args)
+    axes = {0: "batch"} if args[0].is_floating_point() else {0: "batch", 1: "length"}
+    free = {f"inputs.{number}": axes for number in range(len(args))}
+    for engine, dynamic in (("axloom-file", None), ("axloom-free", free)):
+        if engine in engines:
+            axloom.export(model, *args, path=folder / f"{engine}.axloom", dynamic=dynamic)
+    if "onnxruntime" in engines:
+        path = folder / "model.onnx"
+        torch.onnx.export(model, args, path, dynamo=True, external_data=False, verbose=False)
+
+
+def seconds_to_answer(engine, name, want, folder):
+    """The process's exit is not counted."""
+    threads, source = str(torch.get_num_threads()), f"import sys; {_ARRAYS}{PROGRAMS[engine]}{_ANSWER}"
+    paths = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONPATH": paths.rstrip(os.pathsep)}
+    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    command, start = [sys.executable, "-c", source, name, threads], time.perf_counter()
+    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
+        answered = any(line == b"answered\n" for line in process.stdout)
+        taken = time.perf_counter() - start
+    assert answered and agrees(np.load(folder / "answer.npy"), want), f"{engine} is wrong"
+    return taken
+
+
+def steady_seconds(name, model, args, engines, folder):
+    calls = {"axloom-frozen": ENGINES["axloom-frozen"][1](name, model, args)}
+    arrays = [arg.numpy() for arg in args]
+    for engine in (each for each in engines if each.startswith("axloom")):
+        loaded = axloom.load(folder / f"{engine}.axloom")
+        calls[engine] = lambda loaded=loaded: loaded(*arrays)
+    return time_in_turns(calls, rounds=10)
+
+
+def measure(name, engines, rounds, folder):
+    torch.compiler.reset()
+    model, args = MODELS[name]()
+    want = model(*args).numpy()
+    write_files(model, args, engines, folder)
+    cold = {engine: seconds_to_answer(engine, name, want, folder) for engine in engines}
+    runs = [{e: seconds_to_answer(e, name, want, folder) for e in engines} for _ in range(rounds)]
+    steady = steady_seconds(name, model, args, engines, folder)
+    print(f"\n{name:<16}{'first run':>12}{'warm start':>12}{'steady':>12}")
+    for engine in [*engines, "axloom-frozen"]:
+        starts = (cold[engine], min(run[engine] for run in runs)) if engine in cold else ()
+        cells = [f"{seconds:.2f} s" for seconds in starts] or ["", ""]
+        cells.append(f"{steady[engine] * 1e3:.2f} ms" if engine in steady else "")
+        print(f"{engine:<16}{''.join(f'{cell:>12}' for cell in cells)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["minilm_1x32", "resnet50_1x224"])
+    parser.add_argument("--engines", default=",".join(PROGRAMS))
+    parser.add_argument("--rounds", type=int, default=3)
+    given = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    for name in given.models:
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/a", AXLOOM_CACHE_DIR=f"{folder}/b")
+            measure(name, given.engines.split(","), given.rounds, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `axloom` command."""

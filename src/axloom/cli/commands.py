@@ -1,0 +1,146 @@
+"""The five commands. Each gives its result as text and as figures."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from axloom import api
+from axloom.cli import machine, racing
+from axloom.cli.failures import CommandError, UsageError
+from axloom.cli.progress import Progress
+from axloom.cli.subjects import Code, Exported, subject_named
+from axloom.errors import AxloomError
+from axloom.report import format_bytes
+from axloom.runtime.cache import cache_entries
+from axloom.sharding.mesh import Mesh
+from axloom.shipping import exporting
+from axloom.shipping.inspection import Inspection
+from axloom.shipping.model import open_source
+
+Value = TypeVar("Value")
+
+
+class Outcome(NamedTuple):
+    text: str
+    figures: dict[str, Any]
+
+
+def bench(given: Namespace, progress: Progress) -> Outcome:
+    peers = racing.chosen_peers(given.peers)
+    with _subject(given, progress) as subject:
+        result = racing.race(subject, peers, progress)
+    return Outcome(str(result), {"model": given.model, **asdict(result)})
+
+
+def explain(given: Namespace, progress: Progress) -> Outcome:
+    _check_output(given)
+    with _subject(given, progress) as subject:
+        progress("Compiling")
+        if isinstance(subject, Exported):
+            arrays = subject.arrays if given.profile else None
+            report = Inspection(subject.source, subject.sizes).explain(arrays)
+        else:
+            function, args = subject.by_position()
+            report = api.explain(function, *args, profile=given.profile)
+    text = str(report)
+    if given.output:
+        report.save(given.output)
+        text = f"Wrote {given.output}: {text.splitlines()[0]}"
+    parts = "kernels", "fallbacks", "boundaries"
+    return Outcome(text, {part: list(map(asdict, getattr(report, part))) for part in parts})
+
+
+def plan(given: Namespace, progress: Progress) -> Outcome:
+    mesh, shardings = Mesh(**_once_each(given.mesh, "--mesh")), _once_each(given.shard, "--shard")
+    with _subject(given, progress, needs_weights=False) as subject:
+        progress("Planning")
+        if isinstance(subject, Exported):
+            made = Inspection(subject.source, subject.sizes).plan(mesh, shardings)
+        else:
+            function, args, kwargs = subject.function, subject.args, subject.kwargs
+            made = api.plan(function, *args, mesh=mesh, shardings=shardings, kwargs=kwargs)
+    collectives = [
+        {"kind": each.kind, "mesh_dim": each.mesh_dim, "bytes": each.bytes, "cause": each.cause}
+        for each in made.collectives
+    ]
+    figures = {"placements": made.placements, "collectives": collectives}
+    return Outcome(repr(made), {**figures, "conflicts": made.conflicts})
+
+
+def export(given: Namespace, progress: Progress) -> Outcome:
+    _check_output(given)
+    path = Path(given.output)
+    with _subject(given, progress) as subject:
+        if isinstance(subject, Exported):
+            raise UsageError(f"{given.model} is an exported file already")
+        function, args, kwargs = subject.function, subject.args, subject.kwargs
+        frontend = api.frontend_for(function, (*args, kwargs))
+        dynamic = None if given.static else subject.dynamic
+        exporting.export(frontend, function, args, kwargs, dynamic, path, progress)
+    interface, size = open_source(path).interface, path.stat().st_size
+    inputs = {e.name: {"dtype": e.dtype.label, "shape": e.shape} for e in interface.inputs}
+    text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
+    return Outcome(text, {"path": str(path), "bytes": size, "inputs": inputs})
+
+
+def info(given: Namespace, progress: Progress) -> Outcome:
+    for entry in cache_entries() if given.clear_cache else ():
+        entry.unlink(missing_ok=True)
+    figures = machine.facts()
+    return Outcome(machine.described(figures), figures)
+
+
+COMMANDS: dict[str, Callable[[Namespace, Progress], Outcome]] = {
+    command.__name__: command for command in (bench, explain, plan, export, info)
+}
+
+
+@contextlib.contextmanager
+def _subject(
+    given: Namespace, progress: Progress, needs_weights: bool = True
+) -> Iterator[Code | Exported]:
+    """Gradients are off, and an error in the user's file says on which line."""
+    progress(f"Loading {given.model}")
+    try:
+        sizes = _once_each(given.size, "--size")
+        subject = subject_named(given.model, given.input, sizes, needs_weights)
+        torch = sys.modules.get("torch")
+        with torch.no_grad() if torch else contextlib.nullcontext():
+            yield subject
+    except AxloomError:
+        raise
+    except Exception as error:
+        file = os.path.abspath(os.path.expanduser(given.model.rpartition(":")[0]))
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        if not frames:
+            raise
+        place = f"{os.path.basename(file)}:{frames[-1].lineno}"
+        raise CommandError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+def _once_each(pairs: Sequence[tuple[str, Value]], flag: str) -> dict[str, Value]:
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"{flag} gives {name} twice")
+    return dict(pairs)
+
+
+def _check_output(given: Namespace) -> None:
+    """Before the long steps."""
+    if given.output is None:
+        return
+    path = Path(given.output)
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"-o takes a file in a folder that exists, not {given.output!r}")
+    for model in (given.model, given.model.rpartition(":")[0]):
+        if path.exists() and os.path.exists(model) and path.samefile(model):
+            raise UsageError(f"-o would overwrite the model, {model}")

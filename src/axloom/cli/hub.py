@@ -1,0 +1,50 @@
+"""Models from Hugging Face. No code from a model's repository is ever run."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+from axloom.cli.failures import CommandError, UsageError
+from axloom.cli.flags import InputFlag
+
+_USUAL_LENGTH, _USUAL_SIDE = 128, 224
+
+
+def pretrained(name: str, needs_weights: bool) -> Any:
+    transformers = importlib.import_module("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config.use_cache = False
+        listed = (getattr(transformers, each, None) for each in config.architectures or ())
+        kinds = (k for k in listed if isinstance(k, type) and issubclass(k, torch.nn.Module))
+        kind: Any = next(kinds, None) or transformers.MODEL_MAPPING[type(config)]
+        if needs_weights:
+            return kind.from_pretrained(name, config=config, dtype=torch.float32).eval()
+    except (OSError, ValueError, KeyError) as error:
+        cause = (str(error) or type(error).__name__).splitlines()[0]
+        raise CommandError(f"cannot load {name} as a Hugging Face model: {cause}") from error
+    with torch.device("meta"):
+        return kind._from_config(config, dtype=torch.float32).eval()
+
+
+def usual_inputs(model: Any) -> tuple[list[InputFlag], dict[str, int]]:
+    """With a value for each of their named sizes."""
+    config, main = model.config, model.main_input_name
+    if main == "input_ids":
+        longest = getattr(config, "max_position_embeddings", None) or _USUAL_LENGTH
+        length = min(_USUAL_LENGTH, max(longest // 2, 1))
+        inputs = [InputFlag(n, "int64", ("batch", "length")) for n in (main, "attention_mask")]
+        if config.is_encoder_decoder:
+            inputs.append(InputFlag("decoder_input_ids", "int64", ("batch", "target_length")))
+        return inputs, {"batch": 1, "length": length, "target_length": length}
+    if main == "pixel_values" and not config.is_encoder_decoder:
+        side = getattr(config, "image_size", _USUAL_SIDE)
+        sides = (side, side) if isinstance(side, int) else tuple(side)
+        shape = ("batch", getattr(config, "num_channels", 3), *sides)
+        return [InputFlag(main, "float32", shape)], {"batch": 1}
+    raise UsageError(f"say what the model takes, as in --input '{main}=float32[1,80,3000]'")

@@ -1,0 +1,115 @@
+"""The command's arguments, and what becomes of its result or its error."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from axloom.cli import failures, flags
+from axloom.cli.progress import Progress
+
+_MODEL = """\
+MODEL is one of:
+  a Hugging Face name or folder   sentence-transformers/all-MiniLM-L6-v2
+  file.py:function                it returns (model, arguments), or is the model if --input is given
+  an exported file                model.axloom
+"""
+_EXIT_CODES = "exit codes: 0 done, 1 failed, 2 wrong usage, 3 wrong answer, 130 interrupted"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(argv)
+    try:
+        from axloom.cli.commands import COMMANDS
+
+        # Whatever a model or a library prints is no part of the result.
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = COMMANDS[given.command](given, Progress(given.quiet))
+        print(json.dumps(outcome.figures, indent=2) if given.json else outcome.text, flush=True)
+    except KeyboardInterrupt:
+        return failures.INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception as error:
+        if given.traceback:
+            raise
+        print(f"axloom: error: {failures.one_line(error)}", file=sys.stderr)
+        return error.exit_code if isinstance(error, failures.CommandError) else failures.FAILED
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        """An abbreviation would stop working when a flag is added."""
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=layout, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(failures.MISUSED, f"axloom: error: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    summary = "A tensor compiler for PyTorch and NumPy."
+    parser = _Parser(prog="axloom", description=summary, epilog=f"{_MODEL}\n{_EXIT_CODES}")
+    version = f"axloom {importlib.metadata.version('axloom')}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, purpose: str, takes_model: bool = True) -> argparse.ArgumentParser:
+        epilog = _MODEL if takes_model else None
+        made = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
+        if takes_model:
+            _add_model(made)
+        made.add_argument("--json", action="store_true", help="print the figures as JSON")
+        made.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+        made.add_argument("--traceback", action="store_true", help="show an error's traceback")
+        return made
+
+    bench = command("bench", "check a model's answer, then time it beside the installed peers")
+    bench.add_argument("--peers", metavar="NAME,...", help="of inductor and onnxruntime, or none")
+    explain = command("explain", "show the kernels that a call runs, and why they are apart")
+    explain.add_argument("-o", "--output", metavar="PAGE.html", help="write a page")
+    explain.add_argument("--profile", action="store_true", help="time each kernel")
+    plan = command("plan", "show how a model would be spread over a mesh of devices")
+    plan.add_argument("--mesh", required=True, type=flags.named_sizes, metavar="DIM=N,...")
+    plan.add_argument(
+        "--shard",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=flags.sharding,
+        metavar="GLOB=DIM,...",
+        help="a mesh dim or None for each axis, as in '*.query.weight=model,None'",
+    )
+    export = command("export", "write a model and its weights to a file that runs without PyTorch")
+    export.add_argument("-o", "--output", required=True, metavar="FILE")
+    export.add_argument("--static", action="store_true", help="fix the named sizes too")
+    info = command("info", "show the CPU, threads, GPU and cache", takes_model=False)
+    info.add_argument("--clear-cache", action="store_true", help="empty the cache first")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        type=flags.input_flag,
+        metavar="NAME=DTYPE[AXES]",
+        help="an argument to make up, as in 'x=float32[batch,128]'; repeat it for each",
+    )
+    parser.add_argument(
+        "--size",
+        action="extend",
+        default=[],
+        type=flags.named_sizes,
+        metavar="NAME=N,...",
+        help="the values of named sizes, as in batch=8,length=128",
+    )

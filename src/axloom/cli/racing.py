@@ -1,0 +1,155 @@
+"""`axloom bench`: no engine is timed until its answer has been checked."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from axloom.cli import engines
+from axloom.cli.engines import PEERS, Call
+from axloom.cli.failures import CommandError, UsageError, WrongAnswer, one_line
+from axloom.cli.progress import Progress
+from axloom.cli.subjects import Code, Exported
+from axloom.cli.turns import time_in_turns
+from axloom.frontend.numpy.nesting import leaves
+from axloom.shipping.inspection import Inspection
+
+_ROUNDS = 5
+_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 5e-4, 16
+
+
+@dataclass
+class Race:
+    reference: str
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest difference from the reference, as a share of the result's largest value."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"axloom's answer agrees with {self.reference}.", ""]
+        lines.append(f"{'engine':<15}{'time':>13}{'/ axloom':>10}{'error':>10}")
+        for name, seconds in sorted(self.seconds.items(), key=lambda each: each[1]):
+            error = f"{self.errors[name]:.1e}" if name in self.errors else ""
+            ratio = seconds / self.seconds["axloom"]
+            lines.append(f"{name:<15}{seconds * 1e3:>10.3f} ms{ratio:>9.2f}x{error:>10}".rstrip())
+        return "\n".join(
+            [*lines, *(f"{name} was skipped: {why}" for name, why in self.skipped.items())]
+        )
+
+
+def chosen_peers(names: str | None) -> list[str]:
+    chosen = [*PEERS] if names is None else [name.strip() for name in names.split(",")]
+    for name in chosen:
+        if name not in (*PEERS, "none"):
+            raise UsageError(f"there is no peer {name!r}; give {', '.join(PEERS)} or none")
+    return [name for name in PEERS if name in chosen]
+
+
+def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> Race:
+    progress("Computing the reference answer")
+    calls: dict[str, Call] = {}
+    own: dict[str, Callable[[], Call]]
+    if isinstance(subject, Exported):
+        subject.call()  # Its limits come before the reference, which has none.
+        name, answer = Inspection(subject.source, subject.sizes).reference(subject.arrays)
+        wanted, own, peers = list(_arrays(answer)), {"axloom": lambda: subject.call}, ()
+    else:
+        name = "eager" if subject.is_torch else "numpy"
+        calls[name] = engines.plain(subject)
+        wanted, own = _repeatable_answer(subject), _own_engines(subject)
+        peers = peers if subject.is_torch else ()
+    result = Race(name)
+    for name, prepare in own.items():
+        progress(f"Compiling with {name}")
+        calls[name] = prepare()
+        result.errors[name] = _checked(calls[name](), wanted, name, result.reference)
+    for name in peers:
+        packages, make = PEERS[name]
+        if missing := [each for each in packages if not importlib.util.find_spec(each)]:
+            result.skipped[name] = f"it needs {' and '.join(missing)}"
+            continue
+        progress(f"Compiling with {name}")
+        try:
+            assert isinstance(subject, Code)
+            call = make(subject)
+            result.errors[name] = _checked(call(), wanted, name, result.reference)
+            calls[name] = call
+        except Exception as error:
+            result.skipped[name] = one_line(error)[:200]
+    progress("Timing")
+    result.seconds = time_in_turns(calls, _ROUNDS)
+    return result
+
+
+def _own_engines(code: Code) -> dict[str, Callable[[], Call]]:
+    if not code.is_torch:
+        return {"axloom": functools.partial(engines.jitted, code)}
+    own = {"axloom": functools.partial(engines.by_axloom, code)}
+    if isinstance(code.function, sys.modules["torch"].nn.Module):
+        own["axloom-frozen"] = functools.partial(engines.by_axloom, code, freeze=True)
+    return dict(own)
+
+
+def _repeatable_answer(code: Code) -> list[tuple[Any, float]]:
+    first = list(_arrays(engines.plain(code)()))
+    if not first:
+        raise CommandError("the model returns no array, so there is no answer to check")
+    try:
+        _checked(engines.plain(code)(), first, "a second call", "the first")
+    except WrongAnswer:
+        raise CommandError(
+            "two calls of the model give different answers, so none can be checked. "
+            "For a module, call eval() first."
+        ) from None
+    return first
+
+
+def _arrays(result: Any) -> Iterator[tuple[Any, float]]:
+    """A copy of each, and how far from it an answer may be."""
+    for value in leaves(result):
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from _arrays(vars(value))
+        elif hasattr(value, "detach"):
+            torch = sys.modules["torch"]
+            step = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
+            wide = value.float() if value.dtype is torch.bfloat16 else value
+            yield np.array(wide.numpy(force=True)), _tolerance(step)
+        elif isinstance(value, np.ndarray | np.generic):
+            step = np.spacing(np.ones((), value.dtype)) if value.dtype.kind == "f" else 0
+            yield np.array(value), _tolerance(step)
+
+
+def _tolerance(step: Any) -> float:
+    return max(_LEAST_TOLERANCE, _TOLERATED_ROUNDINGS * float(step))
+
+
+def _checked(result: Any, wanted: Sequence[tuple[Any, float]], name: str, reference: str) -> float:
+    got = [array for array, _ in _arrays(result)]
+    if [array.shape for array in got] != [array.shape for array, _ in wanted]:
+        raise WrongAnswer(f"the results of {name} have other shapes than those of {reference}")
+    errors = [_error(array, want) for array, (want, _) in zip(got, wanted)]
+    for number, (error, (_, tolerance)) in enumerate(zip(errors, wanted)):
+        if error > tolerance:
+            raise WrongAnswer(f"result {number} of {name} differs from {reference} by {error:.1e}")
+    return max(errors, default=0.0)
+
+
+def _error(got: Any, want: Any) -> float:
+    """For integers, the share that differ: a near tie may go either way."""
+    if want.dtype.kind not in "fc":
+        return float(np.mean(got != want)) if want.size else 0.0
+    finite = np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    got, want = (each[finite].astype(np.result_type(each, np.float64)) for each in (got, want))
+    gap, scale = (float(np.abs(each).max(initial=0)) for each in (got - want, want))
+    return gap / (scale or 1) if math.isfinite(gap) else math.inf

@@ -1,0 +1,72 @@
+"""`explain`, `plan` and a reference answer for an exported file, which has no function to trace."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from axloom import pipeline
+from axloom.errors import ShardingError
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Compute
+from axloom.ir.index import hint
+from axloom.ir.interpret import interpret
+from axloom.options import PASSES, Options
+from axloom.report import Report, make_report
+from axloom.runtime.stopwatch import Stopwatch
+from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
+from axloom.sharding.mesh import Mesh
+from axloom.sharding.partition import Request
+from axloom.sharding.placement import shape_of
+from axloom.sharding.plan import Plan
+from axloom.shipping.plans import ModelHost
+from axloom.shipping.source import Source
+
+_MOST_INTERPRETED = 1 << 24
+"""Points in all. The interpreter tabulates every one."""
+
+
+class Inspection:
+    """Of the graph that serves `sizes`, with those sizes fixed."""
+
+    def __init__(self, source: Source, sizes: Mapping[str, int]) -> None:
+        number = source.interface.variant_for(sizes)
+        decoded = source.decoded(number, sizes, free=())
+        self._graph, self._names = decoded.graph, decoded.input_names
+        weights = source.contents.weights
+        self._weights = [weights[name].array for name in self._names if name in weights]
+        self._results = source.interface.variants[number].results
+
+    def explain(self, arrays_to_profile: Sequence[Any] | None) -> Report:
+        stopwatch, seconds = None if arrays_to_profile is None else Stopwatch(), None
+        run, clustering = pipeline.compile_and_record(
+            self._graph, Options(), ModelHost(), stopwatch
+        )
+        if stopwatch:
+            inputs = [*(arrays_to_profile or ()), *self._weights]
+            run(inputs)
+            seconds = stopwatch.measure(lambda: run(inputs))
+        return make_report([(run.steps, clustering)], (), seconds)
+
+    def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims]) -> Plan:
+        graph = replace(self._graph, weights=frozenset())
+        require_matches(shardings, self._names)
+        names = dict(zip(graph.inputs, self._names))
+        found = {t: pin_by_name(shardings, [name], shape_of(t), mesh) for t, name in names.items()}
+        pins = {tensor: pin for tensor, pin in found.items() if pin}
+        names |= {tensor: f"output {number}" for number, tensor in enumerate(graph.outputs)}
+        return Plan(pipeline.shard(Request(graph, mesh, names, pins)), _cannot_simulate)
+
+    def reference(self, arrays: Sequence[Any]) -> tuple[str, Any]:
+        """What gave it, and the result."""
+        graph, inputs = replace(self._graph, weights=frozenset()), [*arrays, *self._weights]
+        points = sum(hint(node.iterations) for node in graph.nodes if isinstance(node, Compute))
+        if points <= _MOST_INTERPRETED and all(t.dtype is not DType.BFLOAT16 for t in graph.inputs):
+            return "the reference interpreter", self._results(interpret(graph, inputs))
+        plain = pipeline.compile_graph(graph, Options(disable=frozenset(PASSES)), ModelHost())
+        return "the same graph, unoptimised", self._results(plain(inputs))
+
+
+def _cannot_simulate(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardingError("the plan of an exported file can only be shown")

@@ -1,0 +1,133 @@
+"""Checks that need pretrained models or new virtual environments.
+
+python tests/shipping/check_shipping.py [models] [wheel] [git]
+
+models  MiniLM and ResNet-50 give eager's answers in an environment that has no PyTorch.
+wheel   A wheel built from the checkout runs `axloom bench` elsewhere.
+git     So does `pip install "axloom[torch] @ git+file://..."`, of the last commit.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
+SENTENCES = [
+    ["A compiler turns a model into machine code."],
+    ["The cat sat on the mat.", "Where is the nearest railway station?", "Yes."],
+    [f"Sentence {k} is {'very ' * 6 * k}long." for k in range(16)],
+]
+SERVICE = """
+import importlib.util, sys
+import axloom, numpy as np
+
+assert importlib.util.find_spec("torch") is None
+model = axloom.load(sys.argv[1])
+for name in sys.argv[2:]:
+    np.savez(f"{name}.out", **model(**np.load(name)))
+"""
+NUMPY_MODEL = """
+import numpy as np
+
+def build():
+    return lambda x: np.exp(x - x.max(-1, keepdims=True)).sum(-1), (np.eye(256),)
+"""
+TORCH_MODEL = """
+import torch
+
+def build():
+    return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()), (torch.randn(32, 64),)
+"""
+
+
+def run(*command, folder):
+    """Away from the checkout, so that only what is installed can be imported."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+def installed(requirement, folder):
+    """The `bin` folder of a new environment."""
+    venv.create(folder / "venv", with_pip=True)
+    programs = folder / "venv" / "bin"
+    run(programs / "pip", "install", "-q", "--disable-pip-version-check", requirement, folder=folder)
+    return programs
+
+
+def built_wheel(folder):
+    copy = folder / "checkout"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", copy, folder=folder)
+    shutil.rmtree(copy)
+    return next(folder.glob("axloom-*.whl"))
+
+
+def pictures(count):
+    """Rings and stripes, as there is no data set to hand."""
+    y, x = np.mgrid[-1:1:300j, -1:1:300j]
+    channels = ([np.hypot(x, y) * (9 + 7 * k), x * 20 * k, x * y * 30] for k in range(count))
+    return [(127 + 127 * np.sin(np.stack(each, -1))).astype(np.uint8) for each in channels]
+
+
+def models(folder):
+    import torch
+    import transformers as hf
+
+    import axloom
+
+    programs = installed(built_wheel(folder), folder)
+    tokenizer = hf.AutoTokenizer.from_pretrained(MINILM)
+    texts = [dict(tokenizer(each, padding=True, return_tensors="pt")) for each in SENTENCES]
+    images = [
+        {"pixel_values": torch.from_numpy(np.stack(pictures(n))[:, :224, :224]).movedim(3, 1) / 64 - 2}
+        for n in (1, 3)
+    ]
+    for model, calls, axes in (
+        (hf.AutoModel.from_pretrained(MINILM), texts, {0: "batch", 1: "length"}),
+        (hf.AutoModelForImageClassification.from_pretrained(RESNET), images, {0: "batch"}),
+    ):
+        path, names = folder / "model.axloom", [f"call{k}.npz" for k in range(len(calls))]
+        dynamic = dict.fromkeys(calls[0], axes)
+        axloom.export(model.eval(), kwargs=calls[0], path=path, dynamic=dynamic)
+        for name, call in zip(names, calls):
+            np.savez(folder / name, **call)
+        run(programs / "python", "-c", SERVICE, path, *names, folder=folder)
+        for name, call in zip(names, calls):
+            with torch.no_grad():
+                wanted, got = model(**call), np.load(folder / f"{name}.out.npz")
+            assert list(got) == list(wanted)
+            for key, want in wanted.items():
+                error = np.abs(got[key] - want.numpy()).max() / want.abs().max().item()
+                print(f"{model.name_or_path} {key}{list(want.shape)}: off by {error:.1e} of its range")
+                assert error < 2e-5
+
+
+def bench(programs, source, folder):
+    (folder / "model.py").write_text(source)
+    figures = json.loads(run(programs / "axloom", "bench", "model.py:build", "--json", folder=folder))
+    print(figures)
+    assert figures["seconds"]["axloom"] > 0 and figures["errors"]["axloom"] < 1e-5
+
+
+def wheel(folder):
+    bench(installed(built_wheel(folder), folder), NUMPY_MODEL, folder)
+
+
+def git(folder):
+    bench(installed(f"axloom[torch] @ git+{ROOT.as_uri()}", folder), TORCH_MODEL, folder)
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in (models, wheel, git)}
+    for name in sys.argv[1:] or checks:
+        with tempfile.TemporaryDirectory() as temporary:
+            checks[name](Path(temporary))
+        print(f"{name}: passed", flush=True)

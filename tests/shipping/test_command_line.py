@@ -1,0 +1,142 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import axloom
+from axloom.cli import engines, racing
+from axloom.cli.main import main
+
+MODELS = """
+import numpy as np
+
+UP = np.sin(np.arange(128, dtype=np.float32)).reshape(8, 16)
+
+def mlp(x):
+    hidden = np.maximum(x @ UP, 0)  # <script>alert("&")</script>
+    return hidden @ UP.T
+
+def build():
+    print("noise")
+    return mlp, (np.ones((4, 8), np.float32),), {"x": ("rows", None)}
+
+def broken():
+    return 1 / 0
+
+def random(x):
+    return x + np.random.rand(2)
+
+def linear():
+    import torch
+
+    return torch.nn.Linear(4, 4), {"input": torch.ones(2, 4)}
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(racing, "_ROUNDS", 1)
+    Path("cli_models.py").write_text(MODELS)
+
+    def run(line, expected=0):
+        try:
+            code = main(line.split())
+        except SystemExit as stop:
+            code = stop.code
+        out, err = capsys.readouterr()
+        assert code == expected, err
+        return err if expected else json.loads(out) if "--json" in line else out
+
+    return run
+
+
+def test_an_exported_file_serves_every_command(run):
+    figures = run("export cli_models.py:build -o m.axloom --json")
+    assert figures["inputs"] == {"x": {"dtype": "float32", "shape": ["rows", 8]}}
+    assert axloom.load("m.axloom")(np.ones((7, 8), np.float32)).shape == (7, 8)
+    raced = run("bench m.axloom --size rows=9 --json")
+    assert raced["reference"] == "the reference interpreter" and raced["seconds"]["axloom"] > 0
+    assert re.search(r"cli_models.py:7 *\n.*takes", run("explain m.axloom --profile"), re.DOTALL)
+    planned = run("plan m.axloom --mesh model=2 --shard UP=None,model --json")
+    assert [each["kind"] for each in planned["collectives"]] == ["all_reduce"]
+    assert "float32[4, 8]" in run("export cli_models.py:build -o m.axloom --static")
+
+
+def test_bench_checks_the_answer_before_it_times(run, monkeypatch):
+    line = "bench cli_models.py:mlp --input x=float32[n,8] --size n=5"
+    assert re.search(r"agrees with numpy.*\nnumpy +[\d.]+ ms", run(line), re.DOTALL)
+    for wrong in (1.01, np.nan):
+        monkeypatch.setattr(engines, "jitted", lambda c, k=wrong: lambda: engines.plain(c)() * k)
+        assert "result 0 of axloom differs from numpy" in run(line, expected=3)
+
+
+def test_bench_races_pytorch_and_leaves_out_a_wrong_peer(run, monkeypatch, fresh_torch):
+    wrong = ("torch",), lambda code: lambda: engines.plain(code)() + 1
+    monkeypatch.setitem(engines.PEERS, "inductor", wrong)
+    monkeypatch.setitem(engines.PEERS, "onnxruntime", (("not_installed",), None))
+    raced = run("bench cli_models.py:linear --json")
+    assert {*raced["seconds"]} == {"eager", "axloom", "axloom-frozen"}
+    assert "differs from eager" in raced["skipped"]["inductor"]
+    assert raced["skipped"]["onnxruntime"] == "it needs not_installed"
+
+
+def test_the_page_shows_source_as_text(run):
+    assert run("explain cli_models.py:build -o page.html").startswith("Wrote page.html: ")
+    page = Path("page.html").read_text()
+    assert "&lt;script&gt;alert(&quot;&amp;&quot;)" in page and "<script" not in page
+
+
+def test_plan_takes_a_mesh_and_shardings(run):
+    planned = run("plan cli_models.py:build --mesh data=2,model=4 --shard x=data,None --json")
+    assert planned["placements"]["x"] == ["data", None] and not planned["collectives"]
+
+
+def test_info_clears_only_axloom_s_own_files(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
+    (tmp_path / f"{'a' * 64}.bin").write_bytes(b"12345")
+    assert run("info --json")["cache"] == {"folder": str(tmp_path), "files": 1, "bytes": 5}
+    assert f"{tmp_path}, 0 files" in run("info --clear-cache")
+    assert Path("cli_models.py").exists()
+
+
+def test_help_and_version(run):
+    assert re.fullmatch(r"axloom \d+\.\d+\S*\n", run("--version"))
+    assert "file.py:function" in run("bench --help")
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("bench cli_models.py", 2, "say which function"),
+        ("bench cli_models.py:mlp", 2, "mlp takes arguments"),
+        ("bench cli_models.py:mlp --input x=float32[n]", 2, "--size n=8"),
+        ("bench cli_models.py:mlp --input x=real[3]", 2, "'real' is not one of"),
+        ("bench cli_models.py:build --size n=2", 2, "it has no named sizes"),
+        ("bench cli_models.py:build --peers tvm", 2, "no peer 'tvm'"),
+        ("plan cli_models.py:build --mesh data=0", 2, "1 or more"),
+        ("plan cli_models.py:build --mesh a=2,a=2", 2, "gives a twice"),
+        ("export cli_models.py:build -o nowhere/m", 2, "a folder that exists"),
+        ("export cli_models.py:build -o cli_models.py", 2, "would overwrite the model"),
+        ("bench cli_models.py:broken", 1, "cli_models.py:15: ZeroDivisionError"),
+        ("bench cli_models.py:absent", 1, "has no function 'absent'"),
+        ("bench cli_models.py:random --input x=float64[2]", 1, "give different answers"),
+        ("bench missing.axloom", 1, "no file or folder 'missing.axloom'"),
+        ("export cli_models.py:random --input x=float64[2] -o m", 1, "cannot be exported"),
+        ("plan cli_models.py:mlp --input x=float32[8] --mesh a=2 --shard yy=a", 1, "yy"),
+    ],
+)
+def test_an_error_is_one_line(run, line, code, message):
+    (shown,) = run(f"{line} --quiet" if line else line, expected=code).splitlines()
+    assert shown.startswith("axloom: error: ") and message in shown
+
+
+def test_a_traceback_can_be_asked_for(run):
+    with pytest.raises(axloom.errors.AxloomError) as caught:
+        run("bench cli_models.py:broken --traceback")
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)

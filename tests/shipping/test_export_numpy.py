@@ -1,0 +1,220 @@
+import collections
+import dataclasses
+import mmap
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import axloom
+from axloom.errors import ArgumentError, ExportError
+from axloom.runtime.cache import cache_entries
+from axloom.shipping import container, planning, vocabulary
+
+WEIGHT = np.sin(np.arange(32 * 48, dtype=np.float32)).reshape(32, 48)
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Summary:
+    total: np.ndarray
+    label: str
+
+
+def layer(x, mask, scale=2):
+    return np.tanh(x @ WEIGHT) * mask[:, None] * scale
+
+
+def layer_arguments(n):
+    return np.cos(np.arange(n * 32, dtype=np.float32)).reshape(n, 32), np.arange(n) % 3 != 1
+
+
+@pytest.fixture(scope="module")
+def layer_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("layer") / "layer.axloom"
+    dynamic = {"x": ("n", None), "mask": ("n",)}
+    axloom.export(layer, *layer_arguments(8), path=path, dynamic=dynamic, kwargs={"scale": 3})
+    return path
+
+
+@pytest.fixture
+def shipped(tmp_path):
+    def export_and_load(function, *args, **settings):
+        axloom.export(function, *args, path=tmp_path / "model.axloom", **settings)
+        return axloom.load(tmp_path / "model.axloom")
+
+    return export_and_load
+
+
+def assert_like_layer(model, n):
+    x, mask = layer_arguments(n)
+    got = model(np.asfortranarray(x), mask=mask)
+    np.testing.assert_allclose(got, layer(x, mask, 3), atol=1e-4, strict=True)
+
+
+def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_file):
+    model = pickle.loads(pickle.dumps(axloom.load(layer_file)))
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda n: assert_like_layer(model, n), [1, 2, 8, 13, 3000, 2900] * 2))
+    assert (len(model._plans), len(model._packed)) == (3, 1)
+
+
+def test_the_weights_are_mapped_and_safetensors_reads_them(layer_file):
+    (weight,) = container.read(layer_file).weights.values()
+    assert isinstance(weight.array.base, mmap.mmap) and not weight.array.flags.writeable
+    np.testing.assert_array_equal(safetensors.numpy.load_file(layer_file)["WEIGHT"], WEIGHT)
+
+
+def test_a_warm_start_imports_neither_pytorch_nor_the_compiler(layer_file):
+    assert_like_layer(axloom.load(layer_file), 8)
+    script = (
+        "import sys, axloom, numpy as np\n"
+        "y = axloom.load(sys.argv[1])(np.ones((5, 32), 'f'), np.ones(5, bool))\n"
+        "print(y[4, 7], {'torch', 'axloom.pipeline', 'axloom.shipping.decoding'} & {*sys.modules})"
+    )
+    command = [sys.executable, "-c", script, layer_file]
+    subprocess.run(command, check=True, capture_output=True)  # Its thread count may differ.
+    value, imported = subprocess.check_output(command, text=True).split()
+    assert imported == "set()"
+    assert float(value) == pytest.approx(np.tanh(WEIGHT[:, 7].sum()) * 3, abs=1e-4)
+
+
+def test_a_plan_whose_kernels_were_evicted_is_made_again(shipped, tmp_path, monkeypatch):
+    monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    plans, write = [], planning.write_plan
+    monkeypatch.setattr(planning, "write_plan", lambda *a: plans.append(1) or write(*a))
+    x = np.ones(3)
+    for expected in (1, 1, 2):
+        for entry in cache_entries() if expected == 2 else ():
+            if b"once_meanings" not in entry.read_bytes():
+                entry.unlink()
+        assert shipped(lambda x: x * 7.25, x)(x)[0] == 7.25
+        assert len(plans) == expected
+
+
+X, MASK = layer_arguments(4)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((X,), {}, r"'mask' is missing; the model takes \(x: float32\[n, 32\], mask: bool\[n\]\)"),
+        ((X,), {"masks": MASK}, "no argument 'masks'"),
+        ((X, MASK), {"x": X}, "'x' was given twice"),
+        ((X, MASK, 3, 4), {}, "4 positional arguments were given, for at most 3"),
+        ((X, MASK, 2), {}, "scale is 2, but was fixed at 3"),
+        ((X.astype("d"), MASK), {}, r"x is float64, but the model takes float32\[n, 32\]"),
+        ((X.astype(">f"), MASK), {}, "x is >f4"),
+        ((X[:, :31], MASK), {}, r"x has shape \(4, 31\).*axis 1 must be 32"),
+        ((X[0], MASK), {}, r"x has shape \(32,\)"),
+        ((X, MASK[:3]), {}, r"mask has shape \(3,\).*n is 4 in axis 0 of x"),
+        ((X[:0], MASK[:0]), {}, "n=0, but the model needs n >= "),
+        ((X.tolist(), MASK), {}, "x is a list of 4"),
+        ((np.ma.array(X), MASK), {}, "x is a MaskedArray"),
+    ],
+)
+def test_a_wrong_call_says_what_was_expected(layer_file, args, kwargs, message):
+    with pytest.raises(ArgumentError, match=message):
+        axloom.load(layer_file)(*args, **kwargs)
+
+
+def test_structures_are_kept(shipped):
+    def f(batch, *rest, bounds):
+        x = batch["x"].clip(bounds.low, bounds.high)
+        return [Pair(x, rest[0]), {"none": None, "inf": np.inf}, Summary(x.sum(), "all"), np.eye(2)]
+
+    x, bounds = np.arange(4.0), Pair(np.float64(1), 2.0)
+    model = shipped(f, {"x": x}, x, kwargs={"bounds": bounds}, dynamic={"batch.x": ("n",)})
+    pair, constants, summary, eye = model({"x": np.arange(3.0)}, x + 1, bounds=(np.array(0.5), 2.0))
+    assert (pair.low.tolist(), pair.high.tolist()) == ([0.5, 1, 2], [1, 2, 3, 4])
+    assert constants == {"none": None, "inf": np.inf} and eye.tolist() == [[1, 0], [0, 1]]
+    assert (summary.total, summary["label"], summary[0]) == (3.5, "all", 3.5)
+    with pytest.raises(ArgumentError, match=r"batch must have the keys \['x'\], not \['y'\]"):
+        model({"y": x}, x, bounds=bounds)
+
+
+@axloom.kernel
+def differences(x):
+    return axloom.compute(len(x) - 1, lambda i: x[i + 1] - x[i])
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "refused"),
+    [
+        (lambda x: x * 2 if len(x) > 4 else x, 9, 4),
+        (lambda x: x[: len(x) // 2] / len(x) if len(x) % 2 == 0 else x, 10, 7),
+        (lambda x: np.cumsum(x + WEIGHT[0, : len(x)]), 48, 49),
+        (lambda x: axloom.barrier(differences(x)) + differences(x * x), 9, 0),
+    ],
+)
+def test_what_the_trace_assumed_of_a_size_is_checked(shipped, function, good, refused):
+    model, x = shipped(function, np.ones(6), dynamic={"x": ("n",)}), np.arange(good) ** 2.0
+    np.testing.assert_allclose(model(x), function(x), strict=True)
+    with pytest.raises(ArgumentError, match=f"n={refused}"):
+        model(np.ones(refused))
+
+
+def sorts(x):
+    return np.sort(x)
+
+
+def writes(x):
+    x += 1
+
+
+@pytest.mark.parametrize(
+    ("function", "dynamic", "message"),
+    [
+        (sorts, None, r"sort cannot be exported.*\n.*_numpy.py:\d+  return np.sort"),
+        (lambda x: x if x.sum() else -x, None, "cannot be exported"),
+        (writes, None, "writes to an argument"),
+        (lambda x: {x.dtype}, None, "result is a set"),
+        (lambda x, y: x, None, "missing a required argument: 'y'"),
+        (lambda x: x, {"y": ("n",)}, "dynamic names 'y', but the arrays are x"),
+        (lambda x: x, {"x": ("n", None)}, "2 axes for x, which has 1"),
+        (lambda x: x, {"x": {1: "n"}}, "axis 1 for x"),
+        (lambda x: x, {"x": "n"}, "name its free axes"),
+        (lambda x: x, True, "dynamic maps arguments"),
+        (lambda x: sum(x), {"x": ("n",)}, "the size 'n' cannot be free"),
+        (lambda x: len(x), {"x": ("n",)}, "result is a free size"),
+        (lambda x: x * len(x) ** 0.5, {"x": ("n",)}, "Python computes from a free size"),
+        (lambda x: x if len(x) / 2 > 1 else -x, {"x": ("n",)}, "a file cannot say when"),
+    ],
+)
+def test_a_refusal_leaves_the_earlier_file_whole(shipped, tmp_path, function, dynamic, message):
+    (path := tmp_path / "model.axloom").write_bytes(b"earlier")
+    with pytest.raises(ExportError, match=message):
+        shipped(function, np.ones(4), dynamic=dynamic)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
+
+
+def test_a_failed_write_leaves_the_earlier_file_whole(shipped, tmp_path, monkeypatch):
+    x = np.ones(32, np.float32)
+    model, path = shipped(lambda x: x @ WEIGHT, x), tmp_path / "model.axloom"
+    before = path.read_bytes()
+
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+        patch.setattr(os, "fsync", full_disk)
+        shipped(lambda x: x, x)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+    path.chmod(0o640)
+    shipped(lambda x: x, x)
+    assert path.stat().st_mode & 0o777 == 0o640
+    np.testing.assert_allclose(model(x), x @ WEIGHT, atol=1e-4)  # It still has the old file.
+
+
+def test_the_format_has_a_name_for_everything_in_the_ir():
+    from axloom.ir import combiners, dtype, primitives
+
+    assert {*vocabulary.FUNCTION_NAMES} == {*primitives.PRIMITIVES}
+    assert {*vocabulary.DTYPE_NAMES} == {*dtype.DType} - {dtype.DType.OPAQUE}
+    known = {each for each in vars(combiners).values() if isinstance(each, combiners.Combiner)}
+    assert {*vocabulary.COMBINER_NAMES} == known
