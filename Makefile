@@ -10,12 +10,15 @@
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
 #   make fuzz-sharding               check 2,000 randomly annotated programs, and 200 with gradients
 #   make models                      check pretrained models: inference, generation, training; takes CHECKS
+#   make fuzz-export                 load 2,000 mutations of exported files; takes SEED and COUNT
+#   make shipping                    run exports without PyTorch, and install from a wheel and Git; takes CHECKS
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            another suite: sizes, contractions, models, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
 #   make bench-overheads             compile time, the cost of a call, peak memory, thread scaling
+#   make bench-start-up              from process start to first answer, for exported models and the peers
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 #   make bench-sharding              race two processes against DTensor, and plan for 512 devices
 
@@ -36,6 +39,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
+.PHONY: fuzz-export shipping bench-start-up
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -74,6 +78,12 @@ fuzz-sharding: $(VENV)/dev.stamp
 models: $(VENV)/dev.stamp
 	$(BIN)/python tests/models/check_models.py $(CHECKS)
 
+fuzz-export: $(VENV)/dev.stamp
+	$(BIN)/python tests/shipping/fuzz_loader.py $(SEED) $(or $(COUNT),2000)
+
+shipping: $(VENV)/dev.stamp
+	$(BIN)/python tests/shipping/check_shipping.py $(CHECKS)
+
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)
 
@@ -82,6 +92,9 @@ bench: $(VENV)/peers.stamp
 
 bench-overheads: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/overheads.py
+
+bench-start-up: $(VENV)/peers.stamp
+	$(BIN)/python benchmarks/start_up.py
 
 bench-passes: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)

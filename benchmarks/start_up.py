@@ -57,10 +57,15 @@ def write_files(model, args, engines, folder):
 
 def seconds_to_answer(engine, name, want, folder):
     """The process's exit is not counted."""
-    threads, source = str(torch.get_num_threads()), f"import sys; {_ARRAYS}{PROGRAMS[engine]}{_ANSWER}"
-    paths = os.pathsep.join([str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")])
+    threads, source = (
+        str(torch.get_num_threads()),
+        f"import sys; {_ARRAYS}{PROGRAMS[engine]}{_ANSWER}",
+    )
+    paths = os.pathsep.join(
+        [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
+    )
     environment = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONPATH": paths.rstrip(os.pathsep)}
-    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    environment.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AXLOOM_CACHE_DIR=str(folder / engine))
     command, start = [sys.executable, "-c", source, name, threads], time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
         answered = any(line == b"answered\n" for line in process.stdout)
@@ -86,7 +91,7 @@ def measure(name, engines, rounds, folder):
     cold = {engine: seconds_to_answer(engine, name, want, folder) for engine in engines}
     runs = [{e: seconds_to_answer(e, name, want, folder) for e in engines} for _ in range(rounds)]
     steady = steady_seconds(name, model, args, engines, folder)
-    print(f"\n{name:<16}{'first run':>12}{'warm start':>12}{'steady':>12}")
+    print(f"\n{name:<16}{'cold start':>12}{'warm start':>12}{'steady':>12}")
     for engine in [*engines, "axloom-frozen"]:
         starts = (cold[engine], min(run[engine] for run in runs)) if engine in cold else ()
         cells = [f"{seconds:.2f} s" for seconds in starts] or ["", ""]

@@ -252,10 +252,14 @@ def export(
     `dynamic` maps an argument's name to a size's name, or None, for each axis. Those sizes stay
     free. `kwargs` are the example call's keyword arguments.
 
-    >>> import axloom, numpy as np
-    >>> def scores(x):
-    ...     return np.tanh(x).sum(axis=1)
-    >>> axloom.export(scores, np.ones((4, 8)), path="scores.axloom", dynamic={"x": ("rows", None)})
+    >>> import axloom, numpy as np, tempfile
+    >>> def totals(x):
+    ...     return x.sum(axis=1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = f"{folder}/totals.axloom"
+    ...     axloom.export(totals, np.ones((4, 8)), path=path, dynamic={"x": ("rows", None)})
+    ...     axloom.load(path)
+    <axloom model totals.axloom(x: float64[rows, 8])>
     """
     from pathlib import Path
 
@@ -276,9 +280,10 @@ def load(
     `max_bytes` and `max_steps` limit the memory and the work of a call. By default they grow with
     the size of the weights and the arguments.
 
-    >>> import axloom, numpy as np
-    >>> axloom.export(np.negative, np.ones(2), path="negative.axloom")
-    >>> axloom.load("negative.axloom")(np.array([1.0, 2.0]))
+    >>> import axloom, numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     axloom.export(lambda x: -x, np.ones(2), path=f"{folder}/negative.axloom")
+    ...     axloom.load(f"{folder}/negative.axloom")(x=np.array([1.0, 2.0]))
     array([-1., -2.])
     """
     from pathlib import Path

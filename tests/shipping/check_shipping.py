@@ -58,7 +58,9 @@ def installed(requirement, folder):
     """The `bin` folder of a new environment."""
     venv.create(folder / "venv", with_pip=True)
     programs = folder / "venv" / "bin"
-    run(programs / "pip", "install", "-q", "--disable-pip-version-check", requirement, folder=folder)
+    run(
+        programs / "pip", "install", "-q", "--disable-pip-version-check", requirement, folder=folder
+    )
     return programs
 
 
@@ -87,7 +89,11 @@ def models(folder):
     tokenizer = hf.AutoTokenizer.from_pretrained(MINILM)
     texts = [dict(tokenizer(each, padding=True, return_tensors="pt")) for each in SENTENCES]
     images = [
-        {"pixel_values": torch.from_numpy(np.stack(pictures(n))[:, :224, :224]).movedim(3, 1) / 64 - 2}
+        {
+            "pixel_values": torch.from_numpy(np.stack(pictures(n))[:, :224, :224]).movedim(3, 1)
+            / 64
+            - 2
+        }
         for n in (1, 3)
     ]
     for model, calls, axes in (
@@ -106,13 +112,17 @@ def models(folder):
             assert list(got) == list(wanted)
             for key, want in wanted.items():
                 error = np.abs(got[key] - want.numpy()).max() / want.abs().max().item()
-                print(f"{model.name_or_path} {key}{list(want.shape)}: off by {error:.1e} of its range")
+                print(
+                    f"{model.name_or_path} {key}{list(want.shape)}: off by {error:.1e} of its range"
+                )
                 assert error < 2e-5
 
 
 def bench(programs, source, folder):
     (folder / "model.py").write_text(source)
-    figures = json.loads(run(programs / "axloom", "bench", "model.py:build", "--json", folder=folder))
+    figures = json.loads(
+        run(programs / "axloom", "bench", "model.py:build", "--json", folder=folder)
+    )
     print(figures)
     assert figures["seconds"]["axloom"] > 0 and figures["errors"]["axloom"] < 1e-5
 

@@ -264,8 +264,8 @@ class Capture:
             self.guards.require(f"{variable} is {self.guards.constant(real)}", f"{label} changed")
         return self.proxy(real, variable, label)
 
-    def proxy(self, real: Any, variable: str, label: str) -> Any:
-        stand_in = Proxy(Subject(self, real, variable, label))
+    def proxy(self, real: Any, variable: str, label: str, is_new: bool = False) -> Any:
+        stand_in = Proxy(Subject(self, real, variable, label, is_new))
         return self._remember(real, variable, label, stand_in).stand_in
 
 

@@ -12,7 +12,9 @@ from axloom.frontend.numpy.capture import Capture
 from axloom.frontend.numpy.failures import Unsupported
 from axloom.frontend.numpy.inputs import constant_input
 from axloom.frontend.numpy.memory import Memory
+from axloom.frontend.numpy.nesting import map_leaves
 from axloom.frontend.numpy.number import Number
+from axloom.frontend.numpy.proxy import Proxy, assignments, subject_of
 from axloom.frontend.numpy.sharding import unjitted
 from axloom.frontend.numpy.size_guards import SizeGuards
 from axloom.frontend.numpy.sizes import History
@@ -58,7 +60,7 @@ def trace(request: Request) -> Traced:
             if type(stand_in) is Tracer:
                 found.labels.setdefault(stand_in.memory.tensor, label.rpartition(" ")[2])
             if label == "the function":
-                return lambda *args, **kwargs: found.returned(self.trace, stand_in(*args, **kwargs))
+                return lambda *args, **kwargs: found.returned(self, stand_in(*args, **kwargs))
             return stand_in
 
     args, kwargs = request.arguments(found.copies)
@@ -119,7 +121,11 @@ class _Findings:
         capture._remember(real, variable, example.name, tracer)
         return tracer
 
-    def returned(self, trace: Trace, value: Any) -> None:
+    def returned(self, capture: Capture, returned: Any) -> None:
+        trace, value = capture.trace, map_leaves(_as_object, returned)
+        for each in capture.seen.values():
+            if _is_new_object(each.stand_in):  # To fill one in changes nothing outside.
+                assignments(each.stand_in).clear()
         trace.build.origin = Origin("return")
         arrays: list[tuple[str, Any]] = []
         self.results = tree_of(value, "result", _is_result, arrays)
@@ -137,6 +143,20 @@ class _Findings:
                 )
                 trace.sizes.used(self.symbols[name])
         return tuple(n if isinstance(n, int) else self.symbols.get(n, 1) for n in example.shape)
+
+
+def _is_new_object(value: Any) -> bool:
+    return type(value) is Proxy and subject_of(value).is_new
+
+
+def _as_object(value: Any) -> Any:
+    """An object that the function made, with stand-ins for attributes."""
+    if not _is_new_object(value):
+        return value
+    made = object.__new__(type(subject_of(value).real))
+    for name, attribute in assignments(value).items():
+        object.__setattr__(made, name, map_leaves(_as_object, attribute))
+    return made
 
 
 def _is_result(value: Any) -> bool:

@@ -26,6 +26,8 @@ class Subject:
     real: Any
     variable: str
     label: str
+    is_new: bool = False
+    """Whether the traced code made it."""
 
     def refuse(self, action: str) -> NoReturn:
         self.capture.trace.give_up(
@@ -87,7 +89,7 @@ class Subject:
         if initialise is None or hasattr(kind, "__del__"):
             self.refuse("calls")
         variable = guards.let(f"object.__new__({self.variable})  # {len(guards)}")
-        proxy = self.capture.proxy(object.__new__(kind), variable, f"a new {kind.__name__}")
+        proxy = self.capture.proxy(object.__new__(kind), variable, f"a new {kind.__name__}", True)
         initialise(proxy, *args, **kwargs)
         return proxy
 
