@@ -172,6 +172,7 @@ def writes(x):
     [
         (sorts, None, r"sort cannot be exported.*\n.*_numpy.py:\d+  return np.sort"),
         (lambda x: x if x.sum() else -x, None, "cannot be exported"),
+        (lambda x: x.reshape(3), None, r"cannot reshape.*\n.*_numpy.py:\d+"),
         (writes, None, "writes to an argument"),
         (lambda x: {x.dtype}, None, "result is a set"),
         (lambda x, y: x, None, "missing a required argument: 'y'"),

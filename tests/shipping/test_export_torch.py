@@ -69,6 +69,14 @@ def test_a_size_of_one_takes_its_own_branch_and_other_branches_are_refused(shipp
         loaded(torch.ones(6, 3))
 
 
+def test_a_decomposition_may_add_its_own_conditions(shipped):
+    def f(x):
+        return torch.stack([x, x.roll(3)])
+
+    loaded = shipped(f, torch.ones(8), dynamic={"x": ("n",)})
+    np.testing.assert_array_equal(loaded(torch.arange(11.0)), f(torch.arange(11.0)))
+
+
 def test_a_size_that_must_divide(shipped):
     loaded = shipped(lambda x: x.view(-1, 4).sum(1), torch.ones(8), dynamic={"x": ("n",)})
     np.testing.assert_array_equal(loaded(np.arange(12, dtype=np.float32)), [6, 22, 38])

@@ -14,6 +14,7 @@ from axloom.frontend.numpy.inputs import constant_input
 from axloom.frontend.numpy.memory import Memory
 from axloom.frontend.numpy.nesting import map_leaves
 from axloom.frontend.numpy.number import Number
+from axloom.frontend.numpy.origins import origin_of, origin_of_error
 from axloom.frontend.numpy.proxy import Proxy, assignments, subject_of
 from axloom.frontend.numpy.sharding import unjitted
 from axloom.frontend.numpy.size_guards import SizeGuards
@@ -64,7 +65,13 @@ def trace(request: Request) -> Traced:
             return stand_in
 
     args, kwargs = request.arguments(found.copies)
-    outcome = trace_call(unjitted(request.function), tuple(args), kwargs, History(), Exporting)
+    try:
+        outcome = trace_call(unjitted(request.function), tuple(args), kwargs, History(), Exporting)
+    except Exception as error:  # NumPy's own, for these shapes and dtypes.
+        origin = origin_of_error(error, origin_of(request.function))
+        raise ExportError(
+            f"the function cannot be traced: {error}\n  {origin.location}  {origin.code}"
+        ) from error
     if isinstance(outcome, Abandoned):
         if isinstance(outcome.error, ExportError):
             raise outcome.error

@@ -6,9 +6,10 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
@@ -120,7 +121,7 @@ def _exported(flat: _Flat, request: Request) -> ExportedProgram:
         with torch.inference_mode(False), torch.no_grad(), _quietly():
             free = (axes,) if request.symbols else None
             program = torch.export.export(flat, examples, dynamic_shapes=free, strict=False)
-            return cast(ExportedProgram, program.run_decompositions(_decompositions()))
+            return _guarding(_guarding(program).run_decompositions(_decompositions()))
     except ExportError:
         raise
     except Exception as error:
@@ -128,6 +129,14 @@ def _exported(flat: _Flat, request: Request) -> ExportedProgram:
         if "data-dependent" in cause:
             cause = "a size or a branch depends on the contents of a tensor"
         raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
+
+
+def _guarding(program: ExportedProgram) -> ExportedProgram:
+    """`torch.export` has stopped recording guards, and decompositions may still need some."""
+    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    if mode and mode.shape_env:
+        mode.shape_env.frozen = False
+    return program
 
 
 @contextlib.contextmanager
