@@ -132,7 +132,9 @@ def wheel(folder):
 
 
 def git(folder):
-    bench(installed(f"axloom[torch] @ git+{ROOT.as_uri()}", folder), TORCH_MODEL, folder)
+    """The pip that comes with Python 3.11 refuses a Git URL without a host."""
+    requirement = f"axloom[torch] @ git+file://localhost{ROOT.as_posix()}"
+    bench(installed(requirement, folder), TORCH_MODEL, folder)
 
 
 if __name__ == "__main__":
