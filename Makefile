@@ -12,6 +12,8 @@
 #   make models                      check pretrained models: inference, generation, training; takes CHECKS
 #   make fuzz-export                 load 2,000 mutations of exported files; takes SEED and COUNT
 #   make shipping                    run exports without PyTorch, and install from a wheel and Git; takes CHECKS
+#   make test-cuda                   all the CUDA tests, on the host if there is no GPU
+#   make gpu                         the same on a GPU, then its benchmarks, with the Python at hand
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make bench                       race the kernel suite against the peers
@@ -39,7 +41,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
-.PHONY: fuzz-export shipping bench-start-up
+.PHONY: fuzz-export shipping bench-start-up test-cuda gpu
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -102,6 +104,20 @@ bench-passes: $(VENV)/dev.stamp
 bench-sharding: $(VENV)/dev.stamp
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/tensor_parallel.py
 	$(BIN)/python benchmarks/large_plan.py
+
+test-cuda: $(VENV)/dev.stamp
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "" tests/cuda
+
+# It uses the PyTorch that is there, and installs nothing. This is how that finds the back end.
+gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/build/gpu
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU')"
+	mkdir -p build/gpu/axloom.dist-info
+	printf 'Name: axloom\nVersion: 0\n' > build/gpu/axloom.dist-info/METADATA
+	printf '[torch_dynamo_backends]\naxloom = axloom.frontend.torch.backend:compile_graph\n' \
+		> build/gpu/axloom.dist-info/entry_points.txt
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --numprocesses auto --maxprocesses 16 -m "" tests/cuda
+	$(PYTHON) benchmarks/gpu.py kernels calls models
 
 $(VENV)/dev.stamp: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -63,3 +63,7 @@ def test_the_fusion_example_prints_the_reason_that_the_manual_shows(run_example)
 def test_the_sharding_example_prints_the_plan_that_the_manual_shows(run_example):
     (source,), (shown,) = (blocks("docs/sharding.md", language) for language in ("python", "text"))
     assert run_example(source) == shown
+
+
+def test_the_cuda_example_prints_what_the_manual_shows(run_example):
+    assert [run_example(*blocks("docs/cuda.md", "python"))] == blocks("docs/cuda.md", "text")

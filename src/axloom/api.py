@@ -127,13 +127,19 @@ def barrier(x: Value) -> Value:
 
 
 def explain(
-    fn_or_module: Callable[..., Any], /, *args: Any, profile: bool = False, **options: Any
+    fn_or_module: Callable[..., Any],
+    /,
+    *args: Any,
+    profile: bool = False,
+    target: str | None = None,
+    **options: Any,
 ) -> Report:
     """Compile a function or module for `args`, and report what a call would run.
 
     The arguments say whether it is NumPy or PyTorch code. Nothing is run, unless PyTorch code has
     a graph break. The options are those of `jit` and of `torch.compile(..., options=...)`.
     With `profile` it is called several times, side effects included, and each kernel is timed.
+    With `target="cuda"`, PyTorch code is compiled for a GPU even if its tensors are on the CPU.
 
     >>> import axloom, numpy as np
     >>> report = axloom.explain(lambda x: np.exp(x * 2).sum(-1), np.ones((64, 128)))
@@ -145,10 +151,14 @@ def explain(
         raise TypeError(f"explain takes a function or a module, not {type(fn_or_module).__name__}")
     if not isinstance(profile, bool):
         raise TypeError(f"profile takes True or False, not {profile!r}")
+    if target not in (None, "cuda"):
+        raise ValueError(f'target takes "cuda", or None for where the tensors are, not {target!r}')
     if _is_for_torch(fn_or_module, args):
         from axloom.frontend.torch.explain import explain_torch
 
-        return explain_torch(fn_or_module, args, parsed, profile)
+        return explain_torch(fn_or_module, args, parsed, profile, for_gpu=target == "cuda")
+    if target:
+        raise ValueError('NumPy code runs only on the CPU, so target="cuda" needs PyTorch tensors')
     from axloom.frontend.numpy.explain import explain_numpy
 
     return explain_numpy(fn_or_module, args, options, profile)

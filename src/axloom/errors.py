@@ -29,6 +29,10 @@ class RankError(AxloomError, RuntimeError):
     """Another process failed, died, or made another call than this one."""
 
 
+class DeviceError(AxloomError, RuntimeError):
+    """A GPU, its driver or its compiler is missing, or refuses what it is asked."""
+
+
 class FallbackError(AxloomError):
     """Code cannot be compiled, and `strict` forbids running it in the framework."""
 

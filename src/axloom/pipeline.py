@@ -1,6 +1,7 @@
 """The whole compiler.
 
 Graph -> shard -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Executable
+                                                                           -> CUDA -> Executable
 """
 
 from __future__ import annotations
@@ -11,8 +12,11 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from axloom import gpu_pipeline
 from axloom.errors import FallbackError, InvalidIRError, ScheduleError
 from axloom.fusion.clustering import Clustering, find_kernels
+from axloom.ir.copying import without_schedules
+from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.bindings import without_bindings
@@ -28,11 +32,14 @@ from axloom.reproducer import graph_script
 from axloom.runtime.cache import cache_key
 from axloom.runtime.code import KernelCode, kernel_code
 from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cuda.executable import GpuExecutable
+from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.executable import Executable
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
 from axloom.runtime.replanning import Replanning
+from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.schedule.automatic.panels import Packer
 from axloom.schedule.automatic.scheduler import auto_schedule
@@ -48,7 +55,8 @@ from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object
 from axloom.targets.cpu.scratch import example_scratch_bytes
-from axloom.targets.description import Target
+from axloom.targets.cuda.program import Program
+from axloom.targets.description import Gpu, Target
 from axloom.verification.checks import with_checks
 
 
@@ -65,7 +73,7 @@ def _compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def compile_graph(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
+def compile_graph(graph: Graph, options: Options, host: Host) -> Runner | Replanning:
     return compile_for(graph, options, _target(host), host)
 
 
@@ -77,7 +85,7 @@ def shard(request: Request) -> Partition:
     return partition(request)
 
 
-def compile_for_device(graph: Graph, options: Options, host: Host) -> Executable | Replanning:
+def compile_for_device(graph: Graph, options: Options, host: Host) -> Runner | Replanning:
     """Its collectives are host calls, which `strict` allows."""
     return compile_graph(graph, replace(options, strict=False), host)
 
@@ -86,19 +94,18 @@ def simulation(divided: Partition, options: Options, host: Host) -> Simulation:
     return Simulation(divided, lambda graph: compile_for_device(graph, options, host), host)
 
 
-def compile_for(
-    graph: Graph, options: Options, target: Target, host: Host
-) -> Executable | Replanning:
+def compile_for(graph: Graph, options: Options, target: Target, host: Host) -> Runner | Replanning:
     first = _executable(graph, fuse(graph, options, target), options, target, host)
     recovery = Recovery(options, "A plan made for smaller sizes runs instead.")
 
-    def planned_anew(previous: Executable) -> Executable:
+    def planned_anew(previous: Runner) -> Runner:
         clustering = fuse(graph, options, target)
-        if _outline(clustering.steps) == _outline(previous.steps):
+        # The shape of a GPU's blocks follows the sizes too.
+        if not isinstance(target, Gpu) and _outline(clustering.steps) == _outline(previous.steps):
             return previous
         return _executable(graph, clustering, options, target, host)
 
-    def replan(previous: Executable) -> Executable:
+    def replan(previous: Runner) -> Runner:
         script = functools.partial(graph_script, graph, options, target)
         return recovery.attempt(lambda: planned_anew(previous), script) or previous
 
@@ -112,12 +119,14 @@ def reproducer(graph: Graph, options: Options, host: Host) -> str:
 
 def compile_and_record(
     graph: Graph, options: Options, host: Host, stopwatch: Stopwatch | None = None
-) -> tuple[Executable, Clustering]:
+) -> tuple[Runner, Clustering]:
     """For the example sizes, keeping what `explain` shows."""
     target = _target(host)
     clustering = fuse(graph, options, target, record=True)
     unchecked = replace(options, verify=False)
     executable = _executable(graph, clustering, unchecked, target, host, stopwatch)
+    if isinstance(target, Gpu):
+        return executable, gpu_pipeline.with_launches(clustering, options, target)
     kernels = (step for step in clustering.steps if isinstance(step, Kernel))
     keys = {each: _key(each, options, target) for kernel in kernels for each in kernel.clusters}
     distinct = {key: each for each, key in keys.items()}
@@ -125,7 +134,21 @@ def compile_and_record(
     return executable, replace(clustering, scratch_bytes={c: held[k] for c, k in keys.items()})
 
 
+@_compiling()
+def programs_for(graph: Graph, options: Options, target: Gpu) -> dict[Kernel, Program]:
+    """The CUDA source of each kernel, which takes no GPU to make."""
+    return gpu_pipeline.programs(fuse(graph, options, target).steps, options, target)
+
+
+@_compiling()
+def record_for(graph: Graph, options: Options, target: Gpu) -> Clustering:
+    """What `explain` shows for a GPU that need not be there."""
+    return gpu_pipeline.with_launches(fuse(graph, options, target, record=True), options, target)
+
+
 def _target(host: Host) -> Target:
+    if isinstance(host, GpuHost):
+        return host.device.target
     return host_target(host.threads() if host.openmp else 1)
 
 
@@ -143,13 +166,16 @@ def _executable(
     target: Target,
     host: Host,
     stopwatch: Stopwatch | None = None,
-) -> Executable:
+) -> Runner:
     frozen = None
     if (constants := clustering.constants) and constants.outputs:
         compute = compile_for(constants, options, target, host.for_constants())
         frozen = FrozenValues(compute, list(map(graph.inputs.index, constants.inputs)), host)
         graph = replace(graph, inputs=(*graph.inputs, *constants.outputs))
     steps = with_checks(graph, clustering.steps, host) if options.verify else clustering.steps
+    if isinstance(host, GpuHost):
+        programs = gpu_pipeline.programs(steps, options, host.device.target)
+        return GpuExecutable(graph, steps, programs, host, stopwatch, frozen)
     plan = segments(steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
     code = {each: _code(each, options, target) for each in clusters}
@@ -160,6 +186,8 @@ def _executable(
 def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -> Clustering:
     if options.strict:
         _refuse_fallbacks(graph)
+    if isinstance(target, Gpu):
+        return _fuse_for_gpu(graph, options, target, record)
     graph, constants = canonicalize(graph), None
     if graph.weights:
         graph, constants = fold_constants(graph)
@@ -169,14 +197,28 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -
     return _with_panels(clustering, constants, target) if constants else clustering
 
 
+def _fuse_for_gpu(graph: Graph, options: Options, target: Gpu, record: bool) -> Clustering:
+    graph, constants = canonicalize(without_schedules(graph)), None
+    if graph.weights:
+        graph, constants = fold_constants(graph)
+    clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
+    clustering = clustering.with_kernels(lambda k: gpu_pipeline.launches_of(k, options, target))
+    if not constants:
+        return clustering
+    return replace(clustering, constants=constants.graph_for(_read_by(clustering), ()))
+
+
+def _read_by(clustering: Clustering) -> list[Tensor]:
+    kernels = (step for step in clustering.steps if isinstance(step, Kernel))
+    return [tensor for kernel in kernels for each in kernel.clusters for tensor in each.inputs]
+
+
 def _with_panels(clustering: Clustering, constants: Constants, target: Target) -> Clustering:
     pack = Packer(constants.tensors, target)
     clustering = clustering.with_kernels(
         lambda kernel: [replace(kernel, independent=tuple(map(pack, kernel.independent)))]
     )
-    kernels = (step for step in clustering.steps if isinstance(step, Kernel))
-    read = [tensor for kernel in kernels for each in kernel.clusters for tensor in each.inputs]
-    return replace(clustering, constants=constants.graph_for(read, pack.nodes))
+    return replace(clustering, constants=constants.graph_for(_read_by(clustering), pack.nodes))
 
 
 @_compiling()
@@ -226,7 +268,7 @@ def _key(cluster: Cluster, options: Options, target: Target) -> str:
 
 def _refuse_fallbacks(graph: Graph) -> None:
     for node in graph.nodes:
-        if isinstance(node, External):
+        if isinstance(node, External) and not node.is_library:
             origin = node.origins[0]
             raise FallbackError(
                 f"{origin.operation} cannot be compiled: {node.reason}\n"

@@ -15,6 +15,7 @@ from axloom.ir.expr import Read, Tensor, reads_in
 from axloom.ir.graph import Compute, External, Origin, Scatter, example_count
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.targets.launches import GpuLaunch
 
 _NOTABLE_SCRATCH = 1024
 """Less is a few registers, whose size only says how wide the CPU's vectors are."""
@@ -48,6 +49,8 @@ class KernelReport:
     """Operations on values: one for `exp`, and two for a multiply-add."""
     seconds: float | None = None
     """Only in a profile, like the two rates."""
+    launch: GpuLaunch | None = None
+    """On a GPU: its `blocks`, `threads`, `shared_bytes` and `source`."""
 
     @property
     def bytes_per_second(self) -> float | None:
@@ -75,6 +78,11 @@ class Fallback:
     lines: tuple[SourceLine, ...]
     reason: str
     seconds: float | None = None
+    is_library: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{'library call' if self.is_library else 'fallback'}: {self.operation}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +111,12 @@ class Report:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [step for step in self._steps if isinstance(step, Fallback)]
+        return [s for s in self._steps if isinstance(s, Fallback) and not s.is_library]
+
+    @property
+    def library_calls(self) -> list[Fallback]:
+        """What a GPU's vendor does better, such as a matmul. `strict` allows these."""
+        return [s for s in self._steps if isinstance(s, Fallback) and s.is_library]
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -113,7 +126,8 @@ class Report:
     def _lines(self) -> Iterator[str]:
         moved = sum(kernel.bytes_read + kernel.bytes_written for kernel in self.kernels)
         kernels, fallbacks = _counted(self.kernels, "kernel"), _counted(self.fallbacks, "fallback")
-        yield f"{kernels}, {fallbacks}, {format_bytes(moved)} moved"
+        calls = f"{_counted(self.library_calls, 'library call')}, " if self.library_calls else ""
+        yield f"{kernels}, {calls}{fallbacks}, {format_bytes(moved)} moved"
         if not self._steps:
             yield "The call has no array operation that could be traced."
         yield from _slowest(self._steps)
@@ -123,7 +137,7 @@ class Report:
         number = 0
         for step in self._steps:
             if isinstance(step, Fallback):
-                yield f"\nfallback: {step.operation}"
+                yield f"\n{step.title}"
                 notes = [f"left to the framework: {step.reason}"]
             else:
                 number += 1
@@ -143,7 +157,7 @@ def _slowest(steps: Sequence[KernelReport | Fallback]) -> Iterator[str]:
     alike: dict[object, list[tuple[str, float]]] = defaultdict(list)
     for step in steps:
         if isinstance(step, Fallback):
-            name, work = f"fallback: {step.operation}", 0
+            name, work = step.title, 0
         else:
             name, work = f"kernel {next(numbers)}: {', '.join(step.operations)}", step.arithmetic
         alike[name.partition(":")[2], step.lines, work].append((name, step.seconds or 0))
@@ -170,6 +184,9 @@ def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator
     nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
     read, written = map(format_bytes, (kernel.bytes_read, kernel.bytes_written))
     yield f"reads {read}, writes {written}{nests}"
+    if launch := kernel.launch:
+        shared = f", {format_bytes(launch.shared_bytes)} shared" if launch.shared_bytes else ""
+        yield f"launches {launch.blocks} x {launch.threads} threads{shared}"
     if kernel.scratch_bytes >= _NOTABLE_SCRATCH:
         yield f"keeps {format_bytes(kernel.scratch_bytes)} of scratch a thread"
     for boundary in leaving:
@@ -209,7 +226,8 @@ def _describe(
     seconds: float | None,
 ) -> KernelReport | Fallback:
     if isinstance(step, External):
-        return Fallback(step.origins[0].operation, source_lines(step.origins), step.reason, seconds)
+        lines = source_lines(step.origins)
+        return Fallback(step.origins[0].operation, lines, step.reason, seconds, step.is_library)
     origins = [origin for cluster in step.clusters for origin in cluster.origins]
     return KernelReport(
         operations=tuple(dict.fromkeys(origin.operation for origin in origins)),
@@ -221,6 +239,7 @@ def _describe(
         scratch_bytes=max(clustering.scratch_bytes.get(cluster, 0) for cluster in step.clusters),
         arithmetic=sum(example_arithmetic(n) for c in step.clusters for n in c.all_nodes),
         seconds=seconds,
+        launch=clustering.launches.get(step),
     )
 
 

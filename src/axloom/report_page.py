@@ -37,7 +37,8 @@ def _body(report: Report, steps: Sequence[KernelReport | Fallback]) -> Iterator[
     number = 0
     for step in steps:
         if isinstance(step, Fallback):
-            yield f"<section><h2>Fallback: {escape(step.operation)}</h2>{_source(step.lines)}"
+            title = escape(step.title[0].upper() + step.title[1:])
+            yield f"<section><h2>{title}</h2>{_source(step.lines)}"
             yield f"<p>Left to the framework: {escape(step.reason)}{_time(step)}</p></section>"
         else:
             number += 1
@@ -51,6 +52,9 @@ def _kernel(report: Report, kernel: KernelReport, number: int) -> Iterator[str]:
     read, written = map(format_bytes, (kernel.bytes_read, kernel.bytes_written))
     yield f'<section id="kernel-{number}"><h2>Kernel {number}: {operations}</h2>'
     yield f"{_source(kernel.lines)}<p>Reads {read}, writes {written}{_time(kernel)}</p>"
+    if launch := kernel.launch:
+        shape = f"{launch.blocks} blocks of {launch.threads} threads"
+        yield f"<details><summary>{shape}</summary><pre>{escape(launch.source)}</pre></details>"
     for cut in report.boundaries:
         if cut.producer == number:
             reader = f'<a href="#kernel-{cut.reader}">kernel {cut.reader}</a>'

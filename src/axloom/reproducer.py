@@ -17,7 +17,7 @@ from axloom.ir.expr import Lookup
 from axloom.ir.graph import External, Graph, Origin
 from axloom.ir.index import Atom, Sum, Symbol, Var
 from axloom.options import Options
-from axloom.targets.description import Target
+from axloom.targets.description import Gpu, Target
 
 
 def graph_script(graph: Graph, options: Options, target: Target) -> str:
@@ -41,7 +41,9 @@ def graph_script(graph: Graph, options: Options, target: Target) -> str:
             *(f"from {module} import {name}" for module, name in classes),
             "",
             *(f"{names[id(p)]} = {type(p).__name__}({written(_arguments(p))})" for p in parts),
-            f"pipeline.compile_for({written(job)}, NumpyHost())\n",
+            f"pipeline.programs_for({written(job)})\n"
+            if isinstance(target, Gpu)
+            else f"pipeline.compile_for({written(job)}, NumpyHost())\n",
         ]
     )
 
@@ -75,7 +77,7 @@ def _arguments(part: Any) -> Sequence[Any]:
         case Origin():
             return [part.operation]
         case External():
-            return part.results, part.inputs, None, part.origins, ""
+            return part.results, part.inputs, None, part.origins, "", part.is_library
         case Var():
             return part.name, part.extent
         case Symbol():

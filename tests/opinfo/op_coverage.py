@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch import backend, translate
+from axloom.frontend.torch import devices, translate
 
 # No factorisation is a Core ATen operator.
 _FAMILIES = {
@@ -41,15 +41,15 @@ class Coverage:
     def recording(self):
         declined = {}
 
-        def fall_back(build, values, node, reason, original=translate.fall_back):
+        def fall_back(build, values, node, reason, is_library, original=translate.fall_back):
             declined[node] = reason
-            return original(build, values, node, reason)
+            return original(build, values, node, reason, is_library)
 
         def as_one_call(module, reason, original=translate._as_one_call):
             declined.update(dict.fromkeys(module.graph.nodes, f"with the whole graph: {reason}"))
             return original(module, reason)
 
-        def translated(module, *args, original=backend.translate, **kwargs):
+        def translated(module, *args, original=devices.translate, **kwargs):
             translation = original(module, *args, **kwargs)
             self.graphs += 1
             for node in module.graph.nodes:
@@ -61,7 +61,7 @@ class Coverage:
         with (
             mock.patch.object(translate, "fall_back", fall_back),
             mock.patch.object(translate, "_as_one_call", as_one_call),
-            mock.patch.object(backend, "translate", translated),
+            mock.patch.object(devices, "translate", translated),
         ):
             yield
 

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch_check import Verdict, judge
@@ -44,7 +44,7 @@ def in_this_process(function, *args):
     return function(*args)
 
 
-def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True):
+def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True, gpu=None):
     def verdict_on(program, backend):
         try:
             return call(judge, program, backend)
@@ -65,7 +65,7 @@ def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True):
     set_aside = []
     for number in itertools.count():
         try:
-            program = call(draw, seed, number)
+            program = replace(call(draw, seed, number), gpu=gpu)
         except Died as death:
             set_aside.append(f"eager crashed: {death}")
             seed, number = f"{seed}+", 0
@@ -107,13 +107,14 @@ def parse_arguments():
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--no-shrink", action="store_true", help="print failures as they are drawn")
     parser.add_argument("--brief", action="store_true", help="print programs, not whole scripts")
+    parser.add_argument("--gpu", choices=["simulated", "cuda"], help="compile for a GPU")
     options = parser.parse_args()
     if min(options.count, options.processes) < 1:
         parser.error("the count and --processes must be at least 1")
     return options
 
 
-def outcomes(seeds, processes, shrinks):
+def outcomes(seeds, processes, shrinks, gpu):
     workers, idle = [Worker() for _ in range(processes)], queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
@@ -121,7 +122,7 @@ def outcomes(seeds, processes, shrinks):
     def check(seed):
         worker = idle.get()
         try:
-            return check_seed(seed, worker, shrinks=shrinks)
+            return check_seed(seed, worker, shrinks=shrinks, gpu=gpu)
         finally:
             idle.put(worker)
 
@@ -145,7 +146,7 @@ def main():
             OMP_WAIT_POLICY="passive",  # Spinning threads would take the other workers' cores.
             MALLOC_PERTURB_="165",  # Or an element never written could hold eager's old answer.
         )
-        results = outcomes(seeds, options.processes, not options.no_shrink)
+        results = outcomes(seeds, options.processes, not options.no_shrink, options.gpu)
         for done, (seed, outcome) in enumerate(results, 1):
             program, verdict = outcome.program, outcome.verdict
             totals.update(verdict.counts, set_aside=len(outcome.set_aside))

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch_comparison import Disagreement, compare
+from torch_devices import any_gpu, observe_on
 from torch_program import make_arguments, observe
 from torch_undefined import Defined, Unsuitable
 
@@ -60,6 +61,7 @@ def judge(program, backend="axloom"):
         options=options,
     )
     with (
+        any_gpu(program),
         mock.patch.object(pipeline, "host_target", lambda cores: target),
         mock.patch.object(pipeline, "fuse", counting_fuse),
         # Dynamo flushes the CPU's caches to time its guards for a log: a sixth of the whole run.
@@ -69,7 +71,7 @@ def judge(program, backend="axloom"):
         warnings.simplefilter("error", FallbackWarning)
         for number, inputs in enumerate(program.calls, 1):
             try:
-                actual = observe(compiled, make_arguments(inputs))
+                actual = observe_on(program.gpu, compiled, inputs)
             except Exception as error:
                 cause = getattr(error, "inner_exception", error)
                 headline = repr(cause).partition("\n")[0][:300]

@@ -26,14 +26,14 @@ class Input:
     expanded: tuple = ()
     requires_grad: bool = False
 
-    def make(self):
+    def make(self, device=None):
         strides, length = [0] * len(self.shape), self.step
         stored = [axis for axis in self.order or range(len(strides)) if axis not in self.expanded]
         for axis in reversed(stored):
             strides[axis] = length
             length = length * max(self.shape[axis], 1) + self.gap * (axis == stored[-1])
-        memory = self._elements(self.offset + length).to(self.dtype)
-        tensor = torch.empty(0, dtype=self.dtype)
+        memory = self._elements(self.offset + length).to(device, self.dtype)
+        tensor = memory.new_empty(0)
         tensor.set_(memory.untyped_storage(), self.offset, self.shape, strides)
         return tensor.requires_grad_(self.requires_grad)
 

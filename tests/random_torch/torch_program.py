@@ -36,6 +36,8 @@ class Program:
     disable: tuple = ()
     target: dict = field(default_factory=dict)
     """How the CPU that is compiled for differs from this one."""
+    gpu: str | None = None
+    """`cuda`, or `simulated` for the CUDA source to run on the host."""
 
     @property
     def source(self):
@@ -90,10 +92,10 @@ def resized(inputs, change):
     return {name: new(each) for name, each in inputs.items()}
 
 
-def make_arguments(inputs):
+def make_arguments(inputs, device=None):
     made = {}
     for name, each in inputs.items():
-        made[name] = each.make() if isinstance(each, Input) else eval(each, NAMES | made)
+        made[name] = each.make(device) if isinstance(each, Input) else eval(each, NAMES | made)
     return list(made.values())
 
 
@@ -103,11 +105,11 @@ def observe(function, arguments):
     seen = {f"result {n}": result for n, result in enumerate(function(*arguments))}
     leaves = {name: x for name, x in tensors.items() if x.requires_grad and x.is_leaf}
     if roots := [result for result in seen.values() if result.requires_grad]:
-        weights = [Input(root.shape, root.dtype, seed=n).make() for n, root in enumerate(roots)]
+        weights = [Input(r.shape, r.dtype, seed=n).make(r.device) for n, r in enumerate(roots)]
         gradients = torch.autograd.grad(roots, [*leaves.values()], weights, materialize_grads=True)
         seen |= {f"gradient of {name}": each.contiguous() for name, each in zip(leaves, gradients)}
     for name, x in tensors.items():
-        seen[f"memory of {name}"] = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+        seen[f"memory of {name}"] = x.new_empty(0).set_(x.untyped_storage())
     return seen
 
 

@@ -12,14 +12,15 @@ from axloom.fusion.kernels import Launch, one_launch_each, shared_launches
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.preludes import with_preludes
 from axloom.fusion.reasons import Reason, Refusals
-from axloom.fusion.stages import SPLIT, STAGES
+from axloom.fusion.stages import SPLIT, stages_for
 from axloom.fusion.updates import Step, obstacles, with_updates
 from axloom.ir.copying import cluster_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Scheduled
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.verify import verify_graph
-from axloom.targets.description import Target
+from axloom.targets.description import Gpu, Target
+from axloom.targets.launches import GpuLaunch
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Clustering:
     """These two are there only if they were asked for."""
     scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
     """Added for the report, once the clusters have loop nests."""
+    launches: Mapping[Kernel, GpuLaunch] = field(default_factory=dict)
+    """Likewise, for a GPU."""
     constants: Graph | None = None
     """Its outputs are further inputs of the steps, computed once from frozen weights."""
 
@@ -50,18 +53,20 @@ def find_kernels(
     """Group the nodes into kernels; without `merge`, one for each."""
     patterns, refusals = PatternGraph(graph), Refusals()
     snapshots = [Snapshot.of("start", patterns, {})] if record else []
-    for name, stage in STAGES if merge else [("split", SPLIT)]:
+    for name, stage in stages_for(target) if merge else [("split", SPLIT)]:
         patterns = stage.run(patterns, target, refusals)
         snapshots += [Snapshot.of(name, patterns, refusals.recent)] if record else []
         refusals.recent.clear()
     verify_graph(patterns.as_graph())
     if merge:
         launches = shared_launches(patterns, set(graph.outputs), target)
-        launches = with_preludes(patterns, launches, target)
+        if not isinstance(target, Gpu):
+            launches = with_preludes(patterns, launches, target)
     else:
         launches = one_launch_each(patterns)
     steps = _steps(patterns, launches, target)
-    copied = _copied(graph, steps) if merge else {v: Reason.DISABLED for _, v in graph.updates}
+    disabled = {value: Reason.DISABLED for _, value in graph.updates}
+    copied = _copied(graph, steps, target) if merge else disabled
     steps = with_updates(graph, steps, copied)
     made = tuple(step for step in steps if step is not None)
     if not record:
@@ -71,14 +76,14 @@ def find_kernels(
     return Clustering(made, (*boundaries, *copy_boundaries(steps, copied)), tuple(snapshots))
 
 
-def _copied(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
+def _copied(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:
     """A scheduled kernel may read in any order, so no input is overwritten until it has run."""
     end = max((n + 1 for n, step in enumerate(steps) if _is_scheduled(step)), default=0)
     kernels = (step for step in steps[:end] if isinstance(step, Kernel))
     early = {t.storage for kernel in kernels for c in kernel.clusters for t in c.outputs}
     return {
         value: Reason.BEFORE_SCHEDULED if value in early else reason
-        for value, reason in obstacles(graph, steps[end:]).items()
+        for value, reason in obstacles(graph, steps[end:], target).items()
     }
 
 

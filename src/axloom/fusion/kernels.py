@@ -15,7 +15,7 @@ from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.patterns import Pattern
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, serial_allowance
 from axloom.ir.expr import Tensor
-from axloom.targets.description import Target
+from axloom.targets.description import Gpu, Target
 
 _LAUNCHES_TRIED = 4
 """Keeps the stage linear where early kernels are full."""
@@ -77,6 +77,8 @@ def shared_launches(
 
 def _fits_tail(launch: Launch, pattern: Pattern, target: Target) -> bool:
     """One thread would run it anyway, or it only combines partial results and is quick about it."""
+    if isinstance(target, Gpu):
+        return False
     combines = _bytes_read(pattern) >= _PARTIALS * max(
         map(example_bytes, pattern.results), default=0
     )

@@ -9,6 +9,7 @@ takes them, so results repeat bit for bit.
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from axloom.fusion.chunks import Chunks
@@ -19,18 +20,36 @@ from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_leng
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import hint, stride_along
-from axloom.targets.description import CACHE_LINE, Target
+from axloom.targets.description import CACHE_LINE, Gpu, Target
 
 _STRIP_BYTES = 4 * CACHE_LINE
 """The narrowest strip of columns that is worth reading by itself."""
 _FEWEST_TERMS = 32
 """Shorter chunks would write nearly as much as they read."""
+_FEWEST_ROWS = 8
+"""A GPU needs many blocks even more."""
+_BLOCKS_A_CORE = 8
 
 
 def split_long_reductions(graph: Graph, target: Target) -> Graph:
+    reductions = [node for node in graph.nodes if isinstance(node, Reduce)]
+    graph = _split(graph, _agreed_chunks(reductions, target))
+    if not isinstance(target, Gpu):
+        return graph
+    # A GPU's chunks are short, so the total of a very long reduction is a long one too.
+    whole = {node.result for node in reductions}
+    totals = [
+        node
+        for node in graph.nodes
+        if isinstance(node, Reduce) and node.result in whole
+        if example_count(node.over) > target.block_elements // target.warp
+    ]
+    return _split(graph, _agreed_chunks(totals, target))
+
+
+def _split(graph: Graph, planned: Mapping[Reduce, Chunks]) -> Graph:
     maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
     sums: dict[Tensor, ChunkedSum] = {}
-    planned = _agreed_chunks(graph, target)
     nodes: list[Node] = []
     for node in graph.nodes:
         if not isinstance(node, Reduce):
@@ -47,14 +66,9 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _agreed_chunks(graph: Graph, target: Target) -> dict[Reduce, Chunks]:
+def _agreed_chunks(nodes: Sequence[Reduce], target: Target) -> dict[Reduce, Chunks]:
     """Reductions over equally long axes are cut alike, so that they can share a loop of chunks."""
-    wanted = {
-        node: Chunks.of(node, terms)
-        for node in graph.nodes
-        if isinstance(node, Reduce)
-        and (terms := (_depth_terms if tileable_factors(node) else _chunk_terms)(node, target))
-    }
+    wanted = {node: Chunks.of(node, terms) for node in nodes if (terms := _terms(node, target))}
     shortest: dict[object, int] = {}
     keys = {node: (c.cut.extent, bool(tileable_factors(node))) for node, c in wanted.items()}
     for node, chunks in wanted.items():
@@ -65,6 +79,31 @@ def _agreed_chunks(graph: Graph, target: Target) -> dict[Reduce, Chunks]:
         else chunks
         for node, chunks in wanted.items()
     }
+
+
+def _terms(node: Reduce, target: Target) -> int | None:
+    """How many terms a chunk should fold, or None to leave the reduction whole."""
+    if isinstance(target, Gpu):
+        return _block_terms(node, target)
+    return (_depth_terms if tileable_factors(node) else _chunk_terms)(node, target)
+
+
+def _block_terms(node: Reduce, target: Gpu) -> int | None:
+    """A chunk is what a block can hold in its registers."""
+    _, columns, run = _walk(node)
+    terms, results = example_count(node.over), example_count(node.axes)
+    if columns == 1 or run >= target.warp:
+        is_long = terms > target.block_elements and 2 * results < target.cores
+        return target.block_elements // 8 if is_long else None
+    if terms * min(columns, target.warp) <= target.block_elements // 4:
+        return None
+    # Whole rows, so that a block can share its read with reductions along them.
+    rows_of_blocks = -(-results // (4 * target.most_threads))
+    if rows_of_blocks >= target.cores // 4:
+        return None
+    most = max(target.block_elements // 16 // min(columns, target.warp), _FEWEST_ROWS)
+    chunk = min(max(terms * rows_of_blocks // (_BLOCKS_A_CORE * target.cores), _FEWEST_ROWS), most)
+    return chunk if terms >= 2 * chunk else None
 
 
 def _depth_terms(node: Reduce, target: Target) -> int | None:
@@ -78,16 +117,9 @@ def _depth_terms(node: Reduce, target: Target) -> int | None:
 
 
 def _chunk_terms(node: Reduce, target: Target) -> int | None:
-    """How many terms a chunk should fold, or None to leave the reduction whole."""
     if not node.reads or example_work(node) < 2 * PARALLEL_WORK:
         return None
-    main = max(node.reads, key=lambda read: example_bytes(read.tensor))
-    itemsize = main.dtype.itemsize
-    steps = {a: abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
-    # The columns are the kept elements that lie between one term and the next.
-    widest = max(steps[axis] for axis in real_axes(node.over))
-    columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
-    run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
+    itemsize, columns, run = _walk(node)
     strip = min(columns, max(_STRIP_BYTES // itemsize // run, 1))
     terms, tasks = example_count(node.over), example_count(node.axes) // strip
     outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
@@ -96,3 +128,16 @@ def _chunk_terms(node: Reduce, target: Target) -> int | None:
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
     chunk = max(chunk, _FEWEST_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
+
+
+def _walk(node: Reduce) -> tuple[int, int, int]:
+    """For the largest tensor that it reads: the bytes of an element, how many kept elements lie
+    between one term and the next, and how many terms lie side by side."""
+    if not node.reads:
+        return node.result.dtype.itemsize, 1, 1
+    main = max(node.reads, key=lambda read: example_bytes(read.tensor))
+    steps = {a: abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
+    widest = max(steps[axis] for axis in real_axes(node.over))
+    columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
+    run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
+    return main.dtype.itemsize, columns, run

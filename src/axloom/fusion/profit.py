@@ -13,10 +13,12 @@ from axloom.ir.axes import can_raise, is_window, real_axes
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import hint
-from axloom.targets.description import CACHE_LINE, Target
+from axloom.targets.description import CACHE_LINE, Gpu, Target
 
 _THIN = 256
 """A contraction with a side this short moves more in its result than in its factors."""
+_WORK_AN_ELEMENT = 16
+"""Instructions that one block of a GPU issues in the time that it takes to stream an element."""
 
 
 def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
@@ -35,6 +37,8 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
     """Maps and reductions must keep enough loops for the threads, and their rows in cache."""
     if _is_small(merged) or all(len(half.loops) == len(merged.loops) for half in halves):
         return None
+    if isinstance(target, Gpu):
+        return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
     largest = _largest(merged)
     shared, strip = merged.shared_axes(largest), _strip(merged, largest)
     tasks = example_count(shared) // strip
@@ -76,6 +80,17 @@ def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
     if reason is None and _holds_back(merged, halves) and not _is_small(merged):
         return Reason.FEW_LOOPS
     return reason
+
+
+def _fills_blocks(merged: Pattern, halves: Sequence[Pattern], target: Gpu) -> bool:
+    """A GPU's block takes an iteration of the shared loops, so there must be many or little in
+    each. Only a reduction is worth that: a map can be computed again by whoever reads it."""
+    light, heavy = sorted(halves, key=lambda half: (half.volume, len(half.loops)))
+    if len(heavy.loops) > len(merged.loops) and all(isinstance(n, Map) for n in light.nodes):
+        return False
+    tasks = max(_tasks(merged), 1)
+    load = max(merged.volume, merged.work // _WORK_AN_ELEMENT) // tasks
+    return load <= target.block_elements or 2 * tasks >= target.cores
 
 
 def _of_rows(merged: Pattern, target: Target) -> Reason | None:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from axloom.ir.axes import may_divide_by_zero, point_of
+from axloom.ir.axes import may_divide_by_zero, point_of, real_axes
 from axloom.ir.expr import (
     Expr,
     Lookup,
@@ -25,7 +25,7 @@ from axloom.ir.expr import (
     select,
     walk,
 )
-from axloom.ir.graph import External, Graph, Scatter
+from axloom.ir.graph import External, Graph, Map, Scatter
 from axloom.ir.kernel import Cluster, Kernel
 
 
@@ -59,6 +59,22 @@ def in_place(node: Scatter) -> Scatter:
         is_inside = (found.value >= 0) & (found.value < index_value(found.extent))
         value = select(is_inside, value, unchanged)
     return replace(node, value=value, in_place=True)
+
+
+def copy_then_updates(cluster: Cluster) -> list[Cluster]:
+    """On a GPU, every update has a thread of its own, and so waits for the whole copy."""
+    node = cluster.nodes[-1]
+    if not isinstance(node, Scatter):
+        return [cluster]
+    if node.in_place:
+        return [replace(cluster, nodes=(replace(node, unordered=True),))]
+    copy = Map(node.results, node.axes, node.bodies, node.origins)
+    copied = replace(node.result, strides=node.result.layout, alias_of=node.result.storage)
+    updates = replace(node, bodies=(copied[point_of(node.axes)],), in_place=True, unordered=True)
+    return [
+        Cluster((copy,), node.results, real_axes(node.axes)),
+        Cluster((updates,), node.results, ()),
+    ]
 
 
 def _fits(cluster: Cluster, old: Tensor) -> bool:

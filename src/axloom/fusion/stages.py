@@ -18,6 +18,7 @@ from axloom.fusion.matchers import (
     second,
 )
 from axloom.fusion.patterns import Kind
+from axloom.targets.description import Gpu, Target
 
 _trivial, _tree, _contraction = kind(Kind.TRIVIAL), kind(Kind.TREE), kind(Kind.CONTRACTION)
 _streaming = kind(Kind.TRIVIAL, Kind.REDUCE, Kind.TREE, Kind.TREE_TRIVIAL, Kind.ANCHOR)
@@ -80,3 +81,10 @@ STAGES: tuple[tuple[str, Stage], ...] = (
         MergeSiblings(both(_contraction), Kind.CONTRACTION, profit.of_epilogue),
     ),
 )
+_FOR_CACHES = ("tile", "stencil")
+"""A GPU's block has no room for their tiles of whole rows."""
+
+
+def stages_for(target: Target) -> list[tuple[str, Stage]]:
+    left_out = _FOR_CACHES if isinstance(target, Gpu) else ()
+    return [(name, stage) for name, stage in STAGES if name not in left_out]

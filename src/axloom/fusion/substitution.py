@@ -18,7 +18,7 @@ from axloom.ir.graph import Compute, Map, example_count, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
 from axloom.ir.rewrite import Rewriter
 from axloom.simplify.canonical import element_at
-from axloom.targets.description import Target
+from axloom.targets.description import Gpu, Target
 
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
 _LARGEST_BODY = 96
@@ -28,6 +28,9 @@ _THROUGH_MEMORY = 30
 _THROUGH_A_TILE = 16  # High, as the copies in neighbouring rows share work once unrolled.
 _THROUGH_A_PADDED_TILE = 30
 _THROUGH_ANOTHER_CORE = 12
+_THROUGH_A_GPUS_MEMORY = 80
+# A GPU's thread issues this many instructions while it waits for an element anyway.
+_HIDDEN_BY_A_LOAD = 32
 # A body of this many instructions costs no more than reading its result from memory.
 _CHEAP = 8
 # From this many bytes on, the memory saved matters more than a little time.
@@ -102,6 +105,8 @@ def beats_a_trip_to_memory(
         return False
     if any(consumer.kind is Kind.OPAQUE for consumer in consumers):
         return False
+    if isinstance(target, Gpu):
+        return _beats_a_launch(node, _evaluations(node, uses), len(uses), target)
     if _is_stencil(uses) and len(consumers) == 1:
         return False  # It was priced against a tile with a halo, which is still to come.
     is_for_contraction = any(consumer.contractions for consumer in consumers)
@@ -112,6 +117,14 @@ def beats_a_trip_to_memory(
     # Each further stream is read again by each copy, which costs a third of a round trip.
     each = instructions(node.bodies) - 1 + max(_streams(node) - 1, 0) * trip / 3
     return (_evaluations(node, uses) - 1) * each <= trip
+
+
+def _beats_a_launch(node: Map, evaluations: float, reads: int, target: Gpu) -> bool:
+    each = instructions(node.bodies) - 1 + max(_streams(node) - 1, 0) * _THROUGH_A_GPUS_MEMORY / 3
+    if evaluations >= _REUSED * reads and each <= _HIDDEN_BY_A_LOAD:
+        return True
+    launch = target.cores * target.block_elements * _THROUGH_CACHE / max(hint(node.result.size), 1)
+    return (evaluations - 1) * each <= _THROUGH_A_GPUS_MEMORY + launch
 
 
 def _is_cheap(node: Map) -> bool:

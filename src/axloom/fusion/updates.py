@@ -23,12 +23,13 @@ from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.rewrite import Rewriter
+from axloom.targets.description import Gpu, Target
 
 Step: TypeAlias = Kernel | External | None
 """None for a launch whose results are all empty."""
 
 
-def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
+def obstacles(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:
     """For each value that cannot be computed straight into the input that it updates, why not."""
     updates = _targets(graph)
     found = dict.fromkeys(updates, Reason.MAY_FAIL)
@@ -45,6 +46,9 @@ def obstacles(graph: Graph, steps: Sequence[Step]) -> dict[Tensor, Reason]:
                 for new in (t for t in cluster.outputs if t.storage in updates):
                     value, old = new.storage, updates[new.storage]
                     is_last = unfinished[old] <= {cluster} and value not in graph.outputs
+                    if isinstance(target, Gpu) and old in cluster.inputs:
+                        # Where threads share a row, one might read what another has overwritten.
+                        is_last = is_last and cluster.is_pointwise
                     if not _is_laid_out_like(old, value):
                         found[value] = Reason.LAYOUT
                     elif not (is_last and _reads_before_writing(cluster, old, new)):

@@ -119,10 +119,11 @@ class GraphBuilder:
         results: Sequence[tuple[Shape, DType, Shape]],
         call: HostCall,
         reason: str,
+        is_library: bool = False,
     ) -> tuple[Tensor, ...]:
         """A host call on pinned `inputs`. Each of `results` is (shape, dtype, strides)."""
         tensors = tuple(self._tensor(*result) for result in results)
-        return self._add(External(tensors, tuple(inputs), call, (self.origin,), reason))
+        return self._add(External(tensors, tuple(inputs), call, (self.origin,), reason, is_library))
 
     def pin(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
         """A copy in memory of its own, as outputs and external calls need. Row-major by default.
@@ -155,6 +156,9 @@ class GraphBuilder:
 
     def mark(self) -> int:
         return len(self._nodes)
+
+    def added_since(self, mark: int) -> Sequence[Node]:
+        return self._nodes[mark:]
 
     def rewind(self, mark: int) -> None:
         """Forget the nodes added since `mark`."""

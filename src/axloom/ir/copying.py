@@ -8,7 +8,7 @@ from typing import Any
 
 from axloom.ir.axes import point_of
 from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, Scheduled
+from axloom.ir.graph import Compute, Graph, Scheduled
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
@@ -67,6 +67,11 @@ def unscheduled(node: Scheduled, rename: Callable[[str], str] = str) -> list[Com
     """Plain nodes that compute the same results from the same inputs."""
     edges = zip((*node.parameters, *node.outputs), (*node.inputs, *node.results))
     return list(map(Copier(dict(edges), rename=rename).compute, node.nodes))
+
+
+def without_schedules(graph: Graph) -> Graph:
+    parts = (unscheduled(n) if isinstance(n, Scheduled) else [n] for n in graph.nodes)
+    return replace(graph, nodes=tuple(node for part in parts for node in part))
 
 
 def cluster_of(node: Scheduled) -> Cluster:

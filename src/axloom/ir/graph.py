@@ -132,6 +132,8 @@ class Scatter(Compute):
     combiner: Combiner | None
     in_place: bool = False
     """Whether the result lies in the memory that `body` reads, so that nothing is copied."""
+    unordered: bool = False
+    """Whether the updates may be made in any order, as by the threads of a GPU."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
@@ -166,6 +168,9 @@ class External:
     origins: tuple[Origin, ...]
     reason: str
     """Why it is not native."""
+    is_library: bool = False
+    """Whether it is no fallback but a choice, as a GPU's matmul is. Such a call takes no indices
+    and never waits for the device."""
 
 
 @dataclass(frozen=True, eq=False)

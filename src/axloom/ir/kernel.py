@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from axloom.ir.axes import real_axes
 from axloom.ir.cost import work_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
@@ -58,6 +59,10 @@ class Cluster:
     @property
     def origins(self) -> tuple[Origin, ...]:
         return joined_origins(self.all_nodes)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(len(real_axes(node.loops)) == len(self.shared) for node in self.nodes)
 
     @cached_property
     def work(self) -> Index:

@@ -71,6 +71,9 @@ class Survey:
             self._visit(statement, place)
 
     def _visit(self, statement: Statement, place: Place) -> None:
+        if isinstance(statement, For) and statement.mark is Mark.COMBINE:
+            self._visit_combination(statement, place)
+            return
         if isinstance(statement, For):
             place = Place(
                 (*place.loops, Loop(statement.var, statement.mark, self._step)), place.guards
@@ -90,6 +93,18 @@ class Survey:
             self._visit_all(statement.then, place.under(statement.conditions))
             fails = Guard(statement.conditions, holds=False)
             self._visit_all(statement.otherwise, Place(place.loops, (*place.guards, fails)))
+
+    def _visit_combination(self, loop: For, place: Place) -> None:
+        """Each thread loads its own term, and every one of them stores the result."""
+        (store,) = loop.body
+        assert isinstance(store, Store)
+        threads = Loop(loop.var, Mark.THREAD, self._step, self._step + 1)
+        inside = Place((*place.loops, threads), place.guards).under(loop.conditions)
+        self._step += 1
+        for load in store.loads:
+            self.accesses[load.tensor].append(Access(load.at, inside, self._step, True, False))
+        for target in store.targets:
+            self.accesses[target.tensor].append(Access(target.at, place, self._step, True, True))
 
 
 def common_loops(accesses: Sequence[Access]) -> tuple[Loop, ...]:

@@ -28,7 +28,7 @@ from axloom.loops.ir import (
     LoopNest,
     Mark,
     Store,
-    has_barrier,
+    is_collective,
     loops_marked,
 )
 
@@ -57,12 +57,14 @@ def interpret_nest(
     arguments = dict(zip(nest.inputs, inputs, strict=True)) | allocated(nest.outputs)
     for block in places(Mark.BLOCK):
         common = arguments | allocated(nest.shared)
-        runs = []
+        runs, peers = [], {}
         for thread in places(Mark.THREAD):
             arrays = _Memory(common | allocated(set(nest.temporaries) - nest.shared))
             for lifetime in nest.lifetimes:
                 arrays |= dict.fromkeys(lifetime.buffers, arrays[lifetime.buffers[0]])
-            runs.append(_Thread(nest, arrays, block, thread, backwards).run(nest.body, symbols))
+            peers[frozenset(thread.items())] = arrays
+            own = _Thread(nest, arrays, block, thread, backwards, peers)
+            runs.append(own.run(nest.body, symbols))
         for barriers in itertools.zip_longest(*runs):
             require(len(set(barriers)) == 1, "the threads of a block wait at different barriers")
     return [arguments[output] for output in nest.outputs]
@@ -91,22 +93,29 @@ class _Thread:
     block: dict[Var, int]
     thread: dict[Var, int]
     backwards: bool
+    peers: Mapping[frozenset[tuple[Var, int]], Mapping[Tensor, Array]]
+    """The memory of each thread of the block."""
 
-    def run(self, block: Block, values: Values, active: bool = True) -> Iterator[Barrier]:
+    def run(self, block: Block, values: Values, active: bool = True) -> Iterator[Barrier | For]:
         """Pauses at each barrier. A thread that is not `active` does nothing else."""
-        if not active and not has_barrier(block):
+        if not active and not is_collective(block):
             return
         for statement in block:
             if isinstance(statement, Barrier):
                 yield statement
             elif isinstance(statement, Store) and active:
                 self._store(statement, values)
+            elif isinstance(statement, For) and statement.mark is Mark.COMBINE:
+                yield statement
+                if active:
+                    self._combine(statement, values)
+                yield statement
             elif isinstance(statement, For):
                 yield from self._loop(statement, values, active)
             elif isinstance(statement, If):
                 yield from self._choice(statement, values, active)
 
-    def _loop(self, loop: For, values: Values, active: bool) -> Iterator[Barrier]:
+    def _loop(self, loop: For, values: Values, active: bool) -> Iterator[Barrier | For]:
         steps = range(size_value(loop.var.extent, values))
         if loop.mark in (Mark.BLOCK, Mark.THREAD):
             steps = steps[(self.block | self.thread)[loop.var] :][:1]
@@ -119,7 +128,7 @@ class _Thread:
             for step in steps:
                 yield from self._choice(guarded, {**values, loop.var: step}, active)
 
-    def _choice(self, choice: If, values: Values, active: bool) -> Iterator[Barrier]:
+    def _choice(self, choice: If, values: Values, active: bool) -> Iterator[Barrier | For]:
         evaluator = Evaluator(self.arrays, values, active)
         failed = next((c for c in choice.conditions if evaluator.index(c) < 0), None)
         if any(map(self._diverges, choice.conditions)):
@@ -128,15 +137,24 @@ class _Thread:
         else:
             yield from self.run(choice.then if failed is None else choice.otherwise, values, active)
 
+    def _combine(self, loop: For, values: Values) -> None:
+        (store,) = loop.body
+        assert isinstance(store, Store)
+        for step in range(size_value(loop.var.extent, values)):
+            peer = self.peers[frozenset((self.thread | {loop.var: step}).items())]
+            evaluator = Evaluator(peer, {**values, loop.var: step})
+            if all(evaluator.index(condition) >= 0 for condition in loop.conditions):
+                self._store(store, values, evaluator)
+
     def _diverges(self, condition: Index) -> bool:
         return not variables_of(condition).isdisjoint(self.thread)
 
-    def _store(self, statement: Store, values: Values) -> None:
+    def _store(self, statement: Store, values: Values, terms: Evaluator | None = None) -> None:
         writes = [self._writes(target.tensor, values) for target in statement.targets]
         if not any(writes):
             return
         evaluator = Evaluator(self.arrays, values)
-        results = [evaluator(value) for value in statement.values]
+        results = [(terms or evaluator)(value) for value in statement.values]
         if statement.combiner:
             state = [evaluator(target) for target in statement.targets]
             results = fold(statement.combiner, [t.dtype for t in statement.targets], state, results)

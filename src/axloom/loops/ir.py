@@ -25,6 +25,8 @@ class Mark(enum.Enum):
     BLOCK = "block"
     THREAD = "thread"
     """A GPU's two levels. Thread loops side by side, with one variable, are the same threads."""
+    COMBINE = "combine"
+    """A reduction's loop over such threads. Each gives its own term, and gets the whole result."""
 
 
 TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
@@ -162,6 +164,11 @@ def stores_in(block: Sequence[Statement]) -> Iterator[Store]:
 
 def loops_marked(block: Sequence[Statement], *marks: Mark) -> list[For]:
     return [s for s in statements_in(block) if isinstance(s, For) and s.mark in marks]
+
+
+def is_collective(block: Sequence[Statement]) -> bool:
+    """Whether all the threads of a GPU's block must come to it together."""
+    return has_barrier(block) or bool(loops_marked(block, Mark.COMBINE))
 
 
 def parallel_loops(block: Sequence[Statement]) -> list[For]:

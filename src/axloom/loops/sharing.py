@@ -35,6 +35,7 @@ from axloom.loops.ir import (
     has_barrier,
     loops_marked,
     statements_in,
+    stores_in,
     with_blocks,
 )
 
@@ -51,6 +52,9 @@ def share_between_threads(nest: LoopNest) -> LoopNest:
     shared = nest.shared.union(
         buffer for buffer in nest.temporaries if _passes_between(accesses[buffer], Mark.THREAD)
     )
+    for store in stores_in(nest.body):  # The parts of one state are folded by one thread.
+        state = {target.tensor for target in store.targets}.intersection(nest.temporaries)
+        shared |= state if state & shared else set()
     crossing = [t for t in nest.temporaries if _passes_between(accesses[t], Mark.BLOCK)]
     for output in nest.outputs:
         pairs = itertools.combinations(accesses[output], 2)
@@ -141,6 +145,8 @@ class _Fencing:
         return tuple(statements), pending
 
     def _statement(self, statement: Statement, steps: range) -> tuple[Block, list[_Touch]]:
+        if isinstance(statement, For) and statement.mark is Mark.COMBINE:
+            return (statement,), self._touches(steps)
         own, step = self._touches(steps[:1]), steps.start + 1
         blocks: list[Block] = []
         pending: list[_Touch] = []

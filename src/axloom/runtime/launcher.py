@@ -20,9 +20,10 @@ from axloom.runtime.code import KernelCode, support_code
 from axloom.runtime.host import OpenMP
 from axloom.runtime.plan import Segment
 from axloom.runtime.teams import deal
-from axloom.targets.cpu.abi import ALIGNMENT, Fault
+from axloom.targets.cpu.abi import ALIGNMENT
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import LoadedCode
+from axloom.targets.faults import Fault
 
 _FAULTS = {
     Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),
@@ -100,10 +101,10 @@ class Launch:
         self._write_addresses(*hosted_addresses)
         if status := self._launch():
             step, fault = divmod(status, 256)
-            raise _error(self._layout.clusters[step], Fault(fault))
+            raise fault_error(self._layout.clusters[step], Fault(fault))
 
 
-def _error(cluster: Cluster, fault: Fault) -> Exception:
+def fault_error(cluster: Cluster, fault: Fault) -> Exception:
     kind, cause = _FAULTS[fault]
     return kind("\n".join([f"{cause}, in the kernel for:", *source_lines(cluster)]))
 

@@ -13,13 +13,13 @@ from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Kernel
 from axloom.runtime.compilation_lock import compilation_lock
-from axloom.runtime.executable import Executable
+from axloom.runtime.runner import Runner
 
 _GROWTH = 16
 _WORTH_PLANNING = 20 * PARALLEL_WORK
 _REMEMBERED_SIZES = 1024
 
-Replan: TypeAlias = Callable[[Executable], Executable]
+Replan: TypeAlias = Callable[[Runner], Runner]
 """Plans for the symbols' present example values. It may return the executable it is given."""
 
 
@@ -28,7 +28,7 @@ def has_outgrown(planned_work: int, work: int) -> bool:
 
 
 class Replanning:
-    def __init__(self, symbols: Sequence[Symbol], first: Executable, replan: Replan) -> None:
+    def __init__(self, symbols: Sequence[Symbol], first: Runner, replan: Replan) -> None:
         self.steps, self._symbols, self._replan = first.steps, symbols, replan
         self.workspaces = first.workspaces
         """The plans can share these, since no two are called with the same sizes."""
@@ -37,12 +37,12 @@ class Replanning:
         ]
         self._plans = [(self._work_at(tuple(symbol.hint for symbol in symbols)), first)]
         """Each with the work that it was planned for, the least first."""
-        self._chosen: dict[tuple[int, ...], Executable] = {}
+        self._chosen: dict[tuple[int, ...], Runner] = {}
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         return (self._chosen.get(sizes) or self._choose(sizes))(inputs, sizes)
 
-    def _choose(self, sizes: tuple[int, ...]) -> Executable:
+    def _choose(self, sizes: tuple[int, ...]) -> Runner:
         work = self._work_at(sizes)
         chosen = self._fitting(work) or self._planned(sizes, work)
         if len(self._chosen) >= _REMEMBERED_SIZES:
@@ -50,12 +50,12 @@ class Replanning:
         self._chosen[sizes] = chosen
         return chosen
 
-    def _fitting(self, work: int) -> Executable | None:
+    def _fitting(self, work: int) -> Runner | None:
         """Plans are only ever appended, so given sizes always get the same one."""
         fitting = (p for size, p in self._plans if not has_outgrown(size, work))
         return next(fitting, None)
 
-    def _planned(self, sizes: tuple[int, ...], work: int) -> Executable:
+    def _planned(self, sizes: tuple[int, ...], work: int) -> Runner:
         with compilation_lock:
             plan = self._fitting(work)  # Another thread may have made it meanwhile.
             if plan is None:

@@ -23,10 +23,12 @@ class Stopwatch:
         def timed(values: list[Any]) -> None:
             start = time.perf_counter()
             step(values)
-            lap = time.perf_counter() - start
-            self._laps[subject].append(lap)
+            self.record(subject, time.perf_counter() - start)
 
         return timed
+
+    def record(self, subject: Kernel | External, seconds: float) -> None:
+        self._laps[subject].append(seconds)
 
     def measure(self, call: Callable[[], object]) -> dict[Kernel | External, float]:
         """The median seconds of each step that ran. `call` has been made once, to warm up."""

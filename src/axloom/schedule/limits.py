@@ -37,7 +37,7 @@ class Limits:
     def bar(self, stage: Stage, axis: Var) -> str | None:
         """Why no other stage may stand inside this loop. It completes "it is"."""
         mark = stage.marks.get(axis)
-        if mark in (Mark.VECTORIZE, Mark.GROUP):
+        if mark in (Mark.VECTORIZE, Mark.GROUP, Mark.COMBINE):
             return f"marked {mark.value}"
         if mark is Mark.UNROLL and not self.crosses_unrolled:
             return "marked unroll, which only the standard mode shares"

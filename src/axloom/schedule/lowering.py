@@ -24,9 +24,11 @@ _MOST_ELEMENTS = 16384
 """Copies of one statement by unrolling, and those times its lanes. They bound compile time."""
 
 
-def lower(schedule: Schedule) -> LoopNest:
+def lower(schedule: Schedule, windows: bool = True) -> LoopNest:
+    """With `windows`, a stage computes only the part that is read, in loops of other extents."""
     placement = place(schedule)
-    narrow(placement)
+    if windows:
+        narrow(placement)
     stores, cluster = Stores(placement), schedule.cluster
     body = _block(stores, schedule.limits, placement.body, copies=1)
     return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], stores.temporaries, body)

@@ -23,7 +23,8 @@ from axloom.schedule.placed import Loop, Placed, members_of
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 
-_PRECEDENCE = (Mark.PARALLEL, Mark.BLOCK, Mark.THREAD, Mark.VECTORIZE, Mark.GROUP, Mark.UNROLL)
+_ALONE = (Mark.COMBINE, Mark.VECTORIZE, Mark.GROUP)
+_PRECEDENCE = (Mark.PARALLEL, Mark.BLOCK, Mark.COMBINE, Mark.THREAD, *_ALONE[1:], Mark.UNROLL)
 
 
 class Conflict(ScheduleError):
@@ -247,7 +248,7 @@ class _Placer:
 
 
 def _against_mark(loop: Loop, around: Loop | None) -> str | None:
-    if loop.mark in (Mark.VECTORIZE, Mark.GROUP) and len(loop.members) > 1:
+    if loop.mark in _ALONE and len(loop.members) > 1:
         return f"it is marked {loop.mark.value}, so holds no other stage"
     if loop.mark is Mark.PARALLEL and around and around.mark is not Mark.PARALLEL:
         return f"parallel loops must be outermost, and {around.label} is not one"

@@ -53,7 +53,7 @@ class Stage(Domain):
         if isinstance(node, Scan):
             return bool(sources(axis, [node.axes[node.dim]]))
         if isinstance(node, Scatter):
-            return bool(sources(axis, set(node.over).difference(node.at)))
+            return not node.unordered and bool(sources(axis, set(node.over).difference(node.at)))
         return bool(sources(axis, node.inner_axes))
 
     def keeps_order(self, axis: Var) -> bool:

@@ -27,3 +27,23 @@ class Target:
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    """Its `cores` are multiprocessors, and its `cpu` is an architecture such as "sm_90". A vector
+    is the widest access of one thread, and `l2_bytes` is a multiprocessor's share."""
+
+    warp: int = 32
+    block_threads: int = 256
+    """Of a block that has no reason to be larger."""
+    most_threads: int = 1024
+    shared_bytes: int = 48 << 10
+    """What every device gives a block without being asked for more."""
+    block_elements: int = 1 << 16
+    """One block streams this many in about the time that a second launch would cost."""
+
+    @property
+    def busy_threads(self) -> int:
+        """Enough to keep memory busy."""
+        return self.cores * self.most_threads

@@ -28,6 +28,7 @@ from axloom.ir.graph import (
 )
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Kernel
+from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import Host, span
 from axloom.runtime.launcher import source_lines
 from axloom.verification.comparison import disagreement
@@ -93,6 +94,9 @@ def _checking(
     def contents(
         tensors: Sequence[Tensor], values: Sequence[Any], sizes: Mapping[Symbol, int]
     ) -> list[Array]:
+        if isinstance(host, GpuHost):
+            pairs = zip(tensors, map(host.on_cpu, values))
+            return [_view(t, host.address(copy), sizes).copy() for t, copy in pairs]
         return [_view(t, host.address(value), sizes) for t, value in zip(tensors, values)]
 
     def save(values: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:

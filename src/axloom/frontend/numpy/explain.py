@@ -17,7 +17,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.report import Report, make_report
-from axloom.runtime.executable import Executable
+from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 
 
@@ -51,7 +51,7 @@ def explain_numpy(
 
 
 def _caller(
-    outcome: Traced | Abandoned, executable: Executable, args: tuple[Any, ...]
+    outcome: Traced | Abandoned, executable: Runner, args: tuple[Any, ...]
 ) -> Callable[[], object]:
     if isinstance(outcome, Abandoned):
         return lambda: executable([])

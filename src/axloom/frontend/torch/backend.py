@@ -16,10 +16,10 @@ from torch.fx import GraphModule
 
 from axloom import pipeline
 from axloom.frontend.torch.assumptions import checked, checked_backward
+from axloom.frontend.torch.devices import Hosts, translate_for
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.eager_strides import EAGER_STRIDES
 from axloom.frontend.torch.foreach import FOREACH, sequence_aliased_updates
-from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.lifetime import Lifetime
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
@@ -38,7 +38,7 @@ MakeExecutable: TypeAlias = Callable[[Graph], Executable]
 _Compiled: TypeAlias = tuple[Translation, Executable]
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""Those of `torch.compile`. They are accepted so that switching back ends takes one edit."""
+"""Those of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int)
 _FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
@@ -57,13 +57,15 @@ def compile_graph(
     note_compilation()
     if not is_within_limits(gm, parsed):
         return gm.forward
-    recovery, host = Recovery(parsed, "It runs in eager PyTorch instead."), TorchHost()
-    lifetime = Lifetime()
+    recovery = Recovery(parsed, "It runs in eager PyTorch instead.")
+    lifetime, hosts = Lifetime(), Hosts(parsed, replays=mode == "reduce-overhead")
 
     def compile_aten(
         aten: GraphModule, is_backward: bool, weights: Container[int]
     ) -> _Compiled | None:
-        translation = recovery.attempt(lambda: translate(aten), lambda: aten_script(aten))
+        if (host := hosts.choose(aten)) is None:
+            return None
+        translation = recovery.attempt(lambda: translate_for(aten, host), lambda: aten_script(aten))
         if translation is None:
             return None
         frozen = translation.inputs_at(weights if parsed.freeze else ())
@@ -94,6 +96,7 @@ def aot_backend(
     example_inputs: Sequence[Any],
     make_executable: MakeExecutable,
     freeze: bool = False,
+    translate: Callable[[GraphModule], Translation] = translate,
 ) -> Callable[..., Any]:
     """A back end that runs graphs as it is told to, and recovers from no failure."""
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from axloom.frontend.torch.layouts import IR_DTYPES
+from axloom.frontend.torch.layouts import IR_DTYPES, is_compiled_for
 from axloom.frontend.torch.permutations import LONGEST, PERMUTATION, ROUNDS
 from axloom.frontend.torch.seeds import RANDOM_WORDS, SEED
 from axloom.frontend.torch.unsupported import Unsupported, require
@@ -44,9 +44,9 @@ def _samples(*operators: OpOverload) -> Callable[[Sampler], Sampler]:
 
 def _words(like: Tensor) -> tuple[Tensor, Tensor]:
     """Laid out as `empty_like` would be, which elementwise operations then pass on."""
-    is_plain = like.device.type == "cpu" and like.layout is torch.strided and not like.is_nested
+    is_plain = is_compiled_for(like.device) and like.layout is torch.strided and not like.is_nested
     require(is_plain and like.dtype in IR_DTYPES, "native code cannot write it")
-    low, high = RANDOM_WORDS(SEED(0), like.shape, torch.empty_like(like).stride())
+    low, high = RANDOM_WORDS(SEED(0, like.device), like.shape, torch.empty_like(like).stride())
     return low, high
 
 
@@ -221,6 +221,7 @@ def integers_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
 def permutation(length: int, dtype: torch.dtype | None = None, **options: Any) -> Any:
     like = torch.empty(ROUNDS, dtype=dtype or torch.int64, **options)
     require(like.dtype in IR_DTYPES and like.dtype is not torch.bool, "eager refuses it")
+    require(like.is_cpu, "a GPU sorts quicker than it runs this many rounds")
     is_float = like.is_floating_point()
     most = 2 / torch.finfo(like.dtype).eps if is_float else torch.iinfo(like.dtype).max
     require(0 <= length <= min(int(most) + 1, LONGEST), "its positions may not fit")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -11,17 +12,21 @@ from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
-from axloom.errors import FallbackError
+from axloom.errors import DeviceError, FallbackError
 from axloom.frontend.torch.backend import aot_backend
+from axloom.frontend.torch.devices import host_for
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.recompilations import current_subject, recompilations, subjects_of
-from axloom.frontend.torch.translation import Executable
+from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.translation import Executable, Translation
 from axloom.fusion.clustering import Clustering
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Kernel
 from axloom.options import Options
 from axloom.report import Report, make_report
+from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.stopwatch import Stopwatch
+from axloom.targets.cuda.machines import H100
 
 _Run: TypeAlias = tuple[Sequence[Kernel | External], Clustering]
 
@@ -31,8 +36,13 @@ class _CompiledWhole(Exception):
 
 
 def explain_torch(
-    function: Callable[..., Any], args: Sequence[Any], options: Options, profile: bool
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    options: Options,
+    profile: bool,
+    for_gpu: bool,
 ) -> Report:
+    """With `for_gpu`, tensors on the CPU are taken to be on a GPU."""
     function = _uncompiled(function)
     whole = _enclosing(function)
     subjects = list(subjects_of(function))
@@ -40,12 +50,25 @@ def explain_torch(
     runs: list[_Run] = []
     stopwatch, seconds = Stopwatch() if profile else None, None
 
-    def make_executable(graph: Graph) -> Executable:
-        executable, clustering = pipeline.compile_and_record(graph, options, TorchHost(), stopwatch)
-        compiled.append((executable.steps, clustering))
+    hosts: list[TorchHost] = []
 
-        def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
-            runs.append((executable.steps, clustering))
+    def translated(aten: torch.fx.GraphModule) -> Translation:
+        hosts.append(host_for(aten))
+        return translate(aten, hosts[-1].torch_device, for_gpu or isinstance(hosts[-1], GpuHost))
+
+    def make_executable(graph: Graph) -> Executable:
+        host = hosts[-1]
+        if for_gpu and not isinstance(host, GpuHost):
+            if profile:
+                raise DeviceError('a profile for target="cuda" needs tensors that are on a GPU')
+            clustering = pipeline.record_for(graph, options, H100)
+            executable = _on_first_call(lambda: pipeline.compile_graph(graph, options, host))
+        else:
+            executable, clustering = pipeline.compile_and_record(graph, options, host, stopwatch)
+        compiled.append((clustering.steps, clustering))
+
+        def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+            runs.append((clustering.steps, clustering))
             return executable(inputs, sizes)
 
         return run
@@ -53,7 +76,7 @@ def explain_torch(
     def backend(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         subjects.append(current_subject())
         compiled.clear()
-        run = aot_backend(gm, example_inputs, make_executable, options.freeze)
+        run = aot_backend(gm, example_inputs, make_executable, options.freeze, translated)
         is_whole = subjects[-1] is whole.__code__ and not _ends_at_break(gm)
         return _stop if is_whole and not profile else run
 
@@ -71,7 +94,7 @@ def explain_torch(
     except _CompiledWhole:
         runs = compiled[:1]  # Any other is the backward graph.
     except BackendCompilerFailed as failure:
-        if isinstance(failure.inner_exception, FallbackError):
+        if isinstance(failure.inner_exception, FallbackError | DeviceError):
             raise failure.inner_exception from None
         raise
     finally:
@@ -79,6 +102,12 @@ def explain_torch(
         if not can_isolate and subjects[-1] is not whole.__code__:
             torch._dynamo.reset_code_caches()
     return make_report(runs, recompilations(subjects), seconds)
+
+
+def _on_first_call(make: Callable[[], Executable]) -> Executable:
+    """Only code with a graph break is run."""
+    made = functools.cache(make)
+    return lambda inputs, sizes: made()(inputs, sizes)
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,8 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from axloom.frontend.torch.layouts import OPAQUE, Layout, conform, describe
+from axloom.frontend.torch.cuda.library import QUICKER_CALLS
+from axloom.frontend.torch.layouts import OPAQUE, Layout, conformer, describe
 from axloom.frontend.torch.sizes import Sizes
 from axloom.frontend.torch.unsupported import Unsupported
 from axloom.frontend.torch.values import Handover, Values
@@ -20,10 +21,13 @@ from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, dense_strides
 
 
-def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> Any:
+def fall_back(
+    build: GraphBuilder, values: Values, node: Node, reason: str, is_library: bool = False
+) -> Any:
     """Add an external call that runs `node`, and return what stands for its value."""
-    handover = Handover(values)
+    handover = Handover(values, is_for_library=is_library)
     function, named = relative_call(node)
+    function = QUICKER_CALLS.get(function, function) if is_library else function
     args, kwargs = handover.recipe(node.args), handover.recipe(named)
     example = node.meta.get("val")
     unpacked = isinstance(example, list | tuple) and all(
@@ -38,15 +42,15 @@ def fall_back(build: GraphBuilder, values: Values, node: Node, reason: str) -> A
     # A result that is only returned keeps the strides it has, even if others were predicted.
     layouts = [layout_or_opaque(examples[k], values.sizes) if k in read else OPAQUE for k in used]
 
-    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-        returned = function(*args(tensors, sizes), **kwargs(tensors, sizes))
-        results = returned if unpacked else [returned]
-        return [
-            results[k] if layout is OPAQUE else conform(results[k], layout, sizes)
-            for k, layout in zip(used, layouts)
-        ]
+    conformers = list(zip(used, map(conformer, layouts)))
 
-    results = dict(zip(used, build.external(list(handover.slots), layouts, call, reason)))
+    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        returned = function(*args(tensors, sizes), **(kwargs(tensors, sizes) if named else named))
+        results = returned if unpacked else [returned]
+        return [conformed(results[k], sizes) for k, conformed in conformers]
+
+    tensors = build.external(list(handover.slots), layouts, call, reason, is_library)
+    results = dict(zip(used, tensors))
     return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
 
 

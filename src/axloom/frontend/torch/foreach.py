@@ -17,6 +17,8 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from axloom.frontend.torch.layouts import is_compiled_for
+
 aten = torch.ops.aten
 
 _LIKE_TORCH = """
@@ -44,7 +46,7 @@ def _one_by_one(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (
         len(counts) != 1
         or not tensors
-        or any(tensor.device.type != "cpu" for tensor in tensors)
+        or not all(is_compiled_for(tensor.device) for tensor in tensors)
         or any(isinstance(arg, Tensor) and arg.dim() for arg in args)
     ):
         return NotImplemented

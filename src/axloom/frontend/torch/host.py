@@ -25,6 +25,7 @@ class TorchHost:
     address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
     most_recycled = POOL_BYTES
+    torch_device = torch.device("cpu")
 
     @property
     def openmp(self) -> OpenMP | None:

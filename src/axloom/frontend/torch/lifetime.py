@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 import torch
 
-from axloom.runtime.executable import Executable
 from axloom.runtime.replanning import Replanning
+from axloom.runtime.runner import Runner
 
-Compile: TypeAlias = Callable[[], Executable | Replanning]
+Compile: TypeAlias = Callable[[], Runner | Replanning]
 
 
 class _Resident:
@@ -20,7 +20,7 @@ class _Resident:
 
     def __init__(self, make: Compile) -> None:
         self._make = make
-        self.executable: Executable | Replanning | None = make()
+        self.executable: Runner | Replanning | None = make()
         self._has_returned = False
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:

@@ -25,7 +25,9 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 
 _library = torch.library.Library("axloom", "FRAGMENT")
-_library.define("seed(int number) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
+_library.define(
+    "seed(int number, Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
+)
 _library.define("random_words(Tensor seed, SymInt[] size, SymInt[] stride) -> (Tensor, Tensor)")
 SEED = torch.ops.axloom.seed.default
 """A new int64. `number` tells it from the others of its graph."""
@@ -59,24 +61,33 @@ def number_seeds(module: GraphModule) -> None:
     """In program order, so that a function gives the same values with gradients and without."""
     nodes = seed_nodes(module)
     for number, node in enumerate(nodes):
-        node.args = (number,)
+        node.args = (number, node.meta["val"].device)
         # Even inside a checkpoint: what is recomputed there has to come out the same.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if nodes:
         module.recompile()
 
 
-def seed_source(numbers: Sequence[int]) -> Callable[[], Sequence[torch.Tensor]]:
-    """Gives the seeds of one call, for one draw from PyTorch's generator.
+def seed_source(seeds: Sequence[tuple[int, torch.device]]) -> Callable[[], Sequence[torch.Tensor]]:
+    """Gives the seeds of one call, for one draw from PyTorch's generator for their device.
 
     Each is a tensor of its own, so that layers which differ only in their seed share their code.
     """
-    offsets = np.array(numbers, np.int64)
-    return lambda: (torch.from_numpy(offsets) + _draw()).unbind()
+    numbers, devices = [number for number, _ in seeds], [device for _, device in seeds]
+    if all(device.type == "cpu" for device in devices):
+        offsets = np.array(numbers, np.int64)
+        return lambda: (torch.from_numpy(offsets) + _draw(0, torch.device("cpu"))).unbind()
+    count, distinct = max(numbers) + 1, tuple(dict.fromkeys(devices))
+
+    def draw() -> list[torch.Tensor]:
+        drawn = {d: torch.randint(1 << 62, (count,), device=d).unbind() for d in distinct}
+        return [drawn[device][number] for number, device in seeds]
+
+    return draw
 
 
-def _draw(number: int = 0) -> torch.Tensor:
-    return torch.randint(1 << 62, (), device="cpu")
+def _draw(number: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(1 << 62, (), device=device)
 
 
 def _words_in_eager(
@@ -97,11 +108,12 @@ def _blank_words(
     return tuple(seed.new_empty_strided(size, stride, dtype=torch.int32) for _ in range(2))
 
 
-def _blank_seed(number: int) -> torch.Tensor:
-    return torch.empty((), dtype=torch.int64, device="cpu")
+def _blank_seed(number: int, device: torch.device) -> torch.Tensor:
+    return torch.empty((), dtype=torch.int64, device=device)
 
 
 _library.impl("seed", _draw, "CompositeExplicitAutograd")
 _library.impl("random_words", _words_in_eager, "CPU")
+_library.impl("random_words", _words_in_eager, "CUDA")
 torch.library.register_fake(SEED, _blank_seed, lib=_library)
 torch.library.register_fake(RANDOM_WORDS, _blank_words, lib=_library)

@@ -43,7 +43,9 @@ class Sizes:
     computes it before each call. The symbol for a float holds its bits.
     """
 
-    def __init__(self, build: GraphBuilder, examples: Sequence[Any]) -> None:
+    def __init__(self, build: GraphBuilder, examples: Sequence[Any], device: torch.device) -> None:
+        self.device = device
+        """Only the tensors that lie there have sizes that kernels can use."""
         self.sources: list[Source] = []
         """One for each symbol of the graph, in order."""
         self._build = build

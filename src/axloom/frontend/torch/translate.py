@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,6 +14,9 @@ from torch.fx.node import map_arg
 
 from axloom.frontend.torch.annotation import mesh_dims_of
 from axloom.frontend.torch.barrier import is_barrier
+from axloom.frontend.torch.cuda.convolutions import Convolutions
+from axloom.frontend.torch.cuda.library import LibraryCall, leave_if_slower, leave_to_library
+from axloom.frontend.torch.cuda.numbers import uploaded_numbers
 from axloom.frontend.torch.fallback import copied_at_once, fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
 from axloom.frontend.torch.lower import Lowerer
@@ -39,15 +43,21 @@ from axloom.ir.graph import Origin
 
 aten = torch.ops.aten
 
+_CPU = torch.device("cpu")
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
-def translate(module: GraphModule) -> Translation:
-    """What has no native form becomes an external call: one node, or at worst the whole graph."""
+def translate(
+    module: GraphModule, device: torch.device = _CPU, for_gpu: bool = False
+) -> Translation:
+    """What has no native form becomes an external call: one node, or at worst the whole graph.
+
+    So does whatever touches a tensor that is not on `device`.
+    """
     try:
         while True:
-            translator = _Translator(module)
+            translator = _Translator(module, device, for_gpu)
             translation = translator.run()
             if not translator.is_outdated:
                 return translation
@@ -56,14 +66,16 @@ def translate(module: GraphModule) -> Translation:
 
 
 class _Translator:
-    def __init__(self, module: GraphModule) -> None:
-        self._module = module
+    def __init__(self, module: GraphModule, device: torch.device, for_gpu: bool) -> None:
+        self._module, self._for_gpu = module, for_gpu
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._seeds = [node for node in seed_nodes(module) if node.users]
         self._build = GraphBuilder()
-        self._sizes = Sizes(self._build, [node.meta.get("val") for node in self._placeholders])
+        examples = [node.meta.get("val") for node in self._placeholders]
+        self._sizes = Sizes(self._build, examples, device)
         self._values = Values(self._build, self._sizes)
         self._lowerer = Lowerer(self._build, self._sizes)
+        self._convolutions = Convolutions(self._build, self._values)
         self._positions: dict[Tensor, int] = {}
         self._constants: list[torch.Tensor | Window] = []
         writes = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
@@ -141,14 +153,14 @@ class _Translator:
         require(not writes, f"{target} writes to its argument")
         start = self._build.mark()
         try:
-            values.of[node] = self._lower(node)
+            values.of[node] = self._lower_for_gpu(node) if self._for_gpu else self._lower(node)
         except Unsupported as refusal:
             self._build.rewind(start)
             if target in _ON_STORAGE and self._lower_on_storage(node):
                 return
             self._require_eager_storage(node)
             values.of[node] = values.stored[node] = fall_back(
-                self._build, values, node, str(refusal)
+                self._build, values, node, str(refusal), isinstance(refusal, LibraryCall)
             )
             return
         if is_barrier(node):
@@ -182,9 +194,20 @@ class _Translator:
         self._further_input(node, node.meta["val"], window)
         return True
 
-    def _lower(self, node: Node) -> Any:
-        for operand in node.all_input_nodes:
-            if _is_opaque(self._values.of[operand]):
+    def _lower_for_gpu(self, node: Node) -> Any:
+        if self._convolutions.fits(node):
+            return self._convolutions.lower(node)
+        start = self._build.mark()
+        leave_to_library(node, self._sizes.device)
+        results = self._lower(node, uploaded_numbers(self._build, self._values, node))
+        leave_if_slower(self._build.added_since(start))
+        return results
+
+    def _lower(self, node: Node, replacements: Mapping[Node, Tensor] | None = None) -> Any:
+        given = {operand: self._values.of[operand] for operand in node.all_input_nodes}
+        given.update(replacements or {})
+        for operand, value in given.items():
+            if _is_opaque(value):
                 if isinstance(operand.meta.get("val"), torch.Tensor):
                     describe(operand.meta["val"], self._sizes)  # Refuses with the precise reason.
                 raise Unsupported("an argument depends on data or is no tensor")
@@ -192,7 +215,7 @@ class _Translator:
             raise Unsupported("it is not an ATen operator")
         require(not node.meta.get("unbacked_bindings"), "a size or a Python value depends on data")
         arguments = node.args, node.kwargs
-        operands = map_arg(arguments, self._values.of.__getitem__)
+        operands = map_arg(arguments, given.__getitem__)
         examples = map_arg(arguments, lambda operand: operand.meta.get("val"))
         return self._lowerer.lower(node.target, operands, examples, node.meta.get("val"))
 
@@ -240,7 +263,7 @@ class _Translator:
             tuple(self._sizes.sources),
             tuple(places[tensor] for tensor in handover.slots),
             None if stored == outputs else recipes,
-            tuple(cast(int, node.args[0]) for node in self._seeds),
+            tuple(cast(Any, node.args) for node in self._seeds),
         )
 
     def _is_known_scalar(self, example: Any) -> bool:

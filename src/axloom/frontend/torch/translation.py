@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from axloom.frontend.torch.layouts import Layout, conform
+import torch
+
+from axloom.frontend.torch.layouts import Layout, conformer
 from axloom.frontend.torch.seeds import seed_source
 from axloom.frontend.torch.sizes import Source
 from axloom.frontend.torch.storage import Window
@@ -33,8 +36,8 @@ class Translation:
     """What `recipes` read, as positions among the graph's outputs followed by its inputs."""
     recipes: tuple[Recipe, ...] | None = None
     """One for each result of the fx graph. None if those are just the graph's outputs."""
-    seeds: tuple[int, ...] = ()
-    """The numbers of those that a call draws. They count as arguments, after the call's own."""
+    seeds: tuple[tuple[int, torch.device], ...] = ()
+    """The number and device of each that a call draws. They are arguments, after the call's own."""
 
     def inputs_at(self, positions: Container[int]) -> frozenset[Tensor]:
         """Those of the graph's inputs that are these arguments."""
@@ -90,23 +93,23 @@ class Translation:
 
     def conforming(self, executable: Executable) -> Executable:
         """`executable` for callers that do not guarantee the strides of its inputs."""
-        symbols = self.graph.symbols
+        bind = functools.lru_cache(1)(lambda sizes: dict(zip(self.graph.symbols, sizes)))
         layouts = [
             Layout(tensor.shape, tensor.dtype, tensor.layout) for tensor in self.graph.inputs
         ]
         updated = {target for target, _ in self.graph.updates}
         checked = [
-            position
+            (position, conformer(layouts[position]))
             for position, tensor in enumerate(self.graph.inputs)
             # A token that orders effects is traced as an empty tensor, and passed as None.
             if tensor.dtype is not DType.OPAQUE and tensor not in updated and 0 not in tensor.shape
         ]
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
-            bound = dict(zip(symbols, sizes))
+            bound = bind(sizes)
             inputs = inputs if isinstance(inputs, list) else list(inputs)
-            for position in checked:
-                inputs[position] = conform(inputs[position], layouts[position], bound)
+            for position, conformed in checked:
+                inputs[position] = conformed(inputs[position], bound)
             return executable(inputs, sizes)
 
         return run

@@ -8,16 +8,17 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
-from axloom.frontend.torch.layouts import describe, values_of
+from axloom.frontend.torch.layouts import describe, remembered_values
 from axloom.frontend.torch.sizes import Sizes, SymScalar
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
-from axloom.ir.index import Symbol, size_value
+from axloom.ir.index import Symbol
 
 Recipe: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
 """From the tensors that native code hands over and the symbols' values, one Python value."""
 
 _BLANK = (torch.ops.aten.empty_strided.default, torch.ops.aten.new_empty_strided.default)
+_untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 class Values:
@@ -56,9 +57,10 @@ class Values:
 class Handover:
     """The tensors that one step on the host needs, and recipes for the values it wants."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: Values, is_for_library: bool = False) -> None:
+        """A library call keeps none of its arguments, so autograd need not know its views."""
         self.slots: dict[Tensor, int] = {}
-        self._values = values
+        self._values, self._is_for_library = values, is_for_library
 
     def recipe(self, argument: Any) -> Recipe:
         if isinstance(argument, Node):
@@ -97,13 +99,14 @@ class Handover:
         offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
         slot = self.slots.setdefault(memory, len(self.slots))
         view = _tracked_view if base.op == "placeholder" else _detached_view
+        view = _untracked_view if self._is_for_library else view
+        extents, steps, start = map(remembered_values, (shape, strides, [offset]))
 
         def fixed(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
             return view(tensors[slot], shape, strides, offset)
 
         def varying(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
-            geometry = values_of(shape, sizes), values_of(strides, sizes), size_value(offset, sizes)
-            return view(tensors[slot], *geometry)
+            return view(tensors[slot], extents(sizes), steps(sizes), *start(sizes))
 
         recipe = fixed if all(isinstance(n, int) for n in (*shape, *strides, offset)) else varying
         if (dtype := example.dtype) is base_example.dtype:

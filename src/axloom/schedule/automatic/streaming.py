@@ -143,7 +143,7 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
     else:
-        overlapping = _overlapping_rows(stages, shared)
+        overlapping = overlapping_rows(stages, shared)
         outer = [Outer(a, STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
         strip = [Inner(overlapping, STENCIL_ROWS)] if overlapping else []
@@ -212,7 +212,7 @@ def _longest_strip(
     return min(row_bytes // itemsize, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
 
 
-def _overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
+def overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
     """A loop along which a stencil's windows overlap: unrolled, its steps share their work."""
     node = stages[0].node
     if len(stages) > 1 or not isinstance(node, Map) or instructions(node.bodies) > 100:

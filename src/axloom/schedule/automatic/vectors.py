@@ -141,7 +141,7 @@ def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> li
     assert isinstance(node, Reduce)
     serial = [axis for axis in stage.loops if stage.carries(axis) and axis is not lane]
     drifts = node.combiner is SUM and all(r.dtype is DType.FLOAT32 for r in node.results)
-    chain = _short_chain(stage, serial) if drifts else serial
+    chain = short_chain(stage, serial) if drifts else serial
     is_long = chain != serial
     parts = [stage]
     if chain and (is_long or (lane is not None and stage.carries(lane))):
@@ -166,7 +166,7 @@ def _rows_in_registers(
     return [folded]
 
 
-def _short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
+def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     """The innermost reduced loops that span a bounded number of terms, after a split if need be."""
     chain: list[Var] = []
     for axis in reversed(serial):

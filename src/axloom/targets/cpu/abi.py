@@ -8,13 +8,6 @@ values of the symbols. A kernel returns 0 or a `Fault`. It gets tasks by calling
 of `worker` as `i64 claim(Worker*, i64 tasks)`, until that gives -1.
 """
 
-import enum
-
 KERNEL = "kernel"
 SCRATCH_BYTES = "scratch_bytes"
 ALIGNMENT = 64
-
-
-class Fault(enum.IntEnum):
-    INDEX_OUT_OF_RANGE = 1
-    DIVISION_BY_ZERO = 2

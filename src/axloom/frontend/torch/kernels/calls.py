@@ -18,13 +18,14 @@ from axloom.frontend.numpy.nesting import leaves, map_leaves
 from axloom.frontend.numpy.sizes import History
 from axloom.frontend.numpy.tracing import Traced
 from axloom.frontend.torch.kernels import dynamo
-from axloom.frontend.torch.kernels.programs import Program
+from axloom.frontend.torch.kernels.programs import Program, device_of
 from axloom.frontend.torch.kernels.tracing import (
     SymbolicCapture,
     SymbolicGuards,
     TensorCapture,
     example_of,
 )
+from axloom.frontend.torch.layouts import is_compiled_for
 from axloom.options import Options
 
 
@@ -61,9 +62,16 @@ def _call(token: str, args: Any, kwargs: Any) -> Any:
 
 
 def _require_plain(kernel: LoopKernel, args: Any, kwargs: Any) -> None:
-    for tensor in (value for value in leaves((args, kwargs)) if isinstance(value, torch.Tensor)):
-        if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-            raise refusal("a kernel takes only strided tensors on the CPU", kernel.origin)
+    tensors = [value for value in leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    for tensor in tensors:
+        is_strided = tensor.layout is torch.strided and not tensor.is_nested
+        if not (is_strided and is_compiled_for(tensor.device)):
+            raise refusal(
+                "a kernel takes only strided tensors on the CPU or on CUDA", kernel.origin
+            )
+        if tensor.device != tensors[0].device:
+            problem = f"a kernel's tensors are on {tensors[0].device} and on {tensor.device}"
+            raise refusal(f"{problem}\nMove them to one device.", kernel.origin)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise refusal("a kernel has no forward-mode derivative", kernel.origin)
 
@@ -130,7 +138,8 @@ def _body(traced: Traced, options: Options) -> list[str]:
 
 def _run(program: Program, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
     """The guards leave numbers, and what the kernel captures, in NumPy arrays."""
+    device = device_of(inputs)
     tensors = [
-        x if isinstance(x, torch.Tensor) else torch.tensor(x.copy(), device="cpu") for x in inputs
+        x if isinstance(x, torch.Tensor) else torch.tensor(x.copy(), device=device) for x in inputs
     ]
     return program(tensors, sizes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from axloom import pipeline
 from axloom.frontend.kernels.gradients import backward_graph
+from axloom.frontend.torch.cuda.host import host_on
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation import Executable
 from axloom.ir.builder import GraphBuilder
@@ -33,6 +33,7 @@ class Program:
     def __init__(self, graph: Graph, options: Options, key: str) -> None:
         self.graph, self._options, self._key = graph, options, key
         self._backward: dict[tuple[int, ...], Program] = {}
+        self._executables: dict[torch.device, Executable] = {}
 
     @staticmethod
     def of(graph: Graph, options: Options) -> Program:
@@ -69,15 +70,25 @@ class Program:
             self._backward[wanted] = Program.of(graph, self._options)
         return self._backward[wanted]
 
-    @functools.cached_property
-    def executable(self) -> Executable:
+    def executable(self, device: torch.device) -> Executable:
         """For row-major inputs."""
+        if device not in self._executables:
+            self._executables[device] = self._compiled(host_on(device))
+        return self._executables[device]
+
+    def _compiled(self, host: TorchHost) -> Executable:
         build = GraphBuilder()
         sizes = [build.symbol(s.name, s.hint, s.minimum) for s in self.graph.symbols]
         shape_of = Copier({}, dict(zip(self.graph.symbols, sizes))).shape_of
         inputs = [build.input(t.name, shape_of(t), t.dtype) for t in self.graph.inputs]
         outputs = list(map(build.pin, self.add_to(build, inputs, sizes)))
-        return pipeline.compile_graph(build.finish(outputs), self._options, TorchHost())
+        return pipeline.compile_graph(build.finish(outputs), self._options, host)
+
+
+def device_of(inputs: Sequence[object]) -> torch.device:
+    """A number that varies is a tensor on the CPU, wherever the others are."""
+    gpus = (x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda)
+    return next(gpus, torch.device("cpu"))
 
 
 def _contents(graph: Graph) -> list[object]:
@@ -93,9 +104,11 @@ def _contents(graph: Graph) -> list[object]:
     return parts
 
 
-@torch.library.custom_op("axloom::loop_kernel", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("axloom::loop_kernel", mutates_args=(), device_types=("cpu", "cuda"))
 def _loop_kernel(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-    return list(PROGRAMS[key].executable([x.contiguous() for x in inputs], tuple(sizes)))
+    device = device_of(inputs)
+    tensors = [x.to(device).contiguous() for x in inputs]
+    return list(PROGRAMS[key].executable(device)(tensors, tuple(sizes)))
 
 
 @_loop_kernel.register_fake
@@ -104,7 +117,9 @@ def _blank_results(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> li
     values: dict[Atom, Any] = dict(zip(program.graph.symbols, sizes))
     return [
         torch.empty(
-            [_size(n, values) for n in t.shape], dtype=getattr(torch, t.dtype.label), device="cpu"
+            [_size(n, values) for n in t.shape],
+            dtype=getattr(torch, t.dtype.label),
+            device=device_of(inputs),
         )
         for t in program.graph.outputs
     ]

@@ -42,10 +42,15 @@ def exponentials(
     return peak, terms, sums
 
 
+def _may_widen(site: Site, x: Tensor) -> bool:
+    """Eager does on a GPU, under autocast, and refuses to on a CPU."""
+    return site.sizes.device.type == "cuda" and x.dtype is DType.FLOAT16
+
+
 @lowers(aten._softmax, aten._safe_softmax)
 def softmax(site: Site, x: Tensor, dim: int, conversion: object) -> Sequence[Tensor]:
     safe = site.op.overloadpacket is aten._safe_softmax
-    require(safe or x.dtype is site.dtype, "it converts its argument")
+    require(safe or x.dtype is site.dtype or _may_widen(site, x), "it converts its argument")
     rows = rows_of(site.build, x.shape, dim)
 
     def define() -> list[Tensor]:
@@ -58,7 +63,7 @@ def softmax(site: Site, x: Tensor, dim: int, conversion: object) -> Sequence[Ten
 
 @lowers(aten._log_softmax)
 def log_softmax(site: Site, x: Tensor, dim: int, half_to_float: bool) -> Sequence[Tensor]:
-    require(not half_to_float, "it converts its argument")
+    require(not half_to_float or _may_widen(site, x), "it converts its argument")
     rows = rows_of(site.build, x.shape, dim)
 
     def define() -> list[Tensor]:

@@ -100,7 +100,7 @@ class RankCall:
         traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
         own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
         seed = agree(self._fingerprint, _checksum([*call.arguments, *traced.constants]), own_seed)
-        seeds = torch.tensor([seed + n for n in traced.seeds], dtype=torch.int64, device="cpu")
+        seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
         inputs = [*parts, *seeds.unbind(), *traced.constants]
         outputs = self._run(0, inputs, seed)
         count = outline.results + len(outline.updated)

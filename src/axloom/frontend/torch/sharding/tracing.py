@@ -63,7 +63,7 @@ class TracedCall:
     graph: Graph
     """Its inputs are the call's tensors, then the tangents, the seeds and the constants."""
     outline: Outline
-    seeds: tuple[int, ...]
+    seeds: tuple[tuple[int, torch.device], ...]
     constants: tuple[torch.Tensor, ...]
     is_random: bool
     fixed: dict[int, int]

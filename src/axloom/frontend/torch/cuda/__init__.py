@@ -1,0 +1,1 @@
+"""PyTorch tensors on a GPU."""

@@ -1,0 +1,131 @@
+"""`mode="reduce-overhead"`: a call's launches are captured as a CUDA graph, and replayed as one.
+
+A graph has its addresses built in. Inputs that stay where they are, as weights do, are read in
+place, and the others are copied in. Results are copied out, so no later call changes them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from axloom.runtime.cuda.host import Capturable
+from axloom.runtime.host import span
+
+_MOST_CAPTURES = 8
+"""Then the weights are taken to move too often, and calls are launched one by one."""
+
+
+class Replay:
+    """For one call at a time, at given sizes."""
+
+    def __init__(self, call: Capturable, device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._staying: list[int] = []
+        """The inputs that have never moved, and those that are never copied."""
+        self._addresses: tuple[int, ...] | None = None
+        self._captures: dict[tuple[int, ...], _Capture] = {}
+        self._captures_left = _MOST_CAPTURES
+
+    def __call__(self, values: list[Any]) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            return self._call(values)
+        if self._addresses is None:  # Libraries set themselves up in a first call.
+            self._staying = [n for n in self._call.inputs if isinstance(values[n], torch.Tensor)]
+            self._addresses = self._addresses_in(values)
+            return self._call(values)
+        capture = self._captures.get(self._addresses_in(values)) or self._capture(values)
+        if capture is None:
+            return self._call(values)
+        capture.replay(values)
+        return self._call.raise_faults()
+
+    def _addresses_in(self, values: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(torch.Tensor.data_ptr, map(values.__getitem__, self._staying)))
+
+    def _capture(self, values: Sequence[Any]) -> _Capture | None:
+        if not self._captures_left:
+            return None
+        self._captures_left -= 1
+        moves = zip(self._staying, self._addresses or (), self._addresses_in(values))
+        staying = [n for n, old, new in moves if old == new or self._is_never_copied(n, values[n])]
+        if staying != self._staying:
+            self._staying, self._captures = staying, {}
+        tensors = (n for n in self._call.inputs if isinstance(values[n], torch.Tensor))
+        copied = sorted(set(tensors).difference(staying))
+        self._addresses = self._addresses_in(values)
+        self._captures[self._addresses] = _Capture(self._call, values, copied, self._device)
+        return self._captures[self._addresses]
+
+    def _is_never_copied(self, position: int, tensor: torch.Tensor) -> bool:
+        return position in self._call.updated or isinstance(tensor, torch.nn.Parameter)
+
+
+class _Capture:
+    def __init__(
+        self, call: Capturable, values: Sequence[Any], copied: Sequence[int], device: torch.device
+    ) -> None:
+        self._copied, self._positions, self._device = copied, call.outputs, device
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+        own = list(values)
+        # Neither these tensors nor the graph's may be of a mode that later calls are not in.
+        with torch.inference_mode(False), torch.no_grad():
+            for position in copied:
+                own[position] = _blank_like(values[position])
+            self._inputs = [_memory_of(own[position]) for position in copied]
+            with torch.cuda.stream(_capturing_stream(device)):
+                self._graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    call.capture(own)
+                finally:
+                    self._graph.capture_end()
+        self._outputs = [own[position] for position in call.outputs]
+
+    def replay(self, values: list[Any]) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        if stream != self._stream:  # The last replay may still be using the graph's memory.
+            stream.wait_stream(self._stream)
+            self._stream = stream
+        with torch.no_grad():
+            _copy_all(self._inputs, [_memory_of(values[position]) for position in self._copied])
+            self._graph.replay()
+            for position, output in zip(self._positions, self._outputs):
+                values[position] = _blank_like(output) if _is_on_gpu(output) else output
+            fresh = [
+                (values[p], o) for p, o in zip(self._positions, self._outputs) if _is_on_gpu(o)
+            ]
+            _copy_all(*([_memory_of(t) for t in side] for side in zip(*fresh))) if fresh else None
+
+
+@functools.cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _is_on_gpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Something to copy to or from, even if the tensor's elements overlap."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.as_strided([span(tuple(tensor.shape), tensor.stride())], [1])
+
+
+def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """A list of one dtype is copied by one kernel."""
+    by_dtype: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for pair in zip(targets, sources):
+        for side, tensor in zip(by_dtype.setdefault(pair[0].dtype, ([], [])), pair):
+            side.append(tensor)
+    for own_targets, own_sources in by_dtype.values():
+        torch._foreach_copy_(own_targets, own_sources)

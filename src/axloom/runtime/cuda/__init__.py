@@ -1,0 +1,1 @@
+"""Running compiled graphs on a GPU."""

@@ -1,0 +1,86 @@
+"""What the runtime needs from a GPU, and from the framework whose tensors lie on it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axloom.runtime.workspace import Step
+from axloom.targets.description import Gpu
+
+Stream: TypeAlias = Any
+Function: TypeAlias = Any
+
+
+class Marker(Protocol):
+    """A point in a stream."""
+
+    def record(self, stream: Stream, in_graph: bool = False) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def seconds_since(self, earlier: Any) -> float: ...
+
+
+class Device(Protocol):
+    @property
+    def target(self) -> Gpu: ...
+
+    @property
+    def current(self) -> AbstractContextManager[None]:
+        """Inside it, this is the thread's device."""
+
+    def load(self, kernels: Sequence[tuple[str, str]]) -> list[Function]:
+        """From the name and the source of each."""
+
+    def launcher(
+        self, function: Function, blocks: int, threads: int, shared_bytes: int, parameters: int
+    ) -> Callable[[Stream], None]:
+        """`parameters` is the address of the parameters' addresses. A launch copies them."""
+
+    def marker(self) -> Marker: ...
+
+    def is_capturing(self, stream: Stream) -> bool: ...
+
+
+class Capturable(Protocol):
+    """The steps of a call, none of which waits for the device."""
+
+    inputs: range
+    updated: frozenset[int]
+    outputs: Sequence[int]
+    """Positions among the call's values."""
+
+    def __call__(self, values: list[Any]) -> None: ...
+
+    def capture(self, values: list[Any]) -> None:
+        """Issue the steps to a stream that is recording them."""
+
+    def raise_faults(self) -> None:
+        """After a replay has been launched."""
+
+
+class GpuHost(ABC):
+    """Beside being a `Host`."""
+
+    device: Device
+
+    @abstractmethod
+    def stream(self) -> Stream:
+        """The one that the framework is using now."""
+
+    @abstractmethod
+    def flags(self, count: int) -> NDArray[np.int32]:
+        """Zeros, in the host's memory, that kernels can write at the same address."""
+
+    @abstractmethod
+    def on_cpu(self, tensor: Any) -> Any:
+        """A copy with the same strides."""
+
+    def quickened(self, call: Capturable) -> Step:
+        return call

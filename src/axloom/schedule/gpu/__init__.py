@@ -1,0 +1,1 @@
+"""The schedulers for a GPU. They bind loops to blocks and threads."""

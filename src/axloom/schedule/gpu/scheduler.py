@@ -1,0 +1,25 @@
+"""The schedule of a cluster on a GPU: transform, bind to blocks and threads, inline."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+
+from axloom.ir.kernel import Cluster
+from axloom.loops.threads import Threads
+from axloom.schedule.gpu.preparation import prepared
+from axloom.schedule.gpu.rows import schedule_rows
+from axloom.schedule.gpu.transposes import schedule_transposes
+from axloom.schedule.inlining import inline_by_footprint
+from axloom.schedule.schedule import Schedule
+from axloom.targets.description import Gpu
+
+
+def gpu_schedule(cluster: Cluster, target: Gpu, inlining: bool = True) -> tuple[Schedule, Threads]:
+    """Even without `inlining`, one thread runs the same iterations of every stage."""
+    schedule = Schedule(prepared(cluster))
+    threads = schedule_transposes(schedule, target) or schedule_rows(schedule, target)
+    if inlining and len(schedule.stages) > 1:
+        # With room for everything no stage is repeated, which would nest a thread loop in itself.
+        inline_by_footprint(schedule, replace(target, l2_bytes=sys.maxsize))
+    return schedule, threads

@@ -1,0 +1,1 @@
+"""CUDA C from loop nests, compiled by NVRTC."""

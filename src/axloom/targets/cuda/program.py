@@ -1,0 +1,113 @@
+"""A kernel's source: the device functions of its loop nests, whose blocks are laid end to end.
+
+Its one parameter is a table. Nests that share a function find their own row of it at run time, so
+an optimiser's hundred tensors cost the code of a few.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from axloom.targets.cuda.emitter import DeviceFunction
+
+MOST_WORDS = 500
+"""Of the table. Every driver takes 4 KiB of parameters."""
+_LARGE_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Variant:
+    is_narrow: bool = True
+    """Whether 32 bits hold every index."""
+    is_aligned: bool = True
+    """Whether the tensors that are accessed in vectors start at multiples of 16 bytes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The table has every nest's pointers, then where each nest's blocks end, then the symbols."""
+
+    name: str
+    functions: tuple[DeviceFunction, ...]
+    """One for each nest. Those that are the same stand together."""
+
+    @property
+    def threads(self) -> int:
+        return self.functions[0].threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(function.shared_bytes for function in self.functions)
+
+    def source(self, variant: Variant) -> str:
+        index = "int" if variant.is_narrow else "long long"
+        settings = f"#define INDEX {index}\n#define ALIGNED {variant.is_aligned:d}"
+        return f"{settings}\n{_prelude()}\n{self.text}"
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Without the prelude."""
+        return "\n".join(self._lines()) + "\n"
+
+    def _lines(self) -> Iterator[str]:
+        runs = [(f, len(list(same))) for f, same in itertools.groupby(self.functions)]
+        for number, (function, _) in enumerate(runs):
+            yield f"INLINE void nest{number}({', '.join(function.parameters)}) {{"
+            yield from (function.body, "}", "")
+        pointers, count = sum(len(f.pointers) for f in self.functions), len(self.functions)
+        numbers = count + sum(len(function.symbols) for function in self.functions)
+        yield f"struct Table {{ void* pointers[{pointers}]; i64 numbers[{numbers}]; }};\n"
+        # Unless told that one is enough, ptxas spills registers for two large blocks to fit.
+        bounds = f"{self.threads}, 1" if self.threads >= _LARGE_BLOCK else self.threads
+        yield f'extern "C" __global__ void __launch_bounds__({bounds})'
+        yield f"{self.name}(const __grid_constant__ Table table) {{"
+        nest, pointer, symbol = 0, 0, count
+        for number, (function, copies) in enumerate(runs):
+            is_last = nest + copies == count
+            yield "  {" if is_last else f"  if (blockIdx.x < table.numbers[{nest + copies - 1}]) {{"
+            yield from _call(f"nest{number}", function, copies, nest, pointer, symbol)
+            yield "  }" if is_last else "    return;\n  }"
+            nest, pointer = nest + copies, pointer + copies * len(function.pointers)
+            symbol += copies * len(function.symbols)
+        yield "}"
+
+
+def _call(
+    name: str, function: DeviceFunction, copies: int, nest: int, pointer: int, symbol: int
+) -> Iterator[str]:
+    def entry(field: str, first: int, width: int, column: int) -> str:
+        row = f" + {width} * row" if copies > 1 else ""
+        return f"table.{field}[{first + column}{row}]"
+
+    start = f"table.numbers[{nest - 1}]" if nest else "0"
+    yield f"    i64 start = {start};"
+    if copies > 1:
+        end = entry("numbers", nest, 1, 0)
+        yield "    int row = 0;"
+        yield f"    for (; blockIdx.x >= {end}; ++row) start = {end};"
+    width, symbols = len(function.pointers), len(function.symbols)
+    arguments = [
+        "blockIdx.x - start",
+        *(f"({k}){entry('pointers', pointer, width, n)}" for n, k in enumerate(function.pointers)),
+        *(entry("numbers", symbol, symbols, n) for n in range(symbols)),
+    ]
+    yield f"    {name}({', '.join(arguments)});"
+
+
+def table_words(function: DeviceFunction) -> int:
+    return len(function.pointers) + 1 + len(function.symbols)
+
+
+def kernel_name(operations: Sequence[str]) -> str:
+    """For profilers to show."""
+    return "_".join(["axloom", *re.findall("[A-Za-z0-9]+", " ".join(operations))])[:64]
+
+
+@functools.cache
+def _prelude() -> str:
+    return Path(__file__).with_name("prelude.cuh").read_text()
