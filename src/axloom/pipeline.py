@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from axloom import gpu_pipeline
@@ -29,8 +29,9 @@ from axloom.loops.verify import verify_nest
 from axloom.options import Options
 from axloom.recovery import Recovery
 from axloom.reproducer import graph_script
+from axloom.runtime.background import background
 from axloom.runtime.cache import cache_key
-from axloom.runtime.code import KernelCode, kernel_code
+from axloom.runtime.code import KernelCode, known_code, new_code
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cuda.executable import GpuExecutable
 from axloom.runtime.cuda.host import GpuHost
@@ -178,7 +179,7 @@ def _executable(
         return GpuExecutable(graph, steps, programs, host, stopwatch, frozen)
     plan = segments(steps)
     clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
-    code = {each: _code(each, options, target) for each in clusters}
+    code = _code(clusters, options, target)
     return Executable(graph, plan, code, host, stopwatch, frozen)
 
 
@@ -224,7 +225,7 @@ def _with_panels(clustering: Clustering, constants: Constants, target: Target) -
 @_compiling()
 def code_for(clustering: Clustering, options: Options, target: Target) -> dict[Cluster, KernelCode]:
     kernels = (step for step in clustering.steps if isinstance(step, Kernel))
-    return {each: _code(each, options, target) for kernel in kernels for each in kernel.clusters}
+    return _code((each for kernel in kernels for each in kernel.clusters), options, target)
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
@@ -253,12 +254,22 @@ def _schedule(cluster: Cluster, options: Options, target: Target) -> Schedule:
     return schedule
 
 
-def _code(cluster: Cluster, options: Options, target: Target) -> KernelCode:
-    def generate() -> tuple[bool, bytes]:
-        nest = loop_nest(cluster, options, target)
-        return bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
-
-    return kernel_code(_key(cluster, options, target), generate)
+def _code(
+    clusters: Iterable[Cluster], options: Options, target: Target
+) -> dict[Cluster, KernelCode]:
+    """LLVM works on one kernel while the next is scheduled."""
+    keys = {cluster: _key(cluster, options, target) for cluster in clusters}
+    distinct = {key: cluster for cluster, key in keys.items()}
+    code = {key: known for key in distinct if (known := known_code(key))}
+    missing = {key: cluster for key, cluster in distinct.items() if key not in code}
+    with background(is_worth_it=len(missing) > 1 and target.cores > 1) as start:
+        pending = []
+        for key, cluster in missing.items():
+            nest = loop_nest(cluster, options, target)
+            job = functools.partial(compile_object, emit_module(nest, target), target)
+            pending.append((key, bool(parallel_loops(nest.body)), start(job)))
+        code.update((key, new_code(key, is_parallel, done())) for key, is_parallel, done in pending)
+    return {cluster: code[key] for cluster, key in keys.items()}
 
 
 def _key(cluster: Cluster, options: Options, target: Target) -> str:

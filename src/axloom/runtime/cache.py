@@ -33,8 +33,12 @@ def cache_key(*parts: object) -> str:
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    contents = found(key)
+    return keep(key, make()) if contents is None else contents
+
+
+def found(key: str) -> bytes | None:
     """An entry is a checksum of its key and contents, then the contents."""
-    path = None
     with contextlib.suppress(OSError):
         path = private_folder(cache_folder()) / f"{key}.bin"
         stored = read_private(path)
@@ -42,10 +46,12 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return stored[_DIGEST_BYTES:]
-    contents = make()
-    if path:
-        with contextlib.suppress(OSError):
-            _store(path, _checksum(key, contents) + contents)
+    return None
+
+
+def keep(key: str, contents: bytes) -> bytes:
+    with contextlib.suppress(OSError):
+        _store(private_folder(cache_folder()) / f"{key}.bin", _checksum(key, contents) + contents)
     return contents
 
 

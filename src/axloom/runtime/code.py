@@ -6,7 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 
-from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.cache import cache_key, cached, found, keep
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.native import LoadedCode, compile_object
@@ -18,7 +18,7 @@ _ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void
 class KernelCode:
     def __init__(self, is_parallel: bool, object_code: bytes, key: str = "") -> None:
         self.key = key
-        """What `kernel_code` finds it by."""
+        """What `known_code` finds it by."""
         self.is_parallel = is_parallel
         """Whether it claims tasks. If not, only one thread may call it."""
         self._code = LoadedCode(object_code, [KERNEL, SCRATCH_BYTES])
@@ -31,19 +31,21 @@ class KernelCode:
 _loaded: weakref.WeakValueDictionary[str, KernelCode] = weakref.WeakValueDictionary()
 
 
-def kernel_code(key: str, generate: Callable[[], tuple[bool, bytes]]) -> KernelCode:
-    """From memory, from disk, or from `generate`, which gives the arguments of `KernelCode`."""
-
-    def encoded() -> bytes:
-        is_parallel, object_code = generate()
-        return bytes([is_parallel]) + object_code
-
+def known_code(key: str) -> KernelCode | None:
+    """From memory, or from disk."""
     with compilation_lock:
         code = _loaded.get(key)
-        if code is None:
-            entry = cached(key, encoded)
-            _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:], key)
-        return code
+        return code or (_load(key, entry) if (entry := found(key)) else None)
+
+
+def new_code(key: str, is_parallel: bool, object_code: bytes) -> KernelCode:
+    with compilation_lock:
+        return _load(key, keep(key, bytes([is_parallel]) + object_code))
+
+
+def _load(key: str, entry: bytes) -> KernelCode:
+    _loaded[key] = code = KernelCode(bool(entry[0]), entry[1:], key)
+    return code
 
 
 def support_code(source: str, target: Target, names: Sequence[str]) -> LoadedCode:

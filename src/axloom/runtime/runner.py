@@ -38,6 +38,7 @@ class Runner(ABC):
         self._position = {tensor: position for position, tensor in enumerate(hosted)}
         self._padding = [None] * (len(hosted) - len(graph.inputs))
         self._outputs = [self._position[tensor] for tensor in graph.outputs]
+        self._pick_outputs = self._picker(graph.outputs)
         # A tensor is allocated just before its first use, and let go after its last.
         returned = (t for step in steps if isinstance(step, External) for t in step.results)
         provided = {*graph.inputs, *returned}
@@ -63,7 +64,7 @@ class Runner(ABC):
                 inputs.clear()
             for step in workspace.steps.get(key) or self._prepare(workspace, *key):
                 step(values)
-            return [values[position] for position in self._outputs]
+            return list(self._pick_outputs(values))
         finally:
             idle.append(workspace)
 
@@ -105,7 +106,12 @@ class Runner(ABC):
         return step
 
     def _picker(self, tensors: Sequence[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
-        positions = [self._position[tensor] for tensor in tensors]
-        if len(positions) < 2:
-            return lambda values: [values[position] for position in positions]
-        return operator.itemgetter(*positions)
+        return picker(tuple(self._position[tensor] for tensor in tensors))
+
+
+def picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Gives the items at `positions`, with no Python frame."""
+    first = positions[0] if positions else 0
+    if positions == tuple(range(first, first + len(positions))):
+        return operator.itemgetter(slice(first, first + len(positions)))
+    return operator.itemgetter(*positions)

@@ -14,7 +14,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
 from axloom.ir.index import Index, Symbol, minimum, product, size_value
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.runtime.code import KernelCode, kernel_code
+from axloom.runtime.code import KernelCode, known_code
 from axloom.runtime.executable import Executable
 from axloom.runtime.plan import segments
 from axloom.shipping.container import Weight
@@ -98,7 +98,7 @@ class Plan:
                 work=self._sizes[stored["work"]],
                 signature=("", tuple(self._symbols[name] for name in stored["symbols"])),
             )
-            code[made] = kernel_code(stored["code"], _evicted)
+            code[made] = known_code(stored["code"]) or _evicted()
             return made
 
         kernels = [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,6 +17,7 @@ from axloom.frontend.torch.values import Recipe
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
+from axloom.runtime.runner import picker
 
 Executable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 """From a value for each of a graph's inputs and symbols, one for each of its outputs."""
@@ -51,7 +51,7 @@ class Translation:
         """
         constants, sources, recipes = self.constants, self.size_sources, self.recipes
         symbols = self.graph.symbols
-        pick_inputs, pick_handed = _picker(self.input_positions), _picker(self.handed_over)
+        pick_inputs, pick_handed = picker(self.input_positions), picker(self.handed_over)
         returns_inputs = any(k >= len(self.graph.outputs) for k in self.handed_over)
 
         def call(args: Sequence[Any]) -> Sequence[Any]:
@@ -113,10 +113,3 @@ class Translation:
             return executable(inputs, sizes)
 
         return run
-
-
-def _picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    first = positions[0] if positions else 0
-    if positions == tuple(range(first, first + len(positions))):
-        return operator.itemgetter(slice(first, first + len(positions)))
-    return operator.itemgetter(*positions)
