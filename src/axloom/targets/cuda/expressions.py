@@ -56,6 +56,8 @@ class Expressions:
             value = self.indices(expr.index)
         elif isinstance(expr, Read):
             value = self.element(expr)
+        elif (rounded := self._rounded_to_16_bits(expr)) is not None:
+            value = rounded
         else:
             assert isinstance(expr, Call)
             args = list(map(self, expr.args))
@@ -63,6 +65,21 @@ class Expressions:
                 return args[0]
             value = self._call(expr, args)
         return self._writer.constant(scalars.type_of(expr.dtype), value)
+
+    def _rounded_to_16_bits(self, expr: Expr) -> str | None:
+        """Kernels on 16-bit floats have half as long for each element, and round at every step."""
+        match expr:
+            case Call("cast", (Call("cast", (wide,), DType.BFLOAT16),), DType.FLOAT32):
+                return f"round_to_bf16({self._before_rounding(wide)})"
+            case Call("cast", (wide,), dtype) if dtype.is_half:
+                return scalars.cast(self._before_rounding(wide), DType.FLOAT32, dtype)
+        return None
+
+    def _before_rounding(self, expr: Expr) -> str:
+        match expr:
+            case Call("div", (a, b), DType.FLOAT32):
+                return f"rough_quotient({self(a)}, {self(b)})"
+        return scalars.cast(self(expr), expr.dtype, DType.FLOAT32)
 
     def _call(self, expr: Call, args: list[str]) -> str:
         op, dtype = expr.op, expr.args[0].dtype

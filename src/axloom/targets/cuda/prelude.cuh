@@ -41,14 +41,25 @@ f16 to_f16(f32 x);
 #endif
 
 INLINE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
-INLINE bf16 to_bf16(f32 x) {
-#if __CUDA_ARCH__ >= 800
-  u32 pair;  // Converting two is several times quicker than converting one.
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(x), "f"(0.0f));
-  return {u16(pair >> 16)};
-#else
+INLINE f32 round_to_bf16(f32 x) {
   u32 bits = bit_cast<u32>(x);
-  return {u16(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+#if __CUDA_ARCH__ >= 800
+  // Converting two is several times quicker than converting one, and beside a zero it is a float.
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+#else
+  bits = (x != x ? 0x7FFF0000 : bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
+#endif
+  return bit_cast<f32>(bits);
+}
+INLINE bf16 to_bf16(f32 x) { return {u16(bit_cast<u32>(round_to_bf16(x)) >> 16)}; }
+
+// Within two last bits, for a quotient that is about to lose thirteen or more.
+INLINE f32 rough_quotient(f32 a, f32 b) {
+#ifdef __CUDA_ARCH__
+  asm("div.full.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+#else
+  return a / b;
 #endif
 }
 

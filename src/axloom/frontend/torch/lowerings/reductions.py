@@ -89,8 +89,9 @@ def spread(
     site: Site, x: Tensor, dims: Dims, correction: Scalar | None = None, **_: object
 ) -> list[Tensor]:
     rows = rows_of(site.build, x.shape, dims)
-    # As in eager, squares are taken in float64, where they neither overflow nor vanish.
-    centre, variance = rows.moments(x, 1 if correction is None else correction, DType.FLOAT64)
+    # As in eager, a CPU takes the squares in float64, where they neither overflow nor vanish.
+    squares = DType.FLOAT64 if site.sizes.device.type == "cpu" else None
+    centre, variance = rows.moments(x, 1 if correction is None else correction, squares)
     if site.op.overloadpacket in (aten.std, aten.std_mean):
         variance = rows.each(variance, lambda value: call("sqrt", value))
     statistics = (variance, centre)[: len(site.results)]
