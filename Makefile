@@ -83,7 +83,7 @@ models: $(VENV)/dev.stamp
 fuzz-export: $(VENV)/dev.stamp
 	$(BIN)/python tests/shipping/fuzz_loader.py $(SEED) $(or $(COUNT),2000)
 
-shipping: $(VENV)/dev.stamp
+shipping: $(VENV)/peers.stamp
 	$(BIN)/python tests/shipping/check_shipping.py $(CHECKS)
 
 demo: $(VENV)/dev.stamp

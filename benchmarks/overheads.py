@@ -14,7 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from turns import time_in_turns
+
+from axloom.cli.turns import time_in_turns
 
 
 def in_a_new_process(function, *args):

@@ -17,9 +17,9 @@ import torch
 from kernel_suite import KERNELS
 from race import outputs_match
 from torch_engines import agrees, fresh_state
-from turns import time_in_turns
 
 import axloom
+from axloom.cli.turns import time_in_turns
 from axloom.options import PASSES
 
 SETTINGS = {"everything on": [], **{f"no {name}": [name] for name in PASSES}}

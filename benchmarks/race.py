@@ -27,7 +27,8 @@ from typing import NamedTuple
 
 import numpy as np
 from standings import print_against_each, print_against_peers
-from turns import time_in_turns
+
+from axloom.cli.turns import time_in_turns
 
 
 class Suite(NamedTuple):

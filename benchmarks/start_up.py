@@ -19,9 +19,9 @@ import torch
 import transformers
 from model_suite import MODELS
 from torch_engines import ENGINES, agrees
-from turns import time_in_turns
 
 import axloom
+from axloom.cli.turns import time_in_turns
 
 _ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"
 _FROM_FILE = "import axloom; answer = axloom.load('{}.axloom')(*arrays)"

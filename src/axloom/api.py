@@ -305,7 +305,9 @@ def load(
 
 
 def frontend_for(function: Callable[..., Any], args: tuple[Any, ...]) -> Frontend:
-    if _is_for_torch(function, args):
+    from axloom.shipping.trees import arrays_in
+
+    if _is_for_torch(function, tuple(arrays_in(args))):
         from axloom.frontend.torch import exporting as from_torch
 
         return from_torch

@@ -73,10 +73,14 @@ def built_wheel(folder):
 
 
 def pictures(count):
-    """Rings and stripes, as there is no data set to hand."""
-    y, x = np.mgrid[-1:1:300j, -1:1:300j]
-    channels = ([np.hypot(x, y) * (9 + 7 * k), x * 20 * k, x * y * 30] for k in range(count))
-    return [(127 + 127 * np.sin(np.stack(each, -1))).astype(np.uint8) for each in channels]
+    """A photograph that comes with Matplotlib, turned further each time."""
+    from matplotlib import cbook
+    from PIL import Image
+
+    photograph = Image.open(cbook.get_sample_data("grace_hopper.jpg")).resize((224, 224))
+    pixels = np.stack([photograph.rotate(30 * k) for k in range(count)]) / 255
+    scaled = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    return scaled.transpose(0, 3, 1, 2).astype(np.float32)
 
 
 def models(folder):
@@ -88,14 +92,7 @@ def models(folder):
     programs = installed(built_wheel(folder), folder)
     tokenizer = hf.AutoTokenizer.from_pretrained(MINILM)
     texts = [dict(tokenizer(each, padding=True, return_tensors="pt")) for each in SENTENCES]
-    images = [
-        {
-            "pixel_values": torch.from_numpy(np.stack(pictures(n))[:, :224, :224]).movedim(3, 1)
-            / 64
-            - 2
-        }
-        for n in (1, 3)
-    ]
+    images = [{"pixel_values": torch.from_numpy(pictures(count))} for count in (1, 3)]
     for model, calls, axes in (
         (hf.AutoModel.from_pretrained(MINILM), texts, {0: "batch", 1: "length"}),
         (hf.AutoModelForImageClassification.from_pretrained(RESNET), images, {0: "batch"}),

@@ -63,6 +63,7 @@ TABLE = np.linspace(-1, 1, 60, dtype=np.float32).reshape(10, 6)
 
 
 def stencil(x, rows):
+    assert len(x) % 7 != 3  # So that the file has a condition to mutate.
     padded = np.pad(x, ((1, 1), (0, 0)))
     blurred = padded[:-2] + padded[2:] + np.roll(x, 1, axis=0)
     return blurred.reshape(-1, 3).max(axis=0), np.concatenate([x, TABLE[rows]]) @ TABLE.T

@@ -2,12 +2,14 @@ import json
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from edited_files import handwritten, opened, seal
 
 import axloom
-from axloom.cli import engines, racing
+from axloom.cli import engines, hub, racing
 from axloom.cli.main import main
 
 MODELS = """
@@ -33,6 +35,9 @@ def linear():
     import torch
 
     return torch.nn.Linear(4, 4), {"input": torch.ones(2, 4)}
+
+def quits():
+    raise SystemExit(0)
 """
 
 
@@ -85,6 +90,30 @@ def test_bench_races_pytorch_and_leaves_out_a_wrong_peer(run, monkeypatch, fresh
     assert raced["skipped"]["onnxruntime"] == "it needs not_installed"
 
 
+def test_a_file_s_own_sizes_and_work_are_limited(run):
+    steps = [["read", "x", ["#0"]]]
+    summed = {"op": "reduce", "shape": ["n"], "over": [2**40], "combine": "sum"}
+    parts, _ = opened(handwritten("m.axloom", [{**summed, "steps": steps, "values": [0]}]))
+    assert "max_steps" in run("explain m.axloom --profile", expected=1)
+    parts["graph.0"]["operations"][0]["over"] = [2]
+    parts["interface"]["variants"][0]["sizes"]["n"]["example"] = 2**45
+    seal("m.axloom", parts, {})
+    assert "too many to make up" in run("bench m.axloom", expected=1)
+    assert len(run("explain m.axloom --json")["kernels"]) == 1
+
+
+def test_a_model_of_pairs_of_texts_takes_their_token_types():
+    for count, last in ((1, "attention_mask"), (2, "token_type_ids")):
+        config = SimpleNamespace(type_vocab_size=count, is_encoder_decoder=False)
+        inputs, _ = hub.usual_inputs(SimpleNamespace(config=config, main_input_name="input_ids"))
+        assert inputs[-1].name == last
+
+
+def test_a_python_file_as_windows_saves_it(run):
+    Path("MODELS.PY").write_text(MODELS, encoding="utf-8-sig", newline="\r\n")
+    assert "float32[rows, 8]" in run("export MODELS.PY:build -o m.axloom")
+
+
 def test_the_page_shows_source_as_text(run):
     assert run("explain cli_models.py:build -o page.html").startswith("Wrote page.html: ")
     page = Path("page.html").read_text()
@@ -124,6 +153,7 @@ def test_help_and_version(run):
         ("export cli_models.py:build -o nowhere/m", 2, "a folder that exists"),
         ("export cli_models.py:build -o cli_models.py", 2, "would overwrite the model"),
         ("bench cli_models.py:broken", 1, "cli_models.py:15: ZeroDivisionError"),
+        ("bench cli_models.py:quits", 1, "cli_models.py:26: SystemExit"),
         ("bench cli_models.py:absent", 1, "has no function 'absent'"),
         ("bench cli_models.py:random --input x=float64[2]", 1, "give different answers"),
         ("bench missing.axloom", 1, "no file or folder 'missing.axloom'"),

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import axloom
-from axloom.errors import ArgumentError, ExportError
+from axloom.errors import ArgumentError, ExportError, ModelFileError
 from axloom.runtime.cache import cache_entries
 from axloom.shipping import container, planning, vocabulary
 
@@ -148,6 +148,7 @@ def differences(x):
     [
         (lambda x: x * 2 if len(x) > 4 else x, 9, 4),
         (lambda x: x[: len(x) // 2] / len(x) if len(x) % 2 == 0 else x, 10, 7),
+        (lambda x: x * np.arange(len(x)), 9, 0),
         (lambda x: np.cumsum(x + WEIGHT[0, : len(x)]), 48, 49),
         (lambda x: axloom.barrier(differences(x)) + differences(x * x), 9, 0),
     ],
@@ -210,6 +211,60 @@ def test_a_failed_write_leaves_the_earlier_file_whole(shipped, tmp_path, monkeyp
     shipped(lambda x: x, x)
     assert path.stat().st_mode & 0o777 == 0o640
     np.testing.assert_allclose(model(x), x @ WEIGHT, atol=1e-4)  # It still has the old file.
+
+
+def test_a_file_that_changes_under_its_model(tmp_path):
+    path, other, x = tmp_path / "a.axloom", tmp_path / "b.axloom", np.ones(48, np.float32)
+    for each, weight in ((path, WEIGHT), (other, -WEIGHT)):
+        axloom.export(lambda x, weight=weight: x + weight, x, path=each)
+    model, original = axloom.load(path), path.read_bytes()
+    pickled = pickle.dumps(model)
+    path.write_bytes(original)
+    np.testing.assert_array_equal(model(x), x + WEIGHT)
+    for contents in (b"", other.read_bytes()):
+        checked = path.stat().st_ctime_ns
+        while path.stat().st_ctime_ns == checked:  # The file system's clock is coarse.
+            path.write_bytes(contents)
+        with pytest.raises(ModelFileError, match="written to since it was loaded"):
+            model(x)
+    with pytest.raises(ModelFileError, match="another model than the one that was pickled"):
+        pickle.loads(pickled)
+
+
+def test_a_file_that_is_replaced_while_it_is_being_loaded(tmp_path, monkeypatch):
+    path, newer, x = tmp_path / "a.axloom", tmp_path / "b.axloom", np.ones(48, np.float32)
+    for each, weight in ((path, WEIGHT), (newer, -WEIGHT)):
+        axloom.export(lambda x, weight=weight: x + weight, x, path=each)
+
+    def replaced_first(*args):
+        monkeypatch.undo()
+        newer.replace(path)
+        return safetensors.safe_open(*args)
+
+    monkeypatch.setattr(safetensors, "safe_open", replaced_first)
+    np.testing.assert_array_equal(axloom.load(path)(x), x - WEIGHT)
+
+
+def test_the_example_s_own_sizes_of_one_are_served(shipped):
+    x = np.ones((1,) * 5)
+    assert shipped(lambda x: x + 1, x, dynamic={"x": tuple("abcde")})(x).item() == 2
+    with pytest.raises(ExportError, match="sort cannot be exported"):
+        shipped(lambda x: x if len(x) > 1 else np.sort(x), np.ones(1), dynamic={"x": ("n",)})
+
+
+@dataclasses.dataclass
+class Doubled:
+    values: np.ndarray
+
+    def __post_init__(self):
+        self.values = self.values * 2
+        self.next = self.values + 1
+
+
+def test_a_dataclass_is_taken_as_it_stands_and_results_can_be_pickled(shipped):
+    model = shipped(lambda d: (Doubled(d.next), Pair(d.values, 0)), Doubled(np.zeros(2)))
+    made, pair = pickle.loads(pickle.dumps(model(Doubled(np.array([1.0, 2.0])))))
+    assert (made.values.tolist(), made[1].tolist(), pair.low.tolist()) == ([6, 10], [7, 11], [2, 4])
 
 
 def test_the_format_has_a_name_for_everything_in_the_ir():

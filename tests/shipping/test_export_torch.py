@@ -98,6 +98,12 @@ def test_bfloat16_weights_tied_weights_and_named_results(shipped, tmp_path):
     assert (tmp_path / "model.axloom").stat().st_size < 2 * first.weight.nbytes
 
 
+def test_a_recurrent_module_that_is_compiled_already(shipped):
+    model, x = torch.nn.RNN(2, 3), torch.randn(2, 2)
+    got = shipped(torch.compile(model, backend="eager"), x)(input=x)
+    torch.testing.assert_close(tuple(map(torch.from_numpy, got)), model(x))
+
+
 def sorts(x):
     return torch.sort(x + 1).values
 
@@ -111,6 +117,7 @@ def branches(x):
     [
         (sorts, torch.ones(4), r"sort cannot be exported.*\n.*_torch.py:\d+  return torch.sort"),
         (branches, torch.ones(4), r"depends on the contents.*\n.*_torch.py:\d+  return x if"),
+        (torch.nn.ReLU(), np.ones(4), "input is a numpy.ndarray.*\nUse tensors with PyTorch"),
         (torch.nn.Dropout(), torch.ones(4), "random numbers"),
         (torch.nn.BatchNorm1d(2), torch.ones(4, 2), "writes to running_mean"),
         (lambda x: x.add_(1), torch.ones(4), "writes to x"),
@@ -119,10 +126,10 @@ def branches(x):
         (lambda x: x, torch.ones(2).bfloat16(), "x is bfloat16"),
     ],
 )
-def test_refusals(shipped, tmp_path, model, example, message):
+def test_refusals(shipped, tmp_path, capsys, model, example, message):
     with pytest.raises(ExportError, match=message):
         shipped(model, example)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and not capsys.readouterr().err
 
 
 def test_a_size_that_the_code_fixes_is_refused(shipped):

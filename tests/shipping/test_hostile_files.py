@@ -103,6 +103,17 @@ def test_operations_that_are_refused(path, operation, message):
         axloom.load(handwritten(path, [operation]))
 
 
+def test_a_condition_cannot_divide_by_zero(path):
+    parts, tensors = opened(handwritten(path, [reading("#0")]))
+    variant = parts["interface"]["variants"][0]
+    variant["conditions"] = [[">=", ["floordiv", 9, ["add", "n", -3]]]]
+    with pytest.raises(ArgumentError, match="n=3, but the model needs n >= 4"):
+        axloom.load(seal(path, parts, tensors))(X[:3])
+    variant["conditions"] = [[">=", ["floordiv", "n", 0]]]
+    with pytest.raises(ModelFileError, match="a divisor is not positive"):
+        axloom.load(seal(path, parts, tensors))
+
+
 def test_a_bound_that_holds_only_for_some_sizes_is_checked_at_each_call(path):
     model = axloom.load(handwritten(path, [reading("#0", "w")], w=np.arange(6, dtype=np.float32)))
     assert model(np.ones(6, np.float32)).tolist() == [0, 1, 2, 3, 4, 5]

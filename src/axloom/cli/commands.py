@@ -45,7 +45,7 @@ def explain(given: Namespace, progress: Progress) -> Outcome:
     with _subject(given, progress) as subject:
         progress("Compiling")
         if isinstance(subject, Exported):
-            arrays = subject.arrays if given.profile else None
+            arrays = subject.checked_arrays() if given.profile else None
             report = Inspection(subject.source, subject.sizes).explain(arrays)
         else:
             function, args = subject.by_position()
@@ -117,7 +117,7 @@ def _subject(
             yield subject
     except AxloomError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # The model's exit code is not the command's.
         file = os.path.abspath(os.path.expanduser(given.model.rpartition(":")[0]))
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
         if not frames:

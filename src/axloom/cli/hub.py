@@ -25,8 +25,8 @@ def pretrained(name: str, needs_weights: bool) -> Any:
         kind: Any = next(kinds, None) or transformers.MODEL_MAPPING[type(config)]
         if needs_weights:
             return kind.from_pretrained(name, config=config, dtype=torch.float32).eval()
-    except (OSError, ValueError, KeyError) as error:
-        cause = (str(error) or type(error).__name__).splitlines()[0]
+    except (ImportError, OSError, ValueError, KeyError) as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise CommandError(f"cannot load {name} as a Hugging Face model: {cause}") from error
     with torch.device("meta"):
         return kind._from_config(config, dtype=torch.float32).eval()
@@ -38,7 +38,11 @@ def usual_inputs(model: Any) -> tuple[list[InputFlag], dict[str, int]]:
     if main == "input_ids":
         longest = getattr(config, "max_position_embeddings", None) or _USUAL_LENGTH
         length = min(_USUAL_LENGTH, max(longest // 2, 1))
-        inputs = [InputFlag(n, "int64", ("batch", "length")) for n in (main, "attention_mask")]
+        names = [main, "attention_mask"]
+        # Without them, the second text of a pair would be taken for more of the first.
+        if (getattr(config, "type_vocab_size", None) or 0) > 1:
+            names.append("token_type_ids")
+        inputs = [InputFlag(name, "int64", ("batch", "length")) for name in names]
         if config.is_encoder_decoder:
             inputs.append(InputFlag("decoder_input_ids", "int64", ("batch", "target_length")))
         return inputs, {"batch": 1, "length": length, "target_length": length}

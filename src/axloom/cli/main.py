@@ -6,9 +6,10 @@ import argparse
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from axloom.cli import failures, flags
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from axloom.cli.commands import COMMANDS
 
         # Whatever a model or a library prints is no part of the result.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), _without_logged_errors(given.traceback):
             outcome = COMMANDS[given.command](given, Progress(given.quiet))
         print(json.dumps(outcome.figures, indent=2) if given.json else outcome.text, flush=True)
     except KeyboardInterrupt:
@@ -42,6 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"axloom: error: {failures.one_line(error)}", file=sys.stderr)
         return error.exit_code if isinstance(error, failures.CommandError) else failures.FAILED
     return 0
+
+
+@contextlib.contextmanager
+def _without_logged_errors(shows_tracebacks: bool) -> Iterator[None]:
+    """PyTorch logs the traceback of an error that it then raises."""
+    disabled = logging.root.manager.disable
+    logging.disable(disabled if shows_tracebacks else max(disabled, logging.ERROR))
+    try:
+        yield
+    finally:
+        logging.disable(disabled)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,7 +89,13 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("-o", "--output", metavar="PAGE.html", help="write a page")
     explain.add_argument("--profile", action="store_true", help="time each kernel")
     plan = command("plan", "show how a model would be spread over a mesh of devices")
-    plan.add_argument("--mesh", required=True, type=flags.named_sizes, metavar="DIM=N,...")
+    plan.add_argument(
+        "--mesh",
+        required=True,
+        type=flags.named_sizes,
+        metavar="DIM=N,...",
+        help="the devices along each dim, as in data=2,model=4",
+    )
     plan.add_argument(
         "--shard",
         action="extend",
@@ -88,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a mesh dim or None for each axis, as in '*.query.weight=model,None'",
     )
     export = command("export", "write a model and its weights to a file that runs without PyTorch")
-    export.add_argument("-o", "--output", required=True, metavar="FILE")
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
     export.add_argument("--static", action="store_true", help="fix the named sizes too")
     info = command("info", "show the CPU, threads, GPU and cache", takes_model=False)
     info.add_argument("--clear-cache", action="store_true", help="empty the cache first")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.util
 import math
@@ -19,8 +18,8 @@ from axloom.cli.failures import CommandError, UsageError, WrongAnswer, one_line
 from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported
 from axloom.cli.turns import time_in_turns
-from axloom.frontend.numpy.nesting import leaves
 from axloom.shipping.inspection import Inspection
+from axloom.shipping.trees import arrays_in
 
 _ROUNDS = 5
 _LEAST_TOLERANCE, _TOLERATED_ROUNDINGS = 5e-4, 16
@@ -59,9 +58,9 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
     calls: dict[str, Call] = {}
     own: dict[str, Callable[[], Call]]
     if isinstance(subject, Exported):
-        subject.call()  # Its limits come before the reference, which has none.
-        name, answer = Inspection(subject.source, subject.sizes).reference(subject.arrays)
-        wanted, own, peers = list(_arrays(answer)), {"axloom": lambda: subject.call}, ()
+        arrays = subject.checked_arrays()
+        name, answer = Inspection(subject.source, subject.sizes).reference(arrays)
+        wanted, own, peers = list(_arrays(answer)), {"axloom": lambda: subject.bound(arrays)}, ()
     else:
         name = "eager" if subject.is_torch else "numpy"
         calls[name] = engines.plain(subject)
@@ -115,10 +114,8 @@ def _repeatable_answer(code: Code) -> list[tuple[Any, float]]:
 
 def _arrays(result: Any) -> Iterator[tuple[Any, float]]:
     """A copy of each, and how far from it an answer may be."""
-    for value in leaves(result):
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            yield from _arrays(vars(value))
-        elif hasattr(value, "detach"):
+    for value in arrays_in(result):
+        if hasattr(value, "detach"):
             torch = sys.modules["torch"]
             step = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
             wide = value.float() if value.dtype is torch.bfloat16 else value

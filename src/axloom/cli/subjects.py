@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.machinery
 import importlib.util
 import inspect
+import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,13 +18,14 @@ import numpy as np
 
 from axloom.cli.failures import CommandError, UsageError
 from axloom.cli.flags import InputFlag
-from axloom.frontend.numpy.nesting import leaves
 from axloom.shipping.examples import parameter_names
 from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model, open_source
 from axloom.shipping.source import Source
-from axloom.shipping.trees import filler
+from axloom.shipping.trees import arrays_in, filler
+
+_MOST_UNASKED_ELEMENTS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Code:
     @property
     def is_torch(self) -> bool:
         torch = sys.modules.get("torch")
-        given = self.function, *leaves((self.args, self.kwargs))
+        given = self.function, *arrays_in((self.args, self.kwargs))
         return bool(torch and any(isinstance(v, torch.Tensor | torch.nn.Module) for v in given))
 
     def by_position(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -57,8 +62,29 @@ class Code:
 class Exported:
     source: Source
     sizes: dict[str, int]
-    arrays: list[Any]
-    call: Callable[[], Any]
+    model: Model
+    are_sizes_chosen: bool
+    """By the user. Otherwise they are the file's word."""
+
+    def checked_arrays(self) -> list[Any]:
+        """Arguments on which the loaded model, with its limits, has run. `Inspection` has none."""
+        layouts = [
+            (e.dtype.label, shape_at(e.shape, self.sizes)) for e in self.source.interface.inputs
+        ]
+        elements = sum(math.prod(shape) for _, shape in layouts)
+        if elements > _MOST_UNASKED_ELEMENTS and not self.are_sizes_chosen:
+            raise CommandError(
+                f"the file's example arguments have {elements:,} elements, too many to make up. "
+                "Choose their sizes with --size."
+            )
+        arrays = _made_up(layouts)
+        self.bound(arrays)()
+        return arrays
+
+    def bound(self, arrays: Sequence[Any]) -> Callable[[], Any]:
+        parameters = self.source.interface.parameters
+        kwargs = {each.name: filler(each.tree, [])(arrays) for each in parameters}
+        return functools.partial(self.model, **kwargs)
 
 
 def subject_named(
@@ -66,9 +92,9 @@ def subject_named(
 ) -> Code | Exported:
     file, _, function = name.rpartition(":")
     path = Path(name).expanduser()
-    if file.endswith(".py"):
+    if file.lower().endswith(".py"):
         return _from_python(Path(file).expanduser(), function, inputs, sizes)
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         raise UsageError(f"say which function of {name} to use, as in {name}:build")
     if path.exists() and not path.is_dir():
         if inputs:
@@ -95,12 +121,7 @@ def _from_file(path: Path, given: Mapping[str, int]) -> Exported:
     _require_known(given, list(interface.variants[0].sizes))
     sizes = {**interface.variants[0].example, **given}
     interface.variant_for(sizes)
-    arrays = _made_up(
-        [(each.dtype.label, shape_at(each.shape, sizes)) for each in interface.inputs]
-    )
-    kwargs = {each.name: filler(each.tree, [])(arrays) for each in interface.parameters}
-    model = Model(path, Limits(), source)
-    return Exported(source, sizes, arrays, lambda: model(**kwargs))
+    return Exported(source, sizes, Model(path, Limits(), source), bool(given))
 
 
 def _from_python(
@@ -137,12 +158,13 @@ def _from_python(
 def _imported(path: Path) -> Any:
     """As `python file.py` would, so that it finds its neighbours, but not as `__main__`."""
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_for_axloom"
-    spec = importlib.util.spec_from_file_location(name, path.absolute())
-    if not (path.is_file() and spec and spec.loader):
+    loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(path))
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+    if not (path.is_file() and spec):
         raise CommandError(f"there is no file {path}")
     sys.path.insert(0, str(path.absolute().parent))
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -10,9 +11,10 @@ import mmap
 import os
 import secrets
 import stat
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +44,9 @@ class Contents:
     """JSON, as the interface is. Most runs find their plan in the cache, and parse no graph."""
     weights: Mapping[str, Weight]
     digest: str = ""
-    """Of all but the weights' bytes, once it is in a file."""
+    """Of the texts, and so of the weights' checksums, once it is in a file."""
+    check_unchanged: Callable[[], None] = lambda: None
+    """Raises if the file that the weights are mapped from no longer holds them."""
 
 
 def write(path: Path, contents: Contents, check: Callable[[Path], object]) -> None:
@@ -80,9 +84,21 @@ def write(path: Path, contents: Contents, check: Callable[[Path], object]) -> No
 
 def read(path: Path) -> Contents:
     """The weights are read-only views of the mapped file."""
+    before = os.stat(path)
     # Opening a pipe would wait for a writer.
-    expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
+    expect(stat.S_ISREG(before.st_mode), "it is not a regular file")
+    try:
+        return _read(path)
+    except ModelFileError:
+        # The library opens the path for itself, so a rename in between mixes two whole files.
+        if os.path.samestat(before, os.stat(path)):
+            raise
+        return read(path)
+
+
+def _read(path: Path) -> Contents:
     with open(path, "rb") as file:
+        watch = _Watch(path, file.fileno())
         try:
             with safetensors.safe_open(path, "numpy") as opened:
                 metadata = opened.metadata() or {}
@@ -96,8 +112,38 @@ def read(path: Path) -> Contents:
         texts = _checked_texts(metadata)
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     with inside("its weights"):
-        weights = _mapped(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
-    return Contents(texts[0], texts[2:], weights, metadata[_CHECKSUM])
+        listed = fields.typed(fields.parsed(texts[1]), dict)
+        weights = _mapped(memory, listed, stored)
+    contents = Contents(texts[0], texts[2:], weights, metadata[_CHECKSUM])
+    if not weights:
+        return contents
+    check = functools.partial(watch.check, lambda: _mapped(memory, listed, stored))
+    return replace(contents, check_unchanged=check)
+
+
+class _Watch:
+    """`cp` writes into a mapped file: that would mix two models' weights, or end the process."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._descriptor = path, os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        status = os.fstat(descriptor)
+        self._size, self._changed = status.st_size, status.st_ctime_ns
+
+    def check(self, check_weights: Callable[[], object]) -> None:
+        status = os.fstat(self._descriptor)
+        if status.st_ctime_ns == self._changed and status.st_size == self._size:
+            return
+        # `touch`, `chmod` and a rename over the file change its time too, and do no harm.
+        with contextlib.suppress(ModelFileError):
+            if status.st_size == self._size:
+                check_weights()
+                self._changed = status.st_ctime_ns
+                return
+        raise ModelFileError(
+            f"{self._path} has been written to since it was loaded.\n"
+            "Load it again. To replace a file that is in use, rename another over it."
+        )
 
 
 def compact_json(value: object) -> str:

@@ -7,7 +7,6 @@ through `Confinement`. None of the file's names reaches the generated code.
 from __future__ import annotations
 
 import math
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -225,7 +224,7 @@ def _combiner(name: Any, bodies: Sequence[Expr]) -> Combiner:
     combiner, dtypes = fields.one_of(name, COMBINERS, "combiner"), [b.dtype for b in bodies]
     if combiner in (ARGMAX, ARGMIN):
         is_pair = len(dtypes) == 2 and dtypes[1].is_integer
-        expect(is_pair, f"{name} takes a value and a position, not {reprlib.repr(dtypes)}")
+        expect(is_pair, f"{name} takes a value and a position, not {', '.join(map(str, dtypes))}")
     combiner.fold(bodies, bodies)  # Its constructors check the dtypes.
     return combiner
 

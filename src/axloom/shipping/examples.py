@@ -35,10 +35,10 @@ class ExampleCall:
         ]
         dynamic = _checked(dynamic, [name for name, _ in arrays])
         self.examples = [Example(n, a, _shape(n, a.shape, dynamic.get(n, {}))) for n, a in arrays]
-        self._sizes = _example_sizes(self.examples)
+        self.sizes = _example_sizes(self.examples)
 
     def request(self, ones: Sequence[str]) -> Request:
-        sizes = {name: 1 if name in ones else max(n, 2) for name, n in self._sizes.items()}
+        sizes = {name: 1 if name in ones else max(n, 2) for name, n in self.sizes.items()}
         symbols = {name: Symbol(name, n, 2) for name, n in sizes.items() if name not in ones}
         examples = [each._replace(value=_resized(each, sizes)) for each in self.examples]
         return Request(self._function, examples, self._arguments, sizes, symbols)

@@ -53,6 +53,7 @@ def export(
         raise ExportError(f"cannot write {path}: {problem}")
     if path.exists() and not path.is_file():
         raise ExportError(f"cannot write {path}: it is not a regular file")
+    function = getattr(function, "_orig_mod", function)  # `torch.compile` hides a module's names.
     call = ExampleCall(function, args, kwargs, dynamic, frontend.is_array)
     inputs = [
         {"name": name, "dtype": DTYPE_NAMES[frontend.dtype_of(name, value)], "shape": shape}
@@ -66,9 +67,12 @@ def export(
         return _encoded(frontend.trace(request), request, weights)
 
     made = [variant(())]
+    if own := tuple(name for name, size in call.sizes.items() if size == 1):
+        made.append(variant(own))
     for ones in _sets_of_ones(made[0][0]["sizes"]):
-        with contextlib.suppress(ExportError):  # A call with those sizes is then refused.
-            made.append(variant(ones))
+        if ones != own:
+            with contextlib.suppress(ExportError):  # A call with those sizes is then refused.
+                made.append(variant(ones))
     variants, graphs = zip(*made)
     interface = {"parameters": call.parameters, "inputs": inputs, "variants": variants}
     progress(f"Writing {path}")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from axloom.errors import ArgumentError
 from axloom.ir.dtype import DType
-from axloom.ir.index import Symbol
+from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping import fields
 from axloom.shipping.fields import expect, inside
-from axloom.shipping.formulas import TESTS, Condition, IndexReader
+from axloom.shipping.formulas import TESTS, Condition, IndexReader, formula_of
 from axloom.shipping.trees import Fill, Tree, filler
 from axloom.shipping.vocabulary import DTYPES
 
@@ -138,19 +138,32 @@ def _variant(value: Any, names: set[str]) -> Variant:
     given = fields.record(value, "sizes conditions results")
     expect(fields.typed(given["sizes"], dict).keys() == names, "its sizes are not the inputs'")
     sizes = {name: _size(each) for name, each in given["sizes"].items()}
-    reader = IndexReader({name: Symbol(name, 1) for name in sizes}, lambda _: None)
-    conditions = []
-    for condition in fields.items(given["conditions"]):
-        test, formula = fields.items(condition, 2, 2)
-        fields.one_of(test, TESTS, "test")
-        reader(formula)
-        conditions.append(Condition(test, formula))
+    conditions = _conditions(given["conditions"], sizes)
     used: list[int] = []
     results = filler(given["results"], used)
     expect(sorted(used) == list(range(len(used))), "its results are not numbered from 0")
     variant = Variant(sizes, conditions, results, len(used))
     expect(not variant.objections(variant.example), "its example sizes break its own conditions")
     return variant
+
+
+def _conditions(value: Any, sizes: Mapping[str, Size]) -> list[Condition]:
+    """Those given, and that each divisor in them is positive."""
+    symbols = {name: Symbol(name, size.example) for name, size in sizes.items()}
+    names: dict[Any, str] = {symbol: name for name, symbol in symbols.items()}
+    conditions = []
+
+    def assume(size: Index) -> None:
+        expect(hint(size) >= 0, "a divisor is not positive")
+        conditions.append(Condition(">=", formula_of(size, names.__getitem__)))
+
+    reader = IndexReader(symbols, assume)
+    for condition in fields.items(value):
+        test, formula = fields.items(condition, 2, 2)
+        fields.one_of(test, TESTS, "test")
+        reader(formula)
+        conditions.append(Condition(test, formula))
+    return conditions
 
 
 def _size(value: Any) -> Size:

@@ -40,6 +40,7 @@ class Model:
     def __init__(self, path: Path, limits: Limits, source: Source | None = None) -> None:
         self._path, self._limits, self._source = path, limits, source or open_source(path)
         self._binder, self._host = Binder(self._source.interface), ModelHost()
+        self._check_unchanged = self._source.contents.check_unchanged
         self._prepared: dict[Shapes, _Prepared] = {}
         self._plans: dict[object, Plan] = {}
         self._requirements: dict[object, Requirements] = {}
@@ -49,15 +50,18 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = self._binder.arrays(args, kwargs)
         shapes = tuple([array.shape for array in arrays])
+        self._check_unchanged()
         executable, frozen, symbols, results = self._prepared.get(shapes) or self._prepare(shapes)
-        return results(executable([*arrays, *frozen], symbols))
+        outputs = executable([*arrays, *frozen], symbols)
+        self._check_unchanged()
+        return results(outputs)
 
     def __repr__(self) -> str:
         return f"<axloom model {self._path.name}{self._source.interface}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again."""
-        return Model, (self._path, self._limits)
+        return _reopened, (self._path, self._limits, self._source.contents.digest)
 
     def _prepare(self, shapes: Shapes) -> _Prepared:
         source, sizes = self._source, self._binder.sizes(shapes)
@@ -109,6 +113,13 @@ def open_source(path: Path) -> Source:
         return Source(path)
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
+
+
+def _reopened(path: Path, limits: Limits, digest: str) -> Model:
+    source = open_source(path)
+    if source.contents.digest != digest:
+        raise ModelFileError(f"{path} now holds another model than the one that was pickled")
+    return Model(path, limits, source)
 
 
 def _sizes_to_plan_for(variant: Variant, sizes: dict[str, int]) -> Iterator[dict[str, int]]:

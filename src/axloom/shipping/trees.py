@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 from axloom.errors import ExportError, ModelFileError
 from axloom.shipping import fields
@@ -24,14 +26,20 @@ _MOST_DEPTH = 32
 class Fields(dict[str, Any]):
     """Stands for an object with named fields. Each is also an attribute, and has a position."""
 
+    def __getattribute__(self, name: str) -> Any:
+        """A field such as `values` comes before the method of that name."""
+        is_field = name in self and not name.startswith("__")
+        return self[name] if is_field else super().__getattribute__(name)
+
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"there is no field {name!r}; the fields are {', '.join(self)}")
-        return self[name]
+        raise AttributeError(f"there is no field {name!r}; the fields are {', '.join(self)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields, (list(super().items()),)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int | slice):
-            return tuple(self.values())[key]
+            return tuple(super().values())[key]
         return super().__getitem__(key)
 
 
@@ -55,7 +63,12 @@ def tree_of(
     elif issubclass(kind, Mapping) and all(type(key) is str for key in value):
         label, named = "fields" if dataclasses.is_dataclass(kind) else "dict", dict(value)
     elif dataclasses.is_dataclass(kind):
-        label, named = "fields", {f.name: getattr(value, f.name) for f in dataclasses.fields(kind)}
+        label, named = "fields", _attributes(value)
+    elif _is_any_array(value):
+        raise ExportError(
+            f"{name} is a {kind.__module__}.{kind.__name__}, which does not suit the model.\n"
+            "Use tensors with PyTorch code, and plain arrays with NumPy code."
+        )
     else:
         advice = " For a language model, pass use_cache=False." * ("Cache" in kind.__name__)
         raise ExportError(
@@ -63,6 +76,26 @@ def tree_of(
             f"numbers, strings and None, in tuples, lists and dicts with string keys.{advice}"
         )
     return {label: {k: tree_of(v, f"{name}.{k}", is_array, arrays) for k, v in named.items()}}
+
+
+def _is_any_array(value: Any) -> bool:
+    return hasattr(type(value), "__array__")
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """Of any framework. Whatever else a file cannot hold is passed over."""
+    parts: Iterable[Any] = value if isinstance(value, tuple | list) else ()
+    if isinstance(value, Mapping):
+        parts = (value[key] for key in value)
+    elif dataclasses.is_dataclass(type(value)):
+        parts = _attributes(value).values()
+    return [value] if _is_any_array(value) else [a for part in parts for a in arrays_in(part)]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Of a dataclass. An array that is no field would otherwise be taken for a weight."""
+    declared = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return declared | getattr(value, "__dict__", {})
 
 
 def with_arrays(value: Any, tree: Tree, arrays: Sequence[Any]) -> Any:
@@ -76,7 +109,15 @@ def with_arrays(value: Any, tree: Tree, arrays: Sequence[Any]) -> Any:
         filled = [with_arrays(each, part, arrays) for each, part in zip(value, trees)]
         return kind._make(filled) if hasattr(kind, "_make") else kind(filled)
     named = {key: with_arrays(child(value, key), part, arrays) for key, part in parts.items()}
-    return kind(**named) if label == "fields" else kind(named)
+    if isinstance(value, collections.defaultdict):
+        return kind(value.default_factory, named)
+    if isinstance(value, Mapping):
+        return kind(**named) if label == "fields" else kind(named)
+    # `__post_init__` has run already, and a second run may change the fields again.
+    made = copy.copy(value)
+    for key, part in named.items():
+        object.__setattr__(made, key, part)
+    return made
 
 
 def child(value: Any, key: str) -> Any:
@@ -102,7 +143,7 @@ def filler(tree: Any, used: list[int], depth: int = 0) -> Fill:
         fields.text(k): filler(v, used, depth + 1) for k, v in fields.typed(parts, dict).items()
     }
     if label == "namedtuple":
-        make = _named_tuple(list(named))._make
+        make = _named_tuple(tuple(named))._make
         return lambda arrays: make([fill(arrays) for fill in named.values()])
     mapping = fields.one_of(label, {"dict": dict, "fields": Fields}, "structure")
     return lambda arrays: mapping({key: fill(arrays) for key, fill in named.items()})
@@ -118,9 +159,17 @@ def constant_of(tree: Tree) -> Any:
 SPECIAL_FLOATS = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 
-def _named_tuple(names: list[str]) -> Any:
+@functools.lru_cache(maxsize=256)
+def _named_tuple(names: tuple[str, ...]) -> Any:
     """The standard library accepts only identifiers, so the names cannot become code."""
     try:
-        return collections.namedtuple("Result", names)
+        kind = cast(Any, collections.namedtuple("Result", names))
     except (ValueError, SyntaxError) as error:
         raise ModelFileError(str(error)) from None
+    # No module has the class, so a process pool could not send a result back.
+    kind.__reduce__ = lambda result: (_unpickled, (names, tuple(result)))
+    return kind
+
+
+def _unpickled(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple(names)._make(values)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from axloom.frontend.numpy.guards import Guards
-from axloom.ir.index import Index, Symbol, hint, is_nonnegative, minimum
+from axloom.ir.index import Index, Symbol, hint, is_nonnegative, maximum, minimum
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 _TYPE_CHECK = re.compile(r"type\(v\d+\) is c\d+")
@@ -105,6 +105,8 @@ class SizeGuards(Guards):
                 return -self._index(operand)
             case ast.Call(ast.Name("min"), [left, right]):
                 return minimum(self._index(left), self._index(right))
+            case ast.Call(ast.Name(name), [operand]) if self._namespace.get(name) is abs:
+                return maximum(self._index(operand), -self._index(operand))
             case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
                 operands = self._index(left), self._index(right)
                 divides = isinstance(sign, ast.FloorDiv | ast.Mod)

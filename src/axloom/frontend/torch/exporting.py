@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +38,7 @@ aten = torch.ops.aten
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default,)
+_NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 
 
 def is_array(value: Any) -> bool:
@@ -141,10 +144,25 @@ def _guarding(program: ExportedProgram) -> ExportedProgram:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        warnings.filterwarnings("error", "The tensor attribute.* assigned during export")
-        yield
+    """PyTorch logs a traceback and prints a graph for an error that it then raises."""
+    printed, loggers = io.StringIO(), list(map(logging.getLogger, _NOISY_LOGGERS))
+
+    def is_no_complaint(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING
+
+    for logger in loggers:
+        logger.addFilter(is_no_complaint)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(printed):
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            warnings.filterwarnings("error", "The tensor attribute.* assigned during export")
+            # A recurrent module lists its own parameters anew.
+            warnings.filterwarnings("ignore", r"The tensor \w+ (\S+\._flat_weights\S+ )+w\w+ assig")
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_no_complaint)
+    print(printed.getvalue(), end="", file=sys.stderr)
 
 
 def _decompositions() -> dict[Any, Any]:
