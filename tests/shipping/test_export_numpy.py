@@ -42,15 +42,6 @@ def layer_file(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def shipped(tmp_path):
-    def export_and_load(function, *args, **settings):
-        axloom.export(function, *args, path=tmp_path / "model.axloom", **settings)
-        return axloom.load(tmp_path / "model.axloom")
-
-    return export_and_load
-
-
 def assert_like_layer(model, n):
     x, mask = layer_arguments(n)
     got = model(np.asfortranarray(x), mask=mask)

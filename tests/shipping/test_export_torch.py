@@ -26,15 +26,6 @@ class Mixed(torch.nn.Module):
         return {"y": (attention @ x).cumsum(1), "more": (extra.argmax(-1), totals)}
 
 
-@pytest.fixture
-def shipped(tmp_path):
-    def export_and_load(model, *args, **settings):
-        axloom.export(model, *args, path=tmp_path / "model.axloom", **settings)
-        return axloom.load(tmp_path / "model.axloom")
-
-    return export_and_load
-
-
 def assert_like_mixed(loaded, batch, length):
     arrays = version_1_arguments(batch, length)
     with torch.no_grad():
