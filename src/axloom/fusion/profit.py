@@ -9,10 +9,10 @@ from axloom.fusion.halos import halo_width, tile_length
 from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
-from axloom.ir.axes import can_raise, is_window, real_axes
+from axloom.ir.axes import can_raise, is_window, offset, real_axes
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
-from axloom.ir.index import hint
+from axloom.ir.index import hint, stride_along
 from axloom.targets.description import CACHE_LINE, Gpu, Target
 
 _THIN = 256
@@ -88,9 +88,20 @@ def _fills_blocks(merged: Pattern, halves: Sequence[Pattern], target: Gpu) -> bo
     light, heavy = sorted(halves, key=lambda half: (half.volume, len(half.loops)))
     if len(heavy.loops) > len(merged.loops) and all(isinstance(n, Map) for n in light.nodes):
         return False
-    tasks = max(_tasks(merged), 1)
+    tasks = max(min(_tasks(merged), _strips_of_input(merged)), 1)
     load = max(merged.volume, merged.work // _WORK_AN_ELEMENT) // tasks
     return load <= target.block_elements or 2 * tasks >= target.cores
+
+
+def _strips_of_input(pattern: Pattern) -> int:
+    """`_tasks`, by the strides of the largest input, whose last axis may not be its innermost."""
+    reads = [(n, r) for n in pattern.nodes for r in n.reads if r.tensor not in pattern.producers]
+    if not reads:
+        return _tasks(pattern)
+    node, read = max(reads, key=lambda pair: example_bytes(pair[1].tensor))
+    shared = pattern.shared_axes(node)
+    columns = example_count(axis for axis in shared if stride_along(offset(read), axis) == 1)
+    return example_count(shared) // max(min(columns, CACHE_LINE), 1)
 
 
 def _of_rows(merged: Pattern, target: Target) -> Reason | None:
