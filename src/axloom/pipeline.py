@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -37,6 +36,7 @@ from axloom.runtime.cuda.executable import GpuExecutable
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.executable import Executable
 from axloom.runtime.frozen import FrozenValues
+from axloom.runtime.garbage import without_collections
 from axloom.runtime.host import Host
 from axloom.runtime.plan import Segment, segments
 from axloom.runtime.replanning import Replanning
@@ -64,14 +64,8 @@ from axloom.verification.checks import with_checks
 @contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     """Passes make many objects and few cycles, and each collection walks the whole graph again."""
-    with compilation_lock:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with compilation_lock, without_collections():
+        yield
 
 
 def compile_graph(graph: Graph, options: Options, host: Host) -> Runner | Replanning:

@@ -10,7 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from axloom.errors import CompilerFailureWarning, FallbackError, KernelError, ScheduleError
+from axloom.errors import (
+    CompilerFailureWarning,
+    DeviceError,
+    FallbackError,
+    KernelError,
+    ScheduleError,
+)
 from axloom.options import Options
 from axloom.runtime.cache import cache_folder
 from axloom.runtime.private_files import private_folder, write_private
@@ -18,7 +24,7 @@ from axloom.runtime.private_files import private_folder, write_private
 Result = TypeVar("Result")
 
 # A warning is raised only where the user has asked for that.
-_NOT_BUGS = (FallbackError, KernelError, ScheduleError, MemoryError, Warning)
+_NOT_BUGS = (DeviceError, FallbackError, KernelError, ScheduleError, MemoryError, Warning)
 _LONGEST_CAUSE = 300
 
 

@@ -1,5 +1,8 @@
 """Streams, threads, graphs and devices. Most of it takes a real GPU."""
 
+import gc
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -8,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from gpu_harness import needs_gpu
 from torch import nn, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import axloom
@@ -56,6 +60,18 @@ def test_a_bad_scatter_leaves_the_other_elements(gpu):
     with pytest.raises(IndexError):
         gpu.compile(lambda c, i: c.index_fill_(0, i, 1.0))(cache, index)
     assert cache[[0, 1, 3]].count_nonzero() == 0
+
+
+def test_masks_and_bags_leave_only_their_counting_to_a_library(gpu):
+    def function(table, rows, offsets, mask):
+        bags = F.embedding_bag(rows, table, offsets)
+        return bags.index_put([mask], table[:2]), bags.index_put([mask], table[0])
+
+    table, offsets, mask = randn(6, 4), torch.tensor([0, 2, 2]), torch.tensor([True, False, True])
+    compiled = gpu.compile(function)
+    with pytest.raises(IndexError):
+        compiled(*gpu.moved((table, torch.tensor([1, 5, 6]), offsets, mask)))
+    gpu.check(function, table, torch.tensor([1, 5, 0]), offsets, mask, compiled=compiled)
 
 
 def test_scatters_are_left_to_pytorch_where_results_must_repeat(gpu):
@@ -133,6 +149,43 @@ def test_reduce_overhead_launches_one_graph_and_keeps_earlier_results():
     model[1].weight.mul_(2)
     model[3].weight.data = model[3].weight * 3
     torch.testing.assert_close(function(inputs[1]), model(inputs[1]))
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_graph_outlives_the_one_that_was_captured_before_it():
+    models, given = [small_model().half(), small_model().bfloat16()], tokens()
+    functions = [compiled(model, mode="reduce-overhead") for model in models]
+    expected = [function(given) for function in functions * 2][-1]
+    del models[0], functions[0]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(functions[0](given), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def test_attention_with_dropout_is_called_thrice_before_its_backward_pass(backend):
+    def attend(x, values):
+        return F.scaled_dot_product_attention(x, x, values, dropout_p=0.5).float().sum()
+
+    function, x = compiled(attend, mode="reduce-overhead"), on_gpu(2, 2, 64, 32).half()
+    values = torch.ones_like(x, requires_grad=True)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        totals = [function(x, values) for _ in range(3)]
+    for total in reversed(totals):  # Each is linear in the values.
+        (gradient,) = torch.autograd.grad(total, values)
+        assert gradient.float().sum().item() == pytest.approx(total.item(), rel=2e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it takes two GPUs")
+def test_results_lie_on_a_gpu_that_is_not_the_current_one():
+    script = """if True:
+        import torch
+        x = torch.ones(9, device="cuda:1")
+        torch.testing.assert_close(torch.compile(lambda x: x * 2, backend="axloom")(x), x * 2)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)  # The first has no context there.
 
 
 @needs_gpu

@@ -15,13 +15,18 @@ from gpu_suite import SIZES, kernel
 from simulated_gpu import SMALL_GPU, KernelStopped
 from torch import randn
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_harness import trace
 
 import axloom
 from axloom import gpu_pipeline, pipeline
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch import devices
+from axloom.frontend.torch.cuda.library import can_be_captured
+from axloom.frontend.torch.translate import translate
+from axloom.ir.graph import External
 from axloom.ir.index import Symbol, Var
+from axloom.ir.interpret import interpret
 from axloom.loops.interpret import interpret_nest
 from axloom.options import Options
 from axloom.reproducer import graph_script
@@ -29,6 +34,8 @@ from axloom.targets.cuda import nvrtc
 from axloom.targets.cuda.indices import fit_32_bits
 from axloom.targets.cuda.machines import A100, H100
 from axloom.targets.cuda.program import Variant
+
+CUDA, aten = torch.device("cuda", 0), torch.ops.aten
 
 
 def launches(function, *arguments):
@@ -110,6 +117,71 @@ def test_indices_are_narrow_only_where_that_is_proved():
     rows = Symbol("rows", 8)
     index = Var("i", rows) * 4096 + Var("j", 4096)
     assert [fit_32_bits([index], {rows: n}) for n in (1 << 18, 1 << 19)] == [True, False]
+
+
+def on_a_fake_gpu(function, *arguments, on_cpu=()):
+    """The ATen graph that tensors like these would give on a GPU, which is not the CPU's."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fakes = [
+            torch.empty(x.shape, dtype=x.dtype, device="cpu" if n in on_cpu else CUDA)
+            for n, x in enumerate(arguments)
+        ]
+        return make_fx(lambda *args: tuple(function(*args)))(*fakes)
+
+
+def test_batch_norm_in_inference_gives_a_gpus_statistics():
+    def function(x, weight, mean, variance):
+        return aten._native_batch_norm_legit_no_training(x, weight, None, mean, variance, 0.1, 0.5)
+
+    x, weight, mean, variance = arguments = randn(2, 3, 4), randn(3), randn(3), torch.rand(3)
+    graph = translate(on_a_fake_gpu(function, *arguments), CUDA, True).graph
+    expected = F.batch_norm(x, mean, variance, weight, eps=0.5), mean, (variance + 0.5).rsqrt()
+    results = interpret(graph, [each.numpy() for each in arguments])
+    torch.testing.assert_close(tuple(map(torch.from_numpy, results)), expected)
+
+
+def test_constants_on_the_cpu_go_into_the_kernel():
+    def function(x, mask):
+        scale = torch.tensor(3.0) * torch.full([], 4.0).sqrt()
+        return [aten.index_put(aten.div(x, scale), [mask], torch.tensor(-1.5))]
+
+    x, mask = randn(9), randn(9) > 0
+    graph = translate(on_a_fake_gpu(function, x, mask), CUDA, True).graph
+    assert not any(isinstance(node, External) for node in graph.nodes)
+    (result,) = interpret(graph, [x.numpy(), mask.numpy()])
+    np.testing.assert_allclose(result, *function(x, mask), rtol=1e-6)
+
+
+def test_a_number_on_the_cpu_is_uploaded_once():
+    def function(x, rate):
+        return aten.mul(x, (1 - rate).float()), aten.add(x, rate), aten.fill(x, rate)
+
+    module = on_a_fake_gpu(function, randn(9), torch.tensor(0.25).double(), on_cpu=[1])
+    (call,) = (n for n in translate(module, CUDA, True).graph.nodes if isinstance(n, External))
+    assert call.is_library and [result.dtype.label for result in call.results] == ["float64"]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_efficient_attention_is_not_captured_with_dropout(dropout):
+    def function(x):
+        return aten._scaled_dot_product_efficient_attention(x, x, x, None, True, dropout)
+
+    assert can_be_captured(on_a_fake_gpu(function, randn(1, 2, 8, 16))) == (not dropout)
+
+
+def test_channels_last_statistics_fill_the_gpu():
+    images = torch.empty(64, 56, 56, 256).permute(0, 3, 1, 2)
+    first, *_, last = launches(lambda x: F.batch_norm(x, None, None, training=True), images)
+    assert min(first.blocks, last.blocks) >= 4 * H100.cores
+
+
+def test_a_kernel_that_the_driver_refuses_is_no_bug(simulator):
+    def edit(source):
+        raise DeviceError("the CUDA driver answered CUDA_ERROR_NO_BINARY_FOR_GPU")
+
+    x = randn(4)
+    with simulator(edit=edit), pytest.warns(FallbackWarning, match="eager.*NO_BINARY"):
+        assert torch.equal(torch.compile(lambda x: x.sin(), backend="axloom")(x), x.sin())
 
 
 def test_explain_lists_library_calls_apart_from_fallbacks():

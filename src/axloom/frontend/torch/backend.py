@@ -20,6 +20,7 @@ from axloom.frontend.torch.devices import Hosts, translate_for
 from axloom.frontend.torch.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.eager_strides import EAGER_STRIDES
 from axloom.frontend.torch.foreach import FOREACH, sequence_aliased_updates
+from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.lifetime import Lifetime
 from axloom.frontend.torch.limits import is_within_limits
 from axloom.frontend.torch.partition import partition
@@ -63,8 +64,11 @@ def compile_graph(
     def compile_aten(
         aten: GraphModule, is_backward: bool, weights: Container[int]
     ) -> _Compiled | None:
-        if (host := hosts.choose(aten)) is None:
-            return None
+        return hosts.attempt(aten, lambda host: compile_on(host, aten, is_backward, weights))
+
+    def compile_on(
+        host: TorchHost, aten: GraphModule, is_backward: bool, weights: Container[int]
+    ) -> _Compiled | None:
         translation = recovery.attempt(lambda: translate_for(aten, host), lambda: aten_script(aten))
         if translation is None:
             return None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch.fx import GraphModule, Node
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch.cuda.host import host_on
+from axloom.frontend.torch.cuda.library import can_be_captured
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.layouts import is_compiled_for
 from axloom.frontend.torch.origins import origin_of
@@ -19,11 +21,13 @@ from axloom.frontend.torch.translation import Translation
 from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost
 
+Result = TypeVar("Result")
+
 
 def host_for(module: GraphModule, replays: bool = False) -> TorchHost:
     """Raises DeviceError if there is a GPU that cannot be compiled for."""
     gpus = (t.device for _, t in _tensors(module) if t.is_cuda and is_compiled_for(t.device))
-    return host_on(next(gpus, TorchHost.torch_device), replays)
+    return host_on(next(gpus, TorchHost.torch_device), replays and can_be_captured(module))
 
 
 def translate_for(module: GraphModule, host: TorchHost) -> Translation:
@@ -37,18 +41,18 @@ class Hosts:
         self._strict, self._replays = options.strict, replays
         self._has_warned = False
 
-    def choose(self, module: GraphModule) -> TorchHost | None:
-        """None if the graph is to run in eager."""
+    def attempt(self, module: GraphModule, work: Callable[[TorchHost], Result]) -> Result | None:
+        """What `work` gives for the graph's host, or None if the device cannot be used."""
         try:
             host = host_for(module, self._replays)
+            if host.torch_device.type == "cuda" and not self._strict:
+                self._warn_of_other_devices(module, host.torch_device)
+            return work(host)
         except DeviceError as error:
             if self._strict:
                 raise FallbackError(f"this code cannot be compiled: {error}") from error
             self._warn(f"this code runs in eager PyTorch: {error}")
             return None
-        if host.torch_device.type == "cuda" and not self._strict:
-            self._warn_of_other_devices(module, host.torch_device)
-        return host
 
     def _warn_of_other_devices(self, module: GraphModule, device: torch.device) -> None:
         """A tensor with no axes is only a number."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -15,8 +14,13 @@ from torch.fx.node import map_arg
 from axloom.frontend.torch.annotation import mesh_dims_of
 from axloom.frontend.torch.barrier import is_barrier
 from axloom.frontend.torch.cuda.convolutions import Convolutions
-from axloom.frontend.torch.cuda.library import LibraryCall, leave_if_slower, leave_to_library
-from axloom.frontend.torch.cuda.numbers import uploaded_numbers
+from axloom.frontend.torch.cuda.library import (
+    GpuBuilder,
+    LibraryCall,
+    leave_if_slower,
+    leave_to_library,
+)
+from axloom.frontend.torch.cuda.numbers import with_numbers_on
 from axloom.frontend.torch.fallback import copied_at_once, fall_back, layout_or_opaque
 from axloom.frontend.torch.layouts import OPAQUE, describe
 from axloom.frontend.torch.lower import Lowerer
@@ -55,9 +59,10 @@ def translate(
 
     So does whatever touches a tensor that is not on `device`.
     """
+    uploading = with_numbers_on(device, module)
     try:
         while True:
-            translator = _Translator(module, device, for_gpu)
+            translator = _Translator(uploading, device, for_gpu)
             translation = translator.run()
             if not translator.is_outdated:
                 return translation
@@ -70,7 +75,7 @@ class _Translator:
         self._module, self._for_gpu = module, for_gpu
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._seeds = [node for node in seed_nodes(module) if node.users]
-        self._build = GraphBuilder()
+        self._build = GpuBuilder() if for_gpu else GraphBuilder()
         examples = [node.meta.get("val") for node in self._placeholders]
         self._sizes = Sizes(self._build, examples, device)
         self._values = Values(self._build, self._sizes)
@@ -199,13 +204,12 @@ class _Translator:
             return self._convolutions.lower(node)
         start = self._build.mark()
         leave_to_library(node, self._sizes.device)
-        results = self._lower(node, uploaded_numbers(self._build, self._values, node))
+        results = self._lower(node)
         leave_if_slower(self._build.added_since(start))
         return results
 
-    def _lower(self, node: Node, replacements: Mapping[Node, Tensor] | None = None) -> Any:
+    def _lower(self, node: Node) -> Any:
         given = {operand: self._values.of[operand] for operand in node.all_input_nodes}
-        given.update(replacements or {})
         for operand, value in given.items():
             if _is_opaque(value):
                 if isinstance(operand.meta.get("val"), torch.Tensor):

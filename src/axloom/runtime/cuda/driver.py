@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from axloom.errors import DeviceError
+from axloom.errors import DeviceError, OutOfMemoryError
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.cuda.host import Function, Stream
 from axloom.targets.cuda import nvrtc
@@ -122,5 +122,7 @@ class _Event:
 def _checked(result: Sequence[Any]) -> Any:
     """The bindings give a status, and then the value if there is one."""
     if result[0]:
-        raise DeviceError(f"the CUDA driver answered {result[0].name}")
+        name = result[0].name
+        kind = OutOfMemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+        raise kind(f"the CUDA driver answered {name}")
     return result[-1]

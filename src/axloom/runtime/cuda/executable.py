@@ -49,7 +49,9 @@ class GpuExecutable(Runner):
     def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
         sizes = dict(zip(self._symbols, values, strict=True))
         updated = frozenset(self._position[target] for target, _ in self._graph.updates)
-        call = GpuCall(self._gpu, range(len(self._graph.inputs)), updated, self._outputs)
+        used = {tensor for step in self.steps for tensor in _used_by(step)}
+        inputs = {n: tensor for n, tensor in enumerate(self._graph.inputs) if tensor in used}
+        call = GpuCall(self._gpu, inputs, updated, self._outputs)
         is_capturable = not self._stopwatch
         for part, born, dying in zip(self.steps, self._born, self._dying):
             if _must_not_follow_a_fault(part, self._graph) and call.check_faults_here():
@@ -59,9 +61,7 @@ class GpuExecutable(Runner):
                 launch = GpuKernelLaunch(part, self._programs[part], sizes, self._gpu.device)
                 call.add_launch(launch, self._timed(part, self._launching(launch, call), call))
             else:
-                is_capturable &= part.is_library and DType.OPAQUE not in (
-                    t.dtype for t in part.inputs
-                )
+                is_capturable &= part.is_library
                 call.steps.append(self._timed(part, self._calling(part, sizes), call))
             call.steps += [self._releasing(dying)] if dying else []
         call.steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
@@ -102,9 +102,15 @@ class GpuCall:
     """The steps of a call at given sizes, for one call at a time."""
 
     def __init__(
-        self, host: GpuHost, inputs: range, updated: frozenset[int], outputs: Sequence[int]
+        self,
+        host: GpuHost,
+        inputs: Mapping[int, Tensor],
+        updated: frozenset[int],
+        outputs: Sequence[int],
     ) -> None:
-        self._host, self.inputs, self.updated, self.outputs = host, inputs, updated, outputs
+        self._host, self.updated, self.outputs = host, updated, outputs
+        self.inputs: Sequence[int] = tuple(inputs)
+        self.opaque = frozenset(n for n, tensor in inputs.items() if tensor.dtype is DType.OPAQUE)
         self.stream: list[Stream] = [None]
         """That of the call in flight. Steps keep this list, as keeping the call is a cycle."""
         self.steps: list[Step] = []
@@ -133,7 +139,7 @@ class GpuCall:
 
     def __call__(self, values: list[Any]) -> None:
         host = self._host
-        with host.device.current:
+        with host.selected(), host.device.current:
             self.stream[0] = stream = host.stream()
             if self._stretches and host.device.is_capturing(stream):
                 self._run_unwatched(values)
@@ -143,7 +149,7 @@ class GpuCall:
                 step(values)
 
     def capture(self, values: list[Any]) -> None:
-        with self._host.device.current:
+        with self._host.selected(), self._host.device.current:
             self.stream[0] = self._host.stream()
             for until_fallible, later in self._stretches:
                 assert self._watch, "a call has been made, to warm up"

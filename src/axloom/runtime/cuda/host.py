@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -51,10 +51,13 @@ class Device(Protocol):
 class Capturable(Protocol):
     """The steps of a call, none of which waits for the device."""
 
-    inputs: range
+    inputs: Sequence[int]
+    """Those that it uses."""
+    opaque: frozenset[int]
+    """The inputs that only the framework can read, and that may lie anywhere."""
     updated: frozenset[int]
     outputs: Sequence[int]
-    """Positions among the call's values."""
+    """All are positions among the call's values."""
 
     def __call__(self, values: list[Any]) -> None: ...
 
@@ -81,6 +84,10 @@ class GpuHost(ABC):
     @abstractmethod
     def on_cpu(self, tensor: Any) -> Any:
         """A copy with the same strides."""
+
+    def selected(self) -> AbstractContextManager[None]:
+        """Inside it, the framework allocates on the device."""
+        return nullcontext()
 
     def quickened(self, call: Capturable) -> Step:
         return call

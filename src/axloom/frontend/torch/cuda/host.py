@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class CudaHost(TorchHost, GpuHost):
         """With `replays`, a call that can be captured as a CUDA graph is."""
         self.torch_device, self.device, self._replays = device, cuda_device(device.index), replays
         self._current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+        self._is_alone = torch.cuda.device_count() == 1
 
     def allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
@@ -40,6 +42,10 @@ class CudaHost(TorchHost, GpuHost):
 
     def for_constants(self) -> CudaHost:
         return CudaHost(self.torch_device)
+
+    def selected(self) -> AbstractContextManager[None]:
+        """PyTorch's current device is not the driver's while the former has no context."""
+        return nullcontext() if self._is_alone else torch.cuda.device(self.torch_device.index)
 
     def stream(self) -> Stream:
         return stream_of(self._current_stream())

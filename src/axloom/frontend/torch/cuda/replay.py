@@ -6,13 +6,17 @@ place, and the others are copied in. Results are copied out, so no later call ch
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from axloom.runtime.cuda.host import Capturable
+from axloom.runtime.garbage import without_collections
 from axloom.runtime.host import span
 
 _MOST_CAPTURES = 8
@@ -34,7 +38,10 @@ class Replay:
         if torch.cuda.is_current_stream_capturing():
             return self._call(values)
         if self._addresses is None:  # Libraries set themselves up in a first call.
-            self._staying = [n for n in self._call.inputs if isinstance(values[n], torch.Tensor)]
+            if all(_is_on_gpu(values[n]) for n in self._call.opaque):
+                self._staying = list(self._call.inputs)
+            else:
+                self._captures_left = 0
             self._addresses = self._addresses_in(values)
             return self._call(values)
         capture = self._captures.get(self._addresses_in(values)) or self._capture(values)
@@ -54,50 +61,84 @@ class Replay:
         staying = [n for n, old, new in moves if old == new or self._is_never_copied(n, values[n])]
         if staying != self._staying:
             self._staying, self._captures = staying, {}
-        tensors = (n for n in self._call.inputs if isinstance(values[n], torch.Tensor))
+        # Attention without dropout is handed a seed that it ignores, and that may be on the CPU.
+        tensors = (n for n in self._call.inputs if _is_on_gpu(values[n]))
         copied = sorted(set(tensors).difference(staying))
         self._addresses = self._addresses_in(values)
-        self._captures[self._addresses] = _Capture(self._call, values, copied, self._device)
-        return self._captures[self._addresses]
+        with contextlib.suppress(torch.OutOfMemoryError):  # A capture cannot use cached memory.
+            self._captures[self._addresses] = _Capture(self._call, values, copied, self._device)
+        return self._captures.get(self._addresses)
 
     def _is_never_copied(self, position: int, tensor: torch.Tensor) -> bool:
         return position in self._call.updated or isinstance(tensor, torch.nn.Parameter)
+
+
+class _Pool:
+    """The memory of a device's graphs, which take turns with it.
+
+    They could not each have their own: cuBLAS's workspace lies in that of the graph which first
+    needed it, serves the later ones too, and is freed when any of them is.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._stream = torch.cuda.current_stream(device)
+        self._first: torch.cuda.CUDAGraph | None = None
+        """PyTorch keeps a pool only while one of its graphs lives."""
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[torch.cuda.Stream]:
+        with self._lock:
+            stream = torch.cuda.current_stream(self._device)
+            if stream != self._stream:
+                stream.wait_stream(self._stream)
+                self._stream = stream
+            yield stream
+
+    def captured(self, call: Capturable, values: list[Any]) -> torch.cuda.CUDAGraph:
+        graph, aside = torch.cuda.CUDAGraph(), _capturing_stream(self._device)
+        # Freeing another graph would spoil the capture.
+        with self.turn() as stream, torch.cuda.stream(aside), without_collections():
+            # To begin, PyTorch writes the generator's state on the GPU, which replays read.
+            aside.wait_stream(stream)
+            pool = self._first.pool() if self._first else None
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                call.capture(values)
+            finally:
+                graph.capture_end()
+                stream.wait_stream(aside)
+            self._first = self._first or graph
+        return graph
+
+
+_pools: weakref.WeakValueDictionary[torch.device, _Pool] = weakref.WeakValueDictionary()
 
 
 class _Capture:
     def __init__(
         self, call: Capturable, values: Sequence[Any], copied: Sequence[int], device: torch.device
     ) -> None:
-        self._copied, self._positions, self._device = copied, call.outputs, device
-        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+        self._copied, self._positions = copied, call.outputs
+        self._pool = _pools.setdefault(device, _Pool(device))
         own = list(values)
         # Neither these tensors nor the graph's may be of a mode that later calls are not in.
         with torch.inference_mode(False), torch.no_grad():
             for position in copied:
                 own[position] = _blank_like(values[position])
             self._inputs = [_memory_of(own[position]) for position in copied]
-            with torch.cuda.stream(_capturing_stream(device)):
-                self._graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    call.capture(own)
-                finally:
-                    self._graph.capture_end()
+            self._graph = self._pool.captured(call, own)
         self._outputs = [own[position] for position in call.outputs]
+        self._results = [_memory_of(output) for output in self._outputs if _is_on_gpu(output)]
 
     def replay(self, values: list[Any]) -> None:
-        stream = torch.cuda.current_stream(self._device)
-        if stream != self._stream:  # The last replay may still be using the graph's memory.
-            stream.wait_stream(self._stream)
-            self._stream = stream
-        with torch.no_grad():
+        with self._pool.turn(), torch.no_grad():
             _copy_all(self._inputs, [_memory_of(values[position]) for position in self._copied])
             self._graph.replay()
-            for position, output in zip(self._positions, self._outputs):
-                values[position] = _blank_like(output) if _is_on_gpu(output) else output
-            fresh = [
-                (values[p], o) for p, o in zip(self._positions, self._outputs) if _is_on_gpu(o)
-            ]
-            _copy_all(*([_memory_of(t) for t in side] for side in zip(*fresh))) if fresh else None
+            fresh = [_blank_like(each) if _is_on_gpu(each) else each for each in self._outputs]
+            _copy_all([_memory_of(each) for each in fresh if _is_on_gpu(each)], self._results)
+        for position, value in zip(self._positions, fresh):
+            values[position] = value
 
 
 @functools.cache
@@ -107,7 +148,7 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _is_on_gpu(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda
+    return isinstance(value, torch.Tensor) and value.is_cuda and value.layout is torch.strided
 
 
 def _blank_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -40,15 +40,15 @@ def put_under_mask(
     given = values.shape[own_axis] if own_axis >= 0 else 1
     shape = (*x.shape[:axis], given, *x.shape[end:])
     site.require_broadcast(values.shape, shape)
-    counts = _running_counts(site, mask.shape, lambda at: mask[at])
+    counts = None if given == 1 else _running_counts(site, mask.shape, lambda at: mask[at])
 
     def element(i: Point) -> Expr:
         picked: Expr = mask[i[axis:end]]
-        if given != 1:
+        if counts:
             picked = insisting(counts[mask.size - 1].eq(index_value(given)), picked)
         if given == 0:
             return select(picked, x[i], x[i])
-        number = 0 if given == 1 else _number(counts, mask.shape, i[axis:end], picked, given)
+        number = _number(counts, mask.shape, i[axis:end], picked, given) if counts else 0
         new = broadcast(values, (*i[:axis], number, *i[end:]), shape)
         if accumulate:
             new = add(widened(x[i]), widened(new), const(1, x.dtype.computed_as)).to(x.dtype)

@@ -166,5 +166,6 @@ def batch_norm(
         channels, lambda c: _affine(-(widened(mean[c]) * scale[c]), None, bias, c)
     )
     result = site.result(lambda i: widened(x[i]) * scale[i[1]] + shift[i[1]])
-    require(all(0 in saved.shape for saved in site.results[1:]), "it saves its statistics")
-    return [result, *(site.result(lambda _: const(0, dtype), number) for number in (1, 2))]
+    if all(0 in saved.shape for saved in site.results[1:]):  # Only a GPU saves them.
+        return [result, *(site.result(lambda _: const(0, dtype), number) for number in (1, 2))]
+    return [result, site.result(lambda c: widened(mean[c]), 1), site.result(rstd, 2)]
