@@ -165,3 +165,8 @@ def test_a_bad_option_says_what_is_valid(options, kind, message):
 def test_only_callables_are_explained():
     with pytest.raises(TypeError, match="a function or a module, not Tensor"):
         axloom.explain(torch.ones(1))
+
+
+def test_a_running_total_is_rounded_in_its_own_kernel(fresh_torch):
+    (kernel,) = axloom.explain(lambda x: x.cumsum(1) * 2, torch.randn(300, 1000)).kernels
+    assert kernel.bytes_written == 300 * 1000 * 4

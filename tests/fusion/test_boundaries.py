@@ -39,7 +39,7 @@ CAUSES = {
     "the partial results of `max` over axis 0": lambda x: np.max(
         axloom.barrier(np.tile(x[:2000, :250], 8)), 0
     ),
-    "`cumsum` makes its updates in order": lambda x: np.exp(x.cumsum(1)),
+    "`cumsum` makes its updates in order": lambda x: x.cumsum(1).max(1),
     "axloom.barrier stands between": lambda x: axloom.barrier(np.exp(x)) + 1,
     "reads each element of `exp` many times": lambda x: x.reshape(4, -1) * np.exp(x[:1024].ravel()),
     "`matmul` needs whole rows and columns": lambda x: (y := x[:512] @ x[:512].T) @ y,

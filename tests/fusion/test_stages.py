@@ -40,7 +40,7 @@ def test_the_dump_has_every_stage_in_order_and_repeats():
     stages = [line[3:].split(":")[0] for line in dump.splitlines() if line.startswith("==")]
     assert stages == [
         *("start", "sink", "split", "lift", "grow", "contraction epilogue", "tree epilogue"),
-        *("anchor", "recompute", "anchor again", "tile", "stencil", "horizontal"),
+        *("scan epilogue", "anchor", "recompute", "anchor again", "tile", "stencil", "horizontal"),
         *("sibling contractions", "launch"),
     ]
     assert "\nrefused #" in dump
@@ -111,7 +111,7 @@ def test_the_merge_that_saves_most_comes_first():
 
 
 def test_no_merge_closes_a_cycle():
-    report = checked(lambda x: (y := np.tanh(np.sin(x))) + y.cumsum(1), X)
+    report = checked(lambda x: (y := np.tanh(np.sin(x))) + axloom.barrier(y.cumsum(1)), X)
     assert [kernel.operations for kernel in report.kernels] == [
         ("sin", "tanh"),
         ("cumsum",),
@@ -215,7 +215,7 @@ def test_a_long_chain_is_cut_into_loop_nests_that_share_their_code():
             x = np.sin(x) + 1
         return x
 
-    with mock.patch.object(pipeline, "_code", wraps=pipeline._code) as generated:
+    with mock.patch.object(pipeline, "_key", wraps=pipeline._key) as generated:
         assert len(explained(fn, X).kernels) > 8
     assert len({call.args[0].signature[0] for call in generated.call_args_list}) <= 4
 
@@ -242,6 +242,6 @@ def test_the_parts_of_a_concatenation_are_computed_in_place():
 
 
 def test_a_wide_concatenation_is_made_in_groups():
-    with mock.patch.object(pipeline, "_code", wraps=pipeline._code) as generated:
+    with mock.patch.object(pipeline, "_key", wraps=pipeline._key) as generated:
         checked(lambda *parts: np.stack(parts) * 2, *arrays(*[(8,)] * 400))
     assert max(len(call.args[0].arguments) for call in generated.call_args_list) <= 383

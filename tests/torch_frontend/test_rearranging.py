@@ -78,3 +78,12 @@ def test_negative_indices_raise_where_eager_refuses_them(compiler, fn):
         fn(*args)
     with pytest.raises(eager.type, match="out of range"):
         compiler.compile(fn)(*args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float64])
+def test_reversed_rolled_and_joined_rows_that_end_within_a_vector(compiler, dtype):
+    def rearranged(x):
+        parts = [x[:, : 3 + 7 * n] + n for n in range(6)]
+        return x.flip(1), x.roll((-5, 140), (0, 1)), x.roll(3), torch.cat(parts, 1).flip(1)
+
+    compiler.check(rearranged, torch.arange(3 * 67).view(3, 67).to(dtype))

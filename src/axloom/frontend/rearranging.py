@@ -71,6 +71,17 @@ def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
     return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
 
 
+def rolled(build: GraphBuilder, x: Tensor, shift: Index, axis: int) -> Tensor:
+    """`shift` lies from 0 to the axis's extent."""
+
+    def element(i: Point) -> Expr:
+        source = i[axis] - shift
+        wrapped = replaced(i, axis, source + x.shape[axis])
+        return when([source], x[replaced(i, axis, source)], x[wrapped])
+
+    return build.map(x.shape, element)
+
+
 def parts_of(build: GraphBuilder, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:
     """`x` split along `axis`, as one operator."""
 

@@ -9,6 +9,7 @@ from typing import Generic, TypeAlias, TypeVar
 from axloom.fusion.mapping import has_offsets
 from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.patterns import Kind, connecting
+from axloom.ir.graph import Scan
 
 Pair: TypeAlias = tuple[int, int]
 """Two patterns, the earlier first: a producer and its consumer, or siblings."""
@@ -53,6 +54,11 @@ def either(matcher: Matcher[int]) -> Matcher[Pair]:
 def is_output(graph: PatternGraph, number: int) -> bool:
     """It computes something that must exist in memory, whoever else reads it."""
     return any(result.strides is not None for result in graph.patterns[number].results)
+
+
+@Matcher
+def is_scan(graph: PatternGraph, number: int) -> bool:
+    return any(isinstance(node, Scan) for node in graph.patterns[number].nodes)
 
 
 @Matcher

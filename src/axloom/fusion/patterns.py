@@ -35,7 +35,7 @@ class Kind(enum.Enum):
     """Contractions and reductions that follow each other through a tile of rows."""
     STENCIL = "stencil"
     OPAQUE = "opaque"
-    """An external call, a scheduled kernel, a scan or a scatter, whose loops nothing shares."""
+    """An external call, a scheduled kernel, a scatter, or a scan with its epilogue."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from axloom.fusion.matchers import (
     fans_out,
     first,
     is_output,
+    is_scan,
     kind,
     reads_with_offsets,
     second,
@@ -53,6 +54,12 @@ STAGES: tuple[tuple[str, Stage], ...] = (
             Kind.TREE_TRIVIAL,
             along_edges,
             profit.of_shared_loops,
+        ),
+    ),
+    (
+        "scan epilogue",
+        MergeEdges(
+            first(is_scan) & second(_trivial), Kind.OPAQUE, along_edges, profit.of_shared_loops
         ),
     ),
     ("anchor", _anchor),

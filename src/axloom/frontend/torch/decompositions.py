@@ -17,7 +17,7 @@ from axloom.frontend.torch.fused_layers import FUSED_LAYERS
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
     diagonal_copy expand_copy eye linalg_cross narrow_copy
-    permute_copy pixel_shuffle pixel_unshuffle roll rot90 select_backward slice_backward
+    permute_copy pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy stack t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy
 

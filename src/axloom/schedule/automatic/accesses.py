@@ -92,7 +92,7 @@ def lane_cost(
     per_row = math.ceil(extent / lanes)
     for access, offset in argument_offsets(schedule, stage).items():
         step, is_write = stride_along(offset, axis), access.tensor in node.results
-        if step in (0, 1):
+        if step in (0, 1) or (step == -1 and not is_write):
             each += 8 / per_row if is_write and step == 1 and extent % lanes else 0
         elif is_write:
             each += 3 * lanes

@@ -130,7 +130,7 @@ def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:
 
 def contiguous_loop(stage: Stage, offset: Index, lane: Var) -> Var | None:
     """For an access that is strided along `lane`, the loop along which it is not."""
-    if stride_along(offset, lane) in (0, 1):
+    if stride_along(offset, lane) in (-1, 0, 1):
         return None
     return next((axis for axis in stage.loops if stride_along(offset, axis) == 1), None)
 

@@ -188,9 +188,9 @@ class Expressions:
         for choice in expr.shared:
             self(choice)
         if holds.width > 1:
-            then = self._apart(expr.then, holds)
+            then = self._side(expr.then, holds)
             fails = f.binary("xor", holds, constant(1, "i1"))
-            return f.select(holds, then, self._apart(expr.otherwise, fails))
+            return f.select(holds, then, self._side(expr.otherwise, fails))
         element, width = (
             element_type(expr.dtype),
             self.indices.lanes.width if self.indices.lanes else 1,
@@ -200,6 +200,18 @@ class Expressions:
             value = self._apart(expr.then if side else expr.otherwise, None)
             f.do(f"store {f.splat(value, width)}, {slot}")
         return f.here(f"load {vector_type(element, width)}, {slot}", element, width)
+
+    def _side(self, expr: Expr, mask: Value) -> Value:
+        """Of a long concatenation, a vector holds few parts. The others are not even loaded."""
+        if not isinstance(expr, When):
+            return self._apart(expr, mask)
+        f, element = self._f, element_type(expr.dtype)
+        kind = vector_type(element, mask.width)
+        slot, unused = f.alloca(kind), Value("zeroinitializer", element, mask.width)
+        for is_wanted in f.branch(f.any_lane(mask)):
+            value = f.splat(self._apart(expr, mask), mask.width) if is_wanted else unused
+            f.do(f"store {value}, {slot}")
+        return f.here(f"load {kind}, {slot}", element, mask.width)
 
     def _apart(self, expr: Expr, mask: Value | None) -> Value:
         """A value for one side of a choice; nothing else may reuse what it computes."""

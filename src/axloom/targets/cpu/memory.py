@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, contiguous, strided, gathered, and transposed in registers.
+"""Loads and stores: scalar, contiguous, reversed, strided, gathered, and transposed in registers.
 
 A lane that is masked off touches no memory outside its buffer.
 """
@@ -20,7 +20,7 @@ from axloom.targets.cpu.function import (
     element_type,
     vector_type,
 )
-from axloom.targets.cpu.indices import Indices
+from axloom.targets.cpu.indices import Indices, Lanes
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Memory:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
                 value = self._load_alternate(place, start, lanes.width, mask)
+        elif step == -1 and not (mask and place.dtype.itemsize < 4):
+            value = self._load_backwards(place, lanes, mask)
         else:
             value = self._gather(place, lanes.width, mask)
         return self._from_memory(place, value)
@@ -167,6 +169,12 @@ class Memory:
             place, start, 2 * width, wide or constants([1] * (2 * width - 1) + [0], "i1")
         )
         return f.shuffle(run, None, range(0, 2 * width, 2))
+
+    def _load_backwards(self, place: Place, lanes: Lanes, mask: Value | None) -> Value:
+        f, backwards = self._f, range(lanes.width - 1, -1, -1)
+        start = self._pointer(place, substitute(place.offset, {lanes.var: lanes.width - 1}))
+        mask = mask and f.shuffle(f.splat(mask, lanes.width), None, backwards)
+        return f.shuffle(self._load_run(place, start, lanes.width, mask), None, backwards)
 
     def _gather(self, place: Place, width: int, mask: Value | None) -> Value:
         f = self._f

@@ -22,7 +22,7 @@ from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.rearranging import inside, replaced, reshaped
+from axloom.frontend.rearranging import inside, replaced, reshaped, rolled
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index
@@ -103,8 +103,8 @@ def _periodic_margin(x: Tracer, axis: int, width: Index, mode: str) -> Tracer:
 def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Tracer:
     x: Any = as_array(trace, a)
     if axis is None:
-        rolled: Tracer = roll(trace, x.flatten(), shift, 0).reshape(x.shape)
-        return rolled
+        flat: Tracer = roll(trace, x.flatten(), shift, 0).reshape(x.shape)
+        return flat
     shifts, axes = indices_of(trace, shift), indices_of(trace, axis)
     (count,) = np.broadcast_shapes(len(shifts), len(axes))
     tensor = x.tensor
@@ -122,12 +122,7 @@ def _rolled(trace: Trace, x: Tensor, shift: Index, axis: int) -> Tensor:
         shift = shift if shift >= 0 else shift + length
     else:
         shift = shift % length
-
-    def element(i: Point) -> Expr:
-        source = i[axis] - shift
-        return when([source], x[replaced(i, axis, source)], x[replaced(i, axis, source + length)])
-
-    return trace.build.map(x.shape, element)
+    return rolled(trace.build, x, shift, axis)
 
 
 def _triangle(function: Any, sign: int) -> None:

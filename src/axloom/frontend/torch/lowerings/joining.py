@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.frontend.formulas import Scalar
-from axloom.frontend.rearranging import few_enough, inside, joined, replaced
+from axloom.frontend.rearranging import few_enough, inside, joined, replaced, reshaped, rolled
 from axloom.frontend.torch.lowerings.operands import axis_of, fitting_scalar
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.views import from_end, slice_start
 from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index, hint, maximum, minimum
+from axloom.ir.index import Index, hint, is_nonnegative, maximum, minimum
 
 
 @lowers(aten.cat.default)
@@ -21,6 +21,18 @@ def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
     filled = [tensor for tensor in tensors if 0 not in tensor.shape]
     parts = few_enough(site.build, filled, axis, site.dtype)
     return site.result(lambda i: joined(parts, axis, i, site.dtype))
+
+
+@lowers(aten.roll.default)
+def roll(site: Site, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
+    require(len(shifts) == max(len(dims), 1), "its shifts and axes do not pair off")
+    require(x.shape or not dims, "it has no axis")
+    moved = x if dims else reshaped(site.build, x, [x.size])
+    for shift, dim in zip(shifts, dims or [0]):
+        axis = axis_of(dim, len(moved.shape))
+        require(is_nonnegative(moved.shape[axis] - 1), "an axis may be empty")
+        moved = rolled(site.build, moved, shift % moved.shape[axis], axis)
+    return reshaped(site.build, moved, x.shape)
 
 
 @lowers(aten.constant_pad_nd)
