@@ -1,4 +1,4 @@
-"""One function for each way in which generated code walks memory. No size fills its vectors."""
+"""One function for each way in which generated code walks memory. Few sizes fill their vectors."""
 
 import functools
 
@@ -25,6 +25,8 @@ SAMPLES = {
     "column sums": lambda: (lambda x: x.sum(0), floats((67, 75))),
     "transpose": lambda: (lambda x: x.T.contiguous(), floats((37, 75))),
     "strided": lambda: (lambda x: x[:, ::2] * 2 + x[:, :112:3].flip(1).amax(), floats((5, 131))),
+    "short rows": lambda: (lambda x: x * x.amax(1, keepdim=True), floats((192, 3))),
+    "reversed": lambda: (lambda x: x.flip(0) * 2, floats((203,))),
     "padding": lambda: (lambda x: F.max_pool2d(x, 3, 2, 1), floats((1, 3, 9, 37))),
     "gather": lambda: (lambda x, i: x.gather(1, i).tanh(), [*floats((3, 9)), positions(9, 3, 75)]),
     "scatter": lambda: (

@@ -170,6 +170,7 @@ class Expressions:
             or stride_along(at, row) != 1
             or stride_along(at, lanes.var) in (0, 1)
             or not self._first_lane_runs()
+            or (self.mask is None and rows % lanes.width != 0 and self.memory.is_interleaved(place))
         ):
             return None
         if (read, first) not in self._transposed:

@@ -5,11 +5,11 @@ A lane that is masked off touches no memory outside its buffer.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from axloom.ir.dtype import DType
-from axloom.ir.index import Index, maximum, stride_along
+from axloom.ir.index import Index, hint, maximum, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu import narrow, transposing
 from axloom.targets.cpu.function import (
@@ -21,6 +21,11 @@ from axloom.targets.cpu.function import (
     vector_type,
 )
 from axloom.targets.cpu.indices import Indices, Lanes
+
+_LONGEST_STEP = 8
+"""Beyond it, a register's worth holds too few lanes."""
+_HAS_MASKS = 64
+"""With narrower vectors, a masked store is no quicker than storing lane by lane."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Memory:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
                 value = self._load_alternate(place, start, lanes.width, mask)
+        elif mask is None and self.is_interleaved(place):
+            value = self._load_interleaved(place, lanes)
         elif step == -1 and not (mask and place.dtype.itemsize < 4):
             value = self._load_backwards(place, lanes, mask)
         else:
@@ -79,6 +86,9 @@ class Memory:
                     f.do(f"store {value}, {self._pointer(place, place.offset)}, {align}")
             return
         value, mask = f.splat(value, lanes.width), mask and f.splat(mask, lanes.width)
+        if mask is None and self._vector_bytes >= _HAS_MASKS and self.is_interleaved(place):
+            self._store_interleaved(place, value, lanes)
+            return
         if stride_along(place.offset, lanes.var) != 1:
             pointers = f.splat(self._pointer(place, place.offset), lanes.width)
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
@@ -99,6 +109,14 @@ class Memory:
             old = f.here(f"load {value.type}, {start}, {align}", value.element, value.width)
             value = f.select(mask, value, old)
         f.do(f"store {value}, {start}, {align}")
+
+    def is_interleaved(self, place: Place) -> bool:
+        """Whether the lanes lie so near each other, as a column of short rows does, that moving
+        whole registers and shuffling them beats a gather or a scatter."""
+        lanes = self._indices.lanes
+        step = stride_along(place.offset, lanes.var) if lanes else None
+        fills = lanes is not None and lanes.width * place.dtype.itemsize >= self._vector_bytes
+        return fills and place.dtype.itemsize >= 4 and step in range(2, _LONGEST_STEP + 1)
 
     def transposed_rows(self, place: Place, rows: int) -> int:
         """How many of `rows` steps of the contiguous loop one call of `load_transposed` serves.
@@ -175,6 +193,44 @@ class Memory:
         start = self._pointer(place, substitute(place.offset, {lanes.var: lanes.width - 1}))
         mask = mask and f.shuffle(f.splat(mask, lanes.width), None, backwards)
         return f.shuffle(self._load_run(place, start, lanes.width, mask), None, backwards)
+
+    def _registers(self, place: Place, lanes: Lanes) -> Iterator[tuple[Value, list[int]]]:
+        """The registers' worth of memory that hold the lanes: a pointer to each, and for each of
+        its elements the lane that it is, or -1. None reaches beyond the first or the last lane."""
+        step, count = hint(stride_along(place.offset, lanes.var) or 0), self._count(place)
+        first, reach = substitute(place.offset, {lanes.var: 0}), (count - 1) * step + 1
+        for lane in range(0, lanes.width, count):
+            for start in (min(at, reach - count) for at in range(0, reach, count)):
+                held = [divmod(start + n, step) for n in range(count)]
+                pointer = self._pointer(place, first + lane * step + start)
+                if any(gap == 0 for _, gap in held):
+                    yield pointer, [-1 if gap else lane + number for number, gap in held]
+
+    def _count(self, place: Place) -> int:
+        return self._vector_bytes // place.dtype.itemsize
+
+    def _load_interleaved(self, place: Place, lanes: Lanes) -> Value:
+        f, count = self._f, self._count(place)
+        parts: dict[int, Value] = {}
+        for pointer, held in self._registers(place, lanes):
+            run, first = self._load_run(place, pointer, count, None), max(held) // count * count
+            picks = [
+                count + held.index(first + n) if first + n in held else n for n in range(count)
+            ]
+            parts[first] = f.shuffle(parts.get(first, run), run, picks)
+        values = list(parts.values())
+        while len(values) > 1:
+            values = [
+                f.shuffle(a, b, range(2 * a.width)) for a, b in zip(values[::2], values[1::2])
+            ]
+        return values[0]
+
+    def _store_interleaved(self, place: Place, value: Value, lanes: Lanes) -> None:
+        for pointer, held in self._registers(place, lanes):
+            spread = self._f.shuffle(value, None, [max(held) if n < 0 else n for n in held])
+            mask = constants([int(lane >= 0) for lane in held], "i1")
+            mask = self._opaque(mask) if place.element == "i32" else mask
+            self._masked("store", place, [spread, pointer, mask])
 
     def _gather(self, place: Place, width: int, mask: Value | None) -> Value:
         f = self._f
