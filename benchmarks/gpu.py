@@ -21,15 +21,16 @@ from torch.utils._pytree import tree_leaves
 ROUNDS, ROUND_SECONDS = 7, 0.015
 
 
-def seconds_a_call(calls):
-    def timed(call, count):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
+def timed(call, count):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
 
+
+def seconds_a_call(calls):
     for call in calls.values():
         timed(call, 3)
     counts = {name: max(int(ROUND_SECONDS / timed(call, 3)), 3) for name, call in calls.items()}
@@ -66,6 +67,8 @@ def training(model, arguments):
 
 def race(function, arguments, engines, run=inference, mode=None, copied_bytes=0):
     """Seconds a call, and seconds to compile."""
+    # The first trace of any code is the slowest, which would flatter whoever came later.
+    run(torch.compile(function, backend="aot_eager", dynamic=False), arguments)()
     torch.compiler.reset()
     is_model = isinstance(function, torch.nn.Module)
     wide = torch.float32 if is_model else torch.float64
@@ -76,9 +79,7 @@ def race(function, arguments, engines, run=inference, mode=None, copied_bytes=0)
     for engine in ("aot_eager", *engines):
         settings = {"mode": mode} if mode and engine != "aot_eager" else {}
         call = run(torch.compile(function, backend=engine, dynamic=False, **settings), arguments)
-        start = time.perf_counter()
-        call()
-        compiling[engine] = time.perf_counter() - start
+        compiling[engine] = timed(call, 1) - timed(call, 1)
         if engine != "aot_eager":
             calls[engine] = call
             found = max(error(call(), exact) for _ in range(3))
