@@ -20,6 +20,7 @@ from axloom.loops.ir import LoopNest
 from axloom.loops.threads import Threads
 from axloom.loops.verify import verify_nest
 from axloom.options import Options
+from axloom.runtime.cuda.launch import own_sizes
 from axloom.schedule.gpu.scheduler import gpu_schedule
 from axloom.schedule.lowering import lower
 from axloom.targets.cuda.emitter import DeviceFunction, emit_function
@@ -96,10 +97,9 @@ def with_launches(clustering: Clustering, options: Options, target: Gpu) -> Clus
     """With what `explain` shows of each kernel, at the example sizes."""
 
     def launch(kernel: Kernel, program: Program) -> GpuLaunch:
-        blocks = sum(
-            size_value(f.blocks, {own: s.hint for own, s in zip(f.symbols, c.signature[1])})
-            for f, c in zip(program.functions, kernel.clusters)
-        )
+        examples = {s: s.hint for cluster in kernel.clusters for s in cluster.signature[1]}
+        sizes = own_sizes(kernel, program, examples)
+        blocks = sum(size_value(f.blocks, own) for f, own in zip(program.functions, sizes))
         return GpuLaunch(blocks, program.threads, program.shared_bytes, program.text)
 
     made = programs(clustering.steps, options, target)

@@ -243,10 +243,10 @@ def _hoisted(stage: Stage, position: int) -> int:
 def _between(schedule: Schedule, producer: Domain, consumer: Domain) -> set[Domain]:
     """From the producer up to the first tensor, the consumer or later, that all its paths meet.
     If there is none, all that follow from the producer and have consumers themselves."""
-    following = _descendants(schedule, producer)
+    following = descendants(schedule, producer)
     if consumer not in following:
         raise ScheduleError(f"{consumer.name} does not depend on {producer.name}")
-    late_enough = {consumer, *_descendants(schedule, consumer)}
+    late_enough = {consumer, *descendants(schedule, consumer)}
     passed, ahead, has_ended = {producer}, set(schedule.consumers(producer)), False
     for stage in following:
         if ahead == {stage} and stage in late_enough and not has_ended:
@@ -257,7 +257,7 @@ def _between(schedule: Schedule, producer: Domain, consumer: Domain) -> set[Doma
     return {domain for domain in passed if schedule.consumers(domain)}
 
 
-def _descendants(schedule: Schedule, start: Domain) -> Sequence[Stage]:
+def descendants(schedule: Schedule, start: Domain) -> Sequence[Stage]:
     """In dependency order."""
     reached = set(schedule.consumers(start))
     for stage in schedule.stages:

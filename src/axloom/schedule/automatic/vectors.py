@@ -140,8 +140,7 @@ def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> li
     node = stage.node
     assert isinstance(node, Reduce)
     serial = [axis for axis in stage.loops if stage.carries(axis) and axis is not lane]
-    drifts = node.combiner is SUM and all(r.dtype is DType.FLOAT32 for r in node.results)
-    chain = short_chain(stage, serial) if drifts else serial
+    chain = short_chain(stage, serial)
     is_long = chain != serial
     parts = [stage]
     if chain and (is_long or (lane is not None and stage.carries(lane))):
@@ -167,7 +166,14 @@ def _rows_in_registers(
 
 
 def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
-    """The innermost reduced loops that span a bounded number of terms, after a split if need be."""
+    """The innermost reduced loops that span a bounded number of terms, after a split if need be.
+
+    Only a float32 sum drifts, so any other reduction keeps them all.
+    """
+    node = stage.node
+    assert isinstance(node, Reduce)
+    if node.combiner is not SUM or any(r.dtype is not DType.FLOAT32 for r in node.results):
+        return list(serial)
     chain: list[Var] = []
     for axis in reversed(serial):
         terms = product(loop.extent for loop in (axis, *chain))

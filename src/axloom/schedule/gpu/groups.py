@@ -12,6 +12,7 @@ from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import in_memory_order
 from axloom.schedule.automatic.sharing import merge_everywhere
 from axloom.schedule.automatic.streaming import overlapping_rows
+from axloom.schedule.inlining import descendants
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 
@@ -76,7 +77,5 @@ def _role(schedule: Schedule, stage: Stage, axis: Var) -> object:
 
 def _is_awaited(schedule: Schedule, reduction: Stage) -> bool:
     """Whether a stage that follows from it goes over the reduced loops again."""
-    reduced, reached = set(filter(reduction.carries, reduction.loops)), {reduction}
-    for stage in schedule.stages:
-        reached.update(schedule.consumers(stage) if stage in reached else ())
-    return any(not reduced.isdisjoint(stage.loops) for stage in reached - {reduction})
+    reduced = set(filter(reduction.carries, reduction.loops))
+    return any(not reduced.isdisjoint(stage.loops) for stage in descendants(schedule, reduction))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, Map, Reduce, Scatter
+from axloom.ir.graph import Compute, Map, Reduce
 from axloom.ir.index import Var, stride_along
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
@@ -15,9 +15,6 @@ from axloom.ir.tying import LoopGroups, with_loops
 
 
 def prepared(cluster: Cluster) -> Cluster:
-    node = cluster.nodes[-1]
-    if isinstance(node, Scatter):
-        return replace(cluster, shared=())
     return _with_write_only_outputs(_tied_through_inputs(cluster))
 
 

@@ -9,12 +9,10 @@ a combination of those. A row that several passes read is loaded once, into regi
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from axloom.errors import ScheduleError
 from axloom.ir.axes import is_unguarded
-from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Read
 from axloom.ir.graph import Map, Reduce, example_count
@@ -166,19 +164,10 @@ def _accumulate(schedule: Schedule, stage: Stage, roles: _Roles) -> None:
         reduced.remove(helpers[0])
         total, stage = stage, rfactor(schedule, stage, reduced)
         total.move_last(helpers)
-    _bound_the_chain(schedule, stage, reduced)
-
-
-def _bound_the_chain(schedule: Schedule, stage: Stage, reduced: Sequence[Var]) -> None:
-    """As on a CPU, float64 adds up the totals of a long float32 sum."""
-    node = stage.node
-    assert isinstance(node, Reduce)
-    if node.combiner is SUM and all(result.dtype is DType.FLOAT32 for result in node.results):
-        chain = short_chain(stage, reduced)
-        if chain != list(reduced):
-            if chain:
-                rfactor(schedule, stage, chain)
-            cache_write(schedule, stage, DType.FLOAT64)
+    if (chain := short_chain(stage, reduced)) != reduced:  # Float64 adds up the chains' totals.
+        if chain:
+            rfactor(schedule, stage, chain)
+        cache_write(schedule, stage, DType.FLOAT64)
 
 
 def _mark(stage: Stage, roles: _Roles) -> None:
