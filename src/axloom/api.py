@@ -14,9 +14,9 @@ from axloom.options import Options
 from axloom.sharding.mesh import as_mesh
 
 if TYPE_CHECKING:
+    from axloom.explanation.plan import Plan
+    from axloom.explanation.report import Report
     from axloom.frontend.kernels.loop_kernel import LoopKernel
-    from axloom.report import Report
-    from axloom.sharding.plan import Plan
     from axloom.shipping.exporting import Frontend
     from axloom.shipping.model import Model
 

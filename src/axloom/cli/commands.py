@@ -18,7 +18,7 @@ from axloom.cli.failures import CommandError, UsageError
 from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported, subject_named
 from axloom.errors import AxloomError
-from axloom.report import format_bytes
+from axloom.explanation.report import format_bytes
 from axloom.runtime.cache import cache_entries
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting

@@ -7,7 +7,7 @@ import importlib.metadata
 import importlib.util
 from typing import Any
 
-from axloom.report import format_bytes
+from axloom.explanation.report import format_bytes
 from axloom.runtime.cache import cache_entries, cache_folder
 from axloom.runtime.thread_count import OWN_VARIABLE, thread_count
 from axloom.targets.cpu.machines import host_target

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 
 from axloom import pipeline
 from axloom.errors import ShardingError
+from axloom.explanation.plan import Plan
+from axloom.explanation.report import Report, make_report
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Compute
 from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.options import PASSES, Options
-from axloom.report import Report, make_report
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
-from axloom.sharding.plan import Plan
 from axloom.shipping.plans import ModelHost
 from axloom.shipping.source import Source
 

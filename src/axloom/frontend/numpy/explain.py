@@ -9,6 +9,7 @@ from types import MethodType
 from typing import Any
 
 from axloom import pipeline
+from axloom.explanation.report import Report, make_report
 from axloom.frontend.numpy.host import NumpyHost
 from axloom.frontend.numpy.jitted import Jitted, refusal
 from axloom.frontend.numpy.sizes import History
@@ -16,7 +17,6 @@ from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.graph import Graph
 from axloom.options import Options
-from axloom.report import Report, make_report
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from axloom import pipeline
 from axloom.errors import ShardingError
+from axloom.explanation.plan import Plan
 from axloom.frontend.numpy.capture import Capture
 from axloom.frontend.numpy.guards import MISS
 from axloom.frontend.numpy.host import NumpyHost
@@ -23,7 +24,6 @@ from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
-from axloom.sharding.plan import Plan
 
 
 def plan_numpy(

@@ -13,6 +13,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
 from axloom.errors import DeviceError, FallbackError
+from axloom.explanation.report import Report, make_report
 from axloom.frontend.torch.backend import aot_backend
 from axloom.frontend.torch.devices import host_for
 from axloom.frontend.torch.host import TorchHost
@@ -23,7 +24,6 @@ from axloom.fusion.clustering import Clustering
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Kernel
 from axloom.options import Options
-from axloom.report import Report, make_report
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.targets.cuda.machines import H100

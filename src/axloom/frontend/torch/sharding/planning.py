@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom import pipeline
 from axloom.errors import ShardingError
+from axloom.explanation.plan import Plan
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.seeds import seed_source
 from axloom.frontend.torch.sharding.calls import Call
@@ -22,7 +23,6 @@ from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matc
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Partition, Request
 from axloom.sharding.placement import REPLICATED, is_whole
-from axloom.sharding.plan import Plan
 
 
 class Planner:

@@ -101,7 +101,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as one HTML page, which needs no network."""
-        from axloom.report_page import save_page
+        from axloom.explanation.report_page import save_page
 
         save_page(self, self._steps, path)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from axloom.explanation.report import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
-from axloom.report import SourceLine, source_lines
 from axloom.sharding.ordering import Move, Run, Step
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, Shard, local_bytes

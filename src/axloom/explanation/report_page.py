@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from axloom.report import Fallback, KernelReport, Report, SourceLine, format_bytes
+from axloom.explanation.report import Fallback, KernelReport, Report, SourceLine, format_bytes
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from axloom.explanation.collectives import Collective, collectives_of
+from axloom.explanation.report import format_bytes
 from axloom.ir.expr import Tensor
-from axloom.report import format_bytes
 from axloom.sharding.annotations import MeshDims
-from axloom.sharding.collectives import Collective, collectives_of
 from axloom.sharding.ordering import Run
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard, local_bytes, shape_of

@@ -1,0 +1,1 @@
+"""What `explain` and `plan` give: records of the passes, as text and as a page."""
