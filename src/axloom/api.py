@@ -120,7 +120,7 @@ def _outside_a_kernel(name: str) -> KernelError:
 def barrier(x: Value) -> Value:
     """`x` itself. In compiled code, nothing that reads it fuses with what computes it."""
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-        from axloom.frontend.torch.barrier import barrier as torch_barrier
+        from axloom.frontend.torch.operators.barrier import barrier as torch_barrier
 
         return cast(Value, torch_barrier(x))
     return x
@@ -171,7 +171,7 @@ def shard(x: Value, /, *mesh_dims: str | None) -> Value:
     """
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
-        from axloom.frontend.torch.annotation import shard as torch_shard
+        from axloom.frontend.torch.operators.annotation import shard as torch_shard
 
         return cast(Value, torch_shard(x, mesh_dims))
     if not hasattr(x, "ndim"):
@@ -323,7 +323,7 @@ def _is_for_torch(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     import numpy as np
 
     from axloom.frontend.numpy.jitted import Jitted
-    from axloom.frontend.numpy.nesting import leaves
+    from axloom.frontend.numpy.recording.nesting import leaves
 
     if type(getattr(function, "__func__", function)) is Jitted:
         return False

@@ -11,7 +11,10 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from axloom import gpu_pipeline
+from axloom.backends import gpu as gpu_pipeline
+from axloom.diagnosis.checks import with_checks
+from axloom.diagnosis.recovery import Recovery
+from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import FallbackError, InvalidIRError, ScheduleError
 from axloom.fusion.clustering import Clustering, find_kernels
 from axloom.ir.copying import without_schedules
@@ -26,27 +29,25 @@ from axloom.loops.ir import LoopNest, after, parallel_loops
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
 from axloom.options import Options
-from axloom.recovery import Recovery
-from axloom.reproducer import graph_script
-from axloom.runtime.background import background
 from axloom.runtime.cache import cache_key
-from axloom.runtime.code import KernelCode, known_code, new_code
 from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cpu.background import background
+from axloom.runtime.cpu.code import KernelCode, known_code, new_code
+from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.plan import Segment, segments
 from axloom.runtime.cuda.executable import GpuExecutable
 from axloom.runtime.cuda.host import GpuHost
-from axloom.runtime.executable import Executable
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.garbage import without_collections
 from axloom.runtime.host import Host
-from axloom.runtime.plan import Segment, segments
 from axloom.runtime.replanning import Replanning
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.schedule.automatic.panels import Packer
 from axloom.schedule.automatic.scheduler import auto_schedule
-from axloom.schedule.lowering import lower
+from axloom.schedule.lowering.nests import lower
+from axloom.schedule.manual.scripted import kernels_of, users_schedule
 from axloom.schedule.schedule import Schedule
-from axloom.schedule.scripted import kernels_of, users_schedule
 from axloom.sharding.partition import Partition, Request, partition
 from axloom.sharding.simulation import Simulation
 from axloom.simplify.canonical import canonicalize
@@ -58,7 +59,6 @@ from axloom.targets.cpu.native import compile_object
 from axloom.targets.cpu.scratch import example_scratch_bytes
 from axloom.targets.cuda.program import Program
 from axloom.targets.description import Gpu, Target
-from axloom.verification.checks import with_checks
 
 
 @contextlib.contextmanager

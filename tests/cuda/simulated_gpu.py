@@ -14,8 +14,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from axloom.frontend.torch import devices, explain
+from axloom.frontend.torch import explain
 from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.translation import devices
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import span
 from axloom.targets.cuda.machines import H100

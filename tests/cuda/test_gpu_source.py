@@ -19,17 +19,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_harness import trace
 
 import axloom
-from axloom import gpu_pipeline, pipeline
+from axloom import pipeline
+from axloom.backends import gpu as gpu_pipeline
+from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
-from axloom.frontend.torch import devices
 from axloom.frontend.torch.cuda.library import can_be_captured
-from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.translation import devices
+from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import External
 from axloom.ir.index import Symbol, Var
 from axloom.ir.interpret import interpret
 from axloom.loops.interpret import interpret_nest
 from axloom.options import Options
-from axloom.reproducer import graph_script
 from axloom.targets.cuda import nvrtc
 from axloom.targets.cuda.indices import fit_32_bits
 from axloom.targets.cuda.machines import A100, H100

@@ -11,8 +11,9 @@ from numpy_harness import run_python
 
 import axloom
 from axloom import pipeline
-from axloom.runtime import cache, code
+from axloom.runtime import cache
 from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.cpu import code
 from axloom.targets.cpu.machines import host_target
 
 KEY = cache_key("entry")

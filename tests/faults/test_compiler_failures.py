@@ -20,9 +20,11 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
-from axloom.frontend.torch import backend, limits, partition
+from axloom.frontend.torch import backend
+from axloom.frontend.torch.dynamo import limits
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.lower import Lowerer
+from axloom.frontend.torch.training import partition
+from axloom.frontend.torch.translation.lower import Lowerer
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Origin

@@ -13,7 +13,8 @@ from torch_harness import assert_matches
 
 import axloom
 from axloom import pipeline
-from axloom.runtime import cache, code
+from axloom.runtime import cache
+from axloom.runtime.cpu import code
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 HANG_SECONDS = 120

@@ -12,8 +12,8 @@ import torch
 
 import axloom
 from axloom.frontend.torch import host
-from axloom.runtime import code
-from axloom.runtime.recycling import RecyclingPool
+from axloom.runtime.cpu import code
+from axloom.runtime.cpu.recycling import RecyclingPool
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 MIB = 1 << 20

@@ -14,7 +14,7 @@ from axloom import pipeline
 from axloom.errors import VerificationError
 from axloom.ir.expr import Call, call
 from axloom.ir.rewrite import Rewriter
-from axloom.runtime import code
+from axloom.runtime.cpu import code
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

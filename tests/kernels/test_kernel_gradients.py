@@ -11,7 +11,7 @@ import axloom
 from axloom import compute, kernel, max_over, min_over, sum_over
 from axloom.frontend.kernels.derivatives import _RULES, adjoints
 from axloom.frontend.kernels.gradients import backward_graph
-from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Evaluator
 from axloom.ir.expr import Tensor, call, const

@@ -13,7 +13,7 @@ from axloom.loops.interpret import interpret_nest
 from axloom.loops.ir import For, Store
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
-from axloom.runtime.code import KernelCode
+from axloom.runtime.cpu.code import KernelCode
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import compile_object

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch import devices, translate
+from axloom.frontend.torch.translation import devices, translate
 
 # No factorisation is a Core ATen operator.
 _FAMILIES = {

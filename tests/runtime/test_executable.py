@@ -11,7 +11,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.runtime.cache import cached
-from axloom.runtime.launcher import Launch
+from axloom.runtime.cpu.launcher import Launch
 
 
 def running_sums(layers, width=16, external_after=None):

@@ -7,10 +7,10 @@ import weakref
 import numpy as np
 import pytest
 
-from axloom.frontend.numpy import host
-from axloom.frontend.numpy.host import NumpyHost
 from axloom.ir.dtype import DType
-from axloom.runtime.recycling import RecyclingPool
+from axloom.runtime.cpu import numpy_host as host
+from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.runtime.cpu.recycling import RecyclingPool
 
 LENGTH = 1 << 15
 

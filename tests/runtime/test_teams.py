@@ -1,7 +1,7 @@
 from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.kernel import Kernel
-from axloom.runtime.plan import Segment
-from axloom.runtime.teams import Entry, Team, deal
+from axloom.runtime.cpu.plan import Segment
+from axloom.runtime.cpu.teams import Entry, Team, deal
 
 SMALL, LARGE = PARALLEL_WORK // 4, 100 * PARALLEL_WORK
 

@@ -12,13 +12,13 @@ import pytest
 from numpy_harness import run_python
 
 from axloom import pipeline
-from axloom.frontend.numpy.host import NumpyHost
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.options import Options
-from axloom.runtime import thread_pool
-from axloom.runtime.thread_count import cgroup_quotas, thread_count
+from axloom.runtime.cpu import thread_pool
+from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.runtime.cpu.thread_count import cgroup_quotas, thread_count
 from axloom.targets.cpu.machines import FAMILIES
 from axloom.targets.cpu.native import compile_assembly
 
@@ -242,7 +242,7 @@ def test_a_bad_count_is_an_error(set_threads, name, text):
 def test_affinity_and_quotas_limit_the_count(set_threads, monkeypatch, quotas, count):
     set_threads()
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
-    monkeypatch.setattr("axloom.runtime.thread_count.cgroup_quotas", lambda _: quotas)
+    monkeypatch.setattr("axloom.runtime.cpu.thread_count.cgroup_quotas", lambda _: quotas)
     assert thread_count() == count
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch_harness import assert_matches
 
 from axloom.frontend.torch.host import TorchHost
-from axloom.runtime.launcher import Launch
+from axloom.runtime.cpu.launcher import Launch
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

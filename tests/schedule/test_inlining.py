@@ -24,8 +24,8 @@ from axloom.errors import ScheduleError
 from axloom.loops.compaction import compact
 from axloom.loops.interpret import interpret_nest
 from axloom.loops.sharing import share_between_threads
-from axloom.schedule.lowering import lower
-from axloom.schedule.scripted import users_schedule
+from axloom.schedule.lowering.nests import lower
+from axloom.schedule.manual.scripted import users_schedule
 
 X = numbers(6, 16)
 

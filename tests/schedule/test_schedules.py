@@ -18,14 +18,14 @@ from axloom.loops.ir import Mark, parallel_loops
 from axloom.loops.printer import format_nest
 from axloom.loops.tails import separate_tails
 from axloom.loops.verify import verify_nest
-from axloom.runtime.code import KernelCode
-from axloom.runtime.executable import Executable
-from axloom.runtime.plan import segments
+from axloom.runtime.cpu.code import KernelCode
+from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.plan import segments
 from axloom.schedule.automatic.sharing import mark_parallel, share
 from axloom.schedule.axes import Inner, Outer
-from axloom.schedule.inlining import Mode, inline, inline_by_footprint
-from axloom.schedule.lowering import lower
-from axloom.schedule.replay import replay
+from axloom.schedule.inlining.positions import Mode, inline, inline_by_footprint
+from axloom.schedule.inlining.replay import replay
+from axloom.schedule.lowering.nests import lower
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.staging import cache_write, rfactor, stage_value
 from axloom.targets.cpu.emitter import emit_module

@@ -27,7 +27,8 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 import axloom
 from axloom.errors import RankError, ShardingError
-from axloom.runtime import cache, code
+from axloom.runtime import cache
+from axloom.runtime.cpu import code
 
 FOLDER, RANK, WORLD = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}

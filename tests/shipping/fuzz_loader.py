@@ -24,7 +24,7 @@ from edited_files import VERSION_1, listing, opened, seal, version_1_arguments
 
 import axloom
 from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionError
-from axloom.frontend.numpy.nesting import leaves
+from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
 from axloom.shipping.source import Source

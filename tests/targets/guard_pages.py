@@ -8,8 +8,8 @@ from idle_work import collect_seldom, skip_dynamos_logs
 from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.layouts import TORCH_DTYPES
 from axloom.targets.cpu.machines import FAMILIES
 
 PAGE = mmap.PAGESIZE

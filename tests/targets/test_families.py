@@ -7,7 +7,7 @@ from torch_harness import assert_matches
 
 from axloom import pipeline
 from axloom.options import Options
-from axloom.runtime import launcher
+from axloom.runtime.cpu import launcher
 from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.machines import FAMILIES
 from axloom.targets.cpu.native import compile_assembly

@@ -4,7 +4,7 @@ from interpreter_backend import Interpreted, Recorder
 from torch.fx.experimental.proxy_tensor import make_fx
 from traps import randn
 
-from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.translation.translate import translate
 
 
 @torch.library.custom_op("axloom_tests::mislaid", mutates_args=())

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from traps import randint, randn
 
-from axloom.frontend.torch.permutations import PERMUTATION, ROUNDS
+from axloom.frontend.torch.rewrites.permutations import PERMUTATION, ROUNDS
 
 
 def bags(mode):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import axloom
-from axloom.frontend.torch import recompilations
+from axloom.frontend.torch.dynamo import recompilations
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

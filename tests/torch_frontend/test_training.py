@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from traps import randn
 
 from axloom import pipeline
-from axloom.runtime import launcher, plan
+from axloom.runtime.cpu import launcher, plan
 
 STRICT = {"backend": "axloom", "options": {"strict": True}}
 

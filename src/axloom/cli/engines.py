@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from axloom import api
 from axloom.cli.subjects import Code
-from axloom.frontend.numpy.nesting import leaves
+from axloom.frontend.numpy.recording.nesting import leaves
 
 Call: TypeAlias = Callable[[], Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from axloom.explanation.report import format_bytes
 from axloom.runtime.cache import cache_entries, cache_folder
-from axloom.runtime.thread_count import OWN_VARIABLE, thread_count
+from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
 from axloom.targets.cpu.machines import host_target
 
 _PACKAGES = "axloom", "numpy", "llvmlite", "safetensors", "torch", "transformers", "onnxruntime"

@@ -13,8 +13,8 @@ from axloom.errors import ScheduleError
 from axloom.ir.graph import example_count
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import roots
-from axloom.schedule.placed import Loop, Placed, members_of
-from axloom.schedule.placement import place
+from axloom.schedule.lowering.placed import Loop, Placed, members_of
+from axloom.schedule.lowering.placement import place
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from axloom.errors import ArgumentError, LimitError, ModelFileError
 from axloom.runtime.compilation_lock import compilation_lock
-from axloom.runtime.executable import Executable
+from axloom.runtime.cpu.executable import Executable
 from axloom.runtime.replanning import has_outgrown
 from axloom.runtime.workspace import Workspaces
 from axloom.shipping.arguments import Binder

@@ -17,7 +17,7 @@ from axloom.ir.index import Index
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.printer import Printer
 from axloom.options import Options
-from axloom.runtime.code import KernelCode
+from axloom.runtime.cpu.code import KernelCode
 from axloom.shipping.decoding import Decoded
 from axloom.shipping.formulas import formula_of
 from axloom.shipping.requirements import Requirements

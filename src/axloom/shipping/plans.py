@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from axloom.errors import LimitError
-from axloom.frontend.numpy.host import NumpyHost
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
 from axloom.ir.index import Index, Symbol, minimum, product, size_value
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.runtime.code import KernelCode, known_code
-from axloom.runtime.executable import Executable
-from axloom.runtime.plan import segments
+from axloom.runtime.cpu.code import KernelCode, known_code
+from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.runtime.cpu.plan import segments
 from axloom.shipping.container import Weight
 from axloom.shipping.formulas import Formula
 from axloom.shipping.requirements import Requirements

@@ -16,7 +16,7 @@ from axloom.ir.graph import Compute
 from axloom.ir.index import Symbol
 from axloom.ir.kernel import Cluster
 from axloom.runtime.cache import cache_key, cached
-from axloom.runtime.code import KernelCode
+from axloom.runtime.cpu.code import KernelCode
 from axloom.shipping import container
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.interface import Interface

@@ -21,7 +21,7 @@ from axloom.ir.kernel import Cluster, Stencil
 from axloom.ir.steps import Step
 from axloom.schedule.automatic.scheduler import auto_schedule
 from axloom.schedule.journal import Journal
-from axloom.schedule.naive import naive_schedule
+from axloom.schedule.manual.naive import naive_schedule
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import recompute

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.sizes import Sizes
+from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.guards import Guards
 from axloom.ir.index import (
     Atom,

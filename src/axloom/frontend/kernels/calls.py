@@ -11,12 +11,12 @@ from axloom.frontend.kernels.fitting import fitted
 from axloom.frontend.kernels.language import KernelTrace, described
 from axloom.frontend.kernels.names import parameter_names
 from axloom.frontend.kernels.values import Element, KernelTensor, refusal
-from axloom.frontend.numpy.failures import Untraceable
-from axloom.frontend.numpy.nesting import leaves, map_leaves
-from axloom.frontend.numpy.origins import origin_of
-from axloom.frontend.numpy.proxy import Proxy, subject_of
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
+from axloom.frontend.numpy.recording.failures import Untraceable
+from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
+from axloom.frontend.numpy.recording.origins import origin_of
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.builder import copy_into
 from axloom.ir.copying import Copier, unscheduled
 from axloom.ir.expr import Tensor

@@ -16,7 +16,7 @@ from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.bounds import is_proved_within, survey
 from axloom.frontend.kernels.names import Names
 from axloom.frontend.kernels.values import Term, refusal
-from axloom.frontend.numpy.sizes import Sizes
+from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner
 from axloom.ir.copying import Copier

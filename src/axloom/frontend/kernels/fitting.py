@@ -6,11 +6,11 @@ import contextlib
 from dataclasses import replace
 
 from axloom.errors import ScheduleError
-from axloom.frontend.numpy.sizes import Sizes
+from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.copying import Copier, cluster_of
 from axloom.ir.graph import Scheduled
 from axloom.ir.steps import Step
-from axloom.schedule.scripted import checked_phases, float32_chains
+from axloom.schedule.manual.scripted import checked_phases, float32_chains
 from axloom.targets.cpu.machines import host_target
 
 LONGEST_CHAIN = 8192

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.kernels.values import Term
-from axloom.frontend.numpy.number import Number, example_of
-from axloom.frontend.numpy.sizes import Sizes
+from axloom.frontend.numpy.arrays.number import Number, example_of
+from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, When, const, index_value, select, when
 from axloom.ir.index import Atom, Index, Var, maximum, minimum, product, terms_of, variables_of

@@ -16,14 +16,14 @@ from axloom.frontend.kernels.indices import as_index, is_integer
 from axloom.frontend.kernels.names import Names, parameter_names, signature_of
 from axloom.frontend.kernels.scalars import Scalars
 from axloom.frontend.kernels.values import READ_ELEMENTS, Element, KernelTensor, Term, Value, refuse
-from axloom.frontend.numpy.failures import Unsupported
-from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.number import Number, example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations.operands import indices_of
-from axloom.frontend.numpy.origins import origin_here
-from axloom.frontend.numpy.proxy import Proxy, subject_of
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import Unsupported
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.origins import origin_here
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value, walk

@@ -14,16 +14,16 @@ from axloom.errors import ScheduleError
 from axloom.frontend.kernels.calls import call_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.kernels.variants import Variants, trace_kernel
-from axloom.frontend.numpy.host import NumpyHost
-from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.numpy.tracing import Traced
 from axloom.ir.copying import cluster_of
 from axloom.ir.graph import Scheduled
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Step
 from axloom.options import Options
+from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.targets.cpu.machines import host_target
 
 KERNELS: weakref.WeakValueDictionary[str, LoopKernel] = weakref.WeakValueDictionary()

@@ -11,12 +11,12 @@ import numpy as np
 from axloom.frontend.formulas import widened
 from axloom.frontend.kernels.indices import chosen, on_indices
 from axloom.frontend.kernels.values import Term
-from axloom.frontend.numpy.number import example_of
+from axloom.frontend.numpy.arrays.number import example_of
 from axloom.frontend.numpy.operations.operands import promoted, scalar_element
 from axloom.frontend.numpy.operations.reductions import combiner_of, folded_dtype
 from axloom.frontend.numpy.operations.ufuncs import choose_loop
-from axloom.frontend.numpy.sizes import Sizes
-from axloom.frontend.numpy.trace import ir_dtype
+from axloom.frontend.numpy.recording.sizes import Sizes
+from axloom.frontend.numpy.recording.trace import ir_dtype
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read

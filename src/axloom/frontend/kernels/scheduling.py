@@ -14,10 +14,10 @@ from axloom.loops.compaction import compact
 from axloom.loops.cpu import for_cpu
 from axloom.loops.ir import LoopNest
 from axloom.loops.printer import format_nest
-from axloom.schedule.inlining import check_siblings
-from axloom.schedule.lowering import lower
+from axloom.schedule.inlining.positions import check_siblings
+from axloom.schedule.lowering.nests import lower
+from axloom.schedule.manual.script import Script
 from axloom.schedule.phases import phases
-from axloom.schedule.script import Script
 from axloom.targets.description import Target
 
 Loop: TypeAlias = str | int

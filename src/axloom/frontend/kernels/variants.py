@@ -8,10 +8,10 @@ from typing import Any
 
 from axloom.frontend.kernels.calls import untraceable
 from axloom.frontend.kernels.values import refusal
-from axloom.frontend.numpy.capture import Capture
-from axloom.frontend.numpy.guards import Entry
 from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
-from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.recording.guards import Entry
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External
 from axloom.options import Options

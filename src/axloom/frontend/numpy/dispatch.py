@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.external import call_on_blanks, external_call, is_predictable
-from axloom.frontend.numpy.failures import Unsupported
-from axloom.frontend.numpy.inputs import array_input, constant_input
-from axloom.frontend.numpy.nesting import leaves, map_leaves
-from axloom.frontend.numpy.number import (
+from axloom.frontend.numpy.arrays.external import call_on_blanks, external_call, is_predictable
+from axloom.frontend.numpy.arrays.inputs import array_input, constant_input
+from axloom.frontend.numpy.arrays.number import (
     Number,
     code_of,
     example_of,
@@ -21,11 +19,13 @@ from axloom.frontend.numpy.number import (
     is_host_scalar,
     scalar_result,
 )
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations import lowering_of
 from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
-from axloom.frontend.numpy.proxy import Proxy, subject_of
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import Unsupported
+from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
+from axloom.frontend.numpy.recording.trace import Trace
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 _NEED_REAL_MEMORY = {

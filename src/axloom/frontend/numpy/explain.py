@@ -10,13 +10,13 @@ from typing import Any
 
 from axloom import pipeline
 from axloom.explanation.report import Report, make_report
-from axloom.frontend.numpy.host import NumpyHost
 from axloom.frontend.numpy.jitted import Jitted, refusal
-from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.graph import Graph
 from axloom.options import Options
+from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 

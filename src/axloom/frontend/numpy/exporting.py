@@ -8,19 +8,19 @@ from typing import Any, cast
 import numpy as np
 
 from axloom.errors import ExportError
-from axloom.frontend.numpy.capture import Capture
-from axloom.frontend.numpy.failures import Unsupported
-from axloom.frontend.numpy.inputs import constant_input
-from axloom.frontend.numpy.memory import Memory
-from axloom.frontend.numpy.nesting import map_leaves
-from axloom.frontend.numpy.number import Number
-from axloom.frontend.numpy.origins import origin_of, origin_of_error
-from axloom.frontend.numpy.proxy import Proxy, assignments, subject_of
+from axloom.frontend.numpy.arrays.inputs import constant_input
+from axloom.frontend.numpy.arrays.memory import Memory
+from axloom.frontend.numpy.arrays.number import Number
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.objects.proxy import Proxy, assignments, subject_of
+from axloom.frontend.numpy.recording.failures import Unsupported
+from axloom.frontend.numpy.recording.nesting import map_leaves
+from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
+from axloom.frontend.numpy.recording.size_guards import SizeGuards
+from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
 from axloom.frontend.numpy.sharding import unjitted
-from axloom.frontend.numpy.size_guards import SizeGuards
-from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.trace import Input, Trace, ir_dtype
-from axloom.frontend.numpy.tracer import Tracer
 from axloom.frontend.numpy.tracing import Abandoned, trace_call
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor

@@ -9,18 +9,18 @@ from types import MethodType
 from typing import Any
 
 from axloom import pipeline
+from axloom.diagnosis.recovery import Recovery
 from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning, VerificationError
-from axloom.frontend.numpy.capture import Inlined
-from axloom.frontend.numpy.failures import Untraceable
-from axloom.frontend.numpy.guards import MISS, Entry, Guards
-from axloom.frontend.numpy.host import NumpyHost
-from axloom.frontend.numpy.origins import origin_of
-from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.objects.capture import Inlined
+from axloom.frontend.numpy.recording.failures import Untraceable
+from axloom.frontend.numpy.recording.guards import MISS, Entry, Guards
+from axloom.frontend.numpy.recording.origins import origin_of
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
-from axloom.recovery import Recovery
 from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cpu.numpy_host import NumpyHost
 
 MOST_VARIANTS = 32
 _NOT_FAULTS = CompilerFailureWarning, VerificationError

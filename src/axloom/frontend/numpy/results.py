@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy import known
-from axloom.frontend.numpy.capture import Capture, Captured
-from axloom.frontend.numpy.layouts import common_order, strides_in_order
-from axloom.frontend.numpy.memory import Memory
-from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.number import Number
-from axloom.frontend.numpy.proxy import Proxy, assignments
-from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.numpy.views import Broadcast, Diagonal, View
+from axloom.frontend.numpy.arrays.layouts import common_order, strides_in_order
+from axloom.frontend.numpy.arrays.memory import Memory
+from axloom.frontend.numpy.arrays.number import Number
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import Broadcast, Diagonal, View
+from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.capture import Capture, Captured
+from axloom.frontend.numpy.objects.proxy import Proxy, assignments
+from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin

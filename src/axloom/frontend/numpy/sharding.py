@@ -11,15 +11,15 @@ from typing import Any
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
-from axloom.frontend.numpy.capture import Capture
-from axloom.frontend.numpy.guards import MISS
-from axloom.frontend.numpy.host import NumpyHost
+from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.jitted import Jitted
-from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.recording.guards import MISS
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, trace_call
 from axloom.ir.expr import Tensor
 from axloom.options import Options
+from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from axloom.errors import EscapedTracerError
-from axloom.frontend.numpy.capture import Capture
 from axloom.frontend.numpy.dispatch import dispatch
-from axloom.frontend.numpy.failures import Untraceable, words_of
-from axloom.frontend.numpy.origins import origin_of, origin_of_error
+from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.recording.failures import Untraceable, words_of
+from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
+from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.numpy.results import Results
-from axloom.frontend.numpy.sizes import History
-from axloom.frontend.numpy.trace import Trace
 from axloom.ir.graph import Graph
 
 

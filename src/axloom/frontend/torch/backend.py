@@ -15,25 +15,25 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom import pipeline
-from axloom.frontend.torch.assumptions import checked, checked_backward
-from axloom.frontend.torch.devices import Hosts, translate_for
-from axloom.frontend.torch.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.eager_strides import EAGER_STRIDES
-from axloom.frontend.torch.foreach import FOREACH, sequence_aliased_updates
+from axloom.diagnosis.recovery import Recovery
+from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
+from axloom.frontend.torch.dynamo.lifetime import Lifetime
+from axloom.frontend.torch.dynamo.limits import is_within_limits
+from axloom.frontend.torch.dynamo.recompilations import note_compilation
+from axloom.frontend.torch.dynamo.untraceable import Abandoned, compiled_or_eager
+from axloom.frontend.torch.dynamo.weights import weight_positions
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.lifetime import Lifetime
-from axloom.frontend.torch.limits import is_within_limits
-from axloom.frontend.torch.partition import partition
-from axloom.frontend.torch.recompilations import note_compilation
-from axloom.frontend.torch.reproducer import aten_script, training_script
-from axloom.frontend.torch.seeds import number_seeds
-from axloom.frontend.torch.translate import translate
-from axloom.frontend.torch.translation import BoxedCall, Executable, Translation
-from axloom.frontend.torch.untraceable import Abandoned, compiled_or_eager
-from axloom.frontend.torch.weights import weight_positions
+from axloom.frontend.torch.operators.seeds import number_seeds
+from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
+from axloom.frontend.torch.rewrites.foreach import FOREACH, sequence_aliased_updates
+from axloom.frontend.torch.training.partition import partition
+from axloom.frontend.torch.translation.calling import BoxedCall, Executable, Translation
+from axloom.frontend.torch.translation.devices import Hosts, translate_for
+from axloom.frontend.torch.translation.reproducer import aten_script, training_script
+from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import External, Graph
 from axloom.options import Options
-from axloom.recovery import Recovery
 
 MakeExecutable: TypeAlias = Callable[[Graph], Executable]
 _Compiled: TypeAlias = tuple[Translation, Executable]

@@ -15,11 +15,11 @@ from axloom import pipeline
 from axloom.errors import DeviceError, FallbackError
 from axloom.explanation.report import Report, make_report
 from axloom.frontend.torch.backend import aot_backend
-from axloom.frontend.torch.devices import host_for
+from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.recompilations import current_subject, recompilations, subjects_of
-from axloom.frontend.torch.translate import translate
-from axloom.frontend.torch.translation import Executable, Translation
+from axloom.frontend.torch.translation.calling import Executable, Translation
+from axloom.frontend.torch.translation.devices import host_for
+from axloom.frontend.torch.translation.translate import translate
 from axloom.fusion.clustering import Clustering
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Kernel

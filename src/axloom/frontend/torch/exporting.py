@@ -18,15 +18,15 @@ from torch.fx import GraphModule
 from torch.fx import traceback as fx_traceback
 
 from axloom.errors import ExportError
-from axloom.frontend.torch.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.eager_strides import EAGER_STRIDES
-from axloom.frontend.torch.foreach import FOREACH
-from axloom.frontend.torch.layouts import IR_DTYPES
-from axloom.frontend.torch.origins import origin_of
-from axloom.frontend.torch.seeds import seed_nodes
-from axloom.frontend.torch.sharding.source_lines import CallLines, line_of_error
-from axloom.frontend.torch.size_guards import SizeGuards
-from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.aten.layouts import IR_DTYPES
+from axloom.frontend.torch.aten.origins import origin_of
+from axloom.frontend.torch.aten.size_guards import SizeGuards
+from axloom.frontend.torch.aten.source_lines import CallLines, line_of_error
+from axloom.frontend.torch.operators.seeds import seed_nodes
+from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
+from axloom.frontend.torch.rewrites.foreach import FOREACH
+from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
 from axloom.ir.graph import External
 from axloom.shipping.container import Weight

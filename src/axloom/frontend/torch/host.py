@@ -11,11 +11,11 @@ import torch
 
 from axloom.errors import OutOfMemoryError
 from axloom.ir.dtype import DType
+from axloom.runtime.cpu.huge_pages import prefer_huge_pages
+from axloom.runtime.cpu.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
+from axloom.runtime.cpu.shared_openmp import linked_openmp, stop_threads_before_forks
+from axloom.runtime.cpu.thread_pool import own_threads
 from axloom.runtime.host import OpenMP, span
-from axloom.runtime.huge_pages import prefer_huge_pages
-from axloom.runtime.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
-from axloom.runtime.shared_openmp import linked_openmp, stop_threads_before_forks
-from axloom.runtime.thread_pool import own_threads
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from axloom.schedule.automatic import stencils
 from axloom.schedule.automatic.contraction import schedule_contractions
 from axloom.schedule.automatic.sharing import inline_in_common_loops, mark_parallel
 from axloom.schedule.automatic.streaming import schedule_streaming
-from axloom.schedule.inlining import inline_by_footprint
+from axloom.schedule.inlining.positions import inline_by_footprint
 from axloom.schedule.schedule import Schedule
 from axloom.targets.description import Target
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from axloom.ir.index import Var
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import Merged
-from axloom.schedule.inlining import Mode, inline
-from axloom.schedule.replay import replay
+from axloom.schedule.inlining.positions import Mode, inline
+from axloom.schedule.inlining.replay import replay
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 

@@ -17,10 +17,10 @@ from axloom.ir.index import Var, hint
 from axloom.ir.kernel import Stencil
 from axloom.loops.ir import Mark
 from axloom.schedule.axes import Inner, roots
-from axloom.schedule.placement import place
+from axloom.schedule.lowering.placement import place
+from axloom.schedule.lowering.windows import narrow
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
-from axloom.schedule.windows import narrow
 from axloom.targets.description import Target
 
 STENCIL_ROWS = 4

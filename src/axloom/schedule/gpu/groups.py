@@ -12,7 +12,7 @@ from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import in_memory_order
 from axloom.schedule.automatic.sharing import merge_everywhere
 from axloom.schedule.automatic.streaming import overlapping_rows
-from axloom.schedule.inlining import descendants
+from axloom.schedule.inlining.positions import descendants
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 

@@ -10,7 +10,7 @@ from axloom.loops.threads import Threads
 from axloom.schedule.gpu.preparation import prepared
 from axloom.schedule.gpu.rows import schedule_rows
 from axloom.schedule.gpu.transposes import schedule_transposes
-from axloom.schedule.inlining import inline_by_footprint
+from axloom.schedule.inlining.positions import inline_by_footprint
 from axloom.schedule.schedule import Schedule
 from axloom.targets.description import Gpu
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.nesting import leaves
-from axloom.frontend.numpy.number import Number, example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -23,8 +22,9 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import astype, laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, const, index_value, when
 from axloom.ir.index import ceil_div

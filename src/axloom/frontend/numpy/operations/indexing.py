@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.number import example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.number import example_of, is_host_scalar
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import Entry, Slice, Span, View, stretched
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -27,9 +28,8 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.operations.ufuncs import loop_dtypes
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.numpy.views import Entry, Slice, Span, View, stretched
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType

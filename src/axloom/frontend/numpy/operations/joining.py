@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.known import SUBSCRIPTED
-from axloom.frontend.numpy.number import is_host_scalar
+from axloom.frontend.numpy.arrays.number import is_host_scalar
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.known import SUBSCRIPTED
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_operand,
@@ -19,8 +19,8 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.frontend.rearranging import few_enough, joined, replaced
 from axloom.ir.expr import const
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from axloom import api
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.layouts import is_contiguous, strides_in_order
-from axloom.frontend.numpy.memory import Memory
-from axloom.frontend.numpy.number import example_of
+from axloom.frontend.numpy.arrays.layouts import is_contiguous, strides_in_order
+from axloom.frontend.numpy.arrays.memory import Memory
+from axloom.frontend.numpy.arrays.number import example_of
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import Annotated
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -23,9 +24,8 @@ from axloom.frontend.numpy.operations.operands import (
     write,
 )
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.numpy.views import Annotated
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor, select
 from axloom.ir.index import hint

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.number import is_host_scalar
+from axloom.frontend.numpy.arrays.number import is_host_scalar
+from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.joining import along, concatenate
 from axloom.frontend.numpy.operations.operands import (
     as_array,
@@ -20,8 +20,8 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.rearranging import inside, replaced, reshaped, rolled
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor, when

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.failures import require
-from axloom.frontend.numpy.number import fixed, size_number
+from axloom.frontend.numpy.arrays.number import fixed, size_number
+from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.operands import as_array, axes_of, converted, delivered
 from axloom.frontend.numpy.operations.reductions import as_result, rows_along
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.expr import call
 
 

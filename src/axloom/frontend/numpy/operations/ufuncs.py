@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.formulas import widened
-from axloom.frontend.numpy.failures import Unsupported, require
-from axloom.frontend.numpy.number import Number, example_of
+from axloom.frontend.numpy.arrays.number import Number, example_of
+from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.formulas import formula_of
 from axloom.frontend.numpy.operations.operands import (
     as_array,
@@ -20,8 +20,8 @@ from axloom.frontend.numpy.operations.operands import (
     write,
 )
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
-from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.frontend.numpy.tracer import Tracer
+from axloom.frontend.numpy.recording.failures import Unsupported, require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, const, select
 

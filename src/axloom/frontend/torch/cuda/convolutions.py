@@ -13,9 +13,9 @@ import torch
 from torch.fx import Node
 
 from axloom.frontend.formulas import widened
+from axloom.frontend.torch.aten.layouts import Layout, conformer
+from axloom.frontend.torch.aten.values import Handover, Values
 from axloom.frontend.torch.cuda.library import CONVOLVES
-from axloom.frontend.torch.layouts import Layout, conformer
-from axloom.frontend.torch.values import Handover, Values
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor

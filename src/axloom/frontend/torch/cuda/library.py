@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.cuda.numbers import upload
-from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
-from axloom.frontend.torch.layouts import IR_DTYPES
+from axloom.frontend.torch.aten.layouts import IR_DTYPES
 
 aten = torch.ops.aten
 

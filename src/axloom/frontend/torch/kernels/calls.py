@@ -13,19 +13,19 @@ from torch.autograd import forward_ad
 from axloom.frontend.kernels.loop_kernel import KERNELS, LoopKernel
 from axloom.frontend.kernels.values import refusal
 from axloom.frontend.kernels.variants import Variants, trace_kernel
-from axloom.frontend.numpy.guards import MISS
-from axloom.frontend.numpy.nesting import leaves, map_leaves
-from axloom.frontend.numpy.sizes import History
+from axloom.frontend.numpy.recording.guards import MISS
+from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
+from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Traced
+from axloom.frontend.torch.aten.layouts import is_compiled_for
 from axloom.frontend.torch.kernels import dynamo
-from axloom.frontend.torch.kernels.programs import Program, device_of
 from axloom.frontend.torch.kernels.tracing import (
     SymbolicCapture,
     SymbolicGuards,
     TensorCapture,
     example_of,
 )
-from axloom.frontend.torch.layouts import is_compiled_for
+from axloom.frontend.torch.operators.loop_kernel import Program, device_of
 from axloom.options import Options
 
 

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from axloom.frontend.numpy.capture import Capture
-from axloom.frontend.numpy.guards import Guards
-from axloom.frontend.numpy.inputs import guarded_shape
-from axloom.frontend.numpy.memory import Memory
-from axloom.frontend.numpy.number import Number
-from axloom.frontend.numpy.trace import Input
-from axloom.frontend.numpy.tracer import Tracer
-from axloom.frontend.torch.layouts import IR_DTYPES
-from axloom.frontend.torch.sizes import SymScalar
+from axloom.frontend.numpy.arrays.inputs import guarded_shape
+from axloom.frontend.numpy.arrays.memory import Memory
+from axloom.frontend.numpy.arrays.number import Number
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.recording.guards import Guards
+from axloom.frontend.numpy.recording.trace import Input
+from axloom.frontend.torch.aten.layouts import IR_DTYPES
+from axloom.frontend.torch.aten.sizes import SymScalar
 
 _PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 

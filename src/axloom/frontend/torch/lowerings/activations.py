@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from axloom.frontend.formulas import scalar, widened
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.elementwise import elementwise
 from axloom.frontend.torch.lowerings.operands import MEAN, broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import clamp, scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, select

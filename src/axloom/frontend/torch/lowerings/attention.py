@@ -7,11 +7,11 @@ import math
 from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.frontend.rearranging import permuted
 from axloom.frontend.rows import Element, total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.normalisation import exponentials
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType

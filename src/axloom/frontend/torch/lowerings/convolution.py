@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from axloom.frontend.formulas import widened
 from axloom.frontend.rearranging import inside, reshaped
 from axloom.frontend.rows import total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import per_axis, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.sliding import Slide, overlap_add, slides_of
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from axloom.frontend.formulas import Scalar, scalar
 from axloom.frontend.rows import Rows, total
+from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import power_by_number, sign
 from axloom.frontend.torch.lowerings.reductions import norms
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.ir.builder import Point
 from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
 from axloom.ir.dtype import DType

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from axloom.frontend.formulas import widened
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import element, fitting_scalar, promoted
 from axloom.frontend.torch.lowerings.registry import Rule, Site, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor
 

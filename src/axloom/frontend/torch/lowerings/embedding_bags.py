@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from axloom.frontend.formulas import isnan, scalar, widened
 from axloom.frontend.rows import total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked, insisting
 from axloom.frontend.torch.lowerings.operands import require_one_dtype
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, SUM, Combiner
 from axloom.ir.dtype import DType

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from axloom.frontend.formulas import fmax, scalar, widened
 from axloom.frontend.rows import total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import require_one_dtype
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, select, when

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.rearranging import replaced, reshaped
 from axloom.frontend.rows import total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import (
     MEAN,
     NO_REDUCTION,
@@ -15,7 +16,6 @@ from axloom.frontend.torch.lowerings.operands import (
     require_one_dtype,
 )
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Tensor, const, gather, index_value, lookup, select

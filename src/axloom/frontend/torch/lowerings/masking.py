@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from axloom.frontend.formulas import widened
 from axloom.frontend.rearranging import reshaped
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked, insisting
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import add
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType

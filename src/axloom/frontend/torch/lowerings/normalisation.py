@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.frontend.rearranging import reshaped
 from axloom.frontend.rows import Element, Rows
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.reductions import as_result
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX_IGNORING_NAN, SUM
 from axloom.ir.dtype import DType

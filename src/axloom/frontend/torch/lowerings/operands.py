@@ -11,8 +11,8 @@ import torch
 
 from axloom.frontend.formulas import Scalar, scalar
 from axloom.frontend.rows import Rows
-from axloom.frontend.torch.layouts import IR_DTYPES, TORCH_DTYPES
-from axloom.frontend.torch.unsupported import require
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, TORCH_DTYPES
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Tensor

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor

@@ -22,6 +22,7 @@ from axloom.frontend.formulas import (
     signbit,
     widened,
 )
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.elementwise import elementwise
 from axloom.frontend.torch.lowerings.operands import (
     Operand,
@@ -32,7 +33,6 @@ from axloom.frontend.torch.lowerings.operands import (
     largest_finite,
 )
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Tensor, call, const, select

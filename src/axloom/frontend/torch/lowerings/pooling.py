@@ -9,12 +9,12 @@ from typing import Any
 from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.rearranging import inside, reshaped
 from axloom.frontend.rows import fold
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
 from axloom.frontend.torch.lowerings.sliding import overlap_add, slides_of
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
 from axloom.ir.dtype import DType

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from axloom.frontend.formulas import Scalar, isinf, widened
 from axloom.frontend.rows import Element, Rows, fold
+from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.operands import axis_of, rows_of
 from axloom.frontend.torch.lowerings.pointwise import power_by_number
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
-from axloom.frontend.torch.unsupported import Unsupported, require
 from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType

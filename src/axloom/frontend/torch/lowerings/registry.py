@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from axloom.frontend.torch.layouts import Layout
-from axloom.frontend.torch.sizes import Sizes
-from axloom.frontend.torch.unsupported import require
+from axloom.frontend.torch.aten.layouts import Layout
+from axloom.frontend.torch.aten.sizes import Sizes
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from axloom.frontend.formulas import Scalar, floor_divide, scalar, widened
 from axloom.frontend.rearranging import replaced
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import Selection, checked, with_an_axis
 from axloom.frontend.torch.lowerings.masking import put_under_mask
 from axloom.frontend.torch.lowerings.operands import (
@@ -18,7 +19,6 @@ from axloom.frontend.torch.lowerings.operands import (
 )
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType

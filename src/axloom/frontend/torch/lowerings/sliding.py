@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from axloom.frontend.rearranging import inside, reshaped
 from axloom.frontend.rows import total
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when

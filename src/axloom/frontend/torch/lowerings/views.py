@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from axloom.frontend.rearranging import parts_of, permuted, replaced, reshaped
+from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
-from axloom.frontend.torch.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, gather, index_value, lookup

@@ -18,7 +18,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from axloom.errors import ShardingError
-from axloom.frontend.torch.seeds import SEED
+from axloom.frontend.torch.operators.seeds import SEED
 
 _MARK = "axloom_draw"
 _START = 0x5EED_0FF_5EED_0FF

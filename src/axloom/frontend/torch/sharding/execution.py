@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor
 
 from axloom import pipeline
 from axloom.errors import ShardingError
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.layouts import TORCH_DTYPES
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.dtensors import as_dtensor, torch_placements
 from axloom.frontend.torch.sharding.processes import ProcessTransport, agree, exchanges_in

@@ -13,7 +13,7 @@ from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.seeds import seed_source
+from axloom.frontend.torch.operators.seeds import seed_source
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.dtensors import placement_of
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace

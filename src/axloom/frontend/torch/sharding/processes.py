@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from axloom.errors import RankError, ShardingError
-from axloom.frontend.torch.layouts import TORCH_DTYPES
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.ir.graph import External, Graph, HostCall
 from axloom.sharding.exchanges import Communication, Exchange
 from axloom.sharding.mesh import Mesh

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from axloom.frontend.torch.layouts import IR_DTYPES
+from axloom.frontend.torch.aten.layouts import IR_DTYPES
 
 
 def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:

@@ -27,16 +27,16 @@ from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from axloom.errors import AxloomError, ShardingError
-from axloom.frontend.torch.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.layouts import IR_DTYPES, OPAQUE
-from axloom.frontend.torch.seeds import number_seeds
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
+from axloom.frontend.torch.aten.source_lines import SourceLines, line_of_error
+from axloom.frontend.torch.operators.seeds import number_seeds
+from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge_repeated_draws
 from axloom.frontend.torch.sharding.effects import Effects
-from axloom.frontend.torch.sharding.source_lines import SourceLines, line_of_error
 from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
-from axloom.frontend.torch.translate import translate
+from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.ir.index import dense_strides

@@ -1,0 +1,106 @@
+"""The steps after fusion, for a GPU.
+
+Cluster -> schedule, inline -> Loops -> bind threads, share, compact, widen -> CUDA C -> Program
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axloom.errors import InvalidIRError, ScheduleError
+from axloom.fusion.clustering import Clustering
+from axloom.fusion.scatters import copy_then_updates
+from axloom.ir.graph import External
+from axloom.ir.index import size_value
+from axloom.ir.kernel import Cluster, Kernel
+from axloom.loops.gpu import for_gpu
+from axloom.loops.ir import LoopNest
+from axloom.loops.threads import Threads
+from axloom.loops.verify import verify_nest
+from axloom.options import Options
+from axloom.runtime.cuda.launch import own_sizes
+from axloom.schedule.gpu.scheduler import gpu_schedule
+from axloom.schedule.lowering.nests import lower
+from axloom.targets.cuda.emitter import DeviceFunction, emit_function
+from axloom.targets.cuda.program import MOST_WORDS, Program, kernel_name, table_words
+from axloom.targets.description import Gpu
+from axloom.targets.launches import GpuLaunch
+
+_REMEMBERED = 1024
+_functions: OrderedDict[object, DeviceFunction] = OrderedDict()
+
+
+def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest, Threads]:
+    try:
+        schedule, threads = gpu_schedule(cluster, target, "inlining" not in options.disable)
+        nest = lower(schedule, windows=False)  # A thread loop keeps the extent of its block.
+        nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
+    except ScheduleError as error:
+        raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
+    nest = for_gpu(nest, threads, "compaction" not in options.disable)
+    verify_nest(nest)
+    return nest, threads
+
+
+def device_function(cluster: Cluster, options: Options, target: Gpu) -> DeviceFunction:
+    """Clusters that print alike share one, so twelve layers are scheduled as one."""
+    text, symbols = cluster.signature
+    written = {tensor.storage for tensor in cluster.outputs}
+    homes = [tensor.storage for tensor in cluster.arguments]
+    aliases = tuple(homes.index(home) for home in homes if home in written)
+    key = text, tuple(symbol.hint for symbol in symbols), aliases, target, options.disable
+    if key not in _functions:
+        _functions[key] = emit_function(*loop_nest(cluster, options, target), target)
+        if len(_functions) > _REMEMBERED:
+            _functions.popitem(last=False)
+    _functions.move_to_end(key)
+    return _functions[key]
+
+
+def launches_of(kernel: Kernel, options: Options, target: Gpu) -> list[Kernel]:
+    """The nests of one launch have blocks of one size, and arguments that fit one table."""
+    parts = [copy_then_updates(cluster) for cluster in kernel.clusters]
+    launches: list[list[Cluster]] = []
+    for wave in ([own[0] for own in parts], [c for own in parts for c in own[1:]]):
+        by_threads: dict[int, dict[DeviceFunction, list[Cluster]]] = defaultdict(dict)
+        for cluster in wave:
+            function = device_function(cluster, options, target)
+            by_threads[function.threads].setdefault(function, []).append(cluster)
+        for alike in by_threads.values():
+            words = MOST_WORDS
+            for function, cluster in ((f, c) for f, clusters in alike.items() for c in clusters):
+                if (words := words + table_words(function)) > MOST_WORDS:
+                    launches.append([])
+                    words = table_words(function)
+                launches[-1].append(cluster)
+    return [Kernel(tuple(clusters)) for clusters in launches]
+
+
+def programs(
+    steps: Sequence[Kernel | External], options: Options, target: Gpu
+) -> dict[Kernel, Program]:
+    distinct: dict[tuple[DeviceFunction, ...], Program] = {}
+
+    def program(kernel: Kernel) -> Program:
+        functions = tuple(device_function(each, options, target) for each in kernel.clusters)
+        if functions not in distinct:
+            operations = dict.fromkeys(origin.operation for origin in kernel.clusters[0].origins)
+            distinct[functions] = Program(kernel_name(list(operations)), functions)
+        return distinct[functions]
+
+    return {step: program(step) for step in steps if isinstance(step, Kernel)}
+
+
+def with_launches(clustering: Clustering, options: Options, target: Gpu) -> Clustering:
+    """With what `explain` shows of each kernel, at the example sizes."""
+
+    def launch(kernel: Kernel, program: Program) -> GpuLaunch:
+        examples = {s: s.hint for cluster in kernel.clusters for s in cluster.signature[1]}
+        sizes = own_sizes(kernel, program, examples)
+        blocks = sum(size_value(f.blocks, own) for f, own in zip(program.functions, sizes))
+        return GpuLaunch(blocks, program.threads, program.shared_bytes, program.text)
+
+    made = programs(clustering.steps, options, target)
+    return replace(clustering, launches={kernel: launch(kernel, p) for kernel, p in made.items()})

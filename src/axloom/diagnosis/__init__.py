@@ -1,0 +1,1 @@
+"""Catching the compiler's own bugs: checks of each kernel, recovery and reproducers."""

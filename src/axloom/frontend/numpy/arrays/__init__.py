@@ -1,0 +1,1 @@
+"""The stand-ins for arrays and numbers, with their views and memory."""

@@ -1,0 +1,230 @@
+"""A scalar that may differ from call to call: a float argument, or a size that has changed.
+
+Arithmetic on such numbers is left to Python, in the guards, so it keeps Python's exact meaning.
+A comparison guards its outcome, and whatever needs the value itself guards the value.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from axloom.frontend.numpy.recording.origins import origin_here
+from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
+from axloom.ir.expr import Expr, index_value
+from axloom.ir.index import Index, hint
+
+_SCALARS = (int, float, complex, np.number, np.bool_)
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+
+
+class Number:
+    def __init__(
+        self, owner: Trace, example: Any, variable: str, label: str, index: Index | None = None
+    ) -> None:
+        self.owner, self.example, self.variable, self.label = owner, example, variable, label
+        self._index = index
+        self._elements: dict[Any, Expr] = {}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example)
+
+    def as_index(self) -> Index:
+        if self._index is None:
+            example = operator.index(self.example)
+            is_plain = type(self.example) is int
+            variable = self.variable if is_plain else self.owner.guards.let(f"int({self.variable})")
+            self._index = self.owner.sizes.symbolic(variable, example)
+        return self._index
+
+    def element(self, dtype: np.dtype[Any]) -> Expr:
+        """The value in a kernel. NumPy converts it, and so refuses one that does not fit."""
+        trace, index = self.owner, self._index
+        holds_any_size = dtype in (np.int64, np.float32, np.float64)
+        if index is not None and holds_any_size and trace.sizes.is_at_hand(index):
+            return index_value(index).to(ir_dtype(dtype))
+        if dtype not in self._elements:
+            try:
+                np.array(self.example, dtype)
+            except (OverflowError, ValueError):
+                self.fixed()
+                raise
+            code = trace.guards.call(np.array, f"{self.variable}, {trace.guards.constant(dtype)}")
+            change = f"{self.label} no longer fits in {dtype}"
+            variable = trace.guards.let(code, change)
+            source = Input(variable, lambda: np.array(self.fixed(), dtype))
+            self._elements[dtype] = trace.input(source, (), dtype)[()]
+        return self._elements[dtype]
+
+    def fixed(self) -> Any:
+        """The value itself. Another one will compile again."""
+        self.owner.require_open()
+        place = origin_here("", self.owner.start).location
+        change = f"{self.label} changed, and {place} needs its value"
+        self.owner.guards.require_same(self.variable, self.example, change)
+        return self.example
+
+    def __bool__(self) -> bool:
+        return bool(computed(self.owner, operator.ne, self, 0))
+
+    def __neg__(self) -> Any:
+        if type(self.example) is int:
+            return computed(self.owner, operator.sub, 0, self)
+        return computed(self.owner, operator.neg, self)
+
+    def __hash__(self) -> int:
+        return hash(self.fixed())
+
+    def __len__(self) -> int:
+        """Here and in `__iter__`, the error is the real number's, which code may handle."""
+        return len(self.example)
+
+    def __iter__(self) -> Any:
+        return iter(self.example)
+
+    def __index__(self) -> int:
+        operator.index(self.example)
+        return operator.index(self.fixed())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.fixed(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self.owner.call(function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array"):
+            raise AttributeError(name)
+        found = getattr(self.example, name)
+        return found if name in ("dtype", "shape", "ndim", "size") else getattr(self.fixed(), name)
+
+
+def size_number(trace: Trace, index: Index) -> Any:
+    """A size as the user's code sees it."""
+    if isinstance(index, int):
+        return index
+    return Number(trace, hint(index), trace.guards.let(trace.sizes.code(index)), "a size", index)
+
+
+def example_of(value: Any) -> Any:
+    return value.example if isinstance(value, Number) else value
+
+
+def is_host_scalar(value: Any) -> bool:
+    """A scalar known before the kernels run, unlike an array's sum."""
+    return issubclass(type(example_of(value)), _SCALARS)
+
+
+def fixed(value: Any) -> Any:
+    """`value` with each number in it replaced by its guarded value."""
+    if type(value) in (tuple, list):
+        return type(value)(map(fixed, value))
+    return value.fixed() if isinstance(value, Number) else value
+
+
+def code_of(trace: Trace, value: Any) -> str:
+    """Code that gives `value`, which is made of numbers and constants."""
+    if type(value) in (tuple, list):
+        items = "".join(f"{code_of(trace, item)}, " for item in value)
+        return f"({items})" if type(value) is tuple else f"[{items}]"
+    if type(value) is slice:
+        return f"slice(*{code_of(trace, (value.start, value.stop, value.step))})"
+    return value.variable if isinstance(value, Number) else trace.guards.constant(value)
+
+
+def computed(trace: Trace, function: Callable[..., Any], *args: Any) -> Any:
+    """A pure function of scalars, which the guards will call each time."""
+    numbers = [arg for arg in args if isinstance(arg, Number)]
+    if not numbers or not all(map(is_host_scalar, args)):
+        return function(*map(fixed, args))
+    trace.require_open()
+    trace.limit_length()
+    try:
+        example = function(*map(example_of, args))
+    except Exception:
+        fixed(args)  # The user's code may handle the error, and its trace holds only with it.
+        raise
+    codes = [code_of(trace, arg) for arg in args]
+    sign = (
+        _INFIX.get(function.__name__)
+        if getattr(function, "__module__", "") == "_operator"
+        else None
+    )
+    if sign and type(example) is int and (index := _polynomial(trace, function, args)) is not None:
+        if isinstance(index, int):
+            return index
+        return Number(trace, example, trace.guards.let(sign.join(codes)), numbers[0].label, index)
+    if not is_carried(example):
+        return function(*map(fixed, args))
+    code = sign.join(codes) if sign else trace.guards.call(function, ", ".join(codes))
+    return scalar_result(trace, example, code, numbers[0].label)
+
+
+def is_carried(example: Any) -> bool:
+    return type(example) in (bool, int, float) or isinstance(
+        example, np.bool_ | np.integer | np.floating
+    )
+
+
+def scalar_result(trace: Trace, example: Any, code: str, label: str) -> Any:
+    guards = trace.guards
+    change = f"a test of {label} at {origin_here('', trace.start).location} came out differently"
+    variable = guards.let(code, change)
+    guards.require(f"type({variable}) is {guards.constant(type(example))}", change)
+    if isinstance(example, bool | np.bool_):
+        guards.require(variable if example else f"not {variable}", change)
+        return example
+    return Number(trace, example, variable, label)
+
+
+def _polynomial(trace: Trace, function: Callable[..., Any], args: Any) -> Index | None:
+    if any(type(example_of(arg)) is not int for arg in args):
+        return None
+    if all(arg._index is None for arg in args if isinstance(arg, Number)):
+        return None
+    left, right = (arg.as_index() if isinstance(arg, Number) else arg for arg in args)
+    if function in (operator.floordiv, operator.mod) and not trace.sizes.at_most(1, right):
+        return None
+    index: Index = function(left, right)
+    return index
+
+
+def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: Number, other: Any, *modulus: Any) -> Any:
+        if modulus:
+            return computed(self.owner, pow, self, other, *modulus)
+        if not is_host_scalar(other):
+            if isinstance(self.example, np.generic) and type(other) in (list, tuple):
+                return function(*((other, self.fixed()) if reflected else (self.fixed(), other)))
+            return NotImplemented
+        return computed(self.owner, function, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: computed(self.owner, function, self, *args)
+
+
+def _by_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(self.fixed(), *args)
+
+
+for _name in [*_INFIX, "pow", "lshift", "rshift", "and", "or", "xor", "divmod"]:
+    _function = getattr(operator, f"__{_name}__", divmod)
+    setattr(Number, f"__{_name}__", _binary(_function, reflected=False))
+    if _name not in ("lt", "le", "gt", "ge", "eq", "ne"):
+        setattr(Number, f"__r{_name}__", _binary(_function, reflected=True))
+for _function in (operator.pos, operator.invert, abs, round, math.floor, math.ceil, math.trunc):
+    setattr(Number, f"__{_function.__name__}__", _carried(_function))
+for _function in (int, float, complex, str, repr, format):
+    setattr(Number, f"__{_function.__name__}__", _by_value(_function))

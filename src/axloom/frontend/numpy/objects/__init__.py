@@ -1,0 +1,1 @@
+"""The stand-ins for all else that a function reaches: globals, objects and modules."""

@@ -1,0 +1,200 @@
+"""What traced code gets in place of NumPy's functions, `math` and a few builtins."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from axloom import api
+from axloom.frontend.kernels.calls import call_kernel
+from axloom.frontend.numpy.arrays.external import random_draw
+from axloom.frontend.numpy.arrays.number import Number, computed, example_of, size_number
+from axloom.frontend.numpy.arrays.shaped import Shaped
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.proxy import Proxy, Super, subject_of
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.origins import loads_a_callee, next_attribute
+
+if TYPE_CHECKING:
+    from axloom.frontend.numpy.objects.capture import Capture
+
+_FIXED_MODULES = ("numpy", "math", "operator", "itertools", "axloom")
+_OWN_OPERATIONS = set(
+    map(id, (api.barrier, api.shard, api.compute, api.sum_over, api.max_over, api.min_over))
+)
+
+
+class Substitutes:
+    def __init__(self, capture: Capture) -> None:
+        self._capture, self._trace = capture, capture.trace
+        replaced: dict[Any, Any] = {
+            len: self._len,
+            hasattr: _hasattr,
+            getattr: _getattr,
+            callable: _callable,
+            np.errstate: self._errstate,
+        }
+        replaced[math.prod] = lambda items, start=1: functools.reduce(operator.mul, items, start)
+        replaced[api.jit] = lambda fn=None, /, **options: fn or (lambda inner: inner)
+        replaced[api.kernel] = self._kernel
+        replaced |= dict.fromkeys((copy.copy, copy.deepcopy), self._copy)
+        for name, function in known.SUBSCRIPTED.items():
+            replaced[getattr(np, name)] = _Subscripted(
+                functools.partial(self._trace.call, function)
+            )
+        self._made: dict[int, Any] = {id(real): new for real, new in replaced.items()}
+
+    def of(self, real: Any) -> Any:
+        """None for anything that is no library's fixed part."""
+        if id(real) not in self._made:
+            if known.needs_no_stand_in(real):
+                return real
+            if known.is_numpy_function(real) or id(real) in _OWN_OPERATIONS:
+                made: Any = functools.partial(self._trace.call, real)
+            elif type(real) is BuiltinFunctionType and real.__self__ is math:
+                made = self._on_numbers(real)
+            elif type(real) is ModuleType and real.__name__.split(".")[0] in _FIXED_MODULES:
+                made = _FixedModule(self._capture, real)
+            else:
+                return None
+            if callable(made):
+                made.__name__ = real.__name__
+            self._made[id(real)] = made
+        return self._made[id(real)]
+
+    def if_called(self, value: Any, frame: FrameType) -> Any:
+        """A class keeps its identity, as in `dtype=float`, except where it is called by name."""
+        if type(value) is np.ufunc and next_attribute(frame) == "reduce":
+            return SimpleNamespace(reduce=functools.partial(self._reduce, value))
+        if not issubclass(type(value), type) or not loads_a_callee(frame):
+            return value
+        if value is float or value is int:
+            return self._on_numbers(value)
+        if value is np.finfo or value is np.iinfo:
+            return lambda dtype: value(example_of(dtype))
+        if issubclass(value, np.generic):
+            return functools.partial(self._trace.call, value)
+        return {type: _type, super: _super, np.ndarray: self._ndarray}.get(value, value)
+
+    def random_draw(self, real: Any, variable: str, label: str) -> Callable[..., Any]:
+        guards, kind = self._trace.guards, type(real.__self__)
+        same = f"type({variable}.__self__) is {guards.constant(kind)}"
+        guards.require(f"{same} and {variable}.__name__ == {real.__name__!r}", f"{label} changed")
+        return lambda *args, **kwargs: random_draw(self._trace, real, variable, args, kwargs)
+
+    def _on_numbers(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (
+                function is int
+                and len(args) == 1
+                and type(args[0]) is Number
+                and args[0].__class__ is int
+            ):
+                return args[0]
+            return function(*args, **kwargs) if kwargs else computed(self._trace, function, *args)
+
+        return call
+
+    def _reduce(self, ufunc: np.ufunc, /, array: Any, *args: Any, **kwargs: Any) -> Any:
+        """NumPy does not dispatch on the items of a list, as in `np.maximum.reduce([a, b])`."""
+        if type(array) in (list, tuple) and Tracer in map(type, leaves(array)):
+            array = self._trace.call(np.array, array)
+        return ufunc.reduce(array, *args, **kwargs)
+
+    def _ndarray(self, shape: Any, dtype: Any = float, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:
+            return np.ndarray(shape, dtype, *args, **kwargs)
+        return self._trace.call(np.empty, shape, dtype)
+
+    def _kernel(self, fn: Any = None, /, **options: Any) -> Any:
+        return self._kernel if fn is None else functools.partial(call_kernel, self._trace, fn, None)
+
+    def _len(self, value: Any) -> Any:
+        is_array = issubclass(type(value), Shaped) and value.extents
+        return size_number(self._trace, value.extents[0]) if is_array else len(value)
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) is not Tracer:
+            self._trace.give_up("it copies an object", "Copy the arrays in it, with .copy().")
+        return copy.copy(value)
+
+    def _errstate(self, **settings: Any) -> Any:
+        if any(setting not in ("ignore", "warn", None) for setting in settings.values()):
+            way_out = "Check the result with np.isfinite instead."
+            self._trace.give_up("kernels do not report floating-point errors", way_out)
+        return np.errstate(**settings)
+
+
+class _Subscripted:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._function(key)
+
+
+class _FixedModule:
+    """A library that nobody rebinds, so that its functions need no guards."""
+
+    def __init__(self, capture: Capture, module: ModuleType) -> None:
+        vars(self).update(_capture=capture, _module=module, __name__=module.__name__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return ModuleType
+
+    def __getattr__(self, name: str) -> Any:
+        capture, real = self._capture, getattr(self._module, name)
+        found = real if known.is_constant(real) else capture.substitutes.of(real)
+        if found is None and real is not None:
+            code = f"{capture.guards.constant(self._module)}.{name}"
+            found = capture.value(real, code, f"{self.__name__}.{name}")
+        return capture.substitutes.if_called(found, sys._getframe(1))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._capture.trace.give_up(f"it changes {self.__name__}", "Do that outside the function.")
+
+
+def _type(*args: Any) -> Any:
+    if len(args) == 1 and type(args[0]) is Proxy:
+        return subject_of(args[0]).kind()
+    return (
+        args[0].__class__ if len(args) == 1 and type(args[0]) in (Tracer, Number) else type(*args)
+    )
+
+
+def _super(*args: Any) -> Super:
+    if not args:
+        frame = sys._getframe(1)
+        args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    return Super(*args)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return hasattr(value.__class__ if type(value) in (Tracer, Number) else value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    """A stand-in's own attributes are hidden."""
+    if name == "__class__":
+        return _type(value)
+    if type(value) not in (Tracer, Number):
+        return getattr(value, name, *default)
+    if not _hasattr(value, name):
+        return getattr(value.__class__, name, *default)
+    if not hasattr(value, name):
+        value.owner.give_up(f"it reads {name} of a traced value", "Do that outside the function.")
+    return getattr(value, name)
+
+
+def _callable(value: Any) -> bool:
+    return callable(subject_of(value).real if type(value) is Proxy else value)

@@ -1,0 +1,161 @@
+"""The state of one run of the user's function over stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axloom.errors import EscapedTracerError
+from axloom.frontend.numpy.recording.failures import Unsupported, Untraceable
+from axloom.frontend.numpy.recording.guards import Guards
+from axloom.frontend.numpy.recording.origins import origin_here
+from axloom.frontend.numpy.recording.sizes import History, Sizes
+from axloom.ir.builder import GraphBuilder, Shape
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import External, Graph, Node, Origin
+from axloom.ir.interpret import interpret_nodes
+
+_MOST_OPERATIONS = 25_000
+_MOST_GUARDS = 10_000
+_DTYPES = {
+    np.dtype(dtype.label): dtype for dtype in DType if dtype not in (DType.BFLOAT16, DType.OPAQUE)
+}
+
+
+def ir_dtype(dtype: Any) -> DType:
+    found = _DTYPES.get(np.dtype(dtype))
+    if found is None:
+        raise Unsupported(f"the dtype {np.dtype(dtype)} is not supported")
+    return found
+
+
+@dataclass(frozen=True)
+class Input:
+    variable: str
+    """Where the guards leave it."""
+    fix: Callable[[], NDArray[Any]] | None = None
+    """Guards its contents and gives them, if that is cheap and they seldom change."""
+
+
+class _Builder(GraphBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.producers: dict[Tensor, tuple[int, Node]] = {}
+
+    def _add(self, node: Node) -> tuple[Tensor, ...]:
+        self.producers.update(dict.fromkeys(node.results, (self.mark(), node)))
+        return super()._add(node)
+
+
+class Trace:
+    def __init__(
+        self, history: History, guards: Guards, start: Origin, dispatch: Callable[..., Any]
+    ) -> None:
+        self.build, self.guards, self.history = _Builder(), guards, history
+        self.sizes = Sizes(self.build, self.guards)
+        self.inputs: dict[Tensor, Input] = {}
+        self.failure: Untraceable | None = None
+        """Kept here too, since a bare `except` can swallow it."""
+        self.own_errors: list[BaseException] = []
+        """Errors that NumPy itself, or a kernel, gave for the traced shapes and dtypes."""
+        self.has_effects = False
+        """Whether running the graph prints, or draws random numbers."""
+        self.finished = False
+        self.start = self.build.origin = start
+        self.kernel: Callable[..., Any] | None = None
+        """The loop kernel being defined, which takes every call in place of `dispatch`."""
+        self._dispatch = dispatch
+        self._depth = self._operations = 0
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """What the NumPy function would give."""
+        if self.kernel:
+            return self.kernel(function, args, kwargs)
+        return self._dispatch(self, function, args, kwargs)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether the operation in hand is a part of another's lowering."""
+        return self._depth > 1
+
+    @contextlib.contextmanager
+    def operation(self, name: str) -> Iterator[None]:
+        """Credits new nodes to the user's current line. The outermost name counts."""
+        self.require_open()
+        if not self._depth:
+            self.build.origin = origin_here(name, self.start)
+            self._operations += 1
+            self.limit_length()
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def require_open(self) -> None:
+        if self.finished:
+            raise EscapedTracerError(
+                f"a stand-in from tracing {self.start.operation} ({self.start.location}) was used "
+                "after the trace ended. It holds no data: return the value from the function."
+            )
+
+    def limit_length(self) -> None:
+        if self._operations > _MOST_OPERATIONS or len(self.guards) > _MOST_GUARDS:
+            self.give_up(
+                f"it unrolls into more than {_MOST_OPERATIONS:,} operations, "
+                f"or depends on more than {_MOST_GUARDS:,} Python values",
+                "Keep a long loop in Python and jit its step; hold many numbers in one array.",
+            )
+
+    def give_up(self, reason: str, way_out: str) -> NoReturn:
+        self.require_open()
+        name = self.build.origin.operation if self._depth else self.start.operation
+        self.failure = self.failure or Untraceable(origin_here(name, self.start), reason, way_out)
+        raise self.failure
+
+    def input(
+        self, source: Input, shape: Shape, dtype: Any, strides: Shape | None = None
+    ) -> Tensor:
+        tensor = self.build.input(f"x{len(self.inputs)}", shape, ir_dtype(dtype), strides)
+        self.inputs[tensor] = source
+        return tensor
+
+    def contents(self, tensor: Tensor) -> NDArray[Any] | None:
+        """The value of `tensor` if it follows from sizes and constants, which it then guards."""
+        nodes: dict[int, Node] = {}
+        fixes: dict[Tensor, Callable[[], NDArray[Any]]] = {}
+        waiting = [tensor]
+        while waiting:
+            wanted = waiting.pop()
+            if wanted in self.inputs:
+                if (fix := self.inputs[wanted].fix) is None:
+                    return None
+                fixes[wanted] = fix
+                continue
+            position, node = self.build.producers[wanted]
+            if isinstance(node, External):
+                return None
+            if position not in nodes:
+                nodes[position] = node
+                waiting += node.inputs
+        values = {wanted: fix() for wanted, fix in fixes.items()}
+        sizes = _FixedOnUse(self.sizes)
+        interpret_nodes([nodes[position] for position in sorted(nodes)], values, sizes)
+        return np.array(values[tensor])
+
+    def graph(self, outputs: Sequence[Tensor]) -> Graph:
+        return replace(self.build.finish(outputs), symbols=tuple(self.sizes.in_graph))
+
+
+class _FixedOnUse(dict[Any, int]):
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+
+    def __missing__(self, symbol: Any) -> int:
+        return self._sizes.fixed(symbol)

@@ -1,0 +1,1 @@
+"""Living under Dynamo: what it guards, keeps and compiles again, and what runs in eager."""

@@ -1,0 +1,1 @@
+"""The operators and annotations that axloom adds to PyTorch's graphs."""

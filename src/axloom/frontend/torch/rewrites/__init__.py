@@ -1,0 +1,1 @@
+"""Operators that become simpler ones before they are lowered."""

@@ -1,0 +1,240 @@
+"""PyTorch's random operators as arithmetic on random words.
+
+These are applied while tracing, so that the seeds are in the graph when it is divided into forward
+and backward. One that declines leaves the operator to PyTorch, which raises for a bad argument.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, is_compiled_for
+from axloom.frontend.torch.aten.unsupported import Unsupported, require
+from axloom.frontend.torch.operators.seeds import RANDOM_WORDS, SEED
+from axloom.frontend.torch.rewrites.permutations import LONGEST, PERMUTATION, ROUNDS
+
+aten = torch.ops.aten
+
+Sampler: TypeAlias = Callable[..., Any]
+
+DISTRIBUTIONS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def _samples(*operators: OpOverload) -> Callable[[Sampler], Sampler]:
+    def register(sampler: Sampler) -> Sampler:
+        def decomposition(*args: Any, generator: object = None, **options: Any) -> Any:
+            try:
+                require(generator is None, "it has a generator of its own")
+                return sampler(*args, **options)
+            except Unsupported:
+                return NotImplemented
+
+        DISTRIBUTIONS.update(dict.fromkeys(operators, decomposition))
+        return sampler
+
+    return register
+
+
+def _words(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Laid out as `empty_like` would be, which elementwise operations then pass on."""
+    is_plain = is_compiled_for(like.device) and like.layout is torch.strided and not like.is_nested
+    require(is_plain and like.dtype in IR_DTYPES, "native code cannot write it")
+    low, high = RANDOM_WORDS(SEED(0, like.device), like.shape, torch.empty_like(like).stride())
+    return low, high
+
+
+def _fraction(word: Tensor, digits: int = 24) -> Tensor:
+    return (word & (1 << digits) - 1).float() * 2.0**-digits
+
+
+def _unsigned(word: Tensor) -> Tensor:
+    return word.long() & 0xFFFFFFFF
+
+
+def _unit(like: Tensor) -> Tensor:
+    """Uniform on [0, 1), in float64 if `like` is, and else in float32."""
+    low, high = _words(like)
+    if like.dtype is not torch.float64:
+        return _fraction(low)
+    return (high & (1 << 29) - 1).double() * 2.0**-29 + _fraction(low).double() * 2.0**-53
+
+
+def _open_unit(like: Tensor) -> Tensor:
+    """Uniform on (0, 1), so that its logarithm is neither infinite nor zero."""
+    return _unit(like).clamp_min(2.0 ** (-54 if like.dtype is torch.float64 else -25))
+
+
+def _standard_normal(like: Tensor) -> Tensor:
+    """By Box and Muller's transform."""
+    require(like.is_floating_point(), "it is no float")
+    if like.dtype is torch.float64:
+        first, second = _unit(like), _unit(like)
+    else:
+        first, second = map(_fraction, _words(like))
+    return ((1 - first).log() * -2).sqrt() * (second * math.tau).cos()
+
+
+def _happens(like: Tensor, probability: float) -> Tensor:
+    require(0 <= probability <= 1, "it is no probability")
+    return _words(like)[0] & 0x7FFFFFFF <= round(probability * 2**31) - 1
+
+
+def _checked(values: Tensor, valid: Tensor) -> Tensor:
+    """`values`, by way of an index that is out of range unless all are `valid`."""
+    require(values.is_floating_point(), "it is no float")
+    position = (~valid).any().long()
+    return values * values.new_ones(1).index_select(0, position.view(1)).view(())
+
+
+@_samples(aten.uniform.default)
+def uniform(like: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    require(like.is_floating_point(), "it is no float")
+    limits = torch.finfo(like.dtype)
+    require(limits.min <= low <= high <= limits.max and high - low <= limits.max, "a bad range")
+    if (low, high) == (0, 1):
+        digits = 1 - round(math.log2(limits.eps))
+        return _unit(like) if digits >= 24 else _fraction(_words(like)[0], digits).to(like.dtype)
+    values = (_unit(like) * (high - low) + low).to(like.dtype)
+    return torch.where(values >= high, low, values)  # Rounding may reach the open end.
+
+
+@_samples(aten.normal_functional.default)
+def normal(like: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    require(std >= 0, "its deviation is negative")
+    values = _standard_normal(like)
+    return (values if (mean, std) == (0, 1) else values * std + mean).to(like.dtype)
+
+
+@_samples(aten.normal.float_float)
+def new_normal(mean: float, std: float, size: list[int], **options: Any) -> Any:
+    return normal(torch.empty(size, **options), mean, std)
+
+
+@_samples(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+def normal_of_tensors(mean: Tensor | float, std: Tensor | float = 1.0) -> Tensor:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    require(len({(each.dtype, each.device) for each in tensors}) == 1, "its operands differ")
+    require(isinstance(std, Tensor) or std >= 0, "its deviation is negative")
+    like = tensors[0].new_empty(torch.broadcast_shapes(*(each.shape for each in tensors)))
+    values = _standard_normal(like) * (_checked(std, std >= 0) if isinstance(std, Tensor) else std)
+    return (values + mean).to(like.dtype).contiguous()
+
+
+@_samples(aten.log_normal.default)
+def log_normal(like: Tensor, mean: float = 1.0, std: float = 2.0) -> Tensor:
+    require(std > 0, "its deviation is not positive")
+    return (_standard_normal(like) * std + mean).exp().to(like.dtype)
+
+
+@_samples(aten.exponential.default)
+def exponential(like: Tensor, rate: float = 1.0) -> Tensor:
+    require(like.is_floating_point() and rate > 0, "eager refuses it")
+    return ((-_open_unit(like)).log1p() / -rate).to(like.dtype)
+
+
+@_samples(aten.cauchy.default)
+def cauchy(like: Tensor, median: float = 0.0, scale: float = 1.0) -> Tensor:
+    require(like.is_floating_point() and scale > 0, "eager refuses it")
+    return (((_open_unit(like) - 0.5) * math.pi).tan() * scale + median).to(like.dtype)
+
+
+@_samples(aten.geometric.default)
+def geometric(like: Tensor, probability: float) -> Tensor:
+    require(0 < probability < 1 and like.dtype is not torch.bool, "eager refuses it")
+    unit = _open_unit(torch.empty_like(like, dtype=torch.float64))
+    return (unit.log() / math.log1p(-probability)).ceil().to(like.dtype)
+
+
+@_samples(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(like: Tensor, probability: Tensor | float) -> Tensor:
+    if not isinstance(probability, Tensor):
+        return _happens(like, probability).to(like.dtype)
+    require(probability.device == like.device, "its operands differ")
+    unit = _unit(torch.empty_like(like, dtype=probability.dtype))
+    valid = (probability >= 0) & (probability <= 1)
+    return (unit < _checked(probability, valid).to(unit.dtype).expand_as(like)).to(like.dtype)
+
+
+@_samples(aten.bernoulli.default)
+def new_bernoulli(probability: Tensor) -> Any:
+    return bernoulli(probability.new_empty(probability.shape), probability)
+
+
+@_samples(aten.native_dropout.default)
+def dropout(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    require(x.is_floating_point() and x.numel() != 0, "eager treats it in its own way")
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = _happens(x, 1 - probability)
+    return x * kept * (0 if probability == 1 else 1 / (1 - probability)), kept
+
+
+@_samples(aten.rrelu_with_noise_functional.default)
+def random_relu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: object = None,
+) -> tuple[Tensor, Tensor]:
+    require(generator is None and x.is_floating_point(), "it is left to PyTorch")
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2).contiguous(), noise.clone()
+    slopes = torch.where(x <= 0, uniform(x, lower, upper), 1).contiguous()
+    return (x * slopes).contiguous(), slopes
+
+
+def _integers(like: Tensor, low: int, high: int) -> Tensor:
+    require(like.dtype in IR_DTYPES, "native code cannot write it")
+    count, dtype = high - low, IR_DTYPES[like.dtype]
+    exact = round(2 / torch.finfo(like.dtype).eps) if dtype.is_float else math.inf
+    least, most = max(dtype.lowest, -exact), min(dtype.highest, exact)
+    require(int(least) <= low < high <= int(most) + 1 and count < 2**63, "a bad range")
+    lower, upper = map(_unsigned, _words(like))
+    if count < 2**31:  # The top of a 64-bit fraction times `count`, which needs no division.
+        values = upper * count + (lower * count >> 32) >> 32
+    else:
+        values = ((upper & 0x7FFFFFFF) << 32 | lower) % count
+    return (values + low).to(like.dtype)
+
+
+@_samples(aten.randint.default, aten.randint.low)
+def new_integers(*args: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    low, high, size = (0, *args)[-3:]
+    return _integers(torch.empty(size, dtype=dtype or torch.int64, **options), low, high)
+
+
+@_samples(aten.randint_like.default, aten.randint_like.low_dtype)
+def integers_like(x: Tensor, *bounds: int, **options: Any) -> Tensor:
+    return _integers(torch.empty_like(x, **options), *(0, *bounds)[-2:])
+
+
+@_samples(aten.randperm.default)
+def permutation(length: int, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    like = torch.empty(ROUNDS, dtype=dtype or torch.int64, **options)
+    require(like.dtype in IR_DTYPES and like.dtype is not torch.bool, "eager refuses it")
+    require(like.is_cpu, "a GPU sorts quicker than it runs this many rounds")
+    is_float = like.is_floating_point()
+    most = 2 / torch.finfo(like.dtype).eps if is_float else torch.iinfo(like.dtype).max
+    require(0 <= length <= min(int(most) + 1, LONGEST), "its positions may not fit")
+    fractions, salts = _words(like)
+    pivots = (_unsigned(fractions) * length >> 32).int()
+    return PERMUTATION(pivots, salts, length).to(like.dtype)
+
+
+def _filling(blank: Callable[..., Tensor], sampler: Sampler, model: Any, **options: Any) -> Any:
+    return sampler(blank(model, **options))
+
+
+_samples(aten.rand.default)(functools.partial(_filling, torch.empty, uniform))
+_samples(aten.randn.default)(functools.partial(_filling, torch.empty, normal))
+_samples(aten.rand_like.default)(functools.partial(_filling, torch.empty_like, uniform))
+_samples(aten.randn_like.default)(functools.partial(_filling, torch.empty_like, normal))

@@ -1,0 +1,1 @@
+"""Dividing a training graph into a forward and a backward pass."""

@@ -1,0 +1,84 @@
+"""Leaving an operation to PyTorch, as an external call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch.fx import Node
+
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, conformer, describe
+from axloom.frontend.torch.aten.sizes import Sizes
+from axloom.frontend.torch.aten.unsupported import Unsupported
+from axloom.frontend.torch.aten.values import Handover, Values
+from axloom.frontend.torch.cuda.library import QUICKER_CALLS
+from axloom.frontend.torch.translation.written_views import relative_call
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.index import Symbol, dense_strides
+
+
+def fall_back(
+    build: GraphBuilder, values: Values, node: Node, reason: str, is_library: bool = False
+) -> Any:
+    """Add an external call that runs `node`, and return what stands for its value."""
+    handover = Handover(values, is_for_library=is_library)
+    function, named = relative_call(node)
+    function = QUICKER_CALLS.get(function, function) if is_library else function
+    args, kwargs = handover.recipe(node.args), handover.recipe(named)
+    example = node.meta.get("val")
+    unpacked = isinstance(example, list | tuple) and all(
+        user.target is operator.getitem for user in node.users
+    )
+    examples = list(node.meta["val"]) if unpacked else [example]
+    # PyTorch's predictions for results that nobody reads are not always true.
+    used = sorted({_position(user, unpacked) for user in node.users})
+    read = {_position(user, unpacked) for user in node.users if not _only_returns(user, unpacked)}
+    if node.meta.get("unbacked_bindings"):
+        read.clear()
+    # A result that is only returned keeps the strides it has, even if others were predicted.
+    layouts = [layout_or_opaque(examples[k], values.sizes) if k in read else OPAQUE for k in used]
+
+    conformers = list(zip(used, map(conformer, layouts)))
+
+    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        returned = function(*args(tensors, sizes), **(kwargs(tensors, sizes) if named else named))
+        results = returned if unpacked else [returned]
+        return [conformed(results[k], sizes) for k, conformed in conformers]
+
+    tensors = build.external(list(handover.slots), layouts, call, reason, is_library)
+    results = dict(zip(used, tensors))
+    return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
+
+
+def copied_at_once(build: GraphBuilder, view: Any) -> Any:
+    """For kernels to read in place of a view that PyTorch made of an input which is updated.
+
+    The compiler would not know that the update changes the view, and might make it first.
+    """
+    if not isinstance(view, Tensor) or view.dtype is DType.OPAQUE:
+        return view
+
+    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
+        return [tensors[0].clone(memory_format=torch.contiguous_format)]
+
+    layout = Layout(view.shape, view.dtype, dense_strides(view.shape))
+    return build.external([view], [layout], call, "it views a tensor that is updated in place")[0]
+
+
+def _position(user: Node, unpacked: bool) -> int:
+    return cast(int, user.args[1]) if unpacked else 0
+
+
+def _only_returns(user: Node, unpacked: bool) -> bool:
+    return all(reader.op == "output" for reader in (user.users if unpacked else [user]))
+
+
+def layout_or_opaque(example: Any, sizes: Sizes) -> Layout:
+    try:
+        return describe(example, sizes)
+    except Unsupported:
+        return OPAQUE

@@ -1,0 +1,164 @@
+"""Lowering one ATen call: by its own rule, or else by way of PyTorch's decomposition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from axloom.errors import InvalidIRError
+from axloom.frontend.torch.aten.layouts import Layout, describe
+from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
+from axloom.frontend.torch.aten.unsupported import Unsupported, require
+from axloom.frontend.torch.lowerings import Site, lowering_of
+from axloom.frontend.torch.rewrites.decompositions import decomposition_of
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.expr import Tensor, const
+from axloom.ir.index import hint
+
+Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Lowerer:
+    def __init__(self, build: GraphBuilder, sizes: Sizes) -> None:
+        self._build, self._sizes = build, sizes
+
+    def lower(self, op: OpOverload, operands: Arguments, examples: Arguments, example: Any) -> Any:
+        """The results of `op`: one tensor, or a list if `example`, its fake result, is a sequence.
+
+        `examples` mirrors `operands` with fake tensors. Raises `Unsupported` to decline.
+        """
+        rule = lowering_of(op)
+        decomposition = None if rule else decomposition_of(op)
+        require(rule or decomposition, "it has no lowering")
+        several = isinstance(example, list | tuple)
+        layouts = [
+            None if part is None else describe(part, self._sizes)
+            for part in (example if several else [example])
+        ]
+        if all(layout and 0 in layout.shape for layout in layouts):
+            results = [self._empty(layout) for layout in layouts if layout]
+        else:
+            if decomposition:
+                returned = self._decompose(decomposition, operands, examples)
+            elif rule:
+                returned = self._apply(rule, op, operands, examples, layouts)
+            results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        require(len(results) == len(layouts), "its lowering gives another number of results")
+        checked = [layout and self._checked(r, layout) for r, layout in zip(results, layouts)]
+        return checked if several else checked[0]
+
+    def _apply(
+        self,
+        rule: Callable[..., Any],
+        op: OpOverload,
+        operands: Arguments,
+        examples: Arguments,
+        layouts: Sequence[Layout | None],
+    ) -> Any:
+        site = Site(self._build, op, tuple(filter(None, layouts)), examples[0], self._sizes)
+        args, kwargs = map_aggregate(_with_defaults(op, *operands), self._operand)
+        try:
+            return rule(site, *args, **kwargs)
+        except InvalidIRError as error:
+            # Mostly a dtype that eager refuses too. Running it there raises eager's own error.
+            raise Unsupported(str(error)) from error
+
+    def _operand(self, value: Any) -> Any:
+        require(not isinstance(value, complex), "an argument is complex")
+        return self._sizes.scalar(value) if isinstance(value, SymScalar) else value
+
+    def _decompose(
+        self, function: Callable[..., Any], operands: Arguments, fakes: Arguments
+    ) -> Any:
+        """Decomposing here, rather than while tracing, leaves eager's strides on every node."""
+        fake_mode = detect_fake_mode(tree_leaves(fakes))
+        if fake_mode is None:
+            raise Unsupported("it has no lowering")
+        require(self._sizes.can_guard, "its decomposition may need a guard, and it is too late")
+        mode = _LoweringMode(self)
+        mode.remember(fakes, operands)
+        try:
+            with fake_mode, enable_python_dispatcher(), torch.no_grad(), mode:
+                # Some decompositions write into their list arguments.
+                args = [list(arg) if isinstance(arg, list) else arg for arg in fakes[0]]
+                return mode.recall(function(*args, **fakes[1]))
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+            raise Unsupported(f"its decomposition failed: {error}") from error
+
+    def _empty(self, layout: Layout) -> Tensor:
+        return self._build.map(layout.shape, lambda _: const(0, layout.dtype))
+
+    def _checked(self, result: Any, layout: Layout) -> Tensor:
+        if not isinstance(result, Tensor):
+            raise Unsupported("its lowering lacks a result")
+        require(result.dtype is layout.dtype, f"its lowering gives {result.dtype}")
+        if result.shape == layout.shape:
+            return result
+        # PyTorch's guards can prove two sizes equal where their normal forms differ.
+        same = list(map(hint, result.shape)) == list(map(hint, layout.shape))
+        require(same, f"its lowering gives the shape {result.shape}")
+        return self._build.map(layout.shape, lambda i: result[i])
+
+
+class _LoweringMode(TorchDispatchMode):
+    """Lowers each ATen call that a decomposition makes on fake tensors."""
+
+    def __init__(self, lowerer: Lowerer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._lowerer = lowerer
+        self._known: dict[int, tuple[torch.Tensor, Any]] = {}
+
+    def remember(self, fakes: Any, values: Any) -> None:
+        for fake, value in zip(tree_leaves(fakes), tree_leaves(values), strict=True):
+            if isinstance(fake, torch.Tensor):
+                self._known[id(fake)] = fake, value  # Holding the fake keeps its id unique.
+
+    def recall(self, fakes: Any) -> Any:
+        def value_of(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            require(id(leaf) in self._known, "its decomposition holds a constant tensor")
+            return self._known[id(leaf)][1]
+
+        return map_aggregate(fakes, value_of)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = args, kwargs or {}
+        require(not func._schema.is_mutable, f"its decomposition writes in place with {func}")
+        if not lowering_of(func) and not decomposition_of(func):
+            if func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+                with self:
+                    return func.decompose(*args, **arguments[1])
+            example = func(*args, **arguments[1])
+            is_query = not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(example))
+            require(
+                is_query and torch.Tag.data_dependent_output not in func.tags, f"it needs {func}"
+            )
+            return example
+        example = func(*args, **arguments[1])
+        self.remember(
+            example, self._lowerer.lower(func, self.recall(arguments), arguments, example)
+        )
+        return example
+
+
+def _with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Every argument of the schema: by position, except for the keyword-only ones."""
+    positional, named = list(args), {}
+    for parameter in op._schema.arguments[len(args) :]:
+        value = kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            named[parameter.name] = value
+        else:
+            positional.append(value)
+    return tuple(positional), named

@@ -1,0 +1,1 @@
+"""Running compiled graphs on the CPU: loaded code, threads and recycled memory."""

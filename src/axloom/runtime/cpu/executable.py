@@ -1,0 +1,86 @@
+"""A graph that is compiled for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import External, Graph
+from axloom.ir.index import size_value
+from axloom.ir.kernel import Cluster
+from axloom.runtime.cpu.code import KernelCode
+from axloom.runtime.cpu.launcher import Launch, SegmentLayout
+from axloom.runtime.cpu.plan import Segment, cut_where_inputs_die, segments, share_memory
+from axloom.runtime.frozen import FrozenValues
+from axloom.runtime.host import Host
+from axloom.runtime.runner import Runner
+from axloom.runtime.stopwatch import Stopwatch
+from axloom.runtime.workspace import Step, Workspace
+from axloom.targets.cpu.abi import ALIGNMENT
+
+
+class Executable(Runner):
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Sequence[Segment | External],
+        code: Mapping[Cluster, KernelCode],
+        host: Host,
+        stopwatch: Stopwatch | None = None,
+        frozen: FrozenValues | None = None,
+    ) -> None:
+        """With a `stopwatch`, each kernel is a native call of its own, and is timed."""
+        steps = [s for p in plan for s in (p.kernels if isinstance(p, Segment) else [p])]
+        self._stopwatch = stopwatch
+        if stopwatch:
+            plan = [part for step in steps for part in segments([step])]
+        if graph.consumes_inputs:
+            plan = cut_where_inputs_die(plan, graph.inputs)
+        externals = [step for step in plan if isinstance(step, External)]
+        seen_outside = (t for step in externals for t in (*step.inputs, *step.results))
+        hosted = {*graph.inputs, *seen_outside, *graph.outputs}
+        self._bins = share_memory(plan, hosted)
+        self._parts = [
+            SegmentLayout(step, code, hosted) if isinstance(step, Segment) else step
+            for step in plan
+        ]
+        uses = [
+            p.hosted if isinstance(p, SegmentLayout) else (*p.inputs, *p.results)
+            for p in self._parts
+        ]
+        super().__init__(graph, steps, uses, host, frozen)
+
+    def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
+        sizes, openmp = dict(zip(self._symbols, values, strict=True)), self._host.openmp
+        launches = {
+            part: Launch(part, sizes, threads if openmp else 1)
+            for part in self._parts
+            if isinstance(part, SegmentLayout)
+        }
+        offsets: dict[Tensor, int] = {}
+        scratch = 0
+        for tensors in self._bins:
+            offsets.update(dict.fromkeys(tensors, scratch))
+            largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
+            scratch += largest + -largest % ALIGNMENT
+        total = scratch + max((each.scratch_bytes for each in launches.values()), default=0)
+        start = workspace.reserve(total, self.workspaces.most_bytes)
+        addresses = {tensor: start + offset for tensor, offset in offsets.items()}
+        steps: list[Step] = []
+        for number, part in enumerate([*self._parts, None]):
+            steps += [self._allocating(self._born[number], sizes)] if self._born[number] else []
+            if isinstance(part, SegmentLayout):
+                launches[part].place(addresses, start + scratch, openmp)
+                steps.append(self._launching(launches[part], part.hosted))
+            elif isinstance(part, External):
+                steps.append(self._calling(part, sizes))
+            if part and self._stopwatch:
+                steps[-1] = self._stopwatch.timing(self.steps[number], steps[-1])
+            if number < len(self._parts) - 1:
+                steps.append(self._releasing(self._dying[number]))
+        workspace.remember((values, threads), steps, total)
+        return steps
+
+    def _launching(self, launch: Launch, tensors: Sequence[Tensor]) -> Step:
+        address, pick = self._host.address, self._picker(tensors)
+        return lambda values: launch(*map(address, pick(values)))

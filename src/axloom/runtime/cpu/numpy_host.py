@@ -1,0 +1,117 @@
+"""NumPy as the runtime's host: its arrays, threads to run on, and memory recycled for outputs."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from axloom.ir.dtype import DType
+from axloom.ir.index import dense_strides
+from axloom.runtime.cpu.recycling import SMALLEST_RECYCLED, RecyclingPool
+from axloom.runtime.cpu.shared_openmp import fork_safe_openmp
+from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
+from axloom.runtime.cpu.thread_pool import own_threads
+from axloom.runtime.host import OpenMP, span
+from axloom.targets.cpu.abi import ALIGNMENT
+
+# NumPy's binary interface puts the data pointer right after the object's header. This views all
+# of memory so that word `id(array) / 8` is that pointer: ten times as fast as `array.ctypes.data`.
+_first_fields = (
+    memoryview((ctypes.c_char * (sys.maxsize & -8)).from_address(object.__basicsize__))
+    .cast("B")
+    .cast("Q")
+)
+
+
+def _address(array: Any) -> int:
+    if isinstance(array, ndarray):
+        return _first_fields[id(array) >> 3]
+    raise TypeError(f"a kernel needs a NumPy array, not {type(array).__name__}")
+
+
+class NumpyHost:
+    """Chooses its threads at first use: PyTorch's if it is loaded by then, or else axloom's."""
+
+    address = staticmethod(_address)
+
+    @property
+    def openmp(self) -> OpenMP | None:
+        return self._torch_openmp or own_threads()
+
+    def threads(self) -> int:
+        # OpenMP ends and starts threads whenever the size of a team changes, so PyTorch's is kept.
+        return sys.modules["torch._C"].get_num_threads() if self._torch_openmp else thread_count()
+
+    def allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
+    ) -> Callable[[], Any]:
+        element, size = dtype.numpy, span(shape, strides) * dtype.itemsize
+        in_bytes = tuple(step * dtype.itemsize for step in strides)
+        if size >= SMALLEST_RECYCLED:
+            rounded = _size_class(size)
+
+            def recycled() -> Any:
+                memory = _pool.take(rounded)
+                return ndarray(shape, element, memory, -_address(memory) % ALIGNMENT, in_bytes)
+
+            return recycled
+        if size == 0 or _is_row_major(shape, strides):
+            return functools.partial(np.empty, shape, element)
+        if _is_row_major(shape[::-1], strides[::-1]):
+            return functools.partial(np.empty, shape, element, "F")
+        return lambda: ndarray(shape, element, np.empty(size, np.uint8), 0, in_bytes)
+
+    def version(self, tensor: Any) -> int:
+        return 0
+
+    def memory_of(self, tensor: Any) -> object:
+        return tensor
+
+    def for_constants(self) -> NumpyHost:
+        return self
+
+    @functools.cached_property
+    def _torch_openmp(self) -> OpenMP | None:
+        library_path = getattr(sys.modules.get("torch._C"), "__file__", None)
+        if library_path is None or os.environ.get(OWN_VARIABLE, "").strip():
+            return None
+        return fork_safe_openmp(library_path)
+
+
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
+
+
+def _size_class(size: int) -> int:
+    """At most an eighth more, so that outputs whose size varies a little share their memory."""
+    return size + -size % (1 << size.bit_length() - 4)
+
+
+class _ArrayBlock:
+    """Every view of an output refers to `memory`, itself or through the output."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size + ALIGNMENT
+        self.memory: NDArray[np.uint8] = np.empty(self._size, np.uint8)
+
+    def holders(self) -> int:
+        return sys.getrefcount(self.memory)
+
+    def is_unused(self) -> bool:
+        return self.holders() == _ONLY_THE_BLOCK
+
+    def is_intact(self) -> bool:
+        """Its last owner could reach it as the output's `base`."""
+        return self.memory.nbytes == self._size and self.memory.flags.carray
+
+
+_ONLY_THE_BLOCK = _ArrayBlock(0).holders()
+_pool = RecyclingPool(_ArrayBlock)

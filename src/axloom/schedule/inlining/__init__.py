@@ -1,0 +1,1 @@
+"""Inlining: how many loops each stage shares with its consumers."""

@@ -1,1 +1,0 @@
-"""The `verify` option: each loop nest is compared with the reference interpreter."""
