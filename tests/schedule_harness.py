@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from axloom import pipeline
+from axloom.backends import cpu
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.ir.graph import Graph
 from axloom.ir.interpret import interpret_nodes
@@ -44,7 +44,7 @@ class Lowered:
         self.kernels = kernels_of(Kernel((cluster,)), target)
         options = Options.parse({"disable": disable})
         parts = (kernel.clusters[0] for kernel in self.kernels)
-        self.nests = {part: pipeline.loop_nest(part, options, target) for part in parts}
+        self.nests = {part: cpu.loop_nest(part, options, target) for part in parts}
 
     def elements(self):
         """For each temporary, by name, how many."""

@@ -17,6 +17,7 @@ from maths_accuracy import (
 from numpy_harness import compile_for_numpy
 
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
@@ -180,7 +181,7 @@ def test_every_family_calls_the_library_only_for_extreme_arguments(family):
     names = [name for name, dtype in APPROXIMATIONS if dtype is DType.FLOAT64]
     total = build.map(x.shape, lambda i: sum(call(n, *[x[i]] * PRIMITIVES[n].arity) for n in names))
     (kernel,) = pipeline.fuse(build.finish([build.pin(total)]), options, target).steps
-    source = emit_module(pipeline.loop_nest(*kernel.clusters, options, target), target)
+    source = emit_module(cpu.loop_nest(*kernel.clusters, options, target), target)
     words = set(compile_assembly(source, target).replace("@", " ").split())
     assert words & {*names, "fma", "trunc", "sqrt"} == set(NEEDS_LIBRARY)
 

@@ -20,7 +20,7 @@ from torch_harness import trace
 
 import axloom
 from axloom import pipeline
-from axloom.backends import gpu as gpu_pipeline
+from axloom.backends import gpu
 from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch.cuda.library import can_be_captured
@@ -51,7 +51,9 @@ def test_nvrtc_compiles_the_benchmark_kernels_with_no_spills(name, dtype):
         function, examples = kernel(name, dtype, SIZES[name])
     graph = trace(function, *(torch.empty(x.shape, dtype=x.dtype) for x in examples)).graph
     for target in (A100, H100):
-        for program in pipeline.programs_for(graph, Options(), target).values():
+        for program in gpu.programs(
+            pipeline.fuse(graph, Options(), target).steps, Options(), target
+        ).values():
             _, log = nvrtc.compile_source(program.source(Variant()), target.cpu, verbose=True)
             assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}, log
 
@@ -91,7 +93,7 @@ def test_under_someone_elses_capture_a_bad_index_stops_the_gpu(simulator):
 def test_the_loop_nest_means_the_same_to_the_interpreter(function):
     x, target = randn(20, 40), replace(SMALL_GPU, block_threads=32, most_threads=32)
     (step,) = pipeline.fuse(trace(function, x).graph, Options(), target).steps
-    nest, _ = gpu_pipeline.loop_nest(*step.clusters, Options(), target)
+    nest, _ = gpu.loop_nest(*step.clusters, Options(), target)
     for backwards in (False, True):
         (result,) = interpret_nest(nest, [x.numpy()], backwards=backwards)
         np.testing.assert_allclose(result, function(x), rtol=1e-5)
@@ -245,5 +247,5 @@ def test_a_gpu_that_nvrtc_does_not_know_says_so():
 
 def test_a_failure_can_be_reproduced_with_no_gpu():
     script = graph_script(trace(lambda x: x.softmax(1), randn(4, 9)).graph, Options(), H100)
-    assert "programs_for" in script
+    assert "gpu.programs" in script
     subprocess.run([sys.executable, "-c", script], check=True)

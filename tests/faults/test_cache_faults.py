@@ -11,6 +11,7 @@ from numpy_harness import run_python
 
 import axloom
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.runtime import cache
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.cpu import code
@@ -88,13 +89,11 @@ def test_an_entry_that_is_no_plain_file_is_not_read(folder, kind):
 @pytest.mark.parametrize("change", ["nothing", "cpu", "features", "version"])
 def test_code_of_another_cpu_or_version_is_not_used(monkeypatch, change):
     def compilations():
-        made, original = [], pipeline.compile_object
+        made, original = [], cpu.compile_object
         with monkeypatch.context() as patch:
             patch.setattr(code, "_loaded", {})
             here = host_target(1)
-            patch.setattr(
-                pipeline, "compile_object", lambda s, _: made.append(s) or original(s, here)
-            )
+            patch.setattr(cpu, "compile_object", lambda s, _: made.append(s) or original(s, here))
             assert axloom.jit(lambda x: x * 3, strict=True)(np.ones(5)).sum() == 15
         return len(made)
 
@@ -159,6 +158,7 @@ def test_eight_processes_fill_one_cache_at_once(folder):
     script = """
 import multiprocessing, axloom, numpy as np
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.frontend.numpy import jitted
 
 context = multiprocessing.get_context("fork")
@@ -173,7 +173,7 @@ for worker in workers:
     worker.start()
 for worker in workers:
     worker.join()
-pipeline.compile_object = None  # Everything must now come from the disk.
+cpu.compile_object = None  # Everything must now come from the disk.
 fill()
 print({worker.exitcode for worker in workers})
 """

@@ -13,6 +13,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import axloom
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.errors import (
     CompilerFailureWarning,
     FallbackError,
@@ -79,7 +80,8 @@ def update(secret, total):
 
 @pytest.mark.parametrize("step", ["canonicalize", "find_kernels", "auto_schedule", "emit_module"])
 def test_jit_falls_back_to_numpy(break_in, step):
-    mend, jitted, total = break_in(step), axloom.jit(update), np.zeros(3)
+    mend = break_in(step, pipeline if hasattr(pipeline, step) else cpu)
+    jitted, total = axloom.jit(update), np.zeros(3)
     with pytest.warns(CompilerFailureWarning, match="update runs in plain NumPy") as caught:
         for rows in (2, 2, 5):
             x = np.full((rows, 3), 31337.0)
@@ -110,7 +112,7 @@ def test_code_that_aotautograd_cannot_trace_runs_in_eager():
     ("step", "owner", "dynamic"),
     [
         ("lower", Lowerer, True),
-        ("emit_module", pipeline, False),
+        ("emit_module", cpu, False),
         ("mark_cheap_values", partition, False),
     ],
 )

@@ -11,6 +11,7 @@ from torch_harness import assert_matches
 
 import axloom
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.errors import VerificationError
 from axloom.ir.expr import Call, call
 from axloom.ir.rewrite import Rewriter
@@ -30,12 +31,12 @@ def miscompile(monkeypatch, tmp_path):
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(code, "_loaded", {})
 
-    def inject(op, change, loop_nest=pipeline.loop_nest):
+    def inject(op, change, loop_nest=cpu.loop_nest):
         def wrong_nest(cluster, *args):
             nodes = changed(cluster.nodes, op, change)
             return loop_nest(replace(cluster, nodes=nodes), *args)
 
-        monkeypatch.setattr(pipeline, "loop_nest", wrong_nest)
+        monkeypatch.setattr(cpu, "loop_nest", wrong_nest)
 
     return inject
 

@@ -9,7 +9,7 @@ import pytest
 from fusion_harness import arrays, checked, explained, nests, patterns_after
 
 import axloom
-from axloom import pipeline
+from axloom.backends import cpu
 from axloom.fusion.matchers import Matcher, both, either
 from axloom.fusion.pattern_graph import PatternGraph
 
@@ -215,7 +215,7 @@ def test_a_long_chain_is_cut_into_loop_nests_that_share_their_code():
             x = np.sin(x) + 1
         return x
 
-    with mock.patch.object(pipeline, "_key", wraps=pipeline._key) as generated:
+    with mock.patch.object(cpu, "_key", wraps=cpu._key) as generated:
         assert len(explained(fn, X).kernels) > 8
     assert len({call.args[0].signature[0] for call in generated.call_args_list}) <= 4
 
@@ -242,6 +242,6 @@ def test_the_parts_of_a_concatenation_are_computed_in_place():
 
 
 def test_a_wide_concatenation_is_made_in_groups():
-    with mock.patch.object(pipeline, "_key", wraps=pipeline._key) as generated:
+    with mock.patch.object(cpu, "_key", wraps=cpu._key) as generated:
         checked(lambda *parts: np.stack(parts) * 2, *arrays(*[(8,)] * 400))
     assert max(len(call.args[0].arguments) for call in generated.call_args_list) <= 383

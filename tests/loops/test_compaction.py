@@ -166,6 +166,7 @@ def test_row_kernels_are_lowered_whole_and_compacted_to_a_row(operation, fresh_t
     from torch_harness import trace
 
     from axloom import pipeline
+    from axloom.backends import cpu
     from axloom.options import Options
     from axloom.targets.cpu.machines import FAMILIES
 
@@ -178,7 +179,7 @@ def test_row_kernels_are_lowered_whole_and_compacted_to_a_row(operation, fresh_t
     (kernel,) = pipeline.fuse(graph, Options(), target).steps[0].clusters
 
     def largest_temporary(**options):
-        nest = pipeline.loop_nest(kernel, Options.parse(options), target)
+        nest = cpu.loop_nest(kernel, Options.parse(options), target)
         return max(math.prod(buffer.shape) for buffer in nest.temporaries)
 
     assert largest_temporary(disable="compaction") >= rows * columns

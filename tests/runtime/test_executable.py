@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy_harness import compile_for_numpy, peak_bytes, randn, run_python
 
-from axloom import pipeline
+from axloom.backends import cpu
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -70,7 +70,7 @@ def test_the_arena_follows_sizes_up_and_down():
 
 def test_equal_layers_are_compiled_once(monkeypatch, tmp_path):
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
-    compilations = calls_of(monkeypatch, pipeline, "compile_object")
+    compilations = calls_of(monkeypatch, cpu, "compile_object")
     executable = compile_for_numpy(running_sums(12, width=19))
     assert len(clusters_of(executable)) == 12
     # The first and the last work on the caller's tensors.

@@ -6,6 +6,7 @@ from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
 from axloom import pipeline
+from axloom.backends import cpu
 from axloom.options import Options
 from axloom.runtime.cpu import launcher
 from axloom.targets.cpu.emitter import emit_module
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.parametrize("family", FAMILIES)
 def test_kernels_compile_to_the_familys_vectors(name, family):
     target, options = FAMILIES[family], Options()
     assembly = "".join(
-        compile_assembly(emit_module(pipeline.loop_nest(cluster, options, target), target), target)
+        compile_assembly(emit_module(cpu.loop_nest(cluster, options, target), target), target)
         for kernel in pipeline.fuse(sample(name)[0].graph, options, target).steps
         for cluster in kernel.clusters
     )

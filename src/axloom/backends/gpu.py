@@ -1,4 +1,4 @@
-"""The steps after fusion, for a GPU.
+"""A GPU's steps.
 
 Cluster -> schedule, inline -> Loops -> bind threads, share, compact, widen -> CUDA C -> Program
 """
@@ -12,7 +12,8 @@ from dataclasses import replace
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.fusion.clustering import Clustering
 from axloom.fusion.scatters import copy_then_updates
-from axloom.ir.graph import External
+from axloom.ir.copying import without_schedules
+from axloom.ir.graph import External, Graph
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.loops.gpu import for_gpu
@@ -20,9 +21,16 @@ from axloom.loops.ir import LoopNest
 from axloom.loops.threads import Threads
 from axloom.loops.verify import verify_nest
 from axloom.options import Options
+from axloom.runtime.compilation_lock import compiling
+from axloom.runtime.cuda.executable import GpuExecutable
+from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.cuda.launch import own_sizes
+from axloom.runtime.frozen import FrozenValues
+from axloom.runtime.runner import Runner
+from axloom.runtime.stopwatch import Stopwatch
 from axloom.schedule.gpu.scheduler import gpu_schedule
 from axloom.schedule.lowering.nests import lower
+from axloom.simplify.constants import Constants
 from axloom.targets.cuda.emitter import DeviceFunction, emit_function
 from axloom.targets.cuda.program import MOST_WORDS, Program, kernel_name, table_words
 from axloom.targets.description import Gpu
@@ -30,6 +38,53 @@ from axloom.targets.launches import GpuLaunch
 
 _REMEMBERED = 1024
 _functions: OrderedDict[object, DeviceFunction] = OrderedDict()
+
+
+def accepted(graph: Graph) -> Graph:
+    """A user's schedule is written for a CPU's loops."""
+    return without_schedules(graph)
+
+
+def laid_out(graph: Graph, constants: Constants | None, target: Gpu) -> Graph:
+    """The front end has chosen already, since convolutions are library calls."""
+    return graph
+
+
+def as_launched(
+    clustering: Clustering, constants: Constants | None, options: Options, target: Gpu
+) -> Clustering:
+    clustering = clustering.with_kernels(lambda kernel: _launches_of(kernel, options, target))
+    if not constants:
+        return clustering
+    return replace(clustering, constants=constants.graph_for(clustering.inputs, ()))
+
+
+def executable(
+    graph: Graph,
+    steps: Sequence[Kernel | External],
+    options: Options,
+    target: Gpu,
+    host: GpuHost,
+    stopwatch: Stopwatch | None,
+    frozen: FrozenValues | None,
+) -> Runner:
+    return GpuExecutable(graph, steps, programs(steps, options, target), host, stopwatch, frozen)
+
+
+def runs_alike(steps: Sequence[Kernel | External], earlier: Sequence[Kernel | External]) -> bool:
+    """The shape of a block follows the sizes too."""
+    return False
+
+
+def described(clustering: Clustering, options: Options, target: Gpu) -> Clustering:
+    def launch(kernel: Kernel, program: Program) -> GpuLaunch:
+        examples = {s: s.hint for cluster in kernel.clusters for s in cluster.signature[1]}
+        sizes = own_sizes(kernel, program, examples)
+        blocks = sum(size_value(f.blocks, own) for f, own in zip(program.functions, sizes))
+        return GpuLaunch(blocks, program.threads, program.shared_bytes, program.text)
+
+    made = programs(clustering.steps, options, target)
+    return replace(clustering, launches={kernel: launch(kernel, p) for kernel, p in made.items()})
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest, Threads]:
@@ -59,7 +114,23 @@ def device_function(cluster: Cluster, options: Options, target: Gpu) -> DeviceFu
     return _functions[key]
 
 
-def launches_of(kernel: Kernel, options: Options, target: Gpu) -> list[Kernel]:
+@compiling()
+def programs(
+    steps: Sequence[Kernel | External], options: Options, target: Gpu
+) -> dict[Kernel, Program]:
+    distinct: dict[tuple[DeviceFunction, ...], Program] = {}
+
+    def program(kernel: Kernel) -> Program:
+        functions = tuple(device_function(each, options, target) for each in kernel.clusters)
+        if functions not in distinct:
+            operations = dict.fromkeys(origin.operation for origin in kernel.clusters[0].origins)
+            distinct[functions] = Program(kernel_name(list(operations)), functions)
+        return distinct[functions]
+
+    return {step: program(step) for step in steps if isinstance(step, Kernel)}
+
+
+def _launches_of(kernel: Kernel, options: Options, target: Gpu) -> list[Kernel]:
     """The nests of one launch have blocks of one size, and arguments that fit one table."""
     parts = [copy_then_updates(cluster) for cluster in kernel.clusters]
     launches: list[list[Cluster]] = []
@@ -76,31 +147,3 @@ def launches_of(kernel: Kernel, options: Options, target: Gpu) -> list[Kernel]:
                     words = table_words(function)
                 launches[-1].append(cluster)
     return [Kernel(tuple(clusters)) for clusters in launches]
-
-
-def programs(
-    steps: Sequence[Kernel | External], options: Options, target: Gpu
-) -> dict[Kernel, Program]:
-    distinct: dict[tuple[DeviceFunction, ...], Program] = {}
-
-    def program(kernel: Kernel) -> Program:
-        functions = tuple(device_function(each, options, target) for each in kernel.clusters)
-        if functions not in distinct:
-            operations = dict.fromkeys(origin.operation for origin in kernel.clusters[0].origins)
-            distinct[functions] = Program(kernel_name(list(operations)), functions)
-        return distinct[functions]
-
-    return {step: program(step) for step in steps if isinstance(step, Kernel)}
-
-
-def with_launches(clustering: Clustering, options: Options, target: Gpu) -> Clustering:
-    """With what `explain` shows of each kernel, at the example sizes."""
-
-    def launch(kernel: Kernel, program: Program) -> GpuLaunch:
-        examples = {s: s.hint for cluster in kernel.clusters for s in cluster.signature[1]}
-        sizes = own_sizes(kernel, program, examples)
-        blocks = sum(size_value(f.blocks, own) for f, own in zip(program.functions, sizes))
-        return GpuLaunch(blocks, program.threads, program.shared_bytes, program.text)
-
-    made = programs(clustering.steps, options, target)
-    return replace(clustering, launches={kernel: launch(kernel, p) for kernel, p in made.items()})

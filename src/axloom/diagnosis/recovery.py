@@ -17,6 +17,7 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
+from axloom.ir.graph import External, Graph
 from axloom.options import Options
 from axloom.runtime.cache import cache_folder
 from axloom.runtime.private_files import private_folder, write_private
@@ -49,6 +50,19 @@ class Recovery:
                 warnings.warn(message, CompilerFailureWarning, stacklevel=2)
                 self._has_warned = True
             return None
+
+
+def refuse_fallbacks(graph: Graph) -> None:
+    """What `strict` asks for."""
+    for node in graph.nodes:
+        if isinstance(node, External) and not node.is_library:
+            origin = node.origins[0]
+            raise FallbackError(
+                f"{origin.operation} cannot be compiled: {node.reason}\n"
+                f"  {origin.location}  {origin.code}\n"
+                'Without the option "strict" it would run uncompiled, between native kernels. '
+                "Otherwise, move it out of the compiled code."
+            )
 
 
 def _described(error: Exception, script: Callable[[], str]) -> str:

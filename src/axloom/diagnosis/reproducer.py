@@ -35,13 +35,14 @@ def graph_script(graph: Graph, options: Options, target: Target) -> str:
         [
             '"""Reproduces a failure of axloom. It compiles a graph, and runs nothing."""\n',
             "from axloom import pipeline",
+            "from axloom.backends import gpu",
             "from axloom.runtime.cpu.numpy_host import NumpyHost",
             "from axloom.ir import combiners",
             "from axloom.ir.dtype import DType",
             *(f"from {module} import {name}" for module, name in classes),
             "",
             *(f"{names[id(p)]} = {type(p).__name__}({written(_arguments(p))})" for p in parts),
-            f"pipeline.programs_for({written(job)})\n"
+            f"gpu.programs(pipeline.fuse({written(job)}).steps, {written(job[1:])})\n"
             if isinstance(target, Gpu)
             else f"pipeline.compile_for({written(job)}, NumpyHost())\n",
         ]

@@ -17,7 +17,7 @@ from axloom.fusion.updates import Step, obstacles, with_updates
 from axloom.ir.copying import cluster_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Scheduled
-from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.ir.verify import verify_graph
 from axloom.targets.description import Gpu, Target
 from axloom.targets.launches import GpuLaunch
@@ -36,6 +36,11 @@ class Clustering:
     """Likewise, for a GPU."""
     constants: Graph | None = None
     """Its outputs are further inputs of the steps, computed once from frozen weights."""
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """All that the kernels read."""
+        return [tensor for cluster in clusters_in(self.steps) for tensor in cluster.inputs]
 
     def with_kernels(self, divide: Callable[[Kernel], Sequence[Kernel]]) -> Clustering:
         """With each kernel replaced by those that it runs as, one after another."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -110,3 +111,8 @@ class Kernel:
     def waves(self) -> tuple[tuple[Cluster, ...], ...]:
         """The groups of clusters that may run at the same time, in order."""
         return self.independent, *((cluster,) for cluster in self.tail)
+
+
+def clusters_in(steps: Iterable[object]) -> list[Cluster]:
+    """Those of the steps that are kernels."""
+    return [cluster for step in steps if isinstance(step, Kernel) for cluster in step.clusters]

@@ -4,8 +4,12 @@ A child would otherwise inherit whichever locks that thread held, LLVM's among t
 Nothing is lost: the passes need the GIL, and llvmlite takes one call at a time.
 """
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
+
+from axloom.runtime.garbage import without_collections
 
 compilation_lock = threading.RLock()
 
@@ -15,3 +19,10 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=compilation_lock.release,
         after_in_child=compilation_lock.release,
     )
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Passes make many objects and few cycles, and each collection walks the whole graph again."""
+    with compilation_lock, without_collections():
+        yield

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from axloom.ir.cost import PARALLEL_WORK
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Kernel
+from axloom.ir.kernel import clusters_in
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.runner import Runner
 
@@ -32,9 +32,7 @@ class Replanning:
         self.steps, self._symbols, self._replan = first.steps, symbols, replan
         self.workspaces = first.workspaces
         """The plans can share these, since no two are called with the same sizes."""
-        self._work = [
-            c.work for step in first.steps if isinstance(step, Kernel) for c in step.clusters
-        ]
+        self._work = [cluster.work for cluster in clusters_in(first.steps)]
         self._plans = [(self._work_at(tuple(symbol.hint for symbol in symbols)), first)]
         """Each with the work that it was planned for, the least first."""
         self._chosen: dict[tuple[int, ...], Runner] = {}

@@ -9,12 +9,13 @@ from dataclasses import astuple
 from typing import Any
 
 from axloom import pipeline
+from axloom.backends.cpu import code_for
 from axloom.errors import ModelFileError
 from axloom.fusion.clustering import Clustering
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Graph
 from axloom.ir.index import Index
-from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.ir.printer import Printer
 from axloom.options import Options
 from axloom.runtime.cpu.code import KernelCode
@@ -32,12 +33,11 @@ def write_plan(decoded: Decoded, target: Target, code: dict[Cluster, KernelCode]
     constants = steps.constants or Graph((), (), (), ())
     once = pipeline.fuse(constants, options, target)
     # Fusion has put indices inside each other, so their magnitudes are taken anew.
-    clusters = [c for each in (steps, once) for kernel in _kernels(each) for c in kernel.clusters]
+    clusters = clusters_in((*steps.steps, *once.steps))
     requirements = Requirements.of((n for c in clusters for n in c.all_nodes), (), names)
     if not requirements.fits_64_bits({name: symbol.hint for symbol, name in names.items()}):
         raise ModelFileError("its indices do not fit in 64 bits")
-    for each in (steps, once):
-        code.update(pipeline.code_for(each, options, target))
+    code.update(code_for(clusters, options, target))
     inputs = dict(zip(graph.inputs, decoded.input_names))
     writer = _Writer(names, code)
     plan = {
