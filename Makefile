@@ -1,6 +1,6 @@
 # Each target sets up what it needs in .venv.
 #
-#   make test                        lint, type-check and test
+#   make test                        lint, check types and imports, and test
 #   make test-slow                   run the few slow cases that `make test` leaves out
 #   make fuzz                        compare 10,000 random programs with eager PyTorch
 #   make fuzz SEED=7 COUNT=1         the same for other seeds; FUZZ_ARGS=--help lists more settings
@@ -49,6 +49,7 @@ test: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
 		-m "not slow"

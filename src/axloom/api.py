@@ -16,7 +16,7 @@ from axloom.sharding.mesh import as_mesh
 if TYPE_CHECKING:
     from axloom.explanation.plan import Plan
     from axloom.explanation.report import Report
-    from axloom.frontend.kernels.loop_kernel import LoopKernel
+    from axloom.frontend.loop_kernel import LoopKernel
     from axloom.shipping.exporting import Frontend
     from axloom.shipping.model import Model
 
@@ -78,7 +78,7 @@ def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[
         return functools.partial(kernel, **options)
     if not isinstance(fn, FunctionType | MethodType | functools.partial):
         raise TypeError(f"kernel takes a Python function, not {fn!r}")
-    from axloom.frontend.kernels.loop_kernel import LoopKernel
+    from axloom.frontend.loop_kernel import LoopKernel
 
     return LoopKernel(fn, parsed)
 

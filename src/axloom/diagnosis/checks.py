@@ -29,8 +29,8 @@ from axloom.ir.graph import (
 )
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Kernel
-from axloom.runtime.cpu.launcher import source_lines
 from axloom.runtime.cuda.host import GpuHost
+from axloom.runtime.faults import source_lines
 from axloom.runtime.host import Host, span
 
 

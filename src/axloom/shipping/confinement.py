@@ -10,10 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
 
 from axloom.errors import ModelFileError
-from axloom.frontend.kernels.bounds import is_proved_within, survey
+from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.expr import (
     Call,
     Expr,
@@ -53,7 +52,6 @@ class Assumptions:
             self.sizes[size] = None
 
     def at_most(self, left: Index, right: Index) -> bool:
-        """As the tracer's `Sizes` has it, for the proofs."""
         self.add(right - left)
         return True
 
@@ -121,7 +119,7 @@ class Confinement:
             return True
         # A guard that depends on data proves nothing, and may keep a read from ever happening.
         known = tuple(guard for guard in guards if not any(lookups_in(guard.conditions)))
-        if is_proved_within(index, extent, known, cast(Any, self._assumptions)):
+        if is_proved_within(index, extent, known, self._assumptions):
             return True
         variables = variables_of(index).union(*(guard.variables for guard in guards))
         if not loops and known == guards and len(variables) <= _MOST_SURVEYED_LOOPS:

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.errors import OutOfBoundsError
-from axloom.frontend.kernels.bounds import is_proved_within, survey
 from axloom.frontend.kernels.names import Names
 from axloom.frontend.kernels.values import Term, refusal
 from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.axes import point_of
+from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.combiners import Combiner
 from axloom.ir.copying import Copier
 from axloom.ir.expr import (

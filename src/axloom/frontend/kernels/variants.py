@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,9 @@ from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.graph import External
 from axloom.options import Options
 
+KERNELS: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
 
 class Variants(Jitted):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -26,6 +31,16 @@ class Variants(Jitted):
         self._entries = self._entries[1 - MOST_VARIANTS :]
         del self.recompilations[:-MOST_VARIANTS]
         return super()._add_variant(args, kwargs)
+
+
+class Definition(Variants):
+    """A user's kernel, which can be found by its token: a graph of Dynamo's holds no more of it."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(function, options)
+        self.on_tensors: Variants | None = None
+        self.token = f"{self.origin.operation} {next(_serials)}"
+        KERNELS[self.token] = self
 
 
 def trace_kernel(

@@ -12,23 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, OutOfMemoryError
+from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Cluster
 from axloom.runtime.cpu.code import KernelCode, support_code
 from axloom.runtime.cpu.plan import Segment
 from axloom.runtime.cpu.teams import deal
+from axloom.runtime.faults import fault_error
 from axloom.runtime.host import OpenMP
 from axloom.targets.cpu.abi import ALIGNMENT
 from axloom.targets.cpu.machines import host_target
 from axloom.targets.cpu.native import LoadedCode
 from axloom.targets.faults import Fault
 
-_FAULTS = {
-    Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),
-    Fault.DIVISION_BY_ZERO: (IntegerDivisionError, "ZeroDivisionError: integer division by zero"),
-}
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
 
@@ -102,18 +99,6 @@ class Launch:
         if status := self._launch():
             step, fault = divmod(status, 256)
             raise fault_error(self._layout.clusters[step], Fault(fault))
-
-
-def fault_error(cluster: Cluster, fault: Fault) -> Exception:
-    kind, cause = _FAULTS[fault]
-    return kind("\n".join([f"{cause}, in the kernel for:", *source_lines(cluster)]))
-
-
-def source_lines(cluster: Cluster) -> list[str]:
-    places: dict[str, list[str]] = {}
-    for origin in cluster.origins:
-        places.setdefault(f"{origin.location}  {origin.code}".strip(), []).append(origin.operation)
-    return [f"  {place}  ({', '.join(dict.fromkeys(names))})" for place, names in places.items()]
 
 
 def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.runtime.cpu.launcher import fault_error
 from axloom.runtime.cuda.host import GpuHost, Stream
 from axloom.runtime.cuda.launch import GpuKernelLaunch
+from axloom.runtime.faults import fault_error
 from axloom.targets.faults import Fault
 
 

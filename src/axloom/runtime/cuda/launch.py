@@ -15,8 +15,8 @@ from axloom.errors import DeviceError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.runtime.cpu.launcher import source_lines
 from axloom.runtime.cuda.host import Device, Stream
+from axloom.runtime.faults import source_lines
 from axloom.targets.cuda.indices import fit_32_bits
 from axloom.targets.cuda.program import Program, Variant
 from axloom.targets.cuda.storage import ALIGNMENT

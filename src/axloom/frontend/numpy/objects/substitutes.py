@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from axloom import api
-from axloom.frontend.kernels.calls import call_kernel
 from axloom.frontend.numpy.arrays.external import random_draw
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, size_number
 from axloom.frontend.numpy.arrays.shaped import Shaped
@@ -116,7 +115,7 @@ class Substitutes:
         return self._trace.call(np.empty, shape, dtype)
 
     def _kernel(self, fn: Any = None, /, **options: Any) -> Any:
-        return self._kernel if fn is None else functools.partial(call_kernel, self._trace, fn, None)
+        return self._kernel if fn is None else api.kernel(fn).called_in(self._trace, fn)
 
     def _len(self, value: Any) -> Any:
         is_array = issubclass(type(value), Shaped) and value.extents

@@ -16,9 +16,7 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import axloom
-
-_FOLDERS = (os.path.dirname(str(module.__file__)) + os.sep for module in (torch, axloom))
+_FOLDERS = (sys.modules[package].__path__[0] + os.sep for package in ("torch", "axloom"))
 _FRAMEWORKS = (*_FOLDERS, contextlib.__file__, "<string>")
 """The last is the wrapper that `make_fx` generates."""
 

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from axloom.frontend.kernels.loop_kernel import KERNELS, LoopKernel
 from axloom.frontend.kernels.values import refusal
-from axloom.frontend.kernels.variants import Variants, trace_kernel
+from axloom.frontend.kernels.variants import KERNELS, Definition, Variants, trace_kernel
 from axloom.frontend.numpy.recording.guards import MISS
 from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
 from axloom.frontend.numpy.recording.sizes import History
@@ -61,7 +60,7 @@ def _call(token: str, args: Any, kwargs: Any) -> Any:
     return kernel.on_tensors(*args, **kwargs)
 
 
-def _require_plain(kernel: LoopKernel, args: Any, kwargs: Any) -> None:
+def _require_plain(kernel: Definition, args: Any, kwargs: Any) -> None:
     tensors = [value for value in leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
     for tensor in tensors:
         is_strided = tensor.layout is torch.strided and not tensor.is_nested
@@ -76,7 +75,7 @@ def _require_plain(kernel: LoopKernel, args: Any, kwargs: Any) -> None:
             raise refusal("a kernel has no forward-mode derivative", kernel.origin)
 
 
-def _call_while_compiling(kernel: LoopKernel, args: Any, kwargs: Any) -> Any:
+def _call_while_compiling(kernel: Definition, args: Any, kwargs: Any) -> Any:
     _require_plain(kernel, args, kwargs)
     examples = map_leaves(example_of, (args, kwargs))
     # Where the guards' arithmetic needs plain numbers, every size is taken as a constant.
@@ -91,7 +90,7 @@ def _call_while_compiling(kernel: LoopKernel, args: Any, kwargs: Any) -> Any:
     return traced.trace.guards.entry(_body(traced, kernel.options))(args, kwargs)
 
 
-def _guard_captured_values(kernel: LoopKernel, traced: Traced, examples: Any) -> None:
+def _guard_captured_values(kernel: Definition, traced: Traced, examples: Any) -> None:
     guards = traced.trace.guards
     assert isinstance(guards, SymbolicGuards)
     arrays = guards.entry([f"return [{', '.join(guards.arrays_read)}]"])

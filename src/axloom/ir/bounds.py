@@ -11,11 +11,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.guards import Guards
 from axloom.ir.index import (
     Atom,
@@ -36,6 +35,11 @@ _MOST_STEPS = 5
 _MOST_TRIES = 400
 _MOST_CASES = 16
 _MOST_POINTS = 1 << 16
+
+
+class Sizes(Protocol):
+    def at_most(self, left: Index, right: Index) -> bool:
+        """Whether it is so at the example sizes. If it is, every call is held to that."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,9 @@
-"""What `axloom.kernel` returns."""
+"""What `axloom.kernel` returns. It sends each call to the front end for its arguments."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 from axloom.errors import ScheduleError
 from axloom.frontend.kernels.calls import call_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
-from axloom.frontend.kernels.variants import Variants, trace_kernel
+from axloom.frontend.kernels.variants import Definition, Variants, trace_kernel
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.recording.trace import Trace
@@ -26,27 +24,21 @@ from axloom.options import Options
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.targets.cpu.machines import host_target
 
-KERNELS: weakref.WeakValueDictionary[str, LoopKernel] = weakref.WeakValueDictionary()
-"""By token, which is all that a graph of Dynamo's can hold of one."""
-_serials = itertools.count()
 
-
-class LoopKernel(Variants):
+class LoopKernel(Definition):
     """Its own variants are those for NumPy arrays."""
 
     def __init__(
         self, function: Callable[..., Any], options: Options, steps: tuple[Step, ...] | None = None
     ) -> None:
         super().__init__(function, options)
-        self.on_tensors: Variants | None = None
-        self._steps, self._token = steps, f"{self.origin.operation} {next(_serials)}"
-        KERNELS[self._token] = self
+        self._steps = steps
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_tensors(args, kwargs):
             from axloom.frontend.torch.kernels.calls import call_on_tensors
 
-            return call_on_tensors(self._token, args, kwargs)
+            return call_on_tensors(self.token, args, kwargs)
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             return sys.modules["torch"].compiler.disable(Variants.__call__)(self, *args, **kwargs)
         return super().__call__(*args, **kwargs)
@@ -74,6 +66,10 @@ class LoopKernel(Variants):
     def stand_in(self, trace: Trace, variable: str, function: Callable[..., Any]) -> Any:
         same = f"{variable}._steps is {trace.guards.constant(self._steps)}"
         trace.guards.require(same, f"the schedule of {self.origin.operation} changed")
+        return self.called_in(trace, function)
+
+    def called_in(self, trace: Trace, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What traced code calls, given the traced copy of the kernel's function."""
         return functools.partial(call_kernel, trace, function, self._steps)
 
     def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
