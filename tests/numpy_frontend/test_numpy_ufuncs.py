@@ -5,7 +5,7 @@ import pytest
 from numpy_comparison import TOLERANCES
 
 import axloom
-from axloom.frontend.numpy.operations.formulas import FORMULAS
+from axloom.frontend.numpy.operations.formulas import UFUNCS
 
 DTYPES = [bool, np.int8, np.uint8, np.int32, np.int64, np.uint64, np.float16, np.float32, float]
 
@@ -35,13 +35,15 @@ def agree(actual, expected, name):
 def test_each_ufunc_on_each_pair_of_edge_values(dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(edge_values(dtype), edge_values(dtype)))
     expected = {}
-    for ufunc in FORMULAS:
+    for ufunc, operation in UFUNCS.items():
         if ufunc is np.reciprocal and a.dtype.kind != "f":
             continue  # NumPy's result for 0 depends on the platform.
         try:
-            expected[ufunc] = ufunc(*(a, b)[: ufunc.nin])
+            result = ufunc(*(a, b)[: ufunc.nin])
         except (TypeError, ValueError):
             continue
+        if not operation.dtypes or result.dtype.name in map(str, operation.dtypes):
+            expected[ufunc] = result
     ufuncs = list(expected)
     results = axloom.jit(lambda *xs: [f(*xs[: f.nin]) for f in ufuncs], strict=True)(a, b)
     assert len(results) > 50

@@ -1,8 +1,7 @@
-"""Scalar formulas on which PyTorch and NumPy agree."""
+"""The pieces that both front ends build their scalar formulas from."""
 
 from __future__ import annotations
 
-import math
 from typing import TypeAlias
 
 from axloom.ir.dtype import DType
@@ -58,36 +57,3 @@ def repeated_product(x: Expr, count: int) -> Expr:
         return x if count else const(1, x.dtype)
     root = repeated_product(x, count // 2)
     return root * root * x if count % 2 else root * root
-
-
-def signbit(x: Expr) -> Expr:
-    return (call("copysign", 1, x) if x.dtype.is_float else x) < 0
-
-
-def isnan(x: Expr) -> Expr:
-    return x.ne(x)
-
-
-def isinf(x: Expr) -> Expr:
-    return abs(x).eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
-
-
-def isposinf(x: Expr) -> Expr:
-    return x.eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
-
-
-def isneginf(x: Expr) -> Expr:
-    return x.eq(-math.inf) if x.dtype.is_float else const(False, DType.BOOL)
-
-
-def fmax(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a) | (b > a), b, a)
-
-
-def fmin(a: Expr, b: Expr) -> Expr:
-    return select(isnan(a) | (b < a), b, a)
-
-
-def logaddexp(a: Expr, b: Expr) -> Expr:
-    general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
-    return select(isinf(a) & a.eq(b), a, general)

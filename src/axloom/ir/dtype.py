@@ -79,3 +79,6 @@ def convert(values: Any, dtype: DType) -> NDArray[Any]:
         bits = array.view(np.uint32)
         rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
         return np.where(np.isnan(array), array, np.asarray(rounded).view(np.float32))
+
+
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)

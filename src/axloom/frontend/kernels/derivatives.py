@@ -91,6 +91,8 @@ def adjoints(root: Expr, seed: Expr, active: Container[Tensor]) -> list[tuple[Re
         is_source = isinstance(expr, Read) and expr.tensor in active
         if expr.dtype.is_float and (is_source or not varying.isdisjoint(expr.operands)):
             varying.add(expr)
+        elif isinstance(expr, Call) and expr.op == "bitcast" and expr.args[0] in varying:
+            raise KernelError("a loop kernel works on the bits of a float, which has no derivative")
     found: list[tuple[Read, Guards, Expr]] = []
 
     def descend(top: Expr, flow: _Flow, guards: Guards, stops: set[Expr]) -> dict[Expr, _Flow]:

@@ -1,4 +1,4 @@
-"""Each ufunc's scalar formula. Its operands come in the dtypes of the loop that NumPy picks."""
+"""Ufuncs that differ from PyTorch's operators. Operands come in the dtypes of NumPy's loop."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from axloom.frontend import formulas as shared
+from axloom.frontend.elementwise import IN_NUMPY, Operation, isinf
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, call, const, lookup, select
 
@@ -113,28 +114,17 @@ def _scaled(factor: float) -> Callable[[Expr], Expr]:
 def _cube_root(x: Expr) -> Expr:
     rough = call("copysign", call("pow", abs(x), 1 / 3), x)
     refined = rough - (rough - x / (rough * rough)) / 3
-    return select(x.eq(0) | shared.isinf(x), x, refined)
+    return select(x.eq(0) | isinf(x), x, refined)
 
 
 def _logaddexp2(a: Expr, b: Expr) -> Expr:
     general = call("max", a, b) + call("log1p", call("exp2", -abs(a - b))) / math.log(2)
-    return select(shared.isinf(a) & a.eq(b), a, general)
+    return select(isinf(a) & a.eq(b), a, general)
 
 
-_SAME_NAME = """
-    sqrt exp expm1 exp2 log log1p log2 log10 sin cos tan sinh cosh tanh hypot copysign rint
-"""
-_PRIMITIVE_OF = {
-    **{name: name for name in _SAME_NAME.split()},
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
-    **{"subtract": "sub", "divide": "div", "negative": "neg", "fabs": "abs"},
-    **{"maximum": "max", "minimum": "min", "invert": "not"},
-    **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"},
-    **{"left_shift": "shift_left", "right_shift": "shift_right"},
-    **{"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"},
-}
+_PRIMITIVE_OF = {"subtract": "sub", "divide": "div", "fabs": "abs", "rint": "rint"}
 
-FORMULAS: dict[np.ufunc, Callable[..., Expr]] = {
+_OWN: dict[np.ufunc, Callable[..., Expr]] = {
     **{getattr(np, name): functools.partial(call, op) for name, op in _PRIMITIVE_OF.items()},
     **{
         getattr(np, name): functools.partial(_rounding, name) for name in ("floor", "ceil", "trunc")
@@ -152,29 +142,20 @@ FORMULAS: dict[np.ufunc, Callable[..., Expr]] = {
     np.remainder: _dividing(_remainder),
     np.fmod: _dividing(functools.partial(call, "remainder")),
     np.absolute: lambda x: x if x.dtype is DType.BOOL else abs(x),
-    np.greater: lambda a, b: a > b,
-    np.greater_equal: lambda a, b: a >= b,
     np.sign: _sign,
-    np.signbit: shared.signbit,
-    np.isnan: shared.isnan,
-    np.isinf: shared.isinf,
     np.isfinite: lambda x: abs(x) < math.inf if x.dtype.is_float else const(True, DType.BOOL),
-    np.fmax: shared.fmax,
-    np.fmin: shared.fmin,
-    np.logaddexp: shared.logaddexp,
     np.logaddexp2: _logaddexp2,
     np.cbrt: _cube_root,
     np.heaviside: lambda x, half: select(x.eq(0), half, select(x.ne(x), x, (x > 0).to(x.dtype))),
 }
 
-_IN_SCIPY: dict[str, Callable[..., Expr]] = {
-    "erf": functools.partial(call, "erf"),
-    "erfc": functools.partial(call, "erfc"),
-    "expit": lambda x: 1 / (1 + call("exp", -x)),
+UFUNCS: dict[np.ufunc, Operation] = {
+    **{ufunc: Operation(formula) for ufunc, formula in _OWN.items()},
+    **{getattr(np, name): each for name, each in IN_NUMPY.items() if "." not in name},
 }
 
 
-def formula_of(ufunc: np.ufunc) -> Callable[..., Expr] | None:
+def operation_of(ufunc: np.ufunc) -> Operation | None:
     if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        return _IN_SCIPY.get(ufunc.__name__)
-    return FORMULAS.get(ufunc)
+        return IN_NUMPY.get(f"scipy.special.{ufunc.__name__}")
+    return UFUNCS.get(ufunc)

@@ -9,7 +9,7 @@ import numpy as np
 from axloom.frontend.formulas import widened
 from axloom.frontend.numpy.arrays.layouts import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.operations.formulas import FORMULAS
+from axloom.frontend.numpy.operations.formulas import UFUNCS
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     axes_of,
@@ -106,7 +106,7 @@ def reduce(
     if initial is not None:
         require(not isinstance(initial, Tracer), "its `initial` is traced")
         start = widened(scalar_element(initial, kind))
-        folded = rows.each(folded, lambda value: FORMULAS[ufunc](start, value))
+        folded = rows.each(folded, lambda value: UFUNCS[ufunc].formula(start, value))
     return delivered(as_result(x, rows, folded, kind, bool(keepdims)), out)
 
 

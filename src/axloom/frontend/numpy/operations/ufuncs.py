@@ -11,7 +11,7 @@ import numpy as np
 from axloom.frontend.formulas import widened
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.operations.formulas import formula_of
+from axloom.frontend.numpy.operations.formulas import operation_of
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_operand,
@@ -50,9 +50,12 @@ def choose_loop(
     ufunc: np.ufunc, operands: Sequence[Any], *options: Any
 ) -> tuple[Callable[..., Expr], list[np.dtype[Any]], np.dtype[Any]]:
     """The scalar formula, the dtypes that its operands take, and that of its result."""
-    if (formula := formula_of(ufunc)) is None:
+    if (operation := operation_of(ufunc)) is None:
         raise Unsupported("it has no native form")
     *dtypes, result_dtype = loop_dtypes(ufunc, operands, *options)
+    formula = operation.formula
+    if operation.dtypes:
+        require(ir_dtype(dtypes[0]) in operation.dtypes, f"it has no native form for {dtypes[0]}")
     if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
         dtypes = [
             dtype if dtype == np.uint64 and not _is_int64(operand) else np.dtype(np.int64)
@@ -74,7 +77,7 @@ def apply(
     dtype: Any = None,
     casting: str = "same_kind",
 ) -> Tracer:
-    require(formula_of(ufunc), "it has no native form")
+    require(operation_of(ufunc), "it has no native form")
     (out,) = out or (None,)
     require(out is None or isinstance(out, Tracer), "its `out` is an array that is not traced")
     operands = [as_operand(trace, value) for value in inputs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from axloom.frontend.elementwise import sigmoid
 from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.elementwise import elementwise
@@ -11,7 +12,7 @@ from axloom.frontend.torch.lowerings.operands import MEAN, broadcast, require_on
 from axloom.frontend.torch.lowerings.pointwise import clamp, scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import Point
-from axloom.ir.dtype import DType
+from axloom.ir.dtype import FLOATS, DType
 from axloom.ir.expr import Expr, Tensor, call, select
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -34,7 +35,7 @@ def threshold_backward(grad: Expr, x: Expr, limit: Expr) -> Expr:
     return select(x <= limit, 0, grad)
 
 
-@elementwise(aten.leaky_relu, floats_only=True)
+@elementwise(aten.leaky_relu, dtypes=FLOATS)
 def leaky_relu(x: Expr, slope: Expr) -> Expr:
     return select(x > 0, x, x * slope)
 
@@ -42,24 +43,19 @@ def leaky_relu(x: Expr, slope: Expr) -> Expr:
 elementwise(aten.hardtanh)(clamp)
 
 
-@elementwise(aten.hardsigmoid, floats_only=True)
+@elementwise(aten.hardsigmoid, dtypes=FLOATS)
 def hardsigmoid(x: Expr) -> Expr:
     return clamp(x + 3, 0, 6) / 6
 
 
-@elementwise(aten.hardswish, floats_only=True)
+@elementwise(aten.hardswish, dtypes=FLOATS)
 def hardswish(x: Expr) -> Expr:
     return x * clamp(x + 3, 0, 6) / 6
 
 
-@elementwise(aten.elu, floats_only=True)
+@elementwise(aten.elu, dtypes=FLOATS)
 def elu(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
     return scaled(select(x > 0, x, scaled(call("expm1", scaled(x, input_scale)), alpha)), scale)
-
-
-@elementwise(aten.sigmoid)
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + call("exp", -x))
 
 
 @elementwise(aten.sigmoid_backward)
@@ -72,7 +68,7 @@ def tanh_backward(grad: Expr, y: Expr) -> Expr:
     return grad * (1 - y * y)
 
 
-@elementwise(aten.silu, floats_only=True)
+@elementwise(aten.silu, dtypes=FLOATS)
 def silu(x: Expr) -> Expr:
     return x / (1 + call("exp", -x))
 
@@ -83,13 +79,13 @@ def silu_backward(grad: Expr, x: Expr) -> Expr:
     return grad * gate * (1 + x * (1 - gate))
 
 
-@elementwise(aten.softplus, floats_only=True)
+@elementwise(aten.softplus, dtypes=FLOATS)
 def softplus(x: Expr, beta: Expr, limit: Expr) -> Expr:
     steep = scaled(x, beta)
     return select(steep > limit, x, call("log1p", call("exp", steep)) / beta)
 
 
-@elementwise(aten.mish, floats_only=True)
+@elementwise(aten.mish, dtypes=FLOATS)
 def mish(x: Expr) -> Expr:
     return x * call("tanh", call("log1p", call("exp", x)))
 
@@ -102,7 +98,7 @@ def _gelu_step(x: Expr, approximate: str) -> Expr:
     return call("erf", x * math.sqrt(0.5))
 
 
-@elementwise(aten.gelu, floats_only=True)
+@elementwise(aten.gelu, dtypes=FLOATS)
 def gelu(x: Expr, approximate: str) -> Expr:
     return x * 0.5 * (1 + _gelu_step(x, approximate))
 

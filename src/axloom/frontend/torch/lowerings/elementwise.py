@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from axloom.frontend.formulas import widened
@@ -10,6 +10,7 @@ from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import element, fitting_scalar, promoted
 from axloom.frontend.torch.lowerings.registry import Rule, Site, lowers
 from axloom.ir.builder import Point
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 
 _NUMERIC = ("Tensor", "Optional[Tensor]", "number", "Optional[number]")
@@ -19,7 +20,7 @@ def elementwise(
     *operators: object,
     compares: bool = False,
     exact_scalar: bool = False,
-    floats_only: bool = False,
+    dtypes: Collection[DType] | None = None,
     rounds_steps: bool = False,
 ) -> Callable[[Rule], Rule]:
     """The function gets each tensor and `Scalar` argument as an expression, and the rest as is.
@@ -28,14 +29,16 @@ def elementwise(
     float is then widened. With `exact_scalar`, a second operand that is a number or has one
     element skips the rounding to 16 bits, as in eager's multiplication. With `rounds_steps`, the
     function also gets `steps_in`: the dtype in which eager holds what lies between its steps.
+    Given `dtypes`, it declines a tensor of any other.
     """
 
     def register(function: Rule) -> Rule:
         def lower(site: Site, *args: Any, **kwargs: Any) -> Tensor:
             parameters = site.op._schema.arguments
             dtype = promoted(args) if compares else site.dtype
-            if floats_only:
-                require(all(a.dtype.is_float for a in args if isinstance(a, Tensor)), "not a float")
+            for operand in args:
+                if dtypes and isinstance(operand, Tensor):
+                    require(operand.dtype in dtypes, f"an operand is of {operand.dtype}")
             second = dtype.computed_as if exact_scalar and _is_single(args[1]) else dtype
             extra = {"steps_in": second} if rounds_steps else {}
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from axloom.frontend.formulas import isnan, scalar, widened
+from axloom.frontend.elementwise import isnan
+from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.rows import total
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked, insisting

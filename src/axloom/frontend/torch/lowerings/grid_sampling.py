@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.formulas import fmax, scalar, widened
+from axloom.frontend.elementwise import fmax
+from axloom.frontend.formulas import scalar, widened
 from axloom.frontend.rows import total
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
+from axloom.frontend.elementwise import IN_TORCH, isnan
 from axloom.frontend.formulas import (
     floor_divide,
-    fmax,
-    fmin,
-    isinf,
-    isnan,
-    isneginf,
-    isposinf,
-    logaddexp,
     mul,
     remainder,
     repeated_product,
     rounded,
     scalar,
-    signbit,
     widened,
 )
 from axloom.frontend.torch.aten.unsupported import require
@@ -34,41 +28,22 @@ from axloom.frontend.torch.lowerings.operands import (
 )
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.ir.builder import Point
-from axloom.ir.dtype import DType
+from axloom.ir.dtype import FLOATS, DType
 from axloom.ir.expr import Const, Expr, Tensor, call, const, select
 
-_SAME_NAME = """
-    neg sqrt exp expm1 exp2 log log1p log2 log10 erf erfc sin cos tan asin acos atan
-    sinh cosh tanh asinh acosh atanh atan2 hypot copysign abs
-"""
-for _name in _SAME_NAME.split():
-    elementwise(getattr(aten, _name))(functools.partial(call, _name))
+for _name, _shared in IN_TORCH.items():
+    elementwise(getattr(aten, _name), compares=_shared.tests, dtypes=_shared.dtypes)(
+        _shared.formula
+    )
 
-for _primitive, _operators in {
-    "max": (aten.maximum, aten.clamp_min),
-    "min": (aten.minimum, aten.clamp_max),
-    "and": (aten.bitwise_and,),
-    "or": (aten.bitwise_or,),
-    "xor": (aten.bitwise_xor,),
-    "not": (aten.bitwise_not,),
-    "shift_left": (aten.bitwise_left_shift, aten.__lshift__),
-    "shift_right": (aten.bitwise_right_shift, aten.__rshift__),
-    "remainder": (aten.fmod,),
-}.items():
-    elementwise(*_operators)(functools.partial(call, _primitive))
+elementwise(aten.abs)(abs)
+elementwise(aten.fmod)(functools.partial(call, "remainder"))
 
 # The result of these is bool, so their operands arrive as truth values.
 elementwise(aten.logical_and)(Expr.__and__)
 elementwise(aten.logical_or)(Expr.__or__)
 elementwise(aten.logical_xor)(Expr.__xor__)
 elementwise(aten.logical_not)(Expr.__invert__)
-
-elementwise(aten.eq, compares=True)(Expr.eq)
-elementwise(aten.ne, compares=True)(Expr.ne)
-elementwise(aten.lt, compares=True)(Expr.__lt__)
-elementwise(aten.le, compares=True)(Expr.__le__)
-elementwise(aten.gt, compares=True)(Expr.__gt__)
-elementwise(aten.ge, compares=True)(Expr.__ge__)
 
 
 def scaled(value: Expr, factor: Expr) -> Expr:
@@ -122,12 +97,12 @@ def addcmul(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
     return multiply_add(scaled(a, value), b, x)
 
 
-@elementwise(aten.addcdiv, floats_only=True)
+@elementwise(aten.addcdiv, dtypes=FLOATS)
 def addcdiv(x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
     return x + scaled(a, value) / b
 
 
-@elementwise(aten.lerp, floats_only=True)
+@elementwise(aten.lerp, dtypes=FLOATS)
 def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     """Measured from the nearer end, so that both ends are exact."""
     early = abs(weight) < 0.5
@@ -185,7 +160,7 @@ for _name in ("floor", "ceil", "trunc"):
 elementwise(aten.round.default)(functools.partial(_rounding, "rint"))
 
 
-@elementwise(aten.round.decimals, floats_only=True)
+@elementwise(aten.round.decimals, dtypes=FLOATS)
 def round_to_decimals(x: Expr, decimals: int) -> Expr:
     unit = 10.0 ** abs(decimals)
     return call("rint", x * unit) / unit if decimals >= 0 else call("rint", x / unit) * unit
@@ -201,25 +176,14 @@ def sign(x: Expr) -> Expr:
     return x if x.dtype is DType.BOOL else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-elementwise(aten.signbit, compares=True)(signbit)
+@elementwise(aten.isposinf, compares=True)
+def isposinf(x: Expr) -> Expr:
+    return x.eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
 
 
-elementwise(aten.isnan, compares=True)(isnan)
-
-
-elementwise(aten.isinf, compares=True)(isinf)
-
-
-elementwise(aten.isposinf, compares=True)(isposinf)
-
-
-elementwise(aten.isneginf, compares=True)(isneginf)
-
-
-elementwise(aten.fmax)(fmax)
-
-
-elementwise(aten.fmin)(fmin)
+@elementwise(aten.isneginf, compares=True)
+def isneginf(x: Expr) -> Expr:
+    return x.eq(-math.inf) if x.dtype.is_float else const(False, DType.BOOL)
 
 
 @elementwise(aten.clamp)
@@ -231,9 +195,6 @@ def clamp(x: Expr, low: Expr | float | None, high: Expr | float | None) -> Expr:
 @elementwise(aten.xlogy)
 def xlogy(x: Expr, y: Expr) -> Expr:
     return select(x.eq(0) & ~isnan(y), 0, x * call("log", y))
-
-
-elementwise(aten.logaddexp, floats_only=True)(logaddexp)
 
 
 @lowers(aten.nan_to_num)

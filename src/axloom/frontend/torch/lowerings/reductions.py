@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from axloom.frontend.formulas import Scalar, isinf, widened
+from axloom.frontend.elementwise import isinf
+from axloom.frontend.formulas import Scalar, widened
 from axloom.frontend.rows import Element, Rows, fold
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.operands import axis_of, rows_of

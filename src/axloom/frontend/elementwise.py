@@ -1,0 +1,111 @@
+"""The elementwise operations on which PyTorch and NumPy agree, each declared once.
+
+A formula is made of the IR's primitives, so targets, fusion, sharding and export need no more.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TypeVar
+
+from axloom.ir.dtype import FLOATS, DType
+from axloom.ir.expr import Expr, call, const, select
+
+Formula = TypeVar("Formula", bound=Callable[..., Expr])
+
+
+@dataclass(frozen=True)
+class Operation:
+    formula: Callable[..., Expr]
+    """Its operands are broadcast and promoted already, and 16-bit floats come as float32."""
+    dtypes: Collection[DType] | None = None
+    """If given, operands of any other dtype are left to the framework."""
+    tests: bool = False
+    """Whether it gives bools, from operands that keep their own dtype."""
+
+
+IN_TORCH: dict[str, Operation] = {}
+"""By the name of the ATen operator."""
+IN_NUMPY: dict[str, Operation] = {}
+"""By the name of NumPy's ufunc, or as "scipy.special.erf"."""
+
+
+def operation(
+    *, torch: str, numpy: str, dtypes: Collection[DType] | None = None, tests: bool = False
+) -> Callable[[Formula], Formula]:
+    """Declare a formula under its names in each framework, which are parted by spaces."""
+
+    def declare(formula: Formula) -> Formula:
+        for table, names in ((IN_TORCH, torch), (IN_NUMPY, numpy)):
+            table.update(dict.fromkeys(names.split(), Operation(formula, dtypes, tests)))
+        return formula
+
+    return declare
+
+
+def _primitive(name: str, torch: str, numpy: str) -> None:
+    operation(torch=torch, numpy=numpy)(functools.partial(call, name))
+
+
+for _name in ("sqrt", "exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "hypot", "copysign"):
+    _primitive(_name, _name, _name)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    _primitive(_name, _name, _name)
+    _primitive(f"a{_name}", f"a{_name}", f"arc{_name}")
+for _name in ("and", "or", "xor"):
+    _primitive(_name, f"bitwise_{_name}", f"bitwise_{_name}")
+_primitive("not", "bitwise_not", "invert")
+_primitive("shift_left", "bitwise_left_shift __lshift__", "left_shift")
+_primitive("shift_right", "bitwise_right_shift __rshift__", "right_shift")
+_primitive("neg", "neg", "negative")
+_primitive("max", "maximum clamp_min", "maximum")
+_primitive("min", "minimum clamp_max", "minimum")
+_primitive("atan2", "atan2", "arctan2")
+_primitive("erf", "erf", "scipy.special.erf")
+_primitive("erfc", "erfc", "scipy.special.erfc")
+
+operation(torch="eq", numpy="equal", tests=True)(Expr.eq)
+operation(torch="ne", numpy="not_equal", tests=True)(Expr.ne)
+operation(torch="lt", numpy="less", tests=True)(Expr.__lt__)
+operation(torch="le", numpy="less_equal", tests=True)(Expr.__le__)
+operation(torch="gt", numpy="greater", tests=True)(Expr.__gt__)
+operation(torch="ge", numpy="greater_equal", tests=True)(Expr.__ge__)
+
+
+@operation(torch="signbit", numpy="signbit", tests=True)
+def signbit(x: Expr) -> Expr:
+    return (call("copysign", 1, x) if x.dtype.is_float else x) < 0
+
+
+@operation(torch="isnan", numpy="isnan", tests=True)
+def isnan(x: Expr) -> Expr:
+    return x.ne(x)
+
+
+@operation(torch="isinf", numpy="isinf", tests=True)
+def isinf(x: Expr) -> Expr:
+    return abs(x).eq(math.inf) if x.dtype.is_float else const(False, DType.BOOL)
+
+
+@operation(torch="fmax", numpy="fmax")
+def fmax(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b > a), b, a)
+
+
+@operation(torch="fmin", numpy="fmin")
+def fmin(a: Expr, b: Expr) -> Expr:
+    return select(isnan(a) | (b < a), b, a)
+
+
+@operation(torch="sigmoid", numpy="scipy.special.expit")
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + call("exp", -x))
+
+
+@operation(torch="logaddexp", numpy="logaddexp", dtypes=FLOATS)
+def logaddexp(a: Expr, b: Expr) -> Expr:
+    general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
+    return select(isinf(a) & a.eq(b), a, general)
