@@ -109,3 +109,13 @@ def sigmoid(x: Expr) -> Expr:
 def logaddexp(a: Expr, b: Expr) -> Expr:
     general = call("max", a, b) + call("log1p", call("exp", -abs(a - b)))
     return select(isinf(a) & a.eq(b), a, general)
+
+
+@operation(torch="nextafter", numpy="nextafter", dtypes=(DType.FLOAT32, DType.FLOAT64))
+def nextafter(x: Expr, goal: Expr) -> Expr:
+    """Floats of one sign are ordered as their bits are."""
+    start = select(x.eq(0), call("copysign", 0, goal), x)
+    bits = start.bitcast(DType.INT32 if x.dtype is DType.FLOAT32 else DType.INT64)
+    is_outward = x.eq(0) | (x < goal).eq(x > 0)
+    stepped = select(is_outward, bits + 1, bits - 1).bitcast(x.dtype)
+    return select(isnan(x) | isnan(goal), math.nan, select(x.eq(goal), goal, stepped))
