@@ -7,7 +7,7 @@ import pytest
 from example_kernels import assert_close, convolve, matmul, random, take
 
 from axloom import compute, kernel, sum_over
-from axloom.errors import OutOfBoundsError
+from axloom.errors import KernelError, OutOfBoundsError
 from axloom.frontend.numpy.recording.guards import MISS
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.fusion.substitution import can_raise
@@ -90,6 +90,13 @@ def test_what_is_neither_proved_nor_refuted_is_checked():
     assert np.array_equal(parabola(i[:50_001], i.size), i * (i.size - i) // i.size)
     with pytest.raises(IndexError, match="out of range"):
         parabola(i[:50_000], i.size)
+
+
+def test_a_negative_power_of_an_integer_is_not_taken_for_a_bad_index():
+    with pytest.raises(KernelError, match=r"raised to the power -3\n.*\nWrite the base as a float"):
+        kernel(lambda x: compute(4, lambda i: x[i] * 2**-i))(np.ones(4))
+    guarded = kernel(lambda x: compute(4, lambda i: np.where(i >= 1, 2 ** (i - 1), 0)))
+    assert guarded(np.ones(4)).tolist() == [0, 1, 2, 4]
 
 
 def random_index(draw, depth=2):

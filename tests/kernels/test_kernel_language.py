@@ -217,3 +217,10 @@ def test_what_lies_outside_the_language_is_refused():
         kernel(lambda x: compute(3, lambda i: x[i] + np.sort(table)[i]))(random(3))
     with pytest.raises(ValueError, match="unknown axloom option"):
         kernel(fast=True)
+
+
+def test_a_kernel_can_be_defined_in_a_jitted_function():
+    def scaled_steps(x):
+        return kernel(lambda y: compute(len(y) - 1, lambda i: (y[i + 1] - y[i]) * x[0]))(x) + 1
+
+    assert axloom.jit(scaled_steps, strict=True)(np.array([2.0, 5, 9])).tolist() == [7, 9]

@@ -11,7 +11,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.runtime.cache import cached
-from axloom.runtime.cpu.launcher import Launch
+from axloom.runtime.cpu.launcher import SegmentCall
 
 
 def running_sums(layers, width=16, external_after=None):
@@ -46,7 +46,7 @@ def calls_of(monkeypatch, owner, name):
 @pytest.mark.parametrize(("external_after", "native_calls"), [(None, 1), (1, 2)])
 def test_one_native_call_between_fallbacks(monkeypatch, external_after, native_calls):
     executable = compile_for_numpy(running_sums(4, external_after=external_after))
-    calls, x = calls_of(monkeypatch, Launch, "__call__"), abs(randn(3, 16))
+    calls, x = calls_of(monkeypatch, SegmentCall, "__call__"), abs(randn(3, 16))
     (actual,) = executable([x], (3,))
     assert len(clusters_of(executable)) >= 4
     assert len(calls) == native_calls

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch_harness import assert_matches
 
 from axloom.frontend.torch.host import TorchHost
-from axloom.runtime.cpu.launcher import Launch
+from axloom.runtime.cpu.launcher import SegmentCall
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
@@ -24,13 +24,13 @@ def several_phases(x, w):
 
 
 def test_any_thread_count_is_right_and_repeats_its_bits(monkeypatch):
-    teams, original = [], Launch.__init__
+    teams, original = [], SegmentCall.__init__
 
     def record(launch, layout, sizes, threads):
         teams.append(threads)
         original(launch, layout, sizes, threads)
 
-    monkeypatch.setattr(Launch, "__init__", record)
+    monkeypatch.setattr(SegmentCall, "__init__", record)
     fn, x, w = compiled(several_phases), torch.randn(515, 259) / 8, torch.randn(259, 259)
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)

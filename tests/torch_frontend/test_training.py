@@ -49,11 +49,11 @@ def test_the_backward_pass_frees_saved_values_as_it_goes(monkeypatch):
         return tensor
 
     monkeypatch.setattr(plan, "_WORTH_A_CUT", 1)
-    storages, alive, original = [], [], launcher.Launch.__call__
+    storages, alive, original = [], [], launcher.SegmentCall.__call__
     x, w = randn(200, 64), randn(64, 64, seed=1).div(8).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
         loss = torch.compile(layers, **STRICT)(x, w)
-    monkeypatch.setattr(launcher.Launch, "__call__", launch)
+    monkeypatch.setattr(launcher.SegmentCall, "__call__", launch)
     (actual,), (expected,) = (torch.autograd.grad(y, w) for y in (loss, layers(x, w)))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-3)
     assert alive[0] == 3 and alive[-1] < 2

@@ -17,6 +17,7 @@ from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from axloom.ir.interning import Interned
+from axloom.ir.notation import polynomial_text
 
 Index: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -285,6 +286,11 @@ def ceil_div(numerator: Index, divisor: Index) -> Index:
     return (numerator + divisor - 1) // divisor
 
 
+def next_power_of_two(count: int) -> int:
+    """The least that is no less than `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def product(factors: Iterable[Index]) -> Index:
     total: Index = 1
     for factor in factors:
@@ -384,25 +390,19 @@ def format_index(index: Index, name: Callable[[Atom], str]) -> str:
         return text if text.isalnum() else f"({text})"
 
     def factor(atom: Atom) -> str:
-        if isinstance(atom, Quotient | Minimum):
-            if isinstance(atom, Minimum):
-                return f"min({format_index(atom.left, name)}, {format_index(atom.right, name)})"
+        if isinstance(atom, Minimum):
+            return f"min({format_index(atom.left, name)}, {format_index(atom.right, name)})"
+        if isinstance(atom, Quotient):
             return f"({operand(atom.numerator)} // {operand(atom.divisor)})"
         return name(atom)
 
     index, remainders = _without_remainders(index)
-    terms = [(sorted(map(factor, atoms)), count, not atoms) for atoms, count in terms_of(index)]
+    terms = [(sorted(map(factor, atoms)), count) for atoms, count in terms_of(index)]
     for quotient, count in remainders:
         text = f"{operand(quotient.numerator)} % {quotient.divisor}"
         is_alone = not terms and len(remainders) == count == 1
-        terms.append(([text if is_alone else f"({text})"], count, False))
-    parts = []
-    for factors, coefficient, is_constant in terms:
-        if abs(coefficient) != 1 or not factors:
-            factors.insert(0, str(abs(coefficient)))
-        parts.append((is_constant, -abs(coefficient), "*".join(factors), coefficient < 0))
-    text = "".join(f" {'-' if minus else '+'} {body}" for _, _, body, minus in sorted(parts))
-    return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
+        terms.append(([text if is_alone else f"({text})"], count))
+    return polynomial_text(terms, "*")
 
 
 def _without_remainders(index: Index) -> tuple[Index, list[tuple[Quotient, int]]]:

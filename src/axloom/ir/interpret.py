@@ -21,7 +21,7 @@ from axloom.ir.graph import (
     Scatter,
     Scheduled,
 )
-from axloom.ir.index import Symbol, Var, size_value
+from axloom.ir.index import Symbol, Var, next_power_of_two, size_value
 
 
 def interpret(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
@@ -92,7 +92,7 @@ def _reduce(node: Reduce, tables: list[Array]) -> list[Array]:
     dtypes = [result.dtype for result in node.results]
     kept, reduced = tables[0].shape[: len(node.axes)], tables[0].shape[len(node.axes) :]
     count = math.prod(reduced)
-    width = 1 << max(count - 1, 0).bit_length()
+    width = next_power_of_two(count)
     starts = [Evaluator({}, {})(start) for start in node.combiner.start(dtypes)]
     state = [np.full((*kept, width), start) for start in starts]
     # Values become states by being folded into the start, which is where nanmax drops a NaN.

@@ -15,8 +15,8 @@ from axloom.loops.widening import widen_accesses
 def for_gpu(nest: LoopNest, threads: Threads, compaction: bool = True) -> LoopNest:
     """Even without `compaction`, no thread holds the slices of the others."""
     # The schedulers read no output, and give each of its elements to one thread.
-    fenced = share_between_threads(replace(bind_threads(nest, threads), outputs=()))
-    nest = (compact if compaction else drop_axes)(replace(fenced, outputs=nest.outputs))
+    fenced = share_between_threads(bind_threads(nest, threads), outputs_may_race=False)
+    nest = (compact if compaction else drop_axes)(fenced)
     nest = replace(nest, lifetimes=())
     # Threads that wait for each other must all take one version.
     return widen_accesses(nest if is_collective(nest.body) else separate_tails(nest))

@@ -42,8 +42,9 @@ from axloom.loops.ir import (
 _Touch: TypeAlias = tuple[Tensor, Access]
 
 
-def share_between_threads(nest: LoopNest) -> LoopNest:
+def share_between_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNest:
     """Raises InvalidIRError where no barrier would do, as when one block needs another's values."""
+    outputs = nest.outputs if outputs_may_race else ()
     nest = without_flat_views(without_bindings(nest))
     accesses = Survey(nest.body).accesses
     blocks, threads = (
@@ -56,14 +57,12 @@ def share_between_threads(nest: LoopNest) -> LoopNest:
         state = {target.tensor for target in store.targets}.intersection(nest.temporaries)
         shared |= state if state & shared else set()
     crossing = [t for t in nest.temporaries if _passes_between(accesses[t], Mark.BLOCK)]
-    for output in nest.outputs:
+    for output in outputs:
         pairs = itertools.combinations(accesses[output], 2)
         crossing += [output] if any(_may_race(*pair, blocks) for pair in pairs) else []
     names = ", ".join(tensor.name for tensor in crossing)
     require(not crossing, f"blocks cannot wait for each other, but would pass on {names}")
-    common = {
-        t: each for t, each in accesses.items() if each and (t in shared or t in nest.outputs)
-    }
+    common = {t: each for t, each in accesses.items() if each and (t in shared or t in outputs)}
     for buffer, touches in common.items():
         pairs_in_a_step = ((a, b) for a in touches for b in touches if a.step == b.step)
         require(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from axloom.errors import ArgumentError, LimitError, ModelFileError
+from axloom.ir.index import next_power_of_two
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.executable import Executable
 from axloom.runtime.replanning import has_outgrown
@@ -125,7 +126,7 @@ def _reopened(path: Path, limits: Limits, digest: str) -> Model:
 def _sizes_to_plan_for(variant: Variant, sizes: dict[str, int]) -> Iterator[dict[str, int]]:
     """Rounding keeps the plans few."""
     yield variant.example
-    rounded = {n: min(1 << (sizes[n] - 1).bit_length(), s.most) for n, s in variant.sizes.items()}
+    rounded = {n: min(next_power_of_two(sizes[n]), s.most) for n, s in variant.sizes.items()}
     if not variant.objections(rounded):
         yield rounded
     yield sizes

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.names import Names
 from axloom.frontend.kernels.values import Term, refusal
+from axloom.frontend.numpy.operations.formulas import checked_exponent
 from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.axes import point_of
 from axloom.ir.bounds import is_proved_within, survey
@@ -137,11 +138,20 @@ class Definitions:
                 otherwise = self.resolve(otherwise, (*guards, Guard(conditions, False)))
                 done = When(conditions, then, otherwise)
             case IndexValue(Lookup(value=value, extent=extent)):
+                self._refuse_negative_exponent(expr, guards)
                 done = IndexValue(Lookup(self.resolve(value, guards), extent))
             case _:
                 done = expr
         self._resolved[expr, guards] = done
         return done
+
+    def _refuse_negative_exponent(self, check: Expr, guards: Guards) -> None:
+        """The kernel would fault, and could only say that an index is out of range."""
+        if (exponent := checked_exponent(check)) is not None:
+            least, _ = survey(exponent, 0, guards).reached or (0, 0)
+            if least < 0:
+                problem = f"an integer is raised to the power {least}\nWrite the base as a float."
+                raise refusal(problem, self._origin)
 
     def _count_copy(self, choice: When) -> None:
         self._copies[choice] += 1

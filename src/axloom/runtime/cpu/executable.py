@@ -9,7 +9,7 @@ from axloom.ir.graph import External, Graph
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster
 from axloom.runtime.cpu.code import KernelCode
-from axloom.runtime.cpu.launcher import Launch, SegmentLayout
+from axloom.runtime.cpu.launcher import SegmentCall, SegmentLayout
 from axloom.runtime.cpu.plan import Segment, cut_where_inputs_die, segments, share_memory
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
@@ -53,7 +53,7 @@ class Executable(Runner):
     def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
         sizes, openmp = dict(zip(self._symbols, values, strict=True)), self._host.openmp
         launches = {
-            part: Launch(part, sizes, threads if openmp else 1)
+            part: SegmentCall(part, sizes, threads if openmp else 1)
             for part in self._parts
             if isinstance(part, SegmentLayout)
         }
@@ -81,6 +81,6 @@ class Executable(Runner):
         workspace.remember((values, threads), steps, total)
         return steps
 
-    def _launching(self, launch: Launch, tensors: Sequence[Tensor]) -> Step:
+    def _launching(self, launch: SegmentCall, tensors: Sequence[Tensor]) -> Step:
         address, pick = self._host.address, self._picker(tensors)
         return lambda values: launch(*map(address, pick(values)))

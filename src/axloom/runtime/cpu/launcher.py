@@ -53,7 +53,7 @@ class SegmentLayout:
         self.arguments = [table.ctypes.data for table in self._tables]
 
 
-class Launch:
+class SegmentCall:
     """A segment at given sizes, for one call at a time."""
 
     def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:

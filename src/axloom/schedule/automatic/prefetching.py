@@ -13,7 +13,16 @@ from axloom.ir.axes import is_sum_of_products
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import example_count
-from axloom.ir.index import Index, Var, dense_strides, dot, hint, stride_along, variables_of
+from axloom.ir.index import (
+    Index,
+    Var,
+    dense_strides,
+    dot,
+    hint,
+    next_power_of_two,
+    stride_along,
+    variables_of,
+)
 from axloom.ir.rewrite import substitute
 from axloom.schedule.automatic.accesses import argument_offsets
 from axloom.schedule.axes import unsplit, values_of
@@ -126,7 +135,7 @@ def prefetch_next_tile(
     if share > _MOST_HINTS:
         # The rows take turns, each still coming up once for every cache line.
         term = [a for a in part.loops if part.carries(a) and a not in part.marks][-1]
-        rows = [row.extent + term % (1 << (hint(row.extent) - 1).bit_length())]
+        rows = [row.extent + term % next_power_of_two(hint(row.extent))]
     for each in rows:
         part.prefetch(factor.tensor, substitute(offset, {row: each}))
 

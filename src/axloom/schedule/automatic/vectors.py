@@ -9,7 +9,7 @@ from axloom.ir.combiners import SUM
 from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Reduce, Scan, Scatter, example_count
-from axloom.ir.index import Index, Var, hint, product, stride_along, variables_of
+from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import argument_offsets, element_bytes, in_memory_order
 from axloom.schedule.schedule import Schedule
@@ -34,7 +34,7 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
     registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
-    needed = 1 << (max(hint(axis.extent), 2) - 1).bit_length()
+    needed = next_power_of_two(max(hint(axis.extent), 2))
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 
 

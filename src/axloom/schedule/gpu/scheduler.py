@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from dataclasses import replace
-
 from axloom.ir.kernel import Cluster
 from axloom.loops.threads import Threads
 from axloom.schedule.gpu.preparation import prepared
@@ -20,6 +17,6 @@ def gpu_schedule(cluster: Cluster, target: Gpu, inlining: bool = True) -> tuple[
     schedule = Schedule(prepared(cluster))
     threads = schedule_transposes(schedule, target) or schedule_rows(schedule, target)
     if inlining and len(schedule.stages) > 1:
-        # With room for everything no stage is repeated, which would nest a thread loop in itself.
-        inline_by_footprint(schedule, replace(target, l2_bytes=sys.maxsize))
+        # Repeating a stage would nest a thread loop in itself.
+        inline_by_footprint(schedule, target, may_repeat=False)
     return schedule, threads

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from axloom.ir.graph import Scan, example_count
-from axloom.ir.index import Var, hint
+from axloom.ir.index import Var, hint, next_power_of_two
 from axloom.schedule.gpu.groups import Groups
 from axloom.schedule.gpu.traffic import Stream, contiguous_loop, vector_lanes
 from axloom.schedule.schedule import Schedule
@@ -43,6 +43,30 @@ class BlockShape:
     """How many times a thread takes a row, for more loads to be in flight."""
 
 
+@dataclass(frozen=True)
+class _Access:
+    """How a thread meets the kernel's largest tensor."""
+
+    contiguous: Var | None
+    lanes: int
+    itemsize: int
+    rows: int
+    """Where the lanes lie across rows, a vector of them counts as one."""
+
+    @property
+    def vectors(self) -> tuple[Var | None, int]:
+        return (self.contiguous if self.lanes > 1 else None), self.lanes
+
+    @property
+    def bytes(self) -> int:
+        return self.lanes * self.itemsize
+
+    @property
+    def segment(self) -> int:
+        """The threads that one transaction of memory serves."""
+        return max(_SEGMENT_BYTES // self.bytes, 1)
+
+
 def choose_shape(
     schedule: Schedule, groups: Groups, streams: Sequence[Stream], target: Gpu
 ) -> BlockShape:
@@ -58,44 +82,55 @@ def choose_shape(
         while lanes > 1 and is_reduction and rows // lanes < target.cores * target.warp // 8:
             lanes //= 2
         rows = -(-rows // lanes)
-    vectors = (contiguous if lanes > 1 else None), lanes
+    access = _Access(contiguous, lanes, itemsize, rows)
     if is_scan or schedule.cluster.is_pointwise or not groups.private:
-        turns = min(_BYTES_IN_FLIGHT // (lanes * itemsize), rows // target.busy_threads, 4)
-        turns = 1 if groups.private else max(turns, 1)
-        return BlockShape(target.block_threads, 1, None, True, *vectors, turns)
-    segment = max(_SEGMENT_BYTES // (lanes * itemsize), 1)
+        return _one_thread_a_row(groups, access, target)
     if contiguous in groups.private and _count(contiguous) * itemsize > _SHORT_ROW_BYTES:
-        helpers = _along(contiguous, rows, lanes, segment, contiguous not in groups.passing, target)
-        others = max(target.block_threads // helpers, 1)
-        return BlockShape(others, helpers, contiguous, False, *vectors)
-    heaviest = max(schedule.stages, key=lambda stage: example_count(stage.loops))
-    helped = max([a for a in groups.private if a in heaviest.loops] or groups.private, key=_count)
-    length = _count(helped) // (lanes if helped is contiguous else 1)
-    are_neighbours = contiguous is groups.shared
-    fewest_rows = min(_power_above(rows), max(segment // 4, 4)) if are_neighbours else 1
-    most = min(target.most_threads // fewest_rows, _power_above(length // _FEWEST_TERMS))
-    helpers = _power_above(target.busy_threads // max(rows, 1))
-    if helped not in groups.passing:
-        helpers = max(helpers, _power_above(length * lanes // MOST_HELD))
-    helpers = min(helpers, most)
-    others = max(target.block_threads // helpers, fewest_rows)
-    return BlockShape(others, helpers, helped, are_neighbours, *vectors)
+        return _along_the_row(contiguous, groups, access, target)
+    return _across_the_rows(schedule, groups, access, target)
 
 
-def _along(loop: Var, rows: int, lanes: int, segment: int, is_held: bool, target: Gpu) -> int:
-    """The threads along a row that lies in memory as one piece."""
+def _one_thread_a_row(groups: Groups, access: _Access, target: Gpu) -> BlockShape:
+    turns = min(_BYTES_IN_FLIGHT // access.bytes, access.rows // target.busy_threads, 4)
+    turns = 1 if groups.private else max(turns, 1)
+    return BlockShape(target.block_threads, 1, None, True, *access.vectors, turns)
+
+
+def _along_the_row(loop: Var, groups: Groups, access: _Access, target: Gpu) -> BlockShape:
+    """For a row that lies in memory as one piece."""
     length = _count(loop)
-    enough = min(_power_above(-(-length // lanes)), target.most_threads)
-    can_hold = is_held and isinstance(loop.extent, int)
+    enough = min(next_power_of_two(-(-length // access.lanes)), target.most_threads)
+    can_hold = loop not in groups.passing and isinstance(loop.extent, int)
     can_hold = can_hold and length <= target.most_threads * MOST_HELD
     most = target.most_threads if can_hold else target.most_threads // 2
-    wanted = min(_power_above(-(-length // _ROW_ELEMENTS)), most)
-    return min(max(wanted, segment, _power_above(target.busy_threads // max(rows, 1))), enough)
+    wanted = min(next_power_of_two(-(-length // _ROW_ELEMENTS)), most)
+    helpers = min(max(wanted, access.segment, _helpers_to_be_busy(access, target)), enough)
+    others = max(target.block_threads // helpers, 1)
+    return BlockShape(others, helpers, loop, False, *access.vectors)
+
+
+def _across_the_rows(
+    schedule: Schedule, groups: Groups, access: _Access, target: Gpu
+) -> BlockShape:
+    """For rows that are strided or short. Threads share one only as far as too few are busy."""
+    heaviest = max(schedule.stages, key=lambda stage: example_count(stage.loops))
+    helped = max([a for a in groups.private if a in heaviest.loops] or groups.private, key=_count)
+    length = _count(helped) // (access.lanes if helped is access.contiguous else 1)
+    are_neighbours, fewest_rows = access.contiguous is groups.shared, 1
+    if are_neighbours:
+        fewest_rows = min(next_power_of_two(access.rows), max(access.segment // 4, 4))
+    most = min(target.most_threads // fewest_rows, next_power_of_two(length // _FEWEST_TERMS))
+    helpers = _helpers_to_be_busy(access, target)
+    if helped not in groups.passing:
+        helpers = max(helpers, next_power_of_two(length * access.lanes // MOST_HELD))
+    helpers = min(helpers, most)
+    others = max(target.block_threads // helpers, fewest_rows)
+    return BlockShape(others, helpers, helped, are_neighbours, *access.vectors)
+
+
+def _helpers_to_be_busy(access: _Access, target: Gpu) -> int:
+    return next_power_of_two(target.busy_threads // max(access.rows, 1))
 
 
 def _count(loop: Var | None) -> int:
     return max(hint(loop.extent), 1) if loop else 1
-
-
-def _power_above(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()

@@ -24,8 +24,8 @@ _CHEAP = 8
 class Footprints:
     """Ask for the stages' positions from the last to the first."""
 
-    def __init__(self, schedule: Schedule, target: Target) -> None:
-        self._schedule, self._room = schedule, target.l2_bytes // 2
+    def __init__(self, schedule: Schedule, target: Target, may_repeat: bool) -> None:
+        self._schedule, self._room, self._may_repeat = schedule, target.l2_bytes // 2, may_repeat
         self._loops: dict[tuple[Stage, int], set[Var]] = {}
 
     def position(self, stage: Stage, limit: int) -> int:
@@ -33,7 +33,8 @@ class Footprints:
             return stage.compute_at  # In one loop, its readers could not each have their window.
         positions = range(limit + 1)
         free = next(p for p in reversed(positions) if not self._repeated_in(stage, p))
-        if self._bytes(stage, free) <= self._room or not self._gains_by_repeating(stage):
+        stays = not self._may_repeat or self._bytes(stage, free) <= self._room
+        if stays or not self._gains_by_repeating(stage):
             return free
         allowed = sum(example_work(c.node) for c in self._schedule.consumers(stage)) // _CHEAP
         for position in positions[free:]:

@@ -83,7 +83,7 @@ def compute_at(
 
 
 def inline_by_footprint(
-    schedule: Schedule, target: Target, selected: Collection[Domain] = ()
+    schedule: Schedule, target: Target, selected: Collection[Domain] = (), may_repeat: bool = True
 ) -> list[str]:
     """Give the `selected` stages, or with none all, the positions that `footprint.py` chooses."""
     inlinable = [stage for stage in reversed(schedule.stages) if schedule.consumers(stage)]
@@ -93,7 +93,7 @@ def inline_by_footprint(
         schedule.journal.add((), "inline", selected=names_of(inlinable) if selected else None)
     with schedule.atomic():
         propagation = _Propagation(schedule, Mode.BEST_EFFORT, set(schedule.stages), ())
-        footprints = Footprints(schedule, target)
+        footprints = Footprints(schedule, target, may_repeat)
         for stage in inlinable:
             limit = propagation.limits.of(stage)
             propagation.take(

@@ -12,6 +12,7 @@ from axloom.ir.index import (
     Index,
     is_nonnegative,
     minimum,
+    next_power_of_two,
     product,
     stride_along,
     variables_of,
@@ -178,7 +179,7 @@ class _Emitter:
             return
         # Touching part of a register would make LLVM keep accumulators in pieces that small.
         assert isinstance(loop.var.extent, int)
-        width = max(1 << (needed - 1).bit_length(), min(loop.var.extent, self._target.lanes(4)))
+        width = max(next_power_of_two(needed), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
         with self.exprs.vectorized(Lanes(loop.var, width, None if others else count), conditions):
             self._block(loop.body)

@@ -16,6 +16,7 @@ from axloom.ir.index import (
     is_nonnegative,
     terms_of,
 )
+from axloom.ir.notation import polynomial_text
 from axloom.targets.cuda.writer import Writer
 
 
@@ -28,14 +29,8 @@ class Indices:
 
     def __call__(self, index: Index) -> str:
         self.written[index] = None
-        terms = []
-        for monomial, coefficient in terms_of(index):
-            factors = [*map(self._atom, monomial)]
-            if abs(coefficient) != 1 or not factors:
-                factors.insert(0, str(abs(coefficient)))
-            terms.append((not monomial, -abs(coefficient), " * ".join(factors), coefficient < 0))
-        text = "".join(f" {'-' if minus else '+'} {body}" for *_, body, minus in sorted(terms))
-        return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
+        terms = [([*map(self._atom, atoms)], count) for atoms, count in terms_of(index)]
+        return polynomial_text(terms, " * ")
 
     def hold(self, conditions: Iterable[Index]) -> list[str]:
         return [f"{self(each)} >= 0" for each in conditions if not is_nonnegative(each)]

@@ -12,7 +12,8 @@ import numpy as np
 from axloom.frontend import formulas as shared
 from axloom.frontend.elementwise import IN_NUMPY, Operation, isinf
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, IndexValue, call, const, lookup, select
+from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, call, const, lookup, select
+from axloom.ir.index import Index
 
 _LARGEST_UNROLLED_POWER = 8
 
@@ -88,6 +89,16 @@ def faulting_if(condition: Expr, value: Expr) -> Expr:
     """`value`, unless `condition` holds: the call then faults, and NumPy runs it instead."""
     check = IndexValue(lookup(condition.to(DType.INT64) * 2, 2))
     return Call("checking", (value, check), value.dtype)
+
+
+def checked_exponent(check: Expr) -> Index | None:
+    """If `check` is the one that an integer power makes, and its exponent is an index, that."""
+    match check:
+        case IndexValue(Lookup(value=Call("mul", (Call("cast", (condition,)), _)), extent=2)):
+            match condition:
+                case Call("lt", (IndexValue(exponent), Const(0))):
+                    return exponent
+    return None
 
 
 def _sign(x: Expr) -> Expr:

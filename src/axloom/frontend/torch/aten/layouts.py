@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -46,16 +47,25 @@ def is_compiled_for(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
 
 
-def describe(example: Any, sizes: Sizes) -> Layout:
-    """The layout of `example`, if native code can read it. Otherwise raises `Unsupported`."""
-    if not isinstance(example, torch.Tensor):
-        raise Unsupported("it makes a Python value from a tensor's contents")
-    require(example.device == sizes.device, f"a tensor is on the {example.device} device")
-    require(example.layout is torch.strided and not example.is_nested, "a tensor is not strided")
-    require(example.dtype in IR_DTYPES, f"a tensor is of {example.dtype}")
-    require(not example.is_neg() and not example._is_zerotensor(), "a tensor's values are lazy")
-    shape, strides = sizes.indices(example.shape), sizes.indices(example.stride())
-    return Layout(shape, IR_DTYPES[example.dtype], strides)
+@dataclass(frozen=True)
+class Layouts:
+    """Those of one graph's tensors."""
+
+    sizes: Sizes
+    device: torch.device
+    """Kernels can use only the tensors that lie there."""
+
+    def of(self, example: Any) -> Layout:
+        """The layout of `example`, if native code can read it. Otherwise raises `Unsupported`."""
+        if not isinstance(example, torch.Tensor):
+            raise Unsupported("it makes a Python value from a tensor's contents")
+        require(example.device == self.device, f"a tensor is on the {example.device} device")
+        is_strided = example.layout is torch.strided and not example.is_nested
+        require(is_strided, "a tensor is not strided")
+        require(example.dtype in IR_DTYPES, f"a tensor is of {example.dtype}")
+        require(not (example.is_neg() or example._is_zerotensor()), "a tensor's values are lazy")
+        shape, strides = self.sizes.indices(example.shape), self.sizes.indices(example.stride())
+        return Layout(shape, IR_DTYPES[example.dtype], strides)
 
 
 def conform(value: torch.Tensor, layout: Layout, sizes: Mapping[Symbol, int]) -> torch.Tensor:

@@ -43,9 +43,7 @@ class Sizes:
     computes it before each call. The symbol for a float holds its bits.
     """
 
-    def __init__(self, build: GraphBuilder, examples: Sequence[Any], device: torch.device) -> None:
-        self.device = device
-        """Only the tensors that lie there have sizes that kernels can use."""
+    def __init__(self, build: GraphBuilder, examples: Sequence[Any]) -> None:
         self.sources: list[Source] = []
         """One for each symbol of the graph, in order."""
         self._build = build

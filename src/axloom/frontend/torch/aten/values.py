@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
-from axloom.frontend.torch.aten.layouts import describe, remembered_values
-from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
+from axloom.frontend.torch.aten.layouts import Layout, Layouts, remembered_values
+from axloom.frontend.torch.aten.sizes import SymScalar
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import Symbol
@@ -22,30 +22,33 @@ _untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[at
 
 
 class Values:
-    def __init__(self, build: GraphBuilder, sizes: Sizes) -> None:
+    def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
         self.of: dict[Node, Any] = {}
         """A tensor of the graph, a symbolic scalar, a Python constant, or a list of these."""
         self.bases: dict[Node, Node] = {}
         """For a view, the node whose memory eager PyTorch would have it share."""
         self.stored: dict[Node, Tensor] = {}
         """The nodes that exist in memory, with eager's strides."""
-        self.sizes = sizes
+        self.layouts, self.sizes = layouts, layouts.sizes
         self._build = build
         self._memories: dict[Node, Tensor] = {}
 
     def base_of(self, node: Node) -> Node:
         return self.bases.get(node, node)
 
+    def layout_of(self, node: Node) -> Layout:
+        return self.layouts.of(node.meta["val"])
+
     def store(self, node: Node) -> Tensor:
         if node not in self.stored:
-            layout = describe(node.meta["val"], self.sizes)
+            layout = self.layout_of(node)
             strides = None if layout.may_overlap else layout.strides
             self.stored[node] = self._build.pin(self.of[node], strides)
         return self.stored[node]
 
     def overlapping_memory(self, blank: Node) -> Tensor | None:
         """Memory for an uninitialised tensor whose elements overlap, as no pinned one's may."""
-        shape, dtype, strides = layout = describe(blank.meta["val"], self.sizes)
+        shape, dtype, strides = layout = self.layout_of(blank)
         if layout.may_overlap and blank not in self._memories:
             span = Tensor("", shape, dtype, strides).span
             self._memories[blank] = self._build.pin(
@@ -88,14 +91,14 @@ class Handover:
         if base.target in _BLANK and (blank := values.overlapping_memory(base)):
             return self._view(node, base, blank)
         if base is not node:
-            predicted = describe(base.meta["val"], values.sizes)
+            predicted = values.layout_of(base)
             if values.store(base).strides == predicted.strides:
                 return self._view(node, base, values.store(base))
         return self.recipe(values.store(node))
 
     def _view(self, node: Node, base: Node, memory: Tensor) -> Recipe:
         example, base_example = node.meta["val"], base.meta["val"]
-        shape, _, strides = describe(example, self._values.sizes)
+        shape, _, strides = self._values.layout_of(node)
         offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
         slot = self.slots.setdefault(memory, len(self.slots))
         view = _tracked_view if base.op == "placeholder" else _detached_view

@@ -44,7 +44,7 @@ def exponentials(
 
 def _may_widen(site: Site, x: Tensor) -> bool:
     """Eager does on a GPU, under autocast, and refuses to on a CPU."""
-    return site.sizes.device.type == "cuda" and x.dtype is DType.FLOAT16
+    return site.device.type == "cuda" and x.dtype is DType.FLOAT16
 
 
 @lowers(aten._softmax, aten._safe_softmax)

@@ -91,7 +91,7 @@ def spread(
 ) -> list[Tensor]:
     rows = rows_of(site.build, x.shape, dims)
     # As in eager, a CPU takes the squares in float64, where they neither overflow nor vanish.
-    squares = DType.FLOAT64 if site.sizes.device.type == "cpu" else None
+    squares = DType.FLOAT64 if site.device.type == "cpu" else None
     centre, variance = rows.moments(x, 1 if correction is None else correction, squares)
     if site.op.overloadpacket in (aten.std, aten.std_mean):
         variance = rows.each(variance, lambda value: call("sqrt", value))

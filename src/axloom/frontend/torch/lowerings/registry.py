@@ -40,6 +40,7 @@ class Site:
     examples: Sequence[Any]
     """The positional arguments as fake tensors, which have eager's strides."""
     sizes: Sizes
+    device: torch.device
 
     @property
     def shape(self) -> Point:

@@ -47,8 +47,9 @@ class Effects(TorchDispatchMode):
     def require_nothing_kept(self) -> None:
         """Once the trace is over, only the user's code can still hold one of its tensors."""
         torch.clear_autocast_cache()
-        if any(each() is not None for each in self._traced):
-            gc.collect()
+        for generation in range(3):  # Only the last walks the whole heap.
+            if any(each() is not None for each in self._traced):
+                gc.collect(generation)
         for kept in (each() for each in self._traced):
             if kept is not None:
                 raise ShardingError(

@@ -9,8 +9,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, conformer, describe
-from axloom.frontend.torch.aten.sizes import Sizes
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, conformer
 from axloom.frontend.torch.aten.unsupported import Unsupported
 from axloom.frontend.torch.aten.values import Handover, Values
 from axloom.frontend.torch.cuda.library import QUICKER_CALLS
@@ -40,7 +39,7 @@ def fall_back(
     if node.meta.get("unbacked_bindings"):
         read.clear()
     # A result that is only returned keeps the strides it has, even if others were predicted.
-    layouts = [layout_or_opaque(examples[k], values.sizes) if k in read else OPAQUE for k in used]
+    layouts = [layout_or_opaque(examples[k], values) if k in read else OPAQUE for k in used]
 
     conformers = list(zip(used, map(conformer, layouts)))
 
@@ -77,8 +76,8 @@ def _only_returns(user: Node, unpacked: bool) -> bool:
     return all(reader.op == "output" for reader in (user.users if unpacked else [user]))
 
 
-def layout_or_opaque(example: Any, sizes: Sizes) -> Layout:
+def layout_or_opaque(example: Any, values: Values) -> Layout:
     try:
-        return describe(example, sizes)
+        return values.layouts.of(example)
     except Unsupported:
         return OPAQUE

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from axloom.errors import InvalidIRError
-from axloom.frontend.torch.aten.layouts import Layout, describe
-from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
+from axloom.frontend.torch.aten.layouts import Layout, Layouts
+from axloom.frontend.torch.aten.sizes import SymScalar
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings import Site, lowering_of
 from axloom.frontend.torch.rewrites.decompositions import decomposition_of
@@ -29,8 +29,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Lowerer:
-    def __init__(self, build: GraphBuilder, sizes: Sizes) -> None:
-        self._build, self._sizes = build, sizes
+    def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
+        self._build, self._layouts, self._sizes = build, layouts, layouts.sizes
 
     def lower(self, op: OpOverload, operands: Arguments, examples: Arguments, example: Any) -> Any:
         """The results of `op`: one tensor, or a list if `example`, its fake result, is a sequence.
@@ -42,7 +42,7 @@ class Lowerer:
         require(rule or decomposition, "it has no lowering")
         several = isinstance(example, list | tuple)
         layouts = [
-            None if part is None else describe(part, self._sizes)
+            None if part is None else self._layouts.of(part)
             for part in (example if several else [example])
         ]
         if all(layout and 0 in layout.shape for layout in layouts):
@@ -65,7 +65,8 @@ class Lowerer:
         examples: Arguments,
         layouts: Sequence[Layout | None],
     ) -> Any:
-        site = Site(self._build, op, tuple(filter(None, layouts)), examples[0], self._sizes)
+        results, device = tuple(filter(None, layouts)), self._layouts.device
+        site = Site(self._build, op, results, examples[0], self._sizes, device)
         args, kwargs = map_aggregate(_with_defaults(op, *operands), self._operand)
         try:
             return rule(site, *args, **kwargs)

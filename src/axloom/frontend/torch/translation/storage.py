@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from axloom.frontend.torch.aten.layouts import Layout, describe, values_of
+from axloom.frontend.torch.aten.layouts import Layout, values_of
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.aten.values import Values
 from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
@@ -55,7 +55,7 @@ def mirrors_an_argument(values: Values, base: Node) -> bool:
 
 def window_of_argument(values: Values, node: Node, position: int) -> Window:
     source = cast(Node, node.args[0])
-    shape, _, strides = describe(node.meta["val"], values.sizes)
+    shape, _, strides = values.layout_of(node)
     is_relative = given_offset(node) is None
     start = values.base_of(source).meta["val"].storage_offset() if is_relative else 0
     offset = values.sizes.index(node.meta["val"].storage_offset() - start)
@@ -74,9 +74,9 @@ def window_of_result(build: GraphBuilder, values: Values, node: Node) -> Tensor:
     example, whole = node.meta["val"], base.meta["val"]
     require(not mirrors_an_argument(values, base), "it addresses an argument's storage")
     require(example.dtype is whole.dtype, "its storage is of another dtype")
-    shape, _, strides = describe(example, values.sizes)
+    shape, _, strides = values.layout_of(node)
     offset = values.sizes.index(example.storage_offset() - whole.storage_offset())
-    layout = describe(whole, values.sizes)
+    layout = values.layout_of(base)
     require(fills_its_storage(values, base), "it may reach outside its argument")
     return strided_window(build, values.of[base], layout.strides, shape, strides, offset)
 
@@ -89,7 +89,7 @@ def with_window_written(build: GraphBuilder, values: Values, node: Node) -> Tens
     is_whole = values.base_of(target) is target and fills_its_storage(values, target)
     require(is_whole and not mirrors_an_argument(values, target), "it may reach beyond a tensor")
     sizes = values.sizes
-    layout, part = (describe(each.meta["val"], sizes) for each in (target, source))
+    layout, part = (values.layout_of(each) for each in (target, source))
     window = Layout(sizes.indices(shape), layout.dtype, sizes.indices(strides))
     require(part.shape == window.shape and not window.may_overlap, "the part may not fit")
     x, new = values.of[target], values.of[source]

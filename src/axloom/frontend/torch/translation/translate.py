@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from axloom.frontend.torch.aten.layouts import OPAQUE, describe
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts
 from axloom.frontend.torch.aten.origins import origin_of
 from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
@@ -77,9 +77,10 @@ class _Translator:
         self._seeds = [node for node in seed_nodes(module) if node.users]
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
         examples = [node.meta.get("val") for node in self._placeholders]
-        self._sizes = Sizes(self._build, examples, device)
-        self._values = Values(self._build, self._sizes)
-        self._lowerer = Lowerer(self._build, self._sizes)
+        self._sizes = Sizes(self._build, examples)
+        self._layouts = Layouts(self._sizes, device)
+        self._values = Values(self._build, self._layouts)
+        self._lowerer = Lowerer(self._build, self._layouts)
         self._convolutions = Convolutions(self._build, self._values)
         self._positions: dict[Tensor, int] = {}
         self._constants: list[torch.Tensor | Window] = []
@@ -109,7 +110,7 @@ class _Translator:
         return self._finish(_results_of(self._module))
 
     def _input(self, node: Node, example: Any, position: int) -> None:
-        tensor = self._build.input(node.name, *layout_or_opaque(example, self._sizes))
+        tensor = self._build.input(node.name, *layout_or_opaque(example, self._values))
         self._values.of[node] = self._values.stored[node] = tensor
         self._positions[tensor] = position
 
@@ -203,7 +204,7 @@ class _Translator:
         if self._convolutions.fits(node):
             return self._convolutions.lower(node)
         start = self._build.mark()
-        leave_to_library(node, self._sizes.device)
+        leave_to_library(node, self._layouts.device)
         results = self._lower(node)
         leave_if_slower(self._build.added_since(start))
         return results
@@ -213,7 +214,7 @@ class _Translator:
         for operand, value in given.items():
             if _is_opaque(value):
                 if isinstance(operand.meta.get("val"), torch.Tensor):
-                    describe(operand.meta["val"], self._sizes)  # Refuses with the precise reason.
+                    self._values.layout_of(operand)  # Refuses with the precise reason.
                 raise Unsupported("an argument depends on data or is no tensor")
         if not isinstance(node.target, OpOverload):
             raise Unsupported("it is not an ATen operator")
@@ -231,7 +232,7 @@ class _Translator:
         old, new = values.of[target], values.of[source]
         plain = target.op == "placeholder" and not _is_opaque(old) and not _is_opaque(new)
         require(plain, "it overwrites a tensor that native code cannot write")
-        require(not describe(target.meta["val"], self._sizes).may_overlap, "an input overlaps")
+        require(not self._values.layout_of(target).may_overlap, "an input overlaps")
         self._build.origin = origin_of(node)
         fakes = target.meta["val"], source.meta["val"]
         value = self._lowerer.lower(aten.copy.default, ((old, new), {}), (fakes, {}), fakes[0])
