@@ -1,12 +1,10 @@
 import copy
-import doctest
 
 import pytest
 import torch
 from torch import nn
 
 import axloom
-from axloom import api
 from axloom.errors import FallbackError
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -134,12 +132,6 @@ def test_explaining_a_function_many_times_keeps_working():
     for size in range(2, 12):
         (kernel,) = axloom.explain(lambda x: -x, torch.randn(size)).kernels
         assert kernel.bytes_written == 4 * size
-
-
-def test_the_example_in_the_docstring():
-    results = doctest.testmod(api)
-    assert results.attempted > 0
-    assert results.failed == 0
 
 
 def test_strict_names_the_operation_and_its_line():

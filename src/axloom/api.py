@@ -93,22 +93,53 @@ def compute(
     """In a kernel, the tensor whose element at `i, j, ...` is `element(i, j, ...)`.
 
     Without `element` it is a decorator. A tuple of elements gives a tuple of tensors.
+
+    >>> import axloom, numpy as np
+    >>> @axloom.kernel
+    ... def outer(a, b):
+    ...     return axloom.compute((len(a), len(b)), lambda i, j: a[i] * b[j])
+    >>> outer(np.array([1, 2]), np.array([3, 4])).tolist()
+    [[3, 4], [6, 8]]
     """
     raise _outside_a_kernel("compute")
 
 
 def sum_over(extents: Extents, term: Callable[..., Any], /) -> Any:
-    """In a kernel, the sum of `term(r, ...)` over every index below `extents`."""
+    """In a kernel, the sum of `term(r, ...)` over every index below `extents`.
+
+    >>> import axloom, numpy as np
+    >>> @axloom.kernel
+    ... def row_sums(x):
+    ...     return axloom.compute(len(x), lambda i: axloom.sum_over(x.shape[1], lambda r: x[i, r]))
+    >>> row_sums(np.array([[1, 2], [7, 5]]))
+    array([ 3, 12])
+    """
     raise _outside_a_kernel("sum_over")
 
 
 def max_over(extents: Extents, term: Callable[..., Any], /) -> Any:
-    """In a kernel, the greatest `term(r, ...)` over every index below `extents`."""
+    """In a kernel, the greatest `term(r, ...)` over every index below `extents`.
+
+    >>> import axloom, numpy as np
+    >>> @axloom.kernel
+    ... def row_maxima(x):
+    ...     return axloom.compute(len(x), lambda i: axloom.max_over(x.shape[1], lambda r: x[i, r]))
+    >>> row_maxima(np.array([[1, 2], [7, 5]]))
+    array([2, 7])
+    """
     raise _outside_a_kernel("max_over")
 
 
 def min_over(extents: Extents, term: Callable[..., Any], /) -> Any:
-    """In a kernel, the least `term(r, ...)` over every index below `extents`."""
+    """In a kernel, the least `term(r, ...)` over every index below `extents`.
+
+    >>> import axloom, numpy as np
+    >>> @axloom.kernel
+    ... def row_minima(x):
+    ...     return axloom.compute(len(x), lambda i: axloom.min_over(x.shape[1], lambda r: x[i, r]))
+    >>> row_minima(np.array([[1, 2], [7, 5]]))
+    array([1, 5])
+    """
     raise _outside_a_kernel("min_over")
 
 
@@ -118,7 +149,12 @@ def _outside_a_kernel(name: str) -> KernelError:
 
 
 def barrier(x: Value) -> Value:
-    """`x` itself. In compiled code, nothing that reads it fuses with what computes it."""
+    """`x` itself. In compiled code, nothing that reads it fuses with what computes it.
+
+    >>> import axloom, numpy as np
+    >>> len(axloom.explain(lambda x: np.sin(axloom.barrier(np.exp(x))), np.ones(100)).kernels)
+    2
+    """
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
         from axloom.frontend.torch.operators.barrier import barrier as torch_barrier
 
@@ -168,6 +204,12 @@ def shard(x: Value, /, *mesh_dims: str | None) -> Value:
     """`x` itself. Under `plan` and `parallelize`, each axis is cut by the mesh dim of that name.
 
     It binds: along the other mesh dims, the tensor is replicated.
+
+    >>> import axloom, numpy as np
+    >>> def total(x):
+    ...     return axloom.shard(x * 2, "data", None).sum()
+    >>> axloom.plan(total, np.ones((8, 4)), mesh=axloom.Mesh(data=2)).placements["x"]
+    ('data', None)
     """
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
@@ -236,6 +278,14 @@ def parallelize(
 
     The module is changed in place and returned: its parameters become DTensors. Every rank must
     make the same calls.
+
+    >>> import axloom, os, torch
+    >>> mesh, x = axloom.Mesh(model=int(os.environ.get("WORLD_SIZE", 1))), torch.ones(4, 8)
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Linear(32, 2))
+    >>> model = axloom.parallelize(model, x, mesh=mesh, shardings={"0.weight": ("model", None)})
+    >>> type(model[1].weight).__name__, model(x).shape
+    ('DTensor', torch.Size([4, 2]))
+    >>> torch.distributed.destroy_process_group()
     """
     from axloom.sharding.annotations import parse_shardings
 

@@ -26,7 +26,13 @@ from axloom.targets.cpu.machines import host_target
 
 
 class LoopKernel(Definition):
-    """Its own variants are those for NumPy arrays."""
+    """A kernel, to be called on arrays or tensors. Its own variants are those for arrays.
+
+    >>> import axloom, numpy as np
+    >>> doubled = axloom.kernel(lambda x: axloom.compute(len(x), lambda i: 2 * x[i], name="y"))
+    >>> doubled(np.arange(3))
+    array([0, 2, 4])
+    """
 
     def __init__(
         self, function: Callable[..., Any], options: Options, steps: tuple[Step, ...] | None = None
@@ -47,7 +53,14 @@ class LoopKernel(Definition):
         return f"<axloom.kernel of {self.__wrapped__!r}>"
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> KernelSchedule:
-        """The kernel's naive loops for these example arguments, to be transformed and compiled."""
+        """The kernel's naive loops for these example arguments, to be transformed and compiled.
+
+        >>> doubled.schedule(np.arange(3))
+        input x: int64[3] strides(1)
+        output y: int64[3] strides(1)
+        for i < 3:
+          y[i] = (2 * x[i])
+        """
         target = host_target(NumpyHost().threads())
         return KernelSchedule(self._cluster_for(*args, **kwargs), target, self._with_steps)
 

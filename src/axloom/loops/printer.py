@@ -61,6 +61,8 @@ def _lines(block: Block, printer: _ScopedPrinter, indent: str) -> Iterator[str]:
             yield f"{indent}prefetch {tensor} + {offset}"
         elif isinstance(statement, Barrier):
             yield f"{indent}barrier"
+        elif isinstance(statement, Let) and not statement.bindings:
+            yield from _lines(statement.body, printer, indent)
         elif isinstance(statement, Let):
             with printer.scope():
                 yield f"{indent}let {', '.join(itertools.starmap(binding, statement.bindings))}:"

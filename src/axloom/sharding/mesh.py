@@ -15,8 +15,8 @@ Coordinates: TypeAlias = tuple[int, ...]
 class Mesh:
     """Devices in a grid with named dims. Ranks fill it with the last dim varying fastest.
 
-    >>> Mesh(data=2, model=4).size
-    8
+    >>> import axloom
+    >>> mesh = axloom.Mesh(data=2, model=4)
     """
 
     def __init__(self, /, **sizes: int) -> None:
@@ -26,14 +26,29 @@ class Mesh:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Of its dims.
+
+        >>> mesh.names
+        ('data', 'model')
+        """
         return tuple(self._sizes)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The devices along each dim.
+
+        >>> mesh.shape
+        (2, 4)
+        """
         return tuple(self._sizes.values())
 
     @property
     def size(self) -> int:
+        """The devices in all.
+
+        >>> mesh.size
+        8
+        """
         return math.prod(self.shape)
 
     def __eq__(self, other: object) -> bool:

@@ -36,7 +36,15 @@ class _Prepared(NamedTuple):
 
 
 class Model:
-    """What `axloom.load` gives. Call it as the original was called, from any number of threads."""
+    """What `axloom.load` gives. Call it as the original was called, from any number of threads.
+
+    >>> import axloom, numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     axloom.export(lambda x: {"twice": x * 2}, np.ones(2), path=f"{folder}/m.axloom")
+    ...     model = axloom.load(f"{folder}/m.axloom")
+    ...     model(np.array([1.0, 2.0]))
+    {'twice': array([2., 4.])}
+    """
 
     def __init__(self, path: Path, limits: Limits, source: Source | None = None) -> None:
         self._path, self._limits, self._source = path, limits, source or open_source(path)
