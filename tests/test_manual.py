@@ -1,8 +1,13 @@
+"""The README and the manual: their examples run and print what is shown, and their links hold."""
+
 import linecache
+import os
 import re
-import textwrap
+import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -11,59 +16,66 @@ from axloom import pipeline
 from axloom.targets.cpu.machines import host_target
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(?P<source>.*?)```(\n\n```text\n(?P<shown>.*?)```)?", re.DOTALL)
+EXCERPT = re.compile(r"# (src/\S+)\n(.*)", re.DOTALL)
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.fixture
 def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
+    """Each example follows on from the one before."""
     # The manual shows what two cores with these caches get.
     target = replace(host_target(2), l1_bytes=32 << 10, l2_bytes=512 << 10)
     monkeypatch.setattr(pipeline, "host_target", lambda cores: target)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
 
+    @torch.enable_grad()
     def run(source):
-        monkeypatch.chdir(tmp_path)
         Path("example.py").write_text(source)
-        linecache.checkcache("example.py")
-        exec(compile(source, "example.py", "exec"), {"__name__": "example"})
+        linecache.cache.pop("example.py", None)
+        exec(compile(source, "example.py", "exec"), vars(module))
         return capsys.readouterr().out
 
     return run
 
 
-@pytest.mark.parametrize(
-    "source", blocks("README.md", "python") + blocks("docs/fusion.md", "python")
-)
-def test_the_examples_run_natively(run_example, source):
-    assert re.match(r"\d+ kernels?, 0 fallbacks", run_example(source))
+@pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text())], ids=page_name)
+def test_the_examples_run_and_print_what_is_shown(page, run_example):
+    def as_it_is_now(example):
+        if excerpt := EXCERPT.match(example["source"]):
+            assert excerpt[2] in (ROOT / excerpt[1]).read_text()
+            return example[0]
+        printed = run_example(example["source"])
+        if example["shown"] is None:
+            return example[0]
+        return f"```python\n{example['source']}```\n\n```text\n{printed}```"
+
+    now = EXAMPLE.sub(as_it_is_now, page.read_text())
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        page.write_text(now)
+    assert now == page.read_text(), "if this is meant, run again with EXPECTTEST_ACCEPT=1"
 
 
-def test_the_explain_example_prints_what_the_manual_shows(run_example):
-    source = next(block for block in blocks("docs/pytorch.md", "python") if "explain" in block)
-    assert run_example(source) == blocks("docs/pytorch.md", "text")[0]
+def test_the_readmes_example_is_compiled_whole(run_example):
+    printed = run_example(EXAMPLE.search(PAGES[0].read_text())["source"])
+    assert re.match(r"\d+ kernels?, 0 fallbacks", printed)
 
 
-def test_the_training_example_learns(run_example):
-    with torch.enable_grad():
-        assert run_example(*blocks("docs/training.md", "python")) == "True\n"
+def test_the_sharding_script_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/tensor_parallel.py"))
+    first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < first / 10
 
 
-def test_the_schedules_page_prints_the_loops_that_it_shows(run_example):
-    source = "\n".join(blocks("docs/schedules.md", "python"))
-    assert run_example(source) == blocks("docs/schedules.md", "text")[0]
-
-
-def test_the_fusion_example_prints_the_reason_that_the_manual_shows(run_example):
-    (source,), (shown,) = (blocks("docs/fusion.md", language) for language in ("python", "text"))
-    assert textwrap.indent(shown, "  ") in run_example(source)
-
-
-def test_the_sharding_example_prints_the_plan_that_the_manual_shows(run_example):
-    (source,), (shown,) = (blocks("docs/sharding.md", language) for language in ("python", "text"))
-    assert run_example(source) == shown
-
-
-def test_the_cuda_example_prints_what_the_manual_shows(run_example):
-    assert [run_example(*blocks("docs/cuda.md", "python"))] == blocks("docs/cuda.md", "text")
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_the_source_files_that_it_names_exist(page):
+    folders = (ROOT / name for name in ("src", "tests", "benchmarks", "examples", "tools"))
+    files = [path.as_posix() for folder in folders for path in folder.rglob("*.*")]
+    for name in re.findall(r"`([\w/]+/\w+\.(?:py|ll))`", page.read_text()):
+        assert any(file.endswith(f"/{name}") for file in files), name

@@ -15,7 +15,6 @@ from example_kernels import (
     scale,
     softmax,
 )
-from test_manual import blocks
 
 import axloom
 from axloom import compute, kernel, max_over, min_over, sum_over
@@ -139,12 +138,6 @@ def test_a_kernel_with_many_variants_keeps_compiling():
     label = kernel(lambda x, text: compute(1, lambda i: x[i] + 1, name=text))
     for number in range(40):
         assert label(np.zeros(1), f"'); {number}\n").tolist() == [1]
-
-
-def test_the_manuals_examples_run():
-    namespace = {}
-    for source in blocks("docs/kernels.md", "python"):
-        exec(source, namespace)
 
 
 def leaks_an_index(x):

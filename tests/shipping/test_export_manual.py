@@ -15,13 +15,6 @@ def fenced(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-def test_the_export_example_prints_what_the_manual_shows(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for source in fenced("export.md", "python"):
-        exec(source, {})
-    assert [capsys.readouterr().out] == fenced("export.md", "text")
-
-
 def test_the_format_s_example_is_a_model(tmp_path):
     interface, graph = map(json.loads, fenced("format.md", "json"))
     path = seal(
