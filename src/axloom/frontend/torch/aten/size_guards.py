@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy import functions
 
 from axloom.errors import ExportError
-from axloom.ir.index import Index, Symbol, hint, is_nonnegative, maximum, minimum, product
+from axloom.frontend.torch.aten.polynomials import as_index
+from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping.formulas import TESTS
 from axloom.shipping.tracing import Request
 
@@ -96,22 +95,9 @@ class SizeGuards:
             return int(expr) if expr.is_Integer else self._known[expr]
         if expr.is_Symbol and expr in self._env.replacements:
             return self._index(self._env.replacements[expr])
-        parts = [self._index(part) for part in expr.args]
-        if expr.is_Add or expr.is_Mul:
-            return sum(parts) if expr.is_Add else product(parts)
-        if isinstance(expr, sympy.Min | functions.Min | sympy.Max | functions.Max):
-            is_least = isinstance(expr, sympy.Min | functions.Min)
-            return functools.reduce(minimum if is_least else maximum, parts)
-        match parts:
-            case [base, int(power)] if isinstance(expr, sympy.Pow | functions.PowByNatural):
-                if power >= 0:
-                    return product([base] * power)
-            case [left, right] if is_nonnegative(right - 1):
-                if isinstance(expr, functions.FloorDiv):
-                    return left // right
-                if isinstance(expr, functions.Mod | functions.PythonMod | sympy.Mod):
-                    return left % right
-        raise _Inexpressible
+        if (index := as_index(expr, self._index)) is None:
+            raise _Inexpressible
+        return index
 
 
 def _expr_of(extent: int | torch.SymInt) -> Any:

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
+from axloom.frontend.torch.aten.polynomials import as_index
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
@@ -24,10 +24,6 @@ from axloom.ir.index import (
     Index,
     Symbol,
     hint,
-    is_nonnegative,
-    maximum,
-    minimum,
-    product,
     size_value,
 )
 
@@ -131,24 +127,9 @@ class Sizes:
     def _convert(self, expr: sympy.Basic) -> Index:
         if expr in self._given and (expr.is_Symbol or expr.free_symbols - self._given.keys()):
             return self._symbol(expr, *self._given[expr])
-        if all(arg.is_integer for arg in expr.args):
-            if expr.is_Add:
-                return sum(map(self._index, expr.args))
-            if expr.is_Mul:
-                return product(map(self._index, expr.args))
-            if isinstance(expr, sympy.Pow | functions.PowByNatural):
-                base, exponent = expr.args
-                if exponent.is_Integer and exponent >= 0:
-                    return product([self._index(base)] * int(exponent))
-            if isinstance(expr, sympy.Min | functions.Min):
-                return functools.reduce(minimum, map(self._index, expr.args))
-            if isinstance(expr, sympy.Max | functions.Max):
-                return functools.reduce(maximum, map(self._index, expr.args))
-            if isinstance(expr, functions.FloorDiv | functions.Mod | functions.PythonMod):
-                left, right = map(self._index, expr.args)
-                if is_nonnegative(right - 1):
-                    return left // right if isinstance(expr, functions.FloorDiv) else left % right
-        return self._computed(expr, int)
+        is_whole = all(arg.is_integer for arg in expr.args)
+        index = as_index(expr, self._index) if is_whole else None
+        return self._computed(expr, int) if index is None else index
 
     def _computed(self, expr: sympy.Basic, encode: Callable[[Any], int]) -> Index:
         key = sympy.Tuple(expr, encode is int)
