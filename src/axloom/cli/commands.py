@@ -18,7 +18,9 @@ from axloom.cli.failures import CommandError, UsageError
 from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported, subject_named
 from axloom.errors import AxloomError
-from axloom.explanation.report import format_bytes
+from axloom.explanation.plan import Plan
+from axloom.explanation.report import Report
+from axloom.explanation.units import format_bytes
 from axloom.runtime.cache import cache_entries
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
@@ -46,19 +48,19 @@ def explain(given: Namespace, progress: Progress) -> Outcome:
         progress("Compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
-            report = Inspection(subject.source, subject.sizes).explain(arrays)
+            report = Inspection(subject.source, subject.sizes).explain(
+                Path(given.model).name, arrays
+            )
         else:
             function, args = subject.by_position()
             report = api.explain(function, *args, profile=given.profile)
-    text = str(report)
-    if given.output:
-        report.save(given.output)
-        text = f"Wrote {given.output}: {text.splitlines()[0]}"
+    text = _text_or_page(report, given.output, progress)
     parts = "kernels", "fallbacks", "boundaries"
     return Outcome(text, {part: list(map(asdict, getattr(report, part))) for part in parts})
 
 
 def plan(given: Namespace, progress: Progress) -> Outcome:
+    _check_output(given)
     mesh, shardings = Mesh(**_once_each(given.mesh, "--mesh")), _once_each(given.shard, "--shard")
     with _subject(given, progress, needs_weights=False) as subject:
         progress("Planning")
@@ -72,7 +74,8 @@ def plan(given: Namespace, progress: Progress) -> Outcome:
         for each in made.collectives
     ]
     figures = {"placements": made.placements, "collectives": collectives}
-    return Outcome(repr(made), {**figures, "conflicts": made.conflicts})
+    text = _text_or_page(made, given.output, progress)
+    return Outcome(text, {**figures, "conflicts": made.conflicts})
 
 
 def export(given: Namespace, progress: Progress) -> Outcome:
@@ -124,6 +127,14 @@ def _subject(
             raise
         place = f"{os.path.basename(file)}:{frames[-1].lineno}"
         raise CommandError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+def _text_or_page(result: Report | Plan, path: str | None, progress: Progress) -> str:
+    if not path:
+        return str(result)
+    progress("Drawing the page")
+    result.save(path)
+    return f"Wrote {path}: {str(result).splitlines()[0]}"
 
 
 def _once_each(pairs: Sequence[tuple[str, Value]], flag: str) -> dict[str, Value]:

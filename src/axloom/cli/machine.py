@@ -7,7 +7,7 @@ import importlib.metadata
 import importlib.util
 from typing import Any
 
-from axloom.explanation.report import format_bytes
+from axloom.explanation.units import format_bytes
 from axloom.runtime.cache import cache_entries, cache_folder
 from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
 from axloom.targets.cpu.machines import host_target

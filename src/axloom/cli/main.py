@@ -89,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("-o", "--output", metavar="PAGE.html", help="write a page")
     explain.add_argument("--profile", action="store_true", help="time each kernel")
     plan = command("plan", "show how a model would be spread over a mesh of devices")
+    plan.add_argument("-o", "--output", metavar="PAGE.html", help="write a page")
     plan.add_argument(
         "--mesh",
         required=True,

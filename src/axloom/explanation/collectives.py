@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from axloom.explanation.report import SourceLine, source_lines
+from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
 from axloom.sharding.ordering import Move, Run, Step
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import PARTIAL, Shard, local_bytes
+from axloom.sharding.placement import PARTIAL, Placement, Shard, local_bytes, with_role
 from axloom.sharding.reshards import ALL_REDUCE, SLICE
 
 
 @dataclass(frozen=True)
 class Collective:
+    """One exchange among the devices along `mesh_dim`."""
+
     kind: str
     """`all_reduce`, `all_gather`, `reduce_scatter` or `all_to_all`."""
     mesh_dim: str
@@ -27,12 +29,22 @@ class Collective:
     is_backward: bool = False
 
 
-def collectives_of(partition: Partition) -> Iterator[Collective]:
+@dataclass(frozen=True)
+class Transfer:
+    """A collective with the tensor that it moves."""
+
+    collective: Collective
+    tensor: Tensor
+    before: Placement
+    after: Placement
+
+
+def transfers_of(partition: Partition) -> Iterator[Transfer]:
     made_at: dict[Tensor, tuple[Origin, ...]] = {}
     names = partition.request.names
     outputs = {each.source: names.get(t, "an output") for t, each in partition.deliveries.items()}
 
-    def among(steps: Sequence[Step]) -> Iterator[Collective]:
+    def among(steps: Sequence[Step]) -> Iterator[Transfer]:
         for step in steps:
             if isinstance(step, Run):
                 inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()
@@ -42,24 +54,27 @@ def collectives_of(partition: Partition) -> Iterator[Collective]:
                 yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), outputs)
 
     yield from among(partition.forward)
-    yield from (replace(each, is_backward=True) for each in among(partition.backward))
+    for each in among(partition.backward):
+        yield replace(each, collective=replace(each.collective, is_backward=True))
 
 
-def _folds(partition: Partition, run: Run) -> Iterator[Collective]:
+def _folds(partition: Partition, run: Run) -> Iterator[Transfer]:
     node = run.node
-    for name, division in zip(partition.request.mesh.names, run.divisions):
+    for dim, (name, division) in enumerate(zip(partition.request.mesh.names, run.divisions)):
         if division.folds and isinstance(node, Reduce):
             size = sum(local_bytes(t, partition.placements[t]) for t in node.results)
             cause = (
                 f"{_names(node.origins)} takes the {node.combiner} along an axis that "
                 f"{division.annotation} cuts"
             )
-            yield Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins))
+            collective = Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins))
+            after = partition.placements[node.result]
+            yield Transfer(collective, node.result, with_role(after, dim, PARTIAL), after)
 
 
 def _moving(
     partition: Partition, move: Move, made_at: Sequence[Origin], outputs: Mapping[Tensor, str]
-) -> Collective:
+) -> Transfer:
     step = move.reshard
     tensor, dim = step.tensor, step.mesh_dim
     held, annotation = step.before[dim], partition.annotations[tensor][dim] or "an annotation"
@@ -72,7 +87,8 @@ def _moving(
         why = f"{annotation} cuts axis {held.axis} of {subject}"
     lines = source_lines([*made_at, *([move.origin] if move.origin else [])])
     cause = f"{why}, and {_need(move, outputs)}"
-    return Collective(step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines)
+    collective = Collective(step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines)
+    return Transfer(collective, tensor, step.before, step.after)
 
 
 def _need(move: Move, names: Mapping[Tensor, str]) -> str:

@@ -24,7 +24,9 @@ _UNNAMED = Origin("copy")
 class Boundary:
     before: Kernel
     after: Kernel
+    rule: Reason
     reason: str
+    """The rule's sentence, about these two operations."""
     producer: Origin
     reader: Origin
 
@@ -61,7 +63,7 @@ def find_boundaries(
                         reason, blamed = _lost_loop(tensor, reader, halves[0])
                     produced, read = _own_origin(blamed), _reading_origin(node, reader, followers)
                     text = reason.value.format_map(_names(blamed, read, halves))
-                    yield Boundary(before, after, text, produced, read)
+                    yield Boundary(before, after, reason, text, produced, read)
 
 
 def copy_boundaries(steps: Sequence[Step], copied: Mapping[Tensor, Reason]) -> Iterator[Boundary]:
@@ -73,7 +75,7 @@ def copy_boundaries(steps: Sequence[Step], copied: Mapping[Tensor, Reason]) -> I
                     origin = _own_origin(node)
                     text = reason.value.format(producer=f"`{origin.operation}`")
                     assert isinstance(step, Kernel) and isinstance(steps[-1], Kernel)
-                    yield Boundary(step, steps[-1], text, origin, origin)
+                    yield Boundary(step, steps[-1], reason, text, origin, origin)
 
 
 def _around_schedule(
@@ -84,7 +86,8 @@ def _around_schedule(
     for tensor in connecting(*halves):
         producer = next(node for node in halves[0].members if tensor in node.results)
         for reader in halves[1].readers[tensor.storage]:
-            yield Boundary(before, after, text, _own_origin(producer), _own_origin(reader))
+            origins = _own_origin(producer), _own_origin(reader)
+            yield Boundary(before, after, Reason.SCHEDULED, text, *origins)
 
 
 def _reason(

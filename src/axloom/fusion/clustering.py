@@ -29,7 +29,8 @@ class Clustering:
     """In dependency order."""
     boundaries: tuple[Boundary, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
-    """These two are there only if they were asked for."""
+    target: Target | None = None
+    """These three are there only if they were asked for."""
     scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
     """Added for the report, once the clusters have loop nests."""
     launches: Mapping[Kernel, GpuLaunch] = field(default_factory=dict)
@@ -78,7 +79,8 @@ def find_kernels(
         return Clustering(made)
     snapshots.append(Snapshot.of("launch", patterns, {}, launches))
     boundaries = find_boundaries(graph, patterns, launches, steps, refusals if merge else None)
-    return Clustering(made, (*boundaries, *copy_boundaries(steps, copied)), tuple(snapshots))
+    cuts = (*boundaries, *copy_boundaries(steps, copied))
+    return Clustering(made, cuts, tuple(snapshots), target)
 
 
 def _copied(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:

@@ -26,7 +26,7 @@ class Reason(enum.Enum):
     OPERANDS = "the kernel for {producer} and {reader} would take too many operands"
     WHOLE_FACTORS = "{contraction} needs whole rows and columns of its factors"
     LARGE_CONTRACTION = "{contraction} is faster alone, tiled along both its rows and its columns"
-    WINDOWS = "it is read through windows, which do not lie within a tile of the contraction"
+    WINDOWS = "{reader} reads {producer} through windows, which cross the tiles of {contraction}"
     DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
     REREAD = "fused, each tile of {contraction} would read a whole factor again, past the cache"
     FEW_TILES = "too few tiles of rows of {contraction} would be left to share among the threads"

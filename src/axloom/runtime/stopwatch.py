@@ -30,8 +30,12 @@ class Stopwatch:
     def record(self, subject: Kernel | External, seconds: float) -> None:
         self._laps[subject].append(seconds)
 
-    def measure(self, call: Callable[[], object]) -> dict[Kernel | External, float]:
-        """The median seconds of each step that ran. `call` has been made once, to warm up."""
+    def measure(
+        self,
+        call: Callable[[], object],
+        summary: Callable[[list[float]], float] = statistics.median,
+    ) -> dict[Kernel | External, float]:
+        """The seconds of each step that ran. `call` has been made once, to warm up."""
         cold = {subject: laps[-1:] for subject, laps in self._laps.items()}
         self._laps.clear()
         end = time.perf_counter() + _SECONDS
@@ -39,4 +43,4 @@ class Stopwatch:
             call()
             if made >= _FEWEST_CALLS and time.perf_counter() > end:
                 break
-        return {subject: statistics.median(laps) for subject, laps in (cold | self._laps).items()}
+        return {subject: summary(laps) for subject, laps in (cold | self._laps).items()}

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
-from axloom.explanation.report import Report, make_report
+from axloom.explanation.recording import Profile, Recording
+from axloom.explanation.report import Report
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Compute
 from axloom.ir.index import hint
@@ -38,16 +39,15 @@ class Inspection:
         self._weights = [weights[name].array for name in self._names if name in weights]
         self._results = source.interface.variants[number].results
 
-    def explain(self, arrays_to_profile: Sequence[Any] | None) -> Report:
-        stopwatch, seconds = None if arrays_to_profile is None else Stopwatch(), None
-        run, clustering = pipeline.compile_and_record(
-            self._graph, Options(), ModelHost(), stopwatch
-        )
+    def explain(self, name: str, arrays_to_profile: Sequence[Any] | None) -> Report:
+        stopwatch, timed = None if arrays_to_profile is None else Stopwatch(), None
+        host = ModelHost()
+        run, clustering = pipeline.compile_and_record(self._graph, Options(), host, stopwatch)
         if stopwatch:
             inputs = [*(arrays_to_profile or ()), *self._weights]
             run(inputs)
-            seconds = stopwatch.measure(lambda: run(inputs))
-        return make_report([(run.steps, clustering)], (), seconds)
+            timed = Profile(stopwatch.measure(lambda: run(inputs)), host)
+        return Report(Recording(name, [clustering], Options(), profile=timed))
 
     def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims]) -> Plan:
         graph = replace(self._graph, weights=frozenset())

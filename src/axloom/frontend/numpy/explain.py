@@ -9,7 +9,8 @@ from types import MethodType
 from typing import Any
 
 from axloom import pipeline
-from axloom.explanation.report import Report, make_report
+from axloom.explanation.recording import Profile, Recording, name_of
+from axloom.explanation.report import Report
 from axloom.frontend.numpy.jitted import Jitted, refusal
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
@@ -41,13 +42,13 @@ def explain_numpy(
         if isinstance(outcome, Abandoned)
         else outcome.graph
     )
-    stopwatch, seconds = Stopwatch() if profile else None, None
-    executable, clustering = pipeline.compile_and_record(graph, options, NumpyHost(), stopwatch)
+    host, stopwatch, timed = NumpyHost(), Stopwatch() if profile else None, None
+    executable, clustering = pipeline.compile_and_record(graph, options, host, stopwatch)
     if stopwatch:
         call = _caller(outcome, executable, args)
         call()
-        seconds = stopwatch.measure(call)
-    return make_report([(executable.steps, clustering)], recompilations, seconds)
+        timed = Profile(stopwatch.measure(call), host)
+    return Report(Recording(name_of(plain), [clustering], options, recompilations, timed))
 
 
 def _caller(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
@@ -13,7 +13,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
 from axloom.errors import DeviceError, FallbackError
-from axloom.explanation.report import Report, make_report
+from axloom.explanation.recording import Profile, Recording, name_of
+from axloom.explanation.report import Report
 from axloom.frontend.torch.backend import aot_backend
 from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost
@@ -21,14 +22,11 @@ from axloom.frontend.torch.translation.calling import Executable, Translation
 from axloom.frontend.torch.translation.devices import host_for
 from axloom.frontend.torch.translation.translate import translate
 from axloom.fusion.clustering import Clustering
-from axloom.ir.graph import External, Graph
-from axloom.ir.kernel import Kernel
+from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.targets.cuda.machines import H100
-
-_Run: TypeAlias = tuple[Sequence[Kernel | External], Clustering]
 
 
 class _CompiledWhole(Exception):
@@ -46,10 +44,9 @@ def explain_torch(
     function = _uncompiled(function)
     whole = _enclosing(function)
     subjects = list(subjects_of(function))
-    compiled: list[_Run] = []
-    runs: list[_Run] = []
-    stopwatch, seconds = Stopwatch() if profile else None, None
-
+    compiled: list[Clustering] = []
+    runs: list[Clustering] = []
+    stopwatch, timed = Stopwatch() if profile else None, None
     hosts: list[TorchHost] = []
 
     def translated(aten: torch.fx.GraphModule) -> Translation:
@@ -65,10 +62,10 @@ def explain_torch(
             executable = _on_first_call(lambda: pipeline.compile_graph(graph, options, host))
         else:
             executable, clustering = pipeline.compile_and_record(graph, options, host, stopwatch)
-        compiled.append((clustering.steps, clustering))
+        compiled.append(clustering)
 
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
-            runs.append((clustering.steps, clustering))
+            runs.append(clustering)
             return executable(inputs, sizes)
 
         return run
@@ -87,9 +84,9 @@ def explain_torch(
     try:
         call = torch.compile(whole, backend=backend, dynamic=False, **apart)
         call(*args)
-        if stopwatch:
+        if stopwatch and hosts:
             first = len(runs)
-            seconds = stopwatch.measure(lambda: call(*args))
+            timed = Profile(stopwatch.measure(lambda: call(*args)), hosts[-1])
             del runs[first:]
     except _CompiledWhole:
         runs = compiled[:1]  # Any other is the backward graph.
@@ -101,7 +98,7 @@ def explain_torch(
         # Only the pieces around a graph break are cached on the user's code.
         if not can_isolate and subjects[-1] is not whole.__code__:
             torch._dynamo.reset_code_caches()
-    return make_report(runs, recompilations(subjects), seconds)
+    return Report(Recording(name_of(function), runs, options, recompilations(subjects), timed))
 
 
 def _on_first_call(make: Callable[[], Executable]) -> Executable:

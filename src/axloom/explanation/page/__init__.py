@@ -1,0 +1,1 @@
+"""The page. Python turns the records into data, and the scripts in `assets` draw that."""

@@ -1,0 +1,152 @@
+// The view of what a call runs: its kernels and fallbacks, and why they are apart.
+"use strict";
+
+class KernelsView {
+  title = "Kernels";
+  keys = { "+": () => this.#graph.zoom(1.25), "-": () => this.#graph.zoom(0.8) };
+  #frame;
+  #steps;
+  #edges;
+  #graph;
+  #chosen = 0;
+
+  constructor(frame) {
+    const { steps, edges, folds } = frame.data;
+    const total = sum(steps.map((step) => step.seconds ?? 0));
+    this.#frame = frame;
+    this.#steps = steps;
+    this.#edges = edges.map((edge) => (
+      { ...edge, label: edge.isBreak ? "graph break" : edge.reasons[0]?.label, style: edge.isBreak ? "break" : "" }));
+    const describe = (number, copies) => {
+      const step = steps[number];
+      const seconds = sum(copies.map((copy) => steps[copy].seconds ?? 0));
+      const plain = step.kind === "kernel" ? `${formatBytes(step.read + step.written)} moved` : step.kind;
+      return {
+        tag: step.number && String(step.number),
+        title: operationsOf(step),
+        note: total ? `${formatSeconds(seconds)} · ${formatShare(seconds / total)}` : plain,
+        style: stepStyle(step),
+        heat: total && seconds / total,
+      };
+    };
+    this.#graph = new GraphPane({
+      count: steps.length, folds, edges: this.#edges, describe,
+      onNode: (number) => this.choose(number),
+      onEdge: (edge) => this.#chooseEdge(edge),
+    });
+    this.element = this.#graph.element;
+  }
+
+  show() {
+    this.#graph.show();
+    this.choose(this.#chosen);
+  }
+
+  /** From any view. */
+  open(number) {
+    this.#chosen = number;
+    this.#frame.open(this);
+  }
+
+  badgeOf(line) {
+    const folding = this.#graph.folding;
+    const steps = this.#stepsAt(line).filter((n) => folding.firstLike(n) === n).map((n) => this.#steps[n]);
+    const tags = steps.slice(0, 2).map((step) => html(`span.tag.${stepStyle(step)}`, String(step.number ?? "ƒ")));
+    return steps.length > 2 ? [tags[0], html("span.tag", "…")] : tags;
+  }
+
+  /** Again on the same line, it goes on to that line's next kernel. */
+  chooseLine(line) {
+    const related = [...new Set(this.#stepsAt(line).map((n) => this.#graph.folding.drawnFor(n)))];
+    const again = line === this.#chosenLine;
+    if (related.length) {
+      const next = again ? (related.indexOf(this.#chosen) + 1) % related.length : 0;
+      this.choose(related[next], line, related);
+    } else {
+      this.#graph.select({});
+      this.#frame.source.mark([line]);
+      this.#frame.showDetails(html("p.empty", "No kernel is left for this line."));
+    }
+  }
+
+  #chosenLine;
+
+  choose(number, line, related = []) {
+    [this.#chosen, this.#chosenLine] = [number, line];
+    this.#graph.select({ node: number, related });
+    this.#frame.source.mark(this.#steps[number].lines, line);
+    this.#frame.showDetails(this.details(number));
+  }
+
+  details(number) {
+    const step = this.#steps[number];
+    const alike = this.#steps.filter((other) => other.alike === step.alike).length;
+    const timing = step.seconds && ["Time", formatSeconds(step.seconds)];
+    const repeats = alike > 1 && ["Like it", `${alike} in the call`];
+    const heading = detailsHeading(stepName(step), breakable(operationsOf(step)));
+    if (step.kind !== "kernel") {
+      return [heading, facts([timing, repeats]), section("Left to the framework",
+        html("div.card", html("p", sentence(step.reason)), step.lines.map((line) => this.#frame.source.quoted(line))))];
+    }
+    const { launch, seconds } = step;
+    return [
+      heading,
+      facts([
+        ["Reads", formatBytes(step.read)], ["Writes", formatBytes(step.written)],
+        ["Operations", formatScaled(step.arithmetic)],
+        launch ? ["Launch", `${launch.blocks} × ${launch.threads}`] : ["Scratch a thread", formatBytes(step.scratch)],
+        launch?.sharedBytes && ["Shared", formatBytes(launch.sharedBytes)],
+        timing,
+        seconds && ["Memory", formatScaled((step.read + step.written) / seconds, "B/s")],
+        seconds && ["Arithmetic", formatScaled(step.arithmetic / seconds, "op/s")],
+        repeats,
+      ]),
+      this.#boundaries(number),
+      kernelCode(this.#frame.data, step),
+    ];
+  }
+
+  #stepsAt(line) {
+    return range(this.#steps.length).filter((n) => this.#steps[n].lines.includes(line));
+  }
+
+  /** A mask that every layer reads has one reason, not twelve. */
+  #boundaries(number) {
+    const own = this.#edges.filter((edge) => edge.reasons.length && [edge.from, edge.to].includes(number));
+    const other = (edge) => (edge.from === number ? edge.to : edge.from);
+    const key = (edge) => JSON.stringify([edge.from === number, this.#steps[other(edge)].alike, edge.reasons]);
+    const cards = [...groupBy(own, key).values()].map(([edge, ...alike]) => html("div.card",
+      html("div.card-title", edge.from === number ? "To " : "From ", this.#link(other(edge)),
+        alike.length > 0 && ` and ${alike.length} like it`,
+        html("span.aside", formatBytes(sum(edge.values.map((value) => value.bytes))))),
+      [...new Set(edge.reasons.map((reason) => reason.text))].map((text) => html("p", sentence(text)))));
+    return cards.length > 0 && section("Why it did not fuse", cards);
+  }
+
+  #chooseEdge(edge) {
+    const source = this.#frame.source;
+    this.#graph.select({ edge, related: [edge.from, edge.to] });
+    source.mark(edge.reasons.flatMap((reason) => reason.lines));
+    const reason = ({ text, lines }) => html("div.card", html("p", sentence(text)), lines.map((n) => source.quoted(n)));
+    const value = ({ type, bytes }) => html("tr", html("td", html("code", type)), html("td.number", formatBytes(bytes)));
+    this.#frame.showDetails(
+      detailsHeading("Boundary", [this.#link(edge.from), " → ", this.#link(edge.to)]),
+      edge.isBreak
+        ? html("div.card", html("p", "These are in two graphs. Python runs between them, so nothing fuses across."))
+        : section("Why they did not fuse", edge.reasons.map(reason)),
+      edge.values.length > 0 && section("Through memory", html("table", html("tbody", edge.values.map(value)))));
+  }
+
+  #link(number) {
+    const step = this.#steps[number];
+    return html("button.link", { click: () => this.open(number), title: operationsOf(step) }, stepName(step).toLowerCase());
+  }
+}
+
+function stepName(step) {
+  return step.kind === "kernel" ? `Kernel ${step.number}` : capitalised(step.kind);
+}
+
+function stepStyle(step) {
+  return { kernel: "kernel", fallback: "fallback", "library call": "library" }[step.kind];
+}

@@ -1,0 +1,32 @@
+// A report's page.
+"use strict";
+
+function showReport(data) {
+  const frame = new Frame(data);
+  const [kernels, fallbacks, calls] = ["kernel", "fallback", "library call"]
+    .map((kind) => data.steps.filter((step) => step.kind === kind));
+  const count = (steps, noun) => [String(steps.length), noun + (steps.length === 1 ? "" : "s")];
+  const seconds = sum(data.steps.map((step) => step.seconds ?? 0));
+  frame.start({
+    subtitle: data.target,
+    figures: [
+      count(kernels, "kernel"),
+      calls.length > 0 && count(calls, "library call"),
+      count(fallbacks, "fallback"),
+      [formatBytes(sum(kernels.map((kernel) => kernel.read + kernel.written))), "moved"],
+      seconds > 0 && [formatSeconds(seconds), "a call"],
+    ],
+    views: [...stepViews(frame, seconds > 0), ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations })],
+    hints: [["[ ]", "stage"], ["+ -", "zoom"], ["Enter", "open or fold layers"]],
+  });
+}
+
+function stepViews(frame, isTimed) {
+  if (!frame.data.steps.length) {
+    return notesViews(frame, "Kernels", { "Nothing to compile": ["The call has no array operation that could be traced."] });
+  }
+  const kernels = new KernelsView(frame);
+  return [kernels, new StagesView(frame, kernels), ...(isTimed ? [new ProfileView(frame, kernels)] : [])];
+}
+
+showReport(pageData());

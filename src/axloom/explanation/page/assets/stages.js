@@ -1,0 +1,183 @@
+// The view of fusion at work: the graph of patterns after each stage, and what each refused.
+"use strict";
+
+class StagesView {
+  title = "Stages";
+  keys = {
+    "[": () => this.#go(this.#at - 1),
+    "]": () => this.#go(this.#at + 1),
+    "+": () => this.#stage.pane.zoom(1.25),
+    "-": () => this.#stage.pane.zoom(0.8),
+  };
+  #frame;
+  #kernels;
+  #stages;
+  #at = 0;
+  #stepper = html("div.stepper", { role: "group", "aria-label": "Stages" });
+  #caption = html("div.caption", { "aria-live": "polite" });
+  #holder = html("div.holder");
+
+  constructor(frame, kernels) {
+    [this.#frame, this.#kernels] = [frame, kernels];
+    const graphs = frame.data.graphs;
+    const change = (event) => {
+      this.#load(graphs[event.target.selectedIndex]);
+      this.show();
+    };
+    const options = graphs.map((_, n) => html("option", `Graph ${n + 1}`));
+    const tool = (text, label, key) => html("button.tool", { click: this.keys[key], title: label, "aria-label": label }, text);
+    this.element = html("div.stages",
+      html("div.toolbar",
+        graphs.length > 1 && html("select", { change, "aria-label": "Graph" }, options),
+        tool("‹", "Previous stage", "["), this.#stepper, tool("›", "Next stage", "]")),
+      this.#caption, this.#holder);
+    withArrowKeys(this.#stepper, "button");
+    this.#load(graphs[0]);
+  }
+
+  show() {
+    this.#go(this.#at);
+  }
+
+  badgeOf(line) {
+    const folding = new Folding(this.#stage.nodes.length, this.#stage.folds);
+    const count = new Set(this.#nodesAt(line).map((node) => folding.firstLike(node))).size;
+    return count > 0 && html("span.count", { title: counted(count, "pattern") }, "●".repeat(Math.min(count, 3)), count > 3 && "+");
+  }
+
+  chooseLine(line) {
+    const related = this.#nodesAt(line);
+    if (related.length) this.#choose(related[0], line, related);
+    else this.#frame.source.mark([line]);
+  }
+
+  get #stage() {
+    return this.#stages[this.#at];
+  }
+
+  #patternAt(node) {
+    return this.#frame.data.patterns[this.#stage.nodes[node]];
+  }
+
+  #nodesAt(line) {
+    return range(this.#stage.nodes.length).filter((node) => this.#patternAt(node).lines.includes(line));
+  }
+
+  #load({ stages }) {
+    this.#stages = [];
+    for (const stage of stages) {
+      const before = this.#stages.at(-1);
+      const { nodes, edges, folds } = stage.graph ?? before;
+      this.#stages.push({ ...stage, nodes, edges, folds, before });
+    }
+    const most = Math.max(...this.#stages.map((stage) => stage.nodes.length));
+    refill(this.#stepper, this.#stages.map((stage, n) => {
+      const title = `${stage.name}: ${counted(stage.nodes.length, "pattern")}`;
+      const attributes = { click: () => this.#go(n), title, "aria-label": title, style: { "--share": stage.nodes.length / most } };
+      return html(`button.${stage.graph || stage.steps ? "busy" : "idle"}`, attributes);
+    }));
+    this.#at = 0;
+  }
+
+  #go(at) {
+    if (!this.#stages[at]) return;
+    this.#at = at;
+    const stage = this.#stage;
+    const hadFocus = this.#holder.contains(document.activeElement) || this.#stepper.contains(document.activeElement);
+    setCurrent(this.#stepper, "button", this.#stepper.children[at]);
+    if (hadFocus) this.#stepper.children[at].focus();
+    refill(this.#caption, html("b", `${at + 1}. ${stage.name}`), html("span", outcomeOf(stage)));
+    stage.pane ??= this.#pane(stage);
+    refill(this.#holder, stage.pane.element);
+    stage.pane.show();
+    stage.pane.select({});
+    this.#frame.source.setBadges((line) => this.badgeOf(line));
+    this.#frame.source.mark([]);
+    this.#frame.showDetails(
+      detailsHeading(`Stage ${at + 1} of ${this.#stages.length}`, stage.name),
+      html("p", stage.purpose), this.#made(), this.#refusals(stage.refused));
+  }
+
+  #pane(stage) {
+    const refused = new Map(stage.refused.map((refusal) => [String([refusal.from, refusal.to]), refusal]));
+    const edges = stage.edges.map(([from, to]) => refused.get(String([from, to])) ?? { from, to });
+    const made = new Set(madeBy(stage));
+    const describe = (node) => {
+      const pattern = this.#patternAt(node);
+      const kernel = this.#frame.data.steps[stage.steps?.[node]]?.number;
+      return {
+        tag: kernel && String(kernel),
+        title: operationsOf(pattern),
+        note: `${pattern.kind} · ${pattern.result}`,
+        style: made.has(node) ? "pattern.made" : "pattern",
+      };
+    };
+    return new GraphPane({
+      count: stage.nodes.length, folds: stage.folds, edges, describe,
+      onNode: (node) => this.#choose(node),
+      onEdge: (refusal) => this.#chooseRefusal(refusal),
+    });
+  }
+
+  #made() {
+    const alike = [...groupBy(madeBy(this.#stage), (node) => this.#stage.nodes[node]).values()];
+    const card = (nodes) => html("div.card.made", html("div.card-title",
+      this.#link(nodes[0]), timesOf(nodes), html("span.aside", this.#patternAt(nodes[0]).kind)));
+    return alike.length > 0 && section("Made", alike.map(card));
+  }
+
+  #refusals(refused) {
+    const { nodes } = this.#stage;
+    const alike = [...groupBy(refused, ({ from, to, text }) => String([nodes[from], nodes[to], text])).values()];
+    const card = (same) => html("div.card",
+      html("div.card-title", this.#link(same[0].from), " → ", this.#link(same[0].to), timesOf(same)),
+      html("p", sentence(same[0].text)));
+    return alike.length > 0 && section("Refused", alike.map(card));
+  }
+
+  #choose(node, line, related = []) {
+    const [stage, pattern] = [this.#stage, this.#patternAt(node)];
+    const step = stage.steps?.[node] ?? null;
+    const click = () => this.#kernels.open(step);
+    stage.pane.select({ node, related });
+    this.#frame.source.mark(pattern.lines, line);
+    this.#frame.showDetails(
+      detailsHeading(`After ${stage.name}`, breakable(operationsOf(pattern))),
+      facts([
+        ["Kind", pattern.kind], ["Operations", String(pattern.members)],
+        ["Shared loops", pattern.loops.join(" × ") || "none"],
+        step !== null && ["Runs in", html("button.link", { click }, stepName(this.#frame.data.steps[step]).toLowerCase())],
+      ]),
+      this.#refusals(stage.refused.filter(({ from, to }) => from === node || to === node)),
+      section("Definition", codeBlock(pattern.definitions, "loops", "Definition")));
+  }
+
+  #chooseRefusal(refusal) {
+    const related = [refusal.from, refusal.to];
+    this.#stage.pane.select({ edge: refusal, related });
+    this.#frame.source.mark(related.flatMap((node) => this.#patternAt(node).lines));
+    this.#frame.showDetails(detailsHeading(`In ${this.#stage.name}`, refusal.label), this.#refusals([refusal]));
+  }
+
+  #link(node) {
+    return html("button.link", { click: () => this.#choose(node) }, breakable(operationsOf(this.#patternAt(node))));
+  }
+}
+
+/** The nodes whose pattern the stage before did not have. */
+function madeBy({ nodes, before }) {
+  const old = new Set((before ?? { nodes }).nodes);
+  return range(nodes.length).filter((node) => !old.has(nodes[node]));
+}
+
+function outcomeOf({ nodes, before, graph, steps, refused }) {
+  const patterns = counted(nodes.length, "pattern");
+  if (steps) return `${patterns} in ${counted(new Set(steps).size, "step")}`;
+  const change = before && before.nodes.length !== nodes.length ? `${before.nodes.length} → ` : "";
+  return [change + patterns, graph ? "" : "no change", refused.length ? `${refused.length} refused` : ""]
+    .filter(Boolean).join(" · ");
+}
+
+function timesOf(items) {
+  return items.length > 1 && html("span.times", `×${items.length}`);
+}

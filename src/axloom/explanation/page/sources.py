@@ -1,0 +1,107 @@
+"""The source that a page shows: each line that it names, within its function."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import PurePath
+
+from axloom.explanation.page.document import Data
+from axloom.explanation.source_lines import SourceLine
+
+_LONGEST_FUNCTION = 40
+_AROUND = 3
+"""In a longer one, this many lines are shown on each side."""
+
+
+class Sources:
+    """Numbers the lines as the rest of the data names them."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._code: dict[str, dict[int, str]] = defaultdict(dict)
+
+    def numbers(self, lines: Iterable[SourceLine]) -> list[int]:
+        return list(dict.fromkeys(map(self._number, lines)))
+
+    def data(self) -> Data:
+        files = list(self._code)
+        return {
+            "lines": [[files.index(file), line] for file, line in self._numbers],
+            "files": [
+                {"name": _short_name(file, files), "excerpts": _excerpts(file, self._code[file])}
+                for file in files
+            ],
+        }
+
+    def _number(self, line: SourceLine) -> int:
+        self._code[line.file].setdefault(line.line, line.code)
+        return self._numbers.setdefault((line.file, line.line), len(self._numbers))
+
+
+def _short_name(file: str, files: Sequence[str]) -> str:
+    """As few folders as tell it from the others."""
+    own, others = PurePath(file).parts, [PurePath(each).parts for each in files if each != file]
+    for count in range(1, len(own)):
+        if all(other[-count:] != own[-count:] for other in others):
+            return "/".join(own[-count:])
+    return file
+
+
+def _excerpts(file: str, recorded: dict[int, str]) -> list[Data]:
+    shown = _with_context(file, recorded) or recorded
+    runs = itertools.groupby(enumerate(sorted(shown)), lambda pair: pair[1] - pair[0])
+    numbered = ([line for _, line in run] for _, run in runs)
+    return [{"first": lines[0], "lines": [shown[line] for line in lines]} for lines in numbered]
+
+
+def _with_context(file: str, recorded: dict[int, str]) -> dict[int, str] | None:
+    """None if the file is not what was compiled. An exported model may name any file, and has
+    no code to compare, so nothing is read for it."""
+    if not all(recorded.values()):
+        return None
+    text = linecache.getlines(file)
+    if any(not 0 < n <= len(text) or text[n - 1].strip() != code for n, code in recorded.items()):
+        return None
+    wanted = _context("".join(text), recorded)
+    wanted.update(line + 1 for line in list(wanted) if line + 2 in wanted)
+    return {line: text[line - 1].rstrip() for line in wanted if 0 < line <= len(text)}
+
+
+def _context(source: str, lines: Collection[int]) -> set[int]:
+    scopes, statements = _spans(source)
+    wanted: set[int] = set()
+    for line in lines:
+        around = sorted((span for span in scopes if line in span), key=len)
+        wanted.update(span[0] for span in around)
+        if around and len(around[0]) <= _LONGEST_FUNCTION:
+            wanted.update(around[0])
+        elif around:
+            near = range(max(line - _AROUND, around[0][0]), min(line + _AROUND, around[0][-1]) + 1)
+            whole = (span for span in statements if span[0] <= near[-1] and near[0] <= span[-1])
+            wanted.update(near, *(span for span in whole if len(span) <= _LONGEST_FUNCTION))
+        else:
+            wanted.add(line)
+    return wanted
+
+
+def _spans(source: str) -> tuple[list[range], list[range]]:
+    """The lines of each function and class, and of each statement that holds no other."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):  # A notebook's cell need not be plain Python.
+        return [], []
+
+    def span(node: ast.stmt | ast.expr) -> range:
+        return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+    scopes = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
+    return (
+        [span(node) for node in nodes if isinstance(node, scopes)],
+        [span(node) for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")],
+    )

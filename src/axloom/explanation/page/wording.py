@@ -1,0 +1,54 @@
+"""The page's words for the stages of fusion, and for the rules that refuse a merge."""
+
+from __future__ import annotations
+
+from axloom.fusion.reasons import Reason
+
+STAGE_PURPOSES = {
+    "start": "Each operation starts as a pattern of its own.",
+    "sink": "A map is substituted into its readers where that costs less than a copy in cache.",
+    "split": "Long reductions are cut into chunks, and axes into the factors that reshapes make.",
+    "lift": "A reduction with at most one reader becomes a tree.",
+    "grow": "A tree of reductions joins the tree that reads it.",
+    "contraction epilogue": "A matmul or convolution takes the maps that follow it.",
+    "tree epilogue": "A tree of reductions takes the maps that follow it.",
+    "scan epilogue": "A scan takes the maps that follow it along its rows.",
+    "anchor": "Any maps and reductions join along their edges.",
+    "recompute": "A map that joined nothing is recomputed where that beats a trip through memory.",
+    "anchor again": "Maps and reductions that recomputing has made neighbours join.",
+    "tile": "Contractions join whatever shares their rows, if a tile of those stays in cache.",
+    "stencil": "Producers that are read at offsets join their reader, with a halo.",
+    "horizontal": "Patterns that stream one input share that read.",
+    "sibling contractions": "Contractions with a common factor share a loop nest.",
+    "launch": "Each pattern is now a loop nest. Those that need no barrier share a kernel.",
+}
+
+_LABELS = {
+    Reason.FEW_LOOPS: "few shared loops",
+    Reason.PARTIALS: "many partial results",
+    Reason.ACROSS: "across threads",
+    Reason.MUST_FINISH: "must finish first",
+    Reason.OTHER_POSITIONS: "other threads' elements",
+    Reason.REUSED: "read many times",
+    Reason.CACHE: "exceeds the cache",
+    Reason.CYCLE: "a kernel between",
+    Reason.OPERATIONS: "too many operations",
+    Reason.OPERANDS: "too many operands",
+    Reason.WHOLE_FACTORS: "needs whole factors",
+    Reason.LARGE_CONTRACTION: "faster alone",
+    Reason.WINDOWS: "read through windows",
+    Reason.REREAD: "would reread a factor",
+    Reason.CHECKED: "may raise an error",
+    Reason.ORDERED: "updates in order",
+    Reason.SCHEDULED: "has a schedule",
+    Reason.BEFORE_SCHEDULED: "waits for a schedule",
+    Reason.OLD_VALUE: "old values needed",
+    Reason.MAY_FAIL: "waits for checks",
+    Reason.LAYOUT: "not row-major",
+    Reason.DISABLED: "fusion disabled",
+}
+
+
+def label_of(rule: Reason) -> str:
+    """Short enough for an edge of the graph."""
+    return _LABELS.get(rule, rule.name.lower().replace("_", " "))
