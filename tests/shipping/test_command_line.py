@@ -117,7 +117,17 @@ def test_a_python_file_as_windows_saves_it(run):
 def test_the_page_shows_source_as_text(run):
     assert run("explain cli_models.py:build -o page.html").startswith("Wrote page.html: ")
     page = Path("page.html").read_text()
-    assert "&lt;script&gt;alert(&quot;&amp;&quot;)" in page and "<script" not in page
+    assert "\\u003cscript>alert(" in page and "<script>alert(" not in page
+
+
+def test_a_plan_and_an_exported_file_have_pages(run):
+    run("export cli_models.py:build -o m.axloom")
+    assert run("explain m.axloom -o page.html").startswith("Wrote page.html: ")
+    assert '"name":"m.axloom"' in Path("page.html").read_text()
+    for model in ("cli_models.py:build", "m.axloom"):
+        written = run(f"plan {model} --mesh data=2 --shard x=data,None -o plan.html")
+        assert written.startswith("Wrote plan.html: Mesh(data=2): 2 devices")
+        assert '"placement":"(data, None)"' in Path("plan.html").read_text()
 
 
 def test_plan_takes_a_mesh_and_shardings(run):

@@ -6,6 +6,7 @@ Cluster -> schedule, inline -> Loops -> compact, separate tails -> LLVM IR -> ma
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -42,6 +43,9 @@ from axloom.targets.cpu.emitter import emit_module
 from axloom.targets.cpu.native import compile_object
 from axloom.targets.cpu.scratch import example_scratch_bytes
 from axloom.targets.description import Target
+
+_lowered: weakref.WeakKeyDictionary[Cluster, LoopNest] = weakref.WeakKeyDictionary()
+"""The nests that `described` has made, so that `explain` does not make them twice."""
 
 
 def accepted(graph: Graph) -> Graph:
@@ -89,7 +93,8 @@ def runs_alike(steps: Sequence[Kernel | External], earlier: Sequence[Kernel | Ex
 def described(clustering: Clustering, options: Options, target: Target) -> Clustering:
     keys = {each: _key(each, options, target) for each in clusters_in(clustering.steps)}
     distinct = {key: each for each, key in keys.items()}
-    held = {k: example_scratch_bytes(loop_nest(c, options, target)) for k, c in distinct.items()}
+    _lowered.update((each, loop_nest(each, options, target)) for each in distinct.values())
+    held = {key: example_scratch_bytes(_lowered[each]) for key, each in distinct.items()}
     return replace(clustering, scratch_bytes={c: held[k] for c, k in keys.items()})
 
 
@@ -131,7 +136,7 @@ def code_for(
     with background(is_worth_it=len(missing) > 1 and target.cores > 1) as start:
         pending = []
         for key, cluster in missing.items():
-            nest = loop_nest(cluster, options, target)
+            nest = _lowered.pop(cluster, None) or loop_nest(cluster, options, target)
             job = functools.partial(compile_object, emit_module(nest, target), target)
             pending.append((key, bool(parallel_loops(nest.body)), start(job)))
         code.update((key, new_code(key, is_parallel, done())) for key, is_parallel, done in pending)

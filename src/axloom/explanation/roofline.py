@@ -1,10 +1,11 @@
-"""The best that a host can do, from two kernels compiled and timed like any other."""
+"""The best that a host can do: its bandwidth and its multiply-add peak."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from axloom import pipeline
+from axloom.explanation.cpu_peak import cpu_peak
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr
@@ -16,9 +17,8 @@ from axloom.runtime.stopwatch import Stopwatch
 
 _COPIED = 1 << 25
 """Elements: more than the caches hold."""
-_CHAINS, _STEPS = 32, 6
-"""Independent chains of multiply-adds, short enough that a core has several in flight."""
-_POINTS_A_THREAD = 1 << 18
+_CHAINS, _STEPS = 16, 32
+"""Multiply-adds for each element, so that a GPU does not wait for its memory."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Roofline:
 
 
 def measure_roofline(host: Host) -> Roofline:
-    points = _COPIED if isinstance(host, GpuHost) else _POINTS_A_THREAD * host.threads()
-    return Roofline(
-        2 * _COPIED * DType.FLOAT32.itemsize / _seconds(_copy(_COPIED), host),
-        2 * _CHAINS * _STEPS * points / _seconds(_multiply_adds(points), host),
-    )
+    bandwidth = 2 * _COPIED * DType.FLOAT32.itemsize / _seconds(_copy(_COPIED), host)
+    if not isinstance(host, GpuHost):
+        return Roofline(bandwidth, cpu_peak(host.threads() if host.openmp else 1))
+    operations = 2 * _CHAINS * _STEPS * _COPIED
+    return Roofline(bandwidth, operations / _seconds(_multiply_adds(_COPIED), host))
 
 
 def _copy(size: int) -> Graph:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from axloom import gpu_pipeline, pipeline
+from axloom.backends import cpu, gpu
 from axloom.explanation.page.document import Data
 from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
@@ -30,17 +30,17 @@ def listing(cluster: Cluster, options: Options, target: Target) -> Data:
     def nest(*disabled: str) -> LoopNest:
         without = replace(options, disable=options.disable.union(disabled))
         if isinstance(target, Gpu):
-            return gpu_pipeline.loop_nest(cluster, without, target)[0]
-        return pipeline.loop_nest(cluster, without, target)
+            return gpu.loop_nest(cluster, without, target)[0]
+        return cpu.loop_nest(cluster, without, target)
 
     with compilation_lock:
         separate, inlined, compacted = nest("inlining", "compaction"), nest("compaction"), nest()
         assembly = None if isinstance(target, Gpu) else _assembly(compacted, target)
     return {
         "operations": definitions(cluster.all_nodes),
-        "separate": format_nest(separate),
-        "inlined": format_nest(inlined),
-        "compacted": format_nest(compacted),
+        "separate": _loops(separate),
+        "inlined": _loops(inlined),
+        "compacted": _loops(compacted),
         "assembly": assembly,
         "buffers": list(_buffers(inlined, compacted)),
     }
@@ -53,6 +53,12 @@ def definitions(nodes: Sequence[Node]) -> str:
 def type_of(tensor: Tensor) -> str:
     """At the example sizes."""
     return f"{tensor.dtype}{list(map(hint, tensor.shape))}"
+
+
+def _loops(nest: LoopNest) -> str:
+    """Without the declarations, which the table of buffers has."""
+    declared = len(nest.inputs) + len(nest.outputs) + len(nest.temporaries)
+    return "\n".join(format_nest(nest).split("\n")[declared:])
 
 
 def _assembly(nest: LoopNest, target: Target) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from axloom.explanation.collectives import transfers_of
+from axloom.explanation.collectives import Collective, transfers_of
 from axloom.explanation.page.document import Data
 from axloom.explanation.page.sources import Sources
 from axloom.explanation.placed_tensors import PlacedTensor, PlacedTensors, placed
@@ -29,24 +30,6 @@ def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
         for (origin, tensor), count in Counter(tensors.computed).items()
         if origin.file
     ]
-    moves = Counter(
-        (t.collective, placed(t.tensor, mesh, t.before), placed(t.tensor, mesh, t.after))
-        for t in transfers_of(partition)
-    )
-    collectives = [
-        {
-            "kind": collective.kind,
-            "dim": mesh.names.index(collective.mesh_dim),
-            "bytes": collective.bytes,
-            "cause": collective.cause,
-            "isBackward": collective.is_backward,
-            "count": count,
-            "lines": sources.numbers(collective.lines),
-            "before": _tensor(before),
-            "after": _tensor(after),
-        }
-        for (collective, before, after), count in moves.items()
-    ]
     return {
         "name": repr(mesh),
         "mesh": [{"name": name, "size": size} for name, size in zip(mesh.names, mesh.shape)],
@@ -56,11 +39,33 @@ def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
         "inputs": list(_named(tensors.inputs)),
         "outputs": list(_named(tensors.outputs)),
         "computed": computed,
-        "collectives": collectives,
+        "collectives": list(_collectives(partition, sources)),
         "conflicts": partition.conflicts,
         "notes": partition.notes,
         "source": sources.data(),
     }
+
+
+def _collectives(partition: Partition, sources: Sources) -> Iterator[Data]:
+    mesh = partition.request.mesh
+    alike: dict[tuple[Collective, PlacedTensor, PlacedTensor], list[str]] = defaultdict(list)
+    for each in transfers_of(partition):
+        cause = each.collective.cause
+        in_any_layer = replace(each.collective, cause=_LAYER_NUMBER.sub("*", cause))
+        before, after = (placed(each.tensor, mesh, form) for form in (each.before, each.after))
+        alike[in_any_layer, before, after].append(cause)
+    for (collective, before, after), causes in alike.items():
+        yield {
+            "kind": collective.kind,
+            "dim": mesh.names.index(collective.mesh_dim),
+            "bytes": collective.bytes,
+            "cause": collective.cause if len(set(causes)) > 1 else causes[0],
+            "isBackward": collective.is_backward,
+            "count": len(causes),
+            "lines": sources.numbers(collective.lines),
+            "before": _tensor(before),
+            "after": _tensor(after),
+        }
 
 
 def _named(tensors: Sequence[tuple[str, PlacedTensor]]) -> Iterator[Data]:

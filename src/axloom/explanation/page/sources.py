@@ -73,7 +73,7 @@ def _with_context(file: str, recorded: dict[int, str]) -> dict[int, str] | None:
 
 
 def _context(source: str, lines: Collection[int]) -> set[int]:
-    scopes, statements = _spans(source)
+    scopes, statements, docstrings = _spans(source)
     wanted: set[int] = set()
     for line in lines:
         around = sorted((span for span in scopes if line in span), key=len)
@@ -86,22 +86,25 @@ def _context(source: str, lines: Collection[int]) -> set[int]:
             wanted.update(near, *(span for span in whole if len(span) <= _LONGEST_FUNCTION))
         else:
             wanted.add(line)
-    return wanted
+    return wanted.difference(*docstrings).union(lines)
 
 
-def _spans(source: str) -> tuple[list[range], list[range]]:
-    """The lines of each function and class, and of each statement that holds no other."""
+def _spans(source: str) -> tuple[list[range], list[range], list[range]]:
+    """The lines of each function and class, each statement that holds no other, and each docstring
+    of several lines."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):  # A notebook's cell need not be plain Python.
-        return [], []
+        return [], [], []
 
     def span(node: ast.stmt | ast.expr) -> range:
         return range(node.lineno, (node.end_lineno or node.lineno) + 1)
 
     scopes = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
+    texts = (n for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))
     return (
         [span(node) for node in nodes if isinstance(node, scopes)],
         [span(node) for node in nodes if isinstance(node, ast.stmt) and not hasattr(node, "body")],
+        [lines for lines in map(span, texts) if len(lines) > 1],
     )

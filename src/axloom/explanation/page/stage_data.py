@@ -12,8 +12,8 @@ from axloom.explanation.page.wording import STAGE_PURPOSES, label_of
 from axloom.explanation.source_lines import source_lines
 from axloom.fusion.dump import Snapshot
 from axloom.fusion.patterns import Pattern
-from axloom.ir.expr import Tensor
-from axloom.ir.graph import Node, joined_origins
+from axloom.ir.expr import Call, Tensor, walk
+from axloom.ir.graph import Node, Reduce, Scan, joined_origins
 from axloom.ir.index import hint
 
 
@@ -29,7 +29,7 @@ class Patterns:
     def number(self, pattern: Pattern) -> int:
         if pattern not in self._known:
             origins = tuple(node.origins for node in pattern.members)
-            likeness = pattern.kind, origins, tuple(map(type_of, pattern.results))
+            likeness = pattern.kind, origins, _work(pattern), tuple(map(type_of, pattern.results))
             if likeness not in self._by_likeness:
                 self._by_likeness[likeness] = len(self.data)
                 self.data.append(self._described(pattern))
@@ -43,6 +43,7 @@ class Patterns:
             "operations": list(dict.fromkeys(origin.operation for origin in origins)),
             "lines": self._sources.numbers(source_lines(origins)),
             "result": type_of(pattern.results[-1]) if pattern.results else "",
+            "work": _work(pattern),
             "members": len(pattern.members),
             "loops": [hint(loop[pattern.nodes[-1]].extent) for loop in pattern.loops],
             "definitions": definitions(pattern.members),
@@ -71,6 +72,15 @@ def stage_data(
         stages.append(stage)
         previous = nodes, edges
     return stages
+
+
+def _work(pattern: Pattern) -> tuple[str, ...]:
+    """Its primitives and combiners, which tell the parts of one operation apart."""
+    names: list[str] = []
+    for node in pattern.nodes:
+        names += (expr.op for expr in walk(node.expressions) if isinstance(expr, Call))
+        names += [node.combiner.name] if isinstance(node, Reduce | Scan) else []
+    return tuple(dict.fromkeys(names))
 
 
 def _refusal(snapshot: Snapshot, pair: tuple[int, int], position: Mapping[int, int]) -> Data:

@@ -33,7 +33,14 @@ function capitalised(text) {
 
 /** The compiler's sentences put names between backticks. */
 function sentence(text) {
-  return text.split("`").map((part, n) => (n % 2 ? html("code", part) : part));
+  return text.split("`").map((part, n) => (n % 2 ? html("code", shortName(part)) : part));
+}
+
+/** Without the parts of a name in ATen that only say which implementation PyTorch would pick. */
+function shortName(operation) {
+  return operation
+    .replace(/^_scaled_dot_product_\w*?attention(_for_cpu)?/, "attention")
+    .replace(/^_?native_(?=batch_norm|layer_norm|group_norm|dropout)|^_(?=(log_)?softmax)/, "");
 }
 
 /** A long name, which may then wrap after a dot or an underscore. */

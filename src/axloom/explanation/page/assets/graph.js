@@ -2,7 +2,7 @@
 "use strict";
 
 const NODE_HEIGHT = 46;
-const NODE_WIDTHS = { least: 120, most: 250 };
+const NODE_WIDTHS = { least: 120, most: 230 };
 const SMALLEST_FIT = 0.6;
 
 class GraphPane {
@@ -98,7 +98,7 @@ class GraphPane {
 
   #nodeButton(number) {
     const { tag, title, note, style, heat } = this.#options.describe(number, this.folding.copiesOf(number));
-    const attributes = { click: () => this.#options.onNode(number), title, style: { "--heat": heat ?? 0 } };
+    const attributes = { click: () => this.#options.onNode(number), title: `${title}\n${note}`, style: { "--heat": heat ?? 0 } };
     return html(`button.node.${style}`, attributes,
       html("span.title", tag && html("span.tag", tag), title), html("span.note", note));
   }

@@ -12,7 +12,6 @@ const GRAMMARS = {
     number: NUMBER,
   },
   loops: {
-    comment: /^(?:input|output|temporary|shared)\b/,
     mark: words("parallel vectorize unroll group block thread combine barrier prefetch"),
     keyword: words("for if else let where and at over of"),
     number: NUMBER,

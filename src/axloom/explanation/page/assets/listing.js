@@ -61,5 +61,5 @@ function bufferTable(buffers) {
 }
 
 function operationsOf({ operations }) {
-  return operations.join(", ") || "copy";
+  return operations.map(shortName).join(", ") || "copy";
 }

@@ -10,7 +10,9 @@ function shardStyle(mesh, tensor, owners) {
   const dims = cutsOf(tensor).map((cut) => cut.dim).sort((a, b) => b - a);
   if (!dims.length) return { "--chroma": 0 };
   const share = (dim) => owners[dim] / mesh[dim].size;
-  const shades = dims.slice(1).map((dim) => (mesh[dim].size > 4 ? share(dim) / 2 + (owners[dim] % 2) / 2 : share(dim)));
+  // Along a long dim, neighbours would look alike without stripes.
+  const striped = dims.filter((dim) => mesh[dim].size > 8);
+  const shades = [...dims.slice(1).map(share), ...striped.map((dim) => (owners[dim] % 2) / 2)];
   return { "--hue": 250 + 360 * share(dims[0]), "--shade": sum(shades) / (shades.length || 1) };
 }
 
@@ -68,7 +70,7 @@ function tensorFigure(mesh, tensor, heading) {
     svg("svg", { width: width + 24, height: height + 24, role: "img", "aria-label": `${tensor.type} ${tensor.placement}` },
       svg("text", { x: 20 + width / 2, y: 12 }, across),
       svg("text", { transform: `translate(12,${20 + height / 2}) rotate(-90)` }, down),
-      svg(`g.${blocks.length > 128 ? "dense" : ""}`, { transform: "translate(20,20)" }, blocks.map(({ rect }) => rect), outlines,
+      svg(`g.${blocks.length > 32 ? "dense" : ""}`, { transform: "translate(20,20)" }, blocks.map(({ rect }) => rect), outlines,
         isPartial(tensor) && svg("text.sigma", { x: width / 2, y: height / 2, dy: "0.35em" }, "Σ"))),
     caption);
   const mark = (device) => {

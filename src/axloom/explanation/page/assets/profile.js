@@ -26,7 +26,7 @@ class ProfileView {
     this.#list = withArrowKeys(html("div.rows", this.#groups.map((group) => this.#row(group))), ".row");
     this.element = html("div.profile",
       rooflinePlot(roofline, plotted, (group) => this.#choose(group)),
-      html("p.hint", "The roof is this machine's best at a large copy and at float32 multiply-adds. ",
+      html("p.hint", "The roof is a large copy and float32 multiply-adds, timed when the page was made. ",
         "A kernel whose data is in cache can lie above its slope."),
       this.#list);
   }
@@ -71,6 +71,7 @@ class ProfileView {
     setCurrent(this.#list, ".row", group.row);
     reveal(this.#list, group.row);
     for (const each of this.#groups) each.point?.classList.toggle("chosen", each === group);
+    group.point?.parentNode.append(group.point); // Over the others.
     this.#frame.source.mark(group.step.lines, line);
     this.#frame.showDetails(this.#kernels.details(group.first));
   }
@@ -88,11 +89,11 @@ function rooflinePlot({ peak, bandwidth }, groups, onChoose) {
   const slope = (Math.atan2(y(peak) - y(start * bandwidth), x(ridge) - x(start)) * 180) / Math.PI;
   const middle = Math.sqrt(start * ridge);
   const point = (group) => {
-    const radius = 4 + 16 * Math.sqrt(group.share);
+    const radius = 8 + 12 * Math.sqrt(group.share);
     const transform = `translate(${x(group.intensity)},${y(group.rate)})`;
     group.point = svg("g.point", { transform, click: () => onChoose(group) },
       svg("title", `${stepName(group.step)}: ${operationsOf(group.step)}`), svg("circle", { r: radius }),
-      radius > 7 && svg("text", { dy: "0.35em" }, String(group.step.number)));
+      svg("text", { dy: "0.35em" }, String(group.step.number)));
     return group.point;
   };
   return svg("svg.roofline", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Roofline plot" },
@@ -104,7 +105,7 @@ function rooflinePlot({ peak, bandwidth }, groups, onChoose) {
       text("end", { x: left - 6, y: y(tick) + 4 }, formatScaled(tick))]),
     svg("path.under", { d: `${roof} V${height - bottom} H${x(start)} Z` }),
     svg("path.roof", { d: roof }),
-    text("end.strong", { x: width - right, y: y(peak) - 8 }, `multiply-adds ${formatScaled(peak, "op/s")}`),
+    text("middle.strong", { x: x(ridge), y: y(peak) - 8 }, `multiply-adds ${formatScaled(peak, "op/s")}`),
     text("middle.strong", { transform: `translate(${x(middle)},${y(middle * bandwidth)}) rotate(${slope})`, y: -7 },
       `copy ${formatScaled(bandwidth, "B/s")}`),
     text("middle", { x: (left + width - right) / 2, y: height - 6 }, "operations a byte"),

@@ -14,7 +14,7 @@ function showReport(data) {
       calls.length > 0 && count(calls, "library call"),
       count(fallbacks, "fallback"),
       [formatBytes(sum(kernels.map((kernel) => kernel.read + kernel.written))), "moved"],
-      seconds > 0 && [formatSeconds(seconds), "a call"],
+      seconds > 0 && [formatSeconds(seconds), "in all"],
     ],
     views: [...stepViews(frame, seconds > 0), ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations })],
     hints: [["[ ]", "stage"], ["+ -", "zoom"], ["Enter", "open or fold layers"]],

@@ -9,7 +9,7 @@ class SourcePane {
     this.#source = source;
     const numbers = new Map(source.lines.map((place, number) => [String(place), number]));
     const row = (file, line, text, pieces) => {
-      const code = html("code", { style: { "--indent": indentOf(text) } }, pieces);
+      const code = html("code", html("span.indent", text.slice(0, indentOf(text))), pieces);
       const parts = [html("span.line-number", String(line)), html("span.badge"), code];
       const number = numbers.get(String([file, line]));
       if (number === undefined) return html("div.line", parts);
@@ -17,7 +17,7 @@ class SourcePane {
       return this.#buttons.get(number);
     };
     const excerpt = (file, { first, lines }) => {
-      const coloured = highlighted(lines.join("\n"), "python");
+      const coloured = highlighted(lines.map((text) => text.trimStart()).join("\n"), "python");
       return html("div.excerpt", lines.map((text, n) => row(file, first + n, text, coloured[n])));
     };
     const files = source.files.map(({ name, excerpts }, file) =>

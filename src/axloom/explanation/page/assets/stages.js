@@ -42,7 +42,7 @@ class StagesView {
   badgeOf(line) {
     const folding = new Folding(this.#stage.nodes.length, this.#stage.folds);
     const count = new Set(this.#nodesAt(line).map((node) => folding.firstLike(node))).size;
-    return count > 0 && html("span.count", { title: counted(count, "pattern") }, "●".repeat(Math.min(count, 3)), count > 3 && "+");
+    return count > 0 && html("span.count", { title: counted(count, "pattern") }, "•".repeat(Math.min(count, 4)));
   }
 
   chooseLine(line) {
@@ -108,7 +108,7 @@ class StagesView {
       return {
         tag: kernel && String(kernel),
         title: operationsOf(pattern),
-        note: `${pattern.kind} · ${pattern.result}`,
+        note: [pattern.kind, pattern.work.join(" ")].filter(Boolean).join(" · "),
         style: made.has(node) ? "pattern.made" : "pattern",
       };
     };
@@ -122,7 +122,8 @@ class StagesView {
   #made() {
     const alike = [...groupBy(madeBy(this.#stage), (node) => this.#stage.nodes[node]).values()];
     const card = (nodes) => html("div.card.made", html("div.card-title",
-      this.#link(nodes[0]), timesOf(nodes), html("span.aside", this.#patternAt(nodes[0]).kind)));
+      this.#link(nodes[0]), timesOf(nodes), html("span.aside", this.#patternAt(nodes[0]).kind)),
+      this.#patternAt(nodes[0]).lines.slice(-1).map((line) => this.#frame.source.quoted(line)));
     return alike.length > 0 && section("Made", alike.map(card));
   }
 
@@ -145,7 +146,7 @@ class StagesView {
       detailsHeading(`After ${stage.name}`, breakable(operationsOf(pattern))),
       facts([
         ["Kind", pattern.kind], ["Operations", String(pattern.members)],
-        ["Shared loops", pattern.loops.join(" × ") || "none"],
+        ["Shared loops", pattern.loops.join(" × ") || "none"], pattern.result && ["Result", pattern.result],
         step !== null && ["Runs in", html("button.link", { click }, stepName(this.#frame.data.steps[step]).toLowerCase())],
       ]),
       this.#refusals(stage.refused.filter(({ from, to }) => from === node || to === node)),
