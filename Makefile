@@ -16,6 +16,7 @@
 #   make gpu                         the same on a GPU, then its benchmarks, with the Python at hand
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
+#   make picture                     redraw docs/page.png; it needs Chromium
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            another suite: sizes, contractions, models, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
@@ -41,7 +42,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
-.PHONY: fuzz-export shipping bench-start-up test-cuda gpu
+.PHONY: fuzz-export shipping bench-start-up test-cuda gpu picture
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -89,6 +90,9 @@ shipping: $(VENV)/peers.stamp
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)
+
+picture: $(VENV)/dev.stamp
+	$(BIN)/python tools/draw_page.py
 
 bench: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/race.py $(ARGS)

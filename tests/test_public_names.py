@@ -9,6 +9,8 @@ import pytest
 
 import axloom
 from axloom import errors
+from axloom.explanation.plan import Plan
+from axloom.explanation.report import Report
 from axloom.frontend.kernels.scheduling import KernelSchedule, TensorSchedule
 from axloom.frontend.loop_kernel import LoopKernel
 from axloom.shipping.model import Model
@@ -20,7 +22,7 @@ def members(kind):
     return {f"{kind.__name__}.{name}": vars(kind)[name] for name in own}
 
 
-CLASSES = [Model, LoopKernel, KernelSchedule, TensorSchedule]
+CLASSES = [Report, Plan, Model, LoopKernel, KernelSchedule, TensorSchedule]
 PUBLIC = {
     **{name: getattr(axloom, name) for name in axloom.__all__},
     **dict(inspect.getmembers(errors, inspect.isclass)),
@@ -28,6 +30,8 @@ PUBLIC = {
     **members(axloom.Mesh),
     **members(KernelSchedule),
     **members(TensorSchedule),
+    "Report.save": Report.save,
+    "Plan.save": Plan.save,
     "LoopKernel.schedule": LoopKernel.schedule,
 }
 

@@ -15,7 +15,8 @@ from axloom.explanation.source_lines import source_lines
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import Role, Shard
 
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)|(?<=^output )\d+$")
+"""In a parameter's name; or in an output's, since each layer may return its keys and values."""
 
 
 def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:

@@ -25,6 +25,12 @@ from axloom.ir.kernel import Cluster, Kernel
 from axloom.options import Options
 from axloom.targets.description import Gpu, Target
 
+_BREAK = {
+    "label": "graph break",
+    "text": "they are in two graphs, and Python runs between those",
+    "lines": [],
+}
+
 
 def report_data(recording: Recording, described: Sequence[KernelReport | Fallback]) -> Data:
     sources, code = Sources(), _Code(recording.options)
@@ -157,7 +163,7 @@ def _edges(graph: Clustering, start: int, sources: Sources) -> Iterator[Data]:
         yield {"from": pair[0], "to": pair[1], "values": values, "reasons": reasons[pair]}
     # What passes through the Python between two graphs is not known, only their order.
     if start and graph.steps:
-        yield {"from": start - 1, "to": start, "values": [], "reasons": [], "isBreak": True}
+        yield {"from": start - 1, "to": start, "values": [], "reasons": [_BREAK], "isBreak": True}
 
 
 def _step_of(graph: Clustering, start: int) -> dict[Tensor, int]:

@@ -3,7 +3,7 @@
 
 const NODE_HEIGHT = 46;
 const NODE_WIDTHS = { least: 120, most: 230 };
-const SMALLEST_FIT = 0.6;
+const SMALLEST_FIT = 0.72;
 
 class GraphPane {
   #options;

@@ -58,7 +58,7 @@ const MOST_COLOURED = 100_000;
 /** A line that is too long wraps under its own indentation. */
 function codeBlock(text, language, label) {
   const block = html("pre.code", { tabindex: 0, role: "region", "aria-label": label });
-  if (text.length > MOST_COLOURED) return refill(block, text);
+  if (!GRAMMARS[language] || text.length > MOST_COLOURED) return refill(block, text);
   const indents = text.split("\n").map(indentOf);
   const lines = highlighted(text, language);
   return refill(block, lines.map((line, n) => html("div", { style: { "--indent": indents[n] } }, line)));

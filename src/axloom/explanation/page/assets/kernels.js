@@ -9,14 +9,14 @@ class KernelsView {
   #edges;
   #graph;
   #chosen = 0;
+  #chosenLine;
 
   constructor(frame) {
     const { steps, edges, folds } = frame.data;
     const total = sum(steps.map((step) => step.seconds ?? 0));
     this.#frame = frame;
     this.#steps = steps;
-    this.#edges = edges.map((edge) => (
-      { ...edge, label: edge.isBreak ? "graph break" : edge.reasons[0]?.label, style: edge.isBreak ? "break" : "" }));
+    this.#edges = edges.map((edge) => ({ ...edge, label: edge.reasons[0]?.label, style: edge.isBreak ? "break" : "" }));
     const describe = (number, copies) => {
       const step = steps[number];
       const seconds = sum(copies.map((copy) => steps[copy].seconds ?? 0));
@@ -52,7 +52,7 @@ class KernelsView {
     const folding = this.#graph.folding;
     const steps = this.#stepsAt(line).filter((n) => folding.firstLike(n) === n).map((n) => this.#steps[n]);
     const tags = steps.slice(0, 2).map((step) => html(`span.tag.${stepStyle(step)}`, String(step.number ?? "ƒ")));
-    return steps.length > 2 ? [tags[0], html("span.tag", "…")] : tags;
+    return steps.length > 2 ? [tags[0], html("span.count", `+${steps.length - 1}`)] : tags;
   }
 
   /** Again on the same line, it goes on to that line's next kernel. */
@@ -68,8 +68,6 @@ class KernelsView {
       this.#frame.showDetails(html("p.empty", "No kernel is left for this line."));
     }
   }
-
-  #chosenLine;
 
   choose(number, line, related = []) {
     [this.#chosen, this.#chosenLine] = [number, line];
@@ -93,12 +91,12 @@ class KernelsView {
       heading,
       facts([
         ["Reads", formatBytes(step.read)], ["Writes", formatBytes(step.written)],
-        ["Operations", formatScaled(step.arithmetic)],
+        ["Arithmetic", formatScaled(step.arithmetic, "op")],
         launch ? ["Launch", `${launch.blocks} × ${launch.threads}`] : ["Scratch a thread", formatBytes(step.scratch)],
         launch?.sharedBytes && ["Shared", formatBytes(launch.sharedBytes)],
         timing,
-        seconds && ["Memory", formatScaled((step.read + step.written) / seconds, "B/s")],
-        seconds && ["Arithmetic", formatScaled(step.arithmetic / seconds, "op/s")],
+        seconds && ["Bandwidth", formatScaled((step.read + step.written) / seconds, "B/s")],
+        seconds && ["Rate", formatScaled(step.arithmetic / seconds, "op/s")],
         repeats,
       ]),
       this.#boundaries(number),
@@ -118,7 +116,7 @@ class KernelsView {
     const cards = [...groupBy(own, key).values()].map(([edge, ...alike]) => html("div.card",
       html("div.card-title", edge.from === number ? "To " : "From ", this.#link(other(edge)),
         alike.length > 0 && ` and ${alike.length} like it`,
-        html("span.aside", formatBytes(sum(edge.values.map((value) => value.bytes))))),
+        edge.values.length > 0 && html("span.aside", formatBytes(sum(edge.values.map((value) => value.bytes))))),
       [...new Set(edge.reasons.map((reason) => reason.text))].map((text) => html("p", sentence(text)))));
     return cards.length > 0 && section("Why it did not fuse", cards);
   }
@@ -131,9 +129,7 @@ class KernelsView {
     const value = ({ type, bytes }) => html("tr", html("td", html("code", type)), html("td.number", formatBytes(bytes)));
     this.#frame.showDetails(
       detailsHeading("Boundary", [this.#link(edge.from), " → ", this.#link(edge.to)]),
-      edge.isBreak
-        ? html("div.card", html("p", "These are in two graphs. Python runs between them, so nothing fuses across."))
-        : section("Why they did not fuse", edge.reasons.map(reason)),
+      section("Why they did not fuse", edge.reasons.map(reason)),
       edge.values.length > 0 && section("Through memory", html("table", html("tbody", edge.values.map(value)))));
   }
 

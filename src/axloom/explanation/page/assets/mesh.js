@@ -57,7 +57,7 @@ function shardIcon(mesh, tensor) {
 
 /** It has `mark(device)`, which outlines that device's part and says what that is. */
 function tensorFigure(mesh, tensor, heading) {
-  const [width, height] = [heading ? 160 : 300, tensor.shape.length < 2 ? 40 : 128];
+  const [width, height] = [heading ? 150 : 300, tensor.shape.length < 2 ? 40 : 128];
   const { blocks, drawn } = shardBlocks(mesh, tensor, width, height, MOST_STRETCHES);
   const [down, across] = drawnAxes(tensor).map((axis, n) => {
     if (axis === undefined) return "";

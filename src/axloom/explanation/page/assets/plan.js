@@ -7,6 +7,7 @@ class ListView {
   #kind;
   #items;
   #chosen;
+  #filter;
   #rows = new Map();
   #list = withArrowKeys(html("div.rows"), ".row");
 
@@ -16,9 +17,9 @@ class ListView {
     for (const item of this.#items) {
       this.#rows.set(item, html("button.row", { click: () => this.#choose(item) }, kind.row(item)));
     }
-    this.filter = html("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", input: () => this.#fill(groups) });
-    this.keys = { "/": () => setTimeout(() => this.filter.focus()) };
-    this.element = html("div.list", html("div.toolbar", this.filter), this.#list);
+    this.#filter = html("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", input: () => this.#fill(groups) });
+    this.keys = { "/": () => setTimeout(() => this.#filter.focus()) };
+    this.element = html("div.list", html("div.toolbar", this.#filter), this.#list);
     this.#fill(groups);
     this.#chosen = this.#items.find(kind.isNotable) ?? this.#items[0];
   }
@@ -44,7 +45,7 @@ class ListView {
   }
 
   #fill(groups) {
-    const wanted = this.filter.value.toLowerCase();
+    const wanted = this.#filter.value.toLowerCase();
     const matches = (item) => [this.#rows.get(item).textContent, ...(item.names ?? [])]
       .some((text) => text.toLowerCase().includes(wanted));
     const shown = Object.entries(groups).map(([heading, items]) => [heading, items.filter(matches)])
@@ -74,11 +75,11 @@ function tensorsView(frame) {
     badge: (items) => shardIcon(mesh, items.at(-1).tensor),
     row: (item) => [
       shardIcon(mesh, item.tensor),
-      html("span.what", html("span.name", item.name, repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
+      html("span.what", html("span.name", shortName(item.name), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
       html("span.amount", isReplicated(item) ? html("small", "replicated") : html("code", item.tensor.placement),
         html("small", formatBytes(item.tensor.held))),
     ],
-    details: ({ name, count, lines, tensor }) => [
+    details: ({ name, names = [], count, lines, tensor }) => [
       detailsHeading(tensor.type, breakable(name)),
       facts([
         ["On a device", formatBytes(tensor.held)], ["Whole", formatBytes(tensor.whole)],
@@ -88,6 +89,7 @@ function tensorsView(frame) {
         tensor.annotations.length > 0 && html("p", "From ", sentence(tensor.annotations.join(", "))),
         lines.map((line) => frame.source.quoted(line))),
       shardFigures(mesh, [["", tensor]]),
+      names.length > 1 && section("It stands for", codeBlock(names.join("\n"), "plain", "Names")),
     ],
   });
 }

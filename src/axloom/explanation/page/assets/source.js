@@ -13,7 +13,7 @@ class SourcePane {
       const parts = [html("span.line-number", String(line)), html("span.badge"), code];
       const number = numbers.get(String([file, line]));
       if (number === undefined) return html("div.line", parts);
-      this.#buttons.set(number, html("button.line", { click: () => onChoose(number) }, parts));
+      this.#buttons.set(number, html("button.line", { click: () => onChoose(number), title: text.trim() }, parts));
       return this.#buttons.get(number);
     };
     const excerpt = (file, { first, lines }) => {

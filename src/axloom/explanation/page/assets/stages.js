@@ -13,6 +13,8 @@ class StagesView {
   #kernels;
   #stages;
   #at = 0;
+  /** The line that was last chosen, which is followed from stage to stage. */
+  #line;
   #stepper = html("div.stepper", { role: "group", "aria-label": "Stages" });
   #caption = html("div.caption", { "aria-live": "polite" });
   #holder = html("div.holder");
@@ -46,7 +48,7 @@ class StagesView {
   }
 
   chooseLine(line) {
-    const related = this.#nodesAt(line);
+    const related = this.#nodesAt(this.#line = line);
     if (related.length) this.#choose(related[0], line, related);
     else this.#frame.source.mark([line]);
   }
@@ -90,9 +92,9 @@ class StagesView {
     stage.pane ??= this.#pane(stage);
     refill(this.#holder, stage.pane.element);
     stage.pane.show();
-    stage.pane.select({});
+    stage.pane.select({ related: this.#nodesAt(this.#line) });
     this.#frame.source.setBadges((line) => this.badgeOf(line));
-    this.#frame.source.mark([]);
+    this.#frame.source.mark(this.#line === undefined ? [] : [this.#line]);
     this.#frame.showDetails(
       detailsHeading(`Stage ${at + 1} of ${this.#stages.length}`, stage.name),
       html("p", stage.purpose), this.#made(), this.#refusals(stage.refused));
