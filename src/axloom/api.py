@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from axloom.explanation.plan import Plan
     from axloom.explanation.report import Report
     from axloom.frontend.loop_kernel import LoopKernel
-    from axloom.shipping.exporting import Frontend
     from axloom.shipping.model import Model
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 Extents: TypeAlias = int | Sequence[int]
+
+_USE_KWARGS = "Keyword arguments for the model itself go in a dict, as in kwargs={'mask': mask}."
 
 
 @overload
@@ -166,14 +167,15 @@ def explain(
     fn_or_module: Callable[..., Any],
     /,
     *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
     profile: bool = False,
     target: str | None = None,
     **options: Any,
 ) -> Report:
-    """Compile a function or module for `args`, and report what a call would run.
+    """Compile a function, a module or a loaded model, and report what a call would run.
 
-    The arguments say whether it is NumPy or PyTorch code. Nothing is run, unless PyTorch code has
-    a graph break. The options are those of `jit` and of `torch.compile(..., options=...)`.
+    The arguments say whether it is NumPy or PyTorch code; `kwargs` holds those that it takes by
+    keyword. Nothing is run, unless PyTorch code has a graph break. The options are those of `jit`.
     With `profile` it is called several times, side effects included, and each kernel is timed.
     With `target="cuda"`, PyTorch code is compiled for a GPU even if its tensors are on the CPU.
 
@@ -182,22 +184,30 @@ def explain(
     >>> len(report.kernels), report.fallbacks
     (1, [])
     """
-    parsed = Options.parse(options)
-    if not callable(fn_or_module):
-        raise TypeError(f"explain takes a function or a module, not {type(fn_or_module).__name__}")
+    from axloom.frontend.choice import is_for_torch
+    from axloom.shipping.model import Model
+
+    parsed, keywords = Options.parse(options, _USE_KWARGS), _keywords(kwargs)
+    _require_function("explain", fn_or_module)
     if not isinstance(profile, bool):
         raise TypeError(f"profile takes True or False, not {profile!r}")
     if target not in (None, "cuda"):
         raise ValueError(f'target takes "cuda", or None for where the tensors are, not {target!r}')
-    if _is_for_torch(fn_or_module, args):
+    if isinstance(fn_or_module, Model):
+        if target:
+            raise ValueError('an exported model runs only on the CPU, not for target="cuda"')
+        from axloom.shipping.inspection import explain_loaded
+
+        return explain_loaded(fn_or_module, args, keywords, parsed, profile)
+    if is_for_torch(fn_or_module, (*args, keywords)):
         from axloom.frontend.torch.explain import explain_torch
 
-        return explain_torch(fn_or_module, args, parsed, profile, for_gpu=target == "cuda")
+        return explain_torch(fn_or_module, args, keywords, parsed, profile, target == "cuda")
     if target:
         raise ValueError('NumPy code runs only on the CPU, so target="cuda" needs PyTorch tensors')
     from axloom.frontend.numpy.explain import explain_numpy
 
-    return explain_numpy(fn_or_module, args, options, profile)
+    return explain_numpy(fn_or_module, args, keywords, options, profile)
 
 
 def shard(x: Value, /, *mesh_dims: str | None) -> Value:
@@ -248,13 +258,13 @@ def plan(
     >>> made.placements["down"], [collective.kind for collective in made.collectives]
     (('m', None), ['all_reduce'])
     """
+    from axloom.frontend.choice import is_for_torch
     from axloom.sharding.annotations import parse_shardings
 
-    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options)
-    keywords = dict(kwargs or {})
-    if not callable(fn_or_module):
-        raise TypeError(f"plan takes a function or a module, not {type(fn_or_module).__name__}")
-    if _is_for_torch(fn_or_module, (*args, keywords)):
+    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
+    keywords = _keywords(kwargs)
+    _require_function("plan", fn_or_module)
+    if is_for_torch(fn_or_module, (*args, keywords)):
         from axloom.frontend.torch.sharding.planning import Planner, plan_torch
 
         return plan_torch(fn_or_module, args, keywords, Planner(*settings), backward)
@@ -289,13 +299,13 @@ def parallelize(
     """
     from axloom.sharding.annotations import parse_shardings
 
-    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options)
+    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}")
     from axloom.frontend.torch.sharding import parallel
     from axloom.frontend.torch.sharding.planning import Planner
 
-    parallel.parallelize(model, args, dict(kwargs or {}), Planner(*settings), mesh)
+    parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings), mesh)
     return cast(Value, model)
 
 
@@ -323,12 +333,12 @@ def export(
     """
     from pathlib import Path
 
+    from axloom.frontend.choice import exporter_for
     from axloom.shipping import exporting
 
-    if not callable(model_or_fn) or isinstance(model_or_fn, type):
-        raise TypeError(f"export takes a function or a module, not {model_or_fn!r}")
-    keywords = dict(kwargs or {})
-    frontend = frontend_for(model_or_fn, (*args, keywords))
+    _require_function("export", model_or_fn)
+    keywords = _keywords(kwargs)
+    frontend = exporter_for(model_or_fn, (*args, keywords))
     exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
 
 
@@ -349,35 +359,21 @@ def load(
     from pathlib import Path
 
     from axloom.shipping.limits import Limits
-    from axloom.shipping.model import Model
+    from axloom.shipping.model import Model, open_source
 
-    return Model(Path(path).absolute(), Limits(max_bytes, max_steps))
-
-
-def frontend_for(function: Callable[..., Any], args: tuple[Any, ...]) -> Frontend:
-    from axloom.shipping.trees import arrays_in
-
-    if _is_for_torch(function, tuple(arrays_in(args))):
-        from axloom.frontend.torch import exporting as from_torch
-
-        return from_torch
-    from axloom.frontend.numpy import exporting as from_numpy
-
-    return from_numpy
+    limits = Limits(max_bytes, max_steps)
+    return Model(open_source(Path(path).absolute()), limits)
 
 
-def _is_for_torch(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    import numpy as np
+def _require_function(taker: str, given: object) -> None:
+    if isinstance(given, type):
+        raise TypeError(f"{taker} takes a function or a module, not the class {given.__name__}")
+    if not callable(given):
+        raise TypeError(f"{taker} takes a function or a module, not {type(given).__name__}")
 
-    from axloom.frontend.numpy.jitted import Jitted
-    from axloom.frontend.numpy.recording.nesting import leaves
 
-    if type(getattr(function, "__func__", function)) is Jitted:
-        return False
-    given = [function, getattr(function, "__self__", None), *leaves(args)]
-    if any(isinstance(value, torch.Tensor | torch.nn.Module) for value in given):
-        return True
-    return not any(isinstance(value, np.ndarray | np.generic) for value in given)
+def _keywords(given: Any) -> dict[str, Any]:
+    try:
+        return {} if given is None else dict(given)
+    except (TypeError, ValueError):
+        raise TypeError(f"kwargs takes a dict of arguments, not {type(given).__name__}") from None

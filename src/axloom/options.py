@@ -20,14 +20,13 @@ class Options:
     """Each call compares each kernel with the reference interpreter."""
 
     @staticmethod
-    def parse(given: Mapping[str, object] | None) -> Options:
+    def parse(given: Mapping[str, object] | None, advice: str = "") -> Options:
         """Check a user's options, naming the valid ones if any is unknown."""
         given = dict(given or {})
         valid = sorted(field.name for field in fields(Options))
         if unknown := [name for name in given if name not in valid]:
-            raise ValueError(
-                f"unknown axloom option {unknown[0]!r}; the options are {', '.join(valid)}"
-            )
+            problem = f"unknown axloom option {unknown[0]!r}; the options are {', '.join(valid)}"
+            raise ValueError(f"{problem}\n{advice}".rstrip())
         return Options(
             strict=_flag(given, "strict"),
             freeze=_flag(given, "freeze"),

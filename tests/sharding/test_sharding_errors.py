@@ -23,6 +23,13 @@ def test_a_glob_that_matches_nothing_suggests_near_names():
         axloom.plan(bert(1), tokens(), mesh=MESH, shardings={"*.querry.weight": ("model", None)})
 
 
+def test_a_glob_that_names_a_module_suggests_its_parameters():
+    with pytest.raises(
+        ShardingError, match=r"nearest names are: \S+\.query\.weight, \S+\.query\.bias"
+    ):
+        axloom.plan(bert(1), tokens(), mesh=MESH, shardings={"*.query": ("model", None)})
+
+
 @ARRAYS
 @pytest.mark.parametrize(
     ("dims", "message"),

@@ -169,7 +169,7 @@ def writes(x):
         (lambda x: {x.dtype}, None, "result is a set"),
         (lambda x, y: x, None, "missing a required argument: 'y'"),
         (lambda x: x, {"y": ("n",)}, "dynamic names 'y', but the arrays are x"),
-        (lambda x: x, {"x": ("n", None)}, "2 axes for x, which has 1"),
+        (lambda x: x, {"x": ("n", None)}, "x has rank 1, but dynamic gives"),
         (lambda x: x, {"x": {1: "n"}}, "axis 1 for x"),
         (lambda x: x, {"x": "n"}, "name its free axes"),
         (lambda x: x, True, "dynamic maps arguments"),

@@ -21,6 +21,8 @@ from axloom.errors import AxloomError
 from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
 from axloom.explanation.units import format_bytes
+from axloom.frontend.choice import exporter_for
+from axloom.options import Options
 from axloom.runtime.cache import cache_entries
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
@@ -48,12 +50,10 @@ def explain(given: Namespace, progress: Progress) -> Outcome:
         progress("Compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
-            report = Inspection(subject.source, subject.sizes).explain(
-                Path(given.model).name, arrays
-            )
+            report = Inspection(subject.source, subject.sizes).explain(Options(), arrays)
         else:
-            function, args = subject.by_position()
-            report = api.explain(function, *args, profile=given.profile)
+            function, args, kwargs = subject.function, subject.args, subject.kwargs
+            report = api.explain(function, *args, kwargs=kwargs, profile=given.profile)
     text = _text_or_page(report, given.output, progress)
     parts = "kernels", "fallbacks", "boundaries"
     return Outcome(text, {part: list(map(asdict, getattr(report, part))) for part in parts})
@@ -85,7 +85,7 @@ def export(given: Namespace, progress: Progress) -> Outcome:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
         function, args, kwargs = subject.function, subject.args, subject.kwargs
-        frontend = api.frontend_for(function, (*args, kwargs))
+        frontend = exporter_for(function, (*args, kwargs))
         dynamic = None if given.static else subject.dynamic
         exporting.export(frontend, function, args, kwargs, dynamic, path, progress)
     interface, size = open_source(path).interface, path.stat().st_size

@@ -43,7 +43,7 @@ def onnxruntime(code: Code) -> Call:
     import torch
 
     runtime = importlib.import_module("onnxruntime")
-    function, args = code.by_position()
+    count, args = len(code.args), (*code.args, *code.kwargs.values())
 
     class Flat(torch.nn.Module):
         def __init__(self) -> None:
@@ -51,7 +51,8 @@ def onnxruntime(code: Code) -> Call:
             self.model = code.function  # So that its parameters are found.
 
         def forward(self, *given: Any) -> list[Any]:
-            return [each for each in leaves(function(*given)) if isinstance(each, torch.Tensor)]
+            result = code.function(*given[:count], **dict(zip(code.kwargs, given[count:])))
+            return [each for each in leaves(result) if isinstance(each, torch.Tensor)]
 
     settings, flat = runtime.SessionOptions(), Flat()
     settings.intra_op_num_threads, flat.training = torch.get_num_threads(), False

@@ -18,7 +18,7 @@ import numpy as np
 
 from axloom.cli.failures import CommandError, UsageError
 from axloom.cli.flags import InputFlag
-from axloom.shipping.examples import parameter_names
+from axloom.frontend.frameworks import holds_torch
 from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model, open_source
@@ -39,23 +39,7 @@ class Code:
 
     @property
     def is_torch(self) -> bool:
-        torch = sys.modules.get("torch")
-        given = self.function, *arrays_in((self.args, self.kwargs))
-        return bool(torch and any(isinstance(v, torch.Tensor | torch.nn.Module) for v in given))
-
-    def by_position(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """The same call, with no keywords."""
-        function, count = self.function, len(self.args)
-        later = parameter_names(function, self.args, self.kwargs)[1][count:]
-        values = (*self.args, *(self.kwargs[name] for name in later))
-        if not (names := [name for name in self.kwargs if name not in later]):
-            return function, values
-        count = len(values)
-
-        def call(*given: Any) -> Any:
-            return function(*given[:count], **dict(zip(names, given[count:])))
-
-        return call, (*values, *(self.kwargs[name] for name in names))
+        return holds_torch(self.function, arrays_in((self.args, self.kwargs)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +105,7 @@ def _from_file(path: Path, given: Mapping[str, int]) -> Exported:
     _require_known(given, list(interface.variants[0].sizes))
     sizes = {**interface.variants[0].example, **given}
     interface.variant_for(sizes)
-    return Exported(source, sizes, Model(path, Limits(), source), bool(given))
+    return Exported(source, sizes, Model(source, Limits()), bool(given))
 
 
 def _from_python(

@@ -104,7 +104,8 @@ def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | 
                 "A mesh dim can cut one axis. Pass None for the other.",
             )
     if len(dims) != rank:
-        return f"{subject} has rank {rank}, but its annotation has {len(dims)} entries.", advice
+        entries = "1 entry" if len(dims) == 1 else f"{len(dims)} entries"
+        return f"{subject} has rank {rank}, but its annotation has {entries}.", advice
     return None
 
 
@@ -114,6 +115,8 @@ def _matches(name: str, glob: str) -> bool:
 
 def _near(glob: str, names: Collection[str]) -> list[str]:
     """Compares with the ends of the names too, since a glob mostly leaves out the start."""
+    if inside := [name for name in names if _matches(name, f"{glob}.*")]:  # It names a module.
+        return inside[:3]
     literal = glob.strip("*.")
     parts = literal.count(".") + 1
     by_end: dict[str, str] = {}

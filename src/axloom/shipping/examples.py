@@ -24,7 +24,7 @@ class ExampleCall:
         is_array: Callable[[Any], bool],
     ) -> None:
         self._function, self._keywords = function, list(kwargs)
-        names, positional = parameter_names(function, args, kwargs)
+        names, positional = _parameter_names(function, args, kwargs)
         self._given = dict(zip(names, args)) | dict(kwargs)
         arrays: list[tuple[str, Any]] = []
         order = dict.fromkeys([*positional, *self._given])
@@ -49,7 +49,7 @@ class ExampleCall:
         return list(values.values()), keywords
 
 
-def parameter_names(
+def _parameter_names(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
     """Those of `args`, and those of all the arguments that could be given by position."""
@@ -95,7 +95,10 @@ def _named_axes(name: str, rank: int, axes: Any) -> Iterator[tuple[int, Any]]:
     if not isinstance(axes, tuple | list | Mapping):
         raise ExportError(f"dynamic gives {axes!r} for {name}; name its free axes, {_ADVICE}")
     if not isinstance(axes, Mapping) and len(axes) != rank:
-        raise ExportError(f"dynamic gives {len(axes)} axes for {name}, which has {rank}")
+        raise ExportError(
+            f"{name} has rank {rank}, but dynamic gives {axes!r}.\n"
+            f"Give a name or None for each axis, {_ADVICE}"
+        )
     for axis, size in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
         if type(axis) is not int or not -rank <= axis < rank:
             raise ExportError(f"dynamic gives axis {axis!r} for {name}, which has {rank} axes")

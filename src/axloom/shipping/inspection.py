@@ -21,6 +21,7 @@ from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
+from axloom.shipping.model import Model, bound_call
 from axloom.shipping.plans import ModelHost
 from axloom.shipping.source import Source
 
@@ -37,17 +38,18 @@ class Inspection:
         self._graph, self._names = decoded.graph, decoded.input_names
         weights = source.contents.weights
         self._weights = [weights[name].array for name in self._names if name in weights]
+        self._name = source.path.name
         self._results = source.interface.variants[number].results
 
-    def explain(self, name: str, arrays_to_profile: Sequence[Any] | None) -> Report:
+    def explain(self, options: Options, arrays_to_profile: Sequence[Any] | None) -> Report:
         stopwatch, timed = None if arrays_to_profile is None else Stopwatch(), None
         host = ModelHost()
-        run, clustering = pipeline.compile_and_record(self._graph, Options(), host, stopwatch)
+        run, clustering = pipeline.compile_and_record(self._graph, options, host, stopwatch)
         if stopwatch:
             inputs = [*(arrays_to_profile or ()), *self._weights]
             run(inputs)
             timed = Profile(stopwatch.measure(lambda: run(inputs)), host)
-        return Report(Recording(name, [clustering], Options(), profile=timed))
+        return Report(Recording(self._name, [clustering], options, profile=timed))
 
     def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims]) -> Plan:
         graph = replace(self._graph, weights=frozenset())
@@ -66,6 +68,15 @@ class Inspection:
             return "the reference interpreter", self._results(interpret(graph, inputs))
         plain = pipeline.compile_graph(graph, Options(disable=frozenset(PASSES)), ModelHost())
         return "the same graph, unoptimised", self._results(plain(inputs))
+
+
+def explain_loaded(
+    model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, profile: bool
+) -> Report:
+    source, sizes, arrays = bound_call(model, args, kwargs)
+    if profile:
+        model(*args, **kwargs)  # Only the model holds a call to its limits.
+    return Inspection(source, sizes).explain(options, arrays if profile else None)
 
 
 def _cannot_simulate(*args: Any, **kwargs: Any) -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -46,8 +46,8 @@ class Model:
     {'twice': array([2., 4.])}
     """
 
-    def __init__(self, path: Path, limits: Limits, source: Source | None = None) -> None:
-        self._path, self._limits, self._source = path, limits, source or open_source(path)
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self._source, self._limits = source, limits
         self._binder, self._host = Binder(self._source.interface), ModelHost()
         self._check_unchanged = self._source.contents.check_unchanged
         self._prepared: dict[Shapes, _Prepared] = {}
@@ -66,11 +66,11 @@ class Model:
         return results(outputs)
 
     def __repr__(self) -> str:
-        return f"<axloom model {self._path.name}{self._source.interface}>"
+        return f"<axloom model {self._source.path.name}{self._source.interface}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again."""
-        return _reopened, (self._path, self._limits, self._source.contents.digest)
+        return _reopened, (self._source.path, self._limits, self._source.contents.digest)
 
     def _prepare(self, shapes: Shapes) -> _Prepared:
         source, sizes = self._source, self._binder.sizes(shapes)
@@ -117,6 +117,14 @@ class Model:
         raise ArgumentError(f"the model cannot run with {format_sizes(sizes)}: {problem}")
 
 
+def bound_call(
+    model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Source, dict[str, int], list[Any]]:
+    """The model's file, and a call's sizes and arrays. It is no method, since those are public."""
+    arrays = model._binder.arrays(args, kwargs)
+    return model._source, model._binder.sizes([array.shape for array in arrays]), arrays
+
+
 def open_source(path: Path) -> Source:
     try:
         return Source(path)
@@ -128,7 +136,7 @@ def _reopened(path: Path, limits: Limits, digest: str) -> Model:
     source = open_source(path)
     if source.contents.digest != digest:
         raise ModelFileError(f"{path} now holds another model than the one that was pickled")
-    return Model(path, limits, source)
+    return Model(source, limits)
 
 
 def _sizes_to_plan_for(variant: Variant, sizes: dict[str, int]) -> Iterator[dict[str, int]]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class Source:
     def __init__(self, path: Path) -> None:
         """Checks all of the file."""
-        self.contents = container.read(path)
+        self.path, self.contents = path, container.read(path)
         with inside("its interface"):
             self.interface = Interface.parse(self.contents.interface)
         variants = self.interface.variants

@@ -23,7 +23,11 @@ from axloom.runtime.stopwatch import Stopwatch
 
 
 def explain_numpy(
-    function: Callable[..., Any], args: tuple[Any, ...], given: Mapping[str, Any], profile: bool
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    given: Mapping[str, Any],
+    profile: bool,
 ) -> Report:
     """A jitted function is explained with its own options, and the sizes that it has seen vary."""
     history, recompilations = History(), []
@@ -36,28 +40,28 @@ def explain_numpy(
         trace, given = jitted.trace, {**asdict(jitted.options), **given}
         plain = jitted.__wrapped__
     options = Options.parse(given)
-    outcome = trace(args, {}, history)
+    outcome = trace(args, kwargs, history)
     graph = (
-        _left_to_numpy(outcome, options, lambda: plain(*args))
+        _left_to_numpy(outcome, options, lambda: plain(*args, **kwargs))
         if isinstance(outcome, Abandoned)
         else outcome.graph
     )
     host, stopwatch, timed = NumpyHost(), Stopwatch() if profile else None, None
     executable, clustering = pipeline.compile_and_record(graph, options, host, stopwatch)
     if stopwatch:
-        call = _caller(outcome, executable, args)
+        call = _caller(outcome, executable, args, kwargs)
         call()
         timed = Profile(stopwatch.measure(call), host)
     return Report(Recording(name_of(plain), [clustering], options, recompilations, timed))
 
 
 def _caller(
-    outcome: Traced | Abandoned, executable: Runner, args: tuple[Any, ...]
+    outcome: Traced | Abandoned, executable: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], object]:
     if isinstance(outcome, Abandoned):
         return lambda: executable([])
     entry = outcome.trace.guards.entry([outcome.call(executable), *outcome.lines])
-    return lambda: entry(args, {})
+    return lambda: entry(args, kwargs)
 
 
 def _left_to_numpy(outcome: Abandoned, options: Options, run: Callable[[], object]) -> Graph:

@@ -11,9 +11,11 @@ from typing import Any
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning, VerificationError
+from axloom.frontend.frameworks import holds_torch
 from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.recording.failures import Untraceable
 from axloom.frontend.numpy.recording.guards import MISS, Entry, Guards
+from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.numpy.recording.origins import origin_of
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
@@ -23,6 +25,7 @@ from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.numpy_host import NumpyHost
 
 MOST_VARIANTS = 32
+_FOR_TORCH = 'jit traces only NumPy. For PyTorch code, use torch.compile(..., backend="axloom").'
 _NOT_FAULTS = CompilerFailureWarning, VerificationError
 """These are about axloom, so running the call again in NumPy would hide them."""
 
@@ -57,7 +60,10 @@ class Jitted(Inlined):
         return f"<axloom.jit of {self.__wrapped__!r}>"
 
     def trace(self, args: Any, kwargs: Any, history: History) -> Traced | Abandoned:
-        return trace_call(self.__wrapped__, args, kwargs, history)
+        outcome = trace_call(self.__wrapped__, args, kwargs, history)
+        if isinstance(outcome, Abandoned) and holds_torch(self.__wrapped__, leaves((args, kwargs))):
+            outcome.failure.way_out = _FOR_TORCH
+        return outcome
 
     def _call_anew(self, tried: Sequence[Entry], args: Any, kwargs: Any) -> Any:
         with compilation_lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,7 @@ from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
-from axloom.errors import DeviceError, FallbackError
+from axloom.errors import DeviceError, FallbackError, ShardingError
 from axloom.explanation.recording import Profile, Recording, name_of
 from axloom.explanation.report import Report
 from axloom.frontend.torch.backend import aot_backend
@@ -36,12 +36,18 @@ class _CompiledWhole(Exception):
 def explain_torch(
     function: Callable[..., Any],
     args: Sequence[Any],
+    kwargs: Mapping[str, Any],
     options: Options,
     profile: bool,
     for_gpu: bool,
 ) -> Report:
     """With `for_gpu`, tensors on the CPU are taken to be on a GPU."""
     function = _uncompiled(function)
+    if getattr(getattr(function, "forward", None), "is_on_a_mesh", False):
+        raise ShardingError(
+            "explain cannot see inside a sharded model.\n"
+            "Explain it before axloom.parallelize; axloom.plan shows its collectives."
+        )
     whole = _enclosing(function)
     subjects = list(subjects_of(function))
     compiled: list[Clustering] = []
@@ -83,10 +89,10 @@ def explain_torch(
     apart: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
     try:
         call = torch.compile(whole, backend=backend, dynamic=False, **apart)
-        call(*args)
+        call(*args, **kwargs)
         if stopwatch and hosts:
             first = len(runs)
-            timed = Profile(stopwatch.measure(lambda: call(*args)), hosts[-1])
+            timed = Profile(stopwatch.measure(lambda: call(*args, **kwargs)), hosts[-1])
             del runs[first:]
     except _CompiledWhole:
         runs = compiled[:1]  # Any other is the backward graph.
@@ -120,10 +126,10 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def _enclosing(function: Callable[..., Any]) -> Callable[..., Any]:
     """A caller of `function`. Dynamo compiles it only if the call, hooks and all, is one graph."""
 
-    def whole(*args: Any) -> Any:
+    def whole(*args: Any, **kwargs: Any) -> Any:
         # Dynamo passes over code that neither holds a tensor nor names torch.
         torch.compiler.is_compiling()
-        return function(*args)
+        return function(*args, **kwargs)
 
     # Dynamo's cache hangs on the code object, so this one starts empty and dies with the call.
     whole.__code__ = whole.__code__.replace()

@@ -229,6 +229,11 @@ def _checked_dtype(name: str, tensor: torch.Tensor) -> DType:
 
 
 def _require_on_cpu(name: str, tensor: torch.Tensor) -> None:
+    if hasattr(tensor, "full_tensor"):
+        raise ExportError(
+            f"{name} is a DTensor, and an exported model runs in one process.\n"
+            "Export a model that is not sharded; .full_tensor() gathers each weight for it."
+        )
     if tensor.device.type != "cpu":
         raise ExportError(
             f"{name} is on the {tensor.device.type} device, and exported models run on the CPU.\n"

@@ -52,6 +52,9 @@ def parallelize(
 class ShardedForward:
     """Stands in for a model's `forward`. Each new signature is traced and compiled."""
 
+    is_on_a_mesh = True
+    """For `explain`, which need not import `torch.distributed` to tell."""
+
     def __init__(
         self, model: torch.nn.Module, planner: Planner, mesh: DeviceMesh, awaits_loading: bool
     ) -> None:

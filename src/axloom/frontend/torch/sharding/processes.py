@@ -95,7 +95,8 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
             raise RankError(
                 f"{pair} have different values in a tensor that is no DTensor: an argument, a "
                 "module's plain attribute, or a result's gradient. Every rank must have the same "
-                "whole tensor; to pass only its own part, wrap that with DTensor.from_local."
+                "whole tensor, so give each the same seed for a random one. To pass only a rank's "
+                "own part, wrap that with DTensor.from_local."
             )
     return int(seeds[0])
 
