@@ -19,6 +19,7 @@ from axloom.runtime.host import OpenMP, span
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_use_count = torch._C._storage_Use_Count
 
 
 class TorchHost:
@@ -70,17 +71,16 @@ def _new_storage(size: int) -> torch.UntypedStorage:
 class _StorageBlock:
     def __init__(self, size: int) -> None:
         self.memory = _new_storage(size)
-        self._address, self._size = self.memory.data_ptr(), size
+        self._address, self._size, self._handle = self.memory.data_ptr(), size, self.memory._cdata
 
     def holders(self) -> tuple[int, int]:
         """How many tensors, and how many Python references, hold the storage."""
-        return torch._C._storage_Use_Count(self.memory._cdata), sys.getrefcount(self.memory)
+        return _use_count(self._handle), sys.getrefcount(self.memory)
 
-    def is_unused(self) -> bool:
-        return self.holders() == _ONLY_THE_BLOCK
-
-    def is_intact(self) -> bool:
+    def is_intact(self) -> bool | None:
         """Its last owner may have resized it or moved it to shared memory."""
+        if self.holders() != _ONLY_THE_BLOCK:
+            return None
         storage = self.memory
         return (
             storage.data_ptr() == self._address

@@ -105,11 +105,10 @@ class _ArrayBlock:
     def holders(self) -> int:
         return sys.getrefcount(self.memory)
 
-    def is_unused(self) -> bool:
-        return self.holders() == _ONLY_THE_BLOCK
-
-    def is_intact(self) -> bool:
+    def is_intact(self) -> bool | None:
         """Its last owner could reach it as the output's `base`."""
+        if self.holders() != _ONLY_THE_BLOCK:
+            return None
         return self.memory.nbytes == self._size and self.memory.flags.carray
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
@@ -23,10 +23,8 @@ class Block(Protocol[Memory]):
     def memory(self) -> Memory:
         """Holding this, or anything made from it, keeps the block in use."""
 
-    def is_unused(self) -> bool: ...
-
-    def is_intact(self) -> bool:
-        """Whether its last user left it as it was given."""
+    def is_intact(self) -> bool | None:
+        """Whether its last user left it as it was given, or None while it is in use."""
 
 
 class RecyclingPool(Generic[Memory]):
@@ -35,15 +33,20 @@ class RecyclingPool(Generic[Memory]):
     def __init__(self, new_block: Callable[[int], Block[Memory]], capacity: int = POOL_BYTES):
         self._new_block, self._capacity = new_block, capacity
         self._lock = threading.Lock()
-        self._by_size: dict[int, deque[Block[Memory]]] = {}
+        self._by_size: OrderedDict[int, deque[Block[Memory]]] = OrderedDict()
         """The size least recently used is first."""
         self._bytes = 0
 
     def take(self, size: int) -> Memory:
         # Never wait: the holder may be the code that a signal interrupted, or lost in a fork.
-        if size > self._capacity or not self._lock.acquire(blocking=False):
+        if size > self._capacity or not self._lock.acquire(False):
             return self._new_block(size).memory
         try:
+            # The block that was given out longest ago is nearly always free.
+            if (blocks := self._by_size.get(size)) and blocks[0].is_intact():
+                self._by_size.move_to_end(size)
+                blocks.rotate(-1)
+                return blocks[-1].memory
             return (self._unused(size) or self._added(size)).memory
         finally:
             self._lock.release()
@@ -52,9 +55,9 @@ class RecyclingPool(Generic[Memory]):
         self._by_size[size] = blocks = self._by_size.pop(size, None) or deque()
         for _ in range(min(len(blocks), _MOST_TRIES)):
             blocks.rotate(-1)
-            if blocks[-1].is_unused():
-                if blocks[-1].is_intact():
-                    return blocks[-1]
+            if is_intact := blocks[-1].is_intact():
+                return blocks[-1]
+            if is_intact is not None:
                 blocks.pop()
                 self._bytes -= size
         return None
