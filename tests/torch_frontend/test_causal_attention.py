@@ -55,3 +55,27 @@ def test_a_mask_written_by_hand_still_spreads_nan():
     query, key, value = operands(200, 200)
     value[:, :, -1] = torch.nan
     assert torch.compile(by_hand, backend="axloom")(query, key, value).isnan().all()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("sizes", [(131, 131), (150, 40, 6, 2), (129, 300, 2, 2), (40, 40)])
+@torch.enable_grad()
+def test_gradients_that_skip_masked_tiles_are_eagers(sizes, dynamic):
+    args = [each.requires_grad_() for each in operands(*sizes)]
+    results = torch.compile(causal, backend="axloom", dynamic=dynamic)(*args), causal(*args)
+    seed = torch.randn_like(results[0])
+    for ours, eagers in zip(*(torch.autograd.grad(each, args, seed) for each in results)):
+        assert_matches(ours, eagers)
+
+
+@torch.enable_grad()
+def test_gradients_of_masked_attention_at_symbolic_lengths():
+    compiled = torch.compile(F.scaled_dot_product_attention, backend="axloom", dynamic=True)
+    for queries, keys in ((70, 90), (133, 17)):
+        args = [each.requires_grad_() for each in operands(queries, keys)]
+        mask = torch.randn(2, 1, queries, keys)
+        mask[:, :, 5, 3:] = -torch.inf
+        results = compiled(*args, mask), F.scaled_dot_product_attention(*args, mask)
+        seed = torch.randn_like(results[0])
+        for ours, eagers in zip(*(torch.autograd.grad(each, args, seed) for each in results)):
+            assert_matches(ours, eagers)

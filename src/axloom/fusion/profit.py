@@ -12,9 +12,10 @@ from axloom.fusion.reasons import Reason
 from axloom.ir.axes import can_raise, is_window, offset, real_axes
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.graph import Compute, Map, example_count
-from axloom.ir.index import hint, stride_along
+from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
 from axloom.targets.description import CACHE_LINE, Gpu, Target
 
+_WIDE_WINDOW = 25
 _THIN = 256
 """A contraction with a side this short moves more in its result than in its factors."""
 _WORK_AN_ELEMENT = 16
@@ -39,6 +40,8 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
         return None
     if isinstance(target, Gpu):
         return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
+    if any(len(half.loops) > len(merged.loops) and _filters(half) for half in halves):
+        return Reason.WIDE_WINDOWS
     largest = _largest(merged)
     shared, strip = merged.shared_axes(largest), _strip(merged, largest)
     tasks = example_count(shared) // strip
@@ -77,7 +80,8 @@ def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
     reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
     if reason is None and not _is_small(merged) and (has_offsets(*halves) or _pools(merged)):
         return Reason.WINDOWS
-    if reason is None and _holds_back(merged, halves) and not _is_small(merged):
+    is_chain = all(half.contractions for half in halves)
+    if reason is None and not is_chain and _holds_back(merged, halves) and not _is_small(merged):
         return Reason.FEW_LOOPS
     return reason
 
@@ -133,6 +137,20 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
 def _pools(pattern: Pattern) -> bool:
     others = (node for node in pattern.nodes if node not in pattern.contractions)
     return any(is_window(i, node) for node in others for read in node.reads for i in read.at)
+
+
+def _filters(pattern: Pattern) -> bool:
+    """Whether it has wide windows, which share their loads only in loops of their own."""
+    wide = (node for node in pattern.nodes if example_count(node.inner_axes) >= _WIDE_WINDOW)
+    return any(
+        is_window(i, node) and _overlaps(i, node) for node in wide for r in node.reads for i in r.at
+    )
+
+
+def _overlaps(index: Index, node: Compute) -> bool:
+    """As `i + k` does, and the chunks of `64*i + k` do not."""
+    low, high = bounds_of(index)
+    return example_count(variables_of(index)) > 2 * hint((high or 0) - (low or 0))
 
 
 def _is_small(pattern: Pattern) -> bool:

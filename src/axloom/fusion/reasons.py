@@ -27,6 +27,7 @@ class Reason(enum.Enum):
     WHOLE_FACTORS = "{contraction} needs whole rows and columns of its factors"
     LARGE_CONTRACTION = "{contraction} is faster alone, tiled along both its rows and its columns"
     WINDOWS = "{reader} reads {producer} through windows, which cross the tiles of {contraction}"
+    WIDE_WINDOWS = "wide windows share their loads only if {producer} and {reader} stay apart"
     DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
     REREAD = "fused, each tile of {contraction} would read a whole factor again, past the cache"
     FEW_TILES = "too few tiles of rows of {contraction} would be left to share among the threads"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 from axloom.frontend.formulas import Scalar, scalar, widened
@@ -16,9 +17,12 @@ from axloom.ir.builder import Point
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, when
-from axloom.ir.index import Index, ceil_div, hint
+from axloom.ir.index import Index, ceil_div, hint, product
 
 _SWAP = (0, 2, 1, 3)
+_MOST_STORED_BYTES = 128 << 20
+_FEWEST_SKIPPED = 128
+"""With fewer queries, few tiles lie wholly in the future."""
 
 
 class _Scores:
@@ -52,16 +56,33 @@ class _Scores:
         self.factor = _default_scale(features, dtype) if scale is None else scalar(scale, dtype)
         self._build, self._query, self._key = site.build, query, key
         self._causal, self._mask = causal, mask
+        self._is_upside_down = False
+
+    def upside_down(self) -> _Scores:
+        """With the last query in the first row, so that what a key can skip comes last."""
+        flipped = copy.copy(self)
+        flipped._is_upside_down = True
+        return flipped
+
+    def query(self, row: Index) -> Index:
+        return self.shape[2] - 1 - row if self._is_upside_down else row
+
+    def is_worth_recomputing(self) -> bool:
+        """Rather than stored: if there may be a great many, or if half can then be skipped."""
+        size = product(self.shape[2:])
+        is_many = hint(product(self.shape)) * self.factor.dtype.itemsize >= _MOST_STORED_BYTES
+        skips = self._causal and hint(self.shape[2]) >= _FEWEST_SKIPPED
+        return not isinstance(size, int) or is_many or skips
 
     def computed(self) -> Tensor:
         products = self.between(self._query, self._key)
 
         def score(i: Point) -> Expr:
-            scaled = products[i] * self.factor
+            scaled, at = products[i] * self.factor, (*i[:2], self.query(i[2]), i[3])
             if self._causal:
-                scaled = when([i[2] - i[3]], scaled, -math.inf)
+                scaled = when([at[2] - at[3]], scaled, -math.inf)
             if self._mask:
-                scaled += broadcast(self._mask, i, self.shape).to(scaled.dtype)
+                scaled += broadcast(self._mask, at, self.shape).to(scaled.dtype)
             return scaled
 
         return self._build.map(self.shape, score)
@@ -69,13 +90,13 @@ class _Scores:
     def weight(self, at: Point, value: Expr) -> Expr:
         """Like PyTorch's own kernel, ours need not read the values that lie in the future."""
         nothing = call("negligible", const(0, value.dtype))
-        return when([at[2] - at[3]], value, nothing) if self._causal else value
+        return when([self.query(at[2]) - at[3]], value, nothing) if self._causal else value
 
     def between(self, by_query: Tensor, by_key: Tensor) -> Tensor:
         """`by_query @ by_key.mT`."""
 
         def term(i: Point, r: Point) -> Expr:
-            b, h, s, t = i
+            b, h, s, t = *i[:2], self.query(i[2]), i[3]
             return widened(by_query[b, h, s, r[0]]) * widened(by_key[b, h // self.sharing, t, r[0]])
 
         return total(self._build, self.shape, by_query.shape[3:], term)
@@ -95,8 +116,8 @@ class _Scores:
 
         def term(i: Point, r: Point) -> Expr:
             b, group, t, d = i
-            h, s = group * self.sharing + sum(r[:-1]), r[-1]
-            return weights[b, h, s, t] * widened(by_query[b, h, s, d])
+            h, row = group * self.sharing + sum(r[:-1]), r[-1]
+            return weights[b, h, row, t] * widened(by_query[b, h, self.query(row), d])
 
         return total(self._build, self._key.shape, (*members, self.shape[2]), term)
 
@@ -142,20 +163,33 @@ def attention_backward(
     attn_mask: Tensor | None,
     scale: Scalar | None,
 ) -> list[Tensor]:
-    """The weights are computed again from the logsumexp, so that no pass has to keep them."""
+    """The weights are computed again from the logsumexp, so that no pass has to keep them.
+
+    The gradients of keys and values follow from one tile of keys. Those of the queries need a
+    tile of queries, so they read the scores' gradients from memory, or compute their own.
+    """
     pairs = _Scores(site, (query, key, value), dropout, causal, attn_mask, scale)
-    build, scores = site.build, pairs.computed()
-    weights = build.map(pairs.shape, lambda i: call("exp", scores[i] - logsumexp[i[:3]]))
+    build = site.build
     mean = rows_of(build, grad.shape, -1).fold(SUM, lambda i: widened(grad[i]) * widened(result[i]))
-    of_weights = pairs.between(grad, value)
-    of_products = build.map(
-        pairs.shape, lambda i: weights[i] * (of_weights[i] - mean[i[:3]]) * pairs.factor
-    )
-    gradients = (
-        pairs.over_keys(of_products, key),
-        pairs.over_queries(of_products, query),
-        pairs.over_queries(weights, grad),
-    )
+
+    def weights_and_gradients(view: _Scores) -> tuple[Tensor, Tensor]:
+        scores, of_weights = view.computed(), view.between(grad, value)
+
+        def row(i: Point) -> Point:
+            return *i[:2], view.query(i[2])
+
+        def tile(element: Element) -> Tensor:
+            return build.map(view.shape, lambda i: view.weight(i, element(i)))
+
+        weights = tile(lambda i: call("exp", scores[i] - logsumexp[row(i)]))
+        return weights, tile(lambda i: weights[i] * (of_weights[i] - mean[row(i)]) * view.factor)
+
+    by_key = pairs.upside_down() if pairs.is_worth_recomputing() else pairs
+    weights, of_products = weights_and_gradients(by_key)
+    of_key, of_value = by_key.over_queries(of_products, query), by_key.over_queries(weights, grad)
+    if by_key is not pairs:
+        _, of_products = weights_and_gradients(pairs)
+    gradients = pairs.over_keys(of_products, key), of_key, of_value
     return [permuted(build, _by_position(site, g.shape, g.__getitem__), _SWAP) for g in gradients]
 
 
