@@ -70,7 +70,7 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
         is_across = found and (saved > 0 or _suits_channel_vectors(found, constants, target))
         if found and is_across and (padded := with_padded_image(found.node, found.image)):
             nodes += padded
-            if saved > 0 and _reads_channels_last(found, constants):
+            if saved > 0:
                 own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
                 moved.update(zip(padded[0].results, own))
         else:
@@ -104,16 +104,6 @@ def _suits_channel_vectors(
     return not each.is_depthwise and _cycles_saved(each, constants, target) > transposing
 
 
-def _reads_channels_last(each: _Convolution, constants: Container[Tensor]) -> bool:
-    """The terms go in the weight's own order, unless it is frozen."""
-    (weight, *_), over = reads_in([each.weight]), each.node.over
-    return (
-        each.is_depthwise
-        or weight.tensor in constants
-        or stride_along(offset(weight), over[0]) == 1
-    )
-
-
 def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Target) -> float:
     node, lanes = each.node, target.lanes(each.node.result.dtype.itemsize)
     axes, depth = real_axes(node.axes), example_count(node.over)
@@ -131,7 +121,7 @@ def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Targ
     saved = multiplying(pixels) - multiplying(channels)
     saved += windows * (_COPYING if step == 1 else _GATHERING)
     is_frozen = all(read.tensor in constants for read in reads_in([each.weight]))
-    return saved if is_frozen else saved - 2 * _TRANSPOSING * channels * depth
+    return saved if is_frozen else saved - _TRANSPOSING * channels * depth
 
 
 def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor, int]:

@@ -23,7 +23,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from axloom.ir.cost import PARALLEL_WORK, side_length, tileable_factors
+from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.expr import Expr, Read
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var, hint, stride_along
@@ -55,6 +55,8 @@ from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write
 from axloom.targets.description import Target
 
+_SLIGHT = 32
+"""A tensor this much smaller than the result may as well be gathered."""
 _LONG = 1024
 """So many rows lose little to their last tile."""
 
@@ -88,12 +90,14 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
 def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]) -> Var:
     """The loop that panels are cut from: the packed factor's, as far as results stay in line."""
     *outer_axes, columns = _loops_of(stage, packed_axes)
+    slight = max(map(example_bytes, schedule.cluster.outputs)) // _SLIGHT
     for outer in reversed(outer_axes):
         offsets = (
             at
             for other in schedule.stages
             for access, at in argument_offsets(schedule, other).items()
             if not (tileable_factors(other.node) and access in other.node.reads)
+            if example_bytes(access.tensor) > slight
         )
         if not all(
             walks_as_one(o, outer, columns) for o in offsets if stride_along(o, columns) == 1

@@ -25,6 +25,7 @@ from axloom.ir.index import (
 )
 from axloom.ir.rewrite import substitute
 from axloom.schedule.automatic.accesses import argument_offsets
+from axloom.schedule.automatic.vectors import windows_of
 from axloom.schedule.axes import unsplit, values_of
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
@@ -83,7 +84,8 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
                 walks[access.tensor].append((stage, stage.lane, offset))
     for tensor, ((stage, lane, offset), *others) in walks.items():
         # A weight is small, but all the other layers have passed since it was last read.
-        is_weight = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
+        is_factor = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
+        is_weight = is_factor and not windows_of(stage)
         least = target.l2_bytes // 4 if is_weight else 4 * target.cores * target.l2_bytes
         size = tensor.dtype.itemsize
         if tensor in hinted or example_bytes(tensor) <= least or hint(lane.extent) * size < 32:
@@ -165,6 +167,25 @@ def prefetch_next_panel(
     share = math.ceil(width / tiles)
     for further in range(0, share, line):
         part.prefetch(source.tensor, start + (row_tile * depth + _ordinal(terms)) * share + further)
+
+
+def prefetch_next_block(
+    schedule: Schedule, part: Stage, source: Read, blocks: Sequence[Var], row_tile: Var, tiles: int
+) -> None:
+    """The same where a block of terms is packed at a time, so that its columns lie apart."""
+    lane, offset = part.lane, schedule.offset(part, source)
+    if lane is None or stride_along(offset, lane) == 1:
+        prefetch_next_panel(schedule, part, source, blocks, row_tile, tiles)
+        return
+    terms, (block,) = [axis for axis in part.loops if part.carries(axis)], blocks
+    width, count = hint(lane.extent), hint(block.extent)
+    share = math.ceil(width / tiles)
+    # A tile's columns take turns, each still coming up once for every cache line.
+    turns = min(1 << (share - 1).bit_length(), CACHE_LINE // source.dtype.itemsize)
+    for first in range(0, share, turns):
+        column = (block + 1) // count * width + row_tile * share + first + terms[-1] % turns
+        at = {**dict.fromkeys(terms, 0), block: (block + 1) % count, lane: column}
+        part.prefetch(source.tensor, substitute(offset, at) + _ordinal(terms))
 
 
 def _ordinal(loops: Sequence[Var]) -> Index:

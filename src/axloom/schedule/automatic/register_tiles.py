@@ -9,11 +9,16 @@ from axloom.ir.expr import Expr, Read, reads_in
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, product, stride_along
 from axloom.loops.ir import Mark
-from axloom.schedule.automatic.accesses import best_lane, in_memory_order, walks_as_one
-from axloom.schedule.automatic.prefetching import prefetch_next_panel, prefetch_next_tile
+from axloom.schedule.automatic.accesses import best_lane, in_memory_order, lane_cost, walks_as_one
+from axloom.schedule.automatic.prefetching import (
+    prefetch_next_block,
+    prefetch_next_panel,
+    prefetch_next_tile,
+)
 from axloom.schedule.automatic.roles import Roles, guarding_variables
 from axloom.schedule.automatic.tiles import Tile, block_depth
 from axloom.schedule.automatic.vectors import (
+    TRANSPOSE_ROWS,
     contiguous_loop,
     unroll_for_transpose,
     unroll_terms,
@@ -39,14 +44,18 @@ def give_tile(
 ) -> list[Stage]:
     """Give a contraction its register tile, and stage those of its factors not yet in `copies`.
 
-    Returns the copy of the factor that is broadcast, if it made one.
+    Returns the stages that it made for the factor that is broadcast.
     """
     row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
-    reduced = _reduced_in_order(
-        schedule, stage, (roles.packed if roles.is_streamed else roles.broadcast).value
-    )
-    stage.move_last([row_tiles, *panels, *reduced, row, lane])
     packed, broadcast = roles.packed.value, roles.broadcast.value
+    reduced = _reduced_in_order(schedule, stage, packed if roles.is_streamed else broadcast)
+    depth = block_depth(tile, target)
+    blocks: list[Var] = []
+    packs_weights = roles.is_streamed and not roles.panels
+    if packs_weights and hint(rows.extent) >= side_length([unsplit(rows)]):
+        blocks, reduced = _even_blocks(stage, reduced, depth)
+    is_packed_by_block = bool(blocks)
+    stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
     if packed in copies:
         read_from(schedule, stage, copies[packed])
     elif not roles.panels and not (
@@ -59,13 +68,15 @@ def give_tile(
     if broadcast in copies:
         read_from(schedule, stage, copies[broadcast])
     elif not isinstance(broadcast, Read):
-        copies[broadcast] = copy = stage_value(schedule, stage, broadcast, "rows")
-        repeated.append(copy)
-        _, axis = best_lane(
-            schedule, copy, (a for a in copy.loops if a not in schedule.common), target
-        )
-        vectorize(schedule, copy, axis, target)
-    blocks, reduced = _depth_blocks(stage, reduced, block_depth(tile, target))
+        earlier = set(schedule.stages)
+        copies[broadcast] = _stage_rows(schedule, stage, broadcast, target)
+        repeated = [each for each in schedule.stages if each not in earlier]
+    if packs_weights and isinstance(broadcast, Read):
+        # The panel is in cache, in any order. An image's channels go last.
+        at = schedule.offset(stage, broadcast)
+        reduced.sort(key=lambda a: stride_along(at, a) == 1 and hint(a.extent) >= TRANSPOSE_ROWS)
+    if not is_packed_by_block:
+        blocks, reduced = _depth_blocks(stage, reduced, depth)
     stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
     if blocks:
         part, total = rfactor(schedule, stage, reduced), stage
@@ -80,8 +91,16 @@ def give_tile(
         prefetch_next_tile(schedule, part, broadcast, row, panels, target)
     if roles.is_streamed and isinstance(packed, Read):
         tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
-        prefetch_next_panel(schedule, part, packed, blocks, row_tiles, tiles)
+        prefetch = prefetch_next_block if is_packed_by_block else prefetch_next_panel
+        prefetch(schedule, part, packed, blocks, row_tiles, tiles)
     return repeated
+
+
+def _stage_rows(schedule: Schedule, stage: Stage, value: Expr, target: Target) -> Stage:
+    copy = stage_value(schedule, stage, value, "rows")
+    _, axis = best_lane(schedule, copy, (a for a in copy.loops if a not in schedule.common), target)
+    vectorize(schedule, copy, axis, target)
+    return copy
 
 
 def _pack(
@@ -95,6 +114,10 @@ def _pack(
 ) -> Stage:
     copy = stage_value(schedule, stage, value, "packed")
     copy.lay_out(copy.loops)
+    if not isinstance(value, Read) and (along := _quicker_along(schedule, copy, lane, target)):
+        source = stage_value(schedule, copy, value, "unpacked")
+        vectorize(schedule, source, along, target)
+        value = copy.node.bodies[0]
     offsets = [schedule.offset(copy, read) for read in reads_in([value])]
     rows = contiguous_loop(copy, offsets[0], lane) if offsets else None
     if guards := guarding_variables(value):
@@ -115,6 +138,14 @@ def _pack(
     return copy
 
 
+def _quicker_along(schedule: Schedule, copy: Stage, lane: Var, target: Target) -> Var | None:
+    """A loop along which a value is so much quicker to compute that it pays to transpose it."""
+    terms = [a for a in copy.loops if a not in schedule.common and unsplit(a) is not unsplit(lane)]
+    cost, along = best_lane(schedule, copy, (a for a in terms if hint(a.extent) >= 16), target)
+    transposing = example_count(copy.loops)
+    return along if cost + transposing < lane_cost(schedule, copy, lane, target) else None
+
+
 def _reduced_in_order(schedule: Schedule, stage: Stage, factor: Expr) -> list[Var]:
     """The reduced loops, ordered so that `factor`, which comes from memory, is read in sequence."""
     reduced = list(filter(stage.carries, stage.loops))
@@ -122,6 +153,21 @@ def _reduced_in_order(schedule: Schedule, stage: Stage, factor: Expr) -> list[Va
         return in_memory_order(schedule, [stage], reduced)
     at = schedule.offset(stage, factor)
     return sorted(reduced, key=lambda axis: -abs(hint(stride_along(at, axis) or 0)))
+
+
+def _even_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var], list[Var]]:
+    """As `_depth_blocks`, but only into whole squares of a transpose, or else not at all.
+
+    A panel that meets its rows only once is then packed a block at a time, and stays near.
+    """
+    first, *rest = reduced
+    each, most = product(axis.extent for axis in rest), most * 9 // 8
+    if isinstance(first.extent, int) and isinstance(each, int) and first.extent * each > most:
+        for length in range(most // each // TRANSPOSE_ROWS * TRANSPOSE_ROWS, 0, -TRANSPOSE_ROWS):
+            if first.extent % length == 0 and length * each >= most // 4:
+                outer, inner = stage.split(first, length)
+                return [outer], [inner, *rest]
+    return [], reduced
 
 
 def _depth_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var], list[Var]]:

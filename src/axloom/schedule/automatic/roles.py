@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from axloom.ir.axes import Factor, offset
-from axloom.ir.cost import side_length
+from axloom.ir.cost import instructions, side_length
 from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.schedule.automatic.panels import Panels, panels_of
+from axloom.schedule.automatic.tiles import MOST_PACKED_COLUMNS
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
@@ -43,6 +44,8 @@ def assign_roles(
             return Roles(packed, broadcast, True, panels)
         if shared.issuperset(packed.axes):
             streams = shared.issuperset(broadcast.axes) and _streams(packed, broadcast, target)
+            # Each panel passes over all the rows, which is slow if a term's lie side by side.
+            streams = streams and _runs_along(broadcast.value, stage.node.inner_axes)
             choices.append(Roles(packed, broadcast, streams))
     return min(choices, key=lambda choice: _cycles(schedule, stage, choice, target))
 
@@ -59,31 +62,46 @@ def _streams(packed: Factor, broadcast: Factor, target: Target) -> bool:
     return is_plain and fills_the_cores and rows <= min(columns, _MOST_STREAMED_ROWS)
 
 
+def _runs_along(value: Expr, axes: Sequence[Var]) -> bool:
+    return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in reads_in([value]))
+
+
+def _run_length(read: Read, loops: Sequence[Var]) -> int:
+    """How many neighbouring elements `loops` walk through, as a filter's channels and taps do."""
+    at, length = offset(read), 1
+    for axis in sorted(loops, key=lambda axis: abs(hint(stride_along(at, axis) or 0))):
+        length *= hint(axis.extent) if stride_along(at, axis) == length else 1
+    return length
+
+
 def _cycles(schedule: Schedule, stage: Stage, roles: Roles, target: Target) -> float:
     """A rough time for one batch element."""
     node, itemsize = stage.node, stage.node.result.dtype.itemsize
     columns, rows = side_length(roles.packed.axes), side_length(roles.broadcast.axes)
     depth, lanes = example_count(node.inner_axes), target.lanes(itemsize)
 
-    def runs_along(value: Expr, axes: Sequence[Var]) -> bool:
-        return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in reads_in([value]))
-
     multiplying = math.ceil(columns / lanes) * rows * depth / 2
-    packing = 0.15 if runs_along(roles.packed.value, roles.packed.axes) else 0.4
-    long_loops = [a for a in node.loops if a in roles.packed.axes or hint(a.extent) >= 8]
-    if not runs_along(roles.packed.value, long_loops):
+    packing = 0.15 if _runs_along(roles.packed.value, roles.packed.axes) else 0.4
+    if not all(
+        _runs_along(read, roles.packed.axes) or _run_length(read, node.inner_axes) >= 8
+        for read in reads_in([roles.packed.value])
+    ):
         packing = 2  # It is gathered, as a strided convolution's image is.
     if roles.is_streamed:
         packing *= 6 / lanes  # No other thread packs the same panel, and none waits for memory.
     elif columns * depth * itemsize > target.l2_bytes:
         packing += 0.5
     cycles = multiplying + packing * columns * depth
-    if not isinstance(roles.broadcast.value, Read):
-        cycles += (3 if guarding_variables(roles.broadcast.value) else 0.2) * rows * depth
-    elif not runs_along(roles.broadcast.value, node.inner_axes):
-        cycles += multiplying * 0.3
+    broadcast = roles.broadcast.value
+    is_across = not _runs_along(broadcast, node.inner_axes)
+    if not isinstance(broadcast, Read):  # It is staged again for each block of columns.
+        staging = 3 if guarding_variables(broadcast) else 0.6 if is_across else 0.2
+        again = (math.ceil(columns / MOST_PACKED_COLUMNS) - 1) * instructions([broadcast]) / lanes
+        cycles += (staging + again) * rows * depth
+    elif is_across:
+        cycles += multiplying * 0.1
     output = schedule.cluster.outputs[-1]
     writer = schedule.producer(output)
-    if writer and not runs_along(output[writer.node.axes], roles.packed.axes):
+    if writer and not _runs_along(output[writer.node.axes], roles.packed.axes):
         cycles += 0.4 * rows * columns
     return cycles

@@ -17,6 +17,7 @@ from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Index, Var, hint
 from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import (
+    Lanes,
     argument_offsets,
     best_lane,
     coalesce,
@@ -81,6 +82,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     if across is not None:
         others = [axis for axis in (*shared, *tiles) if axis is not across]
         return _schedule_across(schedule, others, across, target)
+    along |= dict.fromkeys(_between_rows(stages, shared, along))
     _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
     sharing = _share_loops(schedule, [*outer, *tiles], target)
     is_one_pass = (
@@ -92,6 +94,19 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
         prefetch_rows(schedule, target)
     prefetch_streams(schedule, target)
     return sharing
+
+
+def _between_rows(stages: Sequence[Stage], shared: Sequence[Var], along: Lanes) -> list[Stage]:
+    """Stages with one value for each long row of a chunk, as a mean's division has.
+
+    Without vectors, they let the passes on either side run on one row before the next.
+    """
+    folds = (
+        s for s in stages if (lane := along[s]) and s.carries(lane) and hint(lane.extent) >= 64
+    )
+    rows = {axis for stage in folds for axis in stage.loops if not stage.carries(axis)}
+    own = {stage: set(stage.loops).difference(shared) for stage in stages}
+    return [s for s in stages if isinstance(s.node, Map) and own[s] and own[s] <= rows]
 
 
 def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sharing:

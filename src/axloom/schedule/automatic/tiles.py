@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from axloom.targets.description import Target
 
+MOST_PACKED_COLUMNS = 256
 _MOST_ROWS = 8
 """Rows a power of two apart fall in one set of the L1 cache, which may hold no more."""
 _CHAINS = 10
@@ -48,7 +49,7 @@ def block_panels(columns: int, depth: int, copies: int, tile: Tile, target: Targ
     `copies` that siblings pack, fills half the L2 cache."""
     panels = max(math.ceil(columns / tile.width), 1)
     panel_bytes = copies * min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
-    most = max(min(target.l2_bytes // 2 // panel_bytes, 256 // tile.width), 1)
+    most = max(min(target.l2_bytes // 2 // panel_bytes, MOST_PACKED_COLUMNS // tile.width), 1)
     return math.ceil(panels / math.ceil(panels / most))
 
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from axloom.ir.axes import is_unguarded, is_window
 from axloom.ir.combiners import SUM
-from axloom.ir.cost import instructions
+from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.dtype import DType
+from axloom.ir.expr import Read
 from axloom.ir.graph import Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
+from axloom.ir.rewrite import substitute
 from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import argument_offsets, element_bytes, in_memory_order
+from axloom.schedule.axes import unsplit, values_of
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
@@ -24,6 +28,7 @@ _STREAMED_ROWS = 32
 _FOLDED_ROWS = 8
 _MOST_UNROLLED = 48
 _MOST_TAPS = 11
+_MOST_GATHERED_BYTES = 128 << 10
 
 
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
@@ -41,11 +46,13 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
 def windows_of(stage: Stage) -> dict[Var, Var]:
     """For each axis along which a reduction's window moves, the loop over that window's taps."""
     node = stage.node
-    indices = (i for read in node.reads for i in read.at if is_window(i, node))
-    pairs = (sorted(variables_of(i), key=lambda v: v in node.inner_axes) for i in indices)
-    short = (p for p in pairs if len(p) == 2 and hint(p[1].extent) <= _MOST_TAPS)
-    is_sliding = isinstance(node, Reduce) and len(node.results) == 1
-    return {axis: taps for axis, taps in short if is_sliding}
+    if not isinstance(node, Reduce) or len(node.results) > 1:
+        return {}
+    # A reshape may have cut an axis into pieces, which the stage's loops join again.
+    loops = values_of(list(dict.fromkeys(map(unsplit, stage.loops))))
+    indices = (substitute(i, loops) for r in node.reads for i in r.at if is_window(i, node))
+    pairs = (sorted(variables_of(index), key=stage.carries) for index in indices)
+    return {p[0]: p[1] for p in pairs if len(p) == 2 and hint(p[1].extent) <= _MOST_TAPS}
 
 
 def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
@@ -188,13 +195,28 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
     if isinstance(stage.node, Scan | Scatter):
         return
     for read in stage.node.reads:
-        axis = contiguous_loop(stage, schedule.offset(stage, read), lane)
-        if axis is None or axis in schedule.common or not is_unguarded(read):
+        offset = schedule.offset(stage, read)
+        if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
             continue
         if not can_run_ahead(stage.node, read):
+            continue
+        axis = contiguous_loop(stage, offset, lane)
+        if axis is None or axis in schedule.common:
+            if _is_gathered_often(schedule, stage, read):
+                stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(
+                    lane, Mark.VECTORIZE
+                )
             continue
         if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
             _, axis = stage.split(axis, TRANSPOSE_ROWS)
         copy = stage_value(schedule, stage, read, f"{read.tensor.name}_t")
         unroll_for_transpose(copy, axis, lane)
         copy.mark(lane, Mark.VECTORIZE)
+
+
+def _is_gathered_often(schedule: Schedule, stage: Stage, read: Read) -> bool:
+    """Whether many tasks gather the same small table, which each thread can do once instead."""
+    used = variables_of(schedule.offset(stage, read))
+    repeats = example_count(takewhile(lambda axis: axis not in used, stage.loops))
+    is_small = example_bytes(read.tensor) <= _MOST_GATHERED_BYTES
+    return repeats >= 16 and is_small and read.tensor in schedule.cluster.inputs

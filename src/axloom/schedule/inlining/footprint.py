@@ -4,13 +4,15 @@
 
 Inside `j`, `s` takes one element but is computed for every row; outside both loops it is computed
 once and takes a row. A stage goes as deep as it can without being repeated. It goes on only if
-what it would keep overflows the cache, is larger than what it is made from, and is cheap to redo.
+what it would keep overflows the cache, and it is either a mere copy, or larger than what it is
+made from and cheap to redo.
 """
 
 from __future__ import annotations
 
 from axloom.ir.cost import example_bytes, example_work
-from axloom.ir.graph import example_count
+from axloom.ir.expr import Read
+from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var
 from axloom.schedule.axes import restricted
 from axloom.schedule.schedule import Schedule
@@ -33,15 +35,11 @@ class Footprints:
             return stage.compute_at  # In one loop, its readers could not each have their window.
         positions = range(limit + 1)
         free = next(p for p in reversed(positions) if not self._repeated_in(stage, p))
-        stays = not self._may_repeat or self._bytes(stage, free) <= self._room
-        if stays or not self._gains_by_repeating(stage):
+        if self._bytes(stage, free) <= self._room or not self._can_repeat(stage):
             return free
-        allowed = sum(example_work(c.node) for c in self._schedule.consumers(stage)) // _CHEAP
-        for position in positions[free:]:
-            if self._bytes(stage, position) <= self._room:
-                times = example_count(self._repeated_in(stage, position))
-                return position if times * example_work(stage.node) <= allowed else free
-        return free
+        fitting = next((p for p in positions[free:] if self._bytes(stage, p) <= self._room), free)
+        pays = self._is_passing_copy(stage) or self._is_cheap_to_repeat(stage, fitting)
+        return fitting if pays else free
 
     def _bytes(self, stage: Stage, position: int) -> int:
         kept = (
@@ -55,15 +53,24 @@ class Footprints:
             found: set[Var] = set()
             for edge in self._schedule.edges_from(stage):
                 consumer, matched = edge.consumer, edge.toward_consumer(position) or 0
-                found.update(edge.repeats(matched))
+                found.update(loop for loop in edge.repeats(matched) if loop.extent != 1)
                 found |= self._repeated_in(consumer, min(matched, consumer.compute_at))
             self._loops[key] = found
         return self._loops[key]
 
-    def _gains_by_repeating(self, stage: Stage) -> bool:
+    def _can_repeat(self, stage: Stage) -> bool:
         """An input that the kernel updates in place must be read before that, so only once."""
-        inputs, written = stage.node.inputs, {t.storage for t in self._schedule.cluster.outputs}
-        if any(self._schedule.is_temporary(t) or t.storage in written for t in inputs):
-            return False
-        is_larger = sum(map(example_bytes, inputs)) < sum(map(example_bytes, stage.results))
-        return is_larger and not self._schedule.escapes(stage)
+        schedule, written = self._schedule, {t.storage for t in self._schedule.cluster.outputs}
+        changes = any(schedule.is_temporary(t) or t.storage in written for t in stage.node.inputs)
+        return self._may_repeat and not changes and not schedule.escapes(stage)
+
+    def _is_passing_copy(self, stage: Stage) -> bool:
+        """Maps use each element once, so out of cache the copy is no quicker than its source."""
+        nodes = [each.node for each in (stage, *self._schedule.consumers(stage))]
+        return isinstance(stage.node.bodies[0], Read) and all(isinstance(n, Map) for n in nodes)
+
+    def _is_cheap_to_repeat(self, stage: Stage, position: int) -> bool:
+        made, read = (sum(map(example_bytes, each)) for each in (stage.results, stage.node.inputs))
+        allowed = sum(example_work(c.node) for c in self._schedule.consumers(stage)) // _CHEAP
+        times = example_count(self._repeated_in(stage, position))
+        return read < made and times * example_work(stage.node) <= allowed

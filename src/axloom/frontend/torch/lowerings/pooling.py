@@ -30,6 +30,14 @@ class _Window:
     start: Callable[[Index], Index]
     stop: Callable[[Index], Index]
     gap: Index = 1
+    is_sliding: bool = False
+
+    @property
+    def taps(self) -> Index:
+        """Of `length`, those that can lie in the image. `ceil_mode` allows a far larger window."""
+        reach = ceil_div(self.stop(0) - self.start(0), self.gap) if self.is_sliding else None
+        is_fixed = isinstance(reach, int) and isinstance(self.length, int)
+        return minimum(self.length, reach) if reach and is_fixed else self.length
 
 
 def _rank(site: Site) -> int:
@@ -41,7 +49,7 @@ def _sliding(
     site: Site, x: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape = (1,)
 ) -> list[_Window]:
     def window(extent: Index, length: Index, step: Index, pad: Index, gap: Index) -> _Window:
-        return _Window(length, lambda i: i * step - pad, lambda _: extent, gap)
+        return _Window(length, lambda i: i * step - pad, lambda _: extent, gap, True)
 
     rank = _rank(site)
     settings = (per_axis(values, rank) for values in (kernel, stride or kernel, padding, dilation))
@@ -75,7 +83,7 @@ def _pool(
         neutral = combiner.start([value.dtype for value in values])
         return [when(conditions, value, nothing) for value, nothing in zip(values, neutral)]
 
-    return fold(site.build, site.shape, [w.length for w in windows], combiner, state)
+    return fold(site.build, site.shape, [w.taps for w in windows], combiner, state)
 
 
 def _maxima(site: Site, x: Tensor, windows: Sequence[_Window]) -> list[Tensor]:

@@ -1,0 +1,98 @@
+"""Choices of the automatic schedules that only sizes like a real model's bring about."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch_harness import assert_matches, trace
+
+from axloom import pipeline
+from axloom.backends.cpu import loop_nest
+from axloom.ir.kernel import clusters_in
+from axloom.options import Options
+from axloom.targets.cpu.machines import FAMILIES
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+
+
+def filtered_and_normalised(x, w):
+    x = x.permute(0, 3, 1, 2)
+    return F.layer_norm(F.conv2d(x, w, padding=3, groups=96).permute(0, 2, 3, 1), (96,))
+
+
+def biased_windows(x, w, table):
+    return (x @ w.mT + table.permute(2, 0, 1)).softmax(-1)
+
+
+def norm_gradients(dy, x):
+    centred = x - x.mean(-1, keepdim=True)
+    return dy - centred * (dy * centred).mean(-1, keepdim=True), (dy * centred).sum(0)
+
+
+LAYERS = {
+    "deep filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 256, 7, 7), (128, 256, 3, 3)),
+    "ragged filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 208, 5, 6), (150, 208, 3, 3)),
+    "deep linear": (F.linear, (25, 3072), (333, 3072)),
+    "weight gradient": (lambda g, x: g.T @ F.gelu(x), (1024, 96), (1024, 600)),
+    "masked": (F.scaled_dot_product_attention, *[(1, 2, 1024, 16)] * 3, (1, 1, 1024, 1024)),
+    "wide window": (filtered_and_normalised, (1, 28, 28, 96), (96, 1, 7, 7)),
+    "biased windows": (biased_windows, (32, 3, 49, 32), (32, 3, 49, 32), (49, 49, 3)),
+    "norm gradients": (norm_gradients, (512, 200), (512, 200)),
+}
+
+
+def layer(name):
+    fn, *shapes = LAYERS[name]
+    return fn, [torch.randn(shape) / 4 for shape in shapes]
+
+
+def temporaries(fn, args):
+    """For each loop nest, the elements of its temporaries by name."""
+    target, options = replace(FAMILIES["avx512"], cores=2), Options()
+    clusters = clusters_in(pipeline.fuse(trace(fn, *args).graph, options, target).steps)
+    nests = (loop_nest(cluster, options, target) for cluster in clusters)
+    return [{each.name: math.prod(each.shape) for each in nest.temporaries} for nest in nests]
+
+
+@pytest.mark.parametrize("family", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_results_are_eagers(name, family):
+    fn, args = layer(name)
+    expected = fn(*args)
+    actual = trace(fn, *args).run(like=FAMILIES[family])
+    for ours, eagers in zip(actual, expected if isinstance(expected, tuple) else [expected]):
+        assert_matches(ours.view_as(eagers), eagers)
+
+
+def test_a_weight_that_meets_few_rows_is_packed_a_block_at_a_time():
+    (held,) = temporaries(*layer("deep linear"))
+    assert held["packed"] <= 3072 * 64 // 4
+
+
+def test_a_weight_gradient_keeps_no_copy_of_all_its_rows():
+    (held,) = temporaries(*layer("weight gradient"))
+    assert sum(held.values()) < 1024 * 600 // 2
+
+
+def test_a_large_mask_is_transposed_a_tile_at_a_time():
+    (held,) = temporaries(*layer("masked"))
+    assert max(held.values()) < 1024 * 1024 // 8
+
+
+def test_a_wide_window_is_not_fused_into_the_rows_that_read_it():
+    *_, window, norm = temporaries(*layer("wide window"))
+    assert any(name.endswith("_t") for name in window)
+    assert not any(name.endswith("_t") for name in norm)
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+def test_a_window_larger_than_its_image_visits_only_the_image(pool):
+    def pooled(x):
+        return pool(x, 640, ceil_mode=True)
+
+    x = torch.randn(2, 40, 7, 7)
+    traced = trace(pooled, x)
+    assert max(node.iterations for node in traced.graph.nodes) <= x.numel()
+    assert_matches(traced.run()[0], pooled(x))
