@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 
-import torch
 from torch.fx import Node
 
 from axloom.ir.graph import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_FOLDERS = tuple(sys.modules[package].__path__[0] + os.sep for package in ("torch", "axloom"))
 
 
 def origin_of(node: Node) -> Origin:
@@ -24,6 +24,6 @@ def origin_of(node: Node) -> Origin:
 @functools.lru_cache(maxsize=1024)
 def _user_frame(stack_trace: str) -> tuple[str, int, str]:
     for file, line, code in reversed(_FRAME.findall(stack_trace)):
-        if not file.startswith(_TORCH_FOLDER):
+        if not file.startswith(_FOLDERS):
             return file, int(line), code.strip()
     return "", 0, ""
