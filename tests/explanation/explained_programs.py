@@ -27,6 +27,14 @@ def layers(x, weights):
     return x.sum()
 
 
+def masked_layers(x, mask):
+    """The layers differ in size, so they do not fold, and each reads the mask."""
+    mask = axloom.barrier(np.exp(mask))
+    for _ in range(10):
+        x = axloom.barrier(x[1:] * mask)
+    return x
+
+
 def mlp(x, up, down):
     hidden = np.maximum(x @ up, 0)
     return hidden @ down

@@ -131,6 +131,24 @@ def test_only_the_functions_that_ran_are_shown(data_of, script):
     assert data["source"]["files"][0]["name"] == "model.py"
 
 
+def test_axlooms_own_lines_are_not_shown_as_the_users(data_of):
+    report = axloom.explain(torch.nn.GELU(), torch.ones(8))
+    assert [kernel.lines for kernel in report.kernels] == [()]
+    assert data_of(report)["source"]["files"] == []
+
+
+def test_a_huge_line_is_cut_short(data_of, script):
+    script.write_text(f"def f(x):\n\treturn x * 2  # {'a' * 100_000}\n")
+    _, line = shown_lines(data_of(axloom.explain(runpy.run_path(str(script))["f"], np.ones(4))))
+    assert line.startswith("    return x * 2  # aaa") and line.endswith("…") and len(line) < 1000
+
+
+def test_source_that_is_in_no_file_leaves_its_line_numbers(data_of):
+    exec("def f(x):\n    return x * 2", names := {})
+    (file,) = data_of(axloom.explain(names["f"], np.ones(4)))["source"]["files"]
+    assert file["excerpts"] == [{"first": 2, "lines": [""]}]
+
+
 def test_a_file_that_has_changed_gives_only_the_recorded_lines(data_of, script):
     report = axloom.explain(runpy.run_path(str(script))["f"], np.ones(4))
     script.write_text("pass\n" * 9)

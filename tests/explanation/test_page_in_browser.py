@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from explained_programs import layers_report, mlp_plan, standardise_report
+from explained_programs import layers_report, masked_layers, mlp_plan, standardise_report
 
 import axloom
 
@@ -77,6 +77,7 @@ def test_a_kernel_has_each_form_of_its_code(visit, report):
         texts[form] = page.locator("pre.code").inner_text()
     assert "sum over" in texts["Operations"] and "vectorize" in texts["Compacted"]
     assert "kernel:" in texts["Assembly"]
+    page.get_by_role("tab", name="Buffers").click()
     expect(page.locator(".buffers")).to_contain_text("12.5 MiB")
 
 
@@ -91,7 +92,8 @@ def test_stepping_through_the_stages(visit, report):
         counts.append(page.locator(".node").count())
         refusals += page.locator(".edge-label").count()
         page.keyboard.press("]")
-    assert counts[0] > counts[-1] and refusals
+    assert counts[0] > counts[-1] and refusals > page.locator(".edge-label").count()
+    expect(page.locator(".details")).to_contain_text(report.boundaries[0].reason.replace("`", ""))
     expect(page.locator(".node.related")).to_contain_text("subtract")
     page.get_by_role("button", name="Previous stage").click()
     expect(page.locator(".caption")).to_contain_text(names[-2])
@@ -121,6 +123,26 @@ def test_a_large_graph_has_no_nodes_over_each_other(visit):
         "nodes => nodes.map(node => [node.offsetTop, node.offsetTop + node.offsetHeight])"
     )
     assert len(spans) == 202 and all(a[1] < b[0] for a, b in zip(spans, spans[1:]))  # noqa: RUF007
+
+
+def test_a_kernel_that_all_read_marks_its_readers_in_place_of_edges(visit):
+    page = visit(axloom.explain(masked_layers, np.ones((16, 8)), np.ones(8)))
+    expect(page.locator(".node")).to_have_count(11)
+    expect(page.locator(".edge")).to_have_count(10)
+    expect(page.locator(".node.linked")).to_have_count(9)
+    expect(page.locator(".card-title").first).to_contain_text("To kernel 2")
+
+
+def test_panes_can_be_resized_and_long_lines_wrap(visit, report):
+    page = visit(report)
+    source = page.locator(".source")
+    page.get_by_role("separator", name="source").hover()
+    page.mouse.down()
+    page.mouse.move(280, 400)
+    page.mouse.up()
+    assert source.evaluate("pane => [pane.offsetWidth, pane.scrollWidth]") == [280, 280]
+    page.keyboard.press("ArrowRight")
+    assert source.evaluate("pane => pane.offsetWidth") > 280
 
 
 def test_a_profile_is_sorted_and_plotted(visit, known_roofline):
@@ -192,6 +214,13 @@ def test_a_report_and_a_plan_share_a_notebook(visit, report):
     first.locator(".node.fallback").click()
     expect(first.locator(".details h2")).to_contain_text("sort")
     expect(second.locator(".mesh .shard")).to_have_count(8)
+
+
+def test_a_graph_that_loads_hidden_is_laid_out_when_it_appears(visit, report):
+    page = visit(f"<div hidden>{report._repr_html_()}</div>")
+    page.locator("div").evaluate("output => output.hidden = false")
+    label = page.frame_locator("iframe").locator(".edge-label")
+    expect(label).to_have_css("height", "18px")
 
 
 def test_a_call_with_nothing_to_compile(visit):

@@ -16,6 +16,8 @@ from axloom.explanation.source_lines import SourceLine
 _LONGEST_FUNCTION = 40
 _AROUND = 3
 """In a longer one, this many lines are shown on each side."""
+_LONGEST_LINE = 500
+"""A megabyte of literals would take a browser many seconds to colour and wrap."""
 
 
 class Sources:
@@ -56,7 +58,11 @@ def _excerpts(file: str, recorded: dict[int, str]) -> list[Data]:
     shown = _with_context(file, recorded) or recorded
     runs = itertools.groupby(enumerate(sorted(shown)), lambda pair: pair[1] - pair[0])
     numbered = ([line for _, line in run] for _, run in runs)
-    return [{"first": lines[0], "lines": [shown[line] for line in lines]} for lines in numbered]
+    return [{"first": run[0], "lines": [_clipped(shown[line]) for line in run]} for run in numbered]
+
+
+def _clipped(line: str) -> str:
+    return (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}…").expandtabs(4)
 
 
 def _with_context(file: str, recorded: dict[int, str]) -> dict[int, str] | None:

@@ -8,7 +8,7 @@ from axloom.explanation.page.document import Data
 from axloom.explanation.page.folding import folds_in
 from axloom.explanation.page.listings import definitions, type_of
 from axloom.explanation.page.sources import Sources
-from axloom.explanation.page.wording import STAGE_PURPOSES, label_of
+from axloom.explanation.page.wording import STAGE_PURPOSES, label_of, name_of_kind
 from axloom.explanation.source_lines import source_lines
 from axloom.fusion.dump import Snapshot
 from axloom.fusion.patterns import Pattern
@@ -39,7 +39,7 @@ class Patterns:
     def _described(self, pattern: Pattern) -> Data:
         origins = joined_origins(pattern.members)
         return {
-            "kind": pattern.kind.value,
+            "kind": name_of_kind(pattern.kind),
             "operations": list(dict.fromkeys(origin.operation for origin in origins)),
             "lines": self._sources.numbers(source_lines(origins)),
             "result": type_of(pattern.results[-1]) if pattern.results else "",

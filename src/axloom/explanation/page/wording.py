@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from axloom.fusion.patterns import Kind
 from axloom.fusion.reasons import Reason
 
 STAGE_PURPOSES = {
@@ -22,6 +23,8 @@ STAGE_PURPOSES = {
     "sibling contractions": "Contractions with a common factor share a loop nest.",
     "launch": "Each pattern is now a loop nest. Those that need no barrier share a kernel.",
 }
+
+_KINDS = {Kind.TRIVIAL: "map", Kind.TREE_TRIVIAL: "tree with maps"}
 
 _LABELS = {
     Reason.FEW_LOOPS: "few shared loops",
@@ -47,6 +50,11 @@ _LABELS = {
     Reason.LAYOUT: "not row-major",
     Reason.DISABLED: "fusion disabled",
 }
+
+
+def name_of_kind(kind: Kind) -> str:
+    """As the purposes of the stages call it."""
+    return _KINDS.get(kind, kind.value)
 
 
 def label_of(rule: Reason) -> str:

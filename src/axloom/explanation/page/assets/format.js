@@ -40,7 +40,8 @@ function sentence(text) {
 function shortName(operation) {
   return operation
     .replace(/^_scaled_dot_product_\w*?attention(_for_cpu)?/, "attention")
-    .replace(/^_?native_(?=batch_norm|layer_norm|group_norm|dropout)|^_(?=(log_)?softmax)/, "");
+    .replace(/^_?native_(?=batch_norm|layer_norm|group_norm|dropout)|^_(safe_)?(?=(log_)?softmax)/, "")
+    .replace(/(?<=^batch_norm)_legit\w*|(?<=^max_pool\dd)_with_indices/, "");
 }
 
 /** A long name, which may then wrap after a dot or an underscore. */

@@ -4,6 +4,9 @@
 // `chooseLine(line)` and perhaps `keys`, a function for each key.
 "use strict";
 
+/** In per cent of the window. */
+const NARROWEST_PANE = 12;
+
 class Frame {
   #views = [];
   #view;
@@ -23,7 +26,7 @@ class Frame {
     this.#tabs = tabList("Views", views.map((view) => view.title), (n) => this.#show(views[n]));
     const figure = ([value, label]) => html("li", html("b", value), " ", label);
     const hint = ([key, action]) => html("span", key.split(" ").map((k) => html("kbd", k)), action);
-    const common = [["Tab", "next pane"], ["↑ ↓", "select"], [`1–${views.length}`, "view"]];
+    const common = [["Tab", "next pane"], ["↑ ↓", "select"], [`1–${views.length}`, "view"]].slice(0, views.length > 1 ? 3 : 2);
     document.body.append(
       html("header",
         html("span.brand", "axloom"), html("h1", this.data.name), html("span.subtitle", subtitle),
@@ -31,7 +34,8 @@ class Frame {
       html("main",
         this.source.element,
         html("section.pane.centre", this.#tabs, this.#content),
-        this.#details),
+        this.#details,
+        divider("left", "Width of the source"), divider("right", "Width of the details")),
       html("footer", [...common, ...hints].map(hint)));
     document.addEventListener("keydown", (event) => this.#press(event));
     this.#tabs.choose(0);
@@ -66,6 +70,30 @@ class Frame {
 
 function detailsHeading(kind, title) {
   return html("h2", { tabindex: -1 }, html("span.kind", kind), html("span", title));
+}
+
+/** Dragging it, or an arrow key, sets the width of the pane on that side. */
+function divider(side, label) {
+  const sign = side === "left" ? 1 : -1;
+  const widthOf = (each) => parseFloat(getComputedStyle(element.parentElement).getPropertyValue(`--${each}`));
+  const resize = (percent) => {
+    const most = 100 - NARROWEST_PANE - widthOf(side === "left" ? "right" : "left");
+    const width = Math.min(Math.max(percent, NARROWEST_PANE), most);
+    element.parentElement.style.setProperty(`--${side}`, `${width}%`);
+    element.ariaValueNow = Math.round(width);
+  };
+  const element = html(`div.divider.${side}`, {
+    role: "separator", tabindex: 0, "aria-label": label, "aria-orientation": "vertical",
+    pointerdown: (event) => element.setPointerCapture(event.pointerId),
+    pointermove: (event) => {
+      if (element.hasPointerCapture(event.pointerId)) resize(50 + sign * ((100 * event.clientX) / innerWidth - 50));
+    },
+    keydown: (event) => {
+      const step = { ArrowLeft: -4, ArrowRight: 4 }[event.key];
+      if (step) resize(widthOf(side) + sign * step);
+    },
+  });
+  return element;
 }
 
 function themeButton() {

@@ -1,9 +1,12 @@
 // A drawn graph: buttons for the nodes, over curves for the edges.
 "use strict";
 
-const NODE_HEIGHT = 46;
-const NODE_WIDTHS = { least: 120, most: 230 };
 const SMALLEST_FIT = 0.72;
+
+/** For a view's `keys`. `paneOf()` is the pane that it shows. */
+function zoomKeys(paneOf) {
+  return { "+": () => paneOf().zoom(1.25), "-": () => paneOf().zoom(0.8), 0: () => paneOf().showWhole() };
+}
 
 class GraphPane {
   #options;
@@ -11,21 +14,29 @@ class GraphPane {
   #scroller = html("div.scroller", html("div.sizer", this.#canvas));
   #nodes = new Map();
   #labels = new Map();
+  #legend = html("div.legend");
   #paths = [];
+  #hidden = [];
   #size;
+  #fittedTo;
   #scale = 1;
   #selection = {};
 
   /**
    * `options` has `count`, `folds` and `edges` ({ from, to, label, style }), `describe(node, copies)`,
-   * which gives { tag, title, note, style, heat }, and the callbacks `onNode` and `onEdge`.
+   * which gives { tag, title, note, style, heat }, the callbacks `onNode` and `onEdge`, and a
+   * `legend` of [style, meaning] pairs.
    */
   constructor(options) {
     this.#options = options;
     this.folding = new Folding(options.count, options.folds);
     const tool = (text, label, click) => html("button.tool", { click, title: label, "aria-label": label }, text);
-    this.element = html("div.graph", this.#scroller, html("div.tools",
-      tool("−", "Zoom out", () => this.zoom(0.8)), tool("+", "Zoom in", () => this.zoom(1.25))));
+    this.element = html("div.graph", this.#scroller, html("div.tools", this.#legend,
+      tool("−", "Zoom out", () => this.zoom(0.8)), tool("+", "Zoom in", () => this.zoom(1.25)),
+      tool("⤢", "Show the whole graph", () => this.showWhole())));
+    new ResizeObserver(() => {
+      if (![0, this.#fittedTo].includes(this.element.offsetWidth)) this.show();
+    }).observe(this.element);
     withArrowKeys(this.#canvas, ".node, .fold-toggle");
     this.#scroller.addEventListener("pointermove", (event) => {
       if (event.buttons !== 1 || event.pointerType !== "mouse") return;
@@ -33,10 +44,19 @@ class GraphPane {
     });
   }
 
-  /** Once it is in the document, where it can be measured. */
+  /** Once it is in the document. A notebook may load it hidden, when nothing can be measured. */
   show() {
-    if (!this.#size) this.#draw();
+    if (!this.#fittedTo) this.#draw();
     this.#fit();
+  }
+
+  showWhole() {
+    const { clientWidth, clientHeight } = this.#scroller;
+    this.#setScale(Math.min(clientWidth / this.#size.width, clientHeight / this.#size.height, 1));
+  }
+
+  reveal(node) {
+    reveal(this.#scroller, this.#nodes.get(this.folding.drawnFor(node)));
   }
 
   zoom(factor) {
@@ -58,7 +78,9 @@ class GraphPane {
     const { node, edge, related = [] } = this.#selection;
     const drawn = node === undefined ? undefined : this.folding.drawnFor(node);
     const others = new Set(related.map((each) => this.folding.drawnFor(each)));
+    const linked = new Set(this.#hidden.filter((pair) => pair.includes(drawn)).flat());
     for (const [number, button] of this.#nodes) {
+      button.classList.toggle("linked", linked.has(number) && number !== drawn);
       button.setAttribute("aria-current", number === drawn);
       button.classList.toggle("related", others.has(number));
     }
@@ -72,18 +94,18 @@ class GraphPane {
 
   #draw() {
     const numbers = this.folding.drawnNodes();
-    const edges = this.folding.drawnEdges(this.#options.edges);
+    const allEdges = this.folding.drawnEdges(this.#options.edges);
+    const hidden = hubEdges(allEdges);
+    const edges = allEdges.filter((edge) => !hidden.has(edge));
+    this.#hidden = [...hidden].map(({ from, to }) => [from, to]);
     const boxes = this.folding.boxes();
     this.#nodes = new Map(numbers.map((number) => [number, this.#nodeButton(number)]));
     this.#labels = new Map(edges.filter(({ edge }) => edge.label).map(({ edge }) => [edge, this.#labelButton(edge)]));
 
     refill(this.#canvas, [...this.#nodes.values()], [...this.#labels.values()]);
-    const width = (button) => Math.min(Math.max(button.offsetWidth + 1, NODE_WIDTHS.least), NODE_WIDTHS.most);
-    const nodes = numbers.map((number) => ({ number, width: width(this.#nodes.get(number)), height: NODE_HEIGHT }));
-    for (const each of edges) {
-      const button = this.#labels.get(each.edge);
-      each.label = button && { width: button.offsetWidth + 1, height: button.offsetHeight };
-    }
+    const sizeOf = (button) => button && { width: button.offsetWidth + 1, height: button.offsetHeight };
+    const nodes = numbers.map((number) => ({ number, ...sizeOf(this.#nodes.get(number)) }));
+    for (const each of edges) each.label = sizeOf(this.#labels.get(each.edge));
     this.#size = layOut(nodes, edges, boxes);
 
     this.#paths = edges.map((each) => ({ ...each, path: edgePath(each) }));
@@ -93,6 +115,12 @@ class GraphPane {
       svg("svg.edges", { ...this.#size, "aria-hidden": true }, this.#paths.map(({ path }) => path)),
       edges.map(({ edge, label }) => label && placed(this.#labels.get(edge), label)),
       nodes.map((node) => [toggles.get(node.number), placed(this.#nodes.get(node.number), node)]));
+    const legend = [
+      ...this.#options.legend,
+      edges.some((edge) => edge.isCarried) && ["carried", "to the next layer"],
+      hidden.size > 0 && ["linked", "linked to the chosen one, by an edge not drawn"],
+    ];
+    refill(this.#legend, legend.map((entry) => entry && html("span", html(`i.${entry[0]}`), entry[1])));
     this.#mark();
   }
 
@@ -124,6 +152,7 @@ class GraphPane {
   }
 
   #fit() {
+    this.#fittedTo = this.element.offsetWidth;
     const fitting = (this.#scroller.clientWidth - 16) / this.#size.width;
     this.#setScale(Math.min(Math.max(fitting, SMALLEST_FIT), 1));
     this.#scroller.scrollLeft = (this.#scroller.scrollWidth - this.#scroller.clientWidth) / 2;

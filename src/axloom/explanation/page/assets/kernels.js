@@ -1,9 +1,11 @@
 // The view of what a call runs: its kernels and fallbacks, and why they are apart.
 "use strict";
 
+const MOST_LINKS = 4;
+
 class KernelsView {
   title = "Kernels";
-  keys = { "+": () => this.#graph.zoom(1.25), "-": () => this.#graph.zoom(0.8) };
+  keys = zoomKeys(() => this.#graph);
   #frame;
   #steps;
   #edges;
@@ -31,6 +33,7 @@ class KernelsView {
     };
     this.#graph = new GraphPane({
       count: steps.length, folds, edges: this.#edges, describe,
+      legend: [total > 0 && ["heat", "share of the time"]],
       onNode: (number) => this.choose(number),
       onEdge: (edge) => this.#chooseEdge(edge),
     });
@@ -78,9 +81,11 @@ class KernelsView {
 
   details(number) {
     const step = this.#steps[number];
-    const alike = this.#steps.filter((other) => other.alike === step.alike).length;
+    const alike = this.#steps.filter((other) => other.alike === step.alike);
     const timing = step.seconds && ["Time", formatSeconds(step.seconds)];
-    const repeats = alike > 1 && ["Like it", `${alike} in the call`];
+    const repeats = alike.length > 1 && (step.seconds
+      ? [`All ${alike.length} like it`, formatSeconds(sum(alike.map((other) => other.seconds ?? 0)))]
+      : ["Like it", `${alike.length} in the call`]);
     const heading = detailsHeading(stepName(step), breakable(operationsOf(step)));
     if (step.kind !== "kernel") {
       return [heading, facts([timing, repeats]), section("Left to the framework",
@@ -92,7 +97,7 @@ class KernelsView {
       facts([
         ["Reads", formatBytes(step.read)], ["Writes", formatBytes(step.written)],
         ["Arithmetic", formatScaled(step.arithmetic, "op")],
-        launch ? ["Launch", `${launch.blocks} × ${launch.threads}`] : ["Scratch a thread", formatBytes(step.scratch)],
+        launch ? ["Launch", `${launch.blocks} × ${launch.threads}`] : step.scratch && ["Scratch a thread", formatBytes(step.scratch)],
         launch?.sharedBytes && ["Shared", formatBytes(launch.sharedBytes)],
         timing,
         seconds && ["Bandwidth", formatScaled((step.read + step.written) / seconds, "B/s")],
@@ -108,16 +113,16 @@ class KernelsView {
     return range(this.#steps.length).filter((n) => this.#steps[n].lines.includes(line));
   }
 
-  /** A mask that every layer reads has one reason, not twelve. */
+  /** A card for each reason: a mask that every layer reads has one, not twelve. */
   #boundaries(number) {
-    const own = this.#edges.filter((edge) => edge.reasons.length && [edge.from, edge.to].includes(number));
-    const other = (edge) => (edge.from === number ? edge.to : edge.from);
-    const key = (edge) => JSON.stringify([edge.from === number, this.#steps[other(edge)].alike, edge.reasons]);
-    const cards = [...groupBy(own, key).values()].map(([edge, ...alike]) => html("div.card",
-      html("div.card-title", edge.from === number ? "To " : "From ", this.#link(other(edge)),
-        alike.length > 0 && ` and ${alike.length} like it`,
-        edge.values.length > 0 && html("span.aside", formatBytes(sum(edge.values.map((value) => value.bytes))))),
-      [...new Set(edge.reasons.map((reason) => reason.text))].map((text) => html("p", sentence(text)))));
+    const own = this.#edges.filter((edge) => edge.from === number || edge.to === number)
+      .flatMap(({ from, to, reasons }) => reasons.map(({ text }) => ({ text, other: from === number ? to : from })));
+    const cards = [...groupBy(own, (each) => each.text)].map(([text, same]) => {
+      const others = [...new Set(same.map((each) => each.other))].sort((a, b) => a - b);
+      const from = this.#links("From", others.filter((other) => other < number));
+      const to = this.#links(from ? "; to" : "To", others.filter((other) => other > number));
+      return html("div.card", html("div.card-title", from, to), html("p", sentence(text)));
+    });
     return cards.length > 0 && section("Why it did not fuse", cards);
   }
 
@@ -131,6 +136,12 @@ class KernelsView {
       detailsHeading("Boundary", [this.#link(edge.from), " → ", this.#link(edge.to)]),
       section("Why they did not fuse", edge.reasons.map(reason)),
       edge.values.length > 0 && section("Through memory", html("table", html("tbody", edge.values.map(value)))));
+  }
+
+  #links(heading, numbers) {
+    const links = numbers.slice(0, MOST_LINKS).map((number, n) => [n ? ", " : " ", this.#link(number)]);
+    const more = numbers.length - links.length;
+    return links.length > 0 && [heading, links, more > 0 && ` and ${more} more`];
   }
 
   #link(number) {

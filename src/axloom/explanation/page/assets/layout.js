@@ -6,6 +6,8 @@
 
 /** dagre's time grows faster than the graph, so a larger one is placed a band at a time. */
 const BAND_NODES = 150;
+/** A node with more edges than this, in or out, would draw a curtain over the rest. */
+const HUB_EDGES = 6;
 const BAND_GAP = 48;
 const FOLD_PADDING = 14;
 const MARGIN = 28;
@@ -59,6 +61,16 @@ class Folding {
     }
     return [...drawn.values()];
   }
+}
+
+/** The edges of hubs, but for those that join a node to its nearest producer or reader. */
+function hubEdges(edges) {
+  const forward = edges.filter((edge) => !edge.isCarried).sort((a, b) => a.to - a.from - (b.to - b.from));
+  const [leaving, entering] = ["from", "to"].map((end) => groupBy(forward, (edge) => edge[end]));
+  return new Set(forward.filter((edge) => {
+    const ends = [leaving.get(edge.from), entering.get(edge.to)];
+    return ends.some((all) => all.length > HUB_EDGES) && ends.every((all) => all[0] !== edge);
+  }));
 }
 
 /**

@@ -7,12 +7,13 @@ const FORMS = [
   { title: "Separate", key: "separate", language: "loops",
     note: "Before inlining: each operation has loops of its own." },
   { title: "Inlined", key: "inlined", language: "loops",
-    note: "Producers share their readers' loops. Each temporary is still whole." },
+    note: "After inlining: producers share their readers' loops. Each temporary is still whole." },
   { title: "Compacted", key: "compacted", language: "loops",
-    note: "Each temporary keeps only its live slices. This is what runs." },
+    note: "After compaction: each temporary keeps only its live slices." },
   { title: "Assembly", key: "assembly", language: "assembly", note: "The loop nest's machine code." },
 ];
 const CUDA_FORM = { title: "CUDA", key: "cuda", language: "cuda", note: "The whole kernel, without the common helpers." };
+const BUFFERS = { title: "Buffers", key: "buffers", note: "Its arguments and temporaries, with what compaction saved." };
 
 /** It stays the same from one kernel to the next. */
 let chosenForm = FORMS.findIndex((form) => form.key === "compacted");
@@ -31,22 +32,19 @@ function kernelCode(data, kernel) {
 }
 
 function nestCode(data, kernel, listing) {
-  const forms = kernel.launch ? [...FORMS.slice(0, -1), CUDA_FORM] : FORMS;
+  const forms = [...FORMS.slice(0, -1), kernel.launch ? CUDA_FORM : FORMS.at(-1), BUFFERS];
   const texts = { ...listing, cuda: data.cuda[kernel.launch?.cuda] };
+  const isShared = listing.kernel !== kernel.number;
   const body = html("div", { role: "tabpanel" });
   const tabs = tabList("Forms of the code", forms.map((form) => form.title), (n) => {
     const { title, key, language, note } = forms[chosenForm = n];
     const isUnchanged = n > 1 && texts[key] === texts[forms[n - 1].key];
-    refill(body, html("p.hint", isUnchanged ? "This step changed nothing here." : note),
-      codeBlock(texts[key], language, title));
+    refill(body, html("p.hint", isUnchanged ? `The same as under ${forms[n - 1].title}.` : note),
+      isShared && html("p.hint", `Kernel ${listing.kernel} runs the same code, and these are its names.`),
+      language ? codeBlock(texts[key], language, title) : bufferTable(listing.buffers));
   });
   tabs.choose(chosenForm);
-  const isShared = listing.kernel !== kernel.number;
-  return [
-    tabs, body,
-    isShared && html("p.hint", `Kernel ${listing.kernel} runs the same code, and these are its names.`),
-    section("Buffers", bufferTable(listing.buffers)),
-  ];
+  return [tabs, body];
 }
 
 function bufferTable(buffers) {

@@ -37,7 +37,7 @@ function shardBlocks(mesh, tensor, width, height, most) {
       y: row.start * down, height: (row.end - row.start) * down,
       style: shardStyle(mesh, tensor, { ...mesh.map(() => 0), ...owners }),
     });
-    return { rect, owners };
+    return { rect, owners, centre: [((column.start + column.end) / 2) * across, ((row.start + row.end) / 2) * down] };
   }));
   return { blocks, drawn: [rows.at(-1).end, columns.at(-1).end] };
 }
@@ -65,21 +65,23 @@ function tensorFigure(mesh, tensor, heading) {
     return [`axis ${axis}: ${extent}`, ...cutsOf(tensor, axis).map((cut) => mesh[cut.dim].name)].join(" · ");
   });
   const outlines = svg("g.held");
+  const sigma = isPartial(tensor) && svg("text.sigma", { dy: "0.35em" }, "Σ");
   const caption = html("figcaption");
   const figure = html("figure.tensor", heading && html("h4", heading),
     svg("svg", { width: width + 24, height: height + 24, role: "img", "aria-label": `${tensor.type} ${tensor.placement}` },
       svg("text", { x: 20 + width / 2, y: 12 }, across),
       svg("text", { transform: `translate(12,${20 + height / 2}) rotate(-90)` }, down),
-      svg(`g.${blocks.length > 32 ? "dense" : ""}`, { transform: "translate(20,20)" }, blocks.map(({ rect }) => rect), outlines,
-        isPartial(tensor) && svg("text.sigma", { x: width / 2, y: height / 2, dy: "0.35em" }, "Σ"))),
+      svg(`g.${blocks.length > 32 ? "dense" : ""}`, { transform: "translate(20,20)" }, blocks.map(({ rect }) => rect), outlines, sigma)),
     caption);
   const mark = (device) => {
     const held = blocks.filter(({ owners }) => Object.entries(owners).every(([dim, at]) => device[dim] === at));
     refill(outlines, held.map(({ rect }) => rect.cloneNode()));
+    if (sigma) sigma.setAttribute("transform", `translate(${held[0]?.centre ?? [width / 2, height / 2]})`);
     const shape = localShape(tensor, device);
     const bytes = shape.reduce((count, extent) => count * extent, tensor.itemBytes);
-    refill(caption, isPartial(tensor) ? "A partial result for " : "", html("code", sliceText(tensor, device)),
-      html("small", `${shape.join(" × ") || "one value"}, ${formatBytes(bytes)}`));
+    refill(caption, html("code", sliceText(tensor, device)),
+      html("small", `${shape.join(" × ") || "one value"}, ${formatBytes(bytes)}`),
+      sigma && html("small", "Σ: only a partial result"));
   };
   return { figure, mark };
 }

@@ -75,7 +75,7 @@ function tensorsView(frame) {
     badge: (items) => shardIcon(mesh, items.at(-1).tensor),
     row: (item) => [
       shardIcon(mesh, item.tensor),
-      html("span.what", html("span.name", shortName(item.name), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
+      html("span.what", html("span.name", breakable(shortName(item.name)), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
       html("span.amount", isReplicated(item) ? html("small", "replicated") : html("code", item.tensor.placement),
         html("small", formatBytes(item.tensor.held))),
     ],
@@ -148,7 +148,7 @@ function showPlan(data) {
       ...kinds.map(([kind, items]) => [String(sum(items.map((each) => each.count))), kind]),
       kinds.length === 0 && ["0", "collectives"],
       data.conflicts.length > 0 && [String(data.conflicts.length), data.conflicts.length > 1 ? "conflicts" : "conflict"],
-      inputs && [formatBytes(inputs.held), `of ${formatBytes(inputs.whole)} of inputs a device`],
+      inputs && [formatBytes(inputs.held), `of inputs on a device, out of ${formatBytes(inputs.whole)}`],
     ],
     views: [tensorsView(frame), collectivesView(frame), ...notesViews(frame, "Notes", notes)],
     hints: [["/", "filter"], ["← → ↑ ↓", "on the mesh: another rank"]],

@@ -1,7 +1,8 @@
 // The view of a profile: a roofline plot, over the steps sorted by time. Steps alike are one.
 "use strict";
 
-const PLOT = { width: 520, height: 300, left: 52, right: 14, top: 14, bottom: 42 };
+const PLOT = { width: 520, height: 300, left: 64, right: 14, top: 14, bottom: 42 };
+const LABEL_RADIUS = 9;
 
 class ProfileView {
   title = "Profile";
@@ -26,8 +27,8 @@ class ProfileView {
     this.#list = withArrowKeys(html("div.rows", this.#groups.map((group) => this.#row(group))), ".row");
     this.element = html("div.profile",
       rooflinePlot(roofline, plotted, (group) => this.#choose(group)),
-      html("p.hint", "The roof is a large copy and float32 multiply-adds, timed when the page was made. ",
-        "A kernel whose data is in cache can lie above its slope."),
+      html("p.hint", "Larger dots take more time. The roof is a large copy and float32 multiply-adds, ",
+        "so data in cache can lie above it."),
       this.#list);
   }
 
@@ -56,7 +57,7 @@ class ProfileView {
     const { peak, bandwidth: copy } = this.#frame.data.roofline;
     const bound = rate / peak > bandwidth / copy
       ? `${formatScaled(rate, "op/s")}, ${formatShare(rate / peak)} of the peak`
-      : `${formatScaled(bandwidth, "B/s")}, ${formatShare(bandwidth / copy)} of a copy's`;
+      : `${formatScaled(bandwidth, "B/s")}, ${formatShare(bandwidth / copy)} of a copy's speed`;
     group.row = html("button.row", { click: () => this.#choose(group) },
       html(`span.tag.${stepStyle(step)}`, String(step.number ?? "ƒ")),
       html("span.what", html("span.name", operationsOf(step), count > 1 && html("span.times", `×${count}`)),
@@ -88,12 +89,17 @@ function rooflinePlot({ peak, bandwidth }, groups, onChoose) {
   const roof = `M${x(start)},${y(start * bandwidth)} L${x(ridge)},${y(peak)} H${width - right}`;
   const slope = (Math.atan2(y(peak) - y(start * bandwidth), x(ridge) - x(start)) * 180) / Math.PI;
   const middle = Math.sqrt(start * ridge);
-  const point = (group) => {
-    const radius = 8 + 12 * Math.sqrt(group.share);
-    const transform = `translate(${x(group.intensity)},${y(group.rate)})`;
-    group.point = svg("g.point", { transform, click: () => onChoose(group) },
-      svg("title", `${stepName(group.step)}: ${operationsOf(group.step)}`), svg("circle", { r: radius }),
-      svg("text", { dy: "0.35em" }, String(group.step.number)));
+  const dots = groups.map((group) => ({ x: x(group.intensity), y: y(group.rate), radius: 3.5 + 7 * Math.sqrt(group.share) }));
+  const taken = [...dots];
+  const point = (group, n) => {
+    const dot = dots[n];
+    const label = freePlaceNear(dot, taken);
+    if (label) taken.push(label);
+    group.point = svg("g.point", { click: () => onChoose(group) },
+      svg("title", `${stepName(group.step)}: ${operationsOf(group.step)}`),
+      label && svg("path", { d: leader(dot, label) }),
+      svg("circle", { cx: dot.x, cy: dot.y, r: dot.radius }),
+      label && svg("text", { x: label.x, y: label.y, dy: "0.35em" }, String(group.step.number)));
     return group.point;
   };
   return svg("svg.roofline", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Roofline plot" },
@@ -113,11 +119,31 @@ function rooflinePlot({ peak, bandwidth }, groups, onChoose) {
     groups.map(point));
 }
 
-/** A function from values to positions, with a tick at each power of ten. */
+/** For a dot's label, clear of the discs that are `taken`. Matmuls crowd under the roof. */
+function freePlaceNear(dot, taken) {
+  const places = [2, 14, 26].flatMap((gap) => [90, 135, 45, 180, 0, 112, 68, 225, 315, 270].map((degrees) => {
+    const [distance, angle] = [dot.radius + LABEL_RADIUS + gap, (degrees * Math.PI) / 180];
+    return { x: dot.x + distance * Math.cos(angle), y: dot.y + distance * Math.sin(angle), radius: LABEL_RADIUS };
+  }));
+  return places.find(({ x, y, radius }) => PLOT.left < x - radius && x + radius < PLOT.width
+    && PLOT.top < y && y + radius < PLOT.height - PLOT.bottom
+    && taken.every((other) => Math.hypot(x - other.x, y - other.y) >= radius + other.radius));
+}
+
+/** From a dot's centre to the rim of its label. */
+function leader(dot, label) {
+  const [across, down] = [label.x - dot.x, label.y - dot.y];
+  const share = 1 - label.radius / Math.hypot(across, down);
+  return `M${dot.x},${dot.y} l${across * share},${down * share}`;
+}
+
+/** A function from values to positions, with `ticks`. */
 function logScale(values, from, to) {
   const logs = values.map(Math.log10);
   const [low, high] = [Math.min(...logs) - 0.2, Math.max(...logs) + 0.2];
   const scale = (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from);
-  const ticks = range(Math.floor(high) - Math.ceil(low) + 1).map((n) => 10 ** (Math.ceil(low) + n));
+  const ticks = range(Math.ceil(high) - Math.floor(low))
+    .flatMap((n) => (high - low < 3 ? [1, 2, 5] : [1]).map((digit) => digit * 10 ** (Math.floor(low) + n)))
+    .filter((tick) => 10 ** low <= tick && tick <= 10 ** high);
   return Object.assign(scale, { ticks, least: 10 ** low });
 }

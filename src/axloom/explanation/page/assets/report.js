@@ -1,6 +1,9 @@
 // A report's page.
 "use strict";
 
+const NOTHING_TRACED = `The call has no array operation that could be traced, or none that needs a kernel. \
+PyTorch does not trace a function that has a graph break inside a loop.`;
+
 function showReport(data) {
   const frame = new Frame(data);
   const [kernels, fallbacks, calls] = ["kernel", "fallback", "library call"]
@@ -17,13 +20,13 @@ function showReport(data) {
       seconds > 0 && [formatSeconds(seconds), "in all"],
     ],
     views: [...stepViews(frame, seconds > 0), ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations })],
-    hints: [["[ ]", "stage"], ["+ -", "zoom"], ["Enter", "open or fold layers"]],
+    hints: [["[ ]", "stage"], ["+ - 0", "zoom"], ["Enter", "open or fold layers"]],
   });
 }
 
 function stepViews(frame, isTimed) {
   if (!frame.data.steps.length) {
-    return notesViews(frame, "Kernels", { "Nothing to compile": ["The call has no array operation that could be traced."] });
+    return notesViews(frame, "Kernels", { "Nothing to compile": [NOTHING_TRACED] });
   }
   const kernels = new KernelsView(frame);
   return [kernels, new StagesView(frame, kernels), ...(isTimed ? [new ProfileView(frame, kernels)] : [])];

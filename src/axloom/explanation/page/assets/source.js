@@ -9,11 +9,12 @@ class SourcePane {
     this.#source = source;
     const numbers = new Map(source.lines.map((place, number) => [String(place), number]));
     const row = (file, line, text, pieces) => {
-      const code = html("code", html("span.indent", text.slice(0, indentOf(text))), pieces);
+      const code = html("code", { style: { "--indent": indentOf(text) } },
+        html("span.indent", text.slice(0, indentOf(text))), pieces.map(breakableCode));
       const parts = [html("span.line-number", String(line)), html("span.badge"), code];
       const number = numbers.get(String([file, line]));
       if (number === undefined) return html("div.line", parts);
-      this.#buttons.set(number, html("button.line", { click: () => onChoose(number), title: text.trim() }, parts));
+      this.#buttons.set(number, html("button.line", { click: () => onChoose(number) }, parts));
       return this.#buttons.get(number);
     };
     const excerpt = (file, { first, lines }) => {
@@ -21,9 +22,10 @@ class SourcePane {
       return html("div.excerpt", lines.map((text, n) => row(file, first + n, text, coloured[n])));
     };
     const files = source.files.map(({ name, excerpts }, file) =>
-      html("div.file", html("h2", html("span", name)), excerpts.map((each) => excerpt(file, each))));
+      html("div.file", html("h2", name), excerpts.map((each) => excerpt(file, each))));
     const hasCode = source.files.some((file) => file.excerpts.some((each) => each.lines.some(Boolean)));
-    const why = files.length ? "Only the lines' numbers are known." : "The call has no line outside the framework.";
+    const why = files.length ? "The source is not available, so only its line numbers are shown."
+      : "No line of yours is behind this call. The framework's own are not shown.";
     const content = html("div.files", hasCode || html("p.empty", why), files);
     this.element = html("section.pane.source", { "aria-label": "Source" }, content);
     withArrowKeys(this.element, "button.line");
@@ -52,9 +54,14 @@ class SourcePane {
     const [file, line] = this.#source.lines[number];
     const { name, excerpts } = this.#source.files[file];
     const { first, lines } = excerpts.findLast((each) => each.first <= line);
-    const code = highlighted(lines[line - first].trim(), "python");
+    const code = highlighted(lines[line - first].trim(), "python")[0].map(breakableCode);
     const click = () => this.mark([number]);
     return html("button.quoted", { click, title: `${name}:${line}` },
       html("span.line-number", String(line)), html("code", code));
   }
+}
+
+/** A chain of calls may then wrap after a bracket or before a dot, and not within a name. */
+function breakableCode(piece) {
+  return typeof piece === "string" ? piece.split(/(?<=[([])|(?<=\))(?=\.)/).map((part, n) => [n > 0 && html("wbr"), part]) : piece;
 }

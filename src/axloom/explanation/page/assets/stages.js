@@ -6,8 +6,7 @@ class StagesView {
   keys = {
     "[": () => this.#go(this.#at - 1),
     "]": () => this.#go(this.#at + 1),
-    "+": () => this.#stage.pane.zoom(1.25),
-    "-": () => this.#stage.pane.zoom(0.8),
+    ...zoomKeys(() => this.#stage.pane),
   };
   #frame;
   #kernels;
@@ -70,15 +69,28 @@ class StagesView {
     for (const stage of stages) {
       const before = this.#stages.at(-1);
       const { nodes, edges, folds } = stage.graph ?? before;
-      this.#stages.push({ ...stage, nodes, edges, folds, before });
+      const refused = stage.steps ? this.#boundaries(nodes, edges, stage.steps) : stage.refused;
+      this.#stages.push({ ...stage, nodes, edges, folds, refused, before });
     }
     const most = Math.max(...this.#stages.map((stage) => stage.nodes.length));
     refill(this.#stepper, this.#stages.map((stage, n) => {
       const title = `${stage.name}: ${counted(stage.nodes.length, "pattern")}`;
       const attributes = { click: () => this.#go(n), title, "aria-label": title, style: { "--share": stage.nodes.length / most } };
-      return html(`button.${stage.graph || stage.steps ? "busy" : "idle"}`, attributes);
+      return html(`button.${styleOf(stage)}`, attributes);
     }));
     this.#at = 0;
+  }
+
+  /** The last stage refuses nothing itself, so it shows the reasons that stand in the end. */
+  #boundaries(nodes, edges, steps) {
+    const { edges: between, patterns } = this.#frame.data;
+    const reasons = new Map(between.map(({ from, to, reasons }) => [String([from, to]), reasons]));
+    return edges.flatMap(([from, to]) => {
+      const all = reasons.get(String([steps[from], steps[to]])) ?? [];
+      const lines = [from, to].flatMap((node) => patterns[nodes[node]].lines);
+      const reason = all.find((each) => each.lines.every((line) => lines.includes(line))) ?? all[0];
+      return reason ? [{ from, to, label: reason.label, text: reason.text }] : [];
+    });
   }
 
   #go(at) {
@@ -93,11 +105,20 @@ class StagesView {
     refill(this.#holder, stage.pane.element);
     stage.pane.show();
     stage.pane.select({ related: this.#nodesAt(this.#line) });
+    const news = madeBy(stage)[0] ?? stage.refused[0]?.from;
+    if (this.#line === undefined && news !== undefined) stage.pane.reveal(news);
     this.#frame.source.setBadges((line) => this.badgeOf(line));
     this.#frame.source.mark(this.#line === undefined ? [] : [this.#line]);
     this.#frame.showDetails(
       detailsHeading(`Stage ${at + 1} of ${this.#stages.length}`, stage.name),
-      html("p", stage.purpose), this.#made(), this.#refusals(stage.refused));
+      html("p", stage.purpose), this.#made(), this.#refusals(stage.refused), this.#overview());
+  }
+
+  /** The stepper does the same, so the keyboard need not stop here. */
+  #overview() {
+    return section("Every stage", this.#stages.map((stage, n) => html(`button.row.stage.${styleOf(stage)}`,
+      { click: () => this.#go(n), tabindex: -1, "aria-current": n === this.#at },
+      html("span", `${n + 1}. ${stage.name}`), html("small", outcomeOf(stage)))));
   }
 
   #pane(stage) {
@@ -116,6 +137,7 @@ class StagesView {
     };
     return new GraphPane({
       count: stage.nodes.length, folds: stage.folds, edges, describe,
+      legend: [made.size > 0 && ["made", "made by this stage"]],
       onNode: (node) => this.#choose(node),
       onEdge: (refusal) => this.#chooseRefusal(refusal),
     });
@@ -171,6 +193,10 @@ class StagesView {
 function madeBy({ nodes, before }) {
   const old = new Set((before ?? { nodes }).nodes);
   return range(nodes.length).filter((node) => !old.has(nodes[node]));
+}
+
+function styleOf({ graph, steps }) {
+  return graph || steps ? "busy" : "idle";
 }
 
 function outcomeOf({ nodes, before, graph, steps, refused }) {
