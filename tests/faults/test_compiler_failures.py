@@ -21,7 +21,7 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
-from axloom.frontend.torch import backend
+from axloom.frontend.torch import aot
 from axloom.frontend.torch.dynamo import limits
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.training import partition
@@ -226,7 +226,7 @@ def test_code_past_a_limit_is_refused_before_it_is_traced(break_in, monkeypatch,
         return x.clone() if x.dim() > 1 else x.sin().cos().exp()
 
     monkeypatch.setattr(limits, "_MOST_OPERATIONS", 2)
-    break_in("aot_module_simplified", backend)
+    break_in("aot_module_simplified", aot)
     x = torch.ones(shape)
     with pytest.warns(FallbackWarning, match=message):
         assert torch.equal(torch.compile(program, backend="axloom")(x), program(x))

@@ -15,7 +15,7 @@ from axloom import pipeline
 from axloom.errors import DeviceError, FallbackError, ShardingError
 from axloom.explanation.recording import Profile, Recording, name_of
 from axloom.explanation.report import Report
-from axloom.frontend.torch.backend import aot_backend
+from axloom.frontend.torch.aot import aot_backend
 from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import Executable, Translation

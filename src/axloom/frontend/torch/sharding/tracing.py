@@ -36,9 +36,9 @@ from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge
 from axloom.frontend.torch.sharding.effects import Effects
 from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
-from axloom.frontend.torch.translation.translate import translate
+from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Graph
+from axloom.ir.graph import External, Graph
 from axloom.ir.index import dense_strides
 
 _TANGENT = "axloom_tangent"
@@ -139,8 +139,9 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
     number_seeds(module)
     translation = translate(module)
     graph, examples = translation.graph, module.graph.find_nodes(op="placeholder")
-    if graph.nodes and graph.nodes[0].origins[:1] and _is_whole_graph_call(graph):
-        raise ShardingError(f"the call cannot be sharded: {getattr(graph.nodes[0], 'reason', '')}")
+    for node in graph.nodes[:1]:
+        if isinstance(node, External) and WHOLE_GRAPH in node.origins:
+            raise ShardingError(f"the call cannot be sharded: {node.reason}")
     constants = tuple(each for each in translation.constants if isinstance(each, torch.Tensor))
     if len(constants) < len(translation.constants):
         raise ShardingError(
@@ -170,10 +171,6 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
 def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """PyTorch's own way joins the parts along an axis that they have, which gathers that axis."""
     return torch.cat([part.unsqueeze(dim) for part in parts], dim).contiguous()
-
-
-def _is_whole_graph_call(graph: Graph) -> bool:
-    return graph.nodes[0].origins[0].operation == "the whole graph"
 
 
 @contextlib.contextmanager
