@@ -19,11 +19,11 @@ from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Array
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import (
-    Composite,
     Compute,
     External,
     Graph,
     Scheduled,
+    expanded,
     live_nodes,
     outside_inputs,
 )
@@ -68,13 +68,13 @@ def _checking_whole(graph: Graph, host: Host) -> tuple[External, External]:
     """A kernel's reference has been through fusion itself. This one is the graph as traced."""
     computed: list[Compute] = []
     handed_over = list(graph.outputs)
-    for node in graph.nodes:
+    for node in expanded(graph.nodes):
         if isinstance(node, External):
             handed_over += node.inputs
         elif isinstance(node, Scheduled):
             computed += unscheduled(node)
         else:
-            computed += node.nodes if isinstance(node, Composite) else [node]
+            computed.append(node)
     results = {result for node in computed for result in node.results}
     outputs = {tensor: tensor for tensor in handed_over if tensor in results}
     outputs |= {value: target for target, value in graph.updates}

@@ -65,13 +65,17 @@ def refuse_fallbacks(graph: Graph) -> None:
             )
 
 
+def cause_of(error: Exception) -> str:
+    """Its class and message, short enough for a warning."""
+    return traceback.format_exception_only(error)[0].strip()[:_LONGEST_CAUSE]
+
+
 def _described(error: Exception, script: Callable[[], str]) -> str:
-    cause = traceback.format_exception_only(error)[0].strip()[:_LONGEST_CAUSE]
     try:
         advice = f"Please report it, with this script that reproduces it: {_saved(script())}"
     except Exception as obstacle:
         advice = f"No script that reproduces it could be saved: {obstacle!r}"
-    return f"a bug in axloom stopped it from compiling this code: {cause}\n{advice}"
+    return f"a bug in axloom stopped it from compiling this code: {cause_of(error)}\n{advice}"
 
 
 def _saved(script: str) -> Path:

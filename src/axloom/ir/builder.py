@@ -24,6 +24,7 @@ from axloom.ir.graph import (
     Scan,
     Scatter,
     Sealed,
+    expanded,
 )
 from axloom.ir.index import Index, Symbol, Var, dense_strides, variables_of
 
@@ -106,10 +107,10 @@ class GraphBuilder:
         start = self.mark()
         results = tuple(define())
         parts: list[Compute] = []
-        for node in self._nodes[start:]:
+        for node in expanded(self._nodes[start:]):
             if isinstance(node, Sealed):
                 raise InvalidIRError(f"{name} cannot hold an external call or a schedule")
-            parts.extend(node.nodes if isinstance(node, Composite) else [node])
+            parts.append(node)
         self.rewind(start)
         return self._add(Composite(name, tuple(parts), results, (self.origin,), along))
 

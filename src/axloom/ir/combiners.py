@@ -61,3 +61,8 @@ MAX_IGNORING_NAN = _simple("nanmax", lambda dtype: dtype.lowest, lambda a, b: se
 """Cheaper than MAX; enough where a NaN reaches the result by another way, as in softmax."""
 ARGMAX = _extreme_with_position("argmax", largest=True)
 ARGMIN = _extreme_with_position("argmin", largest=False)
+
+
+def for_dtype(combiner: Combiner, dtype: DType) -> Combiner:
+    """Bools have no arithmetic: their sum is "any", and their product "all"."""
+    return {SUM: MAX, PRODUCT: MIN}.get(combiner, combiner) if dtype is DType.BOOL else combiner

@@ -210,6 +210,7 @@ Sealed: TypeAlias = External | Scheduled
 """Nothing fuses with these, and their tensors are pinned once the graph is simplified."""
 Node: TypeAlias = Compute | Composite | Sealed
 SomeNode = TypeVar("SomeNode", bound=Node)
+Whole = TypeVar("Whole", bound=Compute | Sealed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,6 +233,11 @@ class Graph:
     def needed(self) -> tuple[Tensor, ...]:
         """The tensors that matter once the nodes have run."""
         return (*self.outputs, *(value for _, value in self.updates))
+
+
+def expanded(nodes: Iterable[Whole | Composite]) -> list[Whole | Compute]:
+    """With each composite's own nodes in its place."""
+    return [part for n in nodes for part in (n.nodes if isinstance(n, Composite) else [n])]
 
 
 def outside_inputs(nodes: Sequence[Compute]) -> tuple[Tensor, ...]:

@@ -1,1 +1,1 @@
-"""The loop IR, its lowering from a schedule, and the passes over it."""
+"""The loop IR, and the passes over it."""

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Lookup, Read, Tensor
-from axloom.ir.graph import Composite, Compute, Map, Reduce, Scan, Scatter
+from axloom.ir.graph import Composite, Compute, Map, Reduce, Scan, Scatter, expanded
 from axloom.ir.index import Index, Var, hint
 from axloom.ir.links import links_of
 
@@ -38,10 +38,6 @@ class Labelling:
     """Where a label's axes differ in extent, as in a reshape: what divides them all."""
     is_contraction: bool
     is_plain_gather: bool
-
-
-def nodes_of(operator: Operator) -> Sequence[Compute]:
-    return operator.nodes if isinstance(operator, Composite) else (operator,)
 
 
 class Components:
@@ -69,7 +65,7 @@ class Components:
 
 
 def label(operator: Operator) -> Labelling:
-    nodes, sets = nodes_of(operator), Components()
+    nodes, sets = expanded([operator]), Components()
     for node in nodes:
         _join_axes(node, sets)
     given = {sets.number((t, k)) for t in operator.inputs for k in range(len(t.shape))}

@@ -12,13 +12,12 @@ from axloom.ir.copying import unscheduled
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import (
     Annotate,
-    Composite,
-    Compute,
     External,
     Graph,
     Node,
     Origin,
     Scheduled,
+    expanded,
     live_nodes,
 )
 from axloom.sharding.annotations import Pin, pin
@@ -27,7 +26,7 @@ from axloom.sharding.conflicts import Conflicts
 from axloom.sharding.counting import without_counting
 from axloom.sharding.groups import Axis, axis_graph
 from axloom.sharding.holdings import Holdings
-from axloom.sharding.labels import Labelling, Operator, label, nodes_of
+from axloom.sharding.labels import Labelling, Operator, label
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.ordering import Step, ordered_steps
 from axloom.sharding.outputs import Delivery, delivery, sources_of
@@ -78,7 +77,7 @@ def partition(request: Request) -> Partition:
     for conflict in proposal.conflicts:
         conflicts.in_propagation(conflict, request.names, origins.get(conflict.tensor))
 
-    nodes = [node for half in halves for node in _expanded(half)]
+    nodes = [node for half in halves for node in expanded(half)]
     sources = sources_of(graph.needed, nodes)
     live = live_nodes(nodes, sources.values())
     holdings, is_live = Holdings(mesh, proposal.arrivals), set(live).__contains__
@@ -93,7 +92,7 @@ def partition(request: Request) -> Partition:
             origin = origins.get(op.results[0], Origin("copy"))
             report = functools.partial(conflicts.in_rule, origin=origin)
             suggested = suggest(labellings[op], holdings, report)
-            for node in filter(is_live, nodes_of(op)):
+            for node in filter(is_live, expanded([op])):
                 chooser.choose(node, suggested.get(node, {}))
 
     def delivered(output: Tensor) -> Delivery:
@@ -116,7 +115,7 @@ def partition(request: Request) -> Partition:
         set(request.gradients),
     )
     forward, backward = ordered_steps(
-        [list(filter(is_live, _expanded(half))) for half in halves],
+        [list(filter(is_live, expanded(half))) for half in halves],
         [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
         chooser.divisions,
         holdings.placements,
@@ -153,16 +152,11 @@ def _unscheduled(nodes: Iterable[Node]) -> Iterator[Operator | External]:
         yield from unscheduled(node) if isinstance(node, Scheduled) else [node]
 
 
-def _expanded(operators: Iterable[Operator | External]) -> Iterator[Compute | External]:
-    for operator in operators:
-        yield from operator.nodes if isinstance(operator, Composite) else [operator]
-
-
 def _origins(operators: Iterable[Operator]) -> dict[Tensor, Origin]:
     """A copy that a front end made counts as what it copies."""
     origins: dict[Tensor, Origin] = {}
     for operator in operators:
-        own = (o for part in (operator, *nodes_of(operator)) for o in part.origins if o.operation)
+        own = (o for part in (operator, *expanded([operator])) for o in part.origins if o.operation)
         inherited = (origins[tensor] for tensor in operator.inputs if tensor in origins)
         if origin := next(own, None) or next(inherited, None):
             origins.update(dict.fromkeys(operator.results, origin))

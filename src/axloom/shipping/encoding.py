@@ -11,7 +11,6 @@ from axloom.errors import ExportError
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
 from axloom.ir.graph import (
-    Composite,
     Compute,
     External,
     Graph,
@@ -21,6 +20,7 @@ from axloom.ir.graph import (
     Scan,
     Scatter,
     Scheduled,
+    expanded,
     live_nodes,
 )
 from axloom.ir.index import Atom, Index, Symbol
@@ -32,7 +32,7 @@ def flat_nodes(graph: Graph) -> list[Compute]:
     """The operations that the outputs need. A user's schedule is left out, and is made anew."""
 
     def parts(nodes: Sequence[Node]) -> Iterator[Compute]:
-        for node in nodes:
+        for node in expanded(nodes):
             if isinstance(node, External):
                 raise refusal(node.origins[0], node.reason)
             if isinstance(node, Scheduled):
@@ -40,7 +40,7 @@ def flat_nodes(graph: Graph) -> list[Compute]:
                 yield from node.nodes
                 yield from map(copy_into, node.results, node.outputs)
             else:
-                yield from node.nodes if isinstance(node, Composite) else [node]
+                yield node
 
     # Two calls of one loop kernel may share their inner tensors, which `live_nodes` allows.
     return live_nodes(list(parts(graph.nodes)), graph.outputs)

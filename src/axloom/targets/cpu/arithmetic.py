@@ -19,7 +19,9 @@ _LIBRARY_NAMES = {"remainder": "fmod"}
 
 def primitive(f: Function, op: str, dtype: DType, args: Sequence[Value]) -> Value:
     """`dtype` is that of the operands. An integer divisor must not be zero."""
-    return (_float_primitive if dtype.is_float else _integer_primitive)(f, op, dtype, *args)
+    if dtype.is_float:
+        return _float_primitive(f, op, *args)
+    return _integer_primitive(f, op, dtype, *args)
 
 
 def library_call(f: Function, op: str, args: Sequence[Value]) -> Value:
@@ -72,7 +74,7 @@ def _truncate_to_integer(f: Function, value: Value, target: DType) -> Value:
     return cast(f, f.freeze(f.convert("fptosi", value, element_type(wide))), wide, target)
 
 
-def _float_primitive(f: Function, op: str, dtype: DType, *args: Value) -> Value:
+def _float_primitive(f: Function, op: str, *args: Value) -> Value:
     if op in _FLOAT_OPS:
         return f.binary(_FLOAT_OPS[op], *args)
     if op in _FLOAT_INTRINSICS:

@@ -89,10 +89,9 @@ def _drops_out_efficiently(node: Node) -> bool:
 
 def leave_if_slower(lowered: Sequence[graph.Node]) -> None:
     """Judges an operation by the nodes that it has become."""
-    for node in lowered:
-        for part in node.nodes if isinstance(node, graph.Composite) else [node]:
-            if isinstance(part, graph.Compute) and tileable_factors(part):
-                raise LibraryCall(_MATMUL)
-            if isinstance(part, graph.Scatter):
-                is_free = not torch.are_deterministic_algorithms_enabled()
-                require(is_free, "threads would scatter in any order, and results must repeat")
+    for part in graph.expanded(lowered):
+        if isinstance(part, graph.Compute) and tileable_factors(part):
+            raise LibraryCall(_MATMUL)
+        if isinstance(part, graph.Scatter):
+            is_free = not torch.are_deterministic_algorithms_enabled()
+            require(is_free, "threads would scatter in any order, and results must repeat")

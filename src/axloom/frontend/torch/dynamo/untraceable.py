@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule
 
+from axloom.diagnosis.recovery import cause_of
 from axloom.errors import AxloomError, FallbackError, FallbackWarning
 from axloom.options import Options
 
 # Dynamo answers these by tracing again, or by breaking the graph.
 _FOR_DYNAMO = (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback)
-_LONGEST_CAUSE = 300
 
 
 class Abandoned(Exception):
@@ -33,8 +32,7 @@ def compiled_or_eager(
     except (*_FOR_DYNAMO, AxloomError, MemoryError, Warning):
         raise
     except Exception as error:
-        cause = traceback.format_exception_only(error)[0].strip()[:_LONGEST_CAUSE]
-        reason = f"AOTAutograd failed to trace it: {cause}"
+        reason = f"AOTAutograd failed to trace it: {cause_of(error)}"
         if options.strict:
             raise FallbackError(f"this code cannot be compiled: {reason}") from error
         warnings.warn(f"this code runs in eager PyTorch: {reason}", FallbackWarning, stacklevel=2)

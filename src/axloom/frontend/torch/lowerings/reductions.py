@@ -14,14 +14,12 @@ from axloom.frontend.torch.lowerings.operands import axis_of, rows_of
 from axloom.frontend.torch.lowerings.pointwise import power_by_number
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.ir.builder import Point
-from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
+from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, index_value, select
 from axloom.ir.index import dense_strides, dot
 
 Dims: TypeAlias = Sequence[int] | int | None
-
-_ON_BOOLS = {SUM: MAX, PRODUCT: MIN}
 
 
 def as_result(site: Site, rows: Rows, statistic: Tensor, number: int = 0) -> Tensor:
@@ -33,9 +31,7 @@ def as_result(site: Site, rows: Rows, statistic: Tensor, number: int = 0) -> Ten
 
 def _reduction(site: Site, x: Tensor, dims: Dims, combiner: Combiner, number: int = 0) -> Tensor:
     rows = rows_of(site.build, x.shape, dims)
-    if site.dtype is DType.BOOL:
-        combiner = _ON_BOOLS.get(combiner, combiner)
-    folded = rows.fold(combiner, lambda at: widened(x[at].to(site.dtype)))
+    folded = rows.fold(for_dtype(combiner, site.dtype), lambda at: widened(x[at].to(site.dtype)))
     return as_result(site, rows, folded, number)
 
 

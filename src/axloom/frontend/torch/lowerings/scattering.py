@@ -20,7 +20,7 @@ from axloom.frontend.torch.lowerings.operands import (
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import Point, Shape
-from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner
+from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
 from axloom.ir.index import Index
@@ -35,7 +35,6 @@ _COMBINERS = {
     "amax": MAX,
     "amin": MIN,
 }
-_ON_BOOLS = {SUM: MAX, PRODUCT: MIN}
 
 
 def _scattered(
@@ -43,8 +42,7 @@ def _scattered(
 ) -> Tensor:
     if 0 in over:
         return x
-    if combiner and x.dtype is DType.BOOL:
-        combiner = _ON_BOOLS.get(combiner, combiner)
+    combiner = combiner and for_dtype(combiner, x.dtype)
     dtype = x.dtype.computed_as if combiner else x.dtype
 
     def converted(u: Point) -> tuple[Point, Expr]:

@@ -47,6 +47,9 @@ from axloom.ir.graph import Origin
 
 aten = torch.ops.aten
 
+WHOLE_GRAPH = Origin("the whole graph")
+"""Of the one external call that stands for a graph which cannot be translated."""
+
 _CPU = torch.device("cpu")
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -298,7 +301,7 @@ def _results_of(module: GraphModule) -> list[Any]:
 
 def _as_one_call(module: GraphModule, reason: str) -> Translation:
     build = GraphBuilder()
-    build.origin = Origin("the whole graph")
+    build.origin = WHOLE_GRAPH
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [build.input(node.name, *OPAQUE) for node in placeholders]
     layouts = [OPAQUE] * len(_results_of(module))
