@@ -28,10 +28,10 @@ PUBLIC = {
     **dict(inspect.getmembers(errors, inspect.isclass)),
     **{kind.__name__: kind for kind in CLASSES},
     **members(axloom.Mesh),
+    **members(Report),
+    **members(Plan),
     **members(KernelSchedule),
     **members(TensorSchedule),
-    "Report.save": Report.save,
-    "Plan.save": Plan.save,
     "LoopKernel.schedule": LoopKernel.schedule,
 }
 

@@ -25,10 +25,8 @@ class Plan:
     ...     return x.sum(axis=0)
     >>> mesh, rows = axloom.Mesh(data=4), {"x": ("data", None)}
     >>> plan = axloom.plan(totals, np.ones((8, 2)), mesh=mesh, shardings=rows)
-    >>> [(collective.kind, collective.mesh_dim) for collective in plan.collectives]
-    [('all_reduce', 'data')]
-    >>> plan.simulate(np.ones((8, 2)))
-    array([8., 8.])
+    >>> str(plan).splitlines()[0]
+    'Mesh(data=4): 4 devices, 1 all_reduce'
     """
 
     def __init__(self, partition: Partition, simulate: Callable[..., Any]) -> None:
@@ -36,12 +34,20 @@ class Plan:
 
     @functools.cached_property
     def collectives(self) -> list[Collective]:
-        """In the order in which they run."""
+        """In the order in which they run.
+
+        >>> [(collective.kind, collective.mesh_dim) for collective in plan.collectives]
+        [('all_reduce', 'data')]
+        """
         return [transfer.collective for transfer in transfers_of(self._partition)]
 
     @property
     def placements(self) -> dict[str, MeshDims]:
-        """For each parameter, buffer and tensor argument, the mesh dim that cuts each axis."""
+        """For each parameter, buffer and tensor argument, the mesh dim that cuts each axis.
+
+        >>> plan.placements
+        {'x': ('data', None)}
+        """
         return {
             name: tuple(dims[0] if dims else None for dims in tensor.mesh_dims)
             for name, tensor in self._tensors.inputs
@@ -49,19 +55,27 @@ class Plan:
 
     @property
     def conflicts(self) -> list[str]:
-        """Where annotations pulled different ways, and communication cost decided."""
+        """Where annotations pulled different ways, and communication cost decided.
+
+        >>> crossed, squares = {"a": ("data", None), "b": (None, "data")}, np.ones((2, 8, 8))
+        >>> added = axloom.plan(lambda a, b: a + b, *squares, mesh=mesh, shardings=crossed)
+        >>> print(added.conflicts[0])
+        mesh_dim_reused: "data" (from "a") reaches axis 0 and "data" (from "b") reaches axis 1 ...
+        """
         return list(self._partition.conflicts)
 
     def simulate(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run every device's program in this process, and return the whole result."""
+        """Run every device's program in this process, and return the whole result.
+
+        >>> plan.simulate(np.ones((8, 2)))
+        array([8., 8.])
+        """
         return self._simulate(*args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as one HTML page, which holds the source that it shows and needs no network.
 
-        >>> import axloom, numpy as np, tempfile
-        >>> mesh, rows = axloom.Mesh(data=4), {"x": ("data", None)}
-        >>> plan = axloom.plan(lambda x: x.sum(axis=0), np.ones((8, 2)), mesh=mesh, shardings=rows)
+        >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     plan.save(f"{folder}/plan.html")
         """

@@ -25,10 +25,8 @@ class Report:
 
     >>> import axloom, numpy as np
     >>> report = axloom.explain(lambda x: np.sort(x * 2), np.ones(8))
-    >>> [kernel.operations for kernel in report.kernels]
-    [('multiply',)]
-    >>> [fallback.operation for fallback in report.fallbacks]
-    ['sort']
+    >>> str(report).splitlines()[0]
+    '1 kernel, 1 fallback, 128 B moved'
     """
 
     def __init__(self, recording: Recording) -> None:
@@ -37,38 +35,67 @@ class Report:
 
     @property
     def kernels(self) -> list[KernelReport]:
-        """Those that a call launches, in order."""
+        """Those that a call launches, in order.
+
+        >>> [kernel.operations for kernel in report.kernels]
+        [('multiply',)]
+        """
         return [step for step in self._steps if isinstance(step, KernelReport)]
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """The operations that are left to PyTorch or NumPy, each with its reason."""
+        """The operations that are left to PyTorch or NumPy, each with its reason.
+
+        >>> [(fallback.operation, fallback.reason) for fallback in report.fallbacks]
+        [('sort', 'it has no native form')]
+        """
         return [s for s in self._steps if isinstance(s, Fallback) and not s.is_library]
 
     @property
     def library_calls(self) -> list[Fallback]:
-        """What a GPU's vendor does better, such as a matmul. `strict` allows these."""
+        """What a GPU's vendor does better, such as a matmul. `strict` allows these.
+
+        >>> import torch
+        >>> on_gpu = axloom.explain(lambda x: x @ x, torch.ones(64, 64), target="cuda")
+        >>> [call.operation for call in on_gpu.library_calls]
+        ['mm']
+        """
         return [s for s in self._steps if isinstance(s, Fallback) and s.is_library]
 
     @property
     def boundaries(self) -> tuple[Boundary, ...]:
-        """Each value that passes from one kernel to another, and why the two did not fuse."""
+        """Each value that passes from one kernel to another, and why the two did not fuse.
+
+        >>> centred = axloom.explain(lambda x: x - x.mean(0), np.ones((16384, 200)))
+        >>> [boundary.reason for boundary in centred.boundaries]
+        ['`mean` over axis 0 must finish before line 1 reads it']
+        """
         return tuple(self._boundaries)
 
     @property
     def recompilations(self) -> tuple[str, ...]:
-        """Why the function was compiled again after its first time, oldest first."""
+        """Why the function was compiled again after its first time, oldest first.
+
+        >>> negative = axloom.jit(lambda x: -x)
+        >>> results = negative(np.ones(4)), negative(np.ones(5))
+        >>> axloom.explain(negative, np.ones(5)).recompilations
+        ('...axis 0 changed from 4 to 5; it is now symbolic',)
+        """
         return tuple(self._recording.recompilations)
 
     def dump(self) -> str:
-        """The graph of patterns after each stage of fusion, with every refused merge."""
+        """The graph of patterns after each stage of fusion, with every refused merge.
+
+        >>> print(report.dump())
+        == start
+        ...
+        """
         return format_snapshots([s for graph in self._recording.graphs for s in graph.snapshots])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as one HTML page, which holds the source that it shows and needs no network.
 
-        >>> import axloom, numpy as np, tempfile
-        >>> report = axloom.explain(lambda x: np.exp(x).sum(-1), np.ones((64, 128)))
+        >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     report.save(f"{folder}/report.html")
         """
