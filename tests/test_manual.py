@@ -79,3 +79,18 @@ def test_the_source_files_that_it_names_exist(page):
     files = [path.as_posix() for folder in folders for path in folder.rglob("*.*")]
     for name in re.findall(r"`([\w/]+/\w+\.(?:py|ll))`", page.read_text()):
         assert any(file.endswith(f"/{name}") for file in files), name
+
+
+def anchors_of(page):
+    """As GitHub names a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"\]\(.*?\)|[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_its_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^\s)#]*)#?([^\s)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
