@@ -59,7 +59,7 @@ def refuse_fallbacks(graph: Graph) -> None:
             origin = node.origins[0]
             raise FallbackError(
                 f"{origin.operation} cannot be compiled: {node.reason}\n"
-                f"  {origin.location}  {origin.code}\n"
+                f"{origin.quoted}\n"
                 'Without the option "strict" it would run uncompiled, between native kernels. '
                 "Otherwise, move it out of the compiled code."
             )

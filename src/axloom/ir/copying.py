@@ -32,10 +32,8 @@ class Copier:
     def compute(self, node: Compute) -> Compute:
         loops = tuple(Var(loop.name, self._resize.index(loop.extent)) for loop in node.loops)
         bindings: dict[Any, Index] = {**self._sizes, **dict(zip(node.loops, point_of(loops)))}
-        rank = len(node.axes)
-        changes = {"axes": loops[:rank]} | ({"over": loops[rank:]} if node.inner_axes else {})
         results = tuple(map(self._result, node.results))
-        return node.rewritten(Rewriter(bindings, self._read), results=results, **changes)
+        return node.rewritten_over(loops, Rewriter(bindings, self._read), results=results)
 
     def shape_of(self, tensor: Tensor) -> tuple[Index, ...]:
         return self._resize.indices(tensor.shape)

@@ -30,6 +30,11 @@ class Origin:
     def location(self) -> str:
         return f"{self.file}:{self.line}" if self.file else "<unknown line>"
 
+    @property
+    def quoted(self) -> str:
+        """As a line of an error or a warning."""
+        return f"  {self.location}  {self.code}"
+
 
 @dataclass(frozen=True, eq=False)
 class Compute:
@@ -79,6 +84,12 @@ class Compute:
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
         return replace(self, bodies=tuple(map(rewriter, self.bodies)), **changes)
+
+    def rewritten_over(self, loops: tuple[Var, ...], rewriter: Rewriter, **changes: Any) -> Self:
+        """With `loops` in place of its own, in the same order."""
+        rank = len(self.axes)
+        inner = {"over": loops[rank:]} if self.inner_axes else {}
+        return self.rewritten(rewriter, axes=loops[:rank], **inner, **changes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, TypeVar
 
-from axloom.ir.graph import Compute, Reduce, Scatter
+from axloom.ir.graph import Compute
 from axloom.ir.index import Var
 from axloom.ir.rewrite import Rewriter
 
@@ -34,8 +34,5 @@ class LoopGroups(Generic[Owner]):
 
 def with_loops(node: Compute, new: Mapping[Var, Var]) -> Compute:
     """`node` with other variables for its loops."""
-    changes = {"axes": tuple(new[axis] for axis in node.axes)}
-    if isinstance(node, Reduce | Scatter):
-        changes["over"] = tuple(new[axis] for axis in node.over)
     bindings = {old: 0 if old.extent == 1 else var for old, var in new.items()}
-    return node.rewritten(Rewriter(bindings), **changes)
+    return node.rewritten_over(tuple(new[loop] for loop in node.loops), Rewriter(bindings))

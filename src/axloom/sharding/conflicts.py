@@ -45,7 +45,7 @@ class Conflicts:
             self._add(conflict.kind, f"{dims} cuts two axes of {origin.operation}", origin)
 
     def _add(self, kind: str, text: str, origin: Origin | None) -> None:
-        where = f"\n  {origin.location}  {origin.code}" if origin and origin.file else ""
+        where = f"\n{origin.quoted}" if origin and origin.file else ""
         message = f"{kind}: {text}.{where}"
         if self._strict:
             raise ShardingError(

@@ -130,6 +130,4 @@ def _shortened(node: Compute, loop: Var, cut: Cut, coordinate: int) -> tuple[Com
                     if not rest and isinstance(atom.divisor, int):
                         bindings[atom] = position // (laps * cut.length(coordinate))
     loops = tuple(short if each is loop else each for each in node.loops)
-    rank = len(node.axes)
-    changes = {"axes": loops[:rank]} | ({"over": loops[rank:]} if node.inner_axes else {})
-    return node.rewritten(Rewriter(bindings), **changes), short
+    return node.rewritten_over(loops, Rewriter(bindings)), short

@@ -168,7 +168,7 @@ def _pins_in_code(operators: Iterable[Operator | External], mesh: Mesh) -> dict[
     for node in operators:
         if isinstance(node, Annotate):
             origin = node.origins[0]
-            name, where = f"shard at {origin.location}", f"  {origin.location}  {origin.code}"
+            name, where = f"shard at {origin.location}", origin.quoted
             shape = shape_of(node.result)
             pins[node.result] = pin(node.mesh_dims, shape, mesh, "the tensor", name, where)
     return pins

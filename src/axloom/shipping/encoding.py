@@ -48,7 +48,7 @@ def flat_nodes(graph: Graph) -> list[Compute]:
 
 def refusal(origin: Origin, reason: str) -> ExportError:
     return ExportError(
-        f"{origin.operation} cannot be exported: {reason}\n  {origin.location}  {origin.code}\n"
+        f"{origin.operation} cannot be exported: {reason}\n{origin.quoted}\n"
         "A file runs without its framework, so nothing can fall back. Move this out of the model."
     )
 
@@ -129,7 +129,7 @@ class _Operation:
             origin = self._node.origins[0] if self._node.origins else Origin("a result")
             raise ExportError(
                 f"{origin.operation} uses a number that Python computes from a free size.\n"
-                f"  {origin.location}  {origin.code}\n"
+                f"{origin.quoted}\n"
                 "On free sizes, a file can hold only +, -, *, // and %. Use those, or fix the size."
             )
         return self._atoms[atom]

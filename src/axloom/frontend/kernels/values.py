@@ -23,7 +23,7 @@ from axloom.ir.index import Var, hint
 def refusal(problem: str, origin: Origin, kind: type[KernelError] = KernelError) -> KernelError:
     """The first line of `problem` is the cause, and any others say what to do."""
     cause, *way_out = problem.split("\n")
-    return kind("\n".join([cause, f"  {origin.location}  {origin.code}", *way_out]))
+    return kind("\n".join([cause, origin.quoted, *way_out]))
 
 
 def refuse(trace: Trace, problem: str) -> NoReturn:

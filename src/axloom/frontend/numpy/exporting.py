@@ -69,15 +69,13 @@ def trace(request: Request) -> Traced:
         outcome = trace_call(unjitted(request.function), tuple(args), kwargs, History(), Exporting)
     except Exception as error:  # NumPy's own, for these shapes and dtypes.
         origin = origin_of_error(error, origin_of(request.function))
-        raise ExportError(
-            f"the function cannot be traced: {error}\n  {origin.location}  {origin.code}"
-        ) from error
+        raise ExportError(f"the function cannot be traced: {error}\n{origin.quoted}") from error
     if isinstance(outcome, Abandoned):
         if isinstance(outcome.error, ExportError):
             raise outcome.error
         failure, origin = outcome.failure, outcome.failure.origin
         raise ExportError(
-            f"the function cannot be exported: {failure.reason}\n  {origin.location}  {origin.code}"
+            f"the function cannot be exported: {failure.reason}\n{origin.quoted}"
         ) from outcome.error
     if outcome.has_stores:
         raise ExportError(
@@ -177,7 +175,7 @@ def _refuse_python_on_sizes(graph: Graph, trace: Trace, guards: SizeGuards) -> N
                 origin = node.origins[0] if node.origins else trace.start
                 raise ExportError(
                     f"{origin.operation} uses a value that Python computes from a free size.\n"
-                    f"  {origin.location}  {origin.code}\n"
+                    f"{origin.quoted}\n"
                     "Use the size itself in an array operation, as in x / len(x), or fix the size."
                 )
     for change in guards.inexpressible:

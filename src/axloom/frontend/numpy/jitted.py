@@ -148,7 +148,7 @@ class Jitted(Inlined):
 
     def _warn_of(self, externals: Sequence[External]) -> None:
         lines = {
-            f"  {origin.location}  {origin.code}  ({origin.operation}: {node.reason})": origin
+            f"{origin.quoted}  ({origin.operation}: {node.reason})": origin
             for node in externals
             for origin in node.origins
         }
@@ -173,4 +173,4 @@ def refusal(name: str, failure: Untraceable) -> FallbackError:
 
 def _message(heading: str, failure: Untraceable) -> str:
     origin = failure.origin
-    return f"{heading}: {failure.reason}\n  {origin.location}  {origin.code}\n{failure.way_out}"
+    return f"{heading}: {failure.reason}\n{origin.quoted}\n{failure.way_out}"

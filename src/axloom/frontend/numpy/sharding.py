@@ -49,7 +49,7 @@ def plan_numpy(
     if isinstance(outcome, Abandoned):
         failure, origin = outcome.failure, outcome.failure.origin
         raise ShardingError(
-            f"the function cannot be sharded: {failure.reason}\n  {origin.location}  {origin.code}"
+            f"the function cannot be sharded: {failure.reason}\n{origin.quoted}"
         ) from outcome.error
     graph, guards = outcome.graph, outcome.trace.guards
     names = {tensor: each[0] for tensor, each in aliases.items() if tensor in outcome.trace.inputs}

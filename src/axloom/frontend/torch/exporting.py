@@ -181,7 +181,7 @@ def _refuse_state(program: ExportedProgram, request: Request) -> None:
     for node in seed_nodes(program.graph_module):
         origin = origin_of(node)
         raise ExportError(
-            f"the model draws random numbers.\n  {origin.location}  {origin.code}\n"
+            f"the model draws random numbers.\n{origin.quoted}\n"
             f"{advice} Otherwise, pass the numbers in."
         )
     arguments = [s.arg.name for s in program.graph_signature.input_specs][-len(request.examples) :]

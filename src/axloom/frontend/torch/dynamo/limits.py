@@ -39,7 +39,7 @@ def _excess(module: GraphModule) -> str | None:
             origin = origin_of(node)
             return (
                 f"a tensor has {example.dim()} axes, and axloom's limit is {_MOST_AXES}\n"
-                f"  {origin.location}  {origin.code}\n"
+                f"{origin.quoted}\n"
                 "Merge some axes with reshape, outside the compiled code."
             )
     return None

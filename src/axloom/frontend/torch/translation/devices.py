@@ -61,7 +61,7 @@ class Hosts:
                 origin = origin_of(node if node.op == "call_function" else next(iter(node.users)))
                 self._warn(
                     f"this code is compiled for {device}, and what touches a tensor on "
-                    f"{tensor.device} runs in eager PyTorch\n  {origin.location}  {origin.code}\n"
+                    f"{tensor.device} runs in eager PyTorch\n{origin.quoted}\n"
                     f"Put its tensors on {device}, or compile each device's part by itself."
                 )
                 return
