@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+import axloom
+
 BATCH, LENGTH, WIDTH = 3, 7, 16
 
 
@@ -55,3 +57,11 @@ def test_multi_head_attention(compiler, kind, weights):
         return results[: 1 + wanted[0]]
 
     compiler.check(attend, x)
+
+
+@torch.no_grad()
+def test_a_report_names_the_parts_of_a_layer(fresh_torch):
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 24, batch_first=True).eval()
+    report = axloom.explain(layer, torch.randn(BATCH, LENGTH, WIDTH))
+    names = {name for kernel in report.kernels for name in kernel.operations}
+    assert names >= {"addmm", "_softmax", "relu", "native_layer_norm"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -19,6 +20,7 @@ from axloom.frontend.torch.aten.sizes import SymScalar
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings import Site, lowering_of
 from axloom.frontend.torch.rewrites.decompositions import decomposition_of
+from axloom.frontend.torch.rewrites.fused_layers import FUSED_LAYERS
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import hint
@@ -57,6 +59,15 @@ class Lowerer:
         checked = [layout and self._checked(r, layout) for r, layout in zip(results, layouts)]
         return checked if several else checked[0]
 
+    def _lower_part(self, op: OpOverload, *rest: Any) -> Any:
+        """A whole layer becomes several kernels, which its own name would not tell apart."""
+        whole = self._build.origin
+        self._build.origin = replace(whole, operation=op.overloadpacket.__name__)
+        try:
+            return self.lower(op, *rest)
+        finally:
+            self._build.origin = whole
+
     def _apply(
         self,
         rule: Callable[..., Any],
@@ -86,7 +97,7 @@ class Lowerer:
         if fake_mode is None:
             raise Unsupported("it has no lowering")
         require(self._sizes.can_guard, "its decomposition may need a guard, and it is too late")
-        mode = _LoweringMode(self)
+        mode = _LoweringMode(self._lower_part if function in FUSED_LAYERS.values() else self.lower)
         mode.remember(fakes, operands)
         try:
             with fake_mode, enable_python_dispatcher(), torch.no_grad(), mode:
@@ -114,9 +125,9 @@ class Lowerer:
 class _LoweringMode(TorchDispatchMode):
     """Lowers each ATen call that a decomposition makes on fake tensors."""
 
-    def __init__(self, lowerer: Lowerer) -> None:
+    def __init__(self, lower: Callable[..., Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._lowerer = lowerer
+        self._lower = lower
         self._known: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def remember(self, fakes: Any, values: Any) -> None:
@@ -147,9 +158,7 @@ class _LoweringMode(TorchDispatchMode):
             )
             return example
         example = func(*args, **arguments[1])
-        self.remember(
-            example, self._lowerer.lower(func, self.recall(arguments), arguments, example)
-        )
+        self.remember(example, self._lower(func, self.recall(arguments), arguments, example))
         return example
 
 
