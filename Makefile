@@ -125,6 +125,7 @@ gpu:
 	$(PYTHON) benchmarks/gpu.py kernels calls models
 
 $(VENV)/dev.stamp: pyproject.toml
+	@echo "Installing PyTorch and the tools in $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev]"
 	touch $@

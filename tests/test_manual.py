@@ -62,9 +62,10 @@ def test_the_examples_run_and_print_what_is_shown(page, run_example):
     assert now == page.read_text(), "if this is meant, run again with EXPECTTEST_ACCEPT=1"
 
 
-def test_the_readmes_example_is_compiled_whole(run_example):
+def test_the_readmes_example_is_compiled_whole_and_shows_what_it_promises(run_example):
     printed = run_example(EXAMPLE.search(PAGES[0].read_text())["source"])
     assert re.match(r"\d+ kernels?, 0 fallbacks", printed)
+    assert "example.py:" in printed and "not fused" in printed
 
 
 def test_the_sharding_script_learns(capsys):
