@@ -35,6 +35,14 @@ def masked_layers(x, mask):
     return x
 
 
+def dense_layers(x):
+    """Each layer reads all those before it. They differ in size, so they do not fold."""
+    layers = [x]
+    for size in range(7, 0, -1):
+        layers.append(axloom.barrier(np.tanh(sum(layer[:size] for layer in layers))))
+    return layers[-1]
+
+
 def mlp(x, up, down):
     hidden = np.maximum(x @ up, 0)
     return hidden @ down

@@ -5,7 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from explained_programs import layers_report, masked_layers, mlp_plan, standardise_report
+import torch
+from explained_programs import (
+    dense_layers,
+    layers_report,
+    masked_layers,
+    mlp_plan,
+    standardise_report,
+)
 
 import axloom
 
@@ -133,6 +140,13 @@ def test_a_kernel_that_all_read_marks_its_readers_in_place_of_edges(visit):
     expect(page.locator(".card-title").first).to_contain_text("To kernel 2")
 
 
+def test_a_crowded_graph_shortens_the_labels_of_its_long_edges(visit):
+    page = visit(axloom.explain(dense_layers, np.ones(64)))
+    expect(page.locator(".edge-label", has_text="barrier")).to_have_count(6)
+    page.locator(".edge-label", has_text="?").first.click()
+    expect(page.locator(".details")).to_contain_text("axloom.barrier stands between")
+
+
 def test_panes_can_be_resized_and_long_lines_wrap(visit, report):
     page = visit(report)
     source = page.locator(".source")
@@ -178,6 +192,18 @@ def test_a_plan_shows_what_each_of_512_devices_holds(visit):
     page.get_by_role("tab", name="Tensors").click()
     page.get_by_role("searchbox").fill("down")
     expect(page.locator(".row")).to_have_count(1)
+
+
+def test_a_line_of_a_plan_leads_to_its_result_and_not_to_a_gradient(visit, fresh_torch):
+    def project(x, weight):
+        return x @ weight
+
+    x, weight = torch.ones(8, 4), torch.ones(4, 6, requires_grad=True)
+    mesh, rows = axloom.Mesh(data=2), {"x": ("data", None)}
+    page = visit(axloom.plan(project, x, weight, mesh=mesh, shardings=rows, backward=True))
+    expect(page.locator(".rows h3").last).to_have_text("Computed in the backward pass")
+    page.locator("button.line", has_text="x @ weight").click()
+    expect(page.locator(".details h2")).to_contain_text("float32[8, 6]")
 
 
 def test_a_script_in_a_comment_is_shown_as_text(visit, report):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.ordering import Run
+from axloom.sharding.ordering import Run, Step
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard, local_bytes, shape_of
 
@@ -51,7 +51,12 @@ class PlacedTensor:
 class PlacedTensors:
     inputs: list[tuple[str, PlacedTensor]]
     outputs: list[tuple[str, PlacedTensor]]
-    computed: list[tuple[Origin, PlacedTensor]]
+    forward: list[tuple[Origin, PlacedTensor]]
+    backward: list[tuple[Origin, PlacedTensor]]
+
+    @property
+    def computed(self) -> list[tuple[Origin, PlacedTensor]]:
+        return self.forward + self.backward
 
     def memory(self) -> Iterator[tuple[str, int, int]]:
         """Of what, the bytes on a device, and the bytes if nothing were cut."""
@@ -67,12 +72,16 @@ class PlacedTensors:
 
 def placed_tensors(partition: Partition) -> PlacedTensors:
     graph, names = partition.request.graph, partition.request.names
-    steps = (*partition.forward, *partition.backward)
-    nodes = (step.node for step in steps if isinstance(step, Run) and step.node.origins)
+
+    def computed(steps: Sequence[Step]) -> list[tuple[Origin, PlacedTensor]]:
+        nodes = (step.node for step in steps if isinstance(step, Run) and step.node.origins)
+        return [(node.origins[0], _as_held(partition, t)) for node in nodes for t in node.results]
+
     return PlacedTensors(
         [(names[t], _as_held(partition, t)) for t in graph.inputs if t in names],
         [(names[t], _as_held(partition, t)) for t in graph.needed if t in names],
-        [(node.origins[0], _as_held(partition, t)) for node in nodes for t in node.results],
+        computed(partition.forward),
+        computed(partition.backward),
     )
 
 

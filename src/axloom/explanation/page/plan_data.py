@@ -27,8 +27,10 @@ def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
             "count": count,
             "lines": sources.numbers(source_lines([origin])),
             "tensor": _tensor(tensor),
+            "isBackward": is_backward,
         }
-        for (origin, tensor), count in Counter(tensors.computed).items()
+        for is_backward, made in ((False, tensors.forward), (True, tensors.backward))
+        for (origin, tensor), count in Counter(made).items()
         if origin.file
     ]
     return {

@@ -105,8 +105,12 @@ class GraphPane {
     refill(this.#canvas, [...this.#nodes.values()], [...this.#labels.values()]);
     const sizeOf = (button) => button && { width: button.offsetWidth + 1, height: button.offsetHeight };
     const nodes = numbers.map((number) => ({ number, ...sizeOf(this.#nodes.get(number)) }));
-    for (const each of edges) each.label = sizeOf(this.#labels.get(each.edge));
-    this.#size = layOut(nodes, edges, boxes);
+    const place = () => {
+      for (const each of edges) Object.assign(each, { points: null, label: sizeOf(this.#labels.get(each.edge)) });
+      this.#size = layOut(nodes, edges, boxes);
+    };
+    place();
+    if (this.#size.width * SMALLEST_FIT > this.#scroller.clientWidth && this.#shortenLabels(edges, nodes)) place();
 
     this.#paths = edges.map((each) => ({ ...each, path: edgePath(each) }));
     const toggles = new Map(boxes.map((box) => [box.nodes[0], this.#foldToggle(box)]));
@@ -122,6 +126,14 @@ class GraphPane {
     ];
     refill(this.#legend, legend.map((entry) => entry && html("span", html(`i.${entry[0]}`), entry[1])));
     this.#mark();
+  }
+
+  /** The label of an edge that passes other nodes takes a column of its own. False if there is none. */
+  #shortenLabels(edges, nodes) {
+    const passes = (points, { y }) => (y - points[0].y) * (y - points.at(-1).y) < 0;
+    const long = edges.filter(({ label, points }) => label && nodes.some((node) => passes(points, node)));
+    for (const { edge } of long) Object.assign(this.#labels.get(edge), { textContent: "?", title: edge.label, ariaLabel: edge.label });
+    return long.length > 0;
   }
 
   #nodeButton(number) {

@@ -36,7 +36,7 @@ class ListView {
 
   chooseLine(line) {
     const items = this.#itemsAt(line);
-    if (items.length) this.#choose(items.at(-1), line, items);
+    if (items.length) this.#choose(resultOf(items), line, items);
     else this.#frame.source.mark([line]);
   }
 
@@ -67,12 +67,19 @@ class ListView {
   }
 }
 
+/** Of the items at one line, the one that stands for it: its result, and not a gradient. */
+function resultOf(items) {
+  return items.findLast((item) => !item.isBackward) ?? items.at(-1);
+}
+
 function tensorsView(frame) {
   const { mesh, inputs, outputs, computed } = frame.data;
   const isReplicated = ({ tensor }) => tensor.roles.every((role) => role.kind === "replicated");
-  return new ListView(frame, "Tensors", { Inputs: inputs, Outputs: outputs, Computed: computed }, {
+  const [forward, backward] = [false, true].map((is) => computed.filter((each) => each.isBackward === is));
+  const groups = { Inputs: inputs, Outputs: outputs, Computed: forward, "Computed in the backward pass": backward };
+  return new ListView(frame, "Tensors", groups, {
     isNotable: (item) => !isReplicated(item),
-    badge: (items) => shardIcon(mesh, items.at(-1).tensor),
+    badge: (items) => shardIcon(mesh, resultOf(items).tensor),
     row: (item) => [
       shardIcon(mesh, item.tensor),
       html("span.what", html("span.name", breakable(shortName(item.name)), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),

@@ -61,7 +61,9 @@ class SourcePane {
   }
 }
 
-/** A chain of calls may then wrap after a bracket or before a dot, and not within a name. */
+/** A line may then wrap after a bracket or before a dot, and not within a name or an arrow. */
 function breakableCode(piece) {
-  return typeof piece === "string" ? piece.split(/(?<=[([])|(?<=\))(?=\.)/).map((part, n) => [n > 0 && html("wbr"), part]) : piece;
+  if (typeof piece !== "string") return piece;
+  const parts = piece.split(/(?<=[([])|(?<=\)|\.\w+)(?=\.)|(?=->)|(?<=->)/);
+  return parts.map((part, n) => [n > 0 && html("wbr"), part === "->" ? html("span.unbroken", part) : part]);
 }
