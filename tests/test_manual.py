@@ -28,8 +28,14 @@ def page_name(page):
 @pytest.fixture
 def run_example(tmp_path, monkeypatch, capsys, fresh_torch):
     """Each example follows on from the one before."""
-    # The manual shows what two cores with these caches get.
-    target = replace(host_target(2), l1_bytes=32 << 10, l2_bytes=512 << 10)
+    # The manual shows what two cores with these vectors and caches get.
+    sizes = {
+        "vector_bytes": 32,
+        "vector_registers": 16,
+        "l1_bytes": 32 << 10,
+        "l2_bytes": 512 << 10,
+    }
+    target = replace(host_target(2), **sizes)
     monkeypatch.setattr(pipeline, "host_target", lambda cores: target)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
