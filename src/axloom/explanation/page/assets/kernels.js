@@ -84,8 +84,8 @@ class KernelsView {
     const alike = this.#steps.filter((other) => other.alike === step.alike);
     const timing = step.seconds && ["Time", formatSeconds(step.seconds)];
     const repeats = alike.length > 1 && (step.seconds
-      ? [`All ${alike.length} like it`, formatSeconds(sum(alike.map((other) => other.seconds ?? 0)))]
-      : ["Like it", `${alike.length} in the call`]);
+      ? [`Time of all ${alike.length}`, formatSeconds(sum(alike.map((other) => other.seconds ?? 0)))]
+      : ["Occurs", `${alike.length} times`]);
     const heading = detailsHeading(stepName(step), breakable(operationsOf(step)));
     if (step.kind !== "kernel") {
       return [heading, facts([timing, repeats]), section("Left to the framework",

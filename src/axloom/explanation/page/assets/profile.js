@@ -90,7 +90,9 @@ function rooflinePlot({ peak, bandwidth }, groups, onChoose) {
   const slope = (Math.atan2(y(peak) - y(start * bandwidth), x(ridge) - x(start)) * 180) / Math.PI;
   const middle = Math.sqrt(start * ridge);
   const dots = groups.map((group) => ({ x: x(group.intensity), y: y(group.rate), radius: 3.5 + 7 * Math.sqrt(group.share) }));
-  const taken = [...dots];
+  const onRoof = range(width - left).map((n) => left + n).map((at) => (
+    { x: at, y: y(peak) + Math.min(at - x(ridge), 0) * Math.tan((slope * Math.PI) / 180), radius: 0 }));
+  const taken = [...dots, ...onRoof];
   const point = (group, n) => {
     const dot = dots[n];
     const label = freePlaceNear(dot, taken);

@@ -151,9 +151,10 @@ class StagesView {
     return alike.length > 0 && section("Made", alike.map(card));
   }
 
+  /** One card for all that would read the same. */
   #refusals(refused) {
-    const { nodes } = this.#stage;
-    const alike = [...groupBy(refused, ({ from, to, text }) => String([nodes[from], nodes[to], text])).values()];
+    const name = (node) => operationsOf(this.#patternAt(node));
+    const alike = [...groupBy(refused, ({ from, to, text }) => `${name(from)} → ${name(to)}: ${text}`).values()];
     const card = (same) => html("div.card",
       html("div.card-title", this.#link(same[0].from), " → ", this.#link(same[0].to), timesOf(same)),
       html("p", sentence(same[0].text)));
@@ -203,8 +204,9 @@ function outcomeOf({ nodes, before, graph, steps, refused }) {
   const patterns = counted(nodes.length, "pattern");
   if (steps) return `${patterns} in ${counted(new Set(steps).size, "step")}`;
   const change = before && before.nodes.length !== nodes.length ? `${before.nodes.length} → ` : "";
-  return [change + patterns, graph ? "" : "no change", refused.length ? `${refused.length} refused` : ""]
-    .filter(Boolean).join(" · ");
+  const rewritten = change ? 0 : madeBy({ nodes, before }).length;
+  return [change + patterns, rewritten && `${rewritten} changed`, graph ? "" : "no change",
+    refused.length && `${refused.length} refused`].filter(Boolean).join(" · ");
 }
 
 function timesOf(items) {
