@@ -162,3 +162,17 @@ def test_only_callables_are_explained():
 def test_a_running_total_is_rounded_in_its_own_kernel(fresh_torch):
     (kernel,) = axloom.explain(lambda x: x.cumsum(1) * 2, torch.randn(300, 1000)).kernels
     assert kernel.bytes_written == 300 * 1000 * 4
+
+
+def test_the_text_and_the_page_shorten_atens_names():
+    def attend(x, weight):
+        q = torch.layer_norm(x, [32]) @ weight
+        return nn.functional.scaled_dot_product_attention(q, q, q)
+
+    args = torch.randn(2, 4, 256, 32), torch.randn(32, 32)
+    report = axloom.explain(attend, *args)
+    assert "native_layer_norm" in report.kernels[0].operations
+    assert "kernel 1: layer_norm, " in str(report) and "not fused: `attention`" in str(report)
+    for shown in report, axloom.plan(attend, *args, mesh=axloom.Mesh(data=2)):
+        text = str(shown) + shown._repr_html_()
+        assert "native_layer_norm" not in text and "flash_attention" not in text

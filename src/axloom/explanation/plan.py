@@ -12,6 +12,7 @@ from axloom.explanation.collectives import Collective, transfers_of
 from axloom.explanation.page import document
 from axloom.explanation.page.plan_data import plan_data
 from axloom.explanation.placed_tensors import PlacedTensor, PlacedTensors, placed_tensors
+from axloom.explanation.short_names import short_name
 from axloom.explanation.units import counted, format_bytes
 from axloom.sharding.annotations import MeshDims
 from axloom.sharding.partition import Partition
@@ -117,7 +118,11 @@ class Plan:
     def _computed(self) -> list[str]:
         """A line of code that runs in every layer is listed once."""
         rows = Counter(
-            (f"{os.path.basename(origin.file)}:{origin.line}", origin.operation, *_columns(tensor))
+            (
+                f"{os.path.basename(origin.file)}:{origin.line}",
+                short_name(origin.operation),
+                *_columns(tensor),
+            )
             for origin, tensor in self._tensors.computed
             if origin.file
         )

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from axloom.explanation.page import document
 from axloom.explanation.page.report_data import report_data
 from axloom.explanation.recording import Recording
+from axloom.explanation.short_names import short_name, with_short_names
 from axloom.explanation.steps import Boundary, Fallback, KernelReport, describe_steps
 from axloom.explanation.units import counted, format_bytes, format_seconds
 from axloom.fusion.dump import format_snapshots
@@ -142,11 +143,15 @@ class Report:
                 notes = [f"left to the framework: {step.reason}"]
             else:
                 number += 1
-                yield f"\nkernel {number}: {', '.join(step.operations) or 'copy'}"
+                yield f"\n{_title(step, number)}"
                 notes = [*_kernel_notes(step, leaving[number])]
             timing = [f"takes {_timing(step)}"] if step.seconds else []
             yield from (f"  {line}" for line in (*step.lines, *timing, *notes))
         yield from (f"\nrecompiled: {reason}" for reason in self.recompilations)
+
+
+def _title(kernel: KernelReport, number: int) -> str:
+    return f"kernel {number}: {', '.join(map(short_name, kernel.operations)) or 'copy'}"
 
 
 def _slowest(steps: Sequence[KernelReport | Fallback]) -> Iterator[str]:
@@ -160,7 +165,7 @@ def _slowest(steps: Sequence[KernelReport | Fallback]) -> Iterator[str]:
         if isinstance(step, Fallback):
             name, work = step.title, 0
         else:
-            name, work = f"kernel {next(numbers)}: {', '.join(step.operations)}", step.arithmetic
+            name, work = _title(step, next(numbers)), step.arithmetic
         alike[name.partition(":")[2], step.lines, work].append((name, step.seconds or 0))
     sums = [(sum(seconds for _, seconds in group), group) for group in alike.values()]
     yield f"\n{format_seconds(total)} in all:"
@@ -187,5 +192,5 @@ def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator
     if kernel.scratch_bytes >= _NOTABLE_SCRATCH:
         yield f"keeps {format_bytes(kernel.scratch_bytes)} of scratch a thread"
     for boundary in leaving:
-        yield f"not fused: {boundary.reason} (kernel {boundary.reader})"
+        yield f"not fused: {with_short_names(boundary.reason)} (kernel {boundary.reader})"
         yield from (f"  {line}" for line in boundary.lines)

@@ -11,6 +11,7 @@ from axloom.explanation.collectives import Collective, transfers_of
 from axloom.explanation.page.document import Data
 from axloom.explanation.page.sources import Sources
 from axloom.explanation.placed_tensors import PlacedTensor, PlacedTensors, placed
+from axloom.explanation.short_names import short_name
 from axloom.explanation.source_lines import source_lines
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import Role, Shard
@@ -23,7 +24,7 @@ def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
     sources, mesh = Sources(), partition.request.mesh
     computed = [
         {
-            "name": origin.operation,
+            "name": short_name(origin.operation),
             "count": count,
             "lines": sources.numbers(source_lines([origin])),
             "tensor": _tensor(tensor),

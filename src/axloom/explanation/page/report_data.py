@@ -14,6 +14,7 @@ from axloom.explanation.page.stage_data import Patterns, stage_data
 from axloom.explanation.page.wording import label_of
 from axloom.explanation.recording import Profile, Recording
 from axloom.explanation.roofline import measure_roofline
+from axloom.explanation.short_names import short_name, with_short_names
 from axloom.explanation.source_lines import source_lines
 from axloom.explanation.steps import Fallback, KernelReport
 from axloom.explanation.units import counted
@@ -83,7 +84,7 @@ class _Code:
         nests = [
             {
                 "listing": self._listing(cluster, target, number),
-                "operations": list(dict.fromkeys(origin.operation for origin in cluster.origins)),
+                "operations": list(dict.fromkeys(short_name(o.operation) for o in cluster.origins)),
                 "isTail": cluster in kernel.tail,
             }
             for cluster in kernel.clusters
@@ -109,7 +110,7 @@ class _Code:
 def _kernel(kernel: KernelReport) -> Data:
     return {
         "kind": "kernel",
-        "operations": kernel.operations,
+        "operations": list(map(short_name, kernel.operations)),
         "read": kernel.bytes_read,
         "written": kernel.bytes_written,
         "scratch": kernel.scratch_bytes,
@@ -155,7 +156,7 @@ def _edges(graph: Clustering, start: int, sources: Sources) -> Iterator[Data]:
     reasons: dict[tuple[int, int], list[Data]] = defaultdict(list)
     for cut in graph.boundaries:
         lines = sources.numbers(source_lines([cut.producer, cut.reader]))
-        reason = {"label": label_of(cut.rule), "text": cut.reason, "lines": lines}
+        reason = {"label": label_of(cut.rule), "text": with_short_names(cut.reason), "lines": lines}
         if reason not in (known := reasons[position[cut.before], position[cut.after]]):
             known.append(reason)
     for pair in {**passed, **reasons}:

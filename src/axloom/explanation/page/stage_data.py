@@ -9,6 +9,7 @@ from axloom.explanation.page.folding import folds_in
 from axloom.explanation.page.listings import definitions, type_of
 from axloom.explanation.page.sources import Sources
 from axloom.explanation.page.wording import STAGE_PURPOSES, label_of, name_of_kind
+from axloom.explanation.short_names import short_name
 from axloom.explanation.source_lines import source_lines
 from axloom.fusion.dump import Snapshot
 from axloom.fusion.patterns import Pattern
@@ -40,7 +41,7 @@ class Patterns:
         origins = joined_origins(pattern.members)
         return {
             "kind": name_of_kind(pattern.kind),
-            "operations": list(dict.fromkeys(origin.operation for origin in origins)),
+            "operations": list(dict.fromkeys(short_name(each.operation) for each in origins)),
             "lines": self._sources.numbers(source_lines(origins)),
             "result": type_of(pattern.results[-1]) if pattern.results else "",
             "work": _work(pattern),
@@ -102,7 +103,7 @@ def _refusal(snapshot: Snapshot, pair: tuple[int, int], position: Mapping[int, i
 
 def _name(nodes: Sequence[Node]) -> str:
     origins = joined_origins(nodes)
-    return f"`{origins[-1].operation if origins else 'copy'}`"
+    return f"`{short_name(origins[-1].operation) if origins else 'copy'}`"
 
 
 def _step(pattern: Pattern, step_of: Mapping[Tensor, int]) -> int | None:

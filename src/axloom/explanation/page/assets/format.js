@@ -33,15 +33,7 @@ function capitalised(text) {
 
 /** The compiler's sentences put names between backticks. */
 function sentence(text) {
-  return text.split("`").map((part, n) => (n % 2 ? html("code", shortName(part)) : part));
-}
-
-/** Without the parts of a name in ATen that only say which implementation PyTorch would pick. */
-function shortName(operation) {
-  return operation
-    .replace(/^_scaled_dot_product_\w*?attention(_for_cpu)?/, "attention")
-    .replace(/^_?native_(?=batch_norm|layer_norm|group_norm|dropout)|^_(safe_)?(?=(log_)?softmax)/, "")
-    .replace(/(?<=^batch_norm)_legit\w*|(?<=^max_pool\dd)_with_indices/, "");
+  return text.split("`").map((part, n) => (n % 2 ? html("code", part) : part));
 }
 
 /** A long name, which may then wrap after a dot or an underscore. */

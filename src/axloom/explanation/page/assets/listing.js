@@ -59,5 +59,5 @@ function bufferTable(buffers) {
 }
 
 function operationsOf({ operations }) {
-  return operations.map(shortName).join(", ") || "copy";
+  return operations.join(", ") || "copy";
 }

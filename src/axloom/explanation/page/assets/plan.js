@@ -82,7 +82,7 @@ function tensorsView(frame) {
     badge: (items) => shardIcon(mesh, resultOf(items).tensor),
     row: (item) => [
       shardIcon(mesh, item.tensor),
-      html("span.what", html("span.name", breakable(shortName(item.name)), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
+      html("span.what", html("span.name", breakable(item.name), repeats(item), lineOf(frame, item)), html("small", item.tensor.type)),
       html("span.amount", isReplicated(item) ? html("small", "replicated") : html("code", item.tensor.placement),
         html("small", formatBytes(item.tensor.held))),
     ],
@@ -90,7 +90,7 @@ function tensorsView(frame) {
       detailsHeading(tensor.type, breakable(name)),
       facts([
         ["On a device", formatBytes(tensor.held)], ["Whole", formatBytes(tensor.whole)],
-        count > 1 && ["Like it", `${count} in the call`],
+        count > 1 && ["Occurs", `${count} times`],
       ]),
       html("div.card", rolesOf(mesh, tensor),
         tensor.annotations.length > 0 && html("p", "From ", sentence(tensor.annotations.join(", "))),
