@@ -31,6 +31,10 @@ def norm_gradients(dy, x):
     return dy - centred * (dy * centred).mean(-1, keepdim=True), (dy * centred).sum(0)
 
 
+def gated(x, gate, up):
+    return F.silu(x @ gate) * (x @ up.T)
+
+
 LAYERS = {
     "deep filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 256, 7, 7), (128, 256, 3, 3)),
     "ragged filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 208, 5, 6), (150, 208, 3, 3)),
@@ -39,6 +43,12 @@ LAYERS = {
     "masked": (F.scaled_dot_product_attention, *[(1, 2, 1024, 16)] * 3, (1, 1, 1024, 1024)),
     "wide window": (filtered_and_normalised, (1, 28, 28, 96), (96, 1, 7, 7)),
     "biased windows": (biased_windows, (32, 3, 49, 32), (32, 3, 49, 32), (49, 49, 3)),
+    "band in place": (torch.matmul, (3, 301), (301, 1100)),
+    "packed band": (gated, (41, 200), (200, 613), (613, 200)),
+    "both transposed": (lambda g, x: g.T @ x, (301, 151), (301, 530)),
+    "three rows": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (3, 333), (77, 333), (77,)),
+    "three columns": (torch.matmul, (13, 129), (129, 3)),
+    "one token": (lambda x, v, w: F.gelu(x @ v) @ w / 16, (1, 512), (512, 2048), (2048, 512)),
     "norm gradients": (norm_gradients, (512, 200), (512, 200)),
 }
 
@@ -69,6 +79,33 @@ def test_results_are_eagers(name, family):
 def test_a_weight_that_meets_few_rows_is_packed_a_block_at_a_time():
     (held,) = temporaries(*layer("deep linear"))
     assert held["packed"] <= 3072 * 64 // 4
+
+
+def test_few_rows_read_an_untransposed_weight_in_place():
+    (held,) = temporaries(*layer("band in place"))
+    assert "packed" not in held
+
+
+def test_more_rows_pack_it_a_few_terms_at_a_time():
+    (held,) = temporaries(torch.matmul, [torch.randn(40, 1024), torch.randn(1024, 2048)])
+    assert held["packed"] == 64 * 512
+
+
+def test_rows_whose_terms_lie_far_apart_are_copied_too():
+    (held,) = temporaries(*layer("both transposed"))
+    assert {"packed", "rows"} <= held.keys()
+
+
+def test_three_rows_have_their_accumulators_side_by_side():
+    (held,) = temporaries(*layer("three rows"))
+    assert max(held.values()) == 3 * 64
+
+
+def test_a_matrix_that_is_read_once_is_cut_into_a_few_long_chunks():
+    fn, args = layer("one token")
+    target = replace(FAMILIES["avx2"], cores=2)
+    first, _ = clusters_in(pipeline.fuse(trace(fn, *args).graph, Options(), target).steps)
+    assert [partial.shape[0] for partial in first.outputs] == [8]
 
 
 def test_a_weight_gradient_keeps_no_copy_of_all_its_rows():

@@ -9,7 +9,8 @@ takes them, so results repeat bit for bit.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from axloom.fusion.chunks import Chunks
@@ -17,7 +18,7 @@ from axloom.fusion.variances import ChunkedSum, variance_by_chunks
 from axloom.ir.axes import offset, real_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import hint, stride_along
 from axloom.targets.description import CACHE_LINE, Gpu, Target
@@ -33,7 +34,9 @@ _BLOCKS_A_CORE = 8
 
 def split_long_reductions(graph: Graph, target: Target) -> Graph:
     reductions = [node for node in graph.nodes if isinstance(node, Reduce)]
-    graph = _split(graph, _agreed_chunks(reductions, target))
+    readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+    read_once = {tensor for tensor in graph.inputs if readers[tensor] == 1}
+    graph = _split(graph, _agreed_chunks(reductions, read_once, target))
     if not isinstance(target, Gpu):
         return graph
     # A GPU's chunks are short, so the total of a very long reduction is a long one too.
@@ -44,7 +47,7 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
         if isinstance(node, Reduce) and node.result in whole
         if example_count(node.over) > target.block_elements // target.warp
     ]
-    return _split(graph, _agreed_chunks(totals, target))
+    return _split(graph, _agreed_chunks(totals, read_once, target))
 
 
 def _split(graph: Graph, planned: Mapping[Reduce, Chunks]) -> Graph:
@@ -66,9 +69,12 @@ def _split(graph: Graph, planned: Mapping[Reduce, Chunks]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _agreed_chunks(nodes: Sequence[Reduce], target: Target) -> dict[Reduce, Chunks]:
+def _agreed_chunks(
+    nodes: Sequence[Reduce], read_once: Container[Tensor], target: Target
+) -> dict[Reduce, Chunks]:
     """Reductions over equally long axes are cut alike, so that they can share a loop of chunks."""
-    wanted = {node: Chunks.of(node, terms) for node in nodes if (terms := _terms(node, target))}
+    lengths = {node: _terms(node, read_once, target) for node in nodes}
+    wanted = {node: Chunks.of(node, terms) for node, terms in lengths.items() if terms}
     shortest: dict[object, int] = {}
     keys = {node: (c.cut.extent, bool(tileable_factors(node))) for node, c in wanted.items()}
     for node, chunks in wanted.items():
@@ -81,11 +87,13 @@ def _agreed_chunks(nodes: Sequence[Reduce], target: Target) -> dict[Reduce, Chun
     }
 
 
-def _terms(node: Reduce, target: Target) -> int | None:
+def _terms(node: Reduce, read_once: Container[Tensor], target: Target) -> int | None:
     """How many terms a chunk should fold, or None to leave the reduction whole."""
     if isinstance(target, Gpu):
         return _block_terms(node, target)
-    return (_depth_terms if tileable_factors(node) else _chunk_terms)(node, target)
+    if tileable_factors(node):
+        return _depth_terms(node, target)
+    return _chunk_terms(node, read_once, target)
 
 
 def _block_terms(node: Reduce, target: Gpu) -> int | None:
@@ -116,7 +124,7 @@ def _depth_terms(node: Reduce, target: Target) -> int | None:
     return chunk if depth >= 16 * max(sides) and depth >= 4 * chunk else None
 
 
-def _chunk_terms(node: Reduce, target: Target) -> int | None:
+def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> int | None:
     if not node.reads or example_work(node) < 2 * PARALLEL_WORK:
         return None
     itemsize, columns, run = _walk(node)
@@ -126,8 +134,14 @@ def _chunk_terms(node: Reduce, target: Target) -> int | None:
     if tasks >= 2 * target.cores and not outgrows_cache:
         return None
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
+    if outgrows_cache and _main_read(node).tensor in read_once:
+        chunk = terms // (4 * target.cores)  # No other pass is to find these rows in the cache.
     chunk = max(chunk, _FEWEST_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
+
+
+def _main_read(node: Reduce) -> Read:
+    return max(node.reads, key=lambda read: example_bytes(read.tensor))
 
 
 def _walk(node: Reduce) -> tuple[int, int, int]:
@@ -135,7 +149,7 @@ def _walk(node: Reduce) -> tuple[int, int, int]:
     between one term and the next, and how many terms lie side by side."""
     if not node.reads:
         return node.result.dtype.itemsize, 1, 1
-    main = max(node.reads, key=lambda read: example_bytes(read.tensor))
+    main = _main_read(node)
     steps = {a: abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
     widest = max(steps[axis] for axis in real_axes(node.over))
     columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from axloom.ir.axes import Factor, contraction_factors
+from axloom.ir.axes import Factor, contraction_factors, is_unguarded, offset, real_axes
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, example_count
-from axloom.ir.index import Index, Var, hint, product
+from axloom.ir.index import Index, Var, hint, product, stride_along
 from axloom.ir.primitives import PRIMITIVES
 
 PARALLEL_WORK = 100_000
@@ -72,4 +72,17 @@ def tileable_factors(node: Compute) -> tuple[Factor, Factor] | None:
     if factors is None:
         return None
     fewer, more = sorted(side_length(factor.axes) for factor in factors)
-    return factors if fewer >= 4 and more >= 8 and example_count(node.inner_axes) >= 2 else None
+    depth = example_count(node.inner_axes)
+    if fewer >= 4:
+        return factors if more >= 8 and depth >= 2 else None
+    # Two or three rows fill one too, if its vectors can come straight from a wide matrix.
+    wide = max(factors, key=lambda factor: side_length(factor.axes))
+    is_matrix = more >= 256 and depth >= 64 and len(real_axes(node.inner_axes)) == 1
+    return factors if fewer >= 2 and is_matrix and lies_in_rows(wide) else None
+
+
+def lies_in_rows(factor: Factor) -> bool:
+    """Whether a factor is a plain read whose neighbours in memory belong to the same term."""
+    read = factor.value
+    is_plain = isinstance(read, Read) and not read.children and is_unguarded(read)
+    return is_plain and any(stride_along(offset(read), axis) == 1 for axis in factor.axes)

@@ -12,7 +12,8 @@ other is read in place, one element broadcast at a time, so weights need no copy
         epilogue over the block
 
 Where the weights are the ones packed, as for an odd number of rows, a block is one panel. Its
-source is fetched while the panel before it is at work.
+source is fetched while the panel before it is at work. For `x @ w`, one panel would take a sliver
+of each row of `w`, so a block is a *band* of panels, packed a few terms at a time.
 
 Where several operations follow each other through the same rows, as in attention, a block is
 one panel, and every stage runs on it before the next.
@@ -22,6 +23,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
 from axloom.ir.expr import Expr, Read
@@ -37,7 +39,9 @@ from axloom.schedule.automatic.register_tiles import give_tile
 from axloom.schedule.automatic.roles import Roles, assign_roles
 from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
 from axloom.schedule.automatic.tiles import (
+    MOST_PACKED_COLUMNS,
     Tile,
+    band_width,
     block_panels,
     block_rows,
     register_tile,
@@ -57,6 +61,9 @@ from axloom.targets.description import Target
 
 _SLIGHT = 32
 """A tensor this much smaller than the result may as well be gathered."""
+_BAND_BYTES = 2048
+"""So much of a row is read at the speed of memory."""
+_FEW = 64
 _LONG = 1024
 """So many rows lose little to their last tile."""
 
@@ -73,18 +80,27 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
     columns = (
         role.panels.columns if role.panels else _merged_columns(schedule, first, role.packed.axes)
     )
-    # A narrow panel wastes less on a length that varies, and is quicker to fetch and to pack.
-    is_narrow = not isinstance(columns.extent, int) or (role.is_streamed and not role.panels)
+    # A narrow panel wastes less on a length that varies, and is quicker to fetch and to pack,
+    # but each one reads all the rows again.
+    has_few_rows = role.is_streamed and side_length(role.broadcast.axes) < _FEW
+    is_narrow = not isinstance(columns.extent, int) or (has_few_rows and not role.panels)
     itemsize = first.node.result.dtype.itemsize
     tile = register_tile(side_length([columns]), itemsize, target, is_narrow)
     if set(role.broadcast.axes) <= set(schedule.cluster.shared):
         alike = {stage: each.like(role) for stage, each in roles.items()}
-        repeated = _schedule_blocks(schedule, alike, columns, tile, target)
+        repeated = _schedule_blocks(schedule, alike, columns, _shallower(tile, role), target)
     else:
         repeated = _schedule_chain(schedule, roles, columns, tile, target)
     work = schedule.cluster.work
     is_parallel = not isinstance(work, int) or work >= PARALLEL_WORK
     return Sharing(len(schedule.common) if is_parallel else 0, repeated)
+
+
+def _shallower(tile: Tile, roles: Roles) -> Tile:
+    """Where terms lie far apart, a block has fewer of them and more columns."""
+    if roles.is_banded:
+        return replace(tile, depth=16 if roles.is_in_place else 64)
+    return replace(tile, depth=128) if roles.stages_rows else tile
 
 
 def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]) -> Var:
@@ -133,13 +149,9 @@ def _schedule_blocks(
     *outer_rows, rows = _loops_of(first, roles.broadcast.axes)
     batch = [a for a in schedule.shared if a not in (columns, rows, *outer_rows)]
     _, along = best_lane(schedule, epilogue[-1], (rows, columns), target)
-    depth, packs = example_count(first.node.inner_axes), {r.packed.value for r in siblings.values()}
-    count = block_panels(side_length([columns]), depth, len(packs), tile, target)
-    width = tile.width * (1 if roles.is_streamed else count)
-    other_tasks = example_count([*batch, *outer_rows, Outer(columns, width)])
     unit = math.lcm(tile.rows, target.lanes(tile.itemsize)) if along is rows else tile.rows
-    height_for = streamed_rows if roles.is_streamed else block_rows
-    height = height_for(side_length([rows]), depth, other_tasks, unit, tile, target)
+    batches = example_count([*batch, *outer_rows])
+    height, width = _block_shape(siblings, rows, columns, batches, unit, tile, target)
     of_columns = [*_loops_of(first, roles.packed.axes)[:-1], Outer(columns, width)]
     of_rows, batch = [*outer_rows, Outer(rows, height)], [a for a in batch if a not in of_columns]
     # What is packed at each call stays for every block of rows. Frozen panels pass by each.
@@ -160,6 +172,30 @@ def _schedule_blocks(
             other.move_first([*schedule.common, rows])
             finish(schedule, other, [], lane)
     return repeated
+
+
+def _block_shape(
+    siblings: dict[Stage, Roles],
+    rows: Var,
+    columns: Var,
+    batches: int,
+    unit: int,
+    tile: Tile,
+    target: Target,
+) -> tuple[int, int]:
+    """The rows, a multiple of `unit`, and the columns of one task."""
+    first, roles = next(iter(siblings.items()))
+    height, width = side_length([rows]), side_length([columns])
+    if roles.is_banded:
+        longest = _BAND_BYTES * (2 if roles.is_in_place else 1) // tile.itemsize
+        return unit * math.ceil(height / unit), band_width(width, longest, batches, tile, target)
+    depth, packs = example_count(first.node.inner_axes), {r.packed.value for r in siblings.values()}
+    longest = MOST_PACKED_COLUMNS * (2 if roles.stages_rows else 1)
+    count = block_panels(width, depth, len(packs), tile, target, longest)
+    width = tile.width * (1 if roles.is_streamed else count)
+    other_tasks = batches * example_count([Outer(columns, width)])
+    height_for = streamed_rows if roles.is_streamed else block_rows
+    return height_for(height, depth, other_tasks, unit, tile, target), width
 
 
 def _schedule_chain(

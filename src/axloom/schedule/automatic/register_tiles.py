@@ -7,16 +7,18 @@ import math
 from axloom.ir.cost import side_length
 from axloom.ir.expr import Expr, Read, reads_in
 from axloom.ir.graph import example_count
-from axloom.ir.index import Var, hint, product, stride_along
+from axloom.ir.index import Var, hint, next_power_of_two, product, stride_along
 from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import best_lane, in_memory_order, lane_cost, walks_as_one
-from axloom.schedule.automatic.prefetching import (
+from axloom.schedule.automatic.factor_hints import (
+    prefetch_along_band,
+    prefetch_next_band,
     prefetch_next_block,
     prefetch_next_panel,
     prefetch_next_tile,
 )
 from axloom.schedule.automatic.roles import Roles, guarding_variables
-from axloom.schedule.automatic.tiles import Tile, block_depth
+from axloom.schedule.automatic.tiles import Tile
 from axloom.schedule.automatic.vectors import (
     TRANSPOSE_ROWS,
     contiguous_loop,
@@ -49,35 +51,36 @@ def give_tile(
     row_tiles, row = stage.split(rows, min(tile.rows, side_length([rows])))
     packed, broadcast = roles.packed.value, roles.broadcast.value
     reduced = _reduced_in_order(schedule, stage, packed if roles.is_streamed else broadcast)
-    depth = block_depth(tile, target)
     blocks: list[Var] = []
     packs_weights = roles.is_streamed and not roles.panels
-    if packs_weights and hint(rows.extent) >= side_length([unsplit(rows)]):
-        blocks, reduced = _even_blocks(stage, reduced, depth)
+    if roles.is_banded or roles.stages_rows:
+        blocks, reduced = _depth_blocks(stage, reduced, tile.depth)
+    elif packs_weights and hint(rows.extent) >= side_length([unsplit(rows)]):
+        blocks, reduced = _even_blocks(stage, reduced, tile.depth)
     is_packed_by_block = bool(blocks)
-    stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
+    tiles = [*panels, row_tiles] if roles.is_in_place else [row_tiles, *panels]
+    stage.move_last([*blocks, *tiles, *reduced, row, lane])
+    repeated = []
     if packed in copies:
         read_from(schedule, stage, copies[packed])
-    elif not roles.panels and not (
-        isinstance(packed, Read)
-        and schedule.is_temporary(packed.tensor)
-        and stride_along(schedule.offset(stage, packed), lane) == 1
-    ):
+    elif not (roles.panels or _serves_as_it_lies(schedule, stage, roles, lane)):
         copies[packed] = _pack(schedule, stage, packed, panels, reduced, lane, target)
-    repeated = []
     if broadcast in copies:
         read_from(schedule, stage, copies[broadcast])
+    elif roles.stages_rows and isinstance(broadcast, Read):
+        copies[broadcast] = _pack_rows(schedule, stage, broadcast, row_tiles, row)
+        repeated.append(copies[broadcast])
     elif not isinstance(broadcast, Read):
         earlier = set(schedule.stages)
         copies[broadcast] = _stage_rows(schedule, stage, broadcast, target)
-        repeated = [each for each in schedule.stages if each not in earlier]
+        repeated += [each for each in schedule.stages if each not in earlier]
     if packs_weights and isinstance(broadcast, Read):
         # The panel is in cache, in any order. An image's channels go last.
         at = schedule.offset(stage, broadcast)
         reduced.sort(key=lambda a: stride_along(at, a) == 1 and hint(a.extent) >= TRANSPOSE_ROWS)
     if not is_packed_by_block:
-        blocks, reduced = _depth_blocks(stage, reduced, depth)
-    stage.move_last([*blocks, row_tiles, *panels, *reduced, row, lane])
+        blocks, reduced = _depth_blocks(stage, reduced, tile.depth)
+    stage.move_last([*blocks, *tiles, *reduced, row, lane])
     if blocks:
         part, total = rfactor(schedule, stage, reduced), stage
     else:
@@ -87,13 +90,37 @@ def give_tile(
         member.mark(lane, Mark.VECTORIZE)
     # More copies of a whole tile would spill its accumulators.
     unroll_terms(part, [axis for axis in reduced[1:][-1:] if hint(axis.extent) <= 4])
-    if isinstance(broadcast, Read):
+    if isinstance(broadcast, Read) and not (roles.is_banded or roles.stages_rows):
         prefetch_next_tile(schedule, part, broadcast, row, panels, target)
     if roles.is_streamed and isinstance(packed, Read):
-        tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
-        prefetch = prefetch_next_block if is_packed_by_block else prefetch_next_panel
-        prefetch(schedule, part, packed, blocks, row_tiles, tiles)
+        count = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
+        if roles.is_in_place:
+            prefetch_along_band(schedule, part, packed)
+        elif not roles.is_banded:
+            prefetch = prefetch_next_block if is_packed_by_block else prefetch_next_panel
+            prefetch(schedule, part, packed, blocks, row_tiles, count)
+        elif blocks:
+            prefetch_next_band(schedule, part, packed, row_tiles, count)
     return repeated
+
+
+def _serves_as_it_lies(schedule: Schedule, stage: Stage, roles: Roles, lane: Var) -> bool:
+    packed = roles.packed.value
+    return (
+        isinstance(packed, Read)
+        and (roles.is_in_place or schedule.is_temporary(packed.tensor))
+        and stride_along(schedule.offset(stage, packed), lane) == 1
+    )
+
+
+def _pack_rows(schedule: Schedule, stage: Stage, read: Read, row_tiles: Var, row: Var) -> Stage:
+    """Each tile of rows gets its terms one after another."""
+    copy = stage_value(schedule, stage, read, "rows")
+    whole, lane = copy.split(row, next_power_of_two(max(hint(row.extent), 2)))
+    copy.lay_out(copy.loops)
+    copy.move_last([row_tiles, whole, lane])
+    copy.mark(lane, Mark.VECTORIZE)
+    return copy
 
 
 def _stage_rows(schedule: Schedule, stage: Stage, value: Expr, target: Target) -> Stage:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from axloom.ir.axes import Factor, offset
-from axloom.ir.cost import instructions, side_length
+from axloom.ir.axes import Factor, offset, real_axes
+from axloom.ir.cost import instructions, lies_in_rows, side_length
 from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import example_count
-from axloom.ir.index import Var, hint, stride_along, variables_of
+from axloom.ir.index import Var, hint, product, stride_along, variables_of
 from axloom.schedule.automatic.panels import Panels, panels_of
 from axloom.schedule.automatic.tiles import MOST_PACKED_COLUMNS
 from axloom.schedule.schedule import Schedule
@@ -18,6 +18,11 @@ from axloom.schedule.stage import Stage
 from axloom.targets.description import Target
 
 _MOST_STREAMED_ROWS = 512
+_MOST_BANDED_TERMS = 1 << 14
+"""A band's blocks are shallow, so more terms would make the sum of the blocks drift."""
+_MOST_ROWS_IN_PLACE = 16
+_FAR = 512
+"""Bytes between terms, from which their cache lines crowd into a few sets."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,21 @@ class Roles:
     """The packed factor is the larger, so each panel meets every row while the next is fetched."""
     panels: Panels | None = None
     """Where it is a frozen weight, which needs no copy."""
+    is_banded: bool = False
+    """It is streamed, and a panel would take a sliver of each of its rows in memory. So a band
+    of many panels is read together, a few terms at a time."""
+    stages_rows: bool = False
+    """The other factor's terms lie far apart, so it too is copied."""
+
+    @property
+    def is_in_place(self) -> bool:
+        """Too few rows meet a band to repay packing it."""
+        return self.is_banded and side_length(self.broadcast.axes) <= _MOST_ROWS_IN_PLACE
 
     def like(self, model: Roles) -> Roles:
         is_alike = set(self.packed.axes) == set(model.packed.axes)
         packed, broadcast = (self.packed, self.broadcast)[:: 1 if is_alike else -1]
-        return Roles(packed, broadcast, model.is_streamed, model.panels)
+        return replace(model, packed=packed, broadcast=broadcast)
 
 
 def assign_roles(
@@ -43,16 +58,36 @@ def assign_roles(
         if panels := panels_of(packed, schedule.cluster):
             return Roles(packed, broadcast, True, panels)
         if shared.issuperset(packed.axes):
-            streams = shared.issuperset(broadcast.axes) and _streams(packed, broadcast, target)
-            # Each panel passes over all the rows, which is slow if a term's lie side by side.
-            streams = streams and _runs_along(broadcast.value, stage.node.inner_axes)
-            choices.append(Roles(packed, broadcast, streams))
+            in_blocks = shared.issuperset(broadcast.axes)
+            terms = real_axes(stage.node.inner_axes)
+            roles = Roles(packed, broadcast)
+            choices.append(_for_blocks(roles, terms, target) if in_blocks else roles)
     return min(choices, key=lambda choice: _cycles(schedule, stage, choice, target))
 
 
 def guarding_variables(value: Expr) -> set[Var]:
     conditions = (c for expr in walk([value]) if isinstance(expr, When) for c in expr.conditions)
     return {variable for condition in conditions for variable in variables_of(condition)}
+
+
+def _for_blocks(roles: Roles, terms: Sequence[Var], target: Target) -> Roles:
+    packed, broadcast = roles.packed, roles.broadcast
+    # Each panel passes over all the rows, which is slow if a term's lie side by side.
+    if not _runs_along(broadcast.value, terms):
+        return replace(roles, stages_rows=_is_far(broadcast, terms))
+    if not _streams(packed, broadcast, target):
+        return roles
+    depth = product(axis.extent for axis in terms)
+    is_shallow = isinstance(depth, int) and depth <= _MOST_BANDED_TERMS
+    return replace(roles, is_streamed=True, is_banded=is_shallow and _is_far(packed, terms))
+
+
+def _is_far(factor: Factor, terms: Sequence[Var]) -> bool:
+    """Whether a factor is a matrix with a long row for each term."""
+    read = factor.value
+    if len(terms) != 1 or not (isinstance(read, Read) and lies_in_rows(factor)):
+        return False
+    return hint(stride_along(offset(read), terms[0]) or 0) * read.dtype.itemsize >= _FAR
 
 
 def _streams(packed: Factor, broadcast: Factor, target: Target) -> bool:
@@ -98,6 +133,8 @@ def _cycles(schedule: Schedule, stage: Stage, roles: Roles, target: Target) -> f
         staging = 3 if guarding_variables(broadcast) else 0.6 if is_across else 0.2
         again = (math.ceil(columns / MOST_PACKED_COLUMNS) - 1) * instructions([broadcast]) / lanes
         cycles += (staging + again) * rows * depth
+    elif roles.stages_rows:
+        cycles += multiplying * 0.1 + 0.3 * rows * depth
     elif is_across:
         cycles += multiplying * 0.1
     output = schedule.cluster.outputs[-1]

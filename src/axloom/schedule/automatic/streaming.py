@@ -10,8 +10,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from axloom.ir.axes import is_unguarded
-from axloom.ir.cost import PARALLEL_WORK, instructions
+from axloom.ir.axes import contraction_factors, is_unguarded
+from axloom.ir.cost import PARALLEL_WORK, instructions, side_length
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Index, Var, hint
@@ -37,6 +37,7 @@ from axloom.schedule.automatic.vectors import (
     LONGEST_CHAIN,
     TRANSPOSE_ROWS,
     contiguous_loop,
+    dot_products_side_by_side,
     finish,
     order_private_loops,
     stage_strided_reads,
@@ -84,12 +85,16 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
         return _schedule_across(schedule, others, across, target)
     along |= dict.fromkeys(_between_rows(stages, shared, along))
     _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
-    sharing = _share_loops(schedule, [*outer, *tiles], target)
+    few = None if stencil else _few_rows(outer, along)
+    sharing = _share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
     is_one_pass = (
         stencil and len(set(along.values())) == 1 and all(isinstance(s.node, Map) for s in stages)
     )
     for stage in stages:
-        vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
+        if few and (axis := along[stage]):
+            dot_products_side_by_side(schedule, stage, few, axis, target)
+        else:
+            vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
     if not stencil:
         prefetch_rows(schedule, target)
     prefetch_streams(schedule, target)
@@ -107,6 +112,20 @@ def _between_rows(stages: Sequence[Stage], shared: Sequence[Var], along: Lanes) 
     rows = {axis for stage in folds for axis in stage.loops if not stage.carries(axis)}
     own = {stage: set(stage.loops).difference(shared) for stage in stages}
     return [s for s in stages if isinstance(s.node, Map) and own[s] and own[s] <= rows]
+
+
+def _few_rows(shared: Sequence[Var], along: Lanes) -> Var | None:
+    """The two or three rows that each row of a matrix is multiplied with."""
+    found: set[Var] = set()
+    for stage, lane in along.items():
+        factors = contraction_factors(stage.node)
+        if lane is None and isinstance(stage.node, Map):
+            continue
+        if not (factors and lane and stage.carries(lane)):
+            return None
+        found.update(min(factors, key=lambda factor: side_length(factor.axes)).axes)
+    few = found.pop() if len(found) == 1 else None
+    return few if few and few in shared and few.extent in (2, 3) else None
 
 
 def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sharing:

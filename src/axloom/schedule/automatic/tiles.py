@@ -21,6 +21,8 @@ class Tile:
     rows: int
     width: int
     itemsize: int
+    depth: int
+    """How many terms are summed in registers before they join the total."""
 
 
 def register_tile(columns: int, itemsize: int, target: Target, is_narrow: bool = False) -> Tile:
@@ -36,21 +38,27 @@ def register_tile(columns: int, itemsize: int, target: Target, is_narrow: bool =
         return math.ceil(columns / (vectors * lanes)) * step
 
     vectors = min((2, 1) if is_narrow else (4, 2, 1), key=time)
-    return Tile(rows(vectors), vectors * lanes, itemsize)
+    return Tile(rows(vectors), vectors * lanes, itemsize, 2048 // itemsize)
 
 
-def block_depth(tile: Tile, target: Target) -> int:
-    """How many terms are summed in registers before they join the total."""
-    return 2048 // tile.itemsize
-
-
-def block_panels(columns: int, depth: int, copies: int, tile: Tile, target: Target) -> int:
+def block_panels(
+    columns: int, depth: int, copies: int, tile: Tile, target: Target, longest: int
+) -> int:
     """How many panels are packed together. One block of their terms, for each of the
     `copies` that siblings pack, fills half the L2 cache."""
     panels = max(math.ceil(columns / tile.width), 1)
-    panel_bytes = copies * min(depth, block_depth(tile, target)) * tile.width * tile.itemsize
-    most = max(min(target.l2_bytes // 2 // panel_bytes, MOST_PACKED_COLUMNS // tile.width), 1)
+    panel_bytes = copies * min(depth, tile.depth) * tile.width * tile.itemsize
+    most = max(min(target.l2_bytes // 2 // panel_bytes, longest // tile.width), 1)
     return math.ceil(panels / math.ceil(panels / most))
+
+
+def band_width(columns: int, longest: int, other_tasks: int, tile: Tile, target: Target) -> int:
+    """How many columns a band has, for each core to get as many bands as the next."""
+    step = target.cores // math.gcd(target.cores, other_tasks)
+    bands = math.ceil(columns / longest)
+    if bands * other_tasks < 4 * target.cores:
+        bands = step * math.ceil(bands / step)
+    return tile.width * math.ceil(columns / (bands * tile.width))
 
 
 def block_rows(

@@ -92,6 +92,19 @@ def vectorize(
     finish(schedule, stage, [outer] if streams else [], lane)
 
 
+def dot_products_side_by_side(
+    schedule: Schedule, stage: Stage, rows: Var, axis: Var, target: Target
+) -> None:
+    """As `vectorize`, but a few `rows` share each vector of the factor that they have in common."""
+    order_private_loops(schedule, stage)
+    _, lane = stage.split(axis, vector_width([stage], axis, target))
+    stage.move_last([rows, lane])
+    for part in _with_accumulators(schedule, stage, lane):
+        if lane in part.loops:
+            part.mark(rows, Mark.UNROLL)
+            part.mark(lane, Mark.VECTORIZE)
+
+
 def order_private_loops(schedule: Schedule, stage: Stage) -> None:
     """Kept axes, then reduced ones, each in memory order."""
     settled = [axis for axis in stage.loops if axis in schedule.common]
