@@ -57,7 +57,7 @@ from axloom.schedule.axes import Inner, Outer, roots
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write
-from axloom.targets.description import Target
+from axloom.targets.description import CACHE_LINE, Target
 
 _SLIGHT = 32
 """A tensor this much smaller than the result may as well be gathered."""
@@ -88,7 +88,7 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
     tile = register_tile(side_length([columns]), itemsize, target, is_narrow)
     if set(role.broadcast.axes) <= set(schedule.cluster.shared):
         alike = {stage: each.like(role) for stage, each in roles.items()}
-        repeated = _schedule_blocks(schedule, alike, columns, _shallower(tile, role), target)
+        repeated = _schedule_blocks(schedule, alike, columns, _with_depth(tile, role), target)
     else:
         repeated = _schedule_chain(schedule, roles, columns, tile, target)
     work = schedule.cluster.work
@@ -96,11 +96,14 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
     return Sharing(len(schedule.common) if is_parallel else 0, repeated)
 
 
-def _shallower(tile: Tile, roles: Roles) -> Tile:
-    """Where terms lie far apart, a block has fewer of them and more columns."""
+def _with_depth(tile: Tile, roles: Roles) -> Tile:
+    """Where terms lie far apart, a block has fewer of them and more columns. A thin panel
+    leaves room in the cache for more."""
     if roles.is_banded:
         return replace(tile, depth=16 if roles.is_in_place else 64)
-    return replace(tile, depth=128) if roles.stages_rows else tile
+    if roles.stages_rows:
+        return replace(tile, depth=128)
+    return replace(tile, depth=2 * tile.depth) if tile.width * tile.itemsize <= CACHE_LINE else tile
 
 
 def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]) -> Var:

@@ -90,7 +90,8 @@ def give_tile(
         member.mark(lane, Mark.VECTORIZE)
     # More copies of a whole tile would spill its accumulators.
     unroll_terms(part, [axis for axis in reduced[1:][-1:] if hint(axis.extent) <= 4])
-    if isinstance(broadcast, Read) and not (roles.is_banded or roles.stages_rows):
+    # Streamed panels find their rows in the cache.
+    if isinstance(broadcast, Read) and not (roles.is_streamed or roles.stages_rows):
         prefetch_next_tile(schedule, part, broadcast, row, panels, target)
     if roles.is_streamed and isinstance(packed, Read):
         count = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / tile.rows)
