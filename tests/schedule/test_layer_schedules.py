@@ -35,6 +35,10 @@ def gated(x, gate, up):
     return F.silu(x @ gate) * (x @ up.T)
 
 
+def gradient_over_heads(g, x):
+    return g.transpose(1, 2).reshape(150, 128).T @ x.reshape(150, 200)
+
+
 LAYERS = {
     "deep filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 256, 7, 7), (128, 256, 3, 3)),
     "ragged filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 208, 5, 6), (150, 208, 3, 3)),
@@ -46,6 +50,7 @@ LAYERS = {
     "band in place": (torch.matmul, (3, 301), (301, 1100)),
     "packed band": (gated, (41, 200), (200, 613), (613, 200)),
     "both transposed": (lambda g, x: g.T @ x, (301, 151), (301, 530)),
+    "gradient over heads": (gradient_over_heads, (3, 4, 50, 32), (3, 50, 200)),
     "three rows": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (3, 333), (77, 333), (77,)),
     "three columns": (torch.matmul, (13, 129), (129, 3)),
     "one token": (lambda x, v, w: F.gelu(x @ v) @ w / 16, (1, 512), (512, 2048), (2048, 512)),
@@ -91,8 +96,9 @@ def test_more_rows_pack_it_a_few_terms_at_a_time():
     assert held["packed"] == 64 * 512
 
 
-def test_rows_whose_terms_lie_far_apart_are_copied_too():
-    (held,) = temporaries(*layer("both transposed"))
+@pytest.mark.parametrize("name", ["both transposed", "gradient over heads"])
+def test_rows_whose_terms_lie_far_apart_are_copied_too(name):
+    (held,) = temporaries(*layer(name))
     assert {"packed", "rows"} <= held.keys()
 
 

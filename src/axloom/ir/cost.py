@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from axloom.ir.axes import Factor, contraction_factors, is_unguarded, offset, real_axes
+from axloom.ir.axes import Factor, contraction_factors, is_unguarded, is_window, offset
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, example_count
@@ -77,8 +77,9 @@ def tileable_factors(node: Compute) -> tuple[Factor, Factor] | None:
         return factors if more >= 8 and depth >= 2 else None
     # Two or three rows fill one too, if its vectors can come straight from a wide matrix.
     wide = max(factors, key=lambda factor: side_length(factor.axes))
-    is_matrix = more >= 256 and depth >= 64 and len(real_axes(node.inner_axes)) == 1
-    return factors if fewer >= 2 and is_matrix and lies_in_rows(wide) else None
+    if fewer < 2 or more < 256 or depth < 64 or not lies_in_rows(wide):
+        return None
+    return None if any(is_window(i, node) for read in node.reads for i in read.at) else factors
 
 
 def lies_in_rows(factor: Factor) -> bool:

@@ -15,12 +15,13 @@ from axloom.schedule.automatic.panels import Panels, panels_of
 from axloom.schedule.automatic.tiles import MOST_PACKED_COLUMNS
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
-from axloom.targets.description import Target
+from axloom.targets.description import CACHE_LINE, Target
 
 _MOST_STREAMED_ROWS = 512
 _MOST_BANDED_TERMS = 1 << 14
 """A band's blocks are shallow, so more terms would make the sum of the blocks drift."""
 _MOST_ROWS_IN_PLACE = 16
+_FEWEST_COLUMNS_TO_STAGE = 96
 _FAR = 512
 """Bytes between terms, from which their cache lines crowd into a few sets."""
 
@@ -72,22 +73,24 @@ def guarding_variables(value: Expr) -> set[Var]:
 
 def _for_blocks(roles: Roles, terms: Sequence[Var], target: Target) -> Roles:
     packed, broadcast = roles.packed, roles.broadcast
-    # Each panel passes over all the rows, which is slow if a term's lie side by side.
-    if not _runs_along(broadcast.value, terms):
-        return replace(roles, stages_rows=_is_far(broadcast, terms))
-    if not _streams(packed, broadcast, target):
-        return roles
-    depth = product(axis.extent for axis in terms)
+    streams, depth = _streams(packed, broadcast, target), product(a.extent for a in terms)
     is_shallow = isinstance(depth, int) and depth <= _MOST_BANDED_TERMS
-    return replace(roles, is_streamed=True, is_banded=is_shallow and _is_far(packed, terms))
+    is_banded = streams and is_shallow and _pitch(packed, terms) >= _FAR
+    if _runs_along(broadcast.value, terms):
+        return replace(roles, is_streamed=streams, is_banded=is_banded)
+    # Each panel passes over all the rows, which is slow if many lie side by side for each term.
+    if is_banded and 0 < _pitch(broadcast, terms) <= _FAR:
+        return replace(roles, is_streamed=True, is_banded=True)
+    is_repaid = side_length(packed.axes) >= _FEWEST_COLUMNS_TO_STAGE
+    return replace(roles, stages_rows=is_repaid and _pitch(broadcast, terms) > CACHE_LINE)
 
 
-def _is_far(factor: Factor, terms: Sequence[Var]) -> bool:
-    """Whether a factor is a matrix with a long row for each term."""
+def _pitch(factor: Factor, terms: Sequence[Var]) -> int:
+    """The bytes from one term to the next, if a factor is a matrix with a row for each."""
     read = factor.value
-    if len(terms) != 1 or not (isinstance(read, Read) and lies_in_rows(factor)):
-        return False
-    return hint(stride_along(offset(read), terms[0]) or 0) * read.dtype.itemsize >= _FAR
+    if not (isinstance(read, Read) and lies_in_rows(factor)):
+        return 0
+    return min(hint(stride_along(offset(read), term) or 0) for term in terms) * read.dtype.itemsize
 
 
 def _streams(packed: Factor, broadcast: Factor, target: Target) -> bool:
@@ -133,8 +136,8 @@ def _cycles(schedule: Schedule, stage: Stage, roles: Roles, target: Target) -> f
         staging = 3 if guarding_variables(broadcast) else 0.6 if is_across else 0.2
         again = (math.ceil(columns / MOST_PACKED_COLUMNS) - 1) * instructions([broadcast]) / lanes
         cycles += (staging + again) * rows * depth
-    elif roles.stages_rows:
-        cycles += multiplying * 0.1 + 0.3 * rows * depth
+    elif _pitch(roles.broadcast, real_axes(node.inner_axes)) > _FAR:
+        cycles += multiplying * 0.1 + 0.3 * rows * depth  # It is copied, or misses the cache.
     elif is_across:
         cycles += multiplying * 0.1
     output = schedule.cluster.outputs[-1]
