@@ -1,6 +1,7 @@
 """Choices of the automatic schedules that only sizes like a real model's bring about."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from torch_harness import assert_matches, trace
 from axloom import pipeline
 from axloom.backends.cpu import loop_nest
 from axloom.ir.kernel import clusters_in
+from axloom.loops.printer import format_nest
 from axloom.options import Options
 from axloom.targets.cpu.machines import FAMILIES
 
@@ -63,11 +65,15 @@ def layer(name):
     return fn, [torch.randn(shape) / 4 for shape in shapes]
 
 
-def temporaries(fn, args):
-    """For each loop nest, the elements of its temporaries by name."""
+def loop_nests(fn, args):
     target, options = replace(FAMILIES["avx512"], cores=2), Options()
     clusters = clusters_in(pipeline.fuse(trace(fn, *args).graph, options, target).steps)
-    nests = (loop_nest(cluster, options, target) for cluster in clusters)
+    return [loop_nest(cluster, options, target) for cluster in clusters]
+
+
+def temporaries(fn, args):
+    """For each loop nest, the elements of its temporaries by name."""
+    nests = loop_nests(fn, args)
     return [{each.name: math.prod(each.shape) for each in nest.temporaries} for nest in nests]
 
 
@@ -112,6 +118,15 @@ def test_a_matrix_that_is_read_once_is_cut_into_a_few_long_chunks():
     target = replace(FAMILIES["avx2"], cores=2)
     first, _ = clusters_in(pipeline.fuse(trace(fn, *args).graph, Options(), target).steps)
     assert [partial.shape[0] for partial in first.outputs] == [8]
+
+
+def test_a_walk_over_heads_fetches_its_own_head_further_on():
+    (nest,) = loop_nests(
+        lambda x: (x * 2).transpose(0, 1).contiguous(), [torch.empty(4096, 16, 64)]
+    )
+    distances = re.findall(r"prefetch .* \+ (\d+)$", format_nest(nest), re.MULTILINE)
+    # Eight runs of 64 on: side by side in the result, and a token apart in the argument.
+    assert {int(distance) // 64 * 64 for distance in distances} == {8 * 64, 8 * 1024}
 
 
 def test_a_weight_gradient_keeps_no_copy_of_all_its_rows():

@@ -18,6 +18,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
+from axloom.loops.ir import Mark
 from axloom.schedule.automatic.accesses import argument_offsets
 from axloom.schedule.automatic.vectors import windows_of
 from axloom.schedule.axes import unsplit, values_of
@@ -84,8 +85,23 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
         distance = _AHEAD // size
         if any(a.extent != 1 and a not in variables_of(offset) for a in schedule.common):
             distance = max(4 * distance, hint(unsplit(lane).extent))  # This row is read again.
+        ahead = _reached_after(stage, offset, distance)
         for step in range(0, hint(lane.extent), CACHE_LINE // size):
-            stage.prefetch(tensor, substitute(offset, {lane: distance + step}))
+            stage.prefetch(tensor, substitute(offset, {lane: step}) + ahead)
+
+
+def _reached_after(stage: Stage, offset: Index, count: int) -> Index:
+    """How far on in memory a walk is after `count` elements. Its runs may be short and far apart,
+    as the heads of a sequence are."""
+    run = 1
+    for axis in reversed([axis for axis in stage.loops if axis.extent != 1]):
+        step = stride_along(offset, axis)
+        if not step or run >= count or stage.marks.get(axis) is Mark.UNROLL:
+            break
+        if run > 1 and abs(hint(step)) > count // 2:
+            return step * (count // run)
+        run *= max(hint(axis.extent), 1)
+    return count
 
 
 def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
