@@ -100,6 +100,10 @@ class Memory:
                 f, start, value, mask, None if size is None else self._indices.value(size)
             )
             return
+        is_slow = mask and not may_rewrite and self._vector_bytes < _HAS_MASKS
+        if is_slow and isinstance(lanes.count, int):
+            self._store_first(place, value, lanes, lanes.count)
+            return
         if mask and value.element in ("i8", "i16", "i32"):
             mask = self._opaque(mask)
         if mask and not may_rewrite:
@@ -109,6 +113,16 @@ class Memory:
             old = f.here(f"load {value.type}, {start}, {align}", value.element, value.width)
             value = f.select(mask, value, old)
         f.do(f"store {value}, {start}, {align}")
+
+    def _store_first(self, place: Place, value: Value, lanes: Lanes, count: int) -> None:
+        """The first `count` lanes, in pieces that need no mask."""
+        done = 0
+        while done < count:
+            length = 1 << ((count - done).bit_length() - 1)
+            piece = self._f.shuffle(value, None, range(done, done + length))
+            pointer = self._pointer(place, substitute(place.offset, {lanes.var: done}))
+            self._f.do(f"store {piece}, {pointer}, align {place.dtype.itemsize}")
+            done += length
 
     def is_interleaved(self, place: Place) -> bool:
         """Whether the lanes lie so near each other, as a column of short rows does, that moving
