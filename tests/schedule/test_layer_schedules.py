@@ -41,6 +41,10 @@ def gradient_over_heads(g, x):
     return g.transpose(1, 2).reshape(150, 128).T @ x.reshape(150, 200)
 
 
+def two_heads(x, v, w):
+    return torch.maximum(x.T.tanh() @ v, x.T.tanh() @ w) / 16
+
+
 LAYERS = {
     "deep filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 256, 7, 7), (128, 256, 3, 3)),
     "ragged filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 208, 5, 6), (150, 208, 3, 3)),
@@ -53,6 +57,7 @@ LAYERS = {
     "packed band": (gated, (41, 200), (200, 613), (613, 200)),
     "both transposed": (lambda g, x: g.T @ x, (301, 151), (301, 530)),
     "gradient over heads": (gradient_over_heads, (3, 4, 50, 32), (3, 50, 200)),
+    "copy of a copy": (two_heads, (4099, 16), (4099, 4), (4099, 4)),
     "three rows": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (3, 333), (77, 333), (77,)),
     "three columns": (torch.matmul, (13, 129), (129, 3)),
     "one token": (lambda x, v, w: F.gelu(x @ v) @ w / 16, (1, 512), (512, 2048), (2048, 512)),

@@ -160,7 +160,7 @@ def _schedule_blocks(
     # What is packed at each call stays for every block of rows. Frozen panels pass by each.
     share(schedule, [*batch, *(of_rows + of_columns if roles.panels else of_columns + of_rows)])
     columns, rows, along_rows = Inner(columns, width), Inner(rows, height), along is rows
-    copies: dict[Expr, Stage] = {}
+    copies: dict[Expr, list[Stage]] = {}
     repeated: list[Stage] = []
     for stage, roles in siblings.items():
         panel, lane = stage.split(columns, tile.width)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from axloom.ir.cost import side_length
 from axloom.ir.expr import Expr, Read, reads_in
@@ -42,7 +44,7 @@ def give_tile(
     lane: Var,
     tile: Tile,
     target: Target,
-    copies: dict[Expr, Stage],
+    copies: dict[Expr, list[Stage]],
 ) -> list[Stage]:
     """Give a contraction its register tile, and stage those of its factors not yet in `copies`.
 
@@ -60,20 +62,16 @@ def give_tile(
     is_packed_by_block = bool(blocks)
     tiles = [*panels, row_tiles] if roles.is_in_place else [row_tiles, *panels]
     stage.move_last([*blocks, *tiles, *reduced, row, lane])
+    if not (roles.panels or _serves_as_it_lies(schedule, stage, roles, lane)):
+        pack = partial(_pack, schedule, stage, packed, panels, reduced, lane, target)
+        _copy_once(schedule, stage, packed, copies, pack)
     repeated = []
-    if packed in copies:
-        read_from(schedule, stage, copies[packed])
-    elif not (roles.panels or _serves_as_it_lies(schedule, stage, roles, lane)):
-        copies[packed] = _pack(schedule, stage, packed, panels, reduced, lane, target)
-    if broadcast in copies:
-        read_from(schedule, stage, copies[broadcast])
-    elif roles.stages_rows and isinstance(broadcast, Read):
-        copies[broadcast] = _pack_rows(schedule, stage, broadcast, row_tiles, row)
-        repeated.append(copies[broadcast])
-    elif not isinstance(broadcast, Read):
-        earlier = set(schedule.stages)
-        copies[broadcast] = _stage_rows(schedule, stage, broadcast, target)
-        repeated += [each for each in schedule.stages if each not in earlier]
+    if not isinstance(broadcast, Read):
+        stage_rows = partial(_stage_rows, schedule, stage, broadcast, target)
+        repeated = _copy_once(schedule, stage, broadcast, copies, stage_rows)
+    elif roles.stages_rows:
+        pack_rows = partial(_pack_rows, schedule, stage, broadcast, row_tiles, row)
+        repeated = _copy_once(schedule, stage, broadcast, copies, pack_rows)
     if packs_weights and isinstance(broadcast, Read):
         # The panel is in cache, in any order. An image's channels go last.
         at = schedule.offset(stage, broadcast)
@@ -105,6 +103,24 @@ def give_tile(
     return repeated
 
 
+def _copy_once(
+    schedule: Schedule,
+    stage: Stage,
+    value: Expr,
+    copies: dict[Expr, list[Stage]],
+    make: Callable[[], None],
+) -> list[Stage]:
+    """Let `stage` read a sibling's copy of `value`, or else `make` one. Returns the new stages."""
+    if value in copies:
+        for step in copies[value]:  # A copy may itself be made from copies of its parts.
+            read_from(schedule, stage, step)
+        return []
+    earlier = set(schedule.stages)
+    make()
+    copies[value] = [each for each in schedule.stages if each not in earlier]
+    return copies[value]
+
+
 def _serves_as_it_lies(schedule: Schedule, stage: Stage, roles: Roles, lane: Var) -> bool:
     packed = roles.packed.value
     return (
@@ -114,21 +130,19 @@ def _serves_as_it_lies(schedule: Schedule, stage: Stage, roles: Roles, lane: Var
     )
 
 
-def _pack_rows(schedule: Schedule, stage: Stage, read: Read, row_tiles: Var, row: Var) -> Stage:
+def _pack_rows(schedule: Schedule, stage: Stage, read: Read, row_tiles: Var, row: Var) -> None:
     """Each tile of rows gets its terms one after another."""
     copy = stage_value(schedule, stage, read, "rows")
     whole, lane = copy.split(row, next_power_of_two(max(hint(row.extent), 2)))
     copy.lay_out(copy.loops)
     copy.move_last([row_tiles, whole, lane])
     copy.mark(lane, Mark.VECTORIZE)
-    return copy
 
 
-def _stage_rows(schedule: Schedule, stage: Stage, value: Expr, target: Target) -> Stage:
+def _stage_rows(schedule: Schedule, stage: Stage, value: Expr, target: Target) -> None:
     copy = stage_value(schedule, stage, value, "rows")
     _, axis = best_lane(schedule, copy, (a for a in copy.loops if a not in schedule.common), target)
     vectorize(schedule, copy, axis, target)
-    return copy
 
 
 def _pack(
@@ -139,7 +153,7 @@ def _pack(
     reduced: list[Var],
     lane: Var,
     target: Target,
-) -> Stage:
+) -> None:
     copy = stage_value(schedule, stage, value, "packed")
     copy.lay_out(copy.loops)
     if not isinstance(value, Read) and (along := _quicker_along(schedule, copy, lane, target)):
@@ -163,7 +177,6 @@ def _pack(
     else:
         copy.move_last([*panels, lane])
     copy.mark(lane, Mark.VECTORIZE)
-    return copy
 
 
 def _quicker_along(schedule: Schedule, copy: Stage, lane: Var, target: Target) -> Var | None:
