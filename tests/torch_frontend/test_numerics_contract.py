@@ -97,6 +97,18 @@ def test_long_sums_are_about_as_accurate_as_in_eager(dtype):
         assert error <= (64 if drifts else 4 * max(eagers, 1)), name
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(8, 512), (32, 512), (128, 128)])
+def test_equal_terms_drift_as_little_in_each_layout_of_a_matmul(rows, columns):
+    def layouts(x, x_transposed, w, w_transposed):
+        return x @ w, x @ w_transposed.T, x_transposed.T @ w
+
+    depth = 8192
+    shapes = (rows, depth), (depth, rows), (depth, columns), (columns, depth)
+    exact = depth * torch.tensor(0.1).item() ** 2
+    for result in compiled(layouts)(*(torch.full(shape, 0.1) for shape in shapes)):
+        assert (result.double() / exact - 1).abs().max() <= 64 * torch.finfo(torch.float32).eps
+
+
 def test_scaled_sums_round_once_so_that_cancelling_terms_leave_their_difference():
     def differences(x, y):
         scaled = x.add(y, alpha=-0.75), x.sub(y, alpha=0.75), torch.rsub(y, x, alpha=0.75)

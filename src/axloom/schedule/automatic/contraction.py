@@ -57,7 +57,7 @@ from axloom.schedule.axes import Inner, Outer, roots
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.schedule.staging import cache_write
-from axloom.targets.description import CACHE_LINE, Target
+from axloom.targets.description import Target
 
 _SLIGHT = 32
 """A tensor this much smaller than the result may as well be gathered."""
@@ -97,13 +97,10 @@ def schedule_contractions(schedule: Schedule, target: Target) -> Sharing:
 
 
 def _with_depth(tile: Tile, roles: Roles) -> Tile:
-    """Where terms lie far apart, a block has fewer of them and more columns. A thin panel
-    leaves room in the cache for more."""
+    """Where terms lie far apart, a block has fewer of them and more columns."""
     if roles.is_banded:
         return replace(tile, depth=16 if roles.is_in_place else 64)
-    if roles.stages_rows:
-        return replace(tile, depth=128)
-    return replace(tile, depth=2 * tile.depth) if tile.width * tile.itemsize <= CACHE_LINE else tile
+    return replace(tile, depth=128) if roles.stages_rows else tile
 
 
 def _merged_columns(schedule: Schedule, stage: Stage, packed_axes: Sequence[Var]) -> Var:

@@ -82,7 +82,7 @@ def prefetch_next_block(
     width, count = hint(lane.extent), hint(block.extent)
     share = math.ceil(width / tiles)
     # A tile's columns take turns, each still coming up once for every cache line.
-    turns = min(1 << (share - 1).bit_length(), CACHE_LINE // source.dtype.itemsize)
+    turns = min(next_power_of_two(share), CACHE_LINE // source.dtype.itemsize)
     for first in range(0, share, turns):
         column = (block + 1) // count * width + row_tile * share + first + terms[-1] % turns
         at = {**dict.fromkeys(terms, 0), block: (block + 1) % count, lane: column}

@@ -22,7 +22,8 @@ class Tile:
     width: int
     itemsize: int
     depth: int
-    """How many terms are summed in registers before they join the total."""
+    """How many terms are summed in registers before they join the total. Twice as many would be
+    a few percent quicker on a thin panel, but would double the drift of equal terms."""
 
 
 def register_tile(columns: int, itemsize: int, target: Target, is_narrow: bool = False) -> Tile:
