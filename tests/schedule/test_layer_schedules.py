@@ -24,6 +24,10 @@ def filtered_and_normalised(x, w):
     return F.layer_norm(F.conv2d(x, w, padding=3, groups=96).permute(0, 2, 3, 1), (96,))
 
 
+def filtered_with_channels_last(x, w, bias):
+    return F.conv2d(x.permute(0, 3, 1, 2), w, bias, padding=3, groups=len(w))
+
+
 def biased_windows(x, w, table):
     return (x @ w.mT + table.permute(2, 0, 1)).softmax(-1)
 
@@ -52,6 +56,7 @@ LAYERS = {
     "weight gradient": (lambda g, x: g.T @ F.gelu(x), (1024, 96), (1024, 600)),
     "masked": (F.scaled_dot_product_attention, *[(1, 2, 1024, 16)] * 3, (1, 1, 1024, 1024)),
     "wide window": (filtered_and_normalised, (1, 28, 28, 96), (96, 1, 7, 7)),
+    "padded in tiles": (filtered_with_channels_last, (1, 56, 53, 90), (90, 1, 7, 7), (90,)),
     "biased windows": (biased_windows, (32, 3, 49, 32), (32, 3, 49, 32), (49, 49, 3)),
     "band in place": (torch.matmul, (3, 301), (301, 1100)),
     "packed band": (gated, (41, 200), (200, 613), (613, 200)),
@@ -95,6 +100,11 @@ def test_results_are_eagers(name, family):
 def test_a_weight_that_meets_few_rows_is_packed_a_block_at_a_time():
     (held,) = temporaries(*layer("deep linear"))
     assert held["packed"] <= 3072 * 64 // 4
+
+
+def test_windows_behind_a_fused_padding_are_folded_side_by_side():
+    (nest,) = loop_nests(*layer("padded in tiles"))
+    assert re.search(r"unroll \w+ < 7:\s+unroll \w+ < [3-7]\b.*:\s+vectorize", format_nest(nest))
 
 
 def test_few_rows_read_an_untransposed_weight_in_place():

@@ -34,28 +34,28 @@ from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
 from axloom.schedule.automatic.short_rows import ShortRows, short_rows
 from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
-    LONGEST_CHAIN,
     TRANSPOSE_ROWS,
     contiguous_loop,
     dot_products_side_by_side,
     finish,
     order_private_loops,
-    stage_strided_reads,
     streams_rows,
     vector_width,
     vectorize,
-    windows_of,
+)
+from axloom.schedule.automatic.windows import (
+    fold_side_by_side,
+    moving_window,
+    own_moving_window,
+    windows_at_once,
 )
 from axloom.schedule.axes import Inner, Outer
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
-from axloom.schedule.staging import cache_write
 from axloom.targets.description import CACHE_LINE, Target
 
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
-_MOST_TILED = 48
-"""Instructions of a kernel that is written out for each tap of several windows."""
 
 
 def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
@@ -166,8 +166,10 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         width = min(width, max(CACHE_LINE, target.vector_bytes) // element_bytes(stages[-1]))
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
-    if not (transposes or streams) and (moving := _moving_window(stages, shared, target)):
+    if not (transposes or streams) and (moving := moving_window(stages, shared)):
         return _schedule_windows(schedule, outer, axis, moving, target)
+    # Behind a fused producer, such as a padding, the window moves along a loop of its own.
+    own = None if transposes else own_moving_window(stages, schedule.shared, width, target)
     if transposes or streams:
         most = _longest_strip(stages, {axis, *shared}, width, transposes, target)
         length, other_tasks = max(hint(axis.extent), 1), max(example_count(outer), 1)
@@ -186,6 +188,10 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     for stage in stages:
         stage.derive(lane)
         order_private_loops(schedule, stage)
+        if own and own in stage.loops:
+            _, row = stage.split(own, windows_at_once(stages, own, width, target))
+            fold_side_by_side(schedule, stage, own, row, lane, is_near=False)
+            continue
         accumulates_in_registers = stage not in streams and any(map(stage.carries, stage.loops))
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
         if strip and not (transposes or streams):
@@ -197,40 +203,21 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
     return sharing
 
 
-def _moving_window(stages: Sequence[Stage], shared: Sequence[Var], target: Target) -> Var | None:
-    """A loop along which a depthwise convolution or a pooling moves its window."""
-    reductions = [stage for stage in stages if not isinstance(stage.node, Map)]
-    if len(reductions) != 1 or sum(instructions(s.node.bodies) for s in stages) > _MOST_TILED:
-        return None
-    (stage,) = reductions
-    windows = windows_of(stage) if example_count(stage.node.inner_axes) <= LONGEST_CHAIN else {}
-    return next((a for a in reversed(shared) if a in windows and windows[a] in stage.loops), None)
-
-
 def _schedule_windows(
     schedule: Schedule, outer: list[Var], axis: Var, moving: Var, target: Target
 ) -> Sharing:
-    """Neighbouring windows are folded side by side in registers, and share their loads."""
-    stages, lanes = list(schedule.stages), target.lanes(element_bytes(schedule.stages[-1]))
+    stages = list(schedule.stages)
+    lanes = target.lanes(element_bytes(stages[-1]))
     width = min(vector_width(stages, axis, target), lanes * target.vector_registers // 16)
-    length = max(hint(moving.extent), 1)
-    rows = math.ceil(length / math.ceil(length / 7)) if isinstance(moving.extent, int) else 4
+    rows = windows_at_once(stages, moving, width, target)
     loops = [Outer(a, rows) if a is moving else a for a in outer]
     sharing = _share_loops(schedule, [*loops, Outer(axis, width)], target)
     row, lane = Inner(moving, rows), Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
         order_private_loops(schedule, stage)
-        taps = [
-            t for a, t in windows_of(stage).items() if a is moving and isinstance(t.extent, int)
-        ]
-        stage.move_last([*taps, row, lane])
-        for loop in (*taps, row):
-            stage.mark(loop, Mark.UNROLL)
-        stage.mark(lane, Mark.VECTORIZE)
-        if not (isinstance(stage.node, Map) or schedule.is_temporary(stage.node.result)):
-            cache_write(schedule, stage)
-        stage_strided_reads(schedule, stage, lane)
+        is_near = schedule.is_temporary(stage.node.result)
+        fold_side_by_side(schedule, stage, moving, row, lane, is_near)
     return sharing
 
 
