@@ -28,6 +28,14 @@ def filtered_with_channels_last(x, w, bias):
     return F.conv2d(x.permute(0, 3, 1, 2), w, bias, padding=3, groups=len(w))
 
 
+def grouped_with_channels_last(x, w, bias):
+    return F.group_norm(x.permute(0, 3, 1, 2), 32, w, bias)
+
+
+def padded_with_channels_last(x):
+    return F.pad(x.permute(0, 2, 3, 1), (0, 0, 2, 1, 1, 1), value=3).contiguous()
+
+
 def biased_windows(x, w, table):
     return (x @ w.mT + table.permute(2, 0, 1)).softmax(-1)
 
@@ -57,6 +65,8 @@ LAYERS = {
     "masked": (F.scaled_dot_product_attention, *[(1, 2, 1024, 16)] * 3, (1, 1, 1024, 1024)),
     "wide window": (filtered_and_normalised, (1, 28, 28, 96), (96, 1, 7, 7)),
     "padded in tiles": (filtered_with_channels_last, (1, 56, 53, 90), (90, 1, 7, 7), (90,)),
+    "narrow groups": (grouped_with_channels_last, (2, 89, 83, 96), (96,), (96,)),
+    "padded transpose": (padded_with_channels_last, (2, 45, 9, 37)),
     "biased windows": (biased_windows, (32, 3, 49, 32), (32, 3, 49, 32), (49, 49, 3)),
     "band in place": (torch.matmul, (3, 301), (301, 1100)),
     "packed band": (gated, (41, 200), (200, 613), (613, 200)),
@@ -105,6 +115,26 @@ def test_a_weight_that_meets_few_rows_is_packed_a_block_at_a_time():
 def test_windows_behind_a_fused_padding_are_folded_side_by_side():
     (nest,) = loop_nests(*layer("padded in tiles"))
     assert re.search(r"unroll \w+ < 7:\s+unroll \w+ < [3-7]\b.*:\s+vectorize", format_nest(nest))
+
+
+def test_vectors_run_across_the_groups_of_a_pixel():
+    statistics, *_, normalisation = map(format_nest, loop_nests(*layer("narrow groups")))
+    for nest in statistics, normalisation:
+        assert not re.search(r"vectorize .* if ", nest)
+    assert "unroll" not in normalisation, "nothing is transposed"
+
+
+def test_a_large_mean_does_not_cancel_in_narrow_groups():
+    fn, (x, w, bias) = layer("narrow groups")
+    args = x + 30, w, bias
+    exact = fn(*(each.double() for each in args))  # Eager's float32 does cancel.
+    (actual,) = trace(fn, *args).run(like=FAMILIES["avx2"])
+    assert_matches(actual.view_as(exact), exact.float())
+
+
+def test_a_padded_image_is_transposed_in_squares():
+    (held,) = temporaries(*layer("padded transpose"))
+    assert "rows_t" in held
 
 
 def test_few_rows_read_an_untransposed_weight_in_place():

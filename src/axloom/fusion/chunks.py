@@ -23,16 +23,20 @@ class Chunks:
     within: tuple[Var, ...]
     """The loops over one chunk's terms. The first is the inner part of `cut`."""
     kept: tuple[Var, ...]
+    beside: tuple[Var, ...] = ()
+    """Reduced loops that a chunk keeps as well, so that its vectors run across them."""
 
     @staticmethod
-    def of(node: Reduce, terms: int) -> Chunks:
-        outer, inner = list(real_axes(node.over)), list[Var]()
+    def of(node: Reduce, terms: int, beside: Sequence[Var] = ()) -> Chunks:
+        outer, inner = [a for a in real_axes(node.over) if a not in beside], list[Var]()
+        terms = max(terms // example_count(beside), 1)
         while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
             inner.insert(0, outer.pop())
         cut = outer.pop()
         length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
         chunk = Var("chunk", ceil_div(cut.extent, length))
-        return Chunks(cut, (*outer, chunk), (Var(cut.name, length), *inner), node.axes)
+        within = Var(cut.name, length), *inner
+        return Chunks(cut, (*outer, chunk), within, node.axes, tuple(beside))
 
     def with_length(self, length: int) -> Chunks:
         chunk, within = Var("chunk", ceil_div(self.cut.extent, length)), Var(self.cut.name, length)
@@ -45,7 +49,7 @@ class Chunks:
     @property
     def axes(self) -> tuple[Var, ...]:
         """Those of a partial result."""
-        return self.across + self.kept
+        return self.across + self.kept + self.beside
 
     @property
     def point(self) -> tuple[Index, ...]:
@@ -75,7 +79,7 @@ class Chunks:
         return replace(node, results=results, axes=self.axes, over=self.within, bodies=bodies)
 
     def total(self, node: Reduce, partials: Sequence[Expr]) -> Reduce:
-        return replace(node, over=self.across, bodies=tuple(partials))
+        return replace(node, over=self.across + self.beside, bodies=tuple(partials))
 
     @property
     def _start(self) -> Index:

@@ -20,10 +20,10 @@ from axloom.ir.combiners import SUM
 from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import hint, stride_along
+from axloom.ir.index import Var, hint, stride_along
 from axloom.targets.description import CACHE_LINE, Gpu, Target
 
-_STRIP_BYTES = 4 * CACHE_LINE
+STRIP_BYTES = 4 * CACHE_LINE
 """The narrowest strip of columns that is worth reading by itself."""
 _FEWEST_TERMS = 32
 """Shorter chunks would write nearly as much as they read."""
@@ -74,7 +74,11 @@ def _agreed_chunks(
 ) -> dict[Reduce, Chunks]:
     """Reductions over equally long axes are cut alike, so that they can share a loop of chunks."""
     lengths = {node: _terms(node, read_once, target) for node in nodes}
-    wanted = {node: Chunks.of(node, terms) for node, terms in lengths.items() if terms}
+    wanted = {
+        node: Chunks.of(node, terms, _short_run(node, target))
+        for node, terms in lengths.items()
+        if terms
+    }
     shortest: dict[object, int] = {}
     keys = {node: (c.cut.extent, bool(tileable_factors(node))) for node, c in wanted.items()}
     for node, chunks in wanted.items():
@@ -128,7 +132,7 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
     if not node.reads or example_work(node) < 2 * PARALLEL_WORK:
         return None
     itemsize, columns, run = _walk(node)
-    strip = min(columns, max(_STRIP_BYTES // itemsize // run, 1))
+    strip = min(columns, max(STRIP_BYTES // itemsize // run, 1))
     terms, tasks = example_count(node.over), example_count(node.axes) // strip
     outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
     if tasks >= 2 * target.cores and not outgrows_cache:
@@ -138,6 +142,19 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
         chunk = terms // (4 * target.cores)  # No other pass is to find these rows in the cache.
     chunk = max(chunk, _FEWEST_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
+
+
+def _short_run(node: Reduce, target: Target) -> list[Var]:
+    """A reduced loop over a few neighbours, if the last kept axis goes on where they end, as do
+    the groups of a pixel's channels."""
+    if isinstance(target, Gpu) or tileable_factors(node):
+        return []
+    (itemsize, columns, run), at = _walk(node), offset(_main_read(node))
+    over, last = real_axes(node.over), real_axes(node.axes)[-1:]
+    found = [axis for axis in over if stride_along(at, axis) == 1]
+    is_continued = columns > 1 and stride_along(at, last[0]) == run
+    is_short = len(found) == 1 < len(over) and run * itemsize < STRIP_BYTES
+    return found if is_continued and is_short else []
 
 
 def _main_read(node: Reduce) -> Read:

@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.fusion.halos import halo_width, tile_length
+from axloom.fusion.long_reductions import STRIP_BYTES
 from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
@@ -42,6 +43,8 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
         return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
     if any(len(half.loops) > len(merged.loops) and _filters(half) for half in halves):
         return Reason.WIDE_WINDOWS
+    if _takes_slivers(merged, target) and not any(_takes_slivers(h, target) for h in halves):
+        return Reason.SLIVERS
     largest = _largest(merged)
     shared, strip = merged.shared_axes(largest), _strip(merged, largest)
     tasks = example_count(shared) // strip
@@ -175,6 +178,20 @@ def _strip(pattern: Pattern, node: Compute) -> int:
     innermost = max(reads, key=lambda read: example_bytes(read.tensor)).at[-1:]
     columns = example_count(pattern.shared_axes(node).intersection(innermost))
     return max(min(columns, CACHE_LINE), 1)
+
+
+def _takes_slivers(pattern: Pattern, target: Target) -> bool:
+    """Whether an iteration reads a few neighbours from each of more rows than the cache holds."""
+    node = _largest(pattern)
+    reads = [read for read in node.reads if read.tensor not in pattern.producers]
+    if not reads:
+        return False
+    main, shared = max(reads, key=lambda r: example_bytes(r.tensor)), pattern.shared_axes(node)
+    size = main.dtype.itemsize
+    steps = {a: size * abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
+    span = max((step * hint(a.extent) for a, step in steps.items() if a not in shared), default=0)
+    is_thin = any(size < steps.get(axis, 0) < STRIP_BYTES for axis in shared)
+    return is_thin and span > target.l2_bytes
 
 
 def _tasks(pattern: Pattern) -> int:

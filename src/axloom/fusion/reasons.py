@@ -21,6 +21,7 @@ class Reason(enum.Enum):
     REUSED = "{reader} reads each element of {producer} many times, so it is computed once, ahead"
 
     CACHE = "what {reader} needs of {producer} at a time would not stay in cache"
+    SLIVERS = "fused, {producer} and {reader} would read a sliver of each row at a time"
     CYCLE = "another kernel must run after {producer} and before {reader}"
     OPERATIONS = "the loop nest for {producer} and {reader} would hold too many operations"
     OPERANDS = "the kernel for {producer} and {reader} would take too many operands"

@@ -75,10 +75,11 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
             if stage.lane and stride_along(offset, stage.lane) == 1 and not access.children:
                 walks[access.tensor].append((stage, stage.lane, offset))
     for tensor, ((stage, lane, offset), *others) in walks.items():
-        # A weight is small, but all the other layers have passed since it was last read.
         is_factor = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
-        is_weight = is_factor and not windows_of(stage)
-        least = target.l2_bytes // 4 if is_weight else 4 * target.cores * target.l2_bytes
+        if is_factor and windows_of(stage):
+            continue  # Each tap would repeat the hint.
+        # A weight is small, but all the other layers have passed since it was last read.
+        least = target.l2_bytes // 4 if is_factor else 4 * target.cores * target.l2_bytes
         size = tensor.dtype.itemsize
         if tensor in hinted or example_bytes(tensor) <= least or hint(lane.extent) * size < 32:
             continue

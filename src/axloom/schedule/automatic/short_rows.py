@@ -12,10 +12,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from axloom.ir.axes import is_unguarded
 from axloom.ir.cost import instructions
 from axloom.ir.graph import Map
 from axloom.ir.index import Var, hint, variables_of
 from axloom.schedule.automatic.accesses import element_bytes, index_walks, walks_as_one
+from axloom.schedule.automatic.sharing import merge_everywhere
+from axloom.schedule.automatic.vectors import is_gathered_often
 from axloom.schedule.schedule import Schedule
 from axloom.targets.description import Target
 
@@ -48,3 +51,26 @@ def short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> Sho
     is_direct = not any(read.children for read in stage.node.reads)
     fits = is_small and is_long and repeats and is_direct
     return ShortRows(rows, row, lanes, period) if fits else None
+
+
+def merge_groups(schedule: Schedule, shared: list[Var], target: Target) -> list[Var]:
+    """`shared`, with its last two loops as one if only small tables tell them apart, as a mean
+    does the groups of a pixel's channels. Each thread then spreads the tables out once."""
+    stage, *others = schedule.stages
+    if others or not isinstance(stage.node, Map) or len(shared) < 3:
+        return shared
+    *outer, groups, members = shared
+    size = element_bytes(stage)
+    lanes, length = target.lanes(size), groups.extent * members.extent
+    wastes_lanes = hint(members.extent) < 4 * lanes and hint(members.extent) % lanes != 0
+    if not (wastes_lanes and isinstance(length, int) and length * size <= target.l1_bytes // 4):
+        return shared
+    tables = {
+        schedule.offset(stage, read)
+        for read in stage.node.reads
+        if is_unguarded(read) and is_gathered_often(schedule, stage, read, shared)
+    }
+    walks = (at for at in index_walks(schedule, stage) if at not in tables)
+    if not all(walks_as_one(at, groups, members) for at in walks):
+        return shared
+    return [*outer, merge_everywhere(schedule, groups, members)]

@@ -31,7 +31,7 @@ from axloom.schedule.automatic.prefetching import (
     prefetch_streams,
 )
 from axloom.schedule.automatic.sharing import Sharing, merge_everywhere, share
-from axloom.schedule.automatic.short_rows import ShortRows, short_rows
+from axloom.schedule.automatic.short_rows import ShortRows, merge_groups, short_rows
 from axloom.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.schedule.automatic.vectors import (
     TRANSPOSE_ROWS,
@@ -39,6 +39,7 @@ from axloom.schedule.automatic.vectors import (
     dot_products_side_by_side,
     finish,
     order_private_loops,
+    padded_read,
     streams_rows,
     vector_width,
     vectorize,
@@ -69,6 +70,8 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     shared = in_memory_order(schedule, stages, schedule.shared)
     if not stencil and (short := short_rows(schedule, shared, target)):
         return _schedule_short_rows(schedule, shared[:-2], short, target)
+    if not stencil:
+        shared = merge_groups(schedule, shared, target)
     costs: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
@@ -252,8 +255,11 @@ def _tiled_for_transposes(
 ) -> tuple[bool, list[Var]]:
     """`shared`, but with a block of rows left out of a loop that a strided read runs along."""
     for stage, lane in zip(schedule.stages, lanes):
-        for access, offset in argument_offsets(schedule, stage).items() if lane else ():
-            axis = lane and contiguous_loop(stage, offset, lane)
-            if axis in shared and axis and is_unguarded(access) and access in stage.node.reads:
+        if lane is None:
+            continue
+        for access, offset in argument_offsets(schedule, stage).items():
+            axis = contiguous_loop(stage, offset, lane)
+            is_plain = is_unguarded(access) or access is padded_read(stage, lane)
+            if axis in shared and axis and is_plain and access in stage.node.reads:
                 return True, [Outer(a, TRANSPOSE_ROWS) if a is axis else a for a in shared]
     return False, list(shared)

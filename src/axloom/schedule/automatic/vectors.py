@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from axloom.ir.axes import is_unguarded, is_window
 from axloom.ir.combiners import SUM
 from axloom.ir.cost import example_bytes, instructions
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Read
-from axloom.ir.graph import Reduce, Scan, Scatter, example_count
+from axloom.ir.expr import Const, Read, When
+from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.loops.ir import Mark
@@ -207,6 +207,7 @@ def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
 def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
     if isinstance(stage.node, Scan | Scatter):
         return
+    _stage_padding(schedule, stage, lane)
     for read in stage.node.reads:
         offset = schedule.offset(stage, read)
         if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
@@ -215,7 +216,7 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
             continue
         axis = contiguous_loop(stage, offset, lane)
         if axis is None or axis in schedule.common:
-            if _is_gathered_often(schedule, stage, read):
+            if is_gathered_often(schedule, stage, read, stage.loops):
                 stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(
                     lane, Mark.VECTORIZE
                 )
@@ -227,9 +228,30 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         copy.mark(lane, Mark.VECTORIZE)
 
 
-def _is_gathered_often(schedule: Schedule, stage: Stage, read: Read) -> bool:
+def padded_read(stage: Stage, lane: Var) -> Read | None:
+    """What a stage copies, if it only pads a tensor and has lanes for whole squares."""
+    match stage.node:
+        case Map(bodies=(When(then=Read() as read, otherwise=Const()),)) if not read.children:
+            return read if hint(unsplit(lane).extent) >= TRANSPOSE_ROWS else None
+    return None
+
+
+def _stage_padding(schedule: Schedule, stage: Stage, lane: Var) -> None:
+    """Pad along the source's own rows, so that the squares to transpose need no masks."""
+    read = padded_read(stage, lane)
+    axis = read and contiguous_loop(stage, schedule.offset(stage, read), lane)
+    if not axis or axis in schedule.common or axis.extent != TRANSPOSE_ROWS:
+        return
+    rows = stage_value(schedule, stage, stage.node.bodies[0], "rows")
+    rows.move_last([lane, axis])
+    rows.lay_out(rows.loops)
+    rows.mark(axis, Mark.VECTORIZE)
+
+
+def is_gathered_often(schedule: Schedule, stage: Stage, read: Read, loops: Sequence[Var]) -> bool:
     """Whether many tasks gather the same small table, which each thread can do once instead."""
     used = variables_of(schedule.offset(stage, read))
-    repeats = example_count(takewhile(lambda axis: axis not in used, stage.loops))
+    inside = dropwhile(used.__contains__, loops)  # Each image of a batch may have its own part.
+    repeats = example_count(takewhile(lambda axis: axis not in used, inside))
     is_small = example_bytes(read.tensor) <= _MOST_GATHERED_BYTES
     return repeats >= 16 and is_small and read.tensor in schedule.cluster.inputs
