@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from axloom.frontend.rearranging import inside
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, maximum, minimum
 
 
@@ -31,7 +32,13 @@ def _source(site: Site, x: Tensor, amounts: Shape, at: Point) -> Point:
 @lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
 @lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
 def pad(site: Site, x: Tensor, amounts: Shape) -> Tensor:
-    return site.result(lambda i: x[_source(site, x, amounts, i)])
+    def element(i: Point) -> Expr:
+        *row, mapped = _source(site, x, amounts, i)
+        column = i[-1] - amounts[0]
+        # Apart from its ends, a row is then read in whole vectors.
+        return when(inside([column], x.shape[-1:]), x[(*row, column)], x[(*row, mapped)])
+
+    return site.result(element)
 
 
 @lowers(aten.reflection_pad1d_backward, aten.replication_pad1d_backward)
