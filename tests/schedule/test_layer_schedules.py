@@ -36,6 +36,10 @@ def padded_with_channels_last(x):
     return F.pad(x.permute(0, 2, 3, 1), (0, 0, 2, 1, 1, 1), value=3).contiguous()
 
 
+def reflected_and_filtered(x, w):
+    return F.conv2d(F.pad(x, (1, 2, 2, 1), mode="reflect"), w)
+
+
 def biased_windows(x, w, table):
     return (x @ w.mT + table.permute(2, 0, 1)).softmax(-1)
 
@@ -60,6 +64,8 @@ def two_heads(x, v, w):
 LAYERS = {
     "deep filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 256, 7, 7), (128, 256, 3, 3)),
     "ragged filter": (lambda x, w: F.conv2d(x, w, padding=1), (1, 208, 5, 6), (150, 208, 3, 3)),
+    "small images": (lambda x, w: F.conv2d(x, w, padding=1), (8, 64, 7, 7), (256, 64, 3, 3)),
+    "reflected": (reflected_and_filtered, (1, 32, 30, 41), (48, 32, 3, 3)),
     "deep linear": (F.linear, (25, 3072), (333, 3072)),
     "weight gradient": (lambda g, x: g.T @ F.gelu(x), (1024, 96), (1024, 600)),
     "masked": (F.scaled_dot_product_attention, *[(1, 2, 1024, 16)] * 3, (1, 1, 1024, 1024)),
@@ -130,6 +136,17 @@ def test_a_large_mean_does_not_cancel_in_narrow_groups():
     exact = fn(*(each.double() for each in args))  # Eager's float32 does cancel.
     (actual,) = trace(fn, *args).run(like=FAMILIES["avx2"])
     assert_matches(actual.view_as(exact), exact.float())
+
+
+def test_a_batch_of_small_images_has_its_vectors_along_the_channels():
+    *_, convolution = loop_nests(*layer("small images"))
+    weight = next(each.name for each in convolution.inputs if each.shape == (256, 64, 3, 3))
+    assert re.search(rf"packed\[.*\] = {weight}\[", format_nest(convolution))
+
+
+def test_an_image_is_reflected_once_rather_than_for_each_tap():
+    *_, convolution = loop_nests(*layer("reflected"))
+    assert "min(" not in format_nest(convolution)
 
 
 def test_a_padded_image_is_transposed_in_squares():

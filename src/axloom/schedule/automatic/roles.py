@@ -12,7 +12,7 @@ from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, product, stride_along, variables_of
 from axloom.schedule.automatic.panels import Panels, panels_of
-from axloom.schedule.automatic.tiles import MOST_PACKED_COLUMNS
+from axloom.schedule.automatic.tiles import MOST_PACKED_COLUMNS, register_tile
 from axloom.schedule.schedule import Schedule
 from axloom.schedule.stage import Stage
 from axloom.targets.description import CACHE_LINE, Target
@@ -112,13 +112,26 @@ def _run_length(read: Read, loops: Sequence[Var]) -> int:
     return length
 
 
+def _vectors(columns: int, run: int, itemsize: int, target: Target) -> float:
+    """How many hold the columns. No panel goes on past a `run` of results, such as one image."""
+    lanes = target.lanes(itemsize)
+    if not 1 < run < columns:
+        return math.ceil(columns / lanes)
+    width = register_tile(run, itemsize, target).width
+    return columns / run * math.ceil(run / width) * width / lanes
+
+
 def _cycles(schedule: Schedule, stage: Stage, roles: Roles, target: Target) -> float:
     """A rough time for one batch element."""
     node, itemsize = stage.node, stage.node.result.dtype.itemsize
     columns, rows = side_length(roles.packed.axes), side_length(roles.broadcast.axes)
     depth, lanes = example_count(node.inner_axes), target.lanes(itemsize)
 
-    multiplying = math.ceil(columns / lanes) * rows * depth / 2
+    output = schedule.cluster.outputs[-1]
+    writer = schedule.producer(output)
+    written = output[writer.node.axes] if writer else None
+    run = _run_length(written, roles.packed.axes) if written else 1
+    multiplying = _vectors(columns, run, itemsize, target) * rows * depth / 2
     packing = 0.15 if _runs_along(roles.packed.value, roles.packed.axes) else 0.4
     if not all(
         _runs_along(read, roles.packed.axes) or _run_length(read, node.inner_axes) >= 8
@@ -140,8 +153,6 @@ def _cycles(schedule: Schedule, stage: Stage, roles: Roles, target: Target) -> f
         cycles += multiplying * 0.1 + 0.3 * rows * depth  # It is copied, or misses the cache.
     elif is_across:
         cycles += multiplying * 0.1
-    output = schedule.cluster.outputs[-1]
-    writer = schedule.producer(output)
-    if writer and not _runs_along(output[writer.node.axes], roles.packed.axes):
+    if written and not _runs_along(written, roles.packed.axes):
         cycles += 0.4 * rows * columns
     return cycles
