@@ -1,12 +1,20 @@
 """What this host can do at best: its multiply-add peak, and the time to move some bytes."""
 
-import functools
+import collections
 
 import torch
 
 from axloom.explanation.cpu_peak import cpu_peak
 
-peak = functools.cache(cpu_peak)
+_FEWEST_READINGS = 12
+_readings = collections.defaultdict(list)
+
+
+def peak(threads):
+    """The best reading so far. A virtual core can run at half speed for all of one."""
+    readings = _readings[threads]
+    readings += [cpu_peak(threads) for _ in range(max(_FEWEST_READINGS - len(readings), 1))]
+    return max(readings)
 
 
 def copying(size):
