@@ -134,3 +134,13 @@ def test_rounding_raises_no_alarm_and_checking_changes_no_result(fn):
     ours, theirs = randn(30, 300), randn(30, 300)
     actual = axloom.jit(fn, strict=True, verify=True)(ours)
     np.testing.assert_equal((actual, ours), (axloom.jit(fn, strict=True)(theirs), theirs))
+
+
+def test_float32_terms_of_a_float64_sum_raise_no_alarm():
+    def variances(x):
+        return x.var((1, 3))
+
+    verified = torch.compile(variances, backend="axloom", options={"verify": True})
+    for seed in range(2):
+        x = torch.randn(2, 7001, 32, 3, generator=torch.Generator().manual_seed(seed))
+        assert_matches(verified(x), variances(x))

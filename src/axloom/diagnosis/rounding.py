@@ -59,7 +59,7 @@ class Rounding:
                 map(_is_approximate, walk(node.expressions))
             )
             if is_uncertain and self._random:
-                disturbed = functools.partial(self._disturbed, in_map=isinstance(node, Map))
+                disturbed = functools.partial(self._disturbed, node=node)
                 node = node.rewritten(Rewriter(replace=disturbed))
             if is_uncertain or (_may_reorder(node) and node.result.dtype.is_float):
                 uncertain.update(node.results)
@@ -70,12 +70,14 @@ class Rounding:
         ulp = 2.0**-7 if dtype is DType.BFLOAT16 else float(np.finfo(dtype.numpy).eps)
         return self._random.uniform(-ulps, ulps, shape) * ulp if self._random else np.zeros(())
 
-    def _disturbed(self, expr: Expr, in_map: bool) -> Expr:
+    def _disturbed(self, expr: Expr, node: Compute) -> Expr:
         """Once an operand is uncertain, so is the way that its result is rounded."""
         if _is_approximate(expr):
             return self._scaled(expr, expr.dtype, _FUNCTION_ULPS)
         if isinstance(expr, Call) and expr.dtype.is_float:
-            if expr.op in _ROUNDED and in_map:  # A sum's own noise covers its terms.
+            # A sum's own noise covers its terms, unless they are computed in a narrower type.
+            is_narrower = expr.dtype.itemsize < node.result.dtype.itemsize
+            if expr.op in _ROUNDED and (isinstance(node, Map) or is_narrower):
                 return self._scaled(expr, expr.dtype, 1)
             operand = expr.args[0]
             narrows = operand.dtype.is_float and operand.dtype.itemsize > expr.dtype.itemsize
