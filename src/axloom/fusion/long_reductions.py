@@ -17,10 +17,17 @@ from axloom.fusion.chunks import Chunks
 from axloom.fusion.variances import ChunkedSum, variance_by_chunks
 from axloom.ir.axes import offset, real_axes
 from axloom.ir.combiners import SUM
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, example_work, side_length, tileable_factors
-from axloom.ir.expr import Read, Tensor
+from axloom.ir.cost import (
+    PARALLEL_WORK,
+    example_step,
+    example_work,
+    largest_read,
+    side_length,
+    tileable_factors,
+)
+from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Var, hint, stride_along
+from axloom.ir.index import Var, stride_along
 from axloom.targets.description import CACHE_LINE, Gpu, Target
 
 STRIP_BYTES = 4 * CACHE_LINE
@@ -138,7 +145,7 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
     if tasks >= 2 * target.cores and not outgrows_cache:
         return None
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
-    if outgrows_cache and _main_read(node).tensor in read_once:
+    if outgrows_cache and largest_read(node.reads).tensor in read_once:
         chunk = terms // (4 * target.cores)  # No other pass is to find these rows in the cache.
     chunk = max(chunk, _FEWEST_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
@@ -149,7 +156,7 @@ def _short_run(node: Reduce, target: Target) -> list[Var]:
     the groups of a pixel's channels."""
     if isinstance(target, Gpu) or tileable_factors(node):
         return []
-    (itemsize, columns, run), at = _walk(node), offset(_main_read(node))
+    (itemsize, columns, run), at = _walk(node), offset(largest_read(node.reads))
     over, last = real_axes(node.over), real_axes(node.axes)[-1:]
     found = [axis for axis in over if stride_along(at, axis) == 1]
     is_continued = columns > 1 and stride_along(at, last[0]) == run
@@ -157,17 +164,13 @@ def _short_run(node: Reduce, target: Target) -> list[Var]:
     return found if is_continued and is_short else []
 
 
-def _main_read(node: Reduce) -> Read:
-    return max(node.reads, key=lambda read: example_bytes(read.tensor))
-
-
 def _walk(node: Reduce) -> tuple[int, int, int]:
     """For the largest tensor that it reads: the bytes of an element, how many kept elements lie
     between one term and the next, and how many terms lie side by side."""
     if not node.reads:
         return node.result.dtype.itemsize, 1, 1
-    main = _main_read(node)
-    steps = {a: abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
+    main = largest_read(node.reads)
+    steps = {a: example_step(offset(main), a) for a in real_axes(node.loops)}
     widest = max(steps[axis] for axis in real_axes(node.over))
     columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
     run = example_count(a for a in real_axes(node.over) if steps[a] == 1)

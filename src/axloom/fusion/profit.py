@@ -11,7 +11,14 @@ from axloom.fusion.mapping import are_siblings, has_offsets
 from axloom.fusion.patterns import Pattern
 from axloom.fusion.reasons import Reason
 from axloom.ir.axes import can_raise, is_window, offset, real_axes
-from axloom.ir.cost import PARALLEL_WORK, example_bytes, side_length, tileable_factors
+from axloom.ir.cost import (
+    PARALLEL_WORK,
+    example_bytes,
+    example_step,
+    largest_read,
+    side_length,
+    tileable_factors,
+)
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
 from axloom.targets.description import CACHE_LINE, Gpu, Target
@@ -175,7 +182,7 @@ def _largest(pattern: Pattern) -> Compute:
 def _strip(pattern: Pattern, node: Compute) -> int:
     """How many iterations go together, where a shared loop is the one that walks memory."""
     reads = [*node.reads, node.result[node.axes]]
-    innermost = max(reads, key=lambda read: example_bytes(read.tensor)).at[-1:]
+    innermost = largest_read(reads).at[-1:]
     columns = example_count(pattern.shared_axes(node).intersection(innermost))
     return max(min(columns, CACHE_LINE), 1)
 
@@ -186,9 +193,9 @@ def _takes_slivers(pattern: Pattern, target: Target) -> bool:
     reads = [read for read in node.reads if read.tensor not in pattern.producers]
     if not reads:
         return False
-    main, shared = max(reads, key=lambda r: example_bytes(r.tensor)), pattern.shared_axes(node)
+    main, shared = largest_read(reads), pattern.shared_axes(node)
     size = main.dtype.itemsize
-    steps = {a: size * abs(hint(stride_along(offset(main), a) or 0)) for a in real_axes(node.loops)}
+    steps = {a: size * example_step(offset(main), a) for a in real_axes(node.loops)}
     span = max((step * hint(a.extent) for a, step in steps.items() if a not in shared), default=0)
     is_thin = any(size < steps.get(axis, 0) < STRIP_BYTES for axis in shared)
     return is_thin and span > target.l2_bytes

@@ -87,3 +87,12 @@ def lies_in_rows(factor: Factor) -> bool:
     read = factor.value
     is_plain = isinstance(read, Read) and not read.children and is_unguarded(read)
     return is_plain and any(stride_along(offset(read), axis) == 1 for axis in factor.axes)
+
+
+def example_step(at: Index, loop: Var) -> int:
+    """How far `at` moves along `loop`, either way. It is 0 where the steps are uneven."""
+    return abs(hint(stride_along(at, loop) or 0))
+
+
+def largest_read(reads: Iterable[Read]) -> Read:
+    return max(reads, key=lambda read: example_bytes(read.tensor))

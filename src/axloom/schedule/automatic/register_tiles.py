@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from axloom.ir.cost import side_length
+from axloom.ir.cost import example_step, side_length
 from axloom.ir.expr import Expr, Read, reads_in
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, next_power_of_two, product, stride_along
@@ -193,7 +193,7 @@ def _reduced_in_order(schedule: Schedule, stage: Stage, factor: Expr) -> list[Va
     if not isinstance(factor, Read) or schedule.is_temporary(factor.tensor):
         return in_memory_order(schedule, [stage], reduced)
     at = schedule.offset(stage, factor)
-    return sorted(reduced, key=lambda axis: -abs(hint(stride_along(at, axis) or 0)))
+    return sorted(reduced, key=lambda axis: -example_step(at, axis))
 
 
 def _even_blocks(stage: Stage, reduced: list[Var], most: int) -> tuple[list[Var], list[Var]]:

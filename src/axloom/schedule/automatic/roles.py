@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.ir.axes import Factor, offset, real_axes
-from axloom.ir.cost import instructions, lies_in_rows, side_length
+from axloom.ir.cost import example_step, instructions, lies_in_rows, side_length
 from axloom.ir.expr import Expr, Read, When, reads_in, walk
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, product, stride_along, variables_of
@@ -107,7 +107,7 @@ def _runs_along(value: Expr, axes: Sequence[Var]) -> bool:
 def _run_length(read: Read, loops: Sequence[Var]) -> int:
     """How many neighbouring elements `loops` walk through, as a filter's channels and taps do."""
     at, length = offset(read), 1
-    for axis in sorted(loops, key=lambda axis: abs(hint(stride_along(at, axis) or 0))):
+    for axis in sorted(loops, key=lambda axis: example_step(at, axis)):
         length *= hint(axis.extent) if stride_along(at, axis) == length else 1
     return length
 

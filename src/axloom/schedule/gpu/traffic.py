@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from axloom.ir.axes import offset
+from axloom.ir.cost import example_step
 from axloom.ir.expr import Read
 from axloom.ir.graph import Scatter, example_count
-from axloom.ir.index import Var, hint, stride_along
+from axloom.ir.index import Var, hint
 from axloom.ir.rewrite import substitute
 from axloom.loops.widening import is_aligned_run
 from axloom.schedule.axes import Inner, Outer, roots, values_of
@@ -40,7 +41,7 @@ class Stream:
         """The loop of the operation along which it takes the shortest steps."""
         at = offset(self.access)
         loops = reversed(self.stage.node.loops)
-        steps = {loop: abs(hint(stride_along(at, loop) or 0)) for loop in loops}
+        steps = {loop: example_step(at, loop) for loop in loops}
         return min(filter(steps.get, steps), key=steps.__getitem__, default=None)
 
 
