@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import Broadcast, Diagonal, View
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.capture import Capture, Captured
+from axloom.frontend.numpy.objects.overlaps import guard_writing
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.ir.builder import Point
@@ -44,10 +45,10 @@ class Results:
         tracers = {id(value): value for value in leaves(given) if type(value) is Tracer}
         self._sharers = collections.Counter(tracer.memory for tracer in tracers.values())
         arrays = [found for found in capture.seen.values() if type(found.stand_in) is Tracer]
-        for found in arrays:
-            if found.stand_in.memory.writes or found.stand_in.memory.is_spoiled:
-                self._guard_writing(found, arrays)
-                self._write_back(found)
+        written = [found for found in arrays if _is_written(found)]
+        guard_writing(self._trace, written, [found for found in arrays if not _is_written(found)])
+        for found in written:
+            self._write_back(found)
         self.has_stores = bool(stores) or any(found.stand_in.memory.writes for found in arrays)
         for statement, value in stores:
             self.lines.append(statement.format(self._code(value)))
@@ -75,23 +76,6 @@ class Results:
                 if after[key] is not before[key]
             ]
         return stores
-
-    def _guard_writing(self, written: Captured, arrays: Sequence[Captured]) -> None:
-        guards, variable = self._guards, written.variable
-        guards.require(f"{variable}.flags.writeable", f"{written.label} became read-only")
-        tests: list[tuple[Callable[..., bool], list[Captured], str]] = []
-        if not (written.real.flags.c_contiguous or written.real.flags.f_contiguous):
-            tests.append((_overlaps_itself, [written], "itself"))
-        tests += [
-            (_overlap, [written, other], other.label) for other in arrays if other is not written
-        ]
-        for test, subjects, name in tests:
-            overlaps = test(*(subject.real for subject in subjects))
-            code = f"{guards.constant(test)}({', '.join(s.variable for s in subjects)})"
-            guards.require(f"{code} is {overlaps}", f"{written.label} now overlaps {name}")
-            if overlaps:
-                way_out = "Pass one array, and take the views inside the function."
-                self._trace.give_up(f"it writes to {written.label}, which overlaps {name}", way_out)
 
     def _write_back(self, found: Captured) -> None:
         whole = found.stand_in.tensor
@@ -167,20 +151,5 @@ class Results:
         return f"outputs[{len(self.outputs) - 1}]"
 
 
-def _overlap(first: Any, second: Any) -> bool:
-    if first.base is None and second.base is None:
-        return False
-    try:
-        return bool(np.shares_memory(first, second, max_work=10_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _overlaps_itself(array: Any) -> bool:
-    """False only if proved."""
-    reach = array.itemsize
-    for step, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1):
-        if step < reach:
-            return True
-        reach += step * (extent - 1)
-    return False
+def _is_written(found: Captured) -> bool:
+    return bool(found.stand_in.memory.writes or found.stand_in.memory.is_spoiled)

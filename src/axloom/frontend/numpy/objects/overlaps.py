@@ -1,0 +1,108 @@
+"""The guards on the arrays that a function writes: kernels assume that nothing aliases them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from axloom.frontend.numpy.objects.capture import Captured
+from axloom.frontend.numpy.objects.mapped_files import at_file_addresses
+from axloom.frontend.numpy.recording.trace import Trace
+
+_MOST_PAIRS_EACH = 8
+"""With more pairs than this for each array, sorting by address is cheaper than trying them."""
+_WAY_OUT = "Pass one array, and take the views inside the function."
+
+_Span: TypeAlias = tuple[int, int, int]
+"""A first byte, the byte after the last, and the array's position."""
+
+
+def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Captured]) -> None:
+    """Gives up if a written array overlaps itself or any other array."""
+    guards = trace.guards
+    for found in written:
+        guards.require(f"{found.variable}.flags.writeable", f"{found.label} became read-only")
+        if not (found.real.flags.c_contiguous or found.real.flags.f_contiguous):
+            overlaps = _overlaps_itself(found.real)
+            code = f"{guards.constant(_overlaps_itself)}({found.variable})"
+            guards.require(f"{code} is {overlaps}", f"{found.label} now overlaps itself")
+            if overlaps:
+                trace.give_up(f"it writes to {found.label}, which overlaps itself", _WAY_OUT)
+    arrays = [*written, *read]
+    if not written or len(arrays) == 1:
+        return
+    variables = [found.variable for found in arrays]
+    code = f"{guards.constant(_first_overlap)}([{', '.join(variables)}], {len(written)})"
+    if pair := _first_overlap([found.real for found in arrays], len(written)):
+        first, second = (arrays[position].label for position in pair)
+        guards.require(code, f"{first} no longer overlaps {second}")
+        trace.give_up(f"it writes to {first}, which overlaps {second}", _WAY_OUT)
+    own_their_data = " and ".join(f"{variable}.base is None" for variable in variables)
+    guards.require(f"{own_their_data} or not {code}", "an array that it writes overlaps another")
+
+
+def _first_overlap(arrays: list[Any], written: int) -> tuple[int, int] | None:
+    """The positions of two arrays that may share memory. The first is among the first `written`."""
+    arrays, count = at_file_addresses(arrays), len(arrays)
+    for group in (range(count),) if written <= _MOST_PAIRS_EACH else _neighbours(arrays):
+        for later, first in enumerate(group, 1):
+            if first >= written:
+                break
+            for second in group[later:]:
+                try:
+                    if np.shares_memory(arrays[first], arrays[second], 10_000):  # type: ignore[arg-type]
+                        return first, second
+                except np.exceptions.TooHardError:
+                    return first, second
+    return None
+
+
+def _neighbours(arrays: Sequence[Any]) -> Iterator[list[int]]:
+    """Sorted groups of positions, such that arrays in different groups share no memory."""
+    for spans in _clusters([(*byte_bounds(x), k) for k, x in enumerate(arrays) if x.size]):
+        for cluster in _clusters(_folded(arrays, spans)):
+            yield sorted(position for _, _, position in cluster)
+
+
+def _clusters(spans: list[_Span]) -> list[list[_Span]]:
+    clusters: list[list[_Span]] = []
+    reach = -1
+    for span in sorted(spans):
+        if span[0] >= reach:
+            clusters.append([])
+        clusters[-1].append(span)
+        reach = max(reach, span[1])
+    return [cluster for cluster in clusters if len(cluster) > 1]
+
+
+def _folded(arrays: Sequence[Any], spans: list[_Span]) -> list[_Span]:
+    """The spans modulo a common stride, which separates the interleaved columns of a matrix."""
+    axes = [_axes(arrays[position]) for _, _, position in spans]
+    period = math.gcd(*(each[-1][0] for each in axes if each))
+    if not period:
+        return spans
+    folded = []
+    for (low, _, position), each in zip(spans, axes):
+        start = (low - spans[0][0]) % period
+        length = sum(step * (extent - 1) for step, extent in each if step % period)
+        folded.append((start, start + length + arrays[position].itemsize, position))
+    return folded if all(end <= period for _, end, _ in folded) else spans
+
+
+def _overlaps_itself(array: Any) -> bool:
+    """False only if proved."""
+    reach = array.itemsize
+    for step, extent in _axes(array):
+        if step < reach:
+            return True
+        reach += step * (extent - 1)
+    return False
+
+
+def _axes(array: Any) -> list[tuple[int, int]]:
+    """The length of each stride, with its extent, innermost first."""
+    return sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1)
