@@ -3,7 +3,9 @@
 import gc
 import mmap
 import random
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +14,9 @@ import torch
 
 import axloom
 from axloom.frontend.torch import host
-from axloom.runtime.cpu import code
+from axloom.runtime.cpu import code, launcher
 from axloom.runtime.cpu.recycling import RecyclingPool
+from axloom.runtime.workspace import Workspace, Workspaces
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 MIB = 1 << 20
@@ -23,6 +26,10 @@ STATM = Path("/proc/self/statm")
 def column_sums(x):
     """The scan's result lies in the arena."""
     return x.cumsum(0).sum(0)
+
+
+def resident_bytes():
+    return int(STATM.read_text().split()[1]) * mmap.PAGESIZE
 
 
 @pytest.fixture
@@ -49,7 +56,7 @@ def test_resident_memory_is_flat_over_ten_thousand_calls(monkeypatch, library):
             x = ones[: shape[0] * shape[1]].reshape(shape)
             for _ in range(5):
                 run(x)
-        return int(STATM.read_text().split()[1]) * mmap.PAGESIZE
+        return resident_bytes()
 
     # A pool that earlier tests have filled could not be seen to grow.
     monkeypatch.setattr(host, "_pool", RecyclingPool(host._StorageBlock))
@@ -77,6 +84,55 @@ def test_one_huge_call_does_not_keep_its_arena_for_ever(traced_bytes):
     for _ in range(20):
         assert (run(small) == 15).all()
     assert traced_bytes() < before + huge.nbytes / 4
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["returning", "raising"])
+@pytest.mark.parametrize("kind", ["jit", "torch", "loaded"])
+def test_the_arenas_of_a_burst_of_calls_are_freed_as_it_ends(
+    monkeypatch, tmp_path, traced_bytes, kind, fails
+):
+    def launch_together(*args):
+        launch(*args)
+        together.wait()
+        if fails:
+            raise KeyboardInterrupt
+
+    x, together = np.ones((1 << 15, 8)), threading.Barrier(16, timeout=20)
+    if kind == "loaded":
+        axloom.export(column_sums, x, path=tmp_path / "m.axloom")
+        run = axloom.load(tmp_path / "m.axloom")
+    elif kind == "torch":
+        run, x = torch.compile(column_sums, backend="axloom"), torch.from_numpy(x)
+    else:
+        run = axloom.jit(column_sums, strict=True)
+    run(x)
+    before, launch = traced_bytes(), launcher.SegmentCall.__call__
+    monkeypatch.setattr(launcher.SegmentCall, "__call__", launch_together)
+    with ThreadPoolExecutor(together.parties, "", torch.set_grad_enabled, [False]) as pool:
+        calls = [pool.submit(run, x) for _ in range(together.parties)]
+    assert all(bool(call.exception()) == fails for call in calls)
+    assert traced_bytes() < before + 8 * MIB
+
+
+def test_calls_that_keep_overlapping_keep_their_arenas():
+    workspaces = Workspaces()
+    first, second, *_in_flight = burst = [workspaces.another() for _ in range(4)]
+    for workspace in burst:
+        workspace.reserve(8 * MIB)
+    workspaces.idle.append(first)
+    workspaces.keep_spare(second)
+    assert workspaces.another() is second and second.arena_bytes > 8 * MIB
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+def test_a_freed_arena_is_not_resident_even_if_the_c_library_keeps_it():
+    workspace = Workspace()
+    workspace.reserve(16 * MIB)
+    kept = workspace._arena
+    kept[:] = 1
+    before = resident_bytes()
+    workspace.clear()
+    assert resident_bytes() < before - 12 * MIB
 
 
 def test_code_and_arenas_go_with_a_jitted_function(traced_bytes):

@@ -56,7 +56,7 @@ class Runner(ABC):
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = Workspace()
+            workspace = self.workspaces.another()
         try:
             key = sizes, self._host.threads()
             values = [*inputs, *(self._frozen(inputs) if self._frozen else ()), *self._padding]
@@ -66,7 +66,10 @@ class Runner(ABC):
                 step(values)
             return list(self._pick_outputs(values))
         finally:
-            idle.append(workspace)
+            if idle:
+                self.workspaces.keep_spare(workspace)
+            else:
+                idle.append(workspace)
 
     @abstractmethod
     def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom.errors import LimitError, OutOfMemoryError
+from axloom.runtime.pages import release_pages
 from axloom.targets.cpu.abi import ALIGNMENT
 
 Step: TypeAlias = Callable[[list[Any]], None]
@@ -20,6 +22,8 @@ _REMEMBERED_SIZES = 64
 _SMALLEST_WATCHED = 4 << 20
 _IDLE_CALLS = 100
 """A larger arena is let go after this many calls in a row have used under a quarter of it."""
+_SPARE_BYTES = 4 << 20
+"""Spare arenas that take no more than this in all are kept."""
 
 
 class Workspace:
@@ -27,6 +31,10 @@ class Workspace:
         self.steps: dict[Key, list[Step]] = {}
         self._arena = np.empty(0, np.uint8)
         self._idle_calls = 0
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.size
 
     def reserve(self, size: int, most_bytes: int | None = None) -> int:
         """The address of that many bytes. To grow, it forgets the steps bound to the old arena."""
@@ -54,6 +62,7 @@ class Workspace:
 
     def clear(self) -> None:
         self.steps.clear()
+        release_pages(self._arena.ctypes.data, self._arena.size)
         self._arena, self._idle_calls = np.empty(0, np.uint8), 0
 
     def _count_call(self, is_idle: bool) -> None:
@@ -63,9 +72,33 @@ class Workspace:
 
 
 class Workspaces:
-    """Those of one graph: as many as there have been calls at once."""
+    """Those of one graph. It takes no lock, since a signal handler or a forked child may call."""
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
+        """The one for the next call. Calls that never overlap use no other."""
         self.most_bytes: int | None = None
         """For the arena of each."""
+        self._spare: list[Workspace] = []
+        self._all: weakref.WeakSet[Workspace] = weakref.WeakSet()
+
+    def another(self) -> Workspace:
+        """For a call that finds none idle."""
+        try:
+            return self._spare.pop()
+        except IndexError:
+            self._all.add(workspace := Workspace())
+            return workspace
+
+    def keep_spare(self, workspace: Workspace) -> None:
+        """Spares do not outnumber the calls in flight, so they go as a burst of calls ends."""
+        self._spare.append(workspace)
+        with contextlib.suppress(IndexError):  # Another thread may take the last.
+            while self._has_too_many_spare():
+                self._all.discard(oldest := self._spare.pop(0))
+                oldest.clear()
+
+    def _has_too_many_spare(self) -> bool:
+        spare = self._spare.copy()
+        in_flight = len(self._all) - len(self.idle) - len(spare)
+        return len(spare) > in_flight and sum(each.arena_bytes for each in spare) > _SPARE_BYTES
