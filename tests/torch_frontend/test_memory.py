@@ -99,3 +99,79 @@ def test_a_mutation_raises_the_version(compiler):
     before = x._version
     compiler.compile(add_in_place)(x, randn(5))
     assert x._version > before
+
+
+def window_after_an_update(x, y):
+    x.mul_(3)
+    return x.as_strided((4,), (2,)).clone()
+
+
+def window_before_an_update(x, y):
+    window = torch.as_strided(x, (3,), (1,), 5)
+    x.add_(1)
+    return window * 2
+
+
+def update_through_a_window(x, y):
+    x.as_strided((5,), (3,)).neg_()
+
+
+def window_onto_an_updated_neighbour(x, y):
+    y.mul_(2)
+    return x.as_strided((20,), (1,)) + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*AOTAutograd failed to trace it")
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        window_after_an_update,
+        window_before_an_update,
+        update_through_a_window,
+        window_onto_an_updated_neighbour,
+    ],
+)
+def test_as_strided_addresses_the_storage_of_an_updated_argument(fn, step):
+    def make_args():
+        base = randn(30)
+        return base[3 : 3 + 4 * step : step], base[16:]
+
+    runs = (observe(version, make_args) for version in (fn, torch.compile(fn, backend="axloom")))
+    assert list(differences(*runs)) == []
+
+
+def test_a_window_within_one_argument_is_compiled_beside_an_update_of_another():
+    def fn(x, count):
+        count += 1
+        return x.as_strided((3, 4), (2, 1)) * 2
+
+    compiled, args = torch.compile(fn, backend="axloom"), (randn(8), torch.zeros(()))
+    compiled(*args)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(compiled(*args), args[0].unfold(0, 4, 2) * 2)
+    assert [event.name for event in profile.events()].count("aten::add_") == 0
+
+
+UPDATES = {
+    "masked_fill_": lambda y: y.masked_fill_(y > 0, 0),
+    "scatter_": lambda y: y.scatter_(0, torch.ones(1, 3, dtype=torch.long), 1.0),
+    "index_add_": lambda y: y.index_add_(0, torch.tensor([1]), torch.ones(1, 3)),
+    "tril_": lambda y: y.tril_(),
+    "cumsum_": lambda y: y.cumsum_(0),
+    "addmm_": lambda y: y.addmm_(torch.ones(4, 2), torch.ones(2, 3)),
+    "out": lambda y: torch.add(torch.ones(4, 3).T, 1, out=y.T),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_permuted_intermediate_keeps_its_strides_when_updated(compiler, name):
+    def fn(x):
+        y = x.T * 2
+        UPDATES[name](y)
+        return y, y + 1, y.as_strided((5,), (2,)) * 2
+
+    x = randn(3, 4)
+    compiler.check(fn, x)
+    if name != "out":
+        compiler.check(fn, x.requires_grad_(), gradients=True)

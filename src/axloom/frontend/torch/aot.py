@@ -15,11 +15,13 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
+from axloom.frontend.torch.dynamo.storage_windows import addresses_written_storage
 from axloom.frontend.torch.dynamo.weights import weight_positions
 from axloom.frontend.torch.operators.seeds import number_seeds
+from axloom.frontend.torch.rewrites.corrections import correct_for_tracing
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
-from axloom.frontend.torch.rewrites.foreach import FOREACH, sequence_aliased_updates
+from axloom.frontend.torch.rewrites.foreach import FOREACH
 from axloom.frontend.torch.training.partition import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, Executable, Translation
 from axloom.frontend.torch.translation.translate import translate
@@ -61,7 +63,7 @@ def through_aot(
             gm, example_inputs, lambda *flat: through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
-    sequence_aliased_updates(gm)
+    correct_for_tracing(gm)
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
@@ -106,6 +108,8 @@ def through_aot(
         decompositions=DISTRIBUTIONS | FOREACH | EAGER_STRIDES,
         keep_inference_input_mutations=True,
     )
+    if traced and addresses_written_storage(gm, traced[0]):
+        return gm.forward
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
     return checked(run, gm.forward, example_inputs, traced[0] if traced else None)
 

@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import is_compiled_for
+from axloom.frontend.torch.rewrites.examples import example_of
 
 aten = torch.ops.aten
 
@@ -90,20 +91,15 @@ def _may_read_its_own_writes(node: Node) -> bool:
     if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
         return False
     lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
-    others = [_example(arg) for arg in tree_leaves(node.kwargs) + list(node.args)]
+    others = [example_of(arg) for arg in tree_leaves(node.kwargs) + list(node.args)]
     if len(set(map(len, lists))) != 1 or any(t is not None and t.dim() for t in others):
         return False
     written: set[StorageWeakRef] = set()
     for step in zip(*lists):
-        if not written.isdisjoint(_storages([*map(_example, step), *others])):
+        if not written.isdisjoint(_storages([*map(example_of, step), *others])):
             return True
-        written.update(_storages([_example(step[0])]))
+        written.update(_storages([example_of(step[0])]))
     return False
-
-
-def _example(argument: object) -> Tensor | None:
-    example = argument.meta.get("example_value") if isinstance(argument, Node) else None
-    return example if isinstance(example, Tensor) and example.layout is torch.strided else None
 
 
 def _storages(examples: list[Tensor | None]) -> list[StorageWeakRef]:

@@ -1,0 +1,147 @@
+"""Resizing that picks eager's pixels.
+
+PyTorch traces `interpolate` as gathers, at positions that follow from the scale factor alone.
+Eager's kernels ignore the factor where it leaves an axis as long as it was, or exactly doubles it,
+and they differ from one another in when they do.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+
+_Factors = Sequence[float] | None
+
+_MOST_BY_PIXEL = 128
+"""Up to this height plus width of the result, eager picks whole pixels whatever the layout."""
+
+
+def resize_as_eager(module: GraphModule) -> None:
+    """Replace each resizing in Dynamo's graph."""
+    for target, replacement in _REPLACEMENTS.items():
+        for node in module.graph.find_nodes(op="call_function", target=target):
+            node.target = replacement
+            module.recompile()
+
+
+class ResizingAsEager(TorchFunctionMode):
+    """The same for code that is traced without Dynamo."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    def resize(factors: Any) -> Any:
+        options = mode, align_corners, recompute_scale_factor, antialias
+        return functional.interpolate(input, size, factors, *options)
+
+    if align_corners or antialias or mode == "area":
+        return resize(scale_factor)
+    if recompute_scale_factor:
+        return _resized(input, mode, None, lambda _: resize(scale_factor))
+    if not (scale_factor is None or isinstance(scale_factor, list | tuple)):
+        scale_factor = [scale_factor] * (input.dim() - 2)
+    return _resized(input, mode, scale_factor, resize)
+
+
+def _operator(op: Callable[..., Tensor], mode: str) -> Callable[..., Tensor]:
+    """For a graph that `torch.export` has made."""
+
+    def upsample(x: Tensor, size: Any, *options: Any) -> Tensor:
+        *aligns, factors = options
+        resize = functools.partial(op, x, size, *aligns)
+        return resize(factors) if any(aligns) else _resized(x, mode, factors, resize)
+
+    return upsample
+
+
+def _resized(
+    x: Tensor, mode: str, factors: _Factors, resize: Callable[[_Factors], Tensor]
+) -> Tensor:
+    whole = factors and _whole_factors(x, mode, factors)
+    result = values = resize(whole)
+    may_differ = whole != factors or x.dtype is torch.float64
+    if may_differ and x.is_cpu and not _ignores_factors(x, mode, result.shape[2:]):
+        is_finer = x.dtype is torch.float64 and mode.startswith("nearest")
+        values = _nearest(x, mode, factors, result.shape[2:]) if is_finer else resize(factors)
+    if values is not result and result.requires_grad:
+        # Eager's backward kernel goes by the whole factors even where its forward one does not.
+        result.detach().copy_(values.detach())
+        return result
+    return values
+
+
+def _whole_factors(x: Tensor, mode: str, factors: Sequence[float]) -> Sequence[float]:
+    """With 1 or 2 for each factor that eager's backward kernel takes for that."""
+
+    def rounded(length: int, factor: float, most: int) -> float:
+        is_near = 1 < factor < most + 1 and factor != int(factor)
+        if is_near and torch.sym_int(length * factor) == length * int(factor):
+            return float(int(factor))
+        return factor
+
+    is_nearest = mode.startswith("nearest")
+    if mode == "nearest-exact" or (is_nearest and not x.is_cpu):
+        return factors
+    whole = [rounded(n, factor, 1 + is_nearest) for n, factor in zip(x.shape[2:], factors)]
+    is_by_axis = x.is_cpu and (mode != "bicubic" or x.dtype is torch.uint8)
+    applies = is_by_axis or all(factor == 1 for factor in whole)
+    return whole if applies and whole != list(factors) else factors
+
+
+def _ignores_factors(x: Tensor, mode: str, size: Sequence[int]) -> bool:
+    """Whether eager's forward kernel on the CPU takes the same positions as its backward one."""
+    if not mode.startswith("nearest"):
+        return mode != "bicubic" or x.dtype is torch.uint8
+    if len(size) == 1:
+        return False
+    layout = torch.channels_last if len(size) == 2 else torch.channels_last_3d
+    is_channels_last = x.is_contiguous(memory_format=layout) and x.shape[1] > 3
+    return is_channels_last or (len(size) == 2 and sum(size) <= _MOST_BY_PIXEL)
+
+
+def _nearest(x: Tensor, mode: str, factors: _Factors, size: Sequence[int]) -> Tensor:
+    """With positions computed in float64 and then rounded, which decides ties another way."""
+    result = x
+    for axis, (old, new) in enumerate(zip(x.shape[2:], size)):
+        centres = torch.arange(new, dtype=x.dtype, device=x.device) + (mode != "nearest") / 2
+        positions = centres * (1 / factors[axis] if factors else old / new)
+        result = result.index_select(2 + axis, positions.float().long().clamp_max(old - 1))
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+_MODES = {
+    "nearest": "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+    "nearest-exact": " ".join(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    "linear": "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
+    "bicubic": "upsample_bicubic2d",
+}
+_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    functional.interpolate: _interpolate,
+    functional.upsample: _interpolate,
+    functional.upsample_nearest: _interpolate,
+    **{
+        getattr(aten, name).vec: _operator(getattr(aten, name).vec, mode)
+        for mode, names in _MODES.items()
+        for name in names.split()
+    },
+}

@@ -1,0 +1,72 @@
+"""Keeps the strides of a tensor that the graph makes and then updates in place.
+
+    y.masked_fill_(mask, 0)     =>     y.copy_(y.clone().masked_fill_(mask, 0))
+
+AOTAutograd would go on with the result of `masked_fill`, which is row-major whatever `y` was. That
+shows in the strides of results, and in what `as_strided` reads. The copies fold away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from axloom.frontend.torch.rewrites.eager_strides import is_row_major
+from axloom.frontend.torch.rewrites.examples import example_of, operation_name, storage_of
+
+_LEFT_ALONE = ("copy_", "requires_grad_")
+
+
+def keep_updated_strides(module: GraphModule) -> None:
+    graph = module.graph
+    # An update of an argument must stay as narrow as it was written.
+    arguments = {None, *map(storage_of, graph.find_nodes(op="placeholder"))}
+    for node in graph.nodes:
+        if "out" in node.kwargs:
+            written, wrap = node.kwargs["out"], _filling_a_copy
+        elif node.args and _may_change_strides(node):
+            written, wrap = node.args[0], _updating_a_copy
+        else:
+            continue
+        if type(example_of(written)) is FakeTensor and storage_of(written) not in arguments:
+            function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+            with graph.inserting_before(node):
+                wrapped = graph.call_function(wrap(function), node.args, node.kwargs)
+            node.replace_all_uses_with(wrapped, propagate_meta=True)
+            graph.erase_node(node)
+            module.recompile()
+
+
+def _may_change_strides(node: Node) -> bool:
+    name, x = operation_name(node), example_of(node.args[0])
+    if x is None or not name.endswith("_") or name.startswith("_") or name in _LEFT_ALONE:
+        return False
+    packet = getattr(torch.ops.aten, name, None)
+    tags = packet and getattr(packet, packet.overloads()[0]).tags
+    if not tags or torch.Tag.inplace_view in tags or storage_of(node.args[0]) is None:
+        return False
+    follows_operand = torch.Tag.pointwise in tags and name != "masked_fill_"
+    # A part is scattered into the whole, which keeps its strides.
+    is_whole = statically_known_true(x.numel() * x.itemsize == x.untyped_storage().nbytes())
+    return is_whole and not follows_operand and not is_row_major(x)
+
+
+def _updating_a_copy(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def update(x: Tensor, *args: Any, **options: Any) -> Tensor:
+        return x.copy_(function(x.clone(), *args, **options))
+
+    return update
+
+
+def _filling_a_copy(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def fill(*args: Any, out: Tensor, **options: Any) -> Tensor:
+        copy = function(*args, out=out.clone(), **options)
+        return out.resize_(copy.shape).copy_(copy) if copy.shape != out.shape else out.copy_(copy)
+
+    return fill
