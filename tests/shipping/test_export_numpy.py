@@ -1,6 +1,7 @@
 import collections
+import copy
 import dataclasses
-import mmap
+import io
 import os
 import pickle
 import subprocess
@@ -55,9 +56,9 @@ def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_fil
     assert (len(model._plans), len(model._packed)) == (3, 1)
 
 
-def test_the_weights_are_mapped_and_safetensors_reads_them(layer_file):
+def test_the_weights_are_read_only_and_safetensors_reads_them(layer_file):
     (weight,) = container.read(layer_file).weights.values()
-    assert isinstance(weight.array.base, mmap.mmap) and not weight.array.flags.writeable
+    assert not weight.array.flags.writeable
     np.testing.assert_array_equal(safetensors.numpy.load_file(layer_file)["WEIGHT"], WEIGHT)
 
 
@@ -201,39 +202,60 @@ def test_a_failed_write_leaves_the_earlier_file_whole(shipped, tmp_path, monkeyp
     path.chmod(0o640)
     shipped(lambda x: x, x)
     assert path.stat().st_mode & 0o777 == 0o640
-    np.testing.assert_allclose(model(x), x @ WEIGHT, atol=1e-4)  # It still has the old file.
+    np.testing.assert_allclose(model(x), x @ WEIGHT, atol=1e-4)
 
 
-def test_a_file_that_changes_under_its_model(tmp_path):
-    path, other, x = tmp_path / "a.axloom", tmp_path / "b.axloom", np.ones(48, np.float32)
-    for each, weight in ((path, WEIGHT), (other, -WEIGHT)):
-        axloom.export(lambda x, weight=weight: x + weight, x, path=each)
-    model, original = axloom.load(path), path.read_bytes()
-    pickled = pickle.dumps(model)
-    path.write_bytes(original)
-    np.testing.assert_array_equal(model(x), x + WEIGHT)
-    for contents in (b"", other.read_bytes()):
-        checked = path.stat().st_ctime_ns
-        while path.stat().st_ctime_ns == checked:  # The file system's clock is coarse.
-            path.write_bytes(contents)
-        with pytest.raises(ModelFileError, match="written to since it was loaded"):
-            model(x)
+@pytest.fixture
+def two_files(tmp_path):
+    """Of models that add `WEIGHT` and subtract it."""
+    paths = tmp_path / "a.axloom", tmp_path / "b.axloom"
+    for path, weight in zip(paths, (WEIGHT, -WEIGHT)):
+        axloom.export(lambda x, weight=weight: x + weight, WEIGHT[0], path=path)
+    return paths
+
+
+CHANGES = {
+    "copied over": lambda path, other: path.write_bytes(other.read_bytes()),
+    "emptied": lambda path, other: path.write_bytes(b""),
+    "cut short": lambda path, other: os.truncate(path, path.stat().st_size - 5000),
+    "renamed over": lambda path, other: other.replace(path),
+    "deleted": lambda path, other: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_loaded_model_does_not_depend_on_its_file(two_files, change):
+    x, (used, unused) = WEIGHT[1], (axloom.load(two_files[0]) for _ in range(2))
+    used(x)
+    CHANGES[change](*two_files)
+    for model in (used, unused, copy.deepcopy(used), pickle.loads(pickle.dumps(used))):
+        np.testing.assert_array_equal(model(x), x + WEIGHT)
+    assert len(axloom.explain(used, x, profile=True).kernels) == 1
+
+
+def test_a_pickled_path_must_still_hold_the_same_model(two_files):
+    pickled = pickle.dumps(axloom.load(two_files[0]))
+    assert len(pickled) < WEIGHT.nbytes
+    CHANGES["copied over"](*two_files)
     with pytest.raises(ModelFileError, match="another model than the one that was pickled"):
         pickle.loads(pickled)
 
 
-def test_a_file_that_is_replaced_while_it_is_being_loaded(tmp_path, monkeypatch):
-    path, newer, x = tmp_path / "a.axloom", tmp_path / "b.axloom", np.ones(48, np.float32)
-    for each, weight in ((path, WEIGHT), (newer, -WEIGHT)):
-        axloom.export(lambda x, weight=weight: x + weight, x, path=each)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_file_that_changes_during_loading_loads_whole_or_is_refused(
+    two_files, monkeypatch, change
+):
+    class ChangedAfterItsHeader(io.FileIO):
+        def readinto(self, memory):
+            CHANGES[change](*two_files)
+            return super().readinto(memory)
 
-    def replaced_first(*args):
-        monkeypatch.undo()
-        newer.replace(path)
-        return safetensors.safe_open(*args)
-
-    monkeypatch.setattr(safetensors, "safe_open", replaced_first)
-    np.testing.assert_array_equal(axloom.load(path)(x), x - WEIGHT)
+    monkeypatch.setattr(container, "_opened", ChangedAfterItsHeader)
+    if change in ("renamed over", "deleted"):
+        np.testing.assert_array_equal(axloom.load(two_files[0])(WEIGHT[1]), WEIGHT[1] + WEIGHT)
+    else:
+        with pytest.raises(ModelFileError, match="damaged"):
+            axloom.load(two_files[0])
 
 
 def test_the_example_s_own_sizes_of_one_are_served(shipped):

@@ -31,6 +31,10 @@ def reading(index, tensor="x", **more):
     [
         (lambda data: b"", "cut short"),
         (lambda data: data[:-1], "cut short"),
+        (lambda data: data + b"0", "bytes of tensors"),
+        (lambda data: b"\xff" * 8 + data[8:], "no safetensors file"),
+        (lambda data: data.replace(b"sum", b"\xff\xff\xff", 1), "not JSON"),
+        (lambda data: data.replace(b'offsets":[0,', b'offsets":[1,'), "leave a gap"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "weights: .*damaged or has been edited"),
         (lambda data: data.replace(b"sum", b"max", 1), "does not match its checksum"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "dtype or shape has been changed"),

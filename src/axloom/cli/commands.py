@@ -27,7 +27,6 @@ from axloom.runtime.cache import cache_entries
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
 from axloom.shipping.inspection import Inspection
-from axloom.shipping.model import open_source
 
 Value = TypeVar("Value")
 
@@ -87,8 +86,8 @@ def export(given: Namespace, progress: Progress) -> Outcome:
         function, args, kwargs = subject.function, subject.args, subject.kwargs
         frontend = exporter_for(function, (*args, kwargs))
         dynamic = None if given.static else subject.dynamic
-        exporting.export(frontend, function, args, kwargs, dynamic, path, progress)
-    interface, size = open_source(path).interface, path.stat().st_size
+        interface = exporting.export(frontend, function, args, kwargs, dynamic, path, progress)
+    size = path.stat().st_size
     inputs = {e.name: {"dtype": e.dtype.label, "shape": e.shape} for e in interface.inputs}
     text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
     return Outcome(text, {"path": str(path), "bytes": size, "inputs": inputs})

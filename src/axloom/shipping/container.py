@@ -1,22 +1,24 @@
-"""The safetensors file: weights as its tensors, everything else as its metadata."""
+"""The safetensors file: weights as its tensors, everything else as its metadata.
+
+The library writes it but does not read it, since the library maps the file, and touching a mapping
+of a file that has been cut short ends the process.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import json
 import math
-import mmap
 import os
 import secrets
 import stat
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -30,6 +32,10 @@ from axloom.shipping.vocabulary import DTYPE_NAMES, DTYPES, VERSION, held_as
 
 _VERSION, _CHECKSUM = "axloom.version", "axloom.sha256"
 _INTERFACE, _WEIGHTS, _GRAPH = "axloom.interface", "axloom.weights", "axloom.graph.{}"
+_LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100_000_000
+_NO_SAFETENSORS = "it is cut short, damaged or no safetensors file"
+
+Checked = TypeVar("Checked")
 
 
 class Weight(NamedTuple):
@@ -45,24 +51,11 @@ class Contents:
     weights: Mapping[str, Weight]
     digest: str = ""
     """Of the texts, and so of the weights' checksums, once it is in a file."""
-    check_unchanged: Callable[[], None] = lambda: None
-    """Raises if the file that the weights are mapped from no longer holds them."""
 
 
-def write(path: Path, contents: Contents, check: Callable[[Path], object]) -> None:
+def write(path: Path, contents: Contents, check: Callable[[Path], Checked]) -> Checked:
     """`path` changes only once the new file is whole, on disk, and has passed `check`."""
-    arrays = {name: np.asarray(w.array, order="C") for name, w in contents.weights.items()}
-    listed = {
-        name: {
-            "dtype": DTYPE_NAMES[dtype],
-            "shape": array.shape,
-            "crc32": zlib.crc32(arrays[name].data),
-        }
-        for name, (dtype, array) in contents.weights.items()
-    }
-    texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
-    texts |= {_GRAPH.format(number): graph for number, graph in enumerate(contents.graphs)}
-    metadata = {_VERSION: str(VERSION), _CHECKSUM: _digest(texts.values()), **texts}
+    arrays, metadata = _tensors_and_metadata(contents)
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".axloom-{secrets.token_hex(8)}.partial")
     try:
@@ -74,80 +67,104 @@ def write(path: Path, contents: Contents, check: Callable[[Path], object]) -> No
             raise OSError(str(error)) from error
         with open(partial, "r+b") as file:
             os.fsync(file.fileno())
-        check(partial)
+        checked = check(partial)
         partial.chmod(mode)  # The library makes a file that only its owner can read.
         os.replace(partial, path)
+        return checked
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
+def to_bytes(contents: Contents) -> bytes:
+    return safetensors.numpy.save(*_tensors_and_metadata(contents))
+
+
 def read(path: Path) -> Contents:
-    """The weights are read-only views of the mapped file."""
-    before = os.stat(path)
-    # Opening a pipe would wait for a writer.
-    expect(stat.S_ISREG(before.st_mode), "it is not a regular file")
-    try:
-        return _read(path)
-    except ModelFileError:
-        # The library opens the path for itself, so a rename in between mixes two whole files.
-        if os.path.samestat(before, os.stat(path)):
-            raise
-        return read(path)
+    with _opened(path) as file:
+        return read_from(file)
 
 
-def _read(path: Path) -> Contents:
-    with open(path, "rb") as file:
-        watch = _Watch(path, file.fileno())
-        try:
-            with safetensors.safe_open(path, "numpy") as opened:
-                metadata = opened.metadata() or {}
-                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-                stored = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
-        except safetensors.SafetensorError as error:
-            raise ModelFileError(
-                f"it is cut short, damaged or no safetensors file ({str(error)[:200]!r})"
-            ) from None
-        _check_version(metadata)
-        texts = _checked_texts(metadata)
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def read_from(file: BufferedIOBase) -> Contents:
+    """The weights are read-only copies. A write to the file meanwhile fails their checksums."""
+    metadata, stored, size = _header(file)
+    _check_version(metadata)
+    texts = _checked_texts(metadata)
+    memory = np.empty(size, np.uint8)
+    expect(file.readinto(memory.data) == size, _NO_SAFETENSORS)
+    memory.flags.writeable = False
     with inside("its weights"):
-        listed = fields.typed(fields.parsed(texts[1]), dict)
-        weights = _mapped(memory, listed, stored)
-    contents = Contents(texts[0], texts[2:], weights, metadata[_CHECKSUM])
-    if not weights:
-        return contents
-    check = functools.partial(watch.check, lambda: _mapped(memory, listed, stored))
-    return replace(contents, check_unchanged=check)
+        weights = _weights(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
+    return Contents(texts[0], texts[2:], weights, metadata[_CHECKSUM])
 
 
-class _Watch:
-    """`cp` writes into a mapped file: that would mix two models' weights, or end the process."""
-
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self._path, self._descriptor = path, os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        status = os.fstat(descriptor)
-        self._size, self._changed = status.st_size, status.st_ctime_ns
-
-    def check(self, check_weights: Callable[[], object]) -> None:
-        status = os.fstat(self._descriptor)
-        if status.st_ctime_ns == self._changed and status.st_size == self._size:
-            return
-        # `touch`, `chmod` and a rename over the file change its time too, and do no harm.
-        with contextlib.suppress(ModelFileError):
-            if status.st_size == self._size:
-                check_weights()
-                self._changed = status.st_ctime_ns
-                return
-        raise ModelFileError(
-            f"{self._path} has been written to since it was loaded.\n"
-            "Load it again. To replace a file that is in use, rename another over it."
-        )
+def holds(path: Path, contents: Contents) -> bool:
+    """Going by the file's header and size."""
+    with contextlib.suppress(OSError, ModelFileError), _opened(path) as file:
+        return _header(file).metadata.get(_CHECKSUM) == contents.digest
+    return False
 
 
 def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def _tensors_and_metadata(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    arrays = {name: np.asarray(w.array, order="C") for name, w in contents.weights.items()}
+    listed = {
+        name: {
+            "dtype": DTYPE_NAMES[dtype],
+            "shape": array.shape,
+            "crc32": zlib.crc32(arrays[name].data),
+        }
+        for name, (dtype, array) in contents.weights.items()
+    }
+    texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
+    texts |= {_GRAPH.format(number): graph for number, graph in enumerate(contents.graphs)}
+    return arrays, {_VERSION: str(VERSION), _CHECKSUM: _digest(texts.values()), **texts}
+
+
+def _opened(path: Path) -> BufferedIOBase:
+    # Opening a pipe would wait for a writer.
+    expect(stat.S_ISREG(os.stat(path).st_mode), "it is not a regular file")
+    return open(path, "rb")
+
+
+class _Stored(NamedTuple):
+    start: int
+    end: int
+    dtype: Any
+    shape: Any
+
+
+class _Header(NamedTuple):
+    metadata: dict[str, str]
+    tensors: dict[str, _Stored]
+    data_bytes: int
+
+
+def _header(file: BufferedIOBase) -> _Header:
+    """A length, then that much JSON, whose tensors must fill the rest of the file."""
+    size = file.seek(0, os.SEEK_END) - _LENGTH_BYTES
+    file.seek(0)
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    expect(length <= min(size, _MOST_HEADER_BYTES), _NO_SAFETENSORS)
+    with inside(_NO_SAFETENSORS):
+        entries = fields.typed(fields.parsed(file.read(length)), dict)
+        texts = fields.typed(entries.pop("__metadata__", None) or {}, dict)
+        metadata = {key: fields.typed(text, str) for key, text in texts.items()}
+        tensors, end = {name: _stored(entry) for name, entry in entries.items()}, 0
+        for tensor in sorted(tensors.values(), key=lambda each: (each.start, each.end)):
+            expect(end == tensor.start <= tensor.end, "its tensors overlap or leave a gap")
+            end = tensor.end
+        expect(end == size - length, f"it has {size - length:,} bytes of tensors, not {end:,}")
+    return _Header(metadata, tensors, end)
+
+
+def _stored(value: Any) -> _Stored:
+    entry = fields.record(value, "dtype shape data_offsets")
+    start, end = map(fields.integer, fields.items(entry["data_offsets"], 2, 2))
+    return _Stored(start, end, entry["dtype"], entry["shape"])
 
 
 def _check_version(metadata: Mapping[str, str]) -> None:
@@ -177,28 +194,27 @@ def _checked_texts(metadata: Mapping[str, str]) -> list[str]:
 def _digest(texts: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for each in texts:
-        digest.update(hashlib.sha256(each.encode()).digest())
+        digest.update(hashlib.sha256(each.encode(errors="surrogatepass")).digest())
     return digest.hexdigest()
 
 
-def _mapped(
-    memory: mmap.mmap, listed: dict[str, Any], stored: Mapping[str, tuple[str, list[int]]]
+def _weights(
+    memory: NDArray[np.uint8], listed: dict[str, Any], stored: Mapping[str, _Stored]
 ) -> dict[str, Weight]:
-    """The library copies what it reads, but has checked that the tensors fill the file's end."""
     expect(listed.keys() == stored.keys(), "they are not the tensors that the file holds")
-    weights, end = {}, len(memory)
-    for name, found in reversed(list(stored.items())):
+    weights = {}
+    for name, found in stored.items():
         with inside(fields.text(name)):
             entry = fields.record(listed[name], "dtype shape crc32")
             dtype = fields.one_of(entry["dtype"], DTYPES, "dtype")
             shape = [
                 fields.integer(n, 0) for n in fields.items(entry["shape"], 0, fields.MOST_AXES)
             ]
-            expect(found == (_stored_dtype(dtype), shape), "its dtype or shape has been changed")
+            end = found.start + math.prod(shape) * dtype.itemsize
+            expected = _Stored(found.start, end, _stored_dtype(dtype), shape)
+            expect(found == expected, "its dtype or shape has been changed")
             fields.integer(math.prod(max(n, 1) for n in shape))
-            end -= math.prod(shape) * dtype.itemsize
-            expect(end >= 0, "the file changed while it was being read")
-            array: NDArray[Any] = np.ndarray(shape, held_as(dtype).numpy, memory, end)
+            array: NDArray[Any] = np.ndarray(shape, held_as(dtype).numpy, memory, found.start)
             expect(zlib.crc32(array.data) == entry["crc32"], "it is damaged or has been edited")
             weights[name] = Weight(dtype, array if array.flags.aligned else array.copy())
     return weights

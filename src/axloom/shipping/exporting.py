@@ -24,6 +24,7 @@ from axloom.shipping.container import Contents, Weight, compact_json
 from axloom.shipping.encoding import encode, flat_nodes
 from axloom.shipping.examples import ExampleCall
 from axloom.shipping.formulas import Formula, formula_of
+from axloom.shipping.interface import Interface
 from axloom.shipping.source import Source
 from axloom.shipping.tracing import Request, Traced
 from axloom.shipping.vocabulary import DTYPE_NAMES
@@ -47,7 +48,7 @@ def export(
     dynamic: Any,
     path: Path,
     progress: Callable[[str], object] = lambda step: None,
-) -> None:
+) -> Interface:
     if path.is_dir() or not path.parent.is_dir():
         problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise ExportError(f"cannot write {path}: {problem}")
@@ -77,7 +78,8 @@ def export(
     interface = {"parameters": call.parameters, "inputs": inputs, "variants": variants}
     progress(f"Writing {path}")
     try:
-        container.write(path, Contents(compact_json(interface), graphs, weights.named), Source)
+        contents = Contents(compact_json(interface), graphs, weights.named)
+        return container.write(path, contents, Source).interface
     except ModelFileError as error:
         raise ExportError(f"the model is beyond what a file can hold: {error}") from None
 

@@ -35,7 +35,7 @@ def inside(place: str) -> Iterator[None]:
         raise ModelFileError(f"{place}: it is nested too deeply") from None
 
 
-def parsed(source: str) -> Any:
+def parsed(source: str | bytes) -> Any:
     try:
         return json.loads(source)
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.executable import Executable
 from axloom.runtime.replanning import has_outgrown
 from axloom.runtime.workspace import Workspaces
+from axloom.shipping import container
 from axloom.shipping.arguments import Binder
 from axloom.shipping.formulas import value_of
 from axloom.shipping.interface import Variant, format_sizes
@@ -49,7 +51,6 @@ class Model:
     def __init__(self, source: Source, limits: Limits) -> None:
         self._source, self._limits = source, limits
         self._binder, self._host = Binder(self._source.interface), ModelHost()
-        self._check_unchanged = self._source.contents.check_unchanged
         self._prepared: dict[Shapes, _Prepared] = {}
         self._plans: dict[object, Plan] = {}
         self._requirements: dict[object, Requirements] = {}
@@ -59,18 +60,18 @@ class Model:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = self._binder.arrays(args, kwargs)
         shapes = tuple([array.shape for array in arrays])
-        self._check_unchanged()
         executable, frozen, symbols, results = self._prepared.get(shapes) or self._prepare(shapes)
-        outputs = executable([*arrays, *frozen], symbols)
-        self._check_unchanged()
-        return results(outputs)
+        return results(executable([*arrays, *frozen], symbols))
 
     def __repr__(self) -> str:
         return f"<axloom model {self._source.path.name}{self._source.interface}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the file again."""
-        return _reopened, (self._source.path, self._limits, self._source.contents.digest)
+        """Another process opens the file again, or gets its contents if the file has lost them."""
+        path, contents = self._source.path, self._source.contents
+        if container.holds(path, contents):
+            return _reopened, (path, self._limits, contents.digest)
+        return _from_bytes, (path, self._limits, container.to_bytes(contents))
 
     def _prepare(self, shapes: Shapes) -> _Prepared:
         source, sizes = self._source, self._binder.sizes(shapes)
@@ -137,6 +138,10 @@ def _reopened(path: Path, limits: Limits, digest: str) -> Model:
     if source.contents.digest != digest:
         raise ModelFileError(f"{path} now holds another model than the one that was pickled")
     return Model(source, limits)
+
+
+def _from_bytes(path: Path, limits: Limits, stored: bytes) -> Model:
+    return Model(Source(path, container.read_from(io.BytesIO(stored))), limits)
 
 
 def _sizes_to_plan_for(variant: Variant, sizes: dict[str, int]) -> Iterator[dict[str, int]]:

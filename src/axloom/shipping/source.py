@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
 
 class Source:
-    def __init__(self, path: Path) -> None:
-        """Checks all of the file."""
-        self.path, self.contents = path, container.read(path)
+    def __init__(self, path: Path, contents: container.Contents | None = None) -> None:
+        """Checks all of the file, or the `contents` that it had. Nothing reads it afterwards."""
+        self.path, self.contents = path, contents or container.read(path)
         with inside("its interface"):
             self.interface = Interface.parse(self.contents.interface)
         variants = self.interface.variants
