@@ -64,7 +64,7 @@ def test_a_variance_by_chunks_of_constants_and_infinities():
     with for_target():
         deviation = axloom.jit(lambda x: x.std(0), strict=True)(x)
     assert np.isnan(deviation[:2]).all()
-    assert (deviation[2:] <= 1e-5 * x[0, 2:]).all()
+    assert not deviation[2:].any()
 
 
 STENCILS = {

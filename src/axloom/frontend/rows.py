@@ -11,6 +11,7 @@ from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import Index, product
+from axloom.ir.moments import estimated_mean, squared_deviations
 
 Element: TypeAlias = Callable[[Point], Expr]
 
@@ -85,16 +86,25 @@ class Rows:
         self, x: Tensor, correction: Scalar = 0, variance_dtype: DType | None = None
     ) -> tuple[Tensor, Tensor]:
         """The mean and the variance, in two passes so that nothing cancels."""
-        mean = self.mean(lambda at: widened(x[at]))
-        dtype = variance_dtype or mean.dtype
+        sums = self.fold(SUM, lambda at: widened(x[at]))
+        dtype = variance_dtype or sums.dtype
+        length = scalar(self.length, dtype)
+        estimate = self.each(
+            sums, lambda total: estimated_mean(total, scalar(self.length, sums.dtype), dtype)
+        )
 
-        def square(at: Point) -> Expr:
-            centred = (widened(x[at]) - mean[self.row(at)]).to(dtype)
-            return centred * centred
+        def terms(i: Point, r: Point) -> list[Expr]:
+            distance = widened(x[self.point(i, r)]).to(dtype) - estimate[i]
+            return [distance * distance, distance]
 
-        count = scalar(self.length, dtype)
+        squares, drift = fold(self.build, self.outer, self.inner, SUM, terms)
+        offset = self.each(drift, lambda value: value * (1 / length))
+        count = length
         if isinstance(self.length, int) and isinstance(correction, int | float):
             count = scalar(max(self.length - correction, 0), dtype)
         elif correction != 0:
             count = call("max", count - scalar(correction, dtype), 0)
-        return mean, self.each(self.fold(SUM, square), lambda value: value / count)
+        mean = self.build.map(self.outer, lambda i: (estimate[i] + offset[i]).to(sums.dtype))
+        return mean, self.build.map(
+            self.outer, lambda i: squared_deviations(squares[i], drift[i], offset[i]) / count
+        )

@@ -66,6 +66,8 @@ def _spread(function: Any, is_root: bool) -> None:
             require(x.dtype != np.float16, "it rounds to float16 after each step")
             mask = np.broadcast_to(as_array(trace, where), x.shape)
             centred = x - mean(trace, x, axis, keepdims=True, where=mask)
+            # What is left is the rounding of that mean, which constant data would show.
+            centred = centred - mean(trace, centred, axis, keepdims=True, where=mask)
             count = np.maximum(mask.sum(axis, keepdims=keepdims) - lost, 0)
             total = (centred * centred).sum(axis, keepdims=keepdims, where=mask)
             variance: Any = converted(total / count, x.dtype)
