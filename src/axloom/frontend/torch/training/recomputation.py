@@ -27,12 +27,12 @@ _LONGEST_CHAIN = 4
 
 
 def mark_cheap_values(joint: Graph) -> None:
-    backward = {node for node in joint.nodes if "backward" in node.meta.get("partitioner_tag", "")}
+    backward = {node for node in joint.nodes if is_backward(node)}
     bases: dict[Node, Node] = {}
     for node in joint.nodes:
         is_whole_view = is_view(node) and node.target is not operator.getitem
         bases[node] = bases[node.all_input_nodes[0]] if is_whole_view else node
-    readers = (node for node in backward if not _is_size(node))
+    readers = (node for node in backward if not is_size(node))
     needed = {bases[operand] for reader in readers for operand in reader.all_input_nodes}
     steps: dict[Node, int] = {}
     """How many operations lead to a value from those that are saved anyway."""
@@ -44,7 +44,7 @@ def mark_cheap_values(joint: Graph) -> None:
             _is_cheap(node) and length < _LONGEST_CHAIN
         ):
             steps[node] = length
-        elif node in needed or _is_size(node):
+        elif node in needed or is_size(node):
             steps[node] = 0
     for node in reversed(joint.nodes):
         if node not in backward and bases[node] in needed and steps.get(bases[node]):
@@ -52,7 +52,17 @@ def mark_cheap_values(joint: Graph) -> None:
             needed.update(bases[operand] for operand in node.all_input_nodes)
 
 
-def _is_size(node: Node) -> bool:
+def is_backward(node: Node) -> bool:
+    return "backward" in node.meta.get("partitioner_tag", "")
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether the user has it computed again. Ask before `mark_cheap_values`."""
+    policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return node.meta.get("recompute") in policies
+
+
+def is_size(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt)
 
 
