@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 
 import axloom
 from axloom import pipeline
@@ -191,3 +192,83 @@ def test_weights_made_in_inference_mode():
     with torch.inference_mode():
         model, x = perceptron(), torch.randn(12, 40)
         assert_close(frozen(model)(x), model(x))
+
+
+def step_fused(optimiser):
+    def write(model, x):
+        with torch.enable_grad():
+            model(x).square().sum().backward()
+        optimiser(model.parameters(), lr=0.1, fused=True).step()
+
+    return write
+
+
+def step_one_element(model, x):
+    model[0].weight.grad = torch.zeros(64, 64)
+    model[0].weight.grad[37, 11] = 5
+    torch.optim.SGD(model.parameters(), lr=1, fused=True).step()
+
+
+def step_without_an_optimiser(model, x):
+    weights, gradients = [model[0].weight], [torch.randn(64, 64)]
+    settings = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False}
+    sgd(weights, gradients, [None], fused=True, lr=0.1, maximize=False, **settings)
+
+
+def update_statistics(model, x):
+    model.train()(x * 5 + 3)
+    model.eval()
+
+
+def update_statistics_for_inference(model, x):
+    with torch.inference_mode():
+        update_statistics(model, x)
+
+
+UNCOUNTED_WRITES = {
+    "fused AdamW": step_fused(torch.optim.AdamW),
+    "fused Adagrad": step_fused(torch.optim.Adagrad),
+    "fused, of one element": step_one_element,
+    "fused, as a function": step_without_an_optimiser,
+    "statistics": update_statistics,
+    "statistics under inference_mode": update_statistics_for_inference,
+    "data": lambda model, x: model[0].weight.data.mul_(0.5),
+    "data, of one element of a vector": lambda model, x: model[1].running_var.data[41:42].add_(3),
+    "numpy": lambda model, x: model[0].weight.detach().numpy().fill(0.5),
+    "storage": lambda model, x: model[0].weight.untyped_storage().fill_(0),
+}
+
+
+@pytest.mark.parametrize("name", UNCOUNTED_WRITES)
+def test_a_write_that_pytorch_does_not_count_is_noticed(name, computed):
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).eval(), torch.randn(32, 64)
+    compiled = frozen(model)
+    before = compiled(x)
+    UNCOUNTED_WRITES[name](model, x)
+    assert not torch.allclose(before, model(x), atol=1e-2)
+    for _ in range(2):
+        assert_close(compiled(x), model(x))
+    assert len(computed) == 2
+
+
+def test_a_write_to_weights_made_in_inference_mode_is_noticed():
+    with torch.inference_mode():
+        model, x = perceptron(), torch.randn(12, 40)
+        compiled = frozen(model)
+        compiled(x)
+        model.load_state_dict(perceptron().state_dict())
+        assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_compiled_step_is_noticed_and_another_models_is_not(fused, computed):
+    models, x = [Gated(), Gated()], torch.randn(21, 48)
+    for model in models:
+        frozen(model)(x)
+    optimiser = torch.optim.SGD(models[0].parameters(), lr=1, fused=fused)
+    models[0].up.weight.grad = torch.zeros(130, 48)
+    models[0].up.weight.grad[37, 11] = 5
+    torch.compile(optimiser.step, backend="axloom")()
+    for model in models:
+        assert_close(frozen(model)(x), model(x))
+    assert len(computed) == 3

@@ -7,15 +7,24 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from axloom.runtime.host import Host
 
 Addresses: TypeAlias = tuple[int, ...]
 
 
+@runtime_checkable
+class WatchingHost(Protocol):
+    """A host whose versions do not count every write."""
+
+    def watch(self, tensors: Sequence[Any]) -> Callable[[], bool]:
+        """A function that tells whether any of `tensors` has been written since."""
+
+
 class _Entry(NamedTuple):
     versions: tuple[int, ...]
+    saw_a_write: Callable[[], bool]
     values: Sequence[Any]
     watchers: list[weakref.ref[Any]]
 
@@ -35,10 +44,12 @@ class FrozenValues:
         host, weights = self._host, [inputs[position] for position in self._positions]
         addresses, versions = tuple(map(host.address, weights)), tuple(map(host.version, weights))
         entry = self._entries.get(addresses)
-        if entry is None or entry.versions != versions:
+        if entry is None or entry.versions != versions or entry.saw_a_write():
             self._entries.pop(addresses, None)
             del entry  # So that the old values are freed before the new are made.
-            entry = _Entry(versions, self._compute(weights), self._watching(weights, addresses))
+            watch = host.watch(weights) if isinstance(host, WatchingHost) else lambda: False
+            values = self._compute(weights)
+            entry = _Entry(versions, watch, values, self._watching(weights, addresses))
             self._entries[addresses] = entry
         return entry.values
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from axloom.errors import OutOfMemoryError
+from axloom.frontend.torch.uncounted_writes import Watch
 from axloom.ir.dtype import DType
 from axloom.runtime.cpu.huge_pages import prefer_huge_pages
 from axloom.runtime.cpu.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
@@ -45,6 +46,9 @@ class TorchHost:
 
     def version(self, tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
+
+    def watch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+        return Watch(tensors).saw_a_write
 
     def memory_of(self, tensor: torch.Tensor) -> object:
         return tensor.untyped_storage()

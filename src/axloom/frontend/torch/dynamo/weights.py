@@ -26,4 +26,6 @@ def _is_buffer(node: torch.fx.Node, example: Any) -> bool:
     """A buffer may be a model's state, so it counts only if a write to it would be noticed."""
     holder = getattr(getattr(node, "_dynamo_source", None), "base", None)
     is_registered = isinstance(holder, UnspecializedParamBufferSource)
-    return is_registered and type(example) is torch.Tensor and not example.is_inference()
+    is_plain = is_registered and type(example) is torch.Tensor
+    # Batch norm writes its statistics uncounted, and only the CPU's memory is compared.
+    return is_plain and example.is_cpu and not example.is_inference()
