@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 from axloom.errors import KernelError, ShardingError
+from axloom.interruptions import interruptible
 from axloom.options import Options
 from axloom.sharding.mesh import as_mesh
 
@@ -163,6 +164,7 @@ def barrier(x: Value) -> Value:
     return x
 
 
+@interruptible
 def explain(
     fn_or_module: Callable[..., Any],
     /,
@@ -235,6 +237,7 @@ def shard(x: Value, /, *mesh_dims: str | None) -> Value:
     return x
 
 
+@interruptible
 def plan(
     fn_or_module: Callable[..., Any],
     /,
@@ -309,6 +312,7 @@ def parallelize(
     return cast(Value, model)
 
 
+@interruptible
 def export(
     model_or_fn: Callable[..., Any],
     /,
@@ -342,6 +346,7 @@ def export(
     exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
 
 
+@interruptible
 def load(
     path: str | os.PathLike[str], /, *, max_bytes: int | None = None, max_steps: int | None = None
 ) -> Model:

@@ -17,6 +17,7 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
+from axloom.interruptions import interruptible, reraise_interruption
 from axloom.ir.graph import External, Graph
 from axloom.options import Options
 from axloom.runtime.cache import cache_folder
@@ -36,6 +37,7 @@ class Recovery:
         self._strict, self._consequence = options.strict, consequence
         self._has_warned = False
 
+    @interruptible
     def attempt(self, work: Callable[[], Result], script: Callable[[], str]) -> Result | None:
         """What `work` gives, or None if it fails. It must run none of the user's code."""
         try:
@@ -43,6 +45,7 @@ class Recovery:
         except _NOT_BUGS:
             raise
         except Exception as error:
+            reraise_interruption(error)
             if self._strict:
                 raise FallbackError(_described(error, script)) from error
             if not self._has_warned:
@@ -74,6 +77,7 @@ def _described(error: Exception, script: Callable[[], str]) -> str:
     try:
         advice = f"Please report it, with this script that reproduces it: {_saved(script())}"
     except Exception as obstacle:
+        reraise_interruption(obstacle)
         advice = f"No script that reproduces it could be saved: {obstacle!r}"
     return f"a bug in axloom stopped it from compiling this code: {cause_of(error)}\n{advice}"
 
