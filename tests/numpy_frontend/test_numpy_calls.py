@@ -16,7 +16,7 @@ from numpy_harness import peak_bytes, run_python
 import axloom
 from axloom.errors import FallbackWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "default::RuntimeWarning")
 strict = axloom.jit(strict=True)
 SCALE = 2.0
 

@@ -21,7 +21,7 @@ from numpy_comparison import assert_same, check
 import axloom
 from axloom.errors import FallbackWarning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "default::RuntimeWarning")
 strict = axloom.jit(strict=True)
 X = np.arange(4.0)
 

@@ -23,6 +23,8 @@ _serials = itertools.count()
 
 
 class Variants(Jitted):
+    is_numpy_code = False
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(function, replace(options, strict=True))
 

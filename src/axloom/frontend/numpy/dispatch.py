@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.arrays.external import call_on_blanks, external_call, is_predictable
+from axloom.frontend.numpy.arrays.external import (
+    call_on_blanks,
+    external_call,
+    has_callback,
+    is_predictable,
+)
 from axloom.frontend.numpy.arrays.inputs import array_input, constant_input
 from axloom.frontend.numpy.arrays.number import (
     Number,
@@ -26,6 +31,7 @@ from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
 from axloom.frontend.numpy.recording.failures import Unsupported
 from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
 from axloom.frontend.numpy.recording.trace import Trace
+from axloom.interruptions import reraise_interruption
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 _NEED_REAL_MEMORY = {
@@ -51,6 +57,7 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
             try:
                 return lowering(trace, *args, **kwargs)
             except (Unsupported, *_NUMPY_ERRORS) as error:
+                reraise_interruption(error)
                 problem = error
         if has_arrays and trace.is_nested:
             raise problem
@@ -90,6 +97,7 @@ def _raise_what_numpy_would(
     try:
         call_on_blanks(function, args, kwargs)
     except Exception as error:  # Any but the suspected kind may be the fault of the blanks.
+        reraise_interruption(error)
         if any(isinstance(error, kind) and isinstance(ours, kind) for kind in _NUMPY_ERRORS):
             # The user's code may handle the error, and its trace holds only with it.
             for value in leaves((args, kwargs)):
@@ -109,7 +117,8 @@ def _without_arrays(
     if numbers and is_plain:
         try:
             example = function(*map_leaves(example_of, args), **map_leaves(example_of, kwargs))
-        except Exception:
+        except Exception as error:
+            reraise_interruption(error)
             example = None
         keywords = [f"{key}={code_of(trace, value)}" for key, value in kwargs.items()]
         arguments = ", ".join([*(code_of(trace, arg) for arg in args), *keywords])
@@ -124,7 +133,7 @@ def _without_arrays(
 
             label = f"the result of {_name(function)} at {trace.build.origin.location}"
             return array_input(trace, example, trace.guards.let(code), label, fix, True)
-    result = function(*map_leaves(fixed, args), **map_leaves(fixed, kwargs))
+    result = _for_real(trace, function, map_leaves(fixed, args), map_leaves(fixed, kwargs))
     # With a real array among the arguments, the result may be a view of it, and must stay one.
     return result if any(isinstance(v, np.ndarray) for v in values) else _traced(trace, result)
 
@@ -143,11 +152,21 @@ def _on_constants(
     if any(array is None for array in contents.values()):
         return None
     real_args, real_kwargs = map_leaves(lambda v: contents.get(id(v), fixed(v)), (args, kwargs))
-    result = function(*real_args, **real_kwargs)
+    result = _for_real(trace, function, real_args, real_kwargs)
     arrays = [value for value in leaves(result) if isinstance(value, np.ndarray)]
     if any(np.may_share_memory(a, b) for a in arrays for b in contents.values()):
         return None
     return _traced(trace, result)
+
+
+def _for_real(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A call with no stand-ins, whose error is therefore NumPy's own."""
+    try:
+        return function(*args, **kwargs)
+    except _NUMPY_ERRORS as error:
+        if not has_callback(args, kwargs):
+            trace.own_errors.append(error)
+        raise
 
 
 def _traced(trace: Trace, result: Any) -> Any:

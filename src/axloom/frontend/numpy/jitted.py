@@ -10,15 +10,23 @@ from typing import Any
 
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
-from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning, VerificationError
+from axloom.errors import EscapedTracerError, FallbackError, FallbackWarning
 from axloom.frontend.frameworks import holds_torch
+from axloom.frontend.numpy.error_settings import WarningFilters, error_state, has_error_handling
 from axloom.frontend.numpy.objects.capture import Inlined
-from axloom.frontend.numpy.recording.failures import Untraceable
+from axloom.frontend.numpy.recording.failures import Untraceable, words_of
 from axloom.frontend.numpy.recording.guards import MISS, Entry, Guards
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.numpy.recording.origins import origin_of
 from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.rerunning import (
+    is_fault,
+    may_fail_after_drawing,
+    restore_generators,
+    saved_generators,
+)
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.interruptions import reraise_interruption
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compilation_lock
@@ -26,11 +34,14 @@ from axloom.runtime.cpu.numpy_host import NumpyHost
 
 MOST_VARIANTS = 32
 _FOR_TORCH = 'jit traces only NumPy. For PyTorch code, use torch.compile(..., backend="axloom").'
-_NOT_FAULTS = CompilerFailureWarning, VerificationError
-"""These are about axloom, so running the call again in NumPy would hide them."""
+_STAY_COMPILED = "Calls without this fault stay compiled."
+_KERNELS_ARE_SILENT = "np.errstate or np.seterr asks for floating-point errors, which kernels omit"
 
 
 class Jitted(Inlined):
+    is_numpy_code = True
+    """Whether it owes the caller NumPy's handling of floating-point errors."""
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         self.options, self.history = options, History()
@@ -42,6 +53,10 @@ class Jitted(Inlined):
         self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if has_error_handling(error_state()) and self.is_numpy_code:
+            way_out = "Check the result with np.isfinite instead."
+            failure = Untraceable(self.origin, _KERNELS_ARE_SILENT, way_out)
+            return self._in_numpy(failure, may_raise=True)(args, kwargs)
         entries = self._entries
         for entry in entries:
             result = entry(args, kwargs)
@@ -85,15 +100,34 @@ class Jitted(Inlined):
             way_out = "Pass what changes as an array, or keep it fixed."
             return self._in_numpy(Untraceable(self.origin, reason, way_out))
         history = self.history.continued()
-        outcome = self.trace(args, kwargs, history)
+        try:
+            outcome = self.trace(args, kwargs, history)
+        except Exception as error:
+            reraise_interruption(error)
+            if self.options.strict or isinstance(error, EscapedTracerError):
+                raise
+            # NumPy raises it again, after the writes and draws that come before it.
+            reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
+            return self._in_numpy(Untraceable(self.origin, reason, _STAY_COMPILED), may_raise=True)
         guards = outcome.trace.guards
-        body = self._compiled(outcome) if isinstance(outcome, Traced) else self._abandoned(outcome)
+        if isinstance(outcome, Traced):
+            body = [*self._unless_warnings_raise(guards), *self._compiled(outcome)]
+        else:
+            body = self._abandoned(outcome)
         if self._latest:
             reason = "; ".join(history.changes) or self._latest.first_change(args, kwargs)
             self.recompilations.append(reason or "something that it reads changed")
         entry = guards.entry(body)
         self._entries, self._latest, self.history = (*self._entries, entry), guards, history
         return entry
+
+    def _unless_warnings_raise(self, guards: Guards) -> list[str]:
+        """NumPy then runs the call, with no FallbackWarning, which might be an error as well."""
+        if self.options.strict:
+            return []
+        filters, function = guards.constant(WarningFilters()), guards.constant(self.__wrapped__)
+        are_new = f"{guards.constant(warnings)}.filters != {filters}.harmless"
+        return [f"if {are_new} and {filters}.raise_numpys(): return {function}(*args, **kwargs)"]
 
     def _compiled(self, traced: Traced) -> list[str]:
         trace, graph = traced.trace, traced.graph
@@ -108,20 +142,25 @@ class Jitted(Inlined):
             return [f"return {trace.guards.constant(self.__wrapped__)}(*args, **kwargs)"]
         call = traced.call(executable)
         self._warn_of(externals)
-        if self.options.strict or trace.has_effects:
+        if self.options.strict:
             return [call, *traced.lines]
-        rerun = trace.guards.constant(self._rerun)
+        guards, rerun = trace.guards, trace.guards.constant(self._rerun)
+        draws = ", ".join(dict.fromkeys(trace.draws))
+        saves = draws and may_fail_after_drawing(graph)
         return [
+            f"saved = {guards.constant(saved_generators)}({draws})" if saves else "saved = ()",
             f"try: {call}",
-            f"except {trace.guards.constant(_NOT_FAULTS)}: raise",
-            "except Exception as fault: outputs = str(fault)",
-            f"if type(outputs) is str: return {rerun}(outputs, args, kwargs)",
+            "except Exception as error:",
+            f"    if not {guards.constant(is_fault)}(error): raise",
+            "    outputs = str(error)",
+            f"if type(outputs) is str: return {rerun}(outputs, saved, args, kwargs)",
             *traced.lines,
         ]
 
-    def _rerun(self, fault: str, args: Any, kwargs: Any) -> Any:
+    def _rerun(self, fault: str, generators: Any, args: Any, kwargs: Any) -> Any:
         """A fault writes nothing. NumPy then raises its own error, where the code may handle it."""
-        failure = Untraceable(self.origin, fault, "Calls without this fault stay compiled.")
+        restore_generators(generators)
+        failure = Untraceable(self.origin, fault, _STAY_COMPILED)
         return self._in_numpy(failure, may_raise=True)(args, kwargs)
 
     def _abandoned(self, outcome: Abandoned) -> list[str]:

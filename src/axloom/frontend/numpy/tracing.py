@@ -15,6 +15,7 @@ from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.numpy.results import Results
+from axloom.interruptions import interruptible, reraise_interruption
 from axloom.ir.graph import Graph
 
 
@@ -46,6 +47,7 @@ class Abandoned:
     """What the code raised, if it did. Only running it in NumPy shows whose fault that is."""
 
 
+@interruptible
 def trace_call(
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -59,13 +61,14 @@ def trace_call(
     try:
         arguments, keywords = _arguments(capture, function, args, kwargs)
         copy = capture.value(function, trace.guards.constant(function), "the function")
-        results = Results(capture, copy(*arguments, **keywords))
+        results = Results(capture, _returned(capture, copy, arguments, keywords))
         if trace.failure is None:
             return Traced(trace, trace.graph(results.outputs), results.lines, results.has_stores)
         return Abandoned(trace, trace.failure)
     except Untraceable as failure:
         return Abandoned(trace, failure.with_traceback(None))
     except Exception as error:
+        reraise_interruption(error)
         if trace.failure:
             return Abandoned(trace, trace.failure)
         if isinstance(error, EscapedTracerError) or any(error is e for e in trace.own_errors):
@@ -78,6 +81,16 @@ def trace_call(
         trace.finished = True
         trace.own_errors.clear()
         capture.release()
+
+
+def _returned(capture: Capture, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        returned = function(*args, **kwargs)
+    except (Exception, Untraceable) as error:
+        capture.handlers.refuse_handled(error)
+        raise
+    capture.handlers.refuse_handled()
+    return returned
 
 
 def _arguments(

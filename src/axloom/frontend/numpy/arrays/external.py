@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.recording.failures import Unsupported, require
 from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
 from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
+from axloom.interruptions import reraise_interruption
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
@@ -39,9 +41,17 @@ _NOT_DRAWS = {"shuffle", "permuted", "seed", "set_state", "get_state", "spawn", 
 
 
 def is_predictable(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    has_callback = any(callable(v) and not isinstance(v, type) for v in leaves((args, kwargs)))
     is_known = _is_of_a_ufunc(function) or function in _PREDICTABLE
-    return is_known and not has_callback and not kwargs.get("overwrite_input")
+    return is_known and not has_callback(args, kwargs) and not kwargs.get("overwrite_input")
+
+
+def has_callback(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return any(callable(v) and not isinstance(v, type) for v in leaves((args, kwargs)))
+
+
+def is_from_an_external_call(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals is globals() for frame, _ in frames)
 
 
 def _is_of_a_ufunc(function: Any) -> bool:
@@ -78,6 +88,7 @@ def external_call(
     try:
         example = call_on_blanks(function, args, kwargs, regular=True)
     except Exception as error:
+        reraise_interruption(error)
         raise Unsupported(reason) from error
     keeps_extents = function in _KEEPING_EXTENTS or _is_of_a_ufunc(function)
     return _external(trace, function, args, kwargs, example, keeps_extents, reason)
@@ -93,12 +104,13 @@ def random_draw(
             require(name not in _NOT_DRAWS and "out" not in kwargs, "it changes its argument")
             example = call_on_blanks(getattr(copy.deepcopy(method.__self__), name), args, kwargs)
             require(type(example) not in (int, float), "it gives a Python number")
-            trace.has_effects = True
+            trace.draws.append(variable)
             draw = trace.build.input(f"x{len(trace.inputs)}", (), DType.OPAQUE)
             trace.inputs[draw] = Input(variable)
             reason = "it draws new random numbers at each call"
             return _external(trace, operator.call, (draw, *args), kwargs, example, True, reason)
         except Exception as error:
+            reraise_interruption(error)
             way_out = "Draw the numbers outside the function and pass them in."
             trace.give_up(f"random.{name} cannot be compiled: {error}", way_out)
 
@@ -112,6 +124,9 @@ def _external(
     keeps_extents: bool,
     reason: str,
 ) -> Any:
+    modes: dict[str, Any] = dict(np.geterr().items() - trace.error_modes.items())
+    if modes:
+        function = np.errstate(**modes)(function)
     inputs: list[Tensor] = []
     extents: list[Index] = []
 

@@ -11,7 +11,6 @@ import builtins
 import collections
 import functools
 import math
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,9 +23,10 @@ from axloom.frontend.numpy.arrays.inputs import array_input
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.handlers import Handlers
 from axloom.frontend.numpy.objects.proxy import Proxy, Subject
 from axloom.frontend.numpy.objects.substitutes import Substitutes
-from axloom.frontend.numpy.recording.failures import Unsupported, words_of
+from axloom.frontend.numpy.recording.failures import Unsupported
 from axloom.frontend.numpy.recording.guards import Guards
 from axloom.frontend.numpy.recording.origins import TracedGlobals
 from axloom.frontend.numpy.recording.trace import Trace
@@ -65,6 +65,7 @@ class Capture:
         self.substitutes = Substitutes(self)
         self.seen: dict[int, Captured] = {}
         """Whatever has an identity that matters, by the real object's id."""
+        self.handlers = Handlers(trace, self.seen)
         self.containers: list[tuple[Captured, Any]] = []
         """Each list and dict, with what its copy held at first."""
         self._cells: dict[int, CellType] = {}
@@ -79,6 +80,8 @@ class Capture:
         if kind in (Tracer, Number):
             real.owner.require_open()
         self.trace.limit_length()
+        if real is type and label != "type":
+            self.substitutes.refuse_type()
         change = f"{label} changed"
         variable = guards.let(code, change)
         if id(real) in self.seen:
@@ -138,6 +141,7 @@ class Capture:
 
     def release(self) -> None:
         """This object is part of a cycle, which must not keep the caller's arrays alive."""
+        self.handlers.stop()
         self.seen.clear()
         self.containers.clear()
 
@@ -213,6 +217,7 @@ class Capture:
     def _function(self, real: FunctionType, variable: str, label: str) -> FunctionType:
         """Guarded by its parts, so that a closure made anew for each call needs no new trace."""
         guards, code = self.guards, real.__code__
+        self.handlers.watch(code)
         parts = {"__code__": code, "__globals__": real.__globals__}
         parts |= {
             name: None for name in ("__defaults__", "__kwdefaults__") if getattr(real, name) is None
@@ -275,7 +280,6 @@ _FUNCTION_PARTS = {
     "__dict__": "the attributes",
 }
 _EMPTY = object()
-_NAMES_A_STAND_IN = re.compile(r"\b(Tracer|Number|Proxy|functools\.partial)\b(?:['\")]|$)")
 
 
 def _contents(cell: CellType) -> Any:
@@ -295,7 +299,6 @@ class _Globals(TracedGlobals):
         self["__builtins__"] = {"__import__": self._import}
 
     def __missing__(self, name: str) -> Any:
-        self._refuse_handling(sys.exception())
         if name not in self._given:
             self._given[name] = self._find(name)
         return self._capture.substitutes.if_called(self._given[name], sys._getframe(1))
@@ -304,12 +307,6 @@ class _Globals(TracedGlobals):
         """Not those updated in place: `x += 1` assigns an array to its own name."""
         own = self.keys() - {"__name__", "__builtins__", "__warningregistry__"}
         return sorted(name for name in own if self[name] is not self._given.get(name, _EMPTY))
-
-    def _refuse_handling(self, error: BaseException | None) -> None:
-        """An `except` clause looks up its class, which shows what it is about to catch."""
-        if error and _NAMES_A_STAND_IN.search(words := words_of(error)):
-            reason = f"it handles an error that only tracing raised{words}"
-            self._capture.trace.give_up(reason, "Move that `try` out of the jitted function.")
 
     def _find(self, name: str) -> Any:
         guards, label = self._capture.guards, f"global {name}"

@@ -27,7 +27,7 @@ _IMMUTABLE = (
 )
 _DEFINED_IN_PYTHON = 1 << 9
 _PURE_BUILTINS = """
-    abs all any ascii bin chr divmod enumerate format hash hex isinstance issubclass iter
+    abs all any ascii bin chr divmod enumerate format hash hex issubclass iter
     max min next oct ord pow repr round setattr sorted sum
 """
 _PURE_IN_NUMPY = """
@@ -51,6 +51,7 @@ _AS_THEY_ARE = {
 _NUMPY_FUNCTIONS = {id(getattr(np, name)) for name in _TRACED_IN_NUMPY.split()}
 _NAMED_TUPLE_METHODS = {
     "__new__", "__repr__", "__getnewargs__", "__replace__", "_make", "_replace", "_asdict",
+    "__annotate__", "__annotate_func__",
 }  # fmt: skip
 _NAMED_TUPLE_PARTS = {"_fields", "_field_defaults", *_NAMED_TUPLE_METHODS}
 

@@ -139,10 +139,13 @@ class Proxy:
         return True
 
     def __instancecheck__(self, value: Any) -> bool:
+        return Proxy.__subclasscheck__(self, value.__class__)
+
+    def __subclasscheck__(self, kind: Any) -> bool:
         subject = subject_of(self)
         if type(subject.real) not in (type, abc.ABCMeta):
             subject.refuse("asks for instances of")
-        return issubclass(value.__class__, subject.real)
+        return issubclass(subject_of(kind).real if type(kind) is Proxy else kind, subject.real)
 
 
 class Super:
@@ -182,6 +185,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
         subject = subject_of(self)
         kind: Any = type(subject.real)
+        if name == "__exit__" and args[1] is not None:
+            subject.capture.handlers.note(args[1])
         if name in ("__eq__", "__ne__", "__hash__") and subject.inherits("__eq__", name):
             return getattr(object, name)(self, *args)
         if name[2:-2] in _OPTIONAL and not subject.defines(name):

@@ -9,7 +9,7 @@ import operator
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from axloom.frontend.numpy.arrays.external import random_draw
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, size_number
 from axloom.frontend.numpy.arrays.shaped import Shaped
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.error_settings import acts_on_errors
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.proxy import Proxy, Super, subject_of
 from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.origins import loads_a_callee, next_attribute
+from axloom.frontend.numpy.recording.origins import callee_around, loads_a_callee, next_attribute
 
 if TYPE_CHECKING:
     from axloom.frontend.numpy.objects.capture import Capture
@@ -37,6 +38,7 @@ class Substitutes:
         self._capture, self._trace = capture, capture.trace
         replaced: dict[Any, Any] = {
             len: self._len,
+            isinstance: _isinstance,
             hasattr: _hasattr,
             getattr: _getattr,
             callable: _callable,
@@ -74,6 +76,11 @@ class Substitutes:
         """A class keeps its identity, as in `dtype=float`, except where it is called by name."""
         if type(value) is np.ufunc and next_attribute(frame) == "reduce":
             return SimpleNamespace(reduce=functools.partial(self._reduce, value))
+        if value is type and not loads_a_callee(frame):
+            if (callee := callee_around(frame)) == "map":
+                return _type
+            if callee not in ("is", "isinstance", "issubclass"):
+                self.refuse_type()
         if not issubclass(type(value), type) or not loads_a_callee(frame):
             return value
         if value is float or value is int:
@@ -83,6 +90,10 @@ class Substitutes:
         if issubclass(value, np.generic):
             return functools.partial(self._trace.call, value)
         return {type: _type, super: _super, np.ndarray: self._ndarray}.get(value, value)
+
+    def refuse_type(self) -> NoReturn:
+        """Whatever is given `type` may call it, and would see the stand-ins' own classes."""
+        self._trace.give_up("it passes `type` around as a value", "Call it by name, as type(x).")
 
     def random_draw(self, real: Any, variable: str, label: str) -> Callable[..., Any]:
         guards, kind = self._trace.guards, type(real.__self__)
@@ -127,7 +138,7 @@ class Substitutes:
         return copy.copy(value)
 
     def _errstate(self, **settings: Any) -> Any:
-        if any(setting not in ("ignore", "warn", None) for setting in settings.values()):
+        if acts_on_errors(settings.values()):
             way_out = "Check the result with np.isfinite instead."
             self._trace.give_up("kernels do not report floating-point errors", way_out)
         return np.errstate(**settings)
@@ -176,6 +187,15 @@ def _super(*args: Any) -> Super:
         frame = sys._getframe(1)
         args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
     return Super(*args)
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """Aliases such as `typing.Iterable` ask for `type(value)` and not its `__class__`."""
+    if type(kinds) is tuple:
+        return any(_isinstance(value, kind) for kind in kinds)
+    if type(kinds).__module__ == "typing" and type(value) in (Tracer, Number, Proxy):
+        return issubclass(value.__class__, kinds)
+    return isinstance(value, kinds)
 
 
 def _hasattr(value: Any, name: str) -> bool:

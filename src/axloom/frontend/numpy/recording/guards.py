@@ -13,14 +13,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from axloom.interruptions import reraise_interruption
+
 MISS = object()
 Entry: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """From a call's arguments and keywords, its result or MISS."""
+_ON_ERROR = "except Exception as error: reraise(error); return {}"
 
 
 class Guards:
     def __init__(self) -> None:
-        self._namespace: dict[str, Any] = {"MISS": MISS}
+        self._namespace: dict[str, Any] = {"MISS": MISS, "reraise": reraise_interruption}
         self._constants: dict[int, str] = {}
         self._variables: dict[str, str] = {}
         self._lines: dict[str, str] = {}
@@ -60,7 +63,7 @@ class Guards:
     def entry(self, body: Sequence[str]) -> Entry:
         """A function that runs `body` if every guard holds."""
         checks = (f"    {line}" for line in self._lines)
-        return self._function(["try:", *checks, "except Exception: return MISS", *body])
+        return self._function(["try:", *checks, _ON_ERROR.format("MISS"), *body])
 
     def first_change(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """Why a call misses."""
@@ -70,9 +73,7 @@ class Guards:
                 f"    change = {change!r}",
                 f"    {line.replace('return MISS', 'return change')}",
             ]
-        return str(
-            self._function([*body, "except Exception: return change", "return ''"])(args, kwargs)
-        )
+        return str(self._function([*body, _ON_ERROR.format("change"), "return ''"])(args, kwargs))
 
     def _function(self, body: Sequence[str]) -> Entry:
         source = "\n    ".join(["def entry(args, kwargs):", *body])

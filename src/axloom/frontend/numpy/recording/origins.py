@@ -8,13 +8,11 @@ import inspect
 import itertools
 import linecache
 import sys
-import sysconfig
 from types import CodeType, FrameType
 from typing import Any
 
+from axloom.interruptions import LIBRARIES
 from axloom.ir.graph import Origin
-
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class TracedGlobals(dict[str, object]):
@@ -28,7 +26,7 @@ def origin_here(operation: str, default: Origin) -> Origin:
     while frame:
         if isinstance(frame.f_globals, TracedGlobals):
             found = frame
-            if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            if not frame.f_code.co_filename.startswith(LIBRARIES):
                 break
         frame = frame.f_back
     if found is None:
@@ -53,7 +51,7 @@ def origin_of_error(error: BaseException, default: Origin) -> Origin:
     while traceback:
         file = traceback.tb_frame.f_code.co_filename
         is_traced = isinstance(traceback.tb_frame.f_globals, TracedGlobals)
-        if is_traced and (origin is default or not file.startswith(_LIBRARIES)):
+        if is_traced and (origin is default or not file.startswith(LIBRARIES)):
             origin = origin_at(default.operation, file, traceback.tb_lineno)
         traceback = traceback.tb_next
     return origin
@@ -62,6 +60,25 @@ def origin_of_error(error: BaseException, default: Origin) -> Origin:
 def loads_a_callee(frame: FrameType) -> bool:
     """Whether the name that `frame` is looking up is `float` in `float(x)`, not `dtype=float`."""
     return _current_offset(frame) in _callee_offsets(frame.f_code)
+
+
+def callee_around(frame: FrameType) -> str | None:
+    """Where `frame` is looking up `b` in `f(a, b)`, "f". In `a is b`, it is "is"."""
+    steps = [
+        (step, (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset))
+        for step in dis.get_instructions(frame.f_code)
+        if (at := step.positions) and None not in at
+    ]
+    offset = _current_offset(frame)
+    for here, start, end in steps:
+        for step, first, last in steps if here.offset == offset else ():
+            if step.offset > offset and first <= start and end <= last:
+                if step.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                    return "is"
+                if step.opname.startswith("CALL"):
+                    names = (s.argval for s, at, _ in steps if at == first and "LOAD" in s.opname)
+                    return next(names, None)
+    return None
 
 
 def next_attribute(frame: FrameType) -> str | None:

@@ -64,8 +64,10 @@ class Trace:
         """Kept here too, since a bare `except` can swallow it."""
         self.own_errors: list[BaseException] = []
         """Errors that NumPy itself, or a kernel, gave for the traced shapes and dtypes."""
-        self.has_effects = False
-        """Whether running the graph prints, or draws random numbers."""
+        self.draws: list[str] = []
+        """The guards' variable for each method of a random generator that the graph calls."""
+        self.error_modes: dict[str, Any] = dict(np.geterr())
+        """The caller's, which `np.errstate` in the traced code may override."""
         self.finished = False
         self.start = self.build.origin = start
         self.kernel: Callable[..., Any] | None = None

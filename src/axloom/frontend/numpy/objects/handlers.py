@@ -1,0 +1,129 @@
+"""The errors that traced code handles. Its handler is compiled only if NumPy would run it too."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import re
+import sys
+import traceback
+from collections.abc import Container
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from axloom.frontend.numpy.arrays.number import Number
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.recording.failures import Untraceable, words_of
+from axloom.frontend.numpy.recording.origins import TracedGlobals, origin_of_error
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.interruptions import is_interruption, reraise_interruption, was_raised_by_a_statement
+
+_WAY_OUT = "Move that `try` out of the jitted function."
+_NAMES_A_STAND_IN = re.compile(r"\b(Tracer|Number|Proxy|Super|_FixedModule|functools\.partial)\b")
+_NAMES_A_PLAIN_TYPE = re.compile(
+    r"'(NoneType|bool|int|float|complex|str|tuple|list|dict|numpy\.\w+)'|unsized|0-d"
+)
+
+
+class Handlers:
+    """A bare `except` calls nothing that a stand-in could notice, so this uses `sys.settrace`."""
+
+    def __init__(self, trace: Trace, captured: Container[int]) -> None:
+        self._trace, self._captured = trace, captured
+        self._previous, self._is_watching = sys.gettrace(), False
+        self._suspect: BaseException | None = None
+        """The first error that reached a handler, and that tracing itself may have caused."""
+
+    def watch(self, code: CodeType) -> None:
+        """For each function before it runs. Most have no `try`, and are traced at full speed."""
+        if not self._is_watching and _has_try(code):
+            self._is_watching = True
+            sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if self._is_watching:
+            sys.settrace(self._previous)
+        self._suspect = None
+
+    def note(self, error: BaseException) -> None:
+        """`error` has reached a `try` or a `with`."""
+        if type(error) is not Untraceable and not self._is_real(error):
+            self.refuse_handled(error)
+            self._suspect = error
+
+    def refuse_handled(self, unhandled: BaseException | None = None) -> None:
+        error, trace = self._suspect, self._trace
+        if error is not None and error is not unhandled:
+            reraise_interruption(error)
+            reason = f"it handles an error that only tracing raised{words_of(error)}"
+            origin = origin_of_error(error, trace.start)
+            trace.failure = trace.failure or Untraceable(origin, reason, _WAY_OUT)
+            raise trace.failure
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        is_traced = isinstance(frame.f_globals, TracedGlobals)
+        return self._on_event if is_traced and _has_try(frame.f_code) else None
+
+    def _on_event(self, frame: FrameType, event: str, details: Any) -> Any:
+        if event == "exception":
+            self.note(details[1].with_traceback(details[2]))
+        elif event == "line":
+            for variable, name in _attributes_read(frame.f_code).get(frame.f_lineno, ()):
+                if _is_only_a_stand_ins(frame.f_locals.get(variable), name):
+                    self._trace.give_up(f"it asks a traced value for .{name}", _WAY_OUT)
+        return self._on_event
+
+    def _is_real(self, error: BaseException) -> bool:
+        """Whether real arguments would raise it too. In doubt, it is False."""
+        # A warning is an error under this call's filters, and the next call's may differ.
+        if isinstance(error, Warning) or is_interruption(error):
+            return False
+        if any(error is each for each in self._trace.own_errors):
+            return True
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if was_raised_by_a_statement(error) and isinstance(frames[-1].f_globals, TracedGlobals):
+            return True
+        if any(frame.f_code is Trace.call.__code__ for frame in frames):
+            return False
+        if isinstance(error, AttributeError):
+            return error.name is not None and self._really_lacks(error.obj, error.name)
+        words = words_of(error)
+        if isinstance(error, RecursionError | MemoryError) or _NAMES_A_STAND_IN.search(words):
+            return False
+        return not isinstance(error, TypeError) or bool(_NAMES_A_PLAIN_TYPE.search(words))
+
+    def _really_lacks(self, value: Any, name: str) -> bool:
+        if type(value) in (Tracer, Number):
+            return not hasattr(value.__class__, name)
+        is_plain = type(value) in (tuple, list, dict, ModuleType) or known.is_constant(value)
+        is_real = known.needs_no_stand_in(value) or known.needs_no_stand_in(type(value))
+        return is_plain or id(value) in self._captured or (is_real and not callable(value))
+
+
+def _is_only_a_stand_ins(value: Any, name: str) -> bool:
+    is_its_own = type(value) in (Tracer, Number) and name in {*vars(value), *dir(type(value))}
+    return is_its_own and not hasattr(value.__class__, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_try(code: CodeType) -> bool:
+    """Nested functions count. `with` does not, since a proxy sees its `__exit__` called."""
+    steps = (step.opname for step in dis.get_instructions(code)) if code.co_exceptiontable else ()
+    return any(
+        step == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START"
+        for step, following in itertools.pairwise(steps)
+    ) or any(_has_try(inner) for inner in code.co_consts if type(inner) is CodeType)
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_read(code: CodeType) -> dict[int | None, list[tuple[str, str]]]:
+    """By line, each `variable.name`."""
+    found: dict[int | None, list[tuple[str, str]]] = {}
+    for step, following in itertools.pairwise(dis.get_instructions(code)):
+        is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
+        if is_variable and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.positions:
+            variable = step.argval[-1] if type(step.argval) is tuple else step.argval
+            found.setdefault(step.positions.lineno, []).append((variable, following.argval))
+    return found
