@@ -201,8 +201,16 @@ def test_a_stand_in_does_not_show_its_own_attributes_to_a_handler():
         except AttributeError:
             return x * 2
 
-    with pytest.warns(FallbackWarning, match="tensor"):
-        check(axloom.jit(unwrapped), np.ones(3))
+    def tagged(x):
+        try:
+            x.tensor_name = "x"
+        except AttributeError:
+            return x * 2
+        return x
+
+    for function in unwrapped, tagged:
+        with pytest.warns(FallbackWarning, match="tensor"):
+            check(axloom.jit(function), np.ones(3))
 
 
 def test_a_loop_that_retries_after_a_stand_ins_error_ends():

@@ -70,9 +70,9 @@ class Handlers:
         if event == "exception":
             self.note(details[1].with_traceback(details[2]))
         elif event == "line":
-            for variable, name in _attributes_read(frame.f_code).get(frame.f_lineno, ()):
-                if _is_only_a_stand_ins(frame.f_locals.get(variable), name):
-                    self._trace.give_up(f"it asks a traced value for .{name}", _WAY_OUT)
+            for variable, name, is_set in _attributes_used(frame.f_code).get(frame.f_lineno, ()):
+                if _hides_an_error(frame.f_locals.get(variable), name, is_set):
+                    self._trace.give_up(f"it uses .{name} of a traced value", _WAY_OUT)
         return self._on_event
 
     def _is_real(self, error: BaseException) -> bool:
@@ -102,9 +102,11 @@ class Handlers:
         return is_plain or id(value) in self._captured or (is_real and not callable(value))
 
 
-def _is_only_a_stand_ins(value: Any, name: str) -> bool:
-    is_its_own = type(value) in (Tracer, Number) and name in {*vars(value), *dir(type(value))}
-    return is_its_own and not hasattr(value.__class__, name)
+def _hides_an_error(value: Any, name: str, is_set: bool) -> bool:
+    """A stand-in has attributes of its own, and takes new ones, unlike an array or a number."""
+    if type(value) not in (Tracer, Number) or hasattr(value.__class__, name):
+        return False
+    return is_set or name in vars(value) or hasattr(type(value), name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,12 +120,14 @@ def _has_try(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _attributes_read(code: CodeType) -> dict[int | None, list[tuple[str, str]]]:
-    """By line, each `variable.name`."""
-    found: dict[int | None, list[tuple[str, str]]] = {}
+def _attributes_used(code: CodeType) -> dict[int | None, list[tuple[str, str, bool]]]:
+    """By line, each `variable.name`, and whether it is assigned."""
+    found: dict[int | None, list[tuple[str, str, bool]]] = {}
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
-        if is_variable and following.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.positions:
+        is_set = following.opname == "STORE_ATTR"
+        is_used = is_set or following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if is_variable and is_used and step.positions:
             variable = step.argval[-1] if type(step.argval) is tuple else step.argval
-            found.setdefault(step.positions.lineno, []).append((variable, following.argval))
+            found.setdefault(step.positions.lineno, []).append((variable, following.argval, is_set))
     return found

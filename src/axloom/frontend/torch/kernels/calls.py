@@ -25,6 +25,7 @@ from axloom.frontend.torch.kernels.tracing import (
     example_of,
 )
 from axloom.frontend.torch.operators.loop_kernel import Program, device_of
+from axloom.interruptions import reraise_interruption
 from axloom.options import Options
 
 
@@ -49,6 +50,7 @@ def _call(token: str, args: Any, kwargs: Any) -> Any:
         try:
             return _call_while_compiling(kernel, args, kwargs)
         except Exception as error:
+            reraise_interruption(error)
             # Dynamo takes this for a graph break. The call in eager then raises the real error,
             # unless that came of an assignment that Dynamo had yet to make.
             raise NotImplementedError(str(error)) from error
