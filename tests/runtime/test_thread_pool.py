@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from numpy_harness import run_python
 
+import axloom
 from axloom import pipeline
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
@@ -18,7 +19,7 @@ from axloom.ir.dtype import DType
 from axloom.options import Options
 from axloom.runtime.cpu import thread_pool
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.runtime.cpu.thread_count import cgroup_quotas, thread_count
+from axloom.runtime.cpu.thread_count import cgroup_quotas, count_despite, thread_count
 from axloom.targets.cpu.machines import FAMILIES
 from axloom.targets.cpu.native import compile_assembly
 
@@ -236,6 +237,17 @@ def test_a_bad_count_is_an_error(set_threads, name, text):
     set_threads(**{name: text})
     with pytest.raises(ValueError, match=f"{name} is '{text}', but must be a whole number"):
         thread_count()
+
+
+@pytest.mark.parametrize("name", ["AXLOOM_NUM_THREADS", "OMP_NUM_THREADS"])
+def test_code_compiles_despite_a_bad_count_with_one_warning(set_threads, monkeypatch, name):
+    set_threads(**{name: "0"})
+    monkeypatch.setattr(NumpyHost, "_torch_openmp", None)
+    count_despite.cache_clear()
+    plus_one = axloom.jit(lambda x: x + 1, strict=True)
+    with pytest.warns(RuntimeWarning, match=f"{name} is '0'") as warned:
+        assert plus_one(plus_one(np.ones(3))).tolist() == [3, 3, 3]
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(("quotas", "count"), [([], 6), ([8, 4], 4), ([9], 6)])

@@ -17,7 +17,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.index import dense_strides
 from axloom.runtime.cpu.recycling import SMALLEST_RECYCLED, RecyclingPool
 from axloom.runtime.cpu.shared_openmp import fork_safe_openmp
-from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
+from axloom.runtime.cpu.thread_count import OWN_VARIABLE, count_despite, thread_count
 from axloom.runtime.cpu.thread_pool import own_threads
 from axloom.runtime.host import OpenMP, span
 from axloom.targets.cpu.abi import ALIGNMENT
@@ -48,7 +48,13 @@ class NumpyHost:
 
     def threads(self) -> int:
         # OpenMP ends and starts threads whenever the size of a team changes, so PyTorch's is kept.
-        return sys.modules["torch._C"].get_num_threads() if self._torch_openmp else thread_count()
+        if self._torch_openmp:
+            return sys.modules["torch._C"].get_num_threads()  # type: ignore[no-any-return]
+        try:
+            return thread_count()
+        except ValueError as error:
+            bad_setting = str(error)
+        return count_despite(bad_setting)
 
     def allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType

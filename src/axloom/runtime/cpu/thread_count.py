@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -19,12 +20,20 @@ def thread_count() -> int:
     for name in (OWN_VARIABLE, "OMP_NUM_THREADS"):
         if text := os.environ.get(name, "").strip():
             return _parsed(name, text)
-    return min(_allowed_cores(), *cgroup_quotas(Path("/")), _MOST_THREADS)
+    return _available_cores()
+
+
+@functools.cache
+def count_despite(bad_setting: str) -> int:
+    """As OpenMP does, this warns of the setting and goes on without it."""
+    warnings.warn(bad_setting, RuntimeWarning, stacklevel=1)
+    return _available_cores()
 
 
 if hasattr(os, "register_at_fork"):
     # A worker process often narrows its affinity or environment before it computes.
     os.register_at_fork(after_in_child=thread_count.cache_clear)
+    os.register_at_fork(after_in_child=count_despite.cache_clear)
 
 
 def cgroup_quotas(root: Path) -> Iterator[int]:
@@ -58,9 +67,13 @@ def _parsed(name: str, text: str) -> int:
     if not (count.isdecimal() and 1 <= int(count) <= _MOST_THREADS):
         raise ValueError(
             f"{name} is {text!r}, but must be a whole number from 1 to {_MOST_THREADS}.\n"
-            "Correct it, or unset it to use every available core."
+            "Correct it or unset it. Until then, every available core is used."
         )
     return int(count)
+
+
+def _available_cores() -> int:
+    return min(_allowed_cores(), *cgroup_quotas(Path("/")), _MOST_THREADS)
 
 
 def _allowed_cores() -> int:
