@@ -15,6 +15,7 @@ from axloom.api import (
     shard,
     sum_over,
 )
+from axloom.runtime import forks as _forks  # noqa: F401  It must see the first lazy import.
 from axloom.sharding.mesh import Mesh
 
 __all__ = [

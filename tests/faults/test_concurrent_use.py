@@ -3,7 +3,10 @@
 import gc
 import multiprocessing
 import signal
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,8 +16,11 @@ from torch_harness import assert_matches
 
 import axloom
 from axloom import pipeline
-from axloom.runtime import cache
+from axloom.ir import interning
+from axloom.runtime import cache, forks
 from axloom.runtime.cpu import code
+from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.targets.cpu.native import LLVM_LOCK
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 HANG_SECONDS = 120
@@ -101,6 +107,85 @@ def test_a_fork_while_another_thread_compiles(monkeypatch):
         forking.set()
         assert succeeds_in_a_fork(in_child)
         assert first.result().sum() == 9
+
+
+def compiles_something_new():
+    assert gc.isenabled() and sys.getswitchinterval() > 1e-3
+    assert axloom.jit(lambda x: x * 3.75 - 2, strict=True)(np.ones(9)).sum() == 15.75
+
+
+@pytest.mark.parametrize("delay", [0.01, 0.1], ids=["importing", "compiling"])
+def test_a_fork_during_another_thread_s_first_use_of_axloom(tmp_path, monkeypatch, delay):
+    """The order of the libraries' fork handlers follows that of their imports."""
+    script = f"""if True:
+        import faulthandler, os, signal, threading, time, numpy as np, axloom
+
+        def stages(x):
+            for k in range(6):
+                x = np.sin(x * (k + 1)) - x.mean(k % 2, keepdims=True) + x[::-1].cumsum(k % 2)
+            return x
+
+        faulthandler.dump_traceback_later({HANG_SECONDS}, exit=True)
+        axloom.runtime.forks._PATIENCE_SECONDS = {2 * HANG_SECONDS}
+        if {delay} > 0.05:
+            axloom.jit(stages)
+        threading.Thread(target=lambda: axloom.jit(stages)(np.ones((300, 300)))).start()
+        time.sleep({delay})
+        if os.fork() == 0:
+            signal.alarm({HANG_SECONDS})
+            os._exit(int(axloom.jit(lambda x: x + 6)(np.ones(1))[0]))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("AXLOOM_NUM_THREADS", "2")
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "7\n"
+
+
+def test_a_fork_while_a_compilation_waits_for_the_thread_that_forks(monkeypatch):
+    compiling, forked, find_kernels = threading.Event(), threading.Event(), pipeline.find_kernels
+
+    def held_up(*args):
+        monkeypatch.setattr(pipeline, "find_kernels", find_kernels)
+        compiling.set()
+        forked.wait(HANG_SECONDS)
+        return find_kernels(*args)
+
+    monkeypatch.setattr(pipeline, "find_kernels", held_up)
+    monkeypatch.setattr(forks, "_PATIENCE_SECONDS", 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(axloom.jit(lambda x: x * 3, strict=True), np.ones(3))
+        compiling.wait()
+        assert succeeds_in_a_fork(compiles_something_new) and not first.done()
+        forked.set()
+        assert first.result().sum() == 9
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [
+        LLVM_LOCK,
+        interning._lock,
+        torch._dynamo.convert_frame.compile_lock,
+        getattr(NumpyHost._torch_openmp, "lock", threading.Lock()),
+    ],
+    ids=["llvm", "interning", "dynamo", "cached_property"],
+)
+def test_a_fork_while_another_thread_holds_a_lock(lock):
+    def hold():
+        with lock:
+            is_held.set()
+            time.sleep(0.1)
+
+    def in_child():
+        compiles_something_new()
+        assert compiled(lambda x: x + 1)(torch.ones(1)) == 2
+
+    is_held = threading.Event()
+    compiled(squashed)(torch.ones(2, 2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(hold)
+        is_held.wait()
+        assert succeeds_in_a_fork(in_child)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Memory stays flat, and goes back when what needed it has gone."""
 
+import ctypes
 import gc
 import mmap
 import random
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,9 +16,12 @@ import torch
 
 import axloom
 from axloom.frontend.torch import host
+from axloom.ir import interning
 from axloom.runtime.cpu import code, launcher
 from axloom.runtime.cpu.recycling import RecyclingPool
 from axloom.runtime.workspace import Workspace, Workspaces
+from axloom.targets.cpu import native
+from axloom.targets.cpu.machines import host_target
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 MIB = 1 << 20
@@ -144,6 +149,34 @@ def test_code_and_arenas_go_with_a_jitted_function(traced_bytes):
     del run
     gc.collect()
     assert own.isdisjoint(code._loaded) and traced_bytes() < before + x.nbytes / 2
+
+
+def test_the_indices_of_dropped_functions_go():
+    def live_after(lengths):
+        for length in lengths:
+            axloom.jit(column_sums, strict=True)(np.ones((length, 3)))
+        gc.collect()
+        return len(interning._live)
+
+    before = live_after(range(20, 30))
+    assert live_after(range(30, 50)) < before + 100
+
+
+def test_what_llvm_keeps_for_dropped_code_goes_and_other_code_still_runs(monkeypatch):
+    def noted(generation):
+        jits.append(weakref.ref(jit := jit_for(generation)))
+        return jit
+
+    jits, jit_for = [], native._jit
+    monkeypatch.setattr(native, "_jit", noted)
+    seven = native.compile_object("define i32 @f() { ret i32 7 }", host_target(1))
+    loaded = [native.LoadedCode(seven, ["f"]) for _ in range(300)]
+    kept = loaded[100]
+    loaded.append(loaded)
+    del loaded
+    gc.collect()
+    assert sum(jit() is not None for jit in jits) <= 100
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(kept.addresses["f"])() == 7
 
 
 class Scanning(torch.nn.Module):

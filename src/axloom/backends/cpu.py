@@ -29,6 +29,7 @@ from axloom.runtime.cpu.code import KernelCode, known_code, new_code
 from axloom.runtime.cpu.executable import Executable
 from axloom.runtime.cpu.plan import Segment, segments
 from axloom.runtime.frozen import FrozenValues
+from axloom.runtime.garbage import clear_index_caches
 from axloom.runtime.host import Host
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
@@ -140,6 +141,7 @@ def code_for(
             job = functools.partial(compile_object, emit_module(nest, target), target)
             pending.append((key, bool(parallel_loops(nest.body)), start(job)))
         code.update((key, new_code(key, is_parallel, done())) for key, is_parallel, done in pending)
+    clear_index_caches()
     return {cluster: code[key] for cluster, key in keys.items()}
 
 

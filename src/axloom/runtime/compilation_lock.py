@@ -1,24 +1,15 @@
-"""One thread compiles at a time, and a fork waits for it to finish.
+"""One thread compiles at a time.
 
-A child would otherwise inherit whichever locks that thread held, LLVM's among them, and hang.
 Nothing is lost: the passes need the GIL, and llvmlite takes one call at a time.
 """
 
 import contextlib
-import os
-import threading
 from collections.abc import Iterator
 
+from axloom.runtime.forks import fork_safe_lock
 from axloom.runtime.garbage import without_collections
 
-compilation_lock = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compilation_lock.acquire,
-        after_in_parent=compilation_lock.release,
-        after_in_child=compilation_lock.release,
-    )
+compilation_lock = fork_safe_lock()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
+from axloom.runtime.forks import restoring
+
 Job: TypeAlias = Callable[[], bytes]
 
 _SWITCH_SECONDS = 1e-4
@@ -29,8 +31,8 @@ def background(is_worth_it: bool) -> Iterator[Callable[[Job], Job]]:
             return job
 
     try:
-        sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
-        yield start
+        with restoring(lambda: sys.setswitchinterval(usual)):
+            sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+            yield start
     finally:
-        sys.setswitchinterval(usual)
         pool.shutdown(cancel_futures=True)
