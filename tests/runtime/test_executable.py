@@ -1,11 +1,13 @@
 """Native calls, the arena and the code cache, on graphs that need no framework."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
 from numpy_harness import compile_for_numpy, peak_bytes, randn, run_python
 
+import axloom
 from axloom.backends import cpu
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
@@ -159,3 +161,26 @@ with ThreadPoolExecutor(4) as pool:
 print(set(map(tuple, results)))
 """
     assert run_python("-c", PRELUDE + script, AXLOOM_CACHE_DIR=str(tmp_path)) == "{(0, 7, 14)}"
+
+
+def test_a_kernel_with_many_small_temporaries_has_a_small_stack_frame(monkeypatch, tmp_path):
+    def folded(x):
+        return axloom.compute(x.shape, lambda i, j: (x[i, j] + x[i, 499 - j]) / 4, name="t")
+
+    @axloom.kernel
+    def chain(x):
+        for _ in range(60):
+            x = folded(x)
+        return x
+
+    monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
+    sources, compile_object = [], cpu.compile_object
+    monkeypatch.setattr(
+        cpu, "compile_object", lambda *a: sources.append(a[0]) or compile_object(*a)
+    )
+    x = randn(4, 500)
+    schedule = chain.schedule(x)
+    schedule[list(schedule.tensors)[-1]].inline(1, mode="best_effort")
+    np.testing.assert_array_equal(schedule.compile()(x), (x + x[:, ::-1]) / 2**61)
+    (source,) = sources
+    assert 32 << 10 < sum(map(int, re.findall(r"alloca \[(\d+) x i8", source))) <= 64 << 10

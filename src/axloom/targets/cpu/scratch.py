@@ -10,6 +10,8 @@ from axloom.targets.cpu.abi import ALIGNMENT
 
 _STACK_BYTES = 2048
 """Temporaries up to this size go on the stack, from where LLVM lifts them into registers."""
+_FRAME_BYTES = 64 << 10
+"""And no more than this in all, the smallest first, since a thread's stack may be small."""
 
 
 def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:
@@ -43,7 +45,14 @@ def _large_lifetimes(nest: LoopNest) -> list[Lifetime]:
     known = {buffer for lifetime in nest.lifetimes for buffer in lifetime.buffers}
     end = max((lifetime.last for lifetime in nest.lifetimes), default=0)
     lasting = (Lifetime((buffer,), 0, end) for buffer in nest.temporaries if buffer not in known)
-    return [each for each in (*nest.lifetimes, *lasting) if not _fits_stack(each.buffers[0])]
+    lifetimes = [*nest.lifetimes, *lasting]
+    small = (each for each in lifetimes if _fits_stack(each.buffers[0]))
+    on_stack, room = set(), _FRAME_BYTES
+    for lifetime in sorted(small, key=lambda each: example_bytes(each.buffers[0])):
+        room -= sum(map(example_bytes, lifetime.buffers))
+        if room >= 0:
+            on_stack.add(lifetime.buffers[0])
+    return [each for each in lifetimes if each.buffers[0] not in on_stack]
 
 
 def _fits_stack(buffer: Tensor) -> bool:
