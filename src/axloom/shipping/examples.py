@@ -9,7 +9,7 @@ from typing import Any
 from axloom.errors import ExportError
 from axloom.ir.index import Symbol
 from axloom.shipping.tracing import Example, Request
-from axloom.shipping.trees import tree_of, with_arrays
+from axloom.shipping.trees import arrays_in, tree_of, with_arrays
 
 _ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
 
@@ -24,13 +24,19 @@ class ExampleCall:
         is_array: Callable[[Any], bool],
     ) -> None:
         self._function, self._keywords = function, list(kwargs)
-        names, positional = _parameter_names(function, args, kwargs)
+        signature = _signature(function)
+        names, positional = _parameter_names(signature, args, kwargs)
         self._given = dict(zip(names, args)) | dict(kwargs)
         arrays: list[tuple[str, Any]] = []
         order = dict.fromkeys([*positional, *self._given])
         self._trees = {name: tree_of(self._given[name], name, is_array, arrays) for name in order}
         self.parameters = [
             {"name": name, "positional": name in positional, "value": tree}
+            | (
+                {"required": True}
+                if _overrides_a_default(signature, name, self._given[name])
+                else {}
+            )
             for name, tree in self._trees.items()
         ]
         dynamic = _checked(dynamic, [name for name, _ in arrays])
@@ -49,14 +55,39 @@ class ExampleCall:
         return list(values.values()), keywords
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _declared(signature: inspect.Signature, name: str) -> inspect.Parameter | None:
+    """None for an argument that goes to `*args` or `**kwargs`."""
+    found = signature.parameters.get(name)
+    return None if found and found.kind in (found.VAR_POSITIONAL, found.VAR_KEYWORD) else found
+
+
+def _overrides_a_default(signature: inspect.Signature, name: str, value: Any) -> bool:
+    """Whether the function could run without this fixed argument, and then use another value."""
+    # Without Hugging Face's key-value cache, the other results are the same.
+    if arrays_in(value) or name == "use_cache":
+        return False
+    if (declared := _declared(signature, name)) is None:
+        return True
+    if declared.default is declared.empty:
+        return False
+    try:
+        default, given = (tree_of(v, name, lambda _: False, []) for v in (declared.default, value))
+    except ExportError:
+        return True
+    return repr(default) != repr(given)  # 1, 1.0 and True are equal, but give other dtypes.
+
+
 def _parameter_names(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
     """Those of `args`, and those of all the arguments that could be given by position."""
-    try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):
-        signature = inspect.signature(lambda *args, **kwargs: None)
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
