@@ -145,6 +145,25 @@ def test_a_fixed_argument_that_overrides_a_default_must_be_given(
             model(x)
 
 
+def stacked(columns):
+    return np.stack(list(columns.values()))
+
+
+def test_keys_must_keep_their_order_only_if_the_code_depends_on_it(shipped):
+    given = {"a": WEIGHT[0], "b": WEIGHT[1], "c": WEIGHT[2]}
+    swapped = dict(reversed(given.items()))
+    by_key = shipped(lambda d: (d["a"] - d["c"]) * WEIGHT, given)
+    np.testing.assert_array_equal(by_key(swapped), (WEIGHT[0] - WEIGHT[2]) * WEIGHT)
+    nested = shipped(lambda rows: stacked(rows[0])[1], [given])
+    np.testing.assert_array_equal(nested([given]), WEIGHT[1])
+    with pytest.raises(ArgumentError, match=r"keys of rows.0 must come in the order \['a', 'b'"):
+        nested([swapped])
+    by_keyword = shipped(lambda **columns: stacked(columns), kwargs=given)
+    np.testing.assert_array_equal(by_keyword(**given), WEIGHT[:3])
+    with pytest.raises(ArgumentError, match="keywords must come in the order"):
+        by_keyword(**swapped)
+
+
 def test_structures_are_kept(shipped):
     def f(batch, *rest, bounds):
         x = batch["x"].clip(bounds.low, bounds.high)

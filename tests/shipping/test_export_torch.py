@@ -68,6 +68,15 @@ def test_a_decomposition_may_add_its_own_conditions(shipped):
     np.testing.assert_array_equal(loaded(torch.arange(11.0)), f(torch.arange(11.0)))
 
 
+def test_keys_must_keep_their_order_only_if_the_model_depends_on_it(shipped):
+    layer, given = torch.nn.Linear(2, 2), {"a": torch.ones(3, 2), "b": torch.zeros(3, 2)}
+    swapped, dynamic = dict(reversed(given.items())), {"d.a": ("n", None), "d.b": ("n", None)}
+    by_key = shipped(lambda d: layer(d["a"]) - d["b"], given, dynamic=dynamic)
+    np.testing.assert_allclose(by_key(swapped), layer(given["a"]).detach(), atol=1e-6)
+    with pytest.raises(ArgumentError, match="must come in the order"):
+        shipped(lambda d: torch.cat(list(d.values())), given)(swapped)
+
+
 def test_a_size_that_must_divide(shipped):
     loaded = shipped(lambda x: x.view(-1, 4).sum(1), torch.ones(8), dynamic={"x": ("n",)})
     np.testing.assert_array_equal(loaded(np.arange(12, dtype=np.float32)), [6, 22, 38])

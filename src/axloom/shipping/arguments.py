@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,11 @@ class Binder:
         for name in self._required:
             if name not in given:
                 raise self._missing(name)
+        if ordered := self._interface.ordered:
+            _check_order("the keywords", kwargs, ordered)
         found: list[Any] = [None] * len(self._interface.inputs)
         for name, value in given.items():
-            _collect(value, self._trees[name], name, found)
+            _collect(value, self._trees[name], name, found, ordered is not None)
         return list(map(_array, found, self._interface.inputs))
 
     def sizes(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
@@ -72,7 +74,7 @@ class Binder:
         return ArgumentError(f"{problem}; the model takes {self._interface}")
 
 
-def _collect(value: Any, tree: Tree, name: str, found: list[Any]) -> None:
+def _collect(value: Any, tree: Tree, name: str, found: list[Any], is_ordered: bool) -> None:
     ((label, parts),) = tree.items()
     if label == "array":
         found[parts] = value
@@ -87,13 +89,23 @@ def _collect(value: Any, tree: Tree, name: str, found: list[Any]) -> None:
             raise ArgumentError(f"{name} must be a tuple or list of {len(parts)}, not {_a(value)}")
         named = parts.items() if label == "namedtuple" else enumerate(parts)
         for item, (key, part) in zip(value, named):
-            _collect(item, part, f"{name}.{key}", found)
+            _collect(item, part, f"{name}.{key}", found, is_ordered)
     else:
         is_mapping = isinstance(value, Mapping)
         if set(value) != set(parts) if is_mapping else not all(hasattr(value, k) for k in parts):
             raise ArgumentError(f"{name} must have the keys {list(parts)}, not {_a(value)}")
+        if is_ordered and is_mapping and label == "dict":
+            _check_order(f"the keys of {name}", value, parts)
         for key, part in parts.items():
-            _collect(child(value, key), part, f"{name}.{key}", found)
+            _collect(child(value, key), part, f"{name}.{key}", found, is_ordered)
+
+
+def _check_order(subject: str, given: Collection[str], wanted: Collection[str]) -> None:
+    if [key for key in given if key in wanted] != [key for key in wanted if key in given]:
+        raise ArgumentError(
+            f"{subject} must come in the order {list(wanted)}, as when the model was exported, "
+            "since its code depends on the order of a dict."
+        )
 
 
 def _a(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from axloom.errors import ExportError
 from axloom.ir.index import Symbol
 from axloom.shipping.tracing import Example, Request
-from axloom.shipping.trees import arrays_in, tree_of, with_arrays
+from axloom.shipping.trees import arrays_in, reordered, rotated, tree_of, with_arrays
 
 _ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
 
@@ -23,8 +24,10 @@ class ExampleCall:
         dynamic: Any,
         is_array: Callable[[Any], bool],
     ) -> None:
-        self._function, self._keywords = function, list(kwargs)
-        signature = _signature(function)
+        self._function, signature = function, _signature(function)
+        self._keywords = [name for name in kwargs if _declared(signature, name)]
+        self.further_keywords = [name for name in kwargs if name not in self._keywords]
+        """Those that go to `**kwargs`, where the function can see their order."""
         names, positional = _parameter_names(signature, args, kwargs)
         self._given = dict(zip(names, args)) | dict(kwargs)
         arrays: list[tuple[str, Any]] = []
@@ -43,6 +46,14 @@ class ExampleCall:
         self.examples = [Example(n, a, _shape(n, a.shape, dynamic.get(n, {}))) for n, a in arrays]
         self.sizes = _example_sizes(self.examples)
 
+    def in_another_order(self) -> ExampleCall | None:
+        """With the keys of its dicts moved, if there are any to move."""
+        other = copy.copy(self)
+        other._trees = {name: reordered(tree) for name, tree in self._trees.items()}
+        other.further_keywords = rotated(self.further_keywords)
+        has_moved = repr(other._trees) != repr(self._trees) or len(self.further_keywords) > 1
+        return other if has_moved else None
+
     def request(self, ones: Sequence[str]) -> Request:
         sizes = {name: 1 if name in ones else max(n, 2) for name, n in self.sizes.items()}
         symbols = {name: Symbol(name, n, 2) for name, n in sizes.items() if name not in ones}
@@ -51,7 +62,7 @@ class ExampleCall:
 
     def _arguments(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         values = {n: with_arrays(v, self._trees[n], arrays) for n, v in self._given.items()}
-        keywords = {name: values.pop(name) for name in self._keywords}
+        keywords = {name: values.pop(name) for name in (*self._keywords, *self.further_keywords)}
         return list(values.values()), keywords
 
 

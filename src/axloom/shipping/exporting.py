@@ -76,12 +76,24 @@ def export(
                 made.append(variant(ones))
     variants, graphs = zip(*made)
     interface = {"parameters": call.parameters, "inputs": inputs, "variants": variants}
+    if (other := call.in_another_order()) and not _traces_to(made[0], frontend, other, weights):
+        interface["ordered"] = call.further_keywords
     progress(f"Writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named)
         return container.write(path, contents, Source).interface
     except ModelFileError as error:
         raise ExportError(f"the model is beyond what a file can hold: {error}") from None
+
+
+def _traces_to(
+    variant: tuple[dict[str, Any], str], frontend: Frontend, call: ExampleCall, weights: _Weights
+) -> bool:
+    """A copy of `weights` gives equal ones their names, and keeps out any that are new."""
+    request, weights = call.request(()), weights.copy()
+    with contextlib.suppress(ExportError):
+        return _encoded(frontend.trace(request), request, weights) == variant
+    return False
 
 
 def _sets_of_ones(sizes: Mapping[str, Mapping[str, int]]) -> Iterator[tuple[str, ...]]:
@@ -148,6 +160,11 @@ class _Weights:
         self.named: dict[str, Weight] = {}
         self._taken = {*taken, "__metadata__"}
         self._by_contents: dict[object, str] = {}
+
+    def copy(self) -> _Weights:
+        made = _Weights(list(self._taken))
+        made._by_contents = self._by_contents.copy()
+        return made
 
     def add(self, wanted: str, weight: Weight) -> str:
         array = np.asarray(weight.array, order="C")

@@ -70,10 +70,12 @@ class Interface:
     parameters: list[Parameter]
     inputs: list[Input]
     variants: list[Variant]
+    ordered: list[str] | None
+    """Unless it is None, these keywords and the keys of every dict must come in their order."""
 
     @staticmethod
     def parse(source: str) -> Interface:
-        top = fields.record(fields.parsed(source), "parameters inputs variants")
+        top = fields.record(fields.parsed(source), "parameters inputs variants", "ordered")
         inputs = [_input(each) for each in fields.items(top["inputs"])]
         used: list[int] = []
         parameters = [_parameter(each, used) for each in fields.items(top["parameters"])]
@@ -86,7 +88,8 @@ class Interface:
         for number, variant in enumerate(fields.items(top["variants"], 1)):
             with inside(f"variant {number}"):
                 variants.append(_variant(variant, names))
-        return Interface(parameters, inputs, variants)
+        ordered = list(map(fields.text, fields.items(top["ordered"]))) if "ordered" in top else None
+        return Interface(parameters, inputs, variants, ordered)
 
     def variant_for(self, sizes: Mapping[str, int]) -> int:
         """The number of the first that serves them."""

@@ -120,6 +120,21 @@ def with_arrays(value: Any, tree: Tree, arrays: Sequence[Any]) -> Any:
     return made
 
 
+def reordered(tree: Tree) -> Tree:
+    """With every key of each dict in another place."""
+    ((label, parts),) = tree.items()
+    if label in ("tuple", "list"):
+        return {label: list(map(reordered, parts))}
+    if label in ("dict", "namedtuple", "fields"):
+        keys = rotated(list(parts)) if label == "dict" else parts
+        return {label: {key: reordered(parts[key]) for key in keys}}
+    return tree
+
+
+def rotated(keys: list[str]) -> list[str]:
+    return keys[1:] + keys[:1]
+
+
 def child(value: Any, key: str) -> Any:
     return value[key] if isinstance(value, Mapping) else getattr(value, key)
 
