@@ -56,6 +56,14 @@ def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_fil
     assert (len(model._plans), len(model._packed)) == (3, 1)
 
 
+def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):
+    monkeypatch.setattr("axloom.shipping.model._REMEMBERED_SHAPES", 1)
+    model = axloom.load(layer_file)
+    for n in (8, 1, 3000, 8):
+        assert_like_layer(model, n)
+        assert len(model._plans) == 1
+
+
 def test_the_weights_are_read_only_and_safetensors_reads_them(layer_file):
     (weight,) = container.read(layer_file).weights.values()
     assert not weight.array.flags.writeable

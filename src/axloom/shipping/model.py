@@ -80,6 +80,9 @@ class Model:
         elements = sum(map(math.prod, shapes)) + sum(w.array.size for w in weights.values())
         most_bytes = self._limits.bytes_for(elements)
         with compilation_lock:
+            if len(self._requirements) >= _REMEMBERED_SHAPES:  # Each size may need its own plan.
+                self._requirements.clear()
+                self._plans.clear()
             plan = self._plan(number, sizes, elements)
             if (wanted := plan.result_bytes(sizes)) > most_bytes:
                 raise LimitError.of_bytes(wanted, most_bytes, "its results")
