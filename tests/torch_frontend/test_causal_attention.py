@@ -48,6 +48,39 @@ def test_values_far_in_the_future_are_not_read():
     assert actual[:, :, -1].isnan().all()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.slow_when(queries=[1])
+def test_a_few_queries_depend_on_no_later_value(queries, dynamic):
+    query, key, value = operands(queries, 600, 4, 2)
+    expected = causal(query, key, value)
+    for column, special in enumerate((torch.nan, torch.inf, -torch.inf)):
+        value[:, :, 30, column] = expected[:, :, 30:, column] = special
+    value[:, :, 550:] = torch.nan
+    actual = torch.compile(causal, backend="axloom", dynamic=dynamic)(query, key, value)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["avx2", "avx512"])
+@pytest.mark.parametrize(("queries", "width"), [(128, 2), (128, 256), (530, 1), (530, 257)])
+@pytest.mark.slow_when(family=["avx512"])
+def test_a_nan_reaches_no_query_that_eager_keeps_it_from(queries, width, family):
+    args = [torch.randn(1, 2, length, width) for length in (queries, 530, 530)]
+    args[2][:, :, 512:] = torch.nan
+    actual = trace(causal, *args).run(like=FAMILIES[family])[0]
+    assert_matches(actual[:, :, :512], causal(*args)[:, :, :512])
+
+
+@torch.enable_grad()
+def test_the_unfilled_end_of_a_cache_changes_no_gradient():
+    args = operands(40, 600)
+    args[1][:, :, 520:] = args[2][:, :, 520:] = torch.nan
+    args = [each.requires_grad_() for each in args]
+    results = torch.compile(causal, backend="axloom")(*args), causal(*args)
+    for ours, eagers in zip(*(torch.autograd.grad(each.sum(), args) for each in results)):
+        assert_matches(ours, eagers)
+
+
 def test_a_mask_written_by_hand_still_spreads_nan():
     def by_hand(query, key, value):
         return (query @ key.mT).softmax(-1).tril() @ value

@@ -7,22 +7,24 @@ import math
 
 from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.frontend.rearranging import permuted
-from axloom.frontend.rows import Element, total
+from axloom.frontend.rows import Element, fold, total
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.normalisation import exponentials
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import Point
-from axloom.ir.combiners import SUM
+from axloom.ir.combiners import MIN, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, const, when
+from axloom.ir.expr import Expr, Tensor, call, const, index_value, select, when
 from axloom.ir.index import Index, ceil_div, hint, product
 
 _SWAP = (0, 2, 1, 3)
 _MOST_STORED_BYTES = 128 << 20
 _FEWEST_SKIPPED = 128
 """With fewer queries, few tiles lie wholly in the future."""
+_EAGERS_TILE = 512
+"""Eager multiplies this many values by their weights at once, future ones by zero."""
 
 
 class _Scores:
@@ -57,6 +59,8 @@ class _Scores:
         self._build, self._query, self._key = site.build, query, key
         self._causal, self._mask = causal, mask
         self._is_upside_down = False
+        self._hides_future = causal and not (isinstance(keys, int) and keys <= _EAGERS_TILE)
+        """Whether eager may keep a NaN in the future from a query, so that we must too."""
 
     def upside_down(self) -> _Scores:
         """With the last query in the first row, so that what a key can skip comes last."""
@@ -92,6 +96,28 @@ class _Scores:
         nothing = call("negligible", const(0, value.dtype))
         return when([self.query(at[2]) - at[3]], value, nothing) if self._causal else value
 
+    def mixed(self, weights: Tensor, value: Tensor) -> Element:
+        """`weights @ value`, in which no query depends on a later value."""
+        sums = self.over_keys(weights, value)
+        if not self._hides_future:
+            return sums.__getitem__
+
+        def positions(i: Point, r: Point) -> list[Expr]:
+            own, at = widened(value[(*i[:2], *r, i[2])]), index_value(r[0]).to(DType.INT32)
+            is_bounded = own < math.inf, own > -math.inf
+            return [select(each, DType.INT32.highest, at) for each in is_bounded]
+
+        # The first position with +inf, and the first with -inf. A NaN counts as both.
+        columns = (*value.shape[:2], value.shape[3])
+        above, below = fold(self._build, columns, value.shape[2:3], MIN, positions)
+
+        def element(i: Point) -> Expr:
+            at, column = index_value(i[2]).to(DType.INT32), (i[0], i[1] // self.sharing, i[3])
+            raised = select(at < above[column], sums[i], sums[i] + math.inf)
+            return select(at < below[column], raised, raised - math.inf)
+
+        return element
+
     def between(self, by_query: Tensor, by_key: Tensor) -> Tensor:
         """`by_query @ by_key.mT`."""
 
@@ -102,11 +128,13 @@ class _Scores:
         return total(self._build, self.shape, by_query.shape[3:], term)
 
     def over_keys(self, weights: Tensor, by_key: Tensor) -> Tensor:
-        """`weights @ by_key`."""
+        """`weights @ by_key`. To hide the future, what is not finite in `by_key` counts as 0."""
 
         def term(i: Point, r: Point) -> Expr:
             b, h, s, d = i
-            return weights[b, h, s, r[0]] * widened(by_key[b, h // self.sharing, r[0], d])
+            own = widened(by_key[b, h // self.sharing, r[0], d])
+            finite = select(abs(own) < math.inf, own, 0) if self._hides_future else own
+            return weights[b, h, s, r[0]] * finite
 
         return total(self._build, self._query.shape, self.shape[3:], term)
 
@@ -140,9 +168,9 @@ def attention(
     def define() -> list[Tensor]:
         scores = pairs.computed()
         peak, weights, sums = exponentials(rows, lambda at: scores[at], True, pairs.weight)
-        mixed = pairs.over_keys(weights, value)
+        mixed = pairs.mixed(weights, value)
         inverse = rows.each(sums, lambda value: 1 / value)
-        result = _by_position(site, query.shape, lambda i: mixed[i] * inverse[i[:3]])
+        result = _by_position(site, query.shape, lambda i: mixed(i) * inverse[i[:3]])
         return [result, site.result(lambda i: peak[i] + call("log", sums[i]), 1)]
 
     result, logsumexp = site.build.composite("attention", define)
