@@ -4,6 +4,7 @@ import pytest
 import torch
 from eager_comparison import differences, observe
 from traps import randn
+from whole_programs import assert_close, compiled
 
 
 def add_in_place(x, y):
@@ -175,3 +176,19 @@ def test_a_permuted_intermediate_keeps_its_strides_when_updated(compiler, name):
     compiler.check(fn, x)
     if name != "out":
         compiler.check(fn, x.requires_grad_(), gradients=True)
+
+
+def test_sliding_cache_update():
+    """A sliding-window cache is rolled and written in place, step after step."""
+
+    def f(cache, new):
+        moved = cache.roll(-1, 2)
+        moved[:, :, -1:] = new
+        cache.copy_(moved)
+        return (cache * new).sum(-1)
+
+    run, ours = compiled(f), torch.randn(1, 4, 300, 32)
+    theirs = ours.clone()
+    for _ in range(3):
+        new = torch.randn(1, 4, 1, 32)
+        assert_close((run(ours, new), ours), (f(theirs, new), theirs))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from traps import INF, NAN, cycle, randint, randn
+from whole_programs import check, compiled
 
 SPECIAL = [0.0, -0.0, 0.5, -0.75, 1.0, -2.5, 3.5, 20.0, -30.0, INF, -INF, NAN]
 
@@ -92,3 +93,17 @@ def test_creation(compiler):
         return ramps, filled, x + torch.tensor([1.0, 2.0, 3.0]), x.view(torch.int32) + 1
 
     compiler.check(fn, randn(2, 3))
+
+
+def test_remainder_extremes():
+    """A float remainder by infinity, or with a huge quotient, is eager's in vector code."""
+    a = torch.tensor([3.5, -3.5, 1e19, 2.0**31, 6.0] * 13)
+    b = torch.tensor([torch.inf, torch.inf, 7.0, 3.0, 0.3] * 13)
+    check(torch.remainder, (a, b))
+
+
+def test_small_erf_and_atanh():
+    """erf and atanh keep their relative accuracy near zero."""
+    x = torch.logspace(-12, -2, 67)
+    got = compiled(lambda x: (x.erf(), x.atanh()))(x)
+    torch.testing.assert_close(got, (x.erf(), x.atanh()), rtol=1e-6, atol=0)

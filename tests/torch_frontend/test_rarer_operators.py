@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from traps import randint, randn
+from whole_programs import check, leaf
 
 from axloom.frontend.torch.rewrites.permutations import PERMUTATION, ROUNDS
 
@@ -188,3 +189,13 @@ def test_index_fill_keeps_the_order_of_its_operands_axes(compiler, dynamic):
     x, index = torch.randn(4, 5, 6, requires_grad=True), torch.tensor([0, 3])
     compiler.check(fill, x.detach(), index, torch.tensor(7.0), dynamic=dynamic)
     compiler.check(fill, x, index, torch.tensor(7.0), dynamic=dynamic, gradients=True)
+
+
+def test_adaptive_pool_to_nothing():
+    """Adaptive pooling to size zero gives an empty tensor."""
+    check(lambda x: F.adaptive_avg_pool2d(x, (0, 2)) + 1, (torch.randn(2, 3, 5, 5),))
+
+
+def test_fold_without_batch():
+    """fold of an unbatched input, with gradients."""
+    check(lambda x: F.fold(x, (6, 6), 2, stride=2), (leaf(8, 9),))

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from traps import NAN, randint, randn
+from whole_programs import check
 
 REDUCTIONS = {
     "sums": lambda x: (x.sum(), x.sum((0, 2), True), x.mean(1), x.prod(-1), x.sum(0, dtype=float)),
@@ -131,3 +132,8 @@ ATTENTION = {
 def test_attention(compiler, name):
     q, k, v = (randn(2, n, 4, 8, seed=seed).transpose(1, 2) for seed, n in enumerate((5, 19, 19)))
     compiler.check(ATTENTION[name], q, k, v, randn(2, 1, 1, 19, seed=3))
+
+
+def test_bool_min_indices():
+    """min and max of booleans along an axis give eager's indices."""
+    check(lambda x: (*x.min(0), *x.max(0), *x.min(1)), (torch.rand(5, 37) > 0.4,))

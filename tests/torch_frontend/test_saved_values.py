@@ -7,10 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from traps import randn
-
-
-def compiled(function, **settings):
-    return torch.compile(function, backend="axloom", **settings)
+from whole_programs import compiled
 
 
 def budget(fraction):

@@ -3,7 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from traps import randn
+from whole_programs import check, leaf
 
 PROGRAMS = {
     "reshape": lambda x: x.view(-1, 3, 2).mT.reshape(x.size(0), -1, 3).mT.flatten() + 1,
@@ -65,3 +67,27 @@ def test_sizes_that_only_eager_compares_are_guarded(compiler):
     assert compiled(*arguments(4, 4)).sum() == 4
     with pytest.raises(RuntimeError, match="shape mismatch"):
         compiled(*arguments(5, 3))
+
+
+@pytest.mark.slow
+def test_padding_from_parity():
+    """A convolution's padding follows from the parity of a symbolic length."""
+
+    def f(x, w):
+        return F.conv1d(x, w, stride=2, padding=1 + x.shape[-1] % 2)
+
+    check(f, *[(leaf(2, 3, n), leaf(5, 3, 4)) for n in (31, 44, 57)], dynamic=True)
+
+
+@pytest.mark.slow
+def test_encoder_symbolic_with_padding():
+    """nn.TransformerEncoder with a padding mask is right for symbolic sizes at inference."""
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1, enable_nested_tensor=False
+    ).eval()
+    calls = [
+        (torch.randn(b, n, 16), torch.arange(n) >= torch.randint(1, n, (b, 1)))
+        for b, n in ((3, 7), (4, 12))
+    ]
+    with torch.no_grad():
+        check(lambda x, pad: encoder(x, src_key_padding_mask=pad), *calls, dynamic=True)
