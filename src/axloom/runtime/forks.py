@@ -100,7 +100,7 @@ def _global_locks() -> Iterator[Any]:
 
 def _is_another_thread_importing() -> bool:
     """The compiler is imported at first use, and a child would wait for that import to end."""
-    locks = sys.modules["importlib._bootstrap"]._module_locks.copy()
+    locks = sys.modules["_frozen_importlib"]._module_locks.copy()
     owners = {getattr(lock(), "owner", None) for name, lock in locks.items() if _is_own(name)}
     return bool(owners - {None, threading.get_ident()})
 
