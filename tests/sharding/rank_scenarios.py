@@ -197,7 +197,7 @@ def disagreement():
     with pytest.raises(RankError, match="different values"):
         model(tokens(seed=RANK))
     with pytest.raises(RankError, match="different values"):
-        model(tokens(4096, 2) * torch.tensor([0, RANK]))  # They differ in one column.
+        model((torch.arange(8192).view(4096, 2) == 1) * RANK)  # They differ in one element.
     with pytest.raises(RankError, match="different values"):
         (model(tokens()) * RANK).sum().backward()
     with pytest.raises(ShardingError, match="no second derivative"):
@@ -209,6 +209,12 @@ def disagreement():
     shifting[0].register_forward_hook(lambda module, _, x: x + module.shift)
     with pytest.raises(RankError, match="different values"):
         axloom.parallelize(shifting, tokens(), mesh=mesh)(tokens())
+    del shifting[0].shift
+    shifting[0].register_buffer("shift", torch.zeros(6))
+    shifting(tokens())
+    shifting[0].shift.add_(RANK)
+    with pytest.raises(RankError, match="different values"):
+        shifting(tokens())
     with pytest.raises(
         ShardingError if RANK else RankError, match=r"cannot be traced|rank 1 failed"
     ):
@@ -248,6 +254,23 @@ def among_other_tools():
             optimiser.step()
     for ours, theirs in zip(model.parameters(), reference.parameters()):
         assert_close((whole(ours), whole(ours.grad)), (theirs, theirs.grad), **CLOSE)
+
+
+def an_earlier_optimiser():
+    """The first rank's momentum counts, as its weights do."""
+    model, reference = small_model()
+    optimisers = [torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (model, reference)]
+    for seed in (RANK, 1, 2):
+        for each, optimiser in zip((model, reference), optimisers):
+            optimiser.zero_grad()
+            is_first = not optimiser.state
+            each(tokens(seed=0 if is_first and each is reference else seed)).sin().mean().backward()
+            optimiser.step()
+        if is_first:
+            globs = {"1.weight": ("m", None)}
+            axloom.parallelize(model, tokens(), mesh=axloom.Mesh(m=WORLD), shardings=globs)
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        assert_close(whole(ours), theirs, **CLOSE)
 
 
 def ranks_in_another_order():

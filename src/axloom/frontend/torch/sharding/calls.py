@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
+from axloom.frontend.torch.sharding.holders import current
 from axloom.frontend.torch.sharding.strides import essential_strides
 from axloom.frontend.torch.sharding.structure import take_apart
 
-_PLAIN = frozenset((bool, int, str, NoneType, torch.dtype, FunctionType, BuiltinFunctionType))
-_SETTINGS = _PLAIN | {float, tuple, list, torch.Tensor}
+_HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
 
 
 class Call:
@@ -31,34 +31,43 @@ class Call:
         self.function, self._model, self._given = function, model, (args, kwargs)
         self._modules = list(model.named_modules()) if model is not None else []
         self._slots = [
-            (prefix, table, name, tensor)
+            (prefix, table, name, current(tensor))
             for prefix, module in self._modules
             for table in (module._parameters, module._buffers)
             for name, tensor in table.items()
             if tensor is not None
         ]
         self.state = list({id(slot[-1]): slot[-1] for slot in self._slots}.values())
-        self.structure, self.arguments = take_apart(self._given, "the arguments")
+        self.structure, arguments = take_apart(self._given, "the arguments")
+        self.arguments = list(map(current, arguments))
         self.tensors: list[torch.Tensor] = [*self.state, *self.arguments]
 
     def signature(self, devices: bool = True) -> Hashable:
-        """Calls with equal signatures trace alike, on whichever device their tensors are."""
+        """Calls with equal signatures trace alike, unless the code reads something that changed."""
+        positions = {id(tensor): position for position, tensor in enumerate(self.state)}
         return (
             self.structure,
             tuple(map(_outline, self.tensors)),
             tuple(tensor.device for tensor in self.tensors) if devices else None,
-            len(self._slots),
-            tuple(
-                value if type(value) in _PLAIN else _setting(value)
-                for _, module in self._modules
-                for value in vars(module).values()
-                if type(value) in _SETTINGS
-            ),
-            # The model's own hooks run outside its `forward`.
-            tuple(_hooks(m) for _, m in self._modules[self.function is not self._model :]),
+            tuple((prefix, name, positions[id(tensor)]) for prefix, _, name, tensor in self._slots),
+            torch.is_grad_enabled(),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             torch.get_default_dtype(),
         )
+
+    def roots(self) -> Iterator[tuple[str, object]]:
+        """Where the code's reads start, other than at its globals, each with a name."""
+        if self._model is not None:
+            yield "model", self._model
+        yield "function", self.function
+        yield from (("argument", kept) for kept in self.structure.kept)
+
+    def unguarded(self) -> Iterator[object]:
+        """The signature covers the state, and the model's own hooks run outside its `forward`."""
+        for _, module in self._modules:
+            yield from (module._parameters, module._buffers)
+        if self._model is not None and self.function is not self._model:
+            yield from (table for name, table in vars(self._model).items() if _HOOKS.match(name))
 
     def names(self) -> list[list[str]]:
         """For each of `tensors`. One that is tied or passed twice has several."""
@@ -67,12 +76,13 @@ class Call:
         for prefix, module in modules:
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None:
-                    of_state[id(tensor)].append(f"{prefix}.{name}" if prefix else name)
+                    of_state[id(current(tensor))].append(f"{prefix}.{name}" if prefix else name)
         of_arguments: dict[int, list[str]] = {id(tensor): [] for tensor in self.arguments}
         for name, value in self._named_arguments():
             paths = {id(leaf): keystr(path) for path, leaf in tree_flatten_with_path(value)[0]}
             for number, tensor in enumerate(take_apart(value, "the arguments")[1]):
-                of_arguments[id(tensor)].append(name + paths.get(id(tensor), f".{number}"))
+                path = paths.get(id(tensor), f".{number}")
+                of_arguments[id(current(tensor))].append(name + path)
         return [*of_state.values(), *of_arguments.values()]
 
     def require_unshared(self, written: Sequence[int]) -> None:
@@ -126,20 +136,6 @@ def _outline(tensor: torch.Tensor) -> Hashable:
     placed = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
     wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
     return tensor.shape, essential_strides(tensor), tensor.dtype, wants_gradient, placed
-
-
-def _setting(value: Any) -> Hashable:
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return tuple(map(_setting, value))
-    if kind is torch.Tensor:
-        return id(value), value.shape, value.dtype
-    return repr(value) if kind is float else value if kind in _PLAIN else None
-
-
-def _hooks(module: torch.nn.Module) -> Hashable:
-    forward = *module._forward_hooks, *module._forward_pre_hooks
-    return module, *forward, *module._backward_hooks, *module._backward_pre_hooks
 
 
 def _undo(table: dict[str, Any], before: dict[str, Any]) -> list[str]:

@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from axloom.errors import ShardingError
+from axloom.frontend.torch.sharding.reads import unwatched
 
 _SETS_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+_GRADIENT: Any = torch._C.TensorBase.grad
 _READS_MEMORY = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
 
 
@@ -59,6 +62,11 @@ class Effects(TorchDispatchMode):
                 )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A higher-order operator runs functions of the user's.
+        with unwatched() if isinstance(func, OpOverload) else contextlib.nullcontext():
+            return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if args and _is_real(args[0]) and torch.Tag.inplace in getattr(func, "tags", ()):
             raise ShardingError(
                 f"{func} writes to a tensor that is no parameter, buffer or argument.\nRegister "
@@ -91,6 +99,11 @@ class _Undispatched(TorchFunctionMode):
             raise ShardingError(
                 "the call assigns to a tensor's `data`, which cannot be traced.\nWrite "
                 "`x.data.copy_(value)`."
+            )
+        if func in (_GRADIENT.__get__, _GRADIENT.__set__):
+            raise ShardingError(
+                "the call uses a tensor's `grad`, which cannot be traced.\nPass the gradient as an "
+                "argument."
             )
         if func in _READS_MEMORY and _is_real(args[0]):
             self._numbers_read.append((args[0], _numbers(args[0])))

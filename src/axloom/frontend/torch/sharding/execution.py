@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
-import itertools
-import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +18,14 @@ from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.checksums import BufferChecksum, checksum
 from axloom.frontend.torch.sharding.dtensors import as_dtensor, torch_placements
-from axloom.frontend.torch.sharding.processes import ProcessTransport, agree, exchanges_in
+from axloom.frontend.torch.sharding.processes import (
+    ProcessTransport,
+    agree,
+    exchanges_in,
+    telling_of_failure,
+)
 from axloom.frontend.torch.sharding.tracing import TracedCall
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
@@ -31,7 +35,6 @@ from axloom.sharding.partition import Partition
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices, shape_of
 from axloom.sharding.programs import device_program, training_programs
 
-_SAMPLED_ELEMENTS = 4096
 _BACKWARD_SEEDS = 1 << 32
 """Beyond the seeds that the forward pass counts through."""
 
@@ -69,6 +72,7 @@ class RankCall:
         given = {tensor: position for position, tensor in enumerate(graphs[0].inputs)}
         self._kept_inputs = [given[t] for t in graphs[-1].inputs if t in given]
         self._tangents_read = _tangents_read(request.graph, list(request.tangents))
+        self._buffers: dict[int, BufferChecksum] = collections.defaultdict(BufferChecksum)
 
     @torch.no_grad()
     def prepare(self, call: Call) -> list[torch.Tensor]:
@@ -99,7 +103,13 @@ class RankCall:
         """The results, and what the backward pass needs."""
         traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
         own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
-        seed = agree(self._fingerprint, _checksum([*call.arguments, *traced.constants]), own_seed)
+        buffers = [
+            self._buffers[position].of(tensor)
+            for position, tensor in enumerate(call.state)
+            if not isinstance(tensor, DTensor) and position not in outline.updated
+        ]
+        alike = hash((checksum([*call.arguments, *traced.constants]), *buffers))
+        seed = agree(self._fingerprint, alike, own_seed)
         seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
         inputs = [*parts, *seeds.unbind(), *traced.constants]
         outputs = self._run(0, inputs, seed)
@@ -123,7 +133,9 @@ class RankCall:
         outline, request = self.traced.outline, self._partition.request
         given = [tangents[position] for position in outline.differentiable]
         present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
-        agree(self._fingerprint + 1, _checksum(given))
+        with telling_of_failure():
+            self.traced.guarded.require_for_backward()
+        agree(self._fingerprint + 1, checksum(given))
         seed, *saved = saved
         inputs = [_local(v).contiguous() if isinstance(v, DTensor) else v for v in saved]
         inputs += [self._tangent(*pair) for pair in zip(given, request.tangents)]
@@ -196,23 +208,6 @@ class _Differentiable(torch.autograd.Function):
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _checksum(tensors: Sequence[torch.Tensor | None]) -> int:
-    """Of which are there, and of a sample of those that every rank should have alike."""
-    total = zlib.crc32(bytes(tensor is None for tensor in tensors))
-    for tensor in tensors:
-        if tensor is None or isinstance(tensor, DTensor) or tensor.layout is not torch.strided:
-            continue
-        if count := tensor.numel():
-            # A step that shares a factor with the rows' length would see only some columns.
-            steps = itertools.count(-(-count // _SAMPLED_ELEMENTS))
-            sample = tensor.detach().reshape(-1)[
-                :: next(n for n in steps if math.gcd(n, count) == 1)
-            ]
-            dense = sample.new_empty(len(sample)).copy_(sample)
-            total = zlib.crc32(dense.view(torch.uint8).numpy().tobytes(), total)
-    return total
 
 
 def _tangents_read(graph: Graph, tangents: Sequence[Tensor]) -> dict[Tensor, int]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,10 +18,11 @@ from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.dtensors import as_dtensor
 from axloom.frontend.torch.sharding.execution import RankCall, fingerprint
+from axloom.frontend.torch.sharding.holders import Optimisers, forward_to
 from axloom.frontend.torch.sharding.planning import Planner, require_values, state_pins
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices
 
-_MOST_SIGNATURES = 64
+_MOST_TRACES = 64
 
 
 def parallelize(
@@ -37,15 +40,34 @@ def parallelize(
     processes.require_world(planner.mesh)
     call = Call(model, model.forward, args, kwargs)
     traced, partition = planner.first(call)
+    moving = {
+        id(tensor): names[0]
+        for tensor, names in zip(call.state, call.names())
+        if not isinstance(tensor, DTensor) and isinstance(tensor, torch.nn.Parameter)
+    }
+    optimisers = Optimisers(moving)
     processes.join_world()
-    on_meta = sum(tensor.is_meta for tensor in call.state)
-    processes.agree(fingerprint(traced, partition) + on_meta)
+    on_meta = [tensor for tensor in call.state if tensor.is_meta]
+    broadcasts = (
+        len(on_meta),
+        optimisers.state,
+        [t.grad is None for t in call.state if id(t) in moving],
+    )
+    processes.agree(fingerprint(traced, partition) + zlib.crc32(repr(broadcasts).encode()))
     mesh = mesh or processes.device_mesh_for(planner.mesh)
     _require_on(mesh, call)
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
-    pairs = zip(call.state, state_pins(call, partition))
-    call.set_state([_placed(t, pin.placement, mesh, id(t) in stored) for t, pin in pairs])
-    model.forward = ShardedForward(model, planner, mesh, awaits_loading=bool(on_meta))
+    placements = {id(t): pin.placement for t, pin in zip(call.state, state_pins(call, partition))}
+    placed = {id(t): _placed(t, placements[id(t)], mesh, id(t) in stored) for t in call.state}
+    optimisers.move(placed, lambda state, owner: _distributed(state, placements[owner], mesh))
+    call.set_state(list(placed.values()))
+    for position, old in enumerate(call.state):
+        # A buffer that the code only reads may be the caller's own tensor, which stays as it is.
+        is_followed = id(old) in moving or position in traced.outline.updated
+        if is_followed and placed[id(old)] is not old:
+            forward_to(old, placed[id(old)])
+    blanks = [placed[id(old)] for old in on_meta if not placed[id(old)].is_meta]
+    model.forward = ShardedForward(model, planner, mesh, blanks)
     return model
 
 
@@ -56,13 +78,19 @@ class ShardedForward:
     """For `explain`, which need not import `torch.distributed` to tell."""
 
     def __init__(
-        self, model: torch.nn.Module, planner: Planner, mesh: DeviceMesh, awaits_loading: bool
+        self,
+        model: torch.nn.Module,
+        planner: Planner,
+        mesh: DeviceMesh,
+        blanks: Sequence[torch.Tensor],
     ) -> None:
+        """`blanks` are the tensors that came from the meta device, and await their values."""
         functools.update_wrapper(self, model.forward, updated=())
         self._model, self._planner, self._mesh = model, planner, mesh
         self._forward: Callable[..., Any] = model.forward
-        self._awaits_loading = awaits_loading
+        self._blanks = [(blank, _version(blank)) for blank in blanks]
         self._compiled: dict[Hashable, list[RankCall]] = {}
+        self._by_age: collections.deque[Hashable] = collections.deque()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,20 +106,22 @@ class ShardedForward:
         raise ShardingError("a sharded model cannot be copied or pickled. Use its state_dict.")
 
     def _compiled_for(self, call: Call) -> RankCall:
-        for compiled in self._compiled.get(call.signature(), ()):
+        for compiled in reversed(self._compiled.get(call.signature(), ())):
             if compiled.traced.fits(call.tensors):
                 return compiled
         require_values(call, allow_dtensors=True)
-        if self._awaits_loading:
-            _require_loaded(call)
-            self._awaits_loading = False
-        backward = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
-        planned = self._planner.later(call, backward)
+        if self._blanks:
+            _require_loaded(call, self._blanks)
+            self._blanks = []
+        planned = self._planner.later(call, torch.is_grad_enabled())
         _require_on(self._mesh, call)
         compiled = RankCall(*planned, self._mesh, self._planner.options)
-        if len(self._compiled) >= _MOST_SIGNATURES:
-            del self._compiled[next(iter(self._compiled))]
-        self._compiled.setdefault(call.signature(), []).append(compiled)
+        self._by_age.append(signature := call.signature())
+        self._compiled.setdefault(signature, []).append(compiled)
+        if len(self._by_age) > _MOST_TRACES:
+            del self._compiled[oldest := self._by_age.popleft()][0]
+            if not self._compiled[oldest]:
+                del self._compiled[oldest]
         return compiled
 
 
@@ -121,22 +151,37 @@ def _placed(
     """The first rank's values count. A buffer that is whole stays a plain tensor."""
     if isinstance(tensor, DTensor):
         return tensor
+    if isinstance(tensor, torch.nn.Parameter):
+        new = _parameter_like(tensor, _distributed(tensor, placement, mesh))
+        if tensor.grad is not None:
+            new.grad = _distributed(tensor.grad, placement, mesh)
+        return new
+    if tensor.is_meta and not is_stored:
+        return tensor
+    if not is_whole(placement):
+        return _distributed(tensor, placement, mesh)
+    part = _own_part(tensor, placement, mesh)
+    if tensor.is_meta or tensor.is_inference() or part.is_inference():
+        return part
+    tensor.data = part
+    return tensor
+
+
+def _distributed(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> DTensor:
+    return as_dtensor(_own_part(tensor, placement, mesh), tensor.shape, placement, mesh)
+
+
+def _own_part(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> torch.Tensor:
     device = tuple(mesh.get_coordinate() or ())
     if tensor.is_meta:
         # What a checkpoint will fill gets memory now. NaN shows if it never is.
-        shape, blank = local_shape(tensor.shape, placement, device), _blank_value(tensor)
-        part = torch.full(shape, blank, dtype=tensor.dtype, device="cpu" if is_stored else "meta")
-    else:
-        part = processes.broadcast_from_first(tensor)
-        if not is_whole(placement):
-            part = part[local_slices(tensor.shape, placement, device)]
-            part = part.clone(memory_format=torch.contiguous_format)
-    if isinstance(tensor, torch.nn.Parameter):
-        placed = as_dtensor(part, tensor.shape, placement, mesh)
-        return _parameter_like(tensor, placed)
-    if is_whole(placement) or part.is_meta:
-        return tensor if part.is_meta else part
-    return as_dtensor(part, tensor.shape, placement, mesh)
+        shape = local_shape(tensor.shape, placement, device)
+        return torch.full(shape, _blank_value(tensor), dtype=tensor.dtype, device="cpu")
+    part = processes.broadcast_from_first(tensor)
+    if is_whole(placement):
+        return part
+    part = part[local_slices(tensor.shape, placement, device)]
+    return part.clone(memory_format=torch.contiguous_format)
 
 
 def _parameter_like(old: torch.nn.Parameter, value: DTensor) -> torch.nn.Parameter:
@@ -153,11 +198,18 @@ def _blank_value(tensor: torch.Tensor) -> float:
     return math.nan if tensor.is_floating_point() else 0
 
 
+def _version(tensor: torch.Tensor) -> int | None:
+    """None where a write would not show."""
+    return None if isinstance(tensor, DTensor) or tensor.is_inference() else tensor._version
+
+
 @torch.no_grad()
-def _require_loaded(call: Call) -> None:
+def _require_loaded(call: Call, blanks: Sequence[tuple[torch.Tensor, int | None]]) -> None:
+    unwritten = {id(t) for t, version in blanks if version is not None and version == _version(t)}
     for tensor, names in zip(call.state, call.names()):
         part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        if part.numel() and part.isnan().all():
+        is_still_zero = id(tensor) in unwritten and not part.is_floating_point() and not part.any()
+        if part.numel() and (is_still_zero or part.isnan().all()):
             raise ShardingError(
                 f"{names[0]} came from the meta device and has not been loaded.\nFill the model "
                 "first: torch.distributed.checkpoint.load(model.state_dict(), checkpoint_id=...)"

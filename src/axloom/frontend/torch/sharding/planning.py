@@ -33,7 +33,8 @@ class Planner:
     def first(self, call: Call) -> tuple[TracedCall, Partition]:
         """The forward pass of the example call, which decides where the state goes."""
         require_matches(self._shardings, [name for names in call.names() for name in names])
-        return self._plan(call, self._pins(call, 0), backward=False)
+        with torch.no_grad():
+            return self._plan(call, self._pins(call, 0), backward=False)
 
     def later(
         self, call: Call, backward: bool, state: Sequence[Pin] = ()
@@ -115,17 +116,28 @@ def plan_torch(
         lambda: pipeline.simulation(partition, planner.options, TorchHost())
     )
     with torch.no_grad():
-        signature = call.signature(devices=False)
+        signature = call.signature(devices=False), _backward_hooks(model)
+
+    def require_planned(now: Call) -> None:
+        """Much that the code reads, such as a registry of classes, may change to no effect."""
+        nonlocal traced
+        change = "a shape, a dtype, a hook, or an argument that is no tensor"
+        if (now.signature(devices=False), _backward_hooks(model)) == signature:
+            if traced.fits(now.tensors):
+                return
+            change = traced.guarded.first_change(now.tensors) or "a tensor that steers the code"
+            if (again := trace(now, backward=False)).computes_as(traced):
+                traced = again
+                return
+        raise ShardingError(
+            f"the plan is for another call: {change} has changed.\nMake a plan for this call."
+        )
 
     @torch.no_grad()
     def simulate(*args: Any, **kwargs: Any) -> Any:
         now = Call(model, function, args, kwargs)
         require_values(now, allow_dtensors=False)
-        if now.signature(devices=False) != signature or not traced.fits(now.tensors):
-            raise ShardingError(
-                "the plan is for another call: a shape, a dtype, an argument that is no tensor, or "
-                "a setting of the model differs.\nMake a plan for this call."
-            )
+        require_planned(now)
         now.require_unshared(traced.outline.updated)
         seeds = seed_source(traced.seeds)() if traced.seeds else ()
         inputs = [
@@ -139,6 +151,12 @@ def plan_torch(
         return outline.structure.filled(outputs)
 
     return Plan(shown, simulate)
+
+
+def _backward_hooks(model: torch.nn.Module | None) -> list[int]:
+    """They are part of the plan, though the forward pass does not show them."""
+    modules = model.modules() if model is not None else ()
+    return [key for m in modules for key in (*m._backward_hooks, *m._backward_pre_hooks)]
 
 
 def require_values(call: Call, allow_dtensors: bool) -> None:

@@ -94,9 +94,9 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
         if their_checksum != checksum:
             raise RankError(
                 f"{pair} have different values in a tensor that is no DTensor: an argument, a "
-                "module's plain attribute, or a result's gradient. Every rank must have the same "
-                "whole tensor, so give each the same seed for a random one. To pass only a rank's "
-                "own part, wrap that with DTensor.from_local."
+                "buffer, a module's plain attribute, or a result's gradient. Every rank must have "
+                "the same whole tensor, so give each the same seed for a random one. To pass only "
+                "a rank's own part, wrap that with DTensor.from_local."
             )
     return int(seeds[0])
 
@@ -115,7 +115,7 @@ def telling_of_failure() -> Iterator[None]:
 def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     with communicating():
-        dist.broadcast(_bytes(copy), src=0)
+        dist.broadcast(as_bytes(copy), src=0)
     return copy
 
 
@@ -178,11 +178,11 @@ def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) ->
     if kind == REDUCE_SCATTER:
         return dist.reduce_scatter(result, list(buffer.unbind()), **settings)
     if kind == ALL_GATHER:
-        rows = _bytes(result).view(len(result), result[0].nbytes)
-        return dist.all_gather(list(rows.unbind()), _bytes(buffer), **settings)
-    return dist.all_to_all_single(_bytes(result), _bytes(buffer), **settings)
+        rows = as_bytes(result).view(len(result), result[0].nbytes)
+        return dist.all_gather(list(rows.unbind()), as_bytes(buffer), **settings)
+    return dist.all_to_all_single(as_bytes(result), as_bytes(buffer), **settings)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Back ends differ in the dtypes that they can move."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -31,15 +31,19 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
 from axloom.frontend.torch.aten.source_lines import SourceLines, line_of_error
 from axloom.frontend.torch.operators.seeds import number_seeds
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.sharding.aliases import StateAliases
 from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.checksums import checksum
 from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge_repeated_draws
 from axloom.frontend.torch.sharding.effects import Effects
+from axloom.frontend.torch.sharding.reads import Guarded, Reads
 from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import dense_strides
+from axloom.ir.printer import format_graph
 
 _TANGENT = "axloom_tangent"
 _DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
@@ -71,10 +75,21 @@ class TracedCall:
     numbers_read: tuple[tuple[torch.Tensor, Any], ...]
     """Other tensors that steer it, such as a module's plain attributes, with their values."""
     code: str
+    guarded: Guarded
 
     def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        if not self.guarded.holds(tensors):
+            return False
         steering = [*((tensors[k], value) for k, value in self.fixed.items()), *self.numbers_read]
         return all(repr(tensor.tolist()) == repr(value) for tensor, value in steering)
+
+    def computes_as(self, other: TracedCall) -> bool:
+        return _summary(self) == _summary(other)
+
+
+def _summary(traced: TracedCall) -> object:
+    constants = [(t.shape, t.stride(), t.dtype) for t in traced.constants]
+    return format_graph(traced.graph), traced.code, traced.outline, constants
 
 
 def trace(call: Call, backward: bool) -> TracedCall:
@@ -113,6 +128,27 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
 
 
 def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
+    """A call may change Python objects once, as by filling a cache, if it computes the same."""
+    reads = Reads(call)
+    first, change = _record(call, backward, fixed, reads)
+    if not change:
+        return first
+    values = checksum(first.constants)
+    second, further = _record(call, backward, fixed, Reads(call, reads))
+    if further or not second.computes_as(first) or checksum(second.constants) != values:
+        change = further or change
+        raise ShardingError(
+            f"the call changes {change} while it runs, which a sharded model cannot repeat."
+            f"{reads.line_of(change)}\nDo that outside the model, or keep the value in a buffer "
+            "and change that in place."
+        )
+    return second
+
+
+def _record(
+    call: Call, backward: bool, fixed: dict[int, int], reads: Reads
+) -> tuple[TracedCall, str]:
+    """Also what the call has changed, if its own guards no longer hold."""
     outline, effects, mode = Outline(), Effects(), FunctionalTensorMode()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
@@ -123,9 +159,15 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
             tensors[position] = torch.tensor(value, dtype=given[position].dtype)
         # It orders the operations that have effects, such as the checks of `linalg`.
         mode._tokens[EffectType.ORDERED] = torch.zeros(0, device="cpu")
-        arguments = tensors[len(call.state) :]
-        with SourceLines(sys._getframe()), marking_draws(), effects.watching(arguments):
-            return _run(call, tensors, backward, outline)
+        for traced, real in zip(tensors, call.tensors):
+            vars(traced).update(vars(real))
+        with (
+            SourceLines(sys._getframe()),
+            marking_draws(),
+            effects.watching(tensors[len(call.state) :]),
+            StateAliases(call.state, tensors, reads.snapshot),
+        ):
+            return _run(call, tensors, backward, outline, reads)
 
     with _tracing(backward):
         functional = dispatch_functionalize(flat, mode)
@@ -133,7 +175,22 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
         decompositions = {**DISTRIBUTIONS, torch.ops.aten.stack.default: _stack}
         module = make_fx(functional, decompositions, **options)(*fakes)
     mode._tokens.clear()
+    guarded, change = reads.finish(), ""
+    if not guarded.holds(call.tensors):
+        change = guarded.first_change(call.tensors) or "something that it reads"
+        guarded.release()
     effects.require_nothing_kept()
+    return _translated(module, outline, effects, guarded, backward, fixed), change
+
+
+def _translated(
+    module: GraphModule,
+    outline: Outline,
+    effects: Effects,
+    guarded: Guarded,
+    backward: bool,
+    fixed: dict[int, int],
+) -> TracedCall:
     merge_repeated_draws(module)
     _make_tangents_inputs(module)
     number_seeds(module)
@@ -165,6 +222,7 @@ def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
         fixed,
         tuple(effects.numbers_read),
         module.code,
+        guarded,
     )
 
 
@@ -207,7 +265,7 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def _run(
-    call: Call, tensors: Sequence[torch.Tensor], backward: bool, outline: Outline
+    call: Call, tensors: Sequence[torch.Tensor], backward: bool, outline: Outline, reads: Reads
 ) -> list[torch.Tensor]:
     wanted = [k for k, real in enumerate(call.tensors) if backward and real.requires_grad]
     for position in wanted:
@@ -217,7 +275,8 @@ def _run(
     given = call.structure.filled(tensors[len(call.state) :])
     untouched = take_apart(given, "the arguments")
     with call.with_state(tensors[: len(call.state)]):
-        returned = call.function(*given[0], **given[1])
+        with reads.watching(is_backward=False):
+            returned = call.function(*given[0], **given[1])
         outline.structure, results = take_apart(returned, "the results")
         _require_untouched(given, *untouched)
         outline.results, outputs = len(results), list(map(_fresh, results))
@@ -227,13 +286,16 @@ def _run(
             k for k, out in enumerate(outputs) if out.requires_grad and wanted
         ]
         # Checkpointed code runs again here, so the state is still swapped.
-        found = _gradients(
-            [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
-        )
+        with reads.watching(is_backward=True):
+            found = _gradients(
+                [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
+            )
     for position, (tensor, (*layout, had_gradient)) in enumerate(zip(tensors, layouts)):
         problem = ""
         if [tensor.shape, tensor.stride()] != layout:
             problem = "changes the shape or strides of {} in place.\nMake a view of it."
+        elif any(vars(tensor).get(k) is not v for k, v in vars(call.tensors[position]).items()):
+            problem = "assigns to an attribute of {}.\nDo that outside the model."
         elif tensor.requires_grad > had_gradient and position >= len(call.state) and backward:
             problem = "writes what needs a gradient into {}.\nReturn it, detach it or use no_grad."
         elif _contents(tensor) is not before[position] and position not in outline.updated:

@@ -1,0 +1,91 @@
+"""Whose code a module holds, and which names a function's bytecode can read or assign."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import os
+import re
+import sys
+from dataclasses import dataclass
+from types import CodeType
+
+_TRACING = re.compile(
+    r"(axloom|llvmlite|sympy|logging|warnings|typing|importlib|_frozen_importlib\w*"
+    r"|torch\.(_\w+|fx|utils|overrides))(\.|$)"
+)
+_LIKE_A_MODELS = re.compile(r"(os|torch\.nn)(\.|$)")
+"""Their globals hold the environment, and the hooks for all modules."""
+_STANDARD = os.path.dirname(os.__file__)
+_DOTTED_NAME = re.compile(r"[\w.]+")
+_FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
+_LOAD = r"LOAD_(?:CONST|FAST\w{0,7}|DEREF|GLOBAL) (?:LOAD_ATTR )*"
+_PLAIN_ARGUMENTS = re.compile(
+    rf"({_LOAD})LOAD_(?:CONST|FAST|DEREF) (?:{_LOAD}|BUILD_LIST |BUILD_MAP )?(?:PRE)?CALL "
+)
+"""Of `getattr`: an object, a name that is a constant or a variable, and perhaps a default."""
+_READ_ANY_ATTRIBUTE = frozenset(("vars", "dir", "__dict__", "attrgetter", "methodcaller"))
+
+
+class Owner(enum.Enum):
+    MODEL = enum.auto()
+    LIBRARY = enum.auto()
+    """It may read the model's objects, but its own globals are caches."""
+    TRACER = enum.auto()
+    """Nothing that it reads or holds decides a result."""
+
+
+@functools.cache
+def owner_of(module: str) -> Owner:
+    if _LIKE_A_MODELS.match(module):
+        return Owner.MODEL
+    if _TRACING.match(module):
+        return Owner.TRACER
+    package = module.partition(".")[0]
+    if package in ("torch", "numpy"):
+        return Owner.LIBRARY
+    # A user's module may have the name of a standard one, such as `code`.
+    file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD)
+    return Owner.LIBRARY if is_standard else Owner.MODEL
+
+
+@dataclass(frozen=True)
+class Mentions:
+    lines: dict[str, int]
+    """Every name, with a line that has it. Strings count, as they may be given to `getattr`."""
+    globals: frozenset[str]
+    imports: tuple[str, ...]
+    name_variables: tuple[str, ...]
+    """The variables that it gives to `getattr` as the name."""
+    computes_names: bool
+    """Whether it may read attributes that it names in neither way."""
+
+
+@functools.lru_cache(4096)
+def mentions_of(code: CodeType) -> Mentions:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    lines, global_names, imports, variables = {}, set(), [], []
+    computes_names = not _READ_ANY_ATTRIBUTE.isdisjoint(code.co_names)
+    for number, step in enumerate(steps):
+        text, line = step.argval, (step.positions and step.positions.lineno) or 0
+        if step.opcode in dis.hasname or step.opcode in dis.hasfree:
+            lines[str(text)] = line
+        elif step.opname == "LOAD_CONST" and isinstance(text, str):
+            paths = [text] if _DOTTED_NAME.fullmatch(text) else _FORMAT_FIELD.findall(text)
+            lines |= {name: line for path in paths for name in path.split(".")}
+        if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+            global_names.add(text)
+        if step.opname == "IMPORT_NAME":
+            imports.append("." * steps[number - 2].argval + text)
+        if step.opname == "LOAD_GLOBAL" and text in ("getattr", "hasattr"):
+            following = steps[number + 1 : number + 16]
+            plain = _PLAIN_ARGUMENTS.match("".join(f"{each.opname} " for each in following))
+            if plain is None:
+                computes_names = True
+            elif (name := following[plain[1].count(" ")]).opname != "LOAD_CONST":
+                variables.append(name.argval)
+    return Mentions(
+        lines, frozenset(global_names), tuple(imports), tuple(variables), computes_names
+    )
