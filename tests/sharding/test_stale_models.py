@@ -115,6 +115,12 @@ def scaled(x):
     return axloom.compute(x.shape, lambda i, j: x[i, j] * SCALE)
 
 
+def matched(config):
+    match config:
+        case Config(by):
+            return by
+
+
 def assign(value):
     return lambda m: setattr(m, "value", value)
 
@@ -175,6 +181,14 @@ CHANGES = {
     ),
     "property": (Config, lambda v: v.doubled, set_scale),
     "special method": (Config, lambda v: v[0], set_scale),
+    "match": (Config, matched, set_scale),
+    "function's attribute": (closure, lambda v: getattr(v, "scale", 1), set_scale),
+    "compared": (types.SimpleNamespace, lambda v: v == types.SimpleNamespace(), set_scale),
+    "read-only view": (
+        lambda: types.MappingProxyType(SETTINGS),
+        lambda v: v["by"],
+        lambda m: SETTINGS.update(by=2.0),
+    ),
     "slots": (Slotted, lambda v: v.scale, set_scale),
     "namespace": (lambda: types.SimpleNamespace(scale=1), lambda v: v.scale, set_scale),
     "computed name": (
@@ -477,6 +491,8 @@ def test_any_other_holder_has_the_sharded_parameters():
     optimiser.zero_grad()
     assert net[0].weight.grad is None
     assert mean is net[1].running_mean
+    with pytest.raises(ShardingError, match="optimiser's state or an average"):
+        torch.zeros(4, 4).lerp_(parameters[0], 0.1)
 
 
 def test_a_parameter_that_the_code_reaches_through_a_list_trains():

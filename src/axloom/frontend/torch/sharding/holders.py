@@ -28,7 +28,16 @@ class Moved(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Moved, current, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise ShardingError(
+                "a parameter that is now sharded meets a plain tensor, such as an optimiser's "
+                "state or an average from before `parallelize`.\nMake that tensor afterwards, or "
+                "use the parameter's full_tensor()."
+            ) from error
 
     def __getattr__(self, name: str) -> Any:
         """What only a DTensor has, such as `full_tensor`."""

@@ -77,6 +77,7 @@ def mentions_of(code: CodeType) -> Mentions:
             lines |= {name: line for path in paths for name in path.split(".")}
         if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
             global_names.add(text)
+        computes_names |= step.opname == "MATCH_CLASS"
         if step.opname == "IMPORT_NAME":
             imports.append("." * steps[number - 2].argval + text)
         if step.opname == "LOAD_GLOBAL" and text in ("getattr", "hasattr"):

@@ -17,11 +17,20 @@ import io
 import operator
 import pickle
 import random
+import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -216,6 +225,8 @@ class Snapshot:
         if kind is FunctionType:
             if vars(value).keys() - {"__wrapped__"}:  # They can be read without a call.
                 self._namespace(value, f"vars({variable})", label)
+            else:
+                guards.require(f"len({variable}.__dict__) == {len(vars(value))}", label)
             return self._if_it_runs(value, lambda: self._function(value, variable, label))
         if issubclass(kind, type):
             self._classes(value.__mro__[1:])
@@ -311,7 +322,8 @@ class Snapshot:
                 self._if_it_runs(entry, functools.partial(self._follow, space, [name]))
         for name in self._opening_names & entries.keys():
             self._open(entries[name])
-        if id(value) in self._opened:
+        # Native code compares and prints a SimpleNamespace, by all of its attributes.
+        if id(value) in self._opened or type(value) is SimpleNamespace:
             self._open(value)
 
     def _follow(self, space: _Namespace, names: Iterable[str]) -> None:
@@ -365,13 +377,10 @@ def _describes_code(name: str, entry: Any) -> bool:
     return name.startswith("__") and not callable(entry)
 
 
-class _Plain:
-    pass
-
-
 def _is_more_than_attributes(kind: type) -> bool:
-    is_larger = kind.__basicsize__ > _Plain.__basicsize__ or kind.__itemsize__ > 0
-    return is_larger or bool(getattr(kind, "__slots__", ()))
+    pointers = (kind.__weakrefoffset__ > 0) + (kind.__dictoffset__ > 0)
+    plain = object.__basicsize__ + pointers * struct.calcsize("P")
+    return kind.__basicsize__ > plain or kind.__itemsize__ > 0
 
 
 def _held(value: Any) -> Sequence[Any]:
