@@ -429,6 +429,22 @@ def test_what_backward_code_reads_must_last_until_that_pass(function):
     assert_close(x.grad, torch.full_like(x, -3))
 
 
+def test_a_checkpoint_recomputes_with_what_the_forward_pass_read():
+    def inner(x):
+        with torch.no_grad():
+            scale = imports_its_settings()
+        return (x * scale).sin()
+
+    x = X.clone().requires_grad_()
+    net = axloom.parallelize(
+        Net(lambda m, x: checkpoint(inner, x, use_reentrant=False)), x, mesh=ONE
+    )
+    loss = net(x).sum()
+    set_global(net)
+    loss.backward()
+    assert_close(x.grad, X.cos())
+
+
 def tied():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4))

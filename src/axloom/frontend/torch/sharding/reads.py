@@ -150,8 +150,7 @@ class Reads:
             return
         if owner is Owner.MODEL:
             self._note(code, space if type(space) is dict else None)
-            # A checkpoint's recomputation has gradients on, and should repeat the forward pass.
-            if self._is_backward and not torch.is_grad_enabled() and type(space) is dict:
+            if self._is_backward and not _is_recomputing() and type(space) is dict:
                 self._note_backward(frame)
         elif owner is Owner.LIBRARY and caller and caller.f_code in self._watched:
             self._note(code, None)
@@ -243,6 +242,11 @@ def unwatched() -> Iterator[None]:
 
 def _owner(frame: FrameType) -> Owner:
     return owner_of(str(frame.f_globals.get("__name__")))
+
+
+def _is_recomputing() -> bool:
+    """A checkpoint repeats the forward pass under hooks of its own, and should read as that did."""
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
 def _is_unrepeatable(function: Any) -> bool:
