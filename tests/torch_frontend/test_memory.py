@@ -154,6 +154,14 @@ def test_a_window_within_one_argument_is_compiled_beside_an_update_of_another():
     assert [event.name for event in profile.events()].count("aten::add_") == 0
 
 
+def test_results_keep_their_strides_after_a_permuted_argument_is_updated(compiler):
+    def fn(x):
+        x.masked_fill_(x > 0, 0)
+        return x * 2, x.sum(), (x.T + 1).masked_fill_(x.T < 0, 3).t_()
+
+    compiler.check(fn, randn(3, 4).T)
+
+
 UPDATES = {
     "masked_fill_": lambda y: y.masked_fill_(y > 0, 0),
     "scatter_": lambda y: y.scatter_(0, torch.ones(1, 3, dtype=torch.long), 1.0),

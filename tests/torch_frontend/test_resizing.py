@@ -61,6 +61,12 @@ def test_inside_a_checkpoint(compiler):
     compiler.check(resize, randn(1, 2, 4, 6).requires_grad_(), gradients=True)
 
 
+def test_under_vmap(compiler):
+    resize = torch.vmap(lambda x: F.interpolate(x, scale_factor=(1.2, 30.5)))
+    gradient = torch.func.grad(lambda x: resize(x).square().sum())
+    compiler.check(lambda x: (resize(x), gradient(x)), randn(3, 1, 2, 4, 6))
+
+
 def test_a_program_of_aten_operators(compiler):
     def resize(x):
         return torch.ops.aten.upsample_bilinear2d.vec(x, None, False, [1.2, 2.1])

@@ -66,6 +66,27 @@ def test_arguments_parameters_and_results_that_eager_does_not_save_may_be_writte
     torch.testing.assert_close(ours, gradients(lambda model: model), rtol=1e-4, atol=1e-4)
 
 
+def test_a_write_spoils_no_gradient_that_it_leaves_right_in_eager():
+    def loss(batch, w, v):
+        return (batch[:, :4] * v).sum() + ((w - batch[:, 4:]) ** 2).mean()
+
+    def gradients(loss_of):
+        batch, weights = randn(16, 8), [torch.zeros(4, requires_grad=True) for _ in range(2)]
+        total = loss_of(batch, *weights)
+        batch.numpy()[:, 4:] = 9
+        return torch.autograd.grad(total, weights)
+
+    torch.testing.assert_close(gradients(compiled(loss)), gradients(loss))
+
+
+def test_the_parameters_of_a_layer_are_not_copied():
+    model, saved = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(model)(randn(16, 8))
+    small = {t.data_ptr() for t in saved if t.numel() in (8, 64)}
+    assert small and small <= {each.data_ptr() for each in model.parameters()}
+
+
 def test_what_eager_saves_is_not_copied():
     def layers(x, w):
         return checkpoint(lambda x: (x + 1).sin() @ w, x, use_reentrant=False).exp()

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import is_contiguous_for_memory_format
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -77,17 +78,16 @@ def _operator(op: Callable[..., Tensor], mode: str) -> Callable[..., Tensor]:
 def _resized(
     x: Tensor, mode: str, factors: _Factors, resize: Callable[[_Factors], Tensor]
 ) -> Tensor:
+    if not is_fake(x):  # The graph is being run in eager after all.
+        return resize(factors)
     whole = factors and _whole_factors(x, mode, factors)
-    result = values = resize(whole)
-    may_differ = whole != factors or x.dtype is torch.float64
-    if may_differ and x.is_cpu and not _ignores_factors(x, mode, result.shape[2:]):
-        is_finer = x.dtype is torch.float64 and mode.startswith("nearest")
-        values = _nearest(x, mode, factors, result.shape[2:]) if is_finer else resize(factors)
-    if values is not result and result.requires_grad:
-        # Eager's backward kernel goes by the whole factors even where its forward one does not.
+    result, is_finer = resize(whole), x.dtype is torch.float64 and mode.startswith("nearest")
+    size = result.shape[2:]
+    if (whole != factors or is_finer) and x.is_cpu and not _ignores_factors(x, mode, size):
+        # Only the values change: the backward kernel still goes by the whole factors.
+        values = _nearest(x, mode, factors, size) if is_finer else resize(factors)
         result.detach().copy_(values.detach())
-        return result
-    return values
+    return result
 
 
 def _whole_factors(x: Tensor, mode: str, factors: Sequence[float]) -> Sequence[float]:
@@ -115,7 +115,7 @@ def _ignores_factors(x: Tensor, mode: str, size: Sequence[int]) -> bool:
     if len(size) == 1:
         return False
     layout = torch.channels_last if len(size) == 2 else torch.channels_last_3d
-    is_channels_last = x.is_contiguous(memory_format=layout) and x.shape[1] > 3
+    is_channels_last = is_contiguous_for_memory_format(x, memory_format=layout) and x.shape[1] > 3
     return is_channels_last or (len(size) == 2 and sum(size) <= _MOST_BY_PIXEL)
 
 
@@ -126,7 +126,7 @@ def _nearest(x: Tensor, mode: str, factors: _Factors, size: Sequence[int]) -> Te
         centres = torch.arange(new, dtype=x.dtype, device=x.device) + (mode != "nearest") / 2
         positions = centres * (1 / factors[axis] if factors else old / new)
         result = result.index_select(2 + axis, positions.float().long().clamp_max(old - 1))
-    return result.contiguous(memory_format=suggest_memory_format(x))
+    return result
 
 
 _MODES = {

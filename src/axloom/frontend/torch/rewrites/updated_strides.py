@@ -8,7 +8,7 @@ shows in the strides of results, and in what `as_strided` reads. The copies fold
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ _LEFT_ALONE = ("copy_", "requires_grad_")
 
 def keep_updated_strides(module: GraphModule) -> None:
     graph = module.graph
-    # An update of an argument must stay as narrow as it was written.
     arguments = {None, *map(storage_of, graph.find_nodes(op="placeholder"))}
+    reorders_an_argument = False
     for node in graph.nodes:
         if "out" in node.kwargs:
             written, wrap = node.kwargs["out"], _filling_a_copy
@@ -34,13 +34,42 @@ def keep_updated_strides(module: GraphModule) -> None:
             written, wrap = node.args[0], _updating_a_copy
         else:
             continue
-        if type(example_of(written)) is FakeTensor and storage_of(written) not in arguments:
-            function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
-            with graph.inserting_before(node):
-                wrapped = graph.call_function(wrap(function), node.args, node.kwargs)
-            node.replace_all_uses_with(wrapped, propagate_meta=True)
-            graph.erase_node(node)
-            module.recompile()
+        if type(example := example_of(written)) is not FakeTensor:
+            continue
+        if storage_of(written) in arguments:
+            # The write must stay as narrow as it was written, so the results are put right instead.
+            reorders_an_argument |= not is_row_major(example)
+            continue
+        function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
+        with graph.inserting_before(node):
+            wrapped = graph.call_function(wrap(function), node.args, node.kwargs)
+        node.replace_all_uses_with(wrapped, propagate_meta=True)
+        graph.erase_node(node)
+        module.recompile()
+    if reorders_an_argument:
+        _lay_out_results(module, arguments)
+
+
+def _lay_out_results(module: GraphModule, arguments: Container[object]) -> None:
+    """Give eager's order of axes to each result that shares its memory with nothing."""
+    output = module.graph.output_node()
+    storages = list(map(storage_of, output.all_input_nodes))
+    for result, storage in zip(output.all_input_nodes, storages):
+        example = example_of(result)
+        is_own = storage not in arguments and storages.count(storage) == 1
+        if is_own and type(example) is FakeTensor and example._base is None:
+            order = sorted(range(example.dim()), key=example.stride, reverse=True)
+            with module.graph.inserting_before(output):
+                ordered = module.graph.call_function(_in_order, (result, order))
+            ordered.meta.update(result.meta)
+            output.replace_input_with(result, ordered)
+    module.recompile()
+
+
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    if is_row_major(x.permute(*order) if order else x):
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def _may_change_strides(node: Node) -> bool:
@@ -54,11 +83,13 @@ def _may_change_strides(node: Node) -> bool:
     follows_operand = torch.Tag.pointwise in tags and name != "masked_fill_"
     # A part is scattered into the whole, which keeps its strides.
     is_whole = statically_known_true(x.numel() * x.itemsize == x.untyped_storage().nbytes())
-    return is_whole and not follows_operand and not is_row_major(x)
+    return is_whole and not follows_operand
 
 
 def _updating_a_copy(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    def update(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    def update(x: Tensor, *args: Any, **options: Any) -> Any:
+        if is_row_major(x):
+            return function(x, *args, **options)
         return x.copy_(function(x.clone(), *args, **options))
 
     return update

@@ -6,7 +6,7 @@ For `(w - x) ** 2`, eager saves `w - x`, and so the caller may refill `x`. PyTor
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import torch
@@ -22,11 +22,17 @@ aten = torch.ops.aten
 
 def saved_in_eager(joint: Graph, results: int) -> Set[StorageWeakRef]:
     """The storages of those arguments and results that eager's backward pass reads too."""
-    readers = (n for n in joint.nodes if (is_backward(n) or is_checkpointed(n)) and not is_size(n))
-    read = _storages(
-        operand for node in readers if node.op != "output" for operand in node.all_input_nodes
-    )
-    return read & _in_callers_hands(joint, results)
+    return (_read_by(joint, is_backward) | checkpointed(joint)) & _in_callers_hands(joint, results)
+
+
+def checkpointed(joint: Graph) -> Set[StorageWeakRef]:
+    """What eager too computes values from again."""
+    return _read_by(joint, is_checkpointed)
+
+
+def recomputed_from(backward: Graph) -> Set[StorageWeakRef]:
+    """A write to one of these would reach gradients that it leaves alone in eager."""
+    return _read_by(backward, lambda node: not is_backward(node) and not is_view(node))
 
 
 def copy_what_may_change(
@@ -62,6 +68,11 @@ def storage_of(node: object) -> StorageWeakRef | None:
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
     return StorageWeakRef(example.untyped_storage())
+
+
+def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:
+    calls = (node for node in graph.nodes if node.op == "call_function" and not is_size(node))
+    return _storages(each for node in filter(is_reader, calls) for each in node.all_input_nodes)
 
 
 def _in_callers_hands(graph: Graph, results: int) -> set[StorageWeakRef]:
