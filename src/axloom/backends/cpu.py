@@ -27,7 +27,7 @@ from axloom.runtime.compilation_lock import compiling
 from axloom.runtime.cpu.background import background
 from axloom.runtime.cpu.code import KernelCode, known_code, new_code
 from axloom.runtime.cpu.executable import Executable
-from axloom.runtime.cpu.plan import Segment, segments
+from axloom.runtime.cpu.plan import segments
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.garbage import clear_index_caches
 from axloom.runtime.host import Host
@@ -80,9 +80,9 @@ def executable(
     stopwatch: Stopwatch | None,
     frozen: FrozenValues | None,
 ) -> Runner:
-    plan = segments(steps)
-    clusters = (each for step in plan if isinstance(step, Segment) for each in step.clusters)
-    return Executable(graph, plan, code_for(clusters, options, target), host, stopwatch, frozen)
+    clusters = clusters_in(steps)
+    code = code_for([*clusters, *(each.undo for each in clusters if each.undo)], options, target)
+    return Executable(graph, segments(steps), code, host, stopwatch, frozen)
 
 
 def runs_alike(steps: Sequence[Kernel | External], earlier: Sequence[Kernel | External]) -> bool:

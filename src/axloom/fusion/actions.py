@@ -17,9 +17,10 @@ from axloom.fusion.profit import over_the_cap
 from axloom.fusion.reasons import Reason, Refusals
 from axloom.fusion.substitution import keeps_contractions, substituted
 from axloom.ir.cost import example_bytes
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Tensor, reads_in
 from axloom.ir.graph import Graph, Map
 from axloom.ir.index import hint
+from axloom.ir.regions import may_read_in_place
 from axloom.targets.description import Target
 
 LoopMapping: TypeAlias = Callable[[Pattern, Pattern], Pattern | None]
@@ -75,26 +76,44 @@ class Substitute:
                 graph.patterns[number] = substituted(graph.patterns[number], waiting.pop(number))
             if not self.matcher.matches(graph, number):
                 continue
-            (node,) = graph.patterns[number].nodes
+            pattern = graph.patterns[number]
+            (node,) = pattern.nodes
             assert isinstance(node, Map)
-            consumers = [graph.patterns[n] for n in graph.consumers[number]]
+            readers = {n for n in graph.consumers[number] if connecting(pattern, graph.patterns[n])}
+            consumers = [graph.patterns[n] for n in readers]
             own = [
                 graph.patterns[n] for n in graph.producers[number] if len(graph.consumers[n]) < 2
             ]
-            if not self.pays(node, consumers, own, target):
+            if not self.pays(node, consumers, own, target) or _reads_too_late(graph, node, readers):
                 continue
             groups = {
                 n: substituted(graph.patterns[n], [node])
-                for n in graph.consumers[number]
+                for n in readers
                 if len(graph.patterns[n].nodes) > 1
             }
             if all(keeps_contractions(graph.patterns[n], group) for n, group in groups.items()):
                 graph.patterns.update(groups)
-                for consumer in graph.consumers[number].difference(groups):
+                for consumer in readers.difference(groups):
                     waiting[consumer].append(node)
                 graph.dissolve(number)
         graph.prune()
         return graph
+
+
+def _reads_too_late(graph: PatternGraph, node: Map, readers: Iterable[int]) -> bool:
+    """Whether a copy of `node` in one of `readers` might read an argument's overwritten values."""
+    for old in graph.overwriter.keys() & node.inputs:
+        last = graph.overwriter[old]
+        for reader in readers:
+            if graph.rank[reader] > graph.rank[last]:
+                return True
+            if reader == last:
+                write = substituted(graph.patterns[last], [node]).write
+                assert write is not None
+                reads = (r for r in reads_in(write.expressions[1:]) if r.tensor is old)
+                if not all(may_read_in_place(write, read) for read in reads):
+                    return True
+    return False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from axloom.fusion.pattern_graph import PatternGraph
 from axloom.fusion.preludes import with_preludes
 from axloom.fusion.reasons import Reason, Refusals
 from axloom.fusion.stages import SPLIT, stages_for
-from axloom.fusion.updates import Step, obstacles, with_updates
+from axloom.fusion.transactions import all_or_nothing
+from axloom.fusion.updates import Step, obstacles, whole_updates, with_updates
 from axloom.ir.copying import cluster_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Scheduled
@@ -71,9 +72,11 @@ def find_kernels(
     else:
         launches = one_launch_each(patterns)
     steps = _steps(patterns, launches, target)
-    disabled = {value: Reason.DISABLED for _, value in graph.updates}
+    disabled = dict.fromkeys(whole_updates(graph), Reason.DISABLED)
     copied = _copied(graph, steps, target) if merge else disabled
     steps = with_updates(graph, steps, copied)
+    if graph.updates and not isinstance(target, Gpu):
+        steps = all_or_nothing(steps)
     made = tuple(step for step in steps if step is not None)
     if not record:
         return Clustering(made)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from axloom.fusion.patterns import Pattern
 from axloom.ir.graph import Graph
+from axloom.ir.regions import base_of
 
 _LONGEST_SEARCH = 256
 """Bounds the cycle guard's time. With this many patterns on both sides, a path is likely."""
@@ -107,6 +108,8 @@ class PatternGraph:
         self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         source = {t.storage: n for n, pattern in self.patterns.items() for t in pattern.results}
+        self.overwriter = {base_of(p.write): n for n, p in self.patterns.items() if p.write}
+        """The in-place scatter that ends a tensor's life, and so follows all its readers."""
         last_sealed: list[int] = []
         for number in self.in_order():
             pattern = self.patterns[number]
@@ -115,6 +118,8 @@ class PatternGraph:
                 before, last_sealed = before + last_sealed, [number]
             for producer in before:
                 self._link(producer, number)
+            for storage in self.overwriter.keys() & pattern.readers.keys():
+                self._link(number, self.overwriter[storage])
 
     def _remove(self, number: int) -> tuple[set[int], set[int]]:
         producers, consumers = self.producers.pop(number), self.consumers.pop(number)

@@ -13,6 +13,7 @@ from axloom.ir.cost import example_work, instructions, tileable_factors
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Map, Node, Scan, Scatter, Sealed, outside_inputs
 from axloom.ir.index import Var, hint
+from axloom.ir.regions import in_place_writes, is_injective, region_of
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
 """One loop around a whole pattern: for each operation, which of its axes that loop is."""
@@ -104,6 +105,18 @@ class Pattern:
             for tensor in node.inputs:
                 readers.setdefault(tensor.storage, []).append(node)
         return readers
+
+    @cached_property
+    def write(self) -> Scatter | None:
+        """The in-place scatter that it is, if it is one."""
+        return next(iter(in_place_writes(self.nodes)), None)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it may have to run on one thread, an element at a time."""
+        if self.write:
+            return not is_injective(region_of(self.write), self.write.over)
+        return self.kind is Kind.OPAQUE
 
     def shared_axes(self, node: Compute) -> set[Var]:
         return {loop[node] for loop in self.loops}

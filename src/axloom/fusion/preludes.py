@@ -34,6 +34,7 @@ def _can_absorb(graph: PatternGraph, small: Launch, launch: Launch, target: Targ
     patterns = [graph.patterns[number] for number in small.patterns]
     return (
         not (small.is_sealed or launch.is_sealed or small.preludes)
+        and not any(graph.patterns[n].write for n in (*small.patterns, *launch.patterns))
         and small.work + small.tail_work < PARALLEL_WORK
         and all(isinstance(node.iterations, int) for p in patterns for node in p.nodes)
         and len(small.operands | launch.operands) <= target.most_operands

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.fusion.patterns import Kind, Pattern
+from axloom.fusion.patterns import Pattern
 from axloom.ir.axes import can_raise, is_unguarded, offset, real_axes, ties
 from axloom.ir.cost import example_bytes, instructions, side_length, tileable_factors
 from axloom.ir.expr import Call, Expr, Read, When, walk
@@ -73,7 +73,7 @@ def beats_a_cached_copy(
     if uses is None:
         return False
     evaluations = _evaluations(node, uses)
-    if any(consumer.kind is Kind.OPAQUE for consumer in consumers) and not _is_cheap(node):
+    if any(consumer.is_ordered for consumer in consumers) and not _is_cheap(node):
         return False  # A scan or a scatter may run on one thread, an element at a time.
     if node.result.size == 1 and len(consumers) > 1 and not own_producers and _is_cheap(node):
         return True  # Each computes it ahead of its loops, and they stay independent.
@@ -103,7 +103,7 @@ def beats_a_trip_to_memory(
     uses = _uses(node, consumers)
     if uses is None or any(_exceeds_cap(node, consumer, target) for consumer in consumers):
         return False
-    if any(consumer.kind is Kind.OPAQUE for consumer in consumers):
+    if any(consumer.is_ordered for consumer in consumers):
         return False
     if isinstance(target, Gpu):
         return _beats_a_launch(node, _evaluations(node, uses), len(uses), target)

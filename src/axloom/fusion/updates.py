@@ -15,13 +15,13 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from axloom.fusion.reasons import Reason
-from axloom.fusion.scatters import in_place, scattered_in_place
-from axloom.ir.axes import can_raise, offset, point_of, real_axes
+from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter
+from axloom.ir.graph import Compute, External, Graph, Map, Origin
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.regions import versions_of_inputs
 from axloom.ir.rewrite import Rewriter
 from axloom.targets.description import Gpu, Target
 
@@ -31,12 +31,12 @@ Step: TypeAlias = Kernel | External | None
 
 def obstacles(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:
     """For each value that cannot be computed straight into the input that it updates, why not."""
-    updates = _targets(graph)
+    updates = whole_updates(graph)
     found = dict.fromkeys(updates, Reason.MAY_FAIL)
     # The readers of each tensor that may run at the same time as this cluster, or after it.
     unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
     for step in filter(None, reversed(steps)) if updates else ():
-        if isinstance(step, External) or _may_fail(step):
+        if isinstance(step, External) or any(c.can_raise for c in step.clusters):
             break
         for together in reversed(step.waves):
             for cluster in together:
@@ -55,27 +55,23 @@ def obstacles(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tenso
                         found[value] = Reason.OLD_VALUE
                     else:
                         del found[value]
-    direct = scattered_in_place(graph, steps)
-    return {value: reason for value, reason in found.items() if value not in direct}
+    return found
 
 
 def with_updates(graph: Graph, steps: Sequence[Step], copied: Container[Tensor]) -> list[Step]:
     """`steps`, each in its position, and then a kernel for the values that are `copied`."""
-    updates = _targets(graph)
+    updates = whole_updates(graph)
     homes = {value: target for value, target in updates.items() if value not in copied}
-    moved = _Moved(homes)
-    rehomed = [moved.kernel(step) if homes and isinstance(step, Kernel) else step for step in steps]
+    homes |= versions_of_inputs(graph)
+    rehomed = map(_Moved(homes).step, steps) if homes else steps
     copies = tuple(_copy(target, value) for value, target in updates.items() if value in copied)
     return [*rehomed, *([Kernel(copies)] if copies else [])]
 
 
-def _targets(graph: Graph) -> dict[Tensor, Tensor]:
-    """For each new value that has any elements, the input that it updates."""
-    return {value: target for target, value in graph.updates if target.size != 0}
-
-
-def _may_fail(kernel: Kernel) -> bool:
-    return any(can_raise(node) for cluster in kernel.clusters for node in cluster.all_nodes)
+def whole_updates(graph: Graph) -> dict[Tensor, Tensor]:
+    """For each new value that has any elements and is not made in place, the input it updates."""
+    in_place = versions_of_inputs(graph) if graph.updates else {}
+    return {new: old for old, new in graph.updates if old.size != 0 and new not in in_place}
 
 
 def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
@@ -119,8 +115,12 @@ class _Moved:
         self._tensors: dict[Tensor, Tensor] = {}
         self._rewriter = Rewriter(replace=self._read)
 
-    def kernel(self, kernel: Kernel) -> Kernel:
-        return Kernel(*(tuple(map(self._cluster, c)) for c in (kernel.independent, kernel.tail)))
+    def step(self, step: Step) -> Step:
+        if isinstance(step, External):
+            return replace(step, inputs=tuple(self._homes.get(t, t) for t in step.inputs))
+        return step and Kernel(
+            *(tuple(map(self._cluster, c)) for c in (step.independent, step.tail))
+        )
 
     def _cluster(self, cluster: Cluster) -> Cluster:
         if all(tensor.storage not in self._homes for tensor in cluster.arguments):
@@ -130,8 +130,6 @@ class _Moved:
         return replace(cluster, nodes=nodes, outputs=tuple(outputs), prelude=tuple(prelude))
 
     def _node(self, node: Compute) -> Compute:
-        if isinstance(node, Scatter) and self._homes.get(node.result.storage) in node.reads_of:
-            node = in_place(node)
         return node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
 
     def _read(self, expr: Expr) -> Expr:

@@ -86,9 +86,11 @@ def is_unguarded(read: Read) -> bool:
 
 
 def can_raise(node: Compute) -> bool:
-    return any(
-        any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(node.expressions)
-    )
+    return may_raise(node.expressions)
+
+
+def may_raise(roots: Iterable[Expr]) -> bool:
+    return any(any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(roots))
 
 
 def may_divide_by_zero(expr: Expr) -> bool:

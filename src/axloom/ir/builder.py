@@ -9,7 +9,7 @@ from axloom.errors import InvalidIRError
 from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, reads_in
+from axloom.ir.expr import Expr, Tensor, reads_in, select, when
 from axloom.ir.graph import (
     Annotate,
     Composite,
@@ -24,9 +24,11 @@ from axloom.ir.graph import (
     Scan,
     Scatter,
     Sealed,
+    Write,
     expanded,
 )
-from axloom.ir.index import Index, Symbol, Var, dense_strides, variables_of
+from axloom.ir.index import Index, Symbol, Var, dense_strides, hint, stride_along, variables_of
+from axloom.ir.rewrite import Rewriter, substitute
 
 Shape: TypeAlias = Sequence[Index]
 Point: TypeAlias = tuple[Index, ...]
@@ -99,6 +101,37 @@ class GraphBuilder:
         at, value = update(point_of(points))
         results, origins = self._results(base.shape, bodies), (self.origin,)
         return self._add(Scatter(results, axes, bodies, origins, points, at, value, combiner))[0]
+
+    def write(
+        self, base: Tensor, over: Shape, update: Callable[[Point], tuple[Point, Expr]]
+    ) -> Tensor:
+        """As `scatter`, for a slice or a diagonal: each index steps evenly along one of `over`,
+        or along none, and all lie inside `base`."""
+        if 0 in over:
+            return base
+        axes, points = _axes("i", base.shape), _axes("u", over)
+        at, value = update(point_of(points))
+        conditions: list[Index] = []
+        reaching: dict[Var, Index] = {}
+        for position, index in zip(point_of(axes), at):
+            for point in variables_of(index).difference(reaching):
+                step, start = stride_along(index, point), substitute(index, {point: 0})
+                assert step is not None
+                sign = -1 if hint(step) < 0 else 1
+                distance, step = (position - start) * sign, step * sign
+                conditions += [distance, (point.extent - 1) * step - distance, -(distance % step)]
+                reaching[point] = distance // step
+                break
+            else:
+                gap = position - substitute(index, reaching)
+                conditions += [gap, -gap]
+        bodies = (when(conditions, Rewriter(reaching)(value), base[point_of(axes)]),)
+        results, origins = self._results(base.shape, bodies), (self.origin,)
+        return self._add(Write(results, axes, bodies, origins, points, base[at], value))[0]
+
+    def write_where(self, base: Tensor, update: Callable[[Point], tuple[Expr, Expr]]) -> Tensor:
+        """`base`, with a new value at each position that a mask picks. `update` gives the two."""
+        return self.write(base, base.shape, lambda u: (u, select(*update(u), base[u])))
 
     def composite(
         self, name: str, define: Callable[[], Sequence[Tensor]], along: int | None = None

@@ -349,15 +349,27 @@ def reads_in(roots: Iterable[Expr]) -> list[Read]:
     return [expr for expr in walk(roots) if isinstance(expr, Read)]
 
 
-def _choices_made(root: Expr) -> list[When]:
-    """Those that computing `root` comes to at every position."""
+def unconditional(roots: Iterable[Expr]) -> list[Expr]:
+    """The subexpressions that computing `roots` comes to at every position."""
     seen: dict[Expr, None] = {}
-    stack = [root]
+    stack = list(roots)
     while stack:
         if (expr := stack.pop()) not in seen:
             seen[expr] = None
             stack += expr.shared if isinstance(expr, When) else expr.children
-    return [expr for expr in seen if isinstance(expr, When)]
+    return list(seen)
+
+
+def _choices_made(root: Expr) -> list[When]:
+    return [expr for expr in unconditional([root]) if isinstance(expr, When)]
+
+
+def masked_parts(value: Expr, old: Expr) -> tuple[Expr, Expr] | None:
+    """(mask, new), if `value` is `new` where the mask holds and `old` elsewhere."""
+    match value:
+        case Call("select", (mask, new, otherwise)) if otherwise is old:
+            return mask, new
+    return None
 
 
 def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:

@@ -109,6 +109,26 @@ class Annotate(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Write(Map):
+    """A write to a region: the tensor that `region` reads, with `value` there for each of `over`.
+
+    Its body says the same for each element of the result, so that it fuses and shards as any map.
+    Where it updates an argument, `simplify/writes.py` makes it touch the region alone.
+    """
+
+    over: tuple[Var, ...]
+    region: Read
+    """No two points of `over` share an element."""
+    value: Expr
+    """Under a mask, `select(mask, new, region)`."""
+
+    def rewritten(self, rewriter: Rewriter, **changes: Any) -> Map:  # type: ignore[override]
+        """The region would be out of date, so only the map is left."""
+        plain = Map(self.results, self.axes, self.bodies, self.origins)
+        return plain.rewritten(rewriter, **changes)
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Compute):
     """`results[axes]` is `bodies` folded over `over`. Matmul and convolution are of this kind."""
 
@@ -142,7 +162,8 @@ class Scatter(Compute):
     value: Expr
     combiner: Combiner | None
     in_place: bool = False
-    """Whether the result lies in the memory that `body` reads, so that nothing is copied."""
+    """Whether the result takes over the memory that `body` reads, so that nothing is copied.
+    Every other reader of that tensor must then run first."""
     unordered: bool = False
     """Whether the updates may be made in any order, as by the threads of a GPU."""
 
@@ -232,7 +253,8 @@ class Graph:
     """Producers come before their consumers."""
     outputs: tuple[Tensor, ...]
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
-    """(input, value): after everything else has run, the value is written over the input."""
+    """(input, value): after everything else has run, the value is written over the input,
+    unless in-place scatters have made it there."""
     barriers: frozenset[Tensor] = frozenset()
     """Pinned tensors that no kernel may both compute and read."""
     consumes_inputs: bool = False

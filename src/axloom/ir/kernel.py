@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from axloom.ir.axes import real_axes
+from axloom.ir.axes import can_raise, real_axes
 from axloom.ir.cost import work_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
@@ -44,6 +44,8 @@ class Cluster:
     """Where a user's schedule takes several kernels: the whole, and which of them this is."""
     panels: frozenset[Tensor] = frozenset()
     """Inputs that are frozen weights, packed for the contraction that reads them."""
+    undo: Cluster | None = None
+    """For a write to an argument, what puts the old elements back if the call fails later."""
 
     @cached_property
     def all_nodes(self) -> tuple[Compute, ...]:
@@ -64,6 +66,10 @@ class Cluster:
     @property
     def is_pointwise(self) -> bool:
         return all(len(real_axes(node.loops)) == len(self.shared) for node in self.nodes)
+
+    @cached_property
+    def can_raise(self) -> bool:
+        return any(map(can_raise, self.all_nodes))
 
     @cached_property
     def work(self) -> Index:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias, cast
 
 from axloom.ir.combiners import Combiner
-from axloom.ir.expr import Expr, Read, Tensor, lookups_in, reads_in
+from axloom.ir.expr import Expr, Read, Tensor, lookups_in, masked_parts, reads_in
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.rewrite import Rewriter
 
@@ -43,6 +43,12 @@ class Store:
     combiner: Combiner | None = None
     padded: bool = False
     """Vector lanes that are switched off would only land in padding, so need no mask."""
+
+    @property
+    def masked(self) -> tuple[Expr, Expr] | None:
+        """(mask, value) of `t = select(mask, value, t)`, which must not touch `t` elsewhere."""
+        is_plain = len(self.targets) == 1 and not self.combiner
+        return masked_parts(self.values[0], self.targets[0]) if is_plain else None
 
     @cached_property
     def loads(self) -> list[Read]:

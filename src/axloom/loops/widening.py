@@ -67,6 +67,9 @@ class _Widener:
         return (If(tuple(dict.fromkeys(ends)), wide, otherwise),) if conditions else wide
 
     def _store(self, store: Store, lane: Var) -> Iterator[Statement]:
+        if store.masked:
+            yield For(lane, (store,), Mark.UNROLL)
+            return
         loaded: dict[Expr, Expr] = {}
 
         def narrowed(expr: Expr) -> Expr:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from axloom.ir.axes import real_axes
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Map, Scatter
 from axloom.ir.index import Index, Var, dense_strides, dot
@@ -18,7 +19,7 @@ from axloom.schedule.axes import position_along, roots, sources, values_of
 from axloom.schedule.domain import Domain
 from axloom.schedule.edges import Edge
 from axloom.schedule.journal import Journal
-from axloom.schedule.stage import Stage
+from axloom.schedule.stage import Stage, free_loops
 
 
 class Schedule:
@@ -156,6 +157,9 @@ class Schedule:
 
     def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
         """An axis that the updates are tied to is shared by the copy and the updates."""
+        if node.in_place:
+            self.shared += (loop for loop in real_axes(node.over) if loop in free_loops(node))
+            return (replace(node, bodies=()),)
         axes = list(node.axes)
         for number, index in enumerate(node.at):
             if (
@@ -165,8 +169,6 @@ class Schedule:
             ):
                 axes[number] = index
                 self.shared.append(index)
-        if node.in_place:
-            return (replace(node, bodies=()),)
         body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
         return Map(node.results, tuple(axes), (body,), node.origins), replace(node, bodies=())
 

@@ -10,6 +10,7 @@ from axloom.ir.axes import point_of, real_axes
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Compute, Scan, Scatter
 from axloom.ir.index import Atom, Index, Var, format_index
+from axloom.ir.regions import determined_loops
 from axloom.loops.ir import Prefetch
 from axloom.schedule.axes import lineage, significance, sources, unsplit
 from axloom.schedule.domain import Domain
@@ -53,7 +54,7 @@ class Stage(Domain):
         if isinstance(node, Scan):
             return bool(sources(axis, [node.axes[node.dim]]))
         if isinstance(node, Scatter):
-            return not node.unordered and bool(sources(axis, set(node.over).difference(node.at)))
+            return not node.unordered and bool(sources(axis, set(node.over) - free_loops(node)))
         return bool(sources(axis, node.inner_axes))
 
     def keeps_order(self, axis: Var) -> bool:
@@ -119,6 +120,13 @@ class _Sibling(Domain):
 
     def carries(self, axis: Var) -> bool:
         return self.operation.carries(axis)
+
+
+def free_loops(node: Scatter) -> frozenset[Var]:
+    """Those whose steps update different elements. A copy shares only loops that are its axes."""
+    if node.in_place:
+        return determined_loops(node.result[node.at])
+    return frozenset(index for index in node.at if isinstance(index, Var))
 
 
 def own_element(node: Compute, result: Tensor) -> Read:

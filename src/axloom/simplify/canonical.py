@@ -29,17 +29,21 @@ from axloom.ir.graph import (
 )
 from axloom.ir.index import Index, Var, nested_atoms, product
 from axloom.ir.rewrite import Rewriter
+from axloom.simplify.overwritten import with_old_values_saved
+from axloom.simplify.writes import with_writes_in_place
 
 # Chains of reshapes and transposes can double an index's size at each step.
 _MOST_INDEX_ATOMS = 48
 
 
 def canonicalize(graph: Graph) -> Graph:
+    graph = with_writes_in_place(graph)
     nodes = _with_pinned_edges(live_nodes(list(_expanded(graph.nodes)), graph.needed))
     folder = _Folder(_pinned_copies(nodes))
     for node in nodes:
         folder.add(node)
-    return replace(graph, nodes=tuple(live_nodes(folder.nodes, graph.needed)))
+    live = live_nodes(folder.nodes, graph.needed)
+    return with_old_values_saved(replace(graph, nodes=tuple(live)))
 
 
 def element_at(node: Map, at: Sequence[Index]) -> Expr:

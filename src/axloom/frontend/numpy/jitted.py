@@ -27,6 +27,7 @@ from axloom.frontend.numpy.rerunning import (
 )
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.interruptions import reraise_interruption
+from axloom.ir.checks import with_unused_checked
 from axloom.ir.graph import External, Origin
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compilation_lock
@@ -130,7 +131,7 @@ class Jitted(Inlined):
         return [f"if {are_new} and {filters}.raise_numpys(): return {function}(*args, **kwargs)"]
 
     def _compiled(self, traced: Traced) -> list[str]:
-        trace, graph = traced.trace, traced.graph
+        trace, graph = traced.trace, with_unused_checked(traced.graph)
         externals = [node for node in graph.nodes if isinstance(node, External)]
         if not (graph.needed or externals):
             return traced.lines

@@ -12,21 +12,16 @@ from axloom.frontend.numpy.arrays.layouts import common_order, strides_in_order
 from axloom.frontend.numpy.arrays.memory import Memory
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import Broadcast, Diagonal, View
+from axloom.frontend.numpy.arrays.views import Broadcast, View
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.capture import Capture, Captured
 from axloom.frontend.numpy.objects.overlaps import guard_writing
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments
+from axloom.frontend.numpy.operations.indexing import Selection
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
-from axloom.ir.index import hint
-
-# A few small writes to a large array are left to NumPy, since an update rewrites all of it.
-_MOST_PATCHES = 8
-_LARGEST_PATCHED_SHARE = 1 / 8
-_SMALLEST_PATCHED = 4096
 
 
 class Results:
@@ -49,7 +44,7 @@ class Results:
         guard_writing(self._trace, written, [found for found in arrays if not _is_written(found)])
         for found in written:
             self._write_back(found)
-        self.has_stores = bool(stores) or any(found.stand_in.memory.writes for found in arrays)
+        self.has_stores = bool(stores) or any(found.stand_in.memory.is_written for found in arrays)
         for statement, value in stores:
             self.lines.append(statement.format(self._code(value)))
         self.lines.append(f"return {self._code(returned)}")
@@ -82,20 +77,7 @@ class Results:
         (target,) = (
             t for t, given in self._trace.inputs.items() if given.variable == found.variable
         )
-        writes = found.stand_in.memory.writes
-        size, patched = hint(target.size), sum(hint(value.size) for _, value in writes)
-        if (
-            len(writes) <= _MOST_PATCHES
-            and size >= _SMALLEST_PATCHED
-            and patched <= size * _LARGEST_PATCHED_SHARE
-            and all(
-                v.is_replayable and type(v) is not Diagonal for views, _ in writes for v in views
-            )
-        ):
-            for views, value in writes:
-                patch = self._output(value, value.layout)
-                self.lines.append(f"{self._replayed(found.variable, views)}[...] = {patch}")
-        elif whole is not target:
+        if whole is not target:
             self._trace.build.update(target, whole)
 
     def _code(self, value: Any) -> str:
@@ -131,7 +113,7 @@ class Results:
         memory, tensor = x.memory, x.tensor
         is_stretched = any(type(view) is Broadcast for view in x.views)
         is_shared = memory.caller or self._sharers[memory] > 1 or is_stretched or not x.is_writable
-        if x.is_scalar or not is_shared or not all(view.is_replayable for view in x.views):
+        if x.is_scalar or not is_shared:
             return self._output(tensor, x.steps) + "[()]" * x.is_scalar
         if memory not in self._wholes:
             self._wholes[memory] = memory.caller or self._output(memory.tensor, memory.strides)
@@ -139,7 +121,11 @@ class Results:
 
     def _replayed(self, code: str, views: Sequence[View]) -> str:
         for view in views:
-            code = view.replay(self._trace, code)
+            if isinstance(view, Selection):
+                keys = (self._output(t, ()) + "[()]" if t else ":" for t in view.indices)
+                code = f"{code}[{', '.join(keys)}, ...]"
+            else:
+                code = view.replay(self._trace, code)
         return code
 
     def _output(self, tensor: Tensor, steps: Point) -> str:
@@ -152,4 +138,4 @@ class Results:
 
 
 def _is_written(found: Captured) -> bool:
-    return bool(found.stand_in.memory.writes or found.stand_in.memory.is_spoiled)
+    return bool(found.stand_in.memory.is_written or found.stand_in.memory.is_spoiled)

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import size_value
-from axloom.ir.kernel import Cluster
+from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.runtime.cpu.code import KernelCode
 from axloom.runtime.cpu.launcher import SegmentCall, SegmentLayout
 from axloom.runtime.cpu.plan import Segment, cut_where_inputs_die, segments, share_memory
+from axloom.runtime.cpu.rollback import Rollback
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
 from axloom.runtime.runner import Runner
@@ -36,6 +37,10 @@ class Executable(Runner):
             plan = [part for step in steps for part in segments([step])]
         if graph.consumes_inputs:
             plan = cut_where_inputs_die(plan, graph.inputs)
+        self._forward = len(plan)
+        undos = [cluster.undo for cluster in clusters_in(steps) if cluster.undo]
+        # As the last parts of the plan, these keep what they read alive. Only a failure runs them.
+        plan = [*plan, *(Segment((Kernel((undo,)),)) for undo in undos)]
         externals = [step for step in plan if isinstance(step, External)]
         seen_outside = (t for step in externals for t in (*step.inputs, *step.results))
         hosted = {*graph.inputs, *seen_outside, *graph.outputs}
@@ -66,18 +71,27 @@ class Executable(Runner):
         total = scratch + max((each.scratch_bytes for each in launches.values()), default=0)
         start = workspace.reserve(total, self.workspaces.most_bytes)
         addresses = {tensor: start + offset for tensor, offset in offsets.items()}
-        steps: list[Step] = []
-        for number, part in enumerate([*self._parts, None]):
-            steps += [self._allocating(self._born[number], sizes)] if self._born[number] else []
+        runs: list[Step] = []
+        for part in self._parts:
             if isinstance(part, SegmentLayout):
                 launches[part].place(addresses, start + scratch, openmp)
-                steps.append(self._launching(launches[part], part.hosted))
-            elif isinstance(part, External):
-                steps.append(self._calling(part, sizes))
-            if part and self._stopwatch:
-                steps[-1] = self._stopwatch.timing(self.steps[number], steps[-1])
-            if number < len(self._parts) - 1:
+                runs.append(self._launching(launches[part], part.hosted))
+            else:
+                runs.append(self._calling(part, sizes))
+        rollback, steps = Rollback(runs[self._forward :]), list[Step]()
+        for number, (part, run) in enumerate(zip(self._parts[: self._forward], runs)):
+            if self._born[number]:
+                steps.append(rollback.on_error(self._allocating(self._born[number], sizes)))
+            if isinstance(part, SegmentLayout):
+                run = rollback.on_fault(run, launches[part])
+            else:
+                run = rollback.on_error(run)
+            steps.append(
+                self._stopwatch.timing(self.steps[number], run) if self._stopwatch else run
+            )
+            if number < self._forward - 1:
                 steps.append(self._releasing(self._dying[number]))
+        steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
         workspace.remember((values, threads), steps, total)
         return steps
 

@@ -57,7 +57,9 @@ class SegmentCall:
     """A segment at given sizes, for one call at a time."""
 
     def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:
-        self._layout = layout
+        self.layout = layout
+        self.faulty_cluster = 0
+        """The position of the one that raised last."""
         work = [size_value(cluster.work, sizes) for cluster in layout.clusters]
         if max(work) > _MOST_WORK:
             raise OutOfMemoryError(
@@ -81,7 +83,7 @@ class SegmentCall:
 
     def place(self, addresses: Mapping[Tensor, int], scratch: int, openmp: OpenMP | None) -> None:
         """Say where the arena's tensors and `scratch_bytes` of working memory are."""
-        layout, start = self._layout, len(self._layout.hosted)
+        layout, start = self.layout, len(self.layout.hosted)
         self._slots[start : start + len(layout.in_arena)] = [addresses[t] for t in layout.in_arena]
         self._run = _words(
             [
@@ -97,8 +99,8 @@ class SegmentCall:
     def __call__(self, *hosted_addresses: int) -> None:
         self._write_addresses(*hosted_addresses)
         if status := self._launch():
-            step, fault = divmod(status, 256)
-            raise fault_error(self._layout.clusters[step], Fault(fault))
+            self.faulty_cluster, fault = divmod(status, 256)
+            raise fault_error(self.layout.clusters[self.faulty_cluster], Fault(fault))
 
 
 def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from axloom.ir.axes import point_of
-from axloom.ir.expr import Expr, Read, Tensor, const, when
+from axloom.ir.expr import Call, Expr, Read, Tensor, const, select, when
 from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var
 from axloom.ir.rewrite import Rewriter
@@ -54,7 +54,7 @@ class Stores:
     def step(self, member: Placed, may_pad: bool) -> Let:
         node, around = member.stage.node, self._names[member].around
         if isinstance(node, Scatter):
-            target, value = self._lowered(member, [own_element(node, node.result), node.value])
+            target, value = self._lowered(member, [own_element(node, node.result), _stored(node)])
             assert isinstance(target, Read)
             return around(Store((target,), (value,), node.combiner))
         values, state = self._lowered(member, node.bodies), self._state(member)
@@ -124,6 +124,16 @@ class _Names:
         used = {v for store in stores for e in (*store.targets, *store.values) for v in e.variables}
         names = sorted(used.intersection(self.values), key=lambda name: name.serial)
         return Let(tuple((name, self.values[name]) for name in names), stores)
+
+
+def _stored(node: Scatter) -> Expr:
+    """Under a mask, the element that stays is the target itself, so that it is not stored."""
+    match node.value:
+        case Call("select", (mask, new, Read(tensor, at))) if (
+            tensor.storage is node.result.storage and at == node.at
+        ):
+            return select(mask, new, node.result[at])
+    return node.value
 
 
 def _across(member: Placed) -> list[Var]:

@@ -221,6 +221,10 @@ class _Emitter:
         places = [exprs.place(target) for target in store.targets]
         if store.combiner and lanes and lanes.var not in store.targets[0].variables:
             self._fold_lanes(store, lanes)
+        elif store.masked:
+            picked, value = map(exprs, store.masked)
+            picked = self.f.binary("and", picked, exprs.mask) if exprs.mask else picked
+            exprs.memory.store_where(places[0][0], value, picked)
         else:
             values = self._folded(store) if store.combiner else [exprs(v) for v in store.values]
             for target, (place, is_inside), value in zip(store.targets, places, values):

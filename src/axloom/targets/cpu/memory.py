@@ -6,7 +6,7 @@ A lane that is masked off touches no memory outside its buffer.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, hint, maximum, stride_along
@@ -113,6 +113,13 @@ class Memory:
             old = f.here(f"load {value.type}, {start}, {align}", value.element, value.width)
             value = f.select(mask, value, old)
         f.do(f"store {value}, {start}, {align}")
+
+    def store_where(self, place: Place, value: Value, mask: Value) -> None:
+        """As `store`, where the lanes that are on need not be the first ones."""
+        lanes = self._indices.lanes
+        self._indices.lanes = lanes and replace(lanes, count=None)
+        self.store(place, value, mask, may_rewrite=False)
+        self._indices.lanes = lanes
 
     def _store_first(self, place: Place, value: Value, lanes: Lanes, count: int) -> None:
         """The first `count` lanes, in pieces that need no mask."""

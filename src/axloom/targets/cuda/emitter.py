@@ -220,9 +220,13 @@ class _Emitter:
                     fused = primitive("fma", dtype, [*map(values, factors), values(first)])
                     self._writer.line(f"{values.element(first)} = {fused};")
                     return
-            new = list(map(values, store.values))
+            masks, stored = (
+                (store.masked[:1], store.masked[1:]) if store.masked else ((), store.values)
+            )
+            new = list(map(values, stored))
             places = list(map(values.element, store.targets))
-            with self._writer.only_if(list(map(values.is_inside, lookups_in(first.at)))):
+            checks = [*map(values.is_inside, lookups_in(first.at)), *map(values, masks)]
+            with self._writer.only_if(checks):
                 if store.combiner and first.tensor in self._nest.outputs and not others:
                     self._atomic(store.combiner, first.dtype, places[0], new[0])
                 else:

@@ -27,7 +27,7 @@ class Memory:
     """Those that, for all that is known of the layout, NumPy may have made views of this one."""
     is_spoiled: bool = False
     """Whether a twin has been written, so that these contents are in doubt."""
-    writes: list[tuple[tuple[View, ...], Tensor]] = field(default_factory=list)
+    is_written: bool = False
 
     def read(self, build: GraphBuilder, views: Sequence[View]) -> list[Tensor]:
         """The contents, and what each view in turn makes of them."""
@@ -41,8 +41,7 @@ class Memory:
         whole = value
         for view, base in zip(views[::-1], self.read(build, views[:-1])[::-1]):
             whole = view.write(build, base, whole)
-        self.tensor = whole
-        self.writes.append((views, value))
+        self.tensor, self.is_written = whole, True
         for twin in self.twins:
             twin.is_spoiled |= twin is not self
 

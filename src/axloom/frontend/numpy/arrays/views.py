@@ -12,14 +12,12 @@ from axloom.frontend.numpy.recording.failures import Unsupported
 from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.rearranging import permuted, reshaped
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.expr import Expr, Tensor, when
+from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index
 
 
 class View:
-    is_replayable = True
-
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -61,44 +59,23 @@ class Slice(View):
                 strides.append(stride * (entry.step if entry else 1))
         return tuple(strides)
 
-    def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        def element(i: Point) -> Expr:
-            at: list[Index] = []
-            own = iter(i)
-            for entry in self.entries:
-                if entry is None:
-                    next(own)
-                else:
-                    at.append(
-                        entry.start + entry.step * next(own) if isinstance(entry, Span) else entry
-                    )
-            return base[tuple(at)]
+    def source(self, i: Point) -> Point:
+        at: list[Index] = []
+        own = iter(i)
+        for entry in self.entries:
+            if entry is None:
+                next(own)
+            else:
+                at.append(
+                    entry.start + entry.step * next(own) if isinstance(entry, Span) else entry
+                )
+        return tuple(at)
 
-        return build.map(self.shape, element)
+    def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
+        return build.map(self.shape, lambda i: base[self.source(i)])
 
     def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
-        def element(i: Point) -> Expr:
-            at: list[Index] = []
-            conditions: list[Index] = []
-            own = iter(i)
-            for entry in self.entries:
-                if entry is None:
-                    at.append(0)
-                elif isinstance(entry, Span):
-                    step = abs(entry.step)
-                    distance = (next(own) - entry.start) * (entry.step // step)
-                    conditions += [
-                        distance,
-                        (entry.count - 1) * step - distance,
-                        -(distance % step),
-                    ]
-                    at.append(0 if entry.count == 1 else distance // step)
-                else:
-                    distance = next(own) - entry
-                    conditions += [distance, -distance]
-            return when(conditions, value[tuple(at)], base[i])
-
-        return base if 0 in self.shape else build.map(base.shape, element)
+        return build.write(base, self.shape, lambda u: (self.source(u), value[u]))
 
     def replay(self, trace: Trace, base: str) -> str:
         code = trace.sizes.code
@@ -166,9 +143,7 @@ class Diagonal(View):
         return build.map(base.shape[:-1], lambda i: base[(*i, i[-1])])
 
     def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
-        return build.map(
-            base.shape, lambda i: when([i[-1] - i[-2], i[-2] - i[-1]], value[i[:-1]], base[i])
-        )
+        return build.write(base, value.shape, lambda u: ((*u, u[-1]), value[u]))
 
     def replay(self, trace: Trace, base: str) -> str:
         return f"{base}.diagonal(0, -2, -1)"

@@ -19,11 +19,11 @@ from axloom.frontend.numpy.operations.operands import (
     axis_of,
     converted,
     delivered,
-    elementwise,
     index_of,
     never_scalar,
     spread,
     write,
+    write_where,
 )
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
@@ -45,7 +45,6 @@ class Selection(View):
     extents: Point
     common: Point
     first: int
-    is_replayable = False
 
     @property
     def shape(self) -> Point:
@@ -202,6 +201,7 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
             # NumPy's integer scalars index as Python's do, and give a view.
             steps = tuple(s for s, index in zip(base.steps, selection.indices) if index is None)
             result = base.viewed(selection, selection.shape, steps)
+            selection.read(trace.build, base.tensor)  # It checks the index, if nothing else does.
         else:
             result = Tracer.fresh(trace, selection.read(trace.build, base.tensor))
     if result.ndim or any(part is ... for part in parts):
@@ -242,8 +242,7 @@ def _put_under_mask(x: Tracer, parts: list[Any], value: Any) -> bool:
     end = target.ndim - trailing
     if not trace.sizes.same_shape(mask.extents, target.extents[end - mask.ndim : end]):
         raise IndexError("the mask has the wrong shape")
-    operands = [mask[(..., *[None] * trailing)], value, target]
-    write(target, elementwise(trace, select, operands, [mask.dtype, x.dtype, x.dtype]))
+    write_where(target, mask[(..., *[None] * trailing)], value)
     return True
 
 

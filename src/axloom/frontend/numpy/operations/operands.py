@@ -44,6 +44,13 @@ def as_array(trace: Trace, value: Any) -> Tracer:
     return result
 
 
+def as_mask(trace: Trace, where: Any) -> Tracer:
+    mask = as_array(trace, where)
+    if mask.dtype != bool:
+        raise TypeError("`where` must be boolean")
+    return mask
+
+
 def as_operand(trace: Trace, value: Any) -> Any:
     """A traced array, or a scalar that is still free to take another's dtype."""
     return value if is_host_scalar(value) else as_array(trace, value)
@@ -133,6 +140,13 @@ def write(target: Tracer, value: Any) -> None:
         target.assign(value.tensor)
     else:
         target.assign(trace.build.map(target.extents, spread(trace, value, *layout)))
+
+
+def write_where(target: Tracer, mask: Tracer, value: Any) -> None:
+    """`np.copyto(target, value, where=mask)`."""
+    trace, shape = target.owner, target.extents
+    picked, new = spread(trace, mask, shape, mask.dtype), spread(trace, value, shape, target.dtype)
+    target.assign(trace.build.write_where(target.tensor, lambda i: (picked(i), new(i))))
 
 
 def delivered(result: Tracer, out: Any) -> Tracer:

@@ -15,6 +15,7 @@ from axloom.frontend.numpy.arrays.views import Annotated
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
+    as_mask,
     as_operand,
     converted,
     delivered,
@@ -22,6 +23,7 @@ from axloom.frontend.numpy.operations.operands import (
     never_scalar,
     promoted,
     write,
+    write_where,
 )
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.recording.failures import require
@@ -227,12 +229,10 @@ def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: 
     is_weak = type(example_of(source)) in (int, float)
     if not np.can_cast(promoted(source, dst) if is_weak else promoted(source), dst.dtype, casting):
         raise TypeError("the cast is not allowed")
-    if where is not True:
-        mask = as_array(trace, where)
-        if mask.dtype != bool:
-            raise TypeError("`where` must be boolean")
-        source = elementwise(trace, select, [mask, source, dst], [mask.dtype, dst.dtype, dst.dtype])
-    write(dst, source)
+    if where is True:
+        write(dst, source)
+    else:
+        write_where(dst, as_mask(trace, where), source)
 
 
 @lowers(np.putmask)

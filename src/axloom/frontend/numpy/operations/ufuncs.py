@@ -14,10 +14,12 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.formulas import operation_of
 from axloom.frontend.numpy.operations.operands import (
     as_array,
+    as_mask,
     as_operand,
     converted,
     elementwise,
     write,
+    write_where,
 )
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.recording.failures import Unsupported, require
@@ -88,20 +90,18 @@ def apply(
         return scalar_formula(*map(widened, values)).to(target)
 
     result = elementwise(trace, formula, operands, dtypes)
-    if out is not None:
-        trace.sizes.require_broadcast(result.extents, out.extents)
-    if where is not True:
-        mask = as_array(trace, where)
-        if mask.dtype != bool:
-            raise TypeError("`where` must be boolean")
-        # Without `out`, the other elements are uninitialised, so any value will do.
-        old = 0 if out is None else out
-        kept = result.dtype if out is None else out.dtype
-        result = elementwise(trace, select, [mask, result, old], [mask.dtype, kept, kept])
+    mask = None if where is True else as_mask(trace, where)
     if out is None:
-        return result
+        if mask is None:
+            return result
+        # The other elements are uninitialised, so any value will do.
+        return elementwise(trace, select, [mask, result, 0], [mask.dtype, *[result.dtype] * 2])
     trace.sizes.require_broadcast(result.extents, out.extents)
-    write(out, converted(result, out.dtype))
+    if mask is None:
+        write(out, converted(result, out.dtype))
+    else:
+        trace.sizes.require_broadcast(mask.extents, out.extents)
+        write_where(out, mask, result)
     written: Tracer = out
     return written
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from axloom.frontend.formulas import Scalar
 from axloom.frontend.rearranging import few_enough, inside, joined, replaced, reshaped, rolled
@@ -63,15 +63,11 @@ def slice_scatter(
     require(len(part.shape) == len(x.shape), "the part has another rank")
     site.require_shape(part.shape, replaced(x.shape, axis, part.shape[axis]))
     require(hint(part.shape[axis]) == sliced, "the part does not fit the slice")
-    if 0 in part.shape:
-        return x
+    return _written(site, x, part, lambda u: replaced(u, axis, first + u[axis] * step))
 
-    def element(i: Point) -> Expr:
-        distance = i[axis] - first
-        conditions = [distance, (part.shape[axis] - 1) * step - distance, -(distance % step)]
-        return when(conditions, part[replaced(i, axis, distance // step)].to(x.dtype), x[i])
 
-    return site.result(element)
+def _written(site: Site, x: Tensor, part: Tensor, place: Callable[[Point], Point]) -> Tensor:
+    return site.build.write(x, part.shape, lambda u: (place(u), part[u].to(x.dtype)))
 
 
 def _hint(bound: Index | None) -> int | None:
@@ -84,12 +80,7 @@ def select_scatter(site: Site, x: Tensor, part: Tensor, dim: int, index: Index) 
     position = from_end(index, x.shape[axis])
     site.require_shape(part.shape, (*x.shape[:axis], *x.shape[axis + 1 :]))
     require(0 <= hint(position) < hint(x.shape[axis]), "its index is out of range")
-
-    def element(i: Point) -> Expr:
-        new = part[(*i[:axis], *i[axis + 1 :])].to(x.dtype)
-        return when([i[axis] - position, position - i[axis]], new, x[i])
-
-    return site.result(element)
+    return _written(site, x, part, lambda u: (*u[:axis], position, *u[axis:]))
 
 
 @lowers(aten.diagonal_scatter)
@@ -101,15 +92,12 @@ def diagonal_scatter(
     top, left = maximum(-offset, 0), maximum(offset, 0)
     length = maximum(minimum(x.shape[row] - top, x.shape[column] - left), 0)
     site.require_shape(part.shape, [*(x.shape[k] for k in others), length])
-    if length == 0:
-        return x
 
-    def element(i: Point) -> Expr:
-        distance = i[column] - i[row] - offset
-        new = part[(*(i[k] for k in others), i[row] - top)].to(x.dtype)
-        return when([distance, -distance], new, x[i])
+    def place(u: Point) -> Point:
+        at = {row: top + u[-1], column: left + u[-1], **dict(zip(others, u))}
+        return tuple(at[k] for k in range(len(x.shape)))
 
-    return site.result(element)
+    return _written(site, x, part, place)
 
 
 @lowers(aten.tril)

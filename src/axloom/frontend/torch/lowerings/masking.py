@@ -42,19 +42,19 @@ def put_under_mask(
     site.require_broadcast(values.shape, shape)
     counts = None if given == 1 else _running_counts(site, mask.shape, lambda at: mask[at])
 
-    def element(i: Point) -> Expr:
+    def update(i: Point) -> tuple[Expr, Expr]:
         picked: Expr = mask[i[axis:end]]
         if counts:
             picked = insisting(counts[mask.size - 1].eq(index_value(given)), picked)
         if given == 0:
-            return select(picked, x[i], x[i])
+            return picked, x[i]
         number = _number(counts, mask.shape, i[axis:end], picked, given) if counts else 0
         new = broadcast(values, (*i[:axis], number, *i[end:]), shape)
         if accumulate:
             new = add(widened(x[i]), widened(new), const(1, x.dtype.computed_as)).to(x.dtype)
-        return select(picked, new, x[i])
+        return picked, new
 
-    return site.result(element)
+    return site.build.write_where(x, update)
 
 
 @lowers(aten.masked_scatter.default)
@@ -65,16 +65,15 @@ def masked_scatter(site: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
         site.require_broadcast(operand.shape, site.shape)
     counts = _running_counts(site, site.shape, lambda at: broadcast(mask, at, site.shape))
     flat = reshaped(site.build, source, [source.size]) if source.size != 0 else None
+    old = x if x.shape == site.shape else site.result(lambda i: broadcast(x, i, site.shape))
 
-    def element(i: Point) -> Expr:
-        picked, old = broadcast(mask, i, site.shape), broadcast(x, i, site.shape)
+    def update(i: Point) -> tuple[Expr, Expr]:
+        picked = broadcast(mask, i, site.shape)
         if flat is None:
-            return insisting(~picked, old)
-        return select(
-            picked, gather(flat, [_number(counts, site.shape, i, picked, flat.size)]), old
-        )
+            return picked, insisting(~picked, old[i])
+        return picked, gather(flat, [_number(counts, site.shape, i, picked, flat.size)])
 
-    return site.result(element)
+    return site.build.write_where(old, update)
 
 
 @lowers(aten.masked_scatter_backward.default)

@@ -228,7 +228,10 @@ def where(site: Site, condition: Tensor, a: Operand, b: Operand) -> Tensor:
 @lowers(aten.masked_fill)
 def masked_fill(site: Site, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     filler = value if isinstance(value, Tensor) else fitting_scalar(value, site.dtype)
-    return where(site, mask, filler, x)
+    return site.build.write_where(
+        site.result(lambda i: broadcast(x, i, site.shape)) if x.shape != site.shape else x,
+        lambda i: (broadcast(mask, i, site.shape), element(filler, i, site.shape, site.dtype)),
+    )
 
 
 @lowers(aten._to_copy, prims.convert_element_type, aten.clone, aten.lift_fresh_copy)

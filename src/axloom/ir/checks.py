@@ -1,0 +1,64 @@
+"""Nodes that only raise another's errors: its indices out of range, and its divisions by zero.
+
+y[i, j] = table[rows[i], j]     =>     check = max over (i) of bool(rows[i] < the table's length)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axloom.ir.axes import can_raise, may_divide_by_zero, may_raise
+from axloom.ir.combiners import MAX
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, IndexValue, Read, Tensor, When, lookups_in, unconditional
+from axloom.ir.graph import Compute, External, Graph, Map, Reduce, expanded
+from axloom.ir.index import Var, is_nonnegative
+
+
+def checks_of(node: Compute) -> list[Compute]:
+    """Each has a pinned result of one element, whose value means nothing."""
+    checks: list[Compute] = []
+    for risk in _risks(node.expressions):
+        own = node.loops if isinstance(node, Map | Reduce) else _loops_around(node, risk)
+        # A loop that may be empty stays, since `node` then raises nothing.
+        over = tuple(v for v in own if v in risk.variables or not is_nonnegative(v.extent - 1))
+        parts = (Tensor("check", (), DType.BOOL, ()),), (), (risk.to(DType.BOOL),), node.origins
+        checks.append(Reduce(*parts, over, MAX) if over else Map(*parts))
+    return checks
+
+
+def with_unused_checked(graph: Graph) -> Graph:
+    """With further outputs, which raise the errors of nodes whose results may go unused."""
+    used = set(graph.needed)
+    checks: list[Compute] = []
+    for node in reversed(expanded(graph.nodes)):
+        if isinstance(node, External) or not used.isdisjoint(node.results):
+            used.update(_always_read(node) if isinstance(node, Compute) else node.inputs)
+        elif isinstance(node, Compute) and node.iterations != 0 and can_raise(node):
+            own = checks_of(node)
+            checks += own
+            used.update(tensor for check in own for tensor in _always_read(check))
+    outputs = (*graph.outputs, *(check.result for check in checks))
+    return replace(graph, nodes=(*graph.nodes, *reversed(checks)), outputs=outputs)
+
+
+def _loops_around(node: Compute, risk: Expr) -> Sequence[Var]:
+    """A scatter's copy and its updates have separate loops."""
+    is_in_copy = not node.inner_axes or not risk.variables.isdisjoint(node.axes)
+    return node.axes if is_in_copy else node.inner_axes
+
+
+def _risks(roots: Sequence[Expr]) -> list[Expr]:
+    """The parts that can raise. A choice by position stays whole, as only one side is run."""
+    risks: dict[Expr, None] = {}
+    for expr in unconditional(roots):
+        risks.update(dict.fromkeys(map(IndexValue, lookups_in(expr.indices))))
+        if may_divide_by_zero(expr) or (isinstance(expr, When) and may_raise([expr])):
+            risks[expr] = None
+    return list(risks)
+
+
+def _always_read(node: Compute) -> list[Tensor]:
+    """Without those that only a choice by position reads, which fusion may decide."""
+    return [expr.tensor for expr in unconditional(node.expressions) if isinstance(expr, Read)]

@@ -1,0 +1,209 @@
+"""Writes to parts of an argument become in-place scatters, which touch those parts alone.
+
+    row[j] = x[3, j]
+    row2 = row, with row2[at[u]] = v[u]     =>     x2 = x, with x2[3, at[u]] = v[u], in place
+    x2 = x, with x2[3, j] = row2[j]                row2[j] = x2[3, j]
+    update x = x2
+
+Front ends write through a chain of views one link at a time, as on the left. This pass follows
+each tensor that is a view of an argument, and composes the links. The argument then has a series
+of *versions*, which share its memory. `overwritten.py` keeps each from being read too late.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from axloom.ir.axes import offset, point_of
+from axloom.ir.builder import Point
+from axloom.ir.expr import Call, Expr, Read, Tensor, masked_parts, select
+from axloom.ir.graph import Compute, External, Graph, Map, Node, Scatter, Write, expanded
+from axloom.ir.index import Var, product
+from axloom.ir.regions import is_injective
+from axloom.ir.rewrite import Rewriter
+
+
+@dataclass(frozen=True, eq=False)
+class _Version:
+    tensor: Tensor
+    number: int = 0
+    write: Scatter | None = None
+    earlier: _Version | None = None
+    source: Tensor | None = None
+    """The result of the node that `write` stands for."""
+
+    def history(self) -> Iterator[_Version]:
+        """Itself, and all that it was made from."""
+        version: _Version | None = self
+        while version:
+            yield version
+            version = version.earlier
+
+
+@dataclass(frozen=True)
+class _View:
+    """A tensor whose element at `axes` is that of `version` at `at`. None is there twice."""
+
+    version: _Version
+    axes: tuple[Var, ...]
+    at: Point
+    since: int
+    """The versions after the one of this number differ from it only inside the view."""
+
+    def read(self, point: Point) -> Read:
+        return self.version.tensor[Rewriter(dict(zip(self.axes, point))).indices(self.at)]
+
+    def place(self, point: Point) -> object:
+        """Equal for one element of the argument, whatever its version."""
+        return offset(self.read(point))
+
+
+def with_writes_in_place(graph: Graph) -> Graph:
+    """An argument that is at some point written whole keeps its update."""
+    if not graph.updates or not any(isinstance(n, Write | Scatter) for n in graph.nodes):
+        return graph
+    nodes = expanded(graph.nodes)
+    views = _Views([target for target, _ in graph.updates if target.size != 0], nodes)
+    latest = {old: v for old, new in graph.updates if (v := views.whole_version(old, new))}
+    chosen = {version for last in latest.values() for version in last.history()}
+    writes = {version.source: version.write for version in chosen if version.write}
+    kept: list[Node] = []
+    for node in nodes:
+        view = views.of.get(node.result) if isinstance(node, Compute) else None
+        if isinstance(node, Compute) and view and view.version in chosen:
+            kept += [writes[node.result]] if node.result in writes else []
+            node = Map(node.results, view.axes, (view.read(point_of(view.axes)),), node.origins)
+        kept.append(node)
+    updates = [(old, latest[old].tensor if old in latest else new) for old, new in graph.updates]
+    return replace(
+        graph,
+        nodes=tuple(_without_copies_for_host(kept, views, {*latest.values()})),
+        updates=tuple((old, new) for old, new in updates if old is not new),
+    )
+
+
+class _Views:
+    """The tensors that are views of some version of the `arguments`."""
+
+    def __init__(self, arguments: Sequence[Tensor], nodes: Sequence[Node]) -> None:
+        self.of: dict[Tensor, _View] = {}
+        self._producers = {result: node for node in nodes for result in node.results}
+        self._argument_axes = {t: tuple(Var("i", n) for n in t.shape) for t in arguments}
+        for tensor, axes in self._argument_axes.items():
+            self.of[tensor] = _View(_Version(tensor), axes, point_of(axes), 0)
+        for node in nodes:
+            if isinstance(node, Compute) and node.result.size != 0 and (view := self._view(node)):
+                self.of[node.result] = view
+
+    def whole_version(self, argument: Tensor, value: Tensor) -> _Version | None:
+        """The version of `argument` that `value` is, element for element."""
+        view, point = self.of.get(value), point_of(self._argument_axes.get(argument, ()))
+        if view is None or not any(v.tensor is argument for v in view.version.history()):
+            return None
+        return view.version if view.place(point) == offset(argument[point]) else None
+
+    def _view(self, node: Compute) -> _View | None:
+        if isinstance(node, Write):
+            return self._written(node, node.region, node.over, node.value)
+        if isinstance(node, Scatter) and (base := _copied(node.bodies[0], node.axes)):
+            return self._written(node, base[node.at], node.over, node.value)
+        if isinstance(node, Map):
+            return self._read(node.body, node.axes) or self._accumulated_wider(node)
+        return None
+
+    def _read(self, body: Expr, axes: tuple[Var, ...]) -> _View | None:
+        read = body.args[0] if isinstance(body, Call) and body.op == "checking" else body
+        if not (isinstance(read, Read) and read.tensor in self.of and is_injective(read, axes)):
+            return None
+        base = self.of[read.tensor]
+        is_whole = product(axis.extent for axis in axes) == read.tensor.size
+        since = base.since if is_whole else base.version.number
+        return _View(base.version, axes, base.read(read.at).at, since)
+
+    def _written(
+        self, node: Compute, region: Read, over: tuple[Var, ...], value: Expr
+    ) -> _View | None:
+        base, count = self.of.get(region.tensor), product(axis.extent for axis in over)
+        if base is None or count == 0:
+            return base
+        combiner = node.combiner if isinstance(node, Scatter) else None
+        part = None if combiner else self._read(value, over)
+        if part and _is_written_back(part, base, region):
+            return replace(base, version=part.version)
+        old, masked = base.read(region.at), masked_parts(value, region)
+        if isinstance(node, Write) and count == region.tensor.size and not masked:
+            return None
+        earlier, axes = base.version, self._argument_axes[_first(base.version)]
+        write = Scatter(
+            (replace(earlier.tensor, name=f"{node.result.name}_in_place"),),
+            axes,
+            (earlier.tensor[point_of(axes)],),
+            node.origins,
+            over,
+            old.at,
+            select(*masked, old) if masked else value,
+            combiner,
+            in_place=True,
+        )
+        version = _Version(write.result, earlier.number + 1, write, earlier, node.result)
+        return replace(base, version=version)
+
+    def _accumulated_wider(self, node: Map) -> _View | None:
+        """A scatter folds into a float32 copy of a 16-bit tensor. Only its region goes back."""
+        wide = _cast(node)
+        scatter = self._producers.get(wide) if wide else None
+        if not isinstance(scatter, Scatter) or not wide:
+            return None
+        copied = _copied(scatter.bodies[0], scatter.axes)
+        widening = self._producers.get(copied) if copied else None
+        narrow = _cast(widening) if isinstance(widening, Map) else None
+        dtype = node.result.dtype
+        if not narrow or narrow.dtype is not dtype or wide.dtype is not dtype.computed_as:
+            return None
+        return self._written(node, narrow[scatter.at], scatter.over, wide[scatter.at].to(dtype))
+
+
+def _is_written_back(part: _View, base: _View, region: Read) -> bool:
+    """Whether `part` was taken from this `region` of `base`, and has had only writes since."""
+    return (
+        part.since <= base.version.number
+        and base.version in part.version.history()
+        and part.place(point_of(part.axes)) == base.place(region.at)
+    )
+
+
+def _first(version: _Version) -> Tensor:
+    *_, first = version.history()
+    return first.tensor
+
+
+def _copied(body: Expr, axes: Sequence[Var]) -> Tensor | None:
+    """The tensor that `body` reads whole and in order."""
+    if not isinstance(body, Read) or body.at != point_of(axes):
+        return None
+    return body.tensor if body.tensor.shape == tuple(axis.extent for axis in axes) else None
+
+
+def _cast(node: Map) -> Tensor | None:
+    is_cast = isinstance(node.body, Call) and node.body.op == "cast"
+    return _copied(node.body.operands[0], node.axes) if is_cast else None
+
+
+def _without_copies_for_host(
+    nodes: Sequence[Node], views: _Views, last: set[_Version]
+) -> Iterator[Node]:
+    """The framework is given the argument itself, once nothing writes to that any more."""
+
+    def given(tensor: Tensor) -> Tensor:
+        view = views.of.get(tensor)
+        if view is None or view.version not in last:
+            return tensor
+        whole = view.version.tensor
+        is_alike = (tensor.shape, tensor.strides) == (whole.shape, whole.strides)
+        return whole if is_alike and views.whole_version(_first(view.version), tensor) else tensor
+
+    for node in nodes:
+        if isinstance(node, External):
+            node = replace(node, inputs=tuple(map(given, node.inputs)))
+        yield node
