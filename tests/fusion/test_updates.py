@@ -65,10 +65,10 @@ def gather_that_may_raise(x, y):
 
 
 DIRECT = [scale, into_out, normalise_rows, total_of_the_new, border]
-COPIED = [shift, symmetrise, project, old_value_read_later, gather_that_may_raise]
+COPIED = [symmetrise, project, old_value_read_later, gather_that_may_raise]
 
 
-@pytest.mark.parametrize("fn", [*DIRECT, *COPIED, momentum, swap, mix_rows])
+@pytest.mark.parametrize("fn", [*DIRECT, *COPIED, shift, momentum, swap, mix_rows])
 def test_updates_are_those_of_numpy(fn):
     ours, theirs = arrays((400, 400), (400, 400)), arrays((400, 400), (400, 400))
     with for_target():

@@ -45,8 +45,16 @@ def sort_the_result(cache, new, at):
     return cache.sort(-1).values
 
 
-IN_PLACE = [attend, put_then_gather, accumulate, return_the_cache, read_before]
-COPIED = [read_after, shift, sort_the_result]
+IN_PLACE = [
+    attend,
+    put_then_gather,
+    accumulate,
+    return_the_cache,
+    read_before,
+    shift,
+    sort_the_result,
+]
+COPIED = [read_after]
 
 
 def arguments(at=(7, 8, 300)):

@@ -78,7 +78,8 @@ def _arguments(part: Any) -> Sequence[Any]:
         case Origin():
             return [part.operation]
         case External():
-            return part.results, part.inputs, None, part.origins, "", part.is_library
+            details = part.origins, "", part.is_library, part.replaces_part_of
+            return part.results, part.inputs, None, *details
         case Var():
             return part.name, part.extent
         case Symbol():

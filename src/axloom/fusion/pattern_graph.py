@@ -116,7 +116,8 @@ class PatternGraph:
             before = [source[storage] for storage in pattern.readers if storage in source]
             if pattern.sealed:
                 before, last_sealed = before + last_sealed, [number]
-            for producer in before:
+            # A host call may still read an argument through a view that an earlier one has made.
+            for producer in before + (last_sealed if pattern.write else []):
                 self._link(producer, number)
             for storage in self.overwriter.keys() & pattern.readers.keys():
                 self._link(number, self.overwriter[storage])

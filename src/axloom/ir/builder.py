@@ -154,10 +154,12 @@ class GraphBuilder:
         call: HostCall,
         reason: str,
         is_library: bool = False,
+        replaces_part_of: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """A host call on pinned `inputs`. Each of `results` is (shape, dtype, strides)."""
         tensors = tuple(self._tensor(*result) for result in results)
-        return self._add(External(tensors, tuple(inputs), call, (self.origin,), reason, is_library))
+        details = (self.origin,), reason, is_library, replaces_part_of
+        return self._add(External(tensors, tuple(inputs), call, *details))
 
     def pin(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
         """A copy in memory of its own, as outputs and external calls need. Row-major by default.

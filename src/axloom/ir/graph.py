@@ -203,6 +203,8 @@ class External:
     is_library: bool = False
     """Whether it is no fallback but a choice, as a GPU's matmul is. Such a call takes no indices
     and never waits for the device."""
+    replaces_part_of: Tensor | None = None
+    """The tensor that its result is, but for some elements."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
+from axloom.interruptions import is_interruption, reraise_interruption
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import Symbol, size_value
@@ -55,7 +59,8 @@ class Runner(ABC):
         idle = self.workspaces.idle
         try:
             workspace = idle.pop()
-        except IndexError:
+        except IndexError as error:
+            reraise_interruption(error)
             workspace = self.workspaces.another()
         try:
             key = sizes, self._host.threads()
@@ -93,11 +98,7 @@ class Runner(ABC):
         pick = self._picker(external.inputs)
         positions = [self._position[result] for result in external.results]
 
-        def step(values: list[Any]) -> None:
-            for position, value in zip(positions, external.call(pick(values), sizes), strict=True):
-                values[position] = value
-
-        return step
+        return functools.partial(_call_host, external, pick, positions, sizes)
 
     def _releasing(self, tensors: Sequence[Tensor]) -> Step:
         positions = [self._position[tensor] for tensor in tensors]
@@ -110,6 +111,26 @@ class Runner(ABC):
 
     def _picker(self, tensors: Sequence[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
         return picker(tuple(self._position[tensor] for tensor in tensors))
+
+
+def _call_host(
+    external: External,
+    pick: Callable[[list[Any]], Sequence[Any]],
+    positions: Sequence[int],
+    sizes: Mapping[Symbol, int],
+    values: list[Any],
+) -> None:
+    for position, value in zip(positions, external.call(pick(values), sizes), strict=True):
+        values[position] = value
+
+
+def is_failure(error: Exception) -> bool:
+    """Whether a call on the CPU raised it of itself, and so has left its arguments unchanged."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_own = isinstance(error, IndexOutOfRangeError | IntegerDivisionError | MemoryError) or any(
+        frame.f_code is _call_host.__code__ for frame in frames
+    )
+    return is_own and not isinstance(error, VerificationError) and not is_interruption(error)
 
 
 def picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -16,7 +16,17 @@ from dataclasses import replace
 
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Expr, Read, Tensor, reads_in, unconditional
-from axloom.ir.graph import Compute, Graph, Map, Node, Scatter, Sealed, example_count, expanded
+from axloom.ir.graph import (
+    Compute,
+    External,
+    Graph,
+    Map,
+    Node,
+    Scatter,
+    Sealed,
+    example_count,
+    expanded,
+)
 from axloom.ir.index import dense_strides, hint, is_nonnegative, maximum, minimum
 from axloom.ir.regions import base_of, in_place_writes, may_read_in_place
 from axloom.ir.rewrite import Rewriter
@@ -35,6 +45,13 @@ def with_old_values_saved(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(ordered))
 
 
+def stand_in_for(argument: Tensor, is_for_host: bool) -> Tensor:
+    """Memory for a copy. A host call gets the strides that it expects, if they can be allocated."""
+    keeps_strides = is_for_host and all(map(is_nonnegative, argument.layout))
+    strides = argument.strides if keeps_strides else dense_strides(argument.shape)
+    return replace(argument, name=f"old_{argument.name}", strides=strides)
+
+
 class _Saver:
     def __init__(self, graph: Graph) -> None:
         self.before: dict[Node, list[Map]] = defaultdict(list)
@@ -42,7 +59,7 @@ class _Saver:
         self._positions = dict.fromkeys(graph.inputs, -1)
         self._positions |= {t: n for n, node in enumerate(graph.nodes) for t in node.results}
         self._saved: dict[Read, Read] = {}
-        self._wholes: dict[Tensor, Tensor] = {}
+        self._wholes: dict[tuple[Tensor, bool], Tensor] = {}
 
     def reader(self, node: Compute | Sealed, ended: Mapping[Tensor, Scatter]) -> Node:
         """`node`, reading copies in place of the versions that have `ended`."""
@@ -81,14 +98,11 @@ class _Saver:
         return self._saved[read]
 
     def _whole(self, write: Scatter, reader: Node) -> Tensor:
-        tensor = base_of(write)
-        if tensor not in self._wholes:
-            # Laid out as a host call expects it, except that no allocation runs backwards.
-            is_forward = all(map(is_nonnegative, tensor.layout))
-            strides = tensor.strides if is_forward else dense_strides(tensor.shape)
-            self._wholes[tensor] = replace(tensor, name=f"old_{tensor.name}", strides=strides)
-            self._add(copy_into(self._wholes[tensor], tensor, reader.origins), write)
-        return self._wholes[tensor]
+        key = base_of(write), isinstance(reader, External)
+        if key not in self._wholes:
+            self._wholes[key] = stand_in_for(*key)
+            self._add(copy_into(self._wholes[key], key[0], reader.origins), write)
+        return self._wholes[key]
 
     def _add(self, copy: Map, write: Scatter) -> None:
         self.before[write].append(copy)

@@ -17,15 +17,18 @@ from dataclasses import dataclass, replace
 
 from axloom.ir.axes import offset, point_of
 from axloom.ir.builder import Point
-from axloom.ir.expr import Call, Expr, Read, Tensor, masked_parts, select
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, masked_parts, select, when
 from axloom.ir.graph import Compute, External, Graph, Map, Node, Scatter, Write, expanded
 from axloom.ir.index import Var, product
 from axloom.ir.regions import is_injective
 from axloom.ir.rewrite import Rewriter
+from axloom.simplify.differences import is_written_in_part, with_differences_written
 
 
 @dataclass(frozen=True, eq=False)
 class _Version:
+    argument: Tensor
     tensor: Tensor
     number: int = 0
     write: Scatter | None = None
@@ -61,59 +64,91 @@ class _View:
 
 def with_writes_in_place(graph: Graph) -> Graph:
     """An argument that is at some point written whole keeps its update."""
-    if not graph.updates or not any(isinstance(n, Write | Scatter) for n in graph.nodes):
+    if not graph.updates:
         return graph
-    nodes = expanded(graph.nodes)
-    views = _Views([target for target, _ in graph.updates if target.size != 0], nodes)
-    latest = {old: v for old, new in graph.updates if (v := views.whole_version(old, new))}
+    views = _Views(graph)
+    lost = [old for old, new in graph.updates if old.size != 0 and views.has_lost_track(old, new)]
+    if lost:
+        graph = with_differences_written(graph, lost)
+        views = _Views(graph)
+    latest = views.latest
+    if not latest:
+        return graph
     chosen = {version for last in latest.values() for version in last.history()}
     writes = {version.source: version.write for version in chosen if version.write}
     kept: list[Node] = []
-    for node in nodes:
+    for node in views.nodes:
         view = views.of.get(node.result) if isinstance(node, Compute) else None
         if isinstance(node, Compute) and view and view.version in chosen:
             kept += [writes[node.result]] if node.result in writes else []
-            node = Map(node.results, view.axes, (view.read(point_of(view.axes)),), node.origins)
+            node = Map(
+                node.results,
+                view.axes,
+                (_as(node.result.dtype, view.read(point_of(view.axes))),),
+                node.origins,
+            )
         kept.append(node)
     updates = [(old, latest[old].tensor if old in latest else new) for old, new in graph.updates]
     return replace(
         graph,
-        nodes=tuple(_without_copies_for_host(kept, views, {*latest.values()})),
+        nodes=tuple(_without_copies_for_host(kept, views, chosen)),
         updates=tuple((old, new) for old, new in updates if old is not new),
     )
 
 
 class _Views:
-    """The tensors that are views of some version of the `arguments`."""
+    """The tensors that are views of some version of an argument that is updated."""
 
-    def __init__(self, arguments: Sequence[Tensor], nodes: Sequence[Node]) -> None:
-        self.of: dict[Tensor, _View] = {}
-        self._producers = {result: node for node in nodes for result in node.results}
-        self._argument_axes = {t: tuple(Var("i", n) for n in t.shape) for t in arguments}
-        for tensor, axes in self._argument_axes.items():
-            self.of[tensor] = _View(_Version(tensor), axes, point_of(axes), 0)
-        for node in nodes:
-            if isinstance(node, Compute) and node.result.size != 0 and (view := self._view(node)):
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.of = expanded(graph.nodes), dict[Tensor, _View]()
+        self.producers = {result: node for node in self.nodes for result in node.results}
+        self._axes = {t: tuple(Var("i", n) for n in t.shape) for t, _ in graph.updates}
+        for tensor, axes in self._axes.items():
+            self.of[tensor] = _View(_Version(tensor, tensor), axes, point_of(axes), 0)
+        for node in self.nodes:
+            if not isinstance(node, Compute) or node.result in graph.barriers:
+                continue
+            if node.result.size != 0 and (view := self._view(node)):
                 self.of[node.result] = view
+        found = ((old, self.whole_version(new)) for old, new in graph.updates)
+        self.latest = {old: last for old, last in found if last and last.argument is old}
+        """For each argument whose new value is one of its versions, that one."""
+        parts = (n.replaces_part_of for n in self.nodes if isinstance(n, External))
+        self._written_by_host = {self.of[t].version.argument for t in parts if t and t in self.of}
 
-    def whole_version(self, argument: Tensor, value: Tensor) -> _Version | None:
-        """The version of `argument` that `value` is, element for element."""
-        view, point = self.of.get(value), point_of(self._argument_axes.get(argument, ()))
-        if view is None or not any(v.tensor is argument for v in view.version.history()):
+    def has_lost_track(self, argument: Tensor, value: Tensor) -> bool:
+        """Whether a write to part of `argument` would otherwise store to more than that part."""
+        if argument in self._written_by_host:
+            return True
+        return argument not in self.latest and is_written_in_part(argument, value, self.producers)
+
+    def whole_version(self, tensor: Tensor) -> _Version | None:
+        """The version that `tensor` is, element for element."""
+        if (view := self.of.get(tensor)) is None:
             return None
-        return view.version if view.place(point) == offset(argument[point]) else None
+        argument, point = view.version.argument, point_of(view.axes)
+        is_alike = (tensor.shape, tensor.dtype) == (argument.shape, argument.dtype)
+        return view.version if is_alike and view.place(point) == offset(argument[point]) else None
 
     def _view(self, node: Compute) -> _View | None:
         if isinstance(node, Write):
             return self._written(node, node.region, node.over, node.value)
         if isinstance(node, Scatter) and (base := _copied(node.bodies[0], node.axes)):
             return self._written(node, base[node.at], node.over, node.value)
+        match node:
+            case Map(bodies=(When(conditions, Read() as kept, Const() as new),)) if _copied(
+                kept, node.axes
+            ):
+                is_outside = when(conditions, const(False, DType.BOOL), True)  # As by `tril_`.
+                return self._written(node, kept, node.axes, select(is_outside, new, kept))
         if isinstance(node, Map):
             return self._read(node.body, node.axes) or self._accumulated_wider(node)
         return None
 
     def _read(self, body: Expr, axes: tuple[Var, ...]) -> _View | None:
-        read = body.args[0] if isinstance(body, Call) and body.op == "checking" else body
+        read = (
+            body.args[0] if isinstance(body, Call) and body.op in ("checking", "bitcast") else body
+        )
         if not (isinstance(read, Read) and read.tensor in self.of and is_injective(read, axes)):
             return None
         base = self.of[read.tensor]
@@ -132,9 +167,11 @@ class _Views:
         if part and _is_written_back(part, base, region):
             return replace(base, version=part.version)
         old, masked = base.read(region.at), masked_parts(value, region)
+        if combiner and old.dtype is not value.dtype:
+            return None
         if isinstance(node, Write) and count == region.tensor.size and not masked:
             return None
-        earlier, axes = base.version, self._argument_axes[_first(base.version)]
+        earlier, axes = base.version, self._axes[base.version.argument]
         write = Scatter(
             (replace(earlier.tensor, name=f"{node.result.name}_in_place"),),
             axes,
@@ -142,21 +179,23 @@ class _Views:
             node.origins,
             over,
             old.at,
-            select(*masked, old) if masked else value,
+            select(masked[0], _as(old.dtype, masked[1]), old) if masked else _as(old.dtype, value),
             combiner,
             in_place=True,
         )
-        version = _Version(write.result, earlier.number + 1, write, earlier, node.result)
+        version = _Version(
+            earlier.argument, write.result, earlier.number + 1, write, earlier, node.result
+        )
         return replace(base, version=version)
 
     def _accumulated_wider(self, node: Map) -> _View | None:
         """A scatter folds into a float32 copy of a 16-bit tensor. Only its region goes back."""
         wide = _cast(node)
-        scatter = self._producers.get(wide) if wide else None
+        scatter = self.producers.get(wide) if wide else None
         if not isinstance(scatter, Scatter) or not wide:
             return None
         copied = _copied(scatter.bodies[0], scatter.axes)
-        widening = self._producers.get(copied) if copied else None
+        widening = self.producers.get(copied) if copied else None
         narrow = _cast(widening) if isinstance(widening, Map) else None
         dtype = node.result.dtype
         if not narrow or narrow.dtype is not dtype or wide.dtype is not dtype.computed_as:
@@ -173,9 +212,9 @@ def _is_written_back(part: _View, base: _View, region: Read) -> bool:
     )
 
 
-def _first(version: _Version) -> Tensor:
-    *_, first = version.history()
-    return first.tensor
+def _as(dtype: DType, value: Expr) -> Expr:
+    """A view may read its argument's bits as another dtype."""
+    return value if value.dtype is dtype else value.bitcast(dtype)
 
 
 def _copied(body: Expr, axes: Sequence[Var]) -> Tensor | None:
@@ -191,17 +230,15 @@ def _cast(node: Map) -> Tensor | None:
 
 
 def _without_copies_for_host(
-    nodes: Sequence[Node], views: _Views, last: set[_Version]
+    nodes: Sequence[Node], views: _Views, chosen: set[_Version]
 ) -> Iterator[Node]:
-    """The framework is given the argument itself, once nothing writes to that any more."""
+    """The framework is given a version itself, rather than a copy with the same layout."""
 
     def given(tensor: Tensor) -> Tensor:
-        view = views.of.get(tensor)
-        if view is None or view.version not in last:
-            return tensor
-        whole = view.version.tensor
-        is_alike = (tensor.shape, tensor.strides) == (whole.shape, whole.strides)
-        return whole if is_alike and views.whole_version(_first(view.version), tensor) else tensor
+        version = views.whole_version(tensor)
+        if version and version in chosen and tensor.strides == version.tensor.strides:
+            return version.tensor
+        return tensor
 
     for node in nodes:
         if isinstance(node, External):

@@ -20,7 +20,6 @@ from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.numpy.recording.origins import origin_of
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.rerunning import (
-    is_fault,
     may_fail_after_drawing,
     restore_generators,
     saved_generators,
@@ -32,6 +31,7 @@ from axloom.ir.graph import External, Origin
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.runtime.runner import is_failure
 
 MOST_VARIANTS = 32
 _FOR_TORCH = 'jit traces only NumPy. For PyTorch code, use torch.compile(..., backend="axloom").'
@@ -152,7 +152,7 @@ class Jitted(Inlined):
             f"saved = {guards.constant(saved_generators)}({draws})" if saves else "saved = ()",
             f"try: {call}",
             "except Exception as error:",
-            f"    if not {guards.constant(is_fault)}(error): raise",
+            f"    if not {guards.constant(is_failure)}(error): raise",
             "    outputs = str(error)",
             f"if type(outputs) is str: return {rerun}(outputs, saved, args, kwargs)",
             *traced.lines,

@@ -7,17 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
-from axloom.frontend.numpy.arrays.external import is_from_an_external_call
-from axloom.interruptions import is_interruption
 from axloom.ir.axes import can_raise
 from axloom.ir.graph import Compute, Graph
-
-
-def is_fault(error: Exception) -> bool:
-    """Whether the compiled call raised it of itself, and so has left its arguments unchanged."""
-    is_a_kernels = isinstance(error, IndexOutOfRangeError | IntegerDivisionError | MemoryError)
-    return (is_a_kernels or is_from_an_external_call(error)) and not is_interruption(error)
 
 
 def may_fail_after_drawing(graph: Graph) -> bool:

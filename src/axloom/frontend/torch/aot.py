@@ -15,6 +15,8 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
+from axloom.frontend.torch.dynamo.failures import can_be_repeated, repeating_failures
+from axloom.frontend.torch.dynamo.repeating_views import writes_through_repeating_view
 from axloom.frontend.torch.dynamo.storage_windows import addresses_written_storage
 from axloom.frontend.torch.dynamo.weights import weight_positions
 from axloom.frontend.torch.operators.seeds import number_seeds
@@ -24,8 +26,10 @@ from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
 from axloom.frontend.torch.rewrites.foreach import FOREACH
 from axloom.frontend.torch.training.partition import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, Executable, Translation
-from axloom.frontend.torch.translation.translate import translate
+from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
+from axloom.frontend.torch.written_arguments import write_in_place
 from axloom.ir.graph import External, Graph
+from axloom.runtime.runner import picker
 
 MakeExecutable: TypeAlias = Callable[[Graph], Executable]
 Compiled: TypeAlias = tuple[Translation, Executable]
@@ -63,31 +67,44 @@ def through_aot(
             gm, example_inputs, lambda *flat: through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
+    if writes_through_repeating_view(gm):
+        return gm.forward
     correct_for_tracing(gm)
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
     traced: list[ViewAndMutationMeta | None] = []
+    native: list[Translation] = []
+    repeatable: list[bool] = []
+
+    def forward(gm: GraphModule, frozen: Container[int]) -> BoxedCall:
+        traced.append(facts := _traced_facts())
+        if facts and plain and not facts.tokens:
+            write_in_place(gm, facts)
+        if (compiled := compile_aten(gm, False, frozen)) is None:
+            return _in_eager(gm)
+        translation, executable = compiled
+        if not any(WHOLE_GRAPH in node.origins for node in translation.graph.nodes[:1]):
+            native.append(translation)
+        repeatable.append(can_be_repeated(gm))
+        return translation.bind(executable)
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        traced.append(_traced_facts())
         if facts := _traced_facts():
             facts.bw_donated_idxs = []  # None is overwritten, so `retain_graph` always works.
-        if (compiled := compile_aten(gm, False, ())) is None:
-            return _boxed(_in_eager(gm))
-        translation, executable = compiled
-        return _boxed(translation.bind(executable))
+        return _boxed(forward(gm, ()))
 
     def compile_inference(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         number_seeds(gm)
-        traced.append(_traced_facts())
         keeps_positions = plain and len(example_inputs) == argument_count
-        if (compiled := compile_aten(gm, False, weights if keeps_positions else ())) is None:
-            return _boxed(_in_eager(gm))
-        translation, executable = compiled
-        run = translation.bind(executable)
-        if keeps_positions and _needs_no_wrappers(translation):
-            self_sufficient.append(run)
+        run = forward(gm, weights if keeps_positions else ())
+        if (
+            keeps_positions
+            and native
+            and (facts := traced[-1])
+            and _needs_no_wrappers(native[0], facts)
+        ):
+            self_sufficient.append(_counting_writes(run, facts))
         return _boxed(run)
 
     def compile_backward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -108,10 +125,15 @@ def through_aot(
         decompositions=DISTRIBUTIONS | FOREACH | EAGER_STRIDES,
         keep_inference_input_mutations=True,
     )
-    if traced and addresses_written_storage(gm, traced[0]):
+    facts = traced[0] if traced else None
+    writes = facts is not None and any(info.mutates_data for info in facts.input_info)
+    # Run in eager, the ATen graph would rewrite all of an argument where Dynamo's writes a part.
+    if (writes and not native) or addresses_written_storage(gm, facts):
         return gm.forward
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
-    return checked(run, gm.forward, example_inputs, traced[0] if traced else None)
+    if writes and all(repeatable):
+        run = repeating_failures(run, gm.forward)
+    return checked(run, gm.forward, example_inputs, facts)
 
 
 def _traced_facts() -> ViewAndMutationMeta | None:
@@ -137,15 +159,27 @@ def _has_plain_interface(gm: GraphModule, example_inputs: Sequence[Any]) -> bool
     return all(type(example) in _PLAIN_TYPES for example in (*example_inputs, *outputs))
 
 
-def _needs_no_wrappers(translation: Translation) -> bool:
-    """Whether AOTAutograd's wrappers, several microseconds a call, would have nothing to do."""
-    facts = _traced_facts()
+def _needs_no_wrappers(translation: Translation, facts: ViewAndMutationMeta) -> bool:
+    """Whether AOTAutograd's wrappers, several microseconds a call, would only count writes."""
     return (
-        facts is not None
         # The wrappers switch off autograd and autocast, which only external calls would notice.
-        and not any(isinstance(node, External) for node in translation.graph.nodes)
-        and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        not any(isinstance(node, External) for node in translation.graph.nodes)
+        and not facts.mutated_inp_runtime_indices
+        and not any(info.mutates_metadata for info in facts.input_info)
         and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)
         and not facts.tokens
         and facts.grad_enabled_mutation is None
     )
+
+
+def _counting_writes(run: BoxedCall, facts: ViewAndMutationMeta) -> BoxedCall:
+    """Autograd notices a write to a saved tensor by its version."""
+    if not (written := tuple(facts.mutated_graph_handled_indices_seen_by_autograd)):
+        return run
+    pick = picker(written)
+
+    def counting(args: Sequence[Any]) -> Sequence[Any]:
+        torch._C._increment_version(pick(args))
+        return run(args)
+
+    return counting

@@ -78,7 +78,8 @@ class Executable(Runner):
                 runs.append(self._launching(launches[part], part.hosted))
             else:
                 runs.append(self._calling(part, sizes))
-        rollback, steps = Rollback(runs[self._forward :]), list[Step]()
+        rollback = Rollback(runs[self._forward :])
+        steps = [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
         for number, (part, run) in enumerate(zip(self._parts[: self._forward], runs)):
             if self._born[number]:
                 steps.append(rollback.on_error(self._allocating(self._born[number], sizes)))
@@ -91,7 +92,6 @@ class Executable(Runner):
             )
             if number < self._forward - 1:
                 steps.append(self._releasing(self._dying[number]))
-        steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
         workspace.remember((values, threads), steps, total)
         return steps
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -47,11 +46,6 @@ def is_predictable(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def has_callback(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return any(callable(v) and not isinstance(v, type) for v in leaves((args, kwargs)))
-
-
-def is_from_an_external_call(error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals is globals() for frame, _ in frames)
 
 
 def _is_of_a_ufunc(function: Any) -> bool:

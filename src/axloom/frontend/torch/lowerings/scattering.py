@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from axloom.frontend.formulas import Scalar, floor_divide, scalar, widened
-from axloom.frontend.rearranging import replaced
+from axloom.frontend.rearranging import replaced, reshaped
 from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import Selection, checked, with_an_axis
 from axloom.frontend.torch.lowerings.masking import put_under_mask
@@ -23,7 +23,7 @@ from axloom.ir.builder import Point, Shape
 from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
-from axloom.ir.index import Index
+from axloom.ir.index import Index, unflatten
 
 Update: TypeAlias = Callable[[Point], tuple[Point, Expr]]
 
@@ -82,6 +82,20 @@ def index_put(
         return selection.source(u), broadcast(values, u, over)
 
     return _scattered(site, x, over, update, SUM if accumulate else None)
+
+
+@lowers(aten.put.default)
+def put(site: Site, x: Tensor, positions: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    require_one_dtype(x, source)
+    require(positions.dtype is DType.INT64, f"an index is of {positions.dtype}")
+    site.require_shape([source.size], [positions.size])
+    rows, values = (reshaped(site.build, t, [positions.size]) for t in (positions, source))
+
+    def update(u: Point) -> tuple[Point, Expr]:
+        return unflatten(checked(rows[u], x.size, wraps=True), x.shape), values[u]
+
+    require(x.size != 1, "its one element hides the check of its index")
+    return _scattered(site, x, rows.shape, update, SUM if accumulate else None)
 
 
 def _along(

@@ -19,6 +19,12 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, dense_strides
 
+_WRITING_A_PART = """
+    index_put index_add index_copy index_fill index_reduce put masked_fill masked_scatter scatter
+    scatter_add scatter_reduce slice_scatter select_scatter diagonal_scatter as_strided_scatter
+"""
+_PARTIAL = {getattr(torch.ops.aten, name) for name in _WRITING_A_PART.split()}
+
 
 def fall_back(
     build: GraphBuilder, values: Values, node: Node, reason: str, is_library: bool = False
@@ -48,15 +54,17 @@ def fall_back(
         results = returned if unpacked else [returned]
         return [conformed(results[k], sizes) for k, conformed in conformers]
 
-    tensors = build.external(list(handover.slots), layouts, call, reason, is_library)
+    is_partial = getattr(node.target, "overloadpacket", None) in _PARTIAL
+    base = values.of[cast(Node, node.args[0])] if is_partial else None
+    tensors = build.external(list(handover.slots), layouts, call, reason, is_library, base)
     results = dict(zip(used, tensors))
     return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
 
 
 def copied_at_once(build: GraphBuilder, view: Any) -> Any:
-    """For kernels to read in place of a view that PyTorch made of an input which is updated.
+    """For kernels to read in place of a view that PyTorch made, in a graph that updates inputs.
 
-    The compiler would not know that the update changes the view, and might make it first.
+    The view may lie in one of those, and the compiler would not know that an update changes it.
     """
     if not isinstance(view, Tensor) or view.dtype is DType.OPAQUE:
         return view

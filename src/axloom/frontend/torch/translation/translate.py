@@ -16,7 +16,7 @@ from axloom.frontend.torch.aten.origins import origin_of
 from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.aten.values import Handover, Values
-from axloom.frontend.torch.aten.viewing import is_view, viewed_node
+from axloom.frontend.torch.aten.viewing import is_view
 from axloom.frontend.torch.cuda.convolutions import Convolutions
 from axloom.frontend.torch.cuda.library import (
     GpuBuilder,
@@ -144,7 +144,7 @@ class _Translator:
             self._update(node)
         else:
             self._operation(node)
-        if node in values.stored and viewed_node(node) in self._updated:
+        if node in values.stored and self._updated and is_view(node):
             values.of[node] = copied_at_once(self._build, values.of[node])
 
     def _item(self, node: Node, parent: Node) -> None:
