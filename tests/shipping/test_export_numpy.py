@@ -45,7 +45,7 @@ def layer_file(tmp_path_factory):
 
 def assert_like_layer(model, n):
     x, mask = layer_arguments(n)
-    got = model(np.asfortranarray(x), mask=mask, scale=3)
+    got = model(np.asfortranarray(x), mask=mask)
     np.testing.assert_allclose(got, layer(x, mask, 3), atol=1e-4, strict=True)
 
 
@@ -74,7 +74,7 @@ def test_a_warm_start_imports_neither_pytorch_nor_the_compiler(layer_file):
     assert_like_layer(axloom.load(layer_file), 8)
     script = (
         "import sys, axloom, numpy as np\n"
-        "y = axloom.load(sys.argv[1])(np.ones((5, 32), 'f'), np.ones(5, bool), 3)\n"
+        "y = axloom.load(sys.argv[1])(np.ones((5, 32), 'f'), np.ones(5, bool))\n"
         "print(y[4, 7], {'torch', 'axloom.pipeline', 'axloom.shipping.decoding'} & {*sys.modules})"
     )
     command = [sys.executable, "-c", script, layer_file]
@@ -107,50 +107,20 @@ X, MASK = layer_arguments(4)
         ((X,), {"masks": MASK}, "no argument 'masks'"),
         ((X, MASK), {"x": X}, "'x' was given twice"),
         ((X, MASK, 3, 4), {}, "4 positional arguments were given, for at most 3"),
-        ((X, MASK), {}, "'scale' is missing. It was fixed at 3 .* not the function's default"),
         ((X, MASK, 2), {}, "scale is 2, but was fixed at 3"),
-        (
-            (X.astype("d"), MASK),
-            {"scale": 3},
-            r"x is float64, but the model takes float32\[n, 32\]",
-        ),
-        ((X.astype(">f"), MASK), {"scale": 3}, "x is >f4"),
-        ((X[:, :31], MASK), {"scale": 3}, r"x has shape \(4, 31\).*axis 1 must be 32"),
-        ((X[0], MASK), {"scale": 3}, r"x has shape \(32,\)"),
-        ((X, MASK[:3]), {"scale": 3}, r"mask has shape \(3,\).*n is 4 in axis 0 of x"),
-        ((X[:0], MASK[:0]), {"scale": 3}, "n=0, but the model needs n >= "),
-        ((X.tolist(), MASK), {"scale": 3}, "x is a list of 4"),
-        ((np.ma.array(X), MASK), {"scale": 3}, "x is a MaskedArray"),
+        ((X.astype("d"), MASK), {}, r"x is float64, but the model takes float32\[n, 32\]"),
+        ((X.astype(">f"), MASK), {}, "x is >f4"),
+        ((X[:, :31], MASK), {}, r"x has shape \(4, 31\).*axis 1 must be 32"),
+        ((X[0], MASK), {}, r"x has shape \(32,\)"),
+        ((X, MASK[:3]), {}, r"mask has shape \(3,\).*n is 4 in axis 0 of x"),
+        ((X[:0], MASK[:0]), {}, "n=0, but the model needs n >= "),
+        ((X.tolist(), MASK), {}, "x is a list of 4"),
+        ((np.ma.array(X), MASK), {}, "x is a MaskedArray"),
     ],
 )
 def test_a_wrong_call_says_what_was_expected(layer_file, args, kwargs, message):
     with pytest.raises(ArgumentError, match=message):
         axloom.load(layer_file)(*args, **kwargs)
-
-
-@pytest.mark.parametrize(
-    ("function", "kwargs", "may_be_left_out"),
-    [
-        (lambda x, k=2: x * k, {"k": 2}, True),
-        (lambda x, k: x * k, {"k": 2}, True),
-        (lambda x, use_cache=None: x * 2, {"use_cache": False}, True),
-        (lambda x, k=2.0: x * k, {"k": 2}, False),
-        (lambda x, k=(1, 1): x * sum(k), {"k": (2,)}, False),
-        (lambda x, k=WEIGHT: x * k, {"k": 2}, False),
-        (lambda x, **options: x * options.get("k", 1), {"k": 2}, False),
-    ],
-)
-def test_a_fixed_argument_that_overrides_a_default_must_be_given(
-    shipped, function, kwargs, may_be_left_out
-):
-    x = np.arange(3)
-    model = shipped(function, x, kwargs=kwargs)
-    assert model(x, **kwargs).tolist() == [0, 2, 4]
-    if may_be_left_out:
-        assert model(x).tolist() == [0, 2, 4]
-    else:
-        with pytest.raises(ArgumentError, match="'k' is missing"):
-            model(x)
 
 
 def stacked(columns):

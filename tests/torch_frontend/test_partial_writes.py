@@ -23,7 +23,7 @@ IN_PLACE = [
     "old = a[0].clone(); a[0] = 1; a[1] = old",
     "a.view(-1, 20)[i * 5] = b; a.view(6, 100)[1:3, 17:60].T[::2] *= 3",
     "a[0].index_copy_(0, i, a[5, :3]); a[1].index_add_(0, i, a[0, :3])",
-    "a[1].diagonal(3).copy_(b[:5]); a[2].fill_diagonal_(7); a[3].view(20, 5).fill_diagonal_(1, True)",
+    "a[1].diagonal(3).copy_(b[:5]); a[3].view(20, 5).fill_diagonal_(1, wrap=True)",
     "a.unbind(1)[2].split(4)[1].zero_(); a.permute(2, 0, 1).narrow(0, 3, 2).index_fill_(1, i, 9)",
     "a[i, 2, i] += 1; a[4].scatter_(1, i[None], 3.0); a[5].put_(i * 7, b[:3])",
     "a[a > 500] = 0; a[2].masked_fill_(b > 0, 4); a[0].masked_scatter_(b < -0.9, b)",

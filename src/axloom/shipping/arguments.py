@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from axloom.errors import ArgumentError
 from axloom.shipping.interface import Input, Interface
-from axloom.shipping.trees import Tree, child, constant_of, filler
+from axloom.shipping.trees import Tree, child, constant_of
 
 
 class Binder:
@@ -19,7 +19,7 @@ class Binder:
         self._interface = interface
         self._trees = {each.name: each.tree for each in interface.parameters}
         self._positional = [each.name for each in interface.parameters if each.is_positional]
-        self._required = [each.name for each in interface.parameters if each.is_required]
+        self._required = [each.name for each in interface.parameters if each.has_arrays]
 
     def arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[NDArray[Any]]:
         """One for each input, of its dtype."""
@@ -35,7 +35,7 @@ class Binder:
         given.update(kwargs)
         for name in self._required:
             if name not in given:
-                raise self._missing(name)
+                raise self._refusal(f"the argument {name!r} is missing")
         if ordered := self._interface.ordered:
             _check_order("the keywords", kwargs, ordered)
         found: list[Any] = [None] * len(self._interface.inputs)
@@ -59,16 +59,6 @@ class Binder:
                 if sizes.setdefault(extent, actual) != actual:
                     raise ArgumentError(f"{problem}, and {extent} is {sizes[extent]} in {place}")
         return sizes
-
-    def _missing(self, name: str) -> ArgumentError:
-        problem, used = f"the argument {name!r} is missing", list[int]()
-        fill = filler(self._trees[name], used)
-        if used:
-            return self._refusal(problem)
-        return ArgumentError(
-            f"{problem}. It was fixed at {reprlib.repr(fill(()))} when the model was exported, "
-            "which is not the function's default, so a call must give that value."
-        )
 
     def _refusal(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{problem}; the model takes {self._interface}")

@@ -10,7 +10,7 @@ from typing import Any
 from axloom.errors import ExportError
 from axloom.ir.index import Symbol
 from axloom.shipping.tracing import Example, Request
-from axloom.shipping.trees import arrays_in, reordered, rotated, tree_of, with_arrays
+from axloom.shipping.trees import reordered, rotated, tree_of, with_arrays
 
 _ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
 
@@ -25,7 +25,7 @@ class ExampleCall:
         is_array: Callable[[Any], bool],
     ) -> None:
         self._function, signature = function, _signature(function)
-        self._keywords = [name for name in kwargs if _declared(signature, name)]
+        self._keywords = [name for name in kwargs if _is_declared(signature, name)]
         self.further_keywords = [name for name in kwargs if name not in self._keywords]
         """Those that go to `**kwargs`, where the function can see their order."""
         names, positional = _parameter_names(signature, args, kwargs)
@@ -35,11 +35,6 @@ class ExampleCall:
         self._trees = {name: tree_of(self._given[name], name, is_array, arrays) for name in order}
         self.parameters = [
             {"name": name, "positional": name in positional, "value": tree}
-            | (
-                {"required": True}
-                if _overrides_a_default(signature, name, self._given[name])
-                else {}
-            )
             for name, tree in self._trees.items()
         ]
         dynamic = _checked(dynamic, [name for name, _ in arrays])
@@ -73,26 +68,10 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def _declared(signature: inspect.Signature, name: str) -> inspect.Parameter | None:
-    """None for an argument that goes to `*args` or `**kwargs`."""
+def _is_declared(signature: inspect.Signature, name: str) -> bool:
+    """False for an argument that goes to `**kwargs`."""
     found = signature.parameters.get(name)
-    return None if found and found.kind in (found.VAR_POSITIONAL, found.VAR_KEYWORD) else found
-
-
-def _overrides_a_default(signature: inspect.Signature, name: str, value: Any) -> bool:
-    """Whether the function could run without this fixed argument, and then use another value."""
-    # Without Hugging Face's key-value cache, the other results are the same.
-    if arrays_in(value) or name == "use_cache":
-        return False
-    if (declared := _declared(signature, name)) is None:
-        return True
-    if declared.default is declared.empty:
-        return False
-    try:
-        default, given = (tree_of(v, name, lambda _: False, []) for v in (declared.default, value))
-    except ExportError:
-        return True
-    return repr(default) != repr(given)  # 1, 1.0 and True are equal, but give other dtypes.
+    return found is not None and found.kind not in (found.VAR_POSITIONAL, found.VAR_KEYWORD)
 
 
 def _parameter_names(

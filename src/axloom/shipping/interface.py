@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
     name: str
     is_positional: bool
     tree: Tree
-    is_required: bool
+    has_arrays: bool
 
 
 class Size(NamedTuple):
@@ -131,11 +131,10 @@ def _input(value: Any) -> Input:
 
 
 def _parameter(value: Any, used: list[int]) -> Parameter:
-    given, before = fields.record(value, "name positional value", "required"), len(used)
+    given, before = fields.record(value, "name positional value"), len(used)
     filler(given["value"], used)
     name, is_positional = fields.text(given["name"]), fields.typed(given["positional"], bool)
-    is_required = fields.typed(given.get("required", False), bool) or len(used) > before
-    return Parameter(name, is_positional, given["value"], is_required)
+    return Parameter(name, is_positional, given["value"], len(used) > before)
 
 
 def _variant(value: Any, names: set[str]) -> Variant:
