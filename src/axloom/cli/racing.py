@@ -18,6 +18,7 @@ from axloom.cli.failures import CommandError, UsageError, WrongAnswer, one_line
 from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported
 from axloom.cli.turns import time_in_turns
+from axloom.interruptions import reraise_interruption
 from axloom.shipping.inspection import Inspection
 from axloom.shipping.trees import arrays_in
 
@@ -83,6 +84,7 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
             result.errors[name] = _checked(call(), wanted, name, result.reference)
             calls[name] = call
         except Exception as error:
+            reraise_interruption(error)
             result.skipped[name] = one_line(error)[:200]
     progress("Timing")
     result.seconds = time_in_turns(calls, _ROUNDS)

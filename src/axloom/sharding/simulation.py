@@ -14,6 +14,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, HostCall
 from axloom.ir.index import dense_strides, hint
+from axloom.runtime.forks import fork_safe_lock
 from axloom.runtime.host import Host
 from axloom.sharding.exchanges import Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
@@ -34,7 +35,7 @@ class Simulation:
         self._partition, self._graph, self._host = partition, partition.request.graph, host
         self._devices = devices_of(partition.request.mesh)
         self._groups: dict[tuple[int | None, ...], _Group] = {(): _Group(len(self._devices))}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._programs = [
             compile_graph(device_program(partition, device, self._transport(rank, device)))
             for rank, device in enumerate(self._devices)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from axloom.errors import ModelFileError
+from axloom.interruptions import interruptible
 from axloom.ir.graph import Compute
 from axloom.ir.index import Symbol
 from axloom.ir.kernel import Cluster
@@ -48,6 +49,7 @@ class Source:
         free = self.interface.variants[number].free_sizes if free is None else free
         return decode(self.contents, self.interface, number, sizes, free)
 
+    @interruptible
     def requirements(self, number: int, sizes: Mapping[str, int]) -> Requirements:
         """Of graph `number`, as it is proved safe for `sizes`."""
 
@@ -59,6 +61,7 @@ class Source:
 
         return Requirements.from_bytes(cached(self._key("requirements", number, sizes), derive))
 
+    @interruptible
     def plan(self, number: int, sizes: Mapping[str, int], host: ModelHost) -> Plan:
         variant = self.interface.variants[number]
         target = host_target(host.threads() if host.openmp else 1)

@@ -44,6 +44,7 @@ from axloom.frontend.numpy.recording.guards import Guards
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.torch.sharding.holders import current
 from axloom.frontend.torch.sharding.mentions import Owner, mentions_of, owner_of
+from axloom.interruptions import reraise_interruption
 
 _READ_BY_PYTORCH = "__call__", "forward", "backward", "setup_context"
 _BOOKKEEPING = frozenset(
@@ -303,7 +304,8 @@ class Snapshot:
             return
         try:
             entries = {name: entry for name, entry in vars(value).items() if type(name) is str}
-        except Exception:  # It has none, or its class makes them up.
+        except Exception as error:  # It has none, or its class makes them up.
+            reraise_interruption(error)
             return
         is_library = issubclass(type(value), ModuleType) and (
             _owner_of_globals(entries) is not Owner.MODEL

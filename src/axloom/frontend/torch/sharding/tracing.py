@@ -40,6 +40,7 @@ from axloom.frontend.torch.sharding.reads import Guarded, Reads
 from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
+from axloom.interruptions import reraise_interruption
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import dense_strides
@@ -120,6 +121,7 @@ def trace(call: Call, backward: bool) -> TracedCall:
             "out of the model."
         ) from error
     except Exception as error:
+        reraise_interruption(error)
         raise ShardingError(f"the call cannot be traced: {error}{line_of_error(error)}") from error
 
 
