@@ -97,6 +97,24 @@ def test_what_eager_saves_is_not_copied():
     assert {t.data_ptr() for t in saved} == {x.data_ptr(), y.data_ptr()}
 
 
+def test_what_a_custom_function_saves_is_not_copied():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, w = ctx.saved_tensors
+            return gradient * w, gradient * x
+
+    args, saved = [randn(16, 8).requires_grad_() for _ in range(2)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(lambda x, w: Product.apply(x, w), fullgraph=True)(*args)
+    assert {t.data_ptr() for t in saved} == {each.data_ptr() for each in args}
+
+
 def test_an_argument_updated_by_the_call_is_saved_as_it_was_read():
     def scale(x, b):
         b.mul_(3)

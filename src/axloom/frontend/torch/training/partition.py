@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from axloom.frontend.torch.operators.seeds import number_seeds
 from axloom.frontend.torch.training.draws import mark_draws, save_draws
-from axloom.frontend.torch.training.recomputation import mark_cheap_values
+from axloom.frontend.torch.training.recomputation import mark_backward, mark_cheap_values
 from axloom.frontend.torch.training.snapshots import (
     checkpointed,
     copy_what_may_change,
@@ -24,6 +24,7 @@ _PARAMETERS = "static_lifetime_input_indices"
 def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
+    mark_backward(joint.graph)
     kept = saved_in_eager(joint.graph, num_fwd_outputs)
     arguments = joint.graph.find_nodes(op="placeholder")
     # The cut takes parameters to cost nothing, which is untrue of one that would be copied.

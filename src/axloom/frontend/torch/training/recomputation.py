@@ -22,6 +22,7 @@ from axloom.frontend.torch.rewrites.decompositions import decomposition_of
 aten = torch.ops.aten
 
 _NORMALISATIONS = (aten.native_layer_norm.default, aten.native_group_norm.default)
+_BACKWARD = "axloom_backward"
 _LONGEST_CHAIN = 4
 """Without a limit, a residual stream would be computed whole at the start of the backward pass."""
 
@@ -52,8 +53,20 @@ def mark_cheap_values(joint: Graph) -> None:
             needed.update(bases[operand] for operand in node.all_input_nodes)
 
 
+def mark_backward(joint: Graph) -> None:
+    """PyTorch leaves the backward method of a custom function untagged, but traces it last."""
+    has_begun = False
+    for node in joint.nodes:
+        tag = node.meta.get("partitioner_tag") or ""
+        gradients = (n for n in node.all_input_nodes if n.name.startswith("tangents"))
+        has_begun = has_begun or tag == "is_backward" or any(gradients)
+        is_untagged = not tag and node.op == "call_function"
+        node.meta[_BACKWARD] = "backward" in tag or (has_begun and is_untagged)
+
+
 def is_backward(node: Node) -> bool:
-    return "backward" in node.meta.get("partitioner_tag", "")
+    """Ask after `mark_backward`."""
+    return bool(node.meta.get(_BACKWARD))
 
 
 def is_checkpointed(node: Node) -> bool:

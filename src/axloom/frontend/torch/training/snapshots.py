@@ -32,7 +32,8 @@ def checkpointed(joint: Graph) -> Set[StorageWeakRef]:
 
 def recomputed_from(backward: Graph) -> Set[StorageWeakRef]:
     """A write to one of these would reach gradients that it leaves alone in eager."""
-    return _read_by(backward, lambda node: not is_backward(node) and not is_view(node))
+    read = _read_by(backward, lambda node: not is_backward(node) and not is_view(node))
+    return read - _written_by(backward)  # The pass's own write must reach the original.
 
 
 def copy_what_may_change(
@@ -49,7 +50,7 @@ def copy_what_may_change(
     views = _storages(v for v in values[:results] if isinstance(v, Node) and is_view(v))
     exposed = _in_callers_hands(graph, results) - unchanging
     exposed |= views - _storages(graph.find_nodes(op="placeholder"))
-    overwritten = _storages(write.args[0] for write in writes)
+    overwritten = _written_by(graph)
     for position, saved in enumerate(values[results:], results):
         if not isinstance(saved, Node):
             continue
@@ -73,6 +74,11 @@ def storage_of(node: object) -> StorageWeakRef | None:
 def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:
     calls = (node for node in graph.nodes if node.op == "call_function" and not is_size(node))
     return _storages(each for node in filter(is_reader, calls) for each in node.all_input_nodes)
+
+
+def _written_by(graph: Graph) -> set[StorageWeakRef]:
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return _storages(write.args[0] for write in writes)
 
 
 def _in_callers_hands(graph: Graph, results: int) -> set[StorageWeakRef]:
