@@ -9,6 +9,7 @@ from unittest import mock
 from graph_drawing import draw_program
 from graph_reference import NAMES, Reference, Unsuitable
 from graph_steps import STEPS
+from random_writes import check_writes, draw_writes
 
 import axloom
 from axloom import pipeline
@@ -100,7 +101,15 @@ def seed_reproducer(seed):
     return reproducer(*draw_case(seed), disable=[])
 
 
+def check_writes_of(seed):
+    program, target = draw_writes(seed, "numpy"), draw_target(random.Random(seed))
+    disable = ["fusion"] * (seed % 10 == 0)
+    with compiling_for(**target):
+        return check_writes(program, axloom.jit(program.function(), disable=disable))
+
+
 def check_seed(seed, unfused_every=1):
+    check_writes_of(seed)
     calls, target = draw_case(seed)
     if seed % unfused_every == 0:
         # Its many kernels take most of the time, and compile quickest for a plain target.

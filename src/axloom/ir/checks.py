@@ -31,12 +31,14 @@ def checks_of(node: Compute) -> list[Compute]:
 def with_unused_checked(graph: Graph) -> Graph:
     """With further outputs, which raise the errors of nodes whose results may go unused."""
     used = set(graph.needed)
-    checks: list[Compute] = []
-    for node in reversed(expanded(graph.nodes)):
+    nodes, checks = expanded(graph.nodes), list[Compute]()
+    known = {n.bodies for n in nodes if isinstance(n, Compute) and n.result in used}
+    for node in reversed(nodes):
         if isinstance(node, External) or not used.isdisjoint(node.results):
             used.update(_always_read(node) if isinstance(node, Compute) else node.inputs)
         elif isinstance(node, Compute) and node.iterations != 0 and can_raise(node):
-            own = checks_of(node)
+            own = [check for check in checks_of(node) if check.bodies not in known]
+            known.update(check.bodies for check in own)
             checks += own
             used.update(tensor for check in own for tensor in _always_read(check))
     outputs = (*graph.outputs, *(check.result for check in checks))

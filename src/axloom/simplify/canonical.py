@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from axloom.ir.builder import copy_into
+from axloom.ir.checks import with_unused_checked
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
 from axloom.ir.graph import (
     Composite,
@@ -37,7 +38,9 @@ _MOST_INDEX_ATOMS = 48
 
 
 def canonicalize(graph: Graph) -> Graph:
-    graph = with_writes_in_place(graph)
+    if graph.updates:
+        # Whether the arguments are written depends on every error, even one in unused work.
+        graph = with_unused_checked(with_writes_in_place(graph))
     nodes = _with_pinned_edges(live_nodes(list(_expanded(graph.nodes)), graph.needed))
     folder = _Folder(_pinned_copies(nodes))
     for node in nodes:

@@ -20,7 +20,7 @@ from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, masked_parts, select, when
 from axloom.ir.graph import Compute, External, Graph, Map, Node, Scatter, Write, expanded
-from axloom.ir.index import Var, product
+from axloom.ir.index import Index, Var, product
 from axloom.ir.regions import is_injective
 from axloom.ir.rewrite import Rewriter
 from axloom.simplify.differences import is_written_in_part, with_differences_written
@@ -53,6 +53,8 @@ class _View:
     at: Point
     since: int
     """The versions after the one of this number differ from it only inside the view."""
+    limits: frozenset[Index] = frozenset()
+    """The sizes of the views that it was made from, none of which is less than its own."""
 
     def read(self, point: Point) -> Read:
         return self.version.tensor[Rewriter(dict(zip(self.axes, point))).indices(self.at)]
@@ -64,8 +66,6 @@ class _View:
 
 def with_writes_in_place(graph: Graph) -> Graph:
     """An argument that is at some point written whole keeps its update."""
-    if not graph.updates:
-        return graph
     views = _Views(graph)
     lost = [old for old, new in graph.updates if old.size != 0 and views.has_lost_track(old, new)]
     if lost:
@@ -152,9 +152,10 @@ class _Views:
         if not (isinstance(read, Read) and read.tensor in self.of and is_injective(read, axes)):
             return None
         base = self.of[read.tensor]
-        is_whole = product(axis.extent for axis in axes) == read.tensor.size
+        limits = base.limits | {read.tensor.size}
+        is_whole = product(axis.extent for axis in axes) in limits
         since = base.since if is_whole else base.version.number
-        return _View(base.version, axes, base.read(read.at).at, since)
+        return _View(base.version, axes, base.read(read.at).at, since, limits)
 
     def _written(
         self, node: Compute, region: Read, over: tuple[Var, ...], value: Expr
@@ -166,6 +167,12 @@ class _Views:
         part = None if combiner else self._read(value, over)
         if part and _is_written_back(part, base, region):
             return replace(base, version=part.version)
+        if (
+            part
+            and part.version.argument is base.version.argument
+            and part.version not in base.version.history()
+        ):
+            return None  # It may be a write that could not be followed, to less than this region.
         old, masked = base.read(region.at), masked_parts(value, region)
         if combiner and old.dtype is not value.dtype:
             return None

@@ -197,10 +197,10 @@ def _used_by(step: Kernel | External) -> list[Tensor]:
 
 
 def _must_not_follow_a_fault(step: Kernel | External, graph: Graph) -> bool:
-    """A fallback may have effects, or stop the GPU over the same index. As on a CPU, a scatter into
-    an argument does not wait."""
+    """A fallback may have effects, or stop the GPU over the same index. A scatter into an argument
+    skips its own bad indices, so it need not wait."""
     if isinstance(step, External):
         return not step.is_library
     updated = {target for target, _ in graph.updates}
-    waiting = (c for c in step.clusters if not isinstance(c.nodes[-1], Scatter))
+    waiting = (c for c in step.clusters if not (isinstance(c.nodes[-1], Scatter) and c.can_raise))
     return any(tensor.storage in updated for cluster in waiting for tensor in cluster.outputs)

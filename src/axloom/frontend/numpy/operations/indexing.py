@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,10 @@ class Selection(View):
 def _checked(position: Expr, extent: Index) -> Index:
     wide = position.to(DType.INT64)
     return lookup(select(wide < 0, wide + index_value(extent), wide), extent)
+
+
+def _checked_value(positions: Tensor, extent: Index, at: Point) -> Expr:
+    return index_value(_checked(positions[at], extent))
 
 
 def _span(trace: Trace, key: slice, extent: Index) -> Span:
@@ -186,7 +191,13 @@ def _selected(x: Tracer, parts: list[Any]) -> tuple[Tracer, Selection]:
     except ValueError as error:
         raise IndexError("the index arrays do not broadcast") from error
     require(all(n != 0 for n, index in zip(base.extents, indices) if index), "its axis is empty")
-    return base, Selection(indices, base.extents, common, first)
+    selection = Selection(indices, base.extents, common, first)
+    if 0 in selection.shape or not common:
+        # Nothing may ever read through it, so these unused maps stand for NumPy's checks.
+        for index, extent in zip(indices, base.extents):
+            if index and 0 not in common:
+                trace.build.map(index.shape, partial(_checked_value, index, extent))
+    return base, selection
 
 
 @lowers(operator.getitem)
@@ -201,7 +212,6 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
             # NumPy's integer scalars index as Python's do, and give a view.
             steps = tuple(s for s, index in zip(base.steps, selection.indices) if index is None)
             result = base.viewed(selection, selection.shape, steps)
-            selection.read(trace.build, base.tensor)  # It checks the index, if nothing else does.
         else:
             result = Tracer.fresh(trace, selection.read(trace.build, base.tensor))
     if result.ndim or any(part is ... for part in parts):
