@@ -31,6 +31,7 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
 from axloom.frontend.torch.aten.source_lines import SourceLines, line_of_error
 from axloom.frontend.torch.operators.seeds import number_seeds
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
 from axloom.frontend.torch.sharding.aliases import StateAliases
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.checksums import checksum
@@ -247,6 +248,7 @@ def _tracing(backward: bool) -> Iterator[None]:
             torch.set_grad_enabled(backward),
             torch.autograd.set_multithreading_enabled(False),
             enable_python_dispatcher(),
+            ResizingAsEager(),
             fx_traceback.preserve_node_meta(),
         ):
             yield
