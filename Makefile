@@ -59,10 +59,10 @@ test-slow: $(VENV)/dev.stamp
 	$(BIN)/pytest -m slow
 
 fuzz: $(VENV)/dev.stamp
-	$(BIN)/python tests/random_torch/fuzz_torch.py $(SEED) $(or $(COUNT),10000) $(FUZZ_ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/random_torch/fuzz_torch.py $(SEED) $(or $(COUNT),10000) $(FUZZ_ARGS)
 
 fuzz-numpy: $(VENV)/dev.stamp
-	$(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(or $(COUNT),20000) $(FUZZ_ARGS)
+	PYTHONPATH=tests $(BIN)/python tests/random_graphs/fuzz_graphs.py $(SEED) $(or $(COUNT),20000) $(FUZZ_ARGS)
 
 fuzz-schedules: $(VENV)/dev.stamp
 	$(BIN)/python tests/schedule/random_schedules.py $(SEED) $(SCHEDULES)
@@ -76,7 +76,7 @@ opinfo: $(VENV)/dev.stamp
 		tests/opinfo/run_opinfo.py --results $(VENV)/opinfo.jsonl $(OPINFO_ARGS)
 
 fuzz-sharding: $(VENV)/dev.stamp
-	$(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
+	PYTHONPATH=tests $(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
 
 models: $(VENV)/dev.stamp

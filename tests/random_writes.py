@@ -16,7 +16,7 @@ from written_pages import Watched
 from axloom.errors import CompilerFailureWarning
 
 # A and B are arrays, S a slice, K an integer, and N a small constant.
-# Of the arguments, `i` has no repeats, `j` has some, and `m` is a modulus that keeps an index small.
+# The argument `i` has no repeats, `j` has some, and `m` is a modulus that keeps an index small.
 COMMON = {
     "views": """
         A[S] A[S] A[S,S] A[...,S] A[K] A[K] A[...,K] A[:,K] A[None] A.swapaxes(0,-1) A.reshape(-1)

@@ -50,11 +50,12 @@ def interrupted(owner, name, error=TimeoutError):
                 signal.raise_signal(signal.SIGUSR1)
 
     previous, hooks = signal.signal(signal.SIGUSR1, ring), (sys.gettrace(), sys.getprofile())
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(error, match=r"^rang$"):
         patch.setattr(owner, name, then_signal)
         yield
     assert signal.getsignal(signal.SIGUSR1) is previous
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is on_ctrl_c
     assert (sys.gettrace(), sys.getprofile()) == hooks
     assert gc.isenabled()
 

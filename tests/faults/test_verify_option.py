@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy_harness import randn
-from sample_kernels import sample
+from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
 import axloom
@@ -100,6 +100,19 @@ def test_a_wrong_rewrite_before_the_kernels_is_found(monkeypatch, fn):
         axloom.jit(fn, verify=True)(randn(20, 70))
 
 
+@pytest.mark.parametrize(
+    "lines", ["a[i] += 1; a[0, a[1] > 0] = 0", "a[1:] = a[:-1]; a[2] = a[i[1]]"]
+)
+def test_writes_to_parts_of_an_argument_raise_no_alarm(lines):
+    scope = {}
+    exec(f"def f(a, i):\n    {lines}\n    return a.sum(0)", scope)
+    ours, numpys, rows = randn(4, 9), randn(4, 9), np.array([3, 1])
+    axloom.jit(scope["f"], strict=True, verify=True)(ours, rows)
+    scope["f"](numpys, rows)
+    np.testing.assert_array_equal(ours, numpys)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
 def test_the_sample_kernels_pass(name):
     traced, expected = sample(name)
     assert_matches(traced.run(verify=True)[0], expected)

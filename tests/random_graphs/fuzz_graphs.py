@@ -1,9 +1,9 @@
 """Compares random NumPy programs, fused and unfused, with NumPy, over several processes.
 
-    python tests/random_graphs/fuzz_graphs.py FIRST_SEED COUNT
+    PYTHONPATH=tests python tests/random_graphs/fuzz_graphs.py FIRST_SEED COUNT
 
 Each failure is printed with a script that reproduces it. A seed that crashes or hangs its process
-is a failure too, and the run goes on.
+is a failure too, and the run goes on. Each seed also draws a program of `tests/random_writes.py`.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 
@@ -8,11 +9,27 @@ from graph_check import check_seed, draw_case, seed_reproducer
 from graph_drawing import draw_program
 from graph_reference import NAMES, Reference
 from graph_steps import STEPS
+from random_writes import Call, Writes, check_writes
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_fused_and_unfused_results_are_those_of_numpy(seed):
     check_seed(seed)
+
+
+def test_a_write_that_is_repeated_after_an_error_is_noticed():
+    program = Writes(
+        "numpy", ("a0[0] += 1", "v1 = a0[i]"), (Call(((4,), (4,)), "int32", 0, 0, "i"),)
+    )
+
+    def twice(*arguments):
+        with contextlib.suppress(IndexError):
+            program.function()(*arguments)
+        return program.function()(*arguments)
+
+    assert check_writes(program, program.function()) == 1
+    with pytest.raises(AssertionError, match="Not equal"):
+        check_writes(program, twice)
 
 
 def call_in_numpy(program):

@@ -1,10 +1,10 @@
 """Compares random programs under torch.compile(backend="axloom") with eager PyTorch.
 
-    python tests/random_torch/fuzz_torch.py FIRST_SEED COUNT
+    PYTHONPATH=tests python tests/random_torch/fuzz_torch.py FIRST_SEED COUNT
 
 Each failure is shrunk and printed as a script. A crash or a hang is a failure too, and the run
 goes on. A program that fails in the same way under PyTorch's own `aot_eager` is set aside, and its
-seed draws another.
+seed draws another. On the CPU, each seed also draws a program of `tests/random_writes.py`.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from torch_program import Program
 from torch_shrinking import shrink
 from torch_undefined import Unsuitable
 from torch_worker import Died, Worker
+from torch_writes import judge_writes
 
 
 @dataclass
@@ -85,6 +86,13 @@ def check_seed(seed, call=in_this_process, backend="axloom", shrinks=True, gpu=N
     return Outcome(program, verdict, set_aside)
 
 
+def verdict_on_writes(seed, call):
+    try:
+        return call(judge_writes, seed)
+    except Died as death:
+        return Verdict("crash", str(death))
+
+
 def features(program):
     tensors = [each for each in program.inputs.values() if isinstance(each, Input)]
     facts = {
@@ -122,7 +130,8 @@ def outcomes(seeds, processes, shrinks, gpu):
     def check(seed):
         worker = idle.get()
         try:
-            return check_seed(seed, worker, shrinks=shrinks, gpu=gpu)
+            outcome = check_seed(seed, worker, shrinks=shrinks, gpu=gpu)
+            return outcome, Verdict() if gpu else verdict_on_writes(seed, worker)
         finally:
             idle.put(worker)
 
@@ -147,9 +156,13 @@ def main():
             MALLOC_PERTURB_="165",  # Or an element never written could hold eager's old answer.
         )
         results = outcomes(seeds, options.processes, not options.no_shrink, options.gpu)
-        for done, (seed, outcome) in enumerate(results, 1):
+        for done, (seed, (outcome, writes)) in enumerate(results, 1):
             program, verdict = outcome.program, outcome.verdict
             totals.update(verdict.counts, set_aside=len(outcome.set_aside))
+            totals.update(writes.counts)
+            if writes.failure:
+                failed.append(seed)
+                print(f"\n=== the writes of seed {seed}\n{writes.details}", flush=True)
             having.update(features(program) + ["a fallback"] * bool(verdict.counts["fallbacks"]))
             for reason in outcome.set_aside:
                 print(f"seed {seed} set a program aside: {reason[:200]}", flush=True)
@@ -163,6 +176,9 @@ def main():
     print(
         "{calls:,} calls, {kernels:,} kernels, {elements:,} elements of which {inexact:,} are not "
         "eager's bit for bit, {set_aside:,} programs set aside".format_map(totals)
+    )
+    print(
+        "{writers:,} programs of writes, {failing_calls:,} of whose calls fail".format_map(totals)
     )
     print("programs with", ", ".join(f"{name}: {count:,}" for name, count in having.most_common()))
     if failed:

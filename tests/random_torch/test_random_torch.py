@@ -15,6 +15,7 @@ from torch_inputs import Input
 from torch_program import Line, Program
 from torch_undefined import Unsuitable
 from torch_worker import Died, Worker
+from torch_writes import judge_writes
 
 from axloom import pipeline
 
@@ -45,6 +46,16 @@ def wrong_past_four_columns(graph, examples):
 
 def crash():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("seed", [*range(8), 76, 114])
+def test_writes_through_views_are_eagers(seed):
+    verdict = judge_writes(seed)
+    assert not verdict.failure, verdict.details
+
+
+def test_a_back_end_that_rewrites_whole_arguments_is_noticed():
+    assert any("it stored to" in judge_writes(seed, "aot_eager").details for seed in range(8))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -58,8 +58,8 @@ class Runner(ABC):
         """`inputs` and `sizes` follow the graph's inputs and symbols."""
         idle = self.workspaces.idle
         try:
-            workspace = idle.pop()
-        except IndexError as error:
+            workspace = idle.pop() if idle else self.workspaces.another()
+        except IndexError as error:  # Another thread has just taken it.
             reraise_interruption(error)
             workspace = self.workspaces.another()
         try:

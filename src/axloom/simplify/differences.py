@@ -4,7 +4,8 @@
     new = external put(x, ...)  =>  new = external put(before, ...)
     update x = new                  update x = x, with new where its bits are not those of before
 
-That reads all of `x`, but never stores a stale value over another thread's write.
+That reads all of `x`, but never stores a stale value over another thread's write. It is right for
+any update, so a guess may decide where to use it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from axloom.ir.builder import GraphBuilder, copy_into
+from axloom.ir.cost import example_bytes
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Read, Tensor
 from axloom.ir.graph import Compute, External, Graph, Map, Node, Origin, Scatter, Write, expanded
@@ -22,19 +24,14 @@ from axloom.simplify.overwritten import stand_in_for
 _BITS = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
 
 
-def is_written_in_part(argument: Tensor, value: Tensor, producers: Mapping[Tensor, Node]) -> bool:
-    """Whether `value` seems to be `argument` with some elements replaced. Either answer is safe."""
-    waiting, seen = [(value, False)], set[Tensor]()
+def kept_from(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tensor]:
+    """`value`, and the tensors that it seems to be, but for their shape and for some elements."""
+    waiting, seen = [value], {value}
     while waiting:
-        tensor, is_changed = waiting.pop()
-        if tensor is argument and is_changed:
-            return True
-        if tensor in producers and tensor not in seen:
-            seen.add(tensor)
-            waiting += (
-                (old, is_changed or writes) for old, writes in _bases(tensor, producers[tensor])
-            )
-    return False
+        yield (tensor := waiting.pop())
+        for base in _bases(tensor, producers.get(tensor)):
+            waiting += [] if base in seen else [base]
+            seen.add(base)
 
 
 def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
@@ -66,16 +63,14 @@ def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
     return replace(graph, nodes=tuple(build.added_since(0)), updates=updates, barriers=barriers)
 
 
-def _bases(result: Tensor, node: Node) -> Iterator[tuple[Tensor, bool]]:
-    """What `result` may keep elements of, and whether it may also replace some."""
+def _bases(result: Tensor, node: Node | None) -> list[Tensor]:
     if isinstance(node, Write):
-        yield node.region.tensor, True
-    elif isinstance(node, Scatter):
-        yield from ((tensor, True) for tensor in _moved(node.bodies[0]))
-    elif isinstance(node, Map):
-        yield from ((t, False) for t in _moved(node.body) if _are_alike(t, result))
-    elif isinstance(node, External) and not node.is_library:
-        yield from ((tensor, True) for tensor in node.inputs if _are_alike(tensor, result))
+        return [node.region.tensor]
+    if isinstance(node, Map | Scatter):
+        return [tensor for tensor in _moved(node.bodies[0]) if _are_alike(tensor, result)]
+    if isinstance(node, External) and not node.is_library:
+        return [tensor for tensor in node.inputs if _are_alike(tensor, result)]
+    return []
 
 
 def _moved(body: Expr) -> list[Tensor]:
@@ -89,7 +84,7 @@ def _moved(body: Expr) -> list[Tensor]:
 def _are_alike(first: Tensor, second: Tensor) -> bool:
     if DType.OPAQUE in (first.dtype, second.dtype):
         return True
-    return first.size * first.dtype.itemsize == second.size * second.dtype.itemsize
+    return example_bytes(first) == example_bytes(second)
 
 
 def _bits(value: Expr) -> Expr:

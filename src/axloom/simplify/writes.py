@@ -18,12 +18,25 @@ from dataclasses import dataclass, replace
 from axloom.ir.axes import offset, point_of
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, masked_parts, select, when
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    IndexValue,
+    Read,
+    Tensor,
+    When,
+    const,
+    lookups_in,
+    masked_parts,
+    select,
+    when,
+)
 from axloom.ir.graph import Compute, External, Graph, Map, Node, Scatter, Write, expanded
-from axloom.ir.index import Index, Var, product
+from axloom.ir.index import Index, Var, hint, product
 from axloom.ir.regions import is_injective
 from axloom.ir.rewrite import Rewriter
-from axloom.simplify.differences import is_written_in_part, with_differences_written
+from axloom.simplify.differences import kept_from, with_differences_written
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +72,7 @@ class _View:
     def read(self, point: Point) -> Read:
         return self.version.tensor[Rewriter(dict(zip(self.axes, point))).indices(self.at)]
 
-    def place(self, point: Point) -> object:
+    def place(self, point: Point) -> Index:
         """Equal for one element of the argument, whatever its version."""
         return offset(self.read(point))
 
@@ -78,15 +91,11 @@ def with_writes_in_place(graph: Graph) -> Graph:
     writes = {version.source: version.write for version in chosen if version.write}
     kept: list[Node] = []
     for node in views.nodes:
-        view = views.of.get(node.result) if isinstance(node, Compute) else None
+        view = views.of.get(node.result) if node in views.writers else None
         if isinstance(node, Compute) and view and view.version in chosen:
             kept += [writes[node.result]] if node.result in writes else []
-            node = Map(
-                node.results,
-                view.axes,
-                (_as(node.result.dtype, view.read(point_of(view.axes))),),
-                node.origins,
-            )
+            element = _as(node.result.dtype, view.read(point_of(view.axes)))
+            node = Map(node.results, view.axes, (element,), node.origins)
         kept.append(node)
     updates = [(old, latest[old].tensor if old in latest else new) for old, new in graph.updates]
     return replace(
@@ -102,6 +111,7 @@ class _Views:
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.of = expanded(graph.nodes), dict[Tensor, _View]()
         self.producers = {result: node for node in self.nodes for result in node.results}
+        self.writers: set[Node] = set()
         self._axes = {t: tuple(Var("i", n) for n in t.shape) for t, _ in graph.updates}
         for tensor, axes in self._axes.items():
             self.of[tensor] = _View(_Version(tensor, tensor), axes, point_of(axes), 0)
@@ -120,7 +130,7 @@ class _Views:
         """Whether a write to part of `argument` would otherwise store to more than that part."""
         if argument in self._written_by_host:
             return True
-        return argument not in self.latest and is_written_in_part(argument, value, self.producers)
+        return argument not in self.latest and argument in kept_from(value, self.producers)
 
     def whole_version(self, tensor: Tensor) -> _Version | None:
         """The version that `tensor` is, element for element."""
@@ -135,15 +145,13 @@ class _Views:
             return self._written(node, node.region, node.over, node.value)
         if isinstance(node, Scatter) and (base := _copied(node.bodies[0], node.axes)):
             return self._written(node, base[node.at], node.over, node.value)
-        match node:
-            case Map(bodies=(When(conditions, Read() as kept, Const() as new),)) if _copied(
-                kept, node.axes
-            ):
-                is_outside = when(conditions, const(False, DType.BOOL), True)  # As by `tril_`.
+        if not isinstance(node, Map):
+            return None
+        match node.body:  # As from `tril_`, which stores only its zeros.
+            case When(conditions, Read() as kept, Const() as new) if _copied(kept, node.axes):
+                is_outside = when(conditions, const(False, DType.BOOL), True)
                 return self._written(node, kept, node.axes, select(is_outside, new, kept))
-        if isinstance(node, Map):
-            return self._read(node.body, node.axes) or self._accumulated_wider(node)
-        return None
+        return self._read(node.body, node.axes) or self._accumulated_wider(node)
 
     def _read(self, body: Expr, axes: tuple[Var, ...]) -> _View | None:
         read = (
@@ -160,6 +168,7 @@ class _Views:
     def _written(
         self, node: Compute, region: Read, over: tuple[Var, ...], value: Expr
     ) -> _View | None:
+        self.writers.add(node)
         base, count = self.of.get(region.tensor), product(axis.extent for axis in over)
         if base is None or count == 0:
             return base
@@ -167,17 +176,16 @@ class _Views:
         part = None if combiner else self._read(value, over)
         if part and _is_written_back(part, base, region):
             return replace(base, version=part.version)
-        if (
-            part
-            and part.version.argument is base.version.argument
-            and part.version not in base.version.history()
-        ):
-            return None  # It may be a write that could not be followed, to less than this region.
         old, masked = base.read(region.at), masked_parts(value, region)
+        if self._may_be_written_back(value, base.version, old):
+            return None
         if combiner and old.dtype is not value.dtype:
             return None
         if isinstance(node, Write) and count == region.tensor.size and not masked:
             return None
+        # An index into an axis of one element drops out of the position, but must still be checked.
+        for found in (f for f in lookups_in(region.at) if f not in lookups_in(old.at)):
+            value = Call("checking", (value, IndexValue(found)), value.dtype)
         earlier, axes = base.version, self._axes[base.version.argument]
         write = Scatter(
             (replace(earlier.tensor, name=f"{node.result.name}_in_place"),),
@@ -194,6 +202,20 @@ class _Views:
             earlier.argument, write.result, earlier.number + 1, write, earlier, node.result
         )
         return replace(base, version=version)
+
+    def _may_be_written_back(self, value: Expr, version: _Version, region: Read) -> bool:
+        """As `_is_written_back`, with no proof. To write all of `region` would then be too much."""
+        if not isinstance(value, Read):
+            return False
+        history, is_changed = set(version.history()), False
+        for tensor in kept_from(value.tensor, self.producers):
+            view, node = self.of.get(tensor), self.producers.get(tensor)
+            if view and view.version in history:
+                return is_changed and hint(view.place(point_of(view.axes))) == hint(offset(region))
+            if isinstance(node, External):
+                break
+            is_changed |= isinstance(node, Write | Scatter)
+        return False
 
     def _accumulated_wider(self, node: Map) -> _View | None:
         """A scatter folds into a float32 copy of a 16-bit tensor. Only its region goes back."""

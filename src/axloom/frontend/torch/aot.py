@@ -13,6 +13,7 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
 from axloom.frontend.torch.dynamo.failures import can_be_repeated, repeating_failures
@@ -67,8 +68,9 @@ def through_aot(
             gm, example_inputs, lambda *flat: through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
+    eager = _as_written(gm)
     if writes_through_repeating_view(gm):
-        return gm.forward
+        return eager
     correct_for_tracing(gm)
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
@@ -79,7 +81,7 @@ def through_aot(
 
     def forward(gm: GraphModule, frozen: Container[int]) -> BoxedCall:
         traced.append(facts := _traced_facts())
-        if facts and plain and not facts.tokens:
+        if facts and plain:
             write_in_place(gm, facts)
         if (compiled := compile_aten(gm, False, frozen)) is None:
             return _in_eager(gm)
@@ -129,17 +131,26 @@ def through_aot(
     writes = facts is not None and any(info.mutates_data for info in facts.input_info)
     # Run in eager, the ATen graph would rewrite all of an argument where Dynamo's writes a part.
     if (writes and not native) or addresses_written_storage(gm, facts):
-        return gm.forward
+        return eager
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
     if writes and all(repeatable):
-        run = repeating_failures(run, gm.forward)
-    return checked(run, gm.forward, example_inputs, facts)
+        run = repeating_failures(run, eager)
+    return checked(run, eager, example_inputs, facts)
 
 
 def _traced_facts() -> ViewAndMutationMeta | None:
     """What AOTAutograd found out about the inputs and outputs of the graph being compiled."""
     context = TracingContext.try_get()
     return context.fw_metadata if context else None
+
+
+def _as_written(gm: GraphModule) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        # A lazy module's `forward` would print every error that passes through it.
+        _LazyGraphModule.force_recompile(gm)
+        return gm.forward(*args)
+
+    return run
 
 
 def _in_eager(aten: GraphModule) -> BoxedCall:

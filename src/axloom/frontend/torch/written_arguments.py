@@ -20,7 +20,7 @@ _OF_AN_INPUT = (OutputType.alias_of_input, OutputType.is_input)
 
 
 def write_in_place(module: GraphModule, facts: ViewAndMutationMeta) -> None:
-    """`module` is a forward graph whose inputs and first outputs are those that `facts` list.
+    """`module` is a forward graph on plain tensors.
 
     It returns the new value of an argument that needs a gradient, for AOTAutograd to copy over the
     old. Now it makes that write itself and returns the same memory, which `copy_` leaves alone.
@@ -29,8 +29,11 @@ def write_in_place(module: GraphModule, facts: ViewAndMutationMeta) -> None:
     if not any(info.mutates_data for info in facts.input_info):
         return
     graph = module.graph
-    arguments, output = graph.find_nodes(op="placeholder"), graph.output_node()
-    results = list(cast(Any, output.args[0]))
+    # Tokens, which order effects, come first among both.
+    tokens, output = len(facts.tokens), graph.output_node()
+    arguments = graph.find_nodes(op="placeholder")[tokens:]
+    returned = tuple(cast(Any, output.args[0]))
+    results = list(returned[tokens:])
     for number, position in enumerate(facts.mutated_inp_runtime_indices):
         info, argument = facts.input_info[position], arguments[position]
         if info.mutates_data and not (info.mutates_metadata or info.mutates_storage_metadata):
@@ -46,7 +49,7 @@ def write_in_place(module: GraphModule, facts: ViewAndMutationMeta) -> None:
             argument = arguments[about.base_idx]
             if isinstance(new := new_values.get(argument), Node):
                 results[number] = _same_view(results[number], new, argument) or results[number]
-    output.args = (tuple(results),)
+    output.args = ((*returned[:tokens], *results),)
     module.recompile()
 
 

@@ -24,9 +24,10 @@ def writes_through_repeating_view(module: GraphModule) -> bool:
             return True
         if operation_name(node) in _REPEATING:
             views[node] = storage_of(node)
-        # A tuple, as from `split`, has no storage to tell by.
-        for storage in (views[base] for base in bases if storage_of(node) in (None, views[base])):
-            views[node] = storage
+        for base in bases:
+            # A tuple, as from `split`, has no storage to tell by.
+            if (own := storage_of(node)) is None or own in {views[base]}:
+                views[node] = views[base]
     return False
 
 
