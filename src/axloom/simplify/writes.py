@@ -91,7 +91,7 @@ def with_writes_in_place(graph: Graph) -> Graph:
     writes = {version.source: version.write for version in chosen if version.write}
     kept: list[Node] = []
     for node in views.nodes:
-        view = views.of.get(node.result) if node in views.writers else None
+        view = views.of.get(node.results[0]) if node in views.writers else None
         if isinstance(node, Compute) and view and view.version in chosen:
             kept += [writes[node.result]] if node.result in writes else []
             element = _as(node.result.dtype, view.read(point_of(view.axes)))
