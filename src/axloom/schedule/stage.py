@@ -8,9 +8,9 @@ from typing import TypeAlias
 from axloom.errors import ScheduleError
 from axloom.ir.axes import point_of, real_axes
 from axloom.ir.expr import Read, Tensor
-from axloom.ir.graph import Compute, Scan, Scatter
+from axloom.ir.graph import Compute, Map, Scan, Scatter
 from axloom.ir.index import Atom, Index, Var, format_index
-from axloom.ir.regions import determined_loops
+from axloom.ir.regions import determined_loops, is_injective
 from axloom.loops.ir import Prefetch
 from axloom.schedule.axes import lineage, significance, sources, unsplit
 from axloom.schedule.domain import Domain
@@ -56,6 +56,18 @@ class Stage(Domain):
         if isinstance(node, Scatter):
             return not node.unordered and bool(sources(axis, set(node.over) - free_loops(node)))
         return bool(sources(axis, node.inner_axes))
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is a map, or a write to a region that may go in any order, as a map may."""
+        node = self.node
+        if isinstance(node, Scatter):
+            return (
+                node.in_place
+                and not node.combiner
+                and is_injective(node.result[node.at], node.over)
+            )
+        return isinstance(node, Map)
 
     def keeps_order(self, axis: Var) -> bool:
         return isinstance(self.node, Scan | Scatter) and self.carries(axis)

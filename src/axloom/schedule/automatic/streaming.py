@@ -239,7 +239,7 @@ def _longest_strip(
 def overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
     """A loop along which a stencil's windows overlap: unrolled, its steps share their work."""
     node = stages[0].node
-    if len(stages) > 1 or not isinstance(node, Map) or instructions(node.bodies) > 100:
+    if len(stages) > 1 or not stages[0].is_elementwise or instructions(node.expressions) > 100:
         return None
     for axis in reversed(shared):
         shifts: dict[Tensor, set[Index]] = defaultdict(set)

@@ -205,14 +205,18 @@ def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
 
 
 def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
-    if isinstance(stage.node, Scan | Scatter):
+    if isinstance(stage.node, Scan | Scatter) and not stage.is_elementwise:
         return
     _stage_padding(schedule, stage, lane)
     for read in stage.node.reads:
         offset = schedule.offset(stage, read)
         if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
             continue
-        if not can_run_ahead(stage.node, read):
+        # A masked write must see its own target, to leave alone what the mask does not pick.
+        is_target = (
+            isinstance(stage.node, Scatter) and read.tensor.storage is stage.node.result.storage
+        )
+        if is_target or not can_run_ahead(stage.node, read):
             continue
         axis = contiguous_loop(stage, offset, lane)
         if axis is None or axis in schedule.common:

@@ -94,13 +94,16 @@ class Memory:
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
             return
         start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
-        if mask and not may_rewrite and place.dtype.itemsize < 4:
+        has_masks = self._vector_bytes >= _HAS_MASKS
+        # A run of first lanes is copied. Others take a store each, unless the CPU has masks.
+        is_by_hand = lanes.count is not None or not has_masks
+        if mask and not may_rewrite and place.dtype.itemsize < 4 and is_by_hand:
             size = None if lanes.count is None else maximum(lanes.count, 0) * place.dtype.itemsize
             narrow.store_masked(
                 f, start, value, mask, None if size is None else self._indices.value(size)
             )
             return
-        is_slow = mask and not may_rewrite and self._vector_bytes < _HAS_MASKS
+        is_slow = mask and not may_rewrite and not has_masks
         if is_slow and isinstance(lanes.count, int):
             self._store_first(place, value, lanes, lanes.count)
             return

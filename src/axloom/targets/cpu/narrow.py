@@ -33,14 +33,14 @@ def store_masked(f: Function, start: Value, value: Value, mask: Value, size: Val
 
 
 def _copy_lanes(f: Function, source: Value, target: Value, mask: Value, element: str) -> None:
-    flags = f.alloca("i8", mask.width)
+    """A lane that is off goes through a spare slot, since a branch would often be mispredicted."""
+    flags, spare = f.alloca("i8", mask.width), f.alloca(element)
     f.do(f"store {f.convert('zext', mask, 'i8')}, {flags}")
     with f.counted_loop(constant(mask.width, "i64")) as lane:
         flag = f.here(f"load i8, {f.here(f'getelementptr i8, {flags}, {lane}', 'ptr')}", "i8")
-        for is_on in f.branch(f.binary("icmp ne", flag, constant(0, "i8"))):
-            if is_on:
-                old, new = (
-                    f.here(f"getelementptr {element}, {base}, {lane}", "ptr")
-                    for base in (source, target)
-                )
-                f.do(f"store {f.here(f'load {element}, {old}, align 1', element)}, {new}, align 1")
+        is_on = f.binary("icmp ne", flag, constant(0, "i8"))
+        old, new = (
+            f.select(is_on, f.here(f"getelementptr {element}, {base}, {lane}", "ptr"), spare)
+            for base in (source, target)
+        )
+        f.do(f"store {f.here(f'load {element}, {old}, align 1', element)}, {new}, align 1")
