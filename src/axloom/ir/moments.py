@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, call, select
+from axloom.ir.expr import Expr, select
 
 _ROUNDING = {DType.FLOAT32: 2.0**-15, DType.FLOAT64: 2.0**-40}
 """The relative error that a sum of equal squares may have."""
@@ -29,6 +29,7 @@ def squared_deviations(squares: Expr, drift: Expr, offset: Expr) -> Expr:
 
     For constant data the two terms differ by rounding alone, and the result is exactly zero.
     """
-    excess = squares - call("min", drift * offset, float(np.finfo(squares.dtype.numpy).max))
     # Squares that overflow give infinity, but an infinite element gives NaN.
-    return select(excess < squares * _ROUNDING[squares.dtype], 0, excess + (drift - drift))
+    largest, product = float(np.finfo(squares.dtype.numpy).max), drift * offset
+    excess = squares + (drift - drift) - select(product < largest, product, largest)
+    return select(excess < squares * _ROUNDING[squares.dtype], 0, excess)

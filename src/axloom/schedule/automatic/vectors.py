@@ -34,13 +34,20 @@ _MOST_GATHERED_BYTES = 128 << 10
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
-    accumulates = all(stage.carries(axis) and len(stage.node.results) == 1 for stage in stages)
+    accumulates = all(stage.carries(axis) and _has_a_simple_state(stage) for stage in stages)
     has_long_chains = accumulates or heaviest >= 20 or (len(stages) == 1 and windows_of(stages[0]))
     registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
     registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
     needed = next_power_of_two(max(hint(axis.extent), 2))
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
+
+
+def _has_a_simple_state(stage: Stage) -> bool:
+    """One value, or a variance's two sums. Others are too large for four registers each."""
+    node = stage.node
+    is_sum = isinstance(node, Reduce) and node.combiner is SUM
+    return len(node.results) <= (2 if is_sum else 1)
 
 
 def windows_of(stage: Stage) -> dict[Var, Var]:
