@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import Host
 
 Addresses: TypeAlias = tuple[int, ...]
@@ -49,6 +50,8 @@ class FrozenValues:
             del entry  # So that the old values are freed before the new are made.
             watch = host.watch(weights) if isinstance(host, WatchingHost) else lambda: False
             values = self._compute(weights)
+            if isinstance(host, GpuHost):
+                host.finish()  # A call on another stream may read them next.
             entry = _Entry(versions, watch, values, self._watching(weights, addresses))
             self._entries[addresses] = entry
         return entry.values

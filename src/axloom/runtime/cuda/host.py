@@ -89,5 +89,12 @@ class GpuHost(ABC):
         """Inside it, the framework allocates on the device."""
         return nullcontext()
 
+    def finish(self) -> None:
+        """Wait for the work that is on the current stream."""
+        with self.selected(), self.device.current:
+            marker = self.device.marker()
+            marker.record(self.stream())
+            marker.wait()
+
     def quickened(self, call: Capturable) -> Step:
         return call

@@ -41,6 +41,7 @@ from axloom.schedule.automatic.vectors import (
     order_private_loops,
     padded_read,
     streams_rows,
+    sums_two_values,
     vector_width,
     vectorize,
 )
@@ -57,6 +58,9 @@ from axloom.targets.description import CACHE_LINE, Target
 
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
+_ROWS_IN_A_BLOCK = 16
+_SHORT_ROW_BYTES = 256
+"""With longer rows, a block leaves the memory system idle for longer than it saves."""
 
 
 def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
@@ -89,7 +93,14 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     along |= dict.fromkeys(_between_rows(stages, shared, along))
     _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
     few = None if stencil else _few_rows(outer, along)
+    rows = None if stencil or few or outer != shared else _block_of_rows(shared, along)
+    if rows:
+        outer = [*shared[:-1], Outer(shared[-1], _ROWS_IN_A_BLOCK)]
+        along |= {s: rows for s in stages if isinstance(s.node, Map) and {*s.loops} <= {*shared}}
     sharing = _share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
+    if rows:
+        for stage in stages:
+            stage.derive(rows)
     is_one_pass = (
         stencil and len(set(along.values())) == 1 and all(isinstance(s.node, Map) for s in stages)
     )
@@ -115,6 +126,26 @@ def _between_rows(stages: Sequence[Stage], shared: Sequence[Var], along: Lanes) 
     rows = {axis for stage in folds for axis in stage.loops if not stage.carries(axis)}
     own = {stage: set(stage.loops).difference(shared) for stage in stages}
     return [s for s in stages if isinstance(s.node, Map) and own[s] and own[s] <= rows]
+
+
+def _block_of_rows(shared: Sequence[Var], along: Lanes) -> Var | None:
+    """The loop over a few short rows that are normalised together.
+
+    One row at a time, most of the time would go to waiting for its mean and its deviation. In a
+    block, the rows' sums overlap, and their statistics are computed as one vector.
+    """
+    folds = {stage: lane for stage, lane in along.items() if lane and stage.carries(lane)}
+    is_short = all(
+        hint(lane.extent) * element_bytes(stage) <= _SHORT_ROW_BYTES
+        and {*stage.loops} == {*shared, lane}
+        for stage, lane in folds.items()
+    )
+    has_variance = any(sums_two_values(stage) for stage in folds)
+    if not (
+        shared and is_short and has_variance and hint(shared[-1].extent) >= 4 * _ROWS_IN_A_BLOCK
+    ):
+        return None
+    return Inner(shared[-1], _ROWS_IN_A_BLOCK)
 
 
 def _few_rows(shared: Sequence[Var], along: Lanes) -> Var | None:

@@ -34,7 +34,10 @@ _MOST_GATHERED_BYTES = 128 << 10
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
-    accumulates = all(stage.carries(axis) and _has_a_simple_state(stage) for stage in stages)
+    accumulates = all(
+        stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
+        for stage in stages
+    )
     has_long_chains = accumulates or heaviest >= 20 or (len(stages) == 1 and windows_of(stages[0]))
     registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
@@ -43,11 +46,10 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 
 
-def _has_a_simple_state(stage: Stage) -> bool:
-    """One value, or a variance's two sums. Others are too large for four registers each."""
+def sums_two_values(stage: Stage) -> bool:
+    """As the second pass of a variance does."""
     node = stage.node
-    is_sum = isinstance(node, Reduce) and node.combiner is SUM
-    return len(node.results) <= (2 if is_sum else 1)
+    return isinstance(node, Reduce) and node.combiner is SUM and len(node.results) == 2
 
 
 def windows_of(stage: Stage) -> dict[Var, Var]:
