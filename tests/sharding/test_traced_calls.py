@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from written_pages import Watched
 
 import axloom
 from axloom.errors import ShardingError
@@ -195,3 +196,20 @@ def test_values_that_no_rank_has_are_refused():
 def test_a_sparse_gradient_is_refused():
     with pytest.raises(ShardingError, match="gradient of weight is sparse"):
         axloom.plan(nn.Embedding(4, 2, sparse=True), torch.arange(4), mesh=TWO, backward=True)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "simulated", "parallel"])
+def test_a_write_to_a_part_stores_to_that_part_alone(framework):
+    def write(x):
+        x[1, 2:] = -0.0
+        return x.sum(1)
+
+    watched = Watched(np.zeros((4, 5), np.float32))
+    x = watched.array if framework == "numpy" else torch.from_numpy(watched.array)
+    if framework == "parallel":
+        axloom.parallelize(Module(lambda _, x: write(x)), x, mesh=axloom.Mesh(m=1))(x)
+        torch.distributed.destroy_process_group()
+    else:
+        plan_of(write, x).simulate(x)
+    assert np.argwhere(watched.written()).tolist() == [[1, 2], [1, 3], [1, 4]]
+    assert np.signbit(watched.array).sum() == 3

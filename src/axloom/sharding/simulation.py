@@ -42,11 +42,14 @@ class Simulation:
         ]
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        given, count = dict(zip(self._graph.inputs, inputs)), len(self._graph.outputs)
+        # Only NumPy's graphs have updates. Of those, the elements that change are stored.
+        before = {target: np.copy(given[target]) for target, _ in self._graph.updates}
         by_device = self.on_each_device(inputs, sizes)
         results = [self._joined(*pair) for pair in zip(self._graph.needed, zip(*by_device))]
-        given, count = dict(zip(self._graph.inputs, inputs)), len(self._graph.outputs)
-        for (target, _), value in zip(self._graph.updates, results[count:]):
-            given[target][...] = value
+        for (target, old), new in zip(before.items(), results[count:]):
+            bits = f"u{old.itemsize}"
+            np.copyto(given[target], new, where=new.view(bits) != old.view(bits))
         return results[:count]
 
     def on_each_device(

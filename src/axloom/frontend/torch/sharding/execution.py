@@ -6,7 +6,7 @@ import collections
 import functools
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -27,6 +27,7 @@ from axloom.frontend.torch.sharding.processes import (
     telling_of_failure,
 )
 from axloom.frontend.torch.sharding.tracing import TracedCall
+from axloom.frontend.torch.sharding.updates import store_changes, with_snapshots
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.options import Options
@@ -53,6 +54,13 @@ def fingerprint(traced: TracedCall, partition: Partition) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
+class Prepared(NamedTuple):
+    given: list[torch.Tensor]
+    """The call's tensors, as they were before it."""
+    parts: list[torch.Tensor]
+    """This rank's part of each."""
+
+
 class RankCall:
     def __init__(
         self, traced: TracedCall, partition: Partition, mesh: DeviceMesh, options: Options
@@ -75,31 +83,26 @@ class RankCall:
         self._buffers: dict[int, BufferChecksum] = collections.defaultdict(BufferChecksum)
 
     @torch.no_grad()
-    def prepare(self, call: Call) -> list[torch.Tensor]:
-        """This rank's part of each of the call's tensors."""
+    def prepare(self, call: Call) -> Prepared:
         outline = self.traced.outline
         if forward_ad._current_level >= 0:
             raise ShardingError("a sharded model has no forward-mode derivative")
-        parts = [self._part(*pair) for pair in zip(call.tensors, self.traced.graph.inputs)]
         if outline.updated:
             call.require_unshared(outline.updated)
-        for position in outline.updated if outline.differentiated else ():
-            parts[position] = parts[position].clone()  # For the backward pass, as it was before.
-        return parts
+        given = with_snapshots(call.tensors, outline.updated)
+        return Prepared(given, [self._part(*p) for p in zip(given, self.traced.graph.inputs)])
 
-    def __call__(self, call: Call, parts: Sequence[torch.Tensor]) -> Any:
+    def __call__(self, call: Call, prepared: Prepared) -> Any:
         outline = self.traced.outline
         if outline.differentiated:
-            run = functools.partial(self._forward, call, parts)
+            run = functools.partial(self._forward, call, prepared)
             outputs = _Differentiable.apply(self, run, *call.tensors)  # type: ignore
         else:
             with torch.no_grad():
-                outputs, _ = self._forward(call, parts)
+                outputs, _ = self._forward(call, prepared)
         return outline.structure.filled(outputs)
 
-    def _forward(
-        self, call: Call, parts: Sequence[torch.Tensor]
-    ) -> tuple[list[torch.Tensor], list[Any]]:
+    def _forward(self, call: Call, prepared: Prepared) -> tuple[list[torch.Tensor], list[Any]]:
         """The results, and what the backward pass needs."""
         traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
         own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
@@ -111,11 +114,11 @@ class RankCall:
         alike = hash((checksum([*call.arguments, *traced.constants]), *buffers))
         seed = agree(self._fingerprint, alike, own_seed)
         seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
-        inputs = [*parts, *seeds.unbind(), *traced.constants]
+        inputs = [*prepared.parts, *seeds.unbind(), *traced.constants]
         outputs = self._run(0, inputs, seed)
         count = outline.results + len(outline.updated)
         for position, value in zip(outline.updated, outputs[outline.results : count]):
-            _local(call.tensors[position]).copy_(value)
+            store_changes(_local(call.tensors[position]), _local(prepared.given[position]), value)
         results = [self._handed_over(*p) for p in zip(outputs[: outline.results], graph.outputs)]
         if not outline.differentiated:
             return results, []

@@ -17,6 +17,7 @@ from axloom.frontend.torch.operators.seeds import seed_source
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.dtensors import placement_of
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
+from axloom.frontend.torch.sharding.updates import store_changes, with_snapshots
 from axloom.ir.dtype import DType
 from axloom.options import Options
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
@@ -140,14 +141,15 @@ def plan_torch(
         require_planned(now)
         now.require_unshared(traced.outline.updated)
         seeds = seed_source(traced.seeds)() if traced.seeds else ()
+        given = with_snapshots(now.tensors, traced.outline.updated)
         inputs = [
-            *(t.detach().resolve_neg().contiguous() for t in now.tensors),
+            *(t.detach().resolve_neg().contiguous() for t in given),
             *seeds,
             *traced.constants,
         ]
         outputs, outline = simulation()(inputs), traced.outline
         for position, value in zip(outline.updated, outputs[outline.results :]):
-            now.tensors[position].copy_(value)
+            store_changes(now.tensors[position], given[position], value)
         return outline.structure.filled(outputs)
 
     return Plan(shown, simulate)
