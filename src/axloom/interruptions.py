@@ -13,6 +13,7 @@ import functools
 import inspect
 import itertools
 import os
+import re
 import signal
 import sys
 import sysconfig
@@ -29,6 +30,7 @@ LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 # An exception in these is lost, or leaves a lock held, a module half made or memory freed twice.
 _FRAGILE_PACKAGES = {"llvmlite", "threading", "concurrent", "importlib", "weakref", "_weakrefset"}
 _FRAGILE_METHODS = {"__enter__", "__exit__", "__del__"}
+_FRAME_NAMES = re.compile("frame|frm|stack")
 _SIGACTION_BYTES = 256
 
 _raised: list[BaseException] = []
@@ -48,22 +50,25 @@ def interruptible(work: Callable[Arguments, Result]) -> Callable[Arguments, Resu
             return _run(work, args, kwargs, [])
         if _frames_of_work(sys._getframe()):
             return _run(work, args, kwargs, _raised)
-        _raised.clear()
         try:
             result = _run_with_relays(work, args, kwargs)
         except BaseException:
             if not _raised:
                 raise
-        if _raised:
-            raise _raised.pop()
-        return result
+        if not _raised:
+            return result
+        del _raised[:-1]
+        raise _raised.pop()
 
     return call
 
 
 def is_interruption(error: BaseException) -> bool:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(map(_is_signal_handler, frames)) or (bool(frames) and _was_sent_by_a_thread(error))
+    if error.__traceback__ is None:
+        return False
+    # The first frame has caught `error`. A snapshot of its locals would keep both alive in a cycle.
+    deeper = traceback.walk_tb(error.__traceback__.tb_next)
+    return any(_is_signal_handler(frame) for frame, _ in deeper) or _was_sent_by_a_thread(error)
 
 
 def reraise_interruption(error: BaseException) -> None:
@@ -180,10 +185,13 @@ def _is_signal_handler(frame: FrameType) -> bool:
     given += extra if type(extra := values.get(rest or "")) is tuple else ()
     if any(type(a) is int and type(b) is FrameType for a, b in itertools.pairwise(given)):
         return True
-    # Some styles begin a handler with `del signum, frame`.
-    last = rest or (names[-1] if len(names) > 1 else None)
-    is_users = type(frame.f_globals) is dict and not frame.f_code.co_filename.startswith(LIBRARIES)
-    return is_users and last is not None and last not in values
+    # Some styles begin with `del signum, frame`, but any function may delete what it does not use.
+    if rest and rest not in values:
+        return names in ([], ["self"]) and not frame.f_code.co_filename.startswith(LIBRARIES)
+    return any(
+        type(values.get(number, 0)) is int and name not in values and _FRAME_NAMES.search(name)
+        for number, name in itertools.pairwise(names)
+    )
 
 
 def _was_sent_by_a_thread(error: BaseException) -> bool:

@@ -7,6 +7,8 @@ import gc
 import signal
 import sys
 import threading
+import types
+import weakref
 
 import llvmlite.binding
 import numpy as np
@@ -19,7 +21,9 @@ from axloom.frontend.numpy.arrays import external
 from axloom.frontend.numpy.objects import overlaps
 from axloom.frontend.numpy.recording.trace import Trace
 from axloom.frontend.torch import aot
+from axloom.interruptions import is_interruption
 from axloom.runtime import cache
+from axloom.runtime.garbage import without_collections
 from axloom.runtime.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
@@ -185,3 +189,52 @@ def test_a_timeout_that_the_caller_is_handling_is_not_raised_again():
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert total == 3
+
+
+def forgets_a_mask(x, mask):
+    del mask
+    raise ValueError("its own")
+
+
+def forgets_the_rest(x, *rest):
+    del rest
+    raise ValueError("its own")
+
+
+def forgets_the_frame(signum, frame):
+    del frame
+    raise ValueError("rang")
+
+
+def forgets_everything(*args):
+    del args
+    raise ValueError("rang")
+
+
+@pytest.mark.parametrize("function", [forgets_a_mask, forgets_the_rest])
+def test_a_function_that_deletes_an_argument_is_no_signal_handler(function):
+    with pytest.raises(ValueError) as caught:
+        function(1, 2)
+    assert not is_interruption(caught.value)
+
+
+@pytest.mark.parametrize("handler", [forgets_the_frame, forgets_everything])
+def test_a_signal_handler_may_delete_its_arguments(handler):
+    previous = signal.signal(signal.SIGUSR1, handler)
+    with pytest.raises(ValueError) as caught:
+        signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, previous)
+    assert is_interruption(caught.value)
+
+
+@pytest.mark.parametrize("index", [0, 5], ids=["a guard raises", "the call fails"])
+def test_an_error_that_axloom_catches_keeps_no_argument_alive(index):
+    jitted, at = axloom.jit(lambda x, at, c: x[at] * getattr(c, "scale", 1)), np.array([0])
+    for config in types.SimpleNamespace(scale=2), types.SimpleNamespace():
+        jitted(np.ones(2), at, config)
+    with without_collections():
+        kept = weakref.ref(x := np.ones(2))
+        with contextlib.suppress(IndexError):
+            jitted(x, at + index, config)
+        del x
+        assert kept() is None
