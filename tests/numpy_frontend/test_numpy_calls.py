@@ -253,7 +253,7 @@ def test_the_manual_runs_where_pytorch_cannot_be_imported(tmp_path):
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
     (tmp_path / "example.py").write_text(examples)
-    printed = run_python("-W", "error", tmp_path / "example.py")
+    printed = run_python("-W", "error", "-W", "default::RuntimeWarning", tmp_path / "example.py")
     assert "0 fallbacks" in printed
     assert "axis 0 changed from 100 to 120; it is now symbolic" in printed
 

@@ -74,6 +74,25 @@ def test_a_warning_that_is_made_an_error_is_raised(rule):
         assert np.isnan(axloom.jit(log_after_a_write, strict=True)(np.zeros(2))).all()
 
 
+def test_a_filter_that_makes_every_warning_an_error_refuses_only_what_cannot_be_compiled():
+    warnings.simplefilter("error")
+    assert axloom.jit(log_after_a_write)(np.full(1, 2.0)).tolist() == [0]
+    for function in np.sort, lambda x: x if x.sum() else -x:
+        with pytest.raises(FallbackWarning):
+            axloom.jit(function)(np.ones(2))
+    assert np.isnan(axloom.jit(log_after_a_write, verify=True)(np.zeros(2))).all()
+
+
+def test_a_call_that_a_filter_leaves_to_numpy_warns_once():
+    jitted = axloom.jit(log_after_a_write)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        warnings.simplefilter("error", RuntimeWarning)
+        jitted(np.full(2, 2.0))
+        jitted(np.full(2, 2.0))
+    (warning,) = caught
+    assert "a warnings filter makes RuntimeWarning an error" in str(warning.message)
+
+
 def test_errstate_inside_covers_a_call_between_kernels():
     def function(x):
         with np.errstate(invalid="ignore"):

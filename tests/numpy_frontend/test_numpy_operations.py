@@ -254,7 +254,7 @@ def test_results_are_laid_out_as_numpy_lays_them_out(source):
         "np.array([1, 300], np.uint8) + u[0, 0]",
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "default::RuntimeWarning")
 def test_an_error_is_numpys_own_at_the_users_line(source):
     function, names = program(source)
     with pytest.raises(Exception) as expected:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -37,6 +38,8 @@ MOST_VARIANTS = 32
 _FOR_TORCH = 'jit traces only NumPy. For PyTorch code, use torch.compile(..., backend="axloom").'
 _STAY_COMPILED = "Calls without this fault stay compiled."
 _KERNELS_ARE_SILENT = "np.errstate or np.seterr asks for floating-point errors, which kernels omit"
+_WARNINGS_RAISE = "a warnings filter makes RuntimeWarning an error, and kernels give none"
+_LET_WARNINGS_PASS = 'To stay compiled, add the filter default::RuntimeWarning, or use "strict".'
 
 
 class Jitted(Inlined):
@@ -123,12 +126,20 @@ class Jitted(Inlined):
         return entry
 
     def _unless_warnings_raise(self, guards: Guards) -> list[str]:
-        """NumPy then runs the call, with no FallbackWarning, which might be an error as well."""
-        if self.options.strict:
+        if self.options.strict or self.options.verify:
             return []
-        filters, function = guards.constant(WarningFilters()), guards.constant(self.__wrapped__)
+        filters, run = guards.constant(WarningFilters()), guards.constant(self._with_warnings)
         are_new = f"{guards.constant(warnings)}.filters != {filters}.harmless"
-        return [f"if {are_new} and {filters}.raise_numpys(): return {function}(*args, **kwargs)"]
+        return [f"if {are_new} and {filters}.raise_numpys(): return {run}(args, kwargs)"]
+
+    def _with_warnings(self, args: Any, kwargs: Any) -> Any:
+        """The function does compile, so a filter that forbids fallbacks must not fail the call."""
+        if _WARNINGS_RAISE not in self._warned:
+            failure = Untraceable(self.origin, _WARNINGS_RAISE, _LET_WARNINGS_PASS)
+            message = _message(f"{self.origin.operation} runs in plain NumPy", failure)
+            with contextlib.suppress(FallbackWarning):
+                self._warn_once(_WARNINGS_RAISE, message, self.origin)
+        return self.__wrapped__(*args, **kwargs)
 
     def _compiled(self, traced: Traced) -> list[str]:
         trace, graph = traced.trace, with_unused_checked(traced.graph)
