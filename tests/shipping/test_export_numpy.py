@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors
 import safetensors.numpy
 
 import axloom
@@ -140,6 +141,13 @@ def test_keys_must_keep_their_order_only_if_the_code_depends_on_it(shipped):
     np.testing.assert_array_equal(by_keyword(**given), WEIGHT[:3])
     with pytest.raises(ArgumentError, match="keywords must come in the order"):
         by_keyword(**swapped)
+
+
+@pytest.mark.parametrize(("function", "version"), [(lambda d: d["b"] * 2, "1"), (stacked, "2")])
+def test_a_file_has_the_earliest_version_that_can_hold_it(tmp_path, function, version):
+    axloom.export(function, {"a": WEIGHT[0], "b": WEIGHT[1]}, path=tmp_path / "model")
+    with safetensors.safe_open(tmp_path / "model", "numpy") as file:
+        assert file.metadata()["axloom.version"] == version
 
 
 def test_structures_are_kept(shipped):

@@ -38,7 +38,7 @@ def reading(index, tensor="x", **more):
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "weights: .*damaged or has been edited"),
         (lambda data: data.replace(b"sum", b"max", 1), "does not match its checksum"),
         (lambda data: data.replace(b'"F32"', b'"I32"', 1), "dtype or shape has been changed"),
-        (lambda data: data.replace(b'version":"1"', b'version":"2"'), "version 2.*Upgrade axloom"),
+        (lambda data: data.replace(b'version":"1"', b'version":"3"'), "version 3.*Upgrade axloom"),
         (lambda data: safetensors.numpy.save({"w": X}), "no model that axloom.export wrote"),
     ],
 )

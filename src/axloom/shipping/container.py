@@ -49,6 +49,7 @@ class Contents:
     graphs: Sequence[str]
     """JSON, as the interface is. Most runs find their plan in the cache, and parse no graph."""
     weights: Mapping[str, Weight]
+    version: int
     digest: str = ""
     """Of the texts, and so of the weights' checksums, once it is in a file."""
 
@@ -88,14 +89,13 @@ def read(path: Path) -> Contents:
 def read_from(file: BufferedIOBase) -> Contents:
     """The weights are read-only copies. A write to the file meanwhile fails their checksums."""
     metadata, stored, size = _header(file)
-    _check_version(metadata)
-    texts = _checked_texts(metadata)
+    version, texts = _checked_version(metadata), _checked_texts(metadata)
     memory = np.empty(size, np.uint8)
     expect(file.readinto(memory.data) == size, _NO_SAFETENSORS)
     memory.flags.writeable = False
     with inside("its weights"):
         weights = _weights(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
-    return Contents(texts[0], texts[2:], weights, metadata[_CHECKSUM])
+    return Contents(texts[0], texts[2:], weights, version, metadata[_CHECKSUM])
 
 
 def holds(path: Path, contents: Contents) -> bool:
@@ -121,7 +121,7 @@ def _tensors_and_metadata(contents: Contents) -> tuple[dict[str, NDArray[Any]], 
     }
     texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
     texts |= {_GRAPH.format(number): graph for number, graph in enumerate(contents.graphs)}
-    return arrays, {_VERSION: str(VERSION), _CHECKSUM: _digest(texts.values()), **texts}
+    return arrays, {_VERSION: str(contents.version), _CHECKSUM: _digest(texts.values()), **texts}
 
 
 def _opened(path: Path) -> BufferedIOBase:
@@ -167,16 +167,17 @@ def _stored(value: Any) -> _Stored:
     return _Stored(start, end, entry["dtype"], entry["shape"])
 
 
-def _check_version(metadata: Mapping[str, str]) -> None:
+def _checked_version(metadata: Mapping[str, str]) -> int:
     expect(_VERSION in metadata, "it holds tensors, but no model that axloom.export wrote")
     version = metadata[_VERSION][:20]
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         is_newer = version.isdecimal() and int(version) > VERSION
         expect(is_newer, f"its format version {version!r} is not valid")
         raise ModelFileError(
             f"it is in format version {version}, and this axloom reads up to version {VERSION}. "
             "Upgrade axloom to load it"
         )
+    return int(version)
 
 
 def _checked_texts(metadata: Mapping[str, str]) -> list[str]:

@@ -78,9 +78,10 @@ def export(
     interface = {"parameters": call.parameters, "inputs": inputs, "variants": variants}
     if (other := call.in_another_order()) and not _traces_to(made[0], frontend, other, weights):
         interface["ordered"] = call.further_keywords
+    version = 2 if "ordered" in interface else 1
     progress(f"Writing {path}")
     try:
-        contents = Contents(compact_json(interface), graphs, weights.named)
+        contents = Contents(compact_json(interface), graphs, weights.named, version)
         return container.write(path, contents, Source).interface
     except ModelFileError as error:
         raise ExportError(f"the model is beyond what a file can hold: {error}") from None

@@ -1,11 +1,12 @@
-"""The names in version 1 of the file format. They stay as they are when the IR changes."""
+"""The names in the file format. They stay as they are when the IR changes."""
 
 from __future__ import annotations
 
 from axloom.ir import combiners
 from axloom.ir.dtype import DType
 
-VERSION = 1
+VERSION = 2
+"""The latest. A file has the earliest version that can hold it."""
 
 DTYPES = {
     "bool": DType.BOOL,
