@@ -1,6 +1,8 @@
 """A written array that shares bytes with another gives NumPy's answer. Others compile."""
 
+import array
 import contextlib
+import ctypes
 import mmap
 import tracemalloc
 from multiprocessing.shared_memory import SharedMemory
@@ -11,6 +13,7 @@ import pytest
 import axloom
 from axloom.errors import FallbackWarning
 from axloom.frontend.numpy.objects import overlaps
+from axloom.runtime import mappings
 
 COUNT = 4096
 
@@ -44,6 +47,7 @@ PAIRS = {
     "views": lambda a, b: (np.asarray(np.memmap(a, float, "r"))[::2], mapped(b)[::2]),
     "offset": lambda a, b: (mapped(a, offset=16384), mapped(b)[2048:]),
     "as_strided": lambda a, b: (np.lib.stride_tricks.as_strided(mapped(a)), mapped(b)),
+    "ctypes": lambda a, b: (np.ctypeslib.as_array(np.ctypeslib.as_ctypes(mapped(a))), mapped(b)),
     "dlpack": lambda a, b: (np.from_dlpack(mapped(a)), mapped(b)),
 }
 
@@ -70,6 +74,16 @@ def test_separate_parts_of_one_file_compile(files):
     ]:
         jitted(source, target)
         np.testing.assert_array_equal(target[1:-1], (source[:-2] + source[2:]) / 2)
+
+
+def test_the_process_map_is_read_only_if_a_written_array_may_lie_in_a_file(files, monkeypatch):
+    jitted = axloom.jit(lambda a, b, target: smooth(a + b, target), strict=True)
+    monkeypatch.delattr(mappings, "_mapping_at")
+    zeros = [0.0] * COUNT
+    for buffer in np.array(zeros), array.array("d", zeros), (ctypes.c_double * COUNT)(*zeros):
+        a, b, target = *map(mapped, files), np.frombuffer(buffer)
+        jitted(a, b, target)
+        assert target[1:-1].all()
 
 
 def test_shared_memory_that_is_attached_twice_gives_numpys_answer():

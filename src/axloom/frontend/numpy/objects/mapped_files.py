@@ -1,81 +1,46 @@
-"""Two memory maps of one file hold the same bytes at different addresses."""
+"""Arrays that may lie in a mapped file, where they can overlap though their addresses do not."""
 
 from __future__ import annotations
 
 import mmap
-import weakref
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-_MAPS = Path("/proc/self/maps")
-_MAPS_EXIST = _MAPS.exists()
-_FIRST_FILE, _FILE_SPAN = 1 << 62, 1 << 46
-"""Files are given addresses that no real memory has."""
+from axloom.runtime.mappings import Memory, file_addresses, may_be_in_a_file
 
 
-class _Mapping(NamedTuple):
-    file: str
-    shift: int | None
-    """What turns an address into an offset in the file, if that is known."""
+def at_file_addresses(arrays: list[Any], written: int) -> list[Any]:
+    """Arrays that overlap by address wherever one of the first `written` shares bytes with another.
 
-
-_known: dict[tuple[int, int], _Mapping | None] = {}
-"""By the id of a live object that keeps the memory mapped. Reading `_MAPS` takes long."""
-
-
-def at_file_addresses(arrays: list[Any]) -> list[Any]:
-    """Arrays that overlap by address wherever these share bytes. They must never be read."""
-    holders = {}
-    for position, array in enumerate(arrays):
+    They must never be read.
+    """
+    for array in arrays[:written]:
         base = array.base
         is_numpys = base is None or (type(base) is np.ndarray and base.base is None)
-        if not is_numpys and array.size and (holder := _holder(array)) is not None:
-            holders[position] = holder
-    if len(holders) < 2:
-        return arrays
-    found = {k: each for k, holder in holders.items() if (each := _mapping(holder, arrays[k]))}
-    files = {mapping.file: number for number, mapping in enumerate(found.values())}
-    if len(files) == len(set(found.values())) and _MAPS_EXIST:
-        return arrays
+        if not is_numpys and (memory := _memory(array)) and may_be_in_a_file(memory):
+            return _moved(arrays)
+    return arrays
+
+
+def _moved(arrays: list[Any]) -> list[Any]:
+    memories = {position: each for position, x in enumerate(arrays) if (each := _memory(x))}
     moved = arrays.copy()
-    for position, (file, shift) in found.items():
-        interface = dict(arrays[position].__array_interface__)
-        offset = 0 if shift is None else interface["data"][0] + shift
-        interface["data"] = _FIRST_FILE + files[file] * _FILE_SPAN + offset, True
+    for position, address in file_addresses(memories).items():
+        interface = arrays[position].__array_interface__ | {"data": (address, True)}
         moved[position] = np.asarray(SimpleNamespace(__array_interface__=interface))
     return moved
 
 
-def _holder(array: Any) -> Any:
-    """An object that keeps the array's memory alive, or None if that is on the heap."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        array, owner = (array, owner.obj) if isinstance(owner, memoryview) else (owner, owner.base)
+def _memory(array: Any) -> Memory | None:
+    """None if it is on the heap."""
+    holder = owner = array
+    while isinstance(owner, (np.ndarray, memoryview)):
+        holder, owner = (holder, owner.obj) if type(owner) is memoryview else (owner, owner.base)
         if type(owner).__name__ == "DummyArray":  # From `as_strided`.
             owner = vars(owner)["base"]
-    if isinstance(owner, mmap.mmap):
-        return owner
-    is_private_tensor = hasattr(type(owner), "is_shared") and not owner.is_shared()
-    return None if isinstance(owner, bytes | bytearray | None) or is_private_tensor else array
-
-
-def _mapping(holder: Any, array: Any) -> _Mapping | None:
-    key = id(holder), len(holder) if isinstance(holder, mmap.mmap) else 0  # Resizing may move it.
-    if key not in _known:
-        weakref.finalize(holder, _known.pop, key, None)
-        _known[key] = _mapping_at(array.__array_interface__["data"][0])
-    return _known[key]
-
-
-def _mapping_at(address: int) -> _Mapping | None:
-    if not _MAPS_EXIST:
-        return _Mapping("any file", None)
-    for line in _MAPS.read_bytes().splitlines():
-        span, _, offset, device, inode, *_ = line.split()
-        start, end = (int(bound, 16) for bound in span.split(b"-"))
-        if start <= address < end and inode != b"0":
-            return _Mapping(f"{device!r} {inode!r}", int(offset, 16) - start)
-    return None
+    if owner is None or isinstance(owner, (bytes, bytearray)) or not array.size:
+        return None
+    address = array.__array_interface__["data"][0]
+    return (owner, len(owner), address) if isinstance(owner, mmap.mmap) else (holder, 0, address)

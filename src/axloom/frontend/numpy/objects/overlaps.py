@@ -47,7 +47,7 @@ def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Capt
 
 def _first_overlap(arrays: list[Any], written: int) -> tuple[int, int] | None:
     """The positions of two arrays that may share memory. The first is among the first `written`."""
-    arrays, count = at_file_addresses(arrays), len(arrays)
+    arrays, count = at_file_addresses(arrays, written), len(arrays)
     for group in (range(count),) if written <= _MOST_PAIRS_EACH else _neighbours(arrays):
         for later, first in enumerate(group, 1):
             if first >= written:
