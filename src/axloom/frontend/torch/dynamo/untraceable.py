@@ -1,4 +1,4 @@
-"""Code that Dynamo can trace and AOTAutograd cannot runs in eager."""
+"""Code that Dynamo traces runs in eager if AOTAutograd cannot, or if a handler would be lost."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from torch._dynamo.exc import (
     SkipFrame,
     exceptions_allowed_to_be_fallback,
 )
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from axloom.diagnosis.recovery import cause_of
 from axloom.errors import AxloomError, FallbackError, FallbackWarning
+from axloom.frontend.torch.dynamo.handlers import handled_line
 from axloom.interruptions import interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
 
@@ -54,6 +56,8 @@ def _compiled_or_eager(
     attempt: Callable[[], Callable[..., Any]], gm: GraphModule, options: Options
 ) -> Callable[..., Any]:
     """The error may be the program's own, in which case eager raises it in its own words."""
+    if not options.strict:
+        _skip_for_a_handler(gm)
     try:
         return attempt()
     except Abandoned:
@@ -67,3 +71,14 @@ def _compiled_or_eager(
             raise FallbackError(f"this code cannot be compiled: {reason}") from error
         warnings.warn(f"this code runs in eager PyTorch: {reason}", FallbackWarning, stacklevel=2)
         return gm.forward
+
+
+def _skip_for_a_handler(gm: GraphModule) -> None:
+    """Dynamo then runs the function in Python, and compiles those that it calls."""
+    if (place := handled_line(gm)) and not InstructionTranslator.current_tx().one_graph:
+        message = (
+            "this function runs in eager PyTorch: it handles an error that depends on data.\n"
+            "The functions that it calls are still compiled, so move the rest into one."
+        )
+        warnings.warn_explicit(message, FallbackWarning, *place)
+        raise SkipFrame
