@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
-from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import Host
 
 Addresses: TypeAlias = tuple[int, ...]
@@ -21,6 +20,13 @@ class WatchingHost(Protocol):
 
     def watch(self, tensors: Sequence[Any]) -> Callable[[], bool]:
         """A function that tells whether any of `tensors` has been written since."""
+
+
+@runtime_checkable
+class QueuingHost(Protocol):
+    """A host whose kernels run after their call has returned, as a GPU's do."""
+
+    def finish(self) -> None: ...
 
 
 class _Entry(NamedTuple):
@@ -50,7 +56,7 @@ class FrozenValues:
             del entry  # So that the old values are freed before the new are made.
             watch = host.watch(weights) if isinstance(host, WatchingHost) else lambda: False
             values = self._compute(weights)
-            if isinstance(host, GpuHost):
+            if isinstance(host, QueuingHost):
                 host.finish()  # A call on another stream may read them next.
             entry = _Entry(versions, watch, values, self._watching(weights, addresses))
             self._entries[addresses] = entry
