@@ -133,3 +133,13 @@ def test_under_jit(length, dtype):
 
     rows = constant_rows(length, dtype).numpy()
     assert not any(map(np.any, spreads(rows, rows.T.copy())))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_covariances_under_jit(dtype):
+    @axloom.jit(strict=True)
+    def covariances(rows):
+        return np.cov(rows, dtype=rows.dtype), np.corrcoef(rows)
+
+    covariance, correlation = covariances(constant_rows(1000, dtype).numpy())
+    assert not covariance.any() and np.isnan(correlation).all()

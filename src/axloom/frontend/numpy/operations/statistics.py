@@ -46,6 +46,12 @@ def mean(
     return delivered(as_result(x, rows, means, x.dtype, bool(keepdims)), out)
 
 
+def _centred(trace: Trace, x: Any, axis: Any, where: Any = True) -> Any:
+    """The second mean is the rounding of the first, which constant data would show."""
+    nearly = x - mean(trace, x, axis, keepdims=True, where=where)
+    return nearly - mean(trace, nearly, axis, keepdims=True, where=where)
+
+
 def _spread(function: Any, is_root: bool) -> None:
     @lowers(function)
     def lowering(
@@ -65,9 +71,7 @@ def _spread(function: Any, is_root: bool) -> None:
         if where is not True:
             require(x.dtype != np.float16, "it rounds to float16 after each step")
             mask = np.broadcast_to(as_array(trace, where), x.shape)
-            centred = x - mean(trace, x, axis, keepdims=True, where=mask)
-            # What is left is the rounding of that mean, which constant data would show.
-            centred = centred - mean(trace, centred, axis, keepdims=True, where=mask)
+            centred = _centred(trace, x, axis, mask)
             count = np.maximum(mask.sum(axis, keepdims=keepdims) - lost, 0)
             total = (centred * centred).sum(axis, keepdims=keepdims, where=mask)
             variance: Any = converted(total / count, x.dtype)
@@ -190,7 +194,7 @@ def cov(
     require(
         type(lost) is int and trace.sizes.at_most(lost + 1, x.extents[1]), "it has too few samples"
     )
-    centred = x - x.mean(1, keepdims=True)
+    centred = _centred(trace, x, 1)
     return np.squeeze(centred @ centred.T / size_number(trace, x.extents[1] - lost))
 
 
