@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from traps import randn
 
+import axloom
+
 
 def channels_last(x):
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
@@ -50,6 +52,23 @@ def test_ties_in_float64(compiler):
         return F.interpolate(x, (24, 218)), F.interpolate(y, 93, mode="nearest-exact")
 
     compiler.check(resize, randn(1, 1, 14, 118).double(), randn(1, 1, 98).double())
+
+
+def test_a_pixel_midway_between_two(compiler):
+    def resize(x):
+        sizes = (41, 41), (41, 123)
+        return [F.interpolate(x, size, mode="nearest-exact") for size in sizes]
+
+    compiler.check(resize, randn(1, 2, 2, 2).requires_grad_(), gradients=True)
+
+
+@pytest.mark.parametrize("name", ["exact", "bilinear", "bicubic"])
+def test_exported(name, tmp_path):
+    mode, x, factors = FRACTIONS[name]
+    resize = torch.nn.Upsample(scale_factor=factors, mode=mode)
+    axloom.export(resize, x, path=tmp_path / "resize.axloom")
+    actual = axloom.load(tmp_path / "resize.axloom")(x.numpy())
+    torch.testing.assert_close(torch.from_numpy(actual), resize(x))
 
 
 def test_inside_a_checkpoint(compiler):

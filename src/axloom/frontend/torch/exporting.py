@@ -26,6 +26,7 @@ from axloom.frontend.torch.operators.seeds import seed_nodes
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
 from axloom.frontend.torch.rewrites.foreach import FOREACH
+from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
 from axloom.ir.graph import External
@@ -101,7 +102,7 @@ class _Flat(torch.nn.Module):
                     torch._check(extent == sizes.setdefault(name, extent))
         args, kwargs = request.arguments(tensors)
         results: list[tuple[str, Any]] = []
-        with fx_traceback.preserve_node_meta(), CallLines(sys._getframe()):
+        with fx_traceback.preserve_node_meta(), ResizingAsEager(), CallLines(sys._getframe()):
             returned = request.function(*args, **kwargs)
         self._note_results(tree_of(returned, "result", is_array, results))
         return [_fresh(tensor) for _, tensor in results]

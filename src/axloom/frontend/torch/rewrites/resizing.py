@@ -8,6 +8,7 @@ and they differ from one another in when they do.
 from __future__ import annotations
 
 import functools
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ _Factors = Sequence[float] | None
 
 _MOST_BY_PIXEL = 128
 """Up to this height plus width of the result, eager picks whole pixels whatever the layout."""
+_FUSES_MULTIPLY_ADDS = (
+    torch.backends.cpu.get_cpu_capability() != "DEFAULT" or platform.machine() != "x86_64"
+)
+"""Whether eager's kernels do."""
 
 
 def resize_as_eager(module: GraphModule) -> None:
@@ -81,7 +86,8 @@ def _resized(
     if not is_fake(x):  # The graph is being run in eager after all.
         return resize(factors)
     whole = factors and _whole_factors(x, mode, factors)
-    result, is_finer = resize(whole), x.dtype is torch.float64 and mode.startswith("nearest")
+    is_finer = mode == "nearest-exact" or (mode == "nearest" and x.dtype is torch.float64)
+    result = resize(whole)
     size = result.shape[2:]
     if (whole != factors or is_finer) and x.is_cpu and not _ignores_factors(x, mode, size):
         # Only the values change: the backward kernel still goes by the whole factors.
@@ -120,11 +126,17 @@ def _ignores_factors(x: Tensor, mode: str, size: Sequence[int]) -> bool:
 
 
 def _nearest(x: Tensor, mode: str, factors: _Factors, size: Sequence[int]) -> Tensor:
-    """With positions computed in float64 and then rounded, which decides ties another way."""
-    result = x
+    """With positions rounded as in eager's general kernel, which decides ties another way."""
+    result, offset = x, (mode != "nearest") / 2
     for axis, (old, new) in enumerate(zip(x.shape[2:], size)):
-        centres = torch.arange(new, dtype=x.dtype, device=x.device) + (mode != "nearest") / 2
-        positions = centres * (1 / factors[axis] if factors else old / new)
+        centres = torch.arange(new, dtype=torch.float64, device=x.device) + offset
+        scale = 1 / factors[axis] if factors else old / new
+        if x.dtype is torch.float64:
+            positions = centres * scale
+        else:
+            positions = centres * (centres.new_ones(()) * scale).float()
+            if _FUSES_MULTIPLY_ADDS:
+                positions = (positions - offset).float().double() + offset
         result = result.index_select(2 + axis, positions.float().long().clamp_max(old - 1))
     return result
 
