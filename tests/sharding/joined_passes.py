@@ -18,7 +18,8 @@ def simulated_passes(function, args, mesh, shardings):
     """Last comes a function from the call's tensors and the tangents to results and gradients."""
     model = function if isinstance(function, torch.nn.Module) else None
     planner, call = Planner(mesh, shardings, Options()), Call(model, function, args, {})
-    traced, partition = planner.later(call, True, state_pins(call, planner.first(call)[1]))
+    traced = planner.trace(call, backward=True)
+    partition = planner.later(call, traced, state_pins(call, planner.first(call)[1]))
     simulation = pipeline.simulation(partition, Options(), TorchHost())
 
     def run(inputs, on_each_device=False):

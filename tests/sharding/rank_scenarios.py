@@ -273,6 +273,17 @@ def an_earlier_optimiser():
         assert_close(whole(ours), theirs, **CLOSE)
 
 
+def an_earlier_reference_to_a_cut_buffer():
+    model = nn.BatchNorm1d(4).eval()
+    x, mean = torch.arange(8.0).view(2, 4), model.running_mean
+    axloom.parallelize(model, x, mesh=axloom.Mesh(m=WORLD), shardings={"running_mean": ("m",)})
+    mean.add_(1)
+    with pytest.raises(ShardingError, match="was running_mean before `parallelize`"):
+        model(x)
+    model.train()(x)
+    assert_close(mean.full_tensor(), x.mean(0) / 10)
+
+
 def ranks_in_another_order():
     model, reference = small_model()
     ranks, names = torch.arange(4).view(2, 2), ("a", "b")

@@ -1,5 +1,6 @@
 """A sharded model follows whatever its code reads, and refuses what it could not repeat."""
 
+import builtins
 import collections
 import contextlib
 import contextvars
@@ -11,6 +12,7 @@ import functools
 import io
 import itertools
 import logging
+import multiprocessing
 import operator
 import os
 import random
@@ -32,7 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 import axloom
 from axloom.errors import ShardingError
-from axloom.frontend.torch.sharding import tracing
+from axloom.frontend.torch.sharding import parallel, tracing
 
 ONE, X = axloom.Mesh(m=1), torch.arange(8.0).view(2, 4) / 8
 Sign = enum.IntEnum("Sign", {"PLUS": 1, "MINUS": -1})
@@ -51,6 +53,9 @@ def own_process_group():
 def own_globals(monkeypatch):
     for name in ("SCALE", "CALLS", "SETTINGS"):
         monkeypatch.setattr(THIS, name, copy.copy(getattr(THIS, name)))
+    monkeypatch.setattr(builtins, "PUT_THERE", 1, raising=False)
+    monkeypatch.setattr(sys, "argv", ["script"])
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setenv("TEST_SCALE", "1")
 
 
@@ -150,6 +155,19 @@ CHANGES = {
     "import": (int, lambda v: imports_its_settings(), set_global),
     "globals": (lambda: "SCALE", lambda v: globals()[v], set_global),
     "jit": (lambda: axloom.jit(lambda a: a * SCALE), lambda v: float(v(np.ones(1))[0]), set_global),
+    "sys.modules": (int, lambda v: sys.modules[__name__].SCALE, set_global),
+    "sys.argv": (int, lambda v: len(sys.argv), lambda m: sys.argv.append("-v")),
+    "builtin": (int, lambda v: PUT_THERE, lambda m: setattr(builtins, "PUT_THERE", 2)),  # noqa: F821
+    "back end's flag": (
+        int,
+        lambda v: 1 + torch.backends.cudnn.benchmark,
+        lambda m: setattr(torch.backends.cudnn, "benchmark", True),
+    ),
+    "shared memory": (
+        lambda: multiprocessing.Value("d", 1),
+        lambda v: v.value,
+        lambda m: setattr(m.value, "value", 2),
+    ),
     "dict item": (int, lambda v: SETTINGS["by"], lambda m: SETTINGS.update(by=2.0)),
     "new key": (dict, lambda v: v.get("by", 1), lambda m: m.value.update(by=2.0)),
     "long list": (lambda: [1] * 99, sum, lambda m: m.value.__setitem__(50, 2)),
@@ -346,30 +364,80 @@ def test_a_plan_outlasts_a_change_that_has_no_effect():
 def count(m, x):
     global CALLS
     CALLS += 1
+    return CALLS
 
 
 @pytest.mark.parametrize(
     ("value", "effect", "message"),
     [
-        (None, count, r"(?s)changes global CALLS.*stale_models\.py:\d+  CALLS \+= 1"),
-        ([], lambda m, x: m.value.append(len(x)), "changes model.value"),
-        (collections.Counter(), lambda m, x: m.value.update("a"), "changes model.value"),
-        (Config(), lambda m, x: setattr(m.value, "scale", m.value.scale + 1), "value.scale"),
-        (np.zeros(1), lambda m, x: np.add(m.value, 1, out=m.value), "changes model.value"),
+        (None, count, r"(?s)changes global CALLS.*stale_models\.py:\d+  return CALLS"),
+        ([], lambda m, x: m.value.append(1) or len(m.value), "changes model.value"),
+        (collections.Counter(), lambda m, x: m.value.update("a") or m.value["a"], "model.value"),
+        (np.zeros(1), lambda m, x: torch.tensor(np.add(m.value, 1, out=m.value)), "model.value"),
         (itertools.count(), lambda m, x: next(m.value), "changes model.value"),
-        (iter([1, 1, 1]), lambda m, x: next(m.value), "changes model.value"),
-        ((1 for _ in "abc"), lambda m, x: next(m.value), "changes model.value"),
+        (iter([1, 2, 3]), lambda m, x: next(m.value), "changes model.value"),
+        ((k for k in range(3)), lambda m, x: next(m.value), "changes model.value"),
         (random.Random(0), lambda m, x: m.value.random(), "changes model.value"),
         (np.random.default_rng(0), lambda m, x: m.value.random(), "changes model.value"),
-        ([1], lambda m, x: m.value and m.value.pop() and x.add_(1), "changes model.value"),
+        (None, lambda m, x: np.random.default_rng().random(), r"(?s)urandom.*stale_models\.py"),
+        ([1], lambda m, x: m.value.pop() if m.value else 0, "changes model.value"),
         (None, lambda m, x: x.grad, "uses a tensor's `grad`"),
-        (None, lambda m, x: time.time(), r"(?s)uses time.*stale_models\.py:\d+"),
-        (None, lambda m, x: open(__file__).close(), "uses open"),
+        (None, lambda m, x: time.perf_counter(), r"(?s)uses perf_counter.*stale_models\.py:\d+"),
     ],
 )
-def test_an_effect_on_python_objects_is_refused(value, effect, message):
+def test_an_effect_that_decides_the_result_is_refused(value, effect, message):
     with pytest.raises(ShardingError, match=message):
-        axloom.plan(Net(lambda m, x: (effect(m, x), x + 1)[1], value), X, mesh=ONE)
+        axloom.plan(Net(lambda m, x: x + effect(m, x), value), X, mesh=ONE)
+
+
+@pytest.mark.parametrize(
+    ("effect", "made", "message"),
+    [
+        (count, lambda m: CALLS, r"(?s)it changes global CALLS.*stale_models\.py:\d+"),
+        (lambda m, x: m.value.append(x.shape), lambda m: len(m.value), "it changes model.value"),
+    ],
+)
+def test_any_other_effect_happens_once_a_call(effect, made, message, monkeypatch):
+    net = Net(lambda m, x: (effect(m, x), x * m.weight)[1], [])
+    net.weight = nn.Parameter(torch.ones(4))
+    axloom.parallelize(net, X, mesh=ONE)
+    before = made(net)
+    net(X).sum().backward()
+    monkeypatch.delattr(parallel, "RankCall")  # Nothing is compiled again.
+    with pytest.warns(UserWarning, match=message):
+        for _ in range(5):
+            net(X).sum().backward()
+    assert made(net) == before + 6
+    assert_close(whole(net.weight.grad), 6 * X.sum(0))
+
+
+@pytest.mark.parametrize("read", [lambda p: p.read_text(), np.loadtxt, os.path.getsize])
+def test_a_file_is_read_at_each_call(read, tmp_path):
+    (path := tmp_path / "scale").write_text("1")
+    net = axloom.parallelize(Net(lambda m, x: x * float(read(path))), X, mesh=ONE)
+    assert_close(net(X), X)
+    path.write_text("02")
+    assert_close(net(X), X * 2)
+
+
+def test_a_needless_change_at_each_step_is_named():
+    net = axloom.parallelize(Net(lambda m, x: x * SETTINGS["by"]), X, mesh=ONE)
+    with pytest.warns(UserWarning, match=r"SETTINGS\['step'\] keeps changing"):
+        for SETTINGS["step"] in range(5):
+            assert_close(net(X), X)
+
+
+@pytest.mark.parametrize("scale", [lambda: SCALE, lambda: torch.tensor([SCALE] * 4)])
+def test_a_change_inside_a_branch_is_followed(scale):
+    def branching(m, x):
+        return torch.ops.higher_order.cond(
+            x.sum() > 0, lambda x: (x * scale(),), lambda x: (-x,), (x,)
+        )[0]
+
+    net = axloom.parallelize(Net(branching), X, mesh=ONE)
+    net(X)
+    set_global(net)
+    assert_close(net(X), X * 2)
 
 
 def test_messages_appear_when_the_code_is_traced(caplog):
@@ -509,6 +577,14 @@ def test_any_other_holder_has_the_sharded_parameters():
     assert mean is net[1].running_mean
     with pytest.raises(ShardingError, match="optimiser's state or an average"):
         torch.zeros(4, 4).lerp_(parameters[0], 0.1)
+
+
+def test_a_whole_buffer_goes_on_sharing_its_memory():
+    net, values = Net(lambda m, x: x * m.gain), np.ones(4, np.float32)
+    net.register_buffer("gain", torch.from_numpy(values))
+    axloom.parallelize(net, X, mesh=ONE)(X)
+    values[:] = 2
+    assert_close(net(X), X * 2)
 
 
 def test_a_parameter_that_the_code_reaches_through_a_list_trains():

@@ -7,7 +7,8 @@ optimiser is given the new parameters, and for any other holder the old one forw
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -69,6 +70,32 @@ def _refuse_gradient(_: torch.Tensor) -> None:
         "a gradient has reached a parameter from before `parallelize`.\nTake the parameter from "
         "the model again."
     )
+
+
+class CutBuffer:
+    """The whole tensor may be the caller's own, so it stays as it is until the model writes."""
+
+    def __init__(self, name: str, whole: torch.Tensor, cut: torch.Tensor) -> None:
+        self._name, self._whole, self._cut = name, weakref.ref(whole), weakref.ref(cut)
+        self._version = _version(whole)
+
+    def follow(self, written: Iterable[torch.Tensor]) -> None:
+        """Before a call, which will write to `written`."""
+        whole, cut = self._whole(), self._cut()
+        if whole is None or cut is None or isinstance(whole, Moved):
+            return
+        before, self._version = self._version, _version(whole)
+        if self._version != before:
+            raise ShardingError(
+                f"the tensor that was {self._name} before `parallelize` has been written to, but "
+                "the model has only its shards.\nWrite to the model's attribute."
+            )
+        if any(each is cut for each in written):
+            forward_to(whole, cut)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class Optimisers:

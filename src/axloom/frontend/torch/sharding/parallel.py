@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +21,14 @@ from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.dtensors import as_dtensor
 from axloom.frontend.torch.sharding.execution import RankCall, fingerprint
-from axloom.frontend.torch.sharding.holders import Optimisers, forward_to
+from axloom.frontend.torch.sharding.holders import CutBuffer, Optimisers, forward_to
 from axloom.frontend.torch.sharding.planning import Planner, require_values, state_pins
+from axloom.frontend.torch.sharding.reads import Guarded
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices
 
 _MOST_TRACES = 64
+_MOST_ALIKE = 4
+"""Of traces that compute the same, and differ only in what they are guarded by."""
 
 
 def parallelize(
@@ -40,9 +46,10 @@ def parallelize(
     processes.require_world(planner.mesh)
     call = Call(model, model.forward, args, kwargs)
     traced, partition = planner.first(call)
+    names = [each[0] for each in call.names()]
     moving = {
-        id(tensor): names[0]
-        for tensor, names in zip(call.state, call.names())
+        id(tensor): name
+        for tensor, name in zip(call.state, names)
         if not isinstance(tensor, DTensor) and isinstance(tensor, torch.nn.Parameter)
     }
     optimisers = Optimisers(moving)
@@ -61,13 +68,16 @@ def parallelize(
     placed = {id(t): _placed(t, placements[id(t)], mesh, id(t) in stored) for t in call.state}
     optimisers.move(placed, lambda state, owner: _distributed(state, placements[owner], mesh))
     call.set_state(list(placed.values()))
+    buffers = []
     for position, old in enumerate(call.state):
-        # A buffer that the code only reads may be the caller's own tensor, which stays as it is.
-        is_followed = id(old) in moving or position in traced.outline.updated
-        if is_followed and placed[id(old)] is not old:
-            forward_to(old, placed[id(old)])
+        if (new := placed[id(old)]) is old:
+            continue
+        if id(old) in moving or position in traced.outline.updated:
+            forward_to(old, new)
+        else:
+            buffers.append(CutBuffer(names[position], old, new))
     blanks = [placed[id(old)] for old in on_meta if not placed[id(old)].is_meta]
-    model.forward = ShardedForward(model, planner, mesh, blanks)
+    model.forward = ShardedForward(model, planner, mesh, blanks, buffers)
     return model
 
 
@@ -83,12 +93,14 @@ class ShardedForward:
         planner: Planner,
         mesh: DeviceMesh,
         blanks: Sequence[torch.Tensor],
+        buffers: Sequence[CutBuffer],
     ) -> None:
         """`blanks` are the tensors that came from the meta device, and await their values."""
         functools.update_wrapper(self, model.forward, updated=())
         self._model, self._planner, self._mesh = model, planner, mesh
         self._forward: Callable[..., Any] = model.forward
         self._blanks = [(blank, _version(blank)) for blank in blanks]
+        self._buffers = buffers
         self._compiled: dict[Hashable, list[RankCall]] = {}
         self._by_age: collections.deque[Hashable] = collections.deque()
 
@@ -99,6 +111,8 @@ class ShardedForward:
         with processes.telling_of_failure():
             call = Call(self._model, self._forward, args, kwargs)
             compiled = self._compiled_for(call)
+            for buffer in self._buffers:
+                buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
             inputs = compiled.prepare(call)
         return compiled(call, inputs)
 
@@ -113,16 +127,32 @@ class ShardedForward:
         if self._blanks:
             _require_loaded(call, self._blanks)
             self._blanks = []
-        planned = self._planner.later(call, torch.is_grad_enabled())
-        _require_on(self._mesh, call)
-        compiled = RankCall(*planned, self._mesh, self._planner.options)
-        self._by_age.append(signature := call.signature())
-        self._compiled.setdefault(signature, []).append(compiled)
+        traced = self._planner.trace(call, torch.is_grad_enabled())
+        known = self._compiled.get(signature := call.signature(), [])
+        if alike := [each for each in known if traced.computes_as(each.traced)]:
+            compiled = copy.copy(alike[-1])
+            compiled.traced = replace(traced, graph=compiled.traced.graph)
+        else:
+            partition = self._planner.later(call, traced)
+            _require_on(self._mesh, call)
+            compiled = RankCall(traced, partition, self._mesh, self._planner.options)
+        if len(alike) == _MOST_ALIKE:
+            _warn_of_tracing(alike[-1].traced.guarded, call)
+            known.remove(alike[0])
+            self._by_age.remove(signature)
+        self._by_age.append(signature)
+        self._compiled[signature] = [*known, compiled]
         if len(self._by_age) > _MOST_TRACES:
             del self._compiled[oldest := self._by_age.popleft()][0]
             if not self._compiled[oldest]:
                 del self._compiled[oldest]
         return compiled
+
+
+def _warn_of_tracing(guarded: Guarded, call: Call) -> None:
+    change = guarded.first_change(call.tensors) or "a tensor that steers it"
+    cause = f"it {guarded.effect}" if guarded.effect else f"{change} keeps changing."
+    warnings.warn(f"a sharded model is slow, being traced again and again: {cause}", stacklevel=1)
 
 
 def _require_usable(mesh: DeviceMesh) -> None:
@@ -163,7 +193,8 @@ def _placed(
     part = _own_part(tensor, placement, mesh)
     if tensor.is_meta or tensor.is_inference() or part.is_inference():
         return part
-    tensor.data = part
+    if not (tensor.is_contiguous() and torch.equal(*map(processes.as_bytes, (tensor, part)))):
+        tensor.data = part  # Otherwise it goes on sharing memory with its views and arrays.
     return tensor
 
 

@@ -15,7 +15,9 @@ from axloom.explanation.plan import Plan
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.operators.seeds import seed_source
 from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.checksums import checksum
 from axloom.frontend.torch.sharding.dtensors import placement_of
+from axloom.frontend.torch.sharding.reads import Ran
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
 from axloom.frontend.torch.sharding.updates import store_changes, with_snapshots
 from axloom.ir.dtype import DType
@@ -30,20 +32,36 @@ class Planner:
     def __init__(self, mesh: Mesh, shardings: Mapping[str, MeshDims], options: Options) -> None:
         self.mesh, self.options, self._shardings = mesh, options, shardings
         self._whole = Pin((REPLICATED,) * len(mesh.shape), ("",) * len(mesh.shape))
+        self._unsettled: Ran = {}
+
+    def trace(self, call: Call, backward: bool) -> TracedCall:
+        return trace(call, backward, self._unsettled)
 
     def first(self, call: Call) -> tuple[TracedCall, Partition]:
         """The forward pass of the example call, which decides where the state goes."""
         require_matches(self._shardings, [name for names in call.names() for name in names])
         with torch.no_grad():
-            return self._plan(call, self._pins(call, 0), backward=False)
+            pins, traced = self._pins(call, 0), self._rehearsed(call)
+            return traced, self._plan(call, traced, pins)
 
-    def later(
-        self, call: Call, backward: bool, state: Sequence[Pin] = ()
-    ) -> tuple[TracedCall, Partition]:
+    def later(self, call: Call, traced: TracedCall, state: Sequence[Pin] = ()) -> Partition:
         """The state stays where it is, or where `state` says that it would be."""
         pins = self._pins(call, len(call.state))
         placed = state or [pin or self._whole for pin in pins[: len(call.state)]]
-        return self._plan(call, [*placed, *pins[len(call.state) :]], backward)
+        return self._plan(call, traced, [*placed, *pins[len(call.state) :]])
+
+    def _rehearsed(self, call: Call) -> TracedCall:
+        """Eager would not run the example call, so its effects must not alter the next one."""
+        first = self.trace(call, backward=False)
+        if not first.guarded.effect:
+            return first
+        values, second = checksum(first.constants), self.trace(call, backward=False)
+        if second.computes_as(first) and checksum(second.constants) == values:
+            return second
+        raise ShardingError(
+            f"the call computes something else each time, as it {first.guarded.effect}\n"
+            "Do that outside the model, or keep the value in a buffer and change that in place."
+        )
 
     def _pins(self, call: Call, placed: int) -> list[Pin | None]:
         """The globs have had their say on the first `placed` tensors."""
@@ -62,10 +80,7 @@ class Planner:
             pins.append(pin)
         return pins
 
-    def _plan(
-        self, call: Call, pins: Sequence[Pin | None], backward: bool
-    ) -> tuple[TracedCall, Partition]:
-        traced = trace(call, backward)
+    def _plan(self, call: Call, traced: TracedCall, pins: Sequence[Pin | None]) -> Partition:
         graph, outline = traced.graph, traced.outline
         names = {tensor: each[0] for tensor, each in zip(graph.inputs, call.names())}
         pinned = {tensor: pin for tensor, pin in zip(graph.inputs, pins) if pin}
@@ -93,7 +108,7 @@ class Planner:
             tangents=dict(zip(graph.inputs[len(call.tensors) :], differentiable)),
             strict=self.options.strict,
         )
-        return traced, pipeline.shard(request)
+        return pipeline.shard(request)
 
 
 def state_pins(call: Call, partition: Partition) -> list[Pin]:
@@ -112,7 +127,9 @@ def plan_torch(
     model = owner if isinstance(owner, torch.nn.Module) else None
     call = Call(model, function, args, kwargs)
     traced, partition = planner.first(call)
-    shown = planner.later(call, True, state_pins(call, partition))[1] if backward else partition
+    shown = partition
+    if backward:
+        shown = planner.later(call, planner.trace(call, True), state_pins(call, partition))
     simulation = functools.cache(
         lambda: pipeline.simulation(partition, planner.options, TorchHost())
     )
@@ -126,8 +143,8 @@ def plan_torch(
         if (now.signature(devices=False), _backward_hooks(model)) == signature:
             if traced.fits(now.tensors):
                 return
-            change = traced.guarded.first_change(now.tensors) or "a tensor that steers the code"
-            if (again := trace(now, backward=False)).computes_as(traced):
+            change = traced.guarded.first_change(now.tensors) or "something that the code reads"
+            if (again := planner.trace(now, backward=False)).computes_as(traced):
                 traced = again
                 return
         raise ShardingError(

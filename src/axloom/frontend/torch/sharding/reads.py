@@ -14,7 +14,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -26,8 +26,11 @@ from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.mentions import Owner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.snapshot import Snapshot
 
-_ASKS_FOR_A_SETTING = re.compile(r"(is|are|get)_\w+|[a-z]\w*_enabled")
-_UNREPEATABLE = open, input, os.urandom
+Ran: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
+"""Code that has run, with its globals if they matter."""
+
+_ASKS_FOR_A_SETTING = re.compile(r"_?(is|are|get)_\w+|[a-z]\w*_enabled")
+_UNREPEATABLE = open, input, os.urandom, os.open, os.stat, os.listdir, os.scandir
 _MESSENGERS = "logging", "warnings"
 _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
 """Its use of `__dict__` only finds the parameters and the submodules."""
@@ -40,17 +43,20 @@ class Guarded:
         self._guards, self._entry = guards, guards.entry(["return None"])
         self._of_backward = of_backward
         self._backward_entry = of_backward.entry(["return None"]) if len(of_backward) else None
+        self.effect = ""
+        """What the code does that only running it again can repeat. If so, these never hold."""
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
         return self._entry(tuple(tensors), {}) is not MISS
 
     def first_change(self, tensors: Sequence[torch.Tensor]) -> str:
-        return self._guards.first_change(tuple(tensors), {})
+        return "" if self.effect else self._guards.first_change(tuple(tensors), {})
 
-    def release(self) -> None:
-        """Guards that were made in mid-change may refer to traced tensors. These never hold."""
-        self._guards = self._of_backward = Guards()
-        self._entry, self._backward_entry = lambda *call: MISS, None
+    def expire(self, effect: str) -> None:
+        """Guards that were made in mid-change may refer to traced tensors, so they are dropped."""
+        self.effect, self._guards, self._entry = effect, Guards(), lambda *call: MISS
+        if self._backward_entry and self._backward_entry((), {}) is MISS:
+            self._of_backward, self._backward_entry = Guards(), None
 
     def require_for_backward(self) -> None:
         if self._backward_entry and self._backward_entry((), {}) is MISS:
@@ -62,13 +68,13 @@ class Guarded:
 
 
 class Reads:
-    def __init__(self, call: Call, earlier: Reads | None = None) -> None:
-        """What an `earlier` trace of the call ran is guarded at once."""
+    def __init__(self, call: Call, earlier: Ran) -> None:
+        """What ran `earlier` is guarded at once."""
         self.snapshot = Snapshot(call.unguarded())
         self._of_backward = Snapshot(call.unguarded())
         """What the user's own backward code reads, which must last until that pass."""
         self._is_backward = False
-        self._running: dict[tuple[CodeType, int], dict[str, Any] | None] = {}
+        self.ran: Ran = {}
         self._lines: dict[str, tuple[str, int]] = {}
         self._modules: set[str] = set()
         self._questions: dict[Callable[[], Any], None] = {}
@@ -77,12 +83,12 @@ class Reads:
         self._paused_in: FrameType | None = None
         """A frame that imports, prints or logs. What that runs is no part of the model."""
         self._resuming: tuple[str, ...] = ()
-        self._refusal = ""
+        self._effect = ""
         for label, root in call.roots():
             self.snapshot.add(root, label)
         for position, (tensor, names) in enumerate(zip(call.tensors, call.names())):
             self.snapshot.add_attributes(tensor, f"args[{position}]", names[0])
-        for (code, _), space in earlier._running.items() if earlier else ():
+        for (code, _), space in earlier.items():
             self._note(code, space)
 
     @contextlib.contextmanager
@@ -96,10 +102,8 @@ class Reads:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):  # cProfile
                 profiler.enable()  # type: ignore[union-attr]
-        if self._refusal:
-            raise ShardingError(self._refusal)
 
-    def finish(self) -> Guarded:
+    def finish(self, tensors: Sequence[torch.Tensor]) -> Guarded:
         """To be called once the tracer has put PyTorch's settings back."""
         self._add_modules()
         guards = self.snapshot.finish()
@@ -110,9 +114,14 @@ class Reads:
                     guards.require_same(asked, answer, f"{question.__name__}()")
         guarded = Guarded(guards, self._of_backward.finish())
         self.snapshot = self._of_backward = Snapshot()  # They may hold traced tensors.
+        if self._effect:
+            guarded.expire(self._effect)
+        elif not guarded.holds(tensors):
+            change = guarded.first_change(tensors) or "something that it reads"
+            guarded.expire(f"changes {change} while it runs.{self._line_of(change)}")
         return guarded
 
-    def line_of(self, label: str) -> str:
+    def _line_of(self, label: str) -> str:
         """A line that mentions what `label` names, for a message."""
         for name in reversed(re.findall(r"\w+", label)):
             if name in self._lines:
@@ -162,15 +171,18 @@ class Reads:
                 self._reflecting.add(code)
 
     def _note(self, code: CodeType, space: dict[str, Any] | None) -> None:
-        if (code, id(space)) in self._running:
+        if (code, id(space)) in self.ran:
             return
-        self._running[code, id(space)] = space
+        self.ran[code, id(space)] = space
         self._watched.add(code)
         self.snapshot.add_code(code, space)
         if space is not None:
             mentions = mentions_of(code)
             if not str(space.get("__name__")).startswith("torch."):
                 self._lines |= {n: (code.co_filename, line) for n, line in mentions.lines.items()}
+            if "sys" in mentions.globals and "modules" in mentions.lines:
+                self._modules |= {str(space.get("__name__")), *mentions.lines}
+                self._add_modules()
             for name in mentions.imports:
                 with contextlib.suppress(ImportError):
                     name = importlib.util.resolve_name(name, space.get("__package__"))
@@ -193,7 +205,7 @@ class Reads:
                     lasting.add_cell(cell, name)
 
     def _add_modules(self) -> None:
-        """Those that functions import for themselves."""
+        """Those that functions import for themselves, or take from `sys.modules`."""
         for name in sorted(self._modules):
             if name in sys.modules and not self.snapshot.has(sys.modules[name]):
                 self.snapshot.add(sys.modules[name], name)
@@ -209,15 +221,16 @@ class Reads:
     def _native_call(self, frame: FrameType, function: Any) -> None:
         if function is print or function is warnings.warn:
             self._paused_in, self._resuming = frame, ("c_return", "c_exception")
-        if _owner(frame) is not Owner.MODEL:
-            return
-        self._note_question(function)
-        if _is_unrepeatable(function) and not self._refusal:
-            self._refusal = (
-                f"the call uses {function.__qualname__}, which would run only while it is traced."
-                f"{_quoted(frame.f_code.co_filename, frame.f_lineno)}\n"
-                "Do that outside the model, and pass the result in."
-            )
+        module = str(frame.f_globals.get("__name__"))
+        is_models = owner_of(module) is Owner.MODEL
+        if is_models or module.startswith("torch.backends"):
+            self._note_question(function)
+        counts = is_models or not module.startswith("torch.")
+        if counts and not self._effect and _is_unrepeatable(function):
+            while frame.f_back and _owner(frame) is not Owner.MODEL:
+                frame = frame.f_back
+            line = _quoted(frame.f_code.co_filename, frame.f_lineno)
+            self._effect = f"uses {function.__qualname__}.{line}"
 
     def _note_question(self, function: Any) -> None:
         """PyTorch keeps its settings where only a function such as `get_num_threads` finds them."""
@@ -250,7 +263,7 @@ def _is_recomputing() -> bool:
 
 
 def _is_unrepeatable(function: Any) -> bool:
-    """Whether it reads the clock, or reads or writes a file."""
+    """Whether it reads the clock or the system's random numbers, or uses a file."""
     subject = getattr(function, "__self__", None)
     if issubclass(type(subject), io.IOBase):
         return subject is not sys.stdout and subject is not sys.stderr

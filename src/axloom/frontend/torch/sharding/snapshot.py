@@ -8,9 +8,11 @@ attributes, and whatever else the garbage collector or the pickler finds in it.
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import contextvars
+import ctypes
 import functools
 import gc
 import io
@@ -57,6 +59,8 @@ _BOOKKEEPING = frozenset(
 """Attributes that follow from others."""
 _OPAQUE = sys.modules, random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 """Draws from the two global generators are refused, so their states do not matter."""
+_C_DATA: Any = ctypes.Array.__base__
+"""The base of all `ctypes` objects, such as the one inside a `multiprocessing.Value`."""
 _HEAP_TYPE = 1 << 9
 _LONGEST_LISTED = 32
 """More constants than this in one container share a guard."""
@@ -73,7 +77,7 @@ class _Namespace:
     entries: dict[str, Any]
     """As they were when the object was reached."""
     is_librarys: bool
-    """Whether it is a library's module, of which only functions count: users do replace those."""
+    """Whether it is a library's module, of which only what users do replace counts."""
     is_open: bool = False
     """Whether code reads it by names that it computes."""
     guarded: set[str] = field(default_factory=set)
@@ -189,10 +193,17 @@ class Snapshot:
         for name in sorted(names):
             if name not in space:
                 self.guards.require(f"{name!r} not in {variable}", f"global {name}")
+                self._add_builtin(name)
                 continue
             self._pending.append((space[name], f"{variable}[{name!r}]", f"global {name}"))
             if mentions.computes_names:
                 self._open(space[name])
+
+    def _add_builtin(self, name: str) -> None:
+        """One that a program has put there."""
+        space = vars(builtins)
+        if name in space and getattr(space[name], "__module__", None) != "builtins":
+            self._pending.append((space[name], f"{self.guards.constant(space)}[{name!r}]", name))
 
     def _visit(self, value: Any, code: str, label: str) -> None:
         guards, kind = self.guards, type(value)
@@ -314,7 +325,7 @@ class Snapshot:
             entries = {
                 name: entry
                 for name, entry in entries.items()
-                if name[0] != "_" and (callable(entry) or type(entry) is ModuleType)
+                if name[0] != "_" and _may_be_replaced(entry)
             }
         space = _Namespace(self.guards.let(code, label), label, entries, is_library)
         self._namespaces[id(value)] = space
@@ -374,6 +385,11 @@ def _is_opaque(value: Any) -> bool:
     return is_fixed or owner_of(str(kind.__module__)) is Owner.TRACER
 
 
+def _may_be_replaced(entry: Any) -> bool:
+    """Of a library's globals: a function, a flag or a list such as `sys.argv`, but no cache."""
+    return callable(entry) or type(entry) in (ModuleType, list, bool, int, float, str)
+
+
 def _describes_code(name: str, entry: Any) -> bool:
     """As `__annotations__` and `__doc__` do."""
     return name.startswith("__") and not callable(entry)
@@ -419,11 +435,12 @@ def _may_have_native_state(value: Any, held: Sequence[Any]) -> bool:
     kind = type(value)
     if issubclass(kind, tuple | list | dict | set | frozenset) or callable(value):
         return False
-    return not held or hasattr(kind, "__next__") or kind.__module__.startswith("numpy")
+    is_memory = kind.__module__.startswith("numpy") or issubclass(kind, _C_DATA)
+    return not held or hasattr(kind, "__next__") or is_memory
 
 
 def _pickled(value: Any) -> int:
-    return hash(pickle.dumps(value))
+    return hash(bytes(value) if isinstance(value, _C_DATA) else pickle.dumps(value))
 
 
 def _same_items(now: Sequence[Any], before: Sequence[Any]) -> bool:

@@ -31,13 +31,14 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
 from axloom.frontend.torch.aten.source_lines import SourceLines, line_of_error
 from axloom.frontend.torch.operators.seeds import number_seeds
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
+from axloom.frontend.torch.rewrites.examples import graphs_in
 from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
 from axloom.frontend.torch.sharding.aliases import StateAliases
 from axloom.frontend.torch.sharding.calls import Call
 from axloom.frontend.torch.sharding.checksums import checksum
 from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge_repeated_draws
 from axloom.frontend.torch.sharding.effects import Effects
-from axloom.frontend.torch.sharding.reads import Guarded, Reads
+from axloom.frontend.torch.sharding.reads import Guarded, Ran, Reads
 from axloom.frontend.torch.sharding.strides import laid_out_like
 from axloom.frontend.torch.sharding.structure import Structure, take_apart
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
@@ -86,15 +87,17 @@ class TracedCall:
         return all(repr(tensor.tolist()) == repr(value) for tensor, value in steering)
 
     def computes_as(self, other: TracedCall) -> bool:
-        return _summary(self) == _summary(other)
+        return self.code == other.code and _summary(self) == _summary(other)
 
 
 def _summary(traced: TracedCall) -> object:
     constants = [(t.shape, t.stride(), t.dtype) for t in traced.constants]
-    return format_graph(traced.graph), traced.code, traced.outline, constants
+    return format_graph(traced.graph), traced.outline, constants
 
 
-def trace(call: Call, backward: bool) -> TracedCall:
+def trace(call: Call, backward: bool, unsettled: Ran) -> TracedCall:
+    """`unsettled` gathers the code of traces whose own guards failed. Later traces guard it from
+    their start, in case it only changes something for a while."""
     for tensor, names in zip(call.tensors, call.names()):
         if tensor.device.type not in ("cpu", "meta") or tensor.layout is not torch.strided:
             raise ShardingError(f"{names[0]} is no strided tensor on the CPU or the meta device")
@@ -105,11 +108,11 @@ def trace(call: Call, backward: bool) -> TracedCall:
     }
     try:
         try:
-            return _trace(call, backward, {})
+            return _record(call, backward, {}, unsettled)
         except _DEPENDS_ON_DATA:
             if not scalars:
                 raise
-            return _trace(call, backward, scalars)
+            return _record(call, backward, scalars, unsettled)
     except ShardingError as error:
         problem, *advice = str(error).split("\n")
         raise ShardingError("\n".join([problem + line_of_error(error), *advice])) from None
@@ -130,28 +133,8 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 0 and tensor.dtype in (torch.int32, torch.int64)
 
 
-def _trace(call: Call, backward: bool, fixed: dict[int, int]) -> TracedCall:
-    """A call may change Python objects once, as by filling a cache, if it computes the same."""
-    reads = Reads(call)
-    first, change = _record(call, backward, fixed, reads)
-    if not change:
-        return first
-    values = checksum(first.constants)
-    second, further = _record(call, backward, fixed, Reads(call, reads))
-    if further or not second.computes_as(first) or checksum(second.constants) != values:
-        change = further or change
-        raise ShardingError(
-            f"the call changes {change} while it runs, which a sharded model cannot repeat."
-            f"{reads.line_of(change)}\nDo that outside the model, or keep the value in a buffer "
-            "and change that in place."
-        )
-    return second
-
-
-def _record(
-    call: Call, backward: bool, fixed: dict[int, int], reads: Reads
-) -> tuple[TracedCall, str]:
-    """Also what the call has changed, if its own guards no longer hold."""
+def _record(call: Call, backward: bool, fixed: dict[int, int], unsettled: Ran) -> TracedCall:
+    reads = Reads(call, unsettled)
     outline, effects, mode = Outline(), Effects(), FunctionalTensorMode()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
@@ -178,12 +161,11 @@ def _record(
         decompositions = {**DISTRIBUTIONS, torch.ops.aten.stack.default: _stack}
         module = make_fx(functional, decompositions, **options)(*fakes)
     mode._tokens.clear()
-    guarded, change = reads.finish(), ""
-    if not guarded.holds(call.tensors):
-        change = guarded.first_change(call.tensors) or "something that it reads"
-        guarded.release()
+    guarded = reads.finish(call.tensors)
+    if guarded.effect:
+        unsettled.update(reads.ran)
     effects.require_nothing_kept()
-    return _translated(module, outline, effects, guarded, backward, fixed), change
+    return _translated(module, outline, effects, guarded, backward, fixed)
 
 
 def _translated(
@@ -224,9 +206,15 @@ def _translated(
         any(is_random(node.target) for node in module.graph.nodes),
         fixed,
         tuple(effects.numbers_read),
-        module.code,
+        _code(module),
         guarded,
     )
+
+
+def _code(module: GraphModule) -> str:
+    """With the bodies of its branches and loops, and their constants."""
+    bodies = (f"{each.code}{checksum([*each.buffers()])}" for each in graphs_in(module)[1:])
+    return "\n".join([module.code, *bodies])
 
 
 def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
