@@ -12,6 +12,8 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from axloom.runtime.mappings import file_addresses, may_be_in_a_file
+
 _Call: TypeAlias = Callable[[Sequence[Any]], Any]
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -71,16 +73,39 @@ def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
         tensors = list(_in_memory(enumerate(args)))
         storages = [tensor.untyped_storage() for _, tensor in tensors]
         extents = sorted([(storage.data_ptr(), storage.nbytes()) for storage in storages])
-        if all(start + size <= after for (start, size), (after, _) in pairwise(extents)):
+        shifts = _shifts_into_files(tensors, storages, written)
+        if not shifts and all(at + size <= after for (at, size), (after, _) in pairwise(extents)):
             return False
         positions = set(written)
-        spans = sorted((*_span(tensor), n in positions) for n, tensor in tensors if tensor.numel())
+        spans = sorted(
+            (*_span(tensor, shifts.get(k, 0)), n in positions)
+            for k, (n, tensor) in enumerate(tensors)
+            if tensor.numel()
+        )
     any_end = written_end = 0
     for start, end, is_written in spans:
         if start < (any_end if is_written else written_end):
             return True
         any_end, written_end = max(any_end, end), max(written_end, end * is_written)
     return False
+
+
+def _shifts_into_files(
+    tensors: Sequence[tuple[int, torch.Tensor]], storages: Sequence[Any], written: Sequence[int]
+) -> dict[int, int]:
+    """What to add to each address, if a file is mapped twice. PyTorch can resize its own memory."""
+    positions = set(written)
+    if all(each.resizable() for (n, _), each in zip(tensors, storages) if n in positions):
+        return {}
+    memories = {
+        k: (storage, address, address)
+        for k, storage in enumerate(storages)
+        if not storage.resizable() and tensors[k][1].is_cpu and (address := storage.data_ptr())
+    }
+    updated = (each for k, each in memories.items() if tensors[k][0] in positions)
+    if len(memories) < 2 or not any(map(may_be_in_a_file, updated)):
+        return {}
+    return {k: address - memories[k][2] for k, address in file_addresses(memories).items()}
 
 
 def _in_memory(args: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, torch.Tensor]]:
@@ -93,6 +118,7 @@ def _in_memory(args: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, torch.Ten
             yield position, arg
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def _span(tensor: torch.Tensor, shift: int) -> tuple[int, int]:
     last = sum((extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride()))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    start = tensor.data_ptr() + shift
+    return start, start + (last + 1) * tensor.element_size()
