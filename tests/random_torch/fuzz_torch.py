@@ -90,6 +90,10 @@ def verdict_on_writes(seed, call):
     try:
         return call(judge_writes, seed)
     except Died as death:
+        try:
+            call(judge_writes, seed, "aot_eager")
+        except Died:  # PyTorch can take for ever to simplify the sizes of repeated reshapes.
+            return Verdict(counts=Counter(set_aside=1))
         return Verdict("crash", str(death))
 
 

@@ -4,10 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch_harness import trace
 from written_pages import Watched
 
 import axloom
 from axloom.errors import IndexOutOfRangeError
+from axloom.ir.index import hint
+from axloom.simplify.canonical import canonicalize
 
 pytestmark = pytest.mark.filterwarnings("ignore::axloom.errors.FallbackWarning")
 
@@ -151,3 +154,45 @@ def test_an_error_leaves_what_eager_would(lines, error, fresh_torch):
         torch.compile(f, backend="axloom")(*ours)
     torch.testing.assert_close(ours, eagers)
     assert not torch.equal(ours[0], arguments()[0])
+
+
+def test_an_error_leaves_the_modes_and_the_generator_as_eager_would():
+    def f(a, b, i):
+        with torch.no_grad(), torch.autocast("cpu"):
+            a[0] = torch.poisson(a[1])
+            a[i + 2] = 0
+
+    def run(f):
+        torch.manual_seed(0)
+        args = arguments()
+        with pytest.raises(IndexError):
+            f(*args)
+        assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+        return args, torch.rand(1)
+
+    torch.testing.assert_close(run(torch.compile(f, backend="axloom")), run(f))
+
+
+def test_a_view_that_pytorch_makes_of_a_clone_is_not_of_the_argument(fresh_torch):
+    def f(a):
+        before = torch.view_as_complex(a.view(-1, 2).clone())
+        a[0] = 0
+        return before * 2, a.clone().view(torch.uint8)
+
+    ours, eagers = arguments()[0], arguments()[0]
+    actual, expected = torch.compile(f, backend="axloom")(ours), f(eagers)
+    ours.fill_(1)
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_write_through_a_symbolic_reshape_is_made_in_place(fresh_torch):
+    def f(a, i):
+        a.view(-1, 64)[i] = 1
+        a.view(4, -1)[1, :9] += 2
+
+    ours, eagers, i = torch.zeros(64, 128), torch.zeros(64, 128), torch.tensor([9, 2, 70])
+    graph = canonicalize(trace(f, ours.clone(), i, dynamic=True).graph)
+    assert sum(hint(node.iterations) for node in graph.nodes) < 300
+    torch.compile(f, backend="axloom", dynamic=True)(ours, i)
+    f(eagers, i)
+    assert torch.equal(ours, eagers)

@@ -78,7 +78,13 @@ def _arguments(part: Any) -> Sequence[Any]:
         case Origin():
             return [part.operation]
         case External():
-            details = part.origins, "", part.is_library, part.replaces_part_of
+            details = (
+                part.origins,
+                "",
+                part.is_library,
+                part.replaces_part_of,
+                part.may_return_views,
+            )
             return part.results, part.inputs, None, *details
         case Var():
             return part.name, part.extent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from axloom.errors import InvalidIRError
 from axloom.ir.axes import point_of
@@ -154,12 +154,13 @@ class GraphBuilder:
         call: HostCall,
         reason: str,
         is_library: bool = False,
-        replaces_part_of: Tensor | None = None,
+        **facts: Any,
     ) -> tuple[Tensor, ...]:
-        """A host call on pinned `inputs`. Each of `results` is (shape, dtype, strides)."""
+        """A host call on pinned `inputs`. Each of `results` is (shape, dtype, strides), and
+        `facts` are further fields of the node."""
         tensors = tuple(self._tensor(*result) for result in results)
-        details = (self.origin,), reason, is_library, replaces_part_of
-        return self._add(External(tensors, tuple(inputs), call, *details))
+        node = External(tensors, tuple(inputs), call, (self.origin,), reason, is_library, **facts)
+        return self._add(node)
 
     def pin(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
         """A copy in memory of its own, as outputs and external calls need. Row-major by default.

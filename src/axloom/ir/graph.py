@@ -205,6 +205,8 @@ class External:
     and never waits for the device."""
     replaces_part_of: Tensor | None = None
     """The tensor that its result is, but for some elements."""
+    may_return_views: bool = False
+    """Whether a result may lie in the memory of one of its inputs."""
 
 
 @dataclass(frozen=True, eq=False)

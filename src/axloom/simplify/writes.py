@@ -270,6 +270,6 @@ def _without_copies_for_host(
         return tensor
 
     for node in nodes:
-        if isinstance(node, External):
+        if isinstance(node, External) and not node.may_return_views:
             node = replace(node, inputs=tuple(map(given, node.inputs)))
         yield node

@@ -13,10 +13,14 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
-from axloom.frontend.torch.dynamo.failures import can_be_repeated, repeating_failures
+from axloom.frontend.torch.dynamo.failures import (
+    as_written,
+    can_be_repeated,
+    draws_numbers,
+    repeating_failures,
+)
 from axloom.frontend.torch.dynamo.repeating_views import writes_through_repeating_view
 from axloom.frontend.torch.dynamo.storage_windows import addresses_written_storage
 from axloom.frontend.torch.dynamo.weights import weight_positions
@@ -68,7 +72,7 @@ def through_aot(
             gm, example_inputs, lambda *flat: through_aot(flat[0], flat[1], compile_aten, divide)
         )
         return flattened
-    eager = _as_written(gm)
+    eager = as_written(gm)
     if writes_through_repeating_view(gm):
         return eager
     correct_for_tracing(gm)
@@ -77,7 +81,7 @@ def through_aot(
     self_sufficient: list[BoxedCall] = []
     traced: list[ViewAndMutationMeta | None] = []
     native: list[Translation] = []
-    repeatable: list[bool] = []
+    forwards: list[GraphModule] = []
 
     def forward(gm: GraphModule, frozen: Container[int]) -> BoxedCall:
         traced.append(facts := _traced_facts())
@@ -88,7 +92,7 @@ def through_aot(
         translation, executable = compiled
         if not any(WHOLE_GRAPH in node.origins for node in translation.graph.nodes[:1]):
             native.append(translation)
-        repeatable.append(can_be_repeated(gm))
+        forwards.append(gm)
         return translation.bind(executable)
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
@@ -133,8 +137,8 @@ def through_aot(
     if (writes and not native) or addresses_written_storage(gm, facts):
         return eager
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
-    if writes and all(repeatable):
-        run = repeating_failures(run, eager)
+    if writes and can_be_repeated(forwards[0]):
+        run = repeating_failures(run, eager, draws_numbers(forwards[0]))
     return checked(run, eager, example_inputs, facts)
 
 
@@ -142,15 +146,6 @@ def _traced_facts() -> ViewAndMutationMeta | None:
     """What AOTAutograd found out about the inputs and outputs of the graph being compiled."""
     context = TracingContext.try_get()
     return context.fw_metadata if context else None
-
-
-def _as_written(gm: GraphModule) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        # A lazy module's `forward` would print every error that passes through it.
-        _LazyGraphModule.force_recompile(gm)
-        return gm.forward(*args)
-
-    return run
 
 
 def _in_eager(aten: GraphModule) -> BoxedCall:

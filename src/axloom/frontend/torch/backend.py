@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.frontend.torch.aot import Compiled, through_aot
+from axloom.frontend.torch.dynamo.failures import as_written
 from axloom.frontend.torch.dynamo.lifetime import Lifetime
 from axloom.frontend.torch.dynamo.limits import is_within_limits
 from axloom.frontend.torch.dynamo.recompilations import note_compilation
@@ -37,7 +38,7 @@ def compile_graph(
     parsed = Options.parse(options)
     note_compilation()
     if not is_within_limits(gm, parsed):
-        return gm.forward
+        return as_written(gm)
     recovery = Recovery(parsed, "It runs in eager PyTorch instead.")
     lifetime, hosts = Lifetime(), Hosts(parsed, replays=mode == "reduce-overhead")
 

@@ -85,6 +85,14 @@ class Sizes:
     def indices(self, sizes: Sequence[int | torch.SymInt]) -> tuple[Index, ...]:
         return tuple(map(self.index, sizes))
 
+    def prefer(self, traced: int | torch.SymInt, asked: int | torch.SymInt) -> None:
+        """Write a size as a reshape was `asked` for it. PyTorch traces 64 as `n // (n // 64)`."""
+        is_known = not isinstance(asked, torch.SymInt) or self.knows(asked)
+        if isinstance(traced, torch.SymInt) and not traced.node.expr.is_Atom and is_known:
+            index = self.index(asked)
+            if hint(index) >= 0 and traced.node.expr not in self._given:
+                self._indices.setdefault(traced.node.expr, index)
+
     @property
     def can_guard(self) -> bool:
         """False once Dynamo has collected its guards, as when a backward graph is compiled late."""

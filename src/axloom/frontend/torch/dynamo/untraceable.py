@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 
 from axloom.diagnosis.recovery import cause_of
 from axloom.errors import AxloomError, FallbackError, FallbackWarning
+from axloom.frontend.torch.dynamo.failures import as_written
 from axloom.frontend.torch.dynamo.handlers import handled_line
 from axloom.interruptions import interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
@@ -61,7 +62,7 @@ def _compiled_or_eager(
     try:
         return attempt()
     except Abandoned:
-        return gm.forward
+        return as_written(gm)
     except (*_FOR_DYNAMO, AxloomError, MemoryError, Warning):
         raise
     except Exception as error:
@@ -70,7 +71,7 @@ def _compiled_or_eager(
         if options.strict:
             raise FallbackError(f"this code cannot be compiled: {reason}") from error
         warnings.warn(f"this code runs in eager PyTorch: {reason}", FallbackWarning, stacklevel=2)
-        return gm.forward
+        return as_written(gm)
 
 
 def _skip_for_a_handler(gm: GraphModule) -> None:

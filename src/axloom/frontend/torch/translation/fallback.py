@@ -8,6 +8,8 @@ from typing import Any, cast
 
 import torch
 from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, conformer
 from axloom.frontend.torch.aten.unsupported import Unsupported
@@ -56,7 +58,8 @@ def fall_back(
 
     is_partial = getattr(node.target, "overloadpacket", None) in _PARTIAL
     base = values.of[cast(Node, node.args[0])] if is_partial else None
-    tensors = build.external(list(handover.slots), layouts, call, reason, is_library, base)
+    facts = {"replaces_part_of": base, "may_return_views": _may_share_memory(node)}
+    tensors = build.external(list(handover.slots), layouts, call, reason, is_library, **facts)
     results = dict(zip(used, tensors))
     return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
 
@@ -74,6 +77,21 @@ def copied_at_once(build: GraphBuilder, view: Any) -> Any:
 
     layout = Layout(view.shape, view.dtype, dense_strides(view.shape))
     return build.external([view], [layout], call, "it views a tensor that is updated in place")[0]
+
+
+def _may_share_memory(node: Node) -> bool:
+    """Whether a result may lie in an operand. One that is not a plain tensor may hold it."""
+
+    def tensors(nodes: Sequence[Node]) -> list[torch.Tensor]:
+        examples = tree_leaves([each.meta.get("val") for each in nodes])
+        return [example for example in examples if isinstance(example, torch.Tensor)]
+
+    operands = (t for t in tensors(node.all_input_nodes) if t.layout is torch.strided)
+    storages = {StorageWeakRef(t.untyped_storage()) for t in operands}
+    return any(
+        t.layout is not torch.strided or StorageWeakRef(t.untyped_storage()) in storages
+        for t in tensors([node])
+    )
 
 
 def _position(user: Node, unpacked: bool) -> int:

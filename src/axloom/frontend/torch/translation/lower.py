@@ -28,6 +28,7 @@ from axloom.ir.index import hint
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 class Lowerer:
@@ -42,6 +43,9 @@ class Lowerer:
         rule = lowering_of(op)
         decomposition = None if rule else decomposition_of(op)
         require(rule or decomposition, "it has no lowering")
+        if op in _RESHAPES:
+            for traced, asked in zip(example.shape, examples[0][1]):
+                self._sizes.prefer(traced, asked)
         several = isinstance(example, list | tuple)
         layouts = [
             None if part is None else self._layouts.of(part)
