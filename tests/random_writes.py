@@ -49,7 +49,7 @@ OWN = {
     },
 }
 ARGUMENTS = "a0, a1, b, i, j, d, m, q, k"
-SPOILERS = {"i": [0, 2, 99], "j": [99, 1, 1], "d": 0, "m": 10_000, "q": np.zeros((2, 2))}
+SPOILERS = {"i": [0, 2, 10**6], "j": [10**6, 1, 1], "d": 0, "m": 10_000, "q": np.zeros((2, 2))}
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,13 @@ def draw_writes(seed, framework):
     dtype = rng.choice(["float32", "float32", "float64", "int64", "int32", "int16"])
     ranks, dense = rng.choices([1, 2, 2, 3], k=2), rng.choice([0, 0, 1, 1, 3])
 
+    is_large = dense and seed % 8 == 3
+
     def call(spoilt=""):
         last = rng.choice([4, 6, 6, 20, 70] if dense else [4, 6])
         shapes = tuple((*rng.choices([3, 4, 6], k=rank - 1), last) for rank in ranks)
+        if is_large:  # Enough to be shared among threads.
+            shapes = tuple((*shape[:-2], 130, 514)[-len(shape) :] for shape in shapes)
         return Call(shapes, dtype, dense, rng.randint(-2, 2), spoilt)
 
     def piece(match):

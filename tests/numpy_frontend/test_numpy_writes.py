@@ -79,6 +79,14 @@ def test_a_small_write_costs_no_more_in_a_large_array():
     assert sum(kernel.bytes_read + kernel.bytes_written for kernel in kernels) < 10_000
 
 
+def test_a_write_computes_its_elementwise_value_itself():
+    def step(u, v):
+        u[1:-1] += np.tanh(v[2:] - v[:-2]) * u[1:-1]
+
+    (kernel,) = axloom.explain(step, np.zeros((300, 300)), np.zeros((300, 300))).kernels
+    assert kernel.bytes_written == 298 * 300 * 8
+
+
 def test_threads_that_write_their_own_rows_lose_nothing():
     @axloom.jit(strict=True)
     def work(out, k):

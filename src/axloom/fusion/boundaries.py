@@ -101,8 +101,10 @@ def _reason(
         return Reason.DISABLED
     if tensor.storage in graph.barriers:
         return Reason.BARRIER
-    if any(half.kind is Kind.OPAQUE for half in halves):
+    if any(half.is_ordered for half in halves):
         return Reason.ORDERED
+    if any(half.write for half in halves):
+        return Reason.PART
     # Only a barrier on another value between the two keeps every stage from trying them.
     reason = refusals.latest(tensor, reader) or Reason.BARRIER
     is_factor = reader in halves[1].contractions

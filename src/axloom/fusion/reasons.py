@@ -36,6 +36,7 @@ class Reason(enum.Enum):
     CHECKED = "all of {producer} must be computed, since any element may raise an error"
     BARRIER = "axloom.barrier stands between {producer} and {reader}"
     ORDERED = "{ordered} makes its updates in order, in a loop nest of its own"
+    PART = "{ordered} writes to part of an argument, in a loop nest of its own"
     SCHEDULED = "{scheduled} has a schedule, and so a loop nest, of its own"
     BEFORE_SCHEDULED = "{producer} updates an argument, which waits for every scheduled kernel"
     OLD_VALUE = "{producer} updates an argument whose old values are still needed, so it is copied"

@@ -16,6 +16,7 @@ from axloom.ir.cost import example_bytes, instructions, side_length, tileable_fa
 from axloom.ir.expr import Call, Expr, Read, When, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
+from axloom.ir.regions import in_place_writes
 from axloom.ir.rewrite import Rewriter
 from axloom.simplify.canonical import element_at
 from axloom.targets.description import Gpu, Target
@@ -162,7 +163,9 @@ def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
     """How often the copies would compute each element."""
     total = 0.0
     for reader, read in uses:
-        count = float(example_count(reader.loops))
+        count = float(
+            example_count(reader.inner_axes if in_place_writes([reader]) else reader.loops)
+        )
         for factor in tileable_factors(reader) or ():
             if read.variables.isdisjoint(factor.axes) and read not in walk([factor.value]):
                 # Packing evaluates it for each block of the other side.
