@@ -173,6 +173,20 @@ def test_an_index_is_checked_even_if_what_it_selects_goes_unused(probe):
         compiled(np.ones((4, 2)), np.array([9]))
 
 
+def test_a_handler_sees_the_error_of_an_index_that_is_only_probed():
+    @axloom.jit
+    def are_valid(table, indices):
+        try:
+            table[indices]
+        except IndexError:
+            return False
+        return True
+
+    assert are_valid(np.ones(4), np.array([3]))
+    with pytest.warns(FallbackWarning):
+        assert not are_valid(np.ones(4), np.array([9]))
+
+
 def test_a_row_chosen_by_argmax_is_a_view():
     population = np.zeros((3, 2))
     choose = axloom.jit(lambda rows, fitness: rows[fitness.argmax()][1:], strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch._dynamo.utils import flatten_graph_inputs
@@ -43,6 +43,13 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int)
 _FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
 
 
+class _Forward(NamedTuple):
+    aten: GraphModule
+    facts: ViewAndMutationMeta | None
+    graph: Graph | None
+    """None if it was not compiled."""
+
+
 def aot_backend(
     gm: GraphModule,
     example_inputs: Sequence[Any],
@@ -79,21 +86,14 @@ def through_aot(
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
-    traced: list[ViewAndMutationMeta | None] = []
-    native: list[Translation] = []
-    forwards: list[GraphModule] = []
+    forwards: list[_Forward] = []
 
     def forward(gm: GraphModule, frozen: Container[int]) -> BoxedCall:
-        traced.append(facts := _traced_facts())
-        if facts and plain:
+        if (facts := _traced_facts()) and plain:
             write_in_place(gm, facts)
-        if (compiled := compile_aten(gm, False, frozen)) is None:
-            return _in_eager(gm)
-        translation, executable = compiled
-        if not any(WHOLE_GRAPH in node.origins for node in translation.graph.nodes[:1]):
-            native.append(translation)
-        forwards.append(gm)
-        return translation.bind(executable)
+        compiled = compile_aten(gm, False, frozen)
+        forwards.append(_Forward(gm, facts, compiled[0].graph if compiled else None))
+        return compiled[0].bind(compiled[1]) if compiled else _in_eager(gm)
 
     def compile_forward(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
         if facts := _traced_facts():
@@ -104,12 +104,8 @@ def through_aot(
         number_seeds(gm)
         keeps_positions = plain and len(example_inputs) == argument_count
         run = forward(gm, weights if keeps_positions else ())
-        if (
-            keeps_positions
-            and native
-            and (facts := traced[-1])
-            and _needs_no_wrappers(native[0], facts)
-        ):
+        _, facts, graph = forwards[-1]
+        if keeps_positions and facts and graph and _needs_no_wrappers(graph, facts):
             self_sufficient.append(_counting_writes(run, facts))
         return _boxed(run)
 
@@ -131,14 +127,15 @@ def through_aot(
         decompositions=DISTRIBUTIONS | FOREACH | EAGER_STRIDES,
         keep_inference_input_mutations=True,
     )
-    facts = traced[0] if traced else None
+    aten, facts, graph = forwards[0] if forwards else _Forward(gm, None, None)
     writes = facts is not None and any(info.mutates_data for info in facts.input_info)
+    is_native = graph and not any(WHOLE_GRAPH in node.origins for node in graph.nodes[:1])
     # Run in eager, the ATen graph would rewrite all of an argument where Dynamo's writes a part.
-    if (writes and not native) or addresses_written_storage(gm, facts):
+    if (writes and not is_native) or addresses_written_storage(gm, facts):
         return eager
     run = self_sufficient[0] if self_sufficient else lambda args: wrapped(*args)
-    if writes and can_be_repeated(forwards[0]):
-        run = repeating_failures(run, eager, draws_numbers(forwards[0]))
+    if writes and can_be_repeated(aten):
+        run = repeating_failures(run, eager, draws_numbers(aten))
     return checked(run, eager, example_inputs, facts)
 
 
@@ -165,11 +162,11 @@ def _has_plain_interface(gm: GraphModule, example_inputs: Sequence[Any]) -> bool
     return all(type(example) in _PLAIN_TYPES for example in (*example_inputs, *outputs))
 
 
-def _needs_no_wrappers(translation: Translation, facts: ViewAndMutationMeta) -> bool:
+def _needs_no_wrappers(graph: Graph, facts: ViewAndMutationMeta) -> bool:
     """Whether AOTAutograd's wrappers, several microseconds a call, would only count writes."""
     return (
         # The wrappers switch off autograd and autocast, which only external calls would notice.
-        not any(isinstance(node, External) for node in translation.graph.nodes)
+        not any(isinstance(node, External) for node in graph.nodes)
         and not facts.mutated_inp_runtime_indices
         and not any(info.mutates_metadata for info in facts.input_info)
         and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)

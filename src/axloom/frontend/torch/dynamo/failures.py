@@ -1,4 +1,4 @@
-"""A call that fails leaves in its arguments what eager would: the writes ahead of the error.
+"""Running Dynamo's graph in eager, so that a call that fails leaves what eager would.
 
 Compiled code that fails has written nothing, so eager runs the call again, up to the same error.
 """
