@@ -14,6 +14,7 @@
 #   make shipping                    run exports without PyTorch, and install from a wheel and Git; takes CHECKS
 #   make test-cuda                   all the CUDA tests, on the host if there is no GPU
 #   make gpu                         the same on a GPU, then its benchmarks, with the Python at hand
+#   make kernel-diff BASE=main       which benchmarks get other code than at a commit; takes SUITES
 #   make demo                        compile a small transformer
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make picture                     redraw docs/page.png; it needs Chromium
@@ -36,13 +37,15 @@ SCHEDULES = 10000
 PASSES_ARGS =
 OPINFO_ARGS =
 CHECKS =
+BASE = HEAD
+SUITES =
 
 VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
-.PHONY: fuzz-export shipping bench-start-up test-cuda gpu picture
+.PHONY: fuzz-export shipping bench-start-up test-cuda gpu picture kernel-diff
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -87,6 +90,9 @@ fuzz-export: $(VENV)/dev.stamp
 
 shipping: $(VENV)/peers.stamp
 	$(BIN)/python tests/shipping/check_shipping.py $(CHECKS)
+
+kernel-diff: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/kernel_diff.py $(BASE) $(SUITES)
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/demo.py $(MODEL)
