@@ -27,11 +27,11 @@ from unittest import mock
 from race import SUITES
 
 from axloom import pipeline
-from axloom.backends import cpu
+from axloom.compiler.loops.printer import format_nest
 from axloom.ir.kernel import clusters_in
-from axloom.loops.printer import format_nest
+from axloom.runtime.cpu.machines import FAMILIES
+from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 LISTINGS = ROOT / "build" / "kernel-diff"

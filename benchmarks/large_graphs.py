@@ -13,7 +13,7 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import call
 from axloom.options import Options
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES
 
 SIDE = 256
 

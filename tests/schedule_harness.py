@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from axloom.backends import cpu
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import parallel_loops
+from axloom.compiler.schedule.manual.scripted import kernels_of
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.ir.graph import Graph
 from axloom.ir.interpret import interpret_nodes
 from axloom.ir.kernel import Kernel
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import parallel_loops
 from axloom.options import Options
 from axloom.runtime.cpu.code import KernelCode
 from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.llvm import compile_object
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.cpu.plan import segments
-from axloom.schedule.manual.scripted import kernels_of
+from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import compile_object
 
 TARGET = host_target(2)
 

@@ -9,8 +9,8 @@ from torch.optim.sgd import sgd
 
 import axloom
 from axloom import pipeline
+from axloom.runtime.cpu.machines import FAMILIES, host_target
 from axloom.runtime.frozen import FrozenValues
-from axloom.targets.cpu.machines import FAMILIES, host_target
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

@@ -17,20 +17,20 @@ from maths_accuracy import (
 from numpy_harness import compile_for_numpy
 
 from axloom import pipeline
-from axloom.backends import cpu
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.cost import instructions
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Evaluator
 from axloom.ir.expr import Call, Tensor, call, walk
 from axloom.ir.index import Var
 from axloom.ir.interpret import interpret
 from axloom.ir.primitives import PRIMITIVES
+from axloom.ir.work import instructions
 from axloom.options import Options
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.runtime.cpu.machines import FAMILIES
+from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
 from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
-from axloom.targets.cpu.native import compile_assembly
 
 every_function = pytest.mark.parametrize(("name", "dtype"), APPROXIMATIONS, ids=str)
 both_widths = pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)

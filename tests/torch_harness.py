@@ -11,7 +11,7 @@ from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, values_of
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.graph import Graph
 from axloom.options import Options
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The whole compiler. `backends` has the steps that differ between the targets.
+"""The whole compiler. Each target's `passes.py` has the steps that differ between them.
 
 Graph -> shard -> simplify -> fuse -> schedule, inline -> Loops -> compact -> LLVM -> Executable
                                                                            -> CUDA -> Executable
@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from axloom.backends.choice import backend_for
+from axloom.compiler.fusion.clustering import Clustering, find_kernels
+from axloom.compiler.simplify.canonical import canonicalize
+from axloom.compiler.simplify.constants import fold_constants
 from axloom.diagnosis.checks import with_checks
 from axloom.diagnosis.recovery import Recovery, refuse_fallbacks
 from axloom.diagnosis.reproducer import graph_script
-from axloom.fusion.clustering import Clustering, find_kernels
+from axloom.hardware import Target
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compiling
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
@@ -24,10 +27,7 @@ from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.sharding.partition import Partition, Request, partition
 from axloom.sharding.simulation import Simulation
-from axloom.simplify.canonical import canonicalize
-from axloom.simplify.constants import fold_constants
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.description import Target
+from axloom.targets.choice import backend_for
 
 
 @compiling()

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from axloom.compiler.loops.compaction import compact, drop_axes
+from axloom.compiler.loops.flat import flat_view
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import For, If, LoopNest, Mark, Store, stores_in
+from axloom.compiler.loops.verify import verify_nest
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import Var
-from axloom.loops.compaction import compact, drop_axes
-from axloom.loops.flat import flat_view
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import For, If, LoopNest, Mark, Store, stores_in
-from axloom.loops.verify import verify_nest
 
 i, j, k = Var("i", 4), Var("j", 8), Var("k", 3)
 other_i, other_j = Var("i", 4), Var("j", 8)

@@ -7,7 +7,7 @@ import pytest
 
 import axloom
 from axloom import pipeline
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 CASE_FILE = "fusion.jsonl"
 

@@ -20,7 +20,7 @@ from torch_harness import trace
 
 import axloom
 from axloom import pipeline
-from axloom.backends import gpu
+from axloom.compiler.loops.interpret import interpret_nest
 from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch.cuda.library import can_be_captured
@@ -29,9 +29,9 @@ from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import External
 from axloom.ir.index import Symbol, Var
 from axloom.ir.interpret import interpret
-from axloom.loops.interpret import interpret_nest
 from axloom.options import Options
-from axloom.targets.cuda import nvrtc
+from axloom.runtime.cuda import nvrtc
+from axloom.targets.cuda import passes as gpu
 from axloom.targets.cuda.indices import fit_32_bits
 from axloom.targets.cuda.machines import A100, H100
 from axloom.targets.cuda.program import Variant

@@ -10,12 +10,12 @@ import torch
 from explained_programs import data_in, layers_report, mlp_plan, softmax, standardise_report
 
 import axloom
-from axloom.backends import cpu
 from axloom.explanation import cpu_peak, roofline
 from axloom.explanation.page.folding import folds_in
 from axloom.explanation.page.wording import STAGE_PURPOSES
 from axloom.frontend.torch.host import TorchHost
 from axloom.runtime import stopwatch
+from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

@@ -11,11 +11,11 @@ from numpy_harness import run_python
 
 import axloom
 from axloom import pipeline
-from axloom.backends import cpu
 from axloom.runtime import cache
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.cpu import code
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
+from axloom.targets.cpu import passes as cpu
 
 KEY = cache_key("entry")
 
@@ -158,7 +158,7 @@ def test_eight_processes_fill_one_cache_at_once(folder):
     script = """
 import multiprocessing, axloom, numpy as np
 from axloom import pipeline
-from axloom.backends import cpu
+from axloom.targets.cpu import passes as cpu
 from axloom.frontend.numpy import jitted
 
 context = multiprocessing.get_context("fork")

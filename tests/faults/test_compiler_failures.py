@@ -13,7 +13,6 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import axloom
 from axloom import pipeline
-from axloom.backends import cpu
 from axloom.errors import (
     CompilerFailureWarning,
     FallbackError,
@@ -31,6 +30,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.graph import Origin
 from axloom.ir.printer import format_graph
 from axloom.options import Options
+from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

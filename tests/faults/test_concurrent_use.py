@@ -19,8 +19,8 @@ from axloom import pipeline
 from axloom.ir import interning
 from axloom.runtime import cache, forks
 from axloom.runtime.cpu import code
+from axloom.runtime.cpu.llvm import LLVM_LOCK
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.targets.cpu.native import LLVM_LOCK
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 HANG_SECONDS = 120

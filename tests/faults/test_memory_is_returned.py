@@ -18,10 +18,10 @@ import axloom
 from axloom.frontend.torch import host
 from axloom.ir import interning
 from axloom.runtime.cpu import code, launcher
+from axloom.runtime.cpu import llvm as native
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.recycling import RecyclingPool
 from axloom.runtime.workspace import Workspace, Workspaces
-from axloom.targets.cpu import native
-from axloom.targets.cpu.machines import host_target
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 MIB = 1 << 20

@@ -11,11 +11,11 @@ from torch_harness import assert_matches
 
 import axloom
 from axloom import pipeline
-from axloom.backends import cpu
 from axloom.errors import VerificationError
 from axloom.ir.expr import Call, call
 from axloom.ir.rewrite import Rewriter
 from axloom.runtime.cpu import code
+from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

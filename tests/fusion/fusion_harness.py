@@ -7,7 +7,7 @@ import numpy as np
 
 import axloom
 from axloom import pipeline
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 TWO_CORES = {
     "cores": 2,

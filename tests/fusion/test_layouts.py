@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch_harness import assert_matches, trace
 
+from axloom.compiler.simplify import layouts
+from axloom.compiler.simplify.canonical import canonicalize
 from axloom.ir.graph import Reduce
-from axloom.simplify import layouts
-from axloom.simplify.canonical import canonicalize
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

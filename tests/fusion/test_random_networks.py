@@ -16,8 +16,8 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from torch_harness import trace
 
-from axloom.simplify import layouts
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.compiler.simplify import layouts
+from axloom.runtime.cpu.machines import FAMILIES
 
 
 def draw_layer(draw, x):

@@ -1,6 +1,7 @@
 import numpy as np
 from numpy_harness import compile_for_numpy, randn
 
+from axloom.compiler.simplify.canonical import canonicalize
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import MAX, SUM
 from axloom.ir.dtype import DType
@@ -9,7 +10,6 @@ from axloom.ir.graph import External
 from axloom.ir.index import unflatten
 from axloom.ir.interpret import interpret
 from axloom.ir.printer import format_graph
-from axloom.simplify.canonical import canonicalize
 
 
 def start(*shape):

@@ -10,7 +10,7 @@ from axloom import compute, kernel, sum_over
 from axloom.errors import KernelError, OutOfBoundsError
 from axloom.frontend.numpy.recording.guards import MISS
 from axloom.frontend.numpy.recording.sizes import History
-from axloom.fusion.substitution import can_raise
+from axloom.ir.axes import can_raise
 from axloom.ir.interpret import interpret
 
 

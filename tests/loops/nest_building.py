@@ -5,18 +5,18 @@ import textwrap
 
 import numpy as np
 
+from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import For, Store
+from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.verify import verify_nest
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import size_value
-from axloom.loops.compaction import compact
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import For, Store
-from axloom.loops.tails import separate_tails
-from axloom.loops.verify import verify_nest
 from axloom.runtime.cpu.code import KernelCode
+from axloom.runtime.cpu.llvm import compile_object
+from axloom.runtime.cpu.machines import host_target
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import compile_object
 
 Claim = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)

@@ -16,16 +16,11 @@ from unittest import mock
 import numpy as np
 from nest_building import put, run_natively
 
-from axloom.errors import InvalidIRError
-from axloom.ir.combiners import SUM
-from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor, const, index_value, lookup, when
-from axloom.ir.index import Symbol, Var, bounds_of, dense_strides, dot, hint, minimum
-from axloom.loops.compaction import compact, drop_axes
-from axloom.loops.cpu import for_cpu
-from axloom.loops.flat import flat_view
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import (
+from axloom.compiler.loops.compaction import compact, drop_axes
+from axloom.compiler.loops.cpu import for_cpu
+from axloom.compiler.loops.flat import flat_view
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import (
     Barrier,
     For,
     If,
@@ -36,10 +31,15 @@ from axloom.loops.ir import (
     loops_marked,
     with_blocks,
 )
-from axloom.loops.printer import format_nest
-from axloom.loops.sharing import share_between_threads
-from axloom.loops.tails import separate_tails
-from axloom.loops.verify import verify_nest
+from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.loops.sharing import share_between_threads
+from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.verify import verify_nest
+from axloom.errors import InvalidIRError
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor, const, index_value, lookup, when
+from axloom.ir.index import Symbol, Var, bounds_of, dense_strides, dot, hint, minimum
 from axloom.targets.cpu import scratch
 
 EXTENT, SIZE = 16, 3
@@ -213,7 +213,7 @@ def assert_keeps(expected, actual, *nests):
 
 def values_over_other_garbage(nest):
     """A guard that tests unwritten memory hides the NaN, but may then go the other way."""
-    with mock.patch("axloom.loops.interpret._odd_value", lambda buffer: 1e9):
+    with mock.patch("axloom.compiler.loops.interpret._odd_value", lambda buffer: 1e9):
         return values(nest)
 
 

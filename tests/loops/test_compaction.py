@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from nest_building import checked_compaction, loop, put, tensors
 
+from axloom.compiler.loops.compaction import compact, drop_axes
+from axloom.compiler.loops.flat import flat_view
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import If, Let, LoopNest, Mark, Prefetch
+from axloom.compiler.loops.printer import format_nest
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const, lookup, when
 from axloom.ir.index import Symbol, Var
-from axloom.loops.compaction import compact, drop_axes
-from axloom.loops.flat import flat_view
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import If, Let, LoopNest, Mark, Prefetch
-from axloom.loops.printer import format_nest
 
 ZERO = const(0, DType.FLOAT32)
 i, j, k = Var("i", 4), Var("j", 8), Var("k", 3)
@@ -166,9 +166,9 @@ def test_row_kernels_are_lowered_whole_and_compacted_to_a_row(operation, fresh_t
     from torch_harness import trace
 
     from axloom import pipeline
-    from axloom.backends import cpu
     from axloom.options import Options
-    from axloom.targets.cpu.machines import FAMILIES
+    from axloom.runtime.cpu.machines import FAMILIES
+    from axloom.targets.cpu import passes as cpu
 
     rows, columns, target = 256, 1024, FAMILIES["avx2"]
     functions = {

@@ -5,21 +5,21 @@ import pytest
 from nest_building import lines, loop, put
 from numpy_harness import randn
 
+from axloom.compiler.loops.bindings import without_bindings
+from axloom.compiler.loops.cpu import for_cpu
+from axloom.compiler.loops.interiors import separate_interiors
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store
+from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.verify import verify_nest
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const, when
 from axloom.ir.index import Symbol, Var, ceil_div
-from axloom.loops.bindings import without_bindings
-from axloom.loops.cpu import for_cpu
-from axloom.loops.interiors import separate_interiors
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store
-from axloom.loops.printer import format_nest
-from axloom.loops.tails import separate_tails
-from axloom.loops.verify import verify_nest
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
 
 x, y, stranger = (Tensor(name, (4, 8), DType.FLOAT32) for name in ("x", "y", "stranger"))
 t = Tensor("t", (), DType.FLOAT32)

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 from nest_building import checked_compaction, loop, put, run_natively, tensors
 
+from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.ir import If, LoopNest, Mark, after
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const
 from axloom.ir.index import Symbol, Var, hint
-from axloom.loops.compaction import compact
-from axloom.loops.ir import If, LoopNest, Mark, after
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu import scratch
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
-from axloom.targets.cpu.native import compile_assembly
 from axloom.targets.cpu.scratch import example_scratch_bytes, scratch_layout
 
 ZERO = const(0, DType.FLOAT32)

@@ -7,16 +7,16 @@ import pytest
 from nest_building import checked_compaction, lines, loop, put, tensors
 from numpy_harness import randn
 
+from axloom.compiler.loops.cpu import for_cpu
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import Barrier, LoopNest, Mark
+from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.loops.sharing import share_between_threads
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const, when
 from axloom.ir.index import Var
-from axloom.loops.cpu import for_cpu
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import Barrier, LoopNest, Mark
-from axloom.loops.printer import format_nest
-from axloom.loops.sharing import share_between_threads
 
 ZERO = const(0, DType.FLOAT32)
 b, k, t = Var("b", 2), Var("k", 3), Var("t", 4)

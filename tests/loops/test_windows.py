@@ -3,13 +3,13 @@
 import pytest
 from nest_building import checked_compaction, loop, put, tensors
 
+from axloom.compiler.loops.ir import If, LoopNest, Mark
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const, when
 from axloom.ir.index import Symbol, Var, ceil_div, minimum
-from axloom.loops.ir import If, LoopNest, Mark
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
 
 ZERO = const(0, DType.FLOAT32)
 i, k, w, r, lane = Var("i", 7), Var("k", 2), Var("w", 3), Var("r", 3), Var("lane", 4)

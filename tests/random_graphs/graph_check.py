@@ -14,7 +14,7 @@ from random_writes import check_writes, draw_writes
 import axloom
 from axloom import pipeline
 from axloom.errors import CompilerFailureWarning, FallbackError, FallbackWarning
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 PLAIN_TARGET = {"cores": 1, "vector_bytes": 16, "vector_registers": 16}
 

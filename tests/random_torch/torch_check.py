@@ -16,7 +16,7 @@ from torch_undefined import Defined, Unsuitable
 from axloom import pipeline
 from axloom.errors import FallbackWarning
 from axloom.ir.graph import External
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import pytest
 from numpy_harness import compile_for_numpy, peak_bytes, randn, run_python
 
 import axloom
-from axloom.backends import cpu
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.runtime.cache import cached
 from axloom.runtime.cpu.launcher import SegmentCall
+from axloom.targets.cpu import passes as cpu
 
 
 def running_sums(layers, width=16, external_after=None):
@@ -99,7 +99,7 @@ graph = build.finish([build.pin(build.map([3], lambda i: x[i] * 7))])
 """
 
 COUNT_COMPILATIONS = """
-from axloom.targets.cpu import native
+from axloom.runtime.cpu import llvm as native
 compilations, original = [], native.compile_object
 native.compile_object = lambda *args: compilations.append(args) or original(*args)
 """

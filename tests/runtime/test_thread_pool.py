@@ -18,10 +18,10 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.options import Options
 from axloom.runtime.cpu import thread_pool
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.cpu.thread_count import cgroup_quotas, count_despite, thread_count
-from axloom.targets.cpu.machines import FAMILIES
-from axloom.targets.cpu.native import compile_assembly
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

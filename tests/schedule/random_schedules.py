@@ -21,9 +21,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from random_kernels import draw_kernel
 from schedule_harness import TARGET, Lowered, schedule_of, unscheduled_results
 
+from axloom.compiler.loops.ir import For, Store, blocks_of
 from axloom.errors import ScheduleError
 from axloom.ir.index import hint
-from axloom.loops.ir import For, Store, blocks_of
 
 MODES = ("standard", "best_effort", "best_effort", "most_inlined")
 FACTORS = (1, 2, 2, 3, 4, 4, 5, 8)

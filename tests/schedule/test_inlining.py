@@ -20,12 +20,12 @@ from scheduled_kernels import (
 )
 
 import axloom
+from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.sharing import share_between_threads
+from axloom.compiler.schedule.lowering.nests import lower
+from axloom.compiler.schedule.manual.scripted import users_schedule
 from axloom.errors import ScheduleError
-from axloom.loops.compaction import compact
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.sharing import share_between_threads
-from axloom.schedule.lowering.nests import lower
-from axloom.schedule.manual.scripted import users_schedule
 
 X = numbers(6, 16)
 

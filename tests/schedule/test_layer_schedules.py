@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch_harness import assert_matches, trace
 
 from axloom import pipeline
-from axloom.backends.cpu import loop_nest
+from axloom.compiler.loops.printer import format_nest
 from axloom.ir.kernel import clusters_in
-from axloom.loops.printer import format_nest
 from axloom.options import Options
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES
+from axloom.targets.cpu.passes import loop_nest
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

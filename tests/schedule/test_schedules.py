@@ -4,6 +4,20 @@ import numpy as np
 import pytest
 from numpy_harness import NumpyHost, randn
 
+from axloom.compiler.loops.bindings import without_bindings
+from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.interpret import interpret_nest
+from axloom.compiler.loops.ir import Mark, parallel_loops
+from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.schedule.automatic.sharing import mark_parallel, share
+from axloom.compiler.schedule.axes import Inner, Outer
+from axloom.compiler.schedule.inlining.positions import Mode, inline, inline_by_footprint
+from axloom.compiler.schedule.inlining.replay import replay
+from axloom.compiler.schedule.lowering.nests import lower
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.staging import cache_write, rfactor, stage_value
 from axloom.errors import ScheduleError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -11,26 +25,12 @@ from axloom.ir.expr import Tensor, call
 from axloom.ir.graph import Graph, Map, Reduce, Scan
 from axloom.ir.index import Symbol, Var
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.loops.bindings import without_bindings
-from axloom.loops.compaction import compact
-from axloom.loops.interpret import interpret_nest
-from axloom.loops.ir import Mark, parallel_loops
-from axloom.loops.printer import format_nest
-from axloom.loops.tails import separate_tails
-from axloom.loops.verify import verify_nest
 from axloom.runtime.cpu.code import KernelCode
 from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.llvm import compile_object
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.plan import segments
-from axloom.schedule.automatic.sharing import mark_parallel, share
-from axloom.schedule.axes import Inner, Outer
-from axloom.schedule.inlining.positions import Mode, inline, inline_by_footprint
-from axloom.schedule.inlining.replay import replay
-from axloom.schedule.lowering.nests import lower
-from axloom.schedule.schedule import Schedule
-from axloom.schedule.staging import cache_write, rfactor, stage_value
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import compile_object
 
 TARGET = host_target(1)
 i, j, k = Var("i", 5), Var("j", 11), Var("k", 7)

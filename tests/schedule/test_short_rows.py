@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import axloom
-from axloom.schedule.automatic import streaming
+from axloom.compiler.schedule.automatic import streaming
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])

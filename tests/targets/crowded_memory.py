@@ -3,8 +3,8 @@
 import ctypes
 import mmap
 
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import LoadedCode, compile_object
+from axloom.runtime.cpu.llvm import LoadedCode, compile_object
+from axloom.runtime.cpu.machines import host_target
 
 APART, HOLES = 3 << 30, 8
 SOURCE = """

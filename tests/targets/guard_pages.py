@@ -10,7 +10,7 @@ from torch_harness import assert_matches
 
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.frontend.torch.host import TorchHost
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES
 
 PAGE = mmap.PAGESIZE
 PROT_NONE = 0

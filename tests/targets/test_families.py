@@ -6,12 +6,12 @@ from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
 from axloom import pipeline
-from axloom.backends import cpu
 from axloom.options import Options
 from axloom.runtime.cpu import launcher
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.runtime.cpu.machines import FAMILIES
+from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
-from axloom.targets.cpu.native import compile_assembly
 
 REGISTERS = {"avx2": r"%ymm\d", "avx512": r"%zmm\d", "neon": r"\bv\d+\.4s"}
 MULTIPLY_ADD = {"avx2": r"vfmadd\w+ps.*%ymm", "avx512": r"vfmadd\w+ps.*%zmm", "neon": r"fmla.*\.4s"}

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from numpy_harness import run_python
 
+from axloom.compiler.loops.ir import For, LoopNest, Mark, Store
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Var
-from axloom.loops.ir import For, LoopNest, Mark, Store
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.machines import FAMILIES
 
 
 def test_no_kernel_touches_memory_outside_its_tensors():

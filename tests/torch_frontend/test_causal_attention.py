@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch_harness import assert_matches, trace
 
-from axloom.targets.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 

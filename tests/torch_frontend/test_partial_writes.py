@@ -8,9 +8,9 @@ from torch_harness import trace
 from written_pages import Watched
 
 import axloom
+from axloom.compiler.simplify.canonical import canonicalize
 from axloom.errors import IndexOutOfRangeError
 from axloom.ir.index import hint
-from axloom.simplify.canonical import canonicalize
 
 pytestmark = pytest.mark.filterwarnings("ignore::axloom.errors.FallbackWarning")
 

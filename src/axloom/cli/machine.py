@@ -9,8 +9,8 @@ from typing import Any
 
 from axloom.explanation.units import format_bytes
 from axloom.runtime.cache import cache_entries, cache_folder
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
-from axloom.targets.cpu.machines import host_target
 
 _PACKAGES = "axloom", "numpy", "llvmlite", "safetensors", "torch", "transformers", "onnxruntime"
 _VECTOR_FEATURES = "sse4", "avx", "fma", "f16c", "amx", "neon", "sve"

@@ -11,13 +11,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from axloom.hardware import Gpu, Target
 from axloom.ir import combiners
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Lookup
 from axloom.ir.graph import External, Graph, Origin
 from axloom.ir.index import Atom, Sum, Symbol, Var
 from axloom.options import Options
-from axloom.targets.description import Gpu, Target
 
 
 def graph_script(graph: Graph, options: Options, target: Target) -> str:
@@ -35,7 +35,7 @@ def graph_script(graph: Graph, options: Options, target: Target) -> str:
         [
             '"""Reproduces a failure of axloom. It compiles a graph, and runs nothing."""\n',
             "from axloom import pipeline",
-            "from axloom.backends import gpu",
+            "from axloom.targets.cuda import passes as gpu",
             "from axloom.runtime.cpu.numpy_host import NumpyHost",
             "from axloom.ir import combiners",
             "from axloom.ir.dtype import DType",

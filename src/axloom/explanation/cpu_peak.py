@@ -7,7 +7,7 @@ import threading
 import time
 
 from axloom.runtime.cpu.code import support_code
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 _CHAINS = 12
 """Independent accumulators: enough for two units with a latency of six cycles."""

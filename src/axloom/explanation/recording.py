@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from axloom.fusion.clustering import Clustering
+from axloom.compiler.fusion.clustering import Clustering
 from axloom.ir.graph import External
 from axloom.ir.kernel import Kernel
 from axloom.options import Options

@@ -8,13 +8,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from axloom.compiler.fusion.dump import format_snapshots
 from axloom.explanation.page import document
 from axloom.explanation.page.report_data import report_data
 from axloom.explanation.recording import Recording
 from axloom.explanation.short_names import short_name, with_short_names
 from axloom.explanation.steps import Boundary, Fallback, KernelReport, describe_steps
 from axloom.explanation.units import counted, format_bytes, format_seconds
-from axloom.fusion.dump import format_snapshots
 
 _NOTABLE_SCRATCH = 1024
 """Less is a few registers, whose size only says how wide the CPU's vectors are."""

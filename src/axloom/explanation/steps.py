@@ -7,15 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from axloom.compiler.fusion.clustering import Clustering
 from axloom.explanation.recording import Recording
 from axloom.explanation.source_lines import SourceLine, source_lines
-from axloom.fusion.clustering import Clustering
-from axloom.ir.cost import example_arithmetic
+from axloom.hardware import GpuLaunch
 from axloom.ir.expr import Read, Tensor, reads_in
 from axloom.ir.graph import Compute, External, Scatter, example_count
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.targets.launches import GpuLaunch
+from axloom.ir.work import example_arithmetic
 
 
 @dataclass(frozen=True)

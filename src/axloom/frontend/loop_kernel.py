@@ -21,8 +21,8 @@ from axloom.ir.graph import Scheduled
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Step
 from axloom.options import Options
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.targets.cpu.machines import host_target
 
 
 class LoopKernel(Definition):

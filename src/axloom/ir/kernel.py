@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from axloom.ir.axes import can_raise, real_axes
-from axloom.ir.cost import work_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
 from axloom.ir.steps import Step
+from axloom.ir.work import work_of
 
 
 @dataclass(frozen=True)

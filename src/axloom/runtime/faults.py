@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import enum
+
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
 from axloom.ir.kernel import Cluster
-from axloom.targets.faults import Fault
+
+
+class Fault(enum.IntEnum):
+    INDEX_OUT_OF_RANGE = 1
+    DIVISION_BY_ZERO = 2
+
 
 _FAULTS = {
     Fault.INDEX_OUT_OF_RANGE: (IndexOutOfRangeError, "index out of range"),

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom.errors import LimitError, OutOfMemoryError
+from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.pages import release_pages
-from axloom.targets.cpu.abi import ALIGNMENT
 
 Step: TypeAlias = Callable[[list[Any]], None]
 """Works on the list of the framework's tensors in a call."""

@@ -9,9 +9,9 @@ from dataclasses import astuple
 from typing import Any
 
 from axloom import pipeline
-from axloom.backends.cpu import code_for
+from axloom.compiler.fusion.clustering import Clustering
 from axloom.errors import ModelFileError
-from axloom.fusion.clustering import Clustering
+from axloom.hardware import Target
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Graph
 from axloom.ir.index import Index
@@ -23,7 +23,7 @@ from axloom.shipping.decoding import Decoded
 from axloom.shipping.formulas import formula_of
 from axloom.shipping.requirements import Requirements
 from axloom.shipping.vocabulary import DTYPE_NAMES
-from axloom.targets.description import Target
+from axloom.targets.cpu.passes import code_for
 
 
 def write_plan(decoded: Decoded, target: Target, code: dict[Cluster, KernelCode]) -> bytes:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from axloom.ir.cost import work_of
 from axloom.ir.expr import Lookup, lookups_in, walk
 from axloom.ir.graph import Compute
 from axloom.ir.index import Atom, Index, Minimum, Quotient, Var, terms_of, variables_of
+from axloom.ir.work import work_of
 from axloom.shipping.fields import LARGEST
 from axloom.shipping.formulas import Formula, formula_of, joined, value_of
 

@@ -18,12 +18,12 @@ from axloom.ir.index import Symbol
 from axloom.ir.kernel import Cluster
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.cpu.code import KernelCode
+from axloom.runtime.cpu.machines import host_target
 from axloom.shipping import container
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.interface import Interface
 from axloom.shipping.plans import KernelEvicted, ModelHost, Plan
 from axloom.shipping.requirements import Requirements
-from axloom.targets.cpu.machines import host_target
 
 if TYPE_CHECKING:
     from axloom.shipping.decoding import Decoded

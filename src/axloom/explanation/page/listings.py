@@ -7,21 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from axloom.backends import cpu, gpu
+from axloom.compiler.loops.ir import LoopNest
+from axloom.compiler.loops.printer import format_nest
 from axloom.explanation.page.document import Data
-from axloom.ir.cost import example_bytes
+from axloom.hardware import Gpu, Target
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Node
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster
 from axloom.ir.printer import Printer
-from axloom.loops.ir import LoopNest
-from axloom.loops.printer import format_nest
+from axloom.ir.work import example_bytes
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.native import compile_assembly
-from axloom.targets.description import Gpu, Target
+from axloom.targets.cuda import passes as gpu
 
 _DIRECTIVE = re.compile(r"^\s*\.(?:cfi_|p2align|file|type|size|globl|ident|section|text).*\n", re.M)
 

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
+from axloom.compiler.fusion.clustering import Clustering
 from axloom.explanation.page.document import Data
 from axloom.explanation.page.folding import folds_in
 from axloom.explanation.page.listings import listing, type_of
@@ -18,13 +19,12 @@ from axloom.explanation.short_names import short_name, with_short_names
 from axloom.explanation.source_lines import source_lines
 from axloom.explanation.steps import Fallback, KernelReport
 from axloom.explanation.units import counted
-from axloom.fusion.clustering import Clustering
-from axloom.ir.cost import example_bytes
+from axloom.hardware import Gpu, Target
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Node
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.work import example_bytes
 from axloom.options import Options
-from axloom.targets.description import Gpu, Target
 
 _BREAK = {
     "label": "graph break",

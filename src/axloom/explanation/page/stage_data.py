@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from axloom.compiler.fusion.dump import Snapshot
+from axloom.compiler.fusion.patterns import Pattern
 from axloom.explanation.page.document import Data
 from axloom.explanation.page.folding import folds_in
 from axloom.explanation.page.listings import definitions, type_of
@@ -11,8 +13,6 @@ from axloom.explanation.page.sources import Sources
 from axloom.explanation.page.wording import STAGE_PURPOSES, label_of, name_of_kind
 from axloom.explanation.short_names import short_name
 from axloom.explanation.source_lines import source_lines
-from axloom.fusion.dump import Snapshot
-from axloom.fusion.patterns import Pattern
 from axloom.ir.expr import Call, Tensor, walk
 from axloom.ir.graph import Node, Reduce, Scan, joined_origins
 from axloom.ir.index import hint

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from axloom.fusion.patterns import Kind
-from axloom.fusion.reasons import Reason
+from axloom.compiler.fusion.patterns import Kind
+from axloom.compiler.fusion.reasons import Reason
 
 STAGE_PURPOSES = {
     "start": "Each operation starts as a pattern of its own.",

@@ -9,23 +9,23 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-from axloom.fusion.halos import tile_length
-from axloom.fusion.pattern_graph import PatternGraph
-from axloom.fusion.patterns import Pattern, SharedLoop
-from axloom.fusion.reasons import Refusals
-from axloom.fusion.stages import SPLIT, STAGES
+from axloom.compiler.fusion.halos import tile_length
+from axloom.compiler.fusion.pattern_graph import PatternGraph
+from axloom.compiler.fusion.patterns import Pattern, SharedLoop
+from axloom.compiler.fusion.reasons import Refusals
+from axloom.compiler.fusion.stages import SPLIT, STAGES
+from axloom.compiler.schedule.automatic.scheduler import auto_schedule
+from axloom.compiler.schedule.journal import Journal
+from axloom.compiler.schedule.manual.naive import naive_schedule
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.staging import recompute
+from axloom.hardware import Target
 from axloom.ir.axes import can_raise
 from axloom.ir.graph import Graph
 from axloom.ir.index import Var
 from axloom.ir.kernel import Cluster, Stencil
 from axloom.ir.steps import Step
-from axloom.schedule.automatic.scheduler import auto_schedule
-from axloom.schedule.journal import Journal
-from axloom.schedule.manual.naive import naive_schedule
-from axloom.schedule.schedule import Schedule
-from axloom.schedule.stage import Stage
-from axloom.schedule.staging import recompute
-from axloom.targets.description import Target
 
 
 def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
+from axloom.compiler.schedule.manual.scripted import checked_phases, float32_chains
 from axloom.errors import ScheduleError
 from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.copying import Copier, cluster_of
 from axloom.ir.graph import Scheduled
 from axloom.ir.steps import Step
-from axloom.schedule.manual.scripted import checked_phases, float32_chains
-from axloom.targets.cpu.machines import host_target
+from axloom.runtime.cpu.machines import host_target
 
 LONGEST_CHAIN = 8192
 """A float32 accumulator that would take more terms than this is kept in float64 instead."""

@@ -6,19 +6,19 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.cpu import for_cpu
+from axloom.compiler.loops.ir import LoopNest
+from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.schedule.inlining.positions import check_siblings
+from axloom.compiler.schedule.lowering.nests import lower
+from axloom.compiler.schedule.manual.script import Script
+from axloom.compiler.schedule.phases import phases
 from axloom.errors import ScheduleError
 from axloom.frontend.kernels.automatic import automatic_steps
+from axloom.hardware import Target
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Argument, Step
-from axloom.loops.compaction import compact
-from axloom.loops.cpu import for_cpu
-from axloom.loops.ir import LoopNest
-from axloom.loops.printer import format_nest
-from axloom.schedule.inlining.positions import check_siblings
-from axloom.schedule.lowering.nests import lower
-from axloom.schedule.manual.script import Script
-from axloom.schedule.phases import phases
-from axloom.targets.description import Target
 
 Loop: TypeAlias = str | int
 """A loop's name, or its number from the outermost; -1 is the innermost."""

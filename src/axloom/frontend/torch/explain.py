@@ -12,6 +12,7 @@ from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 from torch._dynamo.exc import BackendCompilerFailed
 
 from axloom import pipeline
+from axloom.compiler.fusion.clustering import Clustering
 from axloom.errors import DeviceError, FallbackError, ShardingError
 from axloom.explanation.recording import Profile, Recording, name_of
 from axloom.explanation.report import Report
@@ -21,7 +22,6 @@ from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import Executable, Translation
 from axloom.frontend.torch.translation.devices import host_for
 from axloom.frontend.torch.translation.translate import translate
-from axloom.fusion.clustering import Clustering
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost

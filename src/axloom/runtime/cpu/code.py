@@ -6,12 +6,12 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 
+from axloom.hardware import Target
+from axloom.runtime.abi import KERNEL, SCRATCH_BYTES
 from axloom.runtime.cache import cache_key, cached, found, keep
 from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cpu.llvm import LLVM_LOCK, LoadedCode, compile_object
 from axloom.runtime.forks import hold_during_forks
-from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
-from axloom.targets.cpu.native import LLVM_LOCK, LoadedCode, compile_object
-from axloom.targets.description import Target
 
 _ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 

@@ -8,6 +8,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
+from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.code import KernelCode
 from axloom.runtime.cpu.launcher import SegmentCall, SegmentLayout
 from axloom.runtime.cpu.plan import Segment, cut_where_inputs_die, segments, share_memory
@@ -17,7 +18,6 @@ from axloom.runtime.host import Host
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
 from axloom.runtime.workspace import Step, Workspace
-from axloom.targets.cpu.abi import ALIGNMENT
 
 
 class Executable(Runner):

@@ -16,15 +16,14 @@ from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import Cluster
+from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.code import KernelCode, support_code
+from axloom.runtime.cpu.llvm import LoadedCode
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.plan import Segment
 from axloom.runtime.cpu.teams import deal
-from axloom.runtime.faults import fault_error
+from axloom.runtime.faults import Fault, fault_error
 from axloom.runtime.host import OpenMP
-from axloom.targets.cpu.abi import ALIGNMENT
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.cpu.native import LoadedCode
-from axloom.targets.faults import Fault
 
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from axloom.ir.cost import example_bytes
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.work import example_bytes
 
 _WORTH_A_CUT = 16 << 20
 """Reading this many bytes takes far longer than a return to Python."""

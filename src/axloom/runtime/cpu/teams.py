@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from axloom.ir.cost import PARALLEL_WORK, serial_allowance
+from axloom.ir.work import PARALLEL_WORK, serial_allowance
 from axloom.runtime.cpu.plan import Segment
 
 

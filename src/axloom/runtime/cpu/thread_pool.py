@@ -10,10 +10,10 @@ import signal
 import time
 from pathlib import Path
 
+from axloom.hardware import Target
 from axloom.runtime.cpu.code import support_code
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.host import OpenMP
-from axloom.targets.cpu.machines import host_target
-from axloom.targets.description import Target
 
 _SIGNAL_SET_BYTES = 128
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from axloom.errors import DeviceError, OutOfMemoryError
 from axloom.runtime.cache import cache_key, cached
+from axloom.runtime.cuda import nvrtc
 from axloom.runtime.cuda.host import Function, Stream
-from axloom.targets.cuda import nvrtc
 from axloom.targets.cuda.machines import gpu
 
 _OLDEST = (7, 0)

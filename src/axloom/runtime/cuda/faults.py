@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from axloom.runtime.cuda.host import GpuHost, Stream
 from axloom.runtime.cuda.launch import GpuKernelLaunch
-from axloom.runtime.faults import fault_error
-from axloom.targets.faults import Fault
+from axloom.runtime.faults import Fault, fault_error
 
 
 class FaultWatch:

@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from axloom.hardware import Gpu
 from axloom.runtime.workspace import Step
-from axloom.targets.description import Gpu
 
 Stream: TypeAlias = Any
 Function: TypeAlias = Any

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from axloom.compiler.loops.ir import (
+    Block,
+    For,
+    If,
+    LoopNest,
+    Mark,
+    Prefetch,
+    Store,
+    parallel_loops,
+    stores_in,
+)
 from axloom.errors import InvalidIRError
+from axloom.hardware import Target
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Tensor
 from axloom.ir.index import (
@@ -18,24 +30,12 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.loops.ir import (
-    Block,
-    For,
-    If,
-    LoopNest,
-    Mark,
-    Prefetch,
-    Store,
-    parallel_loops,
-    stores_in,
-)
-from axloom.targets.cpu.abi import KERNEL, SCRATCH_BYTES
+from axloom.runtime.abi import KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.expressions import Expressions
 from axloom.targets.cpu.function import Function, Value
 from axloom.targets.cpu.indices import Lanes
 from axloom.targets.cpu.memory import Place
 from axloom.targets.cpu.scratch import scratch_layout
-from axloom.targets.description import Target
 
 
 def emit_module(nest: LoopNest, target: Target) -> str:

@@ -15,12 +15,12 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along, variables_of
 from axloom.ir.rewrite import substitute
+from axloom.runtime.faults import Fault
 from axloom.targets.cpu import arithmetic
 from axloom.targets.cpu.function import Function, Value, constant, element_type, vector_type
 from axloom.targets.cpu.indices import Indices, Lanes
 from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
 from axloom.targets.cpu.memory import Memory, Place
-from axloom.targets.faults import Fault
 
 
 class Expressions:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from axloom.ir.cost import example_bytes
+from axloom.compiler.loops.ir import Lifetime, LoopNest
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, ceil_div, hint, is_nonnegative, maximum
-from axloom.loops.ir import Lifetime, LoopNest
-from axloom.targets.cpu.abi import ALIGNMENT
+from axloom.ir.work import example_bytes
+from axloom.runtime.abi import ALIGNMENT
 
 _STACK_BYTES = 2048
 """Temporaries up to this size go on the stack, from where LLVM lifts them into registers."""

@@ -12,13 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from axloom.ir.combiners import SUM, Combiner
-from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Read, lookups_in
-from axloom.ir.index import Index, Symbol, Var, minimum, product, stride_along, variables_of
-from axloom.ir.rewrite import Rewriter
-from axloom.loops.dependences import reads_memory
-from axloom.loops.ir import (
+from axloom.compiler.loops.dependences import reads_memory
+from axloom.compiler.loops.ir import (
     Barrier,
     Block,
     For,
@@ -30,13 +25,18 @@ from axloom.loops.ir import (
     is_collective,
     loops_marked,
 )
-from axloom.loops.threads import Threads
+from axloom.compiler.loops.threads import Threads
+from axloom.hardware import Gpu
+from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Read, lookups_in
+from axloom.ir.index import Index, Symbol, Var, minimum, product, stride_along, variables_of
+from axloom.ir.rewrite import Rewriter
 from axloom.targets.cuda.expressions import Expressions
 from axloom.targets.cuda.scalars import primitive, type_of
 from axloom.targets.cuda.storage import ALIGNMENT, Storage
 from axloom.targets.cuda.unrolling import copies_of
 from axloom.targets.cuda.writer import Writer
-from axloom.targets.description import Gpu
 
 _ATOMIC_SUMS = {DType.FLOAT32: "f32", DType.FLOAT64: "f64", DType.INT32: "i32", DType.INT64: "u64"}
 

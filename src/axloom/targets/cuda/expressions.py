@@ -9,11 +9,11 @@ from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Symbol, dot
+from axloom.runtime.faults import Fault
 from axloom.targets.cuda import scalars
 from axloom.targets.cuda.indices import Indices
 from axloom.targets.cuda.storage import Place
 from axloom.targets.cuda.writer import Writer
-from axloom.targets.faults import Fault
 
 
 class Expressions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from axloom.targets.description import Gpu
+from axloom.hardware import Gpu
 
 
 def gpu(capability: tuple[int, int], multiprocessors: int, l2_bytes: int) -> Gpu:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from axloom.compiler.loops.ir import LoopNest
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, ceil_div, hint
-from axloom.loops.ir import LoopNest
 from axloom.targets.cuda.scalars import type_of
 
 ALIGNMENT = 16

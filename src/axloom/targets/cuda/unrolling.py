@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from axloom.ir.cost import instructions
+from axloom.compiler.loops.ir import Block, For, Mark, Store, blocks_of, is_collective, stores_in
 from axloom.ir.expr import Tensor
-from axloom.loops.ir import Block, For, Mark, Store, blocks_of, is_collective, stores_in
+from axloom.ir.work import instructions
 from axloom.targets.cuda.storage import Place
 
 _MOST_FOR_REGISTERS = 4096

@@ -15,8 +15,8 @@ from axloom.frontend.torch.cuda.numbers import upload
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
-from axloom.ir.cost import tileable_factors
 from axloom.ir.expr import Expr, Tensor
+from axloom.ir.work import tileable_factors
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from axloom.frontend.torch.aten.viewing import is_view
-from axloom.frontend.torch.lowerings import lowering_of
+from axloom.frontend.torch.lowerings.registry import lowering_of
 from axloom.frontend.torch.rewrites.decompositions import decomposition_of
 
 aten = torch.ops.aten

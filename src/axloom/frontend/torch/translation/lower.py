@@ -18,7 +18,7 @@ from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.layouts import Layout, Layouts
 from axloom.frontend.torch.aten.sizes import SymScalar
 from axloom.frontend.torch.aten.unsupported import Unsupported, require
-from axloom.frontend.torch.lowerings import Site, lowering_of
+from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.rewrites.decompositions import decomposition_of
 from axloom.frontend.torch.rewrites.fused_layers import FUSED_LAYERS
 from axloom.ir.builder import GraphBuilder

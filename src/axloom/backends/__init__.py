@@ -1,1 +1,0 @@
-"""Each target's way from a graph's kernels to something that runs."""

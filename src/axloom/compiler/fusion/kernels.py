@@ -1,0 +1,117 @@
+"""The last stage: loop nests with nothing in common still share a launch.
+
+Independent ones lay their iteration spaces end to end, as an optimiser's many tensors do. A
+small one that reads the others, such as the total of their partial sums, becomes the kernel's
+tail. Either way one barrier is saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+
+from axloom.compiler.fusion.matchers import crosses_barrier
+from axloom.compiler.fusion.pattern_graph import PatternGraph
+from axloom.compiler.fusion.patterns import Pattern
+from axloom.hardware import Gpu, Target
+from axloom.ir.expr import Tensor
+from axloom.ir.work import PARALLEL_WORK, example_bytes, serial_allowance
+
+_LAUNCHES_TRIED = 4
+"""Keeps the stage linear where early kernels are full."""
+_PARTIALS = 8
+"""A pattern that reads this many times what it writes is taken to combine partial results."""
+_CACHES_WORTH = 128
+"""Beyond this many times the L2 cache, a barrier is nothing beside the memory held early."""
+
+
+@dataclass
+class Launch:
+    """Patterns by number. A sealed node is alone in its launch."""
+
+    independent: list[int] = field(default_factory=list)
+    tail: list[int] = field(default_factory=list)
+    operands: set[Tensor] = field(default_factory=set)
+    bytes_read: int = 0
+    work: int = 0
+    tail_work: int = 0
+    is_sealed: bool = False
+    preludes: dict[int, list[int]] = field(default_factory=dict)
+    """For an independent pattern, those that each of its threads first computes for itself."""
+
+    @property
+    def patterns(self) -> list[int]:
+        return self.independent + self.tail
+
+
+def one_launch_each(graph: PatternGraph) -> list[Launch]:
+    return [Launch([number]) for number in graph.in_order()]
+
+
+def shared_launches(
+    graph: PatternGraph, outputs: Container[Tensor], target: Target
+) -> list[Launch]:
+    """In dependency order. `outputs` are the graph's, which take no more room if made early."""
+    launches: list[Launch] = []
+    placed: dict[int, int] = {}
+    for number in graph.in_order():
+        pattern, producers = graph.patterns[number], graph.producers[number]
+        latest = max((placed[producer] for producer in producers), default=-1)
+        may_follow = latest >= 0 and not any(
+            placed[p] == latest and crosses_barrier.matches(graph, (p, number)) for p in producers
+        )
+        if may_follow and _fits_tail(launches[latest], pattern, target):
+            placed[number] = latest
+            launches[latest].tail.append(number)
+            launches[latest].tail_work += pattern.work
+        else:
+            placed[number] = _beside(launches, latest, pattern, outputs, target)
+            if placed[number] == len(launches):
+                launches.append(Launch(is_sealed=pattern.sealed is not None))
+            launches[placed[number]].independent.append(number)
+            launches[placed[number]].bytes_read += _bytes_read(pattern)
+            launches[placed[number]].work += pattern.work
+        launches[placed[number]].operands.update(pattern.inputs, pattern.results)
+    return launches
+
+
+def _fits_tail(launch: Launch, pattern: Pattern, target: Target) -> bool:
+    """One thread would run it anyway, or it only combines partial results and is quick about it."""
+    if isinstance(target, Gpu):
+        return False
+    combines = _bytes_read(pattern) >= _PARTIALS * max(
+        map(example_bytes, pattern.results), default=0
+    )
+    most = serial_allowance(launch.work, target.cores) if combines else PARALLEL_WORK
+    return _has_room(launch, pattern, target) and launch.tail_work + pattern.work <= most
+
+
+def _beside(
+    launches: list[Launch],
+    latest: int,
+    pattern: Pattern,
+    outputs: Container[Tensor],
+    target: Target,
+) -> int:
+    """A launch after `latest` to join, or the position of a new one."""
+    later: Sequence[int] = range(latest + 1, len(launches))
+    held = sum(example_bytes(tensor) for tensor in pattern.results if tensor.storage not in outputs)
+    # Large results are made just before they are needed, to be in cache and to share memory.
+    early = later[: _LAUNCHES_TRIED if held <= target.l1_bytes else 0]
+    for position in [*early, *later[-1:]]:
+        launch = launches[position]
+        smaller = min(launch.bytes_read, _bytes_read(pattern)) if held else 0
+        if _has_room(launch, pattern, target) and smaller < _CACHES_WORTH * target.l2_bytes:
+            return position
+    return len(launches)
+
+
+def _has_room(launch: Launch, pattern: Pattern, target: Target) -> bool:
+    if launch.is_sealed or pattern.sealed:
+        return False
+    new = {*pattern.inputs, *pattern.results} - launch.operands
+    return len(launch.operands) + len(new) <= target.most_operands
+
+
+def _bytes_read(pattern: Pattern) -> int:
+    return sum(map(example_bytes, pattern.inputs))

@@ -1,0 +1,213 @@
+"""Whether a merge pays. Any acyclic merge is legal: at worst no loop is shared, and one thread
+runs the operations one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from axloom.compiler.fusion.halos import halo_width, tile_length
+from axloom.compiler.fusion.long_reductions import STRIP_BYTES
+from axloom.compiler.fusion.mapping import are_siblings, has_offsets
+from axloom.compiler.fusion.patterns import Pattern
+from axloom.compiler.fusion.reasons import Reason
+from axloom.hardware import CACHE_LINE, Gpu, Target
+from axloom.ir.axes import can_raise, is_window, offset, real_axes
+from axloom.ir.graph import Compute, Map, example_count
+from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
+from axloom.ir.work import (
+    PARALLEL_WORK,
+    example_bytes,
+    example_step,
+    largest_read,
+    side_length,
+    tileable_factors,
+)
+
+_WIDE_WINDOW = 25
+_THIN = 256
+"""A contraction with a side this short moves more in its result than in its factors."""
+_WORK_AN_ELEMENT = 16
+"""Instructions that one block of a GPU issues in the time that it takes to stream an element."""
+
+
+def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Every result counts as an operand, since any may yet be needed outside."""
+    if sum(len(half.nodes) for half in halves) > target.most_operations:
+        return Reason.OPERATIONS
+    if sum(half.instructions for half in halves) > target.most_instructions:
+        return Reason.OPERATIONS
+    if max(len(half.inputs) for half in halves) > target.most_operands:
+        return Reason.OPERANDS
+    operands = {tensor for half in halves for tensor in (*half.inputs, *half.results)}
+    return Reason.OPERANDS if len(operands) > target.most_operands else None
+
+
+def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Maps and reductions must keep enough loops for the threads, and their rows in cache."""
+    if _is_small(merged) or all(len(half.loops) == len(merged.loops) for half in halves):
+        return None
+    if isinstance(target, Gpu):
+        return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
+    if any(len(half.loops) > len(merged.loops) and _filters(half) for half in halves):
+        return Reason.WIDE_WINDOWS
+    if _takes_slivers(merged, target) and not any(_takes_slivers(h, target) for h in halves):
+        return Reason.SLIVERS
+    largest = _largest(merged)
+    shared, strip = merged.shared_axes(largest), _strip(merged, largest)
+    tasks = example_count(shared) // strip
+    keeps_rows = shared == set(real_axes(largest.axes)[: len(shared)]) and tasks >= 4 * target.cores
+    if not keeps_rows and (_holds_back(merged, halves) or has_offsets(*halves)):
+        return Reason.FEW_LOOPS  # A stencil does better in tiles of rows than in columns.
+    if tasks < min(2 * target.cores, _tasks(max(reversed(halves), key=lambda half: half.volume))):
+        return Reason.FEW_LOOPS
+    return Reason.CACHE if _footprint(merged) * strip > 2 * target.l2_bytes else None
+
+
+def of_epilogue(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Contractions side by side, then maps over the same elements, which apply to their tiles."""
+    fits = all(
+        len(real_axes(node.axes)) == len(merged.loops)
+        and (
+            merged.producers.keys().isdisjoint(node.inputs)
+            if node in merged.contractions
+            else isinstance(node, Map)
+        )
+        for node in merged.nodes
+    )
+    return None if fits and are_siblings(merged) else Reason.WHOLE_FACTORS
+
+
+def of_halo(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    if any(map(can_raise, halves[0].nodes)):
+        return Reason.CHECKED
+    return (
+        Reason.WIDE_HALO if tile_length(merged, target) < max(3 * halo_width(merged), 2) else None
+    )
+
+
+def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """Operations can follow each other through a tile of rows, as those of attention do."""
+    reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
+    if reason is None and not _is_small(merged) and (has_offsets(*halves) or _pools(merged)):
+        return Reason.WINDOWS
+    is_chain = all(half.contractions for half in halves)
+    if reason is None and not is_chain and _holds_back(merged, halves) and not _is_small(merged):
+        return Reason.FEW_LOOPS
+    return reason
+
+
+def _fills_blocks(merged: Pattern, halves: Sequence[Pattern], target: Gpu) -> bool:
+    """A GPU's block takes an iteration of the shared loops, so there must be many or little in
+    each. Only a reduction is worth that: a map can be computed again by whoever reads it."""
+    light, heavy = sorted(halves, key=lambda half: (half.volume, len(half.loops)))
+    if len(heavy.loops) > len(merged.loops) and all(isinstance(n, Map) for n in light.nodes):
+        return False
+    tasks = max(min(_tasks(merged), _strips_of_input(merged)), 1)
+    load = max(merged.volume, merged.work // _WORK_AN_ELEMENT) // tasks
+    return load <= target.block_elements or 2 * tasks >= target.cores
+
+
+def _strips_of_input(pattern: Pattern) -> int:
+    """`_tasks`, by the strides of the largest input, whose last axis may not be its innermost."""
+    reads = [(n, r) for n in pattern.nodes for r in n.reads if r.tensor not in pattern.producers]
+    if not reads:
+        return _tasks(pattern)
+    node, read = max(reads, key=lambda pair: example_bytes(pair[1].tensor))
+    shared = pattern.shared_axes(node)
+    columns = example_count(axis for axis in shared if stride_along(offset(read), axis) == 1)
+    return example_count(shared) // max(min(columns, CACHE_LINE), 1)
+
+
+def _of_rows(merged: Pattern, target: Target) -> Reason | None:
+    row_loops = set()
+    reread = 0
+    for node in merged.contractions:
+        shared, factors = merged.shared_axes(node), tileable_factors(node)
+        assert factors is not None
+        rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
+        if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
+            return Reason.WHOLE_FACTORS
+        height, width = side_length(rows.axes), side_length(columns.axes)
+        depth = example_count(node.inner_axes)
+        if min(width, depth) > _THIN or height < target.lanes(node.result.dtype.itemsize):
+            return Reason.LARGE_CONTRACTION
+        if height < 4 * min(width, depth):
+            reread += width * depth * node.result.dtype.itemsize
+        row_loops.add(
+            frozenset(n for n, loop in enumerate(merged.loops) if loop[node] in rows.axes)
+        )
+    if len(row_loops) > 1:
+        return Reason.DIFFERENT_ROWS
+    if reread > target.l2_bytes // 2:
+        return Reason.REREAD
+    tiles = example_count(merged.shared_axes(merged.nodes[0])) // (target.vector_bytes // 2)
+    return Reason.FEW_TILES if tiles < 2 * target.cores and merged.work >= PARALLEL_WORK else None
+
+
+def _pools(pattern: Pattern) -> bool:
+    others = (node for node in pattern.nodes if node not in pattern.contractions)
+    return any(is_window(i, node) for node in others for read in node.reads for i in read.at)
+
+
+def _filters(pattern: Pattern) -> bool:
+    """Whether it has wide windows, which share their loads only in loops of their own."""
+    wide = (node for node in pattern.nodes if example_count(node.inner_axes) >= _WIDE_WINDOW)
+    return any(
+        is_window(i, node) and _overlaps(i, node) for node in wide for r in node.reads for i in r.at
+    )
+
+
+def _overlaps(index: Index, node: Compute) -> bool:
+    """As `i + k` does, and the chunks of `64*i + k` do not."""
+    low, high = bounds_of(index)
+    return example_count(variables_of(index)) > 2 * hint((high or 0) - (low or 0))
+
+
+def _is_small(pattern: Pattern) -> bool:
+    """One thread would run it anyway. A size that varies may be large next time."""
+    is_fixed = all(isinstance(node.iterations, int) for node in pattern.nodes)
+    return is_fixed and pattern.work < PARALLEL_WORK
+
+
+def _holds_back(merged: Pattern, halves: Sequence[Pattern]) -> bool:
+    """Whether a slight half would cost the other a loop that it shares among threads."""
+    light, heavy = sorted(halves, key=lambda half: half.volume)
+    return 4 * light.volume <= heavy.volume and len(merged.loops) < len(heavy.loops)
+
+
+def _largest(pattern: Pattern) -> Compute:
+    return max(pattern.nodes, key=lambda node: (hint(node.iterations), len(node.axes)))
+
+
+def _strip(pattern: Pattern, node: Compute) -> int:
+    """How many iterations go together, where a shared loop is the one that walks memory."""
+    reads = [*node.reads, node.result[node.axes]]
+    innermost = largest_read(reads).at[-1:]
+    columns = example_count(pattern.shared_axes(node).intersection(innermost))
+    return max(min(columns, CACHE_LINE), 1)
+
+
+def _takes_slivers(pattern: Pattern, target: Target) -> bool:
+    """Whether an iteration reads a few neighbours from each of more rows than the cache holds."""
+    node = _largest(pattern)
+    reads = [read for read in node.reads if read.tensor not in pattern.producers]
+    if not reads:
+        return False
+    main, shared = largest_read(reads), pattern.shared_axes(node)
+    size = main.dtype.itemsize
+    steps = {a: size * example_step(offset(main), a) for a in real_axes(node.loops)}
+    span = max((step * hint(a.extent) for a, step in steps.items() if a not in shared), default=0)
+    is_thin = any(size < steps.get(axis, 0) < STRIP_BYTES for axis in shared)
+    return is_thin and span > target.l2_bytes
+
+
+def _tasks(pattern: Pattern) -> int:
+    largest = _largest(pattern)
+    return example_count(pattern.shared_axes(largest)) // _strip(pattern, largest)
+
+
+def _footprint(pattern: Pattern) -> int:
+    """The bytes of the largest result that one iteration of the shared loops must keep."""
+    read = {tensor for node in pattern.nodes for tensor in node.inputs}
+    iterations = max(example_count(pattern.shared_axes(pattern.nodes[0])), 1)
+    return max((example_bytes(t) for t in read & pattern.producers.keys()), default=0) // iterations

@@ -1,0 +1,274 @@
+"""A stage's innermost loops: vectors, accumulators, and transposing copies of strided operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import dropwhile, takewhile
+
+from axloom.compiler.loops.ir import Mark
+from axloom.compiler.schedule.automatic.accesses import (
+    argument_offsets,
+    element_bytes,
+    in_memory_order,
+)
+from axloom.compiler.schedule.axes import unsplit, values_of
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
+from axloom.hardware import Target
+from axloom.ir.axes import is_unguarded, is_window
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Const, Read, When
+from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
+from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
+from axloom.ir.rewrite import substitute
+from axloom.ir.work import example_bytes, instructions
+
+TRANSPOSE_ROWS = 16
+LONGEST_CHAIN = 256
+"""A float32 accumulator takes at most this many terms; float64 adds up the totals."""
+_STREAMED_ROWS = 32
+_FOLDED_ROWS = 8
+_MOST_UNROLLED = 48
+_MOST_TAPS = 11
+_MOST_GATHERED_BYTES = 128 << 10
+
+
+def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
+    """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
+    heaviest = max(instructions(stage.node.expressions) for stage in stages)
+    accumulates = all(
+        stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
+        for stage in stages
+    )
+    has_long_chains = accumulates or heaviest >= 20 or (len(stages) == 1 and windows_of(stages[0]))
+    registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
+    lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
+    registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
+    needed = next_power_of_two(max(hint(axis.extent), 2))
+    return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
+
+
+def sums_two_values(stage: Stage) -> bool:
+    """As the second pass of a variance does."""
+    node = stage.node
+    return isinstance(node, Reduce) and node.combiner is SUM and len(node.results) == 2
+
+
+def windows_of(stage: Stage) -> dict[Var, Var]:
+    """For each axis along which a reduction's window moves, the loop over that window's taps."""
+    node = stage.node
+    if not isinstance(node, Reduce) or len(node.results) > 1:
+        return {}
+    # A reshape may have cut an axis into pieces, which the stage's loops join again.
+    loops = values_of(list(dict.fromkeys(map(unsplit, stage.loops))))
+    indices = (substitute(i, loops) for r in node.reads for i in r.at if is_window(i, node))
+    pairs = (sorted(variables_of(index), key=stage.carries) for index in indices)
+    return {p[0]: p[1] for p in pairs if len(p) == 2 and hint(p[1].extent) <= _MOST_TAPS}
+
+
+def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
+    """Whether `stage` goes through many rows of an argument, each lying along `axis`.
+
+    Whole rows are then read in turn; a narrow strip of every row would defeat prefetching.
+    """
+    own = {
+        a for a in stage.loops if a is not axis and a not in (*schedule.shared, *schedule.common)
+    }
+    rows = set(filter(stage.carries, own)) or own
+    if stage.carries(axis) or example_count(rows) < _STREAMED_ROWS or windows_of(stage):
+        return False
+    return any(
+        stride_along(offset, axis) == 1 and rows <= variables_of(offset)
+        for offset in argument_offsets(schedule, stage).values()
+    )
+
+
+def vectorize(
+    schedule: Schedule, stage: Stage, axis: Var | None, target: Target, alike: Sequence[Stage] = ()
+) -> None:
+    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`, as
+    wide as those of the stages `alike`."""
+    if axis is None:
+        finish(schedule, stage, [], None)
+        return
+    streams = streams_rows(schedule, stage, axis)
+    order_private_loops(schedule, stage)
+    outer, lane = stage.split(axis, vector_width(alike or [stage], axis, target))
+    same_kind = [
+        a for a in stage.loops if stage.carries(a) == stage.carries(axis) and a is not lane
+    ]
+    stage.reorder([*(a for a in stage.loops if a is not outer), outer])
+    if not stage.carries(axis) and not streams:
+        stage.move_first([*(a for a in same_kind if a is not outer), outer])
+    finish(schedule, stage, [outer] if streams else [], lane)
+
+
+def dot_products_side_by_side(
+    schedule: Schedule, stage: Stage, rows: Var, axis: Var, target: Target
+) -> None:
+    """As `vectorize`, but a few `rows` share each vector of the factor that they have in common."""
+    order_private_loops(schedule, stage)
+    _, lane = stage.split(axis, vector_width([stage], axis, target))
+    stage.move_last([rows, lane])
+    for part in _with_accumulators(schedule, stage, lane):
+        if lane in part.loops:
+            part.mark(rows, Mark.UNROLL)
+            part.mark(lane, Mark.VECTORIZE)
+
+
+def order_private_loops(schedule: Schedule, stage: Stage) -> None:
+    """Kept axes, then reduced ones, each in memory order."""
+    settled = [axis for axis in stage.loops if axis in schedule.common]
+    private = [axis for axis in stage.loops if axis not in settled]
+    ordered = in_memory_order(schedule, [stage], private)
+    reduced = private if isinstance(stage.node, Scan | Scatter) else ordered
+    kept = [axis for axis in ordered if not stage.carries(axis)]
+    stage.reorder([*settled, *kept, *filter(stage.carries, reduced)])
+
+
+def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | None) -> None:
+    """Put `strip` and `lane` innermost, and give a reduction its accumulators."""
+    stage.move_last([*strip, *([lane] if lane else [])])
+    parts = _with_accumulators(schedule, stage, lane) if isinstance(stage.node, Reduce) else [stage]
+    if strip and lane is not None and isinstance(stage.node, Reduce) and not stage.carries(lane):
+        parts[:0] = _rows_in_registers(schedule, parts[0], strip, lane)
+    for part in parts:
+        if lane is not None and lane in part.loops:
+            part.mark(lane, Mark.VECTORIZE)
+            stage_strided_reads(schedule, part, lane)
+            if isinstance(part.node, Reduce) and not strip and not part.carries(lane):
+                unroll_terms(part, [a for a in part.loops if a in part.node.over])
+
+
+def unroll_terms(stage: Stage, reduced: Sequence[Var]) -> None:
+    """Write out the innermost of `reduced` while they are short, as a window's loops are."""
+    size = instructions(stage.node.bodies)
+    for axis in reversed(reduced):
+        if not isinstance(axis.extent, int) or size * axis.extent > _MOST_UNROLLED:
+            break
+        size *= axis.extent
+        stage.mark(axis, Mark.UNROLL)
+
+
+def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:
+    """Unroll rows of `axis` around the lanes: such a block is transposed in registers."""
+    extent = axis.extent
+    if not (isinstance(extent, int) and extent <= TRANSPOSE_ROWS):
+        _, axis = copy.split(axis, TRANSPOSE_ROWS)
+    copy.move_last([axis, lane])
+    copy.mark(axis, Mark.UNROLL)
+
+
+def contiguous_loop(stage: Stage, offset: Index, lane: Var) -> Var | None:
+    """For an access that is strided along `lane`, the loop along which it is not."""
+    if stride_along(offset, lane) in (-1, 0, 1):
+        return None
+    return next((axis for axis in stage.loops if stride_along(offset, axis) == 1), None)
+
+
+def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> list[Stage]:
+    """The stages that `stage` becomes: partial results, their total, and copies to the results."""
+    node = stage.node
+    assert isinstance(node, Reduce)
+    serial = [axis for axis in stage.loops if stage.carries(axis) and axis is not lane]
+    chain = short_chain(stage, serial)
+    is_long = chain != serial
+    parts = [stage]
+    if chain and (is_long or (lane is not None and stage.carries(lane))):
+        parts.insert(0, rfactor(schedule, stage, chain))
+    if is_long or not all(map(schedule.is_temporary, node.results)):
+        parts += cache_write(schedule, stage, DType.FLOAT64 if is_long else None)
+    return parts
+
+
+def _rows_in_registers(
+    schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var
+) -> list[Stage]:
+    """A strip of accumulators lives in cache, so a few rows are folded before each visit to it."""
+    rows = [axis for axis in stage.loops if stage.carries(axis)][-1:]
+    if not rows or hint(rows[0].extent) < 4 * _FOLDED_ROWS:
+        return []
+    _, few = stage.split(rows[0], _FOLDED_ROWS)
+    stage.move_last([*strip, few, lane])
+    folded = rfactor(schedule, stage, [few])
+    if instructions(folded.node.bodies) * _FOLDED_ROWS <= 2 * _MOST_UNROLLED:
+        folded.mark(few, Mark.UNROLL)
+    return [folded]
+
+
+def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
+    """The innermost reduced loops that span a bounded number of terms, after a split if need be.
+
+    Only a float32 sum drifts, so any other reduction keeps them all.
+    """
+    node = stage.node
+    assert isinstance(node, Reduce)
+    if node.combiner is not SUM or any(r.dtype is not DType.FLOAT32 for r in node.results):
+        return list(serial)
+    chain: list[Var] = []
+    for axis in reversed(serial):
+        terms = product(loop.extent for loop in (axis, *chain))
+        if not isinstance(terms, int) or terms > LONGEST_CHAIN:
+            room = LONGEST_CHAIN // example_count(chain)
+            return [stage.split(axis, room)[1], *chain] if room >= 8 else chain
+        chain.insert(0, axis)
+    return chain
+
+
+def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
+    if isinstance(stage.node, Scan | Scatter) and not stage.is_elementwise:
+        return
+    _stage_padding(schedule, stage, lane)
+    for read in stage.node.reads:
+        offset = schedule.offset(stage, read)
+        if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
+            continue
+        # A masked write must see its own target, to leave alone what the mask does not pick.
+        is_target = (
+            isinstance(stage.node, Scatter) and read.tensor.storage is stage.node.result.storage
+        )
+        if is_target or not can_run_ahead(stage.node, read):
+            continue
+        axis = contiguous_loop(stage, offset, lane)
+        if axis is None or axis in schedule.common:
+            if is_gathered_often(schedule, stage, read, stage.loops):
+                stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(
+                    lane, Mark.VECTORIZE
+                )
+            continue
+        if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
+            _, axis = stage.split(axis, TRANSPOSE_ROWS)
+        copy = stage_value(schedule, stage, read, f"{read.tensor.name}_t")
+        unroll_for_transpose(copy, axis, lane)
+        copy.mark(lane, Mark.VECTORIZE)
+
+
+def padded_read(stage: Stage, lane: Var) -> Read | None:
+    """What a stage copies, if it only pads a tensor and has lanes for whole squares."""
+    match stage.node:
+        case Map(bodies=(When(then=Read() as read, otherwise=Const()),)) if not read.children:
+            return read if hint(unsplit(lane).extent) >= TRANSPOSE_ROWS else None
+    return None
+
+
+def _stage_padding(schedule: Schedule, stage: Stage, lane: Var) -> None:
+    """Pad along the source's own rows, so that the squares to transpose need no masks."""
+    read = padded_read(stage, lane)
+    axis = read and contiguous_loop(stage, schedule.offset(stage, read), lane)
+    if not axis or axis in schedule.common or axis.extent != TRANSPOSE_ROWS:
+        return
+    rows = stage_value(schedule, stage, stage.node.bodies[0], "rows")
+    rows.move_last([lane, axis])
+    rows.lay_out(rows.loops)
+    rows.mark(axis, Mark.VECTORIZE)
+
+
+def is_gathered_often(schedule: Schedule, stage: Stage, read: Read, loops: Sequence[Var]) -> bool:
+    """Whether many tasks gather the same small table, which each thread can do once instead."""
+    used = variables_of(schedule.offset(stage, read))
+    inside = dropwhile(used.__contains__, loops)  # Each image of a batch may have its own part.
+    repeats = example_count(takewhile(lambda axis: axis not in used, inside))
+    is_small = example_bytes(read.tensor) <= _MOST_GATHERED_BYTES
+    return repeats >= 16 and is_small and read.tensor in schedule.cluster.inputs

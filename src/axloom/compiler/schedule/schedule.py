@@ -1,0 +1,188 @@
+"""A loop nest's stages, and the edges between them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from axloom.compiler.schedule.axes import position_along, roots, sources, values_of
+from axloom.compiler.schedule.domain import Domain
+from axloom.compiler.schedule.edges import Edge
+from axloom.compiler.schedule.journal import Journal
+from axloom.compiler.schedule.stage import Stage, free_loops
+from axloom.ir.axes import real_axes
+from axloom.ir.expr import Read, Tensor
+from axloom.ir.graph import Map, Scatter
+from axloom.ir.index import Index, Var, dense_strides, dot
+from axloom.ir.kernel import Cluster
+from axloom.ir.rewrite import Rewriter
+
+
+class Schedule:
+    """The cluster's tied loops must share variables."""
+
+    def __init__(self, cluster: Cluster, journal: Journal | None = None) -> None:
+        self.cluster, self.journal = cluster, journal or Journal(is_open=False)
+        self.shared = list(cluster.shared)
+        """The loops of every stage whose iterations are independent."""
+        self.common: list[Var] = []
+        """The outer loops that an automatic scheduler has settled on, made from `shared`."""
+        self.limits: dict[Var, Index] = {}
+        """For some roots, the last position that matters, in terms of the common loops."""
+        self.inputs: list[Domain] = []
+        """Only a user's schedule has them."""
+        self.is_part = False
+        self.stages: list[Stage] = []
+        """In dependency order."""
+        for node in cluster.nodes:
+            parts = self._scatter_parts(node) if isinstance(node, Scatter) else [node]
+            self.stages += (Stage(part, self.journal) for part in parts)
+
+    @property
+    def domains(self) -> list[Domain]:
+        return [*self.inputs, *(each for s in self.stages for each in (s, *s.siblings))]
+
+    @property
+    def selection(self) -> list[Stage]:
+        """What a step on all of a part must select, to mean the same in the whole."""
+        return self.stages if self.is_part else []
+
+    def producer(self, tensor: Tensor) -> Stage | None:
+        return self._producers.get(tensor)
+
+    def consumers(self, domain: Domain) -> list[Stage]:
+        return [edge.consumer for edge in self.edges_from(domain)]
+
+    def edges_from(self, domain: Domain) -> list[Edge]:
+        return self._edges[0].get(domain, [])
+
+    def edges_into(self, domain: Domain) -> list[Edge]:
+        return self._edges[1].get(domain, [])
+
+    def is_temporary(self, tensor: Tensor) -> bool:
+        return tensor not in self._arguments
+
+    def escapes(self, stage: Stage) -> bool:
+        return not self._arguments.isdisjoint(stage.results)
+
+    def offset(self, stage: Stage, access: Read) -> Index:
+        """Where `access` would lie in its buffer if nothing were inlined, in the stage's loops."""
+        values = {**values_of(stage.loops), **{a: 0 for a in stage.node.loops if a.extent == 1}}
+        at, producer = Rewriter(values).indices(access.at), self.producer(access.tensor)
+        if producer is None or not self.is_temporary(access.tensor):
+            return dot(at, access.tensor.layout)
+        dims, storage = producer.dims, producer.storage
+        tied = [dim for dim, index in zip(dims, access.at) if dim is index]
+        position = stored_at(storage, dict(zip(dims, at)), tied, values)
+        return dot(position, dense_strides(axis.extent for axis in storage))
+
+    def fresh_name(self, stem: str) -> str:
+        taken = {t.name for t in (*self._arguments, *self._producers)} | self.journal.names
+        names = itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(2)))
+        name = next(name for name in names if name not in taken)
+        self.journal.names |= {name}
+        return name
+
+    def relink(self) -> None:
+        """Call after changing the stages, their operations or their roots."""
+        self.__dict__.pop("_producers", None)
+        self.__dict__.pop("_edges", None)
+        if any(stage.compute_at or stage.anchors or stage.max_producer for stage in self.stages):
+            self.update_max_producers()
+
+    def update_max_producers(self) -> None:
+        for stage in self.stages:
+            inside = (e.toward_consumer(e.producer.compute_at) for e in self.edges_into(stage))
+            stage.max_producer = max((position or 0 for position in inside), default=0)
+        for holder, axis in (anchor for stage in self.stages for anchor in stage.anchors):
+            holder.max_producer = max(holder.max_producer, holder.loops.index(axis) + 1)
+        for stage in self.stages:
+            for sibling in stage.siblings:
+                sibling.compute_at, sibling.max_producer = stage.compute_at, stage.max_producer
+
+    @contextlib.contextmanager
+    def atomic(self) -> Iterator[None]:
+        """If what is done inside fails, leave the schedule as it was."""
+        saved = [
+            (
+                each,
+                {
+                    k: copy.copy(v) if isinstance(v, list | dict) else v
+                    for k, v in vars(each).items()
+                },
+            )
+            for each in (self, self.journal, *self.domains)
+        ]
+        try:
+            yield
+        except BaseException:
+            for each, state in saved:
+                each.__dict__ = state
+            raise
+
+    def part(self, stages: Sequence[Stage]) -> Schedule:
+        """The schedule of some of the stages as a loop nest of their own. It shares them."""
+        if len(stages) == len(self.stages):
+            return self
+        read = {t for stage in self.stages if stage not in stages for t in stage.node.inputs}
+        outputs = (t for s in stages for t in s.results if t in read or t in self._arguments)
+        part = Schedule(Cluster(tuple(s.node for s in stages), tuple(outputs), ()), self.journal)
+        part.stages, part.is_part = list(stages), True
+        return part
+
+    @cached_property
+    def _arguments(self) -> frozenset[Tensor]:
+        return frozenset(self.cluster.arguments)
+
+    @cached_property
+    def _producers(self) -> dict[Tensor, Stage]:
+        return {result: stage for stage in reversed(self.stages) for result in stage.results}
+
+    @cached_property
+    def _edges(self) -> tuple[dict[Domain, list[Edge]], dict[Domain, list[Edge]]]:
+        sources_of: dict[Tensor, Domain] = {each.results[0]: each for each in self.inputs}
+        sources_of.update(self._producers)
+        leaving: dict[Domain, list[Edge]] = {}
+        entering: dict[Domain, list[Edge]] = {}
+        for stage in self.stages:
+            for producer in dict.fromkeys(filter(None, map(sources_of.get, stage.node.inputs))):
+                edge = Edge(producer, stage)
+                leaving.setdefault(producer, []).append(edge)
+                entering.setdefault(stage, []).append(edge)
+        return leaving, entering
+
+    def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
+        """An axis that the updates are tied to is shared by the copy and the updates."""
+        if node.in_place:
+            self.shared += (loop for loop in real_axes(node.over) if loop in free_loops(node))
+            return (replace(node, bodies=()),)
+        axes = list(node.axes)
+        for number, index in enumerate(node.at):
+            if (
+                isinstance(index, Var)
+                and index.extent == axes[number].extent != 1
+                and index not in axes
+            ):
+                axes[number] = index
+                self.shared.append(index)
+        body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
+        return Map(node.results, tuple(axes), (body,), node.origins), replace(node, bodies=())
+
+
+def stored_at(
+    storage: Sequence[Var], at: Mapping[Var, Index], tied: Iterable[Var], own: Mapping[Var, Index]
+) -> tuple[Index, ...]:
+    """The position along `storage` of the element `at`, for a reader whose loops give `own`.
+
+    A piece of the `tied` axes that the reader has too is taken from it, which saves dividing.
+    Along any other root that was merged in, every element is the same.
+    """
+    known: dict[Var, Index] = {root: 0 for axis in storage for root in roots(axis)}
+    known.update(at)
+    exact = set(tied)
+    known.update((axis, value) for axis, value in own.items() if set() < sources(axis, at) <= exact)
+    return tuple(position_along(axis, known) for axis in storage)

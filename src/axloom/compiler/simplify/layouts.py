@@ -1,0 +1,177 @@
+"""Choose the layout of images for the whole graph: as they are, or with their channels last.
+
+    t[n, c, h, w] = conv(x)                 t[n, h, w, c] = conv(x)
+    y[n, c, h, w] = relu(t[...])     =>     y[n, c, h, w] = relu(t[n, h, w, c])
+
+Vectors along channels are full for an image of any size, and no stride or border breaks them.
+A tensor that is pinned keeps its layout, and the kernel that meets it transposes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+from axloom.compiler.simplify.padding import with_padded_image
+from axloom.hardware import Target
+from axloom.ir.axes import is_sum_of_products, is_window, offset, real_axes
+from axloom.ir.expr import Expr, Read, Tensor, reads_in
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
+from axloom.ir.index import Var, hint, stride_along, variables_of
+from axloom.ir.rewrite import Rewriter
+from axloom.ir.work import tileable_factors
+
+_Axis: TypeAlias = tuple[Tensor, int]
+_T = TypeVar("_T")
+
+# Cycles for each element.
+_TRANSPOSING = 0.5
+_COPYING = 0.25
+_GATHERING = 2.5
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    node: Reduce
+    image: Read
+    weight: Expr
+    channel: Var
+    """Of the result."""
+    is_depthwise: bool
+
+    @property
+    def channel_axes(self) -> Iterator[_Axis]:
+        yield self.node.result, self.node.axes.index(self.channel)
+        own = {self.channel} if self.is_depthwise else set(self.node.over)
+        for number, index in enumerate(self.image.at):
+            if variables_of(index) and variables_of(index) <= own:
+                yield self.image.tensor, number
+
+
+def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -> Graph:
+    convolutions = {node: found for node in graph.nodes if (found := _as_convolution(node))}
+    if not convolutions:
+        return graph
+    seeds = (axis for each in convolutions.values() for axis in each.channel_axes)
+    channels = _channel_axes(graph.nodes, seeds)
+    producers = {result: node for node in graph.nodes for result in node.results}
+    moved = {t: n for t, n in channels.items() if _is_free(producers.get(t))}
+    saved = sum(_cycles_saved(each, constants, target) for each in convolutions.values())
+    for tensor in channels.keys() - moved.keys():
+        if sum(extent != 1 for extent in tensor.shape) > 1:
+            is_last = tensor.layout[channels[tensor]] == 1
+            saved += hint(tensor.size) * (_TRANSPOSING if is_last else -_TRANSPOSING)
+    moved = moved if saved > 0 else {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        found = convolutions.get(node)
+        is_across = found and (saved > 0 or _suits_channel_vectors(found, constants, target))
+        if found and is_across and (padded := with_padded_image(found.node, found.image)):
+            nodes += padded
+            if saved > 0:
+                own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
+                moved.update(zip(padded[0].results, own))
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(_with_axes_last(nodes, moved)))
+
+
+def _as_convolution(node: Node) -> _Convolution | None:
+    """A sum of products in which one side has pixels, and the other only channels and taps."""
+    if not is_sum_of_products(node):
+        return None
+    sides, axes = node.bodies[0].operands, real_axes(node.axes)
+    for pixels, weight in (sides, sides[::-1]):
+        own, reads = weight.variables.intersection(axes), reads_in([pixels])
+        is_plain = len(reads) == len(reads_in([weight])) == 1 and not reads[0].children
+        if len(own) != 1 or axes[-1] in own or not is_plain:
+            continue
+        (channel,), (image,) = own, reads
+        has_window = any(is_window(index, node) for index in image.at)
+        is_depthwise = channel in image.variables
+        if has_window if is_depthwise else tileable_factors(node) and (has_window or len(axes) > 2):
+            return _Convolution(node, image, weight, channel, is_depthwise)
+    return None
+
+
+def _suits_channel_vectors(
+    each: _Convolution, constants: Container[Tensor], target: Target
+) -> bool:
+    """Even where its result must then be transposed."""
+    transposing = _TRANSPOSING * hint(each.node.result.size)
+    return not each.is_depthwise and _cycles_saved(each, constants, target) > transposing
+
+
+def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Target) -> float:
+    node, lanes = each.node, target.lanes(each.node.result.dtype.itemsize)
+    axes, depth = real_axes(node.axes), example_count(node.over)
+    pixels = example_count(axes[axes.index(each.channel) + 1 :])
+    step = stride_along(offset(each.image), axes[-1])
+
+    def multiplying(length: int) -> float:
+        return hint(node.iterations) / max(length, 1) * math.ceil(length / lanes) * lanes / 16
+
+    channels, row = hint(each.channel.extent), hint(axes[-1].extent)
+    if each.is_depthwise:
+        along_rows = 3 * multiplying(row)  # Each load is unaligned, and many are masked.
+        return along_rows - 1.5 * multiplying(channels) - _COPYING * hint(each.image.tensor.size)
+    windows = hint(node.iterations) / max(channels, 1)
+    saved = multiplying(pixels) - multiplying(channels)
+    saved += windows * (_COPYING if step == 1 else _GATHERING)
+    is_frozen = all(read.tensor in constants for read in reads_in([each.weight]))
+    return saved if is_frozen else saved - _TRANSPOSING * channels * depth
+
+
+def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor, int]:
+    """For each tensor that has exactly one, the axis that loops join to one of `seeds`."""
+    loops_at: dict[_Axis, list[list[_Axis]]] = {}
+    for node in nodes:
+        if not isinstance(node, Compute):
+            continue
+        walked: dict[Var, list[_Axis]] = {
+            axis: [(result, number) for result in node.results]
+            for number, axis in enumerate(node.axes)
+        }
+        for read in node.reads:
+            for number, index in enumerate(read.at):
+                for loop in (v for v in variables_of(index) if stride_along(index, v) == 1):
+                    walked.setdefault(loop, []).append((read.tensor, number))
+        for together in walked.values():
+            for axis in together:
+                loops_at.setdefault(axis, []).append(together)
+    pending = list(seeds)
+    reached: dict[Tensor, set[int]] = {}
+    while pending:
+        tensor, number = axis = pending.pop()
+        reached.setdefault(tensor, set()).add(number)
+        pending += (other for together in loops_at.pop(axis, ()) for other in together)
+    return {tensor: min(numbers) for tensor, numbers in reached.items() if len(numbers) == 1}
+
+
+def _is_free(producer: Node | None) -> bool:
+    return isinstance(producer, Map | Reduce) and all(t.strides is None for t in producer.results)
+
+
+def _with_axes_last(nodes: Iterable[Node], moved: dict[Tensor, int]) -> Iterator[Node]:
+    new: dict[Tensor, tuple[Tensor, int]] = {}
+
+    def reindex(expr: Expr) -> Expr:
+        if not isinstance(expr, Read) or expr.tensor not in new:
+            return expr
+        tensor, number = new[expr.tensor]
+        return tensor[_with_last(expr.at, number)]
+
+    for node in nodes:
+        if isinstance(node, Compute) and not new.keys().isdisjoint(node.inputs):
+            node = node.rewritten(Rewriter(replace=reindex))
+        if isinstance(node, Compute) and (number := moved.get(node.result)) is not None:
+            results = tuple(replace(t, shape=_with_last(t.shape, number)) for t in node.results)
+            new.update((old, (result, number)) for old, result in zip(node.results, results))
+            node = replace(node, results=results, axes=_with_last(node.axes, number))
+        yield node
+
+
+def _with_last(items: tuple[_T, ...], number: int) -> tuple[_T, ...]:
+    return (*items[:number], *items[number + 1 :], items[number])
