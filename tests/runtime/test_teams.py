@@ -1,5 +1,5 @@
+from axloom.costs import PARALLEL_WORK
 from axloom.ir.kernel import Kernel
-from axloom.ir.work import PARALLEL_WORK
 from axloom.runtime.cpu.plan import Segment
 from axloom.runtime.cpu.teams import Entry, Team, deal
 

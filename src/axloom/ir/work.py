@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from axloom import costs
 from axloom.ir.axes import Factor, contraction_factors, is_unguarded, is_window, offset
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, example_count
 from axloom.ir.index import Index, Var, hint, product, stride_along
 from axloom.ir.primitives import PRIMITIVES
-
-PARALLEL_WORK = 100_000
-"""Below this many element-instructions, waking other threads costs more than it saves."""
-
-_GATHER = 12
 
 
 def instructions(exprs: Iterable[Expr]) -> int:
@@ -26,7 +22,8 @@ def instructions(exprs: Iterable[Expr]) -> int:
             wide_cost = primitive.float64_cost if expr.dtype is DType.FLOAT64 else None
             total += wide_cost or primitive.cost
         elif isinstance(expr, Call | Read | When | IndexValue):
-            total += _GATHER if isinstance(expr, Read) and expr.children else 1
+            is_gather = isinstance(expr, Read) and expr.children
+            total += costs.GATHER_INSTRUCTIONS if is_gather else 1
     return total
 
 
@@ -48,8 +45,8 @@ def example_work(node: Compute) -> int:
 
 
 def serial_allowance(parallel_work: int, threads: int) -> int:
-    """The work that one thread may add to that of all, and delay them by a sixteenth at most."""
-    return max(parallel_work // (16 * threads), PARALLEL_WORK)
+    """The work that one thread may add to that of all, without delaying them much."""
+    return max(parallel_work // (costs.SERIAL_SHARE * threads), costs.PARALLEL_WORK)
 
 
 def example_bytes(tensor: Tensor) -> int:

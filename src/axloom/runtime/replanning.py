@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from axloom.costs import PARALLEL_WORK
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.kernel import clusters_in
-from axloom.ir.work import PARALLEL_WORK
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.runner import Runner
 

@@ -6,10 +6,11 @@ A row in two tiles is computed twice by the same arithmetic, so results keep the
 from __future__ import annotations
 
 from axloom.compiler.fusion.patterns import Pattern
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import Target
 from axloom.ir.graph import example_count
 from axloom.ir.index import hint
-from axloom.ir.work import PARALLEL_WORK, example_bytes
+from axloom.ir.work import example_bytes
 
 _ROWS_FOR_EACH_IN_THE_HALO = 16
 """Longer tiles would save little more."""

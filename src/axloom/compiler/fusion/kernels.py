@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from axloom.compiler.fusion.matchers import crosses_barrier
 from axloom.compiler.fusion.pattern_graph import PatternGraph
 from axloom.compiler.fusion.patterns import Pattern
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import Gpu, Target
 from axloom.ir.expr import Tensor
-from axloom.ir.work import PARALLEL_WORK, example_bytes, serial_allowance
+from axloom.ir.work import example_bytes, serial_allowance
 
 _LAUNCHES_TRIED = 4
 """Keeps the stage linear where early kernels are full."""

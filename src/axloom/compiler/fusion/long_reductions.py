@@ -15,20 +15,14 @@ from dataclasses import replace
 
 from axloom.compiler.fusion.chunks import Chunks
 from axloom.compiler.fusion.variances import ChunkedSum, variance_by_chunks
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import offset, real_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Var, stride_along
-from axloom.ir.work import (
-    PARALLEL_WORK,
-    example_step,
-    example_work,
-    largest_read,
-    side_length,
-    tileable_factors,
-)
+from axloom.ir.work import example_step, example_work, largest_read, side_length, tileable_factors
 
 STRIP_BYTES = 4 * CACHE_LINE
 """The narrowest strip of columns that is worth reading by itself."""

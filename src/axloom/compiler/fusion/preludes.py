@@ -15,9 +15,9 @@ from dataclasses import replace
 from axloom.compiler.fusion.kernels import Launch
 from axloom.compiler.fusion.matchers import is_output
 from axloom.compiler.fusion.pattern_graph import PatternGraph
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import Target
 from axloom.ir.expr import Tensor
-from axloom.ir.work import PARALLEL_WORK
 
 
 def with_preludes(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> list[Launch]:

@@ -10,18 +10,12 @@ from axloom.compiler.fusion.long_reductions import STRIP_BYTES
 from axloom.compiler.fusion.mapping import are_siblings, has_offsets
 from axloom.compiler.fusion.patterns import Pattern
 from axloom.compiler.fusion.reasons import Reason
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import can_raise, is_window, offset, real_axes
 from axloom.ir.graph import Compute, Map, example_count
 from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
-from axloom.ir.work import (
-    PARALLEL_WORK,
-    example_bytes,
-    example_step,
-    largest_read,
-    side_length,
-    tileable_factors,
-)
+from axloom.ir.work import example_bytes, example_step, largest_read, side_length, tileable_factors
 
 _WIDE_WINDOW = 25
 _THIN = 256

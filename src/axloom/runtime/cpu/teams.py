@@ -6,7 +6,8 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from axloom.ir.work import PARALLEL_WORK, serial_allowance
+from axloom.costs import PARALLEL_WORK
+from axloom.ir.work import serial_allowance
 from axloom.runtime.cpu.plan import Segment
 
 

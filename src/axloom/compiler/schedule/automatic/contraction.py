@@ -53,11 +53,12 @@ from axloom.compiler.schedule.axes import Inner, Outer, roots
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import Target
 from axloom.ir.expr import Expr, Read
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var, hint, stride_along
-from axloom.ir.work import PARALLEL_WORK, example_bytes, side_length, tileable_factors
+from axloom.ir.work import example_bytes, side_length, tileable_factors
 
 _SLIGHT = 32
 """A tensor this much smaller than the result may as well be gathered."""

@@ -49,12 +49,13 @@ from axloom.compiler.schedule.automatic.windows import (
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
+from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import contraction_factors, is_unguarded
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Index, Var, hint
-from axloom.ir.work import PARALLEL_WORK, instructions, side_length
+from axloom.ir.work import instructions, side_length
 
 _TASK_WORK = 50_000
 """Element-instructions that make claiming a task negligible."""
