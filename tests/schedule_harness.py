@@ -7,7 +7,7 @@ import numpy as np
 
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import parallel_loops
-from axloom.compiler.schedule.manual.scripted import kernels_of
+from axloom.compiler.schedule.phases import kernels_of
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.ir.graph import Graph
 from axloom.ir.interpret import interpret_nodes

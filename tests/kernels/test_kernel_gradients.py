@@ -9,8 +9,7 @@ from torch.testing import assert_close
 
 import axloom
 from axloom import compute, kernel, max_over, min_over, sum_over
-from axloom.frontend.kernels.derivatives import _RULES, adjoints
-from axloom.frontend.kernels.gradients import backward_graph
+from axloom.frontend.kernels.gradients import _RULES, adjoints, backward_graph
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Evaluator

@@ -8,8 +8,8 @@ import numpy as np
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import For, Store
-from axloom.compiler.loops.tails import separate_tails
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_tails
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import size_value

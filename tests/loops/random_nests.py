@@ -17,7 +17,6 @@ import numpy as np
 from nest_building import put, run_natively
 
 from axloom.compiler.loops.compaction import compact, drop_axes
-from axloom.compiler.loops.cpu import for_cpu
 from axloom.compiler.loops.flat import flat_view
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import (
@@ -32,9 +31,9 @@ from axloom.compiler.loops.ir import (
     with_blocks,
 )
 from axloom.compiler.loops.printer import format_nest
-from axloom.compiler.loops.sharing import share_between_threads
-from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.threads import for_cpu, synchronize_threads
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_tails
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -238,7 +237,7 @@ def check_on_gpu(seed):
     drawing = Drawing(seed, on_gpu=True)
     plain = drawing.nest()
     try:
-        nest = share_between_threads(plain)
+        nest = synchronize_threads(plain)
     except InvalidIRError:
         return {"refused"}
     verify_nest(nest)

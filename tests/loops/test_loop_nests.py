@@ -5,14 +5,12 @@ import pytest
 from nest_building import lines, loop, put
 from numpy_harness import randn
 
-from axloom.compiler.loops.bindings import without_bindings
-from axloom.compiler.loops.cpu import for_cpu
-from axloom.compiler.loops.interiors import separate_interiors
 from axloom.compiler.loops.interpret import interpret_nest
-from axloom.compiler.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store
+from axloom.compiler.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store, without_bindings
 from axloom.compiler.loops.printer import format_nest
-from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_interiors, separate_tails
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType

@@ -22,9 +22,9 @@ from scheduled_kernels import (
 import axloom
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.interpret import interpret_nest
-from axloom.compiler.loops.sharing import share_between_threads
-from axloom.compiler.schedule.lowering.nests import lower
-from axloom.compiler.schedule.manual.scripted import users_schedule
+from axloom.compiler.loops.threads import synchronize_threads
+from axloom.compiler.schedule.lowering import lower
+from axloom.compiler.schedule.phases import users_schedule
 from axloom.errors import ScheduleError
 
 X = numbers(6, 16)
@@ -265,7 +265,7 @@ def test_gpu_buffers_omit_blocks_and_local_ones_threads_too(is_mirrored, element
     s["y"].inline(1)
     s["y"].block("i")
     s["t", "y"].thread("j")
-    nest = compact(share_between_threads(lower(users_schedule(cluster_of(s), TARGET))))
+    nest = compact(synchronize_threads(lower(users_schedule(cluster_of(s), TARGET))))
     assert [buffer.size for buffer in nest.temporaries] == [elements]
     assert len(nest.shared) == is_mirrored
     np.testing.assert_array_equal(interpret_nest(nest, [x])[0], rows(x))

@@ -4,18 +4,17 @@ import numpy as np
 import pytest
 from numpy_harness import NumpyHost, randn
 
-from axloom.compiler.loops.bindings import without_bindings
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.interpret import interpret_nest
-from axloom.compiler.loops.ir import Mark, parallel_loops
+from axloom.compiler.loops.ir import Mark, parallel_loops, without_bindings
 from axloom.compiler.loops.printer import format_nest
-from axloom.compiler.loops.tails import separate_tails
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_tails
 from axloom.compiler.schedule.automatic.sharing import mark_parallel, share
 from axloom.compiler.schedule.axes import Inner, Outer
-from axloom.compiler.schedule.inlining.positions import Mode, inline, inline_by_footprint
-from axloom.compiler.schedule.inlining.replay import replay
-from axloom.compiler.schedule.lowering.nests import lower
+from axloom.compiler.schedule.inlining import Mode, inline, inline_by_footprint
+from axloom.compiler.schedule.lowering import lower
+from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.staging import cache_write, rfactor, stage_value
 from axloom.errors import ScheduleError

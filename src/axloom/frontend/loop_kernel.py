@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from axloom.errors import ScheduleError
-from axloom.frontend.kernels.calls import call_kernel
+from axloom.frontend.kernels.calls import Definition, Variants, call_kernel, trace_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
-from axloom.frontend.kernels.variants import Definition, Variants, trace_kernel
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.numpy.recording.sizes import History
 from axloom.frontend.numpy.recording.trace import Trace

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from axloom.compiler.loops.accesses import Access, common_loops
-from axloom.ir.expr import lookups_in
+from axloom.compiler.loops.ir import (
+    Barrier,
+    Block,
+    For,
+    If,
+    LoopNest,
+    Mark,
+    Statement,
+    Store,
+    loads_of,
+)
+from axloom.ir.expr import Tensor, lookups_in
+from axloom.ir.guards import Guard, Guards
 from axloom.ir.index import (
     Atom,
     Index,
@@ -17,6 +32,104 @@ from axloom.ir.index import (
     terms_of,
     variables_of,
 )
+
+_AT_ONCE = (Mark.VECTORIZE, Mark.THREAD, Mark.BLOCK)
+
+
+@dataclass(eq=False)
+class EnclosingLoop:
+    """One place where a loop stands: a variable, and even a statement, can serve in several."""
+
+    var: Var
+    mark: Mark | None
+    first: int
+    last: int = 0
+    """The steps that it spans."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    loops: tuple[EnclosingLoop, ...] = ()
+    guards: Guards = ()
+
+    @cached_property
+    def in_turn(self) -> tuple[EnclosingLoop, ...]:
+        """The loops whose iterations a thread takes one after another."""
+        return tuple(loop for loop in self.loops if loop.mark not in _AT_ONCE)
+
+    def marked(self, *marks: Mark) -> set[Var]:
+        return {loop.var for loop in self.loops if loop.mark in marks}
+
+    def under(self, conditions: tuple[Index, ...]) -> Scope:
+        return Scope(self.loops, (*self.guards, *(Guard((each,)) for each in conditions)))
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A combiner's target both reads and writes."""
+
+    at: tuple[Index, ...]
+    place: Scope
+    step: int
+    reads: bool
+    writes: bool
+
+
+class AccessTable:
+    def __init__(self, body: Block) -> None:
+        self.accesses: dict[Tensor, list[Access]] = defaultdict(list)
+        """In the order of their steps. A prefetch is not among them, as it observes nothing."""
+        self.barriers: dict[int, Scope] = {}
+        self._step = -1
+        self._visit_all(body, Scope())
+
+    def _visit_all(self, block: Block, place: Scope) -> None:
+        for statement in block:
+            self._step += 1
+            self._visit(statement, place)
+
+    def _visit(self, statement: Statement, place: Scope) -> None:
+        if isinstance(statement, For) and statement.mark is Mark.COMBINE:
+            self._visit_combination(statement, place)
+            return
+        if isinstance(statement, For):
+            place = Scope(
+                (*place.loops, EnclosingLoop(statement.var, statement.mark, self._step)),
+                place.guards,
+            )
+        for load in loads_of(statement):
+            self.accesses[load.tensor].append(Access(load.at, place, self._step, True, False))
+        if isinstance(statement, Store):
+            for target in statement.targets:
+                access = Access(target.at, place, self._step, statement.combiner is not None, True)
+                self.accesses[target.tensor].append(access)
+        elif isinstance(statement, Barrier):
+            self.barriers[self._step] = place
+        elif isinstance(statement, For):
+            self._visit_all(statement.body, place.under(statement.conditions))
+            place.loops[-1].last = self._step
+        elif isinstance(statement, If):
+            self._visit_all(statement.then, place.under(statement.conditions))
+            fails = Guard(statement.conditions, holds=False)
+            self._visit_all(statement.otherwise, Scope(place.loops, (*place.guards, fails)))
+
+    def _visit_combination(self, loop: For, place: Scope) -> None:
+        """Each thread loads its own term, and every one of them stores the result."""
+        (store,) = loop.body
+        assert isinstance(store, Store)
+        threads = EnclosingLoop(loop.var, Mark.THREAD, self._step, self._step + 1)
+        inside = Scope((*place.loops, threads), place.guards).under(loop.conditions)
+        self._step += 1
+        for load in store.loads:
+            self.accesses[load.tensor].append(Access(load.at, inside, self._step, True, False))
+        for target in store.targets:
+            self.accesses[target.tensor].append(Access(target.at, place, self._step, True, True))
+
+
+def common_loops(accesses: Sequence[Access]) -> tuple[EnclosingLoop, ...]:
+    """The loops, taken in turn, that stand around them all."""
+    first, *others = (access.place.in_turn for access in accesses)
+    return tuple(loop for loop in first if all(loop in other for other in others))
 
 
 def reads_memory(indices: Iterable[Index]) -> bool:
@@ -86,3 +199,78 @@ def _is_leading_digit(atom: Atom, left: Index, right: Index, equal: set[Atom]) -
         return False
     distance = stride if is_nonnegative(stride) else -stride
     return all(is_nonnegative(distance - 1 - gap) for gap in (high - other_low, other_high - low))
+
+
+@dataclass(frozen=True, eq=False)
+class Usage:
+    buffer: Tensor
+    accesses: Sequence[Access]
+    is_shared: bool
+    barriers: Mapping[int, Scope]
+
+    @cached_property
+    def closed(self) -> tuple[EnclosingLoop, ...]:
+        """Outermost first."""
+        loops = self.fenced if self.is_shared else common_loops(self.accesses)
+        stores = [access for access in self.accesses if not access.reads]
+        loads = [access for access in self.accesses if access.reads]
+        for store, load in itertools.product(stores, loads):
+            equal = equal_variables(store, load, self._owners)
+            crossed = [depth for depth, loop in enumerate(loops) if loop.var not in equal]
+            if crossed and not is_stored_anew(store, load, equal):
+                loops = loops[: crossed[0]]
+        return loops
+
+    @cached_property
+    def fenced(self) -> tuple[EnclosingLoop, ...]:
+        """The loops in which a barrier parts one iteration's accesses from the next one's."""
+        first, last = self.accesses[0].step, self.accesses[-1].step
+        fences = [
+            place.in_turn
+            for step, place in self.barriers.items()
+            if not first < step < last and all(_encloses(place, a.place) for a in self.accesses)
+        ]
+        return max(fences, key=len, default=())
+
+    @cached_property
+    def still(self) -> frozenset[Var]:
+        """The variables that do not change while one copy of the buffer holds a value."""
+        return self._owners.union(loop.var for loop in self.closed)
+
+    @cached_property
+    def _owners(self) -> frozenset[Var]:
+        """The loops each of whose iterations has a copy to itself."""
+        marks = (Mark.BLOCK,) if self.is_shared else (Mark.BLOCK, Mark.THREAD)
+        return frozenset(set.intersection(*(a.place.marked(*marks) for a in self.accesses)))
+
+    def indices(self, axis: int) -> list[Index]:
+        return [access.at[axis] for access in self.accesses]
+
+    def origin(self, axis: int) -> Index:
+        """The terms that every index of `axis` has, and that stand still."""
+        first, *others = map(terms_of, self.indices(axis))
+        return from_terms(
+            term
+            for term in first
+            if all(term in other for other in others)
+            and all(atom.variables <= self.still for atom in term[0])
+            and not reads_memory(term[0])
+        )
+
+
+def usages_of(nest: LoopNest) -> list[Usage]:
+    """Of the temporaries that are used at all."""
+    survey = AccessTable(nest.body)
+    return [
+        Usage(buffer, survey.accesses[buffer], buffer in nest.shared, survey.barriers)
+        for buffer in nest.temporaries
+        if buffer in survey.accesses
+    ]
+
+
+def _encloses(outer: Scope, inner: Scope) -> bool:
+    return (
+        set(outer.loops) <= set(inner.loops)
+        and set(outer.guards) <= set(inner.guards)
+        and not any(reads_memory(guard.conditions) for guard in outer.guards)
+    )

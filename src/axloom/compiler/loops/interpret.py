@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from axloom.compiler.loops.bindings import without_bindings
 from axloom.compiler.loops.ir import (
     Barrier,
     Block,
@@ -26,13 +25,14 @@ from axloom.compiler.loops.ir import (
     Store,
     is_collective,
     loops_marked,
+    without_bindings,
 )
 from axloom.ir.evaluate import Array, Evaluator, fold
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Var, size_value, variables_of
 from axloom.ir.verify import require
 
-Values: TypeAlias = Mapping[Any, int]
+_Values: TypeAlias = Mapping[Any, int]
 
 
 def interpret_nest(
@@ -43,7 +43,7 @@ def interpret_nest(
     With `backwards`, blocks, threads and parallel iterations take their turns in reverse.
     """
     nest = without_bindings(nest)
-    symbols: Values = dict(zip(nest.symbols, sizes, strict=True))
+    symbols: _Values = dict(zip(nest.symbols, sizes, strict=True))
 
     def allocated(buffers: Iterable[Tensor]) -> dict[Tensor, Array]:
         return {buffer: _unwritten(buffer, symbols) for buffer in buffers}
@@ -70,7 +70,7 @@ def interpret_nest(
     return [arguments[output] for output in nest.outputs]
 
 
-def _unwritten(buffer: Tensor, symbols: Values) -> Array:
+def _unwritten(buffer: Tensor, symbols: _Values) -> Array:
     shape = [size_value(extent, symbols) for extent in buffer.shape]
     return np.full(shape, _odd_value(buffer), buffer.dtype.numpy)
 
@@ -96,7 +96,7 @@ class _Thread:
     peers: Mapping[frozenset[tuple[Var, int]], Mapping[Tensor, Array]]
     """The memory of each thread of the block."""
 
-    def run(self, block: Block, values: Values, active: bool = True) -> Iterator[Barrier | For]:
+    def run(self, block: Block, values: _Values, active: bool = True) -> Iterator[Barrier | For]:
         """Pauses at each barrier. A thread that is not `active` does nothing else."""
         if not active and not is_collective(block):
             return
@@ -115,7 +115,7 @@ class _Thread:
             elif isinstance(statement, If):
                 yield from self._choice(statement, values, active)
 
-    def _loop(self, loop: For, values: Values, active: bool) -> Iterator[Barrier | For]:
+    def _loop(self, loop: For, values: _Values, active: bool) -> Iterator[Barrier | For]:
         steps = range(size_value(loop.var.extent, values))
         if loop.mark in (Mark.BLOCK, Mark.THREAD):
             steps = steps[(self.block | self.thread)[loop.var] :][:1]
@@ -128,7 +128,7 @@ class _Thread:
             for step in steps:
                 yield from self._choice(guarded, {**values, loop.var: step}, active)
 
-    def _choice(self, choice: If, values: Values, active: bool) -> Iterator[Barrier | For]:
+    def _choice(self, choice: If, values: _Values, active: bool) -> Iterator[Barrier | For]:
         evaluator = Evaluator(self.arrays, values, active)
         failed = next((c for c in choice.conditions if evaluator.index(c) < 0), None)
         if any(map(self._diverges, choice.conditions)):
@@ -137,7 +137,7 @@ class _Thread:
         else:
             yield from self.run(choice.then if failed is None else choice.otherwise, values, active)
 
-    def _combine(self, loop: For, values: Values) -> None:
+    def _combine(self, loop: For, values: _Values) -> None:
         (store,) = loop.body
         assert isinstance(store, Store)
         for step in range(size_value(loop.var.extent, values)):
@@ -149,7 +149,7 @@ class _Thread:
     def _diverges(self, condition: Index) -> bool:
         return not variables_of(condition).isdisjoint(self.thread)
 
-    def _store(self, statement: Store, values: Values, terms: Evaluator | None = None) -> None:
+    def _store(self, statement: Store, values: _Values, terms: Evaluator | None = None) -> None:
         writes = [self._writes(target.tensor, values) for target in statement.targets]
         if not any(writes):
             return
@@ -173,7 +173,7 @@ class _Thread:
             for rival in (each.buffers[0] for each in lifetimes if not each.overlaps(own)):
                 self.arrays[rival].fill(_odd_value(rival))
 
-    def _writes(self, buffer: Tensor, values: Values) -> bool:
+    def _writes(self, buffer: Tensor, values: _Values) -> bool:
         """Outside a block or thread loop, the first of those that have `buffer` in common does."""
         if buffer not in self.nest.outputs:
             peers = self.thread if buffer.storage in self.nest.shared else {}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias, cast
 
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, Read, Tensor, lookups_in, masked_parts, reads_in
-from axloom.ir.index import Index, Symbol, Var
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.index import Index, Symbol, Var, variables_of
+from axloom.ir.rewrite import Rewriter, substitute
 
 
 class Mark(enum.Enum):
@@ -211,3 +211,25 @@ def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
     if isinstance(statement, For | If) and statement.conditions:
         return replace(statement, conditions=rewriter.indices(statement.conditions))
     return statement
+
+
+def without_bindings(nest: LoopNest) -> LoopNest:
+    if not any(isinstance(statement, Let) for statement in statements_in(nest.body)):
+        return nest
+    return replace(nest, body=tuple(_substituted(nest.body, {})))
+
+
+def _substituted(block: Block, values: Mapping[Var, Index]) -> Iterator[Statement]:
+    for statement in block:
+        inner = dict(values)
+        if isinstance(statement, Let):
+            for name, value in statement.bindings:
+                is_plain = variables_of(value).isdisjoint(inner)
+                inner[name] = value if is_plain else substitute(value, inner)
+            yield from _substituted(statement.body, inner)
+            continue
+        if isinstance(statement, For):
+            inner.pop(statement.var, None)
+        if inner:
+            statement = rewritten(statement, Rewriter(inner))
+        yield with_blocks(statement, [tuple(_substituted(b, inner)) for b in blocks_of(statement)])

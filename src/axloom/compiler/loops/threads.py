@@ -8,20 +8,37 @@ That shows which values stay with one thread.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-from axloom.compiler.loops.bindings import without_bindings
+from axloom.compiler.loops.dependences import (
+    Access,
+    AccessTable,
+    common_loops,
+    equal_variables,
+    is_stored_anew,
+)
+from axloom.compiler.loops.flat import without_flat_views
 from axloom.compiler.loops.ir import (
+    Barrier,
     Block,
     For,
     LoopNest,
     Mark,
     Statement,
     blocks_of,
+    has_barrier,
+    loops_marked,
     rewritten,
+    statements_in,
+    stores_in,
     with_blocks,
+    without_bindings,
 )
+from axloom.ir.expr import Tensor
+from axloom.ir.guards import Guard
 from axloom.ir.index import Var
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.verify import require
@@ -64,3 +81,163 @@ def bind_threads(nest: LoopNest, threads: Threads) -> LoopNest:
             yield with_blocks(rewritten(statement, Rewriter(inner)), children)
 
     return replace(nest, body=tuple(visit(without_bindings(nest).body, {})))
+
+
+_Touch: TypeAlias = tuple[Tensor, Access]
+
+
+def synchronize_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNest:
+    """Raises InvalidIRError where no barrier would do, as when one block needs another's values."""
+    outputs = nest.outputs if outputs_may_race else ()
+    nest = without_flat_views(without_bindings(nest))
+    accesses = AccessTable(nest.body).accesses
+    blocks, threads = (
+        {loop.var for loop in loops_marked(nest.body, mark)} for mark in (Mark.BLOCK, Mark.THREAD)
+    )
+    shared = nest.shared.union(
+        buffer for buffer in nest.temporaries if _passes_between(accesses[buffer], Mark.THREAD)
+    )
+    for store in stores_in(nest.body):  # The parts of one state are folded by one thread.
+        state = {target.tensor for target in store.targets}.intersection(nest.temporaries)
+        shared |= state if state & shared else set()
+    crossing = [t for t in nest.temporaries if _passes_between(accesses[t], Mark.BLOCK)]
+    for output in outputs:
+        pairs = itertools.combinations(accesses[output], 2)
+        crossing += [output] if any(_may_race(*pair, blocks) for pair in pairs) else []
+    names = ", ".join(tensor.name for tensor in crossing)
+    require(not crossing, f"blocks cannot wait for each other, but would pass on {names}")
+    common = {t: each for t, each in accesses.items() if each and (t in shared or t in outputs)}
+    for buffer, touches in common.items():
+        pairs_in_a_step = ((a, b) for a in touches for b in touches if a.step == b.step)
+        require(
+            not any(_may_race(*pair, threads) for pair in pairs_in_a_step),
+            f"several threads would use one element of {buffer.name} while one writes it",
+        )
+    body, _ = _Fencing(common, threads, shared).block(nest.body, 0)
+    return replace(nest, body=body, shared=shared)
+
+
+def _passes_between(accesses: Sequence[Access], mark: Mark) -> bool:
+    """Whether, with a copy for each iteration of the loops so marked, a load could miss a store.
+
+    A store outside such a loop is made in every copy.
+    """
+    stores = [access for access in accesses if not access.reads]
+
+    def starts_its_own(load: Access, axis: Var) -> bool:
+        return all(
+            axis in store.place.marked(mark)
+            and is_stored_anew(store, load, equal_variables(store, load), also=[axis])
+            for store in stores
+        )
+
+    return any(
+        axis not in load.place.marked(mark)
+        or not (axis in equal_variables(write, load) or starts_its_own(load, axis))
+        for write, load in itertools.product(accesses, repeat=2)
+        if write.writes and load.reads
+        for axis in write.place.marked(mark)
+    )
+
+
+def _may_race(first: Access, second: Access, axes: Collection[Var]) -> bool:
+    """Whether different iterations of `axes` can touch one element of a buffer that they share.
+
+    Outside such a loop all of them read, but only the first writes.
+    """
+    are_updates = all(access.reads and access.writes for access in (first, second))
+    if not (first.writes or second.writes) or (are_updates and first.step == second.step):
+        return False
+    around, other = (access.place.marked(Mark.BLOCK, Mark.THREAD) for access in (first, second))
+    by_one = equal_variables(first, second) & around & other
+    by_one.update(a for a in axes if all(Guard((-a,)) in x.place.guards for x in (first, second)))
+    if first.step == second.step or (first.writes and second.writes):
+        by_one |= set(axes) - around - other
+    return not by_one.issuperset(axes)
+
+
+class _Fencing:
+    def __init__(
+        self,
+        accesses: Mapping[Tensor, Sequence[Access]],
+        threads: Collection[Var],
+        shared: Collection[Tensor],
+    ) -> None:
+        self._accesses, self._threads = accesses, threads
+        around = (common_loops(each) for buffer, each in accesses.items() if buffer in shared)
+        self._reusing = {loops[-1].first for loops in around if loops}
+        """The loops whose iterations compaction can overlay, if a barrier parts them."""
+
+    def block(
+        self, block: Block, step: int, pending: Sequence[_Touch] = ()
+    ) -> tuple[Block, list[_Touch]]:
+        """With its barriers, and the accesses that may follow the last of them."""
+        statements: list[Statement] = []
+        pending = list(pending)
+        for statement in block:
+            steps = range(step, step + _count([statement]))
+            if isinstance(statement, Barrier):
+                pending = []
+            elif self._conflict(pending, self._touches(steps)):
+                statements.append(Barrier())
+                pending = []
+            fenced, unfenced = self._statement(statement, steps)
+            statements += fenced
+            pending += unfenced
+            step = steps.stop
+        return tuple(statements), pending
+
+    def _statement(self, statement: Statement, steps: range) -> tuple[Block, list[_Touch]]:
+        if isinstance(statement, For) and statement.mark is Mark.COMBINE:
+            return (statement,), self._touches(steps)
+        own, step = self._touches(steps[:1]), steps.start + 1
+        blocks: list[Block] = []
+        pending: list[_Touch] = []
+        for child in blocks_of(statement):
+            fenced, unfenced = self.block(child, step, own)
+            blocks.append(fenced)
+            pending += unfenced
+            step += _count(child)
+        if not isinstance(statement, For) or statement.mark in (Mark.BLOCK, Mark.THREAD):
+            return (with_blocks(statement, blocks),), own + pending
+        (body,) = blocks
+        if statement.mark is Mark.VECTORIZE:
+            loops = (s if isinstance(s, Barrier) else replace(statement, body=(s,)) for s in body)
+            return tuple(loops) if has_barrier(body) else (statement,), own + pending
+        reuses = steps.start in self._reusing and not isinstance(body[-1], Barrier)
+        if reuses or self._conflict(pending, self._touches(steps)):
+            body, pending = (*body, Barrier()), []
+        return (with_blocks(statement, [body]),), own + pending
+
+    def _touches(self, steps: range) -> list[_Touch]:
+        return [(t, a) for t, each in self._accesses.items() for a in each if a.step in steps]
+
+    def _conflict(self, earlier: Iterable[_Touch], later: Iterable[_Touch]) -> bool:
+        return any(
+            buffer is other and _may_race(first, second, self._threads)
+            for (buffer, first), (other, second) in itertools.product(earlier, later)
+        )
+
+
+def _count(block: Sequence[Statement]) -> int:
+    return sum(1 for _ in statements_in(block))
+
+
+_ON_A_CPU = {Mark.GROUP: Mark.UNROLL, Mark.BLOCK: None, Mark.THREAD: None}
+
+
+def for_cpu(nest: LoopNest) -> LoopNest:
+    """It must run before compaction, which counts on each thread having its own temporaries."""
+    return replace(nest, body=_block(nest.body), shared=frozenset())
+
+
+def _block(block: Block) -> Block:
+    return tuple(_statement(each) for each in block if not isinstance(each, Barrier))
+
+
+def _statement(statement: Statement) -> Statement:
+    if isinstance(statement, For) and statement.mark in _ON_A_CPU:
+        waits = statement.mark is Mark.THREAD and has_barrier(statement.body)
+        require(not waits, f"the threads {statement.var} wait for each other, so cannot take turns")
+        statement = replace(statement, mark=_ON_A_CPU[statement.mark])
+    return with_blocks(statement, [_block(child) for child in blocks_of(statement)])

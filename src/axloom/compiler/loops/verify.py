@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from axloom.compiler.loops.bindings import without_bindings
 from axloom.compiler.loops.flat import without_flat_views
 from axloom.compiler.loops.ir import (
     Block,
@@ -14,6 +13,7 @@ from axloom.compiler.loops.ir import (
     Store,
     blocks_of,
     parallel_loops,
+    without_bindings,
 )
 from axloom.ir.index import Var, variables_of
 from axloom.ir.verify import require

@@ -9,14 +9,24 @@ kernel needs is part of that kernel, and each of its threads runs it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import roots
-from axloom.compiler.schedule.lowering.placed import Loop, Placed, members_of
-from axloom.compiler.schedule.lowering.placement import place
+from axloom.compiler.schedule.inlining import check_siblings
+from axloom.compiler.schedule.lowering import lower
+from axloom.compiler.schedule.placement import Placed, PlacedLoop, members_of, place
 from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.script import Script
 from axloom.compiler.schedule.stage import Stage
 from axloom.errors import ScheduleError
-from axloom.ir.graph import example_count
+from axloom.hardware import Target
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Reduce, example_count
+from axloom.ir.index import Index, product
+from axloom.ir.kernel import Cluster, Kernel
 
 _MOST_PADDING = 64
 _ALWAYS_ALLOWED = 1 << 26
@@ -32,7 +42,7 @@ def phases(schedule: Schedule) -> list[Schedule]:
         _check_padding(member)
     for item in reversed(placement.body):
         stages = [member.stage for member in members_of(item)]
-        is_parallel = isinstance(item, Loop) and item.mark is Mark.PARALLEL
+        is_parallel = isinstance(item, PlacedLoop) and item.mark is Mark.PARALLEL
         readers = {phase_of[c] for s in stages for c in schedule.consumers(s) if c not in stages}
         if not is_parallel and len(readers) == 1 and not any(map(schedule.escapes, stages)):
             (phase,) = readers
@@ -56,3 +66,57 @@ def _check_padding(member: Placed) -> None:
             f"{member.stage.name}, loop {longest}: the splits pad {points} points to {padded}; "
             "use smaller factors"
         )
+
+
+def kernels_of(kernel: Kernel, target: Target) -> list[Kernel]:
+    """One for each phase of a user's schedule. Any other kernel stays as it is."""
+    cluster = kernel.clusters[0]
+    parts = checked_phases(cluster, target) if cluster.steps is not None else []
+    if len(parts) < 2:
+        return [kernel]
+    return [Kernel((replace(p.cluster, phase_of=(cluster, n)),)) for n, p in enumerate(parts)]
+
+
+def users_schedule(cluster: Cluster, target: Target) -> Schedule:
+    """For a cluster of one of those kernels."""
+    whole, phase = cluster.phase_of or (cluster, 0)
+    schedule = _phases(whole, target)[phase]
+    schedule.cluster = replace(schedule.cluster, phase_of=cluster.phase_of)
+    return schedule
+
+
+def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
+    try:
+        parts = _phases(cluster, target)
+        for part in parts:
+            lower(part)
+    except ScheduleError as error:
+        shapes = ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in cluster.inputs)
+        lines = "".join(f"\n  {each.location}  {each.code}" for each in cluster.origins[-1:])
+        message = f"a kernel's schedule does not fit {shapes}: {error}{lines}"
+        raise ScheduleError(message) from None
+    return parts
+
+
+def float32_chains(parts: Iterable[Schedule]) -> dict[str, Index]:
+    """For each float32 sum, how many times one accumulator is added to."""
+    return {
+        stage.name: product(
+            a.extent for a in stage.loops if stage.carries(a) and a is not stage.lane
+        )
+        for part in parts
+        for stage in part.stages
+        if isinstance(stage.node, Reduce) and stage.node.combiner is SUM
+        if any(result.dtype is DType.FLOAT32 for result in stage.results)
+    }
+
+
+def _phases(cluster: Cluster, target: Target) -> list[Schedule]:
+    script = Script(cluster, target)
+    for step in cluster.steps or ():
+        try:
+            script.apply(step)
+        except ScheduleError as error:
+            raise ScheduleError(f"{error}\n  in the step {step}") from None
+    check_siblings(script.schedule)
+    return phases(script.schedule)

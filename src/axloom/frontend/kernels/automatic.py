@@ -15,10 +15,9 @@ from axloom.compiler.fusion.patterns import Pattern, SharedLoop
 from axloom.compiler.fusion.reasons import Refusals
 from axloom.compiler.fusion.stages import SPLIT, STAGES
 from axloom.compiler.schedule.automatic.scheduler import auto_schedule
-from axloom.compiler.schedule.journal import Journal
-from axloom.compiler.schedule.manual.naive import naive_schedule
 from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.script import naive_schedule
+from axloom.compiler.schedule.stage import Journal, Stage
 from axloom.compiler.schedule.staging import recompute
 from axloom.hardware import Target
 from axloom.ir.axes import can_raise

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from axloom.errors import KernelError
-from axloom.frontend.kernels.fitting import fitted
+from axloom.compiler.schedule.phases import checked_phases, float32_chains
+from axloom.errors import KernelError, ScheduleError
 from axloom.frontend.kernels.language import KernelTrace, described
-from axloom.frontend.kernels.names import parameter_names
-from axloom.frontend.kernels.values import Element, KernelTensor, refusal
+from axloom.frontend.kernels.values import Element, KernelTensor, parameter_names, refusal
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
+from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.recording.failures import Untraceable
+from axloom.frontend.numpy.recording.guards import Entry
 from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
 from axloom.frontend.numpy.recording.origins import origin_of
+from axloom.frontend.numpy.recording.sizes import History, Sizes
 from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import copy_into
-from axloom.ir.copying import Copier, unscheduled
+from axloom.ir.copying import Copier, cluster_of, unscheduled
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Origin, Scheduled, live_nodes, outside_inputs
+from axloom.ir.graph import Compute, External, Origin, Scheduled, live_nodes, outside_inputs
 from axloom.ir.steps import Step
+from axloom.options import Options
+from axloom.runtime.cpu.machines import host_target
 
 
 def call_kernel(
@@ -114,3 +123,84 @@ def _scheduled(
     flat = live_nodes(flat, outputs)
     inputs, results = outside_inputs(flat), tuple(dict.fromkeys(outputs))
     return Scheduled(results, inputs, (origin,), tuple(flat), inputs, results, steps)
+
+
+LONGEST_CHAIN = 8192
+"""A float32 accumulator that would take more terms than this is kept in float64 instead."""
+
+
+def fitted(node: Scheduled, sizes: Sizes) -> Scheduled | None:
+    """Sizes stay symbolic if the steps allow. None if the steps name loops that have vanished."""
+    if any(part.iterations == 0 for part in node.nodes):
+        return None
+    if symbols := cluster_of(node).signature[1]:
+        with contextlib.suppress(ScheduleError):
+            return _with_accurate_sums(node, sizes)
+        constant = Copier(
+            {tensor: tensor for tensor in node.inputs}, {s: sizes.fixed(s) for s in symbols}
+        )
+        node = replace(node, at_fixed_sizes=constant.scheduled(node))
+    try:
+        return _with_accurate_sums(node, sizes)
+    except ScheduleError:
+        if any(loop.extent == 1 for part in node.nodes for loop in part.loops):
+            return None
+        raise
+
+
+def _with_accurate_sums(node: Scheduled, sizes: Sizes) -> Scheduled:
+    target = host_target(1)
+    chains = float32_chains(checked_phases(cluster_of(node), target))
+    widening = [
+        Step((name,), "cache_write", (), (("dtype", "float64"),))
+        for name, terms in chains.items()
+        if not sizes.at_most(terms, LONGEST_CHAIN)
+    ]
+    if widening:
+        node = replace(node, steps=(*node.steps, *widening))
+        checked_phases(cluster_of(node), target)
+    return node
+
+
+KERNELS: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Variants(Jitted):
+    is_numpy_code = False
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(function, replace(options, strict=True))
+
+    def _add_variant(self, args: Any, kwargs: Any) -> Entry:
+        """Where `jit` would stop compiling, the oldest variant makes room."""
+        self._entries = self._entries[1 - MOST_VARIANTS :]
+        del self.recompilations[:-MOST_VARIANTS]
+        return super()._add_variant(args, kwargs)
+
+
+class Definition(Variants):
+    """A user's kernel, which can be found by its token: a graph of Dynamo's holds no more of it."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(function, options)
+        self.on_tensors: Variants | None = None
+        self.token = f"{self.origin.operation} {next(_serials)}"
+        KERNELS[self.token] = self
+
+
+def trace_kernel(
+    kernel: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    history: History,
+    capture_type: type[Capture] = Capture,
+) -> Traced:
+    outcome = trace_call(kernel, args, kwargs, history, capture_type)
+    if isinstance(outcome, Abandoned):
+        raise outcome.error or untraceable(outcome.failure)
+    for node in outcome.graph.nodes:
+        if isinstance(node, External):
+            problem = f"a kernel calls {node.origins[0].operation}, which cannot be compiled"
+            raise refusal(f"{problem}\nDo that outside, and pass the result in.", node.origins[0])
+    return outcome

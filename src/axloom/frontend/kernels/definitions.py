@@ -13,8 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from axloom.errors import OutOfBoundsError
-from axloom.frontend.kernels.names import Names
-from axloom.frontend.kernels.values import Term, refusal
+from axloom.frontend.kernels.values import Names, Term, refusal
 from axloom.frontend.numpy.operations.formulas import checked_exponent
 from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.axes import point_of

@@ -12,10 +12,18 @@ import numpy as np
 
 from axloom import api
 from axloom.frontend.kernels.definitions import Definitions, Reduction
-from axloom.frontend.kernels.indices import as_index, is_integer
-from axloom.frontend.kernels.names import Names, parameter_names, signature_of
-from axloom.frontend.kernels.scalars import Scalars
-from axloom.frontend.kernels.values import READ_ELEMENTS, Element, KernelTensor, Term, Value, refuse
+from axloom.frontend.kernels.scalars import Scalars, as_index, is_integer
+from axloom.frontend.kernels.values import (
+    READ_ELEMENTS,
+    Element,
+    KernelTensor,
+    KernelValue,
+    Names,
+    Term,
+    parameter_names,
+    refuse,
+    signature_of,
+)
 from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
@@ -59,7 +67,7 @@ class KernelTrace:
             if function is api.compute:
                 return self.compute(*args, **kwargs)
             return self._reduce(function, *args)
-        if any(isinstance(value, Value) for value in leaves((args, kwargs))):
+        if any(isinstance(value, KernelValue) for value in leaves((args, kwargs))):
             if function is operator.getitem:
                 return self._element(self._read(*args))
             if function is np.divmod:
@@ -343,7 +351,7 @@ def _numbered(stem: str, count: int | None) -> list[str]:
 def described(value: Any) -> str:
     if type(value) is Proxy:
         return f"{subject_of(value).label}, a {type(subject_of(value).real).__name__}"
-    if value is None or isinstance(value, Value):
+    if value is None or isinstance(value, KernelValue):
         return repr(value)
     kind = value.__class__.__name__
     return f"{'an' if kind[0] in 'aeiouAEIOU' else 'a'} {kind}"

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.cpu import for_cpu
 from axloom.compiler.loops.ir import LoopNest
 from axloom.compiler.loops.printer import format_nest
-from axloom.compiler.schedule.inlining.positions import check_siblings
-from axloom.compiler.schedule.lowering.nests import lower
-from axloom.compiler.schedule.manual.script import Script
+from axloom.compiler.loops.threads import for_cpu
+from axloom.compiler.schedule.inlining import check_siblings
+from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import phases
+from axloom.compiler.schedule.script import Script
 from axloom.errors import ScheduleError
 from axloom.frontend.kernels.automatic import automatic_steps
 from axloom.hardware import Target
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Argument, Step
 
-Loop: TypeAlias = str | int
+LoopName: TypeAlias = str | int
 """A loop's name, or its number from the outermost; -1 is the innermost."""
 Position: TypeAlias = str | int
 """A count of loops, -1 being all, or the name of the innermost of them."""
@@ -202,7 +202,7 @@ class TensorSchedule:
         """
         return self._schedule._script.domain(self.name).max_producer
 
-    def split(self, loop: Loop, factor: int) -> tuple[Loop, Loop]:
+    def split(self, loop: LoopName, factor: int) -> tuple[LoopName, LoopName]:
         """Into an outer loop and an inner one of extent `factor`, which need not divide it.
 
         >>> s["e"].split("j", 8)
@@ -211,16 +211,16 @@ class TensorSchedule:
         outer, inner = self._take("split", loop, factor)
         return outer, inner
 
-    def merge(self, outer: Loop, inner: Loop | None = None) -> Loop:
+    def merge(self, outer: LoopName, inner: LoopName | None = None) -> LoopName:
         """Make one loop of two, in the place of `inner`: by default, the one after `outer`.
 
         >>> s["e"].merge("i")
         'i_j'
         """
-        merged: Loop = self._take("merge", outer, *([] if inner is None else [inner]))
+        merged: LoopName = self._take("merge", outer, *([] if inner is None else [inner]))
         return merged
 
-    def reorder(self, *loops: Loop) -> None:
+    def reorder(self, *loops: LoopName) -> None:
         """Put `loops` in this order, in the places that they now take.
 
         >>> s["e"].reorder("j", "i")
@@ -239,7 +239,7 @@ class TensorSchedule:
         """
         self._take("squeeze")
 
-    def parallel(self, *loops: Loop) -> None:
+    def parallel(self, *loops: LoopName) -> None:
         """Divide outermost loops among the CPU's threads.
 
         >>> s["out"].parallel("i")
@@ -248,7 +248,7 @@ class TensorSchedule:
         """
         self._take("parallel", *loops)
 
-    def vectorize(self, loop: Loop) -> None:
+    def vectorize(self, loop: LoopName) -> None:
         """Run a loop whose extent is a power of two as vector instructions, innermost.
 
         >>> _, lane = s["e"].split("j", 8)
@@ -258,7 +258,7 @@ class TensorSchedule:
         """
         self._take("vectorize", loop)
 
-    def unroll(self, *loops: Loop) -> None:
+    def unroll(self, *loops: LoopName) -> None:
         """Write out the body of loops whose extent is a constant.
 
         >>> s["dots"].unroll("r")
@@ -267,7 +267,7 @@ class TensorSchedule:
         """
         self._take("unroll", *loops)
 
-    def group(self, *loops: Loop) -> None:
+    def group(self, *loops: LoopName) -> None:
         """Run the reductions of these loops' iterations as one batch, by unrolling.
 
         >>> _, rows = s["dots"].split("i", 4)
@@ -277,7 +277,7 @@ class TensorSchedule:
         """
         self._take("group", *loops)
 
-    def block(self, *loops: Loop) -> None:
+    def block(self, *loops: LoopName) -> None:
         """Bind loops to a GPU's blocks. A CPU runs them as plain loops.
 
         >>> s["out"].block("i")
@@ -286,7 +286,7 @@ class TensorSchedule:
         """
         self._take("block", *loops)
 
-    def thread(self, *loops: Loop) -> None:
+    def thread(self, *loops: LoopName) -> None:
         """Bind loops to the threads of a GPU's block. A CPU runs them as plain loops.
 
         >>> s["e"].thread("j")
@@ -311,7 +311,7 @@ class TensorSchedule:
         *,
         mode: str = "standard",
         selected: Iterable[Named] = (),
-        uninlinable: Iterable[tuple[Named, Loop]] = (),
+        uninlinable: Iterable[tuple[Named, LoopName]] = (),
     ) -> None:
         """Let every tensor share the loops that correspond to these first ones.
 
@@ -330,7 +330,7 @@ class TensorSchedule:
         """
         self._take("compute_at", consumer, position, mode=mode)
 
-    def slide(self, loop: Loop) -> None:
+    def slide(self, loop: LoopName) -> None:
         """Keep the window along `loop` from one iteration to the next; compute only what is new.
 
         >>> s["dots"].compute_at("out", "i")
@@ -358,7 +358,7 @@ class TensorSchedule:
         """
         self._take("read_from", copy)
 
-    def layout(self, *loops: Loop) -> None:
+    def layout(self, *loops: LoopName) -> None:
         """Store a temporary with these loops as its axes, the last one contiguous.
 
         >>> s["e"].layout("j", "i")
@@ -375,7 +375,7 @@ class TensorSchedule:
         """
         return self._schedule[self._take("cache_write", dtype=dtype)]
 
-    def rfactor(self, *loops: Loop) -> TensorSchedule:
+    def rfactor(self, *loops: LoopName) -> TensorSchedule:
         """Reduce over `loops` into partial results, which are returned; this one combines them.
 
         >>> _, within = s["dots"].split("r", 8)

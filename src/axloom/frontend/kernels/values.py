@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -44,7 +48,7 @@ class Term:
     is_reduction: bool = False
 
 
-class Value:
+class KernelValue:
     """Sends every operation on it to the kernel that is being traced."""
 
     def __init__(self, owner: Trace, home: object) -> None:
@@ -103,7 +107,7 @@ class Value:
         return self._call(np.clip, self, min, max)
 
 
-class Element(Value):
+class Element(KernelValue):
     def __init__(self, owner: Trace, home: object, term: Term) -> None:
         super().__init__(owner, home)
         self.term = term
@@ -116,7 +120,7 @@ class Element(Value):
         return "an index expression" if self.term.is_weak else "an element"
 
 
-class KernelTensor(Value, Shaped):
+class KernelTensor(KernelValue, Shaped):
     def __init__(self, owner: Trace, home: object, tensor: Tensor) -> None:
         super().__init__(owner, home)
         self.tensor, self.extents = tensor, tensor.shape
@@ -147,6 +151,35 @@ def _operator(ufunc: np.ufunc, way: int) -> Callable[..., Any]:
 
 
 for _name, _ufunc in (ARITHMETIC_OPERATORS | OTHER_OPERATORS).items():
-    setattr(Value, f"__{_name}__", _operator(getattr(np, _ufunc), 1))
+    setattr(KernelValue, f"__{_name}__", _operator(getattr(np, _ufunc), 1))
     if _name in ARITHMETIC_OPERATORS:
-        setattr(Value, f"__r{_name}__", _operator(getattr(np, _ufunc), -1))
+        setattr(KernelValue, f"__r{_name}__", _operator(getattr(np, _ufunc), -1))
+
+
+class Names:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+
+    def unique(self, wanted: str) -> str:
+        """`wanted`, or else `wanted_2`, `wanted_3` and so on."""
+        numbered = (f"{wanted}_{number}" for number in itertools.count(2))
+        name = next(n for n in itertools.chain([wanted], numbered) if n not in self._taken)
+        self._taken.add(name)
+        return name
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    is_plain = type(function) in (FunctionType, MethodType, functools.partial)
+    try:
+        return inspect.signature(function) if is_plain else None
+    except (TypeError, ValueError):
+        return None
+
+
+def parameter_names(function: Callable[..., Any], count: int, default: str) -> list[str]:
+    """One for each of `count` positional arguments. Those that `*i` takes are i0, i1, ..."""
+    signature = signature_of(function)
+    parameters = signature.parameters.values() if signature else ()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), default)
+    return names + [f"{rest}{number}" for number in range(count - len(names))]

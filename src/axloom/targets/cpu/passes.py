@@ -11,17 +11,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from axloom.compiler.fusion.clustering import Clustering
-from axloom.compiler.loops.bindings import without_bindings
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.cpu import for_cpu
-from axloom.compiler.loops.interiors import separate_interiors
-from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
-from axloom.compiler.loops.tails import separate_tails
+from axloom.compiler.loops.ir import LoopNest, after, parallel_loops, without_bindings
+from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_interiors, separate_tails
 from axloom.compiler.schedule.automatic.panels import Packer
 from axloom.compiler.schedule.automatic.scheduler import auto_schedule
-from axloom.compiler.schedule.lowering.nests import lower
-from axloom.compiler.schedule.manual.scripted import kernels_of, users_schedule
+from axloom.compiler.schedule.lowering import lower
+from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.simplify.constants import Constants
 from axloom.compiler.simplify.layouts import choose_layouts

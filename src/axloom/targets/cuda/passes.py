@@ -11,12 +11,14 @@ from dataclasses import replace
 
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.compiler.fusion.scatters import copy_then_updates
-from axloom.compiler.loops.gpu import for_gpu
-from axloom.compiler.loops.ir import LoopNest
-from axloom.compiler.loops.threads import Threads
+from axloom.compiler.loops.compaction import compact, drop_axes
+from axloom.compiler.loops.ir import LoopNest, is_collective
+from axloom.compiler.loops.threads import Threads, bind_threads, synchronize_threads
 from axloom.compiler.loops.verify import verify_nest
+from axloom.compiler.loops.versioning import separate_tails
+from axloom.compiler.loops.widening import widen_accesses
 from axloom.compiler.schedule.gpu.scheduler import gpu_schedule
-from axloom.compiler.schedule.lowering.nests import lower
+from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.simplify.constants import Constants
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Gpu, GpuLaunch
@@ -93,7 +95,13 @@ def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest
         nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
     except ScheduleError as error:
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
-    nest = for_gpu(nest, threads, "compaction" not in options.disable)
+    # The schedulers read no output, and give each of its elements to one thread.
+    nest = synchronize_threads(bind_threads(nest, threads), outputs_may_race=False)
+    # Even without compaction, no thread holds the other threads' slices of a temporary.
+    nest = drop_axes(nest) if "compaction" in options.disable else compact(nest)
+    nest = replace(nest, lifetimes=())
+    # Threads that wait for each other must all run the same version of a tile.
+    nest = widen_accesses(nest if is_collective(nest.body) else separate_tails(nest))
     verify_nest(nest)
     return nest, threads
 

@@ -6,7 +6,7 @@ from axloom.compiler.schedule.automatic import stencils
 from axloom.compiler.schedule.automatic.contraction import schedule_contractions
 from axloom.compiler.schedule.automatic.sharing import inline_in_common_loops, mark_parallel
 from axloom.compiler.schedule.automatic.streaming import schedule_streaming
-from axloom.compiler.schedule.inlining.positions import inline_by_footprint
+from axloom.compiler.schedule.inlining import inline_by_footprint
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.hardware import Target
 from axloom.ir.work import tileable_factors

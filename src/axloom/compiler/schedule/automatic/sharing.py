@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Merged
-from axloom.compiler.schedule.inlining.positions import Mode, inline
-from axloom.compiler.schedule.inlining.replay import replay
+from axloom.compiler.schedule.inlining import Mode, inline
+from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.ir.index import Var

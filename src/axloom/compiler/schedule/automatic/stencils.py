@@ -12,10 +12,10 @@ import contextlib
 
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Inner, roots
-from axloom.compiler.schedule.lowering.placement import place
-from axloom.compiler.schedule.lowering.windows import narrow
+from axloom.compiler.schedule.placement import place
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.windows import narrow
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
 from axloom.ir.graph import example_count

@@ -15,8 +15,13 @@ from axloom.compiler.loops.ir import Mark
 from axloom.compiler.loops.threads import Threads
 from axloom.compiler.schedule.automatic.vectors import short_chain
 from axloom.compiler.schedule.axes import roots, unsplit
-from axloom.compiler.schedule.gpu.groups import Groups, merge_alike
-from axloom.compiler.schedule.gpu.shapes import MOST_HELD, BlockShape, choose_shape
+from axloom.compiler.schedule.gpu.shapes import (
+    MOST_HELD,
+    BlockShape,
+    Groups,
+    choose_shape,
+    merge_alike,
+)
 from axloom.compiler.schedule.gpu.traffic import streams_of
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage

@@ -13,7 +13,7 @@ from axloom.compiler.loops.threads import Threads
 from axloom.compiler.schedule.automatic.accesses import coalesce
 from axloom.compiler.schedule.automatic.sharing import share
 from axloom.compiler.schedule.axes import Inner, Outer, roots
-from axloom.compiler.schedule.gpu.groups import independent_loops
+from axloom.compiler.schedule.gpu.shapes import independent_loops
 from axloom.compiler.schedule.gpu.traffic import Stream, contiguous_loop, streams_of, vector_lanes
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from axloom.frontend.kernels.calls import KERNELS, Definition, Variants, trace_kernel
 from axloom.frontend.kernels.values import refusal
-from axloom.frontend.kernels.variants import KERNELS, Definition, Variants, trace_kernel
 from axloom.frontend.numpy.recording.guards import MISS
 from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
 from axloom.frontend.numpy.recording.sizes import History

@@ -10,24 +10,33 @@ makes everything again.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from axloom.compiler.loops.ir import Mark
-from axloom.compiler.schedule.axes import roots, sources
-from axloom.compiler.schedule.lowering.grouping import ordered_groups
-from axloom.compiler.schedule.lowering.placed import Loop, Placed, members_of
+from axloom.compiler.schedule.axes import (
+    Derived,
+    Merged,
+    lineage,
+    replaced,
+    restricted,
+    roots,
+    sources,
+    values_of,
+)
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.errors import ScheduleError
+from axloom.ir.axes import point_of
 from axloom.ir.graph import Map, Reduce
-from axloom.ir.index import Var, is_nonnegative
+from axloom.ir.index import Index, Var, is_nonnegative
 
 _ALONE = (Mark.COMBINE, Mark.VECTORIZE, Mark.GROUP)
 _PRECEDENCE = (Mark.PARALLEL, Mark.BLOCK, Mark.COMBINE, Mark.THREAD, *_ALONE[1:], Mark.UNROLL)
 
 
-class Conflict(ScheduleError):
+class PlacementError(ScheduleError):
     """Positions that cannot all hold."""
 
     def __init__(self, culprit: Placed, loop: str, rule: str, group: Iterable[Placed]) -> None:
@@ -36,23 +45,23 @@ class Conflict(ScheduleError):
 
 
 @dataclass(frozen=True)
-class Placement:
+class LoopTree:
     schedule: Schedule
     stages: dict[Stage, Placed]
-    body: list[Loop | Placed]
+    body: list[PlacedLoop | Placed]
 
-    def loops(self) -> Iterator[Loop]:
+    def loops(self) -> Iterator[PlacedLoop]:
         """Outer ones first."""
         waiting = self.body[::-1]
         while waiting:
-            if isinstance(item := waiting.pop(), Loop):
+            if isinstance(item := waiting.pop(), PlacedLoop):
                 yield item
                 waiting += item.body[::-1]
 
 
-def place(schedule: Schedule) -> Placement:
+def place(schedule: Schedule) -> LoopTree:
     placer = _Placer(schedule)
-    return Placement(schedule, placer.placed, placer.block(list(placer.placed.values()), None))
+    return LoopTree(schedule, placer.placed, placer.block(list(placer.placed.values()), None))
 
 
 @dataclass(frozen=True)
@@ -72,13 +81,13 @@ class _Placer:
             for stage, member in self.placed.items()
         }
 
-    def block(self, members: list[Placed], around: Loop | None) -> list[Loop | Placed]:
+    def block(self, members: list[Placed], around: PlacedLoop | None) -> list[PlacedLoop | Placed]:
         inlined = {member for member in members if self._goes_deeper(member, members)}
         joins = [(member, *self._readers[member]) for member in inlined]
         if neighbours := self._side_by_side(members, inlined, around):
             try:
                 plans = self._plans(members, [*joins, *neighbours], inlined)
-            except Conflict:
+            except PlacementError:
                 plans = self._plans(members, joins, inlined)
         else:
             plans = self._plans(members, joins, inlined)
@@ -101,7 +110,7 @@ class _Placer:
         )
 
     def _side_by_side(
-        self, members: Sequence[Placed], inlined: set[Placed], around: Loop | None
+        self, members: Sequence[Placed], inlined: set[Placed], around: PlacedLoop | None
     ) -> list[list[Placed]]:
         """Stages with no consumers share equal loops up to their positions, and parallel ones.
         Inside one parallel loop, so do all stages the next."""
@@ -128,12 +137,12 @@ class _Placer:
         for axis, proposer in candidates.items():
             try:
                 return _Choice(axis, self._owners(group, axis, proposer, inlined))
-            except Conflict as conflict:
+            except PlacementError as conflict:
                 conflicts.append(conflict)
         if len(group) > 1 and not conflicts:
             first = next(member for member in group if member in inlined)
             loop = first.label(first.next_loop) if first.next_loop else "around it"
-            raise Conflict(first, loop, "its consumers have no loop left to share", group)
+            raise PlacementError(first, loop, "its consumers have no loop left to share", group)
         if conflicts:
             raise conflicts[0]
         return None
@@ -157,7 +166,7 @@ class _Placer:
                 rule = f"{member.stage.name} must stand in it too, but has no such loop next"
             if rule:
                 culprit = member if widening is not None else proposer
-                raise Conflict(culprit, proposer.label(axis), rule, group)
+                raise PlacementError(culprit, proposer.label(axis), rule, group)
         return owners
 
     def _early_reader(
@@ -196,8 +205,8 @@ class _Placer:
         return None
 
     def _opened(
-        self, group: list[Placed], choice: _Choice, inlined: set[Placed], around: Loop | None
-    ) -> Loop:
+        self, group: list[Placed], choice: _Choice, inlined: set[Placed], around: PlacedLoop | None
+    ) -> PlacedLoop:
         axis, depth = choice.axis, around.depth + 1 if around else 0
         fresh: dict[Var, Var] = {}
         for member in group:
@@ -209,7 +218,7 @@ class _Placer:
                     member.rename(fresh, depth)
                 member.nest.append(axis)
             member.depth += member in inlined
-        loop = Loop(depth, group, [member for member in group if member in choice.owners])
+        loop = PlacedLoop(depth, group, [member for member in group if member in choice.owners])
         marks = {owner.mark(axis) for owner in loop.owners}
         loop.mark = next((mark for mark in _PRECEDENCE if mark in marks), None)
         if loop.mark or len(group) > 1:
@@ -217,12 +226,12 @@ class _Placer:
         loop.body = self.block(group, loop)
         return loop
 
-    def _check(self, loop: Loop, around: Loop | None) -> None:
+    def _check(self, loop: PlacedLoop, around: PlacedLoop | None) -> None:
         for member in reversed(loop.members):
             if rule := _against_mark(loop, around) or self._against_member(loop, member):
-                raise Conflict(member, loop.label, rule, loop.members)
+                raise PlacementError(member, loop.label, rule, loop.members)
 
-    def _against_member(self, loop: Loop, member: Placed) -> str | None:
+    def _against_member(self, loop: PlacedLoop, member: Placed) -> str | None:
         is_parallel, is_owner = loop.mark is Mark.PARALLEL, member in loop.owners
         if is_parallel and is_owner and member.carries(loop.axis):
             return "it is parallel, and nothing would combine the threads' results"
@@ -233,9 +242,11 @@ class _Placer:
         may_be_empty = not is_nonnegative(loop.axis.extent - 1)
         return "it may be empty, and a result must be computed even then" if may_be_empty else None
 
-    def _check_between_parallel_loops(self, items: Sequence[Loop | Placed]) -> None:
+    def _check_between_parallel_loops(self, items: Sequence[PlacedLoop | Placed]) -> None:
         """Threads share one nest of parallel loops. What precedes an inner one, each redoes."""
-        inner = next((i for i in items if isinstance(i, Loop) and i.mark is Mark.PARALLEL), None)
+        inner = next(
+            (i for i in items if isinstance(i, PlacedLoop) and i.mark is Mark.PARALLEL), None
+        )
         if inner is None:
             return
         position = items.index(inner)
@@ -244,12 +255,207 @@ class _Placer:
         for member in (*(m for m in before if self._schedule.escapes(m.stage)), *after):
             rule = f"it is parallel, so {member.stage.name} must be computed in it too"
             group = (each for item in items for each in members_of(item))
-            raise Conflict(inner.owners[-1], inner.label, rule, group)
+            raise PlacementError(inner.owners[-1], inner.label, rule, group)
 
 
-def _against_mark(loop: Loop, around: Loop | None) -> str | None:
+def _against_mark(loop: PlacedLoop, around: PlacedLoop | None) -> str | None:
     if loop.mark in _ALONE and len(loop.members) > 1:
         return f"it is marked {loop.mark.value}, so holds no other stage"
     if loop.mark is Mark.PARALLEL and around and around.mark is not Mark.PARALLEL:
         return f"parallel loops must be outermost, and {around.label} is not one"
     return None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of a root that one iteration of the loops around a stage needs."""
+
+    axis: Var
+    start: Index
+    extent: Index
+    """That of the whole root, which the window may stick out of."""
+    sliding: Var | None = None
+    """The loop along which the part that the last iteration computed is kept."""
+
+    @property
+    def bounds(self) -> tuple[Index, Index]:
+        """Both are >= 0 where the element exists."""
+        position = self.start + point_of([self.axis])[0]
+        return position, self.extent - 1 - position
+
+
+class Placed:
+    """Its loops differ from the stage's in four ways. Broadcasts are left out. The vectorized
+    loop is innermost. A root that a loop around it also has is renamed. A loop shared with a
+    wider one takes that one's extent."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        lane_last = sorted(stage.loops, key=lambda axis: stage.marks.get(axis) is Mark.VECTORIZE)
+        own = {axis: self._real(axis) for axis in lane_last}
+        self.written = [axis for axis, loop in own.items() if loop]
+        """For each of `loops`, the stage's own."""
+        self.loops = [loop for loop in own.values() if loop]
+        self.storage = [loop for axis in stage.storage if (loop := self._real(axis))]
+        self.position = sum(own[axis] is not None for axis in stage.loops[: stage.compute_at])
+        """The stage's `compute_at`, counted in `loops`."""
+        self.nest: list[Var] = []
+        """All the loops around its statement."""
+        self.opened = 0
+        """How many of `loops` are in `nest`."""
+        self.depth = 0
+        """How many of `nest` also hold its consumers."""
+        self.is_widened = False
+        self.names: dict[Var, Var] = {}
+        """For each root that has been replaced, by what."""
+        self.windows: dict[Var, Window] = {}
+        """By root, as the operation knows it."""
+
+    @property
+    def next_loop(self) -> Var | None:
+        return self.loops[self.opened] if self.opened < len(self.loops) else None
+
+    def name_of(self, axis: Var) -> Var:
+        """What has become of a variable of the operation."""
+        return replaced(axis, self.names) if self.names else axis
+
+    def carries(self, loop: Var) -> bool:
+        return self.stage.carries(self.written[self.loops.index(loop)])
+
+    def mark(self, loop: Var) -> Mark | None:
+        return self.stage.marks.get(self.written[self.loops.index(loop)])
+
+    def is_guarded(self, window: Window) -> bool:
+        """Whether the window is a plain loop, which can skip the elements that do not exist."""
+        axis = window.axis
+        return axis in self.loops and axis.extent != 1 and self.mark(axis) is not Mark.VECTORIZE
+
+    def label(self, loop: Var) -> str:
+        if loop not in self.loops:
+            return loop.name
+        return self.stage.label(self.written[self.loops.index(loop)])
+
+    def point(self) -> dict[Var, Index]:
+        """The operation's variables in terms of `nest`."""
+        values = values_of(self.loops)
+        variables = {a for root in self.stage.node.loops for a in lineage(root)}
+        point = {variable: values.get(self.name_of(variable), 0) for variable in variables}
+        point.update((root, window.start + point[root]) for root, window in self.windows.items())
+        return point
+
+    def widening(self, loop: Var) -> dict[Var, Var] | None:
+        """The replacements that turn the next loop into `loop`, which may merge more axes in."""
+        if self.next_loop is loop:
+            return {}
+        given = {self.name_of(root) for root in self.stage.real_roots}
+        own_roots = {root for axis in self.loops for root in roots(axis)}
+        opened = {ancestor for axis in self.loops[: self.opened] for ancestor in lineage(axis)}
+        found: dict[Var, Var] = {}
+
+        def fits(own: Var, wide: Var) -> bool:
+            if own is wide:
+                return True
+            if own in opened:
+                return False
+            found.setdefault(own, wide)
+            for extra, rest in (
+                (wide.parents, wide.parents[::-1]) if isinstance(wide, Merged) else ()
+            ):
+                if own_roots.isdisjoint(roots(extra)):
+                    return fits(own, rest)
+            return (
+                own not in given
+                and isinstance(own, Derived)
+                and isinstance(wide, Derived)
+                and len(own.parents) == len(wide.parents)
+                and own.made_from(*wide.parents) is wide
+                and all(map(fits, own.parents, wide.parents))
+            )
+
+        return found if self.next_loop and fits(self.next_loop, loop) else None
+
+    def advance(self, loop: Var, widening: Mapping[Var, Var]) -> None:
+        """Run the next of its loops as `loop`."""
+        if widening:
+            self.is_widened = True
+            self.loops = [replaced(axis, widening) for axis in self.loops]
+            self.storage = [axis for axis in self.loops if not self.carries(axis)]
+        self.nest.append(loop)
+        self.opened += 1
+
+    def rename(self, new: Mapping[Var, Var], depth: int) -> None:
+        """Replace roots in its own loops, and in those around it from `depth` inward."""
+        current = {r: self.name_of(r) for root in self.stage.real_roots for r in roots(root)}
+        self.names.update((root, new[name]) for root, name in current.items() if name in new)
+        self.loops, self.storage = (
+            [replaced(a, new) for a in each] for each in (self.loops, self.storage)
+        )
+        self.nest[depth:] = (replaced(axis, new) for axis in self.nest[depth:])
+
+    def _real(self, axis: Var) -> Var | None:
+        return restricted(axis, self.stage.real_roots) if self.stage.broadcasts else axis
+
+
+@dataclass(eq=False)
+class PlacedLoop:
+    depth: int
+    members: list[Placed]
+    """The stages inside it, in dependency order."""
+    owners: list[Placed]
+    """Those for which it is a loop of their own. The others are repeated in it."""
+    mark: Mark | None = None
+    body: list[PlacedLoop | Placed] = field(default_factory=list)
+
+    @property
+    def axis(self) -> Var:
+        return self.owners[-1].nest[self.depth]
+
+    @property
+    def label(self) -> str:
+        return self.owners[-1].label(self.axis)
+
+
+def members_of(item: PlacedLoop | Placed) -> list[Placed]:
+    return item.members if isinstance(item, PlacedLoop) else [item]
+
+
+Member = TypeVar("Member", bound=Hashable)
+
+
+def ordered_groups(
+    members: Sequence[Member],
+    readers: Mapping[Member, Sequence[Member]],
+    joins: Iterable[Sequence[Member]],
+) -> list[list[Member]]:
+    """Put the members of each of `joins` together, with whatever lies on a path between them.
+
+    `members` are in dependency order, and the groups keep to it where they are free to.
+    """
+    bits = {member: 1 << number for number, member in enumerate(members)}
+    reach = {m: sum({bits[m], *(bits[r] for r in readers[m] if r in bits)}) for m in members}
+    is_joined = False
+    for join in joins:
+        is_joined, together = True, sum({bits[member] for member in join})
+        for member in join:
+            reach[member] |= together
+    if not is_joined:
+        return [[member] for member in members]
+    for via in members:
+        for member in members:
+            if reach[member] & bits[via]:
+                reach[member] |= reach[via]
+    # Members that reach each other reach the same.
+    groups: dict[int, list[Member]] = {}
+    for member in members:
+        groups.setdefault(reach[member], []).append(member)
+    waiting = sorted(groups.values(), key=lambda group: bits[group[-1]])
+    ordered = []
+    while waiting:
+        ready = next(
+            group
+            for group in waiting
+            if not any(reach[other[0]] & bits[group[0]] for other in waiting if other is not group)
+        )
+        waiting.remove(ready)
+        ordered.append(ready)
+    return ordered

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import ast
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from axloom.compiler.loops.ir import Mark
-from axloom.compiler.schedule import staging
-from axloom.compiler.schedule.domain import Domain
-from axloom.compiler.schedule.inlining import positions
-from axloom.compiler.schedule.inlining.positions import Mode, checked_position
-from axloom.compiler.schedule.inlining.replay import replay
-from axloom.compiler.schedule.inlining.walk import operation_of
-from axloom.compiler.schedule.journal import Journal
-from axloom.compiler.schedule.manual.naive import naive_schedule
-from axloom.compiler.schedule.manual.offsets import parse_offset
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule import inlining, staging
+from axloom.compiler.schedule.inlining import Mode, checked_position
+from axloom.compiler.schedule.replay import operation_of, replay
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Domain, Journal, Stage
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
+from axloom.ir.axes import ties
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, walk
-from axloom.ir.index import Var
+from axloom.ir.graph import Compute
+from axloom.ir.index import Index, Var, minimum
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Argument, Step
+from axloom.ir.tying import LoopGroups, with_loops
 
 _MARKS = {mark.value: mark for mark in Mark}
 _RENEWING_SIBLINGS = ("squeeze", "cache_write", "rfactor", "clone")
@@ -60,7 +60,7 @@ class Script:
             return [None]
         if step.method in _ON_OPERATIONS:
             domains = list(dict.fromkeys(map(self._operation, domains)))
-            positions.check_siblings(self.schedule)
+            inlining.check_siblings(self.schedule)
         method = getattr(self, f"_{step.method}")
         results = [method(domain, *step.args, **dict(step.keywords)) for domain in domains]
         if step.method in _RENEWING_SIBLINGS:
@@ -119,18 +119,18 @@ class Script:
                 raise ScheduleError(f"uninlinable takes (tensor, loop) pairs, not {pair!r}")
             barred.append((self.domain(pair[0]), _loop(self.domain(pair[0]), pair[1])))
         count, chosen = _position(domain, position), self._selection(selected)
-        self.trace = positions.inline(self.schedule, domain, count, _mode(mode), chosen, barred)
+        self.trace = inlining.inline(self.schedule, domain, count, _mode(mode), chosen, barred)
 
     def _compute_at(
         self, domain: Domain, consumer: Argument, position: Argument, mode: Argument = "standard"
     ) -> None:
         reader = self.domain(consumer)
         count = _position(reader, position)
-        self.trace = positions.compute_at(self.schedule, domain, reader, count, _mode(mode))
+        self.trace = inlining.compute_at(self.schedule, domain, reader, count, _mode(mode))
 
     def _inline_by_footprint(self, selected: Argument = None) -> None:
         chosen = self._selection(selected)
-        self.trace = positions.inline_by_footprint(self.schedule, self._target, chosen)
+        self.trace = inlining.inline_by_footprint(self.schedule, self._target, chosen)
 
     def _layout(self, stage: Stage, *loops: Argument) -> None:
         if self.schedule.escapes(stage):
@@ -255,3 +255,113 @@ def _whole_number(what: str, given: Any) -> int:
 
 def _names(tensors: Iterable[Tensor]) -> tuple[str, ...]:
     return tuple(tensor.name for tensor in tensors)
+
+
+_Owner: TypeAlias = Compute | Tensor
+"""An operation, or an input."""
+_Loop: TypeAlias = tuple[_Owner, Var]
+
+
+def naive_schedule(cluster: Cluster, journal: Journal) -> Schedule:
+    """Tied loops get one variable, and a broadcast that of the loop which it is expanded to."""
+    dims: dict[_Owner, tuple[Var, ...]] = {node: node.axes for node in cluster.nodes}
+    for tensor in cluster.inputs:
+        dims[tensor] = tuple(Var(f"{tensor.name}{n}", e) for n, e in enumerate(tensor.shape))
+    own = {owner: owner.loops if isinstance(owner, Compute) else dims[owner] for owner in dims}
+    groups = LoopGroups((owner, loop) for owner, loops in own.items() for loop in loops)
+    pairs = list(_pairs(cluster, dims))
+    # Ties between operations matter most. Backwards, a conflict is found where paths part.
+    pairs.sort(key=lambda pair: (isinstance(pair[0][0], Tensor), pair[0][1].extent == 1))
+    torn = {first for first, second in pairs if not groups.tie(first, second)}
+    variables: dict[int, Var] = {}
+    for group in groups.groups.values():
+        widest = min(group.values(), key=lambda loop: loop.extent == 1)
+        variables.setdefault(id(group), Var(widest.name, widest.extent))
+    names = {loop: variables[id(group)] for loop, group in groups.groups.items()}
+
+    def real(owner: _Owner) -> dict[Var, Var]:
+        return {loop: loop if loop.extent == 1 else names[owner, loop] for loop in own[owner]}
+
+    nodes = tuple(with_loops(node, real(node)) for node in cluster.nodes)
+    journal.names |= {t.name for t in (*cluster.inputs, *(r for n in nodes for r in n.results))}
+    schedule = Schedule(replace(cluster, nodes=nodes), journal)
+    schedule.inputs = [Domain(t, list(real(t).values()), journal) for t in cluster.inputs]
+    for owner, domain in zip(dims, (*schedule.stages, *schedule.inputs)):
+        ones = [loop for loop in own[owner] if loop.extent == 1]
+        domain.roots = tuple(names[owner, loop] for loop in own[owner])
+        domain.loops = list(domain.roots)
+        domain.broadcasts = frozenset(names[owner, loop] for loop in ones)
+        domain.trivial = frozenset(names[owner, loop] for loop in ones if loop not in dims[owner])
+        domain.torn = frozenset(names[owner, loop] for loop in ones if (owner, loop) in torn)
+        if isinstance(owner, Compute):
+            domain.labels = {names[owner, loop]: loop.name for loop in own[owner]}
+    return schedule
+
+
+def _pairs(
+    cluster: Cluster, dims: Mapping[_Owner, tuple[Var, ...]]
+) -> Iterator[tuple[_Loop, _Loop]]:
+    """(a tensor's axis, the loop of a reader that runs over it), from the last reader back."""
+    producers = {result: node for node in cluster.nodes for result in node.results}
+    for node in reversed(cluster.nodes):
+        for tensor in node.inputs:
+            owner, tied = producers.get(tensor, tensor), ties(node, tensor)
+            mentioned = frozenset().union(*(read.variables for read in node.reads_of[tensor]))
+            free = [loop for loop in node.loops if loop not in mentioned]
+            for number, dim in enumerate(dims[owner]):
+                loop = tied.get(number)
+                if loop is None and dim.extent == 1:
+                    loop = _expansion(node, free, len(tensor.shape) - number)
+                    free = [other for other in free if other is not loop]
+                if loop:
+                    yield (owner, dim), (node, loop)
+
+
+def _expansion(node: Compute, free: list[Var], from_the_end: int) -> Var | None:
+    """The loop that an axis of extent 1 is spread over. Any that the read does not depend on
+    would do, so take the one that lines up as in NumPy's broadcasting."""
+    aligned = (
+        loops[-from_the_end] for loops in (node.loops, node.axes) if len(loops) >= from_the_end
+    )
+    candidates = (*aligned, *(loop for loop in free if loop.extent == 1))
+    return next((loop for loop in candidates if loop in free), None)
+
+
+_OPERATORS: dict[type, Callable[[Index, Index], Index]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+}
+_LONGEST_TEXT = 400
+
+
+def parse_offset(text: str, loops: Mapping[str, Var]) -> Index:
+    refusal = ScheduleError(
+        f"{text!r} is no offset: write whole numbers below 2**40 and the loops "
+        f"[{', '.join(loops)}] with +, -, *, min, and // or % by a positive number"
+    )
+
+    def value(node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(int(number)) if number < 1 << 40:
+                return number
+            case ast.Name(name) if name in loops:
+                return loops[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.BinOp(left, ast.FloorDiv(), ast.Constant(int(divisor))) if divisor > 0:
+                return value(left) // divisor
+            case ast.BinOp(left, ast.Mod(), ast.Constant(int(divisor))) if divisor > 0:
+                return value(left) % divisor
+            case ast.Call(ast.Name("min"), [left, right], []):
+                return minimum(value(left), value(right))
+        raise refusal
+
+    if len(text) > _LONGEST_TEXT:
+        raise refusal
+    try:
+        return value(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError):
+        raise refusal from None

@@ -16,15 +16,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from axloom.compiler.schedule.axes import roots
-from axloom.compiler.schedule.domain import Domain, names_of
-from axloom.compiler.schedule.edges import Edge
-from axloom.compiler.schedule.inlining.footprint import Footprints
-from axloom.compiler.schedule.inlining.limits import Limit, Limits
-from axloom.compiler.schedule.inlining.replay import replay_along
-from axloom.compiler.schedule.inlining.walk import Direction, Hop, operation_of, spanning_tree
-from axloom.compiler.schedule.lowering.placement import Conflict, place
-from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.limits import Footprints, InliningLimits, Limit
+from axloom.compiler.schedule.placement import PlacementError, place
+from axloom.compiler.schedule.replay import Hop, Toward, operation_of, replay_along, spanning_tree
+from axloom.compiler.schedule.schedule import Edge, Schedule
+from axloom.compiler.schedule.stage import Domain, Stage, names_of
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
 from axloom.ir.index import Var
@@ -73,7 +69,7 @@ def compute_at(
     )
 
     def allows(hop: Hop) -> bool:
-        is_reader = hop.direction is Direction.TO_CONSUMER and hop.source in chosen
+        is_reader = hop.direction is Toward.CONSUMER and hop.source in chosen
         return is_reader or hop.target in chosen
 
     hops = list(spanning_tree(schedule, consumer, consumer.loops[:count], allows))
@@ -133,7 +129,9 @@ class _Propagation:
     ) -> None:
         check_siblings(schedule)
         self._schedule, self._mode, self._chosen = schedule, mode, chosen
-        self.limits = Limits(schedule, set(uninlinable), crosses_unrolled=mode is Mode.STANDARD)
+        self.limits = InliningLimits(
+            schedule, set(uninlinable), crosses_unrolled=mode is Mode.STANDARD
+        )
         self._before = {stage: (stage.compute_at, stage.anchors) for stage in schedule.stages}
         self._trace: list[str] = []
 
@@ -168,7 +166,7 @@ class _Propagation:
         while True:
             try:
                 place(self._schedule)
-            except Conflict as conflict:
+            except PlacementError as conflict:
                 risen = [s for s in conflict.stages if (s.compute_at, s.anchors) != self._before[s]]
                 if self._mode is Mode.STANDARD or not risen:
                     raise

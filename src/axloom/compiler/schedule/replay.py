@@ -8,12 +8,15 @@ A neighbour that already matches is left alone.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Sequence
+import enum
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from axloom.compiler.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
-from axloom.compiler.schedule.domain import Domain, names_of
-from axloom.compiler.schedule.inlining.walk import Direction, Hop, operation_of, spanning_tree
-from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.schedule import Edge, Schedule
+from axloom.compiler.schedule.stage import Domain, Stage, names_of
 from axloom.ir.index import Var
 
 
@@ -70,7 +73,7 @@ def _repair(hop: Hop, count: int) -> None:
 
     wanted: list[Var] = []
     for axis in source.loops[:count]:
-        if hop.direction is Direction.TO_CONSUMER and not edge.shares(axis):
+        if hop.direction is Toward.CONSUMER and not edge.shares(axis):
             if source.carries(axis):
                 continue
             break
@@ -115,3 +118,98 @@ def _steps_behind(axes: Iterable[Var], starts: Iterable[Var]) -> list[Derived]:
     given: Container[Var] = {ancestor for start in starts for ancestor in lineage(start)}
     made = {a for axis in axes for a in lineage(axis) if isinstance(a, Derived) and a not in given}
     return sorted(made, key=lambda axis: axis.serial)
+
+
+class Toward(enum.Enum):
+    PRODUCER = "producer"
+    CONSUMER = "consumer"
+    SIBLING = "sibling"
+
+
+@dataclass(frozen=True)
+class Hop:
+    direction: Toward
+    source: Domain
+    target: Domain
+    edge: Edge | None = None
+
+    def match(self, position: int) -> int | None:
+        """The target's position that matches the source's, if any does."""
+        if self.edge is None:
+            return position if self.source.loops == self.target.loops else None
+        if self.direction is Toward.PRODUCER:
+            return self.edge.toward_producer(position)
+        return self.edge.toward_consumer(position)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """What a tensor keeps of the reference's roots."""
+
+    within: Mapping[Var, frozenset[Var]]
+    """For each, the tensor's own roots that hold some of it."""
+    intact: frozenset[Var]
+
+    def across(self, hop: Hop) -> _Kept:
+        if (edge := hop.edge) is None:
+            return self
+        links = [(r, v) for dim, by in edge.moved_by.items() for r in roots(dim) for v in by]
+        links += ((root, root) for dim in edge.paired for root in roots(dim))
+        if hop.direction is Toward.PRODUCER:
+            links = [(near, far) for far, near in links]
+        within = {
+            root: reached
+            for root, own in self.within.items()
+            if (reached := frozenset(far for near, far in links if near in own))
+        }
+        paired = {root for root in edge.paired if not isinstance(root, Derived)}
+        return _Kept(within, self.intact & paired)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return len(self.within), len(self.intact)
+
+
+def spanning_tree(
+    schedule: Schedule,
+    reference: Domain,
+    tracked: Iterable[Var],
+    allows: Callable[[Hop], bool] = lambda _: True,
+) -> Iterator[Hop]:
+    """Follow the roots behind the `tracked` loops. A sibling is always entered."""
+    own = frozenset(root for axis in tracked for root in roots(axis))
+    best = {reference: _Kept({root: frozenset([root]) for root in own}, own)}
+    visited, order = {reference}, itertools.count()
+    waiting: list[tuple[tuple[int, ...], Hop]] = []
+    latest = reference
+    while True:
+        for hop in _hops(schedule, latest):
+            if hop.target in visited or (hop.edge and not allows(hop)):
+                continue
+            kept = best[latest].across(hop)
+            is_better = hop.target not in best or kept.rank > best[hop.target].rank
+            if is_better and (kept.within or hop.edge is None):
+                best[hop.target] = kept
+                heapq.heappush(waiting, (tuple(-n for n in (*kept.rank, next(order))), hop))
+        while waiting and waiting[0][1].target in visited:
+            heapq.heappop(waiting)
+        if not waiting:
+            return
+        _, hop = heapq.heappop(waiting)
+        visited.add(latest := hop.target)
+        yield hop
+
+
+def operation_of(schedule: Schedule, domain: Domain) -> Domain:
+    """The stage that computes a sibling; any other domain itself."""
+    return domain if isinstance(domain, Stage) else schedule.producer(domain.results[0]) or domain
+
+
+def _hops(schedule: Schedule, source: Domain) -> Iterator[Hop]:
+    """Among equals, the last is taken first."""
+    for edge in schedule.edges_from(source):
+        yield Hop(Toward.CONSUMER, source, edge.consumer, edge)
+    for edge in schedule.edges_into(source):
+        yield Hop(Toward.PRODUCER, source, edge.producer, edge)
+    siblings = source.siblings if isinstance(source, Stage) else [operation_of(schedule, source)]
+    yield from (Hop(Toward.SIBLING, source, sibling) for sibling in siblings)

@@ -11,20 +11,35 @@ cover the same points each time. Compaction then folds `t` to three elements.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, replace
 
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Derived, Merged, lineage, roots
-from axloom.compiler.schedule.lowering.placed import Loop, Placed, Window
-from axloom.compiler.schedule.lowering.placement import Conflict, Placement
-from axloom.compiler.schedule.lowering.regions import Region, region_of
+from axloom.compiler.schedule.placement import LoopTree, Placed, PlacedLoop, PlacementError, Window
 from axloom.ir.axes import can_raise
+from axloom.ir.expr import lookups_in
 from axloom.ir.graph import Map, Reduce
-from axloom.ir.index import Var, hint, is_nonnegative, stride_along, variables_of
+from axloom.ir.index import (
+    Index,
+    Minimum,
+    Quotient,
+    Var,
+    bounds_of,
+    from_terms,
+    hint,
+    is_nonnegative,
+    map_atoms,
+    nested_atoms,
+    stride_along,
+    terms_of,
+    variables_of,
+)
+from axloom.ir.rewrite import substitute
 
 
-def narrow(placement: Placement) -> None:
+def narrow(placement: LoopTree) -> None:
     """Give each temporary the windows that its readers need, from the last stage back. One that
     shares a reader's window slides if the reader does."""
     loops = list(placement.loops())
@@ -47,12 +62,12 @@ def narrow(placement: Placement) -> None:
             _slide(placement, member, stage.sliding, loops)
 
 
-def _may_skip_elements(placement: Placement, member: Placed) -> bool:
+def _may_skip_elements(placement: LoopTree, member: Placed) -> bool:
     node, escapes = member.stage.node, placement.schedule.escapes(member.stage)
     return not escapes and isinstance(node, Map | Reduce) and not can_raise(node)
 
 
-def _may_be_read_in_part(placement: Placement, member: Placed, root: Var) -> bool:
+def _may_be_read_in_part(placement: LoopTree, member: Placed, root: Var) -> bool:
     edges = placement.schedule.edges_from(member.stage)
     if isinstance(root, Derived) or root in member.windows or not edges:
         return False
@@ -61,14 +76,14 @@ def _may_be_read_in_part(placement: Placement, member: Placed, root: Var) -> boo
     )
 
 
-def _needed(placement: Placement, member: Placed, root: Var) -> Region | None:
+def _needed(placement: LoopTree, member: Placed, root: Var) -> Interval | None:
     total, *others = _regions(placement, member, root)
     for region in others:
         total = total and region and total.union(region)
     return total
 
 
-def _regions(placement: Placement, member: Placed, root: Var) -> Iterator[Region | None]:
+def _regions(placement: LoopTree, member: Placed, root: Var) -> Iterator[Interval | None]:
     fixed, number = set(member.nest[: member.depth]), member.stage.dims.index(root)
     for edge in placement.schedule.edges_from(member.stage):
         reader = placement.stages[edge.consumer]
@@ -78,7 +93,7 @@ def _regions(placement: Placement, member: Placed, root: Var) -> Iterator[Region
 
 
 def _narrow_root(
-    placement: Placement, member: Placed, first: Loop, name: Var, region: Region
+    placement: LoopTree, member: Placed, first: PlacedLoop, name: Var, region: Interval
 ) -> None:
     """The other stages in the root's loops follow, if they are there only to feed this one."""
     others = (other for other in first.members if other is not member)
@@ -92,9 +107,11 @@ def _narrow_root(
         each.rename({name: window.axis}, first.depth)
 
 
-def _slide(placement: Placement, member: Placed, root: Var, loops: list[Loop]) -> None:
-    def refuse(rule: str) -> Conflict:
-        return Conflict(member, member.stage.label(root), f"it cannot slide: {rule}", [member])
+def _slide(placement: LoopTree, member: Placed, root: Var, loops: list[PlacedLoop]) -> None:
+    def refuse(rule: str) -> PlacementError:
+        return PlacementError(
+            member, member.stage.label(root), f"it cannot slide: {rule}", [member]
+        )
 
     window, context = member.windows.get(root), member.nest[: member.depth]
     if window is None or window.axis not in member.nest[member.depth :]:
@@ -115,7 +132,7 @@ def _slide(placement: Placement, member: Placed, root: Var, loops: list[Loop]) -
     member.windows[root] = replace(window, sliding=axis)
 
 
-def _may_skip(placement: Placement, loop: Var, is_sliding_loop: bool) -> bool:
+def _may_skip(placement: LoopTree, loop: Var, is_sliding_loop: bool) -> bool:
     """Stopping early does no harm in the loop that a window slides along."""
     if is_sliding_loop and any(isinstance(axis, Merged) for axis in lineage(loop)):
         return True
@@ -125,3 +142,90 @@ def _may_skip(placement: Placement, loop: Var, is_sliding_loop: bool) -> bool:
         for w in windows
         if w.axis is loop
     )
+
+
+_MOST_CLAMPS = 6
+"""Each doubles the cases to consider."""
+
+
+@dataclass(frozen=True)
+class Interval:
+    """From `base + low` to `base + high`."""
+
+    base: Index
+    low: int
+    high: int
+
+    def union(self, other: Interval) -> Interval | None:
+        if self.base != other.base:
+            return None
+        return Interval(self.base, min(self.low, other.low), max(self.high, other.high))
+
+
+def region_of(index: Index, point: Mapping[Var, Index], fixed: Set[Var]) -> Interval | None:
+    """Where `index` lies, whose variables have the values `point`, while the loops `fixed` keep
+    theirs. None if no constant bounds its width."""
+    clamps = {atom for atom in nested_atoms(index) if isinstance(atom, Minimum) and atom.variables}
+    if any(lookups_in([index])) or len(clamps) > _MOST_CLAMPS:
+        return None
+    plain = _unclamped(index) if clamps else index
+    below, above = _greatest(plain - index), _greatest(index - plain)
+    region = _region(substitute(plain, point), fixed)
+    if region is None or math.inf in (below, above):
+        return None
+    return Interval(region.base, region.low - int(below), region.high + int(above))
+
+
+def _region(index: Index, fixed: Set[Var]) -> Interval | None:
+    base: Index = 0
+    low = high = 0
+    for monomial, coefficient in terms_of(index):
+        term = from_terms([(monomial, 1)])
+        if monomial and variables_of(term) <= fixed:
+            base = base + term * coefficient
+            continue
+        part = _mixed_quotient(term, fixed) if variables_of(term) & fixed else None
+        if part is None:
+            least, most = bounds_of(term)
+            if not (isinstance(least, int) and isinstance(most, int)):
+                return None
+            part = Interval(0, least, most)
+        ends = part.low * coefficient, part.high * coefficient
+        base, low, high = base + part.base * coefficient, low + min(ends), high + max(ends)
+    return Interval(base, low, high)
+
+
+def _mixed_quotient(term: Index, fixed: Set[Var]) -> Interval | None:
+    if not (isinstance(term, Quotient) and isinstance(divisor := term.divisor, int)):
+        return None
+    inner = _region(term.numerator, fixed)
+    return inner and Interval(
+        inner.base // divisor, inner.low // divisor, -(-inner.high // divisor)
+    )
+
+
+def _unclamped(index: Index) -> Index:
+    """With each minimum taken to be the side that moves."""
+
+    def moving_side(atom: Index) -> Index:
+        if isinstance(atom, Minimum) and atom.variables:
+            return _unclamped(atom.left if variables_of(atom.left) else atom.right)
+        return atom
+
+    return map_atoms(index, moving_side)
+
+
+def _greatest(index: Index) -> float:
+    """A number that `index` never exceeds. A minimum is split into cases, so that its sides can
+    cancel against the other terms."""
+    clamps = [
+        (coefficient, monomial[0])
+        for monomial, coefficient in terms_of(index)
+        if len(monomial) == 1 and isinstance(monomial[0], Minimum)
+    ]
+    if not clamps:
+        most = bounds_of(index)[1]
+        return most if isinstance(most, int) else math.inf
+    coefficient, clamp = min(clamps, key=lambda found: found[0])
+    cases = [_greatest(index + (side - clamp) * coefficient) for side in clamp.operands]
+    return max(cases) if coefficient < 0 else min(cases)

@@ -7,11 +7,10 @@ import pytest
 from nest_building import checked_compaction, lines, loop, put, tensors
 from numpy_harness import randn
 
-from axloom.compiler.loops.cpu import for_cpu
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import Barrier, LoopNest, Mark
 from axloom.compiler.loops.printer import format_nest
-from axloom.compiler.loops.sharing import share_between_threads
+from axloom.compiler.loops.threads import for_cpu, synchronize_threads
 from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -35,7 +34,7 @@ def nest_of(*body, buffer=s, shared=False):
 
 def finished(nest):
     """Shared and compacted, with the values that a CPU gives."""
-    smaller = checked_compaction(share_between_threads(nest))
+    smaller = checked_compaction(synchronize_threads(nest))
     expected = interpret_nest(for_cpu(nest), [X])[0]
     np.testing.assert_allclose(interpret_nest(smaller, [X])[0], expected, rtol=1e-6)
     return smaller
@@ -127,13 +126,13 @@ def test_values_cannot_pass_between_blocks():
     passes = FILL, threads(put(y[b, k, t], s[1 - b, k, t]))
     body = tuple(loop(b, loop(k, each), mark=Mark.BLOCK) for each in passes)
     with pytest.raises(InvalidIRError, match=r"blocks cannot wait.* s"):
-        share_between_threads(LoopNest((x,), (y,), (), (s,), body))
+        synchronize_threads(LoopNest((x,), (y,), (), (s,), body))
 
 
 def test_threads_cannot_all_write_one_shared_element():
     race = threads(put(s[b, k, 0], x[b, k, t])), loop(t, put(y[b, k, t], s[b, k, 0]))
     with pytest.raises(InvalidIRError, match="several threads would use one element of s"):
-        share_between_threads(nest_of(loop(k, *race)))
+        synchronize_threads(nest_of(loop(k, *race)))
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Inlining: how many loops each stage shares with its consumers."""

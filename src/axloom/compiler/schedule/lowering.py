@@ -1,0 +1,358 @@
+"""From a schedule to a loop nest. This is the only place where loops are made.
+
+Every temporary is allocated whole, with one axis for each loop; compaction shrinks it later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from axloom.compiler.loops.ir import Block, For, Let, LoopNest, Mark, Prefetch, Statement, Store
+from axloom.compiler.schedule.axes import Derived, Inner, lineage, roots, values_of
+from axloom.compiler.schedule.placement import (
+    LoopTree,
+    Placed,
+    PlacedLoop,
+    PlacementError,
+    Window,
+    place,
+)
+from axloom.compiler.schedule.schedule import Schedule, stored_at
+from axloom.compiler.schedule.stage import own_element
+from axloom.compiler.schedule.windows import narrow
+from axloom.ir.axes import point_of
+from axloom.ir.expr import Call, Expr, Read, Tensor, const, select, when
+from axloom.ir.graph import Reduce, Scan, Scatter
+from axloom.ir.index import (
+    Index,
+    Var,
+    is_nonnegative,
+    is_within,
+    maximum,
+    minimum,
+    stride_along,
+    variables_of,
+)
+from axloom.ir.rewrite import Rewriter, substitute
+
+_MOST_LANES = 256
+_MOST_COPIES = 1024
+_MOST_ELEMENTS = 16384
+"""Copies of one statement by unrolling, and those times its lanes. They bound compile time."""
+
+
+def lower(schedule: Schedule, windows: bool = True) -> LoopNest:
+    """With `windows`, a stage computes only the part that is read, in loops of other extents."""
+    placement = place(schedule)
+    if windows:
+        narrow(placement)
+    stores, cluster = Stores(placement), schedule.cluster
+    body = _block(stores, schedule.limits, placement.body, copies=1)
+    return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], stores.temporaries, body)
+
+
+def _block(
+    stores: Stores, limits: Mapping[Var, Index], items: Sequence[PlacedLoop | Placed], copies: int
+) -> Block:
+    statements: list[Statement] = []
+    for item in items:
+        if isinstance(item, Placed):
+            statements.append(stores.step(item, _may_pad(item, item.loops)))
+            continue
+        axis, owners = item.axis, item.owners
+        for member in owners:
+            if axis is next(filter(member.carries, member.loops), None):
+                statements += _initialisation(stores, member, axis)
+        hints = (hint for member in owners for hint in _prefetches(member, axis, item.mark))
+        at_hand = [hint for hint in hints if stores.is_argument(hint.tensor)]
+        body = _block(stores, limits, item.body, copies * _checked_copies(item, copies))
+        guards = [c for member in owners for c in _conditions(member, member.loops, axis)]
+        guards += (c for member in owners for c in _limited(member, axis, limits))
+        statements += _loop(owners[-1], axis, item.mark, guards, (*at_hand, *body))
+    return tuple(statements)
+
+
+def _initialisation(stores: Stores, member: Placed, first_carried: Var) -> Block:
+    position = member.loops.index(first_carried)
+    inner = [axis for axis in member.loops[position:] if not member.carries(axis)]
+    loops = member.loops[:position] + inner
+    body = stores.start(member, _may_pad(member, loops))
+    for axis in reversed(inner) if body else ():
+        body = _loop(member, axis, member.mark(axis), [*_conditions(member, loops, axis)], body)
+    return body
+
+
+def _may_pad(member: Placed, loops: Sequence[Var]) -> bool:
+    """Whether lanes that are switched off lie past the end of an axis of the result."""
+    lane = loops[-1] if loops else None
+    if lane is None or member.mark(lane) is not Mark.VECTORIZE or member.carries(lane):
+        return False
+    guards = _conditions(member, loops, lane)
+    return not any(member.carries(axis) for guard in guards for axis in variables_of(guard))
+
+
+def _loop(
+    member: Placed, axis: Var, mark: Mark | None, guards: Sequence[Index], body: Block
+) -> Block:
+    if axis.extent == 1:
+        return body
+    return (For(axis, body, mark, tuple(dict.fromkeys(guards)), member.label(axis)),)
+
+
+def _checked_copies(loop: PlacedLoop, outside: int) -> int:
+    """How many times the loop's body is written out."""
+    extent, mark, owner = loop.axis.extent, loop.mark, loop.owners[-1]
+    if mark not in (Mark.VECTORIZE, Mark.UNROLL, Mark.GROUP):
+        return 1
+    if not isinstance(extent, int):
+        rule = f"to {mark.value}, it needs a constant extent; split it first"
+    elif mark is Mark.VECTORIZE and (extent.bit_count() != 1 or extent > _MOST_LANES):
+        rule = f"to vectorize, its extent must be a power of two up to {_MOST_LANES}, not {extent}"
+    elif mark is Mark.VECTORIZE and outside * extent > _MOST_ELEMENTS:
+        rule = f"{outside} copies of {extent} lanes are more than {_MOST_ELEMENTS} elements"
+    elif mark is not Mark.VECTORIZE and outside * extent > _MOST_COPIES:
+        rule = (
+            f"unrolling would write its body {outside * extent} times; {_MOST_COPIES} is the most"
+        )
+    else:
+        return 1 if mark is Mark.VECTORIZE else extent
+    raise PlacementError(owner, loop.label, rule, loop.members)
+
+
+def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefetch]:
+    """A hint whose loops have since been transformed is dropped."""
+    for hint in member.stage.prefetches if mark is not Mark.VECTORIZE else ():
+        offset = substitute(hint.offset, {loop: 0 for loop in member.loops if loop.extent == 1})
+        used = [loop for loop in member.loops if loop in variables_of(offset)]
+        if used[-1:] == [axis] and len(used) == len(variables_of(offset)):
+            yield Prefetch(hint.tensor, offset)
+
+
+def _limited(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator[Index]:
+    """A reduction stops at its limit. A tile of a producer may run on past it."""
+    is_tile = member.mark(axis) is not None and not member.carries(axis)
+    for root, last in () if is_tile else limits.items():
+        outer = member.loops[: member.loops.index(axis) + 1]
+        last = substitute(last, {loop: member.name_of(loop) for loop in variables_of(last)})
+        if member.name_of(root) in roots(axis) and variables_of(last).issubset(outer):
+            yield last - values_of(outer)[member.name_of(root)]
+
+
+def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:
+    """What keeps `axis` inside each unevenly split axis that it is a part of, or to the elements
+    of a window that exist and are new.
+
+    The loops further in are taken at 0, so no loop is entered with nothing to do.
+    """
+    for window in (w for w in member.windows.values() if w.axis is axis and member.is_guarded(w)):
+        yield from (bound for bound in window.bounds if not is_nonnegative(bound))
+        yield from [new_elements(window)] if window.sliding else []
+    if not isinstance(axis, Derived):
+        return
+    values = values_of(loops)
+    further_in = loops[loops.index(axis) + 1 :]
+    inners = (a for loop in loops for a in lineage(loop) if isinstance(a, Inner))
+    splits = {(a.whole, a.factor): values[a] for a in inners if a.whole in axis.ancestors}
+    for (whole, factor), within in splits.items():
+        if whole.extent % factor == 0:
+            continue
+        room = whole.extent - 1 - values[whole]
+        if any(stride_along(room, a) is None for a in further_in):
+            continue
+        at_start = dict.fromkeys(further_in, 0)
+        room = substitute(room, at_start)
+        # The outer part alone never leaves the axis: that is how its extent was chosen.
+        can_leave = substitute(within, at_start) != 0
+        if can_leave and axis in variables_of(room) and not is_nonnegative(room):
+            yield room
+
+
+class Stores:
+    def __init__(self, placement: LoopTree) -> None:
+        self._schedule, self._placed = placement.schedule, placement.stages
+        self._names = {member: _Names(member) for member in self._placed.values()}
+        self._layouts = {member: _BufferLayout(member) for member in self._placed.values()}
+        self._buffers: dict[Tensor, Tensor] = {}
+        """For each temporary, its buffer."""
+        self._states: dict[Tensor, Tensor] = {}
+        """For each result of a scan, the buffer of its running state."""
+        for stage, member in self._placed.items():
+            for result in stage.results:
+                if self._schedule.is_temporary(result):
+                    shape = self._layouts[member].shape
+                    self._buffers[result] = Tensor(result.name, shape, result.dtype)
+                if isinstance(stage.node, Scan):
+                    across = tuple(axis.extent for axis in _across(member))
+                    self._states[result] = Tensor(f"{result.name}_state", across, result.dtype)
+
+    @property
+    def temporaries(self) -> tuple[Tensor, ...]:
+        return (*self._buffers.values(), *self._states.values())
+
+    def is_argument(self, tensor: Tensor) -> bool:
+        return not self._schedule.is_temporary(tensor)
+
+    def start(self, member: Placed, may_pad: bool) -> Block:
+        """What comes before the first term of a reduction or a scan."""
+        node = member.stage.node
+        if not isinstance(node, Reduce | Scan):
+            return ()
+        start = tuple(node.combiner.start([result.dtype for result in node.results]))
+        store = Store(self._state(member), start, padded=may_pad and self._is_private(member))
+        return (self._names[member].around(store),)
+
+    def step(self, member: Placed, may_pad: bool) -> Let:
+        node, around = member.stage.node, self._names[member].around
+        if isinstance(node, Scatter):
+            target, value = self._lowered(member, [own_element(node, node.result), _stored(node)])
+            assert isinstance(target, Read)
+            return around(Store((target,), (value,), node.combiner))
+        values, state = self._lowered(member, node.bodies), self._state(member)
+        if isinstance(node, Scan):
+            return around(Store(state, values, node.combiner), Store(self._results(member), state))
+        reduces = isinstance(node, Reduce) and any(map(member.carries, member.loops))
+        combiner = node.combiner if reduces and isinstance(node, Reduce) else None
+        return around(Store(state, values, combiner, may_pad and self._is_private(member)))
+
+    def _is_private(self, member: Placed) -> bool:
+        return not self._schedule.escapes(member.stage)
+
+    def _state(self, member: Placed) -> tuple[Read, ...]:
+        """What the stage's combiner folds into."""
+        if not isinstance(member.stage.node, Scan):
+            return self._results(member)
+        return tuple(self._states[r][point_of(_across(member))] for r in member.stage.results)
+
+    def _results(self, member: Placed) -> tuple[Read, ...]:
+        node, rename = member.stage.node, Rewriter(self._names[member].bound)
+        return tuple(
+            self._buffers[result][self._layouts[member].written()]
+            if result in self._buffers
+            else result[rename.indices(own_element(node, result).at)]
+            for result in node.results
+        )
+
+    def _lowered(self, member: Placed, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+        """`exprs`, reading buffers in place of temporaries, and nothing past a window's axis."""
+        names = self._names[member]
+        to_loops = Rewriter(names.values)
+
+        def from_buffer(expr: Expr) -> Expr:
+            if not isinstance(expr, Read) or expr.tensor not in self._buffers:
+                return expr
+            stage = self._schedule.producer(expr.tensor)
+            assert stage is not None
+            producer = self._placed[stage]
+            tied = [
+                producer.name_of(dim)
+                for dim, index in zip(stage.dims, expr.at)
+                if index is names.bound.get(dim, dim)
+                and member.name_of(dim) is producer.name_of(dim)
+            ]
+            at = self._layouts[producer].read(to_loops.indices(expr.at), tied, member.loops)
+            return self._buffers[expr.tensor][at]
+
+        values = map(Rewriter(names.bound, from_buffer), exprs)
+        unguarded = (root for root, w in member.windows.items() if not member.is_guarded(w))
+        positions = {root: names.values[names.bound[root]] for root in unguarded}
+        exists = [end for root, at in positions.items() for end in (at, root.extent - 1 - at)]
+        return tuple(when(exists, v, const(0, v.dtype)) if exists else v for v in values)
+
+
+class _Names:
+    """The variables of a stage's operation, bound to their values in terms of the loops."""
+
+    def __init__(self, member: Placed) -> None:
+        point = member.point()
+        self.bound = {v: member.name_of(v) for v in point if member.name_of(v) is not v}
+        """New variables for those that may mean a loop of another stage here."""
+        self.bound.update((root, Var(root.name, root.extent)) for root in member.windows)
+        named = ((self.bound.get(variable, variable), value) for variable, value in point.items())
+        self.values: dict[Var, Index] = {name: value for name, value in named if name is not value}
+
+    def around(self, *stores: Store) -> Let:
+        used = {v for store in stores for e in (*store.targets, *store.values) for v in e.variables}
+        names = sorted(used.intersection(self.values), key=lambda name: name.serial)
+        return Let(tuple((name, self.values[name]) for name in names), stores)
+
+
+def _stored(node: Scatter) -> Expr:
+    """Under a mask, the element that stays is the target itself, so that it is not stored."""
+    match node.value:
+        case Call("select", (mask, new, Read(tensor, at))) if (
+            tensor.storage is node.result.storage and at == node.at
+        ):
+            return select(mask, new, node.result[at])
+    return node.value
+
+
+def _across(member: Placed) -> list[Var]:
+    carried = {root for loop in filter(member.carries, member.loops) for root in roots(loop)}
+    return [axis for axis in member.storage if carried.isdisjoint(roots(axis))]
+
+
+class _BufferLayout:
+    """A window also gets the outer loops that move it. A sliding one gets all those around it,
+    but for the loop that it slides along, which lengthens the window's own axis instead."""
+
+    def __init__(self, member: Placed) -> None:
+        self._member = member
+        windows = member.windows.values()
+        self._sliding = next((window for window in windows if window.sliding), None)
+        movers = {variable for window in windows for variable in variables_of(window.start)}
+        self._outer = [
+            axis
+            for axis in member.nest
+            if axis not in member.loops
+            and (axis is not self._sliding.sliding if self._sliding else axis in movers)
+        ]
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        extents = {axis: axis.extent for axis in (*self._outer, *self._member.storage)}
+        if (window := self._sliding) and window.sliding:
+            extents[window.axis] += _step(window) * (window.sliding.extent - 1)
+        return tuple(extents.values())
+
+    def written(self) -> tuple[Index, ...]:
+        values = values_of(self._member.loops)
+        return self._whole([values[axis] for axis in self._member.storage])
+
+    def read(
+        self, at: Sequence[Index], tied: Sequence[Var], loops: Sequence[Var]
+    ) -> tuple[Index, ...]:
+        """Where the element `at` lies, for a reader with `loops` that is `tied` to some axes."""
+        member = self._member
+        known: dict[Var, Index] = {}
+        for dim, index in zip(member.stage.dims, at):
+            window = member.windows.get(dim)
+            known[member.name_of(dim)] = _within(window, index) if window else index
+        return self._whole(stored_at(member.storage, known, tied, values_of(loops)))
+
+    def _whole(self, own: Sequence[Index]) -> tuple[Index, ...]:
+        at = dict(zip(self._member.storage, own))
+        if (window := self._sliding) and window.sliding:
+            at[window.axis] += _step(window) * _value(window.sliding)
+        return (*map(_value, self._outer), *at.values())
+
+
+def new_elements(window: Window) -> Index:
+    """Not negative for the elements of a sliding window that an iteration must compute."""
+    assert window.sliding is not None
+    kept = window.axis.extent - _step(window)
+    return _value(window.axis) - kept * minimum(_value(window.sliding), 1)
+
+
+def _within(window: Window, index: Index) -> Index:
+    within, width = index - window.start, window.axis.extent
+    if window.sliding and not is_within(within, width):
+        return minimum(maximum(within, 0), width - 1)  # Changes nothing, but shows compaction so.
+    return within
+
+
+def _step(window: Window) -> Index:
+    return (window.sliding and stride_along(window.start, window.sliding)) or 0
+
+
+def _value(loop: Var) -> Index:
+    return 0 if loop.extent == 1 else loop

@@ -1,1 +1,0 @@
-"""From a schedule to a loop nest. Only this makes loops."""
