@@ -5,7 +5,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const
-from axloom.sharding.groups import axis_graph
+from axloom.sharding.axis_groups import axis_graph
 from axloom.sharding.labels import Components, label
 
 CASE_FILE = "loop_axis_groups.jsonl"

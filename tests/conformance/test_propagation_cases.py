@@ -5,9 +5,8 @@ from named_operators import OPERATORS
 from axloom import Mesh
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.sharding.groups import axis_graph
+from axloom.sharding.axis_groups import AnnotatedCut, axis_graph, propagate
 from axloom.sharding.labels import label
-from axloom.sharding.propagation import Source, propagate
 
 CASE_FILE = "propagation.jsonl"
 
@@ -23,7 +22,9 @@ def answer_to(case):
             names = [f"m{cuts[k]}" if k in cuts else None for k in range(len(operands[0].shape))]
             results = [build.annotate(*operands, names)]
             for axis, dim in cuts.items():
-                sources[results[0], axis] = Source(dim, Fraction(1, mesh.shape[dim]), op["out"][0])
+                sources[results[0], axis] = AnnotatedCut(
+                    dim, Fraction(1, mesh.shape[dim]), op["out"][0]
+                )
         else:
             results = OPERATORS[op["op"]](build, *operands, **op["attrs"])
         assert [list(result.shape) for result in results] == op["shapes"]

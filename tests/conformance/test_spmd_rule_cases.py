@@ -3,7 +3,7 @@ from named_operators import OPERATORS
 
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.sharding import rules
+from axloom.sharding import spmd_rules
 from axloom.sharding.labels import label
 
 CASE_FILE = "spmd_rules.jsonl"
@@ -27,12 +27,12 @@ def answer_to(case):
     try:
         if case["direction"] == "forward":
             given = dict(zip(inputs, map(as_mapping, case["given"]["inputs"])))
-            answer = rules.forward(rule, [given[x] for x in operator.inputs], case["mesh"])
+            answer = spmd_rules.forward(rule, [given[x] for x in operator.inputs], case["mesh"])
         else:
-            answer = rules.reverse(
+            answer = spmd_rules.reverse(
                 rule, list(map(as_mapping, case["given"]["outputs"])), case["mesh"]
             )
-    except rules.RuleConflict as conflict:
+    except spmd_rules.RuleConflict as conflict:
         return conflict.kind
 
     def mappings(tensors):

@@ -6,9 +6,8 @@ from torch.testing import assert_close
 from axloom import pipeline
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.operators.seeds import seed_source
-from axloom.frontend.torch.sharding.calls import Call
+from axloom.frontend.torch.sharding.calls import ModelCall, take_apart
 from axloom.frontend.torch.sharding.planning import Planner, state_pins
-from axloom.frontend.torch.sharding.structure import take_apart
 from axloom.options import Options
 from axloom.sharding.mesh import devices_of
 from axloom.sharding.placement import local_slices
@@ -17,7 +16,7 @@ from axloom.sharding.placement import local_slices
 def simulated_passes(function, args, mesh, shardings):
     """Last comes a function from the call's tensors and the tangents to results and gradients."""
     model = function if isinstance(function, torch.nn.Module) else None
-    planner, call = Planner(mesh, shardings, Options()), Call(model, function, args, {})
+    planner, call = Planner(mesh, shardings, Options()), ModelCall(model, function, args, {})
     traced = planner.trace(call, backward=True)
     partition = planner.later(call, traced, state_pins(call, planner.first(call)[1]))
     simulation = pipeline.simulation(partition, Options(), TorchHost())

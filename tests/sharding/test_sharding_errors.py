@@ -11,7 +11,7 @@ from axloom.errors import ShardingError
 from axloom.frontend.rearranging import parts_of
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.sharding import rules
+from axloom.sharding import spmd_rules
 from axloom.sharding.labels import label
 
 MESH = Mesh(data=2, model=2)
@@ -89,7 +89,7 @@ def test_the_reverse_rule_refuses_a_wrong_count_or_rank(outputs, message):
     build = GraphBuilder()
     parts_of(build, build.input("x", (4, 6), DType.FLOAT32), 1, [2, 4])
     with pytest.raises(ShardingError, match=message):
-        rules.reverse(label(*build.finish([]).nodes), outputs, [2])
+        spmd_rules.reverse(label(*build.finish([]).nodes), outputs, [2])
 
 
 @ARRAYS

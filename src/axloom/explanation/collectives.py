@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
-from axloom.sharding.ordering import Move, Run, Step
-from axloom.sharding.partition import Partition
+from axloom.sharding.partition import Move, Partition, PartitionStep, Run
 from axloom.sharding.placement import PARTIAL, Placement, Shard, local_bytes, with_role
 from axloom.sharding.reshards import ALL_REDUCE, SLICE
 
@@ -44,7 +43,7 @@ def transfers_of(partition: Partition) -> Iterator[Transfer]:
     names = partition.request.names
     outputs = {each.source: names.get(t, "an output") for t, each in partition.deliveries.items()}
 
-    def among(steps: Sequence[Step]) -> Iterator[Transfer]:
+    def among(steps: Sequence[PartitionStep]) -> Iterator[Transfer]:
         for step in steps:
             if isinstance(step, Run):
                 inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()

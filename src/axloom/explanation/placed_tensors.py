@@ -9,8 +9,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.ordering import Run, Step
-from axloom.sharding.partition import Partition
+from axloom.sharding.partition import Partition, PartitionStep, Run
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard, local_bytes, shape_of
 
 
@@ -73,7 +72,7 @@ class PlacedTensors:
 def placed_tensors(partition: Partition) -> PlacedTensors:
     graph, names = partition.request.graph, partition.request.names
 
-    def computed(steps: Sequence[Step]) -> list[tuple[Origin, PlacedTensor]]:
+    def computed(steps: Sequence[PartitionStep]) -> list[tuple[Origin, PlacedTensor]]:
         nodes = (step.node for step in steps if isinstance(step, Run) and step.node.origins)
         return [(node.origins[0], _as_held(partition, t)) for node in nodes for t in node.results]
 

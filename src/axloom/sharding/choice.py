@@ -9,35 +9,197 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from axloom.ir.expr import Tensor
+from axloom.ir.axes import point_of
+from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Annotate, Compute, External, Map, Origin
 from axloom.ir.index import hint
+from axloom.sharding import spmd_rules
 from axloom.sharding.annotations import Pin
+from axloom.sharding.axis_groups import AnnotatedCut, Axis
 from axloom.sharding.division import (
     UNDIVIDED,
     Division,
     are_compatible,
+    by_loop,
     by_operand,
     by_result,
     carrying,
     operand_placement,
     result_placement,
 )
-from axloom.sharding.holdings import Holdings
-from axloom.sharding.outputs import Delivery
+from axloom.sharding.labels import AxisLabels, Labelling
+from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import (
     PARTIAL,
     REPLICATED,
+    Cut,
+    Placement,
     Role,
     Shard,
     is_chunked,
     is_possible,
+    shape_of,
     with_role,
 )
 from axloom.sharding.reshards import ALL_REDUCE, Reshard, cheapest_route
+from axloom.sharding.spmd_rules import Answer, DimsMapping, RuleConflict
+
+
+# Where each tensor is, while the partitioner goes through a graph, and where it is proposed.
+class Holdings:
+    def __init__(self, mesh: Mesh, arrivals: Mapping[Axis, AnnotatedCut]) -> None:
+        self.mesh = mesh
+        self.placements: dict[Tensor, Placement] = {}
+        """As each is computed."""
+        self.annotations: dict[Tensor, tuple[str, ...]] = {}
+        """For each mesh dim, the one that its role goes back to."""
+        self._copies: dict[Tensor, list[Placement]] = {}
+        self._proposals: dict[tuple[Tensor, int], tuple[Shard, str]] = {}
+        for (tensor, axis), source in arrivals.items():
+            extent = shape_of(tensor)[axis]
+            if (block := source.share * extent).denominator == 1:
+                shard = Shard(axis, Cut(extent, int(block)))
+                self._proposals[tensor, source.mesh_dim] = shard, source.annotation
+
+    def place(self, tensor: Tensor, placement: Placement, annotations: tuple[str, ...]) -> None:
+        self.placements[tensor], self.annotations[tensor] = placement, annotations
+        self._copies[tensor] = [placement]
+
+    def replicate(self, tensor: Tensor) -> None:
+        dims = len(self.mesh.shape)
+        self.place(tensor, (REPLICATED,) * dims, ("",) * dims)
+
+    def narrow(self, tensor: Tensor, dim: int, shard: Shard, annotation: str) -> None:
+        """Hold only `shard` of an input that was replicated along `dim`."""
+        held, why = self.placements[tensor], self.annotations[tensor]
+        if held[dim] is REPLICATED and is_possible(narrower := with_role(held, dim, shard)):
+            self.place(tensor, narrower, (*why[:dim], annotation, *why[dim + 1 :]))
+
+    def cost(self, tensor: Tensor, placement: Placement) -> float:
+        """Of having it so as well. What earlier nodes have fetched is not paid for again."""
+        return cheapest_route(tensor, self._copies[tensor], placement, self.mesh)[0]
+
+    def fetch(self, tensor: Tensor, placement: Placement) -> None:
+        _, steps = cheapest_route(tensor, self._copies[tensor], placement, self.mesh)
+        self._copies[tensor] += [step.after for step in steps]
+
+    def proposed_shard(self, tensor: Tensor, dim: int) -> Shard | None:
+        return self.proposal(tensor, dim)[0]
+
+    def proposal(self, tensor: Tensor, dim: int) -> tuple[Shard | None, str]:
+        """With the annotation that it goes back to."""
+        return self._proposals.get((tensor, dim), (None, ""))
+
+    def expectation(self, tensor: Tensor, dim: int) -> tuple[Shard | None, str]:
+        """The shard that is held, or else the one that is proposed."""
+        role = self.placements[tensor][dim]
+        if isinstance(role, Shard):
+            return role, self.annotations[tensor][dim]
+        return self.proposal(tensor, dim)
+
+
+# How a graph's outputs are handed over: sharded where a DTensor can hold them so.
+@dataclass(frozen=True)
+class Delivery:
+    source: Tensor
+    """What the output is a copy of."""
+    placement: Placement
+    annotations: tuple[str, ...]
+    is_pinned: bool
+
+
+def sources_of(
+    outputs: Iterable[Tensor], nodes: Sequence[Compute | External]
+) -> dict[Tensor, Tensor]:
+    """Front ends copy each output. Looking through that lets it be placed as its source ends up."""
+    originals: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        if type(node) is Map and isinstance(read := node.body, Read):
+            is_copy = read.tensor.shape == node.result.shape and read.at == point_of(node.axes)
+            if is_copy:
+                originals[node.result] = originals.get(read.tensor, read.tensor)
+    return {output: originals.get(output, output) for output in outputs}
+
+
+def delivery(source: Tensor, pin: Pin | None, holdings: Holdings) -> Delivery:
+    if pin:
+        return Delivery(source, pin.placement, pin.annotations, is_pinned=True)
+    roles: list[Role] = []
+    annotations = []
+    for dim, devices in enumerate(holdings.mesh.shape):
+        shard, annotation = holdings.expectation(source, dim)
+        taken = [role.axis for role in roles if isinstance(role, Shard)]
+        if shard and shard.axis not in taken and is_chunked(shard, source, devices):
+            roles.append(shard)
+        else:
+            roles.append(REPLICATED)
+        annotations.append(annotation)
+    return Delivery(source, tuple(roles), tuple(annotations), is_pinned=False)
+
+
+# Apply an operator's rule to what its operands hold and its results are proposed to have.
+_GivenCuts: TypeAlias = dict[tuple[Tensor, int], tuple[int, Cut, str]]
+"""For an axis that is cut along its outermost factor: the mesh dim, the cut and its annotation."""
+
+
+def suggest(
+    rule: Labelling, holdings: Holdings, on_conflict: Callable[[RuleConflict], None]
+) -> Mapping[Compute, Mapping[int, Division]]:
+    """By node and mesh dim. The reverse rule speaks where the forward one is silent."""
+    dims, shape = range(len(holdings.mesh.shape)), holdings.mesh.shape
+    suggested: dict[Compute, dict[int, Division]] = defaultdict(dict)
+    for apply, tensors, find in (
+        (spmd_rules.reverse, rule.outputs, holdings.proposal),
+        (spmd_rules.forward, rule.inputs, holdings.expectation),
+    ):
+        if given := _given(tensors, dims, find):
+            try:
+                answer = apply(rule, [_mapping(tensor, given) for tensor in tensors], shape)
+            except RuleConflict as conflict:
+                on_conflict(conflict)
+            else:
+                for node, dim, division in _divisions(answer, tensors, given):
+                    suggested[node][dim] = division
+    return suggested
+
+
+def _given(
+    tensors: Iterable[Tensor],
+    dims: range,
+    find: Callable[[Tensor, int], tuple[Shard | None, str]],
+) -> _GivenCuts:
+    given: _GivenCuts = {}
+    for tensor in tensors:
+        for dim in dims:
+            shard, annotation = find(tensor, dim)
+            if shard and shard.cut.period == shape_of(tensor)[shard.axis]:
+                given.setdefault((tensor, shard.axis), (dim, shard.cut, annotation))
+    return given
+
+
+def _mapping(tensor: Tensor, given: _GivenCuts) -> DimsMapping:
+    axes = ((tensor, axis) for axis in range(len(tensor.shape)))
+    return tuple(given[axis][0] if axis in given else None for axis in axes)
+
+
+def _divisions(
+    answer: Answer, tensors: Mapping[Tensor, AxisLabels], given: _GivenCuts
+) -> Iterable[tuple[Compute, int, Division]]:
+    unmet = dict(answer.mesh_dims)
+    for (tensor, axis), (dim, cut, annotation) in given.items():
+        label = tensors[tensor][axis]
+        if label is None or unmet.pop(label, None) is None:
+            continue
+        for node, loops in answer.labelling.loops.items():
+            if loop := loops.get(label):
+                block, rest = divmod(cut.block * hint(loop.extent), cut.period)
+                if not rest and (division := by_loop(node, loop, Cut(hint(loop.extent), block))):
+                    yield node, dim, division.because(annotation)
+
 
 Divisions: TypeAlias = tuple[Division, ...]
 """One for each mesh dim."""

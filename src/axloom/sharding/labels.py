@@ -8,25 +8,28 @@ Two axes share a label where one loop is the outermost factor of both.
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Lookup, Read, Tensor
-from axloom.ir.graph import Composite, Compute, Map, Reduce, Scan, Scatter, expanded
-from axloom.ir.index import Index, Var, hint
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, lookups_in, walk
+from axloom.ir.graph import Composite, Compute, External, Map, Reduce, Scan, Scatter, expanded
+from axloom.ir.index import Index, Var, hint, is_within
 from axloom.ir.links import links_of
+from axloom.ir.rewrite import Rewriter, substitute
 
 Operator: TypeAlias = Compute | Composite
-Labels: TypeAlias = tuple[int | None, ...]
+AxisLabels: TypeAlias = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
 class Labelling:
-    inputs: Mapping[Tensor, Labels]
-    outputs: Mapping[Tensor, Labels]
+    inputs: Mapping[Tensor, AxisLabels]
+    outputs: Mapping[Tensor, AxisLabels]
     loops: Mapping[Compute, Mapping[int, Var]]
     """For each of the operator's nodes, the loop that has each label."""
     whole: frozenset[int]
@@ -81,7 +84,7 @@ def label(operator: Operator) -> Labelling:
     _join_siblings(operator.results, set(map(sets.number, blocked)), sets)
     whole = set(map(sets.number, blocked))
 
-    def labels_of(tensors: Iterable[Tensor], ignored: Iterable[int]) -> dict[Tensor, Labels]:
+    def labels_of(tensors: Iterable[Tensor], ignored: Iterable[int]) -> dict[Tensor, AxisLabels]:
         def one(tensor: Tensor, axis: int) -> int | None:
             number = sets.number((tensor, axis))
             return None if tensor.shape[axis] == 1 or number in ignored else number
@@ -164,10 +167,71 @@ def _is_plain_gather(operator: Operator) -> bool:
     )
 
 
-def _grains(labelled: Mapping[Tensor, Labels]) -> dict[int, int]:
+def _grains(labelled: Mapping[Tensor, AxisLabels]) -> dict[int, int]:
     extents: dict[int, set[int]] = defaultdict(set)
     for tensor, labels in labelled.items():
         for number, extent in zip(labels, tensor.shape):
             if number is not None:
                 extents[number].add(hint(extent))
     return {number: math.gcd(*each) for number, each in extents.items() if len(each) > 1}
+
+
+# Indexing by a tensor that only counts is indexing by a loop.
+#
+#     rows[i] = i
+#     out[i] = x[lookup(rows[i]), lookup(labels[i])]     =>     out[i] = x[i, lookup(labels[i])]
+#
+# That is `x[arange(n), labels]`. A lookup may read any row, but the loop links the two first axes.
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+
+_Counters: TypeAlias = Mapping[Tensor, tuple[tuple[Var, ...], Index]]
+"""Tensors whose values are an index expression of their axes."""
+
+
+def without_counting(operators: Iterable[Operator | External]) -> Iterator[Operator | External]:
+    counters: dict[Tensor, tuple[tuple[Var, ...], Index]] = {}
+    for node in operators:
+        if isinstance(node, Compute) and not counters.keys().isdisjoint(node.inputs):
+            node = _resolved(node, counters)
+        if isinstance(node, Map) and (index := _as_index(node.body, counters)) is not None:
+            counters[node.result] = node.axes, index
+        yield node
+
+
+def _resolved(node: Compute, counters: _Counters) -> Compute:
+    loops: dict[Lookup, Index] = {}
+    for lookup in lookups_in(i for expr in walk(node.expressions) for i in expr.indices):
+        index = _as_index(lookup.value, counters)
+        if index is not None and is_within(index, lookup.extent):
+            loops[lookup] = index
+    return node.rewritten(Rewriter(loops, _without_idle_checks)) if loops else node
+
+
+def _without_idle_checks(expr: Expr) -> Expr:
+    if not (isinstance(expr, Call) and expr.op == "checking"):
+        return expr
+    value, *checks = expr.args
+    checks = [check for check in checks if any(lookups_in(check.indices))]
+    return Call("checking", (value, *checks), expr.dtype) if checks else value
+
+
+def _as_index(expr: Expr, counters: _Counters) -> Index | None:
+    if expr.dtype is not DType.INT64 or any(lookups_in(expr.indices)):
+        return None
+    match expr:
+        case Const(value):
+            return int(value)
+        case IndexValue(index):
+            return index
+        case Read(tensor, at) if tensor in counters:
+            axes, index = counters[tensor]
+            return substitute(index, dict(zip(axes, at)))
+        case Call(op, (left, right)) if op in _ARITHMETIC:
+            first = _as_index(left, counters)
+            second = None if first is None else _as_index(right, counters)
+            return None if second is None else _ARITHMETIC[op](first, second)
+        case Call("select", (Call("lt", (position, Const(0))), _, same)) if same is position:
+            # A negative position would count from the end.
+            found = _as_index(position, counters)
+            return found if found is not None and is_within(found, 2**63) else None
+    return None

@@ -34,7 +34,9 @@ class Simulation:
     ) -> None:
         self._partition, self._graph, self._host = partition, partition.request.graph, host
         self._devices = devices_of(partition.request.mesh)
-        self._groups: dict[tuple[int | None, ...], _Group] = {(): _Group(len(self._devices))}
+        self._groups: dict[tuple[int | None, ...], _Rendezvous] = {
+            (): _Rendezvous(len(self._devices))
+        }
         self._lock = fork_safe_lock()
         self._programs = [
             compile_graph(device_program(partition, device, self._transport(rank, device)))
@@ -75,7 +77,7 @@ class Simulation:
 
     def _transport(self, rank: int, device: Coordinates) -> _InProcess:
         peers = [
-            self._groups.setdefault((*device[:dim], None, *device[dim + 1 :]), _Group(size))
+            self._groups.setdefault((*device[:dim], None, *device[dim + 1 :]), _Rendezvous(size))
             for dim, size in enumerate(self._partition.request.mesh.shape)
         ]
         return _InProcess(device, rank, self._groups[()], peers, self._host)
@@ -99,7 +101,7 @@ class Simulation:
         return whole
 
 
-class _Group:
+class _Rendezvous:
     """Devices that make the same sequence of calls, and meet at each."""
 
     def __init__(self, devices: int) -> None:
@@ -118,8 +120,8 @@ class _Group:
 class _InProcess:
     device: Coordinates
     rank: int
-    world: _Group
-    peers: Sequence[_Group]
+    world: _Rendezvous
+    peers: Sequence[_Rendezvous]
     """For each mesh dim."""
     host: Host
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import io
+import pickle
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -13,14 +17,68 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
+from axloom.frontend.torch.aten.layouts import IR_DTYPES
 from axloom.frontend.torch.sharding.holders import current
-from axloom.frontend.torch.sharding.strides import essential_strides
-from axloom.frontend.torch.sharding.structure import take_apart
+from axloom.frontend.torch.sharding.processes import as_bytes
+
+# Any Python value as a list of tensors and a recipe for the rest.
+#
+# Models take and return objects that PyTorch's pytrees do not know, such as a key-value cache. The
+# pickler can walk those. Its bytes never leave this process.
+_KEPT_AS_THEY_ARE = (type, FunctionType, ModuleType, torch.nn.Module)
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Equal for values that differ only in their tensors."""
+
+    recipe: bytes
+    kept: tuple[Any, ...]
+
+    def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
+        kept = self.kept
+
+        class Filler(pickle.Unpickler):
+            def persistent_load(self, place: int) -> Any:
+                return tensors[place] if place >= 0 else kept[~place]
+
+        return Filler(io.BytesIO(self.recipe)).load()
+
+
+class _Collector(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        self.kept: list[Any] = []
+        self._places: dict[int | str, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        # The pickler's own bytes depend on whether two equal strings are one object.
+        key = value if type(value) is str else id(value)
+        if key not in self._places:
+            if isinstance(value, torch.Tensor):
+                self._places[key] = len(self.tensors)
+                self.tensors.append(value)
+            elif type(value) is str or isinstance(value, _KEPT_AS_THEY_ARE):
+                self._places[key] = ~len(self.kept)
+                self.kept.append(value)
+        return self._places.get(key)
+
+
+def take_apart(value: Any, subject: str) -> tuple[Structure, list[torch.Tensor]]:
+    """A tensor that occurs twice is listed once."""
+    collector = _Collector(file := io.BytesIO())
+    try:
+        collector.dump(value)
+    except (TypeError, AttributeError, pickle.PicklingError) as error:
+        raise ShardingError(f"{subject} hold an object that cannot be copied: {error}") from error
+    return Structure(file.getvalue(), tuple(collector.kept)), collector.tensors
+
 
 _HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
 
 
-class Call:
+class ModelCall:
     def __init__(
         self,
         model: torch.nn.Module | None,
@@ -154,3 +212,44 @@ def _undo(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
 
 def _is_other_scalar(new: Any, old: Any) -> bool:
     return all(isinstance(each, int | float | str) for each in (new, old)) and new != old
+
+
+# Trace with strides like the real ones: they decide whether `reshape` copies, and `view` works.
+def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The order of the axes and where there are gaps, but not how wide. None if row-major.
+
+    So slices of batches of different lengths share a trace.
+    """
+    if tensor.is_contiguous():
+        return None
+    strides, step, dense = [0] * tensor.ndim, 1, 1
+    for axis in sorted(range(tensor.ndim), key=tensor.stride):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        if size == 1:
+            strides[axis] = step
+        elif stride:
+            strides[axis] = step = step if stride == dense else step * 2
+            step, dense = step * size, stride * size
+    return tuple(strides)
+
+
+def laid_out_like(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    strides = essential_strides(real)
+    if strides is None or real.dtype not in IR_DTYPES:
+        return traced
+    distinct = traced[tuple(slice(None if stride else 1) for stride in strides)]
+    stored = traced.new_empty_strided(distinct.shape, strides).copy_(distinct)
+    return stored if stored.shape == traced.shape else stored.expand(traced.shape)
+
+
+# A sharded program gives the whole new value of a tensor that the code writes to.
+def with_snapshots(tensors: Sequence[torch.Tensor], updated: Container[int]) -> list[torch.Tensor]:
+    """What the program is to read: a copy of each tensor that it updates."""
+    return [t.detach().clone() if k in updated else t for k, t in enumerate(tensors)]
+
+
+def store_changes(target: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> None:
+    """The other elements are left alone, since another thread may have written to them."""
+    old, new = (as_bytes(t.contiguous()).view(*t.shape, t.itemsize) for t in (before, after))
+    changed = (old != new).any(-1)
+    target[changed] = after[changed]

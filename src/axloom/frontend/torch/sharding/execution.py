@@ -17,22 +17,22 @@ from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.checksums import BufferChecksum, checksum
-from axloom.frontend.torch.sharding.dtensors import as_dtensor, torch_placements
+from axloom.frontend.torch.sharding.calls import ModelCall, store_changes, with_snapshots
 from axloom.frontend.torch.sharding.processes import (
+    BufferChecksum,
     ProcessTransport,
     agree,
+    as_dtensor,
+    checksum,
     exchanges_in,
     telling_of_failure,
+    torch_placements,
 )
 from axloom.frontend.torch.sharding.tracing import TracedCall
-from axloom.frontend.torch.sharding.updates import store_changes, with_snapshots
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.options import Options
-from axloom.sharding.ordering import Move
-from axloom.sharding.partition import Partition
+from axloom.sharding.partition import Move, Partition
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices, shape_of
 from axloom.sharding.programs import device_program, training_programs
 
@@ -83,7 +83,7 @@ class RankCall:
         self._buffers: dict[int, BufferChecksum] = collections.defaultdict(BufferChecksum)
 
     @torch.no_grad()
-    def prepare(self, call: Call) -> Prepared:
+    def prepare(self, call: ModelCall) -> Prepared:
         outline = self.traced.outline
         if forward_ad._current_level >= 0:
             raise ShardingError("a sharded model has no forward-mode derivative")
@@ -92,7 +92,7 @@ class RankCall:
         given = with_snapshots(call.tensors, outline.updated)
         return Prepared(given, [self._part(*p) for p in zip(given, self.traced.graph.inputs)])
 
-    def __call__(self, call: Call, prepared: Prepared) -> Any:
+    def __call__(self, call: ModelCall, prepared: Prepared) -> Any:
         outline = self.traced.outline
         if outline.differentiated:
             run = functools.partial(self._forward, call, prepared)
@@ -102,7 +102,7 @@ class RankCall:
                 outputs, _ = self._forward(call, prepared)
         return outline.structure.filled(outputs)
 
-    def _forward(self, call: Call, prepared: Prepared) -> tuple[list[torch.Tensor], list[Any]]:
+    def _forward(self, call: ModelCall, prepared: Prepared) -> tuple[list[torch.Tensor], list[Any]]:
         """The results, and what the backward pass needs."""
         traced, graph, outline = self.traced, self.traced.graph, self.traced.outline
         own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0

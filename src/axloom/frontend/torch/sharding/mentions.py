@@ -28,7 +28,7 @@ _PLAIN_ARGUMENTS = re.compile(
 _READ_ANY_ATTRIBUTE = frozenset(("vars", "dir", "__dict__", "attrgetter", "methodcaller"))
 
 
-class Owner(enum.Enum):
+class CodeOwner(enum.Enum):
     MODEL = enum.auto()
     LIBRARY = enum.auto()
     """It may read the model's objects, but its own globals are caches."""
@@ -37,18 +37,18 @@ class Owner(enum.Enum):
 
 
 @functools.cache
-def owner_of(module: str) -> Owner:
+def owner_of(module: str) -> CodeOwner:
     if _LIKE_A_MODELS.match(module):
-        return Owner.MODEL
+        return CodeOwner.MODEL
     if _TRACING.match(module):
-        return Owner.TRACER
+        return CodeOwner.TRACER
     package = module.partition(".")[0]
     if package in ("torch", "numpy"):
-        return Owner.LIBRARY
+        return CodeOwner.LIBRARY
     # A user's module may have the name of a standard one, such as `code`.
     file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
     is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD)
-    return Owner.LIBRARY if is_standard else Owner.MODEL
+    return CodeOwner.LIBRARY if is_standard else CodeOwner.MODEL
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.dtensors import as_dtensor
+from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.execution import RankCall, fingerprint
 from axloom.frontend.torch.sharding.holders import CutBuffer, Optimisers, forward_to
 from axloom.frontend.torch.sharding.planning import Planner, require_values, state_pins
+from axloom.frontend.torch.sharding.processes import as_dtensor
 from axloom.frontend.torch.sharding.reads import Guarded
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices
 
@@ -44,7 +44,7 @@ def parallelize(
     if mesh:
         _require_usable(mesh)
     processes.require_world(planner.mesh)
-    call = Call(model, model.forward, args, kwargs)
+    call = ModelCall(model, model.forward, args, kwargs)
     traced, partition = planner.first(call)
     names = [each[0] for each in call.names()]
     moving = {
@@ -109,7 +109,7 @@ class ShardedForward:
         if torch.compiler.is_compiling():  # It is being planned again, or is part of another model.
             return self._forward(*args, **kwargs)
         with processes.telling_of_failure():
-            call = Call(self._model, self._forward, args, kwargs)
+            call = ModelCall(self._model, self._forward, args, kwargs)
             compiled = self._compiled_for(call)
             for buffer in self._buffers:
                 buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
@@ -119,7 +119,7 @@ class ShardedForward:
     def __reduce__(self) -> Any:
         raise ShardingError("a sharded model cannot be copied or pickled. Use its state_dict.")
 
-    def _compiled_for(self, call: Call) -> RankCall:
+    def _compiled_for(self, call: ModelCall) -> RankCall:
         for compiled in reversed(self._compiled.get(call.signature(), ())):
             if compiled.traced.fits(call.tensors):
                 return compiled
@@ -149,7 +149,7 @@ class ShardedForward:
         return compiled
 
 
-def _warn_of_tracing(guarded: Guarded, call: Call) -> None:
+def _warn_of_tracing(guarded: Guarded, call: ModelCall) -> None:
     change = guarded.first_change(call.tensors) or "a tensor that steers it"
     cause = f"it {guarded.effect}" if guarded.effect else f"{change} keeps changing."
     warnings.warn(f"a sharded model is slow, being traced again and again: {cause}", stacklevel=1)
@@ -165,7 +165,7 @@ def _require_usable(mesh: DeviceMesh) -> None:
         )
 
 
-def _require_on(mesh: DeviceMesh, call: Call) -> None:
+def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
     """A plan knows only the names and sizes of its mesh's dims."""
     ours = mesh.mesh.tolist()
     for tensor, names in zip(call.tensors, call.names()):
@@ -235,7 +235,7 @@ def _version(tensor: torch.Tensor) -> int | None:
 
 
 @torch.no_grad()
-def _require_loaded(call: Call, blanks: Sequence[tuple[torch.Tensor, int | None]]) -> None:
+def _require_loaded(call: ModelCall, blanks: Sequence[tuple[torch.Tensor, int | None]]) -> None:
     unwritten = {id(t) for t, version in blanks if version is not None and version == _version(t)}
     for tensor, names in zip(call.state, call.names()):
         part = tensor.to_local() if isinstance(tensor, DTensor) else tensor

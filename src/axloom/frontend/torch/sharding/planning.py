@@ -14,12 +14,10 @@ from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.operators.seeds import seed_source
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.checksums import checksum
-from axloom.frontend.torch.sharding.dtensors import placement_of
+from axloom.frontend.torch.sharding.calls import ModelCall, store_changes, with_snapshots
+from axloom.frontend.torch.sharding.processes import checksum, placement_of
 from axloom.frontend.torch.sharding.reads import Ran
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
-from axloom.frontend.torch.sharding.updates import store_changes, with_snapshots
 from axloom.ir.dtype import DType
 from axloom.options import Options
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
@@ -34,23 +32,23 @@ class Planner:
         self._whole = Pin((REPLICATED,) * len(mesh.shape), ("",) * len(mesh.shape))
         self._unsettled: Ran = {}
 
-    def trace(self, call: Call, backward: bool) -> TracedCall:
+    def trace(self, call: ModelCall, backward: bool) -> TracedCall:
         return trace(call, backward, self._unsettled)
 
-    def first(self, call: Call) -> tuple[TracedCall, Partition]:
+    def first(self, call: ModelCall) -> tuple[TracedCall, Partition]:
         """The forward pass of the example call, which decides where the state goes."""
         require_matches(self._shardings, [name for names in call.names() for name in names])
         with torch.no_grad():
             pins, traced = self._pins(call, 0), self._rehearsed(call)
             return traced, self._plan(call, traced, pins)
 
-    def later(self, call: Call, traced: TracedCall, state: Sequence[Pin] = ()) -> Partition:
+    def later(self, call: ModelCall, traced: TracedCall, state: Sequence[Pin] = ()) -> Partition:
         """The state stays where it is, or where `state` says that it would be."""
         pins = self._pins(call, len(call.state))
         placed = state or [pin or self._whole for pin in pins[: len(call.state)]]
         return self._plan(call, traced, [*placed, *pins[len(call.state) :]])
 
-    def _rehearsed(self, call: Call) -> TracedCall:
+    def _rehearsed(self, call: ModelCall) -> TracedCall:
         """Eager would not run the example call, so its effects must not alter the next one."""
         first = self.trace(call, backward=False)
         if not first.guarded.effect:
@@ -63,7 +61,7 @@ class Planner:
             "Do that outside the model, or keep the value in a buffer and change that in place."
         )
 
-    def _pins(self, call: Call, placed: int) -> list[Pin | None]:
+    def _pins(self, call: ModelCall, placed: int) -> list[Pin | None]:
         """The globs have had their say on the first `placed` tensors."""
         pins: list[Pin | None] = []
         for position, (tensor, names) in enumerate(zip(call.tensors, call.names())):
@@ -80,7 +78,7 @@ class Planner:
             pins.append(pin)
         return pins
 
-    def _plan(self, call: Call, traced: TracedCall, pins: Sequence[Pin | None]) -> Partition:
+    def _plan(self, call: ModelCall, traced: TracedCall, pins: Sequence[Pin | None]) -> Partition:
         graph, outline = traced.graph, traced.outline
         names = {tensor: each[0] for tensor, each in zip(graph.inputs, call.names())}
         pinned = {tensor: pin for tensor, pin in zip(graph.inputs, pins) if pin}
@@ -111,7 +109,7 @@ class Planner:
         return pipeline.shard(request)
 
 
-def state_pins(call: Call, partition: Partition) -> list[Pin]:
+def state_pins(call: ModelCall, partition: Partition) -> list[Pin]:
     tensors = partition.request.graph.inputs[: len(call.state)]
     return [Pin(partition.placements[t], partition.annotations[t]) for t in tensors]
 
@@ -125,7 +123,7 @@ def plan_torch(
 ) -> Plan:
     owner = getattr(function, "__self__", function)
     model = owner if isinstance(owner, torch.nn.Module) else None
-    call = Call(model, function, args, kwargs)
+    call = ModelCall(model, function, args, kwargs)
     traced, partition = planner.first(call)
     shown = partition
     if backward:
@@ -136,7 +134,7 @@ def plan_torch(
     with torch.no_grad():
         signature = call.signature(devices=False), _backward_hooks(model)
 
-    def require_planned(now: Call) -> None:
+    def require_planned(now: ModelCall) -> None:
         """Much that the code reads, such as a registry of classes, may change to no effect."""
         nonlocal traced
         change = "a shape, a dtype, a hook, or an argument that is no tensor"
@@ -153,7 +151,7 @@ def plan_torch(
 
     @torch.no_grad()
     def simulate(*args: Any, **kwargs: Any) -> Any:
-        now = Call(model, function, args, kwargs)
+        now = ModelCall(model, function, args, kwargs)
         require_values(now, allow_dtensors=False)
         require_planned(now)
         now.require_unshared(traced.outline.updated)
@@ -178,7 +176,7 @@ def _backward_hooks(model: torch.nn.Module | None) -> list[int]:
     return [key for m in modules for key in (*m._backward_hooks, *m._backward_pre_hooks)]
 
 
-def require_values(call: Call, allow_dtensors: bool) -> None:
+def require_values(call: ModelCall, allow_dtensors: bool) -> None:
     for position, tensor in enumerate(call.tensors):
         if tensor.is_meta:
             raise ShardingError(

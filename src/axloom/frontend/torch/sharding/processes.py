@@ -6,20 +6,25 @@ import contextlib
 import datetime
 import functools
 import os
+import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
+from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.ir.graph import External, Graph, HostCall
+from axloom.ir.index import dense_strides, hint
 from axloom.sharding.exchanges import Communication, Exchange
-from axloom.sharding.mesh import Mesh
-from axloom.sharding.placement import shape_of
+from axloom.sharding.mesh import Mesh, as_mesh
+from axloom.sharding.placement import REPLICATED, Cut, Placement, Shard, is_possible, shape_of
 from axloom.sharding.reshards import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 
 Result = TypeVar("Result")
@@ -186,3 +191,64 @@ def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) ->
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Back ends differ in the dtypes that they can move."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+# Checksums of the tensors that every rank should have alike.
+def checksum(tensors: Sequence[torch.Tensor | None]) -> int:
+    """Of which are there, and of every element of those that are no DTensors."""
+    total = zlib.crc32(bytes(tensor is None for tensor in tensors))
+    for tensor in tensors:
+        if tensor is not None and not isinstance(tensor, DTensor):
+            dense = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+            total = zlib.crc32(as_bytes(dense).numpy().data, total)
+    return total
+
+
+class BufferChecksum:
+    """A buffer may be large, and seldom changes, so it is read again only when it has."""
+
+    def __init__(self) -> None:
+        self._known: tuple[weakref.ref[torch.UntypedStorage], int, int] | None = None
+        self._checksum = 0
+
+    def of(self, tensor: torch.Tensor) -> int:
+        if tensor.is_inference():  # It has no version.
+            return checksum([tensor])
+        now = weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor._version
+        if now != self._known:
+            self._known, self._checksum = now, checksum([tensor])
+        return self._checksum
+
+
+# Between axloom's placements and PyTorch's DTensors.
+def placement_of(tensor: DTensor, name: str, mesh: Mesh) -> Placement:
+    theirs = tensor.device_mesh
+    if not theirs.mesh_dim_names or as_mesh(theirs) != mesh:
+        raise ShardingError(f"{name} is a DTensor on {theirs}, but a plan has one mesh: {mesh}")
+    roles = [
+        Shard(each.dim, Cut.chunks(tensor.shape[each.dim], devices))
+        if type(each) is distributed.Shard and devices > 1 and tensor.shape[each.dim]
+        else REPLICATED
+        for each, devices in zip(tensor.placements, mesh.shape)
+    ]
+    is_plain = all(type(p) in (distributed.Shard, distributed.Replicate) for p in tensor.placements)
+    if not is_plain or not is_possible(roles):
+        raise ShardingError(
+            f"{name} is a DTensor placed as {tensor.placements}.\nRedistribute it to Replicate and "
+            "Shard, with at most one mesh dim on an axis."
+        )
+    return tuple(roles)
+
+
+def torch_placements(placement: Placement) -> tuple[distributed.Placement, ...]:
+    return tuple(
+        distributed.Shard(role.axis) if isinstance(role, Shard) else distributed.Replicate()
+        for role in placement
+    )
+
+
+def as_dtensor(
+    part: torch.Tensor, shape: Sequence[int], placement: Placement, mesh: DeviceMesh
+) -> DTensor:
+    strides, placements = tuple(map(hint, dense_strides(shape))), torch_placements(placement)
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -22,8 +22,8 @@ from torch.autograd.function import FunctionCtx
 from axloom.errors import ShardingError
 from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.numpy.recording.guards import MISS, Guards
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.mentions import Owner, mentions_of, owner_of
+from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.snapshot import Snapshot
 
 Ran: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
@@ -68,7 +68,7 @@ class Guarded:
 
 
 class Reads:
-    def __init__(self, call: Call, earlier: Ran) -> None:
+    def __init__(self, call: ModelCall, earlier: Ran) -> None:
         """What ran `earlier` is guarded at once."""
         self.snapshot = Snapshot(call.unguarded())
         self._of_backward = Snapshot(call.unguarded())
@@ -157,13 +157,13 @@ class Reads:
         if code.co_qualname == "Module.__init__" and space.get("__name__") == _LOOKS_UP_ATTRIBUTES:
             # It names every table of hooks, and reads none.
             return
-        if owner is Owner.MODEL:
+        if owner is CodeOwner.MODEL:
             self._note(code, space if type(space) is dict else None)
             if self._is_backward and not _is_recomputing() and type(space) is dict:
                 self._note_backward(frame)
-        elif owner is Owner.LIBRARY and caller and caller.f_code in self._watched:
+        elif owner is CodeOwner.LIBRARY and caller and caller.f_code in self._watched:
             self._note(code, None)
-            if _owner(caller) is Owner.MODEL:
+            if _owner(caller) is CodeOwner.MODEL:
                 self._note_question(space.get(code.co_name))
         if code in self._watched and space.get("__name__") != _LOOKS_UP_ATTRIBUTES:
             mentions = mentions_of(code)
@@ -222,12 +222,12 @@ class Reads:
         if function is print or function is warnings.warn:
             self._paused_in, self._resuming = frame, ("c_return", "c_exception")
         module = str(frame.f_globals.get("__name__"))
-        is_models = owner_of(module) is Owner.MODEL
+        is_models = owner_of(module) is CodeOwner.MODEL
         if is_models or module.startswith("torch.backends"):
             self._note_question(function)
         counts = is_models or not module.startswith("torch.")
         if counts and not self._effect and _is_unrepeatable(function):
-            while frame.f_back and _owner(frame) is not Owner.MODEL:
+            while frame.f_back and _owner(frame) is not CodeOwner.MODEL:
                 frame = frame.f_back
             line = _quoted(frame.f_code.co_filename, frame.f_lineno)
             self._effect = f"uses {function.__qualname__}.{line}"
@@ -253,7 +253,7 @@ def unwatched() -> Iterator[None]:
         sys.setprofile(watcher)
 
 
-def _owner(frame: FrameType) -> Owner:
+def _owner(frame: FrameType) -> CodeOwner:
     return owner_of(str(frame.f_globals.get("__name__")))
 
 

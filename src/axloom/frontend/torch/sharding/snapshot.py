@@ -45,7 +45,7 @@ from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.numpy.recording.guards import Guards
 from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.torch.sharding.holders import current
-from axloom.frontend.torch.sharding.mentions import Owner, mentions_of, owner_of
+from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.interruptions import reraise_interruption
 
 _READ_BY_PYTORCH = "__call__", "forward", "backward", "setup_context"
@@ -169,7 +169,7 @@ class Snapshot:
             action()
 
     def _if_it_runs(self, function: FunctionType, action: Callable[[], None]) -> None:
-        is_watched = _owner_of_globals(function.__globals__) is Owner.MODEL
+        is_watched = _owner_of_globals(function.__globals__) is CodeOwner.MODEL
         if is_watched and function.__code__ not in self._started:
             self._waiting[function.__code__].append(action)
         else:
@@ -261,7 +261,7 @@ class Snapshot:
 
     def _function(self, function: FunctionType, variable: str, label: str) -> None:
         code, guards = function.__code__, self.guards
-        is_models = _owner_of_globals(function.__globals__) is Owner.MODEL
+        is_models = _owner_of_globals(function.__globals__) is CodeOwner.MODEL
         if is_models:
             # A loop kernel runs as a copy of its function, whose frame has other globals.
             self._add_globals(code, function.__globals__)
@@ -286,7 +286,7 @@ class Snapshot:
             return
         space, codes = function.__globals__, [function.__code__]
         for code in codes:
-            if (code, id(space)) not in self._noted and _owner_of_globals(space) is Owner.MODEL:
+            if (code, id(space)) not in self._noted and _owner_of_globals(space) is CodeOwner.MODEL:
                 codes += [each for each in code.co_consts if type(each) is CodeType]
                 self._start(code)
                 self._add_globals(code, space)
@@ -319,7 +319,7 @@ class Snapshot:
             reraise_interruption(error)
             return
         is_library = issubclass(type(value), ModuleType) and (
-            _owner_of_globals(entries) is not Owner.MODEL
+            _owner_of_globals(entries) is not CodeOwner.MODEL
         )
         if is_library:
             entries = {
@@ -363,7 +363,7 @@ class Snapshot:
                 self._open(item)
 
 
-def _owner_of_globals(space: Mapping[str, Any]) -> Owner:
+def _owner_of_globals(space: Mapping[str, Any]) -> CodeOwner:
     return owner_of(str(space.get("__name__")))
 
 
@@ -376,13 +376,13 @@ def _is_opaque(value: Any) -> bool:
         # A class that is made at run time may name `abc` or `builtins` as its module.
         home = getattr(sys.modules.get(str(value.__module__)), "__dict__", {})
         is_made = value.__flags__ & _HEAP_TYPE and home.get(value.__name__) is not value
-        return not is_made and owner_of(str(value.__module__)) is not Owner.MODEL
+        return not is_made and owner_of(str(value.__module__)) is not CodeOwner.MODEL
     if kind is BuiltinFunctionType:
         return value.__self__ is None or issubclass(type(value.__self__), ModuleType | type)
     if issubclass(kind, torch.Tensor | torch.nn.Module):
         return False
     is_fixed = issubclass(kind, (io.IOBase, torch.dtype, torch.device, CodeType))
-    return is_fixed or owner_of(str(kind.__module__)) is Owner.TRACER
+    return is_fixed or owner_of(str(kind.__module__)) is CodeOwner.TRACER
 
 
 def _may_be_replaced(entry: Any) -> bool:

@@ -33,14 +33,16 @@ from axloom.frontend.torch.operators.seeds import number_seeds
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.rewrites.examples import graphs_in
 from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
-from axloom.frontend.torch.sharding.aliases import StateAliases
-from axloom.frontend.torch.sharding.calls import Call
-from axloom.frontend.torch.sharding.checksums import checksum
-from axloom.frontend.torch.sharding.draws import is_random, marking_draws, merge_repeated_draws
-from axloom.frontend.torch.sharding.effects import Effects
+from axloom.frontend.torch.sharding.calls import ModelCall, Structure, laid_out_like, take_apart
+from axloom.frontend.torch.sharding.effects import (
+    Effects,
+    StateAliases,
+    is_random,
+    marking_draws,
+    merge_repeated_draws,
+)
+from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import Guarded, Ran, Reads
-from axloom.frontend.torch.sharding.strides import laid_out_like
-from axloom.frontend.torch.sharding.structure import Structure, take_apart
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
 from axloom.interruptions import reraise_interruption
 from axloom.ir.expr import Tensor
@@ -95,7 +97,7 @@ def _summary(traced: TracedCall) -> object:
     return format_graph(traced.graph), traced.outline, constants
 
 
-def trace(call: Call, backward: bool, unsettled: Ran) -> TracedCall:
+def trace(call: ModelCall, backward: bool, unsettled: Ran) -> TracedCall:
     """`unsettled` gathers the code of traces whose own guards failed. Later traces guard it from
     their start, in case it only changes something for a while."""
     for tensor, names in zip(call.tensors, call.names()):
@@ -133,7 +135,7 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
     return tensor.ndim == 0 and tensor.dtype in (torch.int32, torch.int64)
 
 
-def _record(call: Call, backward: bool, fixed: dict[int, int], unsettled: Ran) -> TracedCall:
+def _record(call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: Ran) -> TracedCall:
     reads = Reads(call, unsettled)
     outline, effects, mode = Outline(), Effects(), FunctionalTensorMode()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
@@ -257,7 +259,7 @@ def _without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def _run(
-    call: Call, tensors: Sequence[torch.Tensor], backward: bool, outline: Outline, reads: Reads
+    call: ModelCall, tensors: Sequence[torch.Tensor], backward: bool, outline: Outline, reads: Reads
 ) -> list[torch.Tensor]:
     wanted = [k for k, real in enumerate(call.tensors) if backward and real.requires_grad]
     for position in wanted:

@@ -1,30 +1,70 @@
-"""Flood each annotated mesh dim through the axis group graph.
-
-    w[d, h]  annotated (None, "model")         x[t, d] @ w -> y[t, h] @ v[h, e] -> z[t, e]
-
-`h` of `y` is reached going down, and `h` of `v` sideways. Where mesh dims meet on one axis, the
-more direct arrival wins. The result is a proposal: the partitioner pays for it, or not.
-"""
+"""The axis group graph: which axes must be cut alike if nothing is to be communicated."""
 
 from __future__ import annotations
 
+import enum
+import itertools
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
 from axloom.ir.expr import Tensor
-from axloom.sharding.groups import Axis, Direction, Edges
+from axloom.sharding.labels import AxisLabels, Labelling
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import shape_of
 
+Axis: TypeAlias = tuple[Tensor, int]
+
+
+class Direction(enum.Enum):
+    DOWN = enum.auto()
+    """From an operand to a result."""
+    UP = enum.auto()
+    SIDE = enum.auto()
+    """Between operands, along a label that no result has."""
+
+
+Edges: TypeAlias = Mapping[Axis, list[tuple[Axis, Direction]]]
+
+
+def axis_graph(operators: Iterable[Labelling]) -> Edges:
+    edges: dict[Axis, list[tuple[Axis, Direction]]] = defaultdict(list)
+    for operator in operators:
+        outputs = _by_label(operator.outputs)
+        for label, inputs in _by_label(operator.inputs).items():
+            if label in outputs:
+                for operand, result in itertools.product(inputs, outputs[label]):
+                    edges[operand].append((result, Direction.DOWN))
+                    edges[result].append((operand, Direction.UP))
+            else:
+                for one, other in itertools.permutations(inputs, 2):
+                    edges[one].append((other, Direction.SIDE))
+    return dict(edges)
+
+
+def _by_label(tensors: Mapping[Tensor, AxisLabels]) -> dict[int, list[Axis]]:
+    axes: dict[int, list[Axis]] = {}
+    for tensor, labels in tensors.items():
+        for axis, label in enumerate(labels):
+            if label is not None:
+                axes.setdefault(label, []).append((tensor, axis))
+    return axes
+
+
+# Flood each annotated mesh dim through the axis group graph.
+#
+#     w[d, h]  annotated (None, "model")         x[t, d] @ w -> y[t, h] @ v[h, e] -> z[t, e]
+#
+# `h` of `y` is reached going down, and `h` of `v` sideways. Where mesh dims meet on one axis, the
+# more direct arrival wins. The result is a proposal: the partitioner pays for it, or not.
 _AT_SOURCE, _ONLY_DOWN, _MIXED, _ONLY_UP = 3, 2, 1, 0
 _RANK_OF = {Direction.DOWN: _ONLY_DOWN, Direction.SIDE: _MIXED, Direction.UP: _ONLY_UP}
 
 
 @dataclass(frozen=True)
-class Source:
+class AnnotatedCut:
     """One sharded axis of an annotation."""
 
     mesh_dim: int
@@ -39,23 +79,26 @@ class Conflict:
     """`tie`, for two mesh dims on one axis, or `mesh_dim_reused`, for one on two axes."""
     tensor: Tensor
     axes: tuple[int, ...]
-    sources: tuple[Source, ...]
+    sources: tuple[AnnotatedCut, ...]
 
 
 @dataclass(frozen=True)
 class Proposal:
-    arrivals: Mapping[Axis, Source]
+    arrivals: Mapping[Axis, AnnotatedCut]
     """Axes in conflict are left out."""
     conflicts: tuple[Conflict, ...]
     """In the order in which they were met."""
 
 
-_Arrivals: TypeAlias = dict[Axis, dict[int, tuple[int, Source]]]
+_Arrivals: TypeAlias = dict[Axis, dict[int, tuple[int, AnnotatedCut]]]
 """For each axis and mesh dim, the best rank and where it came from."""
 
 
 def propagate(
-    edges: Edges, sources: Mapping[Axis, Source], mesh: Mesh, cut_points: Collection[Axis] = ()
+    edges: Edges,
+    sources: Mapping[Axis, AnnotatedCut],
+    mesh: Mesh,
+    cut_points: Collection[Axis] = (),
 ) -> Proposal:
     winners, conflicts = _choose(_flood(edges, sources, set(cut_points)))
     sizes = mesh.shape
@@ -75,7 +118,7 @@ def propagate(
     return Proposal(winners, tuple(conflicts))
 
 
-def _flood(edges: Edges, sources: Mapping[Axis, Source], cut_points: set[Axis]) -> _Arrivals:
+def _flood(edges: Edges, sources: Mapping[Axis, AnnotatedCut], cut_points: set[Axis]) -> _Arrivals:
     """All sources at once, in linear time.
 
     A path never turns straight back, which would raise the rank of all that lies upstream. So an
@@ -100,8 +143,8 @@ def _flood(edges: Edges, sources: Mapping[Axis, Source], cut_points: set[Axis]) 
     return arrivals
 
 
-def _choose(arrivals: _Arrivals) -> tuple[dict[Axis, Source], list[Conflict]]:
-    winners: dict[Axis, Source] = {}
+def _choose(arrivals: _Arrivals) -> tuple[dict[Axis, AnnotatedCut], list[Conflict]]:
+    winners: dict[Axis, AnnotatedCut] = {}
     conflicts: list[Conflict] = []
     axes_cut_by: dict[tuple[Tensor, int], list[int]] = defaultdict(list)
     for (tensor, axis), by_dim in arrivals.items():

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from axloom.errors import ShardingError
 from axloom.ir.expr import Tensor
-from axloom.sharding.labels import Labelling, Labels
+from axloom.sharding.labels import AxisLabels, Labelling
 
 DimsMapping: TypeAlias = tuple[int | None, ...]
 
@@ -63,7 +63,7 @@ def reverse(rule: Labelling, outputs: Sequence[DimsMapping], mesh: Sequence[int]
 
 
 def _merged(
-    tensors: Mapping[Tensor, Labels], mappings: Sequence[DimsMapping], role: str
+    tensors: Mapping[Tensor, AxisLabels], mappings: Sequence[DimsMapping], role: str
 ) -> dict[int, int]:
     """Each label's mesh dim, in the order in which they were seen."""
     if len(mappings) != len(tensors):
