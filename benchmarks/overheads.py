@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from axloom.cli.turns import time_in_turns
+from axloom.cli.racing import time_in_turns
 
 
 def in_a_new_process(function, *args):

@@ -19,7 +19,7 @@ from race import outputs_match
 from torch_engines import agrees, fresh_state
 
 import axloom
-from axloom.cli.turns import time_in_turns
+from axloom.cli.racing import time_in_turns
 from axloom.options import PASSES
 
 SETTINGS = {"everything on": [], **{f"no {name}": [name] for name in PASSES}}

@@ -28,7 +28,7 @@ from typing import NamedTuple
 import numpy as np
 from standings import print_against_each, print_against_peers
 
-from axloom.cli.turns import time_in_turns
+from axloom.cli.racing import time_in_turns
 
 
 class Suite(NamedTuple):

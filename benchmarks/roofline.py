@@ -4,7 +4,7 @@ import collections
 
 import torch
 
-from axloom.explanation.cpu_peak import cpu_peak
+from axloom.explanation.roofline import cpu_peak
 
 _FEWEST_READINGS = 12
 _readings = collections.defaultdict(list)

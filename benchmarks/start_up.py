@@ -21,7 +21,7 @@ from model_suite import MODELS
 from torch_engines import ENGINES, agrees
 
 import axloom
-from axloom.cli.turns import time_in_turns
+from axloom.cli.racing import time_in_turns
 
 _ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"
 _FROM_FILE = "import axloom; answer = axloom.load('{}.axloom')(*arrays)"

@@ -10,7 +10,9 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 from axloom.errors import KernelError, ShardingError
+from axloom.frontend.recognition import holds_torch, intrinsic
 from axloom.interruptions import interruptible
+from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.sharding.mesh import as_mesh
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from axloom.explanation.plan import Plan
     from axloom.explanation.report import Report
     from axloom.frontend.loop_kernel import LoopKernel
+    from axloom.shipping.exporting import Frontend
     from axloom.shipping.model import Model
 
 Arguments = ParamSpec("Arguments")
@@ -35,6 +38,7 @@ def jit(fn: Callable[Arguments, Value], /, **options: Any) -> Callable[Arguments
 def jit(**options: Any) -> Callable[[Callable[Arguments, Value]], Callable[Arguments, Value]]: ...
 
 
+@intrinsic
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
     """Compile a NumPy function at its first call. Use as `@jit` or `@jit(strict=True)`.
 
@@ -65,6 +69,7 @@ def kernel(fn: Callable[..., Any], /, **options: Any) -> LoopKernel: ...
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], LoopKernel]: ...
 
 
+@intrinsic
 def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
     """A function that defines tensors with `compute`. It takes NumPy arrays or PyTorch tensors.
 
@@ -85,6 +90,7 @@ def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[
     return LoopKernel(fn, parsed)
 
 
+@intrinsic
 def compute(
     shape: Extents,
     element: Callable[..., Any] | None = None,
@@ -106,6 +112,7 @@ def compute(
     raise _outside_a_kernel("compute")
 
 
+@intrinsic
 def sum_over(extents: Extents, term: Callable[..., Any], /) -> Any:
     """In a kernel, the sum of `term(r, ...)` over every index below `extents`.
 
@@ -119,6 +126,7 @@ def sum_over(extents: Extents, term: Callable[..., Any], /) -> Any:
     raise _outside_a_kernel("sum_over")
 
 
+@intrinsic
 def max_over(extents: Extents, term: Callable[..., Any], /) -> Any:
     """In a kernel, the greatest `term(r, ...)` over every index below `extents`.
 
@@ -132,6 +140,7 @@ def max_over(extents: Extents, term: Callable[..., Any], /) -> Any:
     raise _outside_a_kernel("max_over")
 
 
+@intrinsic
 def min_over(extents: Extents, term: Callable[..., Any], /) -> Any:
     """In a kernel, the least `term(r, ...)` over every index below `extents`.
 
@@ -150,6 +159,7 @@ def _outside_a_kernel(name: str) -> KernelError:
     return KernelError(f"axloom.{name} works only inside a function under @axloom.kernel")
 
 
+@intrinsic
 def barrier(x: Value) -> Value:
     """`x` itself. In compiled code, nothing that reads it fuses with what computes it.
 
@@ -186,7 +196,6 @@ def explain(
     >>> len(report.kernels), report.fallbacks
     (1, [])
     """
-    from axloom.frontend.choice import is_for_torch
     from axloom.shipping.model import Model
 
     parsed, keywords = Options.parse(options, _USE_KWARGS), _keywords(kwargs)
@@ -201,17 +210,18 @@ def explain(
         from axloom.shipping.inspection import explain_loaded
 
         return explain_loaded(fn_or_module, args, keywords, parsed, profile)
-    if is_for_torch(fn_or_module, (*args, keywords)):
+    if _is_for_torch(fn_or_module, (*args, keywords)):
         from axloom.frontend.torch.explain import explain_torch
 
         return explain_torch(fn_or_module, args, keywords, parsed, profile, target == "cuda")
     if target:
         raise ValueError('NumPy code runs only on the CPU, so target="cuda" needs PyTorch tensors')
-    from axloom.frontend.numpy.explain import explain_numpy
+    from axloom.frontend.numpy.inspection import explain_numpy
 
     return explain_numpy(fn_or_module, args, keywords, options, profile)
 
 
+@intrinsic
 def shard(x: Value, /, *mesh_dims: str | None) -> Value:
     """`x` itself. Under `plan` and `parallelize`, each axis is cut by the mesh dim of that name.
 
@@ -261,19 +271,18 @@ def plan(
     >>> made.placements["down"], [collective.kind for collective in made.collectives]
     (('m', None), ['all_reduce'])
     """
-    from axloom.frontend.choice import is_for_torch
     from axloom.sharding.annotations import parse_shardings
 
     settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
     keywords = _keywords(kwargs)
     _require_function("plan", fn_or_module)
-    if is_for_torch(fn_or_module, (*args, keywords)):
+    if _is_for_torch(fn_or_module, (*args, keywords)):
         from axloom.frontend.torch.sharding.planning import Planner, plan_torch
 
         return plan_torch(fn_or_module, args, keywords, Planner(*settings), backward)
     if backward:
         raise ShardingError("a NumPy function has no backward pass")
-    from axloom.frontend.numpy.sharding import plan_numpy
+    from axloom.frontend.numpy.inspection import plan_numpy
 
     return plan_numpy(fn_or_module, args, keywords, *settings)
 
@@ -337,7 +346,6 @@ def export(
     """
     from pathlib import Path
 
-    from axloom.frontend.choice import exporter_for
     from axloom.shipping import exporting
 
     _require_function("export", model_or_fn)
@@ -368,6 +376,32 @@ def load(
 
     limits = Limits(max_bytes, max_steps)
     return Model(open_source(Path(path).absolute()), limits)
+
+
+def exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Frontend:
+    """The front end that traces this call for a file."""
+    from axloom.shipping.trees import arrays_in
+
+    if _is_for_torch(function, tuple(arrays_in(arguments))):
+        from axloom.frontend.torch import exporting as from_torch
+
+        return from_torch
+    from axloom.frontend.numpy import exporting as from_numpy
+
+    return from_numpy
+
+
+def _is_for_torch(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+    """A call with no array of either kind goes to PyTorch, if that is loaded."""
+    import numpy as np
+
+    from axloom.frontend.numpy.jitted import Jitted
+
+    if "torch" not in sys.modules or type(getattr(function, "__func__", function)) is Jitted:
+        return False
+    given = list(leaves(arguments))
+    has_arrays = any(isinstance(value, np.ndarray | np.generic) for value in given)
+    return holds_torch(function, given) or not has_arrays
 
 
 def _require_function(taker: str, given: object) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from axloom.explanation.page import report_data
+from axloom.explanation import report_data
 from axloom.explanation.roofline import Roofline
 
 

@@ -10,9 +10,9 @@ import torch
 from explained_programs import data_in, layers_report, mlp_plan, softmax, standardise_report
 
 import axloom
-from axloom.explanation import cpu_peak, roofline
-from axloom.explanation.page.folding import folds_in
-from axloom.explanation.page.wording import STAGE_PURPOSES
+from axloom.explanation import roofline
+from axloom.explanation.stage_data import folds_in
+from axloom.explanation.wording import STAGE_PURPOSES
 from axloom.frontend.torch.host import TorchHost
 from axloom.runtime import stopwatch
 from axloom.targets.cpu import passes as cpu
@@ -181,11 +181,11 @@ def test_the_roofline_counts_bytes_and_operations(monkeypatch):
     ticks = iter(range(10_000))
     clock = SimpleNamespace(perf_counter=lambda: next(ticks))
     monkeypatch.setattr(stopwatch, "time", clock)
-    monkeypatch.setattr(cpu_peak, "time", clock)
-    monkeypatch.setattr(cpu_peak, "_STEPS", 10)
+    monkeypatch.setattr(roofline, "time", clock)
+    monkeypatch.setattr(roofline, "_STEPS", 10)
     monkeypatch.setattr(roofline, "_COPIED", 1000)
     torch.set_num_threads(2)
-    lanes = cpu_peak.host_target(2).lanes(4)
+    lanes = roofline.host_target(2).lanes(4)
     assert roofline.measure_roofline(TorchHost()) == roofline.Roofline(8000, 2 * lanes * 120 * 2)
 
 

@@ -19,7 +19,7 @@ import axloom
 from axloom import pipeline
 from axloom.frontend.numpy.arrays import external
 from axloom.frontend.numpy.objects import overlaps
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.torch import aot
 from axloom.interruptions import is_interruption
 from axloom.runtime import cache

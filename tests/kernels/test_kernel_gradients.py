@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import axloom
 from axloom import compute, kernel, max_over, min_over, sum_over
 from axloom.frontend.kernels.gradients import _RULES, adjoints, backward_graph
-from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.guards import History
 from axloom.ir.dtype import DType
 from axloom.ir.evaluate import Evaluator
 from axloom.ir.expr import Tensor, call, const

@@ -5,7 +5,7 @@ import pytest
 from example_kernels import assert_close, blur, matmul, moments, plain_blur, random, scale, softmax
 
 import axloom
-from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.guards import History
 from axloom.ir.graph import Map, Reduce
 from axloom.ir.interpret import interpret
 

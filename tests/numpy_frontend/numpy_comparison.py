@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 
 import axloom
-from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.nesting import leaves
 
 TOLERANCES = {2: 4e-3, 4: 2e-5, 8: 1e-12}
 

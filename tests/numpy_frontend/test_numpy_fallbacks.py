@@ -190,7 +190,7 @@ def test_the_codes_own_errors_and_handlers_work_as_in_python():
 
 
 def test_a_long_loop_is_left_to_python(monkeypatch):
-    monkeypatch.setattr("axloom.frontend.numpy.recording.trace._MOST_OPERATIONS", 200)
+    monkeypatch.setattr("axloom.frontend.numpy.trace._MOST_OPERATIONS", 200)
 
     def function(x):
         for _ in range(1000):

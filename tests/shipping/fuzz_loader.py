@@ -24,9 +24,9 @@ from edited_files import VERSION_1, listing, opened, seal, version_1_arguments
 
 import axloom
 from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionError
-from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
+from axloom.nesting import leaves
 from axloom.shipping.source import Source
 from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from axloom.cli import hub
+from axloom.cli import subjects
 from axloom.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -53,7 +53,7 @@ def test_another_class_is_not_planned_in_place_of_an_unknown_one(tmp_path, capsy
 
 def test_tied_and_unused_weights_are_no_fault(tmp_path):
     original = saved(tmp_path, hf.BertForPreTraining, architectures=["BertForMaskedLM"])
-    decoder = hub.pretrained(str(tmp_path), needs_weights=True).cls.predictions.decoder
+    decoder = subjects.pretrained(str(tmp_path), needs_weights=True).cls.predictions.decoder
     assert torch.equal(decoder.weight, original.bert.embeddings.word_embeddings.weight)
 
 
@@ -63,6 +63,6 @@ def test_a_loaded_checkpoint_does_not_depend_on_its_file(tmp_path, name):
     if name.endswith(".bin"):
         (tmp_path / "model.safetensors").unlink()
         torch.save(weights, path)
-    model = hub.pretrained(str(tmp_path), needs_weights=True)
+    model = subjects.pretrained(str(tmp_path), needs_weights=True)
     path.write_bytes(bytes(path.stat().st_size))
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)

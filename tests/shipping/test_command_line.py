@@ -9,7 +9,7 @@ import pytest
 from edited_files import handwritten, opened, seal
 
 import axloom
-from axloom.cli import engines, hub, racing
+from axloom.cli import racing, subjects
 from axloom.cli.main import main
 
 MODELS = """
@@ -76,14 +76,14 @@ def test_bench_checks_the_answer_before_it_times(run, monkeypatch):
     line = "bench cli_models.py:mlp --input x=float32[n,8] --size n=5"
     assert re.search(r"agrees with numpy.*\nnumpy +[\d.]+ ms", run(line), re.DOTALL)
     for wrong in (1.01, np.nan):
-        monkeypatch.setattr(engines, "jitted", lambda c, k=wrong: lambda: engines.plain(c)() * k)
+        monkeypatch.setattr(racing, "jitted", lambda c, k=wrong: lambda: racing.plain(c)() * k)
         assert "result 0 of axloom differs from numpy" in run(line, expected=3)
 
 
 def test_bench_races_pytorch_and_leaves_out_a_wrong_peer(run, monkeypatch, fresh_torch):
-    wrong = ("torch",), lambda code: lambda: engines.plain(code)() + 1
-    monkeypatch.setitem(engines.PEERS, "inductor", wrong)
-    monkeypatch.setitem(engines.PEERS, "onnxruntime", (("not_installed",), None))
+    wrong = ("torch",), lambda code: lambda: racing.plain(code)() + 1
+    monkeypatch.setitem(racing.PEERS, "inductor", wrong)
+    monkeypatch.setitem(racing.PEERS, "onnxruntime", (("not_installed",), None))
     raced = run("bench cli_models.py:linear --json")
     assert {*raced["seconds"]} == {"eager", "axloom", "axloom-frozen"}
     assert "differs from eager" in raced["skipped"]["inductor"]
@@ -105,7 +105,9 @@ def test_a_file_s_own_sizes_and_work_are_limited(run):
 def test_a_model_of_pairs_of_texts_takes_their_token_types():
     for count, last in ((1, "attention_mask"), (2, "token_type_ids")):
         config = SimpleNamespace(type_vocab_size=count, is_encoder_decoder=False)
-        inputs, _ = hub.usual_inputs(SimpleNamespace(config=config, main_input_name="input_ids"))
+        inputs, _ = subjects.usual_inputs(
+            SimpleNamespace(config=config, main_input_name="input_ids")
+        )
         assert inputs[-1].name == last
 
 

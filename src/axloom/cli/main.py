@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from axloom.cli import failures, flags
+from axloom.cli import usage
 from axloom.cli.progress import Progress
 
 _MODEL = """\
@@ -34,14 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             outcome = COMMANDS[given.command](given, Progress(given.quiet))
         print(json.dumps(outcome.figures, indent=2) if given.json else outcome.text, flush=True)
     except KeyboardInterrupt:
-        return failures.INTERRUPTED
+        return usage.INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if given.traceback:
             raise
-        print(f"axloom: error: {failures.one_line(error)}", file=sys.stderr)
-        return error.exit_code if isinstance(error, failures.CommandError) else failures.FAILED
+        print(f"axloom: error: {usage.one_line(error)}", file=sys.stderr)
+        return error.exit_code if isinstance(error, usage.CommandError) else usage.FAILED
     return 0
 
 
@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=layout, **settings)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(failures.MISUSED, f"axloom: error: {message} (see {self.prog} --help)\n")
+        self.exit(usage.MISUSED, f"axloom: error: {message} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--mesh",
         required=True,
-        type=flags.named_sizes,
+        type=usage.named_sizes,
         metavar="DIM=N,...",
         help="the devices along each dim, as in data=2,model=4",
     )
@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         nargs="+",
         default=[],
-        type=flags.sharding,
+        type=usage.sharding,
         metavar="GLOB=DIM,...",
         help="a mesh dim or None for each axis, as in '*.query.weight=model,None'",
     )
@@ -120,7 +120,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--input",
         action="append",
         default=[],
-        type=flags.input_flag,
+        type=usage.input_flag,
         metavar="NAME=DTYPE[AXES]",
         help="an argument to make up, as in 'x=float32[batch,128]'; repeat it for each",
     )
@@ -128,7 +128,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--size",
         action="extend",
         default=[],
-        type=flags.named_sizes,
+        type=usage.named_sizes,
         metavar="NAME=N,...",
         help="the values of named sizes, as in batch=8,length=128",
     )

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import importlib
 import importlib.util
 import math
+import os
+import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from axloom.cli import engines
-from axloom.cli.engines import PEERS, Call
-from axloom.cli.failures import CommandError, UsageError, WrongAnswer, one_line
+from axloom import api
 from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported
-from axloom.cli.turns import time_in_turns
+from axloom.cli.usage import CommandError, UsageError, WrongAnswer, one_line
 from axloom.interruptions import reraise_interruption
+from axloom.nesting import leaves
 from axloom.shipping.inspection import Inspection
 from axloom.shipping.trees import arrays_in
 
@@ -56,15 +62,15 @@ def chosen_peers(names: str | None) -> list[str]:
 
 def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> Race:
     progress("Computing the reference answer")
-    calls: dict[str, Call] = {}
-    own: dict[str, Callable[[], Call]]
+    calls: dict[str, Engine] = {}
+    own: dict[str, Callable[[], Engine]]
     if isinstance(subject, Exported):
         arrays = subject.checked_arrays()
         name, answer = Inspection(subject.source, subject.sizes).reference(arrays)
         wanted, own, peers = list(_arrays(answer)), {"axloom": lambda: subject.bound(arrays)}, ()
     else:
         name = "eager" if subject.is_torch else "numpy"
-        calls[name] = engines.plain(subject)
+        calls[name] = plain(subject)
         wanted, own = _repeatable_answer(subject), _own_engines(subject)
         peers = peers if subject.is_torch else ()
     result = Race(name)
@@ -91,21 +97,21 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
     return result
 
 
-def _own_engines(code: Code) -> dict[str, Callable[[], Call]]:
+def _own_engines(code: Code) -> dict[str, Callable[[], Engine]]:
     if not code.is_torch:
-        return {"axloom": functools.partial(engines.jitted, code)}
-    own = {"axloom": functools.partial(engines.by_axloom, code)}
+        return {"axloom": functools.partial(jitted, code)}
+    own = {"axloom": functools.partial(by_axloom, code)}
     if isinstance(code.function, sys.modules["torch"].nn.Module):
-        own["axloom-frozen"] = functools.partial(engines.by_axloom, code, freeze=True)
+        own["axloom-frozen"] = functools.partial(by_axloom, code, freeze=True)
     return dict(own)
 
 
 def _repeatable_answer(code: Code) -> list[tuple[Any, float]]:
-    first = list(_arrays(engines.plain(code)()))
+    first = list(_arrays(plain(code)()))
     if not first:
         raise CommandError("the model returns no array, so there is no answer to check")
     try:
-        _checked(engines.plain(code)(), first, "a second call", "the first")
+        _checked(plain(code)(), first, "a second call", "the first")
     except WrongAnswer:
         raise CommandError(
             "two calls of the model give different answers, so none can be checked. "
@@ -152,3 +158,94 @@ def _error(got: Any, want: Any) -> float:
     got, want = (each[finite].astype(np.result_type(each, np.float64)) for each in (got, want))
     gap, scale = (float(np.abs(each).max(initial=0)) for each in (got - want, want))
     return gap / (scale or 1) if math.isfinite(gap) else math.inf
+
+
+Engine: TypeAlias = Callable[[], Any]
+
+
+def plain(code: Code) -> Engine:
+    return _bound(code.function, code)
+
+
+def jitted(code: Code) -> Engine:
+    return _bound(api.jit(code.function), code)
+
+
+def compiled(code: Code, backend: Any, **options: Any) -> Engine:
+    import torch
+
+    settings = {"backend": backend, "dynamic": False, "options": options or None}
+    return _bound(torch.compile(code.function, **settings), code)
+
+
+def by_axloom(code: Code, **options: Any) -> Engine:
+    from axloom.frontend.torch.backend import compile_graph
+
+    return compiled(code, compile_graph, **options)
+
+
+def onnxruntime(code: Code) -> Engine:
+    import torch
+
+    runtime = importlib.import_module("onnxruntime")
+    count, args = len(code.args), (*code.args, *code.kwargs.values())
+
+    class Flat(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = code.function  # So that its parameters are found.
+
+        def forward(self, *given: Any) -> list[Any]:
+            result = code.function(*given[:count], **dict(zip(code.kwargs, given[count:])))
+            return [each for each in leaves(result) if isinstance(each, torch.Tensor)]
+
+    settings, flat = runtime.SessionOptions(), Flat()
+    settings.intra_op_num_threads, flat.training = torch.get_num_threads(), False
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = os.path.join(folder, "model.onnx")
+        torch.onnx.export(flat, args, path, dynamo=True, verbose=False)
+        session = runtime.InferenceSession(path, settings)
+    tensors = [each for each in leaves(args) if isinstance(each, torch.Tensor)]
+    feed = {i.name: t.detach().numpy() for i, t in zip(session.get_inputs(), tensors, strict=True)}
+    return functools.partial(session.run, None, feed)
+
+
+PEERS: dict[str, tuple[tuple[str, ...], Callable[[Code], Engine]]] = {
+    "inductor": (("torch",), functools.partial(compiled, backend="inductor")),
+    "onnxruntime": (("onnxruntime", "onnxscript"), onnxruntime),
+}
+"""For PyTorch code, each with the packages that it needs."""
+
+
+def _bound(function: Callable[..., Any], code: Code) -> Engine:
+    """Each engine has its own arguments, since the model may write to them."""
+    args, kwargs = copy.deepcopy((code.args, code.kwargs))
+    return functools.partial(function, *args, **kwargs)
+
+
+def time_in_turns(
+    calls: Mapping[str, Callable[[], object]], rounds: int, block_seconds: float = 0.04
+) -> dict[str, float]:
+    """For each of `calls`, the lowest of its blocks' medians, as noise only ever adds."""
+    blocks: dict[str, list[float]] = {engine: [] for engine in calls}
+    for _ in range(rounds):
+        for engine, call in calls.items():
+            wait_until_idle()
+            call()
+            times: list[float] = []
+            end = time.perf_counter() + block_seconds
+            while len(times) < 2 or time.perf_counter() < end:
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            blocks[engine].append(statistics.median(times))
+    return {engine: min(times) for engine, times in blocks.items()}
+
+
+def wait_until_idle(pause: float = 0.03, most_pauses: int = 30) -> None:
+    """The threads of OpenBLAS, OpenMP and XLA spin for a while after their work, holding cores."""
+    for _ in range(most_pauses):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 10:
+            return

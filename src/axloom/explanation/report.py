@@ -9,12 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from axloom.compiler.fusion.dump import format_snapshots
-from axloom.explanation.page import document
-from axloom.explanation.page.report_data import report_data
-from axloom.explanation.recording import Recording
-from axloom.explanation.short_names import short_name, with_short_names
-from axloom.explanation.steps import Boundary, Fallback, KernelReport, describe_steps
-from axloom.explanation.units import counted, format_bytes, format_seconds
+from axloom.explanation.page import framed, html_page, save_page
+from axloom.explanation.report_data import report_data
+from axloom.explanation.steps import (
+    BoundaryReport,
+    Fallback,
+    KernelReport,
+    Recording,
+    describe_steps,
+)
+from axloom.explanation.wording import (
+    counted,
+    format_bytes,
+    format_seconds,
+    short_name,
+    with_short_names,
+)
 
 _NOTABLE_SCRATCH = 1024
 """Less is a few registers, whose size only says how wide the CPU's vectors are."""
@@ -64,7 +74,7 @@ class Report:
         return [s for s in self._steps if isinstance(s, Fallback) and s.is_library]
 
     @property
-    def boundaries(self) -> tuple[Boundary, ...]:
+    def boundaries(self) -> tuple[BoundaryReport, ...]:
         """Each value that passes from one kernel to another, and why the two did not fuse.
 
         >>> centred = axloom.explain(lambda x: x - x.mean(0), np.ones((16384, 200)))
@@ -100,14 +110,14 @@ class Report:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     report.save(f"{folder}/report.html")
         """
-        document.save(self._page, path)
+        save_page(self._page, path)
 
     def _repr_html_(self) -> str:
-        return document.framed(self._page)
+        return framed(self._page)
 
     @functools.cached_property
     def _page(self) -> str:
-        return document.page("report", report_data(self._recording, self._steps))
+        return html_page("report", report_data(self._recording, self._steps))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Report) and self._facts() == other._facts()
@@ -133,7 +143,7 @@ class Report:
         if not self._steps:
             yield "The call has no array operation that could be traced."
         yield from _slowest(self._steps)
-        leaving: dict[int, list[Boundary]] = defaultdict(list)
+        leaving: dict[int, list[BoundaryReport]] = defaultdict(list)
         for boundary in self.boundaries:
             leaving[boundary.producer].append(boundary)
         number = 0
@@ -182,7 +192,7 @@ def _timing(step: KernelReport | Fallback) -> str:
     return f"{text}: {moved / 1e9:.1f} GB/s, {computed / 1e9:.1f} G operations/s"
 
 
-def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
+def _kernel_notes(kernel: KernelReport, leaving: Iterable[BoundaryReport]) -> Iterator[str]:
     nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
     read, written = map(format_bytes, (kernel.bytes_read, kernel.bytes_written))
     yield f"reads {read}, writes {written}{nests}"

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import threading
+import time
 from dataclasses import dataclass
 
 from axloom import pipeline
-from axloom.explanation.cpu_peak import cpu_peak
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr
 from axloom.ir.graph import Graph
 from axloom.options import Options
+from axloom.runtime.cpu.code import support_code
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import Host
 from axloom.runtime.stopwatch import Stopwatch
 
 _COPIED = 1 << 25
 """Elements: more than the caches hold."""
-_CHAINS, _STEPS = 16, 32
+_GPU_CHAINS, _GPU_STEPS = 16, 32
 """Multiply-adds for each element, so that a GPU does not wait for its memory."""
 
 
@@ -33,7 +37,7 @@ def measure_roofline(host: Host) -> Roofline:
     bandwidth = 2 * _COPIED * DType.FLOAT32.itemsize / _seconds(_copy(_COPIED), host)
     if not isinstance(host, GpuHost):
         return Roofline(bandwidth, cpu_peak(host.threads() if host.openmp else 1))
-    operations = 2 * _CHAINS * _STEPS * _COPIED
+    operations = 2 * _GPU_CHAINS * _GPU_STEPS * _COPIED
     return Roofline(bandwidth, operations / _seconds(_multiply_adds(_COPIED), host))
 
 
@@ -48,9 +52,9 @@ def _multiply_adds(size: int) -> Graph:
 
     def element(at: Point) -> Expr:
         total: Expr = x[at]
-        for number in range(_CHAINS):
+        for number in range(_GPU_CHAINS):
             chain: Expr = Const(number + 2.0, DType.FLOAT32)
-            for _ in range(_STEPS - 1):
+            for _ in range(_GPU_STEPS - 1):
                 chain = chain * x[at] + x[at]
             total = chain * x[at] + total
         return total
@@ -67,3 +71,50 @@ def _seconds(graph: Graph, host: Host) -> float:
     run, _ = pipeline.compile_and_record(graph, Options(), host, stopwatch)
     run(inputs)
     return sum(stopwatch.measure(lambda: run(inputs), min).values())
+
+
+_CHAINS = 12
+"""Independent accumulators: enough for two units with a latency of six cycles."""
+_STEPS = 4_000_000
+
+
+def _spin_code(lanes: int) -> str:
+    """LLVM IR for a function that does nothing else, `_STEPS` times."""
+    vector, chains = f"<{lanes} x float>", range(_CHAINS)
+    call = f"call {vector} @llvm.fmuladd.v{lanes}f32"
+    return "\n".join(
+        [
+            f"declare {vector} @llvm.fmuladd.v{lanes}f32({vector}, {vector}, {vector})",
+            'define void @spin(ptr %data) "prefer-vector-width"="512" {',
+            f"%x = load {vector}, ptr %data, align 4",
+            *(f"%first{k} = load volatile {vector}, ptr %data, align 4" for k in chains),
+            "br label %loop\nloop:\n%step = phi i64 [0, %0], [%next, %loop]",
+            *(f"%old{k} = phi {vector} [%first{k}, %0], [%new{k}, %loop]" for k in chains),
+            *(f"%new{k} = {call}({vector} %x, {vector} %x, {vector} %old{k})" for k in chains),
+            f"%next = add i64 %step, 1\n%done = icmp eq i64 %next, {_STEPS}",
+            "br i1 %done, label %end, label %loop\nend:",
+            *(f"store volatile {vector} %new{k}, ptr %data, align 4" for k in chains),
+            "ret void\n}",
+        ]
+    )
+
+
+def cpu_peak(threads: int) -> float:
+    """float32 operations a second, a multiply-add being two."""
+    target = host_target(threads)
+    lanes = target.lanes(4)
+    code = support_code(_spin_code(lanes), target, ["spin"])
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.addresses["spin"])
+
+    def seconds() -> float:
+        team = [
+            threading.Thread(target=spin, args=[(ctypes.c_float * lanes)()]) for _ in range(threads)
+        ]
+        start = time.perf_counter()
+        for thread in team:
+            thread.start()
+        for thread in team:
+            thread.join()
+        return time.perf_counter() - start
+
+    return 2 * lanes * _CHAINS * _STEPS * threads / min(seconds() for _ in range(15))

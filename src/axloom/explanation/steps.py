@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from axloom.compiler.fusion.clustering import Clustering
-from axloom.explanation.recording import Recording
 from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.hardware import GpuLaunch
 from axloom.ir.expr import Read, Tensor, reads_in
@@ -16,6 +16,29 @@ from axloom.ir.graph import Compute, External, Scatter, example_count
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.work import example_arithmetic
+from axloom.options import Options
+from axloom.runtime.host import Host
+
+
+@dataclass(frozen=True)
+class Profile:
+    seconds: Mapping[Kernel | External, float]
+    host: Host
+    """Where they were measured, and so where the roofline is."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    graphs: Sequence[Clustering]
+    """In the order in which they run. One that runs twice is there twice."""
+    options: Options
+    recompilations: Sequence[str] = ()
+    profile: Profile | None = None
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 @dataclass(frozen=True)
@@ -53,7 +76,7 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
-class Boundary:
+class BoundaryReport:
     """A value that passes through memory. Kernels are numbered from 1, as they are printed."""
 
     producer: int
@@ -79,19 +102,21 @@ class Fallback:
         return f"{'library call' if self.is_library else 'fallback'}: {self.operation}"
 
 
-def describe_steps(recording: Recording) -> tuple[list[KernelReport | Fallback], list[Boundary]]:
+def describe_steps(
+    recording: Recording,
+) -> tuple[list[KernelReport | Fallback], list[BoundaryReport]]:
     """One for each step of each of its graphs."""
     described: list[KernelReport | Fallback] = []
-    boundaries: list[Boundary] = []
+    boundaries: list[BoundaryReport] = []
     seconds = recording.profile.seconds if recording.profile else {}
     kernel_numbers = itertools.count(1)
     for clustering in recording.graphs:
         steps = clustering.steps
         numbers = {step: next(kernel_numbers) for step in steps if isinstance(step, Kernel)}
-        leaving: dict[Kernel | External, dict[Boundary, None]] = defaultdict(dict)
+        leaving: dict[Kernel | External, dict[BoundaryReport, None]] = defaultdict(dict)
         for cut in clustering.boundaries:
             lines = source_lines([cut.producer, cut.reader])
-            boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
+            boundary = BoundaryReport(numbers[cut.before], numbers[cut.after], cut.reason, lines)
             leaving[cut.before][boundary] = None
         described += (
             _describe(step, leaving[step], clustering, seconds.get(step)) for step in steps
@@ -102,7 +127,7 @@ def describe_steps(recording: Recording) -> tuple[list[KernelReport | Fallback],
 
 def _describe(
     step: Kernel | External,
-    leaving: Iterable[Boundary],
+    leaving: Iterable[BoundaryReport],
     clustering: Clustering,
     seconds: float | None,
 ) -> KernelReport | Fallback:

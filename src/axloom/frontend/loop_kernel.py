@@ -11,14 +11,14 @@ from typing import Any
 from axloom.errors import ScheduleError
 from axloom.frontend.kernels.calls import Definition, Variants, call_kernel, trace_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.sizes import History
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.guards import History
+from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracing import Traced
 from axloom.ir.copying import cluster_of
 from axloom.ir.graph import Scheduled
 from axloom.ir.kernel import Cluster
 from axloom.ir.steps import Step
+from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
-from axloom.explanation.recording import Profile, Recording
 from axloom.explanation.report import Report
+from axloom.explanation.steps import Profile, Recording
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Compute
 from axloom.ir.index import hint

@@ -14,21 +14,19 @@ from axloom.errors import KernelError, ScheduleError
 from axloom.frontend.kernels.language import KernelTrace, described
 from axloom.frontend.kernels.values import Element, KernelTensor, parameter_names, refusal
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.frames import origin_of
+from axloom.frontend.numpy.guards import GuardedCall, GuardedSizes, History
 from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
-from axloom.frontend.numpy.recording.failures import Untraceable
-from axloom.frontend.numpy.recording.guards import Entry
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.origins import origin_of
-from axloom.frontend.numpy.recording.sizes import History, Sizes
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, Untraceable
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import copy_into
 from axloom.ir.copying import Copier, cluster_of, unscheduled
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, External, Origin, Scheduled, live_nodes, outside_inputs
 from axloom.ir.steps import Step
+from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
 from axloom.runtime.cpu.machines import host_target
 
@@ -129,7 +127,7 @@ LONGEST_CHAIN = 8192
 """A float32 accumulator that would take more terms than this is kept in float64 instead."""
 
 
-def fitted(node: Scheduled, sizes: Sizes) -> Scheduled | None:
+def fitted(node: Scheduled, sizes: GuardedSizes) -> Scheduled | None:
     """Sizes stay symbolic if the steps allow. None if the steps name loops that have vanished."""
     if any(part.iterations == 0 for part in node.nodes):
         return None
@@ -148,7 +146,7 @@ def fitted(node: Scheduled, sizes: Sizes) -> Scheduled | None:
         raise
 
 
-def _with_accurate_sums(node: Scheduled, sizes: Sizes) -> Scheduled:
+def _with_accurate_sums(node: Scheduled, sizes: GuardedSizes) -> Scheduled:
     target = host_target(1)
     chains = float32_chains(checked_phases(cluster_of(node), target))
     widening = [
@@ -172,7 +170,7 @@ class Variants(Jitted):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(function, replace(options, strict=True))
 
-    def _add_variant(self, args: Any, kwargs: Any) -> Entry:
+    def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
         """Where `jit` would stop compiling, the oldest variant makes room."""
         self._entries = self._entries[1 - MOST_VARIANTS :]
         del self.recompilations[:-MOST_VARIANTS]

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.values import Names, Term, refusal
+from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.operations.formulas import checked_exponent
-from axloom.frontend.numpy.recording.sizes import Sizes
 from axloom.ir.axes import point_of
 from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.combiners import Combiner
@@ -61,7 +61,7 @@ class Reduction:
 class Definitions:
     """A kernel's nodes, in order."""
 
-    def __init__(self, sizes: Sizes, origin: Origin) -> None:
+    def __init__(self, sizes: GuardedSizes, origin: Origin) -> None:
         self.nodes: list[Compute | Scheduled] = []
         self.names = Names()
         self.read_origins: dict[Expr, Origin] = {}

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from axloom import api
 from axloom.frontend.kernels.definitions import Definitions, Reduction
 from axloom.frontend.kernels.scalars import Scalars, as_index, is_integer
 from axloom.frontend.kernels.values import (
@@ -26,25 +25,25 @@ from axloom.frontend.kernels.values import (
 )
 from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.frames import origin_here
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations.operands import indices_of
-from axloom.frontend.numpy.recording.failures import Unsupported
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.origins import origin_here
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, Unsupported
+from axloom.frontend.recognition import INTRINSICS
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value, walk
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, Var, hint
+from axloom.nesting import leaves
 
 _DEEPEST = 160
 """Later passes recurse over expressions, within Python's limit."""
 _OPERATIONS = "Those are the ufuncs, such as np.rint, and np.where, np.clip and .astype."
 _REDUCTIONS: dict[Any, np.ufunc] = {
-    api.sum_over: np.add,
-    api.max_over: np.maximum,
-    api.min_over: np.minimum,
+    INTRINSICS["sum_over"]: np.add,
+    INTRINSICS["max_over"]: np.maximum,
+    INTRINSICS["min_over"]: np.minimum,
 }
 
 
@@ -62,9 +61,9 @@ class KernelTrace:
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What a call of NumPy's or axloom's gives in a kernel."""
-        if function is api.compute or function in _REDUCTIONS:
+        if function is INTRINSICS["compute"] or function in _REDUCTIONS:
             self._require_signature(function, args, kwargs)
-            if function is api.compute:
+            if function is INTRINSICS["compute"]:
                 return self.compute(*args, **kwargs)
             return self._reduce(function, *args)
         if any(isinstance(value, KernelValue) for value in leaves((args, kwargs))):

@@ -12,11 +12,11 @@ import numpy as np
 from axloom.frontend.formulas import widened
 from axloom.frontend.kernels.values import Term
 from axloom.frontend.numpy.arrays.number import Number, example_of
+from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.operations.operands import promoted, scalar_element
 from axloom.frontend.numpy.operations.reductions import combiner_of, folded_dtype
 from axloom.frontend.numpy.operations.ufuncs import choose_loop
-from axloom.frontend.numpy.recording.sizes import Sizes
-from axloom.frontend.numpy.recording.trace import ir_dtype
+from axloom.frontend.numpy.trace import ir_dtype
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
@@ -37,7 +37,7 @@ from axloom.ir.index import Atom, Index, Var, maximum, minimum, product, terms_o
 class Scalars:
     """An operand is a `Term`, or a number that is known before the kernel runs."""
 
-    def __init__(self, sizes: Sizes, read_number: Callable[[Any, Read], Expr]) -> None:
+    def __init__(self, sizes: GuardedSizes, read_number: Callable[[Any, Read], Expr]) -> None:
         self._sizes, self._read_number = sizes, read_number
 
     def term(self, operand: Any) -> Term:
@@ -154,7 +154,7 @@ def is_integer(operand: Any) -> bool:
     return type(example) is int or isinstance(example, np.signedinteger)
 
 
-def as_index(sizes: Sizes, operand: Any) -> Index | None:
+def as_index(sizes: GuardedSizes, operand: Any) -> Index | None:
     if not isinstance(operand, Term):
         if not is_integer(operand):
             return None
@@ -168,7 +168,7 @@ def as_index(sizes: Sizes, operand: Any) -> Index | None:
     return None
 
 
-def on_indices(sizes: Sizes, ufunc: np.ufunc, operands: Sequence[Any]) -> Expr | None:
+def on_indices(sizes: GuardedSizes, ufunc: np.ufunc, operands: Sequence[Any]) -> Expr | None:
     """What `ufunc` gives, if that is an index or a condition on indices."""
     if ufunc not in _ARITHMETIC and ufunc not in _COMPARISONS:
         return None
@@ -212,7 +212,7 @@ def _when(conditions: Sequence[Index], then: Expr, otherwise: Expr) -> Expr:
     return when(conditions, then, otherwise)
 
 
-def _is_small(sizes: Sizes, index: Index) -> bool:
+def _is_small(sizes: GuardedSizes, index: Index) -> bool:
     return sizes.at_most(_magnitude(index), _LARGEST)
 
 

@@ -14,7 +14,6 @@ from axloom.frontend.numpy.arrays.external import (
     has_callback,
     is_predictable,
 )
-from axloom.frontend.numpy.arrays.inputs import array_input, constant_input
 from axloom.frontend.numpy.arrays.number import (
     Number,
     code_of,
@@ -24,14 +23,13 @@ from axloom.frontend.numpy.arrays.number import (
     is_host_scalar,
     scalar_result,
 )
-from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.tracer import Tracer, array_input, constant_input
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations import lowering_of
 from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
-from axloom.frontend.numpy.recording.failures import Unsupported
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, Unsupported
 from axloom.interruptions import reraise_interruption
+from axloom.nesting import leaves, map_leaves
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 _NEED_REAL_MEMORY = {

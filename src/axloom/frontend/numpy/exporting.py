@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import ast
+import operator
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from axloom.errors import ExportError
-from axloom.frontend.numpy.arrays.inputs import constant_input
-from axloom.frontend.numpy.arrays.memory import Memory
 from axloom.frontend.numpy.arrays.number import Number
-from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.tracer import Tracer, constant_input
+from axloom.frontend.numpy.arrays.views import Memory
+from axloom.frontend.numpy.frames import origin_of, origin_of_error
+from axloom.frontend.numpy.guards import Guards, History
+from axloom.frontend.numpy.jitted import unjitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments, subject_of
-from axloom.frontend.numpy.recording.failures import Unsupported
-from axloom.frontend.numpy.recording.nesting import map_leaves
-from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
-from axloom.frontend.numpy.recording.size_guards import SizeGuards
-from axloom.frontend.numpy.recording.sizes import History
-from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
-from axloom.frontend.numpy.sharding import unjitted
+from axloom.frontend.numpy.trace import Trace, TracedInput, Unsupported, ir_dtype
 from axloom.frontend.numpy.tracing import Abandoned, trace_call
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
-from axloom.ir.index import Index, Symbol, dense_strides
+from axloom.ir.index import Index, Symbol, dense_strides, hint, is_nonnegative, maximum, minimum
+from axloom.nesting import map_leaves
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
 from axloom.shipping.tracing import Example, Request, Traced
@@ -51,7 +52,7 @@ def trace(request: Request) -> Traced:
     found = _Findings(request)
 
     class Exporting(Capture):
-        guards_type = SizeGuards
+        guards_type = ExportGuards
 
         def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
             if id(real) in found.positions:
@@ -84,7 +85,7 @@ def trace(request: Request) -> Traced:
         )
     graph, guards = (
         replace(outcome.graph, outputs=found.outputs),
-        cast(SizeGuards, outcome.trace.guards),
+        cast(ExportGuards, outcome.trace.guards),
     )
     _refuse_python_on_sizes(graph, outcome.trace, guards)
     values = guards.entry([f"return {outcome.inputs}"])(tuple(args), kwargs)
@@ -118,7 +119,7 @@ class _Findings:
         trace, position = capture.trace, self.positions[id(real)]
         example = self._request.examples[position]
         variable, shape = trace.guards.let(code), self._shape(trace, example)
-        tensor = trace.input(Input(variable), shape, real.dtype)
+        tensor = trace.input(TracedInput(variable), shape, real.dtype)
         self.arguments[tensor] = position
         memory = Memory(tensor, dense_strides(shape))
         memory.caller, memory.label = variable, example.name
@@ -144,7 +145,7 @@ class _Findings:
         for name, named in self._request.symbols.items():
             if name not in self.symbols:
                 self.symbols[name] = Symbol(
-                    cast(SizeGuards, trace.guards).size(named), named.hint, 2
+                    cast(ExportGuards, trace.guards).size(named), named.hint, 2
                 )
                 trace.sizes.used(self.symbols[name])
         return tuple(n if isinstance(n, int) else self.symbols.get(n, 1) for n in example.shape)
@@ -168,7 +169,7 @@ def _is_result(value: Any) -> bool:
     return type(value) in (Tracer, Number) or is_array(value)
 
 
-def _refuse_python_on_sizes(graph: Graph, trace: Trace, guards: SizeGuards) -> None:
+def _refuse_python_on_sizes(graph: Graph, trace: Trace, guards: ExportGuards) -> None:
     for node in flat_nodes(graph):
         for tensor in node.inputs:
             if tensor in trace.inputs and trace.inputs[tensor].variable in guards.from_sizes:
@@ -182,3 +183,104 @@ def _refuse_python_on_sizes(graph: Graph, trace: Trace, guards: SizeGuards) -> N
         raise ExportError(
             f"the trace would be wrong once {change}, and a file cannot say when.\n{_WHOLE_NUMBERS}"
         )
+
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+_TYPE_CHECK = re.compile(r"type\(v\d+\) is c\d+")
+_ARITHMETIC: dict[type, Callable[[Any, Any], Index]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+class _Inexpressible(Exception):
+    """It needs more than whole-number arithmetic on the named sizes."""
+
+
+class ExportGuards(Guards):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conditions: dict[tuple[str, Index], str] = {}
+        self.inexpressible: list[str] = []
+        """What each guard that is no condition is there for."""
+        self.from_sizes: dict[str, Symbol | ast.expr] = {}
+        """The variables that follow from the sizes, each with its definition."""
+
+    def size(self, named: Symbol) -> str:
+        """A variable for it."""
+        variable = super().let(f"({named.hint}, {named.name!r})[0]")
+        self.from_sizes[variable] = named
+        return variable
+
+    def index_of(self, variable: str) -> Index | None:
+        try:
+            return self._index(ast.Name(variable))
+        except _Inexpressible:
+            return None
+
+    def let(self, code: str, change: str = "") -> str:
+        variable = super().let(code, change)
+        if self._involves_sizes(code):
+            self.from_sizes[variable] = ast.parse(code, mode="eval").body
+        return variable
+
+    def require(self, condition: str, change: str = "") -> None:
+        super().require(condition, change)
+        if self._involves_sizes(condition) and not _TYPE_CHECK.fullmatch(condition):
+            try:
+                self._note(ast.parse(condition, mode="eval").body, change)
+            except _Inexpressible:
+                self.inexpressible.append(change)
+
+    def require_same(self, variable: str, value: object, change: str = "") -> None:
+        if type(value) is int and variable in self.from_sizes:
+            self.require(f"{variable} == {value}", change)
+        else:
+            super().require_same(variable, value, change)
+
+    def _involves_sizes(self, code: str) -> bool:
+        return not self.from_sizes.keys().isdisjoint(_VARIABLE.findall(code))
+
+    def _note(self, test: ast.expr | Symbol, change: str) -> None:
+        """The guard holds for the example, which therefore says which way each test goes."""
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return self._note(operand, change)
+            case ast.Name(variable) if variable in self.from_sizes:
+                return self._note(self.from_sizes[variable], change)
+            case ast.Compare(left, [ast.Eq() | ast.NotEq()], [right]):
+                gap = self._index(left) - self._index(right)
+                condition = "!=" if hint(gap) else "==", gap
+            case ast.Compare(left, [ast.Lt() | ast.GtE() | ast.Gt() | ast.LtE() as sign], [right]):
+                gap = self._index(left) - self._index(right)
+                margin = gap if isinstance(sign, ast.Lt | ast.GtE) else -gap
+                condition = ">=", margin if hint(margin) >= 0 else -1 - margin
+            case _:
+                raise _Inexpressible
+        self.conditions.setdefault(condition, f"\n  (otherwise {change})")
+
+    def _index(self, code: ast.expr | Symbol) -> Index:
+        match code:
+            case Symbol():
+                return code
+            case ast.Constant(int(value)):
+                return int(value)
+            case ast.Name(name) if name in self.from_sizes:
+                return self._index(self.from_sizes[name])
+            case ast.Name(name) if type(self._namespace.get(name)) is int:
+                return int(self._namespace[name])
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._index(operand)
+            case ast.Call(ast.Name("min"), [left, right]):
+                return minimum(self._index(left), self._index(right))
+            case ast.Call(ast.Name(name), [operand]) if self._namespace.get(name) is abs:
+                return maximum(self._index(operand), -self._index(operand))
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                operands = self._index(left), self._index(right)
+                divides = isinstance(sign, ast.FloorDiv | ast.Mod)
+                if not divides or is_nonnegative(operands[1] - 1):
+                    return _ARITHMETIC[type(sign)](*operands)
+        raise _Inexpressible

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
+import numpy as np
+from numpy._core import _ufunc_config
+
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.errors import EscapedTracerError, FallbackError, FallbackWarning
-from axloom.frontend.frameworks import holds_torch
-from axloom.frontend.numpy.error_settings import WarningFilters, error_state, has_error_handling
+from axloom.frontend.numpy.frames import origin_of
+from axloom.frontend.numpy.guards import MISS, GuardedCall, Guards, History
 from axloom.frontend.numpy.objects.capture import Inlined
-from axloom.frontend.numpy.recording.failures import Untraceable, words_of
-from axloom.frontend.numpy.recording.guards import MISS, Entry, Guards
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.origins import origin_of
-from axloom.frontend.numpy.recording.sizes import History
-from axloom.frontend.numpy.rerunning import (
-    may_fail_after_drawing,
-    restore_generators,
-    saved_generators,
-)
+from axloom.frontend.numpy.objects.known import acts_on_errors
+from axloom.frontend.numpy.trace import Untraceable, words_of
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.recognition import holds_torch
 from axloom.interruptions import reraise_interruption
+from axloom.ir.axes import can_raise
 from axloom.ir.checks import with_unused_checked
-from axloom.ir.graph import External, Origin
+from axloom.ir.graph import Compute, External, Graph, Origin
+from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.numpy_host import NumpyHost
@@ -51,7 +50,7 @@ class Jitted(Inlined):
         self.options, self.history = options, History()
         self.recompilations: list[str] = []
         self.origin = origin_of(function)
-        self._entries: tuple[Entry, ...] = ()
+        self._entries: tuple[GuardedCall, ...] = ()
         self._latest: Guards | None = None
         self._warned: set[str] = set()
         self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
@@ -84,7 +83,7 @@ class Jitted(Inlined):
             outcome.failure.way_out = _FOR_TORCH
         return outcome
 
-    def _call_anew(self, tried: Sequence[Entry], args: Any, kwargs: Any) -> Any:
+    def _call_anew(self, tried: Sequence[GuardedCall], args: Any, kwargs: Any) -> Any:
         with compilation_lock:
             is_stale = self._entries is not tried
             entry = None if is_stale else self._add_variant(args, kwargs)
@@ -98,7 +97,7 @@ class Jitted(Inlined):
             )
         return result
 
-    def _add_variant(self, args: Any, kwargs: Any) -> Entry:
+    def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
         if len(self._entries) >= MOST_VARIANTS:
             reason = f"it has been traced {MOST_VARIANTS} times, last as {self.recompilations[-1]}"
             way_out = "Pass what changes as an array, or keep it fixed."
@@ -181,7 +180,7 @@ class Jitted(Inlined):
         run = self._in_numpy(outcome.failure, may_raise=outcome.error is not None)
         return [f"return {outcome.trace.guards.constant(run)}(args, kwargs)"]
 
-    def _in_numpy(self, failure: Untraceable, may_raise: bool = False) -> Entry:
+    def _in_numpy(self, failure: Untraceable, may_raise: bool = False) -> GuardedCall:
         """If the code `may_raise` in NumPy too, the warning waits until it has not."""
         if self.options.strict:
             raise refusal(self.origin.operation, failure)
@@ -225,3 +224,64 @@ def refusal(name: str, failure: Untraceable) -> FallbackError:
 def _message(heading: str, failure: Untraceable) -> str:
     origin = failure.origin
     return f"{heading}: {failure.reason}\n{origin.quoted}\n{failure.way_out}"
+
+
+def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, MethodType) and type(function.__func__) is Jitted:
+        return MethodType(function.__func__.__wrapped__, function.__self__)
+    return function.__wrapped__ if type(function) is Jitted else function
+
+
+error_state: Callable[[], object] = vars(_ufunc_config)["_extobj_contextvar"].get
+"""An object that `np.errstate` and `np.seterr` replace. `np.geterr` is too slow for every call."""
+_NUMPYS_WORDS = re.compile("encountered|divide|overflow|underflow|invalid|slice|freedom")
+
+
+@functools.lru_cache(maxsize=16)
+def has_error_handling(state: object) -> bool:
+    """`state` is what `error_state` gives now."""
+    return acts_on_errors(np.geterr().values())
+
+
+class WarningFilters:
+    """Remembers the last filters under which NumPy's RuntimeWarnings were not errors."""
+
+    harmless: list[Any] | None = None
+
+    def raise_numpys(self) -> bool:
+        filters = list(warnings.filters)
+        for action, message, category, module, line in filters:
+            if not issubclass(RuntimeWarning, category):
+                continue
+            may_match = not message or message.match("") or _NUMPYS_WORDS.search(message.pattern)
+            if action == "error" and may_match:
+                return True
+            if not (message or module or line):
+                break
+        self.harmless = filters
+        return False
+
+
+def may_fail_after_drawing(graph: Graph) -> bool:
+    """Saving a legacy generator is slow. A lone draw checks its arguments before it draws."""
+    return sum(not isinstance(node, Compute) or can_raise(node) for node in graph.nodes) > 1
+
+
+def saved_generators(*methods: Any) -> list[tuple[Any, Any]]:
+    """Each random generator that has one of these methods, with its state."""
+    return [
+        (each, each.get_state(False) if _is_legacy(each) else each.bit_generator.state)
+        for each in {method.__self__ for method in methods}
+    ]
+
+
+def restore_generators(saved: Sequence[tuple[Any, Any]]) -> None:
+    for generator, state in saved:
+        if _is_legacy(generator):
+            generator.set_state(state)
+        else:
+            generator.bit_generator.state = state
+
+
+def _is_legacy(generator: Any) -> bool:
+    return type(generator) is np.random.RandomState

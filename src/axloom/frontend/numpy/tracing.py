@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from axloom.errors import EscapedTracerError
+from axloom.frontend.numpy.arrays.number import Number
+from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import (
+    Broadcast,
+    Memory,
+    View,
+    common_order,
+    strides_in_order,
+)
 from axloom.frontend.numpy.dispatch import dispatch
-from axloom.frontend.numpy.objects.capture import Capture
-from axloom.frontend.numpy.recording.failures import Untraceable, words_of
-from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
-from axloom.frontend.numpy.recording.sizes import History
-from axloom.frontend.numpy.recording.trace import Trace
-from axloom.frontend.numpy.results import Results
+from axloom.frontend.numpy.frames import origin_of, origin_of_error
+from axloom.frontend.numpy.guards import History
+from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.capture import Capture, Captured
+from axloom.frontend.numpy.objects.overlaps import guard_writing
+from axloom.frontend.numpy.objects.proxy import Proxy, assignments
+from axloom.frontend.numpy.operations.indexing import Selection
+from axloom.frontend.numpy.trace import Trace, Untraceable, words_of
 from axloom.interruptions import interruptible, reraise_interruption
-from axloom.ir.graph import Graph
+from axloom.ir.builder import Point
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph, Origin
+from axloom.nesting import leaves
 
 
 @dataclass(frozen=True)
@@ -114,3 +131,120 @@ def _arguments(
         [argument(value, f"args[{k}]", names[k]) for k, value in enumerate(args)],
         {name: argument(value, f"kwargs[{name!r}]", name) for name, value in kwargs.items()},
     )
+
+
+class Results:
+    def __init__(self, capture: Capture, returned: Any) -> None:
+        self.outputs: list[Tensor] = []
+        self.lines: list[str] = []
+        """Statements that follow the kernels, whose results are in the list `outputs`."""
+        self._capture, self._trace, self._guards = capture, capture.trace, capture.guards
+        self._trace.build.origin = Origin("return")
+        self._names = {id(found.stand_in): found.variable for found in capture.seen.values()}
+        self._wholes: dict[Memory, str] = {}
+        capture.refuse_rebinding()
+        capture.require_distinct()
+        stores = self._stores()
+        given = [returned, *(value for _, value in stores)]
+        tracers = {id(value): value for value in leaves(given) if type(value) is Tracer}
+        self._sharers = collections.Counter(tracer.memory for tracer in tracers.values())
+        arrays = [found for found in capture.seen.values() if type(found.stand_in) is Tracer]
+        written = [found for found in arrays if _is_written(found)]
+        guard_writing(self._trace, written, [found for found in arrays if not _is_written(found)])
+        for found in written:
+            self._write_back(found)
+        self.has_stores = bool(stores) or any(found.stand_in.memory.is_written for found in arrays)
+        for statement, value in stores:
+            self.lines.append(statement.format(self._code(value)))
+        self.lines.append(f"return {self._code(returned)}")
+
+    def _stores(self) -> list[tuple[str, Any]]:
+        """A statement with a gap for its value, for each attribute and item that was assigned."""
+        stores = [
+            (f"object.__setattr__({found.variable}, {self._guards.constant(name)}, {{}})", value)
+            for found in self._capture.seen.values()
+            if type(found.stand_in) is Proxy
+            for name, value in assignments(found.stand_in).items()
+        ]
+        for found, before in self._capture.containers:
+            after = found.stand_in
+            keys, old_keys = (
+                range(len(c)) if type(c) is list else list(c) for c in (after, before)
+            )
+            if keys != old_keys:
+                way_out = "Return the new items, and store them outside the function."
+                self._trace.give_up(f"it adds to or removes from {found.label}", way_out)
+            stores += [
+                (f"{found.variable}[{self._guards.constant(key)}] = {{}}", after[key])
+                for key in old_keys
+                if after[key] is not before[key]
+            ]
+        return stores
+
+    def _write_back(self, found: Captured) -> None:
+        whole = found.stand_in.tensor
+        (target,) = (
+            t for t, given in self._trace.inputs.items() if given.variable == found.variable
+        )
+        if whole is not target:
+            self._trace.build.update(target, whole)
+
+    def _code(self, value: Any) -> str:
+        kind = type(value)
+        if id(value) in self._names:
+            return self._names[id(value)]
+        if kind is Number:
+            return str(value.variable)
+        if kind is Tracer:
+            code = self._array(value)
+        elif kind in (tuple, list) or known.is_plain_named_tuple(kind):
+            items = "".join(f"{self._code(item)}, " for item in value)
+            code = f"[{items}]" if kind is list else f"({items})"
+            code = code if kind in (tuple, list) else f"{self._guards.constant(kind)}._make({code})"
+        elif kind in (dict, collections.OrderedDict):
+            items = ", ".join(
+                f"{self._code(key)}: {self._code(item)}" for key, item in value.items()
+            )
+            code = f"{{{items}}}" if kind is dict else f"{self._guards.constant(kind)}({{{items}}})"
+        elif kind is np.ndarray and not value.dtype.hasobject:
+            code = f"{self._guards.constant(value)}.copy('K')"
+        elif known.is_constant(value) or known.needs_no_stand_in(value):
+            return self._guards.constant(value)
+        else:
+            way_out = "Return arrays and numbers, in tuples, lists, dicts or objects."
+            self._trace.give_up(f"it returns or stores a {kind.__name__}", way_out)
+        self._names[id(value)] = name = f"r{len(self.lines)}"
+        self.lines.append(f"{name} = {code}")
+        return name
+
+    def _array(self, x: Tracer) -> str:
+        """Views share memory with the caller's arrays and with each other, as they do in NumPy."""
+        memory, tensor = x.memory, x.tensor
+        is_stretched = any(type(view) is Broadcast for view in x.views)
+        is_shared = memory.caller or self._sharers[memory] > 1 or is_stretched or not x.is_writable
+        if x.is_scalar or not is_shared:
+            return self._output(tensor, x.steps) + "[()]" * x.is_scalar
+        if memory not in self._wholes:
+            self._wholes[memory] = memory.caller or self._output(memory.tensor, memory.strides)
+        return self._replayed(self._wholes[memory], x.views)
+
+    def _replayed(self, code: str, views: Sequence[View]) -> str:
+        for view in views:
+            if isinstance(view, Selection):
+                keys = (self._output(t, ()) + "[()]" if t else ":" for t in view.indices)
+                code = f"{code}[{', '.join(keys)}, ...]"
+            else:
+                code = view.replay(self._trace, code)
+        return code
+
+    def _output(self, tensor: Tensor, steps: Point) -> str:
+        shape = tensor.shape
+        strides = strides_in_order(shape, common_order(len(shape), [(shape, steps)]))
+        is_ready = tensor.strides == strides and tensor not in self._trace.inputs
+        is_ready = is_ready and tensor not in self.outputs
+        self.outputs.append(tensor if is_ready else self._trace.build.pin(tensor, strides))
+        return f"outputs[{len(self.outputs) - 1}]"
+
+
+def _is_written(found: Captured) -> bool:
+    return bool(found.stand_in.memory.is_written or found.stand_in.memory.is_spoiled)

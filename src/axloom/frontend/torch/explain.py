@@ -14,8 +14,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from axloom import pipeline
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.errors import DeviceError, FallbackError, ShardingError
-from axloom.explanation.recording import Profile, Recording, name_of
 from axloom.explanation.report import Report
+from axloom.explanation.steps import Profile, Recording, name_of
 from axloom.frontend.torch.aot import aot_backend
 from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost

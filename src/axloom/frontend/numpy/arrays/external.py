@@ -12,14 +12,13 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.recording.failures import Unsupported, require
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, TracedInput, Unsupported, ir_dtype, require
 from axloom.interruptions import reraise_interruption
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, dense_strides, hint, product, size_value
+from axloom.nesting import leaves, map_leaves
 
 _KEEPING_EXTENTS = {
     *(np.sort, np.argsort, np.partition, np.argpartition, np.searchsorted, np.digitize, np.interp),
@@ -100,7 +99,7 @@ def random_draw(
             require(type(example) not in (int, float), "it gives a Python number")
             trace.draws.append(variable)
             draw = trace.build.input(f"x{len(trace.inputs)}", (), DType.OPAQUE)
-            trace.inputs[draw] = Input(variable)
+            trace.inputs[draw] = TracedInput(variable)
             reason = "it draws new random numbers at each call"
             return _external(trace, operator.call, (draw, *args), kwargs, example, True, reason)
         except Exception as error:

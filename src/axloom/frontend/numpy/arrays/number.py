@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.recording.origins import origin_here
-from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
+from axloom.frontend.numpy.frames import origin_here
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
 from axloom.ir.expr import Expr, index_value
 from axloom.ir.index import Index, hint
 
@@ -60,7 +60,7 @@ class Number:
             code = trace.guards.call(np.array, f"{self.variable}, {trace.guards.constant(dtype)}")
             change = f"{self.label} no longer fits in {dtype}"
             variable = trace.guards.let(code, change)
-            source = Input(variable, lambda: np.array(self.fixed(), dtype))
+            source = TracedInput(variable, lambda: np.array(self.fixed(), dtype))
             self._elements[dtype] = trace.input(source, (), dtype)[()]
         return self._elements[dtype]
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
-from axloom.frontend.numpy.recording.failures import Unsupported
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.guards import GuardedSizes
+from axloom.frontend.numpy.trace import Trace, Unsupported, require
 from axloom.frontend.rearranging import permuted, reshaped
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin
-from axloom.ir.index import Index
+from axloom.ir.index import Index, dense_strides, hint, product
 
 
 class View:
@@ -37,13 +37,13 @@ class Span:
     step: int = 1
 
 
-Entry: TypeAlias = "Span | Index | None"
+AxisKey: TypeAlias = "Span | Index | None"
 """What becomes of one axis: a slice of it or one position. None adds an axis."""
 
 
 @dataclass(frozen=True)
 class Slice(View):
-    entries: tuple[Entry, ...]
+    entries: tuple[AxisKey, ...]
 
     @property
     def shape(self) -> Point:
@@ -80,7 +80,7 @@ class Slice(View):
     def replay(self, trace: Trace, base: str) -> str:
         code = trace.sizes.code
 
-        def text(entry: Entry) -> str:
+        def text(entry: AxisKey) -> str:
             if not isinstance(entry, Span):
                 return "None" if entry is None else code(entry)
             if entry.count == 0:
@@ -198,3 +198,101 @@ class Annotated(View):
 
     def replay(self, trace: Trace, base: str) -> str:
         return base
+
+
+@dataclass(eq=False)
+class Memory:
+    tensor: Tensor
+    strides: Point
+    is_layout_certain: bool = True
+    """False where NumPy might have chosen other strides."""
+    caller: str | None = None
+    """The guards' variable for the caller's array, if this is one."""
+    label: str = "a constant"
+    """Where the caller's array was found."""
+    is_snapshot: bool = False
+    """Whether it copies a real array, which a write would not reach."""
+    twins: list[Memory] = field(default_factory=list)
+    """Those that, for all that is known of the layout, NumPy may have made views of this one."""
+    is_spoiled: bool = False
+    """Whether a twin has been written, so that these contents are in doubt."""
+    is_written: bool = False
+
+    def read(self, build: GraphBuilder, views: Sequence[View]) -> list[Tensor]:
+        """The contents, and what each view in turn makes of them."""
+        tensors = [self.tensor]
+        for view in views:
+            tensors.append(view.read(build, tensors[-1]))
+        return tensors
+
+    def write(self, build: GraphBuilder, views: tuple[View, ...], value: Tensor) -> None:
+        require(not self.is_snapshot, "it writes to an array that is not traced")
+        whole = value
+        for view, base in zip(views[::-1], self.read(build, views[:-1])[::-1]):
+            whole = view.write(build, base, whole)
+        self.tensor, self.is_written = whole, True
+        for twin in self.twins:
+            twin.is_spoiled |= twin is not self
+
+    def entangle(self, copy: Memory) -> None:
+        self.twins = copy.twins = self.twins or [self]
+        self.twins.append(copy)
+
+
+def strides_in_order(shape: Shape, order: Sequence[int]) -> Point:
+    """Dense strides, where `order` lists the axes from the outermost to the innermost."""
+    strides = dict(zip(order, dense_strides(shape[axis] for axis in order)))
+    return tuple(strides[axis] for axis in range(len(shape)))
+
+
+def common_order(rank: int, operands: Sequence[tuple[Shape, Shape]]) -> list[int]:
+    """The order "K" for operands given as (shape, strides). Where they disagree, "C" wins."""
+    steps = [
+        [0] * (rank - len(shape)) + [abs(hint(s)) * (n != 1) for n, s in zip(shape, strides)]
+        for shape, strides in operands
+    ]
+    inner_first: list[int] = []
+    for axis in reversed(range(rank)):
+        place = len(inner_first)
+        for position in reversed(range(place)):
+            other = inner_first[position]
+            votes = [step[axis] < step[other] for step in steps if step[axis] and step[other]]
+            if not all(votes):
+                break
+            if votes:
+                place = position
+        inner_first.insert(place, axis)
+    return inner_first[::-1]
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    """Whether the axes are in C order, with or without gaps."""
+    steps = [abs(hint(stride)) for extent, stride in zip(shape, strides) if extent != 1]
+    return 0 not in steps and steps == sorted(steps, reverse=True)
+
+
+def is_contiguous(sizes: GuardedSizes, shape: Shape, strides: Shape) -> bool:
+    wanted = zip(shape, strides, dense_strides(shape))
+    return 0 in shape or all(n == 1 or sizes.equal(stride, dense) for n, stride, dense in wanted)
+
+
+def reshaped_strides(sizes: GuardedSizes, shape: Shape, strides: Shape, new: Shape) -> Point | None:
+    """The strides of the view that a reshape gives, or None if it copies."""
+    if 0 in shape:
+        return dense_strides(new)
+    old = [(extent, stride) for extent, stride in zip(shape, strides) if extent != 1]
+    result: list[Index] = []
+    span: Index = 1
+    unit: Index = 1
+    run: list[Index] = []
+    for extent in reversed(new):
+        if extent != 1 and sizes.equal(product(run), span):
+            (span, unit), run = old.pop(), []
+        result.append(unit * product(run))
+        run.append(extent)
+        while not sizes.at_most(product(run), span):
+            outer, stride = old.pop()
+            if not sizes.equal(stride, unit * span):
+                return None
+            span *= outer
+    return tuple(result[::-1])

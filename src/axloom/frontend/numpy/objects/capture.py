@@ -19,17 +19,15 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.arrays.inputs import array_input
 from axloom.frontend.numpy.arrays.number import Number
-from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.tracer import Tracer, array_input
+from axloom.frontend.numpy.frames import TracedGlobals
+from axloom.frontend.numpy.guards import Guards
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.handlers import Handlers
 from axloom.frontend.numpy.objects.proxy import Proxy, Subject
 from axloom.frontend.numpy.objects.substitutes import Substitutes
-from axloom.frontend.numpy.recording.failures import Unsupported
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.origins import TracedGlobals
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, Unsupported
 
 _LARGEST_TABLE = 256
 """A captured integer array up to this size may steer the code. Its contents are then guarded."""
@@ -62,7 +60,8 @@ class Capture:
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.guards = trace, trace.guards
-        self.substitutes = Substitutes(self)
+        self.substitutes = Substitutes(trace, self.value)
+        self.if_called = self.substitutes.if_called
         self.seen: dict[int, Captured] = {}
         """Whatever has an identity that matters, by the real object's id."""
         self.handlers = Handlers(trace, self.seen)
@@ -301,7 +300,7 @@ class _Globals(TracedGlobals):
     def __missing__(self, name: str) -> Any:
         if name not in self._given:
             self._given[name] = self._find(name)
-        return self._capture.substitutes.if_called(self._given[name], sys._getframe(1))
+        return self._capture.if_called(self._given[name], sys._getframe(1))
 
     def rebound(self) -> list[str]:
         """Not those updated in place: `x += 1` assigns an array to its own name."""

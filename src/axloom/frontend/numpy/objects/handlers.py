@@ -14,10 +14,9 @@ from typing import Any
 
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.frames import TracedGlobals, origin_of_error
 from axloom.frontend.numpy.objects import known
-from axloom.frontend.numpy.recording.failures import Untraceable, words_of
-from axloom.frontend.numpy.recording.origins import TracedGlobals, origin_of_error
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, Untraceable, words_of
 from axloom.interruptions import is_interruption, reraise_interruption, was_raised_by_a_statement
 
 _WAY_OUT = "Move that `try` out of the jitted function."

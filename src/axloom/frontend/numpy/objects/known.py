@@ -7,7 +7,7 @@ import enum
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import EllipsisType, FunctionType, NoneType, NotImplementedType
 from typing import Any
 
@@ -105,6 +105,10 @@ def needs_no_stand_in(value: Any) -> bool:
 def is_numpy_function(value: Any) -> bool:
     dispatches = type(value) is type(np.sum) and value.__module__.split(".")[0] == "numpy"
     return dispatches or id(value) in _NUMPY_FUNCTIONS
+
+
+def acts_on_errors(modes: Iterable[object]) -> bool:
+    return any(mode not in ("ignore", "warn", None) for mode in modes)
 
 
 def is_random_draw(value: Any) -> bool:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from axloom.frontend.numpy.objects.capture import Captured
-from axloom.frontend.numpy.objects.mapped_files import at_file_addresses
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace
+from axloom.runtime.mappings import Memory, file_addresses, may_be_in_a_file
 
 _MOST_PAIRS_EACH = 8
 """With more pairs than this for each array, sorting by address is cheaper than trying them."""
@@ -106,3 +108,38 @@ def _overlaps_itself(array: Any) -> bool:
 def _axes(array: Any) -> list[tuple[int, int]]:
     """The length of each stride, with its extent, innermost first."""
     return sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1)
+
+
+def at_file_addresses(arrays: list[Any], written: int) -> list[Any]:
+    """Arrays that overlap by address wherever one of the first `written` shares bytes with another.
+
+    They must never be read.
+    """
+    for array in arrays[:written]:
+        base = array.base
+        is_numpys = base is None or (type(base) is np.ndarray and base.base is None)
+        if not is_numpys and (memory := _memory(array)) and may_be_in_a_file(memory):
+            return _moved(arrays)
+    return arrays
+
+
+def _moved(arrays: list[Any]) -> list[Any]:
+    memories = {position: each for position, x in enumerate(arrays) if (each := _memory(x))}
+    moved = arrays.copy()
+    for position, address in file_addresses(memories).items():
+        interface = arrays[position].__array_interface__ | {"data": (address, True)}
+        moved[position] = np.asarray(SimpleNamespace(__array_interface__=interface))
+    return moved
+
+
+def _memory(array: Any) -> Memory | None:
+    """None if it is on the heap."""
+    holder = owner = array
+    while isinstance(owner, (np.ndarray, memoryview)):
+        holder, owner = (holder, owner.obj) if type(owner) is memoryview else (owner, owner.base)
+        if type(owner).__name__ == "DummyArray":  # From `as_strided`.
+            owner = vars(owner)["base"]
+    if owner is None or isinstance(owner, (bytes, bytearray)) or not array.size:
+        return None
+    address = array.__array_interface__["data"][0]
+    return (owner, len(owner), address) if isinstance(owner, mmap.mmap) else (holder, 0, address)

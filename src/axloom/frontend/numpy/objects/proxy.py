@@ -8,21 +8,36 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from axloom.frontend.numpy.recording.origins import loads_an_attribute
-
-if TYPE_CHECKING:
-    from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.frames import loads_an_attribute
+from axloom.frontend.numpy.guards import Guards
+from axloom.frontend.numpy.objects.handlers import Handlers
+from axloom.frontend.numpy.trace import Trace
 
 _MISSING = object()
+
+
+class Captor(Protocol):
+    """The part of `Capture` that a proxy uses to make stand-ins for what is reached through it."""
+
+    trace: Trace
+    guards: Guards
+    handlers: Handlers
+    if_called: Callable[..., Any]
+
+    def value(self, real: Any, code: str, label: str) -> Any: ...
+
+    def proxy(self, real: Any, variable: str, label: str, is_new: bool) -> Any: ...
+
+    def lacks(self, variable: str, name: str, label: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class Subject:
     """The real object behind a proxy."""
 
-    capture: Capture
+    capture: Captor
     real: Any
     variable: str
     label: str
@@ -110,7 +125,7 @@ class Proxy:
             return subject.kind() if loads_an_attribute(frame) else type(subject.real)
         written = assignments(self)
         found = written[name] if name in written else subject.attribute(self, name)
-        return subject.capture.substitutes.if_called(found, frame)
+        return subject.capture.if_called(found, frame)
 
     def __setattr__(self, name: str, value: Any) -> None:
         subject = subject_of(self)

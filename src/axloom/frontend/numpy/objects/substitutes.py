@@ -9,33 +9,28 @@ import operator
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
-from axloom import api
 from axloom.frontend.numpy.arrays.external import random_draw
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, size_number
-from axloom.frontend.numpy.arrays.shaped import Shaped
-from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.error_settings import acts_on_errors
+from axloom.frontend.numpy.arrays.tracer import Shaped, Tracer
+from axloom.frontend.numpy.frames import callee_around, loads_a_callee, next_attribute
 from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.known import acts_on_errors
 from axloom.frontend.numpy.objects.proxy import Proxy, Super, subject_of
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.origins import callee_around, loads_a_callee, next_attribute
-
-if TYPE_CHECKING:
-    from axloom.frontend.numpy.objects.capture import Capture
+from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.recognition import INTRINSICS
+from axloom.nesting import leaves
 
 _FIXED_MODULES = ("numpy", "math", "operator", "itertools", "axloom")
-_OWN_OPERATIONS = set(
-    map(id, (api.barrier, api.shard, api.compute, api.sum_over, api.max_over, api.min_over))
-)
+_INTRINSICS = set(map(id, INTRINSICS.values()))
 
 
 class Substitutes:
-    def __init__(self, capture: Capture) -> None:
-        self._capture, self._trace = capture, capture.trace
+    def __init__(self, trace: Trace, stand_in: Callable[[Any, str, str], Any]) -> None:
+        self._trace, self._stand_in = trace, stand_in
         replaced: dict[Any, Any] = {
             len: self._len,
             isinstance: _isinstance,
@@ -45,8 +40,8 @@ class Substitutes:
             np.errstate: self._errstate,
         }
         replaced[math.prod] = lambda items, start=1: functools.reduce(operator.mul, items, start)
-        replaced[api.jit] = lambda fn=None, /, **options: fn or (lambda inner: inner)
-        replaced[api.kernel] = self._kernel
+        replaced[INTRINSICS["jit"]] = lambda fn=None, /, **options: fn or (lambda inner: inner)
+        replaced[INTRINSICS["kernel"]] = self._kernel
         replaced |= dict.fromkeys((copy.copy, copy.deepcopy), self._copy)
         for name, function in known.SUBSCRIPTED.items():
             replaced[getattr(np, name)] = _Subscripted(
@@ -59,12 +54,12 @@ class Substitutes:
         if id(real) not in self._made:
             if known.needs_no_stand_in(real):
                 return real
-            if known.is_numpy_function(real) or id(real) in _OWN_OPERATIONS:
+            if known.is_numpy_function(real) or id(real) in _INTRINSICS:
                 made: Any = functools.partial(self._trace.call, real)
             elif type(real) is BuiltinFunctionType and real.__self__ is math:
                 made = self._on_numbers(real)
             elif type(real) is ModuleType and real.__name__.split(".")[0] in _FIXED_MODULES:
-                made = _FixedModule(self._capture, real)
+                made = _FixedModule(self, real)
             else:
                 return None
             if callable(made):
@@ -126,7 +121,7 @@ class Substitutes:
         return self._trace.call(np.empty, shape, dtype)
 
     def _kernel(self, fn: Any = None, /, **options: Any) -> Any:
-        return self._kernel if fn is None else api.kernel(fn).called_in(self._trace, fn)
+        return self._kernel if fn is None else INTRINSICS["kernel"](fn).called_in(self._trace, fn)
 
     def _len(self, value: Any) -> Any:
         is_array = issubclass(type(value), Shaped) and value.extents
@@ -155,23 +150,24 @@ class _Subscripted:
 class _FixedModule:
     """A library that nobody rebinds, so that its functions need no guards."""
 
-    def __init__(self, capture: Capture, module: ModuleType) -> None:
-        vars(self).update(_capture=capture, _module=module, __name__=module.__name__)
+    def __init__(self, substitutes: Substitutes, module: ModuleType) -> None:
+        vars(self).update(_substitutes=substitutes, _module=module, __name__=module.__name__)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return ModuleType
 
     def __getattr__(self, name: str) -> Any:
-        capture, real = self._capture, getattr(self._module, name)
-        found = real if known.is_constant(real) else capture.substitutes.of(real)
+        substitutes, real = self._substitutes, getattr(self._module, name)
+        found = real if known.is_constant(real) else substitutes.of(real)
         if found is None and real is not None:
-            code = f"{capture.guards.constant(self._module)}.{name}"
-            found = capture.value(real, code, f"{self.__name__}.{name}")
-        return capture.substitutes.if_called(found, sys._getframe(1))
+            code = f"{substitutes._trace.guards.constant(self._module)}.{name}"
+            found = substitutes._stand_in(real, code, f"{self.__name__}.{name}")
+        return substitutes.if_called(found, sys._getframe(1))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._capture.trace.give_up(f"it changes {self.__name__}", "Do that outside the function.")
+        way_out = "Do that outside the function."
+        self._substitutes._trace.give_up(f"it changes {self.__name__}", way_out)
 
 
 def _type(*args: Any) -> Any:

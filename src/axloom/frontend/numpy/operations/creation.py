@@ -22,12 +22,11 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import astype, laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, ir_dtype, require
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, const, index_value, when
 from axloom.ir.index import ceil_div
+from axloom.nesting import leaves
 
 
 @lowers(np.full, constructs=True)

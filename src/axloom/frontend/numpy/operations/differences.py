@@ -10,8 +10,7 @@ from axloom.frontend.numpy.arrays.number import is_host_scalar
 from axloom.frontend.numpy.operations.joining import along
 from axloom.frontend.numpy.operations.operands import as_array, axes_of, axis_of, converted
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, require
 from axloom.frontend.rearranging import replaced
 
 

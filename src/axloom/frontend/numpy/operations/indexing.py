@@ -12,7 +12,7 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import Entry, Slice, Span, View, stretched
+from axloom.frontend.numpy.arrays.views import AxisKey, Slice, Span, View, stretched
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -29,8 +29,7 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.operations.ufuncs import loop_dtypes
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, require
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
@@ -141,7 +140,7 @@ def _expanded(parts: list[Any], rank: int) -> list[Any]:
 
 
 def _sliced(x: Tracer, parts: Sequence[Any]) -> Tracer:
-    entries: list[Entry] = []
+    entries: list[AxisKey] = []
     extents = iter(x.extents)
     for part in parts:
         if part is None:

@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from axloom import api
-from axloom.frontend.numpy.arrays.layouts import is_contiguous, strides_in_order
-from axloom.frontend.numpy.arrays.memory import Memory
 from axloom.frontend.numpy.arrays.number import example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import Annotated
+from axloom.frontend.numpy.arrays.views import Annotated, Memory, is_contiguous, strides_in_order
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -26,8 +23,8 @@ from axloom.frontend.numpy.operations.operands import (
     write_where,
 )
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, require
+from axloom.frontend.recognition import INTRINSICS
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor, select
 from axloom.ir.index import hint
@@ -245,7 +242,7 @@ def putmask(trace: Trace, a: Any, mask: Any, values: Any) -> None:
     copyto(trace, a, values, "safe", chosen)
 
 
-@lowers(api.barrier)
+@lowers(INTRINSICS["barrier"])
 def barrier(trace: Trace, x: Any) -> Any:
     """`x` itself, as outside a trace, so the barrier is around all the memory that it views."""
     require(isinstance(x, Tracer), "it takes one array")
@@ -255,7 +252,7 @@ def barrier(trace: Trace, x: Any) -> Any:
     return x
 
 
-@lowers(api.shard)
+@lowers(INTRINSICS["shard"])
 def shard(trace: Trace, x: Any, *mesh_dims: str | None) -> Any:
     require(isinstance(x, Tracer), "it takes one array")
     if problem := fault_in(mesh_dims, len(x.extents), "the tensor"):

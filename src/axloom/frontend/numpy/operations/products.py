@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom.frontend.formulas import mul, widened
-from axloom.frontend.numpy.arrays.layouts import is_row_major
 from axloom.frontend.numpy.arrays.number import fixed
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import is_row_major
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     axes_of,
@@ -25,8 +25,7 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.operations.shapes import transposed
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, ir_dtype, require
 from axloom.frontend.rows import fold
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.formulas import widened
-from axloom.frontend.numpy.arrays.layouts import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.operations.formulas import UFUNCS
 from axloom.frontend.numpy.operations.operands import (
     as_array,
@@ -20,8 +20,7 @@ from axloom.frontend.numpy.operations.operands import (
     scalar_element,
 )
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
-from axloom.frontend.numpy.recording.failures import Unsupported, require
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, Unsupported, ir_dtype, require
 from axloom.frontend.rows import Rows, fold
 from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from axloom.frontend.numpy.arrays.layouts import reshaped_strides
 from axloom.frontend.numpy.arrays.number import example_of, size_number
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import Broadcast, Diagonal, Reshape, Transpose, Windows
+from axloom.frontend.numpy.arrays.views import (
+    Broadcast,
+    Diagonal,
+    Reshape,
+    Transpose,
+    Windows,
+    reshaped_strides,
+)
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     axes_of,
@@ -23,12 +29,11 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.nesting import map_leaves
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, require
 from axloom.frontend.rearranging import replaced, reshaped
 from axloom.ir.builder import Point
 from axloom.ir.index import product
+from axloom.nesting import map_leaves
 
 
 def transposed(x: Tracer, order: Sequence[int]) -> Tracer:

@@ -20,8 +20,7 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace, require
 from axloom.frontend.rearranging import inside, replaced, reshaped, rolled
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor, when

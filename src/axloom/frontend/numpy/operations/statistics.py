@@ -12,8 +12,7 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.operands import as_array, axes_of, converted, delivered
 from axloom.frontend.numpy.operations.reductions import as_result, rows_along
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, ir_dtype, require
 from axloom.ir.expr import call
 
 

@@ -22,8 +22,7 @@ from axloom.frontend.numpy.operations.operands import (
     write_where,
 )
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
-from axloom.frontend.numpy.recording.failures import Unsupported, require
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, Unsupported, ir_dtype, require
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, const, select
 

@@ -12,9 +12,7 @@ from torch.autograd import forward_ad
 
 from axloom.frontend.kernels.calls import KERNELS, Definition, Variants, trace_kernel
 from axloom.frontend.kernels.values import refusal
-from axloom.frontend.numpy.recording.guards import MISS
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.sizes import History
+from axloom.frontend.numpy.guards import MISS, History
 from axloom.frontend.numpy.tracing import Traced
 from axloom.frontend.torch.aten.layouts import is_compiled_for
 from axloom.frontend.torch.kernels import dynamo
@@ -26,6 +24,7 @@ from axloom.frontend.torch.kernels.tracing import (
 )
 from axloom.frontend.torch.operators.loop_kernel import Program, device_of
 from axloom.interruptions import reraise_interruption
+from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
 
 

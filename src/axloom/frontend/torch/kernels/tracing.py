@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from axloom.frontend.numpy.arrays.inputs import guarded_shape
-from axloom.frontend.numpy.arrays.memory import Memory
 from axloom.frontend.numpy.arrays.number import Number
-from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.tracer import Tracer, guarded_shape
+from axloom.frontend.numpy.arrays.views import Memory
+from axloom.frontend.numpy.guards import Guards
 from axloom.frontend.numpy.objects.capture import Capture
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.trace import Input
+from axloom.frontend.numpy.trace import TracedInput
 from axloom.frontend.torch.aten.layouts import IR_DTYPES
 from axloom.frontend.torch.aten.sizes import SymScalar
 
@@ -68,7 +67,7 @@ class TensorCapture(Capture):
         dynamic = [isinstance(extent, torch.SymInt) for extent in real.shape]
         shape = guarded_shape(trace, extents, variable, label, dynamic)
         tensor = trace.build.input(f"x{len(trace.inputs)}", shape, IR_DTYPES[real.dtype])
-        trace.inputs[tensor] = Input(variable)
+        trace.inputs[tensor] = TracedInput(variable)
         return Tracer(trace, Memory(tensor, tensor.layout))
 
     def _example(self, number: Any, label: str) -> Any:

@@ -20,8 +20,8 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from axloom.errors import ShardingError
+from axloom.frontend.numpy.guards import MISS, Guards
 from axloom.frontend.numpy.objects.known import is_constant
-from axloom.frontend.numpy.recording.guards import MISS, Guards
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.snapshot import Snapshot

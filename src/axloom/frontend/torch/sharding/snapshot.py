@@ -40,13 +40,13 @@ import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from axloom.frontend.numpy.guards import Guards
 from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import is_constant
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.nesting import leaves
 from axloom.frontend.torch.sharding.holders import current
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.interruptions import reraise_interruption
+from axloom.nesting import leaves
 
 _READ_BY_PYTORCH = "__call__", "forward", "backward", "setup_context"
 _BOOKKEEPING = frozenset(

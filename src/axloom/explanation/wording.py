@@ -1,9 +1,45 @@
-"""The page's words for the stages of fusion, and for the rules that refuse a merge."""
+"""Quantities as people read them."""
 
 from __future__ import annotations
 
+import re
+
 from axloom.compiler.fusion.patterns import Kind
 from axloom.compiler.fusion.reasons import Reason
+
+
+def format_bytes(count: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} B"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+_ATTENTION = re.compile(r"^_scaled_dot_product_\w*?attention(_for_cpu)?")
+_PREFIX = re.compile(
+    r"^_?native_(?=batch_norm|layer_norm|group_norm|dropout)|^_(safe_)?(?=(log_)?softmax)"
+)
+_SUFFIX = re.compile(r"(?<=^batch_norm)_legit\w*|(?<=^max_pool\dd)_with_indices")
+_QUOTED = re.compile(r"(?<=`)\w+(?=`)")
+
+
+def short_name(operation: str) -> str:
+    """`native_layer_norm` => `layer_norm`."""
+    return _SUFFIX.sub("", _PREFIX.sub("", _ATTENTION.sub("attention", operation)))
+
+
+def with_short_names(reason: str) -> str:
+    """The compiler's sentences put names between backticks."""
+    return _QUOTED.sub(lambda name: short_name(name[0]), reason)
+
 
 STAGE_PURPOSES = {
     "start": "Each operation starts as a pattern of its own.",

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from axloom.compiler.fusion.clustering import Clustering
-from axloom.explanation.page.document import Data
-from axloom.explanation.page.folding import folds_in
-from axloom.explanation.page.listings import listing, type_of
-from axloom.explanation.page.sources import Sources
-from axloom.explanation.page.stage_data import Patterns, stage_data
-from axloom.explanation.page.wording import label_of
-from axloom.explanation.recording import Profile, Recording
+from axloom.compiler.loops.ir import LoopNest
+from axloom.compiler.loops.printer import format_nest
+from axloom.explanation.page import Data, Sources
 from axloom.explanation.roofline import measure_roofline
-from axloom.explanation.short_names import short_name, with_short_names
 from axloom.explanation.source_lines import source_lines
-from axloom.explanation.steps import Fallback, KernelReport
-from axloom.explanation.units import counted
+from axloom.explanation.stage_data import Patterns, definitions, folds_in, stage_data, type_of
+from axloom.explanation.steps import Fallback, KernelReport, Profile, Recording
+from axloom.explanation.wording import counted, label_of, short_name, with_short_names
 from axloom.hardware import Gpu, Target
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Node
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.printer import Printer
 from axloom.ir.work import example_bytes
 from axloom.options import Options
+from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.targets.cpu import passes as cpu
+from axloom.targets.cpu.emitter import emit_module
+from axloom.targets.cuda import passes as gpu
 
 _BREAK = {
     "label": "graph break",
@@ -186,3 +190,58 @@ def _target(target: Target) -> str:
 def _roofline(profile: Profile) -> Data:
     roofline = measure_roofline(profile.host)
     return {"bandwidth": roofline.bytes_per_second, "peak": roofline.operations_per_second}
+
+
+_DIRECTIVE = re.compile(r"^\s*\.(?:cfi_|p2align|file|type|size|globl|ident|section|text).*\n", re.M)
+
+
+def listing(cluster: Cluster, options: Options, target: Target) -> Data:
+    def nest(*disabled: str) -> LoopNest:
+        without = replace(options, disable=options.disable.union(disabled))
+        if isinstance(target, Gpu):
+            return gpu.loop_nest(cluster, without, target)[0]
+        return cpu.loop_nest(cluster, without, target)
+
+    with compilation_lock:
+        separate, inlined, compacted = nest("inlining", "compaction"), nest("compaction"), nest()
+        assembly = None if isinstance(target, Gpu) else _assembly(compacted, target)
+    return {
+        "operations": definitions(cluster.all_nodes),
+        "separate": _loops(separate),
+        "inlined": _loops(inlined),
+        "compacted": _loops(compacted),
+        "assembly": assembly,
+        "buffers": list(_buffers(inlined, compacted)),
+    }
+
+
+def _loops(nest: LoopNest) -> str:
+    """Without the declarations, which the table of buffers has."""
+    declared = len(nest.inputs) + len(nest.outputs) + len(nest.temporaries)
+    return "\n".join(format_nest(nest).split("\n")[declared:])
+
+
+def _assembly(nest: LoopNest, target: Target) -> str:
+    text = compile_assembly(emit_module(nest, target), target)
+    return _DIRECTIVE.sub("", text).expandtabs(4).strip("\n")
+
+
+def _buffers(before: LoopNest, after: LoopNest) -> Iterator[Data]:
+    """Compaction makes new temporaries, under the old names."""
+    earlier: dict[str, list[Tensor]] = defaultdict(list)
+    for tensor in before.temporaries:
+        earlier[tensor.name].append(tensor)
+    printer = Printer()
+    groups = {"input": after.inputs, "output": after.outputs, "temporary": after.temporaries}
+    for role, tensors in groups.items():
+        for tensor in tensors:
+            olds = earlier[tensor.name] if role == "temporary" else []
+            old = olds.pop(0) if olds else tensor
+            yield {
+                "name": printer.name(tensor),
+                "role": "shared" if tensor in after.shared else role,
+                "type": type_of(tensor),
+                "bytes": example_bytes(tensor),
+                "typeBefore": type_of(old),
+                "bytesBefore": example_bytes(old),
+            }

@@ -1,4 +1,4 @@
-"""The state of one run of the user's function over stand-ins."""
+"""The ways in which tracing gives up, on one call or on the whole function."""
 
 from __future__ import annotations
 
@@ -11,15 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axloom.errors import EscapedTracerError
-from axloom.frontend.numpy.recording.failures import Unsupported, Untraceable
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.origins import origin_here
-from axloom.frontend.numpy.recording.sizes import History, Sizes
+from axloom.frontend.numpy.frames import origin_here
+from axloom.frontend.numpy.guards import GuardedSizes, Guards, History
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Node, Origin
 from axloom.ir.interpret import interpret_nodes
+
+
+class Unsupported(Exception):
+    """One NumPy call has no native form for these arguments."""
+
+
+class Untraceable(BaseException):
+    """The whole function must run in NumPy. No Exception, so that the user's handlers miss it."""
+
+    def __init__(self, origin: Origin, reason: str, way_out: str) -> None:
+        super().__init__(reason)
+        self.origin, self.reason, self.way_out = origin, reason, way_out
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise Unsupported(reason)
+
+
+def words_of(error: BaseException) -> str:
+    """Its other arguments may be stand-ins, which have no text."""
+    return "".join(f": {argument}" for argument in error.args if type(argument) is str)
+
 
 _MOST_OPERATIONS = 25_000
 _MOST_GUARDS = 10_000
@@ -36,7 +57,7 @@ def ir_dtype(dtype: Any) -> DType:
 
 
 @dataclass(frozen=True)
-class Input:
+class TracedInput:
     variable: str
     """Where the guards leave it."""
     fix: Callable[[], NDArray[Any]] | None = None
@@ -58,8 +79,8 @@ class Trace:
         self, history: History, guards: Guards, start: Origin, dispatch: Callable[..., Any]
     ) -> None:
         self.build, self.guards, self.history = _Builder(), guards, history
-        self.sizes = Sizes(self.build, self.guards)
-        self.inputs: dict[Tensor, Input] = {}
+        self.sizes = GuardedSizes(self.build, self.guards)
+        self.inputs: dict[Tensor, TracedInput] = {}
         self.failure: Untraceable | None = None
         """Kept here too, since a bare `except` can swallow it."""
         self.own_errors: list[BaseException] = []
@@ -122,7 +143,7 @@ class Trace:
         raise self.failure
 
     def input(
-        self, source: Input, shape: Shape, dtype: Any, strides: Shape | None = None
+        self, source: TracedInput, shape: Shape, dtype: Any, strides: Shape | None = None
     ) -> Tensor:
         tensor = self.build.input(f"x{len(self.inputs)}", shape, ir_dtype(dtype), strides)
         self.inputs[tensor] = source
@@ -156,7 +177,7 @@ class Trace:
 
 
 class _FixedOnUse(dict[Any, int]):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: GuardedSizes) -> None:
         self._sizes = sizes
 
     def __missing__(self, symbol: Any) -> int:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from axloom.compiler.fusion.dump import Snapshot
 from axloom.compiler.fusion.patterns import Pattern
-from axloom.explanation.page.document import Data
-from axloom.explanation.page.folding import folds_in
-from axloom.explanation.page.listings import definitions, type_of
-from axloom.explanation.page.sources import Sources
-from axloom.explanation.page.wording import STAGE_PURPOSES, label_of, name_of_kind
-from axloom.explanation.short_names import short_name
+from axloom.explanation.page import Data, Sources
 from axloom.explanation.source_lines import source_lines
+from axloom.explanation.wording import STAGE_PURPOSES, label_of, name_of_kind, short_name
 from axloom.ir.expr import Call, Tensor, walk
 from axloom.ir.graph import Node, Reduce, Scan, joined_origins
 from axloom.ir.index import hint
+from axloom.ir.printer import Printer
 
 
 class Patterns:
@@ -108,3 +109,54 @@ def _name(nodes: Sequence[Node]) -> str:
 
 def _step(pattern: Pattern, step_of: Mapping[Tensor, int]) -> int | None:
     return next((step_of[t.storage] for t in pattern.results if t.storage in step_of), None)
+
+
+def definitions(nodes: Sequence[Node]) -> str:
+    return "\n".join(map(Printer().node, nodes))
+
+
+def type_of(tensor: Tensor) -> str:
+    """At the example sizes."""
+    return f"{tensor.dtype}{list(map(hint, tensor.shape))}"
+
+
+_LONGEST_LAYER = 512
+_FEWEST_HIDDEN = 2
+"""Two alike in a row are easier to read as they are."""
+
+
+class Fold(NamedTuple):
+    start: int
+    period: int
+    times: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.period * self.times
+
+    @property
+    def hidden(self) -> int:
+        return self.period * (self.times - 1)
+
+
+def folds_in(items: Sequence[Hashable]) -> list[Fold]:
+    """In order, and apart. The fold that hides the most is taken first."""
+    numbers: dict[Hashable, int] = {}
+    sequence = np.array([numbers.setdefault(item, len(numbers)) for item in items])
+    folds, stretches = [], [(0, len(items))]
+    while stretches:
+        start, end = stretches.pop()
+        periods = range(1, min((end - start) // 2, _LONGEST_LAYER) + 1)
+        found = (_longest(sequence[start:end], period, start) for period in periods)
+        best = max(found, key=lambda fold: fold.hidden, default=None)
+        if best and best.hidden >= _FEWEST_HIDDEN:
+            folds.append(best)
+            stretches += [(start, best.start), (best.end, end)]
+    return sorted(folds)
+
+
+def _longest(sequence: NDArray[np.int_], period: int, offset: int) -> Fold:
+    breaks = np.flatnonzero(np.r_[True, sequence[period:] != sequence[:-period], True])
+    lengths = np.diff(breaks) - 1
+    longest = lengths.argmax()
+    return Fold(offset + int(breaks[longest]), period, 1 + int(lengths[longest]) // period)

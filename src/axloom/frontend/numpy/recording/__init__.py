@@ -1,1 +1,0 @@
-"""What a trace records as it runs: nodes, guards, sizes and source lines."""
