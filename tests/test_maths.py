@@ -19,10 +19,9 @@ from numpy_harness import compile_for_numpy
 from axloom import pipeline
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.ir.evaluate import Evaluator
 from axloom.ir.expr import Call, Tensor, call, walk
 from axloom.ir.index import Var
-from axloom.ir.interpret import interpret
+from axloom.ir.interpret import Evaluator, interpret
 from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.work import instructions
 from axloom.options import Options

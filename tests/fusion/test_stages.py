@@ -9,8 +9,8 @@ import pytest
 from fusion_harness import arrays, checked, explained, nests, patterns_after
 
 import axloom
-from axloom.compiler.fusion.matchers import Matcher, both, either
-from axloom.compiler.fusion.pattern_graph import PatternGraph
+from axloom.compiler.fusion.patterns import PatternGraph
+from axloom.compiler.fusion.stages import Matcher, both, either
 from axloom.targets.cpu import passes as cpu
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))

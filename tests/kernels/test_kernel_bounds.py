@@ -9,7 +9,7 @@ from example_kernels import assert_close, convolve, matmul, random, take
 from axloom import compute, kernel, sum_over
 from axloom.errors import KernelError, OutOfBoundsError
 from axloom.frontend.numpy.guards import MISS, History
-from axloom.ir.axes import can_raise
+from axloom.ir.checks import can_raise
 from axloom.ir.interpret import interpret
 
 

@@ -12,9 +12,9 @@ from axloom import compute, kernel, max_over, min_over, sum_over
 from axloom.frontend.kernels.gradients import _RULES, adjoints, backward_graph
 from axloom.frontend.numpy.guards import History
 from axloom.ir.dtype import DType
-from axloom.ir.evaluate import Evaluator
 from axloom.ir.expr import Tensor, call, const
 from axloom.ir.graph import Scatter
+from axloom.ir.interpret import Evaluator
 from axloom.ir.primitives import PRIMITIVES
 
 

@@ -16,7 +16,6 @@ from axloom.diagnosis.comparison import disagreement
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
 from axloom.ir.copying import unscheduled
 from axloom.ir.dtype import DType
-from axloom.ir.evaluate import Array
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import (
     Compute,
@@ -28,6 +27,7 @@ from axloom.ir.graph import (
     outside_inputs,
 )
 from axloom.ir.index import Symbol, size_value
+from axloom.ir.interpret import Array
 from axloom.ir.kernel import Kernel
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.faults import source_lines

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from axloom.diagnosis.rounding import Rounding
-from axloom.ir.evaluate import Array
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute
 from axloom.ir.index import Symbol
+from axloom.ir.interpret import Array
 
 _MOST_TRIALS = 32
 """Each has about an even chance of breaking a near tie the way the kernel did."""

@@ -16,11 +16,10 @@ import numpy as np
 
 from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.dtype import DType, convert
-from axloom.ir.evaluate import Array
 from axloom.ir.expr import Call, Expr, Tensor, index_value, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Symbol, Var, dense_strides, dot, product, size_value
-from axloom.ir.interpret import interpret_nodes
+from axloom.ir.interpret import Array, interpret_nodes
 from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.rewrite import Rewriter
 

@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from axloom.compiler.fusion.dump import format_snapshots
+from axloom.compiler.fusion.records import format_snapshots
 from axloom.explanation.page import framed, html_page, save_page
 from axloom.explanation.report_data import report_data
 from axloom.explanation.steps import (

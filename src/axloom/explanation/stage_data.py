@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from axloom.compiler.fusion.dump import Snapshot
 from axloom.compiler.fusion.patterns import Pattern
+from axloom.compiler.fusion.records import Snapshot
 from axloom.explanation.page import Data, Sources
 from axloom.explanation.source_lines import source_lines
 from axloom.explanation.wording import STAGE_PURPOSES, label_of, name_of_kind, short_name

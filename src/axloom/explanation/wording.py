@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from axloom.compiler.fusion.patterns import Kind
-from axloom.compiler.fusion.reasons import Reason
+from axloom.compiler.fusion.profit import Reason
 
 
 def format_bytes(count: int) -> str:

@@ -7,11 +7,10 @@ from typing import TypeAlias
 
 from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.combiners import SUM, Combiner, estimated_mean, squared_deviations
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import Index, product
-from axloom.ir.moments import estimated_mean, squared_deviations
 
 Element: TypeAlias = Callable[[Point], Expr]
 

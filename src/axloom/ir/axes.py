@@ -7,15 +7,16 @@ a loop exactly where it is tied, since one iteration then touches one slice of t
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeGuard
+from typing import Generic, TypeGuard, TypeVar
 
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, lookups_in, walk
+from axloom.ir.expr import Call, Expr, Read, Tensor
 from axloom.ir.graph import Compute, Reduce
-from axloom.ir.index import Index, Var, dot, is_within, variables_of
+from axloom.ir.index import Index, Quotient, Var, dot, is_within, terms_of, variables_of
+from axloom.ir.rewrite import Rewriter
 
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
@@ -85,16 +86,94 @@ def is_unguarded(read: Read) -> bool:
     return all(map(is_within, read.at, read.tensor.shape)) and not read.children
 
 
-def can_raise(node: Compute) -> bool:
-    return may_raise(node.expressions)
+# The axis analysis, by factors: which part of a loop runs over which part of an axis.
+#
+# A tie (`axes.py`) is a loop that is a whole axis. A reshape ties only factors of them:
+#
+#     out[i] = x[i // 6, i % 6]     the outer 4 of `i` is axis 0, and its inner 6 is axis 1
+#     out[h, d] = x[h * 6 + d]      `h` is the outer 4 of axis 0, and `d` is its inner 6
+#
+# An index has links only if it visits its whole axis so, so `i + 1`, `2 * i`, `7 - i` and a
+# window's `i + k` have none. Extents must be constants.
+@dataclass(frozen=True)
+class Link:
+    """`loop // loop_step % count` is always `position // axis_step % count` along `axis`."""
+
+    loop: Var
+    loop_step: int
+    axis: int
+    axis_step: int
+    count: int
+    is_outermost: bool
+    """Whether it is the outermost factor of both, so that a run of one is a run of the other."""
 
 
-def may_raise(roots: Iterable[Expr]) -> bool:
-    return any(any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(roots))
+def links_of(at: Sequence[Index], shape: Sequence[Index]) -> list[Link]:
+    return [link for axis, pair in enumerate(zip(at, shape)) for link in _links(axis, *pair)]
 
 
-def may_divide_by_zero(expr: Expr) -> bool:
-    match expr:
-        case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
-            return not (isinstance(divisor, Const) and divisor.value != 0)
-    return False
+def _links(axis: int, index: Index, extent: Index) -> list[Link]:
+    links, covered = [], 1
+    for weight, loop, step, count in sorted(_loop_digits(index), key=lambda digit: digit[0]):
+        if weight != covered:
+            return []
+        covered *= count
+        is_outermost = covered == extent and step * count == loop.extent
+        links.append(Link(loop, step, axis, weight, count, is_outermost))
+    return links if covered == extent else []
+
+
+def _loop_digits(index: Index) -> list[tuple[int, Var, int, int]]:
+    """`index` as a sum of `weight * (loop // step % count)`, or nothing if it is not one."""
+    multiples: dict[Var, dict[int, int]] = {}
+    for monomial, coefficient in terms_of(index):
+        match monomial:
+            case (Var() as loop,):
+                multiples.setdefault(loop, {})[1] = coefficient
+            case (Quotient(numerator=Var() as loop, divisor=int(step)),):
+                multiples.setdefault(loop, {})[step] = coefficient
+            case _:
+                return []
+    digits = []
+    for loop, by_step in multiples.items():
+        if not isinstance(loop.extent, int):
+            return []
+        steps, weight = sorted(by_step), 0
+        for step, end in zip(steps, [*steps[1:], loop.extent]):
+            if end % step:
+                return []
+            weight += by_step[step]
+            if weight and end > step:
+                digits.append((weight, loop, step, end // step))
+            weight *= end // step
+    return digits
+
+
+# Giving the loops that are tied to each other one variable.
+Owner = TypeVar("Owner", bound=Hashable)
+
+
+class LoopGroups(Generic[Owner]):
+    """Sets of loops that are to be one. A loop is known by its owner and its variable there."""
+
+    def __init__(self, loops: Iterable[tuple[Owner, Var]]) -> None:
+        self.groups = {(owner, loop): {owner: loop} for owner, loop in loops}
+
+    def tie(self, first: tuple[Owner, Var], second: tuple[Owner, Var]) -> bool:
+        """Whether the two are now one. They cannot be if that would make two loops of one owner
+        the same, or give a loop two extents other than 1."""
+        kept, other = self.groups[first], self.groups[second]
+        if kept is other:
+            return True
+        extents = {loop.extent for group in (kept, other) for loop in group.values()}
+        if len(extents - {1}) > 1 or not kept.keys().isdisjoint(other):
+            return False
+        kept.update(other)
+        self.groups.update(dict.fromkeys(other.items(), kept))
+        return True
+
+
+def with_loops(node: Compute, new: Mapping[Var, Var]) -> Compute:
+    """`node` with other variables for its loops."""
+    bindings = {old: 0 if old.extent == 1 else var for old, var in new.items()}
+    return node.rewritten_over(tuple(new[loop] for loop in node.loops), Rewriter(bindings))

@@ -5,15 +5,40 @@ y[i, j] = table[rows[i], j]     =>     check = max over (i) of bool(rows[i] < th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from axloom.ir.axes import can_raise, may_divide_by_zero, may_raise
 from axloom.ir.combiners import MAX
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, IndexValue, Read, Tensor, When, lookups_in, unconditional
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    IndexValue,
+    Read,
+    Tensor,
+    When,
+    lookups_in,
+    unconditional,
+    walk,
+)
 from axloom.ir.graph import Compute, External, Graph, Map, Reduce, expanded
 from axloom.ir.index import Var, is_nonnegative
+
+
+def can_raise(node: Compute) -> bool:
+    return may_raise(node.expressions)
+
+
+def may_raise(roots: Iterable[Expr]) -> bool:
+    return any(any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(roots))
+
+
+def may_divide_by_zero(expr: Expr) -> bool:
+    match expr:
+        case Call("quotient" | "remainder", (_, divisor), dtype) if dtype.is_integer:
+            return not (isinstance(divisor, Const) and divisor.value != 0)
+    return False
 
 
 def checks_of(node: Compute) -> list[Compute]:

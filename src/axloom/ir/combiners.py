@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import enum
+import math
+from collections.abc import Sequence
 from typing import TypeAlias
+
+import numpy as np
 
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, call, const, select
@@ -12,57 +15,82 @@ from axloom.ir.expr import Expr, call, const, select
 State: TypeAlias = Sequence[Expr]
 
 
-@dataclass(frozen=True, eq=False)
-class Combiner:
-    """Associative and commutative, so that values may be folded in any order."""
+class Combiner(enum.Enum):
+    """An associative and commutative operation, so that values may be folded in any order.
 
-    name: str
-    start: Callable[[Sequence[DType]], State]
-    """The state that changes nothing when folded in."""
-    fold: Callable[[State, State], State]
-    """From the state so far and a new one, the next."""
+    A member's name is how the IR prints it.
+    """
 
-    def __repr__(self) -> str:
+    sum = enum.auto()
+    product = enum.auto()
+    max = enum.auto()
+    min = enum.auto()
+    nanmax = enum.auto()
+    """Ignores NaN. It is cheaper than `max`, and is enough where a NaN reaches the result by
+    another way, as in softmax."""
+    argmax = enum.auto()
+    argmin = enum.auto()
+    """These two have the state (value, position). The first NaN wins, or else the first of equal
+    extremes."""
+
+    def __str__(self) -> str:
         return self.name
 
+    def start(self, dtypes: Sequence[DType]) -> State:
+        """The identity: the state that changes nothing when it is folded in."""
+        if self in (ARGMAX, ARGMIN):
+            value, position = dtypes
+            return *(MAX if self is ARGMAX else MIN).start([value]), *MIN.start([position])
+        if self in (SUM, PRODUCT):
+            return [const(int(self is PRODUCT), dtype) for dtype in dtypes]
+        return [const(dtype.highest if self is MIN else dtype.lowest, dtype) for dtype in dtypes]
 
-def _simple(name: str, start: Callable[[DType], float], fold: Callable[..., Expr]) -> Combiner:
-    return Combiner(
-        name,
-        lambda dtypes: [const(start(dtype), dtype) for dtype in dtypes],
-        lambda state, new: [fold(a, b) for a, b in zip(state, new, strict=True)],
-    )
-
-
-def _extreme_with_position(name: str, largest: bool) -> Combiner:
-    """The state is (value, position). The first NaN wins, or else the first of equal extremes."""
-
-    def start(dtypes: Sequence[DType]) -> State:
-        value, position = dtypes
-        worst = value.lowest if largest else value.highest
-        return const(worst, value), const(position.highest, position)
-
-    def fold(state: State, new: State) -> State:
-        (best, best_at), (value, at) = state, new
-        earlier = at < best_at
-        wins = (value > best if largest else value < best) | (value.eq(best) & earlier)
-        if value.dtype.is_float:
-            wins = wins | (value.ne(value) & (best.eq(best) | earlier))
-        return select(wins, value, best), select(wins, at, best_at)
-
-    return Combiner(name, start, fold)
+    def fold(self, state: State, new: State) -> State:
+        """The next state, from the state so far and a new one."""
+        if self in (ARGMAX, ARGMIN):
+            (best, best_at), (value, at) = state, new
+            earlier = at < best_at
+            wins = (value > best if self is ARGMAX else value < best) | (value.eq(best) & earlier)
+            if value.dtype.is_float:
+                wins = wins | (value.ne(value) & (best.eq(best) | earlier))
+            return select(wins, value, best), select(wins, at, best_at)
+        pairs = zip(state, new, strict=True)
+        if self is MAX_IGNORING_NAN:
+            return [select(b > a, b, a) for a, b in pairs]
+        return [call(_PRIMITIVE[self], a, b) for a, b in pairs]
 
 
-SUM = _simple("sum", lambda _: 0, lambda a, b: a + b)
-PRODUCT = _simple("product", lambda _: 1, lambda a, b: a * b)
-MAX = _simple("max", lambda dtype: dtype.lowest, lambda a, b: call("max", a, b))
-MIN = _simple("min", lambda dtype: dtype.highest, lambda a, b: call("min", a, b))
-MAX_IGNORING_NAN = _simple("nanmax", lambda dtype: dtype.lowest, lambda a, b: select(b > a, b, a))
-"""Cheaper than MAX; enough where a NaN reaches the result by another way, as in softmax."""
-ARGMAX = _extreme_with_position("argmax", largest=True)
-ARGMIN = _extreme_with_position("argmin", largest=False)
+SUM, PRODUCT, MAX, MIN = Combiner.sum, Combiner.product, Combiner.max, Combiner.min
+MAX_IGNORING_NAN, ARGMAX, ARGMIN = Combiner.nanmax, Combiner.argmax, Combiner.argmin
+_PRIMITIVE = {SUM: "add", PRODUCT: "mul", MAX: "max", MIN: "min"}
 
 
 def for_dtype(combiner: Combiner, dtype: DType) -> Combiner:
     """Bools have no arithmetic: their sum is "any", and their product "all"."""
     return {SUM: MAX, PRODUCT: MIN}.get(combiner, combiner) if dtype is DType.BOOL else combiner
+
+
+# A mean and a variance from distances to a first estimate of the mean.
+#
+#     mean = estimate + sum(d) / n;    sum of (x - mean)^2 = sum(d^2) - sum(d)^2 / n
+#
+# This is the corrected two-pass algorithm of Chan, Golub and LeVeque. The sum of `d = x - estimate`
+# would be zero but for the rounding of the estimate, which it so takes out of both results.
+_ROUNDING = {DType.FLOAT32: 2.0**-15, DType.FLOAT64: 2.0**-40}
+"""The relative error that a sum of equal squares may have."""
+
+
+def estimated_mean(total: Expr, count: Expr, dtype: DType) -> Expr:
+    """Any finite value will do where the sum has overflowed."""
+    return select(abs(total) < math.inf, total / count, 0).to(dtype)
+
+
+def squared_deviations(squares: Expr, drift: Expr, offset: Expr) -> Expr:
+    """From the sums of `d^2` and of `d`, and the mean of `d`.
+
+    For constant data the two terms differ by rounding alone, and the result is exactly zero.
+    """
+    # Squares that overflow give infinity, but an infinite element gives NaN.
+    largest, product = float(np.finfo(squares.dtype.numpy).max), drift * offset
+    excess = squares + (drift - drift) - select(product < largest, product, largest)
+    return select(excess < squares * _ROUNDING[squares.dtype], 0, excess)

@@ -381,3 +381,26 @@ def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:
     if dtype.is_integer and any(isinstance(o, float) and not o.is_integer() for o in operands):
         raise InvalidIRError(f"{op} on {dtype} would truncate a fractional operand")
     return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)
+
+
+# The choices by position that lead to an expression or a statement.
+@dataclass(frozen=True)
+class Guard:
+    """One side of a choice: where every condition is >= 0, or else where one is not."""
+
+    conditions: tuple[Index, ...]
+    holds: bool = True
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*map(variables_of, self.conditions))
+
+
+Guards: TypeAlias = tuple[Guard, ...]
+
+
+def within(guards: Guards, inside: Expr, outside: Expr) -> Expr:
+    """`inside` where the guards lead, and `outside` elsewhere."""
+    for guard in reversed(guards):
+        inside = when(guard.conditions, *((inside, outside) if guard.holds else (outside, inside)))
+    return inside

@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from axloom.ir.interning import Interned
-from axloom.ir.notation import polynomial_text
 
 Index: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -544,3 +543,15 @@ def _divide(numerator: Index, divisor: Index) -> Index:
             if is_within(rest - steps * step, step):
                 return whole + steps // _split_multiples(divisor, unit)
     return whole + Quotient(rest, divisor)
+
+
+# A polynomial as text, in the printed IR, in guards and in CUDA alike.
+def polynomial_text(terms: Iterable[tuple[Sequence[str], int]], times: str) -> str:
+    """From each term's factors and coefficient. The longest strides come first, a constant last."""
+    parts = []
+    for factors, coefficient in terms:
+        scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []
+        body = times.join([*scale, *factors])
+        parts.append((not factors, -abs(coefficient), body, coefficient < 0))
+    text = "".join(f" {'-' if minus else '+'} {body}" for *_, body, minus in sorted(parts))
+    return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"

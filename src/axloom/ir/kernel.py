@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from axloom.ir.axes import can_raise, real_axes
+from axloom.ir.axes import real_axes
+from axloom.ir.checks import can_raise
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
+from axloom.ir.graph import Compute, Origin, Step, joined_origins, outside_inputs
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
-from axloom.ir.steps import Step
 from axloom.ir.work import work_of
 
 

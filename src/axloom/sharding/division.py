@@ -10,12 +10,12 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from axloom.ir.axes import links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Lookup, Read, Tensor, When, const, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var
-from axloom.ir.links import links_of
 from axloom.sharding.placement import (
     PARTIAL,
     REPLICATED,

@@ -14,12 +14,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from axloom.ir.axes import links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, lookups_in, walk
 from axloom.ir.graph import Composite, Compute, External, Map, Reduce, Scan, Scatter, expanded
 from axloom.ir.index import Index, Var, hint, is_within
-from axloom.ir.links import links_of
 from axloom.ir.rewrite import Rewriter, substitute
 
 Operator: TypeAlias = Compute | Composite

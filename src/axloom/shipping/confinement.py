@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom.errors import ModelFileError
-from axloom.ir.bounds import is_proved_within, survey
+from axloom.ir.accesses import is_proved_within, survey
 from axloom.ir.expr import (
     Call,
     Expr,
+    Guard,
+    Guards,
     IndexValue,
     Lookup,
     Read,
@@ -28,7 +30,6 @@ from axloom.ir.expr import (
     when,
 )
 from axloom.ir.graph import Compute, Scatter
-from axloom.ir.guards import Guard, Guards
 from axloom.ir.index import Index, Var, hint, is_nonnegative, is_within, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
 from axloom.shipping.fields import expect

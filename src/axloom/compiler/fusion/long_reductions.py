@@ -11,18 +11,106 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from axloom.compiler.fusion.chunks import Chunks
-from axloom.compiler.fusion.variances import ChunkedSum, variance_by_chunks
+from axloom.compiler.simplify.canonical import element_at
 from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
-from axloom.ir.axes import offset, real_axes
-from axloom.ir.combiners import SUM
-from axloom.ir.expr import Tensor
-from axloom.ir.graph import Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Var, stride_along
+from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
+from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, when
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
+from axloom.ir.index import Index, Var, ceil_div, hint, minimum, product, stride_along
+from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_step, example_work, largest_read, side_length, tileable_factors
+
+
+# A reduction's terms cut into chunks, for partial results and their total.
+@dataclass(frozen=True)
+class Chunks:
+    """It serves every reduction with the loops of the one that it was made for."""
+
+    cut: Var
+    across: tuple[Var, ...]
+    """The loops that tell chunks apart. The last is the outer part of `cut`."""
+    within: tuple[Var, ...]
+    """The loops over one chunk's terms. The first is the inner part of `cut`."""
+    kept: tuple[Var, ...]
+    beside: tuple[Var, ...] = ()
+    """Reduced loops that a chunk keeps as well, so that its vectors run across them."""
+
+    @staticmethod
+    def of(node: Reduce, terms: int, beside: Sequence[Var] = ()) -> Chunks:
+        outer, inner = [a for a in real_axes(node.over) if a not in beside], list[Var]()
+        terms = max(terms // example_count(beside), 1)
+        while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
+            inner.insert(0, outer.pop())
+        cut = outer.pop()
+        length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
+        chunk = Var("chunk", ceil_div(cut.extent, length))
+        within = Var(cut.name, length), *inner
+        return Chunks(cut, (*outer, chunk), within, node.axes, tuple(beside))
+
+    def with_length(self, length: int) -> Chunks:
+        chunk, within = Var("chunk", ceil_div(self.cut.extent, length)), Var(self.cut.name, length)
+        return replace(self, across=(*self.across[:-1], chunk), within=(within, *self.within[1:]))
+
+    @property
+    def length(self) -> int:
+        return hint(self.within[0].extent)
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        """Those of a partial result."""
+        return self.across + self.kept + self.beside
+
+    @property
+    def point(self) -> tuple[Index, ...]:
+        return point_of(self.axes)
+
+    @property
+    def terms(self) -> Index:
+        """How many the chunk has; the last may be short."""
+        left = minimum(self.length, self.cut.extent - self._start)
+        return left * product(axis.extent for axis in self.within[1:])
+
+    def moved(self, term: Expr) -> Expr:
+        """A term of the whole reduction, as one of a chunk."""
+        return Rewriter({self.cut: self._position})(term)
+
+    def tensor(self, name: str, like: Expr) -> Tensor:
+        return Tensor(name, tuple(axis.extent for axis in self.axes), like.dtype)
+
+    def partial(self, node: Reduce, terms: Sequence[Expr]) -> Reduce:
+        start = node.combiner.start([term.dtype for term in terms])
+        exists = [self.cut.extent - 1 - self._position]
+        bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
+        if tileable_factors(node):  # It stays a product, of two guarded factors.
+            left, right = (when(exists, factor, 0) for factor in terms[0].operands)
+            bodies = (left * right,)
+        results = tuple(self.tensor(f"{node.result.name}_partial", term) for term in terms)
+        return replace(node, results=results, axes=self.axes, over=self.within, bodies=bodies)
+
+    def total(self, node: Reduce, partials: Sequence[Expr]) -> Reduce:
+        return replace(node, over=self.across + self.beside, bodies=tuple(partials))
+
+    @property
+    def _start(self) -> Index:
+        return point_of(self.across)[-1] * self.length
+
+    @property
+    def _position(self) -> Index:
+        return self._start + point_of(self.within)[0]
+
+
+def _chunk_length(extent: Index, wanted: int) -> int:
+    """A length near `wanted`; one that divides `extent` needs no guard."""
+    rounded = 1 << (wanted.bit_length() - 1)
+    if isinstance(extent, int):
+        lengths = (rounded, *range(wanted, wanted // 2, -1))
+        return next((length for length in lengths if extent % length == 0), rounded)
+    return rounded
+
 
 STRIP_BYTES = 4 * CACHE_LINE
 """The narrowest strip of columns that is worth reading by itself."""
@@ -169,3 +257,62 @@ def _walk(node: Reduce) -> tuple[int, int, int]:
     columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
     run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
     return main.dtype.itemsize, columns, run
+
+
+# A long variance in the same read as its mean.
+#
+# Each chunk finds its own mean `c` and deviations while it is in cache, and is moved to `m` after:
+#
+#     sum of (x - m)^2  =  sum of (x - c)^2  +  n * (c - m)^2;    sum of (x - m)  =  n * (c - m)
+#
+# This is Chan, Golub and LeVeque's update, and is as accurate as two passes.
+@dataclass(frozen=True)
+class ChunkedSum:
+    whole: Reduce
+    chunks: Chunks
+    partial: Tensor
+
+
+def variance_by_chunks(
+    node: Reduce, maps: Mapping[Tensor, Map], sums: Mapping[Tensor, ChunkedSum]
+) -> list[Compute] | None:
+    """The nodes that replace `node`, if it sums the squared distances from what follows from one
+    of `sums`, and perhaps the distances as well."""
+    match node.bodies:
+        case (Call("mul", (Call("sub", (wide, mean)) as distance, right)), *others) if (
+            right is distance and all(other is distance for other in others)
+        ):
+            source = _sum_behind(mean, node, maps, sums)
+        case _:
+            return None
+    if source is None or node.combiner is not SUM or not distance.dtype.is_float:
+        return None
+    value, dtype = source.whole.bodies[0], distance.dtype
+    if source.whole.loops != node.loops or value.to(dtype) is not wide:
+        return None
+    chunks, count = source.chunks, index_value(source.chunks.terms)
+    estimate = estimated_mean(source.partial[chunks.point], count.to(value.dtype), dtype)
+    centres = Map((chunks.tensor("centre", wide),), chunks.axes, (estimate,), node.origins)
+    centre = centres.result[chunks.point]
+    near = chunks.moved(wide) - centre
+    partial = chunks.partial(node, [near * near, near])
+    squares, drift = (result[chunks.point] for result in partial.results)
+    offset = drift / count.to(dtype)
+    own = squared_deviations(squares, drift, offset)
+    # The mean of a constant chunk is that constant, which rounding restores.
+    constant = (centre + offset).to(value.dtype).to(dtype)
+    shift = select(own.eq(0), constant - mean, centre - mean + offset)
+    moved = count.to(dtype) * shift
+    return [centres, partial, chunks.total(node, [own + moved * shift, *[moved] * len(others)])]
+
+
+def _sum_behind(
+    mean: Expr, node: Reduce, maps: Mapping[Tensor, Map], sums: Mapping[Tensor, ChunkedSum]
+) -> ChunkedSum | None:
+    """The one sum that `mean` follows from, at the element that `node` computes."""
+    if isinstance(mean, Read) and mean.tensor in maps:
+        mean = element_at(maps[mean.tensor], mean.at)
+    match reads_in([mean]):
+        case [Read(tensor, at)] if at == point_of(node.axes):
+            return sums.get(tensor) if mean.variables.isdisjoint(node.over) else None
+    return None

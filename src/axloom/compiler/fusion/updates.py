@@ -14,15 +14,16 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from axloom.compiler.fusion.reasons import Reason
+from axloom.compiler.fusion.profit import Reason
 from axloom.hardware import Gpu, Target
+from axloom.ir.accesses import in_place_writes, region_of, versions_of_inputs
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
-from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Compute, External, Graph, Map, Origin
+from axloom.ir.checks import checks_of
+from axloom.ir.expr import Expr, Read, Tensor, masked_parts, select
+from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.ir.regions import versions_of_inputs
 from axloom.ir.rewrite import Rewriter
 
 Step: TypeAlias = Kernel | External | None
@@ -144,3 +145,88 @@ class _Moved:
 def _copy(target: Tensor, value: Tensor) -> Cluster:
     copy = copy_into(target, value, (Origin("in-place update"),))
     return Cluster((copy,), (target,), real_axes(copy.axes))
+
+
+# A call that fails leaves its arguments as they were, so that the framework can run it instead.
+#
+# A write to part of an input cannot wait until nothing else can fail, since what follows may read
+# its result. So its own indices are checked first, and if a later step can fail, its old elements
+# are saved:
+#
+#                                     check at[u]
+#     cache[at[u]] = key[u]     =>    saved[u] = cache[at[u]]
+#                                     cache[at[u]] = key[u]       undo: cache[at[u]] = saved[u]
+def all_or_nothing(steps: Sequence[Step]) -> list[Step]:
+    """`steps`, each in its position."""
+    guarded: list[Step] = []
+    may_fail_later = False
+    for step in reversed(steps):
+        if isinstance(step, Kernel):
+            step = _guarded(step, may_fail_later)
+            may_fail_later |= any(cluster.can_raise for cluster in step.clusters)
+        may_fail_later |= isinstance(step, External)
+        guarded.append(step)
+    return guarded[::-1]
+
+
+def _guarded(kernel: Kernel, may_fail_later: bool) -> Kernel:
+    """A write that needs anything done first moves to the tail, which runs in order."""
+    tail: list[Cluster] = []
+    for cluster in reversed(kernel.tail):
+        first, write = _prepared(cluster, may_fail_later)
+        tail[:0] = [*first, write]
+        may_fail_later |= cluster.can_raise
+    may_fail_beside = any(cluster.can_raise for cluster in kernel.independent)
+    independent: list[Cluster] = []
+    waiting: list[Cluster] = []
+    for cluster in kernel.independent:
+        first, write = _prepared(cluster, may_fail_later)
+        waits = first or (may_fail_beside and in_place_writes(cluster.nodes))
+        independent += first if waits else [cluster]
+        waiting += [write] if waits else []
+    return Kernel(tuple(independent), (*waiting, *tail))
+
+
+def _prepared(cluster: Cluster, may_fail_later: bool) -> tuple[list[Cluster], Cluster]:
+    """What must run before `cluster`, and `cluster` with its undo."""
+    first: list[Compute] = []
+    for write in in_place_writes(cluster.nodes):
+        first += checks_of(write)
+        if may_fail_later:
+            saving, undo = _undoing(write)
+            first += saving
+            cluster = replace(cluster, undo=replace(cluster, nodes=(undo,)))
+    return [Cluster((node,), node.results, real_axes(node.axes)) for node in first], cluster
+
+
+def _undoing(write: Scatter) -> tuple[list[Map], Scatter]:
+    """The copies to make before `write`, and the scatter that reverses it."""
+    saving: list[Map] = []
+
+    def saved(value: Expr) -> Expr:
+        shape = tuple(axis.extent for axis in write.over)
+        copy = Tensor("saved", shape, value.dtype)
+        saving.append(Map((copy,), write.over, (value,), write.origins))
+        return copy[point_of(write.over)]
+
+    region = region_of(write)
+    old, masked = saved(region), masked_parts(write.value, region)
+    value = select(saved(masked[0]), old, region) if masked else old
+    return saving, replace(write, value=value, combiner=None)
+
+
+# A scatter on a GPU, where every update has a thread of its own.
+def copy_then_updates(cluster: Cluster) -> list[Cluster]:
+    """The updates wait for the whole copy."""
+    node = cluster.nodes[-1]
+    if not isinstance(node, Scatter):
+        return [cluster]
+    if node.in_place:
+        return [replace(cluster, nodes=(replace(node, unordered=True),))]
+    copy = Map(node.results, node.axes, node.bodies, node.origins)
+    copied = replace(node.result, strides=node.result.layout, alias_of=node.result.storage)
+    updates = replace(node, bodies=(copied[point_of(node.axes)],), in_place=True, unordered=True)
+    return [
+        Cluster((copy,), node.results, real_axes(node.axes)),
+        Cluster((updates,), node.results, ()),
+    ]

@@ -19,8 +19,7 @@ from axloom.compiler.loops.ir import (
     Store,
     loads_of,
 )
-from axloom.ir.expr import Tensor, lookups_in
-from axloom.ir.guards import Guard, Guards
+from axloom.ir.expr import Guard, Guards, Tensor, lookups_in
 from axloom.ir.index import (
     Atom,
     Index,

@@ -27,9 +27,9 @@ from axloom.compiler.loops.ir import (
     loops_marked,
     without_bindings,
 )
-from axloom.ir.evaluate import Array, Evaluator, fold
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Var, size_value, variables_of
+from axloom.ir.interpret import Array, Evaluator, fold
 from axloom.ir.verify import require
 
 _Values: TypeAlias = Mapping[Any, int]

@@ -37,8 +37,7 @@ from axloom.compiler.loops.ir import (
     with_blocks,
     without_bindings,
 )
-from axloom.ir.expr import Tensor
-from axloom.ir.guards import Guard
+from axloom.ir.expr import Guard, Tensor
 from axloom.ir.index import Var
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.verify import require

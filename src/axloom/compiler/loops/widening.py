@@ -24,8 +24,7 @@ from axloom.compiler.loops.ir import (
     with_blocks,
 )
 from axloom.ir.axes import offset
-from axloom.ir.expr import Expr, Read, Tensor, When, walk, when
-from axloom.ir.guards import Guard, Guards
+from axloom.ir.expr import Expr, Guard, Guards, Read, Tensor, When, walk, when
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
 

@@ -16,14 +16,12 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Domain, Journal, Stage
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
-from axloom.ir.axes import ties
+from axloom.ir.axes import LoopGroups, ties, with_loops
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, walk
-from axloom.ir.graph import Compute
+from axloom.ir.graph import Argument, Compute, Step
 from axloom.ir.index import Index, Var, minimum
 from axloom.ir.kernel import Cluster
-from axloom.ir.steps import Argument, Step
-from axloom.ir.tying import LoopGroups, with_loops
 
 _MARKS = {mark.value: mark for mark in Mark}
 _RENEWING_SIBLINGS = ("squeeze", "cache_write", "rfactor", "clone")

@@ -12,7 +12,8 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.compiler.simplify.canonical import element_at
 from axloom.errors import ScheduleError
-from axloom.ir.axes import can_raise, is_unguarded, real_axes, ties
+from axloom.ir.axes import is_unguarded, real_axes, ties
+from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read, Tensor, When, walk

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Derived, Merged, lineage, roots
 from axloom.compiler.schedule.placement import LoopTree, Placed, PlacedLoop, PlacementError, Window
-from axloom.ir.axes import can_raise
+from axloom.ir.checks import can_raise
 from axloom.ir.expr import lookups_in
 from axloom.ir.graph import Map, Reduce
 from axloom.ir.index import (

@@ -12,8 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from axloom.compiler.simplify.overwritten import with_old_values_saved
-from axloom.compiler.simplify.writes import with_writes_in_place
+from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import with_unused_checked
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const

@@ -12,12 +12,13 @@ of *versions*, which share its memory. `overwritten.py` keeps each from being re
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from axloom.compiler.simplify.differences import kept_from, with_differences_written
+from axloom.ir.accesses import base_of, in_place_writes, is_injective, may_read_in_place
 from axloom.ir.axes import offset, point_of
-from axloom.ir.builder import Point
+from axloom.ir.builder import GraphBuilder, Point, copy_into
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
@@ -30,13 +31,36 @@ from axloom.ir.expr import (
     const,
     lookups_in,
     masked_parts,
+    reads_in,
     select,
+    unconditional,
     when,
 )
-from axloom.ir.graph import Compute, External, Graph, Map, Node, Scatter, Write, expanded
-from axloom.ir.index import Index, Var, hint, product
-from axloom.ir.regions import is_injective
+from axloom.ir.graph import (
+    Compute,
+    External,
+    Graph,
+    Map,
+    Node,
+    Origin,
+    Scatter,
+    Sealed,
+    Write,
+    example_count,
+    expanded,
+)
+from axloom.ir.index import (
+    Index,
+    Var,
+    dense_strides,
+    hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+)
 from axloom.ir.rewrite import Rewriter
+from axloom.ir.work import example_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -273,3 +297,166 @@ def _without_copies_for_host(
         if isinstance(node, External) and not node.may_return_views:
             node = replace(node, inputs=tuple(map(given, node.inputs)))
         yield node
+
+
+# A partial write whose region is not known stores the elements that it has changed.
+#
+#                                     before = copy of x
+#     new = external put(x, ...)  =>  new = external put(before, ...)
+#     update x = new                  update x = x, with new where its bits are not those of before
+#
+# That reads all of `x`, but never stores a stale value over another thread's write. It is right for
+# any update, so a guess may decide where to use it.
+_BITS = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
+
+
+def kept_from(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tensor]:
+    """`value`, and the tensors that it seems to be, but for their shape and for some elements."""
+    waiting, seen = [value], {value}
+    while waiting:
+        yield (tensor := waiting.pop())
+        for base in _bases(tensor, producers.get(tensor)):
+            waiting += [] if base in seen else [base]
+            seen.add(base)
+
+
+def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
+    nodes = expanded(graph.nodes)
+    for_host = {t for node in nodes if isinstance(node, External) for t in node.inputs}
+    before = {argument: stand_in_for(argument, argument in for_host) for argument in arguments}
+    build = GraphBuilder()
+    build.origin = Origin("in-place update")
+    build.extend(copy_into(copy, argument, (build.origin,)) for argument, copy in before.items())
+    rewriter = Rewriter(
+        replace=lambda e: (
+            before[e.tensor][e.at] if isinstance(e, Read) and e.tensor in before else e
+        )
+    )
+    for node in nodes:
+        if before.keys().isdisjoint(node.inputs):
+            build.extend([node])
+        elif isinstance(node, Compute):
+            build.extend([node.rewritten(rewriter)])
+        else:
+            build.extend([replace(node, inputs=tuple(before.get(t, t) for t in node.inputs))])
+
+    def changes(argument: Tensor, new: Tensor) -> Tensor:
+        old = before[argument]
+        return build.write_where(argument, lambda i: (_bits(new[i]).ne(_bits(old[i])), new[i]))
+
+    updates = tuple((t, changes(t, new) if t in before else new) for t, new in graph.updates)
+    barriers = graph.barriers.union(before.values())
+    return replace(graph, nodes=tuple(build.added_since(0)), updates=updates, barriers=barriers)
+
+
+def _bases(result: Tensor, node: Node | None) -> list[Tensor]:
+    if isinstance(node, Write):
+        return [node.region.tensor]
+    if isinstance(node, Map | Scatter):
+        return [tensor for tensor in _moved(node.bodies[0]) if _are_alike(tensor, result)]
+    if isinstance(node, External) and not node.is_library:
+        return [tensor for tensor in node.inputs if _are_alike(tensor, result)]
+    return []
+
+
+def _moved(body: Expr) -> list[Tensor]:
+    """The tensor whose bits `body` only moves."""
+    match body:
+        case Read(tensor) | Call("bitcast", (Read(tensor),)):
+            return [tensor]
+    return []
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    if DType.OPAQUE in (first.dtype, second.dtype):
+        return True
+    return example_bytes(first) == example_bytes(second)
+
+
+def _bits(value: Expr) -> Expr:
+    return value.bitcast(_BITS[value.dtype.itemsize]) if value.dtype.is_float else value
+
+
+# What is read of an argument after it has been overwritten is saved beforehand.
+#
+#     x2 = x, with x2[0, j] = 0, in place             old[j] = x[0, j]
+#     y[j] = x[0, j] + 1                      =>      x2 = x, with x2[0, j] = 0, in place
+#                                                     y[j] = old[j] + 1
+#
+# Such reads come from copies that the user made, and that simplifying has folded away. Afterwards
+# every reader of a version precedes the write that ends it, and fusion keeps that order.
+def with_old_values_saved(graph: Graph) -> Graph:
+    if not in_place_writes(graph.nodes):
+        return graph
+    saver, old_nodes = _Saver(graph), expanded(graph.nodes)
+    ended: dict[Tensor, Scatter] = {}
+    nodes: list[Node] = []
+    for node in old_nodes:
+        ended.update((base_of(write), write) for write in in_place_writes([node]))
+        nodes.append(node if ended.keys().isdisjoint(node.inputs) else saver.reader(node, ended))
+    ordered = (n for old, new in zip(old_nodes, nodes) for n in (*saver.before[old], new))
+    return replace(graph, nodes=tuple(ordered))
+
+
+def stand_in_for(argument: Tensor, is_for_host: bool) -> Tensor:
+    """Memory for a copy. A host call gets the strides that it expects, if they can be allocated."""
+    keeps_strides = is_for_host and all(map(is_nonnegative, argument.layout))
+    strides = argument.strides if keeps_strides else dense_strides(argument.shape)
+    return replace(argument, name=f"old_{argument.name}", strides=strides)
+
+
+class _Saver:
+    def __init__(self, graph: Graph) -> None:
+        self.before: dict[Node, list[Map]] = defaultdict(list)
+        """For each write, the copies to make first."""
+        self._positions = dict.fromkeys(graph.inputs, -1)
+        self._positions |= {t: n for n, node in enumerate(graph.nodes) for t in node.results}
+        self._saved: dict[Read, Read] = {}
+        self._wholes: dict[tuple[Tensor, bool], Tensor] = {}
+
+    def reader(self, node: Compute | Sealed, ended: Mapping[Tensor, Scatter]) -> Node:
+        """`node`, reading copies in place of the versions that have `ended`."""
+        if isinstance(node, Sealed):
+            inputs = (self._whole(ended[t], node) if t in ended else t for t in node.inputs)
+            return replace(node, inputs=tuple(inputs))
+        always = set(unconditional(node.expressions))
+
+        def saved(expr: Expr) -> Expr:
+            if not isinstance(expr, Read) or (write := ended.get(expr.tensor)) is None:
+                return expr
+            if write is node and may_read_in_place(write, expr):
+                return expr
+            can_look_up = expr in always and self._exist_before(write, reads_in(expr.children))
+            is_smaller = example_count(expr.variables) < hint(expr.tensor.size)
+            if is_smaller and (can_look_up or not expr.children):
+                return self._part(expr, write, node)
+            return self._whole(write, node)[expr.at]
+
+        rewriter = Rewriter(replace=saved)
+        if isinstance(node, Scatter) and node.in_place:
+            return replace(node, at=rewriter.indices(node.at), value=rewriter(node.value))
+        return node.rewritten(rewriter)
+
+    def _exist_before(self, write: Scatter, reads: Iterable[Read]) -> bool:
+        return all(self._positions[read.tensor] < self._positions[write.result] for read in reads)
+
+    def _part(self, read: Read, write: Scatter, reader: Node) -> Read:
+        if read not in self._saved:
+            axes, tensor = tuple(sorted(read.variables, key=lambda axis: axis.serial)), read.tensor
+            # A choice by position may keep the read inside the tensor, and the copy makes none.
+            at = tuple(maximum(minimum(i, n - 1), 0) for i, n in zip(read.at, tensor.shape))
+            copy = Tensor(f"old_{tensor.name}", tuple(a.extent for a in axes), tensor.dtype)
+            self._add(Map((copy,), axes, (tensor[at],), reader.origins), write)
+            self._saved[read] = copy[axes]
+        return self._saved[read]
+
+    def _whole(self, write: Scatter, reader: Node) -> Tensor:
+        key = base_of(write), isinstance(reader, External)
+        if key not in self._wholes:
+            self._wholes[key] = stand_in_for(*key)
+            self._add(copy_into(self._wholes[key], key[0], reader.origins), write)
+        return self._wholes[key]
+
+    def _add(self, copy: Map, write: Scatter) -> None:
+        self.before[write].append(copy)
+        self._positions[copy.result] = self._positions[write.result]

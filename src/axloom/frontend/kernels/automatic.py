@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
-from axloom.compiler.fusion.halos import tile_length
-from axloom.compiler.fusion.pattern_graph import PatternGraph
-from axloom.compiler.fusion.patterns import Pattern, SharedLoop
-from axloom.compiler.fusion.reasons import Refusals
+from axloom.compiler.fusion.mapping import tile_length
+from axloom.compiler.fusion.patterns import Pattern, PatternGraph, SharedLoop
+from axloom.compiler.fusion.profit import Refusals
 from axloom.compiler.fusion.stages import SPLIT, STAGES
 from axloom.compiler.schedule.automatic.scheduler import auto_schedule
 from axloom.compiler.schedule.schedule import Schedule
@@ -20,11 +19,10 @@ from axloom.compiler.schedule.script import naive_schedule
 from axloom.compiler.schedule.stage import Journal, Stage
 from axloom.compiler.schedule.staging import recompute
 from axloom.hardware import Target
-from axloom.ir.axes import can_raise
-from axloom.ir.graph import Graph
+from axloom.ir.checks import can_raise
+from axloom.ir.graph import Graph, Step
 from axloom.ir.index import Var
 from axloom.ir.kernel import Cluster, Stencil
-from axloom.ir.steps import Step
 
 
 def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:

@@ -24,8 +24,7 @@ from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import copy_into
 from axloom.ir.copying import Copier, cluster_of, unscheduled
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Origin, Scheduled, live_nodes, outside_inputs
-from axloom.ir.steps import Step
+from axloom.ir.graph import Compute, External, Origin, Scheduled, Step, live_nodes, outside_inputs
 from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
 from axloom.runtime.cpu.machines import host_target

@@ -16,13 +16,15 @@ from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.values import Names, Term, refusal
 from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.operations.formulas import checked_exponent
+from axloom.ir.accesses import is_proved_within, survey
 from axloom.ir.axes import point_of
-from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.combiners import Combiner
 from axloom.ir.copying import Copier
 from axloom.ir.expr import (
     Call,
     Expr,
+    Guard,
+    Guards,
     IndexValue,
     Lookup,
     Read,
@@ -35,9 +37,9 @@ from axloom.ir.expr import (
     lookups_in,
     reads_in,
     walk,
+    within,
 )
 from axloom.ir.graph import Compute, Map, Origin, Reduce, Scheduled
-from axloom.ir.guards import Guard, Guards, within
 from axloom.ir.index import Index, Var, hint
 
 _MOST_COPIES = 128

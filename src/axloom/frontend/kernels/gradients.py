@@ -27,6 +27,8 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
     Expr,
+    Guard,
+    Guards,
     Lookup,
     Read,
     Tensor,
@@ -37,9 +39,9 @@ from axloom.ir.expr import (
     select,
     walk,
     when,
+    within,
 )
 from axloom.ir.graph import Compute, Graph, Reduce, Scatter, Scheduled, example_count
-from axloom.ir.guards import Guard, Guards, within
 from axloom.ir.index import Index, Var, hint, maximum, minimum, stride_along
 from axloom.ir.rewrite import Rewriter, substitute
 

@@ -24,8 +24,7 @@ from axloom.frontend.numpy.trace import Untraceable, words_of
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.frontend.recognition import holds_torch
 from axloom.interruptions import reraise_interruption
-from axloom.ir.axes import can_raise
-from axloom.ir.checks import with_unused_checked
+from axloom.ir.checks import can_raise, with_unused_checked
 from axloom.ir.graph import Compute, External, Graph, Origin
 from axloom.nesting import leaves
 from axloom.options import Options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from axloom.ir.axes import may_divide_by_zero
+from axloom.ir.checks import may_divide_by_zero
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When

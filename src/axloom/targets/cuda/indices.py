@@ -14,9 +14,9 @@ from axloom.ir.index import (
     Symbol,
     Var,
     is_nonnegative,
+    polynomial_text,
     terms_of,
 )
-from axloom.ir.notation import polynomial_text
 from axloom.targets.cuda.writer import Writer
 
 

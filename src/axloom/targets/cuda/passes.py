@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom.compiler.fusion.clustering import Clustering
-from axloom.compiler.fusion.scatters import copy_then_updates
+from axloom.compiler.fusion.updates import copy_then_updates
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.ir import LoopNest, is_collective
 from axloom.compiler.loops.threads import Threads, bind_threads, synchronize_threads

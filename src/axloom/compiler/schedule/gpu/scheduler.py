@@ -10,13 +10,12 @@ from axloom.compiler.schedule.gpu.transposes import schedule_transposes
 from axloom.compiler.schedule.inlining import inline_by_footprint
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.hardware import Gpu
-from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.axes import LoopGroups, offset, point_of, real_axes, with_loops
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, Map, Reduce
 from axloom.ir.index import Var, stride_along
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.tying import LoopGroups, with_loops
 
 
 def gpu_schedule(cluster: Cluster, target: Gpu, inlining: bool = True) -> tuple[Schedule, Threads]:
