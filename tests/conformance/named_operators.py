@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from axloom.frontend.rearranging import joined, parts_of, permuted, replaced, reshaped
-from axloom.frontend.rows import Rows, total
 from axloom.frontend.torch.lowerings.normalisation import exponentials
 from axloom.ir.combiners import MAX, SUM
 from axloom.ir.expr import call, gather, lookup, select
+from axloom.ops.rearranging import joined, parts_of, permuted, replaced, reshaped
+from axloom.ops.reductions import Rows, total
 
 
 def stretched(x, at):

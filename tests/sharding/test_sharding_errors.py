@@ -8,9 +8,9 @@ from torch import nn
 import axloom
 from axloom import Mesh
 from axloom.errors import ShardingError
-from axloom.frontend.rearranging import parts_of
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
+from axloom.ops.rearranging import parts_of
 from axloom.sharding import spmd_rules
 from axloom.sharding.labels import label
 

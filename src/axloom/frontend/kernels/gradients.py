@@ -17,8 +17,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from axloom.errors import KernelError
-from axloom.frontend.formulas import widened
-from axloom.frontend.rows import total
 from axloom.ir.axes import point_of, real_axes
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM
@@ -44,6 +42,8 @@ from axloom.ir.expr import (
 from axloom.ir.graph import Compute, Graph, Reduce, Scatter, Scheduled, example_count
 from axloom.ir.index import Index, Var, hint, maximum, minimum, stride_along
 from axloom.ir.rewrite import Rewriter, substitute
+from axloom.ops.reductions import total
+from axloom.ops.scalars import widened
 
 _MOST_WASTE = 4
 """A reduction that would visit this many times the points of a scatter gives way to one."""

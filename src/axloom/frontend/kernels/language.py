@@ -30,12 +30,16 @@ from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations.operands import indices_of
 from axloom.frontend.numpy.trace import Trace, Unsupported
 from axloom.frontend.recognition import INTRINSICS
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.origins import origin_here
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value, walk
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, Var, hint
 from axloom.nesting import leaves
+from axloom.ops import Unsupported
 
 _DEEPEST = 160
 """Later passes recurse over expressions, within Python's limit."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.formulas import widened
 from axloom.frontend.kernels.values import Term
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.guards import GuardedSizes
@@ -32,6 +31,7 @@ from axloom.ir.expr import (
     when,
 )
 from axloom.ir.index import Atom, Index, Var, maximum, minimum, product, terms_of, variables_of
+from axloom.ops.scalars import widened
 
 
 class Scalars:

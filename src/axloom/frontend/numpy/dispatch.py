@@ -30,6 +30,10 @@ from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
 from axloom.frontend.numpy.trace import Trace, Unsupported
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves, map_leaves
+from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.interruptions import reraise_interruption
+from axloom.ops import Unsupported
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 _NEED_REAL_MEMORY = {

@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 from axloom.errors import EscapedTracerError
 from axloom.frontend.numpy.frames import origin_here
 from axloom.frontend.numpy.guards import GuardedSizes, Guards, History
+from axloom.frontend.numpy.recording.failures import Untraceable
+from axloom.frontend.numpy.recording.guards import Guards
+from axloom.frontend.numpy.recording.origins import origin_here
+from axloom.frontend.numpy.recording.sizes import History, Sizes
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Node, Origin
 from axloom.ir.interpret import interpret_nodes
-
-
-class Unsupported(Exception):
-    """One NumPy call has no native form for these arguments."""
+from axloom.ops import Unsupported
 
 
 class Untraceable(BaseException):
@@ -30,11 +31,6 @@ class Untraceable(BaseException):
     def __init__(self, origin: Origin, reason: str, way_out: str) -> None:
         super().__init__(reason)
         self.origin, self.reason, self.way_out = origin, reason, way_out
-
-
-def require(holds: object, reason: str) -> None:
-    if not holds:
-        raise Unsupported(reason)
 
 
 def words_of(error: BaseException) -> str:

@@ -15,6 +15,13 @@ from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, dense_strides, hint, product
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.expr import Expr, Tensor
+from axloom.ir.graph import Origin
+from axloom.ir.index import Index
+from axloom.ops import Unsupported
+from axloom.ops.rearranging import permuted, reshaped
 
 
 class View:

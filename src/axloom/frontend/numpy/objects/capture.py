@@ -28,6 +28,10 @@ from axloom.frontend.numpy.objects.handlers import Handlers
 from axloom.frontend.numpy.objects.proxy import Proxy, Subject
 from axloom.frontend.numpy.objects.substitutes import Substitutes
 from axloom.frontend.numpy.trace import Trace, Unsupported
+from axloom.frontend.numpy.recording.guards import Guards
+from axloom.frontend.numpy.recording.origins import TracedGlobals
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.ops import Unsupported
 
 _LARGEST_TABLE = 256
 """A captured integer array up to this size may steer the code. Its contents are then guarded."""

@@ -12,6 +12,9 @@ from axloom.frontend.numpy.operations.operands import as_array, axes_of, axis_of
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace, require
 from axloom.frontend.rearranging import replaced
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.ops.rearranging import replaced
 
 
 @lowers(np.diff)

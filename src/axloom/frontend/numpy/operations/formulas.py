@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from axloom.frontend import formulas as shared
-from axloom.frontend.elementwise import IN_NUMPY, Operation, isinf
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, call, const, lookup, select
 from axloom.ir.index import Index
+from axloom.ops import scalars as shared
+from axloom.ops.elementwise import IN_NUMPY, Operation, isinf
 
 _LARGEST_UNROLLED_POWER = 8
 

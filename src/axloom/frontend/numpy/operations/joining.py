@@ -21,7 +21,10 @@ from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace, ir_dtype, require
 from axloom.frontend.rearranging import few_enough, joined, replaced
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.expr import const
+from axloom.ops.rearranging import few_enough, joined, replaced
 
 
 def along(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:

@@ -20,6 +20,14 @@ from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, call, const
 from axloom.ir.index import Index
 from axloom.nesting import leaves
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.nesting import leaves
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.ir.builder import Point, Shape
+from axloom.ir.expr import Expr, call, const
+from axloom.ir.index import Index
+from axloom.ops.rearranging import reshaped
+from axloom.ops.reductions import Element
 
 
 def as_array(trace: Trace, value: Any) -> Tracer:

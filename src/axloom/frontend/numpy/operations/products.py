@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom.frontend.formulas import mul, widened
+from axloom.frontend.numpy.arrays.layouts import is_row_major
 from axloom.frontend.numpy.arrays.number import fixed
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import is_row_major
@@ -27,9 +28,13 @@ from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.operations.shapes import transposed
 from axloom.frontend.numpy.trace import Trace, ir_dtype, require
 from axloom.frontend.rows import fold
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr
 from axloom.ir.index import Index, hint
+from axloom.ops.reductions import fold
+from axloom.ops.scalars import mul, widened
 
 Labels: TypeAlias = Sequence[Hashable]
 Term: TypeAlias = tuple[Tracer, Labels]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from axloom.frontend.formulas import widened
+from axloom.frontend.numpy.arrays.layouts import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.operations.formulas import UFUNCS
@@ -22,11 +23,16 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.trace import Trace, Unsupported, ir_dtype, require
 from axloom.frontend.rows import Rows, fold
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, index_value, select
 from axloom.ir.index import dense_strides, dot
+from axloom.ops import Unsupported
+from axloom.ops.reductions import Rows, fold
+from axloom.ops.scalars import widened
 
 _ON_NUMBERS: dict[Any, Combiner] = {
     np.add: SUM,

@@ -34,6 +34,12 @@ from axloom.frontend.rearranging import replaced, reshaped
 from axloom.ir.builder import Point
 from axloom.ir.index import product
 from axloom.nesting import map_leaves
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.nesting import map_leaves
+from axloom.frontend.numpy.recording.trace import Trace
+from axloom.ir.builder import Point
+from axloom.ir.index import product
+from axloom.ops.rearranging import replaced, reshaped
 
 
 def transposed(x: Tracer, order: Sequence[int]) -> Tracer:

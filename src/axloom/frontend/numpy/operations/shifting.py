@@ -22,9 +22,12 @@ from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.trace import Trace, require
 from axloom.frontend.rearranging import inside, replaced, reshaped, rolled
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index
+from axloom.ops.rearranging import inside, replaced, reshaped, rolled
 
 
 def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.formulas import widened
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.formulas import operation_of
@@ -23,8 +22,12 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
 from axloom.frontend.numpy.trace import Trace, Unsupported, ir_dtype, require
+from axloom.frontend.numpy.recording.failures import require
+from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, const, select
+from axloom.ops import Unsupported
+from axloom.ops.scalars import widened
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 

@@ -10,9 +10,9 @@ import torch
 
 from axloom.errors import AxloomError
 from axloom.frontend.torch.aten.sizes import Sizes
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Symbol, hint, size_value
+from axloom.ops import Unsupported, require
 
 # PyTorch has few operations and no promotion for the wide unsigned types, so they are left to it.
 _NOT_COMPILED = (DType.OPAQUE, DType.UINT16, DType.UINT32, DType.UINT64)

@@ -16,7 +16,6 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from axloom.frontend.torch.aten.polynomials import as_index
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, index_value
@@ -26,6 +25,7 @@ from axloom.ir.index import (
     hint,
     size_value,
 )
+from axloom.ops import require
 
 SymScalar: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 Source: TypeAlias = Callable[[Sequence[Any]], int]

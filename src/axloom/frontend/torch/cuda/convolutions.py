@@ -12,7 +12,6 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from axloom.frontend.formulas import widened
 from axloom.frontend.torch.aten.layouts import Layout, conformer
 from axloom.frontend.torch.aten.values import Handover, Values
 from axloom.frontend.torch.cuda.library import CONVOLVES
@@ -20,6 +19,7 @@ from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, dense_strides
+from axloom.ops.scalars import widened
 
 _FEWEST_CHANNELS = 16
 

@@ -10,13 +10,13 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.cuda.numbers import upload
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.work import tileable_factors
+from axloom.ops import Unsupported, require
 
 aten = torch.ops.aten
 

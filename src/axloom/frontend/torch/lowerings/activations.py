@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import math
 
-from axloom.frontend.elementwise import sigmoid
-from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.elementwise import elementwise
 from axloom.frontend.torch.lowerings.operands import MEAN, broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import clamp, scaled
@@ -14,6 +11,9 @@ from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import Point
 from axloom.ir.dtype import FLOATS, DType
 from axloom.ir.expr import Expr, Tensor, call, select
+from axloom.ops import require
+from axloom.ops.elementwise import sigmoid
+from axloom.ops.scalars import scalar, widened
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715

@@ -5,10 +5,6 @@ from __future__ import annotations
 import copy
 import math
 
-from axloom.frontend.formulas import Scalar, scalar, widened
-from axloom.frontend.rearranging import permuted
-from axloom.frontend.rows import Element, fold, total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.normalisation import exponentials
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
@@ -18,6 +14,10 @@ from axloom.ir.combiners import MIN, SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, index_value, select, when
 from axloom.ir.index import Index, ceil_div, hint, product
+from axloom.ops import require
+from axloom.ops.rearranging import permuted
+from axloom.ops.reductions import Element, fold, total
+from axloom.ops.scalars import Scalar, scalar, widened
 
 _SWAP = (0, 2, 1, 3)
 _MOST_STORED_BYTES = 128 << 20

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from axloom.frontend.formulas import Scalar, scalar, widened
-from axloom.frontend.rows import total
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr, Tensor
+from axloom.ops.reductions import total
+from axloom.ops.scalars import Scalar, scalar, widened
 
 
 def _product(site: Site, a: Tensor, b: Tensor) -> Tensor:

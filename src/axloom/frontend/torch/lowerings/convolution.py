@@ -11,10 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.formulas import widened
-from axloom.frontend.rearranging import inside, reshaped
-from axloom.frontend.rows import total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import per_axis, require_one_dtype, rows_of
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.sliding import Slide, overlap_add, slides_of
@@ -23,6 +19,10 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, hint, is_nonnegative, maximum
+from axloom.ops import require
+from axloom.ops.rearranging import inside, reshaped
+from axloom.ops.reductions import total
+from axloom.ops.scalars import widened
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from axloom.frontend.formulas import Scalar, scalar, widened
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import Operand, fitting_scalar
 from axloom.frontend.torch.lowerings.pointwise import scaled
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
@@ -13,6 +11,8 @@ from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, index_value, when
 from axloom.ir.index import Index, maximum
+from axloom.ops import require
+from axloom.ops.scalars import Scalar, scalar, widened
 
 
 def _filled(site: Site, value: Operand) -> Tensor:

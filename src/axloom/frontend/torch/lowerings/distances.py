@@ -5,9 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from axloom.frontend.formulas import Scalar, scalar
-from axloom.frontend.rows import Rows, total
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import power_by_number, sign
@@ -18,6 +15,9 @@ from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
 from axloom.ir.index import Index
+from axloom.ops import Unsupported, require
+from axloom.ops.reductions import Rows, total
+from axloom.ops.scalars import Scalar, scalar
 
 
 def _order(order: Scalar, *tensors: Tensor) -> float:

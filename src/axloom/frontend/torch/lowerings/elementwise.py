@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from axloom.frontend.formulas import widened
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import element, fitting_scalar, promoted
 from axloom.frontend.torch.lowerings.registry import Rule, Site, lowers
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
+from axloom.ops import require
+from axloom.ops.scalars import widened
 
 _NUMERIC = ("Tensor", "Optional[Tensor]", "number", "Optional[number]")
 

@@ -8,10 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from axloom.frontend.elementwise import isnan
-from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rows import total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked, insisting
 from axloom.frontend.torch.lowerings.operands import require_one_dtype
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
@@ -21,6 +17,10 @@ from axloom.ir.combiners import MAX, MIN, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select, when
 from axloom.ir.index import Index, hint
+from axloom.ops import require
+from axloom.ops.elementwise import isnan
+from axloom.ops.reductions import total
+from axloom.ops.scalars import scalar, widened
 
 _SUM, _MEAN, _MAX = range(3)
 _INT = DType.INT64

@@ -9,10 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.elementwise import fmax
-from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rows import total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import require_one_dtype
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
@@ -21,6 +17,10 @@ from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, select, when
 from axloom.ir.index import Index
+from axloom.ops import require
+from axloom.ops.elementwise import fmax
+from axloom.ops.reductions import total
+from axloom.ops.scalars import scalar, widened
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rearranging import replaced, reshaped
-from axloom.frontend.rows import total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import (
     MEAN,
     NO_REDUCTION,
@@ -20,6 +16,10 @@ from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Tensor, const, gather, index_value, lookup, select
 from axloom.ir.index import Index
+from axloom.ops import require
+from axloom.ops.rearranging import replaced, reshaped
+from axloom.ops.reductions import total
+from axloom.ops.scalars import scalar, widened
 
 
 def checked(position: Expr, extent: Index, wraps: bool = False) -> Index:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from axloom.frontend.formulas import Scalar
-from axloom.frontend.rearranging import few_enough, inside, joined, replaced, reshaped, rolled
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import axis_of, fitting_scalar
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.views import from_end, slice_start
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, hint, is_nonnegative, maximum, minimum
+from axloom.ops import require
+from axloom.ops.rearranging import few_enough, inside, joined, replaced, reshaped, rolled
+from axloom.ops.scalars import Scalar
 
 
 @lowers(aten.cat.default)

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from axloom.frontend.formulas import widened
-from axloom.frontend.rearranging import reshaped
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked, insisting
 from axloom.frontend.torch.lowerings.operands import broadcast, require_one_dtype
 from axloom.frontend.torch.lowerings.pointwise import add
@@ -16,6 +13,9 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, gather, index_value, select
 from axloom.ir.index import Index, dense_strides, dot, product, unflatten
+from axloom.ops import require
+from axloom.ops.rearranging import reshaped
+from axloom.ops.scalars import widened
 
 
 def _running_counts(site: Site, shape: Shape, picked: Callable[[Point], Expr]) -> Tensor:

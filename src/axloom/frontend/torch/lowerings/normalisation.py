@@ -5,10 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from axloom.frontend.formulas import Scalar, scalar, widened
-from axloom.frontend.rearranging import reshaped
-from axloom.frontend.rows import Element, Rows
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import rows_of
 from axloom.frontend.torch.lowerings.pointwise import rsqrt
 from axloom.frontend.torch.lowerings.reductions import as_result
@@ -18,6 +14,10 @@ from axloom.ir.combiners import MAX_IGNORING_NAN, SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, select
 from axloom.ir.index import Index
+from axloom.ops import require
+from axloom.ops.rearranging import reshaped
+from axloom.ops.reductions import Element, Rows
+from axloom.ops.scalars import Scalar, scalar, widened
 
 
 def exponentials(

@@ -9,14 +9,14 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from axloom.frontend.formulas import Scalar, scalar
-from axloom.frontend.rows import Rows
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, TORCH_DTYPES
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Tensor
 from axloom.ir.index import Index, hint, minimum
+from axloom.ops import require
+from axloom.ops.reductions import Rows
+from axloom.ops.scalars import Scalar, scalar
 
 Operand: TypeAlias = Tensor | Scalar
 Item = TypeVar("Item")

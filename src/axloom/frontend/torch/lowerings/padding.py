@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from axloom.frontend.rearranging import inside
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.frontend.torch.lowerings.scattering import summed_into_zeros
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, maximum, minimum
+from axloom.ops import require
+from axloom.ops.rearranging import inside
 
 
 def _source(site: Site, x: Tensor, amounts: Shape, at: Point) -> Point:

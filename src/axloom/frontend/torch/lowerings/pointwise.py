@@ -6,17 +6,6 @@ import functools
 import math
 from typing import Any
 
-from axloom.frontend.elementwise import IN_TORCH, isnan
-from axloom.frontend.formulas import (
-    floor_divide,
-    mul,
-    remainder,
-    repeated_product,
-    rounded,
-    scalar,
-    widened,
-)
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.elementwise import elementwise
 from axloom.frontend.torch.lowerings.operands import (
     Operand,
@@ -30,6 +19,17 @@ from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.ir.builder import Point
 from axloom.ir.dtype import FLOATS, DType
 from axloom.ir.expr import Const, Expr, Tensor, call, const, select
+from axloom.ops import require
+from axloom.ops.elementwise import IN_TORCH, isnan
+from axloom.ops.scalars import (
+    floor_divide,
+    mul,
+    remainder,
+    repeated_product,
+    rounded,
+    scalar,
+    widened,
+)
 
 for _name, _shared in IN_TORCH.items():
     elementwise(getattr(aten, _name), compares=_shared.tests, dtypes=_shared.dtypes)(

@@ -6,10 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from axloom.frontend.formulas import scalar, widened
-from axloom.frontend.rearranging import inside, reshaped
-from axloom.frontend.rows import fold
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import checked
 from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
@@ -20,6 +16,10 @@ from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, index_value, select, when
 from axloom.ir.index import Index, ceil_div, dense_strides, dot, maximum, minimum, product
+from axloom.ops import require
+from axloom.ops.rearranging import inside, reshaped
+from axloom.ops.reductions import fold
+from axloom.ops.scalars import scalar, widened
 
 
 @dataclass(frozen=True)

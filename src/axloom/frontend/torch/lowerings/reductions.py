@@ -6,10 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from axloom.frontend.elementwise import isinf
-from axloom.frontend.formulas import Scalar, widened
-from axloom.frontend.rows import Element, Rows, fold
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.operands import axis_of, rows_of
 from axloom.frontend.torch.lowerings.pointwise import power_by_number
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
@@ -18,6 +14,10 @@ from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, index_value, select
 from axloom.ir.index import dense_strides, dot
+from axloom.ops import Unsupported, require
+from axloom.ops.elementwise import isinf
+from axloom.ops.reductions import Element, Rows, fold
+from axloom.ops.scalars import Scalar, widened
 
 Dims: TypeAlias = Sequence[int] | int | None
 

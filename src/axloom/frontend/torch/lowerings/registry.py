@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 
 from axloom.frontend.torch.aten.layouts import Layout
 from axloom.frontend.torch.aten.sizes import Sizes
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
+from axloom.ops import require
 
 aten = torch.ops.aten
 prims = torch.ops.prims

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from axloom.frontend.formulas import Scalar, floor_divide, scalar, widened
-from axloom.frontend.rearranging import replaced, reshaped
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.indexing import Selection, checked, with_an_axis
 from axloom.frontend.torch.lowerings.masking import put_under_mask
 from axloom.frontend.torch.lowerings.operands import (
@@ -24,6 +21,9 @@ from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
 from axloom.ir.index import Index, unflatten
+from axloom.ops import require
+from axloom.ops.rearranging import replaced, reshaped
+from axloom.ops.scalars import Scalar, floor_divide, scalar, widened
 
 Update: TypeAlias = Callable[[Point], tuple[Point, Expr]]
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from axloom.frontend.rearranging import inside, reshaped
-from axloom.frontend.rows import total
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import per_axis
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, when
 from axloom.ir.index import Index, ceil_div, is_nonnegative
+from axloom.ops import require
+from axloom.ops.rearranging import inside, reshaped
+from axloom.ops.reductions import total
 
 
 @dataclass(frozen=True)

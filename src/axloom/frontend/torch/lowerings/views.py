@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from axloom.frontend.rearranging import parts_of, permuted, replaced, reshaped
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
 from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
 from axloom.ir.builder import GraphBuilder, Point, Shape
@@ -21,6 +19,8 @@ from axloom.ir.index import (
     is_within,
     maximum,
 )
+from axloom.ops import require
+from axloom.ops.rearranging import parts_of, permuted, replaced, reshaped
 
 
 def from_end(position: Index, extent: Index) -> Index:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from axloom.frontend.torch.aten.unsupported import require
+from axloom.ops import require
 
 _PADDING_MASK = 1
 """The `mask_type` of a (batch, key) mask. The others broadcast against the scores as they are."""

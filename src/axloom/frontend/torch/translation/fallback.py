@@ -12,7 +12,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, conformer
-from axloom.frontend.torch.aten.unsupported import Unsupported
 from axloom.frontend.torch.aten.values import Handover, Values
 from axloom.frontend.torch.cuda.library import QUICKER_CALLS
 from axloom.frontend.torch.translation.written_views import relative_call
@@ -20,6 +19,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, dense_strides
+from axloom.ops import Unsupported
 
 _WRITING_A_PART = """
     index_put index_add index_copy index_fill index_reduce put masked_fill masked_scatter scatter

@@ -17,13 +17,13 @@ from torch.utils._pytree import tree_leaves
 from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.layouts import Layout, Layouts
 from axloom.frontend.torch.aten.sizes import SymScalar
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.rewrites.decompositions import decomposition_of
 from axloom.frontend.torch.rewrites.fused_layers import FUSED_LAYERS
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import hint
+from axloom.ops import Unsupported, require
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 

@@ -11,12 +11,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from axloom.frontend.torch.aten.layouts import Layout, values_of
-from axloom.frontend.torch.aten.unsupported import require
 from axloom.frontend.torch.aten.values import Values
 from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
+from axloom.ops import require
 
 aten = torch.ops.aten
 

@@ -14,7 +14,6 @@ from torch.fx.node import map_arg
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts
 from axloom.frontend.torch.aten.origins import origin_of
 from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
-from axloom.frontend.torch.aten.unsupported import Unsupported, require
 from axloom.frontend.torch.aten.values import Handover, Values
 from axloom.frontend.torch.aten.viewing import is_view
 from axloom.frontend.torch.cuda.convolutions import Convolutions
@@ -44,6 +43,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
+from axloom.ops import Unsupported, require
 
 aten = torch.ops.aten
 

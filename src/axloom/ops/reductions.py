@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
-from axloom.frontend.formulas import Scalar, scalar, widened
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner, estimated_mean, squared_deviations
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import Index, product
+from axloom.ir.moments import estimated_mean, squared_deviations
+from axloom.ops.scalars import Scalar, scalar, widened
 
 Element: TypeAlias = Callable[[Point], Expr]
 
