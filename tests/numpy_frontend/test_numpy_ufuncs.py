@@ -5,7 +5,7 @@ import pytest
 from numpy_comparison import TOLERANCES
 
 import axloom
-from axloom.frontend.numpy.operations.formulas import UFUNCS
+from axloom.frontend.numpy.operations.elementwise import UFUNCS
 
 DTYPES = [bool, np.int8, np.uint8, np.int32, np.int64, np.uint64, np.float16, np.float32, float]
 

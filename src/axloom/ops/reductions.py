@@ -10,7 +10,6 @@ from axloom.ir.combiners import SUM, Combiner, estimated_mean, squared_deviation
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import Index, product
-from axloom.ir.moments import estimated_mean, squared_deviations
 from axloom.ops.scalars import Scalar, scalar, widened
 
 Element: TypeAlias = Callable[[Point], Expr]

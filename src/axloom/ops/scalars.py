@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, call, const, index_value, select
+from axloom.ir.expr import Call, Expr, IndexValue, call, const, index_value, lookup, select
 from axloom.ir.index import Symbolic
 
 Scalar: TypeAlias = float | Symbolic | Expr
@@ -57,3 +57,9 @@ def repeated_product(x: Expr, count: int) -> Expr:
         return x if count else const(1, x.dtype)
     root = repeated_product(x, count // 2)
     return root * root * x if count % 2 else root * root
+
+
+def faulting_if(condition: Expr, value: Expr) -> Expr:
+    """`value`, unless `condition` holds: the call then faults, and NumPy runs it instead."""
+    check = IndexValue(lookup(condition.to(DType.INT64) * 2, 2))
+    return Call("checking", (value, check), value.dtype)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.values import Names, Term, refusal
 from axloom.frontend.numpy.guards import GuardedSizes
-from axloom.frontend.numpy.operations.formulas import checked_exponent
+from axloom.frontend.numpy.operations.elementwise import checked_exponent
 from axloom.ir.accesses import is_proved_within, survey
 from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner

@@ -28,11 +28,8 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.frames import origin_here
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations.operands import indices_of
-from axloom.frontend.numpy.trace import Trace, Unsupported
+from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.recognition import INTRINSICS
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.origins import origin_here
-from axloom.frontend.numpy.recording.trace import Trace
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Lookup, Read, Tensor, index_value, walk

@@ -12,9 +12,9 @@ import numpy as np
 from axloom.frontend.kernels.values import Term
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.guards import GuardedSizes
+from axloom.frontend.numpy.operations.elementwise import choose_loop
 from axloom.frontend.numpy.operations.operands import promoted, scalar_element
 from axloom.frontend.numpy.operations.reductions import combiner_of, folded_dtype
-from axloom.frontend.numpy.operations.ufuncs import choose_loop
 from axloom.frontend.numpy.trace import ir_dtype
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType

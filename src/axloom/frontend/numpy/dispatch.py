@@ -25,14 +25,10 @@ from axloom.frontend.numpy.arrays.number import (
 )
 from axloom.frontend.numpy.arrays.tracer import Tracer, array_input, constant_input
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
-from axloom.frontend.numpy.operations import lowering_of
-from axloom.frontend.numpy.operations.registry import CONSTRUCTORS
-from axloom.frontend.numpy.trace import Trace, Unsupported
+from axloom.frontend.numpy.operations.registry import CONSTRUCTORS, lowering_of
+from axloom.frontend.numpy.trace import Trace
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.trace import Trace
-from axloom.interruptions import reraise_interruption
 from axloom.ops import Unsupported
 
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)

@@ -20,20 +20,13 @@ from axloom.frontend.numpy.guards import Guards, History
 from axloom.frontend.numpy.jitted import unjitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments, subject_of
-from axloom.frontend.numpy.trace import Trace, TracedInput, Unsupported, ir_dtype
-from axloom.frontend.numpy.recording.nesting import map_leaves
-from axloom.frontend.numpy.recording.origins import origin_of, origin_of_error
-from axloom.frontend.numpy.recording.size_guards import SizeGuards
-from axloom.frontend.numpy.recording.sizes import History
-from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
-from axloom.frontend.numpy.sharding import unjitted
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
 from axloom.frontend.numpy.tracing import Abandoned, trace_call
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
 from axloom.ir.index import Index, Symbol, dense_strides, hint, is_nonnegative, maximum, minimum
 from axloom.nesting import map_leaves
-from axloom.ir.index import Index, Symbol, dense_strides
 from axloom.ops import Unsupported
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes

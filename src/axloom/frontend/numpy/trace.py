@@ -13,10 +13,6 @@ from numpy.typing import NDArray
 from axloom.errors import EscapedTracerError
 from axloom.frontend.numpy.frames import origin_here
 from axloom.frontend.numpy.guards import GuardedSizes, Guards, History
-from axloom.frontend.numpy.recording.failures import Untraceable
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.origins import origin_here
-from axloom.frontend.numpy.recording.sizes import History, Sizes
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor

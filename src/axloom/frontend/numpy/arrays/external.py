@@ -12,17 +12,14 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.trace import Trace, TracedInput, Unsupported, ir_dtype, require
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.nesting import leaves, map_leaves
-from axloom.frontend.numpy.recording.trace import Input, Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
 from axloom.interruptions import reraise_interruption
 from axloom.ir.builder import Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, dense_strides, hint, product, size_value
 from axloom.nesting import leaves, map_leaves
-from axloom.ops import Unsupported
+from axloom.ops import Unsupported, require
 
 _KEEPING_EXTENTS = {
     *(np.sort, np.argsort, np.partition, np.argpartition, np.searchsorted, np.digitize, np.interp),

@@ -18,10 +18,11 @@ from axloom.frontend.numpy.arrays.views import (
     is_row_major,
     strides_in_order,
 )
-from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype, require
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, hint, product
+from axloom.ops import require
 
 
 class Shaped:

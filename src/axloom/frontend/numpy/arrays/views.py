@@ -9,18 +9,12 @@ from typing import TypeAlias
 import numpy as np
 
 from axloom.frontend.numpy.guards import GuardedSizes
-from axloom.frontend.numpy.trace import Trace, Unsupported, require
-from axloom.frontend.rearranging import permuted, reshaped
+from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, dense_strides, hint, product
-from axloom.frontend.numpy.recording.trace import Trace
-from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.expr import Expr, Tensor
-from axloom.ir.graph import Origin
-from axloom.ir.index import Index
-from axloom.ops import Unsupported
+from axloom.ops import Unsupported, require
 from axloom.ops.rearranging import permuted, reshaped
 
 

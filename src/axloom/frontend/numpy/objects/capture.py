@@ -27,10 +27,7 @@ from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.handlers import Handlers
 from axloom.frontend.numpy.objects.proxy import Proxy, Subject
 from axloom.frontend.numpy.objects.substitutes import Substitutes
-from axloom.frontend.numpy.trace import Trace, Unsupported
-from axloom.frontend.numpy.recording.guards import Guards
-from axloom.frontend.numpy.recording.origins import TracedGlobals
-from axloom.frontend.numpy.recording.trace import Trace
+from axloom.frontend.numpy.trace import Trace
 from axloom.ops import Unsupported
 
 _LARGEST_TABLE = 256

@@ -8,9 +8,11 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
+from axloom.frontend.numpy.arrays.views import Annotated, Memory, is_contiguous, strides_in_order
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
+    as_mask,
     as_operand,
     converted,
     index_of,
@@ -19,14 +21,18 @@ from axloom.frontend.numpy.operations.operands import (
     scalar_element,
     shape_of,
     spread,
+    write,
+    write_where,
 )
-from axloom.frontend.numpy.operations.pointwise import astype, laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace, ir_dtype, require
+from axloom.frontend.numpy.trace import Trace, ir_dtype
+from axloom.frontend.recognition import INTRINSICS
 from axloom.ir.builder import Point
-from axloom.ir.expr import Expr, const, index_value, when
-from axloom.ir.index import ceil_div
+from axloom.ir.expr import Expr, Tensor, const, index_value, when
+from axloom.ir.index import ceil_div, hint
 from axloom.nesting import leaves
+from axloom.ops import require
+from axloom.sharding.annotations import fault_in
 
 
 @lowers(np.full, constructs=True)
@@ -204,3 +210,115 @@ def _scalar_type(kind: type[np.generic]) -> None:
 
 for _code in "?bhilBHILefd":
     _scalar_type(np.dtype(_code).type)
+
+
+def laid_out(trace: Trace, tensor: Tensor, order: str | None, like: Tracer | None = None) -> Tracer:
+    """A new array in the order "C" or "F", or as "K" and "A" take it from `like`."""
+    axes, order = list(range(len(tensor.shape))), (order or ("C" if like is None else "K")).upper()
+    if order not in ("C", "F") and (like is None or order not in ("A", "K")):
+        raise ValueError("order not understood")
+    is_certain = True
+    if like is not None and order in "AK":
+        is_certain = like.memory.is_layout_certain
+        if has_order(like, "C") or (order == "A" and not has_order(like, "F")):
+            order = "C"
+        elif has_order(like, "F"):
+            order = "F"
+        else:
+            axes.sort(key=lambda axis: -abs(hint(like.steps[axis])))
+    strides = strides_in_order(tensor.shape, axes[::-1] if order == "F" else axes)
+    return Tracer(trace, Memory(tensor, strides, is_certain))
+
+
+def has_order(x: Tracer, order: str) -> bool:
+    way = -1 if order == "F" else 1
+    shape: Point = x.extents[::way]
+    return is_contiguous(x.owner.sizes, shape, x.steps[::way])
+
+
+@lowers(np.ndarray.astype)
+def astype(
+    trace: Trace,
+    x: Tracer,
+    dtype: Any,
+    order: str = "K",
+    casting: Any = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Tracer:
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError("the cast is not allowed")
+    if x.is_scalar:
+        return converted(x, np.dtype(dtype))
+    reusable = not copy and x.dtype == np.dtype(dtype)
+    fits = order == "K" or any(has_order(x, way) for way in ("CF" if order == "A" else order))
+    if reusable and fits and (order == "K" or x.memory.is_layout_certain):
+        return x
+    result = laid_out(trace, converted(x, np.dtype(dtype)).tensor, order, x)
+    if reusable and not x.memory.is_layout_certain:
+        x.memory.entangle(result.memory)
+    return result
+
+
+@lowers(np.astype)
+def astype_function(trace: Trace, x: Tracer, dtype: Any, *, copy: bool = True) -> Tracer:
+    return astype(trace, x, dtype, copy=copy)
+
+
+@lowers(np.copy)
+def copy_function(trace: Trace, a: Any, order: str = "K") -> Tracer:
+    x = as_array(trace, a)
+    return laid_out(trace, x.tensor, order, x)
+
+
+@lowers(np.ndarray.copy)
+def copy_method(trace: Trace, x: Tracer, order: str = "C") -> Tracer:
+    return x if x.is_scalar else laid_out(trace, x.tensor, order, x)
+
+
+@lowers(np.ndarray.fill)
+def fill(trace: Trace, x: Tracer, value: Any) -> None:
+    require(np.ndim(value) == 0, "it is given an array")
+    write(x, as_item(trace, value, x.dtype))
+
+
+@lowers(np.copyto)
+def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    require(isinstance(dst, Tracer), "it writes to an array that is not traced")
+    source = as_operand(trace, src)
+    is_weak = type(example_of(source)) in (int, float)
+    if not np.can_cast(promoted(source, dst) if is_weak else promoted(source), dst.dtype, casting):
+        raise TypeError("the cast is not allowed")
+    if where is True:
+        write(dst, source)
+    else:
+        write_where(dst, as_mask(trace, where), source)
+
+
+@lowers(np.putmask)
+def putmask(trace: Trace, a: Any, mask: Any, values: Any) -> None:
+    chosen = converted(as_array(trace, mask), bool)
+    require(
+        trace.sizes.same_shape(chosen.extents, as_array(trace, a).extents), "it flattens its mask"
+    )
+    require(not np.ndim(values) or np.shape(values) == np.shape(a), "it repeats its values")
+    copyto(trace, a, values, "safe", chosen)
+
+
+@lowers(INTRINSICS["barrier"])
+def barrier(trace: Trace, x: Any) -> Any:
+    """`x` itself, as outside a trace, so the barrier is around all the memory that it views."""
+    require(isinstance(x, Tracer), "it takes one array")
+    whole = Tracer(trace, x.memory).tensor
+    if whole not in trace.inputs:
+        x.memory.tensor = trace.build.barrier(whole)
+    return x
+
+
+@lowers(INTRINSICS["shard"])
+def shard(trace: Trace, x: Any, *mesh_dims: str | None) -> Any:
+    require(isinstance(x, Tracer), "it takes one array")
+    if problem := fault_in(mesh_dims, len(x.extents), "the tensor"):
+        trace.give_up(*problem)
+    view = Annotated(mesh_dims, trace.build.origin)
+    return x.viewed(view, x.extents, x.steps) if x.extents else x

@@ -13,6 +13,7 @@ import numpy as np
 from axloom.frontend.numpy.arrays.number import example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import AxisKey, Slice, Span, View, stretched
+from axloom.frontend.numpy.operations.elementwise import loop_dtypes
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -28,13 +29,13 @@ from axloom.frontend.numpy.operations.operands import (
 )
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
-from axloom.frontend.numpy.operations.ufuncs import loop_dtypes
-from axloom.frontend.numpy.trace import Trace, require
+from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, gather, index_value, lookup, select
 from axloom.ir.index import Index, ceil_div
+from axloom.ops import require
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, fixed, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer, constant_input
 from axloom.frontend.numpy.arrays.views import stretched
-from axloom.frontend.numpy.operations.formulas import faulting_if
-from axloom.frontend.numpy.trace import Trace, ir_dtype, require
-from axloom.frontend.rearranging import reshaped
-from axloom.frontend.rows import Element
+from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, call, const
 from axloom.ir.index import Index
 from axloom.nesting import leaves
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.nesting import leaves
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
-from axloom.ir.builder import Point, Shape
-from axloom.ir.expr import Expr, call, const
-from axloom.ir.index import Index
+from axloom.ops import require
 from axloom.ops.rearranging import reshaped
 from axloom.ops.reductions import Element
+from axloom.ops.scalars import faulting_if
 
 
 def as_array(trace: Trace, value: Any) -> Tracer:

@@ -11,8 +11,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from axloom.frontend.formulas import mul, widened
-from axloom.frontend.numpy.arrays.layouts import is_row_major
 from axloom.frontend.numpy.arrays.number import fixed
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import is_row_major
@@ -26,13 +24,11 @@ from axloom.frontend.numpy.operations.operands import (
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers
 from axloom.frontend.numpy.operations.shapes import transposed
-from axloom.frontend.numpy.trace import Trace, ir_dtype, require
-from axloom.frontend.rows import fold
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.trace import Trace, ir_dtype
+from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.expr import Expr
 from axloom.ir.index import Index, hint
+from axloom.ops import require
 from axloom.ops.reductions import fold
 from axloom.ops.scalars import mul, widened
 
@@ -264,3 +260,32 @@ def _after_cheapest_pair(trace: Trace, terms: list[Term], kept: Labels, dtype: A
     needed = plan(pair)[2]
     merged = contracted(trace, [terms[k] for k in pair], needed, dtype)
     return [*(term for k, term in enumerate(terms) if k not in pair), (merged, needed)]
+
+
+def _sliding_dot(trace: Trace, signal: Any, taps: Any, mode: str) -> Any:
+    require(
+        signal.ndim == taps.ndim == 1 and 0 < taps.shape[0] <= signal.shape[0],
+        "its kernel is the longer",
+    )
+    require(mode in ("valid", "same", "full"), f"its mode is {mode}")
+    length = taps.shape[0]
+    if mode != "valid":
+        margins = (length - 1,) * 2 if mode == "full" else (length // 2, (length - 1) // 2)
+        # Padding would multiply its zeros by taps that NumPy skips, which may be infinite.
+        real = np.lib.stride_tricks.sliding_window_view(
+            np.pad(np.ones_like(signal, bool), margins), length
+        )
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(signal, margins), length)
+        terms = windows * taps
+        return np.where(real, terms, terms.dtype.type(0)).sum(1, terms.dtype)
+    return np.lib.stride_tricks.sliding_window_view(signal, length) @ taps
+
+
+@lowers(np.correlate)
+def correlate(trace: Trace, a: Any, v: Any, mode: str = "valid") -> Any:
+    return _sliding_dot(trace, as_array(trace, a), as_array(trace, v), mode)
+
+
+@lowers(np.convolve)
+def convolve(trace: Trace, a: Any, v: Any, mode: str = "full") -> Any:
+    return _sliding_dot(trace, as_array(trace, a), as_array(trace, v)[::-1], mode)

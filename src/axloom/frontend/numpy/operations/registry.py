@@ -6,8 +6,11 @@ do, and ValueError, TypeError or IndexError, in any words, for what it believes 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 Lowering: TypeAlias = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
@@ -34,3 +37,14 @@ def ufunc_method(name: str) -> Callable[[Function], Function]:
         return lowering
 
     return register
+
+
+def lowering_of(function: Any) -> Lowering | None:
+    if function in LOWERINGS:
+        return LOWERINGS[function]
+    if isinstance(function, np.ufunc):
+        return functools.partial(UFUNC_METHODS["__call__"], function)
+    ufunc = getattr(function, "__self__", None)
+    if isinstance(ufunc, np.ufunc) and function.__name__ in UFUNC_METHODS:
+        return functools.partial(UFUNC_METHODS[function.__name__], ufunc)
+    return None

@@ -18,6 +18,7 @@ from axloom.frontend.numpy.arrays.views import (
     Windows,
     reshaped_strides,
 )
+from axloom.frontend.numpy.operations.creation import laid_out
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     axes_of,
@@ -27,18 +28,12 @@ from axloom.frontend.numpy.operations.operands import (
     shape_of,
     write,
 )
-from axloom.frontend.numpy.operations.pointwise import laid_out
 from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.trace import Trace, require
-from axloom.frontend.rearranging import replaced, reshaped
+from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import Point
 from axloom.ir.index import product
 from axloom.nesting import map_leaves
-from axloom.frontend.numpy.recording.failures import require
-from axloom.frontend.numpy.recording.nesting import map_leaves
-from axloom.frontend.numpy.recording.trace import Trace
-from axloom.ir.builder import Point
-from axloom.ir.index import product
+from axloom.ops import require
 from axloom.ops.rearranging import replaced, reshaped
 
 
