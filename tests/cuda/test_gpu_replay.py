@@ -8,7 +8,7 @@ import torch
 from simulated_gpu import SimulatedHost
 from torch import randn
 
-from axloom.frontend.torch.cuda import replay
+from axloom.frontend.torch import cuda_host
 from axloom.runtime.cuda.launch import GpuKernelLaunch
 
 
@@ -39,12 +39,12 @@ def graphs(simulator, monkeypatch):
     cuda.stream = contextlib.nullcontext
     changed = {"cuda": cuda}
     stand_in = type("Torch", (), {"__getattr__": lambda _, n: changed.get(n, getattr(torch, n))})
-    monkeypatch.setattr(replay, "torch", stand_in())
-    monkeypatch.setattr(replay, "_capturing_stream", lambda device: mock.Mock())
-    monkeypatch.setattr(replay, "_pools", {})
-    monkeypatch.setattr(replay, "_is_on_gpu", torch.is_tensor)
+    monkeypatch.setattr(cuda_host, "torch", stand_in())
+    monkeypatch.setattr(cuda_host, "_capturing_stream", lambda device: mock.Mock())
+    monkeypatch.setattr(cuda_host, "_pools", {})
+    monkeypatch.setattr(cuda_host, "_is_on_gpu", torch.is_tensor)
     monkeypatch.setattr(SimulatedHost, "allocator", keeping)
-    monkeypatch.setattr(SimulatedHost, "quickened", lambda _, call: replay.Replay(call, None))
+    monkeypatch.setattr(SimulatedHost, "quickened", lambda _, call: cuda_host.Replay(call, None))
     with simulator(), torch.no_grad():
         yield made
 
@@ -72,7 +72,7 @@ def test_a_parameter_that_moves_is_captured_anew_in_the_same_memory(graphs):
 
 
 def test_a_call_with_no_memory_to_capture_is_launched(graphs, monkeypatch):
-    monkeypatch.setattr(replay, "_blank_like", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(cuda_host, "_blank_like", mock.Mock(side_effect=torch.OutOfMemoryError))
     compiled = torch.compile(lambda x: x * 2, backend="axloom")
     for x in [randn(5) for _ in range(3)]:
         assert torch.equal(compiled(x), x * 2)

@@ -23,7 +23,7 @@ from axloom import pipeline
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
-from axloom.frontend.torch.cuda.library import can_be_captured
+from axloom.frontend.torch.cuda_library import can_be_captured
 from axloom.frontend.torch.translation import devices
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import External

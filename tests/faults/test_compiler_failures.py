@@ -20,10 +20,9 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
-from axloom.frontend.torch import aot
-from axloom.frontend.torch.dynamo import limits
+from axloom.frontend.torch import aot, training
+from axloom.frontend.torch.dynamo import eager_graphs
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.lower import Lowerer
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
@@ -113,7 +112,7 @@ def test_code_that_aotautograd_cannot_trace_runs_in_eager():
     [
         ("lower", Lowerer, True),
         ("emit_module", cpu, False),
-        ("mark_cheap_values", partition, False),
+        ("mark_cheap_values", training, False),
     ],
 )
 def test_torch_falls_back_to_eager_forward_and_backward(break_in, step, owner, dynamic):
@@ -225,7 +224,7 @@ def test_code_past_a_limit_is_refused_before_it_is_traced(break_in, monkeypatch,
     def program(x):
         return x.clone() if x.dim() > 1 else x.sin().cos().exp()
 
-    monkeypatch.setattr(limits, "_MOST_OPERATIONS", 2)
+    monkeypatch.setattr(eager_graphs, "_MOST_OPERATIONS", 2)
     break_in("aot_module_simplified", aot)
     x = torch.ones(shape)
     with pytest.warns(FallbackWarning, match=message):

@@ -40,7 +40,7 @@ class LoopKernel(Definition):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_tensors(args, kwargs):
-            from axloom.frontend.torch.kernels.calls import call_on_tensors
+            from axloom.frontend.torch.kernel_calls import call_on_tensors
 
             return call_on_tensors(self.token, args, kwargs)
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
@@ -85,7 +85,7 @@ class LoopKernel(Definition):
 
     def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
         if _has_tensors(args, kwargs):
-            from axloom.frontend.torch.kernels.calls import TensorVariants
+            from axloom.frontend.torch.kernel_calls import TensorVariants
 
             return TensorVariants(self, self.options).trace(args, kwargs, history)
         return trace_kernel(self, args, kwargs, history)

@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import UnspecializedParamBufferSource
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
-from axloom.frontend.torch.dynamo.assumptions import checked, checked_backward
-from axloom.frontend.torch.dynamo.failures import (
+from axloom.frontend.torch.aten.nodes import is_view
+from axloom.frontend.torch.dynamo.eager_calls import (
     as_written,
     can_be_repeated,
+    checked,
+    checked_backward,
     draws_numbers,
     repeating_failures,
 )
-from axloom.frontend.torch.dynamo.repeating_views import writes_through_repeating_view
-from axloom.frontend.torch.dynamo.storage_windows import addresses_written_storage
-from axloom.frontend.torch.dynamo.weights import weight_positions
-from axloom.frontend.torch.operators.seeds import number_seeds
+from axloom.frontend.torch.dynamo.eager_graphs import (
+    addresses_written_storage,
+    writes_through_repeating_view,
+)
+from axloom.frontend.torch.operators import number_seeds
 from axloom.frontend.torch.rewrites.corrections import correct_for_tracing
+from axloom.frontend.torch.rewrites.decompositions import EAGER_STRIDES, FOREACH
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.rewrites.eager_strides import EAGER_STRIDES
-from axloom.frontend.torch.rewrites.foreach import FOREACH
-from axloom.frontend.torch.training.partition import partition
+from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, Executable, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
-from axloom.frontend.torch.written_arguments import write_in_place
 from axloom.ir.graph import External, Graph
 from axloom.runtime.runner import picker
 
@@ -186,3 +191,87 @@ def _counting_writes(run: BoxedCall, facts: ViewAndMutationMeta) -> BoxedCall:
         return run(args)
 
     return counting
+
+
+aten = torch.ops.aten
+
+_OF_AN_INPUT = (OutputType.alias_of_input, OutputType.is_input)
+
+
+def write_in_place(module: GraphModule, facts: ViewAndMutationMeta) -> None:
+    """`module` is a forward graph on plain tensors.
+
+    It returns the new value of an argument that needs a gradient, for AOTAutograd to copy over the
+    old. Now it makes that write itself and returns the same memory, which `copy_` leaves alone.
+    It returns views of new values too, of which AOTAutograd only needs the layout.
+    """
+    if not any(info.mutates_data for info in facts.input_info):
+        return
+    graph = module.graph
+    # Tokens, which order effects, come first among both.
+    tokens, output = len(facts.tokens), graph.output_node()
+    arguments = graph.find_nodes(op="placeholder")[tokens:]
+    returned = tuple(cast(Any, output.args[0]))
+    results = list(returned[tokens:])
+    for number, position in enumerate(facts.mutated_inp_runtime_indices):
+        info, argument = facts.input_info[position], arguments[position]
+        if info.mutates_data and not (info.mutates_metadata or info.mutates_storage_metadata):
+            with graph.inserting_before(output):
+                graph.call_function(aten.copy_.default, (argument, results[number]))
+            results[number] = _view(aten.detach.default, (argument,), argument)
+    new_values = {
+        write.args[0]: write.args[1]
+        for write in graph.find_nodes(op="call_function", target=aten.copy_.default)
+    }
+    for number, about in enumerate(facts.output_info, len(facts.mutated_inp_runtime_indices)):
+        if about.output_type in _OF_AN_INPUT and about.base_idx is not None:
+            argument = arguments[about.base_idx]
+            if isinstance(new := new_values.get(argument), Node):
+                results[number] = _same_view(results[number], new, argument) or results[number]
+    output.args = ((*returned[:tokens], *results),)
+    module.recompile()
+
+
+def _same_view(view: Node, new: Node, argument: Node) -> Node | None:
+    """The view of `argument` that `view` is of its `new` value, if it is one."""
+    if view is new:
+        return argument
+    base = _same_view(cast(Node, view.args[0]), new, argument) if is_view(view) else None
+    return base and _view(view.target, (base, *view.args[1:]), view)
+
+
+def _view(target: Any, args: tuple[Any, ...], like: Node) -> Node:
+    """A new node, which goes ahead of the writes."""
+    graph = like.graph
+    first_write = graph.find_nodes(op="call_function", target=aten.copy_.default)[0]
+    with graph.inserting_before(first_write):
+        node = graph.call_function(target, args, like.kwargs)
+    examples = map_arg((args, like.kwargs), lambda operand: operand.meta["val"])
+    with (
+        detect_fake_mode(examples) or contextlib.nullcontext(),
+        enable_python_dispatcher(),
+        torch.no_grad(),
+    ):
+        node.meta = {**like.meta, "val": target(*examples[0], **examples[1])}
+    return node
+
+
+def weight_positions(gm: GraphModule, example_inputs: Sequence[Any]) -> frozenset[int]:
+    """Those of parameters and buffers. A cache that is merely marked as static is neither."""
+    if not isinstance(gm, GraphModule):
+        return frozenset()
+    arguments = zip(gm.graph.find_nodes(op="placeholder"), example_inputs)
+    return frozenset(
+        position
+        for position, (node, example) in enumerate(arguments)
+        if type(example) is torch.nn.Parameter or _is_buffer(node, example)
+    )
+
+
+def _is_buffer(node: torch.fx.Node, example: Any) -> bool:
+    """A buffer may be a model's state, so it counts only if a write to it would be noticed."""
+    holder = getattr(getattr(node, "_dynamo_source", None), "base", None)
+    is_registered = isinstance(holder, UnspecializedParamBufferSource)
+    is_plain = is_registered and type(example) is torch.Tensor
+    # Batch norm writes its statistics uncounted, and only the CPU's memory is compared.
+    return is_plain and example.is_cpu and not example.is_inference()

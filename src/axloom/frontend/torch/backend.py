@@ -11,13 +11,12 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.frontend.torch.aot import Compiled, through_aot
-from axloom.frontend.torch.dynamo.failures import as_written
+from axloom.frontend.torch.dynamo.eager_calls import as_written
+from axloom.frontend.torch.dynamo.eager_graphs import Abandoned, compiled_or_eager, is_within_limits
 from axloom.frontend.torch.dynamo.lifetime import Lifetime
-from axloom.frontend.torch.dynamo.limits import is_within_limits
 from axloom.frontend.torch.dynamo.recompilations import note_compilation
-from axloom.frontend.torch.dynamo.untraceable import Abandoned, compiled_or_eager
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.training.partition import partition
+from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.devices import Hosts, translate_for
 from axloom.frontend.torch.translation.reproducer import aten_script, training_script
 from axloom.options import Options

@@ -1,4 +1,4 @@
-"""The shape, dtype and strides of a PyTorch tensor, in the IR's terms."""
+"""PyTorch's sizes, dtypes and strides in the IR's terms."""
 
 from __future__ import annotations
 

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
-from axloom.frontend.torch.aten.polynomials import as_index
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, index_value
@@ -23,6 +23,10 @@ from axloom.ir.index import (
     Index,
     Symbol,
     hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
     size_value,
 )
 from axloom.ops import require
@@ -183,3 +187,25 @@ def _float_bits(value: float) -> int:
 
 def _float(bits: int) -> float:
     return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def as_index(expr: sympy.Basic, operand: Callable[[sympy.Basic], Index]) -> Index | None:
+    """The outermost operation of `expr` on its converted operands, or None if no index has it."""
+    operands = map(operand, expr.args)  # Lazily, since converting one may make a symbol.
+    if expr.is_Add:
+        return sum(operands)
+    if expr.is_Mul:
+        return product(operands)
+    if isinstance(expr, sympy.Pow | functions.PowByNatural):
+        base, exponent = expr.args
+        if exponent.is_Integer and exponent >= 0:
+            return product([operand(base)] * int(exponent))
+    if isinstance(expr, sympy.Min | functions.Min):
+        return functools.reduce(minimum, operands)
+    if isinstance(expr, sympy.Max | functions.Max):
+        return functools.reduce(maximum, operands)
+    if isinstance(expr, functions.FloorDiv | functions.Mod | functions.PythonMod | sympy.Mod):
+        left, right = operands
+        if is_nonnegative(right - 1):
+            return left // right if isinstance(expr, functions.FloorDiv) else left % right
+    return None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from axloom.frontend.torch.kernel_operator import LOOP_KERNEL, PROGRAMS
 from axloom.frontend.torch.lowerings.registry import Site, lowers
-from axloom.frontend.torch.operators.loop_kernel import LOOP_KERNEL, PROGRAMS
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index
 

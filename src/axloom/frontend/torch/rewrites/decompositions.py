@@ -1,18 +1,30 @@
-"""The operators that are lowered through PyTorch's own decompositions.
-
-Each was compared with eager before it was listed: PyTorch has more, but some of those accept what
-eager refuses, or lose accuracy.
-"""
+"""Operators that are rewritten as simpler ones."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import torch
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.rewrites.fused_layers import FUSED_LAYERS
+from axloom.frontend.torch.aten.layouts import is_compiled_for
+from axloom.frontend.torch.aten.nodes import example_of
+from axloom.ops import require
+
+# The operators that are lowered through PyTorch's own decompositions.
+#
+# Each was compared with eager before it was listed: PyTorch has more, but some of those accept what
+# eager refuses, or lose accuracy.
 
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
@@ -45,3 +57,195 @@ DECOMPOSED = frozenset(f"aten::{name}" for name in _NAMES.split())
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op._schema.name
     return decomposition_table.get(op) if name in DECOMPOSED else FUSED_LAYERS.get(name)
+
+
+_PADDING_MASK = 1
+"""The `mask_type` of a (batch, key) mask. The others broadcast against the scores as they are."""
+
+
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    require(query.dim() == 3 and query.shape == key.shape == value.shape, "its shapes differ")
+    q, k, v = (
+        functional.linear(x, weight, bias).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+    )
+    scores = (q * (1 / math.sqrt(width // heads))) @ k.mT
+    if mask is not None:
+        require(mask_type is not None, "its mask has no type")
+        hidden = mask[:, None, None] if mask_type == _PADDING_MASK else mask
+        scores = scores.masked_fill(hidden != 0, -math.inf)  # As in eager, a float mask too.
+    weights = scores.softmax(-1)
+    result = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return result, result.new_zeros(0)
+    return result, weights.mean(1) if average_weights else weights
+
+
+def encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm1_weight: Tensor,
+    norm1_bias: Tensor,
+    norm2_weight: Tensor,
+    norm2_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    mask_type: int | None = None,
+) -> Tensor:
+    def attend(y: Tensor) -> Tensor:
+        weights = qkv_weight, qkv_bias, out_weight, out_bias
+        return multi_head_attention(y, y, y, width, heads, *weights, mask, mask_type=mask_type)[0]
+
+    def feed_forward(y: Tensor) -> Tensor:
+        hidden = functional.linear(y, up_weight, up_bias)
+        hidden = functional.gelu(hidden) if use_gelu else hidden.relu()
+        return functional.linear(hidden, down_weight, down_bias)
+
+    blocks = (attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)
+    for block, weight, bias in blocks:
+        if norm_first:
+            x = x + block(torch.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = torch.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
+
+
+FUSED_LAYERS: dict[str, Callable[..., Any]] = {
+    "aten::_native_multi_head_attention": multi_head_attention,
+    "aten::_transformer_encoder_layer_fwd": encoder_layer,
+}
+
+
+aten = torch.ops.aten
+
+
+def is_row_major(x: torch.Tensor) -> bool:
+    """For certain, and without adding a guard."""
+    dense = (math.prod(x.shape[axis + 1 :]) for axis in range(x.dim()))
+    return all(statically_known_true(own == wanted) for own, wanted in zip(x.stride(), dense))
+
+
+def _like_its_operand(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
+    if is_row_major(x):
+        return NotImplemented
+    return aten.copy(torch.empty_like(x), op(aten.copy(x.new_empty(x.shape), x), *args))
+
+
+EAGER_STRIDES: dict[OpOverload, Callable[..., Any]] = {
+    op: functools.partial(_like_its_operand, op)
+    for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+}
+
+
+# The operators on lists of tensors that optimisers use, as one operation for each tensor.
+#
+# That is how PyTorch runs them on the CPU. Applied while tracing, it lets each tensor's whole
+# update fuse into one loop nest, and the nests share a kernel.
+
+_LIKE_TORCH = """
+    abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
+    lerp lgamma log log10 log1p log2 max mul neg reciprocal round rsqrt sigmoid sign sin sinh
+    sqrt sub tan tanh trunc
+"""
+_ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name) for name in _LIKE_TORCH.split()},
+    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "copy": aten.copy.default,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "pow": lambda a, b: torch.pow(a, b) if isinstance(a, Tensor) else torch.pow(a, b).contiguous(),
+    "zero": torch.zeros_like,
+}
+
+
+def _one_by_one(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Other devices keep their fused kernels, and arguments that do not match keep their error."""
+    counts = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    if (
+        len(counts) != 1
+        or not tensors
+        or not all(is_compiled_for(tensor.device) for tensor in tensors)
+        or any(isinstance(arg, Tensor) and arg.dim() for arg in args)
+    ):
+        return NotImplemented
+    return [
+        function(*(arg[k] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+        for k in range(counts.pop())
+    ]
+
+
+def _functional_overloads(name: str) -> list[OpOverload]:
+    packet = getattr(aten, f"_foreach_{name}", None)  # Some are new in PyTorch 2.13.
+    overloads = (getattr(packet, each) for each in packet.overloads()) if packet else ()
+    return [op for op in overloads if not op._schema.is_mutable]
+
+
+FOREACH: dict[OpOverload, Callable[..., Any]] = {
+    op: functools.partial(_one_by_one, function)
+    for name, function in _ON_ONE_TENSOR.items()
+    for op in _functional_overloads(name)
+}
+
+
+def sequence_aliased_updates(module: GraphModule) -> None:
+    """Part each in-place call in Dynamo's graph whose later steps may read what earlier ones write.
+
+    Eager goes through the lists in order, and AOTAutograd would have it read them all first.
+    """
+    graph = module.graph
+    for node in filter(_may_read_its_own_writes, list(graph.nodes)):
+        written = cast(list[Node], node.args[0])
+        with graph.inserting_before(node):
+            for k in range(len(written)):
+                args = ([arg[k]] if isinstance(arg, list | tuple) else arg for arg in node.args)
+                graph.node_copy(node).args = tuple(args)
+        node.target, node.args, node.kwargs = list, (written,), {}
+        module.recompile()
+
+
+def _may_read_its_own_writes(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
+        return False
+    lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
+    others = [example_of(arg) for arg in tree_leaves(node.kwargs) + list(node.args)]
+    if len(set(map(len, lists))) != 1 or any(t is not None and t.dim() for t in others):
+        return False
+    written: set[StorageWeakRef] = set()
+    for step in zip(*lists):
+        if not written.isdisjoint(_storages([*map(example_of, step), *others])):
+            return True
+        written.update(_storages([example_of(step[0])]))
+    return False
+
+
+def _storages(examples: list[Tensor | None]) -> list[StorageWeakRef]:
+    return [StorageWeakRef(each.untyped_storage()) for each in examples if each is not None]

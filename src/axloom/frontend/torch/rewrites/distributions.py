@@ -16,8 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, is_compiled_for
-from axloom.frontend.torch.operators.seeds import RANDOM_WORDS, SEED
-from axloom.frontend.torch.rewrites.permutations import LONGEST, PERMUTATION, ROUNDS
+from axloom.frontend.torch.operators import LONGEST, PERMUTATION, RANDOM_WORDS, ROUNDS, SEED
 from axloom.ops import Unsupported, require
 
 aten = torch.ops.aten

@@ -28,10 +28,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from axloom.errors import AxloomError, ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
-from axloom.frontend.torch.aten.source_lines import SourceLines, line_of_error
-from axloom.frontend.torch.operators.seeds import number_seeds
+from axloom.frontend.torch.aten.nodes import graphs_in
+from axloom.frontend.torch.capture import SourceLines, line_of_error
+from axloom.frontend.torch.operators import number_seeds
 from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.rewrites.examples import graphs_in
 from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
 from axloom.frontend.torch.sharding.calls import ModelCall, Structure, laid_out_like, take_apart
 from axloom.frontend.torch.sharding.effects import (

@@ -12,8 +12,8 @@ import torch
 from axloom.frontend.torch.aten.layouts import Layout, conformer
 from axloom.frontend.torch.aten.sizes import Source
 from axloom.frontend.torch.aten.values import Recipe
-from axloom.frontend.torch.operators.seeds import seed_source
-from axloom.frontend.torch.translation.storage import Window
+from axloom.frontend.torch.operators import seed_source
+from axloom.frontend.torch.translation.lower import Window
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph

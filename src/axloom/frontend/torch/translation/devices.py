@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch.aten.layouts import is_compiled_for
-from axloom.frontend.torch.aten.origins import origin_of
-from axloom.frontend.torch.cuda.host import host_on
-from axloom.frontend.torch.cuda.library import can_be_captured
+from axloom.frontend.torch.aten.nodes import origin_of
+from axloom.frontend.torch.cuda_host import host_on
+from axloom.frontend.torch.cuda_library import can_be_captured
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import Translation
 from axloom.frontend.torch.translation.translate import translate

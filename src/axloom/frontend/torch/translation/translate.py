@@ -12,25 +12,22 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts
-from axloom.frontend.torch.aten.origins import origin_of
+from axloom.frontend.torch.aten.nodes import is_view, origin_of
 from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
 from axloom.frontend.torch.aten.values import Handover, Values
-from axloom.frontend.torch.aten.viewing import is_view
-from axloom.frontend.torch.cuda.convolutions import Convolutions
-from axloom.frontend.torch.cuda.library import (
+from axloom.frontend.torch.cuda_library import (
+    Convolutions,
     GpuBuilder,
     LibraryCall,
     leave_if_slower,
     leave_to_library,
+    with_numbers_on,
 )
-from axloom.frontend.torch.cuda.numbers import with_numbers_on
-from axloom.frontend.torch.operators.annotation import mesh_dims_of
-from axloom.frontend.torch.operators.barrier import is_barrier
-from axloom.frontend.torch.operators.seeds import SEED, seed_nodes
+from axloom.frontend.torch.operators import SEED, is_barrier, mesh_dims_of, seed_nodes
 from axloom.frontend.torch.translation.calling import Translation
 from axloom.frontend.torch.translation.fallback import copied_at_once, fall_back, layout_or_opaque
-from axloom.frontend.torch.translation.lower import Lowerer
-from axloom.frontend.torch.translation.storage import (
+from axloom.frontend.torch.translation.lower import (
+    Lowerer,
     Window,
     fills_its_storage,
     given_offset,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import os
 import sys
 import traceback
 from collections.abc import Iterable
@@ -16,8 +15,9 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_FOLDERS = (sys.modules[package].__path__[0] + os.sep for package in ("torch", "axloom"))
-_FRAMEWORKS = (*_FOLDERS, contextlib.__file__, "<string>")
+from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS
+
+_FRAMEWORKS = (*FRAMEWORK_FOLDERS, contextlib.__file__, "<string>")
 """The last is the wrapper that `make_fx` generates."""
 
 

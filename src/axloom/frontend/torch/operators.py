@@ -1,11 +1,4 @@
-"""Randomness as two operators: one draws a seed, and the other is a pure function of that seed.
-
-    y = rand(n)     =>     y = (random_words(seed(0), n)[0] & 0xFFFFFF) * 2**-24
-
-So random values fuse like any others, do not depend on which thread makes them, and can be
-recomputed in the backward pass from a saved seed. Each operator also runs in eager, where
-`random_words` gives the same bits as native code.
-"""
+"""The operators and annotations that axloom adds to PyTorch's graphs."""
 
 from __future__ import annotations
 
@@ -15,8 +8,55 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, traceback
 from torch.utils.checkpoint import CheckpointPolicy
+
+# `axloom.barrier` for PyTorch tensors.
+#
+# It is traced as an annotated alias rather than as an operator of its own. So it shares memory with
+# its argument as it does in eager, and autograd and every other back end already understand it.
+
+_BARRIER = "axloom_barrier"
+
+
+def barrier(tensor: torch.Tensor) -> torch.Tensor:
+    """The same tensor. axloom fuses nothing that reads the result with what computes it."""
+    if not torch.compiler.is_compiling() or tensor.layout is not torch.strided:
+        return tensor
+    with traceback.annotate({_BARRIER: True}):
+        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+    return alias
+
+
+def is_barrier(node: Node) -> bool:
+    return node.target is torch.ops.aten.alias.default and _BARRIER in node.meta.get("custom", ())
+
+
+_MESH_DIMS = "axloom_mesh_dims"
+
+
+def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tensor:
+    if tensor.layout is not torch.strided:
+        return tensor
+    with traceback.annotate({_MESH_DIMS: mesh_dims}):
+        marked = torch.ops.aten.alias.default(tensor)
+    # After a write, every view behind a tensor is made again with the marks of the last.
+    alias: torch.Tensor = torch.ops.aten.alias.default(marked)
+    return alias
+
+
+def mesh_dims_of(node: Node) -> tuple[str | None, ...] | None:
+    is_alias = node.target is torch.ops.aten.alias.default
+    return node.meta.get("custom", {}).get(_MESH_DIMS) if is_alias else None
+
+
+# Randomness as two operators: one draws a seed, and the other is a pure function of that seed.
+#
+#     y = rand(n)     =>     y = (random_words(seed(0), n)[0] & 0xFFFFFF) * 2**-24
+#
+# So random values fuse like any others, do not depend on which thread makes them, and can be
+# recomputed in the backward pass from a saved seed. Each operator also runs in eager, where
+# `random_words` gives the same bits as native code.
 
 Word = TypeVar("Word", bound=Any)
 
@@ -117,3 +157,47 @@ _library.impl("random_words", _words_in_eager, "CPU")
 _library.impl("random_words", _words_in_eager, "CUDA")
 torch.library.register_fake(SEED, _blank_seed, lib=_library)
 torch.library.register_fake(RANDOM_WORDS, _blank_words, lib=_library)
+
+
+# A random permutation, as a function of each position alone, so that it needs no sort.
+#
+# It is the swap-or-not shuffle of Hoang, Morris and Rogaway. Each round pairs `x` with
+# `pivot - x`, modulo the length, and a hash of the pair says whether the two change places.
+
+ROUNDS = 48
+"""Two positions keep their distance through a round with probability one half."""
+LONGEST = 2**31 - 1
+
+_library.define("permutation(Tensor pivots, Tensor salts, SymInt length) -> Tensor")
+PERMUTATION = torch.ops.axloom.permutation.default
+"""In int32. It takes a pivot below `length`, and any salt, for each round."""
+
+
+def after_round(
+    position: Any,
+    length: Any,
+    pivot: Any,
+    salt: Any,
+    select: Callable[..., Any],
+    shift_right: Callable[[Any, int], Any],
+) -> Any:
+    partner = pivot - position
+    partner = select(partner < 0, partner + length, partner)
+    mixed = (select(partner < position, position, partner) ^ salt) * 0x7FEB352D
+    mixed = (mixed ^ shift_right(mixed, 15)) * 0x2C1B3C6D
+    return select(mixed < 0, partner, position)
+
+
+def _in_eager(pivots: torch.Tensor, salts: torch.Tensor, length: int) -> torch.Tensor:
+    positions = torch.arange(length, dtype=torch.int32, device="cpu")
+    for key in zip(pivots, salts):
+        positions = after_round(positions, length, *key, torch.where, torch.bitwise_right_shift)
+    return positions
+
+
+def _blank(pivots: torch.Tensor, salts: torch.Tensor, length: int) -> torch.Tensor:
+    return pivots.new_empty(length)
+
+
+_library.impl("permutation", _in_eager, "CPU")
+torch.library.register_fake(PERMUTATION, _blank, lib=_library)

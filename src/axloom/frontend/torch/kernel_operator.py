@@ -11,7 +11,7 @@ import torch
 
 from axloom import pipeline
 from axloom.frontend.kernels.gradients import backward_graph
-from axloom.frontend.torch.cuda.host import host_on
+from axloom.frontend.torch.cuda_host import host_on
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.copying import Copier

@@ -1,1 +1,0 @@
-"""PyTorch tensors on a GPU."""

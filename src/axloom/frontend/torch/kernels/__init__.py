@@ -1,1 +1,0 @@
-"""Loop kernels on PyTorch tensors, in eager mode and under `torch.compile`."""

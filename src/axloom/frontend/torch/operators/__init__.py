@@ -1,1 +1,0 @@
-"""The operators and annotations that axloom adds to PyTorch's graphs."""

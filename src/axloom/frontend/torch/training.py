@@ -1,0 +1,265 @@
+"""Dividing a training graph into its forward and backward halves."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Set
+from typing import Any, cast
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx import Graph, GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from axloom.frontend.torch.aten.nodes import is_view
+from axloom.frontend.torch.lowerings.registry import lowering_of
+from axloom.frontend.torch.operators import number_seeds
+from axloom.frontend.torch.rewrites.decompositions import decomposition_of
+
+_PARAMETERS = "static_lifetime_input_indices"
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    mark_backward(joint.graph)
+    kept = saved_in_eager(joint.graph, num_fwd_outputs)
+    arguments = joint.graph.find_nodes(op="placeholder")
+    # The cut takes parameters to cost nothing, which is untrue of one that would be copied.
+    free = [k for k in settings.get(_PARAMETERS) or () if _storage(arguments[k]) in kept]
+    settings[_PARAMETERS] = free
+    trusted = {*checkpointed(joint.graph), *(_storage(arguments[k]) for k in free)}
+    number_seeds(joint)
+    mark_draws(joint.graph)
+    mark_cheap_values(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
+    )
+    save_draws(forward, backward, num_fwd_outputs)
+    unchanging = kept - (recomputed_from(backward.graph) - trusted)
+    copy_what_may_change(forward, num_fwd_outputs, unchanging)
+    return forward, backward
+
+
+# Values that the backward pass computes again, because they follow cheaply from what it keeps.
+#
+#     h = x @ w;  a = gelu(h);  y = a @ v
+#
+# The gradient of `gelu` needs `h`, and that of `v` needs `a`. PyTorch's partitioner saves both, as
+# it will recompute nothing that a matmul reads. Here `a` costs one more pass, and is not saved.
+
+aten = torch.ops.aten
+
+_NORMALISATIONS = (aten.native_layer_norm.default, aten.native_group_norm.default)
+_BACKWARD = "axloom_backward"
+_LONGEST_CHAIN = 4
+"""Without a limit, a residual stream would be computed whole at the start of the backward pass."""
+
+
+def mark_cheap_values(joint: Graph) -> None:
+    backward = {node for node in joint.nodes if is_backward(node)}
+    bases: dict[Node, Node] = {}
+    for node in joint.nodes:
+        is_whole_view = is_view(node) and node.target is not operator.getitem
+        bases[node] = bases[node.all_input_nodes[0]] if is_whole_view else node
+    readers = (node for node in backward if not is_size(node))
+    needed = {bases[operand] for reader in readers for operand in reader.all_input_nodes}
+    steps: dict[Node, int] = {}
+    """How many operations lead to a value from those that are saved anyway."""
+    for node in (node for node in joint.nodes if node not in backward and bases[node] is node):
+        before = [steps.get(bases[operand], _LONGEST_CHAIN) for operand in node.all_input_nodes]
+        is_part = node.target is operator.getitem
+        length = max(before, default=0) + (not is_part)
+        if (is_part and 0 < length < _LONGEST_CHAIN) or (
+            _is_cheap(node) and length < _LONGEST_CHAIN
+        ):
+            steps[node] = length
+        elif node in needed or is_size(node):
+            steps[node] = 0
+    for node in reversed(joint.nodes):
+        if node not in backward and bases[node] in needed and steps.get(bases[node]):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            needed.update(bases[operand] for operand in node.all_input_nodes)
+
+
+def mark_backward(joint: Graph) -> None:
+    """PyTorch leaves the backward method of a custom function untagged, but traces it last."""
+    has_begun = False
+    for node in joint.nodes:
+        tag = node.meta.get("partitioner_tag") or ""
+        gradients = (n for n in node.all_input_nodes if n.name.startswith("tangents"))
+        has_begun = has_begun or tag == "is_backward" or any(gradients)
+        is_untagged = not tag and node.op == "call_function"
+        node.meta[_BACKWARD] = "backward" in tag or (has_begun and is_untagged)
+
+
+def is_backward(node: Node) -> bool:
+    """Ask after `mark_backward`."""
+    return bool(node.meta.get(_BACKWARD))
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether the user has it computed again. Ask before `mark_cheap_values`."""
+    policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
+    return node.meta.get("recompute") in policies
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _is_cheap(node: Node) -> bool:
+    """False where a checkpoint has decided already."""
+    op = node.target
+    return (
+        isinstance(op, OpOverload)
+        and (torch.Tag.pointwise in op.tags or op in _NORMALISATIONS)
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not op._schema.is_mutable
+        and "recompute" not in node.meta
+        and bool(lowering_of(op) or decomposition_of(op))
+    )
+
+
+# Keeps the backward pass from drawing the forward pass's random numbers again.
+#
+# Under an activation memory budget, PyTorch's cut recomputes even what is marked to be saved.
+
+_DRAW = "axloom_draw"
+_KNOWN_LIBRARIES = ("aten", "prims", "axloom")
+
+
+def mark_draws(joint: Graph) -> None:
+    """A checkpoint is left to PyTorch, which restores the generator for it."""
+    for number, node in enumerate(joint.nodes):
+        if _may_draw(node) and not is_backward(node) and not is_checkpointed(node):
+            node.meta[_DRAW] = number
+
+
+def save_draws(forward: GraphModule, backward: GraphModule, results: int) -> None:
+    """Pass on the result of each marked operation that is in both halves."""
+    drawn = {node.meta[_DRAW]: node for node in forward.graph.nodes if _DRAW in node.meta}
+    again = [
+        n for n in backward.graph.nodes if n.op != "placeholder" and n.meta.get(_DRAW) in drawn
+    ]
+    if not again:
+        return
+    output, saved = forward.graph.output_node(), list[Node]()
+    # The backward pass takes sizes, then saved tensors, then the gradients of the results.
+    arguments = backward.graph.find_nodes(op="placeholder")
+    first_tensor = next(n for n in arguments if isinstance(n.meta.get("val"), torch.Tensor))
+    for node in again:
+        original = drawn[node.meta[_DRAW]]
+        for part in [user for user in node.users if user.target is operator.getitem] or [node]:
+            if not isinstance(part.meta.get("val"), torch.Tensor):
+                continue
+            with forward.graph.inserting_before(original.next):
+                saved.append(
+                    original if part is node else forward.graph.node_copy(part, lambda _: original)  # noqa: B023
+                )
+            with backward.graph.inserting_before(first_tensor):
+                argument = backward.graph.placeholder(f"drawn_{len(saved)}")
+            argument.meta["val"] = part.meta["val"]
+            part.replace_all_uses_with(argument)
+            backward.graph.erase_node(part)
+            if part is not node and not node.users:
+                backward.graph.erase_node(node)
+    values = list(cast(Any, output.args[0]))
+    output.args = ((*values[:results], *saved, *values[results:]),)
+    backward.graph.eliminate_dead_code()
+    forward.recompile()
+    backward.recompile()
+
+
+def _may_draw(node: Node) -> bool:
+    """A custom operator, or a branch, need not say that it does."""
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return isinstance(op, HigherOrderOperator)
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return op.namespace not in _KNOWN_LIBRARIES
+    given = dict(zip((each.name for each in op._schema.arguments), node.args)) | dict(node.kwargs)
+    is_attention = op.name().startswith("aten::_scaled_dot_product")
+    return not is_attention or bool(given.get("dropout_p"))
+
+
+# Copies of the saved values that may be overwritten before the backward pass.
+#
+# For `(w - x) ** 2`, eager saves `w - x`, and so the caller may refill `x`. PyTorch's cut may save
+# `x` instead, to compute the difference again. Then it has to be a copy.
+
+
+def saved_in_eager(joint: Graph, results: int) -> Set[StorageWeakRef]:
+    """The storages of those arguments and results that eager's backward pass reads too."""
+    return (_read_by(joint, is_backward) | checkpointed(joint)) & _in_callers_hands(joint, results)
+
+
+def checkpointed(joint: Graph) -> Set[StorageWeakRef]:
+    """What eager too computes values from again."""
+    return _read_by(joint, is_checkpointed)
+
+
+def recomputed_from(backward: Graph) -> Set[StorageWeakRef]:
+    """A write to one of these would reach gradients that it leaves alone in eager."""
+    read = _read_by(backward, lambda node: not is_backward(node) and not is_view(node))
+    return read - _written_by(backward)  # The pass's own write must reach the original.
+
+
+def copy_what_may_change(
+    forward: GraphModule, results: int, unchanging: Set[StorageWeakRef]
+) -> None:
+    """Autograd would not notice two kinds of write even to a value that eager saves.
+
+    In `y = x * (b * 2); b.mul_(3)`, the forward graph itself overwrites `b`. And AOTAutograd gives
+    a result that is a view a version counter of its own.
+    """
+    graph = forward.graph
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    output, values = graph.output_node(), _outputs(graph)
+    views = _storages(v for v in values[:results] if isinstance(v, Node) and is_view(v))
+    exposed = _in_callers_hands(graph, results) - unchanging
+    exposed |= views - _storages(graph.find_nodes(op="placeholder"))
+    overwritten = _written_by(graph)
+    for position, saved in enumerate(values[results:], results):
+        if not isinstance(saved, Node):
+            continue
+        is_overwritten = _storage(saved) in overwritten and saved not in writes
+        if is_overwritten or _storage(saved) in exposed:
+            with graph.inserting_before(writes[0] if is_overwritten else output):
+                values[position] = copy = graph.call_function(aten.clone.default, (saved,))
+            with saved.meta["val"].fake_mode:
+                copy.meta["val"] = saved.meta["val"].clone()
+    output.args = (tuple(values),)
+    forward.recompile()
+
+
+def _storage(node: object) -> StorageWeakRef | None:
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+        return None
+    return StorageWeakRef(example.untyped_storage())
+
+
+def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:
+    calls = (node for node in graph.nodes if node.op == "call_function" and not is_size(node))
+    return _storages(each for node in filter(is_reader, calls) for each in node.all_input_nodes)
+
+
+def _written_by(graph: Graph) -> set[StorageWeakRef]:
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return _storages(write.args[0] for write in writes)
+
+
+def _in_callers_hands(graph: Graph, results: int) -> set[StorageWeakRef]:
+    return _storages([*graph.find_nodes(op="placeholder"), *_outputs(graph)[:results]])
+
+
+def _outputs(graph: Graph) -> list[Any]:
+    return list(tree_leaves(graph.output_node().args))
+
+
+def _storages(nodes: Iterable[object]) -> set[StorageWeakRef]:
+    return {storage for storage in map(_storage, nodes) if storage is not None}

@@ -1,1 +1,0 @@
-"""Dividing a training graph into a forward and a backward pass."""
