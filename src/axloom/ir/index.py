@@ -39,7 +39,7 @@ class Symbolic(metaclass=Interned):
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for atom in atoms_of(self)))
+        return frozenset().union(*[atom.variables for atoms, _ in self.terms for atom in atoms])
 
     @cached_property
     def bounds(self) -> Bounds:
@@ -61,10 +61,10 @@ class Symbolic(metaclass=Interned):
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return self + -other if isinstance(other, int) else _subtract(self, other)
 
     def __rsub__(self, other: Index) -> Index:
-        return -self + other
+        return _subtract(other, self)
 
     def __floordiv__(self, other: Index) -> Index:
         return _divide(self, other)
@@ -230,8 +230,12 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Index:
             return coefficient
         if coefficient == 1 and len(monomial) == 1:
             return monomial[0]
-    kept.sort(key=lambda term: [atom.serial for atom in term[0]])
+    kept.sort(key=_term_order)
     return Sum(tuple(kept))
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, ...]:
+    return (term[0][0].serial,) if len(term[0]) == 1 else tuple(map(_serial, term[0]))
 
 
 def atoms_of(index: Index) -> Iterator[Atom]:
@@ -298,9 +302,13 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
-    return from_terms(
-        term for i, s in zip(indices, strides, strict=True) for term in terms_of(i * s)
-    )
+    terms: list[tuple[Monomial, int]] = []
+    for index, stride in zip(indices, strides, strict=True):
+        if isinstance(stride, int):
+            terms += [(atoms, count * stride) for atoms, count in terms_of(index)]
+        else:
+            terms += terms_of(index * stride)
+    return from_terms(terms)
 
 
 def dense_strides(shape: Iterable[Index]) -> tuple[Index, ...]:
@@ -342,12 +350,13 @@ def map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
     terms: list[tuple[Monomial, int]] = []
     is_changed = False
     for monomial, coefficient in index.terms:
-        factors = tuple(map(replace, monomial))
+        factors = (replace(monomial[0]),) if len(monomial) == 1 else tuple(map(replace, monomial))
         if factors == monomial:
             terms.append((monomial, coefficient))
-        else:
-            is_changed = True
-            terms += [(atoms, count * coefficient) for atoms, count in terms_of(product(factors))]
+            continue
+        is_changed = True
+        for atoms, count in terms_of(factors[0] if len(factors) == 1 else product(factors)):
+            terms.append((atoms, count * coefficient))
     return from_terms(terms) if is_changed else index
 
 
@@ -429,7 +438,14 @@ def _add(left: Index, right: Index) -> Index:
 
 
 @_remembered
-def _multiply(left: Index, right: Index) -> Index:
+def _subtract(left: Index, right: Index) -> Index:
+    return from_terms([*terms_of(left), *[(atoms, -count) for atoms, count in terms_of(right)]])
+
+
+@_remembered
+def _multiply(left: Symbolic, right: Index) -> Index:
+    if isinstance(right, int):
+        return from_terms([(atoms, count * right) for atoms, count in left.terms])
     return from_terms(
         (tuple(sorted(m + n, key=_serial)), c * d)
         for m, c in terms_of(left)
@@ -443,6 +459,8 @@ def _serial(atom: Atom) -> int:
 
 def _least(size: Index) -> float:
     """A number that a variable-free index is never below."""
+    if isinstance(size, int):
+        return size
     total: float = 0  # An int while it is finite: a float would round large constants.
     for monomial, coefficient in terms_of(size):
         lows = [atom.least for atom in monomial]
@@ -465,7 +483,9 @@ def _polynomial_bounds(terms: Terms) -> Bounds:
     totals: list[Index | None] = [0, 0]
     for monomial, coefficient in terms:
         moving = [atom for atom in monomial if atom.variables]
-        scale = product(atom for atom in monomial if not atom.variables)
+        scale = (
+            1 if len(moving) == len(monomial) else product(a for a in monomial if not a.variables)
+        )
         ends: Bounds = (1, 1)
         if len(moving) > 1 or (moving and _least(scale) < 0):
             return None, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -59,6 +60,7 @@ class _Emitter:
         self._nest, self._target, self.f = nest, target, Function()
         self.exprs = Expressions(self.f, nest.inputs, target.vector_bytes)
         self._indices = self.exprs.indices
+        self._written = functools.cache(_written)  # Each copy of an unrolled body asks again.
         first_symbol = len(nest.inputs) + len(nest.outputs)
         for number, symbol in enumerate(nest.symbols, first_symbol):
             self._indices.values[symbol] = self._argument(number, "i64")
@@ -112,7 +114,7 @@ class _Emitter:
     def _writing(self, block: Block) -> Iterator[None]:
         """Keep loads of what `block` writes inside the scope that has just been opened."""
         outside = self.exprs.floors
-        self.exprs.floors = outside | dict.fromkeys(_written(block), self.f.depth)
+        self.exprs.floors = outside | dict.fromkeys(self._written(block), self.f.depth)
         yield
         self.exprs.floors = outside
 
@@ -125,7 +127,7 @@ class _Emitter:
         return self.f.branch(holds) if holds else iter([True])
 
     def _if(self, statement: If) -> None:
-        for side in self._sides(statement.conditions):
+        for side in self._sides(statement.conditions) if statement.conditions else [True]:
             self._guarded(statement.then if side else statement.otherwise)
 
     def _guarded(self, block: Block) -> None:

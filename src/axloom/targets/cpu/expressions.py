@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along, variables_of
+from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.runtime.faults import Fault
 from axloom.targets.cpu import arithmetic
@@ -21,6 +22,9 @@ from axloom.targets.cpu.function import Function, Value, constant, element_type,
 from axloom.targets.cpu.indices import Indices, Lanes
 from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
 from axloom.targets.cpu.memory import Memory, Place
+
+_Formula: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
+"""Placeholders for the arguments, and the results in terms of them."""
 
 
 class Expressions:
@@ -45,7 +49,7 @@ class Expressions:
 
     def bound(self, index: Index) -> Index:
         """`index` in the copy of the unrolled loops that is being written."""
-        if self.unrolled.keys().isdisjoint(variables_of(index)):
+        if isinstance(index, int) or index.variables.isdisjoint(self.unrolled):
             return index
         return substitute(index, self.unrolled)
 
@@ -67,7 +71,9 @@ class Expressions:
     def place(self, access: Read) -> tuple[Place, bool]:
         """Where `access` lies, and whether that is inside its buffer even in masked lanes."""
         tensor = access.tensor
-        is_inside = all(is_within(self.bound(i), n) for i, n in zip(access.at, tensor.shape))
+        # Most indices are proved once for all the copies of the unrolled loops.
+        axes = zip(access.at, tensor.shape)
+        is_inside = all(is_within(i, n) or is_within(self.bound(i), n) for i, n in axes)
         floor = max(self.floors.get(tensor, 0), 0 if is_inside else self._f.branch_depth)
         is_input = tensor in self._inputs
         at = self.bound(offset(access))
@@ -87,13 +93,15 @@ class Expressions:
         state: Sequence[Value],
         new: Sequence[Value],
     ) -> list[Value]:
-        names = [Tensor("state", (), dtype)[()] for dtype in (*dtypes, *dtypes)]
-        folded = combiner.fold(names[: len(dtypes)], names[len(dtypes) :])
-        return self._with_values(dict(zip(names, (*state, *new))), folded)
+        parameters, folded = _fold_formula(combiner, tuple(dtypes))
+        return self._with_values(dict(zip(parameters, (*state, *new))), folded)
 
-    def _with_values(self, given: Mapping[Read, Value], exprs: Sequence[Expr]) -> list[Value]:
-        self._values.update(given.items())
-        return [self(expr) for expr in exprs]
+    def _with_values(self, given: dict[Expr, Value], exprs: Sequence[Expr]) -> list[Value]:
+        """Formulas are built once and reused, so the values of one use must not be remembered."""
+        outside, self._values = self._values, given
+        values = [self(expr) for expr in exprs]
+        self._values = outside
+        return values
 
     def _emit(self, expr: Expr) -> Value:
         if isinstance(expr, Const):
@@ -127,11 +135,11 @@ class Expressions:
         return arithmetic.primitive(f, op, dtype, args)
 
     def _approximate(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        f, names = self._f, [Tensor("argument", (), dtype)[()] for _ in args]
-        (value,) = self._with_values(dict(zip(names, args)), [APPROXIMATIONS[op, dtype](*names)])
-        if op not in NEEDS_LIBRARY:
+        f, (parameters, formulas) = self._f, _approximation(op, dtype, len(args))
+        value, *needs_library = self._with_values(dict(zip(parameters, args)), formulas)
+        if not needs_library:
             return value
-        is_extreme = f.freeze(self(NEEDS_LIBRARY[op](*names)))
+        is_extreme = f.freeze(needs_library[0])
         slot = f.alloca(value.element, value.width)
         for slow in f.branch(f.any_lane(is_extreme), rare=True):
             exact = arithmetic.library_call(f, op, args) if slow else value
@@ -174,7 +182,7 @@ class Expressions:
         ):
             return None
         if (read, first) not in self._transposed:
-            start = replace(place, offset=substitute(at, {**self.unrolled, row: first}))
+            start = place._replace(offset=substitute(at, {**self.unrolled, row: first}))
             pointers = self.memory.lane_pointers(start, () if is_inside else self._tail)
             self._transposed[read, first] = self.memory.load_transposed(start, pointers, count)
         return self._transposed[read, first][step]
@@ -238,6 +246,20 @@ class Expressions:
         bad = f.any_lane(f.both(is_bad, self.mask) or is_bad)
         so_far = f.here(f"load i64, {self.faults}", "i64")
         f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
+
+
+@functools.cache
+def _fold_formula(combiner: Combiner, dtypes: tuple[DType, ...]) -> _Formula:
+    parameters = [Tensor("state", (), dtype)[()] for dtype in (*dtypes, *dtypes)]
+    return parameters, combiner.fold(parameters[: len(dtypes)], parameters[len(dtypes) :])
+
+
+@functools.cache
+def _approximation(op: str, dtype: DType, arity: int) -> _Formula:
+    """The function's value, then the condition under which the C library is needed, if any."""
+    parameters = [Tensor("argument", (), dtype)[()] for _ in range(arity)]
+    formulas = APPROXIMATIONS[op, dtype], NEEDS_LIBRARY.get(op)
+    return parameters, [formula(*parameters) for formula in formulas if formula]
 
 
 def _span(tensor: Tensor) -> Index:

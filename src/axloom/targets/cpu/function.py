@@ -20,6 +20,7 @@ _ELEMENT_TYPES = {
 _MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
 
 
+@functools.cache
 def element_type(dtype: DType) -> str:
     """In registers. The 16-bit floats are carried as their bits."""
     return _ELEMENT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
@@ -48,7 +49,8 @@ class Value(NamedTuple):
         return name if self.width == 1 else f"v{self.width}{name}"
 
     def __str__(self) -> str:
-        return f"{vector_type(self.element, self.width)} {self.ref}"
+        ref, element, width, _ = self
+        return f"{element} {ref}" if width == 1 else f"<{width} x {element}> {ref}"
 
 
 def constant(value: float, element: str) -> Value:
@@ -56,7 +58,12 @@ def constant(value: float, element: str) -> Value:
         return Value(f"0x{struct.pack('>d', value).hex()}", element)
     if element == "i1":
         return Value("true" if value else "false", element)
-    return Value(str(int(value)), element)
+    return _integer(int(value), element)
+
+
+@functools.lru_cache(maxsize=1024)
+def _integer(value: int, element: str) -> Value:
+    return Value(str(value), element)
 
 
 def constants(values: Sequence[int], element: str) -> Value:
@@ -104,11 +111,14 @@ class Function:
         return value
 
     def hoisted(self, text: str, element: str, width: int, *operands: Value, floor: int) -> Value:
-        depth = max([floor, *[operand.depth for operand in operands]])
-        while depth < self.depth and self._scopes[depth + 1].is_branch:
+        depth, scopes = floor, self._scopes
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
+        while depth + 1 < len(scopes) and scopes[depth + 1].is_branch:
             depth += 1
         value = Value(f"%v{next(self._numbers)}", element, width, depth)
-        self._scopes[depth].lines.append(f"  {value.ref} = {text}")
+        scopes[depth].lines.append(f"  {value.ref} = {text}")
         return value
 
     def here(self, text: str, element: str, width: int = 1) -> Value:

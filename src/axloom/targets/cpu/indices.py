@@ -3,6 +3,7 @@ that an inner loop is left with only its own."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from axloom.ir.index import (
     Atom,
     Index,
     Minimum,
+    Monomial,
     Quotient,
     Var,
     bounds_of,
@@ -59,15 +61,19 @@ class Indices:
         value = self._narrowest(index)
         return self._f.convert("sext", value, "i64") if value.element == "i32" else value
 
-    def terms(self, index: Index, element: str = "i64") -> list[Value]:
-        """Those of outer loops first, and the constant last."""
-        values = []
-        for monomial, coefficient in terms_of(index):
-            factors = sorted((self._atom(a, element) for a in monomial), key=_placement)
-            if coefficient != 1 or not factors:
+    def terms(self, terms: Iterable[tuple[Monomial, int]], element: str = "i64") -> list[Value]:
+        """The value of each term: those of outer loops first, and the constant last."""
+        values, last = [], []
+        for monomial, coefficient in terms:
+            if not monomial:
+                last.append(constant(coefficient, element))
+                continue
+            factors = [self._atom(atom, element) for atom in monomial]
+            factors.sort(key=_placement)
+            if coefficient != 1:
                 factors.insert(0, constant(coefficient, element))
-            values.append((not monomial, self._folded("mul", factors)))
-        return [value for _, value in sorted(values, key=lambda v: (v[0], _placement(v[1])))]
+            values.append(self._folded("mul", factors))
+        return sorted(values, key=_placement) + last
 
     def holds(self, conditions: Iterable[Index]) -> Value | None:
         """Where every condition is >= 0; None if that is everywhere."""
@@ -97,7 +103,7 @@ class Indices:
         return self._sum(index, "i32" if self.varies(index) and _fits_32_bits(index) else "i64")
 
     def _sum(self, index: Index, element: str) -> Value:
-        return self._folded("add", self.terms(index, element) or [constant(0, element)])
+        return self._folded("add", self.terms(terms_of(index), element) or [constant(0, element)])
 
     def _folded(self, op: str, values: list[Value]) -> Value:
         total = values[0]
@@ -110,7 +116,7 @@ class Indices:
         if self.lanes and atom is self.lanes.var:
             width = self.lanes.width
             return constants(range(width), element) if width > 1 else constant(0, element)
-        if isinstance(atom, Quotient | Minimum):
+        if isinstance(atom, (Quotient, Minimum)):
             own = "i32" if self.varies(atom) and _fits_32_bits(atom) else "i64"
             left, right = (self._sum(operand, own) for operand in atom.operands)
             is_minimum = isinstance(atom, Minimum)
@@ -135,8 +141,7 @@ class Indices:
         return f.binary("xor", f.binary("udiv", f.binary("xor", numerator, sign), divisor), sign)
 
 
-def _placement(value: Value) -> tuple[int, int]:
-    return value.depth, value.width
+_placement = operator.attrgetter("depth", "width")
 
 
 def _fits_32_bits(index: Index) -> bool:

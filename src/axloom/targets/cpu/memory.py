@@ -6,10 +6,11 @@ A lane that is masked off touches no memory outside its buffer.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from axloom.ir.dtype import DType
-from axloom.ir.index import Index, hint, maximum, stride_along
+from axloom.ir.index import Index, Var, hint, maximum, stride_along, terms_of
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu import narrow, transposing
 from axloom.targets.cpu.function import (
@@ -28,8 +29,7 @@ _HAS_MASKS = 64
 """With narrower vectors, a masked store is no quicker than storing lane by lane."""
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Elements of a buffer, one for each lane."""
 
     base: Value
@@ -57,7 +57,7 @@ class Memory:
         if lanes is None or not self._indices.varies(place.offset) or lanes.width == 1:
             value = self._load_uniform(place, mask and f.any_lane(mask))
         elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
-            start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+            start = self._pointer(place, place.offset, without=lanes.var)
             mask = mask and f.splat(mask, lanes.width)
             if step == 1 and mask and place.dtype.itemsize < 4:
                 first = substitute(place.offset, {lanes.var: 0})
@@ -93,7 +93,7 @@ class Memory:
             pointers = f.splat(self._pointer(place, place.offset), lanes.width)
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
             return
-        start = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+        start = self._pointer(place, place.offset, without=lanes.var)
         has_masks = self._vector_bytes >= _HAS_MASKS
         # A run of first lanes is copied. Others take a store each, unless the CPU has masks.
         is_by_hand = lanes.count is not None or not has_masks
@@ -176,13 +176,15 @@ class Memory:
         arguments = [self._pointer(place, place.offset), *(constant(n, "i32") for n in (0, 2, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 
-    def _pointer(self, place: Place, offset: Index) -> Value:
-        uniform, varying = self._indices.split(offset)
+    def _pointer(self, place: Place, offset: Index, without: Var | None = None) -> Value:
+        """`without` is a loop that `offset` is linear in, and that is taken at 0."""
+        f, indices, element = self._f, self._indices, place.element
+        uniform, varying = (offset, 0) if without else indices.split(offset)
+        terms = [term for term in terms_of(uniform) if without not in term[0]]
         pointer = place.base
-        steps = self._indices.terms(uniform) + ([self._indices.value(varying)] if varying else [])
-        for step in steps:
-            text = f"getelementptr {place.element}, {pointer}, {step}"
-            pointer = self._f.pure(text, "ptr", step.width, pointer, step)
+        for step in indices.terms(terms) + ([indices.value(varying)] if varying else []):
+            text = f"getelementptr {element}, {pointer}, {step}"
+            pointer = f.pure(text, "ptr", step.width, pointer, step)
         return pointer
 
     def _loaded(self, place: Place, text: str, width: int, *operands: Value) -> Value:
