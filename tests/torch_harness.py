@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 from axloom import pipeline
-from axloom.frontend.torch.aot import aot_backend
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, values_of
+from axloom.frontend.torch.dynamo.aot import aot_backend
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.graph import Graph
 from axloom.options import Options

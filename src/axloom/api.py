@@ -168,7 +168,7 @@ def barrier(x: Value) -> Value:
     2
     """
     if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
-        from axloom.frontend.torch.operators import barrier as torch_barrier
+        from axloom.frontend.torch.aten.nodes import barrier as torch_barrier
 
         return cast(Value, torch_barrier(x))
     return x
@@ -235,7 +235,7 @@ def shard(x: Value, /, *mesh_dims: str | None) -> Value:
     """
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor) and torch.compiler.is_compiling():
-        from axloom.frontend.torch.operators import shard as torch_shard
+        from axloom.frontend.torch.aten.nodes import shard as torch_shard
 
         return cast(Value, torch_shard(x, mesh_dims))
     if not hasattr(x, "ndim"):

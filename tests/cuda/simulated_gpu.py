@@ -14,9 +14,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from axloom.frontend.torch import explain
+from axloom.frontend.torch import backend, explain
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.translation import devices
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import span
 from axloom.targets.cuda.machines import H100
@@ -146,7 +145,7 @@ def simulating(target=H100, edit=str):
         return SimulatedHost(device)
 
     with (
-        mock.patch.object(devices, "host_for", host_for),
+        mock.patch.object(backend, "host_for", host_for),
         mock.patch.object(explain, "host_for", host_for),
     ):
         yield device

@@ -23,8 +23,8 @@ from axloom import pipeline
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
-from axloom.frontend.torch.cuda_library import can_be_captured
-from axloom.frontend.torch.translation import devices
+from axloom.frontend.torch import backend
+from axloom.frontend.torch.cuda_host import can_be_captured
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import External
 from axloom.ir.index import Symbol, Var
@@ -223,7 +223,7 @@ def test_a_missing_extra_warns_once_and_runs_in_eager():
             nvrtc.bindings("driver")
 
     x = randn(4, requires_grad=True)
-    with mock.patch.object(devices, "host_for", host_for):
+    with mock.patch.object(backend, "host_for", host_for):
         with pytest.warns(FallbackWarning, match=r"axloom\[cuda\]") as caught:
             torch.compile(lambda x: x.sin(), backend="axloom")(x).sum().backward()
         with pytest.raises(Exception, match="cuda-bindings") as refusal:

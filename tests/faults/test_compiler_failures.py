@@ -20,8 +20,8 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
-from axloom.frontend.torch import aot, training
-from axloom.frontend.torch.dynamo import eager_graphs
+from axloom.frontend.torch import capture, training
+from axloom.frontend.torch.dynamo import eager
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.lower import Lowerer
 from axloom.ir.builder import GraphBuilder
@@ -224,8 +224,8 @@ def test_code_past_a_limit_is_refused_before_it_is_traced(break_in, monkeypatch,
     def program(x):
         return x.clone() if x.dim() > 1 else x.sin().cos().exp()
 
-    monkeypatch.setattr(eager_graphs, "_MOST_OPERATIONS", 2)
-    break_in("aot_module_simplified", aot)
+    monkeypatch.setattr(eager, "_MOST_OPERATIONS", 2)
+    break_in("aot_module_simplified", capture)
     x = torch.ones(shape)
     with pytest.warns(FallbackWarning, match=message):
         assert torch.equal(torch.compile(program, backend="axloom")(x), program(x))

@@ -20,7 +20,7 @@ from axloom import pipeline
 from axloom.frontend.numpy.arrays import external
 from axloom.frontend.numpy.objects import overlaps
 from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.torch import aot
+from axloom.frontend.torch import capture
 from axloom.interruptions import is_interruption
 from axloom.runtime import cache
 from axloom.runtime.garbage import without_collections
@@ -148,7 +148,7 @@ def test_a_timeout_while_exporting_is_raised(tmp_path, array):
 
 
 @pytest.mark.usefixtures("fresh_torch")
-@pytest.mark.parametrize("place", [(aot, "aot_module_simplified"), (pipeline, "find_kernels")])
+@pytest.mark.parametrize("place", [(capture, "aot_module_simplified"), (pipeline, "find_kernels")])
 def test_a_timeout_under_torch_compile_is_raised_as_it_is(place):
     compiled, u = torch.compile(step, backend="axloom"), torch.zeros(3)
     with interrupted(*place):

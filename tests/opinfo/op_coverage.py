@@ -8,7 +8,8 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.translation import devices, translate
+from axloom.frontend.torch import backend
+from axloom.frontend.torch.translation import translate
 
 # No factorisation is a Core ATen operator.
 _FAMILIES = {
@@ -49,7 +50,7 @@ class Coverage:
             declined.update(dict.fromkeys(module.graph.nodes, f"with the whole graph: {reason}"))
             return original(module, reason)
 
-        def translated(module, *args, original=devices.translate, **kwargs):
+        def translated(module, *args, original=backend.translate, **kwargs):
             translation = original(module, *args, **kwargs)
             self.graphs += 1
             for node in module.graph.nodes:
@@ -61,7 +62,7 @@ class Coverage:
         with (
             mock.patch.object(translate, "fall_back", fall_back),
             mock.patch.object(translate, "_as_one_call", as_one_call),
-            mock.patch.object(devices, "translate", translated),
+            mock.patch.object(backend, "translate", translated),
         ):
             yield
 

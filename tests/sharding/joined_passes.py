@@ -4,8 +4,8 @@ import torch
 from torch.testing import assert_close
 
 from axloom import pipeline
+from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.operators import seed_source
 from axloom.frontend.torch.sharding.calls import ModelCall, take_apart
 from axloom.frontend.torch.sharding.planning import Planner, state_pins
 from axloom.options import Options

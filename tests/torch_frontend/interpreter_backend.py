@@ -4,8 +4,8 @@ import dataclasses
 
 import torch
 
-from axloom.frontend.torch.aot import aot_backend
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, values_of
+from axloom.frontend.torch.dynamo.aot import aot_backend
 from axloom.ir.dtype import DType
 from axloom.ir.graph import External
 from axloom.ir.interpret import interpret_nodes

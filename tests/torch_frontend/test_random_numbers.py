@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import axloom
 from axloom import pipeline
 from axloom.errors import CompilerFailureWarning
-from axloom.frontend.torch.operators import RANDOM_WORDS, threefry
+from axloom.frontend.torch.aten.randomness import RANDOM_WORDS, threefry
 
 
 def compiled(fn, **settings):

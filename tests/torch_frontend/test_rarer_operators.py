@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from traps import randint, randn
 from whole_programs import check, leaf
 
-from axloom.frontend.torch.operators import PERMUTATION, ROUNDS
+from axloom.frontend.torch.aten.randomness import PERMUTATION, ROUNDS
 
 
 def bags(mode):

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
-from axloom.frontend.torch.dynamo.eager_calls import _overlaps
+from axloom.frontend.torch.dynamo.eager import _overlaps
 
 
 def scale_then_update(x, b):

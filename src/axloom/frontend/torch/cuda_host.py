@@ -13,7 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
 
+from axloom.frontend.torch.aten.layouts import is_compiled_for
+from axloom.frontend.torch.aten.nodes import example_tensors
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.dtype import DType
 from axloom.runtime.cuda.driver import cuda_device, stream_of
@@ -27,6 +31,26 @@ _guards: Any = torch._C._dynamo.guards
 
 def host_on(device: torch.device, replays: bool = False) -> TorchHost:
     return CudaHost(device, replays) if device.type == "cuda" else TorchHost()
+
+
+def host_for(module: GraphModule, replays: bool = False) -> TorchHost:
+    """Raises DeviceError if there is a GPU that cannot be compiled for."""
+    gpus = (t.device for _, t in example_tensors(module) if t.is_cuda and is_compiled_for(t.device))
+    return host_on(next(gpus, TorchHost.torch_device), replays and can_be_captured(module))
+
+
+def can_be_captured(module: GraphModule) -> bool:
+    """Efficient attention keeps its dropout's seed on the GPU if it is captured, and else on the
+    CPU. Its backward pass looks where it would keep it, and may be captured or not by itself."""
+    return not any(map(_drops_out_efficiently, module.graph.nodes))
+
+
+def _drops_out_efficiently(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or "_efficient_attention" not in op._opname:
+        return False
+    given = dict(zip((each.name for each in op._schema.arguments), node.args), **node.kwargs)
+    return bool(given.get("dropout_p"))
 
 
 class CudaHost(TorchHost, GpuHost):

@@ -16,11 +16,11 @@ from axloom.compiler.fusion.clustering import Clustering
 from axloom.errors import DeviceError, FallbackError, ShardingError
 from axloom.explanation.report import Report
 from axloom.explanation.steps import Profile, Recording, name_of
-from axloom.frontend.torch.aot import aot_backend
+from axloom.frontend.torch.cuda_host import host_for
+from axloom.frontend.torch.dynamo.aot import aot_backend
 from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.translation.calling import Executable, Translation
-from axloom.frontend.torch.translation.devices import host_for
+from axloom.frontend.torch.translation.calling import GraphCall, Translation
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.graph import Graph
 from axloom.options import Options
@@ -59,7 +59,7 @@ def explain_torch(
         hosts.append(host_for(aten))
         return translate(aten, hosts[-1].torch_device, for_gpu or isinstance(hosts[-1], GpuHost))
 
-    def make_executable(graph: Graph) -> Executable:
+    def make_executable(graph: Graph) -> GraphCall:
         host = hosts[-1]
         if for_gpu and not isinstance(host, GpuHost):
             if profile:
@@ -107,7 +107,7 @@ def explain_torch(
     return Report(Recording(name_of(function), runs, options, recompilations(subjects), timed))
 
 
-def _on_first_call(make: Callable[[], Executable]) -> Executable:
+def _on_first_call(make: Callable[[], GraphCall]) -> GraphCall:
     """Only code with a graph break is run."""
     made = functools.cache(make)
     return lambda inputs, sizes: made()(inputs, sizes)

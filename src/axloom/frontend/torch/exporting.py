@@ -12,21 +12,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule
-from torch.fx import traceback as fx_traceback
 
 from axloom.errors import ExportError
-from axloom.frontend.torch.aten.layouts import IR_DTYPES
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, as_index
 from axloom.frontend.torch.aten.nodes import origin_of
-from axloom.frontend.torch.aten.sizes import as_index
-from axloom.frontend.torch.capture import CallLines, line_of_error
-from axloom.frontend.torch.operators import seed_nodes
-from axloom.frontend.torch.rewrites.decompositions import EAGER_STRIDES, FOREACH
-from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
+from axloom.frontend.torch.aten.randomness import seed_nodes
+from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_with_export
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
 from axloom.ir.graph import External
@@ -37,10 +30,6 @@ from axloom.shipping.formulas import TESTS
 from axloom.shipping.tracing import Request, Traced
 from axloom.shipping.trees import Tree, tree_of
 
-aten = torch.ops.aten
-
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_SETTLED_BY_TRACING = (aten._assert_tensor_metadata.default,)
 _NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 
 
@@ -65,7 +54,6 @@ def trace(request: Request) -> Traced:
     program = _exported(flat, request)
     module = program.graph_module
     _refuse_state(program, request)
-    _drop_settled_checks(module)
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     first_argument = len(placeholders) - len(request.examples)
     translation = translate(module)
@@ -104,7 +92,7 @@ class _Flat(torch.nn.Module):
                     torch._check(extent == sizes.setdefault(name, extent))
         args, kwargs = request.arguments(tensors)
         results: list[tuple[str, Any]] = []
-        with fx_traceback.preserve_node_meta(), ResizingAsEager(), CallLines(sys._getframe()):
+        with running_user_code(sys._getframe()):
             returned = request.function(*args, **kwargs)
         self._note_results(tree_of(returned, "result", is_array, results))
         return [_fresh(tensor) for _, tensor in results]
@@ -124,10 +112,8 @@ def _exported(flat: _Flat, request: Request) -> ExportedProgram:
         for each in request.examples
     )
     try:
-        with torch.inference_mode(False), torch.no_grad(), _quietly():
-            free = (axes,) if request.symbols else None
-            program = torch.export.export(flat, examples, dynamic_shapes=free, strict=False)
-            return _guarding(_guarding(program).run_decompositions(_decompositions()))
+        with _quietly():
+            return trace_with_export(flat, examples, (axes,) if request.symbols else None)
     except ExportError:
         raise
     except Exception as error:
@@ -135,14 +121,6 @@ def _exported(flat: _Flat, request: Request) -> ExportedProgram:
         if "data-dependent" in cause:
             cause = "a size or a branch depends on the contents of a tensor"
         raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
-
-
-def _guarding(program: ExportedProgram) -> ExportedProgram:
-    """`torch.export` has stopped recording guards, and decompositions may still need some."""
-    mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
-    if mode and mode.shape_env:
-        mode.shape_env.frozen = False
-    return program
 
 
 @contextlib.contextmanager
@@ -168,17 +146,6 @@ def _quietly() -> Iterator[None]:
     print(printed.getvalue(), end="", file=sys.stderr)
 
 
-def _decompositions() -> dict[Any, Any]:
-    """Down to the operators that `torch.compile` hands over, and no further."""
-    table = torch.export.default_decompositions()
-    composite = {
-        op: rule
-        for op, rule in table.items()
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
-    }
-    return composite | DISTRIBUTIONS | FOREACH | EAGER_STRIDES
-
-
 def _refuse_state(program: ExportedProgram, request: Request) -> None:
     advice = "For a module, call eval() first."
     for node in seed_nodes(program.graph_module):
@@ -200,12 +167,6 @@ def _refuse_state(program: ExportedProgram, request: Request) -> None:
                 f"the model writes to {name}, and an exported one changes nothing.\n"
                 f"{advice} Otherwise, return the new value."
             )
-
-
-def _drop_settled_checks(module: GraphModule) -> None:
-    for node in reversed(module.graph.nodes):
-        if node.target in _SETTLED_BY_TRACING:
-            module.graph.erase_node(node)
 
 
 def _state(program: ExportedProgram) -> Sequence[tuple[str, Any]]:

@@ -25,9 +25,8 @@ from axloom.frontend.numpy.guards import MISS, Guards, History
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.trace import TracedInput
 from axloom.frontend.numpy.tracing import Traced
-from axloom.frontend.torch.aten.layouts import IR_DTYPES, is_compiled_for
-from axloom.frontend.torch.aten.sizes import SymScalar
-from axloom.frontend.torch.kernel_operator import Program, device_of
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, SymScalar, is_compiled_for
+from axloom.frontend.torch.kernel_operator import KernelGraph, device_of
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
@@ -138,10 +137,13 @@ def _traced(
 
 
 def _body(traced: Traced, options: Options) -> list[str]:
-    return [traced.call(functools.partial(_run, Program.of(traced.graph, options))), *traced.lines]
+    return [
+        traced.call(functools.partial(_run, KernelGraph.of(traced.graph, options))),
+        *traced.lines,
+    ]
 
 
-def _run(program: Program, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
+def _run(program: KernelGraph, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
     """The guards leave numbers, and what the kernel captures, in NumPy arrays."""
     device = device_of(inputs)
     tensors = [

@@ -23,25 +23,25 @@ from axloom.options import Options
 from axloom.runtime.replanning import Replanning
 from axloom.runtime.runner import Runner
 
-PROGRAMS: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
-_IN_GRAPHS: set[Program] = set()
+PROGRAMS: weakref.WeakValueDictionary[str, KernelGraph] = weakref.WeakValueDictionary()
+_IN_GRAPHS: set[KernelGraph] = set()
 """An fx graph holds only a program's key, so these are kept alive for it."""
 
 
-class Program:
+class KernelGraph:
     """A graph of a kernel's nodes, whatever the strides of its inputs and outputs."""
 
     def __init__(self, graph: Graph, options: Options, key: str) -> None:
         self.graph, self._options, self._key = graph, options, key
-        self._backward: dict[tuple[int, ...], Program] = {}
+        self._backward: dict[tuple[int, ...], KernelGraph] = {}
         self._executables: dict[torch.device, Runner | Replanning] = {}
 
     @staticmethod
-    def of(graph: Graph, options: Options) -> Program:
+    def of(graph: Graph, options: Options) -> KernelGraph:
         """Its key follows from its contents, since PyTorch's caches outlast the process."""
         text = repr([*_contents(graph), sorted(options.disable), options.verify])
         key = hashlib.sha256(text.encode()).hexdigest()[:32]
-        return PROGRAMS.setdefault(key, Program(graph, options, key))
+        return PROGRAMS.setdefault(key, KernelGraph(graph, options, key))
 
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Sequence[Any]) -> list[torch.Tensor]:
         outputs: list[torch.Tensor] = _loop_kernel(self._key, list(inputs), list(sizes))
@@ -64,11 +64,11 @@ class Program:
                 build.extend([copier(node)])
         return [copier.tensors[output] for output in self.graph.outputs]
 
-    def backward(self, wanted: tuple[int, ...]) -> Program:
+    def backward(self, wanted: tuple[int, ...]) -> KernelGraph:
         """For the gradients of the inputs at these positions."""
         if wanted not in self._backward:
             graph = backward_graph(self.graph, [self.graph.inputs[k] for k in wanted])
-            self._backward[wanted] = Program.of(graph, self._options)
+            self._backward[wanted] = KernelGraph.of(graph, self._options)
         return self._backward[wanted]
 
     def executable(self, device: torch.device) -> Runner | Replanning:

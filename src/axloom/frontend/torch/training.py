@@ -14,10 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from axloom.frontend.torch.aten.decompositions import decomposition_of
 from axloom.frontend.torch.aten.nodes import is_view
+from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.lowerings.registry import lowering_of
-from axloom.frontend.torch.operators import number_seeds
-from axloom.frontend.torch.rewrites.decompositions import decomposition_of
 
 _PARAMETERS = "static_lifetime_input_indices"
 

@@ -7,13 +7,15 @@ import operator
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, traceback
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 from axloom.ir.graph import Origin
 
@@ -59,6 +61,14 @@ def viewed_node(node: Node) -> Node:
     return node
 
 
+def example_tensors(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor]]:
+    for node in module.graph.nodes:
+        example = node.meta.get("val")
+        for leaf in tree_leaves(example) if isinstance(example, list | tuple) else [example]:
+            if isinstance(leaf, torch.Tensor):
+                yield node, leaf
+
+
 def example_of(argument: object) -> Tensor | None:
     example = argument.meta.get("example_value") if isinstance(argument, Node) else None
     return example if isinstance(example, Tensor) and example.layout is torch.strided else None
@@ -82,3 +92,42 @@ def operation_name(node: Node) -> str:
         return ""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return name.partition(".")[0]
+
+
+# `axloom.barrier` for PyTorch tensors.
+#
+# It is traced as an annotated alias rather than as an operator of its own. So it shares memory with
+# its argument as it does in eager, and autograd and every other back end already understand it.
+
+_BARRIER = "axloom_barrier"
+
+
+def barrier(tensor: torch.Tensor) -> torch.Tensor:
+    """The same tensor. axloom fuses nothing that reads the result with what computes it."""
+    if not torch.compiler.is_compiling() or tensor.layout is not torch.strided:
+        return tensor
+    with traceback.annotate({_BARRIER: True}):
+        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+    return alias
+
+
+def is_barrier(node: Node) -> bool:
+    return node.target is torch.ops.aten.alias.default and _BARRIER in node.meta.get("custom", ())
+
+
+_MESH_DIMS = "axloom_mesh_dims"
+
+
+def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tensor:
+    if tensor.layout is not torch.strided:
+        return tensor
+    with traceback.annotate({_MESH_DIMS: mesh_dims}):
+        marked = torch.ops.aten.alias.default(tensor)
+    # After a write, every view behind a tensor is made again with the marks of the last.
+    alias: torch.Tensor = torch.ops.aten.alias.default(marked)
+    return alias
+
+
+def mesh_dims_of(node: Node) -> tuple[str | None, ...] | None:
+    is_alias = node.target is torch.ops.aten.alias.default
+    return node.meta.get("custom", {}).get(_MESH_DIMS) if is_alias else None

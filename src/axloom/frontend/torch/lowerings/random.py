@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
+from axloom.frontend.torch.aten.randomness import (
+    PERMUTATION,
+    RANDOM_WORDS,
+    ROUNDS,
+    after_round,
+    threefry,
+)
 from axloom.frontend.torch.lowerings.registry import Site, lowers
-from axloom.frontend.torch.operators import PERMUTATION, RANDOM_WORDS, ROUNDS, after_round, threefry
 from axloom.ir.builder import Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, index_value, select

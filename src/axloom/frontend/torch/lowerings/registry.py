@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from axloom.frontend.torch.aten.layouts import Layout
-from axloom.frontend.torch.aten.sizes import Sizes
+from axloom.frontend.torch.aten.layouts import Layout, SizeTranslator
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
@@ -39,7 +38,7 @@ class Site:
     """As PyTorch predicts them."""
     examples: Sequence[Any]
     """The positional arguments as fake tensors, which have eager's strides."""
-    sizes: Sizes
+    sizes: SizeTranslator
     device: torch.device
 
     @property

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map_only
 
 from axloom.errors import ShardingError
-from axloom.frontend.torch.operators import SEED
+from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.sharding.holders import current
 from axloom.frontend.torch.sharding.reads import unwatched
 from axloom.frontend.torch.sharding.snapshot import Snapshot

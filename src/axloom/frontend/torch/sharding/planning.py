@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
+from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.operators import seed_source
 from axloom.frontend.torch.sharding.calls import ModelCall, store_changes, with_snapshots
 from axloom.frontend.torch.sharding.processes import checksum, placement_of
 from axloom.frontend.torch.sharding.reads import Ran

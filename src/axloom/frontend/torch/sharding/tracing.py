@@ -5,34 +5,26 @@ Sharding needs the whole call at once, with both passes joined, so a graph break
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
-    FunctionalTensorMode,
-    dispatch_functionalize,
 )
 from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from axloom.errors import AxloomError, ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
 from axloom.frontend.torch.aten.nodes import graphs_in
-from axloom.frontend.torch.capture import SourceLines, line_of_error
-from axloom.frontend.torch.operators import number_seeds
-from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
-from axloom.frontend.torch.rewrites.resizing import ResizingAsEager
+from axloom.frontend.torch.aten.randomness import number_seeds
+from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_function
 from axloom.frontend.torch.sharding.calls import ModelCall, Structure, laid_out_like, take_apart
 from axloom.frontend.torch.sharding.effects import (
     Effects,
@@ -137,7 +129,7 @@ def _is_integer_scalar(tensor: torch.Tensor) -> bool:
 
 def _record(call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: Ran) -> TracedCall:
     reads = Reads(call, unsettled)
-    outline, effects, mode = Outline(), Effects(), FunctionalTensorMode()
+    outline, effects = Outline(), Effects()
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
         fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
 
@@ -145,24 +137,17 @@ def _record(call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: R
         tensors = list(map(laid_out_like, given, call.tensors))
         for position, value in fixed.items():
             tensors[position] = torch.tensor(value, dtype=given[position].dtype)
-        # It orders the operations that have effects, such as the checks of `linalg`.
-        mode._tokens[EffectType.ORDERED] = torch.zeros(0, device="cpu")
         for traced, real in zip(tensors, call.tensors):
             vars(traced).update(vars(real))
         with (
-            SourceLines(sys._getframe()),
+            running_user_code(sys._getframe()),
             marking_draws(),
             effects.watching(tensors[len(call.state) :]),
             StateAliases(call.state, tensors, reads.snapshot),
         ):
             return _run(call, tensors, backward, outline, reads)
 
-    with _tracing(backward):
-        functional = dispatch_functionalize(flat, mode)
-        options: dict[str, Any] = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
-        decompositions = {**DISTRIBUTIONS, torch.ops.aten.stack.default: _stack}
-        module = make_fx(functional, decompositions, **options)(*fakes)
-    mode._tokens.clear()
+    module = trace_function(flat, fakes, backward, {torch.ops.aten.stack.default: _stack})
     guarded = reads.finish(call.tensors)
     if guarded.effect:
         unsettled.update(reads.ran)
@@ -222,40 +207,6 @@ def _code(module: GraphModule) -> str:
 def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
     """PyTorch's own way joins the parts along an axis that they have, which gathers that axis."""
     return torch.cat([part.unsqueeze(dim) for part in parts], dim).contiguous()
-
-
-@contextlib.contextmanager
-def _tracing(backward: bool) -> Iterator[None]:
-    """Libraries ask `is_compiling` before they look at a tensor's contents."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    # oneDNN's LSTM hands its backward pass a workspace of a size that tracing cannot know.
-    has_onednn = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        with (
-            _without_saved_tensor_hooks(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(backward),
-            torch.autograd.set_multithreading_enabled(False),
-            enable_python_dispatcher(),
-            ResizingAsEager(),
-            fx_traceback.preserve_node_meta(),
-        ):
-            yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-        torch._C._set_mkldnn_enabled(has_onednn)
-
-
-@contextlib.contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
-    """The caller's, such as those of a checkpoint around the call, are for real tensors."""
-    autograd = torch._C._autograd
-    with contextlib.ExitStack() as restoring:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            restoring.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
 
 
 def _run(

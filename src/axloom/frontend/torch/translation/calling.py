@@ -9,17 +9,16 @@ from typing import Any, TypeAlias
 
 import torch
 
-from axloom.frontend.torch.aten.layouts import Layout, conformer
-from axloom.frontend.torch.aten.sizes import Source
-from axloom.frontend.torch.aten.values import Recipe
-from axloom.frontend.torch.operators import seed_source
-from axloom.frontend.torch.translation.lower import Window
+from axloom.frontend.torch.aten.layouts import Layout, SizeSource, conformer
+from axloom.frontend.torch.aten.randomness import seed_source
+from axloom.frontend.torch.translation.fallback import Recipe
+from axloom.frontend.torch.translation.lower import StorageWindow
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.runtime.runner import picker
 
-Executable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
+GraphCall: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 """From a value for each of a graph's inputs and symbols, one for each of its outputs."""
 BoxedCall: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -31,7 +30,7 @@ class Translation:
     """Tensors that the fx graph holds, and windows. They count as arguments, after the seeds."""
     input_positions: tuple[int, ...]
     """For each input of the graph, which argument it is."""
-    size_sources: tuple[Source, ...]
+    size_sources: tuple[SizeSource, ...]
     handed_over: tuple[int, ...] = ()
     """What `recipes` read, as positions among the graph's outputs followed by its inputs."""
     recipes: tuple[Recipe, ...] | None = None
@@ -44,7 +43,7 @@ class Translation:
         pairs = zip(self.graph.inputs, self.input_positions)
         return frozenset(tensor for tensor, position in pairs if position in positions)
 
-    def bind(self, executable: Executable, consuming: bool = False) -> BoxedCall:
+    def bind(self, executable: GraphCall, consuming: bool = False) -> BoxedCall:
         """A function from the fx graph's arguments to its results.
 
         If `consuming`, it empties its list of arguments, so that the executable can free them.
@@ -70,7 +69,7 @@ class Translation:
             return [recipe(tensors, bound) for recipe in recipes]
 
         run: BoxedCall = call
-        if any(isinstance(constant, Window) for constant in constants):
+        if any(isinstance(constant, StorageWindow) for constant in constants):
             run, constants = self._with_windows(call), ()
         if not self.seeds:
             return run
@@ -82,7 +81,9 @@ class Translation:
 
         def run(args: Sequence[Any]) -> Sequence[Any]:
             sizes = dict(zip(self.graph.symbols, (source(args) for source in self.size_sources)))
-            further = (c.cut(args, sizes) if isinstance(c, Window) else c for c in self.constants)
+            further = (
+                c.cut(args, sizes) if isinstance(c, StorageWindow) else c for c in self.constants
+            )
             return call((*args, *further))
 
         return run
@@ -91,7 +92,7 @@ class Translation:
         returned = {k - len(self.graph.outputs) for k in self.handed_over}
         return [value if k in returned else None for k, value in enumerate(inputs)]
 
-    def conforming(self, executable: Executable) -> Executable:
+    def conforming(self, executable: GraphCall) -> GraphCall:
         """`executable` for callers that do not guarantee the strides of its inputs."""
         bind = functools.lru_cache(1)(lambda sizes: dict(zip(self.graph.symbols, sizes)))
         layouts = [

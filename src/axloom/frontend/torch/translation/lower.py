@@ -16,12 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from axloom.errors import InvalidIRError
-from axloom.frontend.torch.aten.layouts import Layout, Layouts, values_of
-from axloom.frontend.torch.aten.sizes import SymScalar
-from axloom.frontend.torch.aten.values import Values
+from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
+from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar, values_of
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
-from axloom.frontend.torch.rewrites.decompositions import FUSED_LAYERS, decomposition_of
+from axloom.frontend.torch.translation.fallback import Values
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import Symbol, hint, size_value
@@ -193,7 +192,7 @@ _COPYING_STORAGE = (
 
 
 @dataclass(frozen=True)
-class Window:
+class StorageWindow:
     """An input of the graph that each call cuts from an argument's storage.
 
     No guard fixes where an argument lies in its storage, or how large that is.
@@ -215,7 +214,7 @@ def mirrors_an_argument(values: Values, base: Node) -> bool:
     return base.op == "placeholder"
 
 
-def window_of_argument(values: Values, node: Node, position: int) -> Window:
+def window_of_argument(values: Values, node: Node, position: int) -> StorageWindow:
     source = cast(Node, node.args[0])
     shape, _, strides = values.layout_of(node)
     is_relative = given_offset(node) is None
@@ -227,7 +226,7 @@ def window_of_argument(values: Values, node: Node, position: int) -> Window:
         first = size_value(offset, sizes) + (argument.storage_offset() if is_relative else 0)
         return argument.as_strided(values_of(shape, sizes), values_of(strides, sizes), first)
 
-    return Window(cut)
+    return StorageWindow(cut)
 
 
 def window_of_result(build: GraphBuilder, values: Values, node: Node) -> Tensor:

@@ -57,7 +57,7 @@ def training_script(joint: GraphModule, result_count: int) -> str:
 def _program(
     module: GraphModule, nodes: Sequence[Node], results: Any, differentiated: Container[Node] = ()
 ) -> tuple[str, list[Any]]:
-    """Source that defines `program` and its `inputs`, and the examples that those stand for."""
+    """SizeSource that defines `program` and its `inputs`, and the examples that those stand for."""
     names = {node: f"v{number}" for number, node in enumerate(nodes) if node.op != "output"}
     inputs: dict[Node, Any] = {}
     body = []

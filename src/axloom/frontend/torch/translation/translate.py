@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts
-from axloom.frontend.torch.aten.nodes import is_view, origin_of
-from axloom.frontend.torch.aten.sizes import Sizes, SymScalar
-from axloom.frontend.torch.aten.values import Handover, Values
-from axloom.frontend.torch.cuda_library import (
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts, SizeTranslator, SymScalar
+from axloom.frontend.torch.aten.nodes import is_barrier, is_view, mesh_dims_of, origin_of
+from axloom.frontend.torch.aten.randomness import SEED, seed_nodes
+from axloom.frontend.torch.translation.calling import Translation
+from axloom.frontend.torch.translation.cuda_library import (
     Convolutions,
     GpuBuilder,
     LibraryCall,
@@ -23,12 +23,16 @@ from axloom.frontend.torch.cuda_library import (
     leave_to_library,
     with_numbers_on,
 )
-from axloom.frontend.torch.operators import SEED, is_barrier, mesh_dims_of, seed_nodes
-from axloom.frontend.torch.translation.calling import Translation
-from axloom.frontend.torch.translation.fallback import copied_at_once, fall_back, layout_or_opaque
+from axloom.frontend.torch.translation.fallback import (
+    Handover,
+    Values,
+    copied_at_once,
+    fall_back,
+    layout_or_opaque,
+)
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
-    Window,
+    StorageWindow,
     fills_its_storage,
     given_offset,
     mirrors_an_argument,
@@ -77,13 +81,13 @@ class _Translator:
         self._seeds = [node for node in seed_nodes(module) if node.users]
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
         examples = [node.meta.get("val") for node in self._placeholders]
-        self._sizes = Sizes(self._build, examples)
+        self._sizes = SizeTranslator(self._build, examples)
         self._layouts = Layouts(self._sizes, device)
         self._values = Values(self._build, self._layouts)
         self._lowerer = Lowerer(self._build, self._layouts)
         self._convolutions = Convolutions(self._build, self._values)
         self._positions: dict[Tensor, int] = {}
-        self._constants: list[torch.Tensor | Window] = []
+        self._constants: list[torch.Tensor | StorageWindow] = []
         writes = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
         self._updated = {write.args[0] for write in writes}
         self._overwritten: set[Node] = set()
@@ -114,7 +118,9 @@ class _Translator:
         self._values.of[node] = self._values.stored[node] = tensor
         self._positions[tensor] = position
 
-    def _further_input(self, node: Node, example: Any, source: torch.Tensor | Window) -> None:
+    def _further_input(
+        self, node: Node, example: Any, source: torch.Tensor | StorageWindow
+    ) -> None:
         position = len(self._placeholders) + len(self._seeds) + len(self._constants)
         self._input(node, example, position)
         self._constants.append(source)

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, Layout, conformer
-from axloom.frontend.torch.aten.values import Handover, Values
+from axloom.frontend.torch.translation.fallback import Handover, Values
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
@@ -37,15 +37,6 @@ _REASONS = {
     **dict.fromkeys(("_native_multi_head_attention", "_transformer_encoder_layer_fwd"), _MATMUL),
 }
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
-
-QUICKER_CALLS: dict[object, Callable[..., Any]] = {
-    aten.mm.default: torch.mm,
-    aten.bmm.default: torch.bmm,
-    aten.addmm.default: torch.addmm,
-    aten.baddbmm.default: torch.baddbmm,
-    aten.convolution.default: torch.convolution,
-}
-"""The same operators, by bindings that take microseconds less."""
 
 
 class LibraryCall(Unsupported):
@@ -78,20 +69,6 @@ def leave_to_library(node: Node, device: torch.device) -> None:
     results = (each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
     if reason and any(result.device == device for result in results):
         raise LibraryCall(reason)
-
-
-def can_be_captured(module: GraphModule) -> bool:
-    """Efficient attention keeps its dropout's seed on the GPU if it is captured, and else on the
-    CPU. Its backward pass looks where it would keep it, and may be captured or not by itself."""
-    return not any(map(_drops_out_efficiently, module.graph.nodes))
-
-
-def _drops_out_efficiently(node: Node) -> bool:
-    op = node.target
-    if not isinstance(op, OpOverload) or "_efficient_attention" not in op._opname:
-        return False
-    given = dict(zip((each.name for each in op._schema.arguments), node.args), **node.kwargs)
-    return bool(given.get("dropout_p"))
 
 
 def leave_if_slower(lowered: Sequence[graph.Node]) -> None:

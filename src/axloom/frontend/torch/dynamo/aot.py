@@ -12,37 +12,32 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import UnspecializedParamBufferSource
 from torch._dynamo.utils import flatten_graph_inputs
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from axloom.frontend.torch.aten.nodes import is_view
-from axloom.frontend.torch.dynamo.eager_calls import (
+from axloom.frontend.torch.aten.randomness import number_seeds
+from axloom.frontend.torch.capture import trace_dynamo_graph
+from axloom.frontend.torch.dynamo.eager import (
+    addresses_written_storage,
     as_written,
     can_be_repeated,
     checked,
     checked_backward,
     draws_numbers,
     repeating_failures,
-)
-from axloom.frontend.torch.dynamo.eager_graphs import (
-    addresses_written_storage,
     writes_through_repeating_view,
 )
-from axloom.frontend.torch.operators import number_seeds
-from axloom.frontend.torch.rewrites.corrections import correct_for_tracing
-from axloom.frontend.torch.rewrites.decompositions import EAGER_STRIDES, FOREACH
-from axloom.frontend.torch.rewrites.distributions import DISTRIBUTIONS
 from axloom.frontend.torch.training import partition
-from axloom.frontend.torch.translation.calling import BoxedCall, Executable, Translation
+from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
 from axloom.ir.graph import External, Graph
 from axloom.runtime.runner import picker
 
-MakeExecutable: TypeAlias = Callable[[Graph], Executable]
-Compiled: TypeAlias = tuple[Translation, Executable]
+MakeGraphCall: TypeAlias = Callable[[Graph], GraphCall]
+Compiled: TypeAlias = tuple[Translation, GraphCall]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int)
 _FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
@@ -58,7 +53,7 @@ class _Forward(NamedTuple):
 def aot_backend(
     gm: GraphModule,
     example_inputs: Sequence[Any],
-    make_executable: MakeExecutable,
+    make_executable: MakeGraphCall,
     freeze: bool = False,
     translate: Callable[[GraphModule], Translation] = translate,
 ) -> Callable[..., Any]:
@@ -87,7 +82,6 @@ def through_aot(
     eager = as_written(gm)
     if writes_through_repeating_view(gm):
         return eager
-    correct_for_tracing(gm)
     plain = _has_plain_interface(gm, example_inputs)
     argument_count, weights = len(example_inputs), weight_positions(gm, example_inputs)
     self_sufficient: list[BoxedCall] = []
@@ -122,15 +116,13 @@ def through_aot(
         run = translation.bind(translation.conforming(executable), consuming=True)
         return _boxed(torch.compiler.disable(checked_backward(run, _in_eager(gm))))
 
-    wrapped = aot_module_simplified(
+    wrapped = trace_dynamo_graph(
         gm,
         example_inputs,
         fw_compiler=compile_forward,
         bw_compiler=torch.compiler.disable(compile_backward),
         inference_compiler=compile_inference,
         partition_fn=divide,
-        decompositions=DISTRIBUTIONS | FOREACH | EAGER_STRIDES,
-        keep_inference_input_mutations=True,
     )
     aten, facts, graph = forwards[0] if forwards else _Forward(gm, None, None)
     writes = facts is not None and any(info.mutates_data for info in facts.input_info)

@@ -1,1 +1,0 @@
-"""Operators that become simpler ones before they are lowered."""
