@@ -8,8 +8,9 @@ from axloom.errors import InvalidIRError
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Read, Tensor
-from axloom.ir.graph import Composite, External, Graph, Map, Reduce, Scatter
+from axloom.ir.graph import External, Graph, Map, Reduce, Region, Scatter
 from axloom.ir.index import Var
+from axloom.ir.regions import Composite
 from axloom.ir.verify import verify_graph
 
 
@@ -43,7 +44,10 @@ BAD_GRAPHS = [
     ("another shape or dtype", graph(copy, updates=((ids, y),))),
     ("read before it is computed", graph(Map((loose,), (i,), (y[i],), ()), copy)),
     ("computed twice", graph(copy, copy)),
-    ("lacks a result", graph(Composite("softmax", (copy,), (loose,), ()))),
+    (
+        "lacks a result",
+        graph(Composite((loose,), (x,), (), (Region((x,), (copy,), (loose,)),), "softmax")),
+    ),
     ("meets the host unpinned", graph(External((loose,), (x,), sorted, (), "sorts"))),
     ("one variable for two loops", graph(Reduce((y,), (i,), (x[i],), (), (i,), SUM))),
     ("one body for each result", graph(replace(copy, bodies=(x[i], x[i])))),

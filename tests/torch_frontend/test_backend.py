@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from interpreter_backend import Recorder
 from traps import randn
 
-from axloom.ir.graph import Composite
+from axloom.ir.regions import Composite
 
 
 def test_an_unknown_option_names_the_valid_ones():

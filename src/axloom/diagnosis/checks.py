@@ -14,21 +14,13 @@ import numpy as np
 
 from axloom.diagnosis.comparison import disagreement
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
-from axloom.ir.copying import unscheduled
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import (
-    Compute,
-    External,
-    Graph,
-    Scheduled,
-    expanded,
-    live_nodes,
-    outside_inputs,
-)
+from axloom.ir.graph import Compute, External, Graph, live_nodes, outside_inputs
 from axloom.ir.index import Symbol, size_value
 from axloom.ir.interpret import Array
 from axloom.ir.kernel import Kernel
+from axloom.ir.regions import expanded, unscheduled
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.faults import source_lines
 from axloom.runtime.host import Host, span
@@ -66,15 +58,8 @@ def _is_a_later_phase(step: Kernel | External | None) -> bool:
 
 def _checking_whole(graph: Graph, host: Host) -> tuple[External, External]:
     """A kernel's reference has been through fusion itself. This one is the graph as traced."""
-    computed: list[Compute] = []
-    handed_over = list(graph.outputs)
-    for node in expanded(graph.nodes):
-        if isinstance(node, External):
-            handed_over += node.inputs
-        elif isinstance(node, Scheduled):
-            computed += unscheduled(node)
-        else:
-            computed.append(node)
+    computed = [node for node in unscheduled(expanded(graph.nodes)) if isinstance(node, Compute)]
+    handed_over = [*graph.outputs, *(t for node in graph.externals for t in node.inputs)]
     results = {result for node in computed for result in node.results}
     outputs = {tensor: tensor for tensor in handed_over if tensor in results}
     outputs |= {value: target for target, value in graph.updates}

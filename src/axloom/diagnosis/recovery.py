@@ -18,7 +18,7 @@ from axloom.errors import (
     ScheduleError,
 )
 from axloom.interruptions import interruptible, reraise_interruption
-from axloom.ir.graph import External, Graph
+from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cache import cache_folder
 from axloom.runtime.private_files import private_folder, write_private
@@ -57,8 +57,8 @@ class Recovery:
 
 def refuse_fallbacks(graph: Graph) -> None:
     """What `strict` asks for."""
-    for node in graph.nodes:
-        if isinstance(node, External) and not node.is_library:
+    for node in graph.externals:
+        if not node.is_library:
             origin = node.origins[0]
             raise FallbackError(
                 f"{origin.operation} cannot be compiled: {node.reason}\n"

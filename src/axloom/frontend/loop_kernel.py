@@ -14,9 +14,8 @@ from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.numpy.guards import History
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.numpy.tracing import Traced
-from axloom.ir.copying import cluster_of
-from axloom.ir.graph import Scheduled, Step
-from axloom.ir.kernel import Cluster
+from axloom.ir.kernel import Cluster, cluster_of
+from axloom.ir.regions import Scheduled, Step
 from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.runtime.cpu.machines import host_target

@@ -12,7 +12,6 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, reads_in, select, when
 from axloom.ir.graph import (
     Annotate,
-    Composite,
     Compute,
     External,
     Graph,
@@ -21,13 +20,14 @@ from axloom.ir.graph import (
     Node,
     Origin,
     Reduce,
+    Region,
     Scan,
     Scatter,
-    Sealed,
     Write,
-    expanded,
+    outside_inputs,
 )
 from axloom.ir.index import Index, Symbol, Var, dense_strides, hint, stride_along, variables_of
+from axloom.ir.regions import Composite, expanded
 from axloom.ir.rewrite import Rewriter, substitute
 
 Shape: TypeAlias = Sequence[Index]
@@ -139,13 +139,12 @@ class GraphBuilder:
         """Group the nodes that `define` adds under one name."""
         start = self.mark()
         results = tuple(define())
-        parts: list[Compute] = []
-        for node in expanded(self._nodes[start:]):
-            if isinstance(node, Sealed):
-                raise InvalidIRError(f"{name} cannot hold an external call or a schedule")
-            parts.append(node)
+        parts = tuple(expanded(self._nodes[start:]))
+        if not all(isinstance(node, Compute) for node in parts):
+            raise InvalidIRError(f"{name} cannot hold an external call or a schedule")
         self.rewind(start)
-        return self._add(Composite(name, tuple(parts), results, (self.origin,), along))
+        body = Region(outside_inputs(parts), parts, results)
+        return self._add(Composite(results, body.parameters, (self.origin,), (body,), name, along))
 
     def external(
         self,

@@ -22,8 +22,9 @@ from axloom.ir.expr import (
     unconditional,
     walk,
 )
-from axloom.ir.graph import Compute, External, Graph, Map, Reduce, expanded
+from axloom.ir.graph import Compute, Graph, Map, Reduce
 from axloom.ir.index import Var, is_nonnegative
+from axloom.ir.regions import expanded
 
 
 def can_raise(node: Compute) -> bool:
@@ -59,7 +60,7 @@ def with_unused_checked(graph: Graph) -> Graph:
     nodes, checks = expanded(graph.nodes), list[Compute]()
     known = {n.bodies for n in nodes if isinstance(n, Compute) and n.result in used}
     for node in reversed(nodes):
-        if isinstance(node, External) or not used.isdisjoint(node.results):
+        if node.has_effects or not used.isdisjoint(node.results):
             used.update(_always_read(node) if isinstance(node, Compute) else node.inputs)
         elif isinstance(node, Compute) and node.iterations != 0 and can_raise(node):
             own = [check for check in checks_of(node) if check.bodies not in known]

@@ -247,12 +247,12 @@ class When(Expr):
         return tuple(choice for choice in _choices_made(self.then) if choice in others)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Atom):
     """An int64 value used as an index. Outside `range(extent)` it raises IndexOutOfRangeError."""
 
-    def __init__(self, value: Expr, extent: Index) -> None:
-        super().__init__()
-        self.value, self.extent = value, extent
+    value: Expr
+    extent: Index
 
     @cached_property
     def variables(self) -> frozenset[Var]:

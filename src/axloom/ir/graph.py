@@ -1,42 +1,38 @@
-"""Operations and graphs. An operation is its index expression, and passes know it by no other.
+"""The graph IR. A graph is a list of nodes, and each node computes one or more tensors.
 
-scores[b, i, j] = sum over k of q[b, i, k] * key[b, j, k]
+Most nodes are a `Compute`, which defines each element of its result by an index expression:
+
+    scores[b, i, j] = sum over k of q[b, i, k] * key[b, j, k]
+
+Passes work from these expressions, never from an operator's name. The other nodes are `Sealed`:
+a call into the framework (`External`), or a node with a body of further nodes (`regions.py`).
+
+Everything here is immutable. Nodes, tensors and loop variables are compared by identity.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, IndexValue, Read, Tensor, reads_in
 from axloom.ir.index import Index, Symbol, Var, hint, product
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Copier, Rewriter, redirecting
 
-# A schedule as data: the calls that a user made, or that an automatic scheduler would.
-Argument: TypeAlias = "str | int | tuple[Argument, ...] | None"
-
-
-@dataclass(frozen=True)
-class Step:
-    """A call of the public API, on the named tensors or, with none, on the whole schedule."""
-
-    tensors: tuple[str, ...]
-    method: str
-    args: tuple[Argument, ...] = ()
-    keywords: tuple[tuple[str, Argument], ...] = ()
-
-    def __str__(self) -> str:
-        subject = f"s[{', '.join(map(repr, self.tensors))}]" if self.tensors else "s"
-        args = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.keywords)]
-        return f"{subject}.{self.method}({', '.join(args)})"
+SomeNode = TypeVar("SomeNode", bound="Compute | Sealed", covariant=True)
+HostCall: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]
+"""Takes the values of the inputs and of the symbols, and returns the values of the results."""
+RunRegion: TypeAlias = "Callable[[Region[Any], Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]"
+"""Interprets a region, given the values of its parameters and of the symbols."""
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The user's operation that a node came from."""
+    """The operation and the source line in the user's code that a node came from."""
 
     operation: str
     file: str = ""
@@ -49,18 +45,62 @@ class Origin:
 
     @property
     def quoted(self) -> str:
-        """As a line of an error or a warning."""
+        """The source line, formatted for an error or a warning."""
         return f"  {self.location}  {self.code}"
 
 
 @dataclass(frozen=True, eq=False)
-class Compute:
-    """An operation given by index expressions. `axes` has a variable for each result axis."""
+class Region(Generic[SomeNode]):
+    """The body of a node: like a function, it computes `results` from `parameters` alone."""
+
+    parameters: tuple[Tensor, ...]
+    nodes: tuple[SomeNode, ...]
+    results: tuple[Tensor, ...]
+
+    def copied(self, copier: Copier) -> Region[Any]:
+        parameters = tuple(map(copier.define, self.parameters))
+        nodes = tuple(node.copied(copier) for node in self.nodes)
+        return Region(parameters, nodes, copier.uses(self.results))
+
+
+class NodeBase(ABC):
+    """What a pass can do with any node, whatever its kind."""
+
+    results: tuple[Tensor, ...]
+    inputs: tuple[Tensor, ...]
+    origins: tuple[Origin, ...]
+    regions: tuple[Region[Any], ...] = ()
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the node must run, in order, even if nothing reads its results."""
+        return any(node.has_effects for region in self.regions for node in region.nodes)
+
+    @abstractmethod
+    def reading(self, replacements: Mapping[Tensor, Tensor]) -> NodeBase:
+        """The same node, with some inputs replaced by other tensors of the same shape."""
+
+    @abstractmethod
+    def copied(self, copier: Copier) -> Self:
+        """A copy with new results and loop variables, at the sizes that `copier` substitutes."""
+
+    def with_bodies(self, rewrite: Callable[[Sequence[Any]], Iterable[Node]]) -> Self:
+        """The node with `rewrite` applied to the nodes of each of its regions."""
+        bodies = [tuple(rewrite(region.nodes)) for region in self.regions]
+        if all(body == region.nodes for body, region in zip(bodies, self.regions)):
+            return self
+        regions = tuple(replace(old, nodes=new) for old, new in zip(self.regions, bodies))
+        return replace(self, regions=regions)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(NodeBase):
+    """A node defined by index expressions. `axes` has a loop variable for each result axis."""
 
     results: tuple[Tensor, ...]
     axes: tuple[Var, ...]
     bodies: tuple[Expr, ...]
-    """One for each result."""
+    """One expression for each result."""
     origins: tuple[Origin, ...]
 
     @property
@@ -69,7 +109,7 @@ class Compute:
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
-        """The loops that are no axis of the result."""
+        """The loops that are not axes of the result, such as those of a reduction's terms."""
         return ()
 
     @property
@@ -92,26 +132,36 @@ class Compute:
         return grouped
 
     @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
+    def inputs(self) -> tuple[Tensor, ...]:  # type: ignore[override]
         return tuple(self.reads_of)
 
-    @property
+    @cached_property
     def iterations(self) -> Index:
         return product(axis.extent for axis in self.loops)
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
+        """The node with `rewriter` applied to its expressions, and `changes` to its fields."""
         return replace(self, bodies=tuple(map(rewriter, self.bodies)), **changes)
 
     def rewritten_over(self, loops: tuple[Var, ...], rewriter: Rewriter, **changes: Any) -> Self:
-        """With `loops` in place of its own, in the same order."""
+        """Like `rewritten`, and `loops` replace the node's own loops, in the same order."""
         rank = len(self.axes)
         inner = {"over": loops[rank:]} if self.inner_axes else {}
         return self.rewritten(rewriter, axes=loops[:rank], **inner, **changes)
 
+    def reading(self, replacements: Mapping[Tensor, Tensor]) -> Compute:
+        if replacements.keys().isdisjoint(self.inputs):
+            return self
+        return self.rewritten(Rewriter(replace=redirecting(replacements)))
+
+    def copied(self, copier: Copier) -> Self:
+        results = tuple(map(copier.define, self.results))
+        return self.rewritten_over(*copier.loops(self.loops), results=results)
+
 
 @dataclass(frozen=True, eq=False)
 class Map(Compute):
-    """`result[axes] = body`: elementwise operations, views and gathers."""
+    """`result[axes] = body`. Elementwise operations, views and gathers are maps."""
 
     @property
     def body(self) -> Expr:
@@ -120,39 +170,39 @@ class Map(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Annotate(Map):
-    """A copy whose result the user wants placed so. Without a mesh it is a view like any other."""
+    """A copy that says how the user wants its result sharded. Without a mesh it is a plain view."""
 
     mesh_dims: tuple[str | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Write(Map):
-    """A write to a region: the tensor that `region` reads, with `value` there for each of `over`.
+    """`x[slice] = value`: a copy of a tensor, with `value` at `destination` for each of `over`.
 
-    Its body says the same for each element of the result, so that it fuses and shards as any map.
-    Where it updates an argument, `simplify/writes.py` makes it touch the region alone.
+    `body` says the same for each element of the result, so a write fuses and shards like any map.
+    If the tensor is an argument, `simplify/writes.py` uses the other fields to write in place.
     """
 
     over: tuple[Var, ...]
-    region: Read
-    """No two points of `over` share an element."""
+    destination: Read
+    """The old element that each point of `over` replaces. No two points share an element."""
     value: Expr
-    """Under a mask, `select(mask, new, region)`."""
+    """A masked write has `select(mask, new, destination)`."""
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Map:  # type: ignore[override]
-        """The region would be out of date, so only the map is left."""
+        """`destination` and `value` would be out of date, so the result is a plain map."""
         plain = Map(self.results, self.axes, self.bodies, self.origins)
         return plain.rewritten(rewriter, **changes)
 
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Compute):
-    """`results[axes]` is `bodies` folded over `over`. Matmul and convolution are of this kind."""
+    """`results[axes]` is `bodies` folded over `over`. Matmuls and convolutions are reductions."""
 
     over: tuple[Var, ...]
     combiner: Combiner
     operand_axes: tuple[int, ...] = ()
-    """The axes that the user's operation reduced, for messages alone."""
+    """The axes that the user's operation reduced. Only messages use them."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
@@ -161,7 +211,7 @@ class Reduce(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Compute):
-    """`results[axes]` is `bodies` folded along axis number `dim`, up to and including there."""
+    """An inclusive scan: `results[axes]` is `bodies` folded along axis `dim`, up to there."""
 
     dim: int
     combiner: Combiner
@@ -171,7 +221,7 @@ class Scan(Compute):
 class Scatter(Compute):
     """`result[axes] = body`; then, for each point of `over` in order, `result[at] = value`.
 
-    With a combiner, `value` is folded into the element instead.
+    With a combiner, `value` is folded into the element instead of replacing it.
     """
 
     over: tuple[Var, ...]
@@ -192,120 +242,135 @@ class Scatter(Compute):
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.bodies, self.value, *map(IndexValue, self.at))
 
-    @property
+    @cached_property
     def iterations(self) -> Index:
-        return (0 if self.in_place else self.result.size) + product(
-            axis.extent for axis in self.over
-        )
+        copied = 0 if self.in_place else self.result.size
+        return copied + product(axis.extent for axis in self.over)
 
     def rewritten(self, rewriter: Rewriter, **changes: Any) -> Self:
         at, value = rewriter.indices(self.at), rewriter(self.value)
         return super().rewritten(rewriter, at=at, value=value, **changes)
 
 
-HostCall: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]
-
-
 @dataclass(frozen=True, eq=False)
-class External:
-    """A call into the framework. Its tensors are pinned, and such calls keep their order."""
+class Sealed(NodeBase):
+    """A node that takes and returns whole tensors. Nothing fuses with it."""
 
     results: tuple[Tensor, ...]
     inputs: tuple[Tensor, ...]
+
+    @property
+    def label(self) -> str:
+        """What the printer calls the node."""
+        return f"{type(self).__name__.lower()} {self.origins[0].operation}"
+
+    @abstractmethod
+    def run(
+        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], run_region: RunRegion
+    ) -> Sequence[Any]:
+        """The meaning of the node, for the interpreter: the values of its results."""
+
+    @abstractmethod
+    def problems(self) -> Iterator[str]:
+        """For the verifier: a message for each rule of this kind of node that it breaks."""
+
+    def reading(self, replacements: Mapping[Tensor, Tensor]) -> Self:
+        inputs = tuple(replacements.get(tensor, tensor) for tensor in self.inputs)
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+    def copied(self, copier: Copier) -> Self:
+        results = tuple(map(copier.define, self.results))
+        return replace(self, results=results, inputs=copier.uses(self.inputs))
+
+
+Node: TypeAlias = Compute | Sealed
+
+
+@dataclass(frozen=True, eq=False)
+class External(Sealed):
+    """A call into the framework. Its inputs and results are pinned."""
+
     call: HostCall = field(repr=False)
-    """From the inputs' values and the symbols' values, the results' values, laid out as pinned."""
+    """It must return its results with the strides that they are pinned to."""
     origins: tuple[Origin, ...]
     reason: str
-    """Why it is not native."""
+    """Why the operation is not compiled."""
     is_library: bool = False
-    """Whether it is no fallback but a choice, as a GPU's matmul is. Such a call takes no indices
-    and never waits for the device."""
+    """Whether the call is a deliberate choice, like a GPU's matmul, rather than a fallback. Such a
+    call takes no indices and never waits for the device."""
     replaces_part_of: Tensor | None = None
-    """The tensor that its result is, but for some elements."""
+    """If the result is another tensor with some elements changed, that tensor."""
     may_return_views: bool = False
-    """Whether a result may lie in the memory of one of its inputs."""
+    """Whether a result may lie in the memory of one of the inputs."""
 
+    @property
+    def has_effects(self) -> bool:
+        return True
 
-@dataclass(frozen=True, eq=False)
-class Composite:
-    """Softmax, layer norm, attention or split: one operator until it is expanded into `nodes`."""
+    def run(
+        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], run_region: RunRegion
+    ) -> Sequence[Any]:
+        return self.call(inputs, sizes)
 
-    name: str
-    nodes: tuple[Compute, ...]
-    results: tuple[Tensor, ...]
-    origins: tuple[Origin, ...]
-    along: int | None = None
-    """The axis of its results that it acts on. A split into one part shows that in no index."""
+    def problems(self) -> Iterator[str]:
+        unpinned = (t for t in (*self.inputs, *self.results) if t.strides is None)
+        return (f"{tensor.name} meets the host unpinned" for tensor in unpinned)
 
-    @cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return outside_inputs(self.nodes)
-
-
-@dataclass(frozen=True, eq=False)
-class Scheduled:
-    """A loop kernel with a user's schedule. It keeps a loop nest, and names, of its own."""
-
-    results: tuple[Tensor, ...]
-    inputs: tuple[Tensor, ...]
-    origins: tuple[Origin, ...]
-    nodes: tuple[Compute, ...]
-    parameters: tuple[Tensor, ...]
-    """What `nodes` call each of `inputs`."""
-    outputs: tuple[Tensor, ...]
-    """What `nodes` call each of `results`."""
-    steps: tuple[Step, ...]
-    at_fixed_sizes: Scheduled | None = None
-    """Its nodes with constants for their symbols, if the steps need that. Guards then fix them."""
-
-
-Sealed: TypeAlias = External | Scheduled
-"""Nothing fuses with these, and their tensors are pinned once the graph is simplified."""
-Node: TypeAlias = Compute | Composite | Sealed
-SomeNode = TypeVar("SomeNode", bound=Node)
-Whole = TypeVar("Whole", bound=Compute | Sealed)
+    def copied(self, copier: Copier) -> Self:
+        assert not copier.sizes, "the call would still ask for the values of the old symbols"
+        base = self.replaces_part_of and copier.uses([self.replaces_part_of])[0]
+        return replace(super().copied(copier), replaces_part_of=base)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     symbols: tuple[Symbol, ...]
+    """The sizes that each call supplies."""
     inputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
     """Producers come before their consumers."""
     outputs: tuple[Tensor, ...]
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
-    """(input, value): after everything else has run, the value is written over the input,
-    unless in-place scatters have made it there."""
+    """(input, value) pairs. After all nodes have run, each value is written over its input, unless
+    in-place scatters have already computed it there."""
     barriers: frozenset[Tensor] = frozenset()
     """Pinned tensors that no kernel may both compute and read."""
     consumes_inputs: bool = False
-    """Whether a call empties its list of inputs, so as to free each after its last use."""
+    """Whether a call empties its list of inputs, so that each is freed after its last use."""
     weights: frozenset[Tensor] = frozenset()
     """Inputs that the user has promised not to change."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:
-        """The tensors that matter once the nodes have run."""
+        """The outputs, and the new values of updated inputs."""
         return (*self.outputs, *(value for _, value in self.updates))
 
+    @property
+    def externals(self) -> list[External]:
+        """The calls into the framework, in order, including those inside regions."""
+        return [node for node in all_nodes(self.nodes) if isinstance(node, External)]
 
-def expanded(nodes: Iterable[Whole | Composite]) -> list[Whole | Compute]:
-    """With each composite's own nodes in its place."""
-    return [part for n in nodes for part in (n.nodes if isinstance(n, Composite) else [n])]
+
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each of `nodes`, followed by the nodes inside its regions."""
+    for node in nodes:
+        yield node
+        for region in node.regions:
+            yield from all_nodes(region.nodes)
 
 
-def outside_inputs(nodes: Sequence[Compute]) -> tuple[Tensor, ...]:
-    """What `nodes` read and do not compute, in order of first use."""
+def outside_inputs(nodes: Sequence[Node]) -> tuple[Tensor, ...]:
+    """The tensors that `nodes` read but do not compute, in order of first use."""
     own = {result for node in nodes for result in node.results}
     return tuple(dict.fromkeys(t for node in nodes for t in node.inputs if t not in own))
 
 
 def live_nodes(nodes: Sequence[SomeNode], needed: Iterable[Tensor]) -> list[SomeNode]:
-    """Those that `needed` depends on, and external calls, which may have effects."""
+    """Dead-code elimination: the nodes that have effects, or that `needed` depends on."""
     wanted = set(needed)
     kept: list[SomeNode] = []
     for node in reversed(nodes):
-        if isinstance(node, External) or not wanted.isdisjoint(node.results):
+        if not wanted.isdisjoint(node.results) or node.has_effects:
             wanted.update(node.inputs)
             kept.append(node)
     return kept[::-1]
@@ -316,5 +381,5 @@ def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
 
 
 def example_count(axes: Iterable[Var]) -> int:
-    """How many points `axes` span at the example sizes."""
+    """The number of points that `axes` span at the example sizes."""
     return hint(product(axis.extent for axis in axes))

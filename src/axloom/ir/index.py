@@ -13,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -82,16 +83,20 @@ class Symbolic(metaclass=Interned):
         return format_index(self, repr)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Sum(Symbolic):
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    """A polynomial in normal form. Only `from_terms` makes one."""
+
+    terms: Terms
 
 
 class Atom(Symbolic):
-    """A factor of a term."""
+    """A factor of a term. Terms and their factors are sorted by `serial`, the order of creation."""
 
-    def __init__(self) -> None:
-        self.serial = next(_serials)
+    serial: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "serial", next(_serials))
 
     @property
     def terms(self) -> Terms:  # type: ignore[override]
@@ -114,12 +119,12 @@ class Atom(Symbolic):
         return -math.inf
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Var(Atom):
     """A loop variable, running over `range(extent)`. Compared by identity, never by name."""
 
-    def __init__(self, name: str, extent: Index) -> None:
-        super().__init__()
-        self.name, self.extent = name, extent
+    name: str
+    extent: Index
 
     @staticmethod
     def identity(*args: Any) -> None:
@@ -137,13 +142,14 @@ class Var(Atom):
         return self.name
 
 
+@dataclass(eq=False, repr=False)
 class Symbol(Atom):
-    """An integer known only at run time. `hint` is the example value being planned for, which
-    steers thresholds only."""
+    """An integer, usually a size, that is known only at run time. Compared by identity."""
 
-    def __init__(self, name: str, hint: int, minimum: int | None = 1, /) -> None:
-        super().__init__()
-        self.name, self.hint, self.minimum = name, hint, minimum
+    name: str
+    hint: int
+    """The example value to plan for. It steers choices of speed, never what is legal."""
+    minimum: int | None = 1
 
     @staticmethod
     def identity(*args: Any) -> None:
@@ -157,12 +163,12 @@ class Symbol(Atom):
         return self.name
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Quotient(Atom):
     """`numerator // divisor`, rounded down."""
 
-    def __init__(self, numerator: Index, divisor: Index) -> None:
-        super().__init__()
-        self.numerator, self.divisor = numerator, divisor
+    numerator: Index
+    divisor: Index
 
     @property
     def operands(self) -> tuple[Index, ...]:
@@ -186,10 +192,10 @@ class Quotient(Atom):
         return low // self.divisor if isinstance(self.divisor, int) else min(low, 0)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Minimum(Atom):
-    def __init__(self, left: Index, right: Index) -> None:
-        super().__init__()
-        self.left, self.right = left, right
+    left: Index
+    right: Index
 
     @property
     def operands(self) -> tuple[Index, ...]:

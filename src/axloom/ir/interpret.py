@@ -13,17 +13,7 @@ from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, InvalidIRE
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType, convert
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.graph import (
-    Composite,
-    Compute,
-    External,
-    Graph,
-    Node,
-    Reduce,
-    Scan,
-    Scatter,
-    Scheduled,
-)
+from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter
 from axloom.ir.index import Atom, Index, Symbol, Var, evaluate, next_power_of_two, size_value
 from axloom.ir.primitives import PRIMITIVES
 
@@ -43,22 +33,23 @@ def interpret_nodes(
 ) -> None:
     """Add the results of `nodes` to `values`."""
     for node in nodes:
-        if isinstance(node, Composite):
-            interpret_nodes(node.nodes, values, sizes)
-            continue
-        if isinstance(node, External):
-            results = node.call([values[tensor] for tensor in node.inputs], sizes)
-        elif isinstance(node, Scheduled):
-            inner = {own: values[tensor] for own, tensor in zip(node.parameters, node.inputs)}
-            interpret_nodes(node.nodes, inner, sizes)
-            results = [inner[output] for output in node.outputs]
-        else:
+        if isinstance(node, Compute):
             results = _compute(node, values, sizes)
+        else:
+            results = node.run([values[tensor] for tensor in node.inputs], sizes, _run_region)
         for tensor, value in zip(node.results, results, strict=True):
             values[tensor] = value
             if tensor.alias_of:
                 shape = [size_value(extent, sizes) for extent in tensor.alias_of.shape]
                 values[tensor.alias_of] = value.reshape(shape)
+
+
+def _run_region(
+    region: Region[Node], arguments: Sequence[Any], sizes: Mapping[Symbol, int]
+) -> list[Any]:
+    values = dict(zip(region.parameters, arguments, strict=True))
+    interpret_nodes(region.nodes, values, sizes)
+    return [values[result] for result in region.results]
 
 
 def _compute(

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from axloom.ir.axes import real_axes
 from axloom.ir.checks import can_raise
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Origin, Step, joined_origins, outside_inputs
+from axloom.ir.graph import Compute, Origin, joined_origins, outside_inputs
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
+from axloom.ir.regions import Scheduled, Step
+from axloom.ir.rewrite import Copier
 from axloom.ir.work import work_of
 
 
@@ -98,6 +100,17 @@ class Cluster:
             lines += [f"schedule for {names!r}", *map(str, self.steps)]
         lines.append(f"least sizes {[symbol.minimum for symbol in printer.symbols]}")
         return "\n".join(lines), tuple(printer.symbols)
+
+
+def cluster_of(node: Scheduled) -> Cluster:
+    """The cluster's arguments have the kernel's own names, and the memory of the node's tensors."""
+    body = node.at_fixed_sizes or node.region
+    aliases = {
+        own: replace(own, strides=outer.layout, alias_of=outer.storage)
+        for own, outer in zip((*body.parameters, *body.results), (*node.inputs, *node.results))
+    }
+    copy = body.copied(Copier(aliases))
+    return Cluster(copy.nodes, copy.results, (), steps=node.steps)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from textwrap import indent
+from typing import Any
 
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
-from axloom.ir.graph import Composite, Compute, Graph, Node, Reduce, Scan, Scatter
+from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter
 from axloom.ir.index import Atom, Index, Symbol, Var, format_index
 
 _INFIX = {
@@ -74,9 +76,8 @@ class Printer:
     def node(self, node: Node) -> str:
         results = ", ".join(map(self.declaration, node.results))
         if not isinstance(node, Compute):
-            name = node.name if isinstance(node, Composite) else node.origins[0].operation
-            kind = type(node).__name__.lower()
-            return f"{results} = {kind} {name}({', '.join(map(self.name, node.inputs))})"
+            call = f"{results} = {node.label}({self._names_of(node.inputs)})"
+            return "\n".join([call, *(indent(self.region(each), "  ") for each in node.regions)])
         head = f"{results} at ({self.indices(node.axes)}) ="
         over = ", ".join(f"{self.name(v)} < {self.index(v.extent)}" for v in node.inner_axes)
         if isinstance(node, Reduce):
@@ -91,6 +92,14 @@ class Printer:
             text += f" with {self.exprs([node.value])}"
         self.forget(node.loops)
         return text
+
+    def region(self, region: Region[Any]) -> str:
+        head = f"region ({self._names_of(region.parameters)}):"
+        lines = [*map(self.node, region.nodes), f"yield {self._names_of(region.results)}"]
+        return "\n".join([head, *(indent(line, "  ") for line in lines)])
+
+    def _names_of(self, tensors: Iterable[Tensor]) -> str:
+        return ", ".join(map(self.name, tensors))
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Lookup):

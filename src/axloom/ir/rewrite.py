@@ -1,12 +1,23 @@
-"""Substitution into expressions and indices."""
+"""Substitution into expressions and indices, and the state that copying nodes needs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from axloom.ir.expr import Call, Expr, IndexValue, Lookup, Read, When, index_value, select, when
-from axloom.ir.index import Atom, Index, map_atoms
+from axloom.ir.expr import (
+    Call,
+    Expr,
+    IndexValue,
+    Lookup,
+    Read,
+    Tensor,
+    When,
+    index_value,
+    select,
+    when,
+)
+from axloom.ir.index import Atom, Index, Symbol, Var, map_atoms
 
 
 class Rewriter:
@@ -69,3 +80,55 @@ class Rewriter:
 
 def substitute(index: Index, bindings: Mapping[Any, Index]) -> Index:
     return Rewriter(bindings).index(index)
+
+
+def redirecting(tensors: Mapping[Tensor, Tensor]) -> Callable[[Expr], Expr]:
+    """A `replace` function for a rewriter: reads of these tensors go to their replacements."""
+
+    def redirected(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and expr.tensor in tensors:
+            return tensors[expr.tensor][expr.at]
+        return expr
+
+    return redirected
+
+
+class Copier:
+    """Maps the tensors and sizes of some nodes to those of their copies; see `NodeBase.copied`.
+
+    Nodes must be copied in order. A result that `tensors` lacks gets a new tensor there.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[Tensor, Tensor],
+        sizes: Mapping[Symbol, Index] | None = None,
+        rename: Callable[[str], str] = str,
+    ) -> None:
+        self.tensors, self.sizes, self._rename = dict(tensors), dict(sizes or {}), rename
+        self._resize = Rewriter(self.sizes)
+
+    def index(self, size: Index) -> Index:
+        return self._resize.index(size)
+
+    def shape_of(self, tensor: Tensor) -> tuple[Index, ...]:
+        return self._resize.indices(tensor.shape)
+
+    def define(self, tensor: Tensor) -> Tensor:
+        """The copy of a result or a parameter."""
+        if tensor not in self.tensors:
+            strides = tensor.strides and self._resize.indices(tensor.strides)
+            home = tensor.alias_of and self.define(tensor.alias_of)
+            name = self._rename(tensor.name)
+            self.tensors[tensor] = Tensor(name, self.shape_of(tensor), tensor.dtype, strides, home)
+        return self.tensors[tensor]
+
+    def uses(self, tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        """What a copy reads in place of `tensors`. One that was not copied stands for itself."""
+        return tuple(self.tensors.get(tensor, tensor) for tensor in tensors)
+
+    def loops(self, loops: tuple[Var, ...]) -> tuple[tuple[Var, ...], Rewriter]:
+        """New variables for `loops`, and the rewriter that copies the expressions inside them."""
+        new = tuple(Var(loop.name, self.index(loop.extent)) for loop in loops)
+        bindings: dict[Any, Index] = {o: 0 if n.extent == 1 else n for o, n in zip(loops, new)}
+        return new, Rewriter(bindings | self.sizes, redirecting(self.tensors))

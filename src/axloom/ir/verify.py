@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, IndexValue, Tensor
-from axloom.ir.graph import Composite, Compute, External, Graph, Map, Node, Scatter, Scheduled
+from axloom.ir.graph import Compute, Graph, Map, Node, Region, Scatter
 from axloom.ir.index import Var
 
 
@@ -32,30 +32,22 @@ def _verify_nodes(nodes: Sequence[Node], defined: set[Tensor]) -> None:
     for node in nodes:
         for tensor in node.inputs:
             require(tensor in defined, f"{tensor.name} is read before it is computed")
-        if isinstance(node, Composite):
-            _verify_nodes(node.nodes, defined)
-            require(defined.issuperset(node.results), f"{node.name} lacks a result")
-            continue
-        if isinstance(node, External):
-            for tensor in (*node.inputs, *node.results):
-                require(tensor.strides is not None, f"{tensor.name} meets the host unpinned")
-        elif isinstance(node, Scheduled):
-            _verify_scheduled(node)
-        else:
+        for region in node.regions:
+            _verify_region(region)
+        if isinstance(node, Compute):
             _verify_compute(node)
+        elif problem := next(node.problems(), None):
+            raise InvalidIRError(problem)
         for result in node.results:
             require(result not in defined, f"{result.name} is computed twice")
             defined.update((result, result.storage))
 
 
-def _verify_scheduled(node: Scheduled) -> None:
-    defined = set(node.parameters)
-    _verify_nodes(node.nodes, defined)
-    pairs = zip((*node.parameters, *node.outputs), (*node.inputs, *node.results), strict=True)
-    for own, outer in pairs:
-        require(own in defined, f"{own.name} is never computed")
-        same = (own.shape, own.dtype) == (outer.shape, outer.dtype)
-        require(same, f"{own.name} stands for {outer.name}, of another shape or dtype")
+def _verify_region(region: Region[Node]) -> None:
+    defined = set(region.parameters)
+    _verify_nodes(region.nodes, defined)
+    for result in region.results:
+        require(result in defined, f"a region lacks a result: {result.name} is never computed")
 
 
 def _verify_compute(node: Compute) -> None:

@@ -18,8 +18,9 @@ from axloom.ir.axes import links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, lookups_in, walk
-from axloom.ir.graph import Composite, Compute, External, Map, Reduce, Scan, Scatter, expanded
+from axloom.ir.graph import Compute, External, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, hint, is_within
+from axloom.ir.regions import Composite, expanded
 from axloom.ir.rewrite import Rewriter, substitute
 
 Operator: TypeAlias = Compute | Composite

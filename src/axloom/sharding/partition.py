@@ -7,22 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from axloom.errors import ShardingError
-from axloom.ir.copying import unscheduled
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import (
-    Annotate,
-    Compute,
-    External,
-    Graph,
-    Node,
-    Origin,
-    Scheduled,
-    expanded,
-    live_nodes,
-)
+from axloom.ir.graph import Annotate, Compute, External, Graph, Origin, live_nodes
+from axloom.ir.regions import expanded, unscheduled
 from axloom.sharding.annotations import Pin, pin
 from axloom.sharding.axis_groups import (
     AnnotatedCut,
@@ -149,7 +139,9 @@ class Partition:
 
 def partition(request: Request) -> Partition:
     graph, mesh = request.graph, request.mesh
-    operators = list(without_counting(_unscheduled(graph.nodes)))
+    # A user's schedule was written for the whole extents, so shards are scheduled anew.
+    nodes_given = cast("list[Operator | External]", unscheduled(graph.nodes))
+    operators = list(without_counting(nodes_given))
     pins = {**request.pins, **_pins_in_code(operators, mesh)}
     halves = _halves(request, operators)
     labellings = {op: label(op) for half in halves for op in half if not isinstance(op, External)}
@@ -226,12 +218,6 @@ def propose(labellings: Iterable[Labelling], pins: Mapping[Tensor, Pin], mesh: M
                 sources[tensor, role.axis] = AnnotatedCut(dim, share, each.annotations[dim])
     whole = [(t, axis) for t in pins for axis in range(len(t.shape)) if (t, axis) not in sources]
     return propagate(axis_graph(labellings), sources, mesh, whole)
-
-
-def _unscheduled(nodes: Iterable[Node]) -> Iterator[Operator | External]:
-    """A user's schedule was written for the whole extents, so shards are scheduled anew."""
-    for node in nodes:
-        yield from unscheduled(node) if isinstance(node, Scheduled) else [node]
 
 
 def _origins(operators: Iterable[Operator]) -> dict[Tensor, Origin]:

@@ -4,46 +4,32 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from axloom.errors import ExportError
-from axloom.ir.builder import copy_into
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
 from axloom.ir.graph import (
     Compute,
-    External,
     Graph,
-    Node,
     Origin,
     Reduce,
     Scan,
     Scatter,
-    Scheduled,
-    expanded,
     live_nodes,
 )
 from axloom.ir.index import Atom, Index, Symbol
+from axloom.ir.regions import expanded, unscheduled
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.vocabulary import COMBINER_NAMES, DTYPE_NAMES, FUNCTION_NAMES
 
 
 def flat_nodes(graph: Graph) -> list[Compute]:
     """The operations that the outputs need. A user's schedule is left out, and is made anew."""
-
-    def parts(nodes: Sequence[Node]) -> Iterator[Compute]:
-        for node in expanded(nodes):
-            if isinstance(node, External):
-                raise refusal(node.origins[0], node.reason)
-            if isinstance(node, Scheduled):
-                yield from map(copy_into, node.parameters, node.inputs)
-                yield from node.nodes
-                yield from map(copy_into, node.results, node.outputs)
-            else:
-                yield node
-
-    # Two calls of one loop kernel may share their inner tensors, which `live_nodes` allows.
-    return live_nodes(list(parts(graph.nodes)), graph.outputs)
+    for external in graph.externals:
+        raise refusal(external.origins[0], external.reason)
+    nodes = [node for node in unscheduled(expanded(graph.nodes)) if isinstance(node, Compute)]
+    return live_nodes(nodes, graph.outputs)
 
 
 def refusal(origin: Origin, reason: str) -> ExportError:

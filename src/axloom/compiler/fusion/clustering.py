@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from axloom.compiler.fusion.launches import Launch, one_launch_each, shared_launches, with_preludes
 from axloom.compiler.fusion.mapping import tile_length
@@ -21,11 +21,11 @@ from axloom.compiler.fusion.updates import (
 )
 from axloom.hardware import Gpu, GpuLaunch, Target
 from axloom.ir.axes import LoopGroups, real_axes, ties, with_loops
-from axloom.ir.copying import cluster_of
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Graph, Scheduled
+from axloom.ir.graph import Compute, External, Graph
 from axloom.ir.index import Var
-from axloom.ir.kernel import Cluster, Kernel, Stencil, clusters_in
+from axloom.ir.kernel import Cluster, Kernel, Stencil, cluster_of, clusters_in
+from axloom.ir.regions import Scheduled
 from axloom.ir.verify import verify_graph
 
 
@@ -120,7 +120,9 @@ def _steps(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> l
 
     def step(launch: Launch) -> Step:
         if sealed := graph.patterns[launch.independent[0]].sealed:
-            return Kernel((cluster_of(sealed),)) if isinstance(sealed, Scheduled) else sealed
+            if isinstance(sealed, Scheduled):
+                return Kernel((cluster_of(sealed),))
+            return cast(External, sealed)
         kernel = Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))
         return kernel if kernel.clusters else None
 

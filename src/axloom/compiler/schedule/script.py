@@ -19,9 +19,10 @@ from axloom.hardware import Target
 from axloom.ir.axes import LoopGroups, ties, with_loops
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, walk
-from axloom.ir.graph import Argument, Compute, Step
+from axloom.ir.graph import Compute
 from axloom.ir.index import Index, Var, minimum
 from axloom.ir.kernel import Cluster
+from axloom.ir.regions import Argument, Step
 
 _MARKS = {mark.value: mark for mark in Mark}
 _RENEWING_SIBLINGS = ("squeeze", "cache_write", "rfactor", "clone")

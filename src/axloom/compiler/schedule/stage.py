@@ -23,8 +23,9 @@ from axloom.errors import ScheduleError
 from axloom.ir.accesses import determined_loops, is_injective
 from axloom.ir.axes import point_of, real_axes
 from axloom.ir.expr import Read, Tensor
-from axloom.ir.graph import Argument, Compute, Map, Scan, Scatter, Step
+from axloom.ir.graph import Compute, Map, Scan, Scatter
 from axloom.ir.index import Atom, Index, Var, format_index
+from axloom.ir.regions import Argument, Step
 
 
 class Journal:

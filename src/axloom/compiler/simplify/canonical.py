@@ -9,27 +9,16 @@ Exact for every dtype: no arithmetic is changed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import with_unused_checked
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
-from axloom.ir.graph import (
-    Composite,
-    Compute,
-    Graph,
-    Map,
-    Node,
-    Reduce,
-    Scan,
-    Scatter,
-    Scheduled,
-    Sealed,
-    live_nodes,
-)
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, Sealed, live_nodes
 from axloom.ir.index import Index, Var, nested_atoms, product
+from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
 # Chains of reshapes and transposes can double an index's size at each step.
@@ -40,7 +29,7 @@ def canonicalize(graph: Graph) -> Graph:
     if graph.updates:
         # Whether the arguments are written depends on every error, even one in unused work.
         graph = with_unused_checked(with_writes_in_place(graph))
-    nodes = _with_pinned_edges(live_nodes(list(_expanded(graph.nodes)), graph.needed))
+    nodes = _with_pinned_edges(live_nodes(expanded(graph.nodes), graph.needed))
     folder = _Folder(_pinned_copies(nodes))
     for node in nodes:
         folder.add(node)
@@ -68,7 +57,7 @@ class _Folder:
         self._variables: dict[tuple[str, Index], Var] = {}
 
     def add(self, node: Compute | Sealed) -> None:
-        if isinstance(node, Sealed):
+        if not isinstance(node, Compute):
             self.nodes.append(node)
             return
         if node.result in self._redundant:
@@ -113,20 +102,15 @@ class _Folder:
         return Read(tensor, expr.at)
 
 
-def _expanded(nodes: Sequence[Node]) -> Iterator[Compute | Sealed]:
-    for node in nodes:
-        yield from node.nodes if isinstance(node, Composite) else [node]
-
-
 def _with_pinned_edges(nodes: Sequence[Compute | Sealed]) -> list[Compute | Sealed]:
-    """What a scheduled kernel reads and writes is in memory, in a pinned copy if it has one."""
-    if not any(isinstance(node, Scheduled) for node in nodes):
+    """What a node with regions reads and writes is in memory, in a pinned copy if it has one."""
+    if not any(node.regions for node in nodes):
         return list(nodes)
     wanted = _pinned_copies(nodes)
     in_memory: dict[Tensor, Tensor] = {}
     kept: list[Compute | Sealed] = []
     for node in nodes:
-        if isinstance(node, Scheduled):
+        if isinstance(node, RegionNode):
             for tensor in node.inputs:
                 if tensor.strides is None and tensor not in in_memory:
                     in_memory[tensor] = replace(tensor, strides=tensor.layout)

@@ -47,7 +47,6 @@ from axloom.ir.graph import (
     Sealed,
     Write,
     example_count,
-    expanded,
 )
 from axloom.ir.index import (
     Index,
@@ -59,6 +58,7 @@ from axloom.ir.index import (
     minimum,
     product,
 )
+from axloom.ir.regions import expanded
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes
 
@@ -147,7 +147,7 @@ class _Views:
         found = ((old, self.whole_version(new)) for old, new in graph.updates)
         self.latest = {old: last for old, last in found if last and last.argument is old}
         """For each argument whose new value is one of its versions, that one."""
-        parts = (n.replaces_part_of for n in self.nodes if isinstance(n, External))
+        parts = (node.replaces_part_of for node in graph.externals)
         self._written_by_host = {self.of[t].version.argument for t in parts if t and t in self.of}
 
     def has_lost_track(self, argument: Tensor, value: Tensor) -> bool:
@@ -166,7 +166,7 @@ class _Views:
 
     def _view(self, node: Compute) -> _View | None:
         if isinstance(node, Write):
-            return self._written(node, node.region, node.over, node.value)
+            return self._written(node, node.destination, node.over, node.value)
         if isinstance(node, Scatter) and (base := _copied(node.bodies[0], node.axes)):
             return self._written(node, base[node.at], node.over, node.value)
         if not isinstance(node, Map):
@@ -322,23 +322,12 @@ def kept_from(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tenso
 
 def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
     nodes = expanded(graph.nodes)
-    for_host = {t for node in nodes if isinstance(node, External) for t in node.inputs}
+    for_host = {tensor for node in graph.externals for tensor in node.inputs}
     before = {argument: stand_in_for(argument, argument in for_host) for argument in arguments}
     build = GraphBuilder()
     build.origin = Origin("in-place update")
     build.extend(copy_into(copy, argument, (build.origin,)) for argument, copy in before.items())
-    rewriter = Rewriter(
-        replace=lambda e: (
-            before[e.tensor][e.at] if isinstance(e, Read) and e.tensor in before else e
-        )
-    )
-    for node in nodes:
-        if before.keys().isdisjoint(node.inputs):
-            build.extend([node])
-        elif isinstance(node, Compute):
-            build.extend([node.rewritten(rewriter)])
-        else:
-            build.extend([replace(node, inputs=tuple(before.get(t, t) for t in node.inputs))])
+    build.extend(node.reading(before) for node in nodes)
 
     def changes(argument: Tensor, new: Tensor) -> Tensor:
         old = before[argument]
@@ -351,7 +340,7 @@ def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
 
 def _bases(result: Tensor, node: Node | None) -> list[Tensor]:
     if isinstance(node, Write):
-        return [node.region.tensor]
+        return [node.destination.tensor]
     if isinstance(node, Map | Scatter):
         return [tensor for tensor in _moved(node.bodies[0]) if _are_alike(tensor, result)]
     if isinstance(node, External) and not node.is_library:

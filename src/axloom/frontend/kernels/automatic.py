@@ -20,9 +20,10 @@ from axloom.compiler.schedule.stage import Journal, Stage
 from axloom.compiler.schedule.staging import recompute
 from axloom.hardware import Target
 from axloom.ir.checks import can_raise
-from axloom.ir.graph import Graph, Step
+from axloom.ir.graph import Graph
 from axloom.ir.index import Var
 from axloom.ir.kernel import Cluster, Stencil
+from axloom.ir.regions import Step
 
 
 def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:

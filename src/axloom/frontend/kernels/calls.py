@@ -22,9 +22,11 @@ from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.trace import Trace, Untraceable
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
 from axloom.ir.builder import copy_into
-from axloom.ir.copying import Copier, cluster_of, unscheduled
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, External, Origin, Scheduled, Step, live_nodes, outside_inputs
+from axloom.ir.graph import Compute, Origin, Region, live_nodes, outside_inputs
+from axloom.ir.kernel import cluster_of
+from axloom.ir.regions import Scheduled, Step, unscheduled
+from axloom.ir.rewrite import Copier
 from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
 from axloom.runtime.cpu.machines import host_target
@@ -63,7 +65,7 @@ def call_kernel(
     finally:
         trace.kernel = parent
     copier = Copier(kernel.arguments, rename=parent.definitions.names.unique if parent else str)
-    (parent.definitions.nodes if parent else trace.build).extend(list(map(copier, nodes)))
+    (parent.definitions.nodes if parent else trace.build).extend([n.copied(copier) for n in nodes])
 
     def for_caller(tensor: Tensor) -> KernelTensor | Tracer:
         return KernelTensor(trace, parent, tensor) if parent else Tracer.fresh(trace, tensor, [])
@@ -113,13 +115,9 @@ def _scheduled(
     origin: Origin,
 ) -> Scheduled:
     """One schedule covers the whole kernel, so those of the kernels that it calls give way."""
-    flat: list[Compute] = []
-    rename = kernel.definitions.names.unique
-    for node in nodes:
-        flat += [node] if isinstance(node, Compute) else unscheduled(node, rename)
-    flat = live_nodes(flat, outputs)
-    inputs, results = outside_inputs(flat), tuple(dict.fromkeys(outputs))
-    return Scheduled(results, inputs, (origin,), tuple(flat), inputs, results, steps)
+    flat = live_nodes(unscheduled(nodes, kernel.definitions.names.unique), outputs)
+    body = Region(outside_inputs(flat), tuple(flat), tuple(dict.fromkeys(outputs)))
+    return Scheduled(body.results, body.parameters, (origin,), (body,), steps)
 
 
 LONGEST_CHAIN = 8192
@@ -128,19 +126,17 @@ LONGEST_CHAIN = 8192
 
 def fitted(node: Scheduled, sizes: GuardedSizes) -> Scheduled | None:
     """Sizes stay symbolic if the steps allow. None if the steps name loops that have vanished."""
-    if any(part.iterations == 0 for part in node.nodes):
+    if any(part.iterations == 0 for part in node.region.nodes):
         return None
     if symbols := cluster_of(node).signature[1]:
         with contextlib.suppress(ScheduleError):
             return _with_accurate_sums(node, sizes)
-        constant = Copier(
-            {tensor: tensor for tensor in node.inputs}, {s: sizes.fixed(s) for s in symbols}
-        )
-        node = replace(node, at_fixed_sizes=constant.scheduled(node))
+        constant = Copier({}, {symbol: sizes.fixed(symbol) for symbol in symbols})
+        node = replace(node, at_fixed_sizes=node.region.copied(constant))
     try:
         return _with_accurate_sums(node, sizes)
     except ScheduleError:
-        if any(loop.extent == 1 for part in node.nodes for loop in part.loops):
+        if any(loop.extent == 1 for part in node.region.nodes for loop in part.loops):
             return None
         raise
 
@@ -196,8 +192,7 @@ def trace_kernel(
     outcome = trace_call(kernel, args, kwargs, history, capture_type)
     if isinstance(outcome, Abandoned):
         raise outcome.error or untraceable(outcome.failure)
-    for node in outcome.graph.nodes:
-        if isinstance(node, External):
-            problem = f"a kernel calls {node.origins[0].operation}, which cannot be compiled"
-            raise refusal(f"{problem}\nDo that outside, and pass the result in.", node.origins[0])
+    for node in outcome.graph.externals:
+        problem = f"a kernel calls {node.origins[0].operation}, which cannot be compiled"
+        raise refusal(f"{problem}\nDo that outside, and pass the result in.", node.origins[0])
     return outcome

@@ -19,7 +19,6 @@ from axloom.frontend.numpy.operations.elementwise import checked_exponent
 from axloom.ir.accesses import is_proved_within, survey
 from axloom.ir.axes import point_of
 from axloom.ir.combiners import Combiner
-from axloom.ir.copying import Copier
 from axloom.ir.expr import (
     Call,
     Expr,
@@ -39,8 +38,10 @@ from axloom.ir.expr import (
     walk,
     within,
 )
-from axloom.ir.graph import Compute, Map, Origin, Reduce, Scheduled
+from axloom.ir.graph import Compute, Map, Origin, Reduce
 from axloom.ir.index import Index, Var, hint
+from axloom.ir.regions import Scheduled
+from axloom.ir.rewrite import Copier
 
 _MOST_COPIES = 128
 """Each way to a value gets its own code, so more would take minutes to compile."""
@@ -114,7 +115,7 @@ class Definitions:
 
     def _add(self, node: Compute) -> tuple[Tensor, ...]:
         """With loops of its own: so far, a reduction shares those around it."""
-        self.nodes.append(Copier({result: result for result in node.results}).compute(node))
+        self.nodes.append(node.copied(Copier({result: result for result in node.results})))
         return node.results
 
     def resolve(self, expr: Expr, guards: Guards = ()) -> Expr:

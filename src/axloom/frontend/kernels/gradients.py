@@ -20,7 +20,6 @@ from axloom.errors import KernelError
 from axloom.ir.axes import point_of, real_axes
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM
-from axloom.ir.copying import unscheduled
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
@@ -39,8 +38,9 @@ from axloom.ir.expr import (
     when,
     within,
 )
-from axloom.ir.graph import Compute, Graph, Reduce, Scatter, Scheduled, example_count
+from axloom.ir.graph import Compute, Graph, Reduce, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, maximum, minimum, stride_along
+from axloom.ir.regions import unscheduled
 from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ops.reductions import total
 from axloom.ops.scalars import widened
@@ -54,10 +54,8 @@ def backward_graph(forward: Graph, wanted: Sequence[Tensor]) -> Graph:
 
     It computes again what it needs of `forward`, and follows no schedule.
     """
-    nodes: list[Compute] = []
-    for node in forward.nodes:
-        assert isinstance(node, Compute | Scheduled)
-        nodes += unscheduled(node) if isinstance(node, Scheduled) else [node]
+    nodes = [node for node in unscheduled(forward.nodes) if isinstance(node, Compute)]
+    assert not forward.externals, "a kernel cannot fall back"
     active = set(wanted)
     for node in nodes:
         if not active.isdisjoint(node.inputs):

@@ -17,8 +17,8 @@ from axloom.compiler.schedule.script import Script
 from axloom.errors import ScheduleError
 from axloom.frontend.kernels.automatic import automatic_steps
 from axloom.hardware import Target
-from axloom.ir.graph import Argument, Step
 from axloom.ir.kernel import Cluster
+from axloom.ir.regions import Argument, Step
 
 LoopName: TypeAlias = str | int
 """A loop's name, or its number from the outermost; -1 is the innermost."""

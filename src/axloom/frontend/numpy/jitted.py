@@ -141,7 +141,7 @@ class Jitted(Inlined):
 
     def _compiled(self, traced: Traced) -> list[str]:
         trace, graph = traced.trace, with_unused_checked(traced.graph)
-        externals = [node for node in graph.nodes if isinstance(node, External)]
+        externals = graph.externals
         if not (graph.needed or externals):
             return traced.lines
         job = graph, self.options, NumpyHost()

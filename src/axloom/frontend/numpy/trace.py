@@ -16,7 +16,7 @@ from axloom.frontend.numpy.guards import GuardedSizes, Guards, History
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import External, Graph, Node, Origin
+from axloom.ir.graph import Graph, Node, Origin
 from axloom.ir.interpret import interpret_nodes
 from axloom.ops import Unsupported
 
@@ -154,7 +154,7 @@ class Trace:
                 fixes[wanted] = fix
                 continue
             position, node = self.build.producers[wanted]
-            if isinstance(node, External):
+            if node.has_effects:
                 return None
             if position not in nodes:
                 nodes[position] = node

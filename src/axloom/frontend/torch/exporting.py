@@ -22,7 +22,6 @@ from axloom.frontend.torch.aten.randomness import seed_nodes
 from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_with_export
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
-from axloom.ir.graph import External
 from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import refusal
@@ -58,9 +57,8 @@ def trace(request: Request) -> Traced:
     first_argument = len(placeholders) - len(request.examples)
     translation = translate(module)
     graph = translation.graph
-    for node in graph.nodes:
-        if isinstance(node, External):
-            raise refusal(node.origins[0], node.reason)
+    for node in graph.externals:
+        raise refusal(node.origins[0], node.reason)
     held = [*_state(program), *[None] * len(request.examples)]
     held += (("constant", constant) for constant in translation.constants)
     arguments, weights = {}, {}

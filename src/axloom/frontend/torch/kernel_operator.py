@@ -14,11 +14,12 @@ from axloom.frontend.kernels.gradients import backward_graph
 from axloom.frontend.torch.cuda_host import host_on
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.copying import Copier
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Graph, Map, Scheduled
+from axloom.ir.graph import Graph, Map, all_nodes
 from axloom.ir.index import Atom, Index, Minimum, Quotient, product, terms_of
 from axloom.ir.printer import Printer, format_graph
+from axloom.ir.regions import Scheduled
+from axloom.ir.rewrite import Copier
 from axloom.options import Options
 from axloom.runtime.replanning import Replanning
 from axloom.runtime.runner import Runner
@@ -57,11 +58,10 @@ class KernelGraph:
             same = given.shape == shape
             copier.tensors[own] = given if same else build.map(shape, given.__getitem__)
         for node in self.graph.nodes:
-            assert isinstance(node, Compute | Scheduled)
             if isinstance(node, Map) and not node.origins:  # It pins an output, as the caller will.
                 copier.tensors[node.result] = copier.tensors[node.inputs[0]]
             else:
-                build.extend([copier(node)])
+                build.extend([node.copied(copier)])
         return [copier.tensors[output] for output in self.graph.outputs]
 
     def backward(self, wanted: tuple[int, ...]) -> KernelGraph:
@@ -96,12 +96,10 @@ def _contents(graph: Graph) -> list[object]:
     exact = Printer(anonymous=True)
     parts: list[object] = [[(exact.name(s), s.minimum) for s in graph.symbols], format_graph(graph)]
     parts += map(exact.declaration, graph.inputs)
-    for node in graph.nodes:
+    for node in all_nodes(graph.nodes):
         parts += (exact.node(node), node.origins)
         if isinstance(node, Scheduled):
-            parts += (node.steps, list(map(exact.name, (*node.parameters, *node.outputs))))
-            inner = (node.at_fixed_sizes or node).nodes
-            parts += ([exact.node(n), Printer().node(n), n.origins] for n in inner)
+            parts += (node.steps, node.at_fixed_sizes and exact.region(node.at_fixed_sizes))
     return parts
 
 

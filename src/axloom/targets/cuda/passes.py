@@ -22,10 +22,10 @@ from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.simplify.constants import Constants
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Gpu, GpuLaunch
-from axloom.ir.copying import without_schedules
 from axloom.ir.graph import External, Graph
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.regions import without_schedules
 from axloom.options import Options
 from axloom.runtime.compilation_lock import compiling
 from axloom.runtime.cuda.executable import GpuExecutable

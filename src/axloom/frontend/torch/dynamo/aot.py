@@ -33,7 +33,7 @@ from axloom.frontend.torch.dynamo.eager import (
 from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
-from axloom.ir.graph import External, Graph
+from axloom.ir.graph import Graph
 from axloom.runtime.runner import picker
 
 MakeGraphCall: TypeAlias = Callable[[Graph], GraphCall]
@@ -163,7 +163,7 @@ def _needs_no_wrappers(graph: Graph, facts: ViewAndMutationMeta) -> bool:
     """Whether AOTAutograd's wrappers, several microseconds a call, would only count writes."""
     return (
         # The wrappers switch off autograd and autocast, which only external calls would notice.
-        not any(isinstance(node, External) for node in graph.nodes)
+        not graph.externals
         and not facts.mutated_inp_runtime_indices
         and not any(info.mutates_metadata for info in facts.input_info)
         and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)

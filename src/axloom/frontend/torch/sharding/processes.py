@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
-from axloom.ir.graph import External, Graph, HostCall
+from axloom.ir.graph import Graph, HostCall
 from axloom.ir.index import dense_strides, hint
 from axloom.sharding.exchanges import Communication, Exchange
 from axloom.sharding.mesh import Mesh, as_mesh
@@ -172,7 +172,7 @@ class ProcessTransport:
 
 
 def exchanges_in(graph: Graph) -> list[Exchange]:
-    calls = (node.call for node in graph.nodes if isinstance(node, External))
+    calls = (node.call for node in graph.externals)
     return [call.exchange for call in calls if isinstance(call, Communication)]
 
 

@@ -38,7 +38,7 @@ from axloom.frontend.torch.sharding.reads import Guarded, Ran, Reads
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
 from axloom.interruptions import reraise_interruption
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import External, Graph
+from axloom.ir.graph import Graph
 from axloom.ir.index import dense_strides
 from axloom.ir.printer import format_graph
 
@@ -168,8 +168,8 @@ def _translated(
     number_seeds(module)
     translation = translate(module)
     graph, examples = translation.graph, module.graph.find_nodes(op="placeholder")
-    for node in graph.nodes[:1]:
-        if isinstance(node, External) and WHOLE_GRAPH in node.origins:
+    for node in graph.externals[:1]:
+        if WHOLE_GRAPH in node.origins:
             raise ShardingError(f"the call cannot be sharded: {node.reason}")
     constants = tuple(each for each in translation.constants if isinstance(each, torch.Tensor))
     if len(constants) < len(translation.constants):

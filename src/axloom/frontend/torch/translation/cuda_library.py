@@ -73,7 +73,7 @@ def leave_to_library(node: Node, device: torch.device) -> None:
 
 def leave_if_slower(lowered: Sequence[graph.Node]) -> None:
     """Judges an operation by the nodes that it has become."""
-    for part in graph.expanded(lowered):
+    for part in graph.all_nodes(lowered):
         if isinstance(part, graph.Compute) and tileable_factors(part):
             raise LibraryCall(_MATMUL)
         if isinstance(part, graph.Scatter):
