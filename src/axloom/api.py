@@ -10,10 +10,11 @@ from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 from axloom.errors import KernelError, ShardingError
-from axloom.frontend.recognition import holds_torch, intrinsic
+from axloom.frontend.recognition import holds_torch, intrinsic, name_of
 from axloom.interruptions import interruptible
 from axloom.nesting import leaves
 from axloom.options import Options
+from axloom.progress import progress
 from axloom.sharding.mesh import as_mesh
 
 if TYPE_CHECKING:
@@ -175,6 +176,7 @@ def barrier(x: Value) -> Value:
 
 
 @interruptible
+@progress("explaining")
 def explain(
     fn_or_module: Callable[..., Any],
     /,
@@ -248,6 +250,7 @@ def shard(x: Value, /, *mesh_dims: str | None) -> Value:
 
 
 @interruptible
+@progress("planning")
 def plan(
     fn_or_module: Callable[..., Any],
     /,
@@ -317,7 +320,8 @@ def parallelize(
     from axloom.frontend.torch.sharding import parallel
     from axloom.frontend.torch.sharding.planning import Planner
 
-    parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings), mesh)
+    with progress(f"parallelizing {name_of(model)}"):
+        parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings), mesh)
     return cast(Value, model)
 
 
@@ -351,7 +355,8 @@ def export(
     _require_function("export", model_or_fn)
     keywords = _keywords(kwargs)
     frontend = exporter_for(model_or_fn, (*args, keywords))
-    exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
+    with progress(f"exporting {name_of(model_or_fn)}"):
+        exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
 
 
 @interruptible

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 from axloom import api
 from axloom.api import exporter_for
 from axloom.cli import racing
-from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported, subject_named
 from axloom.cli.usage import CommandError, UsageError
 from axloom.errors import AxloomError
@@ -25,6 +24,7 @@ from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
 from axloom.explanation.wording import format_bytes
 from axloom.options import Options
+from axloom.progress import step
 from axloom.runtime.cache import cache_entries, cache_folder
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
@@ -40,33 +40,33 @@ class Outcome(NamedTuple):
     figures: dict[str, Any]
 
 
-def bench(given: Namespace, progress: Progress) -> Outcome:
+def bench(given: Namespace) -> Outcome:
     peers = racing.chosen_peers(given.peers)
-    with _subject(given, progress) as subject:
-        result = racing.race(subject, peers, progress)
+    with _subject(given) as subject:
+        result = racing.race(subject, peers)
     return Outcome(str(result), {"model": given.model, **asdict(result)})
 
 
-def explain(given: Namespace, progress: Progress) -> Outcome:
+def explain(given: Namespace) -> Outcome:
     _check_output(given)
-    with _subject(given, progress) as subject:
-        progress("Compiling")
+    with _subject(given) as subject:
+        step("compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
             report = Inspection(subject.source, subject.sizes).explain(Options(), arrays)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
             report = api.explain(function, *args, kwargs=kwargs, profile=given.profile)
-    text = _text_or_page(report, given.output, progress)
+    text = _text_or_page(report, given.output)
     parts = "kernels", "fallbacks", "boundaries"
     return Outcome(text, {part: list(map(asdict, getattr(report, part))) for part in parts})
 
 
-def plan(given: Namespace, progress: Progress) -> Outcome:
+def plan(given: Namespace) -> Outcome:
     _check_output(given)
     mesh, shardings = Mesh(**_once_each(given.mesh, "--mesh")), _once_each(given.shard, "--shard")
-    with _subject(given, progress, needs_weights=False) as subject:
-        progress("Planning")
+    with _subject(given, needs_weights=False) as subject:
+        step("planning")
         if isinstance(subject, Exported):
             made = Inspection(subject.source, subject.sizes).plan(mesh, shardings)
         else:
@@ -77,44 +77,42 @@ def plan(given: Namespace, progress: Progress) -> Outcome:
         for each in made.collectives
     ]
     figures = {"placements": made.placements, "collectives": collectives}
-    text = _text_or_page(made, given.output, progress)
+    text = _text_or_page(made, given.output)
     return Outcome(text, {**figures, "conflicts": made.conflicts})
 
 
-def export(given: Namespace, progress: Progress) -> Outcome:
+def export(given: Namespace) -> Outcome:
     _check_output(given)
     path = Path(given.output)
-    with _subject(given, progress) as subject:
+    with _subject(given) as subject:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
         function, args, kwargs = subject.function, subject.args, subject.kwargs
         frontend = exporter_for(function, (*args, kwargs))
         dynamic = None if given.static else subject.dynamic
-        interface = exporting.export(frontend, function, args, kwargs, dynamic, path, progress)
+        interface = exporting.export(frontend, function, args, kwargs, dynamic, path)
     size = path.stat().st_size
     inputs = {e.name: {"dtype": e.dtype.label, "shape": e.shape} for e in interface.inputs}
     text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
     return Outcome(text, {"path": str(path), "bytes": size, "inputs": inputs})
 
 
-def info(given: Namespace, progress: Progress) -> Outcome:
+def info(given: Namespace) -> Outcome:
     for entry in cache_entries() if given.clear_cache else ():
         entry.unlink(missing_ok=True)
     figures = _machine_facts()
     return Outcome(_machine_text(figures), figures)
 
 
-COMMANDS: dict[str, Callable[[Namespace, Progress], Outcome]] = {
+COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     command.__name__: command for command in (bench, explain, plan, export, info)
 }
 
 
 @contextlib.contextmanager
-def _subject(
-    given: Namespace, progress: Progress, needs_weights: bool = True
-) -> Iterator[Code | Exported]:
+def _subject(given: Namespace, needs_weights: bool = True) -> Iterator[Code | Exported]:
     """Gradients are off, and an error in the user's file says on which line."""
-    progress(f"Loading {given.model}")
+    step(f"loading {given.model}")
     try:
         sizes = _once_each(given.size, "--size")
         subject = subject_named(given.model, given.input, sizes, needs_weights)
@@ -132,10 +130,10 @@ def _subject(
         raise CommandError(f"{place}: {type(error).__name__}: {error}") from error
 
 
-def _text_or_page(result: Report | Plan, path: str | None, progress: Progress) -> str:
+def _text_or_page(result: Report | Plan, path: str | None) -> str:
     if not path:
         return str(result)
-    progress("Drawing the page")
+    step("drawing the page")
     result.save(path)
     return f"Wrote {path}: {str(result).splitlines()[0]}"
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from axloom.cli import usage
-from axloom.cli.progress import Progress
+from axloom.progress import progress
 
 _MODEL = """\
 MODEL is one of:
@@ -30,8 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         from axloom.cli.commands import COMMANDS
 
         # Whatever a model or a library prints is no part of the result.
-        with contextlib.redirect_stdout(sys.stderr), _without_logged_errors(given.traceback):
-            outcome = COMMANDS[given.command](given, Progress(given.quiet))
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            _without_logged_errors(given.traceback),
+            progress(given.command, is_quiet=given.quiet),
+        ):
+            outcome = COMMANDS[given.command](given)
         print(json.dumps(outcome.figures, indent=2) if given.json else outcome.text, flush=True)
     except KeyboardInterrupt:
         return usage.INTERRUPTED

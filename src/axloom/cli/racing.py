@@ -20,11 +20,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom import api
-from axloom.cli.progress import Progress
 from axloom.cli.subjects import Code, Exported
 from axloom.cli.usage import CommandError, UsageError, WrongAnswer, one_line
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves
+from axloom.progress import step
 from axloom.shipping.inspection import Inspection
 from axloom.shipping.trees import arrays_in
 
@@ -60,8 +60,8 @@ def chosen_peers(names: str | None) -> list[str]:
     return [name for name in PEERS if name in chosen]
 
 
-def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> Race:
-    progress("Computing the reference answer")
+def race(subject: Code | Exported, peers: Sequence[str]) -> Race:
+    step("computing the reference answer")
     calls: dict[str, Engine] = {}
     own: dict[str, Callable[[], Engine]]
     if isinstance(subject, Exported):
@@ -75,7 +75,7 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
         peers = peers if subject.is_torch else ()
     result = Race(name)
     for name, prepare in own.items():
-        progress(f"Compiling with {name}")
+        step(f"compiling with {name}")
         calls[name] = prepare()
         result.errors[name] = _checked(calls[name](), wanted, name, result.reference)
     for name in peers:
@@ -83,7 +83,7 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
         if missing := [each for each in packages if not importlib.util.find_spec(each)]:
             result.skipped[name] = f"it needs {' and '.join(missing)}"
             continue
-        progress(f"Compiling with {name}")
+        step(f"compiling with {name}")
         try:
             assert isinstance(subject, Code)
             call = make(subject)
@@ -92,7 +92,7 @@ def race(subject: Code | Exported, peers: Sequence[str], progress: Progress) -> 
         except Exception as error:
             reraise_interruption(error)
             result.skipped[name] = one_line(error)[:200]
-    progress("Timing")
+    step("timing")
     result.seconds = time_in_turns(calls, _ROUNDS)
     return result
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.explanation.source_lines import SourceLine, source_lines
@@ -35,10 +34,6 @@ class Recording:
     options: Options
     recompilations: Sequence[str] = ()
     profile: Profile | None = None
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 @dataclass(frozen=True)

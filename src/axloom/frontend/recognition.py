@@ -23,3 +23,8 @@ def holds_torch(function: object, arguments: Iterable[object]) -> bool:
     torch = sys.modules.get("torch")
     given = function, getattr(function, "__self__", None), *arguments
     return bool(torch and any(isinstance(value, torch.Tensor | torch.nn.Module) for value in given))
+
+
+def name_of(function: object) -> str:
+    """The name of a function, or of the class of a module or another callable object."""
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -19,6 +19,7 @@ import numpy as np
 from axloom.errors import ExportError, ModelFileError
 from axloom.ir.dtype import DType
 from axloom.ir.index import Atom, Index, Symbol, is_nonnegative, terms_of
+from axloom.progress import step
 from axloom.shipping import container
 from axloom.shipping.container import Contents, Weight, compact_json
 from axloom.shipping.encoding import encode, flat_nodes
@@ -47,7 +48,6 @@ def export(
     kwargs: Mapping[str, Any],
     dynamic: Any,
     path: Path,
-    progress: Callable[[str], object] = lambda step: None,
 ) -> Interface:
     if path.is_dir() or not path.parent.is_dir():
         problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
@@ -63,7 +63,7 @@ def export(
     weights = _Weights([each.name for each in call.examples])
 
     def variant(ones: Sequence[str]) -> tuple[dict[str, Any], str]:
-        progress("Tracing" + (f" with {' = '.join(ones)} = 1" if ones else ""))
+        step("tracing" + (f" with {' = '.join(ones)} = 1" if ones else ""))
         request = call.request(ones)
         return _encoded(frontend.trace(request), request, weights)
 
@@ -79,7 +79,7 @@ def export(
     if (other := call.in_another_order()) and not _traces_to(made[0], frontend, other, weights):
         interface["ordered"] = call.further_keywords
     version = 2 if "ordered" in interface else 1
-    progress(f"Writing {path}")
+    step(f"writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named, version)
         return container.write(path, contents, Source).interface
@@ -125,11 +125,11 @@ def _ranges(
         terms = dict(terms_of(index))
         offset = terms.pop((), 0)
         match list(terms.items()):
-            case [((Symbol(name=name),), step)] if test != "!=":
-                if test == "==" or step > 0:
-                    least[name] = max(least[name], -(offset // step))
-                if test == "==" or step < 0:
-                    most[name] = min(most[name], -offset // step)
+            case [((Symbol(name=name),), slope)] if test != "!=":
+                if test == "==" or slope > 0:
+                    least[name] = max(least[name], -(offset // slope))
+                if test == "==" or slope < 0:
+                    most[name] = min(most[name], -offset // slope)
                 if least[name] == most[name]:
                     raise ExportError(
                         f"the size {name!r} cannot be free: the code is only traced right for "

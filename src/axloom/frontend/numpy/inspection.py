@@ -13,12 +13,13 @@ from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
-from axloom.explanation.steps import Profile, Recording, name_of
+from axloom.explanation.steps import Profile, Recording
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.guards import MISS, History
 from axloom.frontend.numpy.jitted import Jitted, refusal, unjitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.recognition import name_of
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph

@@ -28,6 +28,7 @@ from axloom.ir.checks import can_raise, with_unused_checked
 from axloom.ir.graph import Compute, External, Graph, Origin
 from axloom.nesting import leaves
 from axloom.options import Options
+from axloom.progress import progress
 from axloom.runtime.compilation_lock import compilation_lock
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.runner import is_failure
@@ -83,7 +84,7 @@ class Jitted(Inlined):
         return outcome
 
     def _call_anew(self, tried: Sequence[GuardedCall], args: Any, kwargs: Any) -> Any:
-        with compilation_lock:
+        with compilation_lock, progress(f"compiling {self.origin.operation}"):
             is_stale = self._entries is not tried
             entry = None if is_stale else self._add_variant(args, kwargs)
         if entry is None:  # Another thread has compiled meanwhile, perhaps for this very call.

@@ -33,11 +33,13 @@ from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.replanning import Replanning
 from axloom.runtime.runner import Runner
+from axloom.progress import progress
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """Those of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
 
 
+@progress("compiling a PyTorch graph")
 def compile_graph(
     gm: GraphModule,
     example_inputs: Sequence[Any],
@@ -57,7 +59,8 @@ def compile_graph(
     def compile_aten(
         aten: GraphModule, is_backward: bool, weights: Container[int]
     ) -> Compiled | None:
-        return hosts.attempt(aten, lambda host: compile_on(host, aten, is_backward, weights))
+        with progress(f"compiling the {'backward' if is_backward else 'forward'} pass"):
+            return hosts.attempt(aten, lambda host: compile_on(host, aten, is_backward, weights))
 
     def compile_on(
         host: TorchHost, aten: GraphModule, is_backward: bool, weights: Container[int]

@@ -24,6 +24,7 @@ from axloom.frontend.torch.sharding.holders import CutBuffer, Optimisers, forwar
 from axloom.frontend.torch.sharding.planning import Planner, require_values, state_pins
 from axloom.frontend.torch.sharding.processes import as_dtensor
 from axloom.frontend.torch.sharding.reads import Guarded
+from axloom.progress import progress
 from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices
 
 _MOST_TRACES = 64
@@ -123,6 +124,10 @@ class ShardedForward:
         for compiled in reversed(self._compiled.get(call.signature(), ())):
             if compiled.traced.fits(call.tensors):
                 return compiled
+        return self._compile(call)
+
+    @progress("compiling a sharded call")
+    def _compile(self, call: ModelCall) -> RankCall:
         require_values(call, allow_dtensors=True)
         if self._blanks:
             _require_loaded(call, self._blanks)
