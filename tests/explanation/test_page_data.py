@@ -11,7 +11,7 @@ from explained_programs import data_in, layers_report, mlp_plan, softmax, standa
 
 import axloom
 from axloom.explanation import roofline
-from axloom.explanation.stage_data import folds_in
+from axloom.explanation.report_data import folds_in
 from axloom.explanation.wording import STAGE_PURPOSES
 from axloom.frontend.torch.host import TorchHost
 from axloom.runtime import stopwatch

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from axloom import api
 from axloom.api import exporter_for
-from axloom.cli import racing
+from axloom.cli import CommandError, UsageError, racing
 from axloom.cli.subjects import Code, Exported, subject_named
-from axloom.cli.usage import CommandError, UsageError
 from axloom.errors import AxloomError
 from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report

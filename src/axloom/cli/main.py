@@ -8,11 +8,13 @@ import importlib.metadata
 import json
 import logging
 import os
+import re
 import sys
+from argparse import ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from axloom.cli import usage
+from axloom.cli import FAILED, INTERRUPTED, MISUSED, CommandError, InputFlag, one_line
 from axloom.progress import progress
 
 _MODEL = """\
@@ -38,14 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             outcome = COMMANDS[given.command](given)
         print(json.dumps(outcome.figures, indent=2) if given.json else outcome.text, flush=True)
     except KeyboardInterrupt:
-        return usage.INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if given.traceback:
             raise
-        print(f"axloom: error: {usage.one_line(error)}", file=sys.stderr)
-        return error.exit_code if isinstance(error, usage.CommandError) else usage.FAILED
+        print(f"axloom: error: {one_line(error)}", file=sys.stderr)
+        return error.exit_code if isinstance(error, CommandError) else FAILED
     return 0
 
 
@@ -67,7 +69,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=layout, **settings)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(usage.MISUSED, f"axloom: error: {message} (see {self.prog} --help)\n")
+        self.exit(MISUSED, f"axloom: error: {message} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--mesh",
         required=True,
-        type=usage.named_sizes,
+        type=named_sizes,
         metavar="DIM=N,...",
         help="the devices along each dim, as in data=2,model=4",
     )
@@ -106,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         nargs="+",
         default=[],
-        type=usage.sharding,
+        type=sharding,
         metavar="GLOB=DIM,...",
         help="a mesh dim or None for each axis, as in '*.query.weight=model,None'",
     )
@@ -124,7 +126,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--input",
         action="append",
         default=[],
-        type=usage.input_flag,
+        type=input_flag,
         metavar="NAME=DTYPE[AXES]",
         help="an argument to make up, as in 'x=float32[batch,128]'; repeat it for each",
     )
@@ -132,7 +134,40 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "--size",
         action="extend",
         default=[],
-        type=usage.named_sizes,
+        type=named_sizes,
         metavar="NAME=N,...",
         help="the values of named sizes, as in batch=8,length=128",
     )
+
+
+_INPUT = re.compile(r"\s*([^=\s]+)\s*=\s*(\w+)\s*\[([^\]]*)\]\s*")
+_DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+
+
+def named_sizes(text: str) -> list[tuple[str, int]]:
+    """`data=2,model=4`"""
+    pairs = [[part.strip() for part in pair.partition("=")[::2]] for pair in text.split(",")]
+    for name, size in pairs:
+        if not (name.isidentifier() and size.isdecimal() and int(size) > 0):
+            raise ArgumentTypeError(f"{text!r} is not NAME=N,... with each N 1 or more")
+    return [(name, int(size)) for name, size in pairs]
+
+
+def sharding(text: str) -> tuple[str, tuple[str | None, ...]]:
+    """`*.query.weight=model,None`"""
+    pattern, _, listed = (part.strip() for part in text.rpartition("="))
+    dims = [dim.strip() for dim in listed.split(",")]
+    if not pattern or not all(dim.isidentifier() for dim in dims):
+        raise ArgumentTypeError(f"{text!r} is not GLOB=DIM,... as in '*.query.weight=model,None'")
+    return pattern, tuple(None if dim == "None" else dim for dim in dims)
+
+
+def input_flag(text: str) -> InputFlag:
+    """`x=float32[batch,128]`"""
+    match = _INPUT.fullmatch(text)
+    axes = [axis.strip() for axis in match[3].split(",")] if match and match[3].strip() else []
+    if not match or not all(axis.isdecimal() or axis.isidentifier() for axis in axes):
+        raise ArgumentTypeError(f"{text!r} is not NAME=DTYPE[AXES], as in 'x=float32[batch,128]'")
+    if match[2] not in _DTYPES.split():
+        raise ArgumentTypeError(f"{match[2]!r} is not one of {_DTYPES.replace(' ', ', ')}")
+    return InputFlag(match[1], match[2], tuple(int(n) if n.isdecimal() else n for n in axes))

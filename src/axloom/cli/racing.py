@@ -20,8 +20,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from axloom import api
+from axloom.cli import CommandError, UsageError, WrongAnswer, one_line
 from axloom.cli.subjects import Code, Exported
-from axloom.cli.usage import CommandError, UsageError, WrongAnswer, one_line
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves
 from axloom.progress import step

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from axloom.cli.usage import CommandError, InputFlag, UsageError
+from axloom.cli import CommandError, InputFlag, UsageError
 from axloom.frontend.recognition import holds_torch
 from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits

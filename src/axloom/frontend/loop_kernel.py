@@ -13,7 +13,7 @@ from axloom.frontend.kernels.calls import Definition, Variants, call_kernel, tra
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.numpy.guards import History
 from axloom.frontend.numpy.trace import Trace
-from axloom.frontend.numpy.tracing import Traced
+from axloom.frontend.numpy.tracing import FinishedTrace
 from axloom.ir.kernel import Cluster, cluster_of
 from axloom.ir.regions import Scheduled, Step
 from axloom.nesting import leaves
@@ -82,7 +82,7 @@ class LoopKernel(Definition):
         """What traced code calls, given the traced copy of the kernel's function."""
         return functools.partial(call_kernel, trace, function, self._steps)
 
-    def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
+    def trace(self, args: Any, kwargs: Any, history: History) -> FinishedTrace:
         if _has_tensors(args, kwargs):
             from axloom.frontend.torch.kernel_calls import TensorVariants
 

@@ -14,13 +14,12 @@ from axloom.errors import KernelError, ScheduleError
 from axloom.frontend.kernels.language import KernelTrace, described
 from axloom.frontend.kernels.values import Element, KernelTensor, parameter_names, refusal
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.frames import origin_of
 from axloom.frontend.numpy.guards import GuardedCall, GuardedSizes, History
 from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
-from axloom.frontend.numpy.trace import Trace, Untraceable
-from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.numpy.trace import Trace, Untraceable, origin_of
+from axloom.frontend.numpy.tracing import AbandonedTrace, FinishedTrace, trace_call
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Origin, Region, live_nodes, outside_inputs
@@ -188,9 +187,9 @@ def trace_kernel(
     kwargs: Any,
     history: History,
     capture_type: type[Capture] = Capture,
-) -> Traced:
+) -> FinishedTrace:
     outcome = trace_call(kernel, args, kwargs, history, capture_type)
-    if isinstance(outcome, Abandoned):
+    if isinstance(outcome, AbandonedTrace):
         raise outcome.error or untraceable(outcome.failure)
     for node in outcome.graph.externals:
         problem = f"a kernel calls {node.origins[0].operation}, which cannot be compiled"

@@ -25,10 +25,9 @@ from axloom.frontend.kernels.values import (
 )
 from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.frames import origin_here
 from axloom.frontend.numpy.objects.proxy import Proxy, subject_of
 from axloom.frontend.numpy.operations.operands import indices_of
-from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.trace import Trace, origin_here
 from axloom.frontend.recognition import INTRINSICS
 from axloom.ir.axes import point_of
 from axloom.ir.dtype import DType

@@ -15,8 +15,7 @@ import numpy as np
 
 from axloom.errors import KernelError
 from axloom.frontend.numpy.arrays.tracer import ARITHMETIC_OPERATORS, OTHER_OPERATORS, Shaped
-from axloom.frontend.numpy.frames import origin_here
-from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.trace import Trace, origin_here
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.graph import Origin

@@ -14,14 +14,13 @@ import numpy as np
 from axloom.errors import ExportError
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer, constant_input
-from axloom.frontend.numpy.arrays.views import Memory
-from axloom.frontend.numpy.frames import origin_of, origin_of_error
-from axloom.frontend.numpy.guards import Guards, History
+from axloom.frontend.numpy.arrays.views import ArrayMemory
+from axloom.frontend.numpy.guards import GuardCode, History
 from axloom.frontend.numpy.jitted import unjitted
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments, subject_of
-from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
-from axloom.frontend.numpy.tracing import Abandoned, trace_call
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype, origin_of, origin_of_error
+from axloom.frontend.numpy.tracing import AbandonedTrace, trace_call
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
@@ -72,7 +71,7 @@ def trace(request: Request) -> Traced:
     except Exception as error:  # NumPy's own, for these shapes and dtypes.
         origin = origin_of_error(error, origin_of(request.function))
         raise ExportError(f"the function cannot be traced: {error}\n{origin.quoted}") from error
-    if isinstance(outcome, Abandoned):
+    if isinstance(outcome, AbandonedTrace):
         if isinstance(outcome.error, ExportError):
             raise outcome.error
         failure, origin = outcome.failure, outcome.failure.origin
@@ -122,7 +121,7 @@ class _Findings:
         variable, shape = trace.guards.let(code), self._shape(trace, example)
         tensor = trace.input(TracedInput(variable), shape, real.dtype)
         self.arguments[tensor] = position
-        memory = Memory(tensor, dense_strides(shape))
+        memory = ArrayMemory(tensor, dense_strides(shape))
         memory.caller, memory.label = variable, example.name
         tracer = Tracer(trace, memory, isinstance(example.value, np.generic))
         capture._remember(real, variable, example.name, tracer)
@@ -201,7 +200,7 @@ class _Inexpressible(Exception):
     """It needs more than whole-number arithmetic on the named sizes."""
 
 
-class ExportGuards(Guards):
+class ExportGuards(GuardCode):
     def __init__(self) -> None:
         super().__init__()
         self.conditions: dict[tuple[str, Index], str] = {}

@@ -25,7 +25,7 @@ GuardedCall: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _ON_ERROR = "except Exception as error: reraise(error); return {}"
 
 
-class Guards:
+class GuardCode:
     def __init__(self) -> None:
         self._namespace: dict[str, Any] = {"MISS": MISS, "reraise": reraise_interruption}
         self._constants: dict[int, str] = {}
@@ -126,7 +126,7 @@ class GuardedSizes:
     A symbolic extent is always guarded to be 2 or more, since NumPy treats 0 and 1 specially.
     """
 
-    def __init__(self, build: GraphBuilder, guards: Guards) -> None:
+    def __init__(self, build: GraphBuilder, guards: GuardCode) -> None:
         self._build, self._guards = build, guards
         self._by_example: dict[int, Symbol] = {}
         self.in_graph: dict[Symbol, None] = {}

@@ -18,7 +18,7 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.guards import MISS, History
 from axloom.frontend.numpy.jitted import Jitted, refusal, unjitted
 from axloom.frontend.numpy.objects.capture import Capture
-from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.numpy.tracing import AbandonedTrace, FinishedTrace, trace_call
 from axloom.frontend.recognition import name_of
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor
@@ -43,7 +43,7 @@ def explain_numpy(
     """A jitted function is explained with its own options, and the sizes that it has seen vary."""
     history, recompilations = History(), []
     plain = function
-    trace: Callable[..., Traced | Abandoned] = functools.partial(trace_call, function)
+    trace: Callable[..., FinishedTrace | AbandonedTrace] = functools.partial(trace_call, function)
     jitted = function.__func__ if isinstance(function, MethodType) else function
     if isinstance(jitted, Jitted):
         args = (function.__self__, *args) if isinstance(function, MethodType) else args
@@ -54,7 +54,7 @@ def explain_numpy(
     outcome = trace(args, kwargs, history)
     graph = (
         _left_to_numpy(outcome, options, lambda: plain(*args, **kwargs))
-        if isinstance(outcome, Abandoned)
+        if isinstance(outcome, AbandonedTrace)
         else outcome.graph
     )
     host, stopwatch, timed = NumpyHost(), Stopwatch() if profile else None, None
@@ -67,15 +67,18 @@ def explain_numpy(
 
 
 def _caller(
-    outcome: Traced | Abandoned, executable: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]
+    outcome: FinishedTrace | AbandonedTrace,
+    executable: Runner,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Callable[[], object]:
-    if isinstance(outcome, Abandoned):
+    if isinstance(outcome, AbandonedTrace):
         return lambda: executable([])
     entry = outcome.trace.guards.entry([outcome.call(executable), *outcome.lines])
     return lambda: entry(args, kwargs)
 
 
-def _left_to_numpy(outcome: Abandoned, options: Options, run: Callable[[], object]) -> Graph:
+def _left_to_numpy(outcome: AbandonedTrace, options: Options, run: Callable[[], object]) -> Graph:
     """The whole function as one external call."""
     failure = outcome.failure
     if options.strict:
@@ -112,7 +115,7 @@ def plan_numpy(
             return stand_in
 
     outcome = trace_call(unjitted(function), args, kwargs, History(), Naming)
-    if isinstance(outcome, Abandoned):
+    if isinstance(outcome, AbandonedTrace):
         failure, origin = outcome.failure, outcome.failure.origin
         raise ShardingError(
             f"the function cannot be sharded: {failure.reason}\n{origin.quoted}"

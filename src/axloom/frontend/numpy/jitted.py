@@ -16,12 +16,11 @@ from numpy._core import _ufunc_config
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.errors import EscapedTracerError, FallbackError, FallbackWarning
-from axloom.frontend.numpy.frames import origin_of
-from axloom.frontend.numpy.guards import MISS, GuardedCall, Guards, History
+from axloom.frontend.numpy.guards import MISS, GuardCode, GuardedCall, History
 from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import acts_on_errors
-from axloom.frontend.numpy.trace import Untraceable, words_of
-from axloom.frontend.numpy.tracing import Abandoned, Traced, trace_call
+from axloom.frontend.numpy.trace import Untraceable, origin_of, words_of
+from axloom.frontend.numpy.tracing import AbandonedTrace, FinishedTrace, trace_call
 from axloom.frontend.recognition import holds_torch
 from axloom.interruptions import reraise_interruption
 from axloom.ir.checks import can_raise, with_unused_checked
@@ -51,7 +50,7 @@ class Jitted(Inlined):
         self.recompilations: list[str] = []
         self.origin = origin_of(function)
         self._entries: tuple[GuardedCall, ...] = ()
-        self._latest: Guards | None = None
+        self._latest: GuardCode | None = None
         self._warned: set[str] = set()
         self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
 
@@ -77,9 +76,11 @@ class Jitted(Inlined):
     def __repr__(self) -> str:
         return f"<axloom.jit of {self.__wrapped__!r}>"
 
-    def trace(self, args: Any, kwargs: Any, history: History) -> Traced | Abandoned:
+    def trace(self, args: Any, kwargs: Any, history: History) -> FinishedTrace | AbandonedTrace:
         outcome = trace_call(self.__wrapped__, args, kwargs, history)
-        if isinstance(outcome, Abandoned) and holds_torch(self.__wrapped__, leaves((args, kwargs))):
+        if isinstance(outcome, AbandonedTrace) and holds_torch(
+            self.__wrapped__, leaves((args, kwargs))
+        ):
             outcome.failure.way_out = _FOR_TORCH
         return outcome
 
@@ -113,7 +114,7 @@ class Jitted(Inlined):
             reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
             return self._in_numpy(Untraceable(self.origin, reason, _STAY_COMPILED), may_raise=True)
         guards = outcome.trace.guards
-        if isinstance(outcome, Traced):
+        if isinstance(outcome, FinishedTrace):
             body = [*self._unless_warnings_raise(guards), *self._compiled(outcome)]
         else:
             body = self._abandoned(outcome)
@@ -124,7 +125,7 @@ class Jitted(Inlined):
         self._entries, self._latest, self.history = (*self._entries, entry), guards, history
         return entry
 
-    def _unless_warnings_raise(self, guards: Guards) -> list[str]:
+    def _unless_warnings_raise(self, guards: GuardCode) -> list[str]:
         if self.options.strict or self.options.verify:
             return []
         filters, run = guards.constant(WarningFilters()), guards.constant(self._with_warnings)
@@ -140,7 +141,7 @@ class Jitted(Inlined):
                 self._warn_once(_WARNINGS_RAISE, message, self.origin)
         return self.__wrapped__(*args, **kwargs)
 
-    def _compiled(self, traced: Traced) -> list[str]:
+    def _compiled(self, traced: FinishedTrace) -> list[str]:
         trace, graph = traced.trace, with_unused_checked(traced.graph)
         externals = graph.externals
         if not (graph.needed or externals):
@@ -174,7 +175,7 @@ class Jitted(Inlined):
         failure = Untraceable(self.origin, fault, _STAY_COMPILED)
         return self._in_numpy(failure, may_raise=True)(args, kwargs)
 
-    def _abandoned(self, outcome: Abandoned) -> list[str]:
+    def _abandoned(self, outcome: AbandonedTrace) -> list[str]:
         if self.options.strict and outcome.error:
             raise outcome.error
         run = self._in_numpy(outcome.failure, may_raise=outcome.error is not None)

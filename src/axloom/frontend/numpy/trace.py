@@ -3,22 +3,69 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import linecache
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from axloom.errors import EscapedTracerError
-from axloom.frontend.numpy.frames import origin_here
-from axloom.frontend.numpy.guards import GuardedSizes, Guards, History
+from axloom.frontend.numpy.guards import GuardCode, GuardedSizes, History
+from axloom.interruptions import LIBRARIES
 from axloom.ir.builder import GraphBuilder, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Node, Origin
 from axloom.ir.interpret import interpret_nodes
 from axloom.ops import Unsupported
+
+
+class TracedGlobals(dict[str, object]):
+    """The globals of a function's traced copy, which is how its frames are recognised."""
+
+
+def origin_here(operation: str, default: Origin) -> Origin:
+    """The innermost traced line outside installed libraries, or else the outermost within them."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame:
+        if isinstance(frame.f_globals, TracedGlobals):
+            found = frame
+            if not frame.f_code.co_filename.startswith(LIBRARIES):
+                break
+        frame = frame.f_back
+    if found is None:
+        return Origin(operation, default.file, default.line, default.code)
+    return origin_at(operation, found.f_code.co_filename, found.f_lineno)
+
+
+def origin_at(operation: str, file: str, line: int) -> Origin:
+    return Origin(operation, file, line, linecache.getline(file, line).strip())
+
+
+def origin_of(function: Any) -> Origin:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return origin_at(name, code.co_filename, code.co_firstlineno) if code else Origin(name)
+
+
+def origin_of_error(error: BaseException, default: Origin) -> Origin:
+    traceback, origin = error.__traceback__, default
+    while traceback:
+        file = traceback.tb_frame.f_code.co_filename
+        is_traced = isinstance(traceback.tb_frame.f_globals, TracedGlobals)
+        if is_traced and (origin is default or not file.startswith(LIBRARIES)):
+            origin = origin_at(default.operation, file, traceback.tb_lineno)
+        traceback = traceback.tb_next
+    return origin
 
 
 class Untraceable(BaseException):
@@ -68,7 +115,7 @@ class _Builder(GraphBuilder):
 
 class Trace:
     def __init__(
-        self, history: History, guards: Guards, start: Origin, dispatch: Callable[..., Any]
+        self, history: History, guards: GuardCode, start: Origin, dispatch: Callable[..., Any]
     ) -> None:
         self.build, self.guards, self.history = _Builder(), guards, history
         self.sizes = GuardedSizes(self.build, self.guards)

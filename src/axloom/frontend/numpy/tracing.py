@@ -14,21 +14,20 @@ from axloom.errors import EscapedTracerError
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import (
+    ArrayMemory,
     Broadcast,
-    Memory,
     View,
     common_order,
     strides_in_order,
 )
 from axloom.frontend.numpy.dispatch import dispatch
-from axloom.frontend.numpy.frames import origin_of, origin_of_error
 from axloom.frontend.numpy.guards import History
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.capture import Capture, Captured
 from axloom.frontend.numpy.objects.overlaps import guard_writing
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments
 from axloom.frontend.numpy.operations.indexing import Selection
-from axloom.frontend.numpy.trace import Trace, Untraceable, words_of
+from axloom.frontend.numpy.trace import Trace, Untraceable, origin_of, origin_of_error, words_of
 from axloom.interruptions import interruptible, reraise_interruption
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
@@ -37,7 +36,7 @@ from axloom.nesting import leaves
 
 
 @dataclass(frozen=True)
-class Traced:
+class FinishedTrace:
     trace: Trace
     graph: Graph
     lines: list[str]
@@ -57,7 +56,7 @@ class Traced:
 
 
 @dataclass(frozen=True)
-class Abandoned:
+class AbandonedTrace:
     trace: Trace
     failure: Untraceable
     error: Exception | None = None
@@ -71,7 +70,7 @@ def trace_call(
     kwargs: dict[str, Any],
     history: History,
     capture_type: type[Capture] = Capture,
-) -> Traced | Abandoned:
+) -> FinishedTrace | AbandonedTrace:
     """Changes nothing outside, whether or not it succeeds."""
     trace = Trace(history, capture_type.guards_type(), origin_of(function), dispatch)
     capture = capture_type(trace)
@@ -80,20 +79,22 @@ def trace_call(
         copy = capture.value(function, trace.guards.constant(function), "the function")
         results = Results(capture, _returned(capture, copy, arguments, keywords))
         if trace.failure is None:
-            return Traced(trace, trace.graph(results.outputs), results.lines, results.has_stores)
-        return Abandoned(trace, trace.failure)
+            return FinishedTrace(
+                trace, trace.graph(results.outputs), results.lines, results.has_stores
+            )
+        return AbandonedTrace(trace, trace.failure)
     except Untraceable as failure:
-        return Abandoned(trace, failure.with_traceback(None))
+        return AbandonedTrace(trace, failure.with_traceback(None))
     except Exception as error:
         reraise_interruption(error)
         if trace.failure:
-            return Abandoned(trace, trace.failure)
+            return AbandonedTrace(trace, trace.failure)
         if isinstance(error, EscapedTracerError) or any(error is e for e in trace.own_errors):
             raise
         reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
         way_out = "Move that line out of the jitted function."
         origin = origin_of_error(error, trace.start)
-        return Abandoned(trace, Untraceable(origin, reason, way_out), error)
+        return AbandonedTrace(trace, Untraceable(origin, reason, way_out), error)
     finally:
         trace.finished = True
         trace.own_errors.clear()
@@ -141,7 +142,7 @@ class Results:
         self._capture, self._trace, self._guards = capture, capture.trace, capture.guards
         self._trace.build.origin = Origin("return")
         self._names = {id(found.stand_in): found.variable for found in capture.seen.values()}
-        self._wholes: dict[Memory, str] = {}
+        self._wholes: dict[ArrayMemory, str] = {}
         capture.refuse_rebinding()
         capture.require_distinct()
         stores = self._stores()

@@ -30,10 +30,10 @@ from axloom.frontend.torch.translation.calling import Translation
 from axloom.frontend.torch.translation.reproducer import aten_script, training_script
 from axloom.frontend.torch.translation.translate import translate
 from axloom.options import Options
+from axloom.progress import progress
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.replanning import Replanning
 from axloom.runtime.runner import Runner
-from axloom.progress import progress
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """Those of `torch.compile`. All are accepted, so that switching back ends takes one edit."""

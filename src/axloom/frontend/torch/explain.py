@@ -15,12 +15,10 @@ from axloom import pipeline
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.errors import DeviceError, FallbackError, ShardingError
 from axloom.explanation.report import Report
-from axloom.explanation.steps import Profile, Recording, name_of
-from axloom.frontend.torch.cuda_host import host_for
-from axloom.frontend.torch.dynamo.aot import aot_backend
 from axloom.explanation.steps import Profile, Recording
 from axloom.frontend.recognition import name_of
-from axloom.frontend.torch.aot import aot_backend
+from axloom.frontend.torch.cuda_host import host_for
+from axloom.frontend.torch.dynamo.aot import aot_backend
 from axloom.frontend.torch.dynamo.recompilations import current_subject, recompilations, subjects_of
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import GraphCall, Translation

@@ -20,11 +20,11 @@ from axloom.frontend.kernels.calls import KERNELS, Definition, Variants, trace_k
 from axloom.frontend.kernels.values import refusal
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer, guarded_shape
-from axloom.frontend.numpy.arrays.views import Memory
-from axloom.frontend.numpy.guards import MISS, Guards, History
+from axloom.frontend.numpy.arrays.views import ArrayMemory
+from axloom.frontend.numpy.guards import MISS, GuardCode, History
 from axloom.frontend.numpy.objects.capture import Capture
 from axloom.frontend.numpy.trace import TracedInput
-from axloom.frontend.numpy.tracing import Traced
+from axloom.frontend.numpy.tracing import FinishedTrace
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, SymScalar, is_compiled_for
 from axloom.frontend.torch.kernel_operator import KernelGraph, device_of
 from axloom.interruptions import reraise_interruption
@@ -39,10 +39,10 @@ def call_on_tensors(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 class TensorVariants(Variants):
-    def trace(self, args: Any, kwargs: Any, history: History) -> Traced:
+    def trace(self, args: Any, kwargs: Any, history: History) -> FinishedTrace:
         return _traced(self.__wrapped__, args, kwargs, history, TensorCapture)
 
-    def _compiled(self, traced: Traced) -> list[str]:
+    def _compiled(self, traced: FinishedTrace) -> list[str]:
         return _body(traced, self.options)
 
 
@@ -95,7 +95,7 @@ def _call_while_compiling(kernel: Definition, args: Any, kwargs: Any) -> Any:
     return traced.trace.guards.entry(_body(traced, kernel.options))(args, kwargs)
 
 
-def _guard_captured_values(kernel: Definition, traced: Traced, examples: Any) -> None:
+def _guard_captured_values(kernel: Definition, traced: FinishedTrace, examples: Any) -> None:
     guards = traced.trace.guards
     assert isinstance(guards, SymbolicGuards)
     arrays = guards.entry([f"return [{', '.join(guards.arrays_read)}]"])
@@ -128,7 +128,7 @@ def _overlap(tensor: torch.Tensor, array: np.ndarray[Any, Any]) -> bool:
 
 def _traced(
     kernel: Any, args: Any, kwargs: Any, history: History, capture_type: type[TensorCapture]
-) -> Traced:
+) -> FinishedTrace:
     traced = trace_kernel(kernel, args, kwargs, history, capture_type)
     if traced.has_stores:
         problem = "a kernel on tensors changes something outside it\nReturn the value instead."
@@ -136,7 +136,7 @@ def _traced(
     return traced
 
 
-def _body(traced: Traced, options: Options) -> list[str]:
+def _body(traced: FinishedTrace, options: Options) -> list[str]:
     return [
         traced.call(functools.partial(_run, KernelGraph.of(traced.graph, options))),
         *traced.lines,
@@ -242,7 +242,7 @@ class TensorCapture(Capture):
         shape = guarded_shape(trace, extents, variable, label, dynamic)
         tensor = trace.build.input(f"x{len(trace.inputs)}", shape, IR_DTYPES[real.dtype])
         trace.inputs[tensor] = TracedInput(variable)
-        return Tracer(trace, Memory(tensor, tensor.layout))
+        return Tracer(trace, ArrayMemory(tensor, tensor.layout))
 
     def _example(self, number: Any, label: str) -> Any:
         if (example := _at_example_sizes(number)) is None:
@@ -250,7 +250,7 @@ class TensorCapture(Capture):
         return example
 
 
-class SymbolicGuards(Guards):
+class SymbolicGuards(GuardCode):
     """Guards that accept PyTorch's symbolic numbers, and fix one only where its value is needed."""
 
     def __init__(self) -> None:

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from axloom.frontend.numpy.frames import origin_here
-from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
+from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype, origin_here
 from axloom.ir.expr import Expr, index_value
 from axloom.ir.index import Index, hint
 

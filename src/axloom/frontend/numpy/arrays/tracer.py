@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from axloom.frontend.numpy.arrays.number import fixed, size_number
 from axloom.frontend.numpy.arrays.views import (
-    Memory,
+    ArrayMemory,
     View,
     common_order,
     is_row_major,
@@ -50,7 +50,7 @@ class Shaped:
 class Tracer(Shaped):
     """Its own attributes avoid the names of ndarray's, which the user's code may ask for."""
 
-    def __init__(self, owner: Trace, memory: Memory, is_scalar: bool = False) -> None:
+    def __init__(self, owner: Trace, memory: ArrayMemory, is_scalar: bool = False) -> None:
         self.owner, self.memory, self.is_scalar = owner, memory, is_scalar
         self.views: tuple[View, ...] = ()
         self.extents, self.steps = memory.tensor.shape, memory.strides
@@ -67,10 +67,10 @@ class Tracer(Shaped):
             and all(x.memory.is_layout_certain and is_row_major(x.extents, x.steps) for x in like)
         )
         strides = strides_in_order(tensor.shape, common_order(rank, layouts))
-        return Tracer(owner, Memory(tensor, strides, is_certain), is_scalar=not rank)
+        return Tracer(owner, ArrayMemory(tensor, strides, is_certain), is_scalar=not rank)
 
     def viewed(self, view: View | None, extents: Point, steps: Point) -> Tracer:
-        memory = Memory(self.tensor, ()) if self.is_scalar else self.memory
+        memory = ArrayMemory(self.tensor, ()) if self.is_scalar else self.memory
         result = Tracer(self.owner, memory)
         result.views = (*self.views, view) if view else self.views
         result.extents, result.steps = extents, steps
@@ -308,7 +308,7 @@ def array_input(
     shape = guarded_shape(trace, array.shape, variable, label, follows)
     strides = _strides(trace, array, variable, label, shape)
     tensor = trace.input(TracedInput(variable, fix), shape, array.dtype, strides)
-    return Tracer(trace, Memory(tensor, strides))
+    return Tracer(trace, ArrayMemory(tensor, strides))
 
 
 def constant_input(trace: Trace, array: NDArray[Any]) -> Tracer:
@@ -317,7 +317,7 @@ def constant_input(trace: Trace, array: NDArray[Any]) -> Tracer:
     strides = tuple(stride // kept.itemsize for stride in kept.strides)
     source = TracedInput(trace.guards.constant(kept), lambda: kept)
     tensor = trace.input(source, kept.shape, kept.dtype, strides)
-    return Tracer(trace, Memory(tensor, strides, kept.strides == array.strides))
+    return Tracer(trace, ArrayMemory(tensor, strides, kept.strides == array.strides))
 
 
 def guarded_shape(

@@ -202,7 +202,7 @@ class Annotated(View):
 
 
 @dataclass(eq=False)
-class Memory:
+class ArrayMemory:
     tensor: Tensor
     strides: Point
     is_layout_certain: bool = True
@@ -213,7 +213,7 @@ class Memory:
     """Where the caller's array was found."""
     is_snapshot: bool = False
     """Whether it copies a real array, which a write would not reach."""
-    twins: list[Memory] = field(default_factory=list)
+    twins: list[ArrayMemory] = field(default_factory=list)
     """Those that, for all that is known of the layout, NumPy may have made views of this one."""
     is_spoiled: bool = False
     """Whether a twin has been written, so that these contents are in doubt."""
@@ -235,7 +235,7 @@ class Memory:
         for twin in self.twins:
             twin.is_spoiled |= twin is not self
 
-    def entangle(self, copy: Memory) -> None:
+    def entangle(self, copy: ArrayMemory) -> None:
         self.twins = copy.twins = self.twins or [self]
         self.twins.append(copy)
 

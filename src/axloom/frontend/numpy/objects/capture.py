@@ -21,13 +21,12 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer, array_input
-from axloom.frontend.numpy.frames import TracedGlobals
-from axloom.frontend.numpy.guards import Guards
+from axloom.frontend.numpy.guards import GuardCode
 from axloom.frontend.numpy.objects import known
-from axloom.frontend.numpy.objects.handlers import Handlers
+from axloom.frontend.numpy.objects.bytecode import Handlers
 from axloom.frontend.numpy.objects.proxy import Proxy, Subject
 from axloom.frontend.numpy.objects.substitutes import Substitutes
-from axloom.frontend.numpy.trace import Trace
+from axloom.frontend.numpy.trace import Trace, TracedGlobals
 from axloom.ops import Unsupported
 
 _LARGEST_TABLE = 256
@@ -55,7 +54,7 @@ class Captured:
 
 
 class Capture:
-    guards_type = Guards
+    guards_type = GuardCode
     steering_arguments = False
     """Whether small integer arrays among the arguments may steer the code, as captured ones do."""
 

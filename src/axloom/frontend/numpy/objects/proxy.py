@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn, Protocol
 
-from axloom.frontend.numpy.frames import loads_an_attribute
-from axloom.frontend.numpy.guards import Guards
-from axloom.frontend.numpy.objects.handlers import Handlers
+from axloom.frontend.numpy.guards import GuardCode
+from axloom.frontend.numpy.objects.bytecode import Handlers, loads_an_attribute
 from axloom.frontend.numpy.trace import Trace
 
 _MISSING = object()
@@ -22,7 +21,7 @@ class Captor(Protocol):
     """The part of `Capture` that a proxy uses to make stand-ins for what is reached through it."""
 
     trace: Trace
-    guards: Guards
+    guards: GuardCode
     handlers: Handlers
     if_called: Callable[..., Any]
 

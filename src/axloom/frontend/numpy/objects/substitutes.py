@@ -16,8 +16,8 @@ import numpy as np
 from axloom.frontend.numpy.arrays.external import random_draw
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, size_number
 from axloom.frontend.numpy.arrays.tracer import Shaped, Tracer
-from axloom.frontend.numpy.frames import callee_around, loads_a_callee, next_attribute
 from axloom.frontend.numpy.objects import known
+from axloom.frontend.numpy.objects.bytecode import callee_around, loads_a_callee, next_attribute
 from axloom.frontend.numpy.objects.known import acts_on_errors
 from axloom.frontend.numpy.objects.proxy import Proxy, Super, subject_of
 from axloom.frontend.numpy.trace import Trace

@@ -8,7 +8,12 @@ import numpy as np
 
 from axloom.frontend.numpy.arrays.number import Number, example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import Annotated, Memory, is_contiguous, strides_in_order
+from axloom.frontend.numpy.arrays.views import (
+    Annotated,
+    ArrayMemory,
+    is_contiguous,
+    strides_in_order,
+)
 from axloom.frontend.numpy.operations.operands import (
     as_array,
     as_item,
@@ -227,7 +232,7 @@ def laid_out(trace: Trace, tensor: Tensor, order: str | None, like: Tracer | Non
         else:
             axes.sort(key=lambda axis: -abs(hint(like.steps[axis])))
     strides = strides_in_order(tensor.shape, axes[::-1] if order == "F" else axes)
-    return Tracer(trace, Memory(tensor, strides, is_certain))
+    return Tracer(trace, ArrayMemory(tensor, strides, is_certain))
 
 
 def has_order(x: Tracer, order: str) -> bool:

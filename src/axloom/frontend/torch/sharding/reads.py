@@ -20,7 +20,7 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from axloom.errors import ShardingError
-from axloom.frontend.numpy.guards import MISS, Guards
+from axloom.frontend.numpy.guards import MISS, GuardCode
 from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
@@ -39,7 +39,7 @@ _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
 class Guarded:
     """Says whether all that a trace read is as it was."""
 
-    def __init__(self, guards: Guards, of_backward: Guards) -> None:
+    def __init__(self, guards: GuardCode, of_backward: GuardCode) -> None:
         self._guards, self._entry = guards, guards.entry(["return None"])
         self._of_backward = of_backward
         self._backward_entry = of_backward.entry(["return None"]) if len(of_backward) else None
@@ -54,9 +54,9 @@ class Guarded:
 
     def expire(self, effect: str) -> None:
         """Guards that were made in mid-change may refer to traced tensors, so they are dropped."""
-        self.effect, self._guards, self._entry = effect, Guards(), lambda *call: MISS
+        self.effect, self._guards, self._entry = effect, GuardCode(), lambda *call: MISS
         if self._backward_entry and self._backward_entry((), {}) is MISS:
-            self._of_backward, self._backward_entry = Guards(), None
+            self._of_backward, self._backward_entry = GuardCode(), None
 
     def require_for_backward(self) -> None:
         if self._backward_entry and self._backward_entry((), {}) is MISS:

@@ -40,7 +40,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from axloom.frontend.numpy.guards import Guards
+from axloom.frontend.numpy.guards import GuardCode
 from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.torch.sharding.holders import current
@@ -85,7 +85,7 @@ class _Namespace:
 
 class Snapshot:
     def __init__(self, unguarded: Iterable[object] = ()) -> None:
-        self.guards = Guards()
+        self.guards = GuardCode()
         self.tensors: dict[int, torch.Tensor] = {}
         """The real tensors that have been reached, by id."""
         self.cells: dict[str, list[CellType]] = collections.defaultdict(list)
@@ -142,7 +142,7 @@ class Snapshot:
     def has(self, value: object) -> bool:
         return id(value) in self._seen
 
-    def finish(self) -> Guards:
+    def finish(self) -> GuardCode:
         """The guards, which now also say that no attribute that the code might read is new."""
         guards, names = self.guards, self.guards.constant(frozenset(self._names - _BOOKKEEPING))
         for space in self._namespaces.values():

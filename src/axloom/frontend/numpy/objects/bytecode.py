@@ -14,9 +14,8 @@ from typing import Any
 
 from axloom.frontend.numpy.arrays.number import Number
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.frames import TracedGlobals, origin_of_error
 from axloom.frontend.numpy.objects import known
-from axloom.frontend.numpy.trace import Trace, Untraceable, words_of
+from axloom.frontend.numpy.trace import Trace, TracedGlobals, Untraceable, origin_of_error, words_of
 from axloom.interruptions import is_interruption, reraise_interruption, was_raised_by_a_statement
 
 _WAY_OUT = "Move that `try` out of the jitted function."
@@ -130,3 +129,70 @@ def _attributes_used(code: CodeType) -> dict[int | None, list[tuple[str, str, bo
             variable = step.argval[-1] if type(step.argval) is tuple else step.argval
             found.setdefault(step.positions.lineno, []).append((variable, following.argval, is_set))
     return found
+
+
+def loads_a_callee(frame: FrameType) -> bool:
+    """Whether the name that `frame` is looking up is `float` in `float(x)`, not `dtype=float`."""
+    return _current_offset(frame) in _callee_offsets(frame.f_code)
+
+
+def callee_around(frame: FrameType) -> str | None:
+    """Where `frame` is looking up `b` in `f(a, b)`, "f". In `a is b`, it is "is"."""
+    steps = [
+        (step, (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset))
+        for step in dis.get_instructions(frame.f_code)
+        if (at := step.positions) and None not in at
+    ]
+    offset = _current_offset(frame)
+    for here, start, end in steps:
+        for step, first, last in steps if here.offset == offset else ():
+            if step.offset > offset and first <= start and end <= last:
+                if step.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+                    return "is"
+                if step.opname.startswith("CALL"):
+                    names = (s.argval for s, at, _ in steps if at == first and "LOAD" in s.opname)
+                    return next(names, None)
+    return None
+
+
+def next_attribute(frame: FrameType) -> str | None:
+    """Where `frame` is looking up `np.add` in `np.add.reduce`, "reduce"."""
+    return _next_attributes(frame.f_code).get(_current_offset(frame))
+
+
+@functools.lru_cache(maxsize=1024)
+def _next_attributes(code: CodeType) -> dict[int, str]:
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return {
+        step.offset: following.argval
+        for step, following in itertools.pairwise(steps)
+        if following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }
+
+
+def loads_an_attribute(frame: FrameType) -> bool:
+    """Whether traced code itself asks, and not a builtin that it has called."""
+    step = dis.opname[frame.f_code.co_code[_current_offset(frame)]]
+    return isinstance(frame.f_globals, TracedGlobals) and step.startswith("LOAD")
+
+
+def _current_offset(frame: FrameType) -> int:
+    """An instruction that Python has specialised may point into the caches that follow it."""
+    offset, code = frame.f_lasti, frame.f_code.co_code
+    while dis.opname[code[offset]] == "CACHE":
+        offset -= 2
+    return offset
+
+
+@functools.lru_cache(maxsize=1024)
+def _callee_offsets(code: CodeType) -> frozenset[int]:
+    """A call's source text starts where its callee's does."""
+    starts = [
+        (step, (step.positions.lineno, step.positions.col_offset))
+        for step in dis.get_instructions(code)
+        if step.positions and step.positions.col_offset is not None
+    ]
+    calls = {start for step, start in starts if step.opname.startswith("CALL")}
+    offsets = {step.offset for step, start in starts if start in calls and "LOAD" in step.opname}
+    # In `np.float32.mro()`, the callee is the attribute that comes next.
+    return frozenset(offsets - _next_attributes(code).keys())
