@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from axloom.compiler.loops.compaction import compact, drop_axes
-from axloom.compiler.loops.flat import flat_view
+from axloom.compiler.loops.flat import flat_view, recover_flat_indices
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import For, If, LoopNest, Mark, Store, stores_in
 from axloom.compiler.loops.verify import verify_nest
@@ -36,7 +36,7 @@ def loop(var, *body, mark=None):
 def outcome(run, buffer, *body, shared=False):
     """The buffer's shape and the set of its indices after `run`, which must keep the values."""
     nest = LoopNest((x,), (y,), (), (buffer,), body, frozenset([buffer] if shared else []))
-    smaller = run(nest)
+    smaller = run(recover_flat_indices(nest))
     verify_nest(smaller)
     data = [np.arange(32, dtype=np.float32).reshape(4, 8) ** 2]
     (expected,) = interpret_nest(nest, data)

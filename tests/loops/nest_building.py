@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 
 from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import For, Store
 from axloom.compiler.loops.verify import verify_nest
@@ -65,7 +66,7 @@ def run_natively(nest, inputs, sizes=(), task_order=range):
 
 def checked_compaction(nest, sizes=(), natively=False):
     """`compact(nest)`, which must define every output, and as `nest` does."""
-    smaller, bound = compact(nest), dict(zip(nest.symbols, sizes))
+    smaller, bound = compact(recover_flat_indices(nest)), dict(zip(nest.symbols, sizes))
     verify_nest(smaller)
     rng = np.random.default_rng(0)
     data = [rng.random(shape_of(tensor, bound), np.float32) - 0.5 for tensor in nest.inputs]

@@ -17,7 +17,7 @@ import numpy as np
 from nest_building import put, run_natively
 
 from axloom.compiler.loops.compaction import compact, drop_axes
-from axloom.compiler.loops.flat import flat_view
+from axloom.compiler.loops.flat import flat_view, recover_flat_indices
 from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import (
     Barrier,
@@ -218,9 +218,10 @@ def values_over_other_garbage(nest):
 
 def check_on_cpu(seed, natively):
     """What compaction did, so that a test can see that the nests give it work."""
-    nest = Drawing(seed, on_gpu=False).nest()
+    drawn = Drawing(seed, on_gpu=False).nest()
+    nest = recover_flat_indices(drawn)
     verify_nest(nest)
-    expected, smaller = agreed(values(nest), values_over_other_garbage(nest)), compact(nest)
+    expected, smaller = agreed(values(drawn), values_over_other_garbage(drawn)), compact(nest)
     verify_nest(smaller)
     if loops_marked(nest.body, Mark.PARALLEL):
         expected = agreed(expected, values(nest, backwards=True))
@@ -235,7 +236,7 @@ def check_on_cpu(seed, natively):
 
 def check_on_gpu(seed):
     drawing = Drawing(seed, on_gpu=True)
-    plain = drawing.nest()
+    plain = recover_flat_indices(drawing.nest())
     try:
         nest = synchronize_threads(plain)
     except InvalidIRError:

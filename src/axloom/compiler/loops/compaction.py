@@ -22,7 +22,6 @@ from axloom.compiler.loops.dependences import (
     reads_memory,
     usages_of,
 )
-from axloom.compiler.loops.flat import without_flat_views
 from axloom.compiler.loops.ir import (
     Block,
     Lifetime,
@@ -75,7 +74,7 @@ def _fewest_slots(usage: Usage, axis: int) -> Slots:
 def _resized(
     nest: LoopNest, choose: Callable[[Usage, int], Slots]
 ) -> tuple[LoopNest, list[Resized]]:
-    nest = without_flat_views(without_bindings(nest))
+    nest = without_bindings(nest)
     temporaries = [
         Resized(usage, [choose(usage, axis) for axis in range(len(usage.buffer.shape))])
         for usage in usages_of(nest)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from axloom.compiler.loops.flat import FlatView
 from axloom.compiler.loops.ir import (
     Barrier,
     Block,
@@ -31,6 +32,7 @@ from axloom.ir.index import (
     terms_of,
     variables_of,
 )
+from axloom.ir.verify import require
 
 _AT_ONCE = (Mark.VECTORIZE, Mark.THREAD, Mark.BLOCK)
 
@@ -81,6 +83,8 @@ class AccessTable:
         self.barriers: dict[int, Scope] = {}
         self._step = -1
         self._visit_all(body, Scope())
+        is_flat = any(isinstance(tensor, FlatView) for tensor in self.accesses)
+        require(not is_flat, "flat indices must be recovered before accesses are compared")
 
     def _visit_all(self, block: Block, place: Scope) -> None:
         for statement in block:

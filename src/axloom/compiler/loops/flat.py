@@ -1,43 +1,40 @@
-"""Flat accesses, which give an element's row-major position in place of an index for each axis.
+"""Recovery of flat indices, the first step of CINN's buffer-axis pass.
 
-for i < 4: for j < 8: t.flat[8*i + j]    =>    t[i, j]
+A *flat* access gives an element's row-major position, in place of an index for each axis. Lowering
+makes one where the user's temporary has one axis and its buffer has several, as when a schedule
+computes `t[i*n + j]` one row at a time:
+
+    temporary t[4, 8]
+    for i < 4: for j < 8: use(t.flat[8*i + j])    =>    for i < 4: for j < 8: use(t[i, j])
+
+Both forms name the same element. Only the second shows that each iteration of `i` keeps to one
+row, which compaction needs. So this pass runs once, right after lowering, and no later pass
+accepts a flat access.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from axloom.compiler.loops.ir import (
-    LoopNest,
-    loads_of,
-    map_statements,
-    rewritten,
-    statements_in,
-    stores_in,
-)
+from axloom.compiler.loops.ir import LoopNest, substituted
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.index import unflatten
-from axloom.ir.rewrite import Rewriter
 
 
-def flat_view(buffer: Tensor) -> Tensor:
-    """A temporary as one axis. The view is used in statements, and is not declared."""
-    return Tensor(f"{buffer.name}.flat", (buffer.size,), buffer.dtype, alias_of=buffer)
+class FlatView(Tensor):
+    """A temporary seen as one axis. Statements use it, but the nest does not declare it."""
 
 
-def without_flat_views(nest: LoopNest) -> LoopNest:
-    accesses = [load for statement in statements_in(nest.body) for load in loads_of(statement)]
-    accesses += (target for store in stores_in(nest.body) for target in store.targets)
-    declared = set(nest.temporaries)
-    views = {each.tensor for each in accesses if each.tensor.alias_of in declared} - declared
-    if not views:
-        return nest
+def flat_view(buffer: Tensor) -> FlatView:
+    return FlatView(f"{buffer.name}.flat", (buffer.size,), buffer.dtype, alias_of=buffer)
+
+
+def recover_flat_indices(nest: LoopNest) -> LoopNest:
+    """Bindings are substituted first, since dividing an index relies on the ranges of its loops."""
 
     def by_axes(expr: Expr) -> Expr:
-        if not isinstance(expr, Read) or expr.tensor not in views:
-            return expr
-        (position,), buffer = expr.at, expr.tensor.storage
-        return buffer[unflatten(position, buffer.shape)]
+        if isinstance(expr, Read) and isinstance(expr.tensor, FlatView):
+            return expr.tensor.storage[unflatten(expr.at[0], expr.tensor.storage.shape)]
+        return expr
 
-    rewriter = Rewriter(replace=by_axes)
-    return replace(nest, body=map_statements(nest.body, lambda s: rewritten(s, rewriter)))
+    return replace(nest, body=tuple(substituted(nest.body, {}, by_axes)))

@@ -216,20 +216,22 @@ def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
 def without_bindings(nest: LoopNest) -> LoopNest:
     if not any(isinstance(statement, Let) for statement in statements_in(nest.body)):
         return nest
-    return replace(nest, body=tuple(_substituted(nest.body, {})))
+    return replace(nest, body=tuple(substituted(nest.body, {})))
 
 
-def _substituted(block: Block, values: Mapping[Var, Index]) -> Iterator[Statement]:
+def substituted(
+    block: Block, values: Mapping[Var, Index], change: Callable[[Expr], Expr] | None = None
+) -> Iterator[Statement]:
+    """`block` with each bound name replaced by its value, then `change` made to each expression."""
     for statement in block:
         inner = dict(values)
         if isinstance(statement, Let):
             for name, value in statement.bindings:
                 is_plain = variables_of(value).isdisjoint(inner)
                 inner[name] = value if is_plain else substitute(value, inner)
-            yield from _substituted(statement.body, inner)
+            yield from substituted(statement.body, inner, change)
             continue
         if isinstance(statement, For):
             inner.pop(statement.var, None)
-        if inner:
-            statement = rewritten(statement, Rewriter(inner))
-        yield with_blocks(statement, [tuple(_substituted(b, inner)) for b in blocks_of(statement)])
+        blocks = [tuple(substituted(child, inner, change)) for child in blocks_of(statement)]
+        yield with_blocks(rewritten(statement, Rewriter(inner, change)), blocks)

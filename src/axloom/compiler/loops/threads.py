@@ -20,7 +20,6 @@ from axloom.compiler.loops.dependences import (
     equal_variables,
     is_stored_anew,
 )
-from axloom.compiler.loops.flat import without_flat_views
 from axloom.compiler.loops.ir import (
     Barrier,
     Block,
@@ -88,7 +87,7 @@ _Touch: TypeAlias = tuple[Tensor, Access]
 def synchronize_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNest:
     """Raises InvalidIRError where no barrier would do, as when one block needs another's values."""
     outputs = nest.outputs if outputs_may_race else ()
-    nest = without_flat_views(without_bindings(nest))
+    nest = without_bindings(nest)
     accesses = AccessTable(nest.body).accesses
     blocks, threads = (
         {loop.var for loop in loops_marked(nest.body, mark)} for mark in (Mark.BLOCK, Mark.THREAD)

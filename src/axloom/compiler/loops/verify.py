@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from axloom.compiler.loops.flat import without_flat_views
 from axloom.compiler.loops.ir import (
     Block,
     For,
@@ -21,7 +20,7 @@ from axloom.ir.verify import require
 
 def verify_nest(nest: LoopNest) -> None:
     """A name that is used outside its binding shows as a loop that the statement is not in."""
-    nest = without_flat_views(without_bindings(nest))
+    nest = without_bindings(nest)
     require(nest.shared <= set(nest.temporaries), "only temporaries can be shared")
     parallel = {loop.var for loop in parallel_loops(nest.body)}
     writable = {*nest.outputs, *nest.temporaries}

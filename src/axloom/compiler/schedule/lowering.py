@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from axloom.compiler.loops.dependences import reads_memory
+from axloom.compiler.loops.flat import flat_view
 from axloom.compiler.loops.ir import Block, For, Let, LoopNest, Mark, Prefetch, Statement, Store
 from axloom.compiler.schedule.axes import Derived, Inner, lineage, roots, values_of
 from axloom.compiler.schedule.placement import (
@@ -26,6 +28,9 @@ from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import (
     Index,
     Var,
+    atoms_of,
+    dense_strides,
+    dot,
     is_nonnegative,
     is_within,
     maximum,
@@ -249,8 +254,11 @@ class Stores:
                 if index is names.bound.get(dim, dim)
                 and member.name_of(dim) is producer.name_of(dim)
             ]
-            at = self._layouts[producer].read(to_loops.indices(expr.at), tied, member.loops)
-            return self._buffers[expr.tensor][at]
+            buffer, layout = self._buffers[expr.tensor], self._layouts[producer]
+            at = to_loops.indices(expr.at)
+            if not tied and layout.is_flat_position(at):
+                return flat_view(buffer)[at]
+            return buffer[layout.read(at, tied, member.loops)]
 
         values = map(Rewriter(names.bound, from_buffer), exprs)
         unguarded = (root for root, w in member.windows.items() if not member.is_guarded(w))
@@ -317,6 +325,17 @@ class _BufferLayout:
     def written(self) -> tuple[Index, ...]:
         values = values_of(self._member.loops)
         return self._whole([values[axis] for axis in self._member.storage])
+
+    def is_flat_position(self, at: Sequence[Index]) -> bool:
+        """Whether `at` is one linear index, and is also the element's row-major position here.
+
+        That holds where the buffer is a one-axis tensor cut into rows, by splits or by windows.
+        """
+        if len(at) != 1 or len(self.shape) < 2 or any(atom.operands for atom in atoms_of(at[0])):
+            return False
+        (own,) = point_of(self._member.stage.dims)
+        position = dot(self.written(), dense_strides(self.shape))
+        return position == substitute(own, self._member.point()) and not reads_memory(at)
 
     def read(
         self, at: Sequence[Index], tied: Sequence[Var], loops: Sequence[Var]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from axloom.compiler.loops.compaction import compact
+from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.threads import for_cpu
@@ -66,7 +67,9 @@ class KernelSchedule:
         return iter(self.tensors)
 
     def __str__(self) -> str:
-        nests = (format_nest(compact(for_cpu(nest))) for nest in self._nests())
+        nests = (
+            format_nest(compact(for_cpu(recover_flat_indices(nest)))) for nest in self._nests()
+        )
         return "\n\nthen, when every thread has finished:\n".join(nests)
 
     __repr__ = __str__

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.ir import LoopNest, after, parallel_loops, without_bindings
+from axloom.compiler.loops.flat import recover_flat_indices
+from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_interiors, separate_tails
@@ -108,10 +109,10 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     try:
-        nest = for_cpu(lower(_schedule(cluster, options, target)))
+        nest = for_cpu(recover_flat_indices(lower(_schedule(cluster, options, target))))
     except ScheduleError as error:  # A user's steps have been checked already.
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
-    nest = without_bindings(nest) if "compaction" in options.disable else compact(nest)
+    nest = nest if "compaction" in options.disable else compact(nest)
     return separate_interiors(separate_tails(nest))
 
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.compiler.fusion.updates import copy_then_updates
 from axloom.compiler.loops.compaction import compact, drop_axes
+from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest, is_collective
 from axloom.compiler.loops.threads import Threads, bind_threads, synchronize_threads
 from axloom.compiler.loops.verify import verify_nest
@@ -92,7 +93,9 @@ def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest
     try:
         schedule, threads = gpu_schedule(cluster, target, "inlining" not in options.disable)
         nest = lower(schedule, windows=False)  # A thread loop keeps the extent of its block.
-        nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
+        nest = replace(
+            recover_flat_indices(nest), inputs=cluster.inputs, symbols=cluster.signature[1]
+        )
     except ScheduleError as error:
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
     # The schedulers read no output, and give each of its elements to one thread.
