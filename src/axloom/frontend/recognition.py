@@ -1,4 +1,4 @@
-"""Recognises values without importing their modules: PyTorch's, and axloom's public functions."""
+"""Recognises PyTorch's values and axloom's public functions without importing their modules."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ INTRINSICS: dict[str, Callable[..., Any]] = {}
 
 
 def intrinsic(function: Public) -> Public:
-    """Registers a function of `api`, which the front ends cannot import since it imports them."""
+    """Registers a function of `api.py`. The front ends lie below that, so cannot import it."""
     INTRINSICS[function.__name__] = function
     return function
 

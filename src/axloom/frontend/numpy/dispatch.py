@@ -1,4 +1,5 @@
-"""What becomes of one NumPy call: nodes, a constant, a call between kernels, or an error."""
+"""Traces one NumPy call. In order of preference it becomes graph nodes, a value computed while
+tracing or in the guards, or a call of NumPy between kernels. Otherwise tracing gives up."""
 
 from __future__ import annotations
 
@@ -40,14 +41,14 @@ _LARGEST_CONSTANT = 1 << 20
 
 
 def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    values = list(leaves((args, kwargs)))
+    values, name = list(leaves((args, kwargs))), _name(function)
     for value in values:
         if isinstance(value, Tracer | Number):
             value.owner.require_open()
         elif type(value) is Proxy:
-            subject_of(value).refuse(f"gives {_name(function)}")
+            subject_of(value).refuse(f"gives {name}")
     has_arrays = any(isinstance(value, Tracer) for value in values)
-    with trace.operation(_name(function)):
+    with trace.operation(name):
         problem: Exception = Unsupported("it has no native form")
         if (has_arrays or function in CONSTRUCTORS) and (lowering := lowering_of(function)):
             if trace.is_nested:
@@ -62,11 +63,8 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
         if has_arrays and not isinstance(problem, Unsupported):
             _raise_what_numpy_would(trace, function, args, kwargs, problem)
             problem = Unsupported("it has no native form for these arguments")
-        if (
-            function not in _NEED_REAL_MEMORY
-            and kwargs.get("out") is None
-            and _name(function)[-3:] != ".at"
-        ):
+        writes = kwargs.get("out") is not None or name.endswith(".at")
+        if function not in _NEED_REAL_MEMORY and not writes:
             if not has_arrays:
                 return _without_arrays(trace, function, args, kwargs, values)
             if (result := _on_constants(trace, function, args, kwargs)) is not None:
@@ -77,7 +75,7 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
                 except Unsupported as error:
                     problem = error
         trace.give_up(
-            f"{_name(function)} cannot be compiled: {problem}",
+            f"{name} cannot be compiled: {problem}",
             "Move that line out of the jitted function, or write it with other operations.",
         )
 
@@ -91,13 +89,13 @@ def _name(function: Any) -> str:
 def _raise_what_numpy_would(
     trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ours: Exception
 ) -> None:
-    """A lowering only suspects an error. NumPy decides, and words it."""
+    """A lowering has raised `ours`. If NumPy also refuses the call, raises NumPy's own error."""
     try:
         call_on_blanks(function, args, kwargs)
-    except Exception as error:  # Any but the suspected kind may be the fault of the blanks.
+    except Exception as error:  # An error of another type may be caused by the zeros.
         reraise_interruption(error)
         if any(isinstance(error, kind) and isinstance(ours, kind) for kind in _NUMPY_ERRORS):
-            # The user's code may handle the error, and its trace holds only with it.
+            # The code may handle the error, so the trace is valid only for these shapes.
             for value in leaves((args, kwargs)):
                 fixed(value.shape if isinstance(value, Tracer) else value)
             trace.own_errors.append(error)
@@ -107,7 +105,7 @@ def _raise_what_numpy_would(
 def _without_arrays(
     trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], values: list[Any]
 ) -> Any:
-    """NumPy computes it: now if the arguments are constants, and else in the guards."""
+    """A call with no traced array. NumPy runs it now, or in the guards if an argument varies."""
     if any(type(value) is str and value.lower() in ("now", "today") for value in values):
         trace.give_up("it reads the clock", "Do that outside the function, and pass the result in.")
     numbers = [value for value in values if isinstance(value, Number)]
@@ -130,7 +128,8 @@ def _without_arrays(
                 return example
 
             label = f"the result of {_name(function)} at {trace.build.origin.location}"
-            return array_input(trace, example, trace.guards.let(code), label, fix, True)
+            trace.opaque_guards.append(f"{label} changed")
+            return array_input(trace, example, trace.guards.let(code), label, fix, is_computed=True)
     result = _for_real(trace, function, map_leaves(fixed, args), map_leaves(fixed, kwargs))
     # With a real array among the arguments, the result may be a view of it, and must stay one.
     return result if any(isinstance(v, np.ndarray) for v in values) else _traced(trace, result)
@@ -139,12 +138,9 @@ def _without_arrays(
 def _on_constants(
     trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """The result, if the arrays are all known while tracing, as in `np.linalg.inv(np.eye(3))`."""
+    """The result if every array is known while tracing, as in `inv(np.eye(3))`, or else None."""
     tracers = [value for value in leaves((args, kwargs)) if isinstance(value, Tracer)]
-    if any(
-        not isinstance(x.size, int) or isinstance(x.size, Number) or x.size > _LARGEST_CONSTANT
-        for x in tracers
-    ):
+    if any(type(x.size) is not int or x.size > _LARGEST_CONSTANT for x in tracers):
         return None
     contents = {id(x): x.contents() for x in tracers}
     if any(array is None for array in contents.values()):
@@ -158,7 +154,7 @@ def _on_constants(
 
 
 def _for_real(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A call with no stand-ins, whose error is therefore NumPy's own."""
+    """Calls `function` on real values, so any error is the one that the user would see too."""
     try:
         return function(*args, **kwargs)
     except _NUMPY_ERRORS as error:
@@ -168,7 +164,7 @@ def _for_real(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[
 
 
 def _traced(trace: Trace, result: Any) -> Any:
-    """With stand-ins for the arrays, so that traced values can be written into them."""
+    """`result` with stand-ins for its arrays, so that traced values can be written into them."""
 
     def stand_in(value: Any) -> Any:
         is_plain = type(value) is np.ndarray and value.flags.writeable and value.dtype.isnative

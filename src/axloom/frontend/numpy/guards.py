@@ -1,11 +1,11 @@
-"""Straight-line Python that finds a call's inputs, and checks that a trace holds for them.
+"""Guards: generated Python that finds a call's inputs and checks that a trace is valid for them.
 
     v0 = args[0]
     if not (type(v0) is c0): return MISS
     v1 = c1['SCALE']
     if not (type(v1) is int and v1 == 2): return MISS
 
-It is generated because it runs at every call: a guard costs tens of nanoseconds.
+The guards run at every call, and as straight-line code each costs only tens of nanoseconds.
 """
 
 from __future__ import annotations
@@ -17,11 +17,20 @@ from typing import Any, TypeAlias
 
 from axloom.interruptions import reraise_interruption
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.index import Index, Symbol, format_index, hint, is_nonnegative, nested_atoms
+from axloom.ir.index import (
+    Index,
+    Symbol,
+    format_index,
+    hint,
+    is_nonnegative,
+    nested_atoms,
+    terms_of,
+)
 
 MISS = object()
 GuardedCall: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-"""From a call's arguments and keywords, its result or MISS."""
+"""Takes a call's arguments and keywords. Returns its result, or MISS if a guard fails."""
+_COMPARISON_CHANGED = "a comparison of sizes came out differently"
 _ON_ERROR = "except Exception as error: reraise(error); return {}"
 
 
@@ -37,7 +46,7 @@ class GuardCode:
         return len(self._lines)
 
     def constant(self, value: object) -> str:
-        """The name by which the code knows `value`."""
+        """The name under which the guard code can refer to `value`."""
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._namespace[name] = value
         return name
@@ -56,6 +65,9 @@ class GuardCode:
     def require(self, condition: str, change: str = "") -> None:
         self._lines.setdefault(f"if not ({condition}): return MISS", change)
 
+    def require_identical(self, code: str, value: object, change: str = "") -> None:
+        self.require(f"{code} is {self.constant(value)}", change)
+
     def require_same(self, variable: str, value: object, change: str = "") -> None:
         name = self.constant(value)
         if type(value) in (int, str):
@@ -70,13 +82,11 @@ class GuardCode:
         return self._function(["try:", *checks, _ON_ERROR.format("MISS"), *body])
 
     def first_change(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Why a call misses."""
+        """Describes the first guard that fails for this call."""
         body = ["try:"]
         for line, change in self._lines.items():
-            body += [
-                f"    change = {change!r}",
-                f"    {line.replace('return MISS', 'return change')}",
-            ]
+            body.append(f"    change = {change!r}")
+            body.append(f"    {line}".replace("return MISS", "return change"))
         return str(self._function([*body, _ON_ERROR.format("change"), "return ''"])(args, kwargs))
 
     def _function(self, body: Sequence[str]) -> GuardedCall:
@@ -88,7 +98,7 @@ class GuardCode:
 
 
 def _same(value: Any, known: Any) -> bool:
-    """Unlike `==`, tells 1 from 1.0 and 0.0 from -0.0, and finds NaN."""
+    """Like `==`, but 1 differs from 1.0, 0.0 differs from -0.0, and NaN equals NaN."""
     if type(value) is not type(known):
         return False
     if isinstance(known, tuple):
@@ -98,19 +108,20 @@ def _same(value: Any, known: Any) -> bool:
 
 @dataclass
 class History:
-    """What a function's earlier traces saw. A number is a constant until it has changed once."""
+    """The numbers that a function's earlier traces saw. Each is a constant until it changes."""
 
     _first: dict[Hashable, object] = field(default_factory=dict)
     _varying: set[Hashable] = field(default_factory=set)
     _asked: Counter[Hashable] = field(default_factory=Counter)
     changes: list[str] = field(default_factory=list)
-    """What this trace found to vary."""
+    """A description of each number that the current trace found to have changed."""
 
     def continued(self) -> History:
         return History(dict(self._first), set(self._varying))
 
     def varies(self, subject: str, value: object, kind: object) -> bool:
-        """`kind` keeps apart subjects of one name, such as the first axes of different ranks."""
+        """Whether the number labelled `subject` has had another value in an earlier trace. Values
+        are compared only within a `kind`: the first axis of a matrix is not that of a vector."""
         self._asked[subject] += 1
         key = subject, self._asked[subject], kind
         first = self._first.setdefault(key, value)
@@ -121,69 +132,78 @@ class History:
 
 
 class GuardedSizes:
-    """A symbol is named after the guards' variable that holds its value.
+    """Answers questions about sizes for the example call, and guards each answer.
 
-    A symbolic extent is always guarded to be 2 or more, since NumPy treats 0 and 1 specially.
+    A symbol is named after the variable of the guard code that holds its value. A symbolic extent
+    is always guarded to be 2 or more, since NumPy treats extents of 0 and 1 specially.
     """
 
     def __init__(self, build: GraphBuilder, guards: GuardCode) -> None:
         self._build, self._guards = build, guards
         self._by_example: dict[int, Symbol] = {}
+        self.conditions: dict[tuple[str, Index], str] = {}
+        """Each guard `index <test> 0`, with what has changed if it fails. Export stores these."""
         self.in_graph: dict[Symbol, None] = {}
-        """Others, such as a step counter, never reach the runtime, which plans for each value."""
+        """The symbols that kernels are given. The runtime prepares a call anew for each of their
+        values, so a number that only Python uses, such as a step counter, is kept out."""
 
     def symbolic(self, variable: str, example: int, least: int = 0) -> Index:
-        """Numbers that are equal now are taken to stay equal, so that their loops can be shared."""
+        """The index for an integer that varies. Integers that are equal in the example share a
+        symbol, and are guarded to stay equal, so that loops over them can be fused."""
         if example < 0:
             return -self.symbolic(self._guards.let(f"-{variable}"), -example, 1)
         symbol = self._by_example.get(example)
         if symbol is None:
             symbol = Symbol(variable, example, least)
-            self._guards.require(f"{variable} >= {least}", f"a number fell below {least}")
+            self._require(symbol - least, ">=", f"a number fell below {least}")
             if example > 1:
                 self._by_example[example] = symbol
         elif symbol.name != variable:
-            self._guards.require(f"{variable} == {symbol}", "two sizes that were equal now differ")
+            gap = Symbol(variable, example, least) - symbol
+            self._require(gap, "==", "two sizes that were equal now differ")
         return symbol
 
     def has_symbol_for(self, example: int) -> bool:
         return example in self._by_example
 
     def used(self, index: Index) -> Index:
-        """`index`, with its symbols now passed to the executable."""
-        self.in_graph.update(dict.fromkeys(_symbols(index)))
+        """Returns `index`, after adding its symbols to those that the kernels are given."""
+        self.in_graph.update(
+            {atom: None for atom in nested_atoms(index) if isinstance(atom, Symbol)}
+        )
         return index
 
     def is_at_hand(self, index: Index) -> bool:
-        """Whether kernels can compute it exactly, from symbols that they are given anyway."""
+        """Whether kernels can compute `index` exactly, from symbols that they are given anyway."""
         is_polynomial = all(atom in self.in_graph for atom in nested_atoms(index))
         return is_polynomial and self.at_most(index, 2**53) and self.at_most(-(2**53), index)
 
     def code(self, index: Index) -> str:
         return f"({format_index(index, repr)})"
 
-    def at_most(self, left: Index, right: Index) -> bool:
+    def tuple_code(self, indices: Iterable[Index]) -> str:
+        return f"({''.join(f'{self.code(index)}, ' for index in indices)})"
+
+    def at_most(self, left: Index, right: Index, change: str = "") -> bool:
         holds = hint(left) <= hint(right)
         margin = right - left if holds else left - right - 1
         if not is_nonnegative(margin):
-            self._guard(f"{self.code(margin)} >= 0", "a comparison of sizes came out differently")
+            self._require(margin, ">=", change or self._here(_COMPARISON_CHANGED))
         return holds
 
-    def equal(self, left: Index, right: Index) -> bool:
+    def equal(self, left: Index, right: Index, change: str = "") -> bool:
         holds, gap = hint(left) == hint(right), left - right
         if not isinstance(gap, int):
-            test = f"{self.code(gap)} {'==' if holds else '!='} 0"
-            self._guard(test, "a comparison of sizes came out differently")
+            self._require(gap, "==" if holds else "!=", change or self._here(_COMPARISON_CHANGED))
         return holds
 
     def same_shape(self, left: Shape, right: Shape) -> bool:
         return len(left) == len(right) and all(map(self.equal, left, right))
 
     def fixed(self, index: Index) -> int:
+        """The example value of `index`, which is guarded to stay the same."""
         if not isinstance(index, int):
-            self._guard(
-                f"{self.code(index)} == {hint(index)}", "a size that the code needs changed"
-            )
+            self.equal(index, hint(index), self._here("a size that the code needs changed"))
         return hint(index)
 
     def extent(self, index: Index) -> Index:
@@ -210,10 +230,10 @@ class GuardedSizes:
         if self.broadcast([target, shape]) != tuple(target):
             raise ValueError("the shapes do not broadcast")
 
-    def _guard(self, condition: str, change: str) -> None:
-        origin = self._build.origin
-        self._guards.require(condition, f"{change}, for {origin.operation} at {origin.location}")
+    def _require(self, index: Index, test: str, change: str) -> None:
+        self.conditions.setdefault((test, index), change)
+        offset = dict(terms_of(index)).get((), 0)
+        self._guards.require(f"{self.code(index - offset)} {test} {-offset}", change)
 
-
-def _symbols(index: Index) -> list[Symbol]:
-    return [atom for atom in nested_atoms(index) if isinstance(atom, Symbol)]
+    def _here(self, change: str) -> str:
+        return f"{change}, for {self._build.origin.operation} at {self._build.origin.location}"

@@ -1,10 +1,10 @@
-"""Explaining a NumPy function: trace and compile it, and run it only to profile."""
+"""`explain` and `plan` for NumPy functions."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from types import MethodType
 from typing import Any
@@ -74,12 +74,11 @@ def _caller(
 ) -> Callable[[], object]:
     if isinstance(outcome, AbandonedTrace):
         return lambda: executable([])
-    entry = outcome.trace.guards.entry([outcome.call(executable), *outcome.lines])
-    return lambda: entry(args, kwargs)
+    return functools.partial(outcome.entry(executable), args, kwargs)
 
 
 def _left_to_numpy(outcome: AbandonedTrace, options: Options, run: Callable[[], object]) -> Graph:
-    """The whole function as one external call."""
+    """A graph that runs the whole function in NumPy, as one external call."""
     failure = outcome.failure
     if options.strict:
         raise outcome.error or refusal(outcome.trace.start.operation, failure)
@@ -116,10 +115,8 @@ def plan_numpy(
 
     outcome = trace_call(unjitted(function), args, kwargs, History(), Naming)
     if isinstance(outcome, AbandonedTrace):
-        failure, origin = outcome.failure, outcome.failure.origin
-        raise ShardingError(
-            f"the function cannot be sharded: {failure.reason}\n{origin.quoted}"
-        ) from outcome.error
+        message = outcome.failure.message("the function cannot be sharded", with_way_out=False)
+        raise ShardingError(message) from outcome.error
     graph, guards = outcome.graph, outcome.trace.guards
     names = {tensor: each[0] for tensor, each in aliases.items() if tensor in outcome.trace.inputs}
     require_matches(shardings, [name for tensor in names for name in aliases[tensor]])
@@ -129,18 +126,11 @@ def plan_numpy(
     names |= {tensor: f"output {number}" for number, tensor in enumerate(graph.outputs)}
     partition = pipeline.shard(Request(graph, mesh, names, pins, strict=options.strict))
     simulation = functools.cache(lambda: pipeline.simulation(partition, options, NumpyHost()))
-
-    def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
-        return simulation()(inputs, sizes)
-
-    entry = guards.entry([outcome.call(run), *outcome.lines])
+    entry = outcome.entry(lambda inputs, sizes: simulation()(inputs, sizes))
 
     def simulate(*args: Any, **kwargs: Any) -> Any:
-        result = entry(args, kwargs)
-        if result is MISS:
-            raise ShardingError(
-                f"the plan is for another call: {guards.first_change(args, kwargs)}"
-            )
-        return result
+        if (result := entry(args, kwargs)) is not MISS:
+            return result
+        raise ShardingError(f"the plan is for another call: {guards.first_change(args, kwargs)}")
 
     return Plan(partition, simulate)

@@ -1,4 +1,5 @@
-"""A jitted function: its compiled variants, and what happens when none fits."""
+"""What `axloom.jit` returns. A call tries the guards of each compiled variant in turn. If none
+holds, the function is traced and compiled again, or else runs in plain NumPy."""
 
 from __future__ import annotations
 
@@ -34,6 +35,7 @@ from axloom.runtime.runner import is_failure
 
 MOST_VARIANTS = 32
 _FOR_TORCH = 'jit traces only NumPy. For PyTorch code, use torch.compile(..., backend="axloom").'
+_NOTHING_FUSES = "Nothing fuses across them. Where that matters, move them out of the function."
 _STAY_COMPILED = "Calls without this fault stay compiled."
 _KERNELS_ARE_SILENT = "np.errstate or np.seterr asks for floating-point errors, which kernels omit"
 _WARNINGS_RAISE = "a warnings filter makes RuntimeWarning an error, and kernels give none"
@@ -42,7 +44,7 @@ _LET_WARNINGS_PASS = 'To stay compiled, add the filter default::RuntimeWarning, 
 
 class Jitted(Inlined):
     is_numpy_code = True
-    """Whether it owes the caller NumPy's handling of floating-point errors."""
+    """Whether a call must report floating-point errors as NumPy would. Loop kernels need not."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -91,12 +93,10 @@ class Jitted(Inlined):
         if entry is None:  # Another thread has compiled meanwhile, perhaps for this very call.
             return self(*args, **kwargs)
         result = entry(args, kwargs)
-        if result is MISS:
-            reason = "something that it reads changed while it was being traced"
-            return self._in_numpy(Untraceable(self.origin, reason, "Pass that value in."))(
-                args, kwargs
-            )
-        return result
+        if result is not MISS:
+            return result
+        reason = "something that it reads changed while it was being traced"
+        return self._in_numpy(Untraceable(self.origin, reason, "Pass that value in."))(args, kwargs)
 
     def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
         if len(self._entries) >= MOST_VARIANTS:
@@ -110,7 +110,7 @@ class Jitted(Inlined):
             reraise_interruption(error)
             if self.options.strict or isinstance(error, EscapedTracerError):
                 raise
-            # NumPy raises it again, after the writes and draws that come before it.
+            # A run in NumPy raises the error again, after the writes and draws that precede it.
             reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
             return self._in_numpy(Untraceable(self.origin, reason, _STAY_COMPILED), may_raise=True)
         guards = outcome.trace.guards
@@ -133,15 +133,17 @@ class Jitted(Inlined):
         return [f"if {are_new} and {filters}.raise_numpys(): return {run}(args, kwargs)"]
 
     def _with_warnings(self, args: Any, kwargs: Any) -> Any:
-        """The function does compile, so a filter that forbids fallbacks must not fail the call."""
+        """Runs in NumPy while RuntimeWarnings are errors. The function did compile, so a filter
+        that makes `FallbackWarning` an error too must not fail the call."""
         if _WARNINGS_RAISE not in self._warned:
             failure = Untraceable(self.origin, _WARNINGS_RAISE, _LET_WARNINGS_PASS)
-            message = _message(f"{self.origin.operation} runs in plain NumPy", failure)
+            message = failure.message(f"{self.origin.operation} runs in plain NumPy")
             with contextlib.suppress(FallbackWarning):
                 self._warn_once(_WARNINGS_RAISE, message, self.origin)
         return self.__wrapped__(*args, **kwargs)
 
     def _compiled(self, traced: FinishedTrace) -> list[str]:
+        """Compiles the graph, and returns the Python statements that call it."""
         trace, graph = traced.trace, with_unused_checked(traced.graph)
         externals = graph.externals
         if not (graph.needed or externals):
@@ -170,7 +172,8 @@ class Jitted(Inlined):
         ]
 
     def _rerun(self, fault: str, generators: Any, args: Any, kwargs: Any) -> Any:
-        """A fault writes nothing. NumPy then raises its own error, where the code may handle it."""
+        """Repeats a failed call in NumPy, which raises its own error where the code can handle it.
+        The failed call has changed nothing but the random generators."""
         restore_generators(generators)
         failure = Untraceable(self.origin, fault, _STAY_COMPILED)
         return self._in_numpy(failure, may_raise=True)(args, kwargs)
@@ -182,11 +185,12 @@ class Jitted(Inlined):
         return [f"return {outcome.trace.guards.constant(run)}(args, kwargs)"]
 
     def _in_numpy(self, failure: Untraceable, may_raise: bool = False) -> GuardedCall:
-        """If the code `may_raise` in NumPy too, the warning waits until it has not."""
+        """The function in plain NumPy, with a warning. If it `may_raise`, the warning is given only
+        after it has returned, since a call that fails in NumPy too is not a fallback."""
         if self.options.strict:
             raise refusal(self.origin.operation, failure)
         origin, function = failure.origin, self.__wrapped__
-        message = _message(f"{self.origin.operation} runs in plain NumPy", failure)
+        message = failure.message(f"{self.origin.operation} runs in plain NumPy")
 
         def run(args: Any, kwargs: Any) -> Any:
             if not may_raise:
@@ -205,10 +209,7 @@ class Jitted(Inlined):
         }
         if lines:
             heading = f"parts of {self.origin.operation} run in plain NumPy, between kernels:"
-            way_out = (
-                "Nothing fuses across them. Where that matters, move them out of the function."
-            )
-            message = "\n".join([heading, *lines, way_out])
+            message = "\n".join([heading, *lines, _NOTHING_FUSES])
             self._warn_once(message, message, next(iter(lines.values())))
 
     def _warn_once(self, subject: str, message: str, origin: Origin) -> None:
@@ -218,13 +219,8 @@ class Jitted(Inlined):
 
 
 def refusal(name: str, failure: Untraceable) -> FallbackError:
-    message = _message(f"{name} cannot be compiled", failure)
+    message = failure.message(f"{name} cannot be compiled")
     return FallbackError(f'{message}\nWithout the option "strict" it would run in plain NumPy.')
-
-
-def _message(heading: str, failure: Untraceable) -> str:
-    origin = failure.origin
-    return f"{heading}: {failure.reason}\n{origin.quoted}\n{failure.way_out}"
 
 
 def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -234,13 +230,13 @@ def unjitted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 error_state: Callable[[], object] = vars(_ufunc_config)["_extobj_contextvar"].get
-"""An object that `np.errstate` and `np.seterr` replace. `np.geterr` is too slow for every call."""
+"""Returns an object that `np.errstate` and `np.seterr` replace. Calling `np.geterr` is slower."""
 _NUMPYS_WORDS = re.compile("encountered|divide|overflow|underflow|invalid|slice|freedom")
 
 
 @functools.lru_cache(maxsize=16)
 def has_error_handling(state: object) -> bool:
-    """`state` is what `error_state` gives now."""
+    """Whether NumPy now acts on floating-point errors. `state`, from `error_state`, is the key."""
     return acts_on_errors(np.geterr().values())
 
 
@@ -264,7 +260,8 @@ class WarningFilters:
 
 
 def may_fail_after_drawing(graph: Graph) -> bool:
-    """Saving a legacy generator is slow. A lone draw checks its arguments before it draws."""
+    """Whether a call must save its random generators, which is slow for a `RandomState`. If a draw
+    is the only step that can fail, it need not: a draw checks its arguments first."""
     return sum(not isinstance(node, Compute) or can_raise(node) for node in graph.nodes) > 1
 
 

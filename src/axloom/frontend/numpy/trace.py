@@ -1,4 +1,4 @@
-"""The ways in which tracing gives up, on one call or on the whole function."""
+"""The state of one trace: its graph, guards and inputs, and the user's line that it has reached."""
 
 from __future__ import annotations
 
@@ -27,11 +27,12 @@ from axloom.ops import Unsupported
 
 
 class TracedGlobals(dict[str, object]):
-    """The globals of a function's traced copy, which is how its frames are recognised."""
+    """The globals of a function's traced copy. A stack frame that has these runs traced code."""
 
 
 def origin_here(operation: str, default: Origin) -> Origin:
-    """The innermost traced line outside installed libraries, or else the outermost within them."""
+    """The traced line that is running: the innermost in the user's own files, or if all are in
+    installed libraries, the outermost."""
     frame: FrameType | None = sys._getframe(1)
     found = None
     while frame:
@@ -69,18 +70,24 @@ def origin_of_error(error: BaseException, default: Origin) -> Origin:
 
 
 class Untraceable(BaseException):
-    """The whole function must run in NumPy. No Exception, so that the user's handlers miss it."""
+    """The whole function must run in NumPy. This is not an `Exception`, so that an `except
+    Exception` in the traced code does not catch it."""
 
     def __init__(self, origin: Origin, reason: str, way_out: str) -> None:
         super().__init__(reason)
         self.origin, self.reason, self.way_out = origin, reason, way_out
 
+    def message(self, heading: str, with_way_out: bool = True) -> str:
+        text = f"{heading}: {self.reason}\n{self.origin.quoted}"
+        return f"{text}\n{self.way_out}" if with_way_out else text
+
 
 def words_of(error: BaseException) -> str:
-    """Its other arguments may be stand-ins, which have no text."""
+    """The error's string arguments. Any others may be stand-ins, which cannot be formatted."""
     return "".join(f": {argument}" for argument in error.args if type(argument) is str)
 
 
+MOVE_OUT = "Move that line out of the jitted function."
 _MOST_OPERATIONS = 25_000
 _MOST_GUARDS = 10_000
 _DTYPES = {
@@ -98,9 +105,11 @@ def ir_dtype(dtype: Any) -> DType:
 @dataclass(frozen=True)
 class TracedInput:
     variable: str
-    """Where the guards leave it."""
+    """The variable of the guard code that holds the array."""
     fix: Callable[[], NDArray[Any]] | None = None
-    """Guards its contents and gives them, if that is cheap and they seldom change."""
+    """Guards the contents and returns them. None for an array that is large or often changes."""
+    is_computed: bool = False
+    """Whether the guard code computes the array from numbers that vary."""
 
 
 class _Builder(GraphBuilder):
@@ -121,34 +130,36 @@ class Trace:
         self.sizes = GuardedSizes(self.build, self.guards)
         self.inputs: dict[Tensor, TracedInput] = {}
         self.failure: Untraceable | None = None
-        """Kept here too, since a bare `except` can swallow it."""
+        """Why tracing gave up. It is recorded because a bare `except` can swallow the exception."""
         self.own_errors: list[BaseException] = []
         """Errors that NumPy itself, or a kernel, gave for the traced shapes and dtypes."""
+        self.opaque_guards: list[str] = []
+        """Describes each guard on a varying number that `sizes.conditions` cannot express."""
         self.draws: list[str] = []
-        """The guards' variable for each method of a random generator that the graph calls."""
+        """The guard code's variable for each method of a random generator that the graph calls."""
         self.error_modes: dict[str, Any] = dict(np.geterr())
-        """The caller's, which `np.errstate` in the traced code may override."""
+        """The caller's floating-point error modes. The traced code may override them."""
         self.finished = False
         self.start = self.build.origin = start
         self.kernel: Callable[..., Any] | None = None
-        """The loop kernel being defined, which takes every call in place of `dispatch`."""
+        """The loop kernel being defined, if any. It handles NumPy calls in place of `dispatch`."""
         self._dispatch = dispatch
         self._depth = self._operations = 0
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """What the NumPy function would give."""
+        """Traces a call of a NumPy function, and returns stand-ins for its results."""
         if self.kernel:
             return self.kernel(function, args, kwargs)
         return self._dispatch(self, function, args, kwargs)
 
     @property
     def is_nested(self) -> bool:
-        """Whether the operation in hand is a part of another's lowering."""
+        """Whether the current operation is called by the lowering of another operation."""
         return self._depth > 1
 
     @contextlib.contextmanager
     def operation(self, name: str) -> Iterator[None]:
-        """Credits new nodes to the user's current line. The outermost name counts."""
+        """Attributes new nodes to the user's current line and to the outermost operation."""
         self.require_open()
         if not self._depth:
             self.build.origin = origin_here(name, self.start)
@@ -189,7 +200,8 @@ class Trace:
         return tensor
 
     def contents(self, tensor: Tensor) -> NDArray[Any] | None:
-        """The value of `tensor` if it follows from sizes and constants, which it then guards."""
+        """The value of `tensor` if it depends only on sizes and constants, and otherwise None.
+        Those sizes and constants are then guarded to stay the same."""
         nodes: dict[int, Node] = {}
         fixes: dict[Tensor, Callable[[], NDArray[Any]]] = {}
         waiting = [tensor]

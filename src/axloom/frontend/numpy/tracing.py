@@ -1,4 +1,4 @@
-"""From a function and one call's arguments, a graph and the conditions under which it holds."""
+"""Traces one call of a function, giving a graph and the guards under which it is valid."""
 
 from __future__ import annotations
 
@@ -21,13 +21,20 @@ from axloom.frontend.numpy.arrays.views import (
     strides_in_order,
 )
 from axloom.frontend.numpy.dispatch import dispatch
-from axloom.frontend.numpy.guards import History
+from axloom.frontend.numpy.guards import GuardedCall, History
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.capture import Capture, Captured
 from axloom.frontend.numpy.objects.overlaps import guard_writing
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments
 from axloom.frontend.numpy.operations.indexing import Selection
-from axloom.frontend.numpy.trace import Trace, Untraceable, origin_of, origin_of_error, words_of
+from axloom.frontend.numpy.trace import (
+    MOVE_OUT,
+    Trace,
+    Untraceable,
+    origin_of,
+    origin_of_error,
+    words_of,
+)
 from axloom.interruptions import interruptible, reraise_interruption
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
@@ -40,7 +47,7 @@ class FinishedTrace:
     trace: Trace
     graph: Graph
     lines: list[str]
-    """The statements that follow the kernels."""
+    """Python statements that follow the kernels: they make the stores and return the result."""
     has_stores: bool
     """Whether a call changes anything outside the function."""
 
@@ -51,8 +58,12 @@ class FinishedTrace:
 
     def call(self, run: Callable[..., Any]) -> str:
         """The statement that gives `run` the graph's inputs and sizes."""
-        sizes = "".join(f"{symbol}, " for symbol in self.graph.symbols)
-        return f"outputs = {self.trace.guards.constant(run)}({self.inputs}, ({sizes}))"
+        sizes = self.trace.sizes.tuple_code(self.graph.symbols)
+        return f"outputs = {self.trace.guards.constant(run)}({self.inputs}, {sizes})"
+
+    def entry(self, run: Callable[..., Any]) -> GuardedCall:
+        """The whole call: the guards, then `run` in place of the graph, then `lines`."""
+        return self.trace.guards.entry([self.call(run), *self.lines])
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ class AbandonedTrace:
     trace: Trace
     failure: Untraceable
     error: Exception | None = None
-    """What the code raised, if it did. Only running it in NumPy shows whose fault that is."""
+    """What the code raised, if anything. Only a run in NumPy shows whether tracing caused it."""
 
 
 @interruptible
@@ -71,7 +82,7 @@ def trace_call(
     history: History,
     capture_type: type[Capture] = Capture,
 ) -> FinishedTrace | AbandonedTrace:
-    """Changes nothing outside, whether or not it succeeds."""
+    """Runs a copy of `function` on stand-ins. This has no side effects, even if it fails."""
     trace = Trace(history, capture_type.guards_type(), origin_of(function), dispatch)
     capture = capture_type(trace)
     try:
@@ -92,9 +103,8 @@ def trace_call(
         if isinstance(error, EscapedTracerError) or any(error is e for e in trace.own_errors):
             raise
         reason = f"tracing it raised {type(error).__name__}{words_of(error)}"
-        way_out = "Move that line out of the jitted function."
         origin = origin_of_error(error, trace.start)
-        return AbandonedTrace(trace, Untraceable(origin, reason, way_out), error)
+        return AbandonedTrace(trace, Untraceable(origin, reason, MOVE_OUT), error)
     finally:
         trace.finished = True
         trace.own_errors.clear()
@@ -135,10 +145,12 @@ def _arguments(
 
 
 class Results:
+    """Turns what the function returned and stored into graph outputs and Python statements."""
+
     def __init__(self, capture: Capture, returned: Any) -> None:
         self.outputs: list[Tensor] = []
         self.lines: list[str] = []
-        """Statements that follow the kernels, whose results are in the list `outputs`."""
+        """Statements that follow the kernels, which leave their results in the list `outputs`."""
         self._capture, self._trace, self._guards = capture, capture.trace, capture.guards
         self._trace.build.origin = Origin("return")
         self._names = {id(found.stand_in): found.variable for found in capture.seen.values()}
@@ -160,7 +172,8 @@ class Results:
         self.lines.append(f"return {self._code(returned)}")
 
     def _stores(self) -> list[tuple[str, Any]]:
-        """A statement with a gap for its value, for each attribute and item that was assigned."""
+        """For each assigned attribute or item, a statement with `{}` for the value, and that
+        value."""
         stores = [
             (f"object.__setattr__({found.variable}, {self._guards.constant(name)}, {{}})", value)
             for found in self._capture.seen.values()
@@ -169,10 +182,8 @@ class Results:
         ]
         for found, before in self._capture.containers:
             after = found.stand_in
-            keys, old_keys = (
-                range(len(c)) if type(c) is list else list(c) for c in (after, before)
-            )
-            if keys != old_keys:
+            old_keys = range(len(before)) if type(before) is list else list(before)
+            if old_keys != (range(len(after)) if type(after) is list else list(after)):
                 way_out = "Return the new items, and store them outside the function."
                 self._trace.give_up(f"it adds to or removes from {found.label}", way_out)
             stores += [
@@ -183,10 +194,8 @@ class Results:
         return stores
 
     def _write_back(self, found: Captured) -> None:
-        whole = found.stand_in.tensor
-        (target,) = (
-            t for t, given in self._trace.inputs.items() if given.variable == found.variable
-        )
+        inputs, whole = self._trace.inputs, found.stand_in.tensor
+        (target,) = (tensor for tensor in inputs if inputs[tensor].variable == found.variable)
         if whole is not target:
             self._trace.build.update(target, whole)
 
@@ -203,9 +212,7 @@ class Results:
             code = f"[{items}]" if kind is list else f"({items})"
             code = code if kind in (tuple, list) else f"{self._guards.constant(kind)}._make({code})"
         elif kind in (dict, collections.OrderedDict):
-            items = ", ".join(
-                f"{self._code(key)}: {self._code(item)}" for key, item in value.items()
-            )
+            items = ", ".join(f"{self._code(k)}: {self._code(v)}" for k, v in value.items())
             code = f"{{{items}}}" if kind is dict else f"{self._guards.constant(kind)}({{{items}}})"
         elif kind is np.ndarray and not value.dtype.hasobject:
             code = f"{self._guards.constant(value)}.copy('K')"
@@ -219,7 +226,7 @@ class Results:
         return name
 
     def _array(self, x: Tracer) -> str:
-        """Views share memory with the caller's arrays and with each other, as they do in NumPy."""
+        """Code for a returned array. Views share memory with their bases, as they do in NumPy."""
         memory, tensor = x.memory, x.tensor
         is_stretched = any(type(view) is Broadcast for view in x.views)
         is_shared = memory.caller or self._sharers[memory] > 1 or is_stretched or not x.is_writable

@@ -1,4 +1,4 @@
-"""Calls left to NumPy between kernels, where the shapes of their results can be foreseen."""
+"""Calls that NumPy runs between kernels. That needs result shapes that do not depend on data."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _KEEPING_EXTENTS = {
     *(np.linalg.slogdet, np.linalg.eigh, np.linalg.eigvalsh, np.linalg.norm, np.linalg.cond),
     *(np.linalg.matrix_rank, np.gradient),
 }
-"""Each extent of a result is 1, or an extent of an argument."""
+"""The functions for which each extent of a result is 1 or an extent of an argument."""
 _PREDICTABLE = {
     *_KEEPING_EXTENTS,
     *(np.unravel_index, np.ravel_multi_index, np.choose, np.vander, np.polyfit, np.block),
@@ -55,7 +55,8 @@ def _is_of_a_ufunc(function: Any) -> bool:
 def call_on_blanks(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], regular: bool = False
 ) -> Any:
-    """The call on made-up arrays of the traced shapes. `regular` ones have an inverse."""
+    """Calls `function` on arrays of zeros, to learn its result shapes or its error. With `regular`,
+    matrices have ones on the diagonal, so that they can be inverted."""
 
     def blank(value: Any) -> Any:
         if not isinstance(value, Tracer):
@@ -66,9 +67,8 @@ def call_on_blanks(
             return known.copy() if value.is_writable else known
         array = np.zeros(tuple(map(hint, value.extents)), value.dtype)
         if regular and array.ndim > 1:
-            np.einsum("...ii->...i", array[..., : min(array.shape[-2:]), : min(array.shape[-2:])])[
-                ...
-            ] = 1
+            diagonal = np.arange(min(array.shape[-2:]))
+            array[..., diagonal, diagonal] = 1
         array.flags.writeable = value.is_writable
         return array[()] if value.is_scalar else array
 
@@ -91,7 +91,8 @@ def external_call(
 def random_draw(
     trace: Trace, method: Any, variable: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """A method of a generator, called anew at each run. A copy of the generator gives the shape."""
+    """Traces a method of a random generator, which then draws anew at each call. The shape comes
+    from a copy of the generator, so that tracing does not advance the real one."""
     name = method.__name__
     with trace.operation(f"random.{name}"):
         try:
@@ -147,6 +148,7 @@ def _external(
         extents.extend(np.shape(kept) or [kept] * (type(kept) is int and kept > 1))
         return lambda arrays, sizes: kept
 
+    # Each leaf becomes a function that finds its value at run time.
     getters = map_leaves(argument, (args, kwargs))
     results = list(leaves(example))
     require(all(isinstance(result, np.ndarray | np.generic) for result in results), reason)
@@ -178,10 +180,9 @@ def _lengths(value: Any) -> list[int]:
 
 
 def _foreseen(trace: Trace, shape: Sequence[int], extents: list[Index], keeps: bool) -> Point:
-    """`shape` in terms of the arguments' extents, or else with all of those fixed."""
+    """`shape` in terms of the arguments' extents. If it cannot be written so, those are fixed."""
     if not keeps or any(n > 1 and n not in map(hint, extents) for n in shape):
-        fixed_extents = [trace.sizes.fixed(extent) for extent in extents]
-        extents[:] = fixed_extents
+        extents[:] = map(trace.sizes.fixed, extents)
     result: list[Index] = []
     for count in shape:
         first, *others = [extent for extent in extents if hint(extent) == count] or [count]

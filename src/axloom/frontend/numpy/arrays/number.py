@@ -1,7 +1,8 @@
-"""A scalar that may differ from call to call: a float argument, or a size that has changed.
+"""The stand-in for a scalar that varies between calls: a float argument, or a changed size.
 
-Arithmetic on such numbers is left to Python, in the guards, so it keeps Python's exact meaning.
-A comparison guards its outcome, and whatever needs the value itself guards the value.
+Arithmetic on such numbers runs as Python in the guard code, so it keeps Python's exact semantics. A
+comparison guards its outcome, and any use that needs the value itself guards the value. An integer
+that is a polynomial in the sizes also has an `Index`, so its guards are size conditions.
 """
 
 from __future__ import annotations
@@ -15,9 +16,10 @@ import numpy as np
 
 from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype, origin_here
 from axloom.ir.expr import Expr, index_value
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index, hint, maximum
 
 _SCALARS = (int, float, complex, np.number, np.bool_)
+_REAL_NUMPY_SCALARS = (np.bool_, np.integer, np.floating)
 _INFIX = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
@@ -45,7 +47,8 @@ class Number:
         return self._index
 
     def element(self, dtype: np.dtype[Any]) -> Expr:
-        """The value in a kernel. NumPy converts it, and so refuses one that does not fit."""
+        """The number as an expression in a kernel. NumPy converts it, and raises if it
+        overflows."""
         trace, index = self.owner, self._index
         holds_any_size = dtype in (np.int64, np.float32, np.float64)
         if index is not None and holds_any_size and trace.sizes.is_at_hand(index):
@@ -59,16 +62,21 @@ class Number:
             code = trace.guards.call(np.array, f"{self.variable}, {trace.guards.constant(dtype)}")
             change = f"{self.label} no longer fits in {dtype}"
             variable = trace.guards.let(code, change)
-            source = TracedInput(variable, lambda: np.array(self.fixed(), dtype))
+            source = TracedInput(variable, lambda: np.array(self.fixed(), dtype), is_computed=True)
             self._elements[dtype] = trace.input(source, (), dtype)[()]
         return self._elements[dtype]
 
     def fixed(self) -> Any:
-        """The value itself. Another one will compile again."""
-        self.owner.require_open()
-        place = origin_here("", self.owner.start).location
+        """The example value, which is guarded to stay the same."""
+        trace = self.owner
+        trace.require_open()
+        place = origin_here("", trace.start).location
         change = f"{self.label} changed, and {place} needs its value"
-        self.owner.guards.require_same(self.variable, self.example, change)
+        if (index := _known_index(self)) is not None:
+            trace.sizes.equal(index, self.example, change)
+        else:
+            trace.guards.require_same(self.variable, self.example, change)
+            trace.opaque_guards.append(change)
         return self.example
 
     def __bool__(self) -> bool:
@@ -79,11 +87,16 @@ class Number:
             return computed(self.owner, operator.sub, 0, self)
         return computed(self.owner, operator.neg, self)
 
+    def __abs__(self) -> Any:
+        if (index := _known_index(self)) is not None:
+            return size_number(self.owner, maximum(index, -index))
+        return computed(self.owner, abs, self)
+
     def __hash__(self) -> int:
         return hash(self.fixed())
 
     def __len__(self) -> int:
-        """Here and in `__iter__`, the error is the real number's, which code may handle."""
+        """Like `__iter__`, raises the real number's `TypeError`, which the code may handle."""
         return len(self.example)
 
     def __iter__(self) -> Any:
@@ -119,7 +132,7 @@ def example_of(value: Any) -> Any:
 
 
 def is_host_scalar(value: Any) -> bool:
-    """A scalar known before the kernels run, unlike an array's sum."""
+    """Whether `value` is a scalar that is known before the kernels run, unlike an array's sum."""
     return issubclass(type(example_of(value)), _SCALARS)
 
 
@@ -141,7 +154,7 @@ def code_of(trace: Trace, value: Any) -> str:
 
 
 def computed(trace: Trace, function: Callable[..., Any], *args: Any) -> Any:
-    """A pure function of scalars, which the guards will call each time."""
+    """The result of a pure function of scalars. The guard code computes it again at each call."""
     numbers = [arg for arg in args if isinstance(arg, Number)]
     if not numbers or not all(map(is_host_scalar, args)):
         return function(*map(fixed, args))
@@ -150,39 +163,53 @@ def computed(trace: Trace, function: Callable[..., Any], *args: Any) -> Any:
     try:
         example = function(*map(example_of, args))
     except Exception:
-        fixed(args)  # The user's code may handle the error, and its trace holds only with it.
+        fixed(args)  # The code may handle the error, so the trace is valid only for these values.
         raise
-    codes = [code_of(trace, arg) for arg in args]
-    sign = (
-        _INFIX.get(function.__name__)
-        if getattr(function, "__module__", "") == "_operator"
-        else None
-    )
+    codes, label = [code_of(trace, arg) for arg in args], numbers[0].label
+    is_operator = getattr(function, "__module__", "") == "_operator"
+    sign = _INFIX.get(function.__name__) if is_operator else None
     if sign and type(example) is int and (index := _polynomial(trace, function, args)) is not None:
         if isinstance(index, int):
             return index
-        return Number(trace, example, trace.guards.let(sign.join(codes)), numbers[0].label, index)
+        return Number(trace, example, trace.guards.let(sign.join(codes)), label, index)
+    if sign and type(example) is bool:
+        left, right = map(_known_index, args[::-1] if sign in ("<", ">=") else args)
+        if left is not None and right is not None:
+            guard = trace.sizes.equal if sign in ("==", "!=") else trace.sizes.at_most
+            guard(left, right, _test_changed(trace, label))
+            return example
     if not is_carried(example):
         return function(*map(fixed, args))
     code = sign.join(codes) if sign else trace.guards.call(function, ", ".join(codes))
-    return scalar_result(trace, example, code, numbers[0].label)
+    return scalar_result(trace, example, code, label)
 
 
 def is_carried(example: Any) -> bool:
-    return type(example) in (bool, int, float) or isinstance(
-        example, np.bool_ | np.integer | np.floating
-    )
+    """Whether a result of this type can be left to the guard code, instead of being fixed."""
+    return type(example) in (bool, int, float) or isinstance(example, _REAL_NUMPY_SCALARS)
 
 
 def scalar_result(trace: Trace, example: Any, code: str, label: str) -> Any:
-    guards = trace.guards
-    change = f"a test of {label} at {origin_here('', trace.start).location} came out differently"
+    """The stand-in for the value of `code`. A boolean is guarded, and returned as it is."""
+    guards, change = trace.guards, _test_changed(trace, label)
     variable = guards.let(code, change)
-    guards.require(f"type({variable}) is {guards.constant(type(example))}", change)
+    guards.require_identical(f"type({variable})", type(example), change)
     if isinstance(example, bool | np.bool_):
         guards.require(variable if example else f"not {variable}", change)
+        trace.opaque_guards.append(change)
         return example
     return Number(trace, example, variable, label)
+
+
+def _test_changed(trace: Trace, label: str) -> str:
+    return f"a test of {label} at {origin_here('', trace.start).location} came out differently"
+
+
+def _known_index(value: Any) -> Index | None:
+    """The index that a Python integer equals, if it has one without further guards."""
+    if type(example_of(value)) is not int:
+        return None
+    return value._index if isinstance(value, Number) else int(value)
 
 
 def _polynomial(trace: Trace, function: Callable[..., Any], args: Any) -> Index | None:
@@ -223,7 +250,7 @@ for _name in [*_INFIX, "pow", "lshift", "rshift", "and", "or", "xor", "divmod"]:
     setattr(Number, f"__{_name}__", _binary(_function, reflected=False))
     if _name not in ("lt", "le", "gt", "ge", "eq", "ne"):
         setattr(Number, f"__r{_name}__", _binary(_function, reflected=True))
-for _function in (operator.pos, operator.invert, abs, round, math.floor, math.ceil, math.trunc):
+for _function in (operator.pos, operator.invert, round, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_function.__name__}__", _carried(_function))
 for _function in (int, float, complex, str, repr, format):
     setattr(Number, f"__{_function.__name__}__", _by_value(_function))

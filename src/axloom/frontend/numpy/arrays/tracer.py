@@ -1,4 +1,4 @@
-"""The stand-in for an array or a NumPy scalar. NumPy's protocols send every call on it here."""
+"""The stand-in for an array or a NumPy scalar. NumPy's dispatch protocols route calls to it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from axloom.frontend.numpy.arrays.views import (
     is_row_major,
     strides_in_order,
 )
-from axloom.frontend.numpy.trace import Trace, TracedInput, ir_dtype
+from axloom.frontend.numpy.trace import MOVE_OUT, Trace, TracedInput, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, hint, product
@@ -48,7 +48,8 @@ class Shaped:
 
 
 class Tracer(Shaped):
-    """Its own attributes avoid the names of ndarray's, which the user's code may ask for."""
+    """A chain of `views` of a `memory`. The attributes are named unlike ndarray's, as in `extents`
+    and `steps` for the shape and the strides, since traced code may ask for those."""
 
     def __init__(self, owner: Trace, memory: ArrayMemory, is_scalar: bool = False) -> None:
         self.owner, self.memory, self.is_scalar = owner, memory, is_scalar
@@ -59,7 +60,7 @@ class Tracer(Shaped):
 
     @staticmethod
     def fresh(owner: Trace, tensor: Tensor, like: Sequence[Tracer] | None = None) -> Tracer:
-        """An operation's result, laid out as the operands `like` are. With no axes, a scalar."""
+        """A new array with the axis order of the operands `like`, or a scalar if it has no axes."""
         rank = len(tensor.shape)
         layouts = [(x.extents, x.steps) for x in like or ()]
         is_certain = sum(extent != 1 for extent in tensor.shape) < 2 or (
@@ -79,7 +80,7 @@ class Tracer(Shaped):
 
     @property
     def tensor(self) -> Tensor:
-        """The contents as of now."""
+        """The array's current contents, after any writes so far."""
         self.owner.require_open()
         if self.memory.is_spoiled:
             self.owner.give_up(
@@ -92,15 +93,15 @@ class Tracer(Shaped):
         return self._last_read[1]
 
     def assign(self, value: Tensor) -> None:
-        """`value` has this array's shape and dtype."""
+        """Overwrites the array with `value`, which must have its shape and dtype."""
         if not self.is_writable:
-            if self.memory.caller and not self.views:  # The user's code may handle the error.
+            if self.memory.caller and not self.views:  # The traced code may handle the error.
                 self.owner.guards.require(f"not {self.memory.caller}.flags.writeable")
             raise TypeError("a scalar is immutable") if self.is_scalar else ValueError("read-only")
         self.memory.write(self.owner.build, self.views, value)
 
     def contents(self) -> Any:
-        """The real array or scalar, if it follows from sizes and constants. Else None."""
+        """The real array or scalar if it depends only on sizes and constants, or else None."""
         with self.owner.operation("constant"):
             found = self.owner.contents(self.tensor)
         if found is None:
@@ -159,15 +160,13 @@ class Tracer(Shaped):
         return bool(self._needed("it branches on the contents of an array", way_out))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
-        found = self._needed("an array is passed to code that is not traced", _MOVE_OUT)
+        found = self._needed("an array is passed to code that is not traced", MOVE_OUT)
         return np.asarray(found, dtype, copy=copy)
 
     def __hash__(self) -> int:
-        return hash(
-            self._needed("it hashes the contents of an array", _MOVE_OUT)
-            if self.is_scalar
-            else np.empty(0)
-        )
+        if not self.is_scalar:
+            return hash(np.empty(0))  # Raises NumPy's TypeError.
+        return hash(self._needed("it hashes the contents of an array", MOVE_OUT))
 
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
@@ -178,13 +177,12 @@ class Tracer(Shaped):
     def __repr__(self) -> str:
         if self.owner.finished:
             return f"<escaped stand-in for {self.dtype}{list(map(hint, self.extents))}>"
-        return repr(self._needed("it formats the contents of an array", _MOVE_OUT))
+        return repr(self._needed("it formats the contents of an array", MOVE_OUT))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(self.__class__, name):
-            raise AttributeError(
-                f"'numpy.{self.__class__.__name__}' object has no attribute {name!r}"
-            )
+        kind = self.__class__
+        if name.startswith("__") or not hasattr(kind, name):
+            raise AttributeError(f"'numpy.{kind.__name__}' object has no attribute {name!r}")
         if name in ("item", "tolist"):
             return getattr(self._needed(_TO_PYTHON, _STAY_IN_NUMPY), name)
         self._refuse(name)
@@ -195,7 +193,7 @@ class Tracer(Shaped):
         object.__setattr__(self, name, value)
 
     def _refuse(self, name: str) -> NoReturn:
-        self.owner.give_up(f"this use of ndarray.{name} is not supported", _MOVE_OUT)
+        self.owner.give_up(f"this use of ndarray.{name} is not supported", MOVE_OUT)
 
     def _needed(self, reason: str, way_out: str) -> Any:
         found = self.contents()
@@ -225,17 +223,12 @@ class Tracer(Shaped):
         return round(self._needed(_TO_PYTHON, _STAY_IN_NUMPY), digits)
 
     def __pow__(self, exponent: Any) -> Any:
-        if (
-            self.dtype == bool
-            and not self.is_scalar
-            and type(fixed(exponent)) is int
-            and exponent == 2
-        ):
+        is_mask = self.dtype == bool and not self.is_scalar
+        if is_mask and type(fixed(exponent)) is int and exponent == 2:  # NumPy gives int8 for it.
             return self.owner.call(np.square, self)
         return self.owner.call(np.power, self, exponent)
 
 
-_MOVE_OUT = "Move that line out of the jitted function."
 _TO_PYTHON = "it turns the contents of an array into a Python number"
 _STAY_IN_NUMPY = "Keep it a NumPy value, and convert it outside the function."
 
@@ -293,21 +286,24 @@ def array_input(
     variable: str,
     label: str,
     fix: Callable[[], NDArray[Any]] | None = None,
-    follows_sizes: bool = False,
+    is_computed: bool = False,
 ) -> Tracer:
-    """`follows_sizes` says that its extents are probably other symbols' values."""
+    """The stand-in for the array in `variable`, with guards on its dtype, shape and strides.
+
+    An array that `is_computed` from varying numbers, such as `np.hanning(n)`, probably has some of
+    those as its extents.
+    """
     guards = trace.guards
     change = f"{label}: its dtype is no longer {array.dtype}"
     guards.require(f"{variable}.dtype == {guards.constant(array.dtype)}", change)
     ir_dtype(array.dtype)
-    guards.require(
-        f"{variable}.flags.aligned is {array.flags.aligned}", f"{label}: its alignment changed"
-    )
-    require(array.flags.aligned, "its elements are not aligned")
-    follows = [follows_sizes and trace.sizes.has_symbol_for(extent) for extent in array.shape]
+    is_aligned = array.flags.aligned
+    guards.require(f"{variable}.flags.aligned is {is_aligned}", f"{label}: its alignment changed")
+    require(is_aligned, "its elements are not aligned")
+    follows = [is_computed and trace.sizes.has_symbol_for(extent) for extent in array.shape]
     shape = guarded_shape(trace, array.shape, variable, label, follows)
     strides = _strides(trace, array, variable, label, shape)
-    tensor = trace.input(TracedInput(variable, fix), shape, array.dtype, strides)
+    tensor = trace.input(TracedInput(variable, fix, is_computed), shape, array.dtype, strides)
     return Tracer(trace, ArrayMemory(tensor, strides))
 
 
@@ -323,23 +319,23 @@ def constant_input(trace: Trace, array: NDArray[Any]) -> Tracer:
 def guarded_shape(
     trace: Trace, extents: Sequence[int], variable: str, label: str, dynamic: Sequence[bool]
 ) -> Point:
-    """An extent is symbolic if it is `dynamic`, or has been seen to change."""
-    guards, sizes = trace.guards, trace.sizes
+    """Guards the shape of `variable`. An extent is symbolic if it is `dynamic` or has changed."""
+    guards, sizes, change = trace.guards, trace.sizes, f"{label}: its shape changed"
     shape: list[Index] = []
     for axis, extent in enumerate(extents):
         varies = trace.history.varies(f"{label}: axis {axis}", extent, len(extents))
         if extent > 1 and (varies or dynamic[axis]):
-            held = guards.let(f"{variable}.shape[{axis}]", f"{label}: its shape changed")
+            held = guards.let(f"{variable}.shape[{axis}]", change)
             shape.append(sizes.extent(sizes.used(sizes.symbolic(held, extent, least=2))))
         else:
             shape.append(extent)
-    expected = "".join(f"{sizes.code(extent)}, " for extent in shape)
-    guards.require(f"{variable}.shape == ({expected})", f"{label}: its shape changed")
+    guards.require(f"{variable}.shape == {sizes.tuple_code(shape)}", change)
     return tuple(shape)
 
 
 def _strides(trace: Trace, array: NDArray[Any], variable: str, label: str, shape: Point) -> Point:
-    """In elements. One that steps over a whole inner axis is taken to keep doing so."""
+    """Guards the strides, and returns them in elements. A stride that equals the span of the next
+    inner axis is assumed to keep doing so, and so needs no symbol of its own."""
     guards, sizes, unit = trace.guards, trace.sizes, array.itemsize
     change = f"{label}: its strides changed"
     strides: list[Index] = [0] * array.ndim
@@ -360,12 +356,10 @@ def _strides(trace: Trace, array: NDArray[Any], variable: str, label: str, shape
         strides[axis] = length if step > 0 else -length
         if step:
             inner, dense = length, length * shape[axis]
+    in_bytes = [stride * unit for stride in strides]
     if len(real) == array.ndim:
-        expected = "".join(f"{sizes.code(stride * unit)}, " for stride in strides)
-        guards.require(f"{variable}.strides == ({expected})", change)
-    else:
+        guards.require(f"{variable}.strides == {sizes.tuple_code(in_bytes)}", change)
+    else:  # The stride of an axis of extent 1 is arbitrary.
         for axis in real:
-            guards.require(
-                f"{variable}.strides[{axis}] == {sizes.code(strides[axis] * unit)}", change
-            )
+            guards.require(f"{variable}.strides[{axis}] == {sizes.code(in_bytes[axis])}", change)
     return tuple(strides)

@@ -1,4 +1,8 @@
-"""Views: how each reads from its base, writes into it, and is made of a real array."""
+"""NumPy's views, and the memory that they share.
+
+The graph has no mutation. So a view reads by mapping its base, and writes by making a new base. A
+view that the function returns is *replayed*: made again, by NumPy, of the real array.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ class View:
         raise NotImplementedError
 
     def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
-        """`base`, once the view has been given `value`."""
+        """The contents of `base` after `value` is assigned to the view."""
         raise Unsupported("it writes through a broadcast view")
 
     def replay(self, trace: Trace, base: str) -> str:
@@ -39,7 +43,7 @@ class Span:
 
 
 AxisKey: TypeAlias = "Span | Index | None"
-"""What becomes of one axis: a slice of it or one position. None adds an axis."""
+"""The index for one axis: a slice or a position. None inserts an axis."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +65,16 @@ class Slice(View):
         return tuple(strides)
 
     def source(self, i: Point) -> Point:
+        """The position in the base of the view's element `i`."""
         at: list[Index] = []
         own = iter(i)
         for entry in self.entries:
-            if entry is None:
+            if isinstance(entry, Span):
+                at.append(entry.start + entry.step * next(own))
+            elif entry is None:
                 next(own)
             else:
-                at.append(
-                    entry.start + entry.step * next(own) if isinstance(entry, Span) else entry
-                )
+                at.append(entry)
         return tuple(at)
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
@@ -86,12 +91,8 @@ class Slice(View):
                 return "None" if entry is None else code(entry)
             if entry.count == 0:
                 return "0:0"
-            last = entry.start + entry.step * (entry.count - 1)
-            stop = (
-                f"{code(last)} + 1"
-                if entry.step > 0
-                else f"{code(last)} - 1 if {code(last)} else None"
-            )
+            last = code(entry.start + entry.step * (entry.count - 1))
+            stop = f"{last} + 1" if entry.step > 0 else f"{last} - 1 if {last} else None"
             return f"{code(entry.start)}:{stop}:{entry.step}"
 
         return f"{base}[{''.join(f'{text(entry)}, ' for entry in self.entries)}...]"
@@ -122,7 +123,7 @@ class Reshape(View):
         return reshaped(build, value, base.shape)
 
     def replay(self, trace: Trace, base: str) -> str:
-        return f"{base}.reshape({_tuple_code(trace, self.shape)})"
+        return f"{base}.reshape({trace.sizes.tuple_code(self.shape)})"
 
 
 @dataclass(frozen=True)
@@ -133,12 +134,13 @@ class Broadcast(View):
         return build.map(self.shape, stretched(base))
 
     def replay(self, trace: Trace, base: str) -> str:
-        return f"{trace.guards.constant(np.broadcast_to)}({base}, {_tuple_code(trace, self.shape)})"
+        shape = trace.sizes.tuple_code(self.shape)
+        return f"{trace.guards.constant(np.broadcast_to)}({base}, {shape})"
 
 
 @dataclass(frozen=True)
 class Diagonal(View):
-    """Of the last two axes, which are equally long."""
+    """The diagonal of the last two axes, which have the same extent."""
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
         return build.map(base.shape[:-1], lambda i: base[(*i, i[-1])])
@@ -177,10 +179,6 @@ def stretched(tensor: Tensor) -> Callable[[Point], Expr]:
     ]
 
 
-def _tuple_code(trace: Trace, indices: Sequence[Index]) -> str:
-    return f"({''.join(f'{trace.sizes.code(index)}, ' for index in indices)})"
-
-
 @dataclass(frozen=True)
 class Annotated(View):
     """`axloom.shard`: the same elements, placed on a mesh."""
@@ -189,7 +187,7 @@ class Annotated(View):
     origin: Origin
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        """Views are read late, so the builder is by then at another line."""
+        """A view is read when it is used, so the builder's origin is a later line by then."""
         current, build.origin = build.origin, self.origin
         annotated, build.origin = build.annotate(base, self.mesh_dims), current
         return annotated
@@ -208,19 +206,19 @@ class ArrayMemory:
     is_layout_certain: bool = True
     """False where NumPy might have chosen other strides."""
     caller: str | None = None
-    """The guards' variable for the caller's array, if this is one."""
+    """If this is one of the caller's arrays, the variable of the guard code that holds it."""
     label: str = "a constant"
     """Where the caller's array was found."""
     is_snapshot: bool = False
-    """Whether it copies a real array, which a write would not reach."""
+    """Whether this is a copy of a real array, which a write would therefore not reach."""
     twins: list[ArrayMemory] = field(default_factory=list)
-    """Those that, for all that is known of the layout, NumPy may have made views of this one."""
+    """Memories that may or may not be views of this one, depending on an uncertain layout."""
     is_spoiled: bool = False
-    """Whether a twin has been written, so that these contents are in doubt."""
+    """Whether one of `twins` has been written, so that these contents are unknown."""
     is_written: bool = False
 
     def read(self, build: GraphBuilder, views: Sequence[View]) -> list[Tensor]:
-        """The contents, and what each view in turn makes of them."""
+        """The contents, followed by the result of applying each view in turn."""
         tensors = [self.tensor]
         for view in views:
             tensors.append(view.read(build, tensors[-1]))
@@ -247,7 +245,8 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> Point:
 
 
 def common_order(rank: int, operands: Sequence[tuple[Shape, Shape]]) -> list[int]:
-    """The order "K" for operands given as (shape, strides). Where they disagree, "C" wins."""
+    """NumPy's order "K" for operands given as (shape, strides): their axes from the outermost to
+    the innermost. Where the operands disagree, C order wins."""
     steps = [
         [0] * (rank - len(shape)) + [abs(hint(s)) * (n != 1) for n, s in zip(shape, strides)]
         for shape, strides in operands

@@ -1,1 +1,1 @@
-"""The stand-ins for all else that a function reaches: globals, objects and modules."""
+"""The stand-ins for everything but arrays and numbers: functions, globals, objects and modules."""

@@ -1,4 +1,8 @@
-"""The errors that traced code handles. Its handler is compiled only if NumPy would run it too."""
+"""What tracing learns from the bytecode of the running function.
+
+Stand-ins cannot see everything: neither which errors the code handles, nor what a name that it
+looks up is used for, as in `float(x)` against `dtype=float`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,8 @@ _NAMES_A_PLAIN_TYPE = re.compile(
 
 
 class Handlers:
-    """A bare `except` calls nothing that a stand-in could notice, so this uses `sys.settrace`."""
+    """Watches the errors that traced code handles. A handler may be compiled only if real arrays
+    would reach it too. A bare `except` calls no stand-in, so this needs `sys.settrace`."""
 
     def __init__(self, trace: Trace, captured: Container[int]) -> None:
         self._trace, self._captured = trace, captured
@@ -35,7 +40,7 @@ class Handlers:
         """The first error that reached a handler, and that tracing itself may have caused."""
 
     def watch(self, code: CodeType) -> None:
-        """For each function before it runs. Most have no `try`, and are traced at full speed."""
+        """Called for each function before it runs. Only one with a `try` starts the watching."""
         if not self._is_watching and _has_try(code):
             self._is_watching = True
             sys.settrace(self._on_call)
@@ -46,7 +51,7 @@ class Handlers:
         self._suspect = None
 
     def note(self, error: BaseException) -> None:
-        """`error` has reached a `try` or a `with`."""
+        """Records that `error` has reached a `try` or a `with`."""
         if type(error) is not Untraceable and not self._is_real(error):
             self.refuse_handled(error)
             self._suspect = error
@@ -74,7 +79,7 @@ class Handlers:
         return self._on_event
 
     def _is_real(self, error: BaseException) -> bool:
-        """Whether real arguments would raise it too. In doubt, it is False."""
+        """Whether real arguments would raise `error` too. False if that is uncertain."""
         # A warning is an error under this call's filters, and the next call's may differ.
         if isinstance(error, Warning) or is_interruption(error):
             return False
@@ -101,7 +106,7 @@ class Handlers:
 
 
 def _hides_an_error(value: Any, name: str, is_set: bool) -> bool:
-    """A stand-in has attributes of its own, and takes new ones, unlike an array or a number."""
+    """Whether using this attribute works on the stand-in but would raise on the real value."""
     if type(value) not in (Tracer, Number) or hasattr(value.__class__, name):
         return False
     return is_set or name in vars(value) or hasattr(type(value), name)
@@ -109,7 +114,8 @@ def _hides_an_error(value: Any, name: str, is_set: bool) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_try(code: CodeType) -> bool:
-    """Nested functions count. `with` does not, since a proxy sees its `__exit__` called."""
+    """Whether `code` or a function in it has a `try`. For `with`, a proxy sees `__exit__`
+    called."""
     steps = (step.opname for step in dis.get_instructions(code)) if code.co_exceptiontable else ()
     return any(
         step == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START"
@@ -119,7 +125,7 @@ def _has_try(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _attributes_used(code: CodeType) -> dict[int | None, list[tuple[str, str, bool]]]:
-    """By line, each `variable.name`, and whether it is assigned."""
+    """For each line number, the attribute accesses on it: (variable, attribute, is assigned)."""
     found: dict[int | None, list[tuple[str, str, bool]]] = {}
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         is_variable = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
@@ -132,12 +138,12 @@ def _attributes_used(code: CodeType) -> dict[int | None, list[tuple[str, str, bo
 
 
 def loads_a_callee(frame: FrameType) -> bool:
-    """Whether the name that `frame` is looking up is `float` in `float(x)`, not `dtype=float`."""
+    """Whether the name that `frame` is loading is called: `float(x)`, but not `dtype=float`."""
     return _current_offset(frame) in _callee_offsets(frame.f_code)
 
 
 def callee_around(frame: FrameType) -> str | None:
-    """Where `frame` is looking up `b` in `f(a, b)`, "f". In `a is b`, it is "is"."""
+    """The name of the function whose argument `frame` is loading, or "is" in a comparison."""
     steps = [
         (step, (at.lineno, at.col_offset), (at.end_lineno, at.end_col_offset))
         for step in dis.get_instructions(frame.f_code)
@@ -156,7 +162,7 @@ def callee_around(frame: FrameType) -> str | None:
 
 
 def next_attribute(frame: FrameType) -> str | None:
-    """Where `frame` is looking up `np.add` in `np.add.reduce`, "reduce"."""
+    """The attribute that `frame` loads next: "reduce" after `np.add` in `np.add.reduce`."""
     return _next_attributes(frame.f_code).get(_current_offset(frame))
 
 
@@ -171,13 +177,13 @@ def _next_attributes(code: CodeType) -> dict[int, str]:
 
 
 def loads_an_attribute(frame: FrameType) -> bool:
-    """Whether traced code itself asks, and not a builtin that it has called."""
+    """Whether traced code is loading an attribute itself, rather than through a builtin."""
     step = dis.opname[frame.f_code.co_code[_current_offset(frame)]]
     return isinstance(frame.f_globals, TracedGlobals) and step.startswith("LOAD")
 
 
 def _current_offset(frame: FrameType) -> int:
-    """An instruction that Python has specialised may point into the caches that follow it."""
+    """The running instruction. After specialisation, `f_lasti` may point into its inline cache."""
     offset, code = frame.f_lasti, frame.f_code.co_code
     while dis.opname[code[offset]] == "CACHE":
         offset -= 2
@@ -186,7 +192,8 @@ def _current_offset(frame: FrameType) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _callee_offsets(code: CodeType) -> frozenset[int]:
-    """A call's source text starts where its callee's does."""
+    """The offsets of the instructions that load a callee, whose source starts where a call's
+    does."""
     starts = [
         (step, (step.positions.lineno, step.positions.col_offset))
         for step in dis.get_instructions(code)

@@ -1,8 +1,8 @@
-"""Stand-ins for all that a function can reach: arguments, globals, closures and attributes.
+"""Makes stand-ins for all that a function can reach: arguments, globals, closures, attributes.
 
-The trace never touches a real mutable object. It runs copies of functions over copies of
-containers and proxies of objects, so whatever it reads is guarded, and whatever it writes is
-known. Arrays become inputs of the graph, wherever they were found.
+The trace never touches a real mutable object. It runs copies of functions on copies of containers
+and proxies of objects, so every read is guarded and every write is recorded. Arrays become inputs
+of the graph, wherever they were found.
 """
 
 from __future__ import annotations
@@ -30,13 +30,14 @@ from axloom.frontend.numpy.trace import Trace, TracedGlobals
 from axloom.ops import Unsupported
 
 _LARGEST_TABLE = 256
-"""A captured integer array up to this size may steer the code. Its contents are then guarded."""
+"""A captured integer array of up to this many elements may be used in control flow or as a shape.
+Its contents are then guarded."""
 _NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
-"""These keep their identity, since code may ask whether a number `is np.nan`."""
+"""These floats get no stand-in, since code may test whether a number `is np.nan`."""
 
 
 class Inlined:
-    """A callable that a trace looks through, to the function inside."""
+    """A wrapper, such as a jitted function, whose inner function a trace inlines."""
 
     __wrapped__: Callable[..., Any]
 
@@ -56,14 +57,14 @@ class Captured:
 class Capture:
     guards_type = GuardCode
     steering_arguments = False
-    """Whether small integer arrays among the arguments may steer the code, as captured ones do."""
+    """Whether small integer arguments may be used in control flow, as captured arrays may."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.guards = trace, trace.guards
         self.substitutes = Substitutes(trace, self.value)
         self.if_called = self.substitutes.if_called
         self.seen: dict[int, Captured] = {}
-        """Whatever has an identity that matters, by the real object's id."""
+        """Every mutable object met so far, by the real object's id."""
         self.handlers = Handlers(trace, self.seen)
         self.containers: list[tuple[Captured, Any]] = []
         """Each list and dict, with what its copy held at first."""
@@ -74,7 +75,7 @@ class Capture:
         self._globals: dict[int, _Globals] = {}
 
     def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
-        """The stand-in for `real`, which the guards find by `code`."""
+        """The stand-in for `real`. `code` finds it at each call, and `label` names it to users."""
         guards, kind = self.guards, type(real)
         if kind in (Tracer, Number):
             real.owner.require_open()
@@ -86,9 +87,8 @@ class Capture:
         if id(real) in self.seen:
             first = self.seen[id(real)]
             if first.variable != variable:
-                guards.require(
-                    f"{variable} is {first.variable}", f"{label} is no longer {first.label}"
-                )
+                change = f"{label} is no longer {first.label}"
+                guards.require(f"{variable} is {first.variable}", change)
             return first.stand_in
         for space in known.open_namespaces(real):
             count = f"len({guards.constant(space)}.__dict__) == {len(vars(space))}"
@@ -97,9 +97,9 @@ class Capture:
             guards.require_same(variable, real, change)
             return real
         if (substitute := self.substitutes.of(real)) is not None:
-            guards.require(f"{variable} is {guards.constant(real)}", change)
+            guards.require_identical(variable, real, change)
             return substitute
-        guards.require(f"type({variable}) is {guards.constant(kind)}", f"{label}: its type changed")
+        guards.require_identical(f"type({variable})", kind, f"{label}: its type changed")
         if known.may_vary(real):
             return self._number(real, variable, label, is_argument)
         if isinstance(real, np.ndarray):
@@ -113,11 +113,11 @@ class Capture:
         return self._other(real, variable, label)
 
     def lacks(self, variable: str, name: str, label: str) -> None:
-        """The code asked an object for an attribute that it does not have."""
+        """Guards that an object still lacks an attribute that the traced code asked for."""
         self.guards.require(f"not hasattr({variable}, {name!r})", f"{label} changed")
 
     def require_distinct(self) -> None:
-        """Objects that were two must stay two: the code may have asked, or written to one."""
+        """Guards that distinct objects stay distinct: the code may compare them, or write one."""
         groups = collections.defaultdict(list)
         for found in self.seen.values():
             kind = type(found.real)
@@ -139,7 +139,7 @@ class Capture:
             self.trace.give_up(f"it assigns to {names[0]}, which lies outside it", way_out)
 
     def release(self) -> None:
-        """This object is part of a cycle, which must not keep the caller's arrays alive."""
+        """Drops the caller's arrays. This object is in a reference cycle, so it is freed late."""
         self.handlers.stop()
         self.seen.clear()
         self.containers.clear()
@@ -149,18 +149,16 @@ class Capture:
         return self.seen[id(real)]
 
     def _number(self, real: Any, variable: str, label: str, is_argument: bool) -> Any:
-        """A float argument is expected to vary. Any other number is constant until it has."""
-        is_float = isinstance(real, float | np.floating)
+        """A float argument is expected to vary. Any other number is constant until it changes."""
+        guards, expects_change = self.guards, is_argument and isinstance(real, float | np.floating)
         if id(real) in _NAMED_FLOATS:
-            self.guards.require(f"{variable} is {self.guards.constant(real)}", f"{label} changed")
+            guards.require_identical(variable, real, f"{label} changed")
             return real
         if type(real) is float:
-            unnamed = f"id({variable}) not in {self.guards.constant(_NAMED_FLOATS)}"
-            self.guards.require(unnamed, f"{label} changed to np.nan or np.inf")
-        if not (is_float and is_argument) and not self.trace.history.varies(
-            label, real, type(real)
-        ):
-            self.guards.require_same(variable, real, f"{label} changed")
+            unnamed = f"id({variable}) not in {guards.constant(_NAMED_FLOATS)}"
+            guards.require(unnamed, f"{label} changed to np.nan or np.inf")
+        if not (expects_change or self.trace.history.varies(label, real, type(real))):
+            guards.require_same(variable, real, f"{label} changed")
             return real
         index = self.trace.sizes.symbolic(variable, real) if type(real) is int else None
         return Number(self.trace, real, variable, label, index)
@@ -190,10 +188,8 @@ class Capture:
         self.guards.require(f"len({variable}) == {len(real)}", f"{label}: its length changed")
         items: list[Any] = []
         found = self._remember(real, variable, label, items) if type(real) is list else None
-        for position, item in enumerate(real):
-            items.append(
-                self.value(item, f"{variable}[{position}]", f"{label}[{position}]", is_argument)
-            )
+        for k, item in enumerate(real):
+            items.append(self.value(item, f"{variable}[{k}]", f"{label}[{k}]", is_argument))
         if found is None:
             return tuple.__new__(type(real), items)
         self.containers.append((found, items.copy()))
@@ -214,13 +210,13 @@ class Capture:
         return items
 
     def _function(self, real: FunctionType, variable: str, label: str) -> FunctionType:
-        """Guarded by its parts, so that a closure made anew for each call needs no new trace."""
+        """A copy of a function, with traced globals and closure. The code and the closure's values
+        are guarded, not the function itself, so a closure made anew for each call is not
+        retraced."""
         guards, code = self.guards, real.__code__
         self.handlers.watch(code)
         parts = {"__code__": code, "__globals__": real.__globals__}
-        parts |= {
-            name: None for name in ("__defaults__", "__kwdefaults__") if getattr(real, name) is None
-        }
+        parts |= {name: None for name in _FUNCTION_PARTS if getattr(real, name) is None}
         same = (f"{variable}.{name} is {guards.constant(part)}" for name, part in parts.items())
         guards.require(" and ".join(same), f"{label} changed")
         if id(real.__globals__) not in self._globals:
@@ -233,14 +229,12 @@ class Capture:
             self._fill(cells[number], closure[number], f"{variable}.__closure__[{number}]", name)
         for name, noun in _FUNCTION_PARTS.items():
             if name not in parts:
-                part = self.value(
-                    getattr(real, name), f"{variable}.{name}", f"{noun} of {real.__name__}"
-                )
-                setattr(copy, name, part)
+                part, owner = getattr(real, name), f"{noun} of {real.__name__}"
+                setattr(copy, name, self.value(part, f"{variable}.{name}", owner))
         return copy
 
     def _fill(self, copy: CellType, real: CellType, code: str, name: str) -> None:
-        """Closures that share a variable share its copy."""
+        """Fills the copy of a closure cell, once: closures that share a cell share its copy."""
         label = f"closure variable {name}"
         if id(copy) in self._filled:
             self.guards.require(f"{code} is {self._filled[id(copy)]}", f"{label} changed")
@@ -265,7 +259,7 @@ class Capture:
         if type(real) is slice:
             return slice(part("start"), part("stop"), part("step"))
         if isinstance(real, type | ModuleType):
-            self.guards.require(f"{variable} is {self.guards.constant(real)}", f"{label} changed")
+            self.guards.require_identical(variable, real, f"{label} changed")
         return self.proxy(real, variable, label)
 
     def proxy(self, real: Any, variable: str, label: str, is_new: bool = False) -> Any:
@@ -289,7 +283,8 @@ def _contents(cell: CellType) -> Any:
 
 
 class _Globals(TracedGlobals):
-    """Holds nothing that it gives, so any key in it was assigned by the traced code."""
+    """Makes stand-ins on lookup without storing them, so any stored key was assigned by the
+    code."""
 
     def __init__(self, capture: Capture, function: FunctionType) -> None:
         self._capture, self._real = capture, function.__globals__
@@ -303,7 +298,7 @@ class _Globals(TracedGlobals):
         return self._capture.if_called(self._given[name], sys._getframe(1))
 
     def rebound(self) -> list[str]:
-        """Not those updated in place: `x += 1` assigns an array to its own name."""
+        """The globals that the code has assigned. `x += 1` on an array rebinds nothing."""
         own = self.keys() - {"__name__", "__builtins__", "__warningregistry__"}
         return sorted(name for name in own if self[name] is not self._given.get(name, _EMPTY))
 

@@ -1,4 +1,5 @@
-"""What is known to be immutable or free of side effects. All else is proxied, or not called."""
+"""Which values are immutable, and which functions have no side effects. Traced code uses those
+directly. Any other object gets a proxy."""
 
 from __future__ import annotations
 
@@ -13,19 +14,9 @@ from typing import Any
 
 import numpy as np
 
-_IMMUTABLE = (
-    NoneType,
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    EllipsisType,
-    NotImplementedType,
-)
-_DEFINED_IN_PYTHON = 1 << 9
+_SINGLETONS = (NoneType, EllipsisType, NotImplementedType)
+_IMMUTABLE = (*_SINGLETONS, bool, int, float, complex, str, bytes, range)
+_DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _PURE_BUILTINS = """
     abs all any ascii bin chr divmod enumerate format hash hex issubclass iter
     max min next oct ord pow repr round setattr sorted sum
@@ -69,7 +60,7 @@ SUBSCRIPTED = {name: _subscript_as_function(name) for name in ("r_", "c_", "mgri
 
 
 def may_vary(value: Any) -> bool:
-    """Whether it is a number that can become symbolic."""
+    """Whether `value` is a number that can become symbolic."""
     kind = type(value)
     is_numpy = _is_numpy_scalar(kind) and value.dtype.kind in "iuf"
     return kind in (int, float) or (is_numpy and value.itemsize <= 8)
@@ -117,13 +108,13 @@ def is_random_draw(value: Any) -> bool:
 
 
 def is_plain_named_tuple(kind: type) -> bool:
-    """One with methods or attributes of its own is proxied, since what they give may change."""
+    """Whether a named tuple class adds nothing to its fields. Any additions could be changed."""
     is_named = kind.__mro__[1:] == (tuple, object) and hasattr(kind, "_fields")
     return is_named and _methods(kind) <= _NAMED_TUPLE_METHODS and not _additions(kind)
 
 
 def open_namespaces(value: Any) -> list[Any]:
-    """Where an attribute could be added to a value that the trace uses as it is."""
+    """The classes and enum members to which code could add an attribute that `value` then shows."""
     if type(value) in (tuple, frozenset) and is_constant(value):
         return [space for item in value for space in open_namespaces(item)]
     kind = value if isinstance(value, type) else type(value)
@@ -145,7 +136,7 @@ def _own_bases(kind: type) -> list[type]:
 
 
 def _additions(kind: type) -> set[str]:
-    """The attributes of a class and of its members that neither Python nor its fields explain."""
+    """The attributes that the user has added to a class or to its enum members."""
     members = getattr(kind, "__members__", {})
     names = {name for space in (*_own_bases(kind), *members.values()) for name in vars(space)}
     names -= {*members, *getattr(kind, "_fields", ()), *_NAMED_TUPLE_PARTS}

@@ -1,4 +1,4 @@
-"""The guards on the arrays that a function writes: kernels assume that nothing aliases them."""
+"""Guards on the arrays that a function writes. Kernels assume that no other array overlaps them."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from axloom.frontend.numpy.objects.capture import Captured
 from axloom.frontend.numpy.trace import Trace
 from axloom.runtime.mappings import Memory, file_addresses, may_be_in_a_file
 
-_MOST_PAIRS_EACH = 8
-"""With more pairs than this for each array, sorting by address is cheaper than trying them."""
+_MOST_TESTED_PAIRWISE = 8
+"""With more written arrays than this, sorting by address is cheaper than testing every pair."""
 _WAY_OUT = "Pass one array, and take the views inside the function."
 
 _Span: TypeAlias = tuple[int, int, int]
-"""A first byte, the byte after the last, and the array's position."""
+"""The address of an array's first byte, the address after its last, and its position in the
+list."""
 
 
 def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Captured]) -> None:
@@ -48,9 +49,9 @@ def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Capt
 
 
 def _first_overlap(arrays: list[Any], written: int) -> tuple[int, int] | None:
-    """The positions of two arrays that may share memory. The first is among the first `written`."""
+    """The positions of two arrays that may share memory, of which one is in `arrays[:written]`."""
     arrays, count = at_file_addresses(arrays, written), len(arrays)
-    for group in (range(count),) if written <= _MOST_PAIRS_EACH else _neighbours(arrays):
+    for group in (range(count),) if written <= _MOST_TESTED_PAIRWISE else _neighbours(arrays):
         for later, first in enumerate(group, 1):
             if first >= written:
                 break
@@ -96,7 +97,7 @@ def _folded(arrays: Sequence[Any], spans: list[_Span]) -> list[_Span]:
 
 
 def _overlaps_itself(array: Any) -> bool:
-    """False only if proved."""
+    """Whether two elements may share memory. False only if the strides prove that they do not."""
     reach = array.itemsize
     for step, extent in _axes(array):
         if step < reach:
@@ -106,15 +107,13 @@ def _overlaps_itself(array: Any) -> bool:
 
 
 def _axes(array: Any) -> list[tuple[int, int]]:
-    """The length of each stride, with its extent, innermost first."""
+    """(absolute stride in bytes, extent) for each axis longer than 1, innermost first."""
     return sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1)
 
 
 def at_file_addresses(arrays: list[Any], written: int) -> list[Any]:
-    """Arrays that overlap by address wherever one of the first `written` shares bytes with another.
-
-    They must never be read.
-    """
+    """`arrays`, with any that are mapped from a file moved to an address given by their offset in
+    it, so that two mappings of one file overlap. Such arrays must never be read."""
     for array in arrays[:written]:
         base = array.base
         is_numpys = base is None or (type(base) is np.ndarray and base.base is None)
@@ -133,7 +132,7 @@ def _moved(arrays: list[Any]) -> list[Any]:
 
 
 def _memory(array: Any) -> Memory | None:
-    """None if it is on the heap."""
+    """The buffer behind `array`, or None if it is known not to be a mapped file."""
     holder = owner = array
     while isinstance(owner, (np.ndarray, memoryview)):
         holder, owner = (holder, owner.obj) if type(owner) is memoryview else (owner, owner.base)

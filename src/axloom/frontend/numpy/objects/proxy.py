@@ -54,7 +54,7 @@ class Subject:
         return self.capture.value(kind, self.capture.guards.constant(kind), kind.__name__)
 
     def defines(self, name: str) -> bool:
-        """Whether its class has a special method. One that is there is guarded when it is used."""
+        """Whether the object's class has a special method. If it does not, that is guarded here."""
         kind, guards = type(self.real), self.capture.guards
         if not hasattr(kind, name):
             absent = f"not hasattr({guards.constant(kind)}, {name!r})"
@@ -62,7 +62,8 @@ class Subject:
         return hasattr(kind, name)
 
     def inherits(self, *names: str) -> bool:
-        """Whether its class has these from `object`, as it then must keep doing."""
+        """Whether the object's class inherits these methods from `object`, which is then
+        guarded."""
         kind, guards = type(self.real), self.capture.guards
         if any(getattr(kind, name) is not getattr(object, name) for name in names):
             return False
@@ -72,7 +73,7 @@ class Subject:
         return True
 
     def from_class(self, kind: type, name: str) -> Any:
-        """A Python function of a class, or None."""
+        """The traced copy of a method of `kind`, or None if that is not a Python function."""
         found = getattr(kind, name, None)
         if type(found) is not FunctionType:
             return None
@@ -96,7 +97,8 @@ class Subject:
         return capture.value(getattr(real, name), f"getattr({self.variable}, {name!r})", label)
 
     def instance(self, args: Any, kwargs: Any) -> Any:
-        """A new object of this class. The guards make a blank one, and its attributes follow."""
+        """Traces a call of this class. At run time the guard code makes an empty instance, whose
+        attributes are stored after the kernels have run."""
         kind, guards = self.real, self.capture.guards
         is_plain = type(kind) in (type, abc.ABCMeta) and kind.__new__ is object.__new__
         initialise = self.from_class(kind, "__init__") if is_plain else None
@@ -109,7 +111,7 @@ class Subject:
 
 
 class Proxy:
-    """Its own `__dict__` holds the attributes that the traced code has assigned."""
+    """The proxy's own `__dict__` holds the attributes that the traced code has assigned."""
 
     __slots__ = ("__dict__", "_subject")
 
@@ -141,9 +143,8 @@ class Proxy:
         subject = subject_of(self)
         if isinstance(subject.real, type):
             return subject.instance(args, kwargs)
-        return (subject.from_class(type(subject.real), "__call__") or subject.refuse("calls"))(
-            self, *args, **kwargs
-        )
+        method = subject.from_class(type(subject.real), "__call__") or subject.refuse("calls")
+        return method(self, *args, **kwargs)
 
     def __bool__(self) -> bool:
         subject = subject_of(self)

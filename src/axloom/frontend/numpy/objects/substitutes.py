@@ -18,7 +18,6 @@ from axloom.frontend.numpy.arrays.number import Number, computed, example_of, si
 from axloom.frontend.numpy.arrays.tracer import Shaped, Tracer
 from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.bytecode import callee_around, loads_a_callee, next_attribute
-from axloom.frontend.numpy.objects.known import acts_on_errors
 from axloom.frontend.numpy.objects.proxy import Proxy, Super, subject_of
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.recognition import INTRINSICS
@@ -44,13 +43,11 @@ class Substitutes:
         replaced[INTRINSICS["kernel"]] = self._kernel
         replaced |= dict.fromkeys((copy.copy, copy.deepcopy), self._copy)
         for name, function in known.SUBSCRIPTED.items():
-            replaced[getattr(np, name)] = _Subscripted(
-                functools.partial(self._trace.call, function)
-            )
+            replaced[getattr(np, name)] = _Subscripted(functools.partial(trace.call, function))
         self._made: dict[int, Any] = {id(real): new for real, new in replaced.items()}
 
     def of(self, real: Any) -> Any:
-        """None for anything that is no library's fixed part."""
+        """The substitute for a function or module of a known library, or None for anything else."""
         if id(real) not in self._made:
             if known.needs_no_stand_in(real):
                 return real
@@ -68,7 +65,7 @@ class Substitutes:
         return self._made[id(real)]
 
     def if_called(self, value: Any, frame: FrameType) -> Any:
-        """A class keeps its identity, as in `dtype=float`, except where it is called by name."""
+        """Substitutes a class only where it is called by name. In `dtype=float` it stays itself."""
         if type(value) is np.ufunc and next_attribute(frame) == "reduce":
             return SimpleNamespace(reduce=functools.partial(self._reduce, value))
         if value is type and not loads_a_callee(frame):
@@ -87,7 +84,7 @@ class Substitutes:
         return {type: _type, super: _super, np.ndarray: self._ndarray}.get(value, value)
 
     def refuse_type(self) -> NoReturn:
-        """Whatever is given `type` may call it, and would see the stand-ins' own classes."""
+        """Code that is given `type` may call it, and would then see the stand-ins' own classes."""
         self._trace.give_up("it passes `type` around as a value", "Call it by name, as type(x).")
 
     def random_draw(self, real: Any, variable: str, label: str) -> Callable[..., Any]:
@@ -98,12 +95,7 @@ class Substitutes:
 
     def _on_numbers(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if (
-                function is int
-                and len(args) == 1
-                and type(args[0]) is Number
-                and args[0].__class__ is int
-            ):
+            if function is int and not kwargs and [type(example_of(arg)) for arg in args] == [int]:
                 return args[0]
             return function(*args, **kwargs) if kwargs else computed(self._trace, function, *args)
 
@@ -133,7 +125,7 @@ class Substitutes:
         return copy.copy(value)
 
     def _errstate(self, **settings: Any) -> Any:
-        if acts_on_errors(settings.values()):
+        if known.acts_on_errors(settings.values()):
             way_out = "Check the result with np.isfinite instead."
             self._trace.give_up("kernels do not report floating-point errors", way_out)
         return np.errstate(**settings)
@@ -148,7 +140,8 @@ class _Subscripted:
 
 
 class _FixedModule:
-    """A library that nobody rebinds, so that its functions need no guards."""
+    """A module such as `numpy`, whose functions are assumed never to be rebound, so need no
+    guards."""
 
     def __init__(self, substitutes: Substitutes, module: ModuleType) -> None:
         vars(self).update(_substitutes=substitutes, _module=module, __name__=module.__name__)
@@ -171,11 +164,9 @@ class _FixedModule:
 
 
 def _type(*args: Any) -> Any:
-    if len(args) == 1 and type(args[0]) is Proxy:
-        return subject_of(args[0]).kind()
-    return (
-        args[0].__class__ if len(args) == 1 and type(args[0]) in (Tracer, Number) else type(*args)
-    )
+    if len(args) != 1 or type(args[0]) not in (Proxy, Tracer, Number):
+        return type(*args)
+    return subject_of(args[0]).kind() if type(args[0]) is Proxy else args[0].__class__
 
 
 def _super(*args: Any) -> Super:
@@ -199,7 +190,7 @@ def _hasattr(value: Any, name: str) -> bool:
 
 
 def _getattr(value: Any, name: str, *default: Any) -> Any:
-    """A stand-in's own attributes are hidden."""
+    """`getattr`, but a stand-in shows only the attributes that the real value has."""
     if name == "__class__":
         return _type(value)
     if type(value) not in (Tracer, Number):
