@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from nest_interpreter import interpret_nest
 
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import parallel_loops
 from axloom.compiler.schedule.phases import kernels_of
 from axloom.frontend.kernels.scheduling import KernelSchedule

@@ -38,6 +38,22 @@ GATHER_INSTRUCTIONS = 12
 
 # ---- Inlining and loop passes --------------------------------------------------------------------
 
+VERSIONED_INSTRUCTIONS = 256
+"""Instructions in the largest tile that gets a second version for the interior of an array. In a
+larger one the masks matter little, and a copy is slow to compile. Estimate."""
+INTERIOR_SHARE_OF_ONE_TEST = 0.7
+"""The share of tiles in which a condition must have one outcome to be assumed. Estimate."""
+INTERIOR_SHARE = 0.4
+"""The share of tiles that the interior version must serve, to be worth its code. Estimate."""
+REPEATED_WORK_SHARE = 8
+"""Inlining may repeat a stage's work by up to one part in this many of its consumers'. Estimate."""
+FLOAT32_CHAIN_IN_SCHEDULES = 8192
+"""Terms that a float32 accumulator of a user's schedule may take before it is kept in float64,
+which bounds its rounding error. Estimate."""
+GRADIENT_WASTE = 4
+"""A loop kernel's gradient is a reduction, unless that visits this many times more points than a
+scatter would. Estimate."""
+
 
 # ---- Code generation for a CPU -------------------------------------------------------------------
 

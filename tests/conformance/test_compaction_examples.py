@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from nest_interpreter import interpret_nest
 
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.flat import flat_view, recover_flat_indices
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import For, If, LoopNest, Mark, Store, stores_in
 from axloom.compiler.loops.verify import verify_nest
 from axloom.ir.combiners import SUM

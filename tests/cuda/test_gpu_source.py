@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from gpu_harness import Gpu
 from gpu_suite import SIZES, kernel
+from nest_interpreter import interpret_nest
 from simulated_gpu import SMALL_GPU, KernelStopped
 from torch import randn
 from torch._subclasses import FakeTensorMode
@@ -20,7 +21,6 @@ from torch_harness import trace
 
 import axloom
 from axloom import pipeline
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.diagnosis.reproducer import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch import backend

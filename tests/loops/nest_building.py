@@ -4,10 +4,10 @@ import ctypes
 import textwrap
 
 import numpy as np
+from nest_interpreter import interpret_nest
 
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import For, Store
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_tails

@@ -15,10 +15,10 @@ from unittest import mock
 
 import numpy as np
 from nest_building import put, run_natively
+from nest_interpreter import interpret_nest
 
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.flat import flat_view, recover_flat_indices
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import (
     Barrier,
     For,
@@ -212,7 +212,7 @@ def assert_keeps(expected, actual, *nests):
 
 def values_over_other_garbage(nest):
     """A guard that tests unwritten memory hides the NaN, but may then go the other way."""
-    with mock.patch("axloom.compiler.loops.interpret._odd_value", lambda buffer: 1e9):
+    with mock.patch("nest_interpreter._odd_value", lambda buffer: 1e9):
         return values(nest)
 
 

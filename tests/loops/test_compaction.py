@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 from nest_building import checked_compaction, loop, put, tensors
+from nest_interpreter import interpret_nest
 
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.flat import flat_view
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import If, Let, LoopNest, Mark, Prefetch
 from axloom.compiler.loops.printer import format_nest
 from axloom.ir.combiners import SUM

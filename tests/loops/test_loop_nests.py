@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from nest_building import lines, loop, put
+from nest_interpreter import interpret_nest
 from numpy_harness import randn
 
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import Barrier, For, If, Let, LoopNest, Mark, Store, without_bindings
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.threads import for_cpu

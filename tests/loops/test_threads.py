@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from nest_building import checked_compaction, lines, loop, put, tensors
+from nest_interpreter import interpret_nest
 from numpy_harness import randn
 
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import Barrier, LoopNest, Mark
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.threads import for_cpu, synchronize_threads

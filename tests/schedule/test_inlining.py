@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from nest_interpreter import interpret_nest
 from schedule_harness import TARGET, schedule_of
 from scheduled_kernels import (
     assert_refused,
@@ -21,7 +22,6 @@ from scheduled_kernels import (
 
 import axloom
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.threads import synchronize_threads
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import users_schedule

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from nest_interpreter import interpret_nest
 from numpy_harness import NumpyHost, randn
 
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.interpret import interpret_nest
 from axloom.compiler.loops.ir import Mark, parallel_loops, without_bindings
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.verify import verify_nest

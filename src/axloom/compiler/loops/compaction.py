@@ -1,11 +1,15 @@
-"""Buffer compaction: each axis of a temporary keeps only the slices that are live at one time.
+"""Buffer compaction, after CINN's buffer-axis pass: each axis of a temporary keeps only the slices
+that are live at one time.
 
     for i:                              for i:
       for j: t[i, j] = f(i, j)    =>      for j: t[0, j] = f(i, j)
       for j: use(t[i, j])                 for j: use(t[0, j])
 
-`usage.py` proves which loops no value crosses. `shrinking.py` and `folding.py` say from that what
-an axis can be cut down to, and `liveness.py` which temporaries can share memory.
+A loop is *closed* for a buffer if no value passes from one of its iterations to another, which
+`dependences.py` proves. Iterations of a closed loop can reuse memory, and every load still sees the
+same store. So an axis that only closed loops index is *dropped*, as above. One whose indices share
+a part made of closed loops is *shrunk* to the range of the rest. One that is used through a moving
+window is *folded* into a ring buffer.
 """
 
 from __future__ import annotations
@@ -29,9 +33,8 @@ from axloom.compiler.loops.ir import (
     Mark,
     Prefetch,
     Statement,
-    blocks_of,
+    map_statements,
     rewritten,
-    with_blocks,
     without_bindings,
 )
 from axloom.ir.expr import Expr, Read, Tensor
@@ -49,26 +52,14 @@ from axloom.ir.rewrite import Rewriter
 
 
 def compact(nest: LoopNest) -> LoopNest:
-    """Drop, shrink and fold axes, and record the temporaries' lifetimes."""
+    """Drop, shrink and fold the axes of temporaries, and record their lifetimes."""
     nest, temporaries = _resized(nest, _fewest_slots)
-    return replace(nest, lifetimes=lifetimes_of(temporaries))
+    return replace(nest, lifetimes=_lifetimes(temporaries))
 
 
 def drop_axes(nest: LoopNest) -> LoopNest:
-    """The first step of `compact` alone: an axis that holds one live slice gets extent 1."""
+    """Only drop axes: one that holds a single live slice gets extent 1."""
     return _resized(nest, _one_slot_or_all)[0]
-
-
-def _one_slot_or_all(usage: Usage, axis: int) -> Slots:
-    return single_slice(usage, axis) or Slots(usage.buffer.shape[axis])
-
-
-def _fewest_slots(usage: Usage, axis: int) -> Slots:
-    best = _one_slot_or_all(usage, axis)
-    if best.extent != 1:
-        for slots in (live_part(usage, axis), *windows(usage, axis)):
-            best = slots if slots and slots.is_smaller(best) else best
-    return best
 
 
 def _resized(
@@ -88,18 +79,16 @@ def _resized(
 
     rewriter = Rewriter(replace=moved)
 
-    def visit(block: Block) -> Iterator[Statement]:
-        for statement in block:
-            # A prefetch names a later slice, which no longer has a place of its own.
-            if not (isinstance(statement, Prefetch) and statement.tensor.storage in changed):
-                inner = [tuple(visit(child)) for child in blocks_of(statement)]
-                yield with_blocks(rewritten(statement, rewriter), inner)
+    def change(statement: Statement) -> Statement | Block:
+        # A prefetch is of a later slice, which no longer has an address of its own.
+        is_stale = isinstance(statement, Prefetch) and statement.tensor in changed
+        return () if is_stale else rewritten(statement, rewriter)
 
     buffers = {old: changed[old].buffer if old in changed else old for old in nest.temporaries}
     smaller = replace(
         nest,
         temporaries=tuple(buffers.values()),
-        body=tuple(visit(nest.body)) if changed else nest.body,
+        body=map_statements(nest.body, change) if changed else nest.body,
         shared=frozenset(buffers[old] for old in nest.shared),
         lifetimes=(),
     )
@@ -108,7 +97,7 @@ def _resized(
 
 @dataclass(frozen=True)
 class Slots:
-    """What is kept of an axis: `extent` elements from `start`, or from anywhere if they wrap."""
+    """What is kept of an axis: `extent` elements from `start`, as a ring buffer if it `wraps`."""
 
     extent: Index
     start: Index = 0
@@ -118,14 +107,14 @@ class Slots:
         return (index - self.start) % self.extent if self.wraps else index - self.start
 
     def is_smaller(self, other: Slots) -> bool:
-        """A constant counts as smaller than a size that may grow past it."""
+        """A constant extent counts as smaller than a symbolic one that may exceed it."""
         saving = other.extent - self.extent
         can_save = not is_nonnegative(-saving)
         return can_save and (isinstance(self.extent, int) or is_nonnegative(saving))
 
 
 class Resized:
-    """A temporary with what is kept of each axis."""
+    """A temporary, and the smaller buffer that replaces it."""
 
     def __init__(self, usage: Usage, slots: Sequence[Slots]) -> None:
         self.usage, self._slots, old = usage, slots, usage.buffer
@@ -137,20 +126,26 @@ class Resized:
         return tuple(each.slot_of(index) for each, index in zip(self._slots, at))
 
 
-def single_slice(usage: Usage, axis: int) -> Slots | None:
-    """One slot, if all accesses have one index that stands still."""
+def _one_slot_or_all(usage: Usage, axis: int) -> Slots:
+    """Drop the axis, if every access has the same index and only closed loops move it."""
     origin = usage.origin(axis)
-    return Slots(1, origin) if all(index == origin for index in usage.indices(axis)) else None
+    is_single = all(index == origin for index in usage.indices(axis))
+    return Slots(1, origin) if is_single else Slots(usage.buffer.shape[axis])
 
 
-def live_part(usage: Usage, axis: int) -> Slots | None:
-    origin = usage.origin(axis)
-    span = None if origin == 0 else span_of(index - origin for index in usage.indices(axis))
-    return span and Slots(span.extent, origin + span.start)
+def _fewest_slots(usage: Usage, axis: int) -> Slots:
+    best, origin = _one_slot_or_all(usage, axis), usage.origin(axis)
+    if best.extent == 1:
+        return best
+    span = None if origin == 0 else _span(index - origin for index in usage.indices(axis))
+    shrunk = span and Slots(span.extent, origin + span.start)
+    for slots in (shrunk, *_folds(usage, axis, origin)):
+        best = slots if slots and slots.is_smaller(best) else best
+    return best
 
 
-def span_of(indices: Iterable[Index]) -> Slots | None:
-    """A range that holds every value that they can take."""
+def _span(indices: Iterable[Index]) -> Slots | None:
+    """A range that holds every value of `indices`, if their bounds are known."""
     lows, highs = [], []
     for index in dict.fromkeys(indices):
         low, high = bounds_of(index)
@@ -163,14 +158,15 @@ def span_of(indices: Iterable[Index]) -> Slots | None:
     return Slots(extent, start) if is_nonnegative(extent) else None
 
 
-def windows(usage: Usage, axis: int) -> Iterator[Slots]:
-    """One for each nest of loops, right inside the closed ones, that slides along `axis`."""
-    if any(_has_lanes(access, axis) for access in usage.accesses):
+def _folds(usage: Usage, axis: int, origin: Index) -> Iterator[Slots]:
+    """Ring buffers for `axis`: one for each nest of loops that moves a window along it, starting
+    just inside the closed loops."""
+    if any(variables_of(a.at[axis]) & a.scope.marked(Mark.VECTORIZE) for a in usage.accesses):
         return  # A vector that wrapped around would need a gather.
     for store in (access for access in usage.accesses if access.writes):
         loops: list[EnclosingLoop] = []
         strides: list[int] = []
-        for loop in store.place.in_turn[len(usage.closed) :]:
+        for loop in store.scope.in_turn[len(usage.closed) :]:
             stride = stride_along(store.at[axis], loop.var)
             if not (isinstance(stride, int) and stride and _can_slide(usage, loop)):
                 break
@@ -178,8 +174,7 @@ def windows(usage: Usage, axis: int) -> Iterator[Slots]:
             strides.append(stride)
             if not _moves_one_way(loops, strides):
                 break
-            origin = usage.origin(axis)
-            span = span_of(
+            span = _span(
                 access.at[axis] - origin - dot(_iteration(access, loops), strides)
                 for access in usage.accesses
             )
@@ -187,17 +182,14 @@ def windows(usage: Usage, axis: int) -> Iterator[Slots]:
                 yield Slots(span.extent, origin, wraps=True)
 
 
-def _has_lanes(access: Access, axis: int) -> bool:
-    return not variables_of(access.at[axis]).isdisjoint(access.place.marked(Mark.VECTORIZE))
-
-
 def _can_slide(usage: Usage, loop: EnclosingLoop) -> bool:
     runs_in_order = loop.mark is not Mark.PARALLEL and (not usage.is_shared or loop in usage.fenced)
-    return runs_in_order and any(a.reads and loop in a.place.loops for a in usage.accesses)
+    return runs_in_order and any(a.reads and loop in a.scope.loops for a in usage.accesses)
 
 
 def _moves_one_way(loops: Sequence[EnclosingLoop], strides: Sequence[int]) -> bool:
-    """Whether a step of each loop makes up for those inside it starting again."""
+    """Whether the window never moves back: each loop's stride covers the range of its inner
+    loops."""
     direction = 1 if strides[0] > 0 else -1
     covered: Index = 0
     for loop, stride in reversed(list(zip(loops, strides))):
@@ -208,8 +200,10 @@ def _moves_one_way(loops: Sequence[EnclosingLoop], strides: Sequence[int]) -> bo
 
 
 def _iteration(access: Access, loops: Sequence[EnclosingLoop]) -> Iterator[Index]:
+    """The iteration of each loop at `access`. One before a loop counts as its first iteration, and
+    one after it as its last."""
     for loop in loops:
-        if loop in access.place.loops:
+        if loop in access.scope.loops:
             yield loop.var
         else:
             yield 0 if access.step < loop.first else _last_iteration(loop)
@@ -219,46 +213,44 @@ def _last_iteration(loop: EnclosingLoop) -> Index:
     return maximum(loop.var.extent - 1, 0)
 
 
-def lifetimes_of(temporaries: Sequence[Resized]) -> tuple[Lifetime, ...]:
+def _lifetimes(temporaries: Sequence[Resized]) -> tuple[Lifetime, ...]:
     local = [each for each in temporaries if not each.usage.is_shared]
-    lifetimes: dict[Resized, Lifetime] = {}  # Each under the latest of its buffers.
+    lifetimes: dict[Resized, Lifetime] = {}  # Keyed by the latest buffer to use the memory.
     for new in sorted(local, key=lambda each: each.usage.accesses[0].step):
-        lifetime = _own_lifetime(new)
+        spans = [_steps_around(access, new.usage) for access in new.usage.accesses]
+        buffers: tuple[Tensor, ...] = (new.buffer,)
+        first = spans[0][0]
         if old := next((each for each in lifetimes if _can_overwrite(new, each)), None):
             before = lifetimes.pop(old)
-            lifetime = Lifetime((*before.buffers, new.buffer), before.first, lifetime.last)
-        lifetimes[new] = lifetime
+            buffers, first = (*before.buffers, new.buffer), before.first
+        lifetimes[new] = Lifetime(buffers, first, spans[-1][-1])
     return tuple(lifetimes.values())
 
 
-def _own_lifetime(temporary: Resized) -> Lifetime:
-    spans = [_steps_around(access, temporary.usage) for access in temporary.usage.accesses]
-    return Lifetime((temporary.buffer,), spans[0][0], spans[-1][-1])
-
-
 def _steps_around(access: Access, usage: Usage) -> range:
-    """Those of the outermost loop around `access` that is not closed, or else its own."""
-    for loop in access.place.loops:
-        if loop.var not in usage.still:
+    """The steps of the outermost loop around `access` that is not closed, or else its own step."""
+    for loop in access.scope.loops:
+        if loop.var not in usage.fixed:
             return range(loop.first, loop.last + 1)
     return range(access.step, access.step + 1)
 
 
 def _can_overwrite(new: Resized, old: Resized) -> bool:
+    """Whether `new` can take over the memory of `old`, as in a last use `new[j] = f(old[j])`."""
     store, *later = new.usage.accesses
     if (
         store.reads
         or old.usage.accesses[-1].step != store.step
         or (old.buffer.shape, old.buffer.dtype) != (new.buffer.shape, new.buffer.dtype)
-        or old.usage.still != new.usage.still
+        or old.usage.fixed != new.usage.fixed
     ):
         return False
     steps, store = _steps_around(store, new.usage), replace(store, at=new.position(store.at))
-    each_element_once = equal_variables(store, store, new.usage.still).issuperset(
-        loop.var for loop in store.place.loops
+    each_element_once = equal_variables(store, store, new.usage.fixed).issuperset(
+        loop.var for loop in store.scope.loops
     )
     # A thread that comes back to an iteration of a parallel loop runs its statements again.
-    may_be_repeated = not store.place.marked(Mark.PARALLEL) <= new.usage.still
+    may_be_repeated = not store.scope.marked(Mark.PARALLEL) <= new.usage.fixed
     return (
         each_element_once
         and not may_be_repeated

@@ -1,4 +1,7 @@
-"""What is proved about two accesses, at times when they touch the same element."""
+"""Dependence analysis: what can be proved about two accesses whenever they touch the same element.
+
+Statements are numbered in program order, and a statement's number is its *step*.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,10 @@ from axloom.compiler.loops.ir import (
     If,
     LoopNest,
     Mark,
-    Statement,
     Store,
     loads_of,
 )
-from axloom.ir.expr import Guard, Guards, Tensor, lookups_in
+from axloom.ir.expr import Guard, Guards, Read, Tensor, lookups_in
 from axloom.ir.index import (
     Atom,
     Index,
@@ -34,32 +36,38 @@ from axloom.ir.index import (
 )
 from axloom.ir.verify import require
 
-_AT_ONCE = (Mark.VECTORIZE, Mark.THREAD, Mark.BLOCK)
+_CONCURRENT = (Mark.VECTORIZE, Mark.THREAD, Mark.BLOCK)
 
 
 @dataclass(eq=False)
 class EnclosingLoop:
-    """One place where a loop stands: a variable, and even a statement, can serve in several."""
+    """One occurrence of a loop. The same variable, and even the same `For`, can occur several
+    times."""
 
     var: Var
     mark: Mark | None
     first: int
     last: int = 0
-    """The steps that it spans."""
+    """The loop spans the steps from `first` to `last`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
+    """The loops and conditions around a statement, outermost first."""
+
     loops: tuple[EnclosingLoop, ...] = ()
     guards: Guards = ()
 
     @cached_property
-    def in_turn(self) -> tuple[EnclosingLoop, ...]:
-        """The loops whose iterations a thread takes one after another."""
-        return tuple(loop for loop in self.loops if loop.mark not in _AT_ONCE)
+    def serial(self) -> tuple[EnclosingLoop, ...]:
+        """The loops whose iterations one thread runs one after another."""
+        return tuple(loop for loop in self.loops if loop.mark not in _CONCURRENT)
 
     def marked(self, *marks: Mark) -> set[Var]:
         return {loop.var for loop in self.loops if loop.mark in marks}
+
+    def inside(self, loop: EnclosingLoop) -> Scope:
+        return Scope((*self.loops, loop), self.guards)
 
     def under(self, conditions: tuple[Index, ...]) -> Scope:
         return Scope(self.loops, (*self.guards, *(Guard((each,)) for each in conditions)))
@@ -67,10 +75,10 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """A combiner's target both reads and writes."""
+    """A load or a store. The target of a combiner both reads and writes."""
 
     at: tuple[Index, ...]
-    place: Scope
+    scope: Scope
     step: int
     reads: bool
     writes: bool
@@ -79,59 +87,51 @@ class Access:
 class AccessTable:
     def __init__(self, body: Block) -> None:
         self.accesses: dict[Tensor, list[Access]] = defaultdict(list)
-        """In the order of their steps. A prefetch is not among them, as it observes nothing."""
+        """In program order. Prefetches are left out, since they observe nothing."""
         self.barriers: dict[int, Scope] = {}
         self._step = -1
-        self._visit_all(body, Scope())
+        self._visit(body, Scope())
         is_flat = any(isinstance(tensor, FlatView) for tensor in self.accesses)
         require(not is_flat, "flat indices must be recovered before accesses are compared")
 
-    def _visit_all(self, block: Block, place: Scope) -> None:
+    def _visit(self, block: Block, outside: Scope) -> None:
         for statement in block:
-            self._step += 1
-            self._visit(statement, place)
+            self._step, scope = self._step + 1, outside
+            if isinstance(statement, For) and statement.mark is Mark.COMBINE:
+                self._visit_combination(statement, scope)
+                continue
+            if isinstance(statement, For):
+                scope = scope.inside(EnclosingLoop(statement.var, statement.mark, self._step))
+            self._add(loads_of(statement), scope, reads=True, writes=False)
+            if isinstance(statement, Store):
+                self._add(statement.targets, scope, statement.combiner is not None, writes=True)
+            elif isinstance(statement, Barrier):
+                self.barriers[self._step] = scope
+            elif isinstance(statement, For):
+                self._visit(statement.body, scope.under(statement.conditions))
+                scope.loops[-1].last = self._step
+            elif isinstance(statement, If):
+                self._visit(statement.then, scope.under(statement.conditions))
+                fails = Guard(statement.conditions, holds=False)
+                self._visit(statement.otherwise, Scope(scope.loops, (*scope.guards, fails)))
 
-    def _visit(self, statement: Statement, place: Scope) -> None:
-        if isinstance(statement, For) and statement.mark is Mark.COMBINE:
-            self._visit_combination(statement, place)
-            return
-        if isinstance(statement, For):
-            place = Scope(
-                (*place.loops, EnclosingLoop(statement.var, statement.mark, self._step)),
-                place.guards,
-            )
-        for load in loads_of(statement):
-            self.accesses[load.tensor].append(Access(load.at, place, self._step, True, False))
-        if isinstance(statement, Store):
-            for target in statement.targets:
-                access = Access(target.at, place, self._step, statement.combiner is not None, True)
-                self.accesses[target.tensor].append(access)
-        elif isinstance(statement, Barrier):
-            self.barriers[self._step] = place
-        elif isinstance(statement, For):
-            self._visit_all(statement.body, place.under(statement.conditions))
-            place.loops[-1].last = self._step
-        elif isinstance(statement, If):
-            self._visit_all(statement.then, place.under(statement.conditions))
-            fails = Guard(statement.conditions, holds=False)
-            self._visit_all(statement.otherwise, Scope(place.loops, (*place.guards, fails)))
-
-    def _visit_combination(self, loop: For, place: Scope) -> None:
+    def _visit_combination(self, loop: For, scope: Scope) -> None:
         """Each thread loads its own term, and every one of them stores the result."""
         (store,) = loop.body
         assert isinstance(store, Store)
         threads = EnclosingLoop(loop.var, Mark.THREAD, self._step, self._step + 1)
-        inside = Scope((*place.loops, threads), place.guards).under(loop.conditions)
         self._step += 1
-        for load in store.loads:
-            self.accesses[load.tensor].append(Access(load.at, inside, self._step, True, False))
-        for target in store.targets:
-            self.accesses[target.tensor].append(Access(target.at, place, self._step, True, True))
+        self._add(store.loads, scope.inside(threads).under(loop.conditions), True, writes=False)
+        self._add(store.targets, scope, reads=True, writes=True)
+
+    def _add(self, elements: Iterable[Read], scope: Scope, reads: bool, writes: bool) -> None:
+        for each in elements:
+            self.accesses[each.tensor].append(Access(each.at, scope, self._step, reads, writes))
 
 
 def common_loops(accesses: Sequence[Access]) -> tuple[EnclosingLoop, ...]:
-    """The loops, taken in turn, that stand around them all."""
-    first, *others = (access.place.in_turn for access in accesses)
+    """The serial loops that enclose all of `accesses`."""
+    first, *others = (access.scope.serial for access in accesses)
     return tuple(loop for loop in first if all(loop in other for other in others))
 
 
@@ -140,7 +140,8 @@ def reads_memory(indices: Iterable[Index]) -> bool:
 
 
 def equal_variables(first: Access, second: Access, given: Collection[Var] = ()) -> set[Var]:
-    """Those that have one value at both accesses, if `given` do.
+    """The variables that must be equal at both accesses for them to touch one element, assuming
+    that those `given` are equal.
 
     `t[i]` and `t[i]` agree on `i`. `t[8*o + a]` and `t[8*o + b]` agree on `o` if a, b < 8.
     """
@@ -162,11 +163,11 @@ def equal_variables(first: Access, second: Access, given: Collection[Var] = ()) 
 def is_stored_anew(
     store: Access, load: Access, equal: Collection[Var], also: Collection[Var] = ()
 ) -> bool:
-    """Whether each element that `store` ever gives `load` is stored again before `load`, in the
-    same iteration of the loops that the two share and of `also`.
+    """Whether every element that `load` gets from `store` is stored again before the load, in the
+    same iteration of the loops around both and of the loops `also`.
 
-    It is, if moving the store into the load's iteration changes neither the element nor whether
-    the store runs. `equal` are the variables that need not move.
+    That holds if moving the store into the load's iteration changes neither its element nor its
+    guards. The variables in `equal` are known to agree already.
     """
     moved = {loop.var for loop in common_loops([store, load])}.union(also).difference(equal)
     as_at_load = moved.union(equal)
@@ -179,7 +180,7 @@ def is_stored_anew(
     return (
         store.step < load.step
         and all(is_unaffected((own,), own == other) for own, other in zip(store.at, load.at))
-        and all(is_unaffected(g.conditions, g in load.place.guards) for g in store.place.guards)
+        and all(is_unaffected(g.conditions, g in load.scope.guards) for g in store.scope.guards)
     )
 
 
@@ -188,7 +189,8 @@ def _is_known(atom: Atom, equal: set[Atom]) -> bool:
 
 
 def _is_leading_digit(atom: Atom, left: Index, right: Index, equal: set[Atom]) -> bool:
-    """Whether one step of `atom` moves both indices further than all else can make up for."""
+    """Whether `left == right` forces `atom` to be equal on both sides, because one step of it moves
+    the index further than all the unknown terms together can."""
     known, steps = [], []
     for monomial, coefficient in terms_of(left):
         if all(_is_known(factor, equal) for factor in monomial):
@@ -206,6 +208,8 @@ def _is_leading_digit(atom: Atom, left: Index, right: Index, equal: set[Atom]) -
 
 @dataclass(frozen=True, eq=False)
 class Usage:
+    """All the accesses to one temporary, and what follows from them."""
+
     buffer: Tensor
     accesses: Sequence[Access]
     is_shared: bool
@@ -213,7 +217,7 @@ class Usage:
 
     @cached_property
     def closed(self) -> tuple[EnclosingLoop, ...]:
-        """Outermost first."""
+        """The loops around all accesses that carry no value between iterations, outermost first."""
         loops = self.fenced if self.is_shared else common_loops(self.accesses)
         stores = [access for access in self.accesses if not access.reads]
         loads = [access for access in self.accesses if access.reads]
@@ -226,48 +230,49 @@ class Usage:
 
     @cached_property
     def fenced(self) -> tuple[EnclosingLoop, ...]:
-        """The loops in which a barrier parts one iteration's accesses from the next one's."""
+        """The loops in which a barrier separates one iteration's accesses from the next one's."""
         first, last = self.accesses[0].step, self.accesses[-1].step
         fences = [
-            place.in_turn
-            for step, place in self.barriers.items()
-            if not first < step < last and all(_encloses(place, a.place) for a in self.accesses)
+            scope.serial
+            for step, scope in self.barriers.items()
+            if not first < step < last and all(_encloses(scope, a.scope) for a in self.accesses)
         ]
         return max(fences, key=len, default=())
 
     @cached_property
-    def still(self) -> frozenset[Var]:
-        """The variables that do not change while one copy of the buffer holds a value."""
+    def fixed(self) -> frozenset[Var]:
+        """The variables that do not change while one copy of the buffer holds a live value."""
         return self._owners.union(loop.var for loop in self.closed)
 
     @cached_property
     def _owners(self) -> frozenset[Var]:
-        """The loops each of whose iterations has a copy to itself."""
+        """The GPU loops in which each iteration has its own copy of the buffer."""
         marks = (Mark.BLOCK,) if self.is_shared else (Mark.BLOCK, Mark.THREAD)
-        return frozenset(set.intersection(*(a.place.marked(*marks) for a in self.accesses)))
+        return frozenset(set.intersection(*(a.scope.marked(*marks) for a in self.accesses)))
 
     def indices(self, axis: int) -> list[Index]:
         return [access.at[axis] for access in self.accesses]
 
     def origin(self, axis: int) -> Index:
-        """The terms that every index of `axis` has, and that stand still."""
+        """The sum of the terms that every index of `axis` has, and that use only fixed
+        variables."""
         first, *others = map(terms_of, self.indices(axis))
         return from_terms(
             term
             for term in first
             if all(term in other for other in others)
-            and all(atom.variables <= self.still for atom in term[0])
+            and all(atom.variables <= self.fixed for atom in term[0])
             and not reads_memory(term[0])
         )
 
 
 def usages_of(nest: LoopNest) -> list[Usage]:
-    """Of the temporaries that are used at all."""
-    survey = AccessTable(nest.body)
+    """One for each temporary that the nest accesses."""
+    table = AccessTable(nest.body)
     return [
-        Usage(buffer, survey.accesses[buffer], buffer in nest.shared, survey.barriers)
+        Usage(buffer, table.accesses[buffer], buffer in nest.shared, table.barriers)
         for buffer in nest.temporaries
-        if buffer in survey.accesses
+        if buffer in table.accesses
     ]
 
 

@@ -1,4 +1,5 @@
-"""The loop IR. Its values are the graph's scalar expressions, and its buffers are tensors."""
+"""The loop IR: a tree of loops, branches and stores. Its values are the graph's scalar expressions,
+and its buffers are tensors."""
 
 from __future__ import annotations
 
@@ -15,38 +16,40 @@ from axloom.ir.rewrite import Rewriter, substitute
 
 
 class Mark(enum.Enum):
+    """How a loop runs. A loop without a mark is serial."""
+
     PARALLEL = "parallel"
-    """Threads share the iterations of all the parallel loops, which are the outermost. A
-    statement between two of them is run by every thread that needs it."""
+    """A CPU's threads share the iterations of all the parallel loops, which must be the outermost.
+    A statement between two parallel loops is run by every thread that needs it."""
     VECTORIZE = "vectorize"
     UNROLL = "unroll"
     GROUP = "group"
     """Reductions that run as one batch. A CPU unrolls them."""
     BLOCK = "block"
     THREAD = "thread"
-    """A GPU's two levels. Thread loops side by side, with one variable, are the same threads."""
+    """A GPU's blocks and threads. Sibling thread loops with one variable are the same threads."""
     COMBINE = "combine"
-    """A reduction's loop over such threads. Each gives its own term, and gets the whole result."""
+    """A reduction across a GPU's threads. Each supplies one term, and receives the total."""
 
 
 TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
-"""Loops that are written out as straight-line code."""
+"""Loops that are emitted as straight-line code. A nest of such loops is a *tile*."""
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """`targets = values`; or, with a combiner, the values are folded into the targets, which is
-    atomic among the threads of a GPU."""
+    """`targets = values`. With a combiner, the values are folded into the targets instead,
+    atomically among the threads of a GPU."""
 
     targets: tuple[Read, ...]
     values: tuple[Expr, ...]
     combiner: Combiner | None = None
     padded: bool = False
-    """Vector lanes that are switched off would only land in padding, so need no mask."""
+    """Whether masked-off vector lanes would only write padding, so that no mask is needed."""
 
     @property
     def masked(self) -> tuple[Expr, Expr] | None:
-        """(mask, value) of `t = select(mask, value, t)`, which must not touch `t` elsewhere."""
+        """(mask, value), if this is `t = select(mask, value, t)`: a store under a mask."""
         is_plain = len(self.targets) == 1 and not self.combiner
         return masked_parts(self.values[0], self.targets[0]) if is_plain else None
 
@@ -70,9 +73,9 @@ class For:
     body: Block
     mark: Mark | None = None
     conditions: tuple[Index, ...] = ()
-    """Iterations run only where each is >= 0. These guard uneven splits."""
+    """An iteration runs only if every condition is >= 0. These guard uneven splits."""
     label: str = ""
-    """What the user calls the loop here, if not by its variable's name."""
+    """The name to print for the loop, if not its variable's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +104,11 @@ Block: TypeAlias = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class Lifetime:
-    """When some memory is in use. The numbers mean nothing but their order."""
+    """The range of statements during which some memory is in use. Only the numbers' order
+    matters."""
 
     buffers: tuple[Tensor, ...]
-    """Of one shape and dtype. Each overwrites the one before it in place."""
+    """These have one shape and dtype, and each overwrites the one before it in place."""
     first: int
     last: int
 
@@ -118,12 +122,13 @@ class LoopNest:
     outputs: tuple[Tensor, ...]
     symbols: tuple[Symbol, ...]
     temporaries: tuple[Tensor, ...]
-    """Each thread has its own, unless they are `shared`."""
+    """Each thread has its own copy, except of those that are `shared`."""
     body: Block
     shared: frozenset[Tensor] = frozenset()
     """The temporaries of which a GPU block has one copy, for all its threads."""
     lifetimes: tuple[Lifetime, ...] = ()
-    """Those that do not overlap can share memory. A temporary that has none keeps its own."""
+    """Temporaries whose lifetimes do not overlap can share memory. One without a lifetime
+    cannot."""
 
 
 def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
@@ -142,13 +147,14 @@ def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:
-    if isinstance(statement, For | Let):
+    if isinstance(statement, (For, Let)):
         return (statement.body,)
     return (statement.then, statement.otherwise) if isinstance(statement, If) else ()
 
 
 def loads_of(statement: Statement) -> list[Read]:
-    """What it reads itself, in values, indices and conditions, but not the statements in it."""
+    """The reads in a statement's own values, indices and conditions, excluding nested
+    statements."""
     if isinstance(statement, Store):
         return statement.loads
     indices = statement.conditions if isinstance(statement, For | If) else ()
@@ -157,11 +163,12 @@ def loads_of(statement: Statement) -> list[Read]:
 
 
 def statements_in(block: Sequence[Statement]) -> Iterator[Statement]:
-    """Every statement, outer ones first."""
-    for statement in block:
-        yield statement
-        for inner in blocks_of(statement):
-            yield from statements_in(inner)
+    """Every statement in program order, a loop before its body."""
+    waiting = [*reversed(block)]
+    while waiting:
+        yield (statement := waiting.pop())
+        for inner in reversed(blocks_of(statement)):
+            waiting += reversed(inner)
 
 
 def stores_in(block: Sequence[Statement]) -> Iterator[Store]:
@@ -173,7 +180,7 @@ def loops_marked(block: Sequence[Statement], *marks: Mark) -> list[For]:
 
 
 def is_collective(block: Sequence[Statement]) -> bool:
-    """Whether all the threads of a GPU's block must come to it together."""
+    """Whether all the threads of a GPU's block must reach `block` together."""
     return has_barrier(block) or bool(loops_marked(block, Mark.COMBINE))
 
 
@@ -187,21 +194,22 @@ def has_barrier(block: Sequence[Statement]) -> bool:
 
 def with_blocks(statement: Statement, blocks: Sequence[Block]) -> Statement:
     """`statement` around other `blocks`, which stand in the order of `blocks_of`."""
-    if isinstance(statement, For | Let):
+    if isinstance(statement, (For, Let)):
         return statement if blocks[0] == statement.body else replace(statement, body=blocks[0])
     return If(statement.conditions, *blocks) if isinstance(statement, If) else statement
 
 
-def map_statements(block: Block, change: Callable[[Statement], Statement]) -> Block:
-    """Apply `change` to every statement, inner ones first."""
-    return tuple(
-        change(with_blocks(s, [map_statements(child, change) for child in blocks_of(s)]))
-        for s in block
-    )
+def map_statements(block: Block, change: Callable[[Statement], Statement | Block]) -> Block:
+    """Replace each statement, inner ones first, by the statement or block that `change` gives."""
+    statements: list[Statement] = []
+    for old in block:
+        new = change(with_blocks(old, [map_statements(child, change) for child in blocks_of(old)]))
+        statements += new if isinstance(new, tuple) else [new]
+    return tuple(statements)
 
 
 def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
-    """With `rewriter` applied to its own values and indices, but not to the statements in it."""
+    """`statement` with its own values and indices rewritten, but not its nested statements."""
     if isinstance(statement, Store):
         targets = cast(tuple[Read, ...], tuple(map(rewriter, statement.targets)))
         values = tuple(map(rewriter, statement.values))

@@ -26,7 +26,7 @@ def format_nest(nest: LoopNest) -> str:
 
 
 class _ScopedPrinter(Printer):
-    """A variable has its name only inside its loop or binding."""
+    """Frees a variable's name when its loop or binding ends, so that sibling loops can reuse it."""
 
     def name(self, named: Tensor | Var | Symbol) -> str:
         return self._names.get(named) or self.introduce(named, named.name)

@@ -1,9 +1,14 @@
-"""Give the thread loops of all stages the variables of the block's own two dimensions.
+"""The passes that give block and thread loops their meaning, on a GPU and on a CPU.
 
-    thread ji < 32: t[ji] = ...          thread x < 32: t[x] = ...
-    thread ri < 32: use(t[ri])     =>    thread x < 32: use(t[x])
+    thread ji < 32: t[ji] = ...               shared t
+    thread ri < 32: use(t[31 - ri])     =>    thread x < 32: t[x] = ...
+                                              barrier
+                                              thread x < 32: use(t[31 - x])
 
-That shows which values stay with one thread.
+`bind_threads` gives the thread loops of all stages the same variables, which shows the values that
+stay with one thread. `synchronize_threads` puts every other temporary in shared memory, and adds a
+barrier between any two accesses that could race. That keeps the result of running the loops in
+order.
 """
 
 from __future__ import annotations
@@ -30,6 +35,7 @@ from axloom.compiler.loops.ir import (
     blocks_of,
     has_barrier,
     loops_marked,
+    map_statements,
     rewritten,
     statements_in,
     stores_in,
@@ -44,10 +50,13 @@ from axloom.ir.verify import require
 
 @dataclass(frozen=True)
 class Threads:
+    """The two dimensions of a block of threads."""
+
     y: Var
     x: Var
-    """Consecutive threads differ in this one."""
+    """Consecutive threads differ in `x`."""
     of_loop: Mapping[Var, Var]
+    """For each thread loop of a schedule, the dimension that it runs over."""
 
     @staticmethod
     def of(y: tuple[int, frozenset[Var]], x: tuple[int, frozenset[Var]]) -> Threads:
@@ -85,7 +94,7 @@ _Touch: TypeAlias = tuple[Tensor, Access]
 
 
 def synchronize_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNest:
-    """Raises InvalidIRError where no barrier would do, as when one block needs another's values."""
+    """Raises InvalidIRError if no barrier would help, as when a block needs another's values."""
     outputs = nest.outputs if outputs_may_race else ()
     nest = without_bindings(nest)
     accesses = AccessTable(nest.body).accesses
@@ -95,7 +104,7 @@ def synchronize_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNe
     shared = nest.shared.union(
         buffer for buffer in nest.temporaries if _passes_between(accesses[buffer], Mark.THREAD)
     )
-    for store in stores_in(nest.body):  # The parts of one state are folded by one thread.
+    for store in stores_in(nest.body):  # One thread folds all the parts of a tuple's state.
         state = {target.tensor for target in store.targets}.intersection(nest.temporaries)
         shared |= state if state & shared else set()
     crossing = [t for t in nest.temporaries if _passes_between(accesses[t], Mark.BLOCK)]
@@ -111,50 +120,48 @@ def synchronize_threads(nest: LoopNest, outputs_may_race: bool = True) -> LoopNe
             not any(_may_race(*pair, threads) for pair in pairs_in_a_step),
             f"several threads would use one element of {buffer.name} while one writes it",
         )
-    body, _ = _Fencing(common, threads, shared).block(nest.body, 0)
+    body, _ = _BarrierInserter(common, threads, shared).block(nest.body, 0)
     return replace(nest, body=body, shared=shared)
 
 
 def _passes_between(accesses: Sequence[Access], mark: Mark) -> bool:
-    """Whether, with a copy for each iteration of the loops so marked, a load could miss a store.
-
-    A store outside such a loop is made in every copy.
-    """
+    """Whether a load could miss a store, if each iteration of the loops with `mark` had its own
+    copy of the buffer. A store outside those loops goes to every copy."""
     stores = [access for access in accesses if not access.reads]
 
-    def starts_its_own(load: Access, axis: Var) -> bool:
+    def stores_its_own(load: Access, axis: Var) -> bool:
         return all(
-            axis in store.place.marked(mark)
+            axis in store.scope.marked(mark)
             and is_stored_anew(store, load, equal_variables(store, load), also=[axis])
             for store in stores
         )
 
     return any(
-        axis not in load.place.marked(mark)
-        or not (axis in equal_variables(write, load) or starts_its_own(load, axis))
+        axis not in load.scope.marked(mark)
+        or not (axis in equal_variables(write, load) or stores_its_own(load, axis))
         for write, load in itertools.product(accesses, repeat=2)
         if write.writes and load.reads
-        for axis in write.place.marked(mark)
+        for axis in write.scope.marked(mark)
     )
 
 
 def _may_race(first: Access, second: Access, axes: Collection[Var]) -> bool:
-    """Whether different iterations of `axes` can touch one element of a buffer that they share.
-
-    Outside such a loop all of them read, but only the first writes.
-    """
+    """Whether different iterations of `axes` can touch one element of a buffer, one of them
+    writing. Outside a block or thread loop, all its iterations read but only the first writes."""
     are_updates = all(access.reads and access.writes for access in (first, second))
     if not (first.writes or second.writes) or (are_updates and first.step == second.step):
         return False
-    around, other = (access.place.marked(Mark.BLOCK, Mark.THREAD) for access in (first, second))
-    by_one = equal_variables(first, second) & around & other
-    by_one.update(a for a in axes if all(Guard((-a,)) in x.place.guards for x in (first, second)))
+    around, other = (access.scope.marked(Mark.BLOCK, Mark.THREAD) for access in (first, second))
+    same_thread = equal_variables(first, second) & around & other
+    same_thread.update(
+        a for a in axes if all(Guard((-a,)) in x.scope.guards for x in (first, second))
+    )
     if first.step == second.step or (first.writes and second.writes):
-        by_one |= set(axes) - around - other
-    return not by_one.issuperset(axes)
+        same_thread |= set(axes) - around - other
+    return not same_thread.issuperset(axes)
 
 
-class _Fencing:
+class _BarrierInserter:
     def __init__(
         self,
         accesses: Mapping[Tensor, Sequence[Access]],
@@ -164,12 +171,13 @@ class _Fencing:
         self._accesses, self._threads = accesses, threads
         around = (common_loops(each) for buffer, each in accesses.items() if buffer in shared)
         self._reusing = {loops[-1].first for loops in around if loops}
-        """The loops whose iterations compaction can overlay, if a barrier parts them."""
+        """The loops whose iterations can reuse a shared buffer, given a barrier between them."""
 
     def block(
         self, block: Block, step: int, pending: Sequence[_Touch] = ()
     ) -> tuple[Block, list[_Touch]]:
-        """With its barriers, and the accesses that may follow the last of them."""
+        """`block` with barriers, and the accesses that may run after its last barrier. `pending`
+        are the earlier accesses that no barrier has followed yet."""
         statements: list[Statement] = []
         pending = list(pending)
         for statement in block:
@@ -225,17 +233,15 @@ _ON_A_CPU = {Mark.GROUP: Mark.UNROLL, Mark.BLOCK: None, Mark.THREAD: None}
 
 
 def for_cpu(nest: LoopNest) -> LoopNest:
-    """It must run before compaction, which counts on each thread having its own temporaries."""
-    return replace(nest, body=_block(nest.body), shared=frozenset())
+    """Make block and thread loops serial, and unroll groups. This must precede compaction, which
+    assumes that each iteration of a thread loop has its own temporaries."""
 
+    def change(loop: Statement) -> Statement | Block:
+        if not isinstance(loop, For) or loop.mark not in _ON_A_CPU:
+            return () if isinstance(loop, Barrier) else loop
+        return replace(loop, mark=_ON_A_CPU[loop.mark])
 
-def _block(block: Block) -> Block:
-    return tuple(_statement(each) for each in block if not isinstance(each, Barrier))
-
-
-def _statement(statement: Statement) -> Statement:
-    if isinstance(statement, For) and statement.mark in _ON_A_CPU:
-        waits = statement.mark is Mark.THREAD and has_barrier(statement.body)
-        require(not waits, f"the threads {statement.var} wait for each other, so cannot take turns")
-        statement = replace(statement, mark=_ON_A_CPU[statement.mark])
-    return with_blocks(statement, [_block(child) for child in blocks_of(statement)])
+    for loop in loops_marked(nest.body, Mark.THREAD):
+        problem = f"the threads {loop.var} wait for each other, so cannot take turns"
+        require(not has_barrier(loop.body), problem)
+    return replace(nest, body=map_statements(nest.body, change), shared=frozenset())

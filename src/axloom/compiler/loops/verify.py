@@ -1,4 +1,4 @@
-"""The rules that every loop nest keeps."""
+"""The verifier of loop nests."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from axloom.ir.verify import require
 
 
 def verify_nest(nest: LoopNest) -> None:
-    """A name that is used outside its binding shows as a loop that the statement is not in."""
+    """Raises InvalidIRError. A name used outside its binding is reported as a stray loop."""
     nest = without_bindings(nest)
     require(nest.shared <= set(nest.temporaries), "only temporaries can be shared")
     parallel = {loop.var for loop in parallel_loops(nest.body)}

@@ -1,10 +1,14 @@
-"""Give full tiles a version of their own, free of the masks and guards that the last one needs.
+"""Loop versioning: the usual tile gets a copy of its code without the masks that a few tiles need.
+
+`separate_tails` does so for the guards of uneven splits. Where the size is a constant, the last
+tile's length is too:
 
     for o < 13:                              for o < 13:
       vectorize i < 8 if 8*o + i < 100   =>    if 8*o + 7 < 100: vectorize i < 8
                                                else:             vectorize i < 8 if i < 4
 
-Where the size is a constant, so is what remains for the last tile, as here.
+`separate_interiors` does so for choices by position, such as the padding at an image's border. Both
+are exact: a copy omits only conditions that its branch has decided for the whole tile.
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from axloom import costs
 from axloom.compiler.loops.ir import (
     TILE_MARKS,
     Block,
@@ -27,7 +32,9 @@ from axloom.compiler.loops.ir import (
     blocks_of,
     map_statements,
     parallel_loops,
+    statements_in,
     stores_in,
+    with_blocks,
 )
 from axloom.ir.expr import Expr, When, lookups_in, walk, when
 from axloom.ir.index import (
@@ -47,10 +54,10 @@ from axloom.ir.work import instructions
 
 
 def separate_tails(nest: LoopNest) -> LoopNest:
-    return replace(nest, body=_visit(nest.body, (), frozenset()))
+    return replace(nest, body=_with_tails(nest.body, (), frozenset()))
 
 
-def _visit(block: Block, outer: tuple[For, ...], tested: frozenset[Index]) -> Block:
+def _with_tails(block: Block, outer: tuple[For, ...], tested: frozenset[Index]) -> Block:
     statements: list[Statement] = []
     for statement in block:
         if isinstance(statement, For) and statement.mark not in TILE_MARKS:
@@ -58,130 +65,119 @@ def _visit(block: Block, outer: tuple[For, ...], tested: frozenset[Index]) -> Bl
             body = statement.body
             # The parallel loops must stay one nest, so only what precedes them is versioned.
             cut = len(body) - 1 if parallel_loops(body) else len(body)
-            body = _versions(body[:cut], around, tested) + _visit(body[cut:], around, tested)
+            body = _versions(body[:cut], around, tested) + _with_tails(body[cut:], around, tested)
             statement = replace(statement, body=body)
         statements.append(statement)
     return tuple(statements)
 
 
 def _versions(block: Block, around: tuple[For, ...], tested: frozenset[Index]) -> Block:
-    """Branch on the conditions that the loops `around` decide, unless an outer branch has."""
+    """Branch on the tile conditions that depend only on the loops `around`, unless already
+    `tested`."""
     known = {loop.var for loop in around}
-    rooms: dict[Index, dict[Index, int]] = {}
-    for condition, room, span in _tile_conditions(block, ()):
-        if variables_of(room) and variables_of(room) <= known and room not in tested:
-            rooms.setdefault(room, {})[condition] = span
-    if not rooms:
-        return _visit(block, around, tested)
-    is_full = tuple(room - max(spans.values()) for room, spans in rooms.items())
-    full = _with_conditions(block, {c: 0 for spans in rooms.values() for c in spans})
+    slacks: dict[Index, dict[Index, int]] = {}
+    for condition, slack, span in _tile_conditions(block, ()):
+        if variables_of(slack) and variables_of(slack) <= known and slack not in tested:
+            slacks.setdefault(slack, {})[condition] = span
+    if not slacks:
+        return _with_tails(block, around, tested)
+    is_full = tuple(slack - max(spans.values()) for slack, spans in slacks.items())
+    full = _with_conditions(block, {c: 0 for spans in slacks.values() for c in spans})
     tail = block
-    if len(rooms) == 1:
-        ((room, spans),) = rooms.items()
-        left = _last_room(room, max(spans.values()))
-        if left is not None and _is_never_negative(room, around):
-            tail = _with_conditions(block, {c: c - room + left for c in spans})
-    return (If(is_full, _visit(full, around, tested), _visit(tail, around, tested.union(rooms))),)
+    if len(slacks) == 1:
+        ((slack, spans),) = slacks.items()
+        left = _last_slack(slack, max(spans.values()))
+        if left is not None and _is_never_negative(slack, around):
+            tail = _with_conditions(block, {c: c - slack + left for c in spans})
+    return (
+        If(
+            is_full,
+            _with_tails(full, around, tested),
+            _with_tails(tail, around, tested.union(slacks)),
+        ),
+    )
 
 
 def _tile_conditions(block: Block, tile: tuple[Var, ...]) -> Iterator[tuple[Index, Index, int]]:
-    """(condition, its value at the start of the tile, how far it falls over the tile)."""
+    """Each guard of a tile, its *slack* (its value at the tile's start), and how far it falls
+    within the tile."""
     for statement in block:
         inner = tile
         if isinstance(statement, For) and statement.mark in TILE_MARKS:
             inner = (*tile, statement.var)
             for condition in statement.conditions:
                 if all(isinstance(stride_along(condition, var), int) for var in inner):
-                    room = substitute(condition, dict.fromkeys(inner, 0))
-                    span = bounds_of(room - condition)[1]
+                    slack = substitute(condition, dict.fromkeys(inner, 0))
+                    span = bounds_of(slack - condition)[1]
                     if isinstance(span, int):
-                        yield condition, room, span
+                        yield condition, slack, span
         for child in blocks_of(statement):
             yield from _tile_conditions(child, inner)
 
 
-def _last_room(room: Index, span: int) -> int | None:
-    """The one value in `range(span)` that `room` can take, if it moves in larger steps."""
-    step = _step(room)
-    return dict(terms_of(room)).get((), 0) % step if step > span else None
+def _last_slack(slack: Index, span: int) -> int | None:
+    """The slack of a partial tile, if only one value in `range(span)` is possible."""
+    step = _granularity(slack)
+    return dict(terms_of(slack)).get((), 0) % step if step > span else None
 
 
-def _is_never_negative(room: Index, around: Sequence[For]) -> bool:
-    """Otherwise the tile may also be empty."""
-    guards = (guard // (_step(guard) or 1) for loop in around for guard in loop.conditions)
-    return any(is_nonnegative(room // _step(room) - guard) for guard in (0, *guards))
+def _is_never_negative(slack: Index, around: Sequence[For]) -> bool:
+    """Whether a partial tile has at least one iteration."""
+    guards = (guard // (_granularity(guard) or 1) for loop in around for guard in loop.conditions)
+    return any(is_nonnegative(slack // _granularity(slack) - guard) for guard in (0, *guards))
 
 
-def _step(index: Index) -> int:
+def _granularity(index: Index) -> int:
+    """A number that divides every change of `index`."""
     return math.gcd(*(coefficient for monomial, coefficient in terms_of(index) if monomial))
 
 
 def _with_conditions(block: Block, replacements: Mapping[Index, Index]) -> Block:
-    def change(statement: Statement) -> Statement:
-        if isinstance(statement, For) and statement.mark in TILE_MARKS:
-            conditions = (replacements.get(c, c) for c in statement.conditions)
-            return replace(
-                statement, conditions=tuple(c for c in conditions if not is_nonnegative(c))
-            )
-        return statement
+    def change(loop: Statement) -> Statement:
+        if not (isinstance(loop, For) and loop.mark in TILE_MARKS and loop.conditions):
+            return loop
+        conditions = (replacements.get(c, c) for c in loop.conditions)
+        return replace(loop, conditions=tuple(c for c in conditions if not is_nonnegative(c)))
 
     return map_statements(block, change)
 
 
-_LARGEST_BODY = 256
-"""In instructions. Beyond it the masks matter little, and a second version is slow to compile."""
 _SAMPLES = 32
-_USUAL = 0.7
-"""The share of tiles in which a condition must come out one way, to be assumed."""
-_WORTH_A_VERSION = 0.4
+"""Points at which `_share_holding` evaluates conditions."""
 
 
 def separate_interiors(nest: LoopNest) -> LoopNest:
-    return replace(nest, body=_with_interiors(nest.body))
-
-
-def _with_interiors(block: Block) -> Block:
     def visit(statement: Statement) -> Statement:
-        if isinstance(statement, If):
-            return If(statement.conditions, *map(_with_interiors, blocks_of(statement)))
-        if not isinstance(statement, For):
-            return statement
-        if statement.mark in TILE_MARKS:
+        if isinstance(statement, For) and statement.mark in TILE_MARKS:
             return _interior_version(statement)
-        return replace(statement, body=_with_interiors(statement.body))
+        return with_blocks(statement, [tuple(map(visit, block)) for block in blocks_of(statement)])
 
-    return tuple(map(visit, block))
+    return replace(nest, body=tuple(map(visit, nest.body)))
 
 
 def _interior_version(tile: For) -> Statement:
-    loops = list(_loops_in(tile))
+    loops = [each for each in statements_in([tile]) if isinstance(each, For)]
     if any(loop.conditions or loop.mark not in TILE_MARKS for loop in loops):
-        return tile  # The last tile of its loop, which runs too seldom to matter.
+        return tile  # A partial tile runs too seldom to be worth a second version.
     values = [value for store in stores_in([tile]) for value in store.values]
-    if instructions(values) > _LARGEST_BODY:
+    choices = [expr for expr in walk(values) if isinstance(expr, When)]
+    if not choices or instructions(values) > costs.VERSIONED_INSTRUCTIONS:
         return tile
-    choices = (expr for expr in walk(values) if isinstance(expr, When))
     assumed: dict[Index, bool] = {}
     tests: list[Index] = []
     for condition in dict.fromkeys(c for choice in choices for c in choice.conditions):
         for outcome, side in ((True, condition), (False, -1 - condition)):
             least = _least_over(side, [loop.var for loop in loops])
-            if least is not None and _share_holding([least]) >= _USUAL:
+            if least is not None and _share_holding([least]) >= costs.INTERIOR_SHARE_OF_ONE_TEST:
                 assumed[condition] = outcome
                 tests.append(least)
-    if not tests or _share_holding(tests) < _WORTH_A_VERSION:
+    if not tests or _share_holding(tests) < costs.INTERIOR_SHARE:
         return tile
     return If(tuple(dict.fromkeys(tests)), _assuming((tile,), assumed), (tile,))
 
 
-def _loops_in(loop: For) -> Iterator[For]:
-    yield loop
-    for statement in loop.body:
-        yield from _loops_in(statement) if isinstance(statement, For) else ()
-
-
 def _least_over(condition: Index, variables: Sequence[Var]) -> Index | None:
-    """Its least value in a tile, if it moves in even steps there and reads no memory."""
+    """The least value of `condition` within a tile, if it is linear there and reads no memory."""
     if any(lookups_in([condition])):
         return None
     if not all(isinstance(stride_along(condition, variable), int) for variable in variables):
@@ -192,7 +188,8 @@ def _least_over(condition: Index, variables: Sequence[Var]) -> Index | None:
 
 
 def _share_holding(conditions: Sequence[Index]) -> float:
-    """In about what share of the iterations all hold, at the example sizes."""
+    """An estimate of the share of iterations in which all `conditions` hold, at the example
+    sizes."""
     variables = sorted({v for c in conditions for v in variables_of(c)}, key=lambda v: v.serial)
 
     def samples(atom: Atom) -> Any:
@@ -209,6 +206,8 @@ def _share_holding(conditions: Sequence[Index]) -> float:
 
 
 def _assuming(block: Block, assumed: Mapping[Index, bool]) -> Block:
+    """`block` without the choices whose conditions have the `assumed` outcomes."""
+
     def decide(expr: Expr) -> Expr:
         if not isinstance(expr, When):
             return expr

@@ -1,16 +1,18 @@
-"""A GPU's thread has no vector arithmetic, but it can move several elements in one access.
+"""Wide loads and stores for a GPU, whose threads have no vector arithmetic.
 
     vectorize l < 4:                       vectorize l < 4: a[l] = x[4*t + l]
       y[4*t + l] = f(x[4*t + l])     =>    unroll l < 4:    b[l] = f(a[l])
                                            vectorize l < 4: y[4*t + l] = b[l]
 
-Afterwards, every vectorized loop is such a copy, aligned to its own size.
+Afterwards, every vectorized loop is such a copy, aligned to its own size. The order of the lanes is
+free to change because they are independent, and a wide load runs only where every lane would load.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from axloom.compiler.loops.ir import (
     Block,
@@ -20,13 +22,15 @@ from axloom.compiler.loops.ir import (
     Mark,
     Statement,
     Store,
-    blocks_of,
-    with_blocks,
+    map_statements,
+    stores_in,
 )
 from axloom.ir.axes import offset
 from axloom.ir.expr import Expr, Guard, Guards, Read, Tensor, When, walk, when
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
+
+_Allocator: TypeAlias = Callable[[Read, Var], Read | None]
 
 
 def is_aligned_run(position: Index, lane: Var) -> bool:
@@ -34,77 +38,66 @@ def is_aligned_run(position: Index, lane: Var) -> bool:
 
 
 def widen_accesses(nest: LoopNest) -> LoopNest:
-    widener = _Widener(frozenset((*nest.inputs, *nest.outputs)))
-    body = tuple(widener.block(nest.body))
-    return replace(nest, body=body, temporaries=(*nest.temporaries, *widener.vectors))
+    arguments, vectors = {*nest.inputs, *nest.outputs}, list[Tensor]()
+
+    def register_for(access: Read, lane: Var) -> Read | None:
+        """The lane's element of a new temporary, if one wide access can serve all the lanes."""
+        if access.tensor not in arguments or not is_aligned_run(offset(access), lane):
+            return None
+        vectors.append(Tensor(f"{access.tensor.name}_vector", (lane.extent,), access.dtype))
+        return vectors[-1][lane]
+
+    def change(statement: Statement) -> Statement | Block:
+        if isinstance(statement, For) and statement.mark is Mark.VECTORIZE:
+            return _widened_loop(statement, register_for)
+        return statement
+
+    body = map_statements(nest.body, change)
+    return replace(nest, body=body, temporaries=(*nest.temporaries, *vectors))
 
 
-class _Widener:
-    def __init__(self, arguments: frozenset[Tensor]) -> None:
-        self._arguments = arguments
-        self.vectors: list[Tensor] = []
+def _widened_loop(loop: For, register_for: _Allocator) -> Block:
+    lane, conditions = loop.var, [_for_all_lanes(each, loop.var) for each in loop.conditions]
+    one_by_one = tuple(For(lane, (s,), Mark.UNROLL, loop.conditions) for s in loop.body)
+    if any(stride_along(condition, lane) is None for condition in conditions):
+        return one_by_one
+    wide = tuple(s for store in stores_in(loop.body) for s in _widened(store, lane, register_for))
+    if len(wide) == len(loop.body):
+        return one_by_one
+    ends = [substitute(c, {lane: end}) for c in conditions for end in (0, lane.extent - 1)]
+    may_be_partial = any(lane in variables_of(condition) for condition in conditions)
+    otherwise = one_by_one if may_be_partial else ()
+    return (If(tuple(dict.fromkeys(ends)), wide, otherwise),) if conditions else wide
 
-    def block(self, block: Block) -> Iterator[Statement]:
-        for statement in block:
-            if isinstance(statement, For) and statement.mark is Mark.VECTORIZE:
-                yield from self._loop(statement)
-            else:
-                yield with_blocks(statement, [tuple(self.block(b)) for b in blocks_of(statement)])
 
-    def _loop(self, loop: For) -> Block:
-        lane, conditions = loop.var, [_for_all_lanes(each, loop.var) for each in loop.conditions]
-        one_by_one = tuple(For(lane, (s,), Mark.UNROLL, loop.conditions) for s in loop.body)
-        if any(stride_along(condition, lane) is None for condition in conditions):
-            return one_by_one
-        stores = [store for store in loop.body if isinstance(store, Store)]
-        wide = tuple(statement for store in stores for statement in self._store(store, lane))
-        if len(wide) == len(stores):
-            return one_by_one
-        ends = [substitute(c, {lane: end}) for c in conditions for end in (0, lane.extent - 1)]
-        may_be_partial = any(lane in variables_of(condition) for condition in conditions)
-        otherwise = one_by_one if may_be_partial else ()
-        return (If(tuple(dict.fromkeys(ends)), wide, otherwise),) if conditions else wide
+def _widened(store: Store, lane: Var, register_for: _Allocator) -> Iterator[Statement]:
+    if store.masked:
+        yield For(lane, (store,), Mark.UNROLL)
+        return
 
-    def _store(self, store: Store, lane: Var) -> Iterator[Statement]:
-        if store.masked:
-            yield For(lane, (store,), Mark.UNROLL)
-            return
-        loaded: dict[Expr, Expr] = {}
-
-        def narrowed(expr: Expr) -> Expr:
-            if isinstance(expr, When):
-                conditions = (_for_all_lanes(each, lane) for each in expr.conditions)
-                return when(conditions, expr.then, expr.otherwise)
+    def uniform(expr: Expr) -> Expr:
+        if not isinstance(expr, When):
             return expr
+        return when((_for_all_lanes(c, lane) for c in expr.conditions), expr.then, expr.otherwise)
 
-        values = tuple(map(Rewriter(replace=narrowed), store.values))
-        for read, guards in _guarded_reads(values, lane):
-            if self._is_run(read, lane):
-                loaded[read] = element = self._vector(read, lane)
-                copy: Block = (For(lane, (Store((element,), (read,)),), Mark.VECTORIZE),)
-                for guard in reversed(guards):
-                    copy = (If(guard.conditions, *((copy, ()) if guard.holds else ((), copy))),)
-                yield from copy
-        is_plain = store.combiner is None
-        stored = {
-            t: self._vector(t, lane) for t in store.targets if is_plain and self._is_run(t, lane)
-        }
-        values = tuple(map(Rewriter(replace=lambda expr: loaded.get(expr, expr)), values))
-        targets = tuple(stored.get(target, target) for target in store.targets)
-        yield For(lane, (Store(targets, values, store.combiner),), Mark.UNROLL)
-        for target, element in stored.items():
+    values, loaded = tuple(map(Rewriter(replace=uniform), store.values)), dict[Expr, Expr]()
+    for read, guards in _guarded_reads(values, lane):
+        if element := register_for(read, lane):
+            loaded[read] = element
+            copy: Block = (For(lane, (Store((element,), (read,)),), Mark.VECTORIZE),)
+            for guard in reversed(guards):
+                copy = (If(guard.conditions, *((copy, ()) if guard.holds else ((), copy))),)
+            yield from copy
+    targets = tuple(t if store.combiner else register_for(t, lane) or t for t in store.targets)
+    values = tuple(map(Rewriter(replace=lambda expr: loaded.get(expr, expr)), values))
+    yield For(lane, (Store(targets, values, store.combiner),), Mark.UNROLL)
+    for target, element in zip(store.targets, targets):
+        if element is not target:
             yield For(lane, (Store((target,), (element,)),), Mark.VECTORIZE)
-
-    def _is_run(self, access: Read, lane: Var) -> bool:
-        return access.tensor in self._arguments and is_aligned_run(offset(access), lane)
-
-    def _vector(self, like: Read, lane: Var) -> Read:
-        self.vectors.append(Tensor(f"{like.tensor.name}_vector", (lane.extent,), like.dtype))
-        return self.vectors[-1][lane]
 
 
 def _for_all_lanes(condition: Index, lane: Var) -> Index:
-    """The same condition without the lane, where all the lanes of a vector agree on it."""
+    """An equivalent condition without `lane`, if all the lanes of a vector agree on it."""
     whole = condition // hint(lane.extent)
     return whole if lane in variables_of(condition) - variables_of(whole) else condition
 
@@ -129,7 +122,8 @@ def _guarded_reads(values: Sequence[Expr], lane: Var) -> list[tuple[Read, Guards
 
 
 def _wider(first: Guards | None, second: Guards | None) -> Guards | None:
-    """Guards that hold wherever either does, and only where the value is computed."""
+    """Guards that hold wherever either argument does and nowhere else, or None if there are
+    none."""
     if () in (first, second):
         return ()
     if first is None or second is None:
