@@ -60,5 +60,31 @@ scatter would. Estimate."""
 
 # ---- GPUs ----------------------------------------------------------------------------------------
 
+GPU_LANES = 8
+"""The most elements that a thread moves in one access. Estimate."""
+GPU_TRANSPOSE_LANES = 4
+"""The same in a transposed tile. Estimate."""
+GPU_TILE_SIDE = 12
+"""Elements along the shortest axis that is worth a transposed tile. Along a shorter one, the cache
+serves strided accesses as well. Estimate."""
+GPU_MINOR_ACCESS = 8
+"""An access that moves this many times fewer bytes than the largest is ignored. Estimate."""
+GPU_STENCIL_ROWS = 4
+"""Rows of a stencil that one thread computes, loading their common inputs once. Estimate."""
+GPU_UNROLLED_POINTS = 64
+"""Loops with at most this many points in all are not merged, so that they can unroll. Estimate."""
+GPU_HELD_ELEMENTS = 32
+"""Elements of one tensor that a thread keeps in registers between stages. Estimate."""
+GPU_ROW_ELEMENTS = 16
+"""Elements of a long row for each thread: enough loads in flight, in few registers. Estimate."""
+GPU_SHORT_ROW_BYTES = 64
+"""One thread reads a row of up to this many bytes, since its first load caches it all. Estimate."""
+GPU_SEGMENT_BYTES = 128
+"""Bytes in one transaction of global memory. Estimate."""
+GPU_FEWEST_TERMS = 4
+"""The fewest terms of a strided reduction that are worth a thread. Estimate."""
+GPU_BYTES_IN_FLIGHT = 16
+"""Bytes that each thread of a pointwise kernel should be loading at once. Estimate."""
+
 
 # ---- The runtime ---------------------------------------------------------------------------------

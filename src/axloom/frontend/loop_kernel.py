@@ -23,7 +23,7 @@ from axloom.runtime.cpu.numpy_host import NumpyHost
 
 
 class LoopKernel(Definition):
-    """A kernel, to be called on arrays or tensors. Its own variants are those for arrays.
+    """A kernel that takes NumPy arrays or PyTorch tensors.
 
     >>> import axloom, numpy as np
     >>> doubled = axloom.kernel(lambda x: axloom.compute(len(x), lambda i: 2 * x[i], name="y"))
@@ -62,11 +62,11 @@ class LoopKernel(Definition):
         return KernelSchedule(self._cluster_for(*args, **kwargs), target, self._with_steps)
 
     def _with_steps(self, steps: tuple[Step, ...]) -> LoopKernel:
-        """The same definition, in a loop nest of its own that `steps` schedule."""
+        """The same kernel under the schedule `steps`."""
         return LoopKernel(self.__wrapped__, self.options, tuple(steps))
 
     def _cluster_for(self, /, *args: Any, **kwargs: Any) -> Cluster:
-        """The nodes as they are defined for these arguments, under the user's names."""
+        """The kernel's nodes for these arguments, unsimplified and under the user's names."""
         graph = self._with_steps(()).trace(args, kwargs, History()).graph
         for node in graph.nodes:
             if isinstance(node, Scheduled):

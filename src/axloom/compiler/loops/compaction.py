@@ -166,7 +166,7 @@ def _folds(usage: Usage, axis: int, origin: Index) -> Iterator[Slots]:
     for store in (access for access in usage.accesses if access.writes):
         loops: list[EnclosingLoop] = []
         strides: list[int] = []
-        for loop in store.scope.in_turn[len(usage.closed) :]:
+        for loop in store.scope.serial[len(usage.closed) :]:
             stride = stride_along(store.at[axis], loop.var)
             if not (isinstance(stride, int) and stride and _can_slide(usage, loop)):
                 break

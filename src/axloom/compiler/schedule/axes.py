@@ -1,7 +1,7 @@
-"""Loop axes made by splitting and merging others.
+"""Loop axes that are made by splitting and merging others. An original axis is a *root*.
 
-They are interned: two tensors whose axes are built by the same steps from the same roots hold
-the very same variables, so "these loops correspond" is `is`.
+Derived axes are interned. Two tensors whose loops come from the same roots by the same steps
+therefore hold the same objects, and `is` tests whether loops correspond.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ class Derived(Var):
     def __init__(self, name: str, extent: Index, *parents: Var) -> None:
         super().__init__(name, extent)
         self.parents = parents
-        # Once each: an axis merged again from its own pieces would else double them every time.
+        # Without duplicates, or merging an axis's own pieces would double the list each time.
         self.ancestors = tuple(dict.fromkeys(a for parent in parents for a in lineage(parent)))
         self.roots = tuple(axis for axis in self.ancestors if not isinstance(axis, Derived))
 
@@ -26,7 +26,7 @@ class Derived(Var):
         return args
 
     def made_from(self, *parents: Var) -> Var:
-        """The result of the same step on other axes."""
+        """The result of the same split or merge on other axes."""
         raise NotImplementedError
 
 
@@ -58,7 +58,7 @@ class Merged(Derived):
 
 
 def lineage(axis: Var) -> tuple[Var, ...]:
-    """`axis` and all that it is made from, nearest first."""
+    """`axis` and all its ancestors, nearest first."""
     return (axis, *axis.ancestors) if isinstance(axis, Derived) else (axis,)
 
 
@@ -72,7 +72,7 @@ def roots(axis: Var) -> tuple[Var, ...]:
 
 
 def restricted(axis: Var, kept: Container[Var]) -> Var | None:
-    """`axis`, had it been made from `kept` alone: merging with anything else is no step."""
+    """What `axis` would be if only the roots `kept` existed, or None if it has none of them."""
     if axis in kept or all(root in kept for root in roots(axis)):
         return axis
     if not isinstance(axis, Derived):
@@ -84,7 +84,7 @@ def restricted(axis: Var, kept: Container[Var]) -> Var | None:
 
 
 def replaced(axis: Var, new: Mapping[Var, Var]) -> Var:
-    """`axis`, made by the same steps from the replacements of some of its ancestors."""
+    """`axis`, derived by the same steps after some of its ancestors are replaced."""
     if axis in new or not isinstance(axis, Derived):
         return new.get(axis, axis)
     return axis.made_from(*(replaced(parent, new) for parent in axis.parents))
@@ -92,20 +92,20 @@ def replaced(axis: Var, new: Mapping[Var, Var]) -> Var:
 
 def unsplit(axis: Var) -> Var:
     """The axis that `axis` was cut from by splits alone."""
-    while isinstance(axis, Outer | Inner):
+    while isinstance(axis, (Outer, Inner)):
         axis = axis.whole
     return axis
 
 
 def significance(axis: Var) -> tuple[bool, ...]:
-    """Sorts the pieces of one axis from the outermost to the innermost."""
-    if isinstance(axis, Outer | Inner):
+    """A sort key that orders the pieces of a split axis from outermost to innermost."""
+    if isinstance(axis, (Outer, Inner)):
         return (*significance(axis.whole), isinstance(axis, Inner))
     return ()
 
 
 def values_of(loops: Iterable[Var]) -> Mapping[Var, Index]:
-    """Every axis that `loops` are made from, in terms of them. An absent piece counts as 0."""
+    """The value of every ancestor of `loops` in terms of them. A missing piece counts as 0."""
     return _values_of(tuple(loops))
 
 
@@ -113,24 +113,24 @@ def values_of(loops: Iterable[Var]) -> Mapping[Var, Index]:
 def _values_of(loops: tuple[Var, ...]) -> Mapping[Var, Index]:
     values: dict[Var, Index] = {loop: 0 if loop.extent == 1 else loop for loop in loops}
     derived = {axis for loop in values for axis in lineage(loop) if isinstance(axis, Derived)}
-    # An axis is younger than its parents, so this order finishes each before it is used.
+    # An axis is created after its parents, so in this order each value is complete before its use.
     for axis in sorted(derived, key=lambda axis: -axis.serial):
         if isinstance(axis, Merged):
             values[axis.outer] = values[axis] // axis.inner.extent
             values[axis.inner] = values[axis] % axis.inner.extent
-        elif isinstance(axis, Outer | Inner):
+        elif isinstance(axis, (Outer, Inner)):
             step = axis.factor if isinstance(axis, Outer) else 1
             values[axis.whole] = values.get(axis.whole, 0) + values[axis] * step
     return values
 
 
 def position_along(axis: Var, known: dict[Var, Index]) -> Index:
-    """The value of `axis`, from those of axes that it is made from."""
+    """The value of `axis`, given the values of its ancestors."""
     if axis in known:
         return known[axis]
     if isinstance(axis, Merged):
         outer, inner = (position_along(parent, known) for parent in axis.parents)
         return outer * axis.inner.extent + inner
-    assert isinstance(axis, Outer | Inner)
+    assert isinstance(axis, (Outer, Inner))
     whole = position_along(axis.whole, known)
     return whole // axis.factor if isinstance(axis, Outer) else whole % axis.factor

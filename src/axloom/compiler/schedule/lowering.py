@@ -1,6 +1,10 @@
-"""From a schedule to a loop nest. This is the only place where loops are made.
+"""Lowering turns a schedule into a loop nest. No other code makes loops.
 
-Every temporary is allocated whole, with one axis for each loop; compaction shrinks it later.
+    s: [io, ii, r], n = 10         for io < 3: for ii < 4 if 4*io + ii < 10:
+                             =>      s[io, ii] = 0
+                                     for r: let i = 4*io + ii: s[io, ii] += x[i, r]
+
+Every temporary is allocated whole, with one axis for each loop. Compaction shrinks it later.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from axloom.compiler.schedule.placement import (
     Placed,
     PlacedLoop,
     PlacementError,
-    Window,
+    StageWindow,
     place,
 )
 from axloom.compiler.schedule.schedule import Schedule, stored_at
@@ -43,57 +47,50 @@ from axloom.ir.rewrite import Rewriter, substitute
 _MOST_LANES = 256
 _MOST_COPIES = 1024
 _MOST_ELEMENTS = 16384
-"""Copies of one statement by unrolling, and those times its lanes. They bound compile time."""
+"""Limits on a vector's lanes, a statement's unrolled copies and their product, to bound compile
+time."""
 
 
 def lower(schedule: Schedule, windows: bool = True) -> LoopNest:
-    """With `windows`, a stage computes only the part that is read, in loops of other extents."""
+    """With `windows`, a stage computes only the part that is read, so its loops may get other
+    extents."""
     placement = place(schedule)
     if windows:
         narrow(placement)
-    stores, cluster = Stores(placement), schedule.cluster
-    body = _block(stores, schedule.limits, placement.body, copies=1)
+    stores, cluster = _Stores(placement), schedule.cluster
+    body = _block(stores, placement.body, copies=1)
     return LoopNest(cluster.inputs, cluster.outputs, cluster.signature[1], stores.temporaries, body)
 
 
-def _block(
-    stores: Stores, limits: Mapping[Var, Index], items: Sequence[PlacedLoop | Placed], copies: int
-) -> Block:
+def _block(stores: _Stores, items: Sequence[PlacedLoop | Placed], copies: int) -> Block:
     statements: list[Statement] = []
     for item in items:
         if isinstance(item, Placed):
-            statements.append(stores.step(item, _may_pad(item, item.loops)))
+            statements.append(stores.step(item))
             continue
         axis, owners = item.axis, item.owners
         for member in owners:
             if axis is next(filter(member.carries, member.loops), None):
                 statements += _initialisation(stores, member, axis)
         hints = (hint for member in owners for hint in _prefetches(member, axis, item.mark))
-        at_hand = [hint for hint in hints if stores.is_argument(hint.tensor)]
-        body = _block(stores, limits, item.body, copies * _checked_copies(item, copies))
-        guards = [c for member in owners for c in _conditions(member, member.loops, axis)]
-        guards += (c for member in owners for c in _limited(member, axis, limits))
-        statements += _loop(owners[-1], axis, item.mark, guards, (*at_hand, *body))
+        prefetches = [hint for hint in hints if not stores.schedule.is_temporary(hint.tensor)]
+        body = _block(stores, item.body, copies * _checked_copies(item, copies))
+        guards = [c for member in owners for c in _guards(member, member.loops, axis)]
+        guards += (
+            c for member in owners for c in _limit_guards(member, axis, stores.schedule.limits)
+        )
+        statements += _loop(owners[-1], axis, item.mark, guards, (*prefetches, *body))
     return tuple(statements)
 
 
-def _initialisation(stores: Stores, member: Placed, first_carried: Var) -> Block:
+def _initialisation(stores: _Stores, member: Placed, first_carried: Var) -> Block:
     position = member.loops.index(first_carried)
     inner = [axis for axis in member.loops[position:] if not member.carries(axis)]
     loops = member.loops[:position] + inner
-    body = stores.start(member, _may_pad(member, loops))
+    body = stores.start(member, loops)
     for axis in reversed(inner) if body else ():
-        body = _loop(member, axis, member.mark(axis), [*_conditions(member, loops, axis)], body)
+        body = _loop(member, axis, member.mark(axis), [*_guards(member, loops, axis)], body)
     return body
-
-
-def _may_pad(member: Placed, loops: Sequence[Var]) -> bool:
-    """Whether lanes that are switched off lie past the end of an axis of the result."""
-    lane = loops[-1] if loops else None
-    if lane is None or member.mark(lane) is not Mark.VECTORIZE or member.carries(lane):
-        return False
-    guards = _conditions(member, loops, lane)
-    return not any(member.carries(axis) for guard in guards for axis in variables_of(guard))
 
 
 def _loop(
@@ -125,7 +122,8 @@ def _checked_copies(loop: PlacedLoop, outside: int) -> int:
 
 
 def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefetch]:
-    """A hint whose loops have since been transformed is dropped."""
+    """The stage's prefetches that belong in `axis`. One whose loops were transformed later is
+    dropped."""
     for hint in member.stage.prefetches if mark is not Mark.VECTORIZE else ():
         offset = substitute(hint.offset, {loop: 0 for loop in member.loops if loop.extent == 1})
         used = [loop for loop in member.loops if loop in variables_of(offset)]
@@ -133,8 +131,9 @@ def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefet
             yield Prefetch(hint.tensor, offset)
 
 
-def _limited(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator[Index]:
-    """A reduction stops at its limit. A tile of a producer may run on past it."""
+def _limit_guards(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator[Index]:
+    """Guards for `Schedule.limits`. A reduction stops at its limit, but a producer's tile may run
+    past it."""
     is_tile = member.mark(axis) is not None and not member.carries(axis)
     for root, last in () if is_tile else limits.items():
         outer = member.loops[: member.loops.index(axis) + 1]
@@ -143,15 +142,15 @@ def _limited(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator
             yield last - values_of(outer)[member.name_of(root)]
 
 
-def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:
-    """What keeps `axis` inside each unevenly split axis that it is a part of, or to the elements
-    of a window that exist and are new.
+def _guards(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Index]:
+    """The conditions that keep `axis` inside each unevenly split axis that it belongs to, and to
+    the elements of a window that exist and are new.
 
-    The loops further in are taken at 0, so no loop is entered with nothing to do.
+    Loops further in are taken at 0, so that no loop is entered with nothing to do.
     """
     for window in (w for w in member.windows.values() if w.axis is axis and member.is_guarded(w)):
         yield from (bound for bound in window.bounds if not is_nonnegative(bound))
-        yield from [new_elements(window)] if window.sliding else []
+        yield from [_new_elements(window)] if window.sliding else []
     if not isinstance(axis, Derived):
         return
     values = values_of(loops)
@@ -161,21 +160,23 @@ def _conditions(member: Placed, loops: Sequence[Var], axis: Var) -> Iterator[Ind
     for (whole, factor), within in splits.items():
         if whole.extent % factor == 0:
             continue
-        room = whole.extent - 1 - values[whole]
-        if any(stride_along(room, a) is None for a in further_in):
+        slack = whole.extent - 1 - values[whole]
+        if any(stride_along(slack, a) is None for a in further_in):
             continue
         at_start = dict.fromkeys(further_in, 0)
-        room = substitute(room, at_start)
-        # The outer part alone never leaves the axis: that is how its extent was chosen.
+        slack = substitute(slack, at_start)
+        # The outer piece alone never leaves the axis, by the definition of its extent.
         can_leave = substitute(within, at_start) != 0
-        if can_leave and axis in variables_of(room) and not is_nonnegative(room):
-            yield room
+        if can_leave and axis in variables_of(slack) and not is_nonnegative(slack):
+            yield slack
 
 
-class Stores:
+class _Stores:
+    """Builds each stage's statements, and owns the buffers that they use."""
+
     def __init__(self, placement: LoopTree) -> None:
-        self._schedule, self._placed = placement.schedule, placement.stages
-        self._names = {member: _Names(member) for member in self._placed.values()}
+        self.schedule, self._placed = placement.schedule, placement.stages
+        self._names = {member: _Bindings(member) for member in self._placed.values()}
         self._layouts = {member: _BufferLayout(member) for member in self._placed.values()}
         self._buffers: dict[Tensor, Tensor] = {}
         """For each temporary, its buffer."""
@@ -183,7 +184,7 @@ class Stores:
         """For each result of a scan, the buffer of its running state."""
         for stage, member in self._placed.items():
             for result in stage.results:
-                if self._schedule.is_temporary(result):
+                if self.schedule.is_temporary(result):
                     shape = self._layouts[member].shape
                     self._buffers[result] = Tensor(result.name, shape, result.dtype)
                 if isinstance(stage.node, Scan):
@@ -194,19 +195,16 @@ class Stores:
     def temporaries(self) -> tuple[Tensor, ...]:
         return (*self._buffers.values(), *self._states.values())
 
-    def is_argument(self, tensor: Tensor) -> bool:
-        return not self._schedule.is_temporary(tensor)
-
-    def start(self, member: Placed, may_pad: bool) -> Block:
-        """What comes before the first term of a reduction or a scan."""
+    def start(self, member: Placed, loops: Sequence[Var]) -> Block:
+        """The store that initialises a reduction or a scan."""
         node = member.stage.node
         if not isinstance(node, Reduce | Scan):
             return ()
         start = tuple(node.combiner.start([result.dtype for result in node.results]))
-        store = Store(self._state(member), start, padded=may_pad and self._is_private(member))
+        store = Store(self._state(member), start, padded=self._may_pad(member, loops))
         return (self._names[member].around(store),)
 
-    def step(self, member: Placed, may_pad: bool) -> Let:
+    def step(self, member: Placed) -> Let:
         node, around = member.stage.node, self._names[member].around
         if isinstance(node, Scatter):
             target, value = self._lowered(member, [own_element(node, node.result), _stored(node)])
@@ -215,12 +213,17 @@ class Stores:
         values, state = self._lowered(member, node.bodies), self._state(member)
         if isinstance(node, Scan):
             return around(Store(state, values, node.combiner), Store(self._results(member), state))
-        reduces = isinstance(node, Reduce) and any(map(member.carries, member.loops))
+        reduces = any(map(member.carries, member.loops))
         combiner = node.combiner if reduces and isinstance(node, Reduce) else None
-        return around(Store(state, values, combiner, may_pad and self._is_private(member)))
+        return around(Store(state, values, combiner, self._may_pad(member, member.loops)))
 
-    def _is_private(self, member: Placed) -> bool:
-        return not self._schedule.escapes(member.stage)
+    def _may_pad(self, member: Placed, loops: Sequence[Var]) -> bool:
+        """Whether masked-off lanes would only write past the end of an axis of a temporary."""
+        lane = loops[-1] if loops and not self.schedule.escapes(member.stage) else None
+        if lane is None or member.mark(lane) is not Mark.VECTORIZE or member.carries(lane):
+            return False
+        guards = _guards(member, loops, lane)
+        return not any(member.carries(axis) for guard in guards for axis in variables_of(guard))
 
     def _state(self, member: Placed) -> tuple[Read, ...]:
         """What the stage's combiner folds into."""
@@ -238,14 +241,15 @@ class Stores:
         )
 
     def _lowered(self, member: Placed, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-        """`exprs`, reading buffers in place of temporaries, and nothing past a window's axis."""
+        """`exprs` with temporaries read from their buffers, and 0 where a window lies outside its
+        axis."""
         names = self._names[member]
         to_loops = Rewriter(names.values)
 
         def from_buffer(expr: Expr) -> Expr:
             if not isinstance(expr, Read) or expr.tensor not in self._buffers:
                 return expr
-            stage = self._schedule.producer(expr.tensor)
+            stage = self.schedule.producer(expr.tensor)
             assert stage is not None
             producer = self._placed[stage]
             tied = [
@@ -267,13 +271,13 @@ class Stores:
         return tuple(when(exists, v, const(0, v.dtype)) if exists else v for v in values)
 
 
-class _Names:
+class _Bindings:
     """The variables of a stage's operation, bound to their values in terms of the loops."""
 
     def __init__(self, member: Placed) -> None:
         point = member.point()
         self.bound = {v: member.name_of(v) for v in point if member.name_of(v) is not v}
-        """New variables for those that may mean a loop of another stage here."""
+        """Fresh variables for those of the operation that another stage's loop may shadow."""
         self.bound.update((root, Var(root.name, root.extent)) for root in member.windows)
         named = ((self.bound.get(variable, variable), value) for variable, value in point.items())
         self.values: dict[Var, Index] = {name: value for name, value in named if name is not value}
@@ -300,8 +304,12 @@ def _across(member: Placed) -> list[Var]:
 
 
 class _BufferLayout:
-    """A window also gets the outer loops that move it. A sliding one gets all those around it,
-    but for the loop that it slides along, which lengthens the window's own axis instead."""
+    """The axes of a temporary: its storage loops, preceded by the outer loops that move its
+    windows.
+
+    A sliding window is preceded by all its outer loops instead, except the one that it slides
+    along. That loop lengthens the window's own axis.
+    """
 
     def __init__(self, member: Placed) -> None:
         self._member = member
@@ -340,7 +348,8 @@ class _BufferLayout:
     def read(
         self, at: Sequence[Index], tied: Sequence[Var], loops: Sequence[Var]
     ) -> tuple[Index, ...]:
-        """Where the element `at` lies, for a reader with `loops` that is `tied` to some axes."""
+        """The buffer's index of the element `at`, for a reader with `loops` that is `tied` to some
+        axes."""
         member = self._member
         known: dict[Var, Index] = {}
         for dim, index in zip(member.stage.dims, at):
@@ -351,27 +360,25 @@ class _BufferLayout:
     def _whole(self, own: Sequence[Index]) -> tuple[Index, ...]:
         at = dict(zip(self._member.storage, own))
         if (window := self._sliding) and window.sliding:
-            at[window.axis] += _step(window) * _value(window.sliding)
-        return (*map(_value, self._outer), *at.values())
+            at[window.axis] += _step(window) * point_of([window.sliding])[0]
+        return (*point_of(self._outer), *at.values())
 
 
-def new_elements(window: Window) -> Index:
-    """Not negative for the elements of a sliding window that an iteration must compute."""
+def _new_elements(window: StageWindow) -> Index:
+    """A condition that holds for the elements of a sliding window that an iteration must
+    compute."""
     assert window.sliding is not None
     kept = window.axis.extent - _step(window)
-    return _value(window.axis) - kept * minimum(_value(window.sliding), 1)
+    element, iteration = point_of([window.axis, window.sliding])
+    return element - kept * minimum(iteration, 1)
 
 
-def _within(window: Window, index: Index) -> Index:
+def _within(window: StageWindow, index: Index) -> Index:
     within, width = index - window.start, window.axis.extent
     if window.sliding and not is_within(within, width):
-        return minimum(maximum(within, 0), width - 1)  # Changes nothing, but shows compaction so.
+        return minimum(maximum(within, 0), width - 1)  # Never clamps, but gives compaction a bound.
     return within
 
 
-def _step(window: Window) -> Index:
+def _step(window: StageWindow) -> Index:
     return (window.sliding and stride_along(window.start, window.sliding)) or 0
-
-
-def _value(loop: Var) -> Index:
-    return 0 if loop.extent == 1 else loop

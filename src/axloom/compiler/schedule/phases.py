@@ -1,10 +1,10 @@
-"""A schedule with several parallel loop nests runs as several kernels, a barrier between each.
+"""A user's schedule with several parallel loop nests runs as several kernels, called *phases*.
 
-    parallel ro: part[ro] = ...         one kernel
-    total = sum of part                 the next
+    parallel ro: part[ro] = ...         the first kernel
+    total = sum of part                 the second, after a barrier
 
-What passes between them goes through memory that all threads see. A serial nest that only one
-kernel needs is part of that kernel, and each of its threads runs it.
+Values that pass between phases go through memory that all threads see. A serial nest that only one
+phase reads belongs to that phase, and each of its threads runs the nest.
 """
 
 from __future__ import annotations
@@ -28,13 +28,12 @@ from axloom.ir.graph import Reduce, example_count
 from axloom.ir.index import Index, product
 from axloom.ir.kernel import Cluster, Kernel
 
-_MOST_PADDING = 64
-_ALWAYS_ALLOWED = 1 << 26
-"""Points. A split pads an axis to a multiple of its factor, and buffers and extents with it."""
+_MOST_PADDING, _ALWAYS_ALLOWED = 64, 1 << 26
+"""Uneven splits pad loops and buffers. They may do so by this factor, or up to this many points."""
 
 
 def phases(schedule: Schedule) -> list[Schedule]:
-    """In the order in which they run."""
+    """The phases in the order in which they run."""
     phase_of: dict[Stage, int] = {}
     are_parallel: list[bool] = []
     placement = place(schedule)
@@ -69,7 +68,7 @@ def _check_padding(member: Placed) -> None:
 
 
 def kernels_of(kernel: Kernel, target: Target) -> list[Kernel]:
-    """One for each phase of a user's schedule. Any other kernel stays as it is."""
+    """One kernel for each phase of a user's schedule. Any other kernel is returned unchanged."""
     cluster = kernel.clusters[0]
     parts = checked_phases(cluster, target) if cluster.steps is not None else []
     if len(parts) < 2:
@@ -78,7 +77,7 @@ def kernels_of(kernel: Kernel, target: Target) -> list[Kernel]:
 
 
 def users_schedule(cluster: Cluster, target: Target) -> Schedule:
-    """For a cluster of one of those kernels."""
+    """The schedule for the cluster of a kernel from `kernels_of`."""
     whole, phase = cluster.phase_of or (cluster, 0)
     schedule = _phases(whole, target)[phase]
     schedule.cluster = replace(schedule.cluster, phase_of=cluster.phase_of)
@@ -86,6 +85,7 @@ def users_schedule(cluster: Cluster, target: Target) -> Schedule:
 
 
 def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
+    """The phases of `cluster`, or a ScheduleError that says for which shapes its steps fail."""
     try:
         parts = _phases(cluster, target)
         for part in parts:
@@ -99,7 +99,7 @@ def checked_phases(cluster: Cluster, target: Target) -> list[Schedule]:
 
 
 def float32_chains(parts: Iterable[Schedule]) -> dict[str, Index]:
-    """For each float32 sum, how many times one accumulator is added to."""
+    """For each float32 sum, the number of terms that one accumulator takes."""
     return {
         stage.name: product(
             a.extent for a in stage.loops if stage.carries(a) and a is not stage.lane

@@ -1,18 +1,23 @@
-"""From the stages' positions to one tree of loops. Every schedule is checked here.
+"""Placement turns the stages' positions into one tree of loops, and decides whether a schedule is
+legal.
 
-From the outside in, stages that must share a loop are grouped, and the group gets its next loop.
-Each member either *owns* that loop, as the next of its own, or is *repeated* in it. The result is
-that of the stages run one after another, because on every edge inside a loop, a producer that
-owns it makes in one iteration all that the same iteration reads, and one that is repeated in it
-makes everything again.
+    e: [i, j] at position 1             for i:                  owned by e and s
+    s: [i, r]                    =>       for j: e[i, j] = ...
+                                          for r: s[i] += e[i, r]
+
+Working from the outside in, stages that must share a loop are grouped, and the group gets its next
+loop. Each member either *owns* that loop, because it is the next of its own, or is *repeated* in
+it. The result equals that of running the stages one after another: an owner computes in each
+iteration all that its readers need in that iteration, and a repeated stage computes everything
+again.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import cached_property
 
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import (
@@ -37,7 +42,7 @@ _PRECEDENCE = (Mark.PARALLEL, Mark.BLOCK, Mark.COMBINE, Mark.THREAD, *_ALONE[1:]
 
 
 class PlacementError(ScheduleError):
-    """Positions that cannot all hold."""
+    """The positions of `stages` cannot all hold."""
 
     def __init__(self, culprit: Placed, loop: str, rule: str, group: Iterable[Placed]) -> None:
         super().__init__(f"{culprit.stage.name}, loop {loop}: {rule}")
@@ -49,24 +54,20 @@ class LoopTree:
     schedule: Schedule
     stages: dict[Stage, Placed]
     body: list[PlacedLoop | Placed]
-
-    def loops(self) -> Iterator[PlacedLoop]:
-        """Outer ones first."""
-        waiting = self.body[::-1]
-        while waiting:
-            if isinstance(item := waiting.pop(), PlacedLoop):
-                yield item
-                waiting += item.body[::-1]
+    loops: list[PlacedLoop]
+    """All of them in program order, so outer ones come first."""
 
 
 def place(schedule: Schedule) -> LoopTree:
     placer = _Placer(schedule)
-    return LoopTree(schedule, placer.placed, placer.block(list(placer.placed.values()), None))
+    body = placer.block(list(placer.placed.values()), None)
+    return LoopTree(schedule, placer.placed, body, placer.loops)
 
 
 @dataclass(frozen=True)
 class _Choice:
-    """A group's next loop, and for each owner how its own must widen to become it."""
+    """A group's next loop, and for each owner the widening that turns its own next loop into
+    that."""
 
     axis: Var
     owners: dict[Placed, dict[Var, Var]]
@@ -74,7 +75,7 @@ class _Choice:
 
 class _Placer:
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+        self._schedule, self.loops = schedule, list[PlacedLoop]()
         self.placed = {stage: Placed(stage) for stage in schedule.stages}
         self._readers = {
             member: [self.placed[consumer] for consumer in schedule.consumers(stage)]
@@ -84,12 +85,10 @@ class _Placer:
     def block(self, members: list[Placed], around: PlacedLoop | None) -> list[PlacedLoop | Placed]:
         inlined = {member for member in members if self._goes_deeper(member, members)}
         joins = [(member, *self._readers[member]) for member in inlined]
-        if neighbours := self._side_by_side(members, inlined, around):
-            try:
-                plans = self._plans(members, [*joins, *neighbours], inlined)
-            except PlacementError:
-                plans = self._plans(members, joins, inlined)
-        else:
+        try:
+            neighbours = self._side_by_side(members, inlined, around)
+            plans = self._plans(members, [*joins, *neighbours], inlined)
+        except PlacementError:  # Neighbours share a loop only if they can.
             plans = self._plans(members, joins, inlined)
         items = [
             self._opened(group, choice, inlined, around) if choice else group[0]
@@ -100,7 +99,7 @@ class _Placer:
         return items
 
     def _goes_deeper(self, member: Placed, members: Sequence[Placed]) -> bool:
-        """Whether its consumers have another loop for it to stand in."""
+        """Whether `member` must share another loop with its consumers."""
         if not self._readers[member] or member.depth < len(member.nest):
             return False
         holders = ((self.placed.get(holder), axis) for holder, axis in member.stage.anchors)
@@ -112,8 +111,8 @@ class _Placer:
     def _side_by_side(
         self, members: Sequence[Placed], inlined: set[Placed], around: PlacedLoop | None
     ) -> list[list[Placed]]:
-        """Stages with no consumers share equal loops up to their positions, and parallel ones.
-        Inside one parallel loop, so do all stages the next."""
+        """Groups that share a loop although neither reads the other: stages without consumers share
+        equal loops up to their positions, and stages with the same parallel loops share those."""
         alike: dict[object, list[Placed]] = defaultdict(list)
         for member in (member for member in members if member not in inlined):
             is_last, rest = not self._readers[member], member.loops[member.opened :]
@@ -127,11 +126,12 @@ class _Placer:
     def _plans(
         self, members: list[Placed], joins: Sequence[Sequence[Placed]], inlined: set[Placed]
     ) -> list[tuple[list[Placed], _Choice | None]]:
-        groups = ordered_groups(members, self._readers, joins)
+        groups = _ordered_groups(members, self._readers, joins)
         return [(group, self._choice(group, inlined)) for group in groups]
 
     def _choice(self, group: list[Placed], inlined: set[Placed]) -> _Choice | None:
-        """The next loop of some member that suits all, trying the consumers' first."""
+        """The first of the members' next loops that suits the whole group, trying consumers
+        first."""
         candidates = {m.next_loop: m for m in reversed(group) if m.next_loop and m not in inlined}
         conflicts = []
         for axis, proposer in candidates.items():
@@ -188,7 +188,8 @@ class _Placer:
         return None
 
     def _against_widening(self, member: Placed) -> str | None:
-        """Widened, a stage reaches each element several times, at different points."""
+        """A widened stage visits each element several times, which is safe only if it starts
+        afresh."""
         stage = member.stage
         is_accumulating = any(map(stage.carries, member.written[: member.opened + 1]))
         is_own = isinstance(stage.node, Reduce) and not self._schedule.escapes(stage)
@@ -221,15 +222,12 @@ class _Placer:
         loop = PlacedLoop(depth, group, [member for member in group if member in choice.owners])
         marks = {owner.mark(axis) for owner in loop.owners}
         loop.mark = next((mark for mark in _PRECEDENCE if mark in marks), None)
-        if loop.mark or len(group) > 1:
-            self._check(loop, around)
+        for member in reversed(group) if loop.mark or len(group) > 1 else ():
+            if rule := _against_mark(loop, around) or self._against_member(loop, member):
+                raise PlacementError(member, loop.label, rule, group)
+        self.loops.append(loop)
         loop.body = self.block(group, loop)
         return loop
-
-    def _check(self, loop: PlacedLoop, around: PlacedLoop | None) -> None:
-        for member in reversed(loop.members):
-            if rule := _against_mark(loop, around) or self._against_member(loop, member):
-                raise PlacementError(member, loop.label, rule, loop.members)
 
     def _against_member(self, loop: PlacedLoop, member: Placed) -> str | None:
         is_parallel, is_owner = loop.mark is Mark.PARALLEL, member in loop.owners
@@ -243,19 +241,14 @@ class _Placer:
         return "it may be empty, and a result must be computed even then" if may_be_empty else None
 
     def _check_between_parallel_loops(self, items: Sequence[PlacedLoop | Placed]) -> None:
-        """Threads share one nest of parallel loops. What precedes an inner one, each redoes."""
-        inner = next(
-            (i for i in items if isinstance(i, PlacedLoop) and i.mark is Mark.PARALLEL), None
-        )
-        if inner is None:
-            return
-        position = items.index(inner)
-        before = (member for item in items[:position] for member in members_of(item))
-        after = (member for item in items[position + 1 :] for member in members_of(item))
-        for member in (*(m for m in before if self._schedule.escapes(m.stage)), *after):
-            rule = f"it is parallel, so {member.stage.name} must be computed in it too"
-            group = (each for item in items for each in members_of(item))
-            raise PlacementError(inner.owners[-1], inner.label, rule, group)
+        """Parallel loops must form one nest. Every thread repeats what precedes an inner one, so
+        that may only compute temporaries, and nothing may follow it."""
+        for position, inner in enumerate(items):
+            if isinstance(inner, PlacedLoop) and inner.mark is Mark.PARALLEL:
+                before, after = members_of(*items[:position]), members_of(*items[position + 1 :])
+                for member in (*(m for m in before if self._schedule.escapes(m.stage)), *after):
+                    rule = f"it is parallel, so {member.stage.name} must be computed in it too"
+                    raise PlacementError(inner.owners[-1], inner.label, rule, members_of(*items))
 
 
 def _against_mark(loop: PlacedLoop, around: PlacedLoop | None) -> str | None:
@@ -267,15 +260,15 @@ def _against_mark(loop: PlacedLoop, around: PlacedLoop | None) -> str | None:
 
 
 @dataclass(frozen=True)
-class Window:
+class StageWindow:
     """The part of a root that one iteration of the loops around a stage needs."""
 
     axis: Var
     start: Index
     extent: Index
-    """That of the whole root, which the window may stick out of."""
+    """The extent of the whole root. The window may reach beyond either end."""
     sliding: Var | None = None
-    """The loop along which the part that the last iteration computed is kept."""
+    """The loop whose iterations reuse the part that the previous one computed, if any."""
 
     @property
     def bounds(self) -> tuple[Index, Index]:
@@ -285,38 +278,42 @@ class Window:
 
 
 class Placed:
-    """Its loops differ from the stage's in four ways. Broadcasts are left out. The vectorized
-    loop is innermost. A root that a loop around it also has is renamed. A loop shared with a
-    wider one takes that one's extent."""
+    """A stage in the tree. Its `loops` differ from the stage's in four ways: broadcasts are left
+    out, the vectorized loop is innermost, a root that an enclosing loop also uses is renamed, and a
+    loop that is shared with a merged loop of more axes is *widened* to that loop."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         lane_last = sorted(stage.loops, key=lambda axis: stage.marks.get(axis) is Mark.VECTORIZE)
         own = {axis: self._real(axis) for axis in lane_last}
         self.written = [axis for axis, loop in own.items() if loop]
-        """For each of `loops`, the stage's own."""
+        """For each of `loops`, the stage's loop that it came from."""
         self.loops = [loop for loop in own.values() if loop]
-        self.storage = [loop for axis in stage.storage if (loop := self._real(axis))]
         self.position = sum(own[axis] is not None for axis in stage.loops[: stage.compute_at])
         """The stage's `compute_at`, counted in `loops`."""
         self.nest: list[Var] = []
-        """All the loops around its statement."""
+        """All the loops around the stage's statement."""
         self.opened = 0
         """How many of `loops` are in `nest`."""
         self.depth = 0
         """How many of `nest` also hold its consumers."""
         self.is_widened = False
         self.names: dict[Var, Var] = {}
-        """For each root that has been replaced, by what."""
-        self.windows: dict[Var, Window] = {}
-        """By root, as the operation knows it."""
+        """The new variable of each renamed root."""
+        self.windows: dict[Var, StageWindow] = {}
+        """Keyed by the roots as the operation names them."""
+
+    @cached_property
+    def storage(self) -> list[Var]:
+        """The axes of the stage's buffer. A check of legality alone seldom needs them."""
+        return [loop for axis in self.stage.storage if (loop := self._real(axis))]
 
     @property
     def next_loop(self) -> Var | None:
         return self.loops[self.opened] if self.opened < len(self.loops) else None
 
     def name_of(self, axis: Var) -> Var:
-        """What has become of a variable of the operation."""
+        """The variable that now stands for the operation's `axis`."""
         return replaced(axis, self.names) if self.names else axis
 
     def carries(self, loop: Var) -> bool:
@@ -325,7 +322,7 @@ class Placed:
     def mark(self, loop: Var) -> Mark | None:
         return self.stage.marks.get(self.written[self.loops.index(loop)])
 
-    def is_guarded(self, window: Window) -> bool:
+    def is_guarded(self, window: StageWindow) -> bool:
         """Whether the window is a plain loop, which can skip the elements that do not exist."""
         axis = window.axis
         return axis in self.loops and axis.extent != 1 and self.mark(axis) is not Mark.VECTORIZE
@@ -358,9 +355,8 @@ class Placed:
             if own in opened:
                 return False
             found.setdefault(own, wide)
-            for extra, rest in (
-                (wide.parents, wide.parents[::-1]) if isinstance(wide, Merged) else ()
-            ):
+            orders = (wide.parents, wide.parents[::-1]) if isinstance(wide, Merged) else ()
+            for extra, rest in orders:
                 if own_roots.isdisjoint(roots(extra)):
                     return fits(own, rest)
             return (
@@ -375,7 +371,7 @@ class Placed:
         return found if self.next_loop and fits(self.next_loop, loop) else None
 
     def advance(self, loop: Var, widening: Mapping[Var, Var]) -> None:
-        """Run the next of its loops as `loop`."""
+        """Open the next of `loops` as `loop`."""
         if widening:
             self.is_widened = True
             self.loops = [replaced(axis, widening) for axis in self.loops]
@@ -384,12 +380,11 @@ class Placed:
         self.opened += 1
 
     def rename(self, new: Mapping[Var, Var], depth: int) -> None:
-        """Replace roots in its own loops, and in those around it from `depth` inward."""
+        """Replace roots in `loops`, and in `nest` from `depth` inward."""
         current = {r: self.name_of(r) for root in self.stage.real_roots for r in roots(root)}
         self.names.update((root, new[name]) for root, name in current.items() if name in new)
-        self.loops, self.storage = (
-            [replaced(a, new) for a in each] for each in (self.loops, self.storage)
-        )
+        self.loops = [replaced(axis, new) for axis in self.loops]
+        self.storage = [replaced(axis, new) for axis in self.storage]
         self.nest[depth:] = (replaced(axis, new) for axis in self.nest[depth:])
 
     def _real(self, axis: Var) -> Var | None:
@@ -400,9 +395,9 @@ class Placed:
 class PlacedLoop:
     depth: int
     members: list[Placed]
-    """The stages inside it, in dependency order."""
+    """The stages inside the loop, in dependency order."""
     owners: list[Placed]
-    """Those for which it is a loop of their own. The others are repeated in it."""
+    """The members for which this is one of their own loops. The others are repeated in it."""
     mark: Mark | None = None
     body: list[PlacedLoop | Placed] = field(default_factory=list)
 
@@ -415,37 +410,29 @@ class PlacedLoop:
         return self.owners[-1].label(self.axis)
 
 
-def members_of(item: PlacedLoop | Placed) -> list[Placed]:
-    return item.members if isinstance(item, PlacedLoop) else [item]
+def members_of(*items: PlacedLoop | Placed) -> list[Placed]:
+    return [m for item in items for m in (item.members if isinstance(item, PlacedLoop) else [item])]
 
 
-Member = TypeVar("Member", bound=Hashable)
-
-
-def ordered_groups(
-    members: Sequence[Member],
-    readers: Mapping[Member, Sequence[Member]],
-    joins: Iterable[Sequence[Member]],
-) -> list[list[Member]]:
-    """Put the members of each of `joins` together, with whatever lies on a path between them.
-
-    `members` are in dependency order, and the groups keep to it where they are free to.
-    """
+def _ordered_groups(
+    members: list[Placed], readers: Mapping[Placed, list[Placed]], joins: Sequence[Sequence[Placed]]
+) -> list[list[Placed]]:
+    """Group the members of each of `joins`, with every stage on a path between them. The groups are
+    in dependency order, and otherwise keep the order of `members`."""
+    if not joins or len(members) == 1:
+        return [[member] for member in members]
+    # As sets of bits: the members that each one reaches, with joins as edges in both directions.
     bits = {member: 1 << number for number, member in enumerate(members)}
     reach = {m: sum({bits[m], *(bits[r] for r in readers[m] if r in bits)}) for m in members}
-    is_joined = False
     for join in joins:
-        is_joined, together = True, sum({bits[member] for member in join})
-        for member in join:
-            reach[member] |= together
-    if not is_joined:
-        return [[member] for member in members]
+        together = sum({bits[member] for member in join})
+        reach.update({member: reach[member] | together for member in join})
     for via in members:
         for member in members:
             if reach[member] & bits[via]:
                 reach[member] |= reach[via]
-    # Members that reach each other reach the same.
-    groups: dict[int, list[Member]] = {}
+    # Members that reach each other have equal sets, and form one group.
+    groups: dict[int, list[Placed]] = {}
     for member in members:
         groups.setdefault(reach[member], []).append(member)
     waiting = sorted(groups.values(), key=lambda group: bits[group[-1]])

@@ -1,9 +1,11 @@
-"""Transform replay: one tensor's splits, merges and order, repeated on its neighbours.
+"""Transform replay, after nvFuser: one tensor's splits, merges and order are repeated on the
+others.
 
     y: [io, jo, ii, ji]    replayed at position 2 on its producer
     s: [i, j, r]       =>  s: [io, jo, ii, ji, r]
 
-A neighbour that already matches is left alone.
+Replay follows a spanning tree, and leaves alone a tensor that already matches. It only takes steps
+that a tensor's own domain allows, so it changes no result.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from __future__ import annotations
 import enum
 import heapq
 import itertools
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from axloom.compiler.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
@@ -23,39 +25,33 @@ from axloom.ir.index import Var
 def replay(
     schedule: Schedule, reference: Domain, position: int, selected: Collection[Domain] = ()
 ) -> None:
-    """Give the `selected` tensors, or with none all, the reference's first `position` loops, as
-    far as they have the roots."""
+    """Give the reference's first `position` loops to the `selected` tensors (by default all), as
+    far as those have the same roots."""
     reference.record("replay", position, selected=names_of(selected))
-    chosen = {operation_of(schedule, domain) for domain in selected}
-    hops = spanning_tree(
-        schedule,
-        reference,
-        reference.loops[:position],
-        lambda hop: not chosen or hop.target in chosen,
-    )
+    chosen = {domain.operation or domain for domain in selected}
+    tracked = reference.loops[:position]
+    hops = spanning_tree(schedule, reference, tracked, lambda h: not chosen or h.target in chosen)
     replay_along(list(hops), position)
 
 
 def replay_along(hops: Sequence[Hop], position: int | None) -> None:
-    """With no `position`, each hop replays the whole of its source."""
+    """With no `position`, each hop replays all the loops of its source."""
     positions = {hop.source: position for hop in hops[:1]}
     for hop in hops:
         own = positions[hop.source]
         count = len(hop.source.loops) if own is None else own
         if hop.match(count) is None:
-            _repair(hop, count)
-        while (matched := hop.match(count)) is None:
-            count -= 1
-        positions[hop.target] = None if own is None else matched
+            _replay_hop(hop, count)
+        positions[hop.target] = None if own is None else hop.deepest_match(count)[1]
 
 
-def _repair(hop: Hop, count: int) -> None:
+def _replay_hop(hop: Hop, count: int) -> None:
     source, target, edge = hop.source, hop.target, hop.edge
     if edge is None:
         target.replace_loops(source.loops)
         target.marks = target.marks | source.marks
         return
-    # Where the target has merged a paired axis with an unpaired one, that stands for it.
+    # If the target has merged a paired axis with an unpaired broadcast, use the merged loop.
     forwarded = {
         parent: axis
         for axis in _steps_behind(target.loops, target.roots)
@@ -81,19 +77,19 @@ def _repair(hop: Hop, count: int) -> None:
             if not _can_make(target, own := counterpart(own), wanted):
                 break
             wanted.append(own)
-    target.replace_loops(_regrown(target, wanted))
+    target.replace_loops(_rederived(target, wanted))
 
 
 def _can_make(domain: Domain, axis: Var, made: Sequence[Var]) -> bool:
     merges = (a for a in _steps_behind([axis], domain.roots) if isinstance(a, Merged))
     if not all(domain.can_merge(*merge.parents) for merge in merges):
         return False
-    return {*made, axis}.issubset(_regrown(domain, [*made, axis]))
+    return {*made, axis}.issubset(_rederived(domain, [*made, axis]))
 
 
-def _regrown(domain: Domain, wanted: Sequence[Var]) -> list[Var]:
-    """The domain's loops made afresh from its roots: `wanted` first, then what its own steps
-    still make of the rest, in their old order."""
+def _rederived(domain: Domain, wanted: Sequence[Var]) -> list[Var]:
+    """The domain's loops derived again from its roots: `wanted` first, then whatever its own splits
+    and merges still make of the rest, in their old order."""
     loops, old = list(domain.roots), domain.loops
     for axis in (*_steps_behind(wanted, loops), *_steps_behind(old, loops)):
         if all(parent in loops and parent not in wanted for parent in axis.parents):
@@ -114,8 +110,8 @@ def _regrown(domain: Domain, wanted: Sequence[Var]) -> list[Var]:
 
 
 def _steps_behind(axes: Iterable[Var], starts: Iterable[Var]) -> list[Derived]:
-    """What was derived on the way from `starts` to `axes`, parents first."""
-    given: Container[Var] = {ancestor for start in starts for ancestor in lineage(start)}
+    """The axes derived on the way from `starts` to `axes`, parents first."""
+    given = {ancestor for start in starts for ancestor in lineage(start)}
     made = {a for axis in axes for a in lineage(axis) if isinstance(a, Derived) and a not in given}
     return sorted(made, key=lambda axis: axis.serial)
 
@@ -128,6 +124,8 @@ class Toward(enum.Enum):
 
 @dataclass(frozen=True)
 class Hop:
+    """One edge of the spanning tree. A hop to a sibling has no `edge`."""
+
     direction: Toward
     source: Domain
     target: Domain
@@ -141,16 +139,22 @@ class Hop:
             return self.edge.toward_producer(position)
         return self.edge.toward_consumer(position)
 
+    def deepest_match(self, position: int) -> tuple[int, int]:
+        """The source's greatest position up to `position` that matches, and the target's."""
+        while (matched := self.match(position)) is None:
+            position -= 1
+        return position, matched
+
 
 @dataclass(frozen=True)
-class _Kept:
-    """What a tensor keeps of the reference's roots."""
+class _RootsKept:
+    """How much of the reference's roots survives on the path to a tensor."""
 
     within: Mapping[Var, frozenset[Var]]
-    """For each, the tensor's own roots that hold some of it."""
+    """For each root of the reference, the tensor's roots that hold some of it."""
     intact: frozenset[Var]
 
-    def across(self, hop: Hop) -> _Kept:
+    def across(self, hop: Hop) -> _RootsKept:
         if (edge := hop.edge) is None:
             return self
         links = [(r, v) for dim, by in edge.moved_by.items() for r in roots(dim) for v in by]
@@ -163,7 +167,7 @@ class _Kept:
             if (reached := frozenset(far for near, far in links if near in own))
         }
         paired = {root for root in edge.paired if not isinstance(root, Derived)}
-        return _Kept(within, self.intact & paired)
+        return _RootsKept(within, self.intact & paired)
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -176,9 +180,10 @@ def spanning_tree(
     tracked: Iterable[Var],
     allows: Callable[[Hop], bool] = lambda _: True,
 ) -> Iterator[Hop]:
-    """Follow the roots behind the `tracked` loops. A sibling is always entered."""
+    """A maximum spanning tree from `reference`, which prefers the paths that keep most of the roots
+    of the `tracked` loops. Siblings are visited whatever `allows` says."""
     own = frozenset(root for axis in tracked for root in roots(axis))
-    best = {reference: _Kept({root: frozenset([root]) for root in own}, own)}
+    best = {reference: _RootsKept({root: frozenset([root]) for root in own}, own)}
     visited, order = {reference}, itertools.count()
     waiting: list[tuple[tuple[int, ...], Hop]] = []
     latest = reference
@@ -200,16 +205,11 @@ def spanning_tree(
         yield hop
 
 
-def operation_of(schedule: Schedule, domain: Domain) -> Domain:
-    """The stage that computes a sibling; any other domain itself."""
-    return domain if isinstance(domain, Stage) else schedule.producer(domain.results[0]) or domain
-
-
 def _hops(schedule: Schedule, source: Domain) -> Iterator[Hop]:
-    """Among equals, the last is taken first."""
+    """Of hops that rank equally, the last one yielded is taken first."""
     for edge in schedule.edges_from(source):
         yield Hop(Toward.CONSUMER, source, edge.consumer, edge)
     for edge in schedule.edges_into(source):
         yield Hop(Toward.PRODUCER, source, edge.producer, edge)
-    siblings = source.siblings if isinstance(source, Stage) else [operation_of(schedule, source)]
+    siblings = source.siblings if isinstance(source, Stage) else [source.operation or source]
     yield from (Hop(Toward.SIBLING, source, sibling) for sibling in siblings)

@@ -1,9 +1,8 @@
-"""A loop nest's stages, and the edges between them."""
+"""A schedule: the stages of one loop nest, and the producer-consumer edges between them."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,19 +19,21 @@ from axloom.ir.rewrite import Rewriter
 
 
 class Schedule:
-    """The cluster's tied loops must share variables."""
+    """Starts with each stage in its own loops. Loops that are tied in `cluster` must share a
+    variable."""
 
     def __init__(self, cluster: Cluster, journal: Journal | None = None) -> None:
         self.cluster, self.journal = cluster, journal or Journal(is_open=False)
         self.shared = list(cluster.shared)
-        """The loops of every stage whose iterations are independent."""
+        """The loops that every stage has, and whose iterations are independent."""
         self.common: list[Var] = []
-        """The outer loops that an automatic scheduler has settled on, made from `shared`."""
+        """The outer loops that an automatic scheduler has chosen, derived from `shared`."""
         self.limits: dict[Var, Index] = {}
-        """For some roots, the last position that matters, in terms of the common loops."""
+        """For some roots, the last iteration that matters, in terms of the `common` loops."""
         self.inputs: list[Domain] = []
-        """Only a user's schedule has them."""
+        """The domains of the inputs. Only a user's schedule has them."""
         self.is_part = False
+        self._offsets: dict[object, Index] = {}  # Of arguments. Schedulers ask for each many times.
         self.stages: list[Stage] = []
         """In dependency order."""
         for node in cluster.nodes:
@@ -45,7 +46,8 @@ class Schedule:
 
     @property
     def selection(self) -> list[Stage]:
-        """What a step on all of a part must select, to mean the same in the whole."""
+        """The `selected` argument that confines a recorded step to this part of a larger
+        schedule."""
         return self.stages if self.is_part else []
 
     def producer(self, tensor: Tensor) -> Stage | None:
@@ -67,11 +69,15 @@ class Schedule:
         return not self._arguments.isdisjoint(stage.results)
 
     def offset(self, stage: Stage, access: Read) -> Index:
-        """Where `access` would lie in its buffer if nothing were inlined, in the stage's loops."""
+        """The offset of `access` in its buffer before any inlining, in terms of the stage's
+        loops."""
+        producer, key = self.producer(access.tensor), (access, *stage.loops)
+        if key in self._offsets:
+            return self._offsets[key]
         values = {**values_of(stage.loops), **{a: 0 for a in stage.node.loops if a.extent == 1}}
-        at, producer = Rewriter(values).indices(access.at), self.producer(access.tensor)
+        at = Rewriter(values).indices(access.at)
         if producer is None or not self.is_temporary(access.tensor):
-            return dot(at, access.tensor.layout)
+            return self._offsets.setdefault(key, dot(at, access.tensor.layout))
         dims, storage = producer.dims, producer.storage
         tied = [dim for dim, index in zip(dims, access.at) if dim is index]
         position = stored_at(storage, dict(zip(dims, at)), tied, values)
@@ -103,17 +109,8 @@ class Schedule:
 
     @contextlib.contextmanager
     def atomic(self) -> Iterator[None]:
-        """If what is done inside fails, leave the schedule as it was."""
-        saved = [
-            (
-                each,
-                {
-                    k: copy.copy(v) if isinstance(v, list | dict) else v
-                    for k, v in vars(each).items()
-                },
-            )
-            for each in (self, self.journal, *self.domains)
-        ]
+        """If the block raises, restore the schedule to what it was."""
+        saved = [(each, _snapshot(each)) for each in (self, self.journal, *self.domains)]
         try:
             yield
         except BaseException:
@@ -122,7 +119,8 @@ class Schedule:
             raise
 
     def part(self, stages: Sequence[Stage]) -> Schedule:
-        """The schedule of some of the stages as a loop nest of their own. It shares them."""
+        """A schedule for some of the stages as a loop nest of their own. The stages are not
+        copied."""
         if len(stages) == len(self.stages):
             return self
         read = {t for stage in self.stages if stage not in stages for t in stage.node.inputs}
@@ -153,30 +151,32 @@ class Schedule:
         return leaving, entering
 
     def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
-        """An axis that the updates are tied to is shared by the copy and the updates."""
+        """A copy of the base, then the updates. The two share each loop that indexes a whole
+        axis."""
         if node.in_place:
             self.shared += (loop for loop in real_axes(node.over) if loop in free_loops(node))
             return (replace(node, bodies=()),)
         axes = list(node.axes)
         for number, index in enumerate(node.at):
-            if (
-                isinstance(index, Var)
-                and index.extent == axes[number].extent != 1
-                and index not in axes
-            ):
+            extent = axes[number].extent
+            if isinstance(index, Var) and index not in axes and index.extent == extent != 1:
                 axes[number] = index
                 self.shared.append(index)
         body = Rewriter(dict(zip(node.axes, axes)))(node.bodies[0])
         return Map(node.results, tuple(axes), (body,), node.origins), replace(node, bodies=())
 
 
+def _snapshot(owner: object) -> dict[str, object]:
+    return {k: v.copy() if isinstance(v, (list, dict)) else v for k, v in vars(owner).items()}
+
+
 def stored_at(
     storage: Sequence[Var], at: Mapping[Var, Index], tied: Iterable[Var], own: Mapping[Var, Index]
 ) -> tuple[Index, ...]:
-    """The position along `storage` of the element `at`, for a reader whose loops give `own`.
+    """The index along each `storage` axis of the element `at`.
 
-    A piece of the `tied` axes that the reader has too is taken from it, which saves dividing.
-    Along any other root that was merged in, every element is the same.
+    `own` has the values of the reader's loops. A piece of a `tied` axis is taken from there, which
+    avoids a division. A root that was merged in but is no axis of the tensor is taken at 0.
     """
     known: dict[Var, Index] = {root: 0 for axis in storage for root in roots(axis)}
     known.update(at)
@@ -192,7 +192,8 @@ class Edge:
 
     @cached_property
     def tied(self) -> frozenset[Var]:
-        """The producer's axes of which one iteration of the consumer reads just its own slice."""
+        """The producer's axes along which each iteration of the consumer reads only its own
+        slice."""
         producer, node = self.producer, self.consumer.node
         found = [ties(node, tensor) for tensor in producer.results if tensor in node.reads_of]
         return frozenset(
@@ -203,22 +204,24 @@ class Edge:
 
     @cached_property
     def paired(self) -> frozenset[Var]:
+        """The roots that correspond across the edge: the tied ones, and expanded broadcasts."""
+        mentioned = (read.variables for read in self.reads)
         expanded = self.producer.broadcasts - self.producer.trivial
-        return self.tied | expanded.intersection(self.consumer.roots) - self._mentioned
+        return self.tied | expanded.intersection(self.consumer.roots).difference(*mentioned)
 
     @cached_property
     def moved_by(self) -> dict[Var, frozenset[Var]]:
         """For each axis of the producer, the consumer's roots that decide where it is read."""
         moved: dict[Var, frozenset[Var]] = dict.fromkeys(self.producer.dims, frozenset())
-        for tensor in self.producer.results:
-            for read in self.consumer.node.reads_of.get(tensor, ()):
-                for dim, index in zip(self.producer.dims, read.at):
-                    if not any(lookups_in([index])):
-                        moved[dim] |= {root for v in variables_of(index) for root in roots(v)}
+        for read in self.reads:
+            for dim, index in zip(self.producer.dims, read.at):
+                if not any(lookups_in([index])):
+                    moved[dim] |= {root for v in variables_of(index) for root in roots(v)}
         return moved
 
     def shares(self, axis: Var) -> bool:
-        """Whether one iteration of the producer's `axis` makes all that the same one reads."""
+        """Whether an iteration of the producer's `axis` computes all that the same iteration
+        reads."""
         producer = self.producer
         return not producer.carries(axis) and sources(axis, producer.dims) <= self.tied
 
@@ -230,7 +233,8 @@ class Edge:
         return _match(self._consumer_keys()[:position], self._producer_keys(None, False))
 
     def repeats(self, position: int) -> list[Var]:
-        """The consumer's loops, of its first `position`, that the producer is repeated in."""
+        """Those of the consumer's first `position` loops in which the producer would be
+        recomputed."""
         real = self.consumer.real_roots
         return [
             loop
@@ -239,15 +243,14 @@ class Edge:
         ]
 
     @cached_property
-    def _mentioned(self) -> frozenset[Var]:
-        reads = (r for t in self.producer.results for r in self.consumer.node.reads_of.get(t, ()))
-        return frozenset().union(*(read.variables for read in reads))
+    def reads(self) -> list[Read]:
+        return [r for t in self.producer.results for r in self.consumer.node.reads_of.get(t, ())]
 
     def _consumer_keys(self) -> list[object]:
         return [restricted(axis, self.paired) for axis in self.consumer.loops]
 
     def _producer_keys(self, count: int | None, skip_reductions: bool) -> list[object]:
-        """None for a loop to skip, and a key equal to no other for one that has no counterpart."""
+        """One key for each loop: None to skip it, or a unique object if it has no counterpart."""
         producer = self.producer
         return [
             (None if skip_reductions else object())

@@ -1,4 +1,7 @@
-"""Steps by name: what each call of the public API does to a schedule."""
+"""A user's steps, which name tensors and loops, applied to a schedule.
+
+Steps are data, so that a scheduled kernel can apply them again for each new shape.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any, TypeAlias
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule import inlining, staging
 from axloom.compiler.schedule.inlining import Mode, checked_position
-from axloom.compiler.schedule.replay import operation_of, replay
+from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Domain, Journal, Stage
 from axloom.errors import ScheduleError
@@ -25,22 +28,14 @@ from axloom.ir.kernel import Cluster
 from axloom.ir.regions import Argument, Step
 
 _MARKS = {mark.value: mark for mark in Mark}
-_RENEWING_SIBLINGS = ("squeeze", "cache_write", "rfactor", "clone")
-_ON_OPERATIONS = (
-    *_RENEWING_SIBLINGS,
-    "layout",
-    "slide",
-    "prefetch",
-    "stage",
-    "read_from",
-    "recompute",
-)
-"""These act on an operation, whichever of its results they are addressed to."""
+_RENEWING_SIBLINGS = {"squeeze", "cache_write", "rfactor", "clone"}
+_ON_OPERATIONS = {"layout", "slide", "prefetch", "stage", "read_from", "recompute"}
+"""Both sets of steps act on a whole operation, whichever of its results they name."""
 _MOST_LOOPS = 64
 
 
 class Script:
-    """Applies steps. Each method named after one takes the arguments of the public call."""
+    """The method `_name` checks the arguments of the public step `name`, and applies it."""
 
     def __init__(self, cluster: Cluster, target: Target) -> None:
         self.schedule, self._target = naive_schedule(cluster, Journal(is_open=False)), target
@@ -48,16 +43,17 @@ class Script:
         self._give_siblings_loops()
 
     def apply(self, step: Step) -> list[Any]:
-        """What the step gives for each of its tensors. Call it inside `schedule.atomic`."""
+        """Returns the step's result for each of its tensors. Call this inside `schedule.atomic`."""
         if not step.tensors:
-            self._inline_by_footprint(**dict(step.keywords))
+            chosen = self._selection(dict(step.keywords).get("selected"))
+            self.trace = inlining.inline_by_footprint(self.schedule, self._target, chosen)
             return [None]
         domains = list(map(self.domain, step.tensors))
         if step.method in _MARKS:
             for domain in domains:
                 self._mark(domain, _MARKS[step.method], step.args)
             return [None]
-        if step.method in _ON_OPERATIONS:
+        if step.method in _ON_OPERATIONS | _RENEWING_SIBLINGS:
             domains = list(dict.fromkeys(map(self._operation, domains)))
             inlining.check_siblings(self.schedule)
         method = getattr(self, f"_{step.method}")
@@ -127,10 +123,6 @@ class Script:
         count = _position(reader, position)
         self.trace = inlining.compute_at(self.schedule, domain, reader, count, _mode(mode))
 
-    def _inline_by_footprint(self, selected: Argument = None) -> None:
-        chosen = self._selection(selected)
-        self.trace = inlining.inline_by_footprint(self.schedule, self._target, chosen)
-
     def _layout(self, stage: Stage, *loops: Argument) -> None:
         if self.schedule.escapes(stage):
             raise ScheduleError(f"{stage.name} is a result of the kernel, so keeps its layout")
@@ -144,7 +136,7 @@ class Script:
         if self.schedule.is_temporary(found):
             raise ScheduleError(f"{found.name} is a temporary; only arguments are prefetched")
         loops = {stage.label(axis): axis for axis in stage.loops}
-        stage.prefetch(found, parse_offset(str(offset), loops))
+        stage.prefetch(found, _parse_offset(str(offset), loops))
 
     def _stage(self, stage: Stage, value: Argument, name: Argument = None) -> str:
         tensor = next((t for t in stage.node.inputs if t.name == value), None)
@@ -176,7 +168,7 @@ class Script:
         return _names(staging.clone(self.schedule, stage, reader).results)
 
     def _operation(self, domain: Domain) -> Stage:
-        stage = operation_of(self.schedule, domain)
+        stage = domain.operation or domain
         if not isinstance(stage, Stage):
             raise ScheduleError(f"{domain.name} is an input, so nothing computes it; stage a copy")
         return stage
@@ -196,7 +188,7 @@ class Script:
 
 
 def _loop(domain: Domain, loop: Argument) -> Var:
-    """By name, or by number from either end."""
+    """Find a loop by name, or by number from either end."""
     loops = domain.loops
     if isinstance(loop, str):
         found = [axis for axis in loops if domain.label(axis) == loop]
@@ -217,7 +209,7 @@ def _distinct_loops(domain: Domain, loops: Sequence[Argument]) -> list[Var]:
 
 
 def _position(domain: Domain, position: Argument) -> int:
-    """A count of loops, or the name of the innermost of them."""
+    """`position` is a count of loops, or the name of the innermost of them."""
     if isinstance(position, str):
         return domain.loops.index(_loop(domain, position)) + 1
     return _whole_number("a position", position)
@@ -262,14 +254,16 @@ _Loop: TypeAlias = tuple[_Owner, Var]
 
 
 def naive_schedule(cluster: Cluster, journal: Journal) -> Schedule:
-    """Tied loops get one variable, and a broadcast that of the loop which it is expanded to."""
+    """Each stage in its own loops. Tied loops get one variable, and a broadcast gets the variable
+    of the loop that it is expanded to."""
     dims: dict[_Owner, tuple[Var, ...]] = {node: node.axes for node in cluster.nodes}
     for tensor in cluster.inputs:
         dims[tensor] = tuple(Var(f"{tensor.name}{n}", e) for n, e in enumerate(tensor.shape))
     own = {owner: owner.loops if isinstance(owner, Compute) else dims[owner] for owner in dims}
     groups = LoopGroups((owner, loop) for owner, loops in own.items() for loop in loops)
     pairs = list(_pairs(cluster, dims))
-    # Ties between operations matter most. Backwards, a conflict is found where paths part.
+    # Tie operations before inputs, and real axes before broadcasts. Going from the last reader
+    # back, a conflict then shows at the tensor where two paths divide.
     pairs.sort(key=lambda pair: (isinstance(pair[0][0], Tensor), pair[0][1].extent == 1))
     torn = {first for first, second in pairs if not groups.tie(first, second)}
     variables: dict[int, Var] = {}
@@ -300,7 +294,8 @@ def naive_schedule(cluster: Cluster, journal: Journal) -> Schedule:
 def _pairs(
     cluster: Cluster, dims: Mapping[_Owner, tuple[Var, ...]]
 ) -> Iterator[tuple[_Loop, _Loop]]:
-    """(a tensor's axis, the loop of a reader that runs over it), from the last reader back."""
+    """Each axis of a tensor with the loop of a reader that runs over it, from the last reader
+    back."""
     producers = {result: node for node in cluster.nodes for result in node.results}
     for node in reversed(cluster.nodes):
         for tensor in node.inputs:
@@ -317,8 +312,8 @@ def _pairs(
 
 
 def _expansion(node: Compute, free: list[Var], from_the_end: int) -> Var | None:
-    """The loop that an axis of extent 1 is spread over. Any that the read does not depend on
-    would do, so take the one that lines up as in NumPy's broadcasting."""
+    """The loop that an axis of extent 1 is expanded to. Any loop that the read does not use would
+    do, so prefer the one that NumPy's broadcasting would align with it."""
     aligned = (
         loops[-from_the_end] for loops in (node.loops, node.axes) if len(loops) >= from_the_end
     )
@@ -334,7 +329,7 @@ _OPERATORS: dict[type, Callable[[Index, Index], Index]] = {
 _LONGEST_TEXT = 400
 
 
-def parse_offset(text: str, loops: Mapping[str, Var]) -> Index:
+def _parse_offset(text: str, loops: Mapping[str, Var]) -> Index:
     refusal = ScheduleError(
         f"{text!r} is no offset: write whole numbers below 2**40 and the loops "
         f"[{', '.join(loops)}] with +, -, *, min, and // or % by a positive number"

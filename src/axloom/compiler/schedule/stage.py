@@ -1,9 +1,11 @@
-"""A stage: one operation of a kernel, with the loops that compute it."""
+"""A stage is one operation of a loop nest, with the loops that compute it and the steps that
+transform those. The terms are nvFuser's: a tensor's loops are its *domain*, and a *position* counts
+loops from the outermost."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from axloom.compiler.loops.ir import Mark, Prefetch
@@ -16,7 +18,6 @@ from axloom.compiler.schedule.axes import (
     restricted,
     roots,
     significance,
-    sources,
     unsplit,
 )
 from axloom.errors import ScheduleError
@@ -29,23 +30,23 @@ from axloom.ir.regions import Argument, Step
 
 
 class Journal:
+    """While open, records the steps that a scheduler takes, as a user would write them."""
+
     def __init__(self, is_open: bool) -> None:
         self.is_open = is_open
         self.steps: list[Step] = []
         self.names: frozenset[str] = frozenset()
-        """Of tensors. None is given twice, so that a step's subject is never in doubt."""
+        """Every tensor name used so far. None is reused, so each step names its tensor
+        unambiguously."""
 
-    def add(
-        self, tensors: tuple[str, ...], method: str, /, *args: Argument, **given: Argument
-    ) -> None:
-        if not self.is_open:
-            return
-        keywords = tuple((name, value) for name, value in given.items() if value is not None)
-        self.steps.append(Step(tensors, method, args, keywords))
+    def add(self, on: tuple[str, ...], method: str, /, *args: Argument, **given: Argument) -> None:
+        if self.is_open:
+            keywords = tuple((name, value) for name, value in given.items() if value is not None)
+            self.steps.append(Step(on, method, args, keywords))
 
     @contextlib.contextmanager
     def as_one_step(self) -> Iterator[None]:
-        """What is done inside belongs to the step last added."""
+        """Record nothing inside, because the last step recorded implies it."""
         was_open, self.is_open = self.is_open, False
         try:
             yield
@@ -55,23 +56,27 @@ class Journal:
 
 _LARGEST_FACTOR = 1 << 30
 _LONGEST_NAME = 500
-"""A loop's name spells out the steps behind it, which merging its own pieces again doubles."""
+"""In characters. A loop's name spells out its derivation, so repeated merges can double it."""
 
 
 class Domain:
-    """By itself, that of an input or a sibling: it computes nothing, but relays positions.
+    """A tensor's loops. A plain domain belongs to an input, or to a *sibling* (a further result of
+    an operation). It computes nothing, but replay and inlining propagate through it.
 
     A step that is refused raises ScheduleError and changes nothing.
     """
 
     def __init__(self, tensor: Tensor, dims: Sequence[Var], journal: Journal) -> None:
         self._tensor, self._dims, self.journal = tensor, tuple(dims), journal
+        self.operation: Stage | None = None
+        """For a sibling, the stage that computes it."""
         self.roots: tuple[Var, ...] = tuple(dims)
         """The loops before any step."""
         self.loops: list[Var] = list(dims)
         self.marks: dict[Var, Mark] = {}
         self.broadcasts: frozenset[Var] = frozenset()
-        """Roots that stand for an axis of extent 1. Each is the loop that readers expand it to."""
+        """Roots for axes of extent 1. Each is the variable of the loop that readers expand it
+        to."""
         self.trivial: frozenset[Var] = frozenset()
         """The broadcasts that are reduced."""
         self.torn: frozenset[Var] = frozenset()
@@ -81,7 +86,7 @@ class Domain:
         self.compute_at = 0
         """How many of `loops` are shared with every consumer."""
         self.max_producer = 0
-        """How many of `loops` some producer is inside."""
+        """How many of `loops` are shared with some producer."""
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -89,7 +94,7 @@ class Domain:
 
     @property
     def dims(self) -> tuple[Var, ...]:
-        """One for each axis of the tensor."""
+        """One variable for each axis of the tensor."""
         return self._dims
 
     @property
@@ -105,8 +110,8 @@ class Domain:
         return next((axis for axis, mark in self.marks.items() if mark is Mark.VECTORIZE), None)
 
     def carries(self, axis: Var) -> bool:
-        """Whether iterations of `axis` build on each other, as those of a reduction do."""
-        return False
+        """Whether iterations of `axis` depend on each other, as those of a reduction do."""
+        return self.operation is not None and self.operation.carries(axis)
 
     def keeps_order(self, axis: Var) -> bool:
         """Whether the iterations of `axis` must run one by one, as those of a scan must."""
@@ -136,7 +141,7 @@ class Domain:
         return parts
 
     def merge(self, outer: Var, inner: Var) -> Var:
-        """The product of two axes, in the place of `inner`."""
+        """Replace two loops by their product, in the place of `inner`."""
         self._free_position(outer)
         position = self._free_position(inner)
         if outer is inner:
@@ -170,7 +175,7 @@ class Domain:
         self.reorder([*(axis for axis in self.loops if axis not in axes), *axes])
 
     def squeeze(self) -> None:
-        """Forget the broadcasts: they stay out of the loops, as if the tensor had no such axes."""
+        """Drop the broadcasts from the loops, as if the tensor had no such axes."""
         real = self.real_roots
         kept = {axis: part for axis in self.loops if (part := restricted(axis, real))}
         self.check_new_loops(list(kept.values()))
@@ -198,16 +203,15 @@ class Domain:
         self.record(mark.value, axis)
         self.marks[axis] = mark
 
-    def derive(self, axis: Var) -> None:
-        """Repeat the steps that make `axis` from the loops."""
-        if axis in self.loops or not isinstance(axis, Derived):
-            return
-        for parent in axis.parents:
-            self.derive(parent)
-        if isinstance(axis, Outer | Inner):
-            self.split(axis.whole, axis.factor)
-        else:
-            self.merge(*axis.parents)
+    def derive(self, axis: Var) -> Var:
+        """Repeat the splits and merges that make `axis` from the current loops."""
+        if axis not in self.loops and isinstance(axis, Derived):
+            parents = list(map(self.derive, axis.parents))
+            if isinstance(axis, Outer | Inner):
+                self.split(axis.whole, axis.factor)
+            else:
+                self.merge(*parents)
+        return axis
 
     def can_derive(self, axis: Var) -> bool:
         """Whether `axis` is a loop already, or can be made from the loops."""
@@ -216,22 +220,17 @@ class Domain:
         return isinstance(axis, Derived) and all(map(self.can_derive, axis.parents))
 
     def lead_with(self, axes: Sequence[Var]) -> None:
-        """Make those of `axes` that can be made from the loops, and put them first."""
-        made = []
-        for axis in axes:
-            if self.can_derive(axis):
-                self.derive(axis)
-                made.append(axis)
-        self.move_first(made)
+        """Derive those of `axes` that can be derived from the loops, and put them first."""
+        self.move_first([self.derive(axis) for axis in axes if self.can_derive(axis)])
 
     def replace_loops(self, loops: Sequence[Var]) -> None:
-        """A loop that is undone loses its mark."""
+        """A loop that disappears loses its mark."""
         self.marks = {axis: mark for axis, mark in self.marks.items() if axis in loops}
         self.check_new_loops(loops)
         self.loops = list(loops)
 
     def check_new_loops(self, loops: Sequence[Var]) -> None:
-        """Refuse other loops in place of these, if they disturb one that is settled."""
+        """Refuse `loops` if they would remove or move a loop that is marked, shared or ordered."""
         for position, axis in enumerate(self.loops):
             if axis not in loops:
                 self._free_position(axis)
@@ -248,11 +247,11 @@ class Domain:
 
     @property
     def subjects(self) -> tuple[str, ...]:
-        """The tensors that a step on these loops is addressed to."""
+        """The tensors that a recorded step on these loops names."""
         return (self.name,)
 
     def reference(self, axis: Var) -> str | int:
-        """How a script refers to `axis`: by name, unless another loop has the same."""
+        """How a script refers to `axis`: by name, or by number if the name is ambiguous."""
         labels = [*map(self.label, self.loops)]
         is_ambiguous = axis in self.loops and labels.count(self.label(axis)) > 1
         return self.loops.index(axis) if is_ambiguous else self.label(axis)
@@ -283,7 +282,7 @@ class Domain:
 
 
 def names_of(domains: Iterable[Domain]) -> tuple[str, ...] | None:
-    """A selection, as a script gives it."""
+    """The `selected` argument of a recorded step."""
     return tuple(domain.name for domain in domains) or None
 
 
@@ -291,22 +290,24 @@ Anchor: TypeAlias = "tuple[Stage, Var]"
 
 
 class Stage(Domain):
-    """The stage of a Scatter only applies its updates; a Map stage before it makes the copy."""
+    """An operation and its loops. A scatter's stage only applies the updates; a map before it
+    copies the base."""
 
     def __init__(self, node: Compute, journal: Journal) -> None:
         own = real_axes(node.over if isinstance(node, Scatter) else node.loops)
         super().__init__(node.result, own, journal)
         self.node = node
         self.siblings: list[Domain] = []
-        """The loops of the results after the first, where a user may transform each."""
+        """The domains of the results after the first. Only a user's schedule has them."""
         self.anchors: frozenset[Anchor] = frozenset()
-        """Loops of later stages that this one is computed in, though it has no counterpart."""
+        """Loops of later stages that this stage is computed inside, without having such loops
+        itself."""
         self.sliding: Var | None = None
-        """The root along which values are kept from one iteration of those loops to the next."""
+        """The root along which values are reused from one iteration of those loops to the next."""
         self.storage_order: list[Var] | None = None
-        """A temporary's axes in memory, if not the default of `storage`."""
+        """The axes of the temporary in memory, if not `default_storage`."""
         self.prefetches: list[Prefetch] = []
-        """Each is issued in the innermost loop that its address depends on."""
+        """Each prefetch is issued in the innermost loop that its address depends on."""
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -322,26 +323,23 @@ class Stage(Domain):
 
     def carries(self, axis: Var) -> bool:
         node = self.node
+        carried: Collection[Var] = node.inner_axes
         if isinstance(node, Scan):
-            return bool(sources(axis, [node.axes[node.dim]]))
-        if isinstance(node, Scatter):
-            return not node.unordered and bool(sources(axis, set(node.over) - free_loops(node)))
-        return bool(sources(axis, node.inner_axes))
+            carried = [node.axes[node.dim]]
+        elif isinstance(node, Scatter):
+            carried = () if node.unordered else set(node.over) - free_loops(node)
+        return bool(carried) and not set(carried).isdisjoint(lineage(axis))
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it is a map, or a write to a region that may go in any order, as a map may."""
+        """Whether this is a map, or an in-place write whose iterations are as independent."""
         node = self.node
-        if isinstance(node, Scatter):
-            return (
-                node.in_place
-                and not node.combiner
-                and is_injective(node.result[node.at], node.over)
-            )
+        if isinstance(node, Scatter) and node.in_place and not node.combiner:
+            return is_injective(node.result[node.at], node.over)
         return isinstance(node, Map)
 
     def keeps_order(self, axis: Var) -> bool:
-        return isinstance(self.node, Scan | Scatter) and self.carries(axis)
+        return isinstance(self.node, (Scan, Scatter)) and self.carries(axis)
 
     @property
     def storage(self) -> Sequence[Var]:
@@ -349,7 +347,8 @@ class Stage(Domain):
 
     @property
     def default_storage(self) -> list[Var]:
-        """One axis for each loop that is no reduction, the vectorised pieces last."""
+        """One axis for each loop that is not reduced, with the pieces of the vectorized axis
+        last."""
         kept = [a for a in self.loops if isinstance(self.node, Scan) or not self.carries(a)]
         families = [unsplit(axis) for axis in kept]
         last = self.lane and unsplit(self.lane)
@@ -359,7 +358,7 @@ class Stage(Domain):
 
     def for_sibling(self, result: Tensor) -> Domain:
         """A copy of these loops, for another result of the operation."""
-        sibling = _Sibling(result, self.dims, self.journal)
+        sibling = Domain(result, self.dims, self.journal)
         sibling.operation = self
         for name in ("roots", "broadcasts", "trivial", "labels", "compute_at", "max_producer"):
             setattr(sibling, name, getattr(self, name))
@@ -367,7 +366,7 @@ class Stage(Domain):
         return sibling
 
     def lay_out(self, order: Sequence[Var]) -> None:
-        """Keep a temporary with these loops as its axes, whatever becomes of them later."""
+        """Store the temporary with these loops as its axes, even if they are transformed later."""
         own = self.default_storage
         if len(order) != len(own) or set(order) != set(own):
             raise ScheduleError(
@@ -389,7 +388,7 @@ class Stage(Domain):
 
         if self.journal.is_open:
             self.record("prefetch", tensor.name, format_index(offset, name))
-        self.prefetches = [*self.prefetches, Prefetch(tensor, offset)]
+        self.prefetches.append(Prefetch(tensor, offset))
 
     def check_new_loops(self, loops: Sequence[Var]) -> None:
         super().check_new_loops(loops)
@@ -398,15 +397,9 @@ class Stage(Domain):
             raise self.refusal(axis, "it is an axis of the layout, so cannot be undone")
 
 
-class _Sibling(Domain):
-    operation: Stage
-
-    def carries(self, axis: Var) -> bool:
-        return self.operation.carries(axis)
-
-
 def free_loops(node: Scatter) -> frozenset[Var]:
-    """Those whose steps update different elements. A copy shares only loops that are its axes."""
+    """The loops whose iterations update different elements. A scatter into a copy can only share
+    the loops that are axes of that copy."""
     if node.in_place:
         return determined_loops(node.result[node.at])
     return frozenset(index for index in node.at if isinstance(index, Var))
@@ -414,6 +407,4 @@ def free_loops(node: Scatter) -> frozenset[Var]:
 
 def own_element(node: Compute, result: Tensor) -> Read:
     """The element of `result` that an iteration of `node` writes."""
-    if isinstance(node, Scatter):
-        return result[node.at]
-    return result[point_of(node.axes)]
+    return result[node.at if isinstance(node, Scatter) else point_of(node.axes)]

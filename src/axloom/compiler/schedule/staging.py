@@ -1,4 +1,8 @@
-"""The steps that add a stage to a schedule, or take one away."""
+"""The steps that add a stage to a schedule, or remove one.
+
+Each moves work between stages without changing any value, except that `rfactor` and a wider
+`cache_write` change the rounding of a floating-point sum.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.compiler.simplify.canonical import element_at
 from axloom.errors import ScheduleError
-from axloom.ir.axes import is_unguarded, real_axes, ties
+from axloom.ir.axes import is_unguarded, point_of, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -20,15 +24,15 @@ from axloom.ir.expr import Expr, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, Map, Reduce
 from axloom.ir.index import Var
 from axloom.ir.printer import Printer
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, redirecting
 from axloom.ir.work import instructions
 
 _LARGEST_BODY = 4096
-"""In instructions. It bounds the time that a recomputed value takes to compile."""
+"""Instructions in a stage after `recompute`. The limit bounds compile time."""
 
 
 def stage_value(schedule: Schedule, consumer: Stage, value: Expr, name: str) -> Stage:
-    """Compute `value`, a part of the consumer's body, ahead of it in a temporary of its own.
+    """Compute `value`, a part of the consumer's body, in a temporary ahead of the consumer.
 
     The new stage starts with those of the consumer's loops that `value` depends on.
     """
@@ -42,7 +46,7 @@ def stage_value(schedule: Schedule, consumer: Stage, value: Expr, name: str) -> 
     dims = tuple(dict.fromkeys(r for axis in loops for r in roots(axis) if r in used))
     name = schedule.fresh_name(name)
     if consumer.journal.is_open:
-        consumer.record("stage", operand_name(consumer, value), name=name)
+        consumer.record("stage", _operand_name(consumer, value), name=name)
     copy = Tensor(name, tuple(dim.extent for dim in dims), value.dtype)
     staged = _staged(schedule, consumer, Map((copy,), dims, (value,), consumer.node.origins), loops)
     _rewrite(schedule, consumer, lambda expr: copy[dims] if expr is value else expr)
@@ -58,15 +62,14 @@ def stage_tensor(schedule: Schedule, consumer: Stage, tensor: Tensor, name: str)
         own = tied.get(number)
         dims.append(own if own and own not in dims else Var(f"{name}{number}", extent))
     copy = Tensor(name, tensor.shape, tensor.dtype)
-    node = Map((copy,), tuple(dims), (), consumer.node.origins)
-    node = replace(node, bodies=(own_element(node, tensor),))
+    node = Map((copy,), tuple(dims), (tensor[point_of(dims)],), consumer.node.origins)
     staged = _staged(schedule, consumer, node, consumer.loops)
-    _redirect(schedule, consumer, {tensor: copy})
+    _rewrite(schedule, consumer, redirecting({tensor: copy}))
     return staged
 
 
 def read_from(schedule: Schedule, consumer: Stage, staged: Stage) -> None:
-    """Let `consumer` take a value that its body computes from the earlier stage of that value."""
+    """Let `consumer` read `staged` instead of computing the same value itself."""
     node = staged.node
     is_earlier = schedule.stages.index(staged) < schedule.stages.index(consumer)
     if not (is_earlier and isinstance(node, Map) and node.body in walk(consumer.node.bodies)):
@@ -85,17 +88,12 @@ def cache_write(schedule: Schedule, stage: Stage, dtype: DType | None = None) ->
     is_sum = isinstance(node, Reduce) and node.combiner is SUM
     widens = dtype is DType.FLOAT64 and is_sum and any(r.dtype.is_float for r in node.results)
     if dtype and not widens:
-        raise ScheduleError(
-            f"{stage.name}: only a floating-point sum can be kept wider, in float64"
-        )
+        rule = "only a floating-point sum can be kept wider, in float64"
+        raise ScheduleError(f"{stage.name}: {rule}")
     stage.record("cache_write", dtype=dtype and dtype.label)
     local = tuple(
-        Tensor(
-            schedule.fresh_name(f"{r.name}_acc"),
-            r.shape,
-            dtype if dtype and r.dtype.is_float else r.dtype,
-        )
-        for r in node.results
+        replace(t, dtype=dtype) if dtype and t.dtype.is_float else t
+        for t in _temporaries(schedule, node, "_acc", node.axes)
     )
     bodies = tuple(body.to(tensor.dtype) for body, tensor in zip(node.bodies, local))
     stage.node = replace(node, results=local, bodies=bodies)
@@ -110,7 +108,7 @@ def cache_write(schedule: Schedule, stage: Stage, dtype: DType | None = None) ->
         copy.sliding = stage.sliding if len(local) == 1 else None
         copy.storage_order = stage.storage_order
         copies.append(copy)
-    stage.compute_at = _settled(stage)
+    stage.compute_at = _kept_position(stage)
     position = schedule.stages.index(stage) + 1
     schedule.stages[position:position] = copies
     schedule.relink()
@@ -132,14 +130,11 @@ def rfactor(schedule: Schedule, stage: Stage, axes: Sequence[Var]) -> Stage:
     stage.record("rfactor", *axes)
     rest = tuple(axis for axis in stage.loops if stage.carries(axis) and axis not in axes)
     dims = (*real_axes(node.axes), *rest)
-    shape = tuple(dim.extent for dim in dims)
-    results = tuple(
-        Tensor(schedule.fresh_name(f"{r.name}_part"), shape, r.dtype) for r in node.results
-    )
+    results = _temporaries(schedule, node, "_part", dims)
     partial = _like(stage, replace(node, results=results, axes=dims, over=tuple(axes)))
     partial.roots = (*dims, *axes, *(r for r in stage.roots if r in stage.broadcasts))
     partial.loops, partial.marks = list(stage.loops), dict(stage.marks)
-    partial.compute_at, partial.anchors = _settled(stage), stage.anchors
+    partial.compute_at, partial.anchors = _kept_position(stage), stage.anchors
     partial.trivial, partial.prefetches, stage.prefetches = frozenset(), stage.prefetches, []
     stage.node = replace(node, over=rest, bodies=tuple(result[dims] for result in results))
     stage.roots = (*(root for root in stage.roots if root not in node.over), *rest)
@@ -178,30 +173,32 @@ def recompute(schedule: Schedule, stage: Stage) -> None:
 
 
 def clone(schedule: Schedule, stage: Stage, consumer: Stage) -> Stage:
-    """Give `consumer` a stage of its own for what it reads of `stage`."""
+    """Give `consumer` its own copy of `stage`."""
     if consumer not in schedule.consumers(stage):
         raise ScheduleError(f"{consumer.name} does not read {stage.name}")
     if len(schedule.consumers(stage)) == 1 and not schedule.escapes(stage):
         raise ScheduleError(f"{consumer.name} is already the only reader of {stage.name}")
     stage.record("clone", consumer.name)
-    twins = {r: Tensor(schedule.fresh_name(r.name), r.shape, r.dtype) for r in stage.results}
-    twin = _like(stage, replace(stage.node, results=tuple(twins.values())))
+    results = _temporaries(schedule, stage.node, "", stage.dims)
+    twin = _like(stage, replace(stage.node, results=results))
     twin.roots, twin.loops, twin.marks = stage.roots, list(stage.loops), dict(stage.marks)
     schedule.stages.insert(schedule.stages.index(stage) + 1, twin)
-    _redirect(schedule, consumer, twins)
+    _rewrite(schedule, consumer, redirecting(dict(zip(stage.results, results))))
     return twin
 
 
 def can_run_ahead(node: Compute, value: Expr) -> bool:
-    """Whether `value` can be computed at every point of loops that a copy can have."""
+    """Whether `value` is safe to compute at every point of the loops, outside any guard in
+    `node`."""
     choices = (expr for expr in walk(node.bodies) if isinstance(expr, When))
     is_safe = isinstance(value, Read) and is_unguarded(value)
     is_safe = is_safe or value not in walk(side for choice in choices for side in choice.operands)
     return is_safe and not any(isinstance(v, Derived) for v in value.variables)
 
 
-def operand_name(stage: Stage, value: Expr) -> str | int:
-    """How a script names a part of the stage's body, if it can in a way that holds no size."""
+def _operand_name(stage: Stage, value: Expr) -> str | int:
+    """How a script names a part of the stage's body. Its text may hold sizes, so is the last
+    resort."""
     if isinstance(value, Read) and len(stage.node.reads_of[value.tensor]) == 1:
         return value.tensor.name
     operands = stage.node.bodies[0].operands
@@ -222,23 +219,25 @@ def _staged(schedule: Schedule, consumer: Stage, node: Map, loops: Sequence[Var]
     return staged
 
 
+def _temporaries(
+    schedule: Schedule, node: Compute, suffix: str, axes: Sequence[Var]
+) -> tuple[Tensor, ...]:
+    """A new tensor over `axes` for each result of `node`."""
+    shape = tuple(axis.extent for axis in axes)
+    return tuple(Tensor(schedule.fresh_name(r.name + suffix), shape, r.dtype) for r in node.results)
+
+
 def _like(model: Stage, node: Compute) -> Stage:
     stage = Stage(node, model.journal)
     stage.labels, stage.broadcasts, stage.trivial = model.labels, model.broadcasts, model.trivial
     return stage
 
 
-def _settled(stage: Stage) -> int:
-    """The loops that both halves of a stage must share, to stay where the whole was."""
+def _kept_position(stage: Stage) -> int:
+    """The position that keeps a stage in its shared and parallel loops when it is divided in
+    two."""
     parallel = takewhile(lambda axis: stage.marks.get(axis) is Mark.PARALLEL, stage.loops)
     return max(stage.compute_at, len(list(parallel)))
-
-
-def _redirect(schedule: Schedule, consumer: Stage, new: dict[Tensor, Tensor]) -> None:
-    def moved(expr: Expr) -> Expr:
-        return new[expr.tensor][expr.at] if isinstance(expr, Read) and expr.tensor in new else expr
-
-    _rewrite(schedule, consumer, moved)
 
 
 def _rewrite(schedule: Schedule, consumer: Stage, change: Callable[[Expr], Expr]) -> None:

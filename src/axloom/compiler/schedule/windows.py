@@ -1,4 +1,5 @@
-"""A stage that is read through a window computes only that, and a sliding one only what is new.
+"""Windows, after Halide: a stage computes only the range that its readers need, and a sliding
+window only the elements that are new.
 
     for i:                                  for i:
       for p: t[p] = f(p)             =>       for w < 3, or w = 2 alone if i > 0:
@@ -12,12 +13,19 @@ cover the same points each time. Compaction then folds `t` to three elements.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from typing import NamedTuple
 
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Derived, Merged, lineage, roots
-from axloom.compiler.schedule.placement import LoopTree, Placed, PlacedLoop, PlacementError, Window
+from axloom.compiler.schedule.placement import (
+    LoopTree,
+    Placed,
+    PlacedLoop,
+    PlacementError,
+    StageWindow,
+)
 from axloom.ir.checks import can_raise
 from axloom.ir.expr import lookups_in
 from axloom.ir.graph import Map, Reduce
@@ -40,16 +48,14 @@ from axloom.ir.rewrite import substitute
 
 
 def narrow(placement: LoopTree) -> None:
-    """Give each temporary the windows that its readers need, from the last stage back. One that
-    shares a reader's window slides if the reader does."""
-    loops = list(placement.loops())
+    """Give each temporary the windows that its readers need, from the last stage to the first."""
     for member in reversed(placement.stages.values()):
         stage, slides = member.stage, member.stage.sliding not in member.windows
         for root in stage.dims if _may_skip_elements(placement, member) else ():
             if root not in stage.roots or not _may_be_read_in_part(placement, member, root):
                 continue
             name = member.name_of(root)
-            first = next(x for x in loops if member in x.owners and name in roots(x.axis))
+            first = next(x for x in placement.loops if member in x.owners and name in roots(x.axis))
             is_private = first.depth >= member.depth and not (
                 name in member.loops and member.mark(name) is Mark.VECTORIZE
             )
@@ -57,9 +63,9 @@ def narrow(placement: LoopTree) -> None:
             if region and region.high - region.low + 1 < hint(root.extent):
                 _narrow_root(placement, member, first, name, region)
             elif region and root is stage.sliding and variables_of(region.base):
-                slides = False  # The axis is no longer than the window.
+                slides = False  # The window covers the whole axis, so there is nothing to slide.
         if stage.sliding and slides:
-            _slide(placement, member, stage.sliding, loops)
+            _slide(placement, member, stage.sliding)
 
 
 def _may_skip_elements(placement: LoopTree, member: Placed) -> bool:
@@ -77,41 +83,38 @@ def _may_be_read_in_part(placement: LoopTree, member: Placed, root: Var) -> bool
 
 
 def _needed(placement: LoopTree, member: Placed, root: Var) -> Interval | None:
-    total, *others = _regions(placement, member, root)
-    for region in others:
-        total = total and region and total.union(region)
-    return total
-
-
-def _regions(placement: LoopTree, member: Placed, root: Var) -> Iterator[Interval | None]:
+    """The part of `root` that all readers need in one iteration of the loops that they share."""
     fixed, number = set(member.nest[: member.depth]), member.stage.dims.index(root)
+    regions = []
     for edge in placement.schedule.edges_from(member.stage):
-        reader = placement.stages[edge.consumer]
-        reads = (r for t in member.stage.results for r in edge.consumer.node.reads_of.get(t, ()))
-        for index in dict.fromkeys(read.at[number] for read in reads):
-            yield region_of(index, reader.point(), fixed)
+        point = placement.stages[edge.consumer].point()
+        for index in dict.fromkeys(read.at[number] for read in edge.reads):
+            if not (region := _region_of(index, point, fixed)):
+                return None
+            regions.append(region)
+    bases, lows, highs = zip(*regions)
+    return Interval(bases[0], min(lows), max(highs)) if len(set(bases)) == 1 else None
 
 
 def _narrow_root(
     placement: LoopTree, member: Placed, first: PlacedLoop, name: Var, region: Interval
 ) -> None:
-    """The other stages in the root's loops follow, if they are there only to feed this one."""
+    """Other stages in the root's loops get the same window, if they are only there to feed
+    `member`."""
     others = (other for other in first.members if other is not member)
     if not all(o.depth > first.depth and _may_skip_elements(placement, o) for o in others):
         return
-    window = Window(
-        Var(name.name, region.high - region.low + 1), region.base + region.low, name.extent
-    )
+    axis = Var(name.name, region.high - region.low + 1)
+    window = StageWindow(axis, region.base + region.low, name.extent)
     for each in first.members:
         each.windows.update((r, window) for r in each.stage.real_roots if each.name_of(r) is name)
         each.rename({name: window.axis}, first.depth)
 
 
-def _slide(placement: LoopTree, member: Placed, root: Var, loops: list[PlacedLoop]) -> None:
+def _slide(placement: LoopTree, member: Placed, root: Var) -> None:
     def refuse(rule: str) -> PlacementError:
-        return PlacementError(
-            member, member.stage.label(root), f"it cannot slide: {rule}", [member]
-        )
+        label = member.stage.label(root)
+        return PlacementError(member, label, f"it cannot slide: {rule}", [member])
 
     window, context = member.windows.get(root), member.nest[: member.depth]
     if window is None or window.axis not in member.nest[member.depth :]:
@@ -120,7 +123,7 @@ def _slide(placement: LoopTree, member: Placed, root: Var, loops: list[PlacedLoo
     step = stride_along(window.start, movers[-1]) if movers else None
     if not isinstance(step, int) or not 0 < step < hint(window.axis.extent):
         raise refuse("its windows do not overlap, moving forward in equal steps")
-    along = next(x for x in loops if member in x.members and x.axis is movers[-1])
+    along = next(x for x in placement.loops if member in x.members and x.axis is movers[-1])
     axis, label = along.axis, along.label
     if along.mark not in (None, Mark.UNROLL):
         raise refuse(f"{label} is marked {along.mark.value}, so does not run in order")
@@ -133,7 +136,8 @@ def _slide(placement: LoopTree, member: Placed, root: Var, loops: list[PlacedLoo
 
 
 def _may_skip(placement: LoopTree, loop: Var, is_sliding_loop: bool) -> bool:
-    """Stopping early does no harm in the loop that a window slides along."""
+    """Whether `loop` may skip iterations. The loop that a window slides along may safely stop
+    early."""
     if is_sliding_loop and any(isinstance(axis, Merged) for axis in lineage(loop)):
         return True
     windows = (w for each in placement.stages.values() for w in each.windows.values())
@@ -145,26 +149,20 @@ def _may_skip(placement: LoopTree, loop: Var, is_sliding_loop: bool) -> bool:
 
 
 _MOST_CLAMPS = 6
-"""Each doubles the cases to consider."""
+"""Minimums in one index. Each doubles the cases that `_greatest` considers."""
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     """From `base + low` to `base + high`."""
 
     base: Index
     low: int
     high: int
 
-    def union(self, other: Interval) -> Interval | None:
-        if self.base != other.base:
-            return None
-        return Interval(self.base, min(self.low, other.low), max(self.high, other.high))
 
-
-def region_of(index: Index, point: Mapping[Var, Index], fixed: Set[Var]) -> Interval | None:
-    """Where `index` lies, whose variables have the values `point`, while the loops `fixed` keep
-    theirs. None if no constant bounds its width."""
+def _region_of(index: Index, point: Mapping[Var, Index], fixed: Set[Var]) -> Interval | None:
+    """The range of `index` while the loops in `fixed` keep their values, or None if its width has
+    no constant bound. `point` gives the variables of `index` in terms of loops."""
     clamps = {atom for atom in nested_atoms(index) if isinstance(atom, Minimum) and atom.variables}
     if any(lookups_in([index])) or len(clamps) > _MOST_CLAMPS:
         return None
@@ -199,13 +197,13 @@ def _mixed_quotient(term: Index, fixed: Set[Var]) -> Interval | None:
     if not (isinstance(term, Quotient) and isinstance(divisor := term.divisor, int)):
         return None
     inner = _region(term.numerator, fixed)
-    return inner and Interval(
-        inner.base // divisor, inner.low // divisor, -(-inner.high // divisor)
-    )
+    if inner is None:
+        return None
+    return Interval(inner.base // divisor, inner.low // divisor, -(-inner.high // divisor))
 
 
 def _unclamped(index: Index) -> Index:
-    """With each minimum taken to be the side that moves."""
+    """`index` with each minimum replaced by its operand that depends on loops."""
 
     def moving_side(atom: Index) -> Index:
         if isinstance(atom, Minimum) and atom.variables:

@@ -46,7 +46,8 @@ def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
 
 
 def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
-    """Without the stage that rewrites operations, which no step could repeat."""
+    """Fusion's patterns, without the stage that rewrites operations, which no user's step can
+    repeat."""
     patterns = PatternGraph(
         Graph(cluster.signature[1], cluster.inputs, cluster.nodes, cluster.outputs)
     )
@@ -56,7 +57,7 @@ def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
 
 
 def _parts(schedule: Schedule, pattern: Pattern, target: Target) -> list[Schedule]:
-    """The pattern as one loop nest if it can be, else as one for each stage."""
+    """One loop nest for the pattern if possible, else one for each of its stages."""
     nodes = {s: node for s in schedule.stages if (node := pattern.producers.get(s.results[0]))}
 
     def variables(loop: SharedLoop, stages: Iterable[Stage]) -> list[Var]:
@@ -91,7 +92,8 @@ def _part(
 
 
 def _without_inlining(step: Step, names: Container[object]) -> Step | None:
-    """A tensor that ends one part would, in the whole, be inlined into its readers in another."""
+    """`step` without inlining the tensors in `names`. Each of those ends one part, and in the whole
+    schedule would be inlined into readers in another part."""
     keywords = dict(step.keywords)
     selected = keywords.get("selected")
     if step.method != "inline" or not isinstance(selected, tuple):
@@ -101,7 +103,8 @@ def _without_inlining(step: Step, names: Container[object]) -> Step | None:
 
 
 def _is_redone(step: Step, after: Step | None) -> bool:
-    """The schedulers' reorderings list every loop, so the later of two says it all."""
+    """Whether `after` overrides `step`. A scheduler's `reorder` lists every loop, so only the last
+    counts."""
     return bool(
         after and step.method == after.method == "reorder" and step.tensors == after.tensors
     )

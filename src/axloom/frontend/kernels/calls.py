@@ -1,4 +1,4 @@
-"""A call of a kernel in traced code: its nodes join those of the caller."""
+"""Tracing a call of a kernel: its nodes are added to those of the caller."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from axloom import costs
 from axloom.compiler.schedule.phases import checked_phases, float32_chains
 from axloom.errors import KernelError, ScheduleError
 from axloom.frontend.kernels.language import KernelTrace, described
-from axloom.frontend.kernels.values import Element, KernelTensor, parameter_names, refusal
+from axloom.frontend.kernels.values import KernelElement, KernelTensor, parameter_names, refusal
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.guards import GuardedCall, GuardedSizes, History
 from axloom.frontend.numpy.jitted import MOST_VARIANTS, Jitted
@@ -56,7 +57,7 @@ def call_kernel(
             scheduled = fitted(_scheduled(kernel, nodes, outputs, steps, origin), trace.sizes)
             nodes = [scheduled] if scheduled else nodes
     except Exception as error:
-        # It is the kernel's own, so no fallback helps. The caller may handle it, at these sizes.
+        # A fallback would raise this too. The caller may catch it, so the trace needs these sizes.
         for symbol in trace.sizes.in_graph:
             trace.sizes.fixed(symbol)
         trace.own_errors.append(error)
@@ -92,7 +93,7 @@ def _run(kernel: KernelTrace, function: Callable[..., Any], args: Any, kwargs: A
 
 
 def _output(kernel: KernelTrace, value: Any, origin: Origin) -> Tensor:
-    if not isinstance(value, KernelTensor | Tracer | Element):
+    if not isinstance(value, KernelTensor | Tracer | KernelElement):
         raise refusal(
             f"the kernel {origin.operation} returns {described(value)}\n"
             "Return a tensor from axloom.compute, or a tuple of them.",
@@ -113,18 +114,16 @@ def _scheduled(
     steps: tuple[Step, ...],
     origin: Origin,
 ) -> Scheduled:
-    """One schedule covers the whole kernel, so those of the kernels that it calls give way."""
+    """One schedule covers the whole kernel, so the schedules of kernels that it calls are
+    dropped."""
     flat = live_nodes(unscheduled(nodes, kernel.definitions.names.unique), outputs)
     body = Region(outside_inputs(flat), tuple(flat), tuple(dict.fromkeys(outputs)))
     return Scheduled(body.results, body.parameters, (origin,), (body,), steps)
 
 
-LONGEST_CHAIN = 8192
-"""A float32 accumulator that would take more terms than this is kept in float64 instead."""
-
-
 def fitted(node: Scheduled, sizes: GuardedSizes) -> Scheduled | None:
-    """Sizes stay symbolic if the steps allow. None if the steps name loops that have vanished."""
+    """`node` for the current sizes, which stay symbolic if its steps allow. Returns None if the
+    steps cannot apply because an axis has extent 0 or 1."""
     if any(part.iterations == 0 for part in node.region.nodes):
         return None
     if symbols := cluster_of(node).signature[1]:
@@ -141,12 +140,13 @@ def fitted(node: Scheduled, sizes: GuardedSizes) -> Scheduled | None:
 
 
 def _with_accurate_sums(node: Scheduled, sizes: GuardedSizes) -> Scheduled:
+    """Check the steps, and add one that widens each float32 sum that would take too many terms."""
     target = host_target(1)
     chains = float32_chains(checked_phases(cluster_of(node), target))
     widening = [
         Step((name,), "cache_write", (), (("dtype", "float64"),))
         for name, terms in chains.items()
-        if not sizes.at_most(terms, LONGEST_CHAIN)
+        if not sizes.at_most(terms, costs.FLOAT32_CHAIN_IN_SCHEDULES)
     ]
     if widening:
         node = replace(node, steps=(*node.steps, *widening))
@@ -159,20 +159,22 @@ _serials = itertools.count()
 
 
 class Variants(Jitted):
+    """The compiled variants of a kernel. Unlike a jitted function, a kernel never falls back."""
+
     is_numpy_code = False
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(function, replace(options, strict=True))
 
     def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
-        """Where `jit` would stop compiling, the oldest variant makes room."""
+        """Where `jit` would stop compiling, drop the oldest variant instead."""
         self._entries = self._entries[1 - MOST_VARIANTS :]
         del self.recompilations[:-MOST_VARIANTS]
         return super()._add_variant(args, kwargs)
 
 
 class Definition(Variants):
-    """A user's kernel, which can be found by its token: a graph of Dynamo's holds no more of it."""
+    """A user's kernel. Dynamo's graphs refer to it by its token, which is its key in `KERNELS`."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(function, options)

@@ -1,9 +1,11 @@
-"""From the terms that a kernel's code made to nodes: reductions are hoisted and reads checked.
+"""Turns the terms that a kernel's code builds into graph nodes, hoisting reductions and checking
+reads.
 
     out[i, j] = x[i, j] / sum over r of x[i, r]     =>     out_sum[i] = sum over r of x[i, r]
                                                            out[i, j] = x[i, j] / out_sum[i]
 
-Python evaluates a read before the `np.where` around it, so both wait for the whole expression.
+Python evaluates a read before the `np.where` that guards it, so both steps wait until the whole
+expression is known.
 """
 
 from __future__ import annotations
@@ -11,9 +13,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from axloom.errors import OutOfBoundsError
-from axloom.frontend.kernels.values import Names, Term, refusal
+from axloom.frontend.kernels.values import KernelTerm, Names, refusal
 from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.operations.elementwise import checked_exponent
 from axloom.ir.accesses import is_proved_within, survey
@@ -44,21 +47,25 @@ from axloom.ir.regions import Scheduled
 from axloom.ir.rewrite import Copier
 
 _MOST_COPIES = 128
-"""Each way to a value gets its own code, so more would take minutes to compile."""
+"""Paths of choices to one value. Each gets its own code, so more would take minutes to compile."""
 
 
 @dataclass(eq=False)
 class Reduction:
-    """One that the code has asked for. It is a node once something reads its `placeholders`."""
+    """A reduction in the kernel's code. It becomes a node once something reads its
+    `placeholders`."""
 
     axes: tuple[Var, ...]
-    """The enclosing loops that it depends on."""
+    """The enclosing loops that the reduction depends on."""
     over: tuple[Var, ...]
     combiner: Combiner
     bodies: tuple[Expr, ...]
     origin: Origin
-    placeholders: tuple[Tensor, ...]
     names: tuple[str, ...] = ()
+
+    @cached_property
+    def placeholders(self) -> tuple[Tensor, ...]:
+        return _results([self.combiner.name] * len(self.bodies), self.axes, self.bodies)
 
 
 class Definitions:
@@ -74,21 +81,11 @@ class Definitions:
         self._hoisted: dict[tuple[Reduction, Guards], list[Expr]] = {}
         self._resolved: dict[tuple[Expr, Guards], Expr] = {}
 
-    def reduction(
-        self,
-        axes: tuple[Var, ...],
-        over: tuple[Var, ...],
-        combiner: Combiner,
-        bodies: Sequence[Expr],
-        origin: Origin,
-    ) -> Reduction:
-        placeholders = _results([combiner.name] * len(bodies), axes, bodies)
-        made = Reduction(axes, over, combiner, tuple(bodies), origin, placeholders)
-        self._reductions.update(dict.fromkeys(placeholders, made))
-        return made
+    def declare(self, reduction: Reduction) -> None:
+        self._reductions.update(dict.fromkeys(reduction.placeholders, reduction))
 
-    def whole_reduction(self, terms: Sequence[Term]) -> Reduction | None:
-        """The reduction whose results `terms` are, all of them and in order, if it has no name."""
+    def whole_reduction(self, terms: Sequence[KernelTerm]) -> Reduction | None:
+        """The unnamed reduction whose results are exactly `terms`, if there is one."""
         read = [term.expr.tensor for term in terms if term.is_reduction and type(term.expr) is Read]
         found = self._reductions[read[0]] if len(read) == len(terms) else None
         return found if found and not found.names and found.placeholders == tuple(read) else None
@@ -114,13 +111,13 @@ class Definitions:
         )
 
     def _add(self, node: Compute) -> tuple[Tensor, ...]:
-        """With loops of its own: so far, a reduction shares those around it."""
+        """Add a copy of `node` with fresh loops, since a reduction still uses those around it."""
         self.nodes.append(node.copied(Copier({result: result for result in node.results})))
         return node.results
 
     def resolve(self, expr: Expr, guards: Guards = ()) -> Expr:
         """`expr` with its reductions made nodes, and its reads proved or checked."""
-        # A choice that was resolved under the outer guards alone serves here too.
+        # A choice that was already resolved under fewer guards is valid here too.
         for count in range(0 if isinstance(expr, When) else len(guards), len(guards) + 1):
             if (expr, guards[:count]) in self._resolved:
                 return self._resolved[expr, guards[:count]]
@@ -148,7 +145,7 @@ class Definitions:
         return done
 
     def _refuse_negative_exponent(self, check: Expr, guards: Guards) -> None:
-        """The kernel would fault, and could only say that an index is out of range."""
+        """Report this now: at run time the fault could only say that an index is out of range."""
         if (exponent := checked_exponent(check)) is not None:
             least, _ = survey(exponent, 0, guards).reached or (0, 0)
             if least < 0:
@@ -165,7 +162,7 @@ class Definitions:
             raise refusal(problem, self._origin)
 
     def _hoist(self, reduction: Reduction, guards: Guards) -> list[Expr]:
-        """The guards around a reduction move into it, if its reads need them."""
+        """Make `reduction` a node. The guards around it move into it, if its reads need them."""
         guards = tuple(g for g in guards if not g.variables or g.variables & {*reduction.axes})
         if guards and self._is_safe(reduction):
             guards = ()
@@ -179,7 +176,7 @@ class Definitions:
         return self._hoisted[reduction, guards]
 
     def _is_safe(self, reduction: Reduction) -> bool:
-        """Whether it can neither read out of bounds nor fail, at any point of its loops."""
+        """Whether `reduction` can neither read out of bounds nor fail, even without guards."""
         if any(any(lookups_in(expr.indices)) for expr in walk(reduction.bodies)):
             return False
         return all(map(self._is_safe_read, reads_in(reduction.bodies)))

@@ -16,6 +16,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from axloom import costs
 from axloom.errors import KernelError
 from axloom.ir.axes import point_of, real_axes
 from axloom.ir.builder import GraphBuilder, Point
@@ -45,14 +46,12 @@ from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ops.reductions import total
 from axloom.ops.scalars import widened
 
-_MOST_WASTE = 4
-"""A reduction that would visit this many times the points of a scatter gives way to one."""
-
 
 def backward_graph(forward: Graph, wanted: Sequence[Tensor]) -> Graph:
-    """From the inputs and the gradient of each floating-point output, those of `wanted`.
+    """A graph from the inputs and each floating-point output's gradient to the gradients of
+    `wanted`.
 
-    It computes again what it needs of `forward`, and follows no schedule.
+    It recomputes what it needs of `forward`, and ignores any user's schedule.
     """
     nodes = [node for node in unscheduled(forward.nodes) if isinstance(node, Compute)]
     assert not forward.externals, "a kernel cannot fall back"
@@ -94,7 +93,7 @@ class _Backward:
                 continue
             gradient = self.gradient(result, result.dtype.computed_as)
             seed: Expr = gradient[point_of(node.axes)]
-            if isinstance(node, Scatter):  # Only a backward pass has these, and they add.
+            if isinstance(node, Scatter):  # Only from a backward pass, so it is a scatter-add.
                 self._through(body, seed, node.axes)
                 self._through(node.value, gradient[node.at], node.over)
                 continue
@@ -120,9 +119,8 @@ class _Backward:
         for read, guards, adjoint in adjoints(body, seed, self._active):
             term = within(guards, adjoint, const(0, adjoint.dtype))
             part = self._by_reduction(read, term, real_axes(loops))
-            self.parts[read.tensor].append(
-                part or self._by_scatter(read, guards, term, real_axes(loops))
-            )
+            part = part or self._by_scatter(read, guards, term, real_axes(loops))
+            self.parts[read.tensor].append(part)
 
     def _by_reduction(self, read: Read, term: Expr, loops: tuple[Var, ...]) -> Tensor | None:
         if any(lookups_in(read.at)):
@@ -130,7 +128,9 @@ class _Backward:
         axes = tuple(Var("p", extent) for extent in read.tensor.shape)
         solved = _solved(read.at, point_of(axes), loops)
         rest = [loop for loop in loops if loop not in solved]
-        if example_count([*axes, *rest]) > _MOST_WASTE * max(map(example_count, (axes, loops))):
+        if example_count([*axes, *rest]) > costs.GRADIENT_WASTE * max(
+            map(example_count, (axes, loops))
+        ):
             return None
         rewriter = Rewriter(solved)
         gaps = [rewriter.index(index) - p for index, p in zip(read.at, point_of(axes))]
@@ -145,7 +145,7 @@ class _Backward:
 
     def _by_scatter(self, read: Read, guards: Guards, term: Expr, loops: Sequence[Var]) -> Tensor:
         def inside(index: Index, extent: Index) -> Index:
-            """Where the guards fail, 0 is added to some element that exists."""
+            """Clamp the index: where the guards fail, the term is 0 and any element will do."""
             if isinstance(index, Lookup):
                 return Lookup(within(guards, index.value, const(0, DType.INT64)), extent)
             return minimum(maximum(index, 0), extent - 1) if guards else index
@@ -159,7 +159,7 @@ class _Backward:
 
 
 def _solved(at: Point, position: Point, loops: Sequence[Var]) -> dict[Var, Index]:
-    """The only values that some of `loops` can have if `at` is `position`. The longest go first."""
+    """Solve `at == position` for as many of `loops` as possible, the longest first."""
     solved: dict[Var, Index] = {}
     for index, wanted in zip(at, position):
         index = substitute(index, solved)
@@ -181,9 +181,11 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 class _Flow(NamedTuple):
+    """An adjoint on its way to the reads."""
+
     adjoint: Expr
-    counts: Expr
-    """False where only sides of a `select` that are not chosen lead here."""
+    is_chosen: Expr
+    """False where the only paths here go through sides of a `select` that are not chosen."""
 
 
 def _sign(x: Expr) -> Expr:
@@ -191,7 +193,7 @@ def _sign(x: Expr) -> Expr:
 
 
 def _to_the_greater(g: Expr, a: Expr, b: Expr) -> list[Expr]:
-    """Equal operands share it, as in PyTorch."""
+    """Equal operands share the gradient, as in PyTorch."""
     share = select(a.eq(b), g / 2, g)
     return [select(a < b, 0, share), select(b < a, 0, share)]
 
@@ -201,7 +203,8 @@ def _power(g: Expr, y: Expr, x: Expr, p: Expr) -> list[Expr]:
     return [along_base, select(x.eq(0) & (p >= 0), 0, g * y * call("log", x))]
 
 
-# From the adjoint `g` of a result `y` and the operands, the adjoints of the first operands.
+# Each rule takes the result's adjoint `g`, the result `y` and the operands. It gives the operands'
+# adjoints, and may omit trailing operands that have none.
 _RULES: dict[str, Callable[..., Sequence[Expr]]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), lambda g, y, x: []),
     "checking": lambda g, y, *operands: [g],
@@ -261,7 +264,7 @@ def adjoints(root: Expr, seed: Expr, active: Container[Tensor]) -> list[tuple[Re
     found: list[tuple[Read, Guards, Expr]] = []
 
     def descend(top: Expr, flow: _Flow, guards: Guards, stops: set[Expr]) -> dict[Expr, _Flow]:
-        """Returns what reaches `stops`, which the caller takes further."""
+        """Returns the flows that reach `stops`, for the caller to propagate further."""
         reached = {top: flow}
         for expr in reversed(walk([top])):
             if expr not in reached or expr not in varying or expr in stops:
@@ -270,10 +273,9 @@ def adjoints(root: Expr, seed: Expr, active: Container[Tensor]) -> list[tuple[Re
             if isinstance(expr, Read):
                 found.append((expr, guards, flow.adjoint))
             elif isinstance(expr, When):
+                inner_stops = {*stops, *expr.shared}
                 then, otherwise = (
-                    descend(
-                        side, flow, (*guards, Guard(expr.conditions, holds)), {*stops, *expr.shared}
-                    )
+                    descend(side, flow, (*guards, Guard(expr.conditions, holds)), inner_stops)
                     for side, holds in zip(expr.operands, (True, False))
                 )
                 flows = list(_joined(expr, then, otherwise))
@@ -291,30 +293,26 @@ def adjoints(root: Expr, seed: Expr, active: Container[Tensor]) -> list[tuple[Re
 def _joined(
     choice: When, then: Mapping[Expr, _Flow], otherwise: Mapping[Expr, _Flow]
 ) -> Iterator[tuple[Expr, _Flow]]:
-    """What reaches each expression, by whichever side is chosen."""
+    """The flow into each expression from whichever side of `choice` is taken."""
     for expr, flow in {**then, **otherwise}.items():
         nothing = _Flow(const(0, flow.adjoint.dtype), const(False, DType.BOOL))
         pairs = zip(then.get(expr, nothing), otherwise.get(expr, nothing))
         yield expr, _Flow(*(a if a is b else when(choice.conditions, a, b) for a, b in pairs))
 
 
-def _shares(expr: Call, adjoint: Expr, counts: Expr) -> Iterator[tuple[Expr, _Flow]]:
+def _shares(expr: Call, adjoint: Expr, is_chosen: Expr) -> Iterator[tuple[Expr, _Flow]]:
     """For each operand, its part of the adjoint."""
     if expr.op not in _RULES:
         raise KernelError(f"a loop kernel uses {expr.op}, which has no derivative")
-    places = [counts] * len(expr.args)
+    places = [is_chosen] * len(expr.args)
     if expr.op == "select":
         sides = expr.args[0], ~expr.args[0]
-        places[1:] = (side if counts is _ALWAYS else counts & side for side in sides)
+        places[1:] = (side if is_chosen is _ALWAYS else is_chosen & side for side in sides)
     for operand, share, where in zip(expr.args, _RULES[expr.op](adjoint, expr, *expr.args), places):
         yield operand, _Flow(select(where, share, 0), where)
 
 
 def _sum(first: _Flow, second: _Flow) -> _Flow:
-    return _Flow(first.adjoint + second.adjoint, _either(first.counts, second.counts))
-
-
-def _either(first: Expr, second: Expr) -> Expr:
-    if _ALWAYS in (first, second):
-        return _ALWAYS
-    return first if first is second else first | second
+    a, b = first.is_chosen, second.is_chosen
+    either = _ALWAYS if _ALWAYS in (a, b) else a if a is b else a | b
+    return _Flow(first.adjoint + second.adjoint, either)

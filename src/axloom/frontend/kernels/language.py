@@ -1,4 +1,4 @@
-"""The state of one run of a kernel's function: what `compute`, `sum_over` and `x[i, j]` do."""
+"""The kernel language: what `compute`, `sum_over` and `x[i, j]` do while a kernel is traced."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from axloom.frontend.kernels.definitions import Definitions, Reduction
-from axloom.frontend.kernels.scalars import Scalars, as_index, is_integer
 from axloom.frontend.kernels.values import (
     READ_ELEMENTS,
-    Element,
+    ElementOperations,
+    KernelElement,
     KernelTensor,
+    KernelTerm,
     KernelValue,
     Names,
-    Term,
+    as_index,
+    is_integer,
     parameter_names,
     refuse,
     signature_of,
@@ -38,7 +40,8 @@ from axloom.nesting import leaves
 from axloom.ops import Unsupported
 
 _DEEPEST = 160
-"""Later passes recurse over expressions, within Python's limit."""
+"""Operations. Later passes recurse over expressions, and must stay within Python's recursion
+limit."""
 _OPERATIONS = "Those are the ufuncs, such as np.rint, and np.where, np.clip and .astype."
 _REDUCTIONS: dict[Any, np.ufunc] = {
     INTRINSICS["sum_over"]: np.add,
@@ -48,32 +51,36 @@ _REDUCTIONS: dict[Any, np.ufunc] = {
 
 
 class KernelTrace:
+    """The state of one run of a kernel's function."""
+
     def __init__(self, trace: Trace, parent: KernelTrace | None, origin: Origin) -> None:
         self.trace, self.parent = trace, parent
         self.definitions = Definitions(trace.sizes, origin)
         self.arguments: dict[Tensor, Tensor] = {}
-        """For each tensor that comes from outside, what the caller knows it as."""
+        """For each tensor from outside the kernel, the caller's tensor."""
         self._captured: dict[Tensor, Tensor] = {}
-        self._scalars = Scalars(trace.sizes, self._read_number)
+        self._scalars = ElementOperations(trace.sizes, self._read_number)
         self._open_loops: list[Var] = []
         self._unnamed: list[Reduction] | None = None
-        """Those made so far in the tensor being defined, if one is."""
+        """The reductions made so far inside the current `compute`, or None outside any."""
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """What a call of NumPy's or axloom's gives in a kernel."""
+        """Handle a call of a NumPy or axloom function from the kernel's code."""
         if function is INTRINSICS["compute"] or function in _REDUCTIONS:
-            self._require_signature(function, args, kwargs)
+            try:
+                inspect.signature(function).bind(*args, **kwargs)
+            except TypeError as error:
+                self._refuse(f"{function.__name__} is called wrongly: {error}")
             if function is INTRINSICS["compute"]:
                 return self.compute(*args, **kwargs)
             return self._reduce(function, *args)
-        if any(isinstance(value, KernelValue) for value in leaves((args, kwargs))):
-            if function is operator.getitem:
-                return self._element(self._read(*args))
-            if function is np.divmod:
-                return self(np.floor_divide, args, kwargs), self(np.remainder, args, kwargs)
-            return self._element(self._apply(function, args, kwargs))
-        if function is operator.getitem and _is_one_element(*args):
+        is_own = any(isinstance(value, KernelValue) for value in leaves((args, kwargs)))
+        if function is operator.getitem and (is_own or _is_one_element(*args)):
             return self._element(self._read(*args))
+        if is_own and function is np.divmod:
+            return self(np.floor_divide, args, kwargs), self(np.remainder, args, kwargs)
+        if is_own:
+            return self._element(self._apply(function, args, kwargs))
         self.trace.kernel = None
         try:
             return self.trace.call(function, *args, **kwargs)
@@ -81,16 +88,16 @@ class KernelTrace:
             self.trace.kernel = self
 
     def parameter(self, value: Any, name: str) -> Any:
-        """What the kernel's function gets for an argument."""
-        if isinstance(value, Element):
+        """The value that the kernel's function receives for an argument."""
+        if isinstance(value, KernelElement):
             self._refuse(f"a kernel is called on {value!r}\nPass tensors and numbers.")
         if not isinstance(value, Tracer | KernelTensor):
             return value
         return KernelTensor(self.trace, self, self._new_input(value.tensor, _home(value), name))
 
-    def tensor_of(self, value: Tracer | KernelTensor | Element) -> Tensor:
-        """An element is a tensor with no axes."""
-        if isinstance(value, Element):
+    def tensor_of(self, value: Tracer | KernelTensor | KernelElement) -> Tensor:
+        """An element becomes a tensor with no axes."""
+        if isinstance(value, KernelElement):
             term = self._operand(value, "a kernel returns")
             if term.is_reduction and isinstance(read := self.definitions.resolve(term.expr), Read):
                 return read.tensor
@@ -121,12 +128,6 @@ class KernelTrace:
         values = tuple(KernelTensor(self.trace, self, tensor) for tensor in tensors)
         return values if is_tuple else values[0]
 
-    def _require_signature(self, function: Any, args: Any, kwargs: Any) -> None:
-        try:
-            inspect.signature(function).bind(*args, **kwargs)
-        except TypeError as error:
-            self._refuse(f"{function.__name__} is called wrongly: {error}")
-
     def _reduce(self, function: Any, extents: Any, term: Any, /) -> Any:
         origin, ufunc = self._origin(), _REDUCTIONS[function]
         over, terms, is_tuple = self._evaluate(function.__name__, extents, term, "r")
@@ -135,21 +136,24 @@ class KernelTrace:
             self._refuse(f"{function.__name__} has no terms, and so no value")
         combiners, bodies, dtypes = zip(*(self._scalars.folded(ufunc, each) for each in terms))
         axes = tuple(loop for loop in self._open_loops if any(loop in t.loops for t in terms))
-        reduction = self.definitions.reduction(axes, over, combiners[0], bodies, origin)
+        reduction = Reduction(axes, over, combiners[0], bodies, origin)
+        self.definitions.declare(reduction)
         if self._unnamed is None:
             self._name(reduction, reduction.combiner.name)
         else:
             self._unnamed.append(reduction)
         values = tuple(
-            self._element(Term(r[point_of(axes)].to(dtype), frozenset(axes), is_reduction=True))
+            self._element(
+                KernelTerm(r[point_of(axes)].to(dtype), frozenset(axes), is_reduction=True)
+            )
             for r, dtype in zip(reduction.placeholders, dtypes)
         )
         return values if is_tuple else values[0]
 
     def _evaluate(
         self, caller: str, extents: Any, function: Any, default_name: str
-    ) -> tuple[tuple[Var, ...], list[Term], bool]:
-        """New loops, what `function` gives on them, and whether that was a tuple."""
+    ) -> tuple[tuple[Var, ...], list[KernelTerm], bool]:
+        """Call `function` on new loops. Returns those, its terms, and whether it gave a tuple."""
         shape = self._shape(caller, extents)
         if not callable(function):
             self._refuse(f"{caller} takes a function of the indices, not {described(function)}")
@@ -165,16 +169,14 @@ class KernelTrace:
         wanted = parameter_names(function, len(shape), default_name)
         loops = tuple(Var(names.unique(name), extent) for name, extent in zip(wanted, shape))
         indices = (
-            Term(index_value(i), frozenset([v]), True) for v, i in zip(loops, point_of(loops))
+            KernelTerm(index_value(i), frozenset([v]), True) for v, i in zip(loops, point_of(loops))
         )
         around, self._open_loops = self._open_loops, [*self._open_loops, *loops]
         try:
             returned = function(*map(self._element, indices))
             is_tuple = type(returned) is tuple and len(returned) > 0
             role = f"the function given to {caller} returns"
-            operands = [
-                self._operand(each, role) for each in (returned if is_tuple else [returned])
-            ]
+            operands = [self._operand(x, role) for x in (returned if is_tuple else [returned])]
         finally:
             self._open_loops = around
         terms = list(map(self._term, operands))
@@ -199,7 +201,7 @@ class KernelTrace:
         return shape
 
     def _tensor_names(self, given: Any, function: Any, count: int | None) -> list[str]:
-        """`count` is that of a tuple of elements."""
+        """`count` is the length of the tuple of elements, or None for a single element."""
         if given is None:
             own = getattr(function, "__name__", "")
             given = own if own.isidentifier() else "tensor"
@@ -214,7 +216,7 @@ class KernelTrace:
         wanted = _numbered(stem, count if count > 1 else None)
         reduction.names = tuple(map(self.definitions.names.unique, wanted))
 
-    def _read(self, source: Any, key: Any) -> Term:
+    def _read(self, source: Any, key: Any) -> KernelTerm:
         if not isinstance(source, Tracer | KernelTensor):
             self._refuse(f"{described(source)} is indexed, but only a tensor can be")
         tensor = self.tensor_of(source)
@@ -227,7 +229,9 @@ class KernelTrace:
             )
         read = tensor[tuple(map(self._position, operands, tensor.shape))]
         self.definitions.read_origins[read] = self._origin()
-        return Term(read, frozenset().union(*(x.loops for x in operands if isinstance(x, Term))))
+        return KernelTerm(
+            read, frozenset().union(*(x.loops for x in operands if isinstance(x, KernelTerm)))
+        )
 
     def _position(self, operand: Any, extent: Index) -> Index:
         if (index := as_index(self.trace.sizes, operand)) is not None:
@@ -237,10 +241,9 @@ class KernelTrace:
             self._refuse(f"an index must be an integer, not {value.dtype}\nUse // or .astype(int).")
         return Lookup(value.to(DType.INT64), extent)
 
-    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term:
-        name, scalars = function.__name__, self._scalars
-        rule: Callable[..., Term]
-        given = args
+    def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> KernelTerm:
+        name, scalars, given = function.__name__, self._scalars, args
+        rule: Callable[..., KernelTerm]
         if isinstance(function, np.ufunc) and function.nout == 1 and not function.signature:
             rule = functools.partial(scalars.ufunc, function)
         elif isinstance(function, type) and issubclass(function, np.generic):
@@ -266,8 +269,8 @@ class KernelTrace:
         self._refuse(problem)
 
     def _operand(self, value: Any, role: str) -> Any:
-        """A `Term`, or a number."""
-        if isinstance(value, Element):
+        """`value` as a `KernelTerm` or a number. `role` begins the error message."""
+        if isinstance(value, KernelElement):
             stray = sorted(loop.name for loop in value.term.loops.difference(self._open_loops))
             if value.home is not self or stray:
                 where = f"the loop `{stray[0]}`" if stray else "the kernel"
@@ -282,7 +285,7 @@ class KernelTrace:
             self._refuse(f"{role} {described(value)}\n{READ_ELEMENTS}")
         return value
 
-    def _term(self, operand: Any) -> Term:
+    def _term(self, operand: Any) -> KernelTerm:
         try:
             return self._scalars.term(operand)
         except Unsupported:
@@ -293,7 +296,7 @@ class KernelTrace:
         return self._own(read.tensor, None, number.label)[()]
 
     def _own(self, tensor: Tensor, home: object, label: str) -> Tensor:
-        """What this kernel calls a tensor that `home` made."""
+        """This kernel's tensor for one that `home` made. A tensor from outside becomes an input."""
         if home is self:
             return tensor
         if tensor not in self._captured:
@@ -307,8 +310,8 @@ class KernelTrace:
         self.arguments[own] = self.parent._own(tensor, home, name) if self.parent else tensor
         return own
 
-    def _element(self, term: Term) -> Element:
-        return Element(self.trace, self, term)
+    def _element(self, term: KernelTerm) -> KernelElement:
+        return KernelElement(self.trace, self, term)
 
     def _origin(self) -> Origin:
         return origin_here("", self.trace.start)
@@ -336,7 +339,7 @@ def _is_one_element(array: Any, key: Any) -> bool:
 def _with_bounds_in_place(
     args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of `np.clip`, and the keywords that are not its bounds."""
+    """The arguments of `np.clip` with its bounds made positional, and its other keywords."""
     given, rest = list(args), dict(kwargs)
     for bound in ("min", "max")[len(args) - 1 :]:
         given.append(rest.pop(bound if bound in rest else f"a_{bound}", None))

@@ -33,7 +33,7 @@ class KernelSchedule:
 
     No step can change a result: one that would raises ScheduleError and changes nothing.
 
-    The example of each method, and of `TensorSchedule`, follows on from this one:
+    The examples of its methods, and of `TensorSchedule`, continue from this one:
 
     >>> import axloom, numpy as np
     >>> @axloom.kernel
@@ -56,7 +56,7 @@ class KernelSchedule:
         self._steps: list[Step] = []
 
     def __getitem__(self, names: Named | tuple[Named, ...]) -> TensorSchedule:
-        """The loops of one tensor, or of several that are to take the same steps."""
+        """The loops of one tensor, or of several that will take the same steps."""
         given = _as_argument(names)
         flat = given if isinstance(given, tuple) else (given,)
         if not flat:
@@ -105,7 +105,7 @@ class KernelSchedule:
         return "\n".join(self._script.trace)
 
     def inline(self, *, selected: Iterable[Named] = ()) -> None:
-        """Inline each tensor as deep as suits the cache, without computing it over and over.
+        """Inline each tensor as deep as suits the cache, without repeating much work.
 
         >>> s.inline()
         >>> s["e"].position
@@ -149,7 +149,7 @@ class KernelSchedule:
         return results
 
     def _nests(self) -> list[LoopNest]:
-        """Siblings may differ between two steps, while the user is transforming them in turn."""
+        """Siblings are not compared here, since a user may be transforming them one at a time."""
         return list(map(lower, phases(self._script.schedule)))
 
 
@@ -168,7 +168,7 @@ class TensorSchedule:
 
     @property
     def name(self) -> str:
-        """Of the tensor, or of the first of several.
+        """The name of the tensor, or of the first of several.
 
         >>> s["dots"].cache_write().name
         'dots_acc'
@@ -177,7 +177,7 @@ class TensorSchedule:
 
     @property
     def loops(self) -> tuple[str, ...]:
-        """Outermost first.
+        """The names of the loops, outermost first.
 
         >>> s["dots"].loops
         ('i', 'r')
@@ -206,7 +206,7 @@ class TensorSchedule:
         return self._schedule._script.domain(self.name).max_producer
 
     def split(self, loop: LoopName, factor: int) -> tuple[LoopName, LoopName]:
-        """Into an outer loop and an inner one of extent `factor`, which need not divide it.
+        """Split into an outer loop and an inner one of extent `factor`, which need not divide.
 
         >>> s["e"].split("j", 8)
         ('jo', 'ji')
@@ -224,7 +224,7 @@ class TensorSchedule:
         return merged
 
     def reorder(self, *loops: LoopName) -> None:
-        """Put `loops` in this order, in the places that they now take.
+        """Put `loops` in this order, within the positions that they occupy now.
 
         >>> s["e"].reorder("j", "i")
         >>> s["e"]
@@ -299,7 +299,7 @@ class TensorSchedule:
         self._take("thread", *loops)
 
     def replay(self, position: Position = -1, *, selected: Iterable[Named] = ()) -> None:
-        """Repeat the splits, merges and order behind these first loops on the other tensors.
+        """Repeat on other tensors the splits, merges and order of the loops up to `position`.
 
         >>> _ = s["dots"].split("i", 8)
         >>> s["dots"].replay(selected=["e"])
@@ -316,7 +316,7 @@ class TensorSchedule:
         selected: Iterable[Named] = (),
         uninlinable: Iterable[tuple[Named, LoopName]] = (),
     ) -> None:
-        """Let every tensor share the loops that correspond to these first ones.
+        """Let every tensor share its loops that correspond to those up to `position`.
 
         >>> s["dots"].inline("i", mode="best_effort")
         >>> "temporary e: float32[1, 32]" in str(s)
@@ -397,7 +397,7 @@ class TensorSchedule:
         self._take("recompute")
 
     def clone(self, consumer: Named) -> TensorSchedule:
-        """Give `consumer` a tensor of its own in place of this one, and return it.
+        """Give `consumer` its own copy of this tensor, and return the copy.
 
         >>> packed = s["e"].stage("x", name="packed")
         >>> s["dots"].read_from(packed)
@@ -407,7 +407,7 @@ class TensorSchedule:
         return self._schedule[self._take("clone", consumer)]
 
     def prefetch(self, tensor: Named, offset: str) -> None:
-        """Ask early for the element at `offset`, such as `"512*io + 512"`, of an argument.
+        """Prefetch the element at `offset`, such as `"512*io + 512"`, of an argument.
 
         >>> s["e"].prefetch("x", "32*i + 32")
         >>> "prefetch x + 32*i + 32" in str(s)
