@@ -57,6 +57,15 @@ scatter would. Estimate."""
 
 # ---- Code generation for a CPU -------------------------------------------------------------------
 
+STACK_TEMPORARY_BYTES = 2048
+"""The largest temporary that goes on the stack: one AVX-512 register file. Estimate."""
+STACK_FRAME_BYTES = 64 << 10
+"""All of a kernel's temporaries on the stack, since a thread's stack may be small. Estimate."""
+SHUFFLED_STRIDE = 8
+"""The largest stride, in elements, at which whole loads and shuffles beat a gather. Estimate."""
+MASKED_STORE_VECTOR_BYTES = 64
+"""The vector width from which a CPU's masked stores beat storing lane by lane. Estimate."""
+
 
 # ---- GPUs ----------------------------------------------------------------------------------------
 

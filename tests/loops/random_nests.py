@@ -17,6 +17,7 @@ import numpy as np
 from nest_building import put, run_natively
 from nest_interpreter import interpret_nest
 
+from axloom import costs
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.flat import flat_view, recover_flat_indices
 from axloom.compiler.loops.ir import (
@@ -39,7 +40,6 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const, index_value, lookup, when
 from axloom.ir.index import Symbol, Var, bounds_of, dense_strides, dot, hint, minimum
-from axloom.targets.cpu import scratch
 
 EXTENT, SIZE = 16, 3
 FLOAT = DType.FLOAT32
@@ -228,7 +228,7 @@ def check_on_cpu(seed, natively):
         assert_keeps(expected, values(smaller, backwards=True), nest, smaller)
     assert_keeps(expected, values(smaller), nest, smaller)
     if natively:
-        with mock.patch.object(scratch, "_STACK_BYTES", 0 if seed % 2 else 2048):
+        with mock.patch.object(costs, "STACK_TEMPORARY_BYTES", 0 if seed % 2 else 2048):
             actual = joined(run_natively(separate_tails(smaller), INPUTS, [SIZE]))
         assert_keeps(expected, actual, nest, smaller)
     return savings(nest, smaller) if not np.isnan(expected).all() else set()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from nest_building import checked_compaction, loop, put, run_natively, tensors
 
+from axloom import costs
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.ir import If, LoopNest, Mark, after
 from axloom.ir.combiners import SUM
@@ -14,9 +15,7 @@ from axloom.ir.expr import const
 from axloom.ir.index import Symbol, Var, hint
 from axloom.runtime.cpu.llvm import compile_assembly
 from axloom.runtime.cpu.machines import FAMILIES
-from axloom.targets.cpu import scratch
-from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.scratch import example_scratch_bytes, scratch_layout
+from axloom.targets.cpu.emitter import emit_module, example_scratch_bytes, scratch_layout
 
 ZERO = const(0, DType.FLOAT32)
 n = Symbol("n", 16)
@@ -79,7 +78,7 @@ def test_a_prelude_gives_back_its_temporaries_but_not_its_results():
 
 
 def test_a_place_is_reused_only_if_it_is_large_enough_at_every_size(monkeypatch):
-    monkeypatch.setattr(scratch, "_STACK_BYTES", 0)
+    monkeypatch.setattr(costs, "STACK_TEMPORARY_BYTES", 0)
     (fixed,) = tensors(fixed=(2, 16))
     slot = Var("slot", 16)
     first = loop(slot, put(fixed[i, slot], x[i, 0] + 1)), loop(j, put(b[i, j], fixed[i, j % 16]))

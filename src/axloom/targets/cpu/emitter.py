@@ -1,4 +1,8 @@
-"""A loop nest as an LLVM module, with explicit vectors. `abi.py` says how it is called."""
+"""Writes a loop nest as an LLVM module with explicit vectors. `runtime/abi.py` says how to call it.
+
+Small temporaries go on the stack, from where LLVM promotes them to registers. The others share the
+thread's scratch arena.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +10,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from axloom import costs
 from axloom.compiler.loops.ir import (
     Block,
     For,
     If,
+    Lifetime,
     LoopNest,
     Mark,
     Prefetch,
@@ -23,7 +29,10 @@ from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Tensor
 from axloom.ir.index import (
     Index,
+    ceil_div,
+    hint,
     is_nonnegative,
+    maximum,
     minimum,
     next_power_of_two,
     product,
@@ -31,12 +40,12 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.runtime.abi import KERNEL, SCRATCH_BYTES
-from axloom.targets.cpu.expressions import Expressions
-from axloom.targets.cpu.function import Function, Value
+from axloom.ir.work import example_bytes
+from axloom.runtime.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
+from axloom.targets.cpu.expressions import ExpressionEmitter
+from axloom.targets.cpu.function import LlvmFunction, Value, constant
 from axloom.targets.cpu.indices import Lanes
-from axloom.targets.cpu.memory import Place
-from axloom.targets.cpu.scratch import scratch_layout
+from axloom.targets.cpu.memory import Address
 
 
 def emit_module(nest: LoopNest, target: Target) -> str:
@@ -57,8 +66,8 @@ def emit_module(nest: LoopNest, target: Target) -> str:
 
 class _Emitter:
     def __init__(self, nest: LoopNest, target: Target) -> None:
-        self._nest, self._target, self.f = nest, target, Function()
-        self.exprs = Expressions(self.f, nest.inputs, target.vector_bytes)
+        self._nest, self._target, self.f = nest, target, LlvmFunction()
+        self.exprs = ExpressionEmitter(self.f, nest.inputs, target.vector_bytes)
         self._indices = self.exprs.indices
         self._written = functools.cache(_written)  # Each copy of an unrolled body asks again.
         first_symbol = len(nest.inputs) + len(nest.outputs)
@@ -73,21 +82,18 @@ class _Emitter:
         for buffer in nest.temporaries:
             if buffer in offsets:
                 start = self._indices.value(offsets[buffer])
-                bases[buffer] = f.here(f"getelementptr i8, ptr %scratch, {start}", "ptr")
+                bases[buffer] = f.offset(Value("%scratch", "ptr"), "i8", start)
             else:
                 assert isinstance(buffer.size, int)
                 bases[buffer] = f.alloca("i8", buffer.size * buffer.dtype.itemsize)
         f.do(f"store i64 0, {self.exprs.faults}")
         self._block(nest.body)
-        return f.here(f"load i64, {self.exprs.faults}", "i64")
+        return f.load(self.exprs.faults, "i64")
 
     def _argument(self, number: int, element: str) -> Value:
         f = self.f
-        entry = f.here(f"getelementptr i64, ptr %arguments, i64 {number}", "ptr")
-        slot = f.here(
-            f"getelementptr i64, ptr %slots, {f.here(f'load i64, {entry}', 'i64')}", "ptr"
-        )
-        return f.here(f"load {element}, {slot}", element)
+        entry = f.offset(Value("%arguments", "ptr"), "i64", constant(number, "i64"))
+        return f.load(f.offset(Value("%slots", "ptr"), "i64", f.load(entry, "i64")), element)
 
     def _block(self, block: Block) -> None:
         for statement in block:
@@ -96,7 +102,7 @@ class _Emitter:
                 self._store(statement)
             elif isinstance(statement, Prefetch):
                 tensor, offset = statement.tensor, self.exprs.bound(statement.offset)
-                self.exprs.memory.prefetch(Place(self.exprs.bases[tensor], tensor.dtype, offset))
+                self.exprs.memory.prefetch(Address(self.exprs.bases[tensor], tensor.dtype, offset))
             elif isinstance(statement, If):
                 self._if(statement)
             elif not isinstance(statement, For) or statement.mark in (Mark.BLOCK, Mark.THREAD):
@@ -112,7 +118,7 @@ class _Emitter:
 
     @contextmanager
     def _writing(self, block: Block) -> Iterator[None]:
-        """Keep loads of what `block` writes inside the scope that has just been opened."""
+        """Stop loads of the buffers that `block` writes from being hoisted out of this scope."""
         outside = self.exprs.floors
         self.exprs.floors = outside | dict.fromkeys(self._written(block), self.f.depth)
         yield
@@ -135,7 +141,7 @@ class _Emitter:
             self._block(block)
 
     def _limited(self, loop: For) -> tuple[Index, list[Index]]:
-        """The loop's count after the conditions that only cut it short, and the other ones."""
+        """The trip count under the conditions that are upper bounds, and the other conditions."""
         count, others = loop.var.extent, []
         for condition in map(self.exprs.bound, loop.conditions):
             step = stride_along(condition, loop.var)
@@ -157,17 +163,11 @@ class _Emitter:
     def _unrolled(self, loop: For) -> None:
         assert isinstance(loop.var.extent, int)
         count, others = self._limited(loop)
-        inner = loop.body[0]
-        around_lanes = (
-            len(loop.body) == 1 and isinstance(inner, For) and inner.mark is Mark.VECTORIZE
-        )
-        same_lanes = isinstance(inner, For) and not any(
-            loop.var in variables_of(condition) for condition in inner.conditions
-        )
-        is_block = around_lanes and same_lanes and isinstance(count, int) and not others
+        match loop.body:
+            case (For(mark=Mark.VECTORIZE) as inner,) if isinstance(count, int) and not others:
+                if not any(loop.var in variables_of(c) for c in inner.conditions):
+                    self.exprs.start_block_of_rows((loop.var, count), _written(loop.body))
         for step in range(loop.var.extent):
-            if step == 0 and is_block and isinstance(count, int):
-                self.exprs.start_block_of_rows((loop.var, count), _written(loop.body))
             self.exprs.unrolled[loop.var] = step
             self._if(If(loop.conditions, loop.body))
         del self.exprs.unrolled[loop.var]
@@ -175,20 +175,19 @@ class _Emitter:
 
     def _vectorized(self, loop: For) -> None:
         count, others = self._limited(loop)
+        assert isinstance(loop.var.extent, int)
         needed = count if isinstance(count, int) else loop.var.extent
-        assert isinstance(needed, int)
         if needed <= 0:
             return
         # Touching part of a register would make LLVM keep accumulators in pieces that small.
-        assert isinstance(loop.var.extent, int)
         width = max(next_power_of_two(needed), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
         with self.exprs.vectorized(Lanes(loop.var, width, None if others else count), conditions):
             self._block(loop.body)
 
     def _parallel(self, outermost: For) -> None:
-        """One loop over tasks. What stands between two parallel loops is redone only when the
-        thread moves on to another iteration of the outer one."""
+        """Write nested parallel loops as one loop that claims tasks. A thread runs the statements
+        between two of them only when it moves to another iteration of the outer loop."""
         f, loops = self.f, parallel_loops([outermost])
         tasks = self._indices.value(product(loop.var.extent for loop in loops))
         latest = [f.alloca("i64") for _ in loops]
@@ -210,9 +209,7 @@ class _Emitter:
     def _once_for_each(self, ordinal: Value, latest: Value, block: Block) -> None:
         f = self.f
         if block:
-            for is_new in f.branch(
-                f.binary("icmp ne", f.here(f"load i64, {latest}", "i64"), ordinal)
-            ):
+            for is_new in f.branch(f.binary("icmp ne", f.load(latest, "i64"), ordinal)):
                 self._guarded(block if is_new else ())
             f.do(f"store {ordinal}, {latest}")
 
@@ -246,7 +243,7 @@ class _Emitter:
         return exprs.fold(store.combiner, dtypes, state, [exprs(value) for value in store.values])
 
     def _fold_lanes(self, store: Store, lanes: Lanes) -> None:
-        """Every lane goes into one element: fold the vector in halves."""
+        """Reduce all lanes into one element, by combining the vector's halves repeatedly."""
         f, exprs, combiner = self.f, self.exprs, store.combiner
         assert combiner is not None
         dtypes = [target.dtype for target in store.targets]
@@ -269,3 +266,53 @@ class _Emitter:
 
 def _written(block: Block) -> list[Tensor]:
     return [target.tensor for store in stores_in(block) for target in store.targets]
+
+
+def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:
+    """The byte offset of each large temporary in a thread's arena, and the arena's size.
+
+    Largest first, each takes the lowest offset that is proved free for its lifetime at every size.
+    """
+    placed: list[tuple[Lifetime, Index, Index]] = []
+    total: Index = 0
+    for lifetime in sorted(_large_lifetimes(nest), key=lambda t: -example_bytes(t.buffers[0])):
+        size = ceil_div(_bytes(lifetime.buffers[0]), ALIGNMENT) * ALIGNMENT
+        taken = [(start, end) for other, start, end in placed if other.overlaps(lifetime)]
+        free = (
+            place
+            for place in sorted([0, *(end for _, end in taken)], key=hint)
+            if all(is_nonnegative(place - b) or is_nonnegative(a - place - size) for a, b in taken)
+        )
+        start = next(free, total)
+        placed.append((lifetime, start, start + size))
+        total = maximum(total, start + size)
+    return {buffer: start for lifetime, start, _ in placed for buffer in lifetime.buffers}, total
+
+
+def example_scratch_bytes(nest: LoopNest) -> int:
+    """The bytes of one thread's temporaries at the example sizes, including those on the stack."""
+    offsets, total = scratch_layout(nest)
+    return hint(total) + sum(example_bytes(t) for t in nest.temporaries if t not in offsets)
+
+
+def _large_lifetimes(nest: LoopNest) -> list[Lifetime]:
+    known = {buffer for lifetime in nest.lifetimes for buffer in lifetime.buffers}
+    end = max((lifetime.last for lifetime in nest.lifetimes), default=0)
+    lasting = (Lifetime((buffer,), 0, end) for buffer in nest.temporaries if buffer not in known)
+    lifetimes = [*nest.lifetimes, *lasting]
+    small = (each for each in lifetimes if _fits_stack(each.buffers[0]))
+    on_stack, room = set(), costs.STACK_FRAME_BYTES
+    for lifetime in sorted(small, key=lambda each: example_bytes(each.buffers[0])):
+        room -= sum(map(example_bytes, lifetime.buffers))
+        if room >= 0:
+            on_stack.add(lifetime.buffers[0])
+    return [each for each in lifetimes if each.buffers[0] not in on_stack]
+
+
+def _fits_stack(buffer: Tensor) -> bool:
+    size = _bytes(buffer)
+    return isinstance(size, int) and size <= costs.STACK_TEMPORARY_BYTES
+
+
+def _bytes(buffer: Tensor) -> Index:
+    return buffer.size * buffer.dtype.itemsize

@@ -1,4 +1,7 @@
-"""Scalar expressions as LLVM instructions, on all the lanes of a vector loop at once."""
+"""Scalar expressions as LLVM instructions, on all the lanes of a vector loop at once.
+
+Masked lanes are computed too, so no instruction here may trap or have undefined behaviour.
+"""
 
 from __future__ import annotations
 
@@ -17,31 +20,47 @@ from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, 
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.runtime.faults import Fault
-from axloom.targets.cpu import arithmetic
-from axloom.targets.cpu.function import Function, Value, constant, element_type, vector_type
-from axloom.targets.cpu.indices import Indices, Lanes
+from axloom.targets.cpu.function import (
+    LlvmFunction,
+    Value,
+    constant,
+    element_type,
+    vector_type,
+    zeros,
+)
+from axloom.targets.cpu.indices import IndexEmitter, Lanes
 from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
-from axloom.targets.cpu.memory import Memory, Place
+from axloom.targets.cpu.memory import Address, MemoryEmitter
+
+_FLOAT_OPS = {
+    "add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv",
+    "eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole",
+}  # fmt: skip
+_FLOAT_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
+    name: name for name in ("fma", "copysign", "floor", "ceil", "trunc", "sqrt")
+}
+_LIBRARY_NAMES = {"remainder": "fmod"}
 
 _Formula: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
 """Placeholders for the arguments, and the results in terms of them."""
 
 
-class Expressions:
-    def __init__(self, function: Function, inputs: Sequence[Tensor], vector_bytes: int) -> None:
+class ExpressionEmitter:
+    def __init__(self, function: LlvmFunction, inputs: Sequence[Tensor], vector_bytes: int) -> None:
         self._f, self._inputs = function, set(inputs)
-        self.indices = Indices(function, self._look_up)
-        self.memory = Memory(function, self.indices, vector_bytes)
+        self.indices = IndexEmitter(function, self._look_up)
+        self.memory = MemoryEmitter(function, self.indices, vector_bytes)
         self.bases: dict[Tensor, Value] = {}
         self.floors: dict[Tensor, int] = {}
-        """For each buffer that an open loop writes, the scope of the innermost such loop."""
+        """For each buffer that an open loop writes, the depth of the innermost such loop."""
         self.faults = function.alloca("i64")
         self.mask: Value | None = None
         self.unrolled: dict[Var, int] = {}
         self.block_of_rows: tuple[Var, int] | None = None
-        """The unrolled loop right around the vector loop, and how many of its steps surely run."""
+        """The unrolled loop directly around the vector loop, and its trip count. Strided reads in
+        such a block are loaded together and transposed in registers."""
         self._written_in_rows: Sequence[Tensor] = ()
-        """These cannot be read ahead, for the rows to come."""
+        """The buffers that the block writes. Their later rows must not be loaded early."""
         self._tail: Sequence[Index] | None = ()
         """The conditions behind `mask`, or None if a `When` has added to it."""
         self._values: dict[Expr, Value] = {}
@@ -68,18 +87,15 @@ class Expressions:
         yield
         self.indices.lanes, self._tail, self.mask = None, (), None
 
-    def place(self, access: Read) -> tuple[Place, bool]:
+    def place(self, access: Read) -> tuple[Address, bool]:
         """Where `access` lies, and whether that is inside its buffer even in masked lanes."""
         tensor = access.tensor
         # Most indices are proved once for all the copies of the unrolled loops.
         axes = zip(access.at, tensor.shape)
         is_inside = all(is_within(i, n) or is_within(self.bound(i), n) for i, n in axes)
         floor = max(self.floors.get(tensor, 0), 0 if is_inside else self._f.branch_depth)
-        is_input = tensor in self._inputs
-        at = self.bound(offset(access))
-        return Place(
-            self.bases[tensor], tensor.dtype, at, floor, is_input, _span(tensor)
-        ), is_inside
+        base, at, is_input = self.bases[tensor], self.bound(offset(access)), tensor in self._inputs
+        return Address(base, tensor.dtype, at, floor, is_input, _span(tensor)), is_inside
 
     def __call__(self, expr: Expr) -> Value:
         if expr not in self._values:
@@ -122,7 +138,7 @@ class Expressions:
         if op == "select":
             return f.select(*args)
         if op == "cast":
-            return arithmetic.cast(f, args[0], dtype, expr.dtype)
+            return _cast(f, args[0], dtype, expr.dtype)
         if op == "bitcast":
             return f.convert("bitcast", args[0], element_type(expr.dtype))
         if (op, dtype) in APPROXIMATIONS:
@@ -132,7 +148,7 @@ class Expressions:
             is_zero = f.binary("icmp eq", divisor, constant(0, divisor.element))
             self._fail_where(is_zero, Fault.DIVISION_BY_ZERO)
             args[1] = f.select(is_zero, constant(1, divisor.element), divisor)
-        return arithmetic.primitive(f, op, dtype, args)
+        return _primitive(f, op, dtype, args)
 
     def _approximate(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         f, (parameters, formulas) = self._f, _approximation(op, dtype, len(args))
@@ -142,29 +158,26 @@ class Expressions:
         is_extreme = f.freeze(needs_library[0])
         slot = f.alloca(value.element, value.width)
         for slow in f.branch(f.any_lane(is_extreme), rare=True):
-            exact = arithmetic.library_call(f, op, args) if slow else value
+            exact = _library_call(f, op, args) if slow else value
             f.do(f"store {f.select(is_extreme, exact, value) if slow else value}, {slot}")
-        return f.here(f"load {value.type}, {slot}", value.element, value.width)
+        return f.load(slot, value.element, value.width)
 
     def _read(self, read: Read) -> Value:
         place, is_inside = self.place(read)
-        if (
-            self._tail is not None
-            and not self.indices.varies(place.offset)
-            and self._first_lane_runs()
-        ):
+        if not self.indices.varies(place.offset) and self._first_lane_runs():
             return self.memory.load(place, None)
         transposed = self._read_transposed(read, place, is_inside)
         return transposed or self.memory.load(place, None if is_inside else self.mask)
 
     def _first_lane_runs(self) -> bool:
-        """Loops are entered only when they have something to do, if their guards are linear."""
+        """Whether lane 0 is active. It is if the mask comes from the loop's own linear guards,
+        since lowering then skips a loop that has nothing to do."""
         lanes = self.indices.lanes
-        return lanes is None or all(
-            stride_along(c, lanes.var) is not None for c in self._tail or ()
-        )
+        if self._tail is None:
+            return False
+        return lanes is None or all(stride_along(c, lanes.var) is not None for c in self._tail)
 
-    def _read_transposed(self, read: Read, place: Place, is_inside: bool) -> Value | None:
+    def _read_transposed(self, read: Read, place: Address, is_inside: bool) -> Value | None:
         lanes = self.indices.lanes
         if lanes is None or self.block_of_rows is None or self._tail is None or read.children:
             return None
@@ -200,36 +213,31 @@ class Expressions:
             then = self._side(expr.then, holds)
             fails = f.binary("xor", holds, constant(1, "i1"))
             return f.select(holds, then, self._side(expr.otherwise, fails))
-        element, width = (
-            element_type(expr.dtype),
-            self.indices.lanes.width if self.indices.lanes else 1,
-        )
+        element, lanes = element_type(expr.dtype), self.indices.lanes
+        width = lanes.width if lanes else 1
         slot = f.alloca(vector_type(element, width))
         for side in f.branch(holds):
             value = self._apart(expr.then if side else expr.otherwise, None)
             f.do(f"store {f.splat(value, width)}, {slot}")
-        return f.here(f"load {vector_type(element, width)}, {slot}", element, width)
+        return f.load(slot, element, width)
 
     def _side(self, expr: Expr, mask: Value) -> Value:
-        """Of a long concatenation, a vector holds few parts. The others are not even loaded."""
+        """One side of a choice. A nested choice is skipped when no lane wants it, since a vector
+        overlaps only a few parts of a long concatenation."""
         if not isinstance(expr, When):
             return self._apart(expr, mask)
         f, element = self._f, element_type(expr.dtype)
-        kind = vector_type(element, mask.width)
-        slot, unused = f.alloca(kind), Value("zeroinitializer", element, mask.width)
+        slot, unused = f.alloca(vector_type(element, mask.width)), zeros(element, mask.width)
         for is_wanted in f.branch(f.any_lane(mask)):
             value = f.splat(self._apart(expr, mask), mask.width) if is_wanted else unused
             f.do(f"store {value}, {slot}")
-        return f.here(f"load {kind}, {slot}", element, mask.width)
+        return f.load(slot, element, mask.width)
 
     def _apart(self, expr: Expr, mask: Value | None) -> Value:
-        """A value for one side of a choice; nothing else may reuse what it computes."""
+        """Compute `expr` under a further mask. Its subexpressions are not reused outside it."""
         saved = self._values, self.mask, self._tail
-        self._values, self.mask, self._tail = (
-            dict(self._values),
-            self._f.both(self.mask, mask),
-            None,
-        )
+        self._values, self._tail = dict(self._values), None
+        self.mask = self._f.both(self.mask, mask)
         value = self(expr)
         self._values, self.mask, self._tail = saved
         return value
@@ -244,7 +252,7 @@ class Expressions:
     def _fail_where(self, is_bad: Value, fault: Fault) -> None:
         f = self._f
         bad = f.any_lane(f.both(is_bad, self.mask) or is_bad)
-        so_far = f.here(f"load i64, {self.faults}", "i64")
+        so_far = f.load(self.faults, "i64")
         f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
 
 
@@ -264,7 +272,7 @@ def _approximation(op: str, dtype: DType, arity: int) -> _Formula:
 
 def _span(tensor: Tensor) -> Index:
     if tensor.dtype.itemsize >= 4 or not all(map(is_nonnegative, tensor.layout)):
-        return 0  # Only narrow loads ask.
+        return 0  # Only masked loads of one- and two-byte elements use the span.
     return tensor.span
 
 
@@ -274,3 +282,127 @@ def _constant_value(expr: Const) -> Value:
     if expr.dtype is DType.BFLOAT16:
         return constant(struct.unpack("<2h", struct.pack("<f", expr.value))[1], "i16")
     return constant(expr.value, element_type(expr.dtype))
+
+
+def _primitive(f: LlvmFunction, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+    """`dtype` is that of the operands. An integer divisor must not be zero."""
+    if dtype.is_float:
+        return _float_primitive(f, op, *args)
+    return _integer_primitive(f, op, dtype, *args)
+
+
+def _library_call(f: LlvmFunction, op: str, args: Sequence[Value]) -> Value:
+    """Call the C library's function on each lane."""
+    args = f.matched(*args)
+    element, width = args[0].element, args[0].width
+    name = _LIBRARY_NAMES.get(op, op) + ("f" if element == "float" else "")
+    if width == 1:
+        return f.pure(f.declare(name, element, args), element, 1, *args)
+    # The lanes go through memory in a loop. Unrolled, each call would spill every live vector.
+    slots = [f.alloca(element, width) for _ in args]
+    for slot, argument in zip(slots, args):
+        f.do(f"store {argument}, {slot}")
+    with f.counted_loop(constant(width, "i64")) as lane:
+        places = [f.offset(slot, element, lane) for slot in slots]
+        scalars = [f.load(place, element) for place in places]
+        f.do(f"store {f.here(f.declare(name, element, scalars), element)}, {places[0]}")
+    return f.load(slots[0], element, width)
+
+
+def _cast(f: LlvmFunction, value: Value, source: DType, target: DType) -> Value:
+    if source is target:
+        return value
+    if source.is_half:
+        return _cast(f, _widen_half(f, value, source), DType.FLOAT32, target)
+    if target.is_half:
+        return _round_to_half(f, _cast(f, value, source, DType.FLOAT32), target)
+    element = element_type(target)
+    if target is DType.BOOL:
+        return _primitive(f, "ne", source, [value, constant(0, value.element)])
+    if source.is_float and target.is_float:
+        return f.convert("fpext" if target is DType.FLOAT64 else "fptrunc", value, element)
+    if source.is_float:
+        return _truncate_to_integer(f, value, target)
+    if target.is_float:
+        return f.convert("sitofp" if source.is_signed else "uitofp", value, element)
+    if element == value.element:
+        return value
+    if source is not DType.BOOL and source.itemsize > target.itemsize:
+        return f.convert("trunc", value, element)
+    return f.convert("sext" if source.is_signed else "zext", value, element)
+
+
+def _truncate_to_integer(f: LlvmFunction, value: Value, target: DType) -> Value:
+    """Convert as x86 does: a narrow or unsigned result is the low bits of a wide signed one."""
+    if target is DType.UINT64:
+        is_high = f.binary("fcmp oge", value, constant(2.0**63, value.element))
+        value = f.select(is_high, f.binary("fsub", value, constant(2.0**64, value.element)), value)
+    wide = DType.INT32 if target.highest <= DType.INT32.highest else DType.INT64
+    return _cast(f, f.freeze(f.convert("fptosi", value, element_type(wide))), wide, target)
+
+
+def _float_primitive(f: LlvmFunction, op: str, *args: Value) -> Value:
+    if op in _FLOAT_OPS:
+        return f.binary(_FLOAT_OPS[op], *args)
+    if op in _FLOAT_INTRINSICS:
+        return f.intrinsic(_FLOAT_INTRINSICS[op], *args)
+    if op == "neg":
+        return f.pure(f"fneg {args[0]}", args[0].element, args[0].width, *args)
+    if op not in ("max", "min"):
+        return _library_call(f, op, args)
+    first, second = args if args[0].ref.startswith("%") else args[::-1]
+    # This compare and select become one instruction, which propagates a NaN in `first` only.
+    is_better = f.binary("fcmp ogt" if op == "max" else "fcmp olt", second, first)
+    chosen = f.select(is_better, second, first)
+    return f.select(f.binary("fcmp uno", second, second), second, chosen)
+
+
+def _integer_primitive(f: LlvmFunction, op: str, dtype: DType, *args: Value) -> Value:
+    sign, element = "s" if dtype.is_signed else "u", args[0].element
+    zero = constant(0, element)
+    if op in ("add", "sub", "mul", "and", "or", "xor"):
+        return f.binary(op, *args)
+    if op in ("eq", "ne", "lt", "le"):
+        return f.binary(f"icmp {sign if op[0] == 'l' else ''}{op}", *args)
+    if op in ("max", "min"):
+        return f.intrinsic(sign + op, *args)
+    if op == "not":
+        return f.binary("xor", args[0], constant(-1, element))
+    if op == "neg":
+        return f.binary("sub", zero, args[0])
+    if op == "abs":
+        (value,) = args
+        return f.intrinsic("smax", value, f.binary("sub", zero, value)) if sign == "s" else value
+    if op in ("shift_left", "shift_right"):
+        value, count = args
+        last = constant(8 * dtype.itemsize - 1, element)
+        instruction = "shl" if op == "shift_left" else "ashr" if sign == "s" else "lshr"
+        shifted = f.binary(instruction, value, f.intrinsic("umin", count, last))
+        fits = f.binary("icmp ule", count, last)
+        return shifted if instruction == "ashr" else f.select(fits, shifted, zero)
+    value, divisor = args
+    instruction = sign + ("div" if op == "quotient" else "rem")
+    if sign == "u":
+        return f.binary(instruction, value, divisor)
+    # Dividing the most negative value by -1 would trap.
+    negates = f.binary("icmp eq", divisor, constant(-1, element))
+    result = f.binary(instruction, value, f.select(negates, constant(1, element), divisor))
+    return f.select(negates, f.binary("sub", zero, value), result) if op == "quotient" else result
+
+
+def _widen_half(f: LlvmFunction, bits: Value, dtype: DType) -> Value:
+    if dtype is DType.FLOAT16:
+        return f.convert("fpext", f.convert("bitcast", bits, "half"), "float")
+    shifted = f.binary("shl", f.convert("zext", bits, "i32"), constant(16, "i32"))
+    return f.convert("bitcast", shifted, "float")
+
+
+def _round_to_half(f: LlvmFunction, value: Value, dtype: DType) -> Value:
+    if dtype is DType.FLOAT16:
+        return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
+    bits, sixteen = f.convert("bitcast", value, "i32"), constant(16, "i32")
+    is_odd = f.binary("and", f.binary("lshr", bits, sixteen), constant(1, "i32"))
+    rounded = f.binary("add", f.binary("add", bits, constant(0x7FFF, "i32")), is_odd)
+    is_nan = f.binary("fcmp uno", value, value)
+    high = f.select(is_nan, constant(0x7FC0, "i32"), f.binary("lshr", rounded, sixteen))
+    return f.convert("trunc", high, "i16")

@@ -1,4 +1,8 @@
-"""An LLVM function as text. Pure instructions are written once, in the outermost loop possible."""
+"""Builds the text of an LLVM function.
+
+LLVM's optimiser is hardly run, so the builder itself removes common subexpressions and hoists
+loop invariants: a pure instruction is written once, in the outermost loop that has its operands.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,13 @@ from typing import NamedTuple
 
 from axloom.ir.dtype import DType
 
-_ELEMENT_TYPES = {
-    DType.BOOL: "i1",
-    DType.FLOAT32: "float",
-    DType.FLOAT64: "double",
-}
+_ELEMENT_TYPES = {DType.BOOL: "i1", DType.FLOAT32: "float", DType.FLOAT64: "double"}
 _MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
 
 
 @functools.cache
 def element_type(dtype: DType) -> str:
-    """In registers. The 16-bit floats are carried as their bits."""
+    """The LLVM type of a value in a register. A 16-bit float is held as its bits."""
     return _ELEMENT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -36,7 +36,7 @@ class Value(NamedTuple):
     width: int = 1
     """1 for a scalar, which stands for the same value in every lane."""
     depth: int = 0
-    """The scope that defines it."""
+    """The nesting depth of the loop or branch that defines the value."""
 
     @property
     def type(self) -> str:
@@ -44,7 +44,7 @@ class Value(NamedTuple):
 
     @property
     def mangled(self) -> str:
-        """As the names of intrinsics spell its type."""
+        """The type as the names of intrinsics spell it, such as `v8f32`."""
         name = _MANGLED.get(self.element, self.element)
         return name if self.width == 1 else f"v{self.width}{name}"
 
@@ -66,6 +66,10 @@ def _integer(value: int, element: str) -> Value:
     return Value(str(value), element)
 
 
+def zeros(element: str, width: int) -> Value:
+    return Value("zeroinitializer", element, width)
+
+
 def constants(values: Sequence[int], element: str) -> Value:
     return _constants(tuple(values), element)
 
@@ -79,11 +83,11 @@ def _constants(values: tuple[int, ...], element: str) -> Value:
 class _Scope:
     is_branch: bool
     lines: list[str] = field(default_factory=list)
-    """Those of an inner scope are added when it closes, so a line added meanwhile precedes it."""
+    """An inner scope's lines are appended when it closes, so a hoisted line comes before them."""
     known: list[str] = field(default_factory=list)
 
 
-class Function:
+class LlvmFunction:
     def __init__(self) -> None:
         self.declarations: dict[str, str] = {}
         self._scopes = [_Scope(is_branch=False)]
@@ -97,7 +101,7 @@ class Function:
 
     @property
     def branch_depth(self) -> int:
-        """That of the innermost branch: what is valid only under its condition must stay in it."""
+        """The depth of the innermost branch. A load that its condition guards must stay in it."""
         return max((d for d, scope in enumerate(self._scopes) if scope.is_branch), default=0)
 
     def body(self) -> str:
@@ -111,6 +115,7 @@ class Function:
         return value
 
     def hoisted(self, text: str, element: str, width: int, *operands: Value, floor: int) -> Value:
+        """Write an instruction outside the loops that it can leave, at depth `floor` or more."""
         depth, scopes = floor, self._scopes
         for operand in operands:
             if operand.depth > depth:
@@ -127,6 +132,12 @@ class Function:
     def do(self, text: str) -> None:
         self._scopes[-1].lines.append(f"  {text}")
 
+    def load(self, pointer: Value, element: str, width: int = 1) -> Value:
+        return self.here(f"load {vector_type(element, width)}, {pointer}", element, width)
+
+    def offset(self, pointer: Value, element: str, count: Value) -> Value:
+        return self.here(f"getelementptr {element}, {pointer}, {count}", "ptr")
+
     def alloca(self, element: str, count: int = 1) -> Value:
         value = Value(f"%v{next(self._numbers)}", "ptr")
         self._allocas.append(f"  {value.ref} = alloca [{count} x {element}], align 64")
@@ -139,7 +150,7 @@ class Function:
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
-        """One whose operands and result are all of one type."""
+        """Call an intrinsic whose operands and result all have one type."""
         arguments = self.matched(*arguments)
         like = arguments[0]
         text = self.declare(f"llvm.{name}.{like.mangled}", like.type, arguments)
@@ -166,6 +177,13 @@ class Function:
             return self.pure(f"extractelement {first}, i32 {lanes[0]}", first.element, 1, first)
         text = f"shufflevector {first}, {second}, {constants(lanes, 'i32')}"
         return self.pure(text, first.element, len(lanes), first, second)
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """Join vectors of one width, whose number is a power of two."""
+        while len(parts) > 1:
+            lanes = range(2 * parts[0].width)
+            parts = [self.shuffle(a, b, lanes) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0]
 
     def binary(self, op: str, left: Value, right: Value) -> Value:
         if left.width != right.width:
@@ -229,7 +247,7 @@ class Function:
         ]
 
     def branch(self, condition: Value, rare: bool = False) -> Iterator[bool]:
-        """Iterate to write first the side where `condition` holds (True), then the other."""
+        """Yields True while the taken side is to be written, then False for the other side."""
         label = f"if{next(self._numbers)}"
         weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
         text = [f"  br {condition}, label %{label}.True, label %{label}.False{weights}"]

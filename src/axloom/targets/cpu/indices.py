@@ -1,11 +1,12 @@
 """Index arithmetic as LLVM instructions. Terms are added from the outermost loop inward, so
-that an inner loop is left with only its own."""
+that the partial sums can be hoisted out of the inner loops."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from axloom.ir.expr import Lookup
 from axloom.ir.index import (
@@ -24,7 +25,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.targets.cpu.function import Function, Value, constant, constants
+from axloom.targets.cpu.function import LlvmFunction, Value, constant, constants
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,16 @@ class Lanes:
     var: Var
     width: int
     count: Index | None = None
-    """How many lanes run, if they are the first."""
+    """The number of active lanes, or None unless the active lanes are the first ones."""
 
 
-class Indices:
-    """The indices given to it have no unrolled loop left in them."""
+class IndexEmitter:
+    """Takes indices in which the variables of unrolled loops have been replaced by constants."""
 
-    def __init__(self, function: Function, look_up: Callable[[Lookup], Value]) -> None:
+    def __init__(self, function: LlvmFunction, look_up: Callable[[Lookup], Value]) -> None:
         self._f, self._look_up = function, look_up
         self.values: dict[Atom, Value] = {}
-        """Those of the symbols, and of the loops that are open."""
+        """The value of each symbol, and the counter of each open loop."""
         self.lanes: Lanes | None = None
 
     def varies(self, index: Index) -> bool:
@@ -57,7 +58,7 @@ class Indices:
         return index - varying, varying
 
     def value(self, index: Index) -> Value:
-        """As i64."""
+        """`index` as an i64, or a vector of them."""
         value = self._narrowest(index)
         return self._f.convert("sext", value, "i64") if value.element == "i32" else value
 
@@ -76,7 +77,7 @@ class Indices:
         return sorted(values, key=_placement) + last
 
     def holds(self, conditions: Iterable[Index]) -> Value | None:
-        """Where every condition is >= 0; None if that is everywhere."""
+        """A mask of the lanes where every condition is >= 0, or None if that always holds."""
         masks = [self._holds(c) for c in conditions if not is_nonnegative(c)]
         return self._folded("and", sorted(masks, key=_placement)) if masks else None
 
@@ -87,11 +88,8 @@ class Indices:
         step = stride_along(condition, lanes.var) if lanes else None
         if lanes and isinstance(step, int) and step:
             # Clamped, the first lane's value fits the narrow type that compares fastest.
-            first, reach = (
-                self.value(substitute(condition, {lanes.var: 0})),
-                abs(step) * lanes.width,
-            )
-            if reach < 2**30:
+            first = self.value(substitute(condition, {lanes.var: 0}))
+            if (reach := abs(step) * lanes.width) < 2**30:
                 first = f.intrinsic("smin", first, constant(reach, "i64"))
                 first = f.intrinsic("smax", first, constant(-reach, "i64"))
                 falls = constants([-step * lane for lane in range(lanes.width)], "i32")
@@ -106,10 +104,7 @@ class Indices:
         return self._folded("add", self.terms(terms_of(index), element) or [constant(0, element)])
 
     def _folded(self, op: str, values: list[Value]) -> Value:
-        total = values[0]
-        for value in values[1:]:
-            total = self._f.binary(op, total, value)
-        return total
+        return reduce(partial(self._f.binary, op), values)
 
     def _atom(self, atom: Atom, element: str) -> Value:
         f = self._f
@@ -119,10 +114,10 @@ class Indices:
         if isinstance(atom, (Quotient, Minimum)):
             own = "i32" if self.varies(atom) and _fits_32_bits(atom) else "i64"
             left, right = (self._sum(operand, own) for operand in atom.operands)
-            is_minimum = isinstance(atom, Minimum)
-            value = (
-                f.intrinsic("smin", left, right) if is_minimum else self._divide(atom, left, right)
-            )
+            if isinstance(atom, Minimum):
+                value = f.intrinsic("smin", left, right)
+            else:
+                value = self._divide(atom, left, right)
         else:
             value = self._look_up(atom) if isinstance(atom, Lookup) else self.values[atom]
         if value.element == element:
@@ -133,7 +128,8 @@ class Indices:
         f, element, known = self._f, numerator.element, atom.operands[1]
         if isinstance(known, int) and known & (known - 1) == 0:
             return f.binary("ashr", numerator, constant(known.bit_length() - 1, element))
-        if not isinstance(known, int):  # It may be hoisted above the loop that an empty axis skips.
+        if not isinstance(known, int):
+            # A size may be 0, and the division may be hoisted above the loop that 0 would skip.
             divisor = f.intrinsic("smax", divisor, constant(1, element))
         if is_nonnegative(atom.operands[0]):
             return f.binary("udiv", numerator, divisor)

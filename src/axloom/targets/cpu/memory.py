@@ -1,6 +1,7 @@
 """Loads and stores: scalar, contiguous, reversed, strided, gathered, and transposed in registers.
 
-A lane that is masked off touches no memory outside its buffer.
+A lane that is masked off touches no memory outside its buffer. Most CPUs cannot mask loads and
+stores of one- and two-byte elements, and LLVM would branch on every lane, so those are emulated.
 """
 
 from __future__ import annotations
@@ -9,49 +10,49 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from axloom import costs
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Var, hint, maximum, stride_along, terms_of
 from axloom.ir.rewrite import substitute
-from axloom.targets.cpu import narrow, transposing
 from axloom.targets.cpu.function import (
-    Function,
+    LlvmFunction,
     Value,
     constant,
     constants,
     element_type,
     vector_type,
+    zeros,
 )
-from axloom.targets.cpu.indices import Indices, Lanes
+from axloom.targets.cpu.indices import IndexEmitter, Lanes
 
-_LONGEST_STEP = 8
-"""Beyond it, a register's worth holds too few lanes."""
-_HAS_MASKS = 64
-"""With narrower vectors, a masked store is no quicker than storing lane by lane."""
+_BLOCK_BYTES = 16
+"""Every CPU has cheap shuffles within aligned blocks of this size."""
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Elements of a buffer, one for each lane."""
 
     base: Value
     dtype: DType
     offset: Index
     floor: int = 0
-    """A load may be hoisted as far as this scope."""
+    """A load may be hoisted out of loops as far as this depth."""
     is_constant: bool = False
-    """The kernel never writes the buffer, so equal loads are one."""
+    """The kernel never writes the buffer, so a repeated load can reuse the first."""
     span: Index = 0
-    """How many elements from `base` on can surely be read."""
+    """How many elements from `base` on are known to be readable."""
 
     @property
     def element(self) -> str:
         return "i8" if self.dtype is DType.BOOL else element_type(self.dtype)
 
 
-class Memory:
-    def __init__(self, function: Function, indices: Indices, vector_bytes: int) -> None:
+class MemoryEmitter:
+    def __init__(self, function: LlvmFunction, indices: IndexEmitter, vector_bytes: int) -> None:
         self._f, self._indices, self._vector_bytes = function, indices, vector_bytes
+        self._has_masks = vector_bytes >= costs.MASKED_STORE_VECTOR_BYTES
 
-    def load(self, place: Place, mask: Value | None) -> Value:
+    def load(self, place: Address, mask: Value | None) -> Value:
         """Masked lanes read as zero."""
         lanes, f = self._indices.lanes, self._f
         if lanes is None or not self._indices.varies(place.offset) or lanes.width == 1:
@@ -62,7 +63,7 @@ class Memory:
             if step == 1 and mask and place.dtype.itemsize < 4:
                 first = substitute(place.offset, {lanes.var: 0})
                 fits = self._indices.holds([first, place.span - lanes.width - first])
-                value = narrow.load_masked(f, start, mask, place.element, fits or constant(1, "i1"))
+                value = _load_narrow(f, start, mask, place.element, fits or constant(1, "i1"))
             elif step == 1:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
@@ -75,8 +76,9 @@ class Memory:
             value = self._gather(place, lanes.width, mask)
         return self._from_memory(place, value)
 
-    def store(self, place: Place, value: Value, mask: Value | None, may_rewrite: bool) -> None:
-        """With `may_rewrite`, masked lanes lie in the thread's own buffer and can be put back."""
+    def store(self, place: Address, value: Value, mask: Value | None, may_rewrite: bool) -> None:
+        """With `may_rewrite`, the masked lanes lie in a buffer private to the thread, so storing
+        their old values back is safe."""
         lanes, f = self._indices.lanes, self._f
         value = f.convert("zext", value, "i8") if place.dtype is DType.BOOL else value
         align = f"align {place.dtype.itemsize}"
@@ -86,7 +88,7 @@ class Memory:
                     f.do(f"store {value}, {self._pointer(place, place.offset)}, {align}")
             return
         value, mask = f.splat(value, lanes.width), mask and f.splat(mask, lanes.width)
-        if mask is None and self._vector_bytes >= _HAS_MASKS and self.is_interleaved(place):
+        if mask is None and self._has_masks and self.is_interleaved(place):
             self._store_interleaved(place, value, lanes)
             return
         if stride_along(place.offset, lanes.var) != 1:
@@ -94,17 +96,11 @@ class Memory:
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
             return
         start = self._pointer(place, place.offset, without=lanes.var)
-        has_masks = self._vector_bytes >= _HAS_MASKS
-        # A run of first lanes is copied. Others take a store each, unless the CPU has masks.
-        is_by_hand = lanes.count is not None or not has_masks
-        if mask and not may_rewrite and place.dtype.itemsize < 4 and is_by_hand:
-            size = None if lanes.count is None else maximum(lanes.count, 0) * place.dtype.itemsize
-            narrow.store_masked(
-                f, start, value, mask, None if size is None else self._indices.value(size)
-            )
+        is_emulated = lanes.count is not None or not self._has_masks
+        if mask and not may_rewrite and place.dtype.itemsize < 4 and is_emulated:
+            self._store_narrow(place, start, value, mask, lanes.count)
             return
-        is_slow = mask and not may_rewrite and not has_masks
-        if is_slow and isinstance(lanes.count, int):
+        if mask and not may_rewrite and not self._has_masks and isinstance(lanes.count, int):
             self._store_first(place, value, lanes, lanes.count)
             return
         if mask and value.element in ("i8", "i16", "i32"):
@@ -117,15 +113,28 @@ class Memory:
             value = f.select(mask, value, old)
         f.do(f"store {value}, {start}, {align}")
 
-    def store_where(self, place: Place, value: Value, mask: Value) -> None:
-        """As `store`, where the lanes that are on need not be the first ones."""
+    def store_where(self, place: Address, value: Value, mask: Value) -> None:
+        """Like `store`, for a mask whose active lanes need not be the first ones."""
         lanes = self._indices.lanes
         self._indices.lanes = lanes and replace(lanes, count=None)
         self.store(place, value, mask, may_rewrite=False)
         self._indices.lanes = lanes
 
-    def _store_first(self, place: Place, value: Value, lanes: Lanes, count: int) -> None:
-        """The first `count` lanes, in pieces that need no mask."""
+    def _store_narrow(
+        self, place: Address, start: Value, value: Value, mask: Value, count: Index | None
+    ) -> None:
+        """The first `count` lanes are one `memcpy`. Without a count, each lane is a store."""
+        f, itemsize = self._f, place.dtype.itemsize
+        size = None if count is None else self._indices.value(maximum(count, 0) * itemsize)
+        slot = f.alloca(value.element, value.width)
+        f.do(f"store {value}, {slot}")
+        if size is None:
+            _copy_lanes(f, slot, start, mask, value.element)
+        else:
+            f.do(f.declare("llvm.memcpy.p0.p0.i64", "void", [start, slot, size, constant(0, "i1")]))
+
+    def _store_first(self, place: Address, value: Value, lanes: Lanes, count: int) -> None:
+        """Store the first `count` lanes, in power-of-two pieces that need no mask."""
         done = 0
         while done < count:
             length = 1 << ((count - done).bit_length() - 1)
@@ -134,34 +143,33 @@ class Memory:
             self._f.do(f"store {piece}, {pointer}, align {place.dtype.itemsize}")
             done += length
 
-    def is_interleaved(self, place: Place) -> bool:
-        """Whether the lanes lie so near each other, as a column of short rows does, that moving
+    def is_interleaved(self, place: Address) -> bool:
+        """Whether the lanes' stride is so small, as along a column of short rows, that moving
         whole registers and shuffling them beats a gather or a scatter."""
         lanes = self._indices.lanes
         step = stride_along(place.offset, lanes.var) if lanes else None
         fills = lanes is not None and lanes.width * place.dtype.itemsize >= self._vector_bytes
-        return fills and place.dtype.itemsize >= 4 and step in range(2, _LONGEST_STEP + 1)
+        return fills and place.dtype.itemsize >= 4 and step in range(2, costs.SHUFFLED_STRIDE + 1)
 
-    def transposed_rows(self, place: Place, rows: int) -> int:
+    def transposed_rows(self, place: Address, rows: int) -> int:
         """How many of `rows` steps of the contiguous loop one call of `load_transposed` serves.
 
-        A square of whole registers reads each cache line once, so lines may evict each other.
+        A square of whole registers is preferred. It reads each cache line only once, so it does
+        not matter if the lines evict each other.
         """
-        width, itemsize = (
-            self._indices.lanes.width if self._indices.lanes else 0,
-            place.dtype.itemsize,
-        )
+        lanes, itemsize = self._indices.lanes, place.dtype.itemsize
+        width = lanes.width if lanes else 0
         is_square = itemsize >= 4 and width * itemsize == self._vector_bytes and rows % width == 0
-        return width if is_square else transposing.BLOCK_BYTES // itemsize
+        return width if is_square else _BLOCK_BYTES // itemsize
 
-    def load_transposed(self, place: Place, starts: Sequence[Value], count: int) -> list[Value]:
-        """From a run of `count` at each lane's pointer, one vector for each step along it."""
+    def load_transposed(self, place: Address, starts: Sequence[Value], count: int) -> list[Value]:
+        """Load `count` adjacent elements at each lane's pointer, and return `count` vectors."""
         runs = [self._load_run(place, start, count, None) for start in starts]
-        rows = transposing.transposed(self._f, runs, place.dtype.itemsize)
+        rows = _transposed(self._f, runs, place.dtype.itemsize)
         return [self._from_memory(place, row) for row in rows]
 
-    def lane_pointers(self, place: Place, conditions: Sequence[Index]) -> list[Value]:
-        """A scalar pointer for each lane. One that `conditions` switch off repeats the first."""
+    def lane_pointers(self, place: Address, conditions: Sequence[Index]) -> list[Value]:
+        """A scalar pointer for each lane. A lane that fails `conditions` gets the first lane's."""
         lanes = self._indices.lanes
         assert lanes is not None
         pointers: list[Value] = []
@@ -172,11 +180,11 @@ class Memory:
             pointers.append(self._f.select(valid, pointer, pointers[0]) if valid else pointer)
         return pointers
 
-    def prefetch(self, place: Place) -> None:
+    def prefetch(self, place: Address) -> None:
         arguments = [self._pointer(place, place.offset), *(constant(n, "i32") for n in (0, 2, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 
-    def _pointer(self, place: Place, offset: Index, without: Var | None = None) -> Value:
+    def _pointer(self, place: Address, offset: Index, without: Var | None = None) -> Value:
         """`without` is a loop that `offset` is linear in, and that is taken at 0."""
         f, indices, element = self._f, self._indices, place.element
         uniform, varying = (offset, 0) if without else indices.split(offset)
@@ -187,42 +195,42 @@ class Memory:
             pointer = f.pure(text, "ptr", step.width, pointer, step)
         return pointer
 
-    def _loaded(self, place: Place, text: str, width: int, *operands: Value) -> Value:
+    def _loaded(self, place: Address, text: str, width: int, *operands: Value) -> Value:
         emit = self._f.pure if place.is_constant else self._f.hoisted
         return emit(text, place.element, width, *operands, floor=place.floor)
 
-    def _load_uniform(self, place: Place, wanted: Value | None) -> Value:
+    def _load_uniform(self, place: Address, wanted: Value | None) -> Value:
         pointer = self._pointer(place, place.offset)
         if wanted:
             pointer = self._or_zero(wanted, pointer)
         return self._load_run(place, pointer, 1, None)
 
-    def _load_run(self, place: Place, start: Value, width: int, mask: Value | None) -> Value:
-        if mask is None:
-            text = (
-                f"load {vector_type(place.element, width)}, {start}, align {place.dtype.itemsize}"
-            )
-            return self._loaded(place, text, width, start)
-        return self._masked("load", place, [start, mask, self._zeros(place, width)])
+    def _load_run(self, place: Address, start: Value, width: int, mask: Value | None) -> Value:
+        if mask:
+            return self._masked("load", place, [start, mask, zeros(place.element, width)])
+        text = f"load {vector_type(place.element, width)}, {start}, align {place.dtype.itemsize}"
+        return self._loaded(place, text, width, start)
 
-    def _load_alternate(self, place: Place, start: Value, width: int, mask: Value | None) -> Value:
+    def _load_alternate(
+        self, place: Address, start: Value, width: int, mask: Value | None
+    ) -> Value:
         f = self._f
         spread = [lane // 2 if lane % 2 == 0 else width for lane in range(2 * width)]
-        wide = f.shuffle(mask, constants([0] * width, "i1"), spread) if mask else None
-        run = self._load_run(
-            place, start, 2 * width, wide or constants([1] * (2 * width - 1) + [0], "i1")
+        all_but_last = constants([1] * (2 * width - 1) + [0], "i1")
+        wide = f.shuffle(mask, constants([0] * width, "i1"), spread) if mask else all_but_last
+        return f.shuffle(
+            self._load_run(place, start, 2 * width, wide), None, range(0, 2 * width, 2)
         )
-        return f.shuffle(run, None, range(0, 2 * width, 2))
 
-    def _load_backwards(self, place: Place, lanes: Lanes, mask: Value | None) -> Value:
+    def _load_backwards(self, place: Address, lanes: Lanes, mask: Value | None) -> Value:
         f, backwards = self._f, range(lanes.width - 1, -1, -1)
         start = self._pointer(place, substitute(place.offset, {lanes.var: lanes.width - 1}))
         mask = mask and f.shuffle(f.splat(mask, lanes.width), None, backwards)
         return f.shuffle(self._load_run(place, start, lanes.width, mask), None, backwards)
 
-    def _registers(self, place: Place, lanes: Lanes) -> Iterator[tuple[Value, list[int]]]:
-        """The registers' worth of memory that hold the lanes: a pointer to each, and for each of
-        its elements the lane that it is, or -1. None reaches beyond the first or the last lane."""
+    def _registers(self, place: Address, lanes: Lanes) -> Iterator[tuple[Value, list[int]]]:
+        """Cover the lanes with register-sized runs of memory, none of which reaches beyond the
+        first or the last lane. Yields each run's pointer, and each element's lane or -1."""
         step, count = hint(stride_along(place.offset, lanes.var) or 0), self._count(place)
         first, reach = substitute(place.offset, {lanes.var: 0}), (count - 1) * step + 1
         for lane in range(0, lanes.width, count):
@@ -232,10 +240,10 @@ class Memory:
                 if any(gap == 0 for _, gap in held):
                     yield pointer, [-1 if gap else lane + number for number, gap in held]
 
-    def _count(self, place: Place) -> int:
+    def _count(self, place: Address) -> int:
         return self._vector_bytes // place.dtype.itemsize
 
-    def _load_interleaved(self, place: Place, lanes: Lanes) -> Value:
+    def _load_interleaved(self, place: Address, lanes: Lanes) -> Value:
         f, count = self._f, self._count(place)
         parts: dict[int, Value] = {}
         for pointer, held in self._registers(place, lanes):
@@ -244,60 +252,105 @@ class Memory:
                 count + held.index(first + n) if first + n in held else n for n in range(count)
             ]
             parts[first] = f.shuffle(parts.get(first, run), run, picks)
-        values = list(parts.values())
-        while len(values) > 1:
-            values = [
-                f.shuffle(a, b, range(2 * a.width)) for a, b in zip(values[::2], values[1::2])
-            ]
-        return values[0]
+        return f.concatenate(list(parts.values()))
 
-    def _store_interleaved(self, place: Place, value: Value, lanes: Lanes) -> None:
+    def _store_interleaved(self, place: Address, value: Value, lanes: Lanes) -> None:
         for pointer, held in self._registers(place, lanes):
             spread = self._f.shuffle(value, None, [max(held) if n < 0 else n for n in held])
             mask = constants([int(lane >= 0) for lane in held], "i1")
             mask = self._opaque(mask) if place.element == "i32" else mask
             self._masked("store", place, [spread, pointer, mask])
 
-    def _gather(self, place: Place, width: int, mask: Value | None) -> Value:
+    def _gather(self, place: Address, width: int, mask: Value | None) -> Value:
         f = self._f
         pointers = f.splat(self._pointer(place, place.offset), width)
         if mask:  # Cheaper than a masked gather, which most CPUs do with a branch for each lane.
             pointers = self._or_zero(mask, pointers)
-        return self._masked(
-            "gather", place, [pointers, self._all(width), self._zeros(place, width)]
-        )
+        arguments = [pointers, self._all(width), zeros(place.element, width)]
+        return self._masked("gather", place, arguments)
 
     def _or_zero(self, mask: Value, pointers: Value) -> Value:
-        """`pointers`, but to a constant zero where `mask` is off."""
+        """`pointers`, with those of masked lanes redirected to a constant zero."""
         self._f.declarations["zero"] = "@zero = private constant i64 0"
         return self._f.select(mask, pointers, Value("@zero", "ptr"))
 
     def _opaque(self, mask: Value) -> Value:
-        """`mask`, but no constant to LLVM. With AVX-512, it turns the store of one lane of a
-        truncated vector into a store of that lane at its old width, over its neighbour."""
+        """Hide from LLVM that `mask` is constant. With AVX-512, LLVM miscompiles a store of one
+        lane of a truncated vector: it stores the untruncated lane, overwriting its neighbour."""
         f = self._f
         f.declarations["on"] = "@on = private constant i1 true"
         return f.binary("and", mask, f.here("load volatile i1, ptr @on", "i1"))
 
-    def _masked(self, kind: str, place: Place, arguments: list[Value]) -> Value:
+    def _masked(self, kind: str, place: Address, arguments: list[Value]) -> Value:
         reads = kind in ("load", "gather")
         data, pointer = (arguments[2], arguments[0]) if reads else arguments[:2]
         name = f"llvm.masked.{kind}.{data.mangled}.{pointer.mangled}"
         text = self._f.declare(name, data.type if reads else "void", arguments)
-        text = text.replace(
-            str(pointer), f"{pointer.type} align {place.dtype.itemsize} {pointer.ref}"
-        )
+        aligned = f"{pointer.type} align {place.dtype.itemsize} {pointer.ref}"
+        text = text.replace(str(pointer), aligned)
         if reads:
             return self._loaded(place, text, data.width, *arguments)
         self._f.do(text)
         return data
 
-    def _from_memory(self, place: Place, value: Value) -> Value:
+    def _from_memory(self, place: Address, value: Value) -> Value:
         is_bool = place.dtype is DType.BOOL
         return self._f.binary("icmp ne", value, constant(0, "i8")) if is_bool else value
 
     def _all(self, width: int) -> Value:
         return self._f.splat(constant(1, "i1"), width)
 
-    def _zeros(self, place: Place, width: int) -> Value:
-        return Value("zeroinitializer", place.element, width)
+
+def _load_narrow(f: LlvmFunction, start: Value, mask: Value, element: str, fits: Value) -> Value:
+    """`fits` says that the whole vector lies in its buffer, so that reading it all is harmless."""
+    kind, slot = vector_type(element, mask.width), f.alloca(element, mask.width)
+    for is_at_the_edge in f.branch(f.binary("xor", fits, constant(1, "i1")), rare=True):
+        if is_at_the_edge:
+            # If this shared `slot`, LLVM would keep the usual case in memory too.
+            lanes = f.alloca(element, mask.width)
+            _copy_lanes(f, start, lanes, mask, element)
+        source = lanes if is_at_the_edge else start
+        f.do(f"store {f.here(f'load {kind}, {source}, align 1', element, mask.width)}, {slot}")
+    return f.select(mask, f.load(slot, element, mask.width), zeros(element, mask.width))
+
+
+def _copy_lanes(f: LlvmFunction, source: Value, target: Value, mask: Value, element: str) -> None:
+    """A masked lane is copied within a spare slot, since a branch would often be mispredicted."""
+    flags, spare = f.alloca("i8", mask.width), f.alloca(element)
+    f.do(f"store {f.convert('zext', mask, 'i8')}, {flags}")
+    with f.counted_loop(constant(mask.width, "i64")) as lane:
+        is_on = f.binary("icmp ne", f.load(f.offset(flags, "i8", lane), "i8"), constant(0, "i8"))
+        old, new = (f.select(is_on, f.offset(p, element, lane), spare) for p in (source, target))
+        f.do(f"store {f.here(f'load {element}, {old}, align 1', element)}, {new}, align 1")
+
+
+def _transposed(f: LlvmFunction, runs: Sequence[Value], itemsize: int) -> list[Value]:
+    """Transpose `runs`, which are one block wide or form a square. Whole blocks are moved across
+    the vectors first, and then elements within each block."""
+    block = _BLOCK_BYTES // itemsize
+    if runs[0].width == block:
+        return _within_blocks(f, [f.concatenate(runs[row::block]) for row in range(block)])
+    moved = [_of_blocks(f, runs[row::block], block) for row in range(block)]
+    return [row for rows in zip(*moved) for row in _within_blocks(f, list(rows))]
+
+
+def _of_blocks(f: LlvmFunction, vectors: Sequence[Value], block: int) -> Sequence[Value]:
+    both = range(2 * vectors[0].width)
+    alternate = [[lane for lane in both if lane // block % 2 == side] for side in (0, 1)]
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2]))
+        vectors = [f.shuffle(a, b, lanes) for lanes in alternate for a, b in pairs]
+    return vectors
+
+
+def _within_blocks(f: LlvmFunction, rows: list[Value]) -> list[Value]:
+    count, width = len(rows), rows[0].width
+    half = count // 2
+    interleavings = [
+        [start + k + side for start in range(0, width, count) for k in steps for side in (0, width)]
+        for steps in (range(half), range(half, count))
+    ]
+    for _ in range(count.bit_length() - 1):
+        pairs = list(zip(rows[:half], rows[half:]))
+        rows = [f.shuffle(a, b, lanes) for a, b in pairs for lanes in interleavings]
+    return rows

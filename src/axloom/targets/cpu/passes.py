@@ -41,8 +41,7 @@ from axloom.runtime.garbage import clear_index_caches
 from axloom.runtime.host import Host
 from axloom.runtime.runner import Runner
 from axloom.runtime.stopwatch import Stopwatch
-from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.scratch import example_scratch_bytes
+from axloom.targets.cpu.emitter import emit_module, example_scratch_bytes
 
 _lowered: weakref.WeakKeyDictionary[Cluster, LoopNest] = weakref.WeakKeyDictionary()
 """The nests that `described` has made, so that `explain` does not make them twice."""

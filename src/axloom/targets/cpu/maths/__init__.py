@@ -10,15 +10,15 @@ from collections.abc import Callable
 
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr
-from axloom.targets.cpu.maths import angles, exponential, logarithmic, powers, trigonometric
+from axloom.targets.cpu.maths import exponential, trigonometric
 
 _BOTH_WIDTHS: tuple[Callable[..., Expr], ...] = (
     *(exponential.exp, exponential.exp2, exponential.expm1),
     *(exponential.sinh, exponential.cosh, exponential.tanh),
-    *(logarithmic.log, logarithmic.log2, logarithmic.log10, logarithmic.log1p),
+    *(exponential.log, exponential.log2, exponential.log10, exponential.log1p),
     *(trigonometric.sin, trigonometric.cos, trigonometric.tan),
-    *(angles.asin, angles.acos, angles.atan, angles.atan2),
-    *(powers.pow, powers.hypot),
+    *(trigonometric.asin, trigonometric.acos, trigonometric.atan, trigonometric.atan2),
+    *(exponential.pow, exponential.hypot),
 )
 
 APPROXIMATIONS: dict[tuple[str, DType], Callable[..., Expr]] = {
@@ -33,8 +33,8 @@ NEEDS_LIBRARY: dict[str, Callable[..., Expr]] = {
     "tan": trigonometric.is_too_many_turns,
     "sinh": exponential.is_near_overflow,
     "cosh": exponential.is_near_overflow,
-    "atan2": angles.sum_may_overflow,
-    "pow": powers.either_is_infinite_or_nan,
-    "hypot": powers.squares_leave_range,
+    "atan2": trigonometric.sum_may_overflow,
+    "pow": exponential.either_is_infinite_or_nan,
+    "hypot": exponential.squares_leave_range,
 }
 """Conditions on the arguments, rarely true, under which the C library must be called instead."""

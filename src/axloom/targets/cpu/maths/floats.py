@@ -17,7 +17,8 @@ LN2, LN10 = (Fraction(Context(prec=60).ln(base)) for base in (2, 10))
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 
 _LONGEST_CHAIN = 9
-"""A polynomial with more terms is evaluated as two chains, to halve its latency."""
+"""A polynomial with more terms is evaluated as two chains, to halve its latency. This changes the
+rounding, so the error bounds depend on it."""
 
 
 def is_single(x: Expr) -> bool:
@@ -64,7 +65,7 @@ def clamp(x: Expr, low: float, high: float) -> Expr:
 
 
 def at_most(x: Expr, high: float) -> Expr:
-    """One instruction, unlike `min`, and still passes on a NaN."""
+    """`min(x, high)` in one instruction. A NaN in `x` still propagates."""
     return select(x > high, high, x)
 
 
