@@ -31,9 +31,140 @@ GATHER_INSTRUCTIONS = 12
 
 
 # ---- Contractions on a CPU -----------------------------------------------------------------------
+# `compiler/contraction/plan.py` defines packed, broadcast, rows, columns, panel and tile.
+
+SMALLEST_TILED = 4, 8, 2
+"""The least shorter side, longer side and number of terms that get a tile. Estimate."""
+SMALLEST_THIN_TILED = 2, 256, 64
+"""The same, where vectors load straight from the longer side. Estimate."""
+SYMBOLIC_SIDE = 64
+"""The fewest rows or columns that a side of symbolic length is planned for. Estimate."""
+MOST_TILE_ROWS = 8
+"""Rows a power of two apart share one set of the L1 cache, which may have only 8 ways. Estimate."""
+TILE_LOAD_SLOTS = 1.5
+"""The time of one load in a tile, in multiply-adds. Estimate."""
+UNROLLED_TILE_TERMS = 4
+"""The longest loop of terms that is unrolled. More copies of a tile would spill. Estimate."""
+CONTRACTION_TASKS_PER_CORE = 4
+"""Tasks for each core, so that uneven progress can be balanced. Estimate."""
+MOST_PACKED_COLUMNS = 256
+"""Columns in one block of panels. Where the rows are packed too, twice as many. Estimate."""
+BLOCK_ROWS = 48
+"""Rows that pass over a block of panels in one task. Estimate."""
+UNMERGED_ROWS = 1024
+"""A loop over this many rows wastes little in its last tile, so is not merged. Estimate."""
+GATHERED_EPILOGUE_SHARE = 32
+"""An epilogue's operand this many times smaller than the result may be gathered. Estimate."""
+FAR_PITCH = 512
+"""Bytes between terms, from which their cache lines crowd into a few sets. Estimate."""
+FEWEST_COLUMNS_TO_PACK_ROWS = 96
+"""Columns from which packing the broadcast factor too is repaid. Estimate."""
+BOTH_PACKED_TERMS = 128
+"""Terms in one block where both factors are packed. Estimate."""
+MOST_STREAMED_ROWS = 512
+"""Rows up to which the larger factor is streamed a panel at a time. Estimate."""
+STREAMED_VECTORS_PER_CORE = 8
+"""Vectors of columns that each core needs for streaming to keep it busy. Estimate."""
+NARROW_PANEL_ROWS = 64
+"""With fewer rows, a streamed panel is at most two vectors wide. Estimate."""
+STREAMED_ROWS_L2_SHARE = 3
+"""The rows of one streamed task fill one part in this many of the L2 cache. Estimate."""
+STREAMED_BLOCK_ROWS = 144, 288
+"""The bounds on those rows. With fewer, reading the panels again costs more. Estimate."""
+STREAMED_BLOCK_SLACK = 0.4
+"""A last block of rows up to this fraction of a whole one is spread over the others. Estimate."""
+EVEN_BLOCK_SLACK, EVEN_BLOCK_RANGE = 1.125, 4
+"""Equal blocks of terms may be this much longer than planned, or 4 times shorter. Estimate."""
+MOST_ROWS_IN_PLACE = 16
+"""Rows up to which a band is read in place, since they would not repay packing it. Estimate."""
+BAND_BYTES, BAND_IN_PLACE_BYTES = 2048, 4096
+"""The width of a band: a run this long is read at the speed of memory. Estimate."""
+BAND_TERMS, BAND_IN_PLACE_TERMS = 64, 16
+"""Terms in one block of a band. Each is a separate stream from memory. Estimate."""
+L1_WAY_BYTES = 4096
+"""Addresses this far apart fall in the same set of the L1 cache. Typical of x86, not measured."""
+MOST_TILE_PREFETCHES = 3
+"""Prefetches for one term. More would take the load slots that the factors need. Estimate."""
+BAND_PREFETCH_LINES = 4
+"""Cache lines to prefetch ahead in a band that is read in place. Estimate."""
+
+PACK_CYCLES, PACK_TRANSPOSED_CYCLES, PACK_GATHERED_CYCLES = 0.15, 0.4, 2.0
+"""Cycles to copy an element whose columns, only whose terms, or neither are adjacent. Estimate."""
+SHORTEST_TRANSPOSED_RUN = 8
+"""Adjacent terms from which packing transposes them rather than gathers. Estimate."""
+PACK_FROM_MEMORY_CYCLES = 0.5
+"""Further cycles an element, if the packed factor outgrows the L2 cache. Estimate."""
+STREAMED_PACKING_LANES = 6
+"""Streaming scales the price of packing by this over the lanes, as no load waits. Estimate."""
+STAGE_CYCLES, STAGE_STRIDED_CYCLES, STAGE_PADDED_CYCLES = 0.2, 0.6, 3
+"""Cycles to store an element of a broadcast factor that is computed. Estimate."""
+STRIDED_ROWS_SLOWDOWN = 0.1
+"""The fraction by which multiplying slows if the broadcast terms are not adjacent. Estimate."""
+FAR_ROWS_CYCLES = 0.3
+"""Cycles to copy, or miss the cache for, a broadcast element whose terms are far. Estimate."""
 
 
 # ---- Other loop nests on a CPU -------------------------------------------------------------------
+
+TASK_WORK = 50_000
+"""Work in one task, beside which claiming the task is negligible. Estimate."""
+STREAMING_TASKS_PER_CORE = 8
+"""The fewest tasks for each core. Estimate."""
+GATHER_LANE_INSTRUCTIONS, SCATTER_LANE_INSTRUCTIONS = 2, 3
+"""Instructions for each lane of a strided load, and of a strided store. Estimate."""
+ALTERNATE_LOAD_INSTRUCTIONS = 3
+"""Instructions to load a vector with a stride of 2. Estimate."""
+MASKED_STORE_INSTRUCTIONS = 8
+"""Instructions for the partial vector at the end of a row. Estimate."""
+LANE_FOLD_INSTRUCTIONS = 8
+"""The latency, in instructions, of each halving when a vector's lanes are reduced. Estimate."""
+LATENCY_BOUND_INSTRUCTIONS, SPILLING_INSTRUCTIONS = 20, 200
+"""Body sizes from which a vector loop is four registers wide, and then only one. Estimate."""
+UNROLLED_INSTRUCTIONS = 48
+"""The largest body to make by unrolling terms, or to unroll for several windows. Estimate."""
+SHORTEST_CHAIN = 8
+"""The shortest inner loop that a split of a long float32 sum may leave. Estimate."""
+TRANSPOSE_ROWS = 16
+"""Rows that are transposed together: one cache line of float32. Estimate."""
+FEWEST_STREAMED_ROWS = 32
+"""Rows from which a column reduction reads whole rows, and reduces them in groups. Estimate."""
+FOLDED_ROWS = 8
+"""Rows in each such group, which is reduced in registers. Estimate."""
+STRIP_L1_SHARE, TABLE_L1_SHARE, RESIDENT_L2_SHARE = 8, 4, 4
+"""One part in this many of a cache may hold a strip of accumulators, an expanded table, and other
+data that must outlast the streams around it. Estimate."""
+FEWEST_STRIP_VECTORS = 4
+"""The narrowest strip of columns, in vectors, however many rows it has. Estimate."""
+LONG_ROW = 64
+"""Elements from which the passes over a chunk finish one row before the next. Estimate."""
+NORMALISED_ROWS, FEWEST_NORMALISED_BLOCKS = 16, 4
+"""Short rows that are normalised as one block, and the fewest such blocks. Estimate."""
+NORMALISED_ROW_BYTES = 256
+"""With longer rows, a block leaves the memory system idle for longer than it saves. Estimate."""
+SHORT_ROWS_INSTRUCTIONS, SHORT_ROWS_PERIODS = 400, 8
+"""For vectors to span rows: the largest unrolled body, and its fewest iterations. Estimate."""
+NARROW_GROUP_VECTORS = 4
+"""A group of fewer whole vectors wastes too many lanes in its partial one. Estimate."""
+GATHERED_TABLE_BYTES, GATHERED_TABLE_USES = 128 << 10, 16
+"""The largest table that each thread gathers once, and its fewest uses. Estimate."""
+MOST_WINDOW_TAPS = 11
+"""The longest side of a window whose taps are unrolled. Estimate."""
+MOST_WINDOWS, SYMBOLIC_WINDOWS = 7, 4
+"""Windows that are reduced at once, along a fixed and along a symbolic length. Estimate."""
+WINDOW_REGISTER_SHARE = 16
+"""One window's accumulator takes one part in this many of the registers. Estimate."""
+STENCIL_ROWS = 4
+"""Rows of a stencil that are computed together, to share their loads. Estimate."""
+OVERLAPPED_INSTRUCTIONS, STENCIL_INSTRUCTIONS = 100, 200
+"""The largest row to unroll for a lone stencil, and the largest unrolled sliding body. Estimate."""
+SLIDING_ROW_BYTES = 1024
+"""For a shorter row, computing the rows' addresses costs more than sliding saves. Estimate."""
+COMPUTE_BOUND_INSTRUCTIONS = 12
+"""A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
+PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
+"""The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
+UNCACHED_L2_MULTIPLE = 4
+"""A tensor this many times all the L2 caches is taken to come from memory. Estimate."""
 
 
 # ---- Inlining and loop passes --------------------------------------------------------------------

@@ -8,6 +8,32 @@ CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
+class MultiplyAdd:
+    """A vector instruction that multiplies two operands and adds the product to an accumulator.
+
+    Dtypes go by their labels. A dot-product instruction is one with narrow operands and several
+    terms, such as `MultiplyAdd("vpdpbusd", ("uint8", "int8"), "int32", terms=4)`.
+    """
+
+    name: str
+    operands: tuple[str, str]
+    accumulator: str
+    terms: int = 1
+    """How many products it adds to each lane."""
+    per_cycle: float = 2
+    latency: int = 5
+    """In cycles, until the accumulator can be used again. Both are typical, not measured."""
+
+    @property
+    def terms_per_cycle(self) -> float:
+        return self.terms * self.per_cycle
+
+
+MULTIPLY_ADDS = tuple(MultiplyAdd("fma", (each, each), each) for each in ("float32", "float64"))
+"""The instructions that every target has."""
+
+
+@dataclass(frozen=True)
 class Target:
     triple: str
     cpu: str
@@ -18,12 +44,13 @@ class Target:
     cores: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
-    """Both caches are those of one core."""
+    """Both sizes are for one core."""
     most_operands: int = 383
     """Inputs and results of one kernel. This many pointers fit CUDA's block of arguments."""
     most_operations: int = 40
     most_instructions: int = 2048
-    """With the tensors that one loop nest computes, these bound the time to compile it."""
+    """These two limit one loop nest, to bound the time that it takes to compile."""
+    multiply_adds: tuple[MultiplyAdd, ...] = MULTIPLY_ADDS
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -36,16 +63,16 @@ class Gpu(Target):
 
     warp: int = 32
     block_threads: int = 256
-    """Of a block that has no reason to be larger."""
+    """The usual number of threads in a block."""
     most_threads: int = 1024
     shared_bytes: int = 48 << 10
-    """What every device gives a block without being asked for more."""
+    """The shared memory that every device gives a block by default."""
     block_elements: int = 1 << 16
-    """One block streams this many in about the time that a second launch would cost."""
+    """The elements that one block streams in about the time that a second launch would cost."""
 
     @property
     def busy_threads(self) -> int:
-        """Enough to keep memory busy."""
+        """How many threads it takes to keep the memory system busy."""
         return self.cores * self.most_threads
 
 
@@ -53,7 +80,7 @@ class Gpu(Target):
 class GpuLaunch:
     blocks: int
     threads: int
-    """In each block."""
+    """The threads in each block."""
     shared_bytes: int
     source: str
     """CUDA C, without the helpers that every kernel starts with."""

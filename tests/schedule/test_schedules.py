@@ -5,12 +5,13 @@ import pytest
 from nest_interpreter import interpret_nest
 from numpy_harness import NumpyHost, randn
 
+from axloom.compiler.autoschedule import mark_parallel
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.ir import Mark, parallel_loops, without_bindings
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_tails
-from axloom.compiler.schedule.automatic.sharing import mark_parallel, share
+from axloom.compiler.schedule.automatic.accesses import share
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.inlining import Mode, inline, inline_by_footprint
 from axloom.compiler.schedule.lowering import lower

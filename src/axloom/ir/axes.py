@@ -10,11 +10,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Generic, TypeGuard, TypeVar
+from typing import Generic, TypeVar
 
-from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Expr, Read, Tensor
-from axloom.ir.graph import Compute, Reduce
+from axloom.ir.expr import Read, Tensor
+from axloom.ir.graph import Compute
 from axloom.ir.index import Index, Quotient, Var, dot, is_within, terms_of, variables_of
 from axloom.ir.rewrite import Rewriter
 
@@ -45,34 +44,6 @@ def point_of(axes: Iterable[Var]) -> tuple[Index, ...]:
 def real_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:
     """Without those of extent 1, which no expression mentions."""
     return tuple(axis for axis in axes if axis.extent != 1)
-
-
-@dataclass(frozen=True)
-class Factor:
-    value: Expr
-    axes: tuple[Var, ...]
-    """The result's axes that only this factor depends on: along them the other is reused."""
-
-
-def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
-    if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
-        return False
-    (body,) = node.bodies
-    return isinstance(body, Call) and body.op == "mul" and body.dtype.is_float
-
-
-def contraction_factors(node: Compute) -> tuple[Factor, Factor] | None:
-    """The two sides of a floating-point sum of products, such as a matmul or a convolution."""
-    if not is_sum_of_products(node):
-        return None
-    sides = node.bodies[0].operands
-    left, right = (
-        Factor(own, tuple(a for a in node.axes if a in own.variables - other.variables))
-        for own, other in (sides, sides[::-1])
-    )
-    reduced = set(real_axes(node.inner_axes))
-    both_reduce = reduced <= left.value.variables and reduced <= right.value.variables
-    return (left, right) if left.axes and right.axes and both_reduce else None
 
 
 def is_window(index: Index, node: Compute) -> bool:

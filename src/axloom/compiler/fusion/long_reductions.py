@@ -18,11 +18,12 @@ from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
+from axloom.ir.contraction import tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, ceil_div, hint, minimum, product, stride_along
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_step, example_work, largest_read, side_length, tileable_factors
+from axloom.ir.work import example_step, example_work, largest_read
 
 
 # A reduction's terms cut into chunks, for partial results and their total.
@@ -85,7 +86,7 @@ class Chunks:
         start = node.combiner.start([term.dtype for term in terms])
         exists = [self.cut.extent - 1 - self._position]
         bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
-        if tileable_factors(node):  # It stays a product, of two guarded factors.
+        if tiled_contraction(node):  # It stays a product, of two guarded factors.
             left, right = (when(exists, factor, 0) for factor in terms[0].operands)
             bodies = (left * right,)
         results = tuple(self.tensor(f"{node.result.name}_partial", term) for term in terms)
@@ -169,7 +170,7 @@ def _agreed_chunks(
         if terms
     }
     shortest: dict[object, int] = {}
-    keys = {node: (c.cut.extent, bool(tileable_factors(node))) for node, c in wanted.items()}
+    keys = {node: (c.cut.extent, bool(tiled_contraction(node))) for node, c in wanted.items()}
     for node, chunks in wanted.items():
         shortest[keys[node]] = min(shortest.get(keys[node], chunks.length), chunks.length)
     return {
@@ -184,7 +185,7 @@ def _terms(node: Reduce, read_once: Container[Tensor], target: Target) -> int | 
     """How many terms a chunk should fold, or None to leave the reduction whole."""
     if isinstance(target, Gpu):
         return _block_terms(node, target)
-    if tileable_factors(node):
+    if tiled_contraction(node):
         return _depth_terms(node, target)
     return _chunk_terms(node, read_once, target)
 
@@ -210,7 +211,7 @@ def _block_terms(node: Reduce, target: Gpu) -> int | None:
 def _depth_terms(node: Reduce, target: Target) -> int | None:
     """A contraction far deeper than it is wide, as `x.T @ x` is, has too few tiles for the threads
     and packs more than the cache holds."""
-    sides = [side_length(factor.axes) for factor in tileable_factors(node) or ()]
+    sides = [factor.length for factor in tiled_factors(node)]
     depth, itemsize = example_count(node.over), node.result.dtype.itemsize
     chunk = max(target.l2_bytes // 2 // (min(sides) * itemsize), 2 * min(sides), _FEWEST_TERMS)
     chunk = min(chunk, max(depth // (4 * target.cores), 8 * _FEWEST_TERMS))
@@ -236,7 +237,7 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
 def _short_run(node: Reduce, target: Target) -> list[Var]:
     """A reduced loop over a few neighbours, if the last kept axis goes on where they end, as do
     the groups of a pixel's channels."""
-    if isinstance(target, Gpu) or tileable_factors(node):
+    if isinstance(target, Gpu) or tiled_contraction(node):
         return []
     (itemsize, columns, run), at = _walk(node), offset(largest_read(node.reads))
     over, last = real_axes(node.over), real_axes(node.axes)[-1:]

@@ -15,7 +15,8 @@ from dataclasses import replace
 from axloom.compiler.fusion.patterns import Halo, Pattern, SharedLoop, Window, connecting
 from axloom.costs import PARALLEL_WORK
 from axloom.hardware import Target
-from axloom.ir.axes import contraction_factors, offset, real_axes, ties
+from axloom.ir.axes import offset, real_axes, ties
+from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, example_count
 from axloom.ir.index import Var, bounds_of, hint, stride_along, variables_of
@@ -88,14 +89,14 @@ def has_offsets(producer: Pattern, consumer: Pattern) -> bool:
 def are_siblings(pattern: Pattern) -> bool:
     """Whether its contractions have the same rows, columns and terms, and one factor in common."""
     first, *others = pattern.contractions
-    common = {factor.value for factor in contraction_factors(first) or ()}
-    sides = {frozenset(factor.axes) for factor in contraction_factors(first) or ()}
+    common = {factor.value for factor in tiled_factors(first)}
+    sides = {frozenset(factor.axes) for factor in tiled_factors(first)}
     for other in others:
         if [a.extent for a in other.inner_axes] != [a.extent for a in first.inner_axes]:
             return False
         names = {loop[other]: loop[first] for loop in pattern.loops}
         renamed = Rewriter(names | dict(zip(other.inner_axes, first.inner_axes)))
-        factors = contraction_factors(other) or ()
+        factors = tiled_factors(other)
         if {frozenset(map(names.get, factor.axes)) for factor in factors} != sides:
             return False
         common &= {renamed(factor.value) for factor in factors}

@@ -11,10 +11,11 @@ from typing import TypeAlias
 
 from axloom.ir.accesses import base_of, in_place_writes, is_injective, region_of
 from axloom.ir.axes import real_axes
+from axloom.ir.contraction import tiled_contraction
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Graph, Map, Node, Scan, Scatter, Sealed, outside_inputs
 from axloom.ir.index import Var, hint
-from axloom.ir.work import example_work, instructions, tileable_factors
+from axloom.ir.work import example_work, instructions
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
 """One loop around a whole pattern: for each operation, which of its axes that loop is."""
@@ -75,7 +76,7 @@ class Pattern:
             loops = tuple(loop for loop in loops if loop[node] is not node.axes[node.dim])
         elif isinstance(node, Scatter):
             loops = ()
-        elif tileable_factors(node):
+        elif tiled_contraction(node):
             kind, volume = Kind.CONTRACTION, node.result.size
         else:
             kind = Kind.TRIVIAL if isinstance(node, Map) else Kind.REDUCE

@@ -13,10 +13,11 @@ from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import is_window, offset, real_axes
 from axloom.ir.checks import can_raise
+from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Map, Sealed, example_count
 from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
-from axloom.ir.work import example_bytes, example_step, largest_read, side_length, tileable_factors
+from axloom.ir.work import example_bytes, example_step, largest_read
 
 
 # Why two patterns stayed apart, recorded as each merge is refused.
@@ -176,12 +177,11 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
     row_loops = set()
     reread = 0
     for node in merged.contractions:
-        shared, factors = merged.shared_axes(node), tileable_factors(node)
-        assert factors is not None
+        shared, factors = merged.shared_axes(node), tiled_factors(node)
         rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
         if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
             return Reason.WHOLE_FACTORS
-        height, width = side_length(rows.axes), side_length(columns.axes)
+        height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
         if min(width, depth) > _THIN or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION

@@ -16,11 +16,12 @@ from axloom.hardware import Gpu, Target
 from axloom.ir.accesses import in_place_writes
 from axloom.ir.axes import is_unguarded, offset, real_axes, ties
 from axloom.ir.checks import can_raise
+from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Call, Expr, Read, When, walk
 from axloom.ir.graph import Compute, Map, example_count, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_bytes, instructions, side_length, tileable_factors
+from axloom.ir.work import example_bytes, instructions
 
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
 _LARGEST_BODY = 96
@@ -62,7 +63,7 @@ def keeps_contractions(before: Pattern, after: Pattern) -> bool:
     """A pattern's shared loops were chosen for its contractions, so none may come, go or change."""
 
     def sides(pattern: Pattern) -> list[object]:
-        return [[factor.axes for factor in tileable_factors(node) or ()] for node in pattern.nodes]
+        return [[factor.axes for factor in tiled_factors(node)] for node in pattern.nodes]
 
     return sides(before) == sides(after)
 
@@ -167,10 +168,10 @@ def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
         count = float(
             example_count(reader.inner_axes if in_place_writes([reader]) else reader.loops)
         )
-        for factor in tileable_factors(reader) or ():
+        for factor in tiled_factors(reader):
             if read.variables.isdisjoint(factor.axes) and read not in walk([factor.value]):
                 # Packing evaluates it for each block of the other side.
-                side = side_length(factor.axes)
+                side = factor.length
                 blocks = max(-(-side // _BLOCK_SIDE), 1)
                 count *= blocks / max(example_count(factor.axes), 1)
         if _is_read_once(reader, read):

@@ -15,12 +15,12 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from axloom.hardware import Target
-from axloom.ir.axes import is_sum_of_products, is_window, offset, point_of, real_axes
+from axloom.ir.axes import is_window, offset, point_of, real_axes
+from axloom.ir.contraction import is_sum_of_products, tiled_contraction
 from axloom.ir.expr import Const, Expr, Read, Tensor, When, reads_in, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, bounds_of, hint, is_within, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import tileable_factors
 
 _Axis: TypeAlias = tuple[Tensor, int]
 _T = TypeVar("_T")
@@ -90,7 +90,11 @@ def _as_convolution(node: Node) -> _Convolution | None:
         (channel,), (image,) = own, reads
         has_window = any(is_window(index, node) for index in image.at)
         is_depthwise = channel in image.variables
-        if has_window if is_depthwise else tileable_factors(node) and (has_window or len(axes) > 2):
+        if (
+            has_window
+            if is_depthwise
+            else tiled_contraction(node) and (has_window or len(axes) > 2)
+        ):
             return _Convolution(node, image, weight, channel, is_depthwise)
     return None
 

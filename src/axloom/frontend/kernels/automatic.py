@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
+from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.fusion.mapping import tile_length
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph, SharedLoop
 from axloom.compiler.fusion.profit import Refusals
 from axloom.compiler.fusion.stages import SPLIT, STAGES
-from axloom.compiler.schedule.automatic.scheduler import auto_schedule
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.script import naive_schedule
 from axloom.compiler.schedule.stage import Journal, Stage

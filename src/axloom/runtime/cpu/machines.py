@@ -46,7 +46,7 @@ def _host() -> Target:
 
 
 def _data_caches() -> Counter[int]:
-    """Bytes by level, as Linux reports them. Zero where it does not."""
+    """The bytes of each level of data cache, as Linux reports them, or 0 where it does not."""
     sizes: Counter[int] = Counter()
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:

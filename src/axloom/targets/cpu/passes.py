@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from axloom.compiler.autoschedule import auto_schedule
+from axloom.compiler.contraction.packing import Packer
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -17,8 +19,6 @@ from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_interiors, separate_tails
-from axloom.compiler.schedule.automatic.panels import Packer
-from axloom.compiler.schedule.automatic.scheduler import auto_schedule
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
@@ -62,11 +62,12 @@ def as_launched(
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
     if not constants:
         return clustering
-    pack = Packer(constants.tensors, target)
+    packer = Packer(target)
+    pack = functools.partial(packer.pack_weights, constants=constants.tensors)
     clustering = clustering.with_kernels(
         lambda kernel: [replace(kernel, independent=tuple(map(pack, kernel.independent)))]
     )
-    return replace(clustering, constants=constants.graph_for(clustering.inputs, pack.nodes))
+    return replace(clustering, constants=constants.graph_for(clustering.inputs, packer.nodes))
 
 
 def executable(

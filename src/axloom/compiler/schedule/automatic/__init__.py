@@ -1,1 +1,1 @@
-"""The schedulers that run when nobody writes a schedule."""
+"""The automatic scheduler for memory-bound kernels, and the parts that other schedulers share."""

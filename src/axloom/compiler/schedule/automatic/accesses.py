@@ -1,14 +1,16 @@
-"""How a stage's loops walk memory, and the choices that follow from it."""
+"""Orders, merges, shares and prices loops by how they walk memory. Every scheduler starts here."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
-from axloom.compiler.schedule.automatic.sharing import merge_everywhere
-from axloom.compiler.schedule.axes import roots, values_of
+from axloom import costs
+from axloom.compiler.schedule.axes import Merged, roots, values_of
+from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
@@ -19,11 +21,53 @@ from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes, instructions
 
-Lanes: TypeAlias = Mapping[Stage, Var | None]
+VectorAxes: TypeAlias = Mapping[Stage, Var | None]
+"""The loop that each stage vectorizes, or None for a scalar stage."""
+
+
+@dataclass(frozen=True)
+class OuterLoops:
+    """What a scheduler has decided about the loops that all stages have in common."""
+
+    parallel: int
+    """How many of them the threads divide."""
+    repeated: Sequence[Stage] = ()
+    """Stages to compute inside all of them, even the ones that they do not depend on."""
+
+
+def is_worth_threads(schedule: Schedule) -> bool:
+    work = schedule.cluster.work
+    return not isinstance(work, int) or work >= costs.PARALLEL_WORK
+
+
+def merge_everywhere(schedule: Schedule, outer: Var, inner: Var) -> Var:
+    """Merge two loops in every stage that has both."""
+    for stage in schedule.stages:
+        if outer in stage.loops and inner in stage.loops:
+            stage.merge(outer, inner)
+    merged = Merged(outer, inner)
+    if outer in schedule.shared and inner in schedule.shared:
+        schedule.shared = [merged if a is inner else a for a in schedule.shared if a is not outer]
+    return merged
+
+
+def share(schedule: Schedule, loops: Sequence[Var]) -> None:
+    """Make `loops`, which are derived from the shared axes, the outermost of every stage.
+
+    The last stage is transformed and replayed onto its producers. A stage that the replay does not
+    reach, such as one that only reads the same input, is then transformed in the same way.
+    """
+    for stage in reversed(schedule.stages):
+        own = [axis for axis in loops if stage.can_derive(axis)]
+        if stage.loops[: len(own)] != own:
+            stage.lead_with(own)
+            if schedule.edges_into(stage):
+                replay(schedule, stage, len(own), schedule.selection)
+    schedule.common = list(loops)
 
 
 def argument_offsets(schedule: Schedule, stage: Stage) -> dict[Read, Index]:
-    """The stage's accesses to the kernel's arguments, largest tensor and writes first."""
+    """The offset of each access to an argument: the largest tensor first, then writes first."""
     node = stage.node
     accesses = [*(own_element(node, result) for result in node.results), *node.reads]
     accesses.sort(key=lambda access: -example_bytes(access.tensor))
@@ -31,7 +75,7 @@ def argument_offsets(schedule: Schedule, stage: Stage) -> dict[Read, Index]:
 
 
 def in_memory_order(schedule: Schedule, stages: Sequence[Stage], axes: Iterable[Var]) -> list[Var]:
-    """`axes` from the longest stride to the shortest, as the largest tensors have them."""
+    """`axes` from the longest stride to the shortest. The largest tensor decides first."""
     found = [item for stage in stages for item in argument_offsets(schedule, stage).items()]
     found.sort(key=lambda item: -example_bytes(item[0].tensor))
 
@@ -43,17 +87,15 @@ def in_memory_order(schedule: Schedule, stages: Sequence[Stage], axes: Iterable[
 
 
 def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> None:
-    """Merge loops that every access walks as one, so that vectors run on across short rows.
+    """Merge loops that every access walks as one, so that a vector can span several short rows.
 
     No loop is merged across the boundary of a group in `keep_apart`.
     """
     groups = [set(group) for group in keep_apart]
     while True:
         walks = {stage: index_walks(schedule, stage) for stage in schedule.stages}
-        pairs = dict.fromkeys(
-            p for s in schedule.stages for p in itertools.permutations(s.loops, 2)
-        )
-        for outer, inner in pairs:
+        pairs = (p for s in schedule.stages for p in itertools.permutations(s.loops, 2))
+        for outer, inner in dict.fromkeys(pairs):
             apart = any((roots(outer)[0] in g) != (roots(inner)[0] in g) for g in groups)
             if not apart and _can_coalesce(schedule, walks, outer, inner):
                 merge_everywhere(schedule, outer, inner)
@@ -63,12 +105,13 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
 
 
 def walks_as_one(index: Index, outer: Var, inner: Var) -> bool:
+    """Whether a step of `outer` continues where a whole run of `inner` ends."""
     step = stride_along(index, inner)
     return step is not None and stride_along(index, outer) == step * inner.extent
 
 
 def element_bytes(stage: Stage) -> int:
-    """The width that sizes the stage's vectors. Narrow types are mostly widened on the way."""
+    """The element size that sets the vector width. Narrow types are usually widened to 4 bytes."""
     node = stage.node
     if node.result.dtype.itemsize >= 4 or not isinstance(node, Map):
         return max(node.result.dtype.itemsize, 4)
@@ -76,11 +119,15 @@ def element_bytes(stage: Stage) -> int:
 
 
 def lane_cost(
-    schedule: Schedule, stage: Stage, axis: Var | None, target: Target, chosen: Lanes | None = None
+    schedule: Schedule,
+    stage: Stage,
+    axis: Var | None,
+    target: Target,
+    chosen: VectorAxes | None = None,
 ) -> float:
     """About how many instructions the stage takes with vectors along `axis`, or with none.
 
-    `chosen` has the axes of earlier stages, along which their temporaries lie.
+    `chosen` has the vector axes of earlier stages, along which their temporaries are contiguous.
     """
     node = stage.node
     points, each = example_count(stage.loops), instructions(node.expressions) + 1.0
@@ -93,27 +140,28 @@ def lane_cost(
     for access, offset in argument_offsets(schedule, stage).items():
         step, is_write = stride_along(offset, axis), access.tensor in node.results
         if step in (0, 1) or (step == -1 and not is_write):
-            each += 8 / per_row if is_write and step == 1 and extent % lanes else 0
+            has_masked_tail = is_write and step == 1 and extent % lanes
+            each += costs.MASKED_STORE_INSTRUCTIONS / per_row if has_masked_tail else 0
         elif is_write:
-            each += 3 * lanes
+            each += costs.SCATTER_LANE_INSTRUCTIONS * lanes
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
-            each += lanes * example_count(variables_of(offset)) / points
+            each += lanes * example_count(variables_of(offset)) / points  # It is transposed once.
+        elif step == 2:
+            each += costs.ALTERNATE_LOAD_INSTRUCTIONS
         else:
-            each += 3 if step == 2 else 2 * lanes
+            each += costs.GATHER_LANE_INSTRUCTIONS * lanes
     for read in node.reads:
         producer = schedule.producer(read.tensor)
         laid_along = (chosen or {}).get(producer) if producer else None
         if producer and laid_along and not producer.carries(laid_along):
-            dims = producer.node.axes
-            runs = {
-                v for root in roots(laid_along) for v in variables_of(read.at[dims.index(root)])
-            }
+            at = dict(zip(producer.node.axes, read.at))
+            runs = {v for root in roots(laid_along) for v in variables_of(at[root])}
             if runs.isdisjoint(roots(axis)) and not read.variables.isdisjoint(roots(axis)):
                 each += lanes * example_count(read.variables) / points
     cost = points / extent * per_row * each
     if stage.carries(axis) and isinstance(node, Reduce):
-        # Folding the lanes together is a chain of shuffles, which nothing overlaps.
-        cost += example_count(node.axes) * 8 * len(node.results) * math.log2(lanes)
+        folds = example_count(node.axes) * len(node.results)
+        cost += folds * costs.LANE_FOLD_INSTRUCTIONS * math.log2(lanes)
     return cost
 
 
@@ -122,14 +170,16 @@ def best_lane(
     stage: Stage,
     axes: Iterable[Var],
     target: Target,
-    chosen: Lanes | None = None,
+    chosen: VectorAxes | None = None,
 ) -> tuple[float, Var | None]:
+    """The cost and the axis of the cheapest vectorization. Inner loops win ties."""
     choices = [*reversed(list(axes)), None]
-    costs = ((lane_cost(schedule, stage, axis, target, chosen), axis) for axis in choices)
-    return min(costs, key=lambda choice: choice[0])
+    priced = ((lane_cost(schedule, stage, axis, target, chosen), axis) for axis in choices)
+    return min(priced, key=lambda choice: choice[0])
 
 
 def index_walks(schedule: Schedule, stage: Stage) -> list[Index]:
+    """The stage's offsets into arguments, conditions and index values, in terms of its loops."""
     to_loops = Rewriter(values_of(stage.loops))
     exprs = walk(stage.node.expressions)
     positions = [i for e in exprs if isinstance(e, When | IndexValue) for i in e.indices]
@@ -144,13 +194,13 @@ def _can_coalesce(
     for stage, indices in walks.items():
         if (outer in stage.loops) != (inner in stage.loops):
             return False
-        if outer in stage.loops:
-            ordered = isinstance(stage.node, Scan | Scatter) and stage.carries(outer)
-            if ordered or stage.carries(outer) != stage.carries(inner):
-                return False
-            if not all(walks_as_one(index, outer, inner) for index in indices):
-                return False
-        for edge in schedule.edges_from(stage) if outer in stage.loops else ():
-            if not stage.carries(outer) and not (edge.shares(outer) and edge.shares(inner)):
-                return False
+        if outer not in stage.loops:
+            continue
+        if stage.keeps_order(outer) or stage.carries(outer) != stage.carries(inner):
+            return False
+        if not all(walks_as_one(index, outer, inner) for index in indices):
+            return False
+        edges = () if stage.carries(outer) else schedule.edges_from(stage)
+        if not all(edge.shares(outer) and edge.shares(inner) for edge in edges):
+            return False
     return True

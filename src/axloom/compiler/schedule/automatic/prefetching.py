@@ -1,12 +1,15 @@
-"""Ask for the memory that comes next while the arithmetic units are busy with this.
+"""Software prefetching: request the next data while the arithmetic units work on the current.
 
-A hint reads nothing and cannot fault, so its address may lie past the end of its tensor.
+A prefetch reads nothing and cannot fault, so its address may lie past the end of its tensor.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
+from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.accesses import argument_offsets
 from axloom.compiler.schedule.automatic.vectors import windows_of
@@ -14,22 +17,34 @@ from axloom.compiler.schedule.axes import unsplit, values_of
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import is_sum_of_products
-from axloom.ir.expr import Tensor
+from axloom.ir.contraction import is_sum_of_products
+from axloom.ir.expr import Read, Tensor
+from axloom.ir.graph import example_count
 from axloom.ir.index import (
     Index,
     Var,
+    dense_strides,
+    dot,
     hint,
+    next_power_of_two,
     stride_along,
     variables_of,
 )
 from axloom.ir.rewrite import substitute
 from axloom.ir.work import example_bytes, instructions
 
-_BUSY = 12
-"""A pass with this many instructions a vector leaves the memory system idle."""
-_AHEAD = 2048
-"""Bytes that arrive during one trip to memory."""
+
+def _contiguous_accesses(schedule: Schedule) -> Iterator[tuple[Tensor, Stage, Var, Index]]:
+    """Each access to an argument that is contiguous along its stage's vector loop."""
+    for stage in schedule.stages:
+        for access, offset in argument_offsets(schedule, stage).items():
+            if stage.lane and stride_along(offset, stage.lane) == 1 and not access.children:
+                yield access.tensor, stage, stage.lane, offset
+
+
+def _lines(lane: Var, tensor: Tensor) -> range:
+    """The first element of each cache line that one vector covers."""
+    return range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize)
 
 
 def prefetch_rows(schedule: Schedule, target: Target) -> None:
@@ -40,60 +55,56 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
         return
     busiest = max(passes, key=lambda stage: instructions(stage.node.bodies))
     lane, row = busiest.lane, schedule.common[-1]
-    if lane is None or instructions(busiest.node.bodies) < _BUSY:
+    if lane is None or instructions(busiest.node.bodies) < costs.COMPUTE_BOUND_INSTRUCTIONS:
         return
     length = unsplit(lane).extent
     position = values_of(busiest.loops)[unsplit(lane)] - lane
     hints: dict[tuple[Tensor, Index], None] = {}
-    for stage in passes:
+    for tensor, stage, along, offset in _contiguous_accesses(schedule):
         private = [axis for axis in stage.loops if axis not in schedule.common]
-        for access, offset in argument_offsets(schedule, stage).items():
-            tensor, along = access.tensor, stage.lane
-            if (
-                along is not None
-                and stride_along(offset, along) == 1
-                and unsplit(along).extent == length
-                and all(unsplit(a) is unsplit(along) for a in variables_of(offset) & set(private))
-                and row in variables_of(offset)
-                and not access.children
-                and example_bytes(tensor) > target.l2_bytes
-                and hint(length) * tensor.dtype.itemsize <= target.l2_bytes // 4
-            ):
-                ahead = {row: row if tensor in schedule.cluster.outputs else row + 1}
-                hints[tensor, substitute(offset, {**dict.fromkeys(private, 0), **ahead})] = None
+        if (
+            unsplit(along).extent == length
+            and all(unsplit(a) is unsplit(along) for a in variables_of(offset) & set(private))
+            and row in variables_of(offset)
+            and example_bytes(tensor) > target.l2_bytes
+            and hint(length) * tensor.dtype.itemsize <= target.l2_bytes // costs.RESIDENT_L2_SHARE
+        ):
+            ahead = {row: row if tensor in schedule.cluster.outputs else row + 1}
+            hints[tensor, substitute(offset, {**dict.fromkeys(private, 0), **ahead})] = None
     for tensor, start in hints if variables_of(position) else ():
-        for step in range(0, hint(lane.extent), CACHE_LINE // tensor.dtype.itemsize):
+        for step in _lines(lane, tensor):
             busiest.prefetch(tensor, start + position + step)
 
 
 def prefetch_streams(schedule: Schedule, target: Target) -> None:
-    """Run ahead in each tensor that comes from memory, as the hardware stops at every page."""
+    """Prefetch along each tensor that comes from memory. The hardware stops at every page."""
     hinted = {hint.tensor for stage in schedule.stages for hint in stage.prefetches}
     walks: dict[Tensor, list[tuple[Stage, Var, Index]]] = defaultdict(list)
-    for stage in schedule.stages:
-        for access, offset in argument_offsets(schedule, stage).items():
-            if stage.lane and stride_along(offset, stage.lane) == 1 and not access.children:
-                walks[access.tensor].append((stage, stage.lane, offset))
+    for tensor, stage, lane, offset in _contiguous_accesses(schedule):
+        walks[tensor].append((stage, lane, offset))
     for tensor, ((stage, lane, offset), *others) in walks.items():
         is_factor = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
         if is_factor and windows_of(stage):
-            continue  # Each tap would repeat the hint.
-        # A weight is small, but all the other layers have passed since it was last read.
-        least = target.l2_bytes // 4 if is_factor else 4 * target.cores * target.l2_bytes
+            continue  # Each tap would repeat the prefetch.
+        # A weight may fit the cache, but every other layer has run since it was last read.
+        least = target.l2_bytes // costs.RESIDENT_L2_SHARE
+        if not is_factor:
+            least = costs.UNCACHED_L2_MULTIPLE * target.cores * target.l2_bytes
         size = tensor.dtype.itemsize
-        if tensor in hinted or example_bytes(tensor) <= least or hint(lane.extent) * size < 32:
+        is_narrow = hint(lane.extent) * size < CACHE_LINE // 2
+        if tensor in hinted or example_bytes(tensor) <= least or is_narrow:
             continue
-        distance = _AHEAD // size
+        distance = costs.PREFETCH_BYTES // size
         if any(a.extent != 1 and a not in variables_of(offset) for a in schedule.common):
-            distance = max(4 * distance, hint(unsplit(lane).extent))  # This row is read again.
+            distance = max(costs.REREAD_PREFETCH_BYTES // size, hint(unsplit(lane).extent))
         ahead = _reached_after(stage, offset, distance)
-        for step in range(0, hint(lane.extent), CACHE_LINE // size):
+        for step in _lines(lane, tensor):
             stage.prefetch(tensor, substitute(offset, {lane: step}) + ahead)
 
 
 def _reached_after(stage: Stage, offset: Index, count: int) -> Index:
-    """How far on in memory a walk is after `count` elements. Its runs may be short and far apart,
-    as the heads of a sequence are."""
+    """How far `offset` has moved after `count` more elements. Its contiguous runs may be short and
+    far apart, as one head's are in a sequence of tokens."""
     run = 1
     for axis in reversed([axis for axis in stage.loops if axis.extent != 1]):
         step = stride_along(offset, axis)
@@ -107,21 +118,106 @@ def _reached_after(stage: Stage, offset: Index, count: int) -> Index:
 
 def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
     """Where passes take turns on a chunk of rows, the slowest fetches the next chunk."""
-    passes: dict[Tensor, list[tuple[Stage, Index]]] = defaultdict(list)
-    for stage in schedule.stages:
-        for access, offset in argument_offsets(schedule, stage).items():
-            if (
-                stage.lane
-                and stride_along(offset, stage.lane) == 1
-                and access.tensor in schedule.cluster.inputs
-                and not access.children
-                and example_bytes(access.tensor) > target.cores * target.l2_bytes
-            ):
-                passes[access.tensor].append((stage, offset))
+    passes: dict[Tensor, list[tuple[Stage, Var, Index]]] = defaultdict(list)
+    for tensor, stage, lane, offset in _contiguous_accesses(schedule):
+        is_large = example_bytes(tensor) > target.cores * target.l2_bytes
+        if is_large and tensor in schedule.cluster.inputs:
+            passes[tensor].append((stage, lane, offset))
     for tensor, readers in passes.items():
-        stage, offset = max(readers, key=lambda reader: instructions(reader[0].node.bodies))
+        stage, lane, offset = max(readers, key=lambda reader: instructions(reader[0].node.bodies))
         chunks = [a for a in schedule.common if a in variables_of(offset)][-1:]
-        if stage.lane and chunks and len({reader for reader, _ in readers}) > 1:
-            ahead = substitute(offset, {chunks[0]: chunks[0] + 1, stage.lane: 0})
-            for step in range(0, hint(stage.lane.extent), CACHE_LINE // tensor.dtype.itemsize):
+        if chunks and len({reader[0] for reader in readers}) > 1:
+            ahead = substitute(offset, {chunks[0]: chunks[0] + 1, lane: 0})
+            for step in _lines(lane, tensor):
                 stage.prefetch(tensor, ahead + step)
+
+
+class FactorPrefetcher:
+    """Adds prefetches of one factor to `part`, the stage that accumulates a contraction's tile.
+
+    Where a method takes `tiles`, that many iterations of the loop `row_tile` pass over the current
+    data, and each fetches its share of the next.
+    """
+
+    def __init__(self, schedule: Schedule, part: Stage, factor: Read) -> None:
+        assert part.lane is not None
+        self._schedule, self._part, self._tensor = schedule, part, factor.tensor
+        self._lane, self._width = part.lane, hint(part.lane.extent)
+        self._offset, self._line = (
+            schedule.offset(part, factor),
+            CACHE_LINE // factor.dtype.itemsize,
+        )
+        self._terms = [axis for axis in part.loops if part.carries(axis)]
+
+    def next_rows(self, row: Var, panels: Sequence[Var], target: Target) -> None:
+        """While a tile of broadcast rows meets each panel in turn, fetch the next tile's rows."""
+        tensor, part, pitch = self._tensor, self._part, stride_along(self._offset, row)
+        if self._schedule.is_temporary(tensor) or example_bytes(tensor) <= target.l2_bytes // 2:
+            return
+        # With an uneven pitch, each prefetch would take a division. With a pitch of whole cache
+        # ways, the next rows would evict the current ones.
+        if pitch is None or hint(pitch or 1) * tensor.dtype.itemsize % costs.L1_WAY_BYTES == 0:
+            return
+        share = math.ceil(hint(row.extent) / example_count(panels))
+        first = sum((panel * share for panel in panels if panel.extent != 1), row.extent)
+        rows = [first + number for number in range(share)]
+        if share > costs.MOST_TILE_PREFETCHES:
+            # The rows take turns, and each still comes up once for every cache line.
+            term = [axis for axis in self._terms if axis not in part.marks][-1]
+            rows = [row.extent + term % next_power_of_two(hint(row.extent))]
+        for each in rows:
+            self._fetch({**dict.fromkeys(part.marks, 0), row: each})
+
+    def next_panel(self, blocks: Sequence[Var], row_tile: Var, tiles: int) -> None:
+        lane, width, terms, line = self._lane, self._width, self._terms, self._line
+        step, depth = stride_along(self._offset, lane), example_count(terms)
+        if step is None:
+            return
+        start: dict[Var, Index] = dict.fromkeys([*terms, lane], 0)
+        skipped: Index = depth * width
+        is_packed = self._tensor in self._schedule.cluster.panels
+        if step == 1 and not is_packed:  # Each term has a few lines, far from the next term's.
+            lines = math.ceil(width / line)
+            for number in range(share := math.ceil(lines / tiles)):
+                self._fetch({lane: width + (row_tile * share + number) % lines * line})
+            return
+        if not is_packed:  # In packed panels, the next block follows this one directly.
+            start |= {**dict.fromkeys(blocks, 0), lane: width}
+            skipped *= _ordinal(blocks)
+        share = math.ceil(width / tiles)
+        for further in range(0, share, line):
+            self._fetch(start, skipped + (row_tile * depth + _ordinal(terms)) * share + further)
+
+    def next_block(self, blocks: Sequence[Var], row_tile: Var, tiles: int) -> None:
+        """For a panel that is packed a block of terms at a time, whose columns lie apart."""
+        if stride_along(self._offset, self._lane) == 1:
+            self.next_panel(blocks, row_tile, tiles)
+            return
+        terms, width, (block,) = self._terms, self._width, blocks
+        count, share = hint(block.extent), math.ceil(width / tiles)
+        # A tile's columns take turns, and each still comes up once for every cache line.
+        turns = min(next_power_of_two(share), self._line)
+        for first in range(0, share, turns):
+            column = (block + 1) // count * width + row_tile * share + first + terms[-1] % turns
+            at = {**dict.fromkeys(terms, 0), block: (block + 1) % count, self._lane: column}
+            self._fetch(at, _ordinal(terms))
+
+    def next_band(self, row_tile: Var, tiles: int) -> None:
+        """Fetch a few of the next block's terms, one panel wide."""
+        term = self._terms[-1]
+        for number in range(share := math.ceil(hint(term.extent) / tiles)):
+            for column in _lines(self._lane, self._tensor):
+                self._fetch({term: term.extent + row_tile * share + number, self._lane: column})
+
+    def along_band(self) -> None:
+        """Where a band is read in place, each term's row is a stream of its own."""
+        for column in _lines(self._lane, self._tensor):
+            self._fetch({self._lane: column + costs.BAND_PREFETCH_LINES * self._line})
+
+    def _fetch(self, at: Mapping[Var, Index], further: Index = 0) -> None:
+        self._part.prefetch(self._tensor, substitute(self._offset, at) + further)
+
+
+def _ordinal(loops: Sequence[Var]) -> Index:
+    """The number of the current iteration of nested `loops`."""
+    return dot(loops, dense_strides(axis.extent for axis in loops))

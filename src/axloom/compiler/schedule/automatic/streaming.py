@@ -1,4 +1,4 @@
-"""The scheduler for kernels that memory bounds: maps, transposes, reductions, normalisations.
+"""The scheduler for memory-bound kernels: maps, transposes, reductions, normalisations.
 
 Vectors lie either *across* a loop that all stages share (pointwise kernels, column reductions),
 or *along* a loop of each stage's own (the passes of a softmax over one row).
@@ -10,61 +10,57 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.accesses import (
-    Lanes,
+    OuterLoops,
+    VectorAxes,
     argument_offsets,
     best_lane,
     coalesce,
     element_bytes,
     in_memory_order,
+    index_walks,
+    is_worth_threads,
     lane_cost,
+    merge_everywhere,
+    share,
+    walks_as_one,
 )
 from axloom.compiler.schedule.automatic.prefetching import (
     prefetch_next_chunk,
     prefetch_rows,
     prefetch_streams,
 )
-from axloom.compiler.schedule.automatic.sharing import Sharing, merge_everywhere, share
-from axloom.compiler.schedule.automatic.short_rows import ShortRows, merge_groups, short_rows
-from axloom.compiler.schedule.automatic.stencils import STENCIL_ROWS
 from axloom.compiler.schedule.automatic.vectors import (
-    TRANSPOSE_ROWS,
     contiguous_loop,
     dot_products_side_by_side,
     finish,
+    fold_side_by_side,
+    is_gathered_often,
+    moving_window,
     order_private_loops,
+    own_moving_window,
     padded_read,
     streams_rows,
     sums_two_values,
     vector_width,
     vectorize,
-)
-from axloom.compiler.schedule.automatic.windows import (
-    fold_side_by_side,
-    moving_window,
-    own_moving_window,
     windows_at_once,
 )
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
-from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import contraction_factors, is_unguarded
+from axloom.ir.axes import is_unguarded
+from axloom.ir.contraction import contraction_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, hint
-from axloom.ir.work import instructions, side_length
-
-_TASK_WORK = 50_000
-"""Element-instructions that make claiming a task negligible."""
-_ROWS_IN_A_BLOCK = 16
-_SHORT_ROW_BYTES = 256
-"""With longer rows, a block leaves the memory system idle for longer than it saves."""
+from axloom.ir.index import Index, Var, hint, variables_of
+from axloom.ir.work import instructions
 
 
-def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
+def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
     stages, stencil = list(schedule.stages), schedule.cluster.stencil
     tiles: list[Var] = [Outer(stencil.axis, stencil.length)] if stencil else []
     if stencil:
@@ -73,38 +69,44 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     else:
         coalesce(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
-    if not stencil and (short := short_rows(schedule, shared, target)):
-        return _schedule_short_rows(schedule, shared[:-2], short, target)
     if not stencil:
-        shared = merge_groups(schedule, shared, target)
-    costs: dict[Var | None, float] = {
+        if _has_short_rows(schedule, shared, target):
+            return _schedule_short_rows(schedule, shared, target)
+        shared = _merge_groups(schedule, shared, target)
+    prices: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
     }
     along: dict[Stage, Var | None] = {}
-    costs[None] = 0
+    prices[None] = 0
     for stage in stages:
         private = (axis for axis in stage.loops if axis not in (*shared, *tiles))
         cost, along[stage] = best_lane(schedule, stage, private, target, along)
-        costs[None] += cost
-    across = min(costs, key=costs.__getitem__)
+        prices[None] += cost
+    across = min(prices, key=prices.__getitem__)
     if across is not None:
         others = [axis for axis in (*shared, *tiles) if axis is not across]
         return _schedule_across(schedule, others, across, target)
-    along |= dict.fromkeys(_between_rows(stages, shared, along))
+    return _schedule_along(schedule, shared, tiles, along, target)
+
+
+def _schedule_along(
+    schedule: Schedule, shared: list[Var], tiles: list[Var], along: VectorAxes, target: Target
+) -> OuterLoops:
+    stages, stencil = list(schedule.stages), schedule.cluster.stencil
+    along = {**along, **dict.fromkeys(_between_rows(stages, shared, along))}
     _, outer = _tiled_for_transposes(schedule, shared, list(along.values()))
     few = None if stencil else _few_rows(outer, along)
     rows = None if stencil or few or outer != shared else _block_of_rows(shared, along)
     if rows:
-        outer = [*shared[:-1], Outer(shared[-1], _ROWS_IN_A_BLOCK)]
+        outer = [*shared[:-1], Outer(shared[-1], costs.NORMALISED_ROWS)]
         along |= {s: rows for s in stages if isinstance(s.node, Map) and {*s.loops} <= {*shared}}
-    sharing = _share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
+    outer_loops = _share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
     if rows:
         for stage in stages:
             stage.derive(rows)
-    is_one_pass = (
-        stencil and len(set(along.values())) == 1 and all(isinstance(s.node, Map) for s in stages)
-    )
+    are_maps = all(isinstance(stage.node, Map) for stage in stages)
+    is_one_pass = stencil and are_maps and len(set(along.values())) == 1
     for stage in stages:
         if few and (axis := along[stage]):
             dot_products_side_by_side(schedule, stage, few, axis, target)
@@ -113,62 +115,62 @@ def schedule_streaming(schedule: Schedule, target: Target) -> Sharing:
     if not stencil:
         prefetch_rows(schedule, target)
     prefetch_streams(schedule, target)
-    return sharing
+    return outer_loops
 
 
-def _between_rows(stages: Sequence[Stage], shared: Sequence[Var], along: Lanes) -> list[Stage]:
-    """Stages with one value for each long row of a chunk, as a mean's division has.
+def _folds(along: VectorAxes) -> dict[Stage, Var]:
+    """The stages that reduce along their vectors."""
+    return {stage: lane for stage, lane in along.items() if lane and stage.carries(lane)}
 
-    Without vectors, they let the passes on either side run on one row before the next.
+
+def _between_rows(stages: Sequence[Stage], shared: Sequence[Var], along: VectorAxes) -> list[Stage]:
+    """The maps with one value for each long row of a chunk, such as the division in a mean.
+
+    They stay scalar, so that the passes before and after them can finish one row at a time.
     """
-    folds = (
-        s for s in stages if (lane := along[s]) and s.carries(lane) and hint(lane.extent) >= 64
-    )
+    folds = (s for s, lane in _folds(along).items() if hint(lane.extent) >= costs.LONG_ROW)
     rows = {axis for stage in folds for axis in stage.loops if not stage.carries(axis)}
     own = {stage: set(stage.loops).difference(shared) for stage in stages}
     return [s for s in stages if isinstance(s.node, Map) and own[s] and own[s] <= rows]
 
 
-def _block_of_rows(shared: Sequence[Var], along: Lanes) -> Var | None:
+def _block_of_rows(shared: Sequence[Var], along: VectorAxes) -> Var | None:
     """The loop over a few short rows that are normalised together.
 
-    One row at a time, most of the time would go to waiting for its mean and its deviation. In a
-    block, the rows' sums overlap, and their statistics are computed as one vector.
+    A single short row mostly waits for its mean and its deviation. In a block, the rows' sums
+    overlap in time, and their statistics are computed as one vector.
     """
-    folds = {stage: lane for stage, lane in along.items() if lane and stage.carries(lane)}
+    folds, rows = _folds(along), costs.NORMALISED_ROWS
     is_short = all(
-        hint(lane.extent) * element_bytes(stage) <= _SHORT_ROW_BYTES
+        hint(lane.extent) * element_bytes(stage) <= costs.NORMALISED_ROW_BYTES
         and {*stage.loops} == {*shared, lane}
         for stage, lane in folds.items()
     )
-    has_variance = any(sums_two_values(stage) for stage in folds)
-    if not (
-        shared and is_short and has_variance and hint(shared[-1].extent) >= 4 * _ROWS_IN_A_BLOCK
-    ):
-        return None
-    return Inner(shared[-1], _ROWS_IN_A_BLOCK)
+    are_many = shared and hint(shared[-1].extent) >= costs.FEWEST_NORMALISED_BLOCKS * rows
+    has_variance = any(map(sums_two_values, folds))
+    return Inner(shared[-1], rows) if is_short and are_many and has_variance else None
 
 
-def _few_rows(shared: Sequence[Var], along: Lanes) -> Var | None:
-    """The two or three rows that each row of a matrix is multiplied with."""
+def _few_rows(shared: Sequence[Var], along: VectorAxes) -> Var | None:
+    """The loop over the two or three vectors that a matrix is multiplied with, if any."""
     found: set[Var] = set()
     for stage, lane in along.items():
-        factors = contraction_factors(stage.node)
         if lane is None and isinstance(stage.node, Map):
             continue
-        if not (factors and lane and stage.carries(lane)):
+        contraction = contraction_of(stage.node)
+        if not (contraction and lane and stage.carries(lane)):
             return None
-        found.update(min(factors, key=lambda factor: side_length(factor.axes)).axes)
+        found.update(min(contraction.factors, key=lambda factor: factor.length).axes)
     few = found.pop() if len(found) == 1 else None
     return few if few and few in shared and few.extent in (2, 3) else None
 
 
-def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sharing:
-    """Make `outer` the first loops of every stage, and deal them out to threads in tasks."""
-    work, loops, parallel = schedule.cluster.work, list(outer), 0
-    if not isinstance(work, int) or work >= PARALLEL_WORK:
-        tasks = max(hint(work) // _TASK_WORK, 8 * target.cores)
-        grain = example_count(loops) // tasks
+def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
+    """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
+    loops, parallel = list(outer), 0
+    if is_worth_threads(schedule):
+        fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
+        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
         parallel = len(loops)
         while parallel > 1 and grain >= example_count(loops[parallel - 1 : parallel]):
             parallel -= 1
@@ -177,27 +179,51 @@ def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Sh
             factor, axis = 1 << (grain.bit_length() - 1), loops[parallel - 1]
             loops[parallel - 1 : parallel] = Outer(axis, factor), Inner(axis, factor)
     share(schedule, loops)
-    return Sharing(parallel)
+    return OuterLoops(parallel)
 
 
-def _schedule_short_rows(
-    schedule: Schedule, outer: Sequence[Var], short: ShortRows, target: Target
-) -> Sharing:
-    (stage,), length = schedule.stages, short.period * short.lanes
-    merged = merge_everywhere(schedule, short.rows, short.row)
-    sharing = _share_loops(schedule, [*outer, Outer(merged, length)], target)
-    vector, lane = stage.split(Inner(merged, length), short.lanes)
+def _has_short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> bool:
+    """Whether a lone map's innermost loop is shorter than a vector, as over three colours."""
+    stage, *others = schedule.stages
+    if others or not isinstance(stage.node, Map) or len(shared) < 2:
+        return False
+    (rows, row), lanes = shared[-2:], target.lanes(element_bytes(stage))
+    if not isinstance(row.extent, int) or row.extent >= lanes:
+        return False
+    period, walks = math.lcm(row.extent, lanes), index_walks(schedule, stage)
+    return (
+        period // lanes * instructions(stage.node.bodies) <= costs.SHORT_ROWS_INSTRUCTIONS
+        and hint(rows.extent) * row.extent >= costs.SHORT_ROWS_PERIODS * period
+        and all(walks_as_one(at, rows, row) or variables_of(at) <= {row} for at in walks)
+        and not any(read.children for read in stage.node.reads)
+    )
+
+
+def _schedule_short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> OuterLoops:
+    """Let vectors span rows. What depends on the position in the row repeats every few vectors,
+    so with those unrolled it is gathered only once.
+
+        for i: for c < 3:               for o: unroll b < 3: vectorize l < 16:
+          y[i, c] = x[i, c] * s[c]  =>    y[48*o + 16*b + l] = x[...] * s[(16*b + l) % 3]
+    """
+    (stage,), (*outer, rows, row) = schedule.stages, shared
+    lanes = target.lanes(element_bytes(stage))
+    period, merged = math.lcm(hint(row.extent), lanes), merge_everywhere(schedule, rows, row)
+    outer_loops = _share_loops(schedule, [*outer, Outer(merged, period)], target)
+    vector, lane = stage.split(Inner(merged, period), lanes)
     stage.mark(vector, Mark.UNROLL)
     stage.mark(lane, Mark.VECTORIZE)
     prefetch_streams(schedule, target)
-    return sharing
+    return outer_loops
 
 
-def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: Target) -> Sharing:
+def _schedule_across(
+    schedule: Schedule, shared: list[Var], axis: Var, target: Target
+) -> OuterLoops:
     stages = list(schedule.stages)
     width = vector_width(stages, axis, target)
     transposes, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
-    if transposes:  # Squares that fit the registers, as long as each writes whole cache lines.
+    if transposes:  # A square should fit the registers, but must write whole cache lines.
         width = min(width, max(CACHE_LINE, target.vector_bytes) // element_bytes(stages[-1]))
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
     strip: list[Var] = []
@@ -215,10 +241,10 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         strip = [Outer(axis, width)]
     else:
         overlapping = overlapping_rows(stages, shared)
-        outer = [Outer(a, STENCIL_ROWS) if a is overlapping else a for a in outer]
+        outer = [Outer(a, costs.STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
-        strip = [Inner(overlapping, STENCIL_ROWS)] if overlapping else []
-    sharing = _share_loops(schedule, outer, target)
+        strip = [Inner(overlapping, costs.STENCIL_ROWS)] if overlapping else []
+    outer_loops = _share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
@@ -235,25 +261,26 @@ def _schedule_across(schedule: Schedule, shared: list[Var], axis: Var, target: T
         prefetch_next_chunk(schedule, target)
     if not transposes:
         prefetch_streams(schedule, target)
-    return sharing
+    return outer_loops
 
 
 def _schedule_windows(
     schedule: Schedule, outer: list[Var], axis: Var, moving: Var, target: Target
-) -> Sharing:
+) -> OuterLoops:
     stages = list(schedule.stages)
     lanes = target.lanes(element_bytes(stages[-1]))
-    width = min(vector_width(stages, axis, target), lanes * target.vector_registers // 16)
+    vectors = target.vector_registers // costs.WINDOW_REGISTER_SHARE
+    width = min(vector_width(stages, axis, target), lanes * vectors)
     rows = windows_at_once(stages, moving, width, target)
     loops = [Outer(a, rows) if a is moving else a for a in outer]
-    sharing = _share_loops(schedule, [*loops, Outer(axis, width)], target)
+    outer_loops = _share_loops(schedule, [*loops, Outer(axis, width)], target)
     row, lane = Inner(moving, rows), Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
         order_private_loops(schedule, stage)
         is_near = schedule.is_temporary(stage.node.result)
         fold_side_by_side(schedule, stage, moving, row, lane, is_near)
-    return sharing
+    return outer_loops
 
 
 def _longest_strip(
@@ -261,17 +288,21 @@ def _longest_strip(
 ) -> int:
     """How many columns a block may have, for what it reuses to stay in cache."""
     itemsize = max(map(element_bytes, stages))
-    row_bytes = target.l2_bytes // 4 // TRANSPOSE_ROWS if transposes else target.l1_bytes // 8
+    row_bytes = target.l1_bytes // costs.STRIP_L1_SHARE
+    if transposes:
+        row_bytes = target.l2_bytes // costs.RESIDENT_L2_SHARE // costs.TRANSPOSE_ROWS
     if len(stages) == 1:
         return row_bytes // itemsize
     rows = max(example_count(set(stage.loops) - shared) for stage in stages)
-    return min(row_bytes // itemsize, max(target.l2_bytes // 2 // rows // itemsize, 4 * width))
+    fitting = target.l2_bytes // 2 // rows // itemsize
+    return min(row_bytes // itemsize, max(fitting, costs.FEWEST_STRIP_VECTORS * width))
 
 
 def overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | None:
-    """A loop along which a stencil's windows overlap: unrolled, its steps share their work."""
+    """A loop along which a stencil's windows overlap, so that unrolled steps share work."""
     node = stages[0].node
-    if len(stages) > 1 or not stages[0].is_elementwise or instructions(node.expressions) > 100:
+    is_small = instructions(node.expressions) <= costs.OVERLAPPED_INSTRUCTIONS
+    if len(stages) > 1 or not (stages[0].is_elementwise and is_small):
         return None
     for axis in reversed(shared):
         shifts: dict[Tensor, set[Index]] = defaultdict(set)
@@ -285,7 +316,7 @@ def overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | No
 def _tiled_for_transposes(
     schedule: Schedule, shared: Sequence[Var], lanes: Sequence[Var | None]
 ) -> tuple[bool, list[Var]]:
-    """`shared`, but with a block of rows left out of a loop that a strided read runs along."""
+    """Whether a read needs a transpose, and `shared` with that read's contiguous loop tiled."""
     for stage, lane in zip(schedule.stages, lanes):
         if lane is None:
             continue
@@ -293,5 +324,29 @@ def _tiled_for_transposes(
             axis = contiguous_loop(stage, offset, lane)
             is_plain = is_unguarded(access) or access is padded_read(stage, lane)
             if axis in shared and axis and is_plain and access in stage.node.reads:
-                return True, [Outer(a, TRANSPOSE_ROWS) if a is axis else a for a in shared]
+                return True, [Outer(a, costs.TRANSPOSE_ROWS) if a is axis else a for a in shared]
     return False, list(shared)
+
+
+def _merge_groups(schedule: Schedule, shared: list[Var], target: Target) -> list[Var]:
+    """Merge the last two of `shared` if only small tables index them separately, as the means of a
+    channels-last group norm do. Each thread then expands the tables once."""
+    stage, *others = schedule.stages
+    if others or not isinstance(stage.node, Map) or len(shared) < 3:
+        return shared
+    *outer, groups, members = shared
+    size = element_bytes(stage)
+    lanes, length = target.lanes(size), groups.extent * members.extent
+    vectors, rest = divmod(hint(members.extent), lanes)
+    fits = isinstance(length, int) and length * size <= target.l1_bytes // costs.TABLE_L1_SHARE
+    if not (fits and rest and vectors < costs.NARROW_GROUP_VECTORS):
+        return shared
+    tables = {
+        schedule.offset(stage, read)
+        for read in stage.node.reads
+        if is_unguarded(read) and is_gathered_often(schedule, stage, read, shared)
+    }
+    walks = (at for at in index_walks(schedule, stage) if at not in tables)
+    if not all(walks_as_one(at, groups, members) for at in walks):
+        return shared
+    return [*outer, merge_everywhere(schedule, groups, members)]

@@ -1,10 +1,16 @@
-"""A stage's innermost loops: vectors, accumulators, and transposing copies of strided operands."""
+"""A stage's innermost loops: vectors, accumulators, and transposed copies of strided operands.
+
+Depthwise convolution and pooling reduce several neighbouring windows at once. The windows then
+share their loads, and their chains of additions hide each other's latency.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 
+from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.accesses import (
     argument_offsets,
@@ -25,14 +31,8 @@ from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride
 from axloom.ir.rewrite import substitute
 from axloom.ir.work import example_bytes, instructions
 
-TRANSPOSE_ROWS = 16
-LONGEST_CHAIN = 256
-"""A float32 accumulator takes at most this many terms; float64 adds up the totals."""
-_STREAMED_ROWS = 32
-_FOLDED_ROWS = 8
-_MOST_UNROLLED = 48
-_MOST_TAPS = 11
-_MOST_GATHERED_BYTES = 128 << 10
+_LONGEST_CHAIN = 256
+"""The most terms that a float32 accumulator takes. The numerics contract rests on this."""
 
 
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
@@ -42,16 +42,17 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
         stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
         for stage in stages
     )
-    has_long_chains = accumulates or heaviest >= 20 or (len(stages) == 1 and windows_of(stages[0]))
-    registers = 1 if heaviest >= 200 else 4 if has_long_chains else 2
+    has_windows = len(stages) == 1 and windows_of(stages[0])
+    has_long_chains = accumulates or has_windows or heaviest >= costs.LATENCY_BOUND_INSTRUCTIONS
+    registers = 1 if heaviest >= costs.SPILLING_INSTRUCTIONS else 4 if has_long_chains else 2
     lanes = target.lanes(element_bytes(max(stages, key=lambda stage: example_count(stage.loops))))
-    registers = min(registers, target.vector_bytes // lanes)  # No more lanes than bytes have.
+    registers = min(registers, target.vector_bytes // lanes)  # At most a byte vector's lanes.
     needed = next_power_of_two(max(hint(axis.extent), 2))
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
 
 
 def sums_two_values(stage: Stage) -> bool:
-    """As the second pass of a variance does."""
+    """Whether the stage is a pair of sums, as the second pass of a variance is."""
     node = stage.node
     return isinstance(node, Reduce) and node.combiner is SUM and len(node.results) == 2
 
@@ -65,50 +66,45 @@ def windows_of(stage: Stage) -> dict[Var, Var]:
     loops = values_of(list(dict.fromkeys(map(unsplit, stage.loops))))
     indices = (substitute(i, loops) for r in node.reads for i in r.at if is_window(i, node))
     pairs = (sorted(variables_of(index), key=stage.carries) for index in indices)
-    return {p[0]: p[1] for p in pairs if len(p) == 2 and hint(p[1].extent) <= _MOST_TAPS}
+    return {
+        p[0]: p[1] for p in pairs if len(p) == 2 and hint(p[1].extent) <= costs.MOST_WINDOW_TAPS
+    }
 
 
 def streams_rows(schedule: Schedule, stage: Stage, axis: Var) -> bool:
-    """Whether `stage` goes through many rows of an argument, each lying along `axis`.
+    """Whether `stage` reads many rows of an argument, each contiguous along `axis`.
 
-    Whole rows are then read in turn; a narrow strip of every row would defeat prefetching.
+    Such a stage should read whole rows in turn, since a narrow strip would defeat prefetching.
     """
-    own = {
-        a for a in stage.loops if a is not axis and a not in (*schedule.shared, *schedule.common)
-    }
+    own = set(stage.loops).difference([axis], schedule.shared, schedule.common)
     rows = set(filter(stage.carries, own)) or own
-    if stage.carries(axis) or example_count(rows) < _STREAMED_ROWS or windows_of(stage):
+    if stage.carries(axis) or example_count(rows) < costs.FEWEST_STREAMED_ROWS or windows_of(stage):
         return False
-    return any(
-        stride_along(offset, axis) == 1 and rows <= variables_of(offset)
-        for offset in argument_offsets(schedule, stage).values()
-    )
+    offsets = argument_offsets(schedule, stage).values()
+    return any(stride_along(at, axis) == 1 and rows <= variables_of(at) for at in offsets)
 
 
 def vectorize(
     schedule: Schedule, stage: Stage, axis: Var | None, target: Target, alike: Sequence[Stage] = ()
 ) -> None:
-    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`, as
-    wide as those of the stages `alike`."""
+    """Finish a stage whose `schedule.common` loops are settled, with vectors along `axis`. If
+    `alike` is given, the vector width is chosen for those stages together."""
     if axis is None:
         finish(schedule, stage, [], None)
         return
     streams = streams_rows(schedule, stage, axis)
     order_private_loops(schedule, stage)
     outer, lane = stage.split(axis, vector_width(alike or [stage], axis, target))
-    same_kind = [
-        a for a in stage.loops if stage.carries(a) == stage.carries(axis) and a is not lane
-    ]
-    stage.reorder([*(a for a in stage.loops if a is not outer), outer])
+    stage.move_last([outer])
     if not stage.carries(axis) and not streams:
-        stage.move_first([*(a for a in same_kind if a is not outer), outer])
+        stage.move_first([a for a in stage.loops if not stage.carries(a) and a is not lane])
     finish(schedule, stage, [outer] if streams else [], lane)
 
 
 def dot_products_side_by_side(
     schedule: Schedule, stage: Stage, rows: Var, axis: Var, target: Target
 ) -> None:
-    """As `vectorize`, but a few `rows` share each vector of the factor that they have in common."""
+    """Like `vectorize`, but a few `rows` share each load of their common factor."""
     order_private_loops(schedule, stage)
     _, lane = stage.split(axis, vector_width([stage], axis, target))
     stage.move_last([rows, lane])
@@ -119,7 +115,7 @@ def dot_products_side_by_side(
 
 
 def order_private_loops(schedule: Schedule, stage: Stage) -> None:
-    """Kept axes, then reduced ones, each in memory order."""
+    """After the common loops, put the result's axes and then the reduced ones, in memory order."""
     settled = [axis for axis in stage.loops if axis in schedule.common]
     private = [axis for axis in stage.loops if axis not in settled]
     ordered = in_memory_order(schedule, [stage], private)
@@ -143,20 +139,20 @@ def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | N
 
 
 def unroll_terms(stage: Stage, reduced: Sequence[Var]) -> None:
-    """Write out the innermost of `reduced` while they are short, as a window's loops are."""
+    """Unroll the innermost of `reduced` while the code stays small, as for a window's taps."""
     size = instructions(stage.node.bodies)
     for axis in reversed(reduced):
-        if not isinstance(axis.extent, int) or size * axis.extent > _MOST_UNROLLED:
+        if not isinstance(axis.extent, int) or size * axis.extent > costs.UNROLLED_INSTRUCTIONS:
             break
         size *= axis.extent
         stage.mark(axis, Mark.UNROLL)
 
 
 def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:
-    """Unroll rows of `axis` around the lanes: such a block is transposed in registers."""
+    """Unroll a block of `axis` around the lanes. The emitter transposes it in registers."""
     extent = axis.extent
-    if not (isinstance(extent, int) and extent <= TRANSPOSE_ROWS):
-        _, axis = copy.split(axis, TRANSPOSE_ROWS)
+    if not (isinstance(extent, int) and extent <= costs.TRANSPOSE_ROWS):
+        _, axis = copy.split(axis, costs.TRANSPOSE_ROWS)
     copy.move_last([axis, lane])
     copy.mark(axis, Mark.UNROLL)
 
@@ -186,14 +182,14 @@ def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> li
 def _rows_in_registers(
     schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var
 ) -> list[Stage]:
-    """A strip of accumulators lives in cache, so a few rows are folded before each visit to it."""
+    """A strip of accumulators lives in memory, so reduce a few rows before each update of it."""
     rows = [axis for axis in stage.loops if stage.carries(axis)][-1:]
-    if not rows or hint(rows[0].extent) < 4 * _FOLDED_ROWS:
+    if not rows or hint(rows[0].extent) < costs.FEWEST_STREAMED_ROWS:
         return []
-    _, few = stage.split(rows[0], _FOLDED_ROWS)
+    _, few = stage.split(rows[0], costs.FOLDED_ROWS)
     stage.move_last([*strip, few, lane])
     folded = rfactor(schedule, stage, [few])
-    if instructions(folded.node.bodies) * _FOLDED_ROWS <= 2 * _MOST_UNROLLED:
+    if instructions(folded.node.bodies) * costs.FOLDED_ROWS <= 2 * costs.UNROLLED_INSTRUCTIONS:
         folded.mark(few, Mark.UNROLL)
     return [folded]
 
@@ -201,7 +197,7 @@ def _rows_in_registers(
 def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     """The innermost reduced loops that span a bounded number of terms, after a split if need be.
 
-    Only a float32 sum drifts, so any other reduction keeps them all.
+    Only a float32 sum loses accuracy in a long chain, so any other reduction keeps all its loops.
     """
     node = stage.node
     assert isinstance(node, Reduce)
@@ -210,14 +206,15 @@ def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     chain: list[Var] = []
     for axis in reversed(serial):
         terms = product(loop.extent for loop in (axis, *chain))
-        if not isinstance(terms, int) or terms > LONGEST_CHAIN:
-            room = LONGEST_CHAIN // example_count(chain)
-            return [stage.split(axis, room)[1], *chain] if room >= 8 else chain
+        if not isinstance(terms, int) or terms > _LONGEST_CHAIN:
+            room = _LONGEST_CHAIN // example_count(chain)
+            return [stage.split(axis, room)[1], *chain] if room >= costs.SHORTEST_CHAIN else chain
         chain.insert(0, axis)
     return chain
 
 
 def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
+    """Copy each operand that is strided along `lane` into a temporary where it is contiguous."""
     if isinstance(stage.node, Scan | Scatter) and not stage.is_elementwise:
         return
     _stage_padding(schedule, stage, lane)
@@ -226,30 +223,26 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
             continue
         # A masked write must see its own target, to leave alone what the mask does not pick.
-        is_target = (
-            isinstance(stage.node, Scatter) and read.tensor.storage is stage.node.result.storage
-        )
-        if is_target or not can_run_ahead(stage.node, read):
+        is_target = read.tensor.storage is stage.node.result.storage
+        if (is_target and isinstance(stage.node, Scatter)) or not can_run_ahead(stage.node, read):
             continue
-        axis = contiguous_loop(stage, offset, lane)
+        axis, name = contiguous_loop(stage, offset, lane), f"{read.tensor.name}_t"
         if axis is None or axis in schedule.common:
             if is_gathered_often(schedule, stage, read, stage.loops):
-                stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(
-                    lane, Mark.VECTORIZE
-                )
+                stage_value(schedule, stage, read, name).mark(lane, Mark.VECTORIZE)
             continue
-        if not isinstance(axis.extent, int) or axis.extent > TRANSPOSE_ROWS:
-            _, axis = stage.split(axis, TRANSPOSE_ROWS)
-        copy = stage_value(schedule, stage, read, f"{read.tensor.name}_t")
+        if not isinstance(axis.extent, int) or axis.extent > costs.TRANSPOSE_ROWS:
+            _, axis = stage.split(axis, costs.TRANSPOSE_ROWS)
+        copy = stage_value(schedule, stage, read, name)
         unroll_for_transpose(copy, axis, lane)
         copy.mark(lane, Mark.VECTORIZE)
 
 
 def padded_read(stage: Stage, lane: Var) -> Read | None:
-    """What a stage copies, if it only pads a tensor and has lanes for whole squares."""
+    """The read of a stage that only pads a tensor, if `lane` is long enough to transpose."""
     match stage.node:
         case Map(bodies=(When(then=Read() as read, otherwise=Const()),)) if not read.children:
-            return read if hint(unsplit(lane).extent) >= TRANSPOSE_ROWS else None
+            return read if hint(unsplit(lane).extent) >= costs.TRANSPOSE_ROWS else None
     return None
 
 
@@ -257,7 +250,7 @@ def _stage_padding(schedule: Schedule, stage: Stage, lane: Var) -> None:
     """Pad along the source's own rows, so that the squares to transpose need no masks."""
     read = padded_read(stage, lane)
     axis = read and contiguous_loop(stage, schedule.offset(stage, read), lane)
-    if not axis or axis in schedule.common or axis.extent != TRANSPOSE_ROWS:
+    if not axis or axis in schedule.common or axis.extent != costs.TRANSPOSE_ROWS:
         return
     rows = stage_value(schedule, stage, stage.node.bodies[0], "rows")
     rows.move_last([lane, axis])
@@ -270,5 +263,51 @@ def is_gathered_often(schedule: Schedule, stage: Stage, read: Read, loops: Seque
     used = variables_of(schedule.offset(stage, read))
     inside = dropwhile(used.__contains__, loops)  # Each image of a batch may have its own part.
     repeats = example_count(takewhile(lambda axis: axis not in used, inside))
-    is_small = example_bytes(read.tensor) <= _MOST_GATHERED_BYTES
-    return repeats >= 16 and is_small and read.tensor in schedule.cluster.inputs
+    is_small = example_bytes(read.tensor) <= costs.GATHERED_TABLE_BYTES
+    return (
+        repeats >= costs.GATHERED_TABLE_USES and is_small and read.tensor in schedule.cluster.inputs
+    )
+
+
+def moving_window(stages: Sequence[Stage], loops: Sequence[Var]) -> Var | None:
+    """The last of `loops` along which the one reduction among `stages` moves its window."""
+    reductions = [stage for stage in stages if not isinstance(stage.node, Map)]
+    size = sum(instructions(stage.node.bodies) for stage in stages)
+    if len(reductions) != 1 or size > costs.UNROLLED_INSTRUCTIONS:
+        return None
+    (stage,) = reductions
+    windows = windows_of(stage) if example_count(stage.node.inner_axes) <= _LONGEST_CHAIN else {}
+    return next((a for a in reversed(loops) if a in windows and windows[a] in stage.loops), None)
+
+
+def own_moving_window(
+    stages: Sequence[Stage], shared: Sequence[Var], width: int, target: Target
+) -> Var | None:
+    """`moving_window` among the loops that are not `shared`, if three or more windows fit."""
+    own = moving_window(stages, [a for stage in stages for a in stage.loops if a not in shared])
+    return own if own and windows_at_once(stages, own, width, target) > 2 else None
+
+
+def windows_at_once(stages: Sequence[Stage], moving: Var, width: int, target: Target) -> int:
+    """How many windows of `width` lanes fill half the registers, in tiles of even size."""
+    vectors = math.ceil(width / target.lanes(element_bytes(stages[-1])))
+    most = min(max(target.vector_registers // 2 // vectors, 1), costs.MOST_WINDOWS)
+    if not isinstance(moving.extent, int):
+        return min(most, costs.SYMBOLIC_WINDOWS)
+    length = max(moving.extent, 1)
+    return math.ceil(length / math.ceil(length / most))
+
+
+def fold_side_by_side(
+    schedule: Schedule, stage: Stage, moving: Var, row: Var, lane: Var, is_near: bool
+) -> None:
+    """Unroll `row`, the loop over a tile's windows, inside their taps. A reduction gets separate
+    accumulators unless it `is_near`, which means that its result is a temporary of one tile."""
+    taps = [t for a, t in windows_of(stage).items() if a is moving and isinstance(t.extent, int)]
+    stage.move_last([*taps, row, lane])
+    for loop in (*taps, row):
+        stage.mark(loop, Mark.UNROLL)
+    stage.mark(lane, Mark.VECTORIZE)
+    if not (isinstance(stage.node, Map) or is_near):
+        cache_write(schedule, stage)
+    stage_strided_reads(schedule, stage, lane)

@@ -16,8 +16,7 @@ from functools import cached_property
 from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.loops.widening import is_aligned_run
-from axloom.compiler.schedule.automatic.accesses import in_memory_order
-from axloom.compiler.schedule.automatic.sharing import merge_everywhere
+from axloom.compiler.schedule.automatic.accesses import in_memory_order, merge_everywhere
 from axloom.compiler.schedule.automatic.streaming import overlapping_rows
 from axloom.compiler.schedule.axes import Inner, Outer, roots, values_of
 from axloom.compiler.schedule.inlining import descendants

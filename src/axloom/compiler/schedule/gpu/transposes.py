@@ -10,8 +10,7 @@ from __future__ import annotations
 from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.loops.threads import Threads
-from axloom.compiler.schedule.automatic.accesses import coalesce
-from axloom.compiler.schedule.automatic.sharing import share
+from axloom.compiler.schedule.automatic.accesses import coalesce, share
 from axloom.compiler.schedule.axes import Inner, Outer, roots
 from axloom.compiler.schedule.gpu.shapes import (
     GlobalAccess,

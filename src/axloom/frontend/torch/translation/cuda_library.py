@@ -18,10 +18,10 @@ from axloom.frontend.torch.translation.fallback import Handover, Values
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.index import Index, Symbol, dense_strides
-from axloom.ir.work import tileable_factors
 from axloom.ops import Unsupported, require
 from axloom.ops.scalars import widened
 
@@ -74,7 +74,7 @@ def leave_to_library(node: Node, device: torch.device) -> None:
 def leave_if_slower(lowered: Sequence[graph.Node]) -> None:
     """Judges an operation by the nodes that it has become."""
     for part in graph.all_nodes(lowered):
-        if isinstance(part, graph.Compute) and tileable_factors(part):
+        if isinstance(part, graph.Compute) and tiled_contraction(part):
             raise LibraryCall(_MATMUL)
         if isinstance(part, graph.Scatter):
             is_free = not torch.are_deterministic_algorithms_enabled()

@@ -1,0 +1,362 @@
+"""Carries out a contraction plan, with the same schedule steps that a user has.
+
+Each step checks that it is legal, so a bad plan can be slow but cannot be wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from axloom import costs
+from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, TaskShape
+from axloom.compiler.contraction.planner import loops_of
+from axloom.compiler.contraction.strategies import guarding_variables, panels_of
+from axloom.compiler.loops.ir import Mark
+from axloom.compiler.schedule.automatic.accesses import (
+    OuterLoops,
+    best_lane,
+    in_memory_order,
+    is_worth_threads,
+    lane_cost,
+    merge_everywhere,
+    share,
+    walks_as_one,
+)
+from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher
+from axloom.compiler.schedule.automatic.vectors import (
+    contiguous_loop,
+    finish,
+    order_private_loops,
+    unroll_for_transpose,
+    unroll_terms,
+    vectorize,
+)
+from axloom.compiler.schedule.axes import Inner, roots, unsplit, values_of
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.staging import cache_write, read_from, rfactor, stage_value
+from axloom.hardware import Target
+from axloom.ir.axes import point_of, ties
+from axloom.ir.combiners import SUM
+from axloom.ir.contraction import Factor, side_length
+from axloom.ir.expr import Call, Expr, Read, When, reads_in, walk
+from axloom.ir.graph import Compute, Map, Reduce, example_count
+from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
+from axloom.ir.rewrite import Rewriter, substitute
+from axloom.ir.work import example_step
+
+
+def apply_plan(schedule: Schedule, plan: ContractionPlan, target: Target) -> OuterLoops:
+    """`schedule` has had no steps yet, and `plan` was made for its cluster."""
+    for merged in plan.merges:
+        merge_everywhere(schedule, merged.outer, merged.inner)
+    tiler = _Tiler(schedule, plan, target)
+    if plan.task:
+        tiler.schedule_blocks(plan.task)
+    else:
+        tiler.schedule_chain()
+    return OuterLoops(len(schedule.common) if is_worth_threads(schedule) else 0, tiler.repeated)
+
+
+@dataclass
+class _TileLoops:
+    """The loops of one contraction inside a task."""
+
+    stage: Stage
+    blocks: list[Var]
+    """Over blocks of terms."""
+    row_tiles: Var
+    panels: list[Var]
+    """Empty in a chain, whose task has one panel."""
+    terms: list[Var]
+    row: Var
+    lane: Var
+
+    def put_in_order(self, strategy: Strategy) -> None:
+        tiles = [self.row_tiles, *self.panels]
+        if strategy is Strategy.BAND_IN_PLACE:
+            tiles.reverse()
+        self.stage.move_last([*self.blocks, *tiles, *self.terms, self.row, self.lane])
+
+    def split_terms(self, most: int) -> None:
+        """Make blocks of about `most` terms, so that a block of the packed factor stays in cache
+        and no chain of additions grows long."""
+        for position in reversed(range(len(self.terms))):
+            axis, *within = self.terms[position:]
+            count = product(loop.extent for loop in (axis, *within))
+            if not isinstance(count, int) or count > most:
+                length = max(most // example_count(within), 1)
+                if isinstance(axis.extent, int):
+                    length = math.ceil(axis.extent / math.ceil(axis.extent / length))
+                outer, inner = self.stage.split(axis, length)
+                self.blocks, self.terms = [*self.terms[:position], outer], [inner, *within]
+                return
+
+    def split_terms_evenly(self, depth: int) -> None:
+        """Make equal blocks of whole transposed squares, if any are near `depth` terms. A panel
+        that meets its rows only once is then packed a block at a time, and stays in cache."""
+        (first, *rest), square = self.terms, costs.TRANSPOSE_ROWS
+        each, most = product(axis.extent for axis in rest), int(depth * costs.EVEN_BLOCK_SLACK)
+        if isinstance(first.extent, int) and isinstance(each, int) and first.extent * each > most:
+            for length in range(most // each // square * square, 0, -square):
+                if first.extent % length == 0 and length * each >= most // costs.EVEN_BLOCK_RANGE:
+                    outer, inner = self.stage.split(first, length)
+                    self.blocks, self.terms = [outer], [inner, *rest]
+                    return
+
+
+class _Tiler:
+    def __init__(self, schedule: Schedule, plan: ContractionPlan, target: Target) -> None:
+        self._schedule, self._plan, self._target = schedule, plan, target
+        stages = {stage.node: stage for stage in schedule.stages}
+        self._products = {stages[each.contraction.node]: each for each in plan.products}
+        self._copies: dict[Expr, list[Stage]] = {}
+        """The stages that copy each factor, for siblings to share."""
+        self.repeated: list[Stage] = []
+        """The copies of broadcast factors, which each task makes for itself."""
+
+    def schedule_blocks(self, task: TaskShape) -> None:
+        """Sibling contractions, and then their epilogue, on one block of rows and columns."""
+        schedule, plan = self._schedule, self._plan
+        for stage in self._products:
+            if not schedule.consumers(stage):
+                cache_write(schedule, stage)
+        epilogue = [other for other in schedule.stages if other not in self._products]
+        share(schedule, plan.outer_loops)
+        columns, rows = Inner(plan.columns, task.width), Inner(task.rows, task.height)
+        for stage in self._products:
+            panel, lane = stage.split(columns, plan.tile.width)
+            self._tile(stage, rows, [panel], lane)
+        lanes = self._target.lanes(plan.products[0].contraction.accumulator.itemsize)
+        for other in epilogue:
+            if task.epilogue_axis is task.rows:
+                outer, (_, lane) = columns, other.split(rows, math.gcd(task.height, 2 * lanes))
+            else:
+                outer = rows
+                other.derive(lane)
+            other.move_first([*schedule.common, outer])
+            finish(schedule, other, [], lane)
+
+    def schedule_chain(self) -> None:
+        """Every stage on one panel of columns, as attention's are on one panel of queries."""
+        schedule, plan, target = self._schedule, self._plan, self._target
+        for stage in self._products:
+            if not schedule.is_temporary(stage.node.result):
+                cache_write(schedule, stage)
+        lane = Inner(plan.columns, plan.tile.width)
+        share(schedule, plan.outer_loops)
+        _limit_masked_loops(schedule, lane)
+        for stage in list(schedule.stages):
+            order_private_loops(schedule, stage)
+            if each := self._products.get(stage):
+                self._copies.clear()
+                self._tile(stage, loops_of(stage, each.broadcast.axes)[-1], [], lane)
+                continue
+            node, is_temporary = stage.node, schedule.is_temporary
+            is_inside = is_temporary(node.result) and any(map(is_temporary, node.inputs))
+            axis: Var | None = lane
+            if isinstance(node, Map) and not is_inside:
+                _, axis = best_lane(schedule, stage, stage.loops[len(schedule.common) :], target)
+            if axis is lane:
+                finish(schedule, stage, [], lane)
+            else:
+                vectorize(schedule, stage, axis, target)
+
+    def _tile(self, stage: Stage, rows: Var, panels: list[Var], lane: Var) -> None:
+        """Give a contraction the copies of its factors, and a tile of accumulators."""
+        schedule, plan, strategy = self._schedule, self._plan, self._plan.strategy
+        each = self._products[stage]
+        row_tiles, row = stage.split(rows, min(plan.tile.rows, side_length([rows])))
+        terms = self._ordered_terms(stage, each.packed if strategy.streams else each.broadcast)
+        loops = _TileLoops(stage, [], row_tiles, panels, terms, row, lane)
+
+        # Terms that are split before the factors are copied are packed a block at a time.
+        if strategy.is_banded or strategy is Strategy.BOTH_PACKED:
+            loops.split_terms(plan.depth)
+        elif strategy is Strategy.STREAMED and hint(rows.extent) >= side_length([unsplit(rows)]):
+            loops.split_terms_evenly(plan.depth)
+        is_packed_by_block = bool(loops.blocks)
+        loops.put_in_order(strategy)
+        self._copy_factors(each, loops)
+        if not is_packed_by_block:
+            loops.split_terms(plan.depth)
+        loops.put_in_order(strategy)
+
+        if loops.blocks:
+            part, total = rfactor(schedule, stage, loops.terms), stage
+        else:
+            part, (total,) = stage, cache_write(schedule, stage)
+        for member in (part, total):
+            member.mark(row, Mark.UNROLL)
+            member.mark(lane, Mark.VECTORIZE)
+        innermost = loops.terms[1:][-1:]
+        unroll_terms(part, [a for a in innermost if hint(a.extent) <= costs.UNROLLED_TILE_TERMS])
+
+        if strategy in (Strategy.BLOCK, Strategy.CHAIN) and isinstance(each.broadcast.value, Read):
+            fetch = FactorPrefetcher(schedule, part, each.broadcast.value)
+            fetch.next_rows(row, panels, self._target)
+        elif strategy.streams and each.packed.stored:
+            fetch = FactorPrefetcher(schedule, part, each.packed.stored)
+            tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / plan.tile.rows)
+            if strategy is Strategy.BAND_IN_PLACE:
+                fetch.along_band()
+            elif strategy is not Strategy.BAND:
+                ahead = fetch.next_block if is_packed_by_block else fetch.next_panel
+                ahead(loops.blocks, row_tiles, tiles)
+            elif loops.blocks:
+                fetch.next_band(row_tiles, tiles)
+
+    def _ordered_terms(self, stage: Stage, factor: Factor) -> list[Var]:
+        """The reduced loops, in the order in which `factor` lies in memory."""
+        terms = list(filter(stage.carries, stage.loops))
+        read = factor.stored if self._plan.strategy.streams else factor.value
+        if not isinstance(read, Read) or self._schedule.is_temporary(read.tensor):
+            return in_memory_order(self._schedule, [stage], terms)
+        at = self._schedule.offset(stage, read)
+        return sorted(terms, key=lambda axis: -example_step(at, axis))
+
+    def _copy_factors(self, each: Product, loops: _TileLoops) -> None:
+        strategy, rows = self._plan.strategy, each.broadcast.value
+        if not self._is_read_in_place(each.packed, loops):
+            self._copy_once(each.packed.value, loops, self._pack_panels)
+        if not isinstance(rows, Read):
+            self.repeated += self._copy_once(rows, loops, self._compute_rows)
+        elif strategy is Strategy.BOTH_PACKED:
+            self.repeated += self._copy_once(rows, loops, self._pack_rows)
+        elif strategy.streams and strategy is not Strategy.FROZEN:
+            # The packed panel is in cache and suits any order, so follow the rows in memory.
+            at, long = self._schedule.offset(loops.stage, rows), costs.TRANSPOSE_ROWS
+            loops.terms.sort(key=lambda a: stride_along(at, a) == 1 and hint(a.extent) >= long)
+
+    def _is_read_in_place(self, packed: Factor, loops: _TileLoops) -> bool:
+        schedule, read = self._schedule, packed.stored
+        if read is None or panels_of(packed, schedule.cluster):
+            return read is not None
+        is_near = read is packed.value and schedule.is_temporary(read.tensor)
+        is_contiguous = stride_along(schedule.offset(loops.stage, read), loops.lane) == 1
+        return is_contiguous and (is_near or self._plan.strategy is Strategy.BAND_IN_PLACE)
+
+    def _copy_once(
+        self, value: Expr, loops: _TileLoops, make: Callable[[Expr, _TileLoops], None]
+    ) -> list[Stage]:
+        """Read a sibling's copy of `value`, or else `make` one. Returns the new stages."""
+        if value in self._copies:
+            for step in self._copies[value]:  # A copy may itself be made from copies of its parts.
+                read_from(self._schedule, loops.stage, step)
+            return []
+        earlier = set(self._schedule.stages)
+        make(value, loops)
+        self._copies[value] = [stage for stage in self._schedule.stages if stage not in earlier]
+        return self._copies[value]
+
+    def _pack_rows(self, value: Expr, loops: _TileLoops) -> None:
+        """Store each tile of rows term by term, as the tile will read it."""
+        copy = stage_value(self._schedule, loops.stage, value, "rows")
+        whole, lane = copy.split(loops.row, next_power_of_two(max(hint(loops.row.extent), 2)))
+        copy.lay_out(copy.loops)
+        copy.move_last([loops.row_tiles, whole, lane])
+        copy.mark(lane, Mark.VECTORIZE)
+
+    def _compute_rows(self, value: Expr, loops: _TileLoops) -> None:
+        schedule, target = self._schedule, self._target
+        copy = stage_value(schedule, loops.stage, value, "rows")
+        own = (axis for axis in copy.loops if axis not in schedule.common)
+        vectorize(schedule, copy, best_lane(schedule, copy, own, target)[1], target)
+
+    def _pack_panels(self, value: Expr, loops: _TileLoops) -> None:
+        schedule, terms, lane = self._schedule, loops.terms, loops.lane
+        copy = stage_value(schedule, loops.stage, value, "packed")
+        copy.lay_out(copy.loops)
+        if not isinstance(value, Read) and (along := self._cheaper_axis(copy, lane)):
+            vectorize(schedule, stage_value(schedule, copy, value, "unpacked"), along, self._target)
+            value = copy.node.bodies[0]
+        reads = reads_in([value])
+        run = contiguous_loop(copy, schedule.offset(copy, reads[0]), lane) if reads else None
+        if guards := guarding_variables(value):
+            # With the guarded loops outermost, a mask is computed once for all the channels.
+            copy.move_last([*sorted(terms, key=lambda a: guards.isdisjoint(roots(a))), lane])
+        elif run is not None and run in terms:
+            at = schedule.offset(copy, reads[0])
+            while outer := next((a for a in terms if walks_as_one(at, a, run)), None):
+                terms, run = [a for a in terms if a is not outer], copy.merge(outer, run)
+                at = schedule.offset(copy, reads[0])
+            if hint(lane.extent) > (lanes := self._target.lanes(value.dtype.itemsize)):
+                register, lane = copy.split(lane, lanes)
+                copy.move_last([register, run, lane])
+            unroll_for_transpose(copy, run, lane)
+        else:
+            copy.move_last([*loops.panels, lane])
+        copy.mark(lane, Mark.VECTORIZE)
+
+    def _cheaper_axis(self, copy: Stage, lane: Var) -> Var | None:
+        """A loop along which the value is so much cheaper to compute that a transpose pays."""
+        schedule, target = self._schedule, self._target
+        own = (a for a in copy.loops if a not in schedule.common)
+        long = (a for a in own if hint(a.extent) >= costs.TRANSPOSE_ROWS)
+        others = (a for a in long if unsplit(a) is not unsplit(lane))
+        cost, along = best_lane(schedule, copy, others, target)
+        transposing = example_count(copy.loops)
+        return along if cost + transposing < lane_cost(schedule, copy, lane, target) else None
+
+
+def _limit_masked_loops(schedule: Schedule, lane: Var) -> None:
+    """Skip the iterations that a causal mask rules out for every lane of a panel.
+
+        for j: e[j, i] = ... if i >= j else 0   =>   for j <= the panel's last i: e[j, i] = ...
+        for j: total[i] += e[j, i]                   for j <= the panel's last i: total[i] += ...
+
+    This is legal if the skipped values are temporaries, and every reduction over them would only
+    add its identity. It must run after the common loops are settled and before stages are added.
+    """
+    nodes, around = [stage.node for stage in schedule.stages], {*schedule.common, lane}
+    exprs = (expr for node in nodes for expr in walk(node.bodies))
+    choices = (e for e in exprs if isinstance(e, When) and _is_negligible(e.otherwise))
+    for condition in dict.fromkeys(c for choice in choices for c in choice.indices):
+        in_loops = substitute(condition, values_of([*schedule.common, lane]))
+        step, inner = stride_along(in_loops, lane), list(variables_of(in_loops) - around)
+        if not isinstance(step, int) or len(inner) != 1 or stride_along(in_loops, inner[0]) != -1:
+            continue
+        if _changes_nothing(schedule, nodes, inner[0], condition):
+            most_open = lane.extent - 1 if step > 0 else 0
+            schedule.limits[inner[0]] = substitute(in_loops, {lane: most_open, inner[0]: 0})
+
+
+def _is_negligible(expr: Expr) -> bool:
+    return isinstance(expr, Call) and expr.op == "negligible"
+
+
+def _changes_nothing(schedule: Schedule, nodes: list[Compute], axis: Var, condition: Index) -> bool:
+    """Whether every result is the same without the points of `axis` where `condition` fails."""
+    producers = {result: node for node in nodes for result in node.results}
+
+    def masked(expr: Expr) -> Expr:
+        if isinstance(expr, When) and condition in expr.conditions:
+            return expr.otherwise
+        producer = producers.get(expr.tensor) if isinstance(expr, Read) else None
+        if isinstance(producer, Map) and expr.indices == point_of(producer.axes):
+            return outside(producer.body)
+        return expr
+
+    outside = Rewriter(replace=masked)
+    for node in nodes:
+        for tensor in (t for t in node.inputs if t in producers and axis in producers[t].axes):
+            if ties(node, tensor).get(producers[tensor].axes.index(axis)) is not axis:
+                return False
+        if not isinstance(node, Map | Reduce):
+            return False
+        if axis in node.axes and not all(map(schedule.is_temporary, node.results)):
+            return False
+        if isinstance(node, Reduce) and axis in node.over and not _adds_nothing(node, outside):
+            return False
+    return True
+
+
+def _adds_nothing(node: Reduce, outside: Rewriter) -> bool:
+    if len(node.bodies) > 1:
+        return False
+    term = outside(node.bodies[0])
+    factors = term.args if isinstance(term, Call) and term.op == "mul" else [term]
+    vanishes = node.combiner is SUM and any(map(_is_negligible, factors))
+    return vanishes or term is node.combiner.start([term.dtype])[0]

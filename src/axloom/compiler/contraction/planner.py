@@ -1,0 +1,204 @@
+"""Plans a cluster of contractions: which loops to merge, and the sizes of tiles and tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from axloom import costs
+from axloom.compiler.contraction.plan import (
+    ContractionPlan,
+    Product,
+    Strategy,
+    TaskShape,
+    Tile,
+    instruction_for,
+    register_tile,
+)
+from axloom.compiler.contraction.strategies import choose_strategy, panels_of
+from axloom.compiler.schedule.automatic.accesses import (
+    argument_offsets,
+    best_lane,
+    coalesce,
+    merge_everywhere,
+    walks_as_one,
+)
+from axloom.compiler.schedule.axes import Merged, Outer, lineage, roots
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.staging import cache_write
+from axloom.hardware import Target
+from axloom.ir.contraction import Contraction, side_length, tiled_contraction
+from axloom.ir.expr import Read
+from axloom.ir.graph import example_count
+from axloom.ir.index import Var, hint, stride_along
+from axloom.ir.kernel import Cluster
+from axloom.ir.work import example_bytes
+
+_CHAIN_BYTES = 2048
+"""The terms that one accumulator takes, times their size. Twice as many were a few percent faster
+on thin panels, but let a sum of equal terms drift past the documented bound."""
+
+
+def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
+    """The plan for a cluster with at least one tiled contraction.
+
+    The whole cluster matters, since its other operations decide which loops can merge and how the
+    result is written. Merges are tried on a private schedule, so nothing outside changes.
+    """
+    draft = Schedule(cluster)
+    found = {stage: each for stage in draft.stages if (each := tiled_contraction(stage.node))}
+    stage, contraction = next(iter(found.items()))
+    first, strategy = choose_strategy(contraction, cluster, target)
+    products = tuple(_oriented_like(first, each) for each in found.values())
+    columns = _merge_columns(draft, stage, products)
+
+    # A narrow panel wastes less of a symbolic length, and is quicker to fetch and to pack. But
+    # each panel reads all the rows again.
+    has_few_rows = strategy.streams and first.broadcast.length < costs.NARROW_PANEL_ROWS
+    is_narrow = has_few_rows and strategy is not Strategy.FROZEN
+    widest = 2 if is_narrow or not isinstance(columns.extent, int) else 4
+    tile = register_tile(contraction, side_length([columns]), target, widest)
+    depth = {
+        Strategy.BAND: costs.BAND_TERMS,
+        Strategy.BAND_IN_PLACE: costs.BAND_IN_PLACE_TERMS,
+        Strategy.BOTH_PACKED: costs.BOTH_PACKED_TERMS,
+    }.get(strategy, _CHAIN_BYTES // contraction.accumulator.itemsize)
+
+    if strategy is Strategy.CHAIN:
+        task, loops = None, [a for a in draft.shared if a is not columns]
+        loops.append(Outer(columns, tile.width))
+    else:
+        sizes = _TaskSizes(strategy, products, tile, depth, target)
+        task, loops = _divide(draft, list(found), columns, sizes)
+    made = (a for each in draft.stages for loop in each.loops for a in reversed(lineage(loop)))
+    merges = tuple(dict.fromkeys(axis for axis in made if isinstance(axis, Merged)))
+    instruction = instruction_for(contraction, target)
+    return ContractionPlan(
+        strategy, products, instruction, tile, depth, merges, columns, task, tuple(loops)
+    )
+
+
+def loops_of(stage: Stage, axes: Sequence[Var]) -> list[Var]:
+    """The stage's loops that are made from `axes`, in the order of `axes`."""
+    loops = [loop for loop in stage.loops if roots(loop)[0] in axes]
+    return sorted(loops, key=lambda loop: axes.index(roots(loop)[0]))
+
+
+def _oriented_like(first: Product, contraction: Contraction) -> Product:
+    left, right = contraction.factors
+    is_swapped = set(left.axes).isdisjoint(first.packed.axes)
+    return Product(contraction, right, left) if is_swapped else Product(contraction, left, right)
+
+
+def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -> Var:
+    """The loop that panels are cut from. It takes in as many of the packed factor's axes as leave
+    the epilogue's large tensors contiguous."""
+    sides = [factor.axes for each in products for factor in each.contraction.factors]
+    packed = products[0].packed
+    if panels_of(packed, draft.cluster):
+        coalesce(draft, [*sides, packed.axes[-1:]])
+        return packed.axes[-1]
+    coalesce(draft, sides)
+    *outer_axes, columns = loops_of(stage, packed.axes)
+    small = max(map(example_bytes, draft.cluster.outputs)) // costs.GATHERED_EPILOGUE_SHARE
+    for outer in reversed(outer_axes):
+        contiguous = (
+            at
+            for other in draft.stages
+            for access, at in argument_offsets(draft, other).items()
+            if not (tiled_contraction(other.node) and access in other.node.reads)
+            if example_bytes(access.tensor) > small and stride_along(at, columns) == 1
+        )
+        if not all(walks_as_one(at, outer, columns) for at in contiguous):
+            break
+        columns = merge_everywhere(draft, outer, columns)
+    return columns
+
+
+def _merge_rows(draft: Schedule, loops: Sequence[Var], epilogue: Sequence[Stage]) -> None:
+    """Let a tile continue from one short line of an image into the next."""
+    *outer_axes, rows = loops
+    for outer in reversed(outer_axes):
+        offsets = (at for other in epilogue for at in argument_offsets(draft, other).values())
+        is_long = hint(rows.extent) >= costs.UNMERGED_ROWS
+        if is_long or not all(walks_as_one(at, outer, rows) for at in offsets):
+            break
+        rows = merge_everywhere(draft, outer, rows)
+
+
+def _divide(
+    draft: Schedule, siblings: Sequence[Stage], columns: Var, sizes: _TaskSizes
+) -> tuple[TaskShape, list[Var]]:
+    """Divide the result into blocks of rows and columns. Returns the loops over blocks too."""
+    for stage in siblings:
+        if not draft.consumers(stage):
+            cache_write(draft, stage)
+    epilogue = [other for other in draft.stages if other not in siblings]
+    stage, first = siblings[0], sizes.products[0]
+    if isinstance(first.broadcast.value, Read):
+        _merge_rows(draft, loops_of(stage, first.broadcast.axes), epilogue)
+    *outer_rows, rows = loops_of(stage, first.broadcast.axes)
+    *outer_columns, _ = loops_of(stage, first.packed.axes)
+    batch = [a for a in draft.shared if a not in (columns, rows, *outer_columns, *outer_rows)]
+    _, along = best_lane(draft, epilogue[-1], (rows, columns), sizes.target)
+    unit = math.lcm(sizes.tile.rows, sizes.lanes) if along is rows else sizes.tile.rows
+    batches = example_count([*batch, *outer_columns, *outer_rows])
+    width = sizes.width(side_length([columns]), batches)
+    of_columns = [*outer_columns, Outer(columns, width)]
+    height = sizes.height(side_length([rows]), unit, batches * example_count(of_columns[-1:]))
+    of_rows = [*outer_rows, Outer(rows, height)]
+    # A thread reuses what it has packed for every block of rows. Frozen panels need no such care.
+    loops = of_rows + of_columns if sizes.strategy is Strategy.FROZEN else of_columns + of_rows
+    return TaskShape(rows, height, width, rows if along is rows else columns), batch + loops
+
+
+class _TaskSizes:
+    """The height and width of a task, from the target's caches and cores."""
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        products: Sequence[Product],
+        tile: Tile,
+        depth: int,
+        target: Target,
+    ) -> None:
+        self.strategy, self.products, self.tile, self.target = strategy, products, tile, target
+        contraction = products[0].contraction
+        self._itemsize, self._terms = contraction.accumulator.itemsize, contraction.depth
+        self._terms_at_once, self.lanes = min(self._terms, depth), target.lanes(self._itemsize)
+        self._tasks = costs.CONTRACTION_TASKS_PER_CORE * target.cores
+
+    def width(self, columns: int, batches: int) -> int:
+        width, target = self.tile.width, self.target
+        if self.strategy.is_banded:
+            is_packed = self.strategy is Strategy.BAND
+            longest = costs.BAND_BYTES if is_packed else costs.BAND_IN_PLACE_BYTES
+            bands = math.ceil(columns / (longest // self._itemsize))
+            if bands * batches < self._tasks:  # Give every core the same number of bands.
+                step = target.cores // math.gcd(target.cores, batches)
+                bands = step * math.ceil(bands / step)
+            return width * math.ceil(columns / (bands * width))
+        if self.strategy.streams:
+            return width
+        # One block of terms, of every factor that the siblings pack, fills half the L2 cache.
+        copies = len({each.packed.value for each in self.products})
+        fitting = target.l2_bytes // 2 // (copies * self._terms_at_once * width * self._itemsize)
+        longest = costs.MOST_PACKED_COLUMNS * (2 if self.strategy is Strategy.BOTH_PACKED else 1)
+        panels, most = max(math.ceil(columns / width), 1), max(min(fitting, longest // width), 1)
+        return width * math.ceil(panels / math.ceil(panels / most))
+
+    def height(self, rows: int, unit: int, other_tasks: int) -> int:
+        """A multiple of `unit`. There are `other_tasks` for each block of rows."""
+        if self.strategy.is_banded:
+            return unit * math.ceil(rows / unit)
+        if not self.strategy.streams:
+            wanted = min(costs.BLOCK_ROWS, rows * other_tasks // self._tasks)
+            return unit * max(wanted // unit, 1)
+        cached = self.target.l2_bytes // costs.STREAMED_ROWS_L2_SHARE
+        fewest, most = costs.STREAMED_BLOCK_ROWS
+        fitting = min(max(cached // (self._terms * self._itemsize), fewest), most)
+        for_cache = math.ceil(rows / fitting - costs.STREAMED_BLOCK_SLACK)
+        blocks = max(for_cache, math.ceil(self._tasks / max(other_tasks, 1)))
+        return unit * math.ceil(rows / (blocks * unit))

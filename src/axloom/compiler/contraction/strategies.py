@@ -1,0 +1,142 @@
+"""Chooses which factor of a contraction to pack, and how, by a rough count of cycles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from axloom import costs
+from axloom.compiler.contraction.plan import Product, Strategy, instruction_for, register_tile
+from axloom.hardware import CACHE_LINE, Target
+from axloom.ir.axes import offset
+from axloom.ir.contraction import Contraction, Factor
+from axloom.ir.expr import Expr, Read, When, reads_in, walk
+from axloom.ir.index import Var, hint, stride_along, variables_of
+from axloom.ir.kernel import Cluster
+from axloom.ir.work import example_step, instructions
+
+_MOST_BANDED_TERMS = 1 << 14
+"""A band sums only a few terms in registers, so a longer sum would lose accuracy."""
+
+
+def choose_strategy(
+    contraction: Contraction, cluster: Cluster, target: Target
+) -> tuple[Product, Strategy]:
+    """Threads divide the columns, so only a factor whose axes the whole cluster shares can pack."""
+    choices, shared = [], set(cluster.shared)
+    for packed, broadcast in (contraction.factors, contraction.factors[::-1]):
+        product = Product(contraction, packed, broadcast)
+        if panels_of(packed, cluster):
+            return product, Strategy.FROZEN
+        if shared.issuperset(packed.axes):
+            is_chain = not shared.issuperset(broadcast.axes)
+            choices.append((product, Strategy.CHAIN if is_chain else _strategy(product, target)))
+    return min(choices, key=lambda choice: _cycles(choice[0], choice[1], cluster, target))
+
+
+def panels_of(factor: Factor, cluster: Cluster) -> Read | None:
+    """The factor's read, if `packing.py` has already put the factor in panels."""
+    return factor.stored if factor.stored and factor.stored.tensor in cluster.panels else None
+
+
+def guarding_variables(value: Expr) -> set[Var]:
+    """The loops that decide whether `value` is padding."""
+    conditions = (c for expr in walk([value]) if isinstance(expr, When) for c in expr.conditions)
+    return {variable for condition in conditions for variable in variables_of(condition)}
+
+
+def is_contiguous(value: Expr, axes: Sequence[Var]) -> bool:
+    """Whether every read in `value` has a stride of 1 along one of `axes`."""
+    return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in reads_in([value]))
+
+
+def _strategy(product: Product, target: Target) -> Strategy:
+    packed, broadcast, terms = product.packed, product.broadcast, product.contraction.terms
+    if not _can_stream(product, target):
+        return _block_strategy(product)
+    is_fixed = all(isinstance(axis.extent, int) for axis in terms)
+    is_shallow = is_fixed and product.contraction.depth <= _MOST_BANDED_TERMS
+    rows_are_contiguous = is_contiguous(broadcast.value, terms)
+    # Each panel passes over all the rows, which is slow if their terms lie far apart.
+    rows_are_near = rows_are_contiguous or 0 < _pitch(broadcast, terms) <= costs.FAR_PITCH
+    if is_shallow and rows_are_near and _pitch(packed, terms) >= costs.FAR_PITCH:
+        is_repaid = broadcast.length > costs.MOST_ROWS_IN_PLACE
+        return Strategy.BAND if is_repaid else Strategy.BAND_IN_PLACE
+    return Strategy.STREAMED if rows_are_contiguous else _block_strategy(product)
+
+
+def _block_strategy(product: Product) -> Strategy:
+    broadcast, terms = product.broadcast, product.contraction.terms
+    is_far = not is_contiguous(broadcast.value, terms) and _pitch(broadcast, terms) > CACHE_LINE
+    is_repaid = product.packed.length >= costs.FEWEST_COLUMNS_TO_PACK_ROWS
+    return Strategy.BOTH_PACKED if is_far and is_repaid else Strategy.BLOCK
+
+
+def _can_stream(product: Product, target: Target) -> bool:
+    """Whether the rows are few, and the columns many enough to give each core its own panels."""
+    contraction, columns = product.contraction, product.packed.length
+    is_stored = all(factor.stored and not factor.stored.children for factor in contraction.factors)
+    vectors = columns // target.lanes(contraction.accumulator.itemsize)
+    fills_the_cores = vectors >= costs.STREAMED_VECTORS_PER_CORE * target.cores
+    has_few_rows = product.broadcast.length <= min(columns, costs.MOST_STREAMED_ROWS)
+    return is_stored and fills_the_cores and has_few_rows
+
+
+def _pitch(factor: Factor, terms: Sequence[Var]) -> int:
+    """The bytes from one term to the next, if the factor's own axes are contiguous, or else 0."""
+    if not (factor.stored and factor.has_contiguous_axis):
+        return 0
+    steps = (hint(stride_along(offset(factor.stored), term) or 0) for term in terms)
+    return min(steps) * factor.storage.itemsize
+
+
+def _cycles(product: Product, strategy: Strategy, cluster: Cluster, target: Target) -> float:
+    """The time of one batch element on one core."""
+    contraction, broadcast = product.contraction, product.broadcast.value
+    columns, rows, depth = product.packed.length, product.broadcast.length, contraction.depth
+    output, lanes = cluster.outputs[-1], target.lanes(contraction.accumulator.itemsize)
+    written = next((output[node.axes] for node in cluster.nodes if output in node.results), None)
+
+    # A panel ends where the result stops being contiguous, as it does after each image.
+    vectors: float = math.ceil(columns / lanes)
+    if written and 1 < (run := _run_length(written, product.packed.axes)) < columns:
+        width = register_tile(contraction, run, target).width
+        vectors = columns / run * math.ceil(run / width) * width / lanes
+    multiplying = vectors * rows * depth / instruction_for(contraction, target).terms_per_cycle
+    cycles = multiplying + packing_cycles(product, strategy, target) * columns * depth
+
+    is_strided = not is_contiguous(broadcast, contraction.node.over)
+    if not isinstance(broadcast, Read):  # The rows are computed again for each block of columns.
+        staging = costs.STAGE_STRIDED_CYCLES if is_strided else costs.STAGE_CYCLES
+        staging = costs.STAGE_PADDED_CYCLES if guarding_variables(broadcast) else staging
+        repeats = math.ceil(columns / costs.MOST_PACKED_COLUMNS) - 1
+        cycles += (staging + repeats * instructions([broadcast]) / lanes) * rows * depth
+    elif _pitch(product.broadcast, contraction.terms) > costs.FAR_PITCH:
+        cycles += multiplying * costs.STRIDED_ROWS_SLOWDOWN + costs.FAR_ROWS_CYCLES * rows * depth
+    elif is_strided:
+        cycles += multiplying * costs.STRIDED_ROWS_SLOWDOWN
+    if written and not is_contiguous(written, product.packed.axes):
+        cycles += costs.PACK_TRANSPOSED_CYCLES * rows * columns
+    return cycles
+
+
+def packing_cycles(product: Product, strategy: Strategy, target: Target) -> float:
+    """The time to pack one element."""
+    contraction, packed = product.contraction, product.packed
+    strided = [read for read in reads_in([packed.value]) if not is_contiguous(read, packed.axes)]
+    cycles = costs.PACK_TRANSPOSED_CYCLES if strided else costs.PACK_CYCLES
+    if any(_run_length(r, contraction.node.over) < costs.SHORTEST_TRANSPOSED_RUN for r in strided):
+        cycles = costs.PACK_GATHERED_CYCLES
+    itemsize = contraction.accumulator.itemsize
+    if strategy.streams:
+        return cycles * (costs.STREAMED_PACKING_LANES / target.lanes(itemsize))
+    outgrows_cache = packed.length * contraction.depth * itemsize > target.l2_bytes
+    return cycles + costs.PACK_FROM_MEMORY_CYCLES if outgrows_cache else cycles
+
+
+def _run_length(read: Read, loops: Sequence[Var]) -> int:
+    """How many adjacent elements `loops` walk through, as a filter's channels and taps do."""
+    at, length = offset(read), 1
+    for axis in sorted(loops, key=lambda axis: example_step(at, axis)):
+        length *= hint(axis.extent) if stride_along(at, axis) == length else 1
+    return length

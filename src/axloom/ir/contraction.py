@@ -1,0 +1,128 @@
+"""The one description of a contraction: a sum of products, such as a matmul or a convolution.
+
+    y[b, i, j] = sum over k of float32(x[b, i, k]) * float32(w[b, j, k])
+
+Here `k` runs over the terms. One factor alone depends on `i`, and the other alone on `j`, so each
+is reused along the other's axis. Both depend on the batch axis `b`. Each factor is stored in one
+dtype and decoded into the accumulator's, which is float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeGuard
+
+from axloom import costs
+from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Expr, Read
+from axloom.ir.graph import Compute, Reduce, example_count
+from axloom.ir.index import Var, hint, product, stride_along
+
+
+@dataclass(frozen=True)
+class Factor:
+    value: Expr
+    """What is multiplied, in the accumulator's dtype."""
+    axes: tuple[Var, ...]
+    """The result's axes that only this factor depends on."""
+
+    @cached_property
+    def stored(self) -> Read | None:
+        """The read of the factor from memory, or None if the factor is computed."""
+        return self.value if isinstance(self.value, Read) else None
+
+    @property
+    def storage(self) -> DType:
+        return (self.stored or self.value).dtype
+
+    @property
+    def length(self) -> int:
+        return side_length(self.axes)
+
+    @property
+    def has_contiguous_axis(self) -> bool:
+        """Whether one of `axes` is contiguous in memory, as the columns of `w` are in `x @ w`."""
+        if not (self.stored and is_unguarded(self.stored)):
+            return False
+        return any(stride_along(offset(self.stored), axis) == 1 for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    node: Reduce
+    factors: tuple[Factor, Factor]
+
+    @property
+    def terms(self) -> tuple[Var, ...]:
+        """The axes that are summed over."""
+        return real_axes(self.node.over)
+
+    @property
+    def depth(self) -> int:
+        """The number of terms in each sum, at the example sizes."""
+        return example_count(self.node.over)
+
+    @property
+    def accumulator(self) -> DType:
+        return self.node.result.dtype
+
+    @property
+    def fills_a_tile(self) -> bool:
+        """Whether both factors are reused enough to repay a tile of accumulators in registers."""
+        short, long = sorted(self.factors, key=lambda factor: factor.length)
+        sizes = short.length, long.length, self.depth
+        if all(map(int.__ge__, sizes, costs.SMALLEST_TILED)):
+            return True
+        is_thin = all(map(int.__ge__, sizes, costs.SMALLEST_THIN_TILED))
+        indices = (index for read in self.node.reads for index in read.at)
+        return (
+            is_thin
+            and long.has_contiguous_axis
+            and not any(is_window(index, self.node) for index in indices)
+        )
+
+
+def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
+    """Unlike a contraction, a dot product or a depthwise convolution counts too."""
+    if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
+        return False
+    (body,) = node.bodies
+    return isinstance(body, Call) and body.op == "mul" and body.dtype.is_float
+
+
+def contraction_of(node: Compute) -> Contraction | None:
+    """None unless each factor has an axis of its own, and depends on every summed axis."""
+    if not is_sum_of_products(node):
+        return None
+    sides = node.bodies[0].operands
+    left, right = (
+        Factor(own, tuple(a for a in node.axes if a in own.variables - other.variables))
+        for own, other in (sides, sides[::-1])
+    )
+    both_reduce = set(real_axes(node.over)) <= left.value.variables & right.value.variables
+    return Contraction(node, (left, right)) if left.axes and right.axes and both_reduce else None
+
+
+def tiled_contraction(node: Compute) -> Contraction | None:
+    """The contraction, if it gets a register tile. Any other is scheduled as a reduction."""
+    found = contraction_of(node)
+    return found if found and found.fills_a_tile else None
+
+
+def tiled_factors(node: Compute) -> tuple[Factor, ...]:
+    """The two factors of a tiled contraction, or none."""
+    return found.factors if (found := tiled_contraction(node)) else ()
+
+
+def side_length(axes: Iterable[Var]) -> int:
+    """The number of rows or columns to plan for.
+
+    A tile that is too large wastes a little, while one that is too small is several times slower.
+    So a side of symbolic length is taken to be long, whatever its example.
+    """
+    length = product(axis.extent for axis in axes)
+    return length if isinstance(length, int) else max(hint(length), costs.SYMBOLIC_SIDE)
