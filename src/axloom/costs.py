@@ -227,4 +227,11 @@ GPU_BYTES_IN_FLIGHT = 16
 """Bytes that each thread of a pointwise kernel should be loading at once. Estimate."""
 
 
+# ---- Sharding ------------------------------------------------------------------------------------
+
+COLLECTIVE_LATENCY_BYTES = 4096
+"""Bytes charged for each collective on top of its data, so that of two routes with about the same
+traffic, the one with fewer collectives wins. Estimate."""
+
+
 # ---- The runtime ---------------------------------------------------------------------------------

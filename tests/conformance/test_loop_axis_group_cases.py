@@ -6,7 +6,7 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import const
 from axloom.sharding.axis_groups import axis_graph
-from axloom.sharding.labels import Components, label
+from axloom.sharding.spmd_rules import DisjointSets, label
 
 CASE_FILE = "loop_axis_groups.jsonl"
 
@@ -38,7 +38,7 @@ def groups_of(case):
             tensors[name], loops, functools.partial(update, block), combiner
         )
 
-    sets, groups = Components(), {}
+    sets, groups = DisjointSets(), {}
     for axis, edges in axis_graph(map(label, build.finish([]).nodes)).items():
         for other, _ in edges:
             sets.join(axis, other)

@@ -6,7 +6,7 @@ from axloom import Mesh
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.sharding.axis_groups import AnnotatedCut, axis_graph, propagate
-from axloom.sharding.labels import label
+from axloom.sharding.spmd_rules import label
 
 CASE_FILE = "propagation.jsonl"
 
@@ -29,10 +29,10 @@ def answer_to(case):
             results = OPERATORS[op["op"]](build, *operands, **op["attrs"])
         assert [list(result.shape) for result in results] == op["shapes"]
         tensors.update(zip(op["out"], results, strict=True))
-    proposal = propagate(axis_graph(map(label, build.finish([]).nodes)), sources, mesh)
-    if proposal.conflicts:
-        return proposal.conflicts[0].kind
-    cut = {(t, source.mesh_dim): f"S{axis}" for (t, axis), source in proposal.arrivals.items()}
+    proposed, conflicts = propagate(axis_graph(map(label, build.finish([]).nodes)), sources, mesh)
+    if conflicts:
+        return conflicts[0].kind
+    cut = {(t, source.mesh_dim): f"S{axis}" for (t, axis), source in proposed.items()}
     dims = range(len(mesh.shape))
     return {name: [cut.get((t, dim), "R") for dim in dims] for name, t in tensors.items()}
 

@@ -4,7 +4,7 @@ from named_operators import OPERATORS
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.sharding import spmd_rules
-from axloom.sharding.labels import label
+from axloom.sharding.spmd_rules import label
 
 CASE_FILE = "spmd_rules.jsonl"
 
@@ -36,9 +36,20 @@ def answer_to(case):
         return conflict.kind
 
     def mappings(tensors):
-        return [[-1 if dim is None else dim for dim in answer.mapping(t)] for t in tensors]
+        labels = {**rule.inputs, **rule.outputs}
+        return [[answer.get(label, -1) for label in labels[t]] for t in tensors]
 
-    partial = [answer.partial(output) for output in outputs]
+    # A result is partial over the mesh dims of the reduced or looked-up labels that it lacks.
+    folded = rule.looked_up | {
+        label
+        for node, loops in rule.loops.items()
+        for label, loop in loops.items()
+        if loop in node.inner_axes
+    }
+    partial = [
+        sorted(dim for label, dim in answer.items() if label in folded - {*rule.outputs[output]})
+        for output in outputs
+    ]
     return {"inputs": mappings(inputs), "outputs": mappings(outputs), "partial": partial}
 
 

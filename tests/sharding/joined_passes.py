@@ -7,10 +7,9 @@ from axloom import pipeline
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.calls import ModelCall, take_apart
-from axloom.frontend.torch.sharding.planning import Planner, state_pins
+from axloom.frontend.torch.sharding.planning import Planner
 from axloom.options import Options
 from axloom.sharding.mesh import devices_of
-from axloom.sharding.placement import local_slices
 
 
 def simulated_passes(function, args, mesh, shardings):
@@ -18,7 +17,7 @@ def simulated_passes(function, args, mesh, shardings):
     model = function if isinstance(function, torch.nn.Module) else None
     planner, call = Planner(mesh, shardings, Options()), ModelCall(model, function, args, {})
     traced = planner.trace(call, backward=True)
-    partition = planner.later(call, traced, state_pins(call, planner.first(call)[1]))
+    partition = planner.later(call, traced, planner.first(call).partition()).partition()
     simulation = pipeline.simulation(partition, Options(), TorchHost())
 
     def run(inputs, on_each_device=False):
@@ -38,6 +37,8 @@ def check_gradients(function, args, mesh, shardings):
     expected = [*results, *torch.autograd.grad(results, wanted, tangents)]
     inputs = [*(t.detach().contiguous() for t in call.tensors), *tangents]
     for device, parts in zip(devices_of(mesh), run(inputs, on_each_device=True), strict=True):
-        for tensor, part, whole in zip(traced.graph.outputs, parts, expected, strict=True):
+        for tensor, part, whole in zip(
+            partition.request.graph.outputs, parts, expected, strict=True
+        ):
             placement = partition.deliveries[tensor].placement
-            assert_close(part, whole[local_slices(whole.shape, placement, device)])
+            assert_close(part, whole[placement.local_slices(whole.shape, device)])

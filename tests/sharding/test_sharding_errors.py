@@ -12,7 +12,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ops.rearranging import parts_of
 from axloom.sharding import spmd_rules
-from axloom.sharding.labels import label
+from axloom.sharding.spmd_rules import label
 
 MESH = Mesh(data=2, model=2)
 ARRAYS = pytest.mark.parametrize("x", [torch.ones(4, 6), np.ones((4, 6))], ids=["torch", "numpy"])

@@ -20,16 +20,15 @@ from axloom.sharding.annotations import MeshDims
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Move, Partition, PartitionStep, Run
 from axloom.sharding.placement import (
+    ALL_REDUCE,
     PARTIAL,
     REPLICATED,
+    SLICE,
     Placement,
     Role,
     Shard,
-    local_bytes,
     shape_of,
-    with_role,
 )
-from axloom.sharding.reshards import ALL_REDUCE, SLICE
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def placed(
 ) -> PlacedTensor:
     """`annotations` has one for each mesh dim."""
     behind = (why for why, role in zip(annotations, placement) if role is not REPLICATED)
-    sizes = local_bytes(tensor, placement), local_bytes(tensor, ())
+    sizes = placement.local_bytes(tensor), Placement().local_bytes(tensor)
     distinct = tuple(dict.fromkeys(behind))
     return PlacedTensor(tensor.dtype, shape_of(tensor), mesh, placement, distinct, *sizes)
 
@@ -168,14 +167,14 @@ def _folds(partition: Partition, run: Run) -> Iterator[Transfer]:
     node = run.node
     for dim, (name, division) in enumerate(zip(partition.request.mesh.names, run.divisions)):
         if division.folds and isinstance(node, Reduce):
-            size = sum(local_bytes(t, partition.placements[t]) for t in node.results)
+            size = sum(partition.placements[t].local_bytes(t) for t in node.results)
             cause = (
                 f"{_names(node.origins)} takes the {node.combiner} along an axis that "
                 f"{division.annotation} cuts"
             )
             collective = Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins))
             after = partition.placements[node.result]
-            yield Transfer(collective, node.result, with_role(after, dim, PARTIAL), after)
+            yield Transfer(collective, node.result, after.with_role(dim, PARTIAL), after)
 
 
 def _moving(

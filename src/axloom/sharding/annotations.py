@@ -18,13 +18,17 @@ MeshDims: TypeAlias = tuple[str | None, ...]
 
 @dataclass(frozen=True)
 class Pin:
-    """A placement that binds."""
+    """A placement that the partitioner must keep."""
 
     placement: Placement
     annotations: tuple[str, ...]
-    """For each mesh dim, where its role was asked for."""
+    """For each mesh dim, the annotation that asked for its role."""
     notes: tuple[str, ...] = ()
-    """What was asked for and cannot be had."""
+    """Messages about cuts that were asked for but cannot be made."""
+
+    @staticmethod
+    def replicated(mesh: Mesh) -> Pin:
+        return Pin(Placement(REPLICATED for _ in mesh.shape), ("",) * len(mesh.shape))
 
 
 def parse_shardings(given: Any) -> dict[str, MeshDims]:
@@ -54,7 +58,7 @@ def require_matches(shardings: Mapping[str, MeshDims], names: Collection[str]) -
 def pin_by_name(
     shardings: Mapping[str, MeshDims], names: Sequence[str], shape: Sequence[int], mesh: Mesh
 ) -> Pin | None:
-    """`names` are those of one tensor. A tied weight has several."""
+    """The pin that the globs give one tensor. A tied weight has several `names`."""
     found = [(glob, name) for glob in shardings for name in names if _matches(name, glob)]
     if not found:
         return None
@@ -88,7 +92,7 @@ def pin(
             )
             axis = None
         roles.append(REPLICATED if axis is None else Shard(axis, Cut.chunks(shape[axis], devices)))
-    return Pin(tuple(roles), (annotation,) * len(roles), tuple(notes))
+    return Pin(Placement(roles), (annotation,) * len(roles), tuple(notes))
 
 
 def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | None:
@@ -114,7 +118,7 @@ def _matches(name: str, glob: str) -> bool:
 
 
 def _near(glob: str, names: Collection[str]) -> list[str]:
-    """Compares with the ends of the names too, since a glob mostly leaves out the start."""
+    """Names that the user may have meant. Only their ends count, as globs often omit the start."""
     if inside := [name for name in names if _matches(name, f"{glob}.*")]:  # It names a module.
         return inside[:3]
     literal = glob.strip("*.")

@@ -26,7 +26,7 @@ class Mesh:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of its dims.
+        """The names of its dims.
 
         >>> mesh.names
         ('data', 'model')
@@ -35,7 +35,7 @@ class Mesh:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The devices along each dim.
+        """The number of devices along each dim.
 
         >>> mesh.shape
         (2, 4)
@@ -44,7 +44,7 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        """The devices in all.
+        """The total number of devices.
 
         >>> mesh.size
         8
@@ -79,5 +79,5 @@ def as_mesh(given: Any) -> Mesh:
 
 
 def devices_of(mesh: Mesh) -> list[Coordinates]:
-    """In the order of their ranks."""
+    """The coordinates of each device, in the order of their ranks."""
     return list(itertools.product(*map(range, mesh.shape)))

@@ -1,9 +1,9 @@
-"""Every device's program in one process, each on a thread of its own."""
+"""Run every device's program in one process, each on a thread of its own."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,38 +14,28 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, HostCall
 from axloom.ir.index import dense_strides, hint
-from axloom.runtime.forks import fork_safe_lock
 from axloom.runtime.host import Host
-from axloom.sharding.exchanges import Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import is_whole, local_slices, shape_of
-from axloom.sharding.programs import device_program
-from axloom.sharding.reshards import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, shape_of
+from axloom.sharding.programs import TRANSPORT, Exchange, device_program
 
 Runnable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 
 
 class Simulation:
-    """Takes the graph's whole inputs and gives its whole outputs, as an executable does."""
+    """Takes the graph's whole inputs and gives its whole outputs, as a compiled program does."""
 
     def __init__(
         self, partition: Partition, compile_graph: Callable[[Graph], Runnable], host: Host
     ) -> None:
         self._partition, self._graph, self._host = partition, partition.request.graph, host
-        self._devices = devices_of(partition.request.mesh)
-        self._groups: dict[tuple[int | None, ...], _Rendezvous] = {
-            (): _Rendezvous(len(self._devices))
-        }
-        self._lock = fork_safe_lock()
-        self._programs = [
-            compile_graph(device_program(partition, device, self._transport(rank, device)))
-            for rank, device in enumerate(self._devices)
-        ]
+        devices = devices_of(partition.request.mesh)
+        self._programs = {each: compile_graph(device_program(partition, each)) for each in devices}
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         given, count = dict(zip(self._graph.inputs, inputs)), len(self._graph.outputs)
-        # Only NumPy's graphs have updates. Of those, the elements that change are stored.
+        # Only NumPy's graphs have updates. Only the elements that change are written back.
         before = {target: np.copy(given[target]) for target, _ in self._graph.updates}
         by_device = self.on_each_device(inputs, sizes)
         results = [self._joined(*pair) for pair in zip(self._graph.needed, zip(*by_device))]
@@ -54,84 +44,78 @@ class Simulation:
             np.copyto(given[target], new, where=new.view(bits) != old.view(bits))
         return results[:count]
 
-    def on_each_device(
-        self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()
-    ) -> list[Sequence[Any]]:
-        def run(device: Coordinates, program: Runnable) -> Sequence[Any]:
+    def on_each_device(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        groups = {(): _Rendezvous(len(self._programs))} | {
+            _peers(device, dim): _Rendezvous(size)
+            for device in self._programs
+            for dim, size in enumerate(self._partition.request.mesh.shape)
+        }
+
+        def run(device: Coordinates) -> Sequence[Any]:
+            TRANSPORT.set(_InProcess(device, groups, self._host))
             try:
-                return program([self._part(*p, device) for p in zip(tensors, inputs)], sizes)
+                parts = [self._part(*pair, device) for pair in zip(self._graph.inputs, inputs)]
+                return self._programs[device](parts, sizes)
             except BaseException:
-                for group in self._groups.values():
-                    group.barrier.abort()
+                for group in groups.values():
+                    group.abort()
                 raise
 
-        tensors = self._graph.inputs
-        with self._lock, ThreadPoolExecutor(len(self._devices)) as threads:
-            for group in self._groups.values():
-                group.barrier.reset()
-            runs = [threads.submit(run, *pair) for pair in zip(self._devices, self._programs)]
+        with ThreadPoolExecutor(len(self._programs)) as threads:
+            runs = [threads.submit(run, device) for device in self._programs]
         for error in (each.exception() for each in runs):
             if error and not isinstance(error, threading.BrokenBarrierError):
                 raise error
         return [each.result() for each in runs]
 
-    def _transport(self, rank: int, device: Coordinates) -> _InProcess:
-        peers = [
-            self._groups.setdefault((*device[:dim], None, *device[dim + 1 :]), _Rendezvous(size))
-            for dim, size in enumerate(self._partition.request.mesh.shape)
-        ]
-        return _InProcess(device, rank, self._groups[()], peers, self._host)
-
     def _part(self, tensor: Tensor, whole: Any, device: Coordinates) -> Any:
-        placement = self._partition.placements[tensor]
-        if is_whole(placement):
+        if (placement := self._partition.placements[tensor]).is_whole:
             return whole
-        view = whole[local_slices(shape_of(tensor), placement, device)]
+        view = whole[placement.local_slices(shape_of(tensor), device)]
         part = _new(self._host, tuple(view.shape), tensor.dtype)
         part[...] = view
         return part
 
     def _joined(self, tensor: Tensor, parts: Sequence[Any]) -> Any:
         placement, shape = self._partition.deliveries[tensor].placement, shape_of(tensor)
-        if is_whole(placement):
+        if placement.is_whole:
             return parts[-1]
         whole = self._host.allocator(shape, tuple(map(hint, tensor.layout)), tensor.dtype)()
-        for device, part in zip(self._devices, parts):
-            whole[local_slices(shape, placement, device)] = part
+        for device, part in zip(self._programs, parts):
+            whole[placement.local_slices(shape, device)] = part
         return whole
 
 
-class _Rendezvous:
-    """Devices that make the same sequence of calls, and meet at each."""
+class _Rendezvous(threading.Barrier):
+    """A group of devices that make the same sequence of calls, and wait for each other at each."""
 
     def __init__(self, devices: int) -> None:
-        self.barrier = threading.Barrier(devices)
-        self._offers: list[Any] = [None] * devices
+        super().__init__(devices)
+        self._offers: dict[Coordinates, Any] = {}
 
-    def meet(self, member: int, offer: Any) -> list[Any]:
-        self._offers[member] = offer
-        self.barrier.wait()
-        offers = list(self._offers)
-        self.barrier.wait()
+    def meet(self, device: Coordinates, offer: Any) -> list[Any]:
+        """What every member offered, in the order of their ranks."""
+        self._offers[device] = offer
+        self.wait()
+        offers = [self._offers[member] for member in sorted(self._offers)]
+        self.wait()
         return offers
 
 
 @dataclass(frozen=True)
 class _InProcess:
     device: Coordinates
-    rank: int
-    world: _Rendezvous
-    peers: Sequence[_Rendezvous]
-    """For each mesh dim."""
+    groups: Mapping[tuple[int | None, ...], _Rendezvous]
+    """By `_peers`. The group of all devices is under `()`."""
     host: Host
 
     def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> list[Any]:
-        kind, own, results = exchange.kind, self.device[exchange.mesh_dim], []
-        offers = self.peers[exchange.mesh_dim].meet(own, list(buffers))
-        for tensor, shape, parts in zip(exchange.buffers, exchange.results, zip(*offers)):
-            results.append(result := _new(self.host, shape, tensor.dtype))
-            for sender, sent in enumerate(parts):
-                part = sent if kind in (ALL_REDUCE, ALL_GATHER) else sent[own]
+        kind, dim = exchange.kind, exchange.mesh_dim
+        offers = self.groups[_peers(self.device, dim)].meet(self.device, list(buffers))
+        results = [_new(self.host, *pair) for pair in zip(exchange.result_shapes, exchange.dtypes)]
+        for sender, offer in enumerate(offers):
+            for result, sent in zip(results, offer):
+                part = sent if kind in (ALL_REDUCE, ALL_GATHER) else sent[self.device[dim]]
                 if kind in (ALL_REDUCE, REDUCE_SCATTER):
                     with np.errstate(all="ignore"):
                         result[...] = result + part if sender else part
@@ -139,13 +123,15 @@ class _InProcess:
                     result[sender] = part
         return results
 
-    def agreeing(self, call: HostCall) -> HostCall:
-        """The first device alone makes the call, which may print or draw random numbers."""
+    def call_alike(self, call: HostCall, inputs: Sequence[Any], sizes: Any) -> Any:
+        """Only the first device makes the call, since it may print or draw random numbers."""
+        results = None if any(self.device) else call(inputs, sizes)
+        return self.groups[()].meet(self.device, results)[0]
 
-        def once(inputs: Sequence[Any], sizes: Any) -> Any:
-            return self.world.meet(self.rank, None if self.rank else call(inputs, sizes))[0]
 
-        return once
+def _peers(device: Coordinates, dim: int) -> tuple[int | None, ...]:
+    """A name for the devices that differ from `device` only along one mesh dim."""
+    return (*device[:dim], None, *device[dim + 1 :])
 
 
 def _new(host: Host, shape: tuple[int, ...], dtype: DType) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import pickle
 import re
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,19 +19,20 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES
-from axloom.frontend.torch.sharding.holders import current
-from axloom.frontend.torch.sharding.processes import as_bytes
+from axloom.frontend.torch.sharding.processes import as_bytes, local_part
+from axloom.frontend.torch.sharding.state import current
 
-# Any Python value as a list of tensors and a recipe for the rest.
-#
-# Models take and return objects that PyTorch's pytrees do not know, such as a key-value cache. The
-# pickler can walk those. Its bytes never leave this process.
 _KEPT_AS_THEY_ARE = (type, FunctionType, ModuleType, torch.nn.Module)
+_HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
 
 
 @dataclass(frozen=True)
 class Structure:
-    """Equal for values that differ only in their tensors."""
+    """A Python value without its tensors. Values that differ only in those have equal structures.
+
+    Models take and return objects that pytrees cannot look into, such as a key-value cache, so the
+    pickler walks the value. Its bytes never leave this process.
+    """
 
     recipe: bytes
     kept: tuple[Any, ...]
@@ -75,9 +77,6 @@ def take_apart(value: Any, subject: str) -> tuple[Structure, list[torch.Tensor]]
     return Structure(file.getvalue(), tuple(collector.kept)), collector.tensors
 
 
-_HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
-
-
 class ModelCall:
     def __init__(
         self,
@@ -105,30 +104,29 @@ class ModelCall:
         positions = {id(tensor): position for position, tensor in enumerate(self.state)}
         return (
             self.structure,
-            tuple(map(_outline, self.tensors)),
+            tuple(map(_tensor_signature, self.tensors)),
             tuple(tensor.device for tensor in self.tensors) if devices else None,
             tuple((prefix, name, positions[id(tensor)]) for prefix, _, name, tensor in self._slots),
-            torch.is_grad_enabled(),
-            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-            torch.get_default_dtype(),
+            torch_modes(),
         )
 
     def roots(self) -> Iterator[tuple[str, object]]:
-        """Where the code's reads start, other than at its globals, each with a name."""
+        """The objects from which the code can read, besides its globals, each with a label."""
         if self._model is not None:
             yield "model", self._model
         yield "function", self.function
         yield from (("argument", kept) for kept in self.structure.kept)
 
     def unguarded(self) -> Iterator[object]:
-        """The signature covers the state, and the model's own hooks run outside its `forward`."""
+        """The tables of state, which the signature covers, and hooks that run outside `forward`."""
         for _, module in self._modules:
             yield from (module._parameters, module._buffers)
         if self._model is not None and self.function is not self._model:
             yield from (table for name, table in vars(self._model).items() if _HOOKS.match(name))
 
+    @functools.cached_property
     def names(self) -> list[list[str]]:
-        """For each of `tensors`. One that is tied or passed twice has several."""
+        """The names of each of `tensors`. A tensor that is tied, or passed twice, has several."""
         of_state: dict[int, list[str]] = {id(tensor): [] for tensor in self.state}
         modules = () if self._model is None else self._model.named_modules(remove_duplicate=False)
         for prefix, module in modules:
@@ -143,16 +141,38 @@ class ModelCall:
                 of_arguments[id(current(tensor))].append(name + path)
         return [*of_state.values(), *of_arguments.values()]
 
-    def require_unshared(self, written: Sequence[int]) -> None:
-        """The trace took each tensor for one with memory of its own."""
+    def require_values(self, allow_dtensors: bool) -> None:
+        for position, tensor in enumerate(self.tensors):
+            if tensor.is_meta:
+                raise ShardingError(
+                    f"{self.names[position][0]} is on the meta device, so it has no values.\n"
+                    "Assign it a real tensor. No checkpoint holds a buffer that is not persistent."
+                )
+            if isinstance(tensor, DTensor) and not allow_dtensors:
+                raise ShardingError(
+                    f"simulate needs whole tensors; {self.names[position][0]} is not"
+                )
+
+    def inputs(self, written: Sequence[int]) -> list[torch.Tensor]:
+        """`tensors`, with a copy of each one that the call writes to. `store` needs the copies."""
         parts = (t._local_tensor if isinstance(t, DTensor) else t for t in self.tensors)
-        addresses = [part.untyped_storage().data_ptr() for part in parts]
-        for position in written:
+        addresses = [part.untyped_storage().data_ptr() for part in parts] if written else []
+        for position in written:  # The trace assumed that no two tensors share memory.
             if addresses[position] and addresses.count(addresses[position]) > 1:
                 raise ShardingError(
-                    f"the call writes to {self.names()[position][0]}, which shares memory with "
+                    f"the call writes to {self.names[position][0]}, which shares memory with "
                     "another of its tensors.\nPass a clone."
                 )
+        return [t.detach().clone() if k in written else t for k, t in enumerate(self.tensors)]
+
+    def store(self, inputs: Sequence[torch.Tensor], values: Mapping[int, torch.Tensor]) -> None:
+        """Write the new `values` into `tensors`, by position. Elements that equal those of `inputs`
+        are left alone, since another thread may have written to them."""
+        for position, value in values.items():
+            pair = local_part(inputs[position]), value
+            old, new = (as_bytes(t.contiguous()).view(*t.shape, t.itemsize) for t in pair)
+            changed = (old != new).any(-1)
+            local_part(self.tensors[position])[changed] = value[changed]
 
     def set_state(self, tensors: Sequence[torch.Tensor]) -> None:
         replacements = dict(zip(map(id, self.state), tensors))
@@ -190,35 +210,34 @@ class ModelCall:
         yield from kwargs.items()
 
 
-def _outline(tensor: torch.Tensor) -> Hashable:
+def torch_modes() -> Hashable:
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+
+
+def _tensor_signature(tensor: torch.Tensor) -> Hashable:
     placed = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
     wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.shape, essential_strides(tensor), tensor.dtype, wants_gradient, placed
+    return tensor.shape, _essential_strides(tensor), tensor.dtype, wants_gradient, placed
 
 
-def _undo(table: dict[str, Any], before: dict[str, Any]) -> list[str]:
+def _undo(table: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
     """Restore the tensors, numbers and strings that changed, and name them. New flags may stay."""
-    changed = [
-        name
-        for name, value in table.items()
-        if value is not before.get(name)
-        and (isinstance(value, torch.Tensor) or _is_other_scalar(value, before.get(name)))
-    ]
-    for name in changed:
-        del table[name]
-    table.update({name: before[name] for name in changed if name in before})
-    return changed
+    for name, new in list(table.items()):
+        old = before.get(name)
+        are_scalars = isinstance(new, int | float | str) and isinstance(old, int | float | str)
+        if new is not old and (new != old if are_scalars else isinstance(new, torch.Tensor)):
+            table[name] = old
+            if name not in before:
+                del table[name]
+            yield name
 
 
-def _is_other_scalar(new: Any, old: Any) -> bool:
-    return all(isinstance(each, int | float | str) for each in (new, old)) and new != old
+def _essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """Strides with the same order of axes and the same gaps, but gaps of a standard width.
 
-
-# Trace with strides like the real ones: they decide whether `reshape` copies, and `view` works.
-def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """The order of the axes and where there are gaps, but not how wide. None if row-major.
-
-    So slices of batches of different lengths share a trace.
+    Those decide whether `reshape` copies and whether `view` works. Ignoring the width lets slices
+    of batches of different lengths share a trace. None stands for row-major.
     """
     if tensor.is_contiguous():
         return None
@@ -234,22 +253,9 @@ def essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def laid_out_like(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    strides = essential_strides(real)
+    strides = _essential_strides(real)
     if strides is None or real.dtype not in IR_DTYPES:
         return traced
     distinct = traced[tuple(slice(None if stride else 1) for stride in strides)]
     stored = traced.new_empty_strided(distinct.shape, strides).copy_(distinct)
     return stored if stored.shape == traced.shape else stored.expand(traced.shape)
-
-
-# A sharded program gives the whole new value of a tensor that the code writes to.
-def with_snapshots(tensors: Sequence[torch.Tensor], updated: Container[int]) -> list[torch.Tensor]:
-    """What the program is to read: a copy of each tensor that it updates."""
-    return [t.detach().clone() if k in updated else t for k, t in enumerate(tensors)]
-
-
-def store_changes(target: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> None:
-    """The other elements are left alone, since another thread may have written to them."""
-    old, new = (as_bytes(t.contiguous()).view(*t.shape, t.itemsize) for t in (before, after))
-    changed = (old != new).any(-1)
-    target[changed] = after[changed]

@@ -16,7 +16,7 @@ _TRACING = re.compile(
     r"|torch\.(_\w+|fx|utils|overrides))(\.|$)"
 )
 _LIKE_A_MODELS = re.compile(r"(os|torch\.nn)(\.|$)")
-"""Their globals hold the environment, and the hooks for all modules."""
+"""These modules' globals hold the environment, and the hooks that apply to every module."""
 _STANDARD = os.path.dirname(os.__file__)
 _DOTTED_NAME = re.compile(r"[\w.]+")
 _FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")
@@ -24,16 +24,16 @@ _LOAD = r"LOAD_(?:CONST|FAST\w{0,7}|DEREF|GLOBAL) (?:LOAD_ATTR )*"
 _PLAIN_ARGUMENTS = re.compile(
     rf"({_LOAD})LOAD_(?:CONST|FAST|DEREF) (?:{_LOAD}|BUILD_LIST |BUILD_MAP )?(?:PRE)?CALL "
 )
-"""Of `getattr`: an object, a name that is a constant or a variable, and perhaps a default."""
+"""The bytecode of `getattr`'s arguments, when the name is a constant or a variable."""
 _READ_ANY_ATTRIBUTE = frozenset(("vars", "dir", "__dict__", "attrgetter", "methodcaller"))
 
 
 class CodeOwner(enum.Enum):
     MODEL = enum.auto()
     LIBRARY = enum.auto()
-    """It may read the model's objects, but its own globals are caches."""
+    """Such code may read the model's objects, but its own globals are taken to be caches."""
     TRACER = enum.auto()
-    """Nothing that it reads or holds decides a result."""
+    """Nothing that such code reads or holds decides a result."""
 
 
 @functools.cache
@@ -58,9 +58,9 @@ class Mentions:
     globals: frozenset[str]
     imports: tuple[str, ...]
     name_variables: tuple[str, ...]
-    """The variables that it gives to `getattr` as the name."""
+    """The variables that the code passes to `getattr` as the name."""
     computes_names: bool
-    """Whether it may read attributes that it names in neither way."""
+    """Whether the code may read attributes whose names are in neither `lines` nor a variable."""
 
 
 @functools.lru_cache(4096)

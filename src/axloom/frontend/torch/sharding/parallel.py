@@ -1,35 +1,38 @@
-"""`axloom.parallelize`: put a model's state on the mesh, and its calls through the compiler."""
+"""`axloom.parallelize`: put a model's state on the mesh, and run its calls as compiled programs."""
 
 from __future__ import annotations
 
 import collections
 import copy
 import functools
-import math
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from axloom import pipeline
 from axloom.errors import ShardingError
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
+from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.calls import ModelCall
-from axloom.frontend.torch.sharding.execution import RankCall, fingerprint
-from axloom.frontend.torch.sharding.holders import CutBuffer, Optimisers, forward_to
-from axloom.frontend.torch.sharding.planning import Planner, require_values, state_pins
-from axloom.frontend.torch.sharding.processes import as_dtensor
-from axloom.frontend.torch.sharding.reads import Guarded
+from axloom.frontend.torch.sharding.planning import Planner, PlanningJob, Port
+from axloom.frontend.torch.sharding.processes import agree, checksum, local_part
+from axloom.frontend.torch.sharding.state import Blanks, CutBuffer, Optimisers, forward_to, placed
+from axloom.options import Options
 from axloom.progress import progress
-from axloom.sharding.placement import Placement, is_whole, local_shape, local_slices
+from axloom.sharding.programs import Exchange
 
 _MOST_TRACES = 64
 _MOST_ALIKE = 4
-"""Of traces that compute the same, and differ only in what they are guarded by."""
+"""How many traces may compute the same and differ only in their guards, before a warning."""
+_BACKWARD_SEEDS = 1 << 32
+"""Added to the forward pass's seed, so that the two passes count through different seeds."""
 
 
 def parallelize(
@@ -38,215 +41,245 @@ def parallelize(
     kwargs: dict[str, Any],
     planner: Planner,
     given_mesh: object,
-) -> torch.nn.Module:
+) -> None:
     if isinstance(model.forward, ShardedForward):
         raise ShardingError("the model is on a mesh already, and can be on one only")
     mesh = given_mesh if isinstance(given_mesh, DeviceMesh) else None
-    if mesh:
-        _require_usable(mesh)
-    processes.require_world(planner.mesh)
+    processes.require_usable(planner.mesh, mesh)
     call = ModelCall(model, model.forward, args, kwargs)
-    traced, partition = planner.first(call)
-    names = [each[0] for each in call.names()]
-    moving = {
-        id(tensor): name
-        for tensor, name in zip(call.state, names)
-        if not isinstance(tensor, DTensor) and isinstance(tensor, torch.nn.Parameter)
-    }
-    optimisers = Optimisers(moving)
+    job = planner.first(call)
+    plan, state = job.for_rank(None), call.state
+    plain = [(t, name) for t, name in zip(state, job.names) if not isinstance(t, DTensor)]
+    moving = {id(t): name for t, name in plain if isinstance(t, torch.nn.Parameter)}
+    optimisers, on_meta = Optimisers(moving), [tensor for tensor in state if tensor.is_meta]
     processes.join_world()
-    on_meta = [tensor for tensor in call.state if tensor.is_meta]
-    broadcasts = (
-        len(on_meta),
-        optimisers.state,
-        [t.grad is None for t in call.state if id(t) in moving],
-    )
-    processes.agree(fingerprint(traced, partition) + zlib.crc32(repr(broadcasts).encode()))
-    mesh = mesh or processes.device_mesh_for(planner.mesh)
+    # These decide which broadcasts follow, so the ranks must agree on them too.
+    broadcasts = len(on_meta), optimisers.state, [t.grad is None for t in state if id(t) in moving]
+    agree(plan.fingerprint + zlib.crc32(repr(broadcasts).encode()))
+    mesh = mesh or processes.device_mesh_for(planner.mesh, torch.distributed.group.WORLD)
     _require_on(mesh, call)
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
-    placements = {id(t): pin.placement for t, pin in zip(call.state, state_pins(call, partition))}
-    placed = {id(t): _placed(t, placements[id(t)], mesh, id(t) in stored) for t in call.state}
-    optimisers.move(placed, lambda state, owner: _distributed(state, placements[owner], mesh))
-    call.set_state(list(placed.values()))
+    placements = {id(tensor): port.placement for tensor, port in zip(state, plan.inputs)}
+    successors = {id(t): placed(t, placements[id(t)], mesh, id(t) in stored) for t in state}
+    optimisers.move(successors, placements, mesh)
+    call.set_state(list(successors.values()))
     buffers = []
-    for position, old in enumerate(call.state):
-        if (new := placed[id(old)]) is old:
+    for position, old in enumerate(state):
+        if (new := successors[id(old)]) is old:
             continue
-        if id(old) in moving or position in traced.outline.updated:
+        if id(old) in moving or position in job.traced.outline.updated:
             forward_to(old, new)
         else:
-            buffers.append(CutBuffer(names[position], old, new))
-    blanks = [placed[id(old)] for old in on_meta if not placed[id(old)].is_meta]
+            buffers.append(CutBuffer(job.names[position], old, new))
+    blanks = Blanks([successors[id(old)] for old in on_meta])
     model.forward = ShardedForward(model, planner, mesh, blanks, buffers)
-    return model
-
-
-class ShardedForward:
-    """Stands in for a model's `forward`. Each new signature is traced and compiled."""
-
-    is_on_a_mesh = True
-    """For `explain`, which need not import `torch.distributed` to tell."""
-
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        planner: Planner,
-        mesh: DeviceMesh,
-        blanks: Sequence[torch.Tensor],
-        buffers: Sequence[CutBuffer],
-    ) -> None:
-        """`blanks` are the tensors that came from the meta device, and await their values."""
-        functools.update_wrapper(self, model.forward, updated=())
-        self._model, self._planner, self._mesh = model, planner, mesh
-        self._forward: Callable[..., Any] = model.forward
-        self._blanks = [(blank, _version(blank)) for blank in blanks]
-        self._buffers = buffers
-        self._compiled: dict[Hashable, list[RankCall]] = {}
-        self._by_age: collections.deque[Hashable] = collections.deque()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # It is being planned again, or is part of another model.
-            return self._forward(*args, **kwargs)
-        with processes.telling_of_failure():
-            call = ModelCall(self._model, self._forward, args, kwargs)
-            compiled = self._compiled_for(call)
-            for buffer in self._buffers:
-                buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
-            inputs = compiled.prepare(call)
-        return compiled(call, inputs)
-
-    def __reduce__(self) -> Any:
-        raise ShardingError("a sharded model cannot be copied or pickled. Use its state_dict.")
-
-    def _compiled_for(self, call: ModelCall) -> RankCall:
-        for compiled in reversed(self._compiled.get(call.signature(), ())):
-            if compiled.traced.fits(call.tensors):
-                return compiled
-        return self._compile(call)
-
-    @progress("compiling a sharded call")
-    def _compile(self, call: ModelCall) -> RankCall:
-        require_values(call, allow_dtensors=True)
-        if self._blanks:
-            _require_loaded(call, self._blanks)
-            self._blanks = []
-        traced = self._planner.trace(call, torch.is_grad_enabled())
-        known = self._compiled.get(signature := call.signature(), [])
-        if alike := [each for each in known if traced.computes_as(each.traced)]:
-            compiled = copy.copy(alike[-1])
-            compiled.traced = replace(traced, graph=compiled.traced.graph)
-        else:
-            partition = self._planner.later(call, traced)
-            _require_on(self._mesh, call)
-            compiled = RankCall(traced, partition, self._mesh, self._planner.options)
-        if len(alike) == _MOST_ALIKE:
-            _warn_of_tracing(alike[-1].traced.guarded, call)
-            known.remove(alike[0])
-            self._by_age.remove(signature)
-        self._by_age.append(signature)
-        self._compiled[signature] = [*known, compiled]
-        if len(self._by_age) > _MOST_TRACES:
-            del self._compiled[oldest := self._by_age.popleft()][0]
-            if not self._compiled[oldest]:
-                del self._compiled[oldest]
-        return compiled
-
-
-def _warn_of_tracing(guarded: Guarded, call: ModelCall) -> None:
-    change = guarded.first_change(call.tensors) or "a tensor that steers it"
-    cause = f"it {guarded.effect}" if guarded.effect else f"{change} keeps changing."
-    warnings.warn(f"a sharded model is slow, being traced again and again: {cause}", stacklevel=1)
-
-
-def _require_usable(mesh: DeviceMesh) -> None:
-    if mesh.device_type != "cpu":
-        raise ShardingError(f"the mesh is of {mesh.device_type} devices; only cpu is built")
-    # A process group sorts its ranks, so shards would be gathered in another order than the mesh's.
-    if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
-        raise ShardingError(
-            f"the ranks of the DeviceMesh must rise along each dim, but are {mesh.mesh.tolist()}"
-        )
 
 
 def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
-    """A plan knows only the names and sizes of its mesh's dims."""
+    """A plan knows only the names and sizes of its mesh's dims, so the ranks are checked here."""
     ours = mesh.mesh.tolist()
-    for tensor, names in zip(call.tensors, call.names()):
+    for tensor, names in zip(call.tensors, call.names):
         if isinstance(tensor, DTensor) and (theirs := tensor.device_mesh.mesh.tolist()) != ours:
             raise ShardingError(
                 f"{names[0]} is a DTensor on the ranks {theirs}, but a plan has one mesh: {ours}"
             )
 
 
-def _placed(
-    tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh, is_stored: bool
-) -> torch.Tensor:
-    """The first rank's values count. A buffer that is whole stays a plain tensor."""
-    if isinstance(tensor, DTensor):
-        return tensor
-    if isinstance(tensor, torch.nn.Parameter):
-        new = _parameter_like(tensor, _distributed(tensor, placement, mesh))
-        if tensor.grad is not None:
-            new.grad = _distributed(tensor.grad, placement, mesh)
-        return new
-    if tensor.is_meta and not is_stored:
-        return tensor
-    if not is_whole(placement):
-        return _distributed(tensor, placement, mesh)
-    part = _own_part(tensor, placement, mesh)
-    if tensor.is_meta or tensor.is_inference() or part.is_inference():
-        return part
-    if not (tensor.is_contiguous() and torch.equal(*map(processes.as_bytes, (tensor, part)))):
-        tensor.data = part  # Otherwise it goes on sharing memory with its views and arrays.
-    return tensor
+class ShardedForward:
+    """Stands in for a model's `forward`. Each new signature is traced and compiled."""
+
+    is_on_a_mesh = True
+    """Lets `explain` recognise a sharded model without importing `torch.distributed`."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        planner: Planner,
+        mesh: DeviceMesh,
+        blanks: Blanks,
+        buffers: Sequence[CutBuffer],
+    ) -> None:
+        functools.update_wrapper(self, model.forward, updated=())
+        self._model, self._forward, self._planner, self._mesh = model, model.forward, planner, mesh
+        self._blanks, self._buffers = blanks, buffers
+        self._compiled: dict[RankCall, tuple[int, Hashable]] = {}
+        """Oldest first, each with its signature. A hash comes first to make mismatches quick."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # It is being traced again, or is part of another model.
+            return self._forward(*args, **kwargs)
+        with processes.reporting_failure():
+            call = ModelCall(self._model, self._forward, args, kwargs)
+            compiled = self._compiled_for(call)
+            for buffer in self._buffers:
+                buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
+            inputs = compiled.prepare(call)
+        return compiled(call, *inputs)
+
+    def __reduce__(self) -> Any:
+        raise ShardingError("a sharded model cannot be copied or pickled. Use its state_dict.")
+
+    def _compiled_for(self, call: ModelCall) -> RankCall:
+        key = hash(signature := call.signature()), signature
+        for compiled, its_key in reversed(self._compiled.items()):
+            if its_key == key and compiled.traced.fits(call.tensors):
+                return compiled
+        return self._compile(call, key)
+
+    @progress("compiling a sharded call")
+    def _compile(self, call: ModelCall, key: tuple[int, Hashable]) -> RankCall:
+        call.require_values(allow_dtensors=True)
+        self._blanks.require_loaded(call.state, call.names)
+        traced = self._planner.trace(call, torch.is_grad_enabled())
+        alike = [c for c, k in self._compiled.items() if k == key and traced.computes_as(c.traced)]
+        if alike:
+            compiled = copy.copy(alike[-1])
+            compiled.traced = traced
+        else:
+            job = self._planner.later(call, traced)
+            _require_on(self._mesh, call)
+            compiled = RankCall(job, self._mesh, self._planner.options)
+        if len(alike) == _MOST_ALIKE:
+            guards, slow = alike[-1].traced.guards, "a sharded model is slow"
+            change = guards.first_change(call.tensors) or "a tensor that steers it"
+            cause = f"it {guards.effect}" if guards.effect else f"{change} keeps changing."
+            warnings.warn(f"{slow}, being traced again and again: {cause}", stacklevel=1)
+            del self._compiled[alike[0]]
+        self._compiled[compiled] = key
+        if len(self._compiled) > _MOST_TRACES:
+            del self._compiled[next(iter(self._compiled))]
+        return compiled
 
 
-def _distributed(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> DTensor:
-    return as_dtensor(_own_part(tensor, placement, mesh), tensor.shape, placement, mesh)
+class RankCall:
+    """One rank's compiled programs for one traced call, joined to autograd."""
+
+    def __init__(self, job: PlanningJob, mesh: DeviceMesh, options: Options) -> None:
+        self.traced, self._mesh, self._device = job.traced, mesh, processes.coordinates_in(mesh)
+        self._plan = plan = job.for_rank(self._device)
+        self._groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
+        self._programs = [pipeline.compile_for_device(g, options, TorchHost()) for g in plan.graphs]
+        self._exchanges = [
+            [node.call for node in graph.externals if isinstance(node.call, Exchange)]
+            for graph in plan.graphs
+        ]
+        given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
+        self._kept_inputs = [given[t] for t in plan.graphs[-1].inputs if t in given]
+        self._checksums = collections.defaultdict[int, Any](processes.BufferChecksum)
+
+    @torch.no_grad()
+    def prepare(self, call: ModelCall) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The call's tensors as they are before it, and this rank's part of each."""
+        if forward_ad._current_level >= 0:
+            raise ShardingError("a sharded model has no forward-mode derivative")
+        given = call.inputs(self.traced.outline.updated)
+        return given, list(map(self._part, given, self._plan.inputs))
+
+    def __call__(self, call: ModelCall, given: list[torch.Tensor], parts: list[Any]) -> Any:
+        run = functools.partial(self._forward, call, given, parts)
+        if self.traced.outline.differentiated:
+            outputs = _Differentiable.apply(self, run, *call.tensors)  # type: ignore
+        else:
+            with torch.no_grad():
+                outputs, _ = run()
+        return self.traced.outline.structure.filled(outputs)
+
+    def _forward(
+        self, call: ModelCall, given: list[torch.Tensor], parts: list[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[Any]]:
+        """The results, and what the backward pass needs."""
+        traced, outline = self.traced, self.traced.outline
+        own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
+        buffers = [
+            self._checksums[position].of(tensor)
+            for position, tensor in enumerate(call.state)
+            if not isinstance(tensor, DTensor) and position not in outline.updated
+        ]
+        shared = hash((checksum([*call.arguments, *traced.constants]), *buffers))
+        seed = agree(self._plan.fingerprint, shared, own_seed)
+        seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
+        inputs = [*parts, *seeds.unbind(), *traced.constants]
+        outputs = self._run(0, inputs, seed)
+        call.store(given, dict(zip(outline.updated, outputs[outline.results :])))
+        results = list(map(self._returned, outputs[: outline.results], self._plan.outputs))
+        if not outline.differentiated:
+            return results, []
+        # DTensors are saved whole: autograd notices a write to one, but not to its local part.
+        for position, tensor in enumerate(call.tensors):
+            if isinstance(tensor, DTensor) and position not in outline.updated:
+                inputs[position] = tensor
+        kept = (inputs[position] for position in self._kept_inputs)
+        saved = outputs[outline.results + len(outline.updated) :]
+        return results, [seed + _BACKWARD_SEEDS, *kept, *saved]
+
+    def backward(
+        self, saved: Sequence[Any], tangents: Sequence[Any], are_dtensors: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
+        """A gradient for each of the call's tensors, which is a DTensor if that tensor is one."""
+        outline, plan, count = self.traced.outline, self._plan, len(are_dtensors)
+        given = [tangents[position] for position in outline.differentiable]
+        present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
+        with processes.reporting_failure():
+            self.traced.guards.require_for_backward()
+        agree(plan.fingerprint + 1, checksum(given))
+        seed, *saved = saved
+        inputs = [v.to_local().contiguous() if isinstance(v, DTensor) else v for v in saved]
+        parts = self._run(1, [*inputs, *map(self._tangent, given, plan.inputs[count:])], seed)
+        gradients: list[torch.Tensor | None] = [None] * count
+        for output, (k, part) in enumerate(zip(outline.differentiated, parts), -len(parts)):
+            # As in eager, a parameter that only unused results depend on has no gradient.
+            if plan.tangents_read[output] & present or not plan.tangents_read[output]:
+                gradients[k] = self._returned(part, plan.outputs[output], are_dtensors[k])
+        return gradients
+
+    def _run(self, number: int, inputs: Sequence[Any], seed: int) -> Sequence[Any]:
+        transport = processes.ProcessTransport(self._groups, self._exchanges[number], seed)
+        with torch.autocast("cpu", enabled=False), transport.running():
+            return self._programs[number](inputs)
+
+    def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:
+        if isinstance(given, DTensor):
+            # Native code trusts shapes, and `DTensor.from_local` checks none.
+            part, shape = local_part(given), port.placement.local_shape(port.shape, self._device)
+            if part.shape != shape and port.dtype in TORCH_DTYPES:
+                found = tuple(part.shape)
+                raise ShardingError(f"this rank's part of {port.name} is {found}, not {shape}")
+            return part.contiguous()
+        if not port.placement.is_whole:
+            given = given[port.placement.local_slices(given.shape, self._device)]
+        return given.resolve_neg().contiguous()
+
+    def _tangent(self, given: torch.Tensor | None, port: Port) -> torch.Tensor:
+        if given is None:
+            shape = port.placement.local_shape(port.shape, self._device)
+            return torch.zeros(shape, dtype=TORCH_DTYPES[port.dtype], device="cpu")
+        if isinstance(given, DTensor):
+            given = given.redistribute(placements=processes.torch_placements(port.placement))
+        return self._part(given, port)
+
+    def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
+        if port.placement.is_whole and not as_dtensor:
+            return part
+        shape = part.shape if port.placement.is_whole else port.shape  # An opaque port has none.
+        return processes.as_dtensor(part, shape, port.placement, self._mesh)
 
 
-def _own_part(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> torch.Tensor:
-    device = tuple(mesh.get_coordinate() or ())
-    if tensor.is_meta:
-        # What a checkpoint will fill gets memory now. NaN shows if it never is.
-        shape = local_shape(tensor.shape, placement, device)
-        return torch.full(shape, _blank_value(tensor), dtype=tensor.dtype, device="cpu")
-    part = processes.broadcast_from_first(tensor)
-    if is_whole(placement):
-        return part
-    part = part[local_slices(tensor.shape, placement, device)]
-    return part.clone(memory_format=torch.contiguous_format)
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: RankCall, run: Any, *tensors: torch.Tensor) -> Any:
+        results, saved = run()
+        ctx.call, ctx.are_dtensors = call, [isinstance(tensor, DTensor) for tensor in tensors]
+        ctx.others = {k: v for k, v in enumerate(saved) if not isinstance(v, torch.Tensor)}
+        ctx.save_for_backward(*(None if k in ctx.others else v for k, v in enumerate(saved)))
+        ctx.set_materialize_grads(False)
+        differentiable = call.traced.outline.differentiable
+        ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if k not in differentiable))
+        return tuple(results)
 
-
-def _parameter_like(old: torch.nn.Parameter, value: DTensor) -> torch.nn.Parameter:
-    new = torch.nn.Parameter(value, old.requires_grad)
-    vars(new).update(vars(old))
-    for hook in (old._backward_hooks or {}).values():
-        new.register_hook(hook)
-    for hook in (old._post_accumulate_grad_hooks or {}).values():
-        new.register_post_accumulate_grad_hook(hook)
-    return new
-
-
-def _blank_value(tensor: torch.Tensor) -> float:
-    return math.nan if tensor.is_floating_point() else 0
-
-
-def _version(tensor: torch.Tensor) -> int | None:
-    """None where a write would not show."""
-    return None if isinstance(tensor, DTensor) or tensor.is_inference() else tensor._version
-
-
-@torch.no_grad()
-def _require_loaded(call: ModelCall, blanks: Sequence[tuple[torch.Tensor, int | None]]) -> None:
-    unwritten = {id(t) for t, version in blanks if version is not None and version == _version(t)}
-    for tensor, names in zip(call.state, call.names()):
-        part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        is_still_zero = id(tensor) in unwritten and not part.is_floating_point() and not part.any()
-        if part.numel() and (is_still_zero or part.isnan().all()):
-            raise ShardingError(
-                f"{names[0]} came from the meta device and has not been loaded.\nFill the model "
-                "first: torch.distributed.checkpoint.load(model.state_dict(), checkpoint_id=...)"
-            )
+    @staticmethod
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError("a sharded model has no second derivative. Drop create_graph=True.")
+        saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
+        return None, None, *ctx.call.backward(saved, tangents, ctx.are_dtensors)

@@ -1,9 +1,13 @@
-"""Planning a PyTorch model or function for a mesh."""
+"""Plan a PyTorch call for a mesh, and keep each rank's plan in the cache on disk."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,57 +18,188 @@ from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.calls import ModelCall, store_changes, with_snapshots
+from axloom.frontend.torch.sharding.calls import ModelCall, torch_modes
 from axloom.frontend.torch.sharding.processes import checksum, placement_of
-from axloom.frontend.torch.sharding.reads import Ran
+from axloom.frontend.torch.sharding.reads import CodeSeen
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
+from axloom.ir import codec
 from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph
 from axloom.options import Options
+from axloom.runtime import cache
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
-from axloom.sharding.mesh import Mesh
-from axloom.sharding.partition import Partition, Request
-from axloom.sharding.placement import REPLICATED, is_whole
+from axloom.sharding.mesh import Coordinates, Mesh
+from axloom.sharding.partition import Move, Partition, Request
+from axloom.sharding.placement import Placement, shape_of
+from axloom.sharding.programs import device_program, training_programs
+
+codec.register(Placement, "placement", tuple, Placement)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of the whole graph."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """All that a rank needs of a partition."""
+
+    fingerprint: int
+    """Equal on ranks that compute and communicate alike, whatever their file names."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    tangents_read: tuple[int, ...]
+    """For each output, a bit for each tangent that it depends on."""
+    graphs: tuple[Graph, ...]
+    """The rank's forward program, and its backward program if there are gradients."""
+
+
+@dataclass(frozen=True)
+class PlanningJob:
+    """All that a partition depends on. Its `repr` is part of the cache's key."""
+
+    traced: TracedCall = field(repr=False)
+    mesh: Mesh
+    strict: bool
+    names: list[str]
+    pins: list[Pin | None]
+    result_pins: list[Pin | None]
+    """For each of the call's tensors, where its new value and its gradient must end up."""
+
+    def partition(self) -> Partition:
+        graph, outline = self.traced.translated(), self.traced.outline
+        names = dict(zip(graph.inputs, self.names))
+        pins = {tensor: pin for tensor, pin in zip(graph.inputs, self.pins) if pin}
+        for tensor, node in zip(graph.inputs, self.traced.module.graph.nodes):
+            if (
+                tensor in pins
+                and not pins[tensor].placement.is_whole
+                and tensor.dtype is DType.OPAQUE
+            ):
+                dtype = node.meta["val"].dtype
+                raise ShardingError(f"{names[tensor]} is of {dtype}, and cannot be cut")
+        results, rest = graph.outputs[: outline.results], graph.outputs[outline.results :]
+        names |= {tensor: f"output {number}" for number, tensor in enumerate(results)}
+        subjects = [(k, "the new") for k in outline.updated]
+        subjects += [(k, "the gradient of") for k in outline.differentiated]
+        for tensor, (position, phrase) in zip(rest, subjects, strict=True):
+            names[tensor] = f"{phrase} {self.names[position]}"
+            if pin := self.result_pins[position]:
+                pins[tensor] = pin
+        differentiable = (results[k] for k in outline.differentiable)
+        tangents = dict(zip(graph.inputs[len(self.names) :], differentiable))
+        gradients = rest[len(outline.updated) :]
+        request = Request(graph, self.mesh, names, pins, gradients, tangents, self.strict)
+        return pipeline.shard(request)
+
+    def for_rank(self, device: Coordinates | None) -> RankPlan:
+        """Without a `device`, the plan has no programs.
+
+        The cache involves no communication, and a stored plan has the fingerprint of a new one.
+        So the ranks agree even if only some of them find their plan there.
+        """
+        key = self._key(device)
+        if key and (entry := cache.found(key)):
+            stored: RankPlan = codec.loads(entry)
+            return stored
+        plan = _rank_plan(self.partition(), self.traced.code, device)
+        with contextlib.suppress(codec.Unstorable):
+            if key:
+                cache.keep(key, codec.dumps(plan))
+        return plan
+
+    def _key(self, device: Coordinates | None) -> str | None:
+        """None for a graph with another library's operator, which its name does not define.
+
+        The key starts from the traced graph, not from the guards. Those cover only what can change
+        within a process, whereas two processes also differ in native state, such as their ranks,
+        and in what they have registered with PyTorch.
+        """
+        traced, nodes = self.traced, self.traced.module.graph.nodes
+        called = {node.target for node in nodes if node.op == "call_function"} - {operator.getitem}
+        if any(getattr(op, "namespace", "") not in ("aten", "prims", "axloom") for op in called):
+            return None
+        lines = [node.meta.get("stack_trace") for node in nodes]
+        graph = traced.code, traced.layouts, traced.outline, lines
+        return cache.cache_key("rank plan", self, device, graph, torch.__version__, torch_modes())
+
+
+def _rank_plan(partition: Partition, code: str, device: Coordinates | None) -> RankPlan:
+    request, graph = partition.request, partition.request.graph
+
+    def port(tensor: Tensor, placement: Placement) -> Port:
+        name = request.names.get(tensor, "a gradient")
+        return Port(name, shape_of(tensor), tensor.dtype, placement)
+
+    inputs = tuple(port(tensor, partition.placements[tensor]) for tensor in graph.inputs)
+    outputs = tuple(port(t, partition.deliveries[t].placement) for t in graph.outputs)
+    steps = [
+        (s.reshard.tensor.name, s.reshard.after) if isinstance(s, Move) else s.divisions.result
+        for s in (*partition.forward, *partition.backward)
+    ]
+    text = repr((request.mesh, code, [(p.shape, p.dtype, p.placement) for p in inputs], steps))
+    fingerprint = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+    bits = {tangent: 1 << number for number, tangent in enumerate(request.tangents)}
+    for node in graph.nodes:
+        read = functools.reduce(operator.or_, (bits.get(t, 0) for t in node.inputs), 0)
+        bits.update(dict.fromkeys(node.results, read))
+    graphs: tuple[Graph, ...] = ()
+    if device is not None and request.gradients:
+        graphs = training_programs(partition, device)
+    elif device is not None:
+        graphs = (device_program(partition, device),)
+    return RankPlan(
+        fingerprint, inputs, outputs, tuple(bits.get(t, 0) for t in graph.outputs), graphs
+    )
 
 
 class Planner:
     def __init__(self, mesh: Mesh, shardings: Mapping[str, MeshDims], options: Options) -> None:
         self.mesh, self.options, self._shardings = mesh, options, shardings
-        self._whole = Pin((REPLICATED,) * len(mesh.shape), ("",) * len(mesh.shape))
-        self._unsettled: Ran = {}
+        self._whole = Pin.replicated(mesh)
+        self._unsettled: CodeSeen = {}
 
     def trace(self, call: ModelCall, backward: bool) -> TracedCall:
         return trace(call, backward, self._unsettled)
 
-    def first(self, call: ModelCall) -> tuple[TracedCall, Partition]:
-        """The forward pass of the example call, which decides where the state goes."""
-        require_matches(self._shardings, [name for names in call.names() for name in names])
-        with torch.no_grad():
-            pins, traced = self._pins(call, 0), self._rehearsed(call)
-            return traced, self._plan(call, traced, pins)
+    @torch.no_grad()
+    def first(self, call: ModelCall) -> PlanningJob:
+        """For the forward pass of the example call, which decides where the state goes."""
+        require_matches(self._shardings, [name for names in call.names for name in names])
+        pins, traced = self._pins(call, 0), self.trace(call, backward=False)
+        # Eager would not run the example call, so its side effects must not alter the next call.
+        if effect := traced.guards.effect:
+            values, again = checksum(traced.constants), self.trace(call, backward=False)
+            if not again.computes_as(traced) or checksum(again.constants) != values:
+                raise ShardingError(
+                    f"the call computes something else each time, as it {effect}\nDo that outside "
+                    "the model, or keep the value in a buffer and change that in place."
+                )
+            traced = again
+        return self._job(call, traced, pins)
 
-    def later(self, call: ModelCall, traced: TracedCall, state: Sequence[Pin] = ()) -> Partition:
-        """The state stays where it is, or where `state` says that it would be."""
+    def later(
+        self, call: ModelCall, traced: TracedCall, first: Partition | None = None
+    ) -> PlanningJob:
+        """The state stays where it is, or where the `first` partition would have put it."""
         pins = self._pins(call, len(call.state))
-        placed = state or [pin or self._whole for pin in pins[: len(call.state)]]
-        return self._plan(call, traced, [*placed, *pins[len(call.state) :]])
-
-    def _rehearsed(self, call: ModelCall) -> TracedCall:
-        """Eager would not run the example call, so its effects must not alter the next one."""
-        first = self.trace(call, backward=False)
-        if not first.guarded.effect:
-            return first
-        values, second = checksum(first.constants), self.trace(call, backward=False)
-        if second.computes_as(first) and checksum(second.constants) == values:
-            return second
-        raise ShardingError(
-            f"the call computes something else each time, as it {first.guarded.effect}\n"
-            "Do that outside the model, or keep the value in a buffer and change that in place."
-        )
+        pins[: len(call.state)] = [pin or self._whole for pin in pins[: len(call.state)]]
+        if first:
+            for position, tensor in enumerate(first.request.graph.inputs[: len(call.state)]):
+                pins[position] = Pin(first.placements[tensor], first.annotations[tensor])
+        return self._job(call, traced, pins)
 
     def _pins(self, call: ModelCall, placed: int) -> list[Pin | None]:
-        """The globs have had their say on the first `placed` tensors."""
+        """The first `placed` tensors are on the mesh already, so the globs do not apply to them."""
         pins: list[Pin | None] = []
-        for position, (tensor, names) in enumerate(zip(call.tensors, call.names())):
+        for position, (tensor, names) in enumerate(zip(call.tensors, call.names)):
             shardings = self._shardings if position >= placed else {}
             pin = pin_by_name(shardings, names, tensor.shape, self.mesh)
             if isinstance(tensor, DTensor):
@@ -78,40 +213,14 @@ class Planner:
             pins.append(pin)
         return pins
 
-    def _plan(self, call: ModelCall, traced: TracedCall, pins: Sequence[Pin | None]) -> Partition:
-        graph, outline = traced.graph, traced.outline
-        names = {tensor: each[0] for tensor, each in zip(graph.inputs, call.names())}
-        pinned = {tensor: pin for tensor, pin in zip(graph.inputs, pins) if pin}
-        for tensor, real in zip(graph.inputs, call.tensors):
-            is_cut = not is_whole(pinned.get(tensor, self._whole).placement)
-            if is_cut and tensor.dtype is DType.OPAQUE:
-                raise ShardingError(f"{names[tensor]} is of {real.dtype}, and cannot be cut")
-        results, rest = graph.outputs[: outline.results], graph.outputs[outline.results :]
-        names |= {tensor: f"output {number}" for number, tensor in enumerate(results)}
-        subjects = [(k, "the new") for k in outline.updated]
-        subjects += [(k, "the gradient of") for k in outline.differentiated]
-        for tensor, (position, phrase) in zip(rest, subjects, strict=True):
-            names[tensor] = f"{phrase} {names[graph.inputs[position]]}"
-            if position >= len(call.state) and not isinstance(call.tensors[position], DTensor):
-                pinned[tensor] = self._whole  # As the caller holds it.
-            elif pin := pins[position]:
-                pinned[tensor] = pin
-        differentiable = [results[k] for k in outline.differentiable]
-        request = Request(
-            graph,
-            self.mesh,
-            names,
-            pinned,
-            gradients=rest[len(outline.updated) :],
-            tangents=dict(zip(graph.inputs[len(call.tensors) :], differentiable)),
-            strict=self.options.strict,
-        )
-        return pipeline.shard(request)
-
-
-def state_pins(call: ModelCall, partition: Partition) -> list[Pin]:
-    tensors = partition.request.graph.inputs[: len(call.state)]
-    return [Pin(partition.placements[t], partition.annotations[t]) for t in tensors]
+    def _job(self, call: ModelCall, traced: TracedCall, pins: list[Pin | None]) -> PlanningJob:
+        # The caller holds all of a plain argument, so it needs all of its new value and gradient.
+        results = [
+            pin if position < len(call.state) or isinstance(tensor, DTensor) else self._whole
+            for position, (tensor, pin) in enumerate(zip(call.tensors, pins))
+        ]
+        names = [each[0] for each in call.names]
+        return PlanningJob(traced, self.mesh, self.options.strict, names, pins, results)
 
 
 def plan_torch(
@@ -124,64 +233,46 @@ def plan_torch(
     owner = getattr(function, "__self__", function)
     model = owner if isinstance(owner, torch.nn.Module) else None
     call = ModelCall(model, function, args, kwargs)
-    traced, partition = planner.first(call)
-    shown = partition
-    if backward:
-        shown = planner.later(call, planner.trace(call, True), state_pins(call, partition))
+    job = planner.first(call)
+    traced, partition = job.traced, job.partition()
     simulation = functools.cache(
         lambda: pipeline.simulation(partition, planner.options, TorchHost())
     )
-    with torch.no_grad():
-        signature = call.signature(devices=False), _backward_hooks(model)
 
-    def require_planned(now: ModelCall) -> None:
-        """Much that the code reads, such as a registry of classes, may change to no effect."""
-        nonlocal traced
-        change = "a shape, a dtype, a hook, or an argument that is no tensor"
-        if (now.signature(devices=False), _backward_hooks(model)) == signature:
-            if traced.fits(now.tensors):
-                return
-            change = traced.guarded.first_change(now.tensors) or "something that the code reads"
-            if (again := planner.trace(now, backward=False)).computes_as(traced):
-                traced = again
-                return
-        raise ShardingError(
-            f"the plan is for another call: {change} has changed.\nMake a plan for this call."
-        )
+    @torch.no_grad()
+    def signature(call: ModelCall) -> object:
+        """Backward hooks are part of the plan, though the forward pass does not run them."""
+        modules = model.modules() if model is not None else ()
+        hooks = [key for m in modules for key in (*m._backward_hooks, *m._backward_pre_hooks)]
+        return call.signature(devices=False), hooks
 
     @torch.no_grad()
     def simulate(*args: Any, **kwargs: Any) -> Any:
+        nonlocal traced
         now = ModelCall(model, function, args, kwargs)
-        require_values(now, allow_dtensors=False)
-        require_planned(now)
-        now.require_unshared(traced.outline.updated)
+        now.require_values(allow_dtensors=False)
+        if signature(now) != planned:
+            raise _changed("a shape, a dtype, a hook, or an argument that is no tensor")
+        if not traced.fits(now.tensors):
+            # Much that the code reads, such as a registry of classes, may change to no effect.
+            change = traced.guards.first_change(now.tensors) or "something that the code reads"
+            if not (again := planner.trace(now, backward=False)).computes_as(traced):
+                raise _changed(change)
+            traced = again
+        outline, given = traced.outline, now.inputs(traced.outline.updated)
         seeds = seed_source(traced.seeds)() if traced.seeds else ()
-        given = with_snapshots(now.tensors, traced.outline.updated)
-        inputs = [
-            *(t.detach().resolve_neg().contiguous() for t in given),
-            *seeds,
-            *traced.constants,
-        ]
-        outputs, outline = simulation()(inputs), traced.outline
-        for position, value in zip(outline.updated, outputs[outline.results :]):
-            store_changes(now.tensors[position], given[position], value)
+        dense = (tensor.detach().resolve_neg().contiguous() for tensor in given)
+        outputs = simulation()([*dense, *seeds, *traced.constants])
+        now.store(given, dict(zip(outline.updated, outputs[outline.results :])))
         return outline.structure.filled(outputs)
 
+    shown = partition
+    if backward:
+        shown = planner.later(call, planner.trace(call, backward), partition).partition()
+    planned = signature(call)
     return Plan(shown, simulate)
 
 
-def _backward_hooks(model: torch.nn.Module | None) -> list[int]:
-    """They are part of the plan, though the forward pass does not show them."""
-    modules = model.modules() if model is not None else ()
-    return [key for m in modules for key in (*m._backward_hooks, *m._backward_pre_hooks)]
-
-
-def require_values(call: ModelCall, allow_dtensors: bool) -> None:
-    for position, tensor in enumerate(call.tensors):
-        if tensor.is_meta:
-            raise ShardingError(
-                f"{call.names()[position][0]} is on the meta device, so it has no values.\n"
-                "Assign it a real tensor. No checkpoint holds a buffer that is not persistent."
-            )
-        if isinstance(tensor, DTensor) and not allow_dtensors:
-            raise ShardingError(f"simulate needs whole tensors; {call.names()[position][0]} is not")
+def _changed(what: str) -> ShardingError:
+    advice = "Make a plan for this call."
+    return ShardingError(f"the plan is for another call: {what} has changed.\n{advice}")

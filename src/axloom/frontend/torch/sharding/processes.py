@@ -8,8 +8,8 @@ import functools
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,22 +20,34 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
-from axloom.ir.graph import Graph, HostCall
+from axloom.ir.graph import HostCall
 from axloom.ir.index import dense_strides, hint
-from axloom.sharding.exchanges import Communication, Exchange
-from axloom.sharding.mesh import Mesh, as_mesh
-from axloom.sharding.placement import REPLICATED, Cut, Placement, Shard, is_possible, shape_of
-from axloom.sharding.reshards import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
-
-Result = TypeVar("Result")
+from axloom.sharding.mesh import Coordinates, Mesh, as_mesh
+from axloom.sharding.placement import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    REDUCE_SCATTER,
+    REPLICATED,
+    Cut,
+    Placement,
+    Shard,
+)
+from axloom.sharding.programs import TRANSPORT, Exchange
 
 _TIMEOUT = datetime.timedelta(minutes=10)
-FAILED, FINISHED = -1, -2
-"""What a rank says in place of a plan's fingerprint, which is never negative."""
+_FAILED, _FINISHED = -1, -2
+"""A rank sends these in place of a plan's fingerprint, which is never negative."""
 
 
-def require_world(mesh: Mesh) -> None:
-    """Needs no communication."""
+def require_usable(mesh: Mesh, given: DeviceMesh | None) -> None:
+    """Check the mesh, and the user's DeviceMesh if there is one, without any communication."""
+    if given and given.device_type != "cpu":
+        raise ShardingError(f"the mesh is of {given.device_type} devices; only cpu is built")
+    # A process group sorts its ranks, so shards would be gathered in another order than the mesh's.
+    if given and any((given.mesh.diff(dim=dim) < 0).any() for dim in range(given.ndim)):
+        raise ShardingError(
+            f"the ranks of the DeviceMesh must rise along each dim, but are {given.mesh.tolist()}"
+        )
     world = dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
     if world != mesh.size:
         raise ShardingError(
@@ -54,17 +66,18 @@ def join_world() -> None:
         dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
 
 
-def device_mesh_for(mesh: Mesh) -> DeviceMesh:
-    return _device_mesh(mesh, dist.group.WORLD)
-
-
 @functools.cache
-def _device_mesh(mesh: Mesh, world: object) -> DeviceMesh:
+def device_mesh_for(mesh: Mesh, world: object) -> DeviceMesh:
+    """`world` is the default process group. A new one needs a new DeviceMesh."""
     return init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names)
 
 
+def coordinates_in(mesh: DeviceMesh) -> Coordinates:
+    return tuple(mesh.get_coordinate() or ())
+
+
 @contextlib.contextmanager
-def communicating() -> Iterator[None]:
+def _communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -72,23 +85,23 @@ def communicating() -> Iterator[None]:
 
 
 class _Disconnected(RankError):
-    """Nothing more can be sent."""
+    """The process group is broken, so this rank cannot report its failure to the others."""
 
 
 def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
-    """Check that every rank is about to do the same, and return the first one's seed.
+    """Check that every rank is about to do the same, and return the first rank's seed.
 
     Collectives that do not match would hang, or abort the process.
     """
     mine = torch.tensor([fingerprint, checksum, seed], dtype=torch.int64, device="cpu")
     everyone = mine.new_empty((dist.get_world_size(), 3))
-    with communicating():
+    with _communicating():
         dist.all_to_all_single(everyone, mine.repeat(len(everyone), 1))
     fingerprints, checksums, seeds = everyone.T.tolist()
-    if fingerprint == FAILED:
+    if fingerprint == _FAILED:
         return 0
-    if FAILED in fingerprints:
-        raise RankError(f"rank {fingerprints.index(FAILED)} failed; its own error says why")
+    if _FAILED in fingerprints:
+        raise RankError(f"rank {fingerprints.index(_FAILED)} failed; its own error says why")
     for rank, (theirs, their_checksum) in enumerate(zip(fingerprints, checksums)):
         pair = f"ranks {dist.get_rank()} and {rank}"
         if theirs != fingerprint:
@@ -107,73 +120,68 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
 
 
 @contextlib.contextmanager
-def telling_of_failure() -> Iterator[None]:
-    """For code that the other ranks follow with `agree`."""
+def reporting_failure() -> Iterator[None]:
+    """For code that is followed by `agree`. If it raises, the other ranks' `agree` raises too."""
     try:
         yield
     except Exception:
         with contextlib.suppress(RankError):
-            agree(FAILED)
+            agree(_FAILED)
         raise
 
 
 def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    with communicating():
+    with _communicating():
         dist.broadcast(as_bytes(copy), src=0)
     return copy
 
 
 class ProcessTransport:
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
-        self._done = self._seed = 0
+    """The `Transport` for one run of a program that makes `exchanges`, in that order."""
 
-    def run(
-        self, program: Callable[[], Result], exchanges: Sequence[Exchange], seed: int
-    ) -> Result:
-        """A rank that fails halfway sends zeros to the end, and then all of them raise."""
-        self._done, self._seed = 0, seed
+    def __init__(self, groups: Sequence[Any], exchanges: Sequence[Exchange], seed: int) -> None:
+        self._groups, self._exchanges, self._seed, self._done = groups, exchanges, seed, 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A rank that fails sends zeros in its remaining collectives, and then all ranks raise."""
+        token = TRANSPORT.set(self)
         try:
-            result = program()
+            yield
         except _Disconnected:
             raise
         except Exception:
             with contextlib.suppress(RankError):
-                for exchange in exchanges[self._done :]:
-                    layouts = ((shape_of(t), TORCH_DTYPES[t.dtype]) for t in exchange.buffers)
-                    self.exchange(exchange, [torch.zeros(s, dtype=dtype) for s, dtype in layouts])
-                agree(FAILED)
+                for each in self._exchanges[self._done :]:
+                    layouts = zip(each.shapes, map(TORCH_DTYPES.__getitem__, each.dtypes))
+                    self.exchange(each, [torch.zeros(shape, dtype=d) for shape, d in layouts])
+                agree(_FAILED)
             raise
-        agree(FINISHED)
-        return result
+        finally:
+            TRANSPORT.reset(token)
+        agree(_FINISHED)
 
     def exchange(self, exchange: Exchange, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        group, pairs = self._groups[exchange.mesh_dim], zip(buffers, exchange.results)
-        results = [buffer.new_empty(shape) for buffer, shape in pairs]
+        group = self._groups[exchange.mesh_dim]
+        results = [
+            buffer.new_empty(shape) for buffer, shape in zip(buffers, exchange.result_shapes)
+        ]
         self._done += 1
-        with communicating():
-            started = [_start(exchange.kind, *pair, group) for pair in zip(buffers, results)]
-            for work in started:
+        with _communicating():
+            for work in [_start(exchange.kind, *pair, group) for pair in zip(buffers, results)]:
                 work.wait()
         return results
 
-    def agreeing(self, call: HostCall) -> HostCall:
-        def seeded(inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
-            generator, self._seed = torch.default_generator, self._seed + 1
-            state = generator.get_state()
-            try:
-                generator.manual_seed(self._seed)
-                return call(inputs, sizes)
-            finally:
-                generator.set_state(state)
-
-        return seeded
-
-
-def exchanges_in(graph: Graph) -> list[Exchange]:
-    calls = (node.call for node in graph.externals)
-    return [call.exchange for call in calls if isinstance(call, Communication)]
+    def call_alike(self, call: HostCall, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
+        """Every rank makes the call, from the same state of the random generator."""
+        self._seed += 1
+        state = torch.default_generator.get_state()
+        try:
+            torch.default_generator.manual_seed(self._seed)
+            return call(inputs, sizes)
+        finally:
+            torch.default_generator.set_state(state)
 
 
 def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) -> Any:
@@ -189,13 +197,12 @@ def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) ->
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Back ends differ in the dtypes that they can move."""
+    """A dense tensor's memory. Back ends differ in the dtypes they can move, but all move bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-# Checksums of the tensors that every rank should have alike.
 def checksum(tensors: Sequence[torch.Tensor | None]) -> int:
-    """Of which are there, and of every element of those that are no DTensors."""
+    """Covers which of `tensors` are None, and every element of those that are not DTensors."""
     total = zlib.crc32(bytes(tensor is None for tensor in tensors))
     for tensor in tensors:
         if tensor is not None and not isinstance(tensor, DTensor):
@@ -205,7 +212,7 @@ def checksum(tensors: Sequence[torch.Tensor | None]) -> int:
 
 
 class BufferChecksum:
-    """A buffer may be large, and seldom changes, so it is read again only when it has."""
+    """A buffer may be large and seldom changes, so it is read again only after a change."""
 
     def __init__(self) -> None:
         self._known: tuple[weakref.ref[torch.UntypedStorage], int, int] | None = None
@@ -220,24 +227,27 @@ class BufferChecksum:
         return self._checksum
 
 
-# Between axloom's placements and PyTorch's DTensors.
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def placement_of(tensor: DTensor, name: str, mesh: Mesh) -> Placement:
     theirs = tensor.device_mesh
     if not theirs.mesh_dim_names or as_mesh(theirs) != mesh:
         raise ShardingError(f"{name} is a DTensor on {theirs}, but a plan has one mesh: {mesh}")
-    roles = [
+    placement = Placement(
         Shard(each.dim, Cut.chunks(tensor.shape[each.dim], devices))
         if type(each) is distributed.Shard and devices > 1 and tensor.shape[each.dim]
         else REPLICATED
         for each, devices in zip(tensor.placements, mesh.shape)
-    ]
+    )
     is_plain = all(type(p) in (distributed.Shard, distributed.Replicate) for p in tensor.placements)
-    if not is_plain or not is_possible(roles):
+    if not is_plain or not placement.is_possible:
         raise ShardingError(
             f"{name} is a DTensor placed as {tensor.placements}.\nRedistribute it to Replicate and "
             "Shard, with at most one mesh dim on an axis."
         )
-    return tuple(roles)
+    return placement
 
 
 def torch_placements(placement: Placement) -> tuple[distributed.Placement, ...]:

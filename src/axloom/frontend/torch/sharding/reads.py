@@ -1,4 +1,7 @@
-"""Watch which Python code a trace runs, so that what it reads is guarded before it starts."""
+"""Watch which Python code a trace runs, so that what it reads is guarded before it starts.
+
+The watcher is a `sys.setprofile` hook, which sees each call of a Python or a built-in function.
+"""
 
 from __future__ import annotations
 
@@ -26,40 +29,41 @@ from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.snapshot import Snapshot
 
-Ran: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
-"""Code that has run, with its globals if they matter."""
+CodeSeen: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
+"""Code that has run, by itself and the id of its globals. A library's globals are given as None."""
 
-_ASKS_FOR_A_SETTING = re.compile(r"_?(is|are|get)_\w+|[a-z]\w*_enabled")
+_GETTER = re.compile(r"_?(is|are|get)_\w+|[a-z]\w*_enabled")
 _UNREPEATABLE = open, input, os.urandom, os.open, os.stat, os.listdir, os.scandir
-_MESSENGERS = "logging", "warnings"
+_PRINTS_MESSAGES = "logging", "warnings"
 _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
-"""Its use of `__dict__` only finds the parameters and the submodules."""
+"""This module uses `__dict__` only to find parameters and submodules, which are guarded anyway."""
 
 
-class Guarded:
-    """Says whether all that a trace read is as it was."""
+class TraceGuards:
+    """Says whether everything that a trace read is unchanged."""
 
-    def __init__(self, guards: GuardCode, of_backward: GuardCode) -> None:
-        self._guards, self._entry = guards, guards.entry(["return None"])
-        self._of_backward = of_backward
-        self._backward_entry = of_backward.entry(["return None"]) if len(of_backward) else None
-        self.effect = ""
-        """What the code does that only running it again can repeat. If so, these never hold."""
+    def __init__(self, guards: GuardCode, of_backward: GuardCode, effect: str = "") -> None:
+        self.effect = effect
+        """A side effect that only tracing again can repeat. If there is one, no guard holds."""
+        self._guards, self._of_backward = guards, of_backward
+        self._check, self._check_backward = (
+            each.entry(["return None"]) if len(each) else lambda *call: None
+            for each in (guards, of_backward)
+        )
 
-    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._entry(tuple(tensors), {}) is not MISS
+    def hold(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return not self.effect and self._check(tuple(tensors), {}) is not MISS
 
     def first_change(self, tensors: Sequence[torch.Tensor]) -> str:
         return "" if self.effect else self._guards.first_change(tuple(tensors), {})
 
-    def expire(self, effect: str) -> None:
-        """Guards that were made in mid-change may refer to traced tensors, so they are dropped."""
-        self.effect, self._guards, self._entry = effect, GuardCode(), lambda *call: MISS
-        if self._backward_entry and self._backward_entry((), {}) is MISS:
-            self._of_backward, self._backward_entry = GuardCode(), None
+    def expired(self, effect: str) -> TraceGuards:
+        """Guards that fail already are dropped, since they may refer to traced tensors."""
+        has_failed = self._check_backward((), {}) is MISS
+        return TraceGuards(GuardCode(), GuardCode() if has_failed else self._of_backward, effect)
 
     def require_for_backward(self) -> None:
-        if self._backward_entry and self._backward_entry((), {}) is MISS:
+        if self._check_backward((), {}) is MISS:
             raise ShardingError(
                 f"{self._of_backward.first_change((), {})} has changed since the forward pass, "
                 "and a hook or a custom backward function reads it.\nChange it before the forward "
@@ -68,26 +72,27 @@ class Guarded:
 
 
 class Reads:
-    def __init__(self, call: ModelCall, earlier: Ran) -> None:
-        """What ran `earlier` is guarded at once."""
+    def __init__(self, call: ModelCall, earlier: CodeSeen) -> None:
+        """What the code in `earlier` reads is guarded from the start."""
         self.snapshot = Snapshot(call.unguarded())
         self._of_backward = Snapshot(call.unguarded())
-        """What the user's own backward code reads, which must last until that pass."""
+        """What the user's own backward code reads. It must not change between the two passes."""
         self._is_backward = False
-        self.ran: Ran = {}
+        self.seen: CodeSeen = {}
         self._lines: dict[str, tuple[str, int]] = {}
         self._modules: set[str] = set()
-        self._questions: dict[Callable[[], Any], None] = {}
-        self._reflecting: set[CodeType] = set()
+        self._getters: dict[Callable[[], Any], None] = {}
+        self._reflecting: dict[CodeType, bool] = {}
+        """Code that reads attributes by names outside its text, and whether it computes them."""
         self._watched: set[CodeType] = set()
         self._paused_in: FrameType | None = None
-        """A frame that imports, prints or logs. What that runs is no part of the model."""
+        """A frame that imports, prints or logs. The code that it runs is not part of the model."""
         self._resuming: tuple[str, ...] = ()
         self._effect = ""
         for label, root in call.roots():
             self.snapshot.add(root, label)
-        for position, (tensor, names) in enumerate(zip(call.tensors, call.names())):
-            self.snapshot.add_attributes(tensor, f"args[{position}]", names[0])
+        for position, (tensor, names) in enumerate(zip(call.tensors, call.names)):
+            self.snapshot.add_attributes(tensor, f"args[{position}].__dict__", names[0])
         for (code, _), space in earlier.items():
             self._note(code, space)
 
@@ -103,30 +108,24 @@ class Reads:
             if hasattr(profiler, "enable"):  # cProfile
                 profiler.enable()  # type: ignore[union-attr]
 
-    def finish(self, tensors: Sequence[torch.Tensor]) -> Guarded:
-        """To be called once the tracer has put PyTorch's settings back."""
+    def finish(self, tensors: Sequence[torch.Tensor]) -> TraceGuards:
+        """Call this once the tracer has restored PyTorch's settings."""
         self._add_modules()
         guards = self.snapshot.finish()
-        for question in self._questions:
-            with contextlib.suppress(Exception):  # It needs arguments, or a GPU.
-                if is_constant(answer := question()):
-                    asked = guards.let(guards.call(question, ""), f"{question.__name__}()")
-                    guards.require_same(asked, answer, f"{question.__name__}()")
-        guarded = Guarded(guards, self._of_backward.finish())
-        self.snapshot = self._of_backward = Snapshot()  # They may hold traced tensors.
-        if self._effect:
-            guarded.expire(self._effect)
-        elif not guarded.holds(tensors):
-            change = guarded.first_change(tensors) or "something that it reads"
-            guarded.expire(f"changes {change} while it runs.{self._line_of(change)}")
-        return guarded
-
-    def _line_of(self, label: str) -> str:
-        """A line that mentions what `label` names, for a message."""
-        for name in reversed(re.findall(r"\w+", label)):
-            if name in self._lines:
-                return _quoted(*self._lines[name])
-        return ""
+        for getter in self._getters:
+            with contextlib.suppress(Exception):  # The getter needs arguments, or a GPU.
+                if is_constant(answer := getter()):
+                    asked = guards.let(guards.call(getter, ""), f"{getter.__name__}()")
+                    guards.require_same(asked, answer, f"{getter.__name__}()")
+        made = TraceGuards(guards, self._of_backward.finish())
+        self.snapshot = self._of_backward = Snapshot()  # The old ones may hold traced tensors.
+        if not self._effect and not made.hold(tensors):
+            change = made.first_change(tensors) or "something that it reads"
+            lines = [
+                self._lines[name] for name in re.findall(r"\w+", change) if name in self._lines
+            ]
+            self._effect = f"changes {change} while it runs.{_quoted(*lines[-1]) if lines else ''}"
+        return made.expired(self._effect) if self._effect else made
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         code, caller = frame.f_code, frame.f_back
@@ -141,22 +140,22 @@ class Reads:
             return
         elif event == "c_call":
             self._native_call(frame, argument)
-        elif event == "return" and caller and self._computes_names(caller.f_code):
+        elif event == "return" and caller and self._reflecting.get(caller.f_code):
             self.snapshot.open([argument])
         if code in self._reflecting and event != "c_return":
-            self._reflect(frame)
-
-    def _computes_names(self, code: CodeType) -> bool:
-        return code in self._reflecting and mentions_of(code).computes_names
+            mentions, variables = mentions_of(code), frame.f_locals
+            names = (variables.get(variable) for variable in mentions.name_variables)
+            self.snapshot.add_names(name for name in names if isinstance(name, str))
+            if mentions.computes_names:
+                self.snapshot.open(variables.values(), mentions.lines)
 
     def _start(self, frame: FrameType) -> None:
         code, space, caller = frame.f_code, frame.f_globals, frame.f_back
         owner = _owner(frame)
-        if code.co_name == "_find_and_load" or space.get("__name__") in _MESSENGERS:
+        if code.co_name == "_find_and_load" or space.get("__name__") in _PRINTS_MESSAGES:
             self._paused_in, self._resuming = frame, ("return",)
         if code.co_qualname == "Module.__init__" and space.get("__name__") == _LOOKS_UP_ATTRIBUTES:
-            # It names every table of hooks, and reads none.
-            return
+            return  # This constructor names every table of hooks, but reads none.
         if owner is CodeOwner.MODEL:
             self._note(code, space if type(space) is dict else None)
             if self._is_backward and not _is_recomputing() and type(space) is dict:
@@ -164,30 +163,31 @@ class Reads:
         elif owner is CodeOwner.LIBRARY and caller and caller.f_code in self._watched:
             self._note(code, None)
             if _owner(caller) is CodeOwner.MODEL:
-                self._note_question(space.get(code.co_name))
+                self._note_getter(space.get(code.co_name))
         if code in self._watched and space.get("__name__") != _LOOKS_UP_ATTRIBUTES:
             mentions = mentions_of(code)
             if mentions.computes_names or mentions.name_variables:
-                self._reflecting.add(code)
+                self._reflecting[code] = mentions.computes_names
 
     def _note(self, code: CodeType, space: dict[str, Any] | None) -> None:
-        if (code, id(space)) in self.ran:
+        if (code, id(space)) in self.seen:
             return
-        self.ran[code, id(space)] = space
+        self.seen[code, id(space)] = space
         self._watched.add(code)
         self.snapshot.add_code(code, space)
-        if space is not None:
-            mentions = mentions_of(code)
-            if not str(space.get("__name__")).startswith("torch."):
-                self._lines |= {n: (code.co_filename, line) for n, line in mentions.lines.items()}
-            if "sys" in mentions.globals and "modules" in mentions.lines:
-                self._modules |= {str(space.get("__name__")), *mentions.lines}
-                self._add_modules()
-            for name in mentions.imports:
-                with contextlib.suppress(ImportError):
-                    name = importlib.util.resolve_name(name, space.get("__package__"))
-                    self._modules |= {name, name.partition(".")[0]}
-                    self._add_modules()
+        if space is None:
+            return
+        mentions, module = mentions_of(code), str(space.get("__name__"))
+        if not module.startswith("torch."):
+            self._lines |= {n: (code.co_filename, line) for n, line in mentions.lines.items()}
+        if "sys" in mentions.globals and "modules" in mentions.lines:
+            self._modules |= {module, *mentions.lines}
+        for name in mentions.imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, space.get("__package__"))
+                self._modules |= {name, name.partition(".")[0]}
+        if mentions.imports or "modules" in mentions.lines:
+            self._add_modules()
 
     def _note_backward(self, frame: FrameType) -> None:
         code, variables, lasting = frame.f_code, frame.f_locals, self._of_backward
@@ -205,18 +205,10 @@ class Reads:
                     lasting.add_cell(cell, name)
 
     def _add_modules(self) -> None:
-        """Those that functions import for themselves, or take from `sys.modules`."""
+        """Guard the modules that functions import for themselves, or take from `sys.modules`."""
         for name in sorted(self._modules):
             if name in sys.modules and not self.snapshot.has(sys.modules[name]):
                 self.snapshot.add(sys.modules[name], name)
-
-    def _reflect(self, frame: FrameType) -> None:
-        """The code reads attributes by names that are not in its text."""
-        mentions, variables = mentions_of(frame.f_code), frame.f_locals
-        names = (variables.get(variable) for variable in mentions.name_variables)
-        self.snapshot.add_names(name for name in names if isinstance(name, str))
-        if mentions.computes_names:
-            self.snapshot.open(variables.values(), mentions.lines)
 
     def _native_call(self, frame: FrameType, function: Any) -> None:
         if function is print or function is warnings.warn:
@@ -224,7 +216,7 @@ class Reads:
         module = str(frame.f_globals.get("__name__"))
         is_models = owner_of(module) is CodeOwner.MODEL
         if is_models or module.startswith("torch.backends"):
-            self._note_question(function)
+            self._note_getter(function)
         counts = is_models or not module.startswith("torch.")
         if counts and not self._effect and _is_unrepeatable(function):
             while frame.f_back and _owner(frame) is not CodeOwner.MODEL:
@@ -232,16 +224,16 @@ class Reads:
             line = _quoted(frame.f_code.co_filename, frame.f_lineno)
             self._effect = f"uses {function.__qualname__}.{line}"
 
-    def _note_question(self, function: Any) -> None:
-        """PyTorch keeps its settings where only a function such as `get_num_threads` finds them."""
+    def _note_getter(self, function: Any) -> None:
+        """PyTorch's settings are native state, so a getter such as `get_num_threads` is guarded."""
         is_torchs = str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
-        if is_torchs and _ASKS_FOR_A_SETTING.fullmatch(getattr(function, "__name__", "")):
-            self._questions[function] = None
+        if is_torchs and _GETTER.fullmatch(getattr(function, "__name__", "")):
+            self._getters[function] = None
 
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For the tracer's own work, which watching would slow."""
+    """Switch the watcher off during the tracer's own work, which it would slow down."""
     watcher = sys.getprofile()
     if not isinstance(getattr(watcher, "__self__", None), Reads):
         yield
@@ -258,12 +250,12 @@ def _owner(frame: FrameType) -> CodeOwner:
 
 
 def _is_recomputing() -> bool:
-    """A checkpoint repeats the forward pass under hooks of its own, and should read as that did."""
+    """Whether a checkpoint is repeating forward code, which should see the values it saw before."""
     return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
 def _is_unrepeatable(function: Any) -> bool:
-    """Whether it reads the clock or the system's random numbers, or uses a file."""
+    """Whether a built-in reads the clock or the system's random numbers, or uses a file."""
     subject = getattr(function, "__self__", None)
     if issubclass(type(subject), io.IOBase):
         return subject is not sys.stdout and subject is not sys.stderr

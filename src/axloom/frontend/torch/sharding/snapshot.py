@@ -1,9 +1,11 @@
-"""Guards on all that traced code can have read. They are the generated guards of `jit`.
+"""Guards on everything that traced code can have read, generated as those of `jit` are.
 
-Python cannot report a read, but every read follows a path from the model, an argument or a global,
+Python cannot report a read. But every read follows a path from the model, an argument or a global,
 by names that the running code mentions. So the snapshot grows along those names before the code
-that mentions them starts. It needs no list of settings: an object is its identity, its class, its
-attributes, and whatever else the garbage collector or the pickler finds in it.
+that mentions them starts. It needs no list of settings: an object is guarded by its identity, its
+class, its attributes, and whatever else the garbage collector or the pickler finds in it.
+
+Labels name values in messages. A `code` string is a Python expression by which guards find a value.
 """
 
 from __future__ import annotations
@@ -43,8 +45,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from axloom.frontend.numpy.guards import GuardCode
 from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import is_constant
-from axloom.frontend.torch.sharding.holders import current
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
+from axloom.frontend.torch.sharding.state import current
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves
 
@@ -56,14 +58,14 @@ _BOOKKEEPING = frozenset(
         *("_forward_hooks_always_called", "_is_full_backward_hook", "_abc_impl", "_is_param"),
     )
 )
-"""Attributes that follow from others."""
+"""Attributes that need no guard, because others determine them."""
 _OPAQUE = sys.modules, random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 """Draws from the two global generators are refused, so their states do not matter."""
 _C_DATA: Any = ctypes.Array.__base__
 """The base of all `ctypes` objects, such as the one inside a `multiprocessing.Value`."""
 _HEAP_TYPE = 1 << 9
 _LONGEST_LISTED = 32
-"""More constants than this in one container share a guard."""
+"""A container with more constants than this gets one guard for all of them."""
 _LONGEST_COMPARED = 128
 """A larger namespace, such as a module, is searched for new names only if its size changed."""
 
@@ -75,19 +77,19 @@ class _Namespace:
     variable: str
     label: str
     entries: dict[str, Any]
-    """As they were when the object was reached."""
+    """The attributes' values when the object was reached."""
     is_librarys: bool
-    """Whether it is a library's module, of which only what users do replace counts."""
+    """Whether the object is a library's module. Then only what users tend to replace is guarded."""
     is_open: bool = False
-    """Whether code reads it by names that it computes."""
+    """Whether code reads it by computed names, so that every attribute is guarded."""
     guarded: set[str] = field(default_factory=set)
 
 
 class Snapshot:
     def __init__(self, unguarded: Iterable[object] = ()) -> None:
         self.guards = GuardCode()
-        self.tensors: dict[int, torch.Tensor] = {}
-        """The real tensors that have been reached, by id."""
+        self.has_tensors = False
+        """Whether a real tensor has been reached."""
         self.cells: dict[str, list[CellType]] = collections.defaultdict(list)
         """The closure variables that have been reached."""
         self._unguarded = set(map(id, unguarded))
@@ -99,37 +101,46 @@ class Snapshot:
         self._namespaces: dict[int, _Namespace] = {}
         self._started: set[CodeType] = set()
         self._waiting: dict[CodeType, list[Callable[[], None]]] = collections.defaultdict(list)
-        """What needs guarding only if this code runs."""
+        """Guards to add when each code object first runs."""
         self._noted: set[tuple[CodeType, int]] = set()
         self._pending: collections.deque[tuple[Any, str, str]] = collections.deque()
 
     def add(self, value: object, label: str, code: str = "") -> None:
-        """Guard a value that is given, or that the guards find by `code`."""
+        """Guard a value and, breadth first, all that it leads to. Without `code`, it is a root."""
         self._pending.append((value, code or self.guards.constant(value), label))
-        self._settle()
-
-    def add_attributes(self, tensor: torch.Tensor, code: str, label: str) -> None:
-        """For one of the call's tensors, which may be another at each call."""
-        self._namespace(tensor, f"{code}.__dict__", label)
-        self._settle()
+        if len(self._pending) == 1:  # Otherwise an outer call is working through the queue.
+            with torch._C.DisableTorchFunction():
+                try:
+                    while self._pending:
+                        self._visit(*self._pending[0])
+                        self._pending.popleft()
+                finally:
+                    self._pending.clear()
 
     def add_cell(self, cell: CellType, name: str) -> None:
-        self._cell(cell, name)
-        self._settle()
+        self.cells[name].append(cell)
+        code = f"{self.guards.constant(cell)}.cell_contents"
+        self.add(cell.cell_contents, f"closure variable {name}", code)
 
     def add_names(self, names: Iterable[str]) -> None:
-        self._add_names(names)
-        self._settle()
+        """Guard the attributes that have these names, on every object reached now or later."""
+        if new := set(names) - self._names:
+            self._names |= new
+            for space in list(self._namespaces.values()):
+                if not new.isdisjoint(space.entries):
+                    self._follow(space, new & space.entries.keys())
 
     def add_code(self, code: CodeType, space: dict[str, Any] | None) -> None:
-        """Code that is about to run, with its globals if those are known and matter."""
-        self._start(code)
+        """Guard what `code` can read. `space` holds its globals, unless those do not matter."""
+        self._started.add(code)
+        self.add_names(mentions_of(code).lines)
+        for action in self._waiting.pop(code, ()):
+            action()
         if space is not None:
             self._add_globals(code, space)
-        self._settle()
 
     def open(self, values: Iterable[object], names: Iterable[str] = ()) -> None:
-        """Guard every attribute of these values, and of whatever has one of these names."""
+        """Guard every attribute of these values, and of any value that is stored under `names`."""
         if new := set(names) - self._opening_names:
             self._opening_names |= new
             for space in list(self._namespaces.values()):
@@ -137,13 +148,12 @@ class Snapshot:
                     self._open(space.entries[name])
         for value in values:
             self._open(value)
-        self._settle()
 
     def has(self, value: object) -> bool:
         return id(value) in self._seen
 
     def finish(self) -> GuardCode:
-        """The guards, which now also say that no attribute that the code might read is new."""
+        """Add guards against new attributes that the code might read, and return all the guards."""
         guards, names = self.guards, self.guards.constant(frozenset(self._names - _BOOKKEEPING))
         for space in self._namespaces.values():
             if space.is_librarys:
@@ -154,19 +164,8 @@ class Snapshot:
                 same = f"len({variable}) == {len(space.entries)}"
             unread = "" if space.is_open else f" or {names}.isdisjoint({variable}.keys() - {known})"
             guards.require(same + unread, f"the attributes of {space.label}")
-        self._waiting.clear()  # It refers to this object, which must go at once.
+        self._waiting.clear()  # Break the cycle, so that traced tensors are freed at once.
         return guards
-
-    def _settle(self) -> None:
-        with torch._C.DisableTorchFunction():
-            while self._pending:
-                self._visit(*self._pending.popleft())
-
-    def _start(self, code: CodeType) -> None:
-        self._started.add(code)
-        self._add_names(mentions_of(code).lines)
-        for action in self._waiting.pop(code, ()):
-            action()
 
     def _if_it_runs(self, function: FunctionType, action: Callable[[], None]) -> None:
         is_watched = _owner_of_globals(function.__globals__) is CodeOwner.MODEL
@@ -174,13 +173,6 @@ class Snapshot:
             self._waiting[function.__code__].append(action)
         else:
             action()
-
-    def _add_names(self, names: Iterable[str]) -> None:
-        if new := set(names) - self._names:
-            self._names |= new
-            for space in list(self._namespaces.values()):
-                if not new.isdisjoint(space.entries):
-                    self._follow(space, new & space.entries.keys())
 
     def _add_globals(self, code: CodeType, space: dict[str, Any]) -> None:
         if (code, id(space)) in self._noted:
@@ -191,19 +183,16 @@ class Snapshot:
         if not names.isdisjoint(("globals", "eval")):
             names |= {name for name in space if not name.startswith("__")}
         for name in sorted(names):
-            if name not in space:
-                self.guards.require(f"{name!r} not in {variable}", f"global {name}")
-                self._add_builtin(name)
+            if name in space:
+                self.add(value := space[name], f"global {name}", f"{variable}[{name!r}]")
+                if mentions.computes_names:
+                    self._open(value)
                 continue
-            self._pending.append((space[name], f"{variable}[{name!r}]", f"global {name}"))
-            if mentions.computes_names:
-                self._open(space[name])
-
-    def _add_builtin(self, name: str) -> None:
-        """One that a program has put there."""
-        space = vars(builtins)
-        if name in space and getattr(space[name], "__module__", None) != "builtins":
-            self._pending.append((space[name], f"{self.guards.constant(space)}[{name!r}]", name))
+            self.guards.require(f"{name!r} not in {variable}", f"global {name}")
+            # Python's own builtins are trusted, but not those that a program has added.
+            added = vars(builtins)
+            if name in added and getattr(added[name], "__module__", None) != "builtins":
+                self.add(added[name], name, f"{self.guards.constant(added)}[{name!r}]")
 
     def _visit(self, value: Any, code: str, label: str) -> None:
         guards, kind = self.guards, type(value)
@@ -217,7 +206,7 @@ class Snapshot:
             return guards.require(f"{code} is {self._seen[id(value)][1]}", label)
         is_opaque = id(value) in self._opaque or _is_opaque(value)
         if issubclass(kind, tuple | list | dict | MethodType) and not is_opaque:
-            variable = guards.let(code, label)  # An equal one will do.
+            variable = guards.let(code, label)  # A container is guarded by contents, not identity.
             same = f"type({variable}) is {guards.constant(kind)}"
         else:
             variable = guards.constant(value)
@@ -228,36 +217,36 @@ class Snapshot:
         guards.require(same, label)
         if issubclass(kind, Inlined):
             self._inlined(value.__wrapped__)
-            self._pending.append((value.__wrapped__, f"{variable}.__wrapped__", label))
+            self.add(value.__wrapped__, label, f"{variable}.__wrapped__")
         elif not is_opaque:
             self._parts(value, variable, label)
 
     def _parts(self, value: Any, variable: str, label: str) -> None:
         guards, kind = self.guards, type(value)
         if kind is FunctionType:
-            if vars(value).keys() - {"__wrapped__"}:  # They can be read without a call.
-                self._namespace(value, f"vars({variable})", label)
+            if vars(value).keys() - {"__wrapped__"}:  # Code can read these without calling it.
+                self.add_attributes(value, f"vars({variable})", label)
             else:
                 guards.require(f"len({variable}.__dict__) == {len(vars(value))}", label)
             return self._if_it_runs(value, lambda: self._function(value, variable, label))
         if issubclass(kind, type):
             self._classes(value.__mro__[1:])
         elif issubclass(kind, torch.Tensor):
-            self.tensors[id(value)] = value
+            self.has_tensors = True
             form = guards.constant(_form(value))
             guards.require(f"{guards.call(_form, variable)} == {form}", label)
         elif kind is staticmethod or kind is classmethod:
-            return self._pending.append((value.__func__, guards.constant(value.__func__), label))
+            return self.add(value.__func__, label)
         elif not issubclass(kind, ModuleType) and _is_more_than_attributes(kind):
             self._contents(value, variable, label)
         self._classes([kind])
         if kind is not MethodType:
-            self._namespace(value, f"vars({variable})", label)
+            self.add_attributes(value, f"vars({variable})", label)
 
     def _classes(self, classes: Iterable[type]) -> None:
         for kind in classes:
             if id(kind) not in self._seen and not _is_opaque(kind):
-                self._pending.append((kind, self.guards.constant(kind), kind.__name__))
+                self.add(kind, kind.__name__)
 
     def _function(self, function: FunctionType, variable: str, label: str) -> None:
         code, guards = function.__code__, self.guards
@@ -267,29 +256,24 @@ class Snapshot:
             self._add_globals(code, function.__globals__)
             guards.require(f"{variable}.__code__ is {guards.constant(code)}", label)
             for part in ("__defaults__", "__kwdefaults__"):
-                defaults = getattr(function, part), f"{variable}.{part}"
-                self._pending.append((*defaults, f"the defaults of {function.__name__}"))
+                defaults = f"the defaults of {function.__name__}"
+                self.add(getattr(function, part), defaults, f"{variable}.{part}")
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # It is empty.
-                if is_models or callable(cell.cell_contents):  # A library's decorator.
-                    self._cell(cell, name)
-        self._namespace(function, f"vars({variable})", label)
-
-    def _cell(self, cell: CellType, name: str) -> None:
-        code = f"{self.guards.constant(cell)}.cell_contents"
-        self._pending.append((cell.cell_contents, code, f"closure variable {name}"))
-        self.cells[name].append(cell)
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                # A library's closure matters only as a decorator of another function.
+                if is_models or callable(cell.cell_contents):
+                    self.add_cell(cell, name)
+        self.add_attributes(function, f"vars({variable})", label)
 
     def _inlined(self, function: Any) -> None:
-        """A jitted function that has been compiled reads its globals without running."""
+        """Once compiled, a jitted function depends on its globals without its code ever running."""
         if type(function) is not FunctionType:
             return
         space, codes = function.__globals__, [function.__code__]
         for code in codes:
             if (code, id(space)) not in self._noted and _owner_of_globals(space) is CodeOwner.MODEL:
                 codes += [each for each in code.co_consts if type(each) is CodeType]
-                self._start(code)
-                self._add_globals(code, space)
+                self.add_code(code, space)
                 for name in mentions_of(code).globals:
                     self._inlined(space.get(name))
 
@@ -302,36 +286,35 @@ class Snapshot:
                 guards.call(_same_items, f"{found}, {guards.constant(held)}"), label
             )
         guards.require(f"len({found}) == {len(held)}", label)
-        labels = _labels(value, len(held), label)
-        self._pending += ((item, f"{found}[{k}]", labels[k]) for k, item in enumerate(held))
+        for k, (item, its_label) in enumerate(zip(held, _labels(value, held, label))):
+            self.add(item, its_label, f"{found}[{k}]")
         if type(value) in (operator.attrgetter, operator.methodcaller):
-            self._add_names(name for name in leaves(held) if type(name) is str)
+            self.add_names(name for name in leaves(held) if type(name) is str)
         if _may_have_native_state(value, held):
             with contextlib.suppress(Exception):  # Pickling may raise anything.
                 guards.require(f"{guards.call(_pickled, variable)} == {_pickled(value)}", label)
 
-    def _namespace(self, value: Any, code: str, label: str) -> None:
+    def add_attributes(self, value: Any, code: str, label: str) -> None:
+        """Guard an object's attributes, but not its identity. `code` finds its `__dict__`."""
         if id(value) in self._namespaces:
             return
         try:
             entries = {name: entry for name, entry in vars(value).items() if type(name) is str}
-        except Exception as error:  # It has none, or its class makes them up.
+        except Exception as error:  # The object has no attributes, or its class computes them.
             reraise_interruption(error)
             return
         is_library = issubclass(type(value), ModuleType) and (
             _owner_of_globals(entries) is not CodeOwner.MODEL
         )
-        if is_library:
-            entries = {
-                name: entry
-                for name, entry in entries.items()
-                if name[0] != "_" and _may_be_replaced(entry)
-            }
+        if is_library:  # Keep functions, flags and lists such as `sys.argv`, but not caches.
+            plain = ModuleType, list, bool, int, float, str
+            public = ((name, entry) for name, entry in entries.items() if name[0] != "_")
+            entries = {name: v for name, v in public if callable(v) or type(v) in plain}
         space = _Namespace(self.guards.let(code, label), label, entries, is_library)
         self._namespaces[id(value)] = space
         self._follow(space, self._names & entries.keys())
         for name, entry in entries.items() if issubclass(type(value), type) else ():
-            if name.startswith("__") and type(entry) is FunctionType:  # Python calls it unnamed.
+            if name.startswith("__") and type(entry) is FunctionType:  # Python calls it implicitly.
                 self._if_it_runs(entry, functools.partial(self._follow, space, [name]))
         for name in self._opening_names & entries.keys():
             self._open(entries[name])
@@ -341,14 +324,13 @@ class Snapshot:
 
     def _follow(self, space: _Namespace, names: Iterable[str]) -> None:
         for name in sorted(set(names) - space.guarded - _BOOKKEEPING):
-            if _describes_code(name, space.entries[name]):
-                continue
-            space.guarded.add(name)
-            entry = space.entries[name], f"{space.variable}[{name!r}]"
-            self._pending.append((*entry, f"{space.label}.{name}"))
+            entry = space.entries[name]
+            if callable(entry) or not name.startswith("__"):  # Not `__doc__` and the like.
+                space.guarded.add(name)
+                self.add(entry, f"{space.label}.{name}", f"{space.variable}[{name!r}]")
 
     def _open(self, value: Any) -> None:
-        """What has not been reached is remembered by its id alone: it may hold traced tensors."""
+        """A value not yet reached is remembered only by its id, as it may hold traced tensors."""
         is_new = id(value) not in self._opened
         self._opened.add(id(value))
         space = self._namespaces.get(id(value))
@@ -368,7 +350,7 @@ def _owner_of_globals(space: Mapping[str, Any]) -> CodeOwner:
 
 
 def _is_opaque(value: Any) -> bool:
-    """Whether its identity says all."""
+    """Whether the value is guarded by its identity alone."""
     kind = type(value)
     if value is torch.nn.Module:  # PyTorch's own tracers patch it.
         return True
@@ -385,17 +367,8 @@ def _is_opaque(value: Any) -> bool:
     return is_fixed or owner_of(str(kind.__module__)) is CodeOwner.TRACER
 
 
-def _may_be_replaced(entry: Any) -> bool:
-    """Of a library's globals: a function, a flag or a list such as `sys.argv`, but no cache."""
-    return callable(entry) or type(entry) in (ModuleType, list, bool, int, float, str)
-
-
-def _describes_code(name: str, entry: Any) -> bool:
-    """As `__annotations__` and `__doc__` do."""
-    return name.startswith("__") and not callable(entry)
-
-
 def _is_more_than_attributes(kind: type) -> bool:
+    """Whether instances have slots or native fields, judging by their size."""
     pointers = (kind.__weakrefoffset__ > 0) + (kind.__dictoffset__ > 0)
     plain = object.__basicsize__ + pointers * struct.calcsize("P")
     return kind.__basicsize__ > plain or kind.__itemsize__ > 0
@@ -420,18 +393,18 @@ def _held(value: Any) -> Sequence[Any]:
     return [each for each in gc.get_referents(value) if each is not attributes and each is not kind]
 
 
-def _labels(value: Any, count: int, label: str) -> list[str]:
+def _labels(value: Any, held: Sequence[Any], label: str) -> list[str]:
     if issubclass(type(value), dict):
-        keys = _held(value)[: count // 2]
+        keys = held[: len(held) // 2]
         form = "{0}.{1}" if label.endswith("._modules") else "{0}[{1!r}]"
         label = label.removesuffix("._modules")
         named = (form.format(label, key) if is_constant(key) else label for key in keys)
         return [*[label] * len(keys), *named]
-    return [f"{label}[{k}]" if type(value) in (tuple, list) else label for k in range(count)]
+    return [f"{label}[{k}]" if type(value) in (tuple, list) else label for k in range(len(held))]
 
 
 def _may_have_native_state(value: Any, held: Sequence[Any]) -> bool:
-    """As an array has, an iterator, or a random generator."""
+    """Whether it may be like an array, an iterator or a random generator."""
     kind = type(value)
     if issubclass(kind, tuple | list | dict | set | frozenset) or callable(value):
         return False
@@ -450,7 +423,7 @@ def _same_items(now: Sequence[Any], before: Sequence[Any]) -> bool:
 
 
 def _form(tensor: torch.Tensor) -> object:
-    """The compiled code reads such a tensor's values at each call."""
+    """A tensor's values need no guard, since the compiled code reads them at each call."""
     tensor = current(tensor)
     strides = tensor.stride() if tensor.layout is torch.strided else None
     return tensor.shape, strides, tensor.dtype, tensor.requires_grad
