@@ -9,12 +9,11 @@ Compilation is the first call with empty caches, less that of `aot_eager`, which
 
 import argparse
 import copy
-import os
 import statistics
-import tempfile
 import time
 
 import torch
+from engines import empty_caches
 from gpu_suite import MODELS, SIZES, kernel
 from torch.utils._pytree import tree_leaves
 
@@ -147,12 +146,9 @@ def main():
         parser.error("PyTorch sees no GPU")
     options.engines = ["axloom"] if options.alone else ["inductor", "axloom"]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("AXLOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[name] = os.path.join(folder, name)
-        race(
-            lambda x: x.sin().sum(0), [torch.randn(9, 9, device="cuda")], options.engines
-        )  # Imports.
+    with empty_caches():
+        # The first compilation imports each back end.
+        race(lambda x: x.sin().sum(0), [torch.randn(9, 9, device="cuda")], options.engines)
         for suite in options.suites:
             for name in options.dtypes or ["bfloat16" if suite == "models" else "float32"]:
                 options.dtype = getattr(torch, name)

@@ -11,11 +11,10 @@ The listings stay in build/kernel-diff, with each kernel's loop nest beside its 
 """
 
 import argparse
-import fnmatch
 import hashlib
-import importlib
 import io
 import os
+import pkgutil
 import subprocess
 import sys
 import tarfile
@@ -24,9 +23,11 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from race import SUITES
+from engines import empty_caches, fresh_state
+from race import SUITES, matching
 
 from axloom import pipeline
+from axloom.cli.subjects import Code
 from axloom.compiler.loops.printer import format_nest
 from axloom.ir.kernel import clusters_in
 from axloom.runtime.cpu.machines import FAMILIES
@@ -43,22 +44,20 @@ TARGETS = {
 
 
 def chosen_workloads(patterns):
-    """The name of each, its suite, and the function that builds it."""
+    """The name, the suite and the builder of each workload that `patterns` select."""
     for label, suite in SUITES.items():
         if own := [p.partition("/")[2] or "*" for p in patterns if p.partition("/")[0] == label]:
-            module, attribute = suite.workloads
-            for name, build in getattr(importlib.import_module(module), attribute).items():
-                if any(fnmatch.fnmatch(name, pattern) for pattern in own):
-                    yield f"{label}/{name}", suite, build
+            for name, build in matching(pkgutil.resolve_name(suite.workloads), own).items():
+                yield f"{label}/{name}", suite, build
 
 
-def compilations(name, suite, build):
-    """The graph and options of each that a call of the workload makes."""
-    framework = importlib.import_module(suite.framework)
+def compilations(suite, build):
+    """The graph and the options of each compilation that a call of the workload makes."""
+    engines = matching(suite.engines, suite.default_engines.split(","))
     with mock.patch.object(pipeline, "compile_graph", wraps=pipeline.compile_graph) as compiler:
-        for engine in fnmatch.filter(suite.default_engines.split(","), "axloom*"):
-            with framework.fresh_state():
-                framework.ENGINES[engine][1](name, *build())()
+        for engine in matching(engines, ["axloom*"]).values():
+            with fresh_state():
+                engine.prepare(Code(*build()))()
     return [call.args[:2] for call in compiler.call_args_list]
 
 
@@ -79,7 +78,7 @@ def listing(graph, options, target):
 def write_listings(folder, patterns):
     for name, suite, build in chosen_workloads(patterns):
         if not all((folder / name / label).exists() for label in TARGETS):
-            jobs = compilations(name, suite, build)
+            jobs = compilations(suite, build)
             assert jobs, f"{name} compiled nothing"
             (folder / name).mkdir(parents=True, exist_ok=True)
             for label, target in TARGETS.items():
@@ -88,15 +87,14 @@ def write_listings(folder, patterns):
 
 
 def listings_of(tree, patterns):
-    """Those of one source are made once, in a process of their own with an empty cache."""
+    """The folder of a source tree's listings, which a new process makes with an empty cache."""
     sources = sorted(path for part in ("src", "benchmarks") for path in (tree / part).rglob("*.py"))
     folder = LISTINGS / hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
-    with tempfile.TemporaryDirectory() as cache:
-        caches = {"AXLOOM_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor"}
+    with empty_caches():
         script = tree / "benchmarks" / "kernel_diff.py"
         subprocess.run(
             [sys.executable, script, "--write", folder, "HEAD", *patterns],
-            env=os.environ | caches | {"PYTHONPATH": str(tree / "src")},
+            env=os.environ | {"PYTHONPATH": str(tree / "src")},
             check=True,
         )
     return folder

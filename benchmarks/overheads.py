@@ -6,24 +6,22 @@ python benchmarks/overheads.py [compilation] [call] [memory] [threads]
 import argparse
 import gc
 import multiprocessing
-import os
 import statistics
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from engines import NUMPY, empty_caches
+from numpy_suite import PROGRAMS
 
 from axloom.cli.racing import time_in_turns
+from axloom.cli.subjects import Code
 
 
 def in_a_new_process(function, *args):
-    """With empty compile caches."""
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{cache}/a", AXLOOM_CACHE_DIR=f"{cache}/b")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *args).result()
+    with empty_caches(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def seconds(call):
@@ -44,7 +42,7 @@ def loaded(name):
 
 
 def first_call_of_model(name, backend):
-    """After a trivial compilation, which imports the back end and probes the machine."""
+    """Seconds to compile, after a trivial compilation has imported the back end."""
     import torch
 
     model, args = loaded(name)
@@ -54,14 +52,8 @@ def first_call_of_model(name, backend):
 
 
 def first_calls_of_programs(engine):
-    from numpy_engines import ENGINES
-    from numpy_suite import PROGRAMS
-
-    taken = {}
-    for name, build in PROGRAMS.items():
-        call = ENGINES[engine][1](name, *build())
-        taken[name] = seconds(call) - seconds(call)
-    return list(taken.values())[1:]  # The first loads the compiler.
+    calls = (NUMPY[engine].prepare(Code(*build())) for build in PROGRAMS.values())
+    return [seconds(call) - seconds(call) for call in calls][1:]  # The first loads the compiler.
 
 
 def compilation(model):
@@ -69,12 +61,8 @@ def compilation(model):
         in_a_new_process(first_call_of_model, model, backend)
         for backend in ("aot_eager", "inductor", "axloom")
     )
-    yield (
-        f"Compiling {model} less {tracing:.1f} s of tracing, s",
-        "Inductor",
-        theirs - tracing,
-        ours - tracing,
-    )
+    heading = f"Compiling {model} less {tracing:.1f} s of tracing, s"
+    yield heading, "Inductor", theirs - tracing, ours - tracing
     medians = (
         statistics.median(in_a_new_process(first_calls_of_programs, e)) for e in ("jax", "axloom")
     )
@@ -102,11 +90,8 @@ def call(model):
     # Two functions, or a call would first try the other back end's guards.
     inductor = torch.compile(lambda x: affine(x))
     ours = torch.compile(lambda x: affine(x), backend="axloom")
-    yield (
-        "A call on 8 elements, us",
-        "Inductor",
-        *microseconds(lambda: inductor(tensor), lambda: ours(tensor)),
-    )
+    times = microseconds(lambda: inductor(tensor), lambda: ours(tensor))
+    yield "A call on 8 elements, us", "Inductor", *times
     xla, jitted, placed = jax.jit(affine), axloom.jit(affine), jax.device_put(array)
     times = microseconds(lambda: xla(placed).block_until_ready(), lambda: jitted(array))
     yield "A jitted call on 8 elements, us", "JAX", *times
@@ -118,8 +103,8 @@ def resident_mebibytes(field):
 
 
 def peak_of_calls(name, backend):
-    """The whole process's, over calls after the first. Eager is traced once too, and dropped, so
-    that both hold the modules that any use of `torch.compile` imports."""
+    """The process's peak memory over calls after the first. The eager model is traced once too, so
+    that both processes hold the modules that `torch.compile` imports."""
     import torch
 
     model, args = loaded(name)

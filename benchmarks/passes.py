@@ -14,12 +14,12 @@ import functools
 import sys
 
 import torch
+from engines import fresh_state
 from kernel_suite import KERNELS
-from race import outputs_match
-from torch_engines import agrees, fresh_state
 
 import axloom
-from axloom.cli.racing import time_in_turns
+from axloom.cli.racing import Engine, ReferenceAnswer, compiled, race
+from axloom.cli.subjects import Code
 from axloom.options import PASSES
 
 SETTINGS = {"everything on": [], **{f"no {name}": [name] for name in PASSES}}
@@ -36,12 +36,9 @@ def memory(f, args, results, disable):
 def measure(name, rounds):
     """For each setting whose answer is right: seconds, scratch bytes and intermediate bytes."""
     f, args = KERNELS[name]()
-    want, calls = f(*args), {}
-    for setting, disable in SETTINGS.items():
-        compiled = torch.compile(f, backend="axloom", dynamic=False, options={"disable": disable})
-        if outputs_match(compiled(*args), want, agrees):
-            calls[setting] = functools.partial(compiled, *args)
-    times = time_in_turns(calls, rounds)
+    want, prepare = f(*args), functools.partial(compiled, backend="axloom")
+    engines = {s: Engine(functools.partial(prepare, disable=off)) for s, off in SETTINGS.items()}
+    times = race(Code(f, args), ReferenceAnswer("eager", want), engines, rounds).seconds
     return {s: (seconds, *memory(f, args, want, SETTINGS[s])) for s, seconds in times.items()}
 
 

@@ -15,113 +15,60 @@ host's multiply-add peak, and a copy of its bytes. Beside each time is the bound
 """
 
 import argparse
+import contextlib
 import fnmatch
-import importlib.util
+import importlib
 import math
-import os
+import pkgutil
 import sys
-import tempfile
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-from standings import print_against_each, print_against_peers
+import standings
+from engines import LOOPS, NUMPY, TORCH, empty_caches, fresh_state
 
-from axloom.cli.racing import time_in_turns
+from axloom.cli.racing import ReferenceAnswer, missing_packages, race
+from axloom.cli.subjects import Code
 
 
 class Suite(NamedTuple):
-    """Modules are named rather than imported, as only some suites need PyTorch."""
-
-    workloads: tuple[str, str]
-    framework: str
+    workloads: str
+    """The table of builders, by name, since importing most of them needs PyTorch."""
+    engines: dict
     default_engines: str
-    summarise: Callable
 
 
 SUITES = {
-    "kernels": Suite(
-        ("kernel_suite", "KERNELS"),
-        "torch_engines",
-        "eager,inductor,xla,axloom",
-        print_against_peers,
-    ),
-    "sizes": Suite(
-        ("size_suite", "SIZED_KERNELS"),
-        "torch_engines",
-        "eager,inductor,xla,axloom",
-        print_against_peers,
-    ),
-    "contractions": Suite(
-        ("contraction_suite", "CONTRACTIONS"),
-        "torch_engines",
-        "eager,inductor,axloom,axloom-frozen",
-        print_against_peers,
-    ),
-    "loops": Suite(
-        ("loop_suite", "LOOPS"), "loop_engines", "eager,inductor,axloom", print_against_peers
-    ),
-    "models": Suite(
-        ("model_suite", "MODELS"),
-        "torch_engines",
-        "eager,inductor,inductor-frozen,onnxruntime,axloom,axloom-frozen",
-        print_against_peers,
-    ),
-    "numpy": Suite(
-        ("numpy_suite", "PROGRAMS"), "numpy_engines", "numpy,jax,axloom", print_against_each
-    ),
+    "kernels": Suite("kernel_suite:KERNELS", TORCH, "eager,inductor,xla,axloom"),
+    "sizes": Suite("size_suite:SIZED_KERNELS", TORCH, "eager,inductor,xla,axloom"),
+    "contractions": Suite("contraction_suite:CONTRACTIONS", TORCH, "eager,inductor,axloom*"),
+    "loops": Suite("loop_suite:LOOPS", LOOPS, "*"),
+    "models": Suite("model_suite:MODELS", TORCH, "eager,inductor,inductor-*,onnxruntime,axloom*"),
+    "numpy": Suite("numpy_suite:PROGRAMS", NUMPY, "*"),
 }
 
 
-def outputs_match(got, want, agrees):
-    got, want = (
-        [np.asarray(a) for a in (x if isinstance(x, (tuple, list)) else [x])] for x in (got, want)
-    )
-    return len(got) == len(want) and all(
-        g.shape == w.shape and agrees(g, w) for g, w in zip(got, want)
-    )
+def matching(table, patterns):
+    return {name: table[name] for pattern in patterns for name in fnmatch.filter(table, pattern)}
 
 
-def race(name, build, framework, engines, rounds):
-    """Each engine's steady and first-call times in seconds, and the bound.
-
-    A wrong answer is infinitely slow.
-    """
-    f, args = build()
-    want, calls, first = framework.reference(f, args), {}, {}
-    for engine in engines:
-        start = time.perf_counter()
-        try:
-            call = framework.ENGINES[engine][1](name, f, args)
-            got = call()
-        except Exception as error:
-            print(f"{name}: {engine} failed: {str(error)[:200]!r}", file=sys.stderr)
-            continue
-        first[engine] = time.perf_counter() - start
-        if outputs_match(got, want, framework.agrees):
-            calls[engine] = call
-        else:
-            print(f"{name}: {engine} gives a WRONG answer", file=sys.stderr)
-    arithmetic, traffic = framework.bounds(f, args)
-    steady = time_in_turns(calls | ({"traffic": traffic} if traffic else {}), rounds)
-    steady_times, first_times = ({e: t.get(e, math.inf) for e in engines} for t in (steady, first))
-    return steady_times, first_times, max(arithmetic, steady.get("traffic", 0.0))
-
-
-def report(workloads, framework, engines, rounds):
-    """Prints a row a workload, and returns the steady times by workload and engine."""
-    print(f"{'ms, share (first call, s)':28}{'bound':>9}" + "".join(f"{e:>24}" for e in engines))
-    table = {}
-    for name, build in workloads.items():
-        with framework.fresh_state():
-            table[name], first, bound = race(name, build, framework, engines, rounds)
-        cells = (
-            f"{seconds * 1e3:11.3f}{f'{bound / seconds:.0%}' if bound else '':>5} ({first[e]:5.1f})"
-            for e, seconds in table[name].items()
-        )
-        print(f"{name:28}{f'{bound * 1e3:.3f}' if bound else '':>9}" + "".join(cells), flush=True)
-    return table
+@fresh_state()
+def print_row(name, build, suite, engines, rounds):
+    """Returns each engine's seconds a call. One that fails or is wrong is infinitely slow."""
+    code, (reference, eager) = Code(*build()), next(iter(suite.engines.items()))
+    expected, arithmetic, traffic = ReferenceAnswer(reference, eager.prepare(code)()), 0.0, None
+    if suite.engines is not NUMPY:  # Some of those make many passes, so their bytes bound nothing.
+        arithmetic, traffic = importlib.import_module("roofline").bounds(code, eager)
+    result = race(code, expected, engines, rounds, unchecked={"bytes": traffic} if traffic else {})
+    for engine, reason in result.skipped.items():
+        print(f"{name}: {engine} FAILED: {reason}", file=sys.stderr)
+    bound = max(arithmetic, result.seconds.get("bytes", 0.0))
+    row = {engine: result.seconds.get(engine, math.inf) for engine in engines}
+    line = f"{name:28}{f'{bound * 1e3:.3f}' if bound else '':>9}"
+    for engine, seconds in row.items():
+        share, first = f"{bound / seconds:.0%}" if bound else "", result.first_seconds.get(engine)
+        line += f"{seconds * 1e3:11.3f}{share:>5} ({first or math.inf:5.1f})"
+    print(line, flush=True)
+    return row
 
 
 def main():
@@ -139,28 +86,23 @@ def main():
     options = parser.parse_args()
 
     suite = SUITES[options.suite]
-    module, attribute = suite.workloads
-    workloads = getattr(importlib.import_module(module), attribute)
-    framework = importlib.import_module(suite.framework)
+    workloads = pkgutil.resolve_name(suite.workloads)
     wanted = (options.engines or suite.default_engines).split(",")
-    for given, known in ((wanted, framework.ENGINES), (options.names, workloads)):
+    for given, known in ((wanted, suite.engines), (options.names, workloads)):
         if unknown := [name for name in given if not fnmatch.filter(known, name)]:
             parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
-    wanted = [e for pattern in wanted for e in fnmatch.filter(framework.ENGINES, pattern)]
-    engines = [e for e in wanted if importlib.util.find_spec(framework.ENGINES[e][0])]
-    if missing := sorted(set(wanted) - set(engines)):
+    engines = matching(suite.engines, wanted)
+    if missing := [name for name, engine in engines.items() if missing_packages(engine)]:
         print("not installed:", ", ".join(missing))
-    with tempfile.TemporaryDirectory() as cache:
-        if not options.keep_caches:
-            os.environ.update(
-                TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", AXLOOM_CACHE_DIR=f"{cache}/axloom"
-            )
-        patterns = options.names or ["*"]
-        chosen = {
-            n: workloads[n] for pattern in patterns for n in fnmatch.filter(workloads, pattern)
+        engines = {name: engine for name, engine in engines.items() if name not in missing}
+    print(f"{'ms, share (first call, s)':28}{'bound':>9}" + "".join(f"{e:>24}" for e in engines))
+    with contextlib.nullcontext() if options.keep_caches else empty_caches():
+        table = {
+            name: print_row(name, build, suite, engines, options.rounds)
+            for name, build in matching(workloads, options.names or ["*"]).items()
         }
-        table = report(chosen, framework, engines, options.rounds)
-    suite.summarise(table, engines)
+    is_numpy = suite.engines is NUMPY
+    (standings.print_against_each if is_numpy else standings.print_against_peers)(table, engines)
     if options.chart:
         importlib.import_module("chart").draw(table, engines, options.suite, options.chart)
     ours = [e for e in engines if e.startswith("axloom")]

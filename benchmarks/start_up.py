@@ -10,18 +10,18 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from engines import empty_caches
 from model_suite import MODELS
-from torch_engines import ENGINES, agrees
 
 import axloom
-from axloom.cli.racing import time_in_turns
+from axloom.cli.racing import OURS, ReferenceAnswer, time_in_turns
+from axloom.cli.subjects import Code
 
 _ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"
 _FROM_FILE = "import axloom; answer = axloom.load('{}.axloom')(*arrays)"
@@ -57,25 +57,22 @@ def write_files(model, args, engines, folder):
 
 def seconds_to_answer(engine, name, want, folder):
     """The process's exit is not counted."""
-    threads, source = (
-        str(torch.get_num_threads()),
-        f"import sys; {_ARRAYS}{PROGRAMS[engine]}{_ANSWER}",
-    )
-    paths = os.pathsep.join(
-        [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH", "")]
-    )
-    environment = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONPATH": paths.rstrip(os.pathsep)}
+    threads = str(torch.get_num_threads())
+    source = f"import sys; {_ARRAYS}{PROGRAMS[engine]}{_ANSWER}"
+    paths = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "OMP_NUM_THREADS": threads, "PYTHONPATH": os.pathsep.join(paths)}
     environment.update(HF_HUB_DISABLE_PROGRESS_BARS="1", AXLOOM_CACHE_DIR=str(folder / engine))
     command, start = [sys.executable, "-c", source, name, threads], time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
         answered = any(line == b"answered\n" for line in process.stdout)
         taken = time.perf_counter() - start
-    assert answered and agrees(np.load(folder / "answer.npy"), want), f"{engine} is wrong"
+    assert answered, f"{engine} failed"
+    want.check(np.load(folder / "answer.npy"), engine)
     return taken
 
 
-def steady_seconds(name, model, args, engines, folder):
-    calls = {"axloom-frozen": ENGINES["axloom-frozen"][1](name, model, args)}
+def steady_seconds(model, args, engines, folder):
+    calls = {"axloom-frozen": OURS["axloom-frozen"].prepare(Code(model, args))}
     arrays = [arg.numpy() for arg in args]
     for engine in (each for each in engines if each.startswith("axloom")):
         loaded = axloom.load(folder / f"{engine}.axloom")
@@ -86,11 +83,11 @@ def steady_seconds(name, model, args, engines, folder):
 def measure(name, engines, rounds, folder):
     torch.compiler.reset()
     model, args = MODELS[name]()
-    want = model(*args).numpy()
+    want = ReferenceAnswer("eager", model(*args))
     write_files(model, args, engines, folder)
     cold = {engine: seconds_to_answer(engine, name, want, folder) for engine in engines}
     runs = [{e: seconds_to_answer(e, name, want, folder) for e in engines} for _ in range(rounds)]
-    steady = steady_seconds(name, model, args, engines, folder)
+    steady = steady_seconds(model, args, engines, folder)
     print(f"\n{name:<16}{'cold start':>12}{'warm start':>12}{'steady':>12}")
     for engine in [*engines, "axloom-frozen"]:
         starts = (cold[engine], min(run[engine] for run in runs)) if engine in cold else ()
@@ -107,8 +104,7 @@ def main():
     given = parser.parse_args()
     transformers.logging.disable_progress_bar()
     for name in given.models:
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/a", AXLOOM_CACHE_DIR=f"{folder}/b")
+        with empty_caches() as folder, torch.no_grad():
             measure(name, given.engines.split(","), given.rounds, Path(folder))
 
 

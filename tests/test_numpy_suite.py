@@ -10,12 +10,18 @@ import sys
 sys.path.insert(0, sys.argv[1])
 sys.modules.update(torch=None, jax=None)  # Importing either is now an error.
 
-import numpy_engines, numpy_suite, race
+import numpy as np
+import numpy_suite, race
+from axloom.cli.subjects import Code
+from axloom.nesting import leaves
 
 for name, build in numpy_suite.PROGRAMS.items():
-    function, args = build(n=37)
-    got = numpy_engines.jitted(name, function, args)()
-    assert race.outputs_match(got, function(*args), numpy_engines.agrees), name
+    code = Code(*build(n=37))
+    results = (race.SUITES["numpy"].engines[e].prepare(code)() for e in ("axloom", "numpy"))
+    for got, want in zip(*map(leaves, results), strict=True):
+        # Integers match exactly, and floats to half of their digits.
+        allowed = np.finfo(want.dtype).eps ** 0.5 * abs(want).max() if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, want, rtol=0, atol=allowed, err_msg=name, strict=True)
 print(len(numpy_suite.PROGRAMS))
 """
 

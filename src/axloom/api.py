@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
 from axloom.errors import KernelError, ShardingError
 from axloom.frontend.recognition import holds_torch, intrinsic, name_of
 from axloom.interruptions import interruptible
-from axloom.nesting import leaves
+from axloom.nesting import arrays_in, leaves
 from axloom.options import Options
 from axloom.progress import progress
 from axloom.sharding.mesh import as_mesh
@@ -72,7 +72,7 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], LoopKernel]: ...
 
 @intrinsic
 def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
-    """A function that defines tensors with `compute`. It takes NumPy arrays or PyTorch tensors.
+    """Compile a function that defines tensors with `compute`, for NumPy or PyTorch arguments.
 
     >>> import axloom, numpy as np
     >>> @axloom.kernel
@@ -162,7 +162,7 @@ def _outside_a_kernel(name: str) -> KernelError:
 
 @intrinsic
 def barrier(x: Value) -> Value:
-    """`x` itself. In compiled code, nothing that reads it fuses with what computes it.
+    """Return `x`. In compiled code, nothing that reads it is fused with what computes it.
 
     >>> import axloom, numpy as np
     >>> len(axloom.explain(lambda x: np.sin(axloom.barrier(np.exp(x))), np.ones(100)).kernels)
@@ -212,7 +212,7 @@ def explain(
         from axloom.shipping.inspection import explain_loaded
 
         return explain_loaded(fn_or_module, args, keywords, parsed, profile)
-    if _is_for_torch(fn_or_module, (*args, keywords)):
+    if _is_for_torch(fn_or_module, leaves((args, keywords))):
         from axloom.frontend.torch.explain import explain_torch
 
         return explain_torch(fn_or_module, args, keywords, parsed, profile, target == "cuda")
@@ -225,9 +225,9 @@ def explain(
 
 @intrinsic
 def shard(x: Value, /, *mesh_dims: str | None) -> Value:
-    """`x` itself. Under `plan` and `parallelize`, each axis is cut by the mesh dim of that name.
+    """Return `x`. Under `plan` and `parallelize`, each axis is sharded over the named mesh dim.
 
-    It binds: along the other mesh dims, the tensor is replicated.
+    The annotation is binding: along the mesh dims that it omits, the tensor is replicated.
 
     >>> import axloom, numpy as np
     >>> def total(x):
@@ -279,7 +279,7 @@ def plan(
     settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
     keywords = _keywords(kwargs)
     _require_function("plan", fn_or_module)
-    if _is_for_torch(fn_or_module, (*args, keywords)):
+    if _is_for_torch(fn_or_module, leaves((args, keywords))):
         from axloom.frontend.torch.sharding.planning import Planner, plan_torch
 
         return plan_torch(fn_or_module, args, keywords, Planner(*settings), backward)
@@ -385,9 +385,7 @@ def load(
 
 def exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Frontend:
     """The front end that traces this call for a file."""
-    from axloom.shipping.trees import arrays_in
-
-    if _is_for_torch(function, tuple(arrays_in(arguments))):
+    if _is_for_torch(function, arrays_in(arguments)):
         from axloom.frontend.torch import exporting as from_torch
 
         return from_torch
@@ -396,15 +394,16 @@ def exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Fr
     return from_numpy
 
 
-def _is_for_torch(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
-    """A call with no array of either kind goes to PyTorch, if that is loaded."""
+def _is_for_torch(function: Callable[..., Any], arguments: Iterable[Any]) -> bool:
+    """Whether the PyTorch front end takes this call. If it is loaded, it takes one with no
+    arrays."""
     import numpy as np
 
     from axloom.frontend.numpy.jitted import Jitted
 
     if "torch" not in sys.modules or type(getattr(function, "__func__", function)) is Jitted:
         return False
-    given = list(leaves(arguments))
+    given = list(arguments)
     has_arrays = any(isinstance(value, np.ndarray | np.generic) for value in given)
     return holds_torch(function, given) or not has_arrays
 

@@ -9,7 +9,7 @@ import pytest
 from edited_files import handwritten, opened, seal
 
 import axloom
-from axloom.cli import racing, subjects
+from axloom.cli import commands, racing, subjects
 from axloom.cli.main import main
 
 MODELS = """
@@ -45,7 +45,7 @@ def quits():
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(racing, "_ROUNDS", 1)
+    monkeypatch.setattr(commands, "_ROUNDS", 1)
     Path("cli_models.py").write_text(MODELS)
 
     def run(line, expected=0):
@@ -76,14 +76,15 @@ def test_bench_checks_the_answer_before_it_times(run, monkeypatch):
     line = "bench cli_models.py:mlp --input x=float32[n,8] --size n=5"
     assert re.search(r"agrees with numpy.*\nnumpy +[\d.]+ ms", run(line), re.DOTALL)
     for wrong in (1.01, np.nan):
-        monkeypatch.setattr(racing, "jitted", lambda c, k=wrong: lambda: racing.plain(c)() * k)
+        engine = racing.Engine(lambda code, k=wrong: lambda: racing.plain(code)() * k)
+        monkeypatch.setattr(racing, "JIT", engine)
         assert "result 0 of axloom differs from numpy" in run(line, expected=3)
 
 
 def test_bench_races_pytorch_and_leaves_out_a_wrong_peer(run, monkeypatch, fresh_torch):
-    wrong = ("torch",), lambda code: lambda: racing.plain(code)() + 1
+    wrong = racing.Engine(lambda code: lambda: racing.plain(code)() + 1)
     monkeypatch.setitem(racing.PEERS, "inductor", wrong)
-    monkeypatch.setitem(racing.PEERS, "onnxruntime", (("not_installed",), None))
+    monkeypatch.setitem(racing.PEERS, "onnxruntime", racing.Engine(None, ("not_installed",)))
     raced = run("bench cli_models.py:linear --json")
     assert {*raced["seconds"]} == {"eager", "axloom", "axloom-frozen"}
     assert "differs from eager" in raced["skipped"]["inductor"]

@@ -1,4 +1,4 @@
-"""The five commands. Each gives its result as text and as figures."""
+"""The five commands. Each returns its result as text, and as figures for `--json`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import os
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from axloom import api
-from axloom.api import exporter_for
-from axloom.cli import CommandError, UsageError, racing
+from axloom.cli import CommandError, UsageError, WrongAnswer, racing
+from axloom.cli.racing import ReferenceAnswer
 from axloom.cli.subjects import Code, Exported, subject_named
 from axloom.errors import AxloomError
 from axloom.explanation.plan import Plan
@@ -29,9 +29,10 @@ from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
-from axloom.shipping.inspection import Inspection
 
 Value = TypeVar("Value")
+
+_ROUNDS = 5
 
 
 class Outcome(NamedTuple):
@@ -40,19 +41,47 @@ class Outcome(NamedTuple):
 
 
 def bench(given: Namespace) -> Outcome:
-    peers = racing.chosen_peers(given.peers)
+    peers = [*racing.PEERS] if given.peers is None else given.peers.replace(" ", "").split(",")
+    if unknown := [name for name in peers if name not in (*racing.PEERS, "none")]:
+        raise UsageError(f"there is no peer {unknown[0]!r}; give {', '.join(racing.PEERS)} or none")
     with _subject(given) as subject:
-        result = racing.race(subject, peers)
+        step("computing the reference answer")
+        if isinstance(subject, Exported):
+            arrays = subject.checked_arrays()
+            expected = ReferenceAnswer(*subject.inspection.reference(arrays))
+            own = {"axloom": racing.Engine(lambda exported: exported.bound(arrays))}
+            result = racing.race(subject, expected, own, _ROUNDS, required=own)
+        else:
+            result = _race_code(subject, peers)
     return Outcome(str(result), {"model": given.model, **asdict(result)})
 
 
+def _race_code(code: Code, peers: Sequence[str]) -> racing.Race:
+    expected = ReferenceAnswer("eager" if code.is_torch else "numpy", racing.plain(code)())
+    if not expected.arrays:
+        raise CommandError("the model returns no array, so there is no answer to check")
+    try:
+        expected.check(racing.plain(code)(), "a second call")
+    except WrongAnswer:
+        raise CommandError(
+            "two calls of the model give different answers, so none can be checked. "
+            "For a module, call eval() first."
+        ) from None
+    engines = {"axloom": racing.JIT}
+    if code.is_torch:
+        engines = racing.OURS | {name: peer for name, peer in racing.PEERS.items() if name in peers}
+        if not isinstance(code.function, sys.modules["torch"].nn.Module):
+            del engines["axloom-frozen"]
+    reference = {expected.source: racing.plain(code)}
+    return racing.race(code, expected, engines, _ROUNDS, racing.OURS, reference)
+
+
 def explain(given: Namespace) -> Outcome:
-    _check_output(given)
     with _subject(given) as subject:
         step("compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
-            report = Inspection(subject.source, subject.sizes).explain(Options(), arrays)
+            report = subject.inspection.explain(Options(), arrays)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
             report = api.explain(function, *args, kwargs=kwargs, profile=given.profile)
@@ -62,12 +91,11 @@ def explain(given: Namespace) -> Outcome:
 
 
 def plan(given: Namespace) -> Outcome:
-    _check_output(given)
     mesh, shardings = Mesh(**_once_each(given.mesh, "--mesh")), _once_each(given.shard, "--shard")
     with _subject(given, needs_weights=False) as subject:
         step("planning")
         if isinstance(subject, Exported):
-            made = Inspection(subject.source, subject.sizes).plan(mesh, shardings)
+            made = subject.inspection.plan(mesh, shardings)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
             made = api.plan(function, *args, mesh=mesh, shardings=shardings, kwargs=kwargs)
@@ -81,13 +109,12 @@ def plan(given: Namespace) -> Outcome:
 
 
 def export(given: Namespace) -> Outcome:
-    _check_output(given)
     path = Path(given.output)
     with _subject(given) as subject:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
         function, args, kwargs = subject.function, subject.args, subject.kwargs
-        frontend = exporter_for(function, (*args, kwargs))
+        frontend = api.exporter_for(function, (*args, kwargs))
         dynamic = None if given.static else subject.dynamic
         interface = exporting.export(frontend, function, args, kwargs, dynamic, path)
     size = path.stat().st_size
@@ -103,14 +130,13 @@ def info(given: Namespace) -> Outcome:
     return Outcome(_machine_text(figures), figures)
 
 
-COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
-    command.__name__: command for command in (bench, explain, plan, export, info)
-}
+COMMANDS = {command.__name__: command for command in (bench, explain, plan, export, info)}
 
 
 @contextlib.contextmanager
 def _subject(given: Namespace, needs_weights: bool = True) -> Iterator[Code | Exported]:
-    """Gradients are off, and an error in the user's file says on which line."""
+    """Loads the model, and turns gradients off. An error in the user's file names its line."""
+    _check_output(given)
     step(f"loading {given.model}")
     try:
         sizes = _once_each(given.size, "--size")
@@ -146,8 +172,8 @@ def _once_each(pairs: Sequence[tuple[str, Value]], flag: str) -> dict[str, Value
 
 
 def _check_output(given: Namespace) -> None:
-    """Before the long steps."""
-    if given.output is None:
+    """Refuses a bad `-o` before any slow work is done."""
+    if getattr(given, "output", None) is None:
         return
     path = Path(given.output)
     if path.is_dir() or not path.parent.is_dir():

@@ -1,4 +1,4 @@
-"""The command's arguments, and what becomes of its result or its error."""
+"""Parses the command line, runs the command, and prints its result or its error."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from axloom.cli.commands import COMMANDS
 
-        # Whatever a model or a library prints is no part of the result.
+        # What a model or a library prints must not mix with the result.
         with (
             contextlib.redirect_stdout(sys.stderr),
             _without_logged_errors(given.traceback),
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _without_logged_errors(shows_tracebacks: bool) -> Iterator[None]:
-    """PyTorch logs the traceback of an error that it then raises."""
+    """Silences the logs, since PyTorch logs the traceback of an error that it then raises."""
     disabled = logging.root.manager.disable
     logging.disable(disabled if shows_tracebacks else max(disabled, logging.ERROR))
     try:
@@ -64,7 +64,7 @@ def _without_logged_errors(shows_tracebacks: bool) -> Iterator[None]:
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        """An abbreviation would stop working when a flag is added."""
+        """Flags cannot be abbreviated, since adding a flag could make an abbreviation ambiguous."""
         layout = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=layout, **settings)
 

@@ -1,4 +1,4 @@
-"""What MODEL names, with arguments to call it on."""
+"""Loads what the command's MODEL argument names, and makes up arguments to call it on."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from safetensors import SafetensorError
 
 from axloom.cli import CommandError, InputFlag, UsageError
 from axloom.frontend.recognition import holds_torch
+from axloom.nesting import arrays_in
+from axloom.shipping.inspection import Inspection
 from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model, open_source
 from axloom.shipping.source import Source
-from axloom.shipping.trees import arrays_in, filler
+from axloom.shipping.trees import filler
 
 _MOST_UNASKED_ELEMENTS = 1 << 28
 
@@ -49,13 +51,17 @@ class Exported:
     sizes: dict[str, int]
     model: Model
     are_sizes_chosen: bool
-    """By the user. Otherwise they are the file's word."""
+    """Whether the user chose the sizes. Otherwise they come from the file, which is not trusted."""
+
+    @property
+    def inspection(self) -> Inspection:
+        return Inspection(self.source, self.sizes)
 
     def checked_arrays(self) -> list[Any]:
-        """Arguments on which the loaded model, with its limits, has run. `Inspection` has none."""
-        layouts = [
-            (e.dtype.label, shape_at(e.shape, self.sizes)) for e in self.source.interface.inputs
-        ]
+        """Made-up arguments, after one call of the model on them. That call enforces the limits on
+        memory and work, which `inspection` does not."""
+        inputs = self.source.interface.inputs
+        layouts = [(each.dtype.label, shape_at(each.shape, self.sizes)) for each in inputs]
         elements = sum(math.prod(shape) for _, shape in layouts)
         if elements > _MOST_UNASKED_ELEMENTS and not self.are_sizes_chosen:
             raise CommandError(
@@ -139,7 +145,8 @@ def _from_python(
 
 
 def _imported(path: Path) -> Any:
-    """As `python file.py` would, so that it finds its neighbours, but not as `__main__`."""
+    """Imports a file with its folder on the path, as Python does a script, but not as
+    `__main__`."""
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_for_axloom"
     loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(path))
     spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
@@ -177,7 +184,7 @@ def _with_inputs(
 
 
 def _made_up(layouts: Sequence[tuple[str, tuple[int, ...]]]) -> list[Any]:
-    """Integers are 1, which is valid both as a mask and as an index."""
+    """Random floats. Integers are 1, which is valid both as a mask and as an index."""
     random = np.random.default_rng(0)
     return [
         np.asarray(random.standard_normal(shape), dtype)
@@ -230,7 +237,7 @@ def pretrained(name: str, needs_weights: bool) -> Any:
 
 
 def _loaded(kind: Any, name: str, config: Any) -> tuple[Any, list[str]]:
-    """The model, and what transformers has filled with random numbers."""
+    """The model, and a description of any weights that transformers filled with random numbers."""
     model, report = kind.from_pretrained(
         name,
         config=config,
@@ -239,7 +246,7 @@ def _loaded(kind: Any, name: str, config: Any) -> tuple[Any, list[str]]:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    # A `.bin` checkpoint is mapped even so, and writing over it would end the process.
+    # A `.bin` checkpoint is mapped despite `disable_mmap`, so overwriting it would crash us.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
     missing = [key for key in report["missing_keys"] if not key.endswith(_ONLY_FOR_TRAINING)]
@@ -257,13 +264,13 @@ def _listing(names: list[str]) -> str:
 
 
 def usual_inputs(model: Any) -> tuple[list[InputFlag], dict[str, int]]:
-    """With a value for each of their named sizes."""
+    """The inputs that a Hugging Face model usually takes, and a value for each named size."""
     config, main = model.config, model.main_input_name
     if main == "input_ids":
         longest = getattr(config, "max_position_embeddings", None) or _USUAL_LENGTH
         length = min(_USUAL_LENGTH, max(longest // 2, 1))
         names = [main, "attention_mask"]
-        # Without them, the second text of a pair would be taken for more of the first.
+        # Without token types, the second text of a pair would be read as part of the first.
         if (getattr(config, "type_vocab_size", None) or 0) > 1:
             names.append("token_type_ids")
         inputs = [InputFlag(name, "int64", ("batch", "length")) for name in names]

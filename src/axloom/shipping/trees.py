@@ -10,10 +10,11 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 from axloom.errors import ExportError, ModelFileError
+from axloom.nesting import attributes_of
 from axloom.shipping import fields
 from axloom.shipping.fields import expect
 
@@ -63,8 +64,8 @@ def tree_of(
     elif issubclass(kind, Mapping) and all(type(key) is str for key in value):
         label, named = "fields" if dataclasses.is_dataclass(kind) else "dict", dict(value)
     elif dataclasses.is_dataclass(kind):
-        label, named = "fields", _attributes(value)
-    elif _is_any_array(value):
+        label, named = "fields", attributes_of(value)
+    elif hasattr(kind, "__array__"):
         raise ExportError(
             f"{name} is a {kind.__module__}.{kind.__name__}, which does not suit the model.\n"
             "Use tensors with PyTorch code, and plain arrays with NumPy code."
@@ -76,26 +77,6 @@ def tree_of(
             f"numbers, strings and None, in tuples, lists and dicts with string keys.{advice}"
         )
     return {label: {k: tree_of(v, f"{name}.{k}", is_array, arrays) for k, v in named.items()}}
-
-
-def _is_any_array(value: Any) -> bool:
-    return hasattr(type(value), "__array__")
-
-
-def arrays_in(value: Any) -> list[Any]:
-    """Of any framework. Whatever else a file cannot hold is passed over."""
-    parts: Iterable[Any] = value if isinstance(value, tuple | list) else ()
-    if isinstance(value, Mapping):
-        parts = (value[key] for key in value)
-    elif dataclasses.is_dataclass(type(value)):
-        parts = _attributes(value).values()
-    return [value] if _is_any_array(value) else [a for part in parts for a in arrays_in(part)]
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Of a dataclass. An array that is no field would otherwise be taken for a weight."""
-    declared = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    return declared | getattr(value, "__dict__", {})
 
 
 def with_arrays(value: Any, tree: Tree, arrays: Sequence[Any]) -> Any:
