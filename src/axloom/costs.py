@@ -26,6 +26,12 @@ GATHER_INSTRUCTIONS = 12
 
 # ---- Simplification ------------------------------------------------------------------------------
 
+LARGEST_VIEW = 48
+"""The most atoms in the indices of a view that is folded into its readers. A chain of reshapes and
+transposes can double their number at each step. Estimate."""
+FOLDED_BYTES = 256 << 10
+"""A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
+
 
 # ---- Fusion --------------------------------------------------------------------------------------
 

@@ -16,7 +16,7 @@ from torch_harness import assert_matches
 
 import axloom
 from axloom import pipeline
-from axloom.ir import interning
+from axloom.ir import index
 from axloom.runtime import cache, forks
 from axloom.runtime.cpu import code
 from axloom.runtime.cpu.llvm import LLVM_LOCK
@@ -164,7 +164,7 @@ def test_a_fork_while_a_compilation_waits_for_the_thread_that_forks(monkeypatch)
     "lock",
     [
         LLVM_LOCK,
-        interning._lock,
+        index._lock,
         torch._dynamo.convert_frame.compile_lock,
         getattr(NumpyHost._torch_openmp, "lock", threading.Lock()),
     ],

@@ -16,7 +16,7 @@ import torch
 
 import axloom
 from axloom.frontend.torch import host
-from axloom.ir import interning
+from axloom.ir import index
 from axloom.runtime.cpu import code, launcher
 from axloom.runtime.cpu import llvm as native
 from axloom.runtime.cpu.machines import host_target
@@ -156,7 +156,7 @@ def test_the_indices_of_dropped_functions_go():
         for length in lengths:
             axloom.jit(column_sums, strict=True)(np.ones((length, 3)))
         gc.collect()
-        return len(interning._live)
+        return len(index._live)
 
     before = live_after(range(20, 30))
     assert live_after(range(30, 50)) < before + 100

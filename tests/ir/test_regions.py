@@ -30,9 +30,9 @@ class Repeat(RegionNode):
         (body,) = self.regions
         return [(each, self.inputs) for each in (body.parameters, body.results, self.results)]
 
-    def run(self, inputs, sizes, run_region):
+    def run(self, inputs, sizes, inner):
         for _ in range(size_value(self.count, sizes)):
-            inputs = run_region(self.regions[0], inputs, sizes)
+            inputs = inner(self.regions[0], inputs, sizes)
         return inputs
 
     def copied(self, copier):

@@ -1,1 +1,1 @@
-"""The graph IR: sizes, index and scalar expressions, operations, and the axis analysis."""
+"""The graph IR. Read `index`, `expr`, `graph` and `axes` first, in that order."""

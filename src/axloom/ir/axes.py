@@ -1,8 +1,13 @@
-"""The axis analysis: which axis of which tensor is tied to which loop.
+"""The axis analysis: how the axes of a tensor relate to the loops that index it.
 
-In `scores[b, i, j] = sum over k of q[b, i, k] * key[b, j + 1, k]`, the three axes of `q` are
-tied to `b`, `i` and `k`; the middle axis of `key` is tied to nothing. Two operations can share
-a loop exactly where it is tied, since one iteration then touches one slice of the tensor.
+It answers three questions, each weaker than the one before:
+
+    tie        Is the axis exactly one loop?            x[i, j]         fusion, inlining
+    link       Is a factor of it a factor of a loop?    x[6*h + d]      sharding
+    injective  Has each iteration its own element?      x[2*i + 1]      writes, threads
+
+Two operations can share a loop where it is tied, because one iteration then touches one slice of
+the tensor. Fusion splits axes at their factors first, which turns links into ties.
 """
 
 from __future__ import annotations
@@ -12,14 +17,29 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from axloom.ir.expr import Read, Tensor
-from axloom.ir.graph import Compute
-from axloom.ir.index import Index, Quotient, Var, dot, is_within, terms_of, variables_of
+from axloom.ir.expr import Expr, Read, Tensor
+from axloom.ir.graph import Compute, Scatter
+from axloom.ir.index import (
+    Atom,
+    Index,
+    Quotient,
+    Var,
+    bounds_of,
+    dense_strides,
+    dot,
+    hint,
+    is_nonnegative,
+    is_within,
+    product,
+    terms_of,
+    variables_of,
+)
 from axloom.ir.rewrite import Rewriter
 
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
-    """For each axis of `tensor` that every read in `node` spans with one bare loop, that loop."""
+    """The loop tied to each axis of `tensor`: the one that alone indexes the whole axis, in every
+    read that `node` makes. `key[b, j + 1, k]` ties axes 0 and 2."""
     first, *others = (read.at for read in node.reads_of[tensor])
     return {
         axis: index
@@ -32,8 +52,15 @@ def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
 
 @lru_cache(maxsize=1 << 10)
 def offset(read: Read) -> Index:
-    """The element's distance from the start of its tensor."""
+    """How many elements from the start of its tensor the read lies."""
     return dot(read.at, read.tensor.layout)
+
+
+def copied_tensor(body: Expr, axes: Sequence[Var]) -> Tensor | None:
+    """If `body` is just `t[axes]`, over the whole of `t`, that tensor."""
+    if not isinstance(body, Read) or body.at != point_of(axes):
+        return None
+    return body.tensor if body.tensor.shape == tuple(axis.extent for axis in axes) else None
 
 
 def point_of(axes: Iterable[Var]) -> tuple[Index, ...]:
@@ -42,12 +69,12 @@ def point_of(axes: Iterable[Var]) -> tuple[Index, ...]:
 
 
 def real_axes(axes: tuple[Var, ...]) -> tuple[Var, ...]:
-    """Without those of extent 1, which no expression mentions."""
+    """`axes` without those of extent 1, which no expression mentions."""
     return tuple(axis for axis in axes if axis.extent != 1)
 
 
 def is_window(index: Index, node: Compute) -> bool:
-    """Whether it moves both with the result's position and with the terms, as `i + k` does."""
+    """Whether `index` depends on a result axis and on a reduced one, as `i + k` does."""
     variables = variables_of(index)
     return not variables.isdisjoint(node.axes) and not variables.isdisjoint(node.inner_axes)
 
@@ -57,18 +84,15 @@ def is_unguarded(read: Read) -> bool:
     return all(map(is_within, read.at, read.tensor.shape)) and not read.children
 
 
-# The axis analysis, by factors: which part of a loop runs over which part of an axis.
-#
-# A tie (`axes.py`) is a loop that is a whole axis. A reshape ties only factors of them:
-#
-#     out[i] = x[i // 6, i % 6]     the outer 4 of `i` is axis 0, and its inner 6 is axis 1
-#     out[h, d] = x[h * 6 + d]      `h` is the outer 4 of axis 0, and `d` is its inner 6
-#
-# An index has links only if it visits its whole axis so, so `i + 1`, `2 * i`, `7 - i` and a
-# window's `i + k` have none. Extents must be constants.
 @dataclass(frozen=True)
 class Link:
-    """`loop // loop_step % count` is always `position // axis_step % count` along `axis`."""
+    """A factor of a loop that is also a factor of an axis, as a reshape makes them:
+
+        out[i] = x[i // 6, i % 6]     the outer 4 of `i` is axis 0, and its inner 6 is axis 1
+        out[h, d] = x[h * 6 + d]      `h` is the outer 4 of axis 0, and `d` is its inner 6
+
+    `loop // loop_step % count` always equals `position // axis_step % count` along `axis`.
+    """
 
     loop: Var
     loop_step: int
@@ -76,10 +100,12 @@ class Link:
     axis_step: int
     count: int
     is_outermost: bool
-    """Whether it is the outermost factor of both, so that a run of one is a run of the other."""
+    """Whether it is the outermost factor of both, so a range of the loop is a range of the axis."""
 
 
 def links_of(at: Sequence[Index], shape: Sequence[Index]) -> list[Link]:
+    """An index has links only if it visits its whole axis once and all extents are constants. So
+    `i + 1`, `2 * i`, `7 - i` and a window's `i + k` have none."""
     return [link for axis, pair in enumerate(zip(at, shape)) for link in _links(axis, *pair)]
 
 
@@ -120,19 +146,69 @@ def _loop_digits(index: Index) -> list[tuple[int, Var, int, int]]:
     return digits
 
 
-# Giving the loops that are tied to each other one variable.
+@lru_cache(maxsize=1 << 10)
+def determined_loops(access: Read) -> frozenset[Var]:
+    """The loops whose value can be recovered from which element `access` reaches.
+
+    In `t[8*i + j, rows[k]]` with `j < 8`, those are `i` and `j`.
+    """
+    row_major = dot(access.at, dense_strides(access.tensor.shape))
+    indices = (*access.at, row_major, offset(access))
+    return frozenset(d for index in indices for d in _digits(index) if isinstance(d, Var))
+
+
+def is_injective(access: Read, loops: Iterable[Var]) -> bool:
+    """Whether each point of `loops` reaches an element of its own."""
+    return determined_loops(access).issuperset(real_axes(tuple(loops)))
+
+
+def may_read_in_place(write: Scatter, read: Read) -> bool:
+    """Whether `read`, of the tensor that `write` overwrites, never sees another update's value.
+
+    It must be the very element that this update replaces, or lie apart from all the updates.
+    """
+    if read is write.destination and is_injective(read, write.over):
+        return True
+    return any(
+        start is not None and end is not None and is_nonnegative(start - 1 - end)
+        for one, other in zip(map(bounds_of, read.at), map(bounds_of, write.at))
+        for (_, end), (start, _) in ((one, other), (other, one))
+    )
+
+
+def _digits(index: Index) -> list[Atom]:
+    """The atoms that vary in `index`, if they are like the digits of a number: one step of each
+    outweighs the whole range of those below it. Otherwise none."""
+    steps: dict[Atom, Index] = {}
+    for monomial, coefficient in terms_of(index):
+        moving = [atom for atom in monomial if atom.variables]
+        if len(moving) > 1:
+            return []
+        for atom in moving:
+            step = coefficient * product(other for other in monomial if other is not atom)
+            steps[atom] = steps.get(atom, 0) + step
+    reach: Index = 0
+    for atom in sorted(steps, key=lambda atom: abs(hint(steps[atom]))):
+        low, high = atom.bounds
+        step = steps[atom] if hint(steps[atom]) > 0 else -steps[atom]
+        if low is None or high is None or not is_nonnegative(step - 1 - reach):
+            return []
+        reach += step * (high - low)
+    return list(steps)
+
+
 Owner = TypeVar("Owner", bound=Hashable)
 
 
 class LoopGroups(Generic[Owner]):
-    """Sets of loops that are to be one. A loop is known by its owner and its variable there."""
+    """Groups of loops that will share one variable. A loop is an (owner, variable) pair."""
 
     def __init__(self, loops: Iterable[tuple[Owner, Var]]) -> None:
         self.groups = {(owner, loop): {owner: loop} for owner, loop in loops}
 
     def tie(self, first: tuple[Owner, Var], second: tuple[Owner, Var]) -> bool:
-        """Whether the two are now one. They cannot be if that would make two loops of one owner
-        the same, or give a loop two extents other than 1."""
+        """Merge two loops' groups, and say whether that worked. It fails if a group would hold two
+        loops of one owner, or two different extents other than 1."""
         kept, other = self.groups[first], self.groups[second]
         if kept is other:
             return True

@@ -1,4 +1,4 @@
-"""Building a graph from Python functions over indices."""
+"""How front ends build a graph: each element is given by a Python function of its indices."""
 
 from __future__ import annotations
 
@@ -105,8 +105,8 @@ class GraphBuilder:
     def write(
         self, base: Tensor, over: Shape, update: Callable[[Point], tuple[Point, Expr]]
     ) -> Tensor:
-        """As `scatter`, for a slice or a diagonal: each index steps evenly along one of `over`,
-        or along none, and all lie inside `base`."""
+        """Like `scatter`, for a slice or a diagonal. Each index must be in bounds, and affine in at
+        most one of `over`, so that it can be inverted to give a map."""
         if 0 in over:
             return base
         axes, points = _axes("i", base.shape), _axes("u", over)
@@ -130,7 +130,7 @@ class GraphBuilder:
         return self._add(Write(results, axes, bodies, origins, points, base[at], value))[0]
 
     def write_where(self, base: Tensor, update: Callable[[Point], tuple[Expr, Expr]]) -> Tensor:
-        """`base`, with a new value at each position that a mask picks. `update` gives the two."""
+        """A masked write to `base`. `update` gives the mask and the new value at a position."""
         return self.write(base, base.shape, lambda u: (u, select(*update(u), base[u])))
 
     def composite(
@@ -162,7 +162,7 @@ class GraphBuilder:
         return self._add(node)
 
     def pin(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
-        """A copy in memory of its own, as outputs and external calls need. Row-major by default.
+        """A copy that exists in memory, as outputs and external calls need. Row-major by default.
 
         The strides must not overlap. Where the copy is needless, `simplify` removes it.
         """
@@ -181,7 +181,7 @@ class GraphBuilder:
         return pinned
 
     def annotate(self, tensor: Tensor, mesh_dims: Sequence[str | None]) -> Tensor:
-        """The same values, with each axis cut by the mesh dim of that name, or by none."""
+        """The same values, with each axis sharded over the mesh dim of that name, or by none."""
         copy = copy_into(self._tensor(tensor.shape, tensor.dtype, None), tensor)
         parts = copy.results, copy.axes, copy.bodies, (self.origin,)
         return self._add(Annotate(*parts, tuple(mesh_dims)))[0]
@@ -201,7 +201,7 @@ class GraphBuilder:
         del self._nodes[mark:]
 
     def finish(self, outputs: Sequence[Tensor]) -> Graph:
-        """The graph with these pinned tensors as its outputs."""
+        """The graph, with these pinned tensors as its outputs."""
         parts = (self._symbols, self._inputs, self._nodes, outputs, self._updates)
         return Graph(*map(tuple, parts), barriers=frozenset(self._barriers))  # type: ignore
 

@@ -1,6 +1,9 @@
-"""Nodes that only raise another's errors: its indices out of range, and its divisions by zero.
+"""Which expressions can raise an error, and *checks*: nodes that only raise another's errors.
 
-y[i, j] = table[rows[i], j]     =>     check = max over (i) of bool(rows[i] < the table's length)
+    y[i, j] = table[rows[i], j]     =>     check = max over (i) of bool(lookup(rows[i]))
+
+The errors are an index out of range and an integer division by zero. A check raises them where
+the node itself is dead code, or before a write to an argument has changed anything.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ def can_raise(node: Compute) -> bool:
 
 
 def may_raise(roots: Iterable[Expr]) -> bool:
-    return any(any(lookups_in(expr.indices)) or may_divide_by_zero(expr) for expr in walk(roots))
+    return any(lookups_in(expr.indices) or may_divide_by_zero(expr) for expr in walk(roots))
 
 
 def may_divide_by_zero(expr: Expr) -> bool:
@@ -43,7 +46,7 @@ def may_divide_by_zero(expr: Expr) -> bool:
 
 
 def checks_of(node: Compute) -> list[Compute]:
-    """Each has a pinned result of one element, whose value means nothing."""
+    """The checks that raise what `node` would. Each has a pinned result whose value is unused."""
     checks: list[Compute] = []
     for risk in _risks(node.expressions):
         own = node.loops if isinstance(node, Map | Reduce) else _loops_around(node, risk)
@@ -55,7 +58,7 @@ def checks_of(node: Compute) -> list[Compute]:
 
 
 def with_unused_checked(graph: Graph) -> Graph:
-    """With further outputs, which raise the errors of nodes whose results may go unused."""
+    """Add checks, as further outputs, for the nodes that dead-code elimination may remove."""
     used = set(graph.needed)
     nodes, checks = expanded(graph.nodes), list[Compute]()
     known = {n.bodies for n in nodes if isinstance(n, Compute) and n.result in used}
@@ -72,13 +75,13 @@ def with_unused_checked(graph: Graph) -> Graph:
 
 
 def _loops_around(node: Compute, risk: Expr) -> Sequence[Var]:
-    """A scatter's copy and its updates have separate loops."""
+    """The loops in which `risk` is evaluated. A scatter's copy and updates have separate ones."""
     is_in_copy = not node.inner_axes or not risk.variables.isdisjoint(node.axes)
     return node.axes if is_in_copy else node.inner_axes
 
 
 def _risks(roots: Sequence[Expr]) -> list[Expr]:
-    """The parts that can raise. A choice by position stays whole, as only one side is run."""
+    """The subexpressions that can raise. A `When` stays whole, since only one side is evaluated."""
     risks: dict[Expr, None] = {}
     for expr in unconditional(roots):
         risks.update(dict.fromkeys(map(IndexValue, lookups_in(expr.indices))))
@@ -88,5 +91,5 @@ def _risks(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def _always_read(node: Compute) -> list[Tensor]:
-    """Without those that only a choice by position reads, which fusion may decide."""
+    """The inputs read outside any `When`. Fusion may resolve a `When` and drop the other reads."""
     return [expr.tensor for expr in unconditional(node.expressions) if isinstance(expr, Read)]

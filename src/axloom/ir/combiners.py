@@ -30,8 +30,8 @@ class Combiner(enum.Enum):
     another way, as in softmax."""
     argmax = enum.auto()
     argmin = enum.auto()
-    """These two have the state (value, position). The first NaN wins, or else the first of equal
-    extremes."""
+    """The state of argmax and argmin is (value, position). The first NaN wins, or else the first of
+    equal extremes."""
 
     def __str__(self) -> str:
         return self.name
@@ -63,6 +63,8 @@ class Combiner(enum.Enum):
 SUM, PRODUCT, MAX, MIN = Combiner.sum, Combiner.product, Combiner.max, Combiner.min
 MAX_IGNORING_NAN, ARGMAX, ARGMIN = Combiner.nanmax, Combiner.argmax, Combiner.argmin
 _PRIMITIVE = {SUM: "add", PRODUCT: "mul", MAX: "max", MIN: "min"}
+_ROUNDING = {DType.FLOAT32: 2.0**-15, DType.FLOAT64: 2.0**-40}
+"""The relative rounding error that a sum of equal squares may have."""
 
 
 def for_dtype(combiner: Combiner, dtype: DType) -> Combiner:
@@ -70,23 +72,17 @@ def for_dtype(combiner: Combiner, dtype: DType) -> Combiner:
     return {SUM: MAX, PRODUCT: MIN}.get(combiner, combiner) if dtype is DType.BOOL else combiner
 
 
-# A mean and a variance from distances to a first estimate of the mean.
-#
-#     mean = estimate + sum(d) / n;    sum of (x - mean)^2 = sum(d^2) - sum(d)^2 / n
-#
-# This is the corrected two-pass algorithm of Chan, Golub and LeVeque. The sum of `d = x - estimate`
-# would be zero but for the rounding of the estimate, which it so takes out of both results.
-_ROUNDING = {DType.FLOAT32: 2.0**-15, DType.FLOAT64: 2.0**-40}
-"""The relative error that a sum of equal squares may have."""
-
-
 def estimated_mean(total: Expr, count: Expr, dtype: DType) -> Expr:
-    """Any finite value will do where the sum has overflowed."""
+    """A first estimate of the mean. If the sum has overflowed, any finite value serves."""
     return select(abs(total) < math.inf, total / count, 0).to(dtype)
 
 
 def squared_deviations(squares: Expr, drift: Expr, offset: Expr) -> Expr:
-    """From the sums of `d^2` and of `d`, and the mean of `d`.
+    """The sum of `(x - mean)^2`, from the sums of `d^2` and of `d`, and the mean of `d`.
+
+    This is the corrected two-pass algorithm of Chan, Golub and LeVeque, with `d = x - estimate`:
+
+        mean = estimate + sum(d) / n;    sum of (x - mean)^2 = sum(d^2) - sum(d)^2 / n
 
     For constant data the two terms differ by rounding alone, and the result is exactly zero.
     """

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 
 class DType(enum.Enum):
-    """The 16-bit floats are for storage: they are only read, selected, cast and written."""
+    """The 16-bit floats are storage types: they are only read, selected, cast and written."""
 
     BOOL = "bool", 1
     UINT8 = "uint8", 1
@@ -26,7 +26,7 @@ class DType(enum.Enum):
     FLOAT32 = "float32", 4
     FLOAT64 = "float64", 8
     OPAQUE = "opaque", 0
-    """A framework's value that only external calls look into, such as a complex tensor."""
+    """A framework's value that only external calls can use, such as a complex tensor."""
 
     def __init__(self, label: str, itemsize: int) -> None:
         self.label = label

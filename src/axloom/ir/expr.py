@@ -1,12 +1,13 @@
-"""Scalar expressions: what one element of a tensor is, in terms of elements of others.
+"""Tensors, and the scalar expressions that define one element from elements of other tensors.
 
-Build them with the operators and the lower-case functions, which check dtypes. Nothing is
-promoted implicitly, except that a Python number takes the dtype of the expression beside it.
+Build expressions with Python's operators and the lower-case functions here, which check dtypes.
+Nothing is promoted implicitly, except that a Python number takes the dtype of the other operand.
+Expressions are interned, so equal ones are the same object and form a DAG.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from axloom.ir.index import (
     Atom,
     Bounds,
     Index,
+    Interned,
     Var,
     dense_strides,
     dot,
@@ -25,7 +27,6 @@ from axloom.ir.index import (
     product,
     variables_of,
 )
-from axloom.ir.interning import Interned
 from axloom.ir.primitives import PRIMITIVES
 
 Operand: TypeAlias = "Expr | float"
@@ -39,9 +40,10 @@ class Tensor:
     shape: tuple[Index, ...]
     dtype: DType
     strides: tuple[Index, ...] | None = None
-    """In elements. A tensor that has them is *pinned*: it exists in memory, laid out so."""
+    """In elements. A tensor with strides is *pinned*: it must exist in memory, with that layout.
+    The compiler may fuse any other tensor away."""
     alias_of: Tensor | None = field(default=None, repr=False)
-    """The tensor whose memory this is, under another shape."""
+    """The tensor whose memory this one shares, perhaps under another shape."""
 
     @property
     def size(self) -> Index:
@@ -57,7 +59,7 @@ class Tensor:
 
     @property
     def span(self) -> Index:
-        """Elements from the first to the last, gaps included, if no stride is negative."""
+        """How many elements of memory it covers, gaps included. No stride may be negative."""
         return 1 + dot((extent - 1 for extent in self.shape), self.layout)
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Read:
@@ -67,8 +69,16 @@ class Tensor:
         return Read(self, indices)
 
 
+def _operator(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: call(op, self, other)
+
+
+def _reflected(op: str) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: call(op, other, self)
+
+
 class Expr(metaclass=Interned):
-    """`==` compares expressions; `eq` and `ne` compare their values."""
+    """`==` asks whether two expressions are the same. `eq` and `ne` build value comparisons."""
 
     dtype: DType
 
@@ -86,8 +96,24 @@ class Expr(metaclass=Interned):
 
     @cached_property
     def children(self) -> tuple[Expr, ...]:
-        """The operands, and the values that indices are looked up from."""
-        return (*(found.value for found in lookups_in(self.indices)), *self.operands)
+        """The operands, and the expressions that the indices use as lookups."""
+        if not (indices := self.indices):
+            return self.operands
+        return (*[found.value for found in lookups_in(indices)], *self.operands)
+
+    @cached_property
+    def descendants(self) -> tuple[Expr, ...]:
+        """Each distinct expression below this one, children first."""
+        seen: dict[Expr, None] = {}
+        stack = [(self, iter(self.children))]  # Expressions can be too deep for recursion.
+        while stack:
+            for child in stack[-1][1]:
+                if child not in seen:
+                    stack.append((child, iter(child.children)))
+                    break
+            else:
+                seen[stack.pop()[0]] = None
+        return tuple(seen)[:-1]
 
     @cached_property
     def variables(self) -> frozenset[Var]:
@@ -95,29 +121,14 @@ class Expr(metaclass=Interned):
             *(operand.variables for operand in self.operands), *map(variables_of, self.indices)
         )
 
-    def __add__(self, other: Operand) -> Expr:
-        return call("add", self, other)
-
-    def __radd__(self, other: float) -> Expr:
-        return call("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return call("sub", self, other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return call("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return call("mul", self, other)
-
-    def __rmul__(self, other: float) -> Expr:
-        return call("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return call("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Expr:
-        return call("div", other, self)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
+    eq, ne = _operator("eq"), _operator("ne")
 
     def __neg__(self) -> Expr:
         return call("neg", self)
@@ -125,35 +136,8 @@ class Expr(metaclass=Interned):
     def __abs__(self) -> Expr:
         return call("abs", self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return call("and", self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return call("or", self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return call("xor", self, other)
-
     def __invert__(self) -> Expr:
         return call("not", self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return call("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return call("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return call("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return call("le", other, self)
-
-    def eq(self, other: Operand) -> Expr:
-        return call("eq", self, other)
-
-    def ne(self, other: Operand) -> Expr:
-        return call("ne", self, other)
 
     def to(self, dtype: DType) -> Expr:
         """The value converted to `dtype`."""
@@ -177,7 +161,7 @@ class Const(Expr):
 
     @staticmethod
     def identity(*args: Any) -> object:
-        return repr(args[0]), args[1]  # Tells 0.0 from -0.0, and finds NaN.
+        return repr(args[0]), args[1]  # Unlike ==, repr tells 0.0 from -0.0 and matches NaN.
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,7 +192,8 @@ class IndexValue(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Call(Expr):
-    """A primitive, or one of `cast`, `bitcast`, `select` and `checking`."""
+    """One of `PRIMITIVES`, or `cast`, `bitcast`, `select` or `checking`. The last gives its first
+    argument, and evaluates the others only for the errors that they may raise."""
 
     op: str
     args: tuple[Expr, ...]
@@ -221,7 +206,7 @@ class Call(Expr):
 
 @dataclass(frozen=True, eq=False)
 class When(Expr):
-    """`then` where every condition is >= 0, else `otherwise`. The other side reads nothing."""
+    """`then` where every condition is >= 0, else `otherwise`. Only the chosen side is evaluated."""
 
     conditions: tuple[Index, ...]
     then: Expr
@@ -241,10 +226,10 @@ class When(Expr):
 
     @cached_property
     def shared(self) -> tuple[When, ...]:
-        """The choices that both sides make. A pass that takes the sides apart does these first,
-        or a chain such as `a = when(c, a + 1, a)` would double at each link."""
-        others = set(_choices_made(self.otherwise))
-        return tuple(choice for choice in _choices_made(self.then) if choice in others)
+        """The `When`s that both sides evaluate. A pass that handles each side separately must
+        handle these first, or a chain of `a = when(c, a + 1, a)` would take exponential time."""
+        others = set(unconditional([self.otherwise]))
+        return tuple(e for e in unconditional([self.then]) if isinstance(e, When) and e in others)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -293,7 +278,7 @@ def call(op: str, *operands: Operand) -> Expr:
 
 
 def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
-    """A choice by value. Both sides are computed."""
+    """A choice that depends on a value. Both sides are evaluated."""
     if condition.dtype is not DType.BOOL:
         raise InvalidIRError(f"select needs a bool condition, not {condition.dtype}")
     sides = _of_one_dtype("select", (then, otherwise))
@@ -303,7 +288,7 @@ def select(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
 
 
 def when(conditions: Iterable[Index], then: Operand, otherwise: Operand) -> Expr:
-    """A choice by position: `then` where every condition is >= 0. Guards reads, as in padding."""
+    """A choice that depends on indices. It can keep a read in bounds, as padding needs."""
     sides = _of_one_dtype("when", (then, otherwise))
     open_conditions = tuple(dict.fromkeys(c for c in conditions if not is_nonnegative(c)))
     if any(is_nonnegative(-1 - condition) for condition in open_conditions):
@@ -319,30 +304,19 @@ def lookup(value: Expr, extent: Index) -> Index:
 
 
 def gather(tensor: Tensor, at: Iterable[Index]) -> Expr:
-    """`tensor[at]`, whose lookups stay checked even if the tensor is later computed in place."""
+    """`tensor[at]`. Its lookups stay checked even if fusion replaces the read by an expression."""
     read = tensor[tuple(at)]
     checks = tuple(IndexValue(found) for found in lookups_in(read.at))
     return Call("checking", (read, *checks), read.dtype) if checks else read
 
 
-def lookups_in(indices: Iterable[Index]) -> Iterator[Lookup]:
-    for index in indices:
-        if not isinstance(index, int | Var):
-            yield from (atom for atom in nested_atoms(index) if isinstance(atom, Lookup))
+def lookups_in(indices: Iterable[Index]) -> list[Lookup]:
+    return [atom for index in indices for atom in nested_atoms(index) if isinstance(atom, Lookup)]
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Each distinct subexpression once, children first."""
-    seen: dict[Expr, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded or not expr.children:
-            seen[expr] = None
-        elif expr not in seen:
-            stack.append((expr, True))
-            stack.extend((child, False) for child in reversed(expr.children))
-    return list(seen)
+    return list(dict.fromkeys([expr for root in roots for expr in (*root.descendants, root)]))
 
 
 def reads_in(roots: Iterable[Expr]) -> list[Read]:
@@ -350,7 +324,7 @@ def reads_in(roots: Iterable[Expr]) -> list[Read]:
 
 
 def unconditional(roots: Iterable[Expr]) -> list[Expr]:
-    """The subexpressions that computing `roots` comes to at every position."""
+    """The subexpressions that are evaluated whichever side each `When` takes."""
     seen: dict[Expr, None] = {}
     stack = list(roots)
     while stack:
@@ -358,10 +332,6 @@ def unconditional(roots: Iterable[Expr]) -> list[Expr]:
             seen[expr] = None
             stack += expr.shared if isinstance(expr, When) else expr.children
     return list(seen)
-
-
-def _choices_made(root: Expr) -> list[When]:
-    return [expr for expr in unconditional([root]) if isinstance(expr, When)]
 
 
 def masked_parts(value: Expr, old: Expr) -> tuple[Expr, Expr] | None:
@@ -383,10 +353,9 @@ def _of_one_dtype(op: str, operands: Iterable[Operand]) -> tuple[Expr, ...]:
     return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)
 
 
-# The choices by position that lead to an expression or a statement.
 @dataclass(frozen=True)
 class Guard:
-    """One side of a choice: where every condition is >= 0, or else where one is not."""
+    """One side of a `When`: where every condition is >= 0 or, unless `holds`, where one is not."""
 
     conditions: tuple[Index, ...]
     holds: bool = True
@@ -397,10 +366,11 @@ class Guard:
 
 
 Guards: TypeAlias = tuple[Guard, ...]
+"""The sides taken on the way to an expression or a statement, outermost first."""
 
 
 def within(guards: Guards, inside: Expr, outside: Expr) -> Expr:
-    """`inside` where the guards lead, and `outside` elsewhere."""
+    """An expression that is `inside` where all the guards pass, and `outside` elsewhere."""
     for guard in reversed(guards):
         inside = when(guard.conditions, *((inside, outside) if guard.holds else (outside, inside)))
     return inside

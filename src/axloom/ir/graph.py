@@ -24,9 +24,10 @@ from axloom.ir.index import Index, Symbol, Var, hint, product
 from axloom.ir.rewrite import Copier, Rewriter, redirecting
 
 SomeNode = TypeVar("SomeNode", bound="Compute | Sealed", covariant=True)
-HostCall: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]
+SymbolValues: TypeAlias = Mapping[Symbol, int]
+HostCall: TypeAlias = Callable[[Sequence[Any], SymbolValues], Sequence[Any]]
 """Takes the values of the inputs and of the symbols, and returns the values of the results."""
-RunRegion: TypeAlias = "Callable[[Region[Any], Sequence[Any], Mapping[Symbol, int]], Sequence[Any]]"
+RunRegion: TypeAlias = "Callable[[Region[Any], Sequence[Any], SymbolValues], Sequence[Any]]"
 """Interprets a region, given the values of its parameters and of the symbols."""
 
 
@@ -239,6 +240,18 @@ class Scatter(Compute):
         return self.over
 
     @property
+    def base(self) -> Tensor:
+        """The tensor that an in-place scatter overwrites."""
+        (body,) = self.bodies
+        assert isinstance(body, Read)
+        return body.tensor
+
+    @property
+    def destination(self) -> Read:
+        """The element of `base` that each point of `over` overwrites."""
+        return self.base[self.at]
+
+    @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.bodies, self.value, *map(IndexValue, self.at))
 
@@ -265,9 +278,7 @@ class Sealed(NodeBase):
         return f"{type(self).__name__.lower()} {self.origins[0].operation}"
 
     @abstractmethod
-    def run(
-        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], run_region: RunRegion
-    ) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], sizes: SymbolValues, inner: RunRegion) -> Sequence[Any]:
         """The meaning of the node, for the interpreter: the values of its results."""
 
     @abstractmethod
@@ -307,9 +318,7 @@ class External(Sealed):
     def has_effects(self) -> bool:
         return True
 
-    def run(
-        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], run_region: RunRegion
-    ) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], sizes: SymbolValues, inner: RunRegion) -> Sequence[Any]:
         return self.call(inputs, sizes)
 
     def problems(self) -> Iterator[str]:
@@ -374,6 +383,10 @@ def live_nodes(nodes: Sequence[SomeNode], needed: Iterable[Tensor]) -> list[Some
             wanted.update(node.inputs)
             kept.append(node)
     return kept[::-1]
+
+
+def in_place_writes(nodes: Iterable[Node]) -> list[Scatter]:
+    return [node for node in nodes if isinstance(node, Scatter) and node.in_place]
 
 
 def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:

@@ -1,23 +1,26 @@
 """Sizes and indices: integer polynomials over loop variables and symbolic sizes.
 
-A constant is a plain `int`. Everything else is kept in one normal form, so `==` proves equality:
+A constant is a plain `int`. Everything else is simplified to one normal form as it is built, so
+two indices that compare equal are proved to have the same value:
 
-    (i * 8 + j) // 8   =>   i        when j runs over 8
-    x // n * n + x % n =>   x        since x % n is stored as x - n * (x // n)
+    (i * 8 + j) // 8   =>   i        if j runs over range(8)
+    x // n * n + x % n =>   x        because x % n is stored as x - n * (x // n)
 
-Divisors must be positive.
+A polynomial is a sum of terms, and a term is an integer times a product of *atoms*: loop
+variables, symbols, quotients and minimums. Divisors must be positive.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
-
-from axloom.ir.interning import Interned
 
 Index: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -25,8 +28,28 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Bounds: TypeAlias = "tuple[Index | None, Index | None]"
 
 _serials = itertools.count()
-# Passes ask the same few questions over and over, and interning makes the keys cheap.
+_serial = operator.attrgetter("serial")
+# Passes repeat the same few operations on the same indices, and interned keys are cheap to hash.
 _remembered = lru_cache(maxsize=1 << 14)
+_live: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+class Interned(type):
+    """Hash-consing: equal constructor arguments give the same object, so `==` is just `is`.
+
+    The class's `identity` method turns the arguments into a key, or into None to opt out.
+    """
+
+    def __call__(cls, *args: Any) -> Any:
+        key = cls.identity(*args)  # type: ignore[attr-defined]
+        if key is None:
+            return super().__call__(*args)
+        found = _live.get((cls, key))
+        if found is None:
+            with _lock:
+                found = _live.setdefault((cls, key), super().__call__(*args))
+        return found
 
 
 class Symbolic(metaclass=Interned):
@@ -44,13 +67,19 @@ class Symbolic(metaclass=Interned):
 
     @cached_property
     def bounds(self) -> Bounds:
-        """The least and greatest value, in terms of sizes alone. None where unknown."""
+        """The least and the greatest value, free of loop variables. None if unknown."""
         return _with_remainders(self, _polynomial_bounds(self.terms))
 
+    @cached_property
+    def nested_atoms(self) -> tuple[Atom, ...]:
+        return tuple(
+            found
+            for atom in atoms_of(self)
+            for found in (atom, *itertools.chain(*map(nested_atoms, atom.operands)))
+        )
+
     def __add__(self, other: Index) -> Index:
-        if isinstance(other, int) and other == 0:
-            return self
-        return _add(self, other)
+        return self if other == 0 else _add(self, other)
 
     def __mul__(self, other: Index) -> Index:
         return self if other == 1 else _multiply(self, other)
@@ -107,6 +136,7 @@ class Atom(Symbolic):
         return ()
 
     def rebuilt(self, *operands: Index) -> Index:
+        """The same operation on other operands, simplified."""
         return self
 
     @cached_property
@@ -115,13 +145,13 @@ class Atom(Symbolic):
 
     @property
     def least(self) -> float:
-        """A number that a size-only atom is never below."""
+        """A numeric lower bound, for an atom that has no loop variables."""
         return -math.inf
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Var(Atom):
-    """A loop variable, running over `range(extent)`. Compared by identity, never by name."""
+    """A loop variable that runs over `range(extent)`. Compared by identity, never by name."""
 
     name: str
     extent: Index
@@ -245,15 +275,12 @@ def _term_order(term: tuple[Monomial, int]) -> tuple[int, ...]:
 
 
 def atoms_of(index: Index) -> Iterator[Atom]:
-    """The outermost atoms; those nested in a quotient or minimum are its `operands`."""
+    """The top-level atoms, without those inside a quotient or a minimum."""
     return (atom for monomial, _ in terms_of(index) for atom in monomial)
 
 
-def nested_atoms(index: Index) -> Iterator[Atom]:
-    for atom in atoms_of(index):
-        yield atom
-        for operand in atom.operands:
-            yield from nested_atoms(operand)
+def nested_atoms(index: Index) -> tuple[Atom, ...]:
+    return () if isinstance(index, int) else index.nested_atoms
 
 
 def variables_of(index: Index) -> frozenset[Var]:
@@ -268,7 +295,7 @@ def bounds_of(index: Index) -> Bounds:
 
 @_remembered
 def is_nonnegative(index: Index) -> bool:
-    """True only if proved."""
+    """True if `index >= 0` is proved. False means only that no proof was found."""
     low = bounds_of(index)[0]
     return low is not None and _least(low) >= 0
 
@@ -296,15 +323,12 @@ def ceil_div(numerator: Index, divisor: Index) -> Index:
 
 
 def next_power_of_two(count: int) -> int:
-    """The least that is no less than `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def product(factors: Iterable[Index]) -> Index:
-    total: Index = 1
-    for factor in factors:
-        total = total * factor
-    return total
+    return math.prod(factors)
 
 
 def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
@@ -324,7 +348,7 @@ def dense_strides(shape: Iterable[Index]) -> tuple[Index, ...]:
 
 
 def unflatten(flat: Index, shape: Iterable[Index]) -> tuple[Index, ...]:
-    """The row-major position of `flat`, which must lie inside `shape`."""
+    """The position in `shape` of row-major element number `flat`, which must be in bounds."""
     extents = list(shape)
     if 0 in extents:
         return (0,) * len(extents)
@@ -390,14 +414,16 @@ def size_value(size: Index, sizes: Mapping[Any, int]) -> int:
 
 
 def hint(size: Index) -> int:
-    """A size's example value. Fit for thresholds, never for legality."""
+    """The value of a size at its symbols' hints. Use it to estimate costs, never for legality."""
     if isinstance(size, int):
         return size
     return int(evaluate(size, lambda atom: atom.hint if isinstance(atom, Symbol) else 0))
 
 
 def format_index(index: Index, name: Callable[[Atom], str]) -> str:
-    """Text that does not depend on the order in which the atoms were made."""
+    """The index as text, which does not depend on the order in which its atoms were made."""
+    if isinstance(index, int | Var):
+        return str(index) if isinstance(index, int) else name(index)
 
     def operand(part: Index) -> str:
         text = format_index(part, name)
@@ -420,7 +446,7 @@ def format_index(index: Index, name: Callable[[Atom], str]) -> str:
 
 
 def _without_remainders(index: Index) -> tuple[Index, list[tuple[Quotient, int]]]:
-    """`index` less the multiples of `x % n` that it spells out, and those, by their `x // n`."""
+    """Take each `k * (x % n)` out of `index`. Returns the rest, and the pairs (`x // n`, k)."""
     found = []
     for quotient, scale, remainder in _remainders_in(index):
         rest = index - remainder * scale
@@ -459,12 +485,8 @@ def _multiply(left: Symbolic, right: Index) -> Index:
     )
 
 
-def _serial(atom: Atom) -> int:
-    return atom.serial
-
-
 def _least(size: Index) -> float:
-    """A number that a variable-free index is never below."""
+    """A numeric lower bound of an index that has no loop variables."""
     if isinstance(size, int):
         return size
     total: float = 0  # An int while it is finite: a float would round large constants.
@@ -477,7 +499,7 @@ def _least(size: Index) -> float:
 
 
 def _least_of_negated_minimum(size: Index) -> float:
-    """`x - min(a, b)` is at least `x - a` and `x - b`: this is what bounds a maximum."""
+    """`x - min(a, b)` is at least `x - a` and `x - b`. A maximum is stored in this form."""
     for monomial, coefficient in terms_of(size):
         if coefficient < 0 and len(monomial) == 1 and isinstance(monomial[0], Minimum):
             rest = size - monomial[0] * coefficient
@@ -486,6 +508,7 @@ def _least_of_negated_minimum(size: Index) -> float:
 
 
 def _polynomial_bounds(terms: Terms) -> Bounds:
+    """Interval arithmetic, term by term."""
     totals: list[Index | None] = [0, 0]
     for monomial, coefficient in terms:
         moving = [atom for atom in monomial if atom.variables]
@@ -519,7 +542,7 @@ def _with_remainders(index: Symbolic, plain: Bounds) -> Bounds:
 
 
 def _tighter(bound: Index | None, other: Index | None, inwards: int) -> Index | None:
-    """`other`, unless `bound` is proved to be as tight."""
+    """The tighter of two lower (`inwards` = 1) or upper (-1) bounds; `other` if in doubt."""
     if bound is None or other is None:
         return other if bound is None else bound
     return bound if _least((bound - other) * inwards) >= 0 else other
@@ -542,6 +565,7 @@ def _split_multiples(index: Index, unit: tuple[Monomial, int]) -> Index:
 
 @_remembered
 def _divide(numerator: Index, divisor: Index) -> Index:
+    """Floor division. It makes a `Quotient` only of the part that cannot be divided exactly."""
     if isinstance(divisor, int):
         if divisor <= 0:
             raise ValueError(f"an index may only be divided by a positive size, not {divisor}")
@@ -559,7 +583,7 @@ def _divide(numerator: Index, divisor: Index) -> Index:
         return whole + Quotient(rest, divisor) if simpler else Quotient(numerator, divisor)
     if isinstance(rest, Quotient):
         return whole + rest.numerator // (rest.divisor * divisor)
-    # (8a + b) // 32 is a // 4 when b < 8.
+    # Cancel a common factor: (8a + b) // 32 is a // 4 if 0 <= b < 8.
     for monomial, coefficient in sorted(terms_of(rest), key=lambda term: -abs(term[1])):
         common = tuple(dict.fromkeys(a for a in leading[0] if a in monomial))
         unit = (common, math.gcd(coefficient, leading[1]))
@@ -571,9 +595,8 @@ def _divide(numerator: Index, divisor: Index) -> Index:
     return whole + Quotient(rest, divisor)
 
 
-# A polynomial as text, in the printed IR, in guards and in CUDA alike.
 def polynomial_text(terms: Iterable[tuple[Sequence[str], int]], times: str) -> str:
-    """From each term's factors and coefficient. The longest strides come first, a constant last."""
+    """Format (factors, coefficient) terms, largest coefficient first and the constant last."""
     parts = []
     for factors, coefficient in terms:
         scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []

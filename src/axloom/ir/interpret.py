@@ -1,4 +1,4 @@
-"""The reference interpreter for graphs: slow, and plain enough to trust."""
+"""The reference interpreter for graphs: slow, but simple enough to trust."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, InvalidIRE
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType, convert
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter
-from axloom.ir.index import Atom, Index, Symbol, Var, evaluate, next_power_of_two, size_value
+from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter, SymbolValues
+from axloom.ir.index import Atom, Index, Var, evaluate, next_power_of_two, size_value
 from axloom.ir.primitives import PRIMITIVES
+
+Array: TypeAlias = NDArray[Any]
 
 
 def interpret(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
@@ -28,9 +30,7 @@ def interpret(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int] = ()) ->
     return [values[output] for output in graph.outputs]
 
 
-def interpret_nodes(
-    nodes: Sequence[Node], values: dict[Tensor, Any], sizes: Mapping[Symbol, int]
-) -> None:
+def interpret_nodes(nodes: Sequence[Node], values: dict[Tensor, Any], sizes: SymbolValues) -> None:
     """Add the results of `nodes` to `values`."""
     for node in nodes:
         if isinstance(node, Compute):
@@ -44,17 +44,13 @@ def interpret_nodes(
                 values[tensor.alias_of] = value.reshape(shape)
 
 
-def _run_region(
-    region: Region[Node], arguments: Sequence[Any], sizes: Mapping[Symbol, int]
-) -> list[Any]:
+def _run_region(region: Region[Node], arguments: Sequence[Any], sizes: SymbolValues) -> list[Any]:
     values = dict(zip(region.parameters, arguments, strict=True))
     interpret_nodes(region.nodes, values, sizes)
     return [values[result] for result in region.results]
 
 
-def _compute(
-    node: Compute, values: Mapping[Tensor, Array], sizes: Mapping[Symbol, int]
-) -> Sequence[Array]:
+def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues) -> Sequence[Any]:
     def tabulate(axes: Sequence[Var], exprs: Sequence[Expr]) -> list[Array]:
         shape = [size_value(axis.extent, sizes) for axis in axes]
         if 0 in shape:
@@ -90,7 +86,7 @@ def _reduce(node: Reduce, tables: list[Array]) -> list[Array]:
     width = next_power_of_two(count)
     starts = [Evaluator({}, {})(start) for start in node.combiner.start(dtypes)]
     state = [np.full((*kept, width), start) for start in starts]
-    # Values become states by being folded into the start, which is where nanmax drops a NaN.
+    # Each value is first folded into the identity, which is how nanmax drops a NaN.
     for padded, table in zip(state, fold(node.combiner, dtypes, starts, tables)):
         padded[..., :count] = table.reshape(*kept, count)
     while width := width // 2:
@@ -99,14 +95,11 @@ def _reduce(node: Reduce, tables: list[Array]) -> list[Array]:
     return [s[..., 0] for s in state]
 
 
-# The meaning of scalar expressions, in NumPy. Both reference interpreters stand on it.
-Array: TypeAlias = NDArray[Any]
-
-
 class Evaluator:
-    """Evaluates at many points at once: `bindings` gives arrays that broadcast together.
+    """Evaluates expressions in NumPy, at many points at once.
 
-    Where `active` is false nothing is read and nothing raises.
+    `bindings` gives each variable an array of values, and these broadcast together. At points
+    where `active` is false, nothing is read and nothing raises.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Kernels, and the clusters of operations that they are made of."""
+"""What fusion produces: a *cluster* is one loop nest, and a *kernel* is one launch of several."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from axloom.ir.work import work_of
 
 @dataclass(frozen=True)
 class Stencil:
-    """A loop that the readers share, in tiles of `length`, and read their producers along."""
+    """A loop of the consumers, cut into tiles of `length`, that reads its producers at offsets."""
 
     axis: Var
     length: int
     windowed: tuple[Var, ...]
-    """The producers' loops over the same positions, of which each tile needs a window."""
+    """The producers' matching loops. Each tile computes only the window of them that it reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,18 +36,18 @@ class Cluster:
     outputs: tuple[Tensor, ...]
     """Every other result is a temporary."""
     shared: tuple[Var, ...]
-    """Axes of every node, tied on every edge: their iterations are independent."""
+    """The axes that all nodes have and every read ties, so their iterations are independent."""
     stencil: Stencil | None = None
     prelude: tuple[Cluster, ...] = ()
-    """Each thread first runs these, and keeps their outputs to itself."""
+    """Small clusters that each thread runs first, into memory of its own."""
     steps: tuple[Step, ...] | None = None
     """A user's schedule. Every node then has loops of its own, and all keep the user's names."""
     phase_of: tuple[Cluster, int] | None = None
-    """Where a user's schedule takes several kernels: the whole, and which of them this is."""
+    """If a user's schedule takes several kernels: the whole cluster, and this phase's number."""
     panels: frozenset[Tensor] = frozenset()
     """Inputs that are frozen weights, packed for the contraction that reads them."""
     undo: Cluster | None = None
-    """For a write to an argument, what puts the old elements back if the call fails later."""
+    """For a write to an argument: the cluster that restores it if the call fails later."""
 
     @cached_property
     def all_nodes(self) -> tuple[Compute, ...]:
@@ -75,12 +75,12 @@ class Cluster:
 
     @cached_property
     def work(self) -> Index:
-        """Element-instructions in all."""
+        """The estimated total, in element-instructions."""
         return sum(map(work_of, self.nodes), start=0)
 
     @cached_property
     def signature(self) -> tuple[str, tuple[Symbol, ...]]:
-        """Text that is equal for clusters that one piece of code can serve, and its symbols."""
+        """A text that is equal for clusters that can share machine code, and the symbols in it."""
         if self.phase_of:  # Its loops may use sizes that its own nodes do not.
             whole, number = self.phase_of
             return f"phase {number} of\n{whole.signature[0]}", whole.signature[1]
@@ -118,9 +118,9 @@ class Kernel:
     """One launch: work that threads do with no barrier between them."""
 
     independent: tuple[Cluster, ...]
-    """Their iteration spaces are laid end to end and divided among the threads."""
+    """Clusters whose iteration spaces are concatenated and divided among the threads."""
     tail: tuple[Cluster, ...] = ()
-    """Run in order by the thread that finishes last, so that none has to wait."""
+    """Clusters that the last thread to finish runs in order, so that no thread has to wait."""
 
     @property
     def clusters(self) -> tuple[Cluster, ...]:
@@ -133,5 +133,5 @@ class Kernel:
 
 
 def clusters_in(steps: Iterable[object]) -> list[Cluster]:
-    """Those of the steps that are kernels."""
+    """The clusters of those steps that are kernels."""
     return [cluster for step in steps if isinstance(step, Kernel) for cluster in step.clusters]

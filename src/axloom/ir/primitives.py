@@ -14,12 +14,12 @@ import numpy as np
 class Primitive:
     arity: int
     accepts: str
-    """Kinds of operand, all of one dtype: b(ool), i(nteger), f(loat32 or 64)."""
+    """The kinds of dtype allowed: b(ool), i(nteger), f(loat32 or 64). All operands have one."""
     reference: Callable[..., Any]
     cost: int = 1
-    """Roughly, vector instructions."""
+    """The approximate number of vector instructions that it compiles to."""
     float64_cost: int | None = None
-    """Where longer polynomials, or the C library, make it differ."""
+    """The cost in float64, if a longer polynomial or a call of the C library makes it higher."""
     compares: bool = False
 
 
@@ -36,6 +36,7 @@ def _scalar_function(function: Callable[[float], float]) -> Callable[[Any], Any]
 
 
 _LIBRARY_COST = 120
+"""The cost of calling the C library once for each lane of a vector."""
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, "if", np.add),
@@ -48,7 +49,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "remainder": Primitive(2, "if", np.fmod, 60, _LIBRARY_COST),
     "neg": Primitive(1, "if", np.negative),
     "abs": Primitive(1, "if", np.abs),
-    # These two pass on a NaN from either side.
+    # These two return NaN if either operand is NaN.
     "max": Primitive(2, "bif", np.maximum, 2),
     "min": Primitive(2, "bif", np.minimum, 2),
     "and": Primitive(2, "bi", np.bitwise_and),
@@ -62,7 +63,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "ne": Primitive(2, "bif", np.not_equal, compares=True),
     "lt": Primitive(2, "bif", np.less, compares=True),
     "le": Primitive(2, "bif", np.less_equal, compares=True),
-    # Of zero, and so zero. A product with it may be left out, even if the other factor is NaN.
+    # Marks a zero whose products may be skipped, even where the other factor is NaN.
     "negligible": Primitive(1, "f", np.positive, 0),
     "copysign": Primitive(2, "f", np.copysign, 2),
     "floor": Primitive(1, "f", np.floor),

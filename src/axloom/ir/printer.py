@@ -18,10 +18,10 @@ _INFIX = {
 
 
 class Printer:
-    """Gives distinct things distinct names.
+    """Prints parts of the IR, and gives distinct tensors and variables distinct names.
 
-    With `anonymous`, names go by order of appearance alone, so that two copies of one
-    computation print alike.
+    With `anonymous`, names depend only on the order of appearance, so that two copies of one
+    computation print alike. The kernel cache uses that text as its key.
     """
 
     def __init__(self, anonymous: bool = False) -> None:
@@ -32,7 +32,7 @@ class Printer:
 
     @property
     def symbols(self) -> list[Symbol]:
-        """Those printed so far, in order of appearance."""
+        """The symbols printed so far, in order of appearance."""
         return [named for named in self._names if isinstance(named, Symbol)]
 
     def name(self, named: Tensor | Var | Symbol) -> str:

@@ -8,13 +8,12 @@ are written once, in terms of `regions`. A new kind of node, such as a loop or a
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias, TypeVar
 
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Graph, Node, Origin, Region, RunRegion, Sealed
-from axloom.ir.index import Symbol
+from axloom.ir.graph import Compute, Graph, Node, Origin, Region, RunRegion, Sealed, SymbolValues
 from axloom.ir.rewrite import Copier
 
 Argument: TypeAlias = "str | int | tuple[Argument, ...] | None"
@@ -54,10 +53,8 @@ class Subgraph(RegionNode):
     def connections(self) -> Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]:
         return (self.region.parameters, self.inputs), (self.region.results, self.results)
 
-    def run(
-        self, inputs: Sequence[Any], sizes: Mapping[Symbol, int], run_region: RunRegion
-    ) -> Sequence[Any]:
-        return run_region(self.region, inputs, sizes)
+    def run(self, inputs: Sequence[Any], sizes: SymbolValues, inner: RunRegion) -> Sequence[Any]:
+        return inner(self.region, inputs, sizes)
 
     def inlined(self, rename: Callable[[str], str] = str) -> Sequence[Compute]:
         """Nodes that compute the same results from the same inputs, without a region."""

@@ -1,4 +1,4 @@
-"""The rules that every graph keeps, before and after each pass."""
+"""The verifier: the rules that every graph obeys, before and after each pass."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, IndexValue, Tensor
-from axloom.ir.graph import Compute, Graph, Map, Node, Region, Scatter
+from axloom.ir.graph import Compute, Graph, Node, Region, Scatter
 from axloom.ir.index import Var
 
 
@@ -58,7 +58,7 @@ def _verify_compute(node: Compute) -> None:
         shape = tuple(axis.extent for axis in node.axes)
         require(result.shape == shape, f"{result.name} has shape {result.shape}, loops {shape}")
         require(result.dtype is body.dtype, f"{result.name} is {result.dtype}, not {body.dtype}")
-        folds = not isinstance(node, Map) and getattr(node, "combiner", None) is not None
+        folds = getattr(node, "combiner", None) is not None
         require(not (folds and result.dtype.is_half), f"{name} accumulates in a 16-bit float")
     for read in node.reads:
         require(len(read.at) == len(read.tensor.shape), f"{name} reads with the wrong rank")

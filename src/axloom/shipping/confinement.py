@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom.errors import ModelFileError
-from axloom.ir.accesses import is_proved_within, survey
+from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.expr import (
     Call,
     Expr,

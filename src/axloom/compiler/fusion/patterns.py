@@ -9,11 +9,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from axloom.ir.accesses import base_of, in_place_writes, is_injective, region_of
-from axloom.ir.axes import real_axes
+from axloom.ir.axes import is_injective, real_axes
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Graph, Map, Node, Scan, Scatter, Sealed, outside_inputs
+from axloom.ir.graph import (
+    Compute,
+    Graph,
+    Map,
+    Node,
+    Scan,
+    Scatter,
+    Sealed,
+    in_place_writes,
+    outside_inputs,
+)
 from axloom.ir.index import Var, hint
 from axloom.ir.work import example_work, instructions
 
@@ -117,7 +126,7 @@ class Pattern:
     def is_ordered(self) -> bool:
         """Whether it may have to run on one thread, an element at a time."""
         if self.write:
-            return not is_injective(region_of(self.write), self.write.over)
+            return not is_injective(self.write.destination, self.write.over)
         return self.kind is Kind.OPAQUE
 
     def shared_axes(self, node: Compute) -> set[Var]:
@@ -249,7 +258,7 @@ class PatternGraph:
         self.consumers: dict[int, set[int]] = {number: set() for number in self.patterns}
         self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         source = {t.storage: n for n, pattern in self.patterns.items() for t in pattern.results}
-        self.overwriter = {base_of(p.write): n for n, p in self.patterns.items() if p.write}
+        self.overwriter = {p.write.base: n for n, p in self.patterns.items() if p.write}
         """The in-place scatter that ends a tensor's life, and so follows all its readers."""
         last_sealed: list[int] = []
         for number in self.in_order():

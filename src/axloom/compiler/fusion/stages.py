@@ -17,7 +17,7 @@ from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connect
 from axloom.compiler.fusion.profit import Reason, Refusals, over_the_cap
 from axloom.compiler.fusion.substitution import keeps_contractions, substituted
 from axloom.hardware import Gpu, Target
-from axloom.ir.accesses import may_read_in_place
+from axloom.ir.axes import may_read_in_place
 from axloom.ir.expr import Tensor, reads_in
 from axloom.ir.graph import Graph, Map, Scan
 from axloom.ir.index import hint

@@ -13,12 +13,11 @@ from collections.abc import Sequence
 from axloom.compiler.fusion.patterns import Pattern
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.accesses import in_place_writes
 from axloom.ir.axes import is_unguarded, offset, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Call, Expr, Read, When, walk
-from axloom.ir.graph import Compute, Map, example_count, joined_origins
+from axloom.ir.graph import Compute, Map, example_count, in_place_writes, joined_origins
 from axloom.ir.index import Index, hint, nested_atoms, stride_along, terms_of
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes, instructions

@@ -16,12 +16,11 @@ from typing import TypeAlias
 
 from axloom.compiler.fusion.profit import Reason
 from axloom.hardware import Gpu, Target
-from axloom.ir.accesses import in_place_writes, region_of, versions_of_inputs
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import checks_of
 from axloom.ir.expr import Expr, Read, Tensor, masked_parts, select
-from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter
+from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter, in_place_writes
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.rewrite import Rewriter
@@ -73,6 +72,13 @@ def whole_updates(graph: Graph) -> dict[Tensor, Tensor]:
     """For each new value that has any elements and is not made in place, the input it updates."""
     in_place = versions_of_inputs(graph) if graph.updates else {}
     return {new: old for old, new in graph.updates if old.size != 0 and new not in in_place}
+
+
+def versions_of_inputs(graph: Graph) -> dict[Tensor, Tensor]:
+    homes: dict[Tensor, Tensor] = {}
+    for write in in_place_writes(graph.nodes):
+        homes[write.result] = homes.get(write.base, write.base)
+    return homes
 
 
 def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
@@ -209,7 +215,7 @@ def _undoing(write: Scatter) -> tuple[list[Map], Scatter]:
         saving.append(Map((copy,), write.over, (value,), write.origins))
         return copy[point_of(write.over)]
 
-    region = region_of(write)
+    region = write.destination
     old, masked = saved(region), masked_parts(write.value, region)
     value = select(saved(masked[0]), old, region) if masked else old
     return saving, replace(write, value=value, combiner=None)

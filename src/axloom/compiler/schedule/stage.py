@@ -21,8 +21,7 @@ from axloom.compiler.schedule.axes import (
     unsplit,
 )
 from axloom.errors import ScheduleError
-from axloom.ir.accesses import determined_loops, is_injective
-from axloom.ir.axes import point_of, real_axes
+from axloom.ir.axes import determined_loops, is_injective, point_of, real_axes
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Compute, Map, Scan, Scatter
 from axloom.ir.index import Atom, Index, Var, format_index

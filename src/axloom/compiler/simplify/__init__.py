@@ -1,1 +1,1 @@
-"""Graph rewrites that come before fusion."""
+"""The passes over a graph that run before fusion."""

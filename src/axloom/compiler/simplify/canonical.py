@@ -1,33 +1,33 @@
-"""Expand composites, fold views into their readers, and drop repeated and unused work.
+"""Inline composites, fold views into their readers, and remove repeated and dead code.
 
     t[i, j] = x[j, i]
     y[i, j] = exp(t[i, j])     =>     y[i, j] = exp(x[j, i])
     z[i, j] = exp(x[j, i])
 
-Exact for every dtype: no arithmetic is changed.
+This is exact for every dtype, because only indexing changes.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
+from axloom.ir.axes import copied_tensor
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import with_unused_checked
 from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
-from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, Sealed, live_nodes
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, live_nodes
 from axloom.ir.index import Index, Var, nested_atoms, product
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
-# Chains of reshapes and transposes can double an index's size at each step.
-_MOST_INDEX_ATOMS = 48
-
 
 def canonicalize(graph: Graph) -> Graph:
     if graph.updates:
-        # Whether the arguments are written depends on every error, even one in unused work.
+        # An error, even one in dead code, must keep the arguments from being written.
         graph = with_unused_checked(with_writes_in_place(graph))
     nodes = _with_pinned_edges(live_nodes(expanded(graph.nodes), graph.needed))
     folder = _Folder(_pinned_copies(nodes))
@@ -44,8 +44,11 @@ def element_at(node: Map, at: Sequence[Index]) -> Expr:
 
 
 class _Folder:
-    """Rewrites nodes in order. All use one variable for a given position and extent, so that
-    equal computations become identical expressions."""
+    """View folding and common-subexpression elimination, in one sweep over the nodes.
+
+    All nodes share one loop variable for each position and extent, so that equal computations
+    become identical expressions.
+    """
 
     def __init__(self, pinned_as: Mapping[Tensor, Tensor]) -> None:
         self.nodes: list[Node] = []
@@ -54,9 +57,9 @@ class _Folder:
         self._same_as: dict[Tensor, Tensor] = {}
         self._views: dict[Tensor, Map] = {}
         self._seen: dict[object, Compute] = {}
-        self._variables: dict[tuple[str, Index], Var] = {}
+        self._variable = functools.cache(Var)
 
-    def add(self, node: Compute | Sealed) -> None:
+    def add(self, node: Node) -> None:
         if not isinstance(node, Compute):
             self.nodes.append(node)
             return
@@ -83,15 +86,10 @@ class _Folder:
         axes, over = self._canonical("i", node.axes), self._canonical("r", node.inner_axes)
         rewriter = Rewriter(dict(zip(node.loops, axes + over)), self._fold)
         results = tuple(self._pinned_as.get(result, result) for result in node.results)
-        changes = {"over": over} if isinstance(node, Reduce | Scatter) else {}
-        return node.rewritten(rewriter, axes=axes, results=results, **changes)
+        return node.rewritten_over(axes + over, rewriter, results=results)
 
     def _canonical(self, prefix: str, axes: Sequence[Var]) -> tuple[Var, ...]:
-        keys = [(f"{prefix}{position}", axis.extent) for position, axis in enumerate(axes)]
-        for key in keys:
-            if key not in self._variables:
-                self._variables[key] = Var(*key)
-        return tuple(self._variables[key] for key in keys)
+        return tuple(self._variable(f"{prefix}{n}", axis.extent) for n, axis in enumerate(axes))
 
     def _fold(self, expr: Expr) -> Expr:
         if not isinstance(expr, Read):
@@ -99,16 +97,14 @@ class _Folder:
         tensor = self._same_as.get(expr.tensor, expr.tensor)
         if tensor in self._views:
             return element_at(self._views[tensor], expr.at)
-        return Read(tensor, expr.at)
+        return expr if tensor is expr.tensor else Read(tensor, expr.at)
 
 
-def _with_pinned_edges(nodes: Sequence[Compute | Sealed]) -> list[Compute | Sealed]:
-    """What a node with regions reads and writes is in memory, in a pinned copy if it has one."""
-    if not any(node.regions for node in nodes):
-        return list(nodes)
+def _with_pinned_edges(nodes: Sequence[Node]) -> list[Node]:
+    """Pin the inputs and results of nodes with regions, reusing any pinned copy of a result."""
     wanted = _pinned_copies(nodes)
     in_memory: dict[Tensor, Tensor] = {}
-    kept: list[Compute | Sealed] = []
+    kept: list[Node] = []
     for node in nodes:
         if isinstance(node, RegionNode):
             for tensor in node.inputs:
@@ -120,33 +116,26 @@ def _with_pinned_edges(nodes: Sequence[Compute | Sealed]) -> list[Compute | Seal
             inputs = tuple(in_memory.get(tensor, tensor) for tensor in node.inputs)
             kept.append(replace(node, results=results, inputs=inputs))
             kept += map(copy_into, node.results, results)
-        elif not (isinstance(node, Map) and _is_written(node, in_memory)):
+        elif not (source := _pinned_source(node)) or in_memory.get(source) is not node.results[0]:
             kept.append(node)
     return kept
 
 
-def _is_written(copy: Map, in_memory: Mapping[Tensor, Tensor]) -> bool:
-    return isinstance(copy.body, Read) and in_memory.get(copy.body.tensor) is copy.result
+def _pinned_copies(nodes: Sequence[Node]) -> dict[Tensor, Tensor]:
+    """For each unpinned tensor with a pinned copy, the first one. It can be computed in there."""
+    return {source: n.results[0] for n in reversed(nodes) if (source := _pinned_source(n))}
 
 
-def _pinned_copies(nodes: Sequence[Compute | Sealed]) -> dict[Tensor, Tensor]:
-    """Unpinned tensors that can be computed straight into a pinned copy of themselves."""
-    copies: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        if isinstance(node, Map) and node.result.strides is not None:
-            body = node.body
-            if (
-                isinstance(body, Read)
-                and body.tensor.strides is None
-                and body.tensor.shape == node.result.shape
-                and all(i is axis or axis.extent == 1 for i, axis in zip(body.at, node.axes))
-            ):
-                copies.setdefault(body.tensor, node.result)
-    return copies
+def _pinned_source(node: Node) -> Tensor | None:
+    """If `node` makes a pinned copy of an unpinned tensor, that tensor."""
+    if not isinstance(node, Map) or node.result.strides is None:
+        return None
+    source = copied_tensor(node.body, node.axes)
+    return source if source and source.strides is None else None
 
 
 def _without_trivial_loops(node: Compute) -> list[Compute]:
-    """Nothing empty is ever read, and no reduction has fewer than two terms."""
+    """Turn a node into maps if its result is empty, or if it folds fewer than two terms."""
     dtypes = [result.dtype for result in node.results]
     inner = product(axis.extent for axis in node.inner_axes)
     if node.result.size == 0:
@@ -168,9 +157,10 @@ def _is_view(body: Expr) -> bool:
     if not isinstance(body, Read):
         return isinstance(body, Const)
     atoms = [atom for index in body.at for atom in nested_atoms(index)]
-    return len(atoms) <= _MOST_INDEX_ATOMS and not any(isinstance(a, Lookup) for a in atoms)
+    return len(atoms) <= costs.LARGEST_VIEW and not any(isinstance(a, Lookup) for a in atoms)
 
 
 def _meaning(node: Compute) -> object:
+    """A key that is equal for nodes that compute the same values."""
     details = getattr(node, "combiner", None), getattr(node, "dim", None)
     return type(node), node.loops, len(node.axes), node.expressions, details

@@ -1,13 +1,14 @@
-"""Writes to parts of an argument become in-place scatters, which touch those parts alone.
+"""Turn writes to parts of an argument into in-place scatters, which touch only those parts.
 
     row[j] = x[3, j]
     row2 = row, with row2[at[u]] = v[u]     =>     x2 = x, with x2[3, at[u]] = v[u], in place
     x2 = x, with x2[3, j] = row2[j]                row2[j] = x2[3, j]
     update x = x2
 
-Front ends write through a chain of views one link at a time, as on the left. This pass follows
-each tensor that is a view of an argument, and composes the links. The argument then has a series
-of *versions*, which share its memory. `overwritten.py` keeps each from being read too late.
+Front ends express a write through a chain of views as one write for each view, as on the left.
+This pass tracks which tensors are views of an argument, and composes their indices. Each scatter
+then makes a new *version* of the argument, in the same memory. That is legal as long as no version
+is read after it has been overwritten, which `with_old_values_saved` ensures.
 """
 
 from __future__ import annotations
@@ -16,8 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from axloom.ir.accesses import base_of, in_place_writes, is_injective, may_read_in_place
-from axloom.ir.axes import offset, point_of
+from axloom.ir.axes import copied_tensor, is_injective, may_read_in_place, offset, point_of
 from axloom.ir.builder import GraphBuilder, Point, copy_into
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
@@ -44,9 +44,9 @@ from axloom.ir.graph import (
     Node,
     Origin,
     Scatter,
-    Sealed,
     Write,
     example_count,
+    in_place_writes,
 )
 from axloom.ir.index import (
     Index,
@@ -62,19 +62,23 @@ from axloom.ir.regions import expanded
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes
 
+_BITS = {2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
+
 
 @dataclass(frozen=True, eq=False)
 class _Version:
+    """The contents of `argument` after `number` in-place scatters, of which `write` is the last."""
+
     argument: Tensor
     tensor: Tensor
     number: int = 0
     write: Scatter | None = None
     earlier: _Version | None = None
     source: Tensor | None = None
-    """The result of the node that `write` stands for."""
+    """The result of the original node that `write` replaces."""
 
     def history(self) -> Iterator[_Version]:
-        """Itself, and all that it was made from."""
+        """This version and all earlier ones, the latest first."""
         version: _Version | None = self
         while version:
             yield version
@@ -83,26 +87,26 @@ class _Version:
 
 @dataclass(frozen=True)
 class _View:
-    """A tensor whose element at `axes` is that of `version` at `at`. None is there twice."""
+    """A tensor whose element at `axes` is the element of `version` at `at`. No element repeats."""
 
     version: _Version
     axes: tuple[Var, ...]
     at: Point
     since: int
-    """The versions after the one of this number differ from it only inside the view."""
+    """A version number. Later versions differ from that one only inside this view."""
     limits: frozenset[Index] = frozenset()
-    """The sizes of the views that it was made from, none of which is less than its own."""
+    """The sizes of the views that this one was taken from. Each bounds its own size."""
 
     def read(self, point: Point) -> Read:
         return self.version.tensor[Rewriter(dict(zip(self.axes, point))).indices(self.at)]
 
     def place(self, point: Point) -> Index:
-        """Equal for one element of the argument, whatever its version."""
+        """The element's offset in the argument, which is the same in every version."""
         return offset(self.read(point))
 
 
 def with_writes_in_place(graph: Graph) -> Graph:
-    """An argument that is at some point written whole keeps its update."""
+    """An argument that is ever overwritten as a whole keeps its ordinary update."""
     views = _Views(graph)
     lost = [old for old, new in graph.updates if old.size != 0 and views.has_lost_track(old, new)]
     if lost:
@@ -130,7 +134,7 @@ def with_writes_in_place(graph: Graph) -> Graph:
 
 
 class _Views:
-    """The tensors that are views of some version of an argument that is updated."""
+    """Finds the tensors that are views of some version of an updated argument (`of`)."""
 
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.of = expanded(graph.nodes), dict[Tensor, _View]()
@@ -146,18 +150,18 @@ class _Views:
                 self.of[node.result] = view
         found = ((old, self.whole_version(new)) for old, new in graph.updates)
         self.latest = {old: last for old, last in found if last and last.argument is old}
-        """For each argument whose new value is one of its versions, that one."""
+        """For each argument whose final value is one of its versions, that version."""
         parts = (node.replaces_part_of for node in graph.externals)
         self._written_by_host = {self.of[t].version.argument for t in parts if t and t in self.of}
 
     def has_lost_track(self, argument: Tensor, value: Tensor) -> bool:
-        """Whether a write to part of `argument` would otherwise store to more than that part."""
+        """Whether `argument` seems to be written only in part, but in a way that is not tracked."""
         if argument in self._written_by_host:
             return True
-        return argument not in self.latest and argument in kept_from(value, self.producers)
+        return argument not in self.latest and argument in _sources(value, self.producers)
 
     def whole_version(self, tensor: Tensor) -> _Version | None:
-        """The version that `tensor` is, element for element."""
+        """The version that `tensor` equals element for element, if any."""
         if (view := self.of.get(tensor)) is None:
             return None
         argument, point = view.version.argument, point_of(view.axes)
@@ -167,12 +171,12 @@ class _Views:
     def _view(self, node: Compute) -> _View | None:
         if isinstance(node, Write):
             return self._written(node, node.destination, node.over, node.value)
-        if isinstance(node, Scatter) and (base := _copied(node.bodies[0], node.axes)):
+        if isinstance(node, Scatter) and (base := copied_tensor(node.bodies[0], node.axes)):
             return self._written(node, base[node.at], node.over, node.value)
         if not isinstance(node, Map):
             return None
-        match node.body:  # As from `tril_`, which stores only its zeros.
-            case When(conditions, Read() as kept, Const() as new) if _copied(kept, node.axes):
+        match node.body:  # This form comes from `tril_`, which stores only its zeros.
+            case When(conditions, Read() as kept, Const() as new) if copied_tensor(kept, node.axes):
                 is_outside = when(conditions, const(False, DType.BOOL), True)
                 return self._written(node, kept, node.axes, select(is_outside, new, kept))
         return self._read(node.body, node.axes) or self._accumulated_wider(node)
@@ -190,25 +194,25 @@ class _Views:
         return _View(base.version, axes, base.read(read.at).at, since, limits)
 
     def _written(
-        self, node: Compute, region: Read, over: tuple[Var, ...], value: Expr
+        self, node: Compute, part: Read, over: tuple[Var, ...], value: Expr
     ) -> _View | None:
         self.writers.add(node)
-        base, count = self.of.get(region.tensor), product(axis.extent for axis in over)
+        base, count = self.of.get(part.tensor), product(axis.extent for axis in over)
         if base is None or count == 0:
             return base
         combiner = node.combiner if isinstance(node, Scatter) else None
-        part = None if combiner else self._read(value, over)
-        if part and _is_written_back(part, base, region):
-            return replace(base, version=part.version)
-        old, masked = base.read(region.at), masked_parts(value, region)
+        source = None if combiner else self._read(value, over)
+        if source and _is_written_back(source, base, part):
+            return replace(base, version=source.version)
+        old, masked = base.read(part.at), masked_parts(value, part)
         if self._may_be_written_back(value, base.version, old):
             return None
         if combiner and old.dtype is not value.dtype:
             return None
-        if isinstance(node, Write) and count == region.tensor.size and not masked:
+        if isinstance(node, Write) and count == part.tensor.size and not masked:
             return None
-        # An index into an axis of one element drops out of the position, but must still be checked.
-        for found in (f for f in lookups_in(region.at) if f not in lookups_in(old.at)):
+        # A lookup into an axis of extent 1 drops out of the position, but must still be checked.
+        for found in (f for f in lookups_in(part.at) if f not in lookups_in(old.at)):
             value = Call("checking", (value, IndexValue(found)), value.dtype)
         earlier, axes = base.version, self._axes[base.version.argument]
         write = Scatter(
@@ -227,27 +231,27 @@ class _Views:
         )
         return replace(base, version=version)
 
-    def _may_be_written_back(self, value: Expr, version: _Version, region: Read) -> bool:
-        """As `_is_written_back`, with no proof. To write all of `region` would then be too much."""
+    def _may_be_written_back(self, value: Expr, version: _Version, part: Read) -> bool:
+        """An unproved `_is_written_back`. To store all of `part` would be too much."""
         if not isinstance(value, Read):
             return False
         history, is_changed = set(version.history()), False
-        for tensor in kept_from(value.tensor, self.producers):
+        for tensor in _sources(value.tensor, self.producers):
             view, node = self.of.get(tensor), self.producers.get(tensor)
             if view and view.version in history:
-                return is_changed and hint(view.place(point_of(view.axes))) == hint(offset(region))
+                return is_changed and hint(view.place(point_of(view.axes))) == hint(offset(part))
             if isinstance(node, External):
                 break
             is_changed |= isinstance(node, Write | Scatter)
         return False
 
     def _accumulated_wider(self, node: Map) -> _View | None:
-        """A scatter folds into a float32 copy of a 16-bit tensor. Only its region goes back."""
+        """Match a scatter into a float32 copy of a 16-bit tensor. Only its part is stored."""
         wide = _cast(node)
         scatter = self.producers.get(wide) if wide else None
         if not isinstance(scatter, Scatter) or not wide:
             return None
-        copied = _copied(scatter.bodies[0], scatter.axes)
+        copied = copied_tensor(scatter.bodies[0], scatter.axes)
         widening = self.producers.get(copied) if copied else None
         narrow = _cast(widening) if isinstance(widening, Map) else None
         dtype = node.result.dtype
@@ -256,36 +260,29 @@ class _Views:
         return self._written(node, narrow[scatter.at], scatter.over, wide[scatter.at].to(dtype))
 
 
-def _is_written_back(part: _View, base: _View, region: Read) -> bool:
-    """Whether `part` was taken from this `region` of `base`, and has had only writes since."""
+def _is_written_back(source: _View, base: _View, part: Read) -> bool:
+    """Whether `source` is a view of this `part` of `base`, so writing it there changes nothing."""
     return (
-        part.since <= base.version.number
-        and base.version in part.version.history()
-        and part.place(point_of(part.axes)) == base.place(region.at)
+        source.since <= base.version.number
+        and base.version in source.version.history()
+        and source.place(point_of(source.axes)) == base.place(part.at)
     )
 
 
 def _as(dtype: DType, value: Expr) -> Expr:
-    """A view may read its argument's bits as another dtype."""
+    """Bitcast if needed, since a view may read its argument as another dtype."""
     return value if value.dtype is dtype else value.bitcast(dtype)
-
-
-def _copied(body: Expr, axes: Sequence[Var]) -> Tensor | None:
-    """The tensor that `body` reads whole and in order."""
-    if not isinstance(body, Read) or body.at != point_of(axes):
-        return None
-    return body.tensor if body.tensor.shape == tuple(axis.extent for axis in axes) else None
 
 
 def _cast(node: Map) -> Tensor | None:
     is_cast = isinstance(node.body, Call) and node.body.op == "cast"
-    return _copied(node.body.operands[0], node.axes) if is_cast else None
+    return copied_tensor(node.body.operands[0], node.axes) if is_cast else None
 
 
 def _without_copies_for_host(
     nodes: Sequence[Node], views: _Views, chosen: set[_Version]
 ) -> Iterator[Node]:
-    """The framework is given a version itself, rather than a copy with the same layout."""
+    """Pass an external call a version itself, instead of a copy with the same layout."""
 
     def given(tensor: Tensor) -> Tensor:
         version = views.whole_version(tensor)
@@ -299,19 +296,8 @@ def _without_copies_for_host(
         yield node
 
 
-# A partial write whose region is not known stores the elements that it has changed.
-#
-#                                     before = copy of x
-#     new = external put(x, ...)  =>  new = external put(before, ...)
-#     update x = new                  update x = x, with new where its bits are not those of before
-#
-# That reads all of `x`, but never stores a stale value over another thread's write. It is right for
-# any update, so a guess may decide where to use it.
-_BITS = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
-
-
-def kept_from(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tensor]:
-    """`value`, and the tensors that it seems to be, but for their shape and for some elements."""
+def _sources(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tensor]:
+    """`value`, and the tensors that it seems to come from by reshapes and partial writes alone."""
     waiting, seen = [value], {value}
     while waiting:
         yield (tensor := waiting.pop())
@@ -321,13 +307,21 @@ def kept_from(value: Tensor, producers: Mapping[Tensor, Node]) -> Iterator[Tenso
 
 
 def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
-    nodes = expanded(graph.nodes)
+    """For a partial write whose elements are not known, store only the elements that changed.
+
+                                        before = copy of x
+        new = external put(x, ...)  =>  new = external put(before, ...)
+        update x = new                  update x = x, with new where its bits differ from before
+
+    This reads all of `x`, but never stores a stale value over another thread's write. It is correct
+    for any update, so a guess may decide where to use it.
+    """
     for_host = {tensor for node in graph.externals for tensor in node.inputs}
-    before = {argument: stand_in_for(argument, argument in for_host) for argument in arguments}
+    before = {argument: _stand_in_for(argument, argument in for_host) for argument in arguments}
     build = GraphBuilder()
     build.origin = Origin("in-place update")
     build.extend(copy_into(copy, argument, (build.origin,)) for argument, copy in before.items())
-    build.extend(node.reading(before) for node in nodes)
+    build.extend(node.reading(before) for node in expanded(graph.nodes))
 
     def changes(argument: Tensor, new: Tensor) -> Tensor:
         old = before[argument]
@@ -339,21 +333,18 @@ def with_differences_written(graph: Graph, arguments: list[Tensor]) -> Graph:
 
 
 def _bases(result: Tensor, node: Node | None) -> list[Tensor]:
-    if isinstance(node, Write):
-        return [node.destination.tensor]
-    if isinstance(node, Map | Scatter):
-        return [tensor for tensor in _moved(node.bodies[0]) if _are_alike(tensor, result)]
-    if isinstance(node, External) and not node.is_library:
-        return [tensor for tensor in node.inputs if _are_alike(tensor, result)]
-    return []
-
-
-def _moved(body: Expr) -> list[Tensor]:
-    """The tensor whose bits `body` only moves."""
-    match body:
-        case Read(tensor) | Call("bitcast", (Read(tensor),)):
-            return [tensor]
-    return []
+    match node:
+        case Write():
+            return [node.destination.tensor]
+        case Map(bodies=[body]) | Scatter(bodies=[body]):
+            is_bitcast = isinstance(body, Call) and body.op == "bitcast"
+            read = body.operands[0] if is_bitcast else body
+            inputs: Sequence[Tensor] = [read.tensor] if isinstance(read, Read) else []
+        case External(is_library=False):
+            inputs = node.inputs
+        case _:
+            return []
+    return [tensor for tensor in inputs if _are_alike(tensor, result)]
 
 
 def _are_alike(first: Tensor, second: Tensor) -> bool:
@@ -366,29 +357,30 @@ def _bits(value: Expr) -> Expr:
     return value.bitcast(_BITS[value.dtype.itemsize]) if value.dtype.is_float else value
 
 
-# What is read of an argument after it has been overwritten is saved beforehand.
-#
-#     x2 = x, with x2[0, j] = 0, in place             old[j] = x[0, j]
-#     y[j] = x[0, j] + 1                      =>      x2 = x, with x2[0, j] = 0, in place
-#                                                     y[j] = old[j] + 1
-#
-# Such reads come from copies that the user made, and that simplifying has folded away. Afterwards
-# every reader of a version precedes the write that ends it, and fusion keeps that order.
 def with_old_values_saved(graph: Graph) -> Graph:
+    """Copy beforehand whatever is read of a version after that version has been overwritten.
+
+        x2 = x, with x2[0, j] = 0, in place             old[j] = x[0, j]
+        y[j] = x[0, j] + 1                      =>      x2 = x, with x2[0, j] = 0, in place
+                                                        y[j] = old[j] + 1
+
+    Such reads come from copies that the user made and that were folded away as views. Afterwards
+    every reader of a version precedes the write that replaces it, and fusion keeps that order.
+    """
     if not in_place_writes(graph.nodes):
         return graph
-    saver, old_nodes = _Saver(graph), expanded(graph.nodes)
+    saver = _Saver(graph)
     ended: dict[Tensor, Scatter] = {}
     nodes: list[Node] = []
-    for node in old_nodes:
-        ended.update((base_of(write), write) for write in in_place_writes([node]))
+    for node in graph.nodes:
+        ended.update((write.base, write) for write in in_place_writes([node]))
         nodes.append(node if ended.keys().isdisjoint(node.inputs) else saver.reader(node, ended))
-    ordered = (n for old, new in zip(old_nodes, nodes) for n in (*saver.before[old], new))
+    ordered = (n for old, new in zip(graph.nodes, nodes) for n in (*saver.before[old], new))
     return replace(graph, nodes=tuple(ordered))
 
 
-def stand_in_for(argument: Tensor, is_for_host: bool) -> Tensor:
-    """Memory for a copy. A host call gets the strides that it expects, if they can be allocated."""
+def _stand_in_for(argument: Tensor, is_for_host: bool) -> Tensor:
+    """A tensor to copy `argument` into. For a host call it keeps any non-negative strides."""
     keeps_strides = is_for_host and all(map(is_nonnegative, argument.layout))
     strides = argument.strides if keeps_strides else dense_strides(argument.shape)
     return replace(argument, name=f"old_{argument.name}", strides=strides)
@@ -403,11 +395,10 @@ class _Saver:
         self._saved: dict[Read, Read] = {}
         self._wholes: dict[tuple[Tensor, bool], Tensor] = {}
 
-    def reader(self, node: Compute | Sealed, ended: Mapping[Tensor, Scatter]) -> Node:
-        """`node`, reading copies in place of the versions that have `ended`."""
-        if isinstance(node, Sealed):
-            inputs = (self._whole(ended[t], node) if t in ended else t for t in node.inputs)
-            return replace(node, inputs=tuple(inputs))
+    def reader(self, node: Node, ended: Mapping[Tensor, Scatter]) -> Node:
+        """`node`, reading saved copies of the versions that the writes in `ended` have replaced."""
+        if not isinstance(node, Compute):
+            return node.reading({t: self._whole(ended[t], node) for t in node.inputs if t in ended})
         always = set(unconditional(node.expressions))
 
         def saved(expr: Expr) -> Expr:
@@ -432,7 +423,7 @@ class _Saver:
     def _part(self, read: Read, write: Scatter, reader: Node) -> Read:
         if read not in self._saved:
             axes, tensor = tuple(sorted(read.variables, key=lambda axis: axis.serial)), read.tensor
-            # A choice by position may keep the read inside the tensor, and the copy makes none.
+            # A `When` may have kept the read in bounds. The copy has no `When`, so it clamps.
             at = tuple(maximum(minimum(i, n - 1), 0) for i, n in zip(read.at, tensor.shape))
             copy = Tensor(f"old_{tensor.name}", tuple(a.extent for a in axes), tensor.dtype)
             self._add(Map((copy,), axes, (tensor[at],), reader.origins), write)
@@ -440,9 +431,9 @@ class _Saver:
         return self._saved[read]
 
     def _whole(self, write: Scatter, reader: Node) -> Tensor:
-        key = base_of(write), isinstance(reader, External)
+        key = write.base, isinstance(reader, External)
         if key not in self._wholes:
-            self._wholes[key] = stand_in_for(*key)
+            self._wholes[key] = _stand_in_for(*key)
             self._add(copy_into(self._wholes[key], key[0], reader.origins), write)
         return self._wholes[key]
 

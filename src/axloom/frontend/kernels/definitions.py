@@ -19,8 +19,8 @@ from axloom.errors import OutOfBoundsError
 from axloom.frontend.kernels.values import KernelTerm, Names, refusal
 from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.operations.elementwise import checked_exponent
-from axloom.ir.accesses import is_proved_within, survey
 from axloom.ir.axes import point_of
+from axloom.ir.bounds import is_proved_within, survey
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import (
     Call,

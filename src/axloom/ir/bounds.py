@@ -1,128 +1,48 @@
-"""What is proved about regions: the elements that an access reaches as its loops run."""
+"""Proves that an index stays in bounds wherever the guards around its read let it be evaluated.
+
+    np.where(i >= 1, x[i - 1], 0)     proved: i - 1 >= 0 is the guard itself
+    x[i + 1], for i < len(x)          refuted by `survey`, at the last i
+    x[i * i % 7 + j * j]              neither, if the loops are long: checked at run time
+
+Loop kernels and loaded files need this, because their indices do not come from a front end.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 
-from axloom.ir.axes import offset, real_axes
-from axloom.ir.expr import Guards, Read, Tensor
-from axloom.ir.graph import Graph, Node, Scatter
+from axloom.ir.expr import Guards
 from axloom.ir.index import (
     Atom,
     Index,
     Minimum,
     Quotient,
     Symbol,
-    Var,
     bounds_of,
-    dense_strides,
-    dot,
     evaluate,
     hint,
     is_nonnegative,
     nested_atoms,
-    product,
     terms_of,
     variables_of,
 )
 
-
-@lru_cache(maxsize=1 << 10)
-def determined_loops(access: Read) -> frozenset[Var]:
-    """The loops whose value follows from the element, so that no two of their steps share one.
-
-    In `t[8*i + j, rows[k]]` with `j < 8`, those are `i` and `j`.
-    """
-    row_major = dot(access.at, dense_strides(access.tensor.shape))
-    indices = (*access.at, row_major, offset(access))
-    return frozenset(d for index in indices for d in _digits(index) if isinstance(d, Var))
-
-
-def is_injective(access: Read, loops: Iterable[Var]) -> bool:
-    """Whether each point of `loops` reaches an element of its own."""
-    return determined_loops(access).issuperset(real_axes(tuple(loops)))
-
-
-def are_disjoint(first: Read, second: Read) -> bool:
-    """True only if the two, of one tensor, are proved never to reach the same element."""
-    for one, other in zip(map(bounds_of, first.at), map(bounds_of, second.at)):
-        for (_, end), (start, _) in (one, other), (other, one):
-            if start is not None and end is not None and is_nonnegative(start - 1 - end):
-                return True
-    return False
-
-
-def base_of(write: Scatter) -> Tensor:
-    """The contents that an in-place scatter replaces."""
-    (body,) = write.bodies
-    assert isinstance(body, Read)
-    return body.tensor
-
-
-def in_place_writes(nodes: Iterable[Node]) -> list[Scatter]:
-    return [node for node in nodes if isinstance(node, Scatter) and node.in_place]
-
-
-def versions_of_inputs(graph: Graph) -> dict[Tensor, Tensor]:
-    """For the result of each in-place scatter, the input in whose memory it lies."""
-    homes: dict[Tensor, Tensor] = {}
-    for write in in_place_writes(graph.nodes):
-        homes[write.result] = homes.get(base_of(write), base_of(write))
-    return homes
-
-
-def region_of(write: Scatter) -> Read:
-    """The old contents of the element that one step of an in-place scatter writes."""
-    return base_of(write)[write.at]
-
-
-def may_read_in_place(write: Scatter, read: Read) -> bool:
-    """Whether no step of `write` changes what another of its steps gets from `read` of its base."""
-    region = region_of(write)
-    return (read is region and is_injective(region, write.over)) or are_disjoint(read, region)
-
-
-def _digits(index: Index) -> list[Atom]:
-    """The atoms that move `index`, if one step of each outweighs all those below it. Else none."""
-    steps: dict[Atom, Index] = {}
-    for monomial, coefficient in terms_of(index):
-        moving = [atom for atom in monomial if atom.variables]
-        if len(moving) > 1:
-            return []
-        for atom in moving:
-            step = coefficient * product(other for other in monomial if other is not atom)
-            steps[atom] = steps.get(atom, 0) + step
-    reach: Index = 0
-    for atom in sorted(steps, key=lambda atom: abs(hint(steps[atom]))):
-        low, high = atom.bounds
-        step = steps[atom] if hint(steps[atom]) > 0 else -steps[atom]
-        if low is None or high is None or not is_nonnegative(step - 1 - reach):
-            return []
-        reach += step * (high - low)
-    return list(steps)
-
-
-# Whether an index stays inside its axis, wherever the choices around the read lead to it.
-#
-# np.where(i >= 1, x[i - 1], 0)     proved: i - 1 >= 0 is the guard itself
-# x[i + 1], for i < len(x)          refuted, at the last i
-# x[i * i % 7 + j * j]              neither, if the loops are long: checked as the kernel runs
+# Limits on effort. Beyond them a proof fails, or a survey is incomplete.
 _MOST_STEPS = 5
 _MOST_TRIES = 400
 _MOST_CASES = 16
 _MOST_POINTS = 1 << 16
 
 
-class Sizes(Protocol):
+class SizeAssumptions(Protocol):
     def at_most(self, left: Index, right: Index) -> bool:
-        """Whether it is so at the example sizes. If it is, every call is held to that."""
+        """Whether `left <= right` at the example sizes. If so, a guard requires it of each call."""
 
 
 @dataclass(frozen=True)
@@ -130,13 +50,13 @@ class Survey:
     """The values that an index was seen to take at the example sizes."""
 
     reached: tuple[int, int] | None
-    """The least and the greatest, if the guards let any point through."""
+    """The least and the greatest value, or None if the guards exclude every point."""
     is_complete: bool
-    """Whether every point was tried, and no size can change."""
+    """Whether every point was tried and all sizes are constants."""
 
 
-def is_proved_within(index: Index, extent: Index, guards: Guards, sizes: Sizes) -> bool:
-    """What the proof assumes of symbolic sizes is guarded, so other sizes are traced again."""
+def is_proved_within(index: Index, extent: Index, guards: Guards, sizes: SizeAssumptions) -> bool:
+    """Whether `0 <= index < extent` is proved. Assumptions about symbols go to `sizes`."""
     assumed: list[Index] = []
     for facts, positive in itertools.product(_cases(guards), (index + 1, extent - index)):
         proofs = (_Search(test).shortest(positive, facts) for test in (is_nonnegative, _holds_now))
@@ -147,7 +67,7 @@ def is_proved_within(index: Index, extent: Index, guards: Guards, sizes: Sizes) 
 
 
 def survey(index: Index, extent: Index, guards: Guards) -> Survey:
-    """Tries every point of short loops, and both ends of long ones."""
+    """Evaluate `index` at every point of short loops, and near both ends of long ones."""
     indices = [index, extent, *(c for guard in guards for c in guard.conditions)]
     loops = sorted(frozenset().union(*map(variables_of, indices)), key=lambda v: hint(v.extent))
     points: dict[Atom, Any] = {}
@@ -178,7 +98,7 @@ def _holds_now(size: Index) -> bool:
 
 
 def _cases(guards: Guards) -> Iterator[tuple[Index, ...]]:
-    """Sets of indices that are >= 0. Wherever the guards lead, one of the sets holds."""
+    """A case split: wherever the guards pass, all indices of at least one case are >= 0."""
     known = [c for guard in guards if guard.holds for c in guard.conditions]
     choices: list[list[Index]] = []
     for guard in guards:
@@ -188,13 +108,14 @@ def _cases(guards: Guards) -> Iterator[tuple[Index, ...]]:
 
 
 class _Search:
-    """For a proof whose last step `accepts` takes on trust. It gives up after a while."""
+    """A bounded search, in the manner of Fourier-Motzkin elimination. It reduces a claim to
+    conditions on sizes alone, and `accepts` says which of those may be assumed."""
 
     def __init__(self, accepts: Callable[[Index], bool]) -> None:
         self._accepts, self._tries_left = accepts, _MOST_TRIES
 
     def shortest(self, positive: Index, facts: Sequence[Index]) -> list[Index] | None:
-        """Sizes that, if all are >= 0, make `positive` > 0 wherever each of `facts` is >= 0."""
+        """Sizes that must be >= 0 for `positive` > 0 to follow from all `facts` being >= 0."""
         atoms = dict.fromkeys(atom for each in (positive, *facts) for atom in nested_atoms(each))
         known = [*facts, *(fact for atom in atoms for fact in _definition(atom))]
         proofs = (self._proof(positive, known, steps) for steps in range(_MOST_STEPS + 1))
@@ -229,4 +150,4 @@ def _definition(atom: Atom) -> list[Index]:
         remainder = atom.numerator - atom.divisor * atom
         return [remainder, atom.divisor - 1 - remainder]
     gaps = [side - atom for side in atom.operands]
-    return [*gaps, sum(gaps)] if gaps else []  # The sum is what bounds abs.
+    return [*gaps, sum(gaps)] if gaps else []  # The sum is needed to bound an absolute value.
