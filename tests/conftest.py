@@ -1,8 +1,12 @@
+import functools
 import gc
 import sys
 
 import pytest
 from idle_work import collect_seldom, skip_dynamos_logs
+
+from axloom import pipeline
+from axloom.runtime.cache import cache_key
 
 
 def pytest_addoption(parser):
@@ -47,6 +51,12 @@ def private_cache(tmp_path_factory):
         yield folder
     # pytest's filter for the warning misses subprocesses, and tests that catch warnings.
     assert not list(folder.glob("failure-*.py")), "the compiler failed: run these to see how"
+
+
+@pytest.fixture(autouse=True)
+def own_programs(request, monkeypatch):
+    """Tests share machine code but not whole programs, which would skip the passes under test."""
+    monkeypatch.setattr(pipeline, "cache_key", functools.partial(cache_key, request.node.nodeid))
 
 
 @pytest.fixture

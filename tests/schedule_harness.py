@@ -1,5 +1,6 @@
 """Scheduling a cluster through the public API, and running what that gives."""
 
+import hashlib
 import math
 from dataclasses import replace
 
@@ -13,16 +14,21 @@ from axloom.ir.graph import Graph
 from axloom.ir.interpret import interpret_nodes
 from axloom.ir.kernel import Kernel
 from axloom.options import Options
-from axloom.runtime.cpu.code import KernelCode
-from axloom.runtime.cpu.executable import Executable
+from axloom.runtime.cpu.code import ObjectCode
 from axloom.runtime.cpu.llvm import compile_object
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.runtime.cpu.plan import segments
+from axloom.runtime.cpu.runner import CpuRunner
+from axloom.targets.assembly import assemble
 from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
 
 TARGET = host_target(2)
+
+
+def object_code(nest, target):
+    image = compile_object(emit_module(nest, target), target)
+    return ObjectCode(hashlib.sha256(image).hexdigest(), bool(parallel_loops(nest.body)), image)
 
 
 def schedule_of(cluster, target=TARGET):
@@ -60,14 +66,9 @@ class Lowered:
         return [values[output] for output in self.cluster.outputs]
 
     def run(self, arrays, sizes=None):
-        cluster, target, sizes = self.cluster, self.target, sizes or {}
-        code = {
-            part: KernelCode(
-                bool(parallel_loops(nest.body)), compile_object(emit_module(nest, target), target)
-            )
-            for part, nest in self.nests.items()
-        }
+        cluster, sizes = self.cluster, sizes or {}
         graph = Graph(tuple(sizes), cluster.inputs, cluster.nodes, cluster.outputs)
-        executable = Executable(graph, segments(self.kernels), code, NumpyHost())
+        code = {part: object_code(nest, self.target) for part, nest in self.nests.items()}
+        executable = CpuRunner(assemble(graph, self.kernels, code), NumpyHost())
         inputs = [np.ascontiguousarray(arrays[tensor]) for tensor in cluster.inputs]
         return executable(inputs, tuple(sizes.values()))

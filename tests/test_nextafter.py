@@ -10,7 +10,7 @@ import torch
 
 import axloom
 from axloom.errors import FallbackWarning, KernelError
-from axloom.targets.cuda.machines import H100
+from axloom.hardware import H100
 
 sys.path.append(str(Path(__file__).parent / "cuda"))
 from simulated_gpu import simulating

@@ -24,6 +24,11 @@ GATHER_INSTRUCTIONS = 12
 """Instructions for a read whose index is itself read from memory. Estimate."""
 
 
+def serial_allowance(parallel_work: int, threads: int) -> int:
+    """The work that one thread may add to that of all, without delaying them much."""
+    return max(parallel_work // (SERIAL_SHARE * threads), PARALLEL_WORK)
+
+
 # ---- Simplification ------------------------------------------------------------------------------
 
 LARGEST_VIEW = 48
@@ -241,3 +246,11 @@ traffic, the one with fewer collectives wins. Estimate."""
 
 
 # ---- The runtime ---------------------------------------------------------------------------------
+
+REPLAN_GROWTH = 16
+"""A call with over this many times the work that was planned for gets a new plan. Estimate."""
+REPLAN_WORK = 20 * PARALLEL_WORK
+"""Work below which a call is never worth a new plan. Estimate."""
+BYTES_WORTH_FREEING = 16 << 20
+"""Bytes of dead inputs for which a backward pass returns to Python, to free them. Reading that
+many takes far longer than the return. Estimate."""

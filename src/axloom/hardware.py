@@ -84,3 +84,13 @@ class GpuLaunch:
     shared_bytes: int
     source: str
     """CUDA C, without the helpers that every kernel starts with."""
+
+
+def gpu_target(capability: tuple[int, int], multiprocessors: int, l2_bytes: int) -> Gpu:
+    architecture = "sm_{}{}".format(*capability)
+    share = l2_bytes // multiprocessors
+    return Gpu("nvptx64-nvidia-cuda", architecture, "", 16, 64, multiprocessors, 128 << 10, share)
+
+
+A100 = gpu_target((8, 0), 108, 40 << 20)
+H100 = gpu_target((9, 0), 132, 50 << 20)

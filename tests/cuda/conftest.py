@@ -17,8 +17,8 @@ sys.path.append(str(TESTS.parent / "benchmarks"))
 from gpu_harness import Gpu  # noqa: E402
 from simulated_gpu import SMALL_GPU, simulating  # noqa: E402
 
+from axloom.hardware import H100  # noqa: E402
 from axloom.runtime.cuda.driver import cuda_device  # noqa: E402
-from axloom.targets.cuda.machines import H100  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

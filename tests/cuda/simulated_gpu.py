@@ -16,9 +16,9 @@ import torch
 
 from axloom.frontend.torch import backend, explain
 from axloom.frontend.torch.host import TorchHost
+from axloom.hardware import H100
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import span
-from axloom.targets.cuda.machines import H100
 
 HEADER = Path(__file__).with_name("simulated_cuda.h")
 OUTCOMES = ("fine", "trapped", "diverged", "misaligned", "past shared memory")

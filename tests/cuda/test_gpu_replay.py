@@ -9,22 +9,22 @@ from simulated_gpu import SimulatedHost
 from torch import randn
 
 from axloom.frontend.torch import cuda_host
-from axloom.runtime.cuda.launch import GpuKernelLaunch
+from axloom.runtime.cuda.launch import BoundLaunch
 
 
 @pytest.fixture
 def graphs(simulator, monkeypatch):
     """Those that have been captured. Like real ones, they have their addresses built in."""
     made, memory = [], []
-    launch, allocator = GpuKernelLaunch.__call__, SimulatedHost.allocator
+    launch, allocator = BoundLaunch.__call__, SimulatedHost.allocator
 
     class Graph:
         def capture_begin(self, pool, capture_error_mode):
             self.launches, self.replays, self.pool = [], 0, lambda: pool or self
-            monkeypatch.setattr(GpuKernelLaunch, "__call__", lambda *a: self.launches.append(a))
+            monkeypatch.setattr(BoundLaunch, "__call__", lambda *a: self.launches.append(a))
 
         def capture_end(self):
-            monkeypatch.setattr(GpuKernelLaunch, "__call__", launch)
+            monkeypatch.setattr(BoundLaunch, "__call__", launch)
             made.append(self)
 
         def replay(self):
@@ -44,7 +44,7 @@ def graphs(simulator, monkeypatch):
     monkeypatch.setattr(cuda_host, "_pools", {})
     monkeypatch.setattr(cuda_host, "_is_on_gpu", torch.is_tensor)
     monkeypatch.setattr(SimulatedHost, "allocator", keeping)
-    monkeypatch.setattr(SimulatedHost, "quickened", lambda _, call: cuda_host.Replay(call, None))
+    monkeypatch.setattr(SimulatedHost, "with_replay", lambda _, call: cuda_host.Replay(call, None))
     with simulator(), torch.no_grad():
         yield made
 

@@ -21,20 +21,19 @@ from torch_harness import trace
 
 import axloom
 from axloom import pipeline
-from axloom.diagnosis.reproducer import graph_script
+from axloom.diagnosis.recovery import graph_script
 from axloom.errors import DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch import backend
 from axloom.frontend.torch.cuda_host import can_be_captured
 from axloom.frontend.torch.translation.translate import translate
+from axloom.hardware import A100, H100
 from axloom.ir.graph import External
 from axloom.ir.index import Symbol, Var
 from axloom.ir.interpret import interpret
+from axloom.ir.magnitudes import Magnitudes
 from axloom.options import Options
 from axloom.runtime.cuda import nvrtc
 from axloom.targets.cuda import passes as gpu
-from axloom.targets.cuda.indices import fit_32_bits
-from axloom.targets.cuda.machines import A100, H100
-from axloom.targets.cuda.program import Variant
 
 CUDA, aten = torch.device("cuda", 0), torch.ops.aten
 
@@ -51,10 +50,9 @@ def test_nvrtc_compiles_the_benchmark_kernels_with_no_spills(name, dtype):
         function, examples = kernel(name, dtype, SIZES[name])
     graph = trace(function, *(torch.empty(x.shape, dtype=x.dtype) for x in examples)).graph
     for target in (A100, H100):
-        for program in gpu.programs(
-            pipeline.fuse(graph, Options(), target).steps, Options(), target
-        ).values():
-            _, log = nvrtc.compile_source(program.source(Variant()), target.cpu, verbose=True)
+        steps = pipeline.fuse(graph, Options(), target).steps
+        for launch in gpu.generate(graph, steps, Options(), target).steps:
+            _, log = nvrtc.compile_source(launch.code.source(), target.cpu, verbose=True)
             assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}, log
 
 
@@ -118,8 +116,8 @@ def test_a_long_sum_is_split_over_blocks():
 
 def test_indices_are_narrow_only_where_that_is_proved():
     rows = Symbol("rows", 8)
-    index = Var("i", rows) * 4096 + Var("j", 4096)
-    assert [fit_32_bits([index], {rows: n}) for n in (1 << 18, 1 << 19)] == [True, False]
+    magnitudes = Magnitudes.of([Var("i", rows) * 4096 + Var("j", 4096)])
+    assert [magnitudes.are_below(2**31, {rows: n}) for n in (1 << 18, 1 << 19)] == [True, False]
 
 
 def on_a_fake_gpu(function, *arguments, on_cpu=()):
@@ -247,5 +245,5 @@ def test_a_gpu_that_nvrtc_does_not_know_says_so():
 
 def test_a_failure_can_be_reproduced_with_no_gpu():
     script = graph_script(trace(lambda x: x.softmax(1), randn(4, 9)).graph, Options(), H100)
-    assert "gpu.programs" in script
+    assert "sm_90" in script
     subprocess.run([sys.executable, "-c", script], check=True)

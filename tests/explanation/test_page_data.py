@@ -14,7 +14,7 @@ from axloom.explanation import roofline
 from axloom.explanation.report_data import folds_in
 from axloom.explanation.wording import STAGE_PURPOSES
 from axloom.frontend.torch.host import TorchHost
-from axloom.runtime import stopwatch
+from axloom.runtime import runner
 from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
@@ -180,7 +180,7 @@ def test_explain_lowers_each_nest_once_and_the_page_is_made_once(monkeypatch, tm
 def test_the_roofline_counts_bytes_and_operations(monkeypatch):
     ticks = iter(range(10_000))
     clock = SimpleNamespace(perf_counter=lambda: next(ticks))
-    monkeypatch.setattr(stopwatch, "time", clock)
+    monkeypatch.setattr(runner, "time", clock)
     monkeypatch.setattr(roofline, "time", clock)
     monkeypatch.setattr(roofline, "_STEPS", 10)
     monkeypatch.setattr(roofline, "_COPIED", 1000)

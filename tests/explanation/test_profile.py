@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import axloom
-from axloom.runtime import stopwatch
+from axloom.runtime import runner
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 @pytest.fixture(autouse=True)
 def each_step_takes_a_64th_of_a_second(monkeypatch):
     ticks = itertools.count()
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 64))
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 64))
 
 
 def sorted_product(a, b):

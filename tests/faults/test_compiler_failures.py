@@ -47,7 +47,7 @@ def cache(tmp_path, monkeypatch):
 def break_in(monkeypatch):
     """Gives a function that mends it again."""
 
-    def inject(name, owner=pipeline, error=Bug):
+    def inject(name, owner=cpu, error=Bug):
         def fail(*args, **kwargs):
             raise error("injected")
 
@@ -79,7 +79,7 @@ def update(secret, total):
 
 @pytest.mark.parametrize("step", ["canonicalize", "find_kernels", "auto_schedule", "emit_module"])
 def test_jit_falls_back_to_numpy(break_in, step):
-    mend = break_in(step, pipeline if hasattr(pipeline, step) else cpu)
+    mend = break_in(step)
     jitted, total = axloom.jit(update), np.zeros(3)
     with pytest.warns(CompilerFailureWarning, match="update runs in plain NumPy") as caught:
         for rows in (2, 2, 5):
@@ -189,7 +189,7 @@ def test_a_failed_replanning_keeps_the_earlier_plan(break_in):
 
 def rebuilt(graph, monkeypatch):
     graphs = []
-    monkeypatch.setattr(pipeline, "compile_for", lambda graph, *_: graphs.append(graph))
+    monkeypatch.setattr(pipeline, "generate", lambda graph, *_: graphs.append(graph))
     exec(pipeline.reproducer(graph, Options(), TorchHost()), {})
     return graphs[0]
 

@@ -15,12 +15,12 @@ import torch
 from torch_harness import assert_matches
 
 import axloom
-from axloom import pipeline
 from axloom.ir import index
 from axloom.runtime import cache, forks
 from axloom.runtime.cpu import code
 from axloom.runtime.cpu.llvm import LLVM_LOCK
 from axloom.runtime.cpu.numpy_host import NumpyHost
+from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 HANG_SECONDS = 120
@@ -89,7 +89,7 @@ def test_data_loader_workers_run_compiled_code_and_compile_more():
 
 
 def test_a_fork_while_another_thread_compiles(monkeypatch):
-    compiling, forking, find_kernels = threading.Event(), threading.Event(), pipeline.find_kernels
+    compiling, forking, find_kernels = threading.Event(), threading.Event(), cpu.find_kernels
 
     def held_up(*args):
         compiling.set()
@@ -99,7 +99,7 @@ def test_a_fork_while_another_thread_compiles(monkeypatch):
     def in_child():
         assert gc.isenabled() and tripled(np.ones(3, int)).sum() == 9
 
-    monkeypatch.setattr(pipeline, "find_kernels", held_up)
+    monkeypatch.setattr(cpu, "find_kernels", held_up)
     tripled = axloom.jit(lambda x: x * 3, strict=True)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(tripled, np.ones(3))
@@ -142,15 +142,15 @@ def test_a_fork_during_another_thread_s_first_use_of_axloom(tmp_path, monkeypatc
 
 
 def test_a_fork_while_a_compilation_waits_for_the_thread_that_forks(monkeypatch):
-    compiling, forked, find_kernels = threading.Event(), threading.Event(), pipeline.find_kernels
+    compiling, forked, find_kernels = threading.Event(), threading.Event(), cpu.find_kernels
 
     def held_up(*args):
-        monkeypatch.setattr(pipeline, "find_kernels", find_kernels)
+        monkeypatch.setattr(cpu, "find_kernels", find_kernels)
         compiling.set()
         forked.wait(HANG_SECONDS)
         return find_kernels(*args)
 
-    monkeypatch.setattr(pipeline, "find_kernels", held_up)
+    monkeypatch.setattr(cpu, "find_kernels", held_up)
     monkeypatch.setattr(forks, "_PATIENCE_SECONDS", 0.01)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(axloom.jit(lambda x: x * 3, strict=True), np.ones(3))
@@ -190,7 +190,7 @@ def test_a_fork_while_another_thread_holds_a_lock(lock):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(pipeline, "find_kernels"), (cache, "write_private"), (code, "LoadedCode")],
+    [(cpu, "find_kernels"), (cache, "write_private"), (code, "LoadedCode")],
     ids=["fusing", "caching", "loading"],
 )
 @pytest.mark.parametrize("library", [np, torch], ids=["jit", "torch"])

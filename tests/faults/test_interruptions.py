@@ -16,15 +16,15 @@ import pytest
 import torch
 
 import axloom
-from axloom import pipeline
 from axloom.frontend.numpy.arrays import external
 from axloom.frontend.numpy.objects import overlaps
 from axloom.frontend.numpy.trace import Trace
 from axloom.frontend.torch import capture
 from axloom.interruptions import is_interruption
 from axloom.runtime import cache
-from axloom.runtime.garbage import without_collections
+from axloom.runtime.compiling import without_collections
 from axloom.runtime.runner import Runner
+from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
 ERRORS = [TimeoutError, IndexError, ValueError, KeyboardInterrupt]
@@ -104,9 +104,7 @@ def test_a_timeout_between_kernels_is_raised():
 
 @pytest.mark.parametrize("error", ERRORS)
 @pytest.mark.parametrize("function", [step, swallowing])
-@pytest.mark.parametrize(
-    "place", [(Trace, "limit_length"), (Trace, "call"), (pipeline, "find_kernels")]
-)
+@pytest.mark.parametrize("place", [(Trace, "limit_length"), (Trace, "call"), (cpu, "find_kernels")])
 def test_a_timeout_while_compiling_is_raised_and_the_next_call_compiles(place, function, error):
     jitted, u = axloom.jit(function), np.zeros(3)
     with interrupted(*place, error):
@@ -148,7 +146,7 @@ def test_a_timeout_while_exporting_is_raised(tmp_path, array):
 
 
 @pytest.mark.usefixtures("fresh_torch")
-@pytest.mark.parametrize("place", [(capture, "aot_module_simplified"), (pipeline, "find_kernels")])
+@pytest.mark.parametrize("place", [(capture, "aot_module_simplified"), (cpu, "find_kernels")])
 def test_a_timeout_under_torch_compile_is_raised_as_it_is(place):
     compiled, u = torch.compile(step, backend="axloom"), torch.zeros(3)
     with interrupted(*place):
@@ -159,7 +157,7 @@ def test_a_timeout_under_torch_compile_is_raised_as_it_is(place):
     assert 1 <= u[0] <= 2
 
 
-@pytest.mark.parametrize("place", [(Trace, "call"), (pipeline, "find_kernels")])
+@pytest.mark.parametrize("place", [(Trace, "call"), (cpu, "find_kernels")])
 def test_an_exception_that_a_thread_sends_is_raised(monkeypatch, place):
     def send(*args, **kwargs):
         thread = ctypes.c_ulong(threading.get_ident())

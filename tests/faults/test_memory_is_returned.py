@@ -20,7 +20,7 @@ from axloom.ir import index
 from axloom.runtime.cpu import code, launcher
 from axloom.runtime.cpu import llvm as native
 from axloom.runtime.cpu.machines import host_target
-from axloom.runtime.cpu.recycling import RecyclingPool
+from axloom.runtime.memory import RecyclingPool
 from axloom.runtime.workspace import Workspace, Workspaces
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")

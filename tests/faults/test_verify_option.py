@@ -10,7 +10,6 @@ from sample_kernels import SAMPLES, sample
 from torch_harness import assert_matches
 
 import axloom
-from axloom import pipeline
 from axloom.errors import VerificationError
 from axloom.ir.expr import Call, call
 from axloom.ir.rewrite import Rewriter
@@ -91,11 +90,11 @@ def test_each_kind_of_wrong_answer_is_found(miscompile, fn, op, change):
 
 @pytest.mark.parametrize("fn", [lambda x: x * 2, doubled_in_place], ids=["output", "in place"])
 def test_a_wrong_rewrite_before_the_kernels_is_found(monkeypatch, fn):
-    def wrong_graph(graph, canonicalize=pipeline.canonicalize):
+    def wrong_graph(graph, canonicalize=cpu.canonicalize):
         nodes = changed(graph.nodes, "mul", lambda e: e.args[0])
         return canonicalize(replace(graph, nodes=nodes))
 
-    monkeypatch.setattr(pipeline, "canonicalize", wrong_graph)
+    monkeypatch.setattr(cpu, "canonicalize", wrong_graph)
     with pytest.raises(VerificationError, match="simplifying or fusing changed a result"):
         axloom.jit(fn, verify=True)(randn(20, 70))
 

@@ -14,7 +14,7 @@ from axloom.compiler.loops.versioning import separate_tails
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import size_value
-from axloom.runtime.cpu.code import KernelCode
+from axloom.runtime.cpu.code import LoadedKernel, ObjectCode
 from axloom.runtime.cpu.llvm import compile_object
 from axloom.runtime.cpu.machines import host_target
 from axloom.targets.cpu.emitter import emit_module
@@ -46,7 +46,7 @@ def shape_of(tensor, sizes):
 def run_natively(nest, inputs, sizes=(), task_order=range):
     """On one thread, which takes the parallel tasks in the order `task_order(count)`."""
     target, bound = host_target(1), dict(zip(nest.symbols, sizes))
-    code = KernelCode(False, compile_object(emit_module(nest, target), target))
+    code = LoadedKernel(ObjectCode("", False, compile_object(emit_module(nest, target), target)))
     outputs = [np.full(shape_of(output, bound), np.nan, np.float32) for output in nest.outputs]
     slots = np.array([*(array.ctypes.data for array in (*inputs, *outputs)), *sizes], np.int64)
     arguments, taken = np.arange(len(slots)), []

@@ -13,8 +13,8 @@ from torch_program import make_arguments, observe
 sys.path.insert(0, str(Path(__file__).parents[1] / "cuda"))
 from simulated_gpu import SMALL_GPU, simulating
 
+from axloom.hardware import H100
 from axloom.runtime.cuda.driver import cuda_device
-from axloom.targets.cuda.machines import H100
 
 
 def draw_gpu(rng):

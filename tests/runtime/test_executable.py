@@ -36,7 +36,7 @@ def expected_sums(x, layers):
 
 
 def clusters_of(executable):
-    return [cluster for step in executable.steps for cluster in getattr(step, "clusters", ())]
+    return [nest for step in executable.entry.steps for nest in getattr(step, "nests", ())]
 
 
 def calls_of(monkeypatch, owner, name):

@@ -10,7 +10,7 @@ import pytest
 from axloom.ir.dtype import DType
 from axloom.runtime.cpu import numpy_host as host
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.runtime.cpu.recycling import RecyclingPool
+from axloom.runtime.memory import RecyclingPool
 
 LENGTH = 1 << 15
 

@@ -1,32 +1,31 @@
 from axloom.costs import PARALLEL_WORK
-from axloom.ir.kernel import Kernel
-from axloom.runtime.cpu.plan import Segment
-from axloom.runtime.cpu.teams import Entry, Team, deal
+from axloom.runtime.cpu.launcher import Team, Wait, deal
+from axloom.runtime.program import KernelLaunch
 
 SMALL, LARGE = PARALLEL_WORK // 4, 100 * PARALLEL_WORK
 
 
 def dealt(kernels, threads):
     """Each kernel is (independent, tail), with an amount of work standing for each cluster."""
-    segment = Segment(tuple(Kernel(*kernel) for kernel in kernels))
-    work = segment.clusters
-    return deal(segment, work, [amount >= PARALLEL_WORK for amount in work], threads)
+    launches = [KernelLaunch(*kernel) for kernel in kernels]
+    work = [amount for launch in launches for amount in launch.nests]
+    return deal(launches, work, [amount >= PARALLEL_WORK for amount in work], threads)
 
 
 def test_small_clusters_are_laid_end_to_end_across_the_threads():
     teams = dealt([((SMALL,) * 8, ())], threads=4)
-    assert teams == [Team(1, first, Entry.FREE) for first in (0, 0, 1, 1, 2, 2, 3, 3)]
+    assert teams == [Team(1, first, Wait.NOTHING) for first in (0, 0, 1, 1, 2, 2, 3, 3)]
 
 
 def test_small_kernels_stay_on_one_thread_with_no_barrier():
-    assert set(dealt([((SMALL,), (SMALL,))] * 3, threads=4)) == {Team(1, 0, Entry.FREE)}
+    assert set(dealt([((SMALL,), (SMALL,))] * 3, threads=4)) == {Team(1, 0, Wait.NOTHING)}
 
 
 def test_the_last_thread_runs_the_tail_and_the_next_kernel_waits():
     teams = dealt([((LARGE,), (SMALL, SMALL)), ((SMALL,), ())], threads=4)
-    entries = Entry.FREE, Entry.LAST_TO_ARRIVE, Entry.SAME_THREAD, Entry.BARRIER
-    assert tuple(team.entry for team in teams) == entries
+    waits = Wait.NOTHING, Wait.LAST_TO_ARRIVE, Wait.SAME_THREAD, Wait.BARRIER
+    assert tuple(team.wait for team in teams) == waits
 
 
 def test_a_tail_that_turns_out_large_is_shared_after_a_barrier():
-    assert dealt([((LARGE,), (LARGE,))], threads=4)[1] == Team(4, 0, Entry.BARRIER)
+    assert dealt([((LARGE,), (LARGE,))], threads=4)[1] == Team(4, 0, Wait.BARRIER)

@@ -17,11 +17,11 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.options import Options
-from axloom.runtime.cpu import thread_pool
+from axloom.runtime.cpu import threads as thread_pool
 from axloom.runtime.cpu.llvm import compile_assembly
 from axloom.runtime.cpu.machines import FAMILIES
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.runtime.cpu.thread_count import cgroup_quotas, count_despite, thread_count
+from axloom.runtime.cpu.threads import cgroup_quotas, count_despite, thread_count
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -254,7 +254,7 @@ def test_code_compiles_despite_a_bad_count_with_one_warning(set_threads, monkeyp
 def test_affinity_and_quotas_limit_the_count(set_threads, monkeypatch, quotas, count):
     set_threads()
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
-    monkeypatch.setattr("axloom.runtime.cpu.thread_count.cgroup_quotas", lambda _: quotas)
+    monkeypatch.setattr("axloom.runtime.cpu.threads.cgroup_quotas", lambda _: quotas)
     assert thread_count() == count
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from nest_interpreter import interpret_nest
 from numpy_harness import NumpyHost, randn
+from schedule_harness import object_code
 
 from axloom.compiler.autoschedule import mark_parallel
 from axloom.compiler.loops.compaction import compact
-from axloom.compiler.loops.ir import Mark, parallel_loops, without_bindings
+from axloom.compiler.loops.ir import Mark, without_bindings
 from axloom.compiler.loops.printer import format_nest
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_tails
@@ -25,12 +26,9 @@ from axloom.ir.expr import Tensor, call
 from axloom.ir.graph import Graph, Map, Reduce, Scan
 from axloom.ir.index import Symbol, Var
 from axloom.ir.kernel import Cluster, Kernel
-from axloom.runtime.cpu.code import KernelCode
-from axloom.runtime.cpu.executable import Executable
-from axloom.runtime.cpu.llvm import compile_object
 from axloom.runtime.cpu.machines import host_target
-from axloom.runtime.cpu.plan import segments
-from axloom.targets.cpu.emitter import emit_module
+from axloom.runtime.cpu.runner import CpuRunner
+from axloom.targets.assembly import assemble
 
 TARGET = host_target(1)
 i, j, k = Var("i", 5), Var("j", 11), Var("k", 7)
@@ -78,11 +76,9 @@ SOFTMAX = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 
 
 def run_natively(kernel, nest, inputs, sizes):
-    target = host_target(1)
-    object_code = compile_object(emit_module(nest, target), target)
-    code = {kernel: KernelCode(bool(parallel_loops(nest.body)), object_code)}
+    code = {kernel: object_code(nest, host_target(1))}
     graph = Graph(nest.symbols, kernel.inputs, kernel.nodes, kernel.outputs)
-    return Executable(graph, segments([Kernel((kernel,))]), code, NumpyHost())(inputs, sizes)
+    return CpuRunner(assemble(graph, [Kernel((kernel,))], code), NumpyHost())(inputs, sizes)
 
 
 def check(schedule, inputs, expected, sizes=()):

@@ -27,7 +27,7 @@ from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionErro
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
 from axloom.nesting import leaves
-from axloom.shipping.source import Source
+from axloom.shipping.source import ModelFile
 from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS
 
 OWN_ERRORS = AxloomError, IndexOutOfRangeError, IntegerDivisionError
@@ -153,7 +153,7 @@ def mutate(original, path, rng):
 
 
 def interpreted(path, arrays):
-    source = Source(path)
+    source = ModelFile(path)
     shapes = zip(source.interface.inputs, arrays)
     sizes = {
         n: size for each, a in shapes for n, size in zip(each.shape, a.shape) if type(n) is str

@@ -54,15 +54,18 @@ def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_fil
     model = pickle.loads(pickle.dumps(axloom.load(layer_file)))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda n: assert_like_layer(model, n), [1, 2, 8, 13, 3000, 2900] * 2))
-    assert (len(model._plans), len(model._packed)) == (3, 1)
+    assert (sum(len(plans.runners) for plans in model._plans), len(model._plans[0]._packed)) == (
+        3,
+        1,
+    )
 
 
 def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):
-    monkeypatch.setattr("axloom.shipping.model._REMEMBERED_SHAPES", 1)
+    monkeypatch.setattr("axloom.shipping.model.REMEMBERED_SIZES", 1)
     model = axloom.load(layer_file)
     for n in (8, 1, 3000, 8):
         assert_like_layer(model, n)
-        assert len(model._plans) == 1
+        assert max(len(plans.runners) for plans in model._plans) == 1
 
 
 def test_the_weights_are_read_only_and_safetensors_reads_them(layer_file):
@@ -85,15 +88,20 @@ def test_a_warm_start_imports_neither_pytorch_nor_the_compiler(layer_file):
     assert float(value) == pytest.approx(np.tanh(WEIGHT[:, 7].sum()) * 3, abs=1e-4)
 
 
-def test_a_plan_whose_kernels_were_evicted_is_made_again(shipped, tmp_path, monkeypatch):
+def test_a_cached_plan_needs_no_other_entry_and_a_damaged_one_is_made_again(
+    shipped, tmp_path, monkeypatch
+):
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path / "cache"))
-    plans, write = [], planning.write_plan
-    monkeypatch.setattr(planning, "write_plan", lambda *a: plans.append(1) or write(*a))
-    x = np.ones(3)
-    for expected in (1, 1, 2):
-        for entry in cache_entries() if expected == 2 else ():
-            if b"once_meanings" not in entry.read_bytes():
+    plans, compile_decoded, x = [], planning.compile_decoded, np.ones(3)
+    monkeypatch.setattr(
+        planning, "compile_decoded", lambda *a: plans.append(1) or compile_decoded(*a)
+    )
+    for expected, is_damaged in [(1, False), (1, False), (2, True)]:
+        for entry in cache_entries():
+            if b"EntryPoint" not in (contents := entry.read_bytes()):
                 entry.unlink()
+            elif is_damaged:
+                entry.write_bytes(contents[:-9])
         assert shipped(lambda x: x * 7.25, x)(x)[0] == 7.25
         assert len(plans) == expected
 

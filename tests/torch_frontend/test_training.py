@@ -7,8 +7,8 @@ from torch import nn, optim
 from torch.multiprocessing.reductions import StorageWeakRef
 from traps import randn
 
-from axloom import pipeline
-from axloom.runtime.cpu import launcher, plan
+from axloom import costs, pipeline
+from axloom.runtime.cpu import launcher
 
 STRICT = {"backend": "axloom", "options": {"strict": True}}
 
@@ -48,7 +48,7 @@ def test_the_backward_pass_frees_saved_values_as_it_goes(monkeypatch):
         storages.extend([StorageWeakRef(tensor.untyped_storage())] * (len(tensor) == 200))
         return tensor
 
-    monkeypatch.setattr(plan, "_WORTH_A_CUT", 1)
+    monkeypatch.setattr(costs, "BYTES_WORTH_FREEING", 1)
     storages, alive, original = [], [], launcher.SegmentCall.__call__
     x, w = randn(200, 64), randn(64, 64, seed=1).div(8).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
@@ -97,8 +97,8 @@ def test_an_optimiser_step_is_a_few_kernels_that_share_their_code(monkeypatch, n
                 rate.mul_(0.5)
     torch.testing.assert_close(ours, eagers)
     assert len(executables) <= 2  # SGD's first step makes its momentum.
-    kernels = executables[-1].steps
-    nests = [c.signature[0] for k in kernels for c in k.clusters if c.outputs[-1].shape]
+    kernels = executables[-1].entry.steps
+    nests = [n.code for k in kernels for n in k.nests if n.outputs[-1].shape]
     assert len(kernels) <= 2 and (len(nests), len(set(nests))) == (4, 1)
 
 

@@ -26,7 +26,7 @@ from axloom.options import Options
 from axloom.progress import step
 from axloom.runtime.cache import cache_entries, cache_folder
 from axloom.runtime.cpu.machines import host_target
-from axloom.runtime.cpu.thread_count import OWN_VARIABLE, thread_count
+from axloom.runtime.cpu.threads import OWN_VARIABLE, thread_count
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
 

@@ -25,7 +25,7 @@ from axloom.shipping.inspection import Inspection
 from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model, open_source
-from axloom.shipping.source import Source
+from axloom.shipping.source import ModelFile
 from axloom.shipping.trees import filler
 
 _MOST_UNASKED_ELEMENTS = 1 << 28
@@ -47,7 +47,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Exported:
-    source: Source
+    source: ModelFile
     sizes: dict[str, int]
     model: Model
     are_sizes_chosen: bool

@@ -1,6 +1,6 @@
-"""A plan that runs one loop nest at a time, with host steps around it that check its results.
+"""The `verify` option: each loop nest runs alone, between host calls that check its results.
 
-Each is judged on the inputs that it really had, so the first to disagree is the one at fault.
+A nest is judged on the inputs that it really had, so the first to disagree is the one at fault.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from axloom.ir.interpret import Array
 from axloom.ir.kernel import Kernel
 from axloom.ir.regions import expanded, unscheduled
 from axloom.runtime.cuda.host import GpuHost
-from axloom.runtime.faults import source_lines
 from axloom.runtime.host import Host, span
 
 
@@ -38,13 +37,13 @@ def with_checks(
             continue
         number += 1
         if _is_a_later_phase(following):
-            phases.append(step)  # Their partial results mean nothing apart from the schedule.
+            phases.append(step)  # A phase's partial results have no reference.
             continue
         for part in step.clusters:
             cluster = part.phase_of[0] if part.phase_of else part
             outputs = {tensor: tensor for tensor in cluster.outputs}
-            blame = [f"kernel {number} disagrees with the reference", *source_lines(cluster)]
-            before, after = _checking(cluster.all_nodes, outputs, host, "\n".join(blame))
+            blame = f"kernel {number} disagrees with the reference\n{cluster.source_lines()}"
+            before, after = _checking(cluster.all_nodes, outputs, host, blame.rstrip())
             checked += [before, *phases, Kernel((part,)), after]
         phases.clear()
     before, after = _checking_whole(graph, host)
@@ -57,7 +56,7 @@ def _is_a_later_phase(step: Kernel | External | None) -> bool:
 
 
 def _checking_whole(graph: Graph, host: Host) -> tuple[External, External]:
-    """A kernel's reference has been through fusion itself. This one is the graph as traced."""
+    """Checks against the graph as traced, since each nest's own reference has been fused too."""
     computed = [node for node in unscheduled(expanded(graph.nodes)) if isinstance(node, Compute)]
     handed_over = [*graph.outputs, *(t for node in graph.externals for t in node.inputs)]
     results = {result for node in computed for result in node.results}

@@ -17,21 +17,23 @@ from axloom.errors import (
     KernelError,
     ScheduleError,
 )
+from axloom.hardware import Target
 from axloom.interruptions import interruptible, reraise_interruption
-from axloom.ir.graph import Graph
+from axloom.ir import codec
+from axloom.ir.graph import Graph, Origin
+from axloom.ir.index import Atom
 from axloom.options import Options
-from axloom.runtime.cache import cache_folder
-from axloom.runtime.private_files import private_folder, write_private
+from axloom.runtime.cache import cache_folder, private_folder, write_private
 
 Result = TypeVar("Result")
 
-# A warning is raised only where the user has asked for that.
+# A Warning is raised only if the user's filter has turned it into an error.
 _NOT_BUGS = (DeviceError, FallbackError, KernelError, ScheduleError, MemoryError, Warning)
 _LONGEST_CAUSE = 300
 
 
 class Recovery:
-    """For the compilations of one piece of code, which share one warning."""
+    """Guards the compilations of one piece of code, and warns about the first that fails."""
 
     def __init__(self, options: Options, consequence: str) -> None:
         self._strict, self._consequence = options.strict, consequence
@@ -56,7 +58,7 @@ class Recovery:
 
 
 def refuse_fallbacks(graph: Graph) -> None:
-    """What `strict` asks for."""
+    """Under `strict`, the first operation that is not native is an error."""
     for node in graph.externals:
         if not node.is_library:
             origin = node.origins[0]
@@ -69,8 +71,30 @@ def refuse_fallbacks(graph: Graph) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """Its class and message, short enough for a warning."""
+    """The error's class and message, short enough for a warning."""
     return traceback.format_exception_only(error)[0].strip()[:_LONGEST_CAUSE]
+
+
+def graph_script(graph: Graph, options: Options, target: Target) -> str:
+    """A script that compiles the graph again. It holds shapes, dtypes and operations, but no
+    tensor's contents, file name or source line."""
+    survey = codec.Encoder([node.call for node in graph.externals])
+    survey.add(graph)
+    origins = [each for each in survey.objects if isinstance(each, Origin)]
+    private = [*origins, *(part for node in graph.externals for part in (node.call, node.reason))]
+    stand_ins = [*(Origin(each.operation) for each in origins), *[None, ""] * len(graph.externals)]
+    # The age of atoms decides the order of a polynomial's terms, so they are made in that order.
+    atoms = sorted((x for x in survey.objects if isinstance(x, Atom)), key=lambda a: a.serial)
+    job = codec.decode(codec.encode((atoms, graph, options, target), private), stand_ins)
+    return f"""\
+"Reproduces a failure of axloom. It compiles a graph, and runs nothing."
+
+from axloom import pipeline
+from axloom.ir import codec
+
+_, graph, options, target = codec.loads({codec.dumps(job).decode()!r})
+pipeline.generate(graph, pipeline.fuse(graph, options, target), options, target)
+"""
 
 
 def _described(error: Exception, script: Callable[[], str]) -> str:

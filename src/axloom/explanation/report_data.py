@@ -37,7 +37,7 @@ from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.printer import Printer
 from axloom.ir.work import example_bytes
 from axloom.options import Options
-from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.llvm import compile_assembly
 from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module

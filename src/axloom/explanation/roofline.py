@@ -17,7 +17,7 @@ from axloom.runtime.cpu.code import support_code
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.host import Host
-from axloom.runtime.stopwatch import Stopwatch
+from axloom.runtime.runner import Stopwatch
 
 _COPIED = 1 << 25
 """Elements: more than the caches hold."""

@@ -25,7 +25,7 @@ from axloom.ir.rewrite import Copier, Rewriter, redirecting
 
 SomeNode = TypeVar("SomeNode", bound="Compute | Sealed", covariant=True)
 SymbolValues: TypeAlias = Mapping[Symbol, int]
-HostCall: TypeAlias = Callable[[Sequence[Any], SymbolValues], Sequence[Any]]
+HostFunction: TypeAlias = Callable[[Sequence[Any], SymbolValues], Sequence[Any]]
 """Takes the values of the inputs and of the symbols, and returns the values of the results."""
 RunRegion: TypeAlias = "Callable[[Region[Any], Sequence[Any], SymbolValues], Sequence[Any]]"
 """Interprets a region, given the values of its parameters and of the symbols."""
@@ -301,7 +301,7 @@ Node: TypeAlias = Compute | Sealed
 class External(Sealed):
     """A call into the framework. Its inputs and results are pinned."""
 
-    call: HostCall = field(repr=False)
+    call: HostFunction = field(repr=False)
     """It must return its results with the strides that they are pinned to."""
     origins: tuple[Origin, ...]
     reason: str

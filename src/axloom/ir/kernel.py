@@ -65,6 +65,13 @@ class Cluster:
     def origins(self) -> tuple[Origin, ...]:
         return joined_origins(self.all_nodes)
 
+    def source_lines(self) -> str:
+        """The user's lines that it computes, each with its operations, as errors quote them."""
+        places: dict[str, dict[str, None]] = {}
+        for origin in self.origins:
+            places.setdefault(origin.quoted.rstrip(), {})[origin.operation] = None
+        return "\n".join(f"{place}  ({', '.join(names)})" for place, names in places.items())
+
     @property
     def is_pointwise(self) -> bool:
         return all(len(real_axes(node.loops)) == len(self.shared) for node in self.nodes)

@@ -43,11 +43,6 @@ def example_work(node: Compute) -> int:
     return hint(work_of(node))
 
 
-def serial_allowance(parallel_work: int, threads: int) -> int:
-    """The work that one thread may add to that of all, without delaying them much."""
-    return max(parallel_work // (costs.SERIAL_SHARE * threads), costs.PARALLEL_WORK)
-
-
 def example_bytes(tensor: Tensor) -> int:
     return hint(tensor.size) * tensor.dtype.itemsize
 

@@ -1,4 +1,7 @@
-"""Machine code on disk. A cache that cannot be read or written only costs time."""
+"""Compiled programs and machine code on disk, in files that only this user can have written.
+
+A cache that cannot be read or written only costs time, and a damaged entry is made again.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,20 @@ import functools
 import hashlib
 import os
 import re
+import stat
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite.binding
-
-from axloom.runtime.private_files import private_folder, read_private, write_private
 
 _MOST_BYTES = 256 << 20
 _BLOCK_BYTES = 4096
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(bin|\w+\.partial)|failure-[0-9a-f]{16}\.py")
 """The folder may hold the user's files too, which are neither counted nor evicted."""
+# Without O_NONBLOCK, opening a pipe would wait for a writer.
+_READING = os.O_RDONLY | sum(getattr(os, n, 0) for n in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 
 
 def cache_folder() -> Path:
@@ -68,10 +73,11 @@ def _checksum(key: str, contents: bytes) -> bytes:
 
 
 def _store(path: Path, entry: bytes) -> None:
-    """Listing a full folder takes longer than compiling, so the checksum draws lots for it.
+    """Listing a full folder takes longer than compiling, so only a random few writes sweep it.
 
-    That sweeps once for each 1/64 of the cap written, by however many processes, and a sweep
-    leaves a quarter free. The chance of filling that before the next is e^-16.
+    The checksum is the random number. On average there is one sweep for each 1/64 of the cap that
+    is written, by however many processes, and a sweep leaves a quarter of the cap free. The chance
+    of filling that quarter before the next sweep is e^-16.
     """
     if int.from_bytes(entry[:8]) % (_MOST_BYTES // 64) < _on_disk(len(entry)):
         _evict_down_to(_MOST_BYTES * 3 // 4, path.parent)
@@ -102,3 +108,41 @@ def _compiler_digest() -> str:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+def private_folder(wanted: Path) -> Path:
+    """`wanted`, or a folder inside it if it is shared. Raises `OSError` if neither will do."""
+    wanted.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if _is_private(wanted.stat()):
+        return wanted
+    own = wanted / f"axloom-user-{os.geteuid()}"
+    own.mkdir(mode=0o700, exist_ok=True)
+    if own.is_symlink() or not _is_private(own.lstat()):
+        raise PermissionError(f"another user could write to {own}")
+    return own
+
+
+def read_private(path: Path) -> bytes:
+    """The open file is checked, not the path, so that no other can be swapped in meanwhile."""
+    with open(path, "rb", opener=lambda name, _: os.open(name, _READING)) as file:
+        status = os.fstat(file.fileno())
+        if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
+            raise PermissionError(f"another user could have written {path}")
+        return file.read()
+
+
+def write_private(path: Path, contents: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(contents)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if os.name != "posix":  # Windows reports neither owners nor these bits.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

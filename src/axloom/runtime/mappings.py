@@ -17,7 +17,7 @@ _PAGE_IS_PRESENT, _PAGE_IS_OF_A_FILE = 1 << 63, 1 << 61
 _FIRST_FILE, _FILE_SPAN = 1 << 62, 1 << 46
 """Files are given addresses that no real memory has."""
 
-Memory: TypeAlias = tuple[object, int, int]
+MappedMemory: TypeAlias = tuple[object, int, int]
 """An object that keeps it mapped, a number that changes if that moves it, and an address in it."""
 
 
@@ -30,11 +30,11 @@ class _Mapping(NamedTuple):
 _known: dict[tuple[int, int], _Mapping | None] = {}
 
 
-def may_be_in_a_file(memory: Memory) -> bool:
+def may_be_in_a_file(memory: MappedMemory) -> bool:
     return _mapping(*memory) is not None
 
 
-def file_addresses(memories: Mapping[int, Memory]) -> dict[int, int]:
+def file_addresses(memories: Mapping[int, MappedMemory]) -> dict[int, int]:
     """New addresses, which are equal where the bytes are. Empty if no file is mapped twice."""
     found = {key: mapping for key, each in memories.items() if (mapping := _mapping(*each))}
     files = {mapping.file: number for number, mapping in enumerate(found.values())}

@@ -1,69 +1,84 @@
-"""Code for symbolic sizes is right at any size, but is planned for their example values.
+"""Code for symbolic sizes is right at any size, but is planned for example values of them.
 
-A plan made for forty tokens may keep what a plan for eight thousand would not, or leave on one
-thread what is now worth sharing. So a call that far outgrows every plan gets one of its own.
+A plan made for forty tokens may keep a temporary that is too large at eight thousand, or leave on
+one thread what is now worth sharing. So a call that far outgrows every plan gets another.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from axloom.costs import PARALLEL_WORK
-from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import clusters_in
-from axloom.runtime.compilation_lock import compilation_lock
+from axloom import costs
+from axloom.runtime.compiling import compilation_lock
+from axloom.runtime.program import SizeConditions, SizeValues
 from axloom.runtime.runner import Runner
+from axloom.runtime.workspace import Workspaces
 
-_GROWTH = 16
-_WORTH_PLANNING = 20 * PARALLEL_WORK
-_REMEMBERED_SIZES = 1024
-
-Replan: TypeAlias = Callable[[Runner], Runner]
-"""Plans for the symbols' present example values. It may return the executable it is given."""
+REMEMBERED_SIZES = 1024
 
 
-def has_outgrown(planned_work: int, work: int) -> bool:
-    return work > max(_GROWTH * planned_work, _WORTH_PLANNING)
+class Replanner(ABC):
+    """Chooses a plan for a call's sizes, and compiles each plan once."""
 
+    def __init__(self) -> None:
+        self.workspaces = Workspaces()
+        """All plans share these, so the same sizes must always get the same plan."""
+        self.runners: dict[SizeValues, Runner] = {}
+        """By the sizes that each was planned for."""
 
-class Replanning:
-    def __init__(self, symbols: Sequence[Symbol], first: Runner, replan: Replan) -> None:
-        self.steps, self._symbols, self._replan = first.steps, symbols, replan
-        self.workspaces = first.workspaces
-        """The plans can share these, since no two are called with the same sizes."""
-        self._work = [cluster.work for cluster in clusters_in(first.steps)]
-        self._plans = [(self._work_at(tuple(symbol.hint for symbol in symbols)), first)]
-        """Each with the work that it was planned for, the least first."""
-        self._chosen: dict[tuple[int, ...], Runner] = {}
+    @abstractmethod
+    def candidates(self, sizes: SizeValues) -> Iterable[tuple[SizeValues, SizeConditions]]:
+        """Sizes to plan for, in order of preference. The last must serve `sizes`, or raise."""
 
-    def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
-        return (self._chosen.get(sizes) or self._choose(sizes))(inputs, sizes)
+    @abstractmethod
+    def compile(self, planned: SizeValues) -> Runner: ...
 
-    def _choose(self, sizes: tuple[int, ...]) -> Runner:
-        work = self._work_at(sizes)
-        chosen = self._fitting(work) or self._planned(sizes, work)
-        if len(self._chosen) >= _REMEMBERED_SIZES:
-            self._chosen.clear()
-        self._chosen[sizes] = chosen
-        return chosen
+    def choose(self, sizes: SizeValues) -> tuple[SizeValues, SizeConditions]:
+        def serves(planned: SizeValues, conditions: SizeConditions) -> bool:
+            most = max(costs.REPLAN_GROWTH * conditions.work_at(planned), costs.REPLAN_WORK)
+            return planned == sizes or (
+                conditions.hold_at(sizes) and conditions.work_at(sizes) <= most
+            )
 
-    def _fitting(self, work: int) -> Runner | None:
-        """Plans are only ever appended, so given sizes always get the same one."""
-        fitting = (p for size, p in self._plans if not has_outgrown(size, work))
-        return next(fitting, None)
+        return next(each for each in self.candidates(sizes) if serves(*each))
 
-    def _planned(self, sizes: tuple[int, ...], work: int) -> Runner:
+    def runner_for(self, sizes: SizeValues) -> Runner:
+        if runner := self.runners.get(self.choose(sizes)[0]):
+            return runner
         with compilation_lock:
-            plan = self._fitting(work)  # Another thread may have made it meanwhile.
-            if plan is None:
-                for symbol, size in zip(self._symbols, sizes):
-                    symbol.hint = size
-                plan = self._replan(self._plans[-1][1])
-                plan.workspaces = self.workspaces
-                self._plans.append((work, plan))
-            return plan
+            planned, _ = self.choose(sizes)  # Another thread may have added a plan meanwhile.
+            if planned not in self.runners:
+                runner = self.compile(planned)
+                runner.workspaces = self.workspaces
+                self.runners[planned] = runner
+            return self.runners[planned]
 
-    def _work_at(self, sizes: tuple[int, ...]) -> int:
-        values = dict(zip(self._symbols, sizes, strict=True))
-        return sum(size_value(work, values) for work in self._work)
+
+class GrowingPlans(Replanner):
+    """Uses the earliest plan that serves a call, or else plans for the call's own sizes."""
+
+    def __init__(self, first: Runner, replan: Callable[[SizeValues, Runner], Runner]) -> None:
+        """`replan` is also given the latest plan, which it may return."""
+        super().__init__()
+        self.entry, self.workspaces, self._replan = first.entry, first.workspaces, replan
+        self.runners[tuple(symbol.hint for symbol in first.entry.conditions.symbols)] = first
+        self._chosen: dict[SizeValues, Runner] = {}
+
+    def __call__(self, inputs: Sequence[Any], sizes: SizeValues = ()) -> list[Any]:
+        if (runner := self._chosen.get(sizes)) is None:
+            if len(self._chosen) >= REMEMBERED_SIZES:
+                self._chosen.clear()
+            runner = self._chosen[sizes] = self.runner_for(sizes)
+        return runner(inputs, sizes)
+
+    def candidates(self, sizes: SizeValues) -> Iterable[tuple[SizeValues, SizeConditions]]:
+        return [(planned, self.entry.conditions) for planned in (*self.runners.copy(), sizes)]
+
+    def compile(self, planned: SizeValues) -> Runner:
+        return self._replan(planned, next(reversed(self.runners.values())))
+
+
+LoadedProgram: TypeAlias = Runner | GrowingPlans
+"""What compiling a graph gives. Call it with the graph's inputs and its symbols' values."""

@@ -1,51 +1,51 @@
-"""What running a graph takes on any device: the framework's tensors, and its own calls."""
+"""Running an entry point on any device: the framework's tensors, host calls, and timing."""
 
 from __future__ import annotations
 
 import functools
 import operator
+import statistics
+import time
 import traceback
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
 from axloom.interruptions import is_interruption, reraise_interruption
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import External, Graph
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Kernel
-from axloom.runtime.frozen import FrozenValues
 from axloom.runtime.host import Host
-from axloom.runtime.workspace import Step, Workspace, Workspaces
+from axloom.runtime.program import EntryPoint, HostCall, ProgramStep, SizeValues
+from axloom.runtime.workspace import BoundStep, Workspace, Workspaces
+
+Picker: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
+"""From one list of values, another."""
+
+_FEWEST_TIMED_CALLS, _MOST_TIMED_CALLS, _TIMING_SECONDS = 3, 50, 1.0
 
 
 class Runner(ABC):
-    """It can be called from any number of threads."""
+    """A loaded entry point. Any number of threads may call it at once."""
 
     def __init__(
-        self,
-        graph: Graph,
-        steps: Sequence[Kernel | External],
-        uses: Sequence[Sequence[Tensor]],
-        host: Host,
-        frozen: FrozenValues | None,
+        self, entry: EntryPoint, uses: Sequence[Sequence[Tensor]], host: Host, state: Picker | None
     ) -> None:
-        """`uses` are the framework's tensors that each part of a call needs.
+        """`uses` lists the framework's tensors that each part of a call needs.
 
-        `frozen` gives the last of the graph's inputs, which a call then leaves out.
+        `state` gives the entry point's state, from a call's inputs.
         """
-        self.steps, self._symbols, self._host = steps, graph.symbols, host
-        self._consumes_inputs, self._frozen = graph.consumes_inputs, frozen
-        uses = [*uses, graph.outputs]
-        hosted = dict.fromkeys([*graph.inputs, *(tensor for used in uses for tensor in used)])
+        self.entry, self._host, self._state = entry, host, state
+        self._consumes_inputs = entry.consumes_inputs
+        given, uses = (*entry.inputs, *entry.state), [*uses, entry.outputs]
+        hosted = dict.fromkeys([*given, *(tensor for used in uses for tensor in used)])
         self._position = {tensor: position for position, tensor in enumerate(hosted)}
-        self._padding = [None] * (len(hosted) - len(graph.inputs))
-        self._outputs = [self._position[tensor] for tensor in graph.outputs]
-        self._pick_outputs = self._picker(graph.outputs)
-        # A tensor is allocated just before its first use, and let go after its last.
-        returned = (t for step in steps if isinstance(step, External) for t in step.results)
-        provided = {*graph.inputs, *returned}
+        self._padding = [None] * (len(hosted) - len(given))
+        self._pick_outputs = self._picker(entry.outputs)
+        # A tensor is allocated just before its first use, and released after its last.
+        returned = (t for step in entry.steps if isinstance(step, HostCall) for t in step.results)
+        provided = {*given, *returned}
         first = {t: n for n in reversed(range(len(uses))) for t in uses[n] if t not in provided}
         last = {tensor: n for n, used in enumerate(uses) for tensor in used}
         self._born = [
@@ -54,20 +54,19 @@ class Runner(ABC):
         self._dying = [[t for t in used if last[t] == n] for n, used in enumerate(uses[:-1])]
         self.workspaces = Workspaces()
 
-    def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
-        """`inputs` and `sizes` follow the graph's inputs and symbols."""
+    def __call__(self, inputs: Sequence[Any], sizes: SizeValues = ()) -> list[Any]:
         idle = self.workspaces.idle
         try:
             workspace = idle.pop() if idle else self.workspaces.another()
-        except IndexError as error:  # Another thread has just taken it.
+        except IndexError as error:  # Another thread has just taken the idle one.
             reraise_interruption(error)
             workspace = self.workspaces.another()
         try:
             key = sizes, self._host.threads()
-            values = [*inputs, *(self._frozen(inputs) if self._frozen else ()), *self._padding]
+            values = [*inputs, *(self._state(inputs) if self._state else ()), *self._padding]
             if self._consumes_inputs and isinstance(inputs, list):
                 inputs.clear()
-            for step in workspace.steps.get(key) or self._prepare(workspace, *key):
+            for step in workspace.steps.get(key) or self._bind(workspace, *key):
                 step(values)
             return list(self._pick_outputs(values))
         finally:
@@ -77,10 +76,10 @@ class Runner(ABC):
                 idle.append(workspace)
 
     @abstractmethod
-    def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
-        """The steps of a call at these sizes, which `workspace` is to remember."""
+    def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
+        """Make the steps of a call at these sizes, and have `workspace` remember them."""
 
-    def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> Step:
+    def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> BoundStep:
         def allocator(tensor: Tensor) -> Callable[[], Any]:
             shape = tuple(size_value(extent, sizes) for extent in tensor.shape)
             strides = tuple(size_value(stride, sizes) for stride in tensor.layout)
@@ -94,13 +93,11 @@ class Runner(ABC):
 
         return step
 
-    def _calling(self, external: External, sizes: Mapping[Symbol, int]) -> Step:
-        pick = self._picker(external.inputs)
-        positions = [self._position[result] for result in external.results]
+    def _calling(self, call: HostCall, sizes: Mapping[Symbol, int]) -> BoundStep:
+        positions = [self._position[result] for result in call.results]
+        return functools.partial(_call_host, call, self._picker(call.inputs), positions, sizes)
 
-        return functools.partial(_call_host, external, pick, positions, sizes)
-
-    def _releasing(self, tensors: Sequence[Tensor]) -> Step:
+    def _releasing(self, tensors: Sequence[Tensor]) -> BoundStep:
         positions = [self._position[tensor] for tensor in tensors]
 
         def step(values: list[Any]) -> None:
@@ -109,23 +106,23 @@ class Runner(ABC):
 
         return step
 
-    def _picker(self, tensors: Sequence[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
+    def _picker(self, tensors: Sequence[Tensor]) -> Picker:
         return picker(tuple(self._position[tensor] for tensor in tensors))
 
 
 def _call_host(
-    external: External,
-    pick: Callable[[list[Any]], Sequence[Any]],
+    step: HostCall,
+    pick: Picker,
     positions: Sequence[int],
     sizes: Mapping[Symbol, int],
     values: list[Any],
 ) -> None:
-    for position, value in zip(positions, external.call(pick(values), sizes), strict=True):
+    for position, value in zip(positions, step.call(pick(values), sizes), strict=True):
         values[position] = value
 
 
 def is_failure(error: Exception) -> bool:
-    """Whether a call on the CPU raised it of itself, and so has left its arguments unchanged."""
+    """Whether a CPU call's own work raised `error`. The call has then undone its writes."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     is_own = isinstance(error, IndexOutOfRangeError | IntegerDivisionError | MemoryError) or any(
         frame.f_code is _call_host.__code__ for frame in frames
@@ -133,9 +130,44 @@ def is_failure(error: Exception) -> bool:
     return is_own and not isinstance(error, VerificationError) and not is_interruption(error)
 
 
-def picker(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Gives the items at `positions`, with no Python frame."""
+def picker(positions: tuple[int, ...]) -> Picker:
+    """A function that gives the items at `positions`, without the cost of a Python frame."""
     first = positions[0] if positions else 0
     if positions == tuple(range(first, first + len(positions))):
         return operator.itemgetter(slice(first, first + len(positions)))
     return operator.itemgetter(*positions)
+
+
+class Stopwatch:
+    """Times each launch and host call, as part of a whole call."""
+
+    def __init__(self) -> None:
+        self.subjects: dict[ProgramStep, Any] = {}
+        """What each step's time is reported under: the graph's kernel or external call."""
+        self._laps: dict[Any, list[float]] = defaultdict(list)
+
+    def timing(self, subject: ProgramStep, step: BoundStep) -> BoundStep:
+        def timed(values: list[Any]) -> None:
+            start = time.perf_counter()
+            step(values)
+            self.record(subject, time.perf_counter() - start)
+
+        return timed
+
+    def record(self, step: ProgramStep, seconds: float) -> None:
+        self._laps[self.subjects[step]].append(seconds)
+
+    def measure(
+        self,
+        call: Callable[[], object],
+        summary: Callable[[list[float]], float] = statistics.median,
+    ) -> dict[Any, float]:
+        """The seconds of each step that ran. `call` must have been made once, to warm up."""
+        cold = {subject: laps[-1:] for subject, laps in self._laps.items()}
+        self._laps.clear()
+        end = time.perf_counter() + _TIMING_SECONDS
+        for made in range(1, _MOST_TIMED_CALLS + 1):
+            call()
+            if made >= _FEWEST_TIMED_CALLS and time.perf_counter() > end:
+                break
+        return {subject: summary(laps) for subject, laps in (cold | self._laps).items()}

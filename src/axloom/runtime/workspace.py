@@ -1,4 +1,4 @@
-"""What one call in flight has to itself: an arena, and steps bound to it for recent sizes."""
+"""The private memory of one call in flight: an arena, and steps bound to its addresses."""
 
 from __future__ import annotations
 
@@ -11,24 +11,25 @@ import numpy as np
 
 from axloom.errors import LimitError, OutOfMemoryError
 from axloom.runtime.abi import ALIGNMENT
-from axloom.runtime.pages import release_pages
+from axloom.runtime.memory import release_pages
 
-Step: TypeAlias = Callable[[list[Any]], None]
-"""Works on the list of the framework's tensors in a call."""
+BoundStep: TypeAlias = Callable[[list[Any]], None]
+"""A step with its sizes and addresses filled in. It takes the call's list of framework tensors."""
 Key: TypeAlias = tuple[tuple[int, ...], int]
 """The symbols' values, and the thread count."""
 
 _REMEMBERED_SIZES = 64
 _SMALLEST_WATCHED = 4 << 20
 _IDLE_CALLS = 100
-"""A larger arena is let go after this many calls in a row have used under a quarter of it."""
+"""An arena of `_SMALLEST_WATCHED` bytes or more is freed after this many calls in a row have
+used under a quarter of it."""
 _SPARE_BYTES = 4 << 20
 """Spare arenas that take no more than this in all are kept."""
 
 
 class Workspace:
     def __init__(self) -> None:
-        self.steps: dict[Key, list[Step]] = {}
+        self.steps: dict[Key, list[BoundStep]] = {}
         self._arena = np.empty(0, np.uint8)
         self._idle_calls = 0
 
@@ -37,7 +38,7 @@ class Workspace:
         return self._arena.size
 
     def reserve(self, size: int, most_bytes: int | None = None) -> int:
-        """The address of that many bytes. To grow, it forgets the steps bound to the old arena."""
+        """The address of `size` bytes. Growing the arena drops the steps bound to the old one."""
         if most_bytes is not None and size > most_bytes:
             raise LimitError.of_bytes(size, most_bytes, "intermediate values")
         if size + ALIGNMENT > self._arena.size:
@@ -50,8 +51,8 @@ class Workspace:
         start = self._arena.ctypes.data
         return start + -start % ALIGNMENT
 
-    def remember(self, key: Key, steps: list[Step], size: int) -> None:
-        """`steps` use `size` bytes. Where the arena is large, they get one more that watches it."""
+    def remember(self, key: Key, steps: list[BoundStep], size: int) -> None:
+        """`steps` use `size` bytes. In a large arena, an added step counts the idle calls."""
         if self._arena.size >= _SMALLEST_WATCHED:
             # A cycle would keep the arena until the next collection.
             owner, is_idle = weakref.proxy(self), size < self._arena.size // 4
@@ -72,13 +73,13 @@ class Workspace:
 
 
 class Workspaces:
-    """Those of one graph. It takes no lock, since a signal handler or a forked child may call."""
+    """The workspaces of one program. There is no lock, which a signal handler could deadlock on."""
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
-        """The one for the next call. Calls that never overlap use no other."""
+        """The workspace for the next call. Calls that never overlap need no other."""
         self.most_bytes: int | None = None
-        """For the arena of each."""
+        """The limit on each arena."""
         self._spare: list[Workspace] = []
         self._all: weakref.WeakSet[Workspace] = weakref.WeakSet()
 

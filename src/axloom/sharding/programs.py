@@ -18,7 +18,7 @@ from axloom.ir.builder import GraphBuilder, Point, copy_into
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Read, Tensor, const, when
-from axloom.ir.graph import External, Graph, HostCall, Map, Origin, Reduce, live_nodes
+from axloom.ir.graph import External, Graph, HostFunction, Map, Origin, Reduce, live_nodes
 from axloom.ir.index import Index, Symbol, dense_strides
 from axloom.sharding.division import local_nodes
 from axloom.sharding.mesh import Coordinates
@@ -45,7 +45,7 @@ class Transport(Protocol):
     def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> Sequence[Any]:
         """Run the collective into new tensors, leaving `buffers` unchanged."""
 
-    def call_alike(self, call: HostCall, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
+    def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
         """Make a host call so that every device gets the same results, even random ones."""
 
 
@@ -74,7 +74,7 @@ class Exchange:
 class ReplicatedCall:
     """A host call of the original graph. It runs on whole tensors."""
 
-    call: HostCall
+    call: HostFunction
 
     def __call__(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
         return TRANSPORT.get().call_alike(self.call, inputs, sizes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Graph, HostCall
+from axloom.ir.graph import Graph, HostFunction
 from axloom.ir.index import dense_strides, hint
 from axloom.runtime.host import Host
 from axloom.sharding.mesh import Coordinates, devices_of
@@ -123,7 +123,7 @@ class _InProcess:
                     result[sender] = part
         return results
 
-    def call_alike(self, call: HostCall, inputs: Sequence[Any], sizes: Any) -> Any:
+    def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Any:
         """Only the first device makes the call, since it may print or draw random numbers."""
         results = None if any(self.device) else call(inputs, sizes)
         return self.groups[()].meet(self.device, results)[0]

@@ -1,4 +1,4 @@
-"""From the file's named operations, a graph that is safe to compile.
+"""Reads a graph from an exported file, and makes it safe to compile.
 
 Nothing is taken on trust: each expression goes through its checked constructor, and each index
 through `Confinement`. None of the file's names reaches the generated code.
@@ -14,10 +14,13 @@ from typing import Any
 from axloom.ir.builder import copy_into
 from axloom.ir.combiners import ARGMAX, ARGMIN, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Tensor, call, const, index_value, lookup, select, when
+from axloom.ir.expr import Call, Expr, Tensor, call, const, index_value, lookup, select, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Symbol, Var, dense_strides, hint
+from axloom.ir.magnitudes import Magnitudes
 from axloom.ir.verify import verify_graph
+from axloom.ir.work import work_of
+from axloom.runtime.program import SizeConditions
 from axloom.shipping import fields
 from axloom.shipping.confinement import Assumptions, Confinement
 from axloom.shipping.container import Contents
@@ -33,7 +36,7 @@ _KEYS = {
     "scan": ("axis combine", ""),
     "scatter": ("over at update", "combine"),
 }
-"""Those that each kind must have and may have, besides the ones that all share."""
+"""For each kind of operation, its required and optional keys, besides those that all share."""
 _MOST_STEPS = 4096
 _MOST_DEPTH = 200
 _MOST_VALUES = 16
@@ -45,10 +48,8 @@ class Decoded:
     graph: Graph
     """Its inputs are the model's, then the weights that it reads."""
     input_names: list[str]
-    size_names: dict[Any, str]
-    """For each of the graph's symbols."""
-    assumed: list[Index]
-    """The graph is safe wherever each of these is >= 0."""
+    conditions: SizeConditions
+    """The graph is safe at the sizes that meet these."""
 
 
 def decode(
@@ -72,8 +73,17 @@ def decode(
             graph = reader.finish(fields.items(top["outputs"], count, count))
         graph = replace(graph, symbols=tuple(symbols.values()))
         verify_graph(graph)
-    names = {symbol: name for name, symbol in symbols.items()}
-    return Decoded(graph, list(reader.inputs), names, list(reader.assumptions.sizes))
+        conditions = size_conditions(graph.symbols, reader.nodes, tuple(reader.assumptions.sizes))
+    return Decoded(graph, list(reader.inputs), conditions)
+
+
+def size_conditions(
+    symbols: tuple[Symbol, ...], nodes: Sequence[Compute], assumed: tuple[Index, ...] = ()
+) -> SizeConditions:
+    sizes = (size for n in nodes for size in (n.iterations, *(loop.extent for loop in n.loops)))
+    indices = (index for n in nodes for expr in walk(n.expressions) for index in expr.indices)
+    magnitudes = Magnitudes.of([*sizes, *indices])
+    return SizeConditions(symbols, sum(map(work_of, nodes)), assumed, magnitudes)
 
 
 class _GraphReader:
@@ -83,7 +93,7 @@ class _GraphReader:
         self.inputs: dict[str, Tensor] = {}
         self._weights, self._confinement = contents.weights, Confinement(self.assumptions)
         self._computed: list[Tensor] = []
-        self._nodes: list[Compute] = []
+        self.nodes: list[Compute] = []
         self._barriers: set[Tensor] = set()
         for each in interface.inputs:
             expect(each.name not in self._weights, f"{each.name} is an input and a weight")
@@ -134,7 +144,7 @@ class _GraphReader:
             node = Reduce(*common, loops[len(shape) :], combiner)
         elif combiner:
             node = Scan(*common, fields.integer(given["axis"], 0, len(shape) - 1), combiner)
-        self._nodes.append(self._confinement.confined(node))
+        self.nodes.append(self._confinement.confined(node))
         if fields.typed(given.get("barrier", False), bool):
             results = tuple(map(self._pinned, results))
             self._barriers.update(results)
@@ -144,15 +154,15 @@ class _GraphReader:
         outputs = tuple(self._pinned(self.tensor(each)) for each in references)
         expect(all(t.dtype is not DType.BFLOAT16 for t in outputs), "NumPy has no bfloat16")
         inputs = tuple(self.inputs.values())
-        graph = Graph((), inputs, tuple(self._nodes), outputs, barriers=frozenset(self._barriers))
+        graph = Graph((), inputs, tuple(self.nodes), outputs, barriers=frozenset(self._barriers))
         return replace(graph, weights=frozenset(inputs[self._argument_count :]))
 
     def _input(self, name: str, shape: tuple[Index, ...], dtype: DType) -> None:
         self.inputs[name] = Tensor(f"x{len(self.inputs)}", shape, dtype, dense_strides(shape))
 
     def _pinned(self, tensor: Tensor) -> Tensor:
-        pinned = Tensor(f"p{len(self._nodes)}", tensor.shape, tensor.dtype, tensor.layout)
-        self._nodes.append(copy_into(pinned, tensor))
+        pinned = Tensor(f"p{len(self.nodes)}", tensor.shape, tensor.dtype, tensor.layout)
+        self.nodes.append(copy_into(pinned, tensor))
         return pinned
 
 

@@ -1,4 +1,4 @@
-"""From a graph, the file's named operations."""
+"""Writes a graph as the operations of the file format (`docs/format.md`)."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from axloom.errors import ExportError
 from axloom.ir.index import Symbol
-from axloom.shipping.tracing import Example, Request
+from axloom.shipping.tracing import Example, TraceRequest
 from axloom.shipping.trees import reordered, rotated, tree_of, with_arrays
 
 _ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
@@ -49,11 +49,11 @@ class ExampleCall:
         has_moved = repr(other._trees) != repr(self._trees) or len(self.further_keywords) > 1
         return other if has_moved else None
 
-    def request(self, ones: Sequence[str]) -> Request:
+    def request(self, ones: Sequence[str]) -> TraceRequest:
         sizes = {name: 1 if name in ones else max(n, 2) for name, n in self.sizes.items()}
         symbols = {name: Symbol(name, n, 2) for name, n in sizes.items() if name not in ones}
         examples = [each._replace(value=_resized(each, sizes)) for each in self.examples]
-        return Request(self._function, examples, self._arguments, sizes, symbols)
+        return TraceRequest(self._function, examples, self._arguments, sizes, symbols)
 
     def _arguments(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         values = {n: with_arrays(v, self._trees[n], arrays) for n, v in self._given.items()}

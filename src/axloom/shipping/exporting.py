@@ -26,8 +26,8 @@ from axloom.shipping.encoding import encode, flat_nodes
 from axloom.shipping.examples import ExampleCall
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.interface import Interface
-from axloom.shipping.source import Source
-from axloom.shipping.tracing import Request, Traced
+from axloom.shipping.source import ModelFile
+from axloom.shipping.tracing import TracedCall, TraceRequest
 from axloom.shipping.vocabulary import DTYPE_NAMES
 
 _MOST_SIZES_OF_ONE = 4
@@ -38,7 +38,7 @@ class Frontend(Protocol):
 
     def dtype_of(self, name: str, example: Any) -> DType: ...
 
-    def trace(self, request: Request) -> Traced: ...
+    def trace(self, request: TraceRequest) -> TracedCall: ...
 
 
 def export(
@@ -82,7 +82,7 @@ def export(
     step(f"writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named, version)
-        return container.write(path, contents, Source).interface
+        return container.write(path, contents, ModelFile).interface
     except ModelFileError as error:
         raise ExportError(f"the model is beyond what a file can hold: {error}") from None
 
@@ -103,7 +103,9 @@ def _sets_of_ones(sizes: Mapping[str, Mapping[str, int]]) -> Iterator[tuple[str,
         yield from itertools.combinations(names, count + 1)
 
 
-def _encoded(traced: Traced, request: Request, weights: _Weights) -> tuple[dict[str, Any], str]:
+def _encoded(
+    traced: TracedCall, request: TraceRequest, weights: _Weights
+) -> tuple[dict[str, Any], str]:
     graph, nodes = traced.graph, flat_nodes(traced.graph)
     read = {*graph.outputs, *(tensor for node in nodes for tensor in node.inputs)}
     names = {tensor: request.examples[k].name for tensor, k in traced.arguments.items()}
@@ -115,7 +117,7 @@ def _encoded(traced: Traced, request: Request, weights: _Weights) -> tuple[dict[
 
 
 def _ranges(
-    request: Request, conditions: Mapping[tuple[str, Index], str]
+    request: TraceRequest, conditions: Mapping[tuple[str, Index], str]
 ) -> tuple[dict[str, dict[str, int]], list[tuple[str, Formula]]]:
     """The least and greatest value of each size, and the conditions that are not just those."""
     least = {name: 2 if name in request.symbols else 1 for name in request.sizes}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from axloom.errors import InvalidIRError, ModelFileError
+from axloom.runtime.program import SizeConditions, SizeValues
 
 Value = TypeVar("Value")
 
@@ -24,9 +25,13 @@ def expect(holds: object, problem: str) -> None:
         raise ModelFileError(problem)
 
 
+def fits_64_bits(conditions: SizeConditions, sizes: SizeValues) -> bool:
+    return conditions.magnitudes.are_below(LARGEST + 1, conditions.bound(sizes))
+
+
 @contextlib.contextmanager
 def inside(place: str) -> Iterator[None]:
-    """Says where a problem lies. What the IR's constructors refuse is the file's problem too."""
+    """Prefixes errors with their place. What the IR's constructors refuse is a file error too."""
     try:
         yield
     except (ModelFileError, InvalidIRError, OverflowError) as error:
@@ -49,7 +54,7 @@ def typed(value: Any, kind: type[Value]) -> Value:
 
 
 def record(value: Any, required: str, optional: str = "") -> dict[str, Any]:
-    """An unknown key may change the meaning of the others, so it is never passed over."""
+    """An unknown key may change the meaning of the others, so it is an error."""
     given, needed = typed(value, dict), required.split()
     for key in needed:
         expect(key in given, f"{key!r} is missing")
@@ -72,7 +77,7 @@ def integer(value: Any, least: int = -LARGEST, most: int = LARGEST) -> int:
 
 
 def text(value: Any) -> str:
-    """It may be shown in a terminal."""
+    """A string that is safe to show in a terminal."""
     if len(typed(value, str)) > _LONGEST_TEXT or not value.isprintable():
         raise ModelFileError(f"{reprlib.repr(value)} is too long, or cannot be printed")
     return str(value)

@@ -16,14 +16,13 @@ from axloom.ir.graph import Compute
 from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.options import PASSES, Options
-from axloom.runtime.stopwatch import Stopwatch
+from axloom.runtime.runner import Stopwatch
 from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
-from axloom.shipping.model import Model, bound_call
-from axloom.shipping.plans import ModelHost
-from axloom.shipping.source import Source
+from axloom.shipping.model import Model, ModelHost, bound_call
+from axloom.shipping.source import ModelFile
 
 _MOST_INTERPRETED = 1 << 24
 """Points in all. The interpreter tabulates every one."""
@@ -32,7 +31,7 @@ _MOST_INTERPRETED = 1 << 24
 class Inspection:
     """Of the graph that serves `sizes`, with those sizes fixed."""
 
-    def __init__(self, source: Source, sizes: Mapping[str, int]) -> None:
+    def __init__(self, source: ModelFile, sizes: Mapping[str, int]) -> None:
         number = source.interface.variant_for(sizes)
         decoded = source.decoded(number, sizes, free=())
         self._graph, self._names = decoded.graph, decoded.input_names

@@ -57,6 +57,9 @@ class Variant:
     def free_sizes(self) -> list[str]:
         return [name for name, size in self.sizes.items() if size.least < size.most]
 
+    def free_values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[name] for name in self.free_sizes)
+
     def objections(self, sizes: Mapping[str, int]) -> list[str]:
         found = []
         for name, (least, most, _) in self.sizes.items():

@@ -1,44 +1,41 @@
-"""An opened file, and the checked graphs and the plans that the cache holds for it.
+"""An opened file, and its graphs' size conditions and programs, from the cache if possible.
 
-The decoder and the compiler are imported only when the cache has no answer: that takes longer than
+The decoder and the compiler are imported only on a miss, since importing them takes longer than
 all the rest of a warm start.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from axloom.errors import ModelFileError
+from axloom.hardware import Target
 from axloom.interruptions import interruptible
-from axloom.ir.graph import Compute
-from axloom.ir.index import Symbol
-from axloom.ir.kernel import Cluster
+from axloom.ir import codec
 from axloom.runtime.cache import cache_key, cached
-from axloom.runtime.cpu.code import KernelCode
-from axloom.runtime.cpu.machines import host_target
+from axloom.runtime.program import Program, SizeConditions
 from axloom.shipping import container
-from axloom.shipping.fields import expect, inside
+from axloom.shipping.fields import expect, fits_64_bits, inside
 from axloom.shipping.interface import Interface
-from axloom.shipping.plans import KernelEvicted, ModelHost, Plan
-from axloom.shipping.requirements import Requirements
 
 if TYPE_CHECKING:
     from axloom.shipping.decoding import Decoded
 
 
-class Source:
+class ModelFile:
     def __init__(self, path: Path, contents: container.Contents | None = None) -> None:
-        """Checks all of the file, or the `contents` that it had. Nothing reads it afterwards."""
+        """Reads and checks all of the file, or the `contents` that it had. It is not read again."""
         self.path, self.contents = path, contents or container.read(path)
         with inside("its interface"):
             self.interface = Interface.parse(self.contents.interface)
         variants = self.interface.variants
         expect(len(variants) == len(self.contents.graphs), "it needs one graph for each variant")
         for number, variant in enumerate(variants):
-            fits = self.requirements(number, variant.example).fits_64_bits(variant.example)
+            conditions = self.conditions(number, variant.example)
+            fits = fits_64_bits(conditions, variant.free_values(variant.example))
             expect(fits, f"graph {number}: its indices do not fit in 64 bits")
 
     def decoded(
@@ -50,42 +47,38 @@ class Source:
         return decode(self.contents, self.interface, number, sizes, free)
 
     @interruptible
-    def requirements(self, number: int, sizes: Mapping[str, int]) -> Requirements:
-        """Of graph `number`, as it is proved safe for `sizes`."""
-
-        def derive() -> bytes:
-            decoded = self.decoded(number, sizes)
-            nodes = (node for node in decoded.graph.nodes if isinstance(node, Compute))
-            with inside(f"graph {number}"):
-                return Requirements.of(nodes, decoded.assumed, decoded.size_names).to_bytes()
-
-        return Requirements.from_bytes(cached(self._key("requirements", number, sizes), derive))
+    def conditions(self, number: int, sizes: Mapping[str, int]) -> SizeConditions:
+        """The sizes that graph `number` is safe for, by the proofs made for `sizes`."""
+        found: SizeConditions = self._cached(
+            "conditions", number, sizes, lambda: self.decoded(number, sizes).conditions
+        )
+        return found
 
     @interruptible
-    def plan(self, number: int, sizes: Mapping[str, int], host: ModelHost) -> Plan:
-        variant = self.interface.variants[number]
-        target = host_target(host.threads() if host.openmp else 1)
-        symbols = {n: Symbol(n, sizes[n], variant.sizes[n].least) for n in variant.free_sizes}
-        code: dict[Cluster, KernelCode] = {}
+    def compiled(
+        self, number: int, sizes: Mapping[str, int], target: Target
+    ) -> tuple[Program, list[str], list[str]]:
+        """See `compile_decoded`."""
 
-        def make() -> bytes:
-            from axloom.shipping.planning import write_plan
+        def make() -> object:
+            from axloom.shipping.planning import compile_decoded
 
             with _as_file_error(number):
-                return write_plan(self.decoded(number, sizes), target, code)
+                return compile_decoded(self.decoded(number, sizes), target)
 
-        try:
-            return Plan(cached(self._key(target, number, sizes), make), symbols, host)
-        except KernelEvicted:
-            return Plan(make(), symbols, host)
+        program, input_names, meanings = self._cached(target, number, sizes, make)
+        return program, input_names, meanings
 
-    def _key(self, kind: object, number: int, sizes: Mapping[str, int]) -> str:
-        return cache_key(kind, self.contents.digest, number, sorted(sizes.items()))
+    def _cached(
+        self, kind: object, number: int, sizes: Mapping[str, int], make: Callable[[], object]
+    ) -> Any:
+        key = cache_key(kind, self.contents.digest, number, sorted(sizes.items()))
+        return codec.loads(cached(key, lambda: codec.dumps(make())))
 
 
 @contextlib.contextmanager
 def _as_file_error(number: int) -> Iterator[None]:
-    """There is no framework to fall back to."""
+    """A loaded model has no framework to fall back to."""
     try:
         yield
     except (ModelFileError, MemoryError):

@@ -22,7 +22,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class TraceRequest:
     function: Callable[..., Any]
     examples: Sequence[Example]
     arguments: Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]
@@ -33,7 +33,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedCall:
     graph: Graph
     arguments: Mapping[Tensor, int]
     """Which example each of these inputs is. The other inputs are `weights`."""

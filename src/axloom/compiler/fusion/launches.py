@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph
 from axloom.compiler.fusion.stages import crosses_barrier, is_output
-from axloom.costs import PARALLEL_WORK
+from axloom.costs import PARALLEL_WORK, serial_allowance
 from axloom.hardware import Gpu, Target
 from axloom.ir.expr import Tensor
-from axloom.ir.work import example_bytes, serial_allowance
+from axloom.ir.work import example_bytes
 
 _LAUNCHES_TRIED = 4
 """Keeps the stage linear where early kernels are full."""

@@ -36,7 +36,7 @@ from axloom.nesting import map_leaves
 from axloom.ops import Unsupported
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
-from axloom.shipping.tracing import Example, Request, Traced
+from axloom.shipping.tracing import Example, TracedCall, TraceRequest
 from axloom.shipping.trees import Tree, tree_of
 
 
@@ -51,7 +51,7 @@ def dtype_of(name: str, example: Any) -> DType:
         raise ExportError(f"{name} cannot be exported: {problem}") from None
 
 
-def trace(request: Request) -> Traced:
+def trace(request: TraceRequest) -> TracedCall:
     found = _Findings(request)
 
     class Exporting(Capture):
@@ -97,13 +97,13 @@ def trace(request: Request) -> Traced:
         (test, substitute(index, sizes)): f"\n  (otherwise {change})"
         for (test, index), change in outcome.trace.sizes.conditions.items()
     }
-    return Traced(graph, found.arguments, weights, sizes, conditions, found.results)
+    return TracedCall(graph, found.arguments, weights, sizes, conditions, found.results)
 
 
 class _Findings:
     """The graph's inputs and outputs, with their names, collected while the function is traced."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: TraceRequest) -> None:
         self._request = request
         # One array may be passed twice, but a loaded model treats its arguments as distinct.
         self.copies = [np.array(each.value) for each in request.examples]

@@ -25,8 +25,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cpu.numpy_host import NumpyHost
-from axloom.runtime.runner import Runner
-from axloom.runtime.stopwatch import Stopwatch
+from axloom.runtime.runner import Runner, Stopwatch
 from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request

@@ -29,7 +29,7 @@ from axloom.ir.graph import Compute, External, Graph, Origin
 from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.progress import progress
-from axloom.runtime.compilation_lock import compilation_lock
+from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.runner import is_failure
 

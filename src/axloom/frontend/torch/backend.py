@@ -32,8 +32,7 @@ from axloom.frontend.torch.translation.translate import translate
 from axloom.options import Options
 from axloom.progress import progress
 from axloom.runtime.cuda.host import GpuHost
-from axloom.runtime.replanning import Replanning
-from axloom.runtime.runner import Runner
+from axloom.runtime.replanning import LoadedProgram
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """Those of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
@@ -141,7 +140,7 @@ class Hosts:
 # Dynamo keeps a compiled graph for as long as the model's class exists. This frees the machine
 # code and the arenas sooner: when the last model that has called the graph is gone.
 
-Compile: TypeAlias = Callable[[], Runner | Replanning]
+Compile: TypeAlias = Callable[[], LoadedProgram]
 
 
 class _Resident:
@@ -149,7 +148,7 @@ class _Resident:
 
     def __init__(self, make: Compile) -> None:
         self._make = make
-        self.executable: Runner | Replanning | None = make()
+        self.executable: LoadedProgram | None = make()
         self._has_returned = False
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:

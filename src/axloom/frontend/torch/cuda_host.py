@@ -20,11 +20,11 @@ from axloom.frontend.torch.aten.layouts import is_compiled_for
 from axloom.frontend.torch.aten.nodes import example_tensors
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.dtype import DType
+from axloom.runtime.compiling import without_collections
 from axloom.runtime.cuda.driver import cuda_device, stream_of
 from axloom.runtime.cuda.host import Capturable, GpuHost, Stream
-from axloom.runtime.garbage import without_collections
 from axloom.runtime.host import span
-from axloom.runtime.workspace import Step
+from axloom.runtime.workspace import BoundStep
 
 _guards: Any = torch._C._dynamo.guards
 
@@ -84,7 +84,7 @@ class CudaHost(TorchHost, GpuHost):
         memory = tensor.detach().as_strided([span(tuple(tensor.shape), tensor.stride())], [1])
         return memory.cpu().as_strided(tensor.shape, tensor.stride())
 
-    def quickened(self, call: Capturable) -> Step:
+    def with_replay(self, call: Capturable) -> BoundStep:
         return Replay(call, self.torch_device) if self._replays else call
 
 

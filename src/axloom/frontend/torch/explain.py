@@ -23,11 +23,11 @@ from axloom.frontend.torch.dynamo.recompilations import current_subject, recompi
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import GraphCall, Translation
 from axloom.frontend.torch.translation.translate import translate
+from axloom.hardware import H100
 from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost
-from axloom.runtime.stopwatch import Stopwatch
-from axloom.targets.cuda.machines import H100
+from axloom.runtime.runner import Stopwatch
 
 
 class _CompiledWhole(Exception):

@@ -26,7 +26,7 @@ from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import refusal
 from axloom.shipping.formulas import TESTS
-from axloom.shipping.tracing import Request, Traced
+from axloom.shipping.tracing import TracedCall, TraceRequest
 from axloom.shipping.trees import Tree, tree_of
 
 _NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
@@ -45,7 +45,7 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
     return dtype
 
 
-def trace(request: Request) -> Traced:
+def trace(request: TraceRequest) -> TracedCall:
     results: list[Tree] = []
     flat = _Flat(request, results.append)
     for name, state in (*flat.named_parameters(), *flat.named_buffers()):
@@ -70,13 +70,13 @@ def trace(request: Request) -> Traced:
     guards = SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
     assert translation.recipes is None, "each result is a fresh copy"
     sizes = guards.of_symbols(graph.symbols)
-    return Traced(graph, arguments, weights, sizes, guards.conditions(), results[-1])
+    return TracedCall(graph, arguments, weights, sizes, guards.conditions(), results[-1])
 
 
 class _Flat(torch.nn.Module):
     """Takes and gives tensors alone."""
 
-    def __init__(self, request: Request, note_results: Callable[[Tree], None]) -> None:
+    def __init__(self, request: TraceRequest, note_results: Callable[[Tree], None]) -> None:
         super().__init__()
         owner = getattr(request.function, "__self__", request.function)
         self.model = owner if isinstance(owner, torch.nn.Module) else None
@@ -102,7 +102,7 @@ def _fresh(tensor: torch.Tensor) -> torch.Tensor:
     return wide.clone(memory_format=torch.contiguous_format)
 
 
-def _exported(flat: _Flat, request: Request) -> ExportedProgram:
+def _exported(flat: _Flat, request: TraceRequest) -> ExportedProgram:
     # Copies are row-major and distinct, as the arguments of a loaded model are taken to be.
     examples = tuple(_fresh(each.value.detach()) for each in request.examples)
     axes = tuple(
@@ -144,7 +144,7 @@ def _quietly() -> Iterator[None]:
     print(printed.getvalue(), end="", file=sys.stderr)
 
 
-def _refuse_state(program: ExportedProgram, request: Request) -> None:
+def _refuse_state(program: ExportedProgram, request: TraceRequest) -> None:
     advice = "For a module, call eval() first."
     for node in seed_nodes(program.graph_module):
         origin = origin_of(node)
@@ -208,7 +208,7 @@ class _Inexpressible(Exception):
 
 
 class SizeGuards:
-    def __init__(self, request: Request, fakes: Sequence[torch.Tensor]) -> None:
+    def __init__(self, request: TraceRequest, fakes: Sequence[torch.Tensor]) -> None:
         self._axes = [
             (request.symbols[name], extent)
             for example, fake in zip(request.examples, fakes, strict=True)

@@ -16,11 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from axloom.errors import OutOfMemoryError
 from axloom.ir.dtype import DType
-from axloom.runtime.cpu.huge_pages import prefer_huge_pages
-from axloom.runtime.cpu.recycling import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool
-from axloom.runtime.cpu.shared_openmp import linked_openmp, stop_threads_before_forks
-from axloom.runtime.cpu.thread_pool import own_threads
+from axloom.runtime.cpu.threads import linked_openmp, own_threads, stop_threads_before_forks
 from axloom.runtime.host import OpenMP, span
+from axloom.runtime.memory import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool, prefer_huge_pages
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]

@@ -21,8 +21,7 @@ from axloom.ir.printer import Printer, format_graph
 from axloom.ir.regions import Scheduled
 from axloom.ir.rewrite import Copier
 from axloom.options import Options
-from axloom.runtime.replanning import Replanning
-from axloom.runtime.runner import Runner
+from axloom.runtime.replanning import LoadedProgram
 
 PROGRAMS: weakref.WeakValueDictionary[str, KernelGraph] = weakref.WeakValueDictionary()
 _IN_GRAPHS: set[KernelGraph] = set()
@@ -35,7 +34,7 @@ class KernelGraph:
     def __init__(self, graph: Graph, options: Options, key: str) -> None:
         self.graph, self._options, self._key = graph, options, key
         self._backward: dict[tuple[int, ...], KernelGraph] = {}
-        self._executables: dict[torch.device, Runner | Replanning] = {}
+        self._executables: dict[torch.device, LoadedProgram] = {}
 
     @staticmethod
     def of(graph: Graph, options: Options) -> KernelGraph:
@@ -71,13 +70,13 @@ class KernelGraph:
             self._backward[wanted] = KernelGraph.of(graph, self._options)
         return self._backward[wanted]
 
-    def executable(self, device: torch.device) -> Runner | Replanning:
+    def executable(self, device: torch.device) -> LoadedProgram:
         """For row-major inputs."""
         if device not in self._executables:
             self._executables[device] = self._compiled(host_on(device))
         return self._executables[device]
 
-    def _compiled(self, host: TorchHost) -> Runner | Replanning:
+    def _compiled(self, host: TorchHost) -> LoadedProgram:
         build = GraphBuilder()
         sizes = [build.symbol(s.name, s.hint, s.minimum) for s in self.graph.symbols]
         shape_of = Copier({}, dict(zip(self.graph.symbols, sizes))).shape_of

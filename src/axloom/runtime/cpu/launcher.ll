@@ -14,7 +14,7 @@
   ptr,  ; 10 omp_get_thread_num
   ptr   ; 11 omp_get_num_threads
 }
-%Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `teams.py`
+%Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `launcher.py`
 %Worker = type {
   ptr,  ; 0 claim
   ptr,  ; 1 the step's counters
@@ -97,9 +97,9 @@ step:
   %was_last = phi i1 [false, %0], [%is_last, %next]
   %first_line = mul i64 %n, %threads
   %own_counters = getelementptr [8 x i64], ptr %counters, i64 %first_line
-  %entry.at = getelementptr %Step, ptr %steps, i64 %n, i32 4
-  %entry = load i64, ptr %entry.at
-  switch i64 %entry, label %decide [i64 1, label %meet
+  %wait_kind.at = getelementptr %Step, ptr %steps, i64 %n, i32 4
+  %wait_kind = load i64, ptr %wait_kind.at
+  switch i64 %wait_kind, label %decide [i64 1, label %meet
                                     i64 2, label %arrive]
 meet:
   br i1 %has_company, label %wait, label %decide
@@ -124,7 +124,7 @@ decide:
   %leader.latest = sub i64 %threads, %team
   %leader = call i64 @llvm.umin.i64(i64 %leader.wanted, i64 %leader.latest)
   %from_leader = sub i64 %thread, %leader
-  %is_tail = icmp uge i64 %entry, 2
+  %is_tail = icmp uge i64 %wait_kind, 2
   %in_tail = select i1 %is_last, i64 0, i64 -1
   %member = select i1 %is_tail, i64 %in_tail, i64 %from_leader
   %in_team = icmp ult i64 %member, %team

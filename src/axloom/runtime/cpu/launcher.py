@@ -1,105 +1,170 @@
-"""One native call for a segment: the tables that `launcher.ll` walks."""
+"""One native call for a segment: the tables that `launcher.ll` walks, and each nest's threads."""
 
 from __future__ import annotations
 
 import ctypes
 import dataclasses
+import enum
 import functools
 import struct
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from axloom.costs import PARALLEL_WORK, serial_allowance
 from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
-from axloom.ir.kernel import Cluster
-from axloom.runtime.abi import ALIGNMENT
-from axloom.runtime.cpu.code import KernelCode, support_code
+from axloom.runtime.abi import ALIGNMENT, Fault
+from axloom.runtime.cpu.code import loaded_kernel, support_code
 from axloom.runtime.cpu.llvm import LoadedCode
 from axloom.runtime.cpu.machines import host_target
-from axloom.runtime.cpu.plan import Segment
-from axloom.runtime.cpu.teams import deal
-from axloom.runtime.faults import Fault, fault_error
 from axloom.runtime.host import OpenMP
+from axloom.runtime.program import KernelLaunch
 
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
 
 
-class SegmentLayout:
-    """What does not depend on sizes: which slot holds each argument of each cluster.
+class Segment:
+    """Launches that one native call runs, with the slot that holds each argument of each nest.
 
-    The slots are the framework's tensors, then those in the arena, then the symbols.
+    The slots are the framework's tensors, then the tensors in the arena, then the symbols.
     """
 
-    def __init__(
-        self, segment: Segment, code: Mapping[Cluster, KernelCode], hosted: Container[Tensor]
-    ) -> None:
-        self.segment, self.clusters = segment, segment.clusters
-        self.code = [code[cluster] for cluster in self.clusters]
-        tensors = dict.fromkeys(t.storage for c in self.clusters for t in c.arguments)
-        self.hosted = [tensor for tensor in tensors if tensor in hosted]
+    def __init__(self, launches: Sequence[KernelLaunch], hosted: Container[Tensor]) -> None:
+        self.launches = launches
+        self.nests = [nest for launch in launches for nest in launch.nests]
+        self.kernels = [loaded_kernel(nest.code) for nest in self.nests]
+        tensors = dict.fromkeys(tensor for nest in self.nests for tensor in nest.arguments)
+        self.buffers = [tensor for tensor in tensors if tensor in hosted]
+        """The framework's tensors."""
         self.in_arena = [tensor for tensor in tensors if tensor not in hosted]
-        self.symbols = list(dict.fromkeys(s for c in self.clusters for s in c.signature[1]))
-        slot = {item: n for n, item in enumerate([*self.hosted, *self.in_arena, *self.symbols])}
-        self._tables = [
-            _words([*(slot[t.storage] for t in c.arguments), *(slot[s] for s in c.signature[1])])
-            for c in self.clusters
-        ]
+        self.symbols = list(dict.fromkeys(s for nest in self.nests for s in nest.symbols))
+        slot = {item: n for n, item in enumerate([*self.buffers, *self.in_arena, *self.symbols])}
+        self._tables = [_words([slot[a] for a in (*n.arguments, *n.symbols)]) for n in self.nests]
         self.arguments = [table.ctypes.data for table in self._tables]
 
 
 class SegmentCall:
-    """A segment at given sizes, for one call at a time."""
+    """A segment at given sizes. It serves one call at a time."""
 
-    def __init__(self, layout: SegmentLayout, sizes: Mapping[Symbol, int], threads: int) -> None:
-        self.layout = layout
-        self.faulty_cluster = 0
-        """The position of the one that raised last."""
-        work = [size_value(cluster.work, sizes) for cluster in layout.clusters]
+    def __init__(self, segment: Segment, sizes: Mapping[Symbol, int], threads: int) -> None:
+        self.segment, kernels = segment, segment.kernels
+        self.faulty_nest = 0
+        """The position of the nest that reported the latest fault."""
+        work = [size_value(nest.work, sizes) for nest in segment.nests]
         if max(work) > _MOST_WORK:
             raise OutOfMemoryError(
                 f"tensors are too large: a kernel would take {max(work):.1e} steps"
             )
-        addresses = len(layout.hosted) + len(layout.in_arena)
-        self._slots = _words([0] * addresses + [sizes[symbol] for symbol in layout.symbols])
+        addresses = len(segment.buffers) + len(segment.in_arena)
+        self._slots = _words([0] * addresses + [sizes[symbol] for symbol in segment.symbols])
         self._write_addresses = functools.partial(
-            struct.Struct(f"{len(layout.hosted)}Q").pack_into, self._slots.data, 0
+            struct.Struct(f"{len(segment.buffers)}Q").pack_into, self._slots.data, 0
         )
-        teams = deal(layout.segment, work, [code.is_parallel for code in layout.code], threads)
+        teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
-        rows = zip(layout.code, layout.arguments, teams)
-        self._steps = _words([field for c, a, team in rows for field in (c.address, a, *team)])
+        rows = zip(kernels, segment.arguments, teams)
+        self._steps = _words([field for k, a, team in rows for field in (k.address, a, *team)])
         slots = self._slots.ctypes.data
         self._scratch_each = max(
-            c.scratch_bytes(slots, a) for c, a in zip(layout.code, layout.arguments)
+            k.scratch_bytes(slots, a) for k, a in zip(kernels, segment.arguments)
         )
         self._counter_bytes = len(teams) * self._threads * ALIGNMENT
         self.scratch_bytes = self._counter_bytes + self._threads * self._scratch_each
 
     def place(self, addresses: Mapping[Tensor, int], scratch: int, openmp: OpenMP | None) -> None:
         """Say where the arena's tensors and `scratch_bytes` of working memory are."""
-        layout, start = self.layout, len(self.layout.hosted)
-        self._slots[start : start + len(layout.in_arena)] = [addresses[t] for t in layout.in_arena]
+        in_arena, start = self.segment.in_arena, len(self.segment.buffers)
+        self._slots[start : start + len(in_arena)] = [addresses[tensor] for tensor in in_arena]
         self._run = _words(
             [
-                *(self._steps.ctypes.data, len(layout.code), self._slots.ctypes.data),
+                *(self._steps.ctypes.data, len(self.segment.nests), self._slots.ctypes.data),
                 *(scratch + self._counter_bytes, self._scratch_each, scratch, self._threads, 0),
                 *dataclasses.astuple(openmp or OpenMP()),
             ]
         )
-        # Threads that race to load the launcher each get a copy, and only one is cached.
+        # Threads that race to load the launcher each get a copy, which this keeps alive.
         self._launcher_code, launch = _launcher()
         self._launch = functools.partial(launch, self._run.ctypes.data)
 
-    def __call__(self, *hosted_addresses: int) -> None:
-        self._write_addresses(*hosted_addresses)
+    def __call__(self, *addresses: int) -> None:
+        self._write_addresses(*addresses)
         if status := self._launch():
-            self.faulty_cluster, fault = divmod(status, 256)
-            raise fault_error(self.layout.clusters[self.faulty_cluster], Fault(fault))
+            self.faulty_nest, fault = divmod(status, 256)
+            raise Fault(fault).error(self.segment.nests[self.faulty_nest].source)
+
+
+class Wait(enum.IntEnum):
+    """What a thread waits for before it starts a nest."""
+
+    NOTHING = 0
+    BARRIER = 1
+    LAST_TO_ARRIVE = 2
+    """Every thread reports that it has come this far, and only the last one runs the nest."""
+    SAME_THREAD = 3
+    """The thread that was the last to arrive runs this nest too."""
+
+
+class Team(NamedTuple):
+    """The threads of one nest. These are a step's fields in `launcher.ll`, after its arguments."""
+
+    size: int
+    first: int
+    wait: Wait
+
+
+def deal(
+    launches: Sequence[KernelLaunch], work: Sequence[int], is_parallel: Sequence[bool], threads: int
+) -> list[Team]:
+    """A team for each nest of the launches, given its work and whether threads can share it."""
+    teams: list[Team] = []
+    were_many = False
+
+    def side_by_side(count: int) -> None:
+        """No barrier is needed for as long as the first thread works alone."""
+        nonlocal were_many
+        span = slice(len(teams), len(teams) + count)
+        shares = list(_shares(work[span], is_parallel[span], threads))
+        are_many = any(share != (1, 0) for share in shares)
+        wait = Wait.BARRIER if teams and (were_many or are_many) else Wait.NOTHING
+        teams.extend(Team(*share, Wait.NOTHING if n else wait) for n, share in enumerate(shares))
+        were_many = are_many
+
+    for launch in launches:
+        shared = sum(work[len(teams) : len(teams) + len(launch.independent)])
+        if launch.independent:
+            side_by_side(len(launch.independent))
+        # A tail was small at the example sizes, but need not be at these.
+        tail = sum(work[len(teams) : len(teams) + len(launch.tail)])
+        for position in range(len(launch.tail)):
+            if tail > serial_allowance(shared, threads):
+                side_by_side(1)
+            elif were_many:
+                teams.append(Team(1, 0, Wait.SAME_THREAD if position else Wait.LAST_TO_ARRIVE))
+            else:
+                teams.append(Team(1, 0, Wait.NOTHING))
+    return teams
+
+
+def _shares(
+    work: Sequence[int], is_parallel: Sequence[bool], threads: int
+) -> Iterator[tuple[int, int]]:
+    """For each nest, how many threads and the first, with the work laid end to end across them."""
+    total, done = sum(work), 0
+    everyone = _worth_waking(total, threads)
+    for amount, may_share in zip(work, is_parallel):
+        size = _worth_waking(amount, threads) if may_share else 1
+        middle = (2 * done + amount) * everyone // max(2 * total, 1)
+        yield size, min(max(middle - size // 2, 0), everyone - size)
+        done += amount
+
+
+def _worth_waking(work: int, threads: int) -> int:
+    return max(min(2 * work // PARALLEL_WORK, threads), 1)
 
 
 def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:

@@ -16,11 +16,15 @@ from numpy.typing import NDArray
 from axloom.ir.dtype import DType
 from axloom.ir.index import dense_strides
 from axloom.runtime.abi import ALIGNMENT
-from axloom.runtime.cpu.recycling import SMALLEST_RECYCLED, RecyclingPool
-from axloom.runtime.cpu.shared_openmp import fork_safe_openmp
-from axloom.runtime.cpu.thread_count import OWN_VARIABLE, count_despite, thread_count
-from axloom.runtime.cpu.thread_pool import own_threads
+from axloom.runtime.cpu.threads import (
+    OWN_VARIABLE,
+    count_despite,
+    fork_safe_openmp,
+    own_threads,
+    thread_count,
+)
 from axloom.runtime.host import OpenMP, span
+from axloom.runtime.memory import SMALLEST_RECYCLED, RecyclingPool
 
 # NumPy's binary interface puts the data pointer right after the object's header. This views all
 # of memory so that word `id(array) / 8` is that pointer: ten times as fast as `array.ctypes.data`.

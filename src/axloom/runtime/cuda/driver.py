@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from axloom.errors import DeviceError, OutOfMemoryError
+from axloom.hardware import gpu_target
 from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.cuda import nvrtc
-from axloom.runtime.cuda.host import Function, Stream
-from axloom.targets.cuda.machines import gpu
+from axloom.runtime.cuda.host import LoadedFunction, Stream
 
 _OLDEST = (7, 0)
 """Earlier GPUs cannot index a kernel's parameters in place."""
@@ -39,15 +39,17 @@ class CudaDevice:
             return int(_checked(driver.cuDeviceGetAttribute(key, handle)))
 
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        self.target = gpu(capability, attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE"))
+        self.target = gpu_target(
+            capability, attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE")
+        )
         if capability < _OLDEST:
             raise DeviceError(f"this GPU is {self.target.cpu}, and axloom needs sm_70 or later")
         nvrtc.require_support(self.target.cpu)
         self.current = _Context(driver, _checked(driver.cuDevicePrimaryCtxRetain(handle)))
-        self._loaded: dict[str, Function] = {}
+        self._loaded: dict[str, LoadedFunction] = {}
         """Kept for good: a launch or a captured graph may outlive whoever made it."""
 
-    def load(self, kernels: Sequence[tuple[str, str]]) -> list[Function]:
+    def load(self, kernels: Sequence[tuple[str, str]]) -> list[LoadedFunction]:
         keys = [cache_key(source, self.target.cpu, nvrtc.version()) for _, source in kernels]
         missing = {key: kernel for key, kernel in zip(keys, kernels) if key not in self._loaded}
 
@@ -65,7 +67,12 @@ class CudaDevice:
         return [self._loaded[key] for key in keys]
 
     def launcher(
-        self, function: Function, blocks: int, threads: int, shared_bytes: int, parameters: int
+        self,
+        function: LoadedFunction,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        parameters: int,
     ) -> Callable[[Stream], None]:
         launch_kernel = self._driver.cuLaunchKernel
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axloom.hardware import Gpu
-from axloom.runtime.workspace import Step
+from axloom.runtime.workspace import BoundStep
 
 Stream: TypeAlias = Any
-Function: TypeAlias = Any
+LoadedFunction: TypeAlias = Any
 
 
 class Marker(Protocol):
@@ -33,13 +33,18 @@ class Device(Protocol):
 
     @property
     def current(self) -> AbstractContextManager[None]:
-        """Inside it, this is the thread's device."""
+        """A context in which this is the calling thread's device."""
 
-    def load(self, kernels: Sequence[tuple[str, str]]) -> list[Function]:
-        """From the name and the source of each."""
+    def load(self, kernels: Sequence[tuple[str, str]]) -> list[LoadedFunction]:
+        """Compile and load each (name, source)."""
 
     def launcher(
-        self, function: Function, blocks: int, threads: int, shared_bytes: int, parameters: int
+        self,
+        function: LoadedFunction,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        parameters: int,
     ) -> Callable[[Stream], None]:
         """`parameters` is the address of the parameters' addresses. A launch copies them."""
 
@@ -52,7 +57,7 @@ class Capturable(Protocol):
     """The steps of a call, none of which waits for the device."""
 
     inputs: Sequence[int]
-    """Those that it uses."""
+    """The inputs that it uses."""
     opaque: frozenset[int]
     """The inputs that only the framework can read, and that may lie anywhere."""
     updated: frozenset[int]
@@ -65,17 +70,17 @@ class Capturable(Protocol):
         """Issue the steps to a stream that is recording them."""
 
     def raise_faults(self) -> None:
-        """After a replay has been launched."""
+        """Wait for a replay that has been launched, and raise its first fault."""
 
 
 class GpuHost(ABC):
-    """Beside being a `Host`."""
+    """What a `Host` on a GPU provides in addition."""
 
     device: Device
 
     @abstractmethod
     def stream(self) -> Stream:
-        """The one that the framework is using now."""
+        """The stream that the framework is using now."""
 
     @abstractmethod
     def flags(self, count: int) -> NDArray[np.int32]:
@@ -86,7 +91,7 @@ class GpuHost(ABC):
         """A copy with the same strides."""
 
     def selected(self) -> AbstractContextManager[None]:
-        """Inside it, the framework allocates on the device."""
+        """A context in which the framework allocates on the device."""
         return nullcontext()
 
     def finish(self) -> None:
@@ -96,5 +101,6 @@ class GpuHost(ABC):
             marker.record(self.stream())
             marker.wait()
 
-    def quickened(self, call: Capturable) -> Step:
+    def with_replay(self, call: Capturable) -> BoundStep:
+        """`call`, recorded and replayed as a CUDA graph if the framework can do that."""
         return call

@@ -19,7 +19,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
-from axloom.runtime.faults import Fault
+from axloom.runtime.abi import Fault
 from axloom.targets.cpu.function import (
     LlvmFunction,
     Value,

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from axloom.compiler.loops.dependences import reads_memory
 from axloom.compiler.loops.ir import (
@@ -30,36 +29,17 @@ from axloom.hardware import Gpu
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Read, lookups_in
-from axloom.ir.index import Index, Symbol, Var, minimum, product, stride_along, variables_of
+from axloom.ir.index import Index, Var, minimum, product, stride_along, variables_of
+from axloom.ir.magnitudes import Magnitudes
 from axloom.ir.rewrite import Rewriter
-from axloom.targets.cuda.expressions import Expressions
+from axloom.runtime.cuda.launch import VECTOR_ALIGNMENT, DeviceFunction
+from axloom.targets.cuda.expressions import CExpressions
 from axloom.targets.cuda.scalars import primitive, type_of
-from axloom.targets.cuda.storage import ALIGNMENT, Storage
+from axloom.targets.cuda.storage import Storage
 from axloom.targets.cuda.unrolling import copies_of
 from axloom.targets.cuda.writer import Writer
 
 _ATOMIC_SUMS = {DType.FLOAT32: "f32", DType.FLOAT64: "f64", DType.INT32: "i32", DType.INT64: "u64"}
-
-
-@dataclass(frozen=True, eq=False)
-class DeviceFunction:
-    """It takes its block's number, the nest's arguments, scratch and a flag for faults if it needs
-    them, and the symbols."""
-
-    parameters: tuple[str, ...]
-    body: str
-    pointers: tuple[str, ...]
-    """The types of the parameters that are addresses."""
-    symbols: tuple[Symbol, ...]
-    threads: int
-    blocks: Index
-    shared_bytes: int
-    scratch_bytes: Index
-    can_fail: bool
-    vectorized: frozenset[int]
-    """The arguments whose addresses it takes to be aligned."""
-    indices: tuple[Index, ...]
-    """All that it computes."""
 
 
 def emit_function(nest: LoopNest, threads: Threads, target: Gpu) -> DeviceFunction:
@@ -72,7 +52,7 @@ class _Emitter:
         self._half_room = max(map(self._room_for, loops_marked(nest.body, Mark.COMBINE)), default=0)
         self._storage = Storage(nest, threads.count, target.shared_bytes - 2 * self._half_room)
         self._writer = Writer()
-        self._values = Expressions(self._writer, self._storage.places)
+        self._values = CExpressions(self._writer, self._storage.places)
         self._index = self._values.indices
         self._blocks = list(dict.fromkeys(loop.var for loop in loops_marked(nest.body, Mark.BLOCK)))
         self._open: list[Var] = []
@@ -106,7 +86,7 @@ class _Emitter:
             scratch_bytes=storage.scratch_bytes * blocks,
             can_fail=self._values.can_fail,
             vectorized=frozenset(self._vectorized),
-            indices=(blocks, *self._index.written),
+            magnitudes=Magnitudes.of((blocks, *self._index.written)),
         )
 
     def _declare(self) -> None:
@@ -296,4 +276,4 @@ class _Emitter:
             return 0
         state = len(store.targets) * max(target.dtype.itemsize for target in store.targets)
         size = self._threads.count // self._warp * min(stride, self._warp) * state
-        return size + -size % ALIGNMENT
+        return size + -size % VECTOR_ALIGNMENT

@@ -9,17 +9,17 @@ from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Symbol, dot
-from axloom.runtime.faults import Fault
+from axloom.runtime.abi import Fault
 from axloom.targets.cuda import scalars
-from axloom.targets.cuda.indices import Indices
-from axloom.targets.cuda.storage import Place
+from axloom.targets.cuda.indices import CIndices
+from axloom.targets.cuda.storage import BufferPlace
 from axloom.targets.cuda.writer import Writer
 
 
-class Expressions:
-    def __init__(self, writer: Writer, places: Mapping[Tensor, Place]) -> None:
+class CExpressions:
+    def __init__(self, writer: Writer, places: Mapping[Tensor, BufferPlace]) -> None:
         self._writer, self._places = writer, places
-        self.indices = Indices(writer, self._look_up)
+        self.indices = CIndices(writer, self._look_up)
         self.can_fail = False
         self._statement = 0
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from axloom.ir.expr import Lookup
 from axloom.ir.index import (
@@ -11,8 +10,6 @@ from axloom.ir.index import (
     Index,
     Minimum,
     Quotient,
-    Symbol,
-    Var,
     is_nonnegative,
     polynomial_text,
     terms_of,
@@ -20,7 +17,7 @@ from axloom.ir.index import (
 from axloom.targets.cuda.writer import Writer
 
 
-class Indices:
+class CIndices:
     def __init__(self, writer: Writer, look_up: Callable[[Lookup], str]) -> None:
         self._writer, self._look_up = writer, look_up
         self.names: dict[Atom, str] = {}
@@ -46,26 +43,3 @@ class Indices:
             function = "divide" if is_nonnegative(atom.numerator) else "floor_divide"
         text = f"{function}({', '.join(map(self, atom.operands))})"
         return self._writer.once(text, lambda: self._writer.constant("idx", text, "q"))
-
-
-def fit_32_bits(indices: Iterable[Index], sizes: Mapping[Symbol, int]) -> bool:
-    """Whether each does, and every sum and product on the way to it."""
-    known: dict[Atom, int] = {}
-
-    def of_atom(atom: Atom) -> int:
-        if isinstance(atom, Symbol):
-            return abs(sizes[atom])
-        if isinstance(atom, Var | Lookup):
-            return magnitude(atom.extent)
-        if isinstance(atom, Quotient) and isinstance(atom.divisor, int):
-            return magnitude(atom.numerator) // atom.divisor + 1
-        if isinstance(atom, Quotient) and isinstance(atom.divisor, Symbol):
-            return magnitude(atom.numerator) // max(sizes[atom.divisor], 1) + 1
-        return max(map(magnitude, atom.operands))
-
-    def magnitude(index: Index) -> int:
-        for atom in (a for monomial, _ in terms_of(index) for a in monomial if a not in known):
-            known[atom] = max(of_atom(atom), 1)
-        return sum(abs(c) * math.prod(map(known.__getitem__, m)) for m, c in terms_of(index))
-
-    return all(magnitude(index) < 2**31 for index in indices)

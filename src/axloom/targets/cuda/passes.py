@@ -1,7 +1,4 @@
-"""A GPU's steps.
-
-Cluster -> schedule, inline -> Loops -> bind threads, share, compact, widen -> CUDA C -> Program
-"""
+"""The passes for a GPU, in order: `fuse`, then `loop_nest` and CUDA C for each cluster."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from axloom.compiler.fusion.clustering import Clustering
+from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.fusion.updates import copy_then_updates
 from axloom.compiler.loops.compaction import compact, drop_axes
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -20,84 +17,43 @@ from axloom.compiler.loops.versioning import separate_tails
 from axloom.compiler.loops.widening import widen_accesses
 from axloom.compiler.schedule.gpu.scheduler import gpu_schedule
 from axloom.compiler.schedule.lowering import lower
-from axloom.compiler.simplify.constants import Constants
+from axloom.compiler.simplify.canonical import canonicalize
+from axloom.compiler.simplify.constants import fold_constants
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Gpu, GpuLaunch
-from axloom.ir.graph import External, Graph
+from axloom.ir.graph import External, Graph, Scatter
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.regions import without_schedules
 from axloom.options import Options
-from axloom.runtime.compilation_lock import compiling
-from axloom.runtime.cuda.executable import GpuExecutable
-from axloom.runtime.cuda.host import GpuHost
-from axloom.runtime.cuda.launch import own_sizes
-from axloom.runtime.frozen import FrozenValues
-from axloom.runtime.runner import Runner
-from axloom.runtime.stopwatch import Stopwatch
-from axloom.targets.cuda.emitter import DeviceFunction, emit_function
-from axloom.targets.cuda.program import MOST_WORDS, Program, kernel_name, table_words
+from axloom.runtime.cuda.launch import CudaKernel, DeviceFunction, function_sizes
+from axloom.runtime.program import EntryPoint, KernelLaunch
+from axloom.targets.assembly import assemble
+from axloom.targets.cuda.emitter import emit_function
+from axloom.targets.cuda.kernel import MOST_WORDS, cuda_kernel, table_words
 
 _REMEMBERED = 1024
 _functions: OrderedDict[object, DeviceFunction] = OrderedDict()
 
 
-def accepted(graph: Graph) -> Graph:
-    """A user's schedule is written for a CPU's loops."""
-    return without_schedules(graph)
-
-
-def laid_out(graph: Graph, constants: Constants | None, target: Gpu) -> Graph:
-    """The front end has chosen already, since convolutions are library calls."""
-    return graph
-
-
-def as_launched(
-    clustering: Clustering, constants: Constants | None, options: Options, target: Gpu
-) -> Clustering:
+def fuse(graph: Graph, options: Options, target: Gpu, record: bool) -> Clustering:
+    """There is no choice of layouts, since convolutions are library calls."""
+    graph = without_schedules(graph)  # A user's schedule is written for a CPU's loops.
+    graph = canonicalize(graph)
+    graph, constants = fold_constants(graph) if graph.weights else (graph, None)
+    clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = clustering.with_kernels(lambda kernel: _launches_of(kernel, options, target))
-    if not constants:
-        return clustering
-    return replace(clustering, constants=constants.graph_for(clustering.inputs, ()))
-
-
-def executable(
-    graph: Graph,
-    steps: Sequence[Kernel | External],
-    options: Options,
-    target: Gpu,
-    host: GpuHost,
-    stopwatch: Stopwatch | None,
-    frozen: FrozenValues | None,
-) -> Runner:
-    return GpuExecutable(graph, steps, programs(steps, options, target), host, stopwatch, frozen)
-
-
-def runs_alike(steps: Sequence[Kernel | External], earlier: Sequence[Kernel | External]) -> bool:
-    """The shape of a block follows the sizes too."""
-    return False
-
-
-def described(clustering: Clustering, options: Options, target: Gpu) -> Clustering:
-    def launch(kernel: Kernel, program: Program) -> GpuLaunch:
-        examples = {s: s.hint for cluster in kernel.clusters for s in cluster.signature[1]}
-        sizes = own_sizes(kernel, program, examples)
-        blocks = sum(size_value(f.blocks, own) for f, own in zip(program.functions, sizes))
-        return GpuLaunch(blocks, program.threads, program.shared_bytes, program.text)
-
-    made = programs(clustering.steps, options, target)
-    return replace(clustering, launches={kernel: launch(kernel, p) for kernel, p in made.items()})
+    once = constants.graph_for(clustering.inputs, ()) if constants else None
+    return replace(clustering, constants=once)
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest, Threads]:
     try:
         schedule, threads = gpu_schedule(cluster, target, "inlining" not in options.disable)
         nest = lower(schedule, windows=False)  # A thread loop keeps the extent of its block.
-        nest = replace(
-            recover_flat_indices(nest), inputs=cluster.inputs, symbols=cluster.signature[1]
-        )
     except ScheduleError as error:
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
+    nest = replace(recover_flat_indices(nest), inputs=cluster.inputs, symbols=cluster.signature[1])
     # The schedulers read no output, and give each of its elements to one thread.
     nest = synchronize_threads(bind_threads(nest, threads), outputs_may_race=False)
     # Even without compaction, no thread holds the other threads' slices of a temporary.
@@ -109,45 +65,65 @@ def loop_nest(cluster: Cluster, options: Options, target: Gpu) -> tuple[LoopNest
     return nest, threads
 
 
-def device_function(cluster: Cluster, options: Options, target: Gpu) -> DeviceFunction:
-    """Clusters that print alike share one, so twelve layers are scheduled as one."""
+def generate(
+    graph: Graph, steps: Sequence[Kernel | External], options: Options, target: Gpu
+) -> EntryPoint:
+    code: dict[Cluster | Kernel, object] = {}
+    distinct: dict[tuple[DeviceFunction, ...], CudaKernel] = {}
+    for kernel in (step for step in steps if isinstance(step, Kernel)):
+        functions = tuple(_function(cluster, options, target) for cluster in kernel.clusters)
+        if functions not in distinct:
+            operations = dict.fromkeys(origin.operation for origin in kernel.clusters[0].origins)
+            distinct[functions] = cuda_kernel(operations, functions)
+        code.update(zip(kernel.clusters, functions))
+        code[kernel] = distinct[functions]
+    return assemble(graph, steps, code)
+
+
+def outline(steps: Sequence[Kernel | External]) -> str:
+    """No plan stands in for another, since the shape of a block follows the sizes."""
+    return ""
+
+
+def with_report_details(
+    graph: Graph, clustering: Clustering, options: Options, target: Gpu
+) -> Clustering:
+    """Adds each kernel's launch shape and source, at the example sizes."""
+    examples, launches = {symbol: symbol.hint for symbol in graph.symbols}, {}
+    entry = generate(graph, clustering.steps, options, target)
+    for kernel, step in zip(clustering.steps, entry.steps):
+        if isinstance(kernel, Kernel) and isinstance(step, KernelLaunch):
+            sizes, code = function_sizes(step, examples), step.code
+            blocks = sum(size_value(n.code.blocks, own) for n, own in zip(step.nests, sizes))
+            launches[kernel] = GpuLaunch(blocks, code.threads, code.shared_bytes, code.text)
+    return replace(clustering, launches=launches)
+
+
+def _function(cluster: Cluster, options: Options, target: Gpu) -> DeviceFunction:
+    """Clusters that print alike share a function, so twelve layers are scheduled as one."""
     text, symbols = cluster.signature
     written = {tensor.storage for tensor in cluster.outputs}
     homes = [tensor.storage for tensor in cluster.arguments]
     aliases = tuple(homes.index(home) for home in homes if home in written)
     key = text, tuple(symbol.hint for symbol in symbols), aliases, target, options.disable
     if key not in _functions:
-        _functions[key] = emit_function(*loop_nest(cluster, options, target), target)
+        function = emit_function(*loop_nest(cluster, options, target), target)
+        skips = isinstance(cluster.nodes[-1], Scatter) and cluster.can_raise
+        _functions[key] = replace(function, skips_bad_indices=skips)
         if len(_functions) > _REMEMBERED:
             _functions.popitem(last=False)
     _functions.move_to_end(key)
     return _functions[key]
 
 
-@compiling()
-def programs(
-    steps: Sequence[Kernel | External], options: Options, target: Gpu
-) -> dict[Kernel, Program]:
-    distinct: dict[tuple[DeviceFunction, ...], Program] = {}
-
-    def program(kernel: Kernel) -> Program:
-        functions = tuple(device_function(each, options, target) for each in kernel.clusters)
-        if functions not in distinct:
-            operations = dict.fromkeys(origin.operation for origin in kernel.clusters[0].origins)
-            distinct[functions] = Program(kernel_name(list(operations)), functions)
-        return distinct[functions]
-
-    return {step: program(step) for step in steps if isinstance(step, Kernel)}
-
-
 def _launches_of(kernel: Kernel, options: Options, target: Gpu) -> list[Kernel]:
-    """The nests of one launch have blocks of one size, and arguments that fit one table."""
+    """Split a kernel so that each launch has one block size, and arguments that fit its table."""
     parts = [copy_then_updates(cluster) for cluster in kernel.clusters]
     launches: list[list[Cluster]] = []
     for wave in ([own[0] for own in parts], [c for own in parts for c in own[1:]]):
         by_threads: dict[int, dict[DeviceFunction, list[Cluster]]] = defaultdict(dict)
         for cluster in wave:
-            function = device_function(cluster, options, target)
+            function = _function(cluster, options, target)
             by_threads[function.threads].setdefault(function, []).append(cluster)
         for alike in by_threads.values():
             words = MOST_WORDS

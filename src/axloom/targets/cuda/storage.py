@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from axloom.compiler.loops.ir import LoopNest
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, ceil_div, hint
+from axloom.runtime.cuda.launch import VECTOR_ALIGNMENT
 from axloom.targets.cuda.scalars import type_of
 
-ALIGNMENT = 16
 _MOST_PRIVATE_BYTES = 1024
 """The driver sets aside a thread's stack for every thread that the device could hold."""
 _BANKS_BYTES, _BANK_BYTES = 128, 4
 
 
 @dataclass(frozen=True)
-class Place:
+class BufferPlace:
     name: str
     strides: tuple[Index, ...]
     is_private: bool = False
@@ -28,7 +28,7 @@ class Storage:
     def __init__(self, nest: LoopNest, threads: int, shared_bytes: int) -> None:
         """`shared_bytes` is how much of a block's shared memory the temporaries may take."""
         arguments = enumerate((*nest.inputs, *nest.outputs))
-        self.places = {tensor: Place(f"a{n}", tensor.layout) for n, tensor in arguments}
+        self.places = {tensor: BufferPlace(f"a{n}", tensor.layout) for n, tensor in arguments}
         self.declarations: list[str] = []
         self.shared_bytes = 0
         self.scratch: list[tuple[str, Index]] = []
@@ -39,11 +39,11 @@ class Storage:
         for number, buffer in enumerate(nest.temporaries):
             self.places[buffer] = self._place(buffer, f"t{number}", buffer in nest.shared)
 
-    def _place(self, buffer: Tensor, name: str, is_shared: bool) -> Place:
+    def _place(self, buffer: Tensor, name: str, is_shared: bool) -> BufferPlace:
         kind, size = type_of(buffer.dtype), buffer.size * buffer.dtype.itemsize
         if isinstance(size, int) and not is_shared and size <= _MOST_PRIVATE_BYTES:
             self.declarations.append(f"{kind} {name}[{max(hint(buffer.size), 1)}];")
-            return Place(name, buffer.layout, is_private=True)
+            return BufferPlace(name, buffer.layout, is_private=True)
         if isinstance(size, int) and is_shared:
             *strides, count = _padded(list(map(hint, buffer.shape)), buffer.dtype.itemsize)
             end = self.shared_bytes + hint(_aligned(count * buffer.dtype.itemsize))
@@ -51,19 +51,19 @@ class Storage:
                 start = f"(char*)shared_memory + {self.shared_bytes}"
                 self.declarations.append(f"{kind}* {name} = ({kind}*)({start});")
                 self.shared_bytes = end
-                return Place(name, tuple(reversed(strides)))
+                return BufferPlace(name, tuple(reversed(strides)))
         self.scratch.append((f"{kind}* {name} = ({kind}*)", self.scratch_bytes))
         if is_shared:
             self.scratch_bytes += _aligned(size)
-            return Place(name, buffer.layout)
+            return BufferPlace(name, buffer.layout)
         # The threads' copies are interleaved, so that neighbours' accesses lie together.
         self.scratch_bytes += _aligned(size * self._threads)
         strides_apart = tuple(stride * self._threads for stride in buffer.layout)
-        return Place(f"({name} + threadIdx.x)", strides_apart)
+        return BufferPlace(f"({name} + threadIdx.x)", strides_apart)
 
 
 def _aligned(size: Index) -> Index:
-    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+    return ceil_div(size, VECTOR_ALIGNMENT) * VECTOR_ALIGNMENT
 
 
 def _padded(shape: Sequence[int], itemsize: int) -> list[int]:

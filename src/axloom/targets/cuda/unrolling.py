@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from axloom.compiler.loops.ir import Block, For, Mark, Store, blocks_of, is_collective, stores_in
 from axloom.ir.expr import Tensor
 from axloom.ir.work import instructions
-from axloom.targets.cuda.storage import Place
+from axloom.targets.cuda.storage import BufferPlace
 
 _MOST_FOR_REGISTERS = 4096
 _MOST_OTHERWISE = 256
@@ -16,7 +16,7 @@ _MOST_OTHERWISE = 256
 _IN_FLIGHT = 4
 
 
-def copies_of(loop: For, places: Mapping[Tensor, Place]) -> int:
+def copies_of(loop: For, places: Mapping[Tensor, BufferPlace]) -> int:
     extent, size = loop.var.extent, _size(loop.body, places)
     if isinstance(extent, int):
         accesses = (each for s in stores_in(loop.body) for each in (*s.targets, *s.loads))
@@ -28,7 +28,7 @@ def copies_of(loop: For, places: Mapping[Tensor, Place]) -> int:
     return _IN_FLIGHT if is_light else 1
 
 
-def _size(block: Block, places: Mapping[Tensor, Place]) -> int:
+def _size(block: Block, places: Mapping[Tensor, BufferPlace]) -> int:
     total = 0
     for statement in block:
         inner = sum(_size(child, places) for child in blocks_of(statement))

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from axloom.frontend.numpy.objects.capture import Captured
 from axloom.frontend.numpy.trace import Trace
-from axloom.runtime.mappings import Memory, file_addresses, may_be_in_a_file
+from axloom.runtime.mappings import MappedMemory, file_addresses, may_be_in_a_file
 
 _MOST_TESTED_PAIRWISE = 8
 """With more written arrays than this, sorting by address is cheaper than testing every pair."""
@@ -131,7 +131,7 @@ def _moved(arrays: list[Any]) -> list[Any]:
     return moved
 
 
-def _memory(array: Any) -> Memory | None:
+def _memory(array: Any) -> MappedMemory | None:
     """The buffer behind `array`, or None if it is known not to be a mapped file."""
     holder = owner = array
     while isinstance(owner, (np.ndarray, memoryview)):

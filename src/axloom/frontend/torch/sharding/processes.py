@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
-from axloom.ir.graph import HostCall
+from axloom.ir.graph import HostFunction
 from axloom.ir.index import dense_strides, hint
 from axloom.sharding.mesh import Coordinates, Mesh, as_mesh
 from axloom.sharding.placement import (
@@ -173,7 +173,7 @@ class ProcessTransport:
                 work.wait()
         return results
 
-    def call_alike(self, call: HostCall, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
+    def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
         """Every rank makes the call, from the same state of the random generator."""
         self._seed += 1
         state = torch.default_generator.get_state()

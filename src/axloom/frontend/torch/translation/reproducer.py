@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
-
-from axloom.diagnosis.reproducer import literal
 
 
 def aten_script(module: GraphModule) -> str:
@@ -99,7 +98,7 @@ def _function(target: Any) -> str:
 
 def _blank(example: Any) -> str:
     if not isinstance(example, torch.Tensor):
-        return literal(_example_value(example))
+        return _literal(_example_value(example))
     shape, strides = ([*map(_example_value, ns)] for ns in (example.shape, example.stride()))
     return f"torch.empty_strided({shape}, {strides}, dtype={example.dtype})"
 
@@ -122,5 +121,14 @@ def _source(value: Any, names: Mapping[Node, str]) -> str:
     if isinstance(value, torch.device):
         return f"torch.device({str(value)!r})"
     if isinstance(value, complex):
-        return f"complex({literal(value.real)}, {literal(value.imag)})"
-    return literal(value)
+        return f"complex({_literal(value.real)}, {_literal(value.imag)})"
+    return _literal(value)
+
+
+def _literal(value: object) -> str:
+    """Source for a number, a string or None."""
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+    if value is None or type(value) in (bool, int, str):
+        return repr(value)
+    raise TypeError(f"a {type(value).__name__} cannot be written as source")

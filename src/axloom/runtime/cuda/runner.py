@@ -1,76 +1,64 @@
-"""A graph that is compiled for a GPU. Its memory is the framework's, which knows the streams."""
+"""Running an entry point on a GPU. All memory comes from the framework, which knows the streams."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, cast
 
 from axloom.errors import DeviceError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import External, Graph, Scatter
-from axloom.ir.kernel import Kernel
-from axloom.runtime.cuda.faults import FaultWatch
 from axloom.runtime.cuda.host import GpuHost, Stream
-from axloom.runtime.cuda.launch import GpuKernelLaunch, own_sizes, usual_variant
-from axloom.runtime.frozen import FrozenValues
+from axloom.runtime.cuda.launch import BoundLaunch, FaultWatch, fits_32_bits
 from axloom.runtime.host import Host
-from axloom.runtime.runner import Runner
-from axloom.runtime.stopwatch import Stopwatch
-from axloom.runtime.workspace import Step, Workspace
-from axloom.targets.cuda.program import Program
+from axloom.runtime.program import EntryPoint, HostCall, KernelLaunch, ProgramStep, SizeValues
+from axloom.runtime.runner import Picker, Runner, Stopwatch
+from axloom.runtime.workspace import BoundStep, Workspace
 
 
-class GpuExecutable(Runner):
+class GpuRunner(Runner):
     def __init__(
         self,
-        graph: Graph,
-        steps: Sequence[Kernel | External],
-        programs: Mapping[Kernel, Program],
+        entry: EntryPoint,
         host: GpuHost,
+        state: Picker | None = None,
         stopwatch: Stopwatch | None = None,
-        frozen: FrozenValues | None = None,
     ) -> None:
-        super().__init__(graph, steps, list(map(_used_by, steps)), cast(Host, host), frozen)
-        self._graph, self._programs, self._gpu, self._stopwatch = graph, programs, host, stopwatch
-        examples = {symbol: symbol.hint for symbol in graph.symbols}
-        distinct = {program: kernel for kernel, program in programs.items()}
+        super().__init__(entry, [step.buffers for step in entry.steps], cast(Host, host), state)
+        self._gpu, self._stopwatch = host, stopwatch
+        # Loading the likely variants together lets NVRTC compile them in parallel.
+        examples = {symbol: symbol.hint for symbol in entry.conditions.symbols}
+        distinct = {step.code: step for step in entry.steps if isinstance(step, KernelLaunch)}
         host.device.load(
-            [
-                (
-                    program.name,
-                    program.source(usual_variant(program, own_sizes(k, program, examples))),
-                )
-                for program, k in distinct.items()
-            ]
+            [(k.name, k.source(fits_32_bits(launch, examples))) for k, launch in distinct.items()]
         )
 
-    def _prepare(self, workspace: Workspace, values: tuple[int, ...], threads: int) -> list[Step]:
-        sizes = dict(zip(self._symbols, values, strict=True))
-        updated = frozenset(self._position[target] for target, _ in self._graph.updates)
-        used = {tensor for step in self.steps for tensor in _used_by(step)}
-        inputs = {n: tensor for n, tensor in enumerate(self._graph.inputs) if tensor in used}
-        call = GpuCall(self._gpu, inputs, updated, self._outputs)
+    def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
+        entry, sizes, position = self.entry, self.entry.conditions.bound(values), self._position
+        used = {tensor for step in entry.steps for tensor in step.buffers}
+        inputs = {position[t]: t for t in (*entry.inputs, *entry.state) if t in used}
+        updated = frozenset(position[tensor] for tensor in entry.updated)
+        call = GpuCall(self._gpu, inputs, updated, [position[tensor] for tensor in entry.outputs])
         is_capturable = not self._stopwatch
-        for part, born, dying in zip(self.steps, self._born, self._dying):
-            if _must_not_follow_a_fault(part, self._graph) and call.check_faults_here():
+        for part, born, dying in zip(entry.steps, self._born, self._dying):
+            if _must_not_follow_a_fault(part, set(entry.updated)) and call.check_faults_here():
                 is_capturable = False
             call.steps += [self._allocating(born, sizes)] if born else []
-            if isinstance(part, Kernel):
-                launch = GpuKernelLaunch(part, self._programs[part], sizes, self._gpu.device)
+            if isinstance(part, KernelLaunch):
+                launch = BoundLaunch(part, sizes, self._gpu.device)
                 call.add_launch(launch, self._timed(part, self._launching(launch, call), call))
             else:
                 is_capturable &= part.is_library
                 call.steps.append(self._timed(part, self._calling(part, sizes), call))
             call.steps += [self._releasing(dying)] if dying else []
         call.steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
-        call.finish()
-        steps = [self._gpu.quickened(call) if is_capturable and self.steps else call]
+        call.check_faults_here()
+        steps = [self._gpu.with_replay(call) if is_capturable and entry.steps else call]
         workspace.remember((values, threads), steps, 0)
         return steps
 
-    def _launching(self, launch: GpuKernelLaunch, call: GpuCall) -> Step:
+    def _launching(self, launch: BoundLaunch, call: GpuCall) -> BoundStep:
         address, pick, stream = self._host.address, self._picker(launch.tensors), call.stream
         allocators = [self._host.allocator((n,), (1,), DType.UINT8) for n in launch.scratch_bytes]
 
@@ -82,7 +70,7 @@ class GpuExecutable(Runner):
             return with_scratch
         return lambda values: launch([*map(address, pick(values))], stream[0])
 
-    def _timed(self, part: Kernel | External, step: Step, call: GpuCall) -> Step:
+    def _timed(self, part: ProgramStep, step: BoundStep, call: GpuCall) -> BoundStep:
         if (stopwatch := self._stopwatch) is None:
             return step
         stream, marker = call.stream, self._gpu.device.marker
@@ -99,7 +87,7 @@ class GpuExecutable(Runner):
 
 
 class GpuCall:
-    """The steps of a call at given sizes, for one call at a time."""
+    """The steps of a call at given sizes. It serves one call at a time."""
 
     def __init__(
         self,
@@ -112,30 +100,28 @@ class GpuCall:
         self.inputs: Sequence[int] = tuple(inputs)
         self.opaque = frozenset(n for n, tensor in inputs.items() if tensor.dtype is DType.OPAQUE)
         self.stream: list[Stream] = [None]
-        """That of the call in flight. Steps keep this list, as keeping the call is a cycle."""
-        self.steps: list[Step] = []
-        self._stretches: list[tuple[list[Step], list[Step]]] = []
-        """Each is steps up to a kernel that can fail, and those that need not wait to know."""
-        self._fallible: list[GpuKernelLaunch] = []
-        self._until_fallible: list[Step] = []
+        """The stream of the call in flight. Steps hold this list, since holding the call would
+        make a reference cycle."""
+        self.steps: list[BoundStep] = []
+        self._stretches: list[tuple[list[BoundStep], list[BoundStep]]] = []
+        """Each has the steps up to a kernel that can fail, then those that may run unchecked."""
+        self._fallible: list[BoundLaunch] = []
+        self._until_fallible: list[BoundStep] = []
         self._watch: FaultWatch | None = None
 
-    def add_launch(self, launch: GpuKernelLaunch, step: Step) -> None:
+    def add_launch(self, launch: BoundLaunch, step: BoundStep) -> None:
         self.steps.append(step)
         if launch.fallible:
             self._fallible.append(launch)
             self._until_fallible, self.steps = self._until_fallible + self.steps, []
 
     def check_faults_here(self) -> bool:
-        """Whether there can be any."""
+        """Have the call check for faults at this point. Returns whether there can be any."""
         if not self._until_fallible:
             return False
         self._stretches.append((self._until_fallible, self.steps))
         self._until_fallible, self.steps = [], []
         return True
-
-    def finish(self) -> None:
-        self.check_faults_here()
 
     def __call__(self, values: list[Any]) -> None:
         host = self._host
@@ -185,22 +171,15 @@ class GpuCall:
             arm(True)
 
 
-def _run(steps: Sequence[Step], values: list[Any]) -> None:
+def _run(steps: Sequence[BoundStep], values: list[Any]) -> None:
     for step in steps:
         step(values)
 
 
-def _used_by(step: Kernel | External) -> list[Tensor]:
-    if isinstance(step, External):
-        return [*step.inputs, *step.results]
-    return list(dict.fromkeys(t.storage for cluster in step.clusters for t in cluster.arguments))
-
-
-def _must_not_follow_a_fault(step: Kernel | External, graph: Graph) -> bool:
-    """A fallback may have effects, or stop the GPU over the same index. A scatter into an argument
-    skips its own bad indices, so it need not wait."""
-    if isinstance(step, External):
+def _must_not_follow_a_fault(step: ProgramStep, updated: Container[Tensor]) -> bool:
+    """A fallback may have effects, or stop the GPU over the same bad index. A write to an argument
+    must wait too, unless it skips its own bad indices."""
+    if isinstance(step, HostCall):
         return not step.is_library
-    updated = {target for target, _ in graph.updates}
-    waiting = (c for c in step.clusters if not (isinstance(c.nodes[-1], Scatter) and c.can_raise))
-    return any(tensor.storage in updated for cluster in waiting for tensor in cluster.outputs)
+    waiting = (nest for nest in step.nests if not nest.code.skips_bad_indices)
+    return any(tensor in updated for nest in waiting for tensor in nest.outputs)

@@ -1,7 +1,12 @@
-"""Page faults on a fresh output cost more than computing it, so dead memory is used again."""
+"""Memory for outputs and arenas: reuse of dead blocks, and advice to the operating system.
+
+The page faults on a fresh output cost more than computing it, which is why blocks are recycled.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -13,31 +18,33 @@ POOL_BYTES = 256 << 20
 _MOST_SIZES = 64
 """Where sizes keep changing, the pool would otherwise fill with blocks that never fit again."""
 _MOST_TRIES = 32
-"""Bounds the search when a program keeps all its outputs."""
+"""Bounds the search for a free block when a program keeps all its outputs."""
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None) if hasattr(mmap, "MADV_DONTNEED") else None
 
-Memory = TypeVar("Memory", covariant=True)
+Held = TypeVar("Held", covariant=True)
 
 
-class Block(Protocol[Memory]):
+class PooledBlock(Protocol[Held]):
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> Held:
         """Holding this, or anything made from it, keeps the block in use."""
 
     def is_intact(self) -> bool | None:
         """Whether its last user left it as it was given, or None while it is in use."""
 
 
-class RecyclingPool(Generic[Memory]):
-    """Remembers blocks, used or not, up to a capacity. A forgotten one dies with its last user."""
+class RecyclingPool(Generic[Held]):
+    """Tracks blocks, in use or not, up to a capacity. Others are freed with their last user."""
 
-    def __init__(self, new_block: Callable[[int], Block[Memory]], capacity: int = POOL_BYTES):
+    def __init__(self, new_block: Callable[[int], PooledBlock[Held]], capacity: int = POOL_BYTES):
         self._new_block, self._capacity = new_block, capacity
         self._lock = threading.Lock()
-        self._by_size: OrderedDict[int, deque[Block[Memory]]] = OrderedDict()
+        self._by_size: OrderedDict[int, deque[PooledBlock[Held]]] = OrderedDict()
         """The size least recently used is first."""
         self._bytes = 0
 
-    def take(self, size: int) -> Memory:
+    def take(self, size: int) -> Held:
         # Never wait: the holder may be the code that a signal interrupted, or lost in a fork.
         if size > self._capacity or not self._lock.acquire(False):
             return self._new_block(size).memory
@@ -51,7 +58,7 @@ class RecyclingPool(Generic[Memory]):
         finally:
             self._lock.release()
 
-    def _unused(self, size: int) -> Block[Memory] | None:
+    def _unused(self, size: int) -> PooledBlock[Held] | None:
         self._by_size[size] = blocks = self._by_size.pop(size, None) or deque()
         for _ in range(min(len(blocks), _MOST_TRIES)):
             blocks.rotate(-1)
@@ -62,7 +69,7 @@ class RecyclingPool(Generic[Memory]):
                 self._bytes -= size
         return None
 
-    def _added(self, size: int) -> Block[Memory]:
+    def _added(self, size: int) -> PooledBlock[Held]:
         block = self._new_block(size)
         self._by_size[size].append(block)
         self._bytes += size
@@ -77,3 +84,20 @@ class RecyclingPool(Generic[Memory]):
             self._bytes -= size
         if not blocks:
             del self._by_size[size]
+
+
+def release_pages(address: int, size: int) -> None:
+    """Give the pages back to the system. `free` alone may keep 64 MiB for each thread."""
+    _advise("MADV_DONTNEED", address, size, mmap.PAGESIZE)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Huge pages take a few hundredths of the page faults, and of the TLB's entries."""
+    _advise("MADV_HUGEPAGE", address, size, _HUGE_PAGE)
+
+
+def _advise(advice: str, address: int, size: int, page_bytes: int) -> None:
+    """Only whole pages inside the range are affected."""
+    start, end = address + -address % page_bytes, (address + size) & -page_bytes
+    if _libc and hasattr(mmap, advice) and start < end:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), getattr(mmap, advice))

@@ -5,7 +5,7 @@
 ; line has more than eight writers. A member hears from its parent and from its children strictly
 ; in turn, so one counter of messages serves for both.
 ;
-; `thread_pool.py` appends @pause, and the constants that differ between systems.
+; `threads.py` appends @pause, and the constants that differ between systems.
 
 %Member = type {
   i64,         ; 0 messages not yet consumed

@@ -1,0 +1,189 @@
+"""Running an entry point on the CPU. Each run of launches between host calls is a *segment*, and
+takes one native call. Tensors that the framework never sees lie in an arena."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from axloom import costs
+from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
+from axloom.ir.expr import Tensor
+from axloom.ir.index import hint, size_value
+from axloom.runtime.abi import ALIGNMENT
+from axloom.runtime.cpu.launcher import Segment, SegmentCall
+from axloom.runtime.host import Host
+from axloom.runtime.program import EntryPoint, HostCall, KernelLaunch, SizeValues
+from axloom.runtime.runner import Picker, Runner, Stopwatch
+from axloom.runtime.workspace import BoundStep, Workspace
+
+
+class CpuRunner(Runner):
+    def __init__(
+        self,
+        entry: EntryPoint,
+        host: Host,
+        state: Picker | None = None,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        """With a `stopwatch`, each launch is a native call of its own, and is timed."""
+        self._stopwatch = stopwatch
+        launches = [step for step in entry.steps if isinstance(step, KernelLaunch)]
+        seen_outside = (t for s in entry.steps if isinstance(s, HostCall) for t in s.buffers)
+        hosted = {*entry.inputs, *entry.state, *seen_outside, *entry.outputs}
+        ends = set(launches if stopwatch else _where_inputs_die(entry, launches))
+        self._parts = list(_segments_and_calls(entry, ends, hosted))
+        # Only a failure runs these. They count as the last uses of what they read.
+        undos = [KernelLaunch((n.undo,)) for launch in launches for n in launch.nests if n.undo]
+        self._undos = [Segment([undo], hosted) for undo in undos]
+        self._bins = _share_memory([*launches, *undos], hosted)
+        uses = [part.buffers for part in (*self._parts, *self._undos)]
+        super().__init__(entry, uses, host, state)
+
+    def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
+        sizes, openmp = self.entry.conditions.bound(values), self._host.openmp
+        segments = (part for part in (*self._parts, *self._undos) if isinstance(part, Segment))
+        calls = {each: SegmentCall(each, sizes, threads if openmp else 1) for each in segments}
+        offsets: dict[Tensor, int] = {}
+        scratch = 0
+        for tensors in self._bins:
+            offsets.update(dict.fromkeys(tensors, scratch))
+            largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
+            scratch += largest + -largest % ALIGNMENT
+        total = scratch + max((call.scratch_bytes for call in calls.values()), default=0)
+        start = workspace.reserve(total, self.workspaces.most_bytes)
+        addresses = {tensor: start + offset for tensor, offset in offsets.items()}
+        for call in calls.values():
+            call.place(addresses, start + scratch, openmp)
+        rollback = _Rollback([self._launching(calls[undo]) for undo in self._undos])
+        steps = [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
+        for number, part in enumerate(self._parts):
+            if self._born[number]:
+                steps.append(rollback.on_error(self._allocating(self._born[number], sizes)))
+            if isinstance(part, Segment):
+                run = rollback.on_fault(self._launching(calls[part]), calls[part])
+            else:
+                run = rollback.on_error(self._calling(part, sizes))
+            if self._stopwatch:
+                run = self._stopwatch.timing(self.entry.steps[number], run)
+            steps.append(run)
+            if number < len(self._parts) - 1:
+                steps.append(self._releasing(self._dying[number]))
+        workspace.remember((values, threads), steps, total)
+        return steps
+
+    def _launching(self, call: SegmentCall) -> BoundStep:
+        address, pick = self._host.address, self._picker(call.segment.buffers)
+        return lambda values: call(*map(address, pick(values)))
+
+
+def _segments_and_calls(
+    entry: EntryPoint, ends: Container[KernelLaunch], hosted: Container[Tensor]
+) -> Iterator[Segment | HostCall]:
+    """A segment ends before a host call, and after each launch in `ends`."""
+    launches: list[KernelLaunch] = []
+    for step, following in itertools.pairwise([*entry.steps, None]):
+        if isinstance(step, KernelLaunch):
+            launches.append(step)
+            if step in ends or not isinstance(following, KernelLaunch):
+                yield Segment(launches, hosted)
+                launches = []
+        elif step:
+            yield step
+
+
+def _where_inputs_die(entry: EntryPoint, launches: list[KernelLaunch]) -> Iterator[KernelLaunch]:
+    """The launches after which to return to Python, which alone can free the framework's tensors.
+
+    A backward pass then frees its saved values while it makes the gradients.
+    """
+    last_use = {buffer: launch for launch in launches for buffer in launch.buffers}
+    dying: dict[object, int] = defaultdict(int)
+    for tensor in entry.inputs if entry.consumes_inputs else ():
+        dying[last_use.get(tensor)] += _example_bytes(tensor)
+    dead = 0
+    for step in entry.steps:
+        dead = dead + dying[step] if isinstance(step, KernelLaunch) else 0
+        if dead >= costs.BYTES_WORTH_FREEING and isinstance(step, KernelLaunch):
+            dead = 0
+            yield step
+
+
+def _share_memory(launches: list[KernelLaunch], hosted: Container[Tensor]) -> list[list[Tensor]]:
+    """Deal the arena's tensors into bins, each of tensors that are never live together.
+
+    Liveness does not depend on sizes, so the bins serve every size: a bin is as large as its
+    largest member.
+    """
+    last_use = {buffer: launch for launch in launches for buffer in launch.buffers}
+    bins: list[list[Tensor]] = []
+    sizes: list[int] = []
+    free: list[int] = []
+    freed_after: dict[KernelLaunch, list[int]] = defaultdict(list)
+    for launch in launches:
+        for tensor in (t for nest in launch.nests for t in nest.outputs):
+            if tensor in hosted or tensor not in last_use:  # An in-place write has its bin.
+                continue
+            size = _example_bytes(tensor)
+            # The bin freed last is preferred, as it is the likeliest to be in cache.
+            near = [b for b in reversed(free) if size / 2 <= sizes[b] <= size * 8]
+            chosen = min(near, key=lambda b: abs(sizes[b] - size), default=len(bins))
+            if near:
+                free.remove(chosen)
+            else:
+                bins.append([])
+                sizes.append(0)
+            bins[chosen].append(tensor)
+            sizes[chosen] = max(sizes[chosen], size)
+            freed_after[last_use.pop(tensor)].append(chosen)
+        free += freed_after.pop(launch, [])
+    return bins
+
+
+def _example_bytes(tensor: Tensor) -> int:
+    return hint(tensor.size) * tensor.dtype.itemsize
+
+
+class _Rollback:
+    """Wraps a call's steps, in order, so that a failure undoes the earlier writes to arguments."""
+
+    def __init__(self, undos: Sequence[BoundStep]) -> None:
+        """There is one of `undos` for each nest that has an undo, in order."""
+        self._undos, self._writes = undos, 0
+
+    def on_error(self, step: BoundStep) -> BoundStep:
+        """For a step that writes to no argument."""
+        undos = self._undos[: self._writes]
+
+        def run(values: list[Any]) -> None:
+            try:
+                step(values)
+            except Exception:
+                _undo(undos, values)
+                raise
+
+        return run if undos else step
+
+    def on_fault(self, launch: BoundStep, call: SegmentCall) -> BoundStep:
+        """A write that can be undone runs alone, so all those before the fault are complete."""
+        writes_before = []
+        for nest in call.segment.nests:
+            writes_before.append(self._writes)
+            self._writes += nest.undo is not None
+        undos = self._undos[: self._writes]
+
+        def run(values: list[Any]) -> None:
+            try:
+                launch(values)
+            except (IndexOutOfRangeError, IntegerDivisionError):
+                _undo(undos[: writes_before[call.faulty_nest]], values)
+                raise
+
+        return run if undos else launch
+
+
+def _undo(undos: Sequence[BoundStep], values: list[Any]) -> None:
+    for undo in reversed(undos):
+        undo(values)
