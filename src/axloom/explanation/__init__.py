@@ -1,1 +1,1 @@
-"""What `explain` and `plan` give: records of the passes, as text and as a page."""
+"""The results of `explain` and `plan`: what the passes recorded, as text and as an HTML page."""

@@ -1,6 +1,6 @@
-"""One HTML file from a page's data and the assets.
+"""Builds a self-contained HTML page from its data, the assets and excerpts of the user's source.
 
-Nothing of the user's is ever markup: it travels as JSON, and the scripts make text nodes of it.
+The user's text never becomes markup: it is embedded as JSON, and the scripts make text nodes of it.
 """
 
 from __future__ import annotations
@@ -12,12 +12,11 @@ import html
 import itertools
 import json
 import linecache
-import os
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, Literal, TypeAlias
 
 from axloom.explanation.source_lines import SourceLine
@@ -37,7 +36,7 @@ def html_page(kind: Literal["report", "plan"], data: Data) -> str:
     scripts += (_asset(f"{name}.js") for name in _SCRIPTS[kind])
     style = "\n".join(_asset(f"{name}.css") for name in _STYLES[kind])
     policy = f"default-src 'none'; script-src {_hashes(scripts)}; style-src {_hashes([style])}"
-    # With no "<" and only ASCII, no text can end its element or trouble an encoding.
+    # The JSON is ASCII and has no "<", so it cannot close its element or be misdecoded.
     text = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return _asset("page.html").format(
         policy=policy,
@@ -48,12 +47,8 @@ def html_page(kind: Literal["report", "plan"], data: Data) -> str:
     )
 
 
-def save_page(page: str, path: str | os.PathLike[str]) -> None:
-    Path(path).write_bytes(page.encode())
-
-
 def framed(page: str) -> str:
-    """For a notebook, whose styles and scripts it then cannot touch, nor they it."""
+    """The page in a sandboxed frame, which keeps its styles and scripts apart from a notebook's."""
     return (
         '<iframe title="axloom" sandbox="allow-scripts" '
         'style="width: 100%; height: 720px; border: 1px solid #8884; border-radius: 8px" '
@@ -66,7 +61,7 @@ def _asset(name: str) -> str:
 
 
 def _dagre() -> str:
-    """With its licence, and without the address of a source map."""
+    """The layout library, with its licence and without the address of its source map."""
     code = _asset("vendor/dagre.min.js").partition("/*! For license information")[0]
     return f"/* @dagrejs/dagre\n\n{_asset('vendor/dagre.LICENSE.txt')}*/\n{code}"
 
@@ -77,14 +72,15 @@ def _hashes(texts: Iterable[str]) -> str:
 
 
 _LONGEST_FUNCTION = 40
+"""A function of up to this many lines is shown whole."""
 _AROUND = 3
-"""In a longer one, this many lines are shown on each side."""
+"""In a longer function, this many lines are shown on each side of a traced line."""
 _LONGEST_LINE = 500
-"""A megabyte of literals would take a browser many seconds to colour and wrap."""
+"""In characters. A browser would take many seconds to colour and wrap a megabyte of literals."""
 
 
 class Sources:
-    """Numbers the lines as the rest of the data names them."""
+    """Collects source lines. The rest of the page's data refers to them by number."""
 
     def __init__(self) -> None:
         self._numbers: dict[tuple[str, int], int] = {}
@@ -109,7 +105,7 @@ class Sources:
 
 
 def _short_name(file: str, files: Sequence[str]) -> str:
-    """As few folders as tell it from the others."""
+    """The shortest end of the file's path that distinguishes it from the other files."""
     own, others = PurePath(file).parts, [PurePath(each).parts for each in files if each != file]
     for count in range(1, len(own)):
         if all(other[-count:] != own[-count:] for other in others):
@@ -129,8 +125,8 @@ def _clipped(line: str) -> str:
 
 
 def _with_context(file: str, recorded: dict[int, str]) -> dict[int, str] | None:
-    """None if the file is not what was compiled. An exported model may name any file, and has
-    no code to compare, so nothing is read for it."""
+    """The recorded lines and those around them, or None if the file has changed since. An exported
+    model may name any file and holds no code to compare, so no file is read for it."""
     if not all(recorded.values()):
         return None
     text = linecache.getlines(file)
@@ -159,8 +155,7 @@ def _context(source: str, lines: Collection[int]) -> set[int]:
 
 
 def _spans(source: str) -> tuple[list[range], list[range], list[range]]:
-    """The lines of each function and class, each statement that holds no other, and each docstring
-    of several lines."""
+    """The line ranges of functions and classes, of simple statements, and of long docstrings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(source)))

@@ -1,4 +1,5 @@
-"""The tensors of a partition in the user's terms: where each lies, and which annotation says so."""
+"""The `Plan` that `axloom.plan` returns. It only presents what the partitioner recorded: where each
+tensor lies, which collectives run, and which of the user's annotations cause them."""
 
 from __future__ import annotations
 
@@ -8,9 +9,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from axloom.explanation.page import Data, Sources, framed, html_page, save_page
+from axloom.explanation.page import Data, Sources, framed, html_page
 from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.explanation.wording import counted, format_bytes, short_name
 from axloom.ir.dtype import DType
@@ -33,20 +35,20 @@ from axloom.sharding.placement import (
 
 @dataclass(frozen=True)
 class PlacedTensor:
-    """Equal for the same tensor of two layers."""
+    """A tensor's type and placement. The same tensor of two identical layers compares equal."""
 
     dtype: DType
     shape: tuple[int, ...]
     mesh: Mesh
     placement: Placement
     annotations: tuple[str, ...]
-    """Those behind its cuts and partial sums."""
+    """The user's annotations that cause it to be sharded or partial."""
     local_bytes: int
     whole_bytes: int
 
     @property
     def mesh_dims(self) -> list[list[str]]:
-        """Those that cut each axis."""
+        """For each axis, the mesh dims that shard it."""
         named = list(zip(self.mesh.names, self.placement))
         return [
             [name for name, role in named if isinstance(role, Shard) and role.axis == axis]
@@ -76,7 +78,7 @@ class PlacedTensors:
         return self.forward + self.backward
 
     def memory(self) -> Iterator[tuple[str, int, int]]:
-        """Of what, the bytes on a device, and the bytes if nothing were cut."""
+        """For each kind of tensor: a heading, the bytes on one device, and the bytes unsharded."""
         for heading, tensors, total in (
             ("inputs", [tensor for _, tensor in self.inputs], sum),
             ("outputs", [tensor for _, tensor in self.outputs], sum),
@@ -105,7 +107,7 @@ def placed_tensors(partition: Partition) -> PlacedTensors:
 def placed(
     tensor: Tensor, mesh: Mesh, placement: Placement, annotations: tuple[str, ...] = ()
 ) -> PlacedTensor:
-    """`annotations` has one for each mesh dim."""
+    """`annotations` names, for each mesh dim, the annotation that decided the tensor's role."""
     behind = (why for why, role in zip(annotations, placement) if role is not REPLICATED)
     sizes = placement.local_bytes(tensor), Placement().local_bytes(tensor)
     distinct = tuple(dict.fromkeys(behind))
@@ -164,6 +166,7 @@ def transfers_of(partition: Partition) -> Iterator[Transfer]:
 
 
 def _folds(partition: Partition, run: Run) -> Iterator[Transfer]:
+    """The all-reduces that finish a reduction other than a sum, along a sharded axis."""
     node = run.node
     for dim, (name, division) in enumerate(zip(partition.request.mesh.names, run.divisions)):
         if division.folds and isinstance(node, Reduce):
@@ -212,9 +215,6 @@ def _names(origins: Sequence[Origin]) -> str:
     return " and ".join(dict.fromkeys(origin.operation for origin in origins)) or "a copy"
 
 
-# The plan that `axloom.plan` gives. It only renders what the partitioner recorded.
-
-
 class Plan:
     """How a call is spread over a mesh. Print it, `save` it as a page, or show it in Jupyter.
 
@@ -232,7 +232,7 @@ class Plan:
 
     @functools.cached_property
     def collectives(self) -> list[Collective]:
-        """In the order in which they run.
+        """The collectives, in the order in which they run.
 
         >>> [(collective.kind, collective.mesh_dim) for collective in plan.collectives]
         [('all_reduce', 'data')]
@@ -253,7 +253,7 @@ class Plan:
 
     @property
     def conflicts(self) -> list[str]:
-        """Where annotations pulled different ways, and communication cost decided.
+        """The places where annotations conflicted, and the cost of communication decided.
 
         >>> crossed, squares = {"a": ("data", None), "b": (None, "data")}, np.ones((2, 8, 8))
         >>> added = axloom.plan(lambda a, b: a + b, *squares, mesh=mesh, shardings=crossed)
@@ -277,7 +277,7 @@ class Plan:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     plan.save(f"{folder}/plan.html")
         """
-        save_page(self._page, path)
+        Path(path).write_bytes(self._page.encode())
 
     def _repr_html_(self) -> str:
         return framed(self._page)
@@ -315,13 +315,9 @@ class Plan:
     def _computed(self) -> list[str]:
         """A line of code that runs in every layer is listed once."""
         rows = Counter(
-            (
-                f"{os.path.basename(origin.file)}:{origin.line}",
-                short_name(origin.operation),
-                *_columns(tensor),
-            )
-            for origin, tensor in self._tensors.computed
-            if origin.file
+            (f"{os.path.basename(at.file)}:{at.line}", short_name(at.operation), *_columns(tensor))
+            for at, tensor in self._tensors.computed
+            if at.file
         )
         return _table((*row, f"x{count}" if count > 1 else "") for row, count in rows.items())
 
@@ -344,7 +340,8 @@ def _table(rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)|(?<=^output )\d+$")
-"""In a parameter's name; or in an output's, since each layer may return its keys and values."""
+"""Matches a layer's number in a parameter's name, or in an output's: each layer may return its own
+keys and values."""
 
 
 def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
@@ -364,9 +361,7 @@ def plan_data(partition: Partition, tensors: PlacedTensors) -> Data:
     return {
         "name": repr(mesh),
         "mesh": [{"name": name, "size": size} for name, size in zip(mesh.names, mesh.shape)],
-        "memory": [
-            {"of": of, "held": held, "whole": whole} for of, held, whole in tensors.memory()
-        ],
+        "memory": [dict(zip(("of", "held", "whole"), row)) for row in tensors.memory()],
         "inputs": list(_named(tensors.inputs)),
         "outputs": list(_named(tensors.outputs)),
         "computed": computed,
@@ -400,19 +395,13 @@ def _collectives(partition: Partition, sources: Sources) -> Iterator[Data]:
 
 
 def _named(tensors: Sequence[tuple[str, PlacedTensor]]) -> Iterator[Data]:
-    """`layers.0.weight` and `layers.1.weight` are one `layers.*.weight`, if they lie alike."""
+    """Groups `layers.0.weight` and `layers.1.weight` as `layers.*.weight`, if placed alike."""
     alike: dict[tuple[str, PlacedTensor], list[str]] = defaultdict(list)
     for name, tensor in tensors:
         alike[_LAYER_NUMBER.sub("*", name), tensor].append(name)
     for (glob, tensor), names in alike.items():
-        name = glob if len(names) > 1 else names[0]
-        yield {
-            "name": name,
-            "count": len(names),
-            "names": names,
-            "lines": [],
-            "tensor": _tensor(tensor),
-        }
+        name, count = glob if len(names) > 1 else names[0], len(names)
+        yield {"name": name, "count": count, "names": names, "lines": [], "tensor": _tensor(tensor)}
 
 
 def _tensor(tensor: PlacedTensor) -> Data:

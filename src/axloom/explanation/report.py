@@ -1,4 +1,4 @@
-"""The report that `axloom.explain` gives. It only renders what the passes recorded."""
+"""The `Report` that `axloom.explain` returns. It only presents what the passes recorded."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from axloom.compiler.fusion.records import format_snapshots
-from axloom.explanation.page import framed, html_page, save_page
+from axloom.explanation.page import framed, html_page
 from axloom.explanation.report_data import report_data
 from axloom.explanation.steps import (
     BoundaryReport,
@@ -27,7 +28,7 @@ from axloom.explanation.wording import (
 )
 
 _NOTABLE_SCRATCH = 1024
-"""Less is a few registers, whose size only says how wide the CPU's vectors are."""
+"""In bytes. Less scratch than this is only a few vector registers, and is not reported."""
 _SLOWEST_LISTED = 10
 
 
@@ -46,7 +47,7 @@ class Report:
 
     @property
     def kernels(self) -> list[KernelReport]:
-        """Those that a call launches, in order.
+        """The kernels that a call launches, in order.
 
         >>> [kernel.operations for kernel in report.kernels]
         [('multiply',)]
@@ -64,7 +65,7 @@ class Report:
 
     @property
     def library_calls(self) -> list[Fallback]:
-        """What a GPU's vendor does better, such as a matmul. `strict` allows these.
+        """The operations left to a GPU vendor's library, such as a matmul. `strict` allows these.
 
         >>> import torch
         >>> on_gpu = axloom.explain(lambda x: x @ x, torch.ones(64, 64), target="cuda")
@@ -110,7 +111,7 @@ class Report:
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     report.save(f"{folder}/report.html")
         """
-        save_page(self._page, path)
+        Path(path).write_bytes(self._page.encode())
 
     def _repr_html_(self) -> str:
         return framed(self._page)

@@ -1,4 +1,7 @@
-"""A report as the page's data. Steps are known by their position in the whole call."""
+"""The data behind a report's page: its steps, the code of each kernel, and the stages of fusion.
+
+A step is identified by its position in the whole call.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +92,8 @@ def report_data(recording: Recording, described: Sequence[KernelReport | Fallbac
 
 
 class _Code:
-    """Loop nests that print alike share their machine code, and so one listing."""
+    """Collects the kernels' listings. Identical loop nests share their machine code and one
+    listing."""
 
     def __init__(self, options: Options) -> None:
         self.listings: list[Data] = []
@@ -146,7 +150,7 @@ def _fallback(fallback: Fallback) -> Data:
 
 
 def _likeness(described: Sequence[KernelReport | Fallback]) -> list[int]:
-    """For each step, the first that does the same work for the same lines."""
+    """For each step, the position of the first step that does the same work for the same lines."""
     first: dict[Hashable, int] = {}
     keys = (
         (step.operation, step.lines)
@@ -158,7 +162,7 @@ def _likeness(described: Sequence[KernelReport | Fallback]) -> list[int]:
 
 
 def _edges(graph: Clustering, start: int, sources: Sources) -> Iterator[Data]:
-    """Each pair of steps between which values pass, with the reasons why they are two."""
+    """Each pair of steps between which values pass, with the reasons why they were not fused."""
     position = {step: start + number for number, step in enumerate(graph.steps)}
     passed: dict[tuple[int, int], dict[Tensor, None]] = defaultdict(dict)
     writer: dict[Tensor, int] = {}
@@ -179,7 +183,7 @@ def _edges(graph: Clustering, start: int, sources: Sources) -> Iterator[Data]:
     for pair in {**passed, **reasons}:
         values = [{"type": type_of(t), "bytes": example_bytes(t)} for t in passed[pair]]
         yield {"from": pair[0], "to": pair[1], "values": values, "reasons": reasons[pair]}
-    # What passes through the Python between two graphs is not known, only their order.
+    # Only the order of two graphs is known, not which values pass through Python between them.
     if start and graph.steps:
         yield {"from": start - 1, "to": start, "values": [], "reasons": [_BREAK], "isBreak": True}
 
@@ -229,7 +233,7 @@ def listing(cluster: Cluster, options: Options, target: Target) -> Data:
 
 
 def _loops(nest: LoopNest) -> str:
-    """Without the declarations, which the table of buffers has."""
+    """The nest's loops, without the declarations that the table of buffers shows."""
     declared = len(nest.inputs) + len(nest.outputs) + len(nest.temporaries)
     return "\n".join(format_nest(nest).split("\n")[declared:])
 
@@ -240,7 +244,7 @@ def _assembly(nest: LoopNest, target: Target) -> str:
 
 
 def _buffers(before: LoopNest, after: LoopNest) -> Iterator[Data]:
-    """Compaction makes new temporaries, under the old names."""
+    """Each buffer's type before and after compaction. Temporaries are matched by name."""
     earlier: dict[str, list[Tensor]] = defaultdict(list)
     for tensor in before.temporaries:
         earlier[tensor.name].append(tensor)
@@ -260,11 +264,9 @@ def _buffers(before: LoopNest, after: LoopNest) -> Iterator[Data]:
             }
 
 
-# The graph of patterns after each stage of fusion, as the page's data.
-
-
 class Patterns:
-    """Numbers the distinct patterns. One stands for its like in other layers and stages."""
+    """Numbers the distinct patterns, so that those of repeated layers and stages are stored
+    once."""
 
     def __init__(self, sources: Sources) -> None:
         self.data: list[Data] = []
@@ -321,7 +323,7 @@ def stage_data(
 
 
 def _work(pattern: Pattern) -> tuple[str, ...]:
-    """Its primitives and combiners, which tell the parts of one operation apart."""
+    """The pattern's primitives and combiners, which distinguish the parts of one operation."""
     names: list[str] = []
     for node in pattern.nodes:
         names += (expr.op for expr in walk(node.expressions) if isinstance(expr, Call))
@@ -338,12 +340,8 @@ def _refusal(snapshot: Snapshot, pair: tuple[int, int], position: Mapping[int, i
         reader=_name(reader.members[:1]),
         contraction=_name(contractions),
     )
-    return {
-        "from": position[pair[0]],
-        "to": position[pair[1]],
-        "label": label_of(rule),
-        "text": text,
-    }
+    source, target = (position[number] for number in pair)
+    return {"from": source, "to": target, "label": label_of(rule), "text": text}
 
 
 def _name(nodes: Sequence[Node]) -> str:
@@ -360,16 +358,19 @@ def definitions(nodes: Sequence[Node]) -> str:
 
 
 def type_of(tensor: Tensor) -> str:
-    """At the example sizes."""
+    """The tensor's dtype and shape, at the example sizes."""
     return f"{tensor.dtype}{list(map(hint, tensor.shape))}"
 
 
 _LONGEST_LAYER = 512
+"""The longest period, in steps, at which repeats are looked for."""
 _FEWEST_HIDDEN = 2
-"""Two alike in a row are easier to read as they are."""
+"""A fold must hide this many steps. Two equal steps in a row are easier to read unfolded."""
 
 
 class Fold(NamedTuple):
+    """A run of steps that repeats, as layers do. The page shows only its first period."""
+
     start: int
     period: int
     times: int
@@ -384,7 +385,7 @@ class Fold(NamedTuple):
 
 
 def folds_in(items: Sequence[Hashable]) -> list[Fold]:
-    """In order, and apart. The fold that hides the most is taken first."""
+    """Disjoint folds, in order. They are chosen greedily, by how many items each hides."""
     numbers: dict[Hashable, int] = {}
     sequence = np.array([numbers.setdefault(item, len(numbers)) for item in items])
     folds, stretches = [], [(0, len(items))]

@@ -1,4 +1,4 @@
-"""The best that a host can do: its bandwidth and its multiply-add peak."""
+"""Measures the limits of a machine: its memory bandwidth and its peak rate of multiply-adds."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from axloom.runtime.host import Host
 from axloom.runtime.runner import Stopwatch
 
 _COPIED = 1 << 25
-"""Elements: more than the caches hold."""
+"""The float32 elements that are copied, which must be more than any cache holds."""
 _GPU_CHAINS, _GPU_STEPS = 16, 32
-"""Multiply-adds for each element, so that a GPU does not wait for its memory."""
+"""Each element takes this many chains of this many multiply-adds, to hide the GPU's memory."""
 
 
 @dataclass(frozen=True)
 class Roofline:
     bytes_per_second: float
-    """Read and written by a large copy."""
+    """The bytes that a large copy reads and writes."""
     operations_per_second: float
-    """In float32, a multiply-add being two."""
+    """In float32. A multiply-add counts as two operations."""
 
 
 def measure_roofline(host: Host) -> Roofline:
@@ -63,7 +63,8 @@ def _multiply_adds(size: int) -> Graph:
 
 
 def _seconds(graph: Graph, host: Host) -> float:
-    """Its input is written first: pages that never were would all be one page of zeros."""
+    """The graph's fastest time. Its input is filled first: unwritten pages all map to one page of
+    zeros, which would stay in the cache."""
     build = GraphBuilder()
     halves = build.map(graph.inputs[0].shape, lambda at: Const(0.5, DType.FLOAT32))
     inputs = pipeline.compile_graph(build.finish([build.pin(halves)]), Options(), host)([])
@@ -79,7 +80,7 @@ _STEPS = 4_000_000
 
 
 def _spin_code(lanes: int) -> str:
-    """LLVM IR for a function that does nothing else, `_STEPS` times."""
+    """LLVM IR for a loop of `_STEPS` iterations that does only multiply-adds in registers."""
     vector, chains = f"<{lanes} x float>", range(_CHAINS)
     call = f"call {vector} @llvm.fmuladd.v{lanes}f32"
     return "\n".join(
@@ -100,16 +101,15 @@ def _spin_code(lanes: int) -> str:
 
 
 def cpu_peak(threads: int) -> float:
-    """float32 operations a second, a multiply-add being two."""
+    """The most float32 operations a second on `threads` threads. A multiply-add counts as two."""
     target = host_target(threads)
     lanes = target.lanes(4)
     code = support_code(_spin_code(lanes), target, ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.addresses["spin"])
 
     def seconds() -> float:
-        team = [
-            threading.Thread(target=spin, args=[(ctypes.c_float * lanes)()]) for _ in range(threads)
-        ]
+        vectors = [(ctypes.c_float * lanes)() for _ in range(threads)]
+        team = [threading.Thread(target=spin, args=[vector]) for vector in vectors]
         start = time.perf_counter()
         for thread in team:
             thread.start()

@@ -23,14 +23,14 @@ from axloom.runtime.host import Host
 class Profile:
     seconds: Mapping[Kernel | External, float]
     host: Host
-    """Where they were measured, and so where the roofline is."""
+    """The host on which the times were measured. The roofline is measured there too."""
 
 
 @dataclass(frozen=True)
 class Recording:
     name: str
     graphs: Sequence[Clustering]
-    """In the order in which they run. One that runs twice is there twice."""
+    """The graphs in the order in which they run. A graph that runs twice is listed twice."""
     options: Options
     recompilations: Sequence[str] = ()
     profile: Profile | None = None
@@ -41,32 +41,33 @@ class KernelReport:
     """One launch: work that threads do with no barrier between them."""
 
     operations: tuple[str, ...]
-    """The framework's names for what it computes."""
+    """The framework's names for the operations that the kernel computes."""
     lines: tuple[SourceLine, ...]
     bytes_read: int
     bytes_written: int
-    """Each loop nest counts each element of an argument once; temporaries do not count."""
+    """Each element of a loop nest's arguments counts once. Temporaries do not count."""
     boundaries: tuple[str, ...]
     """Why the readers of its results are in other kernels."""
     loop_nests: int = 1
-    """More than one where independent work shares the launch, or there is a prelude or a tail."""
+    """More than one if independent work shares the launch, or work runs before or after the
+    rest."""
     scratch_bytes: int = 0
-    """The temporaries that one thread holds, stack and registers included, in its largest nest."""
+    """The bytes of temporaries that one thread holds in the largest nest, registers included."""
     arithmetic: int = 0
     """Operations on values: one for `exp`, and two for a multiply-add."""
     seconds: float | None = None
-    """Only in a profile, like the two rates."""
+    """The median time. It and the two rates are None except in a profile."""
     launch: GpuLaunch | None = None
     """On a GPU: its `blocks`, `threads`, `shared_bytes` and `source`."""
 
     @property
     def bytes_per_second(self) -> float | None:
-        """What it reads and writes, over its time."""
+        """The bytes read and written, divided by `seconds`."""
         return (self.bytes_read + self.bytes_written) / self.seconds if self.seconds else None
 
     @property
     def operations_per_second(self) -> float | None:
-        """Its `arithmetic`, over its time."""
+        """`arithmetic` divided by `seconds`."""
         return self.arithmetic / self.seconds if self.seconds else None
 
 
@@ -100,7 +101,7 @@ class Fallback:
 def describe_steps(
     recording: Recording,
 ) -> tuple[list[KernelReport | Fallback], list[BoundaryReport]]:
-    """One for each step of each of its graphs."""
+    """A report for each step of each graph, and one for each boundary between kernels."""
     described: list[KernelReport | Fallback] = []
     boundaries: list[BoundaryReport] = []
     seconds = recording.profile.seconds if recording.profile else {}

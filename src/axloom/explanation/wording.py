@@ -1,4 +1,5 @@
-"""Quantities as people read them."""
+"""The words of reports and pages: quantities, names of operations, and fusion's stages and
+rules."""
 
 from __future__ import annotations
 
@@ -37,7 +38,7 @@ def short_name(operation: str) -> str:
 
 
 def with_short_names(reason: str) -> str:
-    """The compiler's sentences put names between backticks."""
+    """Shortens the names of operations in a sentence, where they stand between backticks."""
     return _QUOTED.sub(lambda name: short_name(name[0]), reason)
 
 
@@ -89,10 +90,10 @@ _LABELS = {
 
 
 def name_of_kind(kind: Kind) -> str:
-    """As the purposes of the stages call it."""
+    """The name of a kind of pattern, as `STAGE_PURPOSES` uses it."""
     return _KINDS.get(kind, kind.value)
 
 
 def label_of(rule: Reason) -> str:
-    """Short enough for an edge of the graph."""
+    """A label for the rule that is short enough for an edge of the graph."""
     return _LABELS.get(rule, rule.name.lower().replace("_", " "))
