@@ -9,6 +9,7 @@ import fuzz_torch
 import pytest
 import torch
 from fuzz_torch import check_seed
+from random_writes import Call, Writes, check_writes
 from torch_check import judge
 from torch_drawing import programs
 from torch_inputs import Input
@@ -154,3 +155,11 @@ def test_a_worker_that_dies_is_replaced():
         assert worker(os.getpid) not in (first, os.getpid())
     finally:
         worker.close()
+
+
+def test_a_triangle_of_a_view_whose_size_only_a_guard_fixes_stores_only_its_zeros():
+    lines = ("v0 = a0.narrow(-1,1,1).split(2)[-1]", "v0[:9:3].triu_()", "v0[v0>3]=8")
+    sizes = [(3, 3, 6), (4, 3, 4), (4, 4, 4)]
+    calls = tuple(Call((shape, shape[-1:]), "float32", 1, 0, "") for shape in sizes)
+    program = Writes("torch", lines, calls)
+    assert check_writes(program, torch.compile(program.function(), backend="axloom")) == 0

@@ -339,6 +339,8 @@ def masked_parts(value: Expr, old: Expr) -> tuple[Expr, Expr] | None:
     match value:
         case Call("select", (mask, new, otherwise)) if otherwise is old:
             return mask, new
+        case When(conditions, then, Const() as new) if then is old:  # As `tril_` writes.
+            return when(conditions, const(False, DType.BOOL), True), new
     return None
 
 

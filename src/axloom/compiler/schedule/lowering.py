@@ -27,7 +27,7 @@ from axloom.compiler.schedule.schedule import Schedule, stored_at
 from axloom.compiler.schedule.stage import own_element
 from axloom.compiler.schedule.windows import narrow
 from axloom.ir.axes import point_of
-from axloom.ir.expr import Call, Expr, Read, Tensor, const, select, when
+from axloom.ir.expr import Expr, Read, Tensor, const, masked_parts, select, when
 from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import (
     Index,
@@ -290,11 +290,10 @@ class _Bindings:
 
 def _stored(node: Scatter) -> Expr:
     """Under a mask, the element that stays is the target itself, so that it is not stored."""
-    match node.value:
-        case Call("select", (mask, new, Read(tensor, at))) if (
-            tensor.storage is node.result.storage and at == node.at
-        ):
-            return select(mask, new, node.result[at])
+    for old in node.reads:
+        is_target = old.tensor.storage is node.result.storage and old.at == node.at
+        if is_target and (masked := masked_parts(node.value, old)):
+            return select(*masked, node.result[node.at])
     return node.value
 
 
