@@ -29,6 +29,20 @@ def serial_allowance(parallel_work: int, threads: int) -> int:
     return max(parallel_work // (SERIAL_SHARE * threads), PARALLEL_WORK)
 
 
+# ---- Operations ----------------------------------------------------------------------------------
+
+MOST_CONCATENATED_PARTS = 64
+"""Tensors that one loop nest may concatenate. More are joined in groups, in memory. Estimate."""
+LARGEST_UNROLLED_POWER = 8
+"""The largest whole exponent for which NumPy's `power` becomes multiplications. Estimate."""
+MOST_STORED_SCORE_BYTES = 128 << 20
+"""Bytes of attention scores from which the backward pass computes them twice rather than storing
+them. Estimate."""
+FEWEST_QUERIES_TO_SKIP = 128
+"""Queries from which causal attention's backward pass is arranged to skip masked tiles. With fewer,
+few tiles are masked entirely. Estimate."""
+
+
 # ---- Simplification ------------------------------------------------------------------------------
 
 LARGEST_VIEW = 48

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from axloom.frontend.torch.lowerings.normalisation import exponentials
 from axloom.ir.combiners import MAX, SUM
 from axloom.ir.expr import call, gather, lookup, select
-from axloom.ops.rearranging import joined, parts_of, permuted, replaced, reshaped
+from axloom.ops import joining
+from axloom.ops.normalisation import exponentials
+from axloom.ops.rearranging import permuted, reshaped
 from axloom.ops.reductions import Rows, total
 
 
@@ -82,13 +83,11 @@ def split(build, x, axis, num=None, sections=None):
     axis %= len(x.shape)
     sizes = sections or [x.shape[axis] // num] * num
     sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
-    return parts_of(build, x, axis, sizes)
+    return joining.split(build, x, axis, sizes)
 
 
 def concat(build, *parts, axis):
-    axis %= len(parts[0].shape)
-    shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-    return [build.map(shape, lambda i: joined(parts, axis, i, parts[0].dtype))]
+    return [joining.concatenate(build, parts, axis, parts[0].dtype)]
 
 
 def embedding(build, ids, table, padding_idx, sparse):

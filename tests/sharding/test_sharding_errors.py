@@ -10,7 +10,7 @@ from axloom import Mesh
 from axloom.errors import ShardingError
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.ops.rearranging import parts_of
+from axloom.ops.joining import split
 from axloom.sharding import spmd_rules
 from axloom.sharding.spmd_rules import label
 
@@ -87,7 +87,7 @@ def test_sections_that_do_not_add_up():
 )
 def test_the_reverse_rule_refuses_a_wrong_count_or_rank(outputs, message):
     build = GraphBuilder()
-    parts_of(build, build.input("x", (4, 6), DType.FLOAT32), 1, [2, 4])
+    split(build, build.input("x", (4, 6), DType.FLOAT32), 1, [2, 4])
     with pytest.raises(ShardingError, match=message):
         spmd_rules.reverse(label(*build.finish([]).nodes), outputs, [2])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -45,6 +46,8 @@ class GraphBuilder:
 
     def __init__(self) -> None:
         self.origin = Origin("")
+        self.same_size: Callable[[Index, Index], bool] = operator.eq
+        """Whether two sizes are equal in every call. A front end's version may add a guard."""
         self._symbols: list[Symbol] = []
         self._inputs: list[Tensor] = []
         self._nodes: list[Node] = []

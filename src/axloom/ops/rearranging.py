@@ -1,19 +1,30 @@
-"""Maps that only move elements, for every front end."""
+"""Views of one tensor: reshapes, transposes, broadcasts, slices and the like.
+
+Each is a map that only changes indices, so `simplify` folds it into whatever reads it.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, when
-from axloom.ir.index import Index, dense_strides, dot, hint, product, unflatten
+from axloom.ir.expr import Expr, Tensor, const, gather, index_value, lookup
+from axloom.ir.index import (
+    Index,
+    dense_strides,
+    dot,
+    hint,
+    is_within,
+    maximum,
+    minimum,
+    product,
+    unflatten,
+)
+from axloom.ops import axis_of, require
 
 Item = TypeVar("Item")
-
-_MOST_PARTS = 64
 
 
 def replaced(items: Sequence[Item], position: int, item: Item) -> tuple[Item, ...]:
@@ -26,12 +37,47 @@ def inside(at: Sequence[Index], shape: Shape) -> list[Index]:
     return [side for index, extent in zip(at, shape) for side in (index, extent - 1 - index)]
 
 
+def with_dtype(build: GraphBuilder, x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else build.map(x.shape, lambda i: x[i].to(dtype))
+
+
+def filled(build: GraphBuilder, shape: Shape, dtype: DType, value: float = 0) -> Tensor:
+    return build.map(shape, lambda _: const(value, dtype))
+
+
+def broadcast(x: Tensor, at: Point, shape: Shape | None = None) -> Expr:
+    """The element at `at` of `x` broadcast to `shape`.
+
+    `shape` is needed only if a symbolic extent of `x` may be guarded to be 1.
+    """
+
+    def stretched(index: Index, extent: Index, target: Index) -> Index:
+        if extent == 1:
+            return 0
+        # The minimum is right whether the guards make the extent 1 or equal to the target.
+        return minimum(index, extent - 1) if extent != target and hint(extent) == 1 else index
+
+    skipped = len(at) - len(x.shape)
+    return x[tuple(map(stretched, at[skipped:], x.shape, shape[skipped:] if shape else x.shape))]
+
+
+def broadcast_shape(shapes: Sequence[Shape]) -> Point:
+    """The shape that `shapes` broadcast to. The caller checks that they do."""
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes))
+    return tuple(next((extent for extent in column if extent != 1), 1) for column in columns)
+
+
+def expand(build: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == tuple(shape) else build.map(shape, lambda i: broadcast(x, i, shape))
+
+
 def reshaped(build: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
     if x.shape == tuple(shape):
         return x
     runs = list(_matching_runs(x.shape, shape))
     if any(len(old) > 1 and len(new) > 1 for old, new in runs):
-        # Merged and then split, so that each step links the outermost axes of a run.
+        # Merge first and split afterwards, so that sharding can link the outermost axes of a run.
         merged = [product(x.shape[k] for k in old) for old, _ in runs]
         if 0 not in merged and merged == [product(shape[k] for k in new) for _, new in runs]:
             return reshaped(build, reshaped(build, x, merged), shape)
@@ -71,48 +117,121 @@ def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
     return build.map([x.shape[k] for k in order], lambda i: x[tuple(i[k] for k in places)])
 
 
-def rolled(build: GraphBuilder, x: Tensor, shift: Index, axis: int) -> Tensor:
-    """`shift` lies from 0 to the axis's extent."""
-
-    def element(i: Point) -> Expr:
-        source = i[axis] - shift
-        wrapped = replaced(i, axis, source + x.shape[axis])
-        return when([source], x[replaced(i, axis, source)], x[wrapped])
-
-    return build.map(x.shape, element)
+def flip(build: GraphBuilder, x: Tensor, axes: Iterable[int]) -> Tensor:
+    ends = {axis_of(axis, len(x.shape)) for axis in axes}
+    return build.map(
+        x.shape,
+        lambda i: x[tuple(x.shape[k] - 1 - at if k in ends else at for k, at in enumerate(i))],
+    )
 
 
-def parts_of(build: GraphBuilder, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:
-    """`x` split along `axis`, as one operator."""
-
-    def part(start: Index, length: Index) -> Tensor:
-        shape = replaced(x.shape, axis, length)
-        return build.map(shape, lambda i: x[replaced(i, axis, start + i[axis])])
-
-    starts = itertools.accumulate(lengths, initial=0)
-    return build.composite("split", lambda: list(map(part, starts, lengths)), axis)
+def repeat(build: GraphBuilder, x: Tensor, copies: Shape, each_element: bool = False) -> Tensor:
+    """Repeat each axis `copies` times: as a whole (abab), or element by element (aabb)."""
+    extents = (1,) * (len(copies) - len(x.shape)) + x.shape
+    pairs = zip(extents, copies) if each_element else zip(copies, extents)
+    own = 0 if each_element else 1
+    spread = build.map([n for pair in pairs for n in pair], lambda i: broadcast(x, i[own::2]))
+    return reshaped(build, spread, [extent * count for extent, count in zip(extents, copies)])
 
 
-def few_enough(
-    build: GraphBuilder, parts: Sequence[Tensor], axis: int, dtype: DType
-) -> Sequence[Tensor]:
-    """`parts`, joined in groups in memory while they are too many for one loop nest."""
+class Selection(NamedTuple):
+    """Some elements of a tensor, arranged in `shape`. One selection serves to read and to write."""
 
-    def group(members: Sequence[Tensor]) -> Tensor:
-        shape = replaced(members[0].shape, axis, sum(member.shape[axis] for member in members))
-        return build.pin(build.map(shape, lambda i: joined(members, axis, i, dtype)))
+    shape: Point
+    source: Callable[[Point], Point]
+    """From a point of `shape`, the position of that element in the tensor."""
 
-    while len(parts) > _MOST_PARTS:
-        parts = [group(parts[n : n + _MOST_PARTS]) for n in range(0, len(parts), _MOST_PARTS)]
-    return parts
+    def read(self, build: GraphBuilder, x: Tensor, shape: Shape | None = None) -> Tensor:
+        """A front end whose guards give the selection's shape a simpler form passes that."""
+        return build.map(shape or self.shape, lambda i: gather(x, self.source(i)))
+
+    def write(self, build: GraphBuilder, x: Tensor, part: Tensor) -> Tensor:
+        """`x` with `part` in a slice or on a diagonal. Other selections need `indexing.scatter`."""
+        return build.write(x, part.shape, lambda u: (self.source(u), part[u].to(x.dtype)))
 
 
-def joined(parts: Sequence[Tensor], axis: int, at: Point, dtype: DType) -> Expr:
-    """The element at `at` of `parts`, none of them empty, laid end to end along `axis`."""
-    if len(parts) == 1:
-        return parts[0][at].to(dtype)
-    left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    border = sum(part.shape[axis] for part in left)
-    beyond = replaced(at, axis, at[axis] - border)
-    sides = joined(left, axis, at, dtype), joined(right, axis, beyond, dtype)
-    return when([border - 1 - at[axis]], *sides)
+class Span(NamedTuple):
+    """`length` positions along an axis. The front end has clamped them to lie inside it."""
+
+    start: Index
+    length: Index
+    step: Index = 1
+
+
+def subscript(entries: Sequence[Span | Index | None]) -> Selection:
+    """A span or one position for each axis, as in `x[1:9:2, 3, None]`. None adds an axis."""
+    kept = [entry for entry in entries if isinstance(entry, Span | None)]
+
+    def source(i: Point) -> Point:
+        own = (at for at, entry in zip(i, kept) if entry)
+        given = (entry for entry in entries if entry is not None)
+        return tuple(e.start + e.step * next(own) if isinstance(e, Span) else e for e in given)
+
+    return Selection(tuple(entry.length if entry else 1 for entry in kept), source)
+
+
+def along(shape: Shape, axis: int, entry: Span | Index) -> Selection:
+    """A span or one position of `axis`, and the whole of the other axes."""
+    whole: list[Span | Index] = [Span(0, extent) for extent in shape]
+    return subscript(replaced(whole, axis_of(axis, len(shape)), entry))
+
+
+def diagonal(shape: Shape, offset: Index = 0, rows: int = -2, columns: int = -1) -> Selection:
+    """The diagonal `offset` above the main one of two axes. It becomes the last axis."""
+    rank = len(shape)
+    starts = {axis_of(rows, rank): maximum(-offset, 0), axis_of(columns, rank): maximum(offset, 0)}
+    length = maximum(minimum(*(shape[axis] - start for axis, start in starts.items())), 0)
+
+    def source(i: Point) -> Point:
+        others = iter(i)
+        return tuple(starts[k] + i[-1] if k in starts else next(others) for k in range(rank))
+
+    return Selection((*(n for k, n in enumerate(shape) if k not in starts), length), source)
+
+
+def windows(shape: Shape, axis: int, length: Index, step: Index = 1) -> Selection:
+    """Runs of `length` elements, `step` apart along `axis`. A run becomes the last axis."""
+    axis = axis_of(axis, len(shape))
+    counts = [(n - length) // step + 1 if k == axis else n for k, n in enumerate(shape)]
+    return Selection((*counts, length), lambda i: replaced(i[:-1], axis, i[axis] * step + i[-1]))
+
+
+def strided_window(
+    build: GraphBuilder, x: Tensor, own_strides: Shape, shape: Shape, strides: Shape, offset: Index
+) -> Tensor:
+    """Strided reads of the memory that `x` fills when it is laid out with `own_strides`."""
+    if 0 in shape:
+        return filled(build, shape, x.dtype)
+    memory = reshaped(build, permuted(build, x, _memory_order(x, own_strides)), [x.size])
+    return build.map(shape, lambda i: gather(memory, _address(offset + dot(i, strides), x.size)))
+
+
+def with_strided_window(
+    build: GraphBuilder, x: Tensor, own_strides: Shape, part: Tensor, strides: Shape, offset: Index
+) -> Tensor:
+    """`x`, with `part` written where `strided_window` reads."""
+    if 0 in part.shape:
+        return x
+    order = _memory_order(x, own_strides)
+    ordered = permuted(build, x, order)
+    written = build.scatter(
+        reshaped(build, ordered, [x.size]),
+        part.shape,
+        lambda u: (_address(offset + dot(u, strides), x.size), part[u].to(x.dtype)),
+    )
+    places = [order.index(axis) for axis in range(len(order))]
+    return permuted(build, reshaped(build, written, ordered.shape), places)
+
+
+def _memory_order(x: Tensor, own_strides: Shape) -> list[int]:
+    """The axes of `x`, outermost first. Declines unless `x` fills its memory without gaps."""
+    order = sorted(range(len(x.shape)), key=lambda k: -hint(own_strides[k]))
+    steps = zip(order, dense_strides(x.shape[k] for k in order))
+    dense = all(x.shape[k] == 1 or own_strides[k] == step for k, step in steps)
+    require(dense and x.size != 0, "it may reach outside its argument")
+    return order
+
+
+def _address(at: Index, size: Index) -> Point:
+    """`at` as a point of a vector. It is checked at run time, unless proved to be inside."""
+    return (at if is_within(at, size) else lookup(index_value(at), size),)

@@ -1,18 +1,18 @@
-"""The pieces that reductions and normalisations are made of."""
+"""Sums, extremes and their positions, means, variances and norms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
-from typing import TypeAlias
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.combiners import SUM, Combiner, estimated_mean, squared_deviations
+from axloom.ir.combiners import MAX, MIN, SUM, Combiner, estimated_mean, squared_deviations
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call
-from axloom.ir.index import Index, product
-from axloom.ops.scalars import Scalar, scalar, widened
-
-Element: TypeAlias = Callable[[Point], Expr]
+from axloom.ir.expr import Expr, Tensor, call, index_value, select
+from axloom.ir.index import Index, dense_strides, dot, is_nonnegative, product
+from axloom.ops import axis_of
+from axloom.ops.elementwise import isinf
+from axloom.ops.scalars import ElementAt, Scalar, constant_power, scalar, widened
 
 
 def fold(
@@ -22,7 +22,7 @@ def fold(
     combiner: Combiner,
     element: Callable[[Point, Point], Sequence[Expr]],
 ) -> tuple[Tensor, ...]:
-    """`build.reduce`, or maps where there is one element to fold or none."""
+    """`build.reduce`, but plain maps where there is at most one element to reduce."""
     if product(over) not in (0, 1):
         return build.reduce(shape, over, combiner, element)
 
@@ -43,31 +43,37 @@ def total(
 
 
 class Rows:
-    """A shape whose axes are parted into those that are reduced, a row, and those that are kept.
+    """Reductions of a shape over `axes`. A *row* is the elements that reduce to one value.
 
-    Statistics have the kept axes only.
+    The methods return *statistics*: unrounded tensors with one element a row, and so with the kept
+    axes only. `result` gives a statistic its final dtype and shape.
     """
 
-    def __init__(self, build: GraphBuilder, shape: Shape, axes: Container[int]) -> None:
+    def __init__(self, build: GraphBuilder, shape: Shape, axes: Iterable[int]) -> None:
         self.build, self.shape = build, tuple(shape)
-        self.reduced = [k for k in range(len(shape)) if k in axes]
-        self.kept = [k for k in range(len(shape)) if k not in axes]
+        chosen = {axis_of(axis, len(shape)) for axis in axes}
+        self.reduced = [k for k in range(len(shape)) if k in chosen]
+        self.kept = [k for k in range(len(shape)) if k not in chosen]
         self.outer = tuple(shape[k] for k in self.kept)
         self.inner = tuple(shape[k] for k in self.reduced)
-
-    @property
-    def length(self) -> Index:
-        return product(self.inner)
+        self.length: Index = product(self.inner)
 
     def point(self, row: Point, within: Point) -> Point:
         at = dict(zip((*self.kept, *self.reduced), (*row, *within)))
         return tuple(at[k] for k in range(len(self.shape)))
 
     def row(self, at: Point) -> Point:
-        """The row of a point of the whole shape, or of a result with or without `keepdim`."""
+        """The row of a point of the whole shape, or of a result with or without `keepdims`."""
         return tuple(at[k] for k in self.kept) if len(at) == len(self.shape) else at
 
-    def fold(self, combiner: Combiner, element: Element) -> Tensor:
+    def result(self, statistic: Tensor, dtype: DType, keepdims: bool = False) -> Tensor:
+        """With `keepdims`, the reduced axes stay, with the extent 1."""
+        shape = self.point(self.outer, (1,) * len(self.inner)) if keepdims else self.outer
+        if (statistic.shape, statistic.dtype) == (shape, dtype):
+            return statistic
+        return self.build.map(shape, lambda i: statistic[self.row(i)].to(dtype))
+
+    def fold(self, combiner: Combiner, element: ElementAt) -> Tensor:
         def state(i: Point, r: Point) -> list[Expr]:
             return [element(self.point(i, r))]
 
@@ -77,14 +83,31 @@ class Rows:
         """A function of a statistic, as a map of its own so that it is computed once a row."""
         return self.build.map(self.outer, lambda i: function(statistic[i]))
 
-    def mean(self, element: Element) -> Tensor:
+    def arg_extreme(self, combiner: Combiner, x: Tensor, is_short: bool = False) -> list[Tensor]:
+        """Each row's extreme under ARGMAX or ARGMIN, and its row-major position in the row.
+
+        Positions are int32 where they provably fit, or where the caller knows that a row
+        `is_short` enough, since a vector then holds as many of them as of float32 values.
+        """
+        fits = is_short or is_nonnegative(int(DType.INT32.highest) - 1 - self.length)
+
+        def state(i: Point, r: Point) -> list[Expr]:
+            position = index_value(dot(r, dense_strides(self.inner)))
+            return [widened(x[self.point(i, r)]), position.to(DType.INT32 if fits else DType.INT64)]
+
+        return list(fold(self.build, self.outer, self.inner, combiner, state))
+
+    def mean(self, element: ElementAt) -> Tensor:
         sums = self.fold(SUM, element)
         return self.each(sums, lambda value: value / scalar(self.length, value.dtype))
 
     def moments(
         self, x: Tensor, correction: Scalar = 0, variance_dtype: DType | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The mean and the variance, in two passes so that nothing cancels."""
+        """The mean and the variance, in two passes so that nothing cancels.
+
+        The squared deviations are divided by the row's length less `correction`.
+        """
         sums = self.fold(SUM, lambda at: widened(x[at]))
         dtype = variance_dtype or sums.dtype
         length = scalar(self.length, dtype)
@@ -107,3 +130,23 @@ class Rows:
         return mean, self.build.map(
             self.outer, lambda i: squared_deviations(squares[i], drift[i], offset[i]) / count
         )
+
+    def norm(self, order: float, element: ElementAt) -> Tensor:
+        """The p-norm. That of order 0 counts the elements that are not zero."""
+        if math.isinf(order):
+            return self.fold(MAX if order > 0 else MIN, lambda at: abs(element(at)))
+
+        def term(at: Point) -> Expr:
+            value = element(at)
+            if order == 0:
+                return value.ne(0).to(value.dtype)
+            return constant_power(value if order == 2 else abs(value), order)
+
+        sums = self.fold(SUM, term)
+        return self.each(sums, lambda value: constant_power(value, 1 / order)) if order else sums
+
+    def logsumexp(self, element: ElementAt) -> Tensor:
+        peak = self.fold(MAX, element)
+        shift = self.each(peak, lambda value: select(isinf(value), 0, value))
+        sums = self.fold(SUM, lambda at: call("exp", element(at) - shift[self.row(at)]))
+        return self.build.map(self.outer, lambda i: call("log", sums[i]) + shift[i])

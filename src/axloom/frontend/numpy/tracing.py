@@ -26,7 +26,7 @@ from axloom.frontend.numpy.objects import known
 from axloom.frontend.numpy.objects.capture import Capture, Captured
 from axloom.frontend.numpy.objects.overlaps import guard_writing
 from axloom.frontend.numpy.objects.proxy import Proxy, assignments
-from axloom.frontend.numpy.operations.indexing import Selection
+from axloom.frontend.numpy.operations.indexing import Indexed
 from axloom.frontend.numpy.trace import (
     MOVE_OUT,
     Trace,
@@ -238,7 +238,7 @@ class Results:
 
     def _replayed(self, code: str, views: Sequence[View]) -> str:
         for view in views:
-            if isinstance(view, Selection):
+            if isinstance(view, Indexed):
                 keys = (self._output(t, ()) + "[()]" if t else ":" for t in view.indices)
                 code = f"{code}[{', '.join(keys)}, ...]"
             else:

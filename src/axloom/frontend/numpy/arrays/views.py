@@ -6,7 +6,7 @@ view that the function returns is *replayed*: made again, by NumPy, of the real 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -15,11 +15,11 @@ import numpy as np
 from axloom.frontend.numpy.guards import GuardedSizes
 from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.expr import Expr, Tensor
+from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
 from axloom.ir.index import Index, dense_strides, hint, product
 from axloom.ops import Unsupported, require
-from axloom.ops.rearranging import permuted, reshaped
+from axloom.ops.rearranging import Span, diagonal, expand, permuted, reshaped, subscript, windows
 
 
 class View:
@@ -35,13 +35,6 @@ class View:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Span:
-    start: Index
-    count: Index
-    step: int = 1
-
-
 AxisKey: TypeAlias = "Span | Index | None"
 """The index for one axis: a slice or a position. None inserts an axis."""
 
@@ -52,8 +45,7 @@ class Slice(View):
 
     @property
     def shape(self) -> Point:
-        kept = (e for e in self.entries if e is None or isinstance(e, Span))
-        return tuple(1 if entry is None else entry.count for entry in kept)
+        return subscript(self.entries).shape
 
     def strides(self, base: Shape) -> Point:
         strides: list[Index] = []
@@ -64,24 +56,11 @@ class Slice(View):
                 strides.append(stride * (entry.step if entry else 1))
         return tuple(strides)
 
-    def source(self, i: Point) -> Point:
-        """The position in the base of the view's element `i`."""
-        at: list[Index] = []
-        own = iter(i)
-        for entry in self.entries:
-            if isinstance(entry, Span):
-                at.append(entry.start + entry.step * next(own))
-            elif entry is None:
-                next(own)
-            else:
-                at.append(entry)
-        return tuple(at)
-
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        return build.map(self.shape, lambda i: base[self.source(i)])
+        return subscript(self.entries).read(build, base)
 
     def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
-        return build.write(base, self.shape, lambda u: (self.source(u), value[u]))
+        return subscript(self.entries).write(build, base, value)
 
     def replay(self, trace: Trace, base: str) -> str:
         code = trace.sizes.code
@@ -89,10 +68,10 @@ class Slice(View):
         def text(entry: AxisKey) -> str:
             if not isinstance(entry, Span):
                 return "None" if entry is None else code(entry)
-            if entry.count == 0:
+            if entry.length == 0:
                 return "0:0"
-            last = code(entry.start + entry.step * (entry.count - 1))
-            stop = f"{last} + 1" if entry.step > 0 else f"{last} - 1 if {last} else None"
+            last = code(entry.start + entry.step * (entry.length - 1))
+            stop = f"{last} + 1" if hint(entry.step) > 0 else f"{last} - 1 if {last} else None"
             return f"{code(entry.start)}:{stop}:{entry.step}"
 
         return f"{base}[{''.join(f'{text(entry)}, ' for entry in self.entries)}...]"
@@ -131,7 +110,7 @@ class Broadcast(View):
     shape: Point
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        return build.map(self.shape, stretched(base))
+        return expand(build, base, self.shape)
 
     def replay(self, trace: Trace, base: str) -> str:
         shape = trace.sizes.tuple_code(self.shape)
@@ -143,10 +122,10 @@ class Diagonal(View):
     """The diagonal of the last two axes, which have the same extent."""
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        return build.map(base.shape[:-1], lambda i: base[(*i, i[-1])])
+        return diagonal(base.shape).read(build, base, base.shape[:-1])
 
     def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
-        return build.write(base, value.shape, lambda u: ((*u, u[-1]), value[u]))
+        return diagonal(base.shape).write(build, base, value)
 
     def replay(self, trace: Trace, base: str) -> str:
         return f"{base}.diagonal(0, -2, -1)"
@@ -161,22 +140,11 @@ class Windows(View):
     shape: Point
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        def element(i: Point) -> Expr:
-            return base[tuple(at + i[-1] * int(k == self.axis) for k, at in enumerate(i[:-1]))]
-
-        return build.map(self.shape, element)
+        return windows(base.shape, self.axis, self.length).read(build, base, self.shape)
 
     def replay(self, trace: Trace, base: str) -> str:
-        windows = trace.guards.constant(np.lib.stride_tricks.sliding_window_view)
-        return f"{windows}({base}, {trace.sizes.code(self.length)}, {self.axis})"
-
-
-def stretched(tensor: Tensor) -> Callable[[Point], Expr]:
-    """The element of `tensor` at a point of a shape that it broadcasts to."""
-    shape = tensor.shape
-    return lambda at: tensor[
-        tuple(0 if n == 1 else i for i, n in zip(at[len(at) - len(shape) :], shape))
-    ]
+        function = trace.guards.constant(np.lib.stride_tricks.sliding_window_view)
+        return f"{function}({base}, {trace.sizes.code(self.length)}, {self.axis})"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""New arrays. Constructors do not dispatch, so traced code reaches these by its own `np`."""
+"""New arrays, copies and casts, and the order in which NumPy lays them out.
+
+NumPy's dispatch protocols skip constructors, so traced code reaches those by a stand-in for `np`.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +32,14 @@ from axloom.frontend.numpy.operations.operands import (
     write,
     write_where,
 )
-from axloom.frontend.numpy.operations.registry import lowers
+from axloom.frontend.numpy.operations.registry import lowers, lowers_each
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.recognition import INTRINSICS
-from axloom.ir.builder import Point
-from axloom.ir.expr import Expr, Tensor, const, index_value, when
+from axloom.ir.expr import Tensor, index_value
 from axloom.ir.index import ceil_div, hint
 from axloom.nesting import leaves
 from axloom.ops import require
+from axloom.ops.joining import triangle
 from axloom.sharding.annotations import fault_in
 
 
@@ -44,19 +47,13 @@ from axloom.sharding.annotations import fault_in
 def full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
     extents = shape_of(trace, shape)
     dtype = as_array(trace, fill_value).dtype if dtype is None else np.dtype(dtype)
-    return laid_out(
-        trace, trace.build.map(extents, spread(trace, fill_value, extents, dtype)), order
-    )
+    value = spread(trace, fill_value, extents, dtype)
+    return laid_out(trace, trace.build.map(extents, value), order)
 
 
-@lowers(np.zeros, np.empty, constructs=True)
-def zeros(trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
-    return full(trace, shape, 0, np.dtype(dtype), order)
-
-
-@lowers(np.ones, constructs=True)
-def ones(trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
-    return full(trace, shape, 1, np.dtype(dtype), order)
+@lowers_each({np.zeros: 0, np.empty: 0, np.ones: 1}, constructs=True)
+def filled(value: int, trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
+    return full(trace, shape, value, np.dtype(dtype), order)
 
 
 @lowers(np.full_like)
@@ -71,21 +68,16 @@ def full_like(
 ) -> Tracer:
     x = as_array(trace, a)
     dtype = x.dtype if dtype is None else dtype
-    filled = full(trace, x.shape if shape is None else shape, fill_value, dtype)
-    if filled.ndim != x.ndim:
+    result = full(trace, x.shape if shape is None else shape, fill_value, dtype)
+    if result.ndim != x.ndim:
         require(order in "CK", "its order depends on an array of another rank")
-        return filled
-    return laid_out(trace, filled.tensor, order, x)
+        return result
+    return laid_out(trace, result.tensor, order, x)
 
 
-@lowers(np.zeros_like, np.empty_like)
-def zeros_like(trace: Trace, a: Any, *args: Any, **options: Any) -> Tracer:
-    return full_like(trace, a, 0, *args, **options)
-
-
-@lowers(np.ones_like)
-def ones_like(trace: Trace, a: Any, *args: Any, **options: Any) -> Tracer:
-    return full_like(trace, a, 1, *args, **options)
+@lowers_each({np.zeros_like: 0, np.empty_like: 0, np.ones_like: 1})
+def filled_like(value: int, trace: Trace, a: Any, *args: Any, **options: Any) -> Tracer:
+    return full_like(trace, a, value, *args, **options)
 
 
 @lowers(np.arange, constructs=True)
@@ -119,28 +111,17 @@ def linspace(trace: Trace, start: Any, stop: Any, num: Any = 50, endpoint: bool 
 def eye(
     trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: str = "C"
 ) -> Tracer:
-    offset, one = index_of(trace, k), const(1, ir_dtype(dtype))
-
-    def element(i: Point) -> Expr:
-        distance = i[1] - i[0] - offset
-        return when([distance, -distance], one, 0)
-
-    shape = shape_of(trace, (N, N if M is None else M))
-    return laid_out(trace, trace.build.map(shape, element), order)
-
-
-@lowers(np.identity, constructs=True)
-def identity(trace: Trace, n: Any, dtype: Any = None) -> Tracer:
-    return eye(trace, n, dtype=dtype)
+    lower = tri(trace, N, M, k, dtype).tensor
+    return laid_out(trace, triangle(trace.build, lower, index_of(trace, k), lower=False), order)
 
 
 @lowers(np.tri, constructs=True)
 def tri(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Tracer:
-    offset, one = index_of(trace, k), const(1, ir_dtype(dtype))
-    shape = shape_of(trace, (N, N if M is None else M))
-    return laid_out(
-        trace, trace.build.map(shape, lambda i: when([i[0] + offset - i[1]], one, 0)), "C"
-    )
+    ones = filled(1, trace, (N, N if M is None else M), dtype).tensor
+    return laid_out(trace, triangle(trace.build, ones, index_of(trace, k), lower=True), "C")
+
+
+lowers(np.identity, constructs=True)(lambda trace, n, dtype=None: eye(trace, n, dtype=dtype))
 
 
 @lowers(np.array)
@@ -162,7 +143,7 @@ def array(
 
 
 def _with_scalars_as(trace: Trace, value: Any, dtype: np.dtype[Any]) -> Any:
-    """Each item goes straight to `dtype`, with no common type on the way to round it."""
+    """Convert each item straight to `dtype`, since promoting them together first could round."""
     if is_host_scalar(value):
         return Tracer.fresh(trace, trace.build.map((), lambda _: scalar_element(value, dtype)))
     if type(value) in (list, tuple) and any(isinstance(v, Tracer | Number) for v in leaves(value)):
@@ -179,14 +160,9 @@ def asarray(
     return array(trace, a, dtype, copy=copy, order=order)
 
 
-@lowers(np.ascontiguousarray)
-def ascontiguousarray(trace: Trace, a: Any, dtype: Any = None) -> Any:
-    return array(trace, a, dtype, copy=None, order="C", ndmin=1)
-
-
-@lowers(np.asfortranarray)
-def asfortranarray(trace: Trace, a: Any, dtype: Any = None) -> Any:
-    return array(trace, a, dtype, copy=None, order="F", ndmin=1)
+@lowers_each({np.ascontiguousarray: "C", np.asfortranarray: "F"})
+def in_order(order: str, trace: Trace, a: Any, dtype: Any = None) -> Any:
+    return array(trace, a, dtype, copy=None, order=order, ndmin=1)
 
 
 @lowers(np.meshgrid)
@@ -204,17 +180,13 @@ def meshgrid(
     return tuple(grid.copy() for grid in (lines if sparse else np.broadcast_arrays(*lines)))
 
 
-def _scalar_type(kind: type[np.generic]) -> None:
-    @lowers(kind)
-    def cast(trace: Trace, value: Any) -> Tracer:
-        x = as_array(trace, value)
-        if x.ndim:
-            return astype(trace, x, kind, copy=False)
-        return Tracer.fresh(trace, converted(x, kind).tensor)
-
-
-for _code in "?bhilBHILefd":
-    _scalar_type(np.dtype(_code).type)
+@lowers_each({np.dtype(code).type: np.dtype(code) for code in "?bhilBHILefd"})
+def scalar_type(dtype: np.dtype[Any], trace: Trace, value: Any) -> Tracer:
+    """A call such as `np.float32(x)`."""
+    x = as_array(trace, value)
+    if x.ndim:
+        return astype(trace, x, dtype, copy=False)
+    return Tracer.fresh(trace, converted(x, dtype).tensor)
 
 
 def laid_out(trace: Trace, tensor: Tensor, order: str | None, like: Tracer | None = None) -> Tracer:
@@ -237,8 +209,7 @@ def laid_out(trace: Trace, tensor: Tensor, order: str | None, like: Tracer | Non
 
 def has_order(x: Tracer, order: str) -> bool:
     way = -1 if order == "F" else 1
-    shape: Point = x.extents[::way]
-    return is_contiguous(x.owner.sizes, shape, x.steps[::way])
+    return is_contiguous(x.owner.sizes, x.extents[::way], x.steps[::way])
 
 
 @lowers(np.ndarray.astype)
@@ -265,9 +236,7 @@ def astype(
     return result
 
 
-@lowers(np.astype)
-def astype_function(trace: Trace, x: Tracer, dtype: Any, *, copy: bool = True) -> Tracer:
-    return astype(trace, x, dtype, copy=copy)
+lowers(np.astype)(lambda trace, x, dtype, *, copy=True: astype(trace, x, dtype, copy=copy))
 
 
 @lowers(np.copy)
@@ -302,17 +271,15 @@ def copyto(trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: 
 
 @lowers(np.putmask)
 def putmask(trace: Trace, a: Any, mask: Any, values: Any) -> None:
-    chosen = converted(as_array(trace, mask), bool)
-    require(
-        trace.sizes.same_shape(chosen.extents, as_array(trace, a).extents), "it flattens its mask"
-    )
+    chosen, shape = converted(as_array(trace, mask), bool), as_array(trace, a).extents
+    require(trace.sizes.same_shape(chosen.extents, shape), "it flattens its mask")
     require(not np.ndim(values) or np.shape(values) == np.shape(a), "it repeats its values")
     copyto(trace, a, values, "safe", chosen)
 
 
 @lowers(INTRINSICS["barrier"])
 def barrier(trace: Trace, x: Any) -> Any:
-    """`x` itself, as outside a trace, so the barrier is around all the memory that it views."""
+    """Returns `x` itself, as it does outside a trace, so the barrier covers the base of a view."""
     require(isinstance(x, Tracer), "it takes one array")
     whole = Tracer(trace, x.memory).tensor
     if whole not in trace.inputs:

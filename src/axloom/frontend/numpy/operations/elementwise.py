@@ -1,4 +1,7 @@
-"""Ufuncs that differ from PyTorch's operators. Operands come in the dtypes of NumPy's loop."""
+"""Ufuncs and other elementwise functions, with the formulas that are peculiar to NumPy.
+
+A formula's operands have the dtypes of the inner loop that NumPy itself would choose.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from axloom import costs
 from axloom.frontend.numpy.arrays.number import Number, example_of
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.operations.operands import (
@@ -33,12 +37,6 @@ from axloom.ops import Unsupported, require
 from axloom.ops import scalars as shared
 from axloom.ops.elementwise import IN_NUMPY, Operation, isinf
 from axloom.ops.scalars import faulting_if, widened
-
-_LARGEST_UNROLLED_POWER = 8
-
-
-def _add(a: Expr, b: Expr) -> Expr:
-    return a | b if a.dtype is DType.BOOL else a + b
 
 
 def _dividing(formula: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -77,11 +75,9 @@ def _power(x: Expr, exponent: Expr) -> Expr:
         # NumPy takes a root for one exponent of 0.5, which differs from pow at -0 and -inf.
         return general if exponent.variables else select(exponent.eq(0.5), call("sqrt", x), general)
     count = exponent.value
-    if count == 0.5:
-        return call("sqrt", x)
-    if count == -1:
-        return 1 / x
-    if float(count).is_integer() and 0 <= count <= _LARGEST_UNROLLED_POWER:
+    if count in (0.5, -1):
+        return shared.constant_power(x, count)
+    if float(count).is_integer() and 0 <= count <= costs.LARGEST_UNROLLED_POWER:
         return shared.repeated_product(x, int(count))
     if count in (1.5, -0.5, -1.5):
         base = select(x.eq(-math.inf) | x.eq(0), abs(x), x)  # pow ignores the sign of these.
@@ -97,15 +93,11 @@ def _integer_power(x: Expr, exponent: Expr) -> Expr:
         if exponent.value < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")
         return shared.repeated_product(x, int(exponent.value))
-    result = const(1, x.dtype)
-    for bit in range(8 * x.dtype.itemsize - x.dtype.is_signed):
-        result = select((call("shift_right", exponent, bit) & 1).ne(0), result * x, result)
-        x = x * x
-    return faulting_if(exponent < 0, result)
+    return faulting_if(exponent < 0, shared.integer_power(x, exponent))
 
 
 def checked_exponent(check: Expr) -> Index | None:
-    """If `check` is the one that an integer power makes, and its exponent is an index, that."""
+    """The exponent, if `check` is an integer power's test of its sign and it is an index."""
     match check:
         case IndexValue(Lookup(value=Call("mul", (Call("cast", (condition,)), _)), extent=2)):
             match condition:
@@ -114,25 +106,8 @@ def checked_exponent(check: Expr) -> Index | None:
     return None
 
 
-def _sign(x: Expr) -> Expr:
-    unit = (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
-    return select(x.ne(x), x, unit) if x.dtype.is_float else unit
-
-
-def _rounding(primitive: str, x: Expr) -> Expr:
-    return call(primitive, x) if x.dtype.is_float else x
-
-
-def _reciprocal(x: Expr) -> Expr:
-    return 1 / x if x.dtype.is_float else (1 / x.to(DType.FLOAT64)).to(x.dtype)
-
-
 def _logical(primitive: str) -> Callable[..., Expr]:
     return lambda *values: call(primitive, *(value.to(DType.BOOL) for value in values))
-
-
-def _scaled(factor: float) -> Callable[[Expr], Expr]:
-    return lambda x: x * factor
 
 
 def _cube_root(x: Expr) -> Expr:
@@ -151,22 +126,22 @@ _PRIMITIVE_OF = {"subtract": "sub", "divide": "div", "fabs": "abs", "rint": "rin
 _OWN: dict[np.ufunc, Callable[..., Expr]] = {
     **{getattr(np, name): functools.partial(call, op) for name, op in _PRIMITIVE_OF.items()},
     **{
-        getattr(np, name): functools.partial(_rounding, name) for name in ("floor", "ceil", "trunc")
+        getattr(np, op): functools.partial(shared.to_whole, op) for op in ("floor", "ceil", "trunc")
     },
     **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
-    **dict.fromkeys((np.radians, np.deg2rad), _scaled(math.pi / 180)),
-    **dict.fromkeys((np.degrees, np.rad2deg), _scaled(180 / math.pi)),
+    **dict.fromkeys((np.radians, np.deg2rad), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys((np.degrees, np.rad2deg), lambda x: x * (180 / math.pi)),
     **dict.fromkeys((np.positive, np.conjugate), lambda x: x),
     **dict.fromkeys((np.power, np.float_power), _power),
-    np.add: _add,
+    np.add: shared.add,
     np.multiply: shared.mul,
     np.square: lambda x: x * x,
-    np.reciprocal: _reciprocal,
+    np.reciprocal: lambda x: 1 / x if x.dtype.is_float else (1 / x.to(DType.FLOAT64)).to(x.dtype),
     np.floor_divide: _dividing(_floor_divide),
     np.remainder: _dividing(_remainder),
     np.fmod: _dividing(functools.partial(call, "remainder")),
     np.absolute: lambda x: x if x.dtype is DType.BOOL else abs(x),
-    np.sign: _sign,
+    np.sign: lambda x: select(x.ne(x), x, shared.sign(x)) if x.dtype.is_float else shared.sign(x),
     np.isfinite: lambda x: abs(x) < math.inf if x.dtype.is_float else const(True, DType.BOOL),
     np.logaddexp2: _logaddexp2,
     np.cbrt: _cube_root,
@@ -183,9 +158,6 @@ def operation_of(ufunc: np.ufunc) -> Operation | None:
     if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
         return IN_NUMPY.get(f"scipy.special.{ufunc.__name__}")
     return UFUNCS.get(ufunc)
-
-
-_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
 def loop_dtypes(
@@ -216,13 +188,13 @@ def choose_loop(
     formula = operation.formula
     if operation.dtypes:
         require(ir_dtype(dtypes[0]) in operation.dtypes, f"it has no native form for {dtypes[0]}")
-    if ufunc in _COMPARISONS and any(map(_may_not_fit, operands, dtypes)):
+    if operation.tests and any(map(_may_not_fit, operands, dtypes)):
         dtypes = [
             dtype if dtype == np.uint64 and not _is_int64(operand) else np.dtype(np.int64)
             for operand, dtype in zip(operands, dtypes)
         ]
     if len(set(dtypes)) > 1:
-        require(ufunc in _COMPARISONS, "its operands keep different dtypes")
+        require(operation.tests, "its operands keep different dtypes")
         formula = functools.partial(_across_signs, formula)
     return formula, dtypes, result_dtype
 
@@ -236,7 +208,7 @@ def apply(
     where: Any = True,
     dtype: Any = None,
     casting: str = "same_kind",
-) -> Tracer:
+) -> Any:
     require(operation_of(ufunc), "it has no native form")
     (out,) = out or (None,)
     require(out is None or isinstance(out, Tracer), "its `out` is an array that is not traced")
@@ -260,8 +232,7 @@ def apply(
     else:
         trace.sizes.require_broadcast(mask.extents, out.extents)
         write_where(out, mask, result)
-    written: Tracer = out
-    return written
+    return out
 
 
 def _is_int64(operand: Any) -> bool:
@@ -269,21 +240,21 @@ def _is_int64(operand: Any) -> bool:
 
 
 def _across_signs(compare: Callable[..., Expr], a: Expr, b: Expr) -> Expr:
-    """An int64 against a uint64, which no one dtype holds."""
+    """Compare an int64 with a uint64, though no dtype holds the values of both."""
     signs = (x if x.dtype.is_signed else const(0, DType.INT64) for x in (a, b))
     is_negative = (a if a.dtype.is_signed else b) < 0
     return select(is_negative, compare(*signs), compare(a.to(DType.UINT64), b.to(DType.UINT64)))
 
 
 def _may_not_fit(operand: Any, dtype: np.dtype[Any]) -> bool:
-    """A comparison takes a Python integer at its full value."""
+    """Whether a Python integer may be beyond `dtype`. A comparison takes it at its full value."""
     if type(example_of(operand)) is not int or dtype.kind not in "iu" or dtype == np.int64:
         return False
     return isinstance(operand, Number) or not np.iinfo(dtype).min <= operand <= np.iinfo(dtype).max
 
 
 @ufunc_method("outer")
-def outer(ufunc: np.ufunc, trace: Trace, a: Any, b: Any, **options: Any) -> Tracer:
+def outer(ufunc: np.ufunc, trace: Trace, a: Any, b: Any, **options: Any) -> Any:
     a, b = as_array(trace, a), as_array(trace, b)
     return apply(ufunc, trace, a[(..., *[None] * b.ndim)], b, **options)
 
@@ -307,9 +278,7 @@ def choose_first(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0)
     choices = [as_operand(trace, choice) for choice in (*choicelist, default)]
     dtype, result = promoted(*choices), choices.pop()
     for condition, choice in list(zip(condlist, choices, strict=True))[::-1]:
-        mask = as_array(trace, condition)
-        if mask.dtype != bool:
-            raise TypeError("a condition is not boolean")
+        mask = as_mask(trace, condition)
         result = elementwise(trace, select, [mask, choice, result], [mask.dtype, dtype, dtype])
     return never_scalar(result)
 
@@ -324,7 +293,7 @@ def clip(
     *,
     min: Any = None,
     max: Any = None,
-) -> Tracer:
+) -> Any:
     x = as_array(trace, a)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if x.dtype.kind in "iu":  # A Python integer beyond the dtype's range is no bound.
@@ -339,17 +308,16 @@ def clip(
 
 
 @lowers(np.round, np.around)
-def round_(trace: Trace, a: Tracer, decimals: int = 0, out: Any = None) -> Tracer:
-    x: Any = a
+def round_(trace: Trace, a: Any, decimals: int = 0, out: Any = None) -> Any:
     decimals = int(decimals)
     require(a.dtype.kind == "f" or (a.dtype != bool and decimals >= 0), "it rounds integers")
     require(abs(decimals) < 23, "its power of ten is not exact")
     unit = 10.0 ** abs(decimals)
     if a.dtype.kind != "f":
-        return delivered(+x, out)
+        return delivered(+a, out)
     if decimals == 0:
-        return delivered(np.rint(x), out)
-    return delivered(np.rint(x * unit) / unit if decimals > 0 else np.rint(x / unit) * unit, out)
+        return delivered(np.rint(a), out)
+    return delivered(np.rint(a * unit) / unit if decimals > 0 else np.rint(a / unit) * unit, out)
 
 
 @lowers(np.nan_to_num)
@@ -364,16 +332,6 @@ def nan_to_num(
         np.copyto(result, limits.max if posinf is None else posinf, where=old == np.inf)
         np.copyto(result, limits.min if neginf is None else neginf, where=old == -np.inf)
     return (result if copy else x) if result.ndim else result[()]
-
-
-@lowers(np.isposinf)
-def isposinf(trace: Trace, x: Any) -> Any:
-    return x == np.inf
-
-
-@lowers(np.isneginf)
-def isneginf(trace: Trace, x: Any) -> Any:
-    return x == -np.inf
 
 
 @lowers(np.isclose)
@@ -401,11 +359,7 @@ def polyval(trace: Trace, p: Any, x: Any) -> Any:
     return total
 
 
-@lowers(np.real)
-def real(trace: Trace, val: Tracer) -> Tracer:
-    return val
-
-
-@lowers(np.fix)
-def fix(trace: Trace, x: Any) -> Any:
-    return np.trunc(x)
+lowers(np.real)(lambda trace, val: val)
+lowers(np.fix)(lambda trace, x: np.trunc(x))
+lowers(np.isposinf)(lambda trace, x: x == np.inf)
+lowers(np.isneginf)(lambda trace, x: x == -np.inf)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from axloom.frontend.numpy.arrays.number import example_of, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer
-from axloom.frontend.numpy.arrays.views import AxisKey, Slice, Span, View, stretched
+from axloom.frontend.numpy.arrays.views import AxisKey, Slice, View
 from axloom.frontend.numpy.operations.elementwise import loop_dtypes
 from axloom.frontend.numpy.operations.operands import (
     as_array,
@@ -23,59 +22,36 @@ from axloom.frontend.numpy.operations.operands import (
     delivered,
     index_of,
     never_scalar,
+    shape_of,
     spread,
+    with_axis,
     write,
     write_where,
 )
 from axloom.frontend.numpy.operations.reductions import combiner_of
 from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
-from axloom.frontend.numpy.trace import Trace
-from axloom.ir.builder import GraphBuilder, Point
-from axloom.ir.combiners import SUM, Combiner
+from axloom.frontend.numpy.trace import Trace, ir_dtype
+from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, gather, index_value, lookup, select
+from axloom.ir.expr import Tensor, index_value
 from axloom.ir.index import Index, ceil_div
 from axloom.ops import require
+from axloom.ops.indexing import checked, indexed, scatter, scatter_sum, slices_at
+from axloom.ops.rearranging import Selection, Span, replaced
 
 
 @dataclass(frozen=True)
-class Selection(View):
-    """Index arrays, broadcast to `common`, whose axes come at `first` among the other ones."""
+class Indexed(View):
+    """A subscript with index arrays. `indices` has one of those, or None, for each axis."""
 
     indices: tuple[Tensor | None, ...]
-    extents: Point
-    common: Point
-    first: int
-
-    @property
-    def shape(self) -> Point:
-        whole = [n for n, index in zip(self.extents, self.indices) if index is None]
-        return (*whole[: self.first], *self.common, *whole[self.first :])
-
-    def source(self, i: Point) -> Point:
-        end = self.first + len(self.common)
-        common, whole = i[self.first : end], iter((*i[: self.first], *i[end:]))
-        return tuple(
-            next(whole) if index is None else _checked(stretched(index)(common), extent)
-            for index, extent in zip(self.indices, self.extents)
-        )
+    selection: Selection
 
     def read(self, build: GraphBuilder, base: Tensor) -> Tensor:
-        return build.map(self.shape, lambda i: gather(base, self.source(i)))
+        return self.selection.read(build, base)
 
-    def write(
-        self, build: GraphBuilder, base: Tensor, value: Tensor, combiner: Combiner | None = None
-    ) -> Tensor:
-        return build.scatter(base, self.shape, lambda u: (self.source(u), value[u]), combiner)
-
-
-def _checked(position: Expr, extent: Index) -> Index:
-    wide = position.to(DType.INT64)
-    return lookup(select(wide < 0, wide + index_value(extent), wide), extent)
-
-
-def _checked_value(positions: Tensor, extent: Index, at: Point) -> Expr:
-    return index_value(_checked(positions[at], extent))
+    def write(self, build: GraphBuilder, base: Tensor, value: Tensor) -> Tensor:
+        return scatter(build, base, self.selection, value.__getitem__)
 
 
 def _span(trace: Trace, key: slice, extent: Index) -> Span:
@@ -110,7 +86,7 @@ def _position(trace: Trace, key: Any, extent: Index) -> Index:
 
 
 def _parts(trace: Trace, key: Any) -> list[Any]:
-    """Each is a slice, None, Ellipsis, an integer or a traced array."""
+    """The parts of a subscript, each a slice, None, Ellipsis, an integer or a traced array."""
     parts = []
     for part in key if isinstance(key, tuple) else (key,):
         if is_host_scalar(part):
@@ -131,7 +107,10 @@ def _is_mask(part: Any) -> bool:
 
 
 def _expanded(parts: list[Any], rank: int) -> list[Any]:
-    """With a slice for each axis that no part names. An Ellipsis stays, since it parts arrays."""
+    """Add a whole slice for each axis that no part names.
+
+    An Ellipsis stays, since index arrays on either side of one do not count as adjacent.
+    """
     ellipses = [k for k, part in enumerate(parts) if part is ...]
     named = sum(p.ndim if _is_mask(p) else 1 for p in parts if p is not None and p is not ...)
     if named > rank or len(ellipses) > 1:
@@ -177,7 +156,7 @@ def _without_masks(x: Tracer, parts: list[Any]) -> list[Any]:
     return result
 
 
-def _selected(x: Tracer, parts: list[Any]) -> tuple[Tracer, Selection]:
+def _selected(x: Tracer, parts: list[Any]) -> tuple[Tracer, Indexed]:
     """The view that the slices give, and what the index arrays select from it."""
     trace, parts = x.owner, _without_masks(x, parts)
     chosen = [k for k, p in enumerate(parts) if isinstance(p, Tracer) or is_host_scalar(p)]
@@ -191,13 +170,17 @@ def _selected(x: Tracer, parts: list[Any]) -> tuple[Tracer, Selection]:
     except ValueError as error:
         raise IndexError("the index arrays do not broadcast") from error
     require(all(n != 0 for n, index in zip(base.extents, indices) if index), "its axis is empty")
-    selection = Selection(indices, base.extents, common, first)
-    if 0 in selection.shape or not common:
-        # Nothing may ever read through it, so these unused maps stand for NumPy's checks.
+    selection = indexed(base.extents, indices, first)
+    if (0 in selection.shape or not common) and 0 not in common:
+        # Nothing may ever read through the selection, so an unused map makes NumPy's checks.
         for index, extent in zip(indices, base.extents):
-            if index and 0 not in common:
-                trace.build.map(index.shape, partial(_checked_value, index, extent))
-    return base, selection
+            if index:
+                _check_bounds(trace.build, index, extent)
+    return base, Indexed(indices, selection)
+
+
+def _check_bounds(build: GraphBuilder, index: Tensor, extent: Index) -> None:
+    build.map(index.shape, lambda i: index_value(checked(index[i].to(DType.INT64), extent, True)))
 
 
 @lowers(operator.getitem)
@@ -207,13 +190,13 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
     if not arrays:
         result = _sliced(x, parts)
     else:
-        base, selection = _selected(x, parts)
+        base, view = _selected(x, parts)
         if all(array.is_scalar and array.dtype != bool for array in arrays):
             # NumPy's integer scalars index as Python's do, and give a view.
-            steps = tuple(s for s, index in zip(base.steps, selection.indices) if index is None)
-            result = base.viewed(selection, selection.shape, steps)
+            steps = tuple(s for s, index in zip(base.steps, view.indices) if index is None)
+            result = base.viewed(view, view.selection.shape, steps)
         else:
-            result = Tracer.fresh(trace, selection.read(trace.build, base.tensor))
+            result = Tracer.fresh(trace, view.read(trace.build, base.tensor))
     if result.ndim or any(part is ... for part in parts):
         return never_scalar(result)
     return Tracer.fresh(trace, result.tensor)
@@ -234,8 +217,8 @@ def setitem(trace: Trace, x: Tracer, key: Any, value: Any) -> None:
         require(target.ndim or not np.ndim(value), "it assigns an array to one element")
         write(target, value)
     elif not (len(arrays) == 1 and _is_mask(arrays[0]) and _put_under_mask(x, parts, value)):
-        base, selection = _selected(x, parts)
-        write(base.viewed(selection, selection.shape, ()), value)
+        base, view = _selected(x, parts)
+        write(base.viewed(view, view.selection.shape, ()), value)
 
 
 def _put_under_mask(x: Tracer, parts: list[Any], value: Any) -> bool:
@@ -262,21 +245,22 @@ def fold_at(ufunc: np.ufunc, trace: Trace, a: Any, indices: Any, b: Any) -> None
     value = as_array(trace, b)
     parts = _expanded(_parts(trace, indices), a.ndim)
     require(any(isinstance(part, Tracer) for part in parts), "it is given no index array")
-    base, selection = _selected(a, parts)
+    base, view = _selected(a, parts)
     wide = loop_dtypes(ufunc, [a, value])[-1]
     # Integers wrap alike in any width, and floats may be summed more exactly than NumPy does.
     is_narrowed = wide.kind == a.dtype.kind == "f" or (
         wide.kind in "iu" and a.dtype.kind in "iu" and ufunc in (np.add, np.subtract)
     )
-    require(
-        wide == a.dtype or is_narrowed or (a.dtype.kind == "f" and value.dtype.kind != "f"),
-        "it rounds after each step",
-    )
+    adds_integers = a.dtype.kind == "f" and value.dtype.kind != "f"
+    require(wide == a.dtype or is_narrowed or adds_integers, "it rounds after each step")
     value = converted(value, a.dtype)
     if ufunc is np.subtract:
         ufunc, value = np.add, trace.call(np.negative, value)
-    values = trace.build.map(selection.shape, spread(trace, value, selection.shape, a.dtype))
-    base.assign(selection.write(trace.build, base.tensor, values, combiner_of(ufunc, a.dtype)))
+    terms, combiner = (
+        spread(trace, value, view.selection.shape, a.dtype),
+        combiner_of(ufunc, a.dtype),
+    )
+    base.assign(scatter(trace.build, base.tensor, view.selection, terms, combiner))
 
 
 @lowers(np.bincount)
@@ -286,31 +270,23 @@ def bincount(trace: Trace, x: Any, weights: Any = None, minlength: Any = 0) -> T
     require(minlength > 0, "the length of its result depends on data, unless `minlength` is given")
     if labels.ndim != 1 or not np.can_cast(labels.dtype, np.int64):
         raise (ValueError if labels.ndim != 1 else TypeError)("it takes a vector of integers")
-    if weights is not None and not trace.sizes.same_shape(
-        as_array(trace, weights).extents, labels.extents
-    ):
+    amounts = 1 if weights is None else as_array(trace, weights)
+    if isinstance(amounts, Tracer) and not trace.sizes.same_shape(amounts.extents, labels.extents):
         raise ValueError("the weights have another length")
-    counts = trace.call(np.zeros, minlength, int if weights is None else float)
-    amount = spread(trace, 1 if weights is None else weights, labels.extents, counts.dtype)
-    tensor, (length,) = converted(labels, np.int64).tensor, counts.extents
-
-    def update(u: Point) -> tuple[Point, Expr]:
-        return (lookup(tensor[u], length),), amount(u)
-
-    return Tracer.fresh(trace, trace.build.scatter(counts.tensor, labels.extents, update, SUM))
+    shape, dtype = shape_of(trace, minlength), np.dtype(int if weights is None else float)
+    bins = slices_at(shape, 0, converted(labels, np.int64).tensor)
+    terms = spread(trace, amounts, labels.extents, dtype)
+    return Tracer.fresh(trace, scatter_sum(trace.build, shape, ir_dtype(dtype), bins, terms))
 
 
 @lowers(np.take)
 def take(
     trace: Trace, a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise"
-) -> Tracer:
-    x: Any = as_array(trace, a)
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+) -> Any:
+    x, axis = with_axis(trace, a, axis)
     positions: Any = as_array(trace, indices)
-    require(
-        positions.dtype.kind in "iu" and mode in ("raise", "wrap", "clip"),
-        "its arguments are unusual",
-    )
+    is_usual = positions.dtype.kind in "iu" and mode in ("raise", "wrap", "clip")
+    require(is_usual, "its arguments are unusual")
     positions = converted(positions, np.int64)
     if mode != "raise":
         length = x.shape[axis]
@@ -318,29 +294,25 @@ def take(
     return delivered(x[(*[slice(None)] * axis, positions)].copy(), out)
 
 
-def _along(trace: Trace, x: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:
+def _key_along(trace: Trace, x: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:
+    """A subscript with `indices` along `axis`, and each element's own position along the rest."""
     if indices.ndim != x.ndim:
         raise ValueError("the indices have another rank")
     require(indices.dtype.kind in "iu", "its indices are no integers")
-    return tuple(
-        indices
-        if k == axis_of(axis, x.ndim)
-        else trace.call(np.arange, n)[(..., *[None] * (x.ndim - 1 - k))]
-        for k, n in enumerate(x.shape)
-    )
+    ranges = open_mesh(trace, *(trace.call(np.arange, extent) for extent in x.shape))
+    return replaced(ranges, axis_of(axis, x.ndim), indices)
 
 
 @lowers(np.take_along_axis)
 def take_along_axis(trace: Trace, arr: Any, indices: Any, axis: int | None = -1) -> Any:
-    x: Any = as_array(trace, arr)
-    x = x.flatten() if axis is None else x
-    return x[_along(trace, x, as_array(trace, indices), axis or 0)]
+    x, axis = with_axis(trace, arr, axis)
+    return x[_key_along(trace, x, as_array(trace, indices), axis)]
 
 
 @lowers(np.put_along_axis)
 def put_along_axis(trace: Trace, arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     require(isinstance(arr, Tracer) and axis is not None, "it writes to a flattened array")
-    arr[_along(trace, arr, as_array(trace, indices), axis or 0)] = values
+    arr[_key_along(trace, arr, as_array(trace, indices), axis or 0)] = values
 
 
 @lowers(np.ix_)

@@ -1,4 +1,4 @@
-"""Putting arrays end to end, and cutting them apart."""
+"""Joining, splitting, padding, rolling and repeating arrays."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.objects.known import SUBSCRIPTED
 from axloom.frontend.numpy.operations.creation import laid_out
 from axloom.frontend.numpy.operations.operands import (
+    along,
     as_array,
     as_operand,
     axis_of,
@@ -22,24 +23,21 @@ from axloom.frontend.numpy.operations.operands import (
     promoted,
     shape_of,
     spread,
+    with_axis,
 )
-from axloom.frontend.numpy.operations.registry import lowers
+from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.shapes import at_least
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
-from axloom.ir.expr import Expr, Tensor, const, when
-from axloom.ir.index import Index
-from axloom.ops import require
-from axloom.ops.rearranging import few_enough, inside, joined, replaced, reshaped, rolled
-
-
-def along(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
-    return x[(*[slice(None)] * axis, slice(start, stop, step))]
+from axloom.ir.index import hint
+from axloom.ops import joining, rearranging, require
+from axloom.ops.rearranging import replaced
 
 
 @lowers(np.concatenate)
 def concatenate(
     trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
-) -> Tracer:
+) -> Any:
     parts = [as_array(trace, part) for part in arrays]
     if axis is None:
         require(not any(map(is_host_scalar, arrays)), "it joins Python numbers")
@@ -52,19 +50,14 @@ def concatenate(
             raise ValueError("the parts differ in shape")
         if not np.can_cast(part.dtype, dtype, "same_kind"):
             raise TypeError("the cast is not allowed")
-    shape = replaced(first.extents, axis, sum(part.extents[axis] for part in parts))
-    filled, target = [part.tensor for part in parts if 0 not in part.extents], ir_dtype(dtype)
-    pieces = few_enough(trace.build, filled, axis, target)
-    tensor = trace.build.map(
-        shape, lambda i: joined(pieces, axis, i, target) if pieces else const(0, target)
+    tensor = joining.concatenate(
+        trace.build, [part.tensor for part in parts], axis, ir_dtype(dtype)
     )
     return delivered(Tracer.fresh(trace, tensor, parts), out)
 
 
 @lowers(np.stack)
-def stack(
-    trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None
-) -> Tracer:
+def stack(trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
     parts = [as_array(trace, part) for part in arrays]
     if not all(trace.sizes.same_shape(part.extents, parts[0].extents) for part in parts):
         raise ValueError("all input arrays must have the same shape")
@@ -72,35 +65,20 @@ def stack(
     return concatenate(trace, [part[key] for part in parts], axis, out, dtype=dtype)
 
 
-def _padded_rank(trace: Trace, function: Any, parts: Any) -> list[Tracer]:
-    return [function(as_array(trace, part)) for part in parts]
+def _stacked(trace: Trace, arrays: Any, rank: int, axis: int, dtype: Any = None) -> Any:
+    """Concatenate the arrays, once each has at least `rank` axes."""
+    return concatenate(trace, [at_least(rank, trace, x) for x in arrays], axis, dtype=dtype)
 
 
-@lowers(np.vstack)
-def vstack(trace: Trace, tup: Any, *, dtype: Any = None) -> Tracer:
-    return concatenate(trace, _padded_rank(trace, np.atleast_2d, tup), 0, dtype=dtype)
+def _as_columns(trace: Trace, arrays: Any) -> list[Any]:
+    parts = [at_least(1, trace, x) for x in arrays]
+    return [x[:, None] if x.ndim == 1 else x for x in parts]
 
 
 @lowers(np.hstack)
-def hstack(trace: Trace, tup: Any, *, dtype: Any = None) -> Tracer:
-    parts = _padded_rank(trace, np.atleast_1d, tup)
-    return concatenate(trace, parts, int(parts[0].ndim > 1), dtype=dtype)
-
-
-@lowers(np.dstack)
-def dstack(trace: Trace, tup: Any) -> Tracer:
-    return concatenate(trace, _padded_rank(trace, np.atleast_3d, tup), 2)
-
-
-@lowers(np.column_stack)
-def column_stack(trace: Trace, tup: Any) -> Tracer:
-    parts = _padded_rank(trace, np.atleast_1d, tup)
-    return concatenate(trace, [x[:, None] if x.ndim == 1 else x for x in parts], 1)
-
-
-@lowers(np.append)
-def append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Tracer:
-    return concatenate(trace, [as_array(trace, arr), as_array(trace, values)], axis)
+def hstack(trace: Trace, tup: Any, *, dtype: Any = None) -> Any:
+    parts = [as_array(trace, part) for part in tup]
+    return _stacked(trace, parts, 1, int(parts[0].ndim > 1), dtype)
 
 
 def _in_one_dtype(trace: Trace, key: Any) -> list[Any]:
@@ -111,47 +89,42 @@ def _in_one_dtype(trace: Trace, key: Any) -> list[Any]:
     return [trace.call(np.asarray, operand, promoted(*operands)) for operand in operands]
 
 
-lowers(SUBSCRIPTED["r_"])(
-    lambda trace, key: concatenate(
-        trace, _padded_rank(trace, np.atleast_1d, _in_one_dtype(trace, key))
-    )
-)
+lowers(np.vstack)(lambda trace, tup, *, dtype=None: _stacked(trace, tup, 2, 0, dtype))
+lowers(np.dstack)(lambda trace, tup: _stacked(trace, tup, 3, 2))
+lowers(np.column_stack)(lambda trace, tup: concatenate(trace, _as_columns(trace, tup), 1))
+lowers(SUBSCRIPTED["r_"])(lambda trace, key: _stacked(trace, _in_one_dtype(trace, key), 1, 0))
 
 
 @lowers(SUBSCRIPTED["c_"])
-def columns(trace: Trace, key: Any) -> Tracer:
-    parts = _padded_rank(trace, np.atleast_1d, _in_one_dtype(trace, key))
-    return concatenate(trace, [x[:, None] if x.ndim == 1 else x for x in parts], -1)
+def columns(trace: Trace, key: Any) -> Any:
+    return concatenate(trace, _as_columns(trace, _in_one_dtype(trace, key)), -1)
 
 
-def _around(x: Tracer, position: Any, axis: Any, gap: int) -> tuple[Any, Any, int]:
-    """What comes before `position`, what comes `gap` after it, and the axis."""
-    require(
-        is_host_scalar(position) and type(position) is not bool, "it is given several positions"
-    )
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    if not -x.shape[axis] <= position <= x.shape[axis] - gap:
+@lowers(np.append)
+def append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Any:
+    return concatenate(trace, [as_array(trace, arr), as_array(trace, values)], axis)
+
+
+def _spliced(trace: Trace, arr: Any, position: Any, axis: Any, removed: int, *new: Any) -> Any:
+    """Take `removed` slices out of `arr` at `position`, and put in one of each `new` value."""
+    is_single = is_host_scalar(position) and type(position) is not bool
+    require(is_single, "it is given several positions")
+    x, axis = with_axis(trace, arr, axis)
+    if not -x.shape[axis] <= position <= x.shape[axis] - removed:
         raise IndexError("the position is out of bounds")
     position = position + x.shape[axis] if position < 0 else position
-    return along(x, axis, None, position), along(x, axis, position + gap, None), axis
+    added = [trace.call(np.full, replaced(x.shape, axis, 1), value, x.dtype) for value in new]
+    parts = [along(x, axis, None, position), *added, along(x, axis, position + removed, None)]
+    return laid_out(trace, concatenate(trace, parts, axis).tensor, "A", as_array(trace, arr))
 
 
-@lowers(np.delete)
-def delete(trace: Trace, arr: Any, obj: Any, axis: Any = None) -> Tracer:
-    before, after, axis = _around(as_array(trace, arr), obj, axis, gap=1)
-    return laid_out(
-        trace, concatenate(trace, [before, after], axis).tensor, "A", as_array(trace, arr)
-    )
+lowers(np.delete)(lambda trace, arr, obj, axis=None: _spliced(trace, arr, obj, axis, 1))
 
 
 @lowers(np.insert)
-def insert(trace: Trace, arr: Any, obj: Any, values: Any, axis: Any = None) -> Tracer:
+def insert(trace: Trace, arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     require(not np.ndim(values), "it inserts an array")
-    before, after, axis = _around(as_array(trace, arr), obj, axis, gap=0)
-    new = trace.call(np.full, replaced(before.shape, axis, 1), values, before.dtype)
-    return laid_out(
-        trace, concatenate(trace, [before, new, after], axis).tensor, "A", as_array(trace, arr)
-    )
+    return _spliced(trace, arr, obj, axis, 0, values)
 
 
 @lowers(np.array_split)
@@ -177,15 +150,10 @@ def split(trace: Trace, ary: Tracer, indices_or_sections: Any, axis: int = 0) ->
     return parts
 
 
-@lowers(np.hsplit)
-def hsplit(trace: Trace, ary: Tracer, indices_or_sections: Any) -> list[Any]:
-    return split(trace, ary, indices_or_sections, int(ary.ndim > 1))
-
-
-@lowers(np.vsplit)
-def vsplit(trace: Trace, ary: Tracer, indices_or_sections: Any) -> list[Any]:
-    require(ary.ndim > 1, "its array has too few axes")
-    return split(trace, ary, indices_or_sections)
+@lowers_each({np.hsplit: 1, np.vsplit: 0})
+def split_along(axis: int, trace: Trace, ary: Tracer, indices_or_sections: Any) -> list[Any]:
+    require(ary.ndim > 1 - axis, "its array has too few axes")
+    return split(trace, ary, indices_or_sections, min(axis, ary.ndim - 1))
 
 
 def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
@@ -199,7 +167,7 @@ def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
 
 
 @lowers(np.pad)
-def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tracer:
+def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     x = as_array(trace, array)
     require(x.ndim and type(pad_width) is not dict, "its arguments are unusual")
     require(mode == "constant" or 0 not in x.extents, "its array is empty")
@@ -208,123 +176,67 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opti
     if mode in ("reflect", "symmetric"):
         require(options.pop("reflect_type", "even") == "even", "its reflection is odd")
     require(not options, "it is given an unusual option")
-    widths = _pairs(pad_width, x.ndim)
-    amounts = [shape_of(trace, pair) for pair in widths]
+    amounts, tensor = [shape_of(trace, pair) for pair in _pairs(pad_width, x.ndim)], x.tensor
     if mode == "constant" and not np.ndim(values) and 0 not in x.extents:
-        tensor, filler = x.tensor, spread(trace, values, (), x.dtype)(())
-
-        def element(i: Point) -> Expr:
-            at = tuple(index - before for index, (before, _) in zip(i, amounts))
-            return when(inside(at, x.extents), tensor[at], filler)
-
-        shape = [extent + sum(pair) for extent, pair in zip(x.extents, amounts)]
-        return laid_out(trace, trace.build.map(shape, element), "A", x)
-    result = x
-    for axis, (pair, fillers) in enumerate(zip(widths, _pairs(values, x.ndim))):
-        before = _margin(result, axis, pair[0], mode, fillers[0])
-        after = _margin(along(result, axis, None, None, -1), axis, pair[1], mode, fillers[1])
-        result = concatenate(trace, [before, result, along(after, axis, None, None, -1)], axis)
-    return laid_out(trace, result.tensor, "A", x)
-
-
-def _margin(x: Tracer, axis: int, width: Any, mode: str, filler: Any) -> Any:
-    """What goes before `x` along `axis`."""
-    shape, length = replaced(x.shape, axis, width), x.shape[axis]
-    if mode == "constant":
-        return x.owner.call(np.full, shape, filler, x.dtype)
-    if mode == "edge":
-        return np.broadcast_to(along(x, axis, 0, 1), shape)
-    skipped = int(mode == "reflect")
-    if width + skipped > length:
-        return _periodic_margin(x, axis, index_of(x.owner, width), mode)
-    if mode == "wrap":
-        return along(x, axis, length - width, None)
-    return along(along(x, axis, skipped, width + skipped), axis, None, None, -1)
-
-
-def _periodic_margin(x: Tracer, axis: int, width: Index, mode: str) -> Tracer:
-    """One that holds more than a single copy of `x`."""
-    trace, tensor, length = x.owner, x.tensor, x.extents[axis]
-    period = {"wrap": length, "symmetric": 2 * length, "reflect": 2 * length - 2}[mode] or 1
-    mirror = period - int(mode == "symmetric")
-
-    def element(i: Point) -> Expr:
-        phase = (i[axis] - width) % period
-        forward = tensor[replaced(i, axis, phase)]
-        if period == length:
-            return forward
-        return when([length - 1 - phase], forward, tensor[replaced(i, axis, mirror - phase)])
-
-    shape = replaced(x.extents, axis, trace.sizes.extent(width))
-    return Tracer.fresh(trace, trace.build.map(shape, element))
+        tensor = joining.pad(trace.build, tensor, amounts, spread(trace, values, (), x.dtype)(()))
+    elif mode == "constant":
+        for axis, (pair, fillers) in enumerate(zip(amounts, _pairs(values, x.ndim))):
+            before, after = (
+                trace.build.map(
+                    replaced(tensor.shape, axis, width), spread(trace, value, (), x.dtype)
+                )
+                for width, value in zip(pair, fillers)
+            )
+            tensor = joining.concatenate(trace.build, [before, tensor, after], axis, tensor.dtype)
+    else:
+        widths = [(n, extent) for pair, extent in zip(amounts, x.extents) for n in pair]
+        is_wide = not all(
+            trace.sizes.at_most(n + (mode == "reflect"), extent)
+            for n, extent in widths
+            if mode != "edge"
+        )
+        tensor = joining.extend(trace.build, tensor, amounts, mode, is_wide)
+    return laid_out(trace, tensor, "A", x)
 
 
 @lowers(np.roll)
-def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Tracer:
+def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     x: Any = as_array(trace, a)
     if axis is None:
-        flat: Tracer = roll(trace, x.flatten(), shift, 0).reshape(x.shape)
-        return flat
-    shifts, axes = indices_of(trace, shift), indices_of(trace, axis)
-    (count,) = np.broadcast_shapes(len(shifts), len(axes))
-    tensor = x.tensor
-    for k in range(count):
-        dim = axis_of(trace.sizes.fixed(axes[k % len(axes)]), x.ndim)
-        tensor = _rolled(trace, tensor, shifts[k % len(shifts)], dim)
+        return roll(trace, x.flatten(), shift, 0).reshape(x.shape)
+    shifts, axes, tensor = indices_of(trace, shift), indices_of(trace, axis), x.tensor
+    for k in range(*np.broadcast_shapes(len(shifts), len(axes))):
+        dim, by = axis_of(trace.sizes.fixed(axes[k % len(axes)]), x.ndim), shifts[k % len(shifts)]
+        if 0 not in x.extents:
+            length = x.extents[dim]
+            # A guard spares the kernel a remainder by a symbolic length.
+            is_short = isinstance(by, int) and trace.sizes.at_most(abs(by), length)
+            by = by + length * (hint(by) < 0) if is_short else by % length
+            tensor = joining.roll(trace.build, tensor, by, dim)
     return laid_out(trace, tensor, "K", x)
 
 
-def _rolled(trace: Trace, x: Tensor, shift: Index, axis: int) -> Tensor:
-    length, sizes = x.shape[axis], trace.sizes
-    if 0 in x.shape:
-        return x
-    if isinstance(shift, int) and sizes.at_most(abs(shift), length):
-        shift = shift if shift >= 0 else shift + length
-    else:
-        shift = shift % length
-    return rolled(trace.build, x, shift, axis)
-
-
-def _triangle(function: Any, sign: int) -> None:
-    @lowers(function)
-    def lowering(trace: Trace, m: Any, k: Any = 0) -> Tracer:
-        x, offset = as_array(trace, m), index_of(trace, k)
-        require(x.ndim > 1, "it is given a vector")
-        tensor = x.tensor
-        kept = trace.build.map(
-            x.extents, lambda i: when([(i[-2] + offset - i[-1]) * sign], tensor[i], 0)
-        )
-        return Tracer.fresh(trace, kept)
-
-
-_triangle(np.tril, 1)
-_triangle(np.triu, -1)
-
-
-def _repeated(trace: Trace, x: Tracer, copies: Point, is_inner: bool) -> Tracer:
-    """Each axis gains one of `copies`, inside or outside it, and the two are merged."""
-    tensor, way = x.tensor, 1 if is_inner else -1
-    wide = [n for pair in zip(x.extents, copies) for n in pair[::way]]
-    spread_out = trace.build.map(wide, lambda i: tensor[i[0 if is_inner else 1 :: 2]])
-    shape = [extent * count for extent, count in zip(x.extents, copies)]
-    return Tracer.fresh(trace, reshaped(trace.build, spread_out, shape), [] if is_inner else None)
+@lowers_each({np.tril: True, np.triu: False})
+def triangle(lower: bool, trace: Trace, m: Any, k: Any = 0) -> Tracer:
+    x, offset = as_array(trace, m), index_of(trace, k)
+    require(x.ndim > 1, "it is given a vector")
+    return Tracer.fresh(trace, joining.triangle(trace.build, x.tensor, offset, lower))
 
 
 @lowers(np.tile)
 def tile(trace: Trace, A: Any, reps: Any) -> Any:
     x, copies = as_array(trace, A), shape_of(trace, reps)
-    x = x[(*[None] * (len(copies) - x.ndim), ...)]
-    return _repeated(trace, x, (*[1] * (x.ndim - len(copies)), *copies), is_inner=False)[...]
+    copies = (1,) * (x.ndim - len(copies)) + copies
+    return Tracer.fresh(trace, rearranging.repeat(trace.build, x.tensor, copies))[...]
 
 
 @lowers(np.repeat)
-def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Tracer:
-    x = as_array(trace, a)
-    x, axis = (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
+    x, axis = with_axis(trace, a, axis)
     if not is_host_scalar(repeats):
         counts = as_array(trace, repeats).contents()
         require(counts is not None, "the size of its result depends on data")
         sources = np.repeat(np.arange(trace.sizes.fixed(x.extents[axis])), counts)
-        return as_array(trace, trace.call(np.take, x, sources, axis))
-    ones: list[Index] = [1] * x.ndim
-    return _repeated(trace, x, replaced(ones, axis, *shape_of(trace, repeats)), is_inner=True)
+        return trace.call(np.take, x, sources, axis)
+    copies: Point = replaced([1] * x.ndim, axis, shape_of(trace, repeats)[0])
+    return Tracer.fresh(trace, rearranging.repeat(trace.build, x.tensor, copies, True), [])

@@ -11,16 +11,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, fixed, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer, constant_input
-from axloom.frontend.numpy.arrays.views import stretched
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, call, const
 from axloom.ir.index import Index
 from axloom.nesting import leaves
 from axloom.ops import require
-from axloom.ops.rearranging import reshaped
-from axloom.ops.reductions import Element
-from axloom.ops.scalars import faulting_if
+from axloom.ops.rearranging import broadcast, reshaped
+from axloom.ops.scalars import ElementAt, faulting_if
 
 
 def as_array(trace: Trace, value: Any) -> Tracer:
@@ -33,9 +31,8 @@ def as_array(trace: Trace, value: Any) -> Tracer:
         if Tracer in kinds:
             return as_array(trace, trace.call(np.stack, [as_array(trace, item) for item in value]))
         return as_array(trace, trace.call(np.array, value))
-    require(
-        type(value) in (list, tuple, range, np.ndarray), f"it is given a {value.__class__.__name__}"
-    )
+    is_plain = type(value) in (list, tuple, range, np.ndarray)
+    require(is_plain, f"it is given a {value.__class__.__name__}")
     array = np.asarray(value)
     ir_dtype(array.dtype)
     result = constant_input(trace, array)
@@ -43,10 +40,16 @@ def as_array(trace: Trace, value: Any) -> Tracer:
     return result
 
 
+def with_axis(trace: Trace, value: Any, axis: Any) -> tuple[Any, int]:
+    """An array and one of its axes. The axis None means that of the flattened array."""
+    x = as_array(trace, value)
+    return (x.flatten(), 0) if axis is None else (x, axis_of(axis, x.ndim))
+
+
 def as_mask(trace: Trace, where: Any) -> Tracer:
     mask = as_array(trace, where)
     if mask.dtype != bool:
-        raise TypeError("`where` must be boolean")
+        raise TypeError("a mask must be boolean")
     return mask
 
 
@@ -62,13 +65,13 @@ def scalar_element(value: Any, dtype: np.dtype[Any]) -> Expr:
     return const(np.array(value, dtype).item(), target)
 
 
-def reader(operand: Any, dtype: np.dtype[Any]) -> Element:
+def reader(operand: Any, dtype: np.dtype[Any]) -> ElementAt:
     """The element of `operand` as `dtype`, at a point of any shape that it broadcasts to."""
     if not isinstance(operand, Tracer):
         element = scalar_element(operand, dtype)
         return lambda at: element
-    read, target = stretched(operand.tensor), ir_dtype(dtype)
-    return lambda at: read(at).to(target)
+    tensor, target = operand.tensor, ir_dtype(dtype)
+    return lambda at: broadcast(tensor, at).to(target)
 
 
 def promoted(*operands: Any) -> np.dtype[Any]:
@@ -94,11 +97,15 @@ def converted(x: Tracer, dtype: Any) -> Tracer:
 
 
 def never_scalar(x: Tracer) -> Tracer:
+    """`x`, but a 0-d array in place of a NumPy scalar."""
     return x.viewed(None, (), ()) if x.is_scalar else x
 
 
 def as_item(trace: Trace, value: Any, dtype: np.dtype[Any]) -> Any:
-    """A NumPy scalar enters signed integers as a Python `int`, so one that does not fit raises."""
+    """`value` as it is assigned to one element of an array of `dtype`.
+
+    NumPy converts its scalars to signed integers by way of `int`, so one that does not fit raises.
+    """
     is_traced = isinstance(value, Tracer)
     is_scalar = value.is_scalar if is_traced else isinstance(example_of(value), np.number)
     if not is_scalar or dtype.kind != "i" or np.can_cast(value.dtype, dtype):
@@ -118,7 +125,7 @@ def as_item(trace: Trace, value: Any, dtype: np.dtype[Any]) -> Any:
     return elementwise(trace, checked, [value], [wide])
 
 
-def spread(trace: Trace, value: Any, shape: Shape, dtype: np.dtype[Any]) -> Element:
+def spread(trace: Trace, value: Any, shape: Shape, dtype: np.dtype[Any]) -> ElementAt:
     """`value` as an assignment reads it: cast, broadcast, and without extra leading axes of 1."""
     value = as_operand(trace, value)
     if isinstance(value, Tracer):
@@ -148,8 +155,8 @@ def write_where(target: Tracer, mask: Tracer, value: Any) -> None:
     target.assign(trace.build.write_where(target.tensor, lambda i: (picked(i), new(i))))
 
 
-def delivered(result: Tracer, out: Any) -> Tracer:
-    """`result`, or `out` once it holds it. For functions that are no ufunc call."""
+def delivered(result: Tracer, out: Any) -> Any:
+    """`result`, or `out` with the result written to it. A ufunc has other rules for `out`."""
     (out,) = out if type(out) is tuple else (out,)
     if out is None:
         return result
@@ -158,8 +165,11 @@ def delivered(result: Tracer, out: Any) -> Tracer:
     if not result.owner.sizes.same_shape(out.extents, result.extents):
         raise ValueError("`out` has the wrong shape")
     write(out, result)
-    written: Tracer = out
-    return written
+    return out
+
+
+def along(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
+    return x[(*[slice(None)] * axis, slice(start, stop, step))]
 
 
 def index_of(trace: Trace, value: Any) -> Index:

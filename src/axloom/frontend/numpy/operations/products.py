@@ -1,13 +1,12 @@
-"""Contractions. Each is one sum of the product of two reads, which is what the tiler looks for."""
+"""Matrix products, einsum and their relatives."""
 
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import string
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,50 +19,30 @@ from axloom.frontend.numpy.operations.operands import (
     converted,
     delivered,
     never_scalar,
+    promoted,
 )
-from axloom.frontend.numpy.operations.reductions import combiner_of
-from axloom.frontend.numpy.operations.registry import lowers
-from axloom.frontend.numpy.operations.shapes import transposed
-from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.ir.builder import Point
-from axloom.ir.expr import Expr
-from axloom.ir.index import Index, hint
-from axloom.ops import require
-from axloom.ops.reductions import fold
-from axloom.ops.scalars import mul, widened
-
-Labels: TypeAlias = Sequence[Hashable]
-Term: TypeAlias = tuple[Tracer, Labels]
-"""An operand, and a label for each of its axes."""
+from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.shapes import transposed, windows
+from axloom.frontend.numpy.trace import Trace
+from axloom.ir.builder import Shape
+from axloom.ir.index import Index
+from axloom.ops import products, require
+from axloom.ops.products import AxisLabels
 
 
-def _extents(trace: Trace, terms: Sequence[Term]) -> dict[Hashable, Index]:
-    extents: dict[Hashable, Index] = {}
-    for x, labels in terms:
+def contracted(
+    trace: Trace, operands: Sequence[tuple[Tracer, AxisLabels]], kept: AxisLabels
+) -> Tracer:
+    """`ops.products.einsum`, after NumPy's promotion and its check that the axes broadcast."""
+    dtype = promoted(*(x for x, _ in operands))
+    extents: dict[Hashable, list[Shape]] = {}
+    for x, labels in operands:
         for label, extent in zip(labels, x.extents, strict=True):
-            (extents[label],) = trace.sizes.broadcast([[extents.get(label, 1)], [extent]])
-    return extents
-
-
-def contracted(trace: Trace, terms: Sequence[Term], kept: Labels, dtype: Any = None) -> Tracer:
-    """The product of one or two terms, summed over every label that is not `kept`."""
-    dtype = np.result_type(*(x.dtype for x, _ in terms)) if dtype is None else dtype
-    extents, target = _extents(trace, terms), ir_dtype(dtype)
-    summed = [label for label in extents if label not in kept]
-    tensors = [(converted(x, dtype).tensor, labels) for x, labels in terms]
-
-    def product(i: Point, r: Point) -> list[Expr]:
-        at = dict(zip((*kept, *summed), (*i, *r)))
-        factors = [
-            widened(tensor[tuple(0 if n == 1 else at[k] for k, n in zip(labels, tensor.shape))])
-            for tensor, labels in tensors
-        ]
-        return [mul(*factors) if len(factors) == 2 else factors[0]]
-
-    shape, over = ([extents[label] for label in labels] for labels in (kept, summed))
-    (sums,) = fold(trace.build, shape, over, combiner_of(np.add, dtype), product)
-    rounded = sums if sums.dtype is target else trace.build.map(shape, lambda i: sums[i].to(target))
-    return Tracer.fresh(trace, rounded, [])
+            extents.setdefault(label, []).append([extent])
+    for shapes in extents.values():
+        trace.sizes.broadcast(shapes)
+    tensors = [(converted(x, dtype).tensor, labels) for x, labels in operands]
+    return Tracer.fresh(trace, products.einsum(trace.build, tensors, kept), [])
 
 
 def _require_equal(trace: Trace, left: Index, right: Index) -> None:
@@ -72,19 +51,14 @@ def _require_equal(trace: Trace, left: Index, right: Index) -> None:
 
 
 @lowers(np.matmul, np.linalg.matmul)
-def matmul(trace: Trace, left: Any, right: Any, out: Any = None) -> Tracer:
+def matmul(trace: Trace, left: Any, right: Any, out: Any = None) -> Any:
     a, b = as_array(trace, left), as_array(trace, right)
     if not (a.ndim and b.ndim):
         raise ValueError("an operand has no axes")
     _require_equal(trace, a.extents[-1], b.extents[-min(b.ndim, 2)])
-    rows, columns = ["i"] * (a.ndim > 1), ["j"] * (b.ndim > 1)
-    batch = range(2 - max(a.ndim, b.ndim), 0)
-    terms: list[Term] = [
-        (a, [*range(2 - a.ndim, 0), *rows, "k"]),
-        (b, [*range(2 - b.ndim, 0), "k", *columns]),
-    ]
-    result = contracted(trace, terms, [*batch, *rows, *columns])
-    if len(batch) > 1:  # NumPy orders the batch axes as the operands do.
+    left, right, kept = products.matmul_labels(a.ndim, b.ndim)
+    result = contracted(trace, [(a, left), (b, right)], kept)
+    if max(a.ndim, b.ndim) > 3:  # NumPy orders the batch axes as the operands do.
         result.memory.is_layout_certain = all(
             x.memory.is_layout_certain and is_row_major(x.extents, x.steps) for x in (a, b)
         )
@@ -95,13 +69,13 @@ def matmul(trace: Trace, left: Any, right: Any, out: Any = None) -> Tracer:
 def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Tracer:
     a, b, axes = as_array(trace, a), as_array(trace, b), fixed(axes)
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
-    result = _paired(trace, a, b, axes_of(first, a.ndim), axes_of(second, b.ndim))
-    return never_scalar(result)
+    return never_scalar(_paired(trace, a, b, axes_of(first, a.ndim), axes_of(second, b.ndim)))
 
 
 def _paired(
     trace: Trace, a: Tracer, b: Tracer, first: Sequence[int], second: Sequence[int]
 ) -> Tracer:
+    """The product summed over the axes `first` of `a`, each paired with one of `second` of `b`."""
     shared = dict(zip(second, first, strict=True))
     for theirs, ours in shared.items():
         _require_equal(trace, a.extents[ours], b.extents[theirs])
@@ -111,7 +85,7 @@ def _paired(
 
 
 @lowers(np.dot)
-def dot(trace: Trace, a: Any, b: Any, out: Any = None) -> Tracer:
+def dot(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
     a, b = as_array(trace, a), as_array(trace, b)
     if not (a.ndim and b.ndim):
         return delivered(a * b, out)
@@ -119,14 +93,13 @@ def dot(trace: Trace, a: Any, b: Any, out: Any = None) -> Tracer:
 
 
 @lowers(np.inner)
-def inner(trace: Trace, left: Any, right: Any) -> Any:
-    a: Any = as_array(trace, left)
-    b = as_array(trace, right)
+def inner(trace: Trace, a: Any, b: Any) -> Any:
+    a, b = as_array(trace, a), as_array(trace, b)
     return _paired(trace, a, b, [a.ndim - 1], [b.ndim - 1]) if a.ndim and b.ndim else a * b
 
 
 @lowers(np.vdot)
-def vdot(trace: Trace, a: Any, b: Any) -> Tracer:
+def vdot(trace: Trace, a: Any, b: Any) -> Any:
     return dot(trace, as_array(trace, a).flatten(), as_array(trace, b).flatten())
 
 
@@ -140,7 +113,7 @@ def vecdot(trace: Trace, left: Any, right: Any) -> Tracer:
 
 
 @lowers(np.outer)
-def outer(trace: Trace, a: Any, b: Any, out: Any = None) -> Tracer:
+def outer(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
     return delivered(as_array(trace, a).flatten()[:, None] * as_array(trace, b).flatten(), out)
 
 
@@ -161,7 +134,7 @@ def cross(trace: Trace, left: Any, right: Any) -> Any:
 
 
 @lowers(np.linalg.matrix_power)
-def matrix_power(trace: Trace, a: Tracer, n: int) -> Tracer:
+def matrix_power(trace: Trace, a: Tracer, n: int) -> Any:
     n = int(n)
     require(n >= 1 and a.ndim > 1, "it needs an inverse or an identity")
     _require_equal(trace, *a.extents[-2:])
@@ -174,22 +147,17 @@ def matrix_power(trace: Trace, a: Tracer, n: int) -> Tracer:
 
 @lowers(np.linalg.multi_dot)
 def multi_dot(trace: Trace, arrays: Any) -> Tracer:
-    """Each matrix is labelled by its place in the chain, and `einsum`'s order serves."""
     factors = [as_array(trace, array) for array in arrays]
     require(len(factors) > 1 and all(x.ndim == 2 for x in factors), "it is given a vector")
     for left, right in itertools.pairwise(factors):
         _require_equal(trace, left.extents[1], right.extents[0])
-    terms: list[Term] = [(x, (k, k + 1)) for k, x in enumerate(factors)]
-    kept, dtype = (0, len(factors)), np.result_type(*(x.dtype for x in factors))
-    while len(terms) > 2:
-        terms = _after_cheapest_pair(trace, terms, kept, dtype)
-    return contracted(trace, terms, kept, dtype)
+    return contracted(trace, [(x, (k, k + 1)) for k, x in enumerate(factors)], (0, len(factors)))
 
 
 @lowers(np.einsum)
 def einsum(
     trace: Trace, subscripts: Any, *operands: Any, out: Any = None, optimize: Any = False
-) -> Tracer:
+) -> Any:
     if not isinstance(subscripts, str):
         subscripts, operands = _as_text((subscripts, *operands))
     arrays = [as_array(trace, operand) for operand in operands]
@@ -197,10 +165,10 @@ def einsum(
     tiny = (np.ones([1 if extent == 1 else 2 for extent in x.extents]) for x in arrays)
     sample = np.einsum(subscripts, *tiny, optimize=optimize)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    terms: list[Term] = [(x, _labels(text, x.ndim)) for x, text in zip(arrays, inputs.split(","))]
+    terms = [(x, _labels(text, x.ndim)) for x, text in zip(arrays, inputs.split(","))]
     for x, labels in terms:
         for label, extent in zip(labels, x.extents):
-            _require_equal(trace, extent, x.extents[list(labels).index(label)])
+            _require_equal(trace, extent, x.extents[labels.index(label)])
     everything = [label for _, labels in terms for label in labels]
     unnamed = len({label for label in everything if isinstance(label, int)})
     if not arrow:
@@ -208,12 +176,7 @@ def einsum(
     kept = _labels(output, sum(map(str.isalpha, output)) + unnamed)
     if len(arrays) == 1 and len(everything) == len(kept) > 0:
         return delivered(transposed(arrays[0], [everything.index(label) for label in kept]), out)
-    dtype = np.result_type(*(x.dtype for x in arrays))
-    while len(terms) > 2:
-        terms = _after_cheapest_pair(trace, terms, kept, dtype)
-    if len(terms) == 2 and dtype.kind == "f":
-        terms = [_without_own_sums(trace, terms, k, kept, dtype) for k in range(2)]
-    result = Tracer.fresh(trace, contracted(trace, terms, kept, dtype).tensor)
+    result = Tracer.fresh(trace, contracted(trace, terms, kept).tensor)
     if len(arrays) == 1 and set(everything) == set(kept) and kept:
         arrays[0].memory.entangle(result.memory)  # NumPy gives a view of the diagonal.
     return delivered(never_scalar(result) if isinstance(sample, np.ndarray) else result, out)
@@ -231,61 +194,24 @@ def _as_text(given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
 
 
 def _labels(text: str, rank: int) -> list[Hashable]:
+    """The axes under "..." are labelled by negative numbers, so that they align at the end."""
     before, dots, after = text.partition("...")
     return [*before, *range(len(before) + len(after) - rank if dots else 0, 0), *after]
 
 
-def _without_own_sums(
-    trace: Trace, terms: Sequence[Term], k: int, kept: Labels, dtype: Any
-) -> Term:
-    """Labels that the other term lacks are summed first, not once for each of its elements."""
-    labels = terms[k][1]
-    needed = [label for label in dict.fromkeys(labels) if label in (*kept, *terms[1 - k][1])]
-    if len(needed) == len(set(labels)):
-        return terms[k]
-    return contracted(trace, [terms[k]], needed, dtype), needed
-
-
-def _after_cheapest_pair(trace: Trace, terms: list[Term], kept: Labels, dtype: Any) -> list[Term]:
-    extents = _extents(trace, terms)
-
-    def plan(pair: tuple[int, int]) -> tuple[int, int, list[Hashable]]:
-        own = dict.fromkeys(label for k in pair for label in terms[k][1])
-        others = {label for k, term in enumerate(terms) if k not in pair for label in term[1]}
-        needed = [label for label in own if label in others or label in kept]
-        work, size = (math.prod(hint(extents[k]) for k in labels) for labels in (own, needed))
-        return size, work, needed
-
-    pair = min(itertools.combinations(range(len(terms)), 2), key=lambda pair: plan(pair)[:2])
-    needed = plan(pair)[2]
-    merged = contracted(trace, [terms[k] for k in pair], needed, dtype)
-    return [*(term for k, term in enumerate(terms) if k not in pair), (merged, needed)]
-
-
-def _sliding_dot(trace: Trace, signal: Any, taps: Any, mode: str) -> Any:
-    require(
-        signal.ndim == taps.ndim == 1 and 0 < taps.shape[0] <= signal.shape[0],
-        "its kernel is the longer",
-    )
+@lowers_each({np.correlate: False, np.convolve: True})
+def sliding_dot(flips: bool, trace: Trace, a: Any, v: Any, mode: str | None = None) -> Any:
+    signal: Any = as_array(trace, a)
+    taps = as_array(trace, v)[:: -1 if flips else 1]
+    mode = ("full" if flips else "valid") if mode is None else mode
+    fits = signal.ndim == taps.ndim == 1 and 0 < taps.shape[0] <= signal.shape[0]
+    require(fits, "its kernel is the longer")
     require(mode in ("valid", "same", "full"), f"its mode is {mode}")
     length = taps.shape[0]
-    if mode != "valid":
-        margins = (length - 1,) * 2 if mode == "full" else (length // 2, (length - 1) // 2)
-        # Padding would multiply its zeros by taps that NumPy skips, which may be infinite.
-        real = np.lib.stride_tricks.sliding_window_view(
-            np.pad(np.ones_like(signal, bool), margins), length
-        )
-        windows = np.lib.stride_tricks.sliding_window_view(np.pad(signal, margins), length)
-        terms = windows * taps
-        return np.where(real, terms, terms.dtype.type(0)).sum(1, terms.dtype)
-    return np.lib.stride_tricks.sliding_window_view(signal, length) @ taps
-
-
-@lowers(np.correlate)
-def correlate(trace: Trace, a: Any, v: Any, mode: str = "valid") -> Any:
-    return _sliding_dot(trace, as_array(trace, a), as_array(trace, v), mode)
-
-
-@lowers(np.convolve)
-def convolve(trace: Trace, a: Any, v: Any, mode: str = "full") -> Any:
-    return _sliding_dot(trace, as_array(trace, a), as_array(trace, v)[::-1], mode)
+    if mode == "valid":
+        return windows(trace, signal, length) @ taps
+    margins = (length - 1,) * 2 if mode == "full" else (length // 2, (length - 1) // 2)
+    # NumPy skips the taps that lie in the padding. An infinite one times zero would give NaN.
+    is_inside = windows(trace, np.pad(np.ones_like(signal, bool), margins), length)
+    terms = windows(trace, np.pad(signal, margins), length) * taps
+    return np.where(is_inside, terms, terms.dtype.type(0)).sum(1, terms.dtype)

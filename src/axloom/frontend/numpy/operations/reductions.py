@@ -1,4 +1,4 @@
-"""Sums, extremes, their positions and running totals."""
+"""Sums, extremes and their positions, statistics, norms, running totals and differences."""
 
 from __future__ import annotations
 
@@ -11,26 +11,27 @@ from axloom.frontend.numpy.arrays.number import fixed, is_host_scalar, size_numb
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import common_order, is_row_major, strides_in_order
 from axloom.frontend.numpy.operations.elementwise import UFUNCS
-from axloom.frontend.numpy.operations.joining import along
 from axloom.frontend.numpy.operations.operands import (
+    along,
     as_array,
+    as_mask,
     axes_of,
     axis_of,
     converted,
     delivered,
     reader,
     scalar_element,
+    with_axis,
 )
-from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
+from axloom.frontend.numpy.operations.registry import lowers, lowers_each, ufunc_method
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, index_value, select
-from axloom.ir.index import dense_strides, dot
+from axloom.ir.expr import Expr, Tensor, call, select
 from axloom.ops import Unsupported, require
 from axloom.ops.rearranging import replaced
-from axloom.ops.reductions import Rows, fold
+from axloom.ops.reductions import Rows
 from axloom.ops.scalars import widened
 
 _ON_NUMBERS: dict[Any, Combiner] = {
@@ -56,14 +57,10 @@ def folded_dtype(ufunc: np.ufunc, x: Any, dtype: Any = None) -> np.dtype[Any]:
     return np.asarray(ufunc.reduce(np.ones(1, x.dtype), dtype=dtype)).dtype
 
 
-def as_result(x: Tracer, rows: Rows, statistic: Tensor, dtype: Any, keepdims: bool) -> Tracer:
-    """A statistic of the rows of `x`, with its axes in the order that they have in `x`."""
-    target = ir_dtype(dtype)
-    axes = range(x.ndim) if keepdims else rows.kept
-    shape = tuple(x.extents[k] if k in rows.kept else 1 for k in axes)
-    if (statistic.shape, statistic.dtype) != (shape, target):
-        source = statistic
-        statistic = x.owner.build.map(shape, lambda i: source[rows.row(i)].to(target))
+def as_result(x: Tracer, rows: Rows, statistic: Tensor, dtype: Any, keepdims: Any) -> Tracer:
+    """A statistic of the rows of `x`, laid out in memory with its axes ordered as in `x`."""
+    statistic = rows.result(statistic, ir_dtype(dtype), bool(keepdims))
+    axes, shape = range(x.ndim) if keepdims else rows.kept, statistic.shape
     result = Tracer.fresh(x.owner, statistic, [] if is_row_major(x.extents, x.steps) else None)
     order = common_order(len(shape), [(shape, [x.steps[k] for k in axes])])
     result.steps = result.memory.strides = strides_in_order(shape, order)
@@ -88,17 +85,15 @@ def reduce(
     keepdims: bool = False,
     initial: Any = None,
     where: Any = True,
-) -> Tracer:
+) -> Any:
     x = as_array(trace, array)
     rows, kind = rows_along(x, axis), folded_dtype(ufunc, x, dtype)
     combiner, read = combiner_of(ufunc, kind), reader(x, kind)
     if ufunc.identity is None and initial is None and (rows.length == 0 or where is not True):
         raise ValueError("the reduction has no identity")
-    mask = None if where is True else as_array(trace, where)
+    mask = None if where is True else as_mask(trace, where)
     if mask is not None:
         trace.sizes.require_broadcast(mask.extents, x.extents)
-        if mask.dtype != bool:
-            raise TypeError("`where` must be boolean")
 
     def term(at: Point) -> Expr:
         value = widened(read(at))
@@ -111,78 +106,66 @@ def reduce(
         require(not isinstance(initial, Tracer), "its `initial` is traced")
         start = widened(scalar_element(initial, kind))
         folded = rows.each(folded, lambda value: UFUNCS[ufunc].formula(start, value))
-    return delivered(as_result(x, rows, folded, kind, bool(keepdims)), out)
+    return delivered(as_result(x, rows, folded, kind, keepdims), out)
 
 
-def _reducing(ufunc: np.ufunc, *functions: Any, has_dtype: bool = False) -> None:
-    @lowers(*functions)
-    def lowering(trace: Trace, a: Any, axis: Any = None, *args: Any, **options: Any) -> Tracer:
-        rest: Any = args if has_dtype or not args else (None, *args)
-        return reduce(ufunc, trace, a, axis, *rest, **options)
+@lowers_each({np.sum: np.add, np.prod: np.multiply})
+def sum_or_product(
+    ufunc: np.ufunc, trace: Trace, a: Any, axis: Any = None, *args: Any, **options: Any
+) -> Any:
+    return reduce(ufunc, trace, a, axis, *args, **options)
 
 
-_reducing(np.add, np.sum, has_dtype=True)
-_reducing(np.multiply, np.prod, has_dtype=True)
-_reducing(np.maximum, np.max, np.amax)
-_reducing(np.minimum, np.min, np.amin)
-_reducing(np.logical_or, np.any)
-_reducing(np.logical_and, np.all)
+@lowers_each({np.max: np.maximum, np.amax: np.maximum, np.any: np.logical_or})
+@lowers_each({np.min: np.minimum, np.amin: np.minimum, np.all: np.logical_and})
+def extreme(
+    ufunc: np.ufunc, trace: Trace, a: Any, axis: Any = None, *args: Any, **options: Any
+) -> Any:
+    """These functions have no `dtype` among their arguments."""
+    return reduce(ufunc, trace, a, axis, None, *args, **options)
 
 
-def _position_of(combiner: Combiner, function: Any) -> None:
-    @lowers(function)
-    def lowering(
-        trace: Trace, a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False
-    ) -> Tracer:
-        x = as_array(trace, a)
-        rows = rows_along(x, None if axis is None else axis_of(axis, x.ndim))
-        if rows.length == 0:
-            raise ValueError("the sequence is empty")
-        tensor = converted(x, np.uint8 if x.dtype == bool else x.dtype).tensor
-        # Narrow positions fill as many vector lanes as the values do.
-        narrow = trace.sizes.at_most(rows.length, int(DType.INT32.highest) - 1)
-
-        def state(i: Point, r: Point) -> list[Expr]:
-            position = index_value(dot(r, dense_strides(rows.inner)))
-            value = widened(tensor[rows.point(i, r)])
-            return [value, position.to(DType.INT32 if narrow else DType.INT64)]
-
-        _, positions = fold(trace.build, rows.outer, rows.inner, combiner, state)
-        result = as_result(x, rows, positions, np.intp, bool(keepdims))
-        return delivered(Tracer.fresh(trace, result.tensor, []), out)
-
-
-_position_of(ARGMAX, np.argmax)
-_position_of(ARGMIN, np.argmin)
+@lowers_each({np.argmax: ARGMAX, np.argmin: ARGMIN})
+def arg_extreme(
+    combiner: Combiner,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    *,
+    keepdims: Any = False,
+) -> Any:
+    x = as_array(trace, a)
+    rows = rows_along(x, None if axis is None else axis_of(axis, x.ndim))
+    if rows.length == 0:
+        raise ValueError("the sequence is empty")
+    tensor = converted(x, np.uint8 if x.dtype == bool else x.dtype).tensor
+    is_short = trace.sizes.at_most(rows.length, int(DType.INT32.highest) - 1)
+    _, positions = rows.arg_extreme(combiner, tensor, is_short)
+    return delivered(Tracer.fresh(trace, rows.result(positions, DType.INT64, keepdims), []), out)
 
 
 @ufunc_method("accumulate")
 def accumulate(
     ufunc: np.ufunc, trace: Trace, array: Any, axis: int = 0, dtype: Any = None, out: Any = None
-) -> Tracer:
+) -> Any:
     x = as_array(trace, array)
-    along, kind = axis_of(axis, x.ndim), folded_dtype(ufunc, x, dtype)
+    axis, kind = axis_of(axis, x.ndim), folded_dtype(ufunc, x, dtype)
     require(kind != np.float16, "it rounds to float16 after each step")
     read = reader(x, kind)
-    (totals,) = trace.build.scan(x.extents, along, combiner_of(ufunc, kind), lambda i: [read(i)])
+    (totals,) = trace.build.scan(x.extents, axis, combiner_of(ufunc, kind), lambda i: [read(i)])
     return delivered(Tracer.fresh(trace, totals, [x]), out)
 
 
-def _running(ufunc: np.ufunc, function: Any) -> None:
-    @lowers(function)
-    def lowering(
-        trace: Trace, a: Any, axis: Any = None, dtype: Any = None, out: Any = None
-    ) -> Tracer:
-        x: Any = as_array(trace, a)
-        return accumulate(ufunc, trace, x.flatten() if axis is None else x, axis or 0, dtype, out)
-
-
-_running(np.add, np.cumsum)
-_running(np.multiply, np.cumprod)
+@lowers_each({np.cumsum: np.add, np.cumprod: np.multiply})
+def running(
+    ufunc: np.ufunc, trace: Trace, a: Any, axis: Any = None, *args: Any, **options: Any
+) -> Any:
+    return accumulate(ufunc, trace, *with_axis(trace, a, axis), *args, **options)
 
 
 @lowers(np.count_nonzero)
-def count_nonzero(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+def count_nonzero(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return reduce(np.add, trace, converted(as_array(trace, a), bool), axis, keepdims=keepdims)
 
 
@@ -215,7 +198,7 @@ def mean(
     keepdims: bool = False,
     *,
     where: Any = True,
-) -> Tracer:
+) -> Any:
     x = _in_floats(trace, a, dtype)
     wide = ir_dtype(x.dtype).computed_as
     if where is not True:
@@ -224,48 +207,44 @@ def mean(
         return delivered(converted(total / mask.sum(axis, keepdims=keepdims), x.dtype), out)
     rows, tensor = rows_along(x, axis), x.tensor
     means = rows.mean(lambda at: tensor[at].to(wide))
-    return delivered(as_result(x, rows, means, x.dtype, bool(keepdims)), out)
+    return delivered(as_result(x, rows, means, x.dtype, keepdims), out)
 
 
 def _centred(trace: Trace, x: Any, axis: Any, where: Any = True) -> Any:
-    """The second mean is the rounding of the first, which constant data would show."""
+    """`x` less its mean. The second mean removes the first one's rounding error."""
     nearly = x - mean(trace, x, axis, keepdims=True, where=where)
     return nearly - mean(trace, nearly, axis, keepdims=True, where=where)
 
 
-def _spread(function: Any, is_root: bool) -> None:
-    @lowers(function)
-    def lowering(
-        trace: Trace,
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: Any = 0,
-        keepdims: bool = False,
-        *,
-        where: Any = True,
-        correction: Any = None,
-    ) -> Tracer:
-        x = _in_floats(trace, a, dtype)
-        lost = ddof if correction is None else correction
-        if where is not True:
-            require(x.dtype != np.float16, "it rounds to float16 after each step")
-            mask = np.broadcast_to(as_array(trace, where), x.shape)
-            centred = _centred(trace, x, axis, mask)
-            count = np.maximum(mask.sum(axis, keepdims=keepdims) - lost, 0)
-            total = (centred * centred).sum(axis, keepdims=keepdims, where=mask)
-            variance: Any = converted(total / count, x.dtype)
-            return delivered(np.sqrt(variance) if is_root else variance, out)
-        rows = rows_along(x, axis)
-        _, spread = rows.moments(x.tensor, int(lost) if lost % 1 == 0 else float(lost))
-        if is_root:
-            spread = rows.each(spread, lambda value: call("sqrt", value))
-        return delivered(as_result(x, rows, spread, x.dtype, bool(keepdims)), out)
-
-
-_spread(np.var, is_root=False)
-_spread(np.std, is_root=True)
+@lowers_each({np.var: False, np.std: True})
+def variance_or_deviation(
+    is_root: bool,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: Any = None,
+) -> Any:
+    x = _in_floats(trace, a, dtype)
+    lost = ddof if correction is None else correction
+    if where is not True:
+        require(x.dtype != np.float16, "it rounds to float16 after each step")
+        mask = np.broadcast_to(as_array(trace, where), x.shape)
+        centred = _centred(trace, x, axis, mask)
+        count = np.maximum(mask.sum(axis, keepdims=keepdims) - lost, 0)
+        total = (centred * centred).sum(axis, keepdims=keepdims, where=mask)
+        variance: Any = converted(total / count, x.dtype)
+        return delivered(np.sqrt(variance) if is_root else variance, out)
+    rows = rows_along(x, axis)
+    _, spread = rows.moments(x.tensor, int(lost) if lost % 1 == 0 else float(lost))
+    if is_root:
+        spread = rows.each(spread, lambda value: call("sqrt", value))
+    return delivered(as_result(x, rows, spread, x.dtype, keepdims), out)
 
 
 @lowers(np.average)
@@ -287,14 +266,10 @@ def average(
     return np.multiply(x, given, dtype=dtype).sum(axis, keepdims=keepdims) / scale
 
 
-@lowers(np.nansum)
-def nansum(trace: Trace, a: Any, *args: Any, **options: Any) -> Any:
-    return np.sum(np.where(np.isnan(a), a.dtype.type(0), a), *args, **options)
-
-
-@lowers(np.nanprod)
-def nanprod(trace: Trace, a: Any, *args: Any, **options: Any) -> Any:
-    return np.prod(np.where(np.isnan(a), a.dtype.type(1), a), *args, **options)
+@lowers_each({np.nansum: np.add, np.nanprod: np.multiply})
+def total_of_numbers(ufunc: np.ufunc, trace: Trace, a: Any, *args: Any, **options: Any) -> Any:
+    numbers = np.where(np.isnan(a), a.dtype.type(ufunc.identity), a)
+    return sum_or_product(ufunc, trace, numbers, *args, **options)
 
 
 @lowers(np.nanmean)
@@ -304,18 +279,15 @@ def nanmean(
     return mean(trace, a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
 
 
-def _extreme_of_numbers(function: Any, plain: Any, worst: float) -> None:
-    @lowers(function)
-    def lowering(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if a.dtype.kind != "f":
-            return plain(a, axis, keepdims=keepdims)
-        missing = np.isnan(a)
-        best = plain(np.where(missing, worst, a), axis, keepdims=keepdims)
-        return np.where(missing.all(axis, keepdims=keepdims), np.nan, best)[()]
-
-
-_extreme_of_numbers(np.nanmax, np.max, -math.inf)
-_extreme_of_numbers(np.nanmin, np.min, math.inf)
+@lowers_each({np.nanmax: np.max, np.nanmin: np.min})
+def extreme_of_numbers(
+    plain: Any, trace: Trace, a: Any, axis: Any = None, *, keepdims: Any = False
+) -> Any:
+    if a.dtype.kind != "f":
+        return plain(a, axis, keepdims=keepdims)
+    missing, worst = np.isnan(a), -math.inf if plain is np.max else math.inf
+    best = plain(np.where(missing, worst, a), axis, keepdims=keepdims)
+    return np.where(missing.all(axis, keepdims=keepdims), np.nan, best)[()]
 
 
 @lowers(np.linalg.norm)
@@ -323,9 +295,8 @@ def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
     x, order = _in_floats(trace, x), fixed(ord)
     axes = axes_of(axis, x.ndim)
     if len(axes) == 1 or (order is None and axis is None):
-        return vector_norm(
-            trace, x, axis=axes, keepdims=keepdims, ord=2 if order is None else order
-        )
+        order = 2 if order is None else order
+        return vector_norm(trace, x, axis=axes, keepdims=keepdims, ord=order)
     if len(axes) != 2:
         raise ValueError("Improper number of dimensions to norm.")
     if order in (None, "fro", "f"):
@@ -372,9 +343,8 @@ def cov(
 
     x: Any = variables(m) if y is None else np.concatenate([variables(m), variables(y)])
     lost = int(not bias) if ddof is None else fixed(ddof)
-    require(
-        type(lost) is int and trace.sizes.at_most(lost + 1, x.extents[1]), "it has too few samples"
-    )
+    has_enough = type(lost) is int and trace.sizes.at_most(lost + 1, x.extents[1])
+    require(has_enough, "it has too few samples")
     centred = _centred(trace, x, 1)
     return np.squeeze(centred @ centred.T / size_number(trace, x.extents[1] - lost))
 
@@ -410,8 +380,7 @@ def diff(
 
 @lowers(np.gradient)
 def gradient(trace: Trace, f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    x = as_array(trace, f)
-    x = x if x.dtype.kind == "f" else converted(x, float)
+    x = _in_floats(trace, f)
     axes = axes_of(axis, x.ndim)
     require(edge_order == 1 and all(map(is_host_scalar, spacings)), "its spacing is not uniform")
     steps = spacings if len(spacings) > 1 else (spacings or (1.0,)) * len(axes)

@@ -1,29 +1,30 @@
 """The table of lowerings.
 
 A lowering takes the trace and then NumPy's own arguments. It raises Unsupported for what it cannot
-do, and ValueError, TypeError or IndexError, in any words, for what it believes NumPy refuses.
+do. For what it believes NumPy refuses, it raises ValueError, TypeError or IndexError. The wording
+of those does not matter, since the dispatcher has NumPy itself raise the error that the user sees.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 Lowering: TypeAlias = Callable[..., Any]
-Function = TypeVar("Function", bound=Lowering)
+Rule = TypeVar("Rule", bound=Lowering)
 
 LOWERINGS: dict[Any, Lowering] = {}
 UFUNC_METHODS: dict[str, Lowering] = {}
-"""These take the ufunc before the trace."""
+"""By the method's name, such as "reduce". These take the ufunc before the trace."""
 CONSTRUCTORS: set[Any] = set()
-"""Those that are lowered even when no argument is traced."""
+"""The functions that are lowered even when no argument is traced."""
 
 
-def lowers(*functions: Any, constructs: bool = False) -> Callable[[Function], Function]:
-    def register(lowering: Function) -> Function:
+def lowers(*functions: Any, constructs: bool = False) -> Callable[[Rule], Rule]:
+    def register(lowering: Rule) -> Rule:
         LOWERINGS.update(dict.fromkeys(functions, lowering))
         CONSTRUCTORS.update(functions if constructs else ())
         return lowering
@@ -31,8 +32,19 @@ def lowers(*functions: Any, constructs: bool = False) -> Callable[[Function], Fu
     return register
 
 
-def ufunc_method(name: str) -> Callable[[Function], Function]:
-    def register(lowering: Function) -> Function:
+def lowers_each(variants: Mapping[Any, Any], constructs: bool = False) -> Callable[[Rule], Rule]:
+    """Register one lowering for several functions. It takes each one's variant before the trace."""
+
+    def register(lowering: Rule) -> Rule:
+        for function, variant in variants.items():
+            lowers(function, constructs=constructs)(functools.partial(lowering, variant))
+        return lowering
+
+    return register
+
+
+def ufunc_method(name: str) -> Callable[[Rule], Rule]:
+    def register(lowering: Rule) -> Rule:
         UFUNC_METHODS[name] = lowering
         return lowering
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from axloom.frontend.numpy.arrays.number import example_of, size_number
+from axloom.frontend.numpy.arrays.number import size_number
 from axloom.frontend.numpy.arrays.tracer import Tracer
 from axloom.frontend.numpy.arrays.views import (
     Broadcast,
@@ -25,14 +25,14 @@ from axloom.frontend.numpy.operations.operands import (
     axis_of,
     indices_of,
     never_scalar,
+    promoted,
     shape_of,
     write,
 )
-from axloom.frontend.numpy.operations.registry import lowers
+from axloom.frontend.numpy.operations.registry import lowers, lowers_each
 from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import Point
 from axloom.ir.index import product
-from axloom.nesting import map_leaves
 from axloom.ops import require
 from axloom.ops.rearranging import replaced, reshaped
 
@@ -41,9 +41,8 @@ def transposed(x: Tracer, order: Sequence[int]) -> Tracer:
     if x.is_scalar:
         return x
     extents, steps = (tuple(values[axis] for axis in order) for values in (x.extents, x.steps))
-    return x.viewed(
-        None if list(order) == sorted(order) else Transpose(tuple(order)), extents, steps
-    )
+    view = None if list(order) == sorted(order) else Transpose(tuple(order))
+    return x.viewed(view, extents, steps)
 
 
 def with_shape(x: Tracer, shape: Point) -> Tracer:
@@ -110,9 +109,7 @@ def swapaxes(trace: Trace, a: Tracer, axis1: int, axis2: int) -> Tracer:
     return transposed(a, [{first: second, second: first}.get(k, k) for k in range(a.ndim)])
 
 
-@lowers(np.matrix_transpose, np.linalg.matrix_transpose)
-def matrix_transpose(trace: Trace, x: Tracer) -> Tracer:
-    return swapaxes(trace, x, -1, -2)
+lowers(np.matrix_transpose, np.linalg.matrix_transpose)(lambda trace, x: swapaxes(trace, x, -1, -2))
 
 
 @lowers(np.moveaxis)
@@ -138,17 +135,15 @@ def squeeze(trace: Trace, a: Tracer, axis: Any = None) -> Tracer:
     return with_shape(a, tuple(n for k, n in enumerate(a.extents) if k not in dropped))
 
 
-def _at_least(function: Any, keys: Sequence[tuple[Any, ...]]) -> None:
-    @lowers(function)
-    def lowering(trace: Trace, *values: Any) -> Any:
-        arrays = [never_scalar(as_array(trace, value)) for value in values]
-        results = tuple(x[keys[x.ndim]] if x.ndim < len(keys) else x for x in arrays)
-        return results[0] if len(results) == 1 else results
+@lowers_each({np.atleast_1d: 1, np.atleast_2d: 2, np.atleast_3d: 3})
+def at_least(rank: int, trace: Trace, *values: Any) -> Any:
+    def extended(x: Tracer) -> Any:
+        """The first two axes are added in front, and the third behind."""
+        key = (*[None] * (min(rank, 2) - x.ndim), ..., *[None] * (rank - 2))
+        return x[key] if x.ndim < rank else x
 
-
-_at_least(np.atleast_1d, [(None,)])
-_at_least(np.atleast_2d, [(None, None), (None,)])
-_at_least(np.atleast_3d, [(None, None, None), (None, ..., None), (..., None)])
+    results = tuple(extended(never_scalar(as_array(trace, value))) for value in values)
+    return results[0] if len(results) == 1 else results
 
 
 @lowers(np.broadcast_to)
@@ -192,17 +187,16 @@ def rot90(trace: Trace, m: Tracer, k: int = 1, axes: Any = (0, 1)) -> Any:
     return result
 
 
-def _diagonal_view(x: Tracer) -> Tracer:
-    """Of the last two axes. It can be written, unlike the one that NumPy gives."""
+def _diagonal_view(x: Tracer) -> Any:
+    """The diagonal of the last two axes. Unlike `np.diagonal`, it can be written to."""
     length = min(x.shape[-2:])
     square = x[..., :length, :length]
     steps = (*square.steps[:-2], square.steps[-2] + square.steps[-1])
-    view: Tracer = square.viewed(Diagonal(), square.extents[:-1], steps)
-    return view
+    return square.viewed(Diagonal(), square.extents[:-1], steps)
 
 
 @lowers(np.diagonal)
-def diagonal(trace: Trace, a: Tracer, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+def diagonal(trace: Trace, a: Tracer, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Any:
     matrices = moveaxis(trace, a, (axis1, axis2), (-2, -1))
     result = _diagonal_view(matrices[..., max(-offset, 0) :, max(offset, 0) :])
     result.is_writable = False
@@ -217,18 +211,18 @@ def fill_diagonal(trace: Trace, a: Tracer, val: Any) -> None:
 
 
 @lowers(np.diag)
-def diag(trace: Trace, v: Any, k: Any = 0) -> Tracer:
+def diag(trace: Trace, v: Any, k: Any = 0) -> Any:
     x = as_array(trace, v)
     if x.ndim == 2:
         return diagonal(trace, x, k)
     (length,) = x.shape
-    result: Tracer = trace.call(np.zeros, (length + abs(k),) * 2, x.dtype)
+    result = trace.call(np.zeros, (length + abs(k),) * 2, x.dtype)
     write(_diagonal_view(result[max(-k, 0) :, max(k, 0) :]), x)
     return result
 
 
 @lowers(sliding_window_view)
-def windows(trace: Trace, x: Tracer, window_shape: Any, axis: Any = None) -> Tracer:
+def windows(trace: Trace, x: Any, window_shape: Any, axis: Any = None) -> Any:
     axes = range(x.ndim) if axis is None else [axis_of(k, x.ndim) for k in np.atleast_1d(axis)]
     for along, length in zip(axes, shape_of(trace, window_shape), strict=True):
         require(length != 0, "its window is empty")
@@ -257,6 +251,4 @@ def size(trace: Trace, a: Any, axis: int | None = None) -> Any:
 
 @lowers(np.result_type, constructs=True)
 def result_type(trace: Trace, *values: Any) -> Any:
-    return np.result_type(
-        *map_leaves(lambda v: v.dtype if isinstance(v, Tracer) else example_of(v), values)
-    )
+    return promoted(*values)

@@ -1,28 +1,3 @@
-"""ATen operators as index expressions, one module for each family. Importing one registers it."""
+"""ATen operators in terms of `axloom.ops`, by family. Importing a family registers it."""
 
-from axloom.frontend.torch.lowerings import (  # noqa: F401
-    activations,
-    attention,
-    contraction,
-    convolution,
-    creation,
-    distances,
-    embedding_bags,
-    grid_sampling,
-    indexing,
-    joining,
-    loop_kernels,
-    masking,
-    normalisation,
-    padding,
-    pointwise,
-    pooling,
-    random,
-    reductions,
-    scattering,
-    sliding,
-    views,
-)
-from axloom.frontend.torch.lowerings.registry import Site, lowering_of
-
-__all__ = ["Site", "lowering_of"]
+from . import creation, indexing, layers, pointwise, reductions, views  # noqa: F401

@@ -1,42 +1,38 @@
-"""Views and other rearrangements of one tensor. Each is a map that only changes indices."""
+"""Views, writes to views, joining and padding.
+
+Reshapes, broadcasts, slices and splits take their extents from PyTorch, which has resolved each -1
+and clamped each bound, with guards where sizes are symbolic.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from axloom.frontend.torch.lowerings.operands import axis_of, broadcast
-from axloom.frontend.torch.lowerings.registry import Site, aten, lowers, prims
-from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, const, gather, index_value, lookup
-from axloom.ir.index import (
-    Index,
-    dense_strides,
-    dot,
-    hint,
-    is_nonnegative,
-    is_within,
-    maximum,
+from axloom.frontend.torch.lowerings.registry import (
+    NUMBERS,
+    Site,
+    aten,
+    fitting_scalar,
+    forwards,
+    lowers,
+    prims,
 )
-from axloom.ops import require
-from axloom.ops.rearranging import parts_of, permuted, replaced, reshaped
+from axloom.ir.builder import Shape
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Tensor
+from axloom.ir.index import Index, dot, hint, is_nonnegative, maximum
+from axloom.ops import axis_of, joining, rearranging, require, require_shape
+from axloom.ops.indexing import scatter_sum
+from axloom.ops.rearranging import Selection, Span, along, broadcast, diagonal, permuted, reshaped
+from axloom.ops.scalars import Scalar
 
-
-def from_end(position: Index, extent: Index) -> Index:
-    """Counts a negative position from the end. PyTorch has guarded a symbolic one's sign."""
-    return position + extent if hint(position) < 0 else position
-
-
-def slice_start(start: Index | None, extent: Index) -> Index:
-    if start is None:
-        return 0
-    return maximum(start + extent, 0) if hint(start) < 0 else start
-
-
-@lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)
-def alias(site: Site, x: Tensor) -> Tensor:
-    return x
+lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)(lambda site, x: x)
+lowers(aten.expand)(lambda site, x, *_, **__: rearranging.expand(site.build, x, site.shape))
+forwards(rearranging.flip, aten.flip, prims.rev)
+forwards(rearranging.repeat, aten.repeat)
+forwards(joining.triangle, aten.tril, lower=True)
+forwards(joining.triangle, aten.triu, lower=False)
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze)
@@ -58,14 +54,8 @@ def permute(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @lowers(aten.transpose.int, aten.t)
 def transpose(site: Site, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
-    rank = len(x.shape)
-    a, b = axis_of(first, rank), axis_of(second, rank)
-    return permuted(site.build, x, [{a: b, b: a}.get(k, k) for k in range(rank)])
-
-
-@lowers(aten.expand)
-def expand(site: Site, x: Tensor, size: Shape, implicit: bool) -> Tensor:
-    return x if x.shape == site.shape else site.result(lambda i: broadcast(x, i, site.shape))
+    a, b = (axis_of(dim, len(x.shape)) for dim in (first, second))
+    return permuted(site.build, x, [{a: b, b: a}.get(k, k) for k in range(len(x.shape))])
 
 
 @lowers(prims.broadcast_in_dim)
@@ -73,111 +63,117 @@ def broadcast_in_dim(site: Site, x: Tensor, shape: Shape, dims: Sequence[int]) -
     return site.result(lambda i: broadcast(x, tuple(i[k] for k in dims), [shape[k] for k in dims]))
 
 
-@lowers(aten.slice.Tensor)
-def slice_(site: Site, x: Tensor, dim: int, start: Index | None, end: Any, step: Index) -> Tensor:
-    axis = axis_of(dim, len(x.shape))
-    first = slice_start(start, x.shape[axis])
-    if (first, step, x.shape) == (0, 1, site.shape):
-        return x
-    return site.result(lambda i: x[replaced(i, axis, first + i[axis] * step)])
-
-
-@lowers(aten.select.int)
-def select_(site: Site, x: Tensor, dim: int, index: Index) -> Tensor:
-    axis = axis_of(dim, len(x.shape))
-    position = from_end(index, x.shape[axis])
-    return site.result(lambda i: x[(*i[:axis], position, *i[axis:])])
-
-
-@lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
-def split(site: Site, x: Tensor, sizes: Any, dim: int) -> list[Tensor]:
-    axis = axis_of(dim, len(x.shape))
-    return list(parts_of(site.build, x, axis, [layout.shape[axis] for layout in site.results]))
-
-
-@lowers(aten.unbind.int)
-def unbind(site: Site, x: Tensor, dim: int) -> list[Tensor]:
-    return [select_(site, x, dim, position) for position in range(len(site.results))]
-
-
-@lowers(aten.diagonal.default)
-def diagonal(site: Site, x: Tensor, offset: Index, first: int, second: int) -> Tensor:
-    rank = len(x.shape)
-    starts = {axis_of(first, rank): maximum(-offset, 0), axis_of(second, rank): maximum(offset, 0)}
-
-    def element(i: Point) -> Expr:
-        others = iter(i)
-        return x[tuple(starts[k] + i[-1] if k in starts else next(others) for k in range(rank))]
-
-    return site.result(element)
-
-
 @lowers(aten.unfold)
 def unfold(site: Site, x: Tensor, dim: int, size: Index, step: Index) -> Tensor:
-    axis = axis_of(dim, len(x.shape))
-    return site.result(lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
-
-
-@lowers(aten.flip, prims.rev)
-def flip(site: Site, x: Tensor, dims: Sequence[int]) -> Tensor:
-    axes = {axis_of(dim, len(x.shape)) for dim in dims}
-    return site.result(
-        lambda i: x[tuple(x.shape[k] - 1 - at if k in axes else at for k, at in enumerate(i))]
-    )
-
-
-@lowers(aten.repeat)
-def repeat(site: Site, x: Tensor, repeats: Shape) -> Tensor:
-    added = len(site.shape) - len(x.shape)
-    return site.result(lambda i: x[tuple(at % extent for at, extent in zip(i[added:], x.shape))])
+    return rearranging.windows(x.shape, dim, size, step).read(site.build, x)
 
 
 @lowers(aten.as_strided)
 def as_strided(site: Site, x: Tensor, shape: Shape, strides: Shape, offset: Index | None) -> Tensor:
-    """Where it stays within `x`. Otherwise `storage.py` finds the storage behind that."""
+    """Only a window that stays within `x`. For others, the translator finds the storage."""
     # An explicit offset counts from the start of a storage, which no guard ties to the tensor.
     require(offset is None, "it addresses storage directly")
     inside = is_nonnegative(x.size - 1 - dot([extent - 1 for extent in shape], strides))
     require(inside, "it may reach outside its argument")
     own_strides = site.sizes.indices(site.examples[0].stride())
-    return strided_window(site.build, x, own_strides, site.shape, strides, 0)
+    return rearranging.strided_window(site.build, x, own_strides, site.shape, strides, 0)
 
 
-def _memory_order(x: Tensor, own_strides: Shape) -> list[int]:
-    """The axes of `x`, outermost first, if it fills its memory."""
-    order = sorted(range(len(x.shape)), key=lambda k: -hint(own_strides[k]))
-    steps = zip(order, dense_strides(x.shape[k] for k in order))
-    dense = all(x.shape[k] == 1 or own_strides[k] == step for k, step in steps)
-    require(dense and x.size != 0, "it may reach outside its argument")
-    return order
+def _span(extent: Index, start: Index | None, length: Index, step: Index) -> Span:
+    """A negative `start` counts from the end. PyTorch has guarded a symbolic one's sign."""
+    start = start or 0
+    return Span(maximum(start + extent, 0) if hint(start) < 0 else start, length, step)
 
 
-def _inside(at: Index, size: Index) -> Index:
-    return at if is_within(at, size) else lookup(index_value(at), size)
+@lowers(aten.slice.Tensor)
+def slice_(site: Site, x: Tensor, dim: int, start: Index | None, end: Any, step: Index) -> Tensor:
+    span = _span(x.shape[dim], start, site.shape[dim], step)
+    return x if span == Span(0, x.shape[dim]) else along(x.shape, dim, span).read(site.build, x)
 
 
-def strided_window(
-    build: GraphBuilder, x: Tensor, own_strides: Shape, shape: Shape, strides: Shape, offset: Index
-) -> Tensor:
-    """Strided reads of the memory that `x` fills. They are checked, unless proved to be inside."""
-    if 0 in shape:
-        return build.map(shape, lambda _: const(0, x.dtype))
-    memory = reshaped(build, permuted(build, x, _memory_order(x, own_strides)), [x.size])
-    return build.map(shape, lambda i: gather(memory, [_inside(offset + dot(i, strides), x.size)]))
+@lowers(aten.slice_scatter)
+def slice_scatter(site: Site, x: Tensor, part: Tensor, dim: int, *bounds: Any) -> Tensor:
+    axis = axis_of(dim, len(x.shape))
+    require(len(part.shape) == len(x.shape), "the part has another rank")
+    sliced = range(hint(x.shape[axis]))[slice(*(bound and hint(bound) for bound in bounds))]
+    require(hint(part.shape[axis]) == len(sliced), "the part does not fit the slice")
+    span = _span(x.shape[axis], bounds[0], part.shape[axis], bounds[2])
+    return _written(site, x, part, along(x.shape, axis, span))
 
 
-def with_strided_window(
-    build: GraphBuilder, x: Tensor, own_strides: Shape, part: Tensor, strides: Shape, offset: Index
-) -> Tensor:
-    """`x`, with `part` written where `strided_window` reads."""
-    if 0 in part.shape:
-        return x
-    order = _memory_order(x, own_strides)
-    ordered = permuted(build, x, order)
-    written = build.scatter(
-        reshaped(build, ordered, [x.size]),
-        part.shape,
-        lambda u: ((_inside(offset + dot(u, strides), x.size),), part[u].to(x.dtype)),
-    )
-    places = [order.index(axis) for axis in range(len(order))]
-    return permuted(build, reshaped(build, written, ordered.shape), places)
+def _selected(x: Tensor, dim: int, index: Index) -> Selection:
+    extent = x.shape[axis_of(dim, len(x.shape))]
+    require(-hint(extent) <= hint(index) < hint(extent), "its index is out of range")
+    return along(x.shape, dim, index + extent if hint(index) < 0 else index)
+
+
+def _written(site: Site, x: Tensor, part: Tensor, where: Selection) -> Tensor:
+    require_shape(site.build, part.shape, where.shape)
+    return where.write(site.build, x, part)
+
+
+lowers(aten.select.int)(lambda site, x, *at: _selected(x, *at).read(site.build, x))
+lowers(aten.select_scatter)(lambda site, x, part, *at: _written(site, x, part, _selected(x, *at)))
+lowers(aten.diagonal.default)(
+    lambda site, x, *at: diagonal(x.shape, *at).read(site.build, x, site.shape)
+)
+lowers(aten.diagonal_scatter)(
+    lambda site, x, new, *at: _written(site, x, new, diagonal(x.shape, *at))
+)
+
+
+@lowers(aten.unbind.int)
+def unbind(site: Site, x: Tensor, dim: int) -> list[Tensor]:
+    return [along(x.shape, dim, k).read(site.build, x) for k in range(len(site.results))]
+
+
+@lowers(aten.split.Tensor, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
+def split(site: Site, x: Tensor, sizes: Any, dim: int) -> Sequence[Tensor]:
+    return joining.split(site.build, x, dim, [part.shape[dim] for part in site.results])
+
+
+@lowers(aten.cat.default)
+def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return joining.concatenate(site.build, tensors, dim, site.dtype)
+
+
+@lowers(aten.roll.default)
+def roll(site: Site, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
+    require(len(shifts) == max(len(dims), 1), "its shifts and axes do not pair off")
+    require(x.shape or not dims, "it has no axis")
+    moved = x if dims else reshaped(site.build, x, [x.size])
+    for shift, dim in zip(shifts, dims or [0]):
+        extent = moved.shape[axis_of(dim, len(moved.shape))]
+        require(is_nonnegative(extent - 1), "an axis may be empty")
+        moved = joining.roll(site.build, moved, shift % extent, dim)
+    return reshaped(site.build, moved, x.shape)
+
+
+def _pairs(x: Tensor, amounts: Shape) -> list[Shape]:
+    """A (before, after) for each axis. PyTorch lists them flat, from the last axis backwards."""
+    return [amounts[2 * k : 2 * k + 2] or (0, 0) for k in reversed(range(len(x.shape)))]
+
+
+def _pad_mode(site: Site) -> str:
+    return "reflect" if "reflection" in site.name else "edge"
+
+
+@lowers(aten.constant_pad_nd)
+def constant_pad(site: Site, x: Tensor, amounts: Shape, value: Scalar) -> Tensor:
+    return joining.pad(site.build, x, _pairs(x, amounts), fitting_scalar(value, x.dtype))
+
+
+_PADS = [f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)]
+
+
+@lowers(*(getattr(aten, name) for name in _PADS), dtypes=NUMBERS)
+def pad(site: Site, x: Tensor, amounts: Shape) -> Tensor:
+    return joining.pad(site.build, x, _pairs(x, amounts), _pad_mode(site))
+
+
+@lowers(*(getattr(aten, f"{name}_backward") for name in _PADS), dtypes=NUMBERS)
+def pad_backward(site: Site, grad: Tensor, x: Tensor, amounts: Shape) -> Tensor:
+    unpadded = len(x.shape) - len(amounts) // 2
+    require_shape(site.build, grad.shape[:unpadded], x.shape[:unpadded])
+    where = joining.padding(x.shape, _pairs(x, amounts), _pad_mode(site))._replace(shape=grad.shape)
+    return scatter_sum(site.build, x.shape, x.dtype, where, grad.__getitem__)

@@ -19,12 +19,12 @@ from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
 from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar, values_of
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
-from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
 from axloom.frontend.torch.translation.fallback import Values
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import Symbol, hint, size_value
 from axloom.ops import Unsupported, require
+from axloom.ops.rearranging import strided_window, with_strided_window
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -35,6 +35,7 @@ _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 class Lowerer:
     def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
         self._build, self._layouts, self._sizes = build, layouts, layouts.sizes
+        build.same_size = layouts.sizes.equal
 
     def lower(self, op: OpOverload, operands: Arguments, examples: Arguments, example: Any) -> Any:
         """The results of `op`: one tensor, or a list if `example`, its fake result, is a sequence.

@@ -1,0 +1,146 @@
+"""The p-norm distances between rows with their gradients, and the negative log-likelihood."""
+
+from __future__ import annotations
+
+import math
+
+from axloom.ir.builder import GraphBuilder, Point
+from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
+from axloom.ir.index import Index
+from axloom.ops import require_broadcast, require_one_dtype, require_shape
+from axloom.ops.indexing import checked
+from axloom.ops.rearranging import broadcast, broadcast_shape, filled
+from axloom.ops.reductions import Rows, total
+from axloom.ops.scalars import ElementAt, constant_power, scalar, sign, widened
+
+
+def cdist(build: GraphBuilder, a: Tensor, b: Tensor, order: float) -> Tensor:
+    """The distance from each row of `a` to each row of `b`. The batch axes broadcast."""
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    rows = Rows(build, (*batch, a.shape[-2], b.shape[-2], a.shape[-1]), [-1])
+    return _distances(rows, order, MAX_IGNORING_NAN, lambda at: _difference(a, b, batch, at))
+
+
+def cdist_gradient(
+    build: GraphBuilder, grad: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor
+) -> Tensor:
+    """The gradient of `a`, not yet summed over the batch axes along which `a` is broadcast."""
+    if 0 in grad.shape:
+        return filled(build, a.shape, a.dtype)
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, *a.shape[-2:])
+    require_broadcast(build, b.shape, (*batch, b.shape[-2], shape[-1]))
+    for pairs in (grad, distances):
+        require_shape(build, pairs.shape, (*shape[:-1], b.shape[-2]))
+
+    def term(i: Point, r: Point) -> Expr:
+        pair = (*i[:-1], *r)
+        return _slope(_difference(a, b, batch, (*pair, i[-1])), distances[pair], grad[pair], order)
+
+    return total(build, shape, b.shape[-2:-1], term)
+
+
+def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
+    """The distance between each pair of rows, in the order (0, 1), (0, 2), ..., (1, 2), ..."""
+    count, width = x.shape
+
+    def first_row(i: Point) -> Expr:
+        """Inverts `_pairs_before`, half a pair further on so that rounding cannot matter."""
+        top = scalar(count, DType.FLOAT64) - 0.5
+        return (top - call("sqrt", top * top - scalar(2 * i[0] + 1, DType.FLOAT64))).to(DType.INT64)
+
+    firsts = build.map([count * (count - 1) // 2], first_row)
+
+    def difference(at: Point) -> Expr:
+        first = firsts[at[0]]
+        second = first + 1 + index_value(at[0]) - _pairs_before(first, count)
+        a, b = (gather(x, (checked(row, count), at[1])) for row in (first, second))
+        return a - b
+
+    return _distances(Rows(build, (*firsts.shape, width), [-1]), order, MAX, difference)
+
+
+def pdist_gradient(
+    build: GraphBuilder, grad: Tensor, x: Tensor, order: float, distances: Tensor
+) -> Tensor:
+    if 0 in grad.shape:
+        return filled(build, x.shape, x.dtype)
+    require_shape(build, grad.shape, distances.shape)
+
+    def term(i: Point, r: Point) -> Expr:
+        own, other = index_value(i[0]), index_value(r[0])
+        first, second = call("min", own, other), call("max", own, other)
+        number = _pairs_before(first, x.shape[0]) + second - first - 1
+        pair = [checked(select(own.eq(other), 0, number), grad.shape[0])]
+        slope = _slope(x[i] - x[r[0], i[1]], gather(distances, pair), gather(grad, pair), order)
+        return select(own.eq(other), 0, slope)
+
+    return total(build, x.shape, x.shape[:1], term)
+
+
+def _distances(rows: Rows, order: float, largest: Combiner, gap: ElementAt) -> Tensor:
+    if order == 0:  # A NaN reaches the result here, whereas a norm would count it.
+        return rows.fold(SUM, lambda at: call("min", call("ceil", abs(gap(at))), 1))
+    if math.isinf(order):
+        return rows.each(rows.fold(largest, lambda at: abs(gap(at))), lambda x: call("max", x, 0))
+    return rows.norm(order, gap)
+
+
+def _slope(gap: Expr, distance: Expr, grad: Expr, order: float) -> Expr:
+    """What a pair adds to the gradient of its first row, in a column where they differ by `gap`."""
+    if order == 0:
+        return const(0, gap.dtype)
+    if order == 1:
+        return grad * sign(gap)
+    if math.isinf(order):
+        return grad * sign(gap) * (1 - call("min", call("ceil", abs(abs(gap) - distance)), 1))
+    if order == 2:
+        return select(distance.eq(0), 0, grad * gap / distance)
+    ratio = constant_power(abs(gap) / distance, order - 1)
+    flat = distance.eq(0) | gap.eq(0) if order < 1 else distance.eq(0)
+    return select(flat, 0, sign(gap) * ratio * grad)
+
+
+def _difference(a: Tensor, b: Tensor, batch: Point, at: Point) -> Expr:
+    """`at` is the batch's axes, a row of `a`, a row of `b` and a column."""
+    *n, i, j, k = at
+    left, right = (broadcast(x, (*n, row, k), batch + x.shape[-2:]) for x, row in ((a, i), (b, j)))
+    return left - right
+
+
+def _pairs_before(row: Expr, count: Index) -> Expr:
+    """How many pairs have a first row before `row`."""
+    return call("shift_right", row * (index_value(2 * count - 1) - row), 1)
+
+
+def negative_log_likelihood(
+    build: GraphBuilder, x: Tensor, target: Tensor, weight: Tensor | None, ignored: Index
+) -> tuple[ElementAt, ElementAt]:
+    """The loss and the weight at each point of `target`, for the caller to reduce.
+
+    `x` holds log-probabilities, with the classes along axis 1, or along its only axis. Both values
+    are zero where the target is `ignored`.
+    """
+    require_one_dtype(x, weight)
+    axis = min(1, len(x.shape) - 1)
+    require_shape(build, target.shape, (*x.shape[:axis], *x.shape[axis + 1 :]))
+    if weight:
+        require_shape(build, weight.shape, [x.shape[axis]])
+
+    def counts(i: Point) -> Expr:
+        return target[i].ne(index_value(ignored))
+
+    def label(i: Point) -> Index:
+        return checked(select(counts(i), target[i], 0), x.shape[axis])
+
+    def share(i: Point) -> Expr:
+        full = widened(gather(weight, [label(i)])) if weight else const(1, x.dtype.computed_as)
+        return select(counts(i), full, 0)
+
+    def loss(i: Point) -> Expr:
+        picked = -widened(gather(x, (*i[:axis], label(i), *i[axis:])))
+        return select(counts(i), picked * share(i) if weight else picked, 0)
+
+    return loss, share
