@@ -50,9 +50,47 @@ LARGEST_VIEW = 48
 transposes can double their number at each step. Estimate."""
 FOLDED_BYTES = 256 << 10
 """A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
+IMAGE_TRANSPOSE_CYCLES, IMAGE_COPY_CYCLES, IMAGE_GATHER_CYCLES = 0.5, 0.25, 2.5
+"""Cycles to transpose, to copy, and to gather one element of an image. Estimate."""
 
 
 # ---- Fusion --------------------------------------------------------------------------------------
+
+VIA_CACHE, VIA_ANOTHER_CORE, VIA_MEMORY, VIA_GPU_MEMORY = 2, 12, 30, 80
+"""Instructions that storing an element there and loading it again is worth. Estimate."""
+VIA_TILE, VIA_PADDED_TILE = 16, 30
+"""The same for a stencil's tile. High, as unrolled rows share what they recompute. Estimate."""
+CHEAP_BODY = 8
+"""Instructions of a map that costs no more than loading its result. Estimate."""
+LARGEST_SUNK_BODY = 96
+"""The most subexpressions in a map that is substituted. It bounds compile time. Estimate."""
+HUGE_BYTES = 32 << 20
+"""Bytes from which a map's memory matters more than the time to recompute it. Estimate."""
+CACHED_REUSE = 4
+"""A tensor whose elements are each read this many times is taken to stay in cache. Estimate."""
+REPACKED_SIDE = 256
+"""Rows of one factor for which a contraction packs the other factor once. Estimate."""
+THIN_SIDE = 256
+"""The most columns or terms of a contraction that is fused by tiles of rows. Estimate."""
+WIDE_WINDOW = 25
+"""Taps from which overlapping windows are faster in loops of their own. Estimate."""
+TILE_ROWS_PER_HALO_ROW = 16
+"""Rows of a stencil's tile for each row of its halo. Longer tiles save little. Estimate."""
+STRIP_BYTES = 256
+"""Bytes of the narrowest strip of columns that is worth reading by itself. Estimate."""
+FEWEST_CHUNK_TERMS = 32
+"""Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
+PARTIALS_RATIO = 8
+"""A nest that reads this many times what it writes is taken to combine partial sums. Estimate."""
+BARRIER_WORTH_CACHES = 128
+"""Nests that read this many times the L2 cache gain nothing from sharing a launch. Estimate."""
+GPU_LOAD_SHADOW, GPU_WORK_PER_ELEMENT = 32, 16
+"""Instructions that a thread issues during a load, and a block per element streamed. Estimate."""
+GPU_FEWEST_CHUNK_ROWS, GPU_BLOCKS_PER_CORE = 8, 8
+"""The fewest rows in a chunk of a column reduction, and the blocks to aim for. Estimate."""
+CYCLE_SEARCH, SIBLINGS_TRIED, LAUNCHES_TRIED, MOST_FACTORED_LOOPS = 256, 8, 4, 12
+"""Limits that keep fusion's time linear: patterns searched for a cycle from each end, earlier
+siblings and launches tried for a pattern, and loops of a node whose axes are split. Estimate."""
 
 
 # ---- Contractions on a CPU -----------------------------------------------------------------------

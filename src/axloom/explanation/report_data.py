@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from axloom.compiler.fusion.clustering import Clustering
 from axloom.compiler.fusion.patterns import Pattern
-from axloom.compiler.fusion.records import Snapshot
+from axloom.compiler.fusion.records import StageRecord
 from axloom.compiler.loops.ir import LoopNest
 from axloom.compiler.loops.printer import format_nest
 from axloom.explanation.page import Data, Sources
@@ -299,7 +299,7 @@ class Patterns:
 
 
 def stage_data(
-    snapshots: Sequence[Snapshot], patterns: Patterns, step_of: Mapping[Tensor, int]
+    snapshots: Sequence[StageRecord], patterns: Patterns, step_of: Mapping[Tensor, int]
 ) -> list[Data]:
     """A stage has a `graph` only if that differs from the one before."""
     stages: list[Data] = []
@@ -331,7 +331,7 @@ def _work(pattern: Pattern) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _refusal(snapshot: Snapshot, pair: tuple[int, int], position: Mapping[int, int]) -> Data:
+def _refusal(snapshot: StageRecord, pair: tuple[int, int], position: Mapping[int, int]) -> Data:
     rule = snapshot.refused[pair]
     producer, reader = (snapshot.patterns[number] for number in pair)
     contractions = reader.contractions[:1] or producer.contractions[-1:]

@@ -82,12 +82,14 @@ def substitute(index: Index, bindings: Mapping[Any, Index]) -> Index:
     return Rewriter(bindings).index(index)
 
 
-def redirecting(tensors: Mapping[Tensor, Tensor]) -> Callable[[Expr], Expr]:
-    """A `replace` function for a rewriter: reads of these tensors go to their replacements."""
+def redirecting(
+    tensors: Mapping[Tensor, Tensor], at: Callable[[Read], tuple[Index, ...]] = lambda r: r.at
+) -> Callable[[Expr], Expr]:
+    """A `replace` function that sends reads of these tensors to their replacements, at `at`."""
 
     def redirected(expr: Expr) -> Expr:
         if isinstance(expr, Read) and expr.tensor in tensors:
-            return tensors[expr.tensor][expr.at]
+            return tensors[expr.tensor][at(expr)]
         return expr
 
     return redirected

@@ -1,4 +1,4 @@
-"""Rough prices that fusion and scheduling agree on. They steer choices, never legality."""
+"""The estimates of work that fusion and scheduling share. They steer choices, never legality."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def instructions(exprs: Iterable[Expr]) -> int:
 
 
 def work_of(node: Compute) -> Index:
-    """Element-instructions in all."""
+    """The total in element-instructions. Each point of a tiled contraction counts as one."""
     return node.iterations * (1 if tiled_contraction(node) else instructions(node.expressions) + 2)
 
 
@@ -48,7 +48,7 @@ def example_bytes(tensor: Tensor) -> int:
 
 
 def example_step(at: Index, loop: Var) -> int:
-    """How far `at` moves along `loop`, either way. It is 0 where the steps are uneven."""
+    """The absolute stride of `at` along `loop` at the example sizes, or 0 if it is uneven."""
     return abs(hint(stride_along(at, loop) or 0))
 
 

@@ -1,1 +1,1 @@
-"""Fusion clustering: which operations share a kernel."""
+"""Fusion: which operations share a loop nest and a kernel. Start at `clustering.py`."""

@@ -6,19 +6,13 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, cast
 
-from axloom.compiler.fusion.launches import Launch, one_launch_each, shared_launches, with_preludes
+from axloom.compiler.fusion.launches import Launch, shared_launches, with_preludes
 from axloom.compiler.fusion.mapping import tile_length
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph
 from axloom.compiler.fusion.profit import Reason, Refusals
-from axloom.compiler.fusion.records import Boundary, Snapshot, copy_boundaries, find_boundaries
-from axloom.compiler.fusion.stages import SPLIT, stages_for
-from axloom.compiler.fusion.updates import (
-    Step,
-    all_or_nothing,
-    obstacles,
-    whole_updates,
-    with_updates,
-)
+from axloom.compiler.fusion.records import Boundary, StageRecord, copy_boundaries, find_boundaries
+from axloom.compiler.fusion.stages import STAGES, stages_for
+from axloom.compiler.fusion.updates import all_or_nothing, obstacles, whole_updates, with_updates
 from axloom.hardware import Gpu, GpuLaunch, Target
 from axloom.ir.axes import LoopGroups, real_axes, ties, with_loops
 from axloom.ir.expr import Tensor
@@ -28,29 +22,31 @@ from axloom.ir.kernel import Cluster, Kernel, Stencil, cluster_of, clusters_in
 from axloom.ir.regions import Scheduled
 from axloom.ir.verify import verify_graph
 
+_Loop: TypeAlias = tuple[Compute, Var]
+
 
 @dataclass(frozen=True)
 class Clustering:
     steps: tuple[Kernel | External, ...]
     """In dependency order."""
     boundaries: tuple[Boundary, ...] = ()
-    snapshots: tuple[Snapshot, ...] = ()
+    snapshots: tuple[StageRecord, ...] = ()
     target: Target | None = None
-    """These three are there only if they were asked for."""
+    """The three fields above are filled in only for `explain`."""
     scratch_bytes: Mapping[Cluster, int] = field(default_factory=dict)
-    """Added for the report, once the clusters have loop nests."""
+    """Added for `explain`, once the clusters have loop nests."""
     launches: Mapping[Kernel, GpuLaunch] = field(default_factory=dict)
-    """Likewise, for a GPU."""
+    """Added for `explain` on a GPU."""
     constants: Graph | None = None
     """Its outputs are further inputs of the steps, computed once from frozen weights."""
 
     @property
     def inputs(self) -> list[Tensor]:
-        """All that the kernels read."""
+        """The tensors that the kernels read."""
         return [tensor for cluster in clusters_in(self.steps) for tensor in cluster.inputs]
 
     def with_kernels(self, divide: Callable[[Kernel], Sequence[Kernel]]) -> Clustering:
-        """With each kernel replaced by those that it runs as, one after another."""
+        """Replace each kernel by the sequence of kernels that `divide` gives."""
         parts = {step: divide(step) for step in self.steps if isinstance(step, Kernel)}
         steps = (part for s in self.steps for part in (parts[s] if isinstance(s, Kernel) else [s]))
         cuts = (
@@ -62,12 +58,12 @@ class Clustering:
 def find_kernels(
     graph: Graph, target: Target, merge: bool = True, record: bool = False
 ) -> Clustering:
-    """Group the nodes into kernels; without `merge`, one for each."""
+    """Group a canonical graph's nodes into kernels. Without `merge`, each node gets its own."""
     patterns, refusals = PatternGraph(graph), Refusals()
-    snapshots = [Snapshot.of("start", patterns, {})] if record else []
-    for name, stage in stages_for(target) if merge else [("split", SPLIT)]:
-        patterns = stage.run(patterns, target, refusals)
-        snapshots += [Snapshot.of(name, patterns, refusals.recent)] if record else []
+    snapshots = [StageRecord.of("start", patterns, {})] if record else []
+    for name in stages_for(target) if merge else ["split"]:
+        patterns = STAGES[name].run(patterns, target, refusals)
+        snapshots += [StageRecord.of(name, patterns, refusals.recent)] if record else []
         refusals.recent.clear()
     verify_graph(patterns.as_graph())
     if merge:
@@ -75,66 +71,64 @@ def find_kernels(
         if not isinstance(target, Gpu):
             launches = with_preludes(patterns, launches, target)
     else:
-        launches = one_launch_each(patterns)
+        launches = [Launch([number]) for number in patterns.in_order()]
     steps = _steps(patterns, launches, target)
     disabled = dict.fromkeys(whole_updates(graph), Reason.DISABLED)
     copied = _copied(graph, steps, target) if merge else disabled
     steps = with_updates(graph, steps, copied)
     if graph.updates and not isinstance(target, Gpu):
         steps = all_or_nothing(steps)
-    made = tuple(step for step in steps if step is not None)
+    made = tuple(step for step in steps if not isinstance(step, Kernel) or step.clusters)
     if not record:
         return Clustering(made)
-    snapshots.append(Snapshot.of("launch", patterns, {}, launches))
+    snapshots.append(StageRecord.of("launch", patterns, {}, launches))
     boundaries = find_boundaries(graph, patterns, launches, steps, refusals if merge else None)
     cuts = (*boundaries, *copy_boundaries(steps, copied))
     return Clustering(made, cuts, tuple(snapshots), target)
 
 
-def _copied(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:
-    """A scheduled kernel may read in any order, so no input is overwritten until it has run."""
-    end = max((n + 1 for n, step in enumerate(steps) if _is_scheduled(step)), default=0)
-    kernels = (step for step in steps[:end] if isinstance(step, Kernel))
-    early = {t.storage for kernel in kernels for c in kernel.clusters for t in c.outputs}
+def _copied(
+    graph: Graph, steps: Sequence[Kernel | External], target: Target
+) -> dict[Tensor, Reason]:
+    """The new values that must be copied into their inputs at the end, and why.
+
+    A scheduled kernel may read in any order, so no input is overwritten until the last has run.
+    """
+    scheduled = (n for n, s in enumerate(steps) for c in clusters_in([s]) if c.steps is not None)
+    end = max(scheduled, default=-1) + 1
+    early = {tensor.storage for cluster in clusters_in(steps[:end]) for tensor in cluster.outputs}
     return {
         value: Reason.BEFORE_SCHEDULED if value in early else reason
         for value, reason in obstacles(graph, steps[end:], target).items()
     }
 
 
-def _is_scheduled(step: Step) -> bool:
-    return isinstance(step, Kernel) and step.clusters[0].steps is not None
-
-
-def _steps(graph: PatternGraph, launches: Sequence[Launch], target: Target) -> list[Step]:
+def _steps(
+    graph: PatternGraph, launches: Sequence[Launch], target: Target
+) -> list[Kernel | External]:
+    """One step for each launch. A kernel has no clusters if all its results are empty."""
     escaping = {tensor for pattern in graph.patterns.values() for tensor in pattern.inputs}
 
     def clusters(numbers: Sequence[int], preludes: Mapping[int, list[int]]) -> tuple[Cluster, ...]:
         return tuple(
-            replace(
-                make_cluster(pattern, escaping, target), prelude=clusters(preludes.get(n, ()), {})
-            )
+            replace(_cluster(pattern, escaping, target), prelude=clusters(preludes.get(n, ()), {}))
             for n in numbers
             if (pattern := graph.patterns[n]).results[0].size != 0
         )
 
-    def step(launch: Launch) -> Step:
-        if sealed := graph.patterns[launch.independent[0]].sealed:
-            if isinstance(sealed, Scheduled):
-                return Kernel((cluster_of(sealed),))
+    def step(launch: Launch) -> Kernel | External:
+        if isinstance(sealed := graph.patterns[launch.independent[0]].sealed, Scheduled):
+            return Kernel((cluster_of(sealed),))
+        if sealed:
+            assert not sealed.regions, f"fusion cannot yet launch a {sealed.label}"
             return cast(External, sealed)
-        kernel = Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))
-        return kernel if kernel.clusters else None
+        return Kernel(clusters(launch.independent, launch.preludes), clusters(launch.tail, {}))
 
     return list(map(step, launches))
 
 
-# From a pattern to a cluster: tied loops are given one variable.
-_Loop: TypeAlias = tuple[Compute, Var]
-
-
-def make_cluster(pattern: Pattern, escaping: Container[Tensor], target: Target) -> Cluster:
-    """`escaping` holds the storage that other patterns read."""
+def _cluster(pattern: Pattern, escaping: Container[Tensor], target: Target) -> Cluster:
+    """Give tied loops one variable. `escaping` holds the tensors that other patterns read."""
     names = _loop_names(pattern)
     nodes = tuple(with_loops(n, {loop: names[n, loop] for loop in n.loops}) for n in pattern.nodes)
     outputs = tuple(t for t in pattern.results if t.strides is not None or t in escaping)
@@ -163,7 +157,7 @@ def _loop_names(pattern: Pattern) -> dict[_Loop, Var]:
 
 
 def _tied_loops(pattern: Pattern) -> Iterator[tuple[_Loop, _Loop]]:
-    """Those that must be one come first."""
+    """The pairs of loops to unify. The shared loops come first, since they must succeed."""
     *others, last = pattern.nodes
     for loop in (*pattern.loops, *([pattern.halo.loop] if pattern.halo else [])):
         yield from (((last, loop[last]), (node, loop[node])) for node in others)

@@ -1,19 +1,19 @@
-"""Loop axis mapping: which loops two patterns can share.
+"""Loop mapping: which loops two patterns can share.
 
-An index expression is the route from a tensor to its reader's loops. A bare loop ties an axis to
-that loop, in any order (permute); a loop that no index mentions is inserted; reshapes have been
-cut into bare loops by `factors.py`; `i + 1` is a tie with an offset; the rest is unknown. A loop
-is shared only if every connecting value ties it, so a value of another iteration is never read
-before it is finished. With no loop shared, the operations simply run one after another.
+A read's indices say how the producer's axes relate to the reader's loops. `t[j, i]` ties both axes,
+`t[i + 1]` ties its axis with an offset, and any other index ties nothing. (`splitting.py` has
+already turned reshapes into plain ties.) A loop is shared only if every read between the two
+patterns ties it, so an iteration never needs a value from another. If no loop can be shared, the
+operations simply run one after another.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from axloom.compiler.fusion.patterns import Halo, Pattern, SharedLoop, Window, connecting
-from axloom.costs import PARALLEL_WORK
+from axloom import costs
+from axloom.compiler.fusion.patterns import Halo, Offsets, Pattern, SharedLoop, connecting
 from axloom.hardware import Target
 from axloom.ir.axes import offset, real_axes, ties
 from axloom.ir.contraction import tiled_factors
@@ -23,11 +23,9 @@ from axloom.ir.index import Var, bounds_of, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes
 
-_Pairs = Sequence[tuple[SharedLoop, SharedLoop]]
-
 
 def along_edges(producer: Pattern, consumer: Pattern) -> Pattern:
-    """Keep the loops that are tied over every connecting value; `a + a.T` keeps neither."""
+    """Merge, sharing the loops that every read between the two ties. `a + a.T` shares none."""
     edges = [
         (producer.producers[tensor], node, ties(node, tensor))
         for tensor in connecting(producer, consumer)
@@ -44,21 +42,25 @@ def along_edges(producer: Pattern, consumer: Pattern) -> Pattern:
 
 
 def along_input(first: Pattern, second: Pattern, tensor: Tensor) -> Pattern:
-    """For patterns that do not read each other: keep the loops that walk `tensor` alike.
+    """Merge two independent patterns, sharing the loops that step through `tensor` alike.
 
-    Sibling contractions also pair off their other loops, the columns of their own weights.
+    Sibling contractions also share their remaining loops, over the columns of their own weights.
     """
     steps = dict(_walks(second, tensor))
     pairs = [(loop, steps[step]) for step, loop in _walks(first, tensor) if step in steps]
     if first.contractions:
         paired = {id(loop) for pair in pairs for loop in pair}
         rest = ([loop for loop in p.loops if id(loop) not in paired] for p in (first, second))
-        pairs += [(a, b) for a, b in zip(*rest) if _extent(a) == _extent(b)]
+        one, other = first.nodes[0], second.nodes[0]
+        pairs += [(a, b) for a, b in zip(*rest) if a[one].extent == b[other].extent]
     return _merged(first, second, pairs)
 
 
 def with_halo(producer: Pattern, consumer: Pattern) -> Pattern | None:
-    """Share the outermost loop that is tied with offsets, and those outside it that need none."""
+    """Merge, sharing the outermost loop that is tied with offsets, and the tied loops outside it.
+
+    A row that two tiles need is computed twice by the same arithmetic, so results keep their bits.
+    """
     exact = along_edges(producer, consumer)
     root = consumer.nodes[-1]
     taken = {loop[root] for loop in exact.loops}
@@ -75,7 +77,7 @@ def with_halo(producer: Pattern, consumer: Pattern) -> Pattern | None:
 
 
 def has_offsets(producer: Pattern, consumer: Pattern) -> bool:
-    """Whether some axis of a connecting value is read through a window, as in a stencil."""
+    """Whether `consumer` reads some axis of `producer` at constant offsets, as a stencil does."""
     return any(
         _window(node, tensor, axis, loop) is not None and axis not in ties(node, tensor)
         for tensor in connecting(producer, consumer)
@@ -119,20 +121,20 @@ def _widened(halo: Halo, producer: Pattern, merged: Pattern) -> Halo | None:
     return Halo(halo.loop, windows)
 
 
-def _window(node: Compute, tensor: Tensor, axis: int, loop: Var) -> Window | None:
+def _window(node: Compute, tensor: Tensor, axis: int, loop: Var) -> Offsets | None:
     """The offsets from `loop` at which `node` reads an axis, if they are bounded by constants."""
     ends: list[int] = []
     for read in node.reads_of[tensor]:
         shift = read.at[axis] - loop
-        low, high = bounds_of(shift)
-        is_bounded = isinstance(low, int) and isinstance(high, int)
-        if not (is_bounded and variables_of(shift).issubset(node.inner_axes)) or read.children:
+        constants = [end for end in bounds_of(shift) if isinstance(end, int)]
+        if len(constants) < 2 or not variables_of(shift).issubset(node.inner_axes) or read.children:
             return None
-        ends += (end for end in (low, high) if isinstance(end, int))
+        ends += constants
     return min(ends), max(ends)
 
 
 def _walks(pattern: Pattern, tensor: Tensor) -> Iterator[tuple[object, SharedLoop]]:
+    """The shared loops that move through `tensor`, each with its stride and extent as a key."""
     node = next(node for node in pattern.nodes if tensor in node.reads_of)
     at, seen = offset(node.reads_of[tensor][0]), set()
     for loop in pattern.loops:
@@ -142,21 +144,10 @@ def _walks(pattern: Pattern, tensor: Tensor) -> Iterator[tuple[object, SharedLoo
             yield step, loop
 
 
-def _extent(loop: SharedLoop) -> object:
-    return next(iter(loop.values())).extent
-
-
-def _merged(first: Pattern, second: Pattern, pairs: _Pairs) -> Pattern:
-    # In `a[i, i]` two loops of the producer meet one of the consumer; only one can be it.
+def _merged(first: Pattern, second: Pattern, pairs: Iterable[Sequence[SharedLoop]]) -> Pattern:
+    # In `a[i, i]`, two loops of the producer match one of the consumer. Only one can be shared.
     loops = {id(lower): {**upper, **lower} for upper, lower in pairs}
     return first.joined(second, tuple(loops.values()))
-
-
-# The size of a stencil's tiles. Each computes the rows of its producers that it needs.
-#
-# A row in two tiles is computed twice by the same arithmetic, so results keep their bits.
-_ROWS_FOR_EACH_IN_THE_HALO = 16
-"""Longer tiles would save little more."""
 
 
 def halo_width(pattern: Pattern) -> int:
@@ -165,7 +156,7 @@ def halo_width(pattern: Pattern) -> int:
 
 
 def tile_length(pattern: Pattern, target: Target) -> int:
-    """As many rows as stay in cache and leave every thread a few tiles."""
+    """The rows in a stencil's tile: as many as stay in cache and leave each thread a few tiles."""
     assert pattern.halo is not None
     loop, root, width = pattern.halo.loop, pattern.nodes[-1], halo_width(pattern)
     row_bytes = 1 + sum(
@@ -174,10 +165,10 @@ def tile_length(pattern: Pattern, target: Target) -> int:
         for tensor in node.results
     )
     rows, other_tasks = hint(loop[root].extent), max(example_count(pattern.shared_axes(root)), 1)
-    tasks = 2 * target.cores if pattern.work >= PARALLEL_WORK else 1
-    wanted = max(_ROWS_FOR_EACH_IN_THE_HALO * width, target.l1_bytes // 2 // row_bytes)
+    tasks = 2 * target.cores if pattern.work >= costs.PARALLEL_WORK else 1
+    wanted = max(costs.TILE_ROWS_PER_HALO_ROW * width, target.l1_bytes // 2 // row_bytes)
     fitting = target.l2_bytes // 2 // row_bytes - width
     length = min(wanted, fitting, rows // 2, rows * other_tasks // tasks)
-    # A long tile is of single elements and should fill vectors; rows are unrolled in fours.
+    # A long tile runs over single elements and should fill vectors. Rows are unrolled by four.
     unit = target.vector_bytes if length >= target.vector_bytes else 4 if length >= 12 else 1
     return length - length % unit

@@ -1,14 +1,19 @@
-"""Patterns: the groups of operations that clustering grows."""
+"""A *pattern* is a group of operations that will share a loop nest, as in Paddle's CINN.
+
+Each operation starts as a pattern of its own, and the stages in `stages.py` merge them. The graph
+of patterns stays acyclic and topologically sorted as they merge.
+"""
 
 from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
+from axloom import costs
 from axloom.ir.axes import is_injective, real_axes
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.expr import Tensor
@@ -27,14 +32,14 @@ from axloom.ir.index import Var, hint
 from axloom.ir.work import example_work, instructions
 
 SharedLoop: TypeAlias = Mapping[Compute, Var]
-"""One loop around a whole pattern: for each operation, which of its axes that loop is."""
-Window: TypeAlias = tuple[int, int]
-"""The least and the greatest offset from a loop's position."""
+"""A loop around a whole pattern, given as the axis that it is in each operation."""
+Offsets: TypeAlias = tuple[int, int]
+"""The least and the greatest offset from the value of a loop variable."""
 
 
 class Kind(enum.Enum):
     TRIVIAL = "trivial"
-    """One map: elementwise, a view, a concatenation, a gather."""
+    """A single map: an elementwise operation, a view, a concatenation or a gather."""
     REDUCE = "reduce"
     TREE = "tree"
     """Reductions that feed one root reduction."""
@@ -44,7 +49,7 @@ class Kind(enum.Enum):
     CONTRACTION = "contraction"
     """A matmul or convolution, or siblings that share a factor, with epilogues."""
     TILE = "tile"
-    """Contractions and reductions that follow each other through a tile of rows."""
+    """Contractions and reductions that run one after another on each tile of rows."""
     STENCIL = "stencil"
     OPAQUE = "opaque"
     """An external call, a scheduled kernel, a scatter, or a scan with its epilogue."""
@@ -52,11 +57,11 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Halo:
-    """A loop that a stencil's producers share only by computing more than their own slice."""
+    """A loop that a stencil reads at offsets, so that its producers must compute extra rows."""
 
     loop: SharedLoop
-    windows: Mapping[Compute, Window]
-    """For each of those producers, the positions that one iteration needs."""
+    windows: Mapping[Compute, Offsets]
+    """For each of those producers, the rows that one iteration of the loop needs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,18 +72,17 @@ class Pattern:
     loops: tuple[SharedLoop, ...] = ()
     work: int = 0
     volume: int = 0
-    """The most elements that one of its operations streams. Like `work`, at the example sizes."""
+    """The most elements that one of its operations visits. Like `work`, at the example sizes."""
     instructions: int = 0
-    """For one element of each operation: a measure of its code."""
+    """The size of its code: the instructions for one element of each operation."""
     contractions: tuple[Compute, ...] = ()
     halo: Halo | None = None
     sealed: Sealed | None = None
 
     @staticmethod
     def of(node: Node) -> Pattern:
-        if isinstance(node, Sealed):
+        if not isinstance(node, Compute):
             return Pattern(Kind.OPAQUE, (), sealed=node)
-        assert isinstance(node, Compute)
         loops: tuple[SharedLoop, ...] = tuple({node: axis} for axis in real_axes(node.axes))
         kind, volume = Kind.OPAQUE, node.iterations
         if isinstance(node, Scan):
@@ -93,7 +97,7 @@ class Pattern:
         return Pattern(kind, (node,), loops, *sizes, (node,) if kind is Kind.CONTRACTION else ())
 
     @property
-    def members(self) -> tuple[Compute | Sealed, ...]:
+    def members(self) -> tuple[Node, ...]:
         return (self.sealed,) if self.sealed else self.nodes
 
     @cached_property
@@ -106,12 +110,12 @@ class Pattern:
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.sealed.inputs if self.sealed else outside_inputs(self.nodes)
+        return outside_inputs(self.members)
 
     @cached_property
-    def readers(self) -> dict[Tensor, list[Compute | Sealed]]:
-        """By storage, since a sealed node knows a tensor under its first shape."""
-        readers: dict[Tensor, list[Compute | Sealed]] = {}
+    def readers(self) -> dict[Tensor, list[Node]]:
+        """Keyed by storage, because a sealed node still reads a tensor in its unsplit shape."""
+        readers: dict[Tensor, list[Node]] = {}
         for node in self.members:
             for tensor in node.inputs:
                 readers.setdefault(tensor.storage, []).append(node)
@@ -119,8 +123,13 @@ class Pattern:
 
     @cached_property
     def write(self) -> Scatter | None:
-        """The in-place scatter that it is, if it is one."""
+        """The pattern's in-place scatter, if it has one. Nothing merges with such a scatter."""
         return next(iter(in_place_writes(self.nodes)), None)
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it computes a tensor that must exist in memory, whoever reads it."""
+        return any(result.strides is not None for result in self.results)
 
     @property
     def is_ordered(self) -> bool:
@@ -144,7 +153,7 @@ class Pattern:
         )
 
     def with_nodes(self, new: Mapping[Compute, Compute]) -> Pattern:
-        """With only the operations in `new`, each replaced by one that has the same loops."""
+        """Keep only the operations in `new`, and replace each by one that has the same loops."""
         first, *others = (Pattern.of(new[node]) for node in self.nodes if node in new)
         if not others:
             return first
@@ -156,17 +165,13 @@ class Pattern:
 
 
 def connecting(producer: Pattern, consumer: Pattern) -> list[Tensor]:
+    """The results of `producer` that `consumer` reads."""
     return [tensor for tensor in producer.results if tensor.storage in consumer.readers]
 
 
-# The graph of patterns, kept in dependency order as they merge.
-_LONGEST_SEARCH = 256
-"""Bounds the cycle guard's time. With this many patterns on both sides, a path is likely."""
-
-
 @dataclass(frozen=True)
-class Placement:
-    """Where a merged pattern goes: it and some others take the place of one of its halves."""
+class Insertion:
+    """Where a merged pattern goes in the order: at pattern `at`, with others moved around it."""
 
     at: int
     before: tuple[int, ...] = ()
@@ -174,15 +179,19 @@ class Placement:
 
 
 class PatternGraph:
-    """A pattern is known by the position of one of its nodes.
+    """The patterns and their dependences. A pattern's number is the position of one of its nodes.
 
-    `rank` is a topological order that each merge repairs locally, so the cycle guard only
-    searches between the two patterns.
+    `rank` gives a topological order. Each merge repairs it locally, so that the search for a cycle
+    only has to look between the two patterns.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, known: Iterable[Pattern] = ()) -> None:
+        """`known` are patterns of single nodes, which need not be analysed again."""
+        alone = {pattern.members[0]: pattern for pattern in known}
         self._graph, self.barriers = graph, graph.barriers
-        self.patterns = {number: Pattern.of(node) for number, node in enumerate(graph.nodes)}
+        self.patterns = {
+            n: alone.get(node) or Pattern.of(node) for n, node in enumerate(graph.nodes)
+        }
         self.rank: dict[int, tuple[int, ...]] = {number: (number,) for number in self.patterns}
         self._merged_into: dict[int, int] = {}
         self._moves = itertools.count(1)
@@ -201,28 +210,33 @@ class PatternGraph:
     def in_order(self) -> list[int]:
         return sorted(self.patterns, key=self.rank.__getitem__)
 
-    def placement(self, first: int, second: int) -> Placement | None:
-        """The cycle guard: None if `first`, the earlier, may reach `second` through a third.
+    def crosses_barrier(self, pair: tuple[int, int]) -> bool:
+        tensors = connecting(*map(self.patterns.__getitem__, pair)) if self.barriers else ()
+        return any(tensor.storage in self.barriers for tensor in tensors)
 
-        It searches from both ends in turn, and the side that runs out first is the one to move.
+    def placement(self, first: int, second: int) -> Insertion | None:
+        """Where to put the two as one, or None if the earlier may reach the later through a third.
+
+        The search runs from both ends in turn. The patterns found by the side that finishes first
+        are the ones that must move.
         """
         sides = (first, second, self.consumers), (second, first, self.producers)
         searches = [self._between(*side) for side in sides]
         found: tuple[list[int], list[int]] = [], []
-        for side in (0, 1) * _LONGEST_SEARCH:
+        for side in (0, 1) * costs.CYCLE_SEARCH:
             number = next(searches[side], None)
             if number is None:
                 moved = tuple(sorted(found[side], key=self.rank.__getitem__))
-                return Placement(first, before=moved) if side else Placement(second, after=moved)
+                return Insertion(first, before=moved) if side else Insertion(second, after=moved)
             _, goal, neighbours = sides[side]
             if goal in neighbours[number]:
                 break
             found[side].append(number)
         return None
 
-    def merge(self, first: int, second: int, merged: Pattern, placement: Placement) -> None:
-        """Replace both by `merged`, known as `first`."""
-        # These ranks sort right after the old one, ahead of any that were made from it earlier.
+    def merge(self, first: int, second: int, merged: Pattern, placement: Insertion) -> None:
+        """Replace both patterns by `merged`, which takes the number `first`."""
+        # The new ranks sort right after the old one, ahead of any derived from it earlier.
         rank, move = self.rank[placement.at], -next(self._moves)
         for position, number in enumerate((*placement.before, first, *placement.after)):
             self.rank[number] = (*rank, move, position) if position else rank
@@ -239,7 +253,7 @@ class PatternGraph:
             self._link(producer, consumer)
 
     def prune(self) -> None:
-        """Drop what nothing reads any more, as when a substitution decides a choice by position."""
+        """Remove dead operations. A substitution leaves some when it resolves a `When`."""
         wanted = {tensor.storage for tensor in self._graph.needed}
         for number in reversed(self.in_order()):
             pattern, live = self.patterns[number], {}
@@ -259,7 +273,7 @@ class PatternGraph:
         self.producers: dict[int, set[int]] = {number: set() for number in self.patterns}
         source = {t.storage: n for n, pattern in self.patterns.items() for t in pattern.results}
         self.overwriter = {p.write.base: n for n, p in self.patterns.items() if p.write}
-        """The in-place scatter that ends a tensor's life, and so follows all its readers."""
+        """For a tensor, the in-place scatter that overwrites it and must follow its readers."""
         last_sealed: list[int] = []
         for number in self.in_order():
             pattern = self.patterns[number]

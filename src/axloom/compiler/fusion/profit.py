@@ -1,31 +1,41 @@
-"""Whether a merge pays. Any acyclic merge is legal: at worst no loop is shared, and one thread
-runs the operations one after another."""
+"""The cost model of fusion: whether a merge or a substitution is likely to be faster.
+
+Nothing here decides what is legal. Any merge without a cycle is legal: at worst no loop is shared,
+and one thread runs the operations one after another.
+"""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
 
-from axloom.compiler.fusion.long_reductions import STRIP_BYTES
+from axloom import costs
 from axloom.compiler.fusion.mapping import are_siblings, halo_width, has_offsets, tile_length
 from axloom.compiler.fusion.patterns import Pattern, connecting
-from axloom.costs import PARALLEL_WORK
 from axloom.hardware import CACHE_LINE, Gpu, Target
-from axloom.ir.axes import is_window, offset, real_axes
+from axloom.ir.axes import is_injective, is_unguarded, is_window, offset, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
-from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Map, Sealed, example_count
-from axloom.ir.index import Index, bounds_of, hint, stride_along, variables_of
-from axloom.ir.work import example_bytes, example_step, largest_read
+from axloom.ir.expr import Call, Read, Tensor, When, walk
+from axloom.ir.graph import Compute, Map, Node, example_count, in_place_writes
+from axloom.ir.index import (
+    Index,
+    bounds_of,
+    hint,
+    nested_atoms,
+    product,
+    stride_along,
+    terms_of,
+    variables_of,
+)
+from axloom.ir.work import example_bytes, example_step, instructions, largest_read
 
 
-# Why two patterns stayed apart, recorded as each merge is refused.
 class Reason(enum.Enum):
-    """Each value is a sentence about a `producer` of a value and a `reader` of it."""
+    """Why two patterns stayed apart. Each value is the sentence that `explain` shows."""
 
     FEW_LOOPS = "{producer} and {reader} share too few loops to divide among the threads"
-    # Five ways in which one read loses a loop, which a boundary names in its place.
+    # `records.py` refines FEW_LOOPS into one of the next five, for a particular read.
     PARTIALS = "the partial results of {producer} are too many for one thread to combine"
     ACROSS = "{reader} combines elements of {producer} that different threads compute"
     MUST_FINISH = "{producer} must finish before {reader} reads it"
@@ -58,9 +68,11 @@ class Reason(enum.Enum):
 
 
 class Refusals:
+    """The merges that were refused, and why."""
+
     def __init__(self) -> None:
         self.recent: dict[tuple[int, int], Reason] = {}
-        """By pair of patterns, since the list was last cleared."""
+        """Those of the current stage, by pair of patterns."""
         self._by_read: dict[tuple[Tensor, Tensor | None], Reason] = {}
 
     def add(self, pair: tuple[int, int], halves: tuple[Pattern, Pattern], reason: Reason) -> None:
@@ -69,24 +81,20 @@ class Refusals:
             for reader in halves[1].readers[tensor.storage]:
                 self._by_read[_key(tensor, reader)] = reason
 
-    def latest(self, tensor: Tensor, reader: Compute | Sealed) -> Reason | None:
+    def latest(self, tensor: Tensor, reader: Node) -> Reason | None:
         return self._by_read.get(_key(tensor, reader))
 
 
-def _key(tensor: Tensor, reader: Compute | Sealed) -> tuple[Tensor, Tensor | None]:
-    """A reader is known by its result, which outlasts changes to its expression."""
+def _key(tensor: Tensor, reader: Node) -> tuple[Tensor, Tensor | None]:
+    """Identifies a reader by its result, which stays the same when the node is rewritten."""
     return tensor.storage, next(iter(reader.results), None)
 
 
-_WIDE_WINDOW = 25
-_THIN = 256
-"""A contraction with a side this short moves more in its result than in its factors."""
-_WORK_AN_ELEMENT = 16
-"""Instructions that one block of a GPU issues in the time that it takes to stream an element."""
+# ---- Merging two patterns, the `halves`. Each rule gives a reason not to, or None ----------------
 
 
 def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
-    """Every result counts as an operand, since any may yet be needed outside."""
+    """The target's size limits. Every result counts as an operand, since it may be read outside."""
     if sum(len(half.nodes) for half in halves) > target.most_operations:
         return Reason.OPERATIONS
     if sum(half.instructions for half in halves) > target.most_instructions:
@@ -103,15 +111,17 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
         return None
     if isinstance(target, Gpu):
         return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
-    if any(len(half.loops) > len(merged.loops) and _filters(half) for half in halves):
+    if any(len(half.loops) > len(merged.loops) and _has_wide_windows(half) for half in halves):
         return Reason.WIDE_WINDOWS
-    if _takes_slivers(merged, target) and not any(_takes_slivers(h, target) for h in halves):
+    if _reads_thin_columns(merged, target) and not any(
+        _reads_thin_columns(h, target) for h in halves
+    ):
         return Reason.SLIVERS
     largest = _largest(merged)
     shared, strip = merged.shared_axes(largest), _strip(merged, largest)
     tasks = example_count(shared) // strip
     keeps_rows = shared == set(real_axes(largest.axes)[: len(shared)]) and tasks >= 4 * target.cores
-    if not keeps_rows and (_holds_back(merged, halves) or has_offsets(*halves)):
+    if not keeps_rows and (_loses_a_loop(merged, halves) or has_offsets(*halves)):
         return Reason.FEW_LOOPS  # A stencil does better in tiles of rows than in columns.
     if tasks < min(2 * target.cores, _tasks(max(reversed(halves), key=lambda half: half.volume))):
         return Reason.FEW_LOOPS
@@ -119,7 +129,7 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
 
 
 def of_epilogue(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
-    """Contractions side by side, then maps over the same elements, which apply to their tiles."""
+    """Allows independent contractions, then maps over the same elements, applied to each tile."""
     fits = all(
         len(real_axes(node.axes)) == len(merged.loops)
         and (
@@ -133,37 +143,39 @@ def of_epilogue(merged: Pattern, halves: Sequence[Pattern], target: Target) -> R
 
 
 def of_halo(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
+    """A tile must be much longer than its halo, and must not skip elements that may raise."""
     if any(map(can_raise, halves[0].nodes)):
         return Reason.CHECKED
-    return (
-        Reason.WIDE_HALO if tile_length(merged, target) < max(3 * halo_width(merged), 2) else None
-    )
+    shortest = max(3 * halo_width(merged), 2)
+    return Reason.WIDE_HALO if tile_length(merged, target) < shortest else None
 
 
 def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
-    """Operations can follow each other through a tile of rows, as those of attention do."""
+    """Allows operations that run one after another on each tile of rows, as in attention."""
     reason = of_epilogue(merged, halves, target) and _of_rows(merged, target)
-    if reason is None and not _is_small(merged) and (has_offsets(*halves) or _pools(merged)):
+    if reason is None and not _is_small(merged) and (has_offsets(*halves) or _has_pooling(merged)):
         return Reason.WINDOWS
     is_chain = all(half.contractions for half in halves)
-    if reason is None and not is_chain and _holds_back(merged, halves) and not _is_small(merged):
+    if reason is None and not is_chain and _loses_a_loop(merged, halves) and not _is_small(merged):
         return Reason.FEW_LOOPS
     return reason
 
 
 def _fills_blocks(merged: Pattern, halves: Sequence[Pattern], target: Gpu) -> bool:
-    """A GPU's block takes an iteration of the shared loops, so there must be many or little in
-    each. Only a reduction is worth that: a map can be computed again by whoever reads it."""
+    """A GPU runs each iteration of the shared loops on one block, so they must be many or small.
+
+    Losing a loop is worthwhile only for a reduction, since a map can be recomputed by its readers.
+    """
     light, heavy = sorted(halves, key=lambda half: (half.volume, len(half.loops)))
     if len(heavy.loops) > len(merged.loops) and all(isinstance(n, Map) for n in light.nodes):
         return False
     tasks = max(min(_tasks(merged), _strips_of_input(merged)), 1)
-    load = max(merged.volume, merged.work // _WORK_AN_ELEMENT) // tasks
+    load = max(merged.volume, merged.work // costs.GPU_WORK_PER_ELEMENT) // tasks
     return load <= target.block_elements or 2 * tasks >= target.cores
 
 
 def _strips_of_input(pattern: Pattern) -> int:
-    """`_tasks`, by the strides of the largest input, whose last axis may not be its innermost."""
+    """Like `_tasks`, but by the largest input's strides, as its last axis may not be contiguous."""
     reads = [(n, r) for n in pattern.nodes for r in n.reads if r.tensor not in pattern.producers]
     if not reads:
         return _tasks(pattern)
@@ -174,6 +186,7 @@ def _strips_of_input(pattern: Pattern) -> int:
 
 
 def _of_rows(merged: Pattern, target: Target) -> Reason | None:
+    """The contractions must be thin, share their rows, and keep their other factors in cache."""
     row_loops = set()
     reread = 0
     for node in merged.contractions:
@@ -183,7 +196,7 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
             return Reason.WHOLE_FACTORS
         height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
-        if min(width, depth) > _THIN or height < target.lanes(node.result.dtype.itemsize):
+        if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION
         if height < 4 * min(width, depth):
             reread += width * depth * node.result.dtype.itemsize
@@ -195,36 +208,40 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
     if reread > target.l2_bytes // 2:
         return Reason.REREAD
     tiles = example_count(merged.shared_axes(merged.nodes[0])) // (target.vector_bytes // 2)
-    return Reason.FEW_TILES if tiles < 2 * target.cores and merged.work >= PARALLEL_WORK else None
+    return (
+        Reason.FEW_TILES
+        if tiles < 2 * target.cores and merged.work >= costs.PARALLEL_WORK
+        else None
+    )
 
 
-def _pools(pattern: Pattern) -> bool:
+def _has_pooling(pattern: Pattern) -> bool:
     others = (node for node in pattern.nodes if node not in pattern.contractions)
     return any(is_window(i, node) for node in others for read in node.reads for i in read.at)
 
 
-def _filters(pattern: Pattern) -> bool:
-    """Whether it has wide windows, which share their loads only in loops of their own."""
-    wide = (node for node in pattern.nodes if example_count(node.inner_axes) >= _WIDE_WINDOW)
+def _has_wide_windows(pattern: Pattern) -> bool:
+    """Wide, overlapping windows can reuse their neighbours' loads only in loops of their own."""
+    wide = (node for node in pattern.nodes if example_count(node.inner_axes) >= costs.WIDE_WINDOW)
     return any(
         is_window(i, node) and _overlaps(i, node) for node in wide for r in node.reads for i in r.at
     )
 
 
 def _overlaps(index: Index, node: Compute) -> bool:
-    """As `i + k` does, and the chunks of `64*i + k` do not."""
+    """Whether neighbouring windows overlap, as in `i + k` but not in the chunks of `64*i + k`."""
     low, high = bounds_of(index)
     return example_count(variables_of(index)) > 2 * hint((high or 0) - (low or 0))
 
 
 def _is_small(pattern: Pattern) -> bool:
-    """One thread would run it anyway. A size that varies may be large next time."""
+    """Whether one thread would run it anyway. A symbolic size may be large in another call."""
     is_fixed = all(isinstance(node.iterations, int) for node in pattern.nodes)
-    return is_fixed and pattern.work < PARALLEL_WORK
+    return is_fixed and pattern.work < costs.PARALLEL_WORK
 
 
-def _holds_back(merged: Pattern, halves: Sequence[Pattern]) -> bool:
-    """Whether a slight half would cost the other a loop that it shares among threads."""
+def _loses_a_loop(merged: Pattern, halves: Sequence[Pattern]) -> bool:
+    """Whether the much smaller half would cost the larger one of its parallel loops."""
     light, heavy = sorted(halves, key=lambda half: half.volume)
     return 4 * light.volume <= heavy.volume and len(merged.loops) < len(heavy.loops)
 
@@ -234,14 +251,14 @@ def _largest(pattern: Pattern) -> Compute:
 
 
 def _strip(pattern: Pattern, node: Compute) -> int:
-    """How many iterations go together, where a shared loop is the one that walks memory."""
+    """How many iterations form one task: several, if a shared loop is contiguous in memory."""
     reads = [*node.reads, node.result[node.axes]]
     innermost = largest_read(reads).at[-1:]
     columns = example_count(pattern.shared_axes(node).intersection(innermost))
     return max(min(columns, CACHE_LINE), 1)
 
 
-def _takes_slivers(pattern: Pattern, target: Target) -> bool:
+def _reads_thin_columns(pattern: Pattern, target: Target) -> bool:
     """Whether an iteration reads a few neighbours from each of more rows than the cache holds."""
     node = _largest(pattern)
     reads = [read for read in node.reads if read.tensor not in pattern.producers]
@@ -251,7 +268,7 @@ def _takes_slivers(pattern: Pattern, target: Target) -> bool:
     size = main.dtype.itemsize
     steps = {a: size * example_step(offset(main), a) for a in real_axes(node.loops)}
     span = max((step * hint(a.extent) for a, step in steps.items() if a not in shared), default=0)
-    is_thin = any(size < steps.get(axis, 0) < STRIP_BYTES for axis in shared)
+    is_thin = any(size < steps.get(axis, 0) < costs.STRIP_BYTES for axis in shared)
     return is_thin and span > target.l2_bytes
 
 
@@ -265,3 +282,158 @@ def _footprint(pattern: Pattern) -> int:
     read = {tensor for node in pattern.nodes for tensor in node.inputs}
     iterations = max(example_count(pattern.shared_axes(pattern.nodes[0])), 1)
     return max((example_bytes(t) for t in read & pattern.producers.keys()), default=0) // iterations
+
+
+# ---- Substituting a map into its readers ---------------------------------------------------------
+
+
+def beats_a_cached_copy(
+    node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
+) -> bool:
+    """Whether to sink a map, before any merge. Otherwise it is stored inside its readers' nest.
+
+    `own_producers` are the patterns that only this map reads.
+    """
+    uses = _uses(node, consumers)
+    if uses is None:
+        return False
+    evaluations, cost = _evaluations(node, uses), instructions(node.bodies)
+    is_cheap = cost <= costs.CHEAP_BODY
+    if any(consumer.is_ordered for consumer in consumers) and not is_cheap:
+        return False  # A scan or a scatter may run on one thread, an element at a time.
+    if node.result.size == 1 and len(consumers) > 1 and not own_producers and is_cheap:
+        return True  # Each consumer hoists it out of its loops, and they stay independent.
+    if any(producer.contractions for producer in own_producers):
+        # As that contraction's epilogue, the map would cost no memory traffic at all.
+        return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)
+    if any(consumer.contractions for consumer in consumers):
+        match node.body:
+            case Call("cast", (Read(),)):
+                return True
+        # Sunk into the packing of a factor, it could no longer fuse with its own producers.
+        return evaluations <= 1 and not own_producers
+    if evaluations <= 1:
+        return True
+    if any(_is_shifted(read) for _, read in uses):
+        is_padded = not all(is_unguarded(read) for _, read in uses)
+        price = costs.VIA_PADDED_TILE if is_padded else costs.VIA_TILE
+        return (evaluations - 1) * cost <= price
+    if _is_too_large_to_keep(node, evaluations > len(uses), target):
+        return True
+    streams = _large_inputs(node)
+    repeated = cost - 1 + 2 * max(streams - 1, 0)
+    return (evaluations - 1) * repeated <= costs.VIA_CACHE and streams <= 2
+
+
+def beats_a_trip_to_memory(
+    node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
+) -> bool:
+    """Whether to recompute a map that joined no loop nest. Otherwise it is a kernel of its own."""
+    uses = _uses(node, consumers)
+    room = target.most_operands - (len(node.inputs) - 1)
+    if uses is None or any(c.is_ordered or len(c.inputs + c.results) > room for c in consumers):
+        return False
+    evaluations = _evaluations(node, uses)
+    is_large = example_bytes(node.result) > target.cores * target.l2_bytes
+    trip = costs.VIA_MEMORY if is_large else costs.VIA_ANOTHER_CORE
+    trip = costs.VIA_GPU_MEMORY if isinstance(target, Gpu) else trip
+    # Each copy reads each further large input again, which costs a third of a round trip.
+    each = instructions(node.bodies) - 1 + max(_large_inputs(node) - 1, 0) * trip / 3
+    if isinstance(target, Gpu):
+        is_hidden = evaluations >= costs.CACHED_REUSE * len(uses) and each <= costs.GPU_LOAD_SHADOW
+        launch = target.cores * target.block_elements * costs.VIA_CACHE  # In all, not per element.
+        price = trip + launch / max(hint(node.result.size), 1)
+        return is_hidden or (evaluations - 1) * each <= price
+    if len(consumers) == 1 and any(_is_shifted(read) for _, read in uses):
+        return False  # The stencil stage will fuse it, and sinking was already priced against that.
+    is_for_contraction = any(consumer.contractions for consumer in consumers)
+    if is_for_contraction and isinstance(node.body, When) and evaluations > 1:
+        return False  # Once padded, an image's windows can be read in place.
+    return (evaluations - 1) * each <= trip
+
+
+def _is_too_large_to_keep(node: Map, is_broadcast: bool, target: Target) -> bool:
+    """Whether the map, like a causal mask, is far larger than its inputs and than the caches.
+
+    Every use of a stored copy would then come from memory, so some arithmetic is worth repeating.
+    """
+    size = example_bytes(node.result)
+    if size < min(2 * target.cores * target.l2_bytes, costs.HUGE_BYTES) or _large_inputs(node):
+        return False
+    is_huge = size >= costs.HUGE_BYTES and is_broadcast  # Otherwise compaction may still shrink it.
+    return instructions(node.bodies) <= (3 * costs.VIA_MEMORY if is_huge else costs.CHEAP_BODY)
+
+
+def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]] | None:
+    """Each read of the map, or None if it is too large to copy or copies might skip an error."""
+    uses = [
+        (reader, read)
+        for consumer in consumers
+        for reader in consumer.nodes
+        for read in reader.reads_of.get(node.result, ())
+    ]
+    skips_checks = can_raise(node) and not any(_covers(*use) for use in uses)
+    return None if skips_checks or _complexity(node) > costs.LARGEST_SUNK_BODY else uses
+
+
+def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
+    """How many times, on average, the copies would compute each element of the map."""
+    total = 0.0
+    for reader, read in uses:
+        loops = reader.inner_axes if in_place_writes([reader]) else reader.loops
+        count: float = example_count(loops)
+        for factor in tiled_factors(reader):
+            if read.variables.isdisjoint(factor.axes) and read not in walk([factor.value]):
+                # Packing evaluates the map once for each block of the other factor.
+                blocks = max(-(-factor.length // costs.REPACKED_SIDE), 1)
+                count *= blocks / max(example_count(factor.axes), 1)
+        if _is_read_once(reader, read):
+            count = min(count, hint(node.result.size))
+        total += count
+    return total / max(hint(node.result.size), 1)
+
+
+def _is_read_once(reader: Compute, read: Read) -> bool:
+    """Whether each element is read at most once, like a part of a concatenation.
+
+    The parts must not meet within a row, where vector code would evaluate both of them.
+    """
+    moves = [index for index in read.at if not isinstance(index, int)]
+    return (
+        len(moves) == len(read.variables) == len(real_axes(reader.loops))
+        and all(any(isinstance(index - v, int) for v in read.variables) for index in moves)
+        and len(read.at) - 1 in ties(reader, read.tensor)
+    )
+
+
+def _large_inputs(node: Map) -> int:
+    """How many inputs are too large to stay in cache while the map runs."""
+    size = hint(node.result.size)
+    return sum(hint(tensor.size) * costs.CACHED_REUSE > size for tensor in node.inputs)
+
+
+def _complexity(node: Map) -> int:
+    """The number of subexpressions, and of quotients and minimums in their indices."""
+    exprs = walk(node.bodies)
+    nested = sum(
+        bool(atom.operands) for e in exprs for index in e.indices for atom in nested_atoms(index)
+    )
+    return len(exprs) + nested
+
+
+def _is_shifted(read: Read) -> bool:
+    """Whether an index is like `i + 1` or a window's `i + k`, rather than a loop or a reshape."""
+    for terms in (terms_of(index) for index in read.at if not isinstance(index, int)):
+        steps = [abs(step) for atoms, step in terms if len(atoms) < 2]
+        if any(not atoms for atoms, _ in terms) or len(set(steps)) < len(steps):
+            return True
+    return False
+
+
+def _covers(reader: Compute, read: Read) -> bool:
+    """Whether `read` surely reaches every element of its tensor, so that no check is skipped."""
+    choices = (expr for expr in walk(reader.expressions) if isinstance(expr, When))
+    if read.children or read in walk(choices):
+        return False
+    count = product(axis.extent for axis in read.variables)
+    return count == read.tensor.size and is_injective(read, read.variables)

@@ -1,4 +1,4 @@
-"""For each value that passes from one kernel to another: why, and between which lines."""
+"""Records for `explain`: why kernels stayed apart, and the patterns after each stage."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from axloom.compiler.fusion.launches import Launch
 from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connecting
 from axloom.compiler.fusion.profit import Reason, Refusals
-from axloom.compiler.fusion.updates import Step
 from axloom.ir.axes import point_of, real_axes, ties
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Compute, Graph, Node, Origin, Reduce, joined_origins
+from axloom.ir.graph import Compute, External, Graph, Node, Origin, Reduce, joined_origins
 from axloom.ir.index import Var, hint
 from axloom.ir.kernel import Kernel
 from axloom.ir.printer import Printer
@@ -23,11 +22,13 @@ _UNNAMED = Origin("copy")
 
 @dataclass(frozen=True)
 class Boundary:
+    """A value that passes through memory from one kernel to another, and why."""
+
     before: Kernel
     after: Kernel
     rule: Reason
     reason: str
-    """The rule's sentence, about these two operations."""
+    """The rule's sentence, with the names of these two operations filled in."""
     producer: Origin
     reader: Origin
 
@@ -36,68 +37,57 @@ def find_boundaries(
     unfused: Graph,
     graph: PatternGraph,
     launches: Sequence[Launch],
-    steps: Sequence[Step],
+    steps: Sequence[Kernel | External],
     refusals: Refusals | None,
 ) -> Iterator[Boundary]:
     """`steps` are what `launches` became. There are no `refusals` where fusion is disabled."""
-    step_of = {
+    kernel_of = {
         number: step
         for launch, step in zip(launches, steps)
+        if isinstance(step, Kernel) and step.clusters
         for numbers in (launch.patterns, *launch.preludes.values())
         for number in numbers
     }
     followers = _followers(unfused)
     for first in graph.in_order():
         for second in sorted(graph.consumers[first], key=graph.rank.__getitem__):
-            before, after = step_of[first], step_of[second]
+            before, after = kernel_of.get(first), kernel_of.get(second)
+            if before is after or not (before and after):
+                continue
             halves = graph.patterns[first], graph.patterns[second]
-            if before is after or not (isinstance(before, Kernel) and isinstance(after, Kernel)):
-                continue
-            if any(half.sealed for half in halves):
-                yield from _around_schedule(before, after, halves)
-                continue
             for tensor in connecting(*halves):
-                for reader in (node for node in halves[1].nodes if tensor in node.reads_of):
-                    node = blamed = halves[0].producers[tensor]
-                    reason = _reason(tensor, reader, halves, graph, refusals)
-                    if reason is Reason.FEW_LOOPS:
+                node = next(n for n in halves[0].members if tensor in n.results)
+                for reader in halves[1].readers[tensor.storage]:
+                    reason, blamed = _reason(tensor, reader, halves, graph, refusals), node
+                    if reason is Reason.FEW_LOOPS and isinstance(reader, Compute):
                         reason, blamed = _lost_loop(tensor, reader, halves[0])
-                    produced, read = _own_origin(blamed), _reading_origin(node, reader, followers)
+                    direct = () if reason is Reason.SCHEDULED else followers[_own_origin(node)]
+                    read = next((o for o in reader.origins if o in direct), _own_origin(reader))
                     text = reason.value.format_map(_names(blamed, read, halves))
-                    yield Boundary(before, after, reason, text, produced, read)
+                    yield Boundary(before, after, reason, text, _own_origin(blamed), read)
 
 
-def copy_boundaries(steps: Sequence[Step], copied: Mapping[Tensor, Reason]) -> Iterator[Boundary]:
-    """The last of `steps` copies these values over the inputs that they update."""
-    for step in steps[:-1] if copied else ():
-        for cluster in step.clusters if isinstance(step, Kernel) else ():
-            for node in cluster.nodes:
-                for reason in (copied[t.storage] for t in node.results if t.storage in copied):
-                    origin = _own_origin(node)
-                    text = reason.value.format(producer=f"`{origin.operation}`")
-                    assert isinstance(step, Kernel) and isinstance(steps[-1], Kernel)
-                    yield Boundary(step, steps[-1], reason, text, origin, origin)
-
-
-def _around_schedule(
-    before: Kernel, after: Kernel, halves: tuple[Pattern, Pattern]
+def copy_boundaries(
+    steps: Sequence[Kernel | External], copied: Mapping[Tensor, Reason]
 ) -> Iterator[Boundary]:
-    scheduled = next(half.sealed for half in halves if half.sealed)
-    text = Reason.SCHEDULED.value.format(scheduled=f"`{_own_origin(scheduled).operation}`")
-    for tensor in connecting(*halves):
-        producer = next(node for node in halves[0].members if tensor in node.results)
-        for reader in halves[1].readers[tensor.storage]:
-            origins = _own_origin(producer), _own_origin(reader)
-            yield Boundary(before, after, Reason.SCHEDULED, text, *origins)
+    """The boundaries before the last kernel, which copies these values over their inputs."""
+    kernels = [step for step in steps if isinstance(step, Kernel)] if copied else []
+    for kernel in kernels[:-1]:
+        for node in (node for cluster in kernel.clusters for node in cluster.nodes):
+            for reason in (copied[t.storage] for t in node.results if t.storage in copied):
+                text, origin = reason.value.format(producer=_named([node])), _own_origin(node)
+                yield Boundary(kernel, kernels[-1], reason, text, origin, origin)
 
 
 def _reason(
     tensor: Tensor,
-    reader: Compute,
+    reader: Node,
     halves: tuple[Pattern, Pattern],
     graph: PatternGraph,
     refusals: Refusals | None,
 ) -> Reason:
+    if any(half.sealed for half in halves):
+        return Reason.SCHEDULED
     if refusals is None:
         return Reason.DISABLED
     if tensor.storage in graph.barriers:
@@ -106,14 +96,14 @@ def _reason(
         return Reason.ORDERED
     if any(half.write for half in halves):
         return Reason.PART
-    # Only a barrier on another value between the two keeps every stage from trying them.
+    # If no stage tried the pair, there is a barrier on another value between them.
     reason = refusals.latest(tensor, reader) or Reason.BARRIER
     is_factor = reader in halves[1].contractions
     return Reason.FEW_LOOPS if reason is Reason.WHOLE_FACTORS and not is_factor else reason
 
 
 def _lost_loop(tensor: Tensor, reader: Compute, pattern: Pattern) -> tuple[Reason, Compute]:
-    """How this read keeps a loop from being shared, and the operation to name for it."""
+    """Why this read keeps a loop from being shared, and the operation to blame."""
     node, tied = pattern.producers[tensor], ties(reader, tensor)
     if hint(reader.iterations) >= 2 * hint(tensor.size):
         reduction = _reduction_behind(node, pattern)
@@ -126,19 +116,22 @@ def _lost_loop(tensor: Tensor, reader: Compute, pattern: Pattern) -> tuple[Reaso
     return Reason.PARTIALS if is_total else Reason.ACROSS, node
 
 
-def _names(producer: Compute, read: Origin, halves: tuple[Pattern, Pattern]) -> dict[str, str]:
-    def named(nodes: Sequence[Node]) -> str:
-        return f"`{_own_origin(nodes[0]).operation}`" if nodes else ""
-
+def _names(producer: Node, read: Origin, halves: tuple[Pattern, Pattern]) -> dict[str, str]:
+    """The words for the placeholders in a reason."""
     axes = producer.operand_axes if isinstance(producer, Reduce) else ()
     over = f" over {'axes' if axes[1:] else 'axis'} {', '.join(map(str, axes))}" if axes else ""
     is_contraction = producer in halves[0].contractions
     return {
-        "producer": named([producer]) + ("" if is_contraction else over),
+        "producer": _named([producer]) + ("" if is_contraction else over),
         "reader": f"line {read.line}" if read.line else f"`{read.operation}`",
-        "contraction": named(halves[1].contractions or halves[0].contractions[-1:]),
-        "ordered": named([n for half in halves if half.kind is Kind.OPAQUE for n in half.nodes]),
+        "contraction": _named(halves[1].contractions or halves[0].contractions[-1:]),
+        "ordered": _named([n for half in halves if half.kind is Kind.OPAQUE for n in half.nodes]),
+        "scheduled": _named([half.sealed for half in halves if half.sealed]),
     }
+
+
+def _named(nodes: Sequence[Node]) -> str:
+    return f"`{_own_origin(nodes[0]).operation}`" if nodes else ""
 
 
 def _reduction_behind(node: Compute, pattern: Pattern) -> Compute | None:
@@ -153,7 +146,7 @@ def _reduction_behind(node: Compute, pattern: Pattern) -> Compute | None:
 
 
 def _own_origin(node: Node) -> Origin:
-    """Those before it are of the maps that were substituted into the node."""
+    """The last origin. The earlier ones belong to maps that were substituted into the node."""
     return node.origins[-1] if node.origins else _UNNAMED
 
 
@@ -168,14 +161,10 @@ def _followers(graph: Graph) -> dict[Origin, set[Origin]]:
     return followers
 
 
-def _reading_origin(producer: Node, reader: Node, followers: dict[Origin, set[Origin]]) -> Origin:
-    direct = followers[_own_origin(producer)]
-    return next((origin for origin in reader.origins if origin in direct), _own_origin(reader))
-
-
-# The pattern graph after each stage, as text.
 @dataclass(frozen=True)
-class Snapshot:
+class StageRecord:
+    """The graph of patterns after one stage."""
+
     stage: str
     patterns: Mapping[int, Pattern]
     """In dependency order."""
@@ -190,23 +179,19 @@ class Snapshot:
         graph: PatternGraph,
         refused: Mapping[tuple[int, int], Reason],
         launches: Sequence[Launch] = (),
-    ) -> Snapshot:
+    ) -> StageRecord:
         pairs = {(graph.find(a), graph.find(b)): reason for (a, b), reason in refused.items()}
-        return Snapshot(
+        return StageRecord(
             stage,
             {number: graph.patterns[number] for number in graph.in_order()},
             {number: sorted(others) for number, others in graph.producers.items()},
             {number: sorted(others) for number, others in graph.consumers.items()},
-            {
-                pair: reason
-                for pair, reason in sorted(pairs.items(), key=lambda item: item[0])
-                if pair[0] != pair[1]
-            },
+            {(a, b): pairs[a, b] for a, b in sorted(pairs) if a != b},
             launches,
         )
 
 
-def format_snapshots(snapshots: Sequence[Snapshot]) -> str:
+def format_snapshots(snapshots: Sequence[StageRecord]) -> str:
     """A stage that changed nothing is given by its name and its refusals alone."""
     lines: list[str] = []
     previous: list[str] | None = None
@@ -219,7 +204,7 @@ def format_snapshots(snapshots: Sequence[Snapshot]) -> str:
     return "\n".join(lines)
 
 
-def _decisions(snapshot: Snapshot) -> Iterator[str]:
+def _decisions(snapshot: StageRecord) -> Iterator[str]:
     for (first, second), reason in snapshot.refused.items():
         names = {"producer": f"#{first}", "reader": f"#{second}", "contraction": "a contraction"}
         yield f"refused #{first} with #{second}: {reason.value.format_map(names)}"
@@ -230,11 +215,10 @@ def _decisions(snapshot: Snapshot) -> Iterator[str]:
         yield f"launch {head}{_numbers(launch.independent)}{tail}"
 
 
-def _pattern(snapshot: Snapshot, number: int) -> Iterator[str]:
+def _pattern(snapshot: StageRecord, number: int) -> Iterator[str]:
     pattern, printer = snapshot.patterns[number], Printer()
     operations = dict.fromkeys(origin.operation for origin in joined_origins(pattern.members))
-    is_output = any(result.strides is not None for result in pattern.results)
-    flag = ", output" if is_output else ""
+    flag = ", output" if pattern.is_output else ""
     yield f"#{number} {pattern.kind.value}{flag}: {', '.join(operations) or 'copy'}"
     producers, consumers = snapshot.producers[number], snapshot.consumers[number]
     yield f"  reads {_numbers(producers)}; read by {_numbers(consumers)}"

@@ -1,4 +1,8 @@
-"""The stages of clustering in order, after CINN's. Each is a matcher and an action."""
+"""The stages of clustering, after those of Paddle's CINN. `STAGES` lists them in order.
+
+A stage is a matcher, which says where it applies, and an action. A merging action takes a loop
+mapping (`mapping.py`) and a cost rule (`profit.py`) as its arguments.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,33 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from axloom.compiler.fusion import profit, substitution
-from axloom.compiler.fusion.factors import factor_axes
-from axloom.compiler.fusion.long_reductions import split_long_reductions
+from axloom import costs
+from axloom.compiler.fusion import profit
 from axloom.compiler.fusion.mapping import along_edges, along_input, has_offsets, with_halo
 from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connecting
-from axloom.compiler.fusion.profit import Reason, Refusals, over_the_cap
-from axloom.compiler.fusion.substitution import keeps_contractions, substituted
+from axloom.compiler.fusion.profit import Reason, Refusals
+from axloom.compiler.fusion.splitting import factor_axes, split_long_reductions
+from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import may_read_in_place
-from axloom.ir.expr import Tensor, reads_in
-from axloom.ir.graph import Graph, Map, Scan
+from axloom.ir.contraction import tiled_factors
+from axloom.ir.expr import Expr, Read, Tensor, reads_in
+from axloom.ir.graph import Graph, Map, Scan, joined_origins
 from axloom.ir.index import hint
+from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_bytes
 
-# Matchers say where a stage applies. They compose with `&`, `|` and `~`.
 Pair: TypeAlias = tuple[int, int]
 """Two patterns, the earlier first: a producer and its consumer, or siblings."""
+LoopMapping: TypeAlias = Callable[[Pattern, Pattern], Pattern | None]
+"""Joins two patterns into one, with the loops that they can share."""
 _Subject = TypeVar("_Subject")
 
 
 @dataclass(frozen=True)
 class Matcher(Generic[_Subject]):
+    """A predicate on a pattern's number or on a pair. Matchers compose with `&`, `|` and `~`."""
+
     matches: Callable[[PatternGraph, _Subject], bool]
 
     def __and__(self, other: Matcher[_Subject]) -> Matcher[_Subject]:
@@ -63,44 +72,17 @@ def either(matcher: Matcher[int]) -> Matcher[Pair]:
     return first(matcher) | second(matcher)
 
 
-@Matcher
-def is_output(graph: PatternGraph, number: int) -> bool:
-    """It computes something that must exist in memory, whoever else reads it."""
-    return any(result.strides is not None for result in graph.patterns[number].results)
+is_output: Matcher[int] = Matcher(lambda graph, number: graph.patterns[number].is_output)
+fans_out: Matcher[int] = Matcher(lambda graph, number: len(graph.consumers[number]) > 1)
+is_scan: Matcher[int] = Matcher(
+    lambda graph, number: any(isinstance(node, Scan) for node in graph.patterns[number].nodes)
+)
+reads_with_offsets: Matcher[Pair] = Matcher(
+    lambda graph, pair: has_offsets(graph.patterns[pair[0]], graph.patterns[pair[1]])
+)
 
 
-@Matcher
-def is_scan(graph: PatternGraph, number: int) -> bool:
-    return any(isinstance(node, Scan) for node in graph.patterns[number].nodes)
-
-
-@Matcher
-def fans_out(graph: PatternGraph, number: int) -> bool:
-    return len(graph.consumers[number]) > 1
-
-
-@Matcher
-def crosses_barrier(graph: PatternGraph, pair: Pair) -> bool:
-    tensors = connecting(*map(graph.patterns.__getitem__, pair)) if graph.barriers else ()
-    return any(tensor.storage in graph.barriers for tensor in tensors)
-
-
-@Matcher
-def reads_with_offsets(graph: PatternGraph, pair: Pair) -> bool:
-    return has_offsets(*map(graph.patterns.__getitem__, pair))
-
-
-# What a stage does where its matcher applies. Legality and profit are its arguments.
-LoopMapping: TypeAlias = Callable[[Pattern, Pattern], Pattern | None]
-"""The two patterns as one, with the loops that they can share."""
-Profit: TypeAlias = Callable[[Pattern, tuple[Pattern, Pattern], Target], Reason | None]
-"""From a merged pattern and its halves, why they should stay apart."""
-
-_SIBLING_WINDOW = 8
-"""How many earlier readers of a tensor each reader is tried with; keeps the stage linear."""
-
-
-class Stage(Protocol):
+class FusionStage(Protocol):
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph: ...
 
 
@@ -111,7 +93,7 @@ class Rewrite:
     change: Callable[[Graph, Target], Graph]
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        changed = PatternGraph(self.change(graph.as_graph(), target))
+        changed = PatternGraph(self.change(graph.as_graph(), target), graph.patterns.values())
         changed.prune()
         return changed
 
@@ -130,18 +112,24 @@ class Relabel:
 
 @dataclass(frozen=True)
 class Substitute:
-    """Copy a map into all its consumers, and delete it."""
+    """Substitute a map into all its consumers, and delete it.
+
+        e[i, j] = exp(x[i, j])
+        s[i] = sum over j of e[i, j]     =>     s[i] = sum over j of exp(x[i, j])
+
+    Each copy does the same arithmetic in the same order, so results keep their bits.
+    """
 
     matcher: Matcher[int]
     pays: Callable[[Map, Sequence[Pattern], Sequence[Pattern], Target], bool]
-    """From the map, its consumers, and the producers that it alone reads."""
+    """Decides from the map, its consumers, and the producers that it alone reads."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        # A lone operation is rewritten once, when its turn comes, however many maps it takes in.
+        # A single-node consumer is rewritten only when its turn comes, with all its maps at once.
         waiting: dict[int, list[Map]] = defaultdict(list)
         for number in graph.in_order():
             if number in waiting:
-                graph.patterns[number] = substituted(graph.patterns[number], waiting.pop(number))
+                graph.patterns[number] = _substituted(graph.patterns[number], waiting.pop(number))
             if not self.matcher.matches(graph, number):
                 continue
             pattern = graph.patterns[number]
@@ -155,17 +143,40 @@ class Substitute:
             if not self.pays(node, consumers, own, target) or _reads_too_late(graph, node, readers):
                 continue
             groups = {
-                n: substituted(graph.patterns[n], [node])
+                n: _substituted(graph.patterns[n], [node])
                 for n in readers
                 if len(graph.patterns[n].nodes) > 1
             }
-            if all(keeps_contractions(graph.patterns[n], group) for n, group in groups.items()):
+            if all(
+                _rows_and_columns(graph.patterns[n]) == _rows_and_columns(group)
+                for n, group in groups.items()
+            ):
                 graph.patterns.update(groups)
                 for consumer in readers.difference(groups):
                     waiting[consumer].append(node)
                 graph.dissolve(number)
         graph.prune()
         return graph
+
+
+def _substituted(pattern: Pattern, maps: Sequence[Map]) -> Pattern:
+    sunk = {node.result: node for node in maps}
+
+    def inline(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and expr.tensor in sunk:
+            return element_at(sunk[expr.tensor], expr.at)
+        return expr
+
+    rewriter, new = Rewriter(replace=inline), {node: node for node in pattern.nodes}
+    for node in pattern.nodes:
+        if absorbed := [sunk[tensor] for tensor in node.inputs if tensor in sunk]:
+            new[node] = node.rewritten(rewriter, origins=joined_origins([*absorbed, node]))
+    return pattern.with_nodes(new)
+
+
+def _rows_and_columns(pattern: Pattern) -> list[object]:
+    """The shared loops were chosen for these rows and columns, so a substitution must keep them."""
+    return [[factor.axes for factor in tiled_factors(node)] for node in pattern.nodes]
 
 
 def _reads_too_late(graph: PatternGraph, node: Map, readers: Iterable[int]) -> bool:
@@ -176,7 +187,7 @@ def _reads_too_late(graph: PatternGraph, node: Map, readers: Iterable[int]) -> b
             if graph.rank[reader] > graph.rank[last]:
                 return True
             if reader == last:
-                write = substituted(graph.patterns[last], [node]).write
+                write = _substituted(graph.patterns[last], [node]).write
                 assert write is not None
                 reads = (r for r in reads_in(write.expressions[1:]) if r.tensor is old)
                 if not all(may_read_in_place(write, read) for read in reads):
@@ -185,19 +196,40 @@ def _reads_too_late(graph: PatternGraph, node: Map, readers: Iterable[int]) -> b
 
 
 @dataclass(frozen=True)
-class MergeEdges:
-    """Merge producers with consumers until none will, those that save the most bytes first."""
-
+class _Merge:
     matcher: Matcher[Pair]
     kind: Kind
-    mapping: LoopMapping
-    profit: Profit
+    """The kind of a merged pattern."""
+    objection: Callable[[Pattern, Sequence[Pattern], Target], Reason | None] = (
+        profit.of_shared_loops
+    )
+    """From a merged pattern and its halves, why they should stay apart."""
+
+    def _try(
+        self, graph: PatternGraph, pair: Pair, join: LoopMapping, target: Target, refusals: Refusals
+    ) -> bool:
+        halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
+        reason = profit.over_the_cap(halves, target)
+        if reason is None:
+            merged = join(*halves)
+            reason = self.objection(merged, halves, target) if merged else Reason.FEW_LOOPS
+            if merged and reason is None and (placement := graph.placement(*pair)):
+                graph.merge(*pair, replace(merged, kind=self.kind), placement)
+                return True
+        refusals.add(pair, halves, reason or Reason.CYCLE)
+        return False
+
+
+@dataclass(frozen=True)
+class MergeEdges(_Merge):
+    """Merge producers with consumers while any pair will, those that save the most bytes first."""
+
+    mapping: LoopMapping = along_edges
     backwards: bool = False
-    """Go from the last consumer to the first instead, where a merged pattern takes no consumer."""
+    """Start from the last consumer instead. A stencil needs this: it only absorbs producers."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        matcher = self.matcher & ~crosses_barrier
-        merging = _Merging(self.kind, self.mapping, self.profit)
+        matcher = self.matcher & ~Matcher(PatternGraph.crosses_barrier)
         queue: list[tuple[object, Pair]] = []
         untried: set[Pair] = set()
 
@@ -213,7 +245,9 @@ class MergeEdges:
             if pair not in untried or not all(number in graph.patterns for number in pair):
                 continue
             untried.remove(pair)
-            if matcher.matches(graph, pair) and merging.merge(graph, pair, target, refusals):
+            if matcher.matches(graph, pair) and self._try(
+                graph, pair, self.mapping, target, refusals
+            ):
                 offer((producer, pair[0]) for producer in graph.producers[pair[0]])
                 offer((pair[0], consumer) for consumer in graph.consumers[pair[0]])
         return graph
@@ -225,12 +259,8 @@ class MergeEdges:
 
 
 @dataclass(frozen=True)
-class MergeSiblings:
-    """Merge patterns that do not read each other but stream one tensor, to share that read."""
-
-    matcher: Matcher[Pair]
-    kind: Kind
-    profit: Profit
+class MergeSiblings(_Merge):
+    """Merge independent patterns that stream the same tensor, so that it is read only once."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
         readers: dict[Tensor, list[int]] = defaultdict(list)
@@ -239,114 +269,56 @@ class MergeSiblings:
                 for tensor in _streamed(graph.patterns[number]):
                     readers[tensor].append(number)
         for tensor in sorted(readers, key=lambda tensor: -example_bytes(tensor)):
-            numbers = readers[tensor]
-            merging = _Merging(self.kind, partial(along_input, tensor=tensor), self.profit)
+            numbers, join = readers[tensor], partial(along_input, tensor=tensor)
             for position, number in enumerate(numbers):
-                for other in numbers[max(position - _SIBLING_WINDOW, 0) : position]:
+                for other in numbers[max(position - costs.SIBLINGS_TRIED, 0) : position]:
                     one, two = sorted(map(graph.find, (other, number)), key=graph.rank.__getitem__)
                     if one != two and two not in graph.consumers[one]:
-                        merging.merge(graph, (one, two), target, refusals)
+                        self._try(graph, (one, two), join, target, refusals)
         return graph
 
 
 def _streamed(pattern: Pattern) -> Iterable[Tensor]:
-    """The inputs that a sibling would gain by sharing."""
+    """The inputs that are large enough to be worth sharing with a sibling."""
     if pattern.contractions:
         return pattern.contractions[0].inputs
-    # Not a single element: a learning rate would tie all of an optimiser's tensors together.
+    # Scalars are left out, or a learning rate would merge all of an optimiser's updates.
     return (t for t in pattern.inputs if t.size != 1 and 2 * hint(t.size) >= pattern.volume)
-
-
-@dataclass(frozen=True)
-class _Merging:
-    kind: Kind
-    mapping: LoopMapping
-    profit: Profit
-
-    def merge(self, graph: PatternGraph, pair: Pair, target: Target, refusals: Refusals) -> bool:
-        halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
-        reason = over_the_cap(halves, target)
-        if reason is None:
-            merged = self.mapping(*halves)
-            reason = self.profit(merged, halves, target) if merged else Reason.FEW_LOOPS
-            if merged and reason is None and (placement := graph.placement(*pair)):
-                graph.merge(*pair, replace(merged, kind=self.kind), placement)
-                return True
-        refusals.add(pair, halves, reason or Reason.CYCLE)
-        return False
 
 
 _trivial, _tree, _contraction = kind(Kind.TRIVIAL), kind(Kind.TREE), kind(Kind.CONTRACTION)
 _streaming = kind(Kind.TRIVIAL, Kind.REDUCE, Kind.TREE, Kind.TREE_TRIVIAL, Kind.ANCHOR)
 _tiled = kind(Kind.CONTRACTION, Kind.TILE)
-_stencil = kind(Kind.STENCIL)
+_stencil = second(kind(Kind.STENCIL)) | second(_streaming) & reads_with_offsets
 
-_anchor = MergeEdges(both(_streaming), Kind.ANCHOR, along_edges, profit.of_shared_loops)
-
-SPLIT: Stage = Rewrite(lambda graph, target: factor_axes(split_long_reductions(graph, target)))
-
-STAGES: tuple[tuple[str, Stage], ...] = (
-    ("sink", Substitute(_trivial & ~is_output, substitution.beats_a_cached_copy)),
-    ("split", SPLIT),
-    ("lift", Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE)),
-    (
-        "grow",
-        MergeEdges(both(_tree) & first(~is_output), Kind.TREE, along_edges, profit.of_shared_loops),
+STAGES: dict[str, FusionStage] = {
+    "sink": Substitute(_trivial & ~is_output, profit.beats_a_cached_copy),
+    "split": Rewrite(lambda graph, target: factor_axes(split_long_reductions(graph, target))),
+    "lift": Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE),
+    "grow": MergeEdges(both(_tree) & first(~is_output), Kind.TREE),
+    "contraction epilogue": MergeEdges(
+        first(_contraction) & second(_trivial | _contraction), Kind.CONTRACTION, profit.of_epilogue
     ),
-    (
-        "contraction epilogue",
-        MergeEdges(
-            first(_contraction) & second(_trivial | _contraction),
-            Kind.CONTRACTION,
-            along_edges,
-            profit.of_epilogue,
-        ),
+    "tree epilogue": MergeEdges(first(_tree & ~is_output) & second(_trivial), Kind.TREE_TRIVIAL),
+    "scan epilogue": MergeEdges(first(is_scan) & second(_trivial), Kind.OPAQUE),
+    "anchor": MergeEdges(both(_streaming), Kind.ANCHOR),
+    "recompute": Substitute(_trivial & ~is_output, profit.beats_a_trip_to_memory),
+    "anchor again": MergeEdges(both(_streaming), Kind.ANCHOR),
+    "tile": MergeEdges(either(_tiled) & both(_tiled | _streaming), Kind.TILE, profit.of_tile),
+    "stencil": MergeEdges(
+        first(_streaming & ~is_output & ~fans_out) & _stencil,
+        Kind.STENCIL,
+        profit.of_halo,
+        with_halo,
+        backwards=True,
     ),
-    (
-        "tree epilogue",
-        MergeEdges(
-            first(_tree & ~is_output) & second(_trivial),
-            Kind.TREE_TRIVIAL,
-            along_edges,
-            profit.of_shared_loops,
-        ),
-    ),
-    (
-        "scan epilogue",
-        MergeEdges(
-            first(is_scan) & second(_trivial), Kind.OPAQUE, along_edges, profit.of_shared_loops
-        ),
-    ),
-    ("anchor", _anchor),
-    ("recompute", Substitute(_trivial & ~is_output, substitution.beats_a_trip_to_memory)),
-    ("anchor again", _anchor),
-    (
-        "tile",
-        MergeEdges(
-            either(_tiled) & both(_tiled | _streaming), Kind.TILE, along_edges, profit.of_tile
-        ),
-    ),
-    (
-        "stencil",
-        MergeEdges(
-            first(_streaming & ~is_output & ~fans_out)
-            & (second(_stencil) | second(_streaming) & reads_with_offsets),
-            Kind.STENCIL,
-            with_halo,
-            profit.of_halo,
-            backwards=True,
-        ),
-    ),
-    ("horizontal", MergeSiblings(both(_streaming), Kind.ANCHOR, profit.of_shared_loops)),
-    (
-        "sibling contractions",
-        MergeSiblings(both(_contraction), Kind.CONTRACTION, profit.of_epilogue),
-    ),
-)
-_FOR_CACHES = ("tile", "stencil")
-"""A GPU's block has no room for their tiles of whole rows."""
+    "horizontal": MergeSiblings(both(_streaming), Kind.ANCHOR),
+    "sibling contractions": MergeSiblings(both(_contraction), Kind.CONTRACTION, profit.of_epilogue),
+}
 
 
-def stages_for(target: Target) -> list[tuple[str, Stage]]:
-    left_out = _FOR_CACHES if isinstance(target, Gpu) else ()
-    return [(name, stage) for name, stage in STAGES if name not in left_out]
+def stages_for(target: Target) -> list[str]:
+    """A GPU's block has no room for the whole rows that tiles and stencils keep in cache."""
+    return [
+        name for name in STAGES if not (isinstance(target, Gpu) and name in ("tile", "stencil"))
+    ]

@@ -1,10 +1,12 @@
-"""In-place updates of inputs: straight from the kernel that computes them, or else by a copy.
+"""Writing the new values of arguments, once the kernels are known.
+
+A kernel stores a new value straight into its argument if it can. Otherwise a last kernel copies it.
 
     new[i] = x[i] * 2;  x[i] = new[i]     =>     x[i] = x[i] * 2
 
-That is exact if nothing can read the old value of an element after its new one is written, and
-nothing can fail afterwards and leave the update half done. The front ends see to it that an
-input which is written overlaps no other.
+This is legal if nothing reads an element's old value after its new one is written, and nothing can
+fail later and leave the update half done. The front ends ensure that an argument which is written
+overlaps no other.
 """
 
 from __future__ import annotations
@@ -12,7 +14,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from axloom.compiler.fusion.profit import Reason
 from axloom.hardware import Gpu, Target
@@ -22,22 +23,22 @@ from axloom.ir.checks import checks_of
 from axloom.ir.expr import Expr, Read, Tensor, masked_parts, select
 from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter, in_place_writes
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
-from axloom.ir.kernel import Cluster, Kernel
-from axloom.ir.rewrite import Rewriter
-
-Step: TypeAlias = Kernel | External | None
-"""None for a launch whose results are all empty."""
+from axloom.ir.kernel import Cluster, Kernel, clusters_in
+from axloom.ir.rewrite import Rewriter, redirecting
 
 
-def obstacles(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tensor, Reason]:
+def obstacles(
+    graph: Graph, steps: Sequence[Kernel | External], target: Target
+) -> dict[Tensor, Reason]:
     """For each value that cannot be computed straight into the input that it updates, why not."""
     updates = whole_updates(graph)
     found = dict.fromkeys(updates, Reason.MAY_FAIL)
     # The readers of each tensor that may run at the same time as this cluster, or after it.
     unfinished: dict[Tensor, set[Cluster]] = defaultdict(set)
-    for step in filter(None, reversed(steps)) if updates else ():
-        if isinstance(step, External) or any(c.can_raise for c in step.clusters):
+    for step in reversed(steps) if updates else ():
+        if _may_fail(step):
             break
+        assert isinstance(step, Kernel)
         for together in reversed(step.waves):
             for cluster in together:
                 for tensor in cluster.inputs:
@@ -58,27 +59,32 @@ def obstacles(graph: Graph, steps: Sequence[Step], target: Target) -> dict[Tenso
     return found
 
 
-def with_updates(graph: Graph, steps: Sequence[Step], copied: Container[Tensor]) -> list[Step]:
-    """`steps`, each in its position, and then a kernel for the values that are `copied`."""
+def with_updates(
+    graph: Graph, steps: Sequence[Kernel | External], copied: Container[Tensor]
+) -> list[Kernel | External]:
+    """`steps`, writing into the arguments, and then a kernel for the values that are `copied`."""
     updates = whole_updates(graph)
-    homes = {value: target for value, target in updates.items() if value not in copied}
-    homes |= versions_of_inputs(graph)
-    rehomed = map(_Moved(homes).step, steps) if homes else steps
-    copies = tuple(_copy(target, value) for value, target in updates.items() if value in copied)
-    return [*rehomed, *([Kernel(copies)] if copies else [])]
+    homes = {new: old for new, old in updates.items() if new not in copied} | _versions(graph)
+    copies = tuple(_copy(old, new) for new, old in updates.items() if new in copied)
+    return [*(_rehomed(steps, homes) if homes else steps), *([Kernel(copies)] if copies else [])]
 
 
 def whole_updates(graph: Graph) -> dict[Tensor, Tensor]:
-    """For each new value that has any elements and is not made in place, the input it updates."""
-    in_place = versions_of_inputs(graph) if graph.updates else {}
+    """For each non-empty new value that no in-place scatter makes, the input that it updates."""
+    in_place = _versions(graph)
     return {new: old for old, new in graph.updates if old.size != 0 and new not in in_place}
 
 
-def versions_of_inputs(graph: Graph) -> dict[Tensor, Tensor]:
+def _versions(graph: Graph) -> dict[Tensor, Tensor]:
+    """For the result of each in-place scatter, the input in whose memory it lies."""
     homes: dict[Tensor, Tensor] = {}
     for write in in_place_writes(graph.nodes):
         homes[write.result] = homes.get(write.base, write.base)
     return homes
+
+
+def _may_fail(step: Kernel | External) -> bool:
+    return isinstance(step, External) or any(cluster.can_raise for cluster in step.clusters)
 
 
 def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
@@ -86,6 +92,7 @@ def _is_laid_out_like(target: Tensor, value: Tensor) -> bool:
 
 
 def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
+    """Whether `cluster` has read each element of `old` by the time that `new` overwrites it."""
     writer = next(node for node in cluster.nodes if new in node.results)
     if any(old in earlier.inputs for earlier in cluster.prelude):
         return False
@@ -103,7 +110,7 @@ def _reads_before_writing(cluster: Cluster, old: Tensor, new: Tensor) -> bool:
 
 
 def _is_own(read: Read, reader: Compute, writer: Map) -> bool:
-    """Whether, in any loop that the two could share, `read` stays in the block then written."""
+    """Whether each iteration of the two nodes' common loops reads only what it then writes."""
     written = offset(writer.result[point_of(writer.axes)])
     common = [axis for axis in real_axes(writer.axes) if axis in reader.loops]
     steps = [stride_along(written, axis) or 0 for axis in common]
@@ -114,38 +121,33 @@ def _is_own(read: Read, reader: Compute, writer: Map) -> bool:
     return all(is_within(r, block) and variables_of(r).isdisjoint(common) for r in rests)
 
 
-class _Moved:
-    """Rewrites kernels for some tensors to lie in the memory of others."""
+def _rehomed(
+    steps: Sequence[Kernel | External], homes: Mapping[Tensor, Tensor]
+) -> list[Kernel | External]:
+    """`steps`, with each tensor in `homes` placed in the memory of the input that it maps to."""
+    nodes = (node for cluster in clusters_in(steps) for node in cluster.all_nodes)
+    used = {t for node in nodes for t in (*node.inputs, *node.results) if t.storage in homes}
+    aliases = {tensor: replace(tensor, alias_of=homes[tensor.storage]) for tensor in used}
+    rewriter = Rewriter(replace=redirecting(aliases))
 
-    def __init__(self, homes: Mapping[Tensor, Tensor]) -> None:
-        self._homes = homes
-        self._tensors: dict[Tensor, Tensor] = {}
-        self._rewriter = Rewriter(replace=self._read)
+    def aliased(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(aliases.get(tensor, tensor) for tensor in tensors)
 
-    def step(self, step: Step) -> Step:
-        if isinstance(step, External):
-            return replace(step, inputs=tuple(self._homes.get(t, t) for t in step.inputs))
-        return step and Kernel(
-            *(tuple(map(self._cluster, c)) for c in (step.independent, step.tail))
-        )
-
-    def _cluster(self, cluster: Cluster) -> Cluster:
-        if all(tensor.storage not in self._homes for tensor in cluster.arguments):
+    def moved(cluster: Cluster) -> Cluster:
+        if used.isdisjoint(cluster.arguments):
             return cluster
-        nodes = tuple(map(self._node, cluster.nodes))
-        outputs, prelude = map(self._tensor, cluster.outputs), map(self._cluster, cluster.prelude)
-        return replace(cluster, nodes=nodes, outputs=tuple(outputs), prelude=tuple(prelude))
+        own = tuple(
+            node.rewritten(rewriter, results=aliased(node.results)) for node in cluster.nodes
+        )
+        prelude = tuple(map(moved, cluster.prelude))
+        return replace(cluster, nodes=own, outputs=aliased(cluster.outputs), prelude=prelude)
 
-    def _node(self, node: Compute) -> Compute:
-        return node.rewritten(self._rewriter, results=tuple(map(self._tensor, node.results)))
-
-    def _read(self, expr: Expr) -> Expr:
-        return self._tensor(expr.tensor)[expr.at] if isinstance(expr, Read) else expr
-
-    def _tensor(self, tensor: Tensor) -> Tensor:
-        if tensor.storage in self._homes and tensor not in self._tensors:
-            self._tensors[tensor] = replace(tensor, alias_of=self._homes[tensor.storage])
-        return self._tensors.get(tensor, tensor)
+    return [
+        step.reading(homes)
+        if isinstance(step, External)
+        else Kernel(tuple(map(moved, step.independent)), tuple(map(moved, step.tail)))
+        for step in steps
+    ]
 
 
 def _copy(target: Tensor, value: Tensor) -> Cluster:
@@ -153,30 +155,26 @@ def _copy(target: Tensor, value: Tensor) -> Cluster:
     return Cluster((copy,), (target,), real_axes(copy.axes))
 
 
-# A call that fails leaves its arguments as they were, so that the framework can run it instead.
-#
-# A write to part of an input cannot wait until nothing else can fail, since what follows may read
-# its result. So its own indices are checked first, and if a later step can fail, its old elements
-# are saved:
-#
-#                                     check at[u]
-#     cache[at[u]] = key[u]     =>    saved[u] = cache[at[u]]
-#                                     cache[at[u]] = key[u]       undo: cache[at[u]] = saved[u]
-def all_or_nothing(steps: Sequence[Step]) -> list[Step]:
-    """`steps`, each in its position."""
-    guarded: list[Step] = []
+def all_or_nothing(steps: Sequence[Kernel | External]) -> list[Kernel | External]:
+    """Make a failing call leave its arguments unchanged, so that the framework can run it instead.
+
+    A partial write cannot wait until nothing else can fail, since later steps may read its result.
+    So its indices are checked first, and if a later step can fail, its old elements are saved:
+
+                                        check at[u]
+        cache[at[u]] = key[u]     =>    saved[u] = cache[at[u]]
+                                        cache[at[u]] = key[u]       undo: cache[at[u]] = saved[u]
+    """
+    guarded: list[Kernel | External] = []
     may_fail_later = False
     for step in reversed(steps):
-        if isinstance(step, Kernel):
-            step = _guarded(step, may_fail_later)
-            may_fail_later |= any(cluster.can_raise for cluster in step.clusters)
-        may_fail_later |= isinstance(step, External)
-        guarded.append(step)
+        guarded.append(_guarded(step, may_fail_later) if isinstance(step, Kernel) else step)
+        may_fail_later = may_fail_later or _may_fail(step)
     return guarded[::-1]
 
 
 def _guarded(kernel: Kernel, may_fail_later: bool) -> Kernel:
-    """A write that needs anything done first moves to the tail, which runs in order."""
+    """A write that must follow a check or a copy moves to the tail, which runs in order."""
     tail: list[Cluster] = []
     for cluster in reversed(kernel.tail):
         first, write = _prepared(cluster, may_fail_later)
@@ -215,15 +213,14 @@ def _undoing(write: Scatter) -> tuple[list[Map], Scatter]:
         saving.append(Map((copy,), write.over, (value,), write.origins))
         return copy[point_of(write.over)]
 
-    region = write.destination
-    old, masked = saved(region), masked_parts(write.value, region)
-    value = select(saved(masked[0]), old, region) if masked else old
+    element = write.destination
+    old, masked = saved(element), masked_parts(write.value, element)
+    value = select(saved(masked[0]), old, element) if masked else old
     return saving, replace(write, value=value, combiner=None)
 
 
-# A scatter on a GPU, where every update has a thread of its own.
 def copy_then_updates(cluster: Cluster) -> list[Cluster]:
-    """The updates wait for the whole copy."""
+    """Split a scatter for a GPU, where each update has its own thread and must follow the copy."""
     node = cluster.nodes[-1]
     if not isinstance(node, Scatter):
         return [cluster]

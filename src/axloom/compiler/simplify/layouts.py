@@ -1,10 +1,11 @@
-"""Choose the layout of images for the whole graph: as they are, or with their channels last.
+"""Choose one layout for the images in a graph: as they are, or channels last.
 
     t[n, c, h, w] = conv(x)                 t[n, h, w, c] = conv(x)
-    y[n, c, h, w] = relu(t[...])     =>     y[n, c, h, w] = relu(t[n, h, w, c])
+    y[n, c, h, w] = relu(t[...])     =>     y[n, h, w, c] = relu(t[n, h, w, c])
 
-Vectors along channels are full for an image of any size, and no stride or border breaks them.
-A tensor that is pinned keeps its layout, and the kernel that meets it transposes.
+Vectors along channels are full whatever the image's size, stride or border. The change is legal
+because a tensor's axes and all reads of it are permuted alike. A pinned tensor keeps its layout, so
+the kernel that reads or writes it transposes.
 """
 
 from __future__ import annotations
@@ -14,21 +15,17 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
+from axloom import costs
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset, point_of, real_axes
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction
 from axloom.ir.expr import Const, Expr, Read, Tensor, When, reads_in, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, bounds_of, hint, is_within, stride_along, variables_of
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, redirecting
 
 _Axis: TypeAlias = tuple[Tensor, int]
 _T = TypeVar("_T")
-
-# Cycles for each element.
-_TRANSPOSING = 0.5
-_COPYING = 0.25
-_GATHERING = 2.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class _Convolution:
     image: Read
     weight: Expr
     channel: Var
-    """Of the result."""
+    """The result's channel axis."""
     is_depthwise: bool
 
     @property
@@ -55,19 +52,22 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
         return graph
     seeds = (axis for each in convolutions.values() for axis in each.channel_axes)
     channels = _channel_axes(graph.nodes, seeds)
-    producers = {result: node for node in graph.nodes for result in node.results}
-    moved = {t: n for t, n in channels.items() if _is_free(producers.get(t))}
+    plain = (node.results for node in graph.nodes if isinstance(node, Map | Reduce))
+    free = {t for results in plain if all(t.strides is None for t in results) for t in results}
+    moved = {tensor: number for tensor, number in channels.items() if tensor in free}
     saved = sum(_cycles_saved(each, constants, target) for each in convolutions.values())
     for tensor in channels.keys() - moved.keys():
         if sum(extent != 1 for extent in tensor.shape) > 1:
             is_last = tensor.layout[channels[tensor]] == 1
-            saved += hint(tensor.size) * (_TRANSPOSING if is_last else -_TRANSPOSING)
+            saved += hint(tensor.size) * (
+                costs.IMAGE_TRANSPOSE_CYCLES if is_last else -costs.IMAGE_TRANSPOSE_CYCLES
+            )
     moved = moved if saved > 0 else {}
     nodes: list[Node] = []
     for node in graph.nodes:
         found = convolutions.get(node)
         is_across = found and (saved > 0 or _suits_channel_vectors(found, constants, target))
-        if found and is_across and (padded := with_padded_image(found.node, found.image)):
+        if found and is_across and (padded := _with_padded_image(found.node, found.image)):
             nodes += padded
             if saved > 0:
                 own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
@@ -78,7 +78,7 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
 
 
 def _as_convolution(node: Node) -> _Convolution | None:
-    """A sum of products in which one side has pixels, and the other only channels and taps."""
+    """Match a sum of products with pixels on one side, and only channels and taps on the other."""
     if not is_sum_of_products(node):
         return None
     sides, axes = node.bodies[0].operands, real_axes(node.axes)
@@ -90,11 +90,8 @@ def _as_convolution(node: Node) -> _Convolution | None:
         (channel,), (image,) = own, reads
         has_window = any(is_window(index, node) for index in image.at)
         is_depthwise = channel in image.variables
-        if (
-            has_window
-            if is_depthwise
-            else tiled_contraction(node) and (has_window or len(axes) > 2)
-        ):
+        is_dense = not is_depthwise and (has_window or len(axes) > 2) and tiled_contraction(node)
+        if is_dense or (is_depthwise and has_window):
             return _Convolution(node, image, weight, channel, is_depthwise)
     return None
 
@@ -102,12 +99,13 @@ def _as_convolution(node: Node) -> _Convolution | None:
 def _suits_channel_vectors(
     each: _Convolution, constants: Container[Tensor], target: Target
 ) -> bool:
-    """Even where its result must then be transposed."""
-    transposing = _TRANSPOSING * hint(each.node.result.size)
+    """Whether vectors along channels win even if the result must then be transposed."""
+    transposing = costs.IMAGE_TRANSPOSE_CYCLES * hint(each.node.result.size)
     return not each.is_depthwise and _cycles_saved(each, constants, target) > transposing
 
 
 def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Target) -> float:
+    """The estimated gain from vectors along channels, over vectors along pixels."""
     node, lanes = each.node, target.lanes(each.node.result.dtype.itemsize)
     axes, depth = real_axes(node.axes), example_count(node.over)
     pixels = example_count(axes[axes.index(each.channel) + 1 :])
@@ -119,16 +117,20 @@ def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Targ
     channels, row = hint(each.channel.extent), hint(axes[-1].extent)
     if each.is_depthwise:
         along_rows = 3 * multiplying(row)  # Each load is unaligned, and many are masked.
-        return along_rows - 1.5 * multiplying(channels) - _COPYING * hint(each.image.tensor.size)
+        return (
+            along_rows
+            - 1.5 * multiplying(channels)
+            - costs.IMAGE_COPY_CYCLES * hint(each.image.tensor.size)
+        )
     windows = hint(node.iterations) / max(channels, 1)
     saved = multiplying(pixels) - multiplying(channels)
-    saved += windows * (_COPYING if step == 1 else _GATHERING)
+    saved += windows * (costs.IMAGE_COPY_CYCLES if step == 1 else costs.IMAGE_GATHER_CYCLES)
     is_frozen = all(read.tensor in constants for read in reads_in([each.weight]))
-    return saved if is_frozen else saved - _TRANSPOSING * channels * depth
+    return saved if is_frozen else saved - costs.IMAGE_TRANSPOSE_CYCLES * channels * depth
 
 
 def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor, int]:
-    """For each tensor that has exactly one, the axis that loops join to one of `seeds`."""
+    """Propagate `seeds` along unit-stride loops. Returns the axis of each tensor that gets one."""
     loops_at: dict[_Axis, list[list[_Axis]]] = {}
     for node in nodes:
         if not isinstance(node, Compute):
@@ -153,25 +155,17 @@ def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor,
     return {tensor: min(numbers) for tensor, numbers in reached.items() if len(numbers) == 1}
 
 
-def _is_free(producer: Node | None) -> bool:
-    return isinstance(producer, Map | Reduce) and all(t.strides is None for t in producer.results)
-
-
 def _with_axes_last(nodes: Iterable[Node], moved: dict[Tensor, int]) -> Iterator[Node]:
-    new: dict[Tensor, tuple[Tensor, int]] = {}
-
-    def reindex(expr: Expr) -> Expr:
-        if not isinstance(expr, Read) or expr.tensor not in new:
-            return expr
-        tensor, number = new[expr.tensor]
-        return tensor[_with_last(expr.at, number)]
-
+    new: dict[Tensor, Tensor] = {}
+    numbers: dict[Tensor, int] = {}
+    reindex = redirecting(new, lambda read: _with_last(read.at, numbers[read.tensor]))
     for node in nodes:
         if isinstance(node, Compute) and not new.keys().isdisjoint(node.inputs):
             node = node.rewritten(Rewriter(replace=reindex))
         if isinstance(node, Compute) and (number := moved.get(node.result)) is not None:
             results = tuple(replace(t, shape=_with_last(t.shape, number)) for t in node.results)
-            new.update((old, (result, number)) for old, result in zip(node.results, results))
+            new.update(zip(node.results, results))
+            numbers.update(dict.fromkeys(node.results, number))
             node = replace(node, results=results, axes=_with_last(node.axes, number))
         yield node
 
@@ -180,14 +174,14 @@ def _with_last(items: tuple[_T, ...], number: int) -> tuple[_T, ...]:
     return (*items[:number], *items[number + 1 :], items[number])
 
 
-# Pad a convolution's image ahead of it, so that its windows can be read in place.
-#
-# y[i] = sum over k of (x[i + k - 1] if inside else 0) * w[k]
-#
-# p[j] = x[j - 1] if inside else 0
-# y[i] = sum over k of p[i + k] * w[k]
-def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
-    """None unless `image`, perhaps widened, is guarded by the ends of its own axes alone."""
+def _with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
+    """Pad a convolution's image beforehand, so that its windows can be read without guards.
+
+        y[i] = sum over k of (x[i + k - 1] if inside else 0) * w[k]
+        =>  p[j] = x[j - 1] if inside else 0;    y[i] = sum over k of p[i + k] * w[k]
+
+    Returns None unless the only guard is a test of the image's own indices, with a constant fill.
+    """
     choices = [expr for expr in walk(node.bodies) if isinstance(expr, When)]
     if len(choices) != 1 or not isinstance(choices[0].otherwise, Const):
         return None

@@ -13,7 +13,7 @@ from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.fusion.mapping import tile_length
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph, SharedLoop
 from axloom.compiler.fusion.profit import Refusals
-from axloom.compiler.fusion.stages import SPLIT, STAGES
+from axloom.compiler.fusion.stages import STAGES
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.script import naive_schedule
 from axloom.compiler.schedule.stage import Journal, Stage
@@ -51,8 +51,8 @@ def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
     patterns = PatternGraph(
         Graph(cluster.signature[1], cluster.inputs, cluster.nodes, cluster.outputs)
     )
-    for _, stage in STAGES:
-        patterns = patterns if stage is SPLIT else stage.run(patterns, target, Refusals())
+    for name, stage in STAGES.items():
+        patterns = patterns if name == "split" else stage.run(patterns, target, Refusals())
     return [patterns.patterns[number] for number in patterns.in_order()]
 
 

@@ -1,0 +1,464 @@
+"""The "split" stage, which cuts loops in two so that later stages can share or parallelise them.
+
+`split_long_reductions` cuts a reduction's terms into chunks. `factor_axes` cuts axes where
+reshapes do, so that loops can be tied across a reshape.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from axloom import costs
+from axloom.compiler.simplify.canonical import element_at
+from axloom.hardware import Gpu, Target
+from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
+from axloom.ir.contraction import tiled_contraction, tiled_factors
+from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, walk, when
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
+from axloom.ir.index import (
+    Index,
+    Quotient,
+    Sum,
+    Var,
+    ceil_div,
+    hint,
+    is_within,
+    minimum,
+    nested_atoms,
+    product,
+    stride_along,
+    variables_of,
+)
+from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.ir.work import example_step, example_work, largest_read
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A division of a reduction's terms. It applies to any reduction with the same loops."""
+
+    cut: Var
+    """The reduced loop that is cut in two."""
+    across: tuple[Var, ...]
+    """The loops over the chunks. The last is the outer part of `cut`."""
+    within: tuple[Var, ...]
+    """The loops over one chunk's terms. The first is the inner part of `cut`."""
+    kept: tuple[Var, ...]
+    beside: tuple[Var, ...] = ()
+    """Reduced loops that are left to the total, so that a chunk's vectors can run along them."""
+
+    @staticmethod
+    def of(node: Reduce, terms: int, beside: Sequence[Var] = ()) -> Chunks:
+        outer, inner = [a for a in real_axes(node.over) if a not in beside], list[Var]()
+        terms = max(terms // example_count(beside), 1)
+        while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
+            inner.insert(0, outer.pop())
+        cut = outer.pop()
+        length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
+        chunk = Var("chunk", ceil_div(cut.extent, length))
+        within = Var(cut.name, length), *inner
+        return Chunks(cut, (*outer, chunk), within, node.axes, tuple(beside))
+
+    def with_length(self, length: int) -> Chunks:
+        chunk, within = Var("chunk", ceil_div(self.cut.extent, length)), Var(self.cut.name, length)
+        return replace(self, across=(*self.across[:-1], chunk), within=(within, *self.within[1:]))
+
+    @property
+    def length(self) -> int:
+        return hint(self.within[0].extent)
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        """The axes of a partial result."""
+        return self.across + self.kept + self.beside
+
+    @property
+    def point(self) -> tuple[Index, ...]:
+        return point_of(self.axes)
+
+    @property
+    def terms(self) -> Index:
+        """The number of terms in a chunk. The last chunk may be short."""
+        left = minimum(self.length, self.cut.extent - self._start)
+        return left * product(axis.extent for axis in self.within[1:])
+
+    def moved(self, term: Expr) -> Expr:
+        """A term of the whole reduction, in terms of the chunks' loops."""
+        return Rewriter({self.cut: self._position})(term)
+
+    def tensor(self, name: str, like: Expr) -> Tensor:
+        return Tensor(name, tuple(axis.extent for axis in self.axes), like.dtype)
+
+    def partial(self, node: Reduce, terms: Sequence[Expr]) -> Reduce:
+        start = node.combiner.start([term.dtype for term in terms])
+        exists = [self.cut.extent - 1 - self._position]
+        bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
+        if tiled_contraction(node):  # Guard each factor, so that it stays a contraction.
+            left, right = (when(exists, factor, 0) for factor in terms[0].operands)
+            bodies = (left * right,)
+        results = tuple(self.tensor(f"{node.result.name}_partial", term) for term in terms)
+        return replace(node, results=results, axes=self.axes, over=self.within, bodies=bodies)
+
+    def total(self, node: Reduce, partials: Sequence[Expr]) -> Reduce:
+        return replace(node, over=self.across + self.beside, bodies=tuple(partials))
+
+    @property
+    def _start(self) -> Index:
+        return point_of(self.across)[-1] * self.length
+
+    @property
+    def _position(self) -> Index:
+        return self._start + point_of(self.within)[0]
+
+
+def _chunk_length(extent: Index, wanted: int) -> int:
+    """A length near `wanted`, if possible a divisor of `extent`, which then needs no guard."""
+    rounded = 1 << (wanted.bit_length() - 1)
+    if isinstance(extent, int):
+        lengths = (rounded, *range(wanted, wanted // 2, -1))
+        return next((length for length in lengths if extent % length == 0), rounded)
+    return rounded
+
+
+_ChunkedSum: TypeAlias = tuple[Reduce, Chunks, Tensor]
+"""A sum, its chunks, and the tensor of its partial results."""
+
+
+def split_long_reductions(graph: Graph, target: Target) -> Graph:
+    """Do a reduction in two steps if it would leave cores idle or walk memory by columns.
+
+        total[j] = sum over i < 4096 of x[i, j]
+        =>  partial[c, j] = sum over i < 64 of x[64*c + i, j]
+            total[j] = sum over c of partial[c, j]
+
+    This is legal because every combiner is associative. The chunks depend only on sizes, not on
+    which thread takes them, so results repeat bit for bit.
+    """
+    reductions = [node for node in graph.nodes if isinstance(node, Reduce)]
+    readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+    read_once = {tensor for tensor in graph.inputs if readers[tensor] == 1}
+    graph = _split(graph, _agreed_chunks(reductions, read_once, target))
+    if not isinstance(target, Gpu):
+        return graph
+    # A GPU's chunks are short, so the total of a very long reduction is a long one too.
+    whole = {node.result for node in reductions}
+    totals = [
+        node
+        for node in graph.nodes
+        if isinstance(node, Reduce) and node.result in whole
+        if example_count(node.over) > target.block_elements // target.warp
+    ]
+    return _split(graph, _agreed_chunks(totals, read_once, target))
+
+
+def _split(graph: Graph, planned: Mapping[Reduce, Chunks]) -> Graph:
+    maps = {node.result: node for node in graph.nodes if isinstance(node, Map)}
+    sums: dict[Tensor, _ChunkedSum] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Reduce) and (variance := _variance_by_chunks(node, maps, sums)):
+            nodes += variance
+        elif isinstance(node, Reduce) and (chunks := planned.get(node)):
+            partial = chunks.partial(node, [chunks.moved(body) for body in node.bodies])
+            nodes += [partial, chunks.total(node, [t[chunks.point] for t in partial.results])]
+            if node.combiner is SUM:
+                sums[node.result] = node, chunks, partial.result
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _agreed_chunks(
+    nodes: Sequence[Reduce], read_once: Container[Tensor], target: Target
+) -> dict[Reduce, Chunks]:
+    """Reductions over equally long axes are cut alike, so that they can share a loop of chunks."""
+    wanted: dict[Reduce, Chunks] = {}
+    for node in nodes:
+        if isinstance(target, Gpu):
+            terms = _block_terms(node, target)
+        elif tiled_contraction(node):
+            terms = _depth_terms(node, target)
+        else:
+            terms = _chunk_terms(node, read_once, target)
+        if terms:
+            wanted[node] = Chunks.of(node, terms, _short_run(node, target))
+    shortest: dict[object, int] = {}
+    keys = {node: (c.cut.extent, bool(tiled_contraction(node))) for node, c in wanted.items()}
+    for node, chunks in wanted.items():
+        shortest[keys[node]] = min(shortest.get(keys[node], chunks.length), chunks.length)
+    return {
+        node: chunks.with_length(shortest[keys[node]])
+        if shortest[keys[node]] * example_count(chunks.within[1:]) >= costs.FEWEST_CHUNK_TERMS
+        else chunks
+        for node, chunks in wanted.items()
+    }
+
+
+def _block_terms(node: Reduce, target: Gpu) -> int | None:
+    """The terms in a chunk on a GPU: what one block can hold in registers. None for no split."""
+    _, columns, run = _layout_of(node)
+    terms, results = example_count(node.over), example_count(node.axes)
+    if columns == 1 or run >= target.warp:
+        is_long = terms > target.block_elements and 2 * results < target.cores
+        return target.block_elements // 8 if is_long else None
+    if terms * min(columns, target.warp) <= target.block_elements // 4:
+        return None
+    # A chunk has whole rows, so that a block can share its read with reductions along them.
+    rows_of_blocks = -(-results // (4 * target.most_threads))
+    if rows_of_blocks >= target.cores // 4:
+        return None
+    most = max(
+        target.block_elements // 16 // min(columns, target.warp), costs.GPU_FEWEST_CHUNK_ROWS
+    )
+    chunk = min(
+        max(
+            terms * rows_of_blocks // (costs.GPU_BLOCKS_PER_CORE * target.cores),
+            costs.GPU_FEWEST_CHUNK_ROWS,
+        ),
+        most,
+    )
+    return chunk if terms >= 2 * chunk else None
+
+
+def _depth_terms(node: Reduce, target: Target) -> int | None:
+    """The terms in a chunk of a contraction that is far deeper than it is wide, like `x.T @ x`.
+
+    Unsplit, it would have too few tiles for the threads, and pack more than the cache holds.
+    """
+    sides = [factor.length for factor in tiled_factors(node)]
+    depth, itemsize = example_count(node.over), node.result.dtype.itemsize
+    chunk = max(
+        target.l2_bytes // 2 // (min(sides) * itemsize), 2 * min(sides), costs.FEWEST_CHUNK_TERMS
+    )
+    chunk = min(chunk, max(depth // (4 * target.cores), 8 * costs.FEWEST_CHUNK_TERMS))
+    return chunk if depth >= 16 * max(sides) and depth >= 4 * chunk else None
+
+
+def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> int | None:
+    """The terms in a chunk, if there are too few results for the cores or rows outgrow L2."""
+    if not node.reads or example_work(node) < 2 * costs.PARALLEL_WORK:
+        return None
+    itemsize, columns, run = _layout_of(node)
+    strip = min(columns, max(costs.STRIP_BYTES // itemsize // run, 1))
+    terms, tasks = example_count(node.over), example_count(node.axes) // strip
+    outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
+    if tasks >= 2 * target.cores and not outgrows_cache:
+        return None
+    chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
+    if outgrows_cache and largest_read(node.reads).tensor in read_once:
+        chunk = terms // (4 * target.cores)  # Nothing else needs these rows to stay in cache.
+    chunk = max(chunk, costs.FEWEST_CHUNK_TERMS * (run if strip > 1 else 32))
+    return chunk if terms >= 2 * chunk else None
+
+
+def _short_run(node: Reduce, target: Target) -> list[Var]:
+    """A short, contiguous reduced loop that the last kept axis continues in memory, if any.
+
+    In a channels-last group norm, it is the loop over the channels of one group.
+    """
+    if isinstance(target, Gpu) or tiled_contraction(node):
+        return []
+    (itemsize, columns, run), at = _layout_of(node), offset(largest_read(node.reads))
+    over, last = real_axes(node.over), real_axes(node.axes)[-1:]
+    found = [axis for axis in over if stride_along(at, axis) == 1]
+    is_continued = columns > 1 and stride_along(at, last[0]) == run
+    is_short = len(found) == 1 < len(over) and run * itemsize < costs.STRIP_BYTES
+    return found if is_continued and is_short else []
+
+
+def _layout_of(node: Reduce) -> tuple[int, int, int]:
+    """For the largest tensor that `node` reads: the bytes of an element, how many results' elements
+    lie between one term and the next, and how many terms are contiguous."""
+    if not node.reads:
+        return node.result.dtype.itemsize, 1, 1
+    main = largest_read(node.reads)
+    steps = {a: example_step(offset(main), a) for a in real_axes(node.loops)}
+    widest = max(steps[axis] for axis in real_axes(node.over))
+    columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
+    run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
+    return main.dtype.itemsize, columns, run
+
+
+def _variance_by_chunks(
+    node: Reduce, maps: Mapping[Tensor, Map], sums: Mapping[Tensor, _ChunkedSum]
+) -> list[Compute] | None:
+    """If `node` is a variance whose mean `m` comes from one of `sums`, use the same chunks for it.
+
+    Then both need only one pass over memory. Each chunk finds its own mean `c` and its deviations
+    while it is in cache. Chan, Golub and LeVeque's update, which is as accurate as two passes,
+    corrects them afterwards:
+
+        sum of (x - m)^2  =  sum of (x - c)^2  +  n * (c - m)^2;    sum of (x - m)  =  n * (c - m)
+    """
+    match node.bodies:
+        case (Call("mul", (Call("sub", (wide, mean)) as distance, right)), *others) if (
+            right is distance and all(other is distance for other in others)
+        ):
+            source = _sum_behind(mean, node, maps, sums)
+        case _:
+            return None
+    if source is None or node.combiner is not SUM or not distance.dtype.is_float:
+        return None
+    whole, chunks, partial_sums = source
+    value, dtype = whole.bodies[0], distance.dtype
+    if whole.loops != node.loops or value.to(dtype) is not wide:
+        return None
+    count = index_value(chunks.terms)
+    estimate = estimated_mean(partial_sums[chunks.point], count.to(value.dtype), dtype)
+    centres = Map((chunks.tensor("centre", wide),), chunks.axes, (estimate,), node.origins)
+    centre = centres.result[chunks.point]
+    near = chunks.moved(wide) - centre
+    partial = chunks.partial(node, [near * near, near])
+    squares, drift = (result[chunks.point] for result in partial.results)
+    offset = drift / count.to(dtype)
+    own = squared_deviations(squares, drift, offset)
+    # The mean of a constant chunk is that constant, which rounding restores.
+    constant = (centre + offset).to(value.dtype).to(dtype)
+    shift = select(own.eq(0), constant - mean, centre - mean + offset)
+    moved = count.to(dtype) * shift
+    return [centres, partial, chunks.total(node, [own + moved * shift, *[moved] * len(others)])]
+
+
+def _sum_behind(
+    mean: Expr, node: Reduce, maps: Mapping[Tensor, Map], sums: Mapping[Tensor, _ChunkedSum]
+) -> _ChunkedSum | None:
+    """The one sum that `mean` is a function of, read at the element that `node` computes."""
+    if isinstance(mean, Read) and mean.tensor in maps:
+        mean = element_at(maps[mean.tensor], mean.at)
+    match reads_in([mean]):
+        case [Read(tensor, at)] if at == point_of(node.axes):
+            return sums.get(tensor) if mean.variables.isdisjoint(node.over) else None
+    return None
+
+
+def factor_axes(graph: Graph) -> Graph:
+    """Split axes into the factors that reshapes cut them into.
+
+        mean[g] = ...                        mean[g] = ...
+        y[c] = x[c] - mean[c // 4]     =>    y[g, k] = x[4*g + k] - mean[g]
+
+    A tensor's memory is unchanged, because its two new axes together span the old one.
+    """
+    return replace(graph, nodes=_Factoring(graph).run())
+
+
+class _Factoring:
+    """A worklist of nodes, which are identified by position because each split replaces some."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes: list[Node] = list(graph.nodes)
+        self._producer = {t: n for n, node in enumerate(graph.nodes) for t in node.results}
+        self._readers: dict[Tensor, list[int]] = defaultdict(list)
+        for position, node in enumerate(graph.nodes):
+            for tensor in node.inputs if isinstance(node, Compute) else ():
+                self._readers[tensor].append(position)
+        self._pending = deque(range(len(graph.nodes)))
+
+    def run(self) -> tuple[Node, ...]:
+        while self._pending:
+            position = self._pending.popleft()
+            for where, axis, inner in self._wanted_splits(position):
+                node = self._nodes[where]
+                if isinstance(node, Map | Reduce) and len(node.loops) < costs.MOST_FACTORED_LOOPS:
+                    self._split(where, node, axis, inner)
+                    self._pending.append(position)
+                    break
+        return tuple(self._nodes)
+
+    def _wanted_splits(self, position: int) -> Iterator[tuple[int, Var, Index]]:
+        """(node, its loop, the inner extent to split off) for each reshape that this node makes."""
+        node = self._nodes[position]
+        if not isinstance(node, Compute):
+            return
+        for expr in walk(node.expressions):
+            for axis_number, index in enumerate(expr.indices):
+                for atom in nested_atoms(index):
+                    match atom:
+                        case Quotient(Var() as loop, inner) if _divides(inner, loop.extent):
+                            yield position, loop, inner
+                if isinstance(expr, Read) and isinstance(index, Sum):
+                    yield from self._splits_of_tensor(node, expr, axis_number)
+
+    def _splits_of_tensor(
+        self, node: Compute, read: Read, axis_number: int
+    ) -> Iterator[tuple[int, Var, Index]]:
+        """If the index is `inner * outer + rest` and fills its axis, that axis splits likewise."""
+        index, tensor = read.at[axis_number], read.tensor
+        for outer in node.loops:
+            inner = stride_along(index, outer)
+            if inner is None or inner * outer.extent != tensor.shape[axis_number]:
+                continue
+            rest = index - outer * inner
+            fills = product(v.extent for v in variables_of(rest)) == inner
+            if not (
+                fills and is_within(rest, inner) and _divides(inner, tensor.shape[axis_number])
+            ):
+                continue
+            producer = self._nodes[self._producer[tensor]] if tensor in self._producer else None
+            if isinstance(producer, Compute):
+                yield self._producer[tensor], producer.axes[axis_number], inner
+            if outer in node.axes and rest in node.inner_axes:
+                # Split the other readers too, so that they can share the loop over the chunks.
+                yield from self._splits_of_readers(tensor, axis_number, inner)
+
+    def _splits_of_readers(
+        self, tensor: Tensor, axis_number: int, inner: Index
+    ) -> Iterator[tuple[int, Var, Index]]:
+        for position in self._readers[tensor]:
+            reader = self._nodes[position]
+            assert isinstance(reader, Compute)
+            for read in reader.reads_of.get(tensor, ()):
+                index = read.at[axis_number]
+                if (
+                    isinstance(index, Var)
+                    and index in reader.axes
+                    and _divides(inner, index.extent)
+                ):
+                    yield position, index, inner
+
+    def _split(self, position: int, node: Map | Reduce, axis: Var, inner: Index) -> None:
+        parts = Var(f"{axis.name}a", axis.extent // inner), Var(f"{axis.name}b", inner)
+        rewriter = Rewriter({axis: parts[0] * inner + parts[1]})
+        self._pending.append(position)
+        if axis not in node.axes:
+            over = _spliced(node.inner_axes, node.inner_axes.index(axis), parts)
+            self._nodes[position] = node.rewritten(rewriter, over=over)
+            return
+        number = node.axes.index(axis)
+        finer = {result: _finer(result, number, parts) for result in node.results}
+        axes = _spliced(node.axes, number, parts)
+        self._nodes[position] = node.rewritten(rewriter, axes=axes, results=tuple(finer.values()))
+
+        def moved(read: Read) -> tuple[Index, ...]:
+            return _spliced(read.at, number, (read.at[number] // inner, read.at[number] % inner))
+
+        reindex = Rewriter(replace=redirecting(finer, moved))
+        for old, new in finer.items():
+            self._producer[new], self._readers[new] = position, self._readers.pop(old, [])
+            for reader_position in self._readers[new]:
+                reader = self._nodes[reader_position]
+                assert isinstance(reader, Compute)
+                self._nodes[reader_position] = reader.rewritten(reindex)
+                self._pending.append(reader_position)
+
+
+def _divides(inner: Index, extent: Index) -> bool:
+    proper = inner not in (0, 1, extent) and not variables_of(inner)
+    return proper and not (isinstance(inner, int) and inner < 0) and extent % inner == 0
+
+
+def _finer(tensor: Tensor, number: int, parts: tuple[Var, Var]) -> Tensor:
+    shape = _spliced(tensor.shape, number, (parts[0].extent, parts[1].extent))
+    if tensor.strides is None:
+        return Tensor(tensor.name, shape, tensor.dtype)
+    step = tensor.strides[number]
+    strides = _spliced(tensor.strides, number, (step * parts[1].extent, step))
+    return Tensor(tensor.name, shape, tensor.dtype, strides, tensor.storage)
+
+
+def _spliced(items: tuple[Any, ...], position: int, parts: tuple[Any, Any]) -> tuple[Any, ...]:
+    return (*items[:position], *parts, *items[position + 1 :])
