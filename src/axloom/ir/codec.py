@@ -27,8 +27,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axloom.ir.expr import Expr, Lookup, walk
-from axloom.ir.index import Minimum, Quotient, Sum, Symbol, Var, from_terms
+from axloom.ir.expr import Expr, walk
+from axloom.ir.index import Sum, from_terms
 
 _LONGEST_INLINE_STRING = 40
 _DEEPEST_RECURSION = 60
@@ -221,11 +221,6 @@ _define(types.EllipsisType, "")
 _define(types.FunctionType, _function_name, _named)
 _define(functools.partial, "func args keywords", lambda f, a, k: functools.partial(f, *a, **k))
 _define(np.ndarray, _array_parts, _array, has_identity=True)
-_define(Var, "name extent", has_identity=True)
-_define(Symbol, "name hint minimum", has_identity=True)
-_define(Quotient, "numerator divisor", has_identity=True)
-_define(Minimum, "left right", has_identity=True)
-_define(Lookup, "value extent", has_identity=True)
 _define(Sum, "terms", _sum, has_identity=True)
 register(np.dtype, "dtype", _dtype_name, np.dtype)
 register(np.generic, "scalar", np.asarray, lambda array: array[()])

@@ -172,7 +172,7 @@ class Var(Atom):
         return self.name
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Symbol(Atom):
     """An integer, usually a size, that is known only at run time. Compared by identity."""
 
