@@ -62,9 +62,8 @@ class Attention:
         rows = Rows(self.build, self._shape, [-1])
 
         def define() -> list[Tensor]:
-            peak, weights, sums = exponentials(
-                rows, self._scores().__getitem__, True, self._visible
-            )
+            scores = self._scores()
+            peak, weights, sums = exponentials(rows, lambda at: scores[at], True, self._visible)
             mixed = self._mixed(weights)
             inverse = rows.each(sums, lambda value: 1 / value)
             result = self._by_position(self.query.shape, lambda i: mixed(i) * inverse[i[:3]])
@@ -74,15 +73,13 @@ class Attention:
         return [permuted(self.build, result, _SWAP_HEADS), logsumexp]
 
     def gradients(self, grad: Tensor, result: Tensor, logsumexp: Tensor) -> list[Tensor]:
-        """Those of the query, key and value. The weights are recomputed from the logsumexp.
+        """The gradients of the query, key and value. The weights are recomputed from `logsumexp`.
 
         The gradients of keys and values follow from one tile of keys. Those of the queries need a
         tile of queries, so they read the scores' gradients from memory, or compute their own.
         """
-        build = self.build
-        mean = Rows(build, grad.shape, [-1]).fold(
-            SUM, lambda i: widened(grad[i]) * widened(result[i])
-        )
+        build, rows, factor = self.build, Rows(self.build, grad.shape, [-1]), self._factor
+        mean = rows.fold(SUM, lambda i: widened(grad[i]) * widened(result[i]))
 
         def weights_and_gradients(view: Attention) -> tuple[Tensor, Tensor]:
             scores, of_weights = view._scores(), view._between(grad, self.value)
@@ -94,9 +91,7 @@ class Attention:
                 return build.map(self._shape, lambda i: view._visible(i, element(i)))
 
             weights = tile(lambda i: call("exp", scores[i] - logsumexp[row(i)]))
-            return weights, tile(
-                lambda i: weights[i] * (of_weights[i] - mean[row(i)]) * self._factor
-            )
+            return weights, tile(lambda i: weights[i] * (of_weights[i] - mean[row(i)]) * factor)
 
         by_key = replace(self, is_reversed=True) if self._is_worth_recomputing() else self
         weights, of_products = weights_and_gradients(by_key)
@@ -105,13 +100,12 @@ class Attention:
         if by_key is not self:
             _, of_products = weights_and_gradients(self)
         sums = self._over_keys(of_products, self.key), of_key, of_value
-        return [
-            permuted(build, self._by_position(g.shape, g.__getitem__), _SWAP_HEADS) for g in sums
-        ]
+        by_position = (self._by_position(each.shape, each.__getitem__) for each in sums)
+        return [permuted(build, each, _SWAP_HEADS) for each in by_position]
 
     @property
     def _shape(self) -> Point:
-        """That of the scores."""
+        """The shape of the scores."""
         return *self.query.shape[:3], self.key.shape[2]
 
     @cached_property

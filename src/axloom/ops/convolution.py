@@ -126,13 +126,14 @@ class Convolution:
     groups: Index = 1
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        require(len(x.shape) == len(self.weight.shape), "its image has an odd shape")
         output = (x.shape[0], self.weight.shape[0], *map(Slide.count, self.slides, x.shape[2:]))
         self._check(x.shape, output, x, bias)
         return self._biased(self._outputs(x, output), bias)
 
     def transposed(self, x: Tensor, bias: Tensor | None, output_padding: Shape) -> Tensor:
         """`output_padding` lengthens each spatial axis of the result at its end."""
-        image = [x.shape[0], self.weight.shape[1] * self.groups]
+        image = [*x.shape[:1], self.weight.shape[1] * self.groups]
         for slide, count, extra in zip(self.slides, x.shape[2:], output_padding):
             fits = is_nonnegative(maximum(slide.stride, slide.dilation) - 1 - extra)
             require(fits and is_nonnegative(extra), "its output padding may be invalid")
@@ -141,7 +142,7 @@ class Convolution:
         return self._biased(self._images(x, tuple(image)), bias)
 
     def gradients(self, grad: Tensor, x: Tensor, transposed: bool = False) -> list[Tensor]:
-        """Those of `x`, the weight and the bias. Any that nothing reads is never computed."""
+        """The gradients of `x`, the weight and the bias. Unread ones are dropped later."""
         image, output = (grad, x) if transposed else (x, grad)
         self._check(image.shape, output.shape, grad, x)
         counts = map(Slide.count, self.slides, image.shape[2:])
@@ -158,9 +159,8 @@ class Convolution:
         weight = self.weight.shape
         require_one_dtype(self.weight, *operands)
         is_empty = 0 in (*image[1:], *weight, *output[1:])
-        require(
-            len(image) == len(output) == len(weight) and not is_empty, "its image has an odd shape"
-        )
+        same_rank = len(image) == len(output) == len(weight)
+        require(same_rank and not is_empty, "its image has an odd shape")
         require_shape(self.build, [image[1], output[1]], [weight[1] * self.groups, weight[0]])
         require(weight[0] % self.groups == 0, "its channels may not divide into groups")
 

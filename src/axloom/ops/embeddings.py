@@ -27,7 +27,7 @@ def embedding_gradient(
     padding: Index,
     by_frequency: bool,
 ) -> Tensor:
-    """That of a table of `count` rows. The row `padding` gets none.
+    """The gradient of a table of `count` rows. The row `padding` gets none.
 
     With `by_frequency`, each row's gradient is divided by how often `rows` names it.
     """
@@ -75,9 +75,8 @@ class Bags:
 
     def sums(self, table: Tensor, factors: Tensor | None, sizes: Tensor | None = None) -> Tensor:
         """Each bag's sum of its rows, each times its entry's factor. Given `sizes`, the mean."""
-        sums = self._fold(
-            SUM, table.shape[1:], lambda u: _weighted(self._value(table, u), factors, u)
-        )
+        width = table.shape[1:]
+        sums = self._fold(SUM, width, lambda u: _weighted(self._value(table, u), factors, u))
 
         def element(i: Point) -> Expr:
             return sums[i] / call("max", sizes[i[0]], 1).to(sums.dtype) if sizes else sums[i]
@@ -92,13 +91,10 @@ class Bags:
         firsts = self._fold(MIN, (), lambda u: index_value(u[0]))
 
         def score(u: Point) -> Expr:
-            value, is_first = (
-                self._value(table, u),
-                gather(firsts, [self._bag(u[0])]).eq(index_value(u[0])),
-            )
-            return select(
-                isnan(value), select(is_first, const(math.inf, value.dtype), -math.inf), value
-            )
+            value = self._value(table, u)
+            is_first = gather(firsts, [self._bag(u[0])]).eq(index_value(u[0]))
+            for_nan = select(is_first, const(math.inf, value.dtype), -math.inf)
+            return select(isnan(value), for_nan, value)
 
         def candidate(u: Point) -> Expr:
             wins = score(u).eq(gather(peaks, (self._bag(u[0]), u[1])))
@@ -110,9 +106,8 @@ class Bags:
             return select(is_empty, 0, gather(self._rows, [winner]).to(_INT))
 
         def maximum(i: Point) -> Expr:
-            return select(
-                sizes[i[0]] > 0, gather(table, (checked(best[i], table.shape[0]), i[1])), 0
-            )
+            found = gather(table, (checked(best[i], table.shape[0]), i[1]))
+            return select(sizes[i[0]] > 0, found, 0)
 
         peaks = self._fold(MAX, table.shape[1:], score)
         winners = self._fold(MIN, table.shape[1:], candidate)

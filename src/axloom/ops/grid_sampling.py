@@ -27,7 +27,7 @@ class GridSampling:
     `mode` is a key of `_TAPS`, and `padding` is "zeros", "border" or "reflection". With `corners`,
     -1 and 1 are the centres of the outermost pixels rather than their edges.
 
-    The methods take a point (batch, channel, row, column, row's tap, column's tap).
+    The private methods take a point (batch, channel, row, column, row's tap, column's tap).
     """
 
     def __init__(
@@ -41,16 +41,14 @@ class GridSampling:
         self._tables = [self._taps(axis, padding, corners) for axis in (0, 1)]
 
     def forward(self) -> Tensor:
-        sums = total(
-            self._build,
-            self._shape,
-            self._pairs,
-            lambda i, r: self._value(i + r) * self._weight(i + r),
-        )
+        def term(i: Point, r: Point) -> Expr:
+            return self._value(i + r) * self._weight(i + r)
+
+        sums = total(self._build, self._shape, self._pairs, term)
         return with_dtype(self._build, sums, self._x.dtype)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
-        """Those of the image and the grid."""
+        """The gradients of the image and the grid."""
         build, x = self._build, self._x
         require_shape(build, grad.shape, self._shape)
 
@@ -64,9 +62,8 @@ class GridSampling:
             slope = when([-i[3]], self._weight(at, derived=1), self._weight(at, derived=0))
             return widened(grad[at[:4]]) * self._value(at) * slope
 
-        of_x = scatter_sum(
-            build, x.shape, x.dtype, Selection(grad.shape + self._pairs, self._source), share
-        )
+        pixels = Selection(grad.shape + self._pairs, self._source)
+        of_x = scatter_sum(build, x.shape, x.dtype, pixels, share)
         of_grid = total(build, self._grid.shape, (x.shape[1], *self._pairs), term)
         return [of_x, with_dtype(build, of_grid, x.dtype)]
 

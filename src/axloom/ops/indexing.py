@@ -68,9 +68,8 @@ def slices_at(shape: Shape, axis: int, positions: Tensor, wraps: bool = False) -
 def elements_at(shape: Shape, axis: int, positions: Tensor) -> Selection:
     """One element for each of `positions`, which gives its index along `axis` alone."""
     axis = axis_of(axis, len(shape))
-    require(
-        len(positions.shape) == len(shape) or 0 in positions.shape, "its index has another rank"
-    )
+    shape_fits = len(positions.shape) == len(shape) or 0 in positions.shape
+    require(shape_fits, "its index has another rank")
     return Selection(
         positions.shape, lambda i: replaced(i, axis, checked(positions[i], shape[axis]))
     )
@@ -138,9 +137,8 @@ def put_under_mask(
             picked = faulting_if(count.ne(index_value(given)), picked)
         if given == 0:
             return picked, x[i]
-        new = broadcast(
-            values, (*i[:axis], number(i[axis:end]) if given != 1 else 0, *i[end:]), shape
-        )
+        row = number(i[axis:end]) if given != 1 else 0
+        new = broadcast(values, (*i[:axis], row, *i[end:]), shape)
         return picked, add(widened(x[i]), widened(new)).to(x.dtype) if accumulate else new
 
     return build.write_where(x, update)
@@ -164,7 +162,7 @@ def masked_scatter(build: GraphBuilder, x: Tensor, mask: Tensor, source: Tensor)
 def masked_scatter_gradient(
     build: GraphBuilder, grad: Tensor, mask: Tensor, shape: Shape
 ) -> Tensor:
-    """That of a `source` of `shape`."""
+    """The gradient of a `source` of `shape`."""
     if 0 in grad.shape:
         return filled(build, shape, grad.dtype)
     require_broadcast(build, mask.shape, grad.shape)
@@ -172,11 +170,10 @@ def masked_scatter_gradient(
     def picked(at: Point) -> Expr:
         return broadcast(mask, at, grad.shape)
 
-    _, number = _numbered(build, grad.shape, picked, product(shape))
+    size = product(shape)
+    _, number = _numbered(build, grad.shape, picked, size)
     where = Selection(grad.shape, lambda u: (number(u),))
-    sums = scatter_sum(
-        build, [product(shape)], grad.dtype, where, lambda u: select(picked(u), grad[u], 0)
-    )
+    sums = scatter_sum(build, [size], grad.dtype, where, lambda u: select(picked(u), grad[u], 0))
     return reshaped(build, sums, shape)
 
 
@@ -187,10 +184,10 @@ def _numbered(
 
     A running count in row-major order numbers them. A place that is not picked gets the number 0.
     """
-    size, strides = product(shape), dense_strides(shape)
-    (counts,) = build.scan(
-        [size], 0, SUM, lambda i: [picked(unflatten(i[0], shape)).to(DType.INT64)]
-    )
-    return counts[size - 1], lambda at: checked(
-        select(picked(at), counts[dot(at, strides)] - 1, 0), most
-    )
+
+    def number(at: Point) -> Index:
+        return checked(select(picked(at), counts[dot(at, dense_strides(shape))] - 1, 0), most)
+
+    size, wide = product(shape), DType.INT64
+    (counts,) = build.scan([size], 0, SUM, lambda i: [picked(unflatten(i[0], shape)).to(wide)])
+    return counts[size - 1], number

@@ -47,9 +47,8 @@ def sliding(
         taps, reach = slide.length, ceil_div(extent + slide.pad, slide.dilation)
         if reach and isinstance(reach, int) and isinstance(taps, int):
             taps = min(taps, reach)
-        return PooledAxis(
-            slide.count(extent, ceil), taps, start, lambda _: extent, size, slide.dilation
-        )
+        windows = slide.count(extent, ceil)
+        return PooledAxis(windows, taps, start, lambda _: extent, size, slide.dilation)
 
     return list(map(axis, shape[-len(slides) :], slides))
 
@@ -92,7 +91,7 @@ def max_pool(build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis]) -> list
 def max_pool_gradient(
     build: GraphBuilder, grad: Tensor, shape: Point, positions: Tensor, rank: int
 ) -> Tensor:
-    """For an image of `shape` whose last `rank` axes were pooled."""
+    """The gradient of an image of `shape` whose last `rank` axes were pooled."""
     require_shape(build, grad.shape, (*shape[:-rank], *positions.shape[-rank:]))
     require_shape(build, grad.shape, positions.shape)
     area = product(shape[-rank:])
@@ -117,14 +116,12 @@ def average_pool_gradient(
     slides: Sequence[Slide] | None = None,
     divisor: int | None = None,
 ) -> Tensor:
-    """For an image of `shape`. `slides` are those of sliding `axes`, and None for adaptive ones."""
-    rank = len(axes)
+    """The gradient of an image of `shape`. `slides` are given unless the `axes` are adaptive."""
+    rank, counts = len(axes), grad.shape[-len(axes) :]
     require_shape(build, grad.shape[:-rank], shape[:-rank])
     shares = build.map(grad.shape, lambda i: _divided(widened(grad[i]), i, axes, divisor))
     if slides:
-        sums = overlap_add(
-            build, shape, slides, grad.shape[-rank:], lambda n, at, _: shares[*n, *at]
-        )
+        sums = overlap_add(build, shape, slides, counts, lambda n, at, _: shares[(*n, *at)])
     else:
         # The windows that hold a pixel are that pixel's own window in the reverse pooling.
         reverse = adaptive(grad.shape, shape[-rank:])

@@ -54,11 +54,10 @@ def einsum(build: GraphBuilder, operands: Sequence[Labelled], kept: AxisLabels) 
 
 
 def matmul_labels(left_rank: int, right_rank: int) -> tuple[AxisLabels, AxisLabels, AxisLabels]:
-    """Those of `a`, `b` and `a @ b`. Either may be a vector, and the batch axes broadcast."""
+    """Labels for `a`, `b` and `a @ b`. Either may be a vector, and the batch axes broadcast."""
     rows, columns = ["i"] * (left_rank > 1), ["j"] * (right_rank > 1)
-    left, right, both = (
-        range(2 - n, 0) for n in (left_rank, right_rank, max(left_rank, right_rank))
-    )
+    left, right = range(2 - left_rank, 0), range(2 - right_rank, 0)
+    both = max(left, right, key=len)
     return [*left, *rows, "k"], [*right, "k", *columns], [*both, *rows, *columns]
 
 

@@ -118,11 +118,9 @@ def permuted(build: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def flip(build: GraphBuilder, x: Tensor, axes: Iterable[int]) -> Tensor:
-    ends = {axis_of(axis, len(x.shape)) for axis in axes}
-    return build.map(
-        x.shape,
-        lambda i: x[tuple(x.shape[k] - 1 - at if k in ends else at for k, at in enumerate(i))],
-    )
+    flipped = {axis_of(axis, len(x.shape)) for axis in axes}
+    spans = [Span(n - 1, n, -1) if k in flipped else Span(0, n) for k, n in enumerate(x.shape)]
+    return subscript(spans).read(build, x)
 
 
 def repeat(build: GraphBuilder, x: Tensor, copies: Shape, each_element: bool = False) -> Tensor:

@@ -25,6 +25,7 @@ from axloom.frontend.numpy.operations.operands import (
     converted,
     index_of,
     never_scalar,
+    on_axis,
     promoted,
     scalar_element,
     shape_of,
@@ -32,7 +33,7 @@ from axloom.frontend.numpy.operations.operands import (
     write,
     write_where,
 )
-from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.registry import expect, lowers, lowers_each
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.frontend.recognition import INTRINSICS
 from axloom.ir.expr import Tensor, index_value
@@ -173,10 +174,7 @@ def meshgrid(
     places = list(range(len(xi)))
     if indexing == "xy":
         places[:2] = places[:2][::-1]
-    lines = [
-        as_array(trace, x).reshape([-1 if axis == place else 1 for axis in range(len(xi))])
-        for x, place in zip(xi, places)
-    ]
+    lines = [on_axis(as_array(trace, x), place, len(xi)) for x, place in zip(xi, places)]
     return tuple(grid.copy() for grid in (lines if sparse else np.broadcast_arrays(*lines)))
 
 
@@ -222,8 +220,7 @@ def astype(
     subok: bool = True,
     copy: bool = True,
 ) -> Tracer:
-    if not np.can_cast(x.dtype, dtype, casting):
-        raise TypeError("the cast is not allowed")
+    expect(np.can_cast(x.dtype, dtype, casting), "the cast is not allowed", TypeError)
     if x.is_scalar:
         return converted(x, np.dtype(dtype))
     reusable = not copy and x.dtype == np.dtype(dtype)

@@ -5,10 +5,10 @@ A formula's operands have the dtypes of the inner loop that NumPy itself would c
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,15 +28,14 @@ from axloom.frontend.numpy.operations.operands import (
     write,
     write_where,
 )
-from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
+from axloom.frontend.numpy.operations.registry import expect, lowers, ufunc_method
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, call, const, select
 from axloom.ir.index import Index
-from axloom.ops import Unsupported, require
-from axloom.ops import scalars as shared
+from axloom.ops import Unsupported, require, scalars
 from axloom.ops.elementwise import IN_NUMPY, Operation, isinf
-from axloom.ops.scalars import faulting_if, widened
+from axloom.ops.scalars import faulting_if, sign, widened
 
 
 def _dividing(formula: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -57,13 +56,13 @@ def _is_power_of_two(b: Const) -> bool:
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     if isinstance(b, Const) and _is_power_of_two(b):
         return call("shift_right", a, int(b.value).bit_length() - 1)
-    return shared.floor_divide(a, b)
+    return scalars.floor_divide(a, b)
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
     if isinstance(b, Const) and _is_power_of_two(b):
         return a & int(b.value) - 1
-    rest = shared.remainder(a, b)
+    rest = scalars.remainder(a, b)
     return select(rest.eq(0), call("copysign", 0, b), rest) if a.dtype.is_float else rest
 
 
@@ -76,24 +75,23 @@ def _power(x: Expr, exponent: Expr) -> Expr:
         return general if exponent.variables else select(exponent.eq(0.5), call("sqrt", x), general)
     count = exponent.value
     if count in (0.5, -1):
-        return shared.constant_power(x, count)
+        return scalars.constant_power(x, count)
     if float(count).is_integer() and 0 <= count <= costs.LARGEST_UNROLLED_POWER:
-        return shared.repeated_product(x, int(count))
+        return scalars.repeated_product(x, int(count))
     if count in (1.5, -0.5, -1.5):
         base = select(x.eq(-math.inf) | x.eq(0), abs(x), x)  # pow ignores the sign of these.
         root = call("sqrt", base)
         return root * base if count > 0 else 1 / root if count == -0.5 else 1 / (root * base)
     if count in (-2, -3):
-        return shared.repeated_product(1 / x, int(-count))
+        return scalars.repeated_product(1 / x, int(-count))
     return call("pow", x, exponent)
 
 
 def _integer_power(x: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Const):
-        if exponent.value < 0:
-            raise ValueError("Integers to negative integer powers are not allowed.")
-        return shared.repeated_product(x, int(exponent.value))
-    return faulting_if(exponent < 0, shared.integer_power(x, exponent))
+        expect(exponent.value >= 0, "Integers to negative integer powers are not allowed.")
+        return scalars.repeated_product(x, int(exponent.value))
+    return faulting_if(exponent < 0, scalars.integer_power(x, exponent))
 
 
 def checked_exponent(check: Expr) -> Index | None:
@@ -124,24 +122,22 @@ def _logaddexp2(a: Expr, b: Expr) -> Expr:
 _PRIMITIVE_OF = {"subtract": "sub", "divide": "div", "fabs": "abs", "rint": "rint"}
 
 _OWN: dict[np.ufunc, Callable[..., Expr]] = {
-    **{getattr(np, name): functools.partial(call, op) for name, op in _PRIMITIVE_OF.items()},
-    **{
-        getattr(np, op): functools.partial(shared.to_whole, op) for op in ("floor", "ceil", "trunc")
-    },
+    **{getattr(np, name): partial(call, op) for name, op in _PRIMITIVE_OF.items()},
+    **{getattr(np, name): partial(scalars.to_whole, name) for name in ("floor", "ceil", "trunc")},
     **{getattr(np, f"logical_{name}"): _logical(name) for name in ("and", "or", "xor", "not")},
     **dict.fromkeys((np.radians, np.deg2rad), lambda x: x * (math.pi / 180)),
     **dict.fromkeys((np.degrees, np.rad2deg), lambda x: x * (180 / math.pi)),
     **dict.fromkeys((np.positive, np.conjugate), lambda x: x),
     **dict.fromkeys((np.power, np.float_power), _power),
-    np.add: shared.add,
-    np.multiply: shared.mul,
+    np.add: scalars.add,
+    np.multiply: scalars.mul,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x if x.dtype.is_float else (1 / x.to(DType.FLOAT64)).to(x.dtype),
     np.floor_divide: _dividing(_floor_divide),
     np.remainder: _dividing(_remainder),
-    np.fmod: _dividing(functools.partial(call, "remainder")),
+    np.fmod: _dividing(partial(call, "remainder")),
     np.absolute: lambda x: x if x.dtype is DType.BOOL else abs(x),
-    np.sign: lambda x: select(x.ne(x), x, shared.sign(x)) if x.dtype.is_float else shared.sign(x),
+    np.sign: lambda x: select(x.ne(x), x, sign(x)) if x.dtype.is_float else sign(x),
     np.isfinite: lambda x: abs(x) < math.inf if x.dtype.is_float else const(True, DType.BOOL),
     np.logaddexp2: _logaddexp2,
     np.cbrt: _cube_root,
@@ -195,7 +191,7 @@ def choose_loop(
         ]
     if len(set(dtypes)) > 1:
         require(operation.tests, "its operands keep different dtypes")
-        formula = functools.partial(_across_signs, formula)
+        formula = partial(_across_signs, formula)
     return formula, dtypes, result_dtype
 
 

@@ -22,6 +22,7 @@ from axloom.frontend.numpy.operations.operands import (
     delivered,
     index_of,
     never_scalar,
+    on_axis,
     shape_of,
     spread,
     with_axis,
@@ -29,7 +30,7 @@ from axloom.frontend.numpy.operations.operands import (
     write_where,
 )
 from axloom.frontend.numpy.operations.reductions import combiner_of
-from axloom.frontend.numpy.operations.registry import lowers, ufunc_method
+from axloom.frontend.numpy.operations.registry import expect, lowers, ufunc_method
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
@@ -57,8 +58,7 @@ class Indexed(View):
 def _span(trace: Trace, key: slice, extent: Index) -> Span:
     sizes = trace.sizes
     step = 1 if key.step is None else operator.index(key.step)
-    if step == 0:
-        raise ValueError("slice step cannot be zero")
+    expect(step != 0, "slice step cannot be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def bound(given: Any, default: Index) -> Index:
@@ -96,8 +96,7 @@ def _parts(trace: Trace, key: Any) -> list[Any]:
         elif part is not None and part is not ... and type(part) is not slice:
             is_empty_list = type(part) in (list, tuple) and not part
             part = as_array(trace, np.zeros(0, int) if is_empty_list else part)
-            if part.dtype.kind == "f":
-                raise IndexError("an index array holds no integers")
+            expect(part.dtype.kind != "f", "an index array holds no integers", IndexError)
         parts.append(part)
     return parts
 
@@ -113,8 +112,7 @@ def _expanded(parts: list[Any], rank: int) -> list[Any]:
     """
     ellipses = [k for k, part in enumerate(parts) if part is ...]
     named = sum(p.ndim if _is_mask(p) else 1 for p in parts if p is not None and p is not ...)
-    if named > rank or len(ellipses) > 1:
-        raise IndexError("too many indices")
+    expect(named <= rank and len(ellipses) <= 1, "too many indices", IndexError)
     place = ellipses[0] if ellipses else len(parts)
     return [*parts[:place], *[slice(None)] * (rank - named), *parts[place:]]
 
@@ -204,8 +202,7 @@ def getitem(trace: Trace, x: Tracer, key: Any) -> Tracer:
 
 @lowers(operator.setitem)
 def setitem(trace: Trace, x: Tracer, key: Any, value: Any) -> None:
-    if x.is_scalar:
-        raise TypeError("a scalar is immutable")
+    expect(not x.is_scalar, "a scalar is immutable", TypeError)
     parts = _expanded(_parts(trace, key), x.ndim)
     arrays = [part for part in parts if isinstance(part, Tracer)]
     if type(value) in (list, tuple):
@@ -256,11 +253,10 @@ def fold_at(ufunc: np.ufunc, trace: Trace, a: Any, indices: Any, b: Any) -> None
     value = converted(value, a.dtype)
     if ufunc is np.subtract:
         ufunc, value = np.add, trace.call(np.negative, value)
-    terms, combiner = (
-        spread(trace, value, view.selection.shape, a.dtype),
-        combiner_of(ufunc, a.dtype),
+    terms = spread(trace, value, view.selection.shape, a.dtype)
+    base.assign(
+        scatter(trace.build, base.tensor, view.selection, terms, combiner_of(ufunc, a.dtype))
     )
-    base.assign(scatter(trace.build, base.tensor, view.selection, terms, combiner))
 
 
 @lowers(np.bincount)
@@ -296,8 +292,7 @@ def take(
 
 def _key_along(trace: Trace, x: Tracer, indices: Tracer, axis: int) -> tuple[Any, ...]:
     """A subscript with `indices` along `axis`, and each element's own position along the rest."""
-    if indices.ndim != x.ndim:
-        raise ValueError("the indices have another rank")
+    expect(indices.ndim == x.ndim, "the indices have another rank")
     require(indices.dtype.kind in "iu", "its indices are no integers")
     ranges = open_mesh(trace, *(trace.call(np.arange, extent) for extent in x.shape))
     return replaced(ranges, axis_of(axis, x.ndim), indices)
@@ -319,6 +314,4 @@ def put_along_axis(trace: Trace, arr: Any, indices: Any, values: Any, axis: int 
 def open_mesh(trace: Trace, *args: Any) -> tuple[Any, ...]:
     lines = [as_array(trace, arg) for arg in args]
     require(all(x.ndim == 1 and x.dtype.kind in "iu" for x in lines), "it is given a mask")
-    return tuple(
-        x.reshape([-1 if k == j else 1 for j in range(len(lines))]) for k, x in enumerate(lines)
-    )
+    return tuple(on_axis(x, axis, len(lines)) for axis, x in enumerate(lines))

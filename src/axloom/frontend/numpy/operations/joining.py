@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,11 @@ from axloom.frontend.numpy.operations.operands import (
     spread,
     with_axis,
 )
-from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.registry import expect, lowers, lowers_each
 from axloom.frontend.numpy.operations.shapes import at_least
 from axloom.frontend.numpy.trace import Trace, ir_dtype
-from axloom.ir.builder import Point
+from axloom.ir.builder import Point, Shape
+from axloom.ir.expr import Expr
 from axloom.ir.index import hint
 from axloom.ops import joining, rearranging, require
 from axloom.ops.rearranging import replaced
@@ -42,25 +43,19 @@ def concatenate(
     if axis is None:
         require(not any(map(is_host_scalar, arrays)), "it joins Python numbers")
         parts, axis = [part.flatten() for part in parts], 0
-    first = parts[0]
-    axis = axis_of(axis, first.ndim)
-    dtype = np.result_type(*(part.dtype for part in parts)) if dtype is None else np.dtype(dtype)
+    axis, dtype = axis_of(axis, parts[0].ndim), promoted(*parts) if dtype is None else dtype
     for part in parts:
-        if not trace.sizes.same_shape(*(replaced(x.extents, axis, 1) for x in (first, part))):
-            raise ValueError("the parts differ in shape")
-        if not np.can_cast(part.dtype, dtype, "same_kind"):
-            raise TypeError("the cast is not allowed")
-    tensor = joining.concatenate(
-        trace.build, [part.tensor for part in parts], axis, ir_dtype(dtype)
-    )
+        others = (replaced(x.extents, axis, 1) for x in (parts[0], part))
+        expect(trace.sizes.same_shape(*others), "the parts differ in shape")
+        expect(np.can_cast(part.dtype, dtype, "same_kind"), "the cast is not allowed", TypeError)
+    tensor = joining.concatenate(trace.build, [x.tensor for x in parts], axis, ir_dtype(dtype))
     return delivered(Tracer.fresh(trace, tensor, parts), out)
 
 
 @lowers(np.stack)
 def stack(trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
     parts = [as_array(trace, part) for part in arrays]
-    if not all(trace.sizes.same_shape(part.extents, parts[0].extents) for part in parts):
-        raise ValueError("all input arrays must have the same shape")
+    expect(all(trace.sizes.same_shape(x.extents, parts[0].extents) for x in parts), "they differ")
     key = (*[slice(None)] * axis_of(axis, parts[0].ndim + 1), None)
     return concatenate(trace, [part[key] for part in parts], axis, out, dtype=dtype)
 
@@ -135,8 +130,7 @@ def array_split(trace: Trace, ary: Tracer, indices_or_sections: Any, axis: int =
         borders = [0, *indices_or_sections, length]
     else:
         count = int(indices_or_sections)
-        if count <= 0:
-            raise ValueError("number sections must be larger than 0.")
+        expect(count > 0, "number sections must be larger than 0.")
         extra = 0 if length % count == 0 else int(length % count)
         borders = [k * (length // count) + min(k, extra) for k in range(count + 1)]
     return [along(ary, axis % ary.ndim, start, stop) for start, stop in pairwise(borders)]
@@ -177,25 +171,21 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opti
         require(options.pop("reflect_type", "even") == "even", "its reflection is odd")
     require(not options, "it is given an unusual option")
     amounts, tensor = [shape_of(trace, pair) for pair in _pairs(pad_width, x.ndim)], x.tensor
-    if mode == "constant" and not np.ndim(values) and 0 not in x.extents:
-        tensor = joining.pad(trace.build, tensor, amounts, spread(trace, values, (), x.dtype)(()))
-    elif mode == "constant":
-        for axis, (pair, fillers) in enumerate(zip(amounts, _pairs(values, x.ndim))):
-            before, after = (
-                trace.build.map(
-                    replaced(tensor.shape, axis, width), spread(trace, value, (), x.dtype)
-                )
-                for width, value in zip(pair, fillers)
-            )
-            tensor = joining.concatenate(trace.build, [before, tensor, after], axis, tensor.dtype)
-    else:
-        widths = [(n, extent) for pair, extent in zip(amounts, x.extents) for n in pair]
-        is_wide = not all(
-            trace.sizes.at_most(n + (mode == "reflect"), extent)
-            for n, extent in widths
-            if mode != "edge"
-        )
+
+    def filler(value: Any) -> Expr:
+        return spread(trace, value, (), x.dtype)(())
+
+    if mode != "constant":
+        margins = [(n + (mode == "reflect"), e) for two, e in zip(amounts, x.extents) for n in two]
+        is_wide = mode != "edge" and not all(starmap(trace.sizes.at_most, margins))
         tensor = joining.extend(trace.build, tensor, amounts, mode, is_wide)
+    elif not np.ndim(values):
+        tensor = joining.pad(trace.build, tensor, amounts, filler(values))
+    else:
+        for axis, (before, after) in enumerate(amounts):
+            for pair, value in zip([(before, 0), (0, after)], _pairs(values, x.ndim)[axis]):
+                side: Sequence[Shape] = replaced([(0, 0)] * x.ndim, axis, pair)
+                tensor = joining.pad(trace.build, tensor, side, filler(value))
     return laid_out(trace, tensor, "A", x)
 
 

@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from axloom.frontend.numpy.arrays.number import Number, computed, example_of, fixed, is_host_scalar
 from axloom.frontend.numpy.arrays.tracer import Tracer, constant_input
+from axloom.frontend.numpy.operations.registry import expect
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point, Shape
 from axloom.ir.expr import Expr, call, const
@@ -48,8 +49,7 @@ def with_axis(trace: Trace, value: Any, axis: Any) -> tuple[Any, int]:
 
 def as_mask(trace: Trace, where: Any) -> Tracer:
     mask = as_array(trace, where)
-    if mask.dtype != bool:
-        raise TypeError("a mask must be boolean")
+    expect(mask.dtype == bool, "a mask must be boolean", TypeError)
     return mask
 
 
@@ -140,8 +140,7 @@ def write(target: Tracer, value: Any) -> None:
     """`target[...] = value`."""
     trace, layout = target.owner, (target.extents, target.dtype)
     if isinstance(value, Tracer) and value.memory is target.memory and value.views == target.views:
-        if not target.is_writable:
-            raise ValueError("read-only")
+        expect(target.is_writable, "read-only")
     elif isinstance(value, Tracer) and (value.extents, value.dtype) == layout:
         target.assign(value.tensor)
     else:
@@ -162,14 +161,18 @@ def delivered(result: Tracer, out: Any) -> Any:
         return result
     require(isinstance(out, Tracer), "its `out` is not traced")
     require(out.dtype == result.dtype, "its `out` has another dtype")
-    if not result.owner.sizes.same_shape(out.extents, result.extents):
-        raise ValueError("`out` has the wrong shape")
+    expect(result.owner.sizes.same_shape(out.extents, result.extents), "`out` has the wrong shape")
     write(out, result)
     return out
 
 
 def along(x: Any, axis: int, start: Any, stop: Any, step: int = 1) -> Any:
     return x[(*[slice(None)] * axis, slice(start, stop, step))]
+
+
+def on_axis(x: Tracer, axis: int, rank: int) -> Any:
+    """The elements of `x` along one of `rank` axes, so that they broadcast along the others."""
+    return x.reshape([-1 if k == axis else 1 for k in range(rank)])
 
 
 def index_of(trace: Trace, value: Any) -> Index:

@@ -21,7 +21,7 @@ from axloom.frontend.numpy.operations.operands import (
     never_scalar,
     promoted,
 )
-from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.registry import expect, lowers, lowers_each
 from axloom.frontend.numpy.operations.shapes import transposed, windows
 from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import Shape
@@ -46,15 +46,13 @@ def contracted(
 
 
 def _require_equal(trace: Trace, left: Index, right: Index) -> None:
-    if not trace.sizes.equal(left, right):
-        raise ValueError("the contracted axes differ in length")
+    expect(trace.sizes.equal(left, right), "the contracted axes differ in length")
 
 
 @lowers(np.matmul, np.linalg.matmul)
 def matmul(trace: Trace, left: Any, right: Any, out: Any = None) -> Any:
     a, b = as_array(trace, left), as_array(trace, right)
-    if not (a.ndim and b.ndim):
-        raise ValueError("an operand has no axes")
+    expect(a.ndim and b.ndim, "an operand has no axes")
     _require_equal(trace, a.extents[-1], b.extents[-min(b.ndim, 2)])
     left, right, kept = products.matmul_labels(a.ndim, b.ndim)
     result = contracted(trace, [(a, left), (b, right)], kept)

@@ -19,38 +19,31 @@ from axloom.frontend.numpy.operations.operands import (
     axis_of,
     converted,
     delivered,
+    on_axis,
     reader,
     scalar_element,
     with_axis,
 )
-from axloom.frontend.numpy.operations.registry import lowers, lowers_each, ufunc_method
+from axloom.frontend.numpy.operations.registry import expect, lowers, lowers_each, ufunc_method
 from axloom.frontend.numpy.trace import Trace, ir_dtype
 from axloom.ir.builder import Point
-from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner
+from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, select
-from axloom.ops import Unsupported, require
+from axloom.ops import require
 from axloom.ops.rearranging import replaced
 from axloom.ops.reductions import Rows
 from axloom.ops.scalars import widened
 
-_ON_NUMBERS: dict[Any, Combiner] = {
-    np.add: SUM,
-    np.multiply: PRODUCT,
-    np.maximum: MAX,
-    np.minimum: MIN,
-}
-_ON_BOOLS: dict[Any, Combiner] = {
-    **dict.fromkeys((np.add, np.maximum, np.logical_or, np.bitwise_or), MAX),
-    **dict.fromkeys((np.multiply, np.minimum, np.logical_and, np.bitwise_and), MIN),
-}
+_COMBINERS = {"add": SUM, "multiply": PRODUCT, "maximum": MAX, "minimum": MIN}
+_ON_BOOLS = {"logical_or": MAX, "bitwise_or": MAX, "logical_and": MIN, "bitwise_and": MIN}
 
 
 def combiner_of(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Combiner:
-    table = _ON_BOOLS if dtype == np.bool_ else _ON_NUMBERS
-    if ufunc not in table:
-        raise Unsupported(f"there is no native fold by {ufunc.__name__}")
-    return table[ufunc]
+    names = _COMBINERS | _ON_BOOLS if dtype == np.bool_ else _COMBINERS
+    table = {getattr(np, name): combiner for name, combiner in names.items()}
+    require(ufunc in table, f"there is no native fold by {ufunc.__name__}")
+    return for_dtype(table[ufunc], ir_dtype(dtype))
 
 
 def folded_dtype(ufunc: np.ufunc, x: Any, dtype: Any = None) -> np.dtype[Any]:
@@ -69,8 +62,7 @@ def as_result(x: Tracer, rows: Rows, statistic: Tensor, dtype: Any, keepdims: An
 
 
 def rows_along(x: Tracer, axis: Any) -> Rows:
-    if type(axis) is list:
-        raise TypeError("an axis is an integer or a tuple")
+    expect(type(axis) is not list, "an axis is an integer or a tuple", TypeError)
     return Rows(x.owner.build, x.extents, axes_of(axis, x.ndim))
 
 
@@ -137,8 +129,7 @@ def arg_extreme(
 ) -> Any:
     x = as_array(trace, a)
     rows = rows_along(x, None if axis is None else axis_of(axis, x.ndim))
-    if rows.length == 0:
-        raise ValueError("the sequence is empty")
+    expect(rows.length != 0, "the sequence is empty")
     tensor = converted(x, np.uint8 if x.dtype == bool else x.dtype).tensor
     is_short = trace.sizes.at_most(rows.length, int(DType.INT32.highest) - 1)
     _, positions = rows.arg_extreme(combiner, tensor, is_short)
@@ -258,7 +249,7 @@ def average(
     if not trace.sizes.same_shape(x.extents, given.extents):
         require(given.ndim == 1 and isinstance(axis, int), "its weights span several axes")
         require(trace.sizes.equal(given.extents[0], x.extents[axis]), "its weights do not fit")
-        given = given[(..., *[None] * (x.ndim - 1 - axis % x.ndim))][(None,) * (axis % x.ndim)]
+        given = on_axis(given, axis % x.ndim, x.ndim)
     dtype = np.result_type(x.dtype, given.dtype, *([] if x.dtype.kind == "f" else [float]))
     scale = given.sum(axis, dtype, keepdims=keepdims)
     # NumPy raises for weights that sum to zero, so such a call faults and is left to it.
@@ -297,8 +288,7 @@ def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: bool
     if len(axes) == 1 or (order is None and axis is None):
         order = 2 if order is None else order
         return vector_norm(trace, x, axis=axes, keepdims=keepdims, ord=order)
-    if len(axes) != 2:
-        raise ValueError("Improper number of dimensions to norm.")
+    expect(len(axes) == 2, "Improper number of dimensions to norm.")
     if order in (None, "fro", "f"):
         return vector_norm(trace, x, axis=axes, keepdims=keepdims)
     require(order in (1, -1, math.inf, -math.inf), "it needs singular values")
@@ -311,8 +301,7 @@ def vector_norm(
     trace: Trace, x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2
 ) -> Any:
     x, order = _in_floats(trace, x), fixed(ord)
-    if isinstance(order, str):
-        raise ValueError("Invalid norm order for vectors")
+    expect(not isinstance(order, str), "Invalid norm order for vectors")
     if order == 2:
         return np.sqrt((x * x).sum(axis, keepdims=keepdims))
     if order == 0:
@@ -335,8 +324,7 @@ def cov(
 ) -> Any:
     def variables(value: Any) -> Any:
         x = _in_floats(trace, value, float if dtype is None else dtype)
-        if x.ndim > 2:
-            raise ValueError("it has more than 2 dimensions")
+        expect(x.ndim <= 2, "it has more than 2 dimensions")
         require(0 not in x.extents, "it is given no data")
         require(rowvar or x.ndim < 2 or x.extents[0] != 1, "NumPy's versions differ on one row")
         return np.atleast_2d(x) if rowvar or x.ndim < 2 else x.T
@@ -365,8 +353,7 @@ def diff(
     if n == 0:
         return a
     x: Any = as_array(trace, a)
-    if n < 0:
-        raise ValueError("order must be non-negative")
+    expect(n >= 0, "order must be non-negative")
     axis = axis_of(axis, x.ndim)
     if prepend is not None or append is not None:
         parts: list[Any] = [as_array(trace, p) for p in (prepend, x, append) if p is not None]
@@ -386,8 +373,7 @@ def gradient(trace: Trace, f: Any, *spacings: Any, axis: Any = None, edge_order:
     steps = spacings if len(spacings) > 1 else (spacings or (1.0,)) * len(axes)
     slopes = []
     for dim, step in zip(axes, steps, strict=True):
-        if x.shape[dim] < 2:
-            raise ValueError("the axis is too short")
+        expect(x.shape[dim] >= 2, "the axis is too short")
         first = (along(x, dim, 1, 2) - along(x, dim, 0, 1)) / step
         middle = (along(x, dim, 2, None) - along(x, dim, None, -2)) / (2.0 * step)
         last = (along(x, dim, -1, None) - along(x, dim, -2, -1)) / step
@@ -402,5 +388,5 @@ def trapezoid(trace: Trace, y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1
     if x is not None:
         points = as_array(trace, x)
         dx = diff(trace, points, axis=0 if points.ndim == 1 else axis)
-        dx = dx[(..., *[None] * (heights.ndim - 1 - dim))] if points.ndim == 1 else dx
+        dx = on_axis(dx, dim, heights.ndim) if points.ndim == 1 else dx
     return (dx * (along(heights, dim, 1, None) + along(heights, dim, None, -1)) / 2.0).sum(axis)

@@ -1,8 +1,7 @@
 """The table of lowerings.
 
-A lowering takes the trace and then NumPy's own arguments. It raises Unsupported for what it cannot
-do. For what it believes NumPy refuses, it raises ValueError, TypeError or IndexError. The wording
-of those does not matter, since the dispatcher has NumPy itself raise the error that the user sees.
+A lowering takes the trace and then NumPy's own arguments. It calls `require` for what it cannot
+compile, and `expect` for what it believes NumPy refuses.
 """
 
 from __future__ import annotations
@@ -21,6 +20,12 @@ UFUNC_METHODS: dict[str, Lowering] = {}
 """By the method's name, such as "reduce". These take the ufunc before the trace."""
 CONSTRUCTORS: set[Any] = set()
 """The functions that are lowered even when no argument is traced."""
+
+
+def expect(holds: object, problem: str, error: type[Exception] = ValueError) -> None:
+    """Only the type of `error` matters: the dispatcher has NumPy raise the one that users see."""
+    if not holds:
+        raise error(problem)
 
 
 def lowers(*functions: Any, constructs: bool = False) -> Callable[[Rule], Rule]:

@@ -29,7 +29,7 @@ from axloom.frontend.numpy.operations.operands import (
     shape_of,
     write,
 )
-from axloom.frontend.numpy.operations.registry import lowers, lowers_each
+from axloom.frontend.numpy.operations.registry import expect, lowers, lowers_each
 from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import Point
 from axloom.ir.index import product
@@ -72,8 +72,7 @@ def reshape(trace: Trace, a: Any, shape: Any, order: str = "C") -> Tracer:
         raise ValueError("the unknown extent cannot be found")
     if unknown:
         extents[unknown[0]] = sizes.extent(product(x.extents) // known)
-    if not sizes.equal(product(extents), product(x.extents)):
-        raise ValueError("the sizes differ")
+    expect(sizes.equal(product(extents), product(x.extents)), "the sizes differ")
     if order == "F":
         return transpose(trace, with_shape(transpose(trace, x), tuple(extents[::-1])))
     return with_shape(x, tuple(extents))
@@ -98,8 +97,7 @@ def flatten(trace: Trace, x: Tracer, order: str = "C") -> Any:
 def transpose(trace: Trace, a: Any, axes: Any = None) -> Tracer:
     x = as_array(trace, a)
     order = range(x.ndim)[::-1] if axes is None else axes_of(axes, x.ndim)
-    if len(order) != x.ndim:
-        raise ValueError("axes don't match array")
+    expect(len(order) == x.ndim, "axes don't match array")
     return transposed(x, order)
 
 
@@ -226,8 +224,7 @@ def windows(trace: Trace, x: Any, window_shape: Any, axis: Any = None) -> Any:
     axes = range(x.ndim) if axis is None else [axis_of(k, x.ndim) for k in np.atleast_1d(axis)]
     for along, length in zip(axes, shape_of(trace, window_shape), strict=True):
         require(length != 0, "its window is empty")
-        if not trace.sizes.at_most(length, x.extents[along]):
-            raise ValueError("the window is larger than the array")
+        expect(trace.sizes.at_most(length, x.extents[along]), "the window is larger than the array")
         count = trace.sizes.extent(x.extents[along] - length + 1)
         shape = (*replaced(x.extents, along, count), length)
         x = x.viewed(Windows(along, length, shape), shape, (*x.steps, x.steps[along]))

@@ -99,9 +99,8 @@ def _adaptive(site: Site, x: Tensor, pooled: Shape) -> list[pooling.PooledAxis]:
 @lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, dtypes=NUMBERS)
 def max_pool(site: Site, x: Tensor, *settings: Any) -> list[Tensor]:
     *sliding, ceil = settings
-    return pooling.max_pool(
-        site.build, x, pooling.sliding(x.shape, _pool_slides(site, *sliding), ceil)
-    )
+    axes = pooling.sliding(x.shape, _pool_slides(site, *sliding), ceil)
+    return pooling.max_pool(site.build, x, axes)
 
 
 @lowers(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, dtypes=NUMBERS)
@@ -180,9 +179,8 @@ def _attention(site: Site, *args: Any, attn_mask: Tensor | None, scale: Scalar |
     query, key, value, *_, dropout, causal = args
     require(dropout == 0, "it has dropout")
     is_short = isinstance(key.shape[2], int) and key.shape[2] <= _EAGER_ATTENTION_TILE
-    return Attention(
-        site.build, query, key, value, attn_mask, scale, causal, causal and not is_short
-    )
+    hides_future = causal and not is_short
+    return Attention(site.build, query, key, value, attn_mask, scale, causal, hides_future)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)

@@ -82,9 +82,8 @@ def elementwise(
 
 
 def _element(site: Site, operand: TensorOrScalar, at: Point, dtype: DType) -> Expr:
-    return scalar(
-        broadcast(operand, at, site.shape) if isinstance(operand, Tensor) else operand, dtype
-    )
+    value = broadcast(operand, at, site.shape) if isinstance(operand, Tensor) else operand
+    return scalar(value, dtype)
 
 
 def _promoted(operands: Sequence[TensorOrScalar]) -> DType:

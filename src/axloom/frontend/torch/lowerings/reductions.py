@@ -30,9 +30,8 @@ _COMBINERS = {"sum": SUM, "prod": PRODUCT, "max": MAX, "amax": MAX, "min": MIN, 
 
 def _rows(site: Site, x: Tensor, dims: Dims) -> Rows:
     """None, or an empty list, means every axis."""
-    return Rows(
-        site.build, x.shape, [dims] if isinstance(dims, int) else dims or range(len(x.shape))
-    )
+    axes = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
+    return Rows(site.build, x.shape, axes)
 
 
 def _results(site: Site, rows: Rows, *statistics: Tensor) -> list[Tensor]:

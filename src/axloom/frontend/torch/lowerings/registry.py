@@ -92,9 +92,7 @@ def lowers(*operators: object, dtypes: Collection[DType] | None = None) -> Calla
 
 def forwards(operation: Callable[..., Any], *operators: object, **settings: Any) -> None:
     """Register a function of `axloom.ops` that takes the operators' arguments as they are."""
-    lowers(*operators)(
-        lambda site, *args, **named: operation(site.build, *args, **named, **settings)
-    )
+    lowers(*operators)(lambda site, *args: operation(site.build, *args, **settings))
 
 
 def lowering_of(op: OpOverload) -> Callable[..., Any] | None:

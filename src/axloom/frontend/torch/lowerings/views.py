@@ -24,7 +24,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, dot, hint, is_nonnegative, maximum
 from axloom.ops import axis_of, joining, rearranging, require, require_shape
 from axloom.ops.indexing import scatter_sum
-from axloom.ops.rearranging import Selection, Span, along, broadcast, diagonal, permuted, reshaped
+from axloom.ops.rearranging import Selection, Span, along, broadcast, permuted, reshaped
 from axloom.ops.scalars import Scalar
 
 lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)(lambda site, x: x)
@@ -65,7 +65,7 @@ def broadcast_in_dim(site: Site, x: Tensor, shape: Shape, dims: Sequence[int]) -
 
 @lowers(aten.unfold)
 def unfold(site: Site, x: Tensor, dim: int, size: Index, step: Index) -> Tensor:
-    return rearranging.windows(x.shape, dim, size, step).read(site.build, x)
+    return rearranging.windows(x.shape, dim, size, step).read(site.build, x, site.shape)
 
 
 @lowers(aten.as_strided)
@@ -114,12 +114,16 @@ def _written(site: Site, x: Tensor, part: Tensor, where: Selection) -> Tensor:
 
 lowers(aten.select.int)(lambda site, x, *at: _selected(x, *at).read(site.build, x))
 lowers(aten.select_scatter)(lambda site, x, part, *at: _written(site, x, part, _selected(x, *at)))
-lowers(aten.diagonal.default)(
-    lambda site, x, *at: diagonal(x.shape, *at).read(site.build, x, site.shape)
-)
-lowers(aten.diagonal_scatter)(
-    lambda site, x, new, *at: _written(site, x, new, diagonal(x.shape, *at))
-)
+
+
+@lowers(aten.diagonal.default)
+def diagonal(site: Site, x: Tensor, *which: Any) -> Tensor:
+    return rearranging.diagonal(x.shape, *which).read(site.build, x, site.shape)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(site: Site, x: Tensor, part: Tensor, *which: Any) -> Tensor:
+    return _written(site, x, part, rearranging.diagonal(x.shape, *which))
 
 
 @lowers(aten.unbind.int)
