@@ -1,4 +1,4 @@
-"""`axloom.ops` needs no framework, and its shape rules agree with PyTorch's."""
+"""`axloom.ops` needs no framework, and its results have the shapes that PyTorch predicts."""
 
 import subprocess
 import sys
@@ -19,7 +19,7 @@ def test_convolution_pooling_and_attention_need_no_framework():
 
 def layers(x, weight):
     x = F.conv2d(x, weight, stride=2, padding=1)
-    x = F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+    x = F.max_pool2d(F.conv2d(x, weight, stride=2, padding=1), 2, 3, 1, ceil_mode=True)
     x = F.conv_transpose2d(x, weight, stride=2, output_padding=1)
     x = F.conv2d(F.pad(x, (1, 2, 2, 1), "reflect"), weight, dilation=2)
     return F.adaptive_avg_pool2d(F.avg_pool2d(x, 2), 3)
@@ -37,9 +37,9 @@ def test_symbolic_shapes_come_out_in_pytorchs_own_form(monkeypatch):
     monkeypatch.setattr(Lowerer, "_checked", recording)
     torch._dynamo.reset()
     compiled = torch.compile(layers, backend="axloom", dynamic=True)
-    weight = torch.nn.Parameter(torch.randn(4, 4, 3, 3), requires_grad=False)
-    for shape in [(2, 4, 37, 45), (3, 4, 42, 40)]:
+    weight = torch.nn.Parameter(torch.randn(4, 4, 3, 3) / 6, requires_grad=False)
+    for shape in [(2, 4, 57, 65), (3, 4, 82, 70)]:
         x = torch.randn(shape)
-        torch.testing.assert_close(compiled(x, weight), layers(x, weight), rtol=1e-4, atol=1e-2)
+        torch.testing.assert_close(compiled(x, weight), layers(x, weight), rtol=1e-4, atol=1e-4)
     assert any(not isinstance(ours[-1], int) for ours, _ in shapes)
     assert [pair for pair in shapes if pair[0] != pair[1]] == []

@@ -125,9 +125,11 @@ class Convolution:
     slides: Sequence[Slide]
     groups: Index = 1
 
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None = None, area: Shape = ()) -> Tensor:
+        """A front end that has its own form for the result's spatial extents passes `area`."""
         require(len(x.shape) == len(self.weight.shape), "its image has an odd shape")
-        output = (x.shape[0], self.weight.shape[0], *map(Slide.count, self.slides, x.shape[2:]))
+        area = area or list(map(Slide.count, self.slides, x.shape[2:]))
+        output = (x.shape[0], self.weight.shape[0], *area)
         self._check(x.shape, output, x, bias)
         return self._biased(self._outputs(x, output), bias)
 

@@ -1,4 +1,8 @@
-"""The layers of neural networks: matmul, convolution, pooling, normalisation and attention."""
+"""The layers of neural networks: matmul, convolution, pooling, normalisation and attention.
+
+Convolution and pooling take their numbers of windows from PyTorch. The shape rules give the same
+values, but PyTorch writes symbolic ones in another form, and loops fuse only if the forms agree.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +65,7 @@ def convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *res
     layer, (transposed, output_padding) = _convolution(site, weight, rest), rest[3:5]
     if transposed:
         return layer.transposed(x, bias, _per_axis(output_padding, len(layer.slides)))
-    return layer.forward(x, bias)
+    return layer.forward(x, bias, site.shape[2:])
 
 
 @lowers(aten.convolution_backward, dtypes=NUMBERS)
@@ -92,6 +96,11 @@ def _pool_slides(site: Site, kernel: Shape, stride: Shape, *rest: Shape) -> list
     return _slides(_pooled_rank(site), kernel, stride or kernel, *rest)
 
 
+def _sliding(site: Site, x: Tensor, *settings: Any) -> list[pooling.PooledAxis]:
+    axes = pooling.sliding(x.shape, *settings)
+    return [axis._replace(windows=count) for axis, count in zip(axes, site.shape[-len(axes) :])]
+
+
 def _adaptive(site: Site, x: Tensor, pooled: Shape) -> list[pooling.PooledAxis]:
     return pooling.adaptive(x.shape, pooled[-_pooled_rank(site) :])
 
@@ -99,7 +108,7 @@ def _adaptive(site: Site, x: Tensor, pooled: Shape) -> list[pooling.PooledAxis]:
 @lowers(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, dtypes=NUMBERS)
 def max_pool(site: Site, x: Tensor, *settings: Any) -> list[Tensor]:
     *sliding, ceil = settings
-    axes = pooling.sliding(x.shape, _pool_slides(site, *sliding), ceil)
+    axes = _sliding(site, x, _pool_slides(site, *sliding), ceil)
     return pooling.max_pool(site.build, x, axes)
 
 
@@ -117,7 +126,7 @@ def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Any) -> Te
 @lowers(aten.avg_pool2d, aten.avg_pool3d, dtypes=FLOATS | {DType.INT64})
 def avg_pool(site: Site, x: Tensor, *settings: Any) -> Tensor:
     *sliding, ceil, counts_padding, divisor = settings
-    axes = pooling.sliding(x.shape, _pool_slides(site, *sliding), ceil, counts_padding)
+    axes = _sliding(site, x, _pool_slides(site, *sliding), ceil, counts_padding)
     return pooling.average_pool(site.build, x, axes, divisor)
 
 
