@@ -100,6 +100,8 @@ SMALLEST_TILED = 4, 8, 2
 """The least shorter side, longer side and number of terms that get a tile. Estimate."""
 SMALLEST_THIN_TILED = 2, 256, 64
 """The same, where vectors load straight from the longer side. Estimate."""
+LARGEST_DECODING = 16
+"""Subexpressions of a factor that is decoded in the inner loop, rather than staged. Estimate."""
 SYMBOLIC_SIDE = 64
 """The fewest rows or columns that a side of symbolic length is planned for. Estimate."""
 MOST_TILE_ROWS = 8

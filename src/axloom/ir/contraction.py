@@ -18,7 +18,7 @@ from axloom import costs
 from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Read
+from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, walk
 from axloom.ir.graph import Compute, Reduce, example_count
 from axloom.ir.index import Var, hint, product, stride_along
 
@@ -32,8 +32,19 @@ class Factor:
 
     @cached_property
     def stored(self) -> Read | None:
-        """The read of the factor from memory, or None if the factor is computed."""
-        return self.value if isinstance(self.value, Read) else None
+        """The read of the factor from memory, or None if the factor is computed.
+
+        A few cheap operations that widen one read only *decode* it. Examples are a cast from
+        bfloat16, and the shift and mask that take an int4 out of a byte.
+        """
+        if isinstance(self.value, Read):
+            return self.value
+        parts = walk([self.value])
+        match [p for p in parts if not isinstance(p, Const | IndexValue) and not _decodes(p)]:
+            case [Read() as read] if len(parts) <= costs.LARGEST_DECODING:
+                is_narrow = read.dtype.itemsize < self.value.dtype.itemsize
+                return read if is_narrow and read.variables == self.value.variables else None
+        return None
 
     @property
     def storage(self) -> DType:
@@ -49,6 +60,11 @@ class Factor:
         if not (self.stored and is_unguarded(self.stored)):
             return False
         return any(stride_along(offset(self.stored), axis) == 1 for axis in self.axes)
+
+
+def _decodes(expr: Expr) -> bool:
+    ops = "cast", "bitcast", "and", "or", "xor", "shift_left", "shift_right", "add", "sub", "mul"
+    return isinstance(expr, Call) and expr.op in ops
 
 
 @dataclass(frozen=True)

@@ -221,10 +221,12 @@ class _Tiler:
         strategy, rows = self._plan.strategy, each.broadcast.value
         if not self._is_read_in_place(each.packed, loops):
             self._copy_once(each.packed.value, loops, self._pack_panels)
-        if not isinstance(rows, Read):
-            self.repeated += self._copy_once(rows, loops, self._compute_rows)
-        elif strategy is Strategy.BOTH_PACKED:
+        if strategy is Strategy.BOTH_PACKED and each.broadcast.stored:
             self.repeated += self._copy_once(rows, loops, self._pack_rows)
+        elif not isinstance(rows, Read):
+            copies = self._copy_once(rows, loops, self._compute_rows)
+            # Frozen panels are the inner loop over tasks, so one copy of the rows serves them all.
+            self.repeated += [] if strategy is Strategy.FROZEN else copies
         elif strategy.streams and strategy is not Strategy.FROZEN:
             # The packed panel is in cache and suits any order, so follow the rows in memory.
             at, long = self._schedule.offset(loops.stage, rows), costs.TRANSPOSE_ROWS
