@@ -29,7 +29,11 @@ class MultiplyAdd:
         return self.terms * self.per_cycle
 
 
-MULTIPLY_ADDS = tuple(MultiplyAdd("fma", (each, each), each) for each in ("float32", "float64"))
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+MULTIPLY_ADDS = (
+    *(MultiplyAdd("fma", (each, each), each) for each in ("float32", "float64")),
+    *(MultiplyAdd("mul, add", (each, each), each, per_cycle=1, latency=1) for each in _INTEGERS),
+)
 """The instructions that every target has."""
 
 

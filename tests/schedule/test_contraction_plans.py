@@ -134,3 +134,24 @@ def test_a_decoding_is_seen_through_and_other_arithmetic_is_not():
 
     assert storage(lambda w: (w >> 4).float() - 8) == {DType.FLOAT32, DType.UINT8}
     assert storage(lambda w: w.float().tanh()) == {DType.FLOAT32}
+
+
+INTEGERS = [(d, d) for d in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)]
+
+
+@pytest.mark.parametrize(("stored", "summed"), [*INTEGERS, (torch.int8, torch.int32)])
+@pytest.mark.parametrize("strategy", [Strategy.BLOCK, Strategy.BOTH_PACKED, Strategy.BAND])
+def test_an_integer_matmul_gets_a_tile_and_wraps_around(strategy, stored, summed):
+    product, *shapes = STRATEGIES[strategy]
+    limits = torch.iinfo(stored)
+    args = [torch.randint(limits.min, limits.max, shape, dtype=stored) for shape in shapes]
+
+    def fn(a, b):
+        return product(a.to(summed), b.to(summed))
+
+    traced = trace(fn, *args)
+    plan = plan_of(traced.graph)
+    assert plan.instruction.accumulator == str(summed).removeprefix("torch.")
+    assert plan.products[0].packed.storage.itemsize == stored.itemsize
+    family = FAMILIES["avx2" if strategy is Strategy.BAND else "avx512"]
+    assert torch.equal(traced.run(like=replace(family, cores=2))[0], fn(*args))

@@ -107,7 +107,7 @@ def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
     if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
         return False
     (body,) = node.bodies
-    return isinstance(body, Call) and body.op == "mul" and body.dtype.is_float
+    return isinstance(body, Call) and body.op == "mul"
 
 
 def contraction_of(node: Compute) -> Contraction | None:
