@@ -165,6 +165,10 @@ STAGE_CYCLES, STAGE_STRIDED_CYCLES, STAGE_PADDED_CYCLES = 0.2, 0.6, 3
 """Cycles to store an element of a broadcast factor that is computed. Estimate."""
 STRIDED_ROWS_SLOWDOWN = 0.1
 """The fraction by which multiplying slows if the broadcast terms are not adjacent. Estimate."""
+MOST_PRIVATE_COPIES = 2
+"""Threads that may each pack the same panel before it is shared instead. Estimate."""
+BARRIER_LEVEL_CYCLES = 500
+"""Cycles that a barrier takes for each doubling of the threads. Estimate."""
 FAR_ROWS_CYCLES = 0.3
 """Cycles to copy, or miss the cache for, a broadcast element whose terms are far. Estimate."""
 

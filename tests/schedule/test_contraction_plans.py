@@ -1,23 +1,28 @@
 """The plans that contractions get, and the results of the code made from them."""
 
+import math
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_harness import assert_matches, trace
+from torch_harness import trace
 
+import axloom
 from axloom import pipeline
 from axloom.compiler.contraction.plan import Strategy
 from axloom.compiler.contraction.planner import plan_contractions
+from axloom.compiler.loops.ir import For, If, Mark, Store, parallel_loops
 from axloom.hardware import MultiplyAdd
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.kernel import clusters_in
 from axloom.options import Options
-from axloom.runtime.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES, host_target
+from axloom.targets.cpu.passes import loop_nest
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
@@ -155,3 +160,101 @@ def test_an_integer_matmul_gets_a_tile_and_wraps_around(strategy, stored, summed
     assert plan.products[0].packed.storage.itemsize == stored.itemsize
     family = FAMILIES["avx2" if strategy is Strategy.BAND else "avx512"]
     assert torch.equal(traced.run(like=replace(family, cores=2))[0], fn(*args))
+
+
+def bytes_copied(block, cores, tasks, done=1, runs=None):
+    """Into panels and copies of rows, by all threads, if each takes an equal run of the `tasks`.
+
+    `done` is the iterations of the parallel loops around `block`, and `runs` how often it runs.
+    """
+    if runs is None:  # A thread runs it whenever it comes to another iteration of those loops.
+        ends = [tasks * thread // cores for thread in range(cores + 1)]
+        runs = sum(len({t * done // tasks for t in range(a, b)}) for a, b in pairwise(ends))
+    total = 0
+    for each in block:
+        if isinstance(each, Store):
+            tensor = each.targets[0].tensor
+            is_copy = tensor.name.rstrip("0123456789") in ("packed", "rows", "panels")
+            total += runs * tensor.dtype.itemsize * is_copy
+        elif isinstance(each, If):
+            sides = each.then, each.otherwise
+            total += max(bytes_copied(side, cores, tasks, done, runs) for side in sides)
+        elif isinstance(each, For) and each.mark is Mark.PARALLEL:
+            total += bytes_copied(each.body, cores, tasks, done * each.var.extent)
+        elif isinstance(each, For):
+            total += bytes_copied(each.body, cores, tasks, done, runs * each.var.extent)
+    return total
+
+
+def bytes_packed(graph, target):
+    total = 0
+    for nest in (loop_nest(cluster, Options(), target) for cluster in clusters(graph, target)):
+        tasks = math.prod(loop.var.extent for loop in parallel_loops(nest.body))
+        total += bytes_copied(nest.body, target.cores, tasks)
+    return total
+
+
+def padded_convolution(x, w):
+    return F.conv2d(x, w, padding=1)
+
+
+def gated(x, gate, up):
+    return F.linear(x, gate).relu() * F.linear(x, up)
+
+
+PACKED = {
+    "attention output": (F.linear, (128, 768), (768, 768)),
+    "expansion": (F.linear, (128, 768), (3072, 768)),
+    "square": (torch.matmul, (1024, 1024), (1024, 1024)),
+    "weight gradient": (transposed_product, (1024, 768), (1024, 768)),
+    "siblings": (gated, (256, 576), (1536, 576), (1536, 576)),
+    "convolution": (padded_convolution, (1, 128, 28, 28), (256, 128, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("family", ["avx2", "avx512"])
+@pytest.mark.parametrize("name", PACKED)
+def test_the_bytes_packed_do_not_grow_with_the_cores(name, family):
+    fn, *shapes = PACKED[name]
+    graph = trace(fn, *map(torch.empty, shapes)).graph
+    two, *more = (bytes_packed(graph, replace(FAMILIES[family], cores=n)) for n in (2, 8, 16, 64))
+    assert two > 0
+    assert max(more) <= 2 * two, "no panel is packed by more than two threads"
+    assert more[-1] <= 1.1 * two
+
+
+SHARED = {
+    "ragged": (F.linear, (131, 700), (613, 700)),
+    "untransposed": (torch.matmul, (613, 300), (300, 131)),
+    "batched": (torch.matmul, (2, 400, 500), (2, 500, 100)),
+    "both transposed": (transposed_product, (501, 290), (501, 330)),
+    "siblings": (gated, (128, 576), (500, 576), (500, 576)),
+    "computed": (lambda x, w: F.linear(x.abs() - 1, w), (128, 700), (613, 700)),
+    "convolution": (padded_convolution, (1, 64, 13, 15), (400, 64, 3, 3)),
+    "in place": (lambda y, x, w: y.add_(F.linear(x, w)), (128, 613), (128, 700), (613, 700)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", SHARED)
+def test_shared_panels_give_eagers_results(name, dtype):
+    fn, *shapes = SHARED[name]
+    args = [whole_numbers(*shape, dtype=dtype).sign() for shape in shapes]
+    target = replace(FAMILIES["avx512" if dtype is torch.float32 else "avx2"], cores=64)
+    expected, traced = fn(*map(torch.clone, args)), trace(fn, *args)
+    assert any(cluster.panels for cluster in clusters(traced.graph, target))
+    results = traced.run(like=target)
+    assert torch.equal(args[0] if name == "in place" else results[0], expected)
+
+
+def test_shared_panels_serve_other_sizes_and_can_be_verified_and_explained(monkeypatch):
+    monkeypatch.setattr(pipeline, "host_target", lambda cores: host_target(64))
+    w = whole_numbers(613, 700)
+    for options in {"strict": True}, {"verify": True}:
+        compiled = torch.compile(lambda x: F.linear(x, w), backend="axloom", options=options)
+        for rows in 131, 97, 200, 2:
+            x = whole_numbers(rows, 700)
+            assert torch.equal(compiled(x), F.linear(x, w))
+    report = axloom.explain(F.linear, whole_numbers(131, 700), w)
+    assert len(report.kernels) == 2
+    assert str(report)

@@ -45,7 +45,7 @@ class Cluster:
     phase_of: tuple[Cluster, int] | None = None
     """If a user's schedule takes several kernels: the whole cluster, and this phase's number."""
     panels: frozenset[Tensor] = frozenset()
-    """Inputs that are frozen weights, packed for the contraction that reads them."""
+    """Inputs that are already packed for the contraction that reads them."""
     undo: Cluster | None = None
     """For a write to an argument: the cluster that restores it if the call fails later."""
 

@@ -8,32 +8,64 @@ Only the place of each element changes, so the products are the same.
 A frozen weight is packed once, before the first call. Vectors then lie along the rows of the
 result, so nothing is transposed, no lane is wasted on an odd number of rows, and the weight is
 read in one stream.
+
+Any other factor is normally packed by each thread that needs it, into the thread's own cache. With
+many cores that repeats most of the copying, so a kernel of its own packs the factor once instead.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 
-from axloom.compiler.contraction.plan import Product, register_tile
-from axloom.compiler.contraction.strategies import is_contiguous
+from axloom import costs
+from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, register_tile
+from axloom.compiler.contraction.planner import plan_contractions
+from axloom.compiler.contraction.strategies import is_contiguous, packing_cycles
+from axloom.compiler.schedule.axes import roots
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, offset, point_of, real_axes
 from axloom.ir.contraction import Contraction, tiled_contraction
-from axloom.ir.expr import Expr, Tensor, reads_in, when
-from axloom.ir.graph import Compute, Map
+from axloom.ir.expr import Expr, Read, Tensor, reads_in, when
+from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var, ceil_div, dense_strides, dot, hint, product, unflatten
-from axloom.ir.kernel import Cluster
+from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.printer import Printer
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_step
 
 
+def with_shared_panels(kernel: Kernel, target: Target) -> list[Kernel]:
+    """`kernel`, after a new one that packs the factors which too many threads would each pack."""
+    if target.cores <= costs.MOST_PRIVATE_COPIES:
+        return [kernel]
+    packer = Packer(target, is_frozen=False)
+    independent = tuple(map(packer.pack_shared, kernel.independent))
+    packing = tuple(Cluster((node,), node.results, real_axes(node.axes)) for node in packer.nodes)
+    return [Kernel(packing), replace(kernel, independent=independent)] if packing else [kernel]
+
+
+def _is_better_shared(plan: ContractionPlan, target: Target) -> bool:
+    """Whether the threads' repeated packing would take longer than a barrier."""
+    first = plan.products[0]
+    blocks = example_count(a for a in plan.outer_loops if roots(a)[0] not in first.broadcast.axes)
+    threads = min(target.cores, example_count(plan.outer_loops))
+    # Each thread takes a run of tasks. Where a run starts inside a block, that is packed again.
+    repeats = threads - math.gcd(blocks, threads)
+    if blocks + repeats <= costs.MOST_PRIVATE_COPIES * blocks:
+        return False
+    elements = sum(example_count(v.variables) for v in {p.packed.value for p in plan.products})
+    wasted = repeats / blocks * elements * packing_cycles(first, plan.strategy, target)
+    return wasted / threads > costs.BARRIER_LEVEL_CYCLES * math.log2(threads)
+
+
 class Packer:
     """Rewrites clusters to read panels, and collects the operations that make the panels."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, is_frozen: bool = True) -> None:
+        self._target, self._is_frozen = target, is_frozen
         self._made: dict[object, Map] = {}
 
     @property
@@ -49,7 +81,24 @@ class Packer:
             return cluster
         columns = products[0].packed.axes[-1]
         width = register_tile(found[0], hint(columns.extent), self._target).width
-        return self._rewritten(cluster, products, [columns], width)
+        return self._reading_panels(cluster, products, [columns], width)
+
+    def pack_shared(self, cluster: Cluster) -> Cluster:
+        is_automatic = cluster.steps is None and not cluster.phase_of
+        if cluster.panels or not (is_automatic and any(map(tiled_contraction, cluster.nodes))):
+            return cluster
+        plan = plan_contractions(cluster, self._target)
+        columns, axes = roots(plan.columns), plan.products[0].packed.axes
+        values = [each.packed.value for each in plan.products]
+        if (
+            plan.strategy in (Strategy.BLOCK, Strategy.BOTH_PACKED)
+            and _is_better_shared(plan, self._target)
+            and list(columns) == sorted(columns, key=axes.index)  # The planner assumes this order.
+            and all(read.tensor in cluster.inputs for read in reads_in(values))
+            and not cluster.can_raise
+        ):
+            return self._reading_panels(cluster, plan.products, columns, plan.tile.width)
+        return cluster
 
     def _with_weight(
         self, contraction: Contraction, cluster: Cluster, constants: Container[Tensor]
@@ -71,18 +120,21 @@ class Packer:
                 return Product(contraction, weight, other)
         return None
 
-    def _rewritten(
+    def _reading_panels(
         self, cluster: Cluster, products: Sequence[Product], columns: Sequence[Var], width: int
     ) -> Cluster:
-        new: dict[Compute, Compute] = {
-            each.contraction.node: self._reading_panels(each, columns, width) for each in products
-        }
-        panels = frozenset(t for old in new for t in new[old].inputs if t not in old.inputs)
-        nodes = tuple(new.get(node, node) for node in cluster.nodes)
-        return replace(cluster, nodes=nodes, panels=panels)
+        nodes = {node: node for node in cluster.nodes}
+        panels = set()
+        for each in products:
+            node, value = each.contraction.node, each.packed.stored or each.packed.value
+            read = self._panels(each, value, columns, width)
+            nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, value, read)))
+            panels.add(read.tensor)
+        return replace(cluster, nodes=tuple(nodes.values()), panels=frozenset(panels))
 
-    def _reading_panels(self, each: Product, columns: Sequence[Var], width: int) -> Compute:
-        node, value = each.contraction.node, each.packed.stored or each.packed.value
+    def _panels(self, each: Product, value: Expr, columns: Sequence[Var], width: int) -> Read:
+        """The read that takes the place of `value`. Terms lie in the order of the rows' terms."""
+        node = each.contraction.node
         outer = [axis for axis in node.axes if axis in value.variables and axis not in columns]
         rows = [offset(read) for read in reads_in([each.broadcast.value])][-1:]
         terms = sorted(each.contraction.terms, key=lambda a: [-example_step(at, a) for at in rows])
@@ -92,15 +144,18 @@ class Packer:
         moved = Rewriter(dict(zip(columns, unflatten(column, extents))))(value)
         body = when([product(extents) - 1 - column], moved, 0)
         shape = tuple(axis.extent for axis in axes)
-        tensor = Tensor("panels", shape, value.dtype, dense_strides(shape))
+        # Frozen panels become inputs of the program, so they need a layout.
+        tensor = Tensor(
+            "panels", shape, value.dtype, dense_strides(shape) if self._is_frozen else None
+        )
         made = Map((tensor,), axes, (body,), node.origins)
         # Contractions that share a factor share its panels.
-        meaning = Printer(anonymous=True).node(made), made.inputs
+        printer = Printer(anonymous=True)
+        meaning = printer.node(made), made.inputs, tuple(printer.symbols)
         tensor = self._made.setdefault(meaning, made).result
         position = dot(columns, dense_strides(extents))
-        read = tensor[(*outer, position // width, *terms, position % width)]
+        return tensor[(*outer, position // width, *terms, position % width)]
 
-        def from_panels(expr: Expr) -> Expr:
-            return read if expr is value else expr
 
-        return node.rewritten(Rewriter(replace=from_panels))
+def _replaced(old: Expr, new: Expr, expr: Expr) -> Expr:
+    return new if expr is old else expr

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from axloom import costs
 from axloom.compiler.contraction.plan import (
@@ -31,7 +32,7 @@ from axloom.hardware import Target
 from axloom.ir.contraction import Contraction, side_length, tiled_contraction
 from axloom.ir.expr import Read
 from axloom.ir.graph import example_count
-from axloom.ir.index import Var, hint, stride_along
+from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.work import example_bytes
 
@@ -96,9 +97,11 @@ def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -
     the epilogue's large tensors contiguous."""
     sides = [factor.axes for each in products for factor in each.contraction.factors]
     packed = products[0].packed
-    if panels_of(packed, draft.cluster):
-        coalesce(draft, [*sides, packed.axes[-1:]])
-        return packed.axes[-1]
+    if panels := panels_of(packed, draft.cluster):  # Its indices say which axes were merged.
+        panel, lane = panels.at[-2 - len(products[0].contraction.terms)], panels.at[-1]
+        merged = [a for a in packed.axes if a in variables_of(panel) | variables_of(lane)]
+        coalesce(draft, [*sides, merged])
+        return reduce(partial(merge_everywhere, draft), loops_of(stage, merged))
     coalesce(draft, sides)
     *outer_axes, columns = loops_of(stage, packed.axes)
     small = max(map(example_bytes, draft.cluster.outputs)) // costs.GATHERED_EPILOGUE_SHARE
@@ -145,6 +148,12 @@ def _divide(
     unit = math.lcm(sizes.tile.rows, sizes.lanes) if along is rows else sizes.tile.rows
     batches = example_count([*batch, *outer_columns, *outer_rows])
     width = sizes.width(side_length([columns]), batches)
+    is_copied = sizes.strategy is not Strategy.BLOCK or not isinstance(first.broadcast.value, Read)
+    if panels_of(first.packed, draft.cluster) and not is_copied:
+        # No task copies anything, so narrower blocks cost little, and give every core some work.
+        panels = example_count([Outer(columns, sizes.tile.width)])
+        most = panels * batches * example_count([Outer(rows, unit)]) // sizes.tasks
+        width = min(width, sizes.tile.width * max(most, 1))
     of_columns = [*outer_columns, Outer(columns, width)]
     height = sizes.height(side_length([rows]), unit, batches * example_count(of_columns[-1:]))
     of_rows = [*outer_rows, Outer(rows, height)]
@@ -168,7 +177,7 @@ class _TaskSizes:
         contraction = products[0].contraction
         self._itemsize, self._terms = contraction.accumulator.itemsize, contraction.depth
         self._terms_at_once, self.lanes = min(self._terms, depth), target.lanes(self._itemsize)
-        self._tasks = costs.CONTRACTION_TASKS_PER_CORE * target.cores
+        self.tasks = costs.CONTRACTION_TASKS_PER_CORE * target.cores
 
     def width(self, columns: int, batches: int) -> int:
         width, target = self.tile.width, self.target
@@ -176,7 +185,7 @@ class _TaskSizes:
             is_packed = self.strategy is Strategy.BAND
             longest = costs.BAND_BYTES if is_packed else costs.BAND_IN_PLACE_BYTES
             bands = math.ceil(columns / (longest // self._itemsize))
-            if bands * batches < self._tasks:  # Give every core the same number of bands.
+            if bands * batches < self.tasks:  # Give every core the same number of bands.
                 step = target.cores // math.gcd(target.cores, batches)
                 bands = step * math.ceil(bands / step)
             return width * math.ceil(columns / (bands * width))
@@ -194,11 +203,11 @@ class _TaskSizes:
         if self.strategy.is_banded:
             return unit * math.ceil(rows / unit)
         if not self.strategy.streams:
-            wanted = min(costs.BLOCK_ROWS, rows * other_tasks // self._tasks)
+            wanted = min(costs.BLOCK_ROWS, rows * other_tasks // self.tasks)
             return unit * max(wanted // unit, 1)
         cached = self.target.l2_bytes // costs.STREAMED_ROWS_L2_SHARE
         fewest, most = costs.STREAMED_BLOCK_ROWS
         fitting = min(max(cached // (self._terms * self._itemsize), fewest), most)
         for_cache = math.ceil(rows / fitting - costs.STREAMED_BLOCK_SLACK)
-        blocks = max(for_cache, math.ceil(self._tasks / max(other_tasks, 1)))
+        blocks = max(for_cache, math.ceil(self.tasks / max(other_tasks, 1)))
         return unit * math.ceil(rows / (blocks * unit))

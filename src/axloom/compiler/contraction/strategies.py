@@ -26,8 +26,9 @@ def choose_strategy(
     choices, shared = [], set(cluster.shared)
     for packed, broadcast in (contraction.factors, contraction.factors[::-1]):
         product = Product(contraction, packed, broadcast)
-        if panels_of(packed, cluster):
-            return product, Strategy.FROZEN
+        if panels := panels_of(packed, cluster):
+            is_frozen = panels.tensor.strides is not None  # Shared panels are intermediate values.
+            return product, Strategy.FROZEN if is_frozen else _block_strategy(product)
         if shared.issuperset(packed.axes):
             is_chain = not shared.issuperset(broadcast.axes)
             choices.append((product, Strategy.CHAIN if is_chain else _strategy(product, target)))
@@ -91,7 +92,8 @@ def _pitch(factor: Factor, terms: Sequence[Var]) -> int:
 
 
 def _cycles(product: Product, strategy: Strategy, cluster: Cluster, target: Target) -> float:
-    """The time of one batch element on one core."""
+    """The time of one batch element on one core. The number of cores does not change which factor
+    is cheaper to pack, since panels that many threads need are packed once and shared."""
     contraction, broadcast = product.contraction, product.broadcast.value
     columns, rows, depth = product.packed.length, product.broadcast.length, contraction.depth
     output, lanes = cluster.outputs[-1], target.lanes(contraction.accumulator.itemsize)

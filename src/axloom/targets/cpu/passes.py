@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from axloom import progress
 from axloom.compiler.autoschedule import auto_schedule
-from axloom.compiler.contraction.packing import Packer
+from axloom.compiler.contraction.packing import Packer, with_shared_panels
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -47,7 +47,8 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
-    return _with_packed_weights(clustering, constants, target) if constants else clustering
+    clustering = _with_packed_weights(clustering, constants, target) if constants else clustering
+    return clustering.with_kernels(lambda kernel: with_shared_panels(kernel, target))
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
