@@ -131,6 +131,12 @@ def test_a_frozen_16_bit_layer_is_packed(layer, shape, dtype):
     assert torch.equal(actual.flatten(), model.float()(x.float()).to(dtype).flatten())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_three_rows_keep_their_tile_when_the_weight_is_frozen(dtype):
+    x, w = torch.empty(3, 301, dtype=dtype), torch.empty(301, 1100, dtype=dtype)
+    assert plan_of(frozen(trace(torch.matmul, x, w), w).graph).strategy is Strategy.BAND_IN_PLACE
+
+
 def test_a_decoding_is_seen_through_and_other_arithmetic_is_not():
     def storage(decode):
         x, w = torch.empty(9, 1100), torch.empty(333, 1100, dtype=torch.uint8)

@@ -114,6 +114,7 @@ class Packer:
                 and is_unguarded(read)
                 and all(isinstance(axis.extent, int) for axis in read.variables)
                 and hint(weight.axes[-1].extent) >= lanes
+                and other.length >= costs.SMALLEST_TILED[0]  # Fewer rows read a band in place.
                 and other.stored
                 and is_contiguous(other.stored, contraction.terms)
             ):
