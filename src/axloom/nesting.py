@@ -20,7 +20,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (tuple, list):
         return kind(map_leaves(function, item) for item in value)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):

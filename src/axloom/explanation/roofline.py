@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from axloom import pipeline
-from axloom.ir.builder import GraphBuilder, Point
+from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr
-from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cpu.code import support_code
 from axloom.runtime.cpu.machines import host_target
@@ -34,41 +34,31 @@ class Roofline:
 
 
 def measure_roofline(host: Host) -> Roofline:
-    bandwidth = 2 * _COPIED * DType.FLOAT32.itemsize / _seconds(_copy(_COPIED), host)
+    bandwidth = 2 * _COPIED * DType.FLOAT32.itemsize / _seconds(lambda x: x, host)
     if not isinstance(host, GpuHost):
         return Roofline(bandwidth, cpu_peak(host.threads() if host.openmp else 1))
     operations = 2 * _GPU_CHAINS * _GPU_STEPS * _COPIED
-    return Roofline(bandwidth, operations / _seconds(_multiply_adds(_COPIED), host))
+    return Roofline(bandwidth, operations / _seconds(_multiply_adds, host))
 
 
-def _copy(size: int) -> Graph:
-    build = GraphBuilder()
-    return build.finish([build.pin(build.input("x", (size,), DType.FLOAT32))])
+def _multiply_adds(x: Expr) -> Expr:
+    total = x
+    for number in range(_GPU_CHAINS):
+        chain: Expr = Const(number + 2.0, DType.FLOAT32)
+        for _ in range(_GPU_STEPS - 1):
+            chain = chain * x + x
+        total = chain * x + total
+    return total
 
 
-def _multiply_adds(size: int) -> Graph:
-    build = GraphBuilder()
-    x = build.input("x", (size,), DType.FLOAT32)
-
-    def element(at: Point) -> Expr:
-        total: Expr = x[at]
-        for number in range(_GPU_CHAINS):
-            chain: Expr = Const(number + 2.0, DType.FLOAT32)
-            for _ in range(_GPU_STEPS - 1):
-                chain = chain * x[at] + x[at]
-            total = chain * x[at] + total
-        return total
-
-    return build.finish([build.pin(build.map(x.shape, element))])
-
-
-def _seconds(graph: Graph, host: Host) -> float:
-    """The graph's fastest time. Its input is filled first: unwritten pages all map to one page of
-    zeros, which would stay in the cache."""
-    build = GraphBuilder()
-    halves = build.map(graph.inputs[0].shape, lambda at: Const(0.5, DType.FLOAT32))
-    inputs = pipeline.compile_graph(build.finish([build.pin(halves)]), Options(), host)([])
-    stopwatch = Stopwatch()
+def _seconds(formula: Callable[[Expr], Expr], host: Host) -> float:
+    """The fastest time of an elementwise kernel. Its input is filled first: unwritten pages all
+    map to one page of zeros, which would stay in the cache."""
+    fill, build, stopwatch = GraphBuilder(), GraphBuilder(), Stopwatch()
+    halves = fill.map((_COPIED,), lambda at: Const(0.5, DType.FLOAT32))
+    inputs = pipeline.compile_graph(fill.finish([fill.pin(halves)]), Options(), host)([])
+    x = build.input("x", (_COPIED,), DType.FLOAT32)
+    graph = build.finish([build.pin(build.map(x.shape, lambda at: formula(x[at])))])
     run, _ = pipeline.compile_and_record(graph, Options(), host, stopwatch)
     run(inputs)
     return sum(stopwatch.measure(lambda: run(inputs), min).values())
