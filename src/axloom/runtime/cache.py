@@ -103,10 +103,14 @@ def _on_disk(size: int) -> int:
 
 @functools.cache
 def _compiler_digest() -> str:
+    """Every process pays for this, so it avoids `pathlib`, which would double its time."""
     versions = llvmlite.__version__, llvmlite.binding.llvm_version_info
     digest = hashlib.sha256(repr(versions).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, inner, names in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(name for name in inner if name != "__pycache__")
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.hexdigest()
 
 

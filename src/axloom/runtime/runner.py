@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-import statistics
 import time
 import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
 from axloom.interruptions import is_interruption, reraise_interruption
@@ -160,7 +161,7 @@ class Stopwatch:
     def measure(
         self,
         call: Callable[[], object],
-        summary: Callable[[list[float]], float] = statistics.median,
+        summary: Callable[[list[float]], float] = lambda laps: float(np.median(laps)),
     ) -> dict[Any, float]:
         """The seconds of each step that ran. `call` must have been made once, to warm up."""
         cold = {subject: laps[-1:] for subject, laps in self._laps.items()}

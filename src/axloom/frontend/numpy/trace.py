@@ -8,9 +8,9 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,8 +102,7 @@ def ir_dtype(dtype: Any) -> DType:
     return found
 
 
-@dataclass(frozen=True)
-class TracedInput:
+class TracedInput(NamedTuple):
     variable: str
     """The variable of the guard code that holds the array."""
     fix: Callable[[], NDArray[Any]] | None = None

@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,8 +41,7 @@ from axloom.ir.graph import Graph, Origin
 from axloom.nesting import leaves
 
 
-@dataclass(frozen=True)
-class FinishedTrace:
+class FinishedTrace(NamedTuple):
     trace: Trace
     graph: Graph
     lines: list[str]
@@ -66,8 +64,7 @@ class FinishedTrace:
         return self.trace.guards.entry([self.call(run), *self.lines])
 
 
-@dataclass(frozen=True)
-class AbandonedTrace:
+class AbandonedTrace(NamedTuple):
     trace: Trace
     failure: Untraceable
     error: Exception | None = None

@@ -13,9 +13,8 @@ import functools
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,8 +45,7 @@ class Inlined:
         return function
 
 
-@dataclass(frozen=True)
-class Captured:
+class Captured(NamedTuple):
     real: Any
     variable: str
     label: str

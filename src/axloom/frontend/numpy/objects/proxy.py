@@ -6,9 +6,8 @@ import abc
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from axloom.frontend.numpy.guards import GuardCode
 from axloom.frontend.numpy.objects.bytecode import Handlers, loads_an_attribute
@@ -32,8 +31,7 @@ class Captor(Protocol):
     def lacks(self, variable: str, name: str, label: str) -> None: ...
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(NamedTuple):
     """The real object behind a proxy."""
 
     capture: Captor
