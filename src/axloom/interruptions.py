@@ -72,7 +72,7 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def reraise_interruption(error: BaseException) -> None:
-    """For the start of an `except` block. `error` may also have been raised in place of one."""
+    """Call first in an `except` block: raises the interruption that `error` is or replaced."""
     if is_interruption(error):
         raise error
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -83,7 +83,7 @@ def reraise_interruption(error: BaseException) -> None:
 
 
 def was_raised_by_a_statement(error: BaseException) -> bool:
-    """As opposed to by an operator, a builtin or the interpreter."""
+    """Whether a `raise` statement raised it, and not an operator or a builtin."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -178,7 +178,7 @@ def _set_handler(number: int, handler: Any) -> None:
 
 
 def _is_signal_handler(frame: FrameType) -> bool:
-    """It is given a number and a frame. That holds even if it has since been uninstalled."""
+    """A signal handler is known by its arguments, a number and a frame, even once uninstalled."""
     names, rest, _, values = inspect.getargvalues(frame)
     names = names[: frame.f_code.co_argcount]
     given = [values.get(name) for name in names]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from axloom.diagnosis.comparison import disagreement
+from axloom.diagnosis.rounding import disagreement
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, VerificationError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor

@@ -1,4 +1,4 @@
-"""The reference interpreter, rounding at random wherever the numerics contract leaves room.
+"""Decides whether rounding can account for a difference between a kernel and the interpreter.
 
 No fixed tolerance suits a fused kernel: one last bit of a sum can flip an argmax, or be all that
 a subtraction leaves. So sums, products and library functions are disturbed by as much as they may
@@ -24,27 +24,63 @@ from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.rewrite import Rewriter
 
 _ROUNDED = {"add", "sub", "mul", "div", "sqrt"}
-_EXACT = {
-    "negligible",
-    "remainder",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "copysign",
-    "floor",
-    "ceil",
-    "trunc",
-    "rint",
-}
+_EXACT = {"negligible", "remainder", "neg", "abs", "max", "min", "copysign"}
+_EXACT |= {"floor", "ceil", "trunc", "rint"}
 _APPROXIMATE = PRIMITIVES.keys() - _ROUNDED - _EXACT
 _FUNCTION_ULPS = 8
 """Four for the kernel's function, and four for NumPy's."""
 _LONGEST_FLOAT32_CHAIN = 512
 _NOISE_PERIOD = 1021
+_MOST_TRIALS = 32
+"""Each trial has about an even chance of breaking a near tie the way the kernel did."""
+_MARGIN = 3
+"""An error may be this many times a trial's own distance from the undisturbed result."""
+
+
+def disagreement(
+    nodes: Sequence[Compute],
+    inputs: Mapping[Tensor, Array],
+    outputs: Mapping[Tensor, Array],
+    sizes: Mapping[Symbol, int],
+) -> str | None:
+    """Describes the first element of `outputs` that no trial accounts for, if there is one."""
+    with np.errstate(all="ignore"):
+        exact = Rounding(sizes, 0).run(nodes, inputs)
+        doubtful = {t: ~_same(actual, exact[t]) for t, actual in outputs.items()}
+        for seed in range(1, _MOST_TRIALS + 1):
+            if not any(mask.any() for mask in doubtful.values()):
+                return None
+            trial = Rounding(sizes, seed).run(nodes, inputs)
+            for tensor, actual in outputs.items():
+                doubtful[tensor] &= ~_is_explained(actual, exact[tensor], trial[tensor])
+    wrong = (_worded(outputs[t], exact[t], mask) for t, mask in doubtful.items() if mask.any())
+    return next(wrong, None)
+
+
+def _same(left: Array, right: Array) -> Array:
+    return np.asarray((left == right) | ((left != left) & (right != right)))
+
+
+def _is_explained(actual: Array, exact: Array, trial: Array) -> Array:
+    error, scatter = (abs(x.astype(np.float64) - exact) for x in (actual, trial))
+    is_near = (scatter > 0) & (error <= _MARGIN * scatter)
+    if actual.dtype.kind == "f":
+        # A relative disturbance cannot move a result that has underflowed.
+        is_near |= error <= _MARGIN * np.finfo(np.result_type(actual, np.float32)).tiny
+    return np.asarray(is_near | _same(actual, trial))
+
+
+def _worded(actual: Array, exact: Array, wrong: Array) -> str:
+    at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    return (
+        f"{wrong.sum():,} of {wrong.size:,} elements differ. "
+        f"The first, at {list(at)}, is {actual[at]!s} and should be {exact[at]!s}."
+    )
 
 
 class Rounding:
+    """The reference interpreter, rounding at random wherever the numerics contract allows."""
+
     def __init__(self, sizes: Mapping[Symbol, int], seed: int) -> None:
         """Seed 0 disturbs nothing."""
         self._sizes, self._random = sizes, np.random.default_rng(seed) if seed else None
@@ -121,7 +157,7 @@ class Rounding:
         return convert(total + magnitude * self._noise(total.shape, dtype, 2 + chain / 8), dtype)
 
     def _summed(self, node: Reduce) -> list[Array]:
-        """The sums of the terms and of their magnitudes. A table of a matmul's would not fit."""
+        """The sums of the terms and of their magnitudes, without tabulating a matmul's terms."""
         (body,) = node.bodies
         is_product = isinstance(body, Call) and body.op == "mul"
         factors = body.operands if is_product else (body,)
@@ -150,14 +186,14 @@ class Rounding:
         return added(total, terms), added(abs(total), abs(terms)), np.bincount(flat).max(initial=0)
 
     def _table(self, expr: Expr, span: Sequence[Var]) -> Array:
-        """In float64. Any other loop that `expr` depends on must have one iteration."""
+        """`expr` over `span`, in float64. Any other loop in it must have one iteration."""
         axes = (*span, *(loop for loop in expr.variables if loop not in span))
         result = Tensor("table", tuple(axis.extent for axis in axes), expr.dtype)
         (table,) = self._interpreted(Map((result,), axes, (expr,), ()))
         return table.reshape(table.shape[: len(span)]).astype(np.float64)
 
     def _interpreted(self, node: Compute) -> list[Array]:
-        # Apart, since the interpreter also gives a result to the tensor whose memory it shares.
+        # A separate dict, since the interpreter also updates the tensor that a result aliases.
         values = {tensor: self._values[tensor] for tensor in node.inputs}
         interpret_nodes([node], values, self._sizes)
         return [values[result] for result in node.results]

@@ -1,12 +1,13 @@
 """A forked child has only the thread that forked, but every lock that the others held.
 
-So a fork waits for their compilations. It cannot wait for ever, since they run the user's code,
-which may itself be waiting for the thread that forks. The child then frees what they held.
+So a fork waits for other threads' compilations. It waits only a few seconds, since those run the
+user's code, which may be waiting for the forking thread. The child then resets the locks they held.
 """
 
 from __future__ import annotations
 
-# It and `logging` take locks at a fork that a compilation needs. Later handlers run earlier.
+# At a fork, this module and `logging` take locks that a compilation needs. Handlers run in reverse
+# order of registration, so importing it first makes ours run before theirs.
 import concurrent.futures.thread  # noqa: F401
 import contextlib
 import functools
@@ -24,7 +25,7 @@ _RLock = type(threading.RLock())
 _awaited: weakref.WeakSet[Any] = weakref.WeakSet()
 _innermost: list[Any] = []
 _held: dict[int, contextlib.ExitStack] = {}
-"""By each thread that is forking."""
+"""The locks that each forking thread has taken."""
 _restorers: dict[object, tuple[int, Callable[[], object]]] = {}
 
 
@@ -81,13 +82,13 @@ def _in_child() -> None:
 
 
 def _awaited_locks() -> list[Any]:
-    """Dynamo holds its lock while it calls the back end, so that comes first."""
+    """Dynamo holds its lock while it calls the back end, so that lock comes first."""
     dynamo = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
     return [*([dynamo] if dynamo else []), *_awaited]
 
 
 def _global_locks() -> Iterator[Any]:
-    """Those of axloom's modules, and the one that each `cached_property` has in Python 3.11."""
+    """The locks in axloom's modules, and the one in each `cached_property` in Python 3.11."""
     for name in filter(_is_own, list(sys.modules)):
         for value in list(vars(sys.modules[name]).values()):
             if type(value) is _RLock:

@@ -1,6 +1,6 @@
-"""What has been computed from frozen weights, kept for as long as they live.
+"""A program's state: what it has computed from frozen weights, kept for as long as they live.
 
-One compiled graph serves every instance of a model's class, so each has an entry of its own.
+One program serves every instance of a model's class, so each instance has an entry of its own.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class FrozenValues:
         return entry.values
 
     def _watching(self, weights: Sequence[Any], addresses: Addresses) -> list[weakref.ref[Any]]:
-        """Once any is freed, another model's weight may take its address."""
+        """Drops the entry when a weight is freed, since another may then take its address."""
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:

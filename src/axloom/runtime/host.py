@@ -22,7 +22,7 @@ class OpenMP:
 class Host(Protocol):
     @property
     def openmp(self) -> OpenMP | None:
-        """Without one, kernels run on the calling thread."""
+        """If it is None, kernels run on the calling thread."""
 
     @property
     def address(self) -> Callable[[Any], int]:
@@ -42,7 +42,7 @@ class Host(Protocol):
         """An object that dies when the tensor's memory is freed, or before."""
 
     def for_constants(self) -> Host:
-        """The same, but its tensors are made to be kept."""
+        """A host like this one, for tensors that will be kept between calls."""
 
 
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

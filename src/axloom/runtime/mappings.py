@@ -18,7 +18,7 @@ _FIRST_FILE, _FILE_SPAN = 1 << 62, 1 << 46
 """Files are given addresses that no real memory has."""
 
 MappedMemory: TypeAlias = tuple[object, int, int]
-"""An object that keeps it mapped, a number that changes if that moves it, and an address in it."""
+"""The object that owns a buffer, a number that changes if the buffer moves, and its address."""
 
 
 class _Mapping(NamedTuple):
@@ -35,7 +35,7 @@ def may_be_in_a_file(memory: MappedMemory) -> bool:
 
 
 def file_addresses(memories: Mapping[int, MappedMemory]) -> dict[int, int]:
-    """New addresses, which are equal where the bytes are. Empty if no file is mapped twice."""
+    """Made-up addresses that are equal where the bytes are shared, if a file is mapped twice."""
     found = {key: mapping for key, each in memories.items() if (mapping := _mapping(*each))}
     files = {mapping.file: number for number, mapping in enumerate(found.values())}
     if len(files) == len(set(found.values())) and _MAPS_EXIST:
@@ -58,7 +58,7 @@ def _mapping(holder: object, version: int, address: int) -> _Mapping | None:
 
 
 def _is_private_page(address: int) -> bool:
-    """False in doubt. This takes microseconds, and reading `_MAPS` a millisecond."""
+    """True only if certain. This takes microseconds, while reading `_MAPS` takes 1 ms."""
     with contextlib.suppress(FileNotFoundError, PermissionError):
         with open("/proc/self/pagemap", "rb", buffering=0) as pages:
             entry = os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8)

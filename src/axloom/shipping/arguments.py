@@ -1,4 +1,4 @@
-"""From a call's arguments, row-major arrays and the values of the named sizes."""
+"""Checks a call of a loaded model, and gives its row-major arrays and its named sizes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Binder:
         self._required = [each.name for each in interface.parameters if each.has_arrays]
 
     def arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[NDArray[Any]]:
-        """One for each input, of its dtype."""
+        """An array for each of the model's inputs, in order."""
         if len(args) > len(self._positional):
             most = len(self._positional)
             raise self._refusal(f"{len(args)} positional arguments were given, for at most {most}")
@@ -116,7 +116,7 @@ def _array(value: Any, wanted: Input) -> NDArray[Any]:
 def _converted(value: Any, wanted: Input) -> NDArray[Any]:
     if isinstance(value, np.memmap | np.generic):
         return np.asarray(value)
-    # Another subclass, such as a masked array, means more than its memory says.
+    # Any other subclass, such as a masked array, has a meaning beyond its elements.
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         raise ArgumentError(
             f"{wanted.name} is {_a(value)}, but the model takes {wanted}: a plain NumPy array, or "

@@ -35,12 +35,12 @@ from axloom.ir.rewrite import Rewriter, substitute
 from axloom.shipping.fields import expect
 
 _MOST_COPIES = 16
-"""Of an operation's expressions. Each side of a choice gets its own, so they can double."""
+"""How far an operation's expressions may multiply. Each side of a choice gets its own copy."""
 _MOST_SURVEYED_LOOPS = 12
 
 
 class Assumptions:
-    """Sizes that must be >= 0. Each is so at the example sizes."""
+    """Size expressions that the proofs take to be >= 0, which holds at the sizes planned for."""
 
     def __init__(self) -> None:
         self.sizes: dict[Index, None] = {}
@@ -100,7 +100,7 @@ class Confinement:
         return expr
 
     def _looked_up(self, indices: tuple[Index, ...], guards: Guards) -> tuple[Index, ...]:
-        """With the reads that their lookups make confined too."""
+        """The indices, with the reads inside their lookups confined too."""
         found = {f: Lookup(self._expr(f.value, guards), f.extent) for f in lookups_in(indices)}
         return Rewriter(found).indices(indices) if found else indices
 
@@ -113,7 +113,7 @@ class Confinement:
         )
 
     def _is_proved(self, index: Index, extent: Index, guards: Guards) -> bool:
-        # To a proof, a lookup is a loop over its extent.
+        # A lookup is checked at run time, so a proof may treat it as a loop over its extent.
         loops = {each: Var("found", each.extent) for each in lookups_in([index])}
         index = substitute(index, loops) if loops else index
         if is_within(index, extent):

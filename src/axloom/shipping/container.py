@@ -51,7 +51,7 @@ class Contents:
     weights: Mapping[str, Weight]
     version: int
     digest: str = ""
-    """Of the texts, and so of the weights' checksums, once it is in a file."""
+    """The file's checksum, which covers the texts and the weights' own checksums."""
 
 
 def write(path: Path, contents: Contents, check: Callable[[Path], Checked]) -> Checked:
@@ -99,7 +99,7 @@ def read_from(file: BufferedIOBase) -> Contents:
 
 
 def holds(path: Path, contents: Contents) -> bool:
-    """Going by the file's header and size."""
+    """Whether the file still has these contents, going by its header and size."""
     with contextlib.suppress(OSError, ModelFileError), _opened(path) as file:
         return _header(file).metadata.get(_CHECKSUM) == contents.digest
     return False

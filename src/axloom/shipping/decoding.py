@@ -110,7 +110,7 @@ class _GraphReader:
         return self.inputs[reference]
 
     def extents(self, formulas: Any) -> tuple[Index, ...]:
-        """A size that varies is never 0, so that no code is made for a tensor that is absent."""
+        """A symbolic extent must be at least 1, since no code is made for empty tensors."""
         extents = tuple(map(self.sizes, fields.items(formulas, 0, fields.MOST_AXES)))
         count: Index = 1
         for extent in extents:

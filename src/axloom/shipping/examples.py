@@ -1,21 +1,59 @@
-"""The example call of an export: its arguments by name, and the axes that `dynamic` frees."""
+"""The example call of an export, what a front end is asked to trace, and what it gives back."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from axloom.errors import ExportError
-from axloom.ir.index import Symbol
-from axloom.shipping.tracing import Example, TraceRequest
-from axloom.shipping.trees import reordered, rotated, tree_of, with_arrays
+from axloom.ir.expr import Tensor
+from axloom.ir.graph import Graph
+from axloom.ir.index import Index, Symbol
+from axloom.shipping.container import Weight
+from axloom.shipping.trees import Tree, reordered, rotated, tree_of, with_arrays
 
 _ADVICE = 'as in dynamic={"x": ("batch", None)} or dynamic={"x": {0: "batch"}}'
 
 
+class Example(NamedTuple):
+    name: str
+    value: Any
+    """An array or a tensor."""
+    shape: tuple[int | str, ...]
+    """With the names of the free sizes."""
+
+
+@dataclass(frozen=True)
+class TraceRequest:
+    function: Callable[..., Any]
+    examples: Sequence[Example]
+    arguments: Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]
+    """Gives the call's args and kwargs, with other arrays in place of the examples."""
+    sizes: Mapping[str, int]
+    symbols: Mapping[str, Symbol]
+    """For the sizes that are free in this trace. The others are 1."""
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    graph: Graph
+    arguments: Mapping[Tensor, int]
+    """For each input that is an argument, its position among the examples."""
+    weights: Mapping[Tensor, tuple[str, Weight]]
+    """For each other input, a name, which need not be unique, and its contents."""
+    sizes: Mapping[Symbol, Index]
+    """The graph's symbols, where they can be written in the request's."""
+    conditions: Mapping[tuple[str, Index], str]
+    """Each is `index <test> 0`, in the request's symbols, with the line that needs it, if known."""
+    results: Tree
+
+
 class ExampleCall:
+    """The arguments by name, and the axes that `dynamic` frees."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -27,7 +65,7 @@ class ExampleCall:
         self._function, signature = function, _signature(function)
         self._keywords = [name for name in kwargs if _is_declared(signature, name)]
         self.further_keywords = [name for name in kwargs if name not in self._keywords]
-        """Those that go to `**kwargs`, where the function can see their order."""
+        """The keywords that go to `**kwargs`, where the function can see their order."""
         names, positional = _parameter_names(signature, args, kwargs)
         self._given = dict(zip(names, args)) | dict(kwargs)
         arrays: list[tuple[str, Any]] = []
@@ -77,7 +115,7 @@ def _is_declared(signature: inspect.Signature, name: str) -> bool:
 def _parameter_names(
     signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[str], list[str]]:
-    """Those of `args`, and those of all the arguments that could be given by position."""
+    """The names of `args`, and of all the given arguments that could be passed by position."""
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

@@ -23,11 +23,10 @@ from axloom.progress import step
 from axloom.shipping import container
 from axloom.shipping.container import Contents, Weight, compact_json
 from axloom.shipping.encoding import encode, flat_nodes
-from axloom.shipping.examples import ExampleCall
+from axloom.shipping.examples import ExampleCall, TracedCall, TraceRequest
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.interface import Interface
 from axloom.shipping.source import ModelFile
-from axloom.shipping.tracing import TracedCall, TraceRequest
 from axloom.shipping.vocabulary import DTYPE_NAMES
 
 _MOST_SIZES_OF_ONE = 4
@@ -90,7 +89,7 @@ def export(
 def _traces_to(
     variant: tuple[dict[str, Any], str], frontend: Frontend, call: ExampleCall, weights: _Weights
 ) -> bool:
-    """A copy of `weights` gives equal ones their names, and keeps out any that are new."""
+    """Whether `call` gives the same graph. `weights` is copied, so that it gains no entry."""
     request, weights = call.request(()), weights.copy()
     with contextlib.suppress(ExportError):
         return _encoded(frontend.trace(request), request, weights) == variant
@@ -157,7 +156,7 @@ def _formula(index: Index) -> Formula:
 
 
 class _Weights:
-    """Those of every trace. Equal ones, as when weights are tied, are stored once."""
+    """The weights of every trace. Equal ones, as when weights are tied, are stored once."""
 
     def __init__(self, taken: Sequence[str]) -> None:
         self.named: dict[str, Weight] = {}

@@ -25,11 +25,11 @@ from axloom.shipping.model import Model, ModelHost, bound_call
 from axloom.shipping.source import ModelFile
 
 _MOST_INTERPRETED = 1 << 24
-"""Points in all. The interpreter tabulates every one."""
+"""The most loop iterations for the interpreter, which holds them all in memory."""
 
 
 class Inspection:
-    """Of the graph that serves `sizes`, with those sizes fixed."""
+    """Works on the graph that serves `sizes`, with those sizes fixed."""
 
     def __init__(self, source: ModelFile, sizes: Mapping[str, int]) -> None:
         number = source.interface.variant_for(sizes)
@@ -60,7 +60,7 @@ class Inspection:
         return Plan(pipeline.shard(Request(graph, mesh, names, pins)), _cannot_simulate)
 
     def reference(self, arrays: Sequence[Any]) -> tuple[str, Any]:
-        """What gave it, and the result."""
+        """A description of the reference that was used, and its result."""
         graph, inputs = replace(self._graph, weights=frozenset()), [*arrays, *self._weights]
         points = sum(hint(node.iterations) for node in graph.nodes if isinstance(node, Compute))
         if points <= _MOST_INTERPRETED and all(t.dtype is not DType.BFLOAT16 for t in graph.inputs):
@@ -74,7 +74,7 @@ def explain_loaded(
 ) -> Report:
     source, sizes, arrays = bound_call(model, args, kwargs)
     if profile:
-        model(*args, **kwargs)  # Only the model holds a call to its limits.
+        model(*args, **kwargs)  # This checks the call against the model's limits.
     return Inspection(source, sizes).explain(options, arrays if profile else None)
 
 

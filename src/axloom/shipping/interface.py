@@ -95,10 +95,10 @@ class Interface:
         return Interface(parameters, inputs, variants, ordered)
 
     def variant_for(self, sizes: Mapping[str, int]) -> int:
-        """The number of the first that serves them."""
+        """The number of the first variant that serves these sizes."""
         objections = [variant.objections(sizes) for variant in self.variants]
         if all(objections):
-            # Those of the graph that was made for these sizes say most.
+            # The variant with the same sizes fixed at 1 has the most useful objections.
             nearest = min(zip(self.variants, objections), key=lambda v: _distance(v[0], sizes))
             needs = " and ".join(nearest[1])
             raise ArgumentError(f"the call has {format_sizes(sizes)}, but the model needs {needs}")
@@ -154,7 +154,7 @@ def _variant(value: Any, names: set[str]) -> Variant:
 
 
 def _conditions(value: Any, sizes: Mapping[str, Size]) -> list[Condition]:
-    """Those given, and that each divisor in them is positive."""
+    """The file's conditions, and further ones that each divisor in them is positive."""
     symbols = {name: Symbol(name, size.example) for name, size in sizes.items()}
     names: dict[Any, str] = {symbol: name for name, symbol in symbols.items()}
     conditions = []

@@ -25,7 +25,7 @@ class Limits:
                 raise ValueError(f"{name} takes a positive integer or None, not {value!r}")
 
     def bytes_for(self, elements: int) -> int:
-        """`elements` counts those of the weights and the arguments."""
+        """`elements` is the number of elements in the weights and the arguments."""
         earned = _BYTES_FOR_ANY_CALL + _BYTES_AN_ELEMENT * elements
         return self.max_bytes or min(earned, _physical_memory() or earned)
 

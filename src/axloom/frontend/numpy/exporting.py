@@ -36,7 +36,7 @@ from axloom.nesting import map_leaves
 from axloom.ops import Unsupported
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
-from axloom.shipping.tracing import Example, TracedCall, TraceRequest
+from axloom.shipping.examples import Example, TracedCall, TraceRequest
 from axloom.shipping.trees import Tree, tree_of
 
 

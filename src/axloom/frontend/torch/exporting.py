@@ -25,8 +25,8 @@ from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import refusal
+from axloom.shipping.examples import TracedCall, TraceRequest
 from axloom.shipping.formulas import TESTS
-from axloom.shipping.tracing import TracedCall, TraceRequest
 from axloom.shipping.trees import Tree, tree_of
 
 _NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"

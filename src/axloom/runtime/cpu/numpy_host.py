@@ -116,7 +116,7 @@ class _ArrayBlock:
         return sys.getrefcount(self.memory)
 
     def is_intact(self) -> bool | None:
-        """Its last owner could reach it as the output's `base`."""
+        """Its last user could have resized or locked it, through the output's `base`."""
         if self.holders() != _ONLY_THE_BLOCK:
             return None
         return self.memory.nbytes == self._size and self.memory.flags.carray

@@ -98,7 +98,7 @@ def stream_of(handle: int) -> Stream:
 
 
 class _Context:
-    """A new thread has none, and the framework's may be another GPU's."""
+    """Makes a CUDA context current. A new thread has none, or may have another GPU's."""
 
     def __init__(self, driver: Any, context: Any) -> None:
         self._driver, self._context = driver, context

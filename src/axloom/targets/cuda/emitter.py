@@ -114,7 +114,7 @@ class _Emitter:
             line("int turn = 0;")
 
     def _block(self, block: Block, active: tuple[str, ...]) -> None:
-        """`active` are the conditions that some threads fail, and that no `if` is open for."""
+        """`active` holds conditions that differ between threads and have no open `if` yet."""
         for are_collective, statements in itertools.groupby(block, lambda s: is_collective([s])):
             with self._writer.only_if(() if are_collective else active):
                 for statement in statements:
@@ -182,7 +182,7 @@ class _Emitter:
         self._open.pop()
 
     def _writers(self, target: Read) -> list[str]:
-        """Outside a block or thread loop, the first of those that have a buffer in common."""
+        """Conditions that pick one writer among the blocks or threads that share the element."""
         is_output = target.tensor in self._nest.outputs
         if not (is_output or target.tensor in self._nest.shared):
             return []

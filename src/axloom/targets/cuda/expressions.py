@@ -67,7 +67,7 @@ class CExpressions:
         return self._writer.constant(scalars.type_of(expr.dtype), value)
 
     def _rounded_to_16_bits(self, expr: Expr) -> str | None:
-        """Kernels on 16-bit floats have half as long for each element, and round at every step."""
+        """A cheaper form of rounding, since kernels on 16-bit floats round at every step."""
         match expr:
             case Call("cast", (Call("cast", (wide,), DType.BFLOAT16),), DType.FLOAT32):
                 return f"round_to_bf16({self._before_rounding(wide)})"

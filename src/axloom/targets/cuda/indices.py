@@ -1,4 +1,4 @@
-"""Indices as C expressions, and the proof that 32 bits hold them."""
+"""Indices as C expressions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CIndices:
     def __init__(self, writer: Writer, look_up: Callable[[Lookup], str]) -> None:
         self._writer, self._look_up = writer, look_up
         self.names: dict[Atom, str] = {}
-        """Of the symbols, and of the loops that are open."""
+        """The C names of the symbols, and of the loops that are open."""
         self.written: dict[Index, None] = {}
 
     def __call__(self, index: Index) -> str:

@@ -12,7 +12,7 @@ from axloom.runtime.cuda.launch import VECTOR_ALIGNMENT
 from axloom.targets.cuda.scalars import type_of
 
 _MOST_PRIVATE_BYTES = 1024
-"""The driver sets aside a thread's stack for every thread that the device could hold."""
+"""The largest private array. The driver sets aside a stack for every thread that could run."""
 _BANKS_BYTES, _BANK_BYTES = 128, 4
 
 

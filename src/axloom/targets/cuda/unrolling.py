@@ -12,8 +12,9 @@ from axloom.targets.cuda.storage import BufferPlace
 
 _MOST_FOR_REGISTERS = 4096
 _MOST_OTHERWISE = 256
-"""Instructions of the unrolled loop."""
+"""The most instructions in a fully unrolled loop, with and without a private array to gain."""
 _IN_FLIGHT = 4
+"""Copies of the body in a partly unrolled loop, so that their loads overlap."""
 
 
 def copies_of(loop: For, places: Mapping[Tensor, BufferPlace]) -> int:
