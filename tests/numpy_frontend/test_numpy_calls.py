@@ -3,6 +3,7 @@
 import concurrent.futures
 import inspect
 import math
+import operator
 import pickle
 import re
 import weakref
@@ -264,3 +265,15 @@ def test_it_keeps_no_argument_alive():
     reference = weakref.ref(x)
     del x
     assert reference() is None
+
+
+@pytest.mark.parametrize("test", ["lt", "le", "gt", "ge", "eq", "ne"])
+def test_a_comparison_of_varying_integers_holds_on_both_sides_of_its_boundary(test):
+    compare = getattr(operator, test)
+
+    def f(x, k):
+        return x[: abs(k)] if compare(len(x) - 5, k) else -x
+
+    jitted = axloom.jit(f, strict=True)
+    for n, k in [(9, 1), (8, 2), (8, 3), (8, 4), (7, 2), (3, -3), (3, -2), (4, -2), (9, 3)]:
+        np.testing.assert_array_equal(jitted(np.arange(n), k), f(np.arange(n), k), strict=True)
