@@ -188,8 +188,7 @@ def _can_slide(usage: Usage, loop: EnclosingLoop) -> bool:
 
 
 def _moves_one_way(loops: Sequence[EnclosingLoop], strides: Sequence[int]) -> bool:
-    """Whether the window never moves back: each loop's stride covers the range of its inner
-    loops."""
+    """Whether the window never moves back: each stride covers the range of the inner loops."""
     direction = 1 if strides[0] > 0 else -1
     covered: Index = 0
     for loop, stride in reversed(list(zip(loops, strides))):

@@ -41,8 +41,7 @@ _CONCURRENT = (Mark.VECTORIZE, Mark.THREAD, Mark.BLOCK)
 
 @dataclass(eq=False)
 class EnclosingLoop:
-    """One occurrence of a loop. The same variable, and even the same `For`, can occur several
-    times."""
+    """One occurrence of a loop, since a variable or even a `For` can occur several times."""
 
     var: Var
     mark: Mark | None
@@ -254,8 +253,7 @@ class Usage:
         return [access.at[axis] for access in self.accesses]
 
     def origin(self, axis: int) -> Index:
-        """The sum of the terms that every index of `axis` has, and that use only fixed
-        variables."""
+        """The terms that every index of `axis` has, and that use only fixed variables."""
         first, *others = map(terms_of, self.indices(axis))
         return from_terms(
             term

@@ -104,8 +104,7 @@ Block: TypeAlias = tuple[Statement, ...]
 
 @dataclass(frozen=True)
 class Lifetime:
-    """The range of statements during which some memory is in use. Only the numbers' order
-    matters."""
+    """The range of statements, in program order, during which some memory is in use."""
 
     buffers: tuple[Tensor, ...]
     """These have one shape and dtype, and each overwrites the one before it in place."""
@@ -127,8 +126,7 @@ class LoopNest:
     shared: frozenset[Tensor] = frozenset()
     """The temporaries of which a GPU block has one copy, for all its threads."""
     lifetimes: tuple[Lifetime, ...] = ()
-    """Temporaries whose lifetimes do not overlap can share memory. One without a lifetime
-    cannot."""
+    """Temporaries can share memory only if they have lifetimes that do not overlap."""
 
 
 def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
@@ -153,8 +151,7 @@ def blocks_of(statement: Statement) -> tuple[Block, ...]:
 
 
 def loads_of(statement: Statement) -> list[Read]:
-    """The reads in a statement's own values, indices and conditions, excluding nested
-    statements."""
+    """The reads in a statement's values, indices and conditions, but not in its blocks."""
     if isinstance(statement, Store):
         return statement.loads
     indices = statement.conditions if isinstance(statement, For | If) else ()

@@ -72,8 +72,7 @@ def _with_tails(block: Block, outer: tuple[For, ...], tested: frozenset[Index]) 
 
 
 def _versions(block: Block, around: tuple[For, ...], tested: frozenset[Index]) -> Block:
-    """Branch on the tile conditions that depend only on the loops `around`, unless already
-    `tested`."""
+    """Branch on the guards of tiles that the loops `around` decide, unless already `tested`."""
     known = {loop.var for loop in around}
     slacks: dict[Index, dict[Index, int]] = {}
     for condition, slack, span in _tile_conditions(block, ()):
@@ -188,8 +187,7 @@ def _least_over(condition: Index, variables: Sequence[Var]) -> Index | None:
 
 
 def _share_holding(conditions: Sequence[Index]) -> float:
-    """An estimate of the share of iterations in which all `conditions` hold, at the example
-    sizes."""
+    """Estimate the share of iterations in which all `conditions` hold, at the example sizes."""
     variables = sorted({v for c in conditions for v in variables_of(c)}, key=lambda v: v.serial)
 
     def samples(atom: Atom) -> Any:

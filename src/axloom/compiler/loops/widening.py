@@ -122,8 +122,7 @@ def _guarded_reads(values: Sequence[Expr], lane: Var) -> list[tuple[Read, Guards
 
 
 def _wider(first: Guards | None, second: Guards | None) -> Guards | None:
-    """Guards that hold wherever either argument does and nowhere else, or None if there are
-    none."""
+    """Guards that hold exactly where either argument does, or None if there are none."""
     if () in (first, second):
         return ()
     if first is None or second is None:

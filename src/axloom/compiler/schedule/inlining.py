@@ -40,8 +40,7 @@ _Loops: TypeAlias = Collection[tuple[Domain, Var]]
 
 class Mode(enum.Enum):
     STANDARD = "standard"
-    """Take the corresponding position. It is an error if that is past the limit, or does not
-    exist."""
+    """Take the corresponding position, which must exist and be within the limit."""
     BEST_EFFORT = "best_effort"
     """Take the corresponding position or the limit, whichever is less."""
     MOST_INLINED = "most_inlined"
@@ -167,8 +166,7 @@ class _Propagation:
         self._trace.append(line)
 
     def settle(self) -> list[str]:
-        """Lower positions until they are legal together, since each limit considers only one
-        stage."""
+        """Lower positions until they are legal together: each limit considers one stage."""
         while True:
             try:
                 place(self._schedule)
@@ -235,8 +233,7 @@ class _Propagation:
 
 
 def _hoisted(stage: Stage, position: int) -> int:
-    """`position` moved out of any innermost broadcasts, which would only recompute the same
-    value."""
+    """`position` moved out of any innermost broadcasts, which would only repeat the value."""
     broadcasts = stage.broadcasts - stage.trivial
     while position and broadcasts.issuperset(roots(stage.loops[position - 1])):
         position -= 1

@@ -47,13 +47,11 @@ from axloom.ir.rewrite import Rewriter, substitute
 _MOST_LANES = 256
 _MOST_COPIES = 1024
 _MOST_ELEMENTS = 16384
-"""Limits on a vector's lanes, a statement's unrolled copies and their product, to bound compile
-time."""
+"""To bound compile time: a vector's lanes, a statement's unrolled copies, and their product."""
 
 
 def lower(schedule: Schedule, windows: bool = True) -> LoopNest:
-    """With `windows`, a stage computes only the part that is read, so its loops may get other
-    extents."""
+    """With `windows`, a stage computes only the part that is read, in shorter loops."""
     placement = place(schedule)
     if windows:
         narrow(placement)
@@ -241,8 +239,7 @@ class _Stores:
         )
 
     def _lowered(self, member: Placed, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
-        """`exprs` with temporaries read from their buffers, and 0 where a window lies outside its
-        axis."""
+        """`exprs`, reading buffers for temporaries, and 0 where a window leaves its axis."""
         names = self._names[member]
         to_loops = Rewriter(names.values)
 
@@ -347,8 +344,7 @@ class _BufferLayout:
     def read(
         self, at: Sequence[Index], tied: Sequence[Var], loops: Sequence[Var]
     ) -> tuple[Index, ...]:
-        """The buffer's index of the element `at`, for a reader with `loops` that is `tied` to some
-        axes."""
+        """The buffer's index of the element `at`, for a reader with `loops` and `tied` axes."""
         member = self._member
         known: dict[Var, Index] = {}
         for dim, index in zip(member.stage.dims, at):
@@ -364,8 +360,7 @@ class _BufferLayout:
 
 
 def _new_elements(window: StageWindow) -> Index:
-    """A condition that holds for the elements of a sliding window that an iteration must
-    compute."""
+    """A condition that holds for the elements that a sliding window must newly compute."""
     assert window.sliding is not None
     kept = window.axis.extent - _step(window)
     element, iteration = point_of([window.axis, window.sliding])

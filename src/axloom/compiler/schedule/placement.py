@@ -66,8 +66,7 @@ def place(schedule: Schedule) -> LoopTree:
 
 @dataclass(frozen=True)
 class _Choice:
-    """A group's next loop, and for each owner the widening that turns its own next loop into
-    that."""
+    """A group's next loop, and how each owner's own next loop widens to become it."""
 
     axis: Var
     owners: dict[Placed, dict[Var, Var]]
@@ -130,8 +129,7 @@ class _Placer:
         return [(group, self._choice(group, inlined)) for group in groups]
 
     def _choice(self, group: list[Placed], inlined: set[Placed]) -> _Choice | None:
-        """The first of the members' next loops that suits the whole group, trying consumers
-        first."""
+        """The first member's next loop that suits the whole group, trying consumers first."""
         candidates = {m.next_loop: m for m in reversed(group) if m.next_loop and m not in inlined}
         conflicts = []
         for axis, proposer in candidates.items():
@@ -188,8 +186,7 @@ class _Placer:
         return None
 
     def _against_widening(self, member: Placed) -> str | None:
-        """A widened stage visits each element several times, which is safe only if it starts
-        afresh."""
+        """A widened stage visits each element several times, so must not accumulate."""
         stage = member.stage
         is_accumulating = any(map(stage.carries, member.written[: member.opened + 1]))
         is_own = isinstance(stage.node, Reduce) and not self._schedule.escapes(stage)

@@ -19,8 +19,7 @@ from axloom.ir.rewrite import Rewriter
 
 
 class Schedule:
-    """Starts with each stage in its own loops. Loops that are tied in `cluster` must share a
-    variable."""
+    """Starts with each stage in its own loops. Tied loops of `cluster` must share a variable."""
 
     def __init__(self, cluster: Cluster, journal: Journal | None = None) -> None:
         self.cluster, self.journal = cluster, journal or Journal(is_open=False)
@@ -46,8 +45,7 @@ class Schedule:
 
     @property
     def selection(self) -> list[Stage]:
-        """The `selected` argument that confines a recorded step to this part of a larger
-        schedule."""
+        """The `selected` argument that confines a step to this part of a larger schedule."""
         return self.stages if self.is_part else []
 
     def producer(self, tensor: Tensor) -> Stage | None:
@@ -69,8 +67,7 @@ class Schedule:
         return not self._arguments.isdisjoint(stage.results)
 
     def offset(self, stage: Stage, access: Read) -> Index:
-        """The offset of `access` in its buffer before any inlining, in terms of the stage's
-        loops."""
+        """The offset of `access` in its buffer before inlining, in the stage's loops."""
         producer, key = self.producer(access.tensor), (access, *stage.loops)
         if key in self._offsets:
             return self._offsets[key]
@@ -119,8 +116,7 @@ class Schedule:
             raise
 
     def part(self, stages: Sequence[Stage]) -> Schedule:
-        """A schedule for some of the stages as a loop nest of their own. The stages are not
-        copied."""
+        """A schedule for some of these same stages, as a loop nest of their own."""
         if len(stages) == len(self.stages):
             return self
         read = {t for stage in self.stages if stage not in stages for t in stage.node.inputs}
@@ -151,8 +147,7 @@ class Schedule:
         return leaving, entering
 
     def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
-        """A copy of the base, then the updates. The two share each loop that indexes a whole
-        axis."""
+        """A copy of the base, then the updates. They share loops that index a whole axis."""
         if node.in_place:
             self.shared += (loop for loop in real_axes(node.over) if loop in free_loops(node))
             return (replace(node, bodies=()),)
@@ -192,8 +187,7 @@ class Edge:
 
     @cached_property
     def tied(self) -> frozenset[Var]:
-        """The producer's axes along which each iteration of the consumer reads only its own
-        slice."""
+        """The producer's axes along which a consumer's iteration reads only its own slice."""
         producer, node = self.producer, self.consumer.node
         found = [ties(node, tensor) for tensor in producer.results if tensor in node.reads_of]
         return frozenset(
@@ -220,8 +214,7 @@ class Edge:
         return moved
 
     def shares(self, axis: Var) -> bool:
-        """Whether an iteration of the producer's `axis` computes all that the same iteration
-        reads."""
+        """Whether an iteration of `axis` computes all that the consumer reads in it."""
         producer = self.producer
         return not producer.carries(axis) and sources(axis, producer.dims) <= self.tied
 
@@ -233,8 +226,7 @@ class Edge:
         return _match(self._consumer_keys()[:position], self._producer_keys(None, False))
 
     def repeats(self, position: int) -> list[Var]:
-        """Those of the consumer's first `position` loops in which the producer would be
-        recomputed."""
+        """Those of the consumer's first `position` loops that would repeat the producer."""
         real = self.consumer.real_roots
         return [
             loop

@@ -294,8 +294,7 @@ def naive_schedule(cluster: Cluster, journal: Journal) -> Schedule:
 def _pairs(
     cluster: Cluster, dims: Mapping[_Owner, tuple[Var, ...]]
 ) -> Iterator[tuple[_Loop, _Loop]]:
-    """Each axis of a tensor with the loop of a reader that runs over it, from the last reader
-    back."""
+    """Each axis of a tensor with a reader's loop that runs over it, last reader first."""
     producers = {result: node for node in cluster.nodes for result in node.results}
     for node in reversed(cluster.nodes):
         for tensor in node.inputs:

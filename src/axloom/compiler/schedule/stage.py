@@ -35,8 +35,7 @@ class Journal:
         self.is_open = is_open
         self.steps: list[Step] = []
         self.names: frozenset[str] = frozenset()
-        """Every tensor name used so far. None is reused, so each step names its tensor
-        unambiguously."""
+        """Every tensor name so far. None is reused, so that steps are unambiguous."""
 
     def add(self, on: tuple[str, ...], method: str, /, *args: Argument, **given: Argument) -> None:
         if self.is_open:
@@ -74,8 +73,7 @@ class Domain:
         self.loops: list[Var] = list(dims)
         self.marks: dict[Var, Mark] = {}
         self.broadcasts: frozenset[Var] = frozenset()
-        """Roots for axes of extent 1. Each is the variable of the loop that readers expand it
-        to."""
+        """Roots for axes of extent 1. Each is the loop that readers expand the axis to."""
         self.trivial: frozenset[Var] = frozenset()
         """The broadcasts that are reduced."""
         self.torn: frozenset[Var] = frozenset()
@@ -299,8 +297,7 @@ class Stage(Domain):
         self.siblings: list[Domain] = []
         """The domains of the results after the first. Only a user's schedule has them."""
         self.anchors: frozenset[Anchor] = frozenset()
-        """Loops of later stages that this stage is computed inside, without having such loops
-        itself."""
+        """Loops of later stages that enclose this stage, which has no matching loops."""
         self.sliding: Var | None = None
         """The root along which values are reused from one iteration of those loops to the next."""
         self.storage_order: list[Var] | None = None
@@ -346,8 +343,7 @@ class Stage(Domain):
 
     @property
     def default_storage(self) -> list[Var]:
-        """One axis for each loop that is not reduced, with the pieces of the vectorized axis
-        last."""
+        """One axis for each loop that is not reduced, with the vectorized axis last."""
         kept = [a for a in self.loops if isinstance(self.node, Scan) or not self.carries(a)]
         families = [unsplit(axis) for axis in kept]
         last = self.lane and unsplit(self.lane)

@@ -188,8 +188,7 @@ def clone(schedule: Schedule, stage: Stage, consumer: Stage) -> Stage:
 
 
 def can_run_ahead(node: Compute, value: Expr) -> bool:
-    """Whether `value` is safe to compute at every point of the loops, outside any guard in
-    `node`."""
+    """Whether `value` is safe to compute at every point, without the guards in `node`."""
     choices = (expr for expr in walk(node.bodies) if isinstance(expr, When))
     is_safe = isinstance(value, Read) and is_unguarded(value)
     is_safe = is_safe or value not in walk(side for choice in choices for side in choice.operands)
@@ -197,8 +196,7 @@ def can_run_ahead(node: Compute, value: Expr) -> bool:
 
 
 def _operand_name(stage: Stage, value: Expr) -> str | int:
-    """How a script names a part of the stage's body. Its text may hold sizes, so is the last
-    resort."""
+    """A script's name for a part of the body. Text may hold sizes, so is the last resort."""
     if isinstance(value, Read) and len(stage.node.reads_of[value.tensor]) == 1:
         return value.tensor.name
     operands = stage.node.bodies[0].operands
@@ -234,8 +232,7 @@ def _like(model: Stage, node: Compute) -> Stage:
 
 
 def _kept_position(stage: Stage) -> int:
-    """The position that keeps a stage in its shared and parallel loops when it is divided in
-    two."""
+    """The position that keeps both halves of a divided stage in its shared and parallel loops."""
     parallel = takewhile(lambda axis: stage.marks.get(axis) is Mark.PARALLEL, stage.loops)
     return max(stage.compute_at, len(list(parallel)))
 

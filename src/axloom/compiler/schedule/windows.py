@@ -99,8 +99,7 @@ def _needed(placement: LoopTree, member: Placed, root: Var) -> Interval | None:
 def _narrow_root(
     placement: LoopTree, member: Placed, first: PlacedLoop, name: Var, region: Interval
 ) -> None:
-    """Other stages in the root's loops get the same window, if they are only there to feed
-    `member`."""
+    """Other stages in the root's loops get the same window, if they only feed `member`."""
     others = (other for other in first.members if other is not member)
     if not all(o.depth > first.depth and _may_skip_elements(placement, o) for o in others):
         return
@@ -136,8 +135,7 @@ def _slide(placement: LoopTree, member: Placed, root: Var) -> None:
 
 
 def _may_skip(placement: LoopTree, loop: Var, is_sliding_loop: bool) -> bool:
-    """Whether `loop` may skip iterations. The loop that a window slides along may safely stop
-    early."""
+    """Whether `loop` may skip iterations. The sliding loop itself may safely stop early."""
     if is_sliding_loop and any(isinstance(axis, Merged) for axis in lineage(loop)):
         return True
     windows = (w for each in placement.stages.values() for w in each.windows.values())

@@ -46,8 +46,7 @@ def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
 
 
 def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
-    """Fusion's patterns, without the stage that rewrites operations, which no user's step can
-    repeat."""
+    """Fusion's patterns, without the stage that rewrites operations, as no step can do that."""
     patterns = PatternGraph(
         Graph(cluster.signature[1], cluster.inputs, cluster.nodes, cluster.outputs)
     )
@@ -103,8 +102,7 @@ def _without_inlining(step: Step, names: Container[object]) -> Step | None:
 
 
 def _is_redone(step: Step, after: Step | None) -> bool:
-    """Whether `after` overrides `step`. A scheduler's `reorder` lists every loop, so only the last
-    counts."""
+    """Whether `after` overrides `step`, given that a scheduler's `reorder` lists every loop."""
     return bool(
         after and step.method == after.method == "reorder" and step.tensors == after.tensors
     )

@@ -114,8 +114,7 @@ def _scheduled(
     steps: tuple[Step, ...],
     origin: Origin,
 ) -> Scheduled:
-    """One schedule covers the whole kernel, so the schedules of kernels that it calls are
-    dropped."""
+    """One schedule covers the whole kernel, and replaces those of the kernels that it calls."""
     flat = live_nodes(unscheduled(nodes, kernel.definitions.names.unique), outputs)
     body = Region(outside_inputs(flat), tuple(flat), tuple(dict.fromkeys(outputs)))
     return Scheduled(body.results, body.parameters, (origin,), (body,), steps)

@@ -52,8 +52,7 @@ _MOST_COPIES = 128
 
 @dataclass(eq=False)
 class Reduction:
-    """A reduction in the kernel's code. It becomes a node once something reads its
-    `placeholders`."""
+    """A reduction in the kernel's code. It becomes a node once its `placeholders` are read."""
 
     axes: tuple[Var, ...]
     """The enclosing loops that the reduction depends on."""

@@ -40,8 +40,7 @@ from axloom.nesting import leaves
 from axloom.ops import Unsupported
 
 _DEEPEST = 160
-"""Operations. Later passes recurse over expressions, and must stay within Python's recursion
-limit."""
+"""Nested operations. Later passes recurse over expressions, within Python's recursion limit."""
 _OPERATIONS = "Those are the ufuncs, such as np.rint, and np.where, np.clip and .astype."
 _REDUCTIONS: dict[Any, np.ufunc] = {
     INTRINSICS["sum_over"]: np.add,

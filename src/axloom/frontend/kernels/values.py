@@ -76,16 +76,14 @@ class KernelTerm:
     loops: frozenset[Var] = frozenset()
     """The loops that it depends on, including those of extent 1, which `expr` omits."""
     is_weak: bool = False
-    """Whether it is made only of indices and Python numbers, and so adopts a float operand's
-    dtype."""
+    """Whether it has only indices and Python numbers, and so adopts a float operand's dtype."""
     unrounded: Expr | None = None
     """The float32 value before rounding, for a result of arithmetic on 16-bit floats."""
     is_reduction: bool = False
 
 
 class KernelValue:
-    """Forwards every operation to the kernel that is being traced. `home` is the kernel that made
-    it."""
+    """Forwards each operation to the kernel being traced. `home` is the kernel that made it."""
 
     def __init__(self, owner: Trace, home: object) -> None:
         self.owner, self.home = owner, home
@@ -310,8 +308,7 @@ def _kernel_dtype(dtype: np.dtype[Any], operands: Sequence[Any]) -> DType:
 
 
 _LARGEST = 2**56
-"""Proofs treat indices as exact integers, so a number that may exceed this is a plain int64
-value."""
+"""Proofs treat indices as exact, so a number that may exceed this is a plain int64 value."""
 _TRUE, _FALSE = const(True, DType.BOOL), const(False, DType.BOOL)
 
 _ARITHMETIC: dict[Any, Callable[..., Index]] = {
@@ -375,8 +372,7 @@ def _on_indices(sizes: GuardedSizes, ufunc: np.ufunc, operands: Sequence[Any]) -
 
 
 def _choice(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    """`np.where`, in which each condition on indices guards the reads of the side that it
-    selects."""
+    """`np.where`, in which a condition on indices guards the reads of the side it selects."""
     match condition:
         case When(conditions, holds, fails):
             return _when(

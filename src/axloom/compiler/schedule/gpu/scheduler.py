@@ -59,8 +59,7 @@ def gpu_schedule(cluster: Cluster, target: Gpu, inlining: bool = True) -> tuple[
 
 
 def _tied_through_inputs(cluster: Cluster) -> Cluster:
-    """Give one variable to loops that walk an input alike, so that their stages can share its
-    loads."""
+    """Tie loops that walk an input alike, so that their stages can share its loads."""
     if cluster.is_pointwise or len(cluster.nodes) == 1:
         return cluster
     groups = LoopGroups((node, loop) for node in cluster.nodes for loop in node.loops)

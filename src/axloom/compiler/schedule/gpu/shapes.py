@@ -239,8 +239,7 @@ def global_accesses(schedule: Schedule) -> list[GlobalAccess]:
 
 
 def contiguous_loop(accesses: Sequence[GlobalAccess], loops: Iterable[Var]) -> Var | None:
-    """The one of `loops` along which the most bytes are contiguous. Writes weigh more than
-    reads."""
+    """The one of `loops` along which the most bytes are contiguous. Writes weigh more."""
     owners = {root: loop for loop in loops for root in roots(loop)}
     weights: Counter[Var] = Counter()
     for each in accesses:
