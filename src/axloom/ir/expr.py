@@ -102,20 +102,6 @@ class Expr(metaclass=Interned):
         return (*[found.value for found in lookups_in(indices)], *self.operands)
 
     @cached_property
-    def descendants(self) -> tuple[Expr, ...]:
-        """Each distinct expression below this one, children first."""
-        seen: dict[Expr, None] = {}
-        stack = [(self, iter(self.children))]  # Expressions can be too deep for recursion.
-        while stack:
-            for child in stack[-1][1]:
-                if child not in seen:
-                    stack.append((child, iter(child.children)))
-                    break
-            else:
-                seen[stack.pop()[0]] = None
-        return tuple(seen)[:-1]
-
-    @cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(
             *(operand.variables for operand in self.operands), *map(variables_of, self.indices)
@@ -316,7 +302,20 @@ def lookups_in(indices: Iterable[Index]) -> list[Lookup]:
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Each distinct subexpression once, children first."""
-    return list(dict.fromkeys([expr for root in roots for expr in (*root.descendants, root)]))
+    seen: dict[Expr, None] = {}
+    parents, pending = list[Expr](), [iter(roots)]  # Expressions can be too deep for recursion.
+    while pending:
+        for expr in pending[-1]:
+            if expr.children and expr not in seen:
+                parents.append(expr)
+                pending.append(iter(expr.children))
+                break
+            seen[expr] = None
+        else:
+            pending.pop()
+            if parents:
+                seen[parents.pop()] = None
+    return list(seen)
 
 
 def reads_in(roots: Iterable[Expr]) -> list[Read]:

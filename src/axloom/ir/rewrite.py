@@ -34,7 +34,7 @@ class Rewriter:
     ) -> None:
         self._atoms: dict[Atom, Index] = dict(bindings or {})
         self._exprs: dict[Expr, Expr] = {}
-        self._replace = replace
+        self._replace, self._has_bindings = replace, bool(bindings)
 
     def index(self, index: Index) -> Index:
         return map_atoms(index, self._atom)
@@ -51,7 +51,7 @@ class Rewriter:
 
     def _rebuilt(self, expr: Expr) -> Expr:
         if isinstance(expr, Read):
-            at = self.indices(expr.at)
+            at = self.indices(expr.at) if self._has_bindings or expr.children else expr.at
             return expr if at == expr.at else Read(expr.tensor, at)
         if isinstance(expr, Call):
             args = tuple([self(arg) for arg in expr.args])

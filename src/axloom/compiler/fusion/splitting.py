@@ -387,16 +387,14 @@ class _Factoring:
         self, node: Compute, read: Read, axis_number: int
     ) -> Iterator[tuple[int, Var, Index]]:
         """If the index is `inner * outer + rest` and fills its axis, that axis splits likewise."""
-        index, tensor = read.at[axis_number], read.tensor
+        index, tensor, extent = read.at[axis_number], read.tensor, read.tensor.shape[axis_number]
         for outer in node.loops:
             inner = stride_along(index, outer)
-            if inner is None or inner * outer.extent != tensor.shape[axis_number]:
+            if inner is None or inner * outer.extent != extent:
                 continue
             rest = index - outer * inner
             fills = product(v.extent for v in variables_of(rest)) == inner
-            if not (
-                fills and is_within(rest, inner) and _divides(inner, tensor.shape[axis_number])
-            ):
+            if not (fills and is_within(rest, inner) and _divides(inner, extent)):
                 continue
             producer = self._nodes[self._producer[tensor]] if tensor in self._producer else None
             if isinstance(producer, Compute):
@@ -411,14 +409,9 @@ class _Factoring:
         for position in self._readers[tensor]:
             reader = self._nodes[position]
             assert isinstance(reader, Compute)
-            for read in reader.reads_of.get(tensor, ()):
-                index = read.at[axis_number]
-                if (
-                    isinstance(index, Var)
-                    and index in reader.axes
-                    and _divides(inner, index.extent)
-                ):
-                    yield position, index, inner
+            indices = (read.at[axis_number] for read in reader.reads_of.get(tensor, ()))
+            loops = (axis for index in indices for axis in reader.axes if axis is index)
+            yield from ((position, loop, inner) for loop in loops if _divides(inner, loop.extent))
 
     def _split(self, position: int, node: Map | Reduce, axis: Var, inner: Index) -> None:
         parts = Var(f"{axis.name}a", axis.extent // inner), Var(f"{axis.name}b", inner)

@@ -33,6 +33,8 @@ Pair: TypeAlias = tuple[int, int]
 """Two patterns, the earlier first: a producer and its consumer, or siblings."""
 LoopMapping: TypeAlias = Callable[[Pattern, Pattern], Pattern | None]
 """Joins two patterns into one, with the loops that they can share."""
+CostRule: TypeAlias = Callable[[Pattern, Sequence[Pattern], Target], Reason | None]
+"""Given a merged pattern and its two halves, says why they should stay apart."""
 _Subject = TypeVar("_Subject")
 
 
@@ -74,6 +76,7 @@ def either(matcher: Matcher[int]) -> Matcher[Pair]:
 
 is_output: Matcher[int] = Matcher(lambda graph, number: graph.patterns[number].is_output)
 fans_out: Matcher[int] = Matcher(lambda graph, number: len(graph.consumers[number]) > 1)
+crosses_barrier = Matcher(PatternGraph.crosses_barrier)
 is_scan: Matcher[int] = Matcher(
     lambda graph, number: any(isinstance(node, Scan) for node in graph.patterns[number].nodes)
 )
@@ -137,21 +140,14 @@ class Substitute:
             assert isinstance(node, Map)
             readers = {n for n in graph.consumers[number] if connecting(pattern, graph.patterns[n])}
             consumers = [graph.patterns[n] for n in readers]
-            own = [
-                graph.patterns[n] for n in graph.producers[number] if len(graph.consumers[n]) < 2
-            ]
+            unshared = (n for n in graph.producers[number] if len(graph.consumers[n]) < 2)
+            own = [graph.patterns[n] for n in unshared]
             if not self.pays(node, consumers, own, target) or _reads_too_late(graph, node, readers):
                 continue
-            groups = {
-                n: _substituted(graph.patterns[n], [node])
-                for n in readers
-                if len(graph.patterns[n].nodes) > 1
-            }
-            if all(
-                _rows_and_columns(graph.patterns[n]) == _rows_and_columns(group)
-                for n, group in groups.items()
-            ):
-                graph.patterns.update(groups)
+            groups = {n: old for n, old in zip(readers, consumers) if len(old.nodes) > 1}
+            changed = {n: _substituted(old, [node]) for n, old in groups.items()}
+            if all(_rows_and_columns(groups[n]) == _rows_and_columns(changed[n]) for n in groups):
+                graph.patterns.update(changed)
                 for consumer in readers.difference(groups):
                     waiting[consumer].append(node)
                 graph.dissolve(number)
@@ -200,10 +196,7 @@ class _Merge:
     matcher: Matcher[Pair]
     kind: Kind
     """The kind of a merged pattern."""
-    objection: Callable[[Pattern, Sequence[Pattern], Target], Reason | None] = (
-        profit.of_shared_loops
-    )
-    """From a merged pattern and its halves, why they should stay apart."""
+    objection: CostRule = profit.of_shared_loops
 
     def _try(
         self, graph: PatternGraph, pair: Pair, join: LoopMapping, target: Target, refusals: Refusals
@@ -229,25 +222,22 @@ class MergeEdges(_Merge):
     """Start from the last consumer instead. A stencil needs this: it only absorbs producers."""
 
     def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
-        matcher = self.matcher & ~Matcher(PatternGraph.crosses_barrier)
+        matches, join = (self.matcher & ~crosses_barrier).matches, self.mapping
         queue: list[tuple[object, Pair]] = []
         untried: set[Pair] = set()
 
         def offer(pairs: Iterable[Pair]) -> None:
             for pair in pairs:
-                if matcher.matches(graph, pair):
+                if matches(graph, pair):
                     untried.add(pair)
                     heapq.heappush(queue, (self._priority(graph, pair), pair))
 
         offer((p, c) for p, consumers in graph.consumers.items() for c in consumers)
         while queue:
             _, pair = heapq.heappop(queue)
-            if pair not in untried or not all(number in graph.patterns for number in pair):
-                continue
-            untried.remove(pair)
-            if matcher.matches(graph, pair) and self._try(
-                graph, pair, self.mapping, target, refusals
-            ):
+            is_due = pair in untried and all(number in graph.patterns for number in pair)
+            untried.discard(pair)
+            if is_due and matches(graph, pair) and self._try(graph, pair, join, target, refusals):
                 offer((producer, pair[0]) for producer in graph.producers[pair[0]])
                 offer((pair[0], consumer) for consumer in graph.consumers[pair[0]])
         return graph
@@ -319,6 +309,5 @@ STAGES: dict[str, FusionStage] = {
 
 def stages_for(target: Target) -> list[str]:
     """A GPU's block has no room for the whole rows that tiles and stencils keep in cache."""
-    return [
-        name for name in STAGES if not (isinstance(target, Gpu) and name in ("tile", "stencil"))
-    ]
+    left_out = ("tile", "stencil") if isinstance(target, Gpu) else ()
+    return [name for name in STAGES if name not in left_out]

@@ -182,9 +182,9 @@ class _Views:
         return self._read(node.body, node.axes) or self._accumulated_wider(node)
 
     def _read(self, body: Expr, axes: tuple[Var, ...]) -> _View | None:
-        read = (
-            body.args[0] if isinstance(body, Call) and body.op in ("checking", "bitcast") else body
-        )
+        """The view that `body` defines, if it only reads another view, and no element twice."""
+        is_wrapped = isinstance(body, Call) and body.op in ("checking", "bitcast")
+        read = body.operands[0] if is_wrapped else body
         if not (isinstance(read, Read) and read.tensor in self.of and is_injective(read, axes)):
             return None
         base = self.of[read.tensor]
@@ -196,6 +196,7 @@ class _Views:
     def _written(
         self, node: Compute, part: Read, over: tuple[Var, ...], value: Expr
     ) -> _View | None:
+        """The view that results from storing `value` at `part`, with a new version if needed."""
         self.writers.add(node)
         base, count = self.of.get(part.tensor), product(axis.extent for axis in over)
         if base is None or count == 0:
@@ -232,7 +233,10 @@ class _Views:
         return replace(base, version=version)
 
     def _may_be_written_back(self, value: Expr, version: _Version, part: Read) -> bool:
-        """An unproved `_is_written_back`. To store all of `part` would be too much."""
+        """Whether `value` seems to be `part` itself with a few elements changed, but unprovably.
+
+        Storing all of it would then overwrite elements that the user's code never wrote.
+        """
         if not isinstance(value, Read):
             return False
         history, is_changed = set(version.history()), False
