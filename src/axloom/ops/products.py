@@ -16,12 +16,12 @@ from axloom.ops.rearranging import broadcast, with_dtype
 from axloom.ops.reductions import fold
 from axloom.ops.scalars import Scalar, mul, scalar, scaled, widened
 
-AxisLabels: TypeAlias = Sequence[Hashable]
-Labelled: TypeAlias = tuple[Tensor, AxisLabels]
+Subscripts: TypeAlias = Sequence[Hashable]
+Labelled: TypeAlias = tuple[Tensor, Subscripts]
 """An operand of an einsum, and a label for each of its axes."""
 
 
-def einsum(build: GraphBuilder, operands: Sequence[Labelled], kept: AxisLabels) -> Tensor:
+def einsum(build: GraphBuilder, operands: Sequence[Labelled], kept: Subscripts) -> Tensor:
     """The product of the operands, summed over every label that is not `kept`.
 
     The operands have one dtype, and axes with one label have one extent or the extent 1. They are
@@ -29,7 +29,7 @@ def einsum(build: GraphBuilder, operands: Sequence[Labelled], kept: AxisLabels) 
     """
     operands, dtype = list(operands), operands[0][0].dtype
 
-    def needed(group: Sequence[int]) -> AxisLabels:
+    def needed(group: Sequence[int]) -> Subscripts:
         """The labels of these operands that the result or another operand has too."""
         others = (labels for k, (_, labels) in enumerate(operands) if k not in group)
         wanted = {*kept, *itertools.chain(*others)}
@@ -53,7 +53,7 @@ def einsum(build: GraphBuilder, operands: Sequence[Labelled], kept: AxisLabels) 
     return with_dtype(build, _sum_of_products(build, operands, kept), dtype)
 
 
-def matmul_labels(left_rank: int, right_rank: int) -> tuple[AxisLabels, AxisLabels, AxisLabels]:
+def matmul_labels(left_rank: int, right_rank: int) -> tuple[Subscripts, Subscripts, Subscripts]:
     """Labels for `a`, `b` and `a @ b`. Either may be a vector, and the batch axes broadcast."""
     rows, columns = ["i"] * (left_rank > 1), ["j"] * (right_rank > 1)
     left, right = range(2 - left_rank, 0), range(2 - right_rank, 0)
@@ -95,7 +95,7 @@ def _extents(operands: Sequence[Labelled]) -> dict[Hashable, Index]:
     return extents
 
 
-def _sum_of_products(build: GraphBuilder, operands: Sequence[Labelled], kept: AxisLabels) -> Tensor:
+def _sum_of_products(build: GraphBuilder, operands: Sequence[Labelled], kept: Subscripts) -> Tensor:
     """The einsum of one or two operands, not yet rounded."""
     extents = _extents(operands)
     summed = [label for label in extents if label not in kept]

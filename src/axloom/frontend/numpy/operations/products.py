@@ -27,11 +27,11 @@ from axloom.frontend.numpy.trace import Trace
 from axloom.ir.builder import Shape
 from axloom.ir.index import Index
 from axloom.ops import products, require
-from axloom.ops.products import AxisLabels
+from axloom.ops.products import Subscripts
 
 
 def contracted(
-    trace: Trace, operands: Sequence[tuple[Tracer, AxisLabels]], kept: AxisLabels
+    trace: Trace, operands: Sequence[tuple[Tracer, Subscripts]], kept: Subscripts
 ) -> Tracer:
     """`ops.products.einsum`, after NumPy's promotion and its check that the axes broadcast."""
     dtype = promoted(*(x for x, _ in operands))
