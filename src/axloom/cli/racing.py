@@ -112,7 +112,9 @@ class ReferenceAnswer:
             )
         errors = [_error(array, want) for array, (want, _) in zip(got, self.arrays)]
         for k, (error, (_, epsilon)) in enumerate(zip(errors, self.arrays)):
-            if error > max(TOLERANCE, _TOLERATED_ROUNDINGS * epsilon):
+            # In float64 the same share of the digits must agree as in float32.
+            tolerance = TOLERANCE * min(math.sqrt(epsilon / 2**-23), 1) if epsilon else TOLERANCE
+            if error > max(tolerance, _TOLERATED_ROUNDINGS * epsilon):
                 raise WrongAnswer(f"result {k} of {name} differs from {self.source} by {error:.1e}")
         return max(errors, default=0.0)
 

@@ -1,5 +1,5 @@
-"""The `Plan` that `axloom.plan` returns. It only presents what the partitioner recorded: where each
-tensor lies, which collectives run, and which of the user's annotations cause them."""
+"""The `Plan` that `axloom.plan` returns. It presents where each tensor lies, as the partitioner
+recorded it, and which of the user's annotations put it there."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import functools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from axloom.explanation.collectives import Collective, transfers_of
 from axloom.explanation.page import Data, Sources, framed, html_page
-from axloom.explanation.source_lines import SourceLine, source_lines
+from axloom.explanation.source_lines import source_lines
 from axloom.explanation.wording import counted, format_bytes, short_name
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Annotate, External, Origin, Reduce
+from axloom.ir.graph import Origin
 from axloom.sharding.annotations import MeshDims
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.partition import Move, Partition, PartitionStep, Run
+from axloom.sharding.partition import Partition, PartitionStep, Run
 from axloom.sharding.placement import (
-    ALL_REDUCE,
     PARTIAL,
     REPLICATED,
-    SLICE,
     Placement,
     Role,
     Shard,
@@ -119,100 +118,6 @@ def _as_held(partition: Partition, tensor: Tensor) -> PlacedTensor:
     if delivery := partition.deliveries.get(tensor):
         return placed(tensor, mesh, delivery.placement, delivery.annotations)
     return placed(tensor, mesh, partition.placements[tensor], partition.annotations[tensor])
-
-
-@dataclass(frozen=True)
-class Collective:
-    """One exchange among the devices along `mesh_dim`."""
-
-    kind: str
-    """`all_reduce`, `all_gather`, `reduce_scatter` or `all_to_all`."""
-    mesh_dim: str
-    bytes: int
-    """The size of the tensor on one device: before or after, whichever is larger."""
-    cause: str
-    lines: tuple[SourceLine, ...]
-    """Where the tensor is computed, then where it is needed."""
-    is_backward: bool = False
-
-
-@dataclass(frozen=True)
-class Transfer:
-    """A collective with the tensor that it moves."""
-
-    collective: Collective
-    tensor: Tensor
-    before: Placement
-    after: Placement
-
-
-def transfers_of(partition: Partition) -> Iterator[Transfer]:
-    made_at: dict[Tensor, tuple[Origin, ...]] = {}
-    names = partition.request.names
-    outputs = {each.source: names.get(t, "an output") for t, each in partition.deliveries.items()}
-
-    def among(steps: Sequence[PartitionStep]) -> Iterator[Transfer]:
-        for step in steps:
-            if isinstance(step, Run):
-                inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()
-                made_at.update(dict.fromkeys(step.node.results, step.node.origins or inherited))
-                yield from _folds(partition, step)
-            elif step.reshard.kind != SLICE:
-                yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), outputs)
-
-    yield from among(partition.forward)
-    for each in among(partition.backward):
-        yield replace(each, collective=replace(each.collective, is_backward=True))
-
-
-def _folds(partition: Partition, run: Run) -> Iterator[Transfer]:
-    """The all-reduces that finish a reduction other than a sum, along a sharded axis."""
-    node = run.node
-    for dim, (name, division) in enumerate(zip(partition.request.mesh.names, run.divisions)):
-        if division.folds and isinstance(node, Reduce):
-            size = sum(partition.placements[t].local_bytes(t) for t in node.results)
-            cause = (
-                f"{_names(node.origins)} takes the {node.combiner} along an axis that "
-                f"{division.annotation} cuts"
-            )
-            collective = Collective(ALL_REDUCE, name, size, cause, source_lines(node.origins))
-            after = partition.placements[node.result]
-            yield Transfer(collective, node.result, after.with_role(dim, PARTIAL), after)
-
-
-def _moving(
-    partition: Partition, move: Move, made_at: Sequence[Origin], outputs: Mapping[Tensor, str]
-) -> Transfer:
-    step = move.reshard
-    tensor, dim = step.tensor, step.mesh_dim
-    held, annotation = step.before[dim], partition.annotations[tensor][dim] or "an annotation"
-    if held is PARTIAL:
-        made_at = partition.summed_at[tensor, dim]
-        why = f"{_names(made_at)} sums along an axis that {annotation} cuts"
-    else:
-        assert isinstance(held, Shard)
-        subject = partition.request.names.get(tensor) or f"the result of {_names(made_at)}"
-        why = f"{annotation} cuts axis {held.axis} of {subject}"
-    lines = source_lines([*made_at, *([move.origin] if move.origin else [])])
-    cause = f"{why}, and {_need(move, outputs)}"
-    collective = Collective(step.kind, partition.request.mesh.names[dim], step.bytes, cause, lines)
-    return Transfer(collective, tensor, step.before, step.after)
-
-
-def _need(move: Move, names: Mapping[Tensor, str]) -> str:
-    step = move.reshard
-    wanted = step.after[step.mesh_dim]
-    form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
-    if move.origin is None:
-        return f"{names[step.tensor]} is handed over {form}"
-    if isinstance(move.reader, External):
-        return f"{move.origin.operation} runs uncompiled, on whole tensors"
-    verb = "asks for" if isinstance(move.reader, Annotate) else "needs"
-    return f"{move.origin.operation} {verb} it {form}"
-
-
-def _names(origins: Sequence[Origin]) -> str:
-    return " and ".join(dict.fromkeys(origin.operation for origin in origins)) or "a copy"
 
 
 class Plan:

@@ -13,7 +13,7 @@ from axloom.compiler.fusion.records import format_snapshots
 from axloom.explanation.page import framed, html_page
 from axloom.explanation.report_data import report_data
 from axloom.explanation.steps import (
-    BoundaryReport,
+    Boundary,
     Fallback,
     KernelReport,
     Recording,
@@ -75,7 +75,7 @@ class Report:
         return [s for s in self._steps if isinstance(s, Fallback) and s.is_library]
 
     @property
-    def boundaries(self) -> tuple[BoundaryReport, ...]:
+    def boundaries(self) -> tuple[Boundary, ...]:
         """Each value that passes from one kernel to another, and why the two did not fuse.
 
         >>> centred = axloom.explain(lambda x: x - x.mean(0), np.ones((16384, 200)))
@@ -144,7 +144,7 @@ class Report:
         if not self._steps:
             yield "The call has no array operation that could be traced."
         yield from _slowest(self._steps)
-        leaving: dict[int, list[BoundaryReport]] = defaultdict(list)
+        leaving: dict[int, list[Boundary]] = defaultdict(list)
         for boundary in self.boundaries:
             leaving[boundary.producer].append(boundary)
         number = 0
@@ -193,7 +193,7 @@ def _timing(step: KernelReport | Fallback) -> str:
     return f"{text}: {moved / 1e9:.1f} GB/s, {computed / 1e9:.1f} G operations/s"
 
 
-def _kernel_notes(kernel: KernelReport, leaving: Iterable[BoundaryReport]) -> Iterator[str]:
+def _kernel_notes(kernel: KernelReport, leaving: Iterable[Boundary]) -> Iterator[str]:
     nests = f", in {kernel.loop_nests} loop nests" if kernel.loop_nests > 1 else ""
     read, written = map(format_bytes, (kernel.bytes_read, kernel.bytes_written))
     yield f"reads {read}, writes {written}{nests}"

@@ -72,7 +72,7 @@ class KernelReport:
 
 
 @dataclass(frozen=True)
-class BoundaryReport:
+class Boundary:
     """A value that passes through memory. Kernels are numbered from 1, as they are printed."""
 
     producer: int
@@ -100,19 +100,19 @@ class Fallback:
 
 def describe_steps(
     recording: Recording,
-) -> tuple[list[KernelReport | Fallback], list[BoundaryReport]]:
+) -> tuple[list[KernelReport | Fallback], list[Boundary]]:
     """A report for each step of each graph, and one for each boundary between kernels."""
     described: list[KernelReport | Fallback] = []
-    boundaries: list[BoundaryReport] = []
+    boundaries: list[Boundary] = []
     seconds = recording.profile.seconds if recording.profile else {}
     kernel_numbers = itertools.count(1)
     for clustering in recording.graphs:
         steps = clustering.steps
         numbers = {step: next(kernel_numbers) for step in steps if isinstance(step, Kernel)}
-        leaving: dict[Kernel | External, dict[BoundaryReport, None]] = defaultdict(dict)
+        leaving: dict[Kernel | External, dict[Boundary, None]] = defaultdict(dict)
         for cut in clustering.boundaries:
             lines = source_lines([cut.producer, cut.reader])
-            boundary = BoundaryReport(numbers[cut.before], numbers[cut.after], cut.reason, lines)
+            boundary = Boundary(numbers[cut.before], numbers[cut.after], cut.reason, lines)
             leaving[cut.before][boundary] = None
         described += (
             _describe(step, leaving[step], clustering, seconds.get(step)) for step in steps
@@ -123,7 +123,7 @@ def describe_steps(
 
 def _describe(
     step: Kernel | External,
-    leaving: Iterable[BoundaryReport],
+    leaving: Iterable[Boundary],
     clustering: Clustering,
     seconds: float | None,
 ) -> KernelReport | Fallback:

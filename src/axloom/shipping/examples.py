@@ -38,7 +38,7 @@ class TraceRequest:
 
 
 @dataclass(frozen=True)
-class TracedCall:
+class ExportTrace:
     graph: Graph
     arguments: Mapping[Tensor, int]
     """For each input that is an argument, its position among the examples."""

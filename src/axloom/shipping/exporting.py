@@ -23,7 +23,7 @@ from axloom.progress import step
 from axloom.shipping import container
 from axloom.shipping.container import Contents, Weight, compact_json
 from axloom.shipping.encoding import encode, flat_nodes
-from axloom.shipping.examples import ExampleCall, TracedCall, TraceRequest
+from axloom.shipping.examples import ExampleCall, ExportTrace, TraceRequest
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.interface import Interface
 from axloom.shipping.source import ModelFile
@@ -37,7 +37,7 @@ class Frontend(Protocol):
 
     def dtype_of(self, name: str, example: Any) -> DType: ...
 
-    def trace(self, request: TraceRequest) -> TracedCall: ...
+    def trace(self, request: TraceRequest) -> ExportTrace: ...
 
 
 def export(
@@ -103,7 +103,7 @@ def _sets_of_ones(sizes: Mapping[str, Mapping[str, int]]) -> Iterator[tuple[str,
 
 
 def _encoded(
-    traced: TracedCall, request: TraceRequest, weights: _Weights
+    traced: ExportTrace, request: TraceRequest, weights: _Weights
 ) -> tuple[dict[str, Any], str]:
     graph, nodes = traced.graph, flat_nodes(traced.graph)
     read = {*graph.outputs, *(tensor for node in nodes for tensor in node.inputs)}

@@ -10,7 +10,12 @@ from axloom.compiler.fusion.launches import Launch, shared_launches, with_prelud
 from axloom.compiler.fusion.mapping import tile_length
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph
 from axloom.compiler.fusion.profit import Reason, Refusals
-from axloom.compiler.fusion.records import Boundary, StageRecord, copy_boundaries, find_boundaries
+from axloom.compiler.fusion.records import (
+    FusionBoundary,
+    StageRecord,
+    copy_boundaries,
+    find_boundaries,
+)
 from axloom.compiler.fusion.stages import STAGES, stages_for
 from axloom.compiler.fusion.updates import all_or_nothing, obstacles, whole_updates, with_updates
 from axloom.hardware import Gpu, GpuLaunch, Target
@@ -29,7 +34,7 @@ _Loop: TypeAlias = tuple[Compute, Var]
 class Clustering:
     steps: tuple[Kernel | External, ...]
     """In dependency order."""
-    boundaries: tuple[Boundary, ...] = ()
+    boundaries: tuple[FusionBoundary, ...] = ()
     snapshots: tuple[StageRecord, ...] = ()
     target: Target | None = None
     """The three fields above are filled in only for `explain`."""

@@ -21,7 +21,7 @@ _UNNAMED = Origin("copy")
 
 
 @dataclass(frozen=True)
-class Boundary:
+class FusionBoundary:
     """A value that passes through memory from one kernel to another, and why."""
 
     before: Kernel
@@ -39,7 +39,7 @@ def find_boundaries(
     launches: Sequence[Launch],
     steps: Sequence[Kernel | External],
     refusals: Refusals | None,
-) -> Iterator[Boundary]:
+) -> Iterator[FusionBoundary]:
     """`steps` are what `launches` became. There are no `refusals` where fusion is disabled."""
     kernel_of = {
         number: step
@@ -64,19 +64,19 @@ def find_boundaries(
                     direct = () if reason is Reason.SCHEDULED else followers[_own_origin(node)]
                     read = next((o for o in reader.origins if o in direct), _own_origin(reader))
                     text = reason.value.format_map(_names(blamed, read, halves))
-                    yield Boundary(before, after, reason, text, _own_origin(blamed), read)
+                    yield FusionBoundary(before, after, reason, text, _own_origin(blamed), read)
 
 
 def copy_boundaries(
     steps: Sequence[Kernel | External], copied: Mapping[Tensor, Reason]
-) -> Iterator[Boundary]:
+) -> Iterator[FusionBoundary]:
     """The boundaries before the last kernel, which copies these values over their inputs."""
     kernels = [step for step in steps if isinstance(step, Kernel)] if copied else []
     for kernel in kernels[:-1]:
         for node in (node for cluster in kernel.clusters for node in cluster.nodes):
             for reason in (copied[t.storage] for t in node.results if t.storage in copied):
                 text, origin = reason.value.format(producer=_named([node])), _own_origin(node)
-                yield Boundary(kernel, kernels[-1], reason, text, origin, origin)
+                yield FusionBoundary(kernel, kernels[-1], reason, text, origin, origin)
 
 
 def _reason(

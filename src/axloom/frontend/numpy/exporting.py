@@ -36,7 +36,7 @@ from axloom.nesting import map_leaves
 from axloom.ops import Unsupported
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
-from axloom.shipping.examples import Example, TracedCall, TraceRequest
+from axloom.shipping.examples import Example, ExportTrace, TraceRequest
 from axloom.shipping.trees import Tree, tree_of
 
 
@@ -51,7 +51,7 @@ def dtype_of(name: str, example: Any) -> DType:
         raise ExportError(f"{name} cannot be exported: {problem}") from None
 
 
-def trace(request: TraceRequest) -> TracedCall:
+def trace(request: TraceRequest) -> ExportTrace:
     found = _Findings(request)
 
     class Exporting(Capture):
@@ -97,7 +97,7 @@ def trace(request: TraceRequest) -> TracedCall:
         (test, substitute(index, sizes)): f"\n  (otherwise {change})"
         for (test, index), change in outcome.trace.sizes.conditions.items()
     }
-    return TracedCall(graph, found.arguments, weights, sizes, conditions, found.results)
+    return ExportTrace(graph, found.arguments, weights, sizes, conditions, found.results)
 
 
 class _Findings:

@@ -25,7 +25,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Symbol, hint
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import refusal
-from axloom.shipping.examples import TracedCall, TraceRequest
+from axloom.shipping.examples import ExportTrace, TraceRequest
 from axloom.shipping.formulas import TESTS
 from axloom.shipping.trees import Tree, tree_of
 
@@ -45,7 +45,7 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
     return dtype
 
 
-def trace(request: TraceRequest) -> TracedCall:
+def trace(request: TraceRequest) -> ExportTrace:
     results: list[Tree] = []
     flat = _Flat(request, results.append)
     for name, state in (*flat.named_parameters(), *flat.named_buffers()):
@@ -70,7 +70,7 @@ def trace(request: TraceRequest) -> TracedCall:
     guards = SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
     assert translation.recipes is None, "each result is a fresh copy"
     sizes = guards.of_symbols(graph.symbols)
-    return TracedCall(graph, arguments, weights, sizes, guards.conditions(), results[-1])
+    return ExportTrace(graph, arguments, weights, sizes, guards.conditions(), results[-1])
 
 
 class _Flat(torch.nn.Module):
