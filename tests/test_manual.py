@@ -88,6 +88,12 @@ def test_the_source_files_that_it_names_exist(page):
         assert any(file.endswith(f"/{name}") for file in files), name
 
 
+def test_the_reading_order_is_as_short_as_it_says():
+    table = (ROOT / "docs/reading-order.md").read_text().partition("## The rest")[0]
+    files = [ROOT / "src/axloom" / name for name in re.findall(r"`([\w/]+\.py)`", table)]
+    assert 10_000 < sum(file.read_text().count("\n") for file in files) < 15_000
+
+
 def anchors_of(page):
     """As GitHub names a page's headings."""
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
