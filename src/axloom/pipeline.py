@@ -175,7 +175,7 @@ def record_for(graph: Graph, options: Options, target: Target) -> Clustering:
 def _program(
     graph: Graph, options: Options, target: Target, host: Host, unless_like: str = ""
 ) -> Program | None:
-    """From the cache if possible. It is None if its outline would be `unless_like`.
+    """From the cache if possible. None if fusion gives the clusters that `unless_like` digests.
 
     No pass looks inside a host call, so the key leaves those out, and an entry refers to them and
     to the symbols by position.

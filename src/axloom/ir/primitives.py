@@ -14,7 +14,7 @@ import numpy as np
 class Primitive:
     arity: int
     accepts: str
-    """The kinds of dtype allowed: b(ool), i(nteger), f(loat32 or 64). All operands have one."""
+    """The allowed kinds of the operands' one dtype: b(ool), i(nteger), f(loat32 or 64)."""
     reference: Callable[..., Any]
     cost: int = 1
     """The approximate number of vector instructions that it compiles to."""

@@ -117,7 +117,7 @@ class EntryPoint:
     consumes_inputs: bool = False
     """Whether a call empties its list of inputs, so as to free each after its last use."""
     outline: str = ""
-    """If not empty, it is equal for plans whose code is equally good at each other's sizes."""
+    """A digest of fusion's clusters, or empty. Replanning makes no new code if it is unchanged."""
 
     def lines(self) -> Iterator[str]:
         for position, step in enumerate(self.steps):

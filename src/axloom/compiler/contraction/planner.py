@@ -36,9 +36,9 @@ from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.work import example_bytes
 
-_CHAIN_BYTES = 2048
-"""The terms that one accumulator takes, times their size. Twice as many were a few percent faster
-on thin panels, but let a sum of equal terms drift past the documented bound."""
+_ACCUMULATED_BYTES = 2048
+"""The most terms that one accumulator sums, times their itemsize. Twice as many were a little
+faster on thin panels, but let a sum of equal terms drift past the documented bound."""
 
 
 def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
@@ -64,7 +64,7 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
         Strategy.BAND: costs.BAND_TERMS,
         Strategy.BAND_IN_PLACE: costs.BAND_IN_PLACE_TERMS,
         Strategy.BOTH_PACKED: costs.BOTH_PACKED_TERMS,
-    }.get(strategy, _CHAIN_BYTES // contraction.accumulator.itemsize)
+    }.get(strategy, _ACCUMULATED_BYTES // contraction.accumulator.itemsize)
 
     if strategy is Strategy.CHAIN:
         task, loops = None, [a for a in draft.shared if a is not columns]

@@ -1,10 +1,10 @@
 """Loop mapping: which loops two patterns can share.
 
 A read's indices say how the producer's axes relate to the reader's loops. `t[j, i]` ties both axes,
-`t[i + 1]` ties its axis with an offset, and any other index ties nothing. (`splitting.py` has
-already turned reshapes into plain ties.) A loop is shared only if every read between the two
-patterns ties it, so an iteration never needs a value from another. If no loop can be shared, the
-operations simply run one after another.
+and other indices tie nothing. (`splitting.py` has already turned reshapes into plain ties.) The one
+exception is a stencil, which may share the loop of `t[i + 1]` by computing a halo. A loop is
+shared only if every read between the two patterns ties it, so an iteration never needs a value from
+another. If no loop can be shared, the operations simply run one after another.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ class Kind(enum.Enum):
     """Reductions that feed one root reduction."""
     TREE_TRIVIAL = "tree+trivial"
     ANCHOR = "anchor"
-    """Maps and reductions in one loop nest, with any number of outputs."""
+    """Maps and reductions in one loop nest, with any number of outputs. The name is CINN's."""
     CONTRACTION = "contraction"
     """A matmul or convolution, or siblings that share a factor, with epilogues."""
     TILE = "tile"

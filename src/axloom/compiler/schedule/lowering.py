@@ -1,4 +1,4 @@
-"""Lowering turns a schedule into a loop nest. No other code makes loops.
+"""Lowering turns a schedule into a loop nest. Later passes only rewrite its loops.
 
     s: [io, ii, r], n = 10         for io < 3: for ii < 4 if 4*io + ii < 10:
                              =>      s[io, ii] = 0
@@ -286,7 +286,7 @@ class _Bindings:
 
 
 def _stored(node: Scatter) -> Expr:
-    """Under a mask, the element that stays is the target itself, so that it is not stored."""
+    """A masked value is rewritten as `select(mask, new, target)`, which emits a masked store."""
     for old in node.reads:
         is_target = old.tensor.storage is node.result.storage and old.at == node.at
         if is_target and (masked := masked_parts(node.value, old)):

@@ -73,7 +73,7 @@ class Domain:
         self.loops: list[Var] = list(dims)
         self.marks: dict[Var, Mark] = {}
         self.broadcasts: frozenset[Var] = frozenset()
-        """Roots for axes of extent 1. Each is the loop that readers expand the axis to."""
+        """The axes of extent 1, each represented by the reader's loop that broadcasts it."""
         self.trivial: frozenset[Var] = frozenset()
         """The broadcasts that are reduced."""
         self.torn: frozenset[Var] = frozenset()

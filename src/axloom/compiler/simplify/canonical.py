@@ -122,7 +122,7 @@ def _with_pinned_edges(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _pinned_copies(nodes: Sequence[Node]) -> dict[Tensor, Tensor]:
-    """For each unpinned tensor with a pinned copy, the first one. It can be computed in there."""
+    """The first pinned copy of each unpinned tensor. Its producer can write straight to that."""
     return {source: n.results[0] for n in reversed(nodes) if (source := _pinned_source(n))}
 
 

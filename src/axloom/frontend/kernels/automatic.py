@@ -13,7 +13,7 @@ from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.fusion.mapping import tile_length
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph, SharedLoop
 from axloom.compiler.fusion.profit import Refusals
-from axloom.compiler.fusion.stages import STAGES
+from axloom.compiler.fusion.stages import STAGES, Rewrite
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.script import naive_schedule
 from axloom.compiler.schedule.stage import Journal, Stage
@@ -46,12 +46,13 @@ def automatic_steps(cluster: Cluster, target: Target) -> list[Step]:
 
 
 def _patterns(cluster: Cluster, target: Target) -> list[Pattern]:
-    """Fusion's patterns, without the stage that rewrites operations, as no step can do that."""
+    """Fusion's patterns, without the stages that rewrite operations, as no step can do that."""
     patterns = PatternGraph(
         Graph(cluster.signature[1], cluster.inputs, cluster.nodes, cluster.outputs)
     )
-    for name, stage in STAGES.items():
-        patterns = patterns if name == "split" else stage.run(patterns, target, Refusals())
+    for stage in STAGES.values():
+        if not isinstance(stage, Rewrite):
+            patterns = stage.run(patterns, target, Refusals())
     return [patterns.patterns[number] for number in patterns.in_order()]
 
 

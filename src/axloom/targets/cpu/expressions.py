@@ -52,7 +52,7 @@ class ExpressionEmitter:
         self.memory = MemoryEmitter(function, self.indices, vector_bytes)
         self.bases: dict[Tensor, Value] = {}
         self.floors: dict[Tensor, int] = {}
-        """For each buffer that an open loop writes, the depth of the innermost such loop."""
+        """For each buffer that an open loop writes, the depth that its loads must stay inside."""
         self.faults = function.alloca("i64")
         self.mask: Value | None = None
         self.unrolled: dict[Var, int] = {}

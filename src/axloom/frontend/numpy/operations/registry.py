@@ -38,7 +38,7 @@ def lowers(*functions: Any, constructs: bool = False) -> Callable[[Rule], Rule]:
 
 
 def lowers_each(variants: Mapping[Any, Any], constructs: bool = False) -> Callable[[Rule], Rule]:
-    """Register one lowering for several functions. It takes each one's variant before the trace."""
+    """One lowering for several functions, called as `lowering(variants[function], trace, ...)`."""
 
     def register(lowering: Rule) -> Rule:
         for function, variant in variants.items():
