@@ -98,6 +98,25 @@ def test_an_expression_may_be_deeper_than_pythons_stack():
     assert len(walk([copied(expr)])) == 5001
 
 
+def test_a_size_may_be_nested_to_any_depth():
+    size = Symbol("n", 1000)
+    for _ in range(70):
+        size = size * 30 // 31
+    assert hint(copied(Tensor("x", (size,), DType.INT8)).size) == hint(size) == 87
+
+
+def test_deep_expressions_that_share_their_parts_are_encoded_in_linear_time(monkeypatch):
+    expr, steps = Tensor("x", (), DType.FLOAT32)[()], []
+    for _ in range(32):
+        for _ in range(70):
+            expr = -expr
+        steps.append(expr)
+    looks, original = [], codec._nestable_in
+    monkeypatch.setattr(codec, "_nestable_in", lambda parts: looks.append(1) or original(parts))
+    assert len(walk(copied(tuple(steps)))) == 32 * 70 + 1
+    assert 0 < len(looks) < 32 * 70
+
+
 def graph_and_inputs():
     def function(x, ids):
         x[1:3] = 0

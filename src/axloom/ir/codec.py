@@ -22,16 +22,18 @@ import json
 import math
 import struct
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from axloom.ir.expr import Expr, walk
-from axloom.ir.index import Sum, from_terms
+from axloom.ir.expr import Expr, Tensor
+from axloom.ir.index import Sum, Symbolic, from_terms
 
 _LONGEST_INLINE_STRING = 40
 _DEEPEST_RECURSION = 60
+_NESTABLE = Expr, Symbolic, Tensor
+"""These may nest to any depth, and never contain themselves."""
 
 
 class Unstorable(Exception):
@@ -116,9 +118,20 @@ class Encoder:
             return value
         if kind is float and math.isfinite(value):
             return value
-        if depth > _DEEPEST_RECURSION and isinstance(value, Expr):
-            return [self.add(part) for part in walk([value])][-1]
+        if depth > _DEEPEST_RECURSION and isinstance(value, _NESTABLE):
+            return self._add_without_recursion(value)
         return self._add_row(value, depth + 1)
+
+    def _add_without_recursion(self, root: object) -> list[int]:
+        pending = [root]
+        while pending:
+            kind = type(pending[-1])
+            inner = _nestable_in((_KINDS.get(kind) or _kind_of(kind)).parts(pending[-1]))
+            if missing := [each for each in inner if id(each) not in self._by_id]:
+                pending += reversed(missing)
+            else:
+                self.add(pending.pop())
+        return self._by_id[id(root)]
 
     def _add_row(self, value: Any, depth: int) -> list[int]:
         if depth > 2 * _DEEPEST_RECURSION:
@@ -135,6 +148,14 @@ class Encoder:
         self.objects.append(value)
         self._by_id[id(value)] = found
         return found
+
+
+def _nestable_in(parts: Iterable[Any]) -> Iterator[object]:
+    for part in parts:
+        if type(part) is tuple:
+            yield from _nestable_in(part)
+        elif isinstance(part, _NESTABLE):
+            yield part
 
 
 def _kind_of(kind: type) -> _Kind:
