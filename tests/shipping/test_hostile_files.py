@@ -62,6 +62,14 @@ def test_a_weight_that_shrank_is_noticed_though_its_checksum_is_right(path):
         axloom.load(seal(path, parts, tensors))
 
 
+def powers(*exponents):
+    """An index whose bound has thousands of digits."""
+    index = "#0"
+    for exponent in exponents:
+        index = ["floordiv", ["mul", *[index] * exponent], 3]
+    return index
+
+
 def choices(depth):
     """Each doubles the work of a pass that takes the sides apart."""
     steps = [["read", "x", ["#0"]]]
@@ -88,6 +96,7 @@ SUMS = [["add", "#0", ["floordiv", "#0", k]] for k in range(2, 40)]
         (mapped(["index", ["floordiv", "#0", 0]]), "not positive"),
         (mapped(["index", ["floordiv", 7, "#0"]]), "may not be positive"),
         (mapped(["index", ["floordiv", ["mul", 2**62, "#0"], 3]]), "do not fit in 64 bits"),
+        (mapped(["index", powers(16, 10, 2)], shape=[2**56]), "do not fit in 64 bits"),
         (mapped(["index", ["mul", *SUMS]]), "too complex"),
         (choices(40), "too many nested choices"),
         (mapped(ZERO, *(["neg", k] for k in range(300))), "nested too deeply"),

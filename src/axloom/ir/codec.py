@@ -108,7 +108,7 @@ class Encoder:
     def add(self, value: Any, depth: int = 0) -> Any:
         """A scalar, a container written in place, or a reference to a row."""
         kind = type(value)
-        if kind is int or kind is bool or value is None:
+        if (kind is int and value.bit_length() <= 64) or kind is bool or value is None:
             return value
         if reference := self._by_id.get(id(value)):
             return reference
@@ -233,6 +233,8 @@ _define(dict, dict.items, lambda *pairs: dict(pairs), has_identity=True)
 _define(set, iter, lambda *items: set(items), has_identity=True)
 _define(frozenset, iter, lambda *items: frozenset(items))
 _define(str, iter)
+# Python refuses to write very large integers in decimal.
+_define(int, lambda value: [hex(value)], lambda digits: int(digits, 16))
 _define(bytes, lambda value: [base64.b64encode(value).decode()], base64.b64decode)
 _define(float, lambda x: [struct.pack("<d", x)], lambda bits: struct.unpack("<d", bits)[0])
 _define(complex, "real imag")
