@@ -16,6 +16,7 @@ import safetensors.numpy
 import axloom
 from axloom.errors import ArgumentError, ExportError, ModelFileError
 from axloom.runtime.cache import cache_entries
+from axloom.runtime.cpu.machines import host_target
 from axloom.shipping import container, planning, vocabulary
 
 WEIGHT = np.sin(np.arange(32 * 48, dtype=np.float32)).reshape(32, 48)
@@ -66,6 +67,21 @@ def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):
     for n in (8, 1, 3000, 8):
         assert_like_layer(model, n)
         assert max(len(plans.runners) for plans in model._plans) == 1
+
+
+def test_a_forgotten_plan_leaves_no_steps_for_one_made_for_other_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr("axloom.shipping.model.REMEMBERED_SIZES", 1)
+    weight, x = np.sign(np.resize(WEIGHT, (64, 256))), np.ones((512, 64), np.float32)
+
+    def several(x):
+        return (x @ weight).sum(0), x.cumsum(0), x * 2, (x @ weight).max(1)
+
+    axloom.export(several, x, path=tmp_path / "m.axloom")
+    model = axloom.load(tmp_path / "m.axloom")
+    for cores in (1, 64):
+        monkeypatch.setattr("axloom.shipping.model.host_target", lambda _, n=cores: host_target(n))
+        model._prepared.clear()  # As calls of many other shapes would.
+        np.testing.assert_equal(model(x), several(x))
 
 
 def test_the_weights_are_read_only_and_safetensors_reads_them(layer_file):

@@ -20,6 +20,7 @@ from axloom.runtime.cpu.runner import CpuRunner
 from axloom.runtime.program import SizeConditions, SizeValues
 from axloom.runtime.replanning import REMEMBERED_SIZES, Replanner
 from axloom.runtime.runner import Runner
+from axloom.runtime.workspace import Workspaces
 from axloom.shipping import container
 from axloom.shipping.arguments import Binder
 from axloom.shipping.fields import fits_64_bits
@@ -108,6 +109,8 @@ class _Plans(Replanner):
         if len(self._conditions) >= REMEMBERED_SIZES:  # Each size may need a plan of its own.
             self._conditions.clear()
             self.runners.clear()
+            # These hold the old plans' steps, and a new plan may be for another number of cores.
+            self.workspaces = Workspaces()
         check(self.choose(sizes)[1])
         self._most_bytes = limits.bytes_for(elements)
         entry = (runner := self.runner_for(sizes)).entry
