@@ -106,6 +106,16 @@ def test_code_of_another_cpu_or_version_is_not_used(monkeypatch, change):
     assert compilations() == (change != "nothing")
 
 
+@pytest.mark.parametrize("name", ["passes.py", "prelude.cuh"])
+def test_a_change_to_any_source_of_a_program_changes_the_keys(monkeypatch, tmp_path, name):
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
+    digests = set()
+    for text in ("old", "new"):
+        (tmp_path / name).write_text(text)
+        digests.add(cache._compiler_digest.__wrapped__())
+    assert len(digests) == 2
+
+
 def test_a_read_only_folder_still_gives_what_it_has(folder, monkeypatch):
     def refuse(*args, **kwargs):
         raise OSError(errno.EROFS, "Read-only file system")

@@ -108,7 +108,7 @@ def _compiler_digest() -> str:
     digest = hashlib.sha256(repr(versions).encode())
     for folder, inner, names in os.walk(Path(__file__).parents[1]):
         inner[:] = sorted(name for name in inner if name != "__pycache__")
-        for name in sorted(name for name in names if name.endswith(".py")):
+        for name in sorted(name for name in names if name.endswith((".py", ".cuh"))):
             with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 digest.update(file.read())
     return digest.hexdigest()
