@@ -1,4 +1,4 @@
-"""PyTorch's sizes, dtypes and strides in the IR's terms."""
+"""PyTorch's dtypes, strides and symbolic sizes in the IR's terms."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
@@ -29,6 +30,8 @@ from axloom.ir.index import (
     size_value,
 )
 from axloom.ops import Unsupported, require
+
+SymScalar: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
 
 # PyTorch has few operations and no promotion for the wide unsigned types, so they are left to it.
 _NOT_COMPILED = (DType.OPAQUE, DType.UINT16, DType.UINT32, DType.UINT64)
@@ -59,17 +62,17 @@ OPAQUE = Layout((), DType.OPAQUE, ())
 
 
 def is_compiled_for(device: torch.device) -> bool:
-    """PyTorch also calls AMD's GPUs "cuda"."""
+    """Whether axloom has a target for `device`. PyTorch also calls AMD's GPUs "cuda"."""
     return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
 
 
 @dataclass(frozen=True)
 class Layouts:
-    """Those of one graph's tensors."""
+    """Gives the layouts of one graph's tensors."""
 
     sizes: SizeTranslator
     device: torch.device
-    """Kernels can use only the tensors that lie there."""
+    """Kernels can read and write only the tensors on this device."""
 
     def of(self, example: Any) -> Layout:
         """The layout of `example`, if native code can read it. Otherwise raises `Unsupported`."""
@@ -84,34 +87,30 @@ class Layouts:
         return Layout(shape, IR_DTYPES[example.dtype], strides)
 
 
-def conform(value: torch.Tensor, layout: Layout, sizes: Mapping[Symbol, int]) -> torch.Tensor:
-    """`value` laid out as promised, for PyTorch's kernels can disagree with its predictions."""
-    dtype = TORCH_DTYPES[layout.dtype]
-    shape, strides = values_of(layout.shape, sizes), values_of(layout.strides, sizes)
-    if value.shape != shape:
-        raise AxloomError(f"PyTorch predicted the shape {shape} but made {tuple(value.shape)}")
-    same_order = all(n < 2 or a == b for n, a, b in zip(shape, strides, value.stride()))
-    if same_order and value.dtype is dtype and not (value.is_neg() or value._is_zerotensor()):
-        return value
-    result = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    result[distinct].copy_(value[distinct])
-    return result
-
-
 def conformer(layout: Layout) -> Callable[[Any, Mapping[Symbol, int]], Any]:
-    """`conform`, but quick for a value that is as promised."""
-    if layout is OPAQUE:
+    """A function that gives a tensor this layout, by a copy if it has another.
+
+    PyTorch's kernels can return other strides than its fake tensors predict.
+    """
+    if layout.dtype is DType.OPAQUE:
         return lambda value, sizes: value
-    dtype, geometry = (
-        TORCH_DTYPES[layout.dtype],
-        remembered_values((*layout.shape, *layout.strides)),
-    )
+    dtype, rank = TORCH_DTYPES[layout.dtype], len(layout.shape)
+    geometry = remembered_values((*layout.shape, *layout.strides))
 
     def conformed(value: torch.Tensor, sizes: Mapping[Symbol, int]) -> torch.Tensor:
-        is_laid_out = (*value.shape, *value.stride()) == geometry(sizes) and value.dtype is dtype
-        is_plain = is_laid_out and not (value.is_neg() or value._is_zerotensor())
-        return value if is_plain else conform(value, layout, sizes)
+        wanted = geometry(sizes)
+        is_plain = value.dtype is dtype and not (value.is_neg() or value._is_zerotensor())
+        if is_plain and (*value.shape, *value.stride()) == wanted:
+            return value
+        shape, strides = wanted[:rank], wanted[rank:]
+        if value.shape != shape:
+            raise AxloomError(f"PyTorch predicted the shape {shape} but made {tuple(value.shape)}")
+        if is_plain and all(n < 2 or a == b for n, a, b in zip(shape, strides, value.stride())):
+            return value
+        result = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
+        distinct = tuple(slice(None if stride else 1) for stride in strides)
+        result[distinct].copy_(value[distinct])
+        return result
 
     return conformed
 
@@ -119,7 +118,7 @@ def conformer(layout: Layout) -> Callable[[Any, Mapping[Symbol, int]], Any]:
 def remembered_values(
     indices: Sequence[Index],
 ) -> Callable[[Mapping[Symbol, int]], tuple[int, ...]]:
-    """`values_of`, computed anew only when it is given another mapping than last time."""
+    """`values_of`, which is computed again only if the mapping is another object than before."""
     last: tuple[object, tuple[int, ...]] = None, ()
 
     def values(sizes: Mapping[Symbol, int]) -> tuple[int, ...]:
@@ -136,28 +135,62 @@ def values_of(indices: Sequence[Index], sizes: Mapping[Symbol, int]) -> tuple[in
     return tuple([size_value(index, sizes) for index in indices])
 
 
-# PyTorch's symbolic scalars as indices, and where a call finds the value of each symbol.
-#
-# Comparing a SymInt adds a guard, so only `equal` does.
+@dataclass(frozen=True)
+class ArgumentSize:
+    """Reads an integer from a call's arguments, and gives `(integer - offset) // factor`."""
 
-SymScalar: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
-SizeSource: TypeAlias = Callable[[Sequence[Any]], int]
-"""From a call's arguments, the value of one symbol."""
+    position: int
+    measure: str | None = None
+    """"size" or "stride" of a tensor, along `axis`. None if the argument is the integer itself."""
+    axis: int = 0
+    offset: int = 0
+    factor: int = 1
+
+    def __call__(self, args: Sequence[Any]) -> int:
+        value = args[self.position]
+        value = getattr(value, self.measure)(self.axis) if self.measure else value
+        return (int(value) - self.offset) // self.factor
+
+
+@dataclass(frozen=True)
+class ComputedSize:
+    """Evaluates a Python expression of other sizes. A float is given as its bits."""
+
+    expression: str
+    operands: tuple[tuple[str, ArgumentSize], ...]
+    is_float: bool
+
+    def __call__(self, args: Sequence[Any]) -> int:
+        return self.evaluate({name: read(args) for name, read in self.operands})
+
+    def evaluate(self, operands: dict[str, int]) -> int:
+        value = eval(self._code, {"math": math, "torch": torch}, operands)
+        return int(struct.unpack("q", struct.pack("d", value))[0] if self.is_float else value)
+
+    @functools.cached_property
+    def _code(self) -> CodeType:
+        return compile(self.expression, "<size>", "eval")
+
+
+SizeSource: TypeAlias = ArgumentSize | ComputedSize
+"""Gives the value of one symbol from a call's arguments."""
 
 
 class SizeTranslator:
-    """Makes a symbol on first use.
+    """Turns PyTorch's symbolic scalars into indices, making each symbol on its first use.
 
-    What an index cannot express, such as `int(1.5 * n)` or a float, is a symbol too: Python
-    computes it before each call. The symbol for a float holds its bits.
+    A value that no index can express, such as `int(1.5 * n)` or a float, also becomes a symbol,
+    which Python computes before each call. Comparing a `SymInt` adds a guard, so only `equal`
+    compares them; the other methods read their expressions and example values.
     """
 
     def __init__(self, build: GraphBuilder, examples: Sequence[Any]) -> None:
         self.sources: list[SizeSource] = []
-        """One for each symbol of the graph, in order."""
+        """One source for each symbol of the graph, in order."""
         self._build = build
         self._indices: dict[sympy.Basic, Index] = {}
-        self._given: dict[sympy.Basic, tuple[int, SizeSource]] = {}
+        self._given: dict[sympy.Basic, tuple[int, ArgumentSize]] = {}
+        """For each size that an argument gives, its example value and where to read it."""
         self._originals: dict[Index, torch.SymInt] = {}
         self._shape_env: Any = None
         for position, example in enumerate(examples):
@@ -172,7 +205,7 @@ class SizeTranslator:
 
     @property
     def has_merged_symbols(self) -> bool:
-        """Whether PyTorch now writes some size in other terms than when this was made."""
+        """Whether a guard added since the start has made PyTorch replace one of its symbols."""
         return bool(self._shape_env) and self._shape_env.replacements.keys() != self._replaced
 
     def _solve(self, expr: sympy.Basic) -> None:
@@ -181,7 +214,7 @@ class SizeTranslator:
         factor, symbol = multiple.as_coeff_Mul()
         if symbol.is_Symbol and symbol not in self._given and factor.is_Integer:
             (example, read), base, step = self._given[expr], int(offset), int(factor)
-            self._given[symbol] = (example - base) // step, lambda args: (read(args) - base) // step
+            self._given[symbol] = (example - base) // step, replace(read, offset=base, factor=step)
 
     def knows(self, value: SymScalar) -> bool:
         """Whether `value` follows from the sizes of the arguments, rather than from data."""
@@ -199,7 +232,7 @@ class SizeTranslator:
         return tuple(map(self.index, sizes))
 
     def prefer(self, traced: int | torch.SymInt, asked: int | torch.SymInt) -> None:
-        """Write a size as a reshape was `asked` for it. PyTorch traces 64 as `n // (n // 64)`."""
+        """Use the size `asked` of a reshape, since PyTorch may trace 64 as `n // (n // 64)`."""
         is_known = not isinstance(asked, torch.SymInt) or self.knows(asked)
         if isinstance(traced, torch.SymInt) and not traced.node.expr.is_Atom and is_known:
             index = self.index(asked)
@@ -219,24 +252,21 @@ class SizeTranslator:
         return a is not None and b is not None and bool(a == b)
 
     def scalar(self, value: SymScalar) -> Index | float | Expr:
-        """`value` as a lowering sees it."""
+        """`value` in the form that lowerings take."""
         expr = value.node.expr
         if isinstance(value, torch.SymInt):
             return self.index(value)
         if isinstance(value, torch.SymBool):
-            return index_value(self._computed(expr, int)).ne(0)
+            return index_value(self.encoded(value)).ne(0)
         if expr.is_number:
             return float(expr)
-        return index_value(self._computed(expr, _float_bits)).bitcast(DType.FLOAT64)
+        return index_value(self.encoded(value)).bitcast(DType.FLOAT64)
 
-    def reader(self, value: SymScalar) -> Callable[[Mapping[Symbol, int]], float]:
-        """From the symbols' values, `value` as a Python number."""
-        expr = value.node.expr
+    def encoded(self, value: SymScalar) -> Index:
+        """An index that holds `value`: a boolean as 0 or 1, and a float as its bits."""
         if isinstance(value, torch.SymInt):
-            return functools.partial(size_value, self._index(expr))
-        encode, decode = (int, bool) if isinstance(value, torch.SymBool) else (_float_bits, _float)
-        symbol = self._computed(expr, encode)
-        return lambda sizes: decode(size_value(symbol, sizes))
+            return self._index(value.node.expr)
+        return self._computed(value.node.expr, isinstance(value, torch.SymFloat))
 
     def _index(self, expr: sympy.Basic) -> Index:
         if expr.is_Integer:
@@ -250,23 +280,17 @@ class SizeTranslator:
             return self._symbol(expr, *self._given[expr])
         is_whole = all(arg.is_integer for arg in expr.args)
         index = as_index(expr, self._index) if is_whole else None
-        return self._computed(expr, int) if index is None else index
+        return self._computed(expr) if index is None else index
 
-    def _computed(self, expr: sympy.Basic, encode: Callable[[Any], int]) -> Index:
-        key = sympy.Tuple(expr, encode is int)
+    def _computed(self, expr: sympy.Basic, is_float: bool = False) -> Index:
+        key = sympy.Tuple(expr, is_float)
         if key not in self._indices:
             require(expr.free_symbols <= self._given.keys(), "a size depends on data")
-            given = {str(symbol): self._given[symbol] for symbol in expr.free_symbols}
-            code = compile(PythonPrinter().doprint(expr), "<size>", "eval")
-
-            def evaluate(values: dict[str, int]) -> int:
-                return encode(eval(code, {"math": math, "torch": torch}, values))
-
-            def source(args: Sequence[Any]) -> int:
-                return evaluate({name: read(args) for name, (_, read) in given.items()})
-
-            example = evaluate({name: value for name, (value, _) in given.items()})
-            self._indices[key] = self._symbol(expr if encode is int else key, example, source)
+            given = {str(each): self._given[each] for each in sorted(expr.free_symbols, key=str)}
+            operands = tuple((name, read) for name, (_, read) in given.items())
+            source = ComputedSize(PythonPrinter().doprint(expr), operands, is_float)
+            example = source.evaluate({name: value for name, (value, _) in given.items()})
+            self._indices[key] = self._symbol(key if is_float else expr, example, source)
         return self._indices[key]
 
     def _symbol(self, expr: sympy.Basic, example: int, source: SizeSource) -> Symbol:
@@ -277,25 +301,13 @@ class SizeTranslator:
         return self._build.symbol(name, example, least)
 
 
-def _integers_in(example: Any, position: int) -> Iterator[tuple[Any, SizeSource]]:
+def _integers_in(example: Any, position: int) -> Iterator[tuple[Any, ArgumentSize]]:
     if isinstance(example, torch.SymInt):
-        yield example, lambda args: int(args[position])
+        yield example, ArgumentSize(position)
     elif isinstance(example, torch.Tensor) and example.layout is torch.strided:
         for measure in ("size", "stride"):
             for axis, value in enumerate(getattr(example, measure)()):
-                yield value, functools.partial(_measure, position, measure, axis)
-
-
-def _measure(position: int, measure: str, axis: int, args: Sequence[Any]) -> int:
-    return int(getattr(args[position], measure)(axis))
-
-
-def _float_bits(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
-
-
-def _float(bits: int) -> float:
-    return float(struct.unpack("d", struct.pack("q", bits))[0])
+                yield value, ArgumentSize(position, measure, axis)
 
 
 def as_index(expr: sympy.Basic, operand: Callable[[sympy.Basic], Index]) -> Index | None:

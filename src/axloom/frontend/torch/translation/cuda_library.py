@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -13,7 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.aten.layouts import IR_DTYPES, Layout, conformer
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE, TORCH_DTYPES, Layout
+from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.translation.calling import Slot, TorchCall
 from axloom.frontend.torch.translation.fallback import Handover, Values
 from axloom.ir import graph
 from axloom.ir.builder import GraphBuilder, Point, Shape
@@ -22,6 +24,8 @@ from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.index import Index, Symbol, dense_strides
+from axloom.ir.index import Index, dense_strides
+from axloom.ir.work import tileable_factors
 from axloom.ops import Unsupported, require
 from axloom.ops.scalars import widened
 
@@ -52,10 +56,8 @@ class GpuBuilder(GraphBuilder):
     ) -> tuple[Tensor, ...]:
         require(combiner is SUM and len(shape) == 1, "it scans")
         terms = self.pin(self.map(shape, lambda i: element(i)[0]))
-
-        def call(tensors: Sequence[Any], sizes: object) -> list[Any]:
-            return [tensors[0].cumsum(0, dtype=tensors[0].dtype)]
-
+        options = {"dim": 0, "dtype": TORCH_DTYPES[terms.dtype]}
+        call = TorchCall(Named(torch.cumsum), (Slot(0),), options, ((None, OPAQUE),))
         return self.external([terms], [(shape, terms.dtype, (1,))], call, _SCANS, True)
 
 
@@ -116,11 +118,7 @@ class Convolutions:
         arguments = handover.recipe((*operands, None, *node.args[3:]))
         shape, dtype = values.sizes.indices(node.meta["val"].shape), operands[0].dtype
         layout = Layout(shape, dtype, _strides(shape))
-        conformed = conformer(layout)
-
-        def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-            return [conformed(torch.convolution(*arguments(tensors, sizes)), sizes)]
-
+        call = TorchCall(Named(torch.convolution), arguments, {}, ((None, layout),))
         (sums,) = self._build.external(list(handover.slots), [layout], call, CONVOLVES, True)
         if not isinstance(node.args[2], Node):
             return sums

@@ -1,10 +1,10 @@
-"""What each fx node stands for in the graph, and how Python gets hold of it during a call."""
+"""What each fx node has become in the graph, and leaving a node to PyTorch as an external call."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
@@ -17,23 +17,33 @@ from axloom.frontend.torch.aten.layouts import (
     Layout,
     Layouts,
     SymScalar,
-    conformer,
-    remembered_values,
 )
+from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.translation.calling import Recipe, SizeScalar, Slot, SlotView, TorchCall
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const
-from axloom.ir.index import Symbol, dense_strides
+from axloom.ir.index import dense_strides
 from axloom.ops import Unsupported
 
-Recipe: TypeAlias = Callable[[Sequence[Any], Mapping[Symbol, int]], Any]
-"""From the tensors that native code hands over and the symbols' values, one Python value."""
+aten = torch.ops.aten
 
-_BLANK = (torch.ops.aten.empty_strided.default, torch.ops.aten.new_empty_strided.default)
-_untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+_BLANK = (aten.empty_strided.default, aten.new_empty_strided.default)
+_WRITING_A_PART = """
+    index_put index_add index_copy index_fill index_reduce put masked_fill masked_scatter scatter
+    scatter_add scatter_reduce slice_scatter select_scatter diagonal_scatter as_strided_scatter
+"""
+_PARTIAL = {getattr(aten, name) for name in _WRITING_A_PART.split()}
+_QUICKER_CALLS: dict[object, Callable[..., Any]] = {
+    getattr(aten, name).default: getattr(torch, name)
+    for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")
+}
+"""The same operators through Python bindings that take a few microseconds less for each call."""
 
 
 class Values:
+    """What each node that has been translated stands for."""
+
     def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
         self.of: dict[Node, Any] = {}
         """A tensor of the graph, a symbolic scalar, a Python constant, or a list of these."""
@@ -51,6 +61,12 @@ class Values:
     def layout_of(self, node: Node) -> Layout:
         return self.layouts.of(node.meta["val"])
 
+    def layout_or_opaque(self, example: Any) -> Layout:
+        try:
+            return self.layouts.of(example)
+        except Unsupported:
+            return OPAQUE
+
     def store(self, node: Node) -> Tensor:
         if node not in self.stored:
             layout = self.layout_of(node)
@@ -59,7 +75,7 @@ class Values:
         return self.stored[node]
 
     def overlapping_memory(self, blank: Node) -> Tensor | None:
-        """Memory for an uninitialised tensor whose elements overlap, as no pinned one's may."""
+        """Flat memory for an uninitialised tensor whose elements overlap, which cannot be pinned."""
         shape, dtype, strides = layout = self.layout_of(blank)
         if layout.may_overlap and blank not in self._memories:
             span = Tensor("", shape, dtype, strides).span
@@ -70,30 +86,25 @@ class Values:
 
 
 class Handover:
-    """The tensors that one step on the host needs, and recipes for the values it wants."""
+    """Gathers the tensors that native code must hand over to build some Python values."""
 
     def __init__(self, values: Values, is_for_library: bool = False) -> None:
-        """A library call keeps none of its arguments, so autograd need not know its views."""
         self.slots: dict[Tensor, int] = {}
         self._values, self._is_for_library = values, is_for_library
 
     def recipe(self, argument: Any) -> Recipe:
+        """The recipe for an argument of an fx node."""
         if isinstance(argument, Node):
             return self._node(argument)
         if isinstance(argument, list | tuple):
-            kind = tuple if isinstance(argument, tuple) else list
-            parts = [self.recipe(part) for part in argument]
-            return lambda tensors, sizes: kind([part(tensors, sizes) for part in parts])
+            return (tuple if isinstance(argument, tuple) else list)(map(self.recipe, argument))
         if isinstance(argument, dict):
-            named = [(name, self.recipe(part)) for name, part in argument.items()]
-            return lambda tensors, sizes: {name: part(tensors, sizes) for name, part in named}
+            return {name: self.recipe(part) for name, part in argument.items()}
         if isinstance(argument, SymScalar):
-            read = self._values.sizes.reader(argument)
-            return lambda tensors, sizes: read(sizes)
+            return SizeScalar(self._values.sizes.encoded(argument), argument.node.pytype)
         if isinstance(argument, Tensor):
-            slot = self.slots.setdefault(argument, len(self.slots))
-            return lambda tensors, sizes: tensors[slot]
-        return lambda tensors, sizes: argument
+            return Slot(self.slots.setdefault(argument, len(self.slots)))
+        return argument
 
     def _node(self, node: Node) -> Recipe:
         values = self._values
@@ -108,111 +119,60 @@ class Handover:
                 return self._view(node, base, values.store(base))
         return self.recipe(values.store(node))
 
-    def _view(self, node: Node, base: Node, memory: Tensor) -> Recipe:
+    def _view(self, node: Node, base: Node, memory: Tensor) -> SlotView:
         example, base_example = node.meta["val"], base.meta["val"]
         shape, _, strides = self._values.layout_of(node)
         offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
-        slot = self.slots.setdefault(memory, len(self.slots))
-        view = _tracked_view if base.op == "placeholder" else _detached_view
-        view = _untracked_view if self._is_for_library else view
-        extents, steps, start = map(remembered_values, (shape, strides, [offset]))
-
-        def fixed(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
-            return view(tensors[slot], shape, strides, offset)
-
-        def varying(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
-            return view(tensors[slot], extents(sizes), steps(sizes), *start(sizes))
-
-        recipe = fixed if all(isinstance(n, int) for n in (*shape, *strides, offset)) else varying
-        if (dtype := example.dtype) is base_example.dtype:
-            return recipe
-        return lambda tensors, sizes: recipe(tensors, sizes).view(dtype)
-
-
-def _tracked_view(base: torch.Tensor, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
-    """Shares the version counter of `base`, so that autograd notices a later write to it."""
-    return base.as_strided(shape, strides, base.storage_offset() + offset)
-
-
-def _detached_view(base: torch.Tensor, shape: Any, strides: Any, offset: Any) -> torch.Tensor:
-    """Autograd forbids writing to what it knows as a view made inside a compiled forward pass."""
-    return _tracked_view(base, shape, strides, offset).detach()
-
-
-# Leaving an operation to PyTorch, as an external call.
-
-_WRITING_A_PART = """
-    index_put index_add index_copy index_fill index_reduce put masked_fill masked_scatter scatter
-    scatter_add scatter_reduce slice_scatter select_scatter diagonal_scatter as_strided_scatter
-"""
-_PARTIAL = {getattr(torch.ops.aten, name) for name in _WRITING_A_PART.split()}
-
-
-aten = torch.ops.aten
-
-QUICKER_CALLS: dict[object, Callable[..., Any]] = {
-    aten.mm.default: torch.mm,
-    aten.bmm.default: torch.bmm,
-    aten.addmm.default: torch.addmm,
-    aten.baddbmm.default: torch.baddbmm,
-    aten.convolution.default: torch.convolution,
-}
-"""The same operators, by bindings that take microseconds less."""
+        tracking = "tracked" if base.op == "placeholder" else "detached"
+        tracking = "untracked" if self._is_for_library else tracking
+        dtype = None if example.dtype is base_example.dtype else example.dtype
+        return SlotView(self.recipe(memory).position, shape, strides, offset, tracking, dtype)
 
 
 def fall_back(
     build: GraphBuilder, values: Values, node: Node, reason: str, is_library: bool = False
 ) -> Any:
     """Add an external call that runs `node`, and return what stands for its value."""
-    handover = Handover(values, is_for_library=is_library)
-    function, named = relative_call(node)
-    function = QUICKER_CALLS.get(function, function) if is_library else function
-    args, kwargs = handover.recipe(node.args), handover.recipe(named)
-    example = node.meta.get("val")
-    unpacked = isinstance(example, list | tuple) and all(
-        user.target is operator.getitem for user in node.users
-    )
-    examples = list(node.meta["val"]) if unpacked else [example]
-    # PyTorch's predictions for results that nobody reads are not always true.
-    used = sorted({_position(user, unpacked) for user in node.users})
-    read = {_position(user, unpacked) for user in node.users if not _only_returns(user, unpacked)}
-    if node.meta.get("unbacked_bindings"):
-        read.clear()
-    # A result that is only returned keeps the strides it has, even if others were predicted.
-    layouts = [layout_or_opaque(examples[k], values) if k in read else OPAQUE for k in used]
-
-    conformers = list(zip(used, map(conformer, layouts)))
-
-    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-        returned = function(*args(tensors, sizes), **(kwargs(tensors, sizes) if named else named))
-        results = returned if unpacked else [returned]
-        return [conformed(results[k], sizes) for k, conformed in conformers]
-
+    handover, example = Handover(values, is_library), node.meta.get("val")
+    function, args, kwargs = _call_of(node)
+    function = _QUICKER_CALLS.get(function, function) if is_library else function
+    recipes = handover.recipe(args), handover.recipe(kwargs)
+    is_sequence = isinstance(example, list | tuple)
+    unpacked = is_sequence and all(user.target is operator.getitem for user in node.users)
+    # A result that is unused or only returned is left opaque, and so keeps the strides it has.
+    # PyTorch's predictions for such results are not always true.
+    layouts: dict[Any, Layout] = {}
+    for user in sorted(node.users, key=lambda user: cast(int, user.args[1]) if unpacked else 0):
+        position, readers = (user.args[1], user.users) if unpacked else (None, [user])
+        layouts.setdefault(position, OPAQUE)
+        if any(each.op != "output" for each in readers) and not node.meta.get("unbacked_bindings"):
+            result = node.meta["val"][position] if unpacked else example
+            layouts[position] = values.layout_or_opaque(result)
+    call = TorchCall(Named(function), *recipes, tuple(layouts.items()))
     is_partial = getattr(node.target, "overloadpacket", None) in _PARTIAL
     base = values.of[cast(Node, node.args[0])] if is_partial else None
     facts = {"replaces_part_of": base, "may_return_views": _may_share_memory(node)}
-    tensors = build.external(list(handover.slots), layouts, call, reason, is_library, **facts)
-    results = dict(zip(used, tensors))
-    return [results.get(k) for k in range(len(examples))] if unpacked else results.get(0)
+    inputs, pinned = list(handover.slots), list(layouts.values())
+    results = dict(zip(layouts, build.external(inputs, pinned, call, reason, is_library, **facts)))
+    return list(map(results.get, range(len(node.meta["val"])))) if unpacked else results.get(None)
 
 
 def copied_at_once(build: GraphBuilder, view: Any) -> Any:
-    """For kernels to read in place of a view that PyTorch made, in a graph that updates inputs.
+    """Copy a view that a fallback has made, in a graph that updates its inputs.
 
-    The view may lie in one of those, and the compiler would not know that an update changes it.
+    The view may lie in an updated input, and the compiler would not know that the update changes
+    it. So kernels read the copy.
     """
     if not isinstance(view, Tensor) or view.dtype is DType.OPAQUE:
         return view
-
-    def call(tensors: Sequence[Any], sizes: Mapping[Symbol, int]) -> list[Any]:
-        return [tensors[0].clone(memory_format=torch.contiguous_format)]
-
+    row_major = {"memory_format": torch.contiguous_format}
+    call = TorchCall(Named(torch.clone), (Slot(0),), row_major, ((None, OPAQUE),))
     layout = Layout(view.shape, view.dtype, dense_strides(view.shape))
     return build.external([view], [layout], call, "it views a tensor that is updated in place")[0]
 
 
 def _may_share_memory(node: Node) -> bool:
-    """Whether a result may lie in an operand. One that is not a plain tensor may hold it."""
+    """Whether a result may lie in an operand's memory, as any that is not strided may."""
 
     def tensors(nodes: Sequence[Node]) -> list[torch.Tensor]:
         examples = tree_leaves([each.meta.get("val") for each in nodes])
@@ -226,34 +186,16 @@ def _may_share_memory(node: Node) -> bool:
     )
 
 
-def _position(user: Node, unpacked: bool) -> int:
-    return cast(int, user.args[1]) if unpacked else 0
+def _call_of(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function that runs `node`, and its arguments.
 
-
-def _only_returns(user: Node, unpacked: bool) -> bool:
-    return all(reader.op == "output" for reader in (user.users if unpacked else [user]))
-
-
-def layout_or_opaque(example: Any, values: Values) -> Layout:
-    try:
-        return values.layouts.of(example)
-    except Unsupported:
-        return OPAQUE
-
-
-# The views that a custom operator writes to.
-#
-# PyTorch's stand-in for such an operator cuts them from their bases, at positions that count from
-# the start of the storage as it was traced. Nothing guards where an argument lies in its storage,
-# and a computed tensor starts its own, so here they count from the base.
-
-
-def relative_call(node: Node) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function that runs `node`, and its keyword arguments."""
-    function = cast(Callable[..., Any], node.target)
+    PyTorch's wrapper for a custom operator that writes to views cuts those from their bases, at
+    offsets from the start of the traced storage. No guard fixes where an argument lies in its
+    storage, and a computed tensor starts its own, so the offsets are made relative to the bases.
+    """
     kwargs: dict[str, Any] = dict(node.kwargs)
-    if function is not auto_functionalized_v2:
-        return function, kwargs
+    if node.target is not auto_functionalized_v2:
+        return node.target, node.args, kwargs
     strided: dict[str, int] = {}
     for view in (key.removesuffix("_base_index") for key in kwargs if key.endswith("_base_index")):
         if (number := kwargs[f"{view}_base_index"]) is None:
@@ -264,13 +206,13 @@ def relative_call(node: Node) -> tuple[Callable[..., Any], dict[str, Any]]:
         elif (axis := kwargs.get(f"{view}_slice_dim")) is not None:
             for key in (f"{view}_slice_start", f"{view}_slice_end"):
                 kwargs[key] = _example(kwargs[key]) - base.storage_offset() // base.stride(axis)
+    return _with_absolute_offsets, (strided, *node.args), kwargs
 
-    def call(*args: Any, **given: Any) -> Any:
-        for key, number in strided.items():
-            given[key] += given["_all_bases"][number].storage_offset()
-        return function(*args, **given)
 
-    return call, kwargs
+def _with_absolute_offsets(strided: Mapping[str, int], /, *args: Any, **kwargs: Any) -> Any:
+    for key, number in strided.items():
+        kwargs[key] += kwargs["_all_bases"][number].storage_offset()
+    return auto_functionalized_v2(*args, **kwargs)
 
 
 def _example(argument: Any) -> Any:

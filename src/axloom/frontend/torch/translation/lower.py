@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -17,12 +17,14 @@ from torch.utils._pytree import tree_leaves
 
 from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
-from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar, values_of
+from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
+from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
+from axloom.frontend.torch.translation.calling import StorageWindow
 from axloom.frontend.torch.translation.fallback import Values
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
-from axloom.ir.index import Symbol, hint, size_value
+from axloom.ir.index import hint
 from axloom.ops import Unsupported, require
 from axloom.ops.rearranging import strided_window, with_strided_window
 
@@ -192,16 +194,6 @@ _COPYING_STORAGE = (
 )
 
 
-@dataclass(frozen=True)
-class StorageWindow:
-    """An input of the graph that each call cuts from an argument's storage.
-
-    No guard fixes where an argument lies in its storage, or how large that is.
-    """
-
-    cut: Callable[[Sequence[Any], Mapping[Symbol, int]], torch.Tensor]
-
-
 def given_offset(node: Node) -> Any:
     """The `storage_offset` argument, which is the last of each `as_strided` operator."""
     position = len(cast(Any, node.target)._schema.arguments) - 1
@@ -217,17 +209,11 @@ def mirrors_an_argument(values: Values, base: Node) -> bool:
 
 def window_of_argument(values: Values, node: Node, position: int) -> StorageWindow:
     source = cast(Node, node.args[0])
-    shape, _, strides = values.layout_of(node)
+    layout = values.layout_of(node)
     is_relative = given_offset(node) is None
     start = values.base_of(source).meta["val"].storage_offset() if is_relative else 0
     offset = values.sizes.index(node.meta["val"].storage_offset() - start)
-
-    def cut(args: Sequence[Any], sizes: Mapping[Symbol, int]) -> Any:
-        argument = args[position]
-        first = size_value(offset, sizes) + (argument.storage_offset() if is_relative else 0)
-        return argument.as_strided(values_of(shape, sizes), values_of(strides, sizes), first)
-
-    return StorageWindow(cut)
+    return StorageWindow(position, layout, offset, is_relative)
 
 
 def window_of_result(build: GraphBuilder, values: Values, node: Node) -> Tensor:

@@ -14,7 +14,8 @@ from torch.fx.node import map_arg
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts, SizeTranslator, SymScalar
 from axloom.frontend.torch.aten.nodes import is_barrier, is_view, mesh_dims_of, origin_of
 from axloom.frontend.torch.aten.randomness import SEED, seed_nodes
-from axloom.frontend.torch.translation.calling import Translation
+from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.translation.calling import Slot, StorageWindow, TorchCall, Translation
 from axloom.frontend.torch.translation.cuda_library import (
     Convolutions,
     GpuBuilder,
@@ -28,11 +29,9 @@ from axloom.frontend.torch.translation.fallback import (
     Values,
     copied_at_once,
     fall_back,
-    layout_or_opaque,
 )
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
-    StorageWindow,
     fills_its_storage,
     given_offset,
     mirrors_an_argument,
@@ -114,7 +113,7 @@ class _Translator:
         return self._finish(_results_of(self._module))
 
     def _input(self, node: Node, example: Any, position: int) -> None:
-        tensor = self._build.input(node.name, *layout_or_opaque(example, self._values))
+        tensor = self._build.input(node.name, *self._values.layout_or_opaque(example))
         self._values.of[node] = self._values.stored[node] = tensor
         self._positions[tensor] = position
 
@@ -307,7 +306,11 @@ def _as_one_call(module: GraphModule, reason: str) -> Translation:
     build.origin = WHOLE_GRAPH
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [build.input(node.name, *OPAQUE) for node in placeholders]
-    layouts = [OPAQUE] * len(_results_of(module))
-    run = torch.fx.Interpreter
-    outputs = build.external(inputs, layouts, lambda args, _: run(module).run(*args), reason)
+    results = tuple(enumerate([OPAQUE] * len(_results_of(module))))
+    call = TorchCall(Named(_interpret), (module, *map(Slot, range(len(inputs)))), {}, results)
+    outputs = build.external(inputs, [OPAQUE] * len(results), call, reason)
     return Translation(build.finish(outputs), (), tuple(range(len(inputs))), ())
+
+
+def _interpret(module: GraphModule, *args: Any) -> Any:
+    return torch.fx.Interpreter(module).run(*args)
