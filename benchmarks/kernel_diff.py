@@ -25,6 +25,7 @@ from unittest import mock
 
 from engines import empty_caches, fresh_state
 from race import SUITES, matching
+from torch._functorch import config
 
 from axloom import pipeline
 from axloom.cli.subjects import Code
@@ -54,7 +55,10 @@ def chosen_workloads(patterns):
 def compilations(suite, build):
     """The graph and the options of each compilation that a call of the workload makes."""
     engines = matching(suite.engines, suite.default_engines.split(","))
-    with mock.patch.object(pipeline, "compile_graph", wraps=pipeline.compile_graph) as compiler:
+    with (
+        config.patch(enable_autograd_cache=False),  # A cached graph takes another path.
+        mock.patch.object(pipeline, "compile_graph", wraps=pipeline.compile_graph) as compiler,
+    ):
         for engine in matching(engines, ["axloom*"]).values():
             with fresh_state():
                 engine.prepare(Code(*build()))()

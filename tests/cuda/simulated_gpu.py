@@ -147,5 +147,6 @@ def simulating(target=H100, edit=str):
     with (
         mock.patch.object(backend, "host_for", host_for),
         mock.patch.object(explain, "host_for", host_for),
+        torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield device

@@ -8,7 +8,6 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch import backend
 from axloom.frontend.torch.translation import translate
 
 # No factorisation is a Core ATen operator.
@@ -50,7 +49,7 @@ class Coverage:
             declined.update(dict.fromkeys(module.graph.nodes, f"with the whole graph: {reason}"))
             return original(module, reason)
 
-        def translated(module, *args, original=backend.translate, **kwargs):
+        def translated(module, *args, original=translate.translate, **kwargs):
             translation = original(module, *args, **kwargs)
             self.graphs += 1
             for node in module.graph.nodes:
@@ -62,7 +61,8 @@ class Coverage:
         with (
             mock.patch.object(translate, "fall_back", fall_back),
             mock.patch.object(translate, "_as_one_call", as_one_call),
-            mock.patch.object(backend, "translate", translated),
+            mock.patch.object(translate, "translate", translated),
+            torch._functorch.config.patch(enable_autograd_cache=False),
         ):
             yield
 

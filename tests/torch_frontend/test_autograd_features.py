@@ -57,6 +57,7 @@ def test_shared_modulation_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
 def test_compiled_autograd_hooks():
     """Compiled autograd runs hooks on a tied weight and a scalar parameter, over two steps."""
 

@@ -182,9 +182,13 @@ def test_a_checkpoint_saves_seeds_and_no_masks():
 
 
 def test_masks_survive_a_backward_graph_that_fails_to_compile(monkeypatch, tmp_path):
-    outcomes = iter([pipeline.compile_graph, None])
+    def fuse(graph, *rest, original=pipeline.fuse):
+        if graph.consumes_inputs:
+            raise KeyError("injected")
+        return original(graph, *rest)
+
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(pipeline, "compile_graph", lambda *job: next(outcomes)(*job))
+    monkeypatch.setattr(pipeline, "fuse", fuse)
     fn = torch.compile(
         lambda x: checkpoint(dropped_twice, x, use_reentrant=False), backend="axloom"
     )

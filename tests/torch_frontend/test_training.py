@@ -78,11 +78,11 @@ OPTIMISERS = {
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_an_optimiser_step_is_a_few_kernels_that_share_their_code(monkeypatch, name):
     def record(*job):
-        executables.append(compile_graph(*job))
+        executables.append(restored(*job))
         return executables[-1]
 
-    executables, compile_graph = [], pipeline.compile_graph
-    monkeypatch.setattr(pipeline, "compile_graph", record)
+    executables, restored = [], pipeline.restored
+    monkeypatch.setattr(pipeline, "restored", record)
     ours = [nn.Parameter(randn(150, 150, seed=seed)) for seed in range(4)]
     eagers = copy.deepcopy(ours)
     optimisers = OPTIMISERS[name](ours), OPTIMISERS[name](eagers)

@@ -1,41 +1,67 @@
-"""The entry point of `torch.compile(model, backend="axloom")`."""
+"""The entry point of `torch.compile(model, backend="axloom")`, and of PyTorch's precompilation.
+
+The modules that trace and translate are imported only when a graph is not in the cache.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import hashlib
+import logging
 import warnings
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch._dynamo.aot_compile_types import SerializableCallable
+from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
 from torch.fx import GraphModule
 
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
-from axloom.errors import DeviceError, FallbackError, FallbackWarning
+from axloom.errors import AxloomError, DeviceError, FallbackError, FallbackWarning
 from axloom.frontend.torch.aten.nodes import example_tensors, origin_of
-from axloom.frontend.torch.cuda_host import host_for
-from axloom.frontend.torch.dynamo.aot import Compiled, through_aot
+from axloom.frontend.torch.cuda_host import host_for, host_on
+from axloom.frontend.torch.dynamo.cache import (
+    CacheSlot,
+    StoredGraph,
+    StoredPass,
+    in_wrappers,
+    wrappers_of,
+)
 from axloom.frontend.torch.dynamo.eager import (
     ReportedFailure,
     as_written,
+    checked,
+    checked_backward,
     compiled_or_eager,
-    is_within_limits,
 )
 from axloom.frontend.torch.dynamo.recompilations import note_compilation
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.training import partition
-from axloom.frontend.torch.translation.calling import Translation
-from axloom.frontend.torch.translation.reproducer import aten_script, training_script
-from axloom.frontend.torch.translation.translate import translate
+from axloom.frontend.torch.translation.calling import GraphCall, Translation
+from axloom.interruptions import reraise_interruption
+from axloom.ir import codec
+from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.progress import progress
+from axloom.runtime.cache import cache_key
+from axloom.runtime.compiling import without_collections
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.replanning import LoadedProgram
 
+if TYPE_CHECKING:
+    from axloom.frontend.torch.dynamo.aot import AotResult, TranslatedPass
+
+Result = TypeVar("Result")
+_Pass = tuple[GraphModule, Translation, TorchHost]
+
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-"""Those of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
+"""The modes of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
+
+_logger = logging.getLogger("axloom")
 
 
 @progress("compiling a PyTorch graph")
@@ -48,80 +74,177 @@ def compile_graph(
 ) -> Callable[..., Any]:
     if mode is not None and mode not in MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
-    parsed = Options.parse(options)
+    compiler = _Compiler(Options.parse(options), replays=mode == "reduce-overhead")
     note_compilation()
-    if not is_within_limits(gm, parsed):
-        return as_written(gm)
-    recovery = Recovery(parsed, "It runs in eager PyTorch instead.")
-    lifetime, hosts = ModelLifetime(), Hosts(parsed, replays=mode == "reduce-overhead")
+    backend_id = getattr(gm, "_backend_id", None)  # PyTorch sets this when it precompiles.
+    work = compiler.cached if backend_id is None else compiler.precompiled
+    run = compiled_or_eager(lambda: work(gm, example_inputs), gm, compiler.options)
+    run = compiler.lifetime.watching(run, example_inputs)
+    if backend_id is None:
+        return run
+    if isinstance(compiler.saved, bytes) and torch._dynamo.config.caching_precompile:
+        PrecompileContext.record_artifact(PrecompiledArtifact(backend_id, compiler.saved))
+    return Precompiled(run, compiler.saved)
 
-    def compile_aten(
-        aten: GraphModule, is_backward: bool, weights: Container[int]
-    ) -> Compiled | None:
-        with progress(f"compiling the {'backward' if is_backward else 'forward'} pass"):
-            return hosts.attempt(aten, lambda host: compile_on(host, aten, is_backward, weights))
 
-    def compile_on(
-        host: TorchHost, aten: GraphModule, is_backward: bool, weights: Container[int]
-    ) -> Compiled | None:
-        translation = recovery.attempt(lambda: translate_for(aten, host), lambda: aten_script(aten))
-        if translation is None:
-            return None
-        frozen = translation.inputs_at(weights if parsed.freeze else ())
-        job = replace(translation.graph, consumes_inputs=is_backward, weights=frozen), parsed, host
-        executable = recovery.attempt(
-            lambda: lifetime.resident(lambda: pipeline.compile_graph(*job)),
-            lambda: pipeline.reproducer(*job),
+@contextlib.contextmanager
+def _optional(consequence: str) -> Iterator[None]:
+    """For work on the cache, whose failure must cost only time."""
+    try:
+        with without_collections():
+            yield
+    except Exception as error:
+        reraise_interruption(error)
+        _logger.debug(
+            "%s: %s", consequence, error, exc_info=not isinstance(error, codec.Unstorable)
         )
-        return None if executable is None else (translation, executable)
-
-    def divide(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-        halves = recovery.attempt(
-            lambda: partition(joint, inputs, **settings),
-            lambda: training_script(joint, settings["num_fwd_outputs"]),
-        )
-        if halves is None:
-            raise ReportedFailure
-        return halves
-
-    run = compiled_or_eager(
-        lambda: through_aot(gm, example_inputs, compile_aten, divide), gm, parsed
-    )
-    return lifetime.watching(run, example_inputs)
 
 
-# The device that a graph is compiled for: the first GPU that it uses, or else the CPU.
+class _Compiler:
+    """Compiles or loads the passes of one of Dynamo's graphs. They share one warning."""
 
-Result = TypeVar("Result")
-
-
-def translate_for(module: GraphModule, host: TorchHost) -> Translation:
-    return translate(module, host.torch_device, isinstance(host, GpuHost))
-
-
-class Hosts:
-    """For the graphs of one piece of code, which share one warning."""
-
-    def __init__(self, options: Options, replays: bool) -> None:
-        self._strict, self._replays = options.strict, replays
+    def __init__(self, options: Options, replays: bool = False) -> None:
+        self.options, self.lifetime, self._replays = options, _ModelLifetime(), replays
+        self.saved: bytes | str = "it runs in eager"
+        """What `precompiled` has saved, or else why it could not."""
+        self._recovery = Recovery(options, "It runs in eager PyTorch instead.")
         self._has_warned = False
+        self._programs: dict[int, bytes] = {}
+        """What `pipeline.stored` has given for each graph, by the graph's id."""
 
-    def attempt(self, module: GraphModule, work: Callable[[TorchHost], Result]) -> Result | None:
-        """What `work` gives for the graph's host, or None if the device cannot be used."""
+    def cached(self, gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        slot = None
+        with _optional("a PyTorch graph is not read from the cache"):
+            if self.options.verify:
+                raise codec.Unstorable("its kernels are to be verified")
+            target = repr(pipeline.target_of(TorchHost()))
+            slot = CacheSlot(gm, examples, self.options, self._replays, target)
+            if stored := slot.find():
+                run = self.restored(stored, as_written(gm), slot.held)
+                slot.add_guards(stored)
+                _logger.debug("a PyTorch graph was found in the cache")
+                return run
+        result, passes = self._traced(gm, examples, wants_entry=slot is not None)
+        if slot and not self._has_warned:  # A hit would not repeat the warning.
+            with _optional("a PyTorch graph is not written to the cache"):
+                slot.keep(self._stored(result, passes), result.entry.guards_expr)
+        return result.call
+
+    def precompiled(self, gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """PyTorch saves the guards, so there is no key. Dynamo's graph is saved for eager calls."""
+        result, passes = self._traced(gm, examples, wants_entry=True)
         try:
-            host = host_for(module, self._replays)
-            if host.torch_device.type == "cuda" and not self._strict:
-                self._warn_of_other_devices(module, host.torch_device)
-            return work(host)
+            if [*gm.parameters(), *gm.buffers()]:
+                raise codec.Unstorable("its graph holds tensors that are not its arguments")
+            for _, translation, host in passes[1:]:  # The backward pass is saved compiled too.
+                self._compile(translation.graph, host, stores=True)
+            contents = codec.dumps((self._stored(result, passes), codec.dumps(gm)))
+            self.saved = _seal(contents) + contents
+        except codec.Unstorable as error:
+            self.saved = str(error)
+        return result.call
+
+    def restored(
+        self, stored: StoredGraph, eager: Callable[..., Any], held: Sequence[torch.Tensor] = ()
+    ) -> Callable[..., Any]:
+        forward, backward = stored.passes[0], stored.passes[-1]
+        if (executable := self._load(forward)) is None:
+            return eager
+        run = forward.translation.bind(executable)
+        if stored.wrappers:
+            aten = functools.cache(lambda: codec.loads(stored.backward_aten or b""))
+            make = functools.partial(self._load, backward)
+            run_backward = checked_backward(backward.translation, make, lambda args: aten()(*args))
+            run = in_wrappers(stored.wrappers, held, run, run_backward, aten)
+        return checked(run, eager, stored.checks)
+
+    def _load(self, stored: StoredPass) -> GraphCall | None:
+        host = host_on(stored.device, stored.replays)
+        if stored.is_compiled:
+            return self.lifetime.resident(pipeline.restored, stored.program, host)
+        return self._compile(codec.loads(stored.program), host)
+
+    def _stored(self, result: AotResult, passes: Sequence[_Pass]) -> StoredGraph:
+        entry, checks = result.entry, result.checks
+        if not (entry and checks) or len(passes) != 1 + bool(entry.compiled_bw):
+            raise codec.Unstorable("it runs in eager, or has ordered effects or a tensor subclass")
+        stored = []
+        for _, translation, host in passes:
+            graph = translation.graph
+            program = self._programs.pop(id(graph), None)
+            signature = replace(translation, graph=replace(graph, nodes=()))
+            code = program or codec.dumps(graph)
+            stored.append(
+                StoredPass(signature, host.torch_device, host.replays, code, bool(program))
+            )
+        wrappers = wrappers_of(entry) if checks.counted is None else None
+        backward_aten = codec.dumps(passes[1][0]) if entry.compiled_bw else None
+        return StoredGraph(self.options, checks, tuple(stored), wrappers, backward_aten)
+
+    def _traced(
+        self, gm: GraphModule, examples: Sequence[Any], wants_entry: bool
+    ) -> tuple[AotResult, list[_Pass]]:
+        from axloom.frontend.torch.dynamo.aot import through_aot
+        from axloom.frontend.torch.training import partition
+        from axloom.frontend.torch.translation.reproducer import aten_script, training_script
+        from axloom.frontend.torch.translation.translate import translate
+
+        passes: list[_Pass] = []
+
+        def translated(aten: GraphModule) -> tuple[Translation, TorchHost]:
+            host = host_for(aten, self._replays)
+            if host.torch_device.type == "cuda" and not self.options.strict:
+                self._warn_of_other_devices(aten, host.torch_device)
+            return translate(aten, host.torch_device, isinstance(host, GpuHost)), host
+
+        def prepare(
+            aten: GraphModule, is_backward: bool, weights: Container[int]
+        ) -> TranslatedPass | None:
+            if not (made := self._attempt(lambda: translated(aten), lambda: aten_script(aten))):
+                return None
+            translation, host = made
+            frozen = translation.inputs_at(weights if self.options.freeze else ())
+            graph = replace(translation.graph, consumes_inputs=is_backward, weights=frozen)
+            passes.append((aten, replace(translation, graph=graph), host))
+            return translation, lambda: self._compile(graph, host, wants_entry and not is_backward)
+
+        def divide(joint: GraphModule, inputs: Any, **settings: Any) -> Any:
+            halves = self._attempt(
+                lambda: partition(joint, inputs, **settings),
+                lambda: training_script(joint, settings["num_fwd_outputs"]),
+            )
+            if halves is None:
+                raise ReportedFailure
+            return halves
+
+        return through_aot(gm, examples, prepare, divide, wants_entry), passes
+
+    def _compile(self, graph: Graph, host: TorchHost, stores: bool = False) -> GraphCall | None:
+        job = graph, self.options, host
+
+        def work() -> GraphCall:
+            if stores:
+                with contextlib.suppress(codec.Unstorable):
+                    self._programs[id(graph)] = program = pipeline.stored(*job)
+                    return self.lifetime.resident(pipeline.restored, program, host)
+            return self.lifetime.resident(pipeline.compile_graph, *job)
+
+        with progress(f"compiling the {'backward' if graph.consumes_inputs else 'forward'} pass"):
+            return self._attempt(work, lambda: pipeline.reproducer(*job))
+
+    def _attempt(self, work: Callable[[], Result], script: Callable[[], str]) -> Result | None:
+        """What `work` gives, or None after a bug in axloom or if the device cannot be used."""
+        try:
+            return self._recovery.attempt(work, script)
         except DeviceError as error:
-            if self._strict:
+            if self.options.strict:
                 raise FallbackError(f"this code cannot be compiled: {error}") from error
             self._warn(f"this code runs in eager PyTorch: {error}")
             return None
 
     def _warn_of_other_devices(self, module: GraphModule, device: torch.device) -> None:
-        """A tensor with no axes is only a number."""
         for node, tensor in example_tensors(module):
+            # A tensor with no axes is uploaded as a number.
             if tensor.device != device and tensor.dim() and node.users:
                 origin = origin_of(node if node.op == "call_function" else next(iter(node.users)))
                 self._warn(
@@ -137,16 +260,70 @@ class Hosts:
         self._has_warned = True
 
 
-# Dynamo keeps a compiled graph for as long as the model's class exists. This frees the machine
-# code and the arenas sooner: when the last model that has called the graph is gone.
+class Precompiled(SerializableCallable):
+    """What `torch.compile(...).aot_compile` saves and loads. Saved files name this class."""
 
-Compile: TypeAlias = Callable[[], LoadedProgram]
+    def __init__(self, run: Callable[..., Any], saved: bytes | str) -> None:
+        self._run, self._saved = run, saved
+
+    def __call__(self, *args: Any) -> Any:
+        return self._run(*args)
+
+    @classmethod
+    def serialize_compile_artifacts(cls, fn: Precompiled) -> bytes:
+        if isinstance(fn._saved, str):
+            raise AxloomError(f"this compiled function cannot be saved: {fn._saved}")
+        return fn._saved
+
+    @classmethod
+    def deserialize_compile_artifacts(cls, data: bytes) -> Precompiled:
+        """The code is loaded at the first call, since a file may hold graphs that never run."""
+        contents = _unsealed(data)
+
+        def load(*args: Any) -> Any:
+            with without_collections():
+                stored, graph = codec.loads(contents)
+                eager = functools.cache(lambda: as_written(codec.loads(graph)))
+                compiler = _Compiler(stored.options)
+                run = compiler.restored(stored, lambda *args: eager()(*args))
+            loaded._run = compiler.lifetime.watching(run, args)
+            return loaded._run(*args)
+
+        loaded = cls(load, data)
+        return loaded
+
+
+class PrecompiledArtifact(BackendCacheArtifact[Precompiled]):
+    """What `caching_precompile` saves and loads. Saved files name this class."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _unsealed(state["content"])  # PyTorch compiles again only after an error in unpickling.
+        vars(self).update(state)
+
+    def after_deserialization(self) -> Precompiled:
+        return Precompiled.deserialize_compile_artifacts(self.content)
+
+
+def _seal(contents: bytes) -> bytes:
+    """A digest of `contents` and of the versions of axloom, LLVM and PyTorch."""
+    versions = str(torch.__version__), torch.version.git_version
+    return cache_key(versions, hashlib.sha256(contents).digest()).encode() + b"\n"
+
+
+def _unsealed(data: bytes) -> bytes:
+    contents = data.partition(b"\n")[2]
+    if not data.startswith(_seal(contents)):
+        raise AxloomError(
+            "this function was precompiled by another version of axloom, llvmlite or PyTorch, or "
+            "its file is damaged.\nCompile and save it again."
+        )
+    return contents
 
 
 class _Resident:
-    """An executable that is made again, mostly from the disk cache, if it is called once freed."""
+    """An executable that can be freed. A later call makes it again, mostly from the disk cache."""
 
-    def __init__(self, make: Compile) -> None:
+    def __init__(self, make: Callable[[], LoadedProgram]) -> None:
         self._make = make
         self.executable: LoadedProgram | None = make()
         self._has_returned = False
@@ -158,27 +335,30 @@ class _Resident:
         return executable(inputs, sizes)
 
     def release(self) -> None:
-        """A program that makes one model after another keeps the code, so it pays only once."""
+        """Code that has been made twice is kept, for programs that make one model after another."""
         if self._has_returned and (executable := self.executable):
             executable.workspaces.idle.clear()
         else:
             self.executable = None
 
 
-class ModelLifetime:
-    """That of the executables for one of Dynamo's graphs, forward and backward."""
+class _ModelLifetime:
+    """Frees a graph's machine code and arenas when the last model that has called it is gone.
+
+    Dynamo itself would keep them for as long as the model's class exists.
+    """
 
     def __init__(self) -> None:
         self._residents: list[_Resident] = []
         self._models: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        """By one weight's storage. A weak reference to the parameter would stop its swap."""
+        """One weight's storage for each. A weak reference to a parameter would block its swap."""
 
-    def resident(self, make: Compile) -> _Resident:
-        self._residents.append(_Resident(make))
+    def resident(self, make: Callable[..., LoadedProgram], *args: Any) -> _Resident:
+        self._residents.append(_Resident(functools.partial(make, *args)))
         return self._residents[-1]
 
     def watching(self, run: Callable[..., Any], examples: Sequence[Any]) -> Callable[..., Any]:
-        """`run`, noting whose weights each call is given."""
+        """Wraps `run` to note which model's weights each call is given."""
         weights = (
             position
             for position, example in enumerate(examples)

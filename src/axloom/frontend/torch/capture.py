@@ -36,7 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from axloom.frontend.torch.aten.corrections import ResizingAsEager, correct_for_tracing
 from axloom.frontend.torch.aten.decompositions import EAGER_STRIDES, FOREACH
-from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS
+from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS, calls_of
 from axloom.frontend.torch.aten.randomness import DISTRIBUTIONS
 
 DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES
@@ -75,7 +75,7 @@ def trace_with_export(
         program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes, strict=False)
         program = _allow_guards(program).run_decompositions(composite | DECOMPOSITIONS)
     check = torch.ops.aten._assert_tensor_metadata.default  # Tracing has already made this check.
-    for node in program.graph.find_nodes(op="call_function", target=check):
+    for node in calls_of(program.graph, check):
         program.graph.erase_node(node)
     return _allow_guards(program)
 

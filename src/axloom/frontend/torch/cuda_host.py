@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from axloom.frontend.torch.aten.layouts import is_compiled_for
-from axloom.frontend.torch.aten.nodes import example_tensors
+from axloom.frontend.torch.aten.nodes import argument_named, example_tensors, operation_name
 from axloom.frontend.torch.host import TorchHost
 from axloom.ir.dtype import DType
 from axloom.runtime.compiling import without_collections
@@ -27,6 +27,8 @@ from axloom.runtime.host import span
 from axloom.runtime.workspace import BoundStep
 
 _guards: Any = torch._C._dynamo.guards
+_MOST_CAPTURES = 8
+"""After this many captures the weights are taken to move too often, and replaying stops."""
 
 
 def host_on(device: torch.device, replays: bool = False) -> TorchHost:
@@ -34,36 +36,36 @@ def host_on(device: torch.device, replays: bool = False) -> TorchHost:
 
 
 def host_for(module: GraphModule, replays: bool = False) -> TorchHost:
-    """Raises DeviceError if there is a GPU that cannot be compiled for."""
-    gpus = (t.device for _, t in example_tensors(module) if t.is_cuda and is_compiled_for(t.device))
+    """The host for an ATen graph: the first GPU that it uses, or else the CPU.
+
+    Raises `DeviceError` if that GPU cannot be compiled for.
+    """
+    tensors = (tensor for _, tensor in example_tensors(module) if tensor.is_cuda)
+    gpus = (tensor.device for tensor in tensors if is_compiled_for(tensor.device))
     return host_on(next(gpus, TorchHost.torch_device), replays and can_be_captured(module))
 
 
 def can_be_captured(module: GraphModule) -> bool:
-    """Efficient attention keeps its dropout's seed on the GPU if it is captured, and else on the
-    CPU. Its backward pass looks where it would keep it, and may be captured or not by itself."""
-    return not any(map(_drops_out_efficiently, module.graph.nodes))
+    """Whether the graph may run as a CUDA graph. Efficient attention with dropout may not.
 
-
-def _drops_out_efficiently(node: Node) -> bool:
-    op = node.target
-    if not isinstance(op, OpOverload) or "_efficient_attention" not in op._opname:
-        return False
-    given = dict(zip((each.name for each in op._schema.arguments), node.args), **node.kwargs)
-    return bool(given.get("dropout_p"))
+    It keeps its seed on the GPU if it is captured, and otherwise on the CPU. Its backward pass
+    decides in the same way where to look, but one pass may be captured without the other.
+    """
+    nodes = (node for node in module.graph.nodes if isinstance(node.target, OpOverload))
+    attentions = (node for node in nodes if "_efficient_attention" in operation_name(node))
+    return not any(argument_named(node, "dropout_p") for node in attentions)
 
 
 class CudaHost(TorchHost, GpuHost):
     def __init__(self, device: torch.device, replays: bool = False) -> None:
-        """With `replays`, a call that can be captured as a CUDA graph is."""
-        self.torch_device, self.device, self._replays = device, cuda_device(device.index), replays
+        self.torch_device, self.device, self.replays = device, cuda_device(device.index), replays
         self._current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
         self._is_alone = torch.cuda.device_count() == 1
 
     def allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
     ) -> Callable[[], Any]:
-        """On the current device."""
+        """Allocates on the current device."""
         torch_dtype = getattr(torch, dtype.label)
         return functools.partial(_guards._empty_strided_cuda, shape, strides, torch_dtype)
 
@@ -71,7 +73,7 @@ class CudaHost(TorchHost, GpuHost):
         return CudaHost(self.torch_device)
 
     def selected(self) -> AbstractContextManager[None]:
-        """PyTorch's current device is not the driver's while the former has no context."""
+        """Select the device in PyTorch too, whose choice can differ from the driver's."""
         return nullcontext() if self._is_alone else torch.cuda.device(self.torch_device.index)
 
     def stream(self) -> Stream:
@@ -85,20 +87,16 @@ class CudaHost(TorchHost, GpuHost):
         return memory.cpu().as_strided(tensor.shape, tensor.stride())
 
     def with_replay(self, call: Capturable) -> BoundStep:
-        return Replay(call, self.torch_device) if self._replays else call
-
-
-# `mode="reduce-overhead"`: a call's launches are captured as a CUDA graph, and replayed as one.
-#
-# A graph has its addresses built in. Inputs that stay where they are, as weights do, are read in
-# place, and the others are copied in. Results are copied out, so no later call changes them.
-
-_MOST_CAPTURES = 8
-"""Then the weights are taken to move too often, and calls are launched one by one."""
+        return Replay(call, self.torch_device) if self.replays else call
 
 
 class Replay:
-    """For one call at a time, at given sizes."""
+    """Captures a call's launches as a CUDA graph and replays it, for `mode="reduce-overhead"`.
+
+    A graph has its addresses built in. Inputs that stay where they are, as weights do, are read in
+    place, and the others are copied in. Results are copied out, so no later call changes them. An
+    instance serves one set of sizes, and one call at a time.
+    """
 
     def __init__(self, call: Capturable, device: torch.device) -> None:
         self._call, self._device = call, device
@@ -148,10 +146,10 @@ class Replay:
 
 
 class _Pool:
-    """The memory of a device's graphs, which take turns with it.
+    """The memory pool that all of a device's CUDA graphs share. They take turns to use it.
 
-    They could not each have their own: cuBLAS's workspace lies in that of the graph which first
-    needed it, serves the later ones too, and is freed when any of them is.
+    Separate pools would be unsafe. cuBLAS's workspace lies in the pool of the first graph that
+    needed it, serves the later graphs too, and is freed when any of them is.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -196,7 +194,7 @@ class _Capture:
         self._copied, self._positions = copied, call.outputs
         self._pool = _pools.setdefault(device, _Pool(device))
         own = list(values)
-        # Neither these tensors nor the graph's may be of a mode that later calls are not in.
+        # Later calls may be outside inference mode, where inference tensors cannot be written.
         with torch.inference_mode(False), torch.no_grad():
             for position in copied:
                 own[position] = _blank_like(values[position])
@@ -217,7 +215,7 @@ class _Capture:
 
 @functools.cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """All captures share one stream, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -230,14 +228,14 @@ def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Something to copy to or from, even if the tensor's elements overlap."""
+    """A view that can be copied to or from, even if the tensor's elements overlap."""
     if tensor.is_contiguous():
         return tensor
     return tensor.as_strided([span(tuple(tensor.shape), tensor.stride())], [1])
 
 
 def _copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """A list of one dtype is copied by one kernel."""
+    """Copies with one kernel for each dtype."""
     by_dtype: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for pair in zip(targets, sources):
         for side, tensor in zip(by_dtype.setdefault(pair[0].dtype, ([], [])), pair):

@@ -31,7 +31,7 @@ from axloom.runtime.runner import Stopwatch
 
 
 class _CompiledWhole(Exception):
-    """Ends the call where its only graph would start, before any effect of the function."""
+    """Stops the call just before its only graph would run, so the function has no effects."""
 
 
 def explain_torch(
@@ -42,7 +42,7 @@ def explain_torch(
     profile: bool,
     for_gpu: bool,
 ) -> Report:
-    """With `for_gpu`, tensors on the CPU are taken to be on a GPU."""
+    """With `for_gpu`, the report treats tensors on the CPU as if they were on a GPU."""
     function = _uncompiled(function)
     if getattr(getattr(function, "forward", None), "is_on_a_mesh", False):
         raise ShardingError(
@@ -109,7 +109,7 @@ def explain_torch(
 
 
 def _on_first_call(make: Callable[[], GraphCall]) -> GraphCall:
-    """Only code with a graph break is run."""
+    """Compile only when called, which happens only for code with a graph break."""
     made = functools.cache(make)
     return lambda inputs, sizes: made()(inputs, sizes)
 
@@ -128,11 +128,11 @@ def _enclosing(function: Callable[..., Any]) -> Callable[..., Any]:
     """A caller of `function`. Dynamo compiles it only if the call, hooks and all, is one graph."""
 
     def whole(*args: Any, **kwargs: Any) -> Any:
-        # Dynamo passes over code that neither holds a tensor nor names torch.
+        # Dynamo skips code that neither holds a tensor nor names torch.
         torch.compiler.is_compiling()
         return function(*args, **kwargs)
 
-    # Dynamo's cache hangs on the code object, so this one starts empty and dies with the call.
+    # Dynamo caches by code object, so a copy starts with an empty cache that dies with it.
     whole.__code__ = whole.__code__.replace()
     return whole
 

@@ -17,8 +17,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from axloom.errors import ExportError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, as_index
-from axloom.frontend.torch.aten.nodes import origin_of
-from axloom.frontend.torch.aten.randomness import seed_nodes
+from axloom.frontend.torch.aten.nodes import calls_of, origin_of
+from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_with_export
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
@@ -67,14 +67,14 @@ def trace(request: TraceRequest) -> ExportTrace:
             arguments[tensor] = position - first_argument
         else:
             weights[tensor] = named[0], _weight(*named)
-    guards = SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
+    guards = _SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
     assert translation.recipes is None, "each result is a fresh copy"
     sizes = guards.of_symbols(graph.symbols)
     return ExportTrace(graph, arguments, weights, sizes, guards.conditions(), results[-1])
 
 
 class _Flat(torch.nn.Module):
-    """Takes and gives tensors alone."""
+    """The user's function as a module that takes and returns flat lists of tensors."""
 
     def __init__(self, request: TraceRequest, note_results: Callable[[Tree], None]) -> None:
         super().__init__()
@@ -97,7 +97,7 @@ class _Flat(torch.nn.Module):
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
-    """NumPy has no bfloat16, and float32 holds it exactly."""
+    """A row-major copy. bfloat16, which NumPy lacks, becomes float32, which holds it exactly."""
     wide = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
     return wide.clone(memory_format=torch.contiguous_format)
 
@@ -123,7 +123,7 @@ def _exported(flat: _Flat, request: TraceRequest) -> ExportedProgram:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """PyTorch logs a traceback and prints a graph for an error that it then raises."""
+    """Hide the traceback and the graph that PyTorch prints for an error before it raises that."""
     printed, loggers = io.StringIO(), list(map(logging.getLogger, _NOISY_LOGGERS))
 
     def is_no_complaint(record: logging.LogRecord) -> bool:
@@ -146,7 +146,7 @@ def _quietly() -> Iterator[None]:
 
 def _refuse_state(program: ExportedProgram, request: TraceRequest) -> None:
     advice = "For a module, call eval() first."
-    for node in seed_nodes(program.graph_module):
+    for node in calls_of(program.graph, SEED):
         origin = origin_of(node)
         raise ExportError(
             f"the model draws random numbers.\n{origin.quoted}\n"
@@ -204,10 +204,12 @@ def _require_on_cpu(name: str, tensor: torch.Tensor) -> None:
 
 
 class _Inexpressible(Exception):
-    """It needs more than whole-number arithmetic on the named sizes."""
+    """A guard needs more than integer arithmetic on the named sizes."""
 
 
-class SizeGuards:
+class _SizeGuards:
+    """Restates PyTorch's guards as conditions on the sizes that the user has named."""
+
     def __init__(self, request: TraceRequest, fakes: Sequence[torch.Tensor]) -> None:
         self._axes = [
             (request.symbols[name], extent)
@@ -261,7 +263,7 @@ class SizeGuards:
                     yield sympy.Le(symbol, bounds.upper, evaluate=False), ""
 
     def _conditions(self, fact: Any) -> list[tuple[str, Index]]:
-        """Enough for `fact` to hold. Of alternatives, the one that the example takes."""
+        """Conditions that imply `fact`. Of alternatives, they state the one the example takes."""
         if fact is sympy.true:
             return []
         if isinstance(fact, sympy.And):

@@ -24,12 +24,21 @@ from axloom.runtime.memory import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool, 
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _use_count = torch._C._storage_Use_Count
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_WORD = 8
+_SAMPLES = np.sort(np.arange(32) * (5**0.5 - 1) / 2 % 1)
+"""Where a matrix is sampled, as fractions of its memory. Multiples of the golden ratio spread
+evenly over both its rows and its columns."""
+_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
 
 class TorchHost:
     address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
     most_recycled = POOL_BYTES
     torch_device = torch.device("cpu")
+    replays = False
+    """Whether calls are replayed as CUDA graphs where they can be."""
 
     @property
     def openmp(self) -> OpenMP | None:
@@ -60,7 +69,7 @@ class TorchHost:
 
 
 class _ConstantsHost(TorchHost):
-    """Its tensors would never return to the pool, so they do not come from it."""
+    """Allocates constants outside the pool, since they would never return to it."""
 
     most_recycled = 0
 
@@ -84,7 +93,7 @@ class _StorageBlock:
         return _use_count(self._handle), sys.getrefcount(self.memory)
 
     def is_intact(self) -> bool | None:
-        """Its last owner may have resized it or moved it to shared memory."""
+        """None while it is in use. False if its last owner resized it or moved it."""
         if self.holders() != _ONLY_THE_BLOCK:
             return None
         storage = self.memory
@@ -99,22 +108,14 @@ _ONLY_THE_BLOCK = _StorageBlock(1).holders()
 _pool = RecyclingPool(_StorageBlock)
 
 
-# Noticing the writes to frozen weights that PyTorch does not count in their versions.
-#
-# Fused optimisers, batch norm's running statistics, observers of quantisation and collectives make
-# such writes, and so does anything under `inference_mode` or by way of `.data` or NumPy.
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_WORD = 8
-_SAMPLES = np.sort(np.arange(32) * (5**0.5 - 1) / 2 % 1)
-"""Fractions of a matrix. Multiples of the golden ratio fall in no row or column twice over."""
-
-_watches: weakref.WeakSet[Watch] = weakref.WeakSet()
-
-
 class Watch:
-    """It is told of each optimiser's step. On the CPU it also compares the whole of each vector,
-    and a sample of any other weight, with what they held. That takes one gather for all."""
+    """Notices the writes to frozen weights that do not advance their version counters.
+
+    Fused optimisers, batch norm's running statistics, observers of quantisation and collectives
+    make such writes, as does anything under `inference_mode` or through `.data` or NumPy. A watch
+    is told of each optimiser's step. On the CPU it also compares the whole of each vector, and a
+    sample of each other weight, with what they held.
+    """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.addresses = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -122,7 +123,7 @@ class Watch:
         found = [_words_of(weight) for weight in weights if weight.is_cpu and weight.numel()]
         words = np.concatenate([np.empty(0, np.intp), *found])
         first, last = (int(words.min()), int(words.max())) if found else (0, -1)
-        # One array over all the memory between them, of which only their own words are read.
+        # One array spans all the weights, so that one gather reads the words of them all.
         memory = (ctypes.c_uint64 * (last + 1 - first)).from_address(first * _WORD)
         self._read = functools.partial(np.ctypeslib.as_array(memory).take, words - first)
         self._contents = self._read().tobytes()

@@ -1,4 +1,9 @@
-"""Calling a loop kernel on PyTorch tensors, in eager and under `torch.compile`."""
+"""Calling a loop kernel on PyTorch tensors, in eager and under `torch.compile`.
+
+The kernel is traced with the NumPy front end's tracers and guards. Under `torch.compile` those
+guards run once, on symbolic sizes. Each comparison that they make then becomes one of PyTorch's own
+guards, and the sizes that they do not compare stay dynamic.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +36,8 @@ from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves, map_leaves
 from axloom.options import Options
 
+_PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_on_tensors(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +62,7 @@ def _call(token: str, args: Any, kwargs: Any) -> Any:
         except Exception as error:
             reraise_interruption(error)
             # Dynamo takes this for a graph break. The call in eager then raises the real error,
-            # unless that came of an assignment that Dynamo had yet to make.
+            # or succeeds if the cause was an assignment that Dynamo had deferred.
             raise NotImplementedError(str(error)) from error
     if torch.compiler.is_compiling():
         return _call_while_compiling(kernel, args, kwargs)
@@ -144,7 +151,7 @@ def _body(traced: FinishedTrace, options: Options) -> list[str]:
 
 
 def _run(program: KernelGraph, inputs: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
-    """The guards leave numbers, and what the kernel captures, in NumPy arrays."""
+    """Run the kernel. The guards pass its numbers and captured values as NumPy arrays."""
     device = device_of(inputs)
     tensors = [
         x if isinstance(x, torch.Tensor) else torch.tensor(x.copy(), device=device) for x in inputs
@@ -164,7 +171,7 @@ def recompile_unless(holds: Callable[[], bool], description: str) -> None:
 
 
 def has_pending_writes(objects: Collection[int], names: Collection[str]) -> bool:
-    """Dynamo defers the compiled code's assignments to the end of its graph.
+    """Whether Dynamo has deferred an assignment to any of these to the end of its graph.
 
     `objects` are the ids of containers and cells, and `names` those of globals and attributes.
     """
@@ -193,17 +200,9 @@ def has_written_to(is_watched: Callable[[Any], bool]) -> bool:
     return False
 
 
-# Tracing a kernel for PyTorch's tensors, with the NumPy front end's stand-ins and guards.
-#
-# Under `torch.compile` the guards run once, on symbolic sizes. Each comparison that they make
-# then becomes a guard of PyTorch's own, and what they leave alone stays dynamic.
-
-_PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-
-
 @dataclass(frozen=True)
 class _Blank:
-    """All that the guards read of a tensor."""
+    """Stands for a tensor, with only the attributes that the guards read."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -222,7 +221,7 @@ def _at_example_sizes(value: Any) -> Any:
 
 
 class TensorCapture(Capture):
-    """Takes tensors among the arguments. Their strides are not guarded, and nor is identity."""
+    """Also accepts tensors as arguments. Neither their strides nor their identities are guarded."""
 
     def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
         if type(real) is torch.Size:
@@ -258,7 +257,7 @@ class SymbolicGuards(GuardCode):
         self.objects_read: set[int] = set()
         """The ids of the containers and cells that the kernel captures."""
         self.names_read: set[str] = set()
-        """Those of the globals and attributes that it reads."""
+        """The names of the globals and attributes that the kernel reads."""
         self.arrays_read: list[str] = []
         """The variables that hold the NumPy arrays that it captures."""
         self._namespace["type"] = lambda value: _PLAIN_TYPES.get(type(value), type(value))
@@ -276,7 +275,7 @@ class SymbolicGuards(GuardCode):
 
 
 class SymbolicCapture(TensorCapture):
-    """While PyTorch compiles, it alone decides which numbers vary."""
+    """For use while PyTorch compiles, when PyTorch alone decides which numbers are symbolic."""
 
     guards_type = SymbolicGuards
     guards: SymbolicGuards
@@ -314,7 +313,7 @@ def _specialised(value: Any) -> Any:
 
 def _as_tensor(number: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind != "f":
-        return np.array(_specialised(number), dtype)  # Which refuses one that does not fit.
+        return np.array(_specialised(number), dtype)  # NumPy refuses a number that does not fit.
     # A product is one of the few uses that keep a Python float dynamic.
     wide = torch.ones((), dtype=torch.float64, device="cpu") * number
     return wide.to(getattr(torch, dtype.name))

@@ -25,11 +25,11 @@ from axloom.runtime.replanning import LoadedProgram
 
 PROGRAMS: weakref.WeakValueDictionary[str, KernelGraph] = weakref.WeakValueDictionary()
 _IN_GRAPHS: set[KernelGraph] = set()
-"""An fx graph holds only a program's key, so these are kept alive for it."""
+"""Keeps alive the kernels that fx graphs call, since those hold only their keys."""
 
 
 class KernelGraph:
-    """A graph of a kernel's nodes, whatever the strides of its inputs and outputs."""
+    """A traced loop kernel. It can run by itself or join another graph, on any strides."""
 
     def __init__(self, graph: Graph, options: Options, key: str) -> None:
         self.graph, self._options, self._key = graph, options, key
@@ -38,7 +38,7 @@ class KernelGraph:
 
     @staticmethod
     def of(graph: Graph, options: Options) -> KernelGraph:
-        """Its key follows from its contents, since PyTorch's caches outlast the process."""
+        """The key is a digest of the graph, since PyTorch's caches outlast the process."""
         text = repr([*_contents(graph), sorted(options.disable), options.verify])
         key = hashlib.sha256(text.encode()).hexdigest()[:32]
         return PROGRAMS.setdefault(key, KernelGraph(graph, options, key))
@@ -64,14 +64,14 @@ class KernelGraph:
         return [copier.tensors[output] for output in self.graph.outputs]
 
     def backward(self, wanted: tuple[int, ...]) -> KernelGraph:
-        """For the gradients of the inputs at these positions."""
+        """The kernel that computes the gradients of the inputs at these positions."""
         if wanted not in self._backward:
             graph = backward_graph(self.graph, [self.graph.inputs[k] for k in wanted])
             self._backward[wanted] = KernelGraph.of(graph, self._options)
         return self._backward[wanted]
 
     def executable(self, device: torch.device) -> LoadedProgram:
-        """For row-major inputs."""
+        """The kernel compiled by itself, for row-major inputs."""
         if device not in self._executables:
             self._executables[device] = self._compiled(host_on(device))
         return self._executables[device]
@@ -86,7 +86,7 @@ class KernelGraph:
 
 
 def device_of(inputs: Sequence[object]) -> torch.device:
-    """A number that varies is a tensor on the CPU, wherever the others are."""
+    """The GPU of any input, or else the CPU. A variable number is always a tensor on the CPU."""
     gpus = (x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda)
     return next(gpus, torch.device("cpu"))
 
@@ -124,7 +124,7 @@ def _blank_results(key: str, inputs: list[torch.Tensor], sizes: list[int]) -> li
 
 
 def _size(size: Index, values: Mapping[Atom, Any]) -> Any:
-    """Unlike `size_value`, it leaves PyTorch's symbolic sizes symbolic."""
+    """Evaluates `size` as `size_value` does, but leaves PyTorch's symbolic sizes symbolic."""
 
     def factor(atom: Atom) -> Any:
         if not isinstance(atom, Quotient | Minimum):
@@ -146,7 +146,7 @@ def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
     program, inputs = ctx.program, ctx.saved_tensors
     given = (g for g, output in zip(gradients, program.graph.outputs) if output.dtype.is_float)
     found = dict(zip(ctx.wanted, program.backward(ctx.wanted)([*inputs, *given], ctx.sizes)))
-    # PyTorch takes an empty list for one of tensors, and wants a list back.
+    # PyTorch mistakes an empty list of sizes for a list of tensors, and expects a list back.
     return None, [found.get(k) for k in range(len(inputs))], None if ctx.sizes else []
 
 

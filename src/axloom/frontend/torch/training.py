@@ -1,7 +1,8 @@
-"""Dividing a training graph into its forward and backward halves."""
+"""Splitting a training graph into its forward and backward passes."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Set
 from typing import Any, cast
@@ -15,51 +16,62 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from axloom.frontend.torch.aten.decompositions import decomposition_of
-from axloom.frontend.torch.aten.nodes import is_view
+from axloom.frontend.torch.aten.nodes import argument_named, calls_of, is_view, storage_of
 from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.lowerings.registry import lowering_of
 
+aten = torch.ops.aten
+
 _PARAMETERS = "static_lifetime_input_indices"
+_BACKWARD, _DRAW = "axloom_backward", "axloom_draw"
+_NORMALISATIONS = (aten.native_layer_norm.default, aten.native_group_norm.default)
+_KNOWN_LIBRARIES = ("aten", "prims", "axloom")
+_LONGEST_CHAIN = 4
+"""A value is recomputed only through fewer operations than this. Without a limit, a residual stream
+would be computed whole at the start of the backward pass."""
+
+_storage = functools.partial(storage_of, key="val")
 
 
 def partition(
     joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any
 ) -> tuple[GraphModule, GraphModule]:
-    mark_backward(joint.graph)
-    kept = saved_in_eager(joint.graph, num_fwd_outputs)
-    arguments = joint.graph.find_nodes(op="placeholder")
+    """Split by PyTorch's minimum cut, with corrections to what it saves and recomputes."""
+    graph, results = joint.graph, num_fwd_outputs
+    mark_backward(graph)
+    checkpointed = _read_by(graph, is_checkpointed)
+    # The arguments and results that eager saves too, and so forbids the caller to overwrite.
+    kept = (_read_by(graph, is_backward) | checkpointed) & _in_callers_hands(graph, results)
+    arguments = graph.find_nodes(op="placeholder")
     # The cut takes parameters to cost nothing, which is untrue of one that would be copied.
     free = [k for k in settings.get(_PARAMETERS) or () if _storage(arguments[k]) in kept]
     settings[_PARAMETERS] = free
-    trusted = {*checkpointed(joint.graph), *(_storage(arguments[k]) for k in free)}
+    trusted = checkpointed | _storages(arguments[k] for k in free)
     number_seeds(joint)
-    mark_draws(joint.graph)
-    mark_cheap_values(joint.graph)
+    for number, node in enumerate(graph.nodes):
+        # A checkpoint's draws are left to PyTorch, which restores the generator for them.
+        if _may_draw(node) and not is_backward(node) and not is_checkpointed(node):
+            node.meta[_DRAW] = number
+    mark_cheap_values(graph)
     forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings
+        joint, inputs, num_fwd_outputs=results, **settings
     )
-    save_draws(forward, backward, num_fwd_outputs)
-    unchanging = kept - (recomputed_from(backward.graph) - trusted)
-    copy_what_may_change(forward, num_fwd_outputs, unchanging)
+    save_draws(forward, backward, results)
+    # A write to the source of a recomputed value would reach gradients that it leaves alone in
+    # eager. But the backward pass's own writes must reach the original, and not a copy.
+    sources = _read_by(backward.graph, lambda node: not is_backward(node) and not is_view(node))
+    copy_what_may_change(forward, results, kept - (sources - _written_by(backward.graph) - trusted))
     return forward, backward
 
 
-# Values that the backward pass computes again, because they follow cheaply from what it keeps.
-#
-#     h = x @ w;  a = gelu(h);  y = a @ v
-#
-# The gradient of `gelu` needs `h`, and that of `v` needs `a`. PyTorch's partitioner saves both, as
-# it will recompute nothing that a matmul reads. Here `a` costs one more pass, and is not saved.
-
-aten = torch.ops.aten
-
-_NORMALISATIONS = (aten.native_layer_norm.default, aten.native_group_norm.default)
-_BACKWARD = "axloom_backward"
-_LONGEST_CHAIN = 4
-"""Without a limit, a residual stream would be computed whole at the start of the backward pass."""
-
-
 def mark_cheap_values(joint: Graph) -> None:
+    """Have the backward pass recompute the values that follow cheaply from those that it keeps.
+
+        h = x @ w;  a = gelu(h);  y = a @ v
+
+    The gradient of `gelu` needs `h`, and that of `v` needs `a`. PyTorch's partitioner saves both,
+    since it recomputes nothing that a matmul reads. Here `a` costs one more pass, and is not saved.
+    """
     backward = {node for node in joint.nodes if is_backward(node)}
     bases: dict[Node, Node] = {}
     for node in joint.nodes:
@@ -68,7 +80,7 @@ def mark_cheap_values(joint: Graph) -> None:
     readers = (node for node in backward if not is_size(node))
     needed = {bases[operand] for reader in readers for operand in reader.all_input_nodes}
     steps: dict[Node, int] = {}
-    """How many operations lead to a value from those that are saved anyway."""
+    """For each value, how many operations compute it from values that are saved anyway."""
     for node in (node for node in joint.nodes if node not in backward and bases[node] is node):
         before = [steps.get(bases[operand], _LONGEST_CHAIN) for operand in node.all_input_nodes]
         is_part = node.target is operator.getitem
@@ -86,7 +98,7 @@ def mark_cheap_values(joint: Graph) -> None:
 
 
 def mark_backward(joint: Graph) -> None:
-    """PyTorch leaves the backward method of a custom function untagged, but traces it last."""
+    """Mark the backward nodes. A custom function's have no tag, but PyTorch traces them last."""
     has_begun = False
     for node in joint.nodes:
         tag = node.meta.get("partitioner_tag") or ""
@@ -97,12 +109,11 @@ def mark_backward(joint: Graph) -> None:
 
 
 def is_backward(node: Node) -> bool:
-    """Ask after `mark_backward`."""
     return bool(node.meta.get(_BACKWARD))
 
 
 def is_checkpointed(node: Node) -> bool:
-    """Whether the user has it computed again. Ask before `mark_cheap_values`."""
+    """Whether the user's checkpoint recomputes `node`. Valid only before `mark_cheap_values`."""
     policies = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
     return node.meta.get("recompute") in policies
 
@@ -112,7 +123,7 @@ def is_size(node: Node) -> bool:
 
 
 def _is_cheap(node: Node) -> bool:
-    """False where a checkpoint has decided already."""
+    """Whether `node` is cheap and safe to recompute, and no checkpoint has decided that already."""
     op = node.target
     return (
         isinstance(op, OpOverload)
@@ -124,23 +135,12 @@ def _is_cheap(node: Node) -> bool:
     )
 
 
-# Keeps the backward pass from drawing the forward pass's random numbers again.
-#
-# Under an activation memory budget, PyTorch's cut recomputes even what is marked to be saved.
-
-_DRAW = "axloom_draw"
-_KNOWN_LIBRARIES = ("aten", "prims", "axloom")
-
-
-def mark_draws(joint: Graph) -> None:
-    """A checkpoint is left to PyTorch, which restores the generator for it."""
-    for number, node in enumerate(joint.nodes):
-        if _may_draw(node) and not is_backward(node) and not is_checkpointed(node):
-            node.meta[_DRAW] = number
-
-
 def save_draws(forward: GraphModule, backward: GraphModule, results: int) -> None:
-    """Pass on the result of each marked operation that is in both halves."""
+    """Save the result of each random operation that the cut has put in both passes.
+
+    Under an activation memory budget, PyTorch's cut recomputes even what is marked to be saved.
+    The backward pass would then draw other numbers than the forward one.
+    """
     drawn = {node.meta[_DRAW]: node for node in forward.graph.nodes if _DRAW in node.meta}
     again = [
         n for n in backward.graph.nodes if n.op != "placeholder" and n.meta.get(_DRAW) in drawn
@@ -175,49 +175,30 @@ def save_draws(forward: GraphModule, backward: GraphModule, results: int) -> Non
 
 
 def _may_draw(node: Node) -> bool:
-    """A custom operator, or a branch, need not say that it does."""
+    """Whether `node` may draw random numbers. A custom operator or a branch need not declare it."""
     op = node.target
     if not isinstance(op, OpOverload):
         return isinstance(op, HigherOrderOperator)
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return op.namespace not in _KNOWN_LIBRARIES
-    given = dict(zip((each.name for each in op._schema.arguments), node.args)) | dict(node.kwargs)
     is_attention = op.name().startswith("aten::_scaled_dot_product")
-    return not is_attention or bool(given.get("dropout_p"))
-
-
-# Copies of the saved values that may be overwritten before the backward pass.
-#
-# For `(w - x) ** 2`, eager saves `w - x`, and so the caller may refill `x`. PyTorch's cut may save
-# `x` instead, to compute the difference again. Then it has to be a copy.
-
-
-def saved_in_eager(joint: Graph, results: int) -> Set[StorageWeakRef]:
-    """The storages of those arguments and results that eager's backward pass reads too."""
-    return (_read_by(joint, is_backward) | checkpointed(joint)) & _in_callers_hands(joint, results)
-
-
-def checkpointed(joint: Graph) -> Set[StorageWeakRef]:
-    """What eager too computes values from again."""
-    return _read_by(joint, is_checkpointed)
-
-
-def recomputed_from(backward: Graph) -> Set[StorageWeakRef]:
-    """A write to one of these would reach gradients that it leaves alone in eager."""
-    read = _read_by(backward, lambda node: not is_backward(node) and not is_view(node))
-    return read - _written_by(backward)  # The pass's own write must reach the original.
+    return not is_attention or bool(argument_named(node, "dropout_p"))
 
 
 def copy_what_may_change(
     forward: GraphModule, results: int, unchanging: Set[StorageWeakRef]
 ) -> None:
-    """Autograd would not notice two kinds of write even to a value that eager saves.
+    """Save a copy of each value that may be overwritten before the backward pass.
 
-    In `y = x * (b * 2); b.mul_(3)`, the forward graph itself overwrites `b`. And AOTAutograd gives
-    a result that is a view a version counter of its own.
+    For `(w - x) ** 2`, eager saves `w - x`, and so the caller may refill `x`. PyTorch's cut may
+    save `x` instead, to compute the difference again.
+
+    Autograd would also miss two kinds of write to a value that eager does save. In
+    `y = x * (b * 2); b.mul_(3)`, the forward graph itself overwrites `b`. And AOTAutograd gives a
+    result that is a view a version counter of its own.
     """
     graph = forward.graph
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    writes = calls_of(graph, aten.copy_.default)
     output, values = graph.output_node(), _outputs(graph)
     views = _storages(v for v in values[:results] if isinstance(v, Node) and is_view(v))
     exposed = _in_callers_hands(graph, results) - unchanging
@@ -236,21 +217,13 @@ def copy_what_may_change(
     forward.recompile()
 
 
-def _storage(node: object) -> StorageWeakRef | None:
-    example = node.meta.get("val") if isinstance(node, Node) else None
-    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
-        return None
-    return StorageWeakRef(example.untyped_storage())
-
-
 def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:
     calls = (node for node in graph.nodes if node.op == "call_function" and not is_size(node))
     return _storages(each for node in filter(is_reader, calls) for each in node.all_input_nodes)
 
 
 def _written_by(graph: Graph) -> set[StorageWeakRef]:
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return _storages(write.args[0] for write in writes)
+    return _storages(write.args[0] for write in calls_of(graph, aten.copy_.default))
 
 
 def _in_callers_hands(graph: Graph, results: int) -> set[StorageWeakRef]:

@@ -1,1 +1,1 @@
-"""Reading an ATen graph in the IR's terms: sizes, layouts, views and source lines."""
+"""ATen graphs: reading their nodes, sizes and layouts, rewriting them, and storing them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,32 +16,80 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.aten.decompositions import is_row_major, sequence_aliased_updates
-from axloom.frontend.torch.aten.nodes import example_of, graphs_in, operation_name, storage_of
+from axloom.frontend.torch.aten.decompositions import is_row_major
+from axloom.frontend.torch.aten.nodes import (
+    calls_of,
+    example_of,
+    graphs_in,
+    operation_name,
+    storage_of,
+)
+
+aten = torch.ops.aten
+
+_LEFT_ALONE = ("copy_", "requires_grad_")
+_Factors = Sequence[float] | None
+_MOST_BY_PIXEL = 128
+"""Eager's 2-d nearest resizing uses its channels-last kernel, whatever the layout, if the result's
+height plus width is at most this many pixels."""
+_FUSES_MULTIPLY_ADDS = (
+    torch.backends.cpu.get_cpu_capability() != "DEFAULT" or platform.machine() != "x86_64"
+)
+"""Whether eager's CPU kernels were compiled with fused multiply-adds."""
 
 
 def correct_for_tracing(module: GraphModule) -> None:
-    sequence_aliased_updates(module)
     for each in graphs_in(module):
-        fill_diagonals_as_views(each)
-        resize_as_eager(each)
-        keep_updated_strides(each)
+        _sequence_aliased_updates(each)
+        for node in each.graph.nodes:
+            if node.target in ("fill_diagonal_", Tensor.fill_diagonal_):
+                node.op, node.target = "call_function", _fill_diagonal
+        for target, replacement in _RESIZING.items():
+            for node in calls_of(each.graph, target):
+                node.target = replacement
+        _keep_updated_strides(each)
+        each.recompile()
 
 
-# `x.fill_diagonal_(v)` becomes `x.diagonal().fill_(v)`.
-#
-# PyTorch would trace it as a window on the storage, at an offset that nothing guards.
+def _sequence_aliased_updates(module: GraphModule) -> None:
+    """Split each in-place `foreach` call in which a later step may read what an earlier one writes.
+
+        _foreach_add_([a, b], [c, a])     =>     _foreach_add_([a], [c]); _foreach_add_([b], [a])
+
+    Eager goes through the lists in order, whereas AOTAutograd would read them all first.
+    """
+    graph = module.graph
+    for node in filter(_may_read_its_own_writes, list(graph.nodes)):
+        written = cast(list[Node], node.args[0])
+        with graph.inserting_before(node):
+            for k in range(len(written)):
+                args = ([arg[k]] if isinstance(arg, list | tuple) else arg for arg in node.args)
+                graph.node_copy(node).args = tuple(args)
+        node.target, node.args, node.kwargs = list, (written,), {}
 
 
-def fill_diagonals_as_views(module: GraphModule) -> None:
-    for node in module.graph.nodes:
-        if node.target in ("fill_diagonal_", Tensor.fill_diagonal_):
-            node.op, node.target = "call_function", _fill_diagonal
-            module.recompile()
+def _may_read_its_own_writes(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
+        return False
+    lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
+    others: list[Any] = [
+        arg for arg in (*tree_leaves(node.kwargs), *node.args) if example_of(arg) is not None
+    ]
+    if len(set(map(len, lists))) != 1 or any(arg.meta["example_value"].dim() for arg in others):
+        return False
+    written: set[object] = set()
+    for step in zip(*lists):
+        if (written - {None}).intersection(map(storage_of, (*step, *others))):
+            return True
+        written.add(storage_of(step[0]))
+    return False
 
 
 def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    """Writes to a view, where PyTorch would address the storage at an unguarded offset."""
     diagonal = x
     while diagonal.dim() > 1:
         diagonal = diagonal.diagonal()
@@ -53,17 +101,14 @@ def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
     return x
 
 
-# Keeps the strides of a tensor that the graph makes and then updates in place.
-#
-#     y.masked_fill_(mask, 0)     =>     y.copy_(y.clone().masked_fill_(mask, 0))
-#
-# AOTAutograd would go on with the result of `masked_fill`, which is row-major whatever `y` was.
-# That shows in the strides of results, and in what `as_strided` reads. The copies fold away.
+def _keep_updated_strides(module: GraphModule) -> None:
+    """Keep the strides of a tensor that the graph makes and then updates in place.
 
-_LEFT_ALONE = ("copy_", "requires_grad_")
+        y.masked_fill_(mask, 0)     =>     y.copy_(y.clone().masked_fill_(mask, 0))
 
-
-def keep_updated_strides(module: GraphModule) -> None:
+    AOTAutograd would go on with the result of `masked_fill`, which is row-major whatever `y` was.
+    That would show in the strides of results and in what `as_strided` reads. The copies fold away.
+    """
     graph = module.graph
     arguments = {None, *map(storage_of, graph.find_nodes(op="placeholder"))}
     reorders_an_argument = False
@@ -77,7 +122,7 @@ def keep_updated_strides(module: GraphModule) -> None:
         if type(example := example_of(written)) is not FakeTensor:
             continue
         if storage_of(written) in arguments:
-            # The write must stay as narrow as it was written, so the results are put right instead.
+            # A copy would write the whole argument, so the results' strides are corrected instead.
             reorders_an_argument |= not is_row_major(example)
             continue
         function = getattr(Tensor, node.target) if node.op == "call_method" else node.target
@@ -85,7 +130,6 @@ def keep_updated_strides(module: GraphModule) -> None:
             wrapped = graph.call_function(wrap(function), node.args, node.kwargs)
         node.replace_all_uses_with(wrapped, propagate_meta=True)
         graph.erase_node(node)
-        module.recompile()
     if reorders_an_argument:
         _lay_out_results(module, arguments)
 
@@ -103,7 +147,6 @@ def _lay_out_results(module: GraphModule, arguments: Container[object]) -> None:
                 ordered = module.graph.call_function(_in_order, (result, order))
             ordered.meta.update(result.meta)
             output.replace_input_with(result, ordered)
-    module.recompile()
 
 
 def _in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -121,7 +164,7 @@ def _may_change_strides(node: Node) -> bool:
     if not tags or torch.Tag.inplace_view in tags or storage_of(node.args[0]) is None:
         return False
     follows_operand = torch.Tag.pointwise in tags and name != "masked_fill_"
-    # A part is scattered into the whole, which keeps its strides.
+    # A write to part of a storage is scattered into the whole, which keeps its strides.
     is_whole = statically_known_true(x.numel() * x.itemsize == x.untyped_storage().nbytes())
     return is_whole and not follows_operand
 
@@ -143,37 +186,16 @@ def _filling_a_copy(function: Callable[..., Any]) -> Callable[..., Tensor]:
     return fill
 
 
-# Resizing that picks eager's pixels.
-#
-# PyTorch traces `interpolate` as gathers, at positions that follow from the scale factor alone.
-# Eager's kernels ignore the factor where it leaves an axis as long as it was or exactly doubles it,
-# and they differ from one another in when they do.
-
-aten = torch.ops.aten
-
-_Factors = Sequence[float] | None
-
-_MOST_BY_PIXEL = 128
-"""Up to this height plus width of the result, eager picks whole pixels whatever the layout."""
-_FUSES_MULTIPLY_ADDS = (
-    torch.backends.cpu.get_cpu_capability() != "DEFAULT" or platform.machine() != "x86_64"
-)
-"""Whether eager's kernels do."""
-
-
-def resize_as_eager(module: GraphModule) -> None:
-    """Replace each resizing in Dynamo's graph."""
-    for target, replacement in _REPLACEMENTS.items():
-        for node in module.graph.find_nodes(op="call_function", target=target):
-            node.target = replacement
-            module.recompile()
-
-
 class ResizingAsEager(TorchFunctionMode):
-    """The same for code that is traced without Dynamo."""
+    """Makes resizing pick eager's pixels, in code that is traced without Dynamo.
+
+    PyTorch traces `interpolate` as gathers, at positions that follow from the scale factor alone.
+    Eager's kernels ignore the factor where it leaves an axis as long as it was or exactly doubles
+    it, and they differ from one another in when they do.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
+        return _RESIZING.get(func, func)(*args, **(kwargs or {}))
 
 
 def _interpolate(
@@ -199,7 +221,7 @@ def _interpolate(
 
 
 def _operator(op: Callable[..., Tensor], mode: str) -> Callable[..., Tensor]:
-    """For a graph that `torch.export` has made."""
+    """Corrects one of the ATen operators, which a graph made by `torch.export` calls directly."""
 
     def upsample(x: Tensor, size: Any, *options: Any) -> Tensor:
         *aligns, factors = options
@@ -226,7 +248,7 @@ def _resized(
 
 
 def _whole_factors(x: Tensor, mode: str, factors: Sequence[float]) -> Sequence[float]:
-    """With 1 or 2 for each factor that eager's backward kernel takes for that."""
+    """`factors`, with those that eager's backward kernel treats as 1 or 2 replaced by that."""
 
     def rounded(length: int, factor: float, most: int) -> float:
         is_near = 1 < factor < most + 1 and factor != int(factor)
@@ -255,7 +277,7 @@ def _ignores_factors(x: Tensor, mode: str, size: Sequence[int]) -> bool:
 
 
 def _nearest(x: Tensor, mode: str, factors: _Factors, size: Sequence[int]) -> Tensor:
-    """With positions rounded as in eager's general kernel, which decides ties another way."""
+    """Nearest resizing, with ties between positions rounded as in eager's general kernel."""
     result, offset = x, (mode != "nearest") / 2
     for axis, (old, new) in enumerate(zip(x.shape[2:], size)):
         centres = torch.arange(new, dtype=torch.float64, device=x.device) + offset
@@ -276,7 +298,7 @@ _MODES = {
     "linear": "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
     "bicubic": "upsample_bicubic2d",
 }
-_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+_RESIZING: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.interpolate: _interpolate,
     functional.upsample: _interpolate,
     functional.upsample_nearest: _interpolate,

@@ -5,26 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import is_compiled_for
-from axloom.frontend.torch.aten.nodes import example_of
 from axloom.ops import require
 
-# The operators that are lowered through PyTorch's own decompositions.
-#
-# Each was compared with eager before it was listed: PyTorch has more, but some of those accept what
-# eager refuses, or lose accuracy.
+aten = torch.ops.aten
 
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
@@ -52,6 +46,8 @@ _NAMES = """
     nll_loss_backward nll_loss2d_backward
 """
 DECOMPOSED = frozenset(f"aten::{name}" for name in _NAMES.split())
+"""The operators that are lowered through PyTorch's own decompositions. Each was compared with eager
+before it was listed, since some of PyTorch's others accept what eager refuses, or lose accuracy."""
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
@@ -87,7 +83,7 @@ def multi_head_attention(
     if mask is not None:
         require(mask_type is not None, "its mask has no type")
         hidden = mask[:, None, None] if mask_type == _PADDING_MASK else mask
-        scores = scores.masked_fill(hidden != 0, -math.inf)  # As in eager, a float mask too.
+        scores = scores.masked_fill(hidden != 0, -math.inf)  # Eager does so for a float mask too.
     weights = scores.softmax(-1)
     result = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
     if not need_weights:
@@ -139,13 +135,11 @@ FUSED_LAYERS: dict[str, Callable[..., Any]] = {
     "aten::_native_multi_head_attention": multi_head_attention,
     "aten::_transformer_encoder_layer_fwd": encoder_layer,
 }
-
-
-aten = torch.ops.aten
+"""The inference kernels of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
 
 
 def is_row_major(x: torch.Tensor) -> bool:
-    """For certain, and without adding a guard."""
+    """Whether `x` is known to be row-major. Unlike `is_contiguous`, this adds no guard."""
     dense = (math.prod(x.shape[axis + 1 :]) for axis in range(x.dim()))
     return all(statically_known_true(own == wanted) for own, wanted in zip(x.stride(), dense))
 
@@ -160,12 +154,8 @@ EAGER_STRIDES: dict[OpOverload, Callable[..., Any]] = {
     op: functools.partial(_like_its_operand, op)
     for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 }
+"""Operators whose results are traced as row-major, though eager keeps the operand's strides."""
 
-
-# The operators on lists of tensors that optimisers use, as one operation for each tensor.
-#
-# That is how PyTorch runs them on the CPU. Applied while tracing, it lets each tensor's whole
-# update fuse into one loop nest, and the nests share a kernel.
 
 _LIKE_TORCH = """
     abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac
@@ -186,7 +176,8 @@ _ON_ONE_TENSOR: dict[str, Callable[..., Any]] = {
 
 
 def _one_by_one(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Other devices keep their fused kernels, and arguments that do not match keep their error."""
+    """Declines on other devices, which keep their fused kernels, and for arguments that do not
+    match, so that eager raises its own error."""
     counts = {len(arg) for arg in args if isinstance(arg, list | tuple)}
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     if (
@@ -213,39 +204,5 @@ FOREACH: dict[OpOverload, Callable[..., Any]] = {
     for name, function in _ON_ONE_TENSOR.items()
     for op in _functional_overloads(name)
 }
-
-
-def sequence_aliased_updates(module: GraphModule) -> None:
-    """Part each in-place call in Dynamo's graph whose later steps may read what earlier ones write.
-
-    Eager goes through the lists in order, and AOTAutograd would have it read them all first.
-    """
-    graph = module.graph
-    for node in filter(_may_read_its_own_writes, list(graph.nodes)):
-        written = cast(list[Node], node.args[0])
-        with graph.inserting_before(node):
-            for k in range(len(written)):
-                args = ([arg[k]] if isinstance(arg, list | tuple) else arg for arg in node.args)
-                graph.node_copy(node).args = tuple(args)
-        node.target, node.args, node.kwargs = list, (written,), {}
-        module.recompile()
-
-
-def _may_read_its_own_writes(node: Node) -> bool:
-    name = getattr(node.target, "__name__", "")
-    if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
-        return False
-    lists = [arg for arg in node.args if isinstance(arg, list | tuple)]
-    others = [example_of(arg) for arg in tree_leaves(node.kwargs) + list(node.args)]
-    if len(set(map(len, lists))) != 1 or any(t is not None and t.dim() for t in others):
-        return False
-    written: set[StorageWeakRef] = set()
-    for step in zip(*lists):
-        if not written.isdisjoint(_storages([*map(example_of, step), *others])):
-            return True
-        written.update(_storages([example_of(step[0])]))
-    return False
-
-
-def _storages(examples: list[Tensor | None]) -> list[StorageWeakRef]:
-    return [StorageWeakRef(each.untyped_storage()) for each in examples if each is not None]
+"""The operators on lists of tensors that optimisers use, as one operation for each tensor, which is
+how PyTorch runs them on the CPU. Each tensor's whole update can then fuse into one loop nest."""

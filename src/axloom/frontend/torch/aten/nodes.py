@@ -1,4 +1,4 @@
-"""Facts about fx nodes: the user's line, the example value, and which nodes share memory."""
+"""Facts about fx nodes: their source lines, example values, shared memory and annotations."""
 
 from __future__ import annotations
 
@@ -7,19 +7,23 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node, traceback
+from torch.fx import Graph, GraphModule, Node, traceback
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from axloom.ir.graph import Origin
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_BARRIER, _MESH_DIMS = "axloom_barrier", "axloom_mesh_dims"
+STACK_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
 FRAMEWORK_FOLDERS = tuple(
     sys.modules[package].__path__[0] + os.sep for package in ("torch", "axloom")
 )
@@ -33,15 +37,10 @@ def origin_of(node: Node) -> Origin:
 
 @functools.lru_cache(maxsize=1024)
 def _user_frame(stack_trace: str) -> tuple[str, int, str]:
-    for file, line, code in reversed(_FRAME.findall(stack_trace)):
+    for file, line, code in reversed(STACK_FRAME.findall(stack_trace)):
         if not file.startswith(FRAMEWORK_FOLDERS):
             return file, int(line), code.strip()
     return "", 0, ""
-
-
-aten = torch.ops.aten
-
-_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 
 
 def is_view(node: Node) -> bool:
@@ -54,13 +53,6 @@ def is_view(node: Node) -> bool:
     )
 
 
-def viewed_node(node: Node) -> Node:
-    """The node that owns the memory of `node`."""
-    while is_view(node):
-        node = cast(Node, node.args[0])
-    return node
-
-
 def example_tensors(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor]]:
     for node in module.graph.nodes:
         example = node.meta.get("val")
@@ -69,65 +61,90 @@ def example_tensors(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor]]:
                 yield node, leaf
 
 
-def example_of(argument: object) -> Tensor | None:
-    example = argument.meta.get("example_value") if isinstance(argument, Node) else None
+def example_of(argument: object, key: str = "example_value") -> Tensor | None:
+    """The fake tensor of a node, if it is strided. `key` is Dynamo's; an ATen graph's is "val"."""
+    example = argument.meta.get(key) if isinstance(argument, Node) else None
     return example if isinstance(example, Tensor) and example.layout is torch.strided else None
 
 
-def storage_of(argument: object) -> StorageWeakRef | None:
-    example = example_of(argument)
+def storage_of(argument: object, key: str = "example_value") -> StorageWeakRef | None:
+    example = example_of(argument, key)
     if example is None or torch._C._functorch.is_functorch_wrapped_tensor(example):
         return None
     return StorageWeakRef(example.untyped_storage())
 
 
+def argument_named(node: Node, name: str) -> Any:
+    """What a call of an operator passes for this parameter of its schema, or None."""
+    names = (parameter.name for parameter in cast(OpOverload, node.target)._schema.arguments)
+    return dict(zip(names, node.args)).get(name, node.kwargs.get(name))
+
+
+def calls_of(graph: Graph, target: Any) -> list[Node]:
+    return list(graph.find_nodes(op="call_function", target=target))
+
+
 def graphs_in(module: GraphModule) -> list[GraphModule]:
-    """Itself, and the bodies of its checkpoints, branches and loops."""
+    """`module`, and the bodies of its checkpoints, branches and loops."""
     return [each for each in module.modules() if isinstance(each, GraphModule)]
 
 
+def nodes_in(module: GraphModule) -> Iterator[Node]:
+    return (node for each in graphs_in(module) for node in each.graph.nodes)
+
+
+def weight_positions(module: GraphModule, examples: Sequence[Any]) -> frozenset[int]:
+    """Which arguments of Dynamo's graph are parameters or buffers, and so may be frozen."""
+    arguments = enumerate(zip(module.graph.find_nodes(op="placeholder"), examples))
+    return frozenset(k for k, (node, example) in arguments if _is_weight(node, example))
+
+
+def _is_weight(node: Node, example: Any) -> bool:
+    if type(example) is not torch.Tensor:
+        return type(example) is torch.nn.Parameter
+    holder = getattr(getattr(node, "_dynamo_source", None), "base", None)
+    is_buffer = type(holder).__name__ == "UnspecializedParamBufferSource"
+    # A buffer may be a model's state, so it counts only if a write to it would be noticed. Batch
+    # norm's writes do not advance version counters, and only the CPU's memory is compared.
+    return is_buffer and example.is_cpu and not example.is_inference()
+
+
 def operation_name(node: Node) -> str:
-    """The same for a method, a function and an ATen operator."""
+    """The name of what `node` calls, which is the same for a method, a function and an operator."""
     if node.op not in ("call_function", "call_method"):
         return ""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
     return name.partition(".")[0]
 
 
-# `axloom.barrier` for PyTorch tensors.
-#
-# It is traced as an annotated alias rather than as an operator of its own. So it shares memory with
-# its argument as it does in eager, and autograd and every other back end already understand it.
-
-_BARRIER = "axloom_barrier"
+# `axloom.barrier` and `axloom.shard` are traced as annotated aliases rather than as new operators.
+# So each shares memory with its argument, as in eager, and autograd and other back ends accept it.
 
 
 def barrier(tensor: torch.Tensor) -> torch.Tensor:
-    """The same tensor. axloom fuses nothing that reads the result with what computes it."""
+    """Returns `tensor`. axloom fuses nothing that reads the result with what computes it."""
     if not torch.compiler.is_compiling() or tensor.layout is not torch.strided:
         return tensor
     with traceback.annotate({_BARRIER: True}):
-        alias: torch.Tensor = torch.ops.aten.alias.default(tensor)
+        alias: torch.Tensor = aten.alias.default(tensor)
     return alias
 
 
 def is_barrier(node: Node) -> bool:
-    return node.target is torch.ops.aten.alias.default and _BARRIER in node.meta.get("custom", ())
-
-
-_MESH_DIMS = "axloom_mesh_dims"
+    return node.target is aten.alias.default and _BARRIER in node.meta.get("custom", ())
 
 
 def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tensor:
     if tensor.layout is not torch.strided:
         return tensor
     with traceback.annotate({_MESH_DIMS: mesh_dims}):
-        marked = torch.ops.aten.alias.default(tensor)
-    # After a write, every view behind a tensor is made again with the marks of the last.
-    alias: torch.Tensor = torch.ops.aten.alias.default(marked)
+        marked = aten.alias.default(tensor)
+    # After a write, PyTorch makes a tensor's chain of views again, each with the annotations of the
+    # last. A second alias, with none, keeps the annotation from spreading to the others.
+    alias: torch.Tensor = aten.alias.default(marked)
     return alias
 
 
 def mesh_dims_of(node: Node) -> tuple[str | None, ...] | None:
-    is_alias = node.target is torch.ops.aten.alias.default
+    is_alias = node.target is aten.alias.default
     return node.meta.get("custom", {}).get(_MESH_DIMS) if is_alias else None

@@ -1,4 +1,11 @@
-"""The operators and annotations that axloom adds to PyTorch's graphs."""
+"""Random numbers as two operators: one draws a seed, and the other is a pure function of it.
+
+    y = rand(n)     =>     y = (random_words(seed(0), n)[0] & 0xFFFFFF) * 2**-24
+
+So random values fuse like any others, do not depend on which thread makes them, and can be
+recomputed in the backward pass from a saved seed. Each operator also runs in eager, where
+`random_words` gives the same bits as native code.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +22,13 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, is_compiled_for
+from axloom.frontend.torch.aten.nodes import calls_of
 from axloom.ops import Unsupported, require
 
-# Randomness as two operators: one draws a seed, and the other is a pure function of that seed.
-#
-#     y = rand(n)     =>     y = (random_words(seed(0), n)[0] & 0xFFFFFF) * 2**-24
-#
-# So random values fuse like any others, do not depend on which thread makes them, and can be
-# recomputed in the backward pass from a saved seed. Each operator also runs in eager, where
-# `random_words` gives the same bits as native code.
+aten = torch.ops.aten
 
 Word = TypeVar("Word", bound=Any)
+Sampler: TypeAlias = Callable[..., Any]
 
 _ROUNDS = 13
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -37,9 +40,9 @@ _library.define(
 )
 _library.define("random_words(Tensor seed, SymInt[] size, SymInt[] stride) -> (Tensor, Tensor)")
 SEED = torch.ops.axloom.seed.default
-"""A new int64. `number` tells it from the others of its graph."""
+"""Draws an int64. `number` tells it apart from the other seeds of its graph."""
 RANDOM_WORDS = torch.ops.axloom.random_words.default
-"""Two int32 tensors. Element `n` in row-major order depends on the seed and `n` alone."""
+"""Gives two int32 tensors. Element `n` in row-major order depends on the seed and `n` alone."""
 
 
 def threefry(
@@ -61,24 +64,24 @@ def threefry(
 
 
 def seed_nodes(module: GraphModule) -> list[Node]:
-    return list(module.graph.find_nodes(op="call_function", target=SEED))
+    return calls_of(module.graph, SEED)
 
 
 def number_seeds(module: GraphModule) -> None:
-    """In program order, so that a function gives the same values with gradients and without."""
+    """Number the seeds in program order, so that values do not depend on whether autograd is on."""
     nodes = seed_nodes(module)
     for number, node in enumerate(nodes):
         node.args = (number, node.meta["val"].device)
-        # Even inside a checkpoint: what is recomputed there has to come out the same.
+        # A seed is saved even inside a checkpoint, so that recomputed values come out the same.
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     if nodes:
         module.recompile()
 
 
 def seed_source(seeds: Sequence[tuple[int, torch.device]]) -> Callable[[], Sequence[torch.Tensor]]:
-    """Gives the seeds of one call, for one draw from PyTorch's generator for their device.
+    """A function that gives one call's seeds, by one draw from each device's generator.
 
-    Each is a tensor of its own, so that layers which differ only in their seed share their code.
+    Each seed is a tensor of its own, so that layers which differ only in their seed share code.
     """
     numbers, devices = [number for number, _ in seeds], [device for _, device in seeds]
     if all(device.type == "cpu" for device in devices):
@@ -137,7 +140,7 @@ LONGEST = 2**31 - 1
 
 _library.define("permutation(Tensor pivots, Tensor salts, SymInt length) -> Tensor")
 PERMUTATION = torch.ops.axloom.permutation.default
-"""In int32. It takes a pivot below `length`, and any salt, for each round."""
+"""Gives int32 positions. Each round takes a pivot below `length`, and a salt for the hash."""
 
 
 def after_round(
@@ -170,16 +173,10 @@ _library.impl("permutation", _in_eager, "CPU")
 torch.library.register_fake(PERMUTATION, _blank, lib=_library)
 
 
-# PyTorch's random operators as arithmetic on random words.
-#
-# These are applied while tracing, so that the seeds are in the graph when it is split into forward
-# and backward. One that declines leaves the operator to PyTorch, which raises for a bad argument.
-
-aten = torch.ops.aten
-
-Sampler: TypeAlias = Callable[..., Any]
-
 DISTRIBUTIONS: dict[OpOverload, Callable[..., Any]] = {}
+"""PyTorch's random operators as arithmetic on random words. They are applied while tracing, so that
+the seeds are in the graph when it is split into its forward and backward passes. A decomposition
+that declines leaves the operator to PyTorch, which raises for a bad argument."""
 
 
 def _samples(*operators: OpOverload) -> Callable[[Sampler], Sampler]:
@@ -198,7 +195,7 @@ def _samples(*operators: OpOverload) -> Callable[[Sampler], Sampler]:
 
 
 def _words(like: Tensor) -> tuple[Tensor, Tensor]:
-    """Laid out as `empty_like` would be, which elementwise operations then pass on."""
+    """Random words with the strides of `empty_like`, which elementwise operations then pass on."""
     is_plain = is_compiled_for(like.device) and like.layout is torch.strided and not like.is_nested
     require(is_plain and like.dtype in IR_DTYPES, "native code cannot write it")
     low, high = RANDOM_WORDS(SEED(0, like.device), like.shape, torch.empty_like(like).stride())
@@ -227,7 +224,7 @@ def _open_unit(like: Tensor) -> Tensor:
 
 
 def _standard_normal(like: Tensor) -> Tensor:
-    """By Box and Muller's transform."""
+    """Normal values, by the Box-Muller transform."""
     require(like.is_floating_point(), "it is no float")
     if like.dtype is torch.float64:
         first, second = _unit(like), _unit(like)
@@ -242,7 +239,7 @@ def _happens(like: Tensor, probability: float) -> Tensor:
 
 
 def _checked(values: Tensor, valid: Tensor) -> Tensor:
-    """`values`, by way of an index that is out of range unless all are `valid`."""
+    """`values`, after a check that all are `valid`. A failed check is an index out of range."""
     require(values.is_floating_point(), "it is no float")
     position = (~valid).any().long()
     return values * values.new_ones(1).index_select(0, position.view(1)).view(())

@@ -81,7 +81,7 @@ def _tensor_data(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _tensor(data: tuple[Any, ...]) -> torch.Tensor:
     memory, dtype, shape, strides, device = data
-    with torch.inference_mode(False):
+    with unset_fake_temporarily(), torch.inference_mode(False):
         flat = torch.empty(memory.size // dtype.itemsize, dtype=dtype, device=device)
         flat.view(torch.uint8).copy_(torch.from_numpy(memory))
         return flat.as_strided(shape, strides)
@@ -137,8 +137,10 @@ def _graph(rows: tuple[Any, ...]) -> GraphModule:
 
 def torch_settings() -> tuple[Any, ...]:
     """The versions and global settings that tracing or translation may depend on, for a key."""
-    backends, compiler = torch.backends, torch._dynamo.config
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    backends = torch.backends
+    configs: Any = torch._dynamo.config, torch._functorch.config, torch.fx.experimental._config
+    dynamo, *others = (config.get_config_copy() for config in configs)
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     switches = sorted(name for name in dir(torch._C) if name.endswith("_sdp_enabled"))
     switches += ["_get_sdp_priority_order", "_get_math_sdp_allow_fp16_bf16_reduction"]
     switches += ["_get_mkldnn_enabled", "_get_cudnn_enabled", "_get_nnpack_enabled"]
@@ -151,13 +153,13 @@ def torch_settings() -> tuple[Any, ...]:
         (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
         {name: getattr(torch._C, name)() for name in switches},
         (bool(backends.opt_einsum.enabled), str(backends.opt_einsum.strategy)),
-        torch._functorch.config.get_config_copy(),
-        torch.fx.experimental._config.get_config_copy(),
-        {k: v for k in compiler._config if isinstance(v := getattr(compiler, k), int)},
+        others,
+        {name: value for name, value in dynamo.items() if isinstance(value, int)},
         torch._inductor.config.post_grad_fusion_options,  # PyTorch's partitioner reads these.
     )
 
 
+_kind: type
 for _kind in (OpOverload, OpOverloadPacket, HigherOrderOperator, type):
     register(_kind, "torch.target", name_of_target, _target_named)
 for _kind in (torch.dtype, torch.layout, torch.memory_format):

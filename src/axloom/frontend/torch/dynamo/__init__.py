@@ -1,1 +1,1 @@
-"""Living under Dynamo: what it guards, keeps and compiles again, and what runs in eager."""
+"""The parts of the back end that serve Dynamo: AOTAutograd, the cache, and running in eager."""

@@ -1,4 +1,4 @@
-"""Graphs that are not compiled, and run in eager."""
+"""Running Dynamo's graph in eager: for good if it cannot be compiled, or for one unusual call."""
 
 from __future__ import annotations
 
@@ -8,29 +8,25 @@ import linecache
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch._dynamo.exc import (
     RestartAnalysis,
     ShortenTraceback,
     SkipFrame,
     exceptions_allowed_to_be_fallback,
 )
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
+from torch._dynamo.symbolic_convert import tls
 from torch._guards import TracingContext
-from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
 
 from axloom.diagnosis.recovery import cause_of
 from axloom.errors import (
@@ -40,30 +36,43 @@ from axloom.errors import (
     IndexOutOfRangeError,
     IntegerDivisionError,
 )
-from axloom.frontend.torch.aten.decompositions import is_row_major
 from axloom.frontend.torch.aten.nodes import (
-    example_of,
-    graphs_in,
-    operation_name,
+    STACK_FRAME,
     origin_of,
-    storage_of,
 )
-from axloom.frontend.torch.aten.randomness import SEED
+from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.interruptions import LIBRARIES, interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
 from axloom.runtime.mappings import file_addresses, may_be_in_a_file
-from axloom.runtime.runner import is_failure
+from axloom.runtime.runner import is_failure, picker
 
 # Dynamo answers these by tracing again, or by breaking the graph.
 _FOR_DYNAMO = (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback)
 
 
+_MOST_AXES = 64
+"""NumPy's limit, since the reference interpreter runs on NumPy."""
+_MOST_OPERATIONS = 100_000
+
+_FAILS_ON_INTEGERS = re.compile(
+    "[gs]etitem|index|gather|scatter|take|put|embedding|one_hot|cross_entropy|nll_loss"
+    "|floor_?div|^div_?$|^[if]?mod_?$|remainder"
+)
+_FAILS_ON_FLOATS = re.compile("cholesky|_inv$|^inverse|solve|lu_factor|multinomial")
+_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
+_CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
 class ReportedFailure(Exception):
-    """Leaves AOTAutograd after a failure that has been reported."""
+    """Unwinds AOTAutograd after a failure of which the user has already been warned."""
 
 
 class _Unwrapped(ShortenTraceback):
-    """Dynamo reports a back end's other errors as its failures, but raises what this one gives."""
+    """Makes Dynamo raise `error` as it is. It would wrap any other in `BackendCompilerFailed`."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(cause_of(error), first_useful_frame=None)
@@ -76,6 +85,7 @@ class _Unwrapped(ShortenTraceback):
 def compiled_or_eager(
     attempt: Callable[[], Callable[..., Any]], gm: GraphModule, options: Options
 ) -> Callable[..., Any]:
+    """What `attempt` gives. If the graph cannot be compiled, this warns and gives it in eager."""
     try:
         return _compiled_or_eager(attempt, gm, options)
     except Exception as error:
@@ -88,7 +98,8 @@ def compiled_or_eager(
 def _compiled_or_eager(
     attempt: Callable[[], Callable[..., Any]], gm: GraphModule, options: Options
 ) -> Callable[..., Any]:
-    """The error may be the program's own, in which case eager raises it in its own words."""
+    if reason := _excess(gm):
+        return _give_up(gm, options, reason)
     if not options.strict:
         _skip_for_a_handler(gm)
     try:
@@ -99,16 +110,24 @@ def _compiled_or_eager(
         raise
     except Exception as error:
         reraise_interruption(error)
-        reason = f"AOTAutograd failed to trace it: {cause_of(error)}"
-        if options.strict:
-            raise FallbackError(f"this code cannot be compiled: {reason}") from error
-        warnings.warn(f"this code runs in eager PyTorch: {reason}", FallbackWarning, stacklevel=2)
-        return as_written(gm)
+        # If the error is the program's own, eager will raise it in its own words.
+        return _give_up(gm, options, f"AOTAutograd failed to trace it: {cause_of(error)}")
+
+
+def _give_up(gm: GraphModule, options: Options, reason: str) -> Callable[..., Any]:
+    if options.strict:
+        raise FallbackError(f"this code cannot be compiled: {reason}")
+    warnings.warn(f"this code runs in eager PyTorch: {reason}", FallbackWarning, stacklevel=2)
+    return as_written(gm)
 
 
 def _skip_for_a_handler(gm: GraphModule) -> None:
-    """Dynamo then runs the function in Python, and compiles those that it calls."""
-    if (place := handled_line(gm)) and not InstructionTranslator.current_tx().one_graph:
+    """Skip a function that catches an error which depends on data, since no graph can.
+
+    Dynamo then runs the function in Python, and compiles those that it calls.
+    """
+    tracer = getattr(tls, "current_tx", None)  # There is none under `aot_compile`.
+    if tracer and not tracer.one_graph and (place := _handled_line(gm)):
         message = (
             "this function runs in eager PyTorch: it handles an error that depends on data.\n"
             "The functions that it calls are still compiled, so move the rest into one."
@@ -117,22 +136,8 @@ def _skip_for_a_handler(gm: GraphModule) -> None:
         raise SkipFrame
 
 
-_MOST_AXES = 64
-"""As in NumPy, which the reference interpreter runs on."""
-_MOST_OPERATIONS = 100_000
-
-
-def is_within_limits(module: GraphModule, options: Options) -> bool:
-    """If not, it warns, or under `strict` raises."""
-    excess = _excess(module)
-    if excess and options.strict:
-        raise FallbackError(f"this code cannot be compiled: {excess}")
-    if excess:
-        warnings.warn(f"this code runs in eager PyTorch: {excess}", FallbackWarning, stacklevel=2)
-    return excess is None
-
-
 def _excess(module: GraphModule) -> str | None:
+    """Which of axloom's limits the graph exceeds, if any."""
     count = sum(node.op.startswith("call") for node in module.graph.nodes)
     if count > _MOST_OPERATIONS:
         return (
@@ -151,23 +156,13 @@ def _excess(module: GraphModule) -> str | None:
     return None
 
 
-_FAILS_ON_INTEGERS = re.compile(
-    "[gs]etitem|index|gather|scatter|take|put|embedding|one_hot|cross_entropy|nll_loss"
-    "|floor_?div|^div_?$|^[if]?mod_?$|remainder"
-)
-_FAILS_ON_FLOATS = re.compile("cholesky|_inv$|^inverse|solve|lu_factor|multinomial")
-_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
-_CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-
-
-def handled_line(gm: GraphModule) -> tuple[str, int] | None:
+def _handled_line(gm: GraphModule) -> tuple[str, int] | None:
     """A line of the user's that may fail on its data, inside a `try` that would catch the error."""
     codes = TracingContext.get_traced_code() or ()
     files = {c.co_filename for c in codes if c.co_exceptiontable}
     files = {file for file in files if not file.startswith(LIBRARIES)}
     for node in filter(_may_fail, gm.graph.nodes) if files else ():
-        for file, line in _FRAME.findall(node.meta.get("stack_trace") or ""):
+        for file, line, _ in STACK_FRAME.findall(node.meta.get("stack_trace") or ""):
             if file in files and int(line) in _handled_lines("".join(linecache.getlines(file))):
                 return file, int(line)
     return None
@@ -206,103 +201,29 @@ def _caught(statement: ast.Try | ast.With) -> Iterator[str]:
         yield from (ast.unparse(h.type) if h.type else "Exception" for h in statement.handlers)
 
 
-# Writes through `expand` or `unfold`, whose views may repeat elements or leave some out.
-#
-# AOTAutograd carries such a write back to the base by the view's gradient formula. That rounds,
-# turns an infinity into NaN, and zeroes what no window covers. So a graph that has one runs in
-# eager.
+@dataclass(frozen=True)
+class CallChecks:
+    """What must be done around each call of a compiled graph."""
 
-_REPEATING = {"expand", "expand_as", "broadcast_to", "unfold"}
-_AUGMENTED = "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift"
-_ASSIGNING = {"setitem", *_AUGMENTED.split()}
-
-
-def writes_through_repeating_view(module: GraphModule) -> bool:
-    views: dict[Node, object] = {}  # With the storage that each lies in.
-    for node in (node for each in graphs_in(module) for node in each.graph.nodes):
-        bases = views.keys() & node.all_input_nodes
-        if bases and not bases.isdisjoint(_written_by(node)):
-            return True
-        if operation_name(node) in _REPEATING:
-            views[node] = storage_of(node)
-        for base in bases:
-            # A tuple, as from `split`, has no storage to tell by.
-            if (own := storage_of(node)) is None or own in {views[base]}:
-                views[node] = views[base]
-    return False
-
-
-def _written_by(node: Node) -> list[Node]:
-    name = operation_name(node).removeprefix("__").removesuffix("__")
-    is_in_place = (
-        name in _ASSIGNING
-        or node.kwargs.get("inplace")
-        or (name.endswith("_") and name not in ("and_", "or_", "not_", "is_", "requires_grad_"))
-    )
-    written = node.args[:1] if is_in_place else node.kwargs.get("out")
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
-
-
-# `as_strided` of an argument's storage, in a graph that writes to that storage.
-#
-# AOTAutograd replaces an updated argument by a new tensor, which has neither its place in the
-# storage nor its neighbours, and would address that instead. So such a graph runs in eager.
-
-
-def addresses_written_storage(module: GraphModule, facts: ViewAndMutationMeta | None) -> bool:
-    inputs = facts.input_info if facts else []
-    if not any(info.mutates_data for info in inputs):
-        return False
-    arguments = module.graph.find_nodes(op="placeholder")
-    is_aligned = len(arguments) == len(inputs)
-    for node in (node for each in graphs_in(module) for node in each.graph.nodes):
-        if not operation_name(node).startswith("as_strided"):
-            continue
-        storage = storage_of(node.all_input_nodes[0])
-        for position, argument in enumerate(arguments):
-            if storage is not None and storage_of(argument) == storage:
-                may_be_written = not is_aligned or inputs[position].mutates_data
-                # What lies beyond one argument may be another.
-                if may_be_written or not _stays_within(node, example_of(argument)):
-                    return True
-    return False
-
-
-def _stays_within(node: Node, argument: Tensor | None) -> bool:
-    window = example_of(node)
-    has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
-    if window is None or argument is None or has_offset or not is_row_major(argument):
-        return False
-    first = window.storage_offset() - argument.storage_offset()
-    last = first + sum((extent - 1) * step for extent, step in zip(window.shape, window.stride()))
-    return statically_known_true(last < argument.numel())
-
-
-# Calls of a compiled graph that run in eager instead.
-
-_Call: TypeAlias = Callable[[Sequence[Any]], Any]
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
+    written: tuple[int, ...]
+    """The arguments that it may write. If one overlaps another, the call runs in eager."""
+    counted: tuple[int, ...] | None
+    """None if the graph runs inside AOTAutograd's wrappers. Otherwise, the arguments whose version
+    counters must be advanced, so that autograd notices a write to a saved tensor."""
+    repeats_failures: bool
+    """Whether a call that fails is run again in eager."""
+    is_random: bool
 
 
 def checked(
-    compiled: _Call,
-    eager: Callable[..., Any],
-    examples: Sequence[Any],
-    facts: ViewAndMutationMeta | None,
+    compiled: BoxedCall, eager: Callable[..., Any], checks: CallChecks, may_be_fake: bool = False
 ) -> Callable[..., Any]:
-    """`facts` are what AOTAutograd found out about the graph, for the arguments `examples`."""
-    # Under DistributedDataParallel, the examples are fake though the arguments are real.
-    may_be_fake = FakeTensor in map(type, examples)
-    count, inputs = len(examples), facts.input_info if facts else []
-    written: Sequence[int] = [n for n, info in enumerate(inputs) if info.mutates_data]
-    if written and len(inputs) < count:
-        # It has merged some views into their base, and takes their places in that for granted.
-        return eager
-    if facts is None or (written and len(inputs) > count):
-        written = range(count)
+    """The function that Dynamo calls. It uses `eager` for the calls that `compiled` cannot take."""
+    written = checks.written
+    if checks.counted:
+        compiled = _counting_writes(compiled, checks.counted)
+    if checks.repeats_failures:
+        compiled = _repeating_failures(compiled, eager, checks.is_random)
 
     def run(*args: Any) -> Any:
         is_fake = may_be_fake and FakeTensor in map(type, args)
@@ -313,18 +234,38 @@ def checked(
     return run
 
 
-def checked_backward(compiled: _Call, eager: _Call) -> _Call:
-    """Gradients may also come in a batch, as for a vectorised Jacobian."""
+def checked_backward(
+    translation: Translation, make: Callable[[], GraphCall | None], eager: BoxedCall
+) -> BoxedCall:
+    """The backward pass. It is compiled by `make` at its first call, since that may never come."""
+
+    @functools.cache
+    def compiled() -> BoxedCall:
+        if (executable := make()) is None:
+            return eager
+        # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
+        return translation.bind(translation.conforming(executable), consuming=True)
 
     def run(args: Sequence[Any]) -> Any:
+        # Gradients come in a batch for a vectorised Jacobian.
         is_batched = any(isinstance(arg, torch.Tensor) and _is_batched(arg) for arg in args)
-        return (eager if is_batched or _is_transformed() else compiled)(args)
+        return (eager if is_batched or _is_transformed() else compiled())(args)
 
-    return run
+    return torch.compiler.disable(run)  # type: ignore[no-any-return]
+
+
+def _counting_writes(run: BoxedCall, positions: tuple[int, ...]) -> BoxedCall:
+    pick = picker(positions)
+
+    def counting(args: Sequence[Any]) -> Sequence[Any]:
+        torch._C._increment_version(pick(args))
+        return run(args)
+
+    return counting
 
 
 def _is_transformed() -> bool:
-    """Native code would drop forward-mode tangents, and a tracer would not see it."""
+    """Whether forward-mode autograd or a tracer is active. Neither can see inside native code."""
     return forward_ad._current_level >= 0 or (
         torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
     )
@@ -333,7 +274,8 @@ def _is_transformed() -> bool:
 def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
     """Whether an argument that is written may share memory with another.
 
-    Addresses decide, since two storages can wrap one array. Those are quicker to measure.
+    Addresses are compared, since two storages can wrap one array. Whole storages are compared
+    first, because that is quicker and usually enough.
     """
     with torch._C.DisableTorchFunctionSubclass():
         tensors = list(_in_memory(enumerate(args)))
@@ -359,7 +301,10 @@ def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
 def _shifts_into_files(
     tensors: Sequence[tuple[int, torch.Tensor]], storages: Sequence[Any], written: Sequence[int]
 ) -> dict[int, int]:
-    """What to add to each address, if a file is mapped twice. PyTorch can resize its own memory."""
+    """What to add to each tensor's address, so that two mappings of one file compare as equal.
+
+    A resizable storage is memory that PyTorch has allocated, and so is in no file.
+    """
     positions = set(written)
     if all(each.resizable() for (n, _), each in zip(tensors, storages) if n in positions):
         return {}
@@ -375,7 +320,7 @@ def _shifts_into_files(
 
 
 def _in_memory(args: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each strided tensor with its position, and for a subclass that wraps others, those."""
+    """Each strided tensor with its position. A wrapper subclass gives the tensors inside it."""
     for position, arg in args:
         if type(arg) not in _PLAIN and is_traceable_wrapper_subclass(arg):
             names = arg.__tensor_flatten__()[0]
@@ -390,37 +335,15 @@ def _span(tensor: torch.Tensor, shift: int) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.element_size()
 
 
-# Running Dynamo's graph in eager, so that a call that fails leaves what eager would.
-#
-# Compiled code that fails has written nothing, so eager runs the call again, up to the same error.
+def _repeating_failures(
+    compiled: BoxedCall, eager: Callable[..., Any], is_random: bool
+) -> BoxedCall:
+    """Makes a call that fails leave its arguments as eager would.
 
-_KNOWN = ("aten", "prims", "higher_order", "axloom")
+    Compiled code that fails has written nothing. So eager runs the call again, and makes the writes
+    that precede the error.
+    """
 
-
-def can_be_repeated(aten: GraphModule) -> bool:
-    """A custom operator may have effects of its own, and a GPU's writes are not undone."""
-    for node in (node for each in graphs_in(aten) for node in each.graph.nodes):
-        for op in (node.target, *node.args):
-            if isinstance(op, OpOverload | HigherOrderOperator) and (
-                op.namespace not in _KNOWN or "print" in str(op)
-            ):
-                return False
-        if isinstance(example := node.meta.get("val"), torch.Tensor) and not example.is_cpu:
-            return False
-    return True
-
-
-def draws_numbers(aten: GraphModule) -> bool:
-    targets = (node.target for each in graphs_in(aten) for node in each.graph.nodes)
-    return any(
-        target is SEED or torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-        for target in targets
-    )
-
-
-def repeating_failures(
-    compiled: Callable[[Sequence[Any]], Any], eager: Callable[..., Any], is_random: bool
-) -> Callable[[Sequence[Any]], Any]:
     def run(args: Sequence[Any]) -> Any:
         drawn = torch.get_rng_state() if is_random else None
         try:
@@ -443,7 +366,11 @@ def repeating_failures(
 
 
 def as_written(module: GraphModule) -> Callable[..., Any]:
-    """Dynamo's graph in eager. It has a `with` block as two calls, so an error skips the second."""
+    """A function that runs Dynamo's graph in eager.
+
+    The graph enters and leaves a `with` block by two calls, and an error would skip the second. So
+    after an error this restores the gradient mode and autocast.
+    """
 
     def run(*args: Any) -> Any:
         # A lazy module's `forward` would print every error that passes through it.

@@ -15,7 +15,8 @@ from torch._guards import CompileContext
 from torch.utils.weak import WeakIdKeyDictionary
 
 _failures: Any = WeakIdKeyDictionary()
-"""For each subject that was compiled, the guard that failed by the number of the compilation."""
+"""For each subject (a code object or module that Dynamo has compiled), a dict from the number of
+each compilation to the failed guard that caused it."""
 
 
 def current_subject() -> object:
@@ -45,7 +46,7 @@ def note_compilation() -> None:
 
 
 def subjects_of(function: Any) -> Iterator[object]:
-    """Whatever Dynamo may have started from when `function` was compiled."""
+    """The objects under which Dynamo may have recorded a compilation of `function`."""
     waiting, seen = [function], set()
     while waiting:
         if id(function := waiting.pop()) in seen:
@@ -120,7 +121,7 @@ _DTYPES = {
 
 
 def in_plain_words(failure: str) -> str:
-    """A failure of a kind that is not known here is quoted as it is."""
+    """Reword Dynamo's description of a failed guard. One of an unknown kind is quoted as it is."""
     guard = re.split(r"\s+# |\n|\. Guard failed on a parameter", failure)[0].strip()
     guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
     guard = re.sub(r"\bG\['(\w+)'\]", r"\1", guard)

@@ -159,7 +159,7 @@ class Translation:
 
     graph: Graph
     constants: tuple[Any, ...]
-    """The fx graph's own tensors, and storage windows. They count as arguments, after the seeds."""
+    """The fx graph's own tensors, and windows. They count as arguments, after the seeds."""
     input_positions: tuple[int, ...]
     """For each input of the graph, which argument it is."""
     size_sources: tuple[SizeSource, ...]
@@ -168,7 +168,7 @@ class Translation:
     recipes: tuple[Recipe, ...] | None = None
     """One for each result of the fx graph. None if those are just the graph's outputs."""
     seeds: tuple[tuple[int, torch.device], ...] = ()
-    """The number and device of each seed to draw. They count as arguments, after the real ones."""
+    """The number and device of each seed to draw. They follow the real arguments."""
 
     def inputs_at(self, positions: Container[int]) -> frozenset[Tensor]:
         """The graph's inputs that are the arguments at these positions."""
@@ -209,7 +209,7 @@ class Translation:
         return lambda args: run((*args, *draw()))
 
     def _with_windows(self, call: BoxedCall) -> BoxedCall:
-        """Wraps `call` to pass it the constants as arguments, with each window cut for that call."""
+        """Wraps `call` to pass it the constants as arguments, with each window cut anew."""
 
         def run(args: Sequence[Any]) -> Sequence[Any]:
             sizes = dict(zip(self.graph.symbols, (source(args) for source in self.size_sources)))

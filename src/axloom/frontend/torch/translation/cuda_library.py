@@ -23,33 +23,40 @@ from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
-from axloom.ir.index import Index, Symbol, dense_strides
 from axloom.ir.index import Index, dense_strides
-from axloom.ir.work import tileable_factors
 from axloom.ops import Unsupported, require
 from axloom.ops.scalars import widened
 
 aten = torch.ops.aten
 
-CONVOLVES = "cuDNN convolves"
+_FEWEST_CHANNELS = 16
+"""A convolution with fewer output channels keeps its layout. Estimated, not measured."""
+_CONVERSIONS = ("_to_copy", "convert_element_type")
+_MAKING = (*_CONVERSIONS, "full", "ones", "zeros", "scalar_tensor")
+"""The operators, besides elementwise ones, that can make a number on the GPU instead of the CPU."""
+_TAKING = (*_CONVERSIONS, "copy", "fill", "masked_fill", "index_fill", "index_put", "loop_kernel")
+"""The operators, besides elementwise ones, that take a number from the CPU on a GPU."""
+_CONVOLVES = "cuDNN convolves"
 _MATMUL = "cuBLAS multiplies matrices"
 _SCANS = "CUB scans in parallel"
 _REASONS = {
     **dict.fromkeys(("cumsum", "cumprod"), _SCANS),
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "_int_mm"), _MATMUL),
-    **dict.fromkeys(("convolution", "convolution_backward"), CONVOLVES),
+    **dict.fromkeys(("convolution", "convolution_backward"), _CONVOLVES),
     **dict.fromkeys(("_native_multi_head_attention", "_transformer_encoder_layer_fwd"), _MATMUL),
 }
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 
 
 class LibraryCall(Unsupported):
-    """Declines an operation, but not for want of a lowering."""
+    """Declines an operation because a library is faster. `strict` allows this kind of call."""
 
 
 class GpuBuilder(GraphBuilder):
-    """Of an operation that counts on the way, as `x[mask] = values` does, only that is left to
-    PyTorch. Its own kernels for those wait for the GPU, or stop it over a bad index."""
+    """Leaves only the prefix sum to PyTorch, in an operation such as `x[mask] = values`.
+
+    PyTorch's kernels for the whole operation wait for the GPU, or abort it over a bad index.
+    """
 
     def scan(
         self, shape: Shape, dim: int, combiner: Combiner, element: Callable[[Point], Sequence[Expr]]
@@ -74,7 +81,7 @@ def leave_to_library(node: Node, device: torch.device) -> None:
 
 
 def leave_if_slower(lowered: Sequence[graph.Node]) -> None:
-    """Judges an operation by the nodes that it has become."""
+    """Decline an operation that became a matmul, or a scatter that must be deterministic."""
     for part in graph.all_nodes(lowered):
         if isinstance(part, graph.Compute) and tiled_contraction(part):
             raise LibraryCall(_MATMUL)
@@ -83,15 +90,14 @@ def leave_if_slower(lowered: Sequence[graph.Node]) -> None:
             require(is_free, "threads would scatter in any order, and results must repeat")
 
 
-# cuDNN's tensor cores want channels last, and it transposes other images on the way in and out.
-#
-# Here the kernels around a convolution write and read them so, at no cost. Whatever leaves the
-# graph still gets eager's strides.
-
-_FEWEST_CHANNELS = 16
-
-
 class Convolutions:
+    """Hands convolutions to cuDNN with their images laid out channels-last.
+
+    cuDNN's tensor cores need that layout, and it transposes other images on the way in and out. The
+    kernels around a convolution write and read that layout at no cost. Whatever leaves the graph
+    still gets eager's strides.
+    """
+
     def __init__(self, build: GraphBuilder, values: Values) -> None:
         self._build, self._values = build, values
         self._copies: dict[Node, Tensor] = {}
@@ -119,7 +125,7 @@ class Convolutions:
         shape, dtype = values.sizes.indices(node.meta["val"].shape), operands[0].dtype
         layout = Layout(shape, dtype, _strides(shape))
         call = TorchCall(Named(torch.convolution), arguments, {}, ((None, layout),))
-        (sums,) = self._build.external(list(handover.slots), [layout], call, CONVOLVES, True)
+        (sums,) = self._build.external(list(handover.slots), [layout], call, _CONVOLVES, True)
         if not isinstance(node.args[2], Node):
             return sums
         bias = values.of[node.args[2]]  # Eager adds it in a kernel of its own.
@@ -140,25 +146,19 @@ def _strides(shape: Shape) -> tuple[Index, ...]:
     return batch, channel, rows, columns
 
 
-# PyTorch lets a GPU's operations take a CPU's tensor that has no axes, as a number.
-#
-#     y = x * (1 - rate)     =>     y = x * (1 - upload(rate))
-#
-# Each is uploaded once, and the arithmetic that only the GPU needs is done there, where it fuses.
-# A constant, as in `x[mask] = 1.0`, needs no upload.
-
-_CONVERSIONS = ("_to_copy", "convert_element_type")
-_MAKING = (*_CONVERSIONS, "full", "ones", "zeros", "scalar_tensor")
-_TAKING = (*_CONVERSIONS, "copy", "fill", "masked_fill", "index_fill", "index_put", "loop_kernel")
-"""These two are beside the elementwise operations."""
-
-
 def upload(number: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy would wait for the stream."""
+    """Fills a new tensor with the number, since a copy would wait for the stream."""
     return torch.full((), number.item(), dtype=number.dtype, device=device)
 
 
 def with_numbers_on(device: torch.device, module: GraphModule) -> GraphModule:
+    """Move to the GPU the CPU's tensors without axes, which PyTorch lets a GPU take as numbers.
+
+        y = x * (1 - rate)     =>     y = x * (1 - upload(rate))
+
+    Each is uploaded once, and the arithmetic that only the GPU needs is done there, where it fuses.
+    A constant, as in `x[mask] = 1.0`, needs no upload.
+    """
     if device.type == "cpu" or not any(map(_is_number, module.graph.nodes)):
         return module
     graph = copy.deepcopy(module.graph)

@@ -75,7 +75,7 @@ class Values:
         return self.stored[node]
 
     def overlapping_memory(self, blank: Node) -> Tensor | None:
-        """Flat memory for an uninitialised tensor whose elements overlap, which cannot be pinned."""
+        """Flat memory for an uninitialised tensor that overlaps itself, and so cannot be pinned."""
         shape, dtype, strides = layout = self.layout_of(blank)
         if layout.may_overlap and blank not in self._memories:
             span = Tensor("", shape, dtype, strides).span

@@ -1,4 +1,4 @@
-"""Lowering one ATen call: by its own rule, or else by way of PyTorch's decomposition."""
+"""Lowering one ATen call: by its own rule, by PyTorch's decomposition, or on a whole storage."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
 from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar
+from axloom.frontend.torch.aten.nodes import argument_named
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
-from axloom.frontend.torch.lowerings.views import strided_window, with_strided_window
 from axloom.frontend.torch.translation.calling import StorageWindow
 from axloom.frontend.torch.translation.fallback import Values
 from axloom.ir.builder import GraphBuilder
@@ -30,8 +30,18 @@ from axloom.ops.rearranging import strided_window, with_strided_window
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 
+aten = torch.ops.aten
+
+# Each of these copies the whole storage of its first argument, and keeps that argument's offset.
+_COPYING_STORAGE = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+    aten.copy.default,
+)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
 class Lowerer:
@@ -68,7 +78,7 @@ class Lowerer:
         return checked if several else checked[0]
 
     def _lower_part(self, op: OpOverload, *rest: Any) -> Any:
-        """A whole layer becomes several kernels, which its own name would not tell apart."""
+        """Name each part of a fused layer after its own operator, to tell the kernels apart."""
         whole = self._build.origin
         self._build.origin = replace(whole, operation=op.overloadpacket.__name__)
         try:
@@ -90,7 +100,7 @@ class Lowerer:
         try:
             return rule(site, *args, **kwargs)
         except InvalidIRError as error:
-            # Mostly a dtype that eager refuses too. Running it there raises eager's own error.
+            # The cause is usually a dtype that eager refuses too, and the fallback will say so.
             raise Unsupported(str(error)) from error
 
     def _operand(self, value: Any) -> Any:
@@ -182,24 +192,6 @@ def _with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
     return tuple(positional), named
 
 
-aten = torch.ops.aten
-
-# Their results have a copy of their first argument's whole storage, and its offset in that.
-_COPYING_STORAGE = (
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-    aten.diagonal_scatter.default,
-    aten.as_strided_scatter.default,
-    aten.copy.default,
-)
-
-
-def given_offset(node: Node) -> Any:
-    """The `storage_offset` argument, which is the last of each `as_strided` operator."""
-    position = len(cast(Any, node.target)._schema.arguments) - 1
-    return node.args[position] if position < len(node.args) else node.kwargs.get("storage_offset")
-
-
 def mirrors_an_argument(values: Values, base: Node) -> bool:
     """Whether eager would lay out the storage of `base` as that of an argument."""
     while base.target in _COPYING_STORAGE:
@@ -208,16 +200,17 @@ def mirrors_an_argument(values: Values, base: Node) -> bool:
 
 
 def window_of_argument(values: Values, node: Node, position: int) -> StorageWindow:
+    """`as_strided`, of the storage of the argument at `position`."""
     source = cast(Node, node.args[0])
     layout = values.layout_of(node)
-    is_relative = given_offset(node) is None
+    is_relative = argument_named(node, "storage_offset") is None
     start = values.base_of(source).meta["val"].storage_offset() if is_relative else 0
     offset = values.sizes.index(node.meta["val"].storage_offset() - start)
     return StorageWindow(position, layout, offset, is_relative)
 
 
 def window_of_result(build: GraphBuilder, values: Values, node: Node) -> Tensor:
-    """For a storage that the graph itself fills."""
+    """`as_strided`, of a storage that the graph itself fills."""
     base = values.base_of(cast(Node, node.args[0]))
     example, whole = node.meta["val"], base.meta["val"]
     require(not mirrors_an_argument(values, base), "it addresses an argument's storage")
@@ -232,7 +225,7 @@ def window_of_result(build: GraphBuilder, values: Values, node: Node) -> Tensor:
 def with_window_written(build: GraphBuilder, values: Values, node: Node) -> Tensor:
     """`as_strided_scatter`, into a storage that the graph itself fills."""
     target, source = cast(tuple[Node, Node], node.args[:2])
-    geometry: Any = (*node.args[2:4], given_offset(node) or 0)
+    geometry: Any = (*node.args[2:4], argument_named(node, "storage_offset") or 0)
     shape, strides, offset = map_arg(geometry, values.of.__getitem__)
     is_whole = values.base_of(target) is target and fills_its_storage(values, target)
     require(is_whole and not mirrors_an_argument(values, target), "it may reach beyond a tensor")

@@ -1,4 +1,4 @@
-"""An ATen graph as a Python script that translates it again. Every tensor in it is blank."""
+"""An ATen graph as a Python script that reproduces a failure. It holds no tensor's contents."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def aten_script(module: GraphModule) -> str:
 
 
 def training_script(joint: GraphModule, result_count: int) -> str:
-    """For a failure to divide `joint`: its forward half, which is differentiated again."""
+    """For a failure to split `joint`. The script differentiates its forward half again."""
     outputs = list(cast(Any, joint.graph.output_node().args[0]))
     results, gradients = outputs[:result_count], outputs[result_count:]
     needed = set(results)
@@ -104,7 +104,7 @@ def _blank(example: Any) -> str:
 
 
 def _example_value(value: Any) -> Any:
-    """Unlike `int`, this adds no guard."""
+    """The example value of a symbolic number. Unlike `int`, this adds no guard."""
     is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
     return value.node.hint if is_symbolic else value
 

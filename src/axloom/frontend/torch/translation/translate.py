@@ -12,8 +12,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts, SizeTranslator, SymScalar
-from axloom.frontend.torch.aten.nodes import is_barrier, is_view, mesh_dims_of, origin_of
-from axloom.frontend.torch.aten.randomness import SEED, seed_nodes
+from axloom.frontend.torch.aten.nodes import (
+    argument_named,
+    calls_of,
+    is_barrier,
+    is_view,
+    mesh_dims_of,
+    origin_of,
+)
+from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.aten.storage import Named
 from axloom.frontend.torch.translation.calling import Slot, StorageWindow, TorchCall, Translation
 from axloom.frontend.torch.translation.cuda_library import (
@@ -33,7 +40,6 @@ from axloom.frontend.torch.translation.fallback import (
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
     fills_its_storage,
-    given_offset,
     mirrors_an_argument,
     window_of_argument,
     window_of_result,
@@ -48,7 +54,7 @@ from axloom.ops import Unsupported, require
 aten = torch.ops.aten
 
 WHOLE_GRAPH = Origin("the whole graph")
-"""Of the one external call that stands for a graph which cannot be translated."""
+"""The origin of the single external call that stands for a graph which cannot be translated."""
 
 _CPU = torch.device("cpu")
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
@@ -58,16 +64,18 @@ _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 def translate(
     module: GraphModule, device: torch.device = _CPU, for_gpu: bool = False
 ) -> Translation:
-    """What has no native form becomes an external call: one node, or at worst the whole graph.
+    """Translate `module` node by node.
 
-    So does whatever touches a tensor that is not on `device`.
+    A node that has no native form, or that touches a tensor which is not on `device`, becomes an
+    external call. At worst the whole graph becomes one.
     """
     uploading = with_numbers_on(device, module)
     try:
         while True:
             translator = _Translator(uploading, device, for_gpu)
             translation = translator.run()
-            if not translator.is_outdated:
+            # A guard may have merged two symbols after both had gone into the graph.
+            if not translator.sizes.has_merged_symbols:
                 return translation
     except Unsupported as refusal:
         return _as_one_call(module, str(refusal))
@@ -77,25 +85,19 @@ class _Translator:
     def __init__(self, module: GraphModule, device: torch.device, for_gpu: bool) -> None:
         self._module, self._for_gpu = module, for_gpu
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
-        self._seeds = [node for node in seed_nodes(module) if node.users]
+        self._seeds = [node for node in calls_of(module.graph, SEED) if node.users]
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
         examples = [node.meta.get("val") for node in self._placeholders]
-        self._sizes = SizeTranslator(self._build, examples)
-        self._layouts = Layouts(self._sizes, device)
+        self.sizes = SizeTranslator(self._build, examples)
+        self._layouts = Layouts(self.sizes, device)
         self._values = Values(self._build, self._layouts)
         self._lowerer = Lowerer(self._build, self._layouts)
         self._convolutions = Convolutions(self._build, self._values)
         self._positions: dict[Tensor, int] = {}
         self._constants: list[torch.Tensor | StorageWindow] = []
-        writes = module.graph.find_nodes(op="call_function", target=aten.copy_.default)
-        self._updated = {write.args[0] for write in writes}
+        self._updated = {write.args[0] for write in calls_of(module.graph, aten.copy_.default)}
         self._overwritten: set[Node] = set()
         """The updated inputs whose update has been translated."""
-
-    @property
-    def is_outdated(self) -> bool:
-        """Whether a guard has made two symbols one, after both had gone into the graph."""
-        return self._sizes.has_merged_symbols
 
     def run(self) -> Translation:
         for position, node in enumerate((*self._placeholders, *self._seeds)):
@@ -247,7 +249,10 @@ class _Translator:
         values.of[node], values.bases[node] = old, target
 
     def _require_eager_storage(self, node: Node) -> None:
-        """A pinned tensor starts its storage and defines nothing between its elements."""
+        """Refuse a fallback that would address a storage laid out otherwise than eager's.
+
+        A pinned tensor starts its own storage, and leaves any gaps between its elements undefined.
+        """
         if getattr(node.target, "overloadpacket", None) not in _ADDRESSING_STORAGE:
             return
         base = self._values.base_of(cast(Node, node.args[0]))
@@ -255,7 +260,8 @@ class _Translator:
             base not in self._values.stored
             or self._values.stored[base] is not self._values.of[base]
         ):
-            shifted = given_offset(node) is not None and mirrors_an_argument(self._values, base)
+            shifted = argument_named(node, "storage_offset") is not None
+            shifted = shifted and mirrors_an_argument(self._values, base)
             whole = fills_its_storage(self._values, base) and not shifted
             require(whole, f"{node.target} may reach outside its argument")
 
@@ -270,7 +276,7 @@ class _Translator:
             graph,
             tuple(self._constants),
             tuple(self._positions.values()),
-            tuple(self._sizes.sources),
+            tuple(self.sizes.sources),
             tuple(places[tensor] for tensor in handover.slots),
             None if stored == outputs else recipes,
             tuple(cast(Any, node.args) for node in self._seeds),
@@ -278,11 +284,11 @@ class _Translator:
 
     def _is_known_scalar(self, example: Any) -> bool:
         if isinstance(example, SymScalar):
-            return self._sizes.knows(example)
+            return self.sizes.knows(example)
         return isinstance(example, int | float)
 
     def _is_size_arithmetic(self, node: Node) -> bool:
-        """False for the likes of `item`, whose example value may hold for the example alone."""
+        """Whether `node` only computes on sizes. `item` does not, even if its example is known."""
         if node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
             return True
         if node.target is aten.sym_storage_offset.default:
