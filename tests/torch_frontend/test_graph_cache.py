@@ -226,6 +226,23 @@ def test_the_guards_of_tracing_are_added_again(processes):
         assert counters["stats"]["unique_graphs"] == 2
 
 
+def test_a_guard_that_makes_two_sizes_one_is_added_again(processes):
+    """Fake tensors do not compare these lengths. Lowering does, so that eager raises its error."""
+
+    def function(x, index, source):
+        return x.index_copy(0, index, source)
+
+    def arguments(indices, rows):
+        return torch.zeros(12, 2), torch.arange(indices), torch.ones(rows, 2)
+
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        for compiled in processes.each(function, dynamic=True):
+            for count in (4, 5):
+                same(compiled(*arguments(count, count)), function(*arguments(count, count)))
+        with pytest.raises((IndexError, RuntimeError)):
+            compiled(*arguments(5, 4))
+
+
 def test_an_entry_whose_guards_fail_leads_to_another(processes):
     def resized(x):
         return functional.interpolate(x, scale_factor=1.1)

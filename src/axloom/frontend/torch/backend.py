@@ -127,7 +127,7 @@ class _Compiler:
         result, passes = self._traced(gm, examples, wants_entry=slot is not None)
         if slot and not self._has_warned:  # A hit would not repeat the warning.
             with _optional("a PyTorch graph is not written to the cache"):
-                slot.keep(self._stored(result, passes), result.entry.guards_expr)
+                slot.keep(self._stored(result, passes))
         return result.call
 
     def precompiled(self, gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:

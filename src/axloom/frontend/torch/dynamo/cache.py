@@ -83,8 +83,9 @@ class CacheSlot:
     def __init__(self, module: GraphModule, examples: Sequence[Any], *settings: object) -> None:
         """Raises `Unstorable` if no key can describe the graph."""
         self._context = context = TracingContext.try_get()
-        hooks = torch._C._functorch.peek_interpreter_stack() or torch._C._len_torch_dispatch_stack()
-        if not context or context.fakify_first_call or hooks:
+        modes = torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+        is_transformed = modes or torch._C._functorch.peek_interpreter_stack()
+        if not context or context.fakify_first_call or is_transformed:
             raise Unstorable("it is compiled outside Dynamo, or inside a transform or a mode")
         if not autograd_cache.should_use_local_autograd_cache():
             raise Unstorable("PyTorch's caches are switched off")
@@ -121,15 +122,21 @@ class CacheSlot:
             holds = bool(self._env.evaluate_guards_expression(stored.guards, self._sizes))
             assert holds
 
-    def keep(self, stored: StoredGraph, guards: str | None) -> None:
+    def keep(self, stored: StoredGraph) -> None:
         """Raises `Unstorable` if tracing has added guards that `add_guards` could not repeat."""
-        given = {size.node._expr for size in self._sizes}
-        if any(guard.expr.free_symbols - given for guard in self._env.guards[self._guard_count :]):
+        given, added = (
+            {size.node._expr for size in self._sizes},
+            self._env.guards[self._guard_count :],
+        )
+        if any(guard.expr.free_symbols - given for guard in added):
             raise Unstorable("it has a guard on a number that is not among its arguments")
         if self._context and self._context.guards_context.aotautograd_guards:
             raise Unstorable("it has a guard on how its arguments overlap")
-        has_learnt = self._known_of_sizes() != self._known_before
-        keep(self._key, codec.dumps(replace(stored, guards=guards if has_learnt else None)))
+        if self._known_of_sizes() != self._known_before:
+            # AOTAutograd's own expression omits the guards on symbols that were later replaced.
+            guards = self._env.produce_guards_expression(self._sizes, guards=added)
+            stored = replace(stored, guards=guards)
+        keep(self._key, codec.dumps(stored))
 
     def _known_of_sizes(self) -> tuple[Any, ...]:
         """What PyTorch knows of the symbols. Tracing relies on that without adding a guard."""
