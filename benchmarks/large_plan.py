@@ -46,6 +46,7 @@ def main():
         ids = torch.empty(64, 2048, dtype=torch.int64)
     with (
         timing(planning, "trace", "tracing"),
+        timing(planning.TracedCall, "translated", "tracing"),
         timing(partition, "label", "propagation"),
         timing(partition, "propose", "propagation"),
         timing(planning.pipeline, "shard", "propagation and partitioning"),

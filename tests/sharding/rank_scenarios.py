@@ -11,6 +11,7 @@ import os
 import sys
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 import axloom
 from axloom.errors import RankError, ShardingError
+from axloom.frontend.torch.sharding import tracing
 from axloom.runtime import cache
 from axloom.runtime.cpu import code
 
@@ -311,6 +313,26 @@ def one_rank_has_a_bad_index():
     with pytest.raises(IndexError if RANK == WORLD - 1 else RankError):
         model(bad)
     assert_close(model(tokens()), reference(tokens()).sum(0), **CLOSE)
+
+
+def one_rank_is_warm():
+    """Each rank has a cache of its own, and the last rank's is emptied and then damaged."""
+    with mock.patch.dict(os.environ, AXLOOM_CACHE_DIR=str(FOLDER / f"cache-{RANK}")):
+        for turn, spoil in enumerate(
+            [None, Path.unlink, lambda entry: entry.write_text("?"), None]
+        ):
+            is_spoilt = spoil and RANK == WORLD - 1
+            for entry in cache.cache_entries() if is_spoilt else ():
+                spoil(entry)
+            model, reference = small_model()
+            with mock.patch.object(tracing, "translate", wraps=tracing.translate) as translate:
+                mesh, globs = axloom.Mesh(m=WORLD), {"1.weight": ("m", None)}
+                axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs)
+                for each in (model, reference):
+                    each(tokens()).sin().sum().backward()
+            assert translate.call_count == (2 if is_spoilt or turn == 0 else 0)
+            for ours, theirs in zip(model.parameters(), reference.parameters()):
+                assert_close(whole(ours.grad), theirs.grad, **CLOSE)
 
 
 def a_rank_dies():

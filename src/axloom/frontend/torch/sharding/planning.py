@@ -127,7 +127,7 @@ class PlanningJob:
         if any(getattr(op, "namespace", "") not in ("aten", "prims", "axloom") for op in called):
             return None
         lines = [node.meta.get("stack_trace") for node in nodes]
-        graph = traced.code, traced.layouts, traced.outline, lines
+        graph = traced.code, traced.details, traced.outline, lines
         return cache.cache_key("rank plan", self, device, graph, torch.__version__, torch_modes())
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,6 @@ from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
-from torch.utils._pytree import tree_leaves
 
 from axloom.errors import AxloomError, ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
@@ -36,6 +36,7 @@ from axloom.interruptions import reraise_interruption
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.ir.index import dense_strides
+from axloom.nesting import leaves
 
 _TANGENT = "axloom_tangent"
 _DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
@@ -64,8 +65,8 @@ class TracedCall:
     is_random: bool
     code: str
     """The graph as Python, without file names."""
-    layouts: str
-    """The rest of what the graph computes: each value's layout, and axloom's annotations."""
+    details: str
+    """What `code` leaves out: the layouts of tensors, the bits of floats, and annotations."""
     numbers_read: tuple[tuple[torch.Tensor | int, Any], ...]
     """Tensors whose values steered the Python code, with those values. An int is the position of
     one of the call's own tensors."""
@@ -78,7 +79,7 @@ class TracedCall:
         )
 
     def computes_as(self, other: TracedCall) -> bool:
-        return (self.code, self.layouts, self.outline) == (other.code, other.layouts, other.outline)
+        return (self.code, self.details, self.outline) == (other.code, other.details, other.outline)
 
     def translated(self) -> Graph:
         """The graph's inputs are the call's tensors, the tangents, the seeds and the constants."""
@@ -173,7 +174,7 @@ def _record(
             "arguments.\nRegister it as a parameter."
         )
     bodies = (f"{each.code}{checksum([*each.buffers()])}" for each in graphs_in(module)[1:])
-    values = tree_leaves([constants, [node.meta.get("val") for node in nodes]])
+    values = leaves([constants, [(node.meta.get("val"), node.args, node.kwargs) for node in nodes]])
     return TracedCall(
         module,
         outline,
@@ -181,15 +182,16 @@ def _record(
         constants,
         any(is_random(node.target) for node in nodes),
         "\n".join([module.code, *bodies]),
-        repr([*map(_layout, values), *((is_barrier(n), mesh_dims_of(n)) for n in nodes)]),
+        repr([*map(_details, values), *((is_barrier(n), mesh_dims_of(n)) for n in nodes)]),
         (*fixed.items(), *effects.numbers_read),
         guards,
     )
 
 
-def _layout(value: object) -> object:
+def _details(value: object) -> object:
     if not isinstance(value, torch.Tensor):
-        return type(value).__name__
+        # The code prints every NaN alike, whatever its sign.
+        return struct.pack("d", value) if isinstance(value, float) else None
     strides = (value.stride(), value.storage_offset()) if value.layout is torch.strided else ()
     return *value.shape, strides, value.dtype, value.device.type, value.is_conj(), value.is_neg()
 
@@ -224,12 +226,12 @@ def _run(
         outline.updated = [k for k, t in enumerate(tensors) if t.from_functional() is not before[k]]
         new_values = [_fresh(tensors[position].detach()) for position in outline.updated]
         outline.differentiable = [k for k, t in enumerate(outputs) if t.requires_grad and wanted]
-        roots, leaves = [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
+        roots, inputs = [outputs[k] for k in outline.differentiable], [tensors[k] for k in wanted]
         with fx_traceback.annotate({_TANGENT: True}):
             tangents = [torch.empty(root.shape, dtype=root.dtype, device="cpu") for root in roots]
         # Checkpointed code runs again here, so the module must still hold the traced state.
         with torch.autocast("cpu", enabled=False), reads.watching(is_backward=True):
-            found = torch.autograd.grad(roots, leaves, tangents, allow_unused=True) if roots else ()
+            found = torch.autograd.grad(roots, inputs, tangents, allow_unused=True) if roots else ()
     gradients = {k: gradient for k, gradient in zip(wanted, found) if gradient is not None}
     for k, (tensor, (*layout, had_gradient)) in enumerate(zip(tensors, layouts)):
         if [tensor.shape, tensor.stride()] != layout:
