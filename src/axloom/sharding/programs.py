@@ -52,7 +52,7 @@ class Transport(Protocol):
 TRANSPORT: ContextVar[Transport] = ContextVar("TRANSPORT")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Exchange:
     """The host call of a collective on several buffers, among the devices along one mesh dim.
 
@@ -70,7 +70,7 @@ class Exchange:
         return TRANSPORT.get().exchange(self, buffers)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ReplicatedCall:
     """A host call of the original graph. It runs on whole tensors."""
 
