@@ -60,7 +60,9 @@ if sys.argv[1] == "warm":
 
 class Net(torch.nn.Sequential):
     def forward(self, x):
-        return super().forward(x).sort(0).values.softmax(1)  # The sort is left to PyTorch.
+        heads = super().forward(x).view(4, 3, 4).transpose(0, 1)
+        mixed = (heads @ heads.mT).softmax(-1) @ heads
+        return mixed.transpose(0, 1).reshape(4, 12).sort(0).values  # It is left to PyTorch.
 
 torch.manual_seed(0)
 layers = torch.nn.Conv1d(2, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Flatten()

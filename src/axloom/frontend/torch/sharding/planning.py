@@ -106,14 +106,13 @@ class PlanningJob:
         So the ranks agree even if only some of them find their plan there.
         """
         key = self._key(device)
-        if key and (entry := cache.found(key)):
-            stored: RankPlan = codec.loads(entry)
-            return stored
-        plan = _rank_plan(self.partition(), self.traced.code, device)
-        with contextlib.suppress(codec.Unstorable):
-            if key:
-                cache.keep(key, codec.dumps(plan))
-        return plan
+        if not (entry := key and cache.found(key)):
+            plan = _rank_plan(self.partition(), self.traced.code, device)
+            with contextlib.suppress(codec.Unstorable):
+                entry = key and cache.keep(key, codec.dumps(plan))
+        # A new plan is decoded too. Decoding reorders the terms of indices, and the graphs must be
+        # the same in every process for their compiled programs to be found.
+        return codec.loads(entry) if entry else plan
 
     def _key(self, device: Coordinates | None) -> str | None:
         """None for a graph with another library's operator, which its name does not define.
