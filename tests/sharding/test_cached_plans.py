@@ -56,7 +56,7 @@ from axloom import pipeline
 from axloom.frontend.torch.sharding import tracing
 
 if sys.argv[1] == "warm":
-    del tracing.translate, pipeline.partition, pipeline.fuse
+    del tracing.translate, pipeline.shard, pipeline.fuse
 
 class Net(torch.nn.Sequential):
     def forward(self, x):

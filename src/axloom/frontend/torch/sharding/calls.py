@@ -107,7 +107,9 @@ class ModelCall:
             tuple(map(_tensor_signature, self.tensors)),
             tuple(tensor.device for tensor in self.tensors) if devices else None,
             tuple((prefix, name, positions[id(tensor)]) for prefix, _, name, tensor in self._slots),
-            torch_modes(),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            torch.get_default_dtype(),
         )
 
     def roots(self) -> Iterator[tuple[str, object]]:
@@ -208,11 +210,6 @@ class ModelCall:
             names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         yield from zip([*names, *(f"args[{k}]" for k in range(len(names), len(args)))], args)
         yield from kwargs.items()
-
-
-def torch_modes() -> Hashable:
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
 
 
 def _tensor_signature(tensor: torch.Tensor) -> Hashable:

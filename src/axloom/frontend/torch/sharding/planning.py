@@ -17,8 +17,9 @@ from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
 from axloom.frontend.torch.aten.randomness import seed_source
+from axloom.frontend.torch.aten.storage import torch_settings
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.calls import ModelCall, torch_modes
+from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.processes import checksum, placement_of
 from axloom.frontend.torch.sharding.reads import CodeSeen
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
@@ -127,7 +128,10 @@ class PlanningJob:
             return None
         lines = [node.meta.get("stack_trace") for node in nodes]
         graph = traced.code, traced.details, traced.outline, lines
-        return cache.cache_key("rank plan", self, device, graph, torch.__version__, torch_modes())
+        try:
+            return cache.cache_key("rank plan", self, device, graph, codec.dumps(torch_settings()))
+        except (codec.Unstorable, AttributeError):  # Another PyTorch may lack some of the settings.
+            return None
 
 
 def _rank_plan(partition: Partition, code: str, device: Coordinates | None) -> RankPlan:
