@@ -230,10 +230,10 @@ def test_a_guard_that_makes_two_sizes_one_is_added_again(processes):
     """Fake tensors do not compare these lengths. Lowering does, so that eager raises its error."""
 
     def function(x, index, source):
-        return x.index_copy(0, index, source)
+        return x.put(index, source)
 
-    def arguments(indices, rows):
-        return torch.zeros(12, 2), torch.arange(indices), torch.ones(rows, 2)
+    def arguments(indices, values):
+        return torch.zeros(12), torch.arange(indices), torch.ones(values)
 
     with torch.fx.experimental._config.patch(use_duck_shape=False):
         for compiled in processes.each(function, dynamic=True):

@@ -29,7 +29,7 @@ _NAMED_MODULES = (
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedTarget:
     """A function or an operator that is to be stored by its name."""
 
     target: Any
@@ -164,7 +164,12 @@ for _kind in (OpOverload, OpOverloadPacket, HigherOrderOperator, type):
     register(_kind, "torch.target", name_of_target, _target_named)
 for _kind in (torch.dtype, torch.layout, torch.memory_format):
     register(_kind, "torch.constant", str, pkgutil.resolve_name)
-register(Named, "Named", lambda n: name_of_target(n.target), lambda n: Named(_target_named(n)))
+register(
+    NamedTarget,
+    "torch.function",
+    lambda n: name_of_target(n.target),
+    lambda n: NamedTarget(_target_named(n)),
+)
 register(torch.device, "torch.device", str, torch.device)
 register(torch.Size, "torch.Size", tuple, torch.Size)
 register(torch.Tensor, "torch.Tensor", _tensor_data, _tensor)

@@ -22,7 +22,7 @@ from axloom.frontend.torch.aten.layouts import (
     values_of,
 )
 from axloom.frontend.torch.aten.randomness import seed_source
-from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
@@ -115,7 +115,7 @@ def _float_of_bits(bits: int) -> float:
 class TorchCall:
     """What an `External` node runs: one call of a PyTorch function."""
 
-    function: Named
+    function: NamedTarget
     args: tuple[Recipe, ...]
     kwargs: dict[str, Recipe]
     results: tuple[tuple[int | None, Layout], ...]

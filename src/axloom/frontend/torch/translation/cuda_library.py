@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE, TORCH_DTYPES, Layout
-from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.frontend.torch.translation.calling import Slot, TorchCall
 from axloom.frontend.torch.translation.fallback import Handover, Values
 from axloom.ir import graph
@@ -64,7 +64,7 @@ class GpuBuilder(GraphBuilder):
         require(combiner is SUM and len(shape) == 1, "it scans")
         terms = self.pin(self.map(shape, lambda i: element(i)[0]))
         options = {"dim": 0, "dtype": TORCH_DTYPES[terms.dtype]}
-        call = TorchCall(Named(torch.cumsum), (Slot(0),), options, ((None, OPAQUE),))
+        call = TorchCall(NamedTarget(torch.cumsum), (Slot(0),), options, ((None, OPAQUE),))
         return self.external([terms], [(shape, terms.dtype, (1,))], call, _SCANS, True)
 
 
@@ -124,7 +124,7 @@ class Convolutions:
         arguments = handover.recipe((*operands, None, *node.args[3:]))
         shape, dtype = values.sizes.indices(node.meta["val"].shape), operands[0].dtype
         layout = Layout(shape, dtype, _strides(shape))
-        call = TorchCall(Named(torch.convolution), arguments, {}, ((None, layout),))
+        call = TorchCall(NamedTarget(torch.convolution), arguments, {}, ((None, layout),))
         (sums,) = self._build.external(list(handover.slots), [layout], call, _CONVOLVES, True)
         if not isinstance(node.args[2], Node):
             return sums

@@ -18,7 +18,7 @@ from axloom.frontend.torch.aten.layouts import (
     Layouts,
     SymScalar,
 )
-from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.frontend.torch.translation.calling import Recipe, SizeScalar, Slot, SlotView, TorchCall
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
@@ -148,7 +148,7 @@ def fall_back(
         if any(each.op != "output" for each in readers) and not node.meta.get("unbacked_bindings"):
             result = node.meta["val"][position] if unpacked else example
             layouts[position] = values.layout_or_opaque(result)
-    call = TorchCall(Named(function), *recipes, tuple(layouts.items()))
+    call = TorchCall(NamedTarget(function), *recipes, tuple(layouts.items()))
     is_partial = getattr(node.target, "overloadpacket", None) in _PARTIAL
     base = values.of[cast(Node, node.args[0])] if is_partial else None
     facts = {"replaces_part_of": base, "may_return_views": _may_share_memory(node)}
@@ -166,7 +166,7 @@ def copied_at_once(build: GraphBuilder, view: Any) -> Any:
     if not isinstance(view, Tensor) or view.dtype is DType.OPAQUE:
         return view
     row_major = {"memory_format": torch.contiguous_format}
-    call = TorchCall(Named(torch.clone), (Slot(0),), row_major, ((None, OPAQUE),))
+    call = TorchCall(NamedTarget(torch.clone), (Slot(0),), row_major, ((None, OPAQUE),))
     layout = Layout(view.shape, view.dtype, dense_strides(view.shape))
     return build.external([view], [layout], call, "it views a tensor that is updated in place")[0]
 

@@ -21,7 +21,7 @@ from axloom.frontend.torch.aten.nodes import (
     origin_of,
 )
 from axloom.frontend.torch.aten.randomness import SEED
-from axloom.frontend.torch.aten.storage import Named
+from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.frontend.torch.translation.calling import Slot, StorageWindow, TorchCall, Translation
 from axloom.frontend.torch.translation.cuda_library import (
     Convolutions,
@@ -313,7 +313,7 @@ def _as_one_call(module: GraphModule, reason: str) -> Translation:
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [build.input(node.name, *OPAQUE) for node in placeholders]
     results = tuple(enumerate([OPAQUE] * len(_results_of(module))))
-    call = TorchCall(Named(_interpret), (module, *map(Slot, range(len(inputs)))), {}, results)
+    call = TorchCall(NamedTarget(_interpret), (module, *map(Slot, range(len(inputs)))), {}, results)
     outputs = build.external(inputs, [OPAQUE] * len(results), call, reason)
     return Translation(build.finish(outputs), (), tuple(range(len(inputs))), ())
 
