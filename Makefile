@@ -21,7 +21,7 @@
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            another suite: sizes, contractions, models, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
-#   make bench-overheads             compile time, the cost of a call, peak memory, thread scaling
+#   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling
 #   make bench-start-up              from process start to first answer, for exported models and the peers
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 #   make bench-sharding              race two processes against DTensor, and plan for 512 devices
@@ -105,6 +105,7 @@ bench: $(VENV)/peers.stamp
 
 bench-overheads: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/second_process.py
 
 bench-start-up: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/start_up.py
