@@ -11,6 +11,10 @@ from torch.testing import assert_close
 import axloom
 from axloom import Mesh
 from axloom.errors import FallbackError, ShardingError
+from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.planning import Planner
+from axloom.ir import codec
+from axloom.options import Options
 
 TWO = Mesh(m=2)
 
@@ -291,3 +295,17 @@ def test_shard_changes_nothing_without_a_mesh():
     assert axloom.shard(x, "m", None) is x
     assert_close(torch.compile(doubled, backend="axloom", fullgraph=True)(x), x * 3)
     assert_close(axloom.jit(doubled, strict=True)(x.numpy()), x.numpy() * 3)
+
+
+def test_a_patched_pytorch_shares_no_plan_with_the_original(monkeypatch):
+    """The traced graph is the same, but its translation calls the replacement."""
+
+    def stored_plan():
+        planner = Planner(axloom.Mesh(data=2), {}, Options())
+        call = ModelCall(None, torch.nn.functional.celu, (torch.ones(4),), {})
+        return codec.dumps(planner.first(call).for_rank((0,)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "expm1", lambda x: x.sin())
+        patched = stored_plan()
+    assert stored_plan() != patched

@@ -339,6 +339,58 @@ def test_what_the_key_cannot_describe_is_traced_each_time(processes):
         same(processes.new(lambda x: kernel(x))(x), x * factor)  # noqa: B023
 
 
+@contextlib.contextmanager
+def registered(name, key, by_decorator=False):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if by_decorator:  # This form makes its own library, whose location is in PyTorch.
+            torch.library.impl(f"aten::{name}", key, lambda x: x * 3)
+            library = torch.library._keep_alive.pop()
+        else:
+            library.impl(name, lambda x: x * 3, key)
+        try:
+            yield
+        finally:
+            library._destroy()
+
+
+CHANGES = {
+    "composite kernel": lambda: registered("special_expit", "CompositeImplicitAutograd"),
+    "autograd kernel": lambda: registered("silu", "AutogradCPU", by_decorator=True),
+    "CPU kernel": lambda: registered("silu", "CPU"),
+    "inner function": lambda: mock.patch.object(torch, "relu", lambda x: x * 3),
+    "callable object": lambda: mock.patch.object(torch._C._nn, "silu", mock.Mock(wraps=torch.neg)),
+    "operator": lambda: mock.patch.object(torch.Tensor, "__matmul__", lambda x, y: x * y),
+    "swapped method": lambda: mock.patch.object(torch.Tensor, "sin", torch.Tensor.cos),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once for all operators")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_modified_pytorch_shares_no_entry_with_the_original(processes, change):
+    def function(x):
+        return torch.special.expit(x), functional.silu(x), functional.relu(x), x @ x, x.sin()
+
+    x, modified, original = torch.randn(4, 4), CHANGES[change], contextlib.nullcontext
+    for context in (modified, original, modified, original):
+        with context():
+            same(processes.new(function)(x), function(x))
+    assert not processes.traced
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="PyTorch is too old")
+def test_the_key_covers_the_dtype_of_a_gradient(processes):
+    def function(x, y):
+        return x * y
+
+    y = torch.randn(8)
+    for dtype in (torch.bfloat16, torch.float32):
+        x = torch.ones(8, requires_grad=True)
+        x.grad_dtype = dtype
+        compiled = processes.new(function)
+        same(*(torch.autograd.grad(f(x, y).sum(), x) for f in (compiled, function)))
+        assert processes.traced
+
+
 def test_a_checkpoints_policy_is_not_cached(processes):
     def contexts():
         return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)

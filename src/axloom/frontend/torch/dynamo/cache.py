@@ -31,6 +31,7 @@ from torch.amp import autocast_mode
 from torch.fx import GraphModule, Node
 
 from axloom.frontend.torch.aten.nodes import graphs_in, nodes_in, weight_positions
+from axloom.frontend.torch.aten.patches import function_aliases
 from axloom.frontend.torch.aten.storage import name_of_target, torch_settings
 from axloom.frontend.torch.dynamo.eager import CallChecks
 from axloom.frontend.torch.translation.calling import BoxedCall, Translation
@@ -100,6 +101,7 @@ class CacheSlot:
             inputs,
             self._known_before,
             torch_settings(),
+            function_aliases(),
             settings,
         )
         self._key = cache_key(
@@ -215,6 +217,7 @@ def _described_inputs(module: GraphModule, examples: Sequence[Any]) -> list[Any]
         described += (
             (type(real), real.dtype, real.device, real.is_conj(), real.is_neg(), *flags),
             tuple(tuple(map(_described_size, each)) for each in sizes),
+            real.is_leaf and real.requires_grad and getattr(real, "grad_dtype", real.dtype),
             real._base is not None and (real._base.requires_grad, real._base.is_leaf),
             storages.setdefault(real.untyped_storage()._cdata, len(storages)),
         )

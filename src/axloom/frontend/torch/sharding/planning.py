@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
+from axloom.frontend.torch.aten.patches import function_aliases
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.aten.storage import torch_settings
 from axloom.frontend.torch.host import TorchHost
@@ -116,7 +117,7 @@ class PlanningJob:
         return codec.loads(entry) if entry else plan
 
     def _key(self, device: Coordinates | None) -> str | None:
-        """None for a graph with another library's operator, which its name does not define.
+        """None if a name does not define an operator: it is another library's, or is patched.
 
         The key starts from the traced graph, not from the guards. Those cover only what can change
         within a process, whereas two processes also differ in native state, such as their ranks,
@@ -129,7 +130,9 @@ class PlanningJob:
         lines = [node.meta.get("stack_trace") for node in nodes]
         graph = traced.code, traced.details, traced.outline, lines
         try:
-            return cache.cache_key("rank plan", self, device, graph, codec.dumps(torch_settings()))
+            # Translation runs decompositions, which call PyTorch's functions.
+            pytorch = codec.dumps((torch_settings(), function_aliases()))
+            return cache.cache_key("rank plan", self, device, graph, pytorch)
         except (codec.Unstorable, AttributeError):  # Another PyTorch may lack some of the settings.
             return None
 

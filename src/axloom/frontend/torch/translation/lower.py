@@ -19,6 +19,7 @@ from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
 from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar
 from axloom.frontend.torch.aten.nodes import argument_named
+from axloom.frontend.torch.aten.patches import has_users_kernel
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.translation.calling import StorageWindow
 from axloom.frontend.torch.translation.fallback import Values
@@ -57,6 +58,7 @@ class Lowerer:
         rule = lowering_of(op)
         decomposition = None if rule else decomposition_of(op)
         require(rule or decomposition, "it has no lowering")
+        require(not has_users_kernel(op), "another kernel has been registered for it")
         if op in _RESHAPES:
             for traced, asked in zip(example.shape, examples[0][1]):
                 self._sizes.prefer(traced, asked)
