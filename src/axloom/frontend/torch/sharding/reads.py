@@ -13,7 +13,6 @@ import linecache
 import os
 import re
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -33,7 +32,8 @@ CodeSeen: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
 """Code that has run, by itself and the id of its globals. A library's globals are given as None."""
 
 _GETTER = re.compile(r"_?(is|are|get)_\w+|[a-z]\w*_enabled")
-_UNREPEATABLE = open, input, os.urandom, os.open, os.stat, os.listdir, os.scandir
+_SYSTEM_MODULES = {os.name, "time", "select", "resource", "pwd", "grp", "_socket", "_locale"}
+"""Native modules that ask the operating system, whose state no guard can see."""
 _PRINTS_MESSAGES = "logging", "warnings"
 _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
 """This module uses `__dict__` only to find parameters and submodules, which are guarded anyway."""
@@ -255,13 +255,15 @@ def _is_recomputing() -> bool:
 
 
 def _is_unrepeatable(function: Any) -> bool:
-    """Whether a built-in reads the clock or the system's random numbers, or uses a file."""
+    """Whether a built-in asks the operating system, as for the time or for a file."""
     subject = getattr(function, "__self__", None)
     if issubclass(type(subject), io.IOBase):
         return subject is not sys.stdout and subject is not sys.stderr
     if subject is datetime.datetime or subject is datetime.date:
         return function.__name__ in ("now", "utcnow", "today")
-    return subject is time or function in _UNREPEATABLE
+    module = getattr(function, "__module__", None) or type(subject).__module__
+    is_pure = function.__name__.startswith(("fspath", "_path_"))  # These only work on text.
+    return function in (open, input) or (module in _SYSTEM_MODULES and not is_pure)
 
 
 def _quoted(file: str, line: int) -> str:
