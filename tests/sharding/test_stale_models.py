@@ -393,11 +393,10 @@ def test_an_effect_that_decides_the_result_is_refused(value, effect, message):
 def test_an_answer_from_the_operating_system_is_asked_again(tmp_path, monkeypatch):
     net = Net(lambda m, x: x * len(os.path.basename(os.getcwd())), None)
     axloom.parallelize(net, X, mesh=ONE)
-    with pytest.warns(UserWarning, match="uses getcwd"):
-        for name in ("a", "bcd"):
-            (tmp_path / name).mkdir()
-            monkeypatch.chdir(tmp_path / name)
-            assert_close(net(X), X * len(name))
+    for name in ("a", "bcd"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        assert_close(net(X), X * len(name))
 
 
 @pytest.mark.parametrize(

@@ -127,3 +127,12 @@ def test_clipping_gradients():
     norm = torch.compile(lambda: nn.utils.clip_grad_norm_(weights, 0.5, foreach=True), **STRICT)()
     torch.testing.assert_close(norm, torch.cat(weights).norm())
     torch.testing.assert_close([w.grad for w in weights], [w * 0.5 / norm for w in weights])
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this PyTorch has none")
+def test_a_gradient_keeps_the_precision_that_grad_dtype_asks_for():
+    x, scale = torch.ones(8, dtype=torch.bfloat16, requires_grad=True), randn(8)
+    x.grad_dtype = torch.float32
+    with torch.enable_grad():
+        torch.compile(lambda x: (x * scale).sum(), backend="axloom")(x).backward()
+    assert torch.equal(x.grad, scale)

@@ -99,7 +99,7 @@ def through_aot(
 
         return AotResult(flatten_graph_inputs(gm, examples, compile_flat))
     eager = as_written(gm)
-    if _writes_through_repeating_view(gm):
+    if _writes_through_repeating_view(gm) or any(map(_has_own_gradient_dtype, examples)):
         return AotResult(eager)
     held, count = [*gm.parameters(), *gm.buffers()], len(examples)
     has_plain_types = isinstance(gm, GraphModule) and _has_plain_types(gm, [*held, *examples])
@@ -308,6 +308,13 @@ def _view(target: Any, args: tuple[Any, ...], like: Node) -> Node:
     ):
         node.meta = {**like.meta, "val": target(*examples[0], **examples[1])}
     return node
+
+
+def _has_own_gradient_dtype(example: Any) -> bool:
+    """AOTAutograd rounds a gradient to its tensor's dtype, whatever `grad_dtype` asks for."""
+    is_trained = isinstance(example, Tensor) and example.requires_grad and example.is_leaf
+    wanted = getattr(example, "grad_dtype", example.dtype) if is_trained else None
+    return is_trained and torch.is_grad_enabled() and wanted != example.dtype
 
 
 def _writes_through_repeating_view(module: GraphModule) -> bool:
