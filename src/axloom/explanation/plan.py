@@ -22,14 +22,7 @@ from axloom.ir.graph import Origin
 from axloom.sharding.annotations import MeshDims
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Partition, PartitionStep, Run
-from axloom.sharding.placement import (
-    PARTIAL,
-    REPLICATED,
-    Placement,
-    Role,
-    Shard,
-    shape_of,
-)
+from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard, shape_of
 
 
 @dataclass(frozen=True)

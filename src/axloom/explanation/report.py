@@ -12,13 +12,7 @@ from pathlib import Path
 from axloom.compiler.fusion.records import format_snapshots
 from axloom.explanation.page import framed, html_page
 from axloom.explanation.report_data import report_data
-from axloom.explanation.steps import (
-    Boundary,
-    Fallback,
-    KernelReport,
-    Recording,
-    describe_steps,
-)
+from axloom.explanation.steps import Boundary, Fallback, KernelReport, Recording, describe_steps
 from axloom.explanation.wording import (
     counted,
     format_bytes,

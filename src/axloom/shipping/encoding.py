@@ -9,15 +9,7 @@ from typing import Any
 
 from axloom.errors import ExportError
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
-from axloom.ir.graph import (
-    Compute,
-    Graph,
-    Origin,
-    Reduce,
-    Scan,
-    Scatter,
-    live_nodes,
-)
+from axloom.ir.graph import Compute, Graph, Origin, Reduce, Scan, Scatter, live_nodes
 from axloom.ir.index import Atom, Index, Symbol
 from axloom.ir.regions import expanded, unscheduled
 from axloom.shipping.formulas import Formula, formula_of

@@ -12,16 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from axloom.compiler.loops.flat import FlatView
-from axloom.compiler.loops.ir import (
-    Barrier,
-    Block,
-    For,
-    If,
-    LoopNest,
-    Mark,
-    Store,
-    loads_of,
-)
+from axloom.compiler.loops.ir import Barrier, Block, For, If, LoopNest, Mark, Store, loads_of
 from axloom.ir.expr import Guard, Guards, Read, Tensor, lookups_in
 from axloom.ir.index import (
     Atom,

@@ -25,12 +25,7 @@ from axloom.frontend.numpy.tracing import AbandonedTrace, trace_call
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, Origin
-from axloom.ir.index import (
-    Index,
-    Symbol,
-    dense_strides,
-    nested_atoms,
-)
+from axloom.ir.index import Index, Symbol, dense_strides, nested_atoms
 from axloom.ir.rewrite import substitute
 from axloom.nesting import map_leaves
 from axloom.ops import Unsupported

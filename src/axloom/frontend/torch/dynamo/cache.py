@@ -19,12 +19,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
-from torch._functorch._aot_autograd import (
-    autograd_cache,
-    descriptors,
-    functional_utils,
-    schemas,
-)
+from torch._functorch._aot_autograd import autograd_cache, descriptors, functional_utils, schemas
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.amp import autocast_mode

@@ -36,10 +36,7 @@ from axloom.errors import (
     IndexOutOfRangeError,
     IntegerDivisionError,
 )
-from axloom.frontend.torch.aten.nodes import (
-    STACK_FRAME,
-    origin_of,
-)
+from axloom.frontend.torch.aten.nodes import STACK_FRAME, origin_of
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.interruptions import LIBRARIES, interruptible, is_interruption, reraise_interruption
 from axloom.options import Options

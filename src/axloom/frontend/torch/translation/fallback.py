@@ -12,12 +12,7 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.aten.layouts import (
-    OPAQUE,
-    Layout,
-    Layouts,
-    SymScalar,
-)
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, Layouts, SymScalar
 from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.frontend.torch.translation.calling import Recipe, SizeScalar, Slot, SlotView, TorchCall
 from axloom.ir.builder import GraphBuilder

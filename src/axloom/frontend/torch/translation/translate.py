@@ -31,12 +31,7 @@ from axloom.frontend.torch.translation.cuda_library import (
     leave_to_library,
     with_numbers_on,
 )
-from axloom.frontend.torch.translation.fallback import (
-    Handover,
-    Values,
-    copied_at_once,
-    fall_back,
-)
+from axloom.frontend.torch.translation.fallback import Handover, Values, copied_at_once, fall_back
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
     fills_its_storage,
