@@ -301,6 +301,15 @@ GPU_BYTES_IN_FLIGHT = 16
 COLLECTIVE_LATENCY_BYTES = 4096
 """Bytes charged for each collective on top of its data, so that of two routes with about the same
 traffic, the one with fewer collectives wins. Estimate."""
+GPU_UNROLLED = 256
+"""Instructions up to which a loop is unrolled whole. Estimate."""
+GPU_UNROLLED_FOR_REGISTERS = 4096
+"""The same, where that lets a thread's private array lie in registers. Estimate."""
+GPU_PARTIAL_UNROLL = 4
+"""Copies of the body in a partly unrolled loop, so that their loads overlap. Estimate."""
+GPU_PRIVATE_BYTES = 1024
+"""Bytes in a thread's largest private array. The driver sets aside a stack for every thread that
+could run. Estimate."""
 
 
 # ---- The runtime ---------------------------------------------------------------------------------

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from axloom import costs
 from axloom.compiler.loops.ir import LoopNest
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, ceil_div, hint
 from axloom.runtime.cuda.launch import VECTOR_ALIGNMENT
 from axloom.targets.cuda.scalars import type_of
 
-_MOST_PRIVATE_BYTES = 1024
-"""The largest private array. The driver sets aside a stack for every thread that could run."""
 _BANKS_BYTES, _BANK_BYTES = 128, 4
 
 
@@ -41,7 +40,7 @@ class Storage:
 
     def _place(self, buffer: Tensor, name: str, is_shared: bool) -> BufferPlace:
         kind, size = type_of(buffer.dtype), buffer.size * buffer.dtype.itemsize
-        if isinstance(size, int) and not is_shared and size <= _MOST_PRIVATE_BYTES:
+        if isinstance(size, int) and not is_shared and size <= costs.GPU_PRIVATE_BYTES:
             self.declarations.append(f"{kind} {name}[{max(hint(buffer.size), 1)}];")
             return BufferPlace(name, buffer.layout, is_private=True)
         if isinstance(size, int) and is_shared:

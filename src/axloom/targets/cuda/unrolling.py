@@ -5,16 +5,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from axloom import costs
 from axloom.compiler.loops.ir import Block, For, Mark, Store, blocks_of, is_collective, stores_in
 from axloom.ir.expr import Tensor
 from axloom.ir.work import instructions
 from axloom.targets.cuda.storage import BufferPlace
-
-_MOST_FOR_REGISTERS = 4096
-_MOST_OTHERWISE = 256
-"""The most instructions in a fully unrolled loop, with and without a private array to gain."""
-_IN_FLIGHT = 4
-"""Copies of the body in a partly unrolled loop, so that their loads overlap."""
 
 
 def copies_of(loop: For, places: Mapping[Tensor, BufferPlace]) -> int:
@@ -22,11 +17,13 @@ def copies_of(loop: For, places: Mapping[Tensor, BufferPlace]) -> int:
     if isinstance(extent, int):
         accesses = (each for s in stores_in(loop.body) for each in (*s.targets, *s.loads))
         indexes = any(places[a.tensor].is_private and loop.var in a.variables for a in accesses)
-        most = _MOST_FOR_REGISTERS if indexes else _MOST_OTHERWISE
+        most = costs.GPU_UNROLLED_FOR_REGISTERS if indexes else costs.GPU_UNROLLED
         if loop.mark in (Mark.UNROLL, Mark.VECTORIZE) or extent * size <= most:
             return max(extent, 1)
-    is_light = size * _IN_FLIGHT <= 4 * _MOST_OTHERWISE and not is_collective(loop.body)
-    return _IN_FLIGHT if is_light else 1
+    is_light = size * costs.GPU_PARTIAL_UNROLL <= 4 * costs.GPU_UNROLLED and not is_collective(
+        loop.body
+    )
+    return costs.GPU_PARTIAL_UNROLL if is_light else 1
 
 
 def _size(block: Block, places: Mapping[Tensor, BufferPlace]) -> int:
@@ -37,8 +34,12 @@ def _size(block: Block, places: Mapping[Tensor, BufferPlace]) -> int:
             total += instructions(statement.values) + 1
         elif isinstance(statement, For) and statement.mark in (None, Mark.UNROLL):
             extent = statement.var.extent
-            is_whole = isinstance(extent, int) and extent * inner <= _MOST_FOR_REGISTERS
-            total += inner * (extent if is_whole and isinstance(extent, int) else _IN_FLIGHT)
+            is_whole = (
+                isinstance(extent, int) and extent * inner <= costs.GPU_UNROLLED_FOR_REGISTERS
+            )
+            total += inner * (
+                extent if is_whole and isinstance(extent, int) else costs.GPU_PARTIAL_UNROLL
+            )
         else:
             total += inner
     return total
