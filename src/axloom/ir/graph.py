@@ -394,5 +394,9 @@ def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
 
 
 def example_count(axes: Iterable[Var]) -> int:
-    """The number of points that `axes` span at the example sizes."""
-    return hint(product(axis.extent for axis in axes))
+    """The number of points that `axes` span at the example sizes.
+
+    A symbolic extent may be 0 there. It counts as 1, so that estimates can divide by the result.
+    """
+    count = product(axis.extent for axis in axes)
+    return count if isinstance(count, int) else max(hint(count), 1)

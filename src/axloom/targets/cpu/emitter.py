@@ -214,6 +214,8 @@ class _Emitter:
             f.do(f"store {ordinal}, {latest}")
 
     def _store(self, store: Store) -> None:
+        if store.values == store.targets and not (store.combiner or store.targets[0].children):
+            return  # Versioning has proved that a masked store's mask is false here.
         exprs, lanes = self.exprs, self._indices.lanes
         outside = exprs.floors
         exprs.floors = outside | {target.tensor: self.f.depth for target in store.targets}

@@ -145,7 +145,10 @@ def is_row_major(x: torch.Tensor) -> bool:
 
 
 def _like_its_operand(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
-    if is_row_major(x):
+    # The copy below must pass this test, so it uses PyTorch's own strides, which an empty or a
+    # symbolic extent makes differ from plain products.
+    dense = x.new_empty(x.shape).stride()
+    if all(statically_known_true(own == wanted) for own, wanted in zip(x.stride(), dense)):
         return NotImplemented
     return aten.copy(torch.empty_like(x), op(aten.copy(x.new_empty(x.shape), x), *args))
 
