@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,3 +24,17 @@ def test_vectors_run_on_across_short_rows(colours, dtype, monkeypatch):
         image = (random.random((height, 53, colours)) * 255).astype(dtype)
         np.testing.assert_array_equal(jitted(image, mean, scale), normalised(image, mean, scale))
     assert used or colours >= axloom.pipeline.host_target(1).lanes(np.dtype(dtype).itemsize)
+
+
+@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize("rows", [9, 17])
+def test_the_one_row_after_whole_vectors_is_read_in_full(monkeypatch, vector_bytes, rows):
+    def positions(x):
+        found = x.argmax(axis=-1)
+        sums = found[:, :, :-2].astype(np.float32) + found[:, :, 1:-1].astype(np.float32)
+        return found, sums @ np.swapaxes(sums, -1, -2)
+
+    target = replace(axloom.pipeline.host_target(1), vector_bytes=vector_bytes)
+    monkeypatch.setattr(axloom.pipeline, "host_target", lambda cores: target)
+    x = np.broadcast_to(np.arange(4.0), (2, 2, rows, 4)).copy()
+    assert (axloom.jit(positions, strict=True)(x)[0] == 3).all()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from axloom import costs
 from axloom.ir.dtype import DType
-from axloom.ir.index import Index, Var, hint, maximum, stride_along, terms_of
+from axloom.ir.index import Index, Var, hint, is_nonnegative, maximum, stride_along, terms_of
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu.function import (
     LlvmFunction,
@@ -162,23 +162,34 @@ class MemoryEmitter:
         is_square = itemsize >= 4 and width * itemsize == self._vector_bytes and rows % width == 0
         return width if is_square else _BLOCK_BYTES // itemsize
 
-    def load_transposed(self, place: Address, starts: Sequence[Value], count: int) -> list[Value]:
+    def load_transposed(
+        self, place: Address, starts: Sequence[Value | None], count: int
+    ) -> list[Value]:
         """Load `count` adjacent elements at each lane's pointer, and return `count` vectors."""
-        runs = [self._load_run(place, start, count, None) for start in starts]
+        absent = zeros(place.element, count)
+        runs = [self._load_run(place, start, count, None) if start else absent for start in starts]
         rows = _transposed(self._f, runs, place.dtype.itemsize)
         return [self._from_memory(place, row) for row in rows]
 
-    def lane_pointers(self, place: Address, conditions: Sequence[Index]) -> list[Value]:
-        """A scalar pointer for each lane. A lane that fails `conditions` gets the first lane's."""
+    def lane_pointers(self, place: Address, conditions: Sequence[Index]) -> list[Value | None]:
+        """A scalar pointer for each lane. A lane that may fail `conditions` then gets the first's.
+
+        A lane that is known to fail gets None. Were it to repeat the first lane's load, LLVM 22
+        would see a broadcast, and with AVX-512 it miscompiles some shuffles of that.
+        """
         lanes = self._indices.lanes
         assert lanes is not None
-        pointers: list[Value] = []
-        for number in range(lanes.width):
-            at = {lanes.var: number}
-            pointer = self._pointer(place, substitute(place.offset, at))
-            valid = self._indices.holds(substitute(c, at) for c in conditions) if number else None
-            pointers.append(self._f.select(valid, pointer, pointers[0]) if valid else pointer)
-        return pointers
+        first = self._pointer(place, substitute(place.offset, {lanes.var: 0}))
+
+        def pointer_of(number: int) -> Value | None:
+            own = [substitute(condition, {lanes.var: number}) for condition in conditions]
+            if any(is_nonnegative(-1 - condition) for condition in own):
+                return None
+            pointer = self._pointer(place, substitute(place.offset, {lanes.var: number}))
+            valid = self._indices.holds(own)
+            return self._f.select(valid, pointer, first) if valid else pointer
+
+        return [first, *map(pointer_of, range(1, lanes.width))]
 
     def prefetch(self, place: Address) -> None:
         arguments = [self._pointer(place, place.offset), *(constant(n, "i32") for n in (0, 2, 1))]
