@@ -34,7 +34,13 @@ from axloom.frontend.torch.aten.nodes import (
 )
 from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.capture import trace_dynamo_graph
-from axloom.frontend.torch.dynamo.eager import CallChecks, as_written, checked, checked_backward
+from axloom.frontend.torch.dynamo.eager import (
+    CallChecks,
+    as_written,
+    checked,
+    checked_backward,
+    guard_forgetter,
+)
 from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
@@ -137,6 +143,9 @@ def through_aot(
             return _boxed(checked_backward(*prepared, lambda args: module(*args)))
         return _boxed(torch.compiler.disable(lambda args: module(*args)))
 
+    # Under DistributedDataParallel, the examples are fake though the arguments are real.
+    may_be_fake = FakeTensor in map(type, examples)
+    forget_guards = guard_forgetter()
     with _making_entry() if wants_entry else contextlib.nullcontext():
         wrapped: Any = trace_dynamo_graph(
             gm,
@@ -149,12 +158,11 @@ def through_aot(
     inputs = facts.input_info if facts else []
     written = tuple(n for n, info in enumerate(inputs) if info.mutates_data)
     is_native = graph and not any(WHOLE_GRAPH in node.origins for node in graph.nodes[:1])
-    if written and (
-        not is_native  # The ATen graph would write all of an argument where Dynamo's writes a part.
-        or len(inputs)
-        < count  # AOTAutograd has merged views into their base, at unguarded offsets.
-        or _addresses_written_storage(gm, inputs)
-    ):
+    if written and len(inputs) < count:  # Views were merged into their base, at unguarded offsets.
+        forget_guards()
+        return AotResult(eager)
+    # If it is not native, the ATen graph writes all of an argument where Dynamo's writes a part.
+    if written and (not is_native or _addresses_written_storage(gm, inputs)):
         return AotResult(eager)
     repeats = bool(written) and _can_be_repeated(forward)
     checks = CallChecks(
@@ -165,8 +173,6 @@ def through_aot(
         repeats,
         repeats and _draws_numbers(forward),
     )
-    # Under DistributedDataParallel, the examples are fake though the arguments are real.
-    may_be_fake = FakeTensor in map(type, examples)
     is_boxed = not isinstance(gm, GraphModule)  # Flattened arguments are passed as one list.
     run = (lambda args: wrapped(list(args))) if is_boxed else (lambda args: wrapped(*args))
     call = checked(unwrapped or run, eager, checks, may_be_fake)

@@ -20,7 +20,7 @@ from torch._dynamo.exc import (
     exceptions_allowed_to_be_fallback,
 )
 from torch._dynamo.symbolic_convert import tls
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
@@ -99,6 +99,7 @@ def _compiled_or_eager(
         return _give_up(gm, options, reason)
     if not options.strict:
         _skip_for_a_handler(gm)
+    forget_guards = guard_forgetter()
     try:
         return attempt()
     except ReportedFailure:
@@ -107,8 +108,21 @@ def _compiled_or_eager(
         raise
     except Exception as error:
         reraise_interruption(error)
+        forget_guards()
         # If the error is the program's own, eager will raise it in its own words.
         return _give_up(gm, options, f"AOTAutograd failed to trace it: {cause_of(error)}")
+
+
+def guard_forgetter() -> Callable[[], None]:
+    """A function that drops the size guards added since, for a graph that will run in eager.
+
+    AOTAutograd may guard the sizes of a view's base, and Dynamo then fails to write those guards.
+    The graphs that `DistributedDataParallel` has split rely on each other's guards, so they stay.
+    """
+    sizes = getattr(detect_fake_mode(), "shape_env", None)
+    is_split = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    guards = sizes.guards if sizes and not is_split else []
+    return functools.partial(guards.__delitem__, slice(len(guards), None))
 
 
 def _give_up(gm: GraphModule, options: Options, reason: str) -> Callable[..., Any]:
