@@ -193,3 +193,10 @@ def test_index_fill_of_an_empty_tensor_is_compiled():
     x, fill = torch.ones(3, 0, 5).permute(2, 0, 1), lambda x, at: x.index_fill(1, at, 2)
     compiled = torch.compile(fill, backend="axloom", options={"strict": True})
     assert compiled(x, torch.tensor([1])).shape == (5, 3, 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_power_of_a_number_is_row_major_as_in_eager(dynamic):
+    x = torch.arange(12.0).reshape(4, 3).T
+    compiled = torch.compile(lambda x: 2**x, backend="axloom", dynamic=dynamic)
+    torch.testing.assert_close(compiled(x), 2**x, check_stride=True)

@@ -144,20 +144,30 @@ def is_row_major(x: torch.Tensor) -> bool:
     return all(statically_known_true(own == wanted) for own, wanted in zip(x.stride(), dense))
 
 
+def _row_major_copy(x: torch.Tensor) -> torch.Tensor | None:
+    """None if `x` needs none. The copy must pass this test too, so the test uses PyTorch's own
+    strides, which an empty or a symbolic extent makes differ from plain products."""
+    dense = x.new_empty(x.shape)
+    is_dense = all(statically_known_true(a == b) for a, b in zip(x.stride(), dense.stride()))
+    return None if is_dense else aten.copy(dense, x)
+
+
 def _like_its_operand(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
-    # The copy below must pass this test, so it uses PyTorch's own strides, which an empty or a
-    # symbolic extent makes differ from plain products.
-    dense = x.new_empty(x.shape).stride()
-    if all(statically_known_true(own == wanted) for own, wanted in zip(x.stride(), dense)):
-        return NotImplemented
-    return aten.copy(torch.empty_like(x), op(aten.copy(x.new_empty(x.shape), x), *args))
+    dense = _row_major_copy(x)
+    return NotImplemented if dense is None else aten.copy(torch.empty_like(x), op(dense, *args))
+
+
+def _row_major_power(base: Any, x: torch.Tensor) -> Any:
+    dense = _row_major_copy(x)
+    return NotImplemented if dense is None else aten.pow.Scalar(base, dense)
 
 
 EAGER_STRIDES: dict[OpOverload, Callable[..., Any]] = {
-    op: functools.partial(_like_its_operand, op)
-    for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+    aten.index_fill.int_Scalar: functools.partial(_like_its_operand, aten.index_fill.int_Scalar),
+    aten.index_fill.int_Tensor: functools.partial(_like_its_operand, aten.index_fill.int_Tensor),
+    aten.pow.Scalar: _row_major_power,
 }
-"""Operators whose results are traced as row-major, though eager keeps the operand's strides."""
+"""Operators whose results PyTorch traces with other strides than eager gives them."""
 
 
 _LIKE_TORCH = """
