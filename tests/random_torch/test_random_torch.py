@@ -49,7 +49,7 @@ def crash():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("seed", [*range(8), 76, 114, 2056, 3042])
+@pytest.mark.parametrize("seed", [*range(8), 76, 114, 2056, 3042, 5214, 5660])
 def test_writes_through_views_are_eagers(seed):
     verdict = judge_writes(seed)
     assert not verdict.failure, verdict.details

@@ -79,6 +79,8 @@ def compile_graph(
     backend_id = getattr(gm, "_backend_id", None)  # PyTorch sets this when it precompiles.
     work = compiler.cached if backend_id is None else compiler.precompiled
     run = compiled_or_eager(lambda: work(gm, example_inputs), gm, compiler.options)
+    if run is not compiler.saved_call:  # Its guards may have been dropped.
+        compiler.saved = "it runs in eager"
     run = compiler.lifetime.watching(run, example_inputs)
     if backend_id is None:
         return run
@@ -107,6 +109,7 @@ class _Compiler:
         self.options, self.lifetime, self._replays = options, _ModelLifetime(), replays
         self.saved: bytes | str = "it runs in eager"
         """What `precompiled` has saved, or else why it could not."""
+        self.saved_call: object = None
         self._recovery = Recovery(options, "It runs in eager PyTorch instead.")
         self._has_warned = False
         self._programs: dict[int, bytes] = {}
@@ -133,6 +136,7 @@ class _Compiler:
     def precompiled(self, gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         """PyTorch saves the guards, so there is no key. Dynamo's graph is saved for eager calls."""
         result, passes = self._traced(gm, examples, wants_entry=True)
+        self.saved_call = result.call
         try:
             if [*gm.parameters(), *gm.buffers()]:
                 raise codec.Unstorable("its graph holds tensors that are not its arguments")

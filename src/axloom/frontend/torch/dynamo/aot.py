@@ -34,13 +34,7 @@ from axloom.frontend.torch.aten.nodes import (
 )
 from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.capture import trace_dynamo_graph
-from axloom.frontend.torch.dynamo.eager import (
-    CallChecks,
-    as_written,
-    checked,
-    checked_backward,
-    guard_forgetter,
-)
+from axloom.frontend.torch.dynamo.eager import CallChecks, as_written, checked, checked_backward
 from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
@@ -145,7 +139,6 @@ def through_aot(
 
     # Under DistributedDataParallel, the examples are fake though the arguments are real.
     may_be_fake = FakeTensor in map(type, examples)
-    forget_guards = guard_forgetter()
     with _making_entry() if wants_entry else contextlib.nullcontext():
         wrapped: Any = trace_dynamo_graph(
             gm,
@@ -159,7 +152,6 @@ def through_aot(
     written = tuple(n for n, info in enumerate(inputs) if info.mutates_data)
     is_native = graph and not any(WHOLE_GRAPH in node.origins for node in graph.nodes[:1])
     if written and len(inputs) < count:  # Views were merged into their base, at unguarded offsets.
-        forget_guards()
         return AotResult(eager)
     # If it is not native, the ATen graph writes all of an argument where Dynamo's writes a part.
     if written and (not is_native or _addresses_written_storage(gm, inputs)):

@@ -99,30 +99,35 @@ def _compiled_or_eager(
         return _give_up(gm, options, reason)
     if not options.strict:
         _skip_for_a_handler(gm)
-    forget_guards = guard_forgetter()
+    sizes = getattr(detect_fake_mode(), "shape_env", None)
+    guard_count = len(sizes.guards) if sizes else 0
     try:
-        return attempt()
+        run = attempt()
     except ReportedFailure:
-        return as_written(gm)
+        run = as_written(gm)
     except (*_FOR_DYNAMO, AxloomError, MemoryError, Warning):
         raise
     except Exception as error:
         reraise_interruption(error)
-        forget_guards()
         # If the error is the program's own, eager will raise it in its own words.
-        return _give_up(gm, options, f"AOTAutograd failed to trace it: {cause_of(error)}")
+        run = _give_up(gm, options, f"AOTAutograd failed to trace it: {cause_of(error)}")
+    return as_written(gm) if sizes and _drop_guards_on_bases(sizes, guard_count) else run
 
 
-def guard_forgetter() -> Callable[[], None]:
-    """A function that drops the size guards added since, for a graph that will run in eager.
+def _drop_guards_on_bases(sizes: Any, first: int) -> bool:
+    """If tracing has guarded a size of a view's base, drop its guards. The graph must run in eager.
 
-    AOTAutograd may guard the sizes of a view's base, and Dynamo then fails to write those guards.
-    The graphs that `DistributedDataParallel` has split rely on each other's guards, so they stay.
+    Dynamo raises an error when it comes to write such a guard. The graphs that
+    `DistributedDataParallel` has split rely on each other's guards, so theirs stay.
     """
-    sizes = getattr(detect_fake_mode(), "shape_env", None)
-    is_split = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    guards = sizes.guards if sizes and not is_split else []
-    return functools.partial(guards.__delitem__, slice(len(guards), None))
+    symbols = {symbol for guard in sizes.guards[first:] for symbol in guard.expr.free_symbols}
+    sources = (sizes.var_to_sources.get(symbol) for symbol in symbols)
+    is_split = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    of_bases = (each and all("._base." in str(s.name) for s in each) for each in sources)
+    if is_split or not any(of_bases):
+        return False
+    del sizes.guards[first:]
+    return True
 
 
 def _give_up(gm: GraphModule, options: Options, reason: str) -> Callable[..., Any]:
