@@ -383,12 +383,12 @@ def test_the_key_covers_the_dtype_of_a_gradient(processes):
         return x * y
 
     y = torch.randn(8)
-    for dtype in (torch.bfloat16, torch.float32):
-        x = torch.ones(8, requires_grad=True)
+    for dtype in (torch.bfloat16, torch.float32):  # The second must run in eager, and not hit.
+        x = torch.ones(8, dtype=torch.bfloat16, requires_grad=True)
         x.grad_dtype = dtype
         compiled = processes.new(function)
-        same(*(torch.autograd.grad(f(x, y).sum(), x) for f in (compiled, function)))
-        assert processes.traced
+        ours, eagers = (torch.autograd.grad(f(x, y).sum(), x)[0] for f in (compiled, function))
+        assert torch.equal(ours, eagers) and bool(processes.traced) == (dtype is x.dtype)
 
 
 def test_a_checkpoints_policy_is_not_cached(processes):
