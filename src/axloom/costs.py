@@ -294,13 +294,6 @@ GPU_FEWEST_TERMS = 4
 """The fewest terms of a strided reduction that are worth a thread. Estimate."""
 GPU_BYTES_IN_FLIGHT = 16
 """Bytes that each thread of a pointwise kernel should be loading at once. Estimate."""
-
-
-# ---- Sharding ------------------------------------------------------------------------------------
-
-COLLECTIVE_LATENCY_BYTES = 4096
-"""Bytes charged for each collective on top of its data, so that of two routes with about the same
-traffic, the one with fewer collectives wins. Estimate."""
 GPU_UNROLLED = 256
 """Instructions up to which a loop is unrolled whole. Estimate."""
 GPU_UNROLLED_FOR_REGISTERS = 4096
@@ -310,6 +303,13 @@ GPU_PARTIAL_UNROLL = 4
 GPU_PRIVATE_BYTES = 1024
 """Bytes in a thread's largest private array. The driver sets aside a stack for every thread that
 could run. Estimate."""
+
+
+# ---- Sharding ------------------------------------------------------------------------------------
+
+COLLECTIVE_LATENCY_BYTES = 4096
+"""Bytes charged for each collective on top of its data, so that of two routes with about the same
+traffic, the one with fewer collectives wins. Estimate."""
 
 
 # ---- The runtime ---------------------------------------------------------------------------------

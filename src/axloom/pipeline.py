@@ -181,10 +181,11 @@ def _program(
     to the symbols by position.
     """
     given, key = [*graph.symbols, *(node.call for node in graph.externals)], None
-    with contextlib.suppress(codec.Unstorable):
-        symbols = [(symbol.name, symbol.hint, symbol.minimum) for symbol in graph.symbols]
-        job = codec.dumps((graph, symbols, options, target, unless_like), given)
-        key = None if options.verify else cache_key("program", job)
+    if not options.verify:  # Its checks are closures, which cannot be stored.
+        with contextlib.suppress(codec.Unstorable):
+            symbols = [(symbol.name, symbol.hint, symbol.minimum) for symbol in graph.symbols]
+            job = codec.dumps((graph, symbols, options, target, unless_like), given)
+            key = cache_key("program", job)
     if key and (entry := found(key)):
         program: Program | None = codec.loads(entry, given)
         return program

@@ -26,10 +26,11 @@ from axloom.compiler.schedule.windows import narrow
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
 from axloom.ir.contraction import tiled_contraction
+from axloom.ir.expr import example_bytes
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint
 from axloom.ir.kernel import Stencil
-from axloom.ir.work import example_bytes, instructions
+from axloom.ir.work import instructions
 
 
 def auto_schedule(schedule: Schedule, target: Target, inlining: bool = True) -> None:

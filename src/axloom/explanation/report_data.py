@@ -33,12 +33,11 @@ from axloom.explanation.wording import (
     with_short_names,
 )
 from axloom.hardware import Gpu, Target
-from axloom.ir.expr import Call, Tensor, walk
+from axloom.ir.expr import Call, Tensor, example_bytes, walk
 from axloom.ir.graph import External, Node, Reduce, Scan, joined_origins
 from axloom.ir.index import hint
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.printer import Printer
-from axloom.ir.work import example_bytes
 from axloom.options import Options
 from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.llvm import compile_assembly

@@ -22,6 +22,7 @@ from axloom.ir.index import (
     Var,
     dense_strides,
     dot,
+    hint,
     is_nonnegative,
     nested_atoms,
     product,
@@ -298,6 +299,15 @@ def gather(tensor: Tensor, at: Iterable[Index]) -> Expr:
 
 def lookups_in(indices: Iterable[Index]) -> list[Lookup]:
     return [atom for index in indices for atom in nested_atoms(index) if isinstance(atom, Lookup)]
+
+
+def is_size(index: Index) -> bool:
+    """Whether `index` depends on symbols alone: on no loop, and on no value in memory."""
+    return not variables_of(index) and not any(lookups_in([index]))
+
+
+def example_bytes(tensor: Tensor) -> int:
+    return hint(tensor.size) * tensor.dtype.itemsize
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from axloom.ir.expr import Lookup, lookups_in
-from axloom.ir.index import Atom, Index, Quotient, Symbol, Var, size_value, terms_of, variables_of
+from axloom.ir.expr import Lookup, is_size
+from axloom.ir.index import Atom, Index, Quotient, Symbol, Var, size_value, terms_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +56,10 @@ class Magnitudes:
                 return atom
             if isinstance(atom, Var | Lookup):
                 extent = bound(atom.extent)
-                return atom.extent if _is_size(atom.extent) else _Divided(extent, 1)
+                return atom.extent if is_size(atom.extent) else _Divided(extent, 1)
             left, right = map(bound, atom.operands)
             if isinstance(atom, Quotient):
-                divisor = atom.divisor if _is_size(atom.divisor) else 1
+                divisor = atom.divisor if is_size(atom.divisor) else 1
             else:  # A minimum is within the sum of its sides' bounds.
                 terms, divisor = (*left.terms, *right.terms), 1
                 left = distinct.setdefault(terms, _Bound(terms))
@@ -75,10 +75,6 @@ class Magnitudes:
     def are_below(self, limit: int, sizes: Mapping[Symbol, int]) -> bool:
         known: dict[_Bound, int] = {}
         return all(_value(bound, sizes, known) < limit for bound in self.bounds)
-
-
-def _is_size(index: Index) -> bool:
-    return not variables_of(index) and not any(lookups_in([index]))
 
 
 def _value(bound: _Bound, sizes: Mapping[Symbol, int], known: dict[_Bound, int]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from axloom import costs
 from axloom.ir.contraction import contraction_of, tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, IndexValue, Read, Tensor, When, walk
+from axloom.ir.expr import Call, Expr, IndexValue, Read, When, example_bytes, walk
 from axloom.ir.graph import Compute
 from axloom.ir.index import Index, Var, hint, stride_along
 from axloom.ir.primitives import PRIMITIVES
@@ -41,10 +41,6 @@ def example_arithmetic(node: Compute) -> int:
 
 def example_work(node: Compute) -> int:
     return hint(work_of(node))
-
-
-def example_bytes(tensor: Tensor) -> int:
-    return hint(tensor.size) * tensor.dtype.itemsize
 
 
 def example_step(at: Index, loop: Var) -> int:

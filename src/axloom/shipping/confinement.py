@@ -24,6 +24,7 @@ from axloom.ir.expr import (
     When,
     gather,
     index_value,
+    is_size,
     lookup,
     lookups_in,
     walk,
@@ -46,8 +47,7 @@ class Assumptions:
         self.sizes: dict[Index, None] = {}
 
     def add(self, size: Index) -> None:
-        is_size = not variables_of(size) and not any(lookups_in([size]))
-        expect(is_size, "a divisor that varies may not be positive")
+        expect(is_size(size), "a divisor that varies may not be positive")
         expect(hint(size) >= 0, "a size or a divisor is not positive")
         if not is_nonnegative(size):
             self.sizes[size] = None

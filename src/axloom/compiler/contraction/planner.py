@@ -30,11 +30,10 @@ from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write
 from axloom.hardware import Target
 from axloom.ir.contraction import Contraction, side_length, tiled_contraction
-from axloom.ir.expr import Read
+from axloom.ir.expr import Read, example_bytes
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.kernel import Cluster
-from axloom.ir.work import example_bytes
 
 _ACCUMULATED_BYTES = 2048
 """The most terms that one accumulator sums, times their itemsize. Twice as many were a little

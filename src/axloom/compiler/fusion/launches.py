@@ -14,8 +14,7 @@ from axloom import costs
 from axloom.compiler.fusion.patterns import Pattern, PatternGraph
 from axloom.costs import serial_allowance
 from axloom.hardware import Gpu, Target
-from axloom.ir.expr import Tensor
-from axloom.ir.work import example_bytes
+from axloom.ir.expr import Tensor, example_bytes
 
 
 @dataclass

@@ -17,11 +17,10 @@ from axloom.compiler.fusion.patterns import Halo, Offsets, Pattern, SharedLoop, 
 from axloom.hardware import Target
 from axloom.ir.axes import offset, real_axes, ties
 from axloom.ir.contraction import tiled_factors
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.graph import Compute, example_count
 from axloom.ir.index import Var, bounds_of, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_bytes
 
 
 def along_edges(producer: Pattern, consumer: Pattern) -> Pattern:

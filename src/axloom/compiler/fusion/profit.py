@@ -16,7 +16,7 @@ from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import is_injective, is_unguarded, is_window, offset, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
-from axloom.ir.expr import Call, Read, Tensor, When, walk
+from axloom.ir.expr import Call, Read, Tensor, When, example_bytes, walk
 from axloom.ir.graph import Compute, Map, Node, example_count, in_place_writes
 from axloom.ir.index import (
     Index,
@@ -28,7 +28,7 @@ from axloom.ir.index import (
     terms_of,
     variables_of,
 )
-from axloom.ir.work import example_bytes, example_step, instructions, largest_read
+from axloom.ir.work import example_step, instructions, largest_read
 
 
 class Reason(enum.Enum):

@@ -23,11 +23,10 @@ from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import may_read_in_place
 from axloom.ir.contraction import tiled_factors
-from axloom.ir.expr import Expr, Read, Tensor, reads_in
+from axloom.ir.expr import Expr, Read, Tensor, example_bytes, reads_in
 from axloom.ir.graph import Graph, Map, Scan, joined_origins
 from axloom.ir.index import hint
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_bytes
 
 Pair: TypeAlias = tuple[int, int]
 """Two patterns, the earlier first: a producer and its consumer, or siblings."""

@@ -30,10 +30,10 @@ from axloom.compiler.schedule.stage import Domain, Stage, names_of
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
 from axloom.ir.axes import real_axes
-from axloom.ir.expr import Read
+from axloom.ir.expr import Read, example_bytes
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Var
-from axloom.ir.work import example_bytes, example_work
+from axloom.ir.work import example_work
 
 _Loops: TypeAlias = Collection[tuple[Domain, Var]]
 

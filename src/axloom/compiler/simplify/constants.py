@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 
 from axloom import costs
 from axloom.ir.builder import copy_into
-from axloom.ir.expr import Tensor, walk
+from axloom.ir.expr import Tensor, example_bytes, walk
 from axloom.ir.graph import Compute, Graph, Node, live_nodes, outside_inputs
 from axloom.ir.index import Index, Symbol, nested_atoms
-from axloom.ir.work import example_bytes
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from axloom.ir.expr import (
     Tensor,
     When,
     const,
+    example_bytes,
     lookups_in,
     masked_parts,
     reads_in,
@@ -60,7 +61,6 @@ from axloom.ir.index import (
 )
 from axloom.ir.regions import expanded
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_bytes
 
 _BITS = {2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from axloom import costs
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
-from axloom.ir.expr import Tensor
-from axloom.ir.index import hint, size_value
+from axloom.ir.expr import Tensor, example_bytes
+from axloom.ir.index import size_value
 from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.launcher import Segment, SegmentCall
 from axloom.runtime.host import Host
@@ -102,7 +102,7 @@ def _where_inputs_die(entry: EntryPoint, launches: list[KernelLaunch]) -> Iterat
     last_use = {buffer: launch for launch in launches for buffer in launch.buffers}
     dying: dict[object, int] = defaultdict(int)
     for tensor in entry.inputs if entry.consumes_inputs else ():
-        dying[last_use.get(tensor)] += _example_bytes(tensor)
+        dying[last_use.get(tensor)] += example_bytes(tensor)
     dead = 0
     for step in entry.steps:
         dead = dead + dying[step] if isinstance(step, KernelLaunch) else 0
@@ -126,7 +126,7 @@ def _share_memory(launches: list[KernelLaunch], hosted: Container[Tensor]) -> li
         for tensor in (t for nest in launch.nests for t in nest.outputs):
             if tensor in hosted or tensor not in last_use:  # An in-place write has its bin.
                 continue
-            size = _example_bytes(tensor)
+            size = example_bytes(tensor)
             # The bin freed last is preferred, as it is the likeliest to be in cache.
             near = [b for b in reversed(free) if size / 2 <= sizes[b] <= size * 8]
             chosen = min(near, key=lambda b: abs(sizes[b] - size), default=len(bins))
@@ -140,10 +140,6 @@ def _share_memory(launches: list[KernelLaunch], hosted: Container[Tensor]) -> li
             freed_after[last_use.pop(tensor)].append(chosen)
         free += freed_after.pop(launch, [])
     return bins
-
-
-def _example_bytes(tensor: Tensor) -> int:
-    return hint(tensor.size) * tensor.dtype.itemsize
 
 
 class _Rollback:

@@ -26,7 +26,7 @@ from axloom.compiler.loops.ir import (
 from axloom.errors import InvalidIRError
 from axloom.hardware import Target
 from axloom.ir.combiners import SUM
-from axloom.ir.expr import Call, Tensor
+from axloom.ir.expr import Call, Tensor, example_bytes
 from axloom.ir.index import (
     Index,
     ceil_div,
@@ -40,7 +40,6 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.ir.work import example_bytes
 from axloom.runtime.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.expressions import ExpressionEmitter
 from axloom.targets.cpu.function import LlvmFunction, Value, constant

@@ -15,11 +15,11 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded
-from axloom.ir.expr import IndexValue, Read, When, walk
+from axloom.ir.expr import IndexValue, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
-from axloom.ir.work import example_bytes, instructions
+from axloom.ir.work import instructions
 
 VectorAxes: TypeAlias = Mapping[Stage, Var | None]
 """The loop that each stage vectorizes, or None for a scalar stage."""

@@ -18,7 +18,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.contraction import is_sum_of_products
-from axloom.ir.expr import Read, Tensor
+from axloom.ir.expr import Read, Tensor, example_bytes
 from axloom.ir.graph import example_count
 from axloom.ir.index import (
     Index,
@@ -31,7 +31,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import substitute
-from axloom.ir.work import example_bytes, instructions
+from axloom.ir.work import instructions
 
 
 def _contiguous_accesses(schedule: Schedule) -> Iterator[tuple[Tensor, Stage, Var, Index]]:

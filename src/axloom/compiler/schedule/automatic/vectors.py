@@ -25,11 +25,11 @@ from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Read, When
+from axloom.ir.expr import Const, Read, When, example_bytes
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import substitute
-from axloom.ir.work import example_bytes, instructions
+from axloom.ir.work import instructions
 
 _LONGEST_CHAIN = 256
 """The most terms that a float32 accumulator takes. The numerics contract rests on this."""
