@@ -63,10 +63,14 @@ def compilation(model):
     )
     heading = f"Compiling {model} less {tracing:.1f} s of tracing, s"
     yield heading, "Inductor", theirs - tracing, ours - tracing
-    medians = (
-        statistics.median(in_a_new_process(first_calls_of_programs, e)) for e in ("jax", "axloom")
-    )
-    yield "Compiling a NumPy program, median ms", "JAX", *(median * 1e3 for median in medians)
+    runs = [
+        [in_a_new_process(first_calls_of_programs, engine) for engine in ("jax", "axloom")]
+        for _ in range(5)
+    ]
+    by_engine = np.median(runs, axis=0) * 1e3
+    for summary in (statistics.median, statistics.geometric_mean, statistics.mean):
+        heading = f"Compiling a NumPy program, {summary.__name__.replace('_', ' ')}, ms"
+        yield heading, "JAX", *map(summary, by_engine)
 
 
 def microseconds(theirs, ours):

@@ -215,6 +215,9 @@ class LlvmFunction:
 
     @contextmanager
     def counted_loop(self, count: Value) -> Iterator[Value]:
+        """The `xor`, which costs no instruction, hides the counter from LLVM's strength reduction.
+        Addresses are already a hoisted base plus an index, and that pass takes a fifth of its time.
+        """
         label = f"loop{next(self._numbers)}"
         counter = Value(f"%{label}.i", "i64", 1, self.depth + 1)
         with self._scope(is_branch=False) as lines:
@@ -223,10 +226,11 @@ class LlvmFunction:
             f"  %{label}.any = icmp sgt {count}, 0",
             f"  br i1 %{label}.any, label %{label}.start, label %{label}.end",
             f"{label}.start:\n  br label %{label}\n{label}:",
-            f"  {counter.ref} = phi i64 [0, %{label}.start], [%{label}.next, %{label}.latch]",
+            f"  %{label}.n = phi i64 [0, %{label}.start], [%{label}.next, %{label}.latch]",
+            f"  {counter.ref} = xor i64 %{label}.n, 0",
             *lines,
             f"  br label %{label}.latch\n{label}.latch:",
-            f"  %{label}.next = add nuw nsw {counter}, 1",
+            f"  %{label}.next = add nuw nsw i64 %{label}.n, 1",
             f"  %{label}.done = icmp eq i64 %{label}.next, {count.ref}",
             f"  br i1 %{label}.done, label %{label}.end, label %{label}\n{label}.end:",
         ]
