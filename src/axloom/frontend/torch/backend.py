@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from axloom import pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.errors import AxloomError, DeviceError, FallbackError, FallbackWarning
-from axloom.frontend.torch.aten.nodes import example_tensors, origin_of
+from axloom.frontend.torch.aten.nodes import calls_of, example_tensors, origin_of
 from axloom.frontend.torch.cuda_host import host_for, host_on
 from axloom.frontend.torch.dynamo.cache import (
     CacheSlot,
@@ -40,6 +40,7 @@ from axloom.frontend.torch.dynamo.eager import (
     compiled_or_eager,
 )
 from axloom.frontend.torch.dynamo.recompilations import note_compilation
+from axloom.frontend.torch.dynamo.subclasses import counting_inner_writes
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import GraphCall, Translation
 from axloom.interruptions import reraise_interruption
@@ -61,6 +62,7 @@ _Pass = tuple[GraphModule, Translation, TorchHost]
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """The modes of `torch.compile`. All are accepted, so that switching back ends takes one edit."""
 
+_PACKED_MATMUL = torch.ops.aten._weight_int4pack_mm_for_cpu.default
 _logger = logging.getLogger("axloom")
 
 
@@ -81,6 +83,8 @@ def compile_graph(
     run = compiled_or_eager(lambda: work(gm, example_inputs), gm, compiler.options)
     if run is not compiler.saved_call:  # Its guards may have been dropped.
         compiler.saved = "it runs in eager"
+    if compiler.options.freeze:
+        run = counting_inner_writes(run, gm, example_inputs)
     run = compiler.lifetime.watching(run, example_inputs)
     if backend_id is None:
         return run
@@ -172,6 +176,8 @@ class _Compiler:
         entry, checks = result.entry, result.checks
         if not (entry and checks) or len(passes) != 1 + bool(entry.compiled_bw):
             raise codec.Unstorable("it runs in eager, or has ordered effects or a tensor subclass")
+        if any(calls_of(aten.graph, _PACKED_MATMUL) for aten, _, _ in passes):
+            raise codec.Unstorable("it reads int4 weights in the layout of this CPU")
         stored = []
         for _, translation, host in passes:
             graph = translation.graph

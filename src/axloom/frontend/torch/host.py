@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from axloom.errors import OutOfMemoryError
+from axloom.frontend.torch.aten.nodes import tensors_in_memory
 from axloom.ir.dtype import DType
 from axloom.runtime.cpu.threads import linked_openmp, own_threads, stop_threads_before_forks
 from axloom.runtime.host import OpenMP, span
@@ -152,7 +153,7 @@ def _hear_of_steps() -> None:
 def _note_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
     if watches := [watch for watch in list(_watches) if not watch.was_stepped]:
         parameters = (each for group in optimiser.param_groups for each in group["params"])
-        plain = (p for p in parameters if type(p) in _PLAIN and p.layout is torch.strided)
+        plain = (t for each in parameters for t in tensors_in_memory(each) if type(t) in _PLAIN)
         stepped = {each.untyped_storage().data_ptr() for each in plain}
         for watch in watches:
             if not stepped.isdisjoint(watch.addresses):

@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.layouts import is_compiled_for
+from axloom.frontend.torch.aten.quantisation import QUANTISATION
 from axloom.ops import require
 
 aten = torch.ops.aten
@@ -52,7 +53,8 @@ before it was listed, since some of PyTorch's others accept what eager refuses, 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op._schema.name
-    return decomposition_table.get(op) if name in DECOMPOSED else FUSED_LAYERS.get(name)
+    own = FUSED_LAYERS.get(name) or QUANTISATION.get(op.name())
+    return decomposition_table.get(op) if name in DECOMPOSED else own
 
 
 _PADDING_MASK = 1

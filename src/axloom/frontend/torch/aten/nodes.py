@@ -15,12 +15,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node, traceback
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 from axloom.ir.graph import Origin
 
 aten = torch.ops.aten
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _BARRIER, _MESH_DIMS = "axloom_barrier", "axloom_mesh_dims"
 STACK_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
@@ -74,6 +76,15 @@ def storage_of(argument: object, key: str = "example_value") -> StorageWeakRef |
     return StorageWeakRef(example.untyped_storage())
 
 
+def tensors_in_memory(value: Any) -> Iterator[Tensor]:
+    """`value`, if it is a strided tensor. A wrapper subclass gives the tensors inside it."""
+    if type(value) not in _PLAIN and is_traceable_wrapper_subclass(value):
+        for name in value.__tensor_flatten__()[0]:
+            yield from tensors_in_memory(getattr(value, name))
+    elif isinstance(value, Tensor) and value.layout is torch.strided:
+        yield value
+
+
 def argument_named(node: Node, name: str) -> Any:
     """What a call of an operator passes for this parameter of its schema, or None."""
     names = (parameter.name for parameter in cast(OpOverload, node.target)._schema.arguments)
@@ -100,7 +111,9 @@ def weight_positions(module: GraphModule, examples: Sequence[Any]) -> frozenset[
 
 
 def _is_weight(node: Node, example: Any) -> bool:
-    if type(example) is not torch.Tensor:
+    if is_traceable_wrapper_subclass(example) and isinstance(example, torch.nn.Parameter):
+        return True
+    if type(example) is not torch.Tensor and not is_traceable_wrapper_subclass(example):
         return type(example) is torch.nn.Parameter
     holder = getattr(getattr(node, "_dynamo_source", None), "base", None)
     is_buffer = type(holder).__name__ == "UnspecializedParamBufferSource"

@@ -57,12 +57,12 @@ def function_aliases() -> tuple[tuple[str, str], ...]:
 
 
 def has_users_kernel(op: OpOverload) -> bool:
-    """Whether eager would run a Python kernel that is not PyTorch's for this ATen operator."""
+    """Whether eager would run a Python kernel that is not PyTorch's for this operator of its own."""
     name = op.name()
     if not any(f"{name.replace('::', '/')}/{key}" in torch.library._impls for key in _REACHED_KEYS):
         return False
     files = _REGISTRATION.findall(torch._C._dispatch_dump(name))
-    return op.namespace == "aten" and not all(map(_is_own_file, files))
+    return op.namespace in ("aten", "quantized_decomposed") and not all(map(_is_own_file, files))
 
 
 def _is_own_file(file: str) -> bool:

@@ -35,6 +35,7 @@ from axloom.frontend.torch.aten.nodes import (
 from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.capture import trace_dynamo_graph
 from axloom.frontend.torch.dynamo.eager import CallChecks, as_written, checked, checked_backward
+from axloom.frontend.torch.dynamo.subclasses import unpacked_positions
 from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
@@ -125,8 +126,9 @@ def through_aot(
         nonlocal unwrapped
         number_seeds(module)
         keeps_positions = plain and len(inputs) == count
+        weights = weight_positions(gm, examples) if isinstance(gm, GraphModule) and not held else ()
         run = compile_forward(
-            module, inputs, weight_positions(gm, examples) if keeps_positions else ()
+            module, inputs, weights if keeps_positions else unpacked_positions(module, weights)
         )
         if keeps_positions and facts and graph and _needs_no_wrappers(graph, facts):
             unwrapped = run

@@ -7,7 +7,7 @@ import functools
 import linecache
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -26,7 +26,6 @@ from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from axloom.diagnosis.recovery import cause_of
 from axloom.errors import (
@@ -36,7 +35,7 @@ from axloom.errors import (
     IndexOutOfRangeError,
     IntegerDivisionError,
 )
-from axloom.frontend.torch.aten.nodes import STACK_FRAME, origin_of
+from axloom.frontend.torch.aten.nodes import STACK_FRAME, origin_of, tensors_in_memory
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.interruptions import LIBRARIES, interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
@@ -59,7 +58,6 @@ _FAILS_ON_FLOATS = re.compile("cholesky|_inv$|^inverse|solve|lu_factor|multinomi
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 _CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
@@ -294,7 +292,7 @@ def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
     first, because that is quicker and usually enough.
     """
     with torch._C.DisableTorchFunctionSubclass():
-        tensors = list(_in_memory(enumerate(args)))
+        tensors = [(n, tensor) for n, arg in enumerate(args) for tensor in tensors_in_memory(arg)]
         storages = [tensor.untyped_storage() for _, tensor in tensors]
         extents = sorted([(storage.data_ptr(), storage.nbytes()) for storage in storages])
         shifts = _shifts_into_files(tensors, storages, written)
@@ -333,16 +331,6 @@ def _shifts_into_files(
     if len(memories) < 2 or not any(map(may_be_in_a_file, updated)):
         return {}
     return {k: address - memories[k][2] for k, address in file_addresses(memories).items()}
-
-
-def _in_memory(args: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each strided tensor with its position. A wrapper subclass gives the tensors inside it."""
-    for position, arg in args:
-        if type(arg) not in _PLAIN and is_traceable_wrapper_subclass(arg):
-            names = arg.__tensor_flatten__()[0]
-            yield from _in_memory((position, getattr(arg, name)) for name in names)
-        elif isinstance(arg, torch.Tensor) and arg.layout is torch.strided:
-            yield position, arg
 
 
 def _span(tensor: torch.Tensor, shift: int) -> tuple[int, int]:

@@ -42,6 +42,7 @@ _COPYING_STORAGE = (
     aten.copy.default,
 )
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_REFUSALS = RuntimeError, AssertionError, TypeError, ValueError, IndexError, ZeroDivisionError
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -124,7 +125,7 @@ class Lowerer:
                 # Some decompositions write into their list arguments.
                 args = [list(arg) if isinstance(arg, list) else arg for arg in fakes[0]]
                 return mode.recall(function(*args, **fakes[1]))
-        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+        except _REFUSALS as error:
             raise Unsupported(f"its decomposition failed: {error}") from error
 
     def _empty(self, layout: Layout) -> Tensor:
