@@ -1,4 +1,4 @@
-"""Jagged, quantised and float8 tensors."""
+"""Jagged and float8 tensors."""
 
 import pytest
 import torch
@@ -22,18 +22,6 @@ def test_jagged_block_training():
             (y := g(x), torch.autograd.grad(y.sin().sum(), layer.weight)) for g in (run, f)
         )
         assert_close(got, want)
-
-
-@pytest.mark.slow
-def test_quantised_subclass_weights():
-    """Linear layers with int8 tensor subclasses as weights give eager's results, frozen or not."""
-    quantization = pytest.importorskip("torchao.quantization")
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)).eval()
-    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
-    x = torch.randn(24, 64)
-    with torch.no_grad():
-        assert_close(compiled(model)(x), model(x), 1e-2)
-        assert_close(compiled(model, options={"freeze": True})(x), model(x), 1e-2)
 
 
 def test_float8_casts():

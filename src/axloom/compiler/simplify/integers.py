@@ -6,9 +6,9 @@
                                                     y[i, j] = (p - zb * r - za * c) * (sa * sb)
 
 This is legal where the scales and zero points are the same for every term. The sums are exact, as
-the depth is too small to overflow int32. The corrections are made in float64, so a zero point may
-be any number whose difference from a byte does not wrap around. The result is thus rounded three
-times, where the original rounds every factor and every partial sum.
+the depth is too small to overflow int32. The rest is computed in float64, so a zero point may be
+any number whose difference from a byte does not wrap around. The result is thus rounded to float32
+once, where the original rounds every factor and every partial sum.
 
 A convolution's padding is 0 after dequantisation, so the integer image is padded with `za`.
 """
@@ -111,8 +111,8 @@ class _Matcher:
                 case Call("mul", (a, b), dtype) if dtype.is_float:
                     value, scale = (a, b) if terms.isdisjoint(b.variables) else (b, a)
                     scales.append(scale)
-                case Call("sub", (value, zero)) if self._cannot_wrap(zero):
-                    pass
+                case Call("sub", (a, b)) if self._cannot_wrap(b):
+                    value, zero = a, b
                 case _:
                     return None
         zero = None if isinstance(zero, Const) and zero.value == 0 else zero
@@ -172,6 +172,12 @@ def _holds_bytes(dtype: DType) -> bool:
     return dtype.is_float or (dtype.is_signed and dtype.itemsize > 1)
 
 
+def _finite_or_nan(scale: Expr) -> Expr:
+    """An infinite scale made NaN of zeros and of opposite terms. A ReLU would hide a -inf."""
+    is_finite = isinstance(scale, Const) and math.isfinite(scale.value)
+    return scale if is_finite else scale + (scale - scale)
+
+
 class _Writer:
     """Collects the nodes. Products that share a factor share its sums."""
 
@@ -186,22 +192,19 @@ class _Writer:
             return self._stored(node, value) if is_shared and isinstance(value, Call) else value
 
         a, b = left.read.to(DType.INT32), right.read.to(DType.INT32)
-        value: Expr = self._stored(node, a * b, node.over, node.axes)
+        value = self._stored(node, a * b, node.over, node.axes).to(_WIDE)
         if right.zero is not None:
             rows = self._sums(node, left.read)
-            value = value.to(_WIDE) - hoisted(right.zero.to(_WIDE)) * hoisted(rows.to(_WIDE))
+            value -= hoisted(right.zero.to(_WIDE)) * hoisted(rows.to(_WIDE))
         if left.zero is not None:
             columns = self._sums(node, right.read).to(_WIDE)
             if right.zero is not None:
                 depth = index_value(product(axis.extent for axis in node.over))
                 columns = hoisted(columns - right.zero.to(_WIDE) * depth.to(_WIDE))
-            value = value.to(_WIDE) - hoisted(left.zero.to(_WIDE) * columns)
-        value = value.to(DType.FLOAT32)
-        if scales := (*left.scales, *right.scales):
-            scale = functools.reduce(operator.mul, (each.to(DType.FLOAT32) for each in scales))
-            # An infinite scale made NaN of zeros and of opposite terms. A ReLU would hide -inf.
-            value *= hoisted(scale + (scale - scale))
-        self.nodes.append(Map(node.results, node.axes, (value,), node.origins))
+            value -= hoisted(left.zero.to(_WIDE) * columns)
+        if scales := [hoisted(_finite_or_nan(s.to(_WIDE))) for s in (*left.scales, *right.scales)]:
+            value *= hoisted(functools.reduce(operator.mul, scales))
+        self.nodes.append(Map(node.results, node.axes, (value.to(DType.FLOAT32),), node.origins))
 
     def _sums(self, node: Reduce, read: Read) -> Read:
         """The sum of one factor's terms. Windows overlap, so each pixel's channels go first."""

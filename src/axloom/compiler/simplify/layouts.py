@@ -18,8 +18,9 @@ from typing import TypeAlias, TypeVar
 from axloom import costs
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset, point_of, real_axes
+from axloom.ir.checks import may_raise
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction
-from axloom.ir.expr import Const, Expr, Read, Tensor, When, reads_in, walk, when
+from axloom.ir.expr import Expr, Read, Tensor, When, reads_in, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, bounds_of, hint, is_within, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
@@ -67,7 +68,7 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
     for node in graph.nodes:
         found = convolutions.get(node)
         is_across = found and (saved > 0 or _suits_channel_vectors(found, constants, target))
-        if found and is_across and (padded := _with_padded_image(found.node, found.image)):
+        if found and is_across and (padded := with_padded_image(found.node, found.image)):
             nodes += padded
             if saved > 0:
                 own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
@@ -174,19 +175,19 @@ def _with_last(items: tuple[_T, ...], number: int) -> tuple[_T, ...]:
     return (*items[:number], *items[number + 1 :], items[number])
 
 
-def _with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
+def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
     """Pad a convolution's image beforehand, so that its windows can be read without guards.
 
         y[i] = sum over k of (x[i + k - 1] if inside else 0) * w[k]
         =>  p[j] = x[j - 1] if inside else 0;    y[i] = sum over k of p[i + k] * w[k]
 
-    Returns None unless the only guard is a test of the image's own indices, with a constant fill.
+    Returns None unless the only guard is a test of the image's own indices, with one fill for all.
     """
     choices = [expr for expr in walk(node.bodies) if isinstance(expr, When)]
-    if len(choices) != 1 or not isinstance(choices[0].otherwise, Const):
+    if len(choices) != 1 or choices[0].otherwise.variables:
         return None
     (choice,) = choices
-    if choice.then is not image.to(choice.dtype):
+    if choice.then is not image.to(choice.dtype) or may_raise([choice.otherwise]):
         return None
     axes: list[Var] = []
     at: list[Index] = []

@@ -22,6 +22,7 @@ from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
+from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Target
@@ -41,7 +42,7 @@ _lowered: weakref.WeakKeyDictionary[Cluster, LoopNest] = weakref.WeakKeyDictiona
 
 
 def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Clustering:
-    graph = canonicalize(graph)
+    graph = multiply_as_integers(canonicalize(graph))
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)

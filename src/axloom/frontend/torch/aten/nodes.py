@@ -111,9 +111,10 @@ def weight_positions(module: GraphModule, examples: Sequence[Any]) -> frozenset[
 
 
 def _is_weight(node: Node, example: Any) -> bool:
-    if is_traceable_wrapper_subclass(example) and isinstance(example, torch.nn.Parameter):
+    is_wrapper = bool(is_traceable_wrapper_subclass(example))
+    if is_wrapper and isinstance(example, torch.nn.Parameter):
         return True
-    if type(example) is not torch.Tensor and not is_traceable_wrapper_subclass(example):
+    if type(example) is not torch.Tensor and not is_wrapper:
         return type(example) is torch.nn.Parameter
     holder = getattr(getattr(node, "_dynamo_source", None), "base", None)
     is_buffer = type(holder).__name__ == "UnspecializedParamBufferSource"

@@ -57,7 +57,7 @@ def function_aliases() -> tuple[tuple[str, str], ...]:
 
 
 def has_users_kernel(op: OpOverload) -> bool:
-    """Whether eager would run a Python kernel that is not PyTorch's for this operator of its own."""
+    """Whether eager would run a Python kernel that is not PyTorch's for this built-in operator."""
     name = op.name()
     if not any(f"{name.replace('::', '/')}/{key}" in torch.library._impls for key in _REACHED_KEYS):
         return False
