@@ -142,7 +142,7 @@ EVEN_BLOCK_SLACK, EVEN_BLOCK_RANGE = 1.125, 4
 """Equal blocks of terms may be this much longer than planned, or 4 times shorter. Estimate."""
 MOST_ROWS_IN_PLACE = 16
 """Rows up to which a band is read in place, since they would not repay packing it. Estimate."""
-BAND_BYTES, BAND_IN_PLACE_BYTES = 2048, 4096
+BAND_BYTES, BAND_IN_PLACE_BYTES = 1024, 4096
 """The width of a band: a run this long is read at the speed of memory. Estimate."""
 BAND_TERMS, BAND_IN_PLACE_TERMS = 64, 16
 """Terms in one block of a band. Each is a separate stream from memory. Estimate."""

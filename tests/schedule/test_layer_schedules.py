@@ -161,7 +161,7 @@ def test_few_rows_read_an_untransposed_weight_in_place():
 
 def test_more_rows_pack_it_a_few_terms_at_a_time():
     (held,) = temporaries(torch.matmul, [torch.randn(40, 1024), torch.randn(1024, 2048)])
-    assert held["packed"] == 64 * 512
+    assert held["packed"] == 64 * 256
 
 
 @pytest.mark.parametrize("name", ["both transposed", "gradient over heads"])

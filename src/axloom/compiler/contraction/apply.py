@@ -206,7 +206,7 @@ class _Tiler:
                 ahead = fetch.next_block if is_packed_by_block else fetch.next_panel
                 ahead(loops.blocks, row_tiles, tiles)
             elif loops.blocks:
-                fetch.next_band(row_tiles, tiles)
+                fetch.next_band(loops.blocks, [row_tiles, *panels], tiles)
 
     def _ordered_terms(self, stage: Stage, factor: Factor) -> list[Var]:
         """The reduced loops, in the order in which `factor` lies in memory."""

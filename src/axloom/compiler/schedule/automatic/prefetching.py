@@ -5,6 +5,7 @@ A prefetch reads nothing and cannot fault, so its address may lie past the end o
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -202,12 +203,30 @@ class FactorPrefetcher:
             at = {**dict.fromkeys(terms, 0), block: (block + 1) % count, self._lane: column}
             self._fetch(at, _ordinal(terms))
 
-    def next_band(self, row_tile: Var, tiles: int) -> None:
-        """Fetch a few of the next block's terms, one panel wide."""
-        term = self._terms[-1]
-        for number in range(share := math.ceil(hint(term.extent) / tiles)):
-            for column in _lines(self._lane, self._tensor):
-                self._fetch({term: term.extent + row_tile * share + number, self._lane: column})
+    def next_band(self, blocks: Sequence[Var], tile: Sequence[Var], tiles: int) -> None:
+        """Each tile fetches a few of the next block's terms, across the whole band. It does so a
+        little at each step, since a burst of prefetches would stall the multiplications.
+
+        `tile` has the loops over row tiles and panels. After the last block comes the next band.
+        """
+        (*_, panel), (*_, block), term = tile, blocks, self._terms[-1]
+        panels, depth = hint(panel.extent), hint(term.extent)
+        band, share = panels * self._width, math.ceil(depth / (tiles * panels))
+        step = math.ceil(band / depth)
+        turns = min(
+            next_power_of_two(share), max(next_power_of_two(self._line // step + 1) // 2, 1)
+        )
+        share = turns * math.ceil(share / turns)
+        wraps = (block + 1) // block.extent if len(blocks) == 1 else 0
+        for first, column in itertools.product(range(0, share, turns), range(0, step, self._line)):
+            self._fetch(
+                {
+                    block: block + 1 - wraps * block.extent,
+                    term: _ordinal(tile) * share + first + term % turns,
+                    panel: wraps * panels,
+                    self._lane: term * step + column,
+                }
+            )
 
     def along_band(self) -> None:
         """Where a band is read in place, each term's row is a stream of its own."""
