@@ -52,6 +52,16 @@ FOLDED_BYTES = 256 << 10
 """A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
 IMAGE_TRANSPOSE_CYCLES, IMAGE_COPY_CYCLES, IMAGE_GATHER_CYCLES = 0.5, 0.25, 2.5
 """Cycles to transpose, to copy, and to gather one element of an image. Estimate."""
+WEIGHT_STREAM_CYCLES = 1.0
+"""Cycles for a core to read a float32 weight from memory. Measured: 31 GB/s on two Zen 5 cores."""
+WINOGRAD_BLOCK_CYCLES = 110
+"""Cycles to pad and transform a vector of channels of one block, in or out. Measured: 96 to 128
+on a Zen 5, with 8 to 64 channels."""
+WINOGRAD_FILTER_CYCLES = 45
+"""Cycles to transpose, transform and pack a 3x3 filter in a call. Measured: on a Zen 5, an image of
+196 blocks gains a fifth, and one of 49 loses a third."""
+WINOGRAD_MARGIN = 1.1
+"""The least speed-up for which Winograd's algorithm is worth its memory. Estimate."""
 
 
 # ---- Fusion --------------------------------------------------------------------------------------
@@ -72,6 +82,11 @@ REPACKED_SIDE = 256
 """Rows of one factor for which a contraction packs the other factor once. Estimate."""
 THIN_SIDE = 256
 """The most columns or terms of a contraction that is fused by tiles of rows. Estimate."""
+MOST_MIXED_MEMBERS = 16
+"""The largest batch of contractions whose epilogue may combine its members. Estimate."""
+MIXED_RESULT_RATIO = 2
+"""Such an epilogue is fused if the products are this many times as large as half the L2 cache, and
+as a factor, which each task reads again. Measured: Winograd's 3x3 layers on a Zen 5."""
 WIDE_WINDOW = 25
 """Taps from which overlapping windows are faster in loops of their own. Estimate."""
 TILE_ROWS_PER_HALO_ROW = 16
@@ -116,6 +131,8 @@ MOST_PACKED_COLUMNS = 256
 """Columns in one block of panels. Where the rows are packed too, twice as many. Estimate."""
 BLOCK_ROWS = 48
 """Rows that pass over a block of panels in one task. Estimate."""
+FEWEST_MIXED_ROWS = 24
+"""The fewest rows of a task that keeps its block of every member of a batch. Estimate."""
 UNMERGED_ROWS = 1024
 """A loop over this many rows wastes little in its last tile, so is not merged. Estimate."""
 GATHERED_EPILOGUE_SHARE = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-PASSES = ("fusion", "inlining", "compaction")
+PASSES = ("fusion", "inlining", "compaction", "winograd")
 
 
 @dataclass(frozen=True)

@@ -219,6 +219,33 @@ class When(Expr):
         return tuple(e for e in unconditional([self.then]) if isinstance(e, When) and e in others)
 
 
+@dataclass(frozen=True, eq=False)
+class FiniteOr(Expr):
+    """`value` if it is finite, else the sum of `term` over `over`, accumulated in float64.
+
+    The sum is seldom evaluated, so it must not steer fusion or scheduling. In its place they see a
+    read of the first element of each of its tensors, which ties no loop. Those tensors must be
+    pinned and never overwritten, so that all of each is there whenever its first element is.
+    """
+
+    value: Expr
+    over: tuple[Var, ...]
+    term: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.value.dtype
+
+    @cached_property
+    def operands(self) -> tuple[Expr, ...]:
+        tensors = dict.fromkeys(read.tensor for read in reads_in([self.term]))
+        return self.value, *(tensor[(0,) * len(tensor.shape)] for tensor in tensors)
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return self.value.variables | self.term.variables.difference(self.over)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Atom):
     """An int64 value used as an index. Outside `range(extent)` it raises IndexOutOfRangeError."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, InvalidIRError
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType, convert
-from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
+from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter, SymbolValues
 from axloom.ir.index import Atom, Index, Var, evaluate, next_power_of_two, size_value
 from axloom.ir.primitives import PRIMITIVES
@@ -142,8 +142,19 @@ class Evaluator:
                 for side, operand in zip((holds, ~holds), expr.operands)
             )
             return np.where(holds, then, otherwise)
+        if isinstance(expr, FiniteOr):
+            return self._finite_or(expr)
         assert isinstance(expr, Call)
         return self._call(expr, [self(arg) for arg in expr.args])
+
+    def _finite_or(self, expr: FiniteOr) -> Any:
+        value, total = self(expr.value), np.zeros(())
+        wanted = self._active & ~np.isfinite(value)
+        points = np.ndindex(*(self.index(loop.extent) for loop in expr.over))
+        for point in points if np.any(wanted) else ():
+            bindings = {**self._bindings, **dict(zip(expr.over, point))}
+            total = total + Evaluator(self._arrays, bindings, self._active)(expr.term)
+        return np.where(wanted, total, value)
 
     def _read(self, read: Read) -> Any:
         array = self._arrays[read.tensor]

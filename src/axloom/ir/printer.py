@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from textwrap import indent
 from typing import Any
 
-from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
+from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter
 from axloom.ir.index import Atom, Index, Symbol, Var, format_index
 
@@ -79,7 +79,7 @@ class Printer:
             call = f"{results} = {node.label}({self._names_of(node.inputs)})"
             return "\n".join([call, *(indent(self.region(each), "  ") for each in node.regions)])
         head = f"{results} at ({self.indices(node.axes)}) ="
-        over = ", ".join(f"{self.name(v)} < {self.index(v.extent)}" for v in node.inner_axes)
+        over = self._ranges(node.inner_axes)
         if isinstance(node, Reduce):
             head += f" {node.combiner.name} over ({over}) of"
         elif isinstance(node, Scan):
@@ -101,6 +101,9 @@ class Printer:
     def _names_of(self, tensors: Iterable[Tensor]) -> str:
         return ", ".join(map(self.name, tensors))
 
+    def _ranges(self, loops: Iterable[Var]) -> str:
+        return ", ".join(f"{self.name(loop)} < {self.index(loop.extent)}" for loop in loops)
+
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Lookup):
             return f"lookup({self._expr(atom.value)} < {self.index(atom.extent)})"
@@ -116,6 +119,9 @@ class Printer:
             return f"{self.name(expr.tensor)}[{self.indices(expr.at)}]"
         if isinstance(expr, IndexValue):
             return f"index({self.index(expr.index)})"
+        if isinstance(expr, FiniteOr):
+            total = f"sum over ({self._ranges(expr.over)}) of {self._expr(expr.term)}"
+            return f"finite_or({self._expr(expr.value)}, {total})"
         args = [self._expr(operand) for operand in expr.operands]
         if isinstance(expr, When):
             holds = " and ".join(f"{self.index(c)} >= 0" for c in expr.conditions)

@@ -8,6 +8,7 @@ from typing import Any
 from axloom.ir.expr import (
     Call,
     Expr,
+    FiniteOr,
     IndexValue,
     Lookup,
     Read,
@@ -64,6 +65,8 @@ class Rewriter:
             return index_value(self.index(expr.index))
         if isinstance(expr, When):
             return when(self.indices(expr.conditions), self(expr.then), self(expr.otherwise))
+        if isinstance(expr, FiniteOr):
+            return FiniteOr(self(expr.value), expr.over, self(expr.term))
         return expr
 
     def _atom(self, atom: Atom) -> Index:

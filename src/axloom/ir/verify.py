@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, IndexValue, Tensor
+from axloom.ir.expr import Expr, FiniteOr, IndexValue, Tensor, reads_in, walk
 from axloom.ir.graph import Compute, Graph, Node, Region, Scatter
 from axloom.ir.index import Var
 
@@ -63,6 +63,8 @@ def _verify_compute(node: Compute) -> None:
     for read in node.reads:
         require(len(read.at) == len(read.tensor.shape), f"{name} reads with the wrong rank")
         require(read.dtype is not DType.OPAQUE, f"{name} reads the opaque {read.tensor.name}")
+    for read in reads_in(e.term for e in walk(node.expressions) if isinstance(e, FiniteOr)):
+        require(read.tensor.strides is not None, f"{name} recomputes from an unpinned tensor")
     if isinstance(node, Scatter):
         fits = len(node.at) == len(node.axes) and node.value.dtype is node.result.dtype
         require(fits, f"{name} is updated with the wrong rank or dtype")

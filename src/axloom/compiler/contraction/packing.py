@@ -104,7 +104,7 @@ class Packer:
         self, contraction: Contraction, cluster: Cluster, constants: Container[Tensor]
     ) -> Product | None:
         """The constant factor as the packed one, if the other's terms are contiguous."""
-        if not set(real_axes(contraction.node.axes)) <= set(cluster.shared):
+        if not all(set(factor.axes) <= set(cluster.shared) for factor in contraction.factors):
             return None
         lanes = self._target.lanes(contraction.accumulator.itemsize)
         for weight, other in (contraction.factors, contraction.factors[::-1]):
@@ -115,8 +115,7 @@ class Packer:
                 and all(isinstance(axis.extent, int) for axis in read.variables)
                 and hint(weight.axes[-1].extent) >= lanes
                 and other.length >= costs.SMALLEST_TILED[0]  # Fewer rows read a band in place.
-                and other.stored
-                and is_contiguous(other.stored, contraction.terms)
+                and is_contiguous(other.stored or other.value, contraction.terms)
             ):
                 return Product(contraction, weight, other)
         return None

@@ -16,7 +16,7 @@ from axloom.compiler.contraction.plan import (
     instruction_for,
     register_tile,
 )
-from axloom.compiler.contraction.strategies import choose_strategy, panels_of
+from axloom.compiler.contraction.strategies import choose_strategy, is_contiguous, panels_of
 from axloom.compiler.schedule.automatic.accesses import (
     argument_offsets,
     best_lane,
@@ -69,7 +69,8 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
         task, loops = None, [a for a in draft.shared if a is not columns]
         loops.append(Outer(columns, tile.width))
     else:
-        sizes = _TaskSizes(strategy, products, tile, depth, target)
+        members = example_count(set(contraction.node.axes).difference(cluster.shared))
+        sizes = _TaskSizes(strategy, products, tile, depth, members, target)
         task, loops = _divide(draft, list(found), columns, sizes)
     made = (a for each in draft.stages for loop in each.loops for a in reversed(lineage(loop)))
     merges = tuple(dict.fromkeys(axis for axis in made if isinstance(axis, Merged)))
@@ -138,8 +139,11 @@ def _divide(
             cache_write(draft, stage)
     epilogue = [other for other in draft.stages if other not in siblings]
     stage, first = siblings[0], sizes.products[0]
-    if isinstance(first.broadcast.value, Read):
-        _merge_rows(draft, loops_of(stage, first.broadcast.axes), epilogue)
+    value = first.broadcast.value
+    if isinstance(value, Read) or is_contiguous(value, first.contraction.terms):
+        # An epilogue that combines the members of a batch does enough to repay a division a row.
+        even = epilogue if sizes.members == 1 else []
+        _merge_rows(draft, loops_of(stage, first.broadcast.axes), even)
     *outer_rows, rows = loops_of(stage, first.broadcast.axes)
     *outer_columns, _ = loops_of(stage, first.packed.axes)
     batch = [a for a in draft.shared if a not in (columns, rows, *outer_columns, *outer_rows)]
@@ -170,8 +174,11 @@ class _TaskSizes:
         products: Sequence[Product],
         tile: Tile,
         depth: int,
+        members: int,
         target: Target,
     ) -> None:
+        """Each task computes its block of this many `members` of a batch."""
+        self.members = members
         self.strategy, self.products, self.tile, self.target = strategy, products, tile, target
         contraction = products[0].contraction
         self._itemsize, self._terms = contraction.accumulator.itemsize, contraction.depth
@@ -191,7 +198,7 @@ class _TaskSizes:
         if self.strategy.streams:
             return width
         # One block of terms, of every factor that the siblings pack, fills half the L2 cache.
-        copies = len({each.packed.value for each in self.products})
+        copies = self.members * len({each.packed.value for each in self.products})
         fitting = target.l2_bytes // 2 // (copies * self._terms_at_once * width * self._itemsize)
         longest = costs.MOST_PACKED_COLUMNS * (2 if self.strategy is Strategy.BOTH_PACKED else 1)
         panels, most = max(math.ceil(columns / width), 1), max(min(fitting, longest // width), 1)
@@ -201,6 +208,11 @@ class _TaskSizes:
         """A multiple of `unit`. There are `other_tasks` for each block of rows."""
         if self.strategy.is_banded:
             return unit * math.ceil(rows / unit)
+        if self.members > 1:
+            row_bytes = self.members * (self._terms + self.tile.width) * self._itemsize
+            fitting = max(self.target.l2_bytes // 2 // row_bytes, costs.FEWEST_MIXED_ROWS)
+            blocks = max(math.ceil(rows / fitting), math.ceil(self.tasks / max(other_tasks, 1)))
+            return unit * math.ceil(rows / (blocks * unit))
         if not self.strategy.streams:
             wanted = min(costs.BLOCK_ROWS, rows * other_tasks // self.tasks)
             return unit * max(wanted // unit, 1)

@@ -87,6 +87,17 @@ def has_offsets(producer: Pattern, consumer: Pattern) -> bool:
     )
 
 
+def sums_last_axis(producer: Pattern, consumer: Pattern) -> bool:
+    """Whether a contraction of `consumer` sums over the last axis of a result of `producer`."""
+    return any(
+        not variables_of(index).isdisjoint(node.inner_axes)
+        for tensor in connecting(producer, consumer)
+        for node in consumer.contractions
+        for read in node.reads_of.get(tensor, ())
+        for index in read.at[-1:]
+    )
+
+
 def are_siblings(pattern: Pattern) -> bool:
     """Whether its contractions have the same rows, columns and terms, and one factor in common."""
     first, *others = pattern.contractions

@@ -15,7 +15,7 @@ from axloom.compiler.fusion.patterns import Pattern, connecting
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import is_injective, is_unguarded, is_window, offset, real_axes, ties
 from axloom.ir.checks import can_raise
-from axloom.ir.contraction import tiled_factors
+from axloom.ir.contraction import Factor, tiled_factors
 from axloom.ir.expr import Call, Read, Tensor, When, example_bytes, walk
 from axloom.ir.graph import Compute, Map, Node, example_count, in_place_writes
 from axloom.ir.index import (
@@ -50,6 +50,7 @@ class Reason(enum.Enum):
     WHOLE_FACTORS = "{contraction} needs whole rows and columns of its factors"
     LARGE_CONTRACTION = "{contraction} is faster alone, tiled along both its rows and its columns"
     WINDOWS = "{reader} reads {producer} through windows, which cross the tiles of {contraction}"
+    TRANSPOSED_WINDOWS = "fused, {contraction} would have to transpose every window of its image"
     WIDE_WINDOWS = "wide windows share their loads only if {producer} and {reader} stay apart"
     DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
     REREAD = "fused, each tile of {contraction} would read a whole factor again, past the cache"
@@ -130,6 +131,8 @@ def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) 
 
 def of_epilogue(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Allows independent contractions, then maps over the same elements, applied to each tile."""
+    if _mixes_a_small_batch(merged, target):
+        return None
     fits = all(
         len(real_axes(node.axes)) == len(merged.loops)
         and (
@@ -159,6 +162,23 @@ def of_tile(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reaso
     if reason is None and not is_chain and _loses_a_loop(merged, halves) and not _is_small(merged):
         return Reason.FEW_LOOPS
     return reason
+
+
+def _mixes_a_small_batch(merged: Pattern, target: Target) -> bool:
+    """Whether maps combine the few members of a batched contraction, whose result would not stay
+    in cache. Each task can then compute its block of every member."""
+    first, *others = merged.nodes
+    if merged.contractions != (first,) or isinstance(target, Gpu):
+        return False
+    own = (product(a.extent for a in set(n.axes) - merged.shared_axes(n)) for n in merged.nodes)
+    stored = (factor.stored for factor in tiled_factors(first))
+    reread = [target.l2_bytes // 2, *(example_bytes(read.tensor) for read in stored if read)]
+    return (
+        all(merged.shared_axes(first).issuperset(f.axes) for f in tiled_factors(first))
+        and all(isinstance(node, Map) for node in others)
+        and all(isinstance(count, int) and count <= costs.MOST_MIXED_MEMBERS for count in own)
+        and example_bytes(first.result) > costs.MIXED_RESULT_RATIO * max(reread)
+    )
 
 
 def _fills_blocks(merged: Pattern, halves: Sequence[Pattern], target: Gpu) -> bool:
@@ -194,6 +214,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
         if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
             return Reason.WHOLE_FACTORS
+        if _has_strided_windows(node, rows):
+            return Reason.TRANSPOSED_WINDOWS
         height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
@@ -213,6 +235,12 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         if tiles < 2 * target.cores and merged.work >= costs.PARALLEL_WORK
         else None
     )
+
+
+def _has_strided_windows(node: Compute, rows: Factor) -> bool:
+    """Whether the rows are windows of a channels-last image. Packing transposes each of them."""
+    read = rows.stored
+    return bool(read and any(is_window(i, node) for i in read.at)) and not rows.has_contiguous_axis
 
 
 def _has_pooling(pattern: Pattern) -> bool:

@@ -379,7 +379,8 @@ class _Factoring:
                 for atom in nested_atoms(index):
                     match atom:
                         case Quotient(Var() as loop, inner) if _divides(inner, loop.extent):
-                            yield position, loop, inner
+                            if not _keeps_rows_whole(node, expr, loop, inner):
+                                yield position, loop, inner
                 if isinstance(expr, Read) and isinstance(index, Sum):
                     yield from self._splits_of_tensor(node, expr, axis_number)
 
@@ -437,6 +438,14 @@ class _Factoring:
                 assert isinstance(reader, Compute)
                 self._nodes[reader_position] = reader.rewritten(reindex)
                 self._pending.append(reader_position)
+
+
+def _keeps_rows_whole(node: Compute, expr: Expr, loop: Var, inner: Index) -> bool:
+    """A contraction gains nothing from groups of rows smaller than a tile, if they lie evenly in
+    memory. The split would only spread through the layers that follow."""
+    is_small = isinstance(inner, int) and inner < costs.SMALLEST_TILED[0]
+    is_even = isinstance(expr, Read) and stride_along(offset(expr), loop) is not None
+    return is_small and is_even and any(loop in factor.axes for factor in tiled_factors(node))
 
 
 def _divides(inner: Index, extent: Index) -> bool:

@@ -15,7 +15,13 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from axloom import costs
 from axloom.compiler.fusion import profit
-from axloom.compiler.fusion.mapping import along_edges, along_input, has_offsets, with_halo
+from axloom.compiler.fusion.mapping import (
+    along_edges,
+    along_input,
+    has_offsets,
+    sums_last_axis,
+    with_halo,
+)
 from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connecting
 from axloom.compiler.fusion.profit import Reason, Refusals
 from axloom.compiler.fusion.splitting import factor_axes, split_long_reductions
@@ -81,6 +87,9 @@ is_scan: Matcher[int] = Matcher(
 )
 reads_with_offsets: Matcher[Pair] = Matcher(
     lambda graph, pair: has_offsets(graph.patterns[pair[0]], graph.patterns[pair[1]])
+)
+sums_along_rows: Matcher[Pair] = Matcher(
+    lambda graph, pair: sums_last_axis(graph.patterns[pair[0]], graph.patterns[pair[1]])
 )
 
 
@@ -279,6 +288,8 @@ _trivial, _tree, _contraction = kind(Kind.TRIVIAL), kind(Kind.TREE), kind(Kind.C
 _streaming = kind(Kind.TRIVIAL, Kind.REDUCE, Kind.TREE, Kind.TREE_TRIVIAL, Kind.ANCHOR)
 _tiled = kind(Kind.CONTRACTION, Kind.TILE)
 _stencil = second(kind(Kind.STENCIL)) | second(_streaming) & reads_with_offsets
+_is_stored_anyway = first(_contraction & fans_out) & second(_tiled) & sums_along_rows
+"""As in a residual network. A chain would save no store, and would have to transpose it."""
 
 STAGES: dict[str, FusionStage] = {
     "sink": Substitute(_trivial & ~is_output, profit.beats_a_cached_copy),
@@ -293,7 +304,9 @@ STAGES: dict[str, FusionStage] = {
     "anchor": MergeEdges(both(_streaming), Kind.ANCHOR),
     "recompute": Substitute(_trivial & ~is_output, profit.beats_a_trip_to_memory),
     "anchor again": MergeEdges(both(_streaming), Kind.ANCHOR),
-    "tile": MergeEdges(either(_tiled) & both(_tiled | _streaming), Kind.TILE, profit.of_tile),
+    "tile": MergeEdges(
+        either(_tiled) & both(_tiled | _streaming) & ~_is_stored_anyway, Kind.TILE, profit.of_tile
+    ),
     "stencil": MergeEdges(
         first(_streaming & ~is_output & ~fans_out) & _stencil,
         Kind.STENCIL,

@@ -16,7 +16,7 @@ import numpy as np
 from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When
+from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import Fault
@@ -128,6 +128,8 @@ class ExpressionEmitter:
             return self._read(expr)
         if isinstance(expr, When):
             return self._when(expr)
+        if isinstance(expr, FiniteOr):
+            return self._finite_or(expr)
         assert isinstance(expr, Call)
         return self._call(expr, [self(arg) for arg in expr.args])
 
@@ -220,6 +222,36 @@ class ExpressionEmitter:
             value = self._apart(expr.then if side else expr.otherwise, None)
             f.do(f"store {f.splat(value, width)}, {slot}")
         return f.load(slot, element, width)
+
+    def _finite_or(self, expr: FiniteOr) -> Value:
+        f, lanes = self._f, self.indices.lanes
+        value = f.splat(f.freeze(self(expr.value)), lanes.width if lanes else 1)
+        wanted = f.binary("fcmp ueq", f.intrinsic("fabs", value), constant(np.inf, value.element))
+        wanted = f.both(wanted, self.mask) or wanted
+        slot, total = f.alloca(value.type), f.alloca("double", value.width)
+        f.do(f"store {value}, {slot}")
+        for is_wanted in f.branch(f.any_lane(wanted), rare=True):
+            if is_wanted:
+                f.do(f"store {zeros('double', value.width)}, {total}")
+                self._add_terms(expr.term, expr.over, wanted, total)
+                exact = _cast(f, f.load(total, "double", value.width), DType.FLOAT64, expr.dtype)
+                f.do(f"store {f.select(wanted, exact, value)}, {slot}")
+        return f.load(slot, value.element, value.width)
+
+    def _add_terms(self, term: Expr, over: Sequence[Var], wanted: Value, total: Value) -> None:
+        """Add `term` to `total` at each point of `over`. Terms are skipped once every `wanted` lane
+        is NaN, which no term can change. So an image that is all NaN takes little time."""
+        f, indices = self._f, self.indices
+        so_far = f.load(total, "double", wanted.width)
+        if not over:
+            wide = self._apart(term.to(DType.FLOAT64), None)
+            f.do(f"store {f.binary('fadd', so_far, wide)}, {total}")
+            return
+        is_open = f.binary("and", wanted, f.binary("fcmp ord", so_far, so_far))
+        for goes_on in f.branch(f.any_lane(is_open)):
+            if goes_on:
+                with f.counted_loop(indices.value(over[0].extent)) as indices.values[over[0]]:
+                    self._add_terms(term, over[1:], wanted, total)
 
     def _side(self, expr: Expr, mask: Value) -> Value:
         """One side of a choice. A nested choice is skipped when no lane wants it, since a vector

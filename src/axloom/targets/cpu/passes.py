@@ -24,6 +24,7 @@ from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
+from axloom.compiler.simplify.winograd import with_winograd
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Target
 from axloom.ir import axes, index
@@ -45,6 +46,8 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = multiply_as_integers(canonicalize(graph))
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
+    if "winograd" not in options.disable:
+        graph, constants = with_winograd(graph, constants, target)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
