@@ -64,6 +64,20 @@ WINOGRAD_MARGIN = 1.1
 """The least speed-up for which Winograd's algorithm is worth its memory. Estimate."""
 
 
+# ---- The `precision` option ----------------------------------------------------------------------
+
+FEWEST_ROUNDED_OUTPUTS = 32
+"""Results that must use each element of a layer's data, to repay rounding it. Estimate."""
+FEWEST_INTEGER_CHANNELS = 16
+"""Input channels from which a layer gets int8. Fewer hold raw data, such as colours. Estimate."""
+PADDED_CHANNEL_SHARE = 8
+"""Filling the last block of a rotation may add one part in this many to the work. Estimate."""
+SIGN_SEARCH_DEPTH = 6
+"""Levels of an expression that are searched for a proof that it is not negative. Estimate."""
+LONGEST_SHUFFLE = 64
+"""Elements of the longest axis that is permuted within registers, rather than split. Estimate."""
+
+
 # ---- Fusion --------------------------------------------------------------------------------------
 
 VIA_CACHE, VIA_ANOTHER_CORE, VIA_MEMORY, VIA_GPU_MEMORY = 2, 12, 30, 80
@@ -115,8 +129,17 @@ SMALLEST_TILED = 4, 8, 2
 """The least shorter side, longer side and number of terms that get a tile. Estimate."""
 SMALLEST_THIN_TILED = 2, 256, 64
 """The same, where vectors load straight from the longer side. Estimate."""
-LARGEST_DECODING = 16
-"""Subexpressions of a factor that is decoded in the inner loop, rather than staged. Estimate."""
+LARGEST_DECODING = 40
+"""Subexpressions of a factor that still counts as stored, and is packed as it is. Estimate."""
+MOST_REPEATED_DECODING = 3
+"""Instructions to load and decode a panel's vector that each tile of rows may repeat. Estimate."""
+FEWEST_GROUPED_TERMS, MOST_UNGROUPED_PRODUCTS = 16, 4096
+"""The shortest sum that gets a dot-product instruction, and the most products in all that get none.
+The second is eager PyTorch's limit."""
+LEAST_WORD_TERMS = 1.3
+"""Terms that a word must hold on average, for its instruction to repay the packing. Estimate."""
+INTEGER_BLOCK_BYTES = 4096
+"""The terms of an integer sum that a tile takes at once, times the bytes of a lane. Estimate."""
 SYMBOLIC_SIDE = 64
 """The fewest rows or columns that a side of symbolic length is planned for. Estimate."""
 MOST_TILE_ROWS = 8

@@ -12,7 +12,7 @@ class MultiplyAdd:
     """A vector instruction that multiplies two operands and adds the product to an accumulator.
 
     Dtypes go by their labels. A dot-product instruction is one with narrow operands and several
-    terms, such as `MultiplyAdd("vpdpbusd", ("uint8", "int8"), "int32", terms=4)`.
+    terms, which fill the 32 bits of a lane.
     """
 
     name: str
@@ -23,6 +23,13 @@ class MultiplyAdd:
     per_cycle: float = 2
     latency: int = 5
     """In cycles, until the accumulator can be used again. Both are typical, not measured."""
+    feature: str = ""
+    """LLVM's name for what a CPU needs to execute it."""
+
+    @property
+    def op(self) -> str:
+        """The operation that it serves, in the body of a sum."""
+        return "mul" if self.terms == 1 else "_".join(["dot", *self.operands])
 
     @property
     def terms_per_cycle(self) -> float:
@@ -36,13 +43,27 @@ MULTIPLY_ADDS = (
 )
 """The instructions that every target has."""
 
+_PAIRS, _BYTES = (("int16", "int16"), "int32", 2), (("uint8", "int8"), "int32", 4)
+DOT_PRODUCTS = {
+    32: (
+        MultiplyAdd("vpmaddwd", *_PAIRS, per_cycle=1.5, latency=1, feature="avx2"),
+        MultiplyAdd("vpdpbusd", *_BYTES, feature="avxvnni"),
+    ),
+    64: (
+        MultiplyAdd("vpmaddwd", *_PAIRS, per_cycle=1, latency=1, feature="avx512bw"),
+        MultiplyAdd("vpdpbusd", *_BYTES, feature="avx512vnni"),
+        MultiplyAdd("vdpbf16ps", ("bfloat16", "bfloat16"), "float32", 2, 2, 6, "avx512bf16"),
+    ),
+}
+"""By the bytes of a vector. None saturates: `vpmaddubsw` would, so AVX2 widens bytes to int16."""
+
 
 @dataclass(frozen=True)
 class Target:
     triple: str
     cpu: str
     features: str
-    """These three are in LLVM's terms, for the code generator alone."""
+    """These three are in LLVM's terms."""
     vector_bytes: int
     vector_registers: int
     cores: int
@@ -58,6 +79,13 @@ class Target:
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def instruction(self, op: str, accumulator: str | None = None) -> MultiplyAdd:
+        usable = (m for m in self.multiply_adds if accumulator in (None, m.accumulator))
+        return next(each for each in usable if each.op == op)
 
 
 @dataclass(frozen=True)

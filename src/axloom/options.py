@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 PASSES = ("fusion", "inlining", "compaction", "winograd")
+PRECISIONS = ("float32", "bfloat16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Options:
     """Names from `PASSES` to leave out."""
     verify: bool = False
     """Each call compares each kernel with the reference interpreter."""
+    precision: str = "float32"
+    """What the factors of contractions may be rounded to. Any but the default implies `freeze`."""
 
     @staticmethod
     def parse(given: Mapping[str, object] | None, advice: str = "") -> Options:
@@ -27,12 +30,24 @@ class Options:
         if unknown := [name for name in given if name not in valid]:
             problem = f"unknown axloom option {unknown[0]!r}; the options are {', '.join(valid)}"
             raise ValueError(f"{problem}\n{advice}".rstrip())
+        precision = checked_precision(given.get("precision", "float32"))
+        if precision != "float32" and given.get("freeze") is False:
+            raise ValueError(
+                f"precision={precision!r} rounds weights once, so it needs freeze=True"
+            )
         return Options(
             strict=_flag(given, "strict"),
-            freeze=_flag(given, "freeze"),
+            freeze=_flag(given, "freeze") or precision != "float32",
+            precision=precision,
             verify=_flag(given, "verify"),
             disable=_passes(given.get("disable", ())),
         )
+
+
+def checked_precision(name: object) -> str:
+    if not (isinstance(name, str) and name in PRECISIONS):
+        raise ValueError(f"unknown precision {name!r}; the precisions are {', '.join(PRECISIONS)}")
+    return name
 
 
 def _flag(given: Mapping[str, object], name: str) -> bool:

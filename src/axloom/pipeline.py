@@ -101,7 +101,7 @@ def generate(
     call, constants = entry_point(graph, clustering), clustering.constants
     if not (constants and constants.outputs):
         return Program(target, call)
-    prepare = entry_point(constants, fuse(constants, options, target))
+    prepare = entry_point(constants, fuse(constants, replace(options, precision="float32"), target))
     return Program(target, replace(call, state=constants.outputs), prepare)
 
 

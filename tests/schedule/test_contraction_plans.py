@@ -15,6 +15,7 @@ import axloom
 from axloom import pipeline
 from axloom.compiler.contraction.plan import Strategy
 from axloom.compiler.contraction.planner import plan_contractions
+from axloom.compiler.contraction.words import in_words
 from axloom.compiler.loops.ir import For, If, Mark, Store, parallel_loops
 from axloom.hardware import MultiplyAdd
 from axloom.ir.contraction import tiled_contraction
@@ -36,7 +37,7 @@ def clusters(graph, target):
 
 def plan_of(graph, target=AVX512):
     (cluster,) = (c for c in clusters(graph, target) if any(map(tiled_contraction, c.nodes)))
-    return plan_contractions(cluster, target)
+    return plan_contractions(in_words(cluster, target)[0], target)
 
 
 def whole_numbers(*shape, dtype=torch.float32):
@@ -163,7 +164,7 @@ def test_an_integer_matmul_gets_a_tile_and_wraps_around(strategy, stored, summed
     traced = trace(fn, *args)
     plan = plan_of(traced.graph)
     assert plan.instruction.accumulator == str(summed).removeprefix("torch.")
-    assert plan.products[0].packed.storage.itemsize == stored.itemsize
+    assert plan.instruction.terms == (1 if stored is summed else 2)
     family = FAMILIES["avx2" if strategy is Strategy.BAND else "avx512"]
     assert torch.equal(traced.run(like=replace(family, cores=2))[0], fn(*args))
 

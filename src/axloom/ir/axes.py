@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
 
+from axloom import costs
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Compute, Scatter
 from axloom.ir.index import (
@@ -31,6 +32,7 @@ from axloom.ir.index import (
     is_nonnegative,
     is_within,
     product,
+    stride_along,
     terms_of,
     variables_of,
 )
@@ -77,6 +79,21 @@ def is_window(index: Index, node: Compute) -> bool:
     """Whether `index` depends on a result axis and on a reduced one, as `i + k` does."""
     variables = variables_of(index)
     return not variables.isdisjoint(node.axes) and not variables.isdisjoint(node.inner_axes)
+
+
+def shuffled_axes(read: Read) -> dict[int, Var]:
+    """The short axes that one loop of the same extent walks out of order, as `x[k ^ 1]` does.
+
+    Vector code loads such an axis whole, and permutes its lanes.
+    """
+    return {
+        axis: loop
+        for axis, (index, extent) in enumerate(zip(read.at, read.tensor.shape))
+        if isinstance(extent, int) and extent <= costs.LONGEST_SHUFFLE and not read.children
+        for loop in variables_of(index)
+        if variables_of(index) == {loop} and loop.extent == extent
+        if stride_along(index, loop) is None and is_within(index, extent)
+    }
 
 
 def is_unguarded(read: Read) -> bool:

@@ -18,7 +18,7 @@ from axloom import costs
 from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, walk
+from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, When, walk, when
 from axloom.ir.graph import Compute, Reduce, example_count
 from axloom.ir.index import Var, hint, product, stride_along
 
@@ -35,16 +35,21 @@ class Factor:
         """The read of the factor from memory, or None if the factor is computed.
 
         A few cheap operations that widen one read only *decode* it. Examples are a cast from
-        bfloat16, and the shift and mask that take an int4 out of a byte.
+        bfloat16, and the shift and mask that take an int4 out of a byte. A decoding may also read
+        smaller tables, such as the scale of each group of terms, or join neighbours into a word.
         """
         if isinstance(self.value, Read):
             return self.value
         parts = walk([self.value])
-        match [p for p in parts if not isinstance(p, Const | IndexValue) and not _decodes(p)]:
-            case [Read() as read] if len(parts) <= costs.LARGEST_DECODING:
-                is_narrow = read.dtype.itemsize < self.value.dtype.itemsize
-                return read if is_narrow and read.variables == self.value.variables else None
-        return None
+        others = [p for p in parts if not isinstance(p, Const | IndexValue) and not _decodes(p)]
+        reads = [part for part in others if isinstance(part, Read)]
+        if not reads or len(reads) < len(others) or len(parts) > costs.LARGEST_DECODING:
+            return None
+        main = max(reads, key=lambda read: len(read.variables))
+        room = self.value.dtype.itemsize - main.dtype.itemsize
+        is_narrow = room > 0 or (room == 0 and main.dtype.is_integer)
+        are_tables = all(r.tensor is main.tensor or r.variables < main.variables for r in reads)
+        return main if is_narrow and are_tables and main.variables.issuperset(self.axes) else None
 
     @property
     def storage(self) -> DType:
@@ -64,7 +69,24 @@ class Factor:
 
 def _decodes(expr: Expr) -> bool:
     ops = "cast", "bitcast", "and", "or", "xor", "shift_left", "shift_right", "add", "sub", "mul"
-    return isinstance(expr, Call) and expr.op in ops
+    return isinstance(expr, Call) and expr.op in (*ops, "word", "widen_int8", "widen_uint8")
+
+
+def narrowed(value: Expr) -> Expr:
+    """`value` before the cast that widens it exactly, if there is one. Padding stays around it."""
+    match value:
+        case Call("cast", (inner,)) if inner.dtype.itemsize < value.dtype.itemsize:
+            is_exact = inner.dtype.is_half or (inner.dtype.is_integer and value.dtype.is_signed)
+            return (
+                narrowed(inner)
+                if is_exact and inner.dtype.is_float == value.dtype.is_float
+                else value
+            )
+        case When(conditions, then, Const() as fill):
+            inner = narrowed(then)
+            if fill.to(inner.dtype).to(fill.dtype) is fill:
+                return when(conditions, inner, fill.to(inner.dtype))
+    return value
 
 
 @dataclass(frozen=True)
@@ -90,7 +112,7 @@ class Contraction:
     def fills_a_tile(self) -> bool:
         """Whether both factors are reused enough to repay a tile of accumulators in registers."""
         short, long = sorted(self.factors, key=lambda factor: factor.length)
-        sizes = short.length, long.length, self.depth
+        sizes = short.length, long.length, self.depth * _terms_per_word(self.node.bodies[0])
         if all(map(int.__ge__, sizes, costs.SMALLEST_TILED)):
             return True
         is_thin = all(map(int.__ge__, sizes, costs.SMALLEST_THIN_TILED))
@@ -107,7 +129,20 @@ def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
     if not isinstance(node, Reduce) or node.combiner is not SUM or len(node.bodies) != 1:
         return False
     (body,) = node.bodies
-    return isinstance(body, Call) and body.op == "mul"
+    return isinstance(body, Call) and (body.op == "mul" or is_dot(body))
+
+
+def is_dot(expr: Expr) -> bool:
+    """Whether `expr` multiplies two words, which `compiler/contraction/words.py` describes."""
+    return isinstance(expr, Call) and expr.op.startswith("dot_")
+
+
+def _terms_per_word(product: Expr) -> int:
+    return (
+        (4 if product.op.endswith("int8") else 2)
+        if isinstance(product, Call) and is_dot(product)
+        else 1
+    )
 
 
 def contraction_of(node: Compute) -> Contraction | None:

@@ -45,7 +45,7 @@ from axloom.ir.expr import Call, Expr, Read, When, reads_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.ir.work import example_step
+from axloom.ir.work import example_step, instructions
 
 
 def apply_plan(schedule: Schedule, plan: ContractionPlan, target: Target) -> OuterLoops:
@@ -115,7 +115,7 @@ class _Tiler:
         self._copies: dict[Expr, list[Stage]] = {}
         """The stages that copy each factor, for siblings to share."""
         self.repeated: list[Stage] = []
-        """The copies of broadcast factors, which each task makes for itself."""
+        """The copies of factors that each task makes for itself."""
 
     def schedule_blocks(self, task: TaskShape) -> None:
         """Sibling contractions, and then their epilogue, on one block of rows and columns."""
@@ -197,8 +197,8 @@ class _Tiler:
         if strategy in (Strategy.BLOCK, Strategy.CHAIN) and isinstance(each.broadcast.value, Read):
             fetch = FactorPrefetcher(schedule, part, each.broadcast.value)
             fetch.next_rows(row, panels, self._target)
-        elif strategy.streams and each.packed.stored:
-            fetch = FactorPrefetcher(schedule, part, each.packed.stored)
+        elif strategy.streams and (read := self._source_of(each.packed)):
+            fetch = FactorPrefetcher(schedule, part, read)
             tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / plan.tile.rows)
             if strategy is Strategy.BAND_IN_PLACE:
                 fetch.along_band()
@@ -208,10 +208,13 @@ class _Tiler:
             elif loops.blocks:
                 fetch.next_band(loops.blocks, [row_tiles, *panels], tiles)
 
+    def _source_of(self, factor: Factor) -> Read | None:
+        return panels_of(factor, self._schedule.cluster) or factor.stored
+
     def _ordered_terms(self, stage: Stage, factor: Factor) -> list[Var]:
         """The reduced loops, in the order in which `factor` lies in memory."""
         terms = list(filter(stage.carries, stage.loops))
-        read = factor.stored if self._plan.strategy.streams else factor.value
+        read = self._source_of(factor) if self._plan.strategy.streams else factor.value
         if not isinstance(read, Read) or self._schedule.is_temporary(read.tensor):
             return in_memory_order(self._schedule, [stage], terms)
         at = self._schedule.offset(stage, read)
@@ -219,8 +222,9 @@ class _Tiler:
 
     def _copy_factors(self, each: Product, loops: _TileLoops) -> None:
         strategy, rows = self._plan.strategy, each.broadcast.value
-        if not self._is_read_in_place(each.packed, loops):
-            self._copy_once(each.packed.value, loops, self._pack_panels)
+        if not self._is_read_in_place(each, loops):
+            copies = self._copy_once(each.packed.value, loops, self._pack_panels)
+            self.repeated += copies if strategy is Strategy.FROZEN else []
         if strategy is Strategy.BOTH_PACKED and each.broadcast.stored:
             self.repeated += self._copy_once(rows, loops, self._pack_rows)
         elif not isinstance(rows, Read):
@@ -232,10 +236,13 @@ class _Tiler:
             at, long = self._schedule.offset(loops.stage, rows), costs.TRANSPOSE_ROWS
             loops.terms.sort(key=lambda a: stride_along(at, a) == 1 and hint(a.extent) >= long)
 
-    def _is_read_in_place(self, packed: Factor, loops: _TileLoops) -> bool:
-        schedule, read = self._schedule, packed.stored
-        if read is None or panels_of(packed, schedule.cluster):
-            return read is not None
+    def _is_read_in_place(self, each: Product, loops: _TileLoops) -> bool:
+        schedule, packed, read = self._schedule, each.packed, each.packed.stored
+        if panels_of(packed, schedule.cluster):  # Every tile of rows would decode them again.
+            is_plain = instructions([packed.value]) <= costs.MOST_REPEATED_DECODING
+            return is_plain or each.broadcast.length <= self._plan.tile.rows
+        if read is None:
+            return False
         is_near = read is packed.value and schedule.is_temporary(read.tensor)
         is_contiguous = stride_along(schedule.offset(loops.stage, read), loops.lane) == 1
         return is_contiguous and (is_near or self._plan.strategy is Strategy.BAND_IN_PLACE)

@@ -16,21 +16,33 @@ many cores that repeats most of the copying, so a kernel of its own packs the fa
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from axloom import costs
 from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, register_tile
-from axloom.compiler.contraction.planner import plan_contractions
+from axloom.compiler.contraction.planner import oriented_like, plan_contractions
 from axloom.compiler.contraction.strategies import is_contiguous, packing_cycles
+from axloom.compiler.contraction.words import Grouping, grouping_of, in_words
 from axloom.compiler.schedule.axes import roots
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, offset, point_of, real_axes
-from axloom.ir.contraction import Contraction, tiled_contraction
-from axloom.ir.expr import Expr, Read, Tensor, reads_in, when
+from axloom.ir.contraction import Contraction, narrowed, tiled_contraction
+from axloom.ir.expr import Expr, Read, Tensor, reads_in, walk, when
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Var, ceil_div, dense_strides, dot, hint, product, unflatten
+from axloom.ir.index import (
+    Index,
+    Quotient,
+    Var,
+    atoms_of,
+    ceil_div,
+    dense_strides,
+    dot,
+    hint,
+    product,
+    unflatten,
+)
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.printer import Printer
 from axloom.ir.rewrite import Rewriter
@@ -80,16 +92,21 @@ class Packer:
         if len(products) < len(found) or len(sides) != 1 or cluster.steps is not None:
             return cluster
         columns = products[0].packed.axes[-1]
-        width = register_tile(found[0], hint(columns.extent), self._target).width
+        planned = next(
+            filter(None, map(tiled_contraction, in_words(cluster, self._target)[0].nodes))
+        )
+        width = register_tile(planned, hint(columns.extent), self._target).width
         return self._reading_panels(cluster, products, [columns], width)
 
     def pack_shared(self, cluster: Cluster) -> Cluster:
         is_automatic = cluster.steps is None and not cluster.phase_of
         if cluster.panels or not (is_automatic and any(map(tiled_contraction, cluster.nodes))):
             return cluster
-        plan = plan_contractions(cluster, self._target)
+        plan = plan_contractions(in_words(cluster, self._target)[0], self._target)
         columns, axes = roots(plan.columns), plan.products[0].packed.axes
-        values = [each.packed.value for each in plan.products]
+        found = filter(None, map(tiled_contraction, cluster.nodes))
+        products = [oriented_like(plan.products[0], each) for each in found]
+        values = [each.packed.value for each in products]
         if (
             plan.strategy in (Strategy.BLOCK, Strategy.BOTH_PACKED)
             and _is_better_shared(plan, self._target)
@@ -97,7 +114,7 @@ class Packer:
             and all(read.tensor in cluster.inputs for read in reads_in(values))
             and not cluster.can_raise
         ):
-            return self._reading_panels(cluster, plan.products, columns, plan.tile.width)
+            return self._reading_panels(cluster, products, columns, plan.tile.width)
         return cluster
 
     def _with_weight(
@@ -108,11 +125,11 @@ class Packer:
             return None
         lanes = self._target.lanes(contraction.accumulator.itemsize)
         for weight, other in (contraction.factors, contraction.factors[::-1]):
+            reads = reads_in([weight.value])
             if (
-                (read := weight.stored)
-                and read.tensor in constants
-                and is_unguarded(read)
-                and all(isinstance(axis.extent, int) for axis in read.variables)
+                weight.stored
+                and all(read.tensor in constants and is_unguarded(read) for read in reads)
+                and all(isinstance(axis.extent, int) for axis in weight.value.variables)
                 and hint(weight.axes[-1].extent) >= lanes
                 and other.length >= costs.SMALLEST_TILED[0]  # Fewer rows read a band in place.
                 and is_contiguous(other.stored or other.value, contraction.terms)
@@ -124,25 +141,44 @@ class Packer:
         self, cluster: Cluster, products: Sequence[Product], columns: Sequence[Var], width: int
     ) -> Cluster:
         nodes = {node: node for node in cluster.nodes}
-        panels = set()
+        panels: set[Tensor] = set()
         for each in products:
-            node, value = each.contraction.node, each.packed.stored or each.packed.value
-            read = self._panels(each, value, columns, width)
-            nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, value, read)))
-            panels.add(read.tensor)
+            node, factor = each.contraction.node, each.packed
+            grouping = grouping_of(node, self._target)
+            whole = narrowed(factor.value) if grouping else factor.value
+            values = reads_in([factor.value]) if factor.stored else [whole]
+            reads = {value: self._panels(each, value, columns, width, grouping) for value in values}
+            new = Rewriter(replace=partial(_replaced, reads))(whole).to(factor.value.dtype)
+            nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, {factor.value: new})))
+            panels.update(read.tensor for read in reads.values())
         return replace(cluster, nodes=tuple(nodes.values()), panels=frozenset(panels))
 
-    def _panels(self, each: Product, value: Expr, columns: Sequence[Var], width: int) -> Read:
-        """The read that takes the place of `value`. Terms lie in the order of the rows' terms."""
+    def _panels(
+        self, each: Product, value: Expr, columns: Sequence[Var], width: int, words: Grouping | None
+    ) -> Read:
+        """The read that takes the place of `value`. Terms lie in the order of the rows' terms, but
+        those that share a word lie side by side in each lane."""
         node = each.contraction.node
         outer = [axis for axis in node.axes if axis in value.variables and axis not in columns]
         rows = [offset(read) for read in reads_in([each.broadcast.value])][-1:]
-        terms = sorted(each.contraction.terms, key=lambda a: [-example_step(at, a) for at in rows])
+        terms = sorted(node.over, key=lambda a: [-example_step(at, a) for at in rows])
+        steps = {term: _terms_per_element(value, term) for term in terms}
+        joined = words.axis if words and steps[words.axis] == 1 else None
+        size = words.size if words and joined and value.dtype.itemsize * words.size <= 4 else 1
+        steps |= {joined: size} if joined else {}
+        slots = [Var(term.name, ceil_div(term.extent, steps[term])) for term in terms]
         extents = [axis.extent for axis in columns]
-        panel, lane = Var("panel", ceil_div(product(extents), width)), Var("lane", width)
-        axes, column = (*outer, panel, *terms, lane), point_of([panel])[0] * width + lane
-        moved = Rewriter(dict(zip(columns, unflatten(column, extents))))(value)
-        body = when([product(extents) - 1 - column], moved, 0)
+        panel, lane = Var("panel", ceil_div(product(extents), width)), Var("lane", width * size)
+        column = point_of([panel])[0] * width + lane // size
+        moved = {t: slot * steps[t] for t, slot in zip(terms, point_of(slots))}
+        exists = [product(extents) - 1 - column]
+        if joined:
+            moved[joined] += lane % size
+            exists.append(joined.extent - 1 - moved[joined])
+        body = when(
+            exists, Rewriter(moved | dict(zip(columns, unflatten(column, extents))))(value), 0
+        )
+        axes = (*outer, panel, *slots, lane)
         shape = tuple(axis.extent for axis in axes)
         # Frozen panels become inputs of the program, so they need a layout.
         tensor = Tensor(
@@ -154,8 +190,22 @@ class Packer:
         meaning = printer.node(made), made.inputs, tuple(printer.symbols)
         tensor = self._made.setdefault(meaning, made).result
         position = dot(columns, dense_strides(extents))
-        return tensor[(*outer, position // width, *terms, position % width)]
+        within = position % width * size + (joined % size if joined else 0)
+        at = (index // steps[term] for term, index in zip(terms, point_of(terms)))
+        return tensor[(*outer, position // width, *at, within)]
 
 
-def _replaced(old: Expr, new: Expr, expr: Expr) -> Expr:
-    return new if expr is old else expr
+def _terms_per_element(value: Expr, term: Var) -> Index:
+    """How many successive terms have the same `value`: all if it does not depend on `term`, and n
+    if it depends only on `term // n`."""
+    indices = (index for expr in walk([value]) for index in expr.indices)
+    match list({atom for index in indices for atom in atoms_of(index) if term in atom.variables}):
+        case []:
+            return term.extent
+        case [Quotient(numerator, int(divisor))] if numerator is term:
+            return divisor
+    return 1
+
+
+def _replaced(replacements: Mapping[Expr, Expr], expr: Expr) -> Expr:
+    return replacements.get(expr, expr)

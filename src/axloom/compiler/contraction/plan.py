@@ -27,6 +27,7 @@ from axloom import costs
 from axloom.compiler.schedule.axes import Merged
 from axloom.hardware import MultiplyAdd, Target
 from axloom.ir.contraction import Contraction, Factor
+from axloom.ir.expr import Call
 from axloom.ir.index import Var
 from axloom.ir.printer import Printer
 
@@ -114,11 +115,9 @@ class ContractionPlan:
 
 
 def instruction_for(contraction: Contraction, target: Target) -> MultiplyAdd:
-    """The target's fastest instruction that takes the factors, either as stored or as decoded."""
-    left, right = ({f.storage.label, f.value.dtype.label} for f in contraction.factors)
-    operands = {pair for a in left for b in right for pair in ((a, b), (b, a))}
-    usable = (m for m in target.multiply_adds if m.accumulator == contraction.accumulator.label)
-    return max((m for m in usable if m.operands in operands), key=lambda m: m.terms_per_cycle)
+    (body,) = contraction.node.bodies
+    assert isinstance(body, Call)
+    return target.instruction(body.op, contraction.accumulator.label)
 
 
 def register_tile(contraction: Contraction, columns: int, target: Target, widest: int = 4) -> Tile:

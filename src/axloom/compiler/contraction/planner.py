@@ -50,7 +50,7 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
     found = {stage: each for stage in draft.stages if (each := tiled_contraction(stage.node))}
     stage, contraction = next(iter(found.items()))
     first, strategy = choose_strategy(contraction, cluster, target)
-    products = tuple(_oriented_like(first, each) for each in found.values())
+    products = tuple(oriented_like(first, each) for each in found.values())
     columns = _merge_columns(draft, stage, products)
 
     # A narrow panel wastes less of a symbolic length, and is quicker to fetch and to pack. But
@@ -63,7 +63,7 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
         Strategy.BAND: costs.BAND_TERMS,
         Strategy.BAND_IN_PLACE: costs.BAND_IN_PLACE_TERMS,
         Strategy.BOTH_PACKED: costs.BOTH_PACKED_TERMS,
-    }.get(strategy, _ACCUMULATED_BYTES // contraction.accumulator.itemsize)
+    }.get(strategy, _most_terms(contraction))
 
     if strategy is Strategy.CHAIN:
         task, loops = None, [a for a in draft.shared if a is not columns]
@@ -80,13 +80,18 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
     )
 
 
+def _most_terms(contraction: Contraction) -> int:
+    dtype = contraction.accumulator
+    return (_ACCUMULATED_BYTES if dtype.is_float else costs.INTEGER_BLOCK_BYTES) // dtype.itemsize
+
+
 def loops_of(stage: Stage, axes: Sequence[Var]) -> list[Var]:
     """The stage's loops that are made from `axes`, in the order of `axes`."""
     loops = [loop for loop in stage.loops if roots(loop)[0] in axes]
     return sorted(loops, key=lambda loop: axes.index(roots(loop)[0]))
 
 
-def _oriented_like(first: Product, contraction: Contraction) -> Product:
+def oriented_like(first: Product, contraction: Contraction) -> Product:
     left, right = contraction.factors
     is_swapped = set(left.axes).isdisjoint(first.packed.axes)
     return Product(contraction, right, left) if is_swapped else Product(contraction, left, right)
@@ -98,7 +103,7 @@ def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -
     sides = [factor.axes for each in products for factor in each.contraction.factors]
     packed = products[0].packed
     if panels := panels_of(packed, draft.cluster):  # Its indices say which axes were merged.
-        panel, lane = panels.at[-2 - len(products[0].contraction.terms)], panels.at[-1]
+        panel, lane = panels.at[-2 - len(products[0].contraction.node.over)], panels.at[-1]
         merged = [a for a in packed.axes if a in variables_of(panel) | variables_of(lane)]
         coalesce(draft, [*sides, merged])
         return reduce(partial(merge_everywhere, draft), loops_of(stage, merged))

@@ -10,7 +10,7 @@ from axloom.compiler.contraction.plan import Product, Strategy, instruction_for,
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import offset
 from axloom.ir.contraction import Contraction, Factor
-from axloom.ir.expr import Expr, Read, When, reads_in, walk
+from axloom.ir.expr import Expr, Read, When, example_bytes, reads_in, walk
 from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.work import example_step, instructions
@@ -37,7 +37,8 @@ def choose_strategy(
 
 def panels_of(factor: Factor, cluster: Cluster) -> Read | None:
     """The factor's read, if `packing.py` has already put the factor in panels."""
-    return factor.stored if factor.stored and factor.stored.tensor in cluster.panels else None
+    reads = (read for read in reads_in([factor.value]) if read.tensor in cluster.panels)
+    return max(reads, key=lambda read: example_bytes(read.tensor), default=None)
 
 
 def guarding_variables(value: Expr) -> set[Var]:
@@ -104,7 +105,7 @@ def _cycles(product: Product, strategy: Strategy, cluster: Cluster, target: Targ
     if written and 1 < (run := _run_length(written, product.packed.axes)) < columns:
         width = register_tile(contraction, run, target).width
         vectors = columns / run * math.ceil(run / width) * width / lanes
-    multiplying = vectors * rows * depth / instruction_for(contraction, target).terms_per_cycle
+    multiplying = vectors * rows * depth / instruction_for(contraction, target).per_cycle
     cycles = multiplying + packing_cycles(product, strategy, target) * columns * depth
 
     is_strided = not is_contiguous(broadcast, contraction.node.over)

@@ -18,6 +18,7 @@ from axloom.compiler.fusion.records import (
 )
 from axloom.compiler.fusion.stages import STAGES, stages_for
 from axloom.compiler.fusion.updates import all_or_nothing, obstacles, whole_updates, with_updates
+from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.hardware import Gpu, GpuLaunch, Target
 from axloom.ir.axes import LoopGroups, real_axes, ties, with_loops
 from axloom.ir.expr import Tensor
@@ -44,6 +45,8 @@ class Clustering:
     """Added for `explain` on a GPU."""
     constants: Graph | None = None
     """Its outputs are further inputs of the steps, computed once from frozen weights."""
+    layers: tuple[LayerPrecision, ...] = ()
+    """What the `precision` option has chosen."""
 
     @property
     def inputs(self) -> list[Tensor]:

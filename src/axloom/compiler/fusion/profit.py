@@ -13,9 +13,18 @@ from axloom import costs
 from axloom.compiler.fusion.mapping import are_siblings, halo_width, has_offsets, tile_length
 from axloom.compiler.fusion.patterns import Pattern, connecting
 from axloom.hardware import CACHE_LINE, Gpu, Target
-from axloom.ir.axes import is_injective, is_unguarded, is_window, offset, real_axes, ties
+from axloom.ir.axes import (
+    is_injective,
+    is_unguarded,
+    is_window,
+    offset,
+    real_axes,
+    shuffled_axes,
+    ties,
+)
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import Factor, tiled_factors
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Read, Tensor, When, example_bytes, walk
 from axloom.ir.graph import Compute, Map, Node, example_count, in_place_writes
 from axloom.ir.index import (
@@ -218,6 +227,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
             return Reason.TRANSPOSED_WINDOWS
         height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
+        if node.result.dtype is DType.INT32:  # Its words would have to be transposed.
+            return Reason.LARGE_CONTRACTION
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION
         if height < 4 * min(width, depth):
@@ -336,8 +347,15 @@ def beats_a_cached_copy(
         return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)
     if any(consumer.contractions for consumer in consumers):
         match node.body:
-            case Call("cast", (Read(),)):
+            case Call("cast", (Read() as read,)) if (
+                node.result.dtype.itemsize >= read.dtype.itemsize
+            ):
                 return True
+            case Call("cast", (Read() as read,)):
+                # Rounded where it is made, a factor is half as large and is read in place. But
+                # an input is made nowhere, and attention's weights never leave the kernel.
+                is_chained = all(_has_batch_axes(reader) for reader, _ in uses)
+                return evaluations <= 1 and (read.tensor.strides is not None or is_chained)
         # Sunk into the packing of a factor, it could no longer fuse with its own producers.
         return evaluations <= 1 and not own_producers
     if evaluations <= 1:
@@ -392,8 +410,14 @@ def _is_too_large_to_keep(node: Map, is_broadcast: bool, target: Target) -> bool
     return instructions(node.bodies) <= (3 * costs.VIA_MEMORY if is_huge else costs.CHEAP_BODY)
 
 
+def _has_batch_axes(node: Compute) -> bool:
+    own = sum(len(factor.axes) for factor in tiled_factors(node))
+    return len(real_axes(node.axes)) > own
+
+
 def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]] | None:
-    """Each read of the map, or None if it is too large to copy or copies might skip an error."""
+    """Each read of the map, or None if it is too large to copy, if copies might skip an error, or
+    if each would have to shuffle its own operands."""
     uses = [
         (reader, read)
         for consumer in consumers
@@ -401,6 +425,8 @@ def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]]
         for read in reader.reads_of.get(node.result, ())
     ]
     skips_checks = can_raise(node) and not any(_covers(*use) for use in uses)
+    if len(uses) > 1 and any(shuffled_axes(read) for _, read in uses):
+        return None
     return None if skips_checks or _complexity(node) > costs.LARGEST_SUNK_BODY else uses
 
 

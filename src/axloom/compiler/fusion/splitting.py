@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from axloom import costs
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import offset, point_of, real_axes
+from axloom.ir.axes import offset, point_of, real_axes, shuffled_axes
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
-from axloom.ir.contraction import tiled_contraction, tiled_factors
+from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import (
@@ -363,11 +363,23 @@ class _Factoring:
             position = self._pending.popleft()
             for where, axis, inner in self._wanted_splits(position):
                 node = self._nodes[where]
-                if isinstance(node, Map | Reduce) and len(node.loops) < costs.MOST_FACTORED_LOOPS:
+                if isinstance(node, Map | Reduce) and self._may_split(node, axis):
                     self._split(where, node, axis, inner)
                     self._pending.append(position)
                     break
         return tuple(self._nodes)
+
+    def _may_split(self, node: Map | Reduce, axis: Var) -> bool:
+        """Not a loop that shuffles, nor an axis that is shuffled: their vectors must stay whole."""
+        if len(node.loops) >= costs.MOST_FACTORED_LOOPS:
+            return False
+        readers = (self._nodes[n] for t in node.results for n in self._readers.get(t, ()))
+        reads = (r for n in readers if isinstance(n, Compute) for r in n.reads)
+        of_results = (
+            node.axes[a] for r in reads if r.tensor in node.results for a in shuffled_axes(r)
+        )
+        own = (loop for read in node.reads for loop in shuffled_axes(read).values())
+        return axis not in (*own, *of_results)
 
     def _wanted_splits(self, position: int) -> Iterator[tuple[int, Var, Index]]:
         """(node, its loop, the inner extent to split off) for each reshape that this node makes."""
@@ -389,6 +401,8 @@ class _Factoring:
     ) -> Iterator[tuple[int, Var, Index]]:
         """If the index is `inner * outer + rest` and fills its axis, that axis splits likewise."""
         index, tensor, extent = read.at[axis_number], read.tensor, read.tensor.shape[axis_number]
+        if is_sum_of_products(node) and variables_of(index).issubset(node.over):
+            return  # Each sum needs the whole axis, so no loop could be shared.
         for outer in node.loops:
             inner = stride_along(index, outer)
             if inner is None or inner * outer.extent != extent:

@@ -127,6 +127,9 @@ class LoopNest:
     """The temporaries of which a GPU block has one copy, for all its threads."""
     lifetimes: tuple[Lifetime, ...] = ()
     """Temporaries can share memory only if they have lifetimes that do not overlap."""
+    views: tuple[tuple[Tensor, Tensor], ...] = ()
+    """(view, buffer) pairs. A view reads the memory of a buffer as another dtype. The buffer is an
+    input, or is complete before the view is read."""
 
 
 def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
@@ -139,9 +142,9 @@ def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
         start = max((lifetime.last + 1 for lifetime in lifetimes), default=0)
         lifetimes += [Lifetime(t.buffers, start + t.first, start + t.last) for t in each.lifetimes]
     temporaries = private + nest.temporaries
-    return replace(
-        nest, temporaries=temporaries, body=body, shared=shared, lifetimes=tuple(lifetimes)
-    )
+    views = tuple(view for each in (*earlier, nest) for view in each.views)
+    nest = replace(nest, temporaries=temporaries, body=body, shared=shared)
+    return replace(nest, lifetimes=tuple(lifetimes), views=views)
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:

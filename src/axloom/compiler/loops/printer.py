@@ -20,6 +20,7 @@ def format_nest(nest: LoopNest) -> str:
         for role, group in groups.items()
         for tensor in group
     ]
+    lines += (f"view {printer.declaration(v)} of {printer.name(of)}" for v, of in nest.views)
     for symbol in nest.symbols:
         printer.name(symbol)
     return "\n".join([*lines, *_lines(nest.body, printer, "")])

@@ -24,7 +24,7 @@ def verify_nest(nest: LoopNest) -> None:
     require(nest.shared <= set(nest.temporaries), "only temporaries can be shared")
     parallel = {loop.var for loop in parallel_loops(nest.body)}
     writable = {*nest.outputs, *nest.temporaries}
-    readable = writable.union(nest.inputs)
+    readable = writable.union(nest.inputs, dict(nest.views))
 
     def verify_store(store: Store, scope: frozenset[Var]) -> None:
         require(len(store.targets) == len(store.values), "a store needs a value for each target")

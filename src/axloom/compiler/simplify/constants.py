@@ -8,7 +8,7 @@ This is legal because the user has promised that the weights do not change.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from axloom import costs
@@ -34,35 +34,62 @@ class Constants:
 
 def fold_constants(graph: Graph) -> tuple[Graph, Constants]:
     """Split a canonical graph. The part that is returned takes the folded values as inputs."""
-    updated = {target for target, _ in graph.updates}
-    weights = {t for t in graph.weights - updated if _are_fixed([*t.shape, *t.layout])}
-    known, from_weights = set(weights), set(weights)
+    sources = weights_behind(graph)
+    repeated = _left_to_each_call(graph.nodes, sources)
     folded: list[Compute] = []
     pinned: dict[Tensor, Tensor] = {}
     left: list[Node] = []
     for node in graph.nodes:
-        if isinstance(node, Compute) and known.issuperset(node.inputs) and _may_fold(node):
+        if isinstance(node, Compute) and node.result in sources:
             folded.append(node)
-            known.update(node.results)
             # A value that depends only on indices is cheaper to recompute than to read.
-            if not from_weights.isdisjoint(node.inputs):
-                from_weights.update(node.results)
+            if sources[node.result] and node not in repeated:
                 pinned.update((t, replace(t, strides=t.layout)) for t in node.results)
                 continue
         left.append(node.reading(pinned))
     copies = (copy_into(copy, tensor) for tensor, copy in pinned.items())
     nodes, inputs = live_nodes(left, graph.needed), (*graph.inputs, *pinned.values())
-    constants = Constants(frozenset({*weights, *pinned.values()}), (*folded, *copies))
+    constants = Constants(frozenset({*frozen_weights(graph), *pinned.values()}), (*folded, *copies))
     return replace(graph, inputs=inputs, nodes=tuple(nodes)), constants
 
 
-def _may_fold(node: Compute) -> bool:
-    """A pinned result is never folded: it may be returned, and each call must return a new one."""
-    indices = [index for expr in walk(node.expressions) for index in expr.indices]
-    if not _are_fixed([*(loop.extent for loop in node.loops), *indices]):
-        return False
-    size, given = (sum(map(example_bytes, each)) for each in (node.results, node.inputs))
-    return size <= max(given, costs.FOLDED_BYTES) and all(t.strides is None for t in node.results)
+def frozen_weights(graph: Graph) -> set[Tensor]:
+    updated = {target for target, _ in graph.updates}
+    return {t for t in graph.weights - updated if _are_fixed([*t.shape, *t.layout])}
+
+
+def weights_behind(graph: Graph) -> dict[Tensor, frozenset[Tensor]]:
+    """For each tensor that could be computed before the first call, the weights that it needs.
+
+    A pinned result could not: it may be returned, and each call must return a new one.
+    """
+    sources = {weight: frozenset([weight]) for weight in frozen_weights(graph)}
+    for node in graph.nodes:
+        if isinstance(node, Compute) and all(tensor in sources for tensor in node.inputs):
+            indices = [index for expr in walk(node.expressions) for index in expr.indices]
+            is_fixed = _are_fixed([*(loop.extent for loop in node.loops), *indices])
+            if is_fixed and all(result.strides is None for result in node.results):
+                needed = frozenset[Tensor]().union(*(sources[t] for t in node.inputs))
+                sources.update(dict.fromkeys(node.results, needed))
+    return sources
+
+
+def _left_to_each_call(
+    nodes: Sequence[Node], sources: Mapping[Tensor, frozenset[Tensor]]
+) -> set[Node]:
+    """The nodes that a call still needs. One that could be folded is among them if a call reads
+    its result, and that is larger than its weights, as a decoded int8 weight is."""
+    left: set[Node] = set()
+    read: set[Tensor] = set()
+    for node in reversed(nodes):
+        if node.results and node.results[0] in sources:
+            size = sum(map(example_bytes, node.results))
+            given = sum(map(example_bytes, sources[node.results[0]]))
+            if read.isdisjoint(node.results) or size <= max(given, costs.FOLDED_BYTES):
+                continue
+        left.add(node)
+        read.update(node.inputs)
+    return left
 
 
 def _are_fixed(indices: Sequence[Index]) -> bool:

@@ -19,7 +19,7 @@ from axloom import costs
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset, point_of, real_axes
 from axloom.ir.checks import may_raise
-from axloom.ir.contraction import is_sum_of_products, tiled_contraction
+from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contraction
 from axloom.ir.expr import Expr, Read, Tensor, When, reads_in, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, bounds_of, hint, is_within, stride_along, variables_of
@@ -189,6 +189,7 @@ def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
     (choice,) = choices
     if choice.then is not image.to(choice.dtype) or may_raise([choice.otherwise]):
         return None
+    _, fill = narrowed(choice).operands  # The copy is as narrow as the image, if the fill allows.
     axes: list[Var] = []
     at: list[Index] = []
     source: list[Index] = []
@@ -209,7 +210,8 @@ def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
             conditions |= {position: position, extent - 1 - position: extent - 1 - position}
     if not all(condition in conditions for condition in choice.conditions):
         return None
-    padded = Tensor(f"{image.tensor.name}_padded", tuple(a.extent for a in axes), choice.dtype)
-    body = when(conditions.values(), image.tensor[tuple(source)].to(choice.dtype), choice.otherwise)
-    rewriter = Rewriter(replace=lambda expr: padded[tuple(at)] if expr is choice else expr)
+    padded = Tensor(f"{image.tensor.name}_padded", tuple(a.extent for a in axes), fill.dtype)
+    body = when(conditions.values(), image.tensor[tuple(source)].to(fill.dtype), fill)
+    read = padded[tuple(at)].to(choice.dtype)
+    rewriter = Rewriter(replace=lambda expr: read if expr is choice else expr)
     return Map((padded,), tuple(axes), (body,), node.origins), node.rewritten(rewriter)

@@ -9,13 +9,29 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from axloom.hardware import Target
+from axloom.hardware import DOT_PRODUCTS, MULTIPLY_ADDS, Target
 
 _X86 = "x86_64-unknown-linux-gnu"
 
+
+def with_dot_products(target: Target) -> Target:
+    """`target`, with the instructions that its features allow and that beat a float32 multiply-add.
+
+    On Intel's cores `vdpbf16ps` does not.
+    """
+    usable = (
+        each
+        for each in DOT_PRODUCTS.get(target.vector_bytes, ())
+        if target.has(each.feature) and (each.name != "vdpbf16ps" or target.cpu.startswith("znver"))
+    )
+    return replace(target, multiply_adds=(*MULTIPLY_ADDS, *usable))
+
+
 FAMILIES = {
-    "avx2": Target(_X86, "haswell", "", 32, 16, cores=4),
-    "avx512": Target(_X86, "skylake-avx512", "", 64, 32, cores=4, l2_bytes=1 << 20),
+    "avx2": with_dot_products(Target(_X86, "haswell", "+avx2", 32, 16, cores=4)),
+    "avx512": with_dot_products(
+        Target(_X86, "skylake-avx512", "+avx512bw", 64, 32, cores=4, l2_bytes=1 << 20)
+    ),
     "neon": Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, cores=4),
 }
 
@@ -39,7 +55,7 @@ def _host() -> Target:
     else:
         vector_bytes, registers = 16, 16 if triple.startswith("x86") else 32
     target = Target(triple, llvm.get_host_cpu_name(), flattened, vector_bytes, registers, cores=1)
-    caches = _data_caches()
+    target, caches = with_dot_products(target), _data_caches()
     return replace(
         target, l1_bytes=caches[1] or target.l1_bytes, l2_bytes=caches[2] or target.l2_bytes
     )

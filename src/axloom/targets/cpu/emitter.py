@@ -26,6 +26,7 @@ from axloom.compiler.loops.ir import (
 from axloom.errors import InvalidIRError
 from axloom.hardware import Target
 from axloom.ir.combiners import SUM
+from axloom.ir.contraction import is_dot
 from axloom.ir.expr import Call, Tensor, example_bytes
 from axloom.ir.index import (
     Index,
@@ -66,7 +67,8 @@ def emit_module(nest: LoopNest, target: Target) -> str:
 class _Emitter:
     def __init__(self, nest: LoopNest, target: Target) -> None:
         self._nest, self._target, self.f = nest, target, LlvmFunction()
-        self.exprs = ExpressionEmitter(self.f, nest.inputs, target.vector_bytes)
+        constants = (*nest.inputs, *(view for view, buffer in nest.views if buffer in nest.inputs))
+        self.exprs = ExpressionEmitter(self.f, constants, target)
         self._indices = self.exprs.indices
         self._written = functools.cache(_written)  # Each copy of an unrolled body asks again.
         first_symbol = len(nest.inputs) + len(nest.outputs)
@@ -85,6 +87,7 @@ class _Emitter:
             else:
                 assert isinstance(buffer.size, int)
                 bases[buffer] = f.alloca("i8", buffer.size * buffer.dtype.itemsize)
+        bases.update((view, bases[buffer]) for view, buffer in nest.views)
         f.do(f"store i64 0, {self.exprs.faults}")
         self._block(nest.body)
         return f.load(self.exprs.faults, "i64")
@@ -240,6 +243,8 @@ class _Emitter:
         is_product = isinstance(first, Call) and first.op == "mul" and first.dtype.is_float
         if store.combiner is SUM and len(state) == 1 and is_product:
             return [self.f.intrinsic("fmuladd", *map(exprs, first.operands), state[0])]
+        if isinstance(first, Call) and is_dot(first):
+            return [exprs.dots.accumulate(first.op, state[0], *map(exprs, first.operands))]
         dtypes = [target.dtype for target in store.targets]
         return exprs.fold(store.combiner, dtypes, state, [exprs(value) for value in store.values])
 

@@ -13,13 +13,16 @@ from typing import TypeAlias
 
 import numpy as np
 
+from axloom.hardware import Target
 from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
+from axloom.ir.contraction import is_dot
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import Fault
+from axloom.targets.cpu.dot_products import DotEmitter
 from axloom.targets.cpu.function import (
     LlvmFunction,
     Value,
@@ -46,10 +49,11 @@ _Formula: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
 
 
 class ExpressionEmitter:
-    def __init__(self, function: LlvmFunction, inputs: Sequence[Tensor], vector_bytes: int) -> None:
+    def __init__(self, function: LlvmFunction, inputs: Sequence[Tensor], target: Target) -> None:
         self._f, self._inputs = function, set(inputs)
         self.indices = IndexEmitter(function, self._look_up)
-        self.memory = MemoryEmitter(function, self.indices, vector_bytes)
+        self.memory = MemoryEmitter(function, self.indices, target.vector_bytes)
+        self.dots = DotEmitter(function, target)
         self.bases: dict[Tensor, Value] = {}
         self.floors: dict[Tensor, int] = {}
         """For each buffer that an open loop writes, the depth that its loads must stay inside."""
@@ -131,7 +135,17 @@ class ExpressionEmitter:
         if isinstance(expr, FiniteOr):
             return self._finite_or(expr)
         assert isinstance(expr, Call)
+        if expr.op == "word":
+            return self._word(expr.args)
         return self._call(expr, [self(arg) for arg in expr.args])
+
+    def _word(self, parts: Sequence[Expr]) -> Value:
+        wide = [p.args[0] for p in parts if isinstance(p, Call) and p.op == "cast"]
+        is_pair = (
+            parts[0].dtype is DType.BFLOAT16 and [w.dtype for w in wide] == [DType.FLOAT32] * 2
+        )
+        word = self.dots.rounded_pair(*map(self, wide)) if is_pair else None
+        return word or self.dots.joined([self(part) for part in parts])
 
     def _call(self, expr: Call, args: list[Value]) -> Value:
         f, op, dtype = self._f, expr.op, expr.args[0].dtype
@@ -143,6 +157,10 @@ class ExpressionEmitter:
             return _cast(f, args[0], dtype, expr.dtype)
         if op == "bitcast":
             return f.convert("bitcast", args[0], element_type(expr.dtype))
+        if is_dot(expr):
+            return self.dots.accumulate(op, constant(0, element_type(expr.dtype)), *args)
+        if op in ("widen_int8", "widen_uint8"):
+            return self.dots.widened(args[0], is_signed=op == "widen_int8")
         if (op, dtype) in APPROXIMATIONS:
             return self._approximate(op, dtype, args)
         if op in ("quotient", "remainder") and dtype.is_integer:
@@ -302,10 +320,9 @@ def _approximation(op: str, dtype: DType, arity: int) -> _Formula:
     return parameters, [formula(*parameters) for formula in formulas if formula]
 
 
+@functools.lru_cache(maxsize=64)
 def _span(tensor: Tensor) -> Index:
-    if tensor.dtype.itemsize >= 4 or not all(map(is_nonnegative, tensor.layout)):
-        return 0  # Only masked loads of one- and two-byte elements use the span.
-    return tensor.span
+    return tensor.span if all(map(is_nonnegative, tensor.layout)) else 0
 
 
 def _constant_value(expr: Const) -> Value:

@@ -1,4 +1,4 @@
-"""Loads and stores: scalar, contiguous, reversed, strided, gathered, and transposed in registers.
+"""Loads and stores: scalar, contiguous, reversed, strided, gathered, shuffled and transposed.
 
 A lane that is masked off touches no memory outside its buffer. Most CPUs cannot mask loads and
 stores of one- and two-byte elements, and LLVM would branch on every lane, so those are emulated.
@@ -12,7 +12,16 @@ from typing import NamedTuple
 
 from axloom import costs
 from axloom.ir.dtype import DType
-from axloom.ir.index import Index, Var, hint, is_nonnegative, maximum, stride_along, terms_of
+from axloom.ir.index import (
+    Index,
+    Var,
+    hint,
+    is_nonnegative,
+    maximum,
+    nested_atoms,
+    stride_along,
+    terms_of,
+)
 from axloom.ir.rewrite import substitute
 from axloom.targets.cpu.function import (
     LlvmFunction,
@@ -60,7 +69,7 @@ class MemoryEmitter:
         elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
             start = self._pointer(place, place.offset, without=lanes.var)
             mask = mask and f.splat(mask, lanes.width)
-            if step == 1 and mask and place.dtype.itemsize < 4:
+            if step == 1 and mask and place.dtype.itemsize < 4 and not self._has_masks:
                 first = substitute(place.offset, {lanes.var: 0})
                 fits = self._indices.holds([first, place.span - lanes.width - first])
                 value = _load_narrow(f, start, mask, place.element, fits or constant(1, "i1"))
@@ -73,7 +82,8 @@ class MemoryEmitter:
         elif step == -1 and not (mask and place.dtype.itemsize < 4):
             value = self._load_backwards(place, lanes, mask)
         else:
-            value = self._gather(place, lanes.width, mask)
+            shuffled = None if mask else self._load_shuffled(place, lanes)
+            value = shuffled or self._gather(place, lanes.width, mask)
         return self._from_memory(place, value)
 
     def store(self, place: Address, value: Value, mask: Value | None, may_rewrite: bool) -> None:
@@ -232,6 +242,22 @@ class MemoryEmitter:
         return f.shuffle(
             self._load_run(place, start, 2 * width, wide), None, range(0, 2 * width, 2)
         )
+
+    def _load_shuffled(self, place: Address, lanes: Lanes) -> Value | None:
+        """Load one whole vector and permute it, if a constant pattern picks the lanes from that."""
+        uniform, varying = self._indices.split(place.offset)
+        atoms = (atom for atom in nested_atoms(varying) if not atom.operands)
+        if any(atom is not lanes.var for atom in atoms):
+            return None
+        shift = dict(terms_of(uniform)).get((), 0)
+        picks = [shift + hint(substitute(varying, {lanes.var: n})) for n in range(lanes.width)]
+        first = min(picks) // lanes.width * lanes.width
+        start = uniform - shift + first
+        is_readable = is_nonnegative(start) and is_nonnegative(place.span - lanes.width - start)
+        if max(picks) >= first + lanes.width or not is_readable:
+            return None
+        run = self._load_run(place, self._pointer(place, start), lanes.width, None)
+        return self._f.shuffle(run, None, [pick - first for pick in picks])
 
     def _load_backwards(self, place: Address, lanes: Lanes, mask: Value | None) -> Value:
         f, backwards = self._f, range(lanes.width - 1, -1, -1)

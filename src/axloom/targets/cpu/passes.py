@@ -10,6 +10,7 @@ from dataclasses import replace
 from axloom import progress
 from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.contraction.packing import Packer, with_shared_panels
+from axloom.compiler.contraction.words import in_words
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -17,6 +18,7 @@ from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_interiors, separate_tails
+from axloom.compiler.precision.rounding import LayerPrecision, round_activations, round_layers
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
@@ -24,6 +26,7 @@ from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
+from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Target
@@ -43,12 +46,17 @@ _lowered: weakref.WeakKeyDictionary[Cluster, LoopNest] = weakref.WeakKeyDictiona
 
 
 def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Clustering:
-    graph = multiply_as_integers(canonicalize(graph))
+    graph, layers = multiply_as_integers(canonicalize(graph)), tuple[LayerPrecision, ...]()
+    if options.precision != "float32":
+        rounded = round_layers(graph, options.precision)
+        graph, layers = round_activations(rounded.graph, target), rounded.layers
+    graph = match_signs(graph, target)
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
     if "winograd" not in options.disable:
         graph, constants = with_winograd(graph, constants, target)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
+    clustering = replace(clustering, layers=layers)
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
     clustering = _with_packed_weights(clustering, constants, target) if constants else clustering
@@ -65,12 +73,17 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
+    grouped, views = in_words(cluster, target)
     try:
-        nest = for_cpu(recover_flat_indices(lower(_schedule(cluster, options, target))))
+        nest = for_cpu(recover_flat_indices(lower(_schedule(grouped, options, target))))
     except ScheduleError as error:  # A user's steps have been checked already.
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
     nest = nest if "compaction" in options.disable else compact(nest)
-    return separate_interiors(separate_tails(nest))
+    nest = separate_interiors(separate_tails(nest))
+    if grouped is cluster:
+        return nest
+    nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
+    return replace(nest, views=tuple(views.items()))
 
 
 def _schedule(cluster: Cluster, options: Options, target: Target) -> Schedule:

@@ -14,7 +14,7 @@ from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded
+from axloom.ir.axes import is_unguarded, shuffled_axes
 from axloom.ir.expr import IndexValue, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
@@ -146,7 +146,7 @@ def lane_cost(
             each += costs.SCATTER_LANE_INSTRUCTIONS * lanes
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
             each += lanes * example_count(variables_of(offset)) / points  # It is transposed once.
-        elif step == 2:
+        elif step == 2 or axis in shuffled_axes(access).values():
             each += costs.ALTERNATE_LOAD_INSTRUCTIONS
         else:
             each += costs.GATHER_LANE_INSTRUCTIONS * lanes

@@ -24,6 +24,7 @@ from axloom.ir.graph import example_count
 from axloom.ir.index import (
     Index,
     Var,
+    bounds_of,
     dense_strides,
     dot,
     hint,
@@ -175,8 +176,11 @@ class FactorPrefetcher:
         if step is None:
             return
         start: dict[Var, Index] = dict.fromkeys([*terms, lane], 0)
-        skipped: Index = depth * width
         is_packed = self._tensor in self._schedule.cluster.panels
+        # Packed terms may share an element, as int4's do.
+        last = bounds_of(self._offset - substitute(self._offset, start))[1] if is_packed else None
+        skipped: Index = depth * width if last is None else last + 1
+        share = math.ceil(hint(skipped) / depth / tiles)
         if step == 1 and not is_packed:  # Each term has a few lines, far from the next term's.
             lines = math.ceil(width / line)
             for number in range(share := math.ceil(lines / tiles)):
@@ -185,7 +189,6 @@ class FactorPrefetcher:
         if not is_packed:  # In packed panels, the next block follows this one directly.
             start |= {**dict.fromkeys(blocks, 0), lane: width}
             skipped *= _ordinal(blocks)
-        share = math.ceil(width / tiles)
         for further in range(0, share, line):
             self._fetch(start, skipped + (row_tile * depth + _ordinal(terms)) * share + further)
 

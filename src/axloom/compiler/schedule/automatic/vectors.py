@@ -22,7 +22,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, is_window
+from axloom.ir.axes import is_unguarded, is_window, shuffled_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Read, When, example_bytes
@@ -37,6 +37,9 @@ _LONGEST_CHAIN = 256
 
 def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     """Lanes for `axis`: several registers' worth, so that independent chains hide latency."""
+    shuffled = (loop for s in stages for r in s.node.reads for loop in shuffled_axes(r).values())
+    if axis in shuffled and hint(axis.extent).bit_count() == 1:
+        return hint(axis.extent)  # The whole axis is loaded once, and permuted in registers.
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
     accumulates = all(
         stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
@@ -221,6 +224,8 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
     for read in stage.node.reads:
         offset = schedule.offset(stage, read)
         if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
+            continue
+        if unsplit(lane) in shuffled_axes(read).values():
             continue
         # A masked write must see its own target, to leave alone what the mask does not pick.
         is_target = read.tensor.storage is stage.node.result.storage

@@ -1,0 +1,1 @@
+"""The `precision` option: a rewrite of contractions into narrower ones."""

@@ -1,0 +1,131 @@
+"""The two passes of the `precision` option. Both take a canonical graph, and add ordinary nodes.
+
+`round_layers` is the same for every target, so export can run it and store its small weights.
+`round_activations` then feeds bfloat16 to the float contractions, where that is faster.
+
+They change results, which the user has allowed. Sums stay in float32 or are exact.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from axloom import costs
+from axloom.compiler.precision.integers import Quantiser
+from axloom.compiler.precision.layers import (
+    choose_precision,
+    last_layers,
+    layer_of,
+    nonnegative_tensors,
+)
+from axloom.compiler.simplify.constants import weights_behind
+from axloom.hardware import Target
+from axloom.ir.builder import GraphBuilder
+from axloom.ir.contraction import narrowed, tiled_contraction
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
+from axloom.ir.graph import Compute, Graph, Node, Origin, live_nodes
+from axloom.ir.rewrite import Rewriter
+
+
+@dataclass(frozen=True)
+class LayerPrecision:
+    """What `explain` shows of one layer."""
+
+    origin: Origin
+    precision: str
+    reason: str
+    """Why the layer is wider than was asked for. Empty if it is not."""
+
+
+@dataclass(frozen=True)
+class RoundedGraph:
+    graph: Graph
+    layers: tuple[LayerPrecision, ...]
+    weights: dict[Tensor, Tensor]
+    """The small weights, which nodes of the graph compute, each with the tensor that it rounds."""
+
+
+def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
+    constants = {tensor for tensor, weights in weights_behind(graph).items() if weights}
+    layers = {node: layer for node in graph.nodes if (layer := layer_of(node, constants))}
+    last, build = last_layers(graph, layers), GraphBuilder()
+    quantiser, halved = Quantiser(build, nonnegative_tensors(graph.nodes)), _halving(build)
+    chosen: list[LayerPrecision] = []
+    weights: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        if (layer := layers.get(node)) is None:
+            build.extend([node])
+            continue
+        build.origin, weight = _origin(node), layer.weight.tensor
+        precision, reason = choose_precision(layer, wanted, node in last)
+        chosen.append(LayerPrecision(build.origin, precision, reason))
+        if precision.startswith("int"):
+            weights |= dict.fromkeys(quantiser.rewrite(layer, precision), weight)
+        elif precision == "bfloat16" and weight.dtype is DType.FLOAT32:
+            weights[halved(weight)] = weight
+            build.extend([_reading_halves(layer.node, {weight}, halved)])
+        else:
+            build.extend([node])
+    return RoundedGraph(_with_nodes(graph, build), tuple(chosen), weights)
+
+
+def round_activations(graph: Graph, target: Target) -> Graph:
+    """A layer whose weight has stayed in float32 is left alone."""
+    if not any(each.operands == ("bfloat16", "bfloat16") for each in target.multiply_adds):
+        return graph
+    constants, build = weights_behind(graph), GraphBuilder()
+    halved, masked = _halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
+    for node in graph.nodes:
+        if isinstance(node, Compute) and (wide := _wide_factors(node)):
+            build.origin = _origin(node)
+            is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
+            if not is_kept and masked.isdisjoint(wide):
+                node = _reading_halves(node, wide, halved)
+        build.extend([node])
+    return _with_nodes(graph, build)
+
+
+def _wide_factors(node: Compute) -> set[Tensor]:
+    """The tensors to round, if that would give the node a bfloat16 tile."""
+    found = tiled_contraction(node)
+    if not found or found.accumulator is not DType.FLOAT32:
+        return set()
+    values = (narrowed(factor.value) for factor in found.factors)
+    reads = [value.then if isinstance(value, When) else value for value in values]
+    tensors = [read.tensor for read in reads if isinstance(read, Read)]
+    is_repaid = len(tensors) == 2 and found.depth >= costs.FEWEST_GROUPED_TERMS
+    return {tensor for tensor in tensors if is_repaid and tensor.dtype is not DType.BFLOAT16}
+
+
+def _is_masked(node: Node) -> bool:
+    """Whether half of its products can be skipped, which saves as much as bfloat16 would."""
+    exprs = walk(node.bodies) if isinstance(node, Compute) else ()
+    return any(isinstance(expr, Call) and expr.op == "negligible" for expr in exprs)
+
+
+def _halving(build: GraphBuilder) -> Callable[[Tensor], Tensor]:
+    """A function that gives a tensor's one copy in bfloat16."""
+    return functools.cache(lambda t: build.map(t.shape, lambda i: t[i].to(DType.BFLOAT16)))
+
+
+def _reading_halves(
+    node: Compute, tensors: set[Tensor], halved: Callable[[Tensor], Tensor]
+) -> Compute:
+    def rounded(expr: Expr) -> Expr:
+        read = narrowed(expr)
+        if expr.dtype is DType.FLOAT32 and isinstance(read, Read) and read.tensor in tensors:
+            return halved(read.tensor)[read.at].to(expr.dtype)
+        return expr
+
+    return node.rewritten(Rewriter(replace=rounded))
+
+
+def _origin(node: Node) -> Origin:
+    return node.origins[0] if node.origins else Origin("")
+
+
+def _with_nodes(graph: Graph, build: GraphBuilder) -> Graph:
+    return replace(graph, nodes=tuple(live_nodes(build.added_since(0), graph.needed)))
