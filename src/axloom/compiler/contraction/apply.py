@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from axloom import costs
 from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, TaskShape
 from axloom.compiler.contraction.planner import loops_of
-from axloom.compiler.contraction.strategies import guarding_variables, panels_of
+from axloom.compiler.contraction.strategies import guarding_variables, is_contiguous, panels_of
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.accesses import (
     OuterLoops,
@@ -168,6 +168,7 @@ class _Tiler:
         """Give a contraction the copies of its factors, and a tile of accumulators."""
         schedule, plan, strategy = self._schedule, self._plan, self._plan.strategy
         each = self._products[stage]
+        self._compute_rows_whole(stage, each, rows)
         row_tiles, row = stage.split(rows, min(plan.tile.rows, side_length([rows])))
         terms = self._ordered_terms(stage, each.packed if strategy.streams else each.broadcast)
         loops = _TileLoops(stage, [], row_tiles, panels, terms, row, lane)
@@ -221,14 +222,17 @@ class _Tiler:
         return sorted(terms, key=lambda axis: -example_step(at, axis))
 
     def _copy_factors(self, each: Product, loops: _TileLoops) -> None:
-        strategy, rows = self._plan.strategy, each.broadcast.value
+        strategy, stage = self._plan.strategy, loops.stage
+        columns, rows = each.packed.value, each.broadcast.value
         if not self._is_read_in_place(each, loops):
-            copies = self._copy_once(each.packed.value, loops, self._pack_panels)
+            copies = self._copy_once(columns, stage, lambda: self._pack_panels(columns, loops))
             self.repeated += copies if strategy is Strategy.FROZEN else []
+        if rows not in walk(stage.node.bodies):
+            return
         if strategy is Strategy.BOTH_PACKED and each.broadcast.stored:
-            self.repeated += self._copy_once(rows, loops, self._pack_rows)
+            self.repeated += self._copy_once(rows, stage, lambda: self._pack_rows(rows, loops))
         elif not isinstance(rows, Read):
-            copies = self._copy_once(rows, loops, self._compute_rows)
+            copies = self._copy_once(rows, stage, lambda: self._compute_rows(rows, stage))
             # Frozen panels are the inner loop over tasks, so one copy of the rows serves them all.
             self.repeated += [] if strategy is Strategy.FROZEN else copies
         elif strategy.streams and strategy is not Strategy.FROZEN:
@@ -247,16 +251,14 @@ class _Tiler:
         is_contiguous = stride_along(schedule.offset(loops.stage, read), loops.lane) == 1
         return is_contiguous and (is_near or self._plan.strategy is Strategy.BAND_IN_PLACE)
 
-    def _copy_once(
-        self, value: Expr, loops: _TileLoops, make: Callable[[Expr, _TileLoops], None]
-    ) -> list[Stage]:
+    def _copy_once(self, value: Expr, stage: Stage, make: Callable[[], None]) -> list[Stage]:
         """Read a sibling's copy of `value`, or else `make` one. Returns the new stages."""
         if value in self._copies:
             for step in self._copies[value]:  # A copy may itself be made from copies of its parts.
-                read_from(self._schedule, loops.stage, step)
+                read_from(self._schedule, stage, step)
             return []
         earlier = set(self._schedule.stages)
-        make(value, loops)
+        make()
         self._copies[value] = [stage for stage in self._schedule.stages if stage not in earlier]
         return self._copies[value]
 
@@ -268,9 +270,19 @@ class _Tiler:
         copy.move_last([loops.row_tiles, whole, lane])
         copy.mark(lane, Mark.VECTORIZE)
 
-    def _compute_rows(self, value: Expr, loops: _TileLoops) -> None:
+    def _compute_rows_whole(self, stage: Stage, each: Product, rows: Var) -> None:
+        """Vectors along a computed factor's rows would be mostly empty once those are in tiles."""
+        value, strategy = each.broadcast.value, self._plan.strategy
+        is_along_rows = is_contiguous(value, roots(rows)) and not guarding_variables(value) & {
+            *roots(rows)
+        }
+        if is_along_rows and not isinstance(value, Read) and strategy is not Strategy.BOTH_PACKED:
+            copies = self._copy_once(value, stage, lambda: self._compute_rows(value, stage))
+            self.repeated += [] if strategy is Strategy.FROZEN else copies
+
+    def _compute_rows(self, value: Expr, stage: Stage) -> None:
         schedule, target = self._schedule, self._target
-        copy = stage_value(schedule, loops.stage, value, "rows")
+        copy = stage_value(schedule, stage, value, "rows")
         own = (axis for axis in copy.loops if axis not in schedule.common)
         vectorize(schedule, copy, best_lane(schedule, copy, own, target)[1], target)
 

@@ -61,6 +61,7 @@ class Reason(enum.Enum):
     WINDOWS = "{reader} reads {producer} through windows, which cross the tiles of {contraction}"
     TRANSPOSED_WINDOWS = "fused, {contraction} would have to transpose every window of its image"
     WIDE_WINDOWS = "wide windows share their loads only if {producer} and {reader} stay apart"
+    SHUFFLES = "{reader} mixes neighbours in a row, which the tiles of {contraction} hold apart"
     DIFFERENT_ROWS = "the contractions around {producer} and {reader} have different rows"
     REREAD = "fused, each tile of {contraction} would read a whole factor again, past the cache"
     FEW_TILES = "too few tiles of rows of {contraction} would be left to share among the threads"
@@ -216,6 +217,8 @@ def _strips_of_input(pattern: Pattern) -> int:
 
 def _of_rows(merged: Pattern, target: Target) -> Reason | None:
     """The contractions must be thin, share their rows, and keep their other factors in cache."""
+    if any(shuffled_axes(read) for node in merged.nodes for read in node.reads):
+        return Reason.SHUFFLES
     row_loops = set()
     reread = 0
     for node in merged.contractions:
