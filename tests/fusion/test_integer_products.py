@@ -1,10 +1,11 @@
-"""A float contraction of two dequantised factors becomes an exact one of integers."""
+"""Contractions of dequantised factors: two are multiplied as integers, and one is decoded."""
 
 import numpy as np
 import pytest
 
 import axloom
 from axloom.compiler.simplify.canonical import canonicalize
+from axloom.compiler.simplify.decoding import with_weights_decoded
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.frontend.numpy.guards import History
 from axloom.ir.builder import GraphBuilder
@@ -149,3 +150,21 @@ def test_a_convolution_is_padded_with_the_zero_point(zero, slide, groups, wanted
     after = rewritten(graph)
     assert accumulators(after) == [wanted]
     assert (interpret(after, args)[0] == interpret(graph, args)[0]).all()
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_weight_in_groups_is_decoded_inside_its_product(overwrites):
+    def product(x, b, zeros, scales):
+        weight = ((b.reshape(6, 2, 4).astype(F32) - zeros.astype(F32)) * scales).reshape(6, 8)
+        if overwrites:
+            b[1:3] = 0
+        return x @ weight.T
+
+    x, scales = bytes_of(np.int8, 5, 8).astype(F32), np.full((6, 2, 1), 0.5, F32)
+    b, zeros = bytes_of(np.int8, 6, 8), bytes_of(np.int8, 6, 2, 1)
+    graph = with_weights_decoded(traced(product, x, b, zeros, scales))
+    verify_graph(graph)
+    (total,) = filter(is_sum_of_products, graph.nodes)
+    assert (set(total.inputs) == set(graph.inputs)) != overwrites
+    got = axloom.jit(product, strict=True)(x, b.copy(), zeros, scales)
+    assert (got == product(x, b.copy(), zeros, scales)).all()

@@ -26,10 +26,11 @@ def _with_subclasses(name, model, example):
         "int8 dynamic, shifted": lambda: dynamic(act_mapping_type=ao.MappingType.ASYMMETRIC),
         "int8 weights": lambda: ao.Int8WeightOnlyConfig(set_inductor_config=False),
         "int4 weights": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
+        "int4 convolutions": lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(8)),
         "int4 packed": lambda: PrototypeInt4WeightOnlyConfig(32, set_inductor_config=False),
         "int4 dynamic": lambda: ao.Int8DynamicActivationIntxWeightConfig(torch.int4),
     }
-    ao.quantize_(model, configs[name]())
+    ao.quantize_(model, configs[name](), lambda layer, _: isinstance(layer, nn.Linear | nn.Conv2d))
     return model
 
 

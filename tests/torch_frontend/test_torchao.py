@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 IN_INTEGERS = ["int8 dynamic", "int8 dynamic, shifted", "PT2E static", "PT2E dynamic"]
 IN_INTEGERS += ["PT2E static, convolutions", "PT2E dynamic, convolutions"]
 KINDS = [*IN_INTEGERS, "int8 weights", "int4 weights", "int4 packed", "int4 dynamic"]
+KINDS += ["int4 convolutions"]
 QUICK = ["int8 dynamic", "PT2E static, convolutions"]
 
 
@@ -81,6 +82,19 @@ def test_calls_with_gradients_on(kind):
     with torch.enable_grad():
         compiled = torch.compile(model, backend="axloom", options={"strict": True})
         assert_like_eager(compiled(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int8 weights", "int4 weights", "int4 packed"])
+def test_frozen_weights_are_packed_narrow(kind, plans):
+    x = torch.randn(20, 512)
+    model = quantised(kind, perceptron(512, 256, 512), x)
+    compiled = torch.compile(model, backend="axloom", options={"strict": True, "freeze": True})
+    assert_like_eager(compiled(x), model(x))
+    clusters = clusters_in(plans[0][1].steps)
+    assert sum(bool(cluster.panels) for cluster in clusters) == 2
+    read = (tensor for cluster in clusters for tensor in cluster.inputs)
+    assert {tensor.dtype.itemsize for tensor in read if tensor.size >= 256 * 256} == {1}
 
 
 @pytest.mark.slow

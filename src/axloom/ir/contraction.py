@@ -41,7 +41,7 @@ class Factor:
         if isinstance(self.value, Read):
             return self.value
         parts = walk([self.value])
-        others = [p for p in parts if not isinstance(p, Const | IndexValue) and not _decodes(p)]
+        others = [p for p in parts if not isinstance(p, Const | IndexValue) and not decodes(p)]
         reads = [part for part in others if isinstance(part, Read)]
         if not reads or len(reads) < len(others) or len(parts) > costs.LARGEST_DECODING:
             return None
@@ -67,7 +67,7 @@ class Factor:
         return any(stride_along(offset(self.stored), axis) == 1 for axis in self.axes)
 
 
-def _decodes(expr: Expr) -> bool:
+def decodes(expr: Expr) -> bool:
     ops = "cast", "bitcast", "and", "or", "xor", "shift_left", "shift_right", "add", "sub", "mul"
     return isinstance(expr, Call) and expr.op in (*ops, "word", "widen_int8", "widen_uint8")
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, index_value
+from axloom.ir.expr import Expr, Tensor, call
 from axloom.ir.index import unflatten
 from axloom.ops.joining import concatenate
 from axloom.ops.rearranging import reshaped
@@ -57,20 +58,23 @@ def int4_linear(
     depth = 2 * half_depth
 
     def part(first: int, blocks: int, width: int, pairs_halves: bool) -> Tensor:
-        pairing = (2, width // 2) if pairs_halves else (width // 2, 2)
+        """Each nibble has a sum of its own, so that a byte is one element of a factor."""
 
-        def term(i: Point, r: Point) -> Expr:
-            nibble, pair = i[2:] if pairs_halves else i[:1:-1]
+        def term(nibble: int, i: Point, r: Point) -> Expr:
             start, k = first + i[1] * width, r[0] * (depth // groups) + r[1]
-            byte = packed[unflatten(start * half_depth + k * (width // 2) + pair, packed.shape)]
-            shift = index_value(4 * nibble).to(DType.INT32)
-            value = (call("shift_right", byte.to(DType.INT32), shift) & 15) - 8
-            row = start + i[2] * pairing[1] + i[3]
+            byte = packed[unflatten(start * half_depth + k * (width // 2) + i[2], packed.shape)]
+            bits = byte.to(DType.INT32)
+            value = (call("shift_right", bits, 4) if nibble else bits & 15) - 8
+            row = start + (nibble * (width // 2) + i[2] if pairs_halves else 2 * i[2] + nibble)
             scale, offset = (widened(affine[r[0], row, n]) for n in (0, 1))
             return widened(x[i[0], k]) * (value.to(scale.dtype) * scale + offset)
 
-        sums = total(build, (x.shape[0], blocks, *pairing), (groups, depth // groups), term)
-        return reshaped(build, sums, (x.shape[0], blocks * width))
+        shape, over = (x.shape[0], blocks, width // 2), (groups, depth // groups)
+        each = (*shape[:2], 1, shape[2]) if pairs_halves else (*shape, 1)
+        sums = (total(build, shape, over, functools.partial(term, nibble)) for nibble in (0, 1))
+        nibbles = [reshaped(build, own, each) for own in sums]
+        both = concatenate(build, nibbles, 2 if pairs_halves else 3, x.dtype)
+        return reshaped(build, both, (x.shape[0], blocks * width))
 
     blocks, rest = divmod(rows, layout.block)
     parts = [part(0, blocks, layout.block, layout.pairs_halves)] if blocks else []

@@ -24,6 +24,7 @@ from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
+from axloom.compiler.simplify.decoding import with_weights_decoded
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
 from axloom.compiler.simplify.signs import match_signs
@@ -55,6 +56,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
     if "winograd" not in options.disable:
         graph, constants = with_winograd(graph, constants, target)
+    graph = with_weights_decoded(graph)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
     # A user's schedule may take several kernels.
