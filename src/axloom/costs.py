@@ -96,6 +96,9 @@ REPACKED_SIDE = 256
 """Rows of one factor for which a contraction packs the other factor once. Estimate."""
 THIN_SIDE = 256
 """The most columns or terms of a contraction that is fused by tiles of rows. Estimate."""
+FEWEST_DEEP_COLUMNS = 32
+"""Columns from which a deep contraction is faster apart from the reduction after it. Measured: by a
+third, for 49 columns of 512 terms."""
 MOST_MIXED_MEMBERS = 16
 """The largest batch of contractions whose epilogue may combine its members. Estimate."""
 MIXED_RESULT_RATIO = 2
@@ -168,6 +171,9 @@ BOTH_PACKED_TERMS = 128
 """Terms in one block where both factors are packed. Estimate."""
 MOST_STREAMED_ROWS = 512
 """Rows up to which the larger factor is streamed a panel at a time. Estimate."""
+RESIDENT_PANELS_L2 = 0.5
+"""Frozen panels that fill at most this much of the L2 cache stay there while more rows pass.
+Measured: on ResNet-50's first stages."""
 STREAMED_VECTORS_PER_CORE = 8
 """Vectors of columns that each core needs for streaming to keep it busy. Estimate."""
 NARROW_PANEL_ROWS = 64
@@ -190,6 +196,11 @@ L1_WAY_BYTES = 4096
 """Addresses this far apart fall in the same set of the L1 cache. Typical of x86, not measured."""
 MOST_TILE_PREFETCHES = 3
 """Prefetches for one term. More would take the load slots that the factors need. Estimate."""
+EPILOGUE_PREFETCH_TERMS = 32, 128
+"""The depths at which a tile prefetches for its epilogue. Measured: with a residual, 13% faster at
+64 terms, and 6% slower at 256."""
+MOST_EPILOGUE_PREFETCHES = 2
+"""Tensors that it prefetches: a result and a residual. Estimate."""
 BAND_PREFETCH_LINES = 4
 """Cache lines to prefetch ahead in a band that is read in place. Estimate."""
 

@@ -24,7 +24,7 @@ from axloom.compiler.schedule.automatic.accesses import (
     share,
     walks_as_one,
 )
-from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher
+from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher, prefetch_epilogue
 from axloom.compiler.schedule.automatic.vectors import (
     contiguous_loop,
     finish,
@@ -128,7 +128,7 @@ class _Tiler:
         columns, rows = Inner(plan.columns, task.width), Inner(task.rows, task.height)
         for stage in self._products:
             panel, lane = stage.split(columns, plan.tile.width)
-            self._tile(stage, rows, [panel], lane)
+            part = self._tile(stage, rows, [panel], lane)
         lanes = self._target.lanes(plan.products[0].contraction.accumulator.itemsize)
         for other in epilogue:
             if task.epilogue_axis is task.rows:
@@ -138,6 +138,8 @@ class _Tiler:
                 other.derive(lane)
             other.move_first([*schedule.common, outer])
             finish(schedule, other, [], lane)
+        if task.epilogue_axis is not task.rows:
+            prefetch_epilogue(schedule, part, epilogue, rows, self._target)
 
     def schedule_chain(self) -> None:
         """Every stage on one panel of columns, as attention's are on one panel of queries."""
@@ -164,8 +166,8 @@ class _Tiler:
             else:
                 vectorize(schedule, stage, axis, target)
 
-    def _tile(self, stage: Stage, rows: Var, panels: list[Var], lane: Var) -> None:
-        """Give a contraction the copies of its factors, and a tile of accumulators."""
+    def _tile(self, stage: Stage, rows: Var, panels: list[Var], lane: Var) -> Stage:
+        """Give a contraction the copies of its factors. Returns its tile of accumulators."""
         schedule, plan, strategy = self._schedule, self._plan, self._plan.strategy
         each = self._products[stage]
         self._compute_rows_whole(stage, each, rows)
@@ -208,6 +210,7 @@ class _Tiler:
                 ahead(loops.blocks, row_tiles, tiles)
             elif loops.blocks:
                 fetch.next_band(loops.blocks, [row_tiles, *panels], tiles)
+        return part
 
     def _source_of(self, factor: Factor) -> Read | None:
         return panels_of(factor, self._schedule.cluster) or factor.stored

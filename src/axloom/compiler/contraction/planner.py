@@ -16,7 +16,12 @@ from axloom.compiler.contraction.plan import (
     instruction_for,
     register_tile,
 )
-from axloom.compiler.contraction.strategies import choose_strategy, is_contiguous, panels_of
+from axloom.compiler.contraction.strategies import (
+    choose_strategy,
+    is_contiguous,
+    is_frozen,
+    panels_of,
+)
 from axloom.compiler.schedule.automatic.accesses import (
     argument_offsets,
     best_lane,
@@ -166,7 +171,7 @@ def _divide(
     height = sizes.height(side_length([rows]), unit, batches * example_count(of_columns[-1:]))
     of_rows = [*outer_rows, Outer(rows, height)]
     # A thread reuses what it has packed for every block of rows. Frozen panels need no such care.
-    loops = of_rows + of_columns if sizes.strategy is Strategy.FROZEN else of_columns + of_rows
+    loops = of_rows + of_columns if is_frozen(first.packed, draft.cluster) else of_columns + of_rows
     return TaskShape(rows, height, width, rows if along is rows else columns), batch + loops
 
 

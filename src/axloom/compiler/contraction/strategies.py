@@ -27,8 +27,8 @@ def choose_strategy(
     for packed, broadcast in (contraction.factors, contraction.factors[::-1]):
         product = Product(contraction, packed, broadcast)
         if panels := panels_of(packed, cluster):
-            is_frozen = panels.tensor.strides is not None  # Shared panels are intermediate values.
-            return product, Strategy.FROZEN if is_frozen else _block_strategy(product)
+            streams = is_frozen(packed, cluster) and not _stays_in_cache(product, panels, target)
+            return product, Strategy.FROZEN if streams else _block_strategy(product)
         if shared.issuperset(packed.axes):
             is_chain = not shared.issuperset(broadcast.axes)
             choices.append((product, Strategy.CHAIN if is_chain else _strategy(product, target)))
@@ -39,6 +39,12 @@ def panels_of(factor: Factor, cluster: Cluster) -> Read | None:
     """The factor's read, if `packing.py` has already put the factor in panels."""
     reads = (read for read in reads_in([factor.value]) if read.tensor in cluster.panels)
     return max(reads, key=lambda read: example_bytes(read.tensor), default=None)
+
+
+def is_frozen(factor: Factor, cluster: Cluster) -> bool:
+    """Whether it was packed before the call. Shared panels are intermediate values instead."""
+    panels = panels_of(factor, cluster)
+    return panels is not None and panels.tensor.strides is not None
 
 
 def guarding_variables(value: Expr) -> set[Var]:
@@ -65,6 +71,13 @@ def _strategy(product: Product, target: Target) -> Strategy:
         is_repaid = broadcast.length > costs.MOST_ROWS_IN_PLACE
         return Strategy.BAND if is_repaid else Strategy.BAND_IN_PLACE
     return Strategy.STREAMED if rows_are_contiguous else _block_strategy(product)
+
+
+def _stays_in_cache(product: Product, panels: Read, target: Target) -> bool:
+    """Whether frozen panels are few, and the rows so many that they are what comes from memory."""
+    is_small = example_bytes(panels.tensor) <= costs.RESIDENT_PANELS_L2 * target.l2_bytes
+    is_stored = isinstance(product.broadcast.value, Read)
+    return is_small and is_stored and product.broadcast.length > costs.MOST_STREAMED_ROWS
 
 
 def _block_strategy(product: Product) -> Strategy:

@@ -234,6 +234,10 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
             return Reason.LARGE_CONTRACTION
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION
+        is_alone = len(merged.contractions) == 1 and merged.producers.keys().isdisjoint(node.inputs)
+        is_deep = depth >= costs.PARTIALS_RATIO * width and width >= costs.FEWEST_DEEP_COLUMNS
+        if is_alone and is_deep and not rows.has_contiguous_axis:
+            return Reason.LARGE_CONTRACTION  # It would transpose far more than it saves storing.
         if height < 4 * min(width, depth):
             reread += width * depth * node.result.dtype.itemsize
         row_loops.add(

@@ -134,6 +134,31 @@ def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
                 stage.prefetch(tensor, ahead + step)
 
 
+def prefetch_epilogue(
+    schedule: Schedule, part: Stage, epilogue: Sequence[Stage], rows: Var, target: Target
+) -> None:
+    """While `part` accumulates a tile, fetch that tile of its epilogue's large tensors.
+    After a shallow contraction, the epilogue would otherwise spend much of the time waiting."""
+    terms, lane = [a for a in part.loops if part.carries(a) and a.extent != 1], part.lane
+    depth = example_count(terms)
+    fewest, most = costs.EPILOGUE_PREFETCH_TERMS
+    if len(terms) != 1 or lane is None or not fewest <= hint(unsplit(terms[0]).extent) <= most:
+        return
+    # The rows take turns, and each still comes up once for every cache line.
+    row = next(axis for axis in part.marks if axis is not lane)
+    turn = terms[0] % next_power_of_two(hint(row.extent))
+    at = {rows: substitute(values_of(part.loops)[rows], {row: turn})}
+    at[lane] = terms[0] * lane.extent // next_power_of_two(depth)
+    large = (
+        (tensor, offset)
+        for tensor, stage, _, offset in _contiguous_accesses(schedule)
+        if stage in epilogue and stride_along(offset, rows)
+        if example_bytes(tensor) > target.l2_bytes // 2
+    )
+    for tensor, offset in itertools.islice(large, costs.MOST_EPILOGUE_PREFETCHES):
+        part.prefetch(tensor, substitute(offset, at))
+
+
 class FactorPrefetcher:
     """Adds prefetches of one factor to `part`, the stage that accumulates a contraction's tile.
 
