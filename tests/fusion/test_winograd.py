@@ -200,6 +200,18 @@ def test_which_layers_are_rewritten(settings, side, dtype, is_frozen, count):
     assert rewrites(graph, disable="winograd") == 0
 
 
+@pytest.mark.parametrize(("side", "is_fused"), [(56, True), (14, False)])
+def test_large_products_are_transformed_in_their_own_loop_nest(side, is_fused):
+    def network(x, *weights):
+        return F.max_pool2d(convolve(convolve(x, weights[0]).relu(), weights[1]).relu(), 2)
+
+    weights = [torch.randn(128, 128, 3, 3) for _ in range(2)]
+    graph = trace(network, channels_last(1, 128, side, side), *weights).graph
+    graph = replace(graph, weights=frozenset(t for t in graph.inputs if t.shape[0] == 128))
+    clusters = clusters_in(pipeline.fuse(graph, Options(), TARGET).steps)
+    assert [len(c.nodes) > 1 for c in clusters if c.panels] == [is_fused] * 2
+
+
 def test_the_kernels_of_a_residual_network():
     def block(x, narrowing, middle, widening):
         return (F.conv2d(convolve(F.conv2d(x, narrowing), middle).relu(), widening) + x).relu()

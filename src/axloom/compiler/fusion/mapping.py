@@ -87,6 +87,14 @@ def has_offsets(producer: Pattern, consumer: Pattern) -> bool:
     )
 
 
+def mixes_members(reader: Compute, contraction: Compute) -> bool:
+    """Whether `reader` combines several members of the batch that `contraction` computes."""
+    own = {axis for factor in tiled_factors(contraction) for axis in factor.axes}
+    reads = reader.reads_of.get(contraction.result, ())
+    batch = (number for number, axis in enumerate(contraction.axes) if axis not in own)
+    return any(len({read.at[number] for read in reads}) > 1 for number in batch)
+
+
 def sums_last_axis(producer: Pattern, consumer: Pattern) -> bool:
     """Whether a contraction of `consumer` sums over the last axis of a result of `producer`."""
     return any(

@@ -10,7 +10,13 @@ import enum
 from collections.abc import Sequence
 
 from axloom import costs
-from axloom.compiler.fusion.mapping import are_siblings, halo_width, has_offsets, tile_length
+from axloom.compiler.fusion.mapping import (
+    are_siblings,
+    halo_width,
+    has_offsets,
+    mixes_members,
+    tile_length,
+)
 from axloom.compiler.fusion.patterns import Pattern, connecting
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import (
@@ -226,6 +232,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         rows, columns = sorted(factors, key=lambda factor: shared.isdisjoint(factor.axes))
         if not shared.issuperset(rows.axes) or not shared.isdisjoint(columns.axes):
             return Reason.WHOLE_FACTORS
+        if any(mixes_members(reader, node) for reader in merged.nodes):
+            return Reason.WHOLE_FACTORS
         if _has_strided_windows(node, rows):
             return Reason.TRANSPOSED_WINDOWS
         height, width = rows.length, columns.length
@@ -234,10 +242,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
             return Reason.LARGE_CONTRACTION
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION
-        is_alone = len(merged.contractions) == 1 and merged.producers.keys().isdisjoint(node.inputs)
-        is_deep = depth >= costs.PARTIALS_RATIO * width and width >= costs.FEWEST_DEEP_COLUMNS
-        if is_alone and is_deep and not rows.has_contiguous_axis:
-            return Reason.LARGE_CONTRACTION  # It would transpose far more than it saves storing.
+        if len(merged.contractions) == 1 and _transposes_for_little(merged, rows, width):
+            return Reason.LARGE_CONTRACTION
         if height < 4 * min(width, depth):
             reread += width * depth * node.result.dtype.itemsize
         row_loops.add(
@@ -253,6 +259,18 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         if tiles < 2 * target.cores and merged.work >= costs.PARALLEL_WORK
         else None
     )
+
+
+def _transposes_for_little(merged: Pattern, rows: Factor, width: int) -> bool:
+    """Whether a lone contraction would transpose its rows, such as a convolution's weights, only
+    to pool a far smaller result, or for maps that read along the other axes."""
+    (node,) = merged.contractions
+    if rows.has_contiguous_axis or not merged.producers.keys().isdisjoint(node.inputs):
+        return False
+    if all(isinstance(other, Map) for other in merged.nodes if other is not node):
+        return node.axes[-1] in rows.axes
+    is_deep = example_count(node.inner_axes) >= costs.PARTIALS_RATIO * width
+    return is_deep and width >= costs.FEWEST_DEEP_COLUMNS
 
 
 def _has_strided_windows(node: Compute, rows: Factor) -> bool:
@@ -349,6 +367,8 @@ def beats_a_cached_copy(
         return False  # A scan or a scatter may run on one thread, an element at a time.
     if node.result.size == 1 and len(consumers) > 1 and not own_producers and is_cheap:
         return True  # Each consumer hoists it out of its loops, and they stay independent.
+    if any(mixes_members(node, each) for p in own_producers for each in p.contractions):
+        return False  # Sunk into a pooling or a padding, it could no longer be their epilogue.
     if any(producer.contractions for producer in own_producers):
         # As that contraction's epilogue, the map would cost no memory traffic at all.
         return evaluations <= 1 and not any(consumer.contractions for consumer in consumers)

@@ -411,6 +411,8 @@ class _Factoring:
             fills = product(v.extent for v in variables_of(rest)) == inner
             if not (fills and is_within(rest, inner) and _divides(inner, extent)):
                 continue
+            if _keeps_rows_whole(node, read, outer, inner):
+                continue
             producer = self._nodes[self._producer[tensor]] if tensor in self._producer else None
             if isinstance(producer, Compute):
                 yield self._producer[tensor], producer.axes[axis_number], inner
@@ -456,7 +458,7 @@ class _Factoring:
 
 def _keeps_rows_whole(node: Compute, expr: Expr, loop: Var, inner: Index) -> bool:
     """A contraction gains nothing from groups of rows smaller than a tile, if they lie evenly in
-    memory. The split would only spread through the layers that follow."""
+    memory. The split would only spread through the neighbouring layers."""
     is_small = isinstance(inner, int) and inner < costs.SMALLEST_TILED[0]
     is_even = isinstance(expr, Read) and stride_along(offset(expr), loop) is not None
     return is_small and is_even and any(loop in factor.axes for factor in tiled_factors(node))
