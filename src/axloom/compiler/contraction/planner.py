@@ -135,7 +135,8 @@ def _merge_rows(draft: Schedule, loops: Sequence[Var], epilogue: Sequence[Stage]
     for outer in reversed(outer_axes):
         offsets = (at for other in epilogue for at in argument_offsets(draft, other).values())
         is_long = hint(rows.extent) >= costs.UNMERGED_ROWS
-        if is_long or not all(walks_as_one(at, outer, rows) for at in offsets):
+        is_short = isinstance(rows.extent, int) and rows.extent < costs.SMALLEST_TILED[0]
+        if is_long or not (is_short or all(walks_as_one(at, outer, rows) for at in offsets)):
             break
         rows = merge_everywhere(draft, outer, rows)
 
