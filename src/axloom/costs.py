@@ -182,6 +182,9 @@ STREAMED_ROWS_L2_SHARE = 3
 """The rows of one streamed task fill one part in this many of the L2 cache. Estimate."""
 STREAMED_BLOCK_ROWS = 144, 288
 """The bounds on those rows. With fewer, reading the panels again costs more. Estimate."""
+FEWEST_OWN_ROWS = 48
+"""Rows for each core from which every core reads all of a frozen weight, and so none reads rows
+that another has written. Measured: 1.03x for BERT and ResNet-50 in int8, on two Zen 5 cores."""
 STREAMED_BLOCK_SLACK = 0.4
 """A last block of rows up to this fraction of a whole one is spread over the others. Estimate."""
 EVEN_BLOCK_SLACK, EVEN_BLOCK_RANGE = 1.125, 4

@@ -22,7 +22,7 @@ from axloom.ops.elementwise import rsqrt
 from axloom.ops.normalisation import exponentials
 from axloom.ops.rearranging import broadcast, permuted
 from axloom.ops.reductions import Rows, fold, total
-from axloom.ops.scalars import ElementAt, Scalar, scalar, widened
+from axloom.ops.scalars import ElementAt, Scalar, rounded, scalar, widened
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -173,6 +173,12 @@ class Attention:
 
         return element
 
+    def _narrow(self, weight: Expr) -> Expr:
+        """Eager rounds the weights too, so that bfloat16 instructions can multiply them. Under a
+        causal mask it saves more to skip the masked products."""
+        is_rounded = self.query.dtype is DType.BFLOAT16 and not self.causal
+        return rounded(weight, DType.BFLOAT16) if is_rounded else weight
+
     def _between(self, by_query: Tensor, by_key: Tensor) -> Tensor:
         """`by_query @ by_key.mT`."""
 
@@ -189,7 +195,7 @@ class Attention:
             b, h, s, d = i
             own = widened(by_key[b, h // self._group, r[0], d])
             finite = select(abs(own) < math.inf, own, 0) if self.hides_future else own
-            return weights[b, h, s, r[0]] * finite
+            return self._narrow(weights[b, h, s, r[0]]) * finite
 
         return total(self.build, self.query.shape, self._shape[3:], term)
 
@@ -200,7 +206,9 @@ class Attention:
         def term(i: Point, r: Point) -> Expr:
             b, group, t, d = i
             h, row = group * self._group + sum(r[:-1]), r[-1]
-            return weights[b, h, row, t] * widened(by_query[b, h, self._query_in(row), d])
+            return self._narrow(weights[b, h, row, t]) * widened(
+                by_query[b, h, self._query_in(row), d]
+            )
 
         return total(self.build, self.key.shape, (*members, self._shape[2]), term)
 

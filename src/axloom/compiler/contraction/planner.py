@@ -232,4 +232,6 @@ class _TaskSizes:
         fitting = min(max(cached // (self._terms * self._itemsize), fewest), most)
         for_cache = math.ceil(rows / fitting - costs.STREAMED_BLOCK_SLACK)
         blocks = max(for_cache, math.ceil(self.tasks / max(other_tasks, 1)))
+        if self.strategy is Strategy.FROZEN and rows >= costs.FEWEST_OWN_ROWS * self.target.cores:
+            blocks += -blocks % self.target.cores  # Each core keeps its rows from layer to layer.
         return unit * math.ceil(rows / (blocks * unit))

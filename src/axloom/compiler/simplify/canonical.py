@@ -4,7 +4,8 @@
     y[i, j] = exp(t[i, j])     =>     y[i, j] = exp(x[j, i])
     z[i, j] = exp(x[j, i])
 
-This is exact for every dtype, because only indexing changes.
+This is exact for every dtype, because only indexing changes. A map that repeats its values along an
+axis, as an attention mask does along the queries, is computed once and read as a broadcast.
 """
 
 from __future__ import annotations
@@ -15,12 +16,24 @@ from dataclasses import replace
 
 from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
-from axloom.ir.axes import copied_tensor
+from axloom.ir.axes import copied_tensor, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import with_unused_checked
-from axloom.ir.expr import Const, Expr, Lookup, Read, Tensor, const
+from axloom.ir.dtype import DType
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    IndexValue,
+    Lookup,
+    Read,
+    Tensor,
+    const,
+    index_value,
+    lookups_in,
+)
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, live_nodes
-from axloom.ir.index import Index, Var, nested_atoms, product
+from axloom.ir.index import Index, Var, is_nonnegative, nested_atoms, product
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
@@ -66,8 +79,23 @@ class _Folder:
         if node.result in self._redundant:
             return
         rewritten = _without_trivial_loops(self._rewritten(node))
-        kept = [result for part in rewritten for result in self._keep(part)]
+        kept = [result for part in rewritten for result in self._keep(self._broadcast(part))]
         self._same_as.update(zip(node.results, kept))
+
+    def _broadcast(self, node: Compute) -> Compute:
+        """A map that ignores some of its axes becomes a view of a smaller one."""
+        if not isinstance(node, Map) or node.result.strides is not None or _is_view(node.body):
+            return node
+        used = node.body.variables
+        ignored = [
+            a for a in real_axes(node.axes) if a not in used and is_nonnegative(a.extent - 1)
+        ]
+        if not ignored:
+            return node
+        axes = tuple(self._variable(a.name, 1) if a in ignored else a for a in node.axes)
+        small = replace(node.result, shape=tuple(axis.extent for axis in axes))
+        (kept,) = self._keep(Map((small,), axes, node.bodies, node.origins))
+        return Map(node.results, node.axes, (kept[point_of(axes)],), node.origins)
 
     def _keep(self, node: Compute) -> tuple[Tensor, ...]:
         """The tensors that stand for the results of `node`."""
@@ -93,7 +121,7 @@ class _Folder:
 
     def _fold(self, expr: Expr) -> Expr:
         if not isinstance(expr, Read):
-            return expr
+            return _decided(expr)
         tensor = self._same_as.get(expr.tensor, expr.tensor)
         if tensor in self._views:
             return element_at(self._views[tensor], expr.at)
@@ -153,10 +181,32 @@ def _without_trivial_loops(node: Compute) -> list[Compute]:
     return [Map((r,), node.axes, (body,), node.origins) for r, body in zip(node.results, bodies)]
 
 
+def _decided(expr: Expr) -> Expr:
+    """Without the tests of positions that bounds decide, as `arange(n) >= 0` in a padding mask."""
+    match expr:
+        case Call("add", (IndexValue(index), Const(0))):
+            return index_value(index)
+        case Call("le" | "lt" as op, (left, right)) if left.dtype is DType.INT64:
+            low, high = _as_index(left), _as_index(right)
+            if low is not None and high is not None and not lookups_in([low, high]):
+                gap = high - low - (op == "lt")
+                if is_nonnegative(gap) or is_nonnegative(-1 - gap):
+                    return const(is_nonnegative(gap), DType.BOOL)
+        case Call("and", (Const(True), other) | (other, Const(True)), DType.BOOL):
+            return other
+    return expr
+
+
+def _as_index(expr: Expr) -> Index | None:
+    if isinstance(expr, Const):
+        return int(expr.value)
+    return expr.index if isinstance(expr, IndexValue) else None
+
+
 def _is_view(body: Expr) -> bool:
-    if not isinstance(body, Read):
+    if not isinstance(body, Read | IndexValue):
         return isinstance(body, Const)
-    atoms = [atom for index in body.at for atom in nested_atoms(index)]
+    atoms = [atom for index in body.indices for atom in nested_atoms(index)]
     return len(atoms) <= costs.LARGEST_VIEW and not any(isinstance(a, Lookup) for a in atoms)
 
 
