@@ -13,7 +13,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
 
 
-def training(batch, length):
+def training(batch, length, autocast=False):
     """One step of AdamW. The loss that is checked is the third, so it depends on the gradients."""
     original = hf.AutoModelForSequenceClassification.from_pretrained(
         MINILM,
@@ -31,11 +31,12 @@ def training(batch, length):
 
         @torch.enable_grad()
         def step():
-            loss = forward(input_ids=ids, labels=labels).loss
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = forward(input_ids=ids, labels=labels).loss
             loss.backward()
             update()
             optimiser.zero_grad()
-            return loss.detach()
+            return loss.detach().bfloat16() if autocast else loss.detach()  # It sets the tolerance.
 
         step(), step()
         return step
@@ -60,6 +61,7 @@ def generation(name, cache):
 
 LOOPS = {
     "minilm_training_16x128": lambda: (training(16, 128), ()),
+    "minilm_autocast_16x128": lambda: (training(16, 128, autocast=True), ()),
     "smollm2_32_tokens": lambda: (generation(SMOLLM2, None), ()),
     "smollm2_32_tokens_static": lambda: (generation(SMOLLM2, "static"), ()),
 }
