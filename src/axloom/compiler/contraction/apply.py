@@ -45,7 +45,7 @@ from axloom.ir.expr import Call, Expr, Read, When, reads_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.ir.work import example_step, instructions
+from axloom.ir.work import instructions
 
 
 def apply_plan(schedule: Schedule, plan: ContractionPlan, target: Target) -> OuterLoops:
@@ -222,7 +222,7 @@ class _Tiler:
         if not isinstance(read, Read) or self._schedule.is_temporary(read.tensor):
             return in_memory_order(self._schedule, [stage], terms)
         at = self._schedule.offset(stage, read)
-        return sorted(terms, key=lambda axis: -example_step(at, axis))
+        return sorted(terms, key=lambda axis: -_mean_step(at, axis))
 
     def _copy_factors(self, each: Product, loops: _TileLoops) -> None:
         strategy, stage = self._plan.strategy, loops.stage
@@ -323,6 +323,12 @@ class _Tiler:
         cost, along = best_lane(schedule, copy, others, target)
         transposing = example_count(copy.loops)
         return along if cost + transposing < lane_cost(schedule, copy, lane, target) else None
+
+
+def _mean_step(at: Index, loop: Var) -> float:
+    """The stride along `loop`, also where that is uneven, as over int4's pairs of blocks."""
+    count = max(hint(loop.extent), 1)
+    return abs(hint(substitute(at, {loop: count})) - hint(at)) / count
 
 
 def _limit_masked_loops(schedule: Schedule, lane: Var) -> None:
