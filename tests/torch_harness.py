@@ -32,6 +32,13 @@ class Traced:
         with mock.patch.object(pipeline, "host_target", target):
             return pipeline.compile_graph(self.graph, Options.parse(options), host or TorchHost())
 
+    def frozen(self, model):
+        """With the parameters and buffers of `model` as the graph's weights."""
+        own = {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+        given = zip(self.graph.inputs, self.inputs)
+        weights = frozenset(tensor for tensor, value in given if value.data_ptr() in own)
+        return replace(self, graph=replace(self.graph, weights=weights))
+
     def run(self, **settings):
         return self.executable(**settings)(self.inputs, self.sizes)
 

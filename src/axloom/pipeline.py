@@ -95,7 +95,7 @@ def generate(
         if options.verify and host:
             from axloom.diagnosis.checks import with_checks
 
-            steps = with_checks(graph, steps, host)
+            steps = with_checks(graph if options.precision == "float32" else None, steps, host)
         return passes_for(target).generate(graph, steps, options, target)
 
     call, constants = entry_point(graph, clustering), clustering.constants

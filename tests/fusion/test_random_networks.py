@@ -1,4 +1,4 @@
-"""Random convolutional and dense networks, in each layout, frozen or not, against eager.
+"""Random convolutional and dense networks, in each layout and precision, against eager.
 
 For more seeds: python tests/fusion/test_random_networks.py FIRST_SEED COUNT
 """
@@ -19,6 +19,8 @@ from torch_harness import trace
 from axloom.compiler.simplify import layouts
 from axloom.runtime.cpu.machines import FAMILIES
 
+MOST_ERROR = {"bfloat16": 0.01, "int8": 0.04, "int4": 0.2}
+
 
 def draw_layer(draw, x):
     channels, window = x.shape[1], draw.choice([1, 1, 2, 3, 3, 5, 7])
@@ -35,6 +37,7 @@ def draw_layer(draw, x):
             lambda: nn.AvgPool2d(window, stride, padding),
             lambda: nn.Sequential(nn.BatchNorm2d(channels), nn.SiLU()),
             lambda: nn.GroupNorm(1, channels),
+            nn.ReLU,
         ]
     )()
 
@@ -73,6 +76,9 @@ def check(seed):
             (actual,) = traced.run(like=like)
         scale = expected.abs().max().item()
         torch.testing.assert_close(actual.view_as(expected), expected, rtol=1e-4, atol=1e-4 * scale)
+    precision = draw.choice(list(MOST_ERROR))
+    (actual,) = traced.run(like=draw.choice([None, None, like]), precision=precision)
+    assert (actual.view_as(expected) - expected).norm() <= MOST_ERROR[precision] * expected.norm()
 
 
 @pytest.mark.parametrize("seed", range(12))

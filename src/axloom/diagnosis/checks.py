@@ -26,8 +26,9 @@ from axloom.runtime.host import Host, span
 
 
 def with_checks(
-    graph: Graph, steps: Sequence[Kernel | External], host: Host
+    graph: Graph | None, steps: Sequence[Kernel | External], host: Host
 ) -> list[Kernel | External]:
+    """`graph` is None if the steps are meant to differ from it, as under `precision`."""
     checked: list[Kernel | External] = []
     number = 0
     phases: list[Kernel] = []
@@ -46,6 +47,8 @@ def with_checks(
             before, after = _checking(cluster.all_nodes, outputs, host, blame.rstrip())
             checked += [before, *phases, Kernel((part,)), after]
         phases.clear()
+    if graph is None:
+        return checked
     before, after = _checking_whole(graph, host)
     return [before, *checked, after]
 

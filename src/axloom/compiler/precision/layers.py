@@ -99,7 +99,8 @@ def choose_precision(layer: Layer, wanted: str, is_last: bool) -> tuple[str, str
     outputs = example_count(a for a in layer.columns if a not in layer.data.variables)
     depth, channels = example_count(layer.node.over), example_count(layer.channels)
     if outputs < costs.FEWEST_ROUNDED_OUTPUTS:
-        return "float32", f"it uses each input only {outputs} times, too few to repay rounding it"
+        times = "once" if outputs == 1 else f"{outputs} times"
+        return "float32", f"it uses each input only {times}, which would not repay rounding it"
     if depth < costs.FEWEST_GROUPED_TERMS:
         return "float32", f"its sums have only {depth} terms, too few to repay rounding them"
     if wanted == "bfloat16":

@@ -149,14 +149,15 @@ def prefetch_epilogue(
     turn = terms[0] % next_power_of_two(hint(row.extent))
     at = {rows: substitute(values_of(part.loops)[rows], {row: turn})}
     at[lane] = terms[0] * lane.extent // next_power_of_two(depth)
-    large = (
+    large = [
         (tensor, offset)
         for tensor, stage, _, offset in _contiguous_accesses(schedule)
         if stage in epilogue and stride_along(offset, rows)
         if example_bytes(tensor) > target.l2_bytes // 2
-    )
-    for tensor, offset in itertools.islice(large, costs.MOST_EPILOGUE_PREFETCHES):
-        part.prefetch(tensor, substitute(offset, at))
+    ]
+    if any(tensor in schedule.cluster.inputs for tensor, _ in large):  # No one waits for a store.
+        for tensor, offset in large[: costs.MOST_EPILOGUE_PREFETCHES]:
+            part.prefetch(tensor, substitute(offset, at))
 
 
 class FactorPrefetcher:
