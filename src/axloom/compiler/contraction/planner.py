@@ -231,7 +231,10 @@ class _TaskSizes:
         fewest, most = costs.STREAMED_BLOCK_ROWS
         fitting = min(max(cached // (self._terms * self._itemsize), fewest), most)
         for_cache = math.ceil(rows / fitting - costs.STREAMED_BLOCK_SLACK)
-        blocks = max(for_cache, math.ceil(self.tasks / max(other_tasks, 1)))
+        for_cores = math.ceil(self.tasks / max(other_tasks, 1))
+        is_even = other_tasks % self.target.cores == 0 and for_cores == 2
+        # A panel that meets all its rows at once is packed a block at a time, and stays in cache.
+        blocks = max(for_cache, 1 if is_even and self.strategy is Strategy.STREAMED else for_cores)
         if self.strategy is Strategy.FROZEN and rows >= costs.FEWEST_OWN_ROWS * self.target.cores:
             blocks += -blocks % self.target.cores  # Each core keeps its rows from layer to layer.
         return unit * math.ceil(rows / (blocks * unit))
