@@ -45,7 +45,7 @@ def rewrites(graph, **options):
 
 
 def interpreted(traced):
-    graph, _ = winograd.with_winograd(canonicalize(traced.graph), None, TARGET)
+    graph, _ = winograd.with_winograd(canonicalize(traced.graph), None, TARGET, lambda _: False)
     verify_graph(graph)
     arrays = [tensor.detach().numpy() for tensor in traced.inputs]
     return torch.from_numpy(interpret(graph, arrays, traced.sizes)[0])
@@ -97,6 +97,17 @@ def test_the_result_is_eagers(name, always):
     weights = (t for t, value in zip(traced.graph.inputs, traced.inputs) if value is not x)
     traced.graph = replace(traced.graph, weights=frozenset(weights))
     assert_matches(traced.run(like=FAMILIES["avx2"], freeze=True)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_layers_are_computed_in_float32(dtype, always):
+    x, w = channels_last(1, 32, 6, 8).to(dtype), torch.randn(32, 32, 3, 3).to(dtype)
+    x[0, 1, 2, 3] = math.inf
+    traced, expected = trace(convolve, x, w), direct(x.float(), w.float()).to(dtype)
+    for weights in (), traced.graph.inputs[1:]:
+        traced.graph = replace(traced.graph, weights=frozenset(weights))
+        assert rewrites(traced.graph) == 1
+        torch.testing.assert_close(traced.run(like=TARGET)[0], expected)
 
 
 def test_symbolic_sizes(always):

@@ -44,7 +44,10 @@ _Readers: TypeAlias = Mapping[Tensor, Sequence[Node]]
 
 
 def with_winograd(
-    graph: Graph, constants: Constants | None, target: Target
+    graph: Graph,
+    constants: Constants | None,
+    target: Target,
+    is_spared: Callable[[Compute], object],
 ) -> tuple[Graph, Constants | None]:
     """Rewrite the convolutions that gain. The filters of frozen weights join `constants`."""
     frozen = constants.tensors if constants else frozenset()
@@ -57,7 +60,8 @@ def with_winograd(
     barriers = set(graph.barriers)
     for node in graph.nodes:
         found = _as_convolution(node, readers)
-        if not found or not _pays(found, is_frozen := found.weight.tensor in frozen, target):
+        is_frozen = found is not None and found.weight.tensor in frozen
+        if not found or is_spared(found.node) or not _pays(found, is_frozen, target):
             nodes.append(node)
             continue
         taps, half, filters = _filters(found, is_frozen)
@@ -113,10 +117,11 @@ def _as_convolution(node: Node, readers: _Readers) -> _Convolution | None:
     found = tiled_contraction(node) if isinstance(node, Reduce) else None
     if not found or can_raise(found.node):
         return None
-    if any(read.dtype is not DType.FLOAT32 for read in (*found.node.reads, found.node.bodies[0])):
+    is_float = all(read.dtype.computed_as is DType.FLOAT32 for read in found.node.reads)
+    if not is_float or found.accumulator is not DType.FLOAT32:
         return None
     for image, filters in (found.factors, found.factors[::-1]):
-        weight, pixel = filters.value, image.value
+        weight, pixel = filters.stored, image.value
         windows = {
             axis: tap
             for axis, tap in itertools.product(image.axes, found.terms)
@@ -124,7 +129,8 @@ def _as_convolution(node: Node, readers: _Readers) -> _Convolution | None:
         }
         channels = [term for term in found.terms if term not in windows.values()]
         if (
-            isinstance(weight, Read)
+            weight is not None
+            and weight.to(DType.FLOAT32) is filters.value
             and is_unguarded(weight)
             and all(isinstance(loop.extent, int) for loop in weight.variables)
             and len(windows) == 2
@@ -164,7 +170,8 @@ def _pays(each: _Convolution, is_frozen: bool, target: Target) -> bool:
     pixels = example_count((*each.batch, *each.area))
     blocks = example_count(each.batch) * math.prod(map(hint, each.blocks))
     pairs = inputs * math.ceil(outputs / lanes) * lanes
-    direct = 9 * inputs * outputs * max(pixels / (2 * lanes), costs.WEIGHT_STREAM_CYCLES)
+    streaming = costs.WEIGHT_STREAM_CYCLES * each.weight.dtype.itemsize / DType.FLOAT32.itemsize
+    direct = 9 * inputs * outputs * max(pixels / (2 * lanes), streaming)
     cycles = 16 * pairs * max(blocks / (2 * lanes), costs.WEIGHT_STREAM_CYCLES)
     cycles += blocks * (inputs + outputs) * costs.WINOGRAD_BLOCK_CYCLES / lanes
     if not is_frozen:
@@ -177,7 +184,7 @@ def _pays(each: _Convolution, is_frozen: bool, target: Target) -> bool:
 def _filters(each: _Convolution, is_frozen: bool) -> list[Map]:
     """The nodes that transpose the weights, and transform them along one axis after the other."""
     c, k, (a, b), i, j = each.inputs, each.outputs, each.taps, Var("i", 4), Var("j", 4)
-    taps = each.map("taps", (c, a, b, k), each.weight, is_pinned=not is_frozen)
+    taps = each.map("taps", (c, a, b, k), each.weight.to(DType.FLOAT32), is_pinned=not is_frozen)
     half = each.map("half", (c, i, b, k), _filter_point(i, lambda at: taps.result[c, at, b, k]))
     body = _filter_point(j, lambda at: half.result[c, i, at, k])
     return [taps, half, each.map("filters", (i, j, c, k), body, is_pinned=True)]
@@ -208,7 +215,7 @@ def _rewritten(each: _Convolution, filters: Tensor, weight: Read) -> list[Comput
     within = [Var("within", 2) for _ in blocks]
     over = [Var(loop.name, loop.extent) for loop in (*each.taps, inputs)]
     direct = pixel([within[0] + over[0], within[1] + over[1]], over[2])
-    direct *= Rewriter(dict(zip((*each.taps, inputs), over)))(weight)
+    direct *= Rewriter(dict(zip((*each.taps, inputs), over)))(weight).to(DType.FLOAT32)
     value = _along_both(_result_point, within, lambda at: products[(*at, *point_of(axes[2:]))])
     value = FiniteOr(value, tuple(over), direct)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from axloom import progress
 from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.contraction.packing import Packer, with_shared_panels
-from axloom.compiler.contraction.words import in_words
+from axloom.compiler.contraction.words import grouping_of, in_words
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -55,7 +55,8 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
     if "winograd" not in options.disable:
-        graph, constants = with_winograd(graph, constants, target)
+        # A dot-product instruction gains more, and could not take the transformed factors.
+        graph, constants = with_winograd(graph, constants, target, lambda n: grouping_of(n, target))
     graph = with_weights_decoded(graph)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
