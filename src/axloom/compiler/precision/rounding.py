@@ -26,7 +26,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.contraction import narrowed, tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
-from axloom.ir.graph import Compute, Graph, Node, Origin, live_nodes
+from axloom.ir.graph import Compute, Graph, Map, Node, Origin, live_nodes
 from axloom.ir.rewrite import Rewriter
 
 
@@ -73,16 +73,26 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
 
 
 def round_activations(graph: Graph, target: Target) -> Graph:
-    """A layer whose weight has stayed in float32 is left alone."""
+    """A layer whose weight has stayed in float32 is left alone. Once a convolution has rounded an
+    image, later maps read that copy too, since storing both would take three times the traffic."""
     if not any(each.operands == ("bfloat16", "bfloat16") for each in target.multiply_adds):
         return graph
     constants, build = weights_behind(graph), GraphBuilder()
     halved, masked = _halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
+    images: set[Tensor] = set()
     for node in graph.nodes:
+        if (
+            isinstance(node, Map)
+            and node.result.strides is None
+            and not images.isdisjoint(node.inputs)
+        ):
+            node = _reading_halves(node, images, halved)
         if isinstance(node, Compute) and (wide := _wide_factors(node)):
             build.origin = _origin(node)
             is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
             if not is_kept and masked.isdisjoint(wide):
+                layer = layer_of(node, constants)
+                images |= wide if layer and layer.is_convolution else set()
                 node = _reading_halves(node, wide, halved)
         build.extend([node])
     return _with_nodes(graph, build)
