@@ -146,6 +146,15 @@ def test_what_is_not_finite_lies_where_the_direct_sum_has_it(always):
     assert check(x.abs() / 1000, torch.full_like(w, 3e38)).isfinite().all()
 
 
+def test_a_huge_pixel_under_a_tap_of_zero_changes_nothing(always):
+    x, w = channels_last(1, 5, 8, 8), torch.randn(16, 5, 3, 3)
+    for tap in range(9):
+        w[tap, :, tap // 3, tap % 3] = 0
+    x[0, 1, 1, 1], x[0, 2, 1, 6], x[0, 3, 6, 1], x[0, 4, 6, 6] = 1e9, -1e20, 1e12, -3e30
+    actual = trace(convolve, x, w).run()[0]
+    torch.testing.assert_close(actual, direct(x, w), rtol=1e-2, atol=1e-4)
+
+
 def test_an_activation_sees_the_recomputed_sum(always):
     x, w = channels_last(1, 4, 6, 6), torch.rand(16, 4, 3, 3)
     x[0, 2, 3, 3] = -math.inf

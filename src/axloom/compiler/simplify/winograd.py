@@ -14,7 +14,8 @@ Each transform is applied along both axes. Along one, for the pixels d and the t
 This keeps the numerics contract. The only factors are 1 and 1/2, so small integers stay exact, and
 an output depends on no pixel outside its own window, even through rounding. Larger blocks have
 neither property. Every pixel and tap of a window reaches its output through sums and products, so
-where the direct sum has a term that is not finite, that output is recomputed.
+where the direct sum has a term that is not finite, that output is recomputed. So is one that has
+lost most of its bits to cancellation, as where a huge pixel lies under a tap of zero.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from axloom.ir.axes import is_unguarded, offset, point_of, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, FiniteOr, Read, Tensor, call, index_value, when
+from axloom.ir.expr import Expr, FiniteOr, Read, Tensor, call, index_value, select, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, ceil_div, dense_strides, hint, stride_along
 from axloom.ir.rewrite import Rewriter
@@ -41,6 +42,10 @@ from axloom.ir.rewrite import Rewriter
 _Line: TypeAlias = Callable[[Index], Expr]
 """The values along one axis."""
 _Readers: TypeAlias = Mapping[Tensor, Sequence[Node]]
+
+_MOST_CANCELLATION = 2.0**-18
+"""An output that is a smaller part of its products is computed directly. With 2**-15, chance
+cancellations made ResNet-50 a tenth slower."""
 
 
 def with_winograd(
@@ -216,8 +221,14 @@ def _rewritten(each: _Convolution, filters: Tensor, weight: Read) -> list[Comput
     over = [Var(loop.name, loop.extent) for loop in (*each.taps, inputs)]
     direct = pixel([within[0] + over[0], within[1] + over[1]], over[2])
     direct *= Rewriter(dict(zip((*each.taps, inputs), over)))(weight).to(DType.FLOAT32)
-    value = _along_both(_result_point, within, lambda at: products[(*at, *point_of(axes[2:]))])
-    value = FiniteOr(value, tuple(over), direct)
+
+    def product(at: Sequence[Index]) -> Expr:
+        return products[(*at, *point_of(axes[2:]))]
+
+    value = _along_both(_result_point, within, product)
+    magnitude = _along_both(_result_magnitude, within, lambda at: abs(product(at)))
+    has_cancelled = abs(value) < magnitude * _MOST_CANCELLATION
+    value = FiniteOr(select(has_cancelled, math.nan, value), tuple(over), direct)
 
     # Where the blocks do not tile the result as it lies, they are stored before it is cut out.
     is_tiled = each.is_channels_last and all(axis.extent % 2 == 0 for axis in each.area)
@@ -246,6 +257,10 @@ def _filter_point(i: Var, g: _Line) -> Expr:
 
 def _result_point(i: Var, m: _Line) -> Expr:
     return call("fma", 0.5, call("fma", _table(i, (1, -1)), m(2), m(1)), m(3 * i))
+
+
+def _result_magnitude(i: Var, m: _Line) -> Expr:
+    return m(1) + m(2) + m(3 * i)
 
 
 def _table(i: Var, values: Sequence[int]) -> Expr:
