@@ -19,10 +19,11 @@
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make picture                     redraw docs/page.png; it needs Chromium
 #   make bench                       race the kernel suite against the peers
-#   make bench ARGS=numpy            another suite: sizes, contractions, models, loops or numpy
+#   make bench ARGS=numpy            another suite: sizes, contractions, models, precision, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
 #   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling
 #   make bench-start-up              from process start to first answer, for exported models and the peers
+#   make bench-memory                file size and resident memory of an exported model, in each precision
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 #   make bench-sharding              race two processes against DTensor, and plan for 512 devices
 
@@ -45,7 +46,7 @@ BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
 .PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
-.PHONY: fuzz-export shipping bench-start-up test-cuda gpu picture kernel-diff
+.PHONY: fuzz-export shipping bench-start-up bench-memory test-cuda gpu picture kernel-diff
 
 # Threads that spin while they wait would take the cores from the other test processes.
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile src again.
@@ -109,6 +110,9 @@ bench-overheads: $(VENV)/peers.stamp
 
 bench-start-up: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/start_up.py
+
+bench-memory: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/resident_memory.py
 
 bench-passes: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)

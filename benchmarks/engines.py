@@ -10,7 +10,17 @@ import tempfile
 import numpy as np
 
 import axloom
-from axloom.cli.racing import OURS, PEERS, Engine, compiled, plain
+from axloom.cli.engines import (
+    OURS,
+    OURS_ROUNDED,
+    PEERS,
+    PEERS_ROUNDED,
+    compiled,
+    onnxruntime_in_blocks,
+    plain,
+    under_autocast,
+)
+from axloom.cli.racing import Engine
 
 
 def inductor_frozen(code):
@@ -46,6 +56,14 @@ TORCH = {
     "xla": Engine(functools.partial(xla, "kernel_suite_jax"), ("jax",)),
     **PEERS,
     **OURS,
+}
+ROUNDED = {
+    **TORCH,
+    **PEERS_ROUNDED,
+    "eager-bfloat16": under_autocast(TORCH["eager"]),
+    "inductor-bfloat16": under_autocast(TORCH["inductor-frozen"]),
+    "onnxruntime-blocks-int8": onnxruntime_in_blocks(8),
+    **OURS_ROUNDED,
 }
 LOOPS = {
     "eager": Engine(lambda code: code.function(lambda f: f)),

@@ -18,7 +18,8 @@ from engines import fresh_state
 from kernel_suite import KERNELS
 
 import axloom
-from axloom.cli.racing import Engine, ReferenceAnswer, compiled, race
+from axloom.cli.engines import compiled
+from axloom.cli.racing import Engine, ReferenceAnswer, race
 from axloom.cli.subjects import Code
 from axloom.options import PASSES
 

@@ -31,6 +31,34 @@ def print_against_peers(table, engines):
             print_summary(table, engine, ["inductor"], "default Inductor")
 
 
+def no_less_accurate(row, errors, engine):
+    """The row of times, in which any engine with a greater error is infinitely slow."""
+    return {e: seconds if errors[e] <= errors[engine] else math.inf for e, seconds in row.items()}
+
+
+def print_by_precision(table, errors, engines):
+    """Each of axloom's precisions beside its float32, beside the peers in that precision, and
+    beside whichever peers are as accurate."""
+    peers = [e for e in engines if not e.startswith("axloom")]
+    for engine in (e for e in engines if e.startswith(("axloom-bfloat", "axloom-int"))):
+        precision = engine.rpartition("-")[2]
+        worst = max(errors, key=lambda name: errors[name][engine])
+        print(f"\n{engine}: an error of at most {errors[worst][engine]:.4f} ({worst})")
+        as_accurate = {name: no_less_accurate(table[name], errors[name], engine) for name in table}
+        alike = [e for e in peers if e.endswith(precision)]
+        for times, over, label in (
+            (table, {"axloom-frozen"} & set(engines), "axloom's frozen float32"),
+            (as_accurate, peers, "the best peer with no greater error"),
+            (table, alike, f"the best {precision} peer, however inaccurate"),
+            (as_accurate, alike, f"the best {precision} peer with no greater error"),
+        ):
+            if over:
+                print_summary(times, engine, over, label)
+        fastest = {name: min(alike, key=row.get) for name, row in table.items() if alike}
+        if worse := [name for name, e in fastest.items() if errors[name][engine] > errors[name][e]]:
+            print(f"{engine}: less accurate than the best {precision} peer on {', '.join(worse)}")
+
+
 def print_against_each(table, engines):
     """axloom's speed over each other engine, by workload and as a geometric mean."""
     peers = [e for e in engines if e != "axloom"]

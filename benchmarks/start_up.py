@@ -20,7 +20,8 @@ from engines import empty_caches
 from model_suite import MODELS
 
 import axloom
-from axloom.cli.racing import OURS, ReferenceAnswer, time_in_turns
+from axloom.cli.engines import OURS
+from axloom.cli.racing import ReferenceAnswer, time_in_turns
 from axloom.cli.subjects import Code
 
 _ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"

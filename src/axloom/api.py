@@ -13,7 +13,7 @@ from axloom.errors import KernelError, ShardingError
 from axloom.frontend.recognition import holds_torch, intrinsic, name_of
 from axloom.interruptions import interruptible
 from axloom.nesting import arrays_in, leaves
-from axloom.options import Options
+from axloom.options import Options, checked_precision
 from axloom.progress import progress
 from axloom.sharding.mesh import as_mesh
 
@@ -50,7 +50,7 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...
     >>> centred(np.array([1.0, 2.0, 6.0]))
     array([-2., -1.,  3.])
     """
-    parsed = Options.parse(options)
+    parsed = _unrounded(Options.parse(options))
     if fn is None:
         return functools.partial(jit, **options)
     if isinstance(fn, staticmethod | classmethod):
@@ -81,7 +81,7 @@ def kernel(fn: Callable[..., Any] | None = None, /, **options: Any) -> Callable[
     >>> differences(np.array([1.0, 2.0, 6.0]))
     array([1., 4.])
     """
-    parsed = Options.parse(options)
+    parsed = _unrounded(Options.parse(options))
     if fn is None:
         return functools.partial(kernel, **options)
     if not isinstance(fn, FunctionType | MethodType | functools.partial):
@@ -192,6 +192,7 @@ def explain(
     keyword. Nothing is run, unless PyTorch code has a graph break. The options are those of `jit`.
     With `profile` it is called several times, side effects included, and each kernel is timed.
     With `target="cuda"`, PyTorch code is compiled for a GPU even if its tensors are on the CPU.
+    With a `precision`, the report says what each layer is rounded to.
 
     >>> import axloom, numpy as np
     >>> report = axloom.explain(lambda x: np.exp(x * 2).sum(-1), np.ones((64, 128)))
@@ -211,7 +212,7 @@ def explain(
             raise ValueError('an exported model runs only on the CPU, not for target="cuda"')
         from axloom.shipping.inspection import explain_loaded
 
-        return explain_loaded(fn_or_module, args, keywords, parsed, profile)
+        return explain_loaded(fn_or_module, args, keywords, options, profile)
     if _is_for_torch(fn_or_module, leaves((args, keywords))):
         from axloom.frontend.torch.explain import explain_torch
 
@@ -220,6 +221,7 @@ def explain(
         raise ValueError('NumPy code runs only on the CPU, so target="cuda" needs PyTorch tensors')
     from axloom.frontend.numpy.inspection import explain_numpy
 
+    _unrounded(parsed)
     return explain_numpy(fn_or_module, args, keywords, options, profile)
 
 
@@ -287,6 +289,7 @@ def plan(
         raise ShardingError("a NumPy function has no backward pass")
     from axloom.frontend.numpy.inspection import plan_numpy
 
+    _unrounded(settings[-1])
     return plan_numpy(fn_or_module, args, keywords, *settings)
 
 
@@ -333,11 +336,13 @@ def export(
     path: str | os.PathLike[str],
     dynamic: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    precision: str = "float32",
 ) -> None:
     """Write a call of a PyTorch or NumPy model, with its weights, to one file for `load`.
 
     `dynamic` maps an argument's name to a size's name, or None, for each axis. Those sizes stay
-    free. `kwargs` are the example call's keyword arguments.
+    free. `kwargs` are the example call's keyword arguments. With a `precision` of "bfloat16",
+    "int8" or "int4", layers are rounded to it, and the file holds only their small weights.
 
     >>> import axloom, numpy as np, tempfile
     >>> def totals(x):
@@ -353,10 +358,10 @@ def export(
     from axloom.shipping import exporting
 
     _require_function("export", model_or_fn)
-    keywords = _keywords(kwargs)
+    keywords, precision = _keywords(kwargs), checked_precision(precision)
     frontend = exporter_for(model_or_fn, (*args, keywords))
     with progress(f"exporting {name_of(model_or_fn)}"):
-        exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path))
+        exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path), precision)
 
 
 @interruptible
@@ -406,6 +411,16 @@ def _is_for_torch(function: Callable[..., Any], arguments: Iterable[Any]) -> boo
     given = list(arguments)
     has_arrays = any(isinstance(value, np.ndarray | np.generic) for value in given)
     return holds_torch(function, given) or not has_arrays
+
+
+def _unrounded(options: Options) -> Options:
+    if options.precision != "float32":
+        raise ValueError(
+            f"precision={options.precision!r} rounds frozen weights, and NumPy code and loop "
+            "kernels have none: they read their arrays at each call.\n"
+            "Use axloom.export with that precision, which freezes the arrays that the code reads."
+        )
+    return options
 
 
 def _require_function(taker: str, given: object) -> None:

@@ -70,6 +70,8 @@ FEWEST_ROUNDED_OUTPUTS = 32
 """Results that must use each element of a layer's data, to repay rounding it. Estimate."""
 FEWEST_INTEGER_CHANNELS = 16
 """Input channels from which a layer gets int8. Fewer hold raw data, such as colours. Estimate."""
+SMALLEST_ROUNDED_TABLE = 1 << 20
+"""Bytes from which an exported file holds a table of embeddings in bfloat16. Estimate."""
 PADDED_CHANNEL_SHARE = 8
 """Filling the last block of a rotation may add one part in this many to the work. Estimate."""
 SIGN_SEARCH_DEPTH = 6

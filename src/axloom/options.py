@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
@@ -42,6 +43,15 @@ class Options:
             verify=_flag(given, "verify"),
             disable=_passes(given.get("disable", ())),
         )
+
+    def warn_if_lost_in_training(self) -> None:
+        """For a call that needs gradients, which is often one that only lacks `no_grad`."""
+        if self.precision in ("int8", "int4"):
+            warnings.warn(
+                f"precision={self.precision!r} rounds no weights in a call that needs gradients, "
+                "which runs as under 'bfloat16'. For inference, use torch.no_grad().",
+                stacklevel=1,
+            )
 
 
 def checked_precision(name: object) -> str:

@@ -86,9 +86,17 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool = False) -
 
 @compiling()
 def generate(
-    graph: Graph, clustering: Clustering, options: Options, target: Target, host: Host | None = None
+    graph: Graph,
+    clustering: Clustering,
+    options: Options,
+    target: Target,
+    host: Host | None = None,
+    fused_constants: Clustering | None = None,
 ) -> Program:
-    """Schedule each cluster, and lower it to loops and code. The `verify` option needs `host`."""
+    """Schedule each cluster, and lower it to loops and code. The `verify` option needs `host`.
+
+    A caller that has fused `clustering.constants` already passes the result.
+    """
 
     def entry_point(graph: Graph, clustering: Clustering) -> EntryPoint:
         steps = list(clustering.steps)
@@ -101,15 +109,15 @@ def generate(
     call, constants = entry_point(graph, clustering), clustering.constants
     if not (constants and constants.outputs):
         return Program(target, call)
-    prepare = entry_point(constants, fuse(constants, replace(options, precision="float32"), target))
-    return Program(target, replace(call, state=constants.outputs), prepare)
+    once = fused_constants or fuse(constants, replace(options, precision="float32"), target)
+    return Program(target, replace(call, state=constants.outputs), entry_point(constants, once))
 
 
 def load(program: Program, host: Any, stopwatch: Stopwatch | None = None) -> Runner:
     runner, state = GpuRunner if isinstance(host, GpuHost) else CpuRunner, None
     if prepare := program.prepare:
         positions = list(map(program.call.inputs.index, prepare.inputs))
-        state = FrozenValues(runner(prepare, host.for_constants()), positions, host)
+        state = FrozenValues(runner(prepare, host.for_constants()).run_once, positions, host)
     return runner(program.call, host, state, stopwatch)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import torch
 
 import axloom
 
@@ -64,3 +65,15 @@ def mlp_plan(data, model, rows=128):
 
 def data_in(path):
     return json.loads(re.search(r'id="data">(.*?)</script>', path.read_text("utf-8"))[1])
+
+
+class Tapering(torch.nn.Module):
+    """Its last layer is too narrow to round."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(64, 64), torch.nn.Linear(64, 2)
+
+    def forward(self, x):
+        hidden = self.body(self.body(x).relu())
+        return self.head(hidden)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from explained_programs import (
+    Tapering,
     dense_layers,
     layers_report,
     masked_layers,
@@ -58,6 +59,14 @@ def visit(browser, tmp_path):
 @pytest.fixture(scope="module")
 def report():
     return standardise_report()
+
+
+def test_a_layer_that_stays_wider_leads_to_its_line(visit, fresh_torch):
+    page = visit(axloom.explain(Tapering(), torch.ones(8, 64), precision="int8"))
+    page.get_by_role("tab", name="Precision").click()
+    expect(page.locator(".notes")).to_contain_text("2 layers in int8, 1 layer in float32")
+    page.locator(".notes .quoted").click()
+    expect(page.locator(MARKED_LINES)).to_contain_text("self.head(hidden)")
 
 
 def test_lines_and_kernels_lead_to_each_other(visit, report):

@@ -355,6 +355,29 @@ def compiled_by_one_rank(key, make):
         return cache.cached(key, make)
 
 
+def in_int8():
+    """It trains with whole weights, and inference rounds them again after each change."""
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 64)), torch.randn(8, 64)
+    settings = {"mesh": axloom.Mesh(model=WORLD), "shardings": {"0.weight": ("model", None)}}
+    model = axloom.parallelize(copy.deepcopy(reference), x, precision="int8", **settings)
+
+    @torch.no_grad()
+    def check():
+        assert 0.005 < (whole(model(x)) - reference(x)).norm() / reference(x).norm() < 0.02
+
+    check()
+    with pytest.warns(UserWarning, match="needs gradients"):
+        for each in (model, reference):
+            whole(each(x)).square().sum().backward()
+            torch.optim.SGD(each.parameters(), lr=0.003).step()
+    check()
+    with torch.no_grad():
+        for each in (model, reference):
+            each[1].weight.neg_()
+    check()
+
+
 def run_rank(rank, world, scenarios):
     global RANK, WORLD
     if world != WORLD:  # In torchrun's own world, axloom makes the group.

@@ -9,8 +9,9 @@ import pytest
 from edited_files import handwritten, opened, seal
 
 import axloom
-from axloom.cli import commands, racing, subjects
+from axloom.cli import commands, engines, racing, subjects
 from axloom.cli.main import main
+from axloom.options import PRECISIONS
 
 MODELS = """
 import numpy as np
@@ -38,6 +39,12 @@ def linear():
 
 def quits():
     raise SystemExit(0)
+
+def wide():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+    return model.eval(), torch.randn(8, 128)
 """
 
 
@@ -76,19 +83,54 @@ def test_bench_checks_the_answer_before_it_times(run, monkeypatch):
     line = "bench cli_models.py:mlp --input x=float32[n,8] --size n=5"
     assert re.search(r"agrees with numpy.*\nnumpy +[\d.]+ ms", run(line), re.DOTALL)
     for wrong in (1.01, np.nan):
-        engine = racing.Engine(lambda code, k=wrong: lambda: racing.plain(code)() * k)
-        monkeypatch.setattr(racing, "JIT", engine)
+        engine = racing.Engine(lambda code, k=wrong: lambda: engines.plain(code)() * k)
+        monkeypatch.setattr(engines, "JIT", engine)
         assert "result 0 of axloom differs from numpy" in run(line, expected=3)
 
 
 def test_bench_races_pytorch_and_leaves_out_a_wrong_peer(run, monkeypatch, fresh_torch):
-    wrong = racing.Engine(lambda code: lambda: racing.plain(code)() + 1)
-    monkeypatch.setitem(racing.PEERS, "inductor", wrong)
-    monkeypatch.setitem(racing.PEERS, "onnxruntime", racing.Engine(None, ("not_installed",)))
-    raced = run("bench cli_models.py:linear --json")
+    wrong = racing.Engine(lambda code: lambda: engines.plain(code)() + 1)
+    monkeypatch.setitem(engines.PEERS, "inductor", wrong)
+    monkeypatch.setitem(engines.PEERS, "onnxruntime", racing.Engine(None, ("not_installed",)))
+    raced = run("bench cli_models.py:linear --peers inductor,onnxruntime --json")
     assert {*raced["seconds"]} == {"eager", "axloom", "axloom-frozen"}
     assert "differs from eager" in raced["skipped"]["inductor"]
     assert raced["skipped"]["onnxruntime"] == "it needs not_installed"
+
+
+def test_each_command_takes_a_precision(run, fresh_torch):
+    assert "rounded to int8" in run("export cli_models.py:wide -o m.axloom --precision int8")
+    for model in ("cli_models.py:wide --precision int8", "m.axloom"):
+        assert "precision int8: 2 layers in int8" in run(f"explain {model}")
+    assert run("explain m.axloom --json")["layers"][0]["precision"] == "int8"
+    assert run("bench m.axloom --json")["errors"]["axloom-int8"] < 1e-3
+    assert "exported in int8" in run("bench m.axloom --precision float32", expected=2)
+    assert (
+        run("export cli_models.py:build -o m --precision float32 --json")["precision"] == "float32"
+    )
+
+
+def test_bench_shows_each_error_beside_its_time(run, monkeypatch, fresh_torch):
+    for name, factor in (("inductor-bfloat16", 1.25), ("onnxruntime-int8", np.nan)):
+        peer = racing.Engine(lambda code, k=factor: lambda: engines.plain(code)() * k)
+        monkeypatch.setitem(engines.PEERS_ROUNDED, name, peer)
+    shown = run("bench cli_models.py:wide --precision int8 --peers inductor,onnxruntime")
+    errors = {n: float(e) for n, e in re.findall(r"^(\S+) .* ms .*x +(\S+)$", shown, re.MULTILINE)}
+    assert errors["inductor-bfloat16"] == 0.25
+    assert errors["axloom-frozen"] < 1e-5 < errors["axloom-int8"] < 0.03
+    assert "onnxruntime-int8 was skipped" in shown and "root mean square" in shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_bench_races_the_real_peers_in_their_nearest_precision(run, fresh_torch, precision):
+    if missing := racing.missing_packages(engines.PEERS_ROUNDED["openvino-int8"]):
+        pytest.skip(f"it needs {' and '.join(missing)}")
+    flags = f"--precision {precision} --peers onnxruntime,openvino --json"
+    raced = run(f"bench cli_models.py:wide {flags}")
+    assert not raced["skipped"] and max(raced["errors"].values()) < 0.2
+    assert racing.own_name(precision).replace("axloom", "openvino") in raced["seconds"]
+    assert sys.modules["openvino_telemetry"] is None
 
 
 def test_a_file_s_own_sizes_and_work_are_limited(run):
@@ -161,6 +203,9 @@ def test_help_and_version(run):
         ("bench cli_models.py:mlp --input x=real[3]", 2, "'real' is not one of"),
         ("bench cli_models.py:build --size n=2", 2, "it has no named sizes"),
         ("bench cli_models.py:build --peers tvm", 2, "no peer 'tvm'"),
+        ("export cli_models.py:build -o m --precision fp8", 2, "int4"),
+        ("bench cli_models.py:mlp --input x=float32[8] --precision int8", 2, "Export it with"),
+        ("explain cli_models.py:mlp --input x=float32[8] --precision int8", 2, "explain the file"),
         ("plan cli_models.py:build --mesh data=0", 2, "1 or more"),
         ("plan cli_models.py:build --mesh a=2,a=2", 2, "gives a twice"),
         ("export cli_models.py:build -o nowhere/m", 2, "a folder that exists"),

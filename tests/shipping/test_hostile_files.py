@@ -5,9 +5,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from edited_files import VERSION_1, handwritten, opened, seal
+from rounded_models import VERSION_2, rows
 
 import axloom
 from axloom.errors import ArgumentError, LimitError, ModelFileError
+from axloom.ir.checks import can_raise
+from axloom.ir.expr import Guard
+from axloom.ir.index import Symbol, Var, evaluate, size_value, variables_of
+from axloom.shipping.confinement import _loosened
+from axloom.shipping.source import ModelFile
 
 X = np.arange(4, dtype=np.float32)
 ZERO = ["const", "float32", 0]
@@ -60,6 +66,51 @@ def test_a_weight_that_shrank_is_noticed_though_its_checksum_is_right(path):
     parts["weights"] = fuzz_loader.listing(tensors)
     with pytest.raises(ModelFileError, match="an index reaches 3, on an axis of 3"):
         axloom.load(seal(path, parts, tensors))
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "value", "message"),
+    [
+        ("interface", "precision", "int2", "no precision 'int2'"),
+        ("interface", "precision", 8, "expected a string"),
+        ("interface", "precision", None, "expected a string"),
+        ("graph.0", "layers", {}, "its layers: expected a list"),
+        ("graph.0", "layers", [["int8", ""]], "too few"),
+        ("graph.0", "layers", [["int2", "", ["mm", "a.py", 1]]], "no precision 'int2'"),
+        ("graph.0", "layers", [["int8", "\x1b[2J", ["mm", "a.py", 1]]], "cannot be printed"),
+        ("graph.0", "layers", [["int8", "", None]], "expected a list"),
+    ],
+)
+def test_a_precision_that_is_refused(path, part, key, value, message):
+    parts, tensors = opened(VERSION_2)
+    parts[part][key] = value
+    with pytest.raises(ModelFileError, match=message):
+        axloom.load(seal(path, parts, tensors, "2"))
+
+
+def test_a_precision_cannot_be_changed_unnoticed(path):
+    path.write_bytes(VERSION_2.read_bytes().replace(b'sion\\":\\"int4', b'sion\\":\\"int8'))
+    with pytest.raises(ModelFileError, match="does not match its checksum"):
+        axloom.load(path)
+
+
+@pytest.mark.parametrize("name", ["UP.int4", "UP.steps", "DOWN.int8", "DOWN.scales"])
+def test_a_small_weight_that_shrank_is_noticed(path, name):
+    parts, tensors = opened(VERSION_2)
+    tensors[name] = tensors[name][:-1]
+    parts["weights"] = fuzz_loader.listing(tensors)
+    with pytest.raises(ModelFileError, match="an index reaches"):
+        axloom.load(seal(path, parts, tensors, "2"))
+
+
+def test_the_loader_rounds_no_weight_whatever_the_file_claims(path):
+    x, weight = rows(8), rows(64)
+    axloom.export(lambda x: x @ weight, x, path=path)
+    parts, tensors = opened(path)
+    parts["interface"]["precision"] = "int4"
+    np.testing.assert_allclose(
+        axloom.load(seal(path, parts, tensors, "2"))(x), x @ weight, atol=1e-4
+    )
 
 
 def powers(*exponents):
@@ -140,6 +191,35 @@ def test_an_index_that_cannot_be_proved_is_checked_as_it_runs(path):
     assert model(X).tolist() == [0, 1, 4, 9]
     with pytest.raises(IndexError):
         model(np.ones(5, np.float32))
+
+
+def test_an_index_that_repeats_is_proved_by_trying_one_period(path):
+    terms = (-8, 64), (-4, 16), (4, 32), (1, 4)
+    index = ["add", *(["mul", factor, ["floordiv", "#0", divisor]] for factor, divisor in terms)]
+    handwritten(path, [reading(index, "w")], w=np.ones(8, np.float32))
+    decoded = ModelFile(path).decoded(0, {"n": 1000})
+    assert not any(map(can_raise, decoded.graph.nodes)) and decoded.conditions.hold_at((10**6,))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_loosened_index_takes_every_value_of_the_index(seed):
+    def number(low, high):
+        return int(rng.integers(low, high))
+
+    def values(index):
+        loops = sorted(variables_of(index) | {i, j}, key=lambda loop: loop.serial)
+        points = dict(zip(loops, np.ix_(*(range(size_value(v.extent, {n: 37})) for v in loops))))
+        reached, is_read = np.broadcast_arrays(
+            evaluate(index, ({n: 37} | points).get), points[j] >= 2
+        )
+        return set(reached[is_read].tolist())
+
+    rng, n = np.random.default_rng(seed), Symbol("n", 3)
+    i, j = Var("i", 2 * n), Var("j", 6)
+    parts = (number(0, 3) * i + number(0, 3) * j + number(0, 5) for _ in range(3))
+    index = sum(part // number(1, 5) * number(-4, 5) for part in parts) + number(0, 2) * n
+    loose = _loosened(index, (Guard((j - 2,), True),))
+    assert values(index) <= values(loose)
 
 
 def test_a_lookup_is_not_trusted_about_its_extent(path):

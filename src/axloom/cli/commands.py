@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from axloom import api
-from axloom.cli import CommandError, UsageError, WrongAnswer, racing
+from axloom.cli import CommandError, UsageError, WrongAnswer, engines, racing
 from axloom.cli.racing import ReferenceAnswer
 from axloom.cli.subjects import Code, Exported, subject_named
 from axloom.errors import AxloomError
@@ -29,6 +29,7 @@ from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.threads import OWN_VARIABLE, thread_count
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
+from axloom.shipping.inspection import other_precision
 
 Value = TypeVar("Value")
 
@@ -41,39 +42,53 @@ class Outcome(NamedTuple):
 
 
 def bench(given: Namespace) -> Outcome:
-    peers = [*racing.PEERS] if given.peers is None else given.peers.replace(" ", "").split(",")
-    if unknown := [name for name in peers if name not in (*racing.PEERS, "none")]:
-        raise UsageError(f"there is no peer {unknown[0]!r}; give {', '.join(racing.PEERS)} or none")
+    known = list(engines.PEERS)
+    peers = known if given.peers is None else given.peers.replace(" ", "").split(",")
+    if unknown := [name for name in peers if name not in (*known, "none")]:
+        raise UsageError(f"there is no peer {unknown[0]!r}; give {', '.join(known)} or none")
     with _subject(given) as subject:
         step("computing the reference answer")
         if isinstance(subject, Exported):
-            arrays = subject.checked_arrays()
-            expected = ReferenceAnswer(*subject.inspection.reference(arrays))
-            own = {"axloom": racing.Engine(lambda exported: exported.bound(arrays))}
+            arrays, precision = subject.checked_arrays(), subject.source.interface.precision
+            expected = ReferenceAnswer(*subject.inspection.reference(arrays), precision)
+            own = {racing.own_name(precision): racing.Engine(lambda file: file.bound(arrays))}
             result = racing.race(subject, expected, own, _ROUNDS, required=own)
         else:
-            result = _race_code(subject, peers)
+            chosen = [name for name in known if name in peers]
+            result = _race_code(subject, chosen, _precision_for(subject, given))
     return Outcome(str(result), {"model": given.model, **asdict(result)})
 
 
-def _race_code(code: Code, peers: Sequence[str]) -> racing.Race:
-    expected = ReferenceAnswer("eager" if code.is_torch else "numpy", racing.plain(code)())
+def _race_code(code: Code, peers: Sequence[str], precision: str) -> racing.Race:
+    source, answer = "eager" if code.is_torch else "numpy", engines.plain(code)()
+    exact, expected = ReferenceAnswer(source, answer), ReferenceAnswer(source, answer, precision)
     if not expected.arrays:
         raise CommandError("the model returns no array, so there is no answer to check")
     try:
-        expected.check(racing.plain(code)(), "a second call")
+        exact.check(engines.plain(code)(), "a second call")
     except WrongAnswer:
         raise CommandError(
             "two calls of the model give different answers, so none can be checked. "
             "For a module, call eval() first."
         ) from None
-    engines = {"axloom": racing.JIT}
+    ours, theirs = {"axloom": engines.JIT}, dict[str, racing.Engine]()
     if code.is_torch:
-        engines = racing.OURS | {name: peer for name, peer in racing.PEERS.items() if name in peers}
-        if not isinstance(code.function, sys.modules["torch"].nn.Module):
-            del engines["axloom-frozen"]
-    reference = {expected.source: racing.plain(code)}
-    return racing.race(code, expected, engines, _ROUNDS, racing.OURS, reference)
+        is_module = isinstance(code.function, sys.modules["torch"].nn.Module)
+        names = [racing.own_name(precision), *["axloom-frozen"] * is_module]
+        ours = {name: (engines.OURS | engines.OURS_ROUNDED)[name] for name in names}
+        for peer in peers:
+            theirs |= engines.nearest(peer, precision)
+    return racing.race(code, expected, ours | theirs, _ROUNDS, ours, {source: engines.plain(code)})
+
+
+def _precision_for(code: Code, given: Namespace) -> str:
+    precision: str = given.precision or "float32"
+    if precision != "float32" and not code.is_torch:
+        raise UsageError(
+            f"NumPy code has no frozen weights to round. Export it with --precision {precision}, "
+            f"and {given.command} the file."
+        )
+    return precision
 
 
 def explain(given: Namespace) -> Outcome:
@@ -84,9 +99,10 @@ def explain(given: Namespace) -> Outcome:
             report = subject.inspection.explain(Options(), arrays)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
-            report = api.explain(function, *args, kwargs=kwargs, profile=given.profile)
+            settings = {"profile": given.profile, "precision": _precision_for(subject, given)}
+            report = api.explain(function, *args, kwargs=kwargs, **settings)
     text = _text_or_page(report, given.output)
-    parts = "kernels", "fallbacks", "boundaries"
+    parts = "kernels", "fallbacks", "boundaries", "layers"
     return Outcome(text, {part: list(map(asdict, getattr(report, part))) for part in parts})
 
 
@@ -109,18 +125,19 @@ def plan(given: Namespace) -> Outcome:
 
 
 def export(given: Namespace) -> Outcome:
-    path = Path(given.output)
+    path, precision = Path(given.output), given.precision or "float32"
     with _subject(given) as subject:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
         function, args, kwargs = subject.function, subject.args, subject.kwargs
         frontend = api.exporter_for(function, (*args, kwargs))
         dynamic = None if given.static else subject.dynamic
-        interface = exporting.export(frontend, function, args, kwargs, dynamic, path)
+        interface = exporting.export(frontend, function, args, kwargs, dynamic, path, precision)
     size = path.stat().st_size
     inputs = {e.name: {"dtype": e.dtype.label, "shape": e.shape} for e in interface.inputs}
     text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
-    return Outcome(text, {"path": str(path), "bytes": size, "inputs": inputs})
+    figures = {"path": str(path), "bytes": size, "inputs": inputs, "precision": precision}
+    return Outcome(text, figures)
 
 
 def info(given: Namespace) -> Outcome:
@@ -141,6 +158,9 @@ def _subject(given: Namespace, needs_weights: bool = True) -> Iterator[Code | Ex
     try:
         sizes = _once_each(given.size, "--size")
         subject = subject_named(given.model, given.input, sizes, needs_weights)
+        asked = getattr(given, "precision", None)
+        if isinstance(subject, Exported) and (problem := other_precision(subject.source, asked)):
+            raise UsageError(problem)
         torch = sys.modules.get("torch")
         with torch.no_grad() if torch else contextlib.nullcontext():
             yield subject
@@ -183,7 +203,7 @@ def _check_output(given: Namespace) -> None:
             raise UsageError(f"-o would overwrite the model, {model}")
 
 
-_PACKAGES = "axloom", "numpy", "llvmlite", "safetensors", "torch", "transformers", "onnxruntime"
+_PACKAGES = "axloom", "numpy", "llvmlite", "torch", "transformers", "onnxruntime", "openvino"
 _VECTOR_FEATURES = "sse4", "avx", "fma", "f16c", "amx", "neon", "sve"
 
 

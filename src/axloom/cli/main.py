@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from axloom.cli import FAILED, INTERRUPTED, MISUSED, CommandError, InputFlag, one_line
+from axloom.options import PRECISIONS
 from axloom.progress import progress
 
 _MODEL = """\
@@ -90,7 +91,8 @@ def _parser() -> argparse.ArgumentParser:
         return made
 
     bench = command("bench", "check a model's answer, then time it beside the installed peers")
-    bench.add_argument("--peers", metavar="NAME,...", help="of inductor and onnxruntime, or none")
+    peers = "of inductor, onnxruntime and openvino, or none"
+    bench.add_argument("--peers", metavar="NAME,...", help=peers)
     explain = command("explain", "show the kernels that a call runs, and why they are apart")
     explain.add_argument("-o", "--output", metavar="PAGE.html", help="write a page")
     explain.add_argument("--profile", action="store_true", help="time each kernel")
@@ -115,6 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a model and its weights to a file that runs without PyTorch")
     export.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
     export.add_argument("--static", action="store_true", help="fix the named sizes too")
+    for each in (bench, explain, export):
+        meaning = "what layers may be rounded to (default: float32, or an exported file's own)"
+        each.add_argument("--precision", choices=PRECISIONS, help=meaning)
     info = command("info", "show the CPU, threads, GPU and cache", takes_model=False)
     info.add_argument("--clear-cache", action="store_true", help="empty the cache first")
     return parser

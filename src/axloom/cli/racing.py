@@ -5,27 +5,20 @@ No engine is timed until its answer has been checked against the reference.
 
 from __future__ import annotations
 
-import copy
-import functools
 import importlib.util
 import math
-import os
 import statistics
 import sys
-import tempfile
 import time
-import warnings
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from axloom import api
 from axloom.cli import WrongAnswer, one_line
-from axloom.cli.subjects import Code
 from axloom.interruptions import reraise_interruption
-from axloom.nesting import arrays_in, leaves
+from axloom.nesting import arrays_in
 from axloom.progress import step
 
 TOLERANCE = 5e-4
@@ -45,6 +38,7 @@ class Engine(NamedTuple):
 @dataclass
 class Race:
     reference: str
+    precision: str
     errors: dict[str, float] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     first_seconds: dict[str, float] = field(default_factory=dict)
@@ -52,14 +46,23 @@ class Race:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        lines = [f"axloom's answer agrees with {self.reference}.", ""]
-        lines.append(f"{'engine':<15}{'time':>13}{'/ axloom':>10}{'error':>10}")
+        own, heading = own_name(self.precision), f"axloom's answer agrees with {self.reference}."
+        if self.precision != "float32":
+            heading = (
+                f"The error is the root mean square of the difference from {self.reference}, "
+                "over that of its answer."
+            )
+        lines = [heading, "", f"{'engine':<20}{'time':>13}{f'/ {own}':>19}{'error':>10}"]
         for name, seconds in sorted(self.seconds.items(), key=lambda each: each[1]):
             error = f"{self.errors[name]:.1e}" if name in self.errors else ""
-            ratio = seconds / self.seconds["axloom"]
-            lines.append(f"{name:<15}{seconds * 1e3:>10.3f} ms{ratio:>9.2f}x{error:>10}".rstrip())
+            ratio = seconds / self.seconds[own]
+            lines.append(f"{name:<20}{seconds * 1e3:>10.3f} ms{ratio:>18.2f}x{error:>10}".rstrip())
         lines += (f"{name} was skipped: {why}" for name, why in self.skipped.items())
         return "\n".join(lines)
+
+
+def own_name(precision: str) -> str:
+    return "axloom" if precision == "float32" else f"axloom-{precision}"
 
 
 def race(
@@ -72,7 +75,7 @@ def race(
 ) -> Race:
     """Times `engines` and the `unchecked` calls. An engine that fails or gives a wrong answer is
     skipped, unless it is `required`."""
-    result, calls = Race(expected.source), dict(unchecked)
+    result, calls = Race(expected.source, expected.precision), dict(unchecked)
     for name, engine in engines.items():
         if missing := missing_packages(engine):
             result.skipped[name] = f"it needs {' and '.join(missing)}"
@@ -100,21 +103,29 @@ def missing_packages(engine: Engine) -> list[str]:
 class ReferenceAnswer:
     """A copy of the arrays in the reference's result, to check other results against."""
 
-    def __init__(self, source: str, result: Any) -> None:
-        self.source, self.arrays = source, list(map(_copied, arrays_in(result)))
+    def __init__(self, source: str, result: Any, precision: str = "float32") -> None:
+        """`precision` is what the engines may round to."""
+        self.source, self.precision = source, precision
+        self.arrays = list(map(_copied, arrays_in(result)))
 
     def check(self, result: Any, name: str) -> float:
-        """The largest error in `result`. Raises `WrongAnswer` if one exceeds its tolerance."""
+        """The largest error in `result`. Raises `WrongAnswer` if one exceeds its tolerance.
+
+        Under a precision, errors are there to be compared. An answer is then wrong only if it is
+        further off than zeros would be.
+        """
         got = [_copied(value)[0] for value in arrays_in(result)]
         if [array.shape for array in got] != [array.shape for array, _ in self.arrays]:
             raise WrongAnswer(
                 f"the results of {name} have other shapes than those of {self.source}"
             )
-        errors = [_error(array, want) for array, (want, _) in zip(got, self.arrays)]
+        is_rounded = self.precision != "float32"
+        norm = _root_mean_square if is_rounded else _largest
+        errors = [_error(array, want, norm) for array, (want, _) in zip(got, self.arrays)]
         for k, (error, (_, epsilon)) in enumerate(zip(errors, self.arrays)):
             # In float64 the same share of the digits must agree as in float32.
             tolerance = TOLERANCE * min(math.sqrt(epsilon / 2**-23), 1) if epsilon else TOLERANCE
-            if error > max(tolerance, _TOLERATED_ROUNDINGS * epsilon):
+            if error > (1 if is_rounded else max(tolerance, _TOLERATED_ROUNDINGS * epsilon)):
                 raise WrongAnswer(f"result {k} of {name} differs from {self.source} by {error:.1e}")
         return max(errors, default=0.0)
 
@@ -130,8 +141,16 @@ def _copied(value: Any) -> tuple[Any, float]:
     return array, float(np.finfo(array.dtype).eps) if array.dtype.kind == "f" else 0
 
 
-def _error(got: Any, want: Any) -> float:
-    """For floats, the largest difference over the largest value. For integers, the share that
+def _largest(values: Any) -> float:
+    return float(np.abs(values).max(initial=0))
+
+
+def _root_mean_square(values: Any) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(values.size or 1)
+
+
+def _error(got: Any, want: Any, norm: Callable[[Any], float]) -> float:
+    """For floats, the norm of the difference over that of `want`. For integers, the share that
     differ, since an `argmax` of nearly equal floats may go either way."""
     if want.dtype.kind not in "fc":
         return float(np.mean(got != want)) if want.size else 0.0
@@ -139,7 +158,7 @@ def _error(got: Any, want: Any) -> float:
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         return math.inf
     got, want = (each[finite].astype(np.result_type(each, np.float64)) for each in (got, want))
-    gap, scale = (float(np.abs(each).max(initial=0)) for each in (got - want, want))
+    gap, scale = norm(got - want), norm(want)
     return gap / (scale or 1) if math.isfinite(gap) else math.inf
 
 
@@ -170,59 +189,3 @@ def _wait_until_idle(pause: float = 0.03, most_pauses: int = 30) -> None:
         time.sleep(pause)
         if time.process_time() - used < pause / 10:
             return
-
-
-def plain(code: Code, wrap: Callable[[Any], Any] = lambda function: function) -> BoundCall:
-    """Each engine gets its own copy of the arguments, since the model may write to them."""
-    args, kwargs = copy.deepcopy((code.args, code.kwargs))
-    return functools.partial(wrap(code.function), *args, **kwargs)
-
-
-def compiled(code: Code, backend: Any, **options: Any) -> BoundCall:
-    import torch
-
-    from axloom.frontend.torch.backend import compile_graph
-
-    # PyTorch knows the name only if the package is installed.
-    backend = compile_graph if backend == "axloom" else backend
-    return plain(code, torch.compile(backend=backend, dynamic=False, options=options or None))
-
-
-def _onnxruntime(code: Code) -> BoundCall:
-    import torch
-
-    runtime = importlib.import_module("onnxruntime")
-    count, args = len(code.args), (*code.args, *code.kwargs.values())
-
-    class Flat(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = code.function  # So that the exporter finds its parameters.
-
-        def forward(self, *given: Any) -> list[Any]:
-            return _tensors(code.function(*given[:count], **dict(zip(code.kwargs, given[count:]))))
-
-    settings, flat = runtime.SessionOptions(), Flat()
-    settings.intra_op_num_threads, flat.training = torch.get_num_threads(), False
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        path = os.path.join(folder, "model.onnx")
-        torch.onnx.export(flat, args, path, dynamo=True, verbose=False)
-        session = runtime.InferenceSession(path, settings)
-    inputs = zip(session.get_inputs(), _tensors(args), strict=True)
-    return functools.partial(session.run, None, {i.name: t.detach().numpy() for i, t in inputs})
-
-
-def _tensors(value: Any) -> list[Any]:
-    return [each for each in leaves(value) if isinstance(each, sys.modules["torch"].Tensor)]
-
-
-JIT = Engine(functools.partial(plain, wrap=api.jit))
-OURS = {
-    "axloom": Engine(functools.partial(compiled, backend="axloom")),
-    "axloom-frozen": Engine(functools.partial(compiled, backend="axloom", freeze=True)),
-}
-PEERS = {
-    "inductor": Engine(functools.partial(compiled, backend="inductor")),
-    "onnxruntime": Engine(_onnxruntime, ("onnxruntime", "onnxscript")),
-}
-"""`OURS` and `PEERS` take PyTorch code, and `JIT` takes NumPy code."""

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
 
 from axloom.cli import CommandError, InputFlag, UsageError
 from axloom.frontend.recognition import holds_torch
@@ -31,7 +30,7 @@ from axloom.shipping.trees import filler
 _MOST_UNASKED_ELEMENTS = 1 << 28
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Code:
     """A PyTorch or NumPy function or module."""
 
@@ -208,6 +207,7 @@ _ONLY_FOR_TRAINING = ("num_batches_tracked", "masked_spec_embed")
 
 def pretrained(name: str, needs_weights: bool) -> Any:
     import torch
+    from safetensors import SafetensorError
 
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity_error()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from axloom.compiler.fusion.records import format_snapshots
 from axloom.explanation.page import framed, html_page
+from axloom.explanation.precision import LayerReport, describe_layers, precision_notes
 from axloom.explanation.report_data import report_data
 from axloom.explanation.steps import Boundary, Fallback, KernelReport, Recording, describe_steps
 from axloom.explanation.wording import (
@@ -79,6 +80,19 @@ class Report:
         return tuple(self._boundaries)
 
     @property
+    def layers(self) -> list[LayerReport]:
+        """Under the `precision` option, what each layer was rounded to, and why if that is wider.
+
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 2))
+        >>> with torch.no_grad():
+        ...     rounded = axloom.explain(model, torch.ones(8, 64), precision="int8")
+        >>> [layer.precision for layer in rounded.layers]
+        ['int8', 'float32']
+        """
+        return describe_layers(self._recording)
+
+    @property
     def recompilations(self) -> tuple[str, ...]:
         """Why the function was compiled again after its first time, oldest first.
 
@@ -121,7 +135,7 @@ class Report:
         return hash(self._facts())
 
     def _facts(self) -> object:
-        return tuple(self._steps), self.boundaries, self.recompilations
+        return tuple(self._steps), self.boundaries, self.recompilations, tuple(self.layers)
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -137,6 +151,7 @@ class Report:
         yield f"{kernels}, {calls}{fallbacks}, {format_bytes(moved)} moved"
         if not self._steps:
             yield "The call has no array operation that could be traced."
+        yield from _precision(self._recording)
         yield from _slowest(self._steps)
         leaving: dict[int, list[Boundary]] = defaultdict(list)
         for boundary in self.boundaries:
@@ -157,6 +172,12 @@ class Report:
 
 def _title(kernel: KernelReport, number: int) -> str:
     return f"kernel {number}: {', '.join(map(short_name, kernel.operations)) or 'copy'}"
+
+
+def _precision(recording: Recording) -> Iterator[str]:
+    for number, (text, lines) in enumerate(precision_notes(recording)):
+        yield f"  {text}" if number else f"\nprecision {recording.options.precision}: {text}"
+        yield from (f"    {line}" for line in lines)
 
 
 def _slowest(steps: Sequence[KernelReport | Fallback]) -> Iterator[str]:

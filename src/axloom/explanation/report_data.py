@@ -21,6 +21,7 @@ from axloom.compiler.fusion.records import StageRecord
 from axloom.compiler.loops.ir import LoopNest
 from axloom.compiler.loops.printer import format_nest
 from axloom.explanation.page import Data, Sources
+from axloom.explanation.precision import precision_notes
 from axloom.explanation.roofline import measure_roofline
 from axloom.explanation.source_lines import source_lines
 from axloom.explanation.steps import Fallback, KernelReport, Profile, Recording
@@ -78,6 +79,11 @@ def report_data(recording: Recording, described: Sequence[KernelReport | Fallbac
         "name": recording.name,
         "target": ", ".join(dict.fromkeys(targets)),
         "recompilations": list(recording.recompilations),
+        "precision": recording.options.precision,
+        "rounding": [
+            {"text": text, "lines": sources.numbers(lines)}
+            for text, lines in precision_notes(recording)
+        ],
         "steps": [{**step, "alike": number} for step, number in zip(steps, likeness)],
         "edges": edges,
         "folds": folds_in(likeness),

@@ -348,6 +348,8 @@ class Graph:
     """Whether a call empties its list of inputs, so that each is freed after its last use."""
     weights: frozenset[Tensor] = frozenset()
     """Inputs that the user has promised not to change."""
+    is_rounded: bool = False
+    """Whether its layers have their precision already, as in a file that was exported with one."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

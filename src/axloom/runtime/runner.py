@@ -76,6 +76,13 @@ class Runner(ABC):
             else:
                 idle.append(workspace)
 
+    def run_once(self, inputs: Sequence[Any]) -> list[Any]:
+        """A call that gives its arena back, since no other is expected."""
+        try:
+            return self(inputs)
+        finally:
+            self.workspaces.release_idle()
+
     @abstractmethod
     def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
         """Make the steps of a call at these sizes, and have `workspace` remember them."""

@@ -99,6 +99,11 @@ class Workspaces:
                 self._all.discard(oldest := self._spare.pop(0))
                 oldest.clear()
 
+    def release_idle(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may have taken it.
+            self._all.discard(workspace := self.idle.pop())
+            workspace.clear()
+
     def _has_too_many_spare(self) -> bool:
         spare = self._spare.copy()
         in_flight = len(self._all) - len(self.idle) - len(spare)

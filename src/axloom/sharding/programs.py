@@ -162,7 +162,10 @@ class _DeviceBuilder:
             reshards = [step.reshard for step in (first, *others) if isinstance(step, Move)]
             for each, part in zip(reshards, self._resharded(reshards), strict=True):
                 self.parts[each.tensor, each.after] = part
-        return replace(self._build.finish(list(map(pinned, outputs))), symbols=self._graph.symbols)
+        graph = self._build.finish(list(map(pinned, outputs)))
+        placements = self._partition.placements
+        weights = frozenset(self.parts[each, placements[each]] for each in self._graph.weights)
+        return replace(graph, symbols=self._graph.symbols, weights=weights)
 
     def _run(self, step: Run) -> None:
         node, build = step.node, self._build

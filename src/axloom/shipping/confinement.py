@@ -2,12 +2,14 @@
 
 x[i - 1] where i >= 1      proved, and left as it is
 table[i], for i < n        proved if n <= len(table), which each call then checks
+x[i // 4 - i // 16 * 4]    repeats every 16 points, so trying those proves it
 x[i * i % 7 + j * j]       not proved: checked as the kernel runs
 x[i + 1], for i < len(x)   refused
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,13 +33,26 @@ from axloom.ir.expr import (
     when,
 )
 from axloom.ir.graph import Compute, Scatter
-from axloom.ir.index import Index, Var, hint, is_nonnegative, is_within, variables_of
+from axloom.ir.index import (
+    Index,
+    Quotient,
+    Var,
+    ceil_div,
+    from_terms,
+    hint,
+    is_nonnegative,
+    is_within,
+    nested_atoms,
+    terms_of,
+    variables_of,
+)
 from axloom.ir.rewrite import Rewriter, substitute
 from axloom.shipping.fields import expect
 
 _MOST_COPIES = 16
 """How far an operation's expressions may multiply. Each side of a choice gets its own copy."""
 _MOST_SURVEYED_LOOPS = 12
+_SHORT, _LONGEST_PERIOD = 1 << 12, 1 << 16
 
 
 class Assumptions:
@@ -123,12 +138,34 @@ class Confinement:
         if is_proved_within(index, extent, known, self._assumptions):
             return True
         variables = variables_of(index).union(*(guard.variables for guard in guards))
-        if not loops and known == guards and len(variables) <= _MOST_SURVEYED_LOOPS:
-            _refuse_if_outside(index, extent, guards)
-        return False
+        if loops or known != guards or len(variables) > _MOST_SURVEYED_LOOPS:
+            return False
+        seen = survey(index, extent, guards)
+        for position in seen.reached or ():
+            if not 0 <= position < hint(extent):
+                raise ModelFileError(f"an index reaches {position}, on an axis of {hint(extent)}")
+        return seen.is_complete or is_within(_loosened(index, guards), extent)
 
 
-def _refuse_if_outside(index: Index, extent: Index, guards: Guards) -> None:
-    for position in survey(index, extent, guards).reached or ():
-        if not 0 <= position < hint(extent):
-            raise ModelFileError(f"an index reaches {position}, on an axis of {hint(extent)}")
+def _loosened(index: Index, guards: Guards) -> Index:
+    """A simpler index that takes every value of this one. The terms in short loops become one loop
+    over the range that they are seen to reach. A long loop is first split at its period.
+
+    Folding views together gives such indices, and a rounded model's views have been folded.
+    """
+    quotients = [atom for atom in nested_atoms(index) if isinstance(atom, Quotient)]
+    short = {v for v in variables_of(index) if isinstance(v.extent, int) and v.extent <= _SHORT}
+    split: dict[Var, Index] = {}
+    for loop in variables_of(index) - short:
+        own = (each.divisor for each in quotients if loop in each.variables)
+        period = math.lcm(*(divisor for divisor in own if isinstance(divisor, int)))
+        if 1 < period <= _LONGEST_PERIOD:
+            short.add(within := Var("within", period))
+            split[loop] = Var("turn", ceil_div(loop.extent, period)) * period + within
+    index = substitute(index, split)
+    part = from_terms(term for term in terms_of(index) if variables_of(from_terms([term])) <= short)
+    seen = survey(part, 0, tuple(guard for guard in guards if guard.variables <= short))
+    if not (seen.is_complete and seen.reached):
+        return index
+    least, greatest = seen.reached
+    return index - part + least + Var("part", greatest - least + 1)

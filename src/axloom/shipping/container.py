@@ -1,7 +1,7 @@
 """The safetensors file: weights as its tensors, everything else as its metadata.
 
-The library writes it but does not read it, since the library maps the file, and touching a mapping
-of a file that has been cut short ends the process.
+The library of that name is not used. It writes the metadata in a random order, and it reads through
+a mapping, which ends the process if the file is cut short meanwhile.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from axloom.errors import ModelFileError
 from axloom.ir.dtype import DType
+from axloom.runtime.abi import ALIGNMENT
 from axloom.shipping import fields
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.vocabulary import DTYPE_NAMES, DTYPES, VERSION, held_as
@@ -42,6 +42,12 @@ class Weight(NamedTuple):
     dtype: DType
     array: NDArray[Any]
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for weights with the same dtype, shape and bits."""
+        array = np.asarray(self.array, order="C")
+        return f"{self.dtype}{array.shape} {hashlib.sha256(array.data).hexdigest()}"
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -56,20 +62,19 @@ class Contents:
 
 def write(path: Path, contents: Contents, check: Callable[[Path], Checked]) -> Checked:
     """`path` changes only once the new file is whole, on disk, and has passed `check`."""
-    arrays, metadata = _tensors_and_metadata(contents)
+    parts = _parts(contents)
     path = Path(os.path.realpath(path))
     partial = path.with_name(f".axloom-{secrets.token_hex(8)}.partial")
     try:
-        partial.touch(exist_ok=False)
-        mode = stat.S_IMODE((path if path.exists() else partial).stat().st_mode)
-        try:
-            safetensors.numpy.save_file(arrays, partial, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
-        with open(partial, "r+b") as file:
+        # The file that it replaces may be private.
+        partial.touch(0o600 if path.exists() else 0o666, exist_ok=False)
+        with open(partial, "wb") as file:
+            file.writelines(parts)
+            file.flush()
             os.fsync(file.fileno())
         checked = check(partial)
-        partial.chmod(mode)  # The library makes a file that only its owner can read.
+        if path.exists():
+            partial.chmod(stat.S_IMODE(path.stat().st_mode))
         os.replace(partial, path)
         return checked
     finally:
@@ -78,7 +83,7 @@ def write(path: Path, contents: Contents, check: Callable[[Path], Checked]) -> C
 
 
 def to_bytes(contents: Contents) -> bytes:
-    return safetensors.numpy.save(*_tensors_and_metadata(contents))
+    return b"".join(_parts(contents))
 
 
 def read(path: Path) -> Contents:
@@ -90,9 +95,10 @@ def read_from(file: BufferedIOBase) -> Contents:
     """The weights are read-only copies. A write to the file meanwhile fails their checksums."""
     metadata, stored, size = _header(file)
     version, texts = _checked_version(metadata), _checked_texts(metadata)
-    memory = np.empty(size, np.uint8)
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    memory = padded[-padded.ctypes.data % ALIGNMENT :][:size]
     expect(file.readinto(memory.data) == size, _NO_SAFETENSORS)
-    memory.flags.writeable = False
+    padded.flags.writeable = memory.flags.writeable = False
     with inside("its weights"):
         weights = _weights(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
     return Contents(texts[0], texts[2:], weights, version, metadata[_CHECKSUM])
@@ -109,19 +115,30 @@ def compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
-def _tensors_and_metadata(contents: Contents) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+def _parts(contents: Contents) -> list[bytes | memoryview]:
+    """The bytes of the file, in order."""
     arrays = {name: np.asarray(w.array, order="C") for name, w in contents.weights.items()}
     listed = {
         name: {
             "dtype": DTYPE_NAMES[dtype],
-            "shape": array.shape,
+            "shape": arrays[name].shape,
             "crc32": zlib.crc32(arrays[name].data),
         }
-        for name, (dtype, array) in contents.weights.items()
+        for name, (dtype, _) in contents.weights.items()
     }
     texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
     texts |= {_GRAPH.format(number): graph for number, graph in enumerate(contents.graphs)}
-    return arrays, {_VERSION: str(contents.version), _CHECKSUM: _digest(texts.values()), **texts}
+    metadata = {_VERSION: str(contents.version), _CHECKSUM: _digest(texts.values()), **texts}
+    entries: dict[str, object] = {"__metadata__": metadata}
+    # The format allows no gaps, so tensors stay aligned by going first if their sizes are round.
+    names, end = sorted(arrays, key=lambda name: -math.gcd(arrays[name].nbytes, ALIGNMENT)), 0
+    for name in names:
+        dtype, array = _stored_dtype(contents.weights[name].dtype), arrays[name]
+        start, end = end, end + array.nbytes
+        entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
+    header = compact_json(entries).encode()
+    header += b" " * (-(_LENGTH_BYTES + len(header)) % ALIGNMENT)
+    return [len(header).to_bytes(_LENGTH_BYTES, "little"), header, *(arrays[n].data for n in names)]
 
 
 def _opened(path: Path) -> BufferedIOBase:

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.ir.builder import copy_into
 from axloom.ir.combiners import ARGMAX, ARGMIN, Combiner
 from axloom.ir.dtype import DType
@@ -28,7 +29,7 @@ from axloom.shipping.fields import expect, inside
 from axloom.shipping.formulas import IndexReader
 from axloom.shipping.interface import Interface
 from axloom.shipping.trees import SPECIAL_FLOATS
-from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS
+from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS, PRECISION_NAMES
 
 _KEYS = {
     "map": ("", ""),
@@ -50,6 +51,9 @@ class Decoded:
     input_names: list[str]
     conditions: SizeConditions
     """The graph is safe at the sizes that meet these."""
+    precision: str
+    layers: tuple[LayerPrecision, ...]
+    """Only `explain` reads these."""
 
 
 def decode(
@@ -63,7 +67,7 @@ def decode(
     variant = interface.variants[number]
     symbols = {n: Symbol(f"s{k}", sizes[n], variant.sizes[n].least) for k, n in enumerate(free)}
     with inside(f"graph {number}"):
-        top = fields.record(fields.parsed(contents.graphs[number]), "operations outputs")
+        top = fields.record(fields.parsed(contents.graphs[number]), "operations outputs", "layers")
         reader = _GraphReader(contents, interface, {**sizes, **symbols})
         for position, operation in enumerate(fields.items(top["operations"])):
             with inside(f"operation {position}"):
@@ -71,10 +75,13 @@ def decode(
         count = variant.result_count
         with inside("its outputs"):
             graph = reader.finish(fields.items(top["outputs"], count, count))
-        graph = replace(graph, symbols=tuple(symbols.values()))
+        with inside("its layers"):
+            layers = tuple(map(_layer, fields.items(top.get("layers", []))))
+        is_rounded = interface.precision != "float32"
+        graph = replace(graph, symbols=tuple(symbols.values()), is_rounded=is_rounded)
         verify_graph(graph)
         conditions = size_conditions(graph.symbols, reader.nodes, tuple(reader.assumptions.sizes))
-    return Decoded(graph, list(reader.inputs), conditions)
+    return Decoded(graph, list(reader.inputs), conditions, interface.precision, layers)
 
 
 def size_conditions(
@@ -134,7 +141,8 @@ class _GraphReader:
         bodies = tuple(map(steps.step, fields.items(given["values"], 1, most)))
         first = len(self._computed)
         results = tuple(Tensor(f"t{first + k}", shape, b.dtype) for k, b in enumerate(bodies))
-        common = results, loops[: len(shape)], bodies, _origins(given.get("source"))
+        origins = () if given.get("source") is None else (_origin(given["source"]),)
+        common = results, loops[: len(shape)], bodies, origins
         combiner = _combiner(given["combine"], bodies) if "combine" in given else None
         node: Compute = Map(*common)
         if kind == "scatter":
@@ -239,8 +247,12 @@ def _combiner(name: Any, bodies: Sequence[Expr]) -> Combiner:
     return combiner
 
 
-def _origins(source: Any) -> tuple[Origin, ...]:
-    if source is None:
-        return ()
+def _layer(value: Any) -> LayerPrecision:
+    name, reason, source = fields.items(value, 3, 3)
+    precision = fields.one_of(name, PRECISION_NAMES, "precision")
+    return LayerPrecision(_origin(source), precision, fields.text(reason))
+
+
+def _origin(source: Any) -> Origin:
     operation, file, line = fields.items(source, 3, 3)
-    return (Origin(fields.text(operation), fields.text(file), fields.integer(line, 0)),)
+    return Origin(fields.text(operation), fields.text(file), fields.integer(line, 0))

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.errors import ExportError
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, Graph, Origin, Reduce, Scan, Scatter, live_nodes
@@ -36,6 +37,7 @@ def encode(
     nodes: Sequence[Compute],
     names: Mapping[Tensor, str],
     sizes: Mapping[Symbol, Formula],
+    layers: Sequence[LayerPrecision],
 ) -> dict[str, Any]:
     """`names` has the inputs. Computed tensors are numbered as they appear."""
     known: dict[Tensor, str | int] = dict(names.items())
@@ -47,7 +49,9 @@ def encode(
         operations.append(operation)
         known.update((result, count + k) for k, result in enumerate(node.results))
         count += len(node.results)
-    return {"operations": operations, "outputs": [known[tensor] for tensor in graph.outputs]}
+    made = {"operations": operations, "outputs": [known[tensor] for tensor in graph.outputs]}
+    listed = [[each.precision, each.reason, _source(each.origin)] for each in layers]
+    return {**made, "layers": listed} if listed else made
 
 
 class _Operation:
@@ -74,10 +78,7 @@ class _Operation:
         made["steps"] = list(map(self._step, self._steps))
         made["values"] = [self._steps[body] for body in node.bodies]
         if node.origins:
-            # The author's folders and code stay with the author.
-            origin = node.origins[0]
-            names = map(_printable, (origin.operation, os.path.basename(origin.file)))
-            made["source"] = [*names, origin.line]
+            made["source"] = _source(node.origins[0])
         return made
 
     def _step(self, expr: Expr) -> list[Any]:
@@ -111,6 +112,11 @@ class _Operation:
                 "On free sizes, a file can hold only +, -, *, // and %. Use those, or fix the size."
             )
         return self._atoms[atom]
+
+
+def _source(origin: Origin) -> list[Any]:
+    """The author's folders and code stay with the author."""
+    return [*map(_printable, (origin.operation, os.path.basename(origin.file))), origin.line]
 
 
 def _special(number: Const) -> str:

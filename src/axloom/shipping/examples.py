@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.errors import ExportError
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
@@ -49,6 +50,8 @@ class ExportTrace:
     conditions: Mapping[tuple[str, Index], str]
     """Each is `index <test> 0`, in the request's symbols, with the line that needs it, if known."""
     results: Tree
+    layers: Sequence[LayerPrecision] = ()
+    """Once it has been rounded, what each layer was rounded to."""
 
 
 class ExampleCall:

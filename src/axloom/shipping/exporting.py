@@ -7,14 +7,11 @@ as 2 or more. So only a trace at 1 says what the code does there.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
-
-import numpy as np
 
 from axloom.errors import ExportError, ModelFileError
 from axloom.ir.dtype import DType
@@ -26,6 +23,7 @@ from axloom.shipping.encoding import encode, flat_nodes
 from axloom.shipping.examples import ExampleCall, ExportTrace, TraceRequest
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.interface import Interface
+from axloom.shipping.small_weights import Rounder
 from axloom.shipping.source import ModelFile
 from axloom.shipping.vocabulary import DTYPE_NAMES
 
@@ -47,6 +45,7 @@ def export(
     kwargs: Mapping[str, Any],
     dynamic: Any,
     path: Path,
+    precision: str,
 ) -> Interface:
     if path.is_dir() or not path.parent.is_dir():
         problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
@@ -59,12 +58,16 @@ def export(
         {"name": name, "dtype": DTYPE_NAMES[frontend.dtype_of(name, value)], "shape": shape}
         for name, value, shape in call.examples
     ]
-    weights = _Weights([each.name for each in call.examples])
+    weights, rounder = _Weights([each.name for each in call.examples]), Rounder(precision)
+
+    def trace(request: TraceRequest) -> ExportTrace:
+        traced = frontend.trace(request)
+        return traced if precision == "float32" else rounder.rounded(traced)
 
     def variant(ones: Sequence[str]) -> tuple[dict[str, Any], str]:
         step("tracing" + (f" with {' = '.join(ones)} = 1" if ones else ""))
         request = call.request(ones)
-        return _encoded(frontend.trace(request), request, weights)
+        return _encoded(trace(request), request, weights)
 
     made = [variant(())]
     if own := tuple(name for name, size in call.sizes.items() if size == 1):
@@ -74,10 +77,13 @@ def export(
             with contextlib.suppress(ExportError):  # A call with those sizes is then refused.
                 made.append(variant(ones))
     variants, graphs = zip(*made)
+    interface: dict[str, object]
     interface = {"parameters": call.parameters, "inputs": inputs, "variants": variants}
-    if (other := call.in_another_order()) and not _traces_to(made[0], frontend, other, weights):
+    if (other := call.in_another_order()) and not _traces_to(made[0], trace, other, weights):
         interface["ordered"] = call.further_keywords
-    version = 2 if "ordered" in interface else 1
+    if precision != "float32":
+        interface["precision"] = precision
+    version = 2 if interface.keys() & {"ordered", "precision"} else 1
     step(f"writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named, version)
@@ -87,12 +93,15 @@ def export(
 
 
 def _traces_to(
-    variant: tuple[dict[str, Any], str], frontend: Frontend, call: ExampleCall, weights: _Weights
+    variant: tuple[dict[str, Any], str],
+    trace: Callable[[TraceRequest], ExportTrace],
+    call: ExampleCall,
+    weights: _Weights,
 ) -> bool:
     """Whether `call` gives the same graph. `weights` is copied, so that it gains no entry."""
     request, weights = call.request(()), weights.copy()
     with contextlib.suppress(ExportError):
-        return _encoded(frontend.trace(request), request, weights) == variant
+        return _encoded(trace(request), request, weights) == variant
     return False
 
 
@@ -112,7 +121,7 @@ def _encoded(
     sizes = {symbol: _formula(index) for symbol, index in traced.sizes.items()}
     ranges, conditions = _ranges(request, traced.conditions)
     variant = {"sizes": ranges, "conditions": conditions, "results": traced.results}
-    return variant, compact_json(encode(graph, nodes, names, sizes))
+    return variant, compact_json(encode(graph, nodes, names, sizes, traced.layers))
 
 
 def _ranges(
@@ -161,7 +170,7 @@ class _Weights:
     def __init__(self, taken: Sequence[str]) -> None:
         self.named: dict[str, Weight] = {}
         self._taken = {*taken, "__metadata__"}
-        self._by_contents: dict[object, str] = {}
+        self._by_contents: dict[str, str] = {}
 
     def copy(self) -> _Weights:
         made = _Weights(list(self._taken))
@@ -169,12 +178,10 @@ class _Weights:
         return made
 
     def add(self, wanted: str, weight: Weight) -> str:
-        array = np.asarray(weight.array, order="C")
-        key = weight.dtype, array.shape, hashlib.sha256(array.data).digest()
-        if key not in self._by_contents:
+        if (key := weight.fingerprint) not in self._by_contents:
             wanted = wanted if wanted.isprintable() else ascii(wanted)
             names = itertools.chain([wanted], (f"{wanted}#{k}" for k in itertools.count(2)))
             self._by_contents[key] = name = next(n for n in names if n not in self._taken)
             self._taken.add(name)
-            self.named[name] = Weight(weight.dtype, array)
+            self.named[name] = weight
         return self._by_contents[key]

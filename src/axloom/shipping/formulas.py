@@ -58,7 +58,11 @@ class Condition(NamedTuple):
 
 
 def formula_of(index: Index, leaf: Callable[[Atom], Formula]) -> Formula:
-    """`leaf` writes the symbols, variables and lookups."""
+    """`leaf` writes the symbols, variables and lookups.
+
+    The IR orders terms by their age, which depends on what else the process has done. So they are
+    sorted here, to give an export the same bytes each time.
+    """
 
     def factor(atom: Atom) -> Formula:
         if isinstance(atom, Quotient | Minimum):
@@ -74,7 +78,8 @@ def formula_of(index: Index, leaf: Callable[[Atom], Formula]) -> Formula:
 
 
 def joined(name: str, parts: list[Formula]) -> Formula:
-    return parts[0] if len(parts) == 1 else (name, *parts)
+    ordered = sorted(parts, key=lambda part: (not isinstance(part, int), str(part)))
+    return parts[0] if len(parts) == 1 else (name, *ordered)
 
 
 def value_of(formula: Formula, sizes: Mapping[str, int]) -> int:

@@ -35,6 +35,7 @@ class Inspection:
         number = source.interface.variant_for(sizes)
         decoded = source.decoded(number, sizes, free=())
         self._graph, self._names = decoded.graph, decoded.input_names
+        self._precision, self._layers = decoded.precision, decoded.layers
         weights = source.contents.weights
         self._weights = [weights[name].array for name in self._names if name in weights]
         self._name = source.path.name
@@ -42,13 +43,14 @@ class Inspection:
 
     def explain(self, options: Options, arrays_to_profile: Sequence[Any] | None) -> Report:
         stopwatch, timed = None if arrays_to_profile is None else Stopwatch(), None
-        host = ModelHost()
+        host, options = ModelHost(), replace(options, precision=self._precision)
         run, clustering = pipeline.compile_and_record(self._graph, options, host, stopwatch)
         if stopwatch:
             inputs = [*(arrays_to_profile or ()), *self._weights]
             run(inputs)
             timed = Profile(stopwatch.measure(lambda: run(inputs)), host)
-        return Report(Recording(self._name, [clustering], options, profile=timed))
+        graphs = [replace(clustering, layers=self._layers)]
+        return Report(Recording(self._name, graphs, options, profile=timed))
 
     def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims]) -> Plan:
         graph = replace(self._graph, weights=frozenset())
@@ -70,12 +72,25 @@ class Inspection:
 
 
 def explain_loaded(
-    model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, profile: bool
+    model: Model,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Mapping[str, Any],
+    profile: bool,
 ) -> Report:
     source, sizes, arrays = bound_call(model, args, kwargs)
+    if problem := other_precision(source, options.get("precision")):
+        raise ValueError(problem)
     if profile:
         model(*args, **kwargs)  # This checks the call against the model's limits.
-    return Inspection(source, sizes).explain(options, arrays if profile else None)
+    return Inspection(source, sizes).explain(Options.parse(options), arrays if profile else None)
+
+
+def other_precision(source: ModelFile, asked: str | None) -> str | None:
+    """The complaint, if a precision is asked for that the file does not have."""
+    if asked in (None, own := source.interface.precision):
+        return None
+    return f"{source.path.name} was exported in {own}. For {asked}, export the model again."
 
 
 def _cannot_simulate(*args: Any, **kwargs: Any) -> NoReturn:

@@ -15,7 +15,7 @@ from axloom.shipping import fields
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.formulas import TESTS, Condition, IndexReader, formula_of
 from axloom.shipping.trees import Fill, Tree, filler
-from axloom.shipping.vocabulary import DTYPES
+from axloom.shipping.vocabulary import DTYPES, PRECISION_NAMES
 
 
 class Input(NamedTuple):
@@ -75,10 +75,13 @@ class Interface:
     variants: list[Variant]
     ordered: list[str] | None
     """Unless it is None, these keywords and the keys of every dict must come in their order."""
+    precision: str
+    """What the weights were rounded to, and what other factors may be."""
 
     @staticmethod
     def parse(source: str) -> Interface:
-        top = fields.record(fields.parsed(source), "parameters inputs variants", "ordered")
+        keys = "parameters inputs variants", "ordered precision"
+        top = fields.record(fields.parsed(source), *keys)
         inputs = [_input(each) for each in fields.items(top["inputs"])]
         used: list[int] = []
         parameters = [_parameter(each, used) for each in fields.items(top["parameters"])]
@@ -92,7 +95,8 @@ class Interface:
             with inside(f"variant {number}"):
                 variants.append(_variant(variant, names))
         ordered = list(map(fields.text, fields.items(top["ordered"]))) if "ordered" in top else None
-        return Interface(parameters, inputs, variants, ordered)
+        precision = fields.one_of(top.get("precision", "float32"), PRECISION_NAMES, "precision")
+        return Interface(parameters, inputs, variants, ordered, precision)
 
     def variant_for(self, sizes: Mapping[str, int]) -> int:
         """The number of the first variant that serves these sizes."""
@@ -106,7 +110,8 @@ class Interface:
 
     def __str__(self) -> str:
         shown = [f"{each.name}: {each}" for each in self.inputs]
-        return f"({', '.join(shown)})"
+        rounded = "" if self.precision == "float32" else f", rounded to {self.precision}"
+        return f"({', '.join(shown)}){rounded}"
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:

@@ -145,9 +145,10 @@ class _Plans(Replanner):
         read = {t: weights[n].array for t, n in zip(program.call.inputs, names) if n in weights}
         if program.prepare and not packed.keys() >= set(meanings):
             self._check_bytes(program.prepare.outputs, {}, "packed weights")
-            prepare = CpuRunner(program.prepare, host)
+            prepare = CpuRunner(program.prepare, host.for_constants())
             prepare.workspaces.most_bytes = self._most_bytes
-            for meaning, array in zip(meanings, prepare([read[t] for t in program.prepare.inputs])):
+            arrays = prepare.run_once([read[tensor] for tensor in program.prepare.inputs])
+            for meaning, array in zip(meanings, arrays):
                 packed.setdefault(meaning, array)
         kept = [*read.values(), *(packed[meaning] for meaning in meanings)]
         return CpuRunner(program.call, host, lambda arguments: kept)

@@ -20,22 +20,23 @@ from axloom.shipping.fields import expect, fits_64_bits
 
 def compile_decoded(decoded: Decoded, target: Target) -> tuple[Program, list[str], list[str]]:
     """The program, the names of its inputs, and a digest of the meaning of each state buffer."""
-    graph, options = decoded.graph, Options()
+    graph, options = decoded.graph, Options(precision=decoded.precision)
     clustering = pipeline.fuse(graph, options, target)
     constants = clustering.constants or Graph((), (), (), ())
-    clusters = clusters_in((*clustering.steps, *pipeline.fuse(constants, options, target).steps))
+    once = pipeline.fuse(constants, Options(), target)
+    clusters = clusters_in((*clustering.steps, *once.steps))
     # Fusion has put indices inside each other, so their magnitudes are found again.
     conditions = size_conditions(graph.symbols, [node for c in clusters for node in c.all_nodes])
     planned = tuple(symbol.hint for symbol in graph.symbols)
     expect(fits_64_bits(conditions, planned), "its indices do not fit in 64 bits")
-    program = pipeline.generate(graph, clustering, options, target)
+    program = pipeline.generate(graph, clustering, options, target, fused_constants=once)
     program = replace(program, call=replace(program.call, conditions=conditions))
     names = dict(zip(graph.inputs, decoded.input_names))
-    return program, decoded.input_names, _meanings(constants, names)
+    return program, decoded.input_names, meanings_of(constants, names)
 
 
-def _meanings(constants: Graph, names: Mapping[Tensor, str]) -> list[str]:
-    """Equal for outputs with equal contents, so that a model's plans share their packed weights."""
+def meanings_of(constants: Graph, names: Mapping[Tensor, str]) -> list[str]:
+    """Equal for outputs with equal contents, so that a model's graphs share what they compute."""
     meanings = {tensor: f"weight {name}" for tensor, name in names.items()}
     for node in constants.nodes:
         assert isinstance(node, Compute)

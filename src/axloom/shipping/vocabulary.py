@@ -25,6 +25,8 @@ DTYPES = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+PRECISION_NAMES = {name: name for name in ("float32", "bfloat16", "int8", "int4")}
+
 COMBINERS = {
     "sum": combiners.SUM,
     "product": combiners.PRODUCT,

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -53,11 +53,11 @@ class _Rows:
     element: _Element
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Rounded:
     integer: _Element
     scales: Tensor
-    stored: tuple[Tensor, ...]
+    stored: Mapping[str, Tensor]
     bias: int = 0
     """How much greater each integer is than the value that it stands for."""
 
@@ -70,8 +70,8 @@ class Quantiser:
         self._row_sums = functools.cache(self._summed_rows)
         self._pixel_loop = functools.cache(lambda axis, extent: Var(f"p{axis}", extent))
 
-    def rewrite(self, layer: Layer, precision: str) -> Sequence[Tensor]:
-        """Add the nodes that compute the layer's result. Returns the weights that they keep."""
+    def rewrite(self, layer: Layer, precision: str) -> Mapping[str, Tensor]:
+        """Add the nodes that compute the layer's result. Returns their weights, by role."""
         build, node = self._build, layer.node
         is_unsigned = layer.is_convolution and layer.data.tensor in self._nonnegative
         channels = example_count(layer.channels)
@@ -146,7 +146,7 @@ class Quantiser:
     def _bytes(self, rows: _Rows, dtype: DType) -> _Rounded:
         scales, scaled = self._scales(rows, dtype.highest)
         values = self._build.map(rows.shape, lambda i: _whole(scaled(i)).to(dtype))
-        return _Rounded(values.__getitem__, scales, (values, scales))
+        return _Rounded(values.__getitem__, scales, {"int8": values, "scales": scales})
 
     def _nibbles(self, rows: _Rows) -> _Rounded:
         """A uint32 holds four neighbours of one block in its bytes' low halves, and those of the
@@ -189,10 +189,11 @@ class Quantiser:
             four = (word & 15 * _EACH_BYTE) * step + start * _EACH_BYTE
             return _shifted(four, 8 * (i[-1] % 4)).to(DType.UINT8)
 
-        return _Rounded(decoded, scales, (words, starts, steps, scales), bias=_MIDDLE)
+        stored = {"int4": words, "starts": starts, "steps": steps, "scales": scales}
+        return _Rounded(decoded, scales, stored, bias=_MIDDLE)
 
     def _summed_rows(self, data: _Rounded) -> Tensor:
-        shape, rank = data.stored[0].shape, len(data.scales.shape)
+        shape, rank = data.stored["int8"].shape, len(data.scales.shape)
         return self._build.reduce(
             shape[:rank], shape[rank:], SUM, lambda i, r: [data.integer((*i, *r)).to(DType.INT32)]
         )[0]

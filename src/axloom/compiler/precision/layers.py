@@ -38,8 +38,12 @@ class Layer:
     @cached_property
     def windows(self) -> tuple[int, ...]:
         """The axes of the data that are read through windows or past their ends."""
-        axes = enumerate(zip(self.data.at, self.data.tensor.shape))
-        return tuple(n for n, (i, e) in axes if is_window(i, self.node) or not is_within(i, e))
+        return tuple(
+            axis
+            for axis, (index, extent) in enumerate(zip(self.data.at, self.data.tensor.shape))
+            # Without a condition it is inside, even where `is_within` has no proof.
+            if is_window(index, self.node) or (self.inside and not is_within(index, extent))
+        )
 
     @cached_property
     def windowed(self) -> frozenset[Var]:

@@ -1,4 +1,4 @@
-"""The two passes of the `precision` option. Both take a canonical graph, and add ordinary nodes.
+"""The passes of the `precision` option. They take a canonical graph, and add ordinary nodes.
 
 `round_layers` is the same for every target, so export can run it and store its small weights.
 `round_activations` then feeds bfloat16 to the float contractions, where that is faster.
@@ -25,7 +25,7 @@ from axloom.hardware import Target
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.contraction import narrowed, tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, example_bytes, lookups_in, walk
 from axloom.ir.graph import Compute, Graph, Map, Node, Origin, live_nodes
 from axloom.ir.rewrite import Rewriter
 
@@ -44,17 +44,26 @@ class LayerPrecision:
 class RoundedGraph:
     graph: Graph
     layers: tuple[LayerPrecision, ...]
-    weights: dict[Tensor, Tensor]
-    """The small weights, which nodes of the graph compute, each with the tensor that it rounds."""
+    weights: dict[Tensor, tuple[Tensor, str]]
+    """The small weights, which nodes of the graph compute. Each has the tensor that it rounds, and
+    its own role, such as "scales"."""
+
+    @property
+    def nodes_after_rounding(self) -> list[Node]:
+        """What is left to compute once the small weights are known."""
+        others = [n for n in self.graph.nodes if self.weights.keys().isdisjoint(n.results)]
+        return live_nodes(others, self.graph.needed)
 
 
 def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
+    if graph.is_rounded:
+        return RoundedGraph(graph, (), {})
     constants = {tensor for tensor, weights in weights_behind(graph).items() if weights}
     layers = {node: layer for node in graph.nodes if (layer := layer_of(node, constants))}
     last, build = last_layers(graph, layers), GraphBuilder()
     quantiser, halved = Quantiser(build, nonnegative_tensors(graph.nodes)), _halving(build)
     chosen: list[LayerPrecision] = []
-    weights: dict[Tensor, Tensor] = {}
+    weights: dict[Tensor, tuple[Tensor, str]] = {}
     for node in graph.nodes:
         if (layer := layers.get(node)) is None:
             build.extend([node])
@@ -63,9 +72,10 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
         precision, reason = choose_precision(layer, wanted, node in last)
         chosen.append(LayerPrecision(build.origin, precision, reason))
         if precision.startswith("int"):
-            weights |= dict.fromkeys(quantiser.rewrite(layer, precision), weight)
+            stored = quantiser.rewrite(layer, precision)
+            weights |= {tensor: (weight, role) for role, tensor in stored.items()}
         elif precision == "bfloat16" and weight.dtype is DType.FLOAT32:
-            weights[halved(weight)] = weight
+            weights[halved(weight)] = weight, precision
             build.extend([_reading_halves(layer.node, {weight}, halved)])
         else:
             build.extend([node])
@@ -96,6 +106,28 @@ def round_activations(graph: Graph, target: Target) -> Graph:
                 node = _reading_halves(node, wide, halved)
         build.extend([node])
     return _with_nodes(graph, build)
+
+
+def round_tables(rounded: RoundedGraph) -> RoundedGraph:
+    """Keep in bfloat16 each large weight that calls only pick rows from, such as an embedding.
+
+    That makes a file small. In memory it would only add a copy, so nothing else runs this.
+    """
+    graph, build = rounded.graph, GraphBuilder()
+    readers = [node for node in rounded.nodes_after_rounding if isinstance(node, Compute)]
+    reads = [read for node in readers for read in node.reads if read.tensor in graph.weights]
+    tables = {read.tensor for read in reads} - {r.tensor for r in reads if not _picks_a_row(r)}
+    tables = {t for t in tables if example_bytes(t) >= costs.SMALLEST_ROUNDED_TABLE}
+    halved = _halving(build)
+    weights = {halved(t): (t, "bfloat16") for t in graph.inputs if t in tables}
+    new = {n: _reading_halves(n, tables, halved) for n in readers if tables.intersection(n.inputs)}
+    build.extend(new.get(node, node) if isinstance(node, Compute) else node for node in graph.nodes)
+    return RoundedGraph(_with_nodes(graph, build), rounded.layers, rounded.weights | weights)
+
+
+def _picks_a_row(read: Read) -> bool:
+    is_row = lookups_in(read.at[:-1]) and not lookups_in(read.at[-1:])
+    return bool(is_row) and read.dtype is DType.FLOAT32
 
 
 def _wide_factors(node: Compute) -> set[Tensor]:

@@ -109,10 +109,13 @@ function pageData() {
   return JSON.parse(document.getElementById("data").textContent);
 }
 
-/** A view of sentences under their headings, or none if there is no sentence. */
+/** A view of sentences under their headings, or none if there is no sentence.
+ * A note is a sentence, or has one as its `text` beside the `lines` to quote. */
 function notesViews(frame, title, notes) {
+  const card = (note) =>
+    html("div.card", html("p", sentence(note.text ?? note)), (note.lines ?? []).map((line) => frame.source.quoted(line)));
   const sections = Object.entries(notes).filter(([, texts]) => texts.length).map(([heading, texts]) =>
-    section(heading, texts.map((text) => html("div.card", html("p", sentence(text))))));
+    section(heading, texts.map(card)));
   const show = () => {
     frame.source.mark([]);
     frame.showDetails();

@@ -19,7 +19,11 @@ function showReport(data) {
       [formatBytes(sum(kernels.map((kernel) => kernel.read + kernel.written))), "moved"],
       seconds > 0 && [formatSeconds(seconds), "in all"],
     ],
-    views: [...stepViews(frame, seconds > 0), ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations })],
+    views: [
+      ...stepViews(frame, seconds > 0),
+      ...notesViews(frame, "Precision", { [`Asked for ${data.precision}`]: data.rounding }),
+      ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations }),
+    ],
     hints: [["[ ]", "stage"], ["+ - 0", "zoom"], ["Enter", "open or fold layers"]],
   });
 }

@@ -78,6 +78,8 @@ def compile_graph(
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     compiler = _Compiler(Options.parse(options), replays=mode == "reduce-overhead")
     note_compilation()
+    if compiler.options.precision != "float32" and _needs_gradients(gm):
+        compiler.options.warn_if_lost_in_training()
     backend_id = getattr(gm, "_backend_id", None)  # PyTorch sets this when it precompiles.
     work = compiler.cached if backend_id is None else compiler.precompiled
     run = compiled_or_eager(lambda: work(gm, example_inputs), gm, compiler.options)
@@ -91,6 +93,11 @@ def compile_graph(
     if isinstance(compiler.saved, bytes) and torch._dynamo.config.caching_precompile:
         PrecompileContext.record_artifact(PrecompiledArtifact(backend_id, compiler.saved))
     return Precompiled(run, compiler.saved)
+
+
+def _needs_gradients(gm: GraphModule) -> bool:
+    results = gm.graph.output_node().all_input_nodes if isinstance(gm, GraphModule) else ()
+    return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import os
@@ -45,6 +46,7 @@ class NumpyHost:
     """Chooses its threads at first use: PyTorch's if it is loaded by then, or else axloom's."""
 
     address = staticmethod(_address)
+    _recycles = True
 
     @property
     def openmp(self) -> OpenMP | None:
@@ -66,10 +68,10 @@ class NumpyHost:
         element, size = dtype.numpy, span(shape, strides) * dtype.itemsize
         in_bytes = tuple(step * dtype.itemsize for step in strides)
         if size >= SMALLEST_RECYCLED:
-            rounded = _size_class(size)
+            rounded, take = _size_class(size), _pool.take if self._recycles else _new_memory
 
             def recycled() -> Any:
-                memory = _pool.take(rounded)
+                memory = take(rounded)
                 return ndarray(shape, element, memory, -_address(memory) % ALIGNMENT, in_bytes)
 
             return recycled
@@ -86,7 +88,10 @@ class NumpyHost:
         return tensor
 
     def for_constants(self) -> NumpyHost:
-        return self
+        """The pool would hold on to them after their model has gone."""
+        host = copy.copy(self)
+        host._recycles = False
+        return host
 
     @functools.cached_property
     def _torch_openmp(self) -> OpenMP | None:
@@ -103,6 +108,10 @@ def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def _size_class(size: int) -> int:
     """At most an eighth more, so that outputs whose size varies a little share their memory."""
     return size + -size % (1 << size.bit_length() - 4)
+
+
+def _new_memory(size: int) -> NDArray[np.uint8]:
+    return _ArrayBlock(size).memory
 
 
 class _ArrayBlock:

@@ -132,6 +132,8 @@ class ShardedForward:
         call.require_values(allow_dtensors=True)
         self._blanks.require_loaded(call.state, call.names)
         traced = self._planner.trace(call, torch.is_grad_enabled())
+        if traced.outline.differentiated:
+            self._planner.options.warn_if_lost_in_training()
         alike = [c for c, k in self._compiled.items() if k == key and traced.computes_as(c.traced)]
         if alike:
             compiled = copy.copy(alike[-1])

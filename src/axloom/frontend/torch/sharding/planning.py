@@ -7,7 +7,7 @@ import functools
 import hashlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -74,9 +74,12 @@ class PlanningJob:
     pins: list[Pin | None]
     result_pins: list[Pin | None]
     """For each of the call's tensors, where its new value and its gradient must end up."""
+    frozen: list[int]
+    """The positions of the tensors that the user has promised not to change."""
 
     def partition(self) -> Partition:
         graph, outline = self.traced.translated(), self.traced.outline
+        graph = replace(graph, weights=frozenset(graph.inputs[k] for k in self.frozen))
         names = dict(zip(graph.inputs, self.names))
         pins = {tensor: pin for tensor, pin in zip(graph.inputs, self.pins) if pin}
         for tensor, node in zip(graph.inputs, self.traced.module.graph.nodes):
@@ -225,8 +228,15 @@ class Planner:
             pin if position < len(call.state) or isinstance(tensor, DTensor) else self._whole
             for position, (tensor, pin) in enumerate(zip(call.tensors, pins))
         ]
-        names = [each[0] for each in call.names]
-        return PlanningJob(traced, self.mesh, self.options.strict, names, pins, results)
+        names, outline = [each[0] for each in call.names], traced.outline
+        # Only parameters: a buffer may be a model's state, which code outside the call writes to.
+        frozen = [
+            position
+            for position, tensor in enumerate(call.state)
+            if self.options.freeze and not outline.differentiated
+            if isinstance(tensor, torch.nn.Parameter) and position not in outline.updated
+        ]
+        return PlanningJob(traced, self.mesh, self.options.strict, names, pins, results, frozen)
 
 
 def plan_torch(
