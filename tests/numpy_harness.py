@@ -1,5 +1,7 @@
 """Running graphs and schedules natively, without PyTorch."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -33,6 +35,17 @@ def compile_for_numpy(graph, **options):
 
 def randn(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def guarded_memory(size, at_end):
+    """A buffer, and the offset of `size` bytes in it that lie right beside a forbidden page."""
+    page, mprotect = mmap.PAGESIZE, ctypes.CDLL(None).mprotect
+    room = size + -size % page
+    memory = mmap.mmap(-1, page + room + page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (start, start + page + room):
+        assert mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    return memory, page + (room - size if at_end else 0)
 
 
 def peak_bytes(call):

@@ -8,6 +8,21 @@ CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
+class MatrixMultiply:
+    """An instruction that does the work of a dot-product one for several rows and words at once."""
+
+    name: str
+    side: int
+    """The most rows, columns and words that it takes."""
+    feature: str
+
+    @property
+    def has_own_registers(self) -> bool:
+        """AMX has. NEON's matrices lie in vector registers."""
+        return self.side > 2
+
+
+@dataclass(frozen=True)
 class MultiplyAdd:
     """A vector instruction that multiplies two operands and adds the product to an accumulator.
 
@@ -25,6 +40,8 @@ class MultiplyAdd:
     """In cycles, until the accumulator can be used again. Both are typical, not measured."""
     feature: str = ""
     """LLVM's name for what a CPU needs to execute it."""
+    matrix: MatrixMultiply | None = None
+    """What a register tile uses in its place, where that fits."""
 
     @property
     def op(self) -> str:
@@ -44,7 +61,13 @@ MULTIPLY_ADDS = (
 """The instructions that every target has."""
 
 _PAIRS, _BYTES = (("int16", "int16"), "int32", 2), (("uint8", "int8"), "int32", 4)
+_HALVES = ("bfloat16", "bfloat16"), "float32", 2
 DOT_PRODUCTS = {
+    16: (
+        MultiplyAdd("sdot", ("int8", "int8"), "int32", 4, latency=2, feature="dotprod"),
+        MultiplyAdd("udot", ("uint8", "uint8"), "int32", 4, latency=2, feature="dotprod"),
+        MultiplyAdd("bfdot", *_HALVES, latency=4, feature="bf16"),
+    ),
     32: (
         MultiplyAdd("vpmaddwd", *_PAIRS, per_cycle=1.5, latency=1, feature="avx2"),
         MultiplyAdd("vpdpbusd", *_BYTES, feature="avxvnni"),
@@ -52,10 +75,18 @@ DOT_PRODUCTS = {
     64: (
         MultiplyAdd("vpmaddwd", *_PAIRS, per_cycle=1, latency=1, feature="avx512bw"),
         MultiplyAdd("vpdpbusd", *_BYTES, feature="avx512vnni"),
-        MultiplyAdd("vdpbf16ps", ("bfloat16", "bfloat16"), "float32", 2, 2, 6, "avx512bf16"),
+        MultiplyAdd("vdpbf16ps", *_HALVES, latency=6, feature="avx512bf16"),
     ),
 }
 """By the bytes of a vector. None saturates: `vpmaddubsw` would, so AVX2 widens bytes to int16."""
+MATRIX_MULTIPLIES = {
+    ("sdot", 16): MatrixMultiply("smmla", 2, "i8mm"),
+    ("udot", 16): MatrixMultiply("ummla", 2, "i8mm"),
+    ("bfdot", 16): MatrixMultiply("bfmmla", 2, "bf16"),
+    ("vpdpbusd", 64): MatrixMultiply("tdpbusd", 16, "amx-int8"),
+    ("vdpbf16ps", 64): MatrixMultiply("tdpbf16ps", 16, "amx-bf16"),
+}
+"""By the dot-product instruction that each stands in for, and the bytes of a vector."""
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,7 @@ def _check_output(given: Namespace) -> None:
 
 
 _PACKAGES = "axloom", "numpy", "llvmlite", "torch", "transformers", "onnxruntime", "openvino"
-_VECTOR_FEATURES = "sse4", "avx", "fma", "f16c", "amx", "neon", "sve"
+_VECTOR_FEATURES = "sse4", "avx", "fma", "f16c", "amx", "neon", "sve", "dotprod", "i8mm", "bf16"
 
 
 def _machine_facts() -> dict[str, Any]:

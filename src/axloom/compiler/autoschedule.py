@@ -26,7 +26,7 @@ from axloom.compiler.schedule.windows import narrow
 from axloom.errors import ScheduleError
 from axloom.hardware import Target
 from axloom.ir.contraction import tiled_contraction
-from axloom.ir.expr import example_bytes
+from axloom.ir.expr import Call, example_bytes
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint
 from axloom.ir.kernel import Stencil
@@ -48,9 +48,21 @@ def auto_schedule(schedule: Schedule, target: Target, inlining: bool = True) -> 
     sliding = _sliding_loops(schedule, stencil, target) if stencil else 0
     windowed = _windowed_stages(schedule, stencil) if stencil else ()
     _inline_in_common_loops(schedule, [*outer_loops.repeated, *windowed], depth + sliding)
-    inline_by_footprint(schedule, target, schedule.selection)
+    held = _held_loops(schedule, target)
+    inline_by_footprint(schedule, target, schedule.selection, uninlinable=held)
     if stencil and sliding:
         _slide(schedule, stencil)
+
+
+def _held_loops(schedule: Schedule, target: Target) -> list[tuple[Stage, Var]]:
+    """A matrix instruction takes several words at once, so none may be copied between two."""
+    ops = {each.op for each in target.multiply_adds if each.matrix}
+    return [
+        (stage, axis)
+        for stage in schedule.stages
+        if any(isinstance(body, Call) and body.op in ops for body in stage.node.bodies)
+        for axis in filter(stage.carries, stage.loops)
+    ]
 
 
 def _last_stages(schedule: Schedule) -> list[Stage]:

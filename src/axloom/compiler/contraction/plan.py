@@ -106,8 +106,9 @@ class ContractionPlan:
             fields += [("packed", factor(product.packed)), ("broadcast", factor(product.broadcast))]
         loops = (f"{printer.name(a)} < {printer.index(a.extent)}" for a in self.outer_loops)
         task = f"{self.task.height} rows x {self.task.width} columns" if self.task else "one panel"
+        used = self.instruction.matrix or self.instruction
         fields += [
-            ("multiply", f"{self.instruction.name} into {self.instruction.accumulator}"),
+            ("multiply", f"{used.name} into {self.instruction.accumulator}"),
             ("tile", f"{tile.rows} rows x {tile.width} columns, up to {self.depth} terms"),
             ("task", f"{task}, for {', '.join(loops)}"),
         ]
@@ -124,6 +125,8 @@ def register_tile(contraction: Contraction, columns: int, target: Target, widest
     """The fastest tile for that many columns, of at most `widest` vectors across."""
     lanes = target.lanes(contraction.accumulator.itemsize)
     instruction = instruction_for(contraction, target)
+    if (matrix := instruction.matrix) and matrix.has_own_registers:
+        return Tile(2 * matrix.side, 2 * matrix.side)
 
     def rows(vectors: int) -> int:
         """One row of the panel and one broadcast element take the other registers."""

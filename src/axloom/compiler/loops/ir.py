@@ -4,14 +4,14 @@ and its buffers are tensors."""
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias, cast
 
 from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, Read, Tensor, lookups_in, masked_parts, reads_in
-from axloom.ir.index import Index, Symbol, Var, variables_of
+from axloom.ir.index import Index, Symbol, Var, minimum, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
 
 
@@ -30,6 +30,10 @@ class Mark(enum.Enum):
     """A GPU's blocks and threads. Sibling thread loops with one variable are the same threads."""
     COMBINE = "combine"
     """A reduction across a GPU's threads. Each supplies one term, and receives the total."""
+    HOLD = "hold"
+    MATRIX = "matrix"
+    """Serial loops over terms. Matrix instructions run all of a `MATRIX` loop at once, and keep
+    its sums in their own form through the `HOLD` loop around it."""
 
 
 TILE_MARKS = (Mark.VECTORIZE, Mark.UNROLL)
@@ -145,6 +149,18 @@ def after(earlier: Sequence[LoopNest], nest: LoopNest) -> LoopNest:
     views = tuple(view for each in (*earlier, nest) for view in each.views)
     nest = replace(nest, temporaries=temporaries, body=body, shared=shared)
     return replace(nest, lifetimes=tuple(lifetimes), views=views)
+
+
+def trip_count(var: Var, conditions: Iterable[Index]) -> tuple[Index, list[Index]]:
+    """A loop's count under the conditions that are upper bounds, and the other conditions."""
+    count, others = var.extent, []
+    for condition in conditions:
+        step = stride_along(condition, var)
+        if isinstance(step, int) and step < 0:
+            count = minimum(count, substitute(condition, {var: 0}) // -step + 1)
+        else:
+            others.append(condition)
+    return count, others
 
 
 def blocks_of(statement: Statement) -> tuple[Block, ...]:

@@ -91,7 +91,11 @@ def compute_at(
 
 
 def inline_by_footprint(
-    schedule: Schedule, target: Target, selected: Collection[Domain] = (), may_repeat: bool = True
+    schedule: Schedule,
+    target: Target,
+    selected: Collection[Domain] = (),
+    may_repeat: bool = True,
+    uninlinable: _Loops = (),
 ) -> list[str]:
     """Give the `selected` stages, by default all, the positions that `_Footprints` chooses."""
     chosen = {domain.operation or domain for domain in selected} or set(schedule.stages)
@@ -99,7 +103,7 @@ def inline_by_footprint(
     if inlinable:
         schedule.journal.add((), "inline", selected=names_of(inlinable) if selected else None)
     with schedule.atomic():
-        propagation = _Propagation(schedule, Mode.BEST_EFFORT, set(schedule.stages))
+        propagation = _Propagation(schedule, Mode.BEST_EFFORT, set(schedule.stages), uninlinable)
         footprints = _Footprints(schedule, target, may_repeat)
         for stage in inlinable:
             limit = propagation.limits.of(stage)

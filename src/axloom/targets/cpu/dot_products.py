@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from axloom.hardware import MultiplyAdd, Target
+from axloom.hardware import Target
 from axloom.targets.cpu.function import LlvmFunction, Value, constant, vector_type
 
 _INTRINSICS = {
@@ -19,6 +19,9 @@ _INTRINSICS = {
     ("vdpbf16ps", 32): "llvm.x86.avx512bf16.dpbf16ps.256",
     ("vpmaddwd", 64): "llvm.x86.avx512.pmaddw.d.512",
     ("vpmaddwd", 32): "llvm.x86.avx2.pmadd.wd",
+    **{(n, 16): f"llvm.aarch64.neon.{n}.v4i32.v16i8" for n in ("sdot", "udot", "smmla", "ummla")},
+    ("bfdot", 16): "llvm.aarch64.neon.bfdot.v4f32.v8bf16",
+    ("bfmmla", 16): "llvm.aarch64.neon.bfmmla",
 }
 """By instruction and the bytes of a vector."""
 _WITHOUT_ACCUMULATOR = {"vpmaddwd"}
@@ -37,7 +40,7 @@ class DotEmitter:
         lanes = min(width, self._target.lanes(4))
         name = _INTRINSICS.get((instruction.name, 4 * lanes))
         if not (name and self._target.has(instruction.feature)):
-            return _twin(f, instruction, total, left, right)
+            return twin(f, instruction.operands, total, left, right)
 
         def on_a_register(total: Value, *words: Value) -> Value:
             terms = [_as(f, w, _ELEMENTS[label]) for w, label in zip(words, instruction.operands)]
@@ -46,6 +49,18 @@ class DotEmitter:
             return _called(f, name, total.element, lanes, [total, *terms])
 
         return _by_registers(f, on_a_register, [total, left, right], lanes)
+
+    def on_blocks(self, op: str, total: Value, rows: Value, columns: Value) -> Value:
+        """`total`, a 2x2 matrix, plus the products of two rows and two columns of two words."""
+        f, instruction = self._f, self._target.instruction(op)
+        matrix, labels = instruction.matrix, instruction.operands
+        if matrix and self._target.has(matrix.feature):
+            terms = [_as(f, w, _ELEMENTS[label]) for w, label in zip((rows, columns), labels)]
+            return _called(f, _INTRINSICS[matrix.name, 16], total.element, 4, [total, *terms])
+        for n in range(2):
+            left = f.shuffle(rows, None, [n, n, 2 + n, 2 + n])
+            total = twin(f, labels, total, left, f.shuffle(columns, None, [n, 2 + n, n, 2 + n]))
+        return total
 
     def joined(self, parts: Sequence[Value]) -> Value:
         """A word of narrow `parts`, the first lowest."""
@@ -77,8 +92,9 @@ class DotEmitter:
         return _as(f, f.convert("sext" if is_signed else "zext", _as(f, pair, "i8"), "i16"), "i32")
 
 
-def _twin(f: LlvmFunction, instruction: MultiplyAdd, total: Value, *words: Value) -> Value:
-    bits = 32 // instruction.terms
+def twin(f: LlvmFunction, labels: Sequence[str], total: Value, *words: Value) -> Value:
+    """A dot-product instruction in plain IR. `labels` are the dtypes of its terms."""
+    bits = _BITS[_ELEMENTS[labels[0]]]
 
     def term(word: Value, label: str, number: int) -> Value:
         top = f.binary("shl", word, constant(32 - bits * (number + 1), "i32"))
@@ -86,8 +102,8 @@ def _twin(f: LlvmFunction, instruction: MultiplyAdd, total: Value, *words: Value
             return f.convert("bitcast", f.binary("and", top, constant(-1 << 16, "i32")), "float")
         return f.binary("lshr" if label == "uint8" else "ashr", top, constant(32 - bits, "i32"))
 
-    for number in range(instruction.terms):
-        left, right = (term(w, label, number) for w, label in zip(words, instruction.operands))
+    for number in range(32 // bits):
+        left, right = (term(w, label, number) for w, label in zip(words, labels))
         if total.element == "float":
             total = f.intrinsic("fmuladd", left, right, total)
         else:

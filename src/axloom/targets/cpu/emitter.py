@@ -20,9 +20,12 @@ from axloom.compiler.loops.ir import (
     Mark,
     Prefetch,
     Store,
+    loops_marked,
     parallel_loops,
     stores_in,
+    trip_count,
 )
+from axloom.compiler.loops.matrices import TileProduct
 from axloom.errors import InvalidIRError
 from axloom.hardware import Target
 from axloom.ir.combiners import SUM
@@ -34,17 +37,16 @@ from axloom.ir.index import (
     hint,
     is_nonnegative,
     maximum,
-    minimum,
     next_power_of_two,
     product,
-    stride_along,
     variables_of,
 )
-from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
+from axloom.targets.cpu.amx import AmxMatrices
 from axloom.targets.cpu.expressions import ExpressionEmitter
 from axloom.targets.cpu.function import LlvmFunction, Value, constant
 from axloom.targets.cpu.indices import Lanes
+from axloom.targets.cpu.matrices import NeonMatrices
 from axloom.targets.cpu.memory import Address
 
 
@@ -70,6 +72,7 @@ class _Emitter:
         constants = (*nest.inputs, *(view for view, buffer in nest.views if buffer in nest.inputs))
         self.exprs = ExpressionEmitter(self.f, constants, target)
         self._indices = self.exprs.indices
+        self._matrices: NeonMatrices | AmxMatrices = NeonMatrices(self.f, self.exprs)
         self._written = functools.cache(_written)  # Each copy of an unrolled body asks again.
         first_symbol = len(nest.inputs) + len(nest.outputs)
         for number, symbol in enumerate(nest.symbols, first_symbol):
@@ -89,7 +92,11 @@ class _Emitter:
                 bases[buffer] = f.alloca("i8", buffer.size * buffer.dtype.itemsize)
         bases.update((view, bases[buffer]) for view, buffer in nest.views)
         f.do(f"store i64 0, {self.exprs.faults}")
+        has_amx = any(m.matrix and m.matrix.has_own_registers for m in self._target.multiply_adds)
+        if has_amx and loops_marked(nest.body, Mark.HOLD):
+            self._matrices = AmxMatrices(f, self.exprs, self._target)
         self._block(nest.body)
+        self._matrices.release()
         return f.load(self.exprs.faults, "i64")
 
     def _argument(self, number: int, element: str) -> Value:
@@ -115,6 +122,10 @@ class _Emitter:
                 self._vectorized(statement)
             elif statement.mark is Mark.UNROLL:
                 self._unrolled(statement)
+            elif statement.mark is Mark.HOLD:
+                self._held(statement)
+            elif statement.mark is Mark.MATRIX:
+                self._matrices.multiply(TileProduct.of_step(statement))
             else:
                 self._serial(statement)
 
@@ -143,15 +154,7 @@ class _Emitter:
             self._block(block)
 
     def _limited(self, loop: For) -> tuple[Index, list[Index]]:
-        """The trip count under the conditions that are upper bounds, and the other conditions."""
-        count, others = loop.var.extent, []
-        for condition in map(self.exprs.bound, loop.conditions):
-            step = stride_along(condition, loop.var)
-            if isinstance(step, int) and step < 0:
-                count = minimum(count, substitute(condition, {loop.var: 0}) // -step + 1)
-            else:
-                others.append(condition)
-        return count, others
+        return trip_count(loop.var, map(self.exprs.bound, loop.conditions))
 
     def _serial(self, loop: For) -> None:
         count, conditions = self._limited(loop)
@@ -161,6 +164,13 @@ class _Emitter:
             self._indices.values = outside | {loop.var: counter}
             self._if(If(tuple(conditions), loop.body))
             self._indices.values = outside
+
+    def _held(self, loop: For) -> None:
+        product = TileProduct.of_step(*loops_marked([loop], Mark.MATRIX))
+        for runs in self._sides([side - 1 for side in product.shape]):
+            if runs:
+                with self._writing(loop.body), self._matrices.holding(product):
+                    self._serial(loop)
 
     def _unrolled(self, loop: For) -> None:
         assert isinstance(loop.var.extent, int)

@@ -201,8 +201,11 @@ class MemoryEmitter:
 
         return [first, *map(pointer_of, range(1, lanes.width))]
 
+    def address(self, place: Address) -> Value:
+        return self._pointer(place, place.offset)
+
     def prefetch(self, place: Address) -> None:
-        arguments = [self._pointer(place, place.offset), *(constant(n, "i32") for n in (0, 2, 1))]
+        arguments = [self.address(place), *(constant(n, "i32") for n in (0, 2, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 
     def _pointer(self, place: Address, offset: Index, without: Var | None = None) -> Value:

@@ -15,6 +15,7 @@ from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
+from axloom.compiler.loops.matrices import with_matrix_steps
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_interiors, separate_tails
@@ -85,6 +86,7 @@ def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     nest = separate_interiors(separate_tails(nest))
     if grouped is cluster:
         return nest
+    nest = with_matrix_steps(nest, target)
     nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
     return replace(nest, views=tuple(views.items()))
 
