@@ -25,5 +25,6 @@ def print_cosine(name, engines):
     mask = tokens["attention_mask"]
     code = Code(MODELS["minilm_1x32"]()[0], (tokens["input_ids"], mask))
     want, got = ((engines[e].prepare(code)() * mask[..., None]).sum(1) for e in ("eager", name))
-    least = torch.cosine_similarity(want, got).min()
-    print(f"{name}: a cosine of {least:.5f} or more with eager's embeddings of sentences")
+    cosines = torch.cosine_similarity(want, got)
+    figures = f"mean {cosines.mean():.5f}; worst {cosines.min():.5f}"
+    print(f"{name}: cosine with eager's embeddings of sentences: {figures}")

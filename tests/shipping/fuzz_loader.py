@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 from edited_files import VERSION_1, listing, opened, seal, version_1_arguments
+from rounded_models import VERSION_2, rows
 
 import axloom
 from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionError
@@ -80,6 +81,7 @@ def originals(folder):
     return [
         (path, [stencil_arguments(n) for n in (5, 9, 2)]),
         (VERSION_1, [version_1_arguments(*sizes) for sizes in ((2, 5), (3, 7), (1, 4))]),
+        (VERSION_2, [(rows(count),) for count in (8, 1, 5)]),
     ]
 
 

@@ -175,3 +175,28 @@ def test_rounding_the_weights_leaves_no_arena_behind(monkeypatch):
     model = torch.compile(nn.Linear(64, 64), backend="axloom", options={"precision": "int8"})
     model(torch.ones(8, 64))
     assert [workspace.arena_bytes > 0 for workspace in workspaces] == [False, True]
+
+
+def test_a_computed_weight_is_rounded_and_its_sources_are_left_out(shipped, path):
+    gain = np.linspace(1, 2, 96, dtype=np.float32)
+    up = rounded_models.UP.astype(np.float16)
+
+    def model(x):
+        return axloom.barrier(x @ (gain * up)) + 1
+
+    assert error(shipped(model, rows(8), precision="int8")(rows(8)), model(rows(8))) < 0.02
+    assert set(opened(path)[1]) == {"up.int8", "up.scales"}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
+def test_a_weight_that_is_not_finite_stays_visible(shipped, precision):
+    weight = rounded_models.UP.copy()
+    weight[3, 1], weight[5, 2], weight[:, 4] = np.nan, np.inf, 0
+    got = shipped(lambda x: x @ weight, rows(8), precision=precision)(rows(8))
+    assert np.flatnonzero(~np.isfinite(got).all(0)).tolist() == [1, 2] and not got[:, 4].any()
+
+
+def test_a_model_with_no_layers_is_exported_as_it_is(shipped):
+    model = shipped(lambda x: x * 2, np.ones(3), precision="int8")
+    assert model(np.ones(3)).tolist() == [2, 2, 2]
+    assert "no layer has a frozen weight" in str(axloom.explain(model, np.ones(3)))
