@@ -139,6 +139,9 @@ $(VENV)/dev.stamp: pyproject.toml
 	@echo "Installing PyTorch and the tools in $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[dev]"
+	@# Apart from the rest, since transformers would import it in every process, and print its warnings.
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+		--target $(VENV)/torchao torchao==0.18.0
 	touch $@
 
 # With `dev` again, so that its pin of PyTorch holds.

@@ -17,6 +17,16 @@ from model_runs import CountingBackend, errors, generated, labelled_batches, los
 CAUSAL = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPT = "The history of the printing press begins"
+SENTENCES = [
+    "Yes.",
+    "Where is the nearest railway station?",
+    "A compiler turns a model into machine code.",
+    "The river floods every spring, so the farmers plant late.",
+    "She paid $1,250 for 3 tickets on 14 March, and never saw the show.",
+    "Antibiotics do not work against viruses, although many patients still ask for them.",
+    "The printing press spread from Mainz to over two hundred cities within fifty years, and made "
+    "books cheap enough for merchants and their children to own.",
+]
 
 
 def check_inference(name):
@@ -33,6 +43,37 @@ def check_generation(name, cache):
         f"{same} of 64 tokens are eager's, {compilations} compilations",
         same == 64 and compilations <= 3,
     )
+
+
+def rounded(model, precision):
+    options = {"precision": precision, "strict": True}
+    return torch.compile(model, backend="axloom", dynamic=False, options=options)
+
+
+@torch.no_grad()
+def check_embeddings(precision, least):
+    model, tokenizer = pretrained(hf.AutoModel, MINILM), hf.AutoTokenizer.from_pretrained(MINILM)
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    mask = batch["attention_mask"][..., None]
+    sums = (
+        (f(**batch).last_hidden_state * mask).sum(1) for f in (model, rounded(model, precision))
+    )
+    cosine = torch.cosine_similarity(*sums).min().item()
+    return f"the least cosine with float32's embedding is {cosine:.5f}", cosine >= least
+
+
+@torch.no_grad()
+def check_next_tokens(precision, most):
+    model = pretrained(hf.AutoModelForCausalLM, CAUSAL["smollm2"])
+    ids = hf.AutoTokenizer.from_pretrained(CAUSAL["smollm2"])(
+        " ".join(SENTENCES), return_tensors="pt"
+    )
+    exact, ours = (
+        f(ids.input_ids, use_cache=False).logits[0].log_softmax(-1)
+        for f in (model, rounded(model, precision))
+    )
+    divergence = (exact.exp() * (exact - ours)).sum(-1).mean().item()
+    return f"the KL divergence from float32 is {divergence:.4f}", divergence <= most
 
 
 def fine_tuned(compiled):
@@ -96,6 +137,11 @@ CHECKS = {
         for name in CAUSAL
         for cache in ("default", "static")
     },
+    "minilm-bfloat16": (check_embeddings, "bfloat16", 0.9999),
+    "minilm-int8": (check_embeddings, "int8", 0.999),
+    "minilm-int4": (check_embeddings, "int4", 0.9),
+    "smollm2-int8": (check_next_tokens, "int8", 0.01),
+    "smollm2-int4": (check_next_tokens, "int4", 0.3),
     "minilm-training": (check_training,),
     "minilm-symbolic-sizes": (check_symbolic_sizes,),
 }

@@ -1,5 +1,8 @@
 """Models that torchao has quantised compile with no fallback, and export with small weights."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from quantised_models import convolutions, perceptron, quantised
@@ -11,7 +14,6 @@ from axloom.ir.dtype import DType
 from axloom.ir.kernel import clusters_in
 from axloom.targets.cpu import passes
 
-pytest.importorskip("torchao")
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 IN_INTEGERS = ["int8 dynamic", "int8 dynamic, shifted", "PT2E static", "PT2E dynamic"]
@@ -19,6 +21,12 @@ IN_INTEGERS += ["PT2E static, convolutions", "PT2E dynamic, convolutions"]
 KINDS = [*IN_INTEGERS, "int8 weights", "int4 weights", "int4 packed", "int4 dynamic"]
 KINDS += ["int4 convolutions"]
 QUICK = ["int8 dynamic", "PT2E static, convolutions"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def torchao():
+    sys.path.append(str(Path(sys.prefix, "torchao")))  # Where the Makefile installs it.
+    pytest.importorskip("torchao")
 
 
 def example(kind, rows, dtype=torch.float32):
