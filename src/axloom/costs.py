@@ -76,7 +76,7 @@ PADDED_CHANNEL_SHARE = 8
 """Filling the last block of a rotation may add one part in this many to the work. Estimate."""
 SIGN_SEARCH_DEPTH = 6
 """Levels of an expression that are searched for a proof that it is not negative. Estimate."""
-LONGEST_SHUFFLE = 64
+LONGEST_SHUFFLE = 128
 """Elements of the longest axis that is permuted within registers, rather than split. Estimate."""
 
 

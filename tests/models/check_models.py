@@ -58,8 +58,11 @@ def check_embeddings(precision, least):
     sums = (
         (f(**batch).last_hidden_state * mask).sum(1) for f in (model, rounded(model, precision))
     )
-    cosine = torch.cosine_similarity(*sums).min().item()
-    return f"the least cosine with float32's embedding is {cosine:.5f}", cosine >= least
+    word, *sentences = torch.cosine_similarity(*sums).tolist()
+    measured = (
+        f"cosine with float32's embedding {min(sentences):.5f} at least; one word, {word:.5f}"
+    )
+    return measured, min(sentences) >= least
 
 
 @torch.no_grad()

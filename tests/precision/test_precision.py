@@ -89,6 +89,15 @@ def test_large_channels_leave_the_others_their_bits():
     assert error(compiled(model, "int8")(x), model(x)) < 0.04 < unrotated / 2
 
 
+def test_a_huge_channel_that_one_sibling_ignores_does_not_swamp_it():
+    query, value, x = nn.Linear(128, 64), nn.Linear(128, 64), torch.randn(16, 128)
+    x[:, 99], value.weight[:, 99] = 200, 0
+    # The sibling's weight is computed after the first layer, from a frozen one.
+    actual = compiled(lambda x: (query(x), F.linear(x, value.weight * 2)), "int8")(x)
+    assert error(actual[0], query(x)) < 0.014
+    assert error(actual[1], F.linear(x, value.weight * 2)) < 0.05  # It is 0.14 unbalanced.
+
+
 @pytest.mark.parametrize("precision", LAYER_ERROR)
 def test_each_row_keeps_its_accuracy_and_what_is_not_finite_stays_visible(precision):
     model = nn.Sequential(nn.Linear(80, 48, bias=False), nn.Linear(48, 48, bias=False))

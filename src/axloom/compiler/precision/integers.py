@@ -5,8 +5,10 @@
 
 Each row has one scale, from its greatest magnitude. A transformer's rows have a few channels far
 larger than the rest, which would leave the others no bits. So both factors are first *rotated* by
-the same Hadamard matrix, in blocks of 64 channels. That changes no dot product, and spreads each
-large channel over its block. An image that cannot be negative is not rotated, and is unsigned.
+the same Hadamard matrix, in blocks of up to 128 channels. That changes no dot product, and spreads
+each large channel over its block. Before that, the channels are *balanced*: one whose weights are
+small is scaled down in the data, and up in the weights. An image that cannot be negative is neither
+balanced nor rotated, and is unsigned.
 
 For int4, each block of a weight keeps 16 evenly spaced levels of the 256. Its step and its lowest
 level are integers too, so a block decodes to bytes, and no scale enters the sum.
@@ -18,6 +20,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -25,12 +28,12 @@ from typing import TypeAlias
 from axloom import costs
 from axloom.compiler.precision.layers import Layer
 from axloom.ir.axes import point_of
-from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, MIN, SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read, Tensor, call, index_value, when
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, ceil_div, unflatten
+from axloom.ir.index import Index, Var, ceil_div, hint, product, unflatten
 from axloom.ir.rewrite import Rewriter
 
 _Element: TypeAlias = Callable[[Point], Expr]
@@ -39,6 +42,8 @@ _LEAST_PEAK = 1e-35
 """A row of zeros gets a scale whose inverse is still finite."""
 _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, which the low bits of the sum then hold."""
+_LEAST_BALANCE = 0.25
+"""A channel shrinks at most this far, since its weights in the other siblings grow as much."""
 _EACH_BYTE = 0x01010101
 _MIDDLE = 128
 
@@ -62,67 +67,129 @@ class _Rounded:
     """How much greater each integer is than the value that it stands for."""
 
 
-class Quantiser:
-    def __init__(self, build: GraphBuilder, nonnegative: Container[Tensor]) -> None:
-        self._build, self._nonnegative = build, nonnegative
-        self._made: dict[object, _Rounded] = {}
-        """Siblings share their data, and a layer that runs twice shares its weight."""
-        self._row_sums = functools.cache(self._summed_rows)
-        self._pixel_loop = functools.cache(lambda axis, extent: Var(f"p{axis}", extent))
+@dataclass(frozen=True)
+class _Unrounded:
+    """A factor as a layer reads it. Layers with equal factors share the rounded copy."""
 
-    def rewrite(self, layer: Layer, precision: str) -> Mapping[str, Tensor]:
+    read: Read
+    rows: tuple[Var, ...]
+    others: tuple[Var, ...]
+    channels: tuple[Var, ...]
+    block: int
+    is_rotated: bool
+
+    def in_blocks(self) -> _Rows:
+        """The last block is filled with zeros."""
+        loops, count = (*self.rows, *self.others), example_count(self.channels)
+
+        def element(i: Point) -> Expr:
+            channel = i[-2] * self.block + i[-1]
+            own = unflatten(channel, [each.extent for each in self.channels])
+            value = Rewriter(dict(zip((*loops, *self.channels), (*i[:-2], *own))))(self.read)
+            return when([count - 1 - channel], value.to(DType.FLOAT32), 0)
+
+        shape = (*(loop.extent for loop in loops), ceil_div(count, self.block), self.block)
+        return _Rows(shape, len(self.rows), element)
+
+
+class Quantiser:
+    def __init__(
+        self, build: GraphBuilder, precisions: Mapping[Layer, str], nonnegative: Container[Tensor]
+    ) -> None:
+        """Every weight of the layers in `precisions` must be in `build` before any is rewritten."""
+        self._build, self._precisions, self._nonnegative = build, precisions, nonnegative
+        self._pixel_loop = functools.cache(lambda axis, extent: Var(f"p{axis}", extent))
+        self._row_sums = functools.cache(self._summed_rows)
+        self._rounded = functools.cache(self._round)
+        self._balance = functools.cache(self._balance_of)
+        self._siblings: dict[_Unrounded, list[_Unrounded]] = defaultdict(list)
+        """The weights that meet each data."""
+        for data, weight in map(self._factors, precisions):
+            self._siblings[data].append(weight)
+
+    def rewrite(self, layer: Layer) -> Mapping[str, Tensor]:
         """Add the nodes that compute the layer's result. Returns their weights, by role."""
-        build, node = self._build, layer.node
-        is_unsigned = layer.is_convolution and layer.data.tensor in self._nonnegative
-        channels = example_count(layer.channels)
-        block = channels if is_unsigned else _block_length(channels, precision)
-        data = self._data(layer, block, is_unsigned)
-        weight = self._weight(layer, block, not is_unsigned, precision)
+        build, node, (x, w) = self._build, layer.node, self._factors(layer)
+        balance = self._balance(tuple(self._siblings[x])) if x.is_rotated else None
+        data = self._rounded(x, balance, None)
+        weight = self._rounded(w, balance, self._precisions[layer])
         taps = [tap.extent for tap in layer.taps]
 
         def term(i: Point, r: Point) -> list[Expr]:
             at = Rewriter(dict(zip((*node.axes, *layer.taps), (*i, *r))))
             pixel = (layer.data.at[axis] for axis in layer.windows)
-            x = data.integer((*at.indices((*layer.rows, *pixel)), *r[-2:])).to(DType.INT32)
-            w = weight.integer((*at.indices(layer.columns), *r)).to(DType.INT32)
-            return [when(at.indices(layer.inside), x, 0) * w]
+            left = data.integer((*at.indices((*layer.rows, *pixel)), *r[-2:])).to(DType.INT32)
+            right = weight.integer((*at.indices(layer.columns), *r)).to(DType.INT32)
+            return [when(at.indices(layer.inside), left, 0) * right]
 
-        over = (*taps, ceil_div(channels, block), block)
+        over = (*taps, *x.in_blocks().shape[-2:])
         (sums,) = build.reduce(node.result.shape, over, SUM, term)
         total: Expr = sums[point_of(node.axes)]
         if weight.bias:
             total -= self._row_sums(data)[layer.rows] * weight.bias
         scaled = total.to(DType.FLOAT32) * weight.scales[layer.columns] * data.scales[layer.rows]
         build.extend([Map(node.results, node.axes, (scaled,), node.origins)])
-        return weight.stored
+        return {**weight.stored, "balance": balance} if balance else weight.stored
 
-    def _data(self, layer: Layer, block: int, is_unsigned: bool) -> _Rounded:
-        tensor = layer.data.tensor
+    def _factors(self, layer: Layer) -> tuple[_Unrounded, _Unrounded]:
+        tensor, channels = layer.data.tensor, layer.channels
+        is_rotated = not (layer.is_convolution and tensor in self._nonnegative)
+        count = example_count(channels)
+        block = _block_length(count, self._precisions[layer]) if is_rotated else count
         pixels = {axis: self._pixel_loop(axis, tensor.shape[axis]) for axis in layer.windows}
         read = tensor[tuple(pixels.get(axis, index) for axis, index in enumerate(layer.data.at))]
-        key = read, layer.rows, layer.channels, block, is_unsigned
-        if key not in self._made:
-            rows = _in_blocks(read, layer.rows, list(pixels.values()), layer.channels, block)
+        return (
+            _Unrounded(read, layer.rows, tuple(pixels.values()), channels, block, is_rotated),
+            _Unrounded(layer.weight, layer.columns, layer.taps, channels, block, is_rotated),
+        )
+
+    def _round(self, factor: _Unrounded, balance: Tensor | None, precision: str | None) -> _Rounded:
+        """Only a weight has a `precision`. The data is multiplied by `balance`, and a weight is
+        divided by it."""
+        rows = plain = factor.in_blocks()
+        if balance and precision:
             # The rotation multiplies a dot product by the block's length.
-            rows = rows if is_unsigned else self._rotated(rows, 1 / block)
-            self._made[key] = self._bytes(rows, DType.UINT8 if is_unsigned else DType.INT8)
-        return self._made[key]
+            rows = self._rotated(
+                rows, lambda i: plain.element(i) / (balance[i[-2:]] * factor.block)
+            )
+        elif balance:
+            rows = self._rotated(rows, lambda i: plain.element(i) * balance[i[-2:]])
+        if precision == "int4":
+            return self._nibbles(rows)
+        return self._bytes(rows, DType.INT8 if balance or precision else DType.UINT8)
 
-    def _weight(self, layer: Layer, block: int, rotates: bool, precision: str) -> _Rounded:
-        key = layer.weight, layer.columns, layer.taps, layer.channels, block, rotates, precision
-        if key not in self._made:
-            rows = _in_blocks(layer.weight, layer.columns, layer.taps, layer.channels, block)
-            rows = self._rotated(rows, 1) if rotates else rows
-            is_int4 = precision == "int4"
-            self._made[key] = self._nibbles(rows) if is_int4 else self._bytes(rows, DType.INT8)
-        return self._made[key]
+    def _balance_of(self, weights: Sequence[_Unrounded]) -> Tensor:
+        """A factor for each channel of the data, over the block's length so that no sum overflows.
 
-    def _rotated(self, rows: _Rows, factor: float) -> _Rows:
+        A model ignores a huge channel by giving it tiny weights, which rounding would swamp. So a
+        channel shrinks by as much as its weights in any sibling are below their mean.
+        """
+        shares = [self._shares(weight.in_blocks()) for weight in weights]
+        *_, blocks, block = weights[0].in_blocks().shape
+
+        def factor(i: Point) -> Expr:
+            least = functools.reduce(functools.partial(call, "min"), (each(i) for each in shares))
+            return call("max", call("min", least, 1), _LEAST_BALANCE) / hint(block)
+
+        return self._build.map((blocks, block), factor)
+
+    def _shares(self, rows: _Rows) -> _Element:
+        """Each channel's mean magnitude, over that of all. Integers make the sums exact."""
+        build, channels, (_, scaled) = self._build, rows.shape[-2:], self._scales(rows, 127)
+
+        def magnitude(i: Point, r: Point) -> list[Expr]:
+            return [_whole(abs(scaled((*r, *i)))) & 127]
+
+        (sums,) = build.reduce(channels, rows.shape[:-2], SUM, magnitude)
+        (total,) = build.reduce((), channels, SUM, lambda _, r: [sums[r].to(DType.INT64)])
+        mean = call("max", total[()], 1).to(DType.FLOAT32) / hint(product(channels))
+        return lambda i: sums[i].to(DType.FLOAT32) / mean
+
+    def _rotated(self, rows: _Rows, element: _Element) -> _Rows:
         """Times Kronecker powers of the 4x4 Hadamard matrix with -1 on its diagonal. Its rows have
         equal sums, so a mean, such as a GELU's results have, stays spread out too."""
-        values = self._build.map(rows.shape, lambda i: rows.element(i) * factor)
-        distance = 1
-        while distance != rows.shape[-1]:
+        values, distance = self._build.map(rows.shape, element), 1
+        while distance < hint(rows.shape[-1]):
             values = self._build.map(rows.shape, functools.partial(_mixed, values, distance))
             distance *= 4
         return replace(rows, element=values.__getitem__)
@@ -200,29 +267,19 @@ class Quantiser:
 
 
 def _block_length(channels: int, precision: str) -> int:
-    """64, or 16 where padding the last block would add much work."""
+    """The longest whose padding adds little work. int4's groups are blocks too, and stay short."""
+    if precision == "int4":
+        return 64
     is_wasteful = -channels % 64 * costs.PADDED_CHANNEL_SHARE > channels
-    return 16 if is_wasteful and precision == "int8" else 64
-
-
-def _in_blocks(
-    read: Read, rows: Sequence[Var], others: Sequence[Var], channels: Sequence[Var], block: int
-) -> _Rows:
-    """The last block is filled with zeros."""
-    loops, count = (*rows, *others), example_count(channels)
-    shape: Shape = (*(loop.extent for loop in loops), ceil_div(count, block), block)
-
-    def element(i: Point) -> Expr:
-        channel = i[-2] * block + i[-1]
-        own = unflatten(channel, [each.extent for each in channels])
-        value = Rewriter(dict(zip((*loops, *channels), (*i[:-2], *own))))(read)
-        return when([count - 1 - channel], value.to(DType.FLOAT32), 0)
-
-    return _Rows(tuple(shape), len(rows), element)
+    return 128 if channels % 128 == 0 else 16 if is_wasteful else 64
 
 
 def _mixed(values: Tensor, distance: int, i: Point) -> Expr:
-    """The three other members of a group of four that lie `distance` apart, less the own."""
+    """The three other members of a group of four that lie `distance` apart, less the own. If the
+    block has room for only two, their sum and their difference."""
+    if values.shape[-1] == 2 * distance:
+        other = values[(*i[:-1], (i[-1] + distance) % (2 * distance))]
+        return when([distance - 1 - i[-1]], other + values[i], other - values[i])
     group = 4 * distance
     others = (i[-1] // group * group + (i[-1] + step * distance) % group for step in (1, 2, 3))
     first, second, third = (values[(*i[:-1], position)] for position in others)

@@ -58,21 +58,25 @@ class RoundedGraph:
 def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
     if graph.is_rounded:
         return RoundedGraph(graph, (), {})
-    constants = {tensor for tensor, weights in weights_behind(graph).items() if weights}
+    sources = weights_behind(graph)
+    constants = {tensor for tensor, weights in sources.items() if weights}
     layers = {node: layer for node in graph.nodes if (layer := layer_of(node, constants))}
     last, build = last_layers(graph, layers), GraphBuilder()
-    quantiser, halved = Quantiser(build, nonnegative_tensors(graph.nodes)), _halving(build)
-    chosen: list[LayerPrecision] = []
+    choices = {each: choose_precision(each, wanted, node in last) for node, each in layers.items()}
+    integers = {layer: name for layer, (name, _) in choices.items() if name.startswith("int")}
+    quantiser = Quantiser(build, integers, nonnegative_tensors(graph.nodes))
+    halved, chosen = _halving(build), list[LayerPrecision]()
     weights: dict[Tensor, tuple[Tensor, str]] = {}
-    for node in graph.nodes:
+    # Constants come first, since rounding one layer looks at its siblings' weights.
+    for node in sorted(graph.nodes, key=lambda node: sources.keys().isdisjoint(node.results)):
         if (layer := layers.get(node)) is None:
             build.extend([node])
             continue
         build.origin, weight = _origin(node), layer.weight.tensor
-        precision, reason = choose_precision(layer, wanted, node in last)
+        precision, reason = choices[layer]
         chosen.append(LayerPrecision(build.origin, precision, reason))
-        if precision.startswith("int"):
-            stored = quantiser.rewrite(layer, precision)
+        if layer in integers:
+            stored = quantiser.rewrite(layer)
             weights |= {tensor: (weight, role) for role, tensor in stored.items()}
         elif precision == "bfloat16" and weight.dtype is DType.FLOAT32:
             weights[halved(weight)] = weight, precision

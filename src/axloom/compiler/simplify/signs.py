@@ -17,6 +17,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from axloom import costs
+from axloom.compiler.simplify.canonical import element_at
 from axloom.compiler.simplify.constants import weights_behind
 from axloom.hardware import Target
 from axloom.ir.axes import point_of
@@ -25,29 +26,46 @@ from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Read, Tensor, When, const, reads_in, when
 from axloom.ir.graph import Graph, Map, Node, Reduce, example_count, live_nodes
+from axloom.ir.rewrite import Rewriter
 
 _FLIPPED = {DType.INT8: DType.UINT8, DType.UINT8: DType.INT8}
 
 
 def match_signs(graph: Graph, target: Target) -> Graph:
     taken = {tuple(sorted(each.operands)) for each in target.multiply_adds if each.terms == 4}
-    mismatched = {node for node in graph.nodes if taken and _needs_a_flip(node, taken)}
+    narrow = _with_casts_inlined(graph) if taken else {}
+    mismatched = {node: new for node, new in narrow.items() if _needs_a_flip(new, taken)}
     if not mismatched:
         return graph
     constants, build = weights_behind(graph), GraphBuilder()
     copy = functools.cache(lambda t: build.map(t.shape, lambda i: _flipped(t[i])))
     for node in graph.nodes:
-        if isinstance(node, Reduce) and node in mismatched:
+        if node in mismatched:
             build.origin = node.origins[0] if node.origins else build.origin
-            build.extend(_corrected(node, constants, copy, taken))
+            build.extend(_corrected(mismatched[node], constants, copy, taken))
         else:
             build.extend([node])
     return replace(graph, nodes=tuple(live_nodes(build.added_since(0), graph.needed)))
 
 
-def _needs_a_flip(node: Node, taken: Container[tuple[str, ...]]) -> bool:
-    if not is_sum_of_products(node) or node.result.dtype is not DType.INT32:
-        return False
+def _with_casts_inlined(graph: Graph) -> dict[Node, Reduce]:
+    """Each sum of int32 products, with any map that only widens a factor written out in it."""
+    nodes = graph.nodes
+    # A cast may hold an argument's values from before a write.
+    maps = (n for n in nodes if isinstance(n, Map) and not graph.updates)
+    reads = ((node, narrowed(node.body)) for node in maps)
+    casts = {n.result: n for n, read in reads if isinstance(read, Read) and not read.children}
+
+    def inlined(expr: Expr) -> Expr:
+        if isinstance(expr, Read) and expr.tensor in casts:
+            return element_at(casts[expr.tensor], expr.at)
+        return expr
+
+    sums = (n for n in nodes if is_sum_of_products(n) and n.result.dtype is DType.INT32)
+    return {node: node.rewritten(Rewriter(replace=inlined)) for node in sums}
+
+
+def _needs_a_flip(node: Reduce, taken: Container[tuple[str, ...]]) -> bool:
     left, right = map(narrowed, node.bodies[0].operands)
     if not (left.dtype in _FLIPPED and right.dtype in _FLIPPED):
         return False
