@@ -199,6 +199,13 @@ def test_siblings_share_their_rounded_data_and_attention_takes_bfloat16_where_th
     assert factor_dtypes(fused(model, x, "int8", FAMILIES["avx2"]))[3:5] == [{DType.FLOAT32}] * 2
 
 
+def test_bytes_that_are_widened_apart_still_get_the_signs_of_the_instruction():
+    x, w = (torch.randint(-128, 128, (n, 64), dtype=torch.int8) for n in (16, 48))
+    traced = trace(lambda x, w: x.int() @ w.int().T, x, w)
+    assert factor_dtypes(pipeline.fuse(traced.graph, Options(), ZEN)) == [{DType.UINT8, DType.INT8}]
+    assert torch.equal(traced.run(like=ZEN)[0], x.int() @ w.int().T)
+
+
 def test_without_the_option_nothing_is_rounded():
     clustering = fused(Block(), torch.empty(1, 64, 96), "float32")
     assert factor_dtypes(clustering) == [{DType.FLOAT32}] * 6

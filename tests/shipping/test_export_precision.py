@@ -35,8 +35,11 @@ def path(tmp_path):
     ("precision", "names"),
     [
         ("bfloat16", "UP.bfloat16 DOWN.bfloat16"),
-        ("int8", "UP.int8 UP.scales DOWN.int8 DOWN.scales"),
-        ("int4", "UP.int4 UP.starts UP.steps UP.scales DOWN.int8 DOWN.scales"),
+        ("int8", "UP.int8 UP.scales DOWN.int8 DOWN.scales UP.balance DOWN.balance"),
+        (
+            "int4",
+            "UP.int4 UP.starts UP.steps UP.scales DOWN.int8 DOWN.scales UP.balance DOWN.balance",
+        ),
     ],
 )
 def test_a_file_holds_the_small_weights_once(shipped, path, monkeypatch, precision, names):
@@ -92,7 +95,7 @@ class Tied(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtypes"), [("bfloat16", "bfloat16"), ("int8", "bfloat16 float32 int8")]
+    ("precision", "dtypes"), [("bfloat16", "bfloat16"), ("int8", "bfloat16 float32 float32 int8")]
 )
 def test_a_large_table_is_stored_in_bfloat16(shipped, path, monkeypatch, precision, dtypes):
     monkeypatch.setattr(costs, "SMALLEST_ROUNDED_TABLE", 96 * 64 * 4)
@@ -185,7 +188,7 @@ def test_a_computed_weight_is_rounded_and_its_sources_are_left_out(shipped, path
         return axloom.barrier(x @ (gain * up)) + 1
 
     assert error(shipped(model, rows(8), precision="int8")(rows(8)), model(rows(8))) < 0.02
-    assert set(opened(path)[1]) == {"up.int8", "up.scales"}
+    assert set(opened(path)[1]) == {"up.int8", "up.scales", "up.balance"}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS[1:])

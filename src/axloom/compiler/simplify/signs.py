@@ -51,10 +51,10 @@ def match_signs(graph: Graph, target: Target) -> Graph:
 def _with_casts_inlined(graph: Graph) -> dict[Node, Reduce]:
     """Each sum of int32 products, with any map that only widens a factor written out in it."""
     nodes = graph.nodes
-    # A cast may hold an argument's values from before a write.
-    maps = (n for n in nodes if isinstance(n, Map) and not graph.updates)
+    maps = (n for n in nodes if isinstance(n, Map) and n.result.strides is None)
     reads = ((node, narrowed(node.body)) for node in maps)
     casts = {n.result: n for n, read in reads if isinstance(read, Read) and not read.children}
+    casts = {} if graph.updates else casts  # One may hold an argument's values from before a write.
 
     def inlined(expr: Expr) -> Expr:
         if isinstance(expr, Read) and expr.tensor in casts:
