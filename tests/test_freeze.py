@@ -272,3 +272,13 @@ def test_a_compiled_step_is_noticed_and_another_models_is_not(fused, computed):
     for model in models:
         assert_close(frozen(model)(x), model(x))
     assert len(computed) == 3
+
+
+def test_an_odd_number_of_repeated_bfloat16_weights_is_padded_with_zeros():
+    weight = nn.Parameter(torch.ones(200, 11, dtype=torch.bfloat16), requires_grad=False)
+    weight[:, 10] = torch.inf
+
+    def model(x):
+        return x @ weight.repeat_interleave(3, 1)[:, :31].T
+
+    assert (frozen(model)(torch.ones(19, 31, dtype=torch.bfloat16)) == torch.inf).all()

@@ -27,7 +27,7 @@ from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contractio
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, call, const, walk, when
 from axloom.ir.graph import Compute, Reduce, example_count
-from axloom.ir.index import Var, ceil_div, hint
+from axloom.ir.index import Var, ceil_div, hint, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
 
@@ -130,11 +130,15 @@ class _Words:
         made = []
         for operand, label in zip(grouping.operands, grouping.instruction.operands):
             parts = [Rewriter({axis: position})(operand) for position in positions]
-            is_padded = isinstance(operand, Read) and operand.tensor in self._panels
-            if axis.extent % size != 0 and not is_padded:
+            if axis.extent % size != 0 and not self._is_padded(operand, axis):
                 parts = [when([axis.extent - 1 - at], p, 0) for at, p in zip(positions, parts)]
             made.append(self._joined([part.to(_BY_LABEL[label]) for part in parts]))
         return tuple(made)
+
+    def _is_padded(self, operand: Expr, axis: Var) -> bool:
+        """Panels end in zeros if their lanes hold whole words of `axis`."""
+        is_packed = isinstance(operand, Read) and operand.tensor in self._panels
+        return is_packed and axis in variables_of(operand.indices[-1])
 
     def _joined(self, parts: Sequence[Expr]) -> Expr:
         first = parts[0]
