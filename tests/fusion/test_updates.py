@@ -98,6 +98,19 @@ def test_the_tiles_of_a_stencil_all_read_the_old_values():
     np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-5)
 
 
+@pytest.mark.parametrize("mask", [lambda: np.arange(4) >= 0, lambda: np.ones(4, bool)])
+def test_a_bad_index_that_a_constant_mask_hides_still_stops_an_update(mask):
+    def fn(x, picks):
+        x[:] = np.where(mask(), x + 1, x[picks])
+
+    x, run = np.zeros(4), axloom.jit(fn, strict=True)
+    with pytest.raises(IndexError):
+        run(x, np.array([0, 1, 2, 4]))
+    assert not x.any()
+    run(x, np.array([0, 1, 2, 3]))
+    assert (x == 1).all()
+
+
 def test_a_failed_call_updates_nothing():
     def fn(x, picks):
         picked = x[picks].sum()

@@ -18,7 +18,7 @@ from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
 from axloom.ir.axes import copied_tensor, point_of, real_axes
 from axloom.ir.builder import copy_into
-from axloom.ir.checks import with_unused_checked
+from axloom.ir.checks import can_raise, with_unused_checked
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
@@ -47,6 +47,11 @@ def canonicalize(graph: Graph) -> Graph:
     for node in nodes:
         folder.add(node)
     live = live_nodes(folder.nodes, graph.needed)
+    dropped = set(folder.nodes).difference(live)
+    if graph.updates and any(isinstance(node, Compute) and can_raise(node) for node in dropped):
+        # Folding has made more dead code, such as the side that a constant mask never selects.
+        graph = with_unused_checked(replace(graph, nodes=tuple(folder.nodes)))
+        live = live_nodes(graph.nodes, graph.needed)
     return with_old_values_saved(replace(graph, nodes=tuple(live)))
 
 
