@@ -81,6 +81,10 @@ def is_window(index: Index, node: Compute) -> bool:
     return not variables.isdisjoint(node.axes) and not variables.isdisjoint(node.inner_axes)
 
 
+def has_windows(node: Compute) -> bool:
+    return any(is_window(index, node) for read in node.reads for index in read.at)
+
+
 def shuffled_axes(read: Read) -> dict[int, Var]:
     """The short axes that one loop of the same extent walks out of order, as `x[k ^ 1]` does.
 

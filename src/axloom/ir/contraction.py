@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import TypeGuard
 
 from axloom import costs
-from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
+from axloom.ir.axes import has_windows, is_unguarded, offset, real_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, When, walk, when
@@ -116,12 +116,7 @@ class Contraction:
         if all(map(int.__ge__, sizes, costs.SMALLEST_TILED)):
             return True
         is_thin = all(map(int.__ge__, sizes, costs.SMALLEST_THIN_TILED))
-        indices = (index for read in self.node.reads for index in read.at)
-        return (
-            is_thin
-            and long.has_contiguous_axis
-            and not any(is_window(index, self.node) for index in indices)
-        )
+        return is_thin and long.has_contiguous_axis and not has_windows(self.node)
 
 
 def is_sum_of_products(node: object) -> TypeGuard[Reduce]:

@@ -20,6 +20,7 @@ from axloom.compiler.fusion.mapping import (
 from axloom.compiler.fusion.patterns import Pattern, connecting
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import (
+    has_windows,
     is_injective,
     is_unguarded,
     is_window,
@@ -280,8 +281,7 @@ def _has_strided_windows(node: Compute, rows: Factor) -> bool:
 
 
 def _has_pooling(pattern: Pattern) -> bool:
-    others = (node for node in pattern.nodes if node not in pattern.contractions)
-    return any(is_window(i, node) for node in others for read in node.reads for i in read.at)
+    return any(has_windows(node) for node in pattern.nodes if node not in pattern.contractions)
 
 
 def _has_wide_windows(pattern: Pattern) -> bool:

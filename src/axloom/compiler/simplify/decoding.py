@@ -15,10 +15,10 @@ from dataclasses import replace
 
 from axloom import costs
 from axloom.compiler.simplify.canonical import element_at
-from axloom.ir.axes import is_window
+from axloom.ir.axes import has_windows
 from axloom.ir.contraction import decodes, is_sum_of_products
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, reads_in, walk
-from axloom.ir.graph import Graph, Map, Node, Reduce, joined_origins, live_nodes
+from axloom.ir.graph import Graph, Map, Node, joined_origins, live_nodes
 from axloom.ir.rewrite import Rewriter
 
 
@@ -54,7 +54,8 @@ def with_weights_decoded(graph: Graph) -> Graph:
         if isinstance(node, Map) and node.result.strides is None:
             if is_decoding(body := Rewriter(replace=inlined)(node.body)):
                 decodings[node.result] = Map(node.results, node.axes, (body,), node.origins)
-        elif is_sum_of_products(node) and not _is_convolution(node):
+        # A convolution reads its image many times, and its weight is small beside its work.
+        elif is_sum_of_products(node) and not has_windows(node):
             (product,) = node.bodies
             body = Call("mul", tuple(map(factor, product.operands)), product.dtype)
             if body is not product:
@@ -62,8 +63,3 @@ def with_weights_decoded(graph: Graph) -> Graph:
                 node = replace(node, bodies=(body,), origins=joined_origins([*absorbed, node]))
         nodes.append(node)
     return replace(graph, nodes=tuple(live_nodes(nodes, graph.needed)))
-
-
-def _is_convolution(node: Reduce) -> bool:
-    """Its image is read many times, and its weight is small beside its work."""
-    return any(is_window(index, node) for read in node.reads for index in read.at)

@@ -23,7 +23,7 @@ from dataclasses import dataclass, replace
 
 from axloom.compiler.simplify.canonical import element_at
 from axloom.compiler.simplify.layouts import with_padded_image
-from axloom.ir.axes import is_unguarded, is_window, point_of, real_axes
+from axloom.ir.axes import has_windows, is_unguarded, is_window, point_of, real_axes
 from axloom.ir.checks import can_raise, may_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import contraction_of, is_sum_of_products
@@ -63,9 +63,8 @@ def multiply_as_integers(graph: Graph) -> Graph:
 
 def _rewrite(node: Reduce, matcher: _Matcher, writer: _Writer) -> bool:
     """Adds the nodes that replace `node`, or adds none and gives False."""
-    is_windowed = any(is_window(index, node) for read in node.reads for index in read.at)
     # In a depthwise convolution, the corrections would cost as much as the products.
-    if node.result.dtype is not DType.FLOAT32 or (is_windowed and not contraction_of(node)):
+    if node.result.dtype is not DType.FLOAT32 or (has_windows(node) and not contraction_of(node)):
         return False
     terms = frozenset(real_axes(node.over))
     left, right = (matcher.dequantised(side, terms) for side in node.bodies[0].operands)
