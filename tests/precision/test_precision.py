@@ -137,7 +137,87 @@ def test_a_convolution_gets_int8_with_a_scale_for_each_image(name, after):
     model, x = nn.Sequential(after(), layer(bias=False)), torch.randn(shape)
     x[1] *= 1e-6
     actual = compiled(model, "int8")(x)
-    assert all(0.001 < each < 0.016 for each in errors(actual.flatten(1), model(x).flatten(1)))
+    assert all(0.004 < each < 0.016 for each in errors(actual.flatten(1), model(x).flatten(1)))
+
+
+@pytest.mark.parametrize(
+    ("part", "taps", "padding"),
+    [
+        (slice(20), 3, 1),
+        (slice(4, None), 3, 0),
+        (slice(1, 29), 1, 1),
+        (slice(None, None, 2), 3, 2),
+        (slice(1, 30), 3, 1),
+    ],
+)
+def test_pixels_outside_a_slice_do_not_spoil_its_scale(part, taps, padding):
+    layer, x = nn.Conv1d(32, 32, taps, padding=padding), torch.full((2, 32, 30), math.nan)
+    x[..., part] = torch.randn_like(x[..., part])
+    actual = compiled(lambda x: layer(x[..., part]), "int8")(x)
+    assert error(actual, layer(x[..., part])) < 0.016
+
+
+@pytest.mark.parametrize(
+    ("layer", "area", "dynamic"),
+    [
+        (partial(nn.Conv1d, 32, 32, 3, padding=1), [11], True),
+        (partial(nn.Conv1d, 32, 32, 1, padding=1), [11], False),
+        (partial(nn.Conv2d, 32, 32, 3, 2, (1, 0)), [7, 8], False),
+    ],
+)
+def test_images_that_a_linear_layer_makes_each_get_a_scale(layer, area, dynamic):
+    linear, layer = nn.Linear(8, 32, bias=False), layer(bias=False)
+
+    def model(x):
+        return layer(linear(x).movedim(-1, 1)).flatten(1)
+
+    x = torch.randn(3, *area, 8)
+    x[0], x[1] = math.nan, x[1] * 1e-6
+    each = errors(compiled(model, "int8", dynamic)(x), model(x))[1:]
+    assert 0.004 < each.min() <= each.max() < 0.016
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 64), (24, 64)])
+def test_rows_that_are_cut_out_of_longer_ones_each_get_a_scale(shape):
+    layer, x = nn.Linear(64, 48, bias=False), torch.randn(6, 256)
+    x[:, :64] *= 1e6
+    each = errors(compiled(lambda x: layer(x.view(shape)), "int8")(x), layer(x.view(shape)))
+    assert 0.004 < each.min() < each.max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("product", "reason"),
+    [
+        (lambda x, w: x @ w[x[:, 0, 0].long()], "picked by data"),
+        (lambda x, w: x @ w[0, :1].expand(64, 64), "irregularly"),
+    ],
+)
+def test_a_product_that_cannot_be_rounded_says_so(product, reason):
+    weights = nn.ParameterList([torch.empty(3, 64, 64)])
+    traced = trace(lambda x: product(x, weights[0]), torch.zeros(2, 32, 64)).frozen(weights)
+    clustering = pipeline.fuse(traced.graph, Options(precision="int8"), ZEN)
+    assert [(each.precision, reason in each.reason) for each in clustering.layers] == [
+        ("float32", True)
+    ]
+    assert factor_dtypes(clustering) == [{DType.FLOAT32}]
+
+
+def test_a_float16_layer_that_is_said_to_stay_wide_does():
+    layer = nn.Linear(64, 16, dtype=torch.float16)
+    clustering = fused(layer, torch.empty(64, 64, dtype=torch.float16), "int8")
+    assert [each.precision for each in clustering.layers] == ["float32"]
+    assert factor_dtypes(clustering) == [{DType.FLOAT16}]
+
+
+def test_a_layer_that_is_folded_is_not_rounded():
+    first, second = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def model(x):
+        table = torch.arange(512.0).view(8, 64).sin()
+        return x + first(table) + F.linear(table, second.weight * 2)
+
+    x = torch.randn(8, 64)
+    assert error(compiled(model, "int8")(x), model(x)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -163,6 +243,7 @@ def test_only_an_image_that_cannot_be_negative_is_unsigned(before, is_unsigned):
     ("layer", "shape", "wanted", "chosen", "reason"),
     [
         (partial(nn.Linear, 64, 8), (9, 64), "int8", "float32", "only 8 times"),
+        (partial(nn.Linear, 64, 1), (9, 64), "int8", "float32", "only once"),
         (partial(nn.Linear, 4, 64), (9, 4), "bfloat16", "float32", "only 4 terms"),
         (partial(nn.Conv2d, 32, 32, 3, groups=32), (1, 32, 9, 9), "int8", "float32", "only once"),
         (partial(nn.Conv2d, 3, 32, 3), (1, 3, 9, 9), "int8", "bfloat16", "3 input channels"),

@@ -49,6 +49,23 @@ _MIDDLE = 128
 
 
 @dataclass(frozen=True)
+class _Windows:
+    """Which pixels of its tensor a layer reads. The others may hold anything."""
+
+    rows: tuple[Var, ...]
+    loops: tuple[Var, ...]
+    pixel: tuple[Index, ...]
+    inside: tuple[Index, ...]
+
+    @staticmethod
+    def of(layer: Layer) -> _Windows | None:
+        """None if the layer reads them all."""
+        loops = tuple(loop for loop in layer.node.loops if loop in layer.windowed | layer.guarding)
+        windows = _Windows(layer.rows, loops, layer.pixel, layer.inside)
+        return None if layer.reads_every_pixel else windows
+
+
+@dataclass(frozen=True)
 class _Rows:
     """A factor as a tensor of (*rows, *others, block, channel), before it is rounded."""
 
@@ -56,6 +73,7 @@ class _Rows:
     rank: int
     """How many leading axes are rows, which each have a scale."""
     element: _Element
+    windows: _Windows | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +95,7 @@ class _Unrounded:
     channels: tuple[Var, ...]
     block: int
     is_rotated: bool
+    windows: _Windows | None = None
 
     def in_blocks(self) -> _Rows:
         """The last block is filled with zeros."""
@@ -89,7 +108,7 @@ class _Unrounded:
             return when([count - 1 - channel], value.to(DType.FLOAT32), 0)
 
         shape = (*(loop.extent for loop in loops), ceil_div(count, self.block), self.block)
-        return _Rows(shape, len(self.rows), element)
+        return _Rows(shape, len(self.rows), element, self.windows)
 
 
 class Quantiser:
@@ -117,8 +136,7 @@ class Quantiser:
 
         def term(i: Point, r: Point) -> list[Expr]:
             at = Rewriter(dict(zip((*node.axes, *layer.taps), (*i, *r))))
-            pixel = (layer.data.at[axis] for axis in layer.windows)
-            left = data.integer((*at.indices((*layer.rows, *pixel)), *r[-2:])).to(DType.INT32)
+            left = data.integer((*at.indices(layer.pixel), *r[-2:])).to(DType.INT32)
             right = weight.integer((*at.indices(layer.columns), *r)).to(DType.INT32)
             return [when(at.indices(layer.inside), left, 0) * right]
 
@@ -136,10 +154,13 @@ class Quantiser:
         is_rotated = not (layer.is_convolution and tensor in self._nonnegative)
         count = example_count(channels)
         block = _block_length(count, self._precisions[layer]) if is_rotated else count
-        pixels = {axis: self._pixel_loop(axis, tensor.shape[axis]) for axis in layer.windows}
-        read = tensor[tuple(pixels.get(axis, index) for axis, index in enumerate(layer.data.at))]
+        at, pixels = list(layer.data.at), list[Var]()
+        for axis, place in layer.places.items():
+            pixels.append(self._pixel_loop(axis, place.extent))
+            at[axis] = place.start + pixels[-1]
+        read, windows = tensor[tuple(at)], _Windows.of(layer)
         return (
-            _Unrounded(read, layer.rows, tuple(pixels.values()), channels, block, is_rotated),
+            _Unrounded(read, layer.rows, tuple(pixels), channels, block, is_rotated, windows),
             _Unrounded(layer.weight, layer.columns, layer.taps, channels, block, is_rotated),
         )
 
@@ -194,16 +215,30 @@ class Quantiser:
             distance *= 4
         return replace(rows, element=values.__getitem__)
 
+    def _peaks(self, rows: _Rows) -> Tensor:
+        """The bits of each row's greatest magnitude. As integers, floats keep their order, and NaN
+        is the greatest."""
+        build, windows = self._build, rows.windows
+
+        def magnitude(i: Point, r: Point) -> list[Expr]:
+            return [rows.element((*i, *r)).bitcast(DType.INT32) & DType.INT32.highest]
+
+        rank = len(windows.pixel) if windows else rows.rank
+        (peaks,) = build.reduce(rows.shape[:rank], rows.shape[rank:], MAX, magnitude)
+        if windows is None:
+            return peaks
+
+        def of_pixel(i: Point, r: Point) -> list[Expr]:
+            at = Rewriter(dict(zip((*windows.rows, *windows.loops), (*i, *r))))
+            return [when(at.indices(windows.inside), peaks[at.indices(windows.pixel)], 0)]
+
+        over = [loop.extent for loop in windows.loops]
+        return build.reduce(rows.shape[: rows.rank], over, MAX, of_pixel)[0]
+
     def _scales(self, rows: _Rows, highest: float) -> tuple[Tensor, _Element]:
         """Each row's scale, and the elements divided by it. A NaN or an infinity spreads to the
         scale, and from there to every result of its row."""
-        build, kept = self._build, rows.shape[: rows.rank]
-
-        def magnitude(i: Point, r: Point) -> list[Expr]:
-            """As integers, floats keep their order, and NaN is the greatest."""
-            return [rows.element((*i, *r)).bitcast(DType.INT32) & DType.INT32.highest]
-
-        (peaks,) = build.reduce(kept, rows.shape[rows.rank :], MAX, magnitude)
+        build, kept, peaks = self._build, rows.shape[: rows.rank], self._peaks(rows)
         scales = build.map(
             kept, lambda i: call("max", peaks[i].bitcast(DType.FLOAT32), _LEAST_PEAK) / highest
         )

@@ -6,23 +6,44 @@ rests on a layer's shape and on its place in the graph.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, TypeGuard
 
 from axloom import costs
 from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
 from axloom.ir.combiners import ARGMAX, MAX, SUM
 from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const
+from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, is_size
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, is_within, variables_of
+from axloom.ir.index import (
+    Index,
+    Var,
+    bounds_of,
+    is_nonnegative,
+    is_within,
+    stride_along,
+    terms_of,
+    variables_of,
+)
+from axloom.ir.rewrite import substitute
 from axloom.ir.work import example_step
 
 _MOST_INTEGER_TERMS = 1 << 16
 """This many products of 255 and 127 still fit in int32."""
+
+
+class Place(NamedTuple):
+    """Along one axis of the data, an image lies in `range(start, start + extent)`."""
+
+    start: Index
+    extent: Index
+    pixel: Index
+    """What a term reads, from the start."""
 
 
 @dataclass(frozen=True)
@@ -36,23 +57,50 @@ class Layer:
     """The conditions under which `data` is read. Elsewhere it is padded with zeros."""
 
     @cached_property
+    def guarding(self) -> frozenset[Var]:
+        return frozenset().union(*map(variables_of, self.inside))
+
+    @cached_property
     def windows(self) -> tuple[int, ...]:
-        """The axes of the data that are read through windows or past their ends."""
-        return tuple(
-            axis
-            for axis, (index, extent) in enumerate(zip(self.data.at, self.data.tensor.shape))
-            # Without a condition it is inside, even where `is_within` has no proof.
-            if is_window(index, self.node) or (self.inside and not is_within(index, extent))
-        )
+        """The axes of the data that are padded, or read through windows. If that would leave no
+        channels, windows that lie side by side count as channels, as a convolution's groups do."""
+        node, at = self.node, dict(enumerate(self.data.at))
+        padded = {n for n, index in at.items() if self.guarding & variables_of(index)}
+        found = padded.union(n for n, index in at.items() if is_window(index, node))
+        if all(any(loop in variables_of(at[n]) for n in found) for loop in real_axes(node.over)):
+            found = padded.union(n for n in found if _may_overlap(at[n], node))
+        return tuple(sorted(found))
+
+    @cached_property
+    def places(self) -> dict[int, Place]:
+        return {axis: self._place(axis) for axis in self.windows}
+
+    def _place(self, axis: int) -> Place:
+        """A linear layer's result has the images of a batch one after another, along one axis."""
+        index, extent = self.data.at[axis], self.data.tensor.shape[axis]
+        for image in (a for a in self.node.axes if a not in self.guarding):
+            if size := stride_along(index, image):
+                pixel = index - image * size
+                is_inside = is_within(_where_inside(pixel, self.inside), size)
+                is_padded = not self.guarding.isdisjoint(variables_of(pixel))
+                fits = is_nonnegative(extent - image.extent * size)
+                if is_inside and fits and (is_padded or is_window(pixel, self.node)):
+                    return Place(image * size, size, pixel)
+        return Place(0, extent, index)
 
     @cached_property
     def windowed(self) -> frozenset[Var]:
-        return frozenset().union(*(variables_of(self.data.at[n]) for n in self.windows))
+        return frozenset().union(*(variables_of(each.pixel) for each in self.places.values()))
 
     @property
     def rows(self) -> tuple[Var, ...]:
         """The result's axes along which the data can have a scale of its own."""
         return tuple(a for a in self.node.axes if a in self.data.variables - self.windowed)
+
+    @property
+    def pixel(self) -> tuple[Index, ...]:
+        """The row and the place within it, whose channels a term reads."""
+        return *self.rows, *(each.pixel for each in self.places.values())
 
     @property
     def columns(self) -> tuple[Var, ...]:
@@ -72,9 +120,48 @@ class Layer:
     def is_convolution(self) -> bool:
         return bool(self.windows) or real_axes(self.node.axes)[-1] not in self.columns
 
+    @property
+    def reads_every_pixel(self) -> bool:
+        """True only if that is proved. It is not so where the image is a slice of its tensor."""
+        axes = [(each.pixel, each.extent) for each in self.places.values()]
+        edges = {edge for index, extent in axes for edge in (index, extent - 1 - index)}
+        are_apart = sum(len(variables_of(index)) for index, _ in axes) == len(self.windowed)
+        return are_apart and edges.issuperset(self.inside) and all(_covers(*each) for each in axes)
+
+
+def _where_inside(index: Index, conditions: Sequence[Index]) -> Index:
+    """`index` over new loops, whose bounds include the conditions. If those keep `i + k - 1` in
+    `range(9)`, it becomes one loop of that extent."""
+    for low, high in itertools.permutations(conditions, 2):
+        rising = (loop for loop in variables_of(low) if stride_along(low, loop) == 1)
+        if (loop := min(rising, key=str, default=None)) and is_size(low + high):
+            index = substitute(index, {loop: loop - low + Var("inside", low + high + 1)})
+    return index
+
+
+def _may_overlap(window: Index, node: Reduce) -> bool:
+    """Those at `i + k` may. Those at `64 * i + k` do not, if k is less than 64."""
+    axes = set(node.axes)
+    steps = (step for atoms, step in terms_of(window) if any(a.variables & axes for a in atoms))
+    return is_window(window // math.gcd(*steps), node)
+
+
+def _covers(index: Index, extent: Index) -> bool:
+    """Whether `index` is proved to take every value in `range(extent)`."""
+    steps = [(stride_along(index, loop), loop) for loop in variables_of(index)]
+    rising = [(step, loop) for step, loop in steps if isinstance(step, int) and step > 0]
+    first = last = bounds_of(index)[0]
+    if first is None or last is None or len(rising) < len(steps):
+        return False
+    for step, loop in sorted(rising, key=lambda each: each[0]):
+        if not is_nonnegative(last + 1 - first - step):  # It would leave gaps.
+            return False
+        last += step * (loop.extent - 1)
+    return is_nonnegative(-first) and is_nonnegative(last + 1 - extent)
+
 
 def layer_of(node: Node, constants: Container[Tensor]) -> Layer | None:
-    if not is_sum_of_products(node) or node.result.dtype is not DType.FLOAT32:
+    if not _is_float32_product(node):
         return None
     sides = [narrowed(side) for side in node.bodies[0].operands]
     for weight, data in (sides, sides[::-1]):
@@ -90,27 +177,57 @@ def layer_of(node: Node, constants: Container[Tensor]) -> Layer | None:
             continue
         layer = Layer(node, weight, data, inside)
         others = (variables_of(i) for n, i in enumerate(data.at) if n not in layer.windows)
-        guarding = frozenset[Var]().union(*map(variables_of, inside))
         is_apart = all(map(layer.windowed.isdisjoint, others))
-        if layer.columns and is_apart and guarding.isdisjoint(layer.channels):
+        if is_apart:
             return layer
     return None
+
+
+def irregular_layers(
+    nodes: Iterable[Node], constants: Container[Tensor]
+) -> Iterator[tuple[Node, str]]:
+    """Among `nodes`, none of which is a `Layer`, the products with a frozen weight, and why not."""
+    picked: set[Tensor] = set()
+    for node in nodes:
+        if isinstance(node, Map) and any(_picks_a_matrix(read, constants) for read in node.reads):
+            picked.add(node.result)
+        elif _is_float32_product(node) and any(tensor in constants for tensor in node.inputs):
+            yield node, "its weight or its data is broadcast or rearranged too irregularly"
+        elif _is_float32_product(node) and not picked.isdisjoint(node.inputs):
+            yield node, "its weight is picked by data, as in a mixture of experts"
+
+
+def _picks_a_matrix(read: Read, constants: Container[Tensor]) -> bool:
+    """A picked row, such as an embedding, is data."""
+    return read.tensor in constants and bool(read.children) and len(read.at) > 2
+
+
+def _is_float32_product(node: Node) -> TypeGuard[Reduce]:
+    return is_sum_of_products(node) and node.result.dtype is DType.FLOAT32
+
+
+def why_unrounded(layer: Layer) -> str:
+    """The reason if the layer stays in float32 under every precision."""
+    outputs = example_count(a for a in layer.columns if a not in layer.data.variables)
+    if outputs < costs.FEWEST_ROUNDED_OUTPUTS:
+        times = "once" if outputs == 1 else f"{outputs} times"
+        return f"it uses each input only {times}, which would not repay rounding it"
+    if (depth := example_count(layer.node.over)) < costs.FEWEST_GROUPED_TERMS:
+        return f"its sums have only {depth} terms, too few to repay rounding them"
+    return ""
 
 
 def choose_precision(layer: Layer, wanted: str, is_last: bool) -> tuple[str, str]:
     """The precision, and the reason if it is wider than `wanted`. A layer `is_last` if its result
     reaches the graph's outputs without passing through another."""
-    outputs = example_count(a for a in layer.columns if a not in layer.data.variables)
     depth, channels = example_count(layer.node.over), example_count(layer.channels)
-    if outputs < costs.FEWEST_ROUNDED_OUTPUTS:
-        times = "once" if outputs == 1 else f"{outputs} times"
-        return "float32", f"it uses each input only {times}, which would not repay rounding it"
-    if depth < costs.FEWEST_GROUPED_TERMS:
-        return "float32", f"its sums have only {depth} terms, too few to repay rounding them"
+    if reason := why_unrounded(layer):
+        return "float32", reason
     if wanted == "bfloat16":
         return wanted, ""
     if channels < costs.FEWEST_INTEGER_CHANNELS:
-        return "bfloat16", f"it has only {channels} input channels, which would lose too much"
+        few = "one input channel" if channels == 1 else f"{channels} input channels"
+        return "bfloat16", f"it has only {few}, which would lose too much"
     if depth > _MOST_INTEGER_TERMS:
         return "bfloat16", f"its sums of {depth} terms could overflow int32"
     if wanted == "int4" and layer.is_convolution:

@@ -9,16 +9,19 @@ They change results, which the user has allowed. Sums stay in float32 or are exa
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from axloom import costs
 from axloom.compiler.precision.integers import Quantiser
 from axloom.compiler.precision.layers import (
+    Layer,
     choose_precision,
+    irregular_layers,
     last_layers,
     layer_of,
     nonnegative_tensors,
+    why_unrounded,
 )
 from axloom.compiler.simplify.constants import weights_behind
 from axloom.hardware import Target
@@ -59,8 +62,7 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
     if graph.is_rounded:
         return RoundedGraph(graph, (), {})
     sources = weights_behind(graph)
-    constants = {tensor for tensor, weights in sources.items() if weights}
-    layers = {node: layer for node in graph.nodes if (layer := layer_of(node, constants))}
+    layers, irregular = _layers(graph, sources)
     last, build = last_layers(graph, layers), GraphBuilder()
     choices = {each: choose_precision(each, wanted, node in last) for node, each in layers.items()}
     integers = {layer: name for layer, (name, _) in choices.items() if name.startswith("int")}
@@ -70,6 +72,8 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
     # Constants come first, since rounding one layer looks at its siblings' weights.
     for node in sorted(graph.nodes, key=lambda node: sources.keys().isdisjoint(node.results)):
         if (layer := layers.get(node)) is None:
+            if node in irregular:
+                chosen.append(LayerPrecision(_origin(node), "float32", irregular[node]))
             build.extend([node])
             continue
         build.origin, weight = _origin(node), layer.weight.tensor
@@ -87,12 +91,14 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
 
 
 def round_activations(graph: Graph, target: Target) -> Graph:
-    """A layer whose weight has stayed in float32 is left alone. Once a convolution has rounded an
-    image, later maps read that copy too, since storing both would take three times the traffic."""
+    """A layer that stays in float32 is left alone. Once a convolution has rounded an image, later
+    maps read that copy too, since storing both would take three times the traffic."""
     if not any(each.operands == ("bfloat16", "bfloat16") for each in target.multiply_adds):
         return graph
     constants, build = weights_behind(graph), GraphBuilder()
     halved, masked = _halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
+    layers, irregular = _layers(graph, constants)
+    unrounded = {n for n, layer in layers.items() if why_unrounded(layer)}.union(irregular)
     images: set[Tensor] = set()
     for node in graph.nodes:
         if (
@@ -101,11 +107,11 @@ def round_activations(graph: Graph, target: Target) -> Graph:
             and not images.isdisjoint(node.inputs)
         ):
             node = _reading_halves(node, images, halved)
-        if isinstance(node, Compute) and (wide := _wide_factors(node)):
+        if isinstance(node, Compute) and node not in unrounded and (wide := _wide_factors(node)):
             build.origin = _origin(node)
             is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
             if not is_kept and masked.isdisjoint(wide):
-                layer = layer_of(node, constants)
+                layer = layers.get(node)
                 images |= wide if layer and layer.is_convolution else set()
                 node = _reading_halves(node, wide, halved)
         build.extend([node])
@@ -127,6 +133,16 @@ def round_tables(rounded: RoundedGraph) -> RoundedGraph:
     new = {n: _reading_halves(n, tables, halved) for n in readers if tables.intersection(n.inputs)}
     build.extend(new.get(node, node) if isinstance(node, Compute) else node for node in graph.nodes)
     return RoundedGraph(_with_nodes(graph, build), rounded.layers, rounded.weights | weights)
+
+
+def _layers(
+    graph: Graph, sources: Mapping[Tensor, frozenset[Tensor]]
+) -> tuple[dict[Node, Layer], dict[Node, str]]:
+    """Those that can be rounded, and the reasons of the others. What is folded is no layer."""
+    constants = {tensor for tensor, weights in sources.items() if weights}
+    nodes = [node for node in graph.nodes if sources.keys().isdisjoint(node.results)]
+    layers = {node: layer for node in nodes if (layer := layer_of(node, constants))}
+    return layers, dict(irregular_layers((n for n in nodes if n not in layers), constants))
 
 
 def _picks_a_row(read: Read) -> bool:
