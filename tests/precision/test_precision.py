@@ -287,6 +287,12 @@ def test_bytes_that_are_widened_apart_still_get_the_signs_of_the_instruction():
     assert torch.equal(traced.run(like=ZEN)[0], x.int() @ w.int().T)
 
 
+def test_bfloat16_values_that_are_multiplied_in_float32_keep_their_subnormals():
+    x, w = torch.full((32, 64), 2.0**-130).bfloat16(), torch.full((48, 64), 2.0**20).bfloat16()
+    (actual,) = trace(lambda x, w: F.linear(x.float(), w.float()), x, w).run(like=ZEN)
+    assert (actual == 2.0**-104).all()
+
+
 def test_without_the_option_nothing_is_rounded():
     clustering = fused(Block(), torch.empty(1, 64, 96), "float32")
     assert factor_dtypes(clustering) == [{DType.FLOAT32}] * 6

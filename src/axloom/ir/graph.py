@@ -204,6 +204,8 @@ class Reduce(Compute):
     combiner: Combiner
     operand_axes: tuple[int, ...] = ()
     """The axes that the user's operation reduced. Only messages use them."""
+    keeps_subnormals: bool = False
+    """Whether it must not take a bfloat16 instruction, even if fusion shows it narrow factors."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:

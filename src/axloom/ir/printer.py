@@ -81,7 +81,8 @@ class Printer:
         head = f"{results} at ({self.indices(node.axes)}) ="
         over = self._ranges(node.inner_axes)
         if isinstance(node, Reduce):
-            head += f" {node.combiner.name} over ({over}) of"
+            head += f" {node.combiner.name} over ({over})"
+            head += ", with subnormals, of" if node.keeps_subnormals else " of"
         elif isinstance(node, Scan):
             head += f" running {node.combiner.name} along {self.name(node.axes[node.dim])} of"
         text = f"{head} {self.exprs(node.bodies)}"

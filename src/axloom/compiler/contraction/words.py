@@ -26,7 +26,7 @@ from axloom.ir.axes import point_of, real_axes
 from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, call, const, walk, when
-from axloom.ir.graph import Compute, Reduce, example_count
+from axloom.ir.graph import Compute, Graph, Node, Reduce, example_count
 from axloom.ir.index import Var, ceil_div, hint, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
@@ -64,6 +64,24 @@ def in_words(cluster: Cluster, target: Target) -> tuple[Cluster, dict[Tensor, Te
     return replace(cluster, nodes=tuple(nodes), panels=panels), views
 
 
+def with_subnormals_kept(graph: Graph) -> Graph:
+    """Mark the float32 products in a graph that has bfloat16 values, before fusion inlines casts.
+
+    A bfloat16 instruction flushes subnormals, as eager does in `a @ b`. In `a.float() @ b.float()`
+    eager keeps them.
+    """
+    if not any(t.dtype is DType.BFLOAT16 for node in graph.nodes for t in node.inputs):
+        return graph
+
+    def marked(node: Node) -> Node:
+        if not is_sum_of_products(node) or node.result.dtype is not DType.FLOAT32:
+            return node
+        is_narrow = all(narrowed(f).dtype is DType.BFLOAT16 for f in node.bodies[0].operands)
+        return node if is_narrow else replace(node, keeps_subnormals=True)
+
+    return replace(graph, nodes=tuple(map(marked, graph.nodes)))
+
+
 def grouping_of(node: Compute, target: Target) -> Grouping | None:
     """The fastest way, or None if the plain multiply-add is as fast."""
     if not is_sum_of_products(node) or example_count(node.over) < costs.FEWEST_GROUPED_TERMS:
@@ -76,7 +94,7 @@ def grouping_of(node: Compute, target: Target) -> Grouping | None:
         for operands in ((left, right), (right, left))
         if all(map(_fits, operands, instruction.operands))
     ]
-    if not usable or _is_small(node):
+    if not usable or node.keeps_subnormals or _is_small(node):
         return None
     instruction, operands = max(usable, key=lambda each: each[0].terms_per_cycle)
     common = left.variables & right.variables

@@ -10,7 +10,7 @@ from dataclasses import replace
 from axloom import progress
 from axloom.compiler.autoschedule import auto_schedule
 from axloom.compiler.contraction.packing import Packer, with_shared_panels
-from axloom.compiler.contraction.words import grouping_of, in_words
+from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -52,7 +52,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     if options.precision != "float32":
         rounded = round_layers(graph, options.precision)
         graph, layers = round_activations(rounded.graph, target), rounded.layers
-    graph = match_signs(graph, target)
+    graph = match_signs(with_subnormals_kept(graph), target)
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
     if "winograd" not in options.disable:
