@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from axloom.runtime.host import Host
+from axloom.runtime.runner import picker
 
 Addresses: TypeAlias = tuple[int, ...]
 
@@ -44,12 +45,12 @@ class FrozenValues:
         host: Host,
     ) -> None:
         """`compute` takes the weights, which are the inputs at `positions`."""
-        self._compute, self._positions, self._host = compute, positions, host
+        self._compute, self._weights, self._host = compute, picker(tuple(positions)), host
         self._entries: dict[Addresses, _Entry] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        host, weights = self._host, [inputs[position] for position in self._positions]
-        addresses, versions = tuple(map(host.address, weights)), tuple(map(host.version, weights))
+        host, weights = self._host, self._weights(inputs)
+        addresses, versions = tuple(map(host.address, weights)), host.versions(weights)
         entry = self._entries.get(addresses)
         if entry is None or entry.versions != versions or entry.saw_a_write():
             self._entries.pop(addresses, None)

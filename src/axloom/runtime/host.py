@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -35,8 +35,8 @@ class Host(Protocol):
     ) -> Callable[[], Any]:
         """A function that gives a new, uninitialised tensor at each call."""
 
-    def version(self, tensor: Any) -> int:
-        """A number that changes when the framework sees a write to the tensor."""
+    def versions(self, tensors: Sequence[Any]) -> tuple[int, ...]:
+        """Numbers that change when the framework sees a write to one of the tensors."""
 
     def memory_of(self, tensor: Any) -> object:
         """An object that dies when the tensor's memory is freed, or before."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from axloom.runtime.memory import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool, 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _use_count = torch._C._storage_Use_Count
+
+_version = operator.attrgetter("_version")
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WORD = 8
@@ -56,8 +59,11 @@ class TorchHost:
         take = _pool.take if size <= self.most_recycled else _new_storage
         return lambda: _empty_strided((0,), (1,), torch_dtype).set_(take(size), 0, shape, strides)
 
-    def version(self, tensor: torch.Tensor) -> int:
-        return 0 if tensor.is_inference() else tensor._version
+    def versions(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        try:
+            return tuple(map(_version, tensors))
+        except RuntimeError:  # A tensor made under `inference_mode` has no counter.
+            return tuple([0 if tensor.is_inference() else tensor._version for tensor in tensors])
 
     def watch(self, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
         return Watch(tensors).saw_a_write
@@ -121,7 +127,10 @@ class Watch:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.addresses = {weight.untyped_storage().data_ptr() for weight in weights}
         self.was_stepped = False
-        found = [_words_of(weight) for weight in weights if weight.is_cpu and weight.numel()]
+        in_memory = [weight for weight in weights if weight.is_cpu and weight.numel()]
+        self._vectors = [_memory_of(weight) for weight in in_memory if _is_compared_whole(weight)]
+        self._copies = list(map(bytes, self._vectors))
+        found = [_sampled_words(weight) for weight in in_memory if not _is_compared_whole(weight)]
         words = np.concatenate([np.empty(0, np.intp), *found])
         first, last = (int(words.min()), int(words.max())) if found else (0, -1)
         # One array spans all the weights, so that one gather reads the words of them all.
@@ -133,16 +142,27 @@ class Watch:
 
     def saw_a_write(self) -> bool:
         """Call only while the weights still lie where they did."""
-        return self.was_stepped or self._read().tobytes() != self._contents
+        are_same = all(map(bytes.startswith, self._copies, self._vectors))  # It copies nothing.
+        return self.was_stepped or not are_same or self._read().tobytes() != self._contents
 
 
-def _words_of(weight: torch.Tensor) -> NDArray[np.intp]:
-    size = span(tuple(weight.shape), weight.stride()) * weight.element_size()
-    first, last = weight.data_ptr() // _WORD, (weight.data_ptr() + size - 1) // _WORD
-    count, is_vector = last + 1 - first, weight.numel() == max(weight.shape, default=1)
-    if count <= len(_SAMPLES) or (is_vector and size <= weight.nbytes):
-        return np.arange(first, last + 1)
-    return np.array(first + (_SAMPLES * count).astype(np.intp))
+def _bytes_spanned(weight: torch.Tensor) -> int:
+    return span(tuple(weight.shape), weight.stride()) * weight.element_size()
+
+
+def _is_compared_whole(weight: torch.Tensor) -> bool:
+    size, is_vector = _bytes_spanned(weight), weight.numel() == max(weight.shape, default=1)
+    return size <= len(_SAMPLES) * _WORD or (is_vector and size <= weight.nbytes)
+
+
+def _memory_of(weight: torch.Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * _bytes_spanned(weight)).from_address(weight.data_ptr()))
+
+
+def _sampled_words(weight: torch.Tensor) -> NDArray[np.intp]:
+    start = weight.data_ptr()
+    first, last = start // _WORD, (start + _bytes_spanned(weight) - 1) // _WORD
+    return np.array(first + (_SAMPLES * (last + 1 - first)).astype(np.intp))
 
 
 @functools.cache

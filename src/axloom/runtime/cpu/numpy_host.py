@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,8 +81,8 @@ class NumpyHost:
             return functools.partial(np.empty, shape, element, "F")
         return lambda: ndarray(shape, element, np.empty(size, np.uint8), 0, in_bytes)
 
-    def version(self, tensor: Any) -> int:
-        return 0
+    def versions(self, tensors: Sequence[Any]) -> tuple[int, ...]:
+        return ()
 
     def memory_of(self, tensor: Any) -> object:
         return tensor
