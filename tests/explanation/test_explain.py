@@ -143,7 +143,7 @@ def test_strict_names_the_operation_and_its_line():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"fast": True}, ValueError, "'fast'; the options are disable, freeze, strict"),
+        ({"fast": True}, ValueError, "'fast'; the options are disable, freeze, precision, strict"),
         ({"disable": ["fuse"]}, ValueError, "'fuse'; the passes are fusion, inlining, compaction"),
         ({"disable": True}, TypeError, "a list of pass names"),
         ({"strict": "no"}, TypeError, "True or False"),
