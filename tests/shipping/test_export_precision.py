@@ -57,6 +57,17 @@ def test_a_file_holds_the_small_weights_once(shipped, path, monkeypatch, precisi
         assert error(narrow, want[1]) < 1e-5
 
 
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_file_checks_an_index_whose_result_is_unused(shipped, precision):
+    def f(x, at):
+        return layers(x)[0] + np.zeros_like(x[at][:, :1])
+
+    model = shipped(f, rows(2), np.array([1, 0]), precision=precision)
+    assert error(model(rows(2), np.array([0, 1])), layers(rows(2))[0]) < MOST_ERROR["int8"]
+    with pytest.raises(IndexError):
+        model(rows(2), np.array([0, 2]))
+
+
 def test_a_version_2_file_still_opens():
     model = axloom.load(VERSION_2)
     assert error(model(rows(5))[0], layers(rows(5))[0]) < MOST_ERROR["int4"]

@@ -61,6 +61,16 @@ def test_wrong_shapes_and_dtypes_raise(compiler, fn):
         compiler.compile(fn, strict=False)(randn(2, 3))
 
 
+@pytest.mark.parametrize(
+    "forget", [torch.zeros_like, lambda v: v.zero_(), lambda v: v.fill_(2), lambda v: v**0]
+)
+def test_an_index_is_checked_even_if_only_the_shape_of_its_result_is_used(forget):
+    compiled = torch.compile(lambda x, at: forget(x[:, at]), backend="axloom")
+    torch.testing.assert_close(compiled(randn(2, 3), torch.tensor([2])), forget(randn(2, 1)))
+    with pytest.raises(IndexError):
+        compiled(randn(2, 3), torch.tensor([3]))
+
+
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_a_module_sees_its_weights_change(compiler, context):
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Softplus()), randn(3, 4)

@@ -25,7 +25,7 @@ from axloom.ir.expr import (
     unconditional,
     walk,
 )
-from axloom.ir.graph import Compute, Graph, Map, Reduce
+from axloom.ir.graph import Compute, Graph, Map, Reduce, live_nodes
 from axloom.ir.index import Var, is_nonnegative
 from axloom.ir.regions import expanded
 
@@ -72,6 +72,13 @@ def with_unused_checked(graph: Graph) -> Graph:
             used.update(tensor for check in own for tensor in _always_read(check))
     outputs = (*graph.outputs, *(check.result for check in checks))
     return replace(graph, nodes=(*graph.nodes, *reversed(checks)), outputs=outputs)
+
+
+def with_dead_code_checked(graph: Graph) -> Graph:
+    """Add checks only if some dead node can raise, as in `zeros_like(table[rows])`."""
+    dead = set(graph.nodes).difference(live_nodes(graph.nodes, graph.needed))
+    is_risky = any(isinstance(node, Compute) and can_raise(node) for node in dead)
+    return with_unused_checked(graph) if is_risky else graph
 
 
 def _loops_around(node: Compute, risk: Expr) -> Sequence[Var]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.errors import ExportError
+from axloom.ir.checks import with_dead_code_checked
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, Graph, Origin, Reduce, Scan, Scatter, live_nodes
 from axloom.ir.index import Atom, Index, Symbol
@@ -18,11 +20,11 @@ from axloom.shipping.vocabulary import COMBINER_NAMES, DTYPE_NAMES, FUNCTION_NAM
 
 
 def flat_nodes(graph: Graph) -> list[Compute]:
-    """The operations that the outputs need. A user's schedule is left out, and is made anew."""
+    """What the outputs need, and checks. A user's schedule is left out, and is made anew."""
     for external in graph.externals:
         raise refusal(external.origins[0], external.reason)
-    nodes = [node for node in unscheduled(expanded(graph.nodes)) if isinstance(node, Compute)]
-    return live_nodes(nodes, graph.outputs)
+    graph = with_dead_code_checked(replace(graph, nodes=tuple(unscheduled(expanded(graph.nodes)))))
+    return live_nodes([node for node in graph.nodes if isinstance(node, Compute)], graph.outputs)
 
 
 def refusal(origin: Origin, reason: str) -> ExportError:

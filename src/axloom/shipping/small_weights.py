@@ -54,7 +54,9 @@ class Rounder:
 
         values = self._values(graph, list(rounded.weights), {t: w for t, (_, w) in given.items()})
         small = {t: (name(*rounded.weights[t]), v) for t, v in zip(rounded.weights, values)}
-        graph = replace(graph, nodes=tuple(rounded.nodes_after_rounding))
+        # The checks that `canonicalize` has added are no results of the model.
+        outputs = traced.graph.outputs
+        graph = replace(graph, nodes=tuple(rounded.nodes_after_rounding), outputs=outputs)
         return replace(traced, graph=graph, weights={**given, **small}, layers=rounded.layers)
 
     def _values(

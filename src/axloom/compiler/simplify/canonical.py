@@ -18,7 +18,7 @@ from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
 from axloom.ir.axes import copied_tensor, point_of, real_axes
 from axloom.ir.builder import copy_into
-from axloom.ir.checks import can_raise, with_unused_checked
+from axloom.ir.checks import with_dead_code_checked, with_unused_checked
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
@@ -42,16 +42,16 @@ def canonicalize(graph: Graph) -> Graph:
     if graph.updates:
         # An error, even one in dead code, must keep the arguments from being written.
         graph = with_unused_checked(with_writes_in_place(graph))
-    nodes = _with_pinned_edges(live_nodes(expanded(graph.nodes), graph.needed))
+    graph = with_dead_code_checked(replace(graph, nodes=tuple(expanded(graph.nodes))))
+    nodes = _with_pinned_edges(live_nodes(graph.nodes, graph.needed))
     folder = _Folder(_pinned_copies(nodes))
     for node in nodes:
         folder.add(node)
-    live = live_nodes(folder.nodes, graph.needed)
-    dropped = set(folder.nodes).difference(live)
-    if graph.updates and any(isinstance(node, Compute) and can_raise(node) for node in dropped):
-        # Folding has made more dead code, such as the side that a constant mask never selects.
-        graph = with_unused_checked(replace(graph, nodes=tuple(folder.nodes)))
-        live = live_nodes(graph.nodes, graph.needed)
+    graph = replace(graph, nodes=tuple(folder.nodes))
+    if graph.updates:
+        # Folding makes more dead code, such as the side that a constant mask never selects.
+        graph = with_dead_code_checked(graph)
+    live = live_nodes(graph.nodes, graph.needed)
     return with_old_values_saved(replace(graph, nodes=tuple(live)))
 
 
