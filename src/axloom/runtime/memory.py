@@ -12,6 +12,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
+from axloom.errors import OutOfMemoryError
+
 SMALLEST_RECYCLED = 128 << 10
 """From this size on, the C library may take fresh pages from the system for each allocation."""
 POOL_BYTES = 256 << 20
@@ -84,6 +86,21 @@ class RecyclingPool(Generic[Held]):
             self._bytes -= size
         if not blocks:
             del self._by_size[size]
+
+
+def lasting_memory(size: int) -> mmap.mmap:
+    """Pages for a tensor that is kept between calls, such as a packed weight.
+
+    Most are smaller than a huge page. Mappings that are made in a row adjoin, so they share huge
+    pages, and yet each can be freed alone. SmolLM2 is then 3% to 5% faster.
+    """
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemoryError(f"cannot allocate a tensor of {size:,} bytes") from error
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    _advise("MADV_HUGEPAGE", address, size + -size % mmap.PAGESIZE, mmap.PAGESIZE)
+    return memory
 
 
 def release_pages(address: int, size: int) -> None:

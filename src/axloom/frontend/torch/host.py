@@ -20,7 +20,13 @@ from axloom.frontend.torch.aten.nodes import tensors_in_memory
 from axloom.ir.dtype import DType
 from axloom.runtime.cpu.threads import linked_openmp, own_threads, stop_threads_before_forks
 from axloom.runtime.host import OpenMP, span
-from axloom.runtime.memory import POOL_BYTES, SMALLEST_RECYCLED, RecyclingPool, prefer_huge_pages
+from axloom.runtime.memory import (
+    POOL_BYTES,
+    SMALLEST_RECYCLED,
+    RecyclingPool,
+    lasting_memory,
+    prefer_huge_pages,
+)
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -39,7 +45,6 @@ _watches: weakref.WeakSet[Watch] = weakref.WeakSet()
 class TorchHost:
     address = staticmethod(torch.Tensor.data_ptr)
     threads = staticmethod(torch.get_num_threads)
-    most_recycled = POOL_BYTES
     torch_device = torch.device("cpu")
     replays = False
     """Whether calls are replayed as CUDA graphs where they can be."""
@@ -56,7 +61,7 @@ class TorchHost:
         size = span(shape, strides) * dtype.itemsize
         if size < SMALLEST_RECYCLED:
             return functools.partial(_empty_strided, shape, strides, torch_dtype)
-        take = _pool.take if size <= self.most_recycled else _new_storage
+        take = self._storage_source(size)
         return lambda: _empty_strided((0,), (1,), torch_dtype).set_(take(size), 0, shape, strides)
 
     def versions(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
@@ -74,11 +79,15 @@ class TorchHost:
     def for_constants(self) -> TorchHost:
         return _ConstantsHost()
 
+    def _storage_source(self, size: int) -> Callable[[int], torch.UntypedStorage]:
+        return _pool.take if size <= POOL_BYTES else _new_storage
+
 
 class _ConstantsHost(TorchHost):
     """Allocates constants outside the pool, since they would never return to it."""
 
-    most_recycled = 0
+    def _storage_source(self, size: int) -> Callable[[int], torch.UntypedStorage]:
+        return lambda n: torch.frombuffer(lasting_memory(n), dtype=torch.uint8).untyped_storage()
 
 
 def _new_storage(size: int) -> torch.UntypedStorage:

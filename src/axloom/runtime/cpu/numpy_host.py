@@ -25,7 +25,7 @@ from axloom.runtime.cpu.threads import (
     thread_count,
 )
 from axloom.runtime.host import OpenMP, span
-from axloom.runtime.memory import SMALLEST_RECYCLED, RecyclingPool
+from axloom.runtime.memory import SMALLEST_RECYCLED, RecyclingPool, lasting_memory
 
 # NumPy's binary interface puts the data pointer right after the object's header. This views all
 # of memory so that word `id(array) / 8` is that pointer: ten times as fast as `array.ctypes.data`.
@@ -68,7 +68,9 @@ class NumpyHost:
         element, size = dtype.numpy, span(shape, strides) * dtype.itemsize
         in_bytes = tuple(step * dtype.itemsize for step in strides)
         if size >= SMALLEST_RECYCLED:
-            rounded, take = _size_class(size), _pool.take if self._recycles else _new_memory
+            if not self._recycles:
+                return lambda: ndarray(shape, element, lasting_memory(size), 0, in_bytes)
+            rounded, take = _size_class(size), _pool.take
 
             def recycled() -> Any:
                 memory = take(rounded)
@@ -108,10 +110,6 @@ def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 def _size_class(size: int) -> int:
     """At most an eighth more, so that outputs whose size varies a little share their memory."""
     return size + -size % (1 << size.bit_length() - 4)
-
-
-def _new_memory(size: int) -> NDArray[np.uint8]:
-    return _ArrayBlock(size).memory
 
 
 class _ArrayBlock:
