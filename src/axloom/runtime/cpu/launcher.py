@@ -31,15 +31,20 @@ _MOST_WORK = 1 << 56
 class Segment:
     """Launches that one native call runs, with the slot that holds each argument of each nest.
 
-    The slots are the framework's tensors, then the tensors in the arena, then the symbols.
+    The slots are the framework's tensors, those of the program's state last, then the tensors in
+    the arena, then the symbols.
     """
 
-    def __init__(self, launches: Sequence[KernelLaunch], hosted: Container[Tensor]) -> None:
+    def __init__(
+        self, launches: Sequence[KernelLaunch], hosted: Container[Tensor], state: Container[Tensor]
+    ) -> None:
         self.launches = launches
         self.nests = [nest for launch in launches for nest in launch.nests]
         self.kernels = [loaded_kernel(nest.code) for nest in self.nests]
         tensors = dict.fromkeys(tensor for nest in self.nests for tensor in nest.arguments)
-        self.buffers = [tensor for tensor in tensors if tensor in hosted]
+        self.given = [tensor for tensor in tensors if tensor in hosted and tensor not in state]
+        self.state = [tensor for tensor in tensors if tensor in state]
+        self.buffers = [*self.given, *self.state]
         """The framework's tensors."""
         self.in_arena = [tensor for tensor in tensors if tensor not in hosted]
         self.symbols = list(dict.fromkeys(s for nest in self.nests for s in nest.symbols))
@@ -63,7 +68,7 @@ class SegmentCall:
         addresses = len(segment.buffers) + len(segment.in_arena)
         self._slots = _words([0] * addresses + [sizes[symbol] for symbol in segment.symbols])
         self._write_addresses = functools.partial(
-            struct.Struct(f"{len(segment.buffers)}Q").pack_into, self._slots.data, 0
+            struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
         )
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
@@ -90,6 +95,9 @@ class SegmentCall:
         # Threads that race to load the launcher each get a copy, which this keeps alive.
         self._launcher_code, launch = _launcher()
         self._launch = functools.partial(launch, self._run.ctypes.data)
+
+    def place_state(self, addresses: Sequence[int]) -> None:
+        self._slots[len(self.segment.given) : len(self.segment.buffers)] = addresses
 
     def __call__(self, *addresses: int) -> None:
         self._write_addresses(*addresses)

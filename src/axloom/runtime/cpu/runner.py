@@ -4,6 +4,7 @@ takes one native call. Tensors that the framework never sees lie in an arena."""
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class CpuRunner(Runner):
         self._parts = list(_segments_and_calls(entry, ends, hosted))
         # Only a failure runs these. They count as the last uses of what they read.
         undos = [KernelLaunch((n.undo,)) for launch in launches for n in launch.nests if n.undo]
-        self._undos = [Segment([undo], hosted) for undo in undos]
+        self._undos = [Segment([undo], hosted, set(entry.state)) for undo in undos]
         self._bins = _share_memory([*launches, *undos], hosted)
         uses = [part.buffers for part in (*self._parts, *self._undos)]
         super().__init__(entry, uses, host, state)
@@ -75,8 +76,21 @@ class CpuRunner(Runner):
         return steps
 
     def _launching(self, call: SegmentCall) -> BoundStep:
-        address, pick = self._host.address, self._picker(call.segment.buffers)
-        return lambda values: call(*map(address, pick(values)))
+        address, pick = self._host.address, self._picker(call.segment.given)
+        if not (state := call.segment.state):
+            return lambda values: call(*map(address, pick(values)))
+        first, pick_state = self._position[state[0]], self._picker(state)
+        placed: list[weakref.ref[Any]] = []
+
+        def launch(values: list[Any]) -> None:
+            # The tensors of a state are made together and never move, so one stands for them all.
+            if not placed or placed[0]() is not values[first]:
+                placed.clear()
+                call.place_state(list(map(address, pick_state(values))))
+                placed.append(weakref.ref(values[first]))
+            call(*map(address, pick(values)))
+
+        return launch
 
 
 def _segments_and_calls(
@@ -84,11 +98,12 @@ def _segments_and_calls(
 ) -> Iterator[Segment | HostCall]:
     """A segment ends before a host call, and after each launch in `ends`."""
     launches: list[KernelLaunch] = []
+    state = set(entry.state)
     for step, following in itertools.pairwise([*entry.steps, None]):
         if isinstance(step, KernelLaunch):
             launches.append(step)
             if step in ends or not isinstance(following, KernelLaunch):
-                yield Segment(launches, hosted)
+                yield Segment(launches, hosted, state)
                 launches = []
         elif step:
             yield step
