@@ -404,3 +404,9 @@ def example_count(axes: Iterable[Var]) -> int:
     """
     count = product(axis.extent for axis in axes)
     return count if isinstance(count, int) else max(hint(count), 1)
+
+
+def graph_computing(outputs: Sequence[Tensor], nodes: Sequence[Node]) -> Graph:
+    """Those of `nodes` that `outputs` need, as a graph of fixed sizes."""
+    live = live_nodes(nodes, outputs)
+    return Graph((), outside_inputs(live), tuple(live), tuple(outputs))

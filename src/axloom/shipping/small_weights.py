@@ -21,7 +21,7 @@ from axloom.compiler.simplify.constants import weights_behind
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Tensor, example_bytes
-from axloom.ir.graph import Graph, live_nodes, outside_inputs
+from axloom.ir.graph import Graph, graph_computing
 from axloom.ir.index import dense_strides
 from axloom.options import Options
 from axloom.progress import step
@@ -62,20 +62,15 @@ class Rounder:
     def _values(
         self, graph: Graph, wanted: list[Tensor], given: Mapping[Tensor, Weight]
     ) -> list[Weight]:
-        whole = _graph_for(graph, wanted)
+        whole = graph_computing(wanted, graph.nodes)
         meanings = meanings_of(whole, {t: given[t].fingerprint for t in whole.inputs})
         if missing := {m: t for m, t in zip(meanings, wanted) if m not in self._computed}:
-            part = _graph_for(graph, list(missing.values()))
+            part = graph_computing(list(missing.values()), graph.nodes)
             run = pipeline.compile_graph(_in_memory(part), Options(), ModelHost().for_constants())
             arrays = run([np.require(given[t].array, None, ["C", "A"]) for t in part.inputs])
             for (meaning, tensor), array in zip(missing.items(), arrays):
                 self._computed[meaning] = Weight(tensor.dtype, array)
         return [self._computed[meaning] for meaning in meanings]
-
-
-def _graph_for(graph: Graph, outputs: list[Tensor]) -> Graph:
-    nodes = live_nodes(graph.nodes, outputs)
-    return Graph((), outside_inputs(nodes), tuple(nodes), tuple(outputs))
 
 
 def _in_memory(graph: Graph) -> Graph:

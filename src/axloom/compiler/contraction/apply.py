@@ -235,9 +235,7 @@ class _Tiler:
         if strategy is Strategy.BOTH_PACKED and each.broadcast.stored:
             self.repeated += self._copy_once(rows, stage, lambda: self._pack_rows(rows, loops))
         elif not isinstance(rows, Read):
-            copies = self._copy_once(rows, stage, lambda: self._compute_rows(rows, stage))
-            # Frozen panels are the inner loop over tasks, so one copy of the rows serves them all.
-            self.repeated += [] if strategy is Strategy.FROZEN else copies
+            self._copy_computed_rows(rows, stage)
         elif strategy.streams and strategy is not Strategy.FROZEN:
             # The packed panel is in cache and suits any order, so follow the rows in memory.
             at, long = self._schedule.offset(loops.stage, rows), costs.TRANSPOSE_ROWS
@@ -251,8 +249,8 @@ class _Tiler:
         if read is None:
             return False
         is_near = read is packed.value and schedule.is_temporary(read.tensor)
-        is_contiguous = stride_along(schedule.offset(loops.stage, read), loops.lane) == 1
-        return is_contiguous and (is_near or self._plan.strategy is Strategy.BAND_IN_PLACE)
+        is_adjacent = stride_along(schedule.offset(loops.stage, read), loops.lane) == 1
+        return is_adjacent and (is_near or self._plan.strategy is Strategy.BAND_IN_PLACE)
 
     def _copy_once(self, value: Expr, stage: Stage, make: Callable[[], None]) -> list[Stage]:
         """Read a sibling's copy of `value`, or else `make` one. Returns the new stages."""
@@ -276,12 +274,15 @@ class _Tiler:
     def _compute_rows_whole(self, stage: Stage, each: Product, rows: Var) -> None:
         """Vectors along a computed factor's rows would be mostly empty once those are in tiles."""
         value, strategy = each.broadcast.value, self._plan.strategy
-        is_along_rows = is_contiguous(value, roots(rows)) and not guarding_variables(value) & {
-            *roots(rows)
-        }
+        axes = roots(rows)
+        is_along_rows = is_contiguous(value, axes) and not guarding_variables(value) & set(axes)
         if is_along_rows and not isinstance(value, Read) and strategy is not Strategy.BOTH_PACKED:
-            copies = self._copy_once(value, stage, lambda: self._compute_rows(value, stage))
-            self.repeated += [] if strategy is Strategy.FROZEN else copies
+            self._copy_computed_rows(value, stage)
+
+    def _copy_computed_rows(self, value: Expr, stage: Stage) -> None:
+        copies = self._copy_once(value, stage, lambda: self._compute_rows(value, stage))
+        # Frozen panels are the inner loop over tasks, so one copy of the rows serves them all.
+        self.repeated += [] if self._plan.strategy is Strategy.FROZEN else copies
 
     def _compute_rows(self, value: Expr, stage: Stage) -> None:
         schedule, target = self._schedule, self._target

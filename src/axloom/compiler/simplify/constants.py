@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from axloom import costs
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Tensor, example_bytes, walk
-from axloom.ir.graph import Compute, Graph, Node, live_nodes, outside_inputs
+from axloom.ir.graph import Compute, Graph, Node, graph_computing, live_nodes
 from axloom.ir.index import Index, Symbol, nested_atoms
 
 
@@ -28,8 +28,7 @@ class Constants:
         """A graph from the weights to those of `wanted` that `nodes` or `further` compute."""
         computed = {result for node in (*self.nodes, *further) for result in node.results}
         outputs = tuple(t for t in dict.fromkeys(wanted) if t in computed and t.strides is not None)
-        nodes = live_nodes([*self.nodes, *further], outputs)
-        return Graph((), outside_inputs(nodes), tuple(nodes), outputs)
+        return graph_computing(outputs, [*self.nodes, *further])
 
 
 def fold_constants(graph: Graph) -> tuple[Graph, Constants]:

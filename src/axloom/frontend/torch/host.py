@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from axloom.errors import OutOfMemoryError
-from axloom.frontend.torch.aten.nodes import tensors_in_memory
+from axloom.frontend.torch.aten.nodes import PLAIN_TYPES, tensors_in_memory
 from axloom.ir.dtype import DType
 from axloom.runtime.cpu.threads import linked_openmp, own_threads, stop_threads_before_forks
 from axloom.runtime.host import OpenMP, span
@@ -34,7 +34,6 @@ _use_count = torch._C._storage_Use_Count
 
 _version = operator.attrgetter("_version")
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WORD = 8
 _SAMPLES = np.sort(np.arange(32) * (5**0.5 - 1) / 2 % 1)
 """Where a matrix is sampled, as fractions of its memory. Multiples of the golden ratio spread
@@ -182,8 +181,8 @@ def _hear_of_steps() -> None:
 def _note_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
     if watches := [watch for watch in list(_watches) if not watch.was_stepped]:
         parameters = (each for group in optimiser.param_groups for each in group["params"])
-        plain = (t for each in parameters for t in tensors_in_memory(each) if type(t) in _PLAIN)
-        stepped = {each.untyped_storage().data_ptr() for each in plain}
+        tensors = (tensor for each in parameters for tensor in tensors_in_memory(each))
+        stepped = {t.untyped_storage().data_ptr() for t in tensors if type(t) in PLAIN_TYPES}
         for watch in watches:
             if not stepped.isdisjoint(watch.addresses):
                 watch.was_stepped = True

@@ -70,10 +70,10 @@ class NumpyHost:
         if size >= SMALLEST_RECYCLED:
             if not self._recycles:
                 return lambda: ndarray(shape, element, lasting_memory(size), 0, in_bytes)
-            rounded, take = _size_class(size), _pool.take
+            rounded = _size_class(size)
 
             def recycled() -> Any:
-                memory = take(rounded)
+                memory = _pool.take(rounded)
                 return ndarray(shape, element, memory, -_address(memory) % ALIGNMENT, in_bytes)
 
             return recycled

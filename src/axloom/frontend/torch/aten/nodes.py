@@ -22,7 +22,7 @@ from axloom.ir.graph import Origin
 
 aten = torch.ops.aten
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _BARRIER, _MESH_DIMS = "axloom_barrier", "axloom_mesh_dims"
 STACK_FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*(?:\n +(?!File ")(\S.*))?')
@@ -78,7 +78,7 @@ def storage_of(argument: object, key: str = "example_value") -> StorageWeakRef |
 
 def tensors_in_memory(value: Any) -> Iterator[Tensor]:
     """`value`, if it is a strided tensor. A wrapper subclass gives the tensors inside it."""
-    if type(value) not in _PLAIN and is_traceable_wrapper_subclass(value):
+    if type(value) not in PLAIN_TYPES and is_traceable_wrapper_subclass(value):
         for name in value.__tensor_flatten__()[0]:
             yield from tensors_in_memory(getattr(value, name))
     elif isinstance(value, Tensor) and value.layout is torch.strided:
