@@ -21,6 +21,7 @@
 #   make bench                       race the kernel suite against the peers
 #   make bench ARGS=numpy            another suite: sizes, contractions, models, precision, loops or numpy
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
+#   make bench-ops                   race every operator against eager or NumPy; takes SEED and OPS
 #   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling
 #   make bench-start-up              from process start to first answer, for exported models and the peers
 #   make bench-memory                file size and resident memory of an exported model, in each precision
@@ -37,6 +38,7 @@ FUZZ_ARGS =
 SCHEDULES = 10000
 PASSES_ARGS =
 OPINFO_ARGS =
+OPS =
 CHECKS =
 BASE = HEAD
 SUITES =
@@ -45,7 +47,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
-.PHONY: test-slow fuzz-sharding bench-sharding bench-overheads
+.PHONY: test-slow fuzz-sharding bench-sharding bench-overheads bench-ops
 .PHONY: fuzz-export shipping bench-start-up bench-memory test-cuda gpu picture kernel-diff
 
 # Threads that spin while they wait would take the cores from the other test processes.
@@ -103,6 +105,9 @@ picture: $(VENV)/dev.stamp
 
 bench: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+bench-ops: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/operators.py --seed $(SEED) $(OPS)
 
 bench-overheads: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/overheads.py

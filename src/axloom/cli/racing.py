@@ -163,14 +163,15 @@ def _error(got: Any, want: Any, norm: Callable[[Any], float]) -> float:
 
 
 def time_in_turns(
-    calls: Mapping[str, BoundCall], rounds: int, block_seconds: float = 0.04
+    calls: Mapping[str, BoundCall], rounds: int, block_seconds: float = 0.04, waits: bool = True
 ) -> dict[str, float]:
     """Seconds a call. Each round times a block of each, and the block with the lowest median
-    counts, since noise only ever adds time."""
+    counts, since noise only ever adds time. Engines that share their threads need no `waits`."""
     blocks: dict[str, list[float]] = {engine: [] for engine in calls}
     for _ in range(rounds):
         for engine, call in calls.items():
-            _wait_until_idle()
+            if waits:
+                _wait_until_idle()
             call()
             times: list[float] = []
             end = time.perf_counter() + block_seconds
