@@ -112,6 +112,9 @@ TILE_ROWS_PER_HALO_ROW = 16
 """Rows of a stencil's tile for each row of its halo. Longer tiles save little. Estimate."""
 STRIP_BYTES = 256
 """Bytes of the narrowest strip of columns that is worth reading by itself. Estimate."""
+CORES_PER_CHANNEL = 2
+"""Cores for each channel up to which a batch norm keeps its channels whole, in one kernel. Half of
+a large machine's cores can saturate its memory. Estimate."""
 FEWEST_CHUNK_TERMS = 32
 """Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
 PARTIALS_RATIO = 8

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from axloom import costs
+from axloom.compiler.fusion.terms import TermLayout, fewest_tasks
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import offset, point_of, real_axes, shuffled_axes
@@ -34,7 +35,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter, redirecting
-from axloom.ir.work import example_step, example_work, largest_read
+from axloom.ir.work import example_work, largest_read
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,8 @@ def _agreed_chunks(
 
 def _block_terms(node: Reduce, target: Gpu) -> int | None:
     """The terms in a chunk on a GPU: what one block can hold in registers. None for no split."""
-    _, columns, run = _layout_of(node)
+    layout = TermLayout.of(node)
+    columns, run = layout.columns, layout.run
     terms, results = example_count(node.over), example_count(node.axes)
     if columns == 1 or run >= target.warp:
         is_long = terms > target.block_elements and 2 * results < target.cores
@@ -242,11 +244,12 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
     """The terms in a chunk, if there are too few results for the cores or rows outgrow L2."""
     if not node.reads or example_work(node) < 2 * costs.PARALLEL_WORK:
         return None
-    itemsize, columns, run = _layout_of(node)
+    layout = TermLayout.of(node)
+    itemsize, columns, run = layout.itemsize, layout.columns, layout.run
     strip = min(columns, max(costs.STRIP_BYTES // itemsize // run, 1))
     terms, tasks = example_count(node.over), example_count(node.axes) // strip
     outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
-    if tasks >= 2 * target.cores and not outgrows_cache:
+    if tasks >= fewest_tasks([node], target) and not outgrows_cache:
         return None
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
     if outgrows_cache and largest_read(node.reads).tensor in read_once:
@@ -255,32 +258,17 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
     return chunk if terms >= 2 * chunk else None
 
 
-def _short_run(node: Reduce, target: Target) -> list[Var]:
-    """A short, contiguous reduced loop that the last kept axis continues in memory, if any.
+def _short_run(node: Reduce, target: Target) -> Sequence[Var]:
+    """The reduced loops of a short, contiguous run that the last kept axis continues in memory.
 
     In a channels-last group norm, it is the loop over the channels of one group.
     """
     if isinstance(target, Gpu) or tiled_contraction(node):
-        return []
-    (itemsize, columns, run), at = _layout_of(node), offset(largest_read(node.reads))
-    over, last = real_axes(node.over), real_axes(node.axes)[-1:]
-    found = [axis for axis in over if stride_along(at, axis) == 1]
-    is_continued = columns > 1 and stride_along(at, last[0]) == run
-    is_short = len(found) == 1 < len(over) and run * itemsize < costs.STRIP_BYTES
-    return found if is_continued and is_short else []
-
-
-def _layout_of(node: Reduce) -> tuple[int, int, int]:
-    """For the largest tensor that `node` reads: the bytes of an element, how many results' elements
-    lie between one term and the next, and how many terms are contiguous."""
-    if not node.reads:
-        return node.result.dtype.itemsize, 1, 1
-    main = largest_read(node.reads)
-    steps = {a: example_step(offset(main), a) for a in real_axes(node.loops)}
-    widest = max(steps[axis] for axis in real_axes(node.over))
-    columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
-    run = example_count(a for a in real_axes(node.over) if steps[a] == 1)
-    return main.dtype.itemsize, columns, run
+        return ()
+    layout, at = TermLayout.of(node), offset(largest_read(node.reads))
+    is_continued = layout.columns > 1 and stride_along(at, real_axes(node.axes)[-1]) == layout.run
+    is_short = layout.run * layout.itemsize < costs.STRIP_BYTES
+    return layout.contiguous if is_continued and is_short else ()
 
 
 def _variance_by_chunks(

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from axloom import costs
-from axloom.compiler.fusion import profit
+from axloom.compiler.fusion import profit, sinking
 from axloom.compiler.fusion.mapping import (
     along_edges,
     along_input,
@@ -292,7 +292,7 @@ _is_stored_anyway = first(_contraction & fans_out) & second(_tiled) & sums_along
 """As in a residual network. A chain would save no store, and would have to transpose it."""
 
 STAGES: dict[str, FusionStage] = {
-    "sink": Substitute(_trivial & ~is_output, profit.beats_a_cached_copy),
+    "sink": Substitute(_trivial & ~is_output, sinking.beats_a_cached_copy),
     "split": Rewrite(lambda graph, target: factor_axes(split_long_reductions(graph, target))),
     "lift": Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE),
     "grow": MergeEdges(both(_tree) & first(~is_output), Kind.TREE),
@@ -302,7 +302,7 @@ STAGES: dict[str, FusionStage] = {
     "tree epilogue": MergeEdges(first(_tree & ~is_output) & second(_trivial), Kind.TREE_TRIVIAL),
     "scan epilogue": MergeEdges(first(is_scan) & second(_trivial), Kind.OPAQUE),
     "anchor": MergeEdges(both(_streaming), Kind.ANCHOR),
-    "recompute": Substitute(_trivial & ~is_output, profit.beats_a_trip_to_memory),
+    "recompute": Substitute(_trivial & ~is_output, sinking.beats_a_trip_to_memory),
     "anchor again": MergeEdges(both(_streaming), Kind.ANCHOR),
     "tile": MergeEdges(
         either(_tiled) & both(_tiled | _streaming) & ~_is_stored_anyway, Kind.TILE, profit.of_tile

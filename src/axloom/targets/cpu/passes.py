@@ -23,6 +23,7 @@ from axloom.compiler.precision.rounding import LayerPrecision, round_activations
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.simplify.axis_order import follow_argument_layouts
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.decoding import with_weights_decoded
@@ -58,7 +59,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     if "winograd" not in options.disable:
         # A dot-product instruction gains more, and could not take the transformed factors.
         graph, constants = with_winograd(graph, constants, target, lambda n: grouping_of(n, target))
-    graph = with_weights_decoded(graph)
+    graph = follow_argument_layouts(with_weights_decoded(graph))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
     # A user's schedule may take several kernels.
