@@ -4,6 +4,7 @@ A float32 function of one argument is measured at every bit pattern, and the oth
 """
 
 import argparse
+import ctypes
 import functools
 import math
 import sys
@@ -23,8 +24,11 @@ MOST_ULP = 4
 BLOCK = 1 << 16
 BLOCKS = range((1 << 31) // BLOCK)
 """Runs of bit patterns. Each stands for its negatives too."""
-PARITY = dict.fromkeys(("sin", "tan", "asin", "atan", "sinh", "tanh", "erf"), -1)
+PARITY = dict.fromkeys(("sin", "tan", "asin", "atan", "sinh", "tanh", "erf", "asinh", "atanh"), -1)
 PARITY |= {"cos": 1, "cosh": 1}
+
+NEAREST_TO_QUARTER_TURNS = 16367173 * 2.0**72, 6381956970095103 * 2.0**797
+"""Of all float32, and of all float64."""
 
 SENSITIVE_RANGES = {
     "exp": [(-105, -86), (86, 90), (-746, -707), (707, 711), (-750, 750)],
@@ -33,6 +37,11 @@ SENSITIVE_RANGES = {
     "sinh": [(0.3, 0.4), (80, 91), (700, 712), (-45, 45)],
     "cosh": [(80, 91), (700, 712), (-45, 45)],
     "tanh": [(-0.6, 0.6), (-21, 21)],
+    "erf": [(0, 0.1), (0.4, 2.5)],
+    "erfc": [(0, 0.1), (0.4, 2.5), (8, 11), (0, 28), (26, 28), (10, 40)],
+    "asinh": [(0, 0.1), (0.2, 0.6)],
+    "acosh": [(1, 1.001), (1, 1.2)],
+    "atanh": [(0, 0.3), (0.999, 1)],
     "log1p": [(-1e-6, 1e-6), (-1e-15, 1e-15), (-1, -0.999)],
     **{
         name: [(0.5, 2), (0.99, 1.01), (0, 3e-38), (0, 5e-308)] for name in ("log", "log2", "log10")
@@ -56,12 +65,24 @@ def compute(name, dtype, *arguments):
     return compiled(name, dtype)(arrays, (len(arrays[0]),))[0]
 
 
+class LongDouble(ctypes.c_longdouble):
+    """ctypes would round a result of the base class to a Python float."""
+
+
+def reference(name, arguments):
+    if name in ("erf", "erfc") and arguments[0].dtype == np.longdouble:
+        kind = ctypes.CFUNCTYPE(LongDouble, ctypes.c_longdouble)
+        results = map(kind((f"{name}l", ctypes.CDLL(None))), arguments[0].astype(float).tolist())
+        return np.frombuffer(b"".join(map(bytes, results)), np.longdouble)
+    return PRIMITIVES[name].reference(*arguments)
+
+
 def ulp_errors(name, dtype, arguments):
     """Infinite where a NaN, an infinity or a sign is wrong."""
     got, limits = compute(name, dtype, *arguments), np.finfo(dtype.numpy)
     wide = np.float64 if dtype is DType.FLOAT32 else np.longdouble
     with np.errstate(all="ignore"):
-        exact = PRIMITIVES[name].reference(*(a.astype(wide) for a in arguments))
+        exact = reference(name, [a.astype(wide) for a in arguments])
         exponents = np.frexp(np.maximum(np.abs(exact), limits.tiny))[1]
         errors = np.abs(got - exact) / np.ldexp(wide(1), exponents - limits.nmant - 1)
         errors[np.isinf(got) & (got == exact.astype(dtype.numpy))] = 0
@@ -108,6 +129,7 @@ def samples(name, dtype, count, seed=0):
     if name in ("sin", "cos", "tan"):
         turns = np.concatenate([np.arange(85_000), random.integers(2**40, size=count)])
         yield [with_neighbours(turns * np.arccos(np.longdouble(0)), dtype, 1)]
+        yield [np.array(NEAREST_TO_QUARTER_TURNS)]
     if name == "pow":
         # The error of the logarithm counts most where the result nearly leaves the range.
         result_exponents = random.uniform(limits.minexp - limits.nmant, limits.maxexp, count)

@@ -1,6 +1,7 @@
 """The inline elementary functions, as compiled."""
 
 import math
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +12,8 @@ from maths_accuracy import (
     MOST_ULP,
     block_error,
     compute,
+    samples,
+    with_neighbours,
     worst_error,
     worst_error_everywhere,
 )
@@ -29,7 +32,7 @@ from axloom.runtime.cpu.llvm import compile_assembly
 from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
+from axloom.targets.cpu.maths import APPROXIMATIONS, EXPANSIONS, EXTREMES
 
 every_function = pytest.mark.parametrize(("name", "dtype"), APPROXIMATIONS, ids=str)
 both_widths = pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
@@ -76,10 +79,13 @@ def test_the_sweep_sees_one_wrong_element(got, exact, ulps):
 @pytest.mark.parametrize(
     ("name", "arguments", "expected"),
     [
-        *((name, [0.0, -0.0], 1.0) for name in ("exp", "exp2", "cos", "cosh")),
+        *((name, [0.0, -0.0], 1.0) for name in ("exp", "exp2", "cos", "cosh", "erfc")),
         *((name, [-np.inf, -3e38, -1e9, -1e4, -1419, -1080], 0.0) for name in ("exp", "exp2")),
         *((name, [1024, 1e4, 3e38, np.inf], np.inf) for name in ("exp", "exp2", "expm1", "cosh")),
-        *((name, [1], 0.0) for name in ("log", "log2", "log10", "acos")),
+        *((name, [1], 0.0) for name in ("log", "log2", "log10", "acos", "acosh")),
+        ("erfc", [28, 1e30, np.inf], 0.0),
+        ("erfc", [-7, -1e30, -np.inf], 2.0),
+        ("atanh", [1, -1], [np.inf, -np.inf]),
         *((name, [0.0, -0.0], -np.inf) for name in ("log", "log2", "log10")),
         ("expm1", [-38, -1e4, -np.inf], -1.0),
         ("log1p", [-1], -np.inf),
@@ -94,7 +100,18 @@ def test_the_sweep_sees_one_wrong_element(got, exact, ulps):
         ("atan", [1e30, np.inf], math.pi / 2),
         *(
             (name, [0.0, -0.0, 1e-30, -1e-44], [0.0, -0.0, 1e-30, -1e-44])
-            for name in ("expm1", "log1p", "sinh", "tanh", "sin", "tan", "asin", "atan")
+            for name in (
+                "expm1",
+                "log1p",
+                "sinh",
+                "tanh",
+                "sin",
+                "tan",
+                "asin",
+                "atan",
+                "asinh",
+                "atanh",
+            )
         ),
     ],
 )
@@ -143,12 +160,44 @@ def test_never_beyond_one(name, dtype):
 
 
 @both_widths
-@pytest.mark.parametrize("name", NEEDS_LIBRARY)
+@pytest.mark.parametrize("name", sorted({name for name, dtype in EXTREMES if dtype.is_float}))
 def test_an_extreme_argument_does_not_change_its_neighbours(name, dtype):
     calm = np.random.default_rng(0).uniform(0, 9, (PRIMITIVES[name].arity, 999))
     mixed = calm.copy()
     mixed[:, ::2] = np.inf
     assert_same_bits(compute(name, dtype, *mixed)[1::2], compute(name, dtype, *calm)[1::2])
+
+
+@both_widths
+def test_remainders_of_floats_are_exact(dtype):
+    random, count = np.random.default_rng(0), 20_000
+    divisors = random.uniform(0.01, 9, count).astype(dtype.numpy)
+    multiples = divisors * np.rint(2 ** random.uniform(0, 60, count))
+    near_multiples = with_neighbours(multiples, dtype, 1), divisors.repeat(3)
+    with np.errstate(all="ignore"):
+        for sample in (*samples("remainder", dtype, count), near_multiples):
+            x, y = (np.asarray(each).astype(dtype.numpy).ravel() for each in sample)
+            actual, expected = compute("remainder", dtype, x, y), np.fmod(x, y)
+            assert_same_bits(*(np.where(np.isnan(v), np.nan, v) for v in (actual, expected)))
+
+
+@pytest.mark.parametrize("dtype", [each for each in DType if each.is_integer], ids=str)
+@pytest.mark.parametrize("name", ["quotient", "remainder"])
+def test_division_of_integers_is_exact(name, dtype):
+    random, width = np.random.default_rng(0), 8 * dtype.itemsize
+
+    def any_length():
+        values = np.frombuffer(random.bytes(20_000 * dtype.itemsize), dtype.numpy)
+        return values >> random.integers(width, size=len(values)).astype(dtype.numpy)
+
+    edges = [(sign << n) + step for sign in (1, -1) for n in range(width) for step in (-1, 0, 1)]
+    edges = np.array([each % 2**width for each in edges], np.uint64).astype(dtype.numpy)
+    a, b = any_length(), any_length()
+    multiple = (a >> width // 2) * (b >> width // 2), b >> width // 2
+    for x, y in ((a, b), multiple, (multiple[0] - 1, multiple[1]), np.meshgrid(edges, edges)):
+        x, y = x[y != 0], y[y != 0]
+        with np.errstate(all="ignore"):
+            assert_same_bits(compute(name, dtype, x, y), PRIMITIVES[name].reference(x, y))
 
 
 @both_widths
@@ -166,23 +215,25 @@ def test_masked_scores_never_underflow(dtype):
         assert np.all((value == 0) | (np.abs(value) >= limits.tiny))
 
 
-@every_function
+@pytest.mark.parametrize(("name", "dtype"), EXPANSIONS, ids=str)
 def test_the_price_is_near_the_length_of_the_expansion(name, dtype):
     arguments = [Tensor("x", (), dtype)[()] for _ in range(PRIMITIVES[name].arity)]
-    expansion = instructions([APPROXIMATIONS[name, dtype](*arguments)])
+    expansion = instructions([EXPANSIONS[name, dtype](*arguments)])
     assert expansion / 2 <= instructions([call(name, *arguments)]) <= expansion * 2
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_calls_the_library_only_for_extreme_arguments(family):
+def test_no_family_calls_the_c_library(family):
     build, target, options = GraphBuilder(), FAMILIES[family], Options()
     x = build.input("x", (1024,), DType.FLOAT64)
-    names = [name for name, dtype in APPROXIMATIONS if dtype is DType.FLOAT64]
+    names = [name for name, dtype in EXPANSIONS if dtype is DType.FLOAT64]
     total = build.map(x.shape, lambda i: sum(call(n, *[x[i]] * PRIMITIVES[n].arity) for n in names))
     (kernel,) = pipeline.fuse(build.finish([build.pin(total)]), options, target).steps
     source = emit_module(cpu.loop_nest(*kernel.clusters, options, target), target)
-    words = set(compile_assembly(source, target).replace("@", " ").split())
-    assert words & {*names, "fma", "trunc", "sqrt"} == set(NEEDS_LIBRARY)
+    assembly = compile_assembly(source, target)
+    called = re.findall(r"^\s+(?:callq|bl)\s+([\w.]+)", assembly, re.MULTILINE)
+    assert called
+    assert all(name.startswith("extreme.") for name in called)
 
 
 @both_widths

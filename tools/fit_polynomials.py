@@ -14,7 +14,36 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.longdouble]
 LN2 = math.log(2)
-erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
+ROOT_PI = np.sqrt(np.arccos(np.longdouble(-1)))
+
+
+def erf(a: Array) -> Array:
+    return np.where(a < 1, erf_series(a) * np.exp(-a * a), 1 - erfc(a))
+
+
+def erfc(a: Array) -> Array:
+    return erfcx(a) * np.exp(-a * a)
+
+
+def erf_series(a: Array) -> Array:
+    """`erf(a) * exp(a**2)`, for `a` up to 1."""
+    total = np.zeros_like(a)
+    for k in range(40, 0, -1):
+        total = 2 * a * a / (2 * k + 1) * (1 + total)
+    return 2 / ROOT_PI * a * (1 + total)
+
+
+def erfcx(a: Array) -> Array:
+    """`erfc(a) * exp(a**2)`. From 1 on, it is Laplace's continued fraction."""
+    fraction = a
+    for k in range(1000, 0, -1):
+        fraction = a + k / 2 / np.maximum(fraction, 1)
+    return np.where(a < 1, np.exp(a * a) - erf_series(a), 1 / (ROOT_PI * fraction))
+
+
+def flattened_erfc(q: Array) -> Array:
+    a = 3 * (1 + q) / (1 - q)
+    return (2 * a + 1) * erfcx(a)
 
 
 @dataclass(frozen=True)
@@ -98,6 +127,20 @@ PROBLEMS = {
         lambda a: 4 * (1 - erfc(a) ** 0.25) / a - 1,
         # The floor keeps the tail close enough to round to exactly 1.
         lambda a: a * np.maximum(erfc(a) ** 0.75, 1e-5) / erf(a),
+    ),
+    "LOG_OF_ERFC": Problem(
+        "erfc(a) = exp(-a - a P(a))",
+        {64: 23},
+        (1e-4, 6),
+        lambda a: -np.where(a < 1, np.log1p(-erf(np.minimum(a, 1))), np.log(erfc(a))) / a - 1,
+        lambda a: a * np.maximum(erfc(a), 1e-15) / erf(a),
+    ),
+    "ERFC": Problem(
+        "erfc(a) = exp(-a**2) (1 + P(q)) / (2 a + 1), for q = (a - 3) / (a + 3)",
+        {32: 10, 64: 22},
+        (-1, 0.802),
+        lambda q: flattened_erfc(q) - 1,
+        lambda q: 1 / flattened_erfc(q),
     ),
     "LOG1P": Problem(
         "log1p(f) = f + f**2 P(f)",

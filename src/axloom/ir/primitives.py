@@ -19,7 +19,7 @@ class Primitive:
     cost: int = 1
     """The approximate number of vector instructions that it compiles to."""
     float64_cost: int | None = None
-    """The cost in float64, if a longer polynomial or a call of the C library makes it higher."""
+    """The cost in float64, if a longer polynomial makes it higher."""
     compares: bool = False
 
 
@@ -35,9 +35,6 @@ def _scalar_function(function: Callable[[float], float]) -> Callable[[Any], Any]
     return np.vectorize(function, otypes=[np.float64])
 
 
-_LIBRARY_COST = 120
-"""The cost of calling the C library once for each lane of a vector."""
-
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(2, "if", np.add),
     "sub": Primitive(2, "if", np.subtract),
@@ -45,8 +42,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "div": Primitive(2, "f", np.divide, 6),
     "fma": Primitive(3, "f", _fused_multiply_add),
     # These two round toward zero. An integer divisor of zero raises IntegerDivisionError.
-    "quotient": Primitive(2, "i", _truncated_quotient, 60),
-    "remainder": Primitive(2, "if", np.fmod, 60, _LIBRARY_COST),
+    "quotient": Primitive(2, "i", _truncated_quotient, 20),
+    "remainder": Primitive(2, "if", np.fmod, 24),
     "neg": Primitive(1, "if", np.negative),
     "abs": Primitive(1, "if", np.abs),
     # These two return NaN if either operand is NaN.
@@ -91,9 +88,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "tanh": Primitive(1, "f", np.tanh, 24, 32),
     "pow": Primitive(2, "f", np.power, 140),
     "hypot": Primitive(2, "f", np.hypot, 28),
-    "erf": Primitive(1, "f", _scalar_function(math.erf), 24, _LIBRARY_COST),
-    "erfc": Primitive(1, "f", _scalar_function(math.erfc), _LIBRARY_COST),
-    "asinh": Primitive(1, "f", np.arcsinh, _LIBRARY_COST),
-    "acosh": Primitive(1, "f", np.arccosh, _LIBRARY_COST),
-    "atanh": Primitive(1, "f", np.arctanh, _LIBRARY_COST),
+    "erf": Primitive(1, "f", _scalar_function(math.erf), 24, 52),
+    "erfc": Primitive(1, "f", _scalar_function(math.erfc), 60, 80),
+    "asinh": Primitive(1, "f", np.arcsinh, 56, 72),
+    "acosh": Primitive(1, "f", np.arccosh, 52, 68),
+    "atanh": Primitive(1, "f", np.arctanh, 48, 64),
 }

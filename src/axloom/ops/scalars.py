@@ -70,9 +70,10 @@ def _signs_differ(rest: Expr, divisor: Expr) -> Expr:
 
 def floor_divide(a: Expr, b: Expr, steps_in: DType | None = None) -> Expr:
     """Python's `//`. If `steps_in` is given, each intermediate value is rounded to that dtype."""
-    rest = call("remainder", a, b)
     if not a.dtype.is_float:
-        return call("quotient", a, b) - _signs_differ(rest, b).to(a.dtype)
+        quotient = call("quotient", a, b)
+        return quotient - _signs_differ(a - quotient * b, b).to(a.dtype)
+    rest = call("remainder", a, b)
     # a - rest is a multiple of b, so this quotient is an integer but for rounding.
     near = rounded(rounded(a - rest, steps_in) / b, steps_in)
     near = select(_signs_differ(rest, b), rounded(near - 1, steps_in), near)

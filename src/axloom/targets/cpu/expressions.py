@@ -32,7 +32,7 @@ from axloom.targets.cpu.function import (
     zeros,
 )
 from axloom.targets.cpu.indices import IndexEmitter, Lanes
-from axloom.targets.cpu.maths import APPROXIMATIONS, NEEDS_LIBRARY
+from axloom.targets.cpu.maths import EXPANSIONS, EXTREMES, Formula
 from axloom.targets.cpu.memory import Address, MemoryEmitter
 
 _FLOAT_OPS = {
@@ -42,15 +42,14 @@ _FLOAT_OPS = {
 _FLOAT_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
     name: name for name in ("fma", "copysign", "floor", "ceil", "trunc", "sqrt")
 }
-_LIBRARY_NAMES = {"remainder": "fmod"}
 
-_Formula: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
+_Template: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
 """Placeholders for the arguments, and the results in terms of them."""
 
 
 class ExpressionEmitter:
     def __init__(self, function: LlvmFunction, inputs: Sequence[Tensor], target: Target) -> None:
-        self._f, self._inputs = function, set(inputs)
+        self._f, self._inputs, self._target = function, set(inputs), target
         self.indices = IndexEmitter(function, self._look_up)
         self.memory = MemoryEmitter(function, self.indices, target.vector_bytes)
         self.dots = DotEmitter(function, target)
@@ -161,26 +160,53 @@ class ExpressionEmitter:
             return self.dots.accumulate(op, constant(0, element_type(expr.dtype)), *args)
         if op in ("widen_int8", "widen_uint8"):
             return self.dots.widened(args[0], is_signed=op == "widen_int8")
-        if (op, dtype) in APPROXIMATIONS:
-            return self._approximate(op, dtype, args)
         if op in ("quotient", "remainder") and dtype.is_integer:
+            # LLVM multiplies in place of dividing by a constant. Only 0 and -1 can trap.
+            if isinstance(expr.args[1], Const) and expr.args[1].value not in (0, -1):
+                sign = "s" if dtype.is_signed else "u"
+                return f.binary(sign + ("div" if op == "quotient" else "rem"), *args)
             divisor = f.freeze(args[1])
             is_zero = f.binary("icmp eq", divisor, constant(0, divisor.element))
             self._fail_where(is_zero, Fault.DIVISION_BY_ZERO)
             args[1] = f.select(is_zero, constant(1, divisor.element), divisor)
+        if (op, dtype) in EXPANSIONS:
+            return self._expanded(op, dtype, args)
         return _primitive(f, op, dtype, args)
 
-    def _approximate(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        f, (parameters, formulas) = self._f, _approximation(op, dtype, len(args))
-        value, *needs_library = self._with_values(dict(zip(parameters, args)), formulas)
-        if not needs_library:
+    def _applied(self, formulas: tuple[Formula, ...], dtype: DType, *args: Value) -> list[Value]:
+        parameters, results = _expansion(formulas, dtype, len(args))
+        return self._with_values(dict(zip(parameters, args)), results)
+
+    def _expanded(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        f, formulas = self._f, (EXPANSIONS[op, dtype], *EXTREMES.get((op, dtype), ())[:1])
+        value, *conditions = self._applied(formulas, dtype, *args)
+        if not conditions:
             return value
-        is_extreme = f.freeze(needs_library[0])
-        slot = f.alloca(value.element, value.width)
-        for slow in f.branch(f.any_lane(is_extreme), rare=True):
-            exact = _library_call(f, op, args) if slow else value
-            f.do(f"store {f.select(is_extreme, exact, value) if slow else value}, {slot}")
+        is_extreme, slot = f.freeze(conditions[0]), f.alloca(value.element, value.width)
+        for is_rare in f.branch(f.any_lane(is_extreme), rare=True):
+            exact = self._extreme(op, dtype, args) if is_rare else value
+            f.do(f"store {f.select(is_extreme, exact, value) if is_rare else value}, {slot}")
         return f.load(slot, value.element, value.width)
+
+    def _extreme(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        """Call the routine for extreme arguments. It takes them through memory, one register at a
+        time, so a module has one short copy of it however often and widely it is used."""
+        f, args = self._f, self._f.matched(*args)
+        element, width = args[0].element, args[0].width
+        lanes = min(width, self._target.lanes(dtype.itemsize))
+        name, slots = f"extreme.{op}.{dtype}.{lanes}", [f.alloca(element, width) for _ in args]
+        for slot, argument in zip(slots, args):
+            f.do(f"store {f.freeze(argument)}, {slot}")
+        if name not in f.declarations:
+            with f.subroutine(name, ["i64", *["ptr"] * len(args)]) as (g, (count, *starts)):
+                inner = ExpressionEmitter(g, (), self._target)
+                with g.counted_loop(count) as number:
+                    places = [g.offset(p, vector_type(element, lanes), number) for p in starts]
+                    values = (g.load(place, element, lanes) for place in places)
+                    (result,) = inner._applied(EXTREMES[op, dtype][1:], dtype, *values)
+                    g.do(f"store {result}, {places[0]}")
+        f.do(f"call void @{name}({', '.join(map(str, [constant(width // lanes, 'i64'), *slots]))})")
+        return f.load(slots[0], element, width)
 
     def _read(self, read: Read) -> Value:
         place, is_inside = self.place(read)
@@ -307,17 +333,15 @@ class ExpressionEmitter:
 
 
 @functools.cache
-def _fold_formula(combiner: Combiner, dtypes: tuple[DType, ...]) -> _Formula:
+def _fold_formula(combiner: Combiner, dtypes: tuple[DType, ...]) -> _Template:
     parameters = [Tensor("state", (), dtype)[()] for dtype in (*dtypes, *dtypes)]
     return parameters, combiner.fold(parameters[: len(dtypes)], parameters[len(dtypes) :])
 
 
 @functools.cache
-def _approximation(op: str, dtype: DType, arity: int) -> _Formula:
-    """The function's value, then the condition under which the C library is needed, if any."""
+def _expansion(formulas: tuple[Formula, ...], dtype: DType, arity: int) -> _Template:
     parameters = [Tensor("argument", (), dtype)[()] for _ in range(arity)]
-    formulas = APPROXIMATIONS[op, dtype], NEEDS_LIBRARY.get(op)
-    return parameters, [formula(*parameters) for formula in formulas if formula]
+    return parameters, [formula(*parameters) for formula in formulas]
 
 
 @functools.lru_cache(maxsize=64)
@@ -334,28 +358,10 @@ def _constant_value(expr: Const) -> Value:
 
 
 def _primitive(f: LlvmFunction, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-    """`dtype` is that of the operands. An integer divisor must not be zero."""
+    """`dtype` is that of the operands."""
     if dtype.is_float:
         return _float_primitive(f, op, *args)
     return _integer_primitive(f, op, dtype, *args)
-
-
-def _library_call(f: LlvmFunction, op: str, args: Sequence[Value]) -> Value:
-    """Call the C library's function on each lane."""
-    args = f.matched(*args)
-    element, width = args[0].element, args[0].width
-    name = _LIBRARY_NAMES.get(op, op) + ("f" if element == "float" else "")
-    if width == 1:
-        return f.pure(f.declare(name, element, args), element, 1, *args)
-    # The lanes go through memory in a loop. Unrolled, each call would spill every live vector.
-    slots = [f.alloca(element, width) for _ in args]
-    for slot, argument in zip(slots, args):
-        f.do(f"store {argument}, {slot}")
-    with f.counted_loop(constant(width, "i64")) as lane:
-        places = [f.offset(slot, element, lane) for slot in slots]
-        scalars = [f.load(place, element) for place in places]
-        f.do(f"store {f.here(f.declare(name, element, scalars), element)}, {places[0]}")
-    return f.load(slots[0], element, width)
 
 
 def _cast(f: LlvmFunction, value: Value, source: DType, target: DType) -> Value:
@@ -397,8 +403,7 @@ def _float_primitive(f: LlvmFunction, op: str, *args: Value) -> Value:
         return f.intrinsic(_FLOAT_INTRINSICS[op], *args)
     if op == "neg":
         return f.pure(f"fneg {args[0]}", args[0].element, args[0].width, *args)
-    if op not in ("max", "min"):
-        return _library_call(f, op, args)
+    assert op in ("max", "min"), op
     first, second = args if args[0].ref.startswith("%") else args[::-1]
     # This compare and select become one instruction, which propagates a NaN in `first` only.
     is_better = f.binary("fcmp ogt" if op == "max" else "fcmp olt", second, first)
@@ -422,21 +427,13 @@ def _integer_primitive(f: LlvmFunction, op: str, dtype: DType, *args: Value) -> 
     if op == "abs":
         (value,) = args
         return f.intrinsic("smax", value, f.binary("sub", zero, value)) if sign == "s" else value
-    if op in ("shift_left", "shift_right"):
-        value, count = args
-        last = constant(8 * dtype.itemsize - 1, element)
-        instruction = "shl" if op == "shift_left" else "ashr" if sign == "s" else "lshr"
-        shifted = f.binary(instruction, value, f.intrinsic("umin", count, last))
-        fits = f.binary("icmp ule", count, last)
-        return shifted if instruction == "ashr" else f.select(fits, shifted, zero)
-    value, divisor = args
-    instruction = sign + ("div" if op == "quotient" else "rem")
-    if sign == "u":
-        return f.binary(instruction, value, divisor)
-    # Dividing the most negative value by -1 would trap.
-    negates = f.binary("icmp eq", divisor, constant(-1, element))
-    result = f.binary(instruction, value, f.select(negates, constant(1, element), divisor))
-    return f.select(negates, f.binary("sub", zero, value), result) if op == "quotient" else result
+    assert op in ("shift_left", "shift_right"), op
+    value, count = args
+    last = constant(8 * dtype.itemsize - 1, element)
+    instruction = "shl" if op == "shift_left" else "ashr" if sign == "s" else "lshr"
+    shifted = f.binary(instruction, value, f.intrinsic("umin", count, last))
+    fits = f.binary("icmp ule", count, last)
+    return shifted if instruction == "ashr" else f.select(fits, shifted, zero)
 
 
 def _widen_half(f: LlvmFunction, bits: Value, dtype: DType) -> Value:

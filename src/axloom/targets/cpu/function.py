@@ -149,6 +149,18 @@ class LlvmFunction:
         self.declarations[name] = f"declare {result} @{name}({types})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
+    @contextmanager
+    def subroutine(
+        self, name: str, types: Sequence[str]
+    ) -> Iterator[tuple[LlvmFunction, list[Value]]]:
+        """Define another function of the module, which returns nothing and may call itself."""
+        inner, parameters = LlvmFunction(), [Value(f"%p{n}", t) for n, t in enumerate(types)]
+        inner.declarations = self.declarations
+        self.declarations[name] = ""
+        yield inner, parameters
+        header = f"define internal void @{name}({', '.join(map(str, parameters))}) #0"
+        self.declarations[name] = f"{header} {{\n{inner.body()}\n  ret void\n}}"
+
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         """Call an intrinsic whose operands and result all have one type."""
         arguments = self.matched(*arguments)

@@ -14,7 +14,6 @@ from axloom.ir.expr import Expr, Operand, call, const, select
 Coefficients: TypeAlias = Mapping[DType, Sequence[float]]
 
 LN2, LN10 = (Fraction(Context(prec=60).ln(base)) for base in (2, 10))
-PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
 
 _LONGEST_CHAIN = 9
 """A polynomial with more terms is evaluated as two chains, to halve its latency. This changes the
@@ -54,6 +53,25 @@ def logical_shift_right(integer: Expr, count: int) -> Expr:
 def power_of_two(field: Expr) -> Expr:
     """The float whose exponent field is the low bits of the integer `field`."""
     return from_bits(call("shift_left", field, mantissa_bits(from_bits(field))))
+
+
+def scaled(x: Expr, biased: Expr) -> Expr:
+    """`x * 2**n`, where the low bits of `biased` are `n` plus twice the exponent's bias.
+
+    It takes two steps, so that normal powers of two reach the subnormals and infinity.
+    """
+    half = logical_shift_right(biased, 1)
+    return x * power_of_two(half) * power_of_two(biased - half)
+
+
+def exact_product(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    return a * b, fma(a, b, -(a * b))
+
+
+def exact_sum(larger: Expr, smaller: Expr) -> tuple[Expr, Expr]:
+    """The rounded sum and what it lost. `larger` may also be zero."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
 
 
 def fma(a: Expr, b: Operand, c: Operand) -> Expr:

@@ -1,4 +1,4 @@
-"""Trigonometric functions and their inverses.
+"""Trigonometric functions, their inverses, and the hypotenuse.
 
 Sine, cosine and tangent write their argument as `n π / 2 + r`. The inverses add a multiple of
 π / 4, an octant, to a series near zero.
@@ -6,17 +6,24 @@ Sine, cosine and tangent write their argument as `n π / 2 + r`. The inverses ad
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
+
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, call, const, select
 from axloom.targets.cpu.maths import coefficients
 from axloom.targets.cpu.maths.floats import (
-    PI,
     alternated,
     bits,
+    exact_product,
+    exact_sum,
     exponent_bias,
     fma,
     from_bits,
     high_and_low,
     is_single,
+    mantissa_bits,
+    nearest_whole,
     negated_square,
     odd_series,
     polynomial,
@@ -24,19 +31,33 @@ from axloom.targets.cpu.maths.floats import (
     with_sign_of,
 )
 
+_DIGIT_BITS, _DIGITS = 52, 23
+"""2 / π is taken in this many digits of this size, which serve the largest float64."""
+_WINDOW = 5
+"""The digits that one argument needs. No float64 is nearer than 2**-62 to a multiple of π / 2."""
+
+
+def _arctangent_of_reciprocal(n: int) -> Fraction:
+    one = 1 << _DIGIT_BITS * (_DIGITS + 1)
+    total, power, k = 0, one // n, 0
+    while power:
+        total, power, k = total + (-1) ** k * (power // (2 * k + 1)), power // (n * n), k + 1
+    return Fraction(total, one)
+
+
+PI = 16 * _arctangent_of_reciprocal(5) - 4 * _arctangent_of_reciprocal(239)
+
 
 def sin(x: Expr) -> Expr:
-    return _sine(x, quarter_turns=0)
+    return _sine(*reduce(x, PI / 2, pieces=3, bias=0))
 
 
 def cos(x: Expr) -> Expr:
-    return _sine(x, quarter_turns=1)
+    return _sine(*reduce(x, PI / 2, pieces=3, bias=1))
 
 
 def tan(x: Expr) -> Expr:
-    r, quadrant = reduce(x, PI / 2, pieces=3, bias=0)
-    tangent = odd_series(r, coefficients.TAN)
-    return select(_is_odd(quadrant), -1 / tangent, tangent)
+    return _tangent(*reduce(x, PI / 2, pieces=3, bias=0))
 
 
 def is_too_many_turns(x: Expr) -> Expr:
@@ -44,11 +65,73 @@ def is_too_many_turns(x: Expr) -> Expr:
     return abs(x) >= (2**17 if is_single(x) else 2**40)
 
 
-def _sine(x: Expr, quarter_turns: int) -> Expr:
-    r, quadrant = reduce(x, PI / 2, pieces=3, bias=quarter_turns)
-    cosine = polynomial(negated_square(r), (1, *alternated(coefficients.COS[x.dtype])))
+def far_sin(x: Expr) -> Expr:
+    return _in_float64("sin", x) if is_single(x) else _sine(*_reduced_exactly(x, bias=0))
+
+
+def far_cos(x: Expr) -> Expr:
+    return _in_float64("cos", x) if is_single(x) else _sine(*_reduced_exactly(x, bias=1))
+
+
+def far_tan(x: Expr) -> Expr:
+    return _in_float64("tan", x) if is_single(x) else _tangent(*_reduced_exactly(x, bias=0))
+
+
+def _in_float64(name: str, x: Expr) -> Expr:
+    return call(name, x.to(DType.FLOAT64)).to(x.dtype)
+
+
+def _reduced_exactly(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """`reduce` by π / 2 for any float64, after Payne and Hanek.
+
+    The quarter turns are summed from exact products, less their whole turns. The sum is held in
+    three parts, of which the first two lie on grids so coarse that adding to them is exact.
+    """
+    x, digits = _with_window_of_digits(x)
+    terms: list[Expr] = []
+    for place, digit in enumerate(digits, 1):
+        terms += exact_product(x * 2.0 ** (-_DIGIT_BITS * place), digit)
+    columns: tuple[list[Expr], ...] = [], [], []
+    for number, term in enumerate(terms[:-1]):
+        size = 2 * _DIGIT_BITS + 3 - _DIGIT_BITS * ((number + 1) // 2)  # It is below 2**size.
+        if size > 1:
+            term = fma(call("rint", term * 0.25), -4, term)
+        for column, grid in zip(columns, (-47, -95)):
+            if size >= grid:
+                rounder = 1.5 * 2.0 ** (52 + grid)
+                column.append((term + rounder) - rounder)
+                term = term - column[-1]
+        columns[-1].append(term)
+    coarse, middle, fine = (sum(column[1:], column[0]) for column in columns)
+    whole, quadrant = nearest_whole(coarse, 1, bias)
+    turn, lost = exact_sum(coarse - whole, middle)
+    high, low = high_and_low(PI / 2, x.dtype)
+    return fma(turn, high, fma(lost + fine, high, turn * low)), quadrant
+
+
+def _with_window_of_digits(x: Expr) -> tuple[Expr, list[Expr]]:
+    """Drop the leading digits of 2 / π whose products with `x` are whole turns, and scale `x` down
+    by as many places. A binary search with blends is quicker than gathering from a table."""
+    number = math.floor(2 / PI * 2 ** (_DIGIT_BITS * _DIGITS))
+    places = reversed(range(0, _DIGIT_BITS * _DIGITS, _DIGIT_BITS))
+    digits = [const((number >> place) % 2**_DIGIT_BITS, x.dtype) for place in places]
+    for step in (16, 8, 4, 2, 1):
+        is_far = abs(x) >= 2.0 ** (_DIGIT_BITS * (step + 1) + 2)
+        x = select(is_far, x * 2.0 ** (-_DIGIT_BITS * step), x)
+        moved = [select(is_far, later, digit) for digit, later in zip(digits, digits[step:])]
+        digits = [*moved, *digits[len(moved) :]][: _WINDOW + step - 1]
+    return x, digits
+
+
+def _tangent(r: Expr, quadrant: Expr) -> Expr:
+    tangent = odd_series(r, coefficients.TAN)
+    return select(_is_odd(quadrant), -1 / tangent, tangent)
+
+
+def _sine(r: Expr, quadrant: Expr) -> Expr:
+    cosine = polynomial(negated_square(r), (1, *alternated(coefficients.COS[r.dtype])))
     value = select(_is_odd(quadrant), cosine, odd_series(r, coefficients.SIN))
-    return from_bits(bits(value) ^ call("shift_left", quadrant & 2, 8 * x.dtype.itemsize - 2))
+    return from_bits(bits(value) ^ call("shift_left", quadrant & 2, 8 * r.dtype.itemsize - 2))
 
 
 def _is_odd(integer: Expr) -> Expr:
@@ -82,6 +165,34 @@ def atan2(y: Expr, x: Expr) -> Expr:
 
 def sum_may_overflow(y: Expr, x: Expr) -> Expr:
     return abs(y) + abs(x) >= 2.0 ** exponent_bias(x)
+
+
+def far_atan2(y: Expr, x: Expr) -> Expr:
+    """Beside an infinity, which becomes 1, a finite number counts as zero."""
+    scale = select(_either_is_infinite(x, y), const(0, x.dtype), 0.25)
+    return atan2(*(select(abs(v).eq(math.inf), call("copysign", 1, v), v * scale) for v in (y, x)))
+
+
+def hypot(x: Expr, y: Expr) -> Expr:
+    # In order of size, so that swapping the arguments cannot change the rounding.
+    is_wide = abs(x) > abs(y)
+    more, less = select(is_wide, x, y), select(is_wide, y, x)
+    return call("sqrt", fma(more, more, less * less))
+
+
+def squares_leave_range(x: Expr, y: Expr) -> Expr:
+    size, limit = abs(x) + abs(y), 2.0 ** ((exponent_bias(x) - mantissa_bits(x)) // 2)
+    return ~(size < limit) | ((size < 1 / limit) & size.ne(0))
+
+
+def rescaled_hypot(x: Expr, y: Expr) -> Expr:
+    factor = 2.0 ** ((exponent_bias(x) + mantissa_bits(x)) * 2 // 3)
+    scale = select(abs(x) + abs(y) < 1, const(factor, x.dtype), 1 / factor)
+    return select(_either_is_infinite(x, y), math.inf, hypot(x * scale, y * scale) / scale)
+
+
+def _either_is_infinite(x: Expr, y: Expr) -> Expr:
+    return abs(x).eq(math.inf) | abs(y).eq(math.inf)
 
 
 def _arcsine_parts(x: Expr) -> tuple[Expr, Expr]:
