@@ -19,7 +19,7 @@
 #   make demo MODEL=<name>           compile a pretrained model from Hugging Face
 #   make picture                     redraw docs/page.png; it needs Chromium
 #   make bench                       race the kernel suite against the peers
-#   make bench ARGS=numpy            another suite: sizes, contractions, models, precision, loops or numpy
+#   make bench ARGS=numpy            or: sizes, contractions, models, precision, training, generation
 #   make bench ARGS="models --help"  pass other arguments to benchmarks/race.py
 #   make bench-ops                   race every operator against eager or NumPy; takes SEED and OPS
 #   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling

@@ -45,7 +45,7 @@ def xla(ports, code, has_float64=False):
 
 
 def in_a_loop(backend):
-    """For the workloads of loop_suite.py, which choose what to compile."""
+    """For training and generation, whose workloads choose what to compile."""
     return Engine(lambda code: code.function(sys.modules["torch"].compile(backend=backend)))
 
 

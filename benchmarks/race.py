@@ -45,7 +45,8 @@ SUITES = {
     "kernels": Suite("kernel_suite:KERNELS", TORCH, "eager,inductor,xla,axloom"),
     "sizes": Suite("size_suite:SIZED_KERNELS", TORCH, "eager,inductor,xla,axloom"),
     "contractions": Suite("contraction_suite:CONTRACTIONS", TORCH, "eager,inductor,axloom*"),
-    "loops": Suite("loop_suite:LOOPS", LOOPS, "*"),
+    "training": Suite("training_suite:TRAINING", LOOPS, "*"),
+    "generation": Suite("generation_suite:GENERATION", LOOPS, "*"),
     "models": Suite("model_suite:MODELS", TORCH, "eager,inductor*,onnxruntime,openvino,axloom*"),
     "precision": Suite(
         "model_suite:MODELS", ROUNDED, "onnxruntime,openvino,axloom-frozen,*-bfloat16,*-int8"
