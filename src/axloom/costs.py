@@ -33,6 +33,9 @@ def serial_allowance(parallel_work: int, threads: int) -> int:
 
 MOST_CONCATENATED_PARTS = 64
 """Tensors that one loop nest may concatenate. More are joined in groups, in memory. Estimate."""
+MOST_IMAGE_GROWTH = 1.5
+"""The most pixels that a transposed convolution may make of each, for it to be computed as a plain
+one. That visits every tap at every pixel, even those in the padding. Estimate."""
 LARGEST_UNROLLED_POWER = 8
 """The largest whole exponent for which NumPy's `power` becomes multiplications. Estimate."""
 MOST_STORED_SCORE_BYTES = 128 << 20
@@ -172,8 +175,8 @@ FAR_PITCH = 512
 """Bytes between terms, from which their cache lines crowd into a few sets. Estimate."""
 FEWEST_COLUMNS_TO_PACK_ROWS = 96
 """Columns from which packing the broadcast factor too is repaid. Estimate."""
-BOTH_PACKED_TERMS = 128
-"""Terms in one block where both factors are packed. Estimate."""
+BOTH_PACKED_TERMS, BOTH_PACKED_ROWS = 128, 192
+"""Terms in one block, and rows in one task, where both factors are packed. Estimate."""
 MOST_STREAMED_ROWS = 512
 """Rows up to which the larger factor is streamed a panel at a time. Estimate."""
 RESIDENT_PANELS_L2 = 0.5

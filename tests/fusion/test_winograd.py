@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def rewrites(graph, **options):
 
 
 def interpreted(traced):
-    graph, _ = winograd.with_winograd(canonicalize(traced.graph), None, TARGET, lambda _: False)
+    graph, *_ = winograd.with_winograd(canonicalize(traced.graph), None, TARGET, lambda _: False)
     verify_graph(graph)
     arrays = [tensor.detach().numpy() for tensor in traced.inputs]
     return torch.from_numpy(interpret(graph, arrays, traced.sizes)[0])
@@ -174,6 +175,70 @@ def test_the_recomputation_reads_weights_as_they_were_before_an_update(always):
     expected = direct(x, w) + 1
     assert_matches(torch.compile(step, backend="axloom")(x, w), expected)
     assert (w[1:] <= 0).all()
+
+
+def gradients(dy, x, w, padding=1):
+    settings = [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1, [True, True, False]
+    return torch.ops.aten.convolution_backward(dy, x, w, None, *settings)[:2]
+
+
+def direct_gradients(dy, x, w):
+    """The image's gradient skips the padding, and the weight's multiplies it as zeros."""
+    windows = dy.flatten(2)[:, :, None] * w.flatten(1)[None, :, :, None]
+    products = dy.flatten(2)[:, :, None] * F.unfold(x, 3, padding=1)[:, None]
+    of_x = F.fold(windows.double().sum(1), x.shape[2:], 3, padding=1)
+    return of_x.float(), products.double().sum((0, 3)).float().view(w.shape)
+
+
+@pytest.mark.parametrize(
+    "make, image, outputs, padding",
+    [(channels_last, (2, 16, 6, 8), 70, 1), (torch.randn, (1, 21, 13, 17), 18, 0)],
+)
+def test_gradients_are_eagers(make, image, outputs, padding, monkeypatch):
+    monkeypatch.setattr(winograd, "_pays", lambda *_: True)
+    x, w = make(*image), make(outputs, image[1], 3, 3)
+    dy = torch.randn_like(F.conv2d(x, w, padding=padding))
+    traced = trace(lambda *operands: gradients(*operands, padding), dy, x, w)
+    assert rewrites(traced.graph) == 2
+    for like in TARGET, FAMILIES["avx2"]:
+        for pair in zip(traced.run(like=like), gradients(dy, x, w, padding), strict=True):
+            assert_matches(*pair)
+
+
+@pytest.mark.parametrize("pays", [True, False])
+def test_gradients_that_are_not_finite_lie_where_the_direct_sums_have_them(pays, monkeypatch):
+    monkeypatch.setattr(winograd, "_pays", lambda *_: pays)
+    operands = channels_last(2, 17, 5, 6), channels_last(2, 16, 5, 6), torch.randn(17, 16, 3, 3)
+    compiled = torch.compile(gradients, backend="axloom")
+    for bad, number in itertools.product((math.inf, math.nan), range(3)):
+        spoiled = [each.clone() for each in operands]
+        spoiled[number][0, 1, 0, 0] = spoiled[number][1, 4, 2, 1] = bad
+        expected = direct_gradients(*spoiled)
+        assert all(each.isfinite().any() for each in expected)
+        torch.testing.assert_close(
+            compiled(*spoiled), expected, rtol=1e-4, atol=1e-4, equal_nan=True
+        )
+
+
+def test_a_huge_pixel_where_the_loss_is_masked_changes_no_gradient(monkeypatch):
+    monkeypatch.setattr(winograd, "_pays", lambda *_: True)
+    dy, x, w = channels_last(1, 16, 8, 8), channels_last(1, 16, 8, 8), torch.randn(16, 16, 3, 3)
+    x[0, :, 3, 3], dy[0, :, 2:5, 2:5] = 1e20, 0
+    actual = trace(gradients, dy, x, w).run()[1]
+    torch.testing.assert_close(actual, direct_gradients(dy, x, w)[1], rtol=1e-4, atol=1e-4)
+
+
+def test_a_transposed_convolution_may_overwrite_its_operands():
+    def step(x, w):
+        y = F.conv_transpose2d(x, w, padding=1)
+        w[1:].neg_()
+        x.copy_(y)
+
+    x, w = torch.rand(1, 8, 6, 6), torch.rand(8, 8, 3, 3)
+    w[3, 2, 0, 0] = math.inf
+    expected = F.conv_transpose2d(x, w, padding=1)
+    torch.compile(step, backend="axloom")(x, w)
+    assert_matches(x, expected)
 
 
 def test_accuracy():

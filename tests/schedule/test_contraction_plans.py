@@ -202,7 +202,7 @@ def bytes_packed(graph, target):
 
 
 def padded_convolution(x, w):
-    return F.conv2d(x, w, padding=1)
+    return F.conv2d(x, w, padding=2, dilation=2)
 
 
 def gated(x, gate, up):

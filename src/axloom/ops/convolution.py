@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from axloom import costs
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
@@ -192,7 +193,24 @@ class Convolution:
         return self._by_group(self.weight.shape, 0, (output.shape[0], *output.shape[2:]), term)
 
     def _images(self, output: Tensor, shape: Point) -> Tensor:
-        """A matmul computes every window, and these are added up, so no zero is multiplied."""
+        """No padding is multiplied, so an infinite weight reaches only its own pixels."""
+        has_steps = any(slide.stride != 1 for slide in self.slides)
+        growth = hint(product(shape[2:])) / max(hint(product(output.shape[2:])), 1)
+        is_thin = self._members != 1 and hint(self.weight.shape[1]) < costs.SMALLEST_TILED[1]
+        if has_steps or is_thin or growth > costs.MOST_IMAGE_GROWTH:
+            return self._added_windows(output, shape)
+
+        def term(group: Index, i: Point, r: Point) -> Expr:
+            channel = group * self._members + r[0]
+            at = [p - slide.position(0, tap) for slide, p, tap in zip(self.slides, i[2:], r[1:])]
+            value = widened(output[(i[0], channel, *at)])
+            weight = widened(self.weight[(channel, i[1], *r[1:])])
+            return when(inside(at, output.shape[2:]), value * weight, 0)
+
+        return self._by_group(shape, 1, (self._members, *self.weight.shape[2:]), term)
+
+    def _added_windows(self, output: Tensor, shape: Point) -> Tensor:
+        """A matmul computes every window, and these are added up."""
         rank, counts = len(self.slides), output.shape[2:]
 
         def term(group: Index, i: Point, r: Point) -> Expr:

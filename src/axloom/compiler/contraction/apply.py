@@ -26,9 +26,11 @@ from axloom.compiler.schedule.automatic.accesses import (
 )
 from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher, prefetch_epilogue
 from axloom.compiler.schedule.automatic.vectors import (
+    coefficient_loops,
     contiguous_loop,
     finish,
     order_private_loops,
+    unroll_around,
     unroll_for_transpose,
     unroll_terms,
     vectorize,
@@ -137,7 +139,10 @@ class _Tiler:
                 outer = rows
                 other.derive(lane)
             other.move_first([*schedule.common, outer])
-            finish(schedule, other, [], lane)
+            if unrolled := coefficient_loops([other], other.loops[len(schedule.common) :]):
+                unroll_around(other, unrolled, other.split(lane, lanes)[1])
+            else:
+                finish(schedule, other, [], lane)
         if task.epilogue_axis is not task.rows:
             prefetch_epilogue(schedule, part, epilogue, rows, self._target)
 
@@ -287,8 +292,16 @@ class _Tiler:
     def _compute_rows(self, value: Expr, stage: Stage) -> None:
         schedule, target = self._schedule, self._target
         copy = stage_value(schedule, stage, value, "rows")
-        own = (axis for axis in copy.loops if axis not in schedule.common)
-        vectorize(schedule, copy, best_lane(schedule, copy, own, target)[1], target)
+        own = [axis for axis in copy.loops if axis not in schedule.common]
+        _, along = best_lane(schedule, copy, own, target)
+        if along and (unrolled := coefficient_loops([copy], own)):
+            copy.move_last([axis for axis in own if axis not in unrolled])
+            outer, lane = copy.split(along, target.lanes(value.dtype.itemsize))
+            copy.move_last([outer, lane])
+            copy.lay_out(copy.loops)
+            unroll_around(copy, unrolled, lane)
+        else:
+            vectorize(schedule, copy, along, target)
 
     def _pack_panels(self, value: Expr, loops: _TileLoops) -> None:
         schedule, terms, lane = self._schedule, loops.terms, loops.lane

@@ -19,6 +19,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from axloom import costs
 from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, register_tile
@@ -26,11 +27,12 @@ from axloom.compiler.contraction.planner import oriented_like, plan_contractions
 from axloom.compiler.contraction.strategies import is_contiguous, packing_cycles
 from axloom.compiler.contraction.words import Grouping, grouping_of, in_words
 from axloom.compiler.schedule.axes import roots
+from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, offset, point_of, real_axes
 from axloom.ir.contraction import Contraction, narrowed, tiled_contraction
 from axloom.ir.expr import Expr, Read, Tensor, reads_in, walk, when
-from axloom.ir.graph import Map, example_count
+from axloom.ir.graph import External, Map, example_count
 from axloom.ir.index import (
     Index,
     Quotient,
@@ -43,7 +45,7 @@ from axloom.ir.index import (
     product,
     unflatten,
 )
-from axloom.ir.kernel import Cluster, Kernel
+from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.ir.printer import Printer
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import example_step
@@ -71,6 +73,38 @@ def _is_better_shared(plan: ContractionPlan, target: Target) -> bool:
     elements = sum(example_count(v.variables) for v in {p.packed.value for p in plan.products})
     wasted = repeats / blocks * elements * packing_cycles(first, plan.strategy, target)
     return wasted / threads > costs.BARRIER_LEVEL_CYCLES * math.log2(threads)
+
+
+def with_factors_made_in_panels(
+    steps: Sequence[Kernel | External], factors: Container[Tensor], target: Target
+) -> dict[Cluster, Cluster]:
+    """Let the cluster that computes one of `factors` write it as panels, which its only reader then
+    takes as it would a frozen weight. Returns the new version of each such cluster."""
+    clusters, changed = clusters_in(steps), dict[Cluster, Cluster]()
+    makers = {c.outputs[0]: c for c in clusters if len(c.all_nodes) == 1}
+    for reader in clusters:
+        for tensor in (t for t in reader.inputs if t.storage in factors and t in makers):
+            packer, (maker,) = Packer(target), makers[tensor].nodes
+            packed = packer.pack_weights(reader, [tensor])
+            if packed is not reader and isinstance(maker, Map):
+                (node,) = packer.nodes
+                node = node.rewritten(Rewriter(replace=partial(_written_out, maker)))
+                changed[makers[tensor]] = Cluster((node,), node.results, real_axes(node.axes))
+                changed[reader] = packed
+    return changed
+
+
+def _written_out(node: Map, expr: Expr) -> Expr:
+    is_own = isinstance(expr, Read) and expr.tensor is node.result
+    return element_at(node, expr.at) if is_own and isinstance(expr, Read) else expr
+
+
+class _Layout(NamedTuple):
+    columns: Sequence[Var]
+    width: int
+    words: Grouping | None
+    shared: Container[Var]
+    """The axes that the cluster's tasks divide."""
 
 
 class Packer:
@@ -147,19 +181,20 @@ class Packer:
             grouping = grouping_of(node, self._target)
             whole = narrowed(factor.value) if grouping else factor.value
             values = reads_in([factor.value]) if factor.stored else [whole]
-            reads = {value: self._panels(each, value, columns, width, grouping) for value in values}
+            layout = _Layout(columns, width, grouping, cluster.shared)
+            reads = {value: self._panels(each, value, layout) for value in values}
             new = Rewriter(replace=partial(_replaced, reads))(whole).to(factor.value.dtype)
             nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, {factor.value: new})))
             panels.update(read.tensor for read in reads.values())
         return replace(cluster, nodes=tuple(nodes.values()), panels=frozenset(panels))
 
-    def _panels(
-        self, each: Product, value: Expr, columns: Sequence[Var], width: int, words: Grouping | None
-    ) -> Read:
+    def _panels(self, each: Product, value: Expr, layout: _Layout) -> Read:
         """The read that takes the place of `value`. Terms lie in the order of the rows' terms, but
         those that share a word lie side by side in each lane."""
-        node = each.contraction.node
-        outer = [axis for axis in node.axes if axis in value.variables and axis not in columns]
+        node, (columns, width, words, shared) = each.contraction.node, layout
+        batch = [axis for axis in node.axes if axis in value.variables and axis not in columns]
+        # The members of a batch that one task computes follow each other within a panel.
+        outer, members = [a for a in batch if a in shared], [a for a in batch if a not in shared]
         rows = [offset(read) for read in reads_in([each.broadcast.value])][-1:]
         terms = sorted(node.over, key=lambda a: [-example_step(at, a) for at in rows])
         steps = {term: _terms_per_element(value, term) for term in terms}
@@ -178,7 +213,7 @@ class Packer:
         body = when(
             exists, Rewriter(moved | dict(zip(columns, unflatten(column, extents))))(value), 0
         )
-        axes = (*outer, panel, *slots, lane)
+        axes = (*outer, panel, *members, *slots, lane)
         shape = tuple(axis.extent for axis in axes)
         # Frozen panels become inputs of the program, so they need a layout.
         tensor = Tensor(
@@ -192,7 +227,7 @@ class Packer:
         position = dot(columns, dense_strides(extents))
         within = position % width * size + (joined % size if joined else 0)
         at = (index // steps[term] for term, index in zip(terms, point_of(terms)))
-        return tensor[(*outer, position // width, *at, within)]
+        return tensor[(*outer, position // width, *members, *at, within)]
 
 
 def _terms_per_element(value: Expr, term: Var) -> Index:

@@ -108,7 +108,9 @@ def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -
     sides = [factor.axes for each in products for factor in each.contraction.factors]
     packed = products[0].packed
     if panels := panels_of(packed, draft.cluster):  # Its indices say which axes were merged.
-        panel, lane = panels.at[-2 - len(products[0].contraction.node.over)], panels.at[-1]
+        node = products[0].contraction.node
+        members = panels.variables.intersection(node.axes).difference(draft.cluster.shared)
+        panel, lane = panels.at[-2 - len(node.over) - len(members)], panels.at[-1]
         merged = [a for a in packed.axes if a in variables_of(panel) | variables_of(lane)]
         coalesce(draft, [*sides, merged])
         return reduce(partial(merge_everywhere, draft), loops_of(stage, merged))
@@ -226,6 +228,9 @@ class _TaskSizes:
             return unit * math.ceil(rows / (blocks * unit))
         if not self.strategy.streams:
             wanted = min(costs.BLOCK_ROWS, rows * other_tasks // self.tasks)
+            if self.strategy is Strategy.BOTH_PACKED:  # Each task packs the panels again.
+                fewest = max(rows / costs.BOTH_PACKED_ROWS, self.tasks / max(other_tasks, 1))
+                return unit * math.ceil(rows / (math.ceil(fewest) * unit))
             return unit * max(wanted // unit, 1)
         cached = self.target.l2_bytes // costs.STREAMED_ROWS_L2_SHARE
         fewest, most = costs.STREAMED_BLOCK_ROWS

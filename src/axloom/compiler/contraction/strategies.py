@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from axloom import costs
 from axloom.compiler.contraction.plan import Product, Strategy, instruction_for, register_tile
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import offset
+from axloom.ir.axes import is_window, offset
 from axloom.ir.contraction import Contraction, Factor
 from axloom.ir.expr import Expr, Read, When, example_bytes, reads_in, walk
 from axloom.ir.index import Var, hint, stride_along, variables_of
@@ -67,6 +67,9 @@ def _strategy(product: Product, target: Target) -> Strategy:
     rows_are_contiguous = is_contiguous(broadcast.value, terms)
     # Each panel passes over all the rows, which is slow if their terms lie far apart.
     rows_are_near = rows_are_contiguous or 0 < _pitch(broadcast, terms) <= costs.FAR_PITCH
+    # A band's few terms follow the packed factor, and would skip about in the rows' windows.
+    indices = (index for read in reads_in([broadcast.value]) for index in read.at)
+    rows_are_near &= not any(is_window(index, product.contraction.node) for index in indices)
     if is_shallow and rows_are_near and _pitch(packed, terms) >= costs.FAR_PITCH:
         is_repaid = broadcast.length > costs.MOST_ROWS_IN_PLACE
         return Strategy.BAND if is_repaid else Strategy.BAND_IN_PLACE

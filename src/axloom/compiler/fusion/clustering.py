@@ -53,6 +53,12 @@ class Clustering:
         """The tensors that the kernels read."""
         return [tensor for cluster in clusters_in(self.steps) for tensor in cluster.inputs]
 
+    def with_clusters(self, change: Callable[[Cluster], Cluster]) -> Clustering:
+        def changed(kernel: Kernel) -> list[Kernel]:
+            return [Kernel(tuple(map(change, kernel.independent)), tuple(map(change, kernel.tail)))]
+
+        return self.with_kernels(changed)
+
     def with_kernels(self, divide: Callable[[Kernel], Sequence[Kernel]]) -> Clustering:
         """Replace each kernel by the sequence of kernels that `divide` gives."""
         parts = {step: divide(step) for step in self.steps if isinstance(step, Kernel)}

@@ -22,7 +22,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from axloom.compiler.simplify.canonical import element_at
-from axloom.compiler.simplify.layouts import with_padded_image
+from axloom.compiler.simplify.padding import with_padded_image
 from axloom.ir.axes import has_windows, is_unguarded, is_window, point_of, real_axes
 from axloom.ir.checks import can_raise, may_raise
 from axloom.ir.combiners import SUM

@@ -16,16 +16,18 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from axloom import costs
+from axloom.compiler.simplify.padding import with_padded_image
 from axloom.hardware import Target
-from axloom.ir.axes import is_window, offset, point_of, real_axes
-from axloom.ir.checks import may_raise
-from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contraction
-from axloom.ir.expr import Expr, Read, Tensor, When, reads_in, walk, when
+from axloom.ir.axes import is_window, offset, real_axes
+from axloom.ir.contraction import is_sum_of_products, tiled_contraction
+from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, bounds_of, hint, is_within, stride_along, variables_of
+from axloom.ir.index import Var, dense_strides, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
 
 _Axis: TypeAlias = tuple[Tensor, int]
+_Moved: TypeAlias = dict[Tensor, tuple[int, ...]]
+"""The axes of each tensor that become its last."""
 _T = TypeVar("_T")
 
 
@@ -37,6 +39,8 @@ class _Convolution:
     channel: Var
     """The result's channel axis."""
     is_depthwise: bool
+    taps: tuple[Var, ...] = ()
+    """The result's axes over the taps, if it is every window of a transposed convolution."""
 
     @property
     def channel_axes(self) -> Iterator[_Axis]:
@@ -47,15 +51,33 @@ class _Convolution:
                 yield self.image.tensor, number
 
 
+@dataclass(frozen=True)
+class _WeightGradient:
+    """A sum over pixels, of the products of an image's windows with another image."""
+
+    node: Reduce
+    image: Read
+    channel_axes: tuple[_Axis, ...]
+
+
 def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -> Graph:
-    convolutions = {node: found for node in graph.nodes if (found := _as_convolution(node))}
-    if not convolutions:
+    gradients = {node: each for node in graph.nodes if (each := _as_weight_gradient(node))}
+    others = (node for node in graph.nodes if node not in gradients)
+    convolutions = {node: found for node in others if (found := _as_convolution(node, graph))}
+    if not (convolutions or gradients):
         return graph
-    seeds = (axis for each in convolutions.values() for axis in each.channel_axes)
+    seeds = [axis for each in convolutions.values() for axis in each.channel_axes]
+    seeds += (axis for each in gradients.values() for axis in each.channel_axes)
     channels = _channel_axes(graph.nodes, seeds)
     plain = (node.results for node in graph.nodes if isinstance(node, Map | Reduce))
     free = {t for results in plain if all(t.strides is None for t in results) for t in results}
-    moved = {tensor: number for tensor, number in channels.items() if tensor in free}
+    others = (node for node in graph.nodes if not isinstance(node, Map | Reduce))
+    fixed = {*graph.needed, *(tensor for node in others for tensor in node.inputs)}
+    free |= graph.barriers.intersection(c.node.result for c in convolutions.values()) - fixed
+    moved: _Moved = {t: (number,) for t, number in channels.items() if t in free}
+    for own in convolutions.values():
+        if own.taps and own.node.result in moved:
+            moved[own.node.result] = tuple(map(own.node.axes.index, (*own.taps, own.channel)))
     saved = sum(_cycles_saved(each, constants, target) for each in convolutions.values())
     for tensor in channels.keys() - moved.keys():
         if sum(extent != 1 for extent in tensor.shape) > 1:
@@ -66,35 +88,59 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
     moved = moved if saved > 0 else {}
     nodes: list[Node] = []
     for node in graph.nodes:
-        found = convolutions.get(node)
-        is_across = found and (saved > 0 or _suits_channel_vectors(found, constants, target))
-        if found and is_across and (padded := with_padded_image(found.node, found.image)):
+        layer = convolutions.get(node)
+        is_across = layer and (saved > 0 or _suits_channel_vectors(layer, constants, target))
+        windows = layer if is_across else gradients.get(node)
+        if windows and (padded := with_padded_image(windows.node, windows.image)):
             nodes += padded
             if saved > 0:
-                own = (n for tensor, n in found.channel_axes if tensor is found.image.tensor)
-                moved.update(zip(padded[0].results, own))
+                numbers = ((n,) for t, n in windows.channel_axes if t is windows.image.tensor)
+                moved.update(zip(padded[0].results, numbers))
         else:
             nodes.append(node)
-    return replace(graph, nodes=tuple(_with_axes_last(nodes, moved)))
+    return _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
 
 
-def _as_convolution(node: Node) -> _Convolution | None:
+def _as_convolution(node: Node, graph: Graph) -> _Convolution | None:
     """Match a sum of products with pixels on one side, and only channels and taps on the other."""
     if not is_sum_of_products(node):
         return None
     sides, axes = node.bodies[0].operands, real_axes(node.axes)
     for pixels, weight in (sides, sides[::-1]):
-        own, reads = weight.variables.intersection(axes), reads_in([pixels])
+        own, reads = [axis for axis in axes if axis in weight.variables], reads_in([pixels])
         is_plain = len(reads) == len(reads_in([weight])) == 1 and not reads[0].children
-        if len(own) != 1 or axes[-1] in own or not is_plain:
+        has_taps = node.result in graph.barriers and pixels.variables.isdisjoint(own)
+        if not (own and is_plain) or (len(own) > 1 and not has_taps) or axes[-1] in own:
             continue
-        (channel,), (image,) = own, reads
+        (channel, *taps), (image,) = own, reads
         has_window = any(is_window(index, node) for index in image.at)
         is_depthwise = channel in image.variables
         is_dense = not is_depthwise and (has_window or len(axes) > 2) and tiled_contraction(node)
         if is_dense or (is_depthwise and has_window):
-            return _Convolution(node, image, weight, channel, is_depthwise)
+            return _Convolution(node, image, weight, channel, is_depthwise, tuple(taps))
     return None
+
+
+def _as_weight_gradient(node: Node) -> _WeightGradient | None:
+    """It has the form of a convolution, with the parts of the batch and the channels exchanged, and
+    those of the pixels and the taps. So only the sizes and the order of the axes tell it apart."""
+    if not is_sum_of_products(node) or len(node.reads) != 2 or any(r.children for r in node.reads):
+        return None
+    other, image = sorted(node.reads, key=lambda read: any(is_window(i, node) for i in read.at))
+    sliding = {loop for index in image.at if is_window(index, node) for loop in variables_of(index)}
+    taps, pixels = sliding.intersection(node.axes), sliding.intersection(node.over)
+    batch = variables_of(image.at[0]) if sum(not is_window(i, node) for i in image.at) > 1 else ()
+    if batch and sliding.isdisjoint(batch):
+        is_gradient = sliding and set(node.over).issuperset(batch)
+    else:
+        is_gradient = example_count(pixels) > example_count(taps)
+    channels = tuple(
+        (read.tensor, number)
+        for read in (image, other)
+        for number, index in enumerate(read.at)
+        if variables_of(index) and variables_of(index) <= set(node.axes) - taps
+    )
+    return _WeightGradient(node, image, channels) if is_gradient else None
 
 
 def _suits_channel_vectors(
@@ -102,20 +148,23 @@ def _suits_channel_vectors(
 ) -> bool:
     """Whether vectors along channels win even if the result must then be transposed."""
     transposing = costs.IMAGE_TRANSPOSE_CYCLES * hint(each.node.result.size)
-    return not each.is_depthwise and _cycles_saved(each, constants, target) > transposing
+    return (
+        not (each.is_depthwise or each.taps)
+        and _cycles_saved(each, constants, target) > transposing
+    )
 
 
 def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Target) -> float:
     """The estimated gain from vectors along channels, over vectors along pixels."""
     node, lanes = each.node, target.lanes(each.node.result.dtype.itemsize)
     axes, depth = real_axes(node.axes), example_count(node.over)
-    pixels = example_count(axes[axes.index(each.channel) + 1 :])
+    pixels = example_count(axes[axes.index(each.channel) + len(each.taps) + 1 :])
     step = stride_along(offset(each.image), axes[-1])
 
     def multiplying(length: int) -> float:
         return hint(node.iterations) / max(length, 1) * math.ceil(length / lanes) * lanes / 16
 
-    channels, row = hint(each.channel.extent), hint(axes[-1].extent)
+    channels, row = example_count((each.channel, *each.taps)), hint(axes[-1].extent)
     if each.is_depthwise:
         along_rows = 3 * multiplying(row)  # Each load is unaligned, and many are masked.
         return (
@@ -156,62 +205,25 @@ def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor,
     return {tensor: min(numbers) for tensor, numbers in reached.items() if len(numbers) == 1}
 
 
-def _with_axes_last(nodes: Iterable[Node], moved: dict[Tensor, int]) -> Iterator[Node]:
+def _with_axes_last(graph: Graph, moved: _Moved) -> Graph:
     new: dict[Tensor, Tensor] = {}
-    numbers: dict[Tensor, int] = {}
+    numbers: _Moved = {}
     reindex = redirecting(new, lambda read: _with_last(read.at, numbers[read.tensor]))
-    for node in nodes:
+    nodes = []
+    for node in graph.nodes:
         if isinstance(node, Compute) and not new.keys().isdisjoint(node.inputs):
             node = node.rewritten(Rewriter(replace=reindex))
-        if isinstance(node, Compute) and (number := moved.get(node.result)) is not None:
-            results = tuple(replace(t, shape=_with_last(t.shape, number)) for t in node.results)
+        if isinstance(node, Compute) and (last := moved.get(node.result)):
+            shape = _with_last(node.result.shape, last)
+            strides = node.result.strides and dense_strides(shape)
+            results = tuple(replace(t, shape=shape, strides=strides) for t in node.results)
             new.update(zip(node.results, results))
-            numbers.update(dict.fromkeys(node.results, number))
-            node = replace(node, results=results, axes=_with_last(node.axes, number))
-        yield node
+            numbers.update(dict.fromkeys(node.results, last))
+            node = replace(node, results=results, axes=_with_last(node.axes, last))
+        nodes.append(node)
+    barriers = frozenset(new.get(tensor, tensor) for tensor in graph.barriers)
+    return replace(graph, nodes=tuple(nodes), barriers=barriers)
 
 
-def _with_last(items: tuple[_T, ...], number: int) -> tuple[_T, ...]:
-    return (*items[:number], *items[number + 1 :], items[number])
-
-
-def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:
-    """Pad a convolution's image beforehand, so that its windows can be read without guards.
-
-        y[i] = sum over k of (x[i + k - 1] if inside else 0) * w[k]
-        =>  p[j] = x[j - 1] if inside else 0;    y[i] = sum over k of p[i + k] * w[k]
-
-    Returns None unless the only guard is a test of the image's own indices, with one fill for all.
-    """
-    choices = [expr for expr in walk(node.bodies) if isinstance(expr, When)]
-    if len(choices) != 1 or choices[0].otherwise.variables:
-        return None
-    (choice,) = choices
-    if choice.then is not image.to(choice.dtype) or may_raise([choice.otherwise]):
-        return None
-    _, fill = narrowed(choice).operands  # The copy is as narrow as the image, if the fill allows.
-    axes: list[Var] = []
-    at: list[Index] = []
-    source: list[Index] = []
-    conditions: dict[Index, Index] = {}
-    for number, (index, extent) in enumerate(zip(image.at, image.tensor.shape)):
-        low, high = bounds_of(index)
-        if low is None or high is None:
-            return None
-        axes.append(Var(f"i{number}", high - low + 1))
-        at.append(index - low)
-        source.append(position := point_of(axes[-1:])[0] + low)
-        for condition in choice.conditions if variables_of(index) else ():
-            for sign in (1, -1):
-                if not variables_of(rest := condition - sign * index):
-                    conditions[condition] = rest + sign * position
-        # The copy also reads between the windows, so it must not rely on their bounds.
-        if not is_within(position, extent):
-            conditions |= {position: position, extent - 1 - position: extent - 1 - position}
-    if not all(condition in conditions for condition in choice.conditions):
-        return None
-    padded = Tensor(f"{image.tensor.name}_padded", tuple(a.extent for a in axes), fill.dtype)
-    body = when(conditions.values(), image.tensor[tuple(source)].to(fill.dtype), fill)
-    read = padded[tuple(at)].to(choice.dtype)
-    rewriter = Rewriter(replace=lambda expr: read if expr is choice else expr)
-    return Map((padded,), tuple(axes), (body,), node.origins), node.rewritten(rewriter)
+def _with_last(items: tuple[_T, ...], last: tuple[int, ...]) -> tuple[_T, ...]:
+    return *(item for n, item in enumerate(items) if n not in last), *(items[n] for n in last)

@@ -11,6 +11,13 @@ Each transform is applied along both axes. Along one, for the pixels d and the t
     m0 = (d0 - d2) * g0                 m2 = (d2 - d1) * (g0 - g1 + g2)     y0 = m0 + (m1 + m2) / 2
     m1 = (d1 + d2) * (g0 + g1 + g2)     m3 = (d3 - d1) * g2                 y1 = m3 + (m1 - m2) / 2
 
+The gradient of the filter has the same products, with the block's gradient y in the filter's place.
+They are summed over all the blocks, and only then transformed:
+
+    m0 = (d0 - d2) * y0                 m2 = (d2 - d1) * (y0 - y1)          g0 = m0 + (m1 + m2) / 2
+    m1 = (d1 + d2) * (y0 + y1)          m3 = (d3 - d1) * y1                 g1 = (m1 - m2) / 2
+                                                                            g2 = m3 + (m1 + m2) / 2
+
 This keeps the numerics contract. The only factors are 1 and 1/2, so small integers stay exact, and
 an output depends on no pixel outside its own window, even through rounding. Larger blocks have
 neither property. Every pixel and tap of a window reaches its output through sums and products, so
@@ -41,6 +48,9 @@ from axloom.ir.rewrite import Rewriter
 
 _Line: TypeAlias = Callable[[Index], Expr]
 """The values along one axis."""
+_Square: TypeAlias = Callable[[Sequence[Index]], Expr]
+"""The values along both."""
+_Transform: TypeAlias = Callable[[Index, _Line], Expr]
 _Readers: TypeAlias = Mapping[Tensor, Sequence[Node]]
 
 _MOST_CANCELLATION = 2.0**-18
@@ -53,8 +63,9 @@ def with_winograd(
     constants: Constants | None,
     target: Target,
     is_spared: Callable[[Compute], object],
-) -> tuple[Graph, Constants | None]:
-    """Rewrite the convolutions that gain. The filters of frozen weights join `constants`."""
+) -> tuple[Graph, Constants | None, list[Tensor]]:
+    """Rewrite the convolutions that gain. The filters of frozen weights join `constants`. The last
+    result lists the filters that each call makes."""
     frozen = constants.tensors if constants else frozenset()
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -62,35 +73,39 @@ def with_winograd(
             readers[tensor].append(node)
     nodes: list[Node] = []
     folded: list[Compute] = []
-    barriers = set(graph.barriers)
+    barriers, fresh = set(graph.barriers), list[Tensor]()
     for node in graph.nodes:
         found = _as_convolution(node, readers)
-        is_frozen = found is not None and found.weight.tensor in frozen
+        is_frozen = found is not None and found.other.tensor in frozen
         if not found or is_spared(found.node) or not _pays(found, is_frozen, target):
             nodes.append(node)
             continue
-        taps, half, filters = _filters(found, is_frozen)
-        if is_frozen:
-            folded += taps, half, filters
-            steps = _rewritten(found, filters.result, found.weight)
+        if found.is_gradient:
+            steps = _filter_gradient(found)
+        elif is_frozen:
+            made, filters, _ = _filters(found, is_frozen)
+            folded += made
+            steps = _convolved(found, filters, found.other)
         else:
-            steps = _rewritten(found, filters.result, taps.result[taps.axes])
-            steps[:0] = taps, half, filters
+            made, filters, weight = _filters(found, is_frozen)
+            steps = [*made, *_convolved(found, filters, weight)]
+            fresh.append(filters)
         nodes += steps
         # A transposition is quick only in a kernel of its own, where it moves whole squares.
         barriers.update(each.result for each in steps if each.result.strides is not None)
-    made = [each.result for each in folded if each.result.strides is not None]
+    state = [each.result for each in folded if each.result.strides is not None]
     graph = replace(
-        graph, inputs=(*graph.inputs, *made), nodes=tuple(nodes), barriers=frozenset(barriers)
+        graph, inputs=(*graph.inputs, *state), nodes=tuple(nodes), barriers=frozenset(barriers)
     )
-    return graph, constants and Constants(frozen.union(made), (*constants.nodes, *folded))
+    return graph, constants and Constants(frozen.union(state), (*constants.nodes, *folded)), fresh
 
 
 @dataclass(frozen=True)
 class _Convolution:
     node: Reduce
     pixel: Expr
-    weight: Read
+    other: Read
+    """The weight, or the result's gradient if this is the weight's."""
     batch: tuple[Var, ...]
     area: tuple[Var, ...]
     taps: tuple[Var, ...]
@@ -101,14 +116,28 @@ class _Convolution:
     is_channels_last: bool
     """Whether the result, and the maps that will be fused with it, lie with the channels last."""
 
+    is_flipped: bool
+    """Whether a tap reads the pixel at `axis - tap`, as in the gradient of the image."""
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.taps[0] in self.node.axes
+
     @property
     def blocks(self) -> list[Index]:
         return [ceil_div(axis.extent, 2) for axis in self.area]
 
-    def pixel_at(self, position: Sequence[Index]) -> Expr:
-        """The padded image, at a position up to two past the end of each axis of `area`."""
-        moved: dict[Var, Index] = {**dict(zip(self.area, position)), **dict.fromkeys(self.taps, 0)}
-        return Rewriter(moved)(self.pixel)
+    def shift(self, tap: Index) -> Index:
+        """Where in its window a tap lies. The same function gives the tap that lies at a place."""
+        return 2 - tap if self.is_flipped else tap
+
+    def padded(self) -> Map:
+        """The image with its padding, out to whole blocks, and with the channels last."""
+        position = [Var(axis.name, 2 * count + 2) for axis, count in zip(self.area, self.blocks)]
+        inside = [c for a, p in zip(self.area, position) for c in (a.extent + 1 - p, a.extent - 1)]
+        moved = dict(zip((*self.area, *self.taps), (*position, self.shift(0), self.shift(0))))
+        body = when(inside, Rewriter(moved)(self.pixel), 0)
+        return self.map("padded", (*self.batch, *position, self.inputs), body, is_pinned=True)
 
     def map(self, name: str, axes: Sequence[Var], body: Expr, is_pinned: bool = False) -> Map:
         shape = tuple(axis.extent for axis in axes)
@@ -125,31 +154,31 @@ def _as_convolution(node: Node, readers: _Readers) -> _Convolution | None:
     is_float = all(read.dtype.computed_as is DType.FLOAT32 for read in found.node.reads)
     if not is_float or found.accumulator is not DType.FLOAT32:
         return None
-    for image, filters in (found.factors, found.factors[::-1]):
-        weight, pixel = filters.stored, image.value
-        windows = {
-            axis: tap
-            for axis, tap in itertools.product(image.axes, found.terms)
-            if tap.extent == 3 and Rewriter({axis: axis + tap, tap: 0})(pixel) is pixel
-        }
-        channels = [term for term in found.terms if term not in windows.values()]
-        if (
-            weight is not None
-            and weight.to(DType.FLOAT32) is filters.value
-            and is_unguarded(weight)
-            and all(isinstance(loop.extent, int) for loop in weight.variables)
-            and len(windows) == 2
-            and len(found.terms) == 3
-            and len(channels) == len(filters.axes) == 1
-            and len(real_axes(found.node.axes)) == len(image.axes) + 1
-        ):
-            batch = tuple(axis for axis in image.axes if axis not in windows)
-            area, taps = tuple(windows), tuple(windows.values())
-            (inputs,), (outputs,) = channels, filters.axes
-            is_last = _stays_contiguous(found.node, outputs, readers)
-            return _Convolution(
-                found.node, pixel, weight, batch, area, taps, inputs, outputs, is_last
-            )
+    node = found.node
+    for (image, rest), step in itertools.product((found.factors, found.factors[::-1]), (1, -1)):
+        other, pixel = rest.stored, image.value
+        if not (other and other.to(DType.FLOAT32) is rest.value and is_unguarded(other)):
+            continue
+        for pixels, filters in ((image.axes, found.terms), (found.terms, image.axes)):
+            windows = {
+                axis: tap
+                for axis, tap in itertools.product(pixels, filters)
+                if tap.extent == 3 and Rewriter({axis: axis + step * tap, tap: 0})(pixel) is pixel
+            }
+            if (
+                len(windows) == 2
+                and len(filters) == 3
+                and len(rest.axes) == 1
+                and len(real_axes(node.axes)) == len(image.axes) + 1
+                and all(isinstance(loop.extent, int) for loop in (*filters, *rest.axes))
+            ):
+                batch = tuple(axis for axis in pixels if axis not in windows)
+                area, taps = tuple(windows), tuple(windows.values())
+                (inputs,), (outputs,) = set(filters).difference(taps), rest.axes
+                is_last = _stays_contiguous(node, outputs, readers)
+                return _Convolution(
+                    node, pixel, other, batch, area, taps, inputs, outputs, is_last, step < 0
+                )
     return None
 
 
@@ -175,95 +204,155 @@ def _pays(each: _Convolution, is_frozen: bool, target: Target) -> bool:
     pixels = example_count((*each.batch, *each.area))
     blocks = example_count(each.batch) * math.prod(map(hint, each.blocks))
     pairs = inputs * math.ceil(outputs / lanes) * lanes
-    streaming = costs.WEIGHT_STREAM_CYCLES * each.weight.dtype.itemsize / DType.FLOAT32.itemsize
+    streaming = costs.WEIGHT_STREAM_CYCLES * each.other.dtype.itemsize / DType.FLOAT32.itemsize
     direct = 9 * inputs * outputs * max(pixels / (2 * lanes), streaming)
     cycles = 16 * pairs * max(blocks / (2 * lanes), costs.WEIGHT_STREAM_CYCLES)
     cycles += blocks * (inputs + outputs) * costs.WINOGRAD_BLOCK_CYCLES / lanes
     if not is_frozen:
         cycles += pairs * costs.WINOGRAD_FILTER_CYCLES
-    if not each.is_channels_last:
+    if not (each.is_channels_last or each.is_gradient):
         cycles += pixels * (inputs + outputs) * costs.IMAGE_TRANSPOSE_CYCLES
     return outputs >= lanes and cycles * costs.WINOGRAD_MARGIN < direct
 
 
-def _filters(each: _Convolution, is_frozen: bool) -> list[Map]:
-    """The nodes that transpose the weights, and transform them along one axis after the other."""
+def _filters(each: _Convolution, is_frozen: bool) -> tuple[list[Map], Tensor, Read]:
+    """The nodes that transform the weights, their result, and a read of the weights that is
+    contiguous along the outputs."""
     c, k, (a, b), i, j = each.inputs, each.outputs, each.taps, Var("i", 4), Var("j", 4)
-    taps = each.map("taps", (c, a, b, k), each.weight.to(DType.FLOAT32), is_pinned=not is_frozen)
-    half = each.map("half", (c, i, b, k), _filter_point(i, lambda at: taps.result[c, at, b, k]))
-    body = _filter_point(j, lambda at: half.result[c, i, at, k])
-    return [taps, half, each.map("filters", (i, j, c, k), body, is_pinned=True)]
+    nodes, weight = [], each.other
+    if stride_along(offset(weight), k) != 1:
+        nodes.append(each.map("taps", (c, a, b, k), weight, is_pinned=not is_frozen))
+        weight = nodes[0].result[c, a, b, k]
+
+    def tap(at: Sequence[Index]) -> Expr:
+        return Rewriter(dict(zip(each.taps, map(each.shift, at))))(weight).to(DType.FLOAT32)
+
+    body = _along_both(_filter_point, (i, j), tap)
+    filters = each.map("filters", (i, j, c, k), body, is_pinned=True)
+    return [*nodes, filters], filters.result, weight
 
 
-def _rewritten(each: _Convolution, filters: Tensor, weight: Read) -> list[Compute]:
-    """The nodes that replace the convolution. Only a recomputation reads `weight`."""
+def _convolved(each: _Convolution, filters: Tensor, weight: Read) -> list[Compute]:
+    """The nodes that replace a convolution. Only a recomputation reads `weight`."""
     node, batch, inputs, outputs = each.node, each.batch, each.inputs, each.outputs
-    position = [Var(axis.name, 2 * count + 2) for axis, count in zip(each.area, each.blocks)]
-    inside = [c for a, p in zip(each.area, position) for c in (a.extent + 1 - p, a.extent - 1)]
-    body = when(inside, each.pixel_at(position), 0)
-    padded = each.map("padded", (*batch, *position, inputs), body, is_pinned=True)
-
     points, blocks = (Var("i", 4), Var("j", 4)), [Var("block", count) for count in each.blocks]
-    corner = [2 * block for block in point_of(blocks)]
-
-    def pixel(at: Sequence[Index], channel: Var = inputs) -> Expr:
-        return padded.result[(*batch, corner[0] + at[0], corner[1] + at[1], channel)]
-
+    padded = each.padded()
+    pixel = _in_block(padded.result[padded.axes], padded.axes[-3:-1], blocks)
     term = _along_both(_image_point, points, pixel) * filters[(*points, inputs, outputs)]
-    axes = (*points, *batch, *blocks, outputs)
-    products = each.map("products", axes, term).result
-    nodes: list[Compute] = [
-        padded,
-        replace(node, results=(products,), axes=axes, bodies=(term,), over=(inputs,)),
-    ]
+    products = _sum(each, (*points, *batch, *blocks, outputs), [inputs], term)
 
     within = [Var("within", 2) for _ in blocks]
-    over = [Var(loop.name, loop.extent) for loop in (*each.taps, inputs)]
-    direct = pixel([within[0] + over[0], within[1] + over[1]], over[2])
-    direct *= Rewriter(dict(zip((*each.taps, inputs), over)))(weight).to(DType.FLOAT32)
-
-    def product(at: Sequence[Index]) -> Expr:
-        return products[(*at, *point_of(axes[2:]))]
-
-    value = _along_both(_result_point, within, product)
-    magnitude = _along_both(_result_magnitude, within, lambda at: abs(product(at)))
-    has_cancelled = abs(value) < magnitude * _MOST_CANCELLATION
-    value = FiniteOr(select(has_cancelled, math.nan, value), tuple(over), direct)
+    direct = pixel([at + each.shift(tap) for at, tap in zip(within, each.taps)])
+    direct *= weight.to(DType.FLOAT32)
+    value = _transformed(products, _result_point, _result_magnitude, within)
+    value = _or_direct(value, (*each.taps, inputs), direct)
 
     # Where the blocks do not tile the result as it lies, they are stored before it is cut out.
     is_tiled = each.is_channels_last and all(axis.extent % 2 == 0 for axis in each.area)
     pairs = [loop for pair in zip(blocks, within) for loop in pair]
     whole = each.map("blocks", (*batch, *pairs, outputs), value, is_pinned=not is_tiled)
     cut = whole.result[(*batch, *(i for a in each.area for i in (a // 2, a % 2)), outputs)]
-    return [*nodes, whole, Map(node.results, node.axes, (cut,), node.origins)]
+    return [padded, products, whole, Map(node.results, node.axes, (cut,), node.origins)]
 
 
-def _along_both(
-    transform: Callable[[Var, _Line], Expr],
-    points: Sequence[Var],
-    value: Callable[[Sequence[Index]], Expr],
+def _filter_gradient(each: _Convolution) -> list[Compute]:
+    """The nodes that replace the gradient of a convolution's weight."""
+    node, batch, area, inputs, outputs = each.node, each.batch, each.area, each.inputs, each.outputs
+    points, blocks = (Var("i", 4), Var("j", 4)), [Var("block", count) for count in each.blocks]
+    nodes: list[Compute] = [padded := each.padded()]
+    gradient: Expr = each.other
+    position = area
+    if stride_along(offset(each.other), outputs) != 1 or any(a.extent % 2 != 0 for a in area):
+        position = tuple(Var(axis.name, 2 * count) for axis, count in zip(area, each.blocks))
+        inside = [axis.extent - 1 - at for axis, at in zip(area, position)]
+        body = when(inside, Rewriter(dict(zip(area, position)))(gradient), 0)
+        nodes.append(each.map("gradient", (*batch, *position, outputs), body, is_pinned=True))
+        gradient = nodes[-1].result[nodes[-1].axes]
+    pixel = _in_block(padded.result[padded.axes], padded.axes[-3:-1], blocks)
+    term = _along_both(_image_point, points, pixel)
+    term *= _along_both(_gradient_point, points, _in_block(gradient, position, blocks))
+
+    # Vectors lie along the inputs if the result does. Otherwise it is transposed afterwards.
+    is_along_inputs = stride_along(offset(node.result[node.axes]), inputs) == 1
+    rows, columns = (outputs, inputs) if is_along_inputs else (inputs, outputs)
+    products = _sum(each, (*points, rows, columns), [*batch, *blocks], term)
+    places = [each.shift(tap) for tap in each.taps]
+    direct = padded.result[(*batch, area[0] + places[0], area[1] + places[1], inputs)]
+    direct *= Rewriter(dict(zip(position, area)))(gradient).to(DType.FLOAT32)
+    value = _transformed(products, _tap_point, _tap_magnitude, places)
+    value = _or_direct(value, (*batch, *area), direct)
+    taps = each.map("taps", (rows, *each.taps, columns), value, is_pinned=not is_along_inputs)
+    last = Map(node.results, node.axes, (taps.result[taps.axes],), node.origins)
+    return [*nodes, products, taps, last]
+
+
+def _in_block(image: Expr, area: Sequence[Var], blocks: Sequence[Var]) -> _Square:
+    def pixel(at: Sequence[Index]) -> Expr:
+        position = (2 * block + index for block, index in zip(point_of(blocks), at))
+        return Rewriter(dict(zip(area, position)))(image).to(DType.FLOAT32)
+
+    return pixel
+
+
+def _sum(each: _Convolution, axes: Sequence[Var], over: Sequence[Var], term: Expr) -> Reduce:
+    # A gradient's sums are too deep for one task to hold the factors of all sixteen.
+    results = each.map("products", axes, term, is_pinned=each.is_gradient).results
+    return replace(each.node, results=results, axes=tuple(axes), bodies=(term,), over=tuple(over))
+
+
+def _transformed(
+    products: Reduce, transform: _Transform, magnitude: _Transform, points: Sequence[Index]
 ) -> Expr:
+    """An element of the result, or NaN if cancellation has taken most of its bits."""
+
+    def product(at: Sequence[Index]) -> Expr:
+        return products.result[(*at, *point_of(products.axes[2:]))]
+
+    value = _along_both(transform, points, product)
+    largest = _along_both(magnitude, points, lambda at: abs(product(at)))
+    return select(abs(value) < largest * _MOST_CANCELLATION, math.nan, value)
+
+
+def _or_direct(value: Expr, over: Sequence[Var], term: Expr) -> Expr:
+    own = {loop: Var(loop.name, loop.extent) for loop in over}
+    return FiniteOr(value, tuple(own.values()), Rewriter(own)(term))
+
+
+def _along_both(transform: _Transform, points: Sequence[Index], value: _Square) -> Expr:
     return transform(points[0], lambda row: transform(points[1], lambda at: value((row, at))))
 
 
-def _image_point(i: Var, d: _Line) -> Expr:
+def _image_point(i: Index, d: _Line) -> Expr:
     return call("fma", _table(i, (-1, 1, -1, -1)), d((5 - i) // 2), d(i))
 
 
-def _filter_point(i: Var, g: _Line) -> Expr:
+def _filter_point(i: Index, g: _Line) -> Expr:
     ends = call("fma", _table(i, (1, 1, 1, 0)), g(0), _table(i, (0, 1, 1, 1)) * g(2))
     return call("fma", _table(i, (0, 1, -1, 0)), g(1), ends)
 
 
-def _result_point(i: Var, m: _Line) -> Expr:
+def _result_point(i: Index, m: _Line) -> Expr:
     return call("fma", 0.5, call("fma", _table(i, (1, -1)), m(2), m(1)), m(3 * i))
 
 
-def _result_magnitude(i: Var, m: _Line) -> Expr:
+def _result_magnitude(i: Index, m: _Line) -> Expr:
     return m(1) + m(2) + m(3 * i)
 
 
-def _table(i: Var, values: Sequence[int]) -> Expr:
+def _gradient_point(i: Index, y: _Line) -> Expr:
+    return call("fma", _table(i, (0, 1, -1, 0)), y(1), y(i // 3))
+
+
+def _tap_point(i: Index, m: _Line) -> Expr:
+    middle = call("fma", _table(i, (1, -1, 1)), m(2), m(1))
+    return call("fma", _table(i, (1, 0, 1)), m(3 * (i // 2)), middle * 0.5)
+
+
+def _tap_magnitude(i: Index, m: _Line) -> Expr:
+    return m(1) + m(2) + m(3 * (i // 2))
+
+
+def _table(i: Index, values: Sequence[int]) -> Expr:
     """`values[i]` in float32, for values from -1 to 2. Each takes two bits of a constant."""
     bits = sum((value + 1) << (2 * number) for number, value in enumerate(values))
     return ((call("shift_right", bits, index_value(2 * i)) & 3) - 1).to(DType.FLOAT32)

@@ -220,7 +220,9 @@ class MemoryEmitter:
         return pointer
 
     def _loaded(self, place: Address, text: str, width: int, *operands: Value) -> Value:
-        emit = self._f.pure if place.is_constant else self._f.hoisted
+        # Deeper than its floor, the load lies in a scope that never writes the buffer.
+        is_unchanging = place.is_constant or any(each.depth > place.floor for each in operands)
+        emit = self._f.pure if is_unchanging else self._f.hoisted
         return emit(text, place.element, width, *operands, floor=place.floor)
 
     def _load_uniform(self, place: Address, wanted: Value | None) -> Value:

@@ -9,7 +9,11 @@ from dataclasses import replace
 
 from axloom import progress
 from axloom.compiler.autoschedule import auto_schedule
-from axloom.compiler.contraction.packing import Packer, with_shared_panels
+from axloom.compiler.contraction.packing import (
+    Packer,
+    with_factors_made_in_panels,
+    with_shared_panels,
+)
 from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.loops.compaction import compact
@@ -29,11 +33,13 @@ from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.decoding import with_weights_decoded
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
+from axloom.compiler.simplify.padding import with_padding_multiplied, with_recomputation_pinned
 from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Target
 from axloom.ir import axes, index
+from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.options import Options
@@ -53,17 +59,21 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     if options.precision != "float32":
         rounded = round_layers(graph, options.precision)
         graph, layers = round_activations(rounded.graph, target), rounded.layers
-    graph = match_signs(with_subnormals_kept(graph), target)
+    graph = match_signs(with_subnormals_kept(with_padding_multiplied(graph)), target)
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
+    filters: list[Tensor] = []
     if "winograd" not in options.disable:
         # A dot-product instruction gains more, and could not take the transformed factors.
-        graph, constants = with_winograd(graph, constants, target, lambda n: grouping_of(n, target))
-    graph = follow_argument_layouts(with_weights_decoded(graph))
+        has_words = functools.partial(grouping_of, target=target)
+        graph, constants, filters = with_winograd(graph, constants, target, has_words)
+    graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
+    if packed := filters and with_factors_made_in_panels(clustering.steps, filters, target):
+        clustering = clustering.with_clusters(lambda cluster: packed.get(cluster, cluster))
     clustering = _with_packed_weights(clustering, constants, target) if constants else clustering
     return clustering.with_kernels(lambda kernel: with_shared_panels(kernel, target))
 
@@ -153,9 +163,7 @@ def _with_packed_weights(
 ) -> Clustering:
     packer = Packer(target)
     pack = functools.partial(packer.pack_weights, constants=constants.tensors)
-    clustering = clustering.with_kernels(
-        lambda kernel: [replace(kernel, independent=tuple(map(pack, kernel.independent)))]
-    )
+    clustering = clustering.with_clusters(pack)
     return replace(clustering, constants=constants.graph_for(clustering.inputs, packer.nodes))
 
 

@@ -33,6 +33,7 @@ from axloom.compiler.schedule.automatic.prefetching import (
     prefetch_streams,
 )
 from axloom.compiler.schedule.automatic.vectors import (
+    coefficient_loops,
     contiguous_loop,
     dot_products_side_by_side,
     finish,
@@ -239,6 +240,9 @@ def _schedule_across(
         outer.append(Outer(axis, block))
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
+    elif strip := coefficient_loops(stages, shared):
+        width = target.lanes(element_bytes(stages[0]))
+        outer = [*(a for a in outer if a not in strip), Outer(axis, width)]
     else:
         overlapping = overlapping_rows(stages, shared)
         outer = [Outer(a, costs.STENCIL_ROWS) if a is overlapping else a for a in outer]
@@ -255,8 +259,8 @@ def _schedule_across(
             continue
         accumulates_in_registers = stage not in streams and any(map(stage.carries, stage.loops))
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
-        if strip and not (transposes or streams):
-            stage.mark(strip[0], Mark.UNROLL)
+        for loop in () if transposes or streams else strip:
+            stage.mark(loop, Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
     if not transposes:

@@ -25,7 +25,7 @@ from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window, shuffled_axes
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Read, When, example_bytes
+from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import substitute
@@ -149,6 +149,25 @@ def unroll_terms(stage: Stage, reduced: Sequence[Var]) -> None:
             break
         size *= axis.extent
         stage.mark(axis, Mark.UNROLL)
+
+
+def coefficient_loops(stages: Sequence[Stage], loops: Sequence[Var]) -> list[Var]:
+    """The short ones of `loops` that look up a map's coefficients, as in Winograd's transforms.
+    Unrolled, the coefficients are constants, and the steps share their loads and partial sums."""
+    if not all(isinstance(stage.node, Map) for stage in stages):
+        return []
+    shifts = (e for s in stages for e in walk(s.node.bodies) if isinstance(e, Call))
+    tables = (e for e in shifts if e.op == "shift_right" and isinstance(e.args[0], Const))
+    keys = {loop for table in tables if len(table.variables) == 1 for loop in table.variables}
+    found = [loop for loop in loops if loop in keys and isinstance(loop.extent, int)]
+    return found if example_count(found) <= costs.MOST_MIXED_MEMBERS else []
+
+
+def unroll_around(stage: Stage, loops: Sequence[Var], lane: Var) -> None:
+    stage.move_last([*loops, lane])
+    for loop in loops:
+        stage.mark(loop, Mark.UNROLL)
+    stage.mark(lane, Mark.VECTORIZE)
 
 
 def unroll_for_transpose(copy: Stage, axis: Var, lane: Var) -> None:
@@ -309,10 +328,7 @@ def fold_side_by_side(
     """Unroll `row`, the loop over a tile's windows, inside their taps. A reduction gets separate
     accumulators unless it `is_near`, which means that its result is a temporary of one tile."""
     taps = [t for a, t in windows_of(stage).items() if a is moving and isinstance(t.extent, int)]
-    stage.move_last([*taps, row, lane])
-    for loop in (*taps, row):
-        stage.mark(loop, Mark.UNROLL)
-    stage.mark(lane, Mark.VECTORIZE)
+    unroll_around(stage, [*taps, row], lane)
     if not (isinstance(stage.node, Map) or is_near):
         cache_write(schedule, stage)
     stage_strided_reads(schedule, stage, lane)
