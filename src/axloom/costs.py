@@ -55,6 +55,8 @@ FOLDED_BYTES = 256 << 10
 """A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
 IMAGE_TRANSPOSE_CYCLES, IMAGE_COPY_CYCLES, IMAGE_GATHER_CYCLES = 0.5, 0.25, 2.5
 """Cycles to transpose, to copy, and to gather one element of an image. Estimate."""
+FEWEST_CHANNELS_LAST = 8
+"""Channels from which a forward pass saves an image with its channels last. Estimate."""
 WEIGHT_STREAM_CYCLES = 1.0
 """Cycles for a core to read a float32 weight from memory. Measured: 31 GB/s on two Zen 5 cores."""
 WINOGRAD_BLOCK_CYCLES = 110

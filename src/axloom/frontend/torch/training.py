@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from typing import Any, cast
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from axloom import costs
 from axloom.frontend.torch.aten.decompositions import decomposition_of
 from axloom.frontend.torch.aten.nodes import argument_named, calls_of, is_view, storage_of
 from axloom.frontend.torch.aten.randomness import number_seeds
@@ -61,6 +65,7 @@ def partition(
     # eager. But the backward pass's own writes must reach the original, and not a copy.
     sources = _read_by(backward.graph, lambda node: not is_backward(node) and not is_view(node))
     copy_what_may_change(forward, results, kept - (sources - _written_by(backward.graph) - trusted))
+    save_channels_last(forward, backward, results)
     return forward, backward
 
 
@@ -210,11 +215,61 @@ def copy_what_may_change(
         is_overwritten = _storage(saved) in overwritten and saved not in writes
         if is_overwritten or _storage(saved) in exposed:
             with graph.inserting_before(writes[0] if is_overwritten else output):
-                values[position] = copy = graph.call_function(aten.clone.default, (saved,))
-            with saved.meta["val"].fake_mode:
-                copy.meta["val"] = saved.meta["val"].clone()
+                values[position] = _cloned(saved)
     output.args = (tuple(values),)
     forward.recompile()
+
+
+def save_channels_last(forward: GraphModule, backward: GraphModule, results: int) -> None:
+    """Save the images around a CPU's convolutions with their channels last.
+
+    That is how the kernels of both passes hold them, so each would otherwise be transposed twice.
+    The backward pass starts by restoring the layout, which costs nothing in native code.
+    """
+    layers = [n for n in calls_of(forward.graph, aten.convolution.default) if n.args[-1] == 1]
+    images = (n.meta["val"] for layer in layers for n in (layer, cast(Node, layer.args[0])))
+    shapes = {str(image.shape) for image in images if _suits_channels_last(image)}
+    if not shapes:
+        return
+    output, values = forward.graph.output_node(), _outputs(forward.graph)
+    holders = Counter(map(_storage, [*values, *forward.graph.find_nodes(op="placeholder")]))
+    arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    start, written = next(reversed(arguments.values())).next, _written_by(backward.graph)
+    for position, saved in enumerate(values[results:], results):
+        image, argument = saved.meta.get("val"), arguments.get(saved.name)
+        is_alone = argument and holders[_storage(saved)] == 1 and _storage(argument) not in written
+        if not (argument and is_alone and _suits_channels_last(image)):
+            continue
+        if str(image.shape) not in shapes:
+            continue
+        layout = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
+        with forward.graph.inserting_before(output):
+            values[position] = _cloned(saved, layout)
+        with backward.graph.inserting_before(start):
+            restored = _cloned(argument, torch.contiguous_format)
+        argument.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+        argument.meta["val"] = values[position].meta["val"]
+    output.args = (tuple(values),)
+    forward.recompile()
+    backward.recompile()
+
+
+def _suits_channels_last(image: Any) -> bool:
+    return (
+        type(image) is FakeTensor
+        and image.is_cpu
+        and image.dim() in (4, 5)
+        and isinstance(image.shape[1], int)
+        and image.shape[1] >= costs.FEWEST_CHANNELS_LAST
+        and is_contiguous_or_false(image)
+    )
+
+
+def _cloned(node: Node, layout: torch.memory_format = torch.preserve_format) -> Node:
+    copy = node.graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
+    with node.meta["val"].fake_mode:
+        copy.meta["val"] = node.meta["val"].clone(memory_format=layout)
+    return copy
 
 
 def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:
