@@ -21,7 +21,7 @@ _TORCH = {
         pixels + pixels
     """,
     "maths": """
-        torch.{exp exp2 expm1 sin cos tan sinh cosh tanh atan asinh erf erfc sinc}(x)
+        torch.{exp exp2 expm1 sin cos tan sinh cosh tanh atan asinh erf erfc}(x); big.sinc()
         torch.{sqrt rsqrt log log2 log10 log1p asin acos atanh logit special.entr}(p); big.acosh()
         torch.{atan2 hypot logaddexp logaddexp2}(x, y); torch.{xlogy special.xlog1py}(x, p)
         p ** {2 3 0.5 1.7 x}; 2 ** x
@@ -35,12 +35,12 @@ _TORCH = {
         x.{clone double half bfloat16 int bool}(); pixels.float()
         prims.convert_element_type(i, x.dtype); aten.copy(x, row); x.t().contiguous()
         image.transpose(1, 3).clone(memory_format=row_major)
-        aten.{alias t detach lift_fresh lift_fresh_copy}(x) + 1; prims.view_of(x.detach()) + 1
+        aten.{alias t detach lift_fresh lift_fresh_copy}(x) + 1
         x.permute(1, 0) + x.view(cols, rows); x[None].squeeze(0) + 1; row.expand(rows, cols) + 1
         aten._unsafe_view(x, [-1]) + 1; aten._reshape_alias(x, [cols, rows], [rows, 1]) + 1
-        x.view(torch.int32) + 1; prims.broadcast_in_dim(row.detach(), [rows, cols], [1]) + 1
-        x[1:, {1: ::2}] + 1; triples[:, 1] + 1; square.diagonal() + 1; flat.unfold(0, 8, 4) + 1
-        flat.as_strided([rows, cols - 1], [cols, 1]) + 1; [part + 1 for part in triples.unbind(1)]
+        x.view(torch.int32) + 1; x[1:, {1: ::2}] + 1; triples[:, 1] + 1; square.diagonal() + 1
+        flat.unfold(0, 8, 4) + 1; flat.as_strided([rows, cols - 1], [cols, 1]) + 1
+        [part + 1 for part in triples.unbind(1)]
         [part + 1 for part in x.{split unsafe_split}(cols // 2 + 1, 1)]
         [part + 1 for part in x.{split_with_sizes unsafe_split_with_sizes}([5, cols - 5], 1)]
         torch.{alias t squeeze}_copy(x); torch.transpose_copy(x, 0, 1); torch.unsqueeze_copy(x, 1)
@@ -91,7 +91,8 @@ _TORCH = {
     """,
     "losses": """
         F.{mse l1 smooth_l1 huber}_loss(x, y); F.soft_margin_loss(x, signs)
-        F.binary_cross_entropy_with_logits(x, chances); F.binary_cross_entropy(p, chances)
+        F.binary_cross_entropy_with_logits(x, chances)
+        aten.binary_cross_entropy_backward(signs, p.detach(), chances, None, 0)
         F.{cross_entropy nll_loss}(x, labels); F.cross_entropy(image, segments)
     """,
     "indexing": """
@@ -100,7 +101,7 @@ _TORCH = {
         aten._unsafe_masked_index(x, mask, [picks], 0); x.masked_scatter(mask, y)
         aten._unsafe_masked_index_put_accumulate(x, mask, [picks], y); x.index_put([order], y)
         x.index_put([picks], y, True); aten._unsafe_index_put(x, [order], y)
-        x.index_{add copy}(0, order, y); x.index_fill(0, picks, {1 row[0]})
+        x.index_{add copy}(0, order, y); x.index_fill(0, picks, {1 signs[0,0]})
         x.index_reduce(0, picks, y, "amax"); x.scatter(1, shuffles, {y 1})
         x.scatter(1, spots, {y.detach() 1}, reduce="add"); x.scatter_add(1, spots, y)
         x.scatter_reduce(1, spots, y, "{amax mean}"); F.embedding(picks, x)

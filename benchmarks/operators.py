@@ -172,12 +172,12 @@ def measure(trial, options):
 
 
 def timed(trial, theirs, ours):
-    """A brief timing, and a longer one if axloom seems slower, since noise can last that long."""
+    """A brief timing, and a longer one if the result is striking, since noise can last as long."""
     calls = {"theirs": theirs, "ours": ours}
     # Only OpenBLAS has threads that would take the cores from the other engine.
     waits = (trial.framework, trial.family) == ("numpy", "products")
     first = time_in_turns(calls, 2, 0.002, waits).values()
-    if Outcome(trial, "", *first).speedup >= 1 or max(first) > 0.01:
+    if 1 <= Outcome(trial, "", *first).speedup <= 4 or max(first) > 0.01:
         return first
     return map(min, first, time_in_turns(calls, 4, 0.004, waits).values())
 
@@ -191,6 +191,10 @@ def print_means(label, outcomes):
 def print_report(outcomes, most):
     outcomes = sorted(outcomes, key=lambda each: each.speedup)
     print(f"{'speed-up':8}{'raw':>7}{'their us':>10}{'our us':>10}", *outcomes[:most], sep="\n")
+    if failed := sum(each.ours == math.inf for each in outcomes):
+        print(f"\n{failed} FAILED, and are in no mean.")
+    if not (outcomes := outcomes[failed:]):
+        return
     print(f"\n{'geometric means':22}{'cases':>6}{'speed-up':>9}{'raw':>6}{'worst':>7}  below 0.8")
     for fields in (("framework", "family"), ("framework", "direction", "size")):
         labels = [" ".join(operator.attrgetter(*fields)(each.trial)) for each in outcomes]

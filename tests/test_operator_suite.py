@@ -14,15 +14,15 @@ from axloom.frontend.numpy.guards import History
 from axloom.frontend.numpy.operations.elementwise import UFUNCS
 from axloom.frontend.numpy.operations.registry import LOWERINGS, UFUNC_METHODS
 from axloom.frontend.recognition import INTRINSICS
-from axloom.frontend.torch.aten.decompositions import DECOMPOSED
+from axloom.frontend.torch.aten.decompositions import DECOMPOSED, OWN_DECOMPOSITIONS
 from axloom.frontend.torch.lowerings.registry import _LOWERINGS
 
 ADVICE = "Add a call of each to a family in benchmarks/operator_suite.py."
 ONLY_WHEN_TRACED = """
     aten::_native_batch_norm_legit_functional aten::_fused_rms_norm aten::_fused_rms_norm_backward
-    aten.true_divide
+    aten.true_divide prims.view_of prims.broadcast_in_dim
 """
-"""Cases call these, but eager runs them under other names."""
+"""Cases reach these only through tracing or a decomposition, and eager runs others."""
 
 
 @pytest.fixture
@@ -44,7 +44,9 @@ def test_every_lowering_of_pytorch_has_a_case(sweep):
         code, _ = sweep.code_of(trial, seed=0)
         with Recorder():
             sweep.reference_of(trial, code)
-    missing = set(map(str, {*_LOWERINGS, *DECOMPOSED} - reached)) - {*ONLY_WHEN_TRACED.split()}
+    missing = set(map(str, {*_LOWERINGS, *DECOMPOSED, *OWN_DECOMPOSITIONS} - reached)) - {
+        *ONLY_WHEN_TRACED.split()
+    }
     # The operators that axloom defines stand for random numbers and for users' kernels.
     assert not sorted(name for name in missing if not name.startswith("axloom")), ADVICE
 

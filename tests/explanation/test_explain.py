@@ -176,3 +176,15 @@ def test_the_text_and_the_page_shorten_atens_names():
     for shown in report, axloom.plan(attend, *args, mesh=axloom.Mesh(data=2)):
         text = str(shown) + shown._repr_html_()
         assert "native_layer_norm" not in text and "flash_attention" not in text
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_module_that_pytorch_does_not_trace_is_named_with_its_switch(kind):
+    layer, x = kind(4, 4), torch.randn(2, 3, 4)
+    for function in (layer, lambda x: layer(x.sin())[0].cos()) * 2:
+        assert "not compiled: PyTorch does not trace nn.LSTM" in str(axloom.explain(function, x))
+    with pytest.raises(FallbackError, match="allow_rnn = True"):
+        axloom.explain(layer, x, strict=True)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        report = axloom.explain(layer, x, strict=True)
+    assert report.kernels and "not compiled" not in str(report)

@@ -138,7 +138,7 @@ X, MASK = layer_arguments(4)
         ((X[:, :31], MASK), {}, r"x has shape \(4, 31\).*axis 1 must be 32"),
         ((X[0], MASK), {}, r"x has shape \(32,\)"),
         ((X, MASK[:3]), {}, r"mask has shape \(3,\).*n is 4 in axis 0 of x"),
-        ((X[:0], MASK[:0]), {}, "n=0, but the model needs n >= "),
+        ((X[:0], MASK[:0]), {}, "n=0, but the model needs n >= 1$"),
         ((X.tolist(), MASK), {}, "x is a list of 4"),
         ((np.ma.array(X), MASK), {}, "x is a MaskedArray"),
     ],

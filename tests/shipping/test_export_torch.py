@@ -142,3 +142,32 @@ def test_dlpack_arguments_that_hide_something(shipped):
     np.testing.assert_array_equal(loaded(torch.ones(2)._neg_view()), [0, 0])
     with pytest.raises(ArgumentError, match=r"x cannot be read as float32\[2\].*detach"):
         loaded(torch.ones(2, requires_grad=True))
+
+
+def test_a_roll_of_an_axis_padded_to_whole_windows_takes_a_free_size(shipped):
+    def f(x):
+        x = F.pad(x, (0, 0, 0, (4 - x.shape[1] % 4) % 4))
+        return x.unflatten(1, (-1, 4)).softmax(2).flatten(1, 2).roll((2, -11), (1, 1))
+
+    loaded = shipped(f, torch.randn(2, 18, 3), dynamic={"x": {1: "n"}})
+    for n in (18, 13, 24, 6):
+        x = torch.randn(2, n, 3)
+        torch.testing.assert_close(torch.from_numpy(loaded(x)), f(x))
+
+
+def test_the_error_for_an_empty_batch_states_the_least_size_of_any_graph(shipped):
+    loaded = shipped(lambda x: -x, torch.ones(3, 2), dynamic={"x": ("batch", None)})
+    with pytest.raises(ArgumentError, match=r"batch=0, but the model needs batch >= 1$"):
+        loaded(torch.ones(0, 2))
+
+
+@pytest.mark.slow
+def test_swin_takes_a_free_batch(shipped):
+    from transformers import SwinConfig, SwinModel
+
+    sizes = {"image_size": 16, "patch_size": 2, "embed_dim": 8, "window_size": 4}
+    model = SwinModel(SwinConfig(depths=[2], num_heads=[2], **sizes)).eval()
+    loaded = shipped(model, torch.randn(2, 3, 16, 16), dynamic={"pixel_values": {0: "batch"}})
+    for batch in (1, 3):
+        x = torch.randn(batch, 3, 16, 16)
+        torch.testing.assert_close(torch.from_numpy(loaded(x)[0]), model(x)[0].detach())

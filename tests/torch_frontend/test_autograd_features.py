@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from whole_programs import assert_close, check, compiled, leaf
 
+from axloom.runtime.cpu.launcher import SegmentCall
+
 
 def test_function_given_one_tensor_twice():
     """A custom Function given the same tensor twice adds both gradients."""
@@ -123,3 +125,30 @@ def test_func_grad_through_column_writes():
         return (y * z).sum()
 
     check(torch.func.grad(energy), (torch.randn(3, 4),))
+
+
+@pytest.mark.slow_when(kind=[torch.nn.GRU])
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_modules_are_native_once_pytorch_may_trace_them(kind):
+    layer, x = kind(4, 4, batch_first=True, bidirectional=True), leaf(3, 2, 4)
+
+    def with_gradients(function):
+        y = function(x)[0]
+        return y, y.stride(), torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+
+    with torch._dynamo.config.patch(allow_rnn=True):
+        run = torch.compile(layer, backend="axloom", fullgraph=True, options={"strict": True})
+        assert_close(with_gradients(run), with_gradients(layer))
+    assert torch.backends.mkldnn.enabled
+
+
+def test_compiled_autograd_runs_the_backward_pass_as_kernels(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.GELU())
+    x, launches, launch = torch.randn(5, 8), [], SegmentCall.__call__
+    monkeypatch.setattr(SegmentCall, "__call__", lambda *args: launches.append(launch(*args)))
+    wanted, loss = torch.autograd.grad(model(x).sum(), [*model.parameters()]), model(x).sum()
+    compiler = torch.compile(backend="axloom", fullgraph=True, options={"strict": True})
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        loss.backward()
+    assert launches
+    assert_close(tuple(each.grad for each in model.parameters()), wanted)

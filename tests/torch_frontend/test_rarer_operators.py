@@ -199,3 +199,19 @@ def test_adaptive_pool_to_nothing():
 def test_fold_without_batch():
     """fold of an unbatched input, with gradients."""
     check(lambda x: F.fold(x, (6, 6), 2, stride=2), (leaf(8, 9),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_eye_with_more_rows_than_a_byte_counts(compiler, dtype):
+    compiler.check(lambda x: torch.eye(300, 7, dtype=dtype) * x, torch.randn(7))
+
+
+def test_a_gradient_that_is_all_zeros_needs_no_fallback(compiler):
+    compiler.check(lambda x: x.sgn() * x, torch.randn(5, requires_grad=True), gradients=True)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_the_gradients_of_weight_norm(compiler, axis):
+    direction = torch.randn(5, 3, 4, requires_grad=True)
+    length = torch.norm_except_dim(torch.randn(5, 3, 4), 2, axis).requires_grad_()
+    compiler.check(lambda v, g: torch._weight_norm(v, g, axis), direction, length, gradients=True)

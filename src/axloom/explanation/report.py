@@ -149,7 +149,8 @@ class Report:
         library_calls = len(self.library_calls)
         calls = f"{counted(library_calls, 'library call')}, " if library_calls else ""
         yield f"{kernels}, {calls}{fallbacks}, {format_bytes(moved)} moved"
-        if not self._steps:
+        yield from (f"not compiled: {reason}" for reason in self._recording.uncompiled)
+        if not (self._steps or self._recording.uncompiled):
             yield "The call has no array operation that could be traced."
         yield from _precision(self._recording)
         yield from _slowest(self._steps)

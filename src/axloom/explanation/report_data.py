@@ -79,6 +79,7 @@ def report_data(recording: Recording, described: Sequence[KernelReport | Fallbac
         "name": recording.name,
         "target": ", ".join(dict.fromkeys(targets)),
         "recompilations": list(recording.recompilations),
+        "uncompiled": list(recording.uncompiled),
         "precision": recording.options.precision,
         "rounding": [
             {"text": text, "lines": sources.numbers(lines)}

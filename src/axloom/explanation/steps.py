@@ -34,6 +34,8 @@ class Recording:
     options: Options
     recompilations: Sequence[str] = ()
     profile: Profile | None = None
+    uncompiled: Sequence[str] = ()
+    """Why the framework kept parts of the function from the compiler."""
 
 
 @dataclass(frozen=True)

@@ -574,7 +574,7 @@ def _divide(numerator: Index, divisor: Index) -> Index:
     leading = max(terms_of(divisor), key=lambda term: len(term[0]))
     whole = _split_multiples(numerator, leading)
     rest = numerator - whole * divisor
-    if is_within(rest, divisor):
+    if rest == 0 or is_within(rest, divisor):
         return whole
     if is_within(rest + divisor, divisor):
         return whole - 1

@@ -103,8 +103,9 @@ class Interface:
         objections = [variant.objections(sizes) for variant in self.variants]
         if all(objections):
             # The variant with the same sizes fixed at 1 has the most useful objections.
+            # It is also the nearest to a size of 0, and so states the least that any accepts.
             nearest = min(zip(self.variants, objections), key=lambda v: _distance(v[0], sizes))
-            needs = " and ".join(nearest[1])
+            needs = " and ".join(dict.fromkeys(nearest[1]))
             raise ArgumentError(f"the call has {format_sizes(sizes)}, but the model needs {needs}")
         return objections.index([])
 
@@ -123,7 +124,7 @@ def shape_at(shape: Sequence[int | str], sizes: Mapping[str, int]) -> tuple[int,
 
 
 def _distance(variant: Variant, sizes: Mapping[str, int]) -> int:
-    return sum((size.most == 1) != (sizes[name] == 1) for name, size in variant.sizes.items())
+    return sum((size.most == 1) != (sizes[name] <= 1) for name, size in variant.sizes.items())
 
 
 def _input(value: Any) -> Input:

@@ -21,6 +21,7 @@ function showReport(data) {
     ],
     views: [
       ...stepViews(frame, seconds > 0),
+      ...notesViews(frame, "Not compiled", { "Left to eager because": data.uncompiled }),
       ...notesViews(frame, "Precision", { [`Asked for ${data.precision}`]: data.rounding }),
       ...notesViews(frame, "Recompilations", { "Compiled again because": data.recompilations }),
     ],

@@ -34,12 +34,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from axloom.frontend.torch.aten.corrections import ResizingAsEager, correct_for_tracing
+from axloom.frontend.torch.aten.corrections import (
+    ResizingAsEager,
+    correct_for_tracing,
+    without_onednn,
+)
 from axloom.frontend.torch.aten.decompositions import EAGER_STRIDES, FOREACH
 from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS, calls_of
 from axloom.frontend.torch.aten.randomness import DISTRIBUTIONS
 
-DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES
+_LAZY_ZEROS = {torch.ops.aten._efficientzerotensor.default: torch.zeros}
+"""Some gradients are zeros that have no memory, which kernels could not read."""
+DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES | _LAZY_ZEROS
 """The decompositions that are applied while tracing. All others are applied during lowering."""
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -111,8 +117,7 @@ def trace_function(
         was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
         stack.callback(setattr, torch.compiler, "_is_compiling_flag", was_compiling)
         # oneDNN's LSTM hands its backward pass a workspace of a size that tracing cannot know.
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
+        stack.enter_context(without_onednn())
         # The caller's saved-tensor hooks, such as a checkpoint's, are meant for real tensors.
         while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
             torch._C._autograd._pop_saved_tensors_default_hooks()

@@ -29,6 +29,11 @@ from axloom.options import Options
 from axloom.runtime.cuda.host import GpuHost
 from axloom.runtime.runner import Stopwatch
 
+_RECURRENT = (
+    "PyTorch does not trace nn.LSTM, nn.GRU or nn.RNN, and may leave the whole function that calls "
+    "one to eager. To compile it, set torch._dynamo.config.allow_rnn = True."
+)
+
 
 class _CompiledWhole(Exception):
     """Stops the call just before its only graph would run, so the function has no effects."""
@@ -88,9 +93,14 @@ def explain_torch(
     # those up: PyTorch can keep them apart from 2.13 on, and before that they are dropped.
     can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     apart: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    refusals, uncompiled = _recurrent_refusals(), list[str]()
     try:
         call = torch.compile(whole, backend=backend, dynamic=False, **apart)
         call(*args, **kwargs)
+        if _recurrent_refusals() > refusals:
+            if options.strict:
+                raise FallbackError(f"{name_of(function)} cannot be compiled: {_RECURRENT}")
+            uncompiled.append(_RECURRENT)
         if stopwatch and hosts:
             first = len(runs)
             timed = Profile(stopwatch.measure(lambda: call(*args, **kwargs)), hosts[-1])
@@ -105,7 +115,15 @@ def explain_torch(
         # Only the pieces around a graph break are cached on the user's code.
         if not can_isolate and subjects[-1] is not whole.__code__:
             torch._dynamo.reset_code_caches()
-    return Report(Recording(name_of(function), runs, options, recompilations(subjects), timed))
+    changes = recompilations(subjects)
+    return Report(Recording(name_of(function), runs, options, changes, timed, uncompiled))
+
+
+def _recurrent_refusals() -> int:
+    """How often Dynamo has stopped at a recurrent module. It tells no back end of that."""
+    counters = torch._dynamo.utils.counters
+    stops = (*counters["unimplemented"].items(), *counters["graph_break"].items())
+    return sum(count for reason, count in stops if "RNN, GRU, or LSTM" in reason)
 
 
 def _on_first_call(make: Callable[[], GraphCall]) -> GraphCall:

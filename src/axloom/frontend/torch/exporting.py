@@ -285,7 +285,8 @@ class _SizeGuards:
             return int(expr) if expr.is_Integer else self._known[expr]
         if expr.is_Symbol and expr in self._env.replacements:
             return self._index(self._env.replacements[expr])
-        if (index := as_index(expr, self._index)) is None:
+        # The loader makes it a condition that each divisor is positive.
+        if (index := as_index(expr, self._index, lambda divisor: hint(divisor) > 0)) is None:
             raise _Inexpressible
         return index
 

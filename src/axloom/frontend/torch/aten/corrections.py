@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -46,6 +47,8 @@ def correct_for_tracing(module: GraphModule) -> None:
         for node in each.graph.nodes:
             if node.target in ("fill_diagonal_", Tensor.fill_diagonal_):
                 node.op, node.target = "call_function", _fill_diagonal
+            elif node.target is torch.lstm:
+                node.target = _lstm_by_steps
         for target, replacement in _RESIZING.items():
             for node in calls_of(each.graph, target):
                 node.target = replacement
@@ -99,6 +102,23 @@ def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
         for first in range(x.shape[1] + 1, x.shape[0], x.shape[1] + 1):
             x[first:].diagonal().fill_(fill_value)
     return x
+
+
+def _lstm_by_steps(x: Tensor, *args: Any) -> Any:
+    """Traces as matmuls and gates, as a GRU does. oneDNN's single operator would fall back, and
+    hands its backward pass a workspace of a size that tracing cannot know."""
+    with without_onednn() if is_fake(x) else contextlib.nullcontext():
+        return torch.lstm(x, *args)
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _keep_updated_strides(module: GraphModule) -> None:

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
-    diagonal_copy expand_copy eye linalg_cross narrow_copy
+    diagonal_copy expand_copy linalg_cross narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy stack t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy
@@ -53,9 +53,26 @@ before it was listed, since some of PyTorch's others accept what eager refuses, 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op._schema.name
-    own = FUSED_LAYERS.get(name) or QUANTISATION.get(op.name())
+    own = FUSED_LAYERS.get(name) or OWN_DECOMPOSITIONS.get(name) or QUANTISATION.get(op.name())
     return decomposition_table.get(op) if name in DECOMPOSED else own
 
+
+def _weight_norm_gradients(
+    grad: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [axis for axis in range(direction.dim()) if axis != dim]
+    require(others and dim in (0, direction.dim() - 1), "its axis is unusual")
+    require(length.dim() == direction.dim(), "its lengths do not broadcast")
+    wide_grad, wide, norms = grad.to(norms.dtype), direction.to(norms.dtype), norms.view_as(length)
+    along = (wide_grad * wide).sum(others, keepdim=True) / norms
+    across = length / norms * (wide_grad - wide * (along / norms))
+    return across.to(direction.dtype), along.to(length.dtype)
+
+
+OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "aten::_weight_norm_interface_backward": _weight_norm_gradients
+}
+"""For operators that PyTorch does not decompose."""
 
 _PADDING_MASK = 1
 """The `mask_type` of a (batch, key) mask. The others broadcast against the scores as they are."""

@@ -310,7 +310,11 @@ def _integers_in(example: Any, position: int) -> Iterator[tuple[Any, ArgumentSiz
                 yield value, ArgumentSize(position, measure, axis)
 
 
-def as_index(expr: sympy.Basic, operand: Callable[[sympy.Basic], Index]) -> Index | None:
+def as_index(
+    expr: sympy.Basic,
+    operand: Callable[[sympy.Basic], Index],
+    is_positive: Callable[[Index], bool] = lambda divisor: is_nonnegative(divisor - 1),
+) -> Index | None:
     """The outermost operation of `expr` on its converted operands, or None if no index has it."""
     operands = map(operand, expr.args)  # Lazily, since converting one may make a symbol.
     if expr.is_Add:
@@ -327,6 +331,6 @@ def as_index(expr: sympy.Basic, operand: Callable[[sympy.Basic], Index]) -> Inde
         return functools.reduce(maximum, operands)
     if isinstance(expr, functions.FloorDiv | functions.Mod | functions.PythonMod | sympy.Mod):
         left, right = operands
-        if is_nonnegative(right - 1):
+        if is_positive(right):
             return left // right if isinstance(expr, functions.FloorDiv) else left % right
     return None

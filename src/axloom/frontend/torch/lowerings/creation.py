@@ -36,6 +36,11 @@ def zeros_or_ones(site: Site, *_: Any, **options: Any) -> Tensor:
     return full(site, int("ones" in site.name))
 
 
+@lowers(aten.eye)
+def eye(site: Site, *_: Any, **options: Any) -> Tensor:
+    return site.result(lambda i: when([i[0] - i[1], i[1] - i[0]], const(1, site.dtype), 0))
+
+
 @lowers(aten.arange)
 def arange(site: Site, *bounds: Scalar, **options: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]

@@ -148,8 +148,7 @@ def roll(site: Site, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
     moved = x if dims else reshaped(site.build, x, [x.size])
     for shift, dim in zip(shifts, dims or [0]):
         extent = moved.shape[axis_of(dim, len(moved.shape))]
-        require(is_nonnegative(extent - 1), "an axis may be empty")
-        moved = joining.roll(site.build, moved, shift % extent, dim)
+        moved = joining.roll(site.build, moved, shift % maximum(extent, 1), dim)
     return reshaped(site.build, moved, x.shape)
 
 
