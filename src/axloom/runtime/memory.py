@@ -51,16 +51,16 @@ class RecyclingPool(Generic[Held]):
         if size > self._capacity or not self._lock.acquire(False):
             return self._new_block(size).memory
         try:
-            # The block that was given out longest ago is nearly always free.
-            if (blocks := self._by_size.get(size)) and blocks[0].is_intact():
+            # The block that was given out last is the likeliest to be in cache.
+            if (blocks := self._by_size.get(size)) and (last := blocks[-1]).is_intact():
                 self._by_size.move_to_end(size)
-                blocks.rotate(-1)
-                return blocks[-1].memory
+                return last.memory
             return (self._unused(size) or self._added(size)).memory
         finally:
             self._lock.release()
 
     def _unused(self, size: int) -> PooledBlock[Held] | None:
+        """The search starts at the block that was given out longest ago, which is seldom in use."""
         self._by_size[size] = blocks = self._by_size.pop(size, None) or deque()
         for _ in range(min(len(blocks), _MOST_TRIES)):
             blocks.rotate(-1)

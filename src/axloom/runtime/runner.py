@@ -64,12 +64,17 @@ class Runner(ABC):
             workspace = self.workspaces.another()
         try:
             key = sizes, self._host.threads()
-            values = [*inputs, *(self._state(inputs) if self._state else ()), *self._padding]
+            if self._state:
+                values = [*inputs, *self._state(inputs), *self._padding]
+            else:
+                values = [*inputs, *self._padding]
             if self._consumes_inputs and isinstance(inputs, list):
                 inputs.clear()
-            for step in workspace.steps.get(key) or self._bind(workspace, *key):
+            if (steps := workspace.steps.get(key)) is None:
+                steps = self._bind(workspace, *key)
+            for step in steps:
                 step(values)
-            return list(self._pick_outputs(values))
+            return [*self._pick_outputs(values)]
         finally:
             if idle:
                 self.workspaces.keep_spare(workspace)

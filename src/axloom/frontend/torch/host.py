@@ -30,6 +30,7 @@ from axloom.runtime.memory import (
 
 # What `torch.empty_strided` does, without the dispatcher.
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_on_storage_of = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _use_count = torch._C._storage_Use_Count
 
 _version = operator.attrgetter("_version")
@@ -61,7 +62,7 @@ class TorchHost:
         if size < SMALLEST_RECYCLED:
             return functools.partial(_empty_strided, shape, strides, torch_dtype)
         take = self._storage_source(size)
-        return lambda: _empty_strided((0,), (1,), torch_dtype).set_(take(size), 0, shape, strides)
+        return lambda: _on_storage_of(take(size)[torch_dtype], shape, strides, 0)
 
     def versions(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
         try:
@@ -78,15 +79,28 @@ class TorchHost:
     def for_constants(self) -> TorchHost:
         return _ConstantsHost()
 
-    def _storage_source(self, size: int) -> Callable[[int], torch.UntypedStorage]:
-        return _pool.take if size <= POOL_BYTES else _new_storage
+    def _storage_source(self, size: int) -> Callable[[int], _Handles]:
+        return _pool.take if size <= POOL_BYTES else lambda n: _Handles(_new_storage(n))
 
 
 class _ConstantsHost(TorchHost):
     """Allocates constants outside the pool, since they would never return to it."""
 
-    def _storage_source(self, size: int) -> Callable[[int], torch.UntypedStorage]:
-        return lambda n: torch.frombuffer(lasting_memory(n), dtype=torch.uint8).untyped_storage()
+    def _storage_source(self, size: int) -> Callable[[int], _Handles]:
+        return lambda n: _Handles(
+            torch.frombuffer(lasting_memory(n), dtype=torch.uint8).untyped_storage()
+        )
+
+
+class _Handles(dict[torch.dtype, torch.Tensor]):
+    """A tensor of each dtype on one storage. Making another from one skips the dispatcher."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+    def __missing__(self, dtype: torch.dtype) -> torch.Tensor:
+        self[dtype] = _empty_strided((0,), (1,), dtype).set_(self.storage, 0, (0,), (1,))
+        return self[dtype]
 
 
 def _new_storage(size: int) -> torch.UntypedStorage:
@@ -100,18 +114,19 @@ def _new_storage(size: int) -> torch.UntypedStorage:
 
 class _StorageBlock:
     def __init__(self, size: int) -> None:
-        self.memory = _new_storage(size)
-        self._address, self._size, self._handle = self.memory.data_ptr(), size, self.memory._cdata
+        self.memory = _Handles(storage := _new_storage(size))
+        self._address, self._size, self._handle = storage.data_ptr(), size, storage._cdata
 
-    def holders(self) -> tuple[int, int]:
-        """How many tensors, and how many Python references, hold the storage."""
-        return _use_count(self._handle), sys.getrefcount(self.memory)
+    def holders(self) -> tuple[int, int, int]:
+        """How many other tensors hold the storage, and how many Python references hold either."""
+        handles, count = self.memory, sys.getrefcount
+        return _use_count(self._handle) - len(handles), count(handles), count(handles.storage)
 
     def is_intact(self) -> bool | None:
         """None while it is in use. False if its last owner resized it or moved it."""
         if self.holders() != _ONLY_THE_BLOCK:
             return None
-        storage = self.memory
+        storage = self.memory.storage
         return (
             storage.data_ptr() == self._address
             and storage.nbytes() == self._size
@@ -119,7 +134,13 @@ class _StorageBlock:
         )
 
 
-_ONLY_THE_BLOCK = _StorageBlock(1).holders()
+def _holders_when_unused() -> tuple[int, int, int]:
+    block = _StorageBlock(1)
+    block.memory[torch.uint8]  # PyTorch may hold a storage's Python object for its tensors.
+    return block.holders()
+
+
+_ONLY_THE_BLOCK = _holders_when_unused()
 _pool = RecyclingPool(_StorageBlock)
 
 

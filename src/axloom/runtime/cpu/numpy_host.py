@@ -74,7 +74,8 @@ class NumpyHost:
 
             def recycled() -> Any:
                 memory = _pool.take(rounded)
-                return ndarray(shape, element, memory, -_address(memory) % ALIGNMENT, in_bytes)
+                offset = -_first_fields[id(memory) >> 3] % ALIGNMENT
+                return ndarray(shape, element, memory, offset, in_bytes)
 
             return recycled
         if size == 0 or _is_row_major(shape, strides):
@@ -119,15 +120,13 @@ class _ArrayBlock:
         self._size = size + ALIGNMENT
         self.memory: NDArray[np.uint8] = np.empty(self._size, np.uint8)
 
-    def holders(self) -> int:
-        return sys.getrefcount(self.memory)
-
     def is_intact(self) -> bool | None:
         """Its last user could have resized or locked it, through the output's `base`."""
-        if self.holders() != _ONLY_THE_BLOCK:
+        if sys.getrefcount(self.memory) != _ONLY_THE_BLOCK:
             return None
         return self.memory.nbytes == self._size and self.memory.flags.carray
 
 
-_ONLY_THE_BLOCK = _ArrayBlock(0).holders()
+_unused_block = _ArrayBlock(0)
+_ONLY_THE_BLOCK = sys.getrefcount(_unused_block.memory)
 _pool = RecyclingPool(_ArrayBlock)

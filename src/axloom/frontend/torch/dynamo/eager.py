@@ -59,6 +59,7 @@ _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 _CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
 
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+_is_tensor = functools.partial(type.__instancecheck__, torch.Tensor)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -262,7 +263,7 @@ def checked_backward(
 
     def run(args: Sequence[Any]) -> Any:
         # Gradients come in a batch for a vectorised Jacobian.
-        is_batched = any(isinstance(arg, torch.Tensor) and _is_batched(arg) for arg in args)
+        is_batched = any(map(_is_batched, filter(_is_tensor, args)))
         return (eager if is_batched or _is_transformed() else compiled())(args)
 
     return torch.compiler.disable(run)  # type: ignore[no-any-return]

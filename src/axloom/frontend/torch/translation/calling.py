@@ -184,20 +184,23 @@ class Translation:
         results = None if self.recipes is None else _builder(list(self.recipes))
         symbols = self.graph.symbols
         pick_inputs, pick_handed = picker(self.input_positions), picker(self.handed_over)
-        returns_inputs = any(k >= len(self.graph.outputs) for k in self.handed_over)
+        first_input = len(self.graph.outputs)
+        returned = [k - first_input for k in self.handed_over if k >= first_input]
 
         def call(args: Sequence[Any]) -> Sequence[Any]:
             inputs = pick_inputs((*args, *constants) if constants else args)
             sizes = tuple([source(args) for source in sources]) if sources else ()
             if consuming and isinstance(args, list):
-                given, inputs = list(inputs), self._only_returned(inputs)
+                given, inputs = list(inputs), [None] * len(inputs)
+                for position in returned:
+                    inputs[position] = given[position]
                 args.clear()
                 outputs = executable(given, sizes)
             else:
                 outputs = executable(inputs, sizes)
             if results is None:
                 return outputs
-            tensors = pick_handed((*outputs, *inputs)) if returns_inputs else outputs
+            tensors = pick_handed((*outputs, *inputs)) if returned else outputs
             return results(tensors, dict(zip(symbols, sizes)) if sizes else {})  # type: ignore[no-any-return]
 
         run: BoxedCall = call
@@ -220,10 +223,6 @@ class Translation:
 
         return run
 
-    def _only_returned(self, inputs: Sequence[Any]) -> list[Any]:
-        returned = {k - len(self.graph.outputs) for k in self.handed_over}
-        return [value if k in returned else None for k, value in enumerate(inputs)]
-
     def conforming(self, executable: GraphCall) -> GraphCall:
         """Wraps `executable` for callers that do not guarantee the strides of its inputs."""
         bind = functools.lru_cache(1)(lambda sizes: dict(zip(self.graph.symbols, sizes)))
@@ -238,11 +237,25 @@ class Translation:
             if tensor.dtype is not DType.OPAQUE and tensor not in updated and 0 not in tensor.shape
         ]
 
+        pick = picker(tuple(position for position, _ in checked))
+        latest: tuple[object, Any] = None, None
+        """The last call's sizes, and a quick test that tensors are laid out as they were then."""
+
         def run(inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
-            bound = bind(sizes)
-            inputs = inputs if isinstance(inputs, list) else list(inputs)
-            for position, conformed in checked:
-                inputs[position] = conformed(inputs[position], bound)
+            nonlocal latest
+            known, are_alike = latest
+            if sizes != known or not are_alike(*pick(inputs)):
+                bound = bind(sizes)
+                inputs = inputs if isinstance(inputs, list) else list(inputs)
+                for position, conformed in checked:
+                    inputs[position] = conformed(inputs[position], bound)
+                latest = sizes, _likeness_test(pick(inputs))
             return executable(inputs, sizes)
 
         return run
+
+
+def _likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Dynamo's native test of types, dtypes, devices, dispatch keys, shapes and strides."""
+    fixed = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check  # type: ignore[arg-type]
