@@ -166,6 +166,8 @@ def is_row_major(x: torch.Tensor) -> bool:
 def _row_major_copy(x: torch.Tensor) -> torch.Tensor | None:
     """None if `x` needs none. The copy must pass this test too, so the test uses PyTorch's own
     strides, which an empty or a symbolic extent makes differ from plain products."""
+    if not x.dim():  # As an optimiser's many step counts are. Tracing `new_empty` is slow.
+        return None
     dense = x.new_empty(x.shape)
     is_dense = all(statically_known_true(a == b) for a, b in zip(x.stride(), dense.stride()))
     return None if is_dense else aten.copy(dense, x)

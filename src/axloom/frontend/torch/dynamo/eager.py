@@ -35,7 +35,7 @@ from axloom.errors import (
     IndexOutOfRangeError,
     IntegerDivisionError,
 )
-from axloom.frontend.torch.aten.nodes import STACK_FRAME, origin_of, tensors_in_memory
+from axloom.frontend.torch.aten.nodes import PLAIN_TYPES, STACK_FRAME, origin_of, tensors_in_memory
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.interruptions import LIBRARIES, interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
@@ -58,8 +58,10 @@ _FAILS_ON_FLOATS = re.compile("cholesky|_inv$|^inverse|solve|lu_factor|multinomi
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 _CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
 
+_PLAIN_ARGUMENTS = frozenset((*PLAIN_TYPES, int))
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _is_tensor = functools.partial(type.__instancecheck__, torch.Tensor)
+_is_resizable = torch._C.StorageBase.resizable
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -292,6 +294,8 @@ def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
     Addresses are compared, since two storages can wrap one array. Whole storages are compared
     first, because that is quicker and usually enough.
     """
+    if _own_their_memory(args):
+        return False
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [(n, tensor) for n, arg in enumerate(args) for tensor in tensors_in_memory(arg)]
         storages = [tensor.untyped_storage() for _, tensor in tensors]
@@ -311,6 +315,21 @@ def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:
             return True
         any_end, written_end = max(any_end, end), max(written_end, end * is_written)
     return False
+
+
+def _own_their_memory(args: Sequence[Any]) -> bool:
+    """Whether each tensor has a storage of its own that PyTorch allocated, and so is resizable.
+
+    This takes no sorting and no Python frame for a tensor, of which an optimiser has thousands.
+    """
+    if not _PLAIN_ARGUMENTS.issuperset(map(type, args)):
+        return False
+    try:
+        storages = list(map(torch.Tensor.untyped_storage, filter(_is_tensor, args)))
+    except NotImplementedError:  # A sparse tensor has none.
+        return False
+    are_distinct = len(set(map(id, storages))) == len(storages)
+    return are_distinct and all(map(_is_resizable, storages))
 
 
 def _shifts_into_files(
