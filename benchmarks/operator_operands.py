@@ -29,6 +29,7 @@ _OPERANDS = {
     "column": "normal(rows, 1)",
     "flat": "normal(rows * cols)",
     "even": "normal(rows, cols // 2 * 2)",
+    "pairs": "normal(rows, cols // 2, 2)",
     "triples": "normal(rows * cols // 3, 3)",
     "square": "normal(side, side)",
     # Positions.

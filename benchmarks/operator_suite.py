@@ -26,6 +26,12 @@ _TORCH = {
         torch.{atan2 hypot logaddexp logaddexp2}(x, y); torch.{xlogy special.xlog1py}(x, p)
         p ** {2 3 0.5 1.7 x}; 2 ** x
     """,
+    "complex": """
+        torch.view_as_real(torch.view_as_complex(pairs) {* + /} torch.view_as_complex(pairs[0]))
+        torch.view_as_real(torch.{complex polar}(x, y)); torch.view_as_complex(pairs).{abs angle}()
+        torch.view_as_real(torch.view_as_complex(pairs).{exp log sqrt sgn tanh conj_physical}())
+        torch.view_as_real(torch.view_as_complex(pairs).{sum cumsum}({0 1}))
+    """,
     "activations": """
         F.{relu leaky_relu elu celu gelu silu mish softplus sigmoid logsigmoid}(x)
         F.{hardtanh hardsigmoid hardswish hardshrink softshrink}(x); F.gelu(x, approximate="tanh")

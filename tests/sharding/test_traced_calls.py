@@ -128,7 +128,7 @@ def test_strides_decide_what_is_a_view_as_in_eager(layout, function):
     assert_close(ours, theirs)
 
 
-def test_a_strided_complex_argument_is_left_to_pytorch():
+def test_a_strided_complex_argument():
     x = torch.randn(4, 6, dtype=torch.cfloat)[:, 1:3]
     assert_close(axloom.plan(torch.exp, x, mesh=TWO).simulate(x), x.exp())
 

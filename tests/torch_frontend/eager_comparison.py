@@ -36,6 +36,8 @@ def tensor_differences(want, got):
         return
     if significant_strides(got) != significant_strides(want):
         yield f"strides {got.stride()}, eager {want.stride()}"
+    if want.is_complex():
+        want, got = (torch.view_as_real(each.resolve_conj()) for each in (want, got))
     if want.dtype in TOLERANCES:
         rtol, atol = TOLERANCES[want.dtype]
         wrong = ~torch.isclose(got.double(), want.double(), rtol, atol, equal_nan=True)

@@ -48,7 +48,7 @@ def test_complex_values(compiler):
     def fn(x):
         return torch.view_as_real(torch.fft.rfft(x + 1) * 2j)[..., 1] + 1
 
-    compiler.check(fn, randn(3, 8), fallbacks=["_fft_r2c", "mul", "view_as_real"])
+    compiler.check(fn, randn(3, 8), fallbacks=["_fft_r2c"])
 
 
 def test_sizes_that_depend_on_data(compiler):
@@ -124,7 +124,8 @@ def test_a_graph_that_is_not_functional_runs_whole():
     "fn, reason",
     [
         (lambda x: x.median(), "no lowering"),
-        (lambda x: x.to(torch.complex64), "complex64"),
+        (lambda x: x.to(torch.uint16), "uint16"),
+        (lambda x: (x * 1j).asin(), "for complex numbers"),
         (lambda x: x.view(torch.int16), "views float32 as int16"),
     ],
 )

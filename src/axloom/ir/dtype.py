@@ -26,7 +26,7 @@ class DType(enum.Enum):
     FLOAT32 = "float32", 4
     FLOAT64 = "float64", 8
     OPAQUE = "opaque", 0
-    """A framework's value that only external calls can use, such as a complex tensor."""
+    """A framework's value that only external calls can use, such as a sparse tensor."""
 
     def __init__(self, label: str, itemsize: int) -> None:
         self.label = label

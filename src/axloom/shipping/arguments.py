@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,12 @@ from numpy.typing import NDArray
 from axloom.errors import ArgumentError
 from axloom.shipping.interface import Input, Interface
 from axloom.shipping.trees import Tree, child, constant_of
+
+
+class _Complex(NamedTuple):
+    """An argument that the model takes as pairs of reals."""
+
+    value: Any
 
 
 class Binder:
@@ -68,6 +74,8 @@ def _collect(value: Any, tree: Tree, name: str, found: list[Any], is_ordered: bo
     ((label, parts),) = tree.items()
     if label == "array":
         found[parts] = value
+    elif label == "complex":
+        found[parts] = _Complex(value)
     elif label in ("constant", "float"):
         if repr(value) != repr(fixed := constant_of(tree)):
             raise ArgumentError(
@@ -113,7 +121,18 @@ def _array(value: Any, wanted: Input) -> NDArray[Any]:
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
 
+def _pairs(value: Any, wanted: Input) -> NDArray[Any]:
+    # DLPack cannot carry PyTorch's mark on a lazily conjugated view.
+    value = value.resolve_conj() if hasattr(value, "resolve_conj") else value
+    array = value if type(value) is np.ndarray else _converted(value, wanted)
+    if array.dtype != (dtype := np.result_type(wanted.dtype.numpy, np.complex64)):
+        raise ArgumentError(f"{wanted.name} is {array.dtype}, but the model takes {dtype}")
+    return array[..., None].view(array.real.dtype)
+
+
 def _converted(value: Any, wanted: Input) -> NDArray[Any]:
+    if isinstance(value, _Complex):
+        return _pairs(value.value, wanted)
     if isinstance(value, np.memmap | np.generic):
         return np.asarray(value)
     # Any other subclass, such as a masked array, has a meaning beyond its elements.

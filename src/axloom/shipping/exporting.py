@@ -25,6 +25,7 @@ from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.interface import Interface
 from axloom.shipping.small_weights import Rounder
 from axloom.shipping.source import ModelFile
+from axloom.shipping.trees import holds_complex, is_complex
 from axloom.shipping.vocabulary import DTYPE_NAMES
 
 _MOST_SIZES_OF_ONE = 4
@@ -55,7 +56,11 @@ def export(
     function = getattr(function, "_orig_mod", function)  # `torch.compile` hides a module's names.
     call = ExampleCall(function, args, kwargs, dynamic, frontend.is_array)
     inputs = [
-        {"name": name, "dtype": DTYPE_NAMES[frontend.dtype_of(name, value)], "shape": shape}
+        {
+            "name": name,
+            "dtype": DTYPE_NAMES[frontend.dtype_of(name, value)],
+            "shape": (*shape, 2) if is_complex(value) else shape,
+        }
         for name, value, shape in call.examples
     ]
     weights, rounder = _Weights([each.name for each in call.examples]), Rounder(precision)
@@ -83,7 +88,12 @@ def export(
         interface["ordered"] = call.further_keywords
     if precision != "float32":
         interface["precision"] = precision
-    version = 2 if interface.keys() & {"ordered", "precision"} else 1
+    trees: list[Any] = [
+        *(each["value"] for each in call.parameters),
+        *(each["results"] for each in variants),
+    ]
+    is_new = interface.keys() & {"ordered", "precision"} or any(map(holds_complex, trees))
+    version = 2 if is_new else 1
     step(f"writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named, version)

@@ -1,6 +1,8 @@
 """The structure of arguments and results: arrays and constants, in tuples, lists and dicts.
 
 {"ids": x, "scale": 2}     <=>     {"dict": {"ids": {"array": 0}, "scale": {"constant": 2}}}
+
+A complex array is `{"complex": n}`, where array `n` is real, with a last axis for the two parts.
 """
 
 from __future__ import annotations
@@ -12,6 +14,8 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
+
+import numpy as np
 
 from axloom.errors import ExportError, ModelFileError
 from axloom.nesting import attributes_of
@@ -51,7 +55,7 @@ def tree_of(
     kind = type(value)
     if is_array(value):
         arrays.append((name, value))
-        return {"array": len(arrays) - 1}
+        return {"complex" if is_complex(value) else "array": len(arrays) - 1}
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return {"constant": value}
     if kind is float:
@@ -79,12 +83,23 @@ def tree_of(
     return {label: {k: tree_of(v, f"{name}.{k}", is_array, arrays) for k, v in named.items()}}
 
 
+def is_complex(array: Any) -> bool:
+    return "complex" in str(getattr(array, "dtype", ""))
+
+
+def holds_complex(tree: Tree) -> bool:
+    ((label, parts),) = tree.items()
+    if label in ("array", "complex", "constant", "float"):
+        return label == "complex"
+    return any(map(holds_complex, parts if isinstance(parts, list) else parts.values()))
+
+
 def with_arrays(value: Any, tree: Tree, arrays: Sequence[Any]) -> Any:
     """`value`, from which `tree` was made, with other arrays in it."""
     ((label, parts),) = tree.items()
     kind = type(value)
-    if label in ("array", "constant", "float"):
-        return arrays[parts] if label == "array" else value
+    if label in ("array", "complex", "constant", "float"):
+        return arrays[parts] if label in ("array", "complex") else value
     if label in ("tuple", "list", "namedtuple"):
         trees = parts.values() if label == "namedtuple" else parts
         filled = [with_arrays(each, part, arrays) for each, part in zip(value, trees)]
@@ -125,9 +140,9 @@ def filler(tree: Any, used: list[int], depth: int = 0) -> Fill:
     expect(depth < _MOST_DEPTH, "a structure is nested too deeply")
     expect(len(fields.typed(tree, dict)) == 1, "a structure has one key")
     ((label, parts),) = tree.items()
-    if label == "array":
+    if label in ("array", "complex"):
         used.append(fields.integer(parts, 0))
-        return lambda arrays: arrays[parts]
+        return lambda arrays: arrays[parts] if label == "array" else _as_complex(arrays[parts])
     if label in ("constant", "float"):
         value = constant_of(tree)
         return lambda arrays: value
@@ -143,6 +158,12 @@ def filler(tree: Any, used: list[int], depth: int = 0) -> Fill:
         return lambda arrays: make([fill(arrays) for fill in named.values()])
     mapping = fields.one_of(label, {"dict": dict, "fields": Fields}, "structure")
     return lambda arrays: mapping({key: fill(arrays) for key, fill in named.items()})
+
+
+def _as_complex(pairs: Any) -> Any:
+    is_paired = pairs.shape[-1:] == (2,) and pairs.dtype.name in ("float32", "float64")
+    expect(is_paired, "a complex array is not made of pairs of floats")
+    return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
 
 
 def constant_of(tree: Tree) -> Any:

@@ -28,12 +28,13 @@ from axloom.ir.expr import (
     Lookup,
     Read,
     Tensor,
+    When,
     const,
     index_value,
     lookups_in,
 )
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, live_nodes
-from axloom.ir.index import Index, Var, is_nonnegative, nested_atoms, product
+from axloom.ir.index import Index, Var, is_nonnegative, is_within, nested_atoms, product
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
@@ -126,7 +127,7 @@ class _Folder:
 
     def _fold(self, expr: Expr) -> Expr:
         if not isinstance(expr, Read):
-            return _decided(expr)
+            return _as_one_read(expr) if isinstance(expr, When) else _decided(expr)
         tensor = self._same_as.get(expr.tensor, expr.tensor)
         if tensor in self._views:
             return element_at(self._views[tensor], expr.at)
@@ -200,6 +201,15 @@ def _decided(expr: Expr) -> Expr:
         case Call("and", (Const(True), other) | (other, Const(True)), DType.BOOL):
             return other
     return expr
+
+
+def _as_one_read(choice: When) -> Expr:
+    """`x[i, 0] if c == 0 else x[i, 1]` is `x[i, c]`, where `c` is 0 or 1."""
+    match choice:
+        case When((condition,), Read(tensor, (*at, 0)), Read(other, (*other_at, 1))):
+            if tensor is other and at == other_at and is_within(-condition, 2):
+                return tensor[(*at, -condition)]
+    return choice
 
 
 def _as_index(expr: Expr) -> Index | None:

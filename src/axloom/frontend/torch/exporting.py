@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from axloom.errors import ExportError
-from axloom.frontend.torch.aten.layouts import IR_DTYPES, as_index
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, PART_DTYPES, as_index, as_pairs
 from axloom.frontend.torch.aten.nodes import calls_of, origin_of
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_with_export
@@ -93,7 +93,7 @@ class _Flat(torch.nn.Module):
         with running_user_code(sys._getframe()):
             returned = request.function(*args, **kwargs)
         self._note_results(tree_of(returned, "result", is_array, results))
-        return [_fresh(tensor) for _, tensor in results]
+        return [_fresh(as_pairs(tensor)) for _, tensor in results]
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -179,15 +179,16 @@ def _state(program: ExportedProgram) -> Sequence[tuple[str, Any]]:
 def _weight(name: str, tensor: Any) -> Weight:
     if not isinstance(tensor, torch.Tensor):
         raise ExportError("the model reads the storage behind a tensor, as with as_strided")
-    dtype, plain = _checked_dtype(name, tensor), tensor.detach().resolve_neg()
+    dtype, plain = _checked_dtype(name, tensor), as_pairs(tensor.detach()).resolve_neg()
     return Weight(dtype, (plain.view(torch.uint16) if dtype is DType.BFLOAT16 else plain).numpy())
 
 
 def _checked_dtype(name: str, tensor: torch.Tensor) -> DType:
     _require_on_cpu(name, tensor)
-    if tensor.dtype not in IR_DTYPES or tensor.layout is not torch.strided:
+    dtype = IR_DTYPES.get(tensor.dtype) or PART_DTYPES.get(tensor.dtype)
+    if dtype is None or tensor.layout is not torch.strided:
         raise ExportError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}, which cannot run")
-    return IR_DTYPES[tensor.dtype]
+    return dtype
 
 
 def _require_on_cpu(name: str, tensor: torch.Tensor) -> None:

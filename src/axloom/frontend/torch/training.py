@@ -100,6 +100,9 @@ def mark_cheap_values(joint: Graph) -> None:
         if node not in backward and bases[node] in needed and steps.get(bases[node]):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
             needed.update(bases[operand] for operand in node.all_input_nodes)
+    # A kernel conjugates as it reads, whereas a saved conjugate would be copied first.
+    for node in backward.intersection(calls_of(joint, aten._conj.default)):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def mark_backward(joint: Graph) -> None:

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import sympy
 import torch
@@ -39,6 +39,17 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {
     dtype: getattr(torch, dtype.label) for dtype in DType if dtype not in _NOT_COMPILED
 }
 IR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+PART_DTYPES = {torch.complex64: DType.FLOAT32, torch.complex128: DType.FLOAT64}
+"""Native code sees a tensor of these dtypes as a real one with a last axis of 2."""
+
+
+def is_paired(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.dtype in PART_DTYPES
+
+
+def as_pairs(value: torch.Tensor) -> torch.Tensor:
+    """`value` as native code takes it."""
+    return torch.view_as_real(value.resolve_conj()) if is_paired(value) else value
 
 
 class Layout(NamedTuple):
@@ -81,9 +92,11 @@ class Layouts:
         require(example.device == self.device, f"a tensor is on the {example.device} device")
         is_strided = example.layout is torch.strided and not example.is_nested
         require(is_strided, "a tensor is not strided")
-        require(example.dtype in IR_DTYPES, f"a tensor is of {example.dtype}")
+        require(example.dtype in IR_DTYPES or is_paired(example), f"a tensor is of {example.dtype}")
         require(not (example.is_neg() or example._is_zerotensor()), "a tensor's values are lazy")
         shape, strides = self.sizes.indices(example.shape), self.sizes.indices(example.stride())
+        if example.dtype in PART_DTYPES:
+            return Layout((*shape, 2), PART_DTYPES[example.dtype], (*(2 * n for n in strides), 1))
         return Layout(shape, IR_DTYPES[example.dtype], strides)
 
 
@@ -99,6 +112,7 @@ def conformer(layout: Layout) -> Callable[[Any, Mapping[Symbol, int]], Any]:
 
     def conformed(value: torch.Tensor, sizes: Mapping[Symbol, int]) -> torch.Tensor:
         wanted = geometry(sizes)
+        value = value if value.dtype is dtype else as_pairs(value)
         is_plain = value.dtype is dtype and not (value.is_neg() or value._is_zerotensor())
         if is_plain and (*value.shape, *value.stride()) == wanted:
             return value

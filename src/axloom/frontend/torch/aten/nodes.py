@@ -50,9 +50,10 @@ def is_view(node: Node) -> bool:
     target = node.target
     if target is operator.getitem:
         return is_view(cast(Node, node.args[0]))
-    return isinstance(target, OpOverload) and (
-        target.is_view or target.overloadpacket in _UNDECLARED_VIEWS
-    )
+    # A gradient may take the conjugate of a Python number.
+    if not isinstance(target, OpOverload) or not node.all_input_nodes:
+        return False
+    return target.is_view or target.overloadpacket in _UNDECLARED_VIEWS
 
 
 def example_tensors(module: GraphModule) -> Iterator[tuple[Node, torch.Tensor]]:

@@ -51,7 +51,7 @@ def elementwise(
     def register(formula: Rule) -> Rule:
         @lowers(*operators)
         def lower(site: Site, *args: Any, **kwargs: Any) -> Tensor:
-            dtype = second = _promoted(args) if compares else site.dtype
+            dtype = second = promoted(args) if compares else site.dtype
             for operand in args:
                 if dtypes and isinstance(operand, Tensor):
                     require(operand.dtype in dtypes, f"an operand is of {operand.dtype}")
@@ -86,7 +86,7 @@ def _element(site: Site, operand: TensorOrScalar, at: Point, dtype: DType) -> Ex
     return scalar(value, dtype)
 
 
-def _promoted(operands: Sequence[TensorOrScalar]) -> DType:
+def promoted(operands: Sequence[TensorOrScalar]) -> DType:
     """Tensors with axes decide, unless a 0-d tensor, or else a number, is of a higher kind."""
     tiers: tuple[list[torch.dtype], ...] = [], [], []
     for operand in operands:

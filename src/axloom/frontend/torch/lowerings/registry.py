@@ -50,6 +50,8 @@ class Site:
     """The positional arguments as fake tensors, which have eager's strides."""
     sizes: SizeTranslator
     device: torch.device
+    is_complex: bool = False
+    """Whether the results are complex. `results` then describes one part of each."""
 
     @property
     def name(self) -> str:

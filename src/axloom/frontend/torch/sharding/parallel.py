@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom import pipeline
 from axloom.errors import ShardingError
-from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.calls import ModelCall
@@ -201,8 +201,9 @@ class RankCall:
         shared = hash((checksum([*call.arguments, *traced.constants]), *buffers))
         seed = agree(self._plan.fingerprint, shared, own_seed)
         seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
-        inputs = [*parts, *seeds.unbind(), *traced.constants]
-        outputs = self._run(0, inputs, seed)
+        inputs = [*parts, *seeds.unbind(), *map(as_pairs, traced.constants)]
+        outputs, given_back = self._run(0, inputs, seed), outline.results + len(outline.updated)
+        outputs, saved = outline.as_given(outputs[:given_back]), outputs[given_back:]
         call.store(given, dict(zip(outline.updated, outputs[outline.results :])))
         results = list(map(self._returned, outputs[: outline.results], self._plan.outputs))
         if not outline.differentiated:
@@ -212,7 +213,6 @@ class RankCall:
             if isinstance(tensor, DTensor) and position not in outline.updated:
                 inputs[position] = tensor
         kept = (inputs[position] for position in self._kept_inputs)
-        saved = outputs[outline.results + len(outline.updated) :]
         return results, [seed + _BACKWARD_SEEDS, *kept, *saved]
 
     def backward(
@@ -226,8 +226,11 @@ class RankCall:
             self.traced.guards.require_for_backward()
         agree(plan.fingerprint + 1, checksum(given))
         seed, *saved = saved
-        inputs = [v.to_local().contiguous() if isinstance(v, DTensor) else v for v in saved]
+        inputs = [
+            as_pairs(v.to_local().contiguous()) if isinstance(v, DTensor) else v for v in saved
+        ]
         parts = self._run(1, [*inputs, *map(self._tangent, given, plan.inputs[count:])], seed)
+        parts = outline.as_given(parts, outline.results + len(outline.updated))
         gradients: list[torch.Tensor | None] = [None] * count
         for output, (k, part) in enumerate(zip(outline.differentiated, parts), -len(parts)):
             # As in eager, a parameter that only unused results depend on has no gradient.
@@ -243,14 +246,15 @@ class RankCall:
     def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:
         if isinstance(given, DTensor):
             # Native code trusts shapes, and `DTensor.from_local` checks none.
-            part, shape = local_part(given), port.placement.local_shape(port.shape, self._device)
+            part = as_pairs(local_part(given))
+            shape = port.placement.local_shape(port.shape, self._device)
             if part.shape != shape and port.dtype in TORCH_DTYPES:
                 found = tuple(part.shape)
                 raise ShardingError(f"this rank's part of {port.name} is {found}, not {shape}")
             return part.contiguous()
         if not port.placement.is_whole:
             given = given[port.placement.local_slices(given.shape, self._device)]
-        return given.resolve_neg().contiguous()
+        return as_pairs(given).resolve_neg().contiguous()
 
     def _tangent(self, given: torch.Tensor | None, port: Port) -> torch.Tensor:
         if given is None:
@@ -263,7 +267,8 @@ class RankCall:
     def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
         if port.placement.is_whole and not as_dtensor:
             return part
-        shape = part.shape if port.placement.is_whole else port.shape  # An opaque port has none.
+        # An opaque port has no shape, and that of a complex one has a further axis.
+        shape = part.shape if port.placement.is_whole else port.shape[: part.ndim]
         return processes.as_dtensor(part, shape, port.placement, self._mesh)
 
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
+from axloom.frontend.torch.aten.layouts import as_pairs
 from axloom.frontend.torch.aten.patches import function_aliases
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.aten.storage import torch_settings
@@ -278,7 +279,8 @@ def plan_torch(
         outline, given = traced.outline, now.inputs(traced.outline.updated)
         seeds = seed_source(traced.seeds)() if traced.seeds else ()
         dense = (tensor.detach().resolve_neg().contiguous() for tensor in given)
-        outputs = simulation()([*dense, *seeds, *traced.constants])
+        inputs = map(as_pairs, (*dense, *seeds, *traced.constants))
+        outputs = outline.as_given(simulation()(list(inputs)))
         now.store(given, dict(zip(outline.updated, outputs[outline.results :])))
         return outline.structure.filled(outputs)
 

@@ -23,7 +23,7 @@ from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
 
 from axloom.errors import AxloomError, ShardingError
-from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE, as_pairs, is_paired
 from axloom.frontend.torch.aten.nodes import graphs_in, is_barrier, mesh_dims_of
 from axloom.frontend.torch.aten.randomness import number_seeds, seed_nodes
 from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_function
@@ -54,6 +54,13 @@ class Outline:
     """The positions of the call's tensors that get a gradient."""
     differentiable: list[int] = field(default_factory=list)
     """The positions of the results that have a tangent."""
+    paired: list[int] = field(default_factory=list)
+    """The positions of the outputs that hold complex numbers as pairs of reals."""
+
+    def as_given(self, outputs: Sequence[Any], first: int = 0) -> list[Any]:
+        """The graph's outputs from the `first` on, with the dtypes that the code gave them."""
+        numbered = enumerate(outputs, first)
+        return [torch.view_as_complex(t).detach() if k in self.paired else t for k, t in numbered]
 
 
 @dataclass(frozen=True)
@@ -250,7 +257,9 @@ def _run(
             continue
         raise ShardingError(problem.format(call.names[k][0]))
     outline.differentiated = list(gradients)
-    return [*outputs, *new_values, *map(_fresh, gradients.values())]
+    outputs += [*new_values, *map(_fresh, gradients.values())]
+    outline.paired = [k for k, tensor in enumerate(outputs) if is_paired(tensor)]
+    return [_fresh(as_pairs(tensor)) if is_paired(tensor) else tensor for tensor in outputs]
 
 
 def _fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -277,6 +286,7 @@ def _has_effect(node: Node) -> bool:
 
 
 def _unused(example: torch.Tensor) -> Tensor:
+    example = as_pairs(example)
     if example.dtype not in IR_DTYPES:
         return Tensor("unused", *OPAQUE)
     shape = tuple(example.shape)

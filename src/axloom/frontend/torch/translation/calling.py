@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -35,7 +35,7 @@ BoxedCall: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """Takes an fx graph's arguments as one sequence, and gives its results."""
 Recipe: TypeAlias = Any
 """Says how to build a Python value from the tensors that native code hands over. It is a `Slot`, a
-`SlotView`, a `SizeScalar`, a constant, or a tuple, list or dict of recipes."""
+`SlotView`, an `AsComplex`, a `SizeScalar`, a constant, or a tuple, list or dict of recipes."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,14 @@ class SlotView:
     """How autograd sees the view: a key of `_VIEWS`."""
     dtype: torch.dtype | None
     """None if it is that of the viewed tensor."""
+
+
+@dataclass(frozen=True)
+class AsComplex:
+    """A complex view of a real tensor whose last axis holds the two parts."""
+
+    pairs: Slot | SlotView
+    is_conjugate: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,10 @@ def _builder(recipe: Recipe) -> Callable[[Sequence[Any], Mapping[Symbol, int]], 
             return lambda tensors, sizes: {name: part(tensors, sizes) for name, part in named}
         case Slot(slot):
             return lambda tensors, sizes: tensors[slot]
+        case AsComplex(pairs, is_conjugate):
+            # Detached, for the reason that `_VIEWS` gives. It still shares its version counter.
+            real, finish = _builder(pairs), torch.conj if is_conjugate else lambda z: z
+            return lambda tensors, n: finish(torch.view_as_complex(real(tensors, n))).detach()
         case SizeScalar(index, kind):
             convert = _float_of_bits if kind is float else kind
             return lambda tensors, sizes: convert(size_value(index, sizes))
@@ -169,6 +181,8 @@ class Translation:
     """One for each result of the fx graph. None if those are just the graph's outputs."""
     seeds: tuple[tuple[int, torch.device], ...] = ()
     """The number and device of each seed to draw. They follow the real arguments."""
+    paired: tuple[int, ...] = ()
+    """The positions, among the graph's inputs, of those whose arguments are complex."""
 
     def inputs_at(self, positions: Container[int]) -> frozenset[Tensor]:
         """The graph's inputs that are the arguments at these positions."""
@@ -186,10 +200,13 @@ class Translation:
         pick_inputs, pick_handed = picker(self.input_positions), picker(self.handed_over)
         first_input = len(self.graph.outputs)
         returned = [k - first_input for k in self.handed_over if k >= first_input]
+        as_pairs = self._conformer(self.paired) if self.paired else None
 
         def call(args: Sequence[Any]) -> Sequence[Any]:
             inputs = pick_inputs((*args, *constants) if constants else args)
             sizes = tuple([source(args) for source in sources]) if sources else ()
+            if as_pairs:
+                inputs = as_pairs(list(inputs), sizes)
             if consuming and isinstance(args, list):
                 given, inputs = list(inputs), [None] * len(inputs)
                 for position in returned:
@@ -225,19 +242,14 @@ class Translation:
 
     def conforming(self, executable: GraphCall) -> GraphCall:
         """Wraps `executable` for callers that do not guarantee the strides of its inputs."""
-        bind = functools.lru_cache(1)(lambda sizes: dict(zip(self.graph.symbols, sizes)))
-        layouts = [
-            Layout(tensor.shape, tensor.dtype, tensor.layout) for tensor in self.graph.inputs
-        ]
         updated = {target for target, _ in self.graph.updates}
-        checked = [
-            (position, conformer(layouts[position]))
+        checked = tuple(
+            position
             for position, tensor in enumerate(self.graph.inputs)
             # A token that orders effects is traced as an empty tensor, and passed as None.
             if tensor.dtype is not DType.OPAQUE and tensor not in updated and 0 not in tensor.shape
-        ]
-
-        pick = picker(tuple(position for position, _ in checked))
+        )
+        conform, pick = self._conformer(checked), picker(checked)
         latest: tuple[object, Any] = None, None
         """The last call's sizes, and a quick test that tensors are laid out as they were then."""
 
@@ -245,14 +257,27 @@ class Translation:
             nonlocal latest
             known, are_alike = latest
             if sizes != known or not are_alike(*pick(inputs)):
-                bound = bind(sizes)
-                inputs = inputs if isinstance(inputs, list) else list(inputs)
-                for position, conformed in checked:
-                    inputs[position] = conformed(inputs[position], bound)
+                inputs = conform(inputs if isinstance(inputs, list) else list(inputs), sizes)
                 latest = sizes, _likeness_test(pick(inputs))
             return executable(inputs, sizes)
 
         return run
+
+    def _conformer(
+        self, positions: Iterable[int]
+    ) -> Callable[[list[Any], tuple[int, ...]], list[Any]]:
+        """A function that gives these of the graph's inputs their layouts, within their list."""
+        bind = functools.lru_cache(1)(lambda sizes: dict(zip(self.graph.symbols, sizes)))
+        tensors = ((position, self.graph.inputs[position]) for position in positions)
+        checked = [(k, conformer(Layout(t.shape, t.dtype, t.layout))) for k, t in tensors]
+
+        def conform(inputs: list[Any], sizes: tuple[int, ...]) -> list[Any]:
+            bound = bind(sizes)
+            for position, conformed in checked:
+                inputs[position] = conformed(inputs[position], bound)
+            return inputs
+
+        return conform
 
 
 def _likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

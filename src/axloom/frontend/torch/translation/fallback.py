@@ -12,9 +12,23 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from axloom.frontend.torch.aten.layouts import OPAQUE, Layout, Layouts, SymScalar
+from axloom.frontend.torch.aten.layouts import (
+    OPAQUE,
+    TORCH_DTYPES,
+    Layout,
+    Layouts,
+    SymScalar,
+    is_paired,
+)
 from axloom.frontend.torch.aten.storage import NamedTarget
-from axloom.frontend.torch.translation.calling import Recipe, SizeScalar, Slot, SlotView, TorchCall
+from axloom.frontend.torch.translation.calling import (
+    AsComplex,
+    Recipe,
+    SizeScalar,
+    Slot,
+    SlotView,
+    TorchCall,
+)
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, const
@@ -105,23 +119,39 @@ class Handover:
         values = self._values
         if not isinstance(values.of[node], Tensor):
             return self.recipe(values.of[node])
-        base = values.base_of(node)
+        real, example = self._in_memory(node), node.meta.get("val")
+        if not is_paired(example) or values.of[node].dtype is DType.OPAQUE:
+            return real
+        return AsComplex(real, isinstance(real, SlotView) and example.is_conj())
+
+    def _in_memory(self, node: Node) -> Any:
+        values, base = self._values, self._values.base_of(node)
         if base.target in _BLANK and (blank := values.overlapping_memory(base)):
             return self._view(node, base, blank)
-        if base is not node:
+        if base is not node and not is_resolved(base):
             predicted = values.layout_of(base)
             if values.store(base).strides == predicted.strides:
                 return self._view(node, base, values.store(base))
         return self.recipe(values.store(node))
 
     def _view(self, node: Node, base: Node, memory: Tensor) -> SlotView:
-        example, base_example = node.meta["val"], base.meta["val"]
-        shape, _, strides = self._values.layout_of(node)
-        offset = self._values.sizes.index(example.storage_offset() - base_example.storage_offset())
+        shape, own_dtype, strides = self._values.layout_of(node)
+        offset = self._values.sizes.index(_first_real(node) - _first_real(base))
         tracking = "tracked" if base.op == "placeholder" else "detached"
         tracking = "untracked" if self._is_for_library else tracking
-        dtype = None if example.dtype is base_example.dtype else example.dtype
+        dtype = None if own_dtype is memory.dtype else TORCH_DTYPES[own_dtype]
         return SlotView(self.recipe(memory).position, shape, strides, offset, tracking, dtype)
+
+
+def is_resolved(base: Node) -> bool:
+    """Whether native code gets a copy of `base`, since that is a lazily conjugated tensor."""
+    return is_paired(example := base.meta.get("val")) and example.is_conj()
+
+
+def _first_real(node: Node) -> Any:
+    """Where the tensor starts in its storage. A complex element counts as two."""
+    example = node.meta["val"]
+    return example.storage_offset() * (2 if is_paired(example) else 1)
 
 
 def fall_back(

@@ -17,9 +17,13 @@ from torch.utils._pytree import tree_leaves
 
 from axloom.errors import InvalidIRError
 from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decomposition_of
-from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar
+from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar, is_paired
 from axloom.frontend.torch.aten.nodes import argument_named
 from axloom.frontend.torch.aten.patches import has_users_kernel
+from axloom.frontend.torch.lowerings.complex_numbers import (
+    complex_lowering_of,
+    decomposes_for_complex,
+)
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.translation.calling import StorageWindow
 from axloom.frontend.torch.translation.fallback import Values
@@ -27,6 +31,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.expr import Tensor, const
 from axloom.ir.index import hint
 from axloom.ops import Unsupported, require
+from axloom.ops.complex_numbers import Pair
 from axloom.ops.rearranging import strided_window, with_strided_window
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
@@ -50,15 +55,19 @@ class Lowerer:
     def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
         self._build, self._layouts, self._sizes = build, layouts, layouts.sizes
         build.same_size = layouts.sizes.equal
+        self._pairs: dict[Tensor, Pair] = {}
+        """The parts of each complex result. Its readers take those, so it is seldom joined."""
 
     def lower(self, op: OpOverload, operands: Arguments, examples: Arguments, example: Any) -> Any:
         """The results of `op`: one tensor, or a list if `example`, its fake result, is a sequence.
 
         `examples` mirrors `operands` with fake tensors. Raises `Unsupported` to decline.
         """
-        rule = lowering_of(op)
-        decomposition = None if rule else decomposition_of(op)
-        require(rule or decomposition, "it has no lowering")
+        is_complex = _holds_complex([*examples[0], *examples[1].values(), example])
+        rule = complex_lowering_of(op) if is_complex else lowering_of(op)
+        may_decompose = not rule and (not is_complex or decomposes_for_complex(op))
+        decomposition = decomposition_of(op) if may_decompose else None
+        require(rule or decomposition, "it has no lowering" + " for complex numbers" * is_complex)
         require(not has_users_kernel(op), "another kernel has been registered for it")
         if op in _RESHAPES:
             for traced, asked in zip(example.shape, examples[0][1]):
@@ -73,6 +82,8 @@ class Lowerer:
         else:
             if decomposition:
                 returned = self._decompose(decomposition, operands, examples)
+            elif rule and is_complex:
+                returned = self._apply_to_pairs(rule, op, operands, examples, example, layouts)
             elif rule:
                 returned = self._apply(rule, op, operands, examples, layouts)
             results = list(returned) if isinstance(returned, list | tuple) else [returned]
@@ -96,9 +107,10 @@ class Lowerer:
         operands: Arguments,
         examples: Arguments,
         layouts: Sequence[Layout | None],
+        is_complex: bool = False,
     ) -> Any:
         results, device = tuple(filter(None, layouts)), self._layouts.device
-        site = Site(self._build, op, results, examples[0], self._sizes, device)
+        site = Site(self._build, op, results, examples[0], self._sizes, device, is_complex)
         args, kwargs = map_aggregate(_with_defaults(op, *operands), self._operand)
         try:
             return rule(site, *args, **kwargs)
@@ -106,8 +118,35 @@ class Lowerer:
             # The cause is usually a dtype that eager refuses too, and the fallback will say so.
             raise Unsupported(str(error)) from error
 
+    def _apply_to_pairs(
+        self,
+        rule: Callable[..., Any],
+        op: OpOverload,
+        operands: Arguments,
+        examples: Arguments,
+        example: Any,
+        layouts: Sequence[Layout | None],
+    ) -> list[Tensor]:
+        paired = {v for v, fake in zip(*map(tree_leaves, (operands, examples))) if is_paired(fake)}
+
+        def split(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value not in paired:
+                return value
+            return self._pairs.get(value) or Pair.of(self._build, value)
+
+        def joined(result: Pair | Tensor) -> Tensor:
+            if isinstance(result, Tensor):
+                return result
+            self._pairs[whole := result.joined(self._build)] = result
+            return whole
+
+        if is_complex := _holds_complex([example]):
+            layouts = [n and Layout(n.shape[:-1], n.dtype, n.strides[:-1]) for n in layouts]
+        args: Any = map_aggregate(operands, split)
+        results = self._apply(rule, op, args, examples, layouts, is_complex)
+        return list(map(joined, results if isinstance(results, list) else [results]))
+
     def _operand(self, value: Any) -> Any:
-        require(not isinstance(value, complex), "an argument is complex")
         return self._sizes.scalar(value) if isinstance(value, SymScalar) else value
 
     def _decompose(
@@ -183,6 +222,13 @@ class _LoweringMode(TorchDispatchMode):
         return example
 
 
+def _holds_complex(values: Sequence[Any]) -> bool:
+    return any(
+        _holds_complex(v) if isinstance(v, list | tuple) else is_paired(v) or isinstance(v, complex)
+        for v in values
+    )
+
+
 def _with_defaults(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Every argument of the schema: by position, except for the keyword-only ones."""
     positional, named = list(args), {}
@@ -243,4 +289,4 @@ def with_window_written(build: GraphBuilder, values: Values, node: Node) -> Tens
 def fills_its_storage(values: Values, base: Node) -> bool:
     example = base.meta["val"]
     stored = values.sizes.index(example.untyped_storage().nbytes())
-    return bool(stored == values.of[base].size * example.element_size())
+    return bool(stored == values.of[base].size * values.of[base].dtype.itemsize)

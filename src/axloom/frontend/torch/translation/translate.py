@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts, SizeTranslator, SymScalar
+from axloom.frontend.torch.aten.layouts import OPAQUE, Layouts, SizeTranslator, SymScalar, is_paired
 from axloom.frontend.torch.aten.nodes import (
     argument_named,
     calls_of,
@@ -22,7 +22,13 @@ from axloom.frontend.torch.aten.nodes import (
 )
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.aten.storage import NamedTarget
-from axloom.frontend.torch.translation.calling import Slot, StorageWindow, TorchCall, Translation
+from axloom.frontend.torch.translation.calling import (
+    AsComplex,
+    Slot,
+    StorageWindow,
+    TorchCall,
+    Translation,
+)
 from axloom.frontend.torch.translation.cuda_library import (
     Convolutions,
     GpuBuilder,
@@ -31,7 +37,13 @@ from axloom.frontend.torch.translation.cuda_library import (
     leave_to_library,
     with_numbers_on,
 )
-from axloom.frontend.torch.translation.fallback import Handover, Values, copied_at_once, fall_back
+from axloom.frontend.torch.translation.fallback import (
+    Handover,
+    Values,
+    copied_at_once,
+    fall_back,
+    is_resolved,
+)
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
     fills_its_storage,
@@ -89,6 +101,7 @@ class _Translator:
         self._lowerer = Lowerer(self._build, self._layouts)
         self._convolutions = Convolutions(self._build, self._values)
         self._positions: dict[Tensor, int] = {}
+        self._paired: list[int] = []
         self._constants: list[torch.Tensor | StorageWindow] = []
         self._updated = {write.args[0] for write in calls_of(module.graph, aten.copy_.default)}
         self._overwritten: set[Node] = set()
@@ -112,6 +125,8 @@ class _Translator:
     def _input(self, node: Node, example: Any, position: int) -> None:
         tensor = self._build.input(node.name, *self._values.layout_or_opaque(example))
         self._values.of[node] = self._values.stored[node] = tensor
+        if is_paired(example) and not _is_opaque(tensor):
+            self._paired.append(len(self._positions))
         self._positions[tensor] = position
 
     def _further_input(
@@ -175,7 +190,8 @@ class _Translator:
             values.of[node] = self._build.barrier(values.of[node])
         if (mesh_dims := mesh_dims_of(node)) is not None:
             self._build.origin = replace(self._build.origin, operation="shard")
-            values.of[node] = self._build.annotate(values.of[node], mesh_dims)
+            dims = (*mesh_dims, None) if is_paired(node.meta["val"]) else mesh_dims
+            values.of[node] = self._build.annotate(values.of[node], dims)
         if is_view(node):
             values.bases[node] = values.base_of(cast(Node, node.args[0]))
 
@@ -186,6 +202,7 @@ class _Translator:
         try:
             operands = (base, *node.all_input_nodes)
             require(not any(_is_opaque(values.of[each]) for each in operands), "it is opaque")
+            require(not any(is_paired(each.meta.get("val")) for each in operands), "it is complex")
             if node.target is aten.as_strided_scatter.default:
                 values.of[node] = with_window_written(self._build, values, node)
                 return True
@@ -233,7 +250,11 @@ class _Translator:
             raise Unsupported("a number is copied into an input")
         old, new = values.of[target], values.of[source]
         plain = target.op == "placeholder" and not _is_opaque(old) and not _is_opaque(new)
-        require(plain, "it overwrites a tensor that native code cannot write")
+        # A write to both parts of some elements would not be seen to leave the others alone.
+        require(
+            plain and not is_paired(target.meta["val"]),
+            "it overwrites a tensor that native code cannot write",
+        )
         require(not self._values.layout_of(target).may_overlap, "an input overlaps")
         self._build.origin = origin_of(node)
         fakes = target.meta["val"], source.meta["val"]
@@ -251,6 +272,7 @@ class _Translator:
         if getattr(node.target, "overloadpacket", None) not in _ADDRESSING_STORAGE:
             return
         base = self._values.base_of(cast(Node, node.args[0]))
+        require(not is_resolved(base), f"{node.target} addresses a conjugated tensor")
         if (
             base not in self._values.stored
             or self._values.stored[base] is not self._values.of[base]
@@ -267,14 +289,16 @@ class _Translator:
         graph = self._build.finish(outputs)
         places = {tensor: place for place, tensor in enumerate((*outputs, *graph.inputs))}
         stored = [self._values.stored.get(r) if isinstance(r, Node) else None for r in results]
+        is_plain = stored == outputs and not any(isinstance(each, AsComplex) for each in recipes)
         return Translation(
             graph,
             tuple(self._constants),
             tuple(self._positions.values()),
             tuple(self.sizes.sources),
             tuple(places[tensor] for tensor in handover.slots),
-            None if stored == outputs else recipes,
+            None if is_plain else recipes,
             tuple(cast(Any, node.args) for node in self._seeds),
+            tuple(self._paired),
         )
 
     def _is_known_scalar(self, example: Any) -> bool:

@@ -1,0 +1,218 @@
+"""Operators that take or give complex tensors.
+
+These lowerings have a table of their own. They get each complex tensor as a `Pair`, and give one
+back. Their `Site` has the shape and dtype of one part.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._ops import OpOverload
+
+from axloom.frontend.torch.lowerings.pointwise import promoted
+from axloom.frontend.torch.lowerings.registry import (
+    Rule,
+    Site,
+    aten,
+    fitting_scalar,
+    lowering_of,
+    prims,
+)
+from axloom.ir.builder import Point
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Const, Expr, Tensor
+from axloom.ops import Unsupported, require
+from axloom.ops import complex_numbers as formulas
+from axloom.ops.complex_numbers import Complex, Pair
+from axloom.ops.elementwise import isinf, isnan
+from axloom.ops.rearranging import broadcast
+from axloom.ops.scalars import scalar
+
+_LOWERINGS: dict[object, Callable[..., Any]] = {}
+
+_PART_BY_PART = """
+    alias detach lift_fresh expand view _unsafe_view _reshape_alias squeeze unsqueeze permute
+    transpose t unfold slice select diagonal unbind split split_with_sizes unsafe_split
+    unsafe_split_with_sizes flip repeat roll tril triu cat slice_scatter select_scatter
+    diagonal_scatter constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d masked_fill index _unsafe_index index_put
+    index_select gather take index_copy scatter_add sum mean cumsum
+"""
+"""The operators that move or add elements, so that the real lowering serves each part."""
+_POSITIONS = "index", "indices", "mask"
+_DECOMPOSED = """
+    stack select_backward slice_backward diagonal_backward diag_embed unfold_backward
+"""
+"""The decompositions that only move elements. Most others assume real numbers."""
+
+
+def complex_lowering_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op.namespace == "aten" and op._opname in _PART_BY_PART.split():
+        return _part_by_part if lowering_of(op) and op is not aten.view.dtype else None
+    return _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket)
+
+
+def decomposes_for_complex(op: OpOverload) -> bool:
+    return op._opname in _DECOMPOSED.split()
+
+
+def _lowers(*operators: object) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _LOWERINGS.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return register
+
+
+def _part_by_part(site: Site, *args: Any, **kwargs: Any) -> Any:
+    rule, names = lowering_of(site.op), [each.name for each in site.op._schema.arguments]
+    assert rule is not None
+    require(site.is_complex, "it takes the real part")
+
+    def part_of(value: Any, name: str, which: str) -> Any:
+        if name in _POSITIONS:
+            return value
+        if isinstance(value, list | tuple):
+            return [part_of(each, name, which) for each in value]
+        require(not isinstance(value, Tensor), "it mixes real and complex tensors")
+        if name == "value":
+            require(isinstance(value, Pair | complex | float | int), "its value is symbolic")
+        return getattr(value, which) if name == "value" or isinstance(value, Pair) else value
+
+    real, imag = (
+        rule(site, *(part_of(*each, which) for each in zip(args, names)), **kwargs)
+        for which in ("real", "imag")
+    )
+    return Pair(real, imag) if isinstance(real, Tensor) else list(map(Pair, real, imag))
+
+
+@_lowers(aten.view_as_real.default)
+def view_as_real(site: Site, z: Pair) -> Tensor:
+    return z.joined(site.build)
+
+
+@_lowers(aten.view_as_complex.default)
+def view_as_complex(site: Site, x: Tensor) -> Pair:
+    return Pair.of(site.build, x)
+
+
+def _value(site: Site, operand: Any, at: Point, dtype: DType) -> Complex:
+    """As in eager, a real operand becomes a complex one with a zero in it."""
+    if isinstance(operand, complex):
+        return Complex.constant(operand, dtype)
+    parts = (operand.real, operand.imag) if isinstance(operand, Pair) else (operand, 0)
+    values = (broadcast(p, at, site.shape) if isinstance(p, Tensor) else p for p in parts)
+    return Complex(*(scalar(value, dtype) for value in values))
+
+
+def _result(site: Site, element: Callable[[Point], Complex | Expr]) -> Pair | Tensor:
+    def part(which: str, at: Point) -> Expr:
+        value = element(at)
+        return getattr(value, which) if isinstance(value, Complex) else value
+
+    real = site.result(functools.partial(part, "real"))
+    return Pair(real, site.result(functools.partial(part, "imag"))) if site.is_complex else real
+
+
+def _elementwise(*operators: object) -> Callable[[Rule], Rule]:
+    """Register a formula that gets every argument as a `Complex` of the promoted dtype."""
+
+    def register(formula: Rule) -> Rule:
+        @_lowers(*operators)
+        def lower(site: Site, *args: Any, **kwargs: Any) -> Pair | Tensor:
+            require(kwargs.pop("rounding_mode", None) is None, "it rounds a complex number")
+            operands = (*args, *kwargs.values())
+            dtype = _promoted_part(operands) if site.dtype is DType.BOOL else site.dtype
+            require(dtype in (DType.FLOAT32, DType.FLOAT64), f"its parts are of {dtype}")
+            return _result(site, lambda i: formula(*(_value(site, x, i, dtype) for x in operands)))
+
+        return formula
+
+    return register
+
+
+def _promoted_part(operands: Sequence[Any]) -> DType:
+    return promoted([x.real if isinstance(x, Pair | complex) else x for x in operands])
+
+
+def _scaled(z: Complex, factor: Complex) -> Complex:
+    return z if factor == z.one else z * factor
+
+
+_SAME_NAMES = "angle sqrt exp expm1 log log1p reciprocal sigmoid sin cos tan sinh cosh tanh"
+for _name in _SAME_NAMES.split():
+    _elementwise(getattr(aten, _name))(getattr(formulas, _name))
+_elementwise(aten.abs)(abs)
+_elementwise(aten.neg)(operator.neg)
+_elementwise(aten.sgn)(formulas.sign)
+_elementwise(aten._conj, aten.conj_physical, aten._conj_physical)(formulas.conjugate)
+_elementwise(aten.rsqrt)(functools.partial(formulas.constant_power, exponent=-0.5))
+_elementwise(aten.log2)(functools.partial(formulas.logarithm_to, 2))
+_elementwise(aten.log10)(functools.partial(formulas.logarithm_to, 10))
+_elementwise(aten.add)(lambda a, b, alpha: a + _scaled(b, alpha))
+_elementwise(aten.sub)(lambda a, b, alpha: a - _scaled(b, alpha))
+_elementwise(aten.rsub)(lambda a, b, alpha: b - _scaled(a, alpha))
+_elementwise(aten.mul)(operator.mul)
+_elementwise(aten.div, aten.true_divide)(operator.truediv)
+_elementwise(aten.addcmul)(lambda z, a, b, value: z + _scaled(a, value) * b)
+_elementwise(aten.addcdiv)(lambda z, a, b, value: z + _scaled(a, value) / b)
+_elementwise(aten.pow.Tensor_Tensor)(formulas.power)
+_elementwise(aten.pow.Scalar)(lambda z, w: z if z == z.one else formulas.power(z, w))
+_elementwise(aten.eq)(Complex.eq)
+_elementwise(aten.ne)(lambda a, b: ~a.eq(b))
+_elementwise(aten.isnan)(lambda z: isnan(z.real) | isnan(z.imag))
+_elementwise(aten.isinf)(lambda z: isinf(z.real) | isinf(z.imag))
+_elementwise(aten.complex)(lambda real, imag: Complex(real.real, imag.real))
+_elementwise(aten.polar)(lambda size, turn: formulas.polar(size.real, turn.real))
+_elementwise(aten.tanh_backward)(lambda grad, y: grad * formulas.conjugate(y.one - y * y))
+_elementwise(aten.sigmoid_backward)(lambda grad, y: grad * formulas.conjugate((y.one - y) * y))
+
+
+@_elementwise(aten.pow.Tensor_Scalar)
+def power_by_number(z: Complex, exponent: Complex) -> Complex:
+    real, imag = exponent.real, exponent.imag
+    if not (isinstance(real, Const) and isinstance(imag, Const)):
+        raise Unsupported("its exponent is symbolic")
+    return formulas.constant_power(z, complex(real.value, imag.value))
+
+
+@_lowers(aten.where.self)
+def where(site: Site, condition: Tensor, *sides: Any) -> Pair | Tensor:
+    def element(i: Point) -> Complex:
+        values = (_value(site, side, i, site.dtype) for side in sides)
+        return formulas.choose(broadcast(condition, i, site.shape), *values)
+
+    return _result(site, element)
+
+
+@_lowers(aten._to_copy, prims.convert_element_type, aten.clone, aten.lift_fresh_copy)
+def convert(site: Site, source: Any, *_: Any, **options: Any) -> Any:
+    require(not options.get("pin_memory"), "it asks for pinned memory")
+    if site.dtype is DType.BOOL:
+        return _result(site, lambda i: formulas.is_nonzero(_value(site, source, i, DType.FLOAT64)))
+    layout = (source.real.shape, source.real.dtype) if isinstance(source, Pair) else None
+    if site.is_complex and layout == (site.shape, site.dtype):
+        return source
+    return _result(site, lambda i: _value(site, source, i, site.dtype))
+
+
+_lowers(aten.copy.default)(lambda site, target, source, non_blocking: convert(site, source))
+
+
+@_lowers(aten.full, aten.full_like, aten.new_full, aten.fill.Scalar, aten.scalar_tensor)
+def full(site: Site, *args: Any, **options: Any) -> Pair | Tensor:
+    value = args[-1]
+    require(site.is_complex or not isinstance(value, complex), "its value is complex")
+    parts = (value.real, value.imag) if isinstance(value, complex) else (value, 0)
+    return _result(site, lambda _: Complex(*(fitting_scalar(part, site.dtype) for part in parts)))
+
+
+@_lowers(aten.ones, aten.ones_like, aten.new_ones)
+@_lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+@_lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+def zeros_or_ones(site: Site, *_: Any, **options: Any) -> Pair | Tensor:
+    return full(site, int("ones" in site.name))
