@@ -81,6 +81,8 @@ PADDED_CHANNEL_SHARE = 8
 """Filling the last block of a rotation may add one part in this many to the work. Estimate."""
 SIGN_SEARCH_DEPTH = 6
 """Levels of an expression that are searched for a proof that it is not negative. Estimate."""
+LONGEST_REPEAT = 16
+"""The most lanes that one loaded element may be shuffled into: an AVX-512 vector of float32."""
 LONGEST_SHUFFLE = 128
 """Elements of the longest axis that is permuted within registers, rather than split. Estimate."""
 
@@ -112,7 +114,7 @@ MIXED_RESULT_RATIO = 2
 """Such an epilogue is fused if the products are this many times as large as half the L2 cache, and
 as a factor, which each task reads again. Measured: Winograd's 3x3 layers on a Zen 5."""
 WIDE_WINDOW = 25
-"""Taps from which overlapping windows are faster in loops of their own. Estimate."""
+"""Taps from which overlapping windows repay a dense, padded copy of their image. Estimate."""
 TILE_ROWS_PER_HALO_ROW = 16
 """Rows of a stencil's tile for each row of its halo. Longer tiles save little. Estimate."""
 STRIP_BYTES = 256
@@ -122,6 +124,8 @@ CORES_PER_CHANNEL = 2
 a large machine's cores can saturate its memory. Estimate."""
 FEWEST_CHUNK_TERMS = 32
 """Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
+CHUNKED_DEPTH = 16
+"""A contraction this many times deeper than it is wide is summed in chunks. Estimate."""
 PARTIALS_RATIO = 8
 """A nest that reads this many times what it writes is taken to combine partial sums. Estimate."""
 BARRIER_WORTH_CACHES = 128

@@ -3,7 +3,9 @@
 import math
 
 import pytest
+import torch
 import torch.nn.functional as F
+from torch import nn
 from traps import randint, randn
 
 # The function, the shapes of its image and weight, its output channels and its settings.
@@ -60,10 +62,56 @@ def test_symbolic_sizes(compiler, name, fn):
     compiler.check_calls(fn, makers, gradients=True, dynamic=True)
 
 
-def test_an_infinity_reaches_only_its_own_windows_when_transposed(compiler):
-    x, w = randn(1, 2, 5), randn(2, 2, 3, seed=1)
+# The image, the weight, the groups and the stride. Each takes a path of its own through the passes.
+LARGER = {
+    "narrow groups": ((2, 32, 9, 10), (32, 4, 3, 3), 8, 1),
+    "widening groups": ((2, 16, 9, 10), (64, 2, 3, 3), 8, 2),
+    "ragged groups": ((2, 30, 24, 23), (27, 10, 3, 3), 3, 1),
+    "wide depthwise": ((2, 40, 13, 37), (40, 1, 7, 7), 40, 1),
+    "strided depthwise": ((3, 24, 19, 21), (24, 1, 3, 3), 24, 2),
+    "strided": ((2, 16, 41, 38), (24, 16, 3, 3), 1, 2),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", LARGER)
+@torch.enable_grad()
+def test_layers_that_fill_vectors(name, layout, fresh_torch):
+    image, weight, groups, stride = LARGER[name]
+    x, w = (randn(*s).to(memory_format=layout).requires_grad_() for s in (image, weight))
+
+    def convolve(x, w):
+        return F.conv2d(x, w, None, stride, weight[-1] // 2, 1, groups)
+
+    actual, expected = (f(x, w) for f in (torch.compile(convolve, backend="axloom"), convolve))
+    results = ((y, *torch.autograd.grad(y, (x, w), randn(*y.shape))) for y in (actual, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@torch.enable_grad()
+def test_saved_images_have_their_channels_last(fresh_torch):
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3)
+    model, x, saved = nn.Sequential(*layers), randn(2, 3, 9, 8), []
+
+    def median_of(y):  # Its gradient falls back, and needs eager's layout.
+        return model[3](y).sum() + y.view(2, -1).median(1).values.sum()
+
+    def loss(x):
+        return median_of(model[:3](x))
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        actual = torch.compile(loss, backend="axloom")(x)
+    images = [tensor for tensor in saved if tensor.shape == (2, 16, 7, 6)]
+    assert images and all(t.is_contiguous(memory_format=torch.channels_last) for t in images)
+    gradients = (torch.autograd.grad(y, [*model.parameters()]) for y in (actual, loss(x)))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_infinity_reaches_only_its_own_windows_when_transposed(compiler, stride):
+    x, w = randn(1, 2, 9), randn(2, 5, 3, seed=1)
     x[0, 0, 2] = w[1, 1, 0] = math.inf
-    compiler.check(lambda x, w: F.conv_transpose1d(x, w, stride=2), x, w)
+    compiler.check(lambda x, w: F.conv_transpose1d(x, w, stride=stride), x, w)
 
 
 @pytest.mark.parametrize("settings", [{}, {"padding_idx": 2}, {"scale_grad_by_freq": True}])

@@ -100,6 +100,19 @@ def shuffled_axes(read: Read) -> dict[int, Var]:
     }
 
 
+def repeating_loops(read: Read) -> set[Var]:
+    """The loops along which `read` gives each element a few times, and never skips more than it
+    repeats, as `x[4 * (k // 4) + c]` does. Vector code loads a run, and permutes its lanes."""
+    terms = terms_of(offset(read))
+    return {
+        atom.numerator
+        for (atom, *others), step in (term for term in terms if term[0])
+        if isinstance(atom, Quotient) and isinstance(atom.numerator, Var) and not others
+        if isinstance(atom.divisor, int) and 2 <= step <= atom.divisor <= costs.LONGEST_REPEAT
+        if sum(any(atom.numerator in a.variables for a in monomial) for monomial, _ in terms) == 1
+    }
+
+
 def is_unguarded(read: Read) -> bool:
     """Whether `read` is in bounds at every point, so that it may be done ahead of time."""
     return all(map(is_within, read.at, read.tensor.shape)) and not read.children

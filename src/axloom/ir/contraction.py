@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import TypeGuard
 
 from axloom import costs
-from axloom.ir.axes import has_windows, is_unguarded, offset, real_axes
+from axloom.ir.axes import has_windows, is_unguarded, offset, real_axes, repeating_loops
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, When, walk, when
@@ -111,6 +111,9 @@ class Contraction:
     @property
     def fills_a_tile(self) -> bool:
         """Whether both factors are reused enough to repay a tile of accumulators in registers."""
+        repeating = (v for r in self.node.reads for v in repeating_loops(r) if v in self.node.axes)
+        if has_windows(self.node) and any(True for _ in repeating):
+            return False  # Vectors lie along its narrow groups, which `simplify/groups.py` merged.
         short, long = sorted(self.factors, key=lambda factor: factor.length)
         sizes = short.length, long.length, self.depth * _terms_per_word(self.node.bodies[0])
         if all(map(int.__ge__, sizes, costs.SMALLEST_TILED)):

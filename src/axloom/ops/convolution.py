@@ -196,7 +196,7 @@ class Convolution:
         """No padding is multiplied, so an infinite weight reaches only its own pixels."""
         has_steps = any(slide.stride != 1 for slide in self.slides)
         growth = hint(product(shape[2:])) / max(hint(product(output.shape[2:])), 1)
-        is_thin = self._members != 1 and hint(self.weight.shape[1]) < costs.SMALLEST_TILED[1]
+        is_thin = self._members != 1 and hint(self.weight.shape[1]) < costs.SMALLEST_TILED[0]
         if has_steps or is_thin or growth > costs.MOST_IMAGE_GROWTH:
             return self._added_windows(output, shape)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from axloom import costs
 from axloom.compiler.contraction.plan import Product, Strategy, instruction_for, register_tile
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import is_window, offset
+from axloom.ir.axes import has_windows, is_window, offset
 from axloom.ir.contraction import Contraction, Factor
 from axloom.ir.expr import Expr, Read, When, example_bytes, reads_in, walk
 from axloom.ir.index import Var, hint, stride_along, variables_of
@@ -147,6 +147,11 @@ def packing_cycles(product: Product, strategy: Strategy, target: Target) -> floa
     if any(_run_length(r, contraction.node.over) < costs.SHORTEST_TRANSPOSED_RUN for r in strided):
         cycles = costs.PACK_GATHERED_CYCLES
     itemsize = contraction.accumulator.itemsize
+    # A vector that spans several short runs, as of a group's channels under each tap, is gathered.
+    runs = (_run_length(read, packed.axes) for read in reads_in([packed.value]))
+    shortest = min(packed.length, 2 * target.lanes(itemsize))
+    if not strided and has_windows(contraction.node) and any(1 < run < shortest for run in runs):
+        cycles = costs.PACK_GATHERED_CYCLES
     if strategy.streams:
         return cycles * (costs.STREAMED_PACKING_LANES / target.lanes(itemsize))
     outgrows_cache = packed.length * contraction.depth * itemsize > target.l2_bytes

@@ -108,11 +108,14 @@ def over_the_cap(halves: Sequence[Pattern], target: Target) -> Reason | None:
 
 def of_shared_loops(merged: Pattern, halves: Sequence[Pattern], target: Target) -> Reason | None:
     """Maps and reductions must keep enough loops for the threads, and their rows in cache."""
+    is_wide = not isinstance(target, Gpu) and any(map(_has_wide_windows, halves))
+    if is_wide and not _is_small(merged) and any(map(_transposes, merged.nodes)):
+        return Reason.WIDE_WINDOWS
     if _is_small(merged) or all(len(half.loops) == len(merged.loops) for half in halves):
         return None
     if isinstance(target, Gpu):
         return None if _fills_blocks(merged, halves, target) else Reason.FEW_LOOPS
-    if any(len(half.loops) > len(merged.loops) and _has_wide_windows(half) for half in halves):
+    if len(halves[0].loops) > len(merged.loops) and _has_wide_windows(halves[0]):
         return Reason.WIDE_WINDOWS
     if _reads_thin_columns(merged, target) and not any(
         _reads_thin_columns(h, target) for h in halves
@@ -269,11 +272,20 @@ def _has_pooling(pattern: Pattern) -> bool:
 
 
 def _has_wide_windows(pattern: Pattern) -> bool:
-    """Wide, overlapping windows can reuse their neighbours' loads only in loops of their own."""
+    """Wide, overlapping windows reuse their neighbours' loads, unless a transpose or a reader's
+    rows set the loops. A padding may go before them."""
     wide = (node for node in pattern.nodes if example_count(node.inner_axes) >= costs.WIDE_WINDOW)
     return any(
         is_window(i, node) and _overlaps(i, node) for node in wide for r in node.reads for i in r.at
     )
+
+
+def _transposes(node: Compute) -> bool:
+    """Whether `node` is a map whose largest operand is contiguous along another axis than it."""
+    if not (isinstance(node, Map) and node.reads):
+        return False
+    read, written = offset(largest_read(node.reads)), offset(node.result[node.axes])
+    return any(example_step(written, a) == 1 < example_step(read, a) for a in real_axes(node.axes))
 
 
 def _overlaps(index: Index, node: Compute) -> bool:

@@ -15,7 +15,7 @@ from axloom import costs
 from axloom.compiler.fusion.terms import TermLayout, fewest_tasks
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import offset, point_of, real_axes, shuffled_axes
+from axloom.ir.axes import offset, point_of, real_axes, repeating_loops, shuffled_axes
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, walk, when
@@ -237,7 +237,7 @@ def _depth_terms(node: Reduce, target: Target) -> int | None:
         target.l2_bytes // 2 // (min(sides) * itemsize), 2 * min(sides), costs.FEWEST_CHUNK_TERMS
     )
     chunk = min(chunk, max(depth // (4 * target.cores), 8 * costs.FEWEST_CHUNK_TERMS))
-    return chunk if depth >= 16 * max(sides) and depth >= 4 * chunk else None
+    return chunk if depth >= costs.CHUNKED_DEPTH * max(sides) and depth >= 4 * chunk else None
 
 
 def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> int | None:
@@ -367,7 +367,8 @@ class _Factoring:
             node.axes[a] for r in reads if r.tensor in node.results for a in shuffled_axes(r)
         )
         own = (loop for read in node.reads for loop in shuffled_axes(read).values())
-        return axis not in (*own, *of_results)
+        repeating = (v for r in node.reads if is_sum_of_products(node) for v in repeating_loops(r))
+        return axis not in (*own, *of_results, *repeating)
 
     def _wanted_splits(self, position: int) -> Iterator[tuple[int, Var, Index]]:
         """(node, its loop, the inner extent to split off) for each reshape that this node makes."""

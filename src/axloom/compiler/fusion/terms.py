@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from axloom import costs
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import offset, real_axes
 from axloom.ir.graph import Compute, Reduce, example_count
-from axloom.ir.index import Var
+from axloom.ir.index import Var, variables_of
 from axloom.ir.work import example_step, largest_read
 
 
@@ -30,7 +31,14 @@ class TermLayout:
         main, over = largest_read(node.reads), real_axes(node.over)
         steps = {axis: example_step(offset(main), axis) for axis in real_axes(node.loops)}
         widest = max((steps[axis] for axis in over), default=0)
-        columns = example_count(a for a in real_axes(node.axes) if 0 < steps[a] < widest)
+        # The taps of a weight's gradient read the same elements as each other.
+        taps = {
+            axis
+            for index in main.at
+            for axis, term in itertools.product(variables_of(index).intersection(node.axes), over)
+            if term in variables_of(index) and steps[axis] <= steps[term]
+        }
+        columns = example_count(a for a in {*real_axes(node.axes)} - taps if 0 < steps[a] < widest)
         contiguous: list[Var] = []
         for axis in sorted(over, key=steps.__getitem__):
             if steps[axis] == example_count(contiguous):

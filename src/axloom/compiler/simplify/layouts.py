@@ -11,7 +11,7 @@ the kernel that reads or writes it transposes.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
@@ -19,10 +19,11 @@ from axloom import costs
 from axloom.compiler.simplify.padding import with_padded_image
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset, real_axes
-from axloom.ir.contraction import is_sum_of_products, tiled_contraction
+from axloom.ir.builder import copy_into
+from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Var, dense_strides, hint, stride_along, variables_of
+from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
 
 _Axis: TypeAlias = tuple[Tensor, int]
@@ -41,11 +42,13 @@ class _Convolution:
     is_depthwise: bool
     taps: tuple[Var, ...] = ()
     """The result's axes over the taps, if it is every window of a transposed convolution."""
+    groups: tuple[Var, ...] = ()
+    """The result's axis over the groups of channels, if there is one."""
 
     @property
     def channel_axes(self) -> Iterator[_Axis]:
         yield self.node.result, self.node.axes.index(self.channel)
-        own = {self.channel} if self.is_depthwise else set(self.node.over)
+        own = {self.channel} if self.is_depthwise else {*self.node.over, *self.groups}
         for number, index in enumerate(self.image.at):
             if variables_of(index) and variables_of(index) <= own:
                 yield self.image.tensor, number
@@ -59,46 +62,85 @@ class _WeightGradient:
     image: Read
     channel_axes: tuple[_Axis, ...]
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether it has so many terms that they will be summed in chunks."""
+        longest = max(factor.length for factor in tiled_factors(self.node))
+        return example_count(self.node.over) >= costs.CHUNKED_DEPTH * longest
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The result's axis over the image's channels, unless it is depthwise."""
+        (other,) = (read for read in self.node.reads if read is not self.image)
+        at = (self.image.at[n] for tensor, n in self.channel_axes if tensor is self.image.tensor)
+        own = {axis for index in at for axis in variables_of(index)} - other.variables
+        return tuple(n for n, axis in enumerate(self.node.axes) if axis in own)
+
+
+_Layer: TypeAlias = _Convolution | _WeightGradient
+
 
 def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -> Graph:
-    gradients = {node: each for node in graph.nodes if (each := _as_weight_gradient(node))}
-    others = (node for node in graph.nodes if node not in gradients)
-    convolutions = {node: found for node in others if (found := _as_convolution(node, graph))}
-    if not (convolutions or gradients):
+    found = (_as_weight_gradient(node) or _as_convolution(node, graph) for node in graph.nodes)
+    layers: dict[Node, _Layer] = {each.node: each for each in found if each}
+    if not layers:
         return graph
-    seeds = [axis for each in convolutions.values() for axis in each.channel_axes]
-    seeds += (axis for each in gradients.values() for axis in each.channel_axes)
-    channels = _channel_axes(graph.nodes, seeds)
+    moved, saved = _channels_last(graph, list(layers.values()), constants, target)
+    moved = moved if saved > 0 else {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        each = layers.get(node)
+        is_padded = each and _reads_in_place(each, saved > 0, constants, target)
+        if not (each and is_padded and (padded := with_padded_image(each.node, each.image))):
+            nodes.append(node)
+            continue
+        nodes += padded
+        if saved > 0:
+            numbers = ((n,) for tensor, n in each.channel_axes if tensor is each.image.tensor)
+            moved.update(zip(padded[0].results, numbers))
+        if saved > 0 and isinstance(each, _WeightGradient) and each.is_deep:
+            # Its chunks' rows follow the image in memory, and only their total is transposed.
+            sums = replace(each.node.result, strides=None)
+            moved[sums], copy = each.inputs, copy_into(each.node.result, sums, node.origins)
+            nodes[-1:] = replace(padded[1], results=(sums,)), copy
+    return _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
+
+
+def _channels_last(
+    graph: Graph, layers: Sequence[_Layer], constants: Container[Tensor], target: Target
+) -> tuple[_Moved, float]:
+    """The axes to move, and the cycles that moving them would save."""
+    channels = _channel_axes(graph.nodes, (axis for each in layers for axis in each.channel_axes))
     plain = (node.results for node in graph.nodes if isinstance(node, Map | Reduce))
     free = {t for results in plain if all(t.strides is None for t in results) for t in results}
     others = (node for node in graph.nodes if not isinstance(node, Map | Reduce))
     fixed = {*graph.needed, *(tensor for node in others for tensor in node.inputs)}
-    free |= graph.barriers.intersection(c.node.result for c in convolutions.values()) - fixed
-    moved: _Moved = {t: (number,) for t, number in channels.items() if t in free}
-    for own in convolutions.values():
-        if own.taps and own.node.result in moved:
-            moved[own.node.result] = tuple(map(own.node.axes.index, (*own.taps, own.channel)))
-    saved = sum(_cycles_saved(each, constants, target) for each in convolutions.values())
+    convolutions = [each for each in layers if isinstance(each, _Convolution)]
+    free |= graph.barriers.intersection(each.node.result for each in convolutions) - fixed
+    moved: _Moved = {tensor: (number,) for tensor, number in channels.items() if tensor in free}
+    saved = sum(_cycles_saved(each, constants, target) for each in convolutions)
     for tensor in channels.keys() - moved.keys():
         if sum(extent != 1 for extent in tensor.shape) > 1:
             is_last = tensor.layout[channels[tensor]] == 1
             saved += hint(tensor.size) * (
                 costs.IMAGE_TRANSPOSE_CYCLES if is_last else -costs.IMAGE_TRANSPOSE_CYCLES
             )
-    moved = moved if saved > 0 else {}
-    nodes: list[Node] = []
-    for node in graph.nodes:
-        layer = convolutions.get(node)
-        is_across = layer and (saved > 0 or _suits_channel_vectors(layer, constants, target))
-        windows = layer if is_across else gradients.get(node)
-        if windows and (padded := with_padded_image(windows.node, windows.image)):
-            nodes += padded
-            if saved > 0:
-                numbers = ((n,) for t, n in windows.channel_axes if t is windows.image.tensor)
-                moved.update(zip(padded[0].results, numbers))
-        else:
-            nodes.append(node)
-    return _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
+    for each in layers:
+        if isinstance(each, _WeightGradient) and each.node.result in free:
+            moved[each.node.result] = each.inputs
+        elif isinstance(each, _Convolution) and each.node.result in moved:
+            last = *each.groups, *each.taps, each.channel
+            moved[each.node.result] = tuple(map(each.node.axes.index, last))
+    return moved, saved
+
+
+def _reads_in_place(
+    each: _Layer, is_last: bool, constants: Container[Tensor], target: Target
+) -> bool:
+    """Whether its windows are best read from a padded image, rather than masked or copied out."""
+    if isinstance(each, _WeightGradient):
+        return tiled_contraction(each.node) is not None
+    return is_last or _is_wide(each) or _suits_channel_vectors(each, constants, target)
 
 
 def _as_convolution(node: Node, graph: Graph) -> _Convolution | None:
@@ -109,15 +151,23 @@ def _as_convolution(node: Node, graph: Graph) -> _Convolution | None:
     for pixels, weight in (sides, sides[::-1]):
         own, reads = [axis for axis in axes if axis in weight.variables], reads_in([pixels])
         is_plain = len(reads) == len(reads_in([weight])) == 1 and not reads[0].children
+        groups = own[:1] if len(own) == 2 and pixels.variables & {*own} == {own[0]} else []
+        own = own[len(groups) :]
         has_taps = node.result in graph.barriers and pixels.variables.isdisjoint(own)
         if not (own and is_plain) or (len(own) > 1 and not has_taps) or axes[-1] in own:
             continue
         (channel, *taps), (image,) = own, reads
         has_window = any(is_window(index, node) for index in image.at)
         is_depthwise = channel in image.variables
-        is_dense = not is_depthwise and (has_window or len(axes) > 2) and tiled_contraction(node)
+        is_dense = (
+            not is_depthwise
+            and (has_window or len(axes) > 2 > len(groups) + 1)
+            and tiled_contraction(node)
+        )
         if is_dense or (is_depthwise and has_window):
-            return _Convolution(node, image, weight, channel, is_depthwise, tuple(taps))
+            return _Convolution(
+                node, image, weight, channel, is_depthwise, tuple(taps), tuple(groups)
+            )
     return None
 
 
@@ -126,10 +176,15 @@ def _as_weight_gradient(node: Node) -> _WeightGradient | None:
     those of the pixels and the taps. So only the sizes and the order of the axes tell it apart."""
     if not is_sum_of_products(node) or len(node.reads) != 2 or any(r.children for r in node.reads):
         return None
-    other, image = sorted(node.reads, key=lambda read: any(is_window(i, node) for i in read.at))
-    sliding = {loop for index in image.at if is_window(index, node) for loop in variables_of(index)}
+    groups = frozenset(node.axes).intersection(*(read.variables for read in node.reads))
+
+    def windows(read: Read) -> list[Index]:
+        return [i for i in read.at if is_window(i, node) and groups.isdisjoint(variables_of(i))]
+
+    other, image = sorted(node.reads, key=lambda read: len(windows(read)))
+    sliding = {loop for index in windows(image) for loop in variables_of(index)}
     taps, pixels = sliding.intersection(node.axes), sliding.intersection(node.over)
-    batch = variables_of(image.at[0]) if sum(not is_window(i, node) for i in image.at) > 1 else ()
+    batch = variables_of(image.at[0]) if len(image.at) - len(windows(image)) > 1 else ()
     if batch and sliding.isdisjoint(batch):
         is_gradient = sliding and set(node.over).issuperset(batch)
     else:
@@ -141,6 +196,12 @@ def _as_weight_gradient(node: Node) -> _WeightGradient | None:
         if variables_of(index) and variables_of(index) <= set(node.axes) - taps
     )
     return _WeightGradient(node, image, channels) if is_gradient else None
+
+
+def _is_wide(each: _Convolution) -> bool:
+    """Whether it is depthwise, with large windows that move along a row a pixel at a time."""
+    step = stride_along(offset(each.image), real_axes(each.node.axes)[-1])
+    return each.is_depthwise and step == 1 and example_count(each.node.over) >= costs.WIDE_WINDOW
 
 
 def _suits_channel_vectors(
@@ -166,7 +227,8 @@ def _cycles_saved(each: _Convolution, constants: Container[Tensor], target: Targ
 
     channels, row = example_count((each.channel, *each.taps)), hint(axes[-1].extent)
     if each.is_depthwise:
-        along_rows = 3 * multiplying(row)  # Each load is unaligned, and many are masked.
+        # Each load is unaligned, and many are masked. But a wide window uses each many times.
+        along_rows = (1.5 if _is_wide(each) else 3) * multiplying(row)
         return (
             along_rows
             - 1.5 * multiplying(channels)

@@ -277,7 +277,7 @@ def _filter_gradient(each: _Convolution) -> list[Compute]:
     rows, columns = (outputs, inputs) if is_along_inputs else (inputs, outputs)
     products = _sum(each, (*points, rows, columns), [*batch, *blocks], term)
     places = [each.shift(tap) for tap in each.taps]
-    direct = padded.result[(*batch, area[0] + places[0], area[1] + places[1], inputs)]
+    direct: Expr = padded.result[(*batch, area[0] + places[0], area[1] + places[1], inputs)]
     direct *= Rewriter(dict(zip(position, area)))(gradient).to(DType.FLOAT32)
     value = _transformed(products, _tap_point, _tap_magnitude, places)
     value = _or_direct(value, (*batch, *area), direct)

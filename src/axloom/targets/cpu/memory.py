@@ -260,9 +260,25 @@ class MemoryEmitter:
         start = uniform - shift + first
         is_readable = is_nonnegative(start) and is_nonnegative(place.span - lanes.width - start)
         if max(picks) >= first + lanes.width or not is_readable:
-            return None
+            return self._load_picked(place, uniform - shift, picks)
         run = self._load_run(place, self._pointer(place, start), lanes.width, None)
         return self._f.shuffle(run, None, [pick - first for pick in picks])
+
+    def _load_picked(self, place: Address, start: Index, picks: Sequence[int]) -> Value | None:
+        """Fill each register from the run between its own first and last pick, if that fits one."""
+        count, parts = min(self._count(place), len(picks)), []
+        groups = [picks[lane : lane + count] for lane in range(0, len(picks), count)]
+        if place.dtype.itemsize < 4 or any(max(g) - min(g) >= count for g in groups):
+            return None
+        for own in groups:
+            pointer, last = self._pointer(place, start + min(own)), max(own) - min(own)
+            if last == 0:
+                parts.append(self._f.splat(self._load_run(place, pointer, 1, None), count))
+                continue
+            mask = constants([int(lane <= last) for lane in range(count)], "i1")
+            run = self._load_run(place, pointer, count, mask)
+            parts.append(self._f.shuffle(run, None, [pick - min(own) for pick in own]))
+        return self._f.concatenate(parts)
 
     def _load_backwards(self, place: Address, lanes: Lanes, mask: Value | None) -> Value:
         f, backwards = self._f, range(lanes.width - 1, -1, -1)

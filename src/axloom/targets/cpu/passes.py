@@ -31,6 +31,7 @@ from axloom.compiler.simplify.axis_order import follow_argument_layouts
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.decoding import with_weights_decoded
+from axloom.compiler.simplify.groups import with_groups_in_lanes
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
 from axloom.compiler.simplify.padding import with_padding_multiplied, with_recomputation_pinned
@@ -62,7 +63,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = match_signs(with_subnormals_kept(with_padding_multiplied(graph)), target)
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     graph = choose_layouts(graph, constants.tensors if constants else (), target)
-    filters: list[Tensor] = []
+    graph, filters = with_groups_in_lanes(graph, target), list[Tensor]()
     if "winograd" not in options.disable:
         # A dot-product instruction gains more, and could not take the transformed factors.
         has_words = functools.partial(grouping_of, target=target)

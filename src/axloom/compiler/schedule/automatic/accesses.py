@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from axloom import costs
-from axloom.compiler.schedule.axes import Merged, roots, values_of
+from axloom.compiler.schedule.axes import Merged, roots, unsplit, values_of
 from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, shuffled_axes
+from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
+from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.expr import IndexValue, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
@@ -142,6 +143,8 @@ def lane_cost(
         if step in (0, 1) or (step == -1 and not is_write):
             has_masked_tail = is_write and step == 1 and extent % lanes
             each += costs.MASKED_STORE_INSTRUCTIONS / per_row if has_masked_tail else 0
+        elif is_sum_of_products(node) and unsplit(axis) in repeating_loops(access):
+            each += 1
         elif is_write:
             each += costs.SCATTER_LANE_INSTRUCTIONS * lanes
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
@@ -200,6 +203,10 @@ def _can_coalesce(
             return False
         if not all(walks_as_one(index, outer, inner) for index in indices):
             return False
+        own = (i for r in stage.node.reads if schedule.is_temporary(r.tensor) for i in r.at)
+        windows = {v for index in own if is_window(index, stage.node) for v in variables_of(index)}
+        if not windows.isdisjoint((*roots(outer), *roots(inner))):
+            return False  # The rows of a padded temporary are longer than these loops.
         edges = () if stage.carries(outer) else schedule.edges_from(stage)
         if not all(edge.shares(outer) and edge.shares(inner) for edge in edges):
             return False

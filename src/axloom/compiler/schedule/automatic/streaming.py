@@ -38,6 +38,8 @@ from axloom.compiler.schedule.automatic.vectors import (
     dot_products_side_by_side,
     finish,
     fold_side_by_side,
+    gradient_taps,
+    has_wide_window,
     is_gathered_often,
     moving_window,
     order_private_loops,
@@ -47,7 +49,9 @@ from axloom.compiler.schedule.automatic.vectors import (
     sums_two_values,
     vector_width,
     vectorize,
+    window_width,
     windows_at_once,
+    windows_of,
 )
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
@@ -71,6 +75,8 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
         coalesce(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
     if not stencil:
+        if taps := _taps_at_once(stages, shared, target):
+            return _schedule_taps(schedule, [a for a in shared if a not in taps], taps, target)
         if _has_short_rows(schedule, shared, target):
             return _schedule_short_rows(schedule, shared, target)
         shared = _merge_groups(schedule, shared, target)
@@ -109,8 +115,18 @@ def _schedule_along(
     are_maps = all(isinstance(stage.node, Map) for stage in stages)
     is_one_pass = stencil and are_maps and len(set(along.values())) == 1
     for stage in stages:
-        if few and (axis := along[stage]):
-            dot_products_side_by_side(schedule, stage, few, axis, target)
+        axis = along[stage]
+        beside = [loop for loop in stage.loops if loop not in (axis, *schedule.common)]
+        if few and axis:
+            order_private_loops(schedule, stage)
+            _, lane = stage.split(axis, vector_width([stage], axis, target))
+            dot_products_side_by_side(schedule, stage, [few], lane)
+        elif axis in windows_of(stage) and axis and (moving := moving_window([stage], beside)):
+            order_private_loops(schedule, stage)
+            _, lane = stage.split(axis, width := window_width([stage], axis, target))
+            _, row = stage.split(moving, windows_at_once([stage], moving, width, target))
+            stage.move_last([*filter(stage.carries, stage.loops)])
+            fold_side_by_side(schedule, stage, moving, row, lane, is_near=False)
         else:
             vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
     if not stencil:
@@ -231,6 +247,9 @@ def _schedule_across(
     if not (transposes or streams) and (moving := moving_window(stages, shared)):
         return _schedule_windows(schedule, outer, axis, moving, target)
     # Behind a fused producer, such as a padding, the window moves along a loop of its own.
+    if not transposes and any(map(has_wide_window, stages)):
+        # In one narrow strip, the padded image is dense, and its windows stay in the L1 cache.
+        width, streams = window_width(stages, axis, target), set()
     own = None if transposes else own_moving_window(stages, schedule.shared, width, target)
     if transposes or streams:
         most = _longest_strip(stages, {axis, *shared}, width, transposes, target)
@@ -272,9 +291,7 @@ def _schedule_windows(
     schedule: Schedule, outer: list[Var], axis: Var, moving: Var, target: Target
 ) -> OuterLoops:
     stages = list(schedule.stages)
-    lanes = target.lanes(element_bytes(stages[-1]))
-    vectors = target.vector_registers // costs.WINDOW_REGISTER_SHARE
-    width = min(vector_width(stages, axis, target), lanes * vectors)
+    width = window_width(stages, axis, target)
     rows = windows_at_once(stages, moving, width, target)
     loops = [Outer(a, rows) if a is moving else a for a in outer]
     outer_loops = _share_loops(schedule, [*loops, Outer(axis, width)], target)
@@ -284,6 +301,34 @@ def _schedule_windows(
         order_private_loops(schedule, stage)
         is_near = schedule.is_temporary(stage.node.result)
         fold_side_by_side(schedule, stage, moving, row, lane, is_near)
+    return outer_loops
+
+
+def _taps_at_once(stages: Sequence[Stage], shared: Sequence[Var], target: Target) -> list[Var]:
+    """The taps of a depthwise weight's gradient whose sums fit the registers together."""
+    first, *others = stages
+    taps = [axis for axis in gradient_taps(first) if axis in shared]
+    while example_count(taps) > target.vector_registers * 3 // 4:
+        taps.pop(0)
+    return taps if all(isinstance(other.node, Map) for other in others) else []
+
+
+def _schedule_taps(
+    schedule: Schedule, shared: list[Var], taps: list[Var], target: Target
+) -> OuterLoops:
+    """Sum several taps in one pass over the pixels, with vectors along the channels or a row."""
+    first, *others = schedule.stages
+    _, axis = best_lane(schedule, first, (a for a in first.loops if a not in taps), target)
+    axis, lanes = axis or first.loops[-1], target.lanes(element_bytes(first))
+    has_room = 2 * example_count(taps) <= target.vector_registers * 3 // 4
+    width = lanes * (2 if has_room and axis in shared else 1)
+    outer = [Outer(loop, width) if loop is axis else loop for loop in shared]
+    outer_loops = _share_loops(schedule, outer, target)
+    order_private_loops(schedule, first)
+    lane = first.derive(Inner(axis, width))
+    dot_products_side_by_side(schedule, first, taps, lane)
+    for other in others:
+        finish(schedule, other, [], lane if lane in other.loops else None)
     return outer_loops
 
 

@@ -22,8 +22,9 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, is_window, shuffled_axes
+from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
 from axloom.ir.combiners import SUM
+from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
@@ -105,16 +106,24 @@ def vectorize(
 
 
 def dot_products_side_by_side(
-    schedule: Schedule, stage: Stage, rows: Var, axis: Var, target: Target
+    schedule: Schedule, stage: Stage, rows: Sequence[Var], lane: Var
 ) -> None:
-    """Like `vectorize`, but a few `rows` share each load of their common factor."""
-    order_private_loops(schedule, stage)
-    _, lane = stage.split(axis, vector_width([stage], axis, target))
-    stage.move_last([rows, lane])
+    """Like `finish`, but a few `rows` share each load of their common factor."""
+    stage.move_last([*rows, lane])
     for part in _with_accumulators(schedule, stage, lane):
         if lane in part.loops:
-            part.mark(rows, Mark.UNROLL)
-            part.mark(lane, Mark.VECTORIZE)
+            unroll_around(part, rows, lane)
+
+
+def gradient_taps(stage: Stage) -> list[Var]:
+    """The result's axes that are taps of windows, as in the gradient of a depthwise weight."""
+    node, taps = stage.node, set[Var]()
+    factors = node.bodies[0].operands if is_sum_of_products(node) else ()
+    for loops in (variables_of(i) for read in node.reads for i in read.at if is_window(i, node)):
+        kept = {a for a in loops if a in node.axes and any(a not in f.variables for f in factors)}
+        few = {a for a in kept if isinstance(a.extent, int) and a.extent <= costs.MOST_WINDOW_TAPS}
+        taps |= few if example_count(few) < example_count(loops.difference(node.axes)) else set()
+    return [axis for axis in stage.loops if axis in taps]
 
 
 def order_private_loops(schedule: Schedule, stage: Stage) -> None:
@@ -244,7 +253,7 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         offset = schedule.offset(stage, read)
         if stride_along(offset, lane) in (-1, 0, 1) or not is_unguarded(read):
             continue
-        if unsplit(lane) in shuffled_axes(read).values():
+        if unsplit(lane) in (*shuffled_axes(read).values(), *repeating_loops(read)):
             continue
         # A masked write must see its own target, to leave alone what the mask does not pick.
         is_target = read.tensor.storage is stage.node.result.storage
@@ -310,6 +319,18 @@ def own_moving_window(
     """`moving_window` among the loops that are not `shared`, if three or more windows fit."""
     own = moving_window(stages, [a for stage in stages for a in stage.loops if a not in shared])
     return own if own and windows_at_once(stages, own, width, target) > 2 else None
+
+
+def has_wide_window(stage: Stage) -> bool:
+    return bool(windows_of(stage)) and example_count(stage.node.inner_axes) >= costs.WIDE_WINDOW
+
+
+def window_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
+    """The lanes of one window, if several are reduced at once."""
+    vectors = target.vector_registers // costs.WINDOW_REGISTER_SHARE
+    return min(
+        vector_width(stages, axis, target), target.lanes(element_bytes(stages[-1])) * vectors
+    )
 
 
 def windows_at_once(stages: Sequence[Stage], moving: Var, width: int, target: Target) -> int:
