@@ -4,20 +4,24 @@ A float32 function of one argument is measured at every bit pattern, and the oth
 """
 
 import argparse
+import contextlib
 import ctypes
 import functools
 import math
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
 from numpy_harness import compile_for_numpy
 
+from axloom import pipeline
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import MAX
 from axloom.ir.dtype import DType
 from axloom.ir.expr import call, select
 from axloom.ir.primitives import PRIMITIVES
+from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu.maths import APPROXIMATIONS
 
 MOST_ULP = 4
@@ -51,8 +55,17 @@ SENSITIVE_RANGES = {
 }
 
 
-@functools.cache
+def on_family(family):
+    """A context in which code is compiled for that family, which this CPU must be able to run."""
+    return mock.patch.object(pipeline, "host_target", lambda cores: FAMILIES[family])
+
+
 def compiled(name, dtype):
+    return _compiled(name, dtype, pipeline.host_target(1))
+
+
+@functools.cache
+def _compiled(name, dtype, target):
     build = GraphBuilder()
     shape = (build.symbol("n", 1000),)
     inputs = [build.input(f"x{n}", shape, dtype) for n in range(PRIMITIVES[name].arity)]
@@ -209,11 +222,16 @@ def main():
     parser.add_argument("functions", nargs="*", help="all of them, if none is named")
     parser.add_argument("--samples", type=int, default=10**6, help="in each of 5 to 10 sets")
     parser.add_argument("--quick", action="store_true", help="measure every function at samples")
+    parser.add_argument("--family", choices=FAMILIES, help="compile for this, not for this CPU")
     options = parser.parse_args()
     if unknown := set(options.functions) - {name for name, _ in APPROXIMATIONS}:
         parser.error(f"not an inline function: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
-    errors = []
+    with on_family(options.family) if options.family else contextlib.nullcontext():
+        return max(measured(options)) > MOST_ULP
+
+
+def measured(options):
     for name, dtype in APPROXIMATIONS:
         if name not in (options.functions or [name]):
             continue
@@ -222,8 +240,7 @@ def main():
         else:
             extent, (error, where) = "samples", worst_error(name, dtype, options.samples)
         print(f"{name:6} {dtype}  {extent:11}  {error:.2f} ULP at {where}", flush=True)
-        errors.append(error)
-    return max(errors) > MOST_ULP
+        yield error
 
 
 if __name__ == "__main__":

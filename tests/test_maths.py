@@ -12,6 +12,7 @@ from maths_accuracy import (
     MOST_ULP,
     block_error,
     compute,
+    on_family,
     samples,
     with_neighbours,
     worst_error,
@@ -29,10 +30,10 @@ from axloom.ir.primitives import PRIMITIVES
 from axloom.ir.work import instructions
 from axloom.options import Options
 from axloom.runtime.cpu.llvm import compile_assembly
-from axloom.runtime.cpu.machines import FAMILIES
+from axloom.runtime.cpu.machines import FAMILIES, host_target
 from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
-from axloom.targets.cpu.maths import APPROXIMATIONS, EXPANSIONS, EXTREMES
+from axloom.targets.cpu.maths import APPROXIMATIONS, EXPANSIONS, EXTREMES, WITH_AVX512
 
 every_function = pytest.mark.parametrize(("name", "dtype"), APPROXIMATIONS, ids=str)
 both_widths = pytest.mark.parametrize("dtype", [DType.FLOAT32, DType.FLOAT64], ids=str)
@@ -50,6 +51,28 @@ def test_within_4_ulp(name, dtype):
         pytest.skip("no wider type to compare with")
     error, arguments = worst_error(name, dtype, 30_000)
     assert error <= MOST_ULP, f"{name}{arguments} is {error:.2f} ULP out"
+
+
+@pytest.mark.skipif(not host_target(1).has("avx512bw"), reason="the other tests cover them")
+@pytest.mark.parametrize(
+    ("name", "dtype"), [key for key in EXPANSIONS if WITH_AVX512[key] != EXPANSIONS[key]], ids=str
+)
+def test_the_portable_formulas_that_this_cpu_does_not_use(name, dtype):
+    with on_family("avx2"):
+        test_within_4_ulp(name, dtype)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 8, 19, 100])
+def test_a_result_does_not_depend_on_the_width_of_its_vector(length):
+    values, names = (
+        np.random.default_rng(0).uniform(0, 5, length).astype("f"),
+        ("exp", "log", "erf"),
+    )
+    build = GraphBuilder()
+    x = build.input("x", values.shape, DType.FLOAT32)
+    results = [build.pin(build.map(x.shape, lambda i, n=n: call(n, x[i]))) for n in names]
+    for name, actual in zip(names, compile_for_numpy(build.finish(results))([values])):
+        assert_same_bits(actual, compute(name, DType.FLOAT32, values))
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tan", "erf"])

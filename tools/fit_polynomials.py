@@ -71,6 +71,16 @@ def odd_series(name: str, degrees: dict[int, int], limit: float) -> Problem:
     )
 
 
+def single_logarithm(least: float) -> Problem:
+    return Problem(
+        f"log1p(f) = f + f**2 P(f), for 1 + f from {least:.2f} to {2 * least:.2f}",
+        {32: 7},
+        (least - 1, 2 * least - 1),
+        lambda f: (np.log1p(f) / f - 1) / f,
+        lambda f: f * f / np.log1p(f),
+    )
+
+
 def logarithm_series(terms: int, degree: int) -> Problem:
     """What follows the first `terms` of the Taylor series of `2 artanh(u / 2)`."""
 
@@ -95,6 +105,13 @@ PROBLEMS = {
         (-1.001 * LN2, 1.001 * LN2),
         lambda r: np.expm1(r / 2) / r,
         lambda r: 2 * r / np.exp(r / 2),
+    ),
+    "EXP": Problem(
+        "exp(r) = 1 + r P(r)",
+        {32: 4, 64: 10},
+        (-0.501 * LN2, 0.501 * LN2),
+        lambda r: np.expm1(r) / r,
+        lambda r: r / np.exp(r),
     ),
     "EXPM1": Problem(
         "expm1(r) = r + r**2 P(r)",
@@ -142,13 +159,8 @@ PROBLEMS = {
         lambda q: flattened_erfc(q) - 1,
         lambda q: 1 / flattened_erfc(q),
     ),
-    "LOG1P": Problem(
-        "log1p(f) = f + f**2 P(f)",
-        {32: 7},
-        (math.sqrt(0.5) - 1, math.sqrt(2) - 1),
-        lambda f: (np.log1p(f) / f - 1) / f,
-        lambda f: f * f / np.log1p(f),
-    ),
+    "LOG1P": single_logarithm(math.sqrt(0.5)),
+    "LOG_OF_MANTISSA": single_logarithm(0.75),
     "LOG": logarithm_series(terms=1, degree=6),
     "PRECISE_LOG": logarithm_series(terms=2, degree=7),
     "SIN": odd_series("sin", {32: 2, 64: 5}, 0.255 * math.pi),
@@ -164,6 +176,20 @@ PROBLEMS = {
     "ASIN": odd_series("asin", {32: 4, 64: 11}, 0.5),
     "ATAN": odd_series("atan", {32: 4, 64: 11}, 0.5),
 }
+
+
+ERF_STEP, ERF_PIECES = float(np.float32(4 / 31)), 32
+
+
+def erf_piece(number: int) -> Problem:
+    """The first piece is an odd function's, so it starts from 0 and has no constant term."""
+    centre = np.longdouble(number * ERF_STEP)
+    if number == 0:
+        return Problem(
+            "", {32: 3}, (1e-4, 0.501 * ERF_STEP), lambda r: erf(r) / r, lambda r: r / erf(r)
+        )
+    interval = -0.501 * ERF_STEP, 0.501 * ERF_STEP
+    return Problem("", {32: 4}, interval, lambda r: erf(centre + r), lambda r: 1 / erf(centre + r))
 
 
 def minimax(basis: Array, target: Array, rounds: int = 300) -> Array:
@@ -197,6 +223,16 @@ def fit(problem: Problem, bits: int, samples: int = 1000) -> tuple[list[np.float
     return coefficients, float(np.abs(residual).max())
 
 
+def print_pieces_of_erf() -> None:
+    pieces, errors = zip(*(fit(erf_piece(number), 32, samples=200) for number in range(ERF_PIECES)))
+    pieces[0].insert(0, np.float32(0))
+    print(f"\n# erf(k ERF_STEP + r) = P_k(r), in float32\nERF_STEP = {ERF_STEP}")
+    print(f"PIECES_OF_ERF = (  # Relative error {max(errors):.1e}")
+    for piece in pieces:
+        print(f"    ({', '.join(map(str, piece))}),")
+    print(")")
+
+
 def main() -> None:
     if np.finfo(np.longdouble).nmant <= np.finfo(np.float64).nmant:
         raise SystemExit("This needs a long double wider than float64, as Linux has.")
@@ -212,6 +248,7 @@ def main() -> None:
                 print(f"        {', '.join(map(str, coefficients[start : start + per_line]))},")
             print("    ),")
         print("}")
+    print_pieces_of_erf()
 
 
 if __name__ == "__main__":

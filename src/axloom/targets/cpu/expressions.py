@@ -32,7 +32,7 @@ from axloom.targets.cpu.function import (
     zeros,
 )
 from axloom.targets.cpu.indices import IndexEmitter, Lanes
-from axloom.targets.cpu.maths import EXPANSIONS, EXTREMES, Formula
+from axloom.targets.cpu.maths import EXPANSIONS, EXTREMES, WITH_AVX512, Formula, avx512
 from axloom.targets.cpu.memory import Address, MemoryEmitter
 
 _FLOAT_OPS = {
@@ -50,6 +50,7 @@ _Template: TypeAlias = tuple[Sequence[Expr], Sequence[Expr]]
 class ExpressionEmitter:
     def __init__(self, function: LlvmFunction, inputs: Sequence[Tensor], target: Target) -> None:
         self._f, self._inputs, self._target = function, set(inputs), target
+        self._expansions = WITH_AVX512 if target.has("avx512bw") else EXPANSIONS
         self.indices = IndexEmitter(function, self._look_up)
         self.memory = MemoryEmitter(function, self.indices, target.vector_bytes)
         self.dots = DotEmitter(function, target)
@@ -169,6 +170,8 @@ class ExpressionEmitter:
             is_zero = f.binary("icmp eq", divisor, constant(0, divisor.element))
             self._fail_where(is_zero, Fault.DIVISION_BY_ZERO)
             args[1] = f.select(is_zero, constant(1, divisor.element), divisor)
+        if op in avx512.INSTRUCTIONS:
+            return avx512.emit(f, op, expr.dtype, args)
         if (op, dtype) in EXPANSIONS:
             return self._expanded(op, dtype, args)
         return _primitive(f, op, dtype, args)
@@ -178,7 +181,7 @@ class ExpressionEmitter:
         return self._with_values(dict(zip(parameters, args)), results)
 
     def _expanded(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-        f, formulas = self._f, (EXPANSIONS[op, dtype], *EXTREMES.get((op, dtype), ())[:1])
+        f, formulas = self._f, (self._expansions[op, dtype], *EXTREMES.get((op, dtype), ())[:1])
         value, *conditions = self._applied(formulas, dtype, *args)
         if not conditions:
             return value

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr
-from axloom.targets.cpu.maths import division, exponential, logarithmic, trigonometric
+from axloom.targets.cpu.maths import avx512, division, exponential, logarithmic, trigonometric
 
 Formula: TypeAlias = Callable[..., Expr]
 
@@ -32,6 +32,12 @@ EXPANSIONS: dict[tuple[str, DType], Formula] = {
     **{("remainder", dtype): division.remainder for dtype in _FLOATS},
     **{("remainder", dtype): division.integer_remainder for dtype in _INTEGERS},
     **{("quotient", dtype): division.integer_quotient for dtype in _INTEGERS},
+}
+WITH_AVX512: dict[tuple[str, DType], Formula] = {
+    **EXPANSIONS,
+    **{("exp", dtype): avx512.exp for dtype in _FLOATS},
+    ("log", DType.FLOAT32): avx512.log,
+    ("erf", DType.FLOAT32): avx512.erf,
 }
 
 _EXTREME_FLOATS: dict[str, tuple[Formula, Formula]] = {

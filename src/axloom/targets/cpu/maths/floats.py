@@ -125,12 +125,13 @@ def reduce(x: Expr, step: Fraction, pieces: int, bias: int) -> tuple[Expr, Expr]
     return fma(n, -float(step), x), biased
 
 
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     if len(coefficients) > _LONGEST_CHAIN:
         # The lowest term is added last and alone, since that rounding is the one that counts.
         even, odd = (polynomial(x * x, coefficients[start::2]) for start in (1, 2))
         return fma(fma(odd, x, even), x, coefficients[0])
-    total = const(coefficients[-1], x.dtype)
+    highest = coefficients[-1]
+    total = highest if isinstance(highest, Expr) else const(highest, x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total

@@ -13,7 +13,6 @@ import numpy as np
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, call, const, select
 from axloom.targets.cpu.maths import coefficients
-from axloom.targets.cpu.maths.exponential import exp
 from axloom.targets.cpu.maths.floats import (
     LN2,
     LN10,
@@ -151,7 +150,7 @@ def pow(x: Expr, y: Expr) -> Expr:
     e, f = _exponent_and_fraction(abs(x))
     if is_single(x):
         logarithm = _natural_logarithm(e.to(DType.FLOAT64), f.to(DType.FLOAT64))
-        magnitude = exp(y.to(DType.FLOAT64) * logarithm).to(x.dtype)
+        magnitude = call("exp", y.to(DType.FLOAT64) * logarithm).to(x.dtype)
     else:
         high, low = _precise_logarithm(e, f)
         product, lost = exact_product(y, high)
