@@ -99,8 +99,13 @@ def test_memory_that_its_last_owner_changed_is_not_recycled(change):
     assert output.sum() == LENGTH
 
 
-def test_the_pool_keeps_no_more_than_its_capacity():
+def test_the_pool_keeps_no_more_than_twice_its_capacity():
     outputs = [*(vector() for _ in range(10)), vector(5 * LENGTH)]
     memories = [weakref.ref(output.base) for output in outputs]
     del outputs
-    assert [memory() is not None for memory in memories] == [False] * 6 + [True] * 4 + [False]
+    assert [memory() is not None for memory in memories] == [False] * 2 + [True] * 8 + [False]
+
+
+def test_sizes_that_keep_changing_hold_no_more_than_the_capacity():
+    memories = [weakref.ref(vector(LENGTH + 8 * n).base) for n in range(10)]
+    assert [memory() is not None for memory in memories] == [False] * 7 + [True] * 3

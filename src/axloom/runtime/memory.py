@@ -10,6 +10,7 @@ import mmap
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 from axloom.errors import OutOfMemoryError
@@ -37,7 +38,12 @@ class PooledBlock(Protocol[Held]):
 
 
 class RecyclingPool(Generic[Held]):
-    """Tracks blocks, in use or not, up to a capacity. Others are freed with their last user."""
+    """Tracks blocks, in use or not, up to twice a capacity. Others are freed with their last user.
+
+    It grows only while no more than the capacity is idle. So sizes that keep changing hold that
+    much, while a training step may keep its activations and its gradients. Were those freed at
+    each step, the C library's heap would fragment.
+    """
 
     def __init__(self, new_block: Callable[[int], PooledBlock[Held]], capacity: int = POOL_BYTES):
         self._new_block, self._capacity = new_block, capacity
@@ -72,12 +78,25 @@ class RecyclingPool(Generic[Held]):
         return None
 
     def _added(self, size: int) -> PooledBlock[Held]:
+        if self._bytes + size > self._capacity:
+            self._limit_idle(self._capacity - size)
         block = self._new_block(size)
         self._by_size[size].append(block)
         self._bytes += size
-        while self._bytes > self._capacity or len(self._by_size) > _MOST_SIZES:
+        while self._bytes > 2 * self._capacity or len(self._by_size) > _MOST_SIZES:
             self._forget_oldest()
         return block
+
+    def _limit_idle(self, most: int) -> None:
+        oldest = (
+            (n, b) for n, blocks in self._by_size.items() for b in islice(blocks, _MOST_TRIES)
+        )
+        idle = [(size, block) for size, block in oldest if block.is_intact() is not None]
+        for size, block in reversed(idle):
+            most -= size
+            if most < 0:
+                self._by_size[size].remove(block)
+                self._bytes -= size
 
     def _forget_oldest(self) -> None:
         size, blocks = next(iter(self._by_size.items()))
