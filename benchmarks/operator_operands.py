@@ -13,7 +13,7 @@ CHANNELS_LAST = {"image": (0, 2, 3, 1), "volume": (0, 2, 3, 4, 1)}
 """Half of the draws lay these out with their axes in this order."""
 CONSTANTS = {"mean", "variance", "chances", "signs", "a_bf16", "scales", "affine"}
 """The floats that take no gradient."""
-BFLOAT16 = {"a_bf16", "scales", "affine"}
+BFLOAT16 = {"a_bf16", "tokens", "experts", "scales", "affine"}
 
 _OPERANDS = {
     "x y": "normal(rows, cols)",
@@ -49,6 +49,9 @@ _OPERANDS = {
     "wide": "normal(n)",
     "stack": "normal(16, m // 4, k // 4)",
     "other_stack": "normal(16, k // 4, n // 4)",
+    "tokens": "normal(m, 32 * (k // 32))",
+    "experts": "normal(8, 32 * (n // 32), 32 * (k // 32))",
+    "group_ends": "np.bincount(below(8, m), minlength=8).cumsum().astype(np.int32)",
     "a_int8": "below(256, m, 32 * (k // 32)).astype(np.int8)",
     "a_bf16": "normal(m // 16, 32 * (k // 32))",
     "weight_int8": "below(256, 32 * (n // 32), 32 * (k // 32)).astype(np.int8)",

@@ -86,6 +86,13 @@ _TORCH = {
         aten.norm(x, 2, [0]); x.renorm(2, 0, 1.0)
     """,
     "scans": "x.cumsum({0 1}); flat.cumsum(0); near_one.cumprod({0 1}); mask.cumsum(1)",
+    "sorting": """
+        x.sort(dim={0 1}, stable=True); x.sort().values; flat.argsort(stable=True)
+        i.sort(stable=True); x.topk({2 20}).values; flat.topk(50).values; x.{cummax cummin}({0 1})
+        torch.searchsorted(row.sort().values.detach(), {x 0.5}); x.detach().histc(16, -2, 2)
+        torch.bucketize({x 0.5}, row[:9].sort().values.detach())
+    """,
+    "experts": "torch._grouped_mm(tokens, experts.mT, group_ends)",
     "normalisation": """
         x.{softmax log_softmax}({0 1}); aten._safe_softmax(x, 1); image.softmax(1)
         F.layer_norm(x, [cols], row, other_row); F.rms_norm(x, [cols], row); F.normalize(x)
@@ -203,6 +210,9 @@ _NUMPY = {
     """,
     "scans": """
         np.cumsum(x, {0 1 None}); np.cumprod(near_one, 1); np.maximum.accumulate(x, {0 1})
+    """,
+    "sorting": """
+        np.sort(x, {0 1 None}); np.argsort({x i}, kind="stable"); np.searchsorted(np.sort(row), x)
     """,
     "indexing": """
         x[picks]; x[:, labels]; x[picks, labels]; np.take(x, picks, 0)

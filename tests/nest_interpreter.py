@@ -22,6 +22,7 @@ from axloom.compiler.loops.ir import (
     If,
     LoopNest,
     Mark,
+    SortRow,
     Store,
     is_collective,
     loops_marked,
@@ -29,7 +30,7 @@ from axloom.compiler.loops.ir import (
 )
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Var, size_value, variables_of
-from axloom.ir.interpret import Array, Evaluator, fold
+from axloom.ir.interpret import Array, Evaluator, fold, in_order
 from axloom.ir.verify import require
 
 _Values: TypeAlias = Mapping[Any, int]
@@ -105,6 +106,8 @@ class _Thread:
                 yield statement
             elif isinstance(statement, Store) and active:
                 self._store(statement, values)
+            elif isinstance(statement, SortRow):
+                self._sort(statement, values)
             elif isinstance(statement, For) and statement.mark is Mark.COMBINE:
                 yield statement
                 if active:
@@ -122,7 +125,7 @@ class _Thread:
         elif loop.mark is Mark.PARALLEL and self.backwards:
             steps = steps[::-1]
         # All the lanes of a vector finish one statement before any starts the next.
-        in_lanes = loop.mark is Mark.VECTORIZE
+        in_lanes = loop.mark is Mark.VECTORIZE and not loop.scan
         for body in [(statement,) for statement in loop.body] if in_lanes else [loop.body]:
             guarded = If(loop.conditions, body)
             for step in steps:
@@ -145,6 +148,14 @@ class _Thread:
             evaluator = Evaluator(peer, {**values, loop.var: step})
             if all(evaluator.index(condition) >= 0 for condition in loop.conditions):
                 self._store(store, values, evaluator)
+
+    def _sort(self, statement: SortRow, values: _Values) -> None:
+        positions = np.arange(size_value(statement.var.extent, values))
+        evaluator = Evaluator(self.arrays, {**values, statement.var: positions})
+        is_wanted = positions < size_value(statement.wanted, values)
+        for key, row in zip(statement.keys, in_order(list(map(evaluator, statement.keys)))):
+            at = tuple(map(evaluator.index, key.at))
+            self.arrays[key.tensor][at] = np.where(is_wanted, row, _odd_value(key.tensor))
 
     def _diverges(self, condition: Index) -> bool:
         return not variables_of(condition).isdisjoint(self.thread)

@@ -32,7 +32,7 @@ COMMON = {
 OWN = {
     "numpy": {
         "views": "A[::-1] A[...,::-2] A.T A[i[0]] A[:,j[1]]",
-        "values": "np.sort(A) np.linalg.inv(q).sum()*0+A",
+        "values": "np.sort(A) np.partition(A,0)*0+A np.linalg.inv(q).sum()*0+A",
         "writes": """
             A[1:]=A[:-1] A[S]+=B A[j]=N np.add.at(A,j,N) np.add.at(A,(j,i),1) np.fill_diagonal(A,N)
             np.copyto(A,B+0,where=A>N) np.add(A,B,out=A,where=B>N) np.put_along_axis(A,i[None],N,1)

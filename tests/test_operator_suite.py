@@ -21,6 +21,7 @@ ADVICE = "Add a call of each to a family in benchmarks/operator_suite.py."
 ONLY_WHEN_TRACED = """
     aten::_native_batch_norm_legit_functional aten::_fused_rms_norm aten::_fused_rms_norm_backward
     aten.true_divide prims.view_of prims.broadcast_in_dim
+    transformers::grouped_mm_fallback transformers::grouped_mm_fallback_backward
 """
 """Cases reach these only through tracing or a decomposition, and eager runs others."""
 

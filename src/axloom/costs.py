@@ -255,8 +255,14 @@ MASKED_STORE_INSTRUCTIONS = 8
 """Instructions for the partial vector at the end of a row. Estimate."""
 LANE_FOLD_INSTRUCTIONS = 8
 """The latency, in instructions, of each halving when a vector's lanes are reduced. Estimate."""
+SCAN_STEP_INSTRUCTIONS = 2
+"""Instructions for each doubling when a vector's lanes are scanned: a shuffle and a fold."""
 LATENCY_BOUND_INSTRUCTIONS, SPILLING_INSTRUCTIONS = 20, 200
 """Body sizes from which a vector loop is four registers wide, and then only one. Estimate."""
+ARG_EXTREME_REGISTER_SHARE = 8
+"""The best values so far of an `argmax` take one part in this many of the registers. Estimate."""
+FEWEST_WIDE_FOLD_STEPS = 8
+"""Vectors in a row from which further accumulators repay combining them. Estimate."""
 UNROLLED_INSTRUCTIONS = 48
 """The largest body to make by unrolling terms, or to unroll for several windows. Estimate."""
 SHORTEST_CHAIN = 8
@@ -302,6 +308,31 @@ PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
 UNCACHED_L2_MULTIPLE = 4
 """A tensor this many times all the L2 caches is taken to come from memory. Estimate."""
+
+
+# ---- Sorting -------------------------------------------------------------------------------------
+
+SORT_INSTRUCTIONS = 60
+"""Instructions for each key of a sort, as in a row of a few hundred. Estimate."""
+SORT_REGISTER_SHARE = 2
+"""A block of keys fills one part in this many of the registers. Estimate."""
+GROUPS_PER_WANTED_KEY = 2
+"""A selection deals a row into this many groups for each key that is wanted. In random data, 1.4
+keys for each then pass its bound."""
+FEWEST_KEYS_PER_GROUP, KEYS_PER_GROUP, MOST_KEYS_PER_GROUP = 3, 16, 128
+"""Keys in a group: from which selecting pays, that blocks are planned for, and beyond which there
+are more groups. Estimate."""
+EXPERT_ROWS = 16, 64
+"""The least and greatest height of a tile of one expert's rows. Estimate."""
+LONGEST_COMPARED_ROW = 64
+"""Entries up to which a search compares with all of them, rather than gathers a few. Estimate."""
+SHORTEST_SORTED_CHUNK = 8192
+"""Keys in the shortest chunk of a row that a thread sorts by itself. Estimate."""
+SORTED_COPY_STAGES = 12
+"""Stages of a network that passing a key from one sort to another is worth. Estimate."""
+LONGEST_LONE_JITTED_ROW = 2048
+"""Elements beyond which NumPy sorts a single row faster. Measured: with AVX-512, axloom is
+at 0.6x to 1.0x NumPy from 10,000 to 300,000 elements."""
 
 
 # ---- Inlining and loop passes --------------------------------------------------------------------

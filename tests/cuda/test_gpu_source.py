@@ -188,12 +188,12 @@ def test_a_kernel_that_the_driver_refuses_is_no_bug(simulator):
 def test_explain_lists_library_calls_apart_from_fallbacks():
     def block(x, weight):
         heads = F.scaled_dot_product_attention(*[(x @ weight).relu()] * 3)
-        return heads.sort().values.cumsum(-1)
+        return heads.logcumsumexp(-1).cumsum(-1)
 
     report = axloom.explain(block, randn(1, 2, 8, 8), randn(8, 8), target="cuda")
     reasons = [call.reason.split()[0] for call in report.library_calls]
     assert reasons == ["cuBLAS", "PyTorch's", "CUB"]
-    assert [fallback.operation for fallback in report.fallbacks] == ["sort"]
+    assert [fallback.operation for fallback in report.fallbacks] == ["logcumsumexp"]
     assert "3 library calls, 1 fallback" in str(report) and "1 x 256 threads" in str(report)
 
 

@@ -12,7 +12,7 @@ import axloom
 def standardise(x):
     mean = x.mean(0)  # <script>document.title = "broken"</script>
     centred = x - mean
-    return np.sort(centred * 2)
+    return np.unwrap(centred * 2)
 
 
 def softmax(x):

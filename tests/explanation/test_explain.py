@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 def sorted_sums(x, bias):
     y = (x + bias).exp()
-    z = y.sort(-1).values
+    z = y.logcumsumexp(-1)
     return z.sum(-1)
 
 
@@ -31,8 +31,8 @@ def test_the_text_gives_operations_lines_bytes_and_fallbacks():
         f"  {line(1)}  y = (x + bias).exp()",
         "  reads 4.2 KiB, writes 4.0 KiB",
         "",
-        "fallback: sort",
-        f"  {line(2)}  z = y.sort(-1).values",
+        "fallback: logcumsumexp",
+        f"  {line(2)}  z = y.logcumsumexp(-1)",
         f"  left to the framework: {fallback.reason}",
         "",
         "kernel 2: sum",
@@ -135,9 +135,9 @@ def test_explaining_a_function_many_times_keeps_working():
 
 
 def test_strict_names_the_operation_and_its_line():
-    with pytest.raises(FallbackError, match="sort cannot be compiled") as error:
+    with pytest.raises(FallbackError, match="logcumsumexp cannot be compiled") as error:
         axloom.explain(sorted_sums, torch.randn(16, 64), torch.randn(64), strict=True)
-    assert f"{line(2)}  z = y.sort(-1).values" in str(error.value)
+    assert f"{line(2)}  z = y.logcumsumexp(-1)" in str(error.value)
 
 
 @pytest.mark.parametrize(

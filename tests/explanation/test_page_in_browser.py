@@ -75,7 +75,7 @@ def test_lines_and_kernels_lead_to_each_other(visit, report):
     expect(page.locator(CHOSEN_NODE)).to_contain_text("subtract")
     expect(page.locator(".details h2")).to_contain_text("Kernel 2")
     page.locator(".node.fallback").click()
-    expect(page.locator(MARKED_LINES)).to_contain_text("np.sort")
+    expect(page.locator(MARKED_LINES)).to_contain_text("np.unwrap")
     expect(page.locator(".details")).to_contain_text(report.fallbacks[0].reason.replace("`", ""))
 
 
@@ -247,7 +247,7 @@ def test_a_report_and_a_plan_share_a_notebook(visit, report):
     page = visit(report._repr_html_() + mlp_plan(data=2, model=4)._repr_html_())
     first, second = (page.frame_locator("iframe").nth(number) for number in range(2))
     first.locator(".node.fallback").click()
-    expect(first.locator(".details h2")).to_contain_text("sort")
+    expect(first.locator(".details h2")).to_contain_text("unwrap")
     expect(second.locator(".mesh .shard")).to_have_count(8)
 
 

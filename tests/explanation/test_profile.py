@@ -21,7 +21,7 @@ def each_step_takes_a_64th_of_a_second(monkeypatch):
 
 def sorted_product(a, b):
     product = a @ b
-    return product.sort().values.exp()
+    return product.logcumsumexp(-1).exp()
 
 
 def test_each_kernel_and_fallback_has_its_time_and_rates():

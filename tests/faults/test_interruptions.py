@@ -95,7 +95,7 @@ def test_a_timeout_in_the_guards_is_raised(error):
 
 
 def test_a_timeout_between_kernels_is_raised():
-    jitted = axloom.jit(lambda x: np.sort(x) + 1)
+    jitted = axloom.jit(lambda x: np.unwrap(x) + 1)
     with pytest.warns(axloom.errors.FallbackWarning, match="between kernels"):
         jitted(np.ones(3))
     with interrupted(external, "size_value"):

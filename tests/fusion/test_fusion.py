@@ -64,12 +64,12 @@ def test_attention_never_holds_all_the_scores():
 def test_no_kernel_spans_a_fallback_that_it_feeds():
     def fn(x):
         y = x.exp()
-        return y + y.sort(-1).values
+        return y + y.logcumsumexp(-1)
 
     x = torch.randn(8, 16)
     lines = str(axloom.explain(fn, x)).splitlines()
     steps = [line for line in lines if line.startswith(("kernel", "fallback"))]
-    assert steps == ["kernel 1: exp", "fallback: sort", "kernel 2: add"]
+    assert steps == ["kernel 1: exp", "fallback: logcumsumexp", "kernel 2: add"]
     assert_matches(torch.compile(fn, backend="axloom")(x), fn(x))
 
 

@@ -40,7 +40,8 @@ def test_the_dump_has_every_stage_in_order_and_repeats():
     stages = [line[3:].split(":")[0] for line in dump.splitlines() if line.startswith("==")]
     assert stages == [
         *("start", "sink", "split", "lift", "grow", "contraction epilogue", "tree epilogue"),
-        *("scan epilogue", "anchor", "recompute", "anchor again", "tile", "stencil", "horizontal"),
+        *("scan epilogue", "anchor", "recompute", "anchor again", "sort", "tile", "stencil"),
+        "horizontal",
         *("sibling contractions", "launch"),
     ]
     assert "\nrefused #" in dump

@@ -206,8 +206,8 @@ def test_what_lies_outside_the_language_is_refused():
     with pytest.raises(KernelError, match="complex"):
         scale(np.ones(3, complex))
     table = random(3)
-    with pytest.raises(KernelError, match="calls sort"):
-        kernel(lambda x: compute(3, lambda i: x[i] + np.sort(table)[i]))(random(3))
+    with pytest.raises(KernelError, match="calls unwrap"):
+        kernel(lambda x: compute(3, lambda i: x[i] + np.unwrap(table)[i]))(random(3))
     with pytest.raises(ValueError, match="unknown axloom option"):
         kernel(fast=True)
 

@@ -77,7 +77,7 @@ def test_a_warning_that_is_made_an_error_is_raised(rule):
 def test_a_filter_that_makes_every_warning_an_error_refuses_only_what_cannot_be_compiled():
     warnings.simplefilter("error")
     assert axloom.jit(log_after_a_write)(np.full(1, 2.0)).tolist() == [0]
-    for function in np.sort, lambda x: x if x.sum() else -x:
+    for function in np.unwrap, lambda x: x if x.sum() else -x:
         with pytest.raises(FallbackWarning):
             axloom.jit(function)(np.ones(2))
     assert np.isnan(axloom.jit(log_after_a_write, verify=True)(np.zeros(2))).all()

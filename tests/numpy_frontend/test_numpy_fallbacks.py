@@ -35,9 +35,9 @@ def converts(x):
     return float(x.sum())
 
 
-def sorts(x):
+def unwraps(x):
     x += 1
-    return np.sort(x * 2, axis=1) + 1
+    return np.unwrap(x * 2, axis=1) + 1
 
 
 def swallows(x):
@@ -60,7 +60,7 @@ def raises_on_overflow(x):
         (masks, "where=mask"),
         (finds_distinct, "unique cannot be compiled"),
         (converts, "convert it outside"),
-        (sorts, "sort"),
+        (unwraps, "unwrap"),
         (swallows, "branches on"),
         (raises_on_overflow, "floating-point errors"),
     ],
@@ -85,9 +85,9 @@ def test_one_warning_names_the_line_and_strict_refuses(function, words):
 @pytest.mark.parametrize(
     "source",
     [
-        "np.sort(x, 0) + np.argsort(x * 2), np.median(x, 1) * 2, np.quantile(x, s)",
+        "np.unwrap(x, axis=0) + np.nancumsum(x * 2, 1), np.median(x, 1) * 2, np.quantile(x, s)",
         "np.linalg.solve(x @ x.T + np.eye(len(x)), y) * 2, np.linalg.slogdet(x @ x.T).sign",
-        "np.searchsorted([0, 1], x), np.interp(x, [0, 1], [2, 3]), np.gcd(n, k) * 2, np.modf(x)",
+        "np.digitize(x, [0, 1]), np.interp(x, [0, 1], [2, 3]), np.gcd(n, k) * 2, np.modf(x)",
     ],
 )
 def test_the_rest_stays_compiled_around_a_call_of_known_shape(source):

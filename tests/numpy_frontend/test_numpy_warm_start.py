@@ -14,7 +14,7 @@ TABLE = np.random.default_rng(seed).random(8)
 
 
 def ranked(x, rate, generator):
-    scores = np.sort(np.exp(x * rate) @ TABLE)
+    scores = np.unwrap(np.exp(x * rate) @ TABLE)
     x += 1
     return scores - scores.mean() + generator.random(len(x))
 

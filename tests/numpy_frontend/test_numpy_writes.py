@@ -39,7 +39,7 @@ WRITES = [
     "np.add(a[3], b, out=a[4], where=b < 0)",
     "a[5] = a[4] @ np.outer(b, b)",
     "a[2, 3, 4] = a.sum(); a[0, 0, 0] = a.max()",
-    "a[1] = 0; a[2] = np.sort(a[1] - b)",
+    "a[1] = 0; a[2] = np.unwrap(a[1] - b)",
     "for k in range(1, 6): a[k, 0] = a[k - 1, 0] * b",
 ]
 

@@ -14,8 +14,6 @@ from axloom.frontend.torch.translation import translate
 _FAMILIES = {
     "aten._fft_r2c.default": "FFT",
     "aten._fft_c2r.default": "FFT",
-    "aten.sort.default": "sorting",
-    "aten.topk.default": "sorting",
     "aten.nonzero.default": "sizes that depend on data",
     "aten._local_scalar_dense.default": "numbers that depend on data",
 }

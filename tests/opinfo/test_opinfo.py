@@ -39,7 +39,7 @@ def opinfo(*arguments):
 def test_a_slice_through_torch_compile():
     run = opinfo(*SLICE.split(), "--samples", "2", "--route", "dynamo")
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "20 operators ran natively, and 2 with a fallback" in run.stdout
+    assert "21 operators ran natively, and 1 with a fallback" in run.stdout
 
 
 def sample_of(function, *args, gradients=False):
@@ -129,7 +129,7 @@ def test_what_aot_eager_gets_wrong_is_set_aside():
 
 
 def test_a_core_operator_may_not_fall_back():
-    assert report([checked(torch.sort)], is_complete=False)
+    assert report([checked(torch.nonzero)], is_complete=False)
     with mock.patch.dict(registry._LOWERINGS, {torch.ops.aten.sin: None}):
         assert not report([checked(torch.sin)], is_complete=False)
 

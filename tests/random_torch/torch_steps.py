@@ -140,7 +140,12 @@ def reduction(d, x):
 
 
 def scan(d, x):
-    return f"{x}.{d.one_of('cumsum', 'cumsum', 'cumsum', 'cumprod')}({_axis(d, x)})"
+    kind, axis = d.rng.randrange(6), _axis(d, x)
+    if kind == 0:
+        return f"{x}.sort(dim={axis}, descending={d.one_of(False, True)}, stable=True).values"
+    if kind == 1:
+        return f"{x}.{d.one_of(f'cummax({axis})', f'cummin({axis})', f'topk(2, {axis})')}.values"
+    return f"{x}.{d.one_of('cumsum', 'cumsum', 'cumsum', 'cumprod')}({axis})"
 
 
 def normalisation(d, x):

@@ -72,6 +72,12 @@ def running_sum():
     return schedule_of(Scan(result("y", (i, j)), (i, j), (x[i, j],), (), 1, SUM), shared=(i,))
 
 
+def running_sum_in_pieces():
+    schedule, y = running_sum()
+    y.split(j, 4)
+    return schedule, y
+
+
 SOFTMAX = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 
 
@@ -91,6 +97,12 @@ def check(schedule, inputs, expected, sizes=()):
         for (actual,) in (interpreted, run_natively(schedule.cluster, nest, inputs, sizes)):
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
     return {buffer.name: buffer.size for buffer in finished.temporaries}
+
+
+def test_a_vector_scans_its_lanes():
+    schedule, y = running_sum_in_pieces()
+    y.mark(y.loops[-1], Mark.VECTORIZE)
+    check(schedule, [X], X.cumsum(1))
 
 
 def test_readers_of_a_scan_see_every_step():
@@ -282,8 +294,8 @@ def assert_refused(schedule, step, reason):
         (matmul, lambda _, c: c.mark(k, Mark.PARALLEL), "c, loop k: .* use rfactor"),
         (matmul, lambda schedule, c: rfactor(schedule, c, [j]), "only the reduced loops"),
         (running_sum, lambda schedule, y: rfactor(schedule, y, [j]), "of a reduction"),
-        (running_sum, lambda _, y: y.split(j, 4), "keep their order"),
-        (running_sum, lambda _, y: y.mark(j, Mark.VECTORIZE), "depend on each other"),
+        (running_sum_in_pieces, lambda _, y: y.move_last([y.loops[1]]), "keep their order"),
+        (running_sum_in_pieces, lambda _, y: y.mark(y.loops[1], Mark.VECTORIZE), "each other"),
     ],
 )
 def test_an_illegal_step_changes_nothing(make, step, reason):

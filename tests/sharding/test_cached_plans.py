@@ -62,7 +62,7 @@ class Net(torch.nn.Sequential):
     def forward(self, x):
         heads = super().forward(x).view(4, 3, 4).transpose(0, 1)
         mixed = (heads @ heads.mT).softmax(-1) @ heads
-        return mixed.transpose(0, 1).reshape(4, 12).sort(0).values  # It is left to PyTorch.
+        return mixed.transpose(0, 1).reshape(4, 12).logcumsumexp(0)  # It is left to PyTorch.
 
 torch.manual_seed(0)
 layers = torch.nn.Conv1d(2, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.Flatten()
@@ -143,10 +143,10 @@ def test_a_custom_operator_is_translated_each_time(translations):
 
 def test_strict_still_refuses_a_fallback_whose_plan_is_stored():
     def ordered(x):
-        return x.sort(0).values
+        return x.logcumsumexp(0)
 
     assert_close(sharded(ordered), X)
-    with pytest.raises(AxloomError, match="sort"):
+    with pytest.raises(AxloomError, match="logcumsumexp"):
         sharded(ordered, strict=True)
 
 

@@ -265,10 +265,10 @@ def test_an_axis_shorter_than_its_mesh_dim_stays_whole_and_the_plan_says_so():
 
 def test_an_uncompiled_operation_gets_whole_tensors():
     def ordered(x):
-        return x.sort(1).values
+        return x.logcumsumexp(1)
 
     plan = checked_plan(ordered, torch.randn(4, 6), x=("m", None))
-    assert "sort runs uncompiled" in plan.collectives[0].cause
+    assert "logcumsumexp runs uncompiled" in plan.collectives[0].cause
     with pytest.raises(FallbackError):
         axloom.plan(ordered, torch.randn(4, 6), mesh=TWO, strict=True)
 

@@ -56,7 +56,7 @@ FAMILIES = [
     list(DTYPES),
     list(COMBINERS),
     ["add", "mul", "floordiv", "min", "lookup"],
-    ["map", "reduce", "scan", "scatter"],
+    ["map", "reduce", "scan", "sort", "scatter"],
     ["#0", "#1", "#2", "#3", "batch", "length", "n"],
     [">=", "==", "!="],
 ]
@@ -74,11 +74,18 @@ def stencil_arguments(n):
     return np.sin(np.arange(n * 6, dtype=np.float32)).reshape(n, 6), np.array([3, 0, 9])
 
 
+def ranks(x):
+    return np.argsort(x.astype(np.float64), 0), np.sort(x)
+
+
 def originals(folder):
     """Each file, with the arguments to call it on."""
     path = Path(folder, "stencil.axloom")
     axloom.export(stencil, *stencil_arguments(5), path=path, dynamic={"x": ("n", None)})
+    sorts = Path(folder, "sorts.axloom")
+    axloom.export(ranks, TABLE[:5], path=sorts, dynamic={"x": ("n", None)})
     return [
+        (sorts, [(TABLE[:n],) for n in (5, 9, 2)]),
         (path, [stencil_arguments(n) for n in (5, 9, 2)]),
         (VERSION_1, [version_1_arguments(*sizes) for sizes in ((2, 5), (3, 7), (1, 4))]),
         (VERSION_2, [(rows(count),) for count in (8, 1, 5)]),

@@ -216,8 +216,8 @@ def test_what_the_trace_assumed_of_a_size_is_checked(shipped, function, good, re
         model(np.ones(refused))
 
 
-def sorts(x):
-    return np.sort(x)
+def unwraps(x):
+    return np.unwrap(x)
 
 
 def writes(x):
@@ -227,7 +227,7 @@ def writes(x):
 @pytest.mark.parametrize(
     ("function", "dynamic", "message"),
     [
-        (sorts, None, r"sort cannot be exported.*\n.*_numpy.py:\d+  return np.sort"),
+        (unwraps, None, r"unwrap cannot be exported.*\n.*_numpy.py:\d+  return np.unwrap"),
         (lambda x: x if x.sum() else -x, None, "cannot be exported"),
         (lambda x: x.reshape(3), None, r"cannot reshape.*\n.*_numpy.py:\d+"),
         (writes, None, "writes to an argument"),
@@ -328,8 +328,8 @@ def test_a_file_that_changes_during_loading_loads_whole_or_is_refused(
 def test_the_example_s_own_sizes_of_one_are_served(shipped):
     x = np.ones((1,) * 5)
     assert shipped(lambda x: x + 1, x, dynamic={"x": tuple("abcde")})(x).item() == 2
-    with pytest.raises(ExportError, match="sort cannot be exported"):
-        shipped(lambda x: x if len(x) > 1 else np.sort(x), np.ones(1), dynamic={"x": ("n",)})
+    with pytest.raises(ExportError, match="unwrap cannot be exported"):
+        shipped(lambda x: x if len(x) > 1 else np.unwrap(x), np.ones(1), dynamic={"x": ("n",)})
 
 
 @dataclasses.dataclass

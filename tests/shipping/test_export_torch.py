@@ -104,8 +104,8 @@ def test_a_recurrent_module_that_is_compiled_already(shipped):
     torch.testing.assert_close(tuple(map(torch.from_numpy, got)), model(x))
 
 
-def sorts(x):
-    return torch.sort(x + 1).values
+def takes_the_mode(x):
+    return torch.mode(x + 1).values
 
 
 def branches(x):
@@ -115,7 +115,11 @@ def branches(x):
 @pytest.mark.parametrize(
     ("model", "example", "message"),
     [
-        (sorts, torch.ones(4), r"sort cannot be exported.*\n.*_torch.py:\d+  return torch.sort"),
+        (
+            takes_the_mode,
+            torch.ones(4),
+            r"mode cannot be exported.*\n.*_torch.py:\d+  return torch.mode",
+        ),
         (branches, torch.ones(4), r"depends on the contents.*\n.*_torch.py:\d+  return x if"),
         (torch.nn.ReLU(), np.ones(4), "input is a numpy.ndarray.*\nUse tensors with PyTorch"),
         (torch.nn.Dropout(), torch.ones(4), "random numbers"),
@@ -171,3 +175,13 @@ def test_swin_takes_a_free_batch(shipped):
     for batch in (1, 3):
         x = torch.randn(batch, 3, 16, 16)
         torch.testing.assert_close(torch.from_numpy(loaded(x)[0]), model(x)[0].detach())
+
+
+def test_sorts_and_searches_export_at_free_sizes_as_version_2(shipped, tmp_path):
+    def f(x):
+        return *x.topk(2), torch.searchsorted(x.sort().values, x), x.cummax(0).indices
+
+    loaded = shipped(f, torch.randn(3, 9), dynamic={"x": ("rows", "columns")})
+    assert b'"axloom.version":"2"' in (tmp_path / "model.axloom").read_bytes()
+    for x in torch.randn(2, 2), torch.randn(5, 300):
+        torch.testing.assert_close(tuple(map(torch.from_numpy, loaded(x))), f(x))

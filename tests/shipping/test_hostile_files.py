@@ -130,6 +130,7 @@ def choices(depth):
 
 
 SCATTER = {**mapped(ZERO), "op": "scatter", "over": ["n"], "update": 0}
+SORT = {**mapped(["index", "#1"]), "op": "sort", "over": ["n"], "axis": 0}
 SUMS = [["add", "#0", ["floordiv", "#0", k]] for k in range(2, 40)]
 
 
@@ -144,6 +145,13 @@ SUMS = [["add", "#0", ["floordiv", "#0", k]] for k in range(2, 40)]
         ),
         ({**SCATTER, "at": [["mul", 2, "#1"]]}, "an index reaches 6"),
         ({**SCATTER, "at": ["#0"]}, "outside its loops"),
+        ({**SORT, "shape": [5]}, "more keys than a row has"),
+        ({**SORT, "over": ["n", "n"]}, "one loop, not 2"),
+        ({**SORT, "axis": 1}, "1"),
+        ({**SORT, "shape": [2**40, 1], "axis": 1, "over": [2**40]}, "too large"),
+        ({**SORT, "steps": [["read", "x", ["#1"]]]}, "other keys than one or two int32 or int64"),
+        ({**SORT, "values": [0, 0, 0]}, "other keys than one or two int32 or int64"),
+        ({**SORT, "steps": [["index", "#0"]]}, "outside its loops"),
         (mapped(["index", ["floordiv", "#0", 0]]), "not positive"),
         (mapped(["index", ["floordiv", 7, "#0"]]), "may not be positive"),
         (mapped(["index", ["floordiv", ["mul", 2**62, "#0"], 3]]), "do not fit in 64 bits"),
@@ -266,3 +274,13 @@ def test_random_mutations(tmp_path):
     files = fuzz_loader.originals(tmp_path)
     outcomes = {fuzz_loader.check(seed, files, tmp_path) for seed in range(40)}
     assert {"resealed, ran correctly", "resealed, refused at loading"} <= outcomes
+
+
+def test_a_sort_never_takes_more_keys_than_a_call_gives(path):
+    steps = [["read", "x", ["#1"]], ["cast", "int32", 0], ["neg", 1]]
+    loaded = axloom.load(
+        handwritten(path, [{**SORT, "shape": [3], "steps": steps, "values": [2, 1]}])
+    )
+    assert loaded(X).tolist() == [-3, -2, -1]
+    with pytest.raises((ArgumentError, ModelFileError)):
+        loaded(X[:2])

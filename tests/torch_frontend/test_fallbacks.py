@@ -23,16 +23,16 @@ def double_in_place(x: torch.Tensor) -> None:
 
 def test_between_native_parts(compiler):
     def fn(x):
-        values, positions = (x * 2).T[1:].sort(-1)
+        values, positions = (x * 2).T[1:].kthvalue(2, -1)
         return values + 1, positions, values[0]
 
-    compiler.check(fn, randn(5, 7), fallbacks=["sort"])
+    compiler.check(fn, randn(5, 7), fallbacks=["kthvalue"])
 
 
 def test_with_symbolic_sizes(compiler):
     makers = [lambda n=n: (randn(n, 9),) for n in (4, 6)]
     compiler.check_calls(
-        lambda x: (x + 1)[1:].topk(x.size(0) - 1).values * 2, makers, ["topk"], dynamic=True
+        lambda x: (x + 1)[1:].kthvalue(x.size(0) - 1).values * 2, makers, ["kthvalue"], dynamic=True
     )
 
 

@@ -38,7 +38,10 @@ def test_gradients_with_symbolic_sizes(compiler, name):
 
 def test_gradients_through_fallbacks(compiler):
     compiler.check_calls(
-        lambda x, w, i: (x * w[0]).sort(-1).values.exp(), [arguments], ["sort"], gradients=True
+        lambda x, w, i: (x * w[0]).logcumsumexp(-1).exp(),
+        [arguments],
+        ["logcumsumexp"],
+        gradients=True,
     )
 
 

@@ -81,7 +81,7 @@ def partly_cast(x):
 PROGRAMS = {
     "autocast": partly_cast,
     "native": lambda x: (x @ x.T).softmax(-1),
-    "fallback": lambda x: x.T.sort(-1, descending=True)[0].exp(),
+    "fallback": lambda x: x.T.logcumsumexp(-1).exp(),
     "views": lambda x: (x[1:, ::2], (y := x * 2).T, y[0]),
     "constant": lambda x: x * torch.tensor([[1.5, float("inf")]]).T[0],
     "computed size": lambda x: (x * x.shape[0] ** 0.5, x.shape[0] * 2, x[: int(x.shape[0] / 1.5)]),
@@ -192,16 +192,16 @@ def test_strict_errors_are_raised_again(processes):
     x = torch.randn(4, 6)
     processes.new(PROGRAMS["fallback"])(x)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="sort cannot be compiled"):
+        with pytest.raises(RuntimeError, match="logcumsumexp cannot be compiled"):
             processes.new(PROGRAMS["fallback"], strict=True)(x)
 
     class Sorting(Doubled):
         @staticmethod
         def backward(ctx, gradient):
-            return gradient.sort()[0]
+            return gradient.logcumsumexp(-1)
 
     for compiled in processes.each(lambda x: Sorting.apply(x), strict=True):
-        with pytest.raises(FallbackError, match="sort cannot be compiled"):
+        with pytest.raises(FallbackError, match="logcumsumexp cannot be compiled"):
             compiled(x.requires_grad_()).sum().backward()
 
 
@@ -438,7 +438,7 @@ from torch import nn
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())
-step = torch.compile(lambda x: model(x).sort()[0], backend="axloom")
+step = torch.compile(lambda x: model(x).logcumsumexp(-1), backend="axloom")
 for rows in (3, 5):
     step(torch.randn(rows, 4)).square().sum().backward()
 slow = ("axloom.frontend.torch.translation.translate", "axloom.compiler.fusion.clustering")

@@ -54,7 +54,9 @@ def test_agrees_with_eager(compiler, fn):
 
 def test_views_follow_the_offset_of_each_call(compiler):
     makers = [lambda start=start: (randn(20)[start : start + 8],) for start in (0, 5, 11)]
-    compiler.check_calls(lambda x: (x[2:], x[3:].sort().values + 1), makers, fallbacks=["sort"])
+    compiler.check_calls(
+        lambda x: (x[2:], x[3:].logcumsumexp(-1) + 1), makers, fallbacks=["logcumsumexp"]
+    )
 
 
 def test_inputs_that_overlap_each_other(compiler):

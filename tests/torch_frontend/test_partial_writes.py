@@ -31,7 +31,7 @@ IN_PLACE = [
     "a[i, 2, i] += 1; a[4].scatter_(1, i[None], 3.0); a[5].put_(i * 7, b[:3])",
     "a[a > 500] = 0; a[2].masked_fill_(b > 0, 4); a[0].masked_scatter_(b < -0.9, b)",
     "a.view(torch.int32)[1, 2] = 5",
-    "a[1] = b; a[2] = a[1].sort().values",
+    "a[1] = b; a[2] = a[1].logcumsumexp(-1)",
     "torch.add(a[0], b, out=a[3]); return a[3, 1:], a",
     "a[1:3].triu_(2); a.tril_(17)",
 ]

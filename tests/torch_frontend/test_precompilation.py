@@ -35,7 +35,7 @@ def load(tmp_path, monkeypatch):
 
 
 def apply(model, x):
-    return model(x).sort()[0]
+    return model(x).logcumsumexp(-1)
 
 
 def update(x, y):
@@ -62,7 +62,7 @@ def test_a_call_that_overlaps_runs_the_saved_graph_in_eager(load):
 
 def wide_product(x):
     with torch.autocast("cpu", enabled=False):
-        return torch.linalg.matrix_exp(x) @ x.exp().cummax(0)[0]
+        return torch.linalg.matrix_exp(x) @ x.logcumsumexp(0)
 
 
 def test_loaded_fallbacks_ignore_the_callers_autocast(load):
@@ -118,7 +118,7 @@ torch._dynamo.config.caching_precompile = True
 def halves(x):
     y = x.exp()
     torch._dynamo.graph_break()
-    return y.sort()[0] + 1
+    return y.logcumsumexp(-1) + 1
 
 x = torch.randn(5)
 torch.testing.assert_close(torch.compile(halves, backend="axloom")(x), halves(x))

@@ -40,9 +40,9 @@ def shift(cache, new, at):
     cache[:, :, at] = cache[:, :, at - 1]
 
 
-def sort_the_result(cache, new, at):
+def give_the_result_to_pytorch(cache, new, at):
     cache[:, :, at] = new
-    return cache.sort(-1).values
+    return cache.logcumsumexp(-1)
 
 
 IN_PLACE = [
@@ -52,7 +52,7 @@ IN_PLACE = [
     return_the_cache,
     read_before,
     shift,
-    sort_the_result,
+    give_the_result_to_pytorch,
 ]
 COPIED = [read_after]
 

@@ -54,6 +54,7 @@ STAGE_PURPOSES = {
     "anchor": "Any maps and reductions join along their edges.",
     "recompute": "A map that joined nothing is recomputed where that beats a trip through memory.",
     "anchor again": "Maps and reductions that recomputing has made neighbours join.",
+    "sort": "A sort joins the maps and reductions that share its rows.",
     "tile": "Contractions join whatever shares their rows, if a tile of those stays in cache.",
     "stencil": "Producers that are read at offsets join their reader, with a halo.",
     "horizontal": "Patterns that stream one input share that read.",

@@ -24,10 +24,20 @@ from axloom.ir.graph import (
     Region,
     Scan,
     Scatter,
+    Sort,
     Write,
     outside_inputs,
 )
-from axloom.ir.index import Index, Symbol, Var, dense_strides, hint, stride_along, variables_of
+from axloom.ir.index import (
+    Index,
+    Symbol,
+    Var,
+    dense_strides,
+    hint,
+    is_nonnegative,
+    stride_along,
+    variables_of,
+)
 from axloom.ir.regions import Composite, expanded
 from axloom.ir.rewrite import Rewriter, substitute
 
@@ -48,6 +58,8 @@ class GraphBuilder:
         self.origin = Origin("")
         self.same_size: Callable[[Index, Index], bool] = operator.eq
         """Whether two sizes are equal in every call. A front end's version may add a guard."""
+        self.at_most: Callable[[Index, Index], bool] = lambda a, b: is_nonnegative(b - a)
+        """Likewise, whether one size never exceeds another."""
         self._symbols: list[Symbol] = []
         self._inputs: list[Tensor] = []
         self._nodes: list[Node] = []
@@ -90,6 +102,15 @@ class GraphBuilder:
         bodies = tuple(element(point_of(axes)))
         results = self._results(shape, bodies)
         return self._add(Scan(results, axes, bodies, (self.origin,), dim, combiner))
+
+    def sort(
+        self, shape: Shape, dim: int, count: Index, keys: Callable[[Point], Sequence[Expr]]
+    ) -> tuple[Tensor, ...]:
+        """The `count` least `keys` of each row of `shape` along axis `dim`, in order."""
+        kept = (*shape[:dim], count, *shape[dim + 1 :])
+        axes, over = _axes("i", kept), _axes("r", [shape[dim]])
+        bodies = tuple(keys(point_of((*axes[:dim], *over, *axes[dim + 1 :]))))
+        return self._add(Sort(self._results(kept, bodies), axes, bodies, (self.origin,), dim, over))
 
     def scatter(
         self,

@@ -25,7 +25,7 @@ from axloom.ir.expr import (
     unconditional,
     walk,
 )
-from axloom.ir.graph import Compute, Graph, Map, Reduce, live_nodes
+from axloom.ir.graph import Compute, Graph, Map, Reduce, Scatter, live_nodes
 from axloom.ir.index import Var, is_nonnegative
 from axloom.ir.regions import expanded
 
@@ -49,7 +49,7 @@ def checks_of(node: Compute) -> list[Compute]:
     """The checks that raise what `node` would. Each has a pinned result whose value is unused."""
     checks: list[Compute] = []
     for risk in _risks(node.expressions):
-        own = node.loops if isinstance(node, Map | Reduce) else _loops_around(node, risk)
+        own = _loops_around(node, risk) if isinstance(node, Scatter) else node.loops
         # A loop that may be empty stays, since `node` then raises nothing.
         over = tuple(v for v in own if v in risk.variables or not is_nonnegative(v.extent - 1))
         parts = (Tensor("check", (), DType.BOOL, ()),), (), (risk.to(DType.BOOL),), node.origins

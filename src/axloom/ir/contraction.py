@@ -86,7 +86,16 @@ def narrowed(value: Expr) -> Expr:
             inner = narrowed(then)
             if fill.to(inner.dtype).to(fill.dtype) is fill:
                 return when(conditions, inner, fill.to(inner.dtype))
+        case When(conditions, then, fill) if is_negligible(fill):
+            return when(conditions, narrowed(then), fill.to(narrowed(then).dtype))
     return value
+
+
+def is_negligible(value: Expr) -> bool:
+    """Whether `value` is a `negligible` zero, perhaps narrowed, or in a word with other zeros."""
+    parts = [part for part in walk([value]) if not isinstance(part, When)]
+    ops = {p.op if isinstance(p, Call) else isinstance(p, Const) and p.value == 0 for p in parts}
+    return "negligible" in ops and ops <= {"negligible", "cast", "word", True}
 
 
 @dataclass(frozen=True)

@@ -213,11 +213,44 @@ class Reduce(Compute):
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Compute):
-    """An inclusive scan: `results[axes]` is `bodies` folded along axis `dim`, up to there."""
+class AlongRows(Compute):
+    """A node whose elements depend on the rest of their row, along axis `dim`. So that axis is
+    tied to nothing, and cannot be divided among threads or devices."""
 
     dim: int
+
+    @property
+    def batch(self) -> tuple[Var, ...]:
+        """The other axes, whose iterations are independent."""
+        return self.axes[: self.dim] + self.axes[self.dim + 1 :]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(AlongRows):
+    """An inclusive scan: `results[axes]` is `bodies` folded along axis `dim`, up to there."""
+
     combiner: Combiner
+
+
+@dataclass(frozen=True, eq=False)
+class Sort(AlongRows):
+    """Along axis `dim`, `results` are the least values of `bodies` over the loop `over`, in order.
+
+    The bodies are one or two signed integers, and the second breaks the ties of the first. They do
+    not use axis `dim`, which is no longer than `over`.
+    """
+
+    over: tuple[Var, ...]
+    run: int = 1
+    """A power of two. The keys come in runs of this many that are in order already."""
+
+    @property
+    def inner_axes(self) -> tuple[Var, ...]:
+        return self.over
+
+    @cached_property
+    def iterations(self) -> Index:
+        return product(axis.extent for axis in self.batch + self.over)
 
 
 @dataclass(frozen=True, eq=False)

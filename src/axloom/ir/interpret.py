@@ -13,7 +13,7 @@ from axloom.errors import IndexOutOfRangeError, IntegerDivisionError, InvalidIRE
 from axloom.ir.combiners import Combiner
 from axloom.ir.dtype import DType, convert
 from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When
-from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter, SymbolValues
+from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter, Sort, SymbolValues
 from axloom.ir.index import Atom, Index, Var, evaluate, next_power_of_two, size_value
 from axloom.ir.primitives import PRIMITIVES
 
@@ -61,6 +61,10 @@ def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues)
 
     if isinstance(node, Reduce):
         return _reduce(node, tabulate(node.loops, node.bodies))
+    if isinstance(node, Sort):
+        count = size_value(node.axes[node.dim].extent, sizes)
+        rows = in_order(tabulate(node.batch + node.over, node.bodies))
+        return [np.moveaxis(keys[..., :count], -1, node.dim).copy() for keys in rows]
     tables = tabulate(node.axes, node.bodies)
     dtypes = [result.dtype for result in node.results]
     if isinstance(node, Scan):
@@ -76,6 +80,12 @@ def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues)
                 (value,) = fold(node.combiner, dtypes, [tables[0][tuple(at)]], [value])
             tables[0][tuple(at)] = value
     return tables
+
+
+def in_order(keys: Sequence[Array]) -> list[Array]:
+    """Sort tuples of keys along their last axis."""
+    order = np.lexsort(keys[::-1])
+    return [np.take_along_axis(part, order, -1) for part in keys]
 
 
 def _reduce(node: Reduce, tables: list[Array]) -> list[Array]:

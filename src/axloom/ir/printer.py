@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any
 
 from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When, walk
-from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter
+from axloom.ir.graph import Compute, Graph, Node, Reduce, Region, Scan, Scatter, Sort
 from axloom.ir.index import Atom, Index, Symbol, Var, format_index
 
 _INFIX = {
@@ -85,6 +85,9 @@ class Printer:
             head += ", with subnormals, of" if node.keeps_subnormals else " of"
         elif isinstance(node, Scan):
             head += f" running {node.combiner.name} along {self.name(node.axes[node.dim])} of"
+        elif isinstance(node, Sort):
+            head += f" least along {self.name(node.axes[node.dim])} over ({over})"
+            head += f", in runs of {node.run}, of" if node.run > 1 else " of"
         text = f"{head} {self.exprs(node.bodies)}"
         if isinstance(node, Scatter):
             action = node.combiner.name if node.combiner else "set"

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, FiniteOr, IndexValue, Tensor, reads_in, walk
-from axloom.ir.graph import Compute, Graph, Node, Region, Scatter
-from axloom.ir.index import Var
+from axloom.ir.graph import Compute, Graph, Node, Region, Scatter, Sort
+from axloom.ir.index import Var, hint
+
+_SORTED = [[dtype] * count for dtype in (DType.INT32, DType.INT64) for count in (1, 2)]
 
 
 def verify_graph(graph: Graph) -> None:
@@ -70,6 +72,13 @@ def _verify_compute(node: Compute) -> None:
         require(fits, f"{name} is updated with the wrong rank or dtype")
         _require_bound(name, node.bodies, node.axes)
         _require_bound(name, [node.value, *map(IndexValue, node.at)], node.over)
+    elif isinstance(node, Sort):
+        dtypes = [body.dtype for body in node.bodies]
+        require(dtypes in _SORTED, f"{name} sorts other keys than one or two int32 or int64")
+        require(len(node.over) == 1, f"{name} sorts over {len(node.over)} loops, not one")
+        has_enough = hint(node.axes[node.dim].extent) <= hint(node.over[0].extent)
+        require(has_enough, f"{name} takes more keys than a row has")
+        _require_bound(name, node.bodies, node.batch + node.over)
     else:
         _require_bound(name, node.bodies, node.loops)
 

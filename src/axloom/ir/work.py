@@ -8,7 +8,7 @@ from axloom import costs
 from axloom.ir.contraction import contraction_of, tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, IndexValue, Read, When, example_bytes, walk
-from axloom.ir.graph import Compute
+from axloom.ir.graph import Compute, Sort
 from axloom.ir.index import Index, Var, hint, stride_along
 from axloom.ir.primitives import PRIMITIVES
 
@@ -29,7 +29,10 @@ def instructions(exprs: Iterable[Expr]) -> int:
 
 def work_of(node: Compute) -> Index:
     """The total in element-instructions. Each point of a tiled contraction counts as one."""
-    return node.iterations * (1 if tiled_contraction(node) else instructions(node.expressions) + 2)
+    if tiled_contraction(node):
+        return node.iterations
+    own = costs.SORT_INSTRUCTIONS * len(node.bodies) if isinstance(node, Sort) else 2
+    return node.iterations * (instructions(node.expressions) + own)
 
 
 def example_arithmetic(node: Compute) -> int:

@@ -17,6 +17,10 @@ class Unsupported(Exception):
     """These arguments have no native form, so the framework runs the call. The message says why."""
 
 
+class LibraryCall(Unsupported):
+    """Declines an operation because a library is faster. `strict` allows this kind of call."""
+
+
 def require(holds: object, reason: str) -> None:
     if not holds:
         raise Unsupported(reason)

@@ -6,10 +6,18 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.combiners import MAX, MIN, SUM, Combiner, estimated_mean, squared_deviations
+from axloom.ir.combiners import (
+    MAX,
+    MAX_IGNORING_NAN,
+    MIN,
+    SUM,
+    Combiner,
+    estimated_mean,
+    squared_deviations,
+)
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, index_value, select
-from axloom.ir.index import Index, dense_strides, dot, is_nonnegative, product
+from axloom.ir.index import Index, dense_strides, dot, product
 from axloom.ops import axis_of
 from axloom.ops.elementwise import isinf
 from axloom.ops.scalars import ElementAt, Scalar, constant_power, scalar, widened
@@ -83,19 +91,34 @@ class Rows:
         """A function of a statistic, as a map of its own so that it is computed once a row."""
         return self.build.map(self.outer, lambda i: function(statistic[i]))
 
-    def arg_extreme(self, combiner: Combiner, x: Tensor, is_short: bool = False) -> list[Tensor]:
+    def arg_extreme(self, combiner: Combiner, x: Tensor) -> list[Tensor]:
         """Each row's extreme under ARGMAX or ARGMIN, and its row-major position in the row.
 
-        Positions are int32 where they provably fit, or where the caller knows that a row
-        `is_short` enough, since a vector then holds as many of them as of float32 values.
+        Positions are int32 where they fit, since a vector then holds as many of them as of float32
+        values.
         """
-        fits = is_short or is_nonnegative(int(DType.INT32.highest) - 1 - self.length)
+        fits = self.build.at_most(self.length, int(DType.INT32.highest) - 1)
 
         def state(i: Point, r: Point) -> list[Expr]:
             position = index_value(dot(r, dense_strides(self.inner)))
             return [widened(x[self.point(i, r)]), position.to(DType.INT32 if fits else DType.INT64)]
 
         return list(fold(self.build, self.outer, self.inner, combiner, state))
+
+    def extreme_of_numbers(self, combiner: Combiner, x: Tensor) -> Tensor:
+        """Each row's extreme under MAX or MIN, which is NaN only if the whole row is. Only in such
+        a row are the greatest of `x` and of `-x` both left at -inf."""
+
+        def terms(i: Point, r: Point) -> list[Expr]:
+            value = widened(x[self.point(i, r)])
+            return [value, -value]
+
+        def extreme(i: Point) -> Expr:
+            has_numbers = (most[i] > -math.inf) | (negated[i] > -math.inf)
+            return select(has_numbers, most[i] if combiner is MAX else -negated[i], math.nan)
+
+        most, negated = fold(self.build, self.outer, self.inner, MAX_IGNORING_NAN, terms)
+        return self.build.map(self.outer, extreme)
 
     def mean(self, element: ElementAt) -> Tensor:
         sums = self.fold(SUM, element)

@@ -1,7 +1,8 @@
 """The ways in which one mesh dim can divide the work of one node, and a device's share of it.
 
-Any loop but a scan's may be cut. A device then needs only a shard of each operand that has an axis
-linked to that loop, and all of the others. So every division is correct, and only costs differ.
+Any loop may be cut, but for the row of a scan or a sort. A device then needs only a shard of each
+operand that has an axis linked to that loop, and all of the others. So every division is correct,
+and only costs differ.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from axloom.ir.expr import (
     select,
     walk,
 )
-from axloom.ir.graph import Annotate, Compute, Map, Reduce, Scan, Scatter
+from axloom.ir.graph import AlongRows, Annotate, Compute, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Quotient, Var, hint, nested_atoms
 from axloom.ir.rewrite import Rewriter
 from axloom.sharding.mesh import Coordinates
@@ -78,7 +79,7 @@ class Divisions(tuple[Division, ...]):
 def by_loop(node: Compute, loop: Var, cut: Cut) -> Division | None:
     if isinstance(node, Scatter):
         return _scatter_by_loop(node, loop, cut)
-    if isinstance(node, Scan) and loop is node.axes[node.dim]:
+    if isinstance(node, AlongRows) and loop not in node.batch:
         return None
     if loop in node.axes:
         return _division(node, {loop: cut}, Shard(node.axes.index(loop), cut))

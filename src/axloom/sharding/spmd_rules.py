@@ -24,7 +24,7 @@ from axloom.ir.axes import links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, lookups_in, walk
-from axloom.ir.graph import Compute, External, Map, Reduce, Scan, Scatter
+from axloom.ir.graph import AlongRows, Compute, External, Map, Reduce, Scatter
 from axloom.ir.index import Index, Var, hint, is_within
 from axloom.ir.regions import Composite, expanded
 from axloom.ir.rewrite import Rewriter, substitute
@@ -193,8 +193,8 @@ def _outermost(at: Sequence[Index], tensor: Tensor) -> set[tuple[Var, int]]:
 
 def _uncuttable(node: Compute, nodes: Sequence[Compute]) -> Sequence[Var]:
     """The loops that cannot be cut without communication in the middle of the operator."""
-    if isinstance(node, Scan):
-        return [node.axes[node.dim]]
+    if isinstance(node, AlongRows):
+        return [node.axes[node.dim], *node.inner_axes]
     if isinstance(node, Scatter) and node.combiner is not SUM:
         written = {loop for loop, _ in _outermost(node.at, node.result)}
         return [loop for loop in node.over if loop not in written]

@@ -16,7 +16,7 @@ from axloom.ir.builder import copy_into
 from axloom.ir.combiners import ARGMAX, ARGMIN, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Tensor, call, const, index_value, lookup, select, walk, when
-from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter
+from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter, Sort
 from axloom.ir.index import Index, Symbol, Var, dense_strides, hint
 from axloom.ir.magnitudes import Magnitudes
 from axloom.ir.verify import verify_graph
@@ -35,6 +35,7 @@ _KEYS = {
     "map": ("", ""),
     "reduce": ("over combine", ""),
     "scan": ("axis combine", ""),
+    "sort": ("axis over", ""),
     "scatter": ("over at update", "combine"),
 }
 """For each kind of operation, its required and optional keys, besides those that all share."""
@@ -134,10 +135,11 @@ class _GraphReader:
             value, f"op shape steps values {required}", f"source barrier {optional}"
         )
         shape, over = self.extents(given["shape"]), self.extents(given.get("over", []))
-        self.extents([*given["shape"], *given.get("over", [])])
+        if kind != "sort":  # Its own loop takes the place of an axis.
+            self.extents([*given["shape"], *given.get("over", [])])
         loops = tuple(Var(f"i{k}", extent) for k, extent in enumerate((*shape, *over)))
         steps = _Steps(self, loops, given["steps"])
-        most = _MOST_VALUES if kind in ("reduce", "scan") else 1
+        most = _MOST_VALUES if kind in ("reduce", "scan", "sort") else 1
         bodies = tuple(map(steps.step, fields.items(given["values"], 1, most)))
         first = len(self._computed)
         results = tuple(Tensor(f"t{first + k}", shape, b.dtype) for k, b in enumerate(bodies))
@@ -148,6 +150,13 @@ class _GraphReader:
         if kind == "scatter":
             at = steps.indices(fields.items(given["at"], len(shape), len(shape)))
             node = Scatter(*common, loops[len(shape) :], at, steps.step(given["update"]), combiner)
+        elif kind == "sort":
+            axis = fields.integer(given["axis"], 0, len(shape) - 1)
+            expect(len(over) == 1, f"a sort takes one loop, not {len(over)}")
+            expect(hint(shape[axis]) <= hint(over[0]), "a sort takes more keys than a row has")
+            self.assumptions.add(over[0] - shape[axis])
+            self.extents([*given["shape"][:axis], *given["over"], *given["shape"][axis + 1 :]])
+            node = Sort(*common, axis, loops[-1:])
         elif combiner and kind == "reduce":
             node = Reduce(*common, loops[len(shape) :], combiner)
         elif combiner:

@@ -12,11 +12,23 @@ from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.errors import ExportError
 from axloom.ir.checks import with_dead_code_checked
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, When, walk
-from axloom.ir.graph import Compute, Graph, Origin, Reduce, Scan, Scatter, live_nodes
+from axloom.ir.graph import (
+    AlongRows,
+    Compute,
+    Graph,
+    Origin,
+    Reduce,
+    Scan,
+    Scatter,
+    Sort,
+    live_nodes,
+)
 from axloom.ir.index import Atom, Index, Symbol
 from axloom.ir.regions import expanded, unscheduled
 from axloom.shipping.formulas import Formula, formula_of
 from axloom.shipping.vocabulary import COMBINER_NAMES, DTYPE_NAMES, FUNCTION_NAMES
+
+_KINDS = {Reduce: "reduce", Scan: "scan", Sort: "sort", Scatter: "scatter"}
 
 
 def flat_nodes(graph: Graph) -> list[Compute]:
@@ -67,13 +79,13 @@ class _Operation:
 
     def encoded(self) -> dict[str, Any]:
         node = self._node
-        kind = {Reduce: "reduce", Scan: "scan", Scatter: "scatter"}.get(type(node), "map")
+        kind = _KINDS.get(type(node), "map")
         made: dict[str, Any] = {"op": kind, "shape": self._indices(node.result.shape)}
-        if isinstance(node, Reduce | Scatter):
+        if isinstance(node, Reduce | Sort | Scatter):
             made["over"] = self._indices([axis.extent for axis in node.over])
         if isinstance(node, Reduce | Scan | Scatter) and node.combiner:
             made["combine"] = COMBINER_NAMES[node.combiner]
-        if isinstance(node, Scan):
+        if isinstance(node, AlongRows):
             made["axis"] = node.dim
         if isinstance(node, Scatter):
             made |= {"at": self._indices(node.at), "update": self._steps[node.value]}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from axloom.shipping.interface import Interface
 from axloom.shipping.small_weights import Rounder
 from axloom.shipping.source import ModelFile
 from axloom.shipping.trees import holds_complex, is_complex
-from axloom.shipping.vocabulary import DTYPE_NAMES
+from axloom.shipping.vocabulary import DTYPE_NAMES, earliest_version
 
 _MOST_SIZES_OF_ONE = 4
 
@@ -92,8 +93,8 @@ def export(
         *(each["value"] for each in call.parameters),
         *(each["results"] for each in variants),
     ]
-    is_new = interface.keys() & {"ordered", "precision"} or any(map(holds_complex, trees))
-    version = 2 if is_new else 1
+    has_complex = any(map(holds_complex, trees))
+    version = 2 if has_complex else earliest_version(interface, map(json.loads, graphs))
     step(f"writing {path}")
     try:
         contents = Contents(compact_json(interface), graphs, weights.named, version)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 from axloom.ir import combiners
 from axloom.ir.dtype import DType
 
 VERSION = 2
 """The latest. A file has the earliest version that can hold it."""
+_SINCE_VERSION_2 = {"ordered", "precision", "sort"}
+"""Keys of the interface, kinds of operation, and names of steps."""
 
 DTYPES = {
     "bool": DType.BOOL,
@@ -46,6 +51,13 @@ _SAME_NAMES = """
 FUNCTIONS = {name: name for name in _SAME_NAMES.split()}
 """From the file's name to the IR's primitive."""
 FUNCTION_NAMES = {primitive: name for name, primitive in FUNCTIONS.items()}
+
+
+def earliest_version(interface: Mapping[str, Any], graphs: Iterable[Mapping[str, Any]]) -> int:
+    operations = [operation for graph in graphs for operation in graph["operations"]]
+    steps = (step[0] for operation in operations for step in operation["steps"])
+    names = {*interface, *(operation["op"] for operation in operations), *steps}
+    return 2 if names & _SINCE_VERSION_2 else 1
 
 
 def held_as(dtype: DType) -> DType:

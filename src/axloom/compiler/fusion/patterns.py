@@ -18,13 +18,14 @@ from axloom.ir.axes import is_injective, real_axes
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import (
+    AlongRows,
     Compute,
     Graph,
     Map,
     Node,
-    Scan,
     Scatter,
     Sealed,
+    Sort,
     in_place_writes,
     outside_inputs,
 )
@@ -51,6 +52,8 @@ class Kind(enum.Enum):
     TILE = "tile"
     """Contractions and reductions that run one after another on each tile of rows."""
     STENCIL = "stencil"
+    SORT = "sort"
+    """Sorts, with the maps and reductions that share their rows."""
     OPAQUE = "opaque"
     """An external call, a scheduled kernel, a scatter, or a scan with its epilogue."""
 
@@ -85,8 +88,9 @@ class Pattern:
             return Pattern(Kind.OPAQUE, (), sealed=node)
         loops: tuple[SharedLoop, ...] = tuple({node: axis} for axis in real_axes(node.axes))
         kind, volume = Kind.OPAQUE, node.iterations
-        if isinstance(node, Scan):
-            loops = tuple(loop for loop in loops if loop[node] is not node.axes[node.dim])
+        if isinstance(node, AlongRows):
+            loops = tuple(loop for loop in loops if loop[node] in node.batch)
+            kind = Kind.SORT if isinstance(node, Sort) else kind
         elif isinstance(node, Scatter):
             loops = ()
         elif tiled_contraction(node):

@@ -12,7 +12,7 @@ from axloom.ir.axes import is_injective, is_unguarded, real_axes, shuffled_axes,
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Call, Read, When, example_bytes, walk
-from axloom.ir.graph import Compute, Map, example_count, in_place_writes
+from axloom.ir.graph import Compute, Map, Sort, example_count, in_place_writes
 from axloom.ir.index import hint, nested_atoms, product, terms_of
 from axloom.ir.work import instructions
 
@@ -128,6 +128,7 @@ def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
     total = 0.0
     for reader, read in uses:
         loops = reader.inner_axes if in_place_writes([reader]) else reader.loops
+        loops = reader.batch + reader.over if isinstance(reader, Sort) else loops
         count: float = example_count(loops)
         for factor in tiled_factors(reader):
             if read.variables.isdisjoint(factor.axes) and read not in walk([factor.value]):

@@ -15,6 +15,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from axloom import costs
 from axloom.compiler.fusion import profit, sinking
+from axloom.compiler.fusion.long_sorts import split_long_sorts
 from axloom.compiler.fusion.mapping import (
     along_edges,
     along_input,
@@ -284,16 +285,20 @@ def _streamed(pattern: Pattern) -> Iterable[Tensor]:
     return (t for t in pattern.inputs if t.size != 1 and 2 * hint(t.size) >= pattern.volume)
 
 
+def _split(graph: Graph, target: Target) -> Graph:
+    return factor_axes(split_long_sorts(split_long_reductions(graph, target), target))
+
+
 _trivial, _tree, _contraction = kind(Kind.TRIVIAL), kind(Kind.TREE), kind(Kind.CONTRACTION)
 _streaming = kind(Kind.TRIVIAL, Kind.REDUCE, Kind.TREE, Kind.TREE_TRIVIAL, Kind.ANCHOR)
-_tiled = kind(Kind.CONTRACTION, Kind.TILE)
+_tiled, _sort = kind(Kind.CONTRACTION, Kind.TILE), kind(Kind.SORT)
 _stencil = second(kind(Kind.STENCIL)) | second(_streaming) & reads_with_offsets
 _is_stored_anyway = first(_contraction & fans_out) & second(_tiled) & sums_along_rows
 """As in a residual network. A chain would save no store, and would have to transpose it."""
 
 STAGES: dict[str, FusionStage] = {
     "sink": Substitute(_trivial & ~is_output, sinking.beats_a_cached_copy),
-    "split": Rewrite(lambda graph, target: factor_axes(split_long_reductions(graph, target))),
+    "split": Rewrite(_split),
     "lift": Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE),
     "grow": MergeEdges(both(_tree) & first(~is_output), Kind.TREE),
     "contraction epilogue": MergeEdges(
@@ -304,6 +309,7 @@ STAGES: dict[str, FusionStage] = {
     "anchor": MergeEdges(both(_streaming), Kind.ANCHOR),
     "recompute": Substitute(_trivial & ~is_output, sinking.beats_a_trip_to_memory),
     "anchor again": MergeEdges(both(_streaming), Kind.ANCHOR),
+    "sort": MergeEdges(either(_sort) & both(_sort | _streaming), Kind.SORT),
     "tile": MergeEdges(
         either(_tiled) & both(_tiled | _streaming) & ~_is_stored_anyway, Kind.TILE, profit.of_tile
     ),

@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from axloom.compiler.loops.flat import FlatView
-from axloom.compiler.loops.ir import Barrier, Block, For, If, LoopNest, Mark, Store, loads_of
+from axloom.compiler.loops.ir import (
+    Barrier,
+    Block,
+    For,
+    If,
+    LoopNest,
+    Mark,
+    SortRow,
+    Store,
+    loads_of,
+)
 from axloom.ir.expr import Guard, Guards, Read, Tensor, lookups_in
 from axloom.ir.index import (
     Atom,
@@ -95,6 +105,9 @@ class AccessTable:
             self._add(loads_of(statement), scope, reads=True, writes=False)
             if isinstance(statement, Store):
                 self._add(statement.targets, scope, statement.combiner is not None, writes=True)
+            elif isinstance(statement, SortRow):
+                at_once = EnclosingLoop(statement.var, Mark.VECTORIZE, self._step, self._step)
+                self._add(statement.keys, scope.inside(at_once), reads=True, writes=True)
             elif isinstance(statement, Barrier):
                 self.barriers[self._step] = scope
             elif isinstance(statement, For):

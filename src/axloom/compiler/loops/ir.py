@@ -63,6 +63,29 @@ class Store:
         return reads_in([*self.values, *(child for t in self.targets for child in t.children)])
 
 
+@dataclass(frozen=True)
+class SortPlan:
+    block: int
+    """How many keys are sorted in registers. It divides the length of the row."""
+    selects: bool
+    """Whether so few keys are wanted that most are discarded before any is sorted."""
+    run: int
+    """As in `Sort`."""
+
+
+@dataclass(frozen=True, eq=False)
+class SortRow:
+    """Puts the `wanted` least of the `keys` along `var` first, in order, and spoils the others.
+
+    Each of `keys` is a contiguous row of a temporary, and later ones break the ties of the first.
+    """
+
+    keys: tuple[Read, ...]
+    var: Var
+    wanted: Index
+    plan: SortPlan
+
+
 @dataclass(frozen=True, eq=False)
 class Prefetch:
     """A hint that the element at `offset` from the start of `tensor` is wanted soon."""
@@ -80,6 +103,14 @@ class For:
     """An iteration runs only if every condition is >= 0. These guard uneven splits."""
     label: str = ""
     """The name to print for the loop, if not its variable's."""
+
+    @property
+    def scan(self) -> tuple[Store, Store] | None:
+        """If each iteration folds into one state and then stores that state, those two stores."""
+        match self.body:
+            case (Store(state) as fold, Store() as keep) if fold.combiner and keep.values == state:
+                return None if self.var in state[0].variables else (fold, keep)
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +133,7 @@ class Barrier:
     """Every thread of a block waits here for the others, even one that a guard switches off."""
 
 
-Statement: TypeAlias = Store | Prefetch | For | If | Let | Barrier
+Statement: TypeAlias = Store | SortRow | Prefetch | For | If | Let | Barrier
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -230,6 +261,8 @@ def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
         targets = cast(tuple[Read, ...], tuple(map(rewriter, statement.targets)))
         values = tuple(map(rewriter, statement.values))
         return Store(targets, values, statement.combiner, statement.padded)
+    if isinstance(statement, SortRow):
+        return replace(statement, keys=cast(tuple[Read, ...], tuple(map(rewriter, statement.keys))))
     if isinstance(statement, Prefetch):
         return Prefetch(statement.tensor, rewriter.index(statement.offset))
     if isinstance(statement, For | If) and statement.conditions:

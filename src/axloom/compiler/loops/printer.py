@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from axloom.compiler.loops.ir import Barrier, Block, For, Let, LoopNest, Prefetch, Store
+from axloom.compiler.loops.ir import Barrier, Block, For, Let, LoopNest, Prefetch, SortRow, Store
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, Var
 from axloom.ir.printer import Printer
@@ -57,6 +57,11 @@ def _lines(block: Block, printer: _ScopedPrinter, indent: str) -> Iterator[str]:
             action = f"{statement.combiner.name}=" if statement.combiner else "="
             targets, values = printer.exprs(statement.targets), printer.exprs(statement.values)
             yield f"{indent}{targets} {action} {values}"
+        elif isinstance(statement, SortRow):
+            with printer.scope():
+                row = f"{printer.name(statement.var)} < {printer.index(statement.var.extent)}"
+                keys, wanted = printer.exprs(statement.keys), printer.index(statement.wanted)
+                yield f"{indent}sort the least {wanted} of {keys} over {row}"
         elif isinstance(statement, Prefetch):
             tensor, offset = printer.name(statement.tensor), printer.index(statement.offset)
             yield f"{indent}prefetch {tensor} + {offset}"

@@ -9,12 +9,14 @@ from axloom.compiler.loops.ir import (
     LoopNest,
     Mark,
     Prefetch,
+    SortRow,
     Store,
     blocks_of,
     parallel_loops,
     without_bindings,
 )
-from axloom.ir.index import Var, variables_of
+from axloom.ir.axes import offset
+from axloom.ir.index import Var, stride_along, variables_of
 from axloom.ir.verify import require
 
 
@@ -44,6 +46,11 @@ def verify_nest(nest: LoopNest) -> None:
         for statement in block:
             if isinstance(statement, Store):
                 verify_store(statement, scope)
+            elif isinstance(statement, SortRow):
+                for key in statement.keys:
+                    name, is_row = key.tensor.name, stride_along(offset(key), statement.var) == 1
+                    require(is_row and key.tensor in nest.temporaries, f"{name} cannot be sorted")
+                    require(key.variables <= {*scope, statement.var}, f"{name} uses a stray loop")
             elif isinstance(statement, Prefetch):
                 require(variables_of(statement.offset) <= scope, "a hint uses a loop it is not in")
             if not isinstance(statement, For | If):

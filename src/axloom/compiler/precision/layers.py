@@ -191,10 +191,12 @@ def irregular_layers(
     for node in nodes:
         if isinstance(node, Map) and any(_picks_a_matrix(read, constants) for read in node.reads):
             picked.add(node.result)
-        elif _is_float32_product(node) and any(tensor in constants for tensor in node.inputs):
-            yield node, "its weight or its data is broadcast or rearranged too irregularly"
-        elif _is_float32_product(node) and not picked.isdisjoint(node.inputs):
+        elif not _is_float32_product(node):
+            continue
+        elif any(r.tensor in picked or _picks_a_matrix(r, constants) for r in node.reads):
             yield node, "its weight is picked by data, as in a mixture of experts"
+        elif any(tensor in constants for tensor in node.inputs):
+            yield node, "its weight or its data is broadcast or rearranged too irregularly"
 
 
 def _picks_a_matrix(read: Read, constants: Container[Tensor]) -> bool:

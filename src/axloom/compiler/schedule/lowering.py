@@ -9,12 +9,24 @@ Every temporary is allocated whole, with one axis for each loop. Compaction shri
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 from axloom.compiler.loops.dependences import reads_memory
 from axloom.compiler.loops.flat import flat_view
-from axloom.compiler.loops.ir import Block, For, Let, LoopNest, Mark, Prefetch, Statement, Store
+from axloom.compiler.loops.ir import (
+    Block,
+    For,
+    Let,
+    LoopNest,
+    Mark,
+    Prefetch,
+    SortRow,
+    Statement,
+    Store,
+)
 from axloom.compiler.schedule.axes import Derived, Inner, lineage, roots, values_of
+from axloom.compiler.schedule.extremes import meets_positions_in_order, next_state
 from axloom.compiler.schedule.placement import (
     LoopTree,
     Placed,
@@ -24,6 +36,7 @@ from axloom.compiler.schedule.placement import (
     place,
 )
 from axloom.compiler.schedule.schedule import Schedule, stored_at
+from axloom.compiler.schedule.sorts import BufferedSort
 from axloom.compiler.schedule.stage import own_element
 from axloom.compiler.schedule.windows import narrow
 from axloom.ir.axes import point_of
@@ -42,7 +55,7 @@ from axloom.ir.index import (
     stride_along,
     variables_of,
 )
-from axloom.ir.rewrite import Rewriter, substitute
+from axloom.ir.rewrite import Rewriter, redirecting, substitute
 
 _MOST_LANES = 256
 _MOST_COPIES = 1024
@@ -180,7 +193,12 @@ class _Stores:
         """For each temporary, its buffer."""
         self._states: dict[Tensor, Tensor] = {}
         """For each result of a scan, the buffer of its running state."""
+        self._keys: dict[Tensor, Tensor] = {}
+        """For each result of a sort, the keys in whose buffer it lies."""
         for stage, member in self._placed.items():
+            if isinstance(stage.node, BufferedSort):
+                self._keys.update(zip(stage.results, stage.node.inputs, strict=True))
+                continue
             for result in stage.results:
                 if self.schedule.is_temporary(result):
                     shape = self._layouts[member].shape
@@ -208,12 +226,23 @@ class _Stores:
             target, value = self._lowered(member, [own_element(node, node.result), _stored(node)])
             assert isinstance(target, Read)
             return around(Store((target,), (value,), node.combiner))
+        if isinstance(node, BufferedSort):
+            return self._sort(member, node)
         values, state = self._lowered(member, node.bodies), self._state(member)
         if isinstance(node, Scan):
             return around(Store(state, values, node.combiner), Store(self._results(member), state))
+        if isinstance(node, Reduce) and meets_positions_in_order(member):
+            padded = self._may_pad(member, member.loops)
+            return around(Store(state, next_state(node, state, values), None, padded))
         reduces = any(map(member.carries, member.loops))
         combiner = node.combiner if reduces and isinstance(node, Reduce) else None
         return around(Store(state, values, combiner, self._may_pad(member, member.loops)))
+
+    def _sort(self, member: Placed, node: BufferedSort) -> Let:
+        keys = cast(tuple[Read, ...], self._lowered(member, node.bodies))
+        wanted = node.axes[node.dim].extent
+        statement = SortRow(keys, node.over[0], wanted, node.plan)
+        return Let(self._names[member].used_by(keys), (statement,))
 
     def _may_pad(self, member: Placed, loops: Sequence[Var]) -> bool:
         """Whether masked-off lanes would only write past the end of an axis of a temporary."""
@@ -241,9 +270,10 @@ class _Stores:
     def _lowered(self, member: Placed, exprs: Sequence[Expr]) -> tuple[Expr, ...]:
         """`exprs`, reading buffers for temporaries, and 0 where a window leaves its axis."""
         names = self._names[member]
-        to_loops = Rewriter(names.values)
+        to_loops, from_keys = Rewriter(names.values), redirecting(self._keys)
 
         def from_buffer(expr: Expr) -> Expr:
+            expr = from_keys(expr)
             if not isinstance(expr, Read) or expr.tensor not in self._buffers:
                 return expr
             stage = self.schedule.producer(expr.tensor)
@@ -280,9 +310,12 @@ class _Bindings:
         self.values: dict[Var, Index] = {name: value for name, value in named if name is not value}
 
     def around(self, *stores: Store) -> Let:
-        used = {v for store in stores for e in (*store.targets, *store.values) for v in e.variables}
+        return Let(self.used_by(e for s in stores for e in (*s.targets, *s.values)), stores)
+
+    def used_by(self, exprs: Iterable[Expr]) -> tuple[tuple[Var, Index], ...]:
+        used = {variable for expr in exprs for variable in expr.variables}
         names = sorted(used.intersection(self.values), key=lambda name: name.serial)
-        return Let(tuple((name, self.values[name]) for name in names), stores)
+        return tuple((name, self.values[name]) for name in names)
 
 
 def _stored(node: Scatter) -> Expr:

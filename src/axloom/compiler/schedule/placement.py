@@ -34,7 +34,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.errors import ScheduleError
 from axloom.ir.axes import point_of
-from axloom.ir.graph import Map, Reduce
+from axloom.ir.graph import Map, Reduce, Sort
 from axloom.ir.index import Index, Var, is_nonnegative
 
 _ALONE = (Mark.COMBINE, Mark.VECTORIZE, Mark.GROUP)
@@ -335,6 +335,8 @@ class Placed:
         variables = {a for root in self.stage.node.loops for a in lineage(root)}
         point = {variable: values.get(self.name_of(variable), 0) for variable in variables}
         point.update((root, window.start + point[root]) for root, window in self.windows.items())
+        if isinstance(self.stage.node, Sort):  # Its one statement reads a whole row.
+            point.update((row, row) for row in self.stage.node.over)
         return point
 
     def widening(self, loop: Var) -> dict[Var, Var] | None:

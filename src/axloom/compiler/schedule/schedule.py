@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from axloom.compiler.schedule.axes import position_along, restricted, roots, sources, values_of
+from axloom.compiler.schedule.sorts import BufferedSort
 from axloom.compiler.schedule.stage import Domain, Journal, Stage, free_loops
 from axloom.ir.axes import real_axes, ties
 from axloom.ir.expr import Read, Tensor, lookups_in
@@ -38,6 +39,9 @@ class Schedule:
         for node in cluster.nodes:
             parts = self._scatter_parts(node) if isinstance(node, Scatter) else [node]
             self.stages += (Stage(part, self.journal) for part in parts)
+        for stage in self.stages:
+            if isinstance(stage.node, BufferedSort):
+                self._lay_out_keys(stage.node)
 
     @property
     def domains(self) -> list[Domain]:
@@ -145,6 +149,11 @@ class Schedule:
                 leaving.setdefault(producer, []).append(edge)
                 entering.setdefault(stage, []).append(edge)
         return leaving, entering
+
+    def _lay_out_keys(self, node: BufferedSort) -> None:
+        """A row of keys must be contiguous, however its loops are transformed."""
+        for keys in (stage for stage in self.stages if stage.node.result in node.inputs):
+            keys.storage_order = [*real_axes(node.batch), keys.dims[node.dim]]
 
     def _scatter_parts(self, node: Scatter) -> tuple[Map | Scatter, ...]:
         """A copy of the base, then the updates. They share loops that index a whole axis."""

@@ -23,7 +23,7 @@ from axloom.compiler.schedule.axes import (
 from axloom.errors import ScheduleError
 from axloom.ir.axes import determined_loops, is_injective, point_of, real_axes
 from axloom.ir.expr import Read, Tensor
-from axloom.ir.graph import Compute, Map, Scan, Scatter
+from axloom.ir.graph import AlongRows, Compute, Map, Scan, Scatter, Sort
 from axloom.ir.index import Atom, Index, Var, format_index
 from axloom.ir.regions import Argument, Step
 
@@ -114,6 +114,10 @@ class Domain:
         """Whether the iterations of `axis` must run one by one, as those of a scan must."""
         return False
 
+    def is_scanned(self, axis: Var) -> bool:
+        """Whether `axis` is the last loop of a scan. It may be split, and a vector may scan it."""
+        return False
+
     def is_idle(self, axis: Var) -> bool:
         """Whether `axis` is made of broadcasts alone."""
         return bool(self.broadcasts) and self.broadcasts.issuperset(roots(axis))
@@ -129,7 +133,7 @@ class Domain:
         return ScheduleError(f"{self.name}, loop {self.label(axis)}: {rule}")
 
     def split(self, axis: Var, factor: int) -> tuple[Var, Var]:
-        position = self._free_position(axis)
+        position = self._free_position(axis, stays_in_order=self.is_scanned(axis))
         if not 1 <= factor <= _LARGEST_FACTOR:
             raise self.refusal(axis, f"a split needs a factor from 1 to 2**30, not {factor}")
         self.record("split", axis, factor)
@@ -191,7 +195,7 @@ class Domain:
                 "it is reduced, and nothing would combine the threads' partial results; "
                 "use rfactor, and make the loop parallel in the partial results",
             )
-        if mark is Mark.VECTORIZE and self.keeps_order(axis):
+        if mark is Mark.VECTORIZE and self.keeps_order(axis) and not self.is_scanned(axis):
             raise self.refusal(axis, "its iterations depend on each other")
         if mark is Mark.VECTORIZE and self.lane not in (None, axis):
             raise self.refusal(axis, "another of the tensor's loops is vectorized already")
@@ -268,12 +272,12 @@ class Domain:
             rule = f"it is shared with {other}, so cannot change; transform first, then inline"
             raise self.refusal(self.loops[position], rule)
 
-    def _free_position(self, axis: Var) -> int:
+    def _free_position(self, axis: Var, stays_in_order: bool = False) -> int:
         position = self._position(axis)
         self._refuse_if_shared(position)
         if axis in self.marks:
             raise self.refusal(axis, f"it is marked {self.marks[axis].value}, so cannot change")
-        if self.keeps_order(axis):
+        if self.keeps_order(axis) and not stays_in_order:
             raise self.refusal(axis, "its updates must keep their order")
         return position
 
@@ -288,10 +292,11 @@ Anchor: TypeAlias = "tuple[Stage, Var]"
 
 class Stage(Domain):
     """An operation and its loops. A scatter's stage only applies the updates; a map before it
-    copies the base."""
+    copies the base. A sort's stage orders a whole row at once, so has only the batch's loops."""
 
     def __init__(self, node: Compute, journal: Journal) -> None:
         own = real_axes(node.over if isinstance(node, Scatter) else node.loops)
+        own = real_axes(node.batch) if isinstance(node, Sort) else own
         super().__init__(node.result, own, journal)
         self.node = node
         self.siblings: list[Domain] = []
@@ -320,7 +325,7 @@ class Stage(Domain):
     def carries(self, axis: Var) -> bool:
         node = self.node
         carried: Collection[Var] = node.inner_axes
-        if isinstance(node, Scan):
+        if isinstance(node, AlongRows):
             carried = [node.axes[node.dim]]
         elif isinstance(node, Scatter):
             carried = () if node.unordered else set(node.over) - free_loops(node)
@@ -336,6 +341,9 @@ class Stage(Domain):
 
     def keeps_order(self, axis: Var) -> bool:
         return isinstance(self.node, (Scan, Scatter)) and self.carries(axis)
+
+    def is_scanned(self, axis: Var) -> bool:
+        return isinstance(self.node, Scan) and [*filter(self.carries, self.loops)][-1:] == [axis]
 
     @property
     def storage(self) -> Sequence[Var]:

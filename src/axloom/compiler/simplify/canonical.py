@@ -33,7 +33,7 @@ from axloom.ir.expr import (
     index_value,
     lookups_in,
 )
-from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, live_nodes
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, Sort, live_nodes
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, nested_atoms, product
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
@@ -177,7 +177,7 @@ def _without_trivial_loops(node: Compute) -> list[Compute]:
     elif isinstance(node, Reduce) and inner == 0:
         bodies = tuple(node.combiner.start(dtypes))
     elif (
-        (isinstance(node, Reduce) and inner == 1)
+        (isinstance(node, Reduce | Sort) and inner == 1)
         or (isinstance(node, Scatter) and inner == 0)
         or (isinstance(node, Scan) and node.axes[node.dim].extent == 1)
     ):

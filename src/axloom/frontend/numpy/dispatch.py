@@ -71,7 +71,7 @@ def dispatch(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[s
                 return result
             if is_predictable(function, args, kwargs):
                 try:
-                    return external_call(trace, function, args, kwargs, str(problem))
+                    return external_call(trace, function, args, kwargs, problem)
                 except Unsupported as error:
                     problem = error
         trace.give_up(

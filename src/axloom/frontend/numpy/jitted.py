@@ -155,7 +155,7 @@ class Jitted(Inlined):
         if executable is None:
             return [f"return {trace.guards.constant(self.__wrapped__)}(*args, **kwargs)"]
         call = traced.call(executable)
-        self._warn_of(externals)
+        self._warn_of([node for node in externals if not node.is_library])
         if self.options.strict:
             return [call, *traced.lines]
         guards, rerun = trace.guards, trace.guards.constant(self._rerun)

@@ -19,9 +19,11 @@ from axloom.compiler.loops.ir import (
     LoopNest,
     Mark,
     Prefetch,
+    SortRow,
     Store,
     loops_marked,
     parallel_loops,
+    statements_in,
     stores_in,
     trip_count,
 )
@@ -41,13 +43,15 @@ from axloom.ir.index import (
     product,
     variables_of,
 )
+from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.amx import AmxMatrices
 from axloom.targets.cpu.expressions import ExpressionEmitter
-from axloom.targets.cpu.function import LlvmFunction, Value, constant
+from axloom.targets.cpu.function import LlvmFunction, Value, constant, constants
 from axloom.targets.cpu.indices import Lanes
 from axloom.targets.cpu.matrices import NeonMatrices
 from axloom.targets.cpu.memory import Address
+from axloom.targets.cpu.sorting import sort_row
 
 
 def emit_module(nest: LoopNest, target: Target) -> str:
@@ -69,8 +73,8 @@ def emit_module(nest: LoopNest, target: Target) -> str:
 class _Emitter:
     def __init__(self, nest: LoopNest, target: Target) -> None:
         self._nest, self._target, self.f = nest, target, LlvmFunction()
-        constants = (*nest.inputs, *(view for view, buffer in nest.views if buffer in nest.inputs))
-        self.exprs = ExpressionEmitter(self.f, constants, target)
+        unchanging = (*nest.inputs, *(view for view, buffer in nest.views if buffer in nest.inputs))
+        self.exprs = ExpressionEmitter(self.f, unchanging, target)
         self._indices = self.exprs.indices
         self._matrices: NeonMatrices | AmxMatrices = NeonMatrices(self.f, self.exprs)
         self._written = functools.cache(_written)  # Each copy of an unrolled body asks again.
@@ -109,6 +113,8 @@ class _Emitter:
             self.exprs.start_statement()
             if isinstance(statement, Store):
                 self._store(statement)
+            elif isinstance(statement, SortRow):
+                self._sort(statement)
             elif isinstance(statement, Prefetch):
                 tensor, offset = statement.tensor, self.exprs.bound(statement.offset)
                 self.exprs.memory.prefetch(Address(self.exprs.bases[tensor], tensor.dtype, offset))
@@ -195,7 +201,11 @@ class _Emitter:
         width = max(next_power_of_two(needed), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
         with self.exprs.vectorized(Lanes(loop.var, width, None if others else count), conditions):
-            self._block(loop.body)
+            if loop.scan:
+                with self._writing(loop.body):
+                    self._scan_lanes(*loop.scan, width)
+            else:
+                self._block(loop.body)
 
     def _parallel(self, outermost: For) -> None:
         """Write nested parallel loops as one loop that claims tasks. A thread runs the statements
@@ -224,6 +234,13 @@ class _Emitter:
             for is_new in f.branch(f.binary("icmp ne", f.load(latest, "i64"), ordinal)):
                 self._guarded(block if is_new else ())
             f.do(f"store {ordinal}, {latest}")
+
+    def _sort(self, statement: SortRow) -> None:
+        places = (self.exprs.place(key)[0] for key in statement.keys)
+        starts = (p._replace(offset=substitute(p.offset, {statement.var: 0})) for p in places)
+        row = list(map(self.exprs.memory.address, starts))
+        length, wanted = map(self._indices.value, (statement.var.extent, statement.wanted))
+        sort_row(self.f, statement, self._target, row, length, wanted)
 
     def _store(self, store: Store) -> None:
         if store.values == store.targets and not (store.combiner or store.targets[0].children):
@@ -258,21 +275,52 @@ class _Emitter:
         dtypes = [target.dtype for target in store.targets]
         return exprs.fold(store.combiner, dtypes, state, [exprs(value) for value in store.values])
 
+    def _terms(self, store: Store, width: int) -> list[Value]:
+        """What each lane folds in. One that is masked off has the identity."""
+        f, exprs = self.f, self.exprs
+        assert store.combiner is not None
+        values = [f.splat(exprs(value), width) for value in store.values]
+        start = store.combiner.start([target.dtype for target in store.targets])
+        mask = exprs.mask
+        return [f.select(mask, v, exprs(s)) for v, s in zip(values, start)] if mask else values
+
+    def _scan_lanes(self, fold: Store, keep: Store, width: int) -> None:
+        """Sklansky's scan: the upper half of each group of lanes takes in the last of the lower
+        half. So the sums of terms that are not negative never fall, as in a plain loop."""
+        f, exprs, combiner = self.f, self.exprs, fold.combiner
+        assert combiner is not None
+        exprs.start_statement()
+        dtypes, values = [target.dtype for target in fold.targets], self._terms(fold, width)
+        for half in (1 << level for level in range(width.bit_length() - 1)):
+            lasts = [lane // half * half - 1 if lane & half else lane for lane in range(width)]
+            folded = exprs.fold(
+                combiner, dtypes, [f.shuffle(v, None, lasts) for v in values], values
+            )
+            is_upper = constants([bool(lane & half) for lane in range(width)], "i1")
+            values = [f.select(is_upper, *pair) for pair in zip(folded, values)]
+        before = list(map(exprs, fold.targets))
+        for target, value in zip(keep.targets, exprs.fold(combiner, dtypes, before, values)):
+            exprs.memory.store(exprs.place(target)[0], value, exprs.mask, may_rewrite=False)
+        self._fold_into(fold, [f.shuffle(value, None, [width - 1]) for value in values])
+
     def _fold_lanes(self, store: Store, lanes: Lanes) -> None:
         """Reduce all lanes into one element, by combining the vector's halves repeatedly."""
         f, exprs, combiner = self.f, self.exprs, store.combiner
         assert combiner is not None
-        dtypes = [target.dtype for target in store.targets]
-        values = [f.splat(exprs(value), lanes.width) for value in store.values]
-        if mask := exprs.mask:
-            values = [f.select(mask, v, exprs(s)) for v, s in zip(values, combiner.start(dtypes))]
+        dtypes, values = [target.dtype for target in store.targets], self._terms(store, lanes.width)
         while half := values[0].width // 2:
             low, high = (
                 [f.shuffle(value, None, range(start, start + half)) for value in values]
                 for start in (0, half)
             )
             values = exprs.fold(combiner, dtypes, low, high)
-        self._indices.lanes = None
+        self._fold_into(store, values)
+
+    def _fold_into(self, store: Store, values: Sequence[Value]) -> None:
+        """From inside a vector loop, fold scalars into the store's one element."""
+        exprs, combiner, dtypes = self.exprs, store.combiner, [t.dtype for t in store.targets]
+        assert combiner is not None
+        lanes, self._indices.lanes = self._indices.lanes, None
         places = [exprs.place(target)[0] for target in store.targets]
         state = [exprs.memory.load(place, None) for place in places]
         for place, value in zip(places, exprs.fold(combiner, dtypes, state, values)):
@@ -281,7 +329,9 @@ class _Emitter:
 
 
 def _written(block: Block) -> list[Tensor]:
-    return [target.tensor for store in stores_in(block) for target in store.targets]
+    sorts = (statement for statement in statements_in(block) if isinstance(statement, SortRow))
+    places = [*(store.targets for store in stores_in(block)), *(sort.keys for sort in sorts)]
+    return [place.tensor for each in places for place in each]
 
 
 def scratch_layout(nest: LoopNest) -> tuple[dict[Tensor, Index], Index]:

@@ -135,6 +135,8 @@ class ExpressionEmitter:
         if isinstance(expr, FiniteOr):
             return self._finite_or(expr)
         assert isinstance(expr, Call)
+        if expr.op == "cast" and expr.dtype is DType.INT32 and isinstance(expr.args[0], IndexValue):
+            return self.indices.low_half(self.bound(expr.args[0].index))
         if expr.op == "word":
             return self._word(expr.args)
         return self._call(expr, [self(arg) for arg in expr.args])

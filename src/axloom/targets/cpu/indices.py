@@ -62,6 +62,10 @@ class IndexEmitter:
         value = self._narrowest(index)
         return self._f.convert("sext", value, "i64") if value.element == "i32" else value
 
+    def low_half(self, index: Index) -> Value:
+        """`index` as an i32, wrapping around. The terms wrap too, so no vector of i64 is needed."""
+        return self._sum(index, "i32")
+
     def terms(self, terms: Iterable[tuple[Monomial, int]], element: str = "i64") -> list[Value]:
         """The value of each term: those of outer loops first, and the constant last."""
         values, last = [], []

@@ -27,6 +27,7 @@ from axloom.compiler.precision.rounding import LayerPrecision, round_activations
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import kernels_of, users_schedule
 from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.sorts import with_key_buffers
 from axloom.compiler.simplify.axis_order import follow_argument_layouts
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import Constants, fold_constants
@@ -89,7 +90,7 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
-    grouped, views = in_words(cluster, target)
+    grouped, views = in_words(with_key_buffers(cluster, target), target)
     try:
         nest = for_cpu(recover_flat_indices(lower(_schedule(grouped, options, target))))
     except ScheduleError as error:  # A user's steps have been checked already.

@@ -19,9 +19,9 @@ from axloom.compiler.schedule.gpu.scheduler import gpu_schedule
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import fold_constants
-from axloom.errors import InvalidIRError, ScheduleError
+from axloom.errors import AxloomError, InvalidIRError, ScheduleError
 from axloom.hardware import Gpu, GpuLaunch
-from axloom.ir.graph import External, Graph, Scatter
+from axloom.ir.graph import External, Graph, Scatter, Sort
 from axloom.ir.index import size_value
 from axloom.ir.kernel import Cluster, Kernel
 from axloom.ir.regions import without_schedules
@@ -40,6 +40,8 @@ def fuse(graph: Graph, options: Options, target: Gpu, record: bool) -> Clusterin
     """There is no choice of layouts, since convolutions are library calls."""
     graph = without_schedules(graph)  # A user's schedule is written for a CPU's loops.
     graph = canonicalize(graph)
+    for node in (node for node in graph.nodes if isinstance(node, Sort)):
+        raise AxloomError(f"on a GPU, only PyTorch can sort:\n{node.origins[0].quoted}")
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = clustering.with_kernels(lambda kernel: _launches_of(kernel, options, target))

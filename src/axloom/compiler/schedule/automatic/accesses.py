@@ -15,9 +15,11 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
+from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.contraction import is_sum_of_products
-from axloom.ir.expr import IndexValue, Read, When, example_bytes, walk
-from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, walk
+from axloom.ir.graph import Compute, Map, Reduce, Scan, Sort, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
 from axloom.ir.work import instructions
@@ -134,7 +136,7 @@ def lane_cost(
     points, each = example_count(stage.loops), instructions(node.expressions) + 1.0
     if axis is None:
         return points * each
-    if stage.carries(axis) and isinstance(node, Scan | Scatter):
+    if isinstance(node, Sort) or (stage.keeps_order(axis) and not scans_in_any_order(node)):
         return math.inf
     lanes, extent = target.lanes(element_bytes(stage)), max(hint(axis.extent), 1)
     per_row = math.ceil(extent / lanes)
@@ -161,11 +163,25 @@ def lane_cost(
             runs = {v for root in roots(laid_along) for v in variables_of(at[root])}
             if runs.isdisjoint(roots(axis)) and not read.variables.isdisjoint(roots(axis)):
                 each += lanes * example_count(read.variables) / points
+    if isinstance(node, Scan) and stage.carries(axis):
+        each += costs.SCAN_STEP_INSTRUCTIONS * len(node.results) * math.log2(lanes)
     cost = points / extent * per_row * each
     if stage.carries(axis) and isinstance(node, Reduce):
         folds = example_count(node.axes) * len(node.results)
         cost += folds * costs.LANE_FOLD_INSTRUCTIONS * math.log2(lanes)
     return cost
+
+
+def scans_in_any_order(node: Compute) -> bool:
+    """Whether `node` is a scan that vectors may regroup. A float32 one would no longer have the
+    bits of a plain loop, and a product of float64 terms could overflow where the loop does not."""
+    if not isinstance(node, Scan):
+        return False
+    if node.combiner not in (SUM, PRODUCT) or not node.result.dtype.is_float:
+        return True
+    body = node.bodies[0]
+    is_widened = isinstance(body, Call) and body.op == "cast"
+    return node.result.dtype is DType.FLOAT64 and (node.combiner is SUM or is_widened)
 
 
 def best_lane(

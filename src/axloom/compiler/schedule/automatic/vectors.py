@@ -23,7 +23,7 @@ from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
-from axloom.ir.combiners import SUM
+from axloom.ir.combiners import ARGMAX, ARGMIN, SUM
 from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
@@ -41,6 +41,12 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     shuffled = (loop for s in stages for r in s.node.reads for loop in shuffled_axes(r).values())
     if axis in shuffled and hint(axis.extent).bit_count() == 1:
         return hint(axis.extent)  # The whole axis is loaded once, and permuted in registers.
+    if (
+        len(stages) == 1
+        and stages[0].carries(axis)
+        and (own := _fold_width(stages[0], axis, target))
+    ):
+        return own
     heaviest = max(instructions(stage.node.expressions) for stage in stages)
     accumulates = all(
         stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
@@ -53,6 +59,23 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
     registers = min(registers, target.vector_bytes // lanes)  # At most a byte vector's lanes.
     needed = next_power_of_two(max(hint(axis.extent), 2))
     return min(registers * lanes, needed if isinstance(axis.extent, int) else max(needed, lanes))
+
+
+def _fold_width(stage: Stage, axis: Var, target: Target) -> int | None:
+    """The lanes of a fold along `axis` that needs another width than a sum of floats does."""
+    node, length = stage.node, hint(axis.extent)
+    widest = max(result.dtype.itemsize for result in node.results)
+    if isinstance(node, Scan):  # Each doubling of the lanes takes another step.
+        return min(target.lanes(max(widest, 4)), next_power_of_two(max(length, 2)))
+    if not isinstance(node, Reduce) or instructions(node.bodies) >= costs.CHEAP_BODY:
+        return None
+    if node.combiner in (ARGMAX, ARGMIN):  # A step waits for two comparisons and a blend.
+        width = target.lanes(widest) * target.vector_registers // costs.ARG_EXTREME_REGISTER_SHARE
+    elif node.result.dtype.is_integer and widest < 4:
+        width = 4 * target.lanes(max(expr.dtype.itemsize for expr in walk(node.bodies)))
+    else:
+        return None
+    return width if length >= costs.FEWEST_WIDE_FOLD_STEPS * width else None
 
 
 def sums_two_values(stage: Stage) -> bool:
@@ -99,7 +122,7 @@ def vectorize(
     streams = streams_rows(schedule, stage, axis)
     order_private_loops(schedule, stage)
     outer, lane = stage.split(axis, vector_width(alike or [stage], axis, target))
-    stage.move_last([outer])
+    stage.move_last([outer, lane] if stage.keeps_order(lane) else [outer])
     if not stage.carries(axis) and not streams:
         stage.move_first([a for a in stage.loops if not stage.carries(a) and a is not lane])
     finish(schedule, stage, [outer] if streams else [], lane)

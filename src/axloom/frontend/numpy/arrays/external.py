@@ -19,7 +19,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, dense_strides, hint, product, size_value
 from axloom.nesting import leaves, map_leaves
-from axloom.ops import Unsupported, require
+from axloom.ops import LibraryCall, Unsupported, require
 
 _KEEPING_EXTENTS = {
     *(np.sort, np.argsort, np.partition, np.argpartition, np.searchsorted, np.digitize, np.interp),
@@ -77,15 +77,16 @@ def call_on_blanks(
 
 
 def external_call(
-    trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str
+    trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], refusal: Exception
 ) -> Any:
+    reason, is_library = str(refusal), isinstance(refusal, LibraryCall)
     try:
         example = call_on_blanks(function, args, kwargs, regular=True)
     except Exception as error:
         reraise_interruption(error)
         raise Unsupported(reason) from error
     keeps_extents = function in _KEEPING_EXTENTS or _is_of_a_ufunc(function)
-    return _external(trace, function, args, kwargs, example, keeps_extents, reason)
+    return _external(trace, function, args, kwargs, example, keeps_extents, reason, is_library)
 
 
 def random_draw(
@@ -118,6 +119,7 @@ def _external(
     example: Any,
     keeps_extents: bool,
     reason: str,
+    is_library: bool = False,
 ) -> Any:
     modes: dict[str, Any] = dict(np.geterr().items() - trace.error_modes.items())
     if modes:
@@ -165,7 +167,7 @@ def _external(
         return [value if value.base is None else value.copy() for value in found]
 
     layouts = [(s, ir_dtype(t), dense_strides(s)) for s, t in zip(shapes, dtypes)]
-    tensors = iter(trace.build.external(inputs, layouts, call, reason))
+    tensors = iter(trace.build.external(inputs, layouts, call, reason, is_library))
 
     def stand_in(result: Any) -> Tracer:
         tracer = Tracer.fresh(trace, next(tensors))

@@ -131,8 +131,7 @@ def arg_extreme(
     rows = rows_along(x, None if axis is None else axis_of(axis, x.ndim))
     expect(rows.length != 0, "the sequence is empty")
     tensor = converted(x, np.uint8 if x.dtype == bool else x.dtype).tensor
-    is_short = trace.sizes.at_most(rows.length, int(DType.INT32.highest) - 1)
-    _, positions = rows.arg_extreme(combiner, tensor, is_short)
+    _, positions = rows.arg_extreme(combiner, tensor)
     return delivered(Tracer.fresh(trace, rows.result(positions, DType.INT64, keepdims), []), out)
 
 
@@ -276,9 +275,10 @@ def extreme_of_numbers(
 ) -> Any:
     if a.dtype.kind != "f":
         return plain(a, axis, keepdims=keepdims)
-    missing, worst = np.isnan(a), -math.inf if plain is np.max else math.inf
-    best = plain(np.where(missing, worst, a), axis, keepdims=keepdims)
-    return np.where(missing.all(axis, keepdims=keepdims), np.nan, best)[()]
+    rows = rows_along(a, axis)
+    expect(rows.length != 0, "the reduction has no identity")
+    best = rows.extreme_of_numbers(MAX if plain is np.max else MIN, a.tensor)
+    return as_result(a, rows, best, a.dtype, keepdims)
 
 
 @lowers(np.linalg.norm)

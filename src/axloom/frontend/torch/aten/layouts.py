@@ -195,7 +195,7 @@ class SizeTranslator:
 
     A value that no index can express, such as `int(1.5 * n)` or a float, also becomes a symbol,
     which Python computes before each call. Comparing a `SymInt` adds a guard, so only `equal`
-    compares them; the other methods read their expressions and example values.
+    and `at_most` compare them; the other methods read their expressions and example values.
     """
 
     def __init__(self, build: GraphBuilder, examples: Sequence[Any]) -> None:
@@ -264,6 +264,13 @@ class SizeTranslator:
             return left == right
         a, b = (n if isinstance(n, int) else self._originals.get(n) for n in (left, right))
         return a is not None and b is not None and bool(a == b)
+
+    def at_most(self, left: Index, right: Index) -> bool:
+        """Like `equal`, for `left <= right`."""
+        if is_nonnegative(right - left) or hint(left) > hint(right) or not self.can_guard:
+            return is_nonnegative(right - left)
+        a, b = (n if isinstance(n, int) else self._originals.get(n) for n in (left, right))
+        return a is not None and b is not None and bool(a <= b)
 
     def scalar(self, value: SymScalar) -> Index | float | Expr:
         """`value` in the form that lowerings take."""

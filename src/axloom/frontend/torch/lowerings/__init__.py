@@ -1,3 +1,3 @@
 """ATen operators in terms of `axloom.ops`, by family. Importing a family registers it."""
 
-from . import creation, indexing, layers, pointwise, quantised, reductions, views  # noqa: F401
+from . import creation, experts, indexing, layers, pointwise, quantised, reductions, sorting, views  # noqa: F401

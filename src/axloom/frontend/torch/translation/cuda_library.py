@@ -24,7 +24,7 @@ from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
 from axloom.ir.index import Index, dense_strides
-from axloom.ops import Unsupported, require
+from axloom.ops import LibraryCall, Unsupported, require
 from axloom.ops.scalars import widened
 
 aten = torch.ops.aten
@@ -40,7 +40,8 @@ _CONVOLVES = "cuDNN convolves"
 _MATMUL = "cuBLAS multiplies matrices"
 _SCANS = "CUB scans in parallel"
 _REASONS = {
-    **dict.fromkeys(("cumsum", "cumprod"), _SCANS),
+    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin"), _SCANS),
+    **dict.fromkeys(("sort", "topk"), "CUB sorts"),
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "_int_mm"), _MATMUL),
     **dict.fromkeys(("convolution", "convolution_backward"), _CONVOLVES),
     **dict.fromkeys(("_native_multi_head_attention", "_transformer_encoder_layer_fwd"), _MATMUL),
@@ -48,15 +49,16 @@ _REASONS = {
 _ATTENTION = ("_scaled_dot_product_", "_flash_attention_", "_efficient_attention_")
 
 
-class LibraryCall(Unsupported):
-    """Declines an operation because a library is faster. `strict` allows this kind of call."""
-
-
 class GpuBuilder(GraphBuilder):
     """Leaves only the prefix sum to PyTorch, in an operation such as `x[mask] = values`.
 
     PyTorch's kernels for the whole operation wait for the GPU, or abort it over a bad index.
     """
+
+    def sort(
+        self, shape: Shape, dim: int, count: Index, keys: Callable[[Point], Sequence[Expr]]
+    ) -> tuple[Tensor, ...]:
+        raise Unsupported("it sorts")
 
     def scan(
         self, shape: Shape, dim: int, combiner: Combiner, element: Callable[[Point], Sequence[Expr]]

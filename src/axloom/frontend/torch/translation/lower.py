@@ -54,7 +54,7 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 class Lowerer:
     def __init__(self, build: GraphBuilder, layouts: Layouts) -> None:
         self._build, self._layouts, self._sizes = build, layouts, layouts.sizes
-        build.same_size = layouts.sizes.equal
+        build.same_size, build.at_most = layouts.sizes.equal, layouts.sizes.at_most
         self._pairs: dict[Tensor, Pair] = {}
         """The parts of each complex result. Its readers take those, so it is seldom joined."""
 

@@ -32,7 +32,6 @@ from axloom.frontend.torch.translation.calling import (
 from axloom.frontend.torch.translation.cuda_library import (
     Convolutions,
     GpuBuilder,
-    LibraryCall,
     leave_if_slower,
     leave_to_library,
     with_numbers_on,
@@ -56,7 +55,7 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
-from axloom.ops import Unsupported, require
+from axloom.ops import LibraryCall, Unsupported, require
 
 aten = torch.ops.aten
 

@@ -1,0 +1,151 @@
+"""The grouped matmuls of a mixture of experts: each run of rows meets a matrix of its own.
+
+Only data says where the runs end, and no size may depend on data. So each run is cut into *tiles*
+of equal height, of which there are at most `rows / height + groups`, and the tiles are a batch of
+matmuls. A sum stops early where its further terms are `negligible`, so a tile that no run needs
+costs little, and so do the rows outside a group in the gradient of its matrix.
+"""
+
+from __future__ import annotations
+
+from axloom import costs
+from axloom.ir.builder import GraphBuilder, Point
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Expr, Tensor, call, const, index_value, lookup, select, when
+from axloom.ir.index import Index, hint, minimum, next_power_of_two
+from axloom.ops import require, require_one_dtype, require_shape
+from axloom.ops.rearranging import filled, with_dtype
+from axloom.ops.reductions import total
+from axloom.ops.scalars import faulting_if, widened
+
+
+class Groups:
+    """Runs of `rows` rows, one after another. `ends` says where each stops, and may not fall."""
+
+    def __init__(self, build: GraphBuilder, ends: Tensor, rows: Index) -> None:
+        require(len(ends.shape) == 1 and ends.dtype.is_signed, "its offsets are not valid")
+        require(0 not in ends.shape, "it has no groups")
+        self._build, self._rows, (self._count,) = build, rows, ends.shape
+
+        def given(group: Index) -> Expr:
+            return when([group], ends[group].to(DType.INT64), 0)
+
+        def length(i: Point) -> Expr:
+            end = call("min", given(i[0]), index_value(rows))
+            return faulting_if(given(i[0]) < given(i[0] - 1), call("max", end - self._starts[i], 0))
+
+        self._starts = build.map(ends.shape, lambda i: _clamped(given(i[0] - 1), rows))
+        self._lengths = build.map(ends.shape, length)
+
+    def rows_times(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """`x[run] @ matrices[group]` for each group. Rows after the last run give zeros."""
+        build, rows, (_, depth, width) = self._build, self._rows, matrices.shape
+        require_one_dtype(x, matrices)
+        require_shape(build, (*x.shape, self._count), (rows, depth, matrices.shape[0]))
+        if 0 in x.shape:
+            return filled(build, (rows, width), x.dtype)
+        height = self._tile_height()
+        tiles = minimum(rows, (rows + self._count * (height - 1)) // height)
+        first_tiles, tile_ends = self._tile_ranges(height)
+        owners = self._passed(tile_ends, tiles)
+
+        def owner(tile: Index) -> Index:
+            return self._group(owners[tile])
+
+        def first_row(t: Point) -> Expr:
+            earlier = index_value(t[0]) - first_tiles[owner(t[0])]
+            return self._starts[owner(t[0])] + earlier * height
+
+        first_rows = build.map([tiles], first_row)
+        depths = build.map(
+            [tiles], lambda t: select(self._exists(owners[t]), index_value(depth), 0)
+        )
+        tiled = build.map(
+            [tiles, height, depth], lambda i: x[self._row(first_rows[i[0]], i[1]), i[2]]
+        )
+
+        def term(i: Point, k: Point) -> Expr:
+            left = widened(tiled[i[0], i[1], k[0]])
+            left = left if height == 1 else _up_to(lookup(depths[i[0]], depth + 1), k[0], left)
+            return left * widened(matrices[owner(i[0]), k[0], i[2]])
+
+        products = total(build, [tiles, height, width], [depth], term)
+        groups = self._passed(build.map([self._count], self._end), rows)
+
+        def place(i: Point) -> Expr:
+            group = self._group(groups[i])
+            found = first_tiles[group] * height + index_value(i[0]) - self._starts[group]
+            return select(self._exists(groups[i]), found, -1)
+
+        places = build.map([rows], place)
+
+        def element(i: Point) -> Expr:
+            at = lookup(call("max", places[i[0]], 0), tiles * height)
+            return select(places[i[0]] < 0, 0, products[at // height, at % height, i[1]]).to(
+                x.dtype
+            )
+
+        return build.map([rows, width], element)
+
+    def summed_products(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a[run].T @ b[run]` for each group."""
+        build, shape = self._build, (self._count, a.shape[1], b.shape[1])
+        require_one_dtype(a, b)
+        require_shape(build, (a.shape[0], b.shape[0]), (self._rows, self._rows))
+        if self._rows == 0:
+            return filled(build, shape, a.dtype)
+
+        def term(i: Point, r: Point) -> Expr:
+            row, length = self._row(self._starts[i[0]], r[0]), self._lengths[i[0]]
+            length = lookup(length, self._rows + 1)
+            return _up_to(length, r[0], a[row, i[1]]) * _up_to(length, r[0], b[row, i[2]])
+
+        return with_dtype(build, total(build, shape, [self._rows], term), a.dtype)
+
+    def _tile_height(self) -> int:
+        """The last tile of a run is half empty, but each tile reads its whole matrix."""
+        average, (least, most) = hint(self._rows) // max(hint(self._count), 1), costs.EXPERT_ROWS
+        if isinstance(self._rows, int) and average < 2:
+            return 1
+        return min(max(next_power_of_two(average // 2), least), most)
+
+    def _tile_ranges(self, height: int) -> tuple[Tensor, Tensor]:
+        """Where the tiles of each group start, and where they end."""
+        build, shape = self._build, [self._count]
+        shift = height.bit_length() - 1
+        counts = build.map(
+            shape, lambda i: call("shift_right", self._lengths[i] + (height - 1), shift)
+        )
+        (ends,) = build.scan(shape, 0, SUM, lambda i: [counts[i]])
+        return build.map(shape, lambda i: ends[i] - counts[i]), ends
+
+    def _passed(self, ends: Tensor, count: Index) -> Tensor:
+        """For each number below `count`, how many of `ends` it has reached: its group, if any."""
+
+        def has_reached(i: Point, group: Point) -> Expr:
+            return (ends[group] <= index_value(i[0])).to(DType.INT64)
+
+        return total(self._build, [count], ends.shape, has_reached)
+
+    def _end(self, i: Point) -> Expr:
+        return self._starts[i] + self._lengths[i]
+
+    def _exists(self, group: Expr) -> Expr:
+        return group < index_value(self._count)
+
+    def _group(self, number: Expr) -> Index:
+        return lookup(call("min", number, index_value(self._count - 1)), self._count)
+
+    def _row(self, first: Expr, further: Index) -> Index:
+        """Beyond its run, a tile has other rows, whose products nothing reads."""
+        return lookup(_clamped(first + index_value(further), self._rows - 1), self._rows)
+
+
+def _clamped(value: Expr, most: Index) -> Expr:
+    return call("min", call("max", value, 0), index_value(most))
+
+
+def _up_to(count: Index, term: Index, factor: Expr) -> Expr:
+    nothing = call("negligible", const(0, factor.dtype.computed_as))
+    return when([count - 1 - term], widened(factor), nothing)
