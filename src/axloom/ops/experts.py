@@ -97,8 +97,8 @@ class Groups:
             return filled(build, shape, a.dtype)
 
         def term(i: Point, r: Point) -> Expr:
-            row, length = self._row(self._starts[i[0]], r[0]), self._lengths[i[0]]
-            length = lookup(length, self._rows + 1)
+            row = self._row(self._starts[i[0]], r[0])
+            length = lookup(self._lengths[i[0]], self._rows + 1)
             return _up_to(length, r[0], a[row, i[1]]) * _up_to(length, r[0], b[row, i[2]])
 
         return with_dtype(build, total(build, shape, [self._rows], term), a.dtype)
