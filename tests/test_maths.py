@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from maths_accuracy import (
     BLOCK,
     BLOCKS,
@@ -20,6 +21,7 @@ from maths_accuracy import (
 )
 from numpy_harness import compile_for_numpy
 
+import axloom
 from axloom import pipeline
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
@@ -202,6 +204,37 @@ def test_remainders_of_floats_are_exact(dtype):
             x, y = (np.asarray(each).astype(dtype.numpy).ravel() for each in sample)
             actual, expected = compute("remainder", dtype, x, y), np.fmod(x, y)
             assert_same_bits(*(np.where(np.isnan(v), np.nan, v) for v in (actual, expected)))
+
+
+@both_widths
+def test_floor_division_and_modulo_have_the_bits_of_numpy_and_eager(dtype):
+    def divided(x, y):
+        return x // y, x % y, x // 0.05, x % -6.2831853
+
+    def assert_same(actual, expected, where=...):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bits(*(np.where(np.isnan(v), np.nan, v)[where] for v in pair))
+
+    with np.errstate(all="ignore"):
+        sets = [[np.ravel(each) for each in pair] for pair in samples("remainder", dtype, 5000)]
+        x, y = np.concatenate(sets, axis=1).astype(dtype.numpy)
+        assert_same(axloom.jit(divided, strict=True)(x, y), divided(x, y))
+        # Eager's vector code gives NaN where the quotient nearly overflows.
+        is_tame = np.maximum(abs(x / y), abs(x)) < np.finfo(dtype.numpy).max / 1e9
+    tensors = torch.from_numpy(x), torch.from_numpy(y)
+    runs = torch.compile(divided, backend="axloom"), divided
+    assert_same(*([each.numpy() for each in run(*tensors)] for run in runs), is_tame)
+
+
+@both_widths
+def test_cube_roots(dtype):
+    cube_root = axloom.jit(lambda x: np.cbrt(x), strict=True)
+    with np.errstate(all="ignore"):
+        x = np.concatenate([each for (each,) in samples("sqrt", dtype, 20_000)]).astype(dtype.numpy)
+        expected = np.cbrt(x.astype(np.longdouble))
+    np.testing.assert_allclose(cube_root(x), expected, rtol=1.5 * np.finfo(dtype.numpy).eps)
+    whole = np.arange(-250, 251).astype(dtype.numpy)
+    assert_same_bits(cube_root(whole**3), whole)
 
 
 @pytest.mark.parametrize("dtype", [each for each in DType if each.is_integer], ids=str)

@@ -146,6 +146,15 @@ def test_a_rotary_embedding_is_one_kernel_and_trains():
     assert_close(*(torch.autograd.grad(loss, model.gain) for loss in losses))
 
 
+@pytest.mark.parametrize("option", ["freeze", "verify"])
+def test_a_complex_buffer_under_an_option(option):
+    model, x = Rotary().requires_grad_(False), randn(2, 9, 3, 16)
+    compiled = torch.compile(model, backend="axloom", options={option: True, "strict": True})
+    for _ in range(2):
+        assert_close(compiled(x), model(x))
+        model.turns.mul_(1j)
+
+
 def test_a_complex_buffer_is_exported(tmp_path):
     model, path = Rotary(), tmp_path / "rotary.axloom"
     axloom.export(model, randn(2, 9, 3, 16), path=path, dynamic={"x": {1: "length"}})

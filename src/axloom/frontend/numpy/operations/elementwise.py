@@ -109,9 +109,21 @@ def _logical(primitive: str) -> Callable[..., Expr]:
 
 
 def _cube_root(x: Expr) -> Expr:
-    rough = call("copysign", call("pow", abs(x), 1 / 3), x)
-    refined = rough - (rough - x / (rough * rough)) / 3
-    return select(x.eq(0) | isinf(x), x, refined)
+    """A rough root in float32, and one step of Newton's method or, for float64, of Halley's."""
+    size, factor = abs(x), const(1, x.dtype)
+    for bits in (239, 80) if x.dtype is DType.FLOAT64 else ():  # Into the range of float32.
+        is_large, is_small = size > 2.0 ** (1.5 * bits), size < 2.0 ** (-1.5 * bits)
+        size, factor = (
+            value * select(is_large, 2.0**n, select(is_small, const(2.0**-n, x.dtype), 1))
+            for value, n in ((size, -3 * bits), (factor, bits))
+        )
+    rough = call("exp", call("log", size.to(DType.FLOAT32)) * (1 / 3)).to(x.dtype)
+    if x.dtype is DType.FLOAT64:
+        missing = call("fma", rough * rough, -rough, size)
+        root = call("fma", rough, missing / (3 * size - 2 * missing), rough) * factor
+    else:
+        root = rough - (rough - size / (rough * rough)) * (1 / 3)
+    return select(x.eq(0) | isinf(x), x, call("copysign", root, x))
 
 
 def _logaddexp2(a: Expr, b: Expr) -> Expr:
