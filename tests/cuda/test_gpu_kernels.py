@@ -79,6 +79,14 @@ def test_traps_that_raise(gpu, name):
     gpu.check(torch.sin, randn(5))
 
 
+def test_complex_numbers(gpu):
+    def function(z, w, x):
+        return (z * w.conj()).exp(), (z / w).abs().sum(0), torch.view_as_complex(x) + 1j
+
+    z, w = randn(9, 20, dtype=torch.cfloat), randn(20, dtype=torch.cfloat)
+    gpu.check(function, z / 4, w, randn(33, 2))
+
+
 @pytest.mark.slow_when(seed=range(6, 200))
 @pytest.mark.parametrize("seed", range(200))
 def test_random_programs(gpu, seed):

@@ -92,6 +92,30 @@ def data_parallel():
         assert_close(model(placed)[0].to_local(), model(tokens())[0].to_local())
 
 
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.randn(6, dtype=torch.cfloat))
+        self.register_buffer("turns", torch.randn(4, 1, dtype=torch.cfloat))
+
+    def forward(self, z):
+        return z * self.turns * self.gain, z.abs().sum(1)
+
+
+def complex_numbers():
+    torch.manual_seed(0)
+    reference, z = Spectral(), torch.randn(4, 6, dtype=torch.cfloat, requires_grad=True)
+    mesh, shardings = axloom.Mesh(m=WORLD), {"gain": ("m",)}
+    model = axloom.parallelize(copy.deepcopy(reference), z, mesh=mesh, shardings=shardings)
+    assert model.gain.to_local().shape == (6 // WORLD,)
+    found = []
+    for each in (model, reference):
+        results = [whole(result) for result in each(z)]
+        gradients = torch.autograd.grad(results[0].abs().sum() + results[1].sum(), (z, each.gain))
+        found.append([*results, *map(whole, gradients)])
+    assert_close(*found, **CLOSE)
+
+
 def two_by_two():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
     require_own_share(train_beside_one_process(mesh, {**BERT_GLOBS, **DATA_GLOBS}), 2)

@@ -88,6 +88,7 @@ PROGRAMS = {
     "storage": lambda x: x[1:].as_strided((2, 2), (1, 3), 0) + 1,
     "branch": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "checkpoint": lambda x: checkpoint(lambda y: y.sin().exp(), x, use_reentrant=False),
+    "complex": lambda x: (torch.fft.fft(x).conj() * torch.polar(x, x)).imag * 2,
     "custom function": lambda x: Doubled.apply(x),
 }
 
@@ -103,7 +104,7 @@ def test_inference(processes, name, dynamic):
 
 @pytest.mark.parametrize(
     ("name", "dynamic"),
-    [("native", True), ("fallback", False), ("views", False), ("custom function", False)],
+    [("native", True), *((n, False) for n in ("fallback", "views", "complex", "custom function"))],
 )
 def test_training(processes, name, dynamic):
     def gradient(function, x):
