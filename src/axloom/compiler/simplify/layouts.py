@@ -157,7 +157,8 @@ def _as_convolution(node: Node, graph: Graph) -> _Convolution | None:
         if not (own and is_plain) or (len(own) > 1 and not has_taps) or axes[-1] in own:
             continue
         (channel, *taps), (image,) = own, reads
-        has_window = any(is_window(index, node) for index in image.at)
+        spatial = (index for index in image.at if variables_of(index).isdisjoint(groups))
+        has_window = any(is_window(index, node) for index in spatial)
         is_depthwise = channel in image.variables
         is_dense = (
             not is_depthwise
