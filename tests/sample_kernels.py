@@ -48,6 +48,11 @@ SAMPLES = {
         lambda x: F.pad(x, (1, 2, 1, 0)) + F.pad(x, (3, 0, 0, 1)),
         [positions(100, 5, 203).to(torch.uint8)],
     ),
+    "pieces": lambda: (lambda x: F.pad(x, (3, 2), "reflect").roll(5, 2) * 2, floats((1, 3, 75))),
+    "interleaved bytes": lambda: (
+        lambda x: torch.stack([x[:, 2], x[:, 0] + x[:, 1]], -1),
+        [positions(100, 203, 3).to(torch.uint8)],
+    ),
     "one narrowed lane": lambda: (lambda x: (x * x).int(), [positions(1000, 65)]),
     "integers": lambda: (
         lambda x, m: torch.where(m, x * x + 3, x >> 1).to(torch.int8),

@@ -31,8 +31,9 @@ def serial_allowance(parallel_work: int, threads: int) -> int:
 
 # ---- Operations ----------------------------------------------------------------------------------
 
-MOST_CONCATENATED_PARTS = 64
-"""Tensors that one loop nest may concatenate. More are joined in groups, in memory. Estimate."""
+MOST_CONCATENATED_PARTS = 360
+"""Tensors that one loop nest may concatenate, within a kernel's limit on operands. More are joined
+in groups, in memory. Estimate."""
 MOST_IMAGE_GROWTH = 1.5
 """The most pixels that a transposed convolution may make of each, for it to be computed as a plain
 one. That visits every tap at every pixel, even those in the padding. Estimate."""
@@ -245,8 +246,9 @@ FAR_ROWS_CYCLES = 0.3
 
 TASK_WORK = 50_000
 """Work in one task, beside which claiming the task is negligible. Estimate."""
-STREAMING_TASKS_PER_CORE = 8
-"""The fewest tasks for each core. Estimate."""
+STREAMING_TASKS_PER_CORE = 8, 32
+"""The fewest and the most tasks for each core. Claiming one waits for every pending store.
+Measured: on a Zen 5, a layer norm of 12 MiB is 1.3 times as fast in 256 tasks as in 2,048."""
 GATHER_LANE_INSTRUCTIONS, SCATTER_LANE_INSTRUCTIONS = 2, 3
 """Instructions for each lane of a strided load, and of a strided store. Estimate."""
 ALTERNATE_LOAD_INSTRUCTIONS = 3
@@ -269,6 +271,11 @@ SHORTEST_CHAIN = 8
 """The shortest inner loop that a split of a long float32 sum may leave. Estimate."""
 TRANSPOSE_ROWS = 16
 """Rows that are transposed together: one cache line of float32. Estimate."""
+MOST_INTERLEAVED = 12
+"""Vectors that are interleaved for a store. The shuffles grow with its square. Estimate."""
+UNSTAGED_STRIDE = 4
+"""The largest stride at which each column is shuffled out of memory anew, and not transposed into
+a temporary. Measured: 1.1 to 1.15 times as fast for three colours, on a Zen 5."""
 FEWEST_STREAMED_ROWS = 32
 """Rows from which a column reduction reads whole rows, and reduces them in groups. Estimate."""
 FOLDED_ROWS = 8
@@ -306,8 +313,6 @@ COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
-UNCACHED_L2_MULTIPLE = 4
-"""A tensor this many times all the L2 caches is taken to come from memory. Estimate."""
 
 
 # ---- Sorting -------------------------------------------------------------------------------------
@@ -340,6 +345,9 @@ at 0.6x to 1.0x NumPy from 10,000 to 300,000 elements."""
 VERSIONED_INSTRUCTIONS = 256
 """Instructions in the largest tile that gets a second version for the interior of an array. In a
 larger one the masks matter little, and a copy is slow to compile. Estimate."""
+PIECES_GROWTH, LONG_ROW_VECTORS = 2, 8
+"""The factor by which separating a row's pieces may lengthen its code, and the vectors in a row
+from which it may add `VERSIONED_INSTRUCTIONS` too. Estimate."""
 INTERIOR_SHARE_OF_ONE_TEST = 0.7
 """The share of tiles in which a condition must have one outcome to be assumed. Estimate."""
 INTERIOR_SHARE = 0.4

@@ -184,7 +184,8 @@ def test_a_matrix_that_is_read_once_is_cut_into_a_few_long_chunks():
 
 def test_a_walk_over_heads_fetches_its_own_head_further_on():
     (nest,) = loop_nests(
-        lambda x: (x * 2).transpose(0, 1).contiguous(), [torch.empty(4096, 16, 64)]
+        lambda keys, query: (keys * query).sum(-1).T.contiguous(),
+        [torch.empty(4096, 16, 64), torch.empty(16, 64)],
     )
     distances = re.findall(r"prefetch .* \+ (\d+)$", format_nest(nest), re.MULTILINE)
     # Eight runs of 64 on: side by side in the result, and a token apart in the argument.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from axloom import costs
 from axloom.ir.contraction import contraction_of, tiled_contraction
@@ -15,16 +15,27 @@ from axloom.ir.primitives import PRIMITIVES
 
 def instructions(exprs: Iterable[Expr]) -> int:
     """About how many vector instructions compute one vector of `exprs`."""
-    total = 0
-    for expr in walk(exprs):
-        if isinstance(expr, Call) and expr.op in PRIMITIVES:
-            primitive = PRIMITIVES[expr.op]
-            wide_cost = primitive.float64_cost if expr.dtype is DType.FLOAT64 else None
-            total += wide_cost or primitive.cost
-        elif isinstance(expr, Call | Read | When | IndexValue):
-            is_gather = isinstance(expr, Read) and expr.children
-            total += costs.GATHER_INSTRUCTIONS if is_gather else 1
-    return total
+    return sum(map(_own_instructions, walk(exprs)))
+
+
+def executed_instructions(exprs: Sequence[Expr]) -> int:
+    """Like `instructions`, but a tree of choices, such as a concatenation, takes one path."""
+    seen, waiting = set[Expr](), list(exprs)
+    while waiting:
+        if (expr := waiting.pop()) not in seen:
+            seen.add(expr)
+            is_fork = isinstance(expr, When) and all(isinstance(e, When) for e in expr.operands)
+            waiting += expr.operands[1:] if is_fork else expr.children
+    return sum(map(_own_instructions, seen))
+
+
+def _own_instructions(expr: Expr) -> int:
+    if isinstance(expr, Call) and expr.op in PRIMITIVES:
+        primitive = PRIMITIVES[expr.op]
+        return (primitive.float64_cost if expr.dtype is DType.FLOAT64 else None) or primitive.cost
+    if isinstance(expr, Read) and expr.children:
+        return costs.GATHER_INSTRUCTIONS
+    return int(isinstance(expr, Call | Read | When | IndexValue))
 
 
 def work_of(node: Compute) -> Index:
@@ -32,7 +43,7 @@ def work_of(node: Compute) -> Index:
     if tiled_contraction(node):
         return node.iterations
     own = costs.SORT_INSTRUCTIONS * len(node.bodies) if isinstance(node, Sort) else 2
-    return node.iterations * (instructions(node.expressions) + own)
+    return node.iterations * (executed_instructions(node.expressions) + own)
 
 
 def example_arithmetic(node: Compute) -> int:

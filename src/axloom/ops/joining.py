@@ -11,7 +11,7 @@ from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, when
 from axloom.ir.index import Index, maximum, minimum
-from axloom.ops import axis_of
+from axloom.ops import axis_of, require_shape
 from axloom.ops.rearranging import Selection, Span, along, inside, replaced
 
 
@@ -36,6 +36,21 @@ def concatenate(build: GraphBuilder, parts: Sequence[Tensor], axis: int, dtype: 
     while len(parts) > most:
         parts = [build.pin(join(parts[n : n + most])) for n in range(0, len(parts), most)]
     return join(parts)
+
+
+def stack(build: GraphBuilder, parts: Sequence[Tensor], axis: int, dtype: DType) -> Tensor:
+    """Join parts of one shape along a new `axis`."""
+    shape = parts[0].shape
+    axis = axis_of(axis, len(shape) + 1)
+    for part in parts:
+        require_shape(build, part.shape, shape)
+
+    def widened(part: Tensor) -> Tensor:
+        return build.map(
+            (*shape[:axis], 1, *shape[axis:]), lambda i: part[i[:axis] + i[axis + 1 :]]
+        )
+
+    return concatenate(build, list(map(widened, parts)), axis, dtype)
 
 
 def split(build: GraphBuilder, x: Tensor, axis: int, lengths: Shape) -> tuple[Tensor, ...]:

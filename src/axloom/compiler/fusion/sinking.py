@@ -8,13 +8,13 @@ from axloom import costs
 from axloom.compiler.fusion.mapping import mixes_members
 from axloom.compiler.fusion.patterns import Pattern
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import is_injective, is_unguarded, real_axes, shuffled_axes, ties
+from axloom.ir.axes import is_injective, is_unguarded, point_of, real_axes, shuffled_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
-from axloom.ir.expr import Call, Read, When, example_bytes, walk
+from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Compute, Map, Sort, example_count, in_place_writes
 from axloom.ir.index import hint, nested_atoms, product, terms_of
-from axloom.ir.work import instructions
+from axloom.ir.work import executed_instructions, instructions
 
 
 def beats_a_cached_copy(
@@ -24,7 +24,7 @@ def beats_a_cached_copy(
 
     `own_producers` are the patterns that only this map reads.
     """
-    uses = _uses(node, consumers)
+    uses = _uses(node, consumers, target)
     if uses is None:
         return False
     evaluations, cost = _evaluations(node, uses), instructions(node.bodies)
@@ -68,7 +68,7 @@ def beats_a_trip_to_memory(
     node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
 ) -> bool:
     """Whether to recompute a map that joined no loop nest. Otherwise it is a kernel of its own."""
-    uses = _uses(node, consumers)
+    uses = _uses(node, consumers, target)
     room = target.most_operands - (len(node.inputs) - 1)
     if uses is None or any(c.is_ordered or len(c.inputs + c.results) > room for c in consumers):
         return False
@@ -108,7 +108,9 @@ def _has_batch_axes(node: Compute) -> bool:
     return len(real_axes(node.axes)) > own
 
 
-def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]] | None:
+def _uses(
+    node: Map, consumers: Sequence[Pattern], target: Target
+) -> list[tuple[Compute, Read]] | None:
     """Each read of the map, or None if it is too large to copy, if copies might skip an error, or
     if each would have to shuffle its own operands."""
     uses = [
@@ -120,13 +122,27 @@ def _uses(node: Map, consumers: Sequence[Pattern]) -> list[tuple[Compute, Read]]
     skips_checks = can_raise(node) and not any(_covers(*use) for use in uses)
     if len(uses) > 1 and any(shuffled_axes(read) for _, read in uses):
         return None
-    return None if skips_checks or _complexity(node) > costs.LARGEST_SUNK_BODY else uses
+    is_small = _complexity(node) <= costs.LARGEST_SUNK_BODY or _only_moves(node, uses, target)
+    return uses if is_small and not skips_checks else None
+
+
+def _only_moves(node: Map, uses: Sequence[tuple[Compute, Read]], target: Target) -> bool:
+    """Whether `node` is a long concatenation that one map reads as it is, so that no code grows."""
+    match uses:
+        case [(Map() as reader, read)] if read.at == point_of(reader.axes):
+            is_tree = 4 * executed_instructions(node.bodies) <= instructions(node.bodies)
+            return is_tree and len({*node.inputs, *reader.inputs}) <= target.most_operands
+    return False
 
 
 def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
     """How many times, on average, the copies would compute each element of the map."""
-    total = 0.0
+    total, choosers = 0.0, set[Compute]()
     for reader, read in uses:
+        if reader in choosers:
+            continue
+        if isinstance(reader, Map) and _only_chooses(reader) and _only_chooses(node):
+            choosers.add(reader)  # Each of its elements takes just one of its reads.
         loops = reader.inner_axes if in_place_writes([reader]) else reader.loops
         loops = reader.batch + reader.over if isinstance(reader, Sort) else loops
         count: float = example_count(loops)
@@ -141,16 +157,23 @@ def _evaluations(node: Map, uses: Sequence[tuple[Compute, Read]]) -> float:
     return total / max(hint(node.result.size), 1)
 
 
+def _only_chooses(node: Map) -> bool:
+    """Whether each element is a copy of one that is chosen by position, as in a padding."""
+    return all(isinstance(e, When | Read | Const) for e in walk(node.bodies))
+
+
 def _is_read_once(reader: Compute, read: Read) -> bool:
     """Whether each element is read at most once, like a part of a concatenation.
 
-    The parts must not meet within a row, where vector code would evaluate both of them.
+    The parts must not meet within a short row, where vector code would evaluate both of them.
     """
     moves = [index for index in read.at if not isinstance(index, int)]
+    row = max(map(hint, read.tensor.shape[-1:]), default=1)
+    is_long = isinstance(reader, Map) and row >= costs.LONG_ROW and not is_unguarded(read)
     return (
         len(moves) == len(read.variables) == len(real_axes(reader.loops))
         and all(any(isinstance(index - v, int) for v in read.variables) for index in moves)
-        and len(read.at) - 1 in ties(reader, read.tensor)
+        and (len(read.at) - 1 in ties(reader, read.tensor) or is_long)
     )
 
 

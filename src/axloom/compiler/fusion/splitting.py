@@ -447,10 +447,20 @@ class _Factoring:
 
 def _keeps_rows_whole(node: Compute, expr: Expr, loop: Var, inner: Index) -> bool:
     """A contraction gains nothing from groups of rows smaller than a tile, if they lie evenly in
-    memory. The split would only spread through the neighbouring layers."""
+    memory. The split would only spread through the neighbouring layers. Nor does a part of a
+    concatenation, which can share no loop along it."""
     is_small = isinstance(inner, int) and inner < costs.SMALLEST_TILED[0]
     is_even = isinstance(expr, Read) and stride_along(offset(expr), loop) is not None
+    if is_even and isinstance(expr, Read) and loop in node.axes and _is_part(node, expr, loop):
+        return True
     return is_small and is_even and any(loop in factor.axes for factor in tiled_factors(node))
+
+
+def _is_part(node: Compute, read: Read, loop: Var) -> bool:
+    """Whether `read` lies in its tensor for only some of `loop`."""
+    pairs = zip(read.at, read.tensor.shape)
+    outside = (i for i, extent in pairs if loop in variables_of(i) and not is_within(i, extent))
+    return next(outside, None) is not None and hint(read.tensor.size) < hint(node.result.size)
 
 
 def _divides(inner: Index, extent: Index) -> bool:

@@ -35,6 +35,7 @@ from axloom.ir.contraction import is_dot
 from axloom.ir.expr import Call, Tensor, example_bytes
 from axloom.ir.index import (
     Index,
+    Var,
     ceil_div,
     hint,
     is_nonnegative,
@@ -49,6 +50,7 @@ from axloom.targets.cpu.amx import AmxMatrices
 from axloom.targets.cpu.expressions import ExpressionEmitter
 from axloom.targets.cpu.function import LlvmFunction, Value, constant, constants
 from axloom.targets.cpu.indices import Lanes
+from axloom.targets.cpu.interleaving import interleaved, interleaving_store
 from axloom.targets.cpu.matrices import NeonMatrices
 from axloom.targets.cpu.memory import Address
 from axloom.targets.cpu.sorting import sort_row
@@ -181,6 +183,9 @@ class _Emitter:
     def _unrolled(self, loop: For) -> None:
         assert isinstance(loop.var.extent, int)
         count, others = self._limited(loop)
+        if found := interleaving_store(loop):
+            self._interleave(loop.var, *found)
+            return
         match loop.body:
             case (For(mark=Mark.VECTORIZE) as inner,) if isinstance(count, int) and not others:
                 if not any(loop.var in variables_of(c) for c in inner.conditions):
@@ -192,6 +197,15 @@ class _Emitter:
         self.exprs.start_block_of_rows(None)
 
     def _vectorized(self, loop: For) -> None:
+        for lanes in self._lanes_of(loop):
+            if loop.scan:
+                with self._writing(loop.body):
+                    self._scan_lanes(*loop.scan, lanes.width)
+            else:
+                self._block(loop.body)
+
+    def _lanes_of(self, loop: For) -> Iterator[Lanes]:
+        """Open the vector loop, unless it is known to have no iteration."""
         count, others = self._limited(loop)
         assert isinstance(loop.var.extent, int)
         needed = count if isinstance(count, int) else loop.var.extent
@@ -200,12 +214,28 @@ class _Emitter:
         # Touching part of a register would make LLVM keep accumulators in pieces that small.
         width = max(next_power_of_two(needed), min(loop.var.extent, self._target.lanes(4)))
         conditions = others if width == count else list(map(self.exprs.bound, loop.conditions))
-        with self.exprs.vectorized(Lanes(loop.var, width, None if others else count), conditions):
-            if loop.scan:
-                with self._writing(loop.body):
-                    self._scan_lanes(*loop.scan, width)
-            else:
-                self._block(loop.body)
+        lanes = Lanes(loop.var, width, None if others else count)
+        with self.exprs.vectorized(lanes, conditions):
+            yield lanes
+
+    def _interleave(self, row: Var, loop: For, store: Store) -> None:
+        """Compute every unrolled copy of a vector, and then store them all."""
+        exprs, (target,), rows = self.exprs, store.targets, list[Value]()
+        for lanes in self._lanes_of(loop):
+            for step in range(hint(row.extent)):
+                exprs.unrolled[row] = step
+                exprs.start_statement()
+                rows.append(self.f.splat(exprs(store.values[0]), lanes.width))
+            place, count = exprs.place(target)[0], lanes.count
+            start = substitute(place.offset, {loop.var: 0}) - exprs.unrolled.pop(row)
+        for number, vector in enumerate(interleaved(self.f, rows) if rows else ()):
+            assert count is not None
+            lane, done = Var("lane", vector.width), number * vector.width
+            part = For(lane, (), Mark.VECTORIZE, (count * len(rows) - done - 1 - lane,))
+            for lanes in self._lanes_of(part):
+                value = self.f.shuffle(vector, None, range(lanes.width))
+                at = place._replace(offset=start + done + lane)
+                exprs.memory.store(at, value, exprs.mask, may_rewrite=False)
 
     def _parallel(self, outermost: For) -> None:
         """Write nested parallel loops as one loop that claims tasks. A thread runs the statements

@@ -66,6 +66,8 @@ class MemoryEmitter:
         lanes, f = self._indices.lanes, self._f
         if lanes is None or not self._indices.varies(place.offset) or lanes.width == 1:
             value = self._load_uniform(place, mask and f.any_lane(mask))
+        elif mask is None and self.is_interleaved(place):
+            value = self._load_interleaved(place, lanes)
         elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
             start = self._pointer(place, place.offset, without=lanes.var)
             mask = mask and f.splat(mask, lanes.width)
@@ -77,8 +79,6 @@ class MemoryEmitter:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
                 value = self._load_alternate(place, start, lanes.width, mask)
-        elif mask is None and self.is_interleaved(place):
-            value = self._load_interleaved(place, lanes)
         elif step == -1 and not (mask and place.dtype.itemsize < 4):
             value = self._load_backwards(place, lanes, mask)
         else:
@@ -98,7 +98,8 @@ class MemoryEmitter:
                     f.do(f"store {value}, {self._pointer(place, place.offset)}, {align}")
             return
         value, mask = f.splat(value, lanes.width), mask and f.splat(mask, lanes.width)
-        if mask is None and self._has_masks and self.is_interleaved(place):
+        is_wide = place.dtype.itemsize >= 4
+        if mask is None and is_wide and self._has_masks and self.is_interleaved(place):
             self._store_interleaved(place, value, lanes)
             return
         if stride_along(place.offset, lanes.var) != 1:
@@ -106,7 +107,7 @@ class MemoryEmitter:
             self._masked("scatter", place, [value, pointers, mask or self._all(lanes.width)])
             return
         start = self._pointer(place, place.offset, without=lanes.var)
-        is_emulated = lanes.count is not None or not self._has_masks
+        is_emulated = isinstance(lanes.count, int) or not self._has_masks
         if mask and not may_rewrite and place.dtype.itemsize < 4 and is_emulated:
             self._store_narrow(place, start, value, mask, lanes.count)
             return
@@ -158,8 +159,10 @@ class MemoryEmitter:
         whole registers and shuffling them beats a gather or a scatter."""
         lanes = self._indices.lanes
         step = stride_along(place.offset, lanes.var) if lanes else None
-        fills = lanes is not None and lanes.width * place.dtype.itemsize >= self._vector_bytes
-        return fills and place.dtype.itemsize >= 4 and step in range(2, costs.SHUFFLED_STRIDE + 1)
+        fills = (
+            lanes is not None and lanes.width * max(place.dtype.itemsize, 4) >= self._vector_bytes
+        )
+        return fills and step in range(2, costs.SHUFFLED_STRIDE + 1)
 
     def transposed_rows(self, place: Address, rows: int) -> int:
         """How many of `rows` steps of the contiguous loop one call of `load_transposed` serves.
@@ -266,7 +269,7 @@ class MemoryEmitter:
 
     def _load_picked(self, place: Address, start: Index, picks: Sequence[int]) -> Value | None:
         """Fill each register from the run between its own first and last pick, if that fits one."""
-        count, parts = min(self._count(place), len(picks)), []
+        count, parts = min(self._vector_bytes // place.dtype.itemsize, len(picks)), []
         groups = [picks[lane : lane + count] for lane in range(0, len(picks), count)]
         if place.dtype.itemsize < 4 or any(max(g) - min(g) >= count for g in groups):
             return None
@@ -289,7 +292,7 @@ class MemoryEmitter:
     def _registers(self, place: Address, lanes: Lanes) -> Iterator[tuple[Value, list[int]]]:
         """Cover the lanes with register-sized runs of memory, none of which reaches beyond the
         first or the last lane. Yields each run's pointer, and each element's lane or -1."""
-        step, count = hint(stride_along(place.offset, lanes.var) or 0), self._count(place)
+        step, count = hint(stride_along(place.offset, lanes.var) or 0), self._count(place, lanes)
         first, reach = substitute(place.offset, {lanes.var: 0}), (count - 1) * step + 1
         for lane in range(0, lanes.width, count):
             for start in (min(at, reach - count) for at in range(0, reach, count)):
@@ -298,11 +301,11 @@ class MemoryEmitter:
                 if any(gap == 0 for _, gap in held):
                     yield pointer, [-1 if gap else lane + number for number, gap in held]
 
-    def _count(self, place: Address) -> int:
-        return self._vector_bytes // place.dtype.itemsize
+    def _count(self, place: Address, lanes: Lanes) -> int:
+        return min(self._vector_bytes // place.dtype.itemsize, lanes.width)
 
     def _load_interleaved(self, place: Address, lanes: Lanes) -> Value:
-        f, count = self._f, self._count(place)
+        f, count = self._f, self._count(place, lanes)
         parts: dict[int, Value] = {}
         for pointer, held in self._registers(place, lanes):
             run, first = self._load_run(place, pointer, count, None), max(held) // count * count

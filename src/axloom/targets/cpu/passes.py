@@ -20,6 +20,7 @@ from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
 from axloom.compiler.loops.matrices import with_matrix_steps
+from axloom.compiler.loops.pieces import separate_pieces
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
 from axloom.compiler.loops.versioning import separate_interiors, separate_tails
@@ -92,9 +93,10 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     grouped, views = in_words(with_key_buffers(cluster, target), target)
     try:
-        nest = for_cpu(recover_flat_indices(lower(_schedule(grouped, options, target))))
+        nest = lower(_schedule(grouped, options, target))
     except ScheduleError as error:  # A user's steps have been checked already.
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
+    nest = for_cpu(recover_flat_indices(separate_pieces(nest)))
     nest = nest if "compaction" in options.disable else compact(nest)
     nest = separate_interiors(separate_tails(nest))
     if grouped is cluster:

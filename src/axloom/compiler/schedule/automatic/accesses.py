@@ -121,6 +121,31 @@ def element_bytes(stage: Stage) -> int:
     return min(max(expr.dtype.itemsize for expr in walk(node.bodies)), 4)
 
 
+def is_short_stride(offset: Index, axis: Var) -> bool:
+    """Whether vectors along `axis` can be shuffled out of whole registers."""
+    return stride_along(offset, axis) in range(-1, costs.SHUFFLED_STRIDE + 1)
+
+
+def interleaved_loop(
+    schedule: Schedule, stage: Stage, lane: Var, among: Iterable[Var]
+) -> Var | None:
+    """A short loop that fills the gaps between the elements that a map writes along `lane`, as a
+    pixel's colours do. Unrolled around the lanes, it lets whole registers be stored."""
+    node = stage.node
+    if not isinstance(node, Map) or schedule.is_temporary(node.result):
+        return None
+    at = schedule.offset(stage, own_element(node, node.result))
+    short = next((axis for axis in among if stride_along(at, axis) == 1), None)
+    if short is None or short is lane or short.extent != stride_along(at, lane):
+        return None
+    return short if may_interleave(node, short.extent) else None
+
+
+def may_interleave(node: Compute, count: Index) -> bool:
+    is_few = count in range(2, costs.MOST_INTERLEAVED + 1)
+    return is_few and hint(count) * instructions(node.bodies) <= costs.SHORT_ROWS_INSTRUCTIONS
+
+
 def lane_cost(
     schedule: Schedule,
     stage: Stage,
@@ -140,6 +165,7 @@ def lane_cost(
         return math.inf
     lanes, extent = target.lanes(element_bytes(stage)), max(hint(axis.extent), 1)
     per_row = math.ceil(extent / lanes)
+    private = [loop for loop in stage.loops if loop not in schedule.shared]
     for access, offset in argument_offsets(schedule, stage).items():
         step, is_write = stride_along(offset, axis), access.tensor in node.results
         if step in (0, 1) or (step == -1 and not is_write):
@@ -147,8 +173,12 @@ def lane_cost(
             each += costs.MASKED_STORE_INSTRUCTIONS / per_row if has_masked_tail else 0
         elif is_sum_of_products(node) and unsplit(axis) in repeating_loops(access):
             each += 1
+        elif is_write and interleaved_loop(schedule, stage, axis, private):
+            each += hint(step or 0)
         elif is_write:
             each += costs.SCATTER_LANE_INSTRUCTIONS * lanes
+        elif step and is_short_stride(offset, axis) and extent >= lanes:
+            each += costs.ALTERNATE_LOAD_INSTRUCTIONS * hint(step) / 2
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
             each += lanes * example_count(variables_of(offset)) / points  # It is transposed once.
         elif step == 2 or axis in shuffled_axes(access).values():

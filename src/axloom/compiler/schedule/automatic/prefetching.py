@@ -79,19 +79,18 @@ def prefetch_rows(schedule: Schedule, target: Target) -> None:
 
 
 def prefetch_streams(schedule: Schedule, target: Target) -> None:
-    """Prefetch along each tensor that comes from memory. The hardware stops at every page."""
+    """Prefetch along each large factor of a sum of products, such as a matrix's rows, since the
+    hardware stops at every page. Maps and plain sums are no faster for it, and often slower."""
     hinted = {hint.tensor for stage in schedule.stages for hint in stage.prefetches}
     walks: dict[Tensor, list[tuple[Stage, Var, Index]]] = defaultdict(list)
     for tensor, stage, lane, offset in _contiguous_accesses(schedule):
         walks[tensor].append((stage, lane, offset))
     for tensor, ((stage, lane, offset), *others) in walks.items():
         is_factor = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
-        if is_factor and windows_of(stage):
-            continue  # Each tap would repeat the prefetch.
+        if not is_factor or windows_of(stage):
+            continue  # Each tap of a window would repeat the prefetch.
         # A weight may fit the cache, but every other layer has run since it was last read.
         least = target.l2_bytes // costs.RESIDENT_L2_SHARE
-        if not is_factor:
-            least = costs.UNCACHED_L2_MULTIPLE * target.cores * target.l2_bytes
         size = tensor.dtype.itemsize
         is_narrow = hint(lane.extent) * size < CACHE_LINE // 2
         if tensor in hinted or example_bytes(tensor) <= least or is_narrow:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from axloom import costs
 from axloom.compiler.loops.ir import Mark
@@ -21,8 +22,10 @@ from axloom.compiler.schedule.automatic.accesses import (
     element_bytes,
     in_memory_order,
     index_walks,
+    is_short_stride,
     is_worth_threads,
     lane_cost,
+    may_interleave,
     merge_everywhere,
     share,
     walks_as_one,
@@ -55,13 +58,13 @@ from axloom.compiler.schedule.automatic.vectors import (
 )
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import is_unguarded
 from axloom.ir.contraction import contraction_of
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, hint, variables_of
+from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
 from axloom.ir.work import instructions
 
 
@@ -80,6 +83,11 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
         if _has_short_rows(schedule, shared, target):
             return _schedule_short_rows(schedule, shared, target)
         shared = _merge_groups(schedule, shared, target)
+        if count := next((n for n in (2, 1) if _interleaves(schedule, shared, n, target)), 0):
+            *others, rows = shared[:-count]
+            short = reduce(partial(merge_everywhere, schedule), shared[-count:])
+            schedule.shared.remove(short)
+            return _schedule_across(schedule, others, rows, target)
     prices: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
@@ -186,8 +194,11 @@ def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Ou
     """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
     loops, parallel = list(outer), 0
     if is_worth_threads(schedule):
-        fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
-        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
+        fewest, most = (count * target.cores for count in costs.STREAMING_TASKS_PER_CORE)
+        tasks = min(max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest), most)
+        grain = example_count(loops) // tasks
+        if example_count(loops[:-1]) >= fewest:  # Then no row need be cut.
+            grain = max(grain, example_count(loops[-1:]))
         parallel = len(loops)
         while parallel > 1 and grain >= example_count(loops[parallel - 1 : parallel]):
             parallel -= 1
@@ -230,8 +241,25 @@ def _schedule_short_rows(schedule: Schedule, shared: Sequence[Var], target: Targ
     vector, lane = stage.split(Inner(merged, period), lanes)
     stage.mark(vector, Mark.UNROLL)
     stage.mark(lane, Mark.VECTORIZE)
-    prefetch_streams(schedule, target)
     return outer_loops
+
+
+def _interleaves(schedule: Schedule, shared: Sequence[Var], count: int, target: Target) -> bool:
+    """Whether maps write `count` last axes that are together shorter than a vector, and can read
+    along the axis before them, as a `stack` of a few tensors does."""
+    stages, last, inputs = schedule.stages, schedule.stages[-1], schedule.cluster.inputs
+    if len(shared) <= count or not all(isinstance(stage.node, Map) for stage in stages):
+        return False
+    loops, offsets = shared[-count - 1 :], (argument_offsets(schedule, stage) for stage in stages)
+    written = schedule.offset(last, own_element(last.node, last.node.result))
+    steps = dense_strides(loop.extent for loop in loops)
+    reads = (at for each in offsets for access, at in each.items() if access.tensor in inputs)
+    return (
+        may_interleave(last.node, steps[0])
+        and hint(steps[0]) < min(target.lanes(element_bytes(last)), hint(loops[0].extent))
+        and steps == tuple(stride_along(written, loop) for loop in loops)
+        and all(is_short_stride(at, loops[0]) for at in reads)
+    )
 
 
 def _schedule_across(
@@ -239,7 +267,8 @@ def _schedule_across(
 ) -> OuterLoops:
     stages = list(schedule.stages)
     width = vector_width(stages, axis, target)
-    transposes, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
+    across_rows, outer = _tiled_for_transposes(schedule, shared, [axis] * len(stages))
+    transposes = across_rows is not None
     if transposes:  # A square should fit the registers, but must write whole cache lines.
         width = min(width, max(CACHE_LINE, target.vector_bytes) // element_bytes(stages[-1]))
     streams = {stage for stage in stages if streams_rows(schedule, stage, axis)}
@@ -259,6 +288,9 @@ def _schedule_across(
         outer.append(Outer(axis, block))
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
+        if across_rows and all(stage.is_elementwise for stage in stages):
+            # Each square is used as soon as it is transposed, so that reads and writes overlap.
+            strip.append(Inner(across_rows, costs.TRANSPOSE_ROWS))
     elif strip := coefficient_loops(stages, shared):
         width = target.lanes(element_bytes(stages[0]))
         outer = [*(a for a in outer if a not in strip), Outer(axis, width)]
@@ -357,15 +389,16 @@ def overlapping_rows(stages: Sequence[Stage], shared: Sequence[Var]) -> Var | No
         shifts: dict[Tensor, set[Index]] = defaultdict(set)
         for read in node.reads:
             shifts[read.tensor].update(i for i in read.at if isinstance(i - axis, int))
-        if any(len(indices) > 1 for indices in shifts.values()):
+        nearby = range(1, costs.STENCIL_ROWS)
+        if any(i + step in each for each in shifts.values() for i in each for step in nearby):
             return axis
     return None
 
 
 def _tiled_for_transposes(
     schedule: Schedule, shared: Sequence[Var], lanes: Sequence[Var | None]
-) -> tuple[bool, list[Var]]:
-    """Whether a read needs a transpose, and `shared` with that read's contiguous loop tiled."""
+) -> tuple[Var | None, list[Var]]:
+    """The contiguous loop of a read that needs a transpose, and `shared` with that loop tiled."""
     for stage, lane in zip(schedule.stages, lanes):
         if lane is None:
             continue
@@ -373,8 +406,8 @@ def _tiled_for_transposes(
             axis = contiguous_loop(stage, offset, lane)
             is_plain = is_unguarded(access) or access is padded_read(stage, lane)
             if axis in shared and axis and is_plain and access in stage.node.reads:
-                return True, [Outer(a, costs.TRANSPOSE_ROWS) if a is axis else a for a in shared]
-    return False, list(shared)
+                return axis, [Outer(a, costs.TRANSPOSE_ROWS) if a is axis else a for a in shared]
+    return None, list(shared)
 
 
 def _merge_groups(schedule: Schedule, shared: list[Var], target: Target) -> list[Var]:

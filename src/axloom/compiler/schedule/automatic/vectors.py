@@ -16,6 +16,8 @@ from axloom.compiler.schedule.automatic.accesses import (
     argument_offsets,
     element_bytes,
     in_memory_order,
+    interleaved_loop,
+    is_short_stride,
 )
 from axloom.compiler.schedule.axes import unsplit, values_of
 from axloom.compiler.schedule.schedule import Schedule
@@ -30,7 +32,7 @@ from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
 from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
 from axloom.ir.rewrite import substitute
-from axloom.ir.work import instructions
+from axloom.ir.work import example_step, executed_instructions, instructions
 
 _LONGEST_CHAIN = 256
 """The most terms that a float32 accumulator takes. The numerics contract rests on this."""
@@ -47,7 +49,7 @@ def vector_width(stages: Sequence[Stage], axis: Var, target: Target) -> int:
         and (own := _fold_width(stages[0], axis, target))
     ):
         return own
-    heaviest = max(instructions(stage.node.expressions) for stage in stages)
+    heaviest = max(executed_instructions(stage.node.expressions) for stage in stages)
     accumulates = all(
         stage.carries(axis) and (len(stage.results) == 1 or sums_two_values(stage))
         for stage in stages
@@ -162,6 +164,10 @@ def order_private_loops(schedule: Schedule, stage: Stage) -> None:
 def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | None) -> None:
     """Put `strip` and `lane` innermost, and give a reduction its accumulators."""
     stage.move_last([*strip, *([lane] if lane else [])])
+    private = [axis for axis in stage.loops if axis not in schedule.common]
+    if lane and (short := interleaved_loop(schedule, stage, lane, private)):
+        stage.move_last([short, lane])
+        stage.mark(short, Mark.UNROLL)
     parts = _with_accumulators(schedule, stage, lane) if isinstance(stage.node, Reduce) else [stage]
     if strip and lane is not None and isinstance(stage.node, Reduce) and not stage.carries(lane):
         parts[:0] = _rows_in_registers(schedule, parts[0], strip, lane)
@@ -283,6 +289,8 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         if (is_target and isinstance(stage.node, Scatter)) or not can_run_ahead(stage.node, read):
             continue
         axis, name = contiguous_loop(stage, offset, lane), f"{read.tensor.name}_t"
+        if _is_shuffled_in_place(stage, offset, lane):
+            continue
         if axis is None or axis in schedule.common:
             if is_gathered_often(schedule, stage, read, stage.loops):
                 stage_value(schedule, stage, read, name).mark(lane, Mark.VECTORIZE)
@@ -292,6 +300,14 @@ def stage_strided_reads(schedule: Schedule, stage: Stage, lane: Var) -> None:
         copy = stage_value(schedule, stage, read, name)
         unroll_for_transpose(copy, axis, lane)
         copy.mark(lane, Mark.VECTORIZE)
+
+
+def _is_shuffled_in_place(stage: Stage, offset: Index, lane: Var) -> bool:
+    """Whether a map should pick a strided operand out of whole registers, with no copy."""
+    if not (stage.is_elementwise and is_short_stride(offset, lane)):
+        return False
+    axis = contiguous_loop(stage, offset, lane)
+    return not axis or axis in stage.marks or example_step(offset, lane) <= costs.UNSTAGED_STRIDE
 
 
 def padded_read(stage: Stage, lane: Var) -> Read | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
@@ -25,7 +26,7 @@ _NAMES = """
     addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
     diagonal_copy expand_copy linalg_cross narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
-    split_with_sizes_copy squeeze_copy stack t_copy trace transpose_copy unbind_copy unfold_backward
+    split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy
 
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
@@ -183,10 +184,20 @@ def _row_major_power(base: Any, x: torch.Tensor) -> Any:
     return NotImplemented if dense is None else aten.pow.Scalar(base, dense)
 
 
+def _padded_like_its_operand(op: OpOverload, x: torch.Tensor, amounts: Any) -> Any:
+    layout = suggest_memory_format(x)
+    dense = _row_major_copy(x) if layout is torch.channels_last_3d else None
+    return NotImplemented if dense is None else op(dense, amounts).contiguous(memory_format=layout)
+
+
 EAGER_STRIDES: dict[OpOverload, Callable[..., Any]] = {
     aten.index_fill.int_Scalar: functools.partial(_like_its_operand, aten.index_fill.int_Scalar),
     aten.index_fill.int_Tensor: functools.partial(_like_its_operand, aten.index_fill.int_Tensor),
     aten.pow.Scalar: _row_major_power,
+    **{
+        op: functools.partial(_padded_like_its_operand, op)
+        for op in (aten.reflection_pad3d.default, aten.replication_pad3d.default)
+    },
 }
 """Operators whose results PyTorch traces with other strides than eager gives them."""
 

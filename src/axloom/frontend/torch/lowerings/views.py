@@ -141,6 +141,11 @@ def cat(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return joining.concatenate(site.build, tensors, dim, site.dtype)
 
 
+@lowers(aten.stack.default)
+def stack(site: Site, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return joining.stack(site.build, tensors, dim, site.dtype)
+
+
 @lowers(aten.roll.default)
 def roll(site: Site, x: Tensor, shifts: Shape, dims: Sequence[int]) -> Tensor:
     require(len(shifts) == max(len(dims), 1), "its shifts and axes do not pair off")

@@ -1,0 +1,93 @@
+"""Concatenations, paddings, interleavings and transposes: their loops, and their exact values."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import axloom
+from axloom import pipeline
+from axloom.compiler.loops.ir import For, Mark, statements_in, stores_in
+from axloom.frontend.numpy.guards import History
+from axloom.ir.expr import When, walk
+from axloom.options import Options
+from axloom.runtime.cpu.machines import FAMILIES, host_target
+from axloom.targets.cpu import passes as cpu
+from axloom.targets.cpu.emitter import emit_module
+
+IN_PIECES = {
+    "columns": lambda x: np.concatenate([x[:, k : 2 * k + 1] for k in range(1, 40, 3)], 1),
+    "flat": lambda x: np.concatenate([x[k, k:] for k in range(9)] * 2),
+    "epilogue": lambda x: np.maximum(np.concatenate([x[:, k:] for k in range(70)], 1), 9),
+    "wrap": lambda x: np.pad(x, (2, 3), "wrap"),
+    "reflect": lambda x: np.pad(x, (3, 1), "reflect"),
+    "constant": lambda x: np.pad(x, (1, 2)),
+    "roll": lambda x: np.roll(x, (1, 5), (0, 1)),
+    "gated": lambda x: np.concatenate([(y := x * x + x * 3 + 1) * x, y + x], 1),
+    "triangle": lambda x: np.tril(x, 20),
+    "stack": lambda x: np.stack([x[5 * k :][:5] for k in range(2)] * 9, 1),
+}
+INTERLEAVED = {
+    "pairs": lambda x: np.stack([x, x[::-1]], -1),
+    "colours": lambda x: np.ascontiguousarray(x[:9].reshape(3, 3, -1).transpose(0, 2, 1)),
+    "sevens": lambda x: np.repeat(x, 7, 1),
+    "squares": lambda x: np.where(np.eye(3, dtype=bool), x[:, :3, None], x[:, None, 3:6]),
+    "flags": lambda x: np.stack([x > 9, x > 50, x < 70], -1),
+    "planes": lambda x: np.ascontiguousarray(x[:, :81].reshape(-1, 27, 3).transpose(2, 0, 1)),
+    "alternate": lambda x: x[:, 1::2] + x[:, :-1:2],
+}
+CASES = IN_PIECES | INTERLEAVED | {"transpose": lambda x: np.ascontiguousarray(x.T)}
+
+
+def numbers(shape, dtype):
+    return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
+
+
+def nest_for(fn, x, target):
+    graph = axloom.jit(fn).trace((x,), {}, History()).graph
+    (kernel,) = pipeline.fuse(graph, Options(), target).steps
+    return cpu.loop_nest(kernel.clusters[-1], Options(), target)
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype"),
+    [
+        (64, np.uint8),
+        (32, np.float32),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [(64, np.float32), (64, np.float64), (32, np.int16), (16, np.uint8)]
+        ),
+    ],
+)
+@pytest.mark.parametrize("name", CASES)
+def test_values_at_fixed_and_symbolic_sizes(name, vector_bytes, dtype, monkeypatch):
+    target = replace(host_target(2), vector_bytes=vector_bytes)
+    monkeypatch.setattr(pipeline, "host_target", lambda cores: target)
+    jitted = axloom.jit(CASES[name], strict=True)
+    for shape in [(150, 299), (37, 90), (11, 129)][: 1 if name == "epilogue" else 3]:
+        x = numbers(shape, dtype)
+        np.testing.assert_array_equal(jitted(x), CASES[name](x), strict=True)
+
+
+@pytest.mark.parametrize("name", IN_PIECES)
+def test_no_vector_of_a_piece_makes_a_choice(name):
+    nest = nest_for(IN_PIECES[name], numbers((150, 299), np.float32), FAMILIES["avx2"])
+    values = [value for store in stores_in(nest.body) for value in store.values]
+    assert not any(isinstance(expr, When) for expr in walk(values))
+
+
+def test_a_costly_map_is_not_repeated_for_each_piece_of_a_short_row():
+    def fn(x):
+        return np.tanh(np.concatenate([x[:, :3], x[:, 4:7], x[:, 8:]], 1))
+
+    nest = nest_for(fn, numbers((64, 18), np.float32), FAMILIES["avx512"])
+    loops = (each for each in statements_in(nest.body) if isinstance(each, For))
+    assert sum(loop.mark is Mark.VECTORIZE for loop in loops) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", ["pairs", "colours", "alternate"])
+def test_a_short_last_axis_is_neither_scattered_nor_gathered(name, family):
+    nest = nest_for(INTERLEAVED[name], numbers((16, 256), np.uint8), FAMILIES[family])
+    assert "llvm.masked" not in emit_module(nest, FAMILIES[family])
