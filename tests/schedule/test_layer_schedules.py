@@ -184,12 +184,12 @@ def test_a_matrix_that_is_read_once_is_cut_into_a_few_long_chunks():
 
 def test_a_walk_over_heads_fetches_its_own_head_further_on():
     (nest,) = loop_nests(
-        lambda keys, query: (keys * query).sum(-1).T.contiguous(),
-        [torch.empty(4096, 16, 64), torch.empty(16, 64)],
+        lambda keys, query: (keys.transpose(0, 1) @ query)[..., 0].softmax(-1),
+        [torch.empty(4096, 16, 64), torch.empty(16, 64, 1)],
     )
     distances = re.findall(r"prefetch .* \+ (\d+)$", format_nest(nest), re.MULTILINE)
-    # Eight runs of 64 on: side by side in the result, and a token apart in the argument.
-    assert {int(distance) // 64 * 64 for distance in distances} == {8 * 64, 8 * 1024}
+    # Eight runs of 64 on: each is a token further.
+    assert {int(distance) // 64 * 64 for distance in distances} == {8 * 1024}
 
 
 def test_a_weight_gradient_keeps_no_copy_of_all_its_rows():

@@ -87,3 +87,13 @@ def test_reversed_rolled_and_joined_rows_that_end_within_a_vector(compiler, dtyp
         return x.flip(1), x.roll((-5, 140), (0, 1)), x.roll(3), torch.cat(parts, 1).flip(1)
 
     compiler.check(rearranged, torch.arange(3 * 67).view(3, 67).to(dtype))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_a_padded_channels_last_volume_keeps_its_layout(mode):
+    def padded(x):
+        return F.pad(x, (1, 2, 0, 1, 2, 1), mode)
+
+    x = randn(2, 4, 5, 6, 7).contiguous(memory_format=torch.channels_last_3d)
+    actual = torch.compile(padded, backend="axloom")(x)
+    torch.testing.assert_close(actual, padded(x), rtol=0, atol=0, check_stride=True)
