@@ -17,7 +17,11 @@ element-instructions: the points of a loop nest, times the instructions at each.
 # ---- Work and threads ----------------------------------------------------------------------------
 
 PARALLEL_WORK = 100_000
-"""Work below which waking other threads costs more than it saves. Estimate."""
+"""Work below which sharing a loop nest among running threads costs more than it saves. Estimate."""
+WAKING_WORK = 400_000
+"""Work of a whole native call, below which it stays on the calling thread. Measured: on two Zen 5
+cores, a second thread costs 2 to 5 us if it spins and 20 us if it sleeps, and repays that from
+about 10 us of work."""
 SERIAL_SHARE = 16
 """One thread may delay the others by one part in this many of their time. Estimate."""
 GATHER_INSTRUCTIONS = 12

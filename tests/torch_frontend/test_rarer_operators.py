@@ -215,3 +215,23 @@ def test_the_gradients_of_weight_norm(compiler, axis):
     direction = torch.randn(5, 3, 4, requires_grad=True)
     length = torch.norm_except_dim(torch.randn(5, 3, 4), 2, axis).requires_grad_()
     compiler.check(lambda v, g: torch._weight_norm(v, g, axis), direction, length, gradients=True)
+
+
+@pytest.mark.parametrize("shape", [(5,), (6, 5), (2, 5, 3, 4)])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.slow_when(compiler=["interpreter"])
+def test_the_gradient_of_a_likelihood_with_weights_and_ignored_targets(compiler, shape, reduction):
+    def f(x, target, weight):
+        return torch.nn.functional.nll_loss(x, target, weight, ignore_index=1, reduction=reduction)
+
+    target = torch.randint(5, shape[:1] + shape[2:]) if shape[1:] else torch.tensor(3)
+    compiler.check(f, torch.randn(shape, requires_grad=True), target, torch.rand(5), gradients=True)
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_the_gradient_of_a_likelihood_checks_its_targets(compiler, label):
+    def f(one, x, target):
+        return torch.ops.aten.nll_loss_backward(one, x, target, None, 1, -100, one)
+
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        compiler.compile(f)(torch.tensor(1.0), torch.randn(2, 5), torch.tensor([0, label]))

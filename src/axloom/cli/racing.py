@@ -154,10 +154,11 @@ def _error(got: Any, want: Any, norm: Callable[[Any], float]) -> float:
     differ, since an `argmax` of nearly equal floats may go either way."""
     if want.dtype.kind not in "fc":
         return float(np.mean(got != want)) if want.size else 0.0
-    finite = np.isfinite(want)
-    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
-        return math.inf
-    got, want = (each[finite].astype(np.result_type(each, np.float64)) for each in (got, want))
+    if not (finite := np.isfinite(want)).all():
+        if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+            return math.inf
+        got, want = got[finite], want[finite]
+    got, want = (each.astype(np.result_type(each, np.float64), copy=False) for each in (got, want))
     gap, scale = norm(got - want), norm(want)
     return gap / (scale or 1) if math.isfinite(gap) else math.inf
 

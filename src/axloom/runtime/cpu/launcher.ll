@@ -20,7 +20,9 @@
   ptr,  ; 1 the step's counters
   i64,  ; 2 team size
   i64,  ; 3 the thread whose share it is taking tasks from
-  i64   ; 4 shares left to try
+  i64,  ; 4 shares left to try
+  i64,  ; 5 the next task of those that it has taken
+  i64   ; 6 the end of those
 }
 
 define i64 @launch(ptr %run) nounwind {
@@ -142,6 +144,8 @@ call:
   %shares = call i64 @llvm.umin.i64(i64 %team, i64 4)
   %worker.shares = getelementptr %Worker, ptr %worker, i32 0, i32 4
   store i64 %shares, ptr %worker.shares
+  %worker.held = getelementptr %Worker, ptr %worker, i32 0, i32 5
+  store <2 x i64> zeroinitializer, ptr %worker.held, align 8
   %kernel.at = getelementptr %Step, ptr %steps, i64 %n, i32 0
   %kernel = load ptr, ptr %kernel.at
   %arguments.at = getelementptr %Step, ptr %steps, i64 %n, i32 1
@@ -163,7 +167,16 @@ done:
 }
 
 ; A thread works through its own run of tasks, then helps its next few neighbours with theirs.
+; It takes a quarter of what is left of a run at once, since an atomic update waits for every store
+; before it, and so stalls a stream.
 define internal i64 @claim(ptr %worker, i64 %tasks) nounwind {
+  %held.at = getelementptr %Worker, ptr %worker, i32 0, i32 5
+  %held_end.at = getelementptr %Worker, ptr %worker, i32 0, i32 6
+  %held = load i64, ptr %held.at
+  %held_end = load i64, ptr %held_end.at
+  %has_one = icmp ult i64 %held, %held_end
+  br i1 %has_one, label %give, label %take
+take:
   %counters.at = getelementptr %Worker, ptr %worker, i32 0, i32 1
   %counters = load ptr, ptr %counters.at
   %team.at = getelementptr %Worker, ptr %worker, i32 0, i32 2
@@ -179,11 +192,27 @@ try:
   %end.scaled = mul i64 %tasks, %neighbour
   %end = udiv i64 %end.scaled, %team
   %counter = getelementptr [8 x i64], ptr %counters, i64 %owner
-  %taken = atomicrmw add ptr %counter, i64 1 monotonic
-  %task = add i64 %first, %taken
-  %found = icmp ult i64 %task, %end
-  br i1 %found, label %give, label %move_on
+  %gone = load atomic i64, ptr %counter monotonic, align 8
+  %front = add i64 %first, %gone
+  %left = sub i64 %end, %front
+  %is_any_left = icmp sgt i64 %left, 0
+  br i1 %is_any_left, label %update, label %move_on
+update:
+  %quarter = lshr i64 %left, 2
+  %batch = call i64 @llvm.umax.i64(i64 %quarter, i64 1)
+  %taken = atomicrmw add ptr %counter, i64 %batch monotonic
+  %start = add i64 %first, %taken
+  %found = icmp ult i64 %start, %end
+  br i1 %found, label %hold, label %move_on
+hold:
+  %beyond = add i64 %start, %batch
+  %batch_end = call i64 @llvm.umin.i64(i64 %beyond, i64 %end)
+  store i64 %batch_end, ptr %held_end.at
+  br label %give
 give:
+  %task = phi i64 [%held, %0], [%start, %hold]
+  %task.next = add i64 %task, 1
+  store i64 %task.next, ptr %held.at
   ret i64 %task
 move_on:
   %owner.next = urem i64 %neighbour, %team
@@ -198,3 +227,4 @@ none:
 }
 
 declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.umax.i64(i64, i64)

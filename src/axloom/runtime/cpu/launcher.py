@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from axloom.costs import PARALLEL_WORK, serial_allowance
+from axloom.costs import PARALLEL_WORK, WAKING_WORK, serial_allowance
 from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
@@ -70,6 +70,7 @@ class SegmentCall:
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
         )
+        threads = threads if sum(work) >= WAKING_WORK else 1
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
         rows = zip(kernels, segment.arguments, teams)
@@ -94,7 +95,7 @@ class SegmentCall:
         )
         # Threads that race to load the launcher each get a copy, which this keeps alive.
         self._launcher_code, launch = _launcher()
-        self._launch = functools.partial(launch, self._run.ctypes.data)
+        self._launch = functools.partial(launch, ctypes.byref(ctypes.c_char.from_buffer(self._run)))
 
     def place_state(self, addresses: Sequence[int]) -> None:
         self._slots[len(self.segment.given) : len(self.segment.buffers)] = addresses
@@ -180,8 +181,8 @@ def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
 
 
 @functools.cache
-def _launcher() -> tuple[LoadedCode, Callable[[int], int]]:
+def _launcher() -> tuple[LoadedCode, Callable[..., int]]:
     source, target = Path(__file__).with_suffix(".ll").read_text(), host_target(cores=1)
     code = support_code(source, target, ["launch"])
-    # CFUNCTYPE releases the GIL for the call.
-    return code, ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(code.addresses["launch"])
+    # CFUNCTYPE releases the GIL for the call. Declaring the argument would only add a conversion.
+    return code, ctypes.CFUNCTYPE(ctypes.c_int64)(code.addresses["launch"])

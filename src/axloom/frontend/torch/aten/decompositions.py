@@ -45,7 +45,6 @@ _NAMES = """
 
     binary_cross_entropy_with_logits binary_cross_entropy_backward huber_loss huber_loss_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
-    nll_loss_backward nll_loss2d_backward
 """
 DECOMPOSED = frozenset(f"aten::{name}" for name in _NAMES.split())
 """The operators that are lowered through PyTorch's own decompositions. Each was compared with eager
@@ -56,6 +55,10 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op._schema.name
     own = FUSED_LAYERS.get(name) or OWN_DECOMPOSITIONS.get(name) or QUANTISATION.get(op.name())
     return decomposition_table.get(op) if name in DECOMPOSED else own
+
+
+_MEAN = 1
+"""A loss's `reduction`."""
 
 
 def _weight_norm_gradients(
@@ -70,10 +73,40 @@ def _weight_norm_gradients(
     return across.to(direction.dtype), along.to(length.dtype)
 
 
+def _likelihood_gradient(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison with each class. PyTorch's scatter would not fuse with a softmax's gradient."""
+    require(target.dtype is torch.int64, f"its target is of {target.dtype}")
+    require(grad.dtype == x.dtype, "its arguments differ in dtype")
+    axis = min(x.dim() - 1, 1)
+    target, count = target.unsqueeze(axis), x.shape[axis]
+    dtype = torch.int32 if statically_known_true(count < 2**31) else torch.int64
+    classes, counts = torch.arange(count, dtype=dtype, device=x.device), target != ignored
+
+    def at_target(table: Tensor) -> Tensor:
+        """It fails for a target that is out of range."""
+        return functional.embedding(torch.where(counts, target, 0), table[:, None]).squeeze(-1)
+
+    slope = -(grad / total_weight if reduction == _MEAN else grad)
+    slope = slope.unsqueeze(axis) if slope.dim() == x.dim() - 1 else slope
+    slope = slope if weight is None else slope * at_target(weight)
+    chosen = torch.where(counts, at_target(classes), -1)
+    return torch.where(classes.view(-1, *[1] * (x.dim() - axis - 1)) == chosen, slope, 0)
+
+
 OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "aten::_weight_norm_interface_backward": _weight_norm_gradients
+    "aten::_weight_norm_interface_backward": _weight_norm_gradients,
+    "aten::nll_loss_backward": _likelihood_gradient,
+    "aten::nll_loss2d_backward": _likelihood_gradient,
 }
-"""For operators that PyTorch does not decompose."""
+"""For operators that PyTorch does not decompose, or decomposes into slower code."""
 
 _PADDING_MASK = 1
 """The `mask_type` of a (batch, key) mask. The others broadcast against the scores as they are."""
