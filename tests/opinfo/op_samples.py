@@ -24,6 +24,8 @@ _UNINITIALISED = {
     "new_empty",
     "new_empty_strided",
 }
+_UNSTABLE = {"sort": 0, "argsort": 0, "topk": 1}
+"""Eager leaves their ties in no particular order. Each has the position of its `dim`."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,20 @@ def _call(function, *args, **kwargs):
     return function(*args, **kwargs)
 
 
+def _whatever_the_ties(name, function):
+    """Unless a sort is stable, its indices are judged by the elements that they pick."""
+
+    def picked(x, *args, **kwargs):
+        found = function(x, *args, **kwargs)
+        if kwargs.get("stable"):
+            return found
+        *values, indices = (found,) if name == "argsort" else found
+        dim = kwargs.get("dim", (*args, -1, -1)[_UNSTABLE[name]])
+        return *values, x.gather(dim, indices)
+
+    return picked
+
+
 def operator_names():
     """Those of `op_db`, then the Core ATen overloads that are called directly."""
     return [*_infos(), *CORE_CALLS]
@@ -115,8 +131,9 @@ def samples_of(name, mode, most=None):
         function, make_args = CORE_CALLS[name]
         return [Sample(0, function, (make_args(), {}))]
     info, gradients = _infos()[name], mode == "gradients"
+    function = _whatever_the_ties(name, info.op) if name in _UNSTABLE else info.op
     samples = [
-        Sample(n, info.op, ((s.input, *s.args), s.kwargs), gradients, name not in _UNINITIALISED)
+        Sample(n, function, ((s.input, *s.args), s.kwargs), gradients, name not in _UNINITIALISED)
         for n, s in enumerate(info.sample_inputs("cpu", MODES[mode], requires_grad=gradients))
     ]
     if most is None or len(samples) <= most:

@@ -145,7 +145,7 @@ def test_strict_still_refuses_a_fallback_whose_plan_is_stored():
     def ordered(x):
         return x.logcumsumexp(0)
 
-    assert_close(sharded(ordered), X)
+    assert_close(sharded(ordered), ordered(X))
     with pytest.raises(AxloomError, match="logcumsumexp"):
         sharded(ordered, strict=True)
 

@@ -70,7 +70,7 @@ class Groups:
             left = left if height == 1 else _up_to(lookup(depths[i[0]], depth + 1), k[0], left)
             return left * widened(matrices[owner(i[0]), k[0], i[2]])
 
-        products = total(build, [tiles, height, width], [depth], term)
+        products = with_dtype(build, total(build, [tiles, height, width], [depth], term), x.dtype)
         groups = self._passed(build.map([self._count], self._end), rows)
 
         def place(i: Point) -> Expr:
@@ -82,9 +82,7 @@ class Groups:
 
         def element(i: Point) -> Expr:
             at = lookup(call("max", places[i[0]], 0), tiles * height)
-            return select(places[i[0]] < 0, 0, products[at // height, at % height, i[1]]).to(
-                x.dtype
-            )
+            return select(places[i[0]] < 0, 0, products[at // height, at % height, i[1]])
 
         return build.map([rows, width], element)
 

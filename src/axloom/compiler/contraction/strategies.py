@@ -10,7 +10,7 @@ from axloom.compiler.contraction.plan import Product, Strategy, instruction_for,
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import has_windows, is_window, offset
 from axloom.ir.contraction import Contraction, Factor
-from axloom.ir.expr import Expr, Read, When, example_bytes, reads_in, walk
+from axloom.ir.expr import Expr, Read, When, example_bytes, lookups_in, reads_in, walk
 from axloom.ir.index import Var, hint, stride_along, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.work import example_step, instructions
@@ -55,7 +55,15 @@ def guarding_variables(value: Expr) -> set[Var]:
 
 def is_contiguous(value: Expr, axes: Sequence[Var]) -> bool:
     """Whether every read in `value` has a stride of 1 along one of `axes`."""
-    return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in reads_in([value]))
+    return all(any(stride_along(offset(r), a) == 1 for a in axes) for r in _data_reads(value))
+
+
+def _data_reads(value: Expr) -> list[Read]:
+    """The reads in `value`, but for those that only give an index or a limit."""
+    parts = walk([value])
+    found = lookups_in(index for part in parts for index in part.indices)
+    indexing = set(reads_in(each.value for each in found))
+    return [part for part in parts if isinstance(part, Read) and part not in indexing]
 
 
 def _strategy(product: Product, target: Target) -> Strategy:
@@ -142,7 +150,7 @@ def _cycles(product: Product, strategy: Strategy, cluster: Cluster, target: Targ
 def packing_cycles(product: Product, strategy: Strategy, target: Target) -> float:
     """The time to pack one element."""
     contraction, packed = product.contraction, product.packed
-    strided = [read for read in reads_in([packed.value]) if not is_contiguous(read, packed.axes)]
+    strided = [read for read in _data_reads(packed.value) if not is_contiguous(read, packed.axes)]
     cycles = costs.PACK_TRANSPOSED_CYCLES if strided else costs.PACK_CYCLES
     if any(_run_length(r, contraction.node.over) < costs.SHORTEST_TRANSPOSED_RUN for r in strided):
         cycles = costs.PACK_GATHERED_CYCLES
