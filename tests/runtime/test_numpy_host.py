@@ -107,5 +107,5 @@ def test_the_pool_keeps_no_more_than_twice_its_capacity():
 
 
 def test_sizes_that_keep_changing_hold_no_more_than_the_capacity():
-    memories = [weakref.ref(vector(LENGTH + 8 * n).base) for n in range(10)]
-    assert [memory() is not None for memory in memories] == [False] * 7 + [True] * 3
+    memories = [weakref.ref(vector(LENGTH * n // 8).base) for n in range(8, 16)]
+    assert [memory() is not None for memory in memories] == [False] * 6 + [True] * 2

@@ -11,6 +11,8 @@ from torch_harness import assert_matches, trace
 
 from axloom import pipeline
 from axloom.compiler.loops.printer import format_nest
+from axloom.compiler.simplify.canonical import canonicalize
+from axloom.compiler.simplify.layouts import choose_layouts
 from axloom.ir.kernel import clusters_in
 from axloom.options import Options
 from axloom.runtime.cpu.machines import FAMILIES
@@ -128,6 +130,15 @@ def test_vectors_run_across_the_groups_of_a_pixel():
     for nest in statistics, normalisation:
         assert not re.search(r"vectorize .* if ", nest)
     assert "unroll" not in normalisation, "nothing is transposed"
+
+
+def test_attention_is_not_taken_for_a_grouped_convolution():
+    def attend(x, w):
+        q, k, v = (x @ w).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2) @ w
+
+    graph = canonicalize(trace(attend, torch.randn(1, 64, 128), torch.randn(128, 384)).graph)
+    assert choose_layouts(graph, (), FAMILIES["avx512"]).nodes == graph.nodes
 
 
 def test_a_large_mean_does_not_cancel_in_narrow_groups():

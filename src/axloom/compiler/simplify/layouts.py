@@ -160,11 +160,8 @@ def _as_convolution(node: Node, graph: Graph) -> _Convolution | None:
         spatial = (index for index in image.at if variables_of(index).isdisjoint(groups))
         has_window = any(is_window(index, node) for index in spatial)
         is_depthwise = channel in image.variables
-        is_dense = (
-            not is_depthwise
-            and (has_window or len(axes) > 2 > len(groups) + 1)
-            and tiled_contraction(node)
-        )
+        has_pixels = has_window or (len(axes) > 2 and not groups)
+        is_dense = not is_depthwise and has_pixels and tiled_contraction(node)
         if is_dense or (is_depthwise and has_window):
             return _Convolution(
                 node, image, weight, channel, is_depthwise, tuple(taps), tuple(groups)
