@@ -43,6 +43,8 @@ MOST_IMAGE_GROWTH = 1.5
 one. That visits every tap at every pixel, even those in the padding. Estimate."""
 LARGEST_UNROLLED_POWER = 8
 """The largest whole exponent for which NumPy's `power` becomes multiplications. Estimate."""
+MOST_GATHERED_WINDOWS = 9
+"""Windows over one pixel up to which the gradient of max pooling gathers. Estimate."""
 MOST_STORED_SCORE_BYTES = 128 << 20
 """Bytes of attention scores from which the backward pass computes them twice rather than storing
 them. Estimate."""

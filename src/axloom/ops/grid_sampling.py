@@ -14,10 +14,10 @@ from axloom.ops.elementwise import fmax
 from axloom.ops.indexing import checked, scatter_sum
 from axloom.ops.rearranging import Selection, with_dtype
 from axloom.ops.reductions import total
+from axloom.ops.resizing import cubic_kernel
 from axloom.ops.scalars import scalar, widened
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
-_SHARPNESS = -0.75
 _PIXEL, _WEIGHT, _SLOPE = range(3)
 
 
@@ -82,7 +82,7 @@ class GridSampling:
             if self._mode == "bicubic":
                 base = call("floor", at)
                 offset = at - base - (number - 1)
-                weight, slope = _cubic(abs(offset), number.eq(1) | number.eq(2))
+                weight, slope = cubic_kernel(abs(offset), number.eq(1) | number.eq(2))
                 pixel, _ = _padded(base + (number - 1), size, padding, corners)
                 return pixel, weight, select(number < 2, slope, -slope) * scale
             at, slope = _padded(at, size, padding, corners)
@@ -133,11 +133,3 @@ def _padded(at: Expr, size: Expr, padding: str, corners: bool) -> tuple[Expr, Ex
         at = select(period > 0, select(returning, period - out, out) + low, 0)
     clamped = call("min", fmax(const(0, at.dtype), at), size - 1)
     return clamped, select((at > 0) & (at < size - 1), slope, 0)
-
-
-def _cubic(distance: Expr, is_inner: Expr) -> tuple[Expr, Expr]:
-    """Keys's cubic convolution kernel, and its derivative."""
-    a, d = _SHARPNESS, distance
-    inner = ((a + 2) * d - (a + 3)) * d * d + 1, (3 * (a + 2) * d - 2 * (a + 3)) * d
-    outer = ((a * d - 5 * a) * d + 8 * a) * d - 4 * a, (3 * a * d - 10 * a) * d + 8 * a
-    return select(is_inner, inner[0], outer[0]), select(is_inner, inner[1], outer[1])

@@ -5,15 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from axloom import costs
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, index_value, select, when
-from axloom.ir.index import Index, ceil_div, dense_strides, dot, maximum, minimum, product
+from axloom.ir.index import (
+    Index,
+    ceil_div,
+    dense_strides,
+    dot,
+    hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+    product,
+    unflatten,
+)
 from axloom.ops import require, require_shape
 from axloom.ops.convolution import Slide, overlap_add
 from axloom.ops.indexing import checked, scatter_sum
-from axloom.ops.rearranging import Selection, inside, reshaped, with_dtype
-from axloom.ops.reductions import fold
+from axloom.ops.rearranging import Selection, inside, with_dtype
+from axloom.ops.reductions import fold, total
 from axloom.ops.scalars import scalar, widened
 
 
@@ -75,36 +88,62 @@ def max_pool(build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis]) -> list
 
     The positions have a reduction of their own, so that inference does not pay for them.
     """
-    rank = len(axes)
+    rank, strides = len(axes), dense_strides(x.shape[-len(axes) :])
+    furthest = dot([(axis.taps - 1) * axis.dilation for axis in axes], strides)
+    dtype = DType.INT32 if is_nonnegative(int(DType.INT32.highest) - 1 - furthest) else DType.INT64
 
-    def with_position(at: Point) -> list[Expr]:
-        value, flat = widened(x[at]), index_value(dot(at[-rank:], dense_strides(x.shape[-rank:])))
+    def with_distance(at: Point, taps: Point) -> list[Expr]:
+        """The distance from the window's start is the same in all the lanes of a vector."""
+        steps = [tap * axis.dilation for axis, tap in zip(axes, taps)]
+        value, distance = widened(x[at]), index_value(dot(steps, strides)).to(dtype)
         # ARGMAX picks the NaN with the least position, so NaNs are numbered backwards.
-        return [value, select(value.ne(value), ~flat, flat)]
+        return [value, select(value.ne(value), ~distance, distance)]
 
-    (peaks,) = _pool(build, x, axes, MAX, lambda at: [widened(x[at])])
-    _, numbers = _pool(build, x, axes, ARGMAX, with_position)
-    positions = build.map(peaks.shape, lambda i: select(numbers[i] < 0, ~numbers[i], numbers[i]))
-    return [with_dtype(build, peaks, x.dtype), positions]
+    def position(i: Point) -> Expr:
+        start = dot([axis.start(n) for axis, n in zip(axes, i[-rank:])], strides)
+        distance = select(numbers[i] < 0, ~numbers[i], numbers[i])
+        return index_value(start) + distance.to(DType.INT64)
+
+    (peaks,) = _pool(build, x, axes, MAX, lambda at, _: [widened(x[at])])
+    _, numbers = _pool(build, x, axes, ARGMAX, with_distance)
+    return [with_dtype(build, peaks, x.dtype), build.map(peaks.shape, position)]
 
 
 def max_pool_gradient(
-    build: GraphBuilder, grad: Tensor, shape: Point, positions: Tensor, rank: int
+    build: GraphBuilder,
+    grad: Tensor,
+    shape: Point,
+    positions: Tensor,
+    rank: int,
+    slides: Sequence[Slide] | None = None,
 ) -> Tensor:
-    """The gradient of an image of `shape` whose last `rank` axes were pooled."""
+    """The gradient of an image of `shape`, whose last `rank` axes were pooled adaptively or by
+    `slides`. Each pixel asks its windows whether it won, unless it lies in too many."""
     require_shape(build, grad.shape, (*shape[:-rank], *positions.shape[-rank:]))
     require_shape(build, grad.shape, positions.shape)
-    area = product(shape[-rank:])
-    winners = Selection(grad.shape, lambda u: (*u[:-rank], checked(positions[u], area)))
-    sums = scatter_sum(build, (*shape[:-rank], area), grad.dtype, winners, grad.__getitem__)
-    return reshaped(build, sums, shape)
+    area = shape[-rank:]
+    overlap = product(slide.overlap for slide in slides or ())
+    if hint(overlap) > costs.MOST_GATHERED_WINDOWS:
+
+        def winner(u: Point) -> Point:
+            return *u[:-rank], *unflatten(checked(positions[u], product(area)), area)
+
+        return scatter_sum(
+            build, shape, grad.dtype, Selection(grad.shape, winner), grad.__getitem__
+        )
+
+    def share(window: Point, pixel: Point) -> Expr:
+        has_won = positions[window].eq(index_value(dot(pixel, dense_strides(area))))
+        return select(has_won, widened(grad[window]), 0)
+
+    return with_dtype(build, _from_windows(build, grad, shape, rank, slides, share), grad.dtype)
 
 
 def average_pool(
     build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis], divisor: int | None = None
 ) -> Tensor:
     """A `divisor` replaces the size of each window."""
-    (sums,) = _pool(build, x, axes, SUM, lambda at: [widened(x[at])])
+    (sums,) = _pool(build, x, axes, SUM, lambda at, _: [widened(x[at])])
     return build.map(sums.shape, lambda i: _divided(sums[i], i, axes, divisor).to(x.dtype))
 
 
@@ -117,16 +156,37 @@ def average_pool_gradient(
     divisor: int | None = None,
 ) -> Tensor:
     """The gradient of an image of `shape`. `slides` are given unless the `axes` are adaptive."""
-    rank, counts = len(axes), grad.shape[-len(axes) :]
+    rank = len(axes)
     require_shape(build, grad.shape[:-rank], shape[:-rank])
     shares = build.map(grad.shape, lambda i: _divided(widened(grad[i]), i, axes, divisor))
-    if slides:
-        sums = overlap_add(build, shape, slides, counts, lambda n, at, _: shares[(*n, *at)])
-    else:
-        # The windows that hold a pixel are that pixel's own window in the reverse pooling.
-        reverse = adaptive(grad.shape, shape[-rank:])
-        (sums,) = _pool(build, shares, reverse, SUM, lambda at: [shares[at]])
+    sums = _from_windows(build, grad, shape, rank, slides, lambda window, _: shares[window])
     return with_dtype(build, sums, grad.dtype)
+
+
+def _from_windows(
+    build: GraphBuilder,
+    pooled: Tensor,
+    shape: Point,
+    rank: int,
+    slides: Sequence[Slide] | None,
+    share: Callable[[Point, Point], Expr],
+) -> Tensor:
+    """Each pixel's sum of `share(window, pixel)` over the windows that hold it. A window is a point
+    of `pooled`, and a pixel one of the last `rank` axes of `shape`."""
+    if slides:
+
+        def element(leading: Point, window: Point, tap: Point) -> Expr:
+            return share((*leading, *window), tuple(map(Slide.position, slides, window, tap)))
+
+        return overlap_add(build, shape, slides, pooled.shape[-rank:], element)
+    # The windows that hold a pixel are that pixel's own window in the reverse pooling.
+    reverse = adaptive(pooled.shape, shape[-rank:])
+
+    def term(i: Point, r: Point) -> Expr:
+        window, conditions = _tap(reverse, i, r)
+        return when(conditions, share(window, i[-rank:]), 0)
+
+    return total(build, shape, [axis.taps for axis in reverse], term)
 
 
 def _divided(value: Expr, at: Point, axes: Sequence[PooledAxis], divisor: int | None) -> Expr:
@@ -139,16 +199,23 @@ def _pool(
     x: Tensor,
     axes: Sequence[PooledAxis],
     combiner: Combiner,
-    element: Callable[[Point], Sequence[Expr]],
+    element: Callable[[Point, Point], Sequence[Expr]],
 ) -> tuple[Tensor, ...]:
+    """`element` takes a point of `x`, and which tap of its window that is."""
     rank = len(axes)
 
     def state(i: Point, r: Point) -> list[Expr]:
-        at = [axis.start(n) + tap * axis.dilation for axis, n, tap in zip(axes, i[-rank:], r)]
-        conditions = inside(at, [axis.stop(n) for axis, n in zip(axes, i[-rank:])])
-        values = element((*i[:-rank], *at))
+        at, conditions = _tap(axes, i, r)
+        values = element(at, r)
         neutral = combiner.start([value.dtype for value in values])
         return [when(conditions, value, nothing) for value, nothing in zip(values, neutral)]
 
     shape = (*x.shape[:-rank], *(axis.windows for axis in axes))
     return fold(build, shape, [axis.taps for axis in axes], combiner, state)
+
+
+def _tap(axes: Sequence[PooledAxis], window: Point, tap: Point) -> tuple[Point, list[Index]]:
+    """The point that a window's tap reads, and the conditions under which it has that tap."""
+    leading, own = window[: -len(axes)], window[-len(axes) :]
+    at = [axis.start(n) + step * axis.dilation for axis, n, step in zip(axes, own, tap)]
+    return (*leading, *at), inside(at, [axis.stop(n) for axis, n in zip(axes, own)])

@@ -34,18 +34,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from axloom.frontend.torch.aten.corrections import (
-    ResizingAsEager,
-    correct_for_tracing,
-    without_onednn,
-)
+from axloom.frontend.torch.aten.corrections import correct_for_tracing, without_onednn
 from axloom.frontend.torch.aten.decompositions import EAGER_STRIDES, FOREACH
 from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS, calls_of
 from axloom.frontend.torch.aten.randomness import DISTRIBUTIONS
+from axloom.frontend.torch.aten.resizing import BY_FACTORS, keeping_resizing_whole
 
 _LAZY_ZEROS = {torch.ops.aten._efficientzerotensor.default: torch.zeros}
 """Some gradients are zeros that have no memory, which kernels could not read."""
-DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES | _LAZY_ZEROS
+DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES | BY_FACTORS | _LAZY_ZEROS
 """The decompositions that are applied while tracing. All others are applied during lowering."""
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -53,6 +50,7 @@ _NOT_THE_USERS = (*FRAMEWORK_FOLDERS, contextlib.__file__, "<string>")
 """Prefixes of file names. The last is that of the wrapper which `make_fx` generates."""
 
 
+@keeping_resizing_whole()
 def trace_dynamo_graph(
     module: GraphModule, examples: Sequence[Any], **compilers: Any
 ) -> Callable[..., Any]:
@@ -67,6 +65,7 @@ def trace_dynamo_graph(
     )
 
 
+@keeping_resizing_whole()
 def trace_with_export(
     module: torch.nn.Module, examples: tuple[Any, ...], dynamic_shapes: Any
 ) -> ExportedProgram:
@@ -94,6 +93,7 @@ def _allow_guards(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
+@keeping_resizing_whole()
 def trace_function(
     function: Callable[..., Any],
     fakes: Sequence[torch.Tensor],
@@ -136,12 +136,12 @@ def trace_function(
 
 @contextlib.contextmanager
 def running_user_code(outermost: FrameType) -> Iterator[None]:
-    """For code that Dynamo has not seen: correct its calls, and note their source lines.
+    """For code that Dynamo has not seen: note the source lines of its calls.
 
     `outermost` is the frame that calls the user's code. Frames outside it are ignored.
     """
     lines = _CallLines if torch.compiler.is_exporting() else _OperatorLines
-    with fx_traceback.preserve_node_meta(), ResizingAsEager(), lines(outermost):
+    with fx_traceback.preserve_node_meta(), lines(outermost):
         yield
 
 

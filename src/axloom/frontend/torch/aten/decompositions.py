@@ -29,7 +29,6 @@ _NAMES = """
     split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy unfold_backward
     unfold_copy unsqueeze_copy view_copy
 
-    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
 
     count_nonzero nansum norm renorm _euclidean_dist _weight_norm_interface

@@ -1,3 +1,14 @@
 """ATen operators in terms of `axloom.ops`, by family. Importing a family registers it."""
 
-from . import creation, experts, indexing, layers, pointwise, quantised, reductions, sorting, views  # noqa: F401
+from . import (  # noqa: F401
+    creation,
+    experts,
+    indexing,
+    layers,
+    pointwise,
+    quantised,
+    reductions,
+    resizing,
+    sorting,
+    views,
+)

@@ -117,10 +117,16 @@ def adaptive_max_pool(site: Site, x: Tensor, size: Shape) -> list[Tensor]:
     return pooling.max_pool(site.build, x, _adaptive(site, x, site.shape))
 
 
-@lowers(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
-@lowers(aten.max_pool3d_with_indices_backward, aten.adaptive_max_pool3d_backward)
+@lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
 def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    return pooling.max_pool_gradient(site.build, grad, x.shape, settings[-1], _pooled_rank(site))
+    *sliding, _ceil, positions = settings
+    slides = _pool_slides(site, *sliding)
+    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, len(slides), slides)
+
+
+@lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
+def adaptive_max_pool_backward(site: Site, grad: Tensor, x: Tensor, positions: Tensor) -> Tensor:
+    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, _pooled_rank(site))
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d, dtypes=FLOATS | {DType.INT64})

@@ -1,0 +1,140 @@
+"""Keeps the operators behind `interpolate` whole while PyTorch traces them.
+
+Left alone, PyTorch traces them as gathers, whose gradients are scatters. Those gathers also pick
+other pixels than eager does, and their sizes go through floats, which an exported file cannot hold.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+
+from axloom.ir.dtype import DType
+from axloom.ops.resizing import keeps_whole_products
+
+_LARGEST_DENOMINATOR = 1024
+"""A scale factor that is such a fraction gives a size by integer arithmetic."""
+
+
+@dataclass(frozen=True)
+class Resizing:
+    name: str
+    rank: int
+    radius: int = 0
+    """1 for a linear filter and 2 for a cubic one. With 0, it takes the nearest pixel."""
+
+    @property
+    def is_exact(self) -> bool:
+        return "exact" in self.name
+
+    @property
+    def is_antialiased(self) -> bool:
+        return self.name.endswith("_aa")
+
+    @property
+    def forward(self) -> Any:
+        return getattr(torch.ops.aten, self.name).default
+
+    @property
+    def by_factors(self) -> Any:
+        """The overload that `interpolate` calls, with either a size or scale factors."""
+        return getattr(torch.ops.aten, self.name).vec
+
+    @property
+    def backward(self) -> Any:
+        return getattr(torch.ops.aten, f"{self.name}_backward").default
+
+
+RESIZINGS = (
+    *(Resizing(f"upsample_nearest{rank}d", rank) for rank in (1, 2, 3)),
+    *(Resizing(f"_upsample_nearest_exact{rank}d", rank) for rank in (1, 2, 3)),
+    Resizing("upsample_linear1d", 1, radius=1),
+    Resizing("upsample_bilinear2d", 2, radius=1),
+    Resizing("upsample_trilinear3d", 3, radius=1),
+    Resizing("upsample_bicubic2d", 2, radius=2),
+    Resizing("_upsample_bilinear2d_aa", 2, radius=1),
+    Resizing("_upsample_bicubic2d_aa", 2, radius=2),
+)
+
+
+def _scaled(length: Any, factor: float) -> Any:
+    """`int(length * factor)`, without floats if that gives the same at every length."""
+    if isinstance(factor, int | float) and isinstance(length, torch.SymInt):
+        exact = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
+        if float(exact) == factor and keeps_whole_products(exact, DType.FLOAT64):
+            return length * exact.numerator // exact.denominator
+    return torch.sym_int(length * factor)
+
+
+def _by_factors(kind: Resizing, x: Tensor, size: Any, *options: Any) -> Any:
+    *corners, factors = options
+    problem = "Must specify exactly one of output_size and scale_factors"
+    torch._check((size is None) != (factors is None), lambda: problem)
+    torch._check(len(size or factors) == kind.rank == x.dim() - 2, lambda: "the ranks differ")
+    size = size or [_scaled(length, factor) for length, factor in zip(x.shape[2:], factors)]
+    return kind.forward(x, size, *corners, *(factors or [None] * kind.rank))
+
+
+def _gradient_like(grad: Tensor, size: Any, image: Sequence[Any], *options: Any) -> Tensor:
+    """PyTorch's own rules for the shape of most of these gradients take no symbolic sizes."""
+    layout = suggest_memory_format(grad)
+    return torch.empty(image, dtype=grad.dtype, device=grad.device, memory_format=layout)
+
+
+BY_FACTORS: dict[OpOverload, Callable[..., Any]] = {
+    kind.by_factors: functools.partial(_by_factors, kind) for kind in RESIZINGS
+}
+
+_DECOMPOSING = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+_lock = threading.Lock()
+_tracers = 0
+_originals: dict[OpOverload, dict[Any, Any]] = {}
+
+
+@contextlib.contextmanager
+def keeping_resizing_whole() -> Iterator[None]:
+    """Replaces the kernels of PyTorch's Python dispatcher, which only tracing uses.
+
+    They serve all threads, so the first tracer replaces them and the last restores them.
+    """
+    global _tracers
+    with _lock:
+        if not _tracers:
+            _replace_kernels()
+        _tracers += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _tracers -= 1
+            while _originals and not _tracers:
+                _set_kernels(*_originals.popitem())
+
+
+def _replace_kernels() -> None:
+    for kind in RESIZINGS:
+        added: dict[OpOverload, dict[Any, Any]] = {
+            kind.by_factors: dict.fromkeys(_DECOMPOSING, BY_FACTORS[kind.by_factors]),
+            kind.forward: {},
+            kind.backward: {DispatchKey.Meta: _gradient_like},
+        }
+        for op, kernels in added.items():
+            _originals[op] = dict(op.py_kernels)
+            kept = {key: each for key, each in op.py_kernels.items() if key not in _DECOMPOSING}
+            _set_kernels(op, kept | kernels)
+
+
+def _set_kernels(op: OpOverload, kernels: dict[Any, Any]) -> None:
+    op.py_kernels = kernels
+    op._dispatch_cache.clear()
