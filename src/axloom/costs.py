@@ -44,7 +44,8 @@ one. That visits every tap at every pixel, even those in the padding. Estimate."
 LARGEST_UNROLLED_POWER = 8
 """The largest whole exponent for which NumPy's `power` becomes multiplications. Estimate."""
 MOST_GATHERED_WINDOWS = 9
-"""Windows over one pixel up to which the gradient of max pooling gathers. Estimate."""
+"""Windows over one pixel up to which the gradient of max pooling gathers, if channels are last.
+Estimate."""
 MOST_STORED_SCORE_BYTES = 128 << 20
 """Bytes of attention scores from which the backward pass computes them twice rather than storing
 them. Estimate."""
@@ -315,10 +316,20 @@ OVERLAPPED_INSTRUCTIONS, STENCIL_INSTRUCTIONS = 100, 200
 """The largest row to unroll for a lone stencil, and the largest unrolled sliding body. Estimate."""
 SLIDING_ROW_BYTES = 1024
 """For a shorter row, computing the rows' addresses costs more than sliding saves. Estimate."""
+RAGGED_REGISTER_SHARE = 2
+"""A ragged reduction's accumulators take one part in this many of the registers. Estimate."""
+FEWEST_GATHERED_CHANNELS = 8
+"""Adjacent elements at one looked-up position, from which they make vectors. Estimate."""
+GATHERED_ROWS, GATHERED_PIXELS = 16, 64
+"""Rows that share a vector of looked-up positions, and pixels in a tile of channels. Estimate."""
+UNROLLED_GATHERS = 8
+"""The most taps of a looked-up window that are unrolled. Estimate."""
 COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
+PREFETCHED_ROWS = 16
+"""How many terms ahead a bag of embeddings prefetches its rows. Estimate."""
 
 
 # ---- Sorting -------------------------------------------------------------------------------------

@@ -12,15 +12,16 @@ Everything here is immutable. Nodes, tensors and loop variables are compared by 
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from axloom.ir.combiners import Combiner
-from axloom.ir.expr import Expr, IndexValue, Read, Tensor, reads_in
-from axloom.ir.index import Index, Symbol, Var, hint, product
+from axloom.ir.expr import Expr, IndexValue, Read, Tensor, When, lookups_in, reads_in
+from axloom.ir.index import Index, Symbol, Var, hint, product, stride_along, variables_of
 from axloom.ir.rewrite import Copier, Rewriter, redirecting
 
 SomeNode = TypeVar("SomeNode", bound="Compute | Sealed", covariant=True)
@@ -210,6 +211,34 @@ class Reduce(Compute):
     @property
     def inner_axes(self) -> tuple[Var, ...]:
         return self.over
+
+    @cached_property
+    def ragged(self) -> Ragged | None:
+        """The limit that data sets on the number of terms, if all later ones are the identity."""
+        choices = [body for body in self.bodies if isinstance(body, When)]
+        identity = self.combiner.start([body.dtype for body in self.bodies])
+        if [choice.otherwise for choice in choices] != list(identity):
+            return None
+        for condition, loop in itertools.product(choices[0].conditions, self.over):
+            step = stride_along(condition, loop)
+            limits = isinstance(step, int) and step < 0 and lookups_in([condition])
+            if limits and all(condition in choice.conditions for choice in choices):
+                return Ragged(loop, condition)
+        return None
+
+    @cached_property
+    def iterations(self) -> Index:
+        """The results of a ragged reduction are taken to divide its loop among them."""
+        ragged = self.ragged
+        dividing = variables_of(ragged.condition).intersection(self.axes) if ragged else ()
+        return product(loop.extent for loop in self.loops if loop not in dividing)
+
+
+class Ragged(NamedTuple):
+    """A reduced loop that may stop once `condition` is negative, as at the end of a bag of rows."""
+
+    loop: Var
+    condition: Index
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,8 +51,10 @@ def _run_region(region: Region[Node], arguments: Sequence[Any], sizes: SymbolVal
 
 
 def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues) -> Sequence[Any]:
+    shortened: dict[Var, int] = {}
+
     def tabulate(axes: Sequence[Var], exprs: Sequence[Expr]) -> list[Array]:
-        shape = [size_value(axis.extent, sizes) for axis in axes]
+        shape = [shortened.get(axis, size_value(axis.extent, sizes)) for axis in axes]
         if 0 in shape:
             return [np.zeros(shape, expr.dtype.numpy) for expr in exprs]
         bindings: dict[Any, Any] = dict(zip(axes, np.indices(shape, sparse=True)))
@@ -60,6 +62,11 @@ def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues)
         return [np.broadcast_to(evaluator(expr), shape).copy() for expr in exprs]
 
     if isinstance(node, Reduce):
+        if node.ragged:  # The whole loop might not fit in memory.
+            loop, condition = node.ragged
+            shortened[loop] = min(size_value(loop.extent, sizes), 1)
+            (room,) = tabulate(node.loops, [IndexValue(condition)])
+            shortened[loop] = min(size_value(loop.extent, sizes), room.max(initial=0) + 1)
         return _reduce(node, tabulate(node.loops, node.bodies))
     if isinstance(node, Sort):
         count = size_value(node.axes[node.dim].extent, sizes)

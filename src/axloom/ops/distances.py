@@ -7,8 +7,8 @@ import math
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
-from axloom.ir.index import Index
+from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select, when
+from axloom.ir.index import Index, hint
 from axloom.ops import require_broadcast, require_one_dtype, require_shape
 from axloom.ops.indexing import checked
 from axloom.ops.rearranging import broadcast, broadcast_shape, filled
@@ -43,23 +43,41 @@ def cdist_gradient(
 
 
 def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
-    """The distance between each pair of rows, in the order (0, 1), (0, 2), ..., (1, 2), ..."""
-    count, width = x.shape
+    """The distance between each pair of rows, in the order (0, 1), (0, 2), ..., (1, 2), ...
+
+    With the rows in a ring, each is compared with the half of them that follow it. That meets each
+    pair once, in loops of one length, and the distances are then put in order.
+    """
+    (count, width), half = x.shape, x.shape[0] // 2
+
+    def in_ring(i: Point) -> Expr:
+        return when([count - 1 - i[0]], x[i], x[i[0] - count, i[1]])
+
+    # Vectors lie along the rows or across them, whichever is longer.
+    shape = count + half, width
+    ring = build.pin(build.map(shape, in_ring), (1, shape[0]) if hint(width) < hint(half) else None)
+
+    def difference(at: Point) -> Expr:
+        return ring[at[0], at[2]] - ring[at[0] + 1 + at[1], at[2]]
+
+    apart = _distances(Rows(build, (count, half, width), [-1]), order, MAX, difference)
 
     def first_row(i: Point) -> Expr:
         """Inverts `_pairs_before`, half a pair further on so that rounding cannot matter."""
         top = scalar(count, DType.FLOAT64) - 0.5
         return (top - call("sqrt", top * top - scalar(2 * i[0] + 1, DType.FLOAT64))).to(DType.INT64)
 
-    firsts = build.map([count * (count - 1) // 2], first_row)
+    def distance(i: Point) -> Expr:
+        first = first_row(i)
+        gap = 1 + index_value(i[0]) - _pairs_before(first, count)
+        is_ahead = gap <= index_value(half)
+        row, steps = (
+            select(is_ahead, first, first + gap),
+            select(is_ahead, gap, index_value(count) - gap),
+        )
+        return gather(apart, (checked(row, count), checked(steps - 1, half)))
 
-    def difference(at: Point) -> Expr:
-        first = firsts[at[0]]
-        second = first + 1 + index_value(at[0]) - _pairs_before(first, count)
-        a, b = (gather(x, (checked(row, count), at[1])) for row in (first, second))
-        return a - b
-
-    return _distances(Rows(build, (*firsts.shape, width), [-1]), order, MAX, difference)
+    return build.map([count * (count - 1) // 2], distance)
 
 
 def pdist_gradient(

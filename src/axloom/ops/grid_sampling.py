@@ -6,19 +6,24 @@ gradient, is then a sum over pairs of taps.
 
 from __future__ import annotations
 
-from axloom.ir.builder import GraphBuilder, Point
-from axloom.ir.dtype import DType
+from collections.abc import Sequence
+
+from axloom import costs
+from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom.ir.combiners import SUM
 from axloom.ir.expr import Expr, Tensor, call, const, gather, select, when
+from axloom.ir.index import Index, dense_strides, hint, maximum, product
 from axloom.ops import require, require_one_dtype, require_shape
 from axloom.ops.elementwise import fmax
-from axloom.ops.indexing import checked, scatter_sum
-from axloom.ops.rearranging import Selection, with_dtype
-from axloom.ops.reductions import total
+from axloom.ops.indexing import checked, position_dtype, scatter_sum
+from axloom.ops.rearranging import Selection, filled, permuted, with_dtype
+from axloom.ops.reductions import fold, total
 from axloom.ops.resizing import cubic_kernel
 from axloom.ops.scalars import scalar, widened
 
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
 _PIXEL, _WEIGHT, _SLOPE = range(3)
+_CHANNELS_LAST = 0, 2, 3, 1
 
 
 class GridSampling:
@@ -36,8 +41,13 @@ class GridSampling:
         require_one_dtype(x, grid)
         require(x.dtype.is_float and len(x.shape) == 4, "its image is no batch of float pictures")
         require_shape(build, grid.shape, (x.shape[0], *grid.shape[1:3], 2))
-        self._build, self._x, self._grid, self._mode = build, x, grid, mode
+        self._build, self._grid, self._mode = build, grid, mode
         self._shape, self._pairs = (*x.shape[:2], *grid.shape[1:3]), (_TAPS[mode],) * 2
+        taps = product((*grid.shape[1:3], *self._pairs))
+        is_deep = hint(x.shape[1]) >= costs.FEWEST_GATHERED_CHANNELS
+        self._by_channel = is_deep and hint(taps) >= hint(product(x.shape[2:]))
+        """Whether the channels are made adjacent, so that a tap is a vector and needs no gather."""
+        self._x = self._laid_out(x)
         self._tables = [self._taps(axis, padding, corners) for axis in (0, 1)]
 
     def forward(self) -> Tensor:
@@ -49,36 +59,51 @@ class GridSampling:
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """The gradients of the image and the grid."""
-        build, x = self._build, self._x
-        require_shape(build, grad.shape, self._shape)
+        require_shape(self._build, grad.shape, self._shape)
+        grad = self._laid_out(grad)
+        return [self._image_gradient(grad), self._grid_gradient(grad)]
+
+    def _image_gradient(self, grad: Tensor) -> Tensor:
+        build, x, order = self._build, self._x, _CHANNELS_LAST if self._by_channel else range(4)
 
         def share(u: Point) -> Expr:
             return select(self._is_inside(u), widened(grad[u[:4]]) * self._weight(u), 0)
 
-        def term(i: Point, r: Point) -> Expr:
-            if self._mode == "nearest":
-                return const(0, x.dtype.computed_as)
-            at = (i[0], r[0], *i[1:3], *r[1:])
-            slope = when([-i[3]], self._weight(at, derived=1), self._weight(at, derived=0))
-            return widened(grad[at[:4]]) * self._value(at) * slope
+        pixels = Selection(grad.shape + self._pairs, lambda u: _ordered(self._source(u), order))
+        sums = scatter_sum(build, _ordered(x.shape, order), x.dtype, pixels, share)
+        return permuted(build, sums, [order.index(axis) for axis in range(4)])
 
-        pixels = Selection(grad.shape + self._pairs, self._source)
-        of_x = scatter_sum(build, x.shape, x.dtype, pixels, share)
-        of_grid = total(build, self._grid.shape, (x.shape[1], *self._pairs), term)
-        return [of_x, with_dtype(build, of_grid, x.dtype)]
+    def _grid_gradient(self, grad: Tensor) -> Tensor:
+        build, shape, dtype = self._build, self._grid.shape, self._x.dtype
+        if self._mode == "nearest":
+            return filled(build, shape, dtype)
+
+        def terms(i: Point, r: Point) -> list[Expr]:
+            at = (i[0], r[0], *i[1:], *r[1:])
+            value = widened(grad[at[:4]]) * self._value(at)
+            return [value * self._weight(at, derived=axis) for axis in (1, 0)]
+
+        along, down = fold(build, shape[:3], (grad.shape[1], *self._pairs), SUM, terms)
+        return build.map(shape, lambda i: when([-i[3]], along[i[:3]], down[i[:3]]).to(dtype))
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        if not self._by_channel or (x.strides and x.strides[1] == 1):
+            return x
+        batch, row, column, channel = dense_strides(_ordered(x.shape, _CHANNELS_LAST))
+        return self._build.pin(x, (batch, channel, row, column))
 
     def _taps(self, axis: int, padding: str, corners: bool) -> list[Tensor]:
         """Each tap's pixel (-1 outside the image), its weight, and that weight's derivative.
 
-        The three tables are for one axis of the image, and are (batch, row, column, tap).
+        The three tables are for one axis of the image, and are (batch, tap, row, column).
         """
         grid, dtype = self._grid, self._grid.dtype.computed_as
         size = scalar(self._x.shape[2 + axis], dtype)
         scale = (size - 1 if corners else size) * 0.5
 
         def tap(i: Point) -> tuple[Expr, Expr, Expr]:
-            at = (widened(grid[(*i[:3], 1 - axis)]) + 1) * scale
-            at, number = at if corners else at - 0.5, scalar(i[3], dtype)
+            at = (widened(grid[(i[0], *i[2:], 1 - axis)]) + 1) * scale
+            at, number = at if corners else at - 0.5, scalar(i[1], dtype)
             if self._mode == "bicubic":
                 base = call("floor", at)
                 offset = at - base - (number - 1)
@@ -94,13 +119,16 @@ class GridSampling:
 
         def pixel(i: Point) -> Expr:
             at = tap(i)[_PIXEL]
-            return select((at >= 0) & (at < size), at, -1).to(DType.INT64)
+            return select((at >= 0) & (at < size), at, -1).to(
+                position_dtype(self._x.shape[2 + axis])
+            )
 
         parts = pixel, lambda i: tap(i)[_WEIGHT], lambda i: tap(i)[_SLOPE]
-        return [self._build.map((*grid.shape[:3], self._pairs[0]), each) for each in parts]
+        shape = grid.shape[0], self._pairs[0], *grid.shape[1:3]
+        return [self._build.map(shape, each) for each in parts]
 
     def _read(self, table: int, axis: int, at: Point) -> Expr:
-        return self._tables[axis][table][at[0], at[2], at[3], at[4 + axis]]
+        return self._tables[axis][table][at[0], at[4 + axis], at[2], at[3]]
 
     def _is_inside(self, at: Point) -> Expr:
         return (self._read(_PIXEL, 0, at) >= 0) & (self._read(_PIXEL, 1, at) >= 0)
@@ -117,6 +145,29 @@ class GridSampling:
         """The weight of a pair of taps, or its derivative along the axis `derived`."""
         row, column = (self._read(_SLOPE if k == derived else _WEIGHT, k, at) for k in (0, 1))
         return row * column
+
+
+def affine_grid(build: GraphBuilder, theta: Tensor, area: Shape, corners: bool) -> Tensor:
+    """The grid that maps each pixel of `area` by its image's matrix. Coordinates begin with x."""
+    rank, dtype = len(area), theta.dtype.computed_as
+    require_shape(build, theta.shape[1:], (rank, rank + 1))
+
+    def coordinate(at: Index, extent: Index) -> Expr:
+        span = maximum(extent - 1, 1) if corners else extent
+        return scalar(2 * at + 1 - extent, dtype) / scalar(span, dtype)
+
+    places = [build.map([n], lambda i, n=n: coordinate(*i, n)) for n in area]  # type: ignore[misc]
+
+    def element(i: Point) -> Expr:
+        *factors, shift = (widened(theta[i[0], i[-1], column]) for column in range(rank + 1))
+        terms = (factor * place[at] for factor, place, at in zip(factors[::-1], places, i[1:]))
+        return sum(terms, shift).to(theta.dtype)
+
+    return build.map((theta.shape[0], *area, rank), element)
+
+
+def _ordered(at: Point, order: Sequence[int]) -> Point:
+    return tuple(at[axis] for axis in order)
 
 
 def _padded(at: Expr, size: Expr, padding: str, corners: bool) -> tuple[Expr, Expr]:

@@ -11,7 +11,7 @@ from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM, Combiner, for_dtype
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, gather, index_value, lookup, select
-from axloom.ir.index import Index, dense_strides, dot, product, unflatten
+from axloom.ir.index import Index, dense_strides, dot, is_nonnegative, product, unflatten
 from axloom.ops import axis_of, require, require_broadcast, require_one_dtype, require_shape
 from axloom.ops.rearranging import (
     Selection,
@@ -33,6 +33,11 @@ def checked(position: Expr, extent: Index, wraps: bool = False) -> Index:
     if wraps:
         position = select(position < 0, position + index_value(extent), position)
     return lookup(position, extent)
+
+
+def position_dtype(extent: Index) -> DType:
+    """int32 if that holds `extent` at every size, since a vector then has twice the positions."""
+    return DType.INT32 if is_nonnegative(int(DType.INT32.highest) - extent) else DType.INT64
 
 
 def indexed(shape: Shape, indices: Sequence[Tensor | None], first: int) -> Selection:
@@ -149,7 +154,7 @@ def masked_scatter(build: GraphBuilder, x: Tensor, mask: Tensor, source: Tensor)
     require_one_dtype(x, source)
     require(mask.dtype is DType.BOOL, f"its mask is of {mask.dtype}")
     require_broadcast(build, mask.shape, x.shape)
-    _, number = _numbered(build, x.shape, lambda at: broadcast(mask, at, x.shape), source.size)
+    number = _element_numbers(build, x.shape, mask, source.size)
     flat = reshaped(build, source, [source.size]) if source.size != 0 else None
 
     def update(i: Point) -> tuple[Expr, Expr]:
@@ -171,10 +176,28 @@ def masked_scatter_gradient(
         return broadcast(mask, at, grad.shape)
 
     size = product(shape)
-    _, number = _numbered(build, grad.shape, picked, size)
+    number = _element_numbers(build, grad.shape, mask, size)
     where = Selection(grad.shape, lambda u: (number(u),))
     sums = scatter_sum(build, [size], grad.dtype, where, lambda u: select(picked(u), grad[u], 0))
     return reshaped(build, sums, shape)
+
+
+def _element_numbers(
+    build: GraphBuilder, shape: Shape, mask: Tensor, most: Index
+) -> Callable[[Point], Index]:
+    """Like `_numbered`. Where the mask is broadcast along the last axes, only its rows are counted,
+    and each row's numbers are consecutive."""
+    extents = (1,) * (len(shape) - len(mask.shape)) + mask.shape
+    rank = max((axis + 1 for axis, extent in enumerate(extents) if extent != 1), default=0)
+    length = product(shape[rank:])
+    if not (is_nonnegative(length - 1) and is_nonnegative(most // length - 1)):
+        rank, length = len(shape), 1
+
+    def picked(row: Point) -> Expr:
+        return broadcast(mask, (*row, *[0] * (len(shape) - rank)), shape)
+
+    _, number = _numbered(build, shape[:rank], picked, most // length)
+    return lambda at: number(at[:rank]) * length + dot(at[rank:], dense_strides(shape[rank:]))
 
 
 def _numbered(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from axloom import costs
 from axloom.ir.builder import GraphBuilder, Point, Shape
-from axloom.ir.combiners import ARGMAX, MAX, SUM, Combiner
+from axloom.ir.combiners import MAX, MIN, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, index_value, select, when
 from axloom.ir.index import (
@@ -16,7 +16,6 @@ from axloom.ir.index import (
     dense_strides,
     dot,
     hint,
-    is_nonnegative,
     maximum,
     minimum,
     product,
@@ -24,7 +23,7 @@ from axloom.ir.index import (
 )
 from axloom.ops import require, require_shape
 from axloom.ops.convolution import Slide, overlap_add
-from axloom.ops.indexing import checked, scatter_sum
+from axloom.ops.indexing import checked, position_dtype, scatter_sum
 from axloom.ops.rearranging import Selection, inside, with_dtype
 from axloom.ops.reductions import fold, total
 from axloom.ops.scalars import scalar, widened
@@ -90,22 +89,23 @@ def max_pool(build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis]) -> list
     """
     rank, strides = len(axes), dense_strides(x.shape[-len(axes) :])
     furthest = dot([(axis.taps - 1) * axis.dilation for axis in axes], strides)
-    dtype = DType.INT32 if is_nonnegative(int(DType.INT32.highest) - 1 - furthest) else DType.INT64
+    dtype = position_dtype(furthest + 1)
 
-    def with_distance(at: Point, taps: Point) -> list[Expr]:
+    def candidate(i: Point, at: Point, taps: Point) -> Expr:
         """The distance from the window's start is the same in all the lanes of a vector."""
         steps = [tap * axis.dilation for axis, tap in zip(axes, taps)]
         value, distance = widened(x[at]), index_value(dot(steps, strides)).to(dtype)
-        # ARGMAX picks the NaN with the least position, so NaNs are numbered backwards.
-        return [value, select(value.ne(value), ~distance, distance)]
+        # The least wins, so NaNs are numbered backwards.
+        otherwise = select(value.ne(value), ~distance, dtype.highest)
+        return select(value.eq(peaks[i]), distance, otherwise)
 
     def position(i: Point) -> Expr:
         start = dot([axis.start(n) for axis, n in zip(axes, i[-rank:])], strides)
         distance = select(numbers[i] < 0, ~numbers[i], numbers[i])
         return index_value(start) + distance.to(DType.INT64)
 
-    (peaks,) = _pool(build, x, axes, MAX, lambda at, _: [widened(x[at])])
-    _, numbers = _pool(build, x, axes, ARGMAX, with_distance)
+    peaks = _pool(build, x, axes, MAX, lambda _, at, __: widened(x[at]))
+    numbers = _pool(build, x, axes, MIN, candidate)
     return [with_dtype(build, peaks, x.dtype), build.map(peaks.shape, position)]
 
 
@@ -116,14 +116,19 @@ def max_pool_gradient(
     positions: Tensor,
     rank: int,
     slides: Sequence[Slide] | None = None,
+    is_channels_last: bool = False,
 ) -> Tensor:
     """The gradient of an image of `shape`, whose last `rank` axes were pooled adaptively or by
-    `slides`. Each pixel asks its windows whether it won, unless it lies in too many."""
+    `slides`.
+
+    Each pixel asks its windows whether it won, if they are few and vectors suit that. Otherwise
+    each window adds to its winner, while the plane is in cache.
+    """
     require_shape(build, grad.shape, (*shape[:-rank], *positions.shape[-rank:]))
     require_shape(build, grad.shape, positions.shape)
     area = shape[-rank:]
     overlap = product(slide.overlap for slide in slides or ())
-    if hint(overlap) > costs.MOST_GATHERED_WINDOWS:
+    if hint(overlap) > (costs.MOST_GATHERED_WINDOWS if is_channels_last else int(bool(slides))):
 
         def winner(u: Point) -> Point:
             return *u[:-rank], *unflatten(checked(positions[u], product(area)), area)
@@ -133,7 +138,8 @@ def max_pool_gradient(
         )
 
     def share(window: Point, pixel: Point) -> Expr:
-        has_won = positions[window].eq(index_value(dot(pixel, dense_strides(area))))
+        own = index_value(dot(pixel, dense_strides(area))).to(position_dtype(product(area)))
+        has_won = positions[window].to(own.dtype).eq(own)
         return select(has_won, widened(grad[window]), 0)
 
     return with_dtype(build, _from_windows(build, grad, shape, rank, slides, share), grad.dtype)
@@ -143,7 +149,7 @@ def average_pool(
     build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis], divisor: int | None = None
 ) -> Tensor:
     """A `divisor` replaces the size of each window."""
-    (sums,) = _pool(build, x, axes, SUM, lambda at, _: [widened(x[at])])
+    sums = _pool(build, x, axes, SUM, lambda _, at, __: widened(x[at]))
     return build.map(sums.shape, lambda i: _divided(sums[i], i, axes, divisor).to(x.dtype))
 
 
@@ -199,19 +205,17 @@ def _pool(
     x: Tensor,
     axes: Sequence[PooledAxis],
     combiner: Combiner,
-    element: Callable[[Point, Point], Sequence[Expr]],
-) -> tuple[Tensor, ...]:
-    """`element` takes a point of `x`, and which tap of its window that is."""
-    rank = len(axes)
+    element: Callable[[Point, Point, Point], Expr],
+) -> Tensor:
+    """`element` takes a window, a point of `x`, and which of the window's taps that is."""
 
     def state(i: Point, r: Point) -> list[Expr]:
         at, conditions = _tap(axes, i, r)
-        values = element(at, r)
-        neutral = combiner.start([value.dtype for value in values])
-        return [when(conditions, value, nothing) for value, nothing in zip(values, neutral)]
+        value = element(i, at, r)
+        return [when(conditions, value, *combiner.start([value.dtype]))]
 
-    shape = (*x.shape[:-rank], *(axis.windows for axis in axes))
-    return fold(build, shape, [axis.taps for axis in axes], combiner, state)
+    shape = (*x.shape[: -len(axes)], *(axis.windows for axis in axes))
+    return fold(build, shape, [axis.taps for axis in axes], combiner, state)[0]
 
 
 def _tap(axes: Sequence[PooledAxis], window: Point, tap: Point) -> tuple[Point, list[Index]]:

@@ -24,7 +24,8 @@ from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import MAX
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, lookup, select
-from axloom.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum
+from axloom.ir.index import Index, ceil_div, maximum, minimum
+from axloom.ops.indexing import position_dtype
 from axloom.ops.rearranging import replaced, with_dtype
 from axloom.ops.reductions import fold, total
 from axloom.ops.scalars import scalar, widened
@@ -264,8 +265,7 @@ def _table(build: GraphBuilder, taps: Filter, value: AtTap, dtype: DType) -> Ten
 
 
 def _pixels(build: GraphBuilder, taps: Filter) -> Tensor:
-    fits = is_nonnegative(int(DType.INT32.highest) - taps.axis.old)
-    return _table(build, taps, taps.pixel, DType.INT32 if fits else _INT)
+    return _table(build, taps, taps.pixel, position_dtype(taps.axis.old))
 
 
 def _weighted_sums(

@@ -139,7 +139,7 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
     This is legal because every combiner is associative. The chunks depend only on sizes, not on
     which thread takes them, so results repeat bit for bit.
     """
-    reductions = [node for node in graph.nodes if isinstance(node, Reduce)]
+    reductions = [node for node in graph.nodes if isinstance(node, Reduce) and not node.ragged]
     readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
     read_once = {tensor for tensor in graph.inputs if readers[tensor] == 1}
     graph = _split(graph, _agreed_chunks(reductions, read_once, target))

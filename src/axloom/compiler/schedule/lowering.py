@@ -40,7 +40,7 @@ from axloom.compiler.schedule.sorts import BufferedSort
 from axloom.compiler.schedule.stage import own_element
 from axloom.compiler.schedule.windows import narrow
 from axloom.ir.axes import point_of
-from axloom.ir.expr import Expr, Read, Tensor, const, masked_parts, select, when
+from axloom.ir.expr import Expr, IndexValue, Read, Tensor, const, masked_parts, select, when
 from axloom.ir.graph import Reduce, Scan, Scatter
 from axloom.ir.index import (
     Index,
@@ -90,6 +90,7 @@ def _block(stores: _Stores, items: Sequence[PlacedLoop | Placed], copies: int) -
         guards += (
             c for member in owners for c in _limit_guards(member, axis, stores.schedule.limits)
         )
+        guards += stores.ragged_guards(owners[0], axis) if len(item.members) == 1 else ()
         statements += _loop(owners[-1], axis, item.mark, guards, (*prefetches, *body))
     return tuple(statements)
 
@@ -243,6 +244,18 @@ class _Stores:
         wanted = node.axes[node.dim].extent
         statement = SortRow(keys, node.over[0], wanted, node.plan)
         return Let(self._names[member].used_by(keys), (statement,))
+
+    def ragged_guards(self, member: Placed, axis: Var) -> Iterator[Index]:
+        """Ends a serial loop where the rest of a ragged reduction's terms are the identity."""
+        node = member.stage.node
+        ragged = node.ragged if isinstance(node, Reduce) else None
+        if ragged and member.carries(axis) and member.mark(axis) is None and not member.windows:
+            (room,) = self._lowered(member, [IndexValue(ragged.condition)])
+            condition = substitute(room.indices[0], self._names[member].values)
+            further_in = member.loops[member.loops.index(axis) + 1 :]
+            steps = [stride_along(condition, loop) for loop in (axis, *further_in)]
+            if steps[0] and all(isinstance(step, int) and step <= 0 for step in steps):
+                yield substitute(condition, dict.fromkeys(further_in, 0))
 
     def _may_pad(self, member: Placed, loops: Sequence[Var]) -> bool:
         """Whether masked-off lanes would only write past the end of an axis of a temporary."""

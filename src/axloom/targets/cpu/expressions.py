@@ -333,8 +333,9 @@ class ExpressionEmitter:
     def _fail_where(self, is_bad: Value, fault: Fault) -> None:
         f = self._f
         bad = f.any_lane(f.both(is_bad, self.mask) or is_bad)
-        so_far = f.load(self.faults, "i64")
-        f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
+        if f.is_first(f"fail {bad} {fault}"):
+            so_far = f.load(self.faults, "i64")
+            f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
 
 
 @functools.cache

@@ -126,6 +126,14 @@ class LlvmFunction:
         scopes[depth].lines.append(f"  {value.ref} = {text}")
         return value
 
+    def is_first(self, action: str) -> bool:
+        """Whether no open scope has taken `action` yet. From now on, the current one has."""
+        if action in self._known:
+            return False
+        self._known[action] = Value(action, "void")
+        self._scopes[-1].known.append(action)
+        return True
+
     def here(self, text: str, element: str, width: int = 1) -> Value:
         return self.hoisted(text, element, width, floor=self.depth)
 

@@ -59,7 +59,7 @@ class IndexEmitter:
 
     def value(self, index: Index) -> Value:
         """`index` as an i64, or a vector of them."""
-        value = self._narrowest(index)
+        value = self.narrowest(index)
         return self._f.convert("sext", value, "i64") if value.element == "i32" else value
 
     def low_half(self, index: Index) -> Value:
@@ -98,10 +98,11 @@ class IndexEmitter:
                 first = f.intrinsic("smax", first, constant(-reach, "i64"))
                 falls = constants([-step * lane for lane in range(lanes.width)], "i32")
                 return f.binary("icmp sge", f.convert("trunc", first, "i32"), falls)
-        value = self._narrowest(condition)
+        value = self.narrowest(condition)
         return f.binary("icmp sge", value, constant(0, value.element))
 
-    def _narrowest(self, index: Index) -> Value:
+    def narrowest(self, index: Index) -> Value:
+        """Like `value`, but a vector has 32 bits a lane where that is proved to be enough."""
         return self._sum(index, "i32" if self.varies(index) and _fits_32_bits(index) else "i64")
 
     def _sum(self, index: Index, element: str) -> Value:

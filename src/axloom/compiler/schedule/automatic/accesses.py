@@ -18,7 +18,7 @@ from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_ax
 from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, walk
+from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, lookups_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Sort, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter
@@ -161,6 +161,8 @@ def lane_cost(
     points, each = example_count(stage.loops), instructions(node.expressions) + 1.0
     if axis is None:
         return points * each
+    if isinstance(node, Reduce) and node.ragged and node.ragged.loop in roots(axis):
+        return math.inf
     if isinstance(node, Sort) or (stage.keeps_order(axis) and not scans_in_any_order(node)):
         return math.inf
     lanes, extent = target.lanes(element_bytes(stage)), max(hint(axis.extent), 1)
@@ -228,11 +230,15 @@ def best_lane(
 
 
 def index_walks(schedule: Schedule, stage: Stage) -> list[Index]:
-    """The stage's offsets into arguments, conditions and index values, in terms of its loops."""
+    """The stage's offsets into arguments, conditions and index values, in terms of its loops.
+
+    A lookup counts as 0, since what it reads is listed too.
+    """
     to_loops = Rewriter(values_of(stage.loops))
     exprs = walk(stage.node.expressions)
     positions = [i for e in exprs if isinstance(e, When | IndexValue) for i in e.indices]
-    return [*argument_offsets(schedule, stage).values(), *map(to_loops.index, positions)]
+    walks = [*argument_offsets(schedule, stage).values(), *map(to_loops.index, positions)]
+    return list(map(Rewriter(dict.fromkeys(lookups_in(walks), 0)).index, walks))
 
 
 def _can_coalesce(

@@ -19,8 +19,19 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.contraction import is_sum_of_products
-from axloom.ir.expr import Read, Tensor, example_bytes
-from axloom.ir.graph import example_count
+from axloom.ir.expr import (
+    Expr,
+    Read,
+    Tensor,
+    call,
+    example_bytes,
+    index_value,
+    lookup,
+    lookups_in,
+    reads_in,
+    walk,
+)
+from axloom.ir.graph import Reduce, example_count
 from axloom.ir.index import (
     Index,
     Var,
@@ -28,11 +39,12 @@ from axloom.ir.index import (
     dense_strides,
     dot,
     hint,
+    minimum,
     next_power_of_two,
     stride_along,
     variables_of,
 )
-from axloom.ir.rewrite import substitute
+from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ir.work import instructions
 
 
@@ -131,6 +143,38 @@ def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
             ahead = substitute(offset, {chunks[0]: chunks[0] + 1, lane: 0})
             for step in _lines(lane, tensor):
                 stage.prefetch(tensor, ahead + step)
+
+
+def prefetch_looked_up_rows(
+    schedule: Schedule, stage: Stage, row: Read, lane: Var, target: Target
+) -> None:
+    """A ragged reduction fetches the row that a later term will look up, perhaps in the next bag.
+
+    That term may not exist or may not count, so each index on the way is clamped to its axis.
+    """
+    assert isinstance(stage.node, Reduce) and stage.node.ragged
+    terms, tensor = stage.node.ragged.loop, row.tensor
+    is_known = not any(schedule.is_temporary(read.tensor) for read in reads_in([row]))
+    if not is_known or example_bytes(tensor) <= target.l2_bytes:
+        return
+
+    def later(expr: Expr) -> Expr:
+        if not isinstance(expr, Read) or terms not in expr.variables:
+            return expr
+        ahead = (substitute(index, {terms: terms + costs.PREFETCHED_ROWS}) for index in expr.at)
+        return expr.tensor[tuple(map(minimum, ahead, (n - 1 for n in expr.tensor.shape)))]
+
+    offset, clamped = schedule.offset(stage, row), {}
+    for found in (each for each in lookups_in([offset]) if terms in each.variables):
+        if any(
+            terms in inner.variables for e in walk([found.value]) for inner in lookups_in(e.indices)
+        ):
+            return
+        value = call("max", Rewriter(replace=later)(found.value), 0)
+        clamped[found] = lookup(call("min", value, index_value(found.extent - 1)), found.extent)
+    length = min(hint(lane.extent), hint(unsplit(lane).extent))
+    for step in range(0, length, CACHE_LINE // tensor.dtype.itemsize):
+        stage.prefetch(tensor, substitute(offset, {**clamped, lane: step}))
 
 
 def prefetch_epilogue(

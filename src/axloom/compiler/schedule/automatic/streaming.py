@@ -116,7 +116,7 @@ def _schedule_along(
     if rows:
         outer = [*shared[:-1], Outer(shared[-1], costs.NORMALISED_ROWS)]
         along |= {s: rows for s in stages if isinstance(s.node, Map) and {*s.loops} <= {*shared}}
-    outer_loops = _share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
+    outer_loops = share_loops(schedule, [a for a in (*outer, *tiles) if a is not few], target)
     if rows:
         for stage in stages:
             stage.derive(rows)
@@ -190,7 +190,7 @@ def _few_rows(shared: Sequence[Var], along: VectorAxes) -> Var | None:
     return few if few and few in shared and few.extent in (2, 3) else None
 
 
-def _share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
+def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
     """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
     loops, parallel = list(outer), 0
     if is_worth_threads(schedule):
@@ -237,7 +237,7 @@ def _schedule_short_rows(schedule: Schedule, shared: Sequence[Var], target: Targ
     (stage,), (*outer, rows, row) = schedule.stages, shared
     lanes = target.lanes(element_bytes(stage))
     period, merged = math.lcm(hint(row.extent), lanes), merge_everywhere(schedule, rows, row)
-    outer_loops = _share_loops(schedule, [*outer, Outer(merged, period)], target)
+    outer_loops = share_loops(schedule, [*outer, Outer(merged, period)], target)
     vector, lane = stage.split(Inner(merged, period), lanes)
     stage.mark(vector, Mark.UNROLL)
     stage.mark(lane, Mark.VECTORIZE)
@@ -299,7 +299,7 @@ def _schedule_across(
         outer = [Outer(a, costs.STENCIL_ROWS) if a is overlapping else a for a in outer]
         outer.append(Outer(axis, width))
         strip = [Inner(overlapping, costs.STENCIL_ROWS)] if overlapping else []
-    outer_loops = _share_loops(schedule, outer, target)
+    outer_loops = share_loops(schedule, outer, target)
     lane = Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
@@ -326,7 +326,7 @@ def _schedule_windows(
     width = window_width(stages, axis, target)
     rows = windows_at_once(stages, moving, width, target)
     loops = [Outer(a, rows) if a is moving else a for a in outer]
-    outer_loops = _share_loops(schedule, [*loops, Outer(axis, width)], target)
+    outer_loops = share_loops(schedule, [*loops, Outer(axis, width)], target)
     row, lane = Inner(moving, rows), Inner(axis, width)
     for stage in stages:
         stage.derive(lane)
@@ -355,7 +355,7 @@ def _schedule_taps(
     has_room = 2 * example_count(taps) <= target.vector_registers * 3 // 4
     width = lanes * (2 if has_room and axis in shared else 1)
     outer = [Outer(loop, width) if loop is axis else loop for loop in shared]
-    outer_loops = _share_loops(schedule, outer, target)
+    outer_loops = share_loops(schedule, outer, target)
     order_private_loops(schedule, first)
     lane = first.derive(Inner(axis, width))
     dot_products_side_by_side(schedule, first, taps, lane)

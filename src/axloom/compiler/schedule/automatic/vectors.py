@@ -258,10 +258,12 @@ def short_chain(stage: Stage, serial: Sequence[Var]) -> list[Var]:
     """The innermost reduced loops that span a bounded number of terms, after a split if need be.
 
     Only a float32 sum loses accuracy in a long chain, so any other reduction keeps all its loops.
+    So does a ragged sum, whose loop is far longer than its terms.
     """
     node = stage.node
     assert isinstance(node, Reduce)
-    if node.combiner is not SUM or any(r.dtype is not DType.FLOAT32 for r in node.results):
+    is_single = all(result.dtype is DType.FLOAT32 for result in node.results)
+    if node.combiner is not SUM or not is_single or node.ragged:
         return list(serial)
     chain: list[Var] = []
     for axis in reversed(serial):

@@ -23,7 +23,7 @@ from axloom.ops import require
 aten = torch.ops.aten
 
 _NAMES = """
-    addr affine_grid_generator alias_copy block_diag channel_shuffle diag_embed diagonal_backward
+    addr alias_copy block_diag channel_shuffle diag_embed diagonal_backward
     diagonal_copy expand_copy linalg_cross narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy t_copy trace transpose_copy unbind_copy unfold_backward
@@ -211,6 +211,13 @@ def _like_its_operand(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
     return NotImplemented if dense is None else aten.copy(torch.empty_like(x), op(dense, *args))
 
 
+def _like_the_image(op: OpOverload, grad: Tensor, x: Tensor, amounts: Any) -> Any:
+    """The gradient of padding reads only the shape of `x`."""
+    if (layout := suggest_memory_format(x)) == torch.contiguous_format:
+        return NotImplemented
+    return op(grad, x.new_empty(x.shape), amounts).contiguous(memory_format=layout)
+
+
 def _row_major_power(base: Any, x: torch.Tensor) -> Any:
     dense = _row_major_copy(x)
     return NotImplemented if dense is None else aten.pow.Scalar(base, dense)
@@ -222,7 +229,13 @@ def _padded_like_its_operand(op: OpOverload, x: torch.Tensor, amounts: Any) -> A
     return NotImplemented if dense is None else op(dense, amounts).contiguous(memory_format=layout)
 
 
+_PADDING_GRADIENTS = [
+    getattr(aten, f"{mode}_pad{rank}d_backward").default
+    for mode in ("reflection", "replication")
+    for rank in (2, 3)
+]
 EAGER_STRIDES: dict[OpOverload, Callable[..., Any]] = {
+    **{op: functools.partial(_like_the_image, op) for op in _PADDING_GRADIENTS},
     aten.index_fill.int_Scalar: functools.partial(_like_its_operand, aten.index_fill.int_Scalar),
     aten.index_fill.int_Tensor: functools.partial(_like_its_operand, aten.index_fill.int_Tensor),
     aten.pow.Scalar: _row_major_power,

@@ -14,10 +14,11 @@ from axloom.frontend.torch.lowerings.registry import (
     forwards,
     lowers,
 )
+from axloom.ir.builder import Shape
 from axloom.ir.combiners import MAX, MIN, PRODUCT, SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, index_value, when
-from axloom.ir.index import hint, unflatten
+from axloom.ir.index import hint, is_nonnegative, unflatten
 from axloom.ops import indexing, require, require_broadcast, require_one_dtype, require_shape
 from axloom.ops.embeddings import Bags, bag_maxima_gradient, embedding_gradient
 from axloom.ops.indexing import scatter, slices_at
@@ -27,7 +28,6 @@ from axloom.ops.scalars import ElementAt, Scalar, scalar, scaled, widened
 _COMBINERS = {"sum": SUM, "prod": PRODUCT, "amax": MAX, "amin": MIN, "mean": SUM}
 _BAG_SUM, _BAG_MEAN, _BAG_MAX = range(3)
 
-forwards(indexing.masked_scatter_gradient, aten.masked_scatter_backward.default)
 forwards(embedding_gradient, aten.embedding_dense_backward)
 
 
@@ -66,7 +66,23 @@ def index_put(site: Site, x: Tensor, indices: Any, values: Tensor, accumulate: b
 @lowers(aten.masked_scatter.default)
 def masked_scatter(site: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     require_broadcast(site.build, x.shape, site.shape)
-    return indexing.masked_scatter(site.build, expand(site.build, x, site.shape), mask, source)
+    whole = expand(site.build, x, site.shape)
+    return indexing.masked_scatter(site.build, whole, _unexpanded(site, mask, whole), source)
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(site: Site, grad: Tensor, mask: Tensor, shape: Shape) -> Tensor:
+    return indexing.masked_scatter_gradient(site.build, grad, _unexpanded(site, mask, grad), shape)
+
+
+def _unexpanded(site: Site, mask: Tensor, x: Tensor) -> Tensor:
+    """The second argument, a mask of `x`, with the extent 1 where `expand` repeats it."""
+    if 0 in x.shape or 0 in mask.shape:
+        return mask
+    require_broadcast(site.build, mask.shape, x.shape)
+    steps = site.sizes.indices(site.examples[1].stride())
+    shape = [1 if step == 0 and is_nonnegative(n - 1) else n for n, step in zip(mask.shape, steps)]
+    return site.build.map(shape, mask.__getitem__)
 
 
 @lowers(aten.take)

@@ -16,7 +16,7 @@ from axloom.ir.expr import Tensor, const
 from axloom.ops import normalisation, pooling, products, require, require_shape
 from axloom.ops.attention import Attention
 from axloom.ops.convolution import Convolution, Slide, col2im, im2col
-from axloom.ops.grid_sampling import GridSampling
+from axloom.ops.grid_sampling import GridSampling, affine_grid
 from axloom.ops.rearranging import with_dtype
 from axloom.ops.scalars import Scalar, widened
 
@@ -121,12 +121,14 @@ def adaptive_max_pool(site: Site, x: Tensor, size: Shape) -> list[Tensor]:
 def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     *sliding, _ceil, positions = settings
     slides = _pool_slides(site, *sliding)
-    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, len(slides), slides)
+    layout = len(slides), slides, site.is_channels_last(1)
+    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, *layout)
 
 
 @lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
 def adaptive_max_pool_backward(site: Site, grad: Tensor, x: Tensor, positions: Tensor) -> Tensor:
-    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, _pooled_rank(site))
+    layout = _pooled_rank(site), None, site.is_channels_last(1)
+    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, *layout)
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d, dtypes=FLOATS | {DType.INT64})
@@ -207,6 +209,12 @@ def attention(site: Site, *args: Any, **options: Any) -> list[Tensor]:
 def attention_backward(site: Site, grad: Tensor, *args: Any, **options: Any) -> list[Tensor]:
     result, logsumexp = args[3:5]
     return _attention(site, *args, **options).gradients(grad, result, logsumexp)
+
+
+@lowers(aten.affine_grid_generator.default, dtypes=FLOATS)
+def affine_grid_generator(site: Site, theta: Tensor, size: Shape, corners: bool) -> Tensor:
+    require_shape(site.build, theta.shape[:1], size[:1])
+    return affine_grid(site.build, theta, site.shape[1:-1], corners)
 
 
 def _sampling(

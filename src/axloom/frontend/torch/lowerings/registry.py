@@ -22,6 +22,7 @@ from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, Layout, SizeTransla
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
+from axloom.ir.index import hint
 from axloom.ops import require
 from axloom.ops.scalars import ElementAt, Scalar, scalar
 
@@ -65,6 +66,17 @@ class Site:
     @property
     def dtype(self) -> DType:
         return self.results[0].dtype
+
+    def is_channels_last(self, position: int) -> bool:
+        """Whether an argument's second axis is its innermost in eager, at the example sizes."""
+        example = self.examples[position]
+        extents, steps = (
+            map(hint, self.sizes.indices(n)) for n in (example.shape, example.stride())
+        )
+        moving = {
+            axis: step for axis, (n, step) in enumerate(zip(extents, steps)) if n > 1 and step
+        }
+        return example.dim() > 2 and min(moving, key=moving.__getitem__, default=None) == 1
 
     def result(self, element: ElementAt, number: int = 0) -> Tensor:
         """A map with the shape of a result, cast to its dtype."""

@@ -13,7 +13,6 @@ from fractions import Fraction
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from axloom.frontend.torch.aten.resizing import RESIZINGS, Resizing
 from axloom.frontend.torch.lowerings.registry import Site, lowers
@@ -64,7 +63,7 @@ class _Call:
         require(all(is_nonnegative(n - 1) or hint(n) > 0 for n in self.old), "its image is empty")
         require(x.dtype.is_float or not self.is_gradient, f"its gradient is of {x.dtype}")
         order = list(range(len(x.shape)))
-        order = [0, *order[2:], 1] if self._is_channels_last else order
+        order = [0, *order[2:], 1] if self.site.is_channels_last(0) else order
         filters = {order.index(2 + k): f for k in range(kind.rank) if (f := self._filter(k))}
         result = apply(build, permuted(build, x, order), filters)
         return permuted(build, result, [order.index(axis) for axis in range(len(order))])
@@ -72,10 +71,6 @@ class _Call:
     @property
     def _is_cpu(self) -> bool:
         return self.site.device.type == "cpu"
-
-    @property
-    def _is_channels_last(self) -> bool:
-        return suggest_memory_format(self.site.examples[0]) != torch.contiguous_format
 
     def _filter(self, axis: int) -> Filter | None:
         """None for an axis that stays as it is."""

@@ -23,7 +23,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, dot, hint, is_nonnegative, maximum
 from axloom.ops import axis_of, joining, rearranging, require, require_shape
-from axloom.ops.indexing import scatter_sum
+from axloom.ops.margins import padding_gradient
 from axloom.ops.rearranging import Selection, Span, along, broadcast, permuted, reshaped
 from axloom.ops.scalars import Scalar
 
@@ -183,5 +183,4 @@ def pad(site: Site, x: Tensor, amounts: Shape) -> Tensor:
 def pad_backward(site: Site, grad: Tensor, x: Tensor, amounts: Shape) -> Tensor:
     unpadded = len(x.shape) - len(amounts) // 2
     require_shape(site.build, grad.shape[:unpadded], x.shape[:unpadded])
-    where = joining.padding(x.shape, _pairs(x, amounts), _pad_mode(site))._replace(shape=grad.shape)
-    return scatter_sum(site.build, x.shape, x.dtype, where, grad.__getitem__)
+    return padding_gradient(site.build, grad, x.shape, _pairs(x, amounts), _pad_mode(site))

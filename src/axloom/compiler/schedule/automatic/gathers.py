@@ -1,0 +1,269 @@
+"""The scheduler for loop nests whose main reads are at positions that they look up.
+
+| The positions vary along   | As in                | What the schedule does                       |
+|----------------------------|----------------------|----------------------------------------------|
+| a ragged reduction's terms | a bag of embeddings  | Each row of the result stays in registers    |
+| the result's columns       | resizing a row       | Rows go inside columns, and share positions  |
+| pixels, but not channels   | sampling on a grid   | Vectors of channels, transposed afterwards   |
+
+Any other loop nest is left to `streaming.py`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from axloom import costs
+from axloom.compiler.loops.ir import Mark
+from axloom.compiler.schedule.automatic.accesses import (
+    OuterLoops,
+    best_lane,
+    coalesce,
+    element_bytes,
+    in_memory_order,
+)
+from axloom.compiler.schedule.automatic.prefetching import prefetch_looked_up_rows
+from axloom.compiler.schedule.automatic.streaming import share_loops
+from axloom.compiler.schedule.automatic.vectors import finish, order_private_loops, vectorize
+from axloom.compiler.schedule.axes import Inner, Outer, roots, values_of
+from axloom.compiler.schedule.schedule import Schedule
+from axloom.compiler.schedule.stage import Stage, own_element
+from axloom.compiler.schedule.staging import cache_write
+from axloom.hardware import Target
+from axloom.ir.axes import is_window, offset
+from axloom.ir.expr import Read, lookups_in
+from axloom.ir.graph import Map, Reduce, example_count
+from axloom.ir.index import (
+    Index,
+    Quotient,
+    Var,
+    atoms_of,
+    hint,
+    next_power_of_two,
+    stride_along,
+    variables_of,
+)
+from axloom.ir.rewrite import substitute
+from axloom.ir.work import example_step, example_work, largest_read
+
+
+def schedule_gathers(schedule: Schedule, target: Target) -> OuterLoops | None:
+    is_plain = all(isinstance(stage.node, Map | Reduce) for stage in schedule.stages)
+    found = [(s, read) for s in schedule.stages if is_plain and (read := _main_gather(s))]
+    if not found or schedule.cluster.stencil:
+        return None
+    coalesce(schedule)
+    for stage, read in sorted(found, key=lambda pair: -example_work(pair[0].node)):
+        for attempt in (_with_ragged_terms, _with_channel_vectors, _with_rows_inside):
+            if outer_loops := attempt(schedule, stage, read, target):
+                return outer_loops
+    return None
+
+
+def _main_gather(stage: Stage) -> Read | None:
+    reads = [r for r in stage.node.reads if _is_uneven(stage, r) or _repeats(stage, r)]
+    return largest_read(reads) if reads else None
+
+
+def _is_uneven(stage: Stage, read: Read) -> bool:
+    """Whether an index is looked up, or is a window that moves by a fraction of a step."""
+    windows = (index for index in read.at if is_window(index, stage.node))
+    return bool(read.children) or any(
+        isinstance(atom, Quotient) and atom.variables < variables_of(index)
+        for index in windows
+        for atom in atoms_of(index)
+    )
+
+
+def _repeats(stage: Stage, read: Read) -> bool:
+    """Whether each element of a row goes to a few adjacent ones of the result, as in upsampling."""
+    pair = _with_pixels(stage) if isinstance(stage.node, Map) else []
+    return [stride_along(_in_loops(stage, read), loop) for loop in pair] == [1, 0]
+
+
+def _in_loops(stage: Stage, access: Read) -> Index:
+    """The offset of `access` if its tensor is stored whole."""
+    return substitute(offset(access), values_of(stage.loops))
+
+
+def _stepping(stage: Stage, access: Read, step: Index = 1) -> Var | None:
+    at = _in_loops(stage, access)
+    return next((loop for loop in stage.loops if stride_along(at, loop) == step), None)
+
+
+def _columns(stage: Stage) -> Var | None:
+    return _stepping(stage, own_element(stage.node, stage.node.result))
+
+
+def _others(schedule: Schedule, *taken: Var) -> list[Var]:
+    shared = (loop for loop in schedule.shared if loop not in taken)
+    return in_memory_order(schedule, schedule.stages, shared)
+
+
+def _finish_stages(schedule: Schedule, target: Target, own: Callable[[Stage], Var | None]) -> None:
+    """`own` finishes some stages, and gives the loops of their vectors. The rest choose theirs."""
+    chosen: dict[Stage, Var | None] = {}
+    rest: list[Stage] = []
+    for stage in list(schedule.stages):
+        chosen[stage] = own(stage)
+        if chosen[stage] is None:
+            laid_out = {s: a for s, a in chosen.items() if a and {*roots(a)} <= {*s.node.axes}}
+            private = [loop for loop in stage.loops if loop not in schedule.common]
+            _, chosen[stage] = best_lane(schedule, stage, private, target, laid_out)
+            rest.append(stage)
+    for stage in rest:
+        alike = [other for other in rest if chosen[other] is chosen[stage]]
+        vectorize(schedule, stage, chosen[stage], target, alike)
+
+
+def _with_ragged_terms(
+    schedule: Schedule, main: Stage, read: Read, target: Target
+) -> OuterLoops | None:
+    """for bag: for term: vectorize column: sum[column] += table[row[start[bag] + term], column]"""
+    columns = _stepping(main, read)
+    if not (isinstance(main.node, Reduce) and main.node.ragged and columns):
+        return None
+    lanes = target.lanes(element_bytes(main))
+    most = lanes * target.vector_registers // costs.RAGGED_REGISTER_SHARE // len(main.results)
+    width = min(next_power_of_two(max(hint(columns.extent), lanes)), most)
+    outer_loops = share_loops(schedule, _others(schedule, columns), target)
+
+    def in_strips(stage: Stage) -> Var | None:
+        if columns not in stage.loops or stage.carries(columns):
+            return None
+        _, lane = stage.split(columns, width)
+        order_private_loops(schedule, stage)
+        if stage is main:
+            prefetch_looked_up_rows(schedule, stage, read, lane, target)
+        finish(schedule, stage, [], lane)
+        return columns
+
+    _finish_stages(schedule, target, in_strips)
+    return outer_loops
+
+
+def _with_channel_vectors(
+    schedule: Schedule, main: Stage, read: Read, target: Target
+) -> OuterLoops | None:
+    """Each tile of pixels is gathered in vectors of channels. The stages around it, which find the
+    positions and lay out the result, have vectors of pixels."""
+    channels = _stepping(main, read)
+    if not (channels and isinstance(main.node, Reduce)):
+        return None
+    found = lookups_in([_in_loops(main, read)])
+    moving = {loop for each in found for loop in each.variables if not main.carries(loop)}
+    pixels = next((loop for loop in map(_columns, schedule.stages) if loop in moving), None)
+    if not pixels or hint(channels.extent) < costs.FEWEST_GATHERED_CHANNELS:
+        return None
+    tiles = [Outer(pixels, costs.GATHERED_PIXELS)] if pixels in schedule.shared else []
+    is_transposed = _columns(main) is pixels and schedule.escapes(main)
+    outer_loops = share_loops(schedule, [*_others(schedule, channels, pixels), *tiles], target)
+    if is_transposed:
+        cache_write(schedule, main)
+
+    def along_channels(stage: Stage) -> Var | None:
+        if stage is not main:
+            return None
+        lanes = target.lanes(element_bytes(stage))
+        width = min(next_power_of_two(hint(channels.extent)), 4 * lanes)
+        strips, lane = stage.split(channels, width)
+        taps = [a for a in stage.loops if stage.carries(a) and a not in (strips, lane)]
+        stage.move_last([strips, *taps])
+        _finish_with_taps(schedule, stage, taps, lane)
+        return lane
+
+    _finish_stages(schedule, target, along_channels)
+    return outer_loops
+
+
+def _finish_with_taps(schedule: Schedule, stage: Stage, taps: Sequence[Var], lane: Var) -> None:
+    for loop in taps if _are_few(taps) else ():
+        stage.mark(loop, Mark.UNROLL)
+    finish(schedule, stage, [], lane)
+
+
+def _are_few(taps: Sequence[Var]) -> bool:
+    are_fixed = all(isinstance(loop.extent, int) for loop in taps)
+    return are_fixed and example_count(taps) <= costs.UNROLLED_GATHERS
+
+
+def _with_rows_inside(
+    schedule: Schedule, main: Stage, read: Read, target: Target
+) -> OuterLoops | None:
+    """The positions, their checks and the weights are then found once for a tile of rows.
+
+    for row: for column:                    for tile: for vector: for row < 16: vectorize lane:
+      y[row, column] = x[row, at[column]]  =>     y[row, ...] = x[row, at[16*vector + lane]]
+    """
+    lanes, at = target.lanes(element_bytes(main)), _in_loops(main, read)
+    across = _with_pixels(main) or [loop for loop in [_columns(main)] if loop]
+    varying = [a for a in atoms_of(at) if a not in across and not a.variables.isdisjoint(across)]
+    if not (varying or _repeats(main, read)) or 2 * example_count(across) <= lanes:
+        return None
+    free = variables_of(at).difference(across, *(atom.variables for atom in varying))
+    if not (rows := _rows(main, at, [a for a in main.loops if a in free and not main.carries(a)])):
+        return None
+    columns = _merge_short_columns(schedule, main) if len(across) > 1 else across[0]
+    height = costs.GATHERED_ROWS
+    if isinstance(rows.extent, int):
+        height = math.ceil(rows.extent / math.ceil(rows.extent / height))
+    outer = [Outer(a, height) if a is rows else a for a in _others(schedule, columns)]
+    blocks = math.ceil(2 * target.cores / example_count(outer))
+    if blocks > 1 and columns in schedule.shared:
+        block = lanes * math.ceil(max(hint(columns.extent), 1) / (blocks * lanes))
+        outer.append(Outer(columns, block))
+        columns = Inner(columns, block)
+    outer_loops = share_loops(schedule, outer, target)
+    row = Inner(rows, height)
+
+    def in_tiles(stage: Stage) -> Var | None:
+        if not all(stage.can_derive(a) and not stage.carries(a) for a in (row, columns)):
+            return None
+        stage.derive(row)
+        vectors, lane = stage.split(columns, lanes)
+        taps = list(filter(stage.carries, stage.loops))
+        stage.move_last([vectors, row, *taps] if _are_few(taps) else [vectors, *taps, row])
+        _finish_with_taps(schedule, stage, taps, lane)
+        return columns
+
+    _finish_stages(schedule, target, in_tiles)
+    return outer_loops
+
+
+def _rows(stage: Stage, at: Index, loops: Sequence[Var]) -> Var | None:
+    """Of `loops`, the nearest in memory. A long one that moves `at` evenly comes first, since more
+    is then hoisted out of it."""
+    written = _in_loops(stage, own_element(stage.node, stage.node.result))
+
+    def distance(loop: Var) -> tuple[bool, int]:
+        is_even = (
+            stride_along(at, loop) is not None and 2 * hint(loop.extent) >= costs.GATHERED_ROWS
+        )
+        return not is_even, example_step(written, loop)
+
+    return min(loops, key=distance, default=None)
+
+
+def _with_pixels(stage: Stage) -> list[Var]:
+    """If the result's columns are too few for a vector, as three colours are: the loop around them,
+    and the columns."""
+    columns = _columns(stage)
+    if columns is None or hint(columns.extent) >= costs.FEWEST_GATHERED_CHANNELS:
+        return []
+    pixels = _stepping(stage, own_element(stage.node, stage.node.result), columns.extent)
+    return [pixels, columns] if pixels and pixels is not columns else []
+
+
+def _merge_short_columns(schedule: Schedule, main: Stage) -> Var:
+    """Returns the merged loop of `main`. Stages before it may have other pixels."""
+    _, columns = _with_pixels(main)
+    pairs = {s: pair for s in schedule.stages if (pair := _with_pixels(s))[1:] == [columns]}
+    taken = {loop for pair in pairs.values() for loop in pair}
+    merged = {stage: stage.merge(*pair) for stage, pair in pairs.items()}
+    is_shared = taken <= {*schedule.shared} and {*map(merged.get, schedule.stages)} == {
+        merged[main]
+    }
+    schedule.shared = [loop for loop in schedule.shared if loop not in taken]
+    schedule.shared += [merged[main]] if is_shared else []
+    return merged[main]
