@@ -221,7 +221,7 @@ def _with_rows_inside(
         if not all(stage.can_derive(a) and not stage.carries(a) for a in (row, columns)):
             return None
         stage.derive(row)
-        vectors, lane = stage.split(columns, lanes)
+        vectors, lane = stage.split(stage.derive(columns), lanes)
         taps = list(filter(stage.carries, stage.loops))
         stage.move_last([vectors, row, *taps] if _are_few(taps) else [vectors, *taps, row])
         _finish_with_taps(schedule, stage, taps, lane)
