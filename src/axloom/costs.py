@@ -316,14 +316,18 @@ OVERLAPPED_INSTRUCTIONS, STENCIL_INSTRUCTIONS = 100, 200
 """The largest row to unroll for a lone stencil, and the largest unrolled sliding body. Estimate."""
 SLIDING_ROW_BYTES = 1024
 """For a shorter row, computing the rows' addresses costs more than sliding saves. Estimate."""
+MINOR_STAGE_SHARE = 4
+"""A gather with this many times less work than another stage does not shape the loops. Estimate."""
 RAGGED_REGISTER_SHARE = 2
 """A ragged reduction's accumulators take one part in this many of the registers. Estimate."""
 FEWEST_GATHERED_CHANNELS = 8
 """Adjacent elements at one looked-up position, from which they make vectors. Estimate."""
 GATHERED_ROWS, GATHERED_PIXELS = 16, 64
 """Rows that share a vector of looked-up positions, and pixels in a tile of channels. Estimate."""
-UNROLLED_GATHERS = 8
-"""The most taps of a looked-up window that are unrolled. Estimate."""
+UNROLLED_GATHERS, UNROLLED_SCATTERS = 8, 4
+"""The most taps of a looked-up window that are unrolled, and of one side of a scatter's. Estimate."""
+BAGS_IN_A_TASK = 16
+"""The fewest results of a ragged reduction that a thread claims at once. Estimate."""
 COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192

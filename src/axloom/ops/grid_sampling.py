@@ -64,14 +64,22 @@ class GridSampling:
         return [self._image_gradient(grad), self._grid_gradient(grad)]
 
     def _image_gradient(self, grad: Tensor) -> Tensor:
-        build, x, order = self._build, self._x, _CHANNELS_LAST if self._by_channel else range(4)
+        """Taps outside the image go to a spare row and column, which saves testing each."""
+        x, order = self._x, _CHANNELS_LAST if self._by_channel else range(4)
+        shape = (*x.shape[:2], x.shape[2] + 1, x.shape[3] + 1)
+
+        def pixel(u: Point) -> Point:
+            at = (checked(self._read(_PIXEL, axis, u) + 1, shape[2 + axis]) for axis in (0, 1))
+            return _ordered((*u[:2], *at), order)
 
         def share(u: Point) -> Expr:
-            return select(self._is_inside(u), widened(grad[u[:4]]) * self._weight(u), 0)
+            return widened(grad[u[:4]]) * self._weight(u)
 
-        pixels = Selection(grad.shape + self._pairs, lambda u: _ordered(self._source(u), order))
-        sums = scatter_sum(build, _ordered(x.shape, order), x.dtype, pixels, share)
-        return permuted(build, sums, [order.index(axis) for axis in range(4)])
+        pixels = Selection(grad.shape + self._pairs, pixel)
+        sums = scatter_sum(self._build, _ordered(shape, order), x.dtype, pixels, share)
+        return self._build.map(
+            x.shape, lambda i: sums[_ordered((*i[:2], i[2] + 1, i[3] + 1), order)]
+        )
 
     def _grid_gradient(self, grad: Tensor) -> Tensor:
         build, shape, dtype = self._build, self._grid.shape, self._x.dtype
@@ -152,11 +160,11 @@ def affine_grid(build: GraphBuilder, theta: Tensor, area: Shape, corners: bool) 
     rank, dtype = len(area), theta.dtype.computed_as
     require_shape(build, theta.shape[1:], (rank, rank + 1))
 
-    def coordinate(at: Index, extent: Index) -> Expr:
-        span = maximum(extent - 1, 1) if corners else extent
-        return scalar(2 * at + 1 - extent, dtype) / scalar(span, dtype)
+    def coordinates(extent: Index) -> Tensor:
+        span = scalar(maximum(extent - 1, 1) if corners else extent, dtype)
+        return build.map([extent], lambda i: scalar(2 * i[0] + 1 - extent, dtype) / span)
 
-    places = [build.map([n], lambda i, n=n: coordinate(*i, n)) for n in area]  # type: ignore[misc]
+    places = list(map(coordinates, area))
 
     def element(i: Point) -> Expr:
         *factors, shift = (widened(theta[i[0], i[-1], column]) for column in range(rank + 1))

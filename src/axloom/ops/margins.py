@@ -45,13 +45,11 @@ def _without_margins(
     def element(i: Point) -> Expr:
         at = i[axis]
         if ends:
-            left, right = (end[replaced(i, axis, 0)] for end in ends)
-            left, right = when([-at], left, 0), when([at - last], right, 0)
+            sums = [end[replaced(i, axis, 0)] for end in ends]
+            left, right = when([-at], sums[0], 0), when([at - last], sums[1], 0)
         else:
-            left, right = (
-                read(i, before - at, at - 1),
-                read(i, before + 2 * last - at, last - 1 - at),
-            )
+            left = read(i, before - at, at - 1)
+            right = read(i, before + 2 * last - at, last - 1 - at)
         return read(i, at + before) + left + right
 
     return build.map(replaced(grad.shape, axis, extent), element)

@@ -304,7 +304,7 @@ def _filtered_in_fixed_point(build: GraphBuilder, x: Tensor, number: int, taps: 
 
     def fraction_bits(_: Point, r: Point) -> Expr:
         scale = call("shift_left", 2, index_value(r[0])).to(_WIDE)
-        return (largest[()] * scale + 0.5 < 2**_WEIGHT_BITS).to(DType.INT32)
+        return (largest[()] * scale + 0.5 < 1 << _WEIGHT_BITS).to(DType.INT32)
 
     bits = total(build, (), [_MOST_FRACTION_BITS], fraction_bits)[()]
     one = call("shift_left", 1, bits)
@@ -318,6 +318,6 @@ def _filtered_in_fixed_point(build: GraphBuilder, x: Tensor, number: int, taps: 
 
     def element(i: Point) -> Expr:
         value = call("shift_right", sums[i] + call("shift_right", one, 1), bits)
-        return call("min", call("max", value, 0), x.dtype.highest).to(x.dtype)
+        return call("min", call("max", value, 0), int(x.dtype.highest)).to(x.dtype)
 
     return build.map(sums.shape, element)

@@ -50,7 +50,9 @@ from axloom.ir.work import example_step, example_work, largest_read
 
 def schedule_gathers(schedule: Schedule, target: Target) -> OuterLoops | None:
     is_plain = all(isinstance(stage.node, Map | Reduce) for stage in schedule.stages)
-    found = [(s, read) for s in schedule.stages if is_plain and (read := _main_gather(s))]
+    least = max(example_work(stage.node) for stage in schedule.stages) // costs.MINOR_STAGE_SHARE
+    major = (stage for stage in schedule.stages if is_plain and example_work(stage.node) >= least)
+    found = [(stage, read) for stage in major if (read := _main_gather(stage))]
     if not found or schedule.cluster.stencil:
         return None
     coalesce(schedule)
@@ -127,7 +129,12 @@ def _with_ragged_terms(
     lanes = target.lanes(element_bytes(main))
     most = lanes * target.vector_registers // costs.RAGGED_REGISTER_SHARE // len(main.results)
     width = min(next_power_of_two(max(hint(columns.extent), lanes)), most)
-    outer_loops = share_loops(schedule, _others(schedule, columns), target)
+    bags = _others(schedule, columns)
+    few = min(
+        example_count(bags) // (costs.STREAMING_TASKS_PER_CORE * target.cores), costs.BAGS_IN_A_TASK
+    )
+    tasks = [*bags[:-1], Outer(bags[-1], few)] if few > 1 else bags
+    outer_loops = share_loops(schedule, tasks, target)
 
     def in_strips(stage: Stage) -> Var | None:
         if columns not in stage.loops or stage.carries(columns):
@@ -204,6 +211,12 @@ def _with_rows_inside(
     free = variables_of(at).difference(across, *(atom.variables for atom in varying))
     if not (rows := _rows(main, at, [a for a in main.loops if a in free and not main.carries(a)])):
         return None
+    others = example_count(a for a in schedule.shared if a not in (*across, rows))
+    are_merged_alike = all(_with_pixels(stage) == across for stage in schedule.stages)
+    if len(across) > 1 and across[0] in schedule.shared and not are_merged_alike:
+        tiles = hint(rows.extent) // costs.GATHERED_ROWS if rows in schedule.shared else 1
+        if others * max(tiles, 1) < target.cores:
+            return None  # The threads need the loop over the pixels.
     columns = _merge_short_columns(schedule, main) if len(across) > 1 else across[0]
     height = costs.GATHERED_ROWS
     if isinstance(rows.extent, int):

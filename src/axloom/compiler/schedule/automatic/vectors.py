@@ -171,12 +171,22 @@ def finish(schedule: Schedule, stage: Stage, strip: Sequence[Var], lane: Var | N
     parts = _with_accumulators(schedule, stage, lane) if isinstance(stage.node, Reduce) else [stage]
     if strip and lane is not None and isinstance(stage.node, Reduce) and not stage.carries(lane):
         parts[:0] = _rows_in_registers(schedule, parts[0], strip, lane)
+    if isinstance(stage.node, Scatter):
+        _unroll_taps(stage)
     for part in parts:
         if lane is not None and lane in part.loops:
             part.mark(lane, Mark.VECTORIZE)
             stage_strided_reads(schedule, part, lane)
             if isinstance(part.node, Reduce) and not strip and not part.carries(lane):
                 unroll_terms(part, [a for a in part.loops if a in part.node.over])
+
+
+def _unroll_taps(stage: Stage) -> None:
+    """Unroll a scatter's short inner loops, whose steps share their lookups."""
+    for axis in [axis for axis in stage.loops if stage.carries(axis)][1:][-2:][::-1]:
+        if not isinstance(axis.extent, int) or axis.extent > costs.UNROLLED_SCATTERS:
+            break
+        stage.mark(axis, Mark.UNROLL)
 
 
 def unroll_terms(stage: Stage, reduced: Sequence[Var]) -> None:
