@@ -130,8 +130,10 @@ _TORCH = {
     """,
     "resizing": """
         F.interpolate(image, scale_factor={2 0.6}, mode="{nearest bilinear bicubic}")
-        F.interpolate(signal, scale_factor=2, mode="linear")
-        F.interpolate(volume, scale_factor=1.5, mode="trilinear")
+        F.interpolate(image, scale_factor=1.5, mode="nearest-exact")
+        F.interpolate(image, scale_factor=0.4, mode="{bilinear bicubic}", antialias=True)
+        F.interpolate(signal, scale_factor=2, mode="{linear nearest nearest-exact}")
+        F.interpolate(volume, scale_factor=1.5, mode="{trilinear nearest nearest-exact}")
         F.grid_sample(image, grid, "{nearest bilinear bicubic}", align_corners=False)
         F.affine_grid(theta, [len(theta), 1, 48, 48], align_corners=False)
     """,

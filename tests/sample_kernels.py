@@ -29,6 +29,19 @@ SAMPLES = {
     "reversed": lambda: (lambda x: x.flip(0) * 2, floats((203,))),
     "padding": lambda: (lambda x: F.max_pool2d(x, 3, 2, 1), floats((1, 3, 9, 37))),
     "gather": lambda: (lambda x, i: x.gather(1, i).tanh(), [*floats((3, 9)), positions(9, 3, 75)]),
+    "resized": lambda: (
+        lambda x: F.interpolate(x, (5, 75), mode="bilinear"),
+        floats((1, 2, 7, 53)),
+    ),
+    "resized bytes": lambda: (
+        lambda x: F.interpolate(x.permute(0, 3, 1, 2), (9, 27), mode="bicubic", antialias=True),
+        [positions(256, 1, 9, 67, 3).to(torch.uint8)],
+    ),
+    "repeated": lambda: (lambda x: x.repeat_interleave(2, 1)[:, 1:] + 1, floats((3, 37))),
+    "bags": lambda: (
+        lambda table, i, offsets: F.embedding_bag(i, table, offsets, mode="sum"),
+        [*floats((4000, 75)), positions(4000, 23), torch.tensor([0, 9, 9, 20])],
+    ),
     "scatter": lambda: (
         lambda x, i, rows: x.index_add(0, i, rows),
         [*floats((7, 75)), positions(7, 5), *floats((5, 75))],

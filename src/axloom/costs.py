@@ -325,15 +325,16 @@ FEWEST_GATHERED_CHANNELS = 8
 GATHERED_ROWS, GATHERED_PIXELS = 16, 64
 """Rows that share a vector of looked-up positions, and pixels in a tile of channels. Estimate."""
 UNROLLED_GATHERS, UNROLLED_SCATTERS = 8, 4
-"""The most taps of a looked-up window that are unrolled, and of one side of a scatter's. Estimate."""
+"""The most taps to unroll in a looked-up window, and along one side of a scatter's. Estimate."""
 BAGS_IN_A_TASK = 16
 """The fewest results of a ragged reduction that a thread claims at once. Estimate."""
 COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
-PREFETCHED_ROWS = 16
-"""How many terms ahead a bag of embeddings prefetches its rows. Estimate."""
+PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 4096, (4, 16)
+"""How far ahead a bag of embeddings fetches its rows, and the bounds on that in rows. Measured: on
+a Zen 5, rows of 256 bytes are slower at 32."""
 
 
 # ---- Sorting -------------------------------------------------------------------------------------

@@ -117,6 +117,16 @@ SHAPES = {
     "statistics over two axes": lambda: (lambda x: torch.var_mean(x, (0, 2)), randn(6, 5, 49)),
     "a row that threads exchange": lambda: (lambda x: x.softmax(1).flip(1) + x, randn(5, 100)),
     "pooling": lambda: (lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), randn(2, 3, 9, 9)),
+    "bags of different lengths": lambda: (
+        lambda table, i, at: [F.embedding_bag(i, table, at, mode=m) for m in ("mean", "max")],
+        randn(9, 12),
+        randint(9, (300,)),
+        torch.tensor([0, 2, 2, 290]),
+    ),
+    "resizing and its gradient": lambda: (
+        torch.func.grad(lambda x: F.interpolate(x, (9, 4), mode="bilinear").square().sum()),
+        randn(2, 3, 5, 7),
+    ),
     "results in two layouts": lambda: (lambda x: (x.exp(), x.T.contiguous()), randn(70, 132)),
     "channels last": lambda: (
         lambda x: x.permute(0, 2, 3, 1).contiguous(),

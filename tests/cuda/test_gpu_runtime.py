@@ -62,7 +62,7 @@ def test_a_bad_scatter_leaves_the_other_elements(gpu):
     assert cache[[0, 1, 3]].count_nonzero() == 0
 
 
-def test_masks_and_bags_leave_only_their_counting_to_a_library(gpu):
+def test_masks_leave_only_their_counting_to_a_library(gpu):
     def function(table, rows, offsets, mask):
         bags = F.embedding_bag(rows, table, offsets)
         return bags.index_put([mask], table[:2]), bags.index_put([mask], table[0])

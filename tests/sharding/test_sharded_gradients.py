@@ -59,12 +59,18 @@ def tied_loss(model, ids, x):
     return x * functional.cross_entropy(logits, ids.flatten(), ignore_index=2)
 
 
+def resized(x, length):
+    return functional.interpolate(x, length, mode="linear")
+
+
 LAYERS = {
     "embedding": lambda model, ids, x: x + model.table(ids),
     "mlp": lambda model, ids, x: x + model.linear(model.linear(x).tanh()),
     "norm": lambda model, ids, x: model.norm(x),
     "conv": lambda model, ids, x: model.conv(x.mT).mT,
     "pool": lambda model, ids, x: functional.max_pool2d(x, 3, 1, 1),
+    "resize": lambda model, ids, x: resized(resized(x, 7), x.shape[-1]),
+    "bags": lambda model, ids, x: x + functional.embedding_bag(ids, model.table.weight)[:, None],
     "scan": lambda model, ids, x: x.cumsum(1) - x.amax(0),
     "halves": lambda model, ids, x: torch.cat(x.chunk(2, -1)[::-1], -1),
     "gather": lambda model, ids, x: x.gather(1, (ids % x.shape[1])[..., None].expand_as(x)),

@@ -214,16 +214,22 @@ def test_a_failed_compilation_is_not_kept(processes):
             same(processes.new(function)(x), function(x))
 
 
-def test_the_guards_of_tracing_are_added_again(processes):
-    """Only axloom's correction of resizing asks whether the length stays the same."""
+@pytest.fixture
+def tracing_asks_for_the_length():
+    """Dynamo does not run decompositions, so only tracing adds this one's guard."""
+    by_length = {torch.ops.aten.neg.default: lambda x: x * -1 if x.shape[-1] < 10 else 0 - x}
+    with mock.patch.dict(capture.DECOMPOSITIONS, by_length):
+        yield
 
-    def resized(x):
-        return functional.interpolate(x, scale_factor=1.1)
 
-    for compiled in processes.each(resized, dynamic=True):
+def test_the_guards_of_tracing_are_added_again(processes, tracing_asks_for_the_length):
+    def negated(x):
+        return -x
+
+    for compiled in processes.each(negated, dynamic=True):
         for length in (8, 9, 30, 31):
             x = torch.randn(2, 3, length)
-            same(compiled(x), resized(x))
+            same(compiled(x), -x)
         assert counters["stats"]["unique_graphs"] == 2
 
 
@@ -244,13 +250,13 @@ def test_a_guard_that_makes_two_sizes_one_is_added_again(processes):
             compiled(*arguments(5, 4))
 
 
-def test_an_entry_whose_guards_fail_leads_to_another(processes):
-    def resized(x):
-        return functional.interpolate(x, scale_factor=1.1)
+def test_an_entry_whose_guards_fail_leads_to_another(processes, tracing_asks_for_the_length):
+    def negated(x):
+        return -x
 
     for length, traced in ((8, 1), (30, 1), (9, 0), (31, 0)):
         x = torch.randn(2, 3, length)
-        same(processes.new(resized, dynamic=True)(x), resized(x))
+        same(processes.new(negated, dynamic=True)(x), -x)
         assert processes.traced == traced
 
 

@@ -1,5 +1,8 @@
 """`interpolate` picks eager's pixels, whichever of its kernels eager would run."""
 
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from traps import randn
 
 import axloom
+from axloom.frontend.torch.aten.resizing import RESIZINGS
+from axloom.ir.dtype import DType
+from axloom.ir.graph import Scatter
+from axloom.ops.resizing import keeps_whole_products
 
 
 def channels_last(x):
@@ -69,6 +76,79 @@ def test_exported(name, tmp_path):
     axloom.export(resize, x, path=tmp_path / "resize.axloom")
     actual = axloom.load(tmp_path / "resize.axloom")(x.numpy())
     torch.testing.assert_close(torch.from_numpy(actual), resize(x))
+
+
+class Pyramid(torch.nn.Module):
+    def forward(self, x):
+        small = F.interpolate(x, scale_factor=0.5, mode="bilinear")
+        large = F.interpolate(
+            F.interpolate(small, scale_factor=2), scale_factor=1.5, mode="bicubic"
+        )
+        return x - F.interpolate(large, x.shape[-2:], mode="bilinear")
+
+
+def test_exported_at_free_sizes(tmp_path):
+    path, free = tmp_path / "pyramid.axloom", {"x": {2: "h", 3: "w"}}
+    axloom.export(Pyramid(), randn(1, 3, 16, 20), path=path, dynamic=free)
+    model = axloom.load(path)
+    for x in (randn(1, 3, 23, 30), randn(1, 3, 6, 41)):
+        torch.testing.assert_close(torch.from_numpy(model(x.numpy())), Pyramid()(x))
+
+
+@pytest.mark.parametrize("factor", [0.5, 1 / 3, 0.3, 0.7, 1.1, 1.2, 1.4, 2.3])
+def test_a_size_is_found_without_floats_only_if_that_is_exact(factor):
+    exact, lengths = Fraction(factor).limit_denominator(1024), np.arange(100_000)
+    is_same = (lengths * factor).astype(int) == lengths * exact.numerator // exact.denominator
+    assert keeps_whole_products(exact, DType.FLOAT64) == is_same.all()
+
+
+GRADIENTS = {
+    "doubled": ((2, 3, 6, 19), {"scale_factor": 2, "mode": "bilinear"}),
+    "tripled": ((1, 9, 5, 7), {"scale_factor": 3, "mode": "bicubic"}),
+    "repeated": ((2, 2, 3, 11), {"scale_factor": (2, 3)}),
+    "pixels skipped": ((1, 2, 9, 150), {"size": (2, 20), "mode": "bilinear"}),
+    "corners": ((1, 2, 1, 9), {"size": (6, 1), "mode": "bicubic", "align_corners": True}),
+    "antialiased": ((1, 3, 5, 90), {"size": (8, 17), "mode": "bicubic", "antialias": True}),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_gradient_is_gathered_and_keeps_nan_where_eager_does(compiler, name):
+    shape, settings = GRADIENTS[name]
+
+    def gradient(x, grad):
+        result, backward = torch.func.vjp(lambda x: F.interpolate(x, **settings), x)
+        return result, backward(grad)[0].contiguous()
+
+    x = channels_last(randn(*shape)) if shape[1] > 2 else randn(*shape)
+    grad = torch.randn_like(F.interpolate(x, **settings))
+    grad[0, 0, 1, grad.shape[-1] // 2] = torch.nan
+    compiler.check(gradient, x, grad)
+    nodes = [node for graph in compiler.recorder.graphs for node in graph.nodes]
+    assert not any(isinstance(node, Scatter) for node in nodes)
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_bytes_are_eagers_exactly(compiler, antialias):
+    def resize(x):
+        large = F.interpolate(x, (23, 70), mode="bilinear", antialias=antialias)
+        return F.interpolate(large, (9, 19), mode="bicubic", antialias=antialias)
+
+    compiler.check(resize, channels_last(torch.randint(256, (2, 3, 11, 37), dtype=torch.uint8)))
+
+
+def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):
+    ops = [op for kind in RESIZINGS for op in (kind.by_factors, kind.forward, kind.backward)]
+    before = [dict(op.py_kernels) for op in ops]
+    compiler.check(lambda x: F.interpolate(x, scale_factor=2), randn(1, 2, 3))
+    assert [op.py_kernels for op in ops] == before
+
+
+def test_a_size_that_its_factor_does_not_give_is_left_to_pytorch(compiler):
+    def gradient(grad):
+        return torch.ops.aten.upsample_linear1d_backward(grad, [30], [1, 2, 4], False, 2.0)
+
+    compiler.check(gradient, randn(1, 2, 30), fallbacks=["upsample_linear1d_backward"])
 
 
 def test_inside_a_checkpoint(compiler):

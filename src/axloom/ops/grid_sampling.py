@@ -16,7 +16,7 @@ from axloom.ir.index import Index, dense_strides, hint, maximum, product
 from axloom.ops import require, require_one_dtype, require_shape
 from axloom.ops.elementwise import fmax
 from axloom.ops.indexing import checked, position_dtype, scatter_sum
-from axloom.ops.rearranging import Selection, filled, permuted, with_dtype
+from axloom.ops.rearranging import Selection, filled, with_dtype
 from axloom.ops.reductions import fold, total
 from axloom.ops.resizing import cubic_kernel
 from axloom.ops.scalars import scalar, widened

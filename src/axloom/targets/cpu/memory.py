@@ -212,7 +212,9 @@ class MemoryEmitter:
         return self._pointer(place, place.offset)
 
     def prefetch(self, place: Address) -> None:
-        arguments = [self.address(place), *(constant(n, "i32") for n in (0, 2, 1))]
+        """A stream is fetched far ahead, into the L2 cache. A looked-up row is wanted at once."""
+        nearness = 3 if lookups_in([place.offset]) else 2
+        arguments = [self.address(place), *(constant(n, "i32") for n in (0, nearness, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 
     def _pointer(self, place: Address, offset: Index, without: Var | None = None) -> Value:

@@ -141,7 +141,7 @@ def _with_ragged_terms(
             return None
         _, lane = stage.split(columns, width)
         order_private_loops(schedule, stage)
-        if stage is main:
+        if stage is main and not schedule.journal.is_open:  # No step can name a lookup.
             prefetch_looked_up_rows(schedule, stage, read, lane, target)
         finish(schedule, stage, [], lane)
         return columns

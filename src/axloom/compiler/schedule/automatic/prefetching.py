@@ -158,10 +158,16 @@ def prefetch_looked_up_rows(
     if not is_known or example_bytes(tensor) <= target.l2_bytes:
         return
 
+    length = max(min(hint(lane.extent), hint(unsplit(lane).extent)), 1)
+    fewest, most = costs.PREFETCHED_ROWS
+    distance = max(
+        min(costs.PREFETCHED_ROW_BYTES // (length * tensor.dtype.itemsize), most), fewest
+    )
+
     def later(expr: Expr) -> Expr:
         if not isinstance(expr, Read) or terms not in expr.variables:
             return expr
-        ahead = (substitute(index, {terms: terms + costs.PREFETCHED_ROWS}) for index in expr.at)
+        ahead = (substitute(index, {terms: terms + distance}) for index in expr.at)
         return expr.tensor[tuple(map(minimum, ahead, (n - 1 for n in expr.tensor.shape)))]
 
     offset, clamped = schedule.offset(stage, row), {}
@@ -172,7 +178,6 @@ def prefetch_looked_up_rows(
             return
         value = call("max", Rewriter(replace=later)(found.value), 0)
         clamped[found] = lookup(call("min", value, index_value(found.extent - 1)), found.extent)
-    length = min(hint(lane.extent), hint(unsplit(lane).extent))
     for step in range(0, length, CACHE_LINE // tensor.dtype.itemsize):
         stage.prefetch(tensor, substitute(offset, {**clamped, lane: step}))
 
