@@ -326,8 +326,6 @@ GATHERED_ROWS, GATHERED_PIXELS = 16, 64
 """Rows that share a vector of looked-up positions, and pixels in a tile of channels. Estimate."""
 UNROLLED_GATHERS, UNROLLED_SCATTERS = 8, 4
 """The most taps to unroll in a looked-up window, and along one side of a scatter's. Estimate."""
-BAGS_IN_A_TASK = 16
-"""The fewest results of a ragged reduction that a thread claims at once. Estimate."""
 COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192

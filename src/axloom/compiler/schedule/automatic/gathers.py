@@ -129,12 +129,7 @@ def _with_ragged_terms(
     lanes = target.lanes(element_bytes(main))
     most = lanes * target.vector_registers // costs.RAGGED_REGISTER_SHARE // len(main.results)
     width = min(next_power_of_two(max(hint(columns.extent), lanes)), most)
-    bags = _others(schedule, columns)
-    few = min(
-        example_count(bags) // (costs.STREAMING_TASKS_PER_CORE * target.cores), costs.BAGS_IN_A_TASK
-    )
-    tasks = [*bags[:-1], Outer(bags[-1], few)] if few > 1 else bags
-    outer_loops = share_loops(schedule, tasks, target)
+    outer_loops = share_loops(schedule, _others(schedule, columns), target)
 
     def in_strips(stage: Stage) -> Var | None:
         if columns not in stage.loops or stage.carries(columns):
