@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from interpreter_backend import Recorder
 from torch import cdouble, cfloat, randn, view_as_complex, view_as_real
 from torch.testing import assert_close
 
@@ -97,6 +98,34 @@ def test_views_share_memory_as_in_eager(compiler):
         return product, product.imag, product[1:].conj(), z.real, view_as_complex(x + 1)[::2]
 
     compiler.check(function, randn(4, 6, dtype=cfloat)[:, 1:4], randn(4, 3, 2))
+
+
+def test_whole_arguments_are_updated_in_place(compiler):
+    def function(z, w, x):
+        z.mul_(w)
+        view_as_real(w).mul_(2)
+        view_as_complex(x).mul_(z.flip(0)[:, 0, None])
+        return z + w
+
+    compiler.check(function, randn(3, 70, dtype=cfloat), randn(70, dtype=cfloat), randn(3, 90, 2))
+
+
+def test_only_a_partial_write_of_complex_numbers_is_left_to_eager():
+    def through_a_view(cache, z):
+        view_as_complex(cache[1])[2] = z[0]
+
+    def of_their_parts(cache, z):
+        cache[1] = view_as_real((z * z).view(-1))
+
+    for function, reasons in (
+        (through_a_view, ["it writes part of a complex view"]),
+        (of_their_parts, []),
+    ):
+        recorder, z, caches = Recorder(), randn(4, dtype=cfloat), torch.zeros(2, 3, 4, 2)
+        torch.compile(function, backend=recorder)(cache := caches[0].clone(), z)
+        function(caches[1], z)
+        assert_close(cache, caches[1])
+        assert [node.reason for node in recorder.externals] == reasons
 
 
 def test_lazily_conjugated_arguments(compiler):

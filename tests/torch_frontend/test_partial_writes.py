@@ -98,9 +98,10 @@ def test_a_sum_in_sixteen_bits_stores_to_its_rows_alone(fresh_torch):
     assert_stores_as_eager(f, a.half(), b.half(), i)
 
 
-def test_a_complex_argument_is_written_in_part(fresh_torch):
+@pytest.mark.parametrize("lines", ["a[i, 1] = b * 1j", "a[2].imag.zero_()", "a.real[1].add_(b)"])
+def test_a_complex_argument_is_written_in_part(fresh_torch, lines):
     a, b, i = arguments()
-    assert_stores_as_eager(function_of("a[i, 1] = b * 1j"), a.cfloat(), b, i)
+    assert_stores_as_eager(function_of(lines), a.cfloat() + 1j, b, i)
 
 
 def test_a_view_that_pytorch_makes_is_read_before_the_write(fresh_torch):

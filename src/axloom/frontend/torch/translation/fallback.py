@@ -20,6 +20,7 @@ from axloom.frontend.torch.aten.layouts import (
     SymScalar,
     is_paired,
 )
+from axloom.frontend.torch.aten.nodes import is_view
 from axloom.frontend.torch.aten.storage import NamedTarget
 from axloom.frontend.torch.translation.calling import (
     AsComplex,
@@ -146,6 +147,21 @@ class Handover:
 def is_resolved(base: Node) -> bool:
     """Whether native code gets a copy of `base`, since that is a lazily conjugated tensor."""
     return is_paired(example := base.meta.get("val")) and example.is_conj()
+
+
+def writes_some_complex_numbers(target: Node, source: Node) -> bool:
+    """Whether `source` is `target` with a part replaced, by way of complex numbers. Once those are
+    split in two, the compiler cannot tell that the other elements stay as they are."""
+    paths = [(source, False, False)]
+    seen = set(paths)
+    for node, is_complex, is_partial in paths:
+        packet = getattr(node.target, "overloadpacket", None)
+        writes = packet in _PARTIAL or packet in (aten.tril, aten.triu)
+        so_far = is_complex or is_paired(node.meta.get("val")), is_partial or writes
+        onward = {(each, *so_far) for each in node.all_input_nodes if writes or is_view(node)}
+        paths += onward - seen
+        seen |= onward
+    return (target, True, True) in seen
 
 
 def _first_real(node: Node) -> Any:

@@ -42,6 +42,7 @@ from axloom.frontend.torch.translation.fallback import (
     copied_at_once,
     fall_back,
     is_resolved,
+    writes_some_complex_numbers,
 )
 from axloom.frontend.torch.translation.lower import (
     Lowerer,
@@ -249,11 +250,8 @@ class _Translator:
             raise Unsupported("a number is copied into an input")
         old, new = values.of[target], values.of[source]
         plain = target.op == "placeholder" and not _is_opaque(old) and not _is_opaque(new)
-        # A write to both parts of some elements would not be seen to leave the others alone.
-        require(
-            plain and not is_paired(target.meta["val"]),
-            "it overwrites a tensor that native code cannot write",
-        )
+        require(plain and not is_resolved(target), "it overwrites what native code cannot write")
+        require(not writes_some_complex_numbers(target, source), "it writes part of a complex view")
         require(not self._values.layout_of(target).may_overlap, "an input overlaps")
         self._build.origin = origin_of(node)
         fakes = target.meta["val"], source.meta["val"]
