@@ -33,10 +33,12 @@ def arithmetic(z, w, x):
 
 def movements(z, w, x):
     parts = z.T[1:, ::2], z.flip(0).roll(1, 1), torch.cat([z, w[None]]), torch.stack([w, w], 1)
+    parts += z.roll((2, -1), (-1, 0)), z.roll(4), torch.cat([z, z], -1)
+    sums = z.sum(1), z.mean(), z.mean(-2, keepdim=True), z.sum(0), z.cumsum(0), z.cumsum(1)
     written = z * 2
     written[1] = w * x[0]
     picked = z[torch.arange(3) // 2], torch.nn.functional.pad(z, (1, 2)), z.masked_fill(x > 0, 2j)
-    return *(part * 2 for part in (*parts, *picked)), written, z.sum(1), z.mean(), z.cumsum(0)
+    return *(part * 2 for part in (*parts, *picked)), written, *sums
 
 
 @pytest.mark.parametrize("function", [arithmetic, movements])
@@ -140,7 +142,7 @@ def test_lazily_conjugated_arguments(compiler):
 
 def test_a_filter_between_two_transforms_with_symbolic_sizes(compiler):
     def function(x, gain):
-        return torch.fft.irfft(torch.fft.rfft(x) * gain.exp()), gain[1:] * x.shape[0]
+        return torch.fft.irfft(torch.fft.rfft(x) * gain.exp()), gain.roll(2, 0)[1:] * x.shape[0]
 
     makers = [lambda n=n: (randn(n, 2 * n), randn(n + 1, dtype=cfloat)) for n in (4, 7)]
     compiler.check_calls(function, makers, ["_fft_r2c", "_fft_c2r"], dynamic=True)

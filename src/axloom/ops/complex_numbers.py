@@ -23,13 +23,15 @@ class Pair:
 
     real: Tensor
     imag: Tensor
+    source: Tensor | None = None
+    """The tensor with a last axis of 2 that the parts were taken from, if any."""
 
     @staticmethod
     def of(build: GraphBuilder, joined: Tensor) -> Pair:
         def part(position: int) -> Tensor:
             return build.map(joined.shape[:-1], lambda i: joined[(*i, position)])
 
-        return Pair(part(0), part(1))
+        return Pair(part(0), part(1), joined)
 
     def joined(self, build: GraphBuilder) -> Tensor:
         shape = (*self.real.shape, 2)

@@ -204,11 +204,11 @@ def _decided(expr: Expr) -> Expr:
 
 
 def _as_one_read(choice: When) -> Expr:
-    """`x[i, 0] if c == 0 else x[i, 1]` is `x[i, c]`, where `c` is 0 or 1."""
+    """`x[i, j] if c == 0 else x[i, j + 1]` is `x[i, j + c]`, where `c` is 0 or 1."""
     match choice:
-        case When((condition,), Read(tensor, (*at, 0)), Read(other, (*other_at, 1))):
-            if tensor is other and at == other_at and is_within(-condition, 2):
-                return tensor[(*at, -condition)]
+        case When((condition,), Read(tensor, (*at, last)), Read() as other):
+            if other is tensor[(*at, last + 1)] and is_within(-condition, 2):
+                return tensor[(*at, last - condition)]
     return choice
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch._ops import OpOverload
@@ -29,35 +30,42 @@ from axloom.ops import Unsupported, require
 from axloom.ops import complex_numbers as formulas
 from axloom.ops.complex_numbers import Complex, Pair
 from axloom.ops.elementwise import isinf, isnan
-from axloom.ops.rearranging import broadcast
+from axloom.ops.rearranging import broadcast, reshaped
 from axloom.ops.scalars import scalar
 
 _LOWERINGS: dict[object, Callable[..., Any]] = {}
 
-_PART_BY_PART = """
+_NAMES = """
     alias detach lift_fresh expand view _unsafe_view _reshape_alias squeeze unsqueeze permute
     transpose t unfold slice select diagonal unbind split split_with_sizes unsafe_split
-    unsafe_split_with_sizes flip repeat roll tril triu cat slice_scatter select_scatter
-    diagonal_scatter constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
-    replication_pad1d replication_pad2d replication_pad3d masked_fill index _unsafe_index index_put
-    index_select gather take index_copy scatter_add sum mean cumsum
+    unsafe_split_with_sizes flip repeat roll tril triu cat stack diag_embed slice_scatter
+    select_scatter diagonal_scatter constant_pad_nd reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d masked_fill index
+    _unsafe_index index_put index_select gather take index_copy scatter_add sum mean cumsum
+    select_backward slice_backward diagonal_backward unfold_backward
 """
-"""The operators that move or add elements, so that the real lowering serves each part."""
+_LINEAR = frozenset(f"aten::{name}" for name in _NAMES.split())
 _POSITIONS = "index", "indices", "mask"
-_DECOMPOSED = """
-    stack select_backward slice_backward diagonal_backward diag_embed unfold_backward
-"""
-"""The decompositions that only move elements. Most others assume real numbers."""
+_AXES_AT = {
+    aten.cat.default: 1,
+    aten.roll.default: 2,
+    aten.sum.dim_IntList: 1,
+    aten.mean.dim: 1,
+    aten.cumsum.default: 1,
+}
+"""Which argument names the axes."""
+
+
+def is_linear(op: OpOverload) -> bool:
+    """Whether `op` only moves and adds elements, so that its real lowering or its decomposition
+    serves complex numbers too."""
+    return op._schema.name in _LINEAR and op is not aten.view.dtype
 
 
 def complex_lowering_of(op: OpOverload) -> Callable[..., Any] | None:
-    if op.namespace == "aten" and op._opname in _PART_BY_PART.split():
-        return _part_by_part if lowering_of(op) and op is not aten.view.dtype else None
+    if is_linear(op):
+        return _part_by_part if lowering_of(op) else None
     return _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket)
-
-
-def decomposes_for_complex(op: OpOverload) -> bool:
-    return op._opname in _DECOMPOSED.split()
 
 
 def _lowers(*operators: object) -> Callable[[Rule], Rule]:
@@ -72,6 +80,9 @@ def _part_by_part(site: Site, *args: Any, **kwargs: Any) -> Any:
     rule, names = lowering_of(site.op), [each.name for each in site.op._schema.arguments]
     assert rule is not None
     require(site.is_complex, "it takes the real part")
+
+    if joined := _by_rows(site, rule, list(args), kwargs):
+        return joined
 
     def part_of(value: Any, name: str, which: str) -> Any:
         if name in _POSITIONS:
@@ -88,6 +99,30 @@ def _part_by_part(site: Site, *args: Any, **kwargs: Any) -> Any:
         for which in ("real", "imag")
     )
     return Pair(real, imag) if isinstance(real, Tensor) else list(map(Pair, real, imag))
+
+
+def _by_rows(site: Site, rule: Callable[..., Any], args: list[Any], kwargs: Any) -> Pair | None:
+    """If the operands are interleaved already, take each row as a real one of twice the length.
+    That suits a concatenation, a roll, and a sum down the columns."""
+    operands = args[0] if site.name == "cat" else args[:1]
+    sources = [z.source for z in operands if isinstance(z, Pair) and z.source and z.real.shape]
+    if site.op not in _AXES_AT or len(sources) < len(operands):
+        return None
+    dims, rank = args[_AXES_AT[site.op]], len(sources[0].shape) - 1
+    is_last = [(dim + 1) % rank == 0 for dim in ([dims] if isinstance(dims, int) else dims or ())]
+    if not is_last or (any(is_last) and site.name not in ("cat", "roll")):
+        return None
+    if site.name == "roll" and len(args[1]) == len(is_last):
+        args[1] = [shift * (1 + doubled) for shift, doubled in zip(args[1], is_last)]
+    rows = [reshaped(site.build, x, _doubled(x.shape[:-1])) for x in sources]
+    wide = replace(site, results=(site.results[0]._replace(shape=_doubled(site.shape)),))
+    result = rule(wide, rows if site.name == "cat" else rows[0], *args[1:], **kwargs)
+    result = result if isinstance(result, Tensor) else result[0]
+    return Pair.of(site.build, reshaped(site.build, result, (*site.shape, 2)))
+
+
+def _doubled(shape: Point) -> Point:
+    return (*shape[:-1], 2 * shape[-1])
 
 
 @_lowers(aten.view_as_real.default)

@@ -20,10 +20,7 @@ from axloom.frontend.torch.aten.decompositions import FUSED_LAYERS, decompositio
 from axloom.frontend.torch.aten.layouts import Layout, Layouts, SymScalar, is_paired
 from axloom.frontend.torch.aten.nodes import argument_named
 from axloom.frontend.torch.aten.patches import has_users_kernel
-from axloom.frontend.torch.lowerings.complex_numbers import (
-    complex_lowering_of,
-    decomposes_for_complex,
-)
+from axloom.frontend.torch.lowerings.complex_numbers import complex_lowering_of, is_linear
 from axloom.frontend.torch.lowerings.registry import Site, lowering_of
 from axloom.frontend.torch.translation.calling import StorageWindow
 from axloom.frontend.torch.translation.fallback import Values
@@ -65,7 +62,7 @@ class Lowerer:
         """
         is_complex = _holds_complex([*examples[0], *examples[1].values(), example])
         rule = complex_lowering_of(op) if is_complex else lowering_of(op)
-        may_decompose = not rule and (not is_complex or decomposes_for_complex(op))
+        may_decompose = not rule and (not is_complex or is_linear(op))
         decomposition = decomposition_of(op) if may_decompose else None
         require(rule or decomposition, "it has no lowering" + " for complex numbers" * is_complex)
         require(not has_users_kernel(op), "another kernel has been registered for it")
