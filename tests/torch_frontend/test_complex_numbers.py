@@ -9,9 +9,15 @@ import torch
 from interpreter_backend import Recorder
 from torch import cdouble, cfloat, randn, view_as_complex, view_as_real
 from torch.testing import assert_close
+from torch_harness import trace
 
 import axloom
+from axloom import pipeline
 from axloom.errors import ArgumentError
+from axloom.options import Options
+from axloom.runtime.cpu.machines import FAMILIES
+from axloom.targets.cpu.emitter import example_scratch_bytes
+from axloom.targets.cpu.passes import loop_nest
 
 FUNCTIONS = "abs", "angle", "sgn", "sqrt", "exp", "log", "reciprocal"
 FUNCTIONS += "sin", "cos", "tan", "sinh", "cosh", "tanh"
@@ -166,6 +172,18 @@ class Rotary(torch.nn.Module):
     def forward(self, x):
         pairs = view_as_complex((x * self.gain).float().unflatten(-1, (-1, 2)))
         return view_as_real(pairs * self.turns[: x.shape[1], None]).flatten(3).type_as(x)
+
+
+def test_the_parts_of_a_product_stay_in_registers():
+    def rotate(x, turns):
+        return view_as_real(view_as_complex(x) * view_as_complex(turns))
+
+    graph, target = (
+        trace(rotate, randn(4, 16, 256, 32, 2), randn(256, 32, 2)).graph,
+        FAMILIES["avx2"],
+    )
+    (kernel,) = pipeline.fuse(graph, Options(), target).steps
+    assert example_scratch_bytes(loop_nest(*kernel.clusters, Options(), target)) <= 8 * 32
 
 
 def test_a_rotary_embedding_is_one_kernel_and_trains():

@@ -32,7 +32,7 @@ from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.compiler.schedule.staging import cache_write
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset
-from axloom.ir.expr import Read, lookups_in
+from axloom.ir.expr import Guard, Read, When, lookups_in, walk
 from axloom.ir.graph import Map, Reduce, example_count
 from axloom.ir.index import (
     Index,
@@ -79,9 +79,13 @@ def _is_uneven(stage: Stage, read: Read) -> bool:
 
 
 def _repeats(stage: Stage, read: Read) -> bool:
-    """Whether each element of a row goes to a few adjacent ones of the result, as in upsampling."""
+    """Whether each element of a row goes to a few adjacent ones of the result, as in upsampling.
+    In a stack, it goes to only one of them."""
     pair = _with_pixels(stage) if isinstance(stage.node, Map) else []
-    return [stride_along(_in_loops(stage, read), loop) for loop in pair] == [1, 0]
+    if [stride_along(_in_loops(stage, read), loop) for loop in pair] != [1, 0]:
+        return False
+    choices = (expr for expr in walk(stage.node.bodies) if isinstance(expr, When))
+    return all(Guard(each.conditions).variables.isdisjoint(roots(pair[1])) for each in choices)
 
 
 def _in_loops(stage: Stage, access: Read) -> Index:

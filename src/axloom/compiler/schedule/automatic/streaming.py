@@ -222,7 +222,7 @@ def _has_short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -
     return (
         period // lanes * instructions(stage.node.bodies) <= costs.SHORT_ROWS_INSTRUCTIONS
         and hint(rows.extent) * row.extent >= costs.SHORT_ROWS_PERIODS * period
-        and all(walks_as_one(at, rows, row) or variables_of(at) <= {row} for at in walks)
+        and all(walks_as_one(at, rows, row) or rows not in variables_of(at) for at in walks)
         and not any(read.children for read in stage.node.reads)
     )
 
