@@ -99,6 +99,9 @@ LONGEST_SHUFFLE = 128
 
 VIA_CACHE, VIA_ANOTHER_CORE, VIA_MEMORY, VIA_GPU_MEMORY = 2, 12, 30, 80
 """Instructions that storing an element there and loading it again is worth. Estimate."""
+VIA_CHUNK = 10
+"""The same for a chunk of rows that a column reduction reads. Measured: on a Zen 5, a layer norm's
+gradient is 1.7 times as fast if it standardises its input three times."""
 VIA_TILE, VIA_PADDED_TILE = 16, 30
 """The same for a stencil's tile. High, as unrolled rows share what they recompute. Estimate."""
 CHEAP_BODY = 8
@@ -326,6 +329,9 @@ GATHERED_ROWS, GATHERED_PIXELS = 16, 64
 """Rows that share a vector of looked-up positions, and pixels in a tile of channels. Estimate."""
 UNROLLED_GATHERS, UNROLLED_SCATTERS = 8, 4
 """The most taps to unroll in a looked-up window, and along one side of a scatter's. Estimate."""
+WINDOW_L1_ROWS = 6
+"""If the L1 cache holds this many rows, a window slides by one at a time, and so stays there.
+Measured: 1.25 to 1.5 times as fast as by four, for a 3x3 blur on a Zen 5."""
 COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192

@@ -58,3 +58,12 @@ def test_training_with_a_relu_and_a_residual(layout):
     for ours, exact in zip(actual, run(step, torch.float64), strict=True):
         torch.testing.assert_close(ours.double(), exact, rtol=1e-4, atol=1e-4)
         assert ours.stride() == exact.stride()
+
+
+def test_a_cheap_value_that_columns_sum_is_recomputed_rather_than_kept_for_a_chunk():
+    def gradients(x, grad):
+        standard = (x - 3) * 2
+        return grad - standard * (grad * standard).mean(1, keepdims=True), (grad * standard).sum(0)
+
+    (kernel,) = checked(gradients, *arrays((2048, 768), (2048, 768))).kernels
+    assert kernel.scratch_bytes < 2 * 4 * 768 * 4

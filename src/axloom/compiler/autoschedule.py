@@ -122,7 +122,8 @@ def _sliding_loops(schedule: Schedule, stencil: Stencil, target: Target) -> int:
         stage.move_last([root, columns[-1]])
         stage.lay_out(stage.loops)
     size = sum(instructions(stage.node.bodies) for stage in readers)
-    if costs.STENCIL_ROWS * size <= costs.STENCIL_INSTRUCTIONS:
+    is_near = costs.WINDOW_L1_ROWS * sum(row_bytes) <= target.l1_bytes
+    if not is_near and costs.STENCIL_ROWS * size <= costs.STENCIL_INSTRUCTIONS:
         for stage in readers:
             _, few = stage.split(row, costs.STENCIL_ROWS)
             stage.move_last([few, columns[-1]])

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from axloom import costs
 from axloom.compiler.fusion.mapping import mixes_members
 from axloom.compiler.fusion.patterns import Pattern
+from axloom.compiler.fusion.terms import TermLayout
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import is_injective, is_unguarded, point_of, real_axes, shuffled_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
-from axloom.ir.graph import Compute, Map, Sort, example_count, in_place_writes
+from axloom.ir.graph import Compute, Map, Reduce, Sort, example_count, in_place_writes
 from axloom.ir.index import hint, nested_atoms, product, terms_of
 from axloom.ir.work import executed_instructions, instructions
 
@@ -61,7 +62,24 @@ def beats_a_cached_copy(
         return True
     streams = _large_inputs(node)
     repeated = cost - 1 + 2 * max(streams - 1, 0)
-    return (evaluations - 1) * repeated <= costs.VIA_CACHE and streams <= 2
+    is_chunked = not isinstance(target, Gpu) and any(_reduces_columns(use[0]) for use in uses)
+    price = costs.VIA_CHUNK if is_chunked else costs.VIA_CACHE
+    return (evaluations - 1) * repeated <= price and streams <= 2
+
+
+def beats_a_cached_chunk(
+    node: Map, consumers: Sequence[Pattern], own_producers: Sequence[Pattern], target: Target
+) -> bool:
+    """The same again, for a map that column reductions read now that other maps have been sunk."""
+    readers = (reader for consumer in consumers for reader in consumer.nodes)
+    is_chunked = not isinstance(target, Gpu) and any(map(_reduces_columns, readers))
+    return is_chunked and beats_a_cached_copy(node, consumers, own_producers, target)
+
+
+def _reduces_columns(node: Compute) -> bool:
+    """Whether what `node` reads would be kept for many rows, beyond the L1 cache."""
+    layout = TermLayout.of(node) if isinstance(node, Reduce) and not tiled_factors(node) else None
+    return layout is not None and layout.columns > 1 and not layout.has_planes
 
 
 def beats_a_trip_to_memory(

@@ -111,6 +111,16 @@ class Rewrite:
 
 
 @dataclass(frozen=True)
+class InTurn:
+    steps: Sequence[FusionStage]
+
+    def run(self, graph: PatternGraph, target: Target, refusals: Refusals) -> PatternGraph:
+        for step in self.steps:
+            graph = step.run(graph, target, refusals)
+        return graph
+
+
+@dataclass(frozen=True)
 class Relabel:
     matcher: Matcher[int]
     kind: Kind
@@ -295,9 +305,10 @@ _tiled, _sort = kind(Kind.CONTRACTION, Kind.TILE), kind(Kind.SORT)
 _stencil = second(kind(Kind.STENCIL)) | second(_streaming) & reads_with_offsets
 _is_stored_anyway = first(_contraction & fans_out) & second(_tiled) & sums_along_rows
 """As in a residual network. A chain would save no store, and would have to transpose it."""
+_SINKING_RULES = sinking.beats_a_cached_copy, sinking.beats_a_cached_chunk
 
 STAGES: dict[str, FusionStage] = {
-    "sink": Substitute(_trivial & ~is_output, sinking.beats_a_cached_copy),
+    "sink": InTurn([Substitute(_trivial & ~is_output, pays) for pays in _SINKING_RULES]),
     "split": Rewrite(_split),
     "lift": Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE),
     "grow": MergeEdges(both(_tree) & first(~is_output), Kind.TREE),

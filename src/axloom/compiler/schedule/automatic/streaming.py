@@ -288,8 +288,7 @@ def _schedule_across(
         outer.append(Outer(axis, block))
         axis = Inner(axis, block)
         strip = [Outer(axis, width)]
-        if across_rows and all(stage.is_elementwise for stage in stages):
-            # Each square is used as soon as it is transposed, so that reads and writes overlap.
+        if across_rows and _unrolls_squares(stages):
             strip.append(Inner(across_rows, costs.TRANSPOSE_ROWS))
     elif strip := coefficient_loops(stages, shared):
         width = target.lanes(element_bytes(stages[0]))
@@ -310,7 +309,7 @@ def _schedule_across(
             continue
         accumulates_in_registers = stage not in streams and any(map(stage.carries, stage.loops))
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)
-        for loop in () if transposes or streams else strip:
+        for loop in strip[1:] if transposes or streams else strip:
             stage.mark(loop, Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
@@ -362,6 +361,13 @@ def _schedule_taps(
     for other in others:
         finish(schedule, other, [], lane if lane in other.loops else None)
     return outer_loops
+
+
+def _unrolls_squares(stages: Sequence[Stage]) -> bool:
+    """Whether maps use each transposed square at once, so that reads and writes overlap. Its rows
+    must be unrolled: the hardware prefetches by the stride of each instruction."""
+    size = costs.TRANSPOSE_ROWS * sum(instructions(stage.node.bodies) for stage in stages)
+    return size <= costs.STENCIL_INSTRUCTIONS and all(stage.is_elementwise for stage in stages)
 
 
 def _longest_strip(
