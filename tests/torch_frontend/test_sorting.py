@@ -52,7 +52,8 @@ def compiled(function, **settings):
 @pytest.mark.parametrize(
     "dtype",
     [
-        *(torch.float32, torch.bfloat16, torch.int64, torch.uint8),
+        *(torch.bfloat16, torch.int64),
+        *(pytest.param(dtype, marks=slow) for dtype in (torch.float32, torch.uint8)),
         *(pytest.param(getattr(torch, name), marks=slow) for name in ("float64", "float16")),
         *(pytest.param(getattr(torch, name), marks=slow) for name in ("int32", "int16", "int8")),
         pytest.param(torch.bool, marks=slow),
@@ -108,6 +109,23 @@ def test_a_long_row_is_sorted_in_chunks(dtype, k):
     clusters = clusters_in(pipeline.fuse(traced.graph, Options(), target).steps)
     assert sum(isinstance(node, Sort) for each in clusters for node in each.nodes) == 2
     assert_same(traced.run(like=target), best(x, k, largest=False))
+
+
+def test_one_long_row_of_integers_is_left_to_pytorch_but_exports(tmp_path):
+    def ordered(x):
+        return (x + 1).sort().values * 2
+
+    x = torch.randint(1000, (40_000,), dtype=torch.int32)
+    assert torch.equal(compiled(ordered)(x), ordered(x))
+    assert [call.operation for call in axloom.explain(ordered, x).library_calls] == ["sort"]
+    axloom.export(ordered, x, path=tmp_path / "sort.axloom")
+    assert axloom.load(tmp_path / "sort.axloom")(x.numpy()).tolist() == ordered(x).tolist()
+
+
+def test_the_single_best_is_the_first_of_its_ties(compiler):
+    x = data(30, 9)
+    found = compiler.compile(lambda x: (*x.topk(1), *x.topk(1, 0, largest=False)))(x)
+    assert_same(found, (*best(x, 1), *best(x, 1, 0, largest=False)))
 
 
 def test_a_router_is_one_loop_nest_that_the_interpreter_agrees_with():

@@ -60,6 +60,8 @@ class GraphBuilder:
         """Whether two sizes are equal in every call. A front end's version may add a guard."""
         self.at_most: Callable[[Index, Index], bool] = lambda a, b: is_nonnegative(b - a)
         """Likewise, whether one size never exceeds another."""
+        self.has_libraries = True
+        """Whether an operation may be left to a faster library. In an exported file, none may."""
         self._symbols: list[Symbol] = []
         self._inputs: list[Tensor] = []
         self._nodes: list[Node] = []

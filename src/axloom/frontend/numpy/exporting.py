@@ -51,7 +51,7 @@ def trace(request: TraceRequest) -> ExportTrace:
 
     class Exporting(Capture):
         def value(self, real: Any, code: str, label: str, is_argument: bool = False) -> Any:
-            self.trace.is_exported = True
+            self.trace.build.has_libraries = False
             if id(real) in found.positions:
                 return found.argument(self, real, code)
             # Only the example arrays are inputs, so a float argument is traced as a constant.

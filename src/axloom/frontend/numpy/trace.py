@@ -128,8 +128,6 @@ class Trace:
         self.build, self.guards, self.history = _Builder(), guards, history
         self.sizes = GuardedSizes(self.build, self.guards)
         self.build.at_most = self.sizes.at_most
-        self.is_exported = False
-        """If so, nothing can be left to NumPy, even where that is faster."""
         self.inputs: dict[Tensor, TracedInput] = {}
         self.failure: Untraceable | None = None
         """Why tracing gave up. It is recorded because a bare `except` can swallow the exception."""

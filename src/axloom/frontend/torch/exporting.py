@@ -55,7 +55,7 @@ def trace(request: TraceRequest) -> ExportTrace:
     _refuse_state(program, request)
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     first_argument = len(placeholders) - len(request.examples)
-    translation = translate(module)
+    translation = translate(module, has_libraries=False)
     graph = translation.graph
     for node in graph.externals:
         raise refusal(node.origins[0], node.reason)

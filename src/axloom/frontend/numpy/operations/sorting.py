@@ -39,7 +39,7 @@ def sort(
     is_stable = _KINDS[kind] or bool(fixed(stable))
     is_lone = hint(product(x.extents)) == hint(x.extents[axis]) > costs.LONGEST_LONE_JITTED_ROW
     is_slower = x.dtype == np.float64 if gives_positions else x.dtype.itemsize >= 4
-    if is_lone and is_slower and not (is_stable or trace.is_exported or trace.is_nested):
+    if is_lone and is_slower and trace.build.has_libraries and not (is_stable or trace.is_nested):
         raise LibraryCall("NumPy sorts one long row faster")
     if gives_positions:
         return Tracer.fresh(trace, sorting.sort(trace.build, x.tensor, axis)[1], [])

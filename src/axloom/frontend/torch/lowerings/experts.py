@@ -18,27 +18,33 @@ from axloom.ops.rearranging import Selection, with_dtype
 def grouped_mm(site: Site, a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, dtype: Any) -> Any:
     """A factor with two axes is cut into the groups: along the terms, if both are."""
     require(bias is None and site.dtype is a.dtype, "it has a bias, or another dtype")
-    build, ranks = site.build, (len(a.shape), len(b.shape))
+    ranks = (len(a.shape), len(b.shape))
     if ends is None:
-        return products.matmul(build, a, b)
+        return products.matmul(site.build, a, b)
     if ranks == (2, 2):
-        return Groups(build, ends, b.shape[0]).summed_products(_transposed(site, a), b)
+        return _groups(site, ends, b.shape[0]).summed_products(_transposed(site, a), b)
     if ranks == (2, 3):
-        return Groups(build, ends, a.shape[0]).rows_times(a, b)
-    columns = Groups(build, ends, b.shape[1]).rows_times(_transposed(site, b), _transposed(site, a))
+        return _groups(site, ends, a.shape[0]).rows_times(a, b)
+    columns = _groups(site, ends, b.shape[1]).rows_times(_transposed(site, b), _transposed(site, a))
     return _transposed(site, columns)
 
 
 # PyTorch traces its own operator only in bfloat16, so `transformers` has these two for the rest.
 @lowers("transformers::grouped_mm_fallback", dtypes=FLOATS)
 def rows_times(site: Site, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    return Groups(site.build, ends, x.shape[0]).rows_times(x, matrices)
+    return _groups(site, ends, x.shape[0]).rows_times(x, matrices)
 
 
 @lowers("transformers::grouped_mm_fallback_backward", dtypes=FLOATS)
 def gradients(site: Site, x: Tensor, matrices: Tensor, ends: Tensor, grad: Tensor) -> list[Tensor]:
-    groups = Groups(site.build, ends, x.shape[0])
+    groups = _groups(site, ends, x.shape[0])
     return [groups.rows_times(grad, _transposed(site, matrices)), groups.summed_products(x, grad)]
+
+
+def _groups(site: Site, ends: Tensor, rows: Index) -> Groups:
+    # This is no library call, which a CUDA graph could replay: PyTorch may wait for the offsets.
+    require(site.device.type == "cpu", "a GPU's grouped matmuls are PyTorch's")
+    return Groups(site.build, ends, rows)
 
 
 def _transposed(site: Site, x: Tensor) -> Tensor:

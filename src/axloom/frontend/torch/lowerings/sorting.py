@@ -9,20 +9,26 @@ import torch
 from axloom.frontend.torch.aten.layouts import IR_DTYPES
 from axloom.frontend.torch.lowerings.registry import NUMBERS, Site, TensorOrScalar, aten, lowers
 from axloom.ir.builder import Point
-from axloom.ir.combiners import MAX, MIN
+from axloom.ir.combiners import ARGMAX, MAX, MIN
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor
-from axloom.ir.index import Index
-from axloom.ops import axis_of, indexing, require, require_shape, sorting
+from axloom.ir.index import Index, hint
+from axloom.ops import LibraryCall, axis_of, indexing, require, require_shape, sorting
 from axloom.ops.rearranging import with_dtype
+from axloom.ops.reductions import Rows
 from axloom.ops.scalars import scalar, widened
 
 _COMMON = frozenset(DType) - {DType.UINT16, DType.UINT32, DType.UINT64}
 """Most of eager's kernels refuse the wide unsigned dtypes."""
+_SHORTEST_RADIX_SORT = 32768
+"""Elements from which eager sorts a vector of integers by radix, on all its threads."""
 
 
 @lowers(aten.sort.default)
 def sort(site: Site, x: Tensor, dim: int, descending: bool) -> Any:
+    is_long = len(x.shape) == 1 and hint(x.size) >= _SHORTEST_RADIX_SORT
+    if is_long and x.dtype.is_integer and not descending and site.build.has_libraries:
+        raise LibraryCall("PyTorch's radix sort is faster for one long row of integers")
     return sorting.sort(site.build, x, dim, descending)
 
 
@@ -36,6 +42,10 @@ def topk(site: Site, x: Tensor, count: Index, dim: int, largest: bool, in_order:
     axis = axis_of(dim, len(x.shape))
     wanted = site.shape[axis] if x.shape else count
     require(site.build.at_most(wanted, x.shape[axis] if x.shape else 1), "k may be too large")
+    if wanted == 1 and largest:  # Only then does a NaN win, as it does in `argmax`.
+        rows = Rows(site.build, x.shape, [axis])
+        found = zip(rows.arg_extreme(ARGMAX, x), site.results)
+        return [rows.result(each, own.dtype, keepdims=True) for each, own in found]
     return sorting.sort(site.build, x, axis, largest, wanted)
 
 

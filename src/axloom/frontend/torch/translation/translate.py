@@ -69,7 +69,10 @@ _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 def translate(
-    module: GraphModule, device: torch.device = _CPU, for_gpu: bool = False
+    module: GraphModule,
+    device: torch.device = _CPU,
+    for_gpu: bool = False,
+    has_libraries: bool = True,
 ) -> Translation:
     """Translate `module` node by node.
 
@@ -79,7 +82,7 @@ def translate(
     uploading = with_numbers_on(device, module)
     try:
         while True:
-            translator = _Translator(uploading, device, for_gpu)
+            translator = _Translator(uploading, device, for_gpu, has_libraries)
             translation = translator.run()
             # A guard may have merged two symbols after both had gone into the graph.
             if not translator.sizes.has_merged_symbols:
@@ -89,11 +92,14 @@ def translate(
 
 
 class _Translator:
-    def __init__(self, module: GraphModule, device: torch.device, for_gpu: bool) -> None:
+    def __init__(
+        self, module: GraphModule, device: torch.device, for_gpu: bool, has_libraries: bool
+    ) -> None:
         self._module, self._for_gpu = module, for_gpu
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._seeds = [node for node in calls_of(module.graph, SEED) if node.users]
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
+        self._build.has_libraries = has_libraries
         examples = [node.meta.get("val") for node in self._placeholders]
         self.sizes = SizeTranslator(self._build, examples)
         self._layouts = Layouts(self.sizes, device)
