@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ from axloom.ir.index import (
 from axloom.ops import require, require_shape
 from axloom.ops.convolution import Slide, overlap_add
 from axloom.ops.indexing import checked, position_dtype, scatter_sum
-from axloom.ops.rearranging import Selection, inside, with_dtype
-from axloom.ops.reductions import fold, total
+from axloom.ops.rearranging import Selection, inside, replaced, with_dtype
+from axloom.ops.reductions import fold
 from axloom.ops.scalars import scalar, widened
 
 
@@ -127,8 +128,8 @@ def max_pool_gradient(
     require_shape(build, grad.shape, (*shape[:-rank], *positions.shape[-rank:]))
     require_shape(build, grad.shape, positions.shape)
     area = shape[-rank:]
-    overlap = product(slide.overlap for slide in slides or ())
-    if hint(overlap) > (costs.MOST_GATHERED_WINDOWS if is_channels_last else int(bool(slides))):
+    most = costs.MOST_GATHERED_WINDOWS if is_channels_last else 1
+    if not slides or hint(product(slide.overlap for slide in slides)) > most:
 
         def winner(u: Point) -> Point:
             return *u[:-rank], *unflatten(checked(positions[u], product(area)), area)
@@ -137,12 +138,13 @@ def max_pool_gradient(
             build, shape, grad.dtype, Selection(grad.shape, winner), grad.__getitem__
         )
 
-    def share(window: Point, pixel: Point) -> Expr:
-        own = index_value(dot(pixel, dense_strides(area))).to(position_dtype(product(area)))
-        has_won = positions[window].to(own.dtype).eq(own)
-        return select(has_won, widened(grad[window]), 0)
+    def share(leading: Point, window: Point, tap: Point) -> Expr:
+        pixel = dot(map(Slide.position, slides, window, tap), dense_strides(area))
+        own, at = index_value(pixel).to(position_dtype(product(area))), (*leading, *window)
+        return select(positions[at].to(own.dtype).eq(own), widened(grad[at]), 0)
 
-    return with_dtype(build, _from_windows(build, grad, shape, rank, slides, share), grad.dtype)
+    sums = overlap_add(build, shape, slides, grad.shape[-rank:], share)
+    return with_dtype(build, sums, grad.dtype)
 
 
 def average_pool(
@@ -165,34 +167,20 @@ def average_pool_gradient(
     rank = len(axes)
     require_shape(build, grad.shape[:-rank], shape[:-rank])
     shares = build.map(grad.shape, lambda i: _divided(widened(grad[i]), i, axes, divisor))
-    sums = _from_windows(build, grad, shape, rank, slides, lambda window, _: shares[window])
-    return with_dtype(build, sums, grad.dtype)
-
-
-def _from_windows(
-    build: GraphBuilder,
-    pooled: Tensor,
-    shape: Point,
-    rank: int,
-    slides: Sequence[Slide] | None,
-    share: Callable[[Point, Point], Expr],
-) -> Tensor:
-    """Each pixel's sum of `share(window, pixel)` over the windows that hold it. A window is a point
-    of `pooled`, and a pixel one of the last `rank` axes of `shape`."""
     if slides:
+        sums = overlap_add(
+            build, shape, slides, grad.shape[-rank:], lambda n, at, _: shares[n + at]
+        )
+        return with_dtype(build, sums, grad.dtype)
 
-        def element(leading: Point, window: Point, tap: Point) -> Expr:
-            return share((*leading, *window), tuple(map(Slide.position, slides, window, tap)))
+    def spread(x: Tensor, axis: int) -> Tensor:
+        """The windows that hold a pixel are that pixel's own window in the reverse pooling."""
+        reverse = adaptive(x.shape, replaced(x.shape, axis, shape[axis])[axis:])
+        return _pool(build, x, reverse, SUM, lambda _, at, __: x[at])
 
-        return overlap_add(build, shape, slides, pooled.shape[-rank:], element)
-    # The windows that hold a pixel are that pixel's own window in the reverse pooling.
-    reverse = adaptive(pooled.shape, shape[-rank:])
-
-    def term(i: Point, r: Point) -> Expr:
-        window, conditions = _tap(reverse, i, r)
-        return when(conditions, share(window, i[-rank:]), 0)
-
-    return total(build, shape, [axis.taps for axis in reverse], term)
+    # The last axis needs gathers, so it comes first, while there are few rows.
+    pooled = reversed(range(len(shape) - rank, len(shape)))
+    return with_dtype(build, functools.reduce(spread, pooled, shares), grad.dtype)
 
 
 def _divided(value: Expr, at: Point, axes: Sequence[PooledAxis], divisor: int | None) -> Expr:
@@ -210,16 +198,11 @@ def _pool(
     """`element` takes a window, a point of `x`, and which of the window's taps that is."""
 
     def state(i: Point, r: Point) -> list[Expr]:
-        at, conditions = _tap(axes, i, r)
-        value = element(i, at, r)
+        leading, windows = i[: -len(axes)], i[-len(axes) :]
+        at = [axis.start(n) + tap * axis.dilation for axis, n, tap in zip(axes, windows, r)]
+        conditions = inside(at, [axis.stop(n) for axis, n in zip(axes, windows)])
+        value = element(i, (*leading, *at), r)
         return [when(conditions, value, *combiner.start([value.dtype]))]
 
     shape = (*x.shape[: -len(axes)], *(axis.windows for axis in axes))
     return fold(build, shape, [axis.taps for axis in axes], combiner, state)[0]
-
-
-def _tap(axes: Sequence[PooledAxis], window: Point, tap: Point) -> tuple[Point, list[Index]]:
-    """The point that a window's tap reads, and the conditions under which it has that tap."""
-    leading, own = window[: -len(axes)], window[-len(axes) :]
-    at = [axis.start(n) + step * axis.dilation for axis, n, step in zip(axes, own, tap)]
-    return (*leading, *at), inside(at, [axis.stop(n) for axis, n in zip(axes, own)])

@@ -15,10 +15,10 @@ from collections.abc import Container
 from dataclasses import replace
 
 from axloom.ir.axes import has_windows, offset, real_axes
-from axloom.ir.contraction import tiled_contraction
-from axloom.ir.expr import Tensor, example_bytes
+from axloom.ir.contraction import is_sum_of_products, tiled_contraction
+from axloom.ir.expr import Read, Tensor, example_bytes
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce
-from axloom.ir.index import hint
+from axloom.ir.index import Var, hint, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
 from axloom.ir.work import example_step
 
@@ -57,7 +57,7 @@ def _is_transposed(tensor: Tensor) -> bool:
 def _follows(node: Node) -> bool:
     """Whether `node` suits any layout. Contractions and convolutions choose their own."""
     if isinstance(node, Reduce):
-        return not tiled_contraction(node) and not has_windows(node)
+        return not tiled_contraction(node) and not (has_windows(node) and is_sum_of_products(node))
     return isinstance(node, Map)
 
 
@@ -67,7 +67,14 @@ def _order(node: Compute, leading: Container[Tensor]) -> list[int] | None:
     largest = [read for read in node.reads if example_bytes(read.tensor) == size]
     if not (largest and _follows(node) and all(read.tensor in leading for read in largest)):
         return None
-    steps = {axis: example_step(offset(largest[0]), axis) for axis in real_axes(node.axes)}
+    steps = {axis: _step(largest[0], axis) for axis in real_axes(node.axes)}
     if not steps or 0 in steps.values() or min(steps.values()) == [*steps.values()][-1]:
         return None
     return sorted(range(len(node.axes)), key=lambda k: -steps.get(node.axes[k], size))
+
+
+def _step(read: Read, loop: Var) -> int:
+    """Where `loop` moves one axis unevenly, as in adaptive pooling, that axis's stride."""
+    moved = [step for at, step in zip(read.at, read.tensor.layout) if loop in variables_of(at)]
+    is_uneven = len(moved) == 1 and not read.children
+    return example_step(offset(read), loop) or (hint(moved[0]) if is_uneven else 0)

@@ -207,6 +207,9 @@ def _with_rows_inside(
     varying = [a for a in atoms_of(at) if a not in across and not a.variables.isdisjoint(across)]
     if not (varying or _repeats(main, read)) or 2 * example_count(across) <= lanes:
         return None
+    run = _stepping(main, read)
+    if run and run not in across and hint(run.extent) >= costs.FEWEST_GATHERED_CHANNELS:
+        return None  # Vectors along that loop need no gather.
     free = variables_of(at).difference(across, *(atom.variables for atom in varying))
     if not (rows := _rows(main, at, [a for a in main.loops if a in free and not main.carries(a)])):
         return None

@@ -30,7 +30,17 @@ from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
-from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along, variables_of
+from axloom.ir.index import (
+    Index,
+    Quotient,
+    Var,
+    atoms_of,
+    hint,
+    next_power_of_two,
+    product,
+    stride_along,
+    variables_of,
+)
 from axloom.ir.rewrite import substitute
 from axloom.ir.work import example_step, executed_instructions, instructions
 
@@ -388,10 +398,15 @@ def windows_at_once(stages: Sequence[Stage], moving: Var, width: int, target: Ta
     """How many windows of `width` lanes fill half the registers, in tiles of even size."""
     vectors = math.ceil(width / target.lanes(element_bytes(stages[-1])))
     most = min(max(target.vector_registers // 2 // vectors, 1), costs.MOST_WINDOWS)
+    # In the gradient of strided windows, a tile of whole strides knows which taps each pixel has.
+    indices = (index for stage in stages for read in stage.node.reads for index in read.at)
+    quotients = (a for index in indices for a in atoms_of(index) if isinstance(a, Quotient))
+    strides = [a.divisor for a in quotients if a.variables == {moving}]
+    stride = next((each for each in strides if isinstance(each, int) and each <= most), 1)
     if not isinstance(moving.extent, int):
-        return min(most, costs.SYMBOLIC_WINDOWS)
-    length = max(moving.extent, 1)
-    return math.ceil(length / math.ceil(length / most))
+        return max(min(most, costs.SYMBOLIC_WINDOWS) // stride, 1) * stride
+    length = math.ceil(max(moving.extent, 1) / stride)
+    return math.ceil(length / math.ceil(length / (most // stride))) * stride
 
 
 def fold_side_by_side(

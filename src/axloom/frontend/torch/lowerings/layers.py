@@ -127,8 +127,7 @@ def max_pool_backward(site: Site, grad: Tensor, x: Tensor, *settings: Any) -> Te
 
 @lowers(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
 def adaptive_max_pool_backward(site: Site, grad: Tensor, x: Tensor, positions: Tensor) -> Tensor:
-    layout = _pooled_rank(site), None, site.is_channels_last(1)
-    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, *layout)
+    return pooling.max_pool_gradient(site.build, grad, x.shape, positions, _pooled_rank(site))
 
 
 @lowers(aten.avg_pool2d, aten.avg_pool3d, dtypes=FLOATS | {DType.INT64})
