@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils.checkpoint import checkpoint
 from traps import randn
 
@@ -142,6 +143,26 @@ def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):
     before = [dict(op.py_kernels) for op in ops]
     compiler.check(lambda x: F.interpolate(x, scale_factor=2), randn(1, 2, 3))
     assert [op.py_kernels for op in ops] == before
+
+
+def test_compiled_autograd_takes_the_gradient_at_symbolic_sizes():
+    def resize(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear").sin().sum()
+
+    x = randn(2, 3, 5, 9).requires_grad_()
+    loss = torch.compile(resize, backend="axloom", dynamic=True)(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="axloom")):
+        loss.backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(resize(x), x))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in RESIZINGS if kind.rank > 1], ids=repr)
+def test_a_traced_gradient_has_eagers_strides(kind):
+    grad = channels_last(randn(2, 3, *[4] * kind.rank))
+    args = grad.shape[2:], (2, 3, *[5] * kind.rank), *[False] * bool(kind.radius)
+    with enable_python_dispatcher():
+        traced = kind.backward(grad.to("meta"), *args)
+    assert traced.stride() == kind.backward(grad, *args).stride()
 
 
 def test_a_size_that_its_factor_does_not_give_is_left_to_pytorch(compiler):

@@ -190,7 +190,7 @@ def _element_numbers(
     extents = (1,) * (len(shape) - len(mask.shape)) + mask.shape
     rank = max((axis + 1 for axis, extent in enumerate(extents) if extent != 1), default=0)
     length = product(shape[rank:])
-    if not (is_nonnegative(length - 1) and is_nonnegative(most // length - 1)):
+    if not (is_nonnegative(length - 1) and build.at_most(length, most)):
         rank, length = len(shape), 1
 
     def picked(row: Point) -> Expr:

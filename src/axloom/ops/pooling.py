@@ -176,6 +176,8 @@ def average_pool_gradient(
     def spread(x: Tensor, axis: int) -> Tensor:
         """The windows that hold a pixel are that pixel's own window in the reverse pooling."""
         reverse = adaptive(x.shape, replaced(x.shape, axis, shape[axis])[axis:])
+        if hint(reverse[0].taps) == 2 and build.at_most(x.shape[axis], shape[axis]):
+            reverse[0] = reverse[0]._replace(taps=2)  # A constant, so that the taps are unrolled.
         return _pool(build, x, reverse, SUM, lambda _, at, __: x[at])
 
     # The last axis needs gathers, so it comes first, while there are few rows.

@@ -29,9 +29,9 @@ from axloom.compiler.schedule.automatic.vectors import finish, order_private_loo
 from axloom.compiler.schedule.axes import Inner, Outer, roots, values_of
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
-from axloom.compiler.schedule.staging import cache_write
+from axloom.compiler.schedule.staging import cache_write, can_run_ahead, stage_value
 from axloom.hardware import Target
-from axloom.ir.axes import is_window, offset
+from axloom.ir.axes import is_unguarded, is_window, offset
 from axloom.ir.expr import Guard, Read, When, lookups_in, walk
 from axloom.ir.graph import Map, Reduce, example_count
 from axloom.ir.index import (
@@ -239,11 +239,21 @@ def _with_rows_inside(
         vectors, lane = stage.split(stage.derive(columns), lanes)
         taps = list(filter(stage.carries, stage.loops))
         stage.move_last([vectors, row, *taps] if _are_few(taps) else [vectors, *taps, row])
+        _expand_tables(schedule, stage, rows, lane)
         _finish_with_taps(schedule, stage, taps, lane)
         return columns
 
     _finish_stages(schedule, target, in_tiles)
     return outer_loops
+
+
+def _expand_tables(schedule: Schedule, stage: Stage, rows: Var, lane: Var) -> None:
+    """Give each lane its own entry of a table of pixels, once for all the rows."""
+    for read in stage.node.reads:
+        at = schedule.offset(stage, read)
+        is_table = read.variables.isdisjoint(roots(rows)) and is_unguarded(read)
+        if is_table and stride_along(at, lane) is None and can_run_ahead(stage.node, read):
+            stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(lane, Mark.VECTORIZE)
 
 
 def _rows(stage: Stage, at: Index, loops: Sequence[Var]) -> Var | None:

@@ -23,6 +23,7 @@ from torch._prims_common import suggest_memory_format
 from axloom.ir.dtype import DType
 from axloom.ops.resizing import keeps_whole_products
 
+_RANKS = "the image and the size of its result differ in rank"
 _LARGEST_DENOMINATOR = 1024
 """A scale factor that is such a fraction gives a size by integer arithmetic."""
 
@@ -33,6 +34,11 @@ class Resizing:
     rank: int
     radius: int = 0
     """1 for a linear filter and 2 for a cubic one. With 0, it takes the nearest pixel."""
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether eager's gradient is channels last if that of the result is."""
+        return self.radius == 1 or (self.radius == 0 and self.rank == 2)
 
     @property
     def is_exact(self) -> bool:
@@ -81,16 +87,26 @@ def _by_factors(kind: Resizing, x: Tensor, size: Any, *options: Any) -> Any:
     *corners, factors = options
     problem = "Must specify exactly one of output_size and scale_factors"
     torch._check((size is None) != (factors is None), lambda: problem)
-    torch._check(len(size or factors) == kind.rank == x.dim() - 2, lambda: "the ranks differ")
+    torch._check(len(size or factors) == kind.rank == x.dim() - 2, lambda: _RANKS)
     size = size or [_scaled(length, factor) for length, factor in zip(x.shape[2:], factors)]
     return kind.forward(x, size, *corners, *(factors or [None] * kind.rank))
 
 
-def _gradient_like(grad: Tensor, size: Any, image: Sequence[Any], *options: Any) -> Tensor:
-    """PyTorch's own rules for the shape of most of these gradients take no symbolic sizes."""
-    layout = suggest_memory_format(grad)
+def _gradient_like(
+    kind: Resizing, grad: Tensor, size: Any, image: Sequence[Any], *_: Any
+) -> Tensor:
+    torch._check(grad.dim() == len(image) == len(size) + 2 == kind.rank + 2, lambda: _RANKS)
+    for own, wanted in zip(grad.shape, (*image[:2], *size)):
+        torch._check(own == wanted, lambda: "Expected grad_output to have the same shape as output")
+    layout = suggest_memory_format(grad) if kind.keeps_layout else torch.contiguous_format
     return torch.empty(image, dtype=grad.dtype, device=grad.device, memory_format=layout)
 
+
+# PyTorch's own rules for these shapes take no symbolic sizes. Compiled autograd has Dynamo trace a
+# backward pass later, so the new rules stay.
+for each in RESIZINGS:
+    if DispatchKey.Meta not in each.backward.py_kernels:
+        each.backward.py_impl(DispatchKey.Meta)(functools.partial(_gradient_like, each))
 
 BY_FACTORS: dict[OpOverload, Callable[..., Any]] = {
     kind.by_factors: functools.partial(_by_factors, kind) for kind in RESIZINGS
@@ -127,7 +143,6 @@ def _replace_kernels() -> None:
         added: dict[OpOverload, dict[Any, Any]] = {
             kind.by_factors: dict.fromkeys(_DECOMPOSING, BY_FACTORS[kind.by_factors]),
             kind.forward: {},
-            kind.backward: {DispatchKey.Meta: _gradient_like},
         }
         for op, kernels in added.items():
             _originals[op] = dict(op.py_kernels)
