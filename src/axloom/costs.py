@@ -63,16 +63,19 @@ FOLDED_BYTES = 256 << 10
 """A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
 IMAGE_TRANSPOSE_CYCLES, IMAGE_COPY_CYCLES, IMAGE_GATHER_CYCLES = 0.5, 0.25, 2.5
 """Cycles to transpose, to copy, and to gather one element of an image. Estimate."""
+SHORT_IMAGE_ROW = 40
+"""Pixels up to which a row is transposed before it is padded. Measured: on a Zen 5, four times as
+fast with 7 or 32 pixels, and no faster with 56."""
 FEWEST_CHANNELS_LAST = 8
 """Channels from which a forward pass saves an image with its channels last. Estimate."""
 WEIGHT_STREAM_CYCLES = 1.0
 """Cycles for a core to read a float32 weight from memory. Measured: 31 GB/s on two Zen 5 cores."""
-WINOGRAD_BLOCK_CYCLES = 110
-"""Cycles to pad and transform a vector of channels of one block, in or out. Measured: 96 to 128
-on a Zen 5, with 8 to 64 channels."""
-WINOGRAD_FILTER_CYCLES = 45
-"""Cycles to transpose, transform and pack a 3x3 filter in a call. Measured: on a Zen 5, an image of
-196 blocks gains a fifth, and one of 49 loses a third."""
+WINOGRAD_BLOCK_CYCLES = 100
+"""Cycles to pad and transform a vector of channels of one block, in or out. Measured: 130 with 32
+channels and 70 with 64, on a Zen 5."""
+WINOGRAD_FILTER_CYCLES = 29
+"""Cycles to read, transpose and transform a 3x3 filter in a call. Measured: 19 on a Zen 5 with 256
+channels in cache, and 9 more to read them from memory."""
 WINOGRAD_MARGIN = 1.1
 """The least speed-up for which Winograd's algorithm is worth its memory. Estimate."""
 

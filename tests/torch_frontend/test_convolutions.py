@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from traps import randint, randn
 
 # The function, the shapes of its image and weight, its output channels and its settings.
@@ -70,6 +71,7 @@ LARGER = {
     "wide depthwise": ((2, 40, 13, 37), (40, 1, 7, 7), 40, 1),
     "strided depthwise": ((3, 24, 19, 21), (24, 1, 3, 3), 24, 2),
     "strided": ((2, 16, 41, 38), (24, 16, 3, 3), 1, 2),
+    "strided, to an odd width": ((4, 32, 30, 37), (16, 32, 4, 4), 1, 2),
 }
 
 
@@ -86,6 +88,19 @@ def test_layers_that_fill_vectors(name, layout, fresh_torch):
     actual, expected = (f(x, w) for f in (torch.compile(convolve, backend="axloom"), convolve))
     results = ((y, *torch.autograd.grad(y, (x, w), randn(*y.shape))) for y in (actual, expected))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+def test_a_weights_shape_is_fixed_only_until_it_keeps_changing(fresh_torch):
+    backend = CompileCounterWithBackend("axloom")
+    compiled = torch.compile(lambda x, w: F.conv2d(x, w), backend=backend, dynamic=True)
+    for side, outputs, count in (9, 4, 1), (11, 4, 1), (11, 6, 2), (12, 7, 3), (13, 8, 3):
+        x, w = randn(2, 5, side, side), randn(outputs, 5, 3, 3)
+        torch.testing.assert_close(compiled(x, w), F.conv2d(x, w), rtol=1e-4, atol=1e-4)
+        assert backend.frame_count == count
+
+    torch.compiler.reset()
+    torch._dynamo.mark_dynamic(w, 0)
+    torch.testing.assert_close(compiled(x, w), F.conv2d(x, w), rtol=1e-4, atol=1e-4)
 
 
 @torch.enable_grad()

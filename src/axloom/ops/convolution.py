@@ -84,7 +84,13 @@ def overlap_add(
         conditions = [*(condition for hit in hits for condition in hit), *inside(window, counts)]
         return when(conditions, element(i[:-rank], window, tap), 0)
 
-    return total(build, shape, [slide.overlap for slide in slides], term)
+    over, step = [slide.overlap for slide in slides], slides[-1].stride
+    if not isinstance(step, int) or step == 1:
+        return total(build, shape, over, term)
+    # The pixels of one phase of a row have the same taps, and windows that are adjacent.
+    split = (*shape[:-1], ceil_div(shape[-1], step), step)
+    phases = total(build, split, over, lambda i, r: term((*i[:-2], step * i[-2] + i[-1]), r))
+    return build.map(shape, lambda i: phases[(*i[:-1], i[-1] // step, i[-1] % step)])
 
 
 def im2col(build: GraphBuilder, x: Tensor, slides: Sequence[Slide]) -> Tensor:

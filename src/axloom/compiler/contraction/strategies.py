@@ -95,6 +95,7 @@ def _block_strategy(product: Product) -> Strategy:
     broadcast, terms = product.broadcast, product.contraction.terms
     is_far = not is_contiguous(broadcast.value, terms) and _pitch(broadcast, terms) > CACHE_LINE
     is_repaid = product.packed.length >= costs.FEWEST_COLUMNS_TO_PACK_ROWS
+    is_repaid &= product.contraction.depth > costs.BOTH_PACKED_TERMS  # Fewer lines stay in cache.
     return Strategy.BOTH_PACKED if is_far and is_repaid else Strategy.BLOCK
 
 

@@ -15,7 +15,7 @@ from axloom import costs
 from axloom.compiler.fusion.terms import TermLayout, fewest_tasks
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import offset, point_of, real_axes, repeating_loops, shuffled_axes
+from axloom.ir.axes import has_windows, offset, point_of, real_axes, repeating_loops, shuffled_axes
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, walk, when
@@ -58,6 +58,9 @@ class Chunks:
         terms = max(terms // example_count(beside), 1)
         while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
             inner.insert(0, outer.pop())
+        # A cut through the symbolic rows of an image would guard every window.
+        while len(outer) > 1 and not isinstance(outer[-1].extent, int) and _is_gradient(node):
+            inner.insert(0, outer.pop())
         cut = outer.pop()
         length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
         chunk = Var("chunk", ceil_div(cut.extent, length))
@@ -98,7 +101,7 @@ class Chunks:
         start = node.combiner.start([term.dtype for term in terms])
         exists = [self.cut.extent - 1 - self._position]
         bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
-        if tiled_contraction(node):  # Guard each factor, so that it stays a contraction.
+        if tiled_contraction(node) or _is_gradient(node):  # It stays a sum of products.
             left, right = (when(exists, factor, 0) for factor in terms[0].operands)
             bodies = (left * right,)
         results = tuple(self.tensor(f"{node.result.name}_partial", term) for term in terms)
@@ -114,6 +117,11 @@ class Chunks:
     @property
     def _position(self) -> Index:
         return self._start + point_of(self.within)[0]
+
+
+def _is_gradient(node: Reduce) -> bool:
+    """Of a convolution's weight. Other sums over windows are seldom long enough to be split."""
+    return is_sum_of_products(node) and has_windows(node)
 
 
 def _chunk_length(extent: Index, wanted: int) -> int:

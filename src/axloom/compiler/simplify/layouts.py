@@ -95,7 +95,7 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
             nodes.append(node)
             continue
         nodes += padded
-        if saved > 0:
+        if saved > 0 or (isinstance(each, _Convolution) and not each.is_depthwise):
             numbers = ((n,) for tensor, n in each.channel_axes if tensor is each.image.tensor)
             moved.update(zip(padded[0].results, numbers))
         if saved > 0 and isinstance(each, _WeightGradient) and each.is_deep:

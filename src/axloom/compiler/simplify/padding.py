@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from axloom import costs
 from axloom.ir.axes import has_windows, is_unguarded, point_of
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import can_raise, may_raise
@@ -12,7 +13,7 @@ from axloom.ir.combiners import SUM
 from axloom.ir.contraction import narrowed
 from axloom.ir.expr import Call, Const, FiniteOr, Read, Tensor, When, reads_in, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce
-from axloom.ir.index import Index, Var, bounds_of, dense_strides, is_within, variables_of
+from axloom.ir.index import Index, Var, bounds_of, dense_strides, hint, is_within, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
 
 
@@ -48,6 +49,41 @@ def _multiplied(node: Node) -> Iterator[Node]:
     exact = FiniteOr(result[point_of(node.axes)], tuple(over.values()), Rewriter(over)(term))
     yield replace(sums, results=(result,))
     yield Map(node.results, node.axes, (exact,), node.origins)
+
+
+def with_short_rows_transposed_first(graph: Graph) -> Graph:
+    """Transpose an image in a kernel of its own before it is padded, if its rows are short.
+
+    A plain transposition moves whole squares that span the rows. One that pads goes row by row.
+    """
+    nodes: list[Node] = []
+    copies: dict[tuple[Tensor, int], Tensor] = {}
+    for node in graph.nodes:
+        if isinstance(node, Map) and (key := _transposed_source(node)):
+            (source, last), shape = key, key[0].shape
+            if key not in copies:
+                others = dense_strides((*shape[:last], *shape[last + 1 :], shape[last]))
+                strides = (*others[:last], 1, *others[last:-1])
+                copies[key] = Tensor(source.name, shape, source.dtype, strides)
+                nodes.append(copy_into(copies[key], source, node.origins))
+            node = node.rewritten(Rewriter(replace=redirecting({source: copies[key]})))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes), barriers=graph.barriers.union(copies.values()))
+
+
+def _transposed_source(node: Map) -> tuple[Tensor, int] | None:
+    """The large pinned image that `node` pads, and its axis that the result has last."""
+    is_padding = isinstance(node.body, When) and len(node.reads) == 1
+    if not is_padding or node.result.layout[-1:] != (1,):
+        return None
+    (read,), channels = node.reads, node.axes[-1]
+    image = read.tensor
+    if image.strides is None or read.children or channels not in read.at[:-1]:
+        return None
+    is_short = image.strides[-1] == 1 < hint(image.shape[-1]) <= costs.SHORT_IMAGE_ROW
+    is_whole = hint(node.result.size) >= max(hint(image.size), costs.PARALLEL_WORK)
+    has_squares = hint(channels.extent) >= costs.TRANSPOSE_ROWS
+    return (image, read.at.index(channels)) if is_short and is_whole and has_squares else None
 
 
 def with_recomputation_pinned(graph: Graph) -> Graph:

@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch._dynamo.aot_compile_types import SerializableCallable
@@ -39,7 +39,7 @@ from axloom.frontend.torch.dynamo.eager import (
     checked_backward,
     compiled_or_eager,
 )
-from axloom.frontend.torch.dynamo.recompilations import note_compilation
+from axloom.frontend.torch.dynamo.recompilations import is_early_compilation, note_compilation
 from axloom.frontend.torch.dynamo.subclasses import counting_inner_writes
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import GraphCall, Translation
@@ -100,6 +100,22 @@ def _needs_gradients(gm: GraphModule) -> bool:
     return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
 
 
+def _has_marked_sizes(example: object) -> bool:
+    """A size that `mark_dynamic` names must never be fixed."""
+    return bool(getattr(example, "_dynamo_dynamic_indices", None))
+
+
+def _fix_filter_shapes(aten: GraphModule) -> None:
+    """Guard the shape of a convolution's weight, as Dynamo does if that is a parameter."""
+    ops = torch.ops.aten
+    for op, position in (ops.convolution.default, 1), (ops.convolution_backward.default, 2):
+        for node in calls_of(aten.graph, op):
+            for size in cast(Any, node.args[position]).meta["val"].shape:
+                is_symbolic = isinstance(size, torch.SymInt) and size.node.has_hint()
+                if is_symbolic and not size.node.shape_env.frozen:
+                    int(size)
+
+
 @contextlib.contextmanager
 def _optional(consequence: str) -> Iterator[None]:
     """For work on the cache, whose failure must cost only time."""
@@ -138,7 +154,8 @@ class _Compiler:
                 slot.add_guards(stored)
                 _logger.debug("a PyTorch graph was found in the cache")
                 return run
-        result, passes = self._traced(gm, examples, wants_entry=slot is not None)
+        fixes = is_early_compilation() and not any(map(_has_marked_sizes, examples))
+        result, passes = self._traced(gm, examples, slot is not None, fixes_filters=fixes)
         if slot and not self._has_warned:  # A hit would not repeat the warning.
             with _optional("a PyTorch graph is not written to the cache"):
                 slot.keep(self._stored(result, passes))
@@ -199,7 +216,11 @@ class _Compiler:
         return StoredGraph(self.options, checks, tuple(stored), wrappers, backward_aten)
 
     def _traced(
-        self, gm: GraphModule, examples: Sequence[Any], wants_entry: bool
+        self,
+        gm: GraphModule,
+        examples: Sequence[Any],
+        wants_entry: bool,
+        fixes_filters: bool = False,
     ) -> tuple[AotResult, list[_Pass]]:
         from axloom.frontend.torch.dynamo.aot import through_aot
         from axloom.frontend.torch.training import partition
@@ -212,6 +233,8 @@ class _Compiler:
             host = host_for(aten, self._replays)
             if host.torch_device.type == "cuda" and not self.options.strict:
                 self._warn_of_other_devices(aten, host.torch_device)
+            if fixes_filters and not isinstance(host, GpuHost):
+                _fix_filter_shapes(aten)
             return translate(aten, host.torch_device, isinstance(host, GpuHost)), host
 
         def prepare(

@@ -36,7 +36,11 @@ from axloom.compiler.simplify.decoding import with_weights_decoded
 from axloom.compiler.simplify.groups import with_groups_in_lanes
 from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
-from axloom.compiler.simplify.padding import with_padding_multiplied, with_recomputation_pinned
+from axloom.compiler.simplify.padding import (
+    with_padding_multiplied,
+    with_recomputation_pinned,
+    with_short_rows_transposed_first,
+)
 from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.errors import InvalidIRError, ScheduleError
@@ -70,6 +74,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
         # A dot-product instruction gains more, and could not take the transformed factors.
         has_words = functools.partial(grouping_of, target=target)
         graph, constants, filters = with_winograd(graph, constants, target, has_words)
+    graph = with_short_rows_transposed_first(graph)
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)

@@ -41,7 +41,6 @@ from axloom.compiler.schedule.automatic.vectors import (
     dot_products_side_by_side,
     finish,
     fold_side_by_side,
-    gradient_taps,
     has_wide_window,
     is_gathered_often,
     moving_window,
@@ -78,8 +77,6 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
         coalesce(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
     if not stencil:
-        if taps := _taps_at_once(stages, shared, target):
-            return _schedule_taps(schedule, [a for a in shared if a not in taps], taps, target)
         if _has_short_rows(schedule, shared, target):
             return _schedule_short_rows(schedule, shared, target)
         shared = _merge_groups(schedule, shared, target)
@@ -332,34 +329,6 @@ def _schedule_windows(
         order_private_loops(schedule, stage)
         is_near = schedule.is_temporary(stage.node.result)
         fold_side_by_side(schedule, stage, moving, row, lane, is_near)
-    return outer_loops
-
-
-def _taps_at_once(stages: Sequence[Stage], shared: Sequence[Var], target: Target) -> list[Var]:
-    """The taps of a depthwise weight's gradient whose sums fit the registers together."""
-    first, *others = stages
-    taps = [axis for axis in gradient_taps(first) if axis in shared]
-    while example_count(taps) > target.vector_registers * 3 // 4:
-        taps.pop(0)
-    return taps if all(isinstance(other.node, Map) for other in others) else []
-
-
-def _schedule_taps(
-    schedule: Schedule, shared: list[Var], taps: list[Var], target: Target
-) -> OuterLoops:
-    """Sum several taps in one pass over the pixels, with vectors along the channels or a row."""
-    first, *others = schedule.stages
-    _, axis = best_lane(schedule, first, (a for a in first.loops if a not in taps), target)
-    axis, lanes = axis or first.loops[-1], target.lanes(element_bytes(first))
-    has_room = 2 * example_count(taps) <= target.vector_registers * 3 // 4
-    width = lanes * (2 if has_room and axis in shared else 1)
-    outer = [Outer(loop, width) if loop is axis else loop for loop in shared]
-    outer_loops = share_loops(schedule, outer, target)
-    order_private_loops(schedule, first)
-    lane = first.derive(Inner(axis, width))
-    dot_products_side_by_side(schedule, first, taps, lane)
-    for other in others:
-        finish(schedule, other, [], lane if lane in other.loops else None)
     return outer_loops
 
 

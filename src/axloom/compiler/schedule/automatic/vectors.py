@@ -26,7 +26,6 @@ from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
 from axloom.ir.combiners import ARGMAX, ARGMIN, SUM
-from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Read, When, example_bytes, walk
 from axloom.ir.graph import Map, Reduce, Scan, Scatter, example_count
@@ -148,17 +147,6 @@ def dot_products_side_by_side(
     for part in _with_accumulators(schedule, stage, lane):
         if lane in part.loops:
             unroll_around(part, rows, lane)
-
-
-def gradient_taps(stage: Stage) -> list[Var]:
-    """The result's axes that are taps of windows, as in the gradient of a depthwise weight."""
-    node, taps = stage.node, set[Var]()
-    factors = node.bodies[0].operands if is_sum_of_products(node) else ()
-    for loops in (variables_of(i) for read in node.reads for i in read.at if is_window(i, node)):
-        kept = {a for a in loops if a in node.axes and any(a not in f.variables for f in factors)}
-        few = {a for a in kept if isinstance(a.extent, int) and a.extent <= costs.MOST_WINDOW_TAPS}
-        taps |= few if example_count(few) < example_count(loops.difference(node.axes)) else set()
-    return [axis for axis in stage.loops if axis in taps]
 
 
 def order_private_loops(schedule: Schedule, stage: Stage) -> None:

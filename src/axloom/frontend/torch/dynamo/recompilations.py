@@ -32,6 +32,12 @@ def current_subject() -> object:
     return code
 
 
+def is_early_compilation() -> bool:
+    """Whether a guard may still be spent on a guess. After two, it has probably been wrong."""
+    number = CompileContext.current_compile_id()
+    return number is not None and number.frame_compile_id in (0, 1)
+
+
 def note_compilation() -> None:
     # Dynamo has no public record of this. Where it keeps none, there is nothing to explain.
     failure = getattr(get_metrics_context(), "_metrics", {}).get("recompile_reason")
