@@ -111,6 +111,10 @@ def test_a_bert_layer_forward_and_backward(gpu):
 
 
 SHAPES = {
+    "searches": lambda: (
+        lambda row, x: (torch.searchsorted(row, x), torch.bucketize(x, row[:9]), x.argmax(1)),
+        *(randn(100).sort().values, randn(5, 700)),
+    ),
     "a whole sum": lambda: (lambda x: (x.sum(), x.var(), x.argmax()), randn(70_001)),
     "a softmax too long to hold": lambda: (lambda x: x.softmax(1), randn(3, 9001)),
     "a softmax of columns": lambda: (lambda x: x.softmax(0), randn(50, 44)),

@@ -75,7 +75,7 @@ def stencil_arguments(n):
 
 
 def ranks(x):
-    return np.argsort(x.astype(np.float64), 0), np.sort(x)
+    return np.argsort(x.astype(np.float64), 0), np.sort(x * TABLE[0])
 
 
 def originals(folder):

@@ -39,6 +39,8 @@ def _parts(node: Sort, target: Target) -> Sequence[Node]:
         is_short = isinstance(wanted, int) and wanted * costs.KEYS_PER_GROUP <= chunk
         pays = is_short and length >= 2 * chunk
         return _in_chunks(node, chunk, hint(wanted)) if pays else [node]
+    if not isinstance(node.over[0].extent, int):
+        return [node]  # A later call with a short row would still sort one whole chunk.
 
     def time(chunk: int) -> float:
         count = math.ceil(length / chunk)
