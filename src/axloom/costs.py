@@ -46,6 +46,8 @@ LARGEST_UNROLLED_POWER = 8
 MOST_GATHERED_WINDOWS = 9
 """Windows over one pixel up to which the gradient of max pooling gathers, if channels are last.
 Estimate."""
+MOST_GATHERED_BYTE_TAPS = 8
+"""Taps along a row of an 8-bit image, beyond which resizing transposes it. Estimate."""
 MOST_STORED_SCORE_BYTES = 128 << 20
 """Bytes of attention scores from which the backward pass computes them twice rather than storing
 them. Estimate."""

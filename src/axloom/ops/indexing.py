@@ -190,7 +190,8 @@ def _element_numbers(
     extents = (1,) * (len(shape) - len(mask.shape)) + mask.shape
     rank = max((axis + 1 for axis, extent in enumerate(extents) if extent != 1), default=0)
     length = product(shape[rank:])
-    if not (is_nonnegative(length - 1) and build.at_most(length, most)):
+    is_filled = is_nonnegative(length - 1)
+    if not (is_filled and (is_nonnegative(most // length - 1) or build.at_most(length, most))):
         rank, length = len(shape), 1
 
     def picked(row: Point) -> Expr:

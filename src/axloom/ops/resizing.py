@@ -20,13 +20,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from axloom.ir.builder import GraphBuilder, Point, Shape
+from axloom import costs
+from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, lookup, select
-from axloom.ir.index import Index, ceil_div, maximum, minimum
+from axloom.ir.index import Index, ceil_div, hint, maximum, minimum, product
 from axloom.ops.indexing import position_dtype
-from axloom.ops.rearranging import replaced, with_dtype
+from axloom.ops.rearranging import permuted, replaced, reshaped, with_dtype
 from axloom.ops.reductions import fold, total
 from axloom.ops.scalars import scalar, widened
 
@@ -269,23 +270,27 @@ def _pixels(build: GraphBuilder, taps: Filter) -> Tensor:
 
 
 def _weighted_sums(
-    build: GraphBuilder, x: Tensor, number: int, taps: Filter, weights: Tensor
+    build: GraphBuilder,
+    x: Tensor,
+    number: int,
+    pixels: Tensor,
+    weights: Tensor,
+    used: Tensor | None = None,
 ) -> Tensor:
-    pixels = _pixels(build, taps)
-    used = taps.is_used and _table(build, taps, taps.is_used, DType.BOOL)
-
     def term(i: Point, r: Point) -> Expr:
         tap = r[0], i[number]
-        value = gather(x, replaced(i, number, lookup(pixels[tap], taps.axis.old))).to(weights.dtype)
+        at = replaced(i, number, lookup(pixels[tap], x.shape[number]))
+        value = gather(x, at).to(weights.dtype)
         return weights[tap] * (select(used[tap], value, 0) if used else value)
 
-    shape: Shape = replaced(x.shape, number, taps.axis.new)
-    return total(build, shape, [taps.count], term)
+    count, length = pixels.shape
+    return total(build, replaced(x.shape, number, length), [count], term)
 
 
 def _filtered(build: GraphBuilder, x: Tensor, number: int, taps: Filter) -> Tensor:
     weights = _table(build, taps, taps.weight, x.dtype.computed_as)
-    return _weighted_sums(build, x, number, taps, weights)
+    used = taps.is_used and _table(build, taps, taps.is_used, DType.BOOL)
+    return _weighted_sums(build, x, number, _pixels(build, taps), weights, used)
 
 
 def _filtered_in_fixed_point(build: GraphBuilder, x: Tensor, number: int, taps: Filter) -> Tensor:
@@ -313,11 +318,45 @@ def _filtered_in_fixed_point(build: GraphBuilder, x: Tensor, number: int, taps: 
         value = exact[i] * one.to(_WIDE)
         return (value + select(value < 0, const(-0.5, _WIDE), 0.5)).to(DType.INT32)
 
-    weights = build.pin(build.map(exact.shape, rounded))
-    sums = _weighted_sums(build, x, number, replace(taps, is_used=None), weights)
+    def filtered(x: Tensor, number: int, pixels: Tensor, weights: Tensor) -> Tensor:
+        sums = _weighted_sums(build, x, number, pixels, build.pin(weights))
 
-    def element(i: Point) -> Expr:
-        value = call("shift_right", sums[i] + call("shift_right", one, 1), bits)
-        return call("min", call("max", value, 0), int(x.dtype.highest)).to(x.dtype)
+        def element(i: Point) -> Expr:
+            value = call("shift_right", sums[i] + call("shift_right", one, 1), bits)
+            return call("min", call("max", value, 0), int(x.dtype.highest)).to(x.dtype)
 
-    return build.map(sums.shape, element)
+        return build.map(sums.shape, element)
+
+    tables = _pixels(build, taps), build.map(exact.shape, rounded)
+    colours = product(x.shape[number + 1 :])
+    is_along_rows = hint(colours) < costs.FEWEST_GATHERED_CHANNELS
+    if is_along_rows and hint(taps.count) > costs.MOST_GATHERED_BYTE_TAPS:
+        return _as_columns(build, x, number, *tables, filtered)
+    return filtered(x, number, *tables)
+
+
+def _as_columns(
+    build: GraphBuilder,
+    x: Tensor,
+    number: int,
+    pixels: Tensor,
+    weights: Tensor,
+    filtered: Callable[[Tensor, int, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """A pass along rows, as one down the columns of the transposed image, which needs no gather.
+    Each colour of a pixel counts as a pixel."""
+    colours, (count, length) = product(x.shape[number + 1 :]), pixels.shape
+    shape, wide = (count, length, colours), (count, length * colours)
+
+    def source(i: Point) -> Expr:
+        return pixels[i[:2]].to(_INT) * index_value(colours) + index_value(i[2])
+
+    def transposed(image: Tensor) -> Tensor:
+        """Fused with the pass, it would take the colours apart."""
+        return build.barrier(permuted(build, image, [*range(number - 1), number, number - 1]))
+
+    pixels = build.pin(reshaped(build, build.map(shape, source), wide))
+    weights = reshaped(build, build.map(shape, lambda i: weights[i[:2]]), wide)
+    rows = reshaped(build, x, (*x.shape[:number], x.shape[number] * colours))
+    result = transposed(build.barrier(filtered(transposed(rows), number - 1, pixels, weights)))
+    return reshaped(build, result, replaced(x.shape, number, length))

@@ -163,8 +163,11 @@ def _with_channel_vectors(
     if not pixels or hint(channels.extent) < costs.FEWEST_GATHERED_CHANNELS:
         return None
     tiles = [Outer(pixels, costs.GATHERED_PIXELS)] if pixels in schedule.shared else []
+    outer = [*_others(schedule, channels, pixels), *tiles]
+    if example_count(outer) < target.cores and channels in schedule.shared:
+        return None  # The threads need the loop over the channels.
     is_transposed = _columns(main) is pixels and schedule.escapes(main)
-    outer_loops = share_loops(schedule, [*_others(schedule, channels, pixels), *tiles], target)
+    outer_loops = share_loops(schedule, outer, target)
     if is_transposed:
         cache_write(schedule, main)
 
