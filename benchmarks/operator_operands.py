@@ -20,6 +20,8 @@ _OPERANDS = {
     "p chances": "uniform(0.05, 0.95, rows, cols)",
     "big": "uniform(1.05, 10, rows, cols)",
     "near_one": "uniform(0.99, 1.01, rows, cols)",
+    # Where ties may go either way, so may their gradients.
+    "distinct": "np.round(64 * normal(rows, cols)) + np.arange(cols) / cols",
     "signs": "np.sign(normal(rows, cols))",
     "i j": "below(1000, rows, cols) + 1",
     "shifts": "below(8, rows, cols)",

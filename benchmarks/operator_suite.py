@@ -87,10 +87,10 @@ _TORCH = {
     """,
     "scans": "x.cumsum({0 1}); flat.cumsum(0); near_one.cumprod({0 1}); mask.cumsum(1)",
     "sorting": """
-        x.sort(dim={0 1}, stable=True); x.sort().values; flat.argsort(stable=True)
-        i.sort(stable=True); x.topk({2 20}).values; flat.topk(50).values; x.{cummax cummin}({0 1})
-        torch.searchsorted(row.sort().values.detach(), {x 0.5}); x.detach().histc(16, -2, 2)
-        torch.bucketize({x 0.5}, row[:9].sort().values.detach())
+        x.sort(dim={0 1}, stable=True); distinct.sort().values; flat.argsort(stable=True)
+        i.sort(stable=True); distinct.topk({2 20}).values; flat.topk(50).values
+        x.{cummax cummin}({0 1}); torch.searchsorted(row.sort().values.detach(), {x 0.5})
+        x.detach().histc(16, -2, 2); torch.bucketize({x 0.5}, row[:9].sort().values.detach())
     """,
     "experts": "torch._grouped_mm(tokens, experts.mT, group_ends)",
     "normalisation": """
