@@ -184,3 +184,10 @@ def test_a_kernel_with_many_small_temporaries_has_a_small_stack_frame(monkeypatc
     np.testing.assert_array_equal(schedule.compile()(x), (x + x[:, ::-1]) / 2**61)
     (source,) = sources
     assert 32 << 10 < sum(map(int, re.findall(r"alloca \[(\d+) x i8", source))) <= 64 << 10
+
+
+def test_a_program_with_no_kernel_is_bound_once(monkeypatch):
+    executable = compile_for_numpy(GraphBuilder().finish([]))
+    binds = calls_of(monkeypatch, type(executable), "_bind")
+    assert [executable([], ()) for _ in range(3)] == [[]] * 3
+    assert len(binds) == 1

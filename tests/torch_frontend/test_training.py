@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import torch
@@ -136,3 +137,32 @@ def test_a_gradient_keeps_the_precision_that_grad_dtype_asks_for():
     with torch.enable_grad():
         torch.compile(lambda x: (x * scale).sum(), backend="axloom")(x).backward()
     assert torch.equal(x.grad, scale)
+
+
+def test_a_saved_tensor_may_come_back_with_other_strides_at_a_later_call():
+    x = randn(6, 6).requires_grad_()
+    run = torch.compile(lambda x: (x * 2).exp(), **STRICT)
+    for unpack in (torch.clone, lambda t: t.T.contiguous().T, lambda t: (-t)._neg_view()) * 2:
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, unpack):
+            y = run(x)
+        torch.testing.assert_close(torch.autograd.grad(y, x, x)[0], 2 * y * x)
+
+
+def test_a_step_over_more_tensors_runs_no_more_of_axlooms_python():
+    def frames(count):
+        def step(weights, gradients):
+            torch._foreach_add_(weights, gradients)
+
+        lists, seen = [[torch.ones(4) for _ in range(count)] for _ in range(2)], []
+        (run := torch.compile(step, **STRICT))(*lists)
+        sys.setprofile(
+            lambda frame, event, _: seen.append((event, frame.f_globals.get("__name__")))
+        )
+        try:
+            run(*lists)
+        finally:
+            sys.setprofile(None)
+        assert all(weight.sum() == 12 for weight in lists[0])
+        return sum(event == "call" and str(module).startswith("axloom") for event, module in seen)
+
+    assert 0 < frames(2) == frames(12)

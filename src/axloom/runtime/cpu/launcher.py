@@ -95,7 +95,9 @@ class SegmentCall:
         )
         # Threads that race to load the launcher each get a copy, which this keeps alive.
         self._launcher_code, launch = _launcher()
-        self._launch = functools.partial(launch, ctypes.byref(ctypes.c_char.from_buffer(self._run)))
+        self._launch = functools.partial(
+            launch, ctypes.byref(ctypes.c_char.from_buffer(self._run.data))
+        )
 
     def place_state(self, addresses: Sequence[int]) -> None:
         self._slots[len(self.segment.given) : len(self.segment.buffers)] = addresses

@@ -101,6 +101,8 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
         is_factor = not others and is_sum_of_products(stage.node) and tensor in stage.node.inputs
         if not is_factor or windows_of(stage):
             continue  # Each tap of a window would repeat the prefetch.
+        if all(example_bytes(each) == example_bytes(tensor) for each in stage.node.inputs):
+            continue  # A plain dot product is as a plain sum.
         # A weight may fit the cache, but every other layer has run since it was last read.
         least = target.l2_bytes // costs.RESIDENT_L2_SHARE
         size = tensor.dtype.itemsize

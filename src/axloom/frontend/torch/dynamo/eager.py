@@ -61,7 +61,7 @@ _CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)
 _PLAIN_ARGUMENTS = frozenset((*PLAIN_TYPES, int))
 _TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _is_tensor = functools.partial(type.__instancecheck__, torch.Tensor)
-_is_resizable = torch._C.StorageBase.resizable
+_is_resizable = torch.UntypedStorage.resizable
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -322,14 +322,14 @@ def _own_their_memory(args: Sequence[Any]) -> bool:
 
     This takes no sorting and no Python frame for a tensor, of which an optimiser has thousands.
     """
-    if not _PLAIN_ARGUMENTS.issuperset(map(type, args)):
+    if not (kinds := set(map(type, args))) <= _PLAIN_ARGUMENTS:
         return False
+    tensors = list(filter(_is_tensor, args)) if int in kinds else args
     try:
-        storages = list(map(torch.Tensor.untyped_storage, filter(_is_tensor, args)))
+        storages = set(map(torch.Tensor.untyped_storage, tensors))  # One object for each storage.
     except NotImplementedError:  # A sparse tensor has none.
         return False
-    are_distinct = len(set(map(id, storages))) == len(storages)
-    return are_distinct and all(map(_is_resizable, storages))
+    return len(storages) == len(tensors) and all(map(_is_resizable, storages))
 
 
 def _shifts_into_files(

@@ -283,4 +283,4 @@ class Translation:
 def _likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's native test of types, dtypes, devices, dispatch keys, shapes and strides."""
     fixed = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-    return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check  # type: ignore[arg-type]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check
