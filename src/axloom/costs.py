@@ -46,8 +46,12 @@ LARGEST_UNROLLED_POWER = 8
 MOST_GATHERED_WINDOWS = 9
 """Windows over one pixel up to which the gradient of max pooling gathers, if channels are last.
 Estimate."""
+COMPARED_ROWS, COMPARED_ELEMENTS = 64, 8192
+"""Rows that `pdist` compares with one row at a time, unless all have this few elements.
+Estimate."""
 MOST_GATHERED_BYTE_TAPS = 8
-"""Taps along a row of an 8-bit image, beyond which resizing transposes it. Estimate."""
+"""Taps along a row of an 8-bit image, beyond which resizing transposes it. Measured: on a Zen 5,
+12 taps are twice as fast transposed, and 6 are not."""
 MOST_STORED_SCORE_BYTES = 128 << 20
 """Bytes of attention scores from which the backward pass computes them twice rather than storing
 them. Estimate."""
@@ -138,6 +142,8 @@ STRIP_BYTES = 256
 CORES_PER_CHANNEL = 2
 """Cores for each channel up to which a batch norm keeps its channels whole, in one kernel. Half of
 a large machine's cores can saturate its memory. Estimate."""
+SCATTER_COPY_RATIO = 4
+"""A scatter's base that is this many times its updates is copied apart. Estimate."""
 FEWEST_CHUNK_TERMS = 32
 """Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
 CHUNKED_DEPTH = 16

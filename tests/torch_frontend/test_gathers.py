@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch_harness import trace
 from traps import randn
 
+import axloom
 from axloom import pipeline
 from axloom.compiler.loops.ir import For, Prefetch, statements_in
 from axloom.ir.expr import lookups_in
@@ -105,9 +106,21 @@ def test_a_bag_runs_over_its_own_entries_and_fetches_ahead():
     assert any(isinstance(statement, Prefetch) for statement in terms.body)
 
 
-@pytest.mark.parametrize("count", [2, 3, 40, 41])
-def test_each_pair_of_rows_has_its_distance(compiler, count):
-    compiler.check(F.pdist, randn(count, 5))
+@pytest.mark.parametrize("shape", [(2, 5), (40, 3), (141, 130)])
+def test_each_pair_of_rows_has_its_distance(compiler, shape):
+    compiler.check(F.pdist, randn(*shape))
+
+
+def test_a_large_base_is_copied_before_its_few_updates():
+    def update(x, rows, values):
+        return x.index_add(0, rows, values)
+
+    x, rows, values = randn(3000, 40), torch.tensor([2999, 5, 5]), randn(3, 40)
+    assert len(axloom.explain(update, x, rows, values).kernels) == 2
+    compiled = torch.compile(update, backend="axloom")
+    assert torch.equal(compiled(x, rows, values), update(x, rows, values))
+    with pytest.raises((IndexError, RuntimeError)):
+        compiled(x, rows + 1, values)
 
 
 @pytest.mark.parametrize("is_expanded", [False, True])

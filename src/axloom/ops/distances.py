@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from axloom import costs
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select, when
-from axloom.ir.index import Index, hint
+from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
+from axloom.ir.index import Index, ceil_div, hint
 from axloom.ops import require_broadcast, require_one_dtype, require_shape
 from axloom.ops.indexing import checked
 from axloom.ops.rearranging import broadcast, broadcast_shape, filled
@@ -50,17 +51,20 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
     """
     (count, width), half = x.shape, x.shape[0] // 2
 
-    def in_ring(i: Point) -> Expr:
-        return when([count - 1 - i[0]], x[i], x[i[0] - count, i[1]])
-
-    # Vectors lie along the rows or across them, whichever is longer.
-    shape = count + half, width
-    ring = build.pin(build.map(shape, in_ring), (1, shape[0]) if hint(width) < hint(half) else None)
+    # The rows that follow are taken in blocks, which stay in the L1 cache as the first row moves.
+    is_large = hint(half) > costs.COMPARED_ROWS and hint(half * width) > costs.COMPARED_ELEMENTS
+    block = costs.COMPARED_ROWS if is_large else half
+    blocks = ceil_div(half, block) if is_large else 1
+    shape = count + blocks * block, width
+    ring = build.map(shape, lambda i: x[i[0] % count, i[1]])
+    # Vectors lie across the rows or along them, whichever is longer.
+    ring = build.pin(ring, (1, shape[0]) if hint(width) < hint(half) else None)
 
     def difference(at: Point) -> Expr:
-        return ring[at[0], at[2]] - ring[at[0] + 1 + at[1], at[2]]
+        outer, row, inner, column = at
+        return ring[row, column] - ring[row + 1 + outer * block + inner, column]
 
-    apart = _distances(Rows(build, (count, half, width), [-1]), order, MAX, difference)
+    apart = _distances(Rows(build, (blocks, count, block, width), [-1]), order, MAX, difference)
 
     def first_row(i: Point) -> Expr:
         """Inverts `_pairs_before`, half a pair further on so that rounding cannot matter."""
@@ -75,7 +79,8 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
             select(is_ahead, first, first + gap),
             select(is_ahead, gap, index_value(count) - gap),
         )
-        return gather(apart, (checked(row, count), checked(steps - 1, half)))
+        later = checked(steps - 1, half)
+        return gather(apart, (later // block, checked(row, count), later % block))
 
     return build.map([count * (count - 1) // 2], distance)
 

@@ -15,13 +15,23 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
+from axloom import costs
 from axloom.compiler.fusion.profit import Reason
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import checks_of
 from axloom.ir.expr import Expr, Read, Tensor, masked_parts, select
-from axloom.ir.graph import Compute, External, Graph, Map, Origin, Scatter, in_place_writes
+from axloom.ir.graph import (
+    Compute,
+    External,
+    Graph,
+    Map,
+    Origin,
+    Scatter,
+    example_count,
+    in_place_writes,
+)
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.ir.rewrite import Rewriter, redirecting
@@ -219,16 +229,42 @@ def _undoing(write: Scatter) -> tuple[list[Map], Scatter]:
     return saving, replace(write, value=value, combiner=None)
 
 
-def copy_then_updates(cluster: Cluster) -> list[Cluster]:
-    """Split a scatter for a GPU, where each update has its own thread and must follow the copy."""
+def with_large_copies_apart(kernel: Kernel) -> list[Kernel]:
+    """Copy the large base of a scatter in a launch of its own, which divides it by rows.
+
+    Beside updates that look up their rows, it would get one thread, or strips of columns.
+    """
+
+    def is_mostly_copy(node: Compute) -> bool:
+        if not isinstance(node, Scatter) or node.in_place or not real_axes(node.axes):
+            return False
+        steps = {k: hint(node.result.layout[k]) for k, a in enumerate(node.axes) if a.extent != 1}
+        least = max(example_count(node.over) * costs.SCATTER_COPY_RATIO, costs.PARALLEL_WORK)
+        rows = node.at[max(steps, key=steps.__getitem__)]
+        return rows not in node.over and hint(node.result.size) >= least
+
+    parts = [
+        copy_then_updates(each, unordered=False)
+        if is_mostly_copy(each.nodes[-1]) and not each.prelude
+        else [each]
+        for each in kernel.independent
+    ]
+    if not (updates := [cluster for own in parts for cluster in own[1:]]):
+        return [kernel]
+    return [Kernel(tuple(own[0] for own in parts)), Kernel(tuple(updates), kernel.tail)]
+
+
+def copy_then_updates(cluster: Cluster, unordered: bool = True) -> list[Cluster]:
+    """Split a scatter. On a GPU each update has its own thread, and must follow the copy."""
     node = cluster.nodes[-1]
     if not isinstance(node, Scatter):
         return [cluster]
     if node.in_place:
-        return [replace(cluster, nodes=(replace(node, unordered=True),))]
+        return [replace(cluster, nodes=(replace(node, unordered=unordered),))]
     copy = Map(node.results, node.axes, node.bodies, node.origins)
     copied = replace(node.result, strides=node.result.layout, alias_of=node.result.storage)
-    updates = replace(node, bodies=(copied[point_of(node.axes)],), in_place=True, unordered=True)
+    bodies = (copied[point_of(node.axes)],)
+    updates = replace(node, bodies=bodies, in_place=True, unordered=unordered)
     return [
         Cluster((copy,), node.results, real_axes(node.axes)),
         Cluster((updates,), node.results, ()),

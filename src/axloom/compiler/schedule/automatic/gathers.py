@@ -50,17 +50,25 @@ from axloom.ir.work import example_step, example_work, largest_read
 
 def schedule_gathers(schedule: Schedule, target: Target) -> OuterLoops | None:
     is_plain = all(isinstance(stage.node, Map | Reduce) for stage in schedule.stages)
-    least = max(example_work(stage.node) for stage in schedule.stages) // costs.MINOR_STAGE_SHARE
-    major = (stage for stage in schedule.stages if is_plain and example_work(stage.node) >= least)
+    least = max(map(_work, schedule.stages)) // costs.MINOR_STAGE_SHARE
+    major = (stage for stage in schedule.stages if is_plain and _work(stage) >= least)
     found = [(stage, read) for stage in major if (read := _main_gather(stage))]
     if not found or schedule.cluster.stencil:
         return None
     coalesce(schedule)
-    for stage, read in sorted(found, key=lambda pair: -example_work(pair[0].node)):
+    for stage, read in sorted(found, key=lambda pair: -_work(pair[0])):
         for attempt in (_with_ragged_terms, _with_channel_vectors, _with_rows_inside):
             if outer_loops := attempt(schedule, stage, read, target):
                 return outer_loops
     return None
+
+
+def _work(stage: Stage) -> int:
+    """Each lane divides by a symbolic size on its own."""
+    last = (index for read in stage.node.reads for index in read.at[-1:])
+    quotients = (a for index in last for a in atoms_of(index) if isinstance(a, Quotient))
+    divides = any(each.variables and not isinstance(each.divisor, int) for each in quotients)
+    return example_work(stage.node) * (costs.GATHER_INSTRUCTIONS if divides else 1)
 
 
 def _main_gather(stage: Stage) -> Read | None:
