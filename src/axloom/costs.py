@@ -214,6 +214,9 @@ STREAMED_VECTORS_PER_CORE = 8
 """Vectors of columns that each core needs for streaming to keep it busy. Estimate."""
 NARROW_PANEL_ROWS = 64
 """With fewer rows, a streamed panel is at most two vectors wide. Estimate."""
+NARROW_FROZEN_ROWS = 48
+"""The same for a frozen panel. Measured: on a Zen 5, 8% to 12% faster with 32 rows, and no
+faster with 49."""
 STREAMED_ROWS_L2_SHARE = 3
 """The rows of one streamed task fill one part in this many of the L2 cache. Estimate."""
 STREAMED_BLOCK_ROWS = 144, 288

@@ -22,7 +22,7 @@ from functools import partial
 from typing import NamedTuple
 
 from axloom import costs
-from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, register_tile
+from axloom.compiler.contraction.plan import ContractionPlan, Product, Strategy, frozen_tile
 from axloom.compiler.contraction.planner import oriented_like, plan_contractions
 from axloom.compiler.contraction.strategies import is_contiguous, packing_cycles
 from axloom.compiler.contraction.words import Grouping, grouping_of, in_words
@@ -129,7 +129,7 @@ class Packer:
         planned = next(
             filter(None, map(tiled_contraction, in_words(cluster, self._target)[0].nodes))
         )
-        width = register_tile(planned, hint(columns.extent), self._target).width
+        width = frozen_tile(oriented_like(products[0], planned), self._target).width
         return self._reading_panels(cluster, products, [columns], width)
 
     def pack_shared(self, cluster: Cluster) -> Cluster:

@@ -28,7 +28,7 @@ from axloom.compiler.schedule.axes import Merged
 from axloom.hardware import MultiplyAdd, Target
 from axloom.ir.contraction import Contraction, Factor
 from axloom.ir.expr import Call
-from axloom.ir.index import Var
+from axloom.ir.index import Var, hint
 from axloom.ir.printer import Printer
 
 
@@ -140,3 +140,10 @@ def register_tile(contraction: Contraction, columns: int, target: Target, widest
 
     vectors = min((count for count in (4, 2, 1) if count <= widest), key=time)
     return Tile(rows(vectors), vectors * lanes)
+
+
+def frozen_tile(product: Product, target: Target) -> Tile:
+    """The tile for a factor that is packed beforehand. With few rows it comes from memory as fast
+    as it is used. A narrow panel then arrives sooner, and divides more evenly among the cores."""
+    widest = 2 if product.broadcast.length < costs.NARROW_FROZEN_ROWS else 4
+    return register_tile(product.contraction, hint(product.packed.axes[-1].extent), target, widest)

@@ -13,6 +13,7 @@ from axloom.compiler.contraction.plan import (
     Strategy,
     TaskShape,
     Tile,
+    frozen_tile,
     instruction_for,
     register_tile,
 )
@@ -61,9 +62,10 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
     # A narrow panel wastes less of a symbolic length, and is quicker to fetch and to pack. But
     # each panel reads all the rows again.
     has_few_rows = strategy.streams and first.broadcast.length < costs.NARROW_PANEL_ROWS
-    is_narrow = has_few_rows and strategy is not Strategy.FROZEN
-    widest = 2 if is_narrow or not isinstance(columns.extent, int) else 4
+    widest = 2 if has_few_rows or not isinstance(columns.extent, int) else 4
     tile = register_tile(contraction, side_length([columns]), target, widest)
+    if is_frozen(first.packed, cluster):
+        tile = frozen_tile(first, target)
     depth = {
         Strategy.BAND: costs.BAND_TERMS,
         Strategy.BAND_IN_PLACE: costs.BAND_IN_PLACE_TERMS,
