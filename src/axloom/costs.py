@@ -297,6 +297,8 @@ TRANSPOSE_ROWS = 16
 """Rows that are transposed together: one cache line of float32. Estimate."""
 MOST_INTERLEAVED = 12
 """Vectors that are interleaved for a store. The shuffles grow with its square. Estimate."""
+SPECIALISED_WORK = 4 * PARALLEL_WORK
+"""Work from which a nest gets a second version for the length of a short axis. Estimate."""
 UNSTAGED_STRIDE = 4
 """The largest stride at which each column is shuffled out of memory anew, and not transposed into
 a temporary. Measured: 1.1 to 1.15 times as fast for three colours, on a Zen 5."""

@@ -91,3 +91,21 @@ def test_a_costly_map_is_not_repeated_for_each_piece_of_a_short_row():
 def test_a_short_last_axis_is_neither_scattered_nor_gathered(name, family):
     nest = nest_for(INTERLEAVED[name], numbers((16, 256), np.uint8), FAMILIES[family])
     assert "llvm.masked" not in emit_module(nest, FAMILIES[family])
+
+
+def test_a_short_symbolic_axis_gets_a_version_for_its_example_and_still_takes_others(monkeypatch):
+    def fn(x):
+        return np.ascontiguousarray((x * x.sum(0)).T)
+
+    fixed = []
+
+    def spy(nest, target, special):
+        fixed.extend(special[0].values() if special else ())
+        return emit_module(nest, target, special)
+
+    monkeypatch.setattr(cpu, "emit_module", spy)
+    jitted = axloom.jit(fn, strict=True)
+    for shape in [(4, 99), (3, 90_001), (3, 70_000), (5, 70_000), (2, 9), (3, 2)]:
+        x = numbers(shape, np.int32)
+        np.testing.assert_array_equal(jitted(x), fn(x))
+    assert fixed == [3]

@@ -7,7 +7,7 @@ thread's scratch arena.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from axloom import costs
@@ -35,6 +35,7 @@ from axloom.ir.contraction import is_dot
 from axloom.ir.expr import Call, Tensor, example_bytes
 from axloom.ir.index import (
     Index,
+    Symbol,
     Var,
     ceil_div,
     hint,
@@ -55,21 +56,35 @@ from axloom.targets.cpu.matrices import NeonMatrices
 from axloom.targets.cpu.memory import Address
 from axloom.targets.cpu.sorting import sort_row
 
+_PARAMETERS = {
+    KERNEL: "ptr %slots, ptr %arguments, ptr %scratch, ptr %worker",
+    SCRATCH_BYTES: "ptr %slots, ptr %arguments",
+}
 
-def emit_module(nest: LoopNest, target: Target) -> str:
-    kernel, sizer = _Emitter(nest, target), _Emitter(nest, target)
-    faults = kernel.emit_body()
-    scratch = sizer.exprs.indices.value(scratch_layout(nest)[1])
-    return "\n".join(
-        [
-            f"define i64 @{KERNEL}(ptr %slots, ptr %arguments, ptr %scratch, ptr %worker) #0 {{",
-            f"{kernel.f.body()}\n  ret {faults}\n}}",
-            f"define i64 @{SCRATCH_BYTES}(ptr %slots, ptr %arguments) #0 {{",
-            f"{sizer.f.body()}\n  ret {scratch}\n}}",
-            *(kernel.f.declarations | sizer.f.declarations).values(),
-            'attributes #0 = { nounwind "prefer-vector-width"="512" }',
-        ]
-    )
+
+def emit_module(
+    nest: LoopNest, target: Target, special: tuple[Mapping[Symbol, int], LoopNest] | None = None
+) -> str:
+    """`special` has some sizes, and a nest with the same arguments that runs instead at those."""
+    functions: dict[str, tuple[LlvmFunction, Value]] = {}
+    versions = {".general": nest, ".special": special[1]} if special else {"": nest}
+    for suffix, each in versions.items():
+        kernel, sizer = _Emitter(each, target), _Emitter(each, target)
+        scratch = sizer.exprs.indices.value(scratch_layout(each)[1])
+        functions[KERNEL + suffix] = kernel.f, kernel.emit_body()
+        functions[SCRATCH_BYTES + suffix] = sizer.f, scratch
+    if special:
+        for name in _PARAMETERS:
+            chooser = _Emitter(nest, target)
+            functions[name] = chooser.f, chooser.emit_choice(name, special[0])
+    lines, declarations = [], dict[str, str]()
+    for name, (f, result) in functions.items():
+        entry, _, version = name.partition(".")
+        head = f"define {'internal ' if version else ''}i64 @{name}({_PARAMETERS[entry]}) #0"
+        lines.append(f"{head} {{\n{f.body()}\n  ret {result}\n}}")
+        declarations |= f.declarations
+    attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
+    return "\n".join([*lines, *declarations.values(), attributes])
 
 
 class _Emitter:
@@ -104,6 +119,14 @@ class _Emitter:
         self._block(nest.body)
         self._matrices.release()
         return f.load(self.exprs.faults, "i64")
+
+    def emit_choice(self, name: str, sizes: Mapping[Symbol, int]) -> Value:
+        """Call the special version of a function if the symbols have these sizes."""
+        f, slot = self.f, self.f.alloca("i64")
+        for holds in self._sides([c for s, size in sizes.items() for c in (s - size, size - s)]):
+            call = f"call i64 @{name}.{'special' if holds else 'general'}({_PARAMETERS[name]})"
+            f.do(f"store {f.here(call, 'i64')}, {slot}")
+        return f.load(slot, "i64")
 
     def _argument(self, number: int, element: str) -> Value:
         f = self.f

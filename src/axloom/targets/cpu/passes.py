@@ -44,11 +44,13 @@ from axloom.compiler.simplify.padding import (
 )
 from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
+from axloom.compiler.specialisation import at_short_sizes
 from axloom.errors import InvalidIRError, ScheduleError
 from axloom.hardware import Target
 from axloom.ir import axes, index
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph
+from axloom.ir.index import Symbol
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.options import Options
 from axloom.runtime.cache import cache_key
@@ -113,6 +115,17 @@ def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     return replace(nest, views=tuple(views.items()))
 
 
+def _special_nest(
+    cluster: Cluster, general: LoopNest, options: Options, target: Target
+) -> tuple[dict[Symbol, int], LoopNest] | None:
+    if (special := at_short_sizes(cluster)) is None:
+        return None
+    nest = loop_nest(special.cluster, options, target)
+    if bool(parallel_loops(nest.body)) != bool(parallel_loops(general.body)):
+        return None  # The launcher gives both the same threads.
+    return special.sizes, replace(nest, inputs=special.inputs, symbols=general.symbols)
+
+
 def _schedule(cluster: Cluster, options: Options, target: Target) -> Schedule:
     if cluster.phase_of or cluster.steps is not None:
         return users_schedule(cluster, target)
@@ -142,7 +155,8 @@ def code_for(
         for number, (key, cluster) in enumerate(missing.items(), 1):
             progress.step(f"kernel {number} of {len(missing)}")
             nest = _lowered.pop(cluster, None) or loop_nest(cluster, options, target)
-            job = functools.partial(compile_object, emit_module(nest, target), target)
+            source = emit_module(nest, target, _special_nest(cluster, nest, options, target))
+            job = functools.partial(compile_object, source, target)
             pending.append((key, bool(parallel_loops(nest.body)), start(job)))
         for key, is_parallel, image in pending:
             code[key] = keep_code(ObjectCode(key, is_parallel, image()))
