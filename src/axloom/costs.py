@@ -139,6 +139,8 @@ TILE_ROWS_PER_HALO_ROW = 16
 """Rows of a stencil's tile for each row of its halo. Longer tiles save little. Estimate."""
 STRIP_BYTES = 256
 """Bytes of the narrowest strip of columns that is worth reading by itself. Estimate."""
+FEWEST_SLIVERS = 1024
+"""Short runs of terms from which they are summed side by side, in chunks. Estimate."""
 CORES_PER_CHANNEL = 2
 """Cores for each channel up to which a batch norm keeps its channels whole, in one kernel. Half of
 a large machine's cores can saturate its memory. Estimate."""

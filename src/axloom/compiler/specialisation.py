@@ -13,10 +13,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from axloom import costs
+from axloom.ir.axes import offset
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.graph import Map, Reduce
-from axloom.ir.index import Symbol, Var, hint, nested_atoms
+from axloom.ir.index import Symbol, Var, hint, nested_atoms, stride_along
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Copier, Rewriter, redirecting
 
@@ -60,12 +61,10 @@ def _short_sizes(cluster: Cluster) -> list[Symbol]:
     if not is_plain or cluster.steps is not None or hint(cluster.work) < costs.SPECIALISED_WORK:
         return []
     largest = max(map(example_bytes, cluster.arguments))
-    return [
-        atom
-        for tensor in cluster.arguments
-        if example_bytes(tensor) * costs.MOST_INTERLEAVED >= largest
-        for extent, step in zip(tensor.shape, tensor.layout)
-        if step == 1 and hint(extent) <= costs.MOST_INTERLEAVED
-        for atom in nested_atoms(extent)
-        if isinstance(atom, Symbol)
-    ]
+    large = [t for t in cluster.arguments if example_bytes(t) * costs.MOST_INTERLEAVED >= largest]
+    extents = [n for tensor in large for n, step in zip(tensor.shape, tensor.layout) if step == 1]
+    for node in cluster.nodes:  # A loop may take part of a long axis, such as a group's channels.
+        walks = [offset(read) for read in node.reads if read.tensor in large]
+        extents += (a.extent for a in node.loops if any(stride_along(at, a) == 1 for at in walks))
+    short = (extent for extent in extents if hint(extent) <= costs.MOST_INTERLEAVED)
+    return [atom for extent in short for atom in nested_atoms(extent) if isinstance(atom, Symbol)]

@@ -319,7 +319,8 @@ def _strip(pattern: Pattern, node: Compute) -> int:
 
 
 def _reads_thin_columns(pattern: Pattern, target: Target) -> bool:
-    """Whether an iteration reads a few neighbours from each of more rows than the cache holds."""
+    """Whether an iteration reads a few neighbours from each of more rows than the cache holds,
+    or so few from each of many that most lanes would be idle."""
     node = _largest(pattern)
     reads = [read for read in node.reads if read.tensor not in pattern.producers]
     if not reads:
@@ -329,7 +330,10 @@ def _reads_thin_columns(pattern: Pattern, target: Target) -> bool:
     steps = {a: size * example_step(offset(main), a) for a in real_axes(node.loops)}
     span = max((step * hint(a.extent) for a, step in steps.items() if a not in shared), default=0)
     is_thin = any(size < steps.get(axis, 0) < costs.STRIP_BYTES for axis in shared)
-    return is_thin and span > target.l2_bytes
+    run = min((steps[axis] for axis in shared if steps.get(axis)), default=size)
+    rows = example_count(a for a, step in steps.items() if a not in shared and step > run)
+    has_slivers = size < run <= CACHE_LINE // 2 and rows >= costs.FEWEST_SLIVERS
+    return has_slivers or (is_thin and span > target.l2_bytes)
 
 
 def _tasks(pattern: Pattern) -> int:

@@ -257,11 +257,12 @@ def _chunk_terms(node: Reduce, read_once: Container[Tensor], target: Target) -> 
     strip = min(columns, max(costs.STRIP_BYTES // itemsize // run, 1))
     terms, tasks = example_count(node.over), example_count(node.axes) // strip
     outgrows_cache = strip > 1 and terms * strip * itemsize > target.l2_bytes // 2
-    if tasks >= fewest_tasks([node], target) and not outgrows_cache:
+    if tasks >= fewest_tasks([node], target) and not (outgrows_cache or layout.has_slivers):
         return None
     chunk = min(target.l2_bytes // 4 // (columns * itemsize), terms * tasks // (4 * target.cores))
     if outgrows_cache and largest_read(node.reads).tensor in read_once:
         chunk = terms // (4 * target.cores)  # Nothing else needs these rows to stay in cache.
+    chunk = min(chunk, terms // 2) if layout.has_slivers else chunk
     chunk = max(chunk, costs.FEWEST_CHUNK_TERMS * (run if strip > 1 else 32))
     return chunk if terms >= 2 * chunk else None
 

@@ -23,6 +23,8 @@ class TermLayout:
     """How many results have their terms among each other's."""
     contiguous: tuple[Var, ...] = ()
     """The reduced loops that together walk adjacent elements, outermost first."""
+    rows: int = 1
+    """How many such runs each result has."""
 
     @staticmethod
     def of(node: Reduce) -> TermLayout:
@@ -43,7 +45,8 @@ class TermLayout:
         for axis in sorted(over, key=steps.__getitem__):
             if steps[axis] == example_count(contiguous):
                 contiguous.insert(0, axis)
-        return TermLayout(main.dtype.itemsize, columns, tuple(contiguous))
+        rows = example_count(axis for axis in over if axis not in contiguous)
+        return TermLayout(main.dtype.itemsize, columns, tuple(contiguous), rows)
 
     @property
     def run(self) -> int:
@@ -55,6 +58,12 @@ class TermLayout:
         """Whether reduced axes lie on both sides of a kept one, as in a batch norm, with at least
         a cache line on the inner side."""
         return self.columns > 1 and self.run * self.itemsize >= CACHE_LINE
+
+    @property
+    def has_slivers(self) -> bool:
+        """Whether many short runs would leave most lanes idle, as in a channels-last group norm."""
+        is_short = 1 < self.run <= CACHE_LINE // 2 // self.itemsize
+        return self.columns > 1 and is_short and self.rows >= costs.FEWEST_SLIVERS
 
 
 def fewest_tasks(nodes: Iterable[Compute], target: Target) -> int:

@@ -54,6 +54,7 @@ from axloom.compiler.schedule.automatic.vectors import (
     window_width,
     windows_at_once,
     windows_of,
+    written_row,
 )
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
@@ -303,6 +304,10 @@ def _schedule_across(
         if own and own in stage.loops:
             _, row = stage.split(own, windows_at_once(stages, own, width, target))
             fold_side_by_side(schedule, stage, own, row, lane, is_near=False)
+            continue
+        if written := written_row(schedule, stage, lane):
+            _, along = stage.split(written, CACHE_LINE // element_bytes(stage))
+            finish(schedule, stage, [*strip, lane], along)
             continue
         accumulates_in_registers = stage not in streams and any(map(stage.carries, stage.loops))
         finish(schedule, stage, [] if accumulates_in_registers else strip, lane)

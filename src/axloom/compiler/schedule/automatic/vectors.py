@@ -19,9 +19,9 @@ from axloom.compiler.schedule.automatic.accesses import (
     interleaved_loop,
     is_short_stride,
 )
-from axloom.compiler.schedule.axes import unsplit, values_of
+from axloom.compiler.schedule.axes import roots, unsplit, values_of
 from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.compiler.schedule.staging import cache_write, can_run_ahead, rfactor, stage_value
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
@@ -230,6 +230,17 @@ def contiguous_loop(stage: Stage, offset: Index, lane: Var) -> Var | None:
     if stride_along(offset, lane) in (-1, 0, 1):
         return None
     return next((axis for axis in stage.loops if stride_along(offset, axis) == 1), None)
+
+
+def written_row(schedule: Schedule, stage: Stage, lane: Var) -> Var | None:
+    """For a map that would scatter along `lane`, a long loop of its own that it writes along.
+    Transposing what it reads is far cheaper."""
+    node = stage.node
+    if not isinstance(node, Map) or schedule.is_temporary(node.result):
+        return None
+    row = contiguous_loop(stage, schedule.offset(stage, own_element(node, node.result)), lane)
+    is_own = row and roots(row)[0] not in schedule.cluster.shared
+    return row if row and is_own and hint(row.extent) >= costs.TRANSPOSE_ROWS else None
 
 
 def _with_accumulators(schedule: Schedule, stage: Stage, lane: Var | None) -> list[Stage]:
