@@ -67,3 +67,19 @@ def test_a_cheap_value_that_columns_sum_is_recomputed_rather_than_kept_for_a_chu
 
     (kernel,) = checked(gradients, *arrays((2048, 768), (2048, 768))).kernels
     assert kernel.scratch_bytes < 2 * 4 * 768 * 4
+
+
+def test_narrow_groups_that_fit_the_cache_are_still_summed_side_by_side():
+    def group_norm(x):
+        centred = x - x.mean((1, 3), keepdims=True)
+        return centred / np.sqrt((centred * centred).mean((1, 3), keepdims=True))
+
+    assert len(checked(group_norm, *arrays((8, 1100, 8, 4))).kernels) == 2
+
+
+@pytest.mark.parametrize("channels", [5, 32, 44])
+def test_columns_that_are_normalised_into_rows(channels):
+    def instance_norm(x):
+        return np.ascontiguousarray((x / x.max(1, keepdims=True)).transpose(0, 2, 1))
+
+    checked(instance_norm, *arrays((9, 403, channels)))

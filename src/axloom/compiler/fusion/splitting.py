@@ -35,7 +35,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter, redirecting
-from axloom.ir.work import example_work, largest_read
+from axloom.ir.work import example_step, example_work, largest_read
 
 
 @dataclass(frozen=True)
@@ -275,7 +275,7 @@ def _short_run(node: Reduce, target: Target) -> Sequence[Var]:
     if isinstance(target, Gpu) or tiled_contraction(node):
         return ()
     layout, at = TermLayout.of(node), offset(largest_read(node.reads))
-    is_continued = layout.columns > 1 and stride_along(at, real_axes(node.axes)[-1]) == layout.run
+    is_continued = layout.columns > 1 and example_step(at, real_axes(node.axes)[-1]) == layout.run
     is_short = layout.run * layout.itemsize < costs.STRIP_BYTES
     return layout.contiguous if is_continued and is_short else ()
 

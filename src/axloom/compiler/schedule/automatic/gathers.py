@@ -92,6 +92,9 @@ def _repeats(stage: Stage, read: Read) -> bool:
     pair = _with_pixels(stage) if isinstance(stage.node, Map) else []
     if [stride_along(_in_loops(stage, read), loop) for loop in pair] != [1, 0]:
         return False
+    repeated = hint(pair[1].extent * read.tensor.size)
+    if any(repeated * costs.CACHED_REUSE < hint(tensor.size) for tensor in stage.node.inputs):
+        return False  # It is a table, such as a group norm's means, beside a far larger input.
     choices = (expr for expr in walk(stage.node.bodies) if isinstance(expr, When))
     return all(Guard(each.conditions).variables.isdisjoint(roots(pair[1])) for each in choices)
 
