@@ -14,6 +14,10 @@ from axloom.options import Options
 from axloom.runtime.cpu.machines import FAMILIES
 from axloom.targets.cpu import passes as cpu
 
+natively = pytest.mark.parametrize(
+    "compiler", ["native", pytest.param("interpreter", marks=pytest.mark.slow)], indirect=True
+)
+
 
 def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
@@ -35,11 +39,13 @@ POOLS = {
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 @pytest.mark.parametrize("name", POOLS)
+@natively
 def test_the_winner_of_each_window_gets_its_gradient(compiler, name, layout):
     x = layout(with_ties_and_nan(1, 17, 7, 22)).requires_grad_()
     compiler.check(POOLS[name], x, gradients=True)
 
 
+@natively
 def test_averages_spread_along_a_row(compiler):
     def pools(x):
         return F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, (2, 5))
@@ -48,12 +54,14 @@ def test_averages_spread_along_a_row(compiler):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@natively
 def test_margins_that_overlap_or_crop(compiler, mode):
     x = channels_last(randn(2, 3, 4, 19)).requires_grad_()
     compiler.check(lambda x: F.pad(x, (-2, 18, 3, 3), mode), x, gradients=True)
 
 
 @pytest.mark.parametrize("channels", [3, 19])
+@natively
 def test_a_warp_and_its_gradients(compiler, channels):
     def warp(x, theta):
         grid = F.affine_grid(theta, (2, channels, 5, 21), align_corners=False)
@@ -64,6 +72,7 @@ def test_a_warp_and_its_gradients(compiler, channels):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+@natively
 def test_columns_near_each_other_and_far_apart(compiler, dtype):
     near, far = torch.arange(300).flip(0)[:37], torch.randint(300, (32,))
     x = (randn(5, 300) * 40).abs().to(dtype)
@@ -75,6 +84,7 @@ def bags(table, rows, lengths):
     return F.embedding_bag(rows, table, offsets, mode="mean")
 
 
+@natively
 def test_bags_of_any_lengths_share_one_program(compiler):
     def arguments(*lengths):
         rows = torch.randint(50, (sum(lengths),))
@@ -84,6 +94,7 @@ def test_bags_of_any_lengths_share_one_program(compiler):
     compiler.check_calls(bags, makers, gradients=True, dynamic=True)
 
 
+@natively
 def test_entries_after_the_last_bag_are_neither_checked_nor_fetched(compiler):
     def closed(table, rows, offsets):
         return F.embedding_bag(rows, table, offsets, mode="sum", include_last_offset=True)
@@ -107,6 +118,7 @@ def test_a_bag_runs_over_its_own_entries_and_fetches_ahead():
 
 
 @pytest.mark.parametrize("shape", [(2, 5), (40, 3), (141, 130)])
+@natively
 def test_each_pair_of_rows_has_its_distance(compiler, shape):
     compiler.check(F.pdist, randn(*shape))
 
@@ -124,6 +136,7 @@ def test_a_large_base_is_copied_before_its_few_updates():
 
 
 @pytest.mark.parametrize("is_expanded", [False, True])
+@natively
 def test_whole_rows_under_a_mask(compiler, is_expanded):
     def fill(x, mask, source):
         return x.masked_scatter(mask.expand_as(x) if is_expanded else mask, source)

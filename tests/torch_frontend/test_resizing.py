@@ -145,6 +145,7 @@ def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):
     assert [op.py_kernels for op in ops] == before
 
 
+@pytest.mark.slow
 def test_compiled_autograd_takes_the_gradient_at_symbolic_sizes():
     def resize(x):
         return F.interpolate(x, scale_factor=2, mode="bilinear").sin().sum()
@@ -165,11 +166,11 @@ def test_a_traced_gradient_has_eagers_strides(kind):
     assert traced.stride() == kind.backward(grad, *args).stride()
 
 
-def test_a_size_that_its_factor_does_not_give_is_left_to_pytorch(compiler):
+def test_pixels_beyond_what_the_factor_gives_read_the_last_one(compiler):
     def gradient(grad):
         return torch.ops.aten.upsample_linear1d_backward(grad, [30], [1, 2, 4], False, 2.0)
 
-    compiler.check(gradient, randn(1, 2, 30), fallbacks=["upsample_linear1d_backward"])
+    compiler.check(gradient, randn(1, 2, 30))
 
 
 def test_inside_a_checkpoint(compiler):

@@ -231,6 +231,8 @@ def _transposed(build: GraphBuilder, taps: Filter) -> Filter:
     if taps.is_used:
         sixty_fourths, reach = maximum(sixty_fourths, 64 * span), reach * call("max", step, 1)
     count = (sixty_fourths + 2 + axis.new // 2 ** (_SLACK_BITS - 7)) // 64 + 1
+    # A caller may ask for more pixels than the step gives. They all read the last old one.
+    count += maximum(axis.new - axis.old * new // old, 0) if not axis.corners else 0
     slack = scalar(axis.new, _WIDE) / 2**_SLACK_BITS
     factor = axis.whole_factor
     if factor and factor % 2 == 0 and taps.shift and axis.step.dtype is _WIDE:

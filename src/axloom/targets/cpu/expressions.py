@@ -52,7 +52,7 @@ class ExpressionEmitter:
         self._f, self._inputs, self._target = function, set(inputs), target
         self._expansions = WITH_AVX512 if target.has("avx512bw") else EXPANSIONS
         self.indices = IndexEmitter(function, self._look_up)
-        self.memory = MemoryEmitter(function, self.indices, target.vector_bytes)
+        self.memory = MemoryEmitter(function, self.indices, target)
         self.dots = DotEmitter(function, target)
         self.bases: dict[Tensor, Value] = {}
         self.floors: dict[Tensor, int] = {}

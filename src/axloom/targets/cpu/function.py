@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -280,6 +280,16 @@ class LlvmFunction:
                 yield side
             text += [f"{label}.{side}:", *lines, f"  br label %{label}.end"]
         self._scopes[-1].lines += [*text, f"{label}.end:"]
+
+    def usually(self, holds: Value, usual: Callable[[], Value], rare: Callable[[], Value]) -> Value:
+        """The value of one of two branches, which these functions write."""
+        slot = None
+        for is_rare in self.branch(self.binary("xor", holds, constant(1, "i1")), rare=True):
+            value = rare() if is_rare else usual()
+            slot = slot or self.alloca(value.type)
+            self.do(f"store {value}, {slot}")
+        assert slot is not None
+        return self.load(slot, value.element, value.width)
 
     @contextmanager
     def _scope(self, is_branch: bool) -> Iterator[list[str]]:

@@ -6,11 +6,13 @@ stores of one- and two-byte elements, and LLVM would branch on every lane, so th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from axloom import costs
+from axloom.hardware import Target
 from axloom.ir.dtype import DType
 from axloom.ir.expr import lookups_in
 from axloom.ir.index import (
@@ -36,7 +38,7 @@ from axloom.targets.cpu.function import (
     zeros,
 )
 from axloom.targets.cpu.indices import IndexEmitter, Lanes
-from axloom.targets.cpu.permutes import permuted, word_bytes
+from axloom.targets.cpu.permutes import Row, Window
 
 _BLOCK_BYTES = 16
 """Every CPU has cheap shuffles within aligned blocks of this size."""
@@ -61,9 +63,10 @@ class Address(NamedTuple):
 
 
 class MemoryEmitter:
-    def __init__(self, function: LlvmFunction, indices: IndexEmitter, vector_bytes: int) -> None:
-        self._f, self._indices, self._vector_bytes = function, indices, vector_bytes
-        self._has_masks = vector_bytes >= costs.MASKED_STORE_VECTOR_BYTES
+    def __init__(self, function: LlvmFunction, indices: IndexEmitter, target: Target) -> None:
+        self._f, self._indices, self._target = function, indices, target
+        self._vector_bytes = target.vector_bytes
+        self._has_masks = target.vector_bytes >= costs.MASKED_STORE_VECTOR_BYTES
 
     def load(self, place: Address, mask: Value | None) -> Value:
         """Masked lanes read as zero."""
@@ -87,7 +90,7 @@ class MemoryEmitter:
             value = self._load_backwards(place, lanes, mask)
         else:
             near = self._load_shuffled(place, lanes, mask) or self._load_near(place, lanes, mask)
-            value = near or self._gather(place, self._pointer(place, place.offset), mask)
+            value = near or self._gather(place, self._pointers(place, lanes.width), mask)
         return self._from_memory(place, value)
 
     def store(self, place: Address, value: Value, mask: Value | None, may_rewrite: bool) -> None:
@@ -273,78 +276,55 @@ class MemoryEmitter:
             return _cleared(f, f.shuffle(run, None, [pick - first for pick in picks]), mask)
         if mask is None and (value := self._load_picked(place, uniform - shift, picks)):
             return value
-        # The whole run is loaded wherever it lies inside the buffer, which is nearly everywhere.
-        first, length = min(picks), next_power_of_two(max(max(picks) - min(picks) + 1, 2))
-        start = uniform - shift + first
-        if length > 2 * lanes.width:
+        return self._load_whole_run(place, uniform - shift, picks, mask)
+
+    def _load_whole_run(
+        self, place: Address, origin: Index, picks: Sequence[int], mask: Value | None
+    ) -> Value | None:
+        """Needs no mask where the run lies inside the buffer, which is nearly everywhere."""
+        f, first = self._f, min(picks)
+        start, length = origin + first, next_power_of_two(max(max(picks) - first + 1, 2))
+        if length > 2 * len(picks):
             return None
         fits = self._indices.holds([start, place.span - length - start]) or constant(1, "i1")
-        pointer, pointers = self._pointer(place, start), self._pointer(place, place.offset)
+        pointer, pointers = self._pointer(place, start), self._pointers(place, len(picks))
 
         def load() -> Value:
             run = self._load_run(place._replace(floor=f.depth), pointer, length, None)
             return f.shuffle(run, None, [pick - first for pick in picks])
 
-        return _cleared(
-            f, _either(f, fits, load, lambda: self._gather(place, pointers, mask)), mask
-        )
+        value = f.usually(fits, load, lambda: self._gather(place, pointers, mask))
+        return _cleared(f, value, mask)
 
     def _load_near(self, place: Address, lanes: Lanes, mask: Value | None) -> Value | None:
-        """A gather that tests whether each register's elements lie within two registers of memory.
-
-        The test pays where it is hoisted out of a loop, or where nothing is looked up and the first
-        vector passes it.
-        """
-        f, (uniform, varying) = self._f, self._indices.split(place.offset)
-        itemsize = place.dtype.itemsize
-        size = word_bytes(itemsize, self._vector_bytes)
-        if size is None or lanes.width < (count := self._vector_bytes // size):
+        """Gather through a `Window`. Its test pays where that is hoisted out of a loop, or where
+        nothing is looked up and the first vector passes it."""
+        f, indices = self._f, self._indices
+        window = Window.of(place.dtype.itemsize, self._target)
+        if window is None or lanes.width < window.lanes:
             return None
-        positions, reach = self._indices.narrowest(varying), 2 * self._vector_bytes // itemsize
-        if any(lookups_in([varying])):
+        uniform, varying = indices.split(place.offset)
+        positions = indices.narrowest(varying)
+        if lookups_in([varying]):
             pays = max(positions.depth, mask.depth if mask else 0) < f.depth
         else:
-            picks = [hint(substitute(varying, {lanes.var: n})) for n in range(count)]
-            pays = max(picks) - min(picks) < reach
+            picks = [hint(substitute(varying, {lanes.var: n})) for n in range(window.lanes)]
+            pays = max(picks) - min(picks) < window.reach
         if not pays:
             return None
-        base, start = self._pointer(place, uniform), self._indices.value(uniform)
-        starts = self._indices.value(maximum(place.span - reach + 1, 0))
-        low, high = bounds_of(varying)
         # A window that ends with its row lies inside the buffer even in the last row.
-        latest = None if low is None or high is None else maximum(high - reach + 1, low)
-        word, parts = f"i{8 * size}", []
-
-        def part(own: Value, wanted: Value | None) -> Value:
-            first, picks = _window(
-                f, own, wanted, None if latest is None else self._indices.value(latest)
-            )
-            is_far = f.any_lane(f.binary("icmp uge", picks, constant(reach, picks.element)))
-            fits = f.binary("icmp ult", f.binary("add", start, first), starts)
-            picks = _resized(f, picks, word)
-
-            def load() -> Value:
-                window = f.offset(base, place.element, first)
-                second = f.offset(window, word, constant(count, "i64"))
-                kind = vector_type(word, count)
-                halves = (
-                    f.here(f"load {kind}, {at}, align 1", word, count) for at in (window, second)
-                )
-                return permuted(f, next(halves), next(halves), picks, itemsize)
-
-            def gather() -> Value:
-                text = f"getelementptr {place.element}, {base}, {own}"
-                value = self._gather(place, f.here(text, "ptr", count), wanted)
-                return f.convert("zext" if itemsize < 4 else "bitcast", value, word)
-
-            is_near = f.binary("and", f.binary("xor", is_far, constant(1, "i1")), fits)
-            words = _either(f, is_near, load, gather)
-            return f.convert("trunc" if itemsize < 4 else "bitcast", words, place.element)
-
-        for lane in range(0, lanes.width, count):
-            numbers = range(lane, lane + count)
+        low, high = bounds_of(varying)
+        latest = (
+            place.span if low is None or high is None else maximum(high - window.reach + 1, low)
+        )
+        sizes = uniform, maximum(place.span - window.reach + 1, 0), latest
+        row = Row(self._pointer(place, uniform), place.element, *map(indices.value, sizes))
+        gather, parts = functools.partial(self._gather, place), []
+        for lane in range(0, lanes.width, window.lanes):
+            numbers = range(lane, lane + window.lanes)
+            own = f.shuffle(f.splat(positions, lanes.width), None, numbers)
             wanted = mask and f.shuffle(f.splat(mask, lanes.width), None, numbers)
-            parts.append(part(f.shuffle(f.splat(positions, lanes.width), None, numbers), wanted))
+            parts.append(window.load(f, row, own, wanted, gather))
         return _cleared(f, f.concatenate(parts), mask)
 
     def _load_picked(self, place: Address, start: Index, picks: Sequence[int]) -> Value | None:
@@ -402,6 +382,9 @@ class MemoryEmitter:
             mask = self._opaque(mask) if place.element == "i32" else mask
             self._masked("store", place, [spread, pointer, mask])
 
+    def _pointers(self, place: Address, width: int) -> Value:
+        return self._f.splat(self._pointer(place, place.offset), width)
+
     def _gather(self, place: Address, pointers: Value, mask: Value | None) -> Value:
         width = pointers.width
         if mask:  # Cheaper than a masked gather, which most CPUs do with a branch for each lane.
@@ -443,38 +426,6 @@ class MemoryEmitter:
 
 def _cleared(f: LlvmFunction, value: Value, mask: Value | None) -> Value:
     return f.select(mask, value, zeros(value.element, value.width)) if mask else value
-
-
-def _either(
-    f: LlvmFunction, is_usual: Value, usual: Callable[[], Value], rare: Callable[[], Value]
-) -> Value:
-    slot = None
-    for is_rare in f.branch(f.binary("xor", is_usual, constant(1, "i1")), rare=True):
-        value = rare() if is_rare else usual()
-        slot = slot or f.alloca(value.type)
-        f.do(f"store {value}, {slot}")
-    assert slot is not None
-    return f.load(slot, value.element, value.width)
-
-
-def _resized(f: LlvmFunction, value: Value, element: str) -> Value:
-    """A signed integer, in 32 or in 64 bits."""
-    if value.element == element:
-        return value
-    return f.convert("sext" if element == "i64" else "trunc", value, element)
-
-
-def _window(
-    f: LlvmFunction, positions: Value, mask: Value | None, latest: Value | None
-) -> tuple[Value, Value]:
-    """The least of the active `positions`, but at most `latest`, and their distances from that."""
-    element = positions.element
-    active = f.select(mask, positions, constant(2**30, element)) if mask else positions
-    text = f.declare(f"llvm.vector.reduce.smin.{active.mangled}", element, [active])
-    first = _resized(f, f.pure(text, element, 1, active), "i64")
-    first = f.intrinsic("smin", first, latest) if latest else first
-    distances = f.binary("sub", positions, _resized(f, first, element))
-    return first, f.select(mask, distances, constant(0, element)) if mask else distances
 
 
 def _load_narrow(f: LlvmFunction, start: Value, mask: Value, element: str, fits: Value) -> Value:

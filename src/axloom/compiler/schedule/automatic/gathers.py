@@ -64,7 +64,7 @@ def schedule_gathers(schedule: Schedule, target: Target) -> OuterLoops | None:
 
 
 def _work(stage: Stage) -> int:
-    """Each lane divides by a symbolic size on its own."""
+    """A division by a symbolic size counts as a gather, since each lane makes its own."""
     last = (index for read in stage.node.reads for index in read.at[-1:])
     quotients = (a for index in last for a in atoms_of(index) if isinstance(a, Quotient))
     divides = any(each.variables and not isinstance(each.divisor, int) for each in quotients)
@@ -144,12 +144,15 @@ def _with_ragged_terms(
     lanes = target.lanes(element_bytes(main))
     most = lanes * target.vector_registers // costs.RAGGED_REGISTER_SHARE // len(main.results)
     width = min(next_power_of_two(max(hint(columns.extent), lanes)), most)
-    outer_loops = share_loops(schedule, _others(schedule, columns), target)
+    outer = _others(schedule, columns)
+    if example_count(outer) < target.cores and columns in schedule.shared:
+        outer.append(Outer(columns, width))
+    outer_loops, lane = share_loops(schedule, outer, target), Inner(columns, width)
 
     def in_strips(stage: Stage) -> Var | None:
-        if columns not in stage.loops or stage.carries(columns):
+        if not stage.can_derive(lane) or stage.carries(columns):
             return None
-        _, lane = stage.split(columns, width)
+        stage.derive(lane)
         order_private_loops(schedule, stage)
         if stage is main and not schedule.journal.is_open:  # No step can name a lookup.
             prefetch_looked_up_rows(schedule, stage, read, lane, target)
@@ -216,23 +219,11 @@ def _with_rows_inside(
     for row: for column:                    for tile: for vector: for row < 16: vectorize lane:
       y[row, column] = x[row, at[column]]  =>     y[row, ...] = x[row, at[16*vector + lane]]
     """
-    lanes, at = target.lanes(element_bytes(main)), _in_loops(main, read)
+    lanes = target.lanes(element_bytes(main))
     across = _with_pixels(main) or [loop for loop in [_columns(main)] if loop]
-    varying = [a for a in atoms_of(at) if a not in across and not a.variables.isdisjoint(across)]
-    if not (varying or _repeats(main, read)) or 2 * example_count(across) <= lanes:
+    rows = _rows(main, read, across) if 2 * example_count(across) > lanes else None
+    if rows is None or _merging_idles_threads(schedule, across, rows, target):
         return None
-    run = _stepping(main, read)
-    if run and run not in across and hint(run.extent) >= costs.FEWEST_GATHERED_CHANNELS:
-        return None  # Vectors along that loop need no gather.
-    free = variables_of(at).difference(across, *(atom.variables for atom in varying))
-    if not (rows := _rows(main, at, [a for a in main.loops if a in free and not main.carries(a)])):
-        return None
-    others = example_count(a for a in schedule.shared if a not in (*across, rows))
-    are_merged_alike = all(_with_pixels(stage) == across for stage in schedule.stages)
-    if len(across) > 1 and across[0] in schedule.shared and not are_merged_alike:
-        tiles = hint(rows.extent) // costs.GATHERED_ROWS if rows in schedule.shared else 1
-        if others * max(tiles, 1) < target.cores:
-            return None  # The threads need the loop over the pixels.
     columns = _merge_short_columns(schedule, main) if len(across) > 1 else across[0]
     height = costs.GATHERED_ROWS
     if isinstance(rows.extent, int):
@@ -270,18 +261,37 @@ def _expand_tables(schedule: Schedule, stage: Stage, rows: Var, lane: Var) -> No
             stage_value(schedule, stage, read, f"{read.tensor.name}_t").mark(lane, Mark.VECTORIZE)
 
 
-def _rows(stage: Stage, at: Index, loops: Sequence[Var]) -> Var | None:
-    """Of `loops`, the nearest in memory. A long one that moves `at` evenly comes first, since more
-    is then hoisted out of it."""
+def _rows(stage: Stage, read: Read, across: Sequence[Var]) -> Var | None:
+    """If vectors `across` must gather `read`: a loop along which the positions stay the same.
+
+    It is the nearest in memory, but a long one that moves `read` evenly comes first, since more is
+    then hoisted out of it.
+    """
+    at, run = _in_loops(stage, read), _stepping(stage, read)
+    varying = [a for a in atoms_of(at) if a not in across and not a.variables.isdisjoint(across)]
+    has_run = run and run not in across and hint(run.extent) >= costs.FEWEST_GATHERED_CHANNELS
+    if has_run or not (varying or _repeats(stage, read)):
+        return None
+    free = variables_of(at).difference(across, *(atom.variables for atom in varying))
     written = _in_loops(stage, own_element(stage.node, stage.node.result))
 
     def distance(loop: Var) -> tuple[bool, int]:
-        is_even = (
-            stride_along(at, loop) is not None and 2 * hint(loop.extent) >= costs.GATHERED_ROWS
-        )
-        return not is_even, example_step(written, loop)
+        is_long = 2 * hint(loop.extent) >= costs.GATHERED_ROWS
+        return not is_long or stride_along(at, loop) is None, example_step(written, loop)
 
-    return min(loops, key=distance, default=None)
+    kept = (loop for loop in stage.loops if loop in free and not stage.carries(loop))
+    return min(kept, key=distance, default=None)
+
+
+def _merging_idles_threads(
+    schedule: Schedule, across: list[Var], rows: Var, target: Target
+) -> bool:
+    """Pixels that only some stages merge with their colours are no longer a shared loop."""
+    if len(across) < 2 or across[0] not in schedule.shared:
+        return False
+    tiles = max(hint(rows.extent) // costs.GATHERED_ROWS, 1) if rows in schedule.shared else 1
+    tasks = tiles * example_count(a for a in schedule.shared if a not in (*across, rows))
+    return tasks < target.cores and any(_with_pixels(stage) != across for stage in schedule.stages)
 
 
 def _with_pixels(stage: Stage) -> list[Var]:

@@ -263,7 +263,8 @@ def _rows_in_registers(
 ) -> list[Stage]:
     """A strip of accumulators lives in memory, so reduce a few rows before each update of it."""
     rows = [axis for axis in stage.loops if stage.carries(axis)][-1:]
-    if not rows or hint(rows[0].extent) < costs.FEWEST_STREAMED_ROWS:
+    is_ragged = isinstance(stage.node, Reduce) and stage.node.ragged
+    if not rows or is_ragged or hint(rows[0].extent) < costs.FEWEST_STREAMED_ROWS:
         return []
     _, few = stage.split(rows[0], costs.FOLDED_ROWS)
     stage.move_last([*strip, few, lane])

@@ -34,6 +34,8 @@ _FUSES_MULTIPLY_ADDS = (
 )
 """Whether eager's CPU kernels were compiled with fused multiply-adds."""
 _LARGEST_DENOMINATOR = 1 << 20
+_NEVER: list[Index] = [-1]
+"""Conditions on sizes, as `when` takes them, that no call meets."""
 _SINGLE, _DOUBLE = DType.FLOAT32, DType.FLOAT64
 
 
@@ -56,17 +58,20 @@ class _Call:
     def lowered(self, apply: Callable[[GraphBuilder, Tensor, Mapping[int, Filter]], Tensor]) -> Any:
         """The passes take the axes in the order of memory, which what lies between them keeps."""
         build, x, kind = self.site.build, self.x, self.kind
-        takes_bytes = self._is_cpu and not self.is_gradient and (kind.rank == 2 or not kind.radius)
-        takes_halves = not (self._is_cpu and kind.is_antialiased)
-        is_known = x.dtype.is_float or (x.dtype is DType.UINT8 and (takes_bytes or not kind.radius))
-        require(is_known and (takes_halves or not x.dtype.is_half), f"its image is of {x.dtype}")
-        require(all(is_nonnegative(n - 1) or hint(n) > 0 for n in self.old), "its image is empty")
-        require(x.dtype.is_float or not self.is_gradient, f"its gradient is of {x.dtype}")
+        require(self._takes(x.dtype), f"its argument is of {x.dtype}")
+        require(0 not in (*self.old, *self.new), "an image is empty")
         order = list(range(len(x.shape)))
         order = [0, *order[2:], 1] if self.site.is_channels_last(0) else order
         filters = {order.index(2 + k): f for k in range(kind.rank) if (f := self._filter(k))}
         result = apply(build, permuted(build, x, order), filters)
         return permuted(build, result, [order.index(axis) for axis in range(len(order))])
+
+    def _takes(self, dtype: DType) -> bool:
+        """Whether eager has such a kernel."""
+        kind = self.kind
+        if dtype is DType.UINT8:
+            return not self.is_gradient and (not kind.radius or (self._is_cpu and kind.rank == 2))
+        return dtype.is_float and not (dtype.is_half and self._is_cpu and kind.is_antialiased)
 
     @property
     def _is_cpu(self) -> bool:
@@ -93,13 +98,17 @@ class _Call:
         """The conditions under which eager copies the axis."""
         kind, own = self.kind, _equal([self.old[axis]], [self.new[axis]])
         if not self._is_cpu:
-            return [-1] if kind.is_antialiased or kind.rank == 1 > kind.radius else self._is_copy
+            return (
+                _NEVER
+                if kind.is_antialiased or (kind.rank, kind.radius) == (1, 0)
+                else self._is_copy
+            )
         if kind.is_antialiased:
-            return [-1] if self.is_gradient else own
+            return _NEVER if self.is_gradient else own
         if not kind.radius:
-            return [-1] if kind.is_exact else own + self._is_by_pixel
+            return _NEVER if kind.is_exact else own + self._is_by_pixel
         if kind.radius == 2 and self.x.dtype.is_float:
-            return self._is_copy if self.is_gradient else [-1]
+            return self._is_copy if self.is_gradient else _NEVER
         return own
 
     @property
@@ -120,7 +129,7 @@ class _Call:
             is_dense &= hint(self.x.shape[axis]) == 1 or hint(strides[axis]) == hint(step)
             step *= self.x.shape[axis]
         spare += [self.x.shape[1] - _FEWEST_CHANNELS_BY_PIXEL] if is_dense else []
-        return [maximum(spare[0], spare[-1])] if spare else [-1]
+        return [maximum(spare[0], spare[-1])] if spare else _NEVER
 
     def _factor(self, axis: int) -> float | None:
         factor = self.options[len(self.options) - self.kind.rank + axis]
@@ -139,8 +148,6 @@ class _Call:
             return Stretch(old, new, step, (maximum(new - 1, 1), maximum(old - 1, 1)), corners=True)
         if factor is None:
             return Stretch(old, new, scalar(old, dtype) / scalar(new, dtype), (new, old))
-        # Only a direct call of the operator can ask for more pixels than its factor gives.
-        require(hint(new) <= hint(old) * factor, "its size and its scale factor disagree")
         ratio = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
         require(ratio[0] > 0, "its scale factor is too small")
         return Stretch(old, new, when(ignores, 1, const(1 / factor, dtype)), ratio)
@@ -152,7 +159,7 @@ class _Call:
         step = single.step
         if self._is_cpu and not shift and self._factor(axis):
             step = when(_equal([new], [2 * old]) + by_pixel, 0.5, step)
-        own = self._stretch(axis, _DOUBLE, [-1]).step if dtype is _DOUBLE else single.step
+        own = self._stretch(axis, _DOUBLE, _NEVER).step if dtype is _DOUBLE else single.step
 
         def coordinate(at: Index) -> Expr:
             centre = scalar(at, own.dtype) + shift
