@@ -272,9 +272,8 @@ FAR_ROWS_CYCLES = 0.3
 
 TASK_WORK = 50_000
 """Work in one task, beside which claiming the task is negligible. Estimate."""
-STREAMING_TASKS_PER_CORE = 8, 32
-"""The fewest and the most tasks for each core. Claiming one waits for every pending store.
-Measured: on a Zen 5, a layer norm of 12 MiB is 1.3 times as fast in 256 tasks as in 2,048."""
+STREAMING_TASKS_PER_CORE = 8
+"""The fewest tasks for each core. Estimate."""
 GATHER_LANE_INSTRUCTIONS, SCATTER_LANE_INSTRUCTIONS = 2, 3
 """Instructions for each lane of a strided load, and of a strided store. Estimate."""
 ALTERNATE_LOAD_INSTRUCTIONS = 3

@@ -192,9 +192,8 @@ def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> Out
     """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
     loops, parallel = list(outer), 0
     if is_worth_threads(schedule):
-        fewest, most = (count * target.cores for count in costs.STREAMING_TASKS_PER_CORE)
-        tasks = min(max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest), most)
-        grain = example_count(loops) // tasks
+        fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
+        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
         if example_count(loops[:-1]) >= fewest:  # Then no row need be cut.
             grain = max(grain, example_count(loops[-1:]))
         parallel = len(loops)
