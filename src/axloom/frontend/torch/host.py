@@ -48,6 +48,8 @@ class TorchHost:
     torch_device = torch.device("cpu")
     replays = False
     """Whether calls are replayed as CUDA graphs where they can be."""
+    _smallest_kept = 2 * SMALLEST_RECYCLED
+    """Recycling a storage takes about 3 us, as long as writing a smaller tensor does."""
 
     @property
     def openmp(self) -> OpenMP | None:
@@ -59,7 +61,7 @@ class TorchHost:
     ) -> Callable[[], Any]:
         torch_dtype = getattr(torch, dtype.label)
         size = span(shape, strides) * dtype.itemsize
-        if size < SMALLEST_RECYCLED:
+        if size < self._smallest_kept:
             return functools.partial(_empty_strided, shape, strides, torch_dtype)
         take = self._storage_source(size)
         return lambda: _on_storage_of(take(size)[torch_dtype], shape, strides, 0)
@@ -85,6 +87,8 @@ class TorchHost:
 
 class _ConstantsHost(TorchHost):
     """Allocates constants outside the pool, since they would never return to it."""
+
+    _smallest_kept = SMALLEST_RECYCLED
 
     def _storage_source(self, size: int) -> Callable[[int], _Handles]:
         return lambda n: _Handles(
