@@ -16,7 +16,7 @@ from axloom import pipeline
 from axloom.compiler.contraction.plan import Strategy
 from axloom.compiler.contraction.planner import plan_contractions
 from axloom.compiler.contraction.words import in_words
-from axloom.compiler.loops.ir import For, If, Mark, Store, parallel_loops
+from axloom.compiler.loops.ir import For, If, Mark, Store, loops_marked, parallel_loops
 from axloom.hardware import MultiplyAdd
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
@@ -265,3 +265,13 @@ def test_shared_panels_serve_other_sizes_and_can_be_verified_and_explained(monke
     report = axloom.explain(F.linear, whole_numbers(131, 700), w)
     assert len(report.kernels) == 2
     assert str(report)
+
+
+@pytest.mark.parametrize("columns", [112, 105])
+def test_a_last_panel_of_three_registers_leaves_none_idle(columns):
+    x, w, target = torch.randn(300, 40), torch.randn(40, columns), FAMILIES["avx512"]
+    traced = trace(torch.matmul, x, w)
+    (nest,) = (loop_nest(cluster, Options(), target) for cluster in clusters(traced.graph, target))
+    widths = {loop.var.extent for loop in loops_marked(nest.body, Mark.VECTORIZE)}
+    assert {16, 32, 64} <= widths
+    torch.testing.assert_close(traced.run(like=target)[0], x @ w, rtol=1e-4, atol=1e-4)

@@ -161,7 +161,7 @@ def packing_cycles(product: Product, strategy: Strategy, target: Target) -> floa
     shortest = min(packed.length, 2 * target.lanes(itemsize))
     if not strided and has_windows(contraction.node) and any(1 < run < shortest for run in runs):
         cycles = costs.PACK_GATHERED_CYCLES
-    if strategy.streams:
+    if strategy.streams and not any(is_window(i, contraction.node) for r in strided for i in r.at):
         return cycles * (costs.STREAMED_PACKING_LANES / target.lanes(itemsize))
     outgrows_cache = packed.length * contraction.depth * itemsize > target.l2_bytes
     return cycles + costs.PACK_FROM_MEMORY_CYCLES if outgrows_cache else cycles

@@ -58,11 +58,11 @@ class Chunks:
         terms = max(terms // example_count(beside), 1)
         while len(outer) > 1 and example_count([outer[-1], *inner]) <= terms:
             inner.insert(0, outer.pop())
-        # A cut through the symbolic rows of an image would guard every window.
-        while len(outer) > 1 and not isinstance(outer[-1].extent, int) and _is_gradient(node):
-            inner.insert(0, outer.pop())
         cut = outer.pop()
         length = _chunk_length(cut.extent, max(terms // example_count(inner), 1))
+        # Under a guard, a factor could not be read in place. A whole image needs none.
+        while outer and cut.extent % length != 0 and _is_gradient(node):
+            cut, inner, length = outer.pop(), [cut, *inner], 1
         chunk = Var("chunk", ceil_div(cut.extent, length))
         within = Var(cut.name, length), *inner
         return Chunks(cut, (*outer, chunk), within, node.axes, tuple(beside))

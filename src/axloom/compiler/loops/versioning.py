@@ -27,6 +27,7 @@ from axloom.compiler.loops.ir import (
     For,
     If,
     LoopNest,
+    Mark,
     Statement,
     Store,
     blocks_of,
@@ -34,8 +35,13 @@ from axloom.compiler.loops.ir import (
     parallel_loops,
     statements_in,
     stores_in,
+    substituted,
+    trip_count,
     with_blocks,
 )
+from axloom.hardware import Target
+from axloom.ir.axes import offset
+from axloom.ir.combiners import Combiner
 from axloom.ir.expr import Expr, When, lookups_in, walk, when
 from axloom.ir.index import (
     Atom,
@@ -139,6 +145,33 @@ def _with_conditions(block: Block, replacements: Mapping[Index, Index]) -> Block
         return replace(loop, conditions=tuple(c for c in conditions if not is_nonnegative(c)))
 
     return map_statements(block, change)
+
+
+def without_idle_registers(nest: LoopNest, target: Target) -> LoopNest:
+    """A vector's width is a power of two, so a sum that fills three registers would take four.
+
+    vectorize i < 64 if i < 48: t[i] += ...   =>   vectorize i < 32: t[i] += ...
+                                                   vectorize i < 16: t[32 + i] += ...
+    """
+
+    def divided(loop: Statement) -> Statement | Block:
+        match loop:
+            case For(var, (Store((total,), combiner=Combiner.sum),), Mark.VECTORIZE, conditions):
+                count, others = trip_count(var, conditions)
+            case _:
+                return loop
+        lanes = target.lanes(total.dtype.itemsize)
+        is_wide = var.extent == 4 * lanes and stride_along(offset(total), var) == 1
+        if others or not is_wide or count not in range(2 * lanes + 1, 3 * lanes + 1):
+            return loop
+        low, high = Var(var.name, 2 * lanes), Var(var.name, lanes)
+        left = () if count == 3 * lanes else (count - 2 * lanes - 1 - high,)
+        return (
+            For(low, tuple(substituted(loop.body, {var: low})), loop.mark),
+            For(high, tuple(substituted(loop.body, {var: 2 * lanes + high})), loop.mark, left),
+        )
+
+    return replace(nest, body=map_statements(nest.body, divided))
 
 
 _SAMPLES = 32

@@ -25,6 +25,7 @@ from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.ir.work import example_step
 
 _Axis: TypeAlias = tuple[Tensor, int]
 _Moved: TypeAlias = dict[Tensor, tuple[int, ...]]
@@ -62,20 +63,6 @@ class _WeightGradient:
     image: Read
     channel_axes: tuple[_Axis, ...]
 
-    @property
-    def is_deep(self) -> bool:
-        """Whether it has so many terms that they will be summed in chunks."""
-        longest = max(factor.length for factor in tiled_factors(self.node))
-        return example_count(self.node.over) >= costs.CHUNKED_DEPTH * longest
-
-    @property
-    def inputs(self) -> tuple[int, ...]:
-        """The result's axis over the image's channels, unless it is depthwise."""
-        (other,) = (read for read in self.node.reads if read is not self.image)
-        at = (self.image.at[n] for tensor, n in self.channel_axes if tensor is self.image.tensor)
-        own = {axis for index in at for axis in variables_of(index)} - other.variables
-        return tuple(n for n, axis in enumerate(self.node.axes) if axis in own)
-
 
 _Layer: TypeAlias = _Convolution | _WeightGradient
 
@@ -98,11 +85,30 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
         if saved > 0 or (isinstance(each, _Convolution) and not each.is_depthwise):
             numbers = ((n,) for tensor, n in each.channel_axes if tensor is each.image.tensor)
             moved.update(zip(padded[0].results, numbers))
-        if saved > 0 and isinstance(each, _WeightGradient) and each.is_deep:
-            # Its chunks' rows follow the image in memory, and only their total is transposed.
-            sums = replace(each.node.result, strides=None)
-            moved[sums], copy = each.inputs, copy_into(each.node.result, sums, node.origins)
-            nodes[-1:] = replace(padded[1], results=(sums,)), copy
+    graph = _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
+    return _with_gradients_in_order(graph) if saved > 0 else graph
+
+
+def _with_gradients_in_order(graph: Graph) -> Graph:
+    """Order the taps and channels of a weight's gradient as they lie in the image, so that a tile
+    reads adjacent elements. A pinned one is transposed afterwards, if that is little work."""
+    nodes: list[Node] = []
+    moved: _Moved = {}
+    for node in graph.nodes:
+        nodes.append(node)
+        each = _as_weight_gradient(node)
+        if not (each and (factors := tiled_factors(each.node))):
+            continue
+        sums, at = each.node.result, offset(each.image)
+        longest = max(factor.length for factor in factors)
+        if sums.strides and example_count(each.node.over) >= costs.CHUNKED_DEPTH * longest:
+            sums = replace(sums, strides=None)
+            copy = copy_into(each.node.result, sums, node.origins)
+            nodes[-1:] = replace(each.node, results=(sums,)), copy
+        if sums.strides is None:
+            own = next(f.axes for f in factors if each.image.variables.issuperset(f.axes))
+            ordered = sorted(own, key=lambda axis: -example_step(at, axis))
+            moved[sums] = tuple(map(each.node.axes.index, ordered))
     return _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
 
 
@@ -126,9 +132,9 @@ def _channels_last(
                 costs.IMAGE_TRANSPOSE_CYCLES if is_last else -costs.IMAGE_TRANSPOSE_CYCLES
             )
     for each in layers:
-        if isinstance(each, _WeightGradient) and each.node.result in free:
-            moved[each.node.result] = each.inputs
-        elif isinstance(each, _Convolution) and each.node.result in moved:
+        if isinstance(each, _WeightGradient):
+            moved.pop(each.node.result, None)
+        elif each.node.result in moved:
             last = *each.groups, *each.taps, each.channel
             moved[each.node.result] = tuple(map(each.node.axes.index, last))
     return moved, saved

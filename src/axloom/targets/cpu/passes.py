@@ -19,12 +19,16 @@ from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.fusion.updates import with_large_copies_apart
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
-from axloom.compiler.loops.ir import LoopNest, after, parallel_loops
+from axloom.compiler.loops.ir import LoopNest, Mark, after, loops_marked, parallel_loops
 from axloom.compiler.loops.matrices import with_matrix_steps
 from axloom.compiler.loops.pieces import separate_pieces
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
-from axloom.compiler.loops.versioning import separate_interiors, separate_tails
+from axloom.compiler.loops.versioning import (
+    separate_interiors,
+    separate_tails,
+    without_idle_registers,
+)
 from axloom.compiler.precision.rounding import LayerPrecision, round_activations, round_layers
 from axloom.compiler.schedule.lowering import lower
 from axloom.compiler.schedule.phases import kernels_of, users_schedule
@@ -109,8 +113,9 @@ def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
     nest = nest if "compaction" in options.disable else compact(nest)
     nest = separate_interiors(separate_tails(nest))
     if grouped is cluster:
-        return nest
+        return without_idle_registers(nest, target)
     nest = with_matrix_steps(nest, target)
+    nest = nest if loops_marked(nest.body, Mark.HOLD) else without_idle_registers(nest, target)
     nest = replace(nest, inputs=cluster.inputs, symbols=cluster.signature[1])
     return replace(nest, views=tuple(views.items()))
 
