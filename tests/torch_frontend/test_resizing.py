@@ -1,6 +1,7 @@
 """`interpolate` picks eager's pixels, whichever of its kernels eager would run."""
 
 from fractions import Fraction
+from math import floor
 
 import numpy as np
 import pytest
@@ -11,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from traps import randn
 
 import axloom
+from axloom.frontend.torch.aten.layouts import whole_ratio
 from axloom.frontend.torch.aten.resizing import RESIZINGS
-from axloom.ir.dtype import DType
 from axloom.ir.graph import Scatter
-from axloom.ops.resizing import keeps_whole_products
 
 
 def channels_last(x):
@@ -85,6 +85,8 @@ class Pyramid(torch.nn.Module):
         large = F.interpolate(
             F.interpolate(small, scale_factor=2), scale_factor=1.5, mode="bicubic"
         )
+        large = F.interpolate(large, scale_factor=0.75, recompute_scale_factor=True)
+        large = F.interpolate(large, (floor(x.shape[2] / 2), floor(x.shape[3] * 1.2)))
         return x - F.interpolate(large, x.shape[-2:], mode="bilinear")
 
 
@@ -100,7 +102,7 @@ def test_exported_at_free_sizes(tmp_path):
 def test_a_size_is_found_without_floats_only_if_that_is_exact(factor):
     exact, lengths = Fraction(factor).limit_denominator(1024), np.arange(100_000)
     is_same = (lengths * factor).astype(int) == lengths * exact.numerator // exact.denominator
-    assert keeps_whole_products(exact, DType.FLOAT64) == is_same.all()
+    assert whole_ratio(factor) == (exact if is_same.all() else None)
 
 
 GRADIENTS = {
@@ -136,6 +138,16 @@ def test_bytes_are_eagers_exactly(compiler, antialias):
         return F.interpolate(large, (9, 19), mode="bicubic", antialias=antialias)
 
     compiler.check(resize, channels_last(torch.randint(256, (2, 3, 11, 37), dtype=torch.uint8)))
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
+def test_pytorchs_own_export_works_before_and_after(tmp_path):
+    resize, x = torch.nn.Upsample(scale_factor=2), randn(1, 2, 3, 4)
+    for _ in range(2):
+        theirs = torch.export.export(resize, (x,)).run_decompositions().module()
+        axloom.export(resize, x, path=tmp_path / "resize.axloom")
+        ours = torch.from_numpy(axloom.load(tmp_path / "resize.axloom")(x.numpy()))
+        assert torch.equal(theirs(x), resize(x)) and torch.equal(ours, resize(x))
 
 
 def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):

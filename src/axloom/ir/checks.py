@@ -24,6 +24,7 @@ from axloom.ir.expr import (
     lookups_in,
     unconditional,
     walk,
+    when,
 )
 from axloom.ir.graph import Compute, Graph, Map, Reduce, Scatter, live_nodes
 from axloom.ir.index import Var, is_nonnegative
@@ -52,7 +53,7 @@ def checks_of(node: Compute) -> list[Compute]:
         own = _loops_around(node, risk) if isinstance(node, Scatter) else node.loops
         # A loop that may be empty stays, since `node` then raises nothing.
         over = tuple(v for v in own if v in risk.variables or not is_nonnegative(v.extent - 1))
-        parts = (Tensor("check", (), DType.BOOL, ()),), (), (risk.to(DType.BOOL),), node.origins
+        parts = (Tensor("check", (), DType.BOOL, ()),), (), (_as_flag(risk),), node.origins
         checks.append(Reduce(*parts, over, MAX) if over else Map(*parts))
     return checks
 
@@ -79,6 +80,13 @@ def with_dead_code_checked(graph: Graph) -> Graph:
     dead = set(graph.nodes).difference(live_nodes(graph.nodes, graph.needed))
     is_risky = any(isinstance(node, Compute) and can_raise(node) for node in dead)
     return with_unused_checked(graph) if is_risky else graph
+
+
+def _as_flag(risk: Expr) -> Expr:
+    """A choice stays outermost, so that the check of a ragged reduction is ragged too."""
+    if isinstance(risk, When) and isinstance(risk.otherwise, Const):
+        return when(risk.conditions, risk.then.to(DType.BOOL), False)
+    return risk.to(DType.BOOL)
 
 
 def _loops_around(node: Compute, risk: Expr) -> Sequence[Var]:

@@ -126,7 +126,7 @@ def _schedule_phases(schedule: Schedule, phase: Var, target: Target) -> OuterLoo
             weights.lay_out(sorted(weights.loops, key=lambda loop: axis in (loop, *roots(loop))))
     for stage in stages:
         own = [loop for loop in stage.loops if loop not in schedule.common]
-        if phase not in own or axis not in own:
+        if any(loop not in own or stage.carries(loop) for loop in (phase, axis)):
             vectorize(schedule, stage, best_lane(schedule, stage, own, target)[1], target)
             continue
         vectors, lane = stage.split(axis, width)

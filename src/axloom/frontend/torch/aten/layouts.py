@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
@@ -30,8 +31,12 @@ from axloom.ir.index import (
     size_value,
 )
 from axloom.ops import Unsupported, require
+from axloom.ops.resizing import keeps_whole_products
 
 SymScalar: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
+
+_LARGEST_TERM = 1024
+"""Limits a scale factor and its denominator, so that its product with a size stays exact."""
 
 # PyTorch has few operations and no promotion for the wide unsigned types, so they are left to it.
 _NOT_COMPILED = (DType.OPAQUE, DType.UINT16, DType.UINT32, DType.UINT64)
@@ -300,7 +305,11 @@ class SizeTranslator:
         if expr in self._given and (expr.is_Symbol or expr.free_symbols - self._given.keys()):
             return self._symbol(expr, *self._given[expr])
         is_whole = all(arg.is_integer for arg in expr.args)
-        index = as_index(expr, self._index) if is_whole else None
+        # A size is exact as a float, but any other integer may be too large for that.
+        sources = (self._given.get(symbol) for symbol in expr.free_symbols)
+        is_of_sizes = all(source and source[1].measure for source in sources)
+        is_scaled = is_of_sizes and _as_fraction(expr) is not None
+        index = as_index(expr, self._index) if is_whole or is_scaled else None
         return self._computed(expr) if index is None else index
 
     def _computed(self, expr: sympy.Basic, is_float: bool = False) -> Index:
@@ -340,6 +349,9 @@ def as_index(
     operands = map(operand, expr.args)  # Lazily, since converting one may make a symbol.
     if expr.is_Add:
         return sum(operands)
+    if scaled := _as_fraction(expr):
+        size, ratio = operand(scaled[0]), scaled[1]
+        return size * ratio.numerator // ratio.denominator if is_nonnegative(size) else None
     if expr.is_Mul:
         return product(operands)
     if isinstance(expr, sympy.Pow | functions.PowByNatural):
@@ -355,3 +367,24 @@ def as_index(
         if is_positive(right):
             return left // right if isinstance(expr, functions.FloorDiv) else left % right
     return None
+
+
+def whole_ratio(factor: float) -> Fraction | None:
+    """The fraction by which integer arithmetic gives `int(size * factor)` at every size, if any."""
+    if not 0 < factor <= _LARGEST_TERM:
+        return None
+    ratio = Fraction(factor).limit_denominator(_LARGEST_TERM)
+    return ratio if float(ratio) == factor and keeps_whole_products(ratio, DType.FLOAT64) else None
+
+
+def _as_fraction(expr: sympy.Basic) -> tuple[sympy.Basic, Fraction] | None:
+    """The size and the fraction of `int(size * 1.5)` or `int(size / 2)`, where that is exact."""
+    if not isinstance(expr, functions.TruncToInt | functions.FloorToInt):
+        return None
+    if isinstance(expr.args[0], functions.IntTrueDiv):
+        size, divisor = expr.args[0].args
+        is_small = divisor.is_Integer and 0 < divisor <= _LARGEST_TERM
+        return (size, Fraction(1, int(divisor))) if is_small else None
+    factor, scaled = expr.args[0].as_coeff_Mul()
+    ratio = whole_ratio(float(factor)) if isinstance(scaled, functions.ToFloat) else None
+    return (scaled.args[0], ratio) if ratio else None

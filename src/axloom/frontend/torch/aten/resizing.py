@@ -11,7 +11,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -20,12 +19,9 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
-from axloom.ir.dtype import DType
-from axloom.ops.resizing import keeps_whole_products
+from axloom.frontend.torch.aten.layouts import whole_ratio
 
 _RANKS = "the image and the size of its result differ in rank"
-_LARGEST_DENOMINATOR = 1024
-"""A scale factor that is such a fraction gives a size by integer arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +72,8 @@ RESIZINGS = (
 
 def _scaled(length: Any, factor: float) -> Any:
     """`int(length * factor)`, without floats if that gives the same at every length."""
-    if isinstance(factor, int | float) and isinstance(length, torch.SymInt):
-        exact = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
-        if float(exact) == factor and keeps_whole_products(exact, DType.FLOAT64):
-            return length * exact.numerator // exact.denominator
+    if isinstance(factor, int | float) and (ratio := whole_ratio(factor)):
+        return length * ratio.numerator // ratio.denominator
     return torch.sym_int(length * factor)
 
 
@@ -112,7 +106,7 @@ BY_FACTORS: dict[OpOverload, Callable[..., Any]] = {
     kind.by_factors: functools.partial(_by_factors, kind) for kind in RESIZINGS
 }
 
-_DECOMPOSING = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+_AUTOGRAD, _COMPOSITE = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 _lock = threading.Lock()
 _tracers = 0
 _originals: dict[OpOverload, dict[Any, Any]] = {}
@@ -139,15 +133,17 @@ def keeping_resizing_whole() -> Iterator[None]:
 
 
 def _replace_kernels() -> None:
+    """An operator that was composite stays so, since `torch.export` remembers which ones are."""
     for kind in RESIZINGS:
-        added: dict[OpOverload, dict[Any, Any]] = {
-            kind.by_factors: dict.fromkeys(_DECOMPOSING, BY_FACTORS[kind.by_factors]),
-            kind.forward: {},
-        }
-        for op, kernels in added.items():
-            _originals[op] = dict(op.py_kernels)
-            kept = {key: each for key, each in op.py_kernels.items() if key not in _DECOMPOSING}
-            _set_kernels(op, kept | kernels)
+        vec, whole = kind.by_factors, kind.forward
+        _originals.update({op: op.py_kernels for op in (vec, whole)})
+        _set_kernels(vec, vec.py_kernels | dict.fromkeys((_AUTOGRAD, _COMPOSITE), BY_FACTORS[vec]))
+        kept = {key: kernel for key, kernel in whole.py_kernels.items() if key != _AUTOGRAD}
+        _set_kernels(whole, kept | ({_COMPOSITE: _stays_whole} if _COMPOSITE in kept else {}))
+
+
+def _stays_whole(*args: Any, **options: Any) -> Any:
+    return NotImplemented
 
 
 def _set_kernels(op: OpOverload, kernels: dict[Any, Any]) -> None:
