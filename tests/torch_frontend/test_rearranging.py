@@ -97,3 +97,14 @@ def test_a_padded_channels_last_volume_keeps_its_layout(mode):
     x = randn(2, 4, 5, 6, 7).contiguous(memory_format=torch.channels_last_3d)
     actual = torch.compile(padded, backend="axloom")(x)
     torch.testing.assert_close(actual, padded(x), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "offset"),
+    [((3, 5), (8, 1), 10), ((2, 1, 3), (2, 7, 16), 3), ((3, 5), (8, 1), 5), ((3, 2), (7, 1), 0)],
+)
+def test_a_strided_window_is_written_whether_or_not_it_is_a_slice(compiler, shape, strides, offset):
+    def f(x, part):
+        return (x + 1).as_strided_scatter(part, shape, strides, offset)
+
+    compiler.check(f, torch.randn(6, 8), torch.randn(shape))

@@ -6,6 +6,7 @@ Each is a map that only changes indices, so `simplify` folds it into whatever re
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from axloom.ir.builder import GraphBuilder, Point, Shape
@@ -212,13 +213,33 @@ def with_strided_window(
         return x
     order = _memory_order(x, own_strides)
     ordered = permuted(build, x, order)
-    written = build.scatter(
-        reshaped(build, ordered, [x.size]),
-        part.shape,
-        lambda u: (_address(offset + dot(u, strides), x.size), part[u].to(x.dtype)),
+    box = _as_box(x.size, part.shape, strides, offset)
+    shape, place = box or ((x.size,), lambda u: _address(offset + dot(u, strides), x.size))
+    written = (build.write if box else build.scatter)(
+        reshaped(build, ordered, shape), part.shape, lambda u: (place(u), part[u].to(x.dtype))
     )
     places = [order.index(axis) for axis in range(len(order))]
     return permuted(build, reshaped(build, written, ordered.shape), places)
+
+
+def _as_box(
+    size: Index, window: Shape, strides: Shape, offset: Index
+) -> tuple[Point, Callable[[Point], Point]] | None:
+    """A shape for the memory in which the window is a slice, and where that puts each element.
+
+    Threads and vectors can write a slice, whereas a scatter takes one element at a time.
+    """
+    if not all(isinstance(n, int) for n in (size, offset, *window, *strides)):
+        return None
+    axes = sorted((k for k, n in enumerate(window) if n != 1), key=lambda k: -hint(strides[k]))
+    steps = [hint(size), *(hint(strides[k]) for k in axes), 1]
+    if min(steps) < 1 or not is_within(offset, size) or any(a % b for a, b in pairwise(steps)):
+        return None
+    shape = tuple(outer // inner for outer, inner in pairwise(steps))
+    start = unflatten(offset, shape)
+    if any(hint(first + window[k]) > extent for k, first, extent in zip(axes, start, shape)):
+        return None
+    return shape, lambda u: (*(first + u[k] for k, first in zip(axes, start)), start[-1])
 
 
 def _memory_order(x: Tensor, own_strides: Shape) -> list[int]:
