@@ -296,6 +296,9 @@ SHORTEST_CHAIN = 8
 """The shortest inner loop that a split of a long float32 sum may leave. Estimate."""
 TRANSPOSE_ROWS = 16
 """Rows that are transposed together: one cache line of float32. Estimate."""
+MOST_STREAMS = 16
+"""Parts from which a stack copies each whole in turn. Measured: 1.2 to 1.5 times as fast on a Zen
+5, with 40 to 128 parts."""
 MOST_INTERLEAVED = 12
 """Vectors that are interleaved for a store. The shuffles grow with its square. Estimate."""
 SPECIALISED_WORK = 4 * PARALLEL_WORK

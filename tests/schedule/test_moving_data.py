@@ -109,3 +109,10 @@ def test_a_short_symbolic_axis_gets_a_version_for_its_example_and_still_takes_ot
         x = numbers(shape, np.int32)
         np.testing.assert_array_equal(jitted(x), fn(x))
     assert fixed == [3]
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(400, marks=pytest.mark.slow)])
+def test_a_stack_of_many_arguments(count):
+    parts = [part.copy() for part in numbers((count, 33, 70), np.float32)]
+    stacked = axloom.jit(lambda *each: np.stack(each, 1), strict=True)(*parts)
+    np.testing.assert_array_equal(stacked, np.stack(parts, 1))

@@ -62,7 +62,7 @@ from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import is_unguarded
 from axloom.ir.contraction import contraction_of
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Guard, Tensor, When
 from axloom.ir.graph import Map, example_count
 from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
 from axloom.ir.work import instructions
@@ -80,7 +80,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
     if not stencil:
         if _has_short_rows(schedule, shared, target):
             return _schedule_short_rows(schedule, shared, target)
-        shared = _merge_groups(schedule, shared, target)
+        shared = _parts_first(schedule, _merge_groups(schedule, shared, target))
         if count := next((n for n in (2, 1) if _interleaves(schedule, shared, n, target)), 0):
             *others, rows = shared[:-count]
             short = reduce(partial(merge_everywhere, schedule), shared[-count:])
@@ -239,6 +239,18 @@ def _schedule_short_rows(schedule: Schedule, shared: Sequence[Var], target: Targ
     stage.mark(vector, Mark.UNROLL)
     stage.mark(lane, Mark.VECTORIZE)
     return outer_loops
+
+
+def _parts_first(schedule: Schedule, shared: list[Var]) -> list[Var]:
+    """Copy the parts of a stack one after another, if their rows are long. Taking a row from each
+    in turn would read more streams than the hardware can follow."""
+    stage, *others = schedule.stages
+    choice = stage.node.bodies[0] if isinstance(stage.node, Map) and not others else None
+    if not isinstance(choice, When) or len(stage.node.inputs) < costs.MOST_STREAMS:
+        return shared
+    first = [axis for axis in shared[:-1] if axis in Guard(choice.conditions).variables]
+    is_long = first and hint(shared[-1].extent) * element_bytes(stage) >= costs.STRIP_BYTES
+    return [*first, *(axis for axis in shared if axis not in first)] if is_long else shared
 
 
 def _interleaves(schedule: Schedule, shared: Sequence[Var], count: int, target: Target) -> bool:
