@@ -83,3 +83,9 @@ def test_columns_that_are_normalised_into_rows(channels):
         return np.ascontiguousarray((x / x.max(1, keepdims=True)).transpose(0, 2, 1))
 
     checked(instance_norm, *arrays((9, 403, channels)))
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (0, 1, 2)])
+def test_a_last_chunk_of_short_rows_counts_each_term_once(axes):
+    (x,) = arrays((20011, 5, 3))
+    checked(lambda x: (x.var(axes), (x + 1).sum(axes), (x - 9).max(axes)), x, tolerance=1e-5)

@@ -242,3 +242,15 @@ def test_a_cpu_refuses_threads_that_wait_for_each_other():
 def test_threads_are_not_mistaken_for_a_serial_loop():
     with pytest.raises(InvalidIRError, match="no CPU code"):
         emit_module(nest_of(loop(j, ROW, mark=Mark.THREAD)), FAMILIES["avx2"])
+
+
+def test_a_sums_vectors_beyond_its_tensor_load_nothing():
+    source, total = Tensor("x", (43,), DType.FLOAT32), Tensor("y", (8,), DType.FLOAT32)
+    tile = Var("o", 8)
+    term = when([42 - 8 * tile - j], source[8 * tile + j], 0)
+    start = loop(j, put(total[j], const(0, DType.FLOAT32)))
+    folds = loop(tile, loop(j, Store((total[j],), (term,), SUM), mark=Mark.VECTORIZE))
+    nest = separate_interiors(LoopNest((source,), (total,), (), (), (start, folds)))
+    assert "if 8*o - 43 >= 0:\n    vectorize j < 8:\n      y[j] sum= 0" in format_nest(nest)
+    expected = np.pad(randn(43), (0, 21)).reshape(8, 8).sum(0)
+    np.testing.assert_allclose(interpret_nest(nest, [randn(43)])[0], expected, rtol=1e-5)

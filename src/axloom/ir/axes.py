@@ -58,6 +58,12 @@ def offset(read: Read) -> Index:
     return dot(read.at, read.tensor.layout)
 
 
+def walks_as_one(index: Index, outer: Var, inner: Var) -> bool:
+    """Whether a step of `outer` continues where a whole run of `inner` ends."""
+    step = stride_along(index, inner)
+    return step is not None and stride_along(index, outer) == step * inner.extent
+
+
 def copied_tensor(body: Expr, axes: Sequence[Var]) -> Tensor | None:
     """If `body` is just `t[axes]`, over the whole of `t`, that tensor."""
     if not isinstance(body, Read) or body.at != point_of(axes):

@@ -22,7 +22,6 @@ from axloom.compiler.schedule.automatic.accesses import (
     lane_cost,
     merge_everywhere,
     share,
-    walks_as_one,
 )
 from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher, prefetch_epilogue
 from axloom.compiler.schedule.automatic.vectors import (
@@ -40,7 +39,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write, read_from, rfactor, stage_value
 from axloom.hardware import Target
-from axloom.ir.axes import point_of, ties
+from axloom.ir.axes import point_of, ties, walks_as_one
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import Factor, is_dot, is_negligible, side_length
 from axloom.ir.expr import Call, Expr, Read, When, reads_in, walk

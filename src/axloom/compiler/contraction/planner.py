@@ -28,13 +28,13 @@ from axloom.compiler.schedule.automatic.accesses import (
     best_lane,
     coalesce,
     merge_everywhere,
-    walks_as_one,
 )
 from axloom.compiler.schedule.axes import Merged, Outer, lineage, roots
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write
 from axloom.hardware import Target
+from axloom.ir.axes import walks_as_one
 from axloom.ir.contraction import Contraction, side_length, tiled_contraction
 from axloom.ir.expr import Read, example_bytes
 from axloom.ir.graph import example_count

@@ -6,6 +6,7 @@ reshapes do, so that loops can be tied across a reshape.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,15 @@ from axloom import costs
 from axloom.compiler.fusion.terms import TermLayout, fewest_tasks
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import has_windows, offset, point_of, real_axes, repeating_loops, shuffled_axes
+from axloom.ir.axes import (
+    has_windows,
+    offset,
+    point_of,
+    real_axes,
+    repeating_loops,
+    shuffled_axes,
+    walks_as_one,
+)
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, walk, when
@@ -26,7 +35,10 @@ from axloom.ir.index import (
     Sum,
     Var,
     ceil_div,
+    dense_strides,
+    dot,
     hint,
+    is_nonnegative,
     is_within,
     minimum,
     nested_atoms,
@@ -100,6 +112,12 @@ class Chunks:
     def partial(self, node: Reduce, terms: Sequence[Expr]) -> Reduce:
         start = node.combiner.start([term.dtype for term in terms])
         exists = [self.cut.extent - 1 - self._position]
+        if _walk_as_one(terms, self.within) and not tiled_contraction(node):
+            # The same test, of a term's flat position. It lets the loops be merged.
+            inner = self.within[1:]
+            flat = dot(point_of(inner), dense_strides(axis.extent for axis in inner))
+            count = product(axis.extent for axis in inner)
+            exists = exists if is_nonnegative(exists[0]) else [(exists[0] + 1) * count - 1 - flat]
         bodies = tuple(when(exists, term, identity) for term, identity in zip(terms, start))
         if tiled_contraction(node) or _is_gradient(node):  # It stays a sum of products.
             left, right = (when(exists, factor, 0) for factor in terms[0].operands)
@@ -122,6 +140,11 @@ class Chunks:
 def _is_gradient(node: Reduce) -> bool:
     """Of a convolution's weight. Other sums over windows are seldom long enough to be split."""
     return is_sum_of_products(node) and has_windows(node)
+
+
+def _walk_as_one(terms: Sequence[Expr], loops: Sequence[Var]) -> bool:
+    offsets, pairs = map(offset, reads_in(terms)), list(itertools.pairwise(loops))
+    return all(walks_as_one(at, *pair) for at in offsets for pair in pairs)
 
 
 def _chunk_length(extent: Index, wanted: int) -> int:

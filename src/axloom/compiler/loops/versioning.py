@@ -203,9 +203,24 @@ def _interior_version(tile: For) -> Statement:
             if least is not None and _share_holding([least]) >= costs.INTERIOR_SHARE_OF_ONE_TEST:
                 assumed[condition] = outcome
                 tests.append(least)
+    general = _exterior_version(tile, choices) if all(assumed.values()) else tile
     if not tests or _share_holding(tests) < costs.INTERIOR_SHARE:
+        return general
+    return If(tuple(dict.fromkeys(tests)), _assuming((tile,), assumed), (general,))
+
+
+def _exterior_version(tile: For, choices: Sequence[When]) -> Statement:
+    """A reduction's last chunk may end far past its tensor. A masked load from a page that is not
+    mapped is very slow, so the vectors that lie wholly outside load nothing."""
+    conditions = {condition for choice in choices for condition in choice.conditions}
+    folds = all(s.combiner or s.targets[0] in s.loads for s in stores_in([tile]))
+    if tile.mark is not Mark.VECTORIZE or not folds or len(conditions) != 1:
         return tile
-    return If(tuple(dict.fromkeys(tests)), _assuming((tile,), assumed), (tile,))
+    (condition,) = conditions
+    outside = _least_over(-1 - condition, [tile.var])
+    if outside is None or stride_along(condition, tile.var) != -1:
+        return tile
+    return If((outside,), _assuming((tile,), {condition: False}), (tile,))
 
 
 def _least_over(condition: Index, variables: Sequence[Var]) -> Index | None:

@@ -14,7 +14,7 @@ from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes
+from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_axes, walks_as_one
 from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
@@ -105,12 +105,6 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
                 break
         else:
             return
-
-
-def walks_as_one(index: Index, outer: Var, inner: Var) -> bool:
-    """Whether a step of `outer` continues where a whole run of `inner` ends."""
-    step = stride_along(index, inner)
-    return step is not None and stride_along(index, outer) == step * inner.extent
 
 
 def element_bytes(stage: Stage) -> int:

@@ -28,7 +28,6 @@ from axloom.compiler.schedule.automatic.accesses import (
     may_interleave,
     merge_everywhere,
     share,
-    walks_as_one,
 )
 from axloom.compiler.schedule.automatic.prefetching import (
     prefetch_next_chunk,
@@ -60,7 +59,7 @@ from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import is_unguarded
+from axloom.ir.axes import is_unguarded, walks_as_one
 from axloom.ir.contraction import contraction_of
 from axloom.ir.expr import Guard, Tensor, When
 from axloom.ir.graph import Map, example_count
