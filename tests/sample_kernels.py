@@ -51,6 +51,10 @@ SAMPLES = {
         lambda x, w: F.conv2d(x, w, padding=1).relu(),
         floats((1, 5, 9, 11), (13, 5, 3, 3)),
     ),
+    "short windows": lambda: (
+        lambda x, w: (x.unfold(1, 5, 1) * w).sum(-1).T.contiguous(),
+        floats((3, 6), (5,)),
+    ),
     "attention": lambda: (
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
         floats(*[(1, 2, 37, 20)] * 3),

@@ -18,7 +18,18 @@ from axloom.ir.axes import offset
 from axloom.ir.combiners import Combiner
 from axloom.ir.contraction import is_dot
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, FiniteOr, IndexValue, Lookup, Read, Tensor, When
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    FiniteOr,
+    IndexValue,
+    Lookup,
+    Read,
+    Tensor,
+    When,
+    const,
+)
 from axloom.ir.index import Index, Var, is_nonnegative, is_within, stride_along
 from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import Fault
@@ -262,6 +273,9 @@ class ExpressionEmitter:
             self(choice)
         if holds.width > 1:
             then = self._side(expr.then, holds)
+            is_cleared = self.memory.load_masks.get(then) == f.both(self.mask, holds)
+            if is_cleared and expr.otherwise is const(0, expr.dtype):
+                return then
             fails = f.binary("xor", holds, constant(1, "i1"))
             return f.select(holds, then, self._side(expr.otherwise, fails))
         element, lanes = element_type(expr.dtype), self.indices.lanes

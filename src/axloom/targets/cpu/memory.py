@@ -67,6 +67,8 @@ class MemoryEmitter:
         self._f, self._indices, self._target = function, indices, target
         self._vector_bytes = target.vector_bytes
         self._has_masks = target.vector_bytes >= costs.MASKED_STORE_VECTOR_BYTES
+        self.load_masks: dict[Value, Value] = {}
+        """The mask of each masked load. Its other lanes are zero."""
 
     def load(self, place: Address, mask: Value | None) -> Value:
         """Masked lanes read as zero."""
@@ -245,7 +247,10 @@ class MemoryEmitter:
 
     def _load_run(self, place: Address, start: Value, width: int, mask: Value | None) -> Value:
         if mask:
-            return self._masked("load", place, [start, mask, zeros(place.element, width)])
+            run = self._masked("load", place, [start, mask, zeros(place.element, width)])
+            run = self._fenced(run, width * place.dtype.itemsize)
+            self.load_masks[run] = mask
+            return run
         text = f"load {vector_type(place.element, width)}, {start}, align {place.dtype.itemsize}"
         return self._loaded(place, text, width, start)
 
@@ -403,6 +408,23 @@ class MemoryEmitter:
         f = self._f
         f.declarations["on"] = "@on = private constant i1 true"
         return f.binary("and", mask, f.here("load volatile i1, ptr @on", "i1"))
+
+    def _fenced(self, run: Value, size: int) -> Value:
+        """Keep a masked load of `size` bytes an instruction of its own.
+
+        With AVX-512, LLVM 22 folds it into an operation under the same mask. It may then take the
+        two apart again, and the load loses its mask. The fence takes only floats.
+        """
+        f = self._f
+        if run.element in ("float", "double"):
+            return f.intrinsic("arithmetic.fence", run)
+        if size < 4:
+            return run
+        floats = f.pure(
+            f"bitcast {run} to {vector_type('float', size // 4)}", "float", size // 4, run
+        )
+        fenced = f.intrinsic("arithmetic.fence", floats)
+        return f.pure(f"bitcast {fenced} to {run.type}", run.element, run.width, fenced)
 
     def _masked(self, kind: str, place: Address, arguments: list[Value]) -> Value:
         reads = kind in ("load", "gather")
