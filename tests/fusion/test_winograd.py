@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch_harness import assert_matches, trace
 
+import axloom
 from axloom import costs, pipeline
 from axloom.compiler.simplify import winograd
 from axloom.compiler.simplify.canonical import canonicalize
@@ -239,6 +240,21 @@ def test_a_transposed_convolution_may_overwrite_its_operands():
     expected = F.conv_transpose2d(x, w, padding=1)
     torch.compile(step, backend="axloom")(x, w)
     assert_matches(x, expected)
+
+
+def test_two_axes_that_share_their_taps_are_no_image(monkeypatch):
+    monkeypatch.setattr(winograd, "_pays", lambda *_: True)
+
+    @axloom.kernel
+    def diagonals(x, w):
+        def element(i, j, k):
+            return axloom.sum_over(w.shape[:3], lambda a, b, c: x[i + j + a, b, c] * w[a, b, c, k])
+
+        return axloom.compute((8, 9, 32), element, name="y")
+
+    x, w = torch.randn(18, 5, 16), torch.randn(3, 5, 16, 32)
+    expected = torch.einsum("ibcja,abck->ijk", x.unfold(0, 11, 1).unfold(3, 3, 1), w)
+    assert_matches(diagonals(x, w), expected)
 
 
 def test_accuracy():

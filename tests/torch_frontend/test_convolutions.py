@@ -98,9 +98,24 @@ def test_a_weights_shape_is_fixed_only_until_it_keeps_changing(fresh_torch):
         torch.testing.assert_close(compiled(x, w), F.conv2d(x, w), rtol=1e-4, atol=1e-4)
         assert backend.frame_count == count
 
+
+def test_a_cached_graph_fixes_no_weight_that_must_stay_symbolic(fresh_torch):
+    backend = CompileCounterWithBackend("axloom")
+    compiled, x = torch.compile(lambda x, w: F.conv1d(x, w), backend=backend), randn(2, 5, 19)
+
+    def check(outputs, mark=torch._dynamo.maybe_mark_dynamic):
+        mark(w := randn(outputs, 5, 3), 0)
+        torch.testing.assert_close(compiled(x, w), F.conv1d(x, w), rtol=1e-4, atol=1e-4)
+
+    for outputs in 8, 9, 10:  # Each leaves a graph for its own shape in the cache.
+        check(outputs)
+        torch.compiler.reset()
+    check(8, torch._dynamo.mark_dynamic)
     torch.compiler.reset()
-    torch._dynamo.mark_dynamic(w, 0)
-    torch.testing.assert_close(compiled(x, w), F.conv2d(x, w), rtol=1e-4, atol=1e-4)
+    backend.frame_count = 0
+    for outputs in 8, 9, 10, 11:
+        check(outputs)
+    assert backend.frame_count == 3
 
 
 @torch.enable_grad()

@@ -1,5 +1,7 @@
 """The backward pass sees the values that the forward pass saw, wherever eager's would."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,23 @@ def test_a_write_spoils_no_gradient_that_it_leaves_right_in_eager():
         return torch.autograd.grad(total, weights)
 
     torch.testing.assert_close(gradients(compiled(loss)), gradients(loss))
+
+
+@pytest.mark.parametrize("fraction", [1, 0])
+def test_hooks_that_are_graphs_are_compiled(fraction):
+    def loss(x, w):  # The backward pass gets a copy, a draw, or an image with its channels last.
+        y = F.conv2d(F.conv2d(x, w).tanh(), w)
+        return y * torch.bernoulli(torch.ones_like(y)), y.exp().view(-1)
+
+    def gradient(fn):
+        with budget(fraction), torch.autograd.graph.saved_tensors_hooks(copy, copy):
+            return torch.autograd.grad(sum(each.sum() for each in fn(x, w)), w)
+
+    copy = torch.fx.symbolic_trace(lambda t: t.clone())
+    x, w = randn(2, 16, 3, 4), (randn(16, 16, 1, 1) / 4).requires_grad_()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "this code runs in eager")
+        torch.testing.assert_close(gradient(compiled(loss)), gradient(loss), rtol=1e-4, atol=1e-4)
 
 
 def test_the_parameters_of_a_layer_are_not_copied():

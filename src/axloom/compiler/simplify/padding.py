@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from axloom import costs
+from axloom.compiler.simplify.recomputation import or_direct_sum
 from axloom.ir.axes import has_windows, is_unguarded, point_of
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import can_raise, may_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import narrowed
-from axloom.ir.expr import Call, Const, FiniteOr, Read, Tensor, When, reads_in, walk, when
-from axloom.ir.graph import Compute, Graph, Map, Node, Reduce
+from axloom.ir.expr import Call, Const, Read, Tensor, When, reads_in, walk, when
+from axloom.ir.graph import Graph, Map, Node, Reduce
 from axloom.ir.index import Index, Var, bounds_of, dense_strides, hint, is_within, variables_of
-from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.ir.rewrite import Rewriter
 
 
 def with_padding_multiplied(graph: Graph) -> Graph:
@@ -45,8 +46,7 @@ def _multiplied(node: Node) -> Iterator[Node]:
         yield sums
         return
     result = Tensor(f"{node.result.name}_padded", node.result.shape, term.dtype)
-    over = {loop: Var(loop.name, loop.extent) for loop in node.over}
-    exact = FiniteOr(result[point_of(node.axes)], tuple(over.values()), Rewriter(over)(term))
+    exact = or_direct_sum(result[point_of(node.axes)], node.over, term)
     yield replace(sums, results=(result,))
     yield Map(node.results, node.axes, (exact,), node.origins)
 
@@ -66,7 +66,7 @@ def with_short_rows_transposed_first(graph: Graph) -> Graph:
                 strides = (*others[:last], 1, *others[last:-1])
                 copies[key] = Tensor(source.name, shape, source.dtype, strides)
                 nodes.append(copy_into(copies[key], source, node.origins))
-            node = node.rewritten(Rewriter(replace=redirecting({source: copies[key]})))
+            node = node.reading({source: copies[key]})
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes), barriers=graph.barriers.union(copies.values()))
 
@@ -84,36 +84,6 @@ def _transposed_source(node: Map) -> tuple[Tensor, int] | None:
     is_whole = hint(node.result.size) >= max(hint(image.size), costs.PARALLEL_WORK)
     has_squares = hint(channels.extent) >= costs.TRANSPOSE_ROWS
     return (image, read.at.index(channels)) if is_short and is_whole and has_squares else None
-
-
-def with_recomputation_pinned(graph: Graph) -> Graph:
-    """Put what a `FiniteOr` reads in memory that nothing overwrites, once layouts are chosen."""
-    computes = [node for node in graph.nodes if isinstance(node, Compute)]
-    overwritten = {tensor.storage for update in graph.updates for tensor in update}
-    pins = {
-        tensor: Tensor(tensor.name, tensor.shape, tensor.dtype, dense_strides(tensor.shape))
-        for node in computes
-        for tensor in _recomputed_from(node)
-        if tensor.strides is None or tensor.storage in overwritten
-    }
-    if not pins:
-        return graph
-    nodes: list[Node] = []
-    made: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
-        if isinstance(node, Compute) and (used := [t for t in node.inputs if t in pins]):
-            # Every reader of a new value takes the copy, so its producer can write straight there.
-            own = {t: pins[t] for t in used if t.strides is None or t in _recomputed_from(node)}
-            nodes += (copy_into(own[t], t, node.origins) for t in own if t not in made)
-            made |= own
-            node = node.rewritten(Rewriter(replace=redirecting(own)))
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), barriers=graph.barriers.union(made.values()))
-
-
-def _recomputed_from(node: Compute) -> list[Tensor]:
-    terms = (expr.term for expr in walk(node.expressions) if isinstance(expr, FiniteOr))
-    return [read.tensor for read in reads_in(terms)]
 
 
 def with_padded_image(node: Reduce, image: Read) -> tuple[Map, Reduce] | None:

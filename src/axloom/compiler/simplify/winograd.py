@@ -36,12 +36,13 @@ from typing import TypeAlias
 
 from axloom import costs
 from axloom.compiler.simplify.constants import Constants
+from axloom.compiler.simplify.recomputation import or_direct_sum
 from axloom.hardware import Target
 from axloom.ir.axes import is_unguarded, offset, point_of, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.contraction import tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, FiniteOr, Read, Tensor, call, index_value, select, when
+from axloom.ir.expr import Expr, Read, Tensor, call, index_value, select, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import Index, Var, ceil_div, dense_strides, hint, stride_along
 from axloom.ir.rewrite import Rewriter
@@ -115,7 +116,6 @@ class _Convolution:
     """The loops over the channels."""
     is_channels_last: bool
     """Whether the result, and the maps that will be fused with it, lie with the channels last."""
-
     is_flipped: bool
     """Whether a tap reads the pixel at `axis - tap`, as in the gradient of the image."""
 
@@ -166,7 +166,7 @@ def _as_convolution(node: Node, readers: _Readers) -> _Convolution | None:
                 if tap.extent == 3 and Rewriter({axis: axis + step * tap, tap: 0})(pixel) is pixel
             }
             if (
-                len(windows) == 2
+                len(windows) == len(set(windows.values())) == 2
                 and len(filters) == 3
                 and len(rest.axes) == 1
                 and len(real_axes(node.axes)) == len(image.axes) + 1
@@ -245,7 +245,7 @@ def _convolved(each: _Convolution, filters: Tensor, weight: Read) -> list[Comput
     direct = pixel([at + each.shift(tap) for at, tap in zip(within, each.taps)])
     direct *= weight.to(DType.FLOAT32)
     value = _transformed(products, _result_point, _result_magnitude, within)
-    value = _or_direct(value, (*each.taps, inputs), direct)
+    value = or_direct_sum(value, (*each.taps, inputs), direct)
 
     # Where the blocks do not tile the result as it lies, they are stored before it is cut out.
     is_tiled = each.is_channels_last and all(axis.extent % 2 == 0 for axis in each.area)
@@ -280,7 +280,7 @@ def _filter_gradient(each: _Convolution) -> list[Compute]:
     direct: Expr = padded.result[(*batch, area[0] + places[0], area[1] + places[1], inputs)]
     direct *= Rewriter(dict(zip(position, area)))(gradient).to(DType.FLOAT32)
     value = _transformed(products, _tap_point, _tap_magnitude, places)
-    value = _or_direct(value, (*batch, *area), direct)
+    value = or_direct_sum(value, (*batch, *area), direct)
     taps = each.map("taps", (rows, *each.taps, columns), value, is_pinned=not is_along_inputs)
     last = Map(node.results, node.axes, (taps.result[taps.axes],), node.origins)
     return [*nodes, products, taps, last]
@@ -311,11 +311,6 @@ def _transformed(
     value = _along_both(transform, points, product)
     largest = _along_both(magnitude, points, lambda at: abs(product(at)))
     return select(abs(value) < largest * _MOST_CANCELLATION, math.nan, value)
-
-
-def _or_direct(value: Expr, over: Sequence[Var], term: Expr) -> Expr:
-    own = {loop: Var(loop.name, loop.extent) for loop in over}
-    return FiniteOr(value, tuple(own.values()), Rewriter(own)(term))
 
 
 def _along_both(transform: _Transform, points: Sequence[Index], value: _Square) -> Expr:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.precompile_context import BackendCacheArtifact, PrecompileContext
+from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
 from axloom import pipeline
@@ -100,9 +101,14 @@ def _needs_gradients(gm: GraphModule) -> bool:
     return any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in results)
 
 
-def _has_marked_sizes(example: object) -> bool:
-    """A size that `mark_dynamic` names must never be fixed."""
-    return bool(getattr(example, "_dynamo_dynamic_indices", None))
+def _may_fix_sizes() -> bool:
+    """Whether there are symbolic sizes to guess at. One that `mark_dynamic` names must stay so."""
+    sizes = getattr(detect_fake_mode(), "shape_env", None)
+    if not (sizes and sizes.var_to_range and is_early_compilation()):
+        return False
+    contexts = (each.symbolic_context for each in sizes.tracked_fakes or ())
+    marks = (mark for each in contexts for mark in getattr(each, "constraint_sizes", None) or ())
+    return all(mark is None or mark.warn_only for mark in marks)
 
 
 def _fix_filter_shapes(aten: GraphModule) -> None:
@@ -143,18 +149,17 @@ class _Compiler:
         """What `pipeline.stored` has given for each graph, by the graph's id."""
 
     def cached(self, gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        slot = None
+        slot, fixes = None, _may_fix_sizes()
         with _optional("a PyTorch graph is not read from the cache"):
             if self.options.verify:
                 raise codec.Unstorable("its kernels are to be verified")
             target = repr(pipeline.target_of(TorchHost()))
-            slot = CacheSlot(gm, examples, self.options, self._replays, target)
+            slot = CacheSlot(gm, examples, self.options, self._replays, target, fixes)
             if stored := slot.find():
                 run = self.restored(stored, as_written(gm), slot.held)
                 slot.add_guards(stored)
                 _logger.debug("a PyTorch graph was found in the cache")
                 return run
-        fixes = is_early_compilation() and not any(map(_has_marked_sizes, examples))
         result, passes = self._traced(gm, examples, slot is not None, fixes_filters=fixes)
         if slot and not self._has_warned:  # A hit would not repeat the warning.
             with _optional("a PyTorch graph is not written to the cache"):

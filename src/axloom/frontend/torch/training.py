@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -64,7 +64,8 @@ def partition(
     # A write to the source of a recomputed value would reach gradients that it leaves alone in
     # eager. But the backward pass's own writes must reach the original, and not a copy.
     sources = _read_by(backward.graph, lambda node: not is_backward(node) and not is_view(node))
-    copy_what_may_change(forward, results, kept - (sources - _written_by(backward.graph) - trusted))
+    unchanging = kept - (sources - _written_by(backward.graph) - trusted)
+    copy_what_may_change(forward, backward, results, unchanging)
     save_channels_last(forward, backward, results)
     return forward, backward
 
@@ -171,6 +172,7 @@ def save_draws(forward: GraphModule, backward: GraphModule, results: int) -> Non
             with backward.graph.inserting_before(first_tensor):
                 argument = backward.graph.placeholder(f"drawn_{len(saved)}")
             argument.meta["val"] = part.meta["val"]
+            _pair(saved[-1], argument)
             part.replace_all_uses_with(argument)
             backward.graph.erase_node(part)
             if part is not node and not node.users:
@@ -194,7 +196,7 @@ def _may_draw(node: Node) -> bool:
 
 
 def copy_what_may_change(
-    forward: GraphModule, results: int, unchanging: Set[StorageWeakRef]
+    forward: GraphModule, backward: GraphModule, results: int, unchanging: Set[StorageWeakRef]
 ) -> None:
     """Save a copy of each value that may be overwritten before the backward pass.
 
@@ -211,7 +213,7 @@ def copy_what_may_change(
     views = _storages(v for v in values[:results] if isinstance(v, Node) and is_view(v))
     exposed = _in_callers_hands(graph, results) - unchanging
     exposed |= views - _storages(graph.find_nodes(op="placeholder"))
-    overwritten = _written_by(graph)
+    overwritten, arguments = _written_by(graph), _arguments(backward.graph)
     for position, saved in enumerate(values[results:], results):
         if not isinstance(saved, Node):
             continue
@@ -219,8 +221,11 @@ def copy_what_may_change(
         if is_overwritten or _storage(saved) in exposed:
             with graph.inserting_before(writes[0] if is_overwritten else output):
                 values[position] = _cloned(saved)
+            if argument := arguments.get(saved.name):
+                _pair(values[position], argument)
     output.args = (tuple(values),)
     forward.recompile()
+    backward.recompile()
 
 
 def save_channels_last(forward: GraphModule, backward: GraphModule, results: int) -> None:
@@ -236,14 +241,14 @@ def save_channels_last(forward: GraphModule, backward: GraphModule, results: int
         return
     output, values = forward.graph.output_node(), _outputs(forward.graph)
     holders = Counter(map(_storage, [*values, *forward.graph.find_nodes(op="placeholder")]))
-    arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    arguments = _arguments(backward.graph)
     start, written = next(reversed(arguments.values())).next, _written_by(backward.graph)
     for position, saved in enumerate(values[results:], results):
-        image, argument = saved.meta.get("val"), arguments.get(saved.name)
-        is_alone = argument and holders[_storage(saved)] == 1 and _storage(argument) not in written
-        if not (argument and is_alone and _suits_channels_last(image)):
+        argument = arguments.get(saved.name) if isinstance(saved, Node) else None
+        if not argument or holders[_storage(saved)] != 1 or _storage(argument) in written:
             continue
-        if str(image.shape) not in shapes:
+        image = argument.meta.get("val")
+        if not (_suits_channels_last(image) and str(image.shape) in shapes):
             continue
         layout = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
         with forward.graph.inserting_before(output):
@@ -252,12 +257,13 @@ def save_channels_last(forward: GraphModule, backward: GraphModule, results: int
             restored = _cloned(argument, torch.contiguous_format)
         argument.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
         argument.meta["val"] = values[position].meta["val"]
+        _pair(values[position], argument)
     output.args = (tuple(values),)
     forward.recompile()
     backward.recompile()
 
 
-def _suits_channels_last(image: Any) -> bool:
+def _suits_channels_last(image: Any) -> TypeGuard[FakeTensor]:
     return (
         type(image) is FakeTensor
         and image.is_cpu
@@ -273,6 +279,17 @@ def _cloned(node: Node, layout: torch.memory_format = torch.preserve_format) -> 
     with node.meta["val"].fake_mode:
         copy.meta["val"] = node.meta["val"].clone(memory_format=layout)
     return copy
+
+
+def _pair(saved: Node, argument: Node) -> None:
+    """Give both one name, by which AOTAutograd matches them when it inlines saved-tensor hooks."""
+    name = f"saved_{argument.name}"
+    saved._rename(name)
+    argument._rename(name)
+
+
+def _arguments(graph: Graph) -> dict[str, Node]:
+    return {node.name: node for node in graph.find_nodes(op="placeholder")}
 
 
 def _read_by(graph: Graph, is_reader: Callable[[Node], bool]) -> set[StorageWeakRef]:

@@ -43,9 +43,9 @@ from axloom.compiler.simplify.integers import multiply_as_integers
 from axloom.compiler.simplify.layouts import choose_layouts
 from axloom.compiler.simplify.padding import (
     with_padding_multiplied,
-    with_recomputation_pinned,
     with_short_rows_transposed_first,
 )
+from axloom.compiler.simplify.recomputation import with_recomputation_pinned
 from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.compiler.specialisation import at_short_sizes
