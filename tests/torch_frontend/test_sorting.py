@@ -171,6 +171,15 @@ def test_running_extremes_give_the_last_position(compiler, dtype):
     compiler.check(lambda x: (x.cummax(1), x.cummin(1), x.cummin(0)), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float64, marks=slow)])
+def test_running_extremes_keep_the_sign_of_the_last_zero(dtype):
+    def extremes(x):
+        return *x.cummax(1), *x.cummin(1), *x.cummax(0)
+
+    x = torch.randn(5, 70, dtype=dtype) * 0
+    assert_same(compiled(extremes)(x), extremes(x))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_search_takes_eagers_steps_even_where_a_row_is_not_sorted(dynamic):
     def searches(rows, x):
@@ -193,10 +202,26 @@ def test_a_search_promotes_and_takes_a_sorter(compiler):
 
 
 def test_vector_sums_of_weights_never_fall():
-    x = torch.rand(3, 1001, dtype=torch.float64) * (torch.rand(3, 1001) < 0.5)
-    sums = compiled(lambda x: x.cumsum(1))(x)
-    torch.testing.assert_close(sums, x.cumsum(1))
-    assert torch.equal(sums.diff().sign(), x[:, 1:].sign())
+    x = torch.rand(3, 1001) ** 2 * (torch.rand(3, 1001) < 0.5)
+    sums = compiled(lambda x: x.double().cumsum(1))(x)
+    torch.testing.assert_close(sums, x.double().cumsum(1))
+    assert torch.equal(sums.diff().sign(), x[:, 1:].double().sign())
+
+
+def test_float64_terms_are_summed_in_order():
+    terms = [0] * 7 + [-1e308, 1e308, 1e308, -1e308, 0, 0, 1e17, -1e17, 1] + [0.1] * 100
+    x = torch.tensor(terms, dtype=torch.float64)
+    assert torch.equal(compiled(lambda x: x.cumsum(0))(x), x.cumsum(0))
+
+
+def test_no_guard_narrows_a_declared_range():
+    def function(x):
+        return x.argmax(), *x.sort(stable=True), *x.topk(2), *x.cummax(0)
+
+    for limits in ({}, {"min": 2, "max": 2**40}):
+        torch.compiler.reset()
+        torch._dynamo.mark_dynamic(x := torch.randn(9), 0, **limits)
+        assert_same(compiled(function)(x), function(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])

@@ -1,8 +1,8 @@
 """Sorting, the best few of a row, running extremes, and binary search.
 
 The graph sorts only signed integers. Each element becomes a *key*, an integer that is ordered as
-the element is. Its position goes into the low bits, or into a second key if there is no room, so
-equal elements keep their order. The results are decoded from the sorted keys, with no gather.
+the element is. Its *tag*, which holds its position, goes into the low bits, or into a second key if
+there is no room. So equal elements keep their order, and the results are decoded with no gather.
 
 NaN is the greatest value, and the two zeros are equal. A NaN keeps its sign, but not its payload.
 """
@@ -20,7 +20,6 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, call, const, index_value, lookup, select, when
 from axloom.ir.index import Index, is_nonnegative
 from axloom.ops import axis_of, require
-from axloom.ops.rearranging import with_dtype
 from axloom.ops.scalars import ElementAt, widened
 
 GoesAfter: TypeAlias = Callable[[Expr, Expr], Expr]
@@ -43,13 +42,11 @@ def sort(
     if not x.shape:
         return x, build.map((), lambda _: index_value(0))
     length, narrow = x.shape[axis], _SIGNED[dtype.itemsize]
-    signs = int(dtype.is_float)  # The bit below the position keeps the sign of a zero or a NaN.
-    wide, shift = _packing(build, dtype, length, signs)
+    wide, shift = _packing(build, dtype, length)
 
     def keys(i: Point) -> list[Expr]:
-        key, tag = _key(x[i]), index_value(i[axis] * (1 + signs)).to(wide)
+        key, tag = _key(x[i]), _tag(x[i], i[axis], wide)
         key = (~key if descending else key).to(wide)
-        tag = tag | (x[i].bitcast(narrow) < 0).to(wide) if signs else tag
         return [call("shift_left", key, shift) | tag] if shift else [key, tag]
 
     ordered = build.sort(x.shape, axis, length if count is None else count, keys)
@@ -57,14 +54,12 @@ def sort(
     def value(i: Point) -> Expr:
         key = call("shift_right", ordered[0][i], shift) if shift else ordered[0][i]
         key = ~key.to(narrow) if descending else key.to(narrow)
-        if not signs:
+        if not dtype.is_float:
             return _from_key(key, dtype)
-        sign = call("shift_left", ordered[-1][i].to(narrow), 8 * dtype.itemsize - 1)
-        return (abs(key) | sign).bitcast(dtype)
+        return (abs(key) | _sign(ordered[-1][i], dtype)).bitcast(dtype)
 
     def position(i: Point) -> Expr:
-        tag = ordered[0][i] & (1 << shift) - 1 if shift else ordered[1][i]
-        return (call("shift_right", tag, 1) if signs else tag).to(DType.INT64)
+        return _position(ordered[0][i] & (1 << shift) - 1 if shift else ordered[1][i], dtype)
 
     return build.map(ordered[0].shape, value), build.map(ordered[0].shape, position)
 
@@ -81,9 +76,27 @@ def sorted_values(build: GraphBuilder, x: Tensor, axis: int) -> Tensor:
     return build.map(x.shape, lambda i: _from_key(ordered[i].to(narrow), x.dtype))
 
 
-def _packing(build: GraphBuilder, dtype: DType, length: Index, signs: int) -> tuple[DType, int]:
-    """The keys' dtype, and their low bits that hold the position: none if it needs a second key."""
-    spare = 32 - 8 * dtype.itemsize
+def _tag(value: Expr, position: Index, dtype: DType) -> Expr:
+    """The position of `value`. For a float, the lowest bit keeps the sign of a zero or a NaN."""
+    if not value.dtype.is_float:
+        return index_value(position).to(dtype)
+    is_negative = value.bitcast(_SIGNED[value.dtype.itemsize]) < 0
+    return index_value(2 * position).to(dtype) | is_negative.to(dtype)
+
+
+def _position(tag: Expr, dtype: DType) -> Expr:
+    """The position in the tag of a value of `dtype`."""
+    return (call("shift_right", tag, 1) if dtype.is_float else tag).to(DType.INT64)
+
+
+def _sign(tag: Expr, dtype: DType) -> Expr:
+    """The sign in a tag, as the bits of a float of `dtype`."""
+    return call("shift_left", tag.to(_SIGNED[dtype.itemsize]), 8 * dtype.itemsize - 1)
+
+
+def _packing(build: GraphBuilder, dtype: DType, length: Index) -> tuple[DType, int]:
+    """The keys' dtype, and their low bits that hold the tag: none if it needs a second key."""
+    spare, signs = 32 - 8 * dtype.itemsize, int(dtype.is_float)
     if spare > 0 and is_nonnegative((1 << spare - signs) - length):
         return DType.INT32, spare
     fits = spare >= 0 and build.at_most(length, 1 << min(32 + spare - signs, 48))
@@ -113,17 +126,30 @@ def _from_key(key: Expr, dtype: DType) -> Expr:
 def running_extreme(
     build: GraphBuilder, x: Tensor, axis: int, combiner: Combiner
 ) -> tuple[Tensor, Tensor]:
-    """The extreme so far under MAX or MIN, and the last position that has it."""
+    """The extreme so far under MAX or MIN, and the last position that has it.
+
+    A fold may keep either of two zeros, so a float's sign is carried in a bit below its position.
+    """
     axis = axis_of(axis, len(x.shape))
     if not x.shape:
         return x, build.map((), lambda _: index_value(0))
     (best,) = build.scan(x.shape, axis, combiner, lambda i: [widened(x[i])])
+    signs = int(x.dtype.is_float)
+    fits = build.at_most(x.shape[axis], int(DType.INT32.highest) >> signs)
 
     def record(i: Point) -> list[Expr]:
+        tag = _tag(x[i], i[axis], DType.INT32 if fits else DType.INT64)
         value = widened(x[i])
-        return [select(value.eq(best[i]) | value.ne(value), index_value(i[axis]), 0)]
+        return [select(value.eq(best[i]) | value.ne(value), tag, 0)]
 
-    return with_dtype(build, best, x.dtype), build.scan(x.shape, axis, MAX, record)[0]
+    (tags,) = build.scan(x.shape, axis, MAX, record)
+
+    def extreme(i: Point) -> Expr:
+        if not signs:
+            return best[i]
+        return call("copysign", best[i], _sign(tags[i], best.dtype).bitcast(best.dtype)).to(x.dtype)
+
+    return build.map(x.shape, extreme), build.map(x.shape, lambda i: _position(tags[i], x.dtype))
 
 
 def search(

@@ -191,12 +191,8 @@ class _Sorter:
         body can be written."""
         name, given = f"{role}.{self._parts}x{self._block}x{self._element}", (*buffers, *sizes)
         if name not in caller.declarations:
-            f, own = LlvmFunction(), [Value(f"%a{n}", v.element) for n, v in enumerate(given)]
-            f.declarations = caller.declarations
-            f.declarations[name] = ""  # It may call itself.
-            yield f, own[: self._parts], own[self._parts :]
-            head = f"define private void @{name}({', '.join(map(str, own))}) #0"
-            f.declarations[name] = f"{head} {{\n{f.body()}\n  ret void\n}}"
+            with caller.subroutine(name, [value.element for value in given]) as (f, own):
+                yield f, own[: self._parts], own[self._parts :]
         caller.do(f"call void @{name}({', '.join(map(str, given))})")
 
     def _whole_blocks(self, f: LlvmFunction, count: Value) -> Value:

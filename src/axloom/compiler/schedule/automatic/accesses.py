@@ -199,15 +199,15 @@ def lane_cost(
 
 
 def scans_in_any_order(node: Compute) -> bool:
-    """Whether `node` is a scan that vectors may regroup. A float32 one would no longer have the
-    bits of a plain loop, and a product of float64 terms could overflow where the loop does not."""
+    """Whether `node` is a scan that vectors may regroup. A sum or product of floats would round
+    and overflow where a plain loop does not, unless its terms were widened to float64."""
     if not isinstance(node, Scan):
         return False
     if node.combiner not in (SUM, PRODUCT) or not node.result.dtype.is_float:
         return True
     body = node.bodies[0]
     is_widened = isinstance(body, Call) and body.op == "cast"
-    return node.result.dtype is DType.FLOAT64 and (node.combiner is SUM or is_widened)
+    return node.result.dtype is DType.FLOAT64 and is_widened
 
 
 def best_lane(

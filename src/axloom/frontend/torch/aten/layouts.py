@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -275,7 +276,13 @@ class SizeTranslator:
         if is_nonnegative(right - left) or hint(left) > hint(right) or not self.can_guard:
             return is_nonnegative(right - left)
         a, b = (n if isinstance(n, int) else self._originals.get(n) for n in (left, right))
-        return a is not None and b is not None and bool(a <= b)
+        if a is None or b is None:
+            return False
+        # PyTorch raises if a guard narrows a range that the user declared.
+        holds = a <= b
+        symbols = holds.node.expr.free_symbols if isinstance(holds, torch.SymBool) else ()
+        is_declared = len(symbols) == 1 and symbols <= _with_declared_ranges(self._shape_env)
+        return statically_known_true(holds) if is_declared else bool(holds)
 
     def scalar(self, value: SymScalar) -> Index | float | Expr:
         """`value` in the form that lowerings take."""
@@ -329,6 +336,18 @@ class SizeTranslator:
         name = str(expr) if expr.is_Symbol else f"derived{len(self.sources)}"
         self.sources.append(source)
         return self._build.symbol(name, example, least)
+
+
+def _with_declared_ranges(shape_env: Any) -> set[sympy.Basic]:
+    """The symbols that `mark_dynamic` has given a `min` or a `max`."""
+    symbols = set()
+    for tracked in shape_env.tracked_fakes or ():
+        limits = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        for dim, limit in enumerate(limits):
+            size = tracked.fake.shape[dim]
+            if isinstance(limit, StrictMinMaxConstraint) and isinstance(size, torch.SymInt):
+                symbols |= size.node.expr.free_symbols
+    return symbols
 
 
 def _integers_in(example: Any, position: int) -> Iterator[tuple[Any, ArgumentSize]]:
