@@ -4,8 +4,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn, optim
+from torch import distributed, nn, optim
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from traps import randn
 
 from axloom import costs, pipeline
@@ -166,3 +168,28 @@ def test_a_step_over_more_tensors_runs_no_more_of_axlooms_python():
         return sum(event == "call" and str(module).startswith("axloom") for event, module in seen)
 
     assert 0 < frames(2) == frames(12)
+
+
+@pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
+@torch.enable_grad()
+def test_distributed_data_parallel_may_split_the_graph(fresh_torch, request):
+    class Modulated(nn.Module):  # Its filters' shape follows the batch, which must stay symbolic.
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(520, 520), nn.Tanh(), nn.Linear(520, 520))
+
+        def forward(self, x):
+            return F.conv1d(x[None], self.layers(x)[:, None, :5], groups=len(x))
+
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    request.addfinalizer(distributed.destroy_process_group)
+    model, backend = Modulated(), CompileCounterWithBackend("axloom")
+    replicated = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    compiled = torch.compile(replicated, backend=backend)
+    for batch in 4, 6:
+        torch._dynamo.mark_dynamic(x := randn(batch, 520), 0)
+        with replicated.no_sync():
+            results = compiled(x), model(x)
+        pairs = ((y, torch.autograd.grad(y.mean(), [*model.parameters()])) for y in results)
+        torch.testing.assert_close(*pairs, rtol=1e-4, atol=1e-4)
+        assert backend.frame_count == 2

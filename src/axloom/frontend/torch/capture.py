@@ -22,8 +22,9 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
@@ -56,13 +57,34 @@ def trace_dynamo_graph(
 ) -> Callable[..., Any]:
     """Run AOTAutograd, which hands the ATen graphs to `compilers` and wraps what they return."""
     correct_for_tracing(module)
-    return aot_module_simplified(
-        module,
-        examples,
-        decompositions=DECOMPOSITIONS,
-        keep_inference_input_mutations=True,
-        **compilers,
-    )
+    with _as_part_of_a_split_graph():
+        return aot_module_simplified(
+            module,
+            examples,
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+            **compilers,
+        )
+
+
+@contextlib.contextmanager
+def _as_part_of_a_split_graph() -> Iterator[None]:
+    """Do what `DistributedDataParallel` expects, if it has split the graph into buckets.
+
+    It asks that the first call give fake results, and means to make that call itself. But a call
+    on fake tensors runs in eager, so the first real one would get them. And it prepares for a
+    part's backward pass only if it finds that AOTAutograd's counter has moved.
+    """
+    context = TracingContext.try_get()
+    if not (context and context.fakify_first_call):
+        yield
+        return
+    context.fakify_first_call = False
+    try:
+        yield
+    finally:
+        context.fakify_first_call = True
+    counters["aot_autograd"]["total"] += 1
 
 
 @keeping_resizing_whole()
