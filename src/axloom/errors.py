@@ -154,9 +154,9 @@ class ExportError(AxloomError):
     """A model cannot be written to a file as it is given.
 
     >>> import axloom, numpy as np
-    >>> axloom.export(lambda x: np.sort(x), np.ones(4), path="sorted.axloom")
+    >>> axloom.export(lambda x: np.unwrap(x), np.ones(4), path="angles.axloom")
     Traceback (most recent call last):
-    axloom.errors.ExportError: sort cannot be exported: ...
+    axloom.errors.ExportError: unwrap cannot be exported: ...
     """
 
 

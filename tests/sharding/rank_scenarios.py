@@ -158,7 +158,7 @@ class Mixed(nn.Module):
         hidden = axloom.shard(self.down(axloom.shard(self.up(hidden), None, "m").tanh()), "m", None)
         hidden = self.norm(hidden)
         flags = axloom.shard(hidden > 0, None, "m")
-        return hidden.sort(0).values, hidden.max(0), flags, hidden.to(torch.bfloat16).sum(0)
+        return hidden.logcumsumexp(0), hidden.max(0), flags, hidden.to(torch.bfloat16).sum(0)
 
 
 def every_collective():

@@ -31,7 +31,7 @@ class Report:
     """What one call runs, in order. Print it, `save` it as a page, or show it in Jupyter.
 
     >>> import axloom, numpy as np
-    >>> report = axloom.explain(lambda x: np.sort(x * 2), np.ones(8))
+    >>> report = axloom.explain(lambda x: np.unwrap(x * 2), np.ones(8))
     >>> str(report).splitlines()[0]
     '1 kernel, 1 fallback, 128 B moved'
     """
@@ -54,7 +54,7 @@ class Report:
         """The operations that are left to PyTorch or NumPy, each with its reason.
 
         >>> [(fallback.operation, fallback.reason) for fallback in report.fallbacks]
-        [('sort', 'it has no native form')]
+        [('unwrap', 'it has no native form')]
         """
         return [s for s in self._steps if isinstance(s, Fallback) and not s.is_library]
 

@@ -154,7 +154,7 @@ class Jitted(Inlined):
         )
         if executable is None:
             return [f"return {trace.guards.constant(self.__wrapped__)}(*args, **kwargs)"]
-        call = traced.call(executable.__call__)  # Python calls a method faster than an object.
+        call = traced.call(executable)
         self._warn_of([node for node in externals if not node.is_library])
         if self.options.strict:
             return [call, *traced.lines]
