@@ -118,7 +118,8 @@ class Printer:
         if expr in self._shared:
             return self._shared[expr]
         if isinstance(expr, Const):
-            return f"{expr.dtype}({expr.value})" if self._anonymous else f"{expr.value:.9g}"
+            shown = f"{expr.value:.9g}" if expr.dtype.is_float else str(int(expr.value))
+            return f"{expr.dtype}({expr.value})" if self._anonymous else shown
         if isinstance(expr, Read):
             return f"{self.name(expr.tensor)}[{self.indices(expr.at)}]"
         if isinstance(expr, IndexValue):

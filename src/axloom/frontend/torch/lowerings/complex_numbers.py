@@ -15,6 +15,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from axloom.frontend.torch.lowerings.pointwise import promoted
+from axloom.frontend.torch.lowerings.reductions import running_totals
 from axloom.frontend.torch.lowerings.registry import (
     Rule,
     Site,
@@ -24,6 +25,7 @@ from axloom.frontend.torch.lowerings.registry import (
     prims,
 )
 from axloom.ir.builder import Point
+from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Const, Expr, Tensor
 from axloom.ops import Unsupported, require
@@ -31,6 +33,7 @@ from axloom.ops import complex_numbers as formulas
 from axloom.ops.complex_numbers import Complex, Pair
 from axloom.ops.elementwise import isinf, isnan
 from axloom.ops.rearranging import broadcast, reshaped
+from axloom.ops.reductions import Rows, fold
 from axloom.ops.scalars import scalar
 
 _LOWERINGS: dict[object, Callable[..., Any]] = {}
@@ -41,7 +44,7 @@ _NAMES = """
     unsafe_split_with_sizes flip repeat roll tril triu cat stack diag_embed slice_scatter
     select_scatter diagonal_scatter constant_pad_nd reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d masked_fill index
-    _unsafe_index index_put index_select gather take index_copy scatter_add sum mean cumsum
+    _unsafe_index index_put index_select gather take index_copy scatter_add
     select_backward slice_backward diagonal_backward unfold_backward
 """
 _LINEAR = frozenset(f"aten::{name}" for name in _NAMES.split())
@@ -63,9 +66,8 @@ def is_linear(op: OpOverload) -> bool:
 
 
 def complex_lowering_of(op: OpOverload) -> Callable[..., Any] | None:
-    if is_linear(op):
-        return _part_by_part if lowering_of(op) else None
-    return _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket)
+    own = _LOWERINGS.get(op) or _LOWERINGS.get(op.overloadpacket)
+    return own or (_part_by_part if is_linear(op) and lowering_of(op) else None)
 
 
 def _lowers(*operators: object) -> Callable[[Rule], Rule]:
@@ -77,12 +79,11 @@ def _lowers(*operators: object) -> Callable[[Rule], Rule]:
 
 
 def _part_by_part(site: Site, *args: Any, **kwargs: Any) -> Any:
+    if joined := _by_rows(site, *args, **kwargs):
+        return joined
     rule, names = lowering_of(site.op), [each.name for each in site.op._schema.arguments]
     assert rule is not None
     require(site.is_complex, "it takes the real part")
-
-    if joined := _by_rows(site, rule, list(args), kwargs):
-        return joined
 
     def part_of(value: Any, name: str, which: str) -> Any:
         if name in _POSITIONS:
@@ -101,12 +102,15 @@ def _part_by_part(site: Site, *args: Any, **kwargs: Any) -> Any:
     return Pair(real, imag) if isinstance(real, Tensor) else list(map(Pair, real, imag))
 
 
-def _by_rows(site: Site, rule: Callable[..., Any], args: list[Any], kwargs: Any) -> Pair | None:
+def _by_rows(site: Site, *given: Any, **kwargs: Any) -> Pair | None:
     """If the operands are interleaved already, take each row as a real one of twice the length.
     That suits a concatenation, a roll, and a sum down the columns."""
+    rule, args = lowering_of(site.op), list(given)
+    if not (rule and site.is_complex and site.op in _AXES_AT):
+        return None
     operands = args[0] if site.name == "cat" else args[:1]
     sources = [z.source for z in operands if isinstance(z, Pair) and z.source and z.real.shape]
-    if site.op not in _AXES_AT or len(sources) < len(operands):
+    if len(sources) < len(operands):
         return None
     dims, rank = args[_AXES_AT[site.op]], len(sources[0].shape) - 1
     is_last = [(dim + 1) % rank == 0 for dim in ([dims] if isinstance(dims, int) else dims or ())]
@@ -123,6 +127,31 @@ def _by_rows(site: Site, rule: Callable[..., Any], args: list[Any], kwargs: Any)
 
 def _doubled(shape: Point) -> Point:
     return (*shape[:-1], 2 * shape[-1])
+
+
+@_lowers(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+def total(site: Site, z: Any, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Pair:
+    """One reduction takes both parts, so that memory is read once."""
+    require(site.is_complex and isinstance(z, Pair), "it mixes real and complex tensors")
+    if joined := _by_rows(site, z, dims, keepdim, dtype=dtype):
+        return joined
+    rows = Rows(site.build, z.real.shape, dims or range(len(z.real.shape)))
+
+    def terms(i: Point, r: Point) -> list[Expr]:
+        return [part[rows.point(i, r)].to(site.dtype) for part in (z.real, z.imag)]
+
+    sums = fold(site.build, rows.outer, rows.inner, SUM, terms)
+    if site.name == "mean":
+        sums = tuple(rows.each(s, lambda sum: sum / scalar(rows.length, site.dtype)) for s in sums)
+    return Pair(*(rows.result(part, site.dtype, keepdim) for part in sums))
+
+
+@_lowers(aten.cumsum.default)
+def running_total(site: Site, z: Any, dim: int, dtype: Any) -> Pair:
+    require(site.is_complex and isinstance(z, Pair), "it mixes real and complex tensors")
+    if joined := _by_rows(site, z, dim, dtype=dtype):
+        return joined
+    return Pair(*running_totals(site, [z.real, z.imag], dim))
 
 
 @_lowers(aten.view_as_real.default)

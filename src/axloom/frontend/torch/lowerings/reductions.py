@@ -14,9 +14,10 @@ from axloom.frontend.torch.lowerings.registry import (
     lowers,
     prims,
 )
+from axloom.ir.builder import Point
 from axloom.ir.combiners import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, for_dtype
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Tensor, call, const
+from axloom.ir.expr import Expr, Tensor, call, const
 from axloom.ir.index import Index
 from axloom.ops import Unsupported, axis_of, distances, require, require_one_dtype
 from axloom.ops.rearranging import with_dtype
@@ -131,9 +132,18 @@ def nll_loss(
 
 @lowers(aten.cumsum.default, aten.cumprod.default)
 def running(site: Site, x: Tensor, dim: int, dtype: object) -> Tensor:
-    axis, combiner = axis_of(dim, len(x.shape)), SUM if site.name == "cumsum" else PRODUCT
+    return running_totals(site, [x], dim)[0]
+
+
+def running_totals(site: Site, parts: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """The running sums or products of tensors of one shape, in one scan."""
+    shape, combiner = parts[0].shape, SUM if site.name == "cumsum" else PRODUCT
+    axis = axis_of(dim, len(shape))
     # Eager keeps a float32 running total in float64, and a long one would drift without it.
     wide = DType.FLOAT64 if site.dtype is DType.FLOAT32 else site.dtype.computed_as
-    if x.shape:
-        (x,) = site.build.scan(x.shape, axis, combiner, lambda i: [x[i].to(site.dtype).to(wide)])
-    return with_dtype(site.build, x, site.dtype)
+
+    def terms(i: Point) -> list[Expr]:
+        return [x[i].to(site.dtype).to(wide) for x in parts]
+
+    totals = site.build.scan(shape, axis, combiner, terms) if shape else parts
+    return [with_dtype(site.build, each, site.dtype) for each in totals]
