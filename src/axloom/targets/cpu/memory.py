@@ -75,7 +75,7 @@ class MemoryEmitter:
         lanes, f = self._indices.lanes, self._f
         if lanes is None or not self._indices.varies(place.offset) or lanes.width == 1:
             value = self._load_uniform(place, mask and f.any_lane(mask))
-        elif mask is None and self.is_interleaved(place):
+        elif mask is None and (self.is_interleaved(place) or _is_part_of_pair(place, lanes)):
             value = self._load_interleaved(place, lanes)
         elif (step := stride_along(place.offset, lanes.var)) in (1, 2):
             start = self._pointer(place, place.offset, without=lanes.var)
@@ -354,13 +354,19 @@ class MemoryEmitter:
         mask = mask and f.shuffle(f.splat(mask, lanes.width), None, backwards)
         return f.shuffle(self._load_run(place, start, lanes.width, mask), None, backwards)
 
-    def _registers(self, place: Address, lanes: Lanes) -> Iterator[tuple[Value, list[int]]]:
-        """Cover the lanes with register-sized runs of memory, none of which reaches beyond the
-        first or the last lane. Yields each run's pointer, and each element's lane or -1."""
+    def _registers(
+        self, place: Address, lanes: Lanes, member: int | None = None
+    ) -> Iterator[tuple[Value, list[int]]]:
+        """Cover the lanes with register-sized runs of memory. Yields each run's pointer, and each
+        element's lane or -1. No run reaches beyond the first or the last lane, or beyond their
+        groups if each lane is that `member` of one."""
         step, count = hint(stride_along(place.offset, lanes.var) or 0), self._count(place, lanes)
         first, reach = substitute(place.offset, {lanes.var: 0}), (count - 1) * step + 1
+        starts = [min(at, reach - count) for at in range(0, reach, count)]
+        if member is not None:
+            starts = [count * run - member for run in range(step)]
         for lane in range(0, lanes.width, count):
-            for start in (min(at, reach - count) for at in range(0, reach, count)):
+            for start in starts:
                 held = [divmod(start + n, step) for n in range(count)]
                 pointer = self._pointer(place, first + lane * step + start)
                 if any(gap == 0 for _, gap in held):
@@ -372,7 +378,7 @@ class MemoryEmitter:
     def _load_interleaved(self, place: Address, lanes: Lanes) -> Value:
         f, count = self._f, self._count(place, lanes)
         parts: dict[int, Value] = {}
-        for pointer, held in self._registers(place, lanes):
+        for pointer, held in self._registers(place, lanes, _member_of_group(place, lanes)):
             run, first = self._load_run(place, pointer, count, None), max(held) // count * count
             picks = [
                 count + held.index(first + n) if first + n in held else n for n in range(count)
@@ -461,6 +467,20 @@ def _load_narrow(f: LlvmFunction, start: Value, mask: Value, element: str, fits:
         source = lanes if is_at_the_edge else start
         f.do(f"store {f.here(f'load {kind}, {source}, align 1', element, mask.width)}, {slot}")
     return f.select(mask, f.load(slot, element, mask.width), zeros(element, mask.width))
+
+
+def _member_of_group(place: Address, lanes: Lanes) -> int | None:
+    """If the buffer is all groups as long as the lanes' stride, which element of one a lane reads.
+    Whole groups may then be loaded, so the parts of complex numbers share aligned loads."""
+    step = stride_along(place.offset, lanes.var)
+    if not isinstance(step, int) or step < 2 or place.span == 0 or place.span % step != 0:
+        return None
+    member = place.offset % step
+    return member if isinstance(member, int) else None
+
+
+def _is_part_of_pair(place: Address, lanes: Lanes) -> bool:
+    return stride_along(place.offset, lanes.var) == 2 and _member_of_group(place, lanes) is not None
 
 
 def _copy_lanes(f: LlvmFunction, source: Value, target: Value, mask: Value, element: str) -> None:
