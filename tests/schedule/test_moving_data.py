@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from numpy_harness import guarded_memory
 
 import axloom
 from axloom import pipeline
@@ -116,3 +117,16 @@ def test_a_stack_of_many_arguments(count):
     parts = [part.copy() for part in numbers((count, 33, 70), np.float32)]
     stacked = axloom.jit(lambda *each: np.stack(each, 1), strict=True)(*parts)
     np.testing.assert_array_equal(stacked, np.stack(parts, 1))
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("group", "missing"), [(2, 0), (2, 1), (3, 0), (3, 1)])
+def test_whole_groups_are_loaded_only_where_they_exist(group, missing, at_end):
+    def ends(x):
+        return x[::group][: 256 - missing] - x[group - 1 :: group], x[::group] * 2
+
+    size = 256 * group - missing
+    memory, offset = guarded_memory(4 * size, at_end)
+    x = np.frombuffer(memory, np.float32, size, offset)
+    x[:] = numbers(size, np.float32)
+    np.testing.assert_equal(axloom.jit(ends, strict=True)(x), ends(x))

@@ -100,6 +100,19 @@ def test_division_by_zero_and_by_huge_numbers():
     assert_close(view_as_real(got), view_as_real(want), equal_nan=True)
 
 
+def test_long_sums_at_symbolic_sizes(compiler):
+    def function(z):
+        return z.sum(1), z.mean((0, 1), keepdim=True), z.cumsum(1), z.sum(-1, dtype=cdouble)
+
+    makers = [lambda s=s: (randn(s, dtype=cfloat) + 1,) for s in ((3, 700), (5, 2), (2, 33))]
+    compiler.check_calls(function, makers, dynamic=True)
+
+
+def test_parts_of_two_dtypes_are_refused():
+    with pytest.raises(RuntimeError, match="scalar type"):
+        torch.compile(torch.complex, backend="axloom")(randn(3), randn(3).double())
+
+
 def test_views_share_memory_as_in_eager(compiler):
     def function(z, x):
         product = z * view_as_complex(x)

@@ -228,10 +228,14 @@ class LlvmFunction:
         return self.binary("and", first, second) if first and second else first or second
 
     def any_lane(self, mask: Value) -> Value:
-        if mask.width == 1:
-            return mask
-        text = self.declare(f"llvm.vector.reduce.or.{mask.mangled}", "i1", [mask])
-        return self.pure(text, "i1", 1, mask)
+        return self.across("or", mask)
+
+    def across(self, op: str, vector: Value) -> Value:
+        """Reduce the lanes of an integer vector to a scalar."""
+        if vector.width == 1:
+            return vector
+        text = self.declare(f"llvm.vector.reduce.{op}.{vector.mangled}", vector.element, [vector])
+        return self.pure(text, vector.element, 1, vector)
 
     @contextmanager
     def counted_loop(self, count: Value) -> Iterator[Value]:

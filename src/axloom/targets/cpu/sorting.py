@@ -111,8 +111,8 @@ class _Sorter:
                 if run < self._block:
                     self.in_registers(f, self.at(f, own, start), is_bitonic=False)
                 done = f.binary("add", start, block)
-                # A block completes the runs for the ones that end its number in binary. The last
-                # block completes those for all the ones in its number.
+                # As carries do in binary counting, each trailing 1 bit of the block's number
+                # merges two runs of that bit's size. For the last block, every 1 bit does.
                 trailing = f.binary("and", start, f.binary("xor", done, _i64(-1)))
                 halves = f.select(f.binary("icmp eq", done, end), start, trailing)
                 f.do(f"store {halves}, {size}")
@@ -252,7 +252,7 @@ class _Pairs:
                     f.do(f"store {best}, {slot}")
         found = []
         for own in slots:
-            least, most = (_across(f, op, f.load(own[op], self._element, width)) for op in ends)
+            least, most = (f.across(op, f.load(own[op], self._element, width)) for op in ends)
             span = [f.binary("sub", most, least), constant(0, "i1")]
             zeros = f.here(
                 f.declare(f"llvm.ctlz.{self._element}", self._element, span), self._element
@@ -347,11 +347,6 @@ def _ordered(f: LlvmFunction, a: _Keys, b: _Keys) -> tuple[_Keys, _Keys]:
         return [f.intrinsic("smin", *a, *b)], [f.intrinsic("smax", *a, *b)]
     stays = _is_less(f, a, b)
     return [f.select(stays, *p) for p in zip(a, b)], [f.select(stays, *p) for p in zip(b, a)]
-
-
-def _across(f: LlvmFunction, op: str, vector: Value) -> Value:
-    text = f.declare(f"llvm.vector.reduce.{op}.{vector.mangled}", vector.element, [vector])
-    return f.pure(text, vector.element, 1, vector)
 
 
 def _reversed_if(f: LlvmFunction, is_wanted: bool, keys: _Keys) -> _Keys:

@@ -40,8 +40,8 @@ def fuse(graph: Graph, options: Options, target: Gpu, record: bool) -> Clusterin
     """There is no choice of layouts, since convolutions are library calls."""
     graph = without_schedules(graph)  # A user's schedule is written for a CPU's loops.
     graph = canonicalize(graph)
-    for node in (node for node in graph.nodes if isinstance(node, Sort)):
-        raise AxloomError(f"on a GPU, only PyTorch can sort:\n{node.origins[0].quoted}")
+    if sort := next((node for node in graph.nodes if isinstance(node, Sort)), None):
+        raise AxloomError(f"on a GPU, only PyTorch can sort:\n{sort.origins[0].quoted}")
     graph, constants = fold_constants(graph) if graph.weights else (graph, None)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = clustering.with_kernels(lambda kernel: _launches_of(kernel, options, target))

@@ -38,7 +38,7 @@ from axloom.ops.scalars import scalar
 
 _LOWERINGS: dict[object, Callable[..., Any]] = {}
 
-_NAMES = """
+_LINEAR_NAMES = """
     alias detach lift_fresh expand view _unsafe_view _reshape_alias squeeze unsqueeze permute
     transpose t unfold slice select diagonal unbind split split_with_sizes unsafe_split
     unsafe_split_with_sizes flip repeat roll tril triu cat stack diag_embed slice_scatter
@@ -47,8 +47,9 @@ _NAMES = """
     _unsafe_index index_put index_select gather take index_copy scatter_add
     select_backward slice_backward diagonal_backward unfold_backward
 """
-_LINEAR = frozenset(f"aten::{name}" for name in _NAMES.split())
+_LINEAR = frozenset(f"aten::{name}" for name in _LINEAR_NAMES.split())
 _POSITIONS = "index", "indices", "mask"
+"""The arguments that pick elements, and so are the same for both parts."""
 _AXES_AT = {
     aten.cat.default: 1,
     aten.roll.default: 2,
@@ -56,12 +57,12 @@ _AXES_AT = {
     aten.mean.dim: 1,
     aten.cumsum.default: 1,
 }
-"""Which argument names the axes."""
+"""The operators that `_by_rows` serves, and which argument of each names its axes."""
 
 
 def is_linear(op: OpOverload) -> bool:
     """Whether `op` only moves and adds elements, so that its real lowering or its decomposition
-    serves complex numbers too."""
+    serves each part."""
     return op._schema.name in _LINEAR and op is not aten.view.dtype
 
 
@@ -230,8 +231,6 @@ _elementwise(aten.eq)(Complex.eq)
 _elementwise(aten.ne)(lambda a, b: ~a.eq(b))
 _elementwise(aten.isnan)(lambda z: isnan(z.real) | isnan(z.imag))
 _elementwise(aten.isinf)(lambda z: isinf(z.real) | isinf(z.imag))
-_elementwise(aten.complex)(lambda real, imag: Complex(real.real, imag.real))
-_elementwise(aten.polar)(lambda size, turn: formulas.polar(size.real, turn.real))
 _elementwise(aten.tanh_backward)(lambda grad, y: grad * formulas.conjugate(y.one - y * y))
 _elementwise(aten.sigmoid_backward)(lambda grad, y: grad * formulas.conjugate((y.one - y) * y))
 
@@ -242,6 +241,13 @@ def power_by_number(z: Complex, exponent: Complex) -> Complex:
     if not (isinstance(real, Const) and isinstance(imag, Const)):
         raise Unsupported("its exponent is symbolic")
     return formulas.constant_power(z, complex(real.value, imag.value))
+
+
+@_lowers(aten.complex.default, aten.polar.default)
+def from_reals(site: Site, a: Tensor, b: Tensor) -> Pair | Tensor:
+    require(a.dtype is b.dtype is site.dtype, "its parts are of other dtypes")
+    formula = Complex if site.name == "complex" else formulas.polar
+    return _result(site, lambda i: formula(*(broadcast(x, i, site.shape) for x in (a, b))))
 
 
 @_lowers(aten.where.self)

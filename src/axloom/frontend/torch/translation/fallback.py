@@ -152,6 +152,8 @@ def is_resolved(base: Node) -> bool:
 def writes_some_complex_numbers(target: Node, source: Node) -> bool:
     """Whether `source` is `target` with a part replaced, by way of complex numbers. Once those are
     split in two, the compiler cannot tell that the other elements stay as they are."""
+    # Walk back through views and writes, noting whether each path has met a complex tensor yet,
+    # and a partial write.
     paths = [(source, False, False)]
     seen = set(paths)
     for node, is_complex, is_partial in paths:
