@@ -119,10 +119,10 @@ def _schedule_phases(schedule: Schedule, phase: Var, target: Target) -> OuterLoo
     outer = sorted(rows, key=lambda loop: -example_step(written, loop))
     outer_loops = share_loops(schedule, outer, target)
     width = window_width([main], axis, target)
-    for read in main.node.reads:
-        is_small = example_bytes(read.tensor) <= costs.GATHERED_TABLE_BYTES
-        if is_small and example_step(schedule.offset(main, read), axis) > 1:
-            weights = stage_tensor(schedule, main, read.tensor, f"{read.tensor.name}_t")
+    strided = (r for r in main.node.reads if example_step(schedule.offset(main, r), axis) > 1)
+    for tensor in dict.fromkeys(read.tensor for read in strided):
+        if example_bytes(tensor) <= costs.GATHERED_TABLE_BYTES:
+            weights = stage_tensor(schedule, main, tensor, f"{tensor.name}_t")
             weights.lay_out(sorted(weights.loops, key=lambda loop: axis in (loop, *roots(loop))))
     for stage in stages:
         own = [loop for loop in stage.loops if loop not in schedule.common]
