@@ -142,6 +142,17 @@ def test_recurrent_modules_are_native_once_pytorch_may_trace_them(kind):
     assert torch.backends.mkldnn.enabled
 
 
+def test_the_lstm_function_takes_keywords():
+    state, weights = [torch.randn(1, 2, 4)] * 2, [torch.randn(16, 4)] * 2
+    flags = dict.fromkeys(["has_biases", "train", "bidirectional", "batch_first"], False)
+
+    def f(x):
+        return torch.lstm(input=x, hx=state, params=weights, num_layers=1, dropout=0.0, **flags)
+
+    x = torch.randn(2, 2, 4)
+    assert_close(torch.compile(f, backend="axloom", options={"strict": True})(x), f(x))
+
+
 def test_compiled_autograd_runs_the_backward_pass_as_kernels(monkeypatch):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.GELU())
     x, launches, launch = torch.randn(5, 8), [], SegmentCall.__call__

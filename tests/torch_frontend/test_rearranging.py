@@ -99,6 +99,21 @@ def test_a_padded_channels_last_volume_keeps_its_layout(mode):
     torch.testing.assert_close(actual, padded(x), rtol=0, atol=0, check_stride=True)
 
 
+def test_the_gradient_of_a_padded_volume_is_not_transposed_and_needs_nothing_saved():
+    def padded(x):
+        return F.pad(x, (1, 2, 0, 1, 2, 1), mode="replicate")
+
+    x = randn(2, 4, 5, 6, 7).contiguous(memory_format=torch.channels_last_3d).requires_grad_()
+    y = torch.compile(padded, backend="axloom")(x)
+    assert not y.grad_fn.saved_tensors
+    grad = torch.randn_like(y)
+    wanted = torch.autograd.grad(padded(x), x, grad)
+    torch.testing.assert_close(torch.autograd.grad(y, x, grad, True), wanted, check_stride=True)
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(y, x, grad)
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+
+
 @pytest.mark.parametrize(
     ("shape", "strides", "offset"),
     [((3, 5), (8, 1), 10), ((2, 1, 3), (2, 7, 16), 3), ((3, 5), (8, 1), 5), ((3, 2), (7, 1), 0)],

@@ -8,10 +8,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from axloom.frontend.torch.aten.decompositions import is_row_major
@@ -30,6 +32,8 @@ def correct_for_tracing(module: GraphModule) -> None:
                 node.op, node.target = "call_function", _fill_diagonal
             elif node.target is torch.lstm:
                 node.target = _lstm_by_steps
+            elif node.target in (functional.pad, torch._C._nn.pad):
+                _keep_volume_layout(node)
         _keep_updated_strides(each)
         each.recompile()
 
@@ -82,11 +86,27 @@ def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
     return x
 
 
-def _lstm_by_steps(x: Tensor, *args: Any) -> Any:
+def _lstm_by_steps(*args: Any, **kwargs: Any) -> Any:
     """Traces as matmuls and gates, as a GRU does. oneDNN's single operator would fall back, and
     hands its backward pass a workspace of a size that tracing cannot know."""
-    with without_onednn() if is_fake(x) else contextlib.nullcontext():
-        return torch.lstm(x, *args)
+    is_traced = any(map(is_fake, tree_leaves((args, kwargs))))
+    with without_onednn() if is_traced else contextlib.nullcontext():
+        return torch.lstm(*args, **kwargs)
+
+
+def _keep_volume_layout(pad: Node) -> None:
+    """State the layout of a channels-last volume that is padded from its own elements.
+
+    AOTAutograd chooses the layouts of incoming gradients before any decomposition has corrected
+    this one. It would transpose the gradient, and the backward pass would transpose it back.
+    """
+    given = dict(zip(("input", "pad", "mode"), pad.args)) | pad.kwargs
+    x, layout = example_of(given["input"]), torch.channels_last_3d
+    is_copied = given.get("mode") in ("reflect", "replicate")
+    if is_copied and type(x) is FakeTensor and suggest_memory_format(x) is layout:
+        with pad.graph.inserting_after(pad):
+            kept = pad.graph.call_method("contiguous", (pad,), {"memory_format": layout})
+        pad.replace_all_uses_with(kept, lambda user: user is not kept, propagate_meta=True)
 
 
 @contextlib.contextmanager

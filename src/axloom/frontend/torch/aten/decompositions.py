@@ -212,10 +212,11 @@ def _like_its_operand(op: OpOverload, x: torch.Tensor, *args: Any) -> Any:
 
 
 def _like_the_image(op: OpOverload, grad: Tensor, x: Tensor, amounts: Any) -> Any:
-    """The gradient of padding reads only the shape of `x`."""
+    """The gradient of padding reads only the shape of `x`. A stand-in that was made from `x` would
+    be filled and saved by the forward pass."""
     if (layout := suggest_memory_format(x)) == torch.contiguous_format:
         return NotImplemented
-    return op(grad, x.new_empty(x.shape), amounts).contiguous(memory_format=layout)
+    return op(grad, grad.new_empty(x.shape), amounts).contiguous(memory_format=layout)
 
 
 def _row_major_power(base: Any, x: torch.Tensor) -> Any:
