@@ -130,3 +130,12 @@ def test_whole_groups_are_loaded_only_where_they_exist(group, missing, at_end):
     x = np.frombuffer(memory, np.float32, size, offset)
     x[:] = numbers(size, np.float32)
     np.testing.assert_equal(axloom.jit(ends, strict=True)(x), ends(x))
+
+
+def test_the_maxima_of_rows_that_are_rolled_into_each_other():
+    def fn(x):
+        rolled = np.roll(x, -33)
+        return np.concatenate([rolled.max(2, keepdims=True), rolled[:, :, :1] * 2], 2)
+
+    x = numbers((3, 8, 16), np.int16)
+    np.testing.assert_array_equal(axloom.jit(fn, strict=True)(x), fn(x))

@@ -10,10 +10,8 @@ from axloom.compiler.schedule.automatic import streaming
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 @pytest.mark.parametrize("colours", [2, 3])
 def test_vectors_run_on_across_short_rows(colours, dtype, monkeypatch):
-    used, schedule = [], streaming._schedule_short_rows
-    monkeypatch.setattr(
-        streaming, "_schedule_short_rows", lambda *a: used.append(1) or schedule(*a)
-    )
+    used, schedule = [], streaming.schedule_short_rows
+    monkeypatch.setattr(streaming, "schedule_short_rows", lambda *a: used.append(1) or schedule(*a))
 
     def normalised(image, mean, scale):
         return (image - mean) * scale

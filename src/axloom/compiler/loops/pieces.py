@@ -32,8 +32,9 @@ from axloom.compiler.loops.ir import (
     trip_count,
     with_blocks,
 )
+from axloom.compiler.loops.versioning import deciding
 from axloom.ir.axes import offset, point_of
-from axloom.ir.expr import Const, Expr, Tensor, When, lookups_in, walk, when
+from axloom.ir.expr import Const, Tensor, When, lookups_in, walk
 from axloom.ir.index import (
     Index,
     Var,
@@ -259,12 +260,9 @@ class _Splitter:
 def _given(store: Store, fact: Index) -> Store:
     """`store`, without the choices that are decided where `fact >= 0`."""
 
-    def decide(expr: Expr) -> Expr:
-        if not isinstance(expr, When):
-            return expr
-        if any(is_nonnegative(-1 - condition - fact) for condition in expr.conditions):
-            return expr.otherwise
-        undecided = (c for c in expr.conditions if not is_nonnegative(c - fact))
-        return when(undecided, expr.then, expr.otherwise)
+    def outcome(condition: Index) -> bool | None:
+        if is_nonnegative(-1 - condition - fact):
+            return False
+        return is_nonnegative(condition - fact) or None
 
-    return cast(Store, rewritten(store, Rewriter(replace=decide)))
+    return cast(Store, rewritten(store, deciding(outcome)))

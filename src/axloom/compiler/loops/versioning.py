@@ -14,7 +14,7 @@ are exact: a copy omits only conditions that its branch has decided for the whol
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -253,15 +253,7 @@ def _share_holding(conditions: Sequence[Index]) -> float:
 
 def _assuming(block: Block, assumed: Mapping[Index, bool]) -> Block:
     """`block` without the choices whose conditions have the `assumed` outcomes."""
-
-    def decide(expr: Expr) -> Expr:
-        if not isinstance(expr, When):
-            return expr
-        if any(assumed.get(condition) is False for condition in expr.conditions):
-            return expr.otherwise
-        return when((c for c in expr.conditions if c not in assumed), expr.then, expr.otherwise)
-
-    rewriter = Rewriter(replace=decide)
+    rewriter = deciding(assumed.get)
 
     def change(statement: Statement) -> Statement:
         if not isinstance(statement, Store):
@@ -269,3 +261,17 @@ def _assuming(block: Block, assumed: Mapping[Index, bool]) -> Block:
         return replace(statement, values=tuple(map(rewriter, statement.values)))
 
     return map_statements(block, change)
+
+
+def deciding(outcome: Callable[[Index], bool | None]) -> Rewriter:
+    """Removes from choices each condition whose `outcome` is known."""
+
+    def decide(expr: Expr) -> Expr:
+        if not isinstance(expr, When):
+            return expr
+        outcomes = {condition: outcome(condition) for condition in expr.conditions}
+        if False in outcomes.values():
+            return expr.otherwise
+        return when((c for c, holds in outcomes.items() if not holds), expr.then, expr.otherwise)
+
+    return Rewriter(replace=decide)

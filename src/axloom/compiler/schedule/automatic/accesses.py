@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from axloom import costs
-from axloom.compiler.schedule.axes import Merged, roots, unsplit, values_of
+from axloom.compiler.schedule.axes import Inner, Merged, Outer, roots, unsplit, values_of
 from axloom.compiler.schedule.replay import replay
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
@@ -67,6 +67,25 @@ def share(schedule: Schedule, loops: Sequence[Var]) -> None:
             if schedule.edges_into(stage):
                 replay(schedule, stage, len(own), schedule.selection)
     schedule.common = list(loops)
+
+
+def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
+    """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
+    loops, parallel = list(outer), 0
+    if is_worth_threads(schedule):
+        fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
+        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
+        if example_count(loops[:-1]) >= fewest:  # Then no row need be cut.
+            grain = max(grain, example_count(loops[-1:]))
+        parallel = len(loops)
+        while parallel > 1 and grain >= example_count(loops[parallel - 1 : parallel]):
+            parallel -= 1
+            grain //= max(hint(loops[parallel].extent), 1)
+        if grain > 1:
+            factor, axis = 1 << (grain.bit_length() - 1), loops[parallel - 1]
+            loops[parallel - 1 : parallel] = Outer(axis, factor), Inner(axis, factor)
+    share(schedule, loops)
+    return OuterLoops(parallel)
 
 
 def argument_offsets(schedule: Schedule, stage: Stage) -> dict[Read, Index]:

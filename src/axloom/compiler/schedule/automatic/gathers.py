@@ -22,9 +22,9 @@ from axloom.compiler.schedule.automatic.accesses import (
     coalesce,
     element_bytes,
     in_memory_order,
+    share_loops,
 )
 from axloom.compiler.schedule.automatic.prefetching import prefetch_looked_up_rows
-from axloom.compiler.schedule.automatic.streaming import share_loops
 from axloom.compiler.schedule.automatic.vectors import finish, order_private_loops, vectorize
 from axloom.compiler.schedule.axes import Inner, Outer, roots, values_of
 from axloom.compiler.schedule.schedule import Schedule

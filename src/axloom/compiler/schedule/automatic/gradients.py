@@ -20,8 +20,8 @@ from axloom.compiler.schedule.automatic.accesses import (
     best_lane,
     element_bytes,
     in_memory_order,
+    share_loops,
 )
-from axloom.compiler.schedule.automatic.streaming import share_loops
 from axloom.compiler.schedule.automatic.vectors import (
     dot_products_side_by_side,
     finish,

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial, reduce
 
 from axloom import costs
 from axloom.compiler.loops.ir import Mark
@@ -21,18 +20,19 @@ from axloom.compiler.schedule.automatic.accesses import (
     coalesce,
     element_bytes,
     in_memory_order,
-    index_walks,
-    is_short_stride,
-    is_worth_threads,
     lane_cost,
-    may_interleave,
-    merge_everywhere,
-    share,
+    share_loops,
 )
 from axloom.compiler.schedule.automatic.prefetching import (
     prefetch_next_chunk,
     prefetch_rows,
     prefetch_streams,
+)
+from axloom.compiler.schedule.automatic.short_axes import (
+    has_short_rows,
+    merge_groups,
+    schedule_short_rows,
+    set_aside_interleaved,
 )
 from axloom.compiler.schedule.automatic.vectors import (
     coefficient_loops,
@@ -41,7 +41,6 @@ from axloom.compiler.schedule.automatic.vectors import (
     finish,
     fold_side_by_side,
     has_wide_window,
-    is_gathered_often,
     moving_window,
     order_private_loops,
     own_moving_window,
@@ -57,13 +56,13 @@ from axloom.compiler.schedule.automatic.vectors import (
 )
 from axloom.compiler.schedule.axes import Inner, Outer
 from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage, own_element
+from axloom.compiler.schedule.stage import Stage
 from axloom.hardware import CACHE_LINE, Target
-from axloom.ir.axes import is_unguarded, walks_as_one
+from axloom.ir.axes import is_unguarded
 from axloom.ir.contraction import contraction_of
 from axloom.ir.expr import Guard, Tensor, When
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
+from axloom.ir.index import Index, Var, hint
 from axloom.ir.work import instructions
 
 
@@ -77,14 +76,11 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
         coalesce(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
     if not stencil:
-        if _has_short_rows(schedule, shared, target):
-            return _schedule_short_rows(schedule, shared, target)
-        shared = _parts_first(schedule, _merge_groups(schedule, shared, target))
-        if count := next((n for n in (2, 1) if _interleaves(schedule, shared, n, target)), 0):
-            *others, rows = shared[:-count]
-            short = reduce(partial(merge_everywhere, schedule), shared[-count:])
-            schedule.shared.remove(short)
-            return _schedule_across(schedule, others, rows, target)
+        if has_short_rows(schedule, shared, target):
+            return schedule_short_rows(schedule, shared, target)
+        shared = _parts_first(schedule, merge_groups(schedule, shared, target))
+        if rows := set_aside_interleaved(schedule, shared, target):
+            return _schedule_across(schedule, rows[:-1], rows[-1], target)
     prices: dict[Var | None, float] = {
         axis: sum(lane_cost(schedule, stage, axis, target) for stage in stages)
         for axis in reversed(shared)
@@ -187,59 +183,6 @@ def _few_rows(shared: Sequence[Var], along: VectorAxes) -> Var | None:
     return few if few and few in shared and few.extent in (2, 3) else None
 
 
-def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
-    """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
-    loops, parallel = list(outer), 0
-    if is_worth_threads(schedule):
-        fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
-        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
-        if example_count(loops[:-1]) >= fewest:  # Then no row need be cut.
-            grain = max(grain, example_count(loops[-1:]))
-        parallel = len(loops)
-        while parallel > 1 and grain >= example_count(loops[parallel - 1 : parallel]):
-            parallel -= 1
-            grain //= max(hint(loops[parallel].extent), 1)
-        if grain > 1:
-            factor, axis = 1 << (grain.bit_length() - 1), loops[parallel - 1]
-            loops[parallel - 1 : parallel] = Outer(axis, factor), Inner(axis, factor)
-    share(schedule, loops)
-    return OuterLoops(parallel)
-
-
-def _has_short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> bool:
-    """Whether a lone map's innermost loop is shorter than a vector, as over three colours."""
-    stage, *others = schedule.stages
-    if others or not isinstance(stage.node, Map) or len(shared) < 2:
-        return False
-    (rows, row), lanes = shared[-2:], target.lanes(element_bytes(stage))
-    if not isinstance(row.extent, int) or row.extent >= lanes:
-        return False
-    period, walks = math.lcm(row.extent, lanes), index_walks(schedule, stage)
-    return (
-        period // lanes * instructions(stage.node.bodies) <= costs.SHORT_ROWS_INSTRUCTIONS
-        and hint(rows.extent) * row.extent >= costs.SHORT_ROWS_PERIODS * period
-        and all(walks_as_one(at, rows, row) or rows not in variables_of(at) for at in walks)
-        and not any(read.children for read in stage.node.reads)
-    )
-
-
-def _schedule_short_rows(schedule: Schedule, shared: Sequence[Var], target: Target) -> OuterLoops:
-    """Let vectors span rows. What depends on the position in the row repeats every few vectors,
-    so with those unrolled it is gathered only once.
-
-        for i: for c < 3:               for o: unroll b < 3: vectorize l < 16:
-          y[i, c] = x[i, c] * s[c]  =>    y[48*o + 16*b + l] = x[...] * s[(16*b + l) % 3]
-    """
-    (stage,), (*outer, rows, row) = schedule.stages, shared
-    lanes = target.lanes(element_bytes(stage))
-    period, merged = math.lcm(hint(row.extent), lanes), merge_everywhere(schedule, rows, row)
-    outer_loops = share_loops(schedule, [*outer, Outer(merged, period)], target)
-    vector, lane = stage.split(Inner(merged, period), lanes)
-    stage.mark(vector, Mark.UNROLL)
-    stage.mark(lane, Mark.VECTORIZE)
-    return outer_loops
-
-
 def _parts_first(schedule: Schedule, shared: list[Var]) -> list[Var]:
     """Copy the parts of a stack one after another, if their rows are long. Taking a row from each
     in turn would read more streams than the hardware can follow."""
@@ -250,24 +193,6 @@ def _parts_first(schedule: Schedule, shared: list[Var]) -> list[Var]:
     first = [axis for axis in shared[:-1] if axis in Guard(choice.conditions).variables]
     is_long = first and hint(shared[-1].extent) * element_bytes(stage) >= costs.STRIP_BYTES
     return [*first, *(axis for axis in shared if axis not in first)] if is_long else shared
-
-
-def _interleaves(schedule: Schedule, shared: Sequence[Var], count: int, target: Target) -> bool:
-    """Whether maps write `count` last axes that are together shorter than a vector, and can read
-    along the axis before them, as a `stack` of a few tensors does."""
-    stages, last, inputs = schedule.stages, schedule.stages[-1], schedule.cluster.inputs
-    if len(shared) <= count or not all(isinstance(stage.node, Map) for stage in stages):
-        return False
-    loops, offsets = shared[-count - 1 :], (argument_offsets(schedule, stage) for stage in stages)
-    written = schedule.offset(last, own_element(last.node, last.node.result))
-    steps = dense_strides(loop.extent for loop in loops)
-    reads = (at for each in offsets for access, at in each.items() if access.tensor in inputs)
-    return (
-        may_interleave(last.node, steps[0])
-        and hint(steps[0]) < min(target.lanes(element_bytes(last)), hint(loops[0].extent))
-        and steps == tuple(stride_along(written, loop) for loop in loops)
-        and all(is_short_stride(at, loops[0]) for at in reads)
-    )
 
 
 def _schedule_across(
@@ -398,27 +323,3 @@ def _tiled_for_transposes(
             if axis in shared and axis and is_plain and access in stage.node.reads:
                 return axis, [Outer(a, costs.TRANSPOSE_ROWS) if a is axis else a for a in shared]
     return None, list(shared)
-
-
-def _merge_groups(schedule: Schedule, shared: list[Var], target: Target) -> list[Var]:
-    """Merge the last two of `shared` if only small tables index them separately, as the means of a
-    channels-last group norm do. Each thread then expands the tables once."""
-    stage, *others = schedule.stages
-    if others or not isinstance(stage.node, Map) or len(shared) < 3:
-        return shared
-    *outer, groups, members = shared
-    size = element_bytes(stage)
-    lanes, length = target.lanes(size), groups.extent * members.extent
-    vectors, rest = divmod(hint(members.extent), lanes)
-    fits = isinstance(length, int) and length * size <= target.l1_bytes // costs.TABLE_L1_SHARE
-    if not (fits and rest and vectors < costs.NARROW_GROUP_VECTORS):
-        return shared
-    tables = {
-        schedule.offset(stage, read)
-        for read in stage.node.reads
-        if is_unguarded(read) and is_gathered_often(schedule, stage, read, shared)
-    }
-    walks = (at for at in index_walks(schedule, stage) if at not in tables)
-    if not all(walks_as_one(at, groups, members) for at in walks):
-        return shared
-    return [*outer, merge_everywhere(schedule, groups, members)]
