@@ -13,7 +13,7 @@ from traps import randn
 
 import axloom
 from axloom.frontend.torch.aten.layouts import whole_ratio
-from axloom.frontend.torch.aten.resizing import RESIZINGS
+from axloom.frontend.torch.aten.resizing import RESIZINGS, keeping_resizing_whole
 from axloom.ir.graph import Scatter
 
 
@@ -155,6 +155,23 @@ def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):
     before = [dict(op.py_kernels) for op in ops]
     compiler.check(lambda x: F.interpolate(x, scale_factor=2), randn(1, 2, 3))
     assert [op.py_kernels for op in ops] == before
+
+
+def test_kernels_come_back_after_the_last_tracer_even_if_it_fails():
+    op = torch.ops.aten.upsample_bilinear2d.vec
+    before, first = dict(op.py_kernels), keeping_resizing_whole()
+    first.__enter__()
+    with pytest.raises(KeyError), keeping_resizing_whole():
+        first.__exit__(None, None, None)  # As another thread might.
+        assert op.py_kernels != before
+        raise KeyError
+    assert op.py_kernels == before
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_empty_batch(compiler, mode):
+    x = randn(0, 2, 3, 4).requires_grad_()
+    compiler.check(lambda x: F.interpolate(x, scale_factor=1.5, mode=mode), x, gradients=True)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from axloom.frontend.torch.aten.layouts import whole_ratio
 
@@ -83,7 +84,10 @@ def _by_factors(kind: Resizing, x: Tensor, size: Any, *options: Any) -> Any:
     torch._check((size is None) != (factors is None), lambda: problem)
     torch._check(len(size or factors) == kind.rank == x.dim() - 2, lambda: _RANKS)
     size = size or [_scaled(length, factor) for length, factor in zip(x.shape[2:], factors)]
-    return kind.forward(x, size, *corners, *(factors or [None] * kind.rank))
+    options = size, *corners, *(factors or [None] * kind.rank)
+    if statically_known_true(x.shape[0] == 0):  # PyTorch's rule for nearest resizing fails there.
+        return kind.forward(x.sum(0, keepdim=True, dtype=x.dtype), *options)[:0].clone()
+    return kind.forward(x, *options)
 
 
 def _gradient_like(
@@ -108,7 +112,7 @@ BY_FACTORS: dict[OpOverload, Callable[..., Any]] = {
 
 _AUTOGRAD, _COMPOSITE = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
 _lock = threading.Lock()
-_tracers = 0
+_tracers: set[object] = set()
 _originals: dict[OpOverload, dict[Any, Any]] = {}
 
 
@@ -118,16 +122,16 @@ def keeping_resizing_whole() -> Iterator[None]:
 
     They serve all threads, so the first tracer replaces them and the last restores them.
     """
-    global _tracers
-    with _lock:
-        if not _tracers:
-            _replace_kernels()
-        _tracers += 1
+    tracer = object()
     try:
+        with _lock:
+            _tracers.add(tracer)
+            if len(_tracers) == 1:
+                _replace_kernels()
         yield
     finally:
         with _lock:
-            _tracers -= 1
+            _tracers.discard(tracer)
             while _originals and not _tracers:
                 _set_kernels(*_originals.popitem())
 
