@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from axloom import costs
+from axloom.hardware import CACHE_LINE
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, MAX_IGNORING_NAN, SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select
-from axloom.ir.index import Index, ceil_div, hint
+from axloom.ir.expr import Expr, Tensor, call, const, gather, index_value, select, when
+from axloom.ir.index import Index, ceil_div, hint, minimum
 from axloom.ops import require_broadcast, require_one_dtype, require_shape
 from axloom.ops.indexing import checked
 from axloom.ops.rearranging import broadcast, broadcast_shape, filled
@@ -50,21 +51,22 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
     pair once, in loops of one length, and the distances are then put in order.
     """
     (count, width), half = x.shape, x.shape[0] // 2
-
-    # The rows that follow are taken in blocks, which stay in the L1 cache as the first row moves.
+    # Vectors lie across the rows or along them, whichever is longer. Across them, a group of rows
+    # meets the same aligned vectors. Those come in blocks, which stay in the L1 cache.
+    is_across = hint(width) < hint(half)
     is_large = hint(half) > costs.COMPARED_ROWS and hint(half * width) > costs.COMPARED_ELEMENTS
-    block = costs.COMPARED_ROWS if is_large else half
-    blocks = ceil_div(half, block) if is_large else 1
-    shape = count + blocks * block, width
-    ring = build.map(shape, lambda i: x[i[0] % count, i[1]])
-    # Vectors lie across the rows or along them, whichever is longer.
-    ring = build.pin(ring, (1, shape[0]) if hint(width) < hint(half) else None)
+    group = CACHE_LINE // x.dtype.itemsize if is_across else 1
+    block = costs.COMPARED_ROWS if is_across or is_large else half + 1
+    groups, blocks = ceil_div(count, group), ceil_div(half + group, block)
+    ring = _ring(build, x, groups * group + blocks * block, is_across)
 
     def difference(at: Point) -> Expr:
-        outer, row, inner, column = at
-        return ring[row, column] - ring[row + 1 + outer * block + inner, column]
+        number, outer, member, inner, column = at
+        start = number * group
+        return ring[start + member, column] - ring[start + outer * block + inner, column]
 
-    apart = _distances(Rows(build, (blocks, count, block, width), [-1]), order, MAX, difference)
+    pairs = Rows(build, (groups, blocks, group, block, width), [-1])
+    apart = _distances(pairs, order, MAX, difference)
 
     def first_row(i: Point) -> Expr:
         """Inverts `_pairs_before`, half a pair further on so that rounding cannot matter."""
@@ -75,14 +77,22 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
         first = first_row(i)
         gap = 1 + index_value(i[0]) - _pairs_before(first, count)
         is_ahead = gap <= index_value(half)
-        row, steps = (
-            select(is_ahead, first, first + gap),
-            select(is_ahead, gap, index_value(count) - gap),
-        )
-        later = checked(steps - 1, half)
-        return gather(apart, (later // block, checked(row, count), later % block))
+        row = checked(select(is_ahead, first, first + gap), count)
+        other = row % group + checked(select(is_ahead, gap, index_value(count) - gap), half + 1)
+        return gather(apart, (row // group, other // block, row % group, other % block))
 
     return build.map([count * (count - 1) // 2], distance)
+
+
+def _ring(build: GraphBuilder, x: Tensor, length: Index, is_transposed: bool) -> Tensor:
+    """`length` rows: those of `x` twice over, and then copies of the last."""
+    count, width = x.shape
+    rows = build.pin(x, (1, count)) if is_transposed else x
+
+    def element(i: Point) -> Expr:
+        return when([count - 1 - i[0]], rows[i], rows[minimum(i[0] - count, count - 1), i[1]])
+
+    return build.pin(build.map((length, width), element), (1, length) if is_transposed else None)
 
 
 def pdist_gradient(
