@@ -146,6 +146,9 @@ CORES_PER_CHANNEL = 2
 a large machine's cores can saturate its memory. Estimate."""
 SCATTER_COPY_RATIO = 4
 """A scatter's base that is this many times its updates is copied apart. Estimate."""
+OWNED_ROWS, OWNED_ROW_BYTES = 16, 512
+"""Adjacent rows of a scatter's result that belong to one thread, and the shortest such row.
+Measured: on a Zen 5, rows of 256 bytes are faster in strips of columns, and rows of 1,152 not."""
 FEWEST_CHUNK_TERMS = 32
 """Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
 CHUNKED_DEPTH = 16
@@ -356,6 +359,8 @@ COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
+SPARSEST_PREFETCHED_GATHER = 4
+"""Elements of a row for each one that is gathered, up to which all are prefetched. Estimate."""
 PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 4096, (4, 16)
 """How far ahead a bag of embeddings fetches its rows, and the bounds on that in rows. Measured: on
 a Zen 5, rows of 256 bytes are slower at 32."""

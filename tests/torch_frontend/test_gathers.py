@@ -1,14 +1,17 @@
 """Gradients that gather, ragged bags and looked-up positions, at sizes that fill vectors."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from numpy_harness import guarded_memory
 from torch_harness import trace
 from traps import randn
 
 import axloom
 from axloom import pipeline
-from axloom.compiler.loops.ir import For, Prefetch, statements_in
+from axloom.compiler.loops.ir import For, If, Prefetch, statements_in
 from axloom.ir.expr import lookups_in
 from axloom.options import Options
 from axloom.runtime.cpu.machines import FAMILIES
@@ -117,7 +120,34 @@ def test_a_bag_runs_over_its_own_entries_and_fetches_ahead():
     assert any(isinstance(statement, Prefetch) for statement in terms.body)
 
 
-@pytest.mark.parametrize("shape", [(2, 5), (40, 3), (141, 130)])
+def test_fetching_ahead_stays_inside_reversed_entries():
+    def reversed_bags(rows, table, offsets):
+        return F.embedding_bag(rows.flip(0), table, offsets)
+
+    memory, start = guarded_memory(40 * 8, at_end=False)
+    rows = torch.frombuffer(memory, dtype=torch.int64, count=40, offset=start).random_(9000)
+    args = rows, randn(9000, 128), torch.tensor([0, 7])
+    actual = torch.compile(reversed_bags, backend="axloom")(*args)
+    torch.testing.assert_close(actual, reversed_bags(*args))
+
+
+@natively
+def test_the_maximum_of_a_lone_entry(compiler):
+    def maxima(rows, table, offsets):
+        return F.embedding_bag(rows, table, offsets, mode="max")
+
+    compiler.check(maxima, torch.tensor([3]), randn(9, 5), torch.tensor([0]))
+
+
+@natively
+def test_nearest_samples_in_vectors_of_channels(compiler):
+    def sample(x, grid):
+        return F.grid_sample(x, grid, "nearest", align_corners=False)
+
+    compiler.check(sample, channels_last(randn(2, 19, 5, 6)), randn(2, 7, 11, 2))
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (40, 3), (141, 130), (163, 9)])
 @natively
 def test_each_pair_of_rows_has_its_distance(compiler, shape):
     compiler.check(F.pdist, randn(*shape))
@@ -133,6 +163,29 @@ def test_a_large_base_is_copied_before_its_few_updates():
     assert torch.equal(compiled(x, rows, values), update(x, rows, values))
     with pytest.raises((IndexError, RuntimeError)):
         compiled(x, rows + 1, values)
+
+
+def test_each_thread_updates_its_own_rows_in_order():
+    def update(x, rows, values):
+        return x.index_add(0, rows, values)
+
+    args = randn(90, 140), torch.randint(90, (800,)), randn(800, 140)
+    traced, target = trace(update, *args), replace(FAMILIES["avx2"], cores=2)
+    (step,) = pipeline.fuse(traced.graph, Options(), target).steps
+    (threads,) = cpu.loop_nest(*step.clusters, Options(), target).body
+    guards = (s.conditions for s in statements_in(threads.body) if isinstance(s, If))
+    assert threads.var.extent == 2 and any(map(lookups_in, guards))
+    compiled = torch.compile(update, backend="axloom")
+    assert torch.equal(compiled(*args), update(*args))
+    with pytest.raises((IndexError, RuntimeError)):
+        compiled(args[0], args[1] + 50, args[2])
+
+
+@pytest.mark.parametrize("how", ["sum", "amax"])
+@natively
+def test_lanes_that_each_update_another_row(compiler, how):
+    x, rows = with_ties_and_nan(5, 37), torch.randint(5, (9, 37))
+    compiler.check(lambda x, i, y: x.scatter_reduce(0, i, y, how), x, rows, randn(9, 37))
 
 
 @pytest.mark.parametrize("is_expanded", [False, True])

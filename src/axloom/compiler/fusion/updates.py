@@ -21,7 +21,7 @@ from axloom.hardware import Gpu, Target
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import checks_of
-from axloom.ir.expr import Expr, Read, Tensor, masked_parts, select
+from axloom.ir.expr import Expr, Read, Tensor, lookups_in, masked_parts, select
 from axloom.ir.graph import (
     Compute,
     External,
@@ -229,24 +229,42 @@ def _undoing(write: Scatter) -> tuple[list[Map], Scatter]:
     return saving, replace(write, value=value, combiner=None)
 
 
-def with_large_copies_apart(kernel: Kernel) -> list[Kernel]:
+def scatters_rows(cluster: Cluster, target: Target) -> bool:
+    """Whether the cluster only writes many long rows, each looked up along the first axis."""
+    node, *others = cluster.nodes
+    if others or not isinstance(node, Scatter) or cluster.steps is not None or cluster.phase_of:
+        return False
+    if len(node.at) < 2 or not lookups_in(node.at[:1]) or node.result.layout[-1] != 1:
+        return False
+    row = [axis for axis in node.over if axis not in variables_of(node.at[0])]
+    return (
+        target.cores > 1
+        and node.at[-1] in row
+        and example_count(row) * node.result.dtype.itemsize >= costs.OWNED_ROW_BYTES
+        and example_count(node.over) >= costs.PARALLEL_WORK
+        and hint(node.result.shape[0]) >= 2 * costs.OWNED_ROWS * target.cores
+    )
+
+
+def with_large_copies_apart(kernel: Kernel, target: Target) -> list[Kernel]:
     """Copy the large base of a scatter in a launch of its own, which divides it by rows.
 
-    Beside updates that look up their rows, it would get one thread, or strips of columns.
+    Beside updates that look up their rows, it would get one thread, or strips of columns. Apart,
+    the updates get one thread unless they are whole rows, so any others must be few.
     """
 
-    def is_mostly_copy(node: Compute) -> bool:
+    def gains(cluster: Cluster) -> bool:
+        node = cluster.nodes[-1]
         if not isinstance(node, Scatter) or node.in_place or not real_axes(node.axes):
             return False
         steps = {k: hint(node.result.layout[k]) for k, a in enumerate(node.axes) if a.extent != 1}
-        least = max(example_count(node.over) * costs.SCATTER_COPY_RATIO, costs.PARALLEL_WORK)
-        rows = node.at[max(steps, key=steps.__getitem__)]
-        return rows not in node.over and hint(node.result.size) >= least
+        rows, size = node.at[max(steps, key=steps.__getitem__)], hint(node.result.size)
+        are_few = size >= example_count(node.over) * costs.SCATTER_COPY_RATIO
+        is_large = rows not in node.over and size >= costs.PARALLEL_WORK
+        return is_large and not cluster.prelude and (are_few or scatters_rows(cluster, target))
 
     parts = [
-        copy_then_updates(each, unordered=False)
-        if is_mostly_copy(each.nodes[-1]) and not each.prelude
-        else [each]
+        copy_then_updates(each, unordered=False) if gains(each) else [each]
         for each in kernel.independent
     ]
     if not (updates := [cluster for own in parts for cluster in own[1:]]):

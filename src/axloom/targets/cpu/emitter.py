@@ -142,7 +142,7 @@ class _Emitter:
                 self._sort(statement)
             elif isinstance(statement, Prefetch):
                 tensor, offset = statement.tensor, self.exprs.bound(statement.offset)
-                self.exprs.memory.prefetch(Address(self.exprs.bases[tensor], tensor.dtype, offset))
+                self.exprs.prefetch(Address(self.exprs.bases[tensor], tensor.dtype, offset))
             elif isinstance(statement, If):
                 self._if(statement)
             elif not isinstance(statement, For) or statement.mark in (Mark.BLOCK, Mark.THREAD):
@@ -304,6 +304,8 @@ class _Emitter:
         places = [exprs.place(target) for target in store.targets]
         if store.combiner and lanes and lanes.var not in store.targets[0].variables:
             self._fold_lanes(store, lanes)
+        elif store.combiner and exprs.memory.is_scattered(places[0][0]):
+            self._fold_scattered(store, places[0][0])
         elif store.masked:
             picked, value = map(exprs, store.masked)
             picked = self.f.binary("and", picked, exprs.mask) if exprs.mask else picked
@@ -327,6 +329,16 @@ class _Emitter:
             return [exprs.dots.accumulate(first.op, state[0], *map(exprs, first.operands))]
         dtypes = [target.dtype for target in store.targets]
         return exprs.fold(store.combiner, dtypes, state, [exprs(value) for value in store.values])
+
+    def _fold_scattered(self, store: Store, place: Address) -> None:
+        """Update looked-up elements one at a time, which beats a gather and a scatter."""
+        exprs, combiner, (term,) = self.exprs, store.combiner, store.values
+        assert combiner is not None
+
+        def folded(old: Value, new: Value) -> Value:
+            return exprs.fold(combiner, [place.dtype], [old], [new])[0]
+
+        exprs.memory.update_each(place, exprs(term), exprs.mask, folded)
 
     def _terms(self, store: Store, width: int) -> list[Value]:
         """What each lane folds in. One that is masked off has the identity."""

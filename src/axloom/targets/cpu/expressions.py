@@ -78,6 +78,7 @@ class ExpressionEmitter:
         """The buffers that the block writes. Their later rows must not be loaded early."""
         self._tail: Sequence[Index] | None = ()
         """The conditions behind `mask`, or None if a `When` has added to it."""
+        self._is_hint = False
         self._values: dict[Expr, Value] = {}
         self._transposed: dict[tuple[Read, int], list[Value]] = {}
 
@@ -111,6 +112,12 @@ class ExpressionEmitter:
         floor = max(self.floors.get(tensor, 0), 0 if is_inside else self._f.branch_depth)
         base, at, is_input = self.bases[tensor], self.bound(offset(access)), tensor in self._inputs
         return Address(base, tensor.dtype, at, floor, is_input, _span(tensor)), is_inside
+
+    def prefetch(self, place: Address) -> None:
+        """A hint may look up a position that is out of range, which is then no error."""
+        self._is_hint = True
+        self.memory.prefetch(place)
+        self._is_hint = False
 
     def __call__(self, expr: Expr) -> Value:
         if expr not in self._values:
@@ -340,6 +347,8 @@ class ExpressionEmitter:
     def _look_up(self, lookup: Lookup) -> Value:
         f = self._f
         position = f.freeze(self(lookup.value))
+        if position.width > 1 and not self.indices.varies(lookup):
+            position = f.shuffle(position, None, [0])  # A choice has given each lane a copy.
         is_outside = f.binary("icmp uge", position, self.indices.value(lookup.extent))
         self._fail_where(is_outside, Fault.INDEX_OUT_OF_RANGE)
         return f.select(is_outside, constant(0, "i64"), position)
@@ -347,7 +356,7 @@ class ExpressionEmitter:
     def _fail_where(self, is_bad: Value, fault: Fault) -> None:
         f = self._f
         bad = f.any_lane(f.both(is_bad, self.mask) or is_bad)
-        if f.is_first(f"fail {bad} {fault}"):
+        if not self._is_hint and f.is_first(f"fail {bad} {fault}"):
             so_far = f.load(self.faults, "i64")
             f.do(f"store {f.select(bad, constant(fault, 'i64'), so_far)}, {self.faults}")
 

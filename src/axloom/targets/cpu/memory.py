@@ -7,7 +7,7 @@ stores of one- and two-byte elements, and LLVM would branch on every lane, so th
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -139,6 +139,29 @@ class MemoryEmitter:
         self._indices.lanes = lanes and replace(lanes, count=None)
         self.store(place, value, mask, may_rewrite=False)
         self._indices.lanes = lanes
+
+    def is_scattered(self, place: Address) -> bool:
+        """Whether each lane looks up its own number."""
+        is_number = place.dtype is not DType.BOOL
+        return is_number and any(map(self._indices.varies, lookups_in([place.offset])))
+
+    def update_each(
+        self,
+        place: Address,
+        terms: Value,
+        mask: Value | None,
+        fold: Callable[[Value, Value], Value],
+    ) -> None:
+        """Fold each lane's term into its element. A masked lane updates a spare one."""
+        f, lanes, align = self._f, self._indices.lanes, f"align {place.dtype.itemsize}"
+        assert lanes is not None
+        pointers = self._pointers(place, lanes.width)
+        if mask:
+            pointers = f.select(mask, pointers, f.alloca(place.element))
+        for lane in range(lanes.width):
+            at, term = (f.shuffle(v, None, [lane]) if v.width > 1 else v for v in (pointers, terms))
+            old = f.here(f"load {place.element}, {at}, {align}", place.element)
+            f.do(f"store {fold(old, term)}, {at}, {align}")
 
     def _store_narrow(
         self, place: Address, start: Value, value: Value, mask: Value, count: Index | None

@@ -16,11 +16,12 @@ from axloom.compiler.contraction.packing import (
 )
 from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
-from axloom.compiler.fusion.updates import with_large_copies_apart
+from axloom.compiler.fusion.updates import scatters_rows, with_large_copies_apart
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest, Mark, after, loops_marked, parallel_loops
 from axloom.compiler.loops.matrices import with_matrix_steps
+from axloom.compiler.loops.owners import divide_among_owners
 from axloom.compiler.loops.pieces import separate_pieces
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
@@ -85,7 +86,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
-    clustering = clustering.with_kernels(with_large_copies_apart)
+    clustering = clustering.with_kernels(lambda kernel: with_large_copies_apart(kernel, target))
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
     if packed := filters and with_factors_made_in_panels(clustering.steps, filters, target):
@@ -104,6 +105,10 @@ def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
 
 
 def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
+    if scatters_rows(cluster, target):
+        alone = _own_nest(cluster, options, replace(target, cores=1))
+        if divided := divide_among_owners(alone, target.cores):
+            return divided
     grouped, views = in_words(with_key_buffers(cluster, target), target)
     try:
         nest = lower(_schedule(grouped, options, target))

@@ -21,7 +21,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, lookups_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Sort, example_count
 from axloom.ir.index import Index, Var, hint, stride_along, variables_of
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ir.work import instructions
 
 VectorAxes: TypeAlias = Mapping[Stage, Var | None]
@@ -97,12 +97,19 @@ def argument_offsets(schedule: Schedule, stage: Stage) -> dict[Read, Index]:
 
 
 def in_memory_order(schedule: Schedule, stages: Sequence[Stage], axes: Iterable[Var]) -> list[Var]:
-    """`axes` from the longest stride to the shortest. The largest tensor decides first."""
+    """`axes` from the longest stride to the shortest. The largest tensor decides first.
+
+    A position that only one of them looks up counts as moving one step at a time, as in resizing.
+    """
+    axes = list(axes)
     found = [item for stage in stages for item in argument_offsets(schedule, stage).items()]
     found.sort(key=lambda item: -example_bytes(item[0].tensor))
 
+    lookups = lookups_in(offset for _, offset in found)
+
     def strides(axis: Var) -> list[float]:
-        steps = (stride_along(offset, axis) for _, offset in found)
+        own = {each: axis for each in lookups if each.variables.intersection(axes) == {axis}}
+        steps = (stride_along(substitute(offset, own), axis) for _, offset in found)
         return [-math.inf if step is None else -abs(hint(step)) for step in steps]
 
     return sorted(axes, key=strides)

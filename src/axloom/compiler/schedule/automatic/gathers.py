@@ -169,7 +169,7 @@ def _with_channel_vectors(
     """Each tile of pixels is gathered in vectors of channels. The stages around it, which find the
     positions and lay out the result, have vectors of pixels."""
     channels = _stepping(main, read)
-    if not (channels and isinstance(main.node, Reduce)):
+    if channels is None:
         return None
     found = lookups_in([_in_loops(main, read)])
     moving = {loop for each in found for loop in each.variables if not main.carries(loop)}

@@ -19,18 +19,7 @@ from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.contraction import is_sum_of_products
-from axloom.ir.expr import (
-    Expr,
-    Read,
-    Tensor,
-    call,
-    example_bytes,
-    index_value,
-    lookup,
-    lookups_in,
-    reads_in,
-    walk,
-)
+from axloom.ir.expr import Expr, Read, Tensor, example_bytes, lookup, lookups_in, reads_in, walk
 from axloom.ir.graph import Reduce, example_count
 from axloom.ir.index import (
     Index,
@@ -39,6 +28,7 @@ from axloom.ir.index import (
     dense_strides,
     dot,
     hint,
+    maximum,
     minimum,
     next_power_of_two,
     stride_along,
@@ -117,6 +107,26 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
             stage.prefetch(tensor, substitute(offset, {lane: step}) + ahead)
 
 
+def prefetch_gathered_rows(schedule: Schedule, target: Target) -> None:
+    """While vectors gather from one row of a large tensor, fetch the next row in order. The
+    hardware cannot follow the gather."""
+    for stage, lane in ((stage, stage.lane) for stage in schedule.stages if stage.lane):
+        for read, offset in argument_offsets(schedule, stage).items():
+            found, size = lookups_in([offset]), read.tensor.dtype.itemsize
+            if len(found) != 1 or lane not in found[0].variables:
+                continue
+            start, length = offset - found[0], found[0].extent
+            if lookups_in([start]) or lane in variables_of(start) or not variables_of(start):
+                continue
+            spread = math.ceil(hint(length) / max(hint(unsplit(lane).extent), 1))
+            is_dense = spread <= costs.SPARSEST_PREFETCHED_GATHER
+            fits = hint(length) * size <= target.l2_bytes // costs.RESIDENT_L2_SHARE
+            if is_dense and fits and example_bytes(read.tensor) > target.l2_bytes:
+                position = values_of(stage.loops)[unsplit(lane)] - lane
+                for step in range(0, spread * hint(lane.extent), CACHE_LINE // size):
+                    stage.prefetch(read.tensor, start + length + spread * position + step)
+
+
 def _reached_after(stage: Stage, offset: Index, count: int) -> Index:
     """How far `offset` has moved after `count` more elements. Its contiguous runs may be short and
     far apart, as one head's are in a sequence of tokens."""
@@ -152,7 +162,8 @@ def prefetch_looked_up_rows(
 ) -> None:
     """A ragged reduction fetches the row that a later term will look up, perhaps in the next bag.
 
-    That term may not exist or may not count, so each index on the way is clamped to its axis.
+    That term may not exist, so each read on the way is clamped to both ends of its axes. A row that
+    is out of range is no error in a prefetch.
     """
     assert isinstance(stage.node, Reduce) and stage.node.ragged
     terms, tensor = stage.node.ragged.loop, row.tensor
@@ -170,18 +181,18 @@ def prefetch_looked_up_rows(
         if not isinstance(expr, Read) or terms not in expr.variables:
             return expr
         ahead = (substitute(index, {terms: terms + distance}) for index in expr.at)
-        return expr.tensor[tuple(map(minimum, ahead, (n - 1 for n in expr.tensor.shape)))]
+        pairs = zip(ahead, expr.tensor.shape)
+        return expr.tensor[tuple(maximum(minimum(index, n - 1), 0) for index, n in pairs)]
 
-    offset, clamped = schedule.offset(stage, row), {}
+    offset, moved = schedule.offset(stage, row), {}
     for found in (each for each in lookups_in([offset]) if terms in each.variables):
         if any(
             terms in inner.variables for e in walk([found.value]) for inner in lookups_in(e.indices)
         ):
             return
-        value = call("max", Rewriter(replace=later)(found.value), 0)
-        clamped[found] = lookup(call("min", value, index_value(found.extent - 1)), found.extent)
+        moved[found] = lookup(Rewriter(replace=later)(found.value), found.extent)
     for step in range(0, length, CACHE_LINE // tensor.dtype.itemsize):
-        stage.prefetch(tensor, substitute(offset, {**clamped, lane: step}))
+        stage.prefetch(tensor, substitute(offset, {**moved, lane: step}))
 
 
 def prefetch_epilogue(

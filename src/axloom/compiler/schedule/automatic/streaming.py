@@ -7,6 +7,7 @@ or *along* a loop of each stage's own (the passes of a softmax over one row).
 from __future__ import annotations
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ from axloom.compiler.schedule.automatic.accesses import (
     share_loops,
 )
 from axloom.compiler.schedule.automatic.prefetching import (
+    prefetch_gathered_rows,
     prefetch_next_chunk,
     prefetch_rows,
     prefetch_streams,
@@ -61,7 +63,7 @@ from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.axes import is_unguarded
 from axloom.ir.contraction import contraction_of
 from axloom.ir.expr import Guard, Tensor, When
-from axloom.ir.graph import Map, example_count
+from axloom.ir.graph import Map, Scatter, example_count
 from axloom.ir.index import Index, Var, hint
 from axloom.ir.work import instructions
 
@@ -252,6 +254,7 @@ def _schedule_across(
         prefetch_next_chunk(schedule, target)
     if not transposes:
         prefetch_streams(schedule, target)
+        prefetch_gathered_rows(schedule, target)
     return outer_loops
 
 
@@ -283,6 +286,8 @@ def _longest_strip(
     stages: Sequence[Stage], shared: set[Var], width: int, transposes: bool, target: Target
 ) -> int:
     """How many columns a block may have, for what it reuses to stay in cache."""
+    if isinstance(stages[-1].node, Scatter) and len(stages) == 1:
+        return sys.maxsize  # It reuses nothing, so each thread takes one strip.
     itemsize = max(map(element_bytes, stages))
     row_bytes = target.l1_bytes // costs.STRIP_L1_SHARE
     if transposes:
