@@ -46,9 +46,9 @@ LARGEST_UNROLLED_POWER = 8
 MOST_GATHERED_WINDOWS = 9
 """Windows over one pixel up to which the gradient of max pooling gathers, if channels are last.
 Estimate."""
-COMPARED_ROWS, COMPARED_ELEMENTS = 64, 8192
-"""Rows that `pdist` compares with one row at a time, unless all have this few elements.
-Estimate."""
+COMPARED_ROWS, COMPARED_ELEMENTS = 32, 8192
+"""Rows that `pdist` compares with one row at a time. Wide rows are taken all at once if they have
+this few elements in all. Estimate."""
 MOST_GATHERED_BYTE_TAPS = 8
 """Taps along a row of an 8-bit image, beyond which resizing transposes it. Measured: on a Zen 5,
 12 taps are twice as fast transposed, and 6 are not."""
@@ -361,9 +361,9 @@ PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
 SPARSEST_PREFETCHED_GATHER = 4
 """Elements of a row for each one that is gathered, up to which all are prefetched. Estimate."""
-PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 4096, (4, 16)
+PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 6144, (4, 24)
 """How far ahead a bag of embeddings fetches its rows, and the bounds on that in rows. Measured: on
-a Zen 5, rows of 256 bytes are slower at 32."""
+a Zen 5, rows of 256 bytes are 2% faster at 24 than at 16."""
 
 
 # ---- Sorting -------------------------------------------------------------------------------------

@@ -54,7 +54,7 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
     # Vectors lie across the rows or along them, whichever is longer. Across them, a group of rows
     # meets the same aligned vectors. Those come in blocks, which stay in the L1 cache.
     is_across = hint(width) < hint(half)
-    is_large = hint(half) > costs.COMPARED_ROWS and hint(half * width) > costs.COMPARED_ELEMENTS
+    is_large = hint(half) > 2 * costs.COMPARED_ROWS and hint(half * width) > costs.COMPARED_ELEMENTS
     group = CACHE_LINE // x.dtype.itemsize if is_across else 1
     block = costs.COMPARED_ROWS if is_across or is_large else half + 1
     groups, blocks = ceil_div(count, group), ceil_div(half + group, block)

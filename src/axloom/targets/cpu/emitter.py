@@ -32,7 +32,7 @@ from axloom.errors import InvalidIRError
 from axloom.hardware import Target
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import is_dot
-from axloom.ir.expr import Call, Tensor, example_bytes
+from axloom.ir.expr import Call, Tensor, example_bytes, lookups_in
 from axloom.ir.index import (
     Index,
     Symbol,
@@ -191,10 +191,12 @@ class _Emitter:
         count, conditions = self._limited(loop)
         with self.f.counted_loop(self._indices.value(count)) as counter, self._writing(loop.body):
             # Between two parallel loops, the inner one's variable may serve a loop of its own.
-            outside = self._indices.values
+            outside, known = self._indices.values, self._indices.known
             self._indices.values = outside | {loop.var: counter}
+            ended = (c for c in map(self.exprs.bound, loop.conditions) if c not in conditions)
+            self._indices.known = (*known, *(c for c in ended if lookups_in([c])))
             self._if(If(tuple(conditions), loop.body))
-            self._indices.values = outside
+            self._indices.values, self._indices.known = outside, known
 
     def _held(self, loop: For) -> None:
         product = TileProduct.of_step(*loops_marked([loop], Mark.MATRIX))

@@ -46,6 +46,8 @@ class IndexEmitter:
         self.values: dict[Atom, Value] = {}
         """The value of each symbol, and the counter of each open loop."""
         self.lanes: Lanes | None = None
+        self.known: tuple[Index, ...] = ()
+        """Conditions that an open loop's end has settled, though no bounds could prove them."""
 
     def varies(self, index: Index) -> bool:
         return self.lanes is not None and self.lanes.var in variables_of(index)
@@ -87,6 +89,8 @@ class IndexEmitter:
 
     def _holds(self, condition: Index) -> Value:
         f, lanes = self._f, self.lanes
+        if condition in self.known:
+            return constant(1, "i1")  # Its branch stays, so that no load is hoisted out of that.
         if lanes and self.varies(condition) and not self.varies(condition // lanes.var.extent):
             condition = condition // lanes.var.extent
         step = stride_along(condition, lanes.var) if lanes else None

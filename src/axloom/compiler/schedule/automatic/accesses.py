@@ -69,12 +69,15 @@ def share(schedule: Schedule, loops: Sequence[Var]) -> None:
     schedule.common = list(loops)
 
 
-def share_loops(schedule: Schedule, outer: Sequence[Var], target: Target) -> OuterLoops:
+def share_loops(
+    schedule: Schedule, outer: Sequence[Var], target: Target, task_work: int | None = None
+) -> OuterLoops:
     """Make `outer` the first loops of every stage, and divide them into tasks for the threads."""
     loops, parallel = list(outer), 0
     if is_worth_threads(schedule):
         fewest = costs.STREAMING_TASKS_PER_CORE * target.cores
-        grain = example_count(loops) // max(hint(schedule.cluster.work) // costs.TASK_WORK, fewest)
+        tasks = hint(schedule.cluster.work) // (task_work or costs.TASK_WORK)
+        grain = example_count(loops) // max(tasks, fewest)
         if example_count(loops[:-1]) >= fewest:  # Then no row need be cut.
             grain = max(grain, example_count(loops[-1:]))
         parallel = len(loops)

@@ -147,7 +147,9 @@ def _with_ragged_terms(
     outer = _others(schedule, columns)
     if example_count(outer) < target.cores and columns in schedule.shared:
         outer.append(Outer(columns, width))
-    outer_loops, lane = share_loops(schedule, outer, target), Inner(columns, width)
+    # The cluster's work counts a gather for each element, but a whole row shares one lookup.
+    outer_loops = share_loops(schedule, outer, target, costs.TASK_WORK * costs.GATHER_INSTRUCTIONS)
+    lane = Inner(columns, width)
 
     def in_strips(stage: Stage) -> Var | None:
         if not stage.can_derive(lane) or stage.carries(columns):
