@@ -93,6 +93,14 @@ def test_infinities_nan_and_branch_cuts_are_those_of_c():
             )
 
 
+@pytest.mark.parametrize("exponent", [4, -3, 1.5, 2 + 1j, -2 + 1j])
+def test_a_power_of_infinity_has_its_limit_even_beside_a_nan(exponent):
+    values = [0.0, 1.5, math.inf, -math.inf, math.nan]
+    z = view_as_complex(torch.tensor(list(itertools.product(values, values))))
+    got, want = native(lambda z: z**exponent)(z), z**exponent
+    assert_close(got.abs(), want.abs(), equal_nan=True)
+
+
 def test_division_by_zero_and_by_huge_numbers():
     values = [0.0, 2.0, -3e37, 1e-30, math.inf, math.nan]
     z = view_as_complex(torch.tensor(list(itertools.product(values, values))))

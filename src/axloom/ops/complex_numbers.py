@@ -162,7 +162,8 @@ def log1p(z: Complex) -> Complex:
 
 
 def power(z: Complex, exponent: Complex) -> Complex:
-    return exp(exponent * log(z))
+    logarithm = log(z)
+    return exp(exponent * Complex(logarithm.real, _known_turn(logarithm)))
 
 
 def constant_power(z: Complex, exponent: complex) -> Complex:
