@@ -92,9 +92,9 @@ def code_of(trial, seed, dtype=None):
     nodes = ast.walk(ast.parse(trial.case))
     names = sorted({node.id for node in nodes if isinstance(node, ast.Name)} & set(OPERANDS))
     draw, dtype = Draw(f"{seed} {trial.case}", trial.size), dtype or DTYPES[trial.framework]
+    modules = modules_of(trial.framework)  # This imports PyTorch, which its operands need.
     args = [_operand(trial, name, draw.array(name), dtype) for name in names]
-    namespace = modules_of(trial.framework) | draw.sizes
-    function = eval(f"lambda {', '.join(names)}: ({trial.case})", namespace)
+    function = eval(f"lambda {', '.join(names)}: ({trial.case})", modules | draw.sizes)
     notes = dict.fromkeys("x".join(map(str, arg.shape)) for arg in args)
     if draw.is_channels_last and CHANNELS_LAST.keys() & names:
         notes["channels last"] = None
