@@ -95,8 +95,9 @@ def with_factors_made_in_panels(
 
 
 def _written_out(node: Map, expr: Expr) -> Expr:
-    is_own = isinstance(expr, Read) and expr.tensor is node.result
-    return element_at(node, expr.at) if is_own and isinstance(expr, Read) else expr
+    if isinstance(expr, Read) and expr.tensor is node.result:
+        return element_at(node, expr.at)
+    return expr
 
 
 class _Layout(NamedTuple):

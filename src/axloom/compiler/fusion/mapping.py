@@ -1,7 +1,7 @@
 """Loop mapping: which loops two patterns can share.
 
 A read's indices say how the producer's axes relate to the reader's loops. `t[j, i]` ties both axes,
-and other indices tie nothing. (`splitting.py` has already turned reshapes into plain ties.) The one
+and other indices tie nothing. (`factoring.py` has already turned reshapes into plain ties.) The one
 exception is a stencil, which may share the loop of `t[i + 1]` by computing a halo. A loop is
 shared only if every read between the two patterns ties it, so an iteration never needs a value from
 another. If no loop can be shared, the operations simply run one after another.

@@ -15,6 +15,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from axloom import costs
 from axloom.compiler.fusion import profit, sinking
+from axloom.compiler.fusion.factoring import factor_axes
 from axloom.compiler.fusion.long_sorts import split_long_sorts
 from axloom.compiler.fusion.mapping import (
     along_edges,
@@ -25,7 +26,7 @@ from axloom.compiler.fusion.mapping import (
 )
 from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connecting
 from axloom.compiler.fusion.profit import Reason, Refusals
-from axloom.compiler.fusion.splitting import factor_axes, split_long_reductions
+from axloom.compiler.fusion.splitting import split_long_reductions
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
 from axloom.ir.axes import may_read_in_place

@@ -11,16 +11,19 @@ because a tensor's axes and all reads of it are permuted alike.
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from axloom.ir.axes import has_windows, offset, real_axes
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction
 from axloom.ir.expr import Read, Tensor, example_bytes
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce
-from axloom.ir.index import Var, hint, variables_of
+from axloom.ir.index import Var, dense_strides, hint, variables_of
 from axloom.ir.rewrite import Rewriter, redirecting
 from axloom.ir.work import example_step
+
+_T = TypeVar("_T")
 
 
 def follow_argument_layouts(graph: Graph) -> Graph:
@@ -29,23 +32,38 @@ def follow_argument_layouts(graph: Graph) -> Graph:
     if not leading:
         return graph
     fixed = {t for node in graph.nodes if not _follows(node) for t in node.inputs}
+    unmoved = {t for node in graph.nodes for t in node.inputs} - leading
+
+    def order(node: Compute) -> list[int] | None:
+        is_free = all(t.strides is None and t not in fixed for t in node.results)
+        return _order(node, unmoved) if is_free else None
+
+    return with_axes_last(graph, order)
+
+
+def with_axes_last(graph: Graph, moved: Callable[[Compute], Sequence[int] | None]) -> Graph:
+    """`moved` gives the axes of a node's results that become their last, in that order."""
     new: dict[Tensor, Tensor] = {}
-    orders: dict[Tensor, list[int]] = {}
-    reindex = redirecting(new, lambda read: tuple(read.at[k] for k in orders[read.tensor]))
-    nodes: list[Node] = []
+    numbers: dict[Tensor, Sequence[int]] = {}
+    reindex = redirecting(new, lambda read: _with_last(read.at, numbers[read.tensor]))
+    nodes = []
     for node in graph.nodes:
         if isinstance(node, Compute) and not new.keys().isdisjoint(node.inputs):
             node = node.rewritten(Rewriter(replace=reindex))
-        is_free = all(t.strides is None and t not in fixed for t in node.results)
-        if isinstance(node, Compute) and is_free and (order := _order(node, leading)):
-            shape = tuple(node.result.shape[k] for k in order)
-            results = tuple(replace(tensor, shape=shape) for tensor in node.results)
+        if isinstance(node, Compute) and (last := moved(node)):
+            shape = _with_last(node.result.shape, last)
+            strides = node.result.strides and dense_strides(shape)
+            results = tuple(replace(t, shape=shape, strides=strides) for t in node.results)
             new.update(zip(node.results, results))
-            orders.update(dict.fromkeys(node.results, order))
-            leading.update(results)
-            node = replace(node, results=results, axes=tuple(node.axes[k] for k in order))
+            numbers.update(dict.fromkeys(node.results, last))
+            node = replace(node, results=results, axes=_with_last(node.axes, last))
         nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+    barriers = frozenset(new.get(tensor, tensor) for tensor in graph.barriers)
+    return replace(graph, nodes=tuple(nodes), barriers=barriers)
+
+
+def _with_last(items: tuple[_T, ...], last: Sequence[int]) -> tuple[_T, ...]:
+    return *(item for n, item in enumerate(items) if n not in last), *(items[n] for n in last)
 
 
 def _is_transposed(tensor: Tensor) -> bool:
@@ -61,11 +79,12 @@ def _follows(node: Node) -> bool:
     return isinstance(node, Map)
 
 
-def _order(node: Compute, leading: Container[Tensor]) -> list[int] | None:
-    """The axes of the result by falling stride in its largest inputs, if that moves the last."""
+def _order(node: Compute, unmoved: Container[Tensor]) -> list[int] | None:
+    """The axes of the result by falling stride in its largest inputs, if that moves the last.
+    Those inputs must be transposed arguments, or results whose axes have been moved."""
     size = max(map(example_bytes, node.inputs), default=0)
     largest = [read for read in node.reads if example_bytes(read.tensor) == size]
-    if not (largest and _follows(node) and all(read.tensor in leading for read in largest)):
+    if not (largest and _follows(node) and all(read.tensor not in unmoved for read in largest)):
         return None
     steps = {axis: _step(largest[0], axis) for axis in real_axes(node.axes)}
     if not steps or 0 in steps.values() or min(steps.values()) == [*steps.values()][-1]:

@@ -13,9 +13,10 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from axloom import costs
+from axloom.compiler.simplify.axis_order import with_axes_last
 from axloom.compiler.simplify.padding import with_padded_image
 from axloom.hardware import Target
 from axloom.ir.axes import is_window, offset, real_axes
@@ -23,14 +24,12 @@ from axloom.ir.builder import copy_into
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Expr, Read, Tensor, reads_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, dense_strides, hint, stride_along, variables_of
-from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.ir.index import Index, Var, hint, stride_along, variables_of
 from axloom.ir.work import example_step
 
 _Axis: TypeAlias = tuple[Tensor, int]
 _Moved: TypeAlias = dict[Tensor, tuple[int, ...]]
 """The axes of each tensor that become its last."""
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def choose_layouts(graph: Graph, constants: Container[Tensor], target: Target) -
         if saved > 0 or (isinstance(each, _Convolution) and not each.is_depthwise):
             numbers = ((n,) for tensor, n in each.channel_axes if tensor is each.image.tensor)
             moved.update(zip(padded[0].results, numbers))
-    graph = _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
+    graph = with_axes_last(replace(graph, nodes=tuple(nodes)), lambda n: moved.get(n.result))
     return _with_gradients_in_order(graph) if saved > 0 else graph
 
 
@@ -109,7 +108,7 @@ def _with_gradients_in_order(graph: Graph) -> Graph:
             own = next(f.axes for f in factors if each.image.variables.issuperset(f.axes))
             ordered = sorted(own, key=lambda axis: -example_step(at, axis))
             moved[sums] = tuple(map(each.node.axes.index, ordered))
-    return _with_axes_last(replace(graph, nodes=tuple(nodes)), moved)
+    return with_axes_last(replace(graph, nodes=tuple(nodes)), lambda n: moved.get(n.result))
 
 
 def _channels_last(
@@ -269,27 +268,3 @@ def _channel_axes(nodes: Iterable[Node], seeds: Iterable[_Axis]) -> dict[Tensor,
         reached.setdefault(tensor, set()).add(number)
         pending += (other for together in loops_at.pop(axis, ()) for other in together)
     return {tensor: min(numbers) for tensor, numbers in reached.items() if len(numbers) == 1}
-
-
-def _with_axes_last(graph: Graph, moved: _Moved) -> Graph:
-    new: dict[Tensor, Tensor] = {}
-    numbers: _Moved = {}
-    reindex = redirecting(new, lambda read: _with_last(read.at, numbers[read.tensor]))
-    nodes = []
-    for node in graph.nodes:
-        if isinstance(node, Compute) and not new.keys().isdisjoint(node.inputs):
-            node = node.rewritten(Rewriter(replace=reindex))
-        if isinstance(node, Compute) and (last := moved.get(node.result)):
-            shape = _with_last(node.result.shape, last)
-            strides = node.result.strides and dense_strides(shape)
-            results = tuple(replace(t, shape=shape, strides=strides) for t in node.results)
-            new.update(zip(node.results, results))
-            numbers.update(dict.fromkeys(node.results, last))
-            node = replace(node, results=results, axes=_with_last(node.axes, last))
-        nodes.append(node)
-    barriers = frozenset(new.get(tensor, tensor) for tensor in graph.barriers)
-    return replace(graph, nodes=tuple(nodes), barriers=barriers)
-
-
-def _with_last(items: tuple[_T, ...], last: tuple[int, ...]) -> tuple[_T, ...]:
-    return *(item for n, item in enumerate(items) if n not in last), *(items[n] for n in last)

@@ -94,8 +94,7 @@ def _from_least(
     """The least of the active `positions`, but at most `latest`, and their distances from that."""
     element = positions.element
     active = f.select(mask, positions, constant(_FAR, element)) if mask else positions
-    text = f.declare(f"llvm.vector.reduce.smin.{active.mangled}", element, [active])
-    first = f.intrinsic("smin", _resized(f, f.pure(text, element, 1, active), "i64"), latest)
+    first = f.intrinsic("smin", _resized(f, f.across("smin", active), "i64"), latest)
     distances = f.binary("sub", positions, _resized(f, first, element))
     return first, f.select(mask, distances, constant(0, element)) if mask else distances
 
