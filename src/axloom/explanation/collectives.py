@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
-from axloom.sharding.partition import Move, Partition, PartitionStep, Run
+from axloom.sharding.partition import Partition
 from axloom.sharding.placement import ALL_REDUCE, PARTIAL, SLICE, Placement, Shard
+from axloom.sharding.steps import Move, PartitionStep, Run
 
 
 @dataclass(frozen=True)

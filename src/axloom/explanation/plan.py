@@ -21,8 +21,9 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
 from axloom.sharding.annotations import MeshDims
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.partition import Partition, PartitionStep, Run
+from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard, shape_of
+from axloom.sharding.steps import PartitionStep, Run
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TypeAlias, cast
+from typing import cast
 
 from axloom.errors import ShardingError
 from axloom.ir.axes import point_of
@@ -17,9 +17,8 @@ from axloom.ir.regions import expanded, unscheduled
 from axloom.sharding.annotations import Pin, pin
 from axloom.sharding.axis_groups import AnnotatedCut, AxisCuts, Conflict, axis_graph, propagate
 from axloom.sharding.choice import Chooser, Delivery
-from axloom.sharding.division import Divisions
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.placement import Placement, Reshard, Shard, cheapest_route, shape_of
+from axloom.sharding.placement import Placement, Shard, shape_of
 from axloom.sharding.spmd_rules import (
     Labelling,
     Operator,
@@ -27,6 +26,7 @@ from axloom.sharding.spmd_rules import (
     label,
     with_ranges_as_loops,
 )
+from axloom.sharding.steps import PartitionStep, Run, with_reshards
 
 
 @dataclass(frozen=True)
@@ -42,26 +42,6 @@ class Request:
     tangents: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The inputs that only the backward pass has, each with the output that it is placed like."""
     strict: bool = False
-
-
-@dataclass(frozen=True)
-class Run:
-    node: Compute | External
-    divisions: Divisions
-
-
-@dataclass(frozen=True)
-class Move:
-    reshard: Reshard
-    reader: Compute | External | None
-    """The first node that needs the resharded tensor, or None if only an output does."""
-
-    @property
-    def origin(self) -> Origin | None:
-        return self.reader.origins[0] if self.reader and self.reader.origins else None
-
-
-PartitionStep: TypeAlias = Run | Move
 
 
 @dataclass(frozen=True)
@@ -126,7 +106,7 @@ def partition(request: Request) -> Partition:
     chooser.narrow(list(live), list(map(delivered, graph.needed)), free)
 
     deliveries, late = {t: delivered(t) for t in graph.needed}, set(request.gradients)
-    forward, backward = _with_reshards(
+    forward, backward = with_reshards(
         [[Run(n, chooser.divisions[n]) for n in expanded(ops) if n in live] for ops in passes],
         [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
         chooser.placements,
@@ -196,45 +176,6 @@ def _origins(operators: Iterable[Operator]) -> dict[Tensor, Origin]:
         if origin := next(own, None) or next(inherited, None):
             origins.update(dict.fromkeys(operator.results, origin))
     return origins
-
-
-def _with_reshards(
-    passes: Sequence[Sequence[Run]],
-    outputs: Sequence[Sequence[Delivery]],
-    placements: Mapping[Tensor, Placement],
-    mesh: Mesh,
-) -> list[tuple[PartitionStep, ...]]:
-    """The steps of each pass. Each reshard is made once, just before its first use."""
-    needs = [
-        (t, run.divisions.operand(t)) for runs in passes for run in runs for t in run.node.inputs
-    ]
-    needs += [(output.source, output.placement) for each in outputs for output in each]
-    # Copies with fewer shards are planned first, since the others are then free slices of them.
-    needs.sort(key=lambda need: sum(isinstance(role, Shard) for role in need[1]))
-    copies: dict[Tensor, list[Placement]] = {}
-    pending: dict[tuple[Tensor, Placement], Reshard] = {}
-    for tensor, goal in needs:
-        held = copies.setdefault(tensor, [placements[tensor]])
-        for step in cheapest_route(tensor, held, goal, mesh)[1]:
-            if step.after not in held:
-                held.append(step.after)
-                pending[tensor, step.after] = step
-
-    def fetch(tensor: Tensor, placement: Placement) -> list[Reshard]:
-        last = pending.pop((tensor, placement), None)
-        return [*fetch(tensor, last.before), last] if last else []
-
-    def steps(runs: Sequence[Run], delivered: Sequence[Delivery]) -> Iterator[PartitionStep]:
-        for run in runs:
-            for t in run.node.inputs:
-                yield from (Move(each, run.node) for each in fetch(t, run.divisions.operand(t)))
-            yield run
-        # The outputs' reshards are grouped by kind, so that the transport can overlap them.
-        ranked = [pair for d in delivered for pair in enumerate(fetch(d.source, d.placement))]
-        ranked.sort(key=lambda pair: (pair[0], pair[1].mesh_dim, pair[1].kind))
-        yield from (Move(reshard, None) for _, reshard in ranked)
-
-    return [tuple(steps(*pair)) for pair in zip(passes, outputs)]
 
 
 class _Conflicts:

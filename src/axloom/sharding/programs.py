@@ -1,28 +1,25 @@
 """The graph that one device runs. It goes through the rest of the compiler like any other.
 
-Its collectives are host calls that hold only data, so the compiled program can be stored. They
-find their `Transport` when the program runs. A transport moves dense buffers that have the same
-size on every device. Packing, padding and unpacking are ordinary maps, so they fuse with the nodes
-that compute or read the tensor.
+A transport moves dense buffers that have the same size on every device. Packing, padding and
+unpacking are ordinary maps, so they fuse with the nodes that compute or read the tensor.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
 
-from axloom.ir.builder import GraphBuilder, Point, copy_into
+from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import SUM, Combiner
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Const, Expr, Read, Tensor, const, when
-from axloom.ir.graph import External, Graph, HostFunction, Map, Origin, Reduce, live_nodes
-from axloom.ir.index import Index, Symbol, dense_strides
+from axloom.ir.expr import Expr, Tensor, const, when
+from axloom.ir.graph import External, Graph, Origin, Reduce
+from axloom.ir.index import Index, dense_strides
 from axloom.sharding.division import local_nodes
+from axloom.sharding.exchanges import Exchange, ReplicatedCall
 from axloom.sharding.mesh import Coordinates
-from axloom.sharding.partition import Move, Partition, PartitionStep, Run
+from axloom.sharding.partition import Partition
 from axloom.sharding.placement import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -35,49 +32,9 @@ from axloom.sharding.placement import (
     Shard,
     shape_of,
 )
+from axloom.sharding.steps import Move, PartitionStep, Run
 
 _SUMMED_BY_TRANSPORTS = DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64
-
-
-class Transport(Protocol):
-    """One device's connection to the others, for one run of a program."""
-
-    def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> Sequence[Any]:
-        """Run the collective into new tensors, leaving `buffers` unchanged."""
-
-    def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
-        """Make a host call so that every device gets the same results, even random ones."""
-
-
-TRANSPORT: ContextVar[Transport] = ContextVar("TRANSPORT")
-
-
-@dataclass(frozen=True, eq=False)
-class Exchange:
-    """The host call of a collective on several buffers, among the devices along one mesh dim.
-
-    `all_gather` adds a first axis over those devices, `reduce_scatter` takes it away, and
-    `all_to_all` keeps it.
-    """
-
-    kind: str
-    mesh_dim: int
-    dtypes: tuple[DType, ...]
-    shapes: tuple[tuple[int, ...], ...]
-    result_shapes: tuple[tuple[int, ...], ...]
-
-    def __call__(self, buffers: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
-        return TRANSPORT.get().exchange(self, buffers)
-
-
-@dataclass(frozen=True, eq=False)
-class ReplicatedCall:
-    """A host call of the original graph. It runs on whole tensors."""
-
-    call: HostFunction
-
-    def __call__(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
-        return TRANSPORT.get().call_alike(self.call, inputs, sizes)
 
 
 def device_program(partition: Partition, device: Coordinates) -> Graph:
@@ -86,48 +43,10 @@ def device_program(partition: Partition, device: Coordinates) -> Graph:
     A whole tensor keeps its strides, and a shard is row-major.
     """
     steps = *partition.forward, *partition.backward
-    return _DeviceBuilder(partition, device).graph(steps, partition.request.graph.needed)
+    return DeviceBuilder(partition, device).graph(steps, partition.request.graph.needed)
 
 
-def training_programs(partition: Partition, device: Coordinates) -> tuple[Graph, Graph]:
-    """`device_program`, split into the two calls that autograd makes.
-
-    The forward graph takes every input but the tangents, and gives its outputs and then the saved
-    tensors. The backward graph takes some of those inputs, then the saved tensors, then the
-    tangents. It recomputes the maps whose operands it has anyway, instead of saving their results.
-    """
-    request, builder = partition.request, _DeviceBuilder(partition, device)
-    forward = builder.graph(partition.forward, request.graph.needed[: -len(request.gradients)])
-    both = builder.graph(partition.backward, request.gradients)
-    tangents = [builder.parts[tensor, partition.placements[tensor]] for tensor in request.tangents]
-    inputs = tuple(tensor for tensor in both.inputs if tensor not in tangents)
-    later = live_nodes(both.nodes[len(forward.nodes) :], both.outputs)
-    read = {tensor for node in later for tensor in node.inputs}.union(both.outputs)
-    for node in reversed(forward.nodes):
-        is_view = isinstance(node, Map) and isinstance(node.body, Read | Const)
-        if is_view and not read.isdisjoint(node.results):
-            read.update(node.inputs)
-    available, repeated, saved = set(inputs), [], []
-    for node in forward.nodes:
-        if isinstance(node, Map) and available.issuperset(node.inputs):
-            repeated.append(node)
-            available.update(node.results)
-        else:
-            saved += [result for result in node.results if result in read]
-            available.update(read.intersection(node.results))
-    stored = [t if t.strides is not None else replace(t, strides=t.layout) for t in saved]
-    copies = [(t, pinned) for t, pinned in zip(saved, stored) if t is not pinned]
-    saving = (*forward.nodes, *(copy_into(pinned, tensor) for tensor, pinned in copies))
-    restored = [copy_into(tensor, pinned) for tensor, pinned in copies]
-    nodes = tuple(live_nodes([*restored, *repeated, *later], both.outputs))
-    used = {tensor for node in nodes for tensor in node.inputs}
-    return (
-        replace(forward, inputs=inputs, nodes=saving, outputs=(*forward.outputs, *stored)),
-        replace(both, inputs=(*(t for t in inputs if t in used), *stored, *tangents), nodes=nodes),
-    )
-
-
-class _DeviceBuilder:
+class DeviceBuilder:
     def __init__(self, partition: Partition, device: Coordinates) -> None:
         self._partition, self._device, self._build = partition, device, GraphBuilder()
         self._graph, self._mesh = partition.request.graph, partition.request.mesh

@@ -15,10 +15,11 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph, HostFunction
 from axloom.ir.index import dense_strides, hint
 from axloom.runtime.host import Host
+from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, shape_of
-from axloom.sharding.programs import TRANSPORT, Exchange, device_program
+from axloom.sharding.programs import device_program
 
 Runnable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 

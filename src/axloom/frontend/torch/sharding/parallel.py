@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
 import warnings
@@ -11,28 +10,21 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from axloom import pipeline
 from axloom.errors import ShardingError
-from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
-from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.calls import ModelCall
-from axloom.frontend.torch.sharding.planning import Planner, PlanningJob, Port
-from axloom.frontend.torch.sharding.processes import agree, checksum, local_part
+from axloom.frontend.torch.sharding.planning import Planner
+from axloom.frontend.torch.sharding.processes import agree
+from axloom.frontend.torch.sharding.rank_calls import RankCall
 from axloom.frontend.torch.sharding.state import Blanks, CutBuffer, Optimisers, forward_to, placed
-from axloom.options import Options
 from axloom.progress import progress
-from axloom.sharding.programs import Exchange
 
 _MOST_TRACES = 64
 _MOST_ALIKE = 4
 """How many traces may compute the same and differ only in their guards, before a warning."""
-_BACKWARD_SEEDS = 1 << 32
-"""Added to the forward pass's seed, so that the two passes count through different seeds."""
 
 
 def parallelize(
@@ -152,141 +144,3 @@ class ShardedForward:
         if len(self._compiled) > _MOST_TRACES:
             del self._compiled[next(iter(self._compiled))]
         return compiled
-
-
-class RankCall:
-    """One rank's compiled programs for one traced call, joined to autograd."""
-
-    def __init__(self, job: PlanningJob, mesh: DeviceMesh, options: Options) -> None:
-        self.traced, self._mesh, self._device = job.traced, mesh, processes.coordinates_in(mesh)
-        self._plan = plan = job.for_rank(self._device)
-        self._groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
-        self._programs = [pipeline.compile_for_device(g, options, TorchHost()) for g in plan.graphs]
-        self._exchanges = [
-            [node.call for node in graph.externals if isinstance(node.call, Exchange)]
-            for graph in plan.graphs
-        ]
-        given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
-        self._kept_inputs = [given[t] for t in plan.graphs[-1].inputs if t in given]
-        self._checksums = collections.defaultdict[int, Any](processes.BufferChecksum)
-
-    @torch.no_grad()
-    def prepare(self, call: ModelCall) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The call's tensors as they are before it, and this rank's part of each."""
-        if forward_ad._current_level >= 0:
-            raise ShardingError("a sharded model has no forward-mode derivative")
-        given = call.inputs(self.traced.outline.updated)
-        return given, list(map(self._part, given, self._plan.inputs))
-
-    def __call__(self, call: ModelCall, given: list[torch.Tensor], parts: list[Any]) -> Any:
-        run = functools.partial(self._forward, call, given, parts)
-        if self.traced.outline.differentiated:
-            outputs = _Differentiable.apply(self, run, *call.tensors)  # type: ignore
-        else:
-            with torch.no_grad():
-                outputs, _ = run()
-        return self.traced.outline.structure.filled(outputs)
-
-    def _forward(
-        self, call: ModelCall, given: list[torch.Tensor], parts: list[torch.Tensor]
-    ) -> tuple[list[torch.Tensor], list[Any]]:
-        """The results, and what the backward pass needs."""
-        traced, outline = self.traced, self.traced.outline
-        own_seed = int(torch.randint(1 << 62, (), device="cpu")) if traced.is_random else 0
-        buffers = [
-            self._checksums[position].of(tensor)
-            for position, tensor in enumerate(call.state)
-            if not isinstance(tensor, DTensor) and position not in outline.updated
-        ]
-        shared = hash((checksum([*call.arguments, *traced.constants]), *buffers))
-        seed = agree(self._plan.fingerprint, shared, own_seed)
-        seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
-        inputs = [*parts, *seeds.unbind(), *map(as_pairs, traced.constants)]
-        outputs, given_back = self._run(0, inputs, seed), outline.results + len(outline.updated)
-        outputs, saved = outline.as_given(outputs[:given_back]), outputs[given_back:]
-        call.store(given, dict(zip(outline.updated, outputs[outline.results :])))
-        results = list(map(self._returned, outputs[: outline.results], self._plan.outputs))
-        if not outline.differentiated:
-            return results, []
-        # DTensors are saved whole: autograd notices a write to one, but not to its local part.
-        for position, tensor in enumerate(call.tensors):
-            if isinstance(tensor, DTensor) and position not in outline.updated:
-                inputs[position] = tensor
-        kept = (inputs[position] for position in self._kept_inputs)
-        return results, [seed + _BACKWARD_SEEDS, *kept, *saved]
-
-    def backward(
-        self, saved: Sequence[Any], tangents: Sequence[Any], are_dtensors: Sequence[bool]
-    ) -> list[torch.Tensor | None]:
-        """A gradient for each of the call's tensors, which is a DTensor if that tensor is one."""
-        outline, plan, count = self.traced.outline, self._plan, len(are_dtensors)
-        given = [tangents[position] for position in outline.differentiable]
-        present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
-        with processes.reporting_failure():
-            self.traced.guards.require_for_backward()
-        agree(plan.fingerprint + 1, checksum(given))
-        seed, *saved = saved
-        inputs = [
-            as_pairs(v.to_local().contiguous()) if isinstance(v, DTensor) else v for v in saved
-        ]
-        parts = self._run(1, [*inputs, *map(self._tangent, given, plan.inputs[count:])], seed)
-        parts = outline.as_given(parts, outline.results + len(outline.updated))
-        gradients: list[torch.Tensor | None] = [None] * count
-        for output, (k, part) in enumerate(zip(outline.differentiated, parts), -len(parts)):
-            # As in eager, a parameter that only unused results depend on has no gradient.
-            if plan.tangents_read[output] & present or not plan.tangents_read[output]:
-                gradients[k] = self._returned(part, plan.outputs[output], are_dtensors[k])
-        return gradients
-
-    def _run(self, number: int, inputs: Sequence[Any], seed: int) -> Sequence[Any]:
-        transport = processes.ProcessTransport(self._groups, self._exchanges[number], seed)
-        with torch.autocast("cpu", enabled=False), transport.running():
-            return self._programs[number](inputs)
-
-    def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:
-        if isinstance(given, DTensor):
-            # Native code trusts shapes, and `DTensor.from_local` checks none.
-            part = as_pairs(local_part(given))
-            shape = port.placement.local_shape(port.shape, self._device)
-            if part.shape != shape and port.dtype in TORCH_DTYPES:
-                found = tuple(part.shape)
-                raise ShardingError(f"this rank's part of {port.name} is {found}, not {shape}")
-            return part.contiguous()
-        if not port.placement.is_whole:
-            given = given[port.placement.local_slices(given.shape, self._device)]
-        return as_pairs(given).resolve_neg().contiguous()
-
-    def _tangent(self, given: torch.Tensor | None, port: Port) -> torch.Tensor:
-        if given is None:
-            shape = port.placement.local_shape(port.shape, self._device)
-            return torch.zeros(shape, dtype=TORCH_DTYPES[port.dtype], device="cpu")
-        if isinstance(given, DTensor):
-            given = given.redistribute(placements=processes.torch_placements(port.placement))
-        return self._part(given, port)
-
-    def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
-        if port.placement.is_whole and not as_dtensor:
-            return part
-        # An opaque port has no shape, and that of a complex one has a further axis.
-        shape = part.shape if port.placement.is_whole else port.shape[: part.ndim]
-        return processes.as_dtensor(part, shape, port.placement, self._mesh)
-
-
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: RankCall, run: Any, *tensors: torch.Tensor) -> Any:
-        results, saved = run()
-        ctx.call, ctx.are_dtensors = call, [isinstance(tensor, DTensor) for tensor in tensors]
-        ctx.others = {k: v for k, v in enumerate(saved) if not isinstance(v, torch.Tensor)}
-        ctx.save_for_backward(*(None if k in ctx.others else v for k, v in enumerate(saved)))
-        ctx.set_materialize_grads(False)
-        differentiable = call.traced.outline.differentiable
-        ctx.mark_non_differentiable(*(r for k, r in enumerate(results) if k not in differentiable))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise ShardingError("a sharded model has no second derivative. Drop create_graph=True.")
-        saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
-        return None, None, *ctx.call.backward(saved, tangents, ctx.are_dtensors)

@@ -33,9 +33,11 @@ from axloom.options import Options
 from axloom.runtime import cache
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
 from axloom.sharding.mesh import Coordinates, Mesh
-from axloom.sharding.partition import Move, Partition, Request
+from axloom.sharding.partition import Partition, Request
 from axloom.sharding.placement import Placement, shape_of
-from axloom.sharding.programs import device_program, training_programs
+from axloom.sharding.programs import device_program
+from axloom.sharding.steps import Move
+from axloom.sharding.training import training_programs
 
 codec.register(Placement, "placement", tuple, Placement)
 

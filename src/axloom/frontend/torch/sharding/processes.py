@@ -22,6 +22,7 @@ from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.ir.graph import HostFunction
 from axloom.ir.index import dense_strides, hint
+from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, Mesh, as_mesh
 from axloom.sharding.placement import (
     ALL_GATHER,
@@ -32,7 +33,6 @@ from axloom.sharding.placement import (
     Placement,
     Shard,
 )
-from axloom.sharding.programs import TRANSPORT, Exchange
 
 _TIMEOUT = datetime.timedelta(minutes=10)
 _FAILED, _FINISHED = -1, -2
