@@ -19,7 +19,8 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES
-from axloom.frontend.torch.sharding.processes import as_bytes, local_part
+from axloom.frontend.torch.sharding.dtensors import local_part
+from axloom.frontend.torch.sharding.processes import as_bytes
 from axloom.frontend.torch.sharding.state import current
 
 _KEPT_AS_THEY_ARE = (type, FunctionType, ModuleType, torch.nn.Module)

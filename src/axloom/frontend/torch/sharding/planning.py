@@ -22,7 +22,8 @@ from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.aten.storage import torch_settings
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.calls import ModelCall
-from axloom.frontend.torch.sharding.processes import checksum, placement_of
+from axloom.frontend.torch.sharding.dtensors import placement_of
+from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import CodeSeen
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
 from axloom.ir import codec

@@ -16,10 +16,11 @@ from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding import processes
+from axloom.frontend.torch.sharding import dtensors, processes
 from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.dtensors import local_part
 from axloom.frontend.torch.sharding.planning import PlanningJob, Port
-from axloom.frontend.torch.sharding.processes import agree, checksum, local_part
+from axloom.frontend.torch.sharding.processes import agree, checksum
 from axloom.options import Options
 from axloom.sharding.exchanges import Exchange
 
@@ -134,7 +135,7 @@ class RankCall:
             shape = port.placement.local_shape(port.shape, self._device)
             return torch.zeros(shape, dtype=TORCH_DTYPES[port.dtype], device="cpu")
         if isinstance(given, DTensor):
-            given = given.redistribute(placements=processes.torch_placements(port.placement))
+            given = given.redistribute(placements=dtensors.torch_placements(port.placement))
         return self._part(given, port)
 
     def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
@@ -142,7 +143,7 @@ class RankCall:
             return part
         # An opaque port has no shape, and that of a complex one has a further axis.
         shape = part.shape if port.placement.is_whole else port.shape[: part.ndim]
-        return processes.as_dtensor(part, shape, port.placement, self._mesh)
+        return dtensors.as_dtensor(part, shape, port.placement, self._mesh)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes
+from axloom.frontend.torch.sharding.dtensors import as_dtensor, local_part
 from axloom.sharding.placement import Placement
 
 _COUNTERS = "step", "eta", "mu", "mu_product"
@@ -56,7 +57,7 @@ def placed(
 
 
 def _distributed(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> DTensor:
-    return processes.as_dtensor(_own_part(tensor, placement, mesh), tensor.shape, placement, mesh)
+    return as_dtensor(_own_part(tensor, placement, mesh), tensor.shape, placement, mesh)
 
 
 def _own_part(tensor: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> torch.Tensor:
@@ -81,7 +82,7 @@ class Blanks:
         # Zero may be a loaded value, so it counts as blank only if no write has been seen.
         unwritten = {id(t) for t, old in self._blanks if old is not None and old == _version(t)}
         for tensor, (name, *_) in zip(state, names) if self._blanks else ():
-            part = processes.local_part(tensor)
+            part = local_part(tensor)
             is_zero = id(tensor) in unwritten and not part.is_floating_point() and not part.any()
             if part.numel() and (is_zero or part.isnan().all()):
                 raise ShardingError(
