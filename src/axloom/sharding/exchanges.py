@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from axloom.ir.dtype import DType
 from axloom.ir.graph import HostFunction
-from axloom.ir.index import Symbol
+from axloom.ir.index import Index, Symbol, size_value
 
 
 class Transport(Protocol):
@@ -33,17 +33,26 @@ class Exchange:
     """The host call of a collective on several buffers, among the devices along one mesh dim.
 
     `all_gather` adds a first axis over those devices, `reduce_scatter` takes it away, and
-    `all_to_all` keeps it.
+    `all_to_all` keeps it. `halo_exchange` sends each buffer to one neighbour.
     """
 
     kind: str
     mesh_dim: int
     dtypes: tuple[DType, ...]
-    shapes: tuple[tuple[int, ...], ...]
-    result_shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[tuple[Index, ...], ...]
+    result_shapes: tuple[tuple[Index, ...], ...]
+    shifts: tuple[int, ...] = ()
+    """For a halo exchange, how many devices further along each buffer goes, in a ring."""
+
+    def at(self, sizes: Mapping[Symbol, int]) -> Exchange:
+        shapes, results = (
+            tuple(tuple(size_value(extent, sizes) for extent in shape) for shape in each)
+            for each in (self.shapes, self.result_shapes)
+        )
+        return replace(self, shapes=shapes, result_shapes=results)
 
     def __call__(self, buffers: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
-        return TRANSPORT.get().exchange(self, buffers)
+        return TRANSPORT.get().exchange(self.at(sizes), buffers)
 
 
 @dataclass(frozen=True, eq=False)

@@ -127,7 +127,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 SLICE, REDUCE_SCATTER, ALL_REDUCE = "slice", "reduce_scatter", "all_reduce"
-ALL_TO_ALL, ALL_GATHER = "all_to_all", "all_gather"
+ALL_TO_ALL, ALL_GATHER, HALO_EXCHANGE = "all_to_all", "all_gather", "halo_exchange"
 _SHRINKING_FIRST = (SLICE, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, ALL_GATHER)
 
 

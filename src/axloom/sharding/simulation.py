@@ -18,7 +18,13 @@ from axloom.runtime.host import Host
 from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, shape_of
+from axloom.sharding.placement import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    HALO_EXCHANGE,
+    REDUCE_SCATTER,
+    shape_of,
+)
 from axloom.sharding.programs import device_program
 
 Runnable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
@@ -113,7 +119,12 @@ class _InProcess:
     def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> list[Any]:
         kind, dim = exchange.kind, exchange.mesh_dim
         offers = self.groups[_peers(self.device, dim)].meet(self.device, list(buffers))
-        results = [_new(self.host, *pair) for pair in zip(exchange.result_shapes, exchange.dtypes)]
+        shapes = (tuple(map(hint, shape)) for shape in exchange.result_shapes)
+        results = [_new(self.host, *pair) for pair in zip(shapes, exchange.dtypes)]
+        if kind == HALO_EXCHANGE:
+            for k, (result, shift) in enumerate(zip(results, exchange.shifts, strict=True)):
+                result[...] = offers[(self.device[dim] - shift) % len(offers)][k]
+            return results
         for sender, offer in enumerate(offers):
             for result, sent in zip(results, offer):
                 part = sent if kind in (ALL_REDUCE, ALL_GATHER) else sent[self.device[dim]]
