@@ -20,9 +20,10 @@ from torch.distributed.tensor import DTensor
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
 from axloom.ir.graph import HostFunction
+from axloom.ir.index import hint
 from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, Mesh
-from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, HALO_EXCHANGE, REDUCE_SCATTER
 
 _TIMEOUT = datetime.timedelta(minutes=10)
 _FAILED, _FINISHED = -1, -2
@@ -128,7 +129,10 @@ def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class ProcessTransport:
-    """The `Transport` for one run of a program that makes `exchanges`, in that order."""
+    """The `Transport` for one run of a program that makes `exchanges`, in that order.
+
+    Their shapes are at the run's sizes: see `Exchange.at`.
+    """
 
     def __init__(self, groups: Sequence[Any], exchanges: Sequence[Exchange], seed: int) -> None:
         self._groups, self._exchanges, self._seed, self._done = groups, exchanges, seed, 0
@@ -144,7 +148,8 @@ class ProcessTransport:
         except Exception:
             with contextlib.suppress(RankError):
                 for each in self._exchanges[self._done :]:
-                    layouts = zip(each.shapes, map(TORCH_DTYPES.__getitem__, each.dtypes))
+                    shapes = (tuple(map(hint, shape)) for shape in each.shapes)
+                    layouts = zip(shapes, map(TORCH_DTYPES.__getitem__, each.dtypes))
                     self.exchange(each, [torch.zeros(shape, dtype=d) for shape, d in layouts])
                 agree(_FAILED)
             raise
@@ -154,12 +159,12 @@ class ProcessTransport:
 
     def exchange(self, exchange: Exchange, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         group = self._groups[exchange.mesh_dim]
-        results = [
-            buffer.new_empty(shape) for buffer, shape in zip(buffers, exchange.result_shapes)
-        ]
+        shapes = (tuple(map(hint, shape)) for shape in exchange.result_shapes)
+        results = [buffer.new_empty(shape) for buffer, shape in zip(buffers, shapes)]
+        each = zip(buffers, results, exchange.shifts or [0] * len(buffers))
         self._done += 1
         with _communicating():
-            for work in [_start(exchange.kind, *pair, group) for pair in zip(buffers, results)]:
+            for work in [_start(exchange.kind, *parts, group) for parts in each]:
                 work.wait()
         return results
 
@@ -174,7 +179,7 @@ class ProcessTransport:
             torch.default_generator.set_state(state)
 
 
-def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) -> Any:
+def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, shift: int, group: Any) -> Any:
     settings = {"group": group, "async_op": True}
     if kind == ALL_REDUCE:
         return dist.all_reduce(result.copy_(buffer), **settings)
@@ -183,6 +188,13 @@ def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, group: Any) ->
     if kind == ALL_GATHER:
         rows = as_bytes(result).view(len(result), result[0].nbytes)
         return dist.all_gather(list(rows.unbind()), as_bytes(buffer), **settings)
+    if kind == HALO_EXCHANGE:
+        received, sent = [0] * group.size(), [0] * group.size()
+        received[(group.rank() - shift) % group.size()] = buffer.nbytes
+        sent[(group.rank() + shift) % group.size()] = buffer.nbytes
+        return dist.all_to_all_single(
+            as_bytes(result), as_bytes(buffer), received, sent, **settings
+        )
     return dist.all_to_all_single(as_bytes(result), as_bytes(buffer), **settings)
 
 
