@@ -465,6 +465,10 @@ could run. Estimate."""
 
 # ---- Sharding ------------------------------------------------------------------------------------
 
+MOST_SEGMENTS = 8
+"""The most parts of a split axis that are each cut on their own. Fused weights have two to six, and
+each part adds a branch to a reshard. Estimate."""
+
 COLLECTIVE_LATENCY_BYTES = 4096
 """Bytes charged for each collective on top of its data, so that of two routes with about the same
 traffic, the one with fewer collectives wins. Estimate."""

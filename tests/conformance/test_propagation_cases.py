@@ -1,11 +1,10 @@
-from fractions import Fraction
-
 from named_operators import OPERATORS
 
 from axloom import Mesh
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.sharding.axis_groups import AnnotatedCut, axis_graph, propagate
+from axloom.sharding.cuts import Cut
 from axloom.sharding.spmd_rules import label
 
 CASE_FILE = "propagation.jsonl"
@@ -22,9 +21,7 @@ def answer_to(case):
             names = [f"m{cuts[k]}" if k in cuts else None for k in range(len(operands[0].shape))]
             results = [build.annotate(*operands, names)]
             for axis, dim in cuts.items():
-                sources[results[0], axis] = AnnotatedCut(
-                    dim, Fraction(1, mesh.shape[dim]), op["out"][0]
-                )
+                sources[results[0], axis] = AnnotatedCut(dim, Cut(mesh.shape[dim], 1), op["out"][0])
         else:
             results = OPERATORS[op["op"]](build, *operands, **op["attrs"])
         assert [list(result.shape) for result in results] == op["shapes"]

@@ -9,7 +9,7 @@ from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import ALL_REDUCE, PARTIAL, SLICE, Placement, Shard
+from axloom.sharding.placement import ALL_REDUCE, HALO_EXCHANGE, PARTIAL, SLICE, Placement, Shard
 from axloom.sharding.steps import Move, PartitionStep, Run
 
 
@@ -18,7 +18,7 @@ class Collective:
     """One exchange among the devices along `mesh_dim`."""
 
     kind: str
-    """`all_reduce`, `all_gather`, `reduce_scatter` or `all_to_all`."""
+    """`all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all` or `halo_exchange`."""
     mesh_dim: str
     bytes: int
     """The size of the tensor on one device: before or after, whichever is larger."""
@@ -95,6 +95,7 @@ def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     step = move.reshard
     wanted = step.after[step.mesh_dim]
     form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
+    form = "with its neighbours' edges" if step.kind == HALO_EXCHANGE else form
     if move.origin is None:
         return f"{names[step.tensor]} is handed over {form}"
     if isinstance(move.reader, External):

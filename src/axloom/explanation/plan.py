@@ -19,6 +19,7 @@ from axloom.explanation.wording import counted, format_bytes, short_name
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
+from axloom.ir.index import hint
 from axloom.sharding.annotations import MeshDims
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Partition
@@ -319,4 +320,5 @@ def _tensor(tensor: PlacedTensor) -> Data:
 def _role(role: Role) -> Data:
     if not isinstance(role, Shard):
         return {"kind": role.name.lower()}
-    return {"kind": "cut", "axis": role.axis, "period": role.cut.period, "block": role.cut.block}
+    period, block = hint(role.cut.period), hint(role.cut.block)
+    return {"kind": "cut", "axis": role.axis, "period": period, "block": block}

@@ -18,7 +18,7 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from axloom import costs
-from axloom.ir.expr import Expr, Read, Tensor
+from axloom.ir.expr import Expr, Read, Tensor, is_size
 from axloom.ir.graph import Compute, Scatter
 from axloom.ir.index import (
     Atom,
@@ -135,23 +135,26 @@ class Link:
     """
 
     loop: Var
-    loop_step: int
+    loop_step: Index
     axis: int
-    axis_step: int
-    count: int
+    axis_step: Index
+    count: Index
     is_outermost: bool
     """Whether it is the outermost factor of both, so a range of the loop is a range of the axis."""
 
 
 def links_of(at: Sequence[Index], shape: Sequence[Index]) -> list[Link]:
-    """An index has links only if it visits its whole axis once and all extents are constants. So
-    `i + 1`, `2 * i`, `7 - i` and a window's `i + k` have none."""
+    """An index has links only if it visits its whole axis once. So `i + 1`, `2 * i`, `7 - i`
+    and a window's `i + k` have none."""
     return [link for axis, pair in enumerate(zip(at, shape)) for link in _links(axis, *pair)]
 
 
 def _links(axis: int, index: Index, extent: Index) -> list[Link]:
-    links, covered = [], 1
-    for weight, loop, step, count in sorted(_loop_digits(index), key=lambda digit: digit[0]):
+    if isinstance(index, Var):
+        return [Link(index, 1, axis, 1, extent, True)] if index.extent == extent != 1 else []
+    links: list[Link] = []
+    covered: Index = 1
+    for weight, loop, step, count in sorted(_loop_digits(index), key=lambda d: hint(d[0])):
         if weight != covered:
             return []
         covered *= count
@@ -160,27 +163,29 @@ def _links(axis: int, index: Index, extent: Index) -> list[Link]:
     return links if covered == extent else []
 
 
-def _loop_digits(index: Index) -> list[tuple[int, Var, int, int]]:
+def _loop_digits(index: Index) -> list[tuple[Index, Var, Index, Index]]:
     """`index` as a sum of `weight * (loop // step % count)`, or nothing if it is not one."""
-    multiples: dict[Var, dict[int, int]] = {}
+    multiples: dict[Var, dict[Index, Index]] = {}
     for monomial, coefficient in terms_of(index):
-        match monomial:
-            case (Var() as loop,):
-                multiples.setdefault(loop, {})[1] = coefficient
-            case (Quotient(numerator=Var() as loop, divisor=int(step)),):
-                multiples.setdefault(loop, {})[step] = coefficient
+        match [atom for atom in monomial if not is_size(atom)]:
+            case [Var() as loop]:
+                step: Index = 1
+            case [Quotient(numerator=Var() as loop, divisor=step)] if is_size(step):
+                pass
             case _:
                 return []
+        by_step = multiples.setdefault(loop, {})
+        scale = coefficient * product(atom for atom in monomial if is_size(atom))
+        by_step[step] = by_step.get(step, 0) + scale
     digits = []
     for loop, by_step in multiples.items():
-        if not isinstance(loop.extent, int):
-            return []
-        steps, weight = sorted(by_step), 0
+        steps = sorted(by_step, key=hint)
+        weight: Index = 0
         for step, end in zip(steps, [*steps[1:], loop.extent]):
-            if end % step:
+            if end % step != 0 or end == 0:
                 return []
             weight += by_step[step]
-            if weight and end > step:
+            if weight != 0 and end != step:
                 digits.append((weight, loop, step, end // step))
             weight *= end // step
     return digits

@@ -62,6 +62,8 @@ class GraphBuilder:
         """Likewise, whether one size never exceeds another."""
         self.has_libraries = True
         """Whether an operation may be left to a faster library. In an exported file, none may."""
+        self.is_sharded = False
+        """Whether the graph is for a mesh, where a gather needs a halo but a scatter needs all."""
         self._symbols: list[Symbol] = []
         self._inputs: list[Tensor] = []
         self._nodes: list[Node] = []

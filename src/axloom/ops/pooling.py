@@ -129,7 +129,7 @@ def max_pool_gradient(
     require_shape(build, grad.shape, positions.shape)
     area = shape[-rank:]
     most = costs.MOST_GATHERED_WINDOWS if is_channels_last else 1
-    if not slides or hint(product(slide.overlap for slide in slides)) > most:
+    if not slides or (hint(product(s.overlap for s in slides)) > most and not build.is_sharded):
 
         def winner(u: Point) -> Point:
             return *u[:-rank], *unflatten(checked(positions[u], product(area)), area)

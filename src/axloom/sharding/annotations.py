@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from axloom.errors import ShardingError
+from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh
-from axloom.sharding.placement import REPLICATED, Cut, Placement, Role, Shard
+from axloom.sharding.placement import REPLICATED, Placement, Role, Shard
 
 MeshDims: TypeAlias = tuple[str | None, ...]
 """For each axis of a tensor, the name of the mesh dim that cuts it."""
@@ -25,6 +26,8 @@ class Pin:
     """For each mesh dim, the annotation that asked for its role."""
     notes: tuple[str, ...] = ()
     """Messages about cuts that were asked for but cannot be made."""
+    is_open: bool = False
+    """Whether it says only which axes are cut, as an annotation does, and not where."""
 
     @staticmethod
     def replicated(mesh: Mesh) -> Pin:
@@ -92,7 +95,7 @@ def pin(
             )
             axis = None
         roles.append(REPLICATED if axis is None else Shard(axis, Cut.chunks(shape[axis], devices)))
-    return Pin(Placement(roles), (annotation,) * len(roles), tuple(notes))
+    return Pin(Placement(roles), (annotation,) * len(roles), tuple(notes), is_open=True)
 
 
 def fault_in(dims: Sequence[Any], rank: int, subject: str) -> tuple[str, str] | None:

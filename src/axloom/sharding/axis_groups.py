@@ -15,10 +15,10 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import TypeAlias
 
 from axloom.ir.expr import Tensor
+from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import shape_of
 from axloom.sharding.spmd_rules import AxisLabels, Labelling
@@ -68,8 +68,8 @@ class AnnotatedCut:
     """One sharded axis of an annotation."""
 
     mesh_dim: int
-    share: Fraction
-    """The part of the axis that the first device holds, which every edge preserves."""
+    cut: Cut
+    """Every edge preserves its proportions."""
     annotation: str
 
 

@@ -19,20 +19,20 @@ from axloom.ir.index import Var, hint
 from axloom.sharding import division, spmd_rules
 from axloom.sharding.annotations import Pin
 from axloom.sharding.axis_groups import AxisCuts
+from axloom.sharding.cuts import Cut
 from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import (
     ALL_REDUCE,
     PARTIAL,
     REPLICATED,
-    Cut,
     Placement,
     Reshard,
     Role,
     Shard,
     cheapest_route,
-    shape_of,
 )
+from axloom.sharding.segments import joined_shard
 
 _AnnotatedShard: TypeAlias = tuple[Shard | None, str]
 """A shard, if there is one, and the user's annotation that led to it."""
@@ -63,10 +63,8 @@ class Chooser:
         """Every placement of a tensor that earlier nodes have paid for."""
         self._proposals: dict[tuple[Tensor, int], _AnnotatedShard] = {}
         for (tensor, axis), source in proposed.items():
-            extent = shape_of(tensor)[axis]
-            if (block := source.share * extent).denominator == 1:
-                shard = Shard(axis, Cut(extent, int(block)))
-                self._proposals[tensor, source.mesh_dim] = shard, source.annotation
+            if cut := source.cut.stretched(tensor.shape[axis]):
+                self._proposals[tensor, source.mesh_dim] = Shard(axis, cut), source.annotation
 
     def place(self, tensor: Tensor, placement: Placement, annotations: tuple[str, ...]) -> None:
         self.placements[tensor], self.annotations[tensor] = placement, annotations
@@ -102,8 +100,9 @@ class Chooser:
             given: dict[tuple[Tensor, int], tuple[int, Cut, str]] = {}
             for tensor, dim in itertools.product(tensors, self._dims):
                 shard, annotation = find(tensor, dim)
-                if shard and shard.cut.period == shape_of(tensor)[shard.axis]:
-                    given.setdefault((tensor, shard.axis), (dim, shard.cut, annotation))
+                cut = shard.cut if shard else None
+                if shard and isinstance(cut, Cut) and cut.period == tensor.shape[shard.axis]:
+                    given.setdefault((tensor, shard.axis), (dim, cut, annotation))
             dims = {axis: dim for axis, (dim, _, _) in given.items()}
             mappings = [tuple(dims.get((t, k)) for k in range(len(t.shape))) for t in tensors]
             try:
@@ -140,11 +139,13 @@ class Chooser:
         wants: dict[tuple[Tensor, int], dict[Role, str]] = defaultdict(dict)
         returned = {output.source for output in outputs}
 
-        def wanted(tensors: Sequence[Tensor], dim: int, is_dtensor: bool) -> _AnnotatedShard:
-            match [*{role: why for t in tensors for role, why in wants[t, dim].items()}.items()]:
-                case [(Shard() as shard, annotation)]:
-                    if not is_dtensor or shard.is_chunked(tensors[0], self._mesh.shape[dim]):
-                        return shard, annotation
+        def wanted(
+            tensors: Sequence[Tensor], dim: int, fits: Callable[[Shard, Tensor, int], bool] | None
+        ) -> _AnnotatedShard:
+            roles = {role: why for t in tensors for role, why in wants[t, dim].items()}
+            shard = joined_shard(roles, devices := self._mesh.shape[dim])
+            if shard and (not fits or fits(shard, tensors[0], devices)):
+                return shard, next(iter(roles.values()))
             return None, ""
 
         for output, dim in itertools.product(outputs, self._dims):
@@ -155,7 +156,8 @@ class Chooser:
             chosen = self.divisions.get(node) or Divisions(UNDIVIDED for _ in self._dims)
             if isinstance(node, Compute) and not isinstance(node, Annotate):
                 for dim in (dim for dim in self._dims if chosen[dim] is UNDIVIDED):
-                    shard, annotation = wanted(node.results, dim, bool(returned & {*node.results}))
+                    fits = Shard.is_chunked if returned & {*node.results} else None
+                    shard, annotation = wanted(node.results, dim, fits)
                     if shard and (cut := division.by_result(node, shard)):
                         new = Divisions(
                             (*chosen[:dim], cut.because(annotation), *chosen[dim + 1 :])
@@ -165,7 +167,7 @@ class Chooser:
             for tensor, dim in itertools.product(node.inputs, self._dims):
                 wants[tensor, dim][chosen[dim].role_of(tensor)] = chosen[dim].annotation
         for tensor, dim in itertools.product(inputs, self._dims):
-            shard, annotation = wanted([tensor], dim, is_dtensor=True)
+            shard, annotation = wanted([tensor], dim, Shard.can_be_stored)
             held, why = self.placements[tensor], self.annotations[tensor]
             if shard and held[dim] is REPLICATED and held.with_role(dim, shard).is_possible:
                 why = (*why[:dim], annotation, *why[dim + 1 :])
@@ -235,8 +237,8 @@ class Chooser:
 
 def _by_share(node: Compute, loop: Var, cut: Cut) -> Division | None:
     """Cut `loop` in the same proportion as `cut`, if that gives blocks of a whole length."""
-    block, rest = divmod(cut.block * hint(loop.extent), cut.period)
-    return None if rest else division.by_loop(node, loop, Cut(hint(loop.extent), block))
+    stretched = cut.stretched(loop.extent)
+    return division.by_loop(node, loop, stretched) if stretched else None
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

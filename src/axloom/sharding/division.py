@@ -1,8 +1,8 @@
-"""The ways in which one mesh dim can divide the work of one node, and a device's share of it.
+"""The ways in which one mesh dim can divide the work of one node.
 
 Any loop may be cut, but for the row of a scan or a sort. A device then needs only a shard of each
-operand that has an axis linked to that loop, and all of the others. So every division is correct,
-and only costs differ.
+operand that has an axis linked to that loop, a halo of each that the loop slides along, and all of
+the others. So every division is correct, and only costs differ.
 """
 
 from __future__ import annotations
@@ -10,34 +10,23 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from axloom.ir.axes import links_of, point_of
+from axloom.costs import MOST_SEGMENTS
+from axloom.ir.axes import Link, links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import (
-    Call,
-    Const,
-    Expr,
-    IndexValue,
-    Lookup,
-    Read,
-    Tensor,
-    When,
-    const,
-    select,
-    walk,
-)
-from axloom.ir.graph import AlongRows, Annotate, Compute, Map, Reduce, Scan, Scatter
-from axloom.ir.index import Index, Quotient, Var, hint, nested_atoms
-from axloom.ir.rewrite import Rewriter
-from axloom.sharding.mesh import Coordinates
-from axloom.sharding.placement import PARTIAL, REPLICATED, Cut, Placement, Role, Shard, shape_of
+from axloom.ir.expr import Call, Const, Expr, Lookup, Read, Tensor, When, const, lookups_in, walk
+from axloom.ir.graph import AlongRows, Compute, Map, Reduce, Scan, Scatter
+from axloom.ir.index import Index, Var, bounds_of, hint
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, is_plain, segmented
+from axloom.sharding.halos import halo_read, sliding_loop
+from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard
+from axloom.sharding.segments import SegmentedLoop, shifted_loop
 
 
 @dataclass(frozen=True)
 class Division:
-    loops: Mapping[Var, Cut] = field(default_factory=dict)
+    loops: Mapping[Var, Cut | Segments] = field(default_factory=dict)
     operands: Mapping[Tensor, Role] = field(default_factory=dict)
     """Operands that are not listed must be replicated."""
     result: Role = REPLICATED
@@ -76,13 +65,17 @@ class Divisions(tuple[Division, ...]):
         return all(p.is_possible for p in (loops, self.result, *map(self.operand, node.inputs)))
 
 
-def by_loop(node: Compute, loop: Var, cut: Cut) -> Division | None:
+def by_loop(node: Compute, loop: Var, cut: AnyCut) -> Division | None:
+    if isinstance(cut, Halo):
+        return None
+    if isinstance(loop, SegmentedLoop) and isinstance(cut, Cut):
+        cut = _as_segments(cut, loop.extent, loop.lengths) or cut
     if isinstance(node, Scatter):
         return _scatter_by_loop(node, loop, cut)
     if isinstance(node, AlongRows) and loop not in node.batch:
         return None
     if loop in node.axes:
-        return _division(node, {loop: cut}, Shard(node.axes.index(loop), cut))
+        return _division(node, {loop: cut}, _shard(node.axes.index(loop), cut))
     if isinstance(node, Reduce) and node.combiner is SUM:
         return _division(node, {loop: cut}, PARTIAL)
     return replace(_division(node, {loop: cut}, REPLICATED), folds=True)
@@ -93,29 +86,41 @@ def by_result(node: Compute, shard: Shard) -> Division | None:
 
 
 def by_operand(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
-    """The division that reads no more of `operand` than `shard`."""
+    """The division that reads no more of `operand` than `shard`, or failing that, little more."""
     reads = node.reads_of[operand]
     if all(_is_looked_up(read.at, operand, shard) for read in reads):
         return by_summands(node, {operand: shard})
-    linked = _linked_loop(reads[0].at, operand, shard)
+    linked = _linked_loop(reads[0].at, operand, shard) or _joining_loop(reads[0], shard)
     division = by_loop(node, *linked) if linked else None
-    return division if division and division.role_of(operand) == shard else None
+    if division and division.role_of(operand) == shard:
+        return division
+    sliding = _sliding_cut(reads, shard)
+    division = by_loop(node, *sliding) if sliding else None
+    if division and isinstance(role := division.role_of(operand), Shard):
+        return division if role.axis == shard.axis else None
+    # The device that holds a row can supply it alone, as for a boundary or the last token.
+    is_blocks = isinstance(shard.cut, Cut) and shard.cut.period == operand.shape[shard.axis]
+    takes_few = all(_takes_few(read.at[shard.axis], shard.cut) for read in reads)
+    if is_blocks and takes_few and hint(node.result.size) < hint(operand.size):
+        return by_summands(node, {operand: shard})
+    return None
 
 
 def by_summands(node: Compute, summands: Mapping[Tensor, Role]) -> Division | None:
     """If `node` is linear in `summands`, each device can use its own and get a partial result."""
-    is_linear = _linear_part(node, summands) is not None
+    is_linear = linear_part(node, summands) is not None
     return Division({}, summands, PARTIAL, tuple(summands)) if is_linear else None
 
 
-def _scatter_by_loop(node: Scatter, loop: Var, cut: Cut) -> Division | None:
+def _scatter_by_loop(node: Scatter, loop: Var, cut: Cut | Segments) -> Division | None:
     """The loop that copies the base and the loop over the updates are cut together."""
     if loop in node.axes:
-        shard = Shard(node.axes.index(loop), cut)
+        shard = _shard(node.axes.index(loop), cut)
     elif found := _shard_read(node.at, node.result, {loop: cut}):
         shard = found
     else:
         return _division(node, {loop: cut}, PARTIAL) if node.combiner is SUM else None
+    assert not isinstance(shard.cut, Halo)
     loops = {node.axes[shard.axis]: shard.cut}
     if linked := _linked_loop(node.at, node.result, shard):
         return _division(node, {**loops, linked[0]: linked[1]}, shard)
@@ -123,45 +128,107 @@ def _scatter_by_loop(node: Scatter, loop: Var, cut: Cut) -> Division | None:
     return _division(node, loops, shard) if can_skip_updates else None
 
 
-def _division(node: Compute, loops: Mapping[Var, Cut], result: Role) -> Division:
+def _division(node: Compute, loops: Mapping[Var, Cut | Segments], result: Role) -> Division:
     operands: dict[Tensor, Role] = {}
     for tensor, reads in node.reads_of.items():
         shards = {_shard_read(read.at, tensor, loops) for read in reads}
-        if len(shards) == 1 and (shard := shards.pop()):
+        if shard := (shards.pop() if len(shards) == 1 else None) or halo_read(reads, loops):
             operands[tensor] = shard
     return Division(loops, operands, result)
 
 
-def _shard_read(at: Sequence[Index], tensor: Tensor, loops: Mapping[Var, Cut]) -> Shard | None:
+def _shard(axis: int, cut: Cut | Segments) -> Shard:
+    return Shard(axis, segmented(cut.lengths, cut.devices) if isinstance(cut, Segments) else cut)
+
+
+def _shard_read(
+    at: Sequence[Index], tensor: Tensor, loops: Mapping[Var, Cut | Segments]
+) -> Shard | None:
     for link in links_of(at, tensor.shape):
         cut = loops.get(link.loop)
-        if cut and _lies_in(cut, link.loop_step, link.count):
-            return Shard(link.axis, cut.scaled(link.axis_step, link.loop_step))
+        if cut and _lies_in(cut, link.loop_step, link.count, link):
+            return _shard(link.axis, cut.scaled(link.axis_step, link.loop_step))
+    for loop, cut in loops.items():
+        if isinstance(loop, SegmentedLoop) and isinstance(cut, Segments):
+            for axis, (index, extent) in enumerate(zip(at, tensor.shape)):
+                shift = index - loop
+                if isinstance(shift, int) and isinstance(extent, int):
+                    part = cut.part(-shift, extent - shift)
+                    return Shard(axis, part) if part else None
     return None
 
 
-def _linked_loop(at: Sequence[Index], tensor: Tensor, shard: Shard) -> tuple[Var, Cut] | None:
+def _linked_loop(
+    at: Sequence[Index], tensor: Tensor, shard: Shard
+) -> tuple[Var, Cut | Segments] | None:
+    if isinstance(cut := shard.cut, Halo):
+        return None
     for link in links_of(at, tensor.shape):
-        if link.axis == shard.axis and _lies_in(shard.cut, link.axis_step, link.count):
-            return link.loop, shard.cut.scaled(link.loop_step, link.axis_step)
+        if link.axis == shard.axis and _lies_in(cut, link.axis_step, link.count, link):
+            return link.loop, cut.scaled(link.loop_step, link.axis_step)
     return None
 
 
-def _lies_in(cut: Cut, step: int, count: int) -> bool:
+def _lies_in(cut: Cut | Segments, step: Index, count: Index, link: Link) -> bool:
     """Whether `position // step % count` alone decides which device holds a position."""
+    if isinstance(cut, Segments):
+        are_fixed = all(isinstance(n, int) for n in (link.loop_step, link.axis_step))
+        return link.is_outermost and are_fixed and cut.falls_on(step)
     return cut.falls_on(step) and step * count % cut.period == 0
 
 
+def _joining_loop(read: Read, shard: Shard) -> tuple[Var, Segments] | None:
+    """The loop along which the operand is joined to others, and the cut of all their segments."""
+    loop, _ = shifted_loop(read.at[shard.axis]) or (None, 0)
+    if not isinstance(loop, SegmentedLoop) or not isinstance(shard.cut, Cut):
+        return None
+    devices = shard.cut.holders
+    is_even = not any(length % devices for length in loop.lengths)
+    return (loop, Segments(loop.lengths, devices)) if is_even else None
+
+
+def _sliding_cut(reads: Sequence[Read], shard: Shard) -> tuple[Var, Cut] | None:
+    """The loop that moves along the shard's axis, and its cut among the shard's devices."""
+    extent, loop = reads[0].tensor.shape[shard.axis], sliding_loop(reads, shard.axis)
+    if loop is None or isinstance(shard.cut, Halo) or not isinstance(extent, int):
+        return None
+    if is_plain(shard.cut, extent):
+        devices = shard.cut.holders
+        return (loop, Cut.chunks(loop.extent, devices)) if hint(loop.extent) >= devices else None
+    segments = shard.cut if isinstance(shard.cut, Segments) else _as_segments(shard.cut, extent)
+    start = reads[0].at[shard.axis] - loop
+    if not segments or not isinstance(start, int):
+        return None
+    part = segments.part(start, start + hint(loop.extent))
+    return (loop, part) if part and is_plain(part, loop.extent) else None
+
+
+def _as_segments(cut: Cut, extent: Index, lengths: Sequence[int] = ()) -> Segments | None:
+    """A cut that repeats a few times and is even, if its segments have the given `lengths`."""
+    if not isinstance(cut.period, int) or not isinstance(extent, int) or cut.period % cut.block:
+        return None
+    count = extent // cut.period
+    found = Segments((cut.period,) * count, cut.holders) if 1 < count <= MOST_SEGMENTS else None
+    return found if found and (not lengths or found.lengths == lengths) else None
+
+
+def _takes_few(index: Index, cut: AnyCut) -> bool:
+    low, high = bounds_of(index)
+    count = None if low is None or high is None or lookups_in([index]) else high - low + 1
+    return isinstance(count, int) and count <= hint(cut.block)
+
+
 def _is_looked_up(at: Sequence[Index], tensor: Tensor, shard: Shard) -> bool:
-    return isinstance(at[shard.axis], Lookup) and shard.cut.period == shape_of(tensor)[shard.axis]
+    is_blocks = isinstance(shard.cut, Cut) and shard.cut.period == tensor.shape[shard.axis]
+    return is_blocks and isinstance(at[shard.axis], Lookup)
 
 
-def _zero(dtype: DType) -> Expr:
+def additive_identity(dtype: DType) -> Expr:
     """The identity of addition. For floats that is -0.0, since 0.0 would turn -0.0 into 0.0."""
     return const(-0.0 if dtype.is_float else 0, dtype)
 
 
-def _linear_part(node: Compute, summands: Collection[Tensor]) -> Compute | None:
+def linear_part(node: Compute, summands: Collection[Tensor]) -> Compute | None:
     """`node` without the terms that read none of `summands`, or None if it is not linear in them.
 
         out = 2 * p + q + bias     =>     out = 2 * p + q          for the summands p and q
@@ -179,12 +246,14 @@ def _linear_part(node: Compute, summands: Collection[Tensor]) -> Compute | None:
             if (part := _part_of(expr, parts)) is None:
                 return None
             parts[expr] = part
-    return replace(node, bodies=tuple(parts.get(b, _zero(b.dtype)) for b in node.bodies))
+    return replace(
+        node, bodies=tuple(parts.get(b, additive_identity(b.dtype)) for b in node.bodies)
+    )
 
 
 def _part_of(expr: Expr, parts: dict[Expr, Expr]) -> Expr | None:
     def part(operand: Expr) -> Expr:
-        return parts.get(operand, _zero(operand.dtype))
+        return parts.get(operand, additive_identity(operand.dtype))
 
     if any(child in parts for child in expr.children[: len(expr.children) - len(expr.operands)]):
         return None  # A summand is used as an index.
@@ -206,90 +275,3 @@ def _part_of(expr: Expr, parts: dict[Expr, Expr]) -> Expr | None:
         case Call("div", (value, Const(factor) as scale)) if math.isfinite(factor) and factor:
             return part(value) / scale
     return None
-
-
-def local_nodes(
-    node: Compute, divisions: Divisions, device: Coordinates, operands: Mapping[Tensor, Tensor]
-) -> list[Compute]:
-    """A device's share of `node`: shorter loops, which read its parts of the `operands`.
-
-    out[i] = x[i] * table[i % 4]          with `i` and `x` cut into blocks of 6
-    out[j] = x[j] * table[(j + 6) % 4]    on device 1
-    """
-    shape = divisions.result.local_shape(shape_of(node.result), device)
-    results = tuple(Tensor(result.name, shape, result.dtype) for result in node.results)
-    cuts = [(loop, cut, at) for d, at in zip(divisions, device) for loop, cut in d.loops.items()]
-    is_idle = any(cut.length(at) == 0 for _, cut, at in cuts)
-    if 0 in shape or (is_idle and isinstance(node, Reduce)):  # The device has nothing to compute.
-        dtypes = [result.dtype for result in results]
-        values = node.combiner.start(dtypes) if isinstance(node, Reduce) else map(_zero, dtypes)
-        axes = tuple(Var(axis.name, extent) for axis, extent in zip(node.axes, shape))
-        return [Map((result,), axes, (v,), node.origins) for result, v in zip(results, values)]
-    # Of the devices that share a partial result, only the first adds the terms that all have.
-    for division in (division for division, at in zip(divisions, device) if at):
-        if division.summands:
-            part = _linear_part(node, division.summands)
-            assert part is not None  # Dropping terms for an earlier mesh dim keeps it linear.
-            node = part
-        elif division.result is PARTIAL and isinstance(node, Scatter):
-            node = replace(node, bodies=(_zero(node.result.dtype),))
-    if isinstance(node, Annotate) or (is_idle and isinstance(node, Scatter)):
-        node = Map(node.results, node.axes, node.bodies, node.origins)
-
-    def local_read(expr: Expr) -> Expr:
-        if not isinstance(expr, Read):
-            return expr
-        if 0 in (local := operands[expr.tensor]).shape:
-            return _zero(local.dtype)
-        at, is_here = _local_point(expr.at, expr.tensor, divisions.operand(expr.tensor), device)
-        return _only_if(is_here, local[at])
-
-    node = node.rewritten(Rewriter(replace=local_read))
-    if isinstance(node, Scatter):
-        at, is_here = _local_point(node.at, node.result, divisions.result, device)
-        node = replace(node, at=at, value=_only_if(is_here, node.value))
-    loops = {loop: loop for loop in node.loops}
-    for loop, cut, coordinate in sorted(cuts, key=lambda each: -each[1].period):
-        if loop in loops:
-            node, loops[loop] = _shortened(node, loops[loop], cut, coordinate)
-    return [replace(node, results=results)]
-
-
-def _local_point(
-    at: Sequence[Index], tensor: Tensor, placement: Placement, device: Coordinates
-) -> tuple[tuple[Index, ...], list[Expr]]:
-    """A position within the device's shard, and the conditions under which it lies there."""
-    point, extents, conditions = list(at), list(shape_of(tensor)), []
-    for shard, coordinate in placement.shards(device):
-        axis, cut = shard.axis, shard.cut
-        if isinstance(point[axis], Lookup):
-            row, rows = IndexValue(point[axis]) - cut.start(coordinate), cut.length(coordinate)
-            conditions.append((row >= 0) & (row < rows))
-            point[axis] = Lookup(select(conditions[-1], row, 0), rows)
-        else:
-            point[axis] = cut.to_local(point[axis], coordinate, extents[axis])
-        extents[axis] = cut.local_extent(extents[axis], coordinate)
-    return tuple(point), conditions
-
-
-def _only_if(conditions: Sequence[Expr], value: Expr) -> Expr:
-    for condition in conditions:
-        value = select(condition, value, _zero(value.dtype))
-    return value
-
-
-def _shortened(node: Compute, loop: Var, cut: Cut, coordinate: int) -> tuple[Compute, Var]:
-    extent = hint(loop.extent)
-    short = Var(loop.name, cut.local_extent(extent, coordinate))
-    (position,) = point_of([short])
-    bindings: dict[Any, Index] = {loop: cut.to_global(position, coordinate, extent)}
-    if cut.period < extent:
-        # Rewrite quotients by multiples of the period here. The index algebra cannot simplify them.
-        for index in (index for expr in walk(node.expressions) for index in expr.indices):
-            for atom in nested_atoms(index):
-                if isinstance(atom, Quotient) and atom.numerator is loop:
-                    periods, rest = divmod(hint(atom.divisor), cut.period)
-                    if not rest and isinstance(atom.divisor, int):
-                        bindings[atom] = position // (periods * cut.length(coordinate))
-    loops = tuple(short if each is loop else each for each in node.loops)
-    return node.rewritten_over(loops, Rewriter(bindings)), short

@@ -6,7 +6,6 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import cast
 
 from axloom.errors import ShardingError
@@ -15,17 +14,20 @@ from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Annotate, Compute, External, Graph, Map, Origin, live_nodes
 from axloom.ir.regions import expanded, unscheduled
 from axloom.sharding.annotations import Pin, pin
-from axloom.sharding.axis_groups import AnnotatedCut, AxisCuts, Conflict, axis_graph, propagate
+from axloom.sharding.axis_groups import (
+    AnnotatedCut,
+    AxisCuts,
+    AxisGraph,
+    Conflict,
+    axis_graph,
+    propagate,
+)
 from axloom.sharding.choice import Chooser, Delivery
+from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import Placement, Shard, shape_of
-from axloom.sharding.spmd_rules import (
-    Labelling,
-    Operator,
-    RuleConflict,
-    label,
-    with_ranges_as_loops,
-)
+from axloom.sharding.segments import fitted_pins, segments_of, with_segmented_loops
+from axloom.sharding.spmd_rules import Operator, RuleConflict, label, with_ranges_as_loops
 from axloom.sharding.steps import PartitionStep, Run, with_reshards
 
 
@@ -65,10 +67,19 @@ def partition(request: Request) -> Partition:
     # A user's schedule was written for the whole extents, so shards are scheduled automatically.
     plain = cast("list[Operator | External]", unscheduled(graph.nodes))
     operators = list(with_ranges_as_loops(plain))
-    pins = {**request.pins, **_pins_in_code(operators, mesh)}
     passes = _passes(request, operators)
     rules = {op: label(op) for ops in passes for op in ops if not isinstance(op, External)}
-    proposed, contested = propose(rules.values(), pins, mesh)
+    edges, returned = axis_graph(rules.values()), set(graph.outputs) - {*request.gradients}
+    segments = segments_of(expanded(rules), edges, returned)
+    pins = fitted_pins({**request.pins, **_pins_in_code(operators, mesh)}, segments, mesh)
+    passes = [[with_segmented_loops(op, segments) for op in ops] for ops in passes]
+    rules = {
+        op: rules.get(op) or label(op)
+        for ops in passes
+        for op in ops
+        if not isinstance(op, External)
+    }
+    proposed, contested = propose(edges, pins, mesh)
     conflicts, origins = _Conflicts(request), _origins(rules)
     for conflict in contested:
         conflicts.in_propagation(conflict, origins.get(conflict.tensor))
@@ -118,17 +129,17 @@ def partition(request: Request) -> Partition:
 
 
 def propose(
-    rules: Iterable[Labelling], pins: Mapping[Tensor, Pin], mesh: Mesh
+    edges: AxisGraph, pins: Mapping[Tensor, Pin], mesh: Mesh
 ) -> tuple[AxisCuts, list[Conflict]]:
     """Propagate the pins' cuts. Propagation stops at any axis that a pin leaves whole."""
     sources: AxisCuts = {}
     for tensor, each in pins.items():
         for dim, role in enumerate(each.placement):
-            if isinstance(role, Shard):
-                share = Fraction(role.cut.block, role.cut.period)
-                sources[tensor, role.axis] = AnnotatedCut(dim, share, each.annotations[dim])
+            if isinstance(role, Shard) and role.is_chunked(tensor, mesh.shape[dim]):
+                cut = Cut.chunks(tensor.shape[role.axis], mesh.shape[dim])
+                sources[tensor, role.axis] = AnnotatedCut(dim, cut, each.annotations[dim])
     whole = [(t, axis) for t in pins for axis in range(len(t.shape)) if (t, axis) not in sources]
-    return propagate(axis_graph(rules), sources, mesh, whole)
+    return propagate(edges, sources, mesh, whole)
 
 
 def _pins_in_code(operators: Iterable[Operator | External], mesh: Mesh) -> dict[Tensor, Pin]:

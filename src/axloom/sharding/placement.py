@@ -3,67 +3,41 @@
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar, cast
 
-from axloom.costs import COLLECTIVE_LATENCY_BYTES
+import numpy as np
+
+from axloom.costs import COLLECTIVE_LATENCY_BYTES, MOST_SEGMENTS
 from axloom.ir.expr import Tensor
-from axloom.ir.index import Index, hint
+from axloom.ir.index import Index, Symbol, hint
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, held_at, is_plain, parcels
 from axloom.sharding.mesh import Coordinates, Mesh
-
-
-@dataclass(frozen=True)
-class Cut:
-    """Device `c` of a mesh dim holds the positions with `position % period // block == c`.
-
-    The last devices may hold fewer, or none. `period` is less than the extent where a reshape has
-    put another axis outside the one that was cut, as in (batch, heads) -> (batch * heads).
-    """
-
-    period: int
-    block: int
-
-    @staticmethod
-    def chunks(extent: int, devices: int) -> Cut:
-        """The cut that `torch.chunk` and DTensor make."""
-        return Cut(extent, -(-extent // devices))
-
-    def start(self, device: int) -> int:
-        return min(device * self.block, self.period)
-
-    def length(self, device: int) -> int:
-        return self.start(device + 1) - self.start(device)
-
-    def local_extent(self, extent: int, device: int) -> int:
-        return extent // self.period * self.length(device)
-
-    def falls_on(self, step: int) -> bool:
-        """Whether every border between devices is at a multiple of `step`."""
-        return self.period % step == self.block % step == 0
-
-    def scaled(self, times: int, over: int) -> Cut:
-        return Cut(self.period * times // over, self.block * times // over)
-
-    def to_global(self, local: Index, device: int, extent: int) -> Index:
-        periods = 0 if extent == self.period else local // self.length(device)
-        return local + self.start(device) + periods * (self.period - self.length(device))
-
-    def to_local(self, position: Index, device: int, extent: int) -> Index:
-        periods = 0 if extent == self.period else position // self.period
-        return position - self.start(device) - periods * (self.period - self.length(device))
 
 
 @dataclass(frozen=True)
 class Shard:
     axis: int
-    cut: Cut
+    cut: AnyCut
 
     def is_chunked(self, tensor: Tensor, devices: int) -> bool:
-        """Whether a DTensor can represent this shard of `tensor`."""
-        return self.cut == Cut.chunks(shape_of(tensor)[self.axis], devices)
+        """Whether it is what DTensor's own `Shard` means."""
+        return self.cut == Cut.chunks(tensor.shape[self.axis], devices)
+
+    def can_be_stored(self, tensor: Tensor, devices: int) -> bool:
+        """Whether a parameter can be kept so: in chunks, or in a few segments."""
+        cut, extent = self.cut, tensor.shape[self.axis]
+        if isinstance(cut, Cut) and isinstance(extent, int) and cut.period == cut.block * devices:
+            return extent <= MOST_SEGMENTS * hint(cut.period)
+        return (
+            cut.devices == devices
+            if isinstance(cut, Segments)
+            else self.is_chunked(tensor, devices)
+        )
 
 
 class Uncut(enum.Enum):
@@ -76,6 +50,7 @@ class Uncut(enum.Enum):
 
 REPLICATED, PARTIAL = Uncut.REPLICATED, Uncut.PARTIAL
 Role: TypeAlias = Shard | Uncut
+_Size = TypeVar("_Size", bound=Index)
 
 
 class Placement(tuple[Role, ...]):
@@ -89,9 +64,17 @@ class Placement(tuple[Role, ...]):
     def is_possible(self) -> bool:
         """Two mesh dims can share an axis only if each cuts a different factor of its extent."""
         pairs = itertools.combinations((role for role in self if isinstance(role, Shard)), 2)
-        return all(
-            a.axis != b.axis or a.cut.falls_on(b.cut.period) or b.cut.falls_on(a.cut.period)
-            for a, b in pairs
+        return all(a.axis != b.axis or _cut_other_factors(a.cut, b.cut) for a, b in pairs)
+
+    @property
+    def has_halo(self) -> bool:
+        return any(isinstance(role, Shard) and isinstance(role.cut, Halo) for role in self)
+
+    def at(self, sizes: Mapping[Symbol, int]) -> Placement:
+        """With constant cuts, for these values of the whole graph's symbols."""
+        return Placement(
+            Shard(r.axis, r.cut.at(sizes)) if isinstance(r, Shard) and isinstance(r.cut, Cut) else r
+            for r in self
         )
 
     def with_role(self, mesh_dim: int, role: Role) -> Placement:
@@ -100,35 +83,48 @@ class Placement(tuple[Role, ...]):
     def shards(self, device: Coordinates) -> list[tuple[Shard, int]]:
         """With the device's coordinates. Outer cuts come first: they leave inner ones valid."""
         shards = [(role, at) for role, at in zip(self, device) if isinstance(role, Shard)]
-        return sorted(shards, key=lambda pair: -pair[0].cut.period)
+        return sorted(shards, key=lambda pair: -hint(pair[0].cut.period))
 
-    def local_shape(self, shape: Iterable[int], device: Coordinates) -> tuple[int, ...]:
-        extents = list(shape)
+    def local_shape(self, shape: Iterable[_Size], device: Coordinates) -> tuple[_Size, ...]:
+        extents: list[Index] = list(shape)
         for shard, at in self.shards(device):
             extents[shard.axis] = shard.cut.local_extent(extents[shard.axis], at)
-        return tuple(extents)
+        return cast("tuple[_Size, ...]", tuple(extents))
 
-    def local_slices(self, shape: Iterable[int], device: Coordinates) -> tuple[slice, ...]:
-        """The device's part of a tensor whose shards are all chunked."""
-        slices = [slice(0, extent) for extent in shape]
+    def local_slices(self, shape: Iterable[int], device: Coordinates) -> tuple[Any, ...]:
+        """The subscript of the device's part of a whole tensor or array. The cuts are constant."""
+        kept: list[Any] = [range(extent) for extent in shape]
         for shard, at in self.shards(device):
-            slices[shard.axis] = slice(shard.cut.start(at), shard.cut.start(at + 1))
-        return tuple(slices)
+            positions = kept[shard.axis]
+            runs = [positions[a:b] for a, b in shard.cut.ranges(len(positions), at)]
+            kept[shard.axis] = runs[0] if len(runs) == 1 else [p for run in runs for p in run]
+        if sum(isinstance(positions, list) for positions in kept) > 1:
+            return np.ix_(*(np.array(positions, np.int64) for positions in kept))
+        return tuple(
+            slice(p.start, p.stop) if isinstance(p, range) else np.array(p, np.int64) for p in kept
+        )
 
     def local_bytes(self, tensor: Tensor) -> int:
-        """The size of the first device's part, which is the largest."""
-        shape = self.local_shape(shape_of(tensor), (0,) * len(self))
-        return math.prod(shape) * tensor.dtype.itemsize
+        """The size of the largest part, at the example sizes."""
+        extents = list(tensor.shape)
+        for shard, _ in self.shards((0,) * len(self)):
+            extents[shard.axis] = extents[shard.axis] // shard.cut.period * shard.cut.block
+        return math.prod(map(hint, extents)) * tensor.dtype.itemsize
+
+
+def _cut_other_factors(a: AnyCut, b: AnyCut) -> bool:
+    are_blocks = isinstance(a, Cut) and isinstance(b, Cut)
+    return are_blocks and (a.falls_on(b.period) or b.falls_on(a.period))  # type: ignore[union-attr]
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    """Sharded graphs have constant sizes."""
+    """At the example sizes."""
     return tuple(map(hint, tensor.shape))
 
 
 SLICE, REDUCE_SCATTER, ALL_REDUCE = "slice", "reduce_scatter", "all_reduce"
 ALL_TO_ALL, ALL_GATHER, HALO_EXCHANGE = "all_to_all", "all_gather", "halo_exchange"
-_SHRINKING_FIRST = (SLICE, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, ALL_GATHER)
+_SHRINKING_FIRST = (SLICE, REDUCE_SCATTER, ALL_REDUCE, HALO_EXCHANGE, ALL_TO_ALL, ALL_GATHER)
 
 
 @dataclass(frozen=True)
@@ -140,16 +136,23 @@ class Reshard:
     mesh_dim: int
     before: Placement
     after: Placement
+    shifts: tuple[tuple[int, int], ...] = ()
+    """For a halo exchange: each distance over which positions are sent, with the most that are."""
 
     @property
     def bytes(self) -> int:
-        """The larger of what a device has before and after."""
-        return max(self.before.local_bytes(self.tensor), self.after.local_bytes(self.tensor))
+        """What a device sends of a halo, or else the larger of what it has before and after."""
+        held = self.before.local_bytes(self.tensor)
+        if isinstance(shard := self.before[self.mesh_dim], Shard) and self.kind == HALO_EXCHANGE:
+            return held // hint(shard.cut.block) * sum(length for _, length in self.shifts)
+        return max(held, self.after.local_bytes(self.tensor))
 
     def cost(self, mesh: Mesh) -> float:
         """The bytes that a device sends under the ring algorithms, plus a charge for latency."""
         if self.kind == SLICE:
             return 0
+        if self.kind == HALO_EXCHANGE:
+            return COLLECTIVE_LATENCY_BYTES + self.bytes
         devices, passes = mesh.shape[self.mesh_dim], 2 if self.kind == ALL_REDUCE else 1
         return COLLECTIVE_LATENCY_BYTES + passes * self.bytes * (devices - 1) / devices
 
@@ -160,13 +163,30 @@ def cheapest_route(
     """The cost and the steps of reaching `goal` from one of the placements already `held`."""
     if goal in held:
         return 0, []
-    partial = [dim for dim, role in enumerate(goal) if role is PARTIAL]  # No reshard makes these.
-    routes = (_route(tensor, s, goal) for s in held if all(s[dim] is PARTIAL for dim in partial))
+    routes = (route for start in held for route in _routes(tensor, start, goal, mesh))
     costed = ((sum(step.cost(mesh) for step in steps), steps) for steps in routes)
     return min(costed, key=lambda pair: pair[0])
 
 
-def _route(tensor: Tensor, start: Placement, goal: Placement) -> list[Reshard]:
+def _routes(
+    tensor: Tensor, start: Placement, goal: Placement, mesh: Mesh
+) -> Iterator[list[Reshard]]:
+    """No reshard makes a partial sum, and none gets more out of a halo than it holds."""
+    blocks: list[Role] = []
+    for held, wanted, devices in zip(start, goal, mesh.shape):
+        is_halo = isinstance(held, Shard) and isinstance(held.cut, Halo)
+        if held != wanted and (wanted is PARTIAL or (is_halo and not _kind(tensor, held, wanted))):
+            return
+        is_far = held != wanted and not _kind(tensor, held, wanted)
+        if is_far and isinstance(wanted, Shard) and isinstance(wanted.cut, Halo):
+            wanted = Shard(wanted.axis, Cut.chunks(wanted.cut.period, devices))
+        blocks.append(wanted)
+    yield _route(tensor, start, goal, mesh)
+    if (between := Placement(blocks)) != goal:
+        yield [*_route(tensor, start, between, mesh), *_route(tensor, between, goal, mesh)]
+
+
+def _route(tensor: Tensor, start: Placement, goal: Placement, mesh: Mesh) -> list[Reshard]:
     """A mesh dim is replicated on the way only if no mesh dim can go straight to its goal."""
     if start == goal:
         return []
@@ -175,16 +195,44 @@ def _route(tensor: Tensor, start: Placement, goal: Placement) -> list[Reshard]:
         for dim, (held, wanted) in enumerate(zip(start, goal))
         if held != wanted
         for role in (wanted, REPLICATED)
-        if (kind := _kind(held, role)) and (after := start.with_role(dim, role)).is_possible
+        if (kind := _kind(tensor, held, role)) and (after := start.with_role(dim, role)).is_possible
     ]
     direct = [move for move in moves if move.after[move.mesh_dim] == goal[move.mesh_dim]]
     first = min(direct or moves, key=lambda move: _SHRINKING_FIRST.index(move.kind))
-    return [first, *_route(tensor, first.after, goal)]
+    if first.kind == HALO_EXCHANGE:
+        old, new = (cast(Shard, each[first.mesh_dim]).cut for each in (start, goal))
+        first = replace(first, shifts=_shifts(old, new, mesh.shape[first.mesh_dim]))
+    return [first, *_route(tensor, first.after, goal, mesh)]
 
 
-def _kind(held: Role, wanted: Role) -> str | None:
-    if not isinstance(wanted, Shard):
-        return None if held is REPLICATED else ALL_REDUCE if held is PARTIAL else ALL_GATHER
-    if isinstance(held, Shard):
-        return ALL_TO_ALL if held.axis != wanted.axis else None
-    return REDUCE_SCATTER if held is PARTIAL else SLICE
+def _kind(tensor: Tensor, held: Role, wanted: Role) -> str | None:
+    if not isinstance(held, Shard):
+        if not isinstance(wanted, Shard):
+            return None if held is REPLICATED else ALL_REDUCE
+        if held is REPLICATED:
+            return SLICE
+        return None if isinstance(wanted.cut, Halo) else REDUCE_SCATTER
+    if isinstance(wanted, Shard) and held.axis == wanted.axis:
+        return _kind_along_one_axis(held.cut, wanted.cut, tensor.shape[held.axis])
+    if any(isinstance(role, Shard) and isinstance(role.cut, Halo) for role in (held, wanted)):
+        return None
+    return ALL_TO_ALL if isinstance(wanted, Shard) else ALL_GATHER
+
+
+@functools.lru_cache(1 << 12)
+def _kind_along_one_axis(held: AnyCut, wanted: AnyCut, extent: Index) -> str | None:
+    if not (isinstance(wanted, Halo) or is_plain(wanted, extent)):
+        return None
+    windows = enumerate(Halo.of(wanted).windows)
+    if all(a == b or held_at(held, hint(extent), at, (a, b)) is not None for at, (a, b) in windows):
+        return SLICE
+    return HALO_EXCHANGE if is_plain(held, extent) else None
+
+
+@functools.lru_cache(1 << 12)
+def _shifts(held: Cut, wanted: Cut | Halo, devices: int) -> tuple[tuple[int, int], ...]:
+    most: dict[int, int] = {}
+    for _, shift, (start, stop) in parcels(held, Halo.of(wanted), devices):
+        if shift % devices:
+            most[shift] = max(most.get(shift, 0), stop - start)
+    return tuple(sorted(most.items()))

@@ -10,22 +10,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from axloom.errors import ShardingError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Graph, HostFunction
-from axloom.ir.index import dense_strides, hint
+from axloom.ir.graph import Graph, HostFunction, SymbolValues
+from axloom.ir.index import dense_strides, hint, size_value
 from axloom.runtime.host import Host
 from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import (
-    ALL_GATHER,
-    ALL_REDUCE,
-    HALO_EXCHANGE,
-    REDUCE_SCATTER,
-    shape_of,
-)
+from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, HALO_EXCHANGE, REDUCE_SCATTER
 from axloom.sharding.programs import device_program
+from axloom.sharding.sizes import values_of
 
 Runnable: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Sequence[Any]]
 
@@ -38,20 +34,26 @@ class Simulation:
     ) -> None:
         self._partition, self._graph, self._host = partition, partition.request.graph, host
         devices = devices_of(partition.request.mesh)
-        self._programs = {each: compile_graph(device_program(partition, each)) for each in devices}
+        graphs = {each: device_program(partition, each) for each in devices}
+        self._programs = {each: compile_graph(graph) for each, graph in graphs.items()}
+        self._symbols = graphs[devices[0]].symbols
 
     def __call__(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
         given, count = dict(zip(self._graph.inputs, inputs)), len(self._graph.outputs)
         # Only NumPy's graphs have updates. Only the elements that change are written back.
         before = {target: np.copy(given[target]) for target, _ in self._graph.updates}
         by_device = self.on_each_device(inputs, sizes)
-        results = [self._joined(*pair) for pair in zip(self._graph.needed, zip(*by_device))]
+        known = dict(zip(self._graph.symbols, sizes))
+        results = [self._joined(*pair, known) for pair in zip(self._graph.needed, zip(*by_device))]
         for (target, old), new in zip(before.items(), results[count:]):
             bits = f"u{old.itemsize}"
             np.copyto(given[target], new, where=new.view(bits) != old.view(bits))
         return results[:count]
 
     def on_each_device(self, inputs: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        known = dict(zip(self._graph.symbols, sizes))
+        if (values := values_of(self._symbols, known)) is None:
+            raise ShardingError("the plan is for longer axes: some device would hold none of one")
         groups = {(): _Rendezvous(len(self._programs))} | {
             _peers(device, dim): _Rendezvous(size)
             for device in self._programs
@@ -61,8 +63,10 @@ class Simulation:
         def run(device: Coordinates) -> Sequence[Any]:
             TRANSPORT.set(_InProcess(device, groups, self._host))
             try:
-                parts = [self._part(*pair, device) for pair in zip(self._graph.inputs, inputs)]
-                return self._programs[device](parts, sizes)
+                parts = [
+                    self._part(*pair, device, known) for pair in zip(self._graph.inputs, inputs)
+                ]
+                return self._programs[device](parts, values)
             except BaseException:
                 for group in groups.values():
                     group.abort()
@@ -75,19 +79,22 @@ class Simulation:
                 raise error
         return [each.result() for each in runs]
 
-    def _part(self, tensor: Tensor, whole: Any, device: Coordinates) -> Any:
+    def _part(self, tensor: Tensor, whole: Any, device: Coordinates, sizes: SymbolValues) -> Any:
         if (placement := self._partition.placements[tensor]).is_whole:
             return whole
-        view = whole[placement.local_slices(shape_of(tensor), device)]
+        view = whole[placement.at(sizes).local_slices(whole.shape, device)]
         part = _new(self._host, tuple(view.shape), tensor.dtype)
         part[...] = view
         return part
 
-    def _joined(self, tensor: Tensor, parts: Sequence[Any]) -> Any:
-        placement, shape = self._partition.deliveries[tensor].placement, shape_of(tensor)
+    def _joined(self, tensor: Tensor, parts: Sequence[Any], sizes: SymbolValues) -> Any:
+        placement = self._partition.deliveries[tensor].placement.at(sizes)
         if placement.is_whole:
             return parts[-1]
-        whole = self._host.allocator(shape, tuple(map(hint, tensor.layout)), tensor.dtype)()
+        shape, strides = (
+            tuple(size_value(n, sizes) for n in each) for each in (tensor.shape, tensor.layout)
+        )
+        whole = self._host.allocator(shape, strides, tensor.dtype)()
         for device, part in zip(self._programs, parts):
             whole[placement.local_slices(shape, device)] = part
         return whole

@@ -10,6 +10,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, External, Origin
 from axloom.sharding.choice import Delivery
 from axloom.sharding.division import Divisions
+from axloom.sharding.halos import joint_halos
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import Placement, Reshard, Shard, cheapest_route
 
@@ -45,6 +46,7 @@ def with_reshards(
         (t, run.divisions.operand(t)) for runs in passes for run in runs for t in run.node.inputs
     ]
     needs += [(output.source, output.placement) for each in outputs for output in each]
+    needs[:0] = joint_halos(needs)
     # Copies with fewer shards are planned first, since the others are then free slices of them.
     needs.sort(key=lambda need: sum(isinstance(role, Shard) for role in need[1]))
     copies: dict[Tensor, list[Placement]] = {}

@@ -11,8 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
 from axloom.ir.index import dense_strides, hint
+from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh, as_mesh
-from axloom.sharding.placement import REPLICATED, Cut, Placement, Shard
+from axloom.sharding.placement import REPLICATED, Placement, Shard
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -91,7 +91,7 @@ class TracedCall:
     def translated(self) -> Graph:
         """The graph's inputs are the call's tensors, the tangents, the seeds and the constants."""
         with _explaining_errors():
-            translation = translate(self.module)
+            translation = translate(self.module, is_sharded=True)
         graph = translation.graph
         if graph.externals and WHOLE_GRAPH in graph.externals[0].origins:
             raise ShardingError(f"the call cannot be sharded: {graph.externals[0].reason}")

@@ -73,6 +73,7 @@ def translate(
     device: torch.device = _CPU,
     for_gpu: bool = False,
     has_libraries: bool = True,
+    is_sharded: bool = False,
 ) -> Translation:
     """Translate `module` node by node.
 
@@ -82,7 +83,7 @@ def translate(
     uploading = with_numbers_on(device, module)
     try:
         while True:
-            translator = _Translator(uploading, device, for_gpu, has_libraries)
+            translator = _Translator(uploading, device, for_gpu, has_libraries, is_sharded)
             translation = translator.run()
             # A guard may have merged two symbols after both had gone into the graph.
             if not translator.sizes.has_merged_symbols:
@@ -93,13 +94,18 @@ def translate(
 
 class _Translator:
     def __init__(
-        self, module: GraphModule, device: torch.device, for_gpu: bool, has_libraries: bool
+        self,
+        module: GraphModule,
+        device: torch.device,
+        for_gpu: bool,
+        has_libraries: bool,
+        is_sharded: bool,
     ) -> None:
         self._module, self._for_gpu = module, for_gpu
         self._placeholders = list(module.graph.find_nodes(op="placeholder"))
         self._seeds = [node for node in calls_of(module.graph, SEED) if node.users]
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
-        self._build.has_libraries = has_libraries
+        self._build.has_libraries, self._build.is_sharded = has_libraries, is_sharded
         examples = [node.meta.get("val") for node in self._placeholders]
         self.sizes = SizeTranslator(self._build, examples)
         self._layouts = Layouts(self.sizes, device)

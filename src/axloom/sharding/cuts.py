@@ -1,0 +1,231 @@
+"""The ways in which the devices along one mesh dim can share the positions of an axis.
+
+Cut        0 0 0 1 1 1 2 2        equal blocks, which may repeat
+Segments   0 0 1 1 0 1 0 1        each segment divided on its own, as for a fused QKV weight
+Halo       0 0 0 0                overlapping ranges, as a stencil reads
+               1 1 1 1 1
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeGuard
+
+from axloom.ir.index import Index, Symbol, ceil_div, hint
+from axloom.sharding.sizes import Chunk, value_of
+
+Range: TypeAlias = tuple[int, int]
+"""A start and a stop."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Device `c` of a mesh dim holds the positions with `position % period // block == c`.
+
+    The last devices may hold fewer, or none. `period` is less than the extent where a reshape has
+    put another axis outside the one that was cut, as in (batch, heads) -> (batch * heads).
+    """
+
+    period: Index
+    block: Index
+    last: tuple[int, Index] | None = None
+    """If `block` is no fixed fraction of a symbolic `period`: the last device, and its length."""
+
+    @staticmethod
+    def chunks(extent: Index, devices: int) -> Cut:
+        """The cut that `torch.chunk` and DTensor make."""
+        if isinstance(extent, int) or extent % devices == 0:
+            return Cut(extent, ceil_div(extent, devices))
+        last = devices - 1, Chunk.of(extent, devices, True)
+        return Cut(extent, Chunk.of(extent, devices, False), last)
+
+    @property
+    def holders(self) -> int:
+        """How many devices hold any position."""
+        return self.last[0] + 1 if self.last else -(-hint(self.period) // hint(self.block))
+
+    def start(self, device: int) -> Index:
+        return device * self.block if device < self.holders else self.period
+
+    def length(self, device: int) -> Index:
+        if self.last and device == self.last[0]:
+            return self.last[1]
+        return self.start(device + 1) - self.start(device)
+
+    def local_extent(self, extent: Index, device: int) -> Index:
+        return extent // self.period * self.length(device)
+
+    def falls_on(self, step: Index) -> bool:
+        """Whether every border between devices is at a multiple of `step`."""
+        return self.period % step == self.block % step == 0
+
+    def scaled(self, times: Index, over: Index) -> Cut:
+        last = self.last and (self.last[0], self.last[1] * times // over)
+        return Cut(self.period * times // over, self.block * times // over, last)
+
+    def stretched(self, extent: Index) -> Cut | None:
+        """The cut of `extent` in the same proportions, if its blocks have a whole length."""
+        return self.scaled(extent, self.period) if self.block * extent % self.period == 0 else None
+
+    def at(self, sizes: Mapping[Symbol, int]) -> Cut:
+        return Cut(value_of(self.period, sizes), value_of(self.block, sizes))
+
+    def to_global(self, local: Index, device: int, extent: Index) -> Index:
+        periods = 0 if extent == self.period else local // self.length(device)
+        return local + self.start(device) + periods * (self.period - self.length(device))
+
+    def to_local(self, position: Index, device: int, extent: Index) -> Index:
+        periods = 0 if extent == self.period else position // self.period
+        return position - self.start(device) - periods * (self.period - self.length(device))
+
+    def ranges(self, extent: int, device: int) -> list[Range]:
+        """The device's positions, in the order in which it holds them."""
+        start, length = hint(self.start(device)), hint(self.length(device))
+        return [
+            (first, first + length) for first in range(start, start + extent, hint(self.period))
+        ]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Consecutive segments of an axis. The first `devices` hold an equal part of each."""
+
+    lengths: tuple[int, ...]
+    devices: int
+
+    @property
+    def period(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def block(self) -> int:
+        return self.period // self.devices
+
+    @property
+    def borders(self) -> list[int]:
+        return list(itertools.accumulate(self.lengths, initial=0))
+
+    def length(self, device: int) -> int:
+        return self.block if device < self.devices else 0
+
+    def local_extent(self, extent: Index, device: int) -> int:
+        return self.length(device)
+
+    def falls_on(self, step: Index) -> bool:
+        return all(length // self.devices % step == 0 for length in self.lengths)
+
+    def scaled(self, times: Index, over: Index) -> Segments:
+        return Segments(tuple(hint(n * times // over) for n in self.lengths), self.devices)
+
+    def part(self, start: int, stop: int) -> Cut | Segments | None:
+        """The cut of a range of whole segments."""
+        borders = self.borders
+        if start not in borders or stop not in borders or start == stop:
+            return None
+        return segmented(self.lengths[borders.index(start) : borders.index(stop)], self.devices)
+
+    def to_global(self, local: Index, device: Index, extent: Index) -> Index:
+        places = [
+            local + start - start // self.devices + device * (length // self.devices)
+            for start, length in zip(self.borders, self.lengths)
+        ]
+        return _piecewise(local, [border // self.devices for border in self.borders], places)
+
+    def locate(self, position: Index) -> tuple[Index, Index]:
+        """The device that holds `position`, and where it does."""
+        borders, blocks = self.borders, [length // self.devices for length in self.lengths]
+        holders = [(position - start) // block for start, block in zip(borders, blocks)]
+        places = [s // self.devices + (position - s) % block for s, block in zip(borders, blocks)]
+        return _piecewise(position, borders, holders), _piecewise(position, borders, places)
+
+    def ranges(self, extent: int, device: int) -> list[Range]:
+        blocks = (length // self.devices for length in self.lengths if device < self.devices)
+        return [(s + device * n, s + (device + 1) * n) for s, n in zip(self.borders, blocks)]
+
+
+@dataclass(frozen=True)
+class Halo:
+    """One range for each device, of an axis of `period` positions. Further devices hold nothing.
+
+    The axis is taken as a ring, so a range may start below 0 or stop beyond the end. Only an
+    operand is held so, on its way to the nodes that read it.
+    """
+
+    period: int
+    windows: tuple[Range, ...]
+
+    @staticmethod
+    def of(cut: Cut | Halo) -> Halo:
+        """The same positions. A `Cut` must be plain."""
+        if isinstance(cut, Halo):
+            return cut
+        extent = hint(cut.period)
+        return Halo(extent, tuple(cut.ranges(extent, device)[0] for device in range(cut.holders)))
+
+    @property
+    def block(self) -> int:
+        return max(stop - start for start, stop in self.windows)
+
+    def window(self, device: int) -> Range:
+        return self.windows[device] if device < len(self.windows) else (0, 0)
+
+    def length(self, device: int) -> int:
+        start, stop = self.window(device)
+        return stop - start
+
+    def local_extent(self, extent: Index, device: int) -> int:
+        return self.length(device)
+
+    def ranges(self, extent: int, device: int) -> list[Range]:
+        start, stop = self.window(device)
+        turns = ((start + shift, stop + shift) for shift in (extent, 0, -extent))
+        return [(max(a, 0), min(b, extent)) for a, b in turns if max(a, 0) < min(b, extent)]
+
+
+AnyCut: TypeAlias = Cut | Segments | Halo
+
+
+def segmented(lengths: Sequence[int], devices: int) -> Cut | Segments:
+    """`devices` must divide each length. Equal segments are a cut that repeats."""
+    if len(set(lengths)) == 1:
+        return Cut(lengths[0], lengths[0] // devices)
+    return Segments(tuple(lengths), devices)
+
+
+def is_plain(cut: AnyCut, extent: Index) -> TypeGuard[Cut]:
+    """Whether each device has one block of an axis of fixed size."""
+    return isinstance(cut, Cut) and isinstance(extent, int) and cut.period == extent
+
+
+def held_at(cut: AnyCut, extent: int, device: int, wanted: Range) -> int | None:
+    """Where a range starts in the device's part, if the device holds all of it in one run."""
+    offset, runs = 0, [cut.window(device)] if isinstance(cut, Halo) else cut.ranges(extent, device)
+    for start, stop in runs:
+        for turn in (0, -extent, extent):
+            if start <= wanted[0] + turn and wanted[1] + turn <= stop:
+                return offset + wanted[0] + turn - start
+        offset += stop - start
+    return None
+
+
+def parcels(held: Cut, wanted: Halo, devices: int) -> Iterator[tuple[int, int, Range]]:
+    """The pieces of each device's window, in order: that device, how many devices back around the
+    ring the piece lies, and its range in the part that is held there."""
+    extent, block = wanted.period, hint(held.block)
+    for receiver, (start, stop) in enumerate(wanted.windows):
+        while start < stop:
+            turns, position = divmod(start, extent)
+            sender, first = divmod(position, block)
+            length = min(stop - start, hint(held.length(sender)) - first)
+            yield receiver, receiver - sender - turns * devices, (first, first + length)
+            start += length
+
+
+def _piecewise(position: Index, borders: Sequence[int], values: Sequence[Index]) -> Index:
+    """`values[k]` where `position` lies from `borders[k]` up to the next border."""
+    total, result = borders[-1], values[0]
+    for border, (before, after) in zip(borders[1:], itertools.pairwise(values)):
+        result += (position + total - border) // total * (after - before)
+    return result
