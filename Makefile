@@ -8,7 +8,7 @@
 #   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
-#   make fuzz-sharding               check 2,000 randomly annotated programs, and 200 with gradients
+#   make fuzz-sharding               check 4,200 annotated programs: with symbols, segments, halos, gradients
 #   make models                      check pretrained models: inference, generation, training; takes CHECKS
 #   make fuzz-export                 load 2,000 mutations of exported files; takes SEED and COUNT
 #   make shipping                    run exports without PyTorch, and install from a wheel and Git; takes CHECKS
@@ -83,6 +83,7 @@ opinfo: $(VENV)/dev.stamp
 
 fuzz-sharding: $(VENV)/dev.stamp
 	PYTHONPATH=tests $(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
+	$(BIN)/python tests/sharding/test_random_cuts.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
 
 models: $(VENV)/dev.stamp

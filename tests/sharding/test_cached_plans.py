@@ -33,7 +33,7 @@ def translations(monkeypatch, tmp_path):
     """With an empty cache."""
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path / "cache"))
     made, translate = [], tracing.translate
-    monkeypatch.setattr(tracing, "translate", lambda module: made.append(1) or translate(module))
+    monkeypatch.setattr(tracing, "translate", lambda *a, **k: made.append(1) or translate(*a, **k))
     return made
 
 

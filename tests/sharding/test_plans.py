@@ -220,13 +220,13 @@ def test_split_keeps_the_other_axes_cut(split, scalars):
 
 
 @pytest.mark.parametrize("sections", [3, [1, 4], np.array([1, 4]), np.int64(2)])
-def test_numpy_split_gathers_the_axis_that_it_splits(sections):
+def test_numpy_split_never_gathers(sections):
     def parts(x, sections, axis):
         return [part + 1 for part in np.split(x, sections, axis)]
 
     (x,) = arrays((4, 6))
     assert kinds(checked_plan(parts, x, sections, -1, x=("m", None))) == []
-    assert kinds(checked_plan(parts, x, sections, -1, x=(None, "m"))) == ["all_gather"]
+    assert "all_gather" not in kinds(checked_plan(parts, x, sections, -1, x=(None, "m")))
 
 
 @pytest.mark.parametrize(("rows", "gathered"), [(2, "x"), (4096, "w")])

@@ -132,7 +132,8 @@ def _division(node: Compute, loops: Mapping[Var, Cut | Segments], result: Role) 
     operands: dict[Tensor, Role] = {}
     for tensor, reads in node.reads_of.items():
         shards = {_shard_read(read.at, tensor, loops) for read in reads}
-        if shard := (shards.pop() if len(shards) == 1 else None) or halo_read(reads, loops):
+        linked = shards.pop() if len(shards) == 1 else None
+        if shard := linked or halo_read(node, tensor, loops):
             operands[tensor] = shard
     return Division(loops, operands, result)
 

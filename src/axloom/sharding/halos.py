@@ -15,10 +15,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from axloom.ir.axes import links_of, point_of
-from axloom.ir.expr import Read, Tensor
+from axloom.ir.expr import Expr, Read, Tensor, When, lookups_in
 from axloom.ir.graph import Compute
-from axloom.ir.index import Index, Var, bounds_of, variables_of
-from axloom.ir.rewrite import substitute
+from axloom.ir.index import Index, Var, bounds_of, is_nonnegative, variables_of
+from axloom.ir.rewrite import Rewriter, substitute
 from axloom.sharding.cuts import AnyCut, Cut, Halo, Range, is_plain
 from axloom.sharding.placement import Placement, Role, Shard
 
@@ -26,17 +26,17 @@ _PlainCuts: TypeAlias = tuple[tuple[Var, Cut], ...]
 Need: TypeAlias = tuple[Tensor, Placement]
 
 
-def halo_read(reads: Sequence[Read], loops: Mapping[Var, AnyCut]) -> Shard | None:
-    """The halo that serves these reads of one tensor, along the axis where it is narrowest."""
-    cuts, found = _plain(loops), []
-    for axis, extent in enumerate(reads[0].tensor.shape):
-        indices = dict.fromkeys(read.at[axis] for read in reads)
-        moves = any(loop in variables_of(index) for index in indices for loop, _ in cuts)
+def halo_read(node: Compute, tensor: Tensor, loops: Mapping[Var, AnyCut]) -> Shard | None:
+    """The halo that serves the node's reads of `tensor`, along the axis where it is narrowest."""
+    cuts, reads, found = _plain(loops), node.reads_of[tensor], []
+    for axis, extent in enumerate(tensor.shape):
+        moves = any(loop in variables_of(read.at[axis]) for read in reads for loop, _ in cuts)
         if moves and isinstance(extent, int):
-            windows = (
-                _hull([_reach(index, extent, cuts, device) for index in indices], extent)
-                for device in range(max(cut.holders for _, cut in cuts))
-            )
+            windows = []
+            for device in range(max(cut.holders for _, cut in cuts)):
+                made = _reads_made(node, cuts, device).intersection(reads) if reads[1:] else reads
+                ranges = [_reach(read.at[axis], extent, cuts, device) for read in made]
+                windows.append(_hull(ranges, extent))
             found.append((axis, Halo(extent, tuple(windows))))
     found = [(axis, halo) for axis, halo in found if halo.block < halo.period]
     return Shard(*min(found, key=lambda pair: pair[1].block / pair[1].period)) if found else None
@@ -65,7 +65,7 @@ def near_links(node: Compute) -> Iterator[tuple[Var, Tensor, int]]:
         linked = set.intersection(*({k.axis for k in links_of(r.at, tensor.shape)} for r in reads))
         for axis in (axis for axis in range(len(tensor.shape)) if axis not in linked):
             if loop := sliding_loop(reads, axis):
-                halo = halo_read(reads, {loop: Cut.chunks(loop.extent, 2)})
+                halo = halo_read(node, tensor, {loop: Cut.chunks(loop.extent, 2)})
                 if halo and halo.axis == axis:
                     yield loop, tensor, axis
 
@@ -111,15 +111,39 @@ def _plain(loops: Mapping[Var, AnyCut]) -> _PlainCuts:
     return tuple((loop, cut) for loop, cut in loops.items() if is_plain(cut, loop.extent))
 
 
+def _on_device(cuts: _PlainCuts, device: int) -> dict[Var, Index]:
+    """The cut loops that have any iteration on the device, as shorter ones."""
+    return {
+        loop: cut.start(device) + point_of([Var(loop.name, cut.length(device))])[0]
+        for loop, cut in cuts
+        if cut.length(device) != 0
+    }
+
+
+@functools.lru_cache(1 << 8)
+def _reads_made(node: Compute, cuts: _PlainCuts, device: int) -> frozenset[Expr]:
+    """Without those under a condition that never holds on the device, as at a far border."""
+    local, seen, pending = Rewriter(_on_device(cuts, device)), set[Expr](), [*node.expressions]
+    while pending:
+        if (expr := pending.pop()) not in seen:
+            seen.add(expr)
+            never = None
+            if isinstance(expr, When) and expr.then is not expr.otherwise:
+                conditions = local.indices(expr.conditions)
+                if any(is_nonnegative(-1 - condition) for condition in conditions):
+                    never = expr.then
+                elif all(map(is_nonnegative, conditions)):
+                    never = expr.otherwise
+            looked_up = (found.value for found in lookups_in(expr.indices))
+            pending += (*looked_up, *(each for each in expr.operands if each is not never))
+    return frozenset(seen)
+
+
 @functools.lru_cache(1 << 12)
 def _reach(index: Index, extent: int, cuts: _PlainCuts, device: int) -> Range:
-    bindings: dict[Var, Index] = {}
-    for loop, cut in cuts:
-        if loop in variables_of(index):
-            if cut.length(device) == 0:
-                return 0, 0
-            bindings[loop] = cut.start(device) + point_of([Var(loop.name, cut.length(device))])[0]
-    low, high = bounds_of(substitute(index, bindings))
+    if any(loop in variables_of(index) and cut.length(device) == 0 for loop, cut in cuts):
+        return 0, 0
+    low, high = bounds_of(substitute(index, _on_device(cuts, device)))
     start = max(low, 0) if isinstance(low, int) else 0
     stop = min(high + 1, extent) if isinstance(high, int) else extent
     return (start, stop) if start < stop else (0, 0)
