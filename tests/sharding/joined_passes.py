@@ -27,6 +27,7 @@ def simulated_passes(function, args, mesh, shardings):
     return call, traced, partition, run
 
 
+@torch.enable_grad()
 def check_gradients(function, args, mesh, shardings):
     """Every device has its part of eager's results and gradients."""
     call, traced, partition, run = simulated_passes(function, args, mesh, shardings)
