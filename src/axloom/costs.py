@@ -472,6 +472,19 @@ each part adds a branch to a reshard. Estimate."""
 COLLECTIVE_LATENCY_BYTES = 4096
 """Bytes charged for each collective on top of its data, so that of two routes with about the same
 traffic, the one with fewer collectives wins. Estimate."""
+BUCKET_BYTES = 4 << 20
+"""Bytes of gradients, or of gathered weights, that travel as one collective. Two buckets are in
+flight at once, and gathered weights should still be in cache when they are read. Estimate."""
+LONE_MESSAGE_BYTES = 256 << 10
+"""Bytes from which a message's latency matters less than a copy of it would. Estimate."""
+SMALLEST_CUT_VECTOR_BYTES = 256 << 10
+"""Bytes under which FSDP leaves a vector whole, such as a bias. Estimate."""
+SHARED_SLOT_BYTES = 1 << 20
+"""Bytes that a process hands over through shared memory at a time. Estimate."""
+SHARED_SUM_BYTES = 64 << 10
+"""Bytes from which three or more processes divide the sum of an all-reduce. Estimate."""
+SPIN_SECONDS = 0.002
+"""Seconds for which a process polls for another before it sleeps. Estimate."""
 
 
 # ---- The runtime ---------------------------------------------------------------------------------

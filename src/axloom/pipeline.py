@@ -68,11 +68,12 @@ def target_of(host: Host) -> Target:
 @compiling()
 def shard(request: Request) -> Partition:
     """Divide a graph over a mesh. `sharding.programs` then gives each device a graph of its own."""
+    from axloom.sharding.data_parallel import as_if_whole, finished
     from axloom.sharding.partition import partition
 
     if request.strict:
         refuse_fallbacks(request.graph)
-    return partition(request)
+    return finished(request, partition(as_if_whole(request)))
 
 
 @compiling()

@@ -5,27 +5,36 @@ They hold only data, so the compiled program can be stored, and find their `Tran
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from axloom.errors import RankError
 from axloom.ir.dtype import DType
-from axloom.ir.graph import HostFunction
+from axloom.ir.graph import Graph, HostFunction
 from axloom.ir.index import Index, Symbol, size_value
 
 
 class Transport(Protocol):
     """One device's connection to the others, for one run of a program."""
 
-    def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> Sequence[Any]:
-        """Run the collective into new tensors, leaving `buffers` unchanged."""
+    def start(self, exchange: Exchange, buffers: Sequence[Any]) -> Callable[[], Sequence[Any]]:
+        """Begin the collective. The function waits for it, and gives new tensors."""
 
     def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
         """Make a host call so that every device gets the same results, even random ones."""
 
 
 TRANSPORT: ContextVar[Transport] = ContextVar("TRANSPORT")
+DISAGREEMENT = (
+    "Every rank must make the same calls, with the same model, mesh, shardings, shapes and "
+    "gradient mode."
+)
+
+
+class Disconnected(RankError):
+    """The ranks can no longer communicate, so this one cannot report its failure to the others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +42,8 @@ class Exchange:
     """The host call of a collective on several buffers, among the devices along one mesh dim.
 
     `all_gather` adds a first axis over those devices, `reduce_scatter` takes it away, and
-    `all_to_all` keeps it. `halo_exchange` sends each buffer to one neighbour.
+    `all_to_all` keeps it. `halo_exchange` sends each buffer to one neighbour. Buffers and results
+    are dense, and may have any other shape of the same size.
     """
 
     kind: str
@@ -43,8 +53,12 @@ class Exchange:
     result_shapes: tuple[tuple[Index, ...], ...]
     shifts: tuple[int, ...] = ()
     """For a halo exchange, how many devices further along each buffer goes, in a ring."""
+    bucket: int = 0
+    """Independent exchanges that may become one share a number other than 0, on every device."""
 
     def at(self, sizes: Mapping[Symbol, int]) -> Exchange:
+        if not sizes:
+            return self
         shapes, results = (
             tuple(tuple(size_value(extent, sizes) for extent in shape) for shape in each)
             for each in (self.shapes, self.result_shapes)
@@ -52,7 +66,30 @@ class Exchange:
         return replace(self, shapes=shapes, result_shapes=results)
 
     def __call__(self, buffers: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
-        return TRANSPORT.get().exchange(self.at(sizes), buffers)
+        return TRANSPORT.get().start(self.at(sizes), buffers)()
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """The first half of an exchange. Its one result is opaque, and `Wait` takes that."""
+
+    exchange: Exchange
+
+    def __call__(self, buffers: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
+        return [TRANSPORT.get().start(self.exchange.at(sizes), buffers)]
+
+
+@dataclass(frozen=True, eq=False)
+class Wait:
+    def __call__(self, pending: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
+        results: Sequence[Any] = pending[0]()
+        return results
+
+
+def exchanges_in(graph: Graph) -> list[Exchange]:
+    """In the order in which they start."""
+    calls = (n.call.exchange if isinstance(n.call, Start) else n.call for n in graph.externals)
+    return [call for call in calls if isinstance(call, Exchange)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,6 +44,13 @@ class Request:
     tangents: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The inputs that only the backward pass has, each with the output that it is placed like."""
     strict: bool = False
+    parameters: Mapping[Tensor, tuple[Tensor, ...]] = field(default_factory=dict)
+    """The inputs that are a model's parameters, each with its new value and its gradient."""
+    fsdp: int | None = None
+    """The mesh dim along which parameters are stored cut, but for those that are `exempt`."""
+    exempt: frozenset[Tensor] = frozenset()
+    accumulates: bool = False
+    """Whether the parameters' gradients may be returned partial."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,7 @@ def partition(request: Request) -> Partition:
         [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
         chooser.placements,
         mesh,
+        request.parameters,
     )
     chosen = chooser.placements, chooser.annotations, chooser.summed_at
     notes = tuple(dict.fromkeys(note for each in pins.values() for note in each.notes))

@@ -14,8 +14,9 @@ from axloom.ir.index import nested_atoms
 from axloom.sharding.cuts import Cut
 from axloom.sharding.exchanges import ReplicatedCall
 from axloom.sharding.mesh import Coordinates
+from axloom.sharding.overlap import overlapped
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, Placement, Shard
+from axloom.sharding.placement import ALL_GATHER, Placement, Shard
 from axloom.sharding.resharding import Resharder
 from axloom.sharding.shares import local_nodes
 from axloom.sharding.sizes import Chunk
@@ -29,7 +30,7 @@ def device_program(partition: Partition, device: Coordinates) -> Graph:
     of its symbols.
     """
     steps = *partition.forward, *partition.backward
-    return DeviceBuilder(partition, device).graph(steps, partition.request.graph.needed)
+    return overlapped(DeviceBuilder(partition, device).graph(steps, partition.request.graph.needed))
 
 
 def _chunks(partition: Partition) -> list[Chunk]:
@@ -51,6 +52,7 @@ class DeviceBuilder:
         self._partition, self._device, self._build = partition, device, GraphBuilder()
         self._graph, self._mesh = partition.request.graph, partition.request.mesh
         self._resharder = Resharder(self._build, self._mesh, device)
+        self._buckets = itertools.count(1)
         self._symbols = (*self._graph.symbols, *_chunks(partition))
         self.parts: dict[tuple[Tensor, Placement], Tensor] = {}
         """The device's part of each tensor of the whole graph, in each placement that it has."""
@@ -63,10 +65,6 @@ class DeviceBuilder:
     def graph(self, steps: Sequence[PartitionStep], outputs: Sequence[Tensor]) -> Graph:
         """Add `steps`, and return a graph of everything that has been added so far."""
 
-        def all_reduced_dim(step: PartitionStep) -> object:
-            is_all_reduce = isinstance(step, Move) and step.reshard.kind == ALL_REDUCE
-            return step.reshard.mesh_dim if isinstance(step, Move) and is_all_reduce else id(step)
-
         def pinned(tensor: Tensor) -> Tensor:
             delivery = self._partition.deliveries[tensor]
             part = self.parts[delivery.source, delivery.placement]
@@ -74,16 +72,15 @@ class DeviceBuilder:
                 return part
             return self._build.pin(part, tensor.strides if delivery.placement.is_whole else None)
 
-        # Adjacent all-reduces over one mesh dim become one host call, which can overlap them.
-        for _, (first, *others) in itertools.groupby(steps, all_reduced_dim):
-            if isinstance(first, Run):
-                self._run(first)
-                continue
-            self._build.origin = first.origin or Origin(first.reshard.kind)
-            reshards = [step.reshard for step in (first, *others) if isinstance(step, Move)]
-            parts = [self.parts[each.tensor, each.before] for each in reshards]
-            for each, part in zip(reshards, self._resharder.resharded(reshards, parts)):
-                self.parts[each.tensor, each.after] = part
+        for lane, adjacent in itertools.groupby(steps, lambda s: isinstance(s, Move) and s.lane):
+            resharder = replace(self._resharder, bucket=next(self._buckets) if lane else 0)
+            for step in adjacent:
+                if isinstance(step, Run):
+                    self._run(step)
+                    continue
+                reshard, self._build.origin = step.reshard, step.origin or Origin(step.reshard.kind)
+                part = resharder.resharded(reshard, self.parts[reshard.tensor, reshard.before])
+                self.parts[reshard.tensor, reshard.after] = part
         graph = self._build.finish(list(map(pinned, outputs)))
         placements = self._partition.placements
         weights = frozenset(self.parts[each, placements[each]] for each in self._graph.weights)

@@ -42,15 +42,15 @@ class Resharder:
     build: GraphBuilder
     mesh: Mesh
     device: Coordinates
+    bucket: int = 0
+    """See `Exchange.bucket`."""
 
-    def resharded(self, steps: Sequence[Reshard], parts: Sequence[Tensor]) -> list[Tensor]:
-        """`steps` are all-reduces over one mesh dim, or a single reshard of another kind."""
-        dim = steps[0].mesh_dim
-        if steps[0].kind != ALL_REDUCE:
-            return [self._moved(steps[0], parts[0])]
-        direct = [part for part in parts if part.dtype in _SUMMED_BY_TRANSPORTS]
-        summed = dict(zip(direct, self.exchange(ALL_REDUCE, dim, direct) if direct else ()))
-        return [summed.get(p) or self.reduced(ALL_GATHER, dim, [p], SUM)[0] for p in parts]
+    def resharded(self, step: Reshard, part: Tensor) -> Tensor:
+        if step.kind != ALL_REDUCE:
+            return self._moved(step, part)
+        if part.dtype in _SUMMED_BY_TRANSPORTS:
+            return self.exchange(ALL_REDUCE, step.mesh_dim, [part])[0]
+        return self.reduced(ALL_GATHER, step.mesh_dim, [part], SUM)[0]
 
     def reduced(
         self, kind: str, dim: int, parts: Sequence[Tensor], combiner: Combiner
@@ -79,7 +79,7 @@ class Resharder:
         return self.build.external(
             tuple(map(self.build.pin, parts)),
             [(shape, dtype, dense_strides(shape)) for shape, dtype in zip(results, dtypes)],
-            Exchange(kind, dim, dtypes, shapes, results, shifts),
+            Exchange(kind, dim, dtypes, shapes, results, shifts, self.bucket),
             f"it is a collective over {self.mesh.names[dim]}: {kind}",
         )
 

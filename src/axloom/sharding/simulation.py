@@ -19,7 +19,7 @@ from axloom.runtime.host import Host
 from axloom.sharding.exchanges import TRANSPORT, Exchange
 from axloom.sharding.mesh import Coordinates, devices_of
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, HALO_EXCHANGE, REDUCE_SCATTER
+from axloom.sharding.placement import ALL_REDUCE, ALL_TO_ALL, HALO_EXCHANGE, REDUCE_SCATTER
 from axloom.sharding.programs import device_program
 from axloom.sharding.sizes import values_of
 
@@ -123,24 +123,26 @@ class _InProcess:
     """By `_peers`. The group of all devices is under `()`."""
     host: Host
 
-    def exchange(self, exchange: Exchange, buffers: Sequence[Any]) -> list[Any]:
-        kind, dim = exchange.kind, exchange.mesh_dim
+    def start(self, exchange: Exchange, buffers: Sequence[Any]) -> Callable[[], list[Any]]:
+        kind, dim, at = exchange.kind, exchange.mesh_dim, self.device[exchange.mesh_dim]
         offers = self.groups[_peers(self.device, dim)].meet(self.device, list(buffers))
         shapes = (tuple(map(hint, shape)) for shape in exchange.result_shapes)
-        results = [_new(self.host, *pair) for pair in zip(shapes, exchange.dtypes)]
-        if kind == HALO_EXCHANGE:
-            for k, (result, shift) in enumerate(zip(results, exchange.shifts, strict=True)):
-                result[...] = offers[(self.device[dim] - shift) % len(offers)][k]
-            return results
-        for sender, offer in enumerate(offers):
-            for result, sent in zip(results, offer):
-                part = sent if kind in (ALL_REDUCE, ALL_GATHER) else sent[self.device[dim]]
-                if kind in (ALL_REDUCE, REDUCE_SCATTER):
-                    with np.errstate(all="ignore"):
-                        result[...] = result + part if sender else part
-                else:
-                    result[sender] = part
-        return results
+        results, count = [_new(self.host, *p) for p in zip(shapes, exchange.dtypes)], len(offers)
+        for k, result in enumerate(results):
+            if 0 in result.shape:
+                continue
+            parts, flat = [offer[k].reshape(-1) for offer in offers], result.reshape(-1)
+            if kind in (REDUCE_SCATTER, ALL_TO_ALL):
+                parts = [part.reshape(count, -1)[at] for part in parts]
+            if kind == HALO_EXCHANGE:
+                flat[...] = parts[(at - exchange.shifts[k]) % count]
+            elif kind in (ALL_REDUCE, REDUCE_SCATTER):
+                with np.errstate(all="ignore"):
+                    flat[...] = sum(parts[1:], parts[0])
+            else:
+                for sender, part in enumerate(parts):
+                    flat.reshape(count, -1)[sender] = part
+        return lambda: results
 
     def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Any:
         """Only the first device makes the call, since it may print or draw random numbers."""

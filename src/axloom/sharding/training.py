@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from axloom.ir.builder import copy_into
-from axloom.ir.expr import Const, Read
-from axloom.ir.graph import Graph, Map, live_nodes
+from axloom.ir.expr import Const, Read, Tensor
+from axloom.ir.graph import Graph, Map, Node, live_nodes
 from axloom.sharding.mesh import Coordinates
+from axloom.sharding.overlap import overlapped
 from axloom.sharding.partition import Partition
 from axloom.sharding.programs import DeviceBuilder
 
@@ -42,9 +44,24 @@ def training_programs(partition: Partition, device: Coordinates) -> tuple[Graph,
     copies = [(t, pinned) for t, pinned in zip(saved, stored) if t is not pinned]
     saving = (*forward.nodes, *(copy_into(pinned, tensor) for tensor, pinned in copies))
     restored = [copy_into(tensor, pinned) for tensor, pinned in copies]
-    nodes = tuple(live_nodes([*restored, *repeated, *later], both.outputs))
+    nodes = tuple(_just_in_time([*restored, *repeated], later, both.outputs))
     used = {tensor for node in nodes for tensor in node.inputs}
-    return (
-        replace(forward, inputs=inputs, nodes=saving, outputs=(*forward.outputs, *stored)),
-        replace(both, inputs=(*(t for t in inputs if t in used), *stored, *tangents), nodes=nodes),
-    )
+    taken = *(tensor for tensor in inputs if tensor in used), *stored, *tangents
+    first = replace(forward, inputs=inputs, nodes=saving, outputs=(*forward.outputs, *stored))
+    second = replace(both, inputs=taken, nodes=nodes, consumes_inputs=True)
+    return overlapped(first), overlapped(second)
+
+
+def _just_in_time(
+    spare: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Tensor]
+) -> Iterator[Node]:
+    """`nodes`, each after those of `spare` that it is the first to need."""
+    makers = {node.results[0]: position for position, node in enumerate(spare)}
+    for node in (*nodes, None):
+        wanted, found = list(node.inputs if node else outputs), []
+        while wanted:
+            if (position := makers.pop(wanted.pop(), None)) is not None:
+                found.append(position)
+                wanted += spare[position].inputs
+        yield from map(spare.__getitem__, sorted(found))
+        yield from [node] if node else ()

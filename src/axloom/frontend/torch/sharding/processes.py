@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import functools
 import os
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
-from axloom.frontend.torch.aten.layouts import TORCH_DTYPES
+from axloom.frontend.torch.sharding.links import TIMEOUT, Link, communicating, link_of, timeout_of
+from axloom.frontend.torch.sharding.links import as_bytes as as_bytes
+from axloom.ir.dtype import DType
 from axloom.ir.graph import HostFunction
-from axloom.ir.index import hint
-from axloom.sharding.exchanges import TRANSPORT, Exchange
+from axloom.ir.index import dense_strides, hint
+from axloom.runtime.host import Host
+from axloom.sharding.exchanges import DISAGREEMENT, TRANSPORT, Disconnected, Exchange
 from axloom.sharding.mesh import Coordinates, Mesh
-from axloom.sharding.placement import ALL_GATHER, ALL_REDUCE, HALO_EXCHANGE, REDUCE_SCATTER
+from axloom.sharding.placement import ALL_GATHER
 
-_TIMEOUT = datetime.timedelta(minutes=10)
 _FAILED, _FINISHED = -1, -2
 """A rank sends these in place of a plan's fingerprint, which is never negative."""
 
@@ -52,7 +55,7 @@ def join_world() -> None:
     if dist.is_initialized():
         return
     if "WORLD_SIZE" in os.environ:
-        dist.init_process_group("gloo", timeout=_TIMEOUT)
+        dist.init_process_group("gloo", timeout=TIMEOUT)
     else:
         dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
 
@@ -60,23 +63,34 @@ def join_world() -> None:
 @functools.cache
 def device_mesh_for(mesh: Mesh, world: object) -> DeviceMesh:
     """`world` is the default process group. A new one needs a new DeviceMesh."""
-    return init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names)
+    made = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names)
+    links_along(made)
+    return made
+
+
+def links_along(mesh: DeviceMesh) -> list[Link]:
+    """A link for each mesh dim. The first call for a mesh is a collective."""
+    return [_link(mesh.get_group(dim), mesh.device_type) for dim in range(mesh.ndim)]
+
+
+@functools.cache
+def _link(group: Any, device_type: str) -> Link:
+    # PyTorch gives a mesh dim's group its own default timeout, whatever the world's is.
+    if timeout_of(group) in (default_pg_timeout, default_pg_nccl_timeout):
+        _set_pg_timeout(timeout_of(dist.group.WORLD), group)
+    return link_of(group, device_type)
 
 
 def coordinates_in(mesh: DeviceMesh) -> Coordinates:
     return tuple(mesh.get_coordinate() or ())
 
 
-@contextlib.contextmanager
-def _communicating() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise _Disconnected(f"another rank has died or stopped answering: {error}") from error
-
-
-class _Disconnected(RankError):
-    """The process group is broken, so this rank cannot report its failure to the others."""
+def gathered(numbers: Sequence[int]) -> list[list[int]]:
+    """Each rank's `numbers`. Every rank must give equally many."""
+    own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    everyones = own.new_empty((dist.get_world_size(), len(numbers)))
+    link_of(dist.group.WORLD, "cpu").start(ALL_GATHER, [own], [everyones])()
+    return everyones.tolist()
 
 
 def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
@@ -84,11 +98,7 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
 
     Collectives that do not match would hang, or abort the process.
     """
-    mine = torch.tensor([fingerprint, checksum, seed], dtype=torch.int64, device="cpu")
-    everyone = mine.new_empty((dist.get_world_size(), 3))
-    with _communicating():
-        dist.all_to_all_single(everyone, mine.repeat(len(everyone), 1))
-    fingerprints, checksums, seeds = everyone.T.tolist()
+    fingerprints, checksums, seeds = zip(*gathered([fingerprint, checksum, seed]))
     if fingerprint == _FAILED:
         return 0
     if _FAILED in fingerprints:
@@ -96,10 +106,7 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
     for rank, (theirs, their_checksum) in enumerate(zip(fingerprints, checksums)):
         pair = f"ranks {dist.get_rank()} and {rank}"
         if theirs != fingerprint:
-            raise RankError(
-                f"{pair} disagree on the plan. Every rank must make the same calls, with the same "
-                "model, mesh, shardings, shapes and gradient mode."
-            )
+            raise RankError(f"{pair} disagree on the plan. {DISAGREEMENT}")
         if their_checksum != checksum:
             raise RankError(
                 f"{pair} have different values in a tensor that is no DTensor: an argument, a "
@@ -123,7 +130,7 @@ def reporting_failure() -> Iterator[None]:
 
 def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    with _communicating():
+    with communicating():
         dist.broadcast(as_bytes(copy), src=0)
     return copy
 
@@ -134,8 +141,12 @@ class ProcessTransport:
     Their shapes are at the run's sizes: see `Exchange.at`.
     """
 
-    def __init__(self, groups: Sequence[Any], exchanges: Sequence[Exchange], seed: int) -> None:
-        self._groups, self._exchanges, self._seed, self._done = groups, exchanges, seed, 0
+    def __init__(
+        self, links: Sequence[Link], host: Host, exchanges: Sequence[Exchange], seed: int
+    ) -> None:
+        self._links, self._host, self._exchanges, self._seed = links, host, exchanges, seed
+        self._started = 0
+        self._unfinished: dict[Callable[[], None], None] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -143,30 +154,40 @@ class ProcessTransport:
         token = TRANSPORT.set(self)
         try:
             yield
-        except _Disconnected:
+        except Disconnected:
             raise
         except Exception:
             with contextlib.suppress(RankError):
-                for each in self._exchanges[self._done :]:
-                    shapes = (tuple(map(hint, shape)) for shape in each.shapes)
-                    layouts = zip(shapes, map(TORCH_DTYPES.__getitem__, each.dtypes))
-                    self.exchange(each, [torch.zeros(shape, dtype=d) for shape, d in layouts])
+                for wait in self._unfinished:
+                    wait()
+                for each in self._exchanges[self._started :]:
+                    self.start(each, [t.zero_() for t in self._new(each.shapes, each.dtypes)])()
                 agree(_FAILED)
             raise
         finally:
             TRANSPORT.reset(token)
         agree(_FINISHED)
 
-    def exchange(self, exchange: Exchange, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        group = self._groups[exchange.mesh_dim]
-        shapes = (tuple(map(hint, shape)) for shape in exchange.result_shapes)
-        results = [buffer.new_empty(shape) for buffer, shape in zip(buffers, shapes)]
-        each = zip(buffers, results, exchange.shifts or [0] * len(buffers))
-        self._done += 1
-        with _communicating():
-            for work in [_start(exchange.kind, *parts, group) for parts in each]:
-                work.wait()
-        return results
+    def start(
+        self, exchange: Exchange, buffers: Sequence[torch.Tensor]
+    ) -> Callable[[], list[torch.Tensor]]:
+        results = self._new(exchange.result_shapes, exchange.dtypes)
+        wait = self._links[exchange.mesh_dim].start(
+            exchange.kind, buffers, results, exchange.shifts
+        )
+        self._started += 1
+        self._unfinished[wait] = None
+
+        def finished() -> list[torch.Tensor]:
+            del self._unfinished[wait]
+            wait()
+            return results
+
+        return finished
+
+    def _new(self, shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[torch.Tensor]:
+        allocator = self._host.allocator
+        return [allocator(s, _row_major(s), dtype)() for s, dtype in zip(shapes, dtypes)]
 
     def call_alike(self, call: HostFunction, inputs: Sequence[Any], sizes: Any) -> Sequence[Any]:
         """Every rank makes the call, from the same state of the random generator."""
@@ -179,28 +200,9 @@ class ProcessTransport:
             torch.default_generator.set_state(state)
 
 
-def _start(kind: str, buffer: torch.Tensor, result: torch.Tensor, shift: int, group: Any) -> Any:
-    settings = {"group": group, "async_op": True}
-    if kind == ALL_REDUCE:
-        return dist.all_reduce(result.copy_(buffer), **settings)
-    if kind == REDUCE_SCATTER:
-        return dist.reduce_scatter(result, list(buffer.unbind()), **settings)
-    if kind == ALL_GATHER:
-        rows = as_bytes(result).view(len(result), result[0].nbytes)
-        return dist.all_gather(list(rows.unbind()), as_bytes(buffer), **settings)
-    if kind == HALO_EXCHANGE:
-        received, sent = [0] * group.size(), [0] * group.size()
-        received[(group.rank() - shift) % group.size()] = buffer.nbytes
-        sent[(group.rank() + shift) % group.size()] = buffer.nbytes
-        return dist.all_to_all_single(
-            as_bytes(result), as_bytes(buffer), received, sent, **settings
-        )
-    return dist.all_to_all_single(as_bytes(result), as_bytes(buffer), **settings)
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense tensor's memory. Back ends differ in the dtypes they can move, but all move bytes."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+@functools.lru_cache(maxsize=1024)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(hint, dense_strides(shape)))
 
 
 def checksum(tensors: Sequence[torch.Tensor | None]) -> int:

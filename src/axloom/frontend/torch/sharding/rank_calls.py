@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,11 @@ from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import dtensors, processes
 from axloom.frontend.torch.sharding.calls import ModelCall
-from axloom.frontend.torch.sharding.dtensors import local_part
+from axloom.frontend.torch.sharding.links import communicating
 from axloom.frontend.torch.sharding.planning import PlanningJob, Port
 from axloom.frontend.torch.sharding.processes import agree, checksum
 from axloom.options import Options
-from axloom.sharding.exchanges import Exchange
+from axloom.sharding.exchanges import exchanges_in
 
 _BACKWARD_SEEDS = 1 << 32
 """Added to the forward pass's seed, so that the two passes count through different seeds."""
@@ -34,12 +34,9 @@ class RankCall:
     def __init__(self, job: PlanningJob, mesh: DeviceMesh, options: Options) -> None:
         self.traced, self._mesh, self._device = job.traced, mesh, processes.coordinates_in(mesh)
         self._plan = plan = job.for_rank(self._device)
-        self._groups = [mesh.get_group(dim) for dim in range(mesh.ndim)]
-        self._programs = [pipeline.compile_for_device(g, options, TorchHost()) for g in plan.graphs]
-        self._exchanges = [
-            [node.call for node in graph.externals if isinstance(node.call, Exchange)]
-            for graph in plan.graphs
-        ]
+        self._host = TorchHost()
+        self._programs = [pipeline.compile_for_device(g, options, self._host) for g in plan.graphs]
+        self._exchanges = list(map(exchanges_in, plan.graphs))
         given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
         self._kept_inputs = [given[t] for t in plan.graphs[-1].inputs if t in given]
         self._checksums = collections.defaultdict[int, Any](processes.BufferChecksum)
@@ -90,20 +87,22 @@ class RankCall:
         return results, [seed + _BACKWARD_SEEDS, *kept, *saved]
 
     def backward(
-        self, saved: Sequence[Any], tangents: Sequence[Any], are_dtensors: Sequence[bool]
+        self, saved: list[Any], tangents: Sequence[Any], are_dtensors: Sequence[bool]
     ) -> list[torch.Tensor | None]:
-        """A gradient for each of the call's tensors, which is a DTensor if that tensor is one."""
+        """A gradient for each of the call's tensors, which is a DTensor if that tensor is one.
+
+        It empties `saved`, so that each value is freed after its last use.
+        """
         outline, plan, count = self.traced.outline, self._plan, len(are_dtensors)
         given = [tangents[position] for position in outline.differentiable]
         present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
         with processes.reporting_failure():
             self.traced.guards.require_for_backward()
-        agree(plan.fingerprint + 1, checksum(given))
-        seed, *saved = saved
-        inputs = [
-            as_pairs(v.to_local().contiguous()) if isinstance(v, DTensor) else v for v in saved
-        ]
-        parts = self._run(1, [*inputs, *map(self._tangent, given, plan.inputs[count:])], seed)
+            shared = checksum(given)
+        agree(plan.fingerprint + 1, shared)
+        seed = saved.pop(0)
+        saved[:] = (_local_pairs(v) if isinstance(v, DTensor) else v for v in saved)
+        parts = self._run(1, saved, seed, map(self._tangent, given, plan.inputs[count:]))
         parts = outline.as_given(parts, outline.results + len(outline.updated))
         gradients: list[torch.Tensor | None] = [None] * count
         for output, (k, part) in enumerate(zip(outline.differentiated, parts), -len(parts)):
@@ -112,15 +111,20 @@ class RankCall:
                 gradients[k] = self._returned(part, plan.outputs[output], are_dtensors[k])
         return gradients
 
-    def _run(self, number: int, inputs: Sequence[Any], seed: int) -> Sequence[Any]:
-        transport = processes.ProcessTransport(self._groups, self._exchanges[number], seed)
+    def _run(
+        self, number: int, inputs: list[Any], seed: int, more: Iterable[Any] = ()
+    ) -> Sequence[Any]:
+        """`more` are further inputs, which a rank may fail to make."""
+        links, exchanges = processes.links_along(self._mesh), self._exchanges[number]
+        transport = processes.ProcessTransport(links, self._host, exchanges, seed)
         with torch.autocast("cpu", enabled=False), transport.running():
+            inputs += more
             return self._programs[number](inputs)
 
     def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:
         if isinstance(given, DTensor):
             # Native code trusts shapes, and `DTensor.from_local` checks none.
-            part = as_pairs(local_part(given))
+            part = as_pairs(given._local_tensor)
             shape = port.placement.local_shape(port.shape, self._device)
             if part.shape != shape and port.dtype in TORCH_DTYPES:
                 found = tuple(part.shape)
@@ -135,7 +139,8 @@ class RankCall:
             shape = port.placement.local_shape(port.shape, self._device)
             return torch.zeros(shape, dtype=TORCH_DTYPES[port.dtype], device="cpu")
         if isinstance(given, DTensor):
-            given = given.redistribute(placements=dtensors.torch_placements(port.placement))
+            with communicating():
+                given = given.redistribute(placements=dtensors.torch_placements(port.placement))
         return self._part(given, port)
 
     def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
@@ -144,6 +149,10 @@ class RankCall:
         # An opaque port has no shape, and that of a complex one has a further axis.
         shape = part.shape if port.placement.is_whole else port.shape[: part.ndim]
         return dtensors.as_dtensor(part, shape, port.placement, self._mesh)
+
+
+def _local_pairs(tensor: DTensor) -> torch.Tensor:
+    return as_pairs(tensor._local_tensor.contiguous())
 
 
 class _Differentiable(torch.autograd.Function):
@@ -163,4 +172,5 @@ class _Differentiable(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise ShardingError("a sharded model has no second derivative. Drop create_graph=True.")
         saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
+        ctx.maybe_clear_saved_tensors()
         return None, None, *ctx.call.backward(saved, tangents, ctx.are_dtensors)
