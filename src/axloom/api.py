@@ -259,6 +259,7 @@ def plan(
     *args: Any,
     mesh: Any,
     shardings: Mapping[str, Sequence[str | None]] | None = None,
+    fsdp: str | None = None,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     **options: Any,
@@ -266,6 +267,7 @@ def plan(
     """Work out how a call would be spread over `mesh`. It needs no devices and runs nothing.
 
     `shardings` maps globs over parameter and argument names to a mesh dim, or None, for each axis.
+    `fsdp` names a mesh dim along which parameters are stored cut, and gathered only while needed.
     `kwargs` are the call's keyword arguments. With `backward`, the plan covers that pass too.
 
     >>> import axloom, numpy as np
@@ -284,9 +286,11 @@ def plan(
     if _is_for_torch(fn_or_module, leaves((args, keywords))):
         from axloom.frontend.torch.sharding.planning import Planner, plan_torch
 
-        return plan_torch(fn_or_module, args, keywords, Planner(*settings), backward)
+        return plan_torch(fn_or_module, args, keywords, Planner(*settings, fsdp), backward)
     if backward:
         raise ShardingError("a NumPy function has no backward pass")
+    if fsdp is not None:
+        raise ShardingError("a NumPy function has no parameters for fsdp to cut")
     from axloom.frontend.numpy.inspection import plan_numpy
 
     _unrounded(settings[-1])
@@ -299,6 +303,7 @@ def parallelize(
     *args: Any,
     mesh: Any,
     shardings: Mapping[str, Sequence[str | None]] | None = None,
+    fsdp: str | None = None,
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Value:
@@ -324,7 +329,7 @@ def parallelize(
     from axloom.frontend.torch.sharding.planning import Planner
 
     with progress(f"parallelizing {name_of(model)}"):
-        parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings), mesh)
+        parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings, fsdp), mesh)
     return cast(Value, model)
 
 

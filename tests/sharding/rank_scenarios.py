@@ -3,9 +3,11 @@
 Imports take longer than the scenarios, so each process forks its share of each world's ranks.
 """
 
+import contextlib
 import copy
 import fcntl
 import gc
+import itertools
 import multiprocessing
 import os
 import sys
@@ -18,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from idle_work import collect_seldom, skip_dynamos_logs
-from tiny_models import BERT_GLOBS, DATA_GLOBS, bert, tokens
+from tiny_models import BERT_GLOBS, DATA_GLOBS, LLAMA_GLOBS, bert, llama, tokens
 from torch import nn
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -27,8 +29,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint as recomputed
 
 import axloom
+from axloom import costs
 from axloom.errors import RankError, ShardingError
-from axloom.frontend.torch.sharding import tracing
+from axloom.frontend.torch.sharding import links, processes, tracing
 from axloom.runtime import cache
 from axloom.runtime.cpu import code
 
@@ -119,6 +122,131 @@ def complex_numbers():
 def two_by_two():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
     require_own_share(train_beside_one_process(mesh, {**BERT_GLOBS, **DATA_GLOBS}), 2)
+
+
+def language_model(mesh, shardings, **settings):
+    """Its vocabulary is odd, and its embedding is tied."""
+    reference = llama(1, vocab_size=51, tie_word_embeddings=True, use_cache=False)
+    model, ids = copy.deepcopy(reference), tokens()
+    settings |= {"kwargs": {"labels": ids.clone()}, "shardings": shardings}
+    return axloom.parallelize(model, ids, mesh=mesh, **settings), reference
+
+
+def backward(model, ids):
+    model(ids, labels=ids.clone()).loss.backward()
+
+
+def require_same_gradients(model, reference, are_reduced=True):
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        assert ours.grad.placements == ours.placements or not are_reduced
+        assert_close((whole(ours), whole(ours.grad)), (theirs, theirs.grad), **CLOSE)
+
+
+def fsdp():
+    """With four ranks, beside tensor parallelism. Then gradients are accumulated."""
+    mesh = axloom.Mesh(data=2, model=WORLD // 2)
+    with mock.patch.object(costs, "BUCKET_BYTES", 8192):
+        model, reference = language_model(mesh, {**LLAMA_GLOBS, **DATA_GLOBS}, fsdp="data")
+        for name, parameter in model.named_parameters():
+            share = 1 if "norm" in name else 2 if "embed" in name else WORLD
+            assert parameter.to_local().numel() <= (parameter.numel() + 32) // share
+        optimisers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+        for seed in range(2):
+            for each, optimiser in zip((model, reference), optimisers):
+                backward(each, tokens(seed=seed))
+                optimiser.step()
+            require_same_gradients(model, reference)
+        with model.no_sync():
+            backward(model, tokens(seed=2))
+        for each, seed in ((model, 3), (reference, 2), (reference, 3)):
+            backward(each, tokens(seed=seed))
+        require_same_gradients(model, reference)
+
+
+@contextlib.contextmanager
+def bytes_sent():
+    sent, start = [], links.SharedLink.start
+
+    def counting(link, kind, buffers, *rest):
+        sent.extend(buffer.nbytes for buffer in buffers)
+        return start(link, kind, buffers, *rest)
+
+    with mock.patch.object(links.SharedLink, "start", counting):
+        yield sent
+
+
+def accumulation():
+    """One batch is too small to cut, and code outside the model adds a gradient of its own."""
+    for settings in ({}, {"fsdp": "data"}):
+        torch.manual_seed(0)
+        reference = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 63), nn.Linear(63, 1))
+        mesh, globs = axloom.Mesh(data=WORLD), {"input": ("data", None)}
+        model = copy.deepcopy(reference)
+        axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs, **settings)
+        optimisers = [torch.optim.SGD(each.parameters(), 0.01) for each in (model, reference)]
+
+        def step(batches, unsynced, penalty=0, model=model, reference=reference):
+            for each, (k, ids) in itertools.product((model, reference), enumerate(batches)):
+                with each.no_sync() if each is model and k < unsynced else contextlib.nullcontext():
+                    extra = penalty * whole(each[1].weight.square().sum()) if penalty else 0
+                    (whole(each(ids)).sin().mean() + extra).backward()
+
+        with bytes_sent() as sent:
+            step([tokens(seed=seed) for seed in range(4)], unsynced=3)
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        assert settings or weights <= sum(sent) < 1.1 * weights
+        require_same_gradients(model, reference)
+        step([tokens(), tokens(batch=1), tokens(length=3), tokens(batch=1)], 3, penalty=0.1)
+        require_same_gradients(model, reference)
+        step([tokens()], unsynced=1)
+        for optimiser in optimisers:
+            optimiser.zero_grad()
+        step([tokens(seed=1), tokens(seed=2)], unsynced=2)
+        require_same_gradients(model, reference, are_reduced=False)
+        for each, optimiser in zip((model, reference), optimisers):
+            nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+            optimiser.step()
+        require_same_gradients(model, reference)
+    on_one_rank = model.no_sync() if RANK else contextlib.nullcontext()
+    with pytest.raises(RankError, match="disagree"), on_one_rank:
+        model(tokens())
+
+
+def both_links():
+    """Each collective on buffers that are empty, small, and larger than a slot of shared memory."""
+    shared, world = links.link_of(dist.group.WORLD, "cpu"), dist.group.WORLD
+    assert isinstance(shared, links.SharedLink)
+    layouts = [(0, torch.float32), (3, torch.int32), (5, torch.float64), (1, torch.int32)]
+    layouts.append((costs.SHARED_SLOT_BYTES // 3, torch.float32))
+    shifts, generator = [1, -1, 1, WORLD + 1, -1], torch.Generator().manual_seed(0)
+    drawn = [torch.randint(99, (WORLD, WORLD, n), generator=generator).to(d) for n, d in layouts]
+    expected = {
+        "all_reduce": [x.sum(0, dtype=x.dtype)[:, 1:] for x in drawn],
+        "reduce_scatter": [x.sum(0, dtype=x.dtype)[RANK] for x in drawn],
+        "all_gather": drawn,
+        "all_to_all": [x[:, RANK] for x in drawn],
+        "halo_exchange": [x[(RANK - shift) % WORLD] for x, shift in zip(drawn, shifts)],
+    }
+    for link, (kind, wanted) in itertools.product(
+        (shared, links.GroupLink(world)), expected.items()
+    ):
+        buffers = [x[RANK, :, kind == "all_reduce" :].contiguous() for x in drawn]
+        results = [torch.full(x.shape, -1, dtype=x.dtype) for x in wanted]
+        link.start(kind, buffers, results, shifts if kind == "halo_exchange" else ())()
+        assert_close(results, wanted, rtol=0, atol=0)
+
+
+def over_gloo():
+    """Collectives are still in flight when the program goes on, and when a rank fails."""
+    over_group = [links.GroupLink(dist.group.WORLD)] * 2
+    with mock.patch.object(processes, "links_along", lambda _: over_group):
+        for scenario in (fsdp, every_collective, one_rank_has_a_bad_index):
+            scenario()
+
+
+def every_group_has_the_timeout():
+    mesh = processes.device_mesh_for(axloom.Mesh(a=2, b=WORLD // 2), dist.group.WORLD)
+    assert {links.timeout_of(group) for group in mesh.get_all_groups()} == {links.TIMEOUT}
 
 
 def save_checkpoint():
@@ -406,7 +534,9 @@ def run_rank(rank, world, scenarios):
     global RANK, WORLD
     if world != WORLD:  # In torchrun's own world, axloom makes the group.
         store = (FOLDER / f"store-{world}").as_uri()
-        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=world)
+        dist.init_process_group(
+            "gloo", timeout=links.TIMEOUT, init_method=store, rank=rank, world_size=world
+        )
     RANK, WORLD = rank, world
     for scenario in scenarios:
         gc.freeze()  # Each trace ends with a full collection.

@@ -11,9 +11,10 @@ SCENARIOS = {
     2: ["tensor_parallel", "data_parallel", "save_checkpoint", "dropout", "disagreement",
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
-        "in_int8", "complex_numbers"],
+        "in_int8", "complex_numbers",
+        "both_links", "over_gloo", "accumulation"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
-        "a_rank_dies"],
+        "both_links", "fsdp", "every_group_has_the_timeout", "a_rank_dies"],
 }  # fmt: skip
 
 

@@ -63,10 +63,10 @@ def _without_copies(graph: Graph) -> Graph:
     def result_for(tensor: Tensor) -> Tensor:
         """The last of the reshapes that alone read it. Whoever read that now reads the result."""
         last = tensor
-        while last not in outputs and len(only := readers.get(last, ())) == 1:
-            if sources.get(only[0].results[0]) is not last:
+        while last not in outputs and len(only := readers.get(last, [])) == 1:
+            if not isinstance(reader := only[0], Map) or reader.result not in sources:
                 break
-            last = only[0].results[0]
+            last = reader.result
         if last is not tensor:
             same_as[last] = last if _is_dense(last) else _dense_like(last)
         return same_as.get(last, tensor)

@@ -136,9 +136,8 @@ def _reducing_early(steps: Sequence[PartitionStep]) -> list[PartitionStep]:
     places = []
     for position, step in enumerate(steps):
         place = position
-        if isinstance(step, Move) and step.reader and not _is_small(step.reshard):
-            if step.reshard.kind in (ALL_REDUCE, REDUCE_SCATTER):
-                place = made_at.get(_needs(step)[0], position)
+        if isinstance(step, Move) and step.reader and _is_large_reduction(step.reshard):
+            place = made_at.get(_needs(step)[0], position)
         made_at.update(dict.fromkeys(_makes(step), place))
         places.append((place, position))
     return [steps[position] for _, position in sorted(places)]
@@ -194,8 +193,9 @@ def _prefetching(
     return [steps[position] for _, position in sorted(places)]
 
 
-def _is_small(reshard: Reshard) -> bool:
-    return isinstance(reshard.tensor.size, int) and reshard.bytes < costs.LONE_MESSAGE_BYTES
+def _is_large_reduction(reshard: Reshard) -> bool:
+    is_small = isinstance(reshard.tensor.size, int) and reshard.bytes < costs.LONE_MESSAGE_BYTES
+    return reshard.kind in (ALL_REDUCE, REDUCE_SCATTER) and not is_small
 
 
 def _needs(step: PartitionStep) -> list[tuple[Tensor, Placement]]:

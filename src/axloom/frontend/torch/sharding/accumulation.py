@@ -26,7 +26,7 @@ from axloom.frontend.torch.sharding.links import communicating
 from axloom.sharding.mesh import as_mesh
 from axloom.sharding.placement import ALL_REDUCE, PARTIAL, REDUCE_SCATTER, Placement, Role, Shard
 
-_accumulations = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_accumulations = WeakIdKeyDictionary()
 """For each model that has been under `no_sync`, and for each of its parameters."""
 _unreduced: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
 

@@ -13,7 +13,7 @@ from axloom.errors import ShardingError
 from axloom.ir.index import dense_strides, hint
 from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh, as_mesh
-from axloom.sharding.placement import REPLICATED, Placement, Shard
+from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -41,7 +41,11 @@ def placement_of(tensor: DTensor, name: str, mesh: Mesh) -> Placement:
 
 def torch_placements(placement: Placement) -> tuple[distributed.Placement, ...]:
     return tuple(
-        distributed.Shard(role.axis) if isinstance(role, Shard) else distributed.Replicate()
+        distributed.Shard(role.axis)
+        if isinstance(role, Shard)
+        else distributed.Partial()
+        if role is PARTIAL
+        else distributed.Replicate()
         for role in placement
     )
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes
+from axloom.frontend.torch.sharding.accumulation import no_sync
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.planning import Planner
 from axloom.frontend.torch.sharding.processes import agree
@@ -65,6 +66,7 @@ def parallelize(
             buffers.append(CutBuffer(job.names[position], old, new))
     blanks = Blanks([successors[id(old)] for old in on_meta])
     model.forward = ShardedForward(model, planner, mesh, blanks, buffers)
+    vars(model).setdefault("no_sync", functools.partial(no_sync, model))
 
 
 def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
@@ -103,7 +105,7 @@ class ShardedForward:
             return self._forward(*args, **kwargs)
         with processes.reporting_failure():
             call = ModelCall(self._model, self._forward, args, kwargs)
-            compiled = self._compiled_for(call)
+            compiled = self._compiled_for(call).suiting(call)
             for buffer in self._buffers:
                 buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
             inputs = compiled.prepare(call)

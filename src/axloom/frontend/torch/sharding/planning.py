@@ -16,11 +16,12 @@ from torch.distributed.tensor import DTensor
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.explanation.plan import Plan
-from axloom.frontend.torch.aten.layouts import as_pairs
+from axloom.frontend.torch.aten.layouts import IR_DTYPES, as_pairs
 from axloom.frontend.torch.aten.patches import function_aliases
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.aten.storage import torch_settings
 from axloom.frontend.torch.host import TorchHost
+from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.dtensors import placement_of
 from axloom.frontend.torch.sharding.processes import checksum
@@ -35,7 +36,7 @@ from axloom.runtime import cache
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
 from axloom.sharding.mesh import Coordinates, Mesh
 from axloom.sharding.partition import Partition, Request
-from axloom.sharding.placement import Placement, shape_of
+from axloom.sharding.placement import Placement, Shard, shape_of
 from axloom.sharding.programs import device_program
 from axloom.sharding.steps import Move
 from axloom.sharding.training import training_programs
@@ -80,6 +81,11 @@ class PlanningJob:
     """For each of the call's tensors, where its new value and its gradient must end up."""
     frozen: list[int]
     """The positions of the tensors that the user has promised not to change."""
+    parameters: list[int]
+    fsdp: int | None
+    exempt: list[int]
+    accumulates: bool
+    """`Request` describes these four. The lists hold positions."""
 
     def partition(self) -> Partition:
         graph, outline = self.traced.translated(), self.traced.outline
@@ -106,6 +112,17 @@ class PlanningJob:
         tangents = dict(zip(graph.inputs[len(self.names) :], differentiable))
         gradients = rest[len(outline.updated) :]
         request = Request(graph, self.mesh, names, pins, gradients, tangents, self.strict)
+        alike: dict[int, tuple[Tensor, ...]] = dict.fromkeys(self.parameters, ())
+        for tensor, (position, _) in zip(rest, subjects):
+            if position in alike:
+                alike[position] += (tensor,)
+        request = replace(
+            request,
+            parameters={graph.inputs[position]: outputs for position, outputs in alike.items()},
+            fsdp=self.fsdp,
+            exempt=frozenset(graph.inputs[position] for position in self.exempt),
+            accumulates=self.accumulates,
+        )
         return pipeline.shard(request)
 
     def for_rank(self, device: Coordinates | None) -> RankPlan:
@@ -174,8 +191,17 @@ def _rank_plan(partition: Partition, code: str, device: Coordinates | None) -> R
 
 
 class Planner:
-    def __init__(self, mesh: Mesh, shardings: Mapping[str, MeshDims], options: Options) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        shardings: Mapping[str, MeshDims],
+        options: Options,
+        fsdp: str | None = None,
+    ) -> None:
         self.mesh, self.options, self._shardings = mesh, options, shardings
+        if fsdp is not None and fsdp not in mesh.names:
+            raise ShardingError(f"fsdp takes the name of a dim of {mesh}, not {fsdp!r}")
+        self.fsdp = None if fsdp is None else mesh.names.index(fsdp)
         self._whole = Pin.replicated(mesh)
         self._unsettled: CodeSeen = {}
 
@@ -196,7 +222,7 @@ class Planner:
                     "the model, or keep the value in a buffer and change that in place."
                 )
             traced = again
-        return self._job(call, traced, pins)
+        return self._job(call, traced, pins, is_first=True)
 
     def later(
         self, call: ModelCall, traced: TracedCall, first: Partition | None = None
@@ -226,7 +252,9 @@ class Planner:
             pins.append(pin)
         return pins
 
-    def _job(self, call: ModelCall, traced: TracedCall, pins: list[Pin | None]) -> PlanningJob:
+    def _job(
+        self, call: ModelCall, traced: TracedCall, pins: list[Pin | None], is_first: bool = False
+    ) -> PlanningJob:
         # The caller holds all of a plain argument, so it needs all of its new value and gradient.
         results = [
             pin if position < len(call.state) or isinstance(tensor, DTensor) else self._whole
@@ -240,7 +268,24 @@ class Planner:
             if self.options.freeze and not outline.differentiated
             if isinstance(tensor, torch.nn.Parameter) and position not in outline.updated
         ]
-        return PlanningJob(traced, self.mesh, self.options.strict, names, pins, results, frozen)
+        parameters = [k for k, t in enumerate(call.state) if isinstance(t, torch.nn.Parameter)]
+        exempt = [k for k in parameters if self._is_exempt(call, k, pins[k], is_first)]
+        accumulates = bool(outline.differentiated) and is_accumulating(call.state)
+        training = parameters, self.fsdp, exempt, accumulates
+        strict = self.options.strict
+        return PlanningJob(traced, self.mesh, strict, names, pins, results, frozen, *training)
+
+    def _is_exempt(self, call: ModelCall, position: int, pin: Pin | None, is_first: bool) -> bool:
+        """Whether FSDP must leave a parameter alone: a glob cuts it, or it has to stay whole."""
+        if (dim := self.fsdp) is None:
+            return False
+        tensor = call.state[position]
+        asked = pin_by_name(self._shardings, call.names[position], tensor.shape, self.mesh)
+        if asked and isinstance(asked.placement[dim], Shard):
+            return True
+        if is_first and not isinstance(tensor, DTensor):
+            return as_pairs(tensor).dtype not in IR_DTYPES
+        return not (pin and isinstance(pin.placement[dim], Shard))
 
 
 def plan_torch(

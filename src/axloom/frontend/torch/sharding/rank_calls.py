@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import dtensors, processes
+from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.links import communicating
 from axloom.frontend.torch.sharding.planning import PlanningJob, Port
@@ -40,6 +43,19 @@ class RankCall:
         given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
         self._kept_inputs = [given[t] for t in plan.graphs[-1].inputs if t in given]
         self._checksums = collections.defaultdict[int, Any](processes.BufferChecksum)
+        self._job, self._options, self._twins = job, options, list[RankCall]()
+
+    def suiting(self, call: ModelCall) -> RankCall:
+        """This, or its twin for the same trace that does or does not reduce the gradients."""
+        accumulates = bool(self.traced.outline.differentiated) and is_accumulating(call.state)
+        if accumulates == self._job.accumulates:
+            return self
+        if not self._twins:
+            job = replace(self._job, accumulates=accumulates)
+            self._twins.append(RankCall(job, self._mesh, self._options))
+        twin = copy.copy(self._twins[0])
+        twin.traced = self.traced
+        return twin
 
     @torch.no_grad()
     def prepare(self, call: ModelCall) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
