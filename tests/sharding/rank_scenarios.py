@@ -7,6 +7,7 @@ import contextlib
 import copy
 import fcntl
 import gc
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -540,7 +541,11 @@ def run_rank(rank, world, scenarios):
     RANK, WORLD = rank, world
     for scenario in scenarios:
         gc.freeze()  # Each trace ends with a full collection.
-        globals()[scenario]()
+        if "." in scenario:
+            module, name = scenario.split(".")
+            getattr(importlib.import_module(module), name)(FOLDER)
+        else:
+            globals()[scenario]()
         (FOLDER / f"{scenario}-{WORLD}-{RANK}").touch()
     dist.destroy_process_group()
 

@@ -118,6 +118,9 @@ class ModelCall:
         if self._model is not None:
             yield "model", self._model
         yield "function", self.function
+        for prefix, module in self._modules:  # No guard looks into a stand-in for `forward`.
+            if own := getattr(vars(module).get("forward"), "own", None):
+                yield f"{prefix}.forward", own
         yield from (("argument", kept) for kept in self.structure.kept)
 
     def unguarded(self) -> Iterator[object]:
@@ -186,6 +189,7 @@ class ModelCall:
     def with_state(self, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
         """Code that assigns to its module would do so only while it is traced, so it is refused."""
         self.set_state(tensors)
+        restore = restorer(self._model)
         tables = [
             (prefix, table, dict(table))
             for prefix, module in self._modules
@@ -193,6 +197,9 @@ class ModelCall:
         ]
         try:
             yield
+        except Exception:
+            restore()  # The code may run again, eagerly.
+            raise
         finally:
             assigned = [f"{p}.{name}".lstrip(".") for p, *pair in tables for name in _undo(*pair)]
             self.set_state(self.state)
@@ -211,6 +218,20 @@ class ModelCall:
             names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         yield from zip([*names, *(f"args[{k}]" for k in range(len(names), len(args)))], args)
         yield from kwargs.items()
+
+
+def restorer(model: torch.nn.Module | None) -> Callable[[], None]:
+    """Makes a function that puts back the modules' attributes, and what their containers hold."""
+    tables = [vars(module) for module in (model.modules() if model is not None else ())]
+    held = (value for table in tables for value in (table, *table.values()))
+    saved: list[Any] = [(each, each.copy()) for each in held if type(each) in (dict, list, set)]
+
+    def restore() -> None:
+        for container, contents in saved:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(contents)
+
+    return restore
 
 
 def _tensor_signature(tensor: torch.Tensor) -> Hashable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
+from axloom.frontend.torch.sharding import processes, segmented
+from axloom.frontend.torch.sharding.segmented import SegmentedDTensor
 from axloom.ir.index import dense_strides, hint
 from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh, as_mesh
@@ -20,10 +23,50 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def is_cut(tensor: DTensor) -> bool:
+    sizes = tensor.device_mesh.shape
+    return any(size > 1 and not each.is_replicate() for each, size in zip(tensor.placements, sizes))
+
+
+def whole_of(tensor: DTensor) -> torch.Tensor:
+    """`full_tensor`, which raises RankError if another rank is about to do something else."""
+    if not is_cut(tensor):
+        return tensor.to_local()
+    processes.agree(zlib.crc32(repr((tensor.shape, tensor.dtype, tensor.placements)).encode()))
+    return tensor.full_tensor()
+
+
+def placed_like(whole: torch.Tensor, other: DTensor) -> torch.Tensor:
+    """Each rank keeps its part of `whole`, with no communication."""
+    given = DTensor.from_local(whole.to(other.device), other.device_mesh)
+    return torch.empty_like(other, dtype=whole.dtype).copy_(given)
+
+
+def storable(placement: Placement, shape: Sequence[int], mesh: DeviceMesh) -> Placement:
+    """`placement`, or chunks in place of its segments if this PyTorch cannot hold those."""
+    if _is_in_chunks(placement, shape, mesh) or segmented.is_dispatched(mesh):
+        return placement
+    chunked = _in_chunks(placement, shape, mesh)
+    return chunked if chunked.is_possible else Placement([REPLICATED] * mesh.ndim)
+
+
+def _in_chunks(placement: Placement, shape: Sequence[int], mesh: DeviceMesh) -> Placement:
+    return Placement(
+        Shard(role.axis, Cut.chunks(shape[role.axis], devices)) if isinstance(role, Shard) else role
+        for role, devices in zip(placement, mesh.shape)
+    )
+
+
+def _is_in_chunks(placement: Placement, shape: Sequence[int], mesh: DeviceMesh) -> bool:
+    return placement == _in_chunks(placement, shape, mesh)
+
+
 def placement_of(tensor: DTensor, name: str, mesh: Mesh) -> Placement:
     theirs = tensor.device_mesh
     if not theirs.mesh_dim_names or as_mesh(theirs) != mesh:
         raise ShardingError(f"{name} is a DTensor on {theirs}, but a plan has one mesh: {mesh}")
+    if isinstance(tensor, SegmentedDTensor) and PARTIAL not in tensor.placement:
+        return tensor.placement
     placement = Placement(
         Shard(each.dim, Cut.chunks(tensor.shape[each.dim], devices))
         if type(each) is distributed.Shard and devices > 1 and tensor.shape[each.dim]
@@ -53,5 +96,7 @@ def torch_placements(placement: Placement) -> tuple[distributed.Placement, ...]:
 def as_dtensor(
     part: torch.Tensor, shape: Sequence[int], placement: Placement, mesh: DeviceMesh
 ) -> DTensor:
+    if not _is_in_chunks(placement, shape, mesh):
+        return SegmentedDTensor.of(part, shape, placement, mesh)
     strides, placements = tuple(map(hint, dense_strides(shape))), torch_placements(placement)
     return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)

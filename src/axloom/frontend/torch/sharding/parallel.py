@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import warnings
 import zlib
 from collections.abc import Hashable, Sequence
@@ -14,13 +15,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
-from axloom.frontend.torch.sharding import processes
+from axloom.frontend.torch.sharding import hugging_face, processes
 from axloom.frontend.torch.sharding.accumulation import no_sync
 from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.dtensors import storable
+from axloom.frontend.torch.sharding.modules import Family, Forward, install_stand_ins
 from axloom.frontend.torch.sharding.planning import Planner
 from axloom.frontend.torch.sharding.processes import agree
 from axloom.frontend.torch.sharding.rank_calls import RankCall
+from axloom.frontend.torch.sharding.rehearsal import rehearsed
+from axloom.frontend.torch.sharding.saving import accept_whole_tensors
 from axloom.frontend.torch.sharding.state import Blanks, CutBuffer, Optimisers, forward_to, placed
+from axloom.frontend.torch.sharding.tracing import GraphBreak
+from axloom.ir import codec
 from axloom.progress import progress
 
 _MOST_TRACES = 64
@@ -35,12 +42,19 @@ def parallelize(
     planner: Planner,
     given_mesh: object,
 ) -> None:
-    if isinstance(model.forward, ShardedForward):
+    if isinstance(model.forward, Forward):
         raise ShardingError("the model is on a mesh already, and can be on one only")
     mesh = given_mesh if isinstance(given_mesh, DeviceMesh) else None
     processes.require_usable(planner.mesh, mesh)
-    call = ModelCall(model, model.forward, args, kwargs)
-    job = planner.first(call)
+    call, graph_break = ModelCall(model, model.forward, args, kwargs), None
+    try:
+        job = planner.first(call)
+    except GraphBreak as error:
+        if planner.options.strict:
+            raise
+        graph_break = error.where
+    if graph_break:
+        job = rehearsed(model, args, kwargs, planner)
     plan, state = job.for_rank(None), call.state
     plain = [(t, name) for t, name in zip(state, job.names) if not isinstance(t, DTensor)]
     moving = {id(t): name for t, name in plain if isinstance(t, torch.nn.Parameter)}
@@ -48,12 +62,18 @@ def parallelize(
     processes.join_world()
     # These decide which broadcasts follow, so the ranks must agree on them too.
     broadcasts = len(on_meta), optimisers.state, [t.grad is None for t in state if id(t) in moving]
-    agree(plan.fingerprint + zlib.crc32(repr(broadcasts).encode()))
+    chosen = [port.placement for port in plan.inputs]
+    if graph_break:  # The ranks' weights may still differ, and so may the branches they took.
+        agree(zlib.crc32(repr((job.pins, [t.shape for t in state], broadcasts)).encode()))
+        torch.distributed.broadcast_object_list(stored := [codec.dumps(chosen)], src=0)
+        chosen = codec.loads(stored[0])
+    else:
+        agree(plan.fingerprint + zlib.crc32(repr(broadcasts).encode()))
     mesh = mesh or processes.device_mesh_for(planner.mesh, torch.distributed.group.WORLD)
     _require_on(mesh, call)
-    stored = set(map(id, model.state_dict(keep_vars=True).values()))
-    placements = {id(tensor): port.placement for tensor, port in zip(state, plan.inputs)}
-    successors = {id(t): placed(t, placements[id(t)], mesh, id(t) in stored) for t in state}
+    placements = {id(t): storable(each, t.shape, mesh) for t, each in zip(state, chosen)}
+    saved = set(map(id, model.state_dict(keep_vars=True).values()))
+    successors = {id(t): placed(t, placements[id(t)], mesh, id(t) in saved) for t in state}
     optimisers.move(successors, placements, mesh)
     call.set_state(list(successors.values()))
     buffers = []
@@ -65,8 +85,19 @@ def parallelize(
         else:
             buffers.append(CutBuffer(job.names[position], old, new))
     blanks = Blanks([successors[id(old)] for old in on_meta])
-    model.forward = ShardedForward(model, planner, mesh, blanks, buffers)
     vars(model).setdefault("no_sync", functools.partial(no_sync, model))
+
+    def sharded(module: torch.nn.Module, forward: Any, shardings: Any) -> ShardedForward:
+        its = planner if shardings is None else Planner(planner.mesh, shardings, planner.options)
+        return ShardedForward(module, forward, its, mesh, blanks, buffers)
+
+    family = Family(sharded, planner.annotated)
+    batch_dims = {dims[0] for _, dims in planner.annotated(call) if dims[0]}
+    hugging_face.adapt(model, math.prod(mesh[name].size() for name in batch_dims))
+    accept_whole_tensors(model)
+    install_stand_ins(model, family)
+    if graph_break:
+        family.warn(graph_break)
 
 
 def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
@@ -80,39 +111,36 @@ def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
 
 
 class ShardedForward:
-    """Stands in for a model's `forward`. Each new signature is traced and compiled."""
-
-    is_on_a_mesh = True
-    """Lets `explain` recognise a sharded model without importing `torch.distributed`."""
+    """A module's `forward` as compiled programs. Each new signature is traced and compiled."""
 
     def __init__(
         self,
         model: torch.nn.Module,
+        forward: Any,
         planner: Planner,
         mesh: DeviceMesh,
         blanks: Blanks,
         buffers: Sequence[CutBuffer],
     ) -> None:
-        functools.update_wrapper(self, model.forward, updated=())
-        self._model, self._forward, self._planner, self._mesh = model, model.forward, planner, mesh
+        self._model, self._forward, self._planner, self._mesh = model, forward, planner, mesh
         self._blanks, self._buffers = blanks, buffers
         self._compiled: dict[RankCall, tuple[int, Hashable]] = {}
         """Oldest first, each with its signature. A hash comes first to make mismatches quick."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # It is being traced again, or is part of another model.
-            return self._forward(*args, **kwargs)
+        """A graph break is returned, as it is no failure that the other ranks should hear of."""
         with processes.reporting_failure():
             call = ModelCall(self._model, self._forward, args, kwargs)
-            compiled = self._compiled_for(call).suiting(call)
+            try:
+                compiled = self._compiled_for(call).suiting(call)
+            except GraphBreak as error:
+                if self._planner.options.strict:
+                    raise
+                return error.with_traceback(None)
             for buffer in self._buffers:
                 buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
             inputs = compiled.prepare(call)
         return compiled(call, *inputs)
-
-    def __reduce__(self) -> Any:
-        raise ShardingError("a sharded model cannot be copied or pickled. Use its state_dict.")
 
     def _compiled_for(self, call: ModelCall) -> RankCall:
         key = hash(signature := call.signature()), signature

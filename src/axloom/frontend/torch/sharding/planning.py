@@ -235,6 +235,16 @@ class Planner:
                 pins[position] = Pin(first.placements[tensor], first.annotations[tensor])
         return self._job(call, traced, pins)
 
+    def annotated(self, call: ModelCall) -> list[tuple[torch.Tensor, MeshDims]]:
+        """The arguments of `call` that a glob cuts, or would cut if they were longer."""
+        found = []
+        for tensor, names in zip(call.arguments, call.names[len(call.state) :]):
+            pin = pin_by_name(self._shardings, names, [self.mesh.size] * tensor.ndim, self.mesh)
+            roles = zip(pin.placement if pin else (), self.mesh.names)
+            if dims := {role.axis: name for role, name in roles if isinstance(role, Shard)}:
+                found.append((tensor, tuple(map(dims.get, range(tensor.ndim)))))
+        return found
+
     def _pins(self, call: ModelCall, placed: int) -> list[Pin | None]:
         """The first `placed` tensors are on the mesh already, so the globs do not apply to them."""
         pins: list[Pin | None] = []

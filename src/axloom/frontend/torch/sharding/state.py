@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes
-from axloom.frontend.torch.sharding.dtensors import as_dtensor, local_part
+from axloom.frontend.torch.sharding.dtensors import as_dtensor, local_part, placed_like
 from axloom.sharding.placement import Placement
 
 _COUNTERS = "step", "eta", "mu", "mu_product"
@@ -90,7 +90,8 @@ class Blanks:
                     "Fill the model first: "
                     "torch.distributed.checkpoint.load(model.state_dict(), checkpoint_id=...)"
                 )
-        self._blanks = []
+        checked = set(map(id, state))  # A submodule's call checks only its own.
+        self._blanks = [blank for blank in self._blanks if id(blank[0]) not in checked]
 
 
 class Moved(torch.Tensor):
@@ -170,6 +171,16 @@ class CutBuffer:
 def _version(tensor: torch.Tensor) -> int | None:
     """None for a tensor whose version does not count every write."""
     return None if isinstance(tensor, DTensor) or tensor.is_inference() else tensor._version
+
+
+@torch.no_grad()
+def cut_optimiser_state(optimiser: Optimizer) -> None:
+    """Cut state that was loaded as whole tensors as its parameters are cut."""
+    for parameter, table in optimiser.state.items():
+        for key, value in table.items():
+            is_plain = type(value) is torch.Tensor and key not in _COUNTERS
+            if is_plain and isinstance(parameter, DTensor) and value.shape == parameter.shape:
+                table[key] = placed_like(value, parameter)
 
 
 class Optimisers:

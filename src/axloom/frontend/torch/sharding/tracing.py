@@ -1,6 +1,6 @@
 """Trace a call into one graph: its outputs, what it changes in place, and its gradients.
 
-Sharding needs the whole call at once, with both passes joined, so a graph break is an error here.
+Sharding needs the whole call at once, with both passes joined, so a graph break ends the trace.
 AOTAutograd's joint export is not used, because it runs the user's code twice and so would repeat
 that code's side effects.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
 import struct
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
 
@@ -40,6 +45,19 @@ from axloom.nesting import leaves
 
 _TANGENT = "axloom_tangent"
 _DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
+_NEEDS_MEMORY = re.compile(
+    r"is not supported for tensor subclasses|Cannot access (data pointer|storage)|no fake impl"
+)
+"""PyTorch's errors when a traced tensor is given to NumPy, or to other native code."""
+
+
+class GraphBreak(ShardingError):
+    """The code cannot go on without a tensor's values."""
+
+    def __init__(self, cause: str, error: Exception) -> None:
+        self.where = f"{cause}.{line_of_error(error)}"
+        advice = "Use torch.where or a mask, or move that line out of the model."
+        super().__init__(f"the call cannot be sharded: {self.where}\n{advice}")
 
 
 @dataclass
@@ -138,13 +156,12 @@ def _explaining_errors() -> Iterator[None]:
     except AxloomError:
         raise
     except _DEPENDS_ON_DATA as error:
-        raise ShardingError(
-            f"the call cannot be sharded: a size or a branch depends on the contents of a tensor "
-            f"({error.func}).{line_of_error(error)}\nUse torch.where or a mask, or move that line "
-            "out of the model."
-        ) from error
+        cause = f"a size or a branch depends on the contents of a tensor ({error.func})"
+        raise GraphBreak(cause, error) from error
     except Exception as error:
         reraise_interruption(error)
+        if isinstance(error, UnsupportedOperatorException) or _NEEDS_MEMORY.search(str(error)):
+            raise GraphBreak("code outside PyTorch reads a tensor's memory", error) from error
         raise ShardingError(f"the call cannot be traced: {error}{line_of_error(error)}") from error
 
 

@@ -1,0 +1,89 @@
+"""Hugging Face's `Trainer` with a sharded model, beside one process. See `rank_scenarios.py`."""
+
+import copy
+import os
+from unittest import mock
+
+import torch.distributed as dist
+import transformers
+from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
+from torch.nn.utils.rnn import pad_sequence
+from torch.testing import assert_close
+from user_scenarios import CLOSE, assert_same_state
+
+import axloom
+
+TEXTS = [{"input_ids": tokens(1, 5 + n * 7 % 23, seed=n)[0]} for n in range(48)]
+
+
+def padded(examples):
+    rows = [example["input_ids"] for example in examples]
+    labels = pad_sequence(rows, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(0), "attention_mask": (labels >= 0).long(), "labels": labels}
+
+
+def accuracy(prediction):
+    return {"right": (prediction.predictions.argmax(-1) == prediction.label_ids).sum().item()}
+
+
+def trainer_for(model, folder, batch, collator=padded, texts=TEXTS, **settings):
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=batch,
+        per_device_eval_batch_size=batch,
+        **{"max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
+        | {"logging_steps": 1, "disable_tqdm": True, "dataloader_pin_memory": False}
+        | settings,
+    )
+    trainer = transformers.Trainer(
+        model, arguments, collator, texts, texts[:10], compute_metrics=accuracy
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def history(trainer):
+    names = "loss", "grad_norm", "eval_loss", "eval_right"
+    return [float(log[name]) for log in trainer.state.log_history for name in names if name in log]
+
+
+def follow_one_process(folder, reference, mesh, globs, use_cpu, **settings):
+    """Without `use_cpu`, accelerate does not notice the other processes."""
+    model = axloom.parallelize(copy.deepcopy(reference), tokens(), mesh=mesh, shardings=globs)
+    untrained = copy.deepcopy(reference)
+    settings = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 2, **settings}
+    alone = trainer_for(reference, folder / f"alone-{dist.get_rank()}", 4, **settings)
+    alone.train()
+    batch = 4 // dict(zip(mesh.names, mesh.shape)).get("data", 1)
+    ranks = {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": mesh.size}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in ranks.items()}):
+        for resumed in (None, folder / "checkpoint-2"):
+            model.load_state_dict(untrained.state_dict())
+            trainer = trainer_for(model, folder, batch, use_cpu=use_cpu, **settings)
+            assert trainer.is_world_process_zero() == (dist.get_rank() == 0)
+            trainer.train(resume_from_checkpoint=resumed and str(resumed))
+            assert trainer.model_wrapped is model
+            assert_close(history(trainer), history(alone), **CLOSE)
+            assert_same_state(model, reference)
+    assert_same_state(type(model).from_pretrained(folder / "checkpoint-4"), reference)
+    return model
+
+
+def trainer_with_a_model_dim(folder):
+    mesh, globs = axloom.Mesh(model=2), {**LLAMA_GLOBS, "lm_head.weight": ("model", None)}
+    settings = {"use_cpu": False, "activation_checkpointing": True, "label_smoothing_factor": 0.1}
+    follow_one_process(folder / "model", llama(1), mesh, globs, **settings)
+
+
+def trainer_with_a_data_dim(folder):
+    settings = {"use_cpu": True, "gradient_accumulation_steps": 2}
+    follow_one_process(folder / "data", llama(1), axloom.Mesh(data=2), DATA_GLOBS, **settings)
+
+
+def trainer_with_both_dims(folder):
+    mesh, globs = axloom.Mesh(data=2, model=2), {**LLAMA_GLOBS, **DATA_GLOBS}
+    settings = {"use_cpu": True, "gradient_accumulation_steps": 2, "load_best_model_at_end": True}
+    reference = llama(1, tie_word_embeddings=True)
+    follow_one_process(
+        folder / "both", reference, mesh, globs, save_steps=2, eval_steps=2, **settings
+    )

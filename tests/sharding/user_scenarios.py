@@ -1,0 +1,294 @@
+"""What a user does with a sharded model besides calling it. `rank_scenarios.py` runs these."""
+
+import copy
+import datetime
+import warnings
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint as recomputed
+
+import axloom
+from axloom.errors import FallbackWarning, RankError, ShardingError
+from axloom.frontend.torch.sharding import saving, segmented
+from axloom.frontend.torch.sharding.segmented import SegmentedDTensor
+from axloom.sharding import cuts, placement
+
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_copy(reference, *args, shardings, dim="model", **options):
+    mesh = axloom.Mesh(**{dim: dist.get_world_size()})
+    model = copy.deepcopy(reference)
+    return axloom.parallelize(model, *args, mesh=mesh, shardings=shardings, **options)
+
+
+def assert_same_state(model, reference):
+    state = {name: whole(tensor) for name, tensor in model.state_dict().items()}
+    assert_close(state, dict(reference.state_dict()), **CLOSE)
+
+
+def assert_same_gradients(function, model, reference):
+    losses = []
+    for each in (model, reference):
+        each.zero_grad()
+        losses.append(whole(function(each)).sin().sum())
+        losses[-1].backward()
+    assert_close(*losses, **CLOSE)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(whole(ours.grad), theirs.grad, **CLOSE)
+
+
+def saving_and_loading(folder):
+    reference = llama(layers=1, tie_word_embeddings=True)
+    globs = {**LLAMA_GLOBS, "lm_head.weight": ("model", None)}
+    model = sharded_copy(reference, tokens(), shardings=globs)
+    model.save_pretrained(folder / "tied")
+    loaded = type(model).from_pretrained(folder / "tied")
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert_same_state(loaded, reference)
+    torch.manual_seed(dist.get_rank())  # The first rank's values count.
+    model.load_state_dict(type(model)(reference.config).state_dict())
+    torch.manual_seed(0)
+    assert_same_state(model, type(model)(reference.config))
+    with pytest.raises(RuntimeError, match=r"size mismatch for model\.norm\.weight"):
+        model.load_state_dict({"model.norm.weight": torch.ones(3)}, strict=False)
+    torch.save(model.state_dict(), folder / f"shards-{dist.get_rank()}")
+    dist.barrier()
+    model.load_state_dict(torch.load(folder / f"shards-{dist.get_rank()}"))
+    with pytest.raises(ShardingError, match="another rank's shard"):
+        model.load_state_dict(torch.load(folder / f"shards-{1 - dist.get_rank()}"))
+    replicated = sharded_copy(reference, tokens(), shardings=DATA_GLOBS, dim="data")
+    if dist.get_rank() == 0:
+        patience = mock.patch.object(saving, "_PATIENCE", datetime.timedelta(milliseconds=50))
+        with patience, pytest.raises(RankError, match="Make the call on every rank"):
+            model.save_pretrained(folder / "alone")
+        replicated.save_pretrained(folder / "alone")
+    dist.barrier()
+    model.save_pretrained(folder / "again")
+    for name, saved in (("alone", reference), ("again", model)):
+        assert_same_state(saved, type(model).from_pretrained(folder / name))
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = nn.Embedding(50, 8), nn.Parameter(torch.randn(8))
+        self.mlp = nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8))
+
+    def forward(self, ids):
+        return self.decode(self.mlp(self.table(ids)))
+
+    def decode(self, hidden):
+        return (hidden * self.scale) @ self.table.weight.T
+
+    @torch.no_grad()
+    def forget(self, row):
+        self.table.weight.data[row] = 0
+
+
+def submodules_and_methods(folder):
+    torch.manual_seed(0)
+    reference, hidden = Coder(), torch.randn(4, 8)
+    globs = {"table.weight": ("model", None), "mlp.0.weight": ("model", None)}
+    model = sharded_copy(reference, tokens(), shardings=globs)
+    for function in (
+        lambda each: each.table(tokens()),
+        lambda each: each.mlp[2](each.mlp[0](hidden)),
+        lambda each: each.decode(each.mlp(hidden)),
+        lambda each: each(tokens()),
+    ):
+        assert_same_gradients(function, model, reference)
+    assert model.mlp[0](hidden).placements == (Shard(1),)
+    assert_close(copy.deepcopy(model.mlp)(hidden), reference.mlp(hidden), **CLOSE)
+    for each in (model, reference):
+        each.forget(30)
+    assert_same_state(model, reference)
+
+
+class Gated(nn.Module):
+    """It has every kind of break, and the first is between the two weights that Megatron cuts."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.gain = (
+            nn.Linear(8, 12),
+            nn.Linear(12, 8),
+            nn.Parameter(torch.ones(8)),
+        )
+        self.experts, self.peaks = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]), []
+
+    def forward(self, x):
+        hidden = self.up(x)
+        hidden[:, 0] = 1
+        self.peaks.append(round(hidden.max().item(), 2))
+        y = self.down(hidden.tanh()) * self.gain
+        y = y + torch.from_numpy(np.tanh(y.detach().numpy()))
+        rows = (x[:, 0] > 0).nonzero()[:, 0]
+        return y.index_add(0, rows, self.experts[int(x.sum() > 0)](y[rows]))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.gated = nn.Linear(8, 8), Gated()
+
+    def forward(self, x):
+        return recomputed(
+            lambda x: self.gated(x) * self.first.bias, self.first(x), use_reentrant=False
+        )
+
+
+def graph_breaks(folder):
+    torch.manual_seed(0)
+    reference, x, globs = Gated(), torch.randn(6, 8), {"up.weight": ("model", None)}
+    with pytest.raises(ShardingError, match=r"depends on the contents(.|\n)*self\.peaks\.append"):
+        sharded_copy(reference, x, shardings=globs, strict=True)
+    with pytest.warns(FallbackWarning, match=r"graph break(.|\n)*self\.peaks\.append"):
+        model = sharded_copy(reference, x, shardings=globs)
+    assert model.down.weight.placements == (Shard(1),)
+    for given in (x, -x, -x.abs()):
+        assert_same_gradients(lambda each, given=given: each(given), model, reference)
+    assert model.peaks == reference.peaks
+    if dist.get_rank():
+        model.experts = model.experts[::-1]
+    with pytest.raises(RankError):
+        model(x)
+    model.peaks = None if dist.get_rank() else []
+    with pytest.raises(AttributeError if dist.get_rank() else RankError):
+        model(x)
+    reference = Checkpointed()
+    for globs in ({"*.up.weight": ("model", None)}, {"x": ("model", None)}):
+        with pytest.warns(FallbackWarning, match="graph break"):
+            model = sharded_copy(reference, x, shardings=globs)
+        assert_same_gradients(lambda each: each(x), model, reference)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x, limit=None):
+        y = super().forward(x)
+        return y if limit is None or y.max() < limit else y + torch.rand(y.shape)
+
+
+def a_later_graph_break(folder):
+    torch.manual_seed(0)
+    reference, x = Noisy(8, 6), torch.randn(4, 8)
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        model = sharded_copy(reference, x, shardings={"weight": ("model", None)})
+    torch.manual_seed(dist.get_rank())
+    with pytest.warns(FallbackWarning, match="y.max"):
+        result = model(x, limit=-9)
+    torch.manual_seed(0)
+    assert_close(result, reference(x, limit=-9), **CLOSE)
+    assert model(x).placements == (Shard(1),)
+    with pytest.raises(RankError):
+        model(x, limit=9 if dist.get_rank() else -9)
+
+
+class Fused(nn.Module):
+    """It has unequal segments, and equal ones."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.qkv, self.out = nn.Linear(8, 16), nn.Linear(4, 8)
+        self.gate_up, self.down = nn.Linear(8, 24), nn.Linear(12, 8)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).split([8, 4, 4], -1)
+        x = x + self.out((q.view(-1, 4, 2).sum(-1) * k).tanh() * v)
+        gate, up = self.gate_up(x).chunk(2, -1)
+        return x + self.down(gate.sigmoid() * up)
+
+
+FUSED_GLOBS = {"qkv.weight": ("model", None), "gate_up.weight": ("model", None)}
+
+
+def weights_in_segments(folder):
+    reference, x, rank = Fused(), torch.randn(4, 8), dist.get_rank()
+    model = sharded_copy(reference, x, shardings=FUSED_GLOBS).to("cpu")
+    rows = [*range(4 * rank, 4 * rank + 4), *(at + 2 * rank for at in (8, 9, 12, 13))]
+    assert_close(model.qkv.weight.to_local(), reference.qkv.weight[rows])
+    for settings in ({"foreach": False}, {"foreach": True}, {"fused": True}):
+        optimisers = [
+            torch.optim.AdamW(m.parameters(), 0.01, **settings) for m in (model, reference)
+        ]
+        assert_same_gradients(lambda each: each(x), model, reference)
+        for each in (model, reference):
+            each(-x).sum().backward()
+        with mock.patch.object(SegmentedDTensor, "_gathered", side_effect=AssertionError):
+            clip, foreach = nn.utils.clip_grad_norm_, settings.get("foreach")
+            ours, theirs = (clip(m.parameters(), 1, foreach=foreach) for m in (model, reference))
+            for optimiser in optimisers:
+                optimiser.step()
+        assert_close(whole(ours), theirs, **CLOSE)
+        assert_same_state(model, reference)
+    for function in (
+        lambda w: w[5:11] * 2,
+        lambda w: w @ w.T,
+        lambda w: w.cumsum(0) + w,
+        lambda w: w.norm(dim=1),
+        lambda w: whole(w).flip(0),
+        lambda w: w.double().flatten(),
+    ):
+        assert_same_gradients(lambda each, f=function: f(each.qkv.weight), model, reference)
+        assert_close(whole(function(model.qkv.weight)), function(reference.qkv.weight), **CLOSE)
+    with torch.no_grad():
+        weight = model.qkv.weight
+        assert_close(
+            weight.redistribute(placements=[Shard(0)]).to_local(), whole(weight).chunk(2)[rank]
+        )
+        with pytest.raises(ShardingError, match="such a view is a copy"):
+            weight[0] = 1
+        for each in (model, reference):
+            each.qkv.weight.mul_(each.qkv.bias[:, None])
+    assert_same_state(model, reference)
+    options = StateDictOptions(full_state_dict=True)
+    assert_close(
+        get_model_state_dict(model, options=options), dict(reference.state_dict()), **CLOSE
+    )
+    torch.save(copy.deepcopy(model.state_dict()), folder / f"fused-{rank}")
+    model.load_state_dict(Fused(seed=1).state_dict())
+    assert_same_state(model, Fused(seed=1))
+    checkpoint.save(model.state_dict(), checkpoint_id=folder / "fused")
+    checkpoint.load(state := Fused().state_dict(), checkpoint_id=folder / "fused")
+    assert_close(state, Fused(seed=1).state_dict())
+    model.load_state_dict(torch.load(folder / f"fused-{rank}"))
+    assert_same_state(model, reference)
+    with mock.patch.object(segmented, "is_dispatched", return_value=False):
+        model = sharded_copy(reference, x, shardings=FUSED_GLOBS)
+    assert model.qkv.weight.placements == (Shard(0),)
+    assert_close(model(x), reference(x), **CLOSE)
+
+
+def segments_on_another_mesh(folder):
+    reference, x = Fused(seed=1), torch.randn(4, 8)
+    with torch.device("meta"):
+        model = Fused()
+    axloom.parallelize(model, x, mesh=axloom.Mesh(model=4), shardings=FUSED_GLOBS)
+    checkpoint.load(model.state_dict(), checkpoint_id=folder / "fused")
+    assert_same_state(model, reference)
+    assert_same_gradients(lambda each: each(x), model, reference)
+    # Three heads divide unevenly, and another mesh dim cuts the same axis.
+    mesh, values = init_device_mesh("cpu", (2, 2)), torch.arange(48.0).view(12, 4)
+    placed = placement.Placement(placement.Shard(0, cuts.Cut(*n)) for n in ((12, 6), (3, 2)))
+    part = values[placed.local_slices(values.shape, mesh.get_coordinate())]
+    uneven = SegmentedDTensor.of(part, values.shape, placed, mesh)
+    assert_close((whole(uneven * 2), whole(uneven.norm())), (values * 2, values.norm()))
+    checkpoint.save({"values": uneven}, checkpoint_id=folder / "uneven")
+    checkpoint.load(state := {"values": values * 0}, checkpoint_id=folder / "uneven")
+    assert_close(state["values"], values)
