@@ -12,23 +12,30 @@ SCENARIOS = {
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
         "in_int8", "complex_numbers",
-        "both_links", "over_gloo", "accumulation"],
+        "both_links", "over_gloo", "accumulation",
+        "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
+        "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
+        "user_scenarios.weights_in_segments"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
-        "both_links", "fsdp", "every_group_has_the_timeout", "a_rank_dies"],
+        "both_links", "fsdp", "every_group_has_the_timeout",
+        "user_scenarios.segments_on_another_mesh", "a_rank_dies"],
 }  # fmt: skip
+
+
+def torchrun(script, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [str(Path(__file__).parent / script), *map(str, arguments)]
+    return subprocess.run(
+        command, env=python_environment(), capture_output=True, text=True, timeout=600
+    )
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [str(Path(__file__).with_name("rank_scenarios.py")), str(folder)]
-    command += [f"{world}:{','.join(names)}" for world, names in SCENARIOS.items()]
-    run = subprocess.run(
-        command, env=python_environment(), capture_output=True, text=True, timeout=600
-    )
-    return folder, run.stderr
+    worlds = (f"{world}:{','.join(names)}" for world, names in SCENARIOS.items())
+    return folder, torchrun("rank_scenarios.py", folder, *worlds).stderr
 
 
 @pytest.mark.parametrize(
@@ -37,3 +44,20 @@ def runs(tmp_path_factory):
 def test_every_rank_finishes(runs, world, scenario):
     folder, output = runs
     assert len(list(folder.glob(f"{scenario}-{world}-*"))) == world, output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "scenario"),
+    [(2, "fine_tuning"), (2, "with_a_model_dim"), (2, "with_a_data_dim"), (4, "with_both_dims")],
+)
+def test_trainer_follows_one_process(tmp_path, world, scenario):
+    run = torchrun("rank_scenarios.py", tmp_path, f"{world}:trainer_scenarios.{scenario}")
+    assert len(list(tmp_path.glob(f"*.{scenario}-{world}-*"))) == world, run.stderr
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_example_learns_to_count(tmp_path):
+    run = torchrun("../../examples/fine_tune.py", tmp_path)
+    assert f"generated: {list(range(10, 21))}" in run.stdout, run.stdout + run.stderr
+    assert (tmp_path / "model.safetensors").exists()

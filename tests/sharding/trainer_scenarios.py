@@ -4,6 +4,7 @@ import copy
 import os
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 import transformers
 from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 from user_scenarios import CLOSE, assert_same_state
 
 import axloom
+from axloom.frontend.torch.sharding.rank_calls import RankCall
 
 TEXTS = [{"input_ids": tokens(1, 5 + n * 7 % 23, seed=n)[0]} for n in range(48)]
 
@@ -69,18 +71,44 @@ def follow_one_process(folder, reference, mesh, globs, use_cpu, **settings):
     return model
 
 
-def trainer_with_a_model_dim(folder):
+def fine_tuning(folder):
+    """The whole of a user's day: train on batches of changing length, generate, and save."""
+    reference, mesh = llama(), axloom.Mesh(model=2)
+    model = axloom.parallelize(copy.deepcopy(reference), tokens(), mesh=mesh, shardings=LLAMA_GLOBS)
+    alone = trainer_for(reference, folder / f"alone-{dist.get_rank()}", 4, max_steps=12)
+    alone.train()
+    lengths = set()
+    model.register_forward_hook(lambda *call: lengths.add(call[-1].logits.shape[1]))
+    trainer = trainer_for(model, folder / "sharded", 4, max_steps=12)
+    with mock.patch.object(
+        RankCall, "__init__", autospec=True, side_effect=RankCall.__init__
+    ) as made:
+        trainer.train()
+    assert made.call_count <= 2 and len(lengths) > 4
+    assert_close(history(trainer), history(alone), **CLOSE)
+    model.save_pretrained(folder / "saved")
+    loaded = type(model).from_pretrained(folder / "saved")
+    assert_same_state(loaded, reference)
+    for settings in ({}, {"do_sample": True}, {"num_beams": 2}):
+        generated = []
+        for each in (model, loaded):
+            torch.manual_seed(dist.get_rank() if each is model else 0)
+            generated.append(each.eval().generate(tokens(2, 5), max_new_tokens=6, **settings))
+        assert_close(*generated)
+
+
+def with_a_model_dim(folder):
     mesh, globs = axloom.Mesh(model=2), {**LLAMA_GLOBS, "lm_head.weight": ("model", None)}
     settings = {"use_cpu": False, "activation_checkpointing": True, "label_smoothing_factor": 0.1}
     follow_one_process(folder / "model", llama(1), mesh, globs, **settings)
 
 
-def trainer_with_a_data_dim(folder):
+def with_a_data_dim(folder):
     settings = {"use_cpu": True, "gradient_accumulation_steps": 2}
     follow_one_process(folder / "data", llama(1), axloom.Mesh(data=2), DATA_GLOBS, **settings)
 
 
-def trainer_with_both_dims(folder):
+def with_both_dims(folder):
     mesh, globs = axloom.Mesh(data=2, model=2), {**LLAMA_GLOBS, **DATA_GLOBS}
     settings = {"use_cpu": True, "gradient_accumulation_steps": 2, "load_best_model_at_end": True}
     reference = llama(1, tie_word_embeddings=True)

@@ -88,7 +88,7 @@ def parallelize(
     vars(model).setdefault("no_sync", functools.partial(no_sync, model))
 
     def sharded(module: torch.nn.Module, forward: Any, shardings: Any) -> ShardedForward:
-        its = planner if shardings is None else Planner(planner.mesh, shardings, planner.options)
+        its = planner if shardings is None else planner.for_submodule(shardings)
         return ShardedForward(module, forward, its, mesh, blanks, buffers)
 
     family = Family(sharded, planner.annotated)

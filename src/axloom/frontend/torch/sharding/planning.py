@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import hashlib
 import operator
@@ -234,6 +235,12 @@ class Planner:
             for position, tensor in enumerate(first.request.graph.inputs[: len(call.state)]):
                 pins[position] = Pin(first.placements[tensor], first.annotations[tensor])
         return self._job(call, traced, pins)
+
+    def for_submodule(self, shardings: Mapping[str, MeshDims]) -> Planner:
+        """The globs name the model's tensors, so a submodule's arguments have other `shardings`."""
+        planner = copy.copy(self)
+        planner._shardings = shardings
+        return planner
 
     def annotated(self, call: ModelCall) -> list[tuple[torch.Tensor, MeshDims]]:
         """The arguments of `call` that a glob cuts, or would cut if they were longer."""
