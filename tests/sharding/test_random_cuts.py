@@ -1,4 +1,4 @@
-"""Random graphs with symbolic sizes, splits and windows: the devices compute what one does.
+"""Random graphs with symbolic sizes, splits, windows and experts.
 
 python tests/sharding/test_random_cuts.py FIRST_SEED COUNT [--interpret]
 """
@@ -18,13 +18,14 @@ from axloom import pipeline
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import MAX, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import const, index_value, lookup
-from axloom.ir.index import hint, size_value
+from axloom.ir.expr import call, const, index_value, lookup
+from axloom.ir.index import hint, product, size_value
 from axloom.ir.interpret import interpret
 from axloom.ir.printer import format_graph
 from axloom.ir.verify import verify_graph
 from axloom.ops import joining, pooling, rearranging
 from axloom.ops.convolution import Convolution, Slide
+from axloom.ops.experts import Groups
 from axloom.ops.rearranging import Span, along, replaced
 from axloom.options import Options
 from axloom.runtime.cpu.numpy_host import NumpyHost
@@ -39,7 +40,7 @@ from axloom.sharding.steps import Move
 sys.path.insert(0, str(Path(__file__).parents[1] / "random_graphs"))
 from sharded_graphs import MESHES, draw_dims, interpreting
 
-FLOAT = DType.FLOAT64
+FLOAT, INT = DType.FLOAT64, DType.INT64
 MOST_ELEMENTS = 40_000
 
 
@@ -192,6 +193,47 @@ class Draft:
         added = self.build.scatter(x, y.shape, lambda u: (source(u), y[u]), SUM)
         return self.rng.choice((y, added))
 
+    def experts(self, x, axis):
+        """Each token goes to some experts, as in a mixture of them. Some rows go to none."""
+        if len(x.shape) < 2:
+            return None
+        rng, build, width = self.rng, self.build, x.shape[-1]
+        tokens = rearranging.reshaped(build, x, (product(x.shape[:-1]), width))
+        count, copies, build.is_sharded = rng.randint(2, 7), rng.randint(1, 2), True
+        rows = copies * tokens.shape[0]
+
+        def choice(i):
+            number = abs(tokens[i[0] // copies, 0]).to(INT) + index_value(i[0] % copies)
+            return call("remainder", number, count + 1)
+
+        def is_before(e, r):
+            return [(ids[r] <= index_value(e[0])).to(INT)]
+
+        def back(u):
+            return (lookup(order[u[0]], rows), u[1]), y[u]
+
+        ids = build.map([rows], choice)
+        _, order = build.sort([rows], 0, rows, lambda i: [ids[i], index_value(i[0])])
+        groups = Groups(build, build.reduce([count], [rows], SUM, is_before)[0], rows)
+        y = sent = build.map(
+            (rows, width), lambda i: tokens[lookup(order[i[0]], rows) // copies, i[1]]
+        )
+        if rng.random() < 0.8:
+            owners = build.map([rows], lambda i: call("quotient", order[i], copies))
+            y = sent = build.map(
+                y.shape, lambda i: tokens[lookup(owners[i[0]], tokens.shape[0]), i[1]]
+            )
+        for _ in range(2):
+            matrices = self.given(count, y.shape[1], rng.randint(1, 5))
+            if rng.random() < 0.6:
+                matrices = build.annotate(matrices, (rng.choice(self.mesh.names), None, None))
+            y = rng.choice((self.numbered, self.centred))(
+                groups.rows_times(y, matrices), rng.randint(0, 1)
+            )
+        if rng.random() < 0.3:
+            return groups.summed_products(rng.choice((sent, y)), y)
+        return build.scatter(self.given(*y.shape), y.shape, back, rng.choice((SUM, None)))
+
 
 STEPS = [name for name in vars(Draft) if name[0] != "_" and name not in ("extent", "given")]
 
@@ -200,7 +242,7 @@ def draw_request(rng):
     mesh = axloom.Mesh(**dict(zip("abc", rng.choice(MESHES))))
     draft = Draft(rng, mesh)
     x = draft.given(*(draft.extent() for _ in range(rng.randint(1, 3))))
-    for name in rng.choices([*STEPS, "fused", "merged"], k=rng.randint(1, 5)):
+    for name in rng.choices([*STEPS, "fused", "merged", "experts"], k=rng.randint(1, 5)):
         y = getattr(draft, name)(x, rng.randrange(len(x.shape)))
         x = y if y and hint(y.size) < MOST_ELEMENTS and len(y.shape) < 5 else x
     graph = draft.build.finish([draft.build.pin(x)])
@@ -241,7 +283,14 @@ def check_seed(seed):
 def test_devices_compute_what_one_does():
     with interpreting():
         kinds = set().union(*map(check_seed, range(120)))
-    assert kinds >= {"symbolic", "Segments", "halo_exchange", "all_to_all", "reduce_scatter"}
+    assert kinds >= {
+        "symbolic",
+        "Segments",
+        "Routed",
+        "halo_exchange",
+        "all_to_all",
+        "reduce_scatter",
+    }
 
 
 @pytest.mark.parametrize("seed", range(120, 128))

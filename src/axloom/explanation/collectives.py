@@ -9,7 +9,15 @@ from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
 from axloom.sharding.partition import Partition
-from axloom.sharding.placement import ALL_REDUCE, HALO_EXCHANGE, PARTIAL, SLICE, Placement, Shard
+from axloom.sharding.placement import (
+    ALL_REDUCE,
+    HALO_EXCHANGE,
+    PARTIAL,
+    SLICE,
+    Placement,
+    Shard,
+    route_of,
+)
 from axloom.sharding.steps import Move, PartitionStep, Run
 
 
@@ -96,6 +104,7 @@ def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     wanted = step.after[step.mesh_dim]
     form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
     form = "with its neighbours' edges" if step.kind == HALO_EXCHANGE else form
+    form = "with each row where its index says" if route_of(wanted) else form
     if move.origin is None:
         return f"{names[step.tensor]} is handed over {form}"
     if isinstance(move.reader, External):

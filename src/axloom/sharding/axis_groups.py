@@ -54,6 +54,18 @@ def axis_graph(operators: Iterable[Labelling]) -> AxisGraph:
     return dict(edges)
 
 
+def group_of(first: Axis, edges: AxisGraph, seen: set[Axis]) -> list[Axis]:
+    """All the axes that any path joins to `first`. They are added to `seen`."""
+    group = [first]
+    seen.add(first)
+    for axis in group:
+        for other, _ in edges.get(axis, ()):
+            if other not in seen:
+                seen.add(other)
+                group.append(other)
+    return group
+
+
 def _by_label(tensors: Mapping[Tensor, AxisLabels]) -> dict[int, list[Axis]]:
     axes: dict[int, list[Axis]] = {}
     for tensor, labels in tensors.items():

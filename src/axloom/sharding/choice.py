@@ -16,6 +16,7 @@ from typing import TypeAlias
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, Compute, External, Map, Origin
 from axloom.ir.index import Var, hint
+from axloom.ops.experts import Grouped
 from axloom.sharding import division, spmd_rules
 from axloom.sharding.annotations import Pin
 from axloom.sharding.axis_groups import AxisCuts
@@ -31,6 +32,7 @@ from axloom.sharding.placement import (
     Role,
     Shard,
     cheapest_route,
+    route_of,
 )
 from axloom.sharding.segments import joined_shard
 
@@ -61,6 +63,8 @@ class Chooser:
         self._mesh, self._dims, self._readers = mesh, range(len(mesh.shape)), readers
         self._copies: dict[Tensor, list[Placement]] = {}
         """Every placement of a tensor that earlier nodes have paid for."""
+        self._routes: dict[tuple[Tensor, int], tuple[Shard, str]] = {}
+        """How the first grouped matmul with each tensor of groups has its rows routed."""
         self._proposals: dict[tuple[Tensor, int], _AnnotatedShard] = {}
         for (tensor, axis), source in proposed.items():
             if cut := source.cut.stretched(tensor.shape[axis]):
@@ -164,8 +168,8 @@ class Chooser:
                         )
                         chosen = new if new.are_compatible(node) else chosen
             self._place_results(node, chosen)
-            for tensor, dim in itertools.product(node.inputs, self._dims):
-                wants[tensor, dim][chosen[dim].role_of(tensor)] = chosen[dim].annotation
+            for (tensor, needed), dim in itertools.product(chosen.needs(node), self._dims):
+                wants[tensor, dim][needed[dim]] = chosen[dim].annotation
         for tensor, dim in itertools.product(inputs, self._dims):
             shard, annotation = wanted([tensor], dim, Shard.can_be_stored)
             held, why = self.placements[tensor], self.annotations[tensor]
@@ -186,6 +190,8 @@ class Chooser:
         """The candidates along one mesh dim. Of those that cost the same, the first wins."""
         roles = {tensor: self.placements[tensor][dim] for tensor in node.inputs}
         shards = {tensor: role for tensor, role in roles.items() if isinstance(role, Shard)}
+        if isinstance(node, Grouped) and (settled := self._by_experts(node, dim)):
+            return [settled]
         options = [suggested] if suggested else []
         for tensor, shard in shards.items():
             if cut := division.by_operand(node, tensor, shard):
@@ -201,6 +207,16 @@ class Chooser:
             return [carried.because(self.annotations[carried.summands[0]][dim])]
         # A map is cheap to repeat, so it is cut only if `narrow` finds that this is free.
         return options if options and not isinstance(node, Map) else [UNDIVIDED]
+
+    def _by_experts(self, node: Grouped, dim: int) -> Division | None:
+        """Tokens go to experts that are cut, or else stay where an earlier matmul had them."""
+        matrices, key = node.factors[1], (node.numbers, dim)
+        if not node.sums_rows and isinstance(shard := self.placements[matrices][dim], Shard):
+            found = division.by_operand(node, matrices, shard)
+            return found and found.because(self.annotations[matrices][dim])
+        earlier = self._routes.get(key)
+        found = earlier and division.by_operand(node, node.factors[0], earlier[0])
+        return found and earlier and found.because(earlier[1])
 
     def _cost(self, node: Compute, divisions: Divisions) -> float:
         """The bytes to fetch the operands, and to bring the results to their proposed shards."""
@@ -224,6 +240,8 @@ class Chooser:
             copies += [step.after for step in steps]
         self._place_results(node, divisions)
         for dim, each in enumerate(divisions):
+            if isinstance(node, Grouped) and (route := route_of(each.result)):
+                self._routes.setdefault((node.numbers, dim), (Shard(0, route), each.annotation))
             if each.result is PARTIAL:
                 earlier = (o for t in each.summands for o in self.summed_at.get((t, dim), ()))
                 origins = tuple(dict.fromkeys(earlier)) or node.origins

@@ -4,6 +4,7 @@ Cut        0 0 0 1 1 1 2 2        equal blocks, which may repeat
 Segments   0 0 1 1 0 1 0 1        each segment divided on its own, as for a fused QKV weight
 Halo       0 0 0 0                overlapping ranges, as a stencil reads
                1 1 1 1 1
+Routed     1 0 0 1 1 1 0 1        as data says, for the tokens of a mixture of experts
 """
 
 from __future__ import annotations
@@ -11,9 +12,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard
 
-from axloom.ir.index import Index, Symbol, ceil_div, hint
+from axloom.ir.expr import IndexValue, Tensor, reads_in
+from axloom.ir.index import Index, Symbol, Var, ceil_div, hint
+from axloom.ir.rewrite import Rewriter, redirecting, substitute
+from axloom.ops.rearranging import inside
 from axloom.sharding.sizes import Chunk, value_of
 
 Range: TypeAlias = tuple[int, int]
@@ -184,7 +188,63 @@ class Halo:
         return [(max(a, 0), min(b, extent)) for a, b in turns if max(a, 0) < min(b, extent)]
 
 
-AnyCut: TypeAlias = Cut | Segments | Halo
+class _Row(Var):
+    """One variable for each extent, so that the keys of equal routes are equal."""
+
+    @staticmethod
+    def identity(*args: Any) -> Any:
+        return args
+
+
+@dataclass(frozen=True)
+class Routed:
+    """A row is held by the device that holds position `key` of another axis, cut by `blocks`.
+
+    A device may hold any number of rows, so each has room for all, in their own places. What the
+    other places hold is never used.
+    """
+
+    row: Var
+    key: Index
+    """A lookup in tensors of which every device has a whole copy."""
+    blocks: Cut
+
+    @staticmethod
+    def by(key: Index, loop: Var, blocks: Cut) -> Routed:
+        row = _Row("row", loop.extent)
+        return Routed(row, substitute(key, {loop: row}), blocks)
+
+    @property
+    def period(self) -> Index:
+        return self.row.extent
+
+    @property
+    def block(self) -> Index:
+        """How many rows a device holds on average."""
+        return ceil_div(self.period, self.blocks.holders)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(read.tensor for read in reads_in([IndexValue(self.key)])))
+
+    def key_at(self, row: Index, copies: Mapping[Tensor, Tensor]) -> Index:
+        return Rewriter({self.row: row}, redirecting(copies)).index(self.key)
+
+    def is_held(self, key: Index, device: int) -> list[Index]:
+        """The conditions, for `when`."""
+        return inside([key - self.blocks.start(device)], [self.blocks.length(device)])
+
+    def length(self, device: int) -> Index:
+        return self.period
+
+    def local_extent(self, extent: Index, device: int) -> Index:
+        return extent
+
+    def ranges(self, extent: int, device: int) -> list[Range]:
+        return [(0, extent)]
+
+
+AnyCut: TypeAlias = Cut | Segments | Halo | Routed
 
 
 def segmented(lengths: Sequence[int], devices: int) -> Cut | Segments:

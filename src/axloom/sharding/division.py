@@ -10,23 +10,42 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias, cast
 
 from axloom.costs import MOST_SEGMENTS
 from axloom.ir.axes import Link, links_of
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Lookup, Read, Tensor, When, const, lookups_in, walk
-from axloom.ir.graph import AlongRows, Compute, Map, Reduce, Scan, Scatter
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    Lookup,
+    Read,
+    Tensor,
+    When,
+    call,
+    const,
+    index_value,
+    lookup,
+    lookups_in,
+    walk,
+)
+from axloom.ir.graph import AlongRows, Compute, External, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, bounds_of, hint
-from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, is_plain, segmented
+from axloom.ops.experts import Grouped
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, is_plain, segmented
 from axloom.sharding.halos import halo_read, sliding_loop
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard
+from axloom.sharding.routing import RoutedLoop, deciding_loop
 from axloom.sharding.segments import SegmentedLoop, shifted_loop
+
+LoopCut: TypeAlias = Cut | Segments | Routed
 
 
 @dataclass(frozen=True)
 class Division:
-    loops: Mapping[Var, Cut | Segments] = field(default_factory=dict)
+    loops: Mapping[Var, LoopCut] = field(default_factory=dict)
     operands: Mapping[Tensor, Role] = field(default_factory=dict)
     """Operands that are not listed must be replicated."""
     result: Role = REPLICATED
@@ -58,6 +77,13 @@ class Divisions(tuple[Division, ...]):
     def operand(self, tensor: Tensor) -> Placement:
         return Placement(division.role_of(tensor) for division in self)
 
+    def needs(self, node: Compute | External) -> list[tuple[Tensor, Placement]]:
+        """What a device must hold: the indices that route any rows, and then the operands."""
+        cuts = (cut for division in self for cut in division.loops.values())
+        keys = (tensor for cut in cuts if isinstance(cut, Routed) for tensor in cut.tensors)
+        wholes = ((tensor, Placement(REPLICATED for _ in self)) for tensor in keys)
+        return [*wholes, *((tensor, self.operand(tensor)) for tensor in node.inputs)]
+
     def are_compatible(self, node: Compute) -> bool:
         if sum(division is not UNDIVIDED for division in self) < 2:
             return True
@@ -66,8 +92,10 @@ class Divisions(tuple[Division, ...]):
 
 
 def by_loop(node: Compute, loop: Var, cut: AnyCut) -> Division | None:
-    if isinstance(cut, Halo):
+    if isinstance(cut, Halo) or (isinstance(cut, Routed) and not _can_skip_rows(node, loop)):
         return None
+    if isinstance(node, Grouped) and node.sums_rows and loop is node.axes[0]:
+        return _by_groups(node, cut)
     if isinstance(loop, SegmentedLoop) and isinstance(cut, Cut):
         cut = _as_segments(cut, loop.extent, loop.lengths) or cut
     if isinstance(node, Scatter):
@@ -82,12 +110,16 @@ def by_loop(node: Compute, loop: Var, cut: AnyCut) -> Division | None:
 
 
 def by_result(node: Compute, shard: Shard) -> Division | None:
-    return by_loop(node, node.axes[shard.axis], shard.cut)
+    """None for routed rows, since their indices may come later than the node."""
+    is_routed = isinstance(shard.cut, Routed)
+    return None if is_routed else by_loop(node, node.axes[shard.axis], shard.cut)
 
 
 def by_operand(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
     """The division that reads no more of `operand` than `shard`, or failing that, little more."""
     reads = node.reads_of[operand]
+    if routed := _by_route(node, operand, shard):
+        return routed
     if all(_is_looked_up(read.at, operand, shard) for read in reads):
         return by_summands(node, {operand: shard})
     linked = _linked_loop(reads[0].at, operand, shard) or _joining_loop(reads[0], shard)
@@ -112,7 +144,56 @@ def by_summands(node: Compute, summands: Mapping[Tensor, Role]) -> Division | No
     return Division({}, summands, PARTIAL, tuple(summands)) if is_linear else None
 
 
-def _scatter_by_loop(node: Scatter, loop: Var, cut: Cut | Segments) -> Division | None:
+def _by_route(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
+    """The division in which each row is computed where a lookup says. See `routing.py`."""
+    cut, (index, *others) = shard.cut, (read.at[shard.axis] for read in node.reads_of[operand])
+    if isinstance(node, Grouped):
+        if isinstance(cut, Routed) and node.sums_rows and cut == _group_route(node, cut.blocks):
+            return _by_groups(node, cut.blocks)
+        is_matrices = not node.sums_rows and operand is node.factors[1] and shard.axis == 0
+        return _by_groups(node, cut) if is_matrices else None
+    if isinstance(node, Scatter) and isinstance(cut, Routed) and isinstance(index, RoutedLoop):
+        for axis, position in zip(node.axes, node.at):
+            if deciding_loop(position) is index and hint(axis.extent) >= cut.blocks.holders:
+                return by_loop(node, axis, Cut.chunks(axis.extent, cut.blocks.holders))
+    if not isinstance(node, Map) or {*others} - {index}:
+        return None
+    is_blocks = isinstance(cut, Cut) and cut.period == operand.shape[shard.axis]
+    if is_blocks and isinstance(cut, Cut) and isinstance(loop := deciding_loop(index), RoutedLoop):
+        division = by_loop(node, loop, Routed.by(index, loop, cut))
+        return division and replace(division, operands={**division.operands, operand: shard})
+    return None
+
+
+def _by_groups(node: Grouped, cut: AnyCut) -> Division | None:
+    """Each device has a block of the matrices, and takes the rows of their groups."""
+    count = (node.result if node.sums_rows else node.factors[1]).shape[0]
+    if not isinstance(cut, Cut) or cut.period != count or node.rows.extent == 1:
+        return None
+    route = _group_route(node, cut)
+    if node.sums_rows:
+        return _division(node, {node.axes[0]: cut, node.rows: route}, Shard(0, cut))
+    division = _division(node, {node.rows: route}, Shard(0, route))
+    return replace(division, operands={**division.operands, node.factors[1]: Shard(0, cut)})
+
+
+def _group_route(node: Grouped, blocks: Cut) -> Routed:
+    last = index_value(blocks.period - 1)
+    group = lookup(call("min", node.numbers[node.rows], last), blocks.period)
+    return Routed.by(group, node.rows, blocks)
+
+
+def _can_skip_rows(node: Compute, loop: Var) -> bool:
+    """Not a plain matmul, whose register tiles take several rows at a time."""
+    if isinstance(node, Grouped):
+        return loop is node.rows
+    if isinstance(node, Scatter):
+        return node.combiner is SUM and loop in node.over and loop not in node.at
+    is_rowwise = isinstance(node, Reduce) and all(loop in read.variables for read in node.reads)
+    return is_rowwise or isinstance(node, Map)
+
+
+def _scatter_by_loop(node: Scatter, loop: Var, cut: LoopCut) -> Division | None:
     """The loop that copies the base and the loop over the updates are cut together."""
     if loop in node.axes:
         shard = _shard(node.axes.index(loop), cut)
@@ -124,13 +205,18 @@ def _scatter_by_loop(node: Scatter, loop: Var, cut: Cut | Segments) -> Division 
     loops = {node.axes[shard.axis]: shard.cut}
     if linked := _linked_loop(node.at, node.result, shard):
         return _division(node, {**loops, linked[0]: linked[1]}, shard)
-    can_skip_updates = node.combiner is SUM and _is_looked_up(node.at, node.result, shard)
+    position, is_looked_up = node.at[shard.axis], _is_looked_up(node.at, node.result, shard)
+    rows = deciding_loop(position)
+    if is_looked_up and isinstance(rows, RoutedLoop) and isinstance(shard.cut, Cut):
+        return _division(node, {**loops, rows: Routed.by(position, rows, shard.cut)}, shard)
+    can_skip_updates = node.combiner is SUM and is_looked_up
     return _division(node, loops, shard) if can_skip_updates else None
 
 
-def _division(node: Compute, loops: Mapping[Var, Cut | Segments], result: Role) -> Division:
+def _division(node: Compute, loops: Mapping[Var, LoopCut], result: Role) -> Division:
     operands: dict[Tensor, Role] = {}
-    for tensor, reads in node.reads_of.items():
+    keys = {tensor for cut in loops.values() if isinstance(cut, Routed) for tensor in cut.tensors}
+    for tensor, reads in (each for each in node.reads_of.items() if each[0] not in keys):
         shards = {_shard_read(read.at, tensor, loops) for read in reads}
         linked = shards.pop() if len(shards) == 1 else None
         if shard := linked or halo_read(node, tensor, loops):
@@ -138,16 +224,17 @@ def _division(node: Compute, loops: Mapping[Var, Cut | Segments], result: Role) 
     return Division(loops, operands, result)
 
 
-def _shard(axis: int, cut: Cut | Segments) -> Shard:
+def _shard(axis: int, cut: LoopCut) -> Shard:
     return Shard(axis, segmented(cut.lengths, cut.devices) if isinstance(cut, Segments) else cut)
 
 
-def _shard_read(
-    at: Sequence[Index], tensor: Tensor, loops: Mapping[Var, Cut | Segments]
-) -> Shard | None:
+def _shard_read(at: Sequence[Index], tensor: Tensor, loops: Mapping[Var, LoopCut]) -> Shard | None:
     for link in links_of(at, tensor.shape):
         cut = loops.get(link.loop)
-        if cut and _lies_in(cut, link.loop_step, link.count, link):
+        if isinstance(cut, Routed):
+            if at[link.axis] is link.loop:
+                return Shard(link.axis, cut)
+        elif cut and _lies_in(cut, link.loop_step, link.count, link):
             return _shard(link.axis, cut.scaled(link.axis_step, link.loop_step))
     for loop, cut in loops.items():
         if isinstance(loop, SegmentedLoop) and isinstance(cut, Segments):
@@ -159,11 +246,11 @@ def _shard_read(
     return None
 
 
-def _linked_loop(
-    at: Sequence[Index], tensor: Tensor, shard: Shard
-) -> tuple[Var, Cut | Segments] | None:
-    if isinstance(cut := shard.cut, Halo):
-        return None
+def _linked_loop(at: Sequence[Index], tensor: Tensor, shard: Shard) -> tuple[Var, LoopCut] | None:
+    if isinstance(cut := shard.cut, Halo | Routed):
+        loop = at[shard.axis]
+        is_tied = isinstance(cut, Routed) and isinstance(loop, Var) and loop.extent == cut.period
+        return cast("tuple[Var, Routed]", (loop, cut)) if is_tied else None
     for link in links_of(at, tensor.shape):
         if link.axis == shard.axis and _lies_in(cut, link.axis_step, link.count, link):
             return link.loop, cut.scaled(link.loop_step, link.axis_step)
@@ -191,7 +278,7 @@ def _joining_loop(read: Read, shard: Shard) -> tuple[Var, Segments] | None:
 def _sliding_cut(reads: Sequence[Read], shard: Shard) -> tuple[Var, Cut] | None:
     """The loop that moves along the shard's axis, and its cut among the shard's devices."""
     extent, loop = reads[0].tensor.shape[shard.axis], sliding_loop(reads, shard.axis)
-    if loop is None or isinstance(shard.cut, Halo) or not isinstance(extent, int):
+    if loop is None or isinstance(shard.cut, Halo | Routed) or not isinstance(extent, int):
         return None
     if is_plain(shard.cut, extent):
         devices = shard.cut.holders

@@ -10,10 +10,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from axloom.errors import RankError
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Graph, HostFunction
-from axloom.ir.index import Index, Symbol, size_value
+from axloom.ir.index import Index, Symbol, hint, size_value
 
 
 class Transport(Protocol):
@@ -55,6 +57,8 @@ class Exchange:
     """For a halo exchange, how many devices further along each buffer goes, in a ring."""
     bucket: int = 0
     """Independent exchanges that may become one share a number other than 0, on every device."""
+    is_ragged: bool = False
+    """Whether data decides the second extent of its one buffer. The result's may be larger."""
 
     def at(self, sizes: Mapping[Symbol, int]) -> Exchange:
         if not sizes:
@@ -86,10 +90,46 @@ class Wait:
         return results
 
 
+@dataclass(frozen=True, eq=False)
+class RowExchange:
+    """An all-to-all that sends each row of a tensor where a table says, and gives `count` rows.
+
+    All the devices have the same table. For each row it has the sender, the row's place there, the
+    receiver and the place there. Only rows that change their device are sent.
+    """
+
+    exchange: Exchange
+    device: int
+    count: Index
+
+    def __call__(self, inputs: Sequence[Any], sizes: Mapping[Symbol, int]) -> Sequence[Any]:
+        rows, table, exchange = inputs[0], np.asarray(inputs[1]), self.exchange.at(sizes)
+        sender, source, receiver, target = table[table[:, 0] != table[:, 2]].T
+        devices, is_sent, is_due = (
+            hint(exchange.shapes[0][0]),
+            sender == self.device,
+            receiver == self.device,
+        )
+        lanes = sender * devices + receiver
+        order, counts = np.argsort(lanes, kind="stable"), np.bincount(lanes, minlength=1)
+        slots = np.empty_like(order)
+        slots[order] = np.arange(len(order)) - (np.cumsum(counts) - counts)[lanes[order]]
+        outgoing = np.zeros((devices, max(counts.max(), 1)), np.int64)
+        outgoing[receiver[is_sent], slots[is_sent]] = source[is_sent]
+        shapes = (tuple((buffer := rows[outgoing]).shape),)
+        wait = TRANSPORT.get().start(
+            replace(exchange, shapes=shapes, result_shapes=shapes), [buffer]
+        )
+        incoming = np.zeros((2, size_value(self.count, sizes)), np.int64)
+        incoming[:, target[is_due]] = sender[is_due], slots[is_due]
+        return [wait()[0][incoming[0], incoming[1]]]
+
+
 def exchanges_in(graph: Graph) -> list[Exchange]:
     """In the order in which they start."""
-    calls = (n.call.exchange if isinstance(n.call, Start) else n.call for n in graph.externals)
-    return [call for call in calls if isinstance(call, Exchange)]
+    calls = (node.call for node in graph.externals)
+    inner = (call.exchange if isinstance(call, Start | RowExchange) else call for call in calls)
+    return [call for call in inner if isinstance(call, Exchange)]
 
 
 @dataclass(frozen=True, eq=False)

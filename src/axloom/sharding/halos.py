@@ -34,7 +34,7 @@ def halo_read(node: Compute, tensor: Tensor, loops: Mapping[Var, AnyCut]) -> Sha
         if moves and isinstance(extent, int):
             windows = []
             for device in range(max(cut.holders for _, cut in cuts)):
-                made = _reads_made(node, cuts, device).intersection(reads) if reads[1:] else reads
+                made = [r for r in reads if not reads[1:] or r in _reads_made(node, cuts, device)]
                 ranges = [_reach(read.at[axis], extent, cuts, device) for read in made]
                 windows.append(_hull(ranges, extent))
             found.append((axis, Halo(extent, tuple(windows))))

@@ -26,6 +26,7 @@ from axloom.sharding.choice import Chooser, Delivery
 from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import Placement, Shard, shape_of
+from axloom.sharding.routing import routed_axes, with_routed_loops
 from axloom.sharding.segments import fitted_pins, segments_of, with_segmented_loops
 from axloom.sharding.spmd_rules import Operator, RuleConflict, label, with_ranges_as_loops
 from axloom.sharding.steps import PartitionStep, Run, with_reshards
@@ -79,7 +80,11 @@ def partition(request: Request) -> Partition:
     edges, returned = axis_graph(rules.values()), set(graph.outputs) - {*request.gradients}
     segments = segments_of(expanded(rules), edges, returned)
     pins = fitted_pins({**request.pins, **_pins_in_code(operators, mesh)}, segments, mesh)
-    passes = [[with_segmented_loops(op, segments) for op in ops] for ops in passes]
+    routed = routed_axes(expanded(rules), edges)
+    passes = [
+        [with_routed_loops(with_segmented_loops(op, segments), routed) for op in ops]
+        for ops in passes
+    ]
     rules = {
         op: rules.get(op) or label(op)
         for ops in passes

@@ -15,7 +15,7 @@ import numpy as np
 from axloom.costs import COLLECTIVE_LATENCY_BYTES, MOST_SEGMENTS
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, hint
-from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, held_at, is_plain, parcels
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, held_at, is_plain, parcels
 from axloom.sharding.mesh import Coordinates, Mesh
 
 
@@ -91,6 +91,15 @@ class Placement(tuple[Role, ...]):
             extents[shard.axis] = shard.cut.local_extent(extents[shard.axis], at)
         return cast("tuple[_Size, ...]", tuple(extents))
 
+    def local_cut(self, shard: Shard, device: Coordinates) -> AnyCut:
+        """A further shard's cut, in the positions of the part that the device has."""
+        cut = shard.cut
+        for other, at in self.shards(device):
+            is_inner = other.axis == shard.axis and hint(other.cut.period) < hint(shard.cut.period)
+            if is_inner and isinstance(cut, Cut):
+                cut = cut.scaled(other.cut.length(at), other.cut.period)
+        return cut
+
     def local_slices(self, shape: Iterable[int], device: Coordinates) -> tuple[Any, ...]:
         """The subscript of the device's part of a whole tensor or array. The cuts are constant."""
         kept: list[Any] = [range(extent) for extent in shape]
@@ -108,13 +117,20 @@ class Placement(tuple[Role, ...]):
         """The size of the largest part, at the example sizes."""
         extents = list(tensor.shape)
         for shard, _ in self.shards((0,) * len(self)):
-            extents[shard.axis] = extents[shard.axis] // shard.cut.period * shard.cut.block
+            if not isinstance(cut := shard.cut, Routed):
+                extents[shard.axis] = extents[shard.axis] // cut.period * cut.block
         return math.prod(map(hint, extents)) * tensor.dtype.itemsize
 
 
 def _cut_other_factors(a: AnyCut, b: AnyCut) -> bool:
+    if isinstance(a, Routed) or isinstance(b, Routed):  # That one moves no row from its place.
+        return not (isinstance(a, Halo) or isinstance(b, Halo))
     are_blocks = isinstance(a, Cut) and isinstance(b, Cut)
     return are_blocks and (a.falls_on(b.period) or b.falls_on(a.period))  # type: ignore[union-attr]
+
+
+def route_of(role: Role) -> Routed | None:
+    return role.cut if isinstance(role, Shard) and isinstance(role.cut, Routed) else None
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -140,9 +156,16 @@ class Reshard:
     """For a halo exchange: each distance over which positions are sent, with the most that are."""
 
     @property
+    def route(self) -> Routed | None:
+        return route_of(self.before[self.mesh_dim]) or route_of(self.after[self.mesh_dim])
+
+    @property
     def bytes(self) -> int:
-        """What a device sends of a halo, or else the larger of what it has before and after."""
+        """The larger of what a device has before and after. For a halo it is what the device
+        sends, and for routed rows what it has if the load is even."""
         held = self.before.local_bytes(self.tensor)
+        if (route := self.route) and self.kind == ALL_TO_ALL:
+            return max(held, self.after.local_bytes(self.tensor)) // route.blocks.holders
         if isinstance(shard := self.before[self.mesh_dim], Shard) and self.kind == HALO_EXCHANGE:
             return held // hint(shard.cut.block) * sum(length for _, length in self.shifts)
         return max(held, self.after.local_bytes(self.tensor))
@@ -211,7 +234,12 @@ def _kind(tensor: Tensor, held: Role, wanted: Role) -> str | None:
             return None if held is REPLICATED else ALL_REDUCE
         if held is REPLICATED:
             return SLICE
-        return None if isinstance(wanted.cut, Halo) else REDUCE_SCATTER
+        return None if isinstance(wanted.cut, Halo | Routed) else REDUCE_SCATTER
+    if route_of(held) or route_of(wanted):
+        if not isinstance(wanted, Shard):
+            return ALL_REDUCE  # With zeros in the other rows, the devices' parts add up.
+        are_rows = all(isinstance(role.cut, Cut | Routed) for role in (held, wanted))
+        return ALL_TO_ALL if are_rows and held.axis == wanted.axis else None
     if isinstance(wanted, Shard) and held.axis == wanted.axis:
         return _kind_along_one_axis(held.cut, wanted.cut, tensor.shape[held.axis])
     if any(isinstance(role, Shard) and isinstance(role.cut, Halo) for role in (held, wanted)):

@@ -51,11 +51,11 @@ class DeviceBuilder:
     def __init__(self, partition: Partition, device: Coordinates) -> None:
         self._partition, self._device, self._build = partition, device, GraphBuilder()
         self._graph, self._mesh = partition.request.graph, partition.request.mesh
-        self._resharder = Resharder(self._build, self._mesh, device)
         self._buckets = itertools.count(1)
         self._symbols = (*self._graph.symbols, *_chunks(partition))
         self.parts: dict[tuple[Tensor, Placement], Tensor] = {}
         """The device's part of each tensor of the whole graph, in each placement that it has."""
+        self._resharder = Resharder(self._build, self._mesh, device, self.parts)
         for tensor in self._graph.inputs:
             placement = partition.placements[tensor]
             shape = placement.local_shape(tensor.shape, device)
@@ -79,8 +79,7 @@ class DeviceBuilder:
                     self._run(step)
                     continue
                 reshard, self._build.origin = step.reshard, step.origin or Origin(step.reshard.kind)
-                part = resharder.resharded(reshard, self.parts[reshard.tensor, reshard.before])
-                self.parts[reshard.tensor, reshard.after] = part
+                self.parts[reshard.tensor, reshard.after] = resharder.resharded(reshard)
         graph = self._build.finish(list(map(pinned, outputs)))
         placements = self._partition.placements
         weights = frozenset(self.parts[each, placements[each]] for each in self._graph.weights)
@@ -88,16 +87,13 @@ class DeviceBuilder:
 
     def _run(self, step: Run) -> None:
         node, build = step.node, self._build
-        operands = {
-            tensor: self.parts[tensor, step.divisions.operand(tensor)] for tensor in node.inputs
-        }
         if isinstance(node, External):
-            inputs = tuple(self._laid_out(operands[tensor], tensor) for tensor in node.inputs)
+            inputs = tuple(self._laid_out(self.parts[n], n[0]) for n in step.divisions.needs(node))
             build.extend([replace(node, inputs=inputs, call=ReplicatedCall(node.call))])
             results: Sequence[Tensor] = node.results
         else:
-            build.extend(nodes := local_nodes(node, step.divisions, self._device, operands))
-            results = [result for each in nodes for result in each.results]
+            build.extend(nodes := local_nodes(node, step.divisions, self._device, self.parts))
+            results = [result for each in nodes for result in each.results][-len(node.results) :]
             for dim, division in enumerate(step.divisions):
                 if division.folds and isinstance(node, Reduce):
                     build.origin = node.origins[0]

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from axloom.ir.builder import GraphBuilder, Point
-from axloom.ir.combiners import SUM, Combiner
+from axloom.ir.combiners import MAX, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, when
-from axloom.ir.index import Index, dense_strides, hint
+from axloom.ir.index import Index, dense_strides
 from axloom.ops.rearranging import replaced
 from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, held_at, parcels
 from axloom.sharding.exchanges import Exchange
@@ -31,6 +31,8 @@ from axloom.sharding.placement import (
     Reshard,
     Shard,
 )
+from axloom.sharding.rerouting import Rerouter
+from axloom.sharding.shares import Parts
 
 _SUMMED_BY_TRANSPORTS = DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64
 _Run: TypeAlias = tuple[Tensor, int, int]
@@ -42,15 +44,24 @@ class Resharder:
     build: GraphBuilder
     mesh: Mesh
     device: Coordinates
+    parts: Parts
     bucket: int = 0
     """See `Exchange.bucket`."""
 
-    def resharded(self, step: Reshard, part: Tensor) -> Tensor:
+    def resharded(self, step: Reshard) -> Tensor:
+        part, dim = self.parts[step.tensor, step.before], step.mesh_dim
+        if step.route and step.kind == SLICE:
+            return part
+        if step.route:
+            rerouter = Rerouter(self.build, step, self.device, self.parts)
+            if step.kind == ALL_TO_ALL:
+                return rerouter.exchanged(self.mesh.shape[dim])
+            part = rerouter.summand()
         if step.kind != ALL_REDUCE:
             return self._moved(step, part)
         if part.dtype in _SUMMED_BY_TRANSPORTS:
-            return self.exchange(ALL_REDUCE, step.mesh_dim, [part])[0]
-        return self.reduced(ALL_GATHER, step.mesh_dim, [part], SUM)[0]
+            return self.exchange(ALL_REDUCE, dim, [part])[0]
+        return self.reduced(ALL_GATHER, dim, [part], MAX if part.dtype is DType.BOOL else SUM)[0]
 
     def reduced(
         self, kind: str, dim: int, parts: Sequence[Tensor], combiner: Combiner
@@ -117,7 +128,7 @@ class Resharder:
 
     def _runs(self, step: Reshard, x: Tensor, held: AnyCut | None, wanted: Shard) -> list[_Run]:
         """The pieces of the device's window: of its own part `x`, or sent by its neighbours."""
-        assert not isinstance(wanted.cut, Segments)
+        assert isinstance(wanted.cut, Cut | Halo)
         halo, at = Halo.of(wanted.cut), self.device[step.mesh_dim]
         if held is None:
             return [(x, *run) for run in halo.ranges(halo.period, at)]
@@ -157,11 +168,8 @@ class Resharder:
 
 def _blocks(shard: Shard, others: Placement, whole: Point, device: Coordinates) -> _Blocks:
     """For `shard` of the part of a tensor that the `others` mesh dims leave to the device."""
-    cut = shard.cut
-    assert not isinstance(cut, Halo)
-    for other, at in others.shards(device):
-        if other.axis == shard.axis and hint(other.cut.period) < hint(shard.cut.period):
-            cut = cut.scaled(other.cut.length(at), other.cut.period)
+    cut = others.local_cut(shard, device)
+    assert isinstance(cut, Cut | Segments)
     return _Blocks(shard.axis, cut, whole[shard.axis])
 
 

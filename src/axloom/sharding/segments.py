@@ -22,7 +22,7 @@ from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, Map
 from axloom.ir.index import Index, Var, variables_of
 from axloom.sharding.annotations import Pin
-from axloom.sharding.axis_groups import Axis, AxisGraph
+from axloom.sharding.axis_groups import Axis, AxisGraph, group_of
 from axloom.sharding.cuts import Cut, Halo, Segments, segmented
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import Placement, Role, Shard
@@ -50,7 +50,7 @@ def segments_of(
     for sliced, span in itertools.chain.from_iterable(map(_spans, nodes)):
         spans[sliced].add(span)
     found, seen = dict[Axis, tuple[int, ...]](), set[Axis]()
-    for group in (_group(first, edges, seen) for first in spans if first not in seen):
+    for group in (group_of(first, edges, seen) for first in spans if first not in seen):
         ordered = sorted(set().union(*(spans.get(axis, ()) for axis in group)))
         borders = [0, *(stop for _, stop in ordered)]
         is_tiled = ordered == list(itertools.pairwise(borders)) and borders[-1] == 1
@@ -152,14 +152,3 @@ def _spans(node: Compute) -> Iterator[tuple[Axis, _Span]]:
             else:
                 span = Fraction(shift, extent), Fraction(shift + length, extent)
                 yield (read.tensor, axis), span
-
-
-def _group(first: Axis, edges: AxisGraph, seen: set[Axis]) -> list[Axis]:
-    group = [first]
-    seen.add(first)
-    for axis in group:
-        for other, _ in edges.get(axis, ()):
-            if other not in seen:
-                seen.add(other)
-                group.append(other)
-    return group

@@ -6,11 +6,16 @@ out[j] = x[j] * table[(j + 6) % 4]    on device 1
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 from axloom.ir.axes import point_of
+from axloom.ir.builder import GraphBuilder, Point
+from axloom.ir.combiners import SUM
+from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Expr,
     IndexValue,
@@ -26,27 +31,37 @@ from axloom.ir.expr import (
 from axloom.ir.graph import Annotate, Compute, Map, Reduce, Scatter
 from axloom.ir.index import Index, Quotient, Var, hint, nested_atoms, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.sharding.cuts import Cut, Halo, Segments, held_at
-from axloom.sharding.division import Divisions, additive_identity, linear_part
+from axloom.ops.experts import Grouped, tiled_share
+from axloom.ops.rearranging import filled
+from axloom.sharding.cuts import Cut, Halo, Routed, Segments, held_at
+from axloom.sharding.division import UNDIVIDED, Division, Divisions, additive_identity, linear_part
 from axloom.sharding.halos import reach
 from axloom.sharding.mesh import Coordinates
-from axloom.sharding.placement import PARTIAL, Placement, Shard
+from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard
+
+Parts: TypeAlias = Mapping[tuple[Tensor, Placement], Tensor]
+"""A device's part of each tensor of the whole graph, in each placement that it has."""
+
+
+def keys_in(parts: Parts, route: Routed, device: Coordinates) -> dict[Tensor, Tensor]:
+    """The device's copies of the tensors that route some rows."""
+    whole = Placement(REPLICATED for _ in device)
+    return {tensor: parts[tensor, whole] for tensor in route.tensors}
 
 
 def local_nodes(
-    node: Compute, divisions: Divisions, device: Coordinates, operands: Mapping[Tensor, Tensor]
+    node: Compute, divisions: Divisions, device: Coordinates, parts: Parts
 ) -> list[Compute]:
-    """`operands` has the device's part of each of the node's inputs."""
+    """The last results of the nodes stand for those of `node`."""
+    if isinstance(node, Grouped):
+        return _tiled(node, divisions, device, parts)
     shape = divisions.result.local_shape(node.result.shape, device)
     results = tuple(Tensor(result.name, shape, result.dtype) for result in node.results)
     cuts = [(loop, cut, at) for d, at in zip(divisions, device) for loop, cut in d.loops.items()]
     is_idle = any(cut.length(at) == 0 for _, cut, at in cuts)
     if 0 in shape or (is_idle and isinstance(node, Reduce)):  # The device has nothing to compute.
-        dtypes = [result.dtype for result in results]
-        zeros = map(additive_identity, dtypes)
-        values = node.combiner.start(dtypes) if isinstance(node, Reduce) else zeros
         axes = tuple(Var(axis.name, extent) for axis, extent in zip(node.axes, shape))
-        return [Map((result,), axes, (v,), node.origins) for result, v in zip(results, values)]
+        return [Map((result,), axes, (v,), node.origins) for result, v in zip(results, _idle(node))]
     # Of the devices that share a partial result, only the first adds the terms that all have.
     for division in (division for division, at in zip(divisions, device) if at):
         if division.summands:
@@ -57,18 +72,78 @@ def local_nodes(
             node = replace(node, bodies=(additive_identity(node.result.dtype),))
     if isinstance(node, Annotate) or (is_idle and isinstance(node, Scatter)):
         node = Map(node.results, node.axes, node.bodies, node.origins)
-    share = _Share(divisions, device, operands)
+    share = _Share(divisions, device, parts)
     node = node.rewritten(Rewriter(replace=share.localised))
+    held, has_spare_copy = share.held_rows(), False
     if isinstance(node, Scatter):
         place = share.place(node.at, node.result, divisions.result)
+        place.by_index += held
+        if has_spare_copy := bool(place.by_value) and node.combiner is not SUM:
+            is_here = functools.reduce(operator.and_, place.by_value)
+            place.point.insert(0, Lookup(is_here.to(DType.INT64), 2))
         node = replace(node, at=tuple(place.point), value=place.guarding(node.value))
+    elif held:
+        node = replace(
+            node, bodies=tuple(when(held, *each) for each in zip(node.bodies, _idle(node)))
+        )
     loops = {loop: loop for loop in node.loops}
     for loop, cut, coordinate in sorted(cuts, key=lambda each: -hint(each[1].period)):
-        if loop in loops:
+        if loop in loops and not isinstance(cut, Routed):
             extent = cut.local_extent(loops[loop].extent, coordinate)
             short = share.segmented[loop][1] if loop in share.segmented else Var(loop.name, extent)
             node, loops[loop] = _shortened(node, loops[loop], short, cut, coordinate), short
-    return [replace(node, results=results)]
+    return (
+        _with_spare_copy(node, results[0]) if has_spare_copy else [replace(node, results=results)]
+    )
+
+
+def _idle(node: Compute) -> Sequence[Expr]:
+    """The values of the iterations that are other devices'."""
+    dtypes = [result.dtype for result in node.results]
+    if isinstance(node, Reduce):
+        return node.combiner.start(dtypes)
+    return list(map(additive_identity, dtypes))
+
+
+def _with_spare_copy(scatter: Compute, result: Tensor) -> list[Compute]:
+    """A zero cannot stand in for an update that is another device's, so that goes to copy 0."""
+    both, copies = Tensor(result.name, (2, *result.shape), result.dtype), Var("copy", 2)
+    axes = tuple(Var(axis.name, axis.extent) for axis in scatter.axes)
+    kept = Map((result,), axes, (both[(1, *point_of(axes))],), scatter.origins)
+    return [replace(scatter, results=(both,), axes=(copies, *scatter.axes)), kept]
+
+
+def _tiled(node: Grouped, divisions: Divisions, device: Coordinates, parts: Parts) -> list[Compute]:
+    """The device's share of a grouped matmul, with the groups numbered among its own."""
+    build, rows = GraphBuilder(), node.rows
+    build.origin, matrices = node.origins[0], node.result if node.sums_rows else node.factors[1]
+    placement = divisions.result if node.sums_rows else divisions.operand(matrices)
+    count = placement.local_shape(matrices.shape, device)[0]
+    cuts = [(shard.cut, at) for shard, at in placement.shards(device) if shard.axis == 0]
+    first = sum(cut.start(at) for cut, at in cuts if isinstance(cut, Cut))
+    factors = [parts[factor, divisions.operand(factor)] for factor in node.factors]
+    if count == 0 or any(0 in factor.shape for factor in factors):
+        filled(build, divisions.result.local_shape(node.result.shape, device), node.result.dtype)
+        return cast("list[Compute]", build.added_since(0))
+    # It counts from 1, since a row that is not held gets 0.
+    number = node.numbers[point_of([rows])] + index_value(1 - first)
+    numbering = Map(
+        (Tensor("numbers", (rows.extent,), DType.INT64),), (rows,), (number,), node.origins
+    )
+    by_rows = Divisions(
+        Division({rows: cut}, each.operands, Shard(0, cut))
+        if (cut := each.loops.get(rows))
+        else UNDIVIDED
+        for each in divisions
+    )
+    (counted,) = local_nodes(numbering, by_rows, device, parts)
+    build.extend([counted])
+
+    def own(i: Point) -> Expr:
+        return select(counted.result[i] <= index_value(count), counted.result[i] - 1, -1)
+
+    tiled_share(build, node, factors, build.map(counted.result.shape, own), count)
+    return cast("list[Compute]", build.added_since(0))
 
 
 @dataclass
@@ -89,10 +164,8 @@ class _Place:
 class _Share:
     """Rewrites a node's expressions while its loops still have their whole extents."""
 
-    def __init__(
-        self, divisions: Divisions, device: Coordinates, operands: Mapping[Tensor, Tensor]
-    ) -> None:
-        self._divisions, self._device, self._operands = divisions, device, operands
+    def __init__(self, divisions: Divisions, device: Coordinates, parts: Parts) -> None:
+        self._divisions, self._device, self._parts = divisions, device, parts
         self.segmented = {
             loop: (cut, Var(loop.name, cut.block))
             for division in divisions
@@ -107,10 +180,21 @@ class _Share:
             return when(map(self._condition, expr.conditions), expr.then, expr.otherwise)
         if not isinstance(expr, Read):
             return expr
-        if 0 in (local := self._operands[expr.tensor]).shape:
+        placement = self._divisions.operand(expr.tensor)
+        if 0 in (local := self._parts[expr.tensor, placement]).shape:
             return additive_identity(local.dtype)
-        place = self.place(expr.at, expr.tensor, self._divisions.operand(expr.tensor))
+        place = self.place(expr.at, expr.tensor, placement)
         return place.guarding(local[tuple(place.point)])
+
+    def held_rows(self) -> list[Index]:
+        """The conditions under which the iterations of the routed loops are this device's."""
+        conditions = []
+        for division, at in zip(self._divisions, self._device):
+            for loop, cut in division.loops.items():
+                if isinstance(cut, Routed):
+                    key = cut.key_at(loop, keys_in(self._parts, cut, self._device))
+                    conditions += cut.is_held(key, at)
+        return conditions
 
     def place(self, at: Sequence[Index], tensor: Tensor, placement: Placement) -> _Place:
         place, extents = _Place(list(at)), list(tensor.shape)
@@ -118,6 +202,8 @@ class _Share:
         for dim, shard in sorted(shards, key=lambda pair: -hint(pair[1].cut.period)):
             division, coordinate, cut = self._divisions[dim], self._device[dim], shard.cut
             index, extent = place.point[shard.axis], extents[shard.axis]
+            if isinstance(cut, Routed):
+                continue
             if isinstance(cut, Halo):
                 span = reach(index, cut.period, division.loops, coordinate)
                 if (first := held_at(cut, cut.period, coordinate, span)) is None or not span[1]:

@@ -61,9 +61,7 @@ def with_reshards(
 
     Only constant sizes decide the order, so that ranks with other lengths find the same one.
     """
-    needs = [
-        (t, run.divisions.operand(t)) for runs in passes for run in runs for t in run.node.inputs
-    ]
+    needs = [need for runs in passes for run in runs for need in _needs(run)]
     needs += [(output.source, output.placement) for each in outputs for output in each]
     needs[:0] = joint_halos(needs)
     # Copies with fewer shards are planned first, since the others are then free slices of them.
@@ -83,8 +81,8 @@ def with_reshards(
 
     def steps(runs: Sequence[Run], delivered: Sequence[Delivery]) -> Iterator[PartitionStep]:
         for run in runs:
-            for t in run.node.inputs:
-                yield from (Move(each, run.node) for each in fetch(t, run.divisions.operand(t)))
+            for need in _needs(run):
+                yield from (Move(each, run.node) for each in fetch(*need))
             yield run
         for each in delivered:
             yield from (Move(reshard, None) for reshard in fetch(each.source, each.placement))
@@ -201,7 +199,7 @@ def _is_large_reduction(reshard: Reshard) -> bool:
 def _needs(step: PartitionStep) -> list[tuple[Tensor, Placement]]:
     if isinstance(step, Move):
         return [(step.reshard.tensor, step.reshard.before)]
-    return [(tensor, step.divisions.operand(tensor)) for tensor in step.node.inputs]
+    return step.divisions.needs(step.node)
 
 
 def _makes(step: PartitionStep) -> list[tuple[Tensor, Placement]]:

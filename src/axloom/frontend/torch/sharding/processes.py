@@ -8,6 +8,7 @@ import os
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -171,6 +172,8 @@ class ProcessTransport:
     def start(
         self, exchange: Exchange, buffers: Sequence[torch.Tensor]
     ) -> Callable[[], list[torch.Tensor]]:
+        if exchange.is_ragged:
+            exchange, buffers = self._at_one_size(exchange, buffers[0])
         results = self._new(exchange.result_shapes, exchange.dtypes)
         wait = self._links[exchange.mesh_dim].start(
             exchange.kind, buffers, results, exchange.shifts
@@ -184,6 +187,17 @@ class ProcessTransport:
             return results
 
         return finished
+
+    def _at_one_size(
+        self, exchange: Exchange, buffer: torch.Tensor
+    ) -> tuple[Exchange, list[torch.Tensor]]:
+        """Pad a ragged buffer to the longest. They differ only after some rank has failed."""
+        own, lengths = torch.tensor([buffer.shape[1]]), torch.empty(len(buffer), dtype=torch.int64)
+        self._links[exchange.mesh_dim].start(ALL_GATHER, [own], [lengths])()
+        if missing := int(lengths.max() - own):
+            filler = buffer.new_zeros((len(buffer), missing, *buffer.shape[2:]))
+            buffer = torch.cat([buffer, filler], 1)
+        return replace(exchange, shapes=(buffer.shape,), result_shapes=(buffer.shape,)), [buffer]
 
     def _new(self, shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[torch.Tensor]:
         allocator = self._host.allocator

@@ -1,0 +1,56 @@
+"""A mixture of experts sends its tokens to the experts, and never the other way."""
+
+import pytest
+import torch
+import transformers
+from joined_passes import check_gradients
+from tiny_models import DATA_GLOBS, SIZES, tokens
+from torch.testing import assert_close
+
+import axloom
+from axloom import Mesh
+
+pytestmark = pytest.mark.usefixtures("fresh_torch")
+EXPERTS = {"*experts.*": ("data", None, None)}
+
+
+def mixtral(layers=2):
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_key_value_heads": 2, "num_local_experts": 4}
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**sizes, num_hidden_layers=layers)
+    ).eval()
+
+
+def moved(plan):
+    return [
+        (each.kind, each.is_backward) for each in plan.collectives if "handed" not in each.cause
+    ]
+
+
+@pytest.mark.parametrize("length", [6, 600])
+def test_a_layer_gathers_its_choices_and_makes_two_all_to_alls_in_each_pass(length):
+    model, globs = mixtral(), {**EXPERTS, **DATA_GLOBS}
+    plan = axloom.plan(model, tokens(4, length), mesh=Mesh(data=2), shardings=globs, backward=True)
+    forward = [("all_gather", False), ("all_to_all", False), ("all_to_all", False)]
+    assert moved(plan)[:10] == forward * 2 + [("all_to_all", True)] * 4
+    assert {c.bytes for c in plan.collectives if c.kind == "all_gather"} == {4 * length * 2 * 8}
+
+
+def test_an_uneven_batch_gives_eagers_logits():
+    model, globs = mixtral(1), {**EXPERTS, **DATA_GLOBS}
+    plan = axloom.plan(model, tokens(3), mesh=Mesh(data=2), shardings=globs)
+    assert_close(plan.simulate(tokens(3)).logits, model(tokens(3)).logits)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "globs"),
+    [
+        (Mesh(data=2), {**EXPERTS, "hidden_states": ("data", None, None)}),
+        (Mesh(data=2), {"hidden_states": ("data", None, None)}),
+        (Mesh(model=2), {"experts.gate_up_proj": (None, "model", None)}),
+    ],
+)
+def test_every_device_has_its_part_of_the_gradients(mesh, globs):
+    block, x = mixtral(1).model.layers[0].mlp, torch.randn(4, 20, 32, requires_grad=True)
+    check_gradients(block, (x,), mesh, globs)
