@@ -99,6 +99,8 @@ class Coder(nn.Module):
     @torch.no_grad()
     def forget(self, row):
         self.table.weight.data[row] = 0
+        self.table.weight.mul_(0.5)
+        self.scale.copy_(self.table.weight[0])
 
 
 def submodules_and_methods(folder):

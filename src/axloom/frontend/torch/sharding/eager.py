@@ -31,8 +31,11 @@ _READS_NO_VALUES = {
     *("size", "stride", "is_complex", "is_contiguous", "is_floating_point", "is_inference"),
     *("register_hook", "requires_grad_", "retain_grad"),
 }
-_ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "clone", "contiguous", "float", "to"}
-"""Residual connections use these. They keep a cut if all their tensors have it."""
+_ELEMENTWISE = {
+    *("add", "sub", "mul", "div", "neg", "sqrt", "lerp", "addcmul", "addcdiv"),
+    *("clone", "contiguous", "copy", "float", "to", "zero", "zeros_like"),
+}
+"""Residual connections and optimisers use these. They keep a placement that all operands have."""
 _REPORTED = "axloom_reported"
 
 
@@ -67,10 +70,13 @@ class Eager(overrides.TorchFunctionMode):
                 self.reconcile()
                 convert = functools.partial(_on_mesh_of, tensors[0])
                 args, kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
-            else:
-                args, kwargs = tree_map_only(DTensor, self._whole, (args, kwargs))
-                if attribute == "data":  # Versions would not count a write to that.
-                    func = torch.Tensor.detach
+                with self.in_recomputations():
+                    result = func(*args, **kwargs)
+                self.reconcile()
+                return result
+            args, kwargs = tree_map_only(DTensor, self._whole, (args, kwargs))
+            if attribute == "data":  # Versions would not count a write to that.
+                func = torch.Tensor.detach
         with self.in_recomputations():
             return func(*args, **kwargs)
 
@@ -122,13 +128,13 @@ def _versions(tensor: DTensor) -> object:
 
 def _keeps_its_cut(name: str, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
     first = tensors[0]
-    if not isinstance(first, DTensor) or not is_cut(first):
+    if not isinstance(first, DTensor):
         return False
     if name == "index_select" and len(args) == 3 and not first.requires_grad:  # As in beam search.
         return not any(each.is_shard(args[1] % first.ndim) for each in first.placements)
     layouts = {(tensor.shape, getattr(tensor, "placements", None)) for tensor in tensors}
     is_sum = any(each.is_partial() for each in first.placements)
-    return name in _ELEMENTWISE and len(layouts) == 1 and not is_sum
+    return name.removesuffix("_") in _ELEMENTWISE and len(layouts) == 1 and not is_sum
 
 
 def _on_mesh_of(other: Any, tensor: torch.Tensor) -> DTensor:
@@ -140,6 +146,10 @@ def _with_checked_gradient(whole: torch.Tensor) -> torch.Tensor:
     if whole.grad_fn:
         whole.register_hook(lambda gradient: require_alike("a gradient", gradient))
     return whole
+
+
+def _plain_if_whole(tensor: DTensor) -> torch.Tensor:
+    return tensor if is_cut(tensor) else _with_checked_gradient(tensor.to_local())
 
 
 def require_alike(subject: str, values: Any = ()) -> None:
@@ -222,5 +232,7 @@ def alike_on_every_rank(
             if not torch.equal(own_state, first_state):
                 torch.set_rng_state(own_state)
         with suspended():
+            if any(isinstance(leaf, DTensor) and not is_cut(leaf) for leaf in tree_leaves(results)):
+                results = tree_map_only(DTensor, _plain_if_whole, results)
             require_alike(f"the end of {name}", results)
         return results

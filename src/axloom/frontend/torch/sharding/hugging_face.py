@@ -86,35 +86,43 @@ class _TrainerFinder:
 
 @functools.cache
 def _wrap_constructor(trainer_class: Any) -> None:
-    construct = trainer_class.__init__
+    construct, move = trainer_class.__init__, trainer_class._move_model_to_device
 
     @functools.wraps(construct)
     def __init__(trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         construct(trainer, *args, **kwargs)
         _adopt(trainer)
 
-    trainer_class.__init__ = __init__
+    def _move_model_to_device(trainer: Any, model: torch.nn.Module, device: Any) -> None:
+        if not _parts_of_batch(model):  # Moving a DTensor drops its hooks, even if it stays put.
+            move(trainer, model, device)
+
+    trainer_class.__init__, trainer_class._move_model_to_device = __init__, _move_model_to_device
+
+
+def _parts_of_batch(model: torch.nn.Module) -> int:
+    """Zero if no part of the model is sharded."""
+    return next((_batch_parts[each] for each in model.modules() if each in _batch_parts), 0)
 
 
 def _adopt(trainer: Any) -> None:
     if isinstance(trainer, _OnAMesh) or not hasattr(trainer, "state") or not dist.is_initialized():
         return
-    parts = [_batch_parts[module] for module in trainer.model.modules() if module in _batch_parts]
-    if not parts:
+    if not (parts := _parts_of_batch(trainer.model)):
         return
     trainer.__class__ = type(type(trainer).__name__, (_OnAMesh, type(trainer)), {})
     # The caller may give its arguments to other trainers too.
     trainer.args = args = copy.copy(trainer.args)
     earlier_parts = vars(args.distributed_state).get("batch_parts", 1)
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-        setattr(args, name, getattr(args, name) // earlier_parts * parts[0])
+        setattr(args, name, getattr(args, name) // earlier_parts * parts)
     trainer._train_batch_size = args.train_batch_size
     # Only the first rank logs and saves.
     args.distributed_state = _alone(
         args.distributed_state,
         process_index=dist.get_rank(),
         local_process_index=int(os.environ.get("LOCAL_RANK", dist.get_rank())),
-        batch_parts=parts[0],
+        batch_parts=parts,
     )
     trainer.state.is_world_process_zero = trainer.is_world_process_zero()
     trainer.state.is_local_process_zero = trainer.is_local_process_zero()
