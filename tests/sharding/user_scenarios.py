@@ -122,6 +122,22 @@ def submodules_and_methods(folder):
     assert_same_state(model, reference)
 
 
+class ScaledSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return torch.from_numpy(np.sin(x.detach().numpy())) * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, scale = (each.detach().numpy() for each in ctx.saved_tensors)
+        by_x, by_scale = gradient.numpy() * np.cos(x) * scale, (gradient.numpy() * np.sin(x)).sum(0)
+        return torch.from_numpy(by_x), torch.from_numpy(by_scale)
+
+
+scaled_sine = ScaledSine.apply
+
+
 class Gated(nn.Module):
     """It has every kind of break, and the first is between the two weights that Megatron cuts."""
 
@@ -138,7 +154,7 @@ class Gated(nn.Module):
         hidden = self.up(x)
         hidden[:, 0] = 1
         self.peaks.append(round(hidden.max().item(), 2))
-        y = self.down(hidden.tanh()) * self.gain
+        y = self.down(scaled_sine(hidden, self.up.bias)) * self.gain
         y = y + torch.from_numpy(np.tanh(y.detach().numpy()))
         rows = (x[:, 0] > 0).nonzero()[:, 0]
         return y.index_add(0, rows, self.experts[int(x.sum() > 0)](y[rows]))

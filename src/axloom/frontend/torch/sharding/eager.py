@@ -37,6 +37,8 @@ _ELEMENTWISE = {
 }
 """Residual connections and optimisers use these. They keep a placement that all operands have."""
 _REPORTED = "axloom_reported"
+_FUNCTIONS: Any = torch.autograd.function._SingleLevelFunction
+"""The base of `autograd.Function`, whose `apply` even a bound alias of a subclass's reaches."""
 
 
 @dataclass
@@ -74,11 +76,23 @@ class Eager(overrides.TorchFunctionMode):
                     result = func(*args, **kwargs)
                 self.reconcile()
                 return result
-            args, kwargs = tree_map_only(DTensor, self._whole, (args, kwargs))
+            args, kwargs = tree_map_only(DTensor, self.whole, (args, kwargs))
             if attribute == "data":  # Versions would not count a write to that.
                 func = torch.Tensor.detach
         with self.in_recomputations():
             return func(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """No mode sees a custom function being applied, yet its backward needs whole tensors too."""
+        if is_outermost := "apply" not in vars(_FUNCTIONS):
+            _FUNCTIONS.apply = classmethod(_apply_to_whole_tensors)
+        try:
+            with self:
+                yield
+        finally:
+            if is_outermost:
+                del _FUNCTIONS.apply
 
     def reconcile(self) -> None:
         """Repeat each write to a DTensor in its whole copy, and the other way round."""
@@ -87,6 +101,9 @@ class Eager(overrides.TorchFunctionMode):
             if whole._version != known.version:
                 with torch.set_grad_enabled(whole.grad_fn is not known.history):
                     tensor.copy_(DTensor.from_local(whole, tensor.device_mesh))
+            elif known.source_versions is None:  # Any write to it would have gone unseen.
+                del self._gathered[tensor]
+                continue
             elif _versions(tensor) != known.source_versions:
                 with torch.no_grad():
                     whole.copy_(whole_of(tensor))
@@ -101,12 +118,12 @@ class Eager(overrides.TorchFunctionMode):
             return contextlib.nullcontext()
 
         def unpack(saved: Any) -> Any:
-            with self:
+            with self.running():
                 return hooks[1](saved)
 
         return torch.autograd.graph.saved_tensors_hooks(hooks[0], unpack)
 
-    def _whole(self, tensor: DTensor) -> torch.Tensor:
+    def whole(self, tensor: DTensor) -> torch.Tensor:
         if not is_cut(tensor):
             return _with_checked_gradient(tensor.to_local())
         known = self._gathered.get(tensor)
@@ -120,10 +137,24 @@ class Eager(overrides.TorchFunctionMode):
         self._gathered[tensor] = _Gathered(whole, whole._version, whole.grad_fn, _versions(tensor))
 
 
+def _current() -> Eager | None:
+    stack = overrides._get_current_function_mode_stack()
+    return next((mode for mode in stack if isinstance(mode, Eager)), None)
+
+
+def _apply_to_whole_tensors(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own functions include those that convert DTensors."""
+    if not function.__module__.startswith(("torch.distributed.", "axloom.")):
+        with suspended() as eager:
+            given = (current(arg) if isinstance(arg, Moved) else arg for arg in args)
+            args = tuple(eager.whole(a) if eager and isinstance(a, DTensor) else a for a in given)
+    return super(_FUNCTIONS, function).apply(*args, **kwargs)
+
+
 def _versions(tensor: DTensor) -> object:
-    """A tensor that was made in inference mode has no version, so it may have changed."""
+    """None if it was made in inference mode."""
     both = tensor, tensor._local_tensor
-    return object() if any(t.is_inference() for t in both) else [t._version for t in both]
+    return None if any(t.is_inference() for t in both) else [t._version for t in both]
 
 
 def _keeps_its_cut(name: str, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
@@ -161,11 +192,10 @@ def require_alike(subject: str, values: Any = ()) -> None:
 @contextlib.contextmanager
 def gathering() -> Iterator[Eager]:
     """Code under this sees whole tensors. It communicates only if it reads one that is cut."""
-    stack = overrides._get_current_function_mode_stack()
-    if outer := next((mode for mode in stack if isinstance(mode, Eager)), None):
+    if outer := _current():
         yield outer
         return
-    with Eager() as eager:
+    with (eager := Eager()).running():
         yield eager
     eager.reconcile()
 
@@ -173,11 +203,10 @@ def gathering() -> Iterator[Eager]:
 @contextlib.contextmanager
 def suspended() -> Iterator[Eager | None]:
     """For code that handles DTensors itself. It must report its own failure to the other ranks."""
-    stack = overrides._get_current_function_mode_stack()
-    eager = next((mode for mode in stack if isinstance(mode, Eager)), None)
-    if eager is None:
+    if (eager := _current()) is None:
         yield None
         return
+    stack = overrides._get_current_function_mode_stack()
     _replace_modes(stack, others := [mode for mode in stack if mode is not eager])
     try:
         eager.reconcile()
