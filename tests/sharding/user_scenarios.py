@@ -202,6 +202,27 @@ class Noisy(nn.Linear):
         return y if limit is None or y.max() < limit else y + torch.rand(y.shape)
 
 
+class Reading(nn.Linear):
+    def forward(self, x):
+        return (y := super().forward(x)) * self.read(y.detach())
+
+
+def ways_to_read_values(folder):
+    torch.manual_seed(0)
+    reference, x = Reading(8, 6), torch.randn(4, 8)
+    for reference.read in (
+        lambda y: y[0].tolist()[0],
+        lambda y: float(f"{y.sum():.1f}"),
+        lambda y: torch.tensor([y[0, 0], y[1, 1]]).sum(),
+        lambda y: y[y > 0].mean(),
+        lambda y: float(np.median(y)),
+    ):
+        with pytest.warns(FallbackWarning, match="graph break"):
+            model = sharded_copy(reference, x, shardings={"weight": ("model", None)})
+        assert model.bias.placements == (Shard(0),)
+        assert_same_gradients(lambda each: each(x), model, reference)
+
+
 def a_later_graph_break(folder):
     torch.manual_seed(0)
     reference, x = Noisy(8, 6), torch.randn(4, 8)

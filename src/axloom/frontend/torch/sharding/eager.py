@@ -84,7 +84,7 @@ class Eager(overrides.TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """No mode sees a custom function being applied, yet its backward needs whole tensors too."""
+        """No mode sees a custom function being applied, but its backward needs whole tensors."""
         if is_outermost := "apply" not in vars(_FUNCTIONS):
             _FUNCTIONS.apply = classmethod(_apply_to_whole_tensors)
         try:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -35,11 +36,14 @@ def rehearsed(
     real = ModelCall(model, forward, args, kwargs)
 
     def past_breaks(*args: Any, **kwargs: Any) -> Any:
-        restore = restorer(model)
+        restore, tolist = restorer(model), FunctionalTensor.tolist
+        # The tracer's own version works on a tensor's insides, where no mode sees it.
+        FunctionalTensor.tolist = torch.Tensor.tolist  # type: ignore[method-assign]
         try:
             with _Example(real, ModelCall(model, forward, args, kwargs)) as example:
                 return forward(*args, **kwargs), example.read
         finally:
+            FunctionalTensor.tolist = tolist  # type: ignore[method-assign]
             restore()
 
     def job_for(function: Callable[..., Any]) -> PlanningJob:
@@ -83,6 +87,8 @@ class _Example(TorchFunctionMode):
         if traced in self._computed:
             return self._computed[traced]
         given = self._given.get(id(traced), traced)
+        if isinstance(given, FunctionalTensor) or torch._is_functional_tensor(given):
+            raise ShardingError("a traced tensor was made out of sight, so it has no value")
         if given.is_meta or isinstance(given, DTensor):
             return _zeros_like(given)
         return given.detach().clone()

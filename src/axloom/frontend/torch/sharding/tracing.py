@@ -47,8 +47,9 @@ _TANGENT = "axloom_tangent"
 _DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
 _NEEDS_MEMORY = re.compile(
     r"is not supported for tensor subclasses|Cannot access (data pointer|storage)|no fake impl"
+    r"|its data is not allocated|FunctionalTensor\.__format__"
 )
-"""PyTorch's errors when a traced tensor is given to NumPy, or to other native code."""
+"""PyTorch's errors when a traced tensor is given to NumPy or other native code, or is formatted."""
 
 
 class GraphBreak(ShardingError):
@@ -161,7 +162,9 @@ def _explaining_errors() -> Iterator[None]:
     except Exception as error:
         reraise_interruption(error)
         if isinstance(error, UnsupportedOperatorException) or _NEEDS_MEMORY.search(str(error)):
-            raise GraphBreak("code outside PyTorch reads a tensor's memory", error) from error
+            raise GraphBreak(
+                "a tensor's values are read outside PyTorch's operators", error
+            ) from error
         raise ShardingError(f"the call cannot be traced: {error}{line_of_error(error)}") from error
 
 
