@@ -485,6 +485,10 @@ SHARED_SUM_BYTES = 64 << 10
 """Bytes from which three or more processes divide the sum of an all-reduce. Estimate."""
 SPIN_SECONDS = 0.002
 """Seconds for which a process polls for another before it sleeps. Estimate."""
+STEADY_CALLS = 8
+"""Calls after which a length that has never changed is taken to be fixed. Estimate."""
+SYMBOLIC_TRAFFIC = 1.25
+"""A plan for symbolic sizes may send this many times the bytes of one for fixed sizes. Estimate."""
 
 
 # ---- The runtime ---------------------------------------------------------------------------------

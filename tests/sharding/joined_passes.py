@@ -6,8 +6,9 @@ from torch.testing import assert_close
 from axloom import pipeline
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.calls import ModelCall, take_apart
+from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.planning import Planner
+from axloom.frontend.torch.sharding.structures import take_apart
 from axloom.options import Options
 from axloom.sharding.mesh import devices_of
 

@@ -126,8 +126,6 @@ def test_effects_that_a_trace_cannot_repeat_are_refused_and_undone():
     with pytest.raises(ShardingError, match="assigns to its attribute calls"):
         axloom.plan(model, torch.ones(4), mesh=MESH)
     assert (model.calls, model.weight is weight) == (0, True)
-    with pytest.raises(ShardingError, match="changes an object"):
-        axloom.plan(lambda seen, x: seen.append(x + 1), [], torch.ones(4), mesh=MESH)
 
 
 def test_a_write_to_an_aliased_argument_is_refused():

@@ -34,7 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 import axloom
 from axloom.errors import ShardingError
-from axloom.frontend.torch.sharding import parallel, tracing
+from axloom.frontend.torch.sharding import tracing, variants
 
 ONE, X = axloom.Mesh(m=1), torch.arange(8.0).view(2, 4) / 8
 Sign = enum.IntEnum("Sign", {"PLUS": 1, "MINUS": -1})
@@ -412,7 +412,7 @@ def test_any_other_effect_happens_once_a_call(effect, made, message, monkeypatch
     axloom.parallelize(net, X, mesh=ONE)
     before = made(net)
     net(X).sum().backward()
-    monkeypatch.delattr(parallel, "RankCall")  # Nothing is compiled again.
+    monkeypatch.delattr(variants, "RankCall")  # Nothing is compiled again.
     with pytest.warns(UserWarning, match=message):
         for _ in range(5):
             net(X).sum().backward()

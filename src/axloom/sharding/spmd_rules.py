@@ -25,7 +25,7 @@ from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Lookup, Read, Tensor, lookups_in, walk
 from axloom.ir.graph import AlongRows, Compute, External, Map, Reduce, Scatter
-from axloom.ir.index import Index, Var, hint, is_within
+from axloom.ir.index import Index, Var, bounds_of, hint, is_nonnegative, is_within
 from axloom.ir.regions import Composite, expanded
 from axloom.ir.rewrite import Rewriter, substitute
 
@@ -256,5 +256,6 @@ def _as_index(expr: Expr, ranges: _Ranges) -> Index | None:
         case Call("select", (Call("lt", (position, Const(0))), _, same)) if same is position:
             # Front ends wrap negative positions so. That is a no-op if none is negative.
             found = _as_index(position, ranges)
-            return found if found is not None and is_within(found, 2**63) else None
+            high = None if found is None or not is_nonnegative(found) else bounds_of(found)[1]
+            return found if high is not None and hint(high) < 2**63 else None
     return None

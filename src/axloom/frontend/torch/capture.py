@@ -118,11 +118,11 @@ def _allow_guards(program: ExportedProgram) -> ExportedProgram:
 @keeping_resizing_whole()
 def trace_function(
     function: Callable[..., Any],
-    fakes: Sequence[torch.Tensor],
+    fakes: Sequence[Any],
     with_gradients: bool,
     more_decompositions: Mapping[OpOverload, Callable[..., Any]],
 ) -> GraphModule:
-    """Trace a function on tensors of fixed sizes, including any backward pass that it runs.
+    """Trace a function on fake tensors and symbols, including any backward pass that it runs.
 
     `function` must call the user's code under `running_user_code`.
     """
@@ -180,7 +180,7 @@ class _OperatorLines(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         differentiating = torch._C._current_autograd_node()
         if differentiating is None:
-            text = _line_here(self._outermost)
+            text = line_here(self._outermost)
             self._by_autograd_node.setdefault(torch.autograd._get_sequence_nr() - 1, text)
         else:
             text = self._by_autograd_node.get(differentiating._sequence_nr(), "")
@@ -196,11 +196,11 @@ class _CallLines(TorchFunctionMode):
         self._outermost = outermost
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fx_traceback.get_current_meta()["stack_trace"] = _line_here(self._outermost)
+        fx_traceback.get_current_meta()["stack_trace"] = line_here(self._outermost)
         return func(*args, **(kwargs or {}))
 
 
-def _line_here(outermost: FrameType) -> str:
+def line_here(outermost: FrameType) -> str:
     """The user's innermost line on the current stack, in the format of an fx stack trace."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame is outermost:

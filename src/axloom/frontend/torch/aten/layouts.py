@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from types import CodeType
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, cast
 
 import sympy
 import torch
@@ -161,13 +161,15 @@ class ArgumentSize:
 
     position: int
     measure: str | None = None
-    """"size" or "stride" of a tensor, along `axis`. None if the argument is the integer itself."""
+    """"size" or "stride" of a tensor, along `axis`. None if the argument is the number itself."""
     axis: int = 0
     offset: int = 0
     factor: int = 1
 
     def __call__(self, args: Sequence[Any]) -> int:
         value = args[self.position]
+        if isinstance(value, float):  # Only a `ComputedSize` reads one.
+            return cast(int, float(value))
         value = getattr(value, self.measure)(self.axis) if self.measure else value
         return (int(value) - self.offset) // self.factor
 
@@ -204,7 +206,10 @@ class SizeTranslator:
     and `at_most` compare them; the other methods read their expressions and example values.
     """
 
-    def __init__(self, build: GraphBuilder, examples: Sequence[Any]) -> None:
+    def __init__(
+        self, build: GraphBuilder, examples: Sequence[Any], has_floats: bool = False
+    ) -> None:
+        """If it `has_floats`, a symbolic float among the arguments is known as a size is."""
         self.sources: list[SizeSource] = []
         """One source for each symbol of the graph, in order."""
         self._build = build
@@ -214,6 +219,9 @@ class SizeTranslator:
         self._originals: dict[Index, torch.SymInt] = {}
         self._shape_env: Any = None
         for position, example in enumerate(examples):
+            if isinstance(example, torch.SymFloat) and has_floats:
+                self._shape_env = example.node.shape_env
+                self._given[example.node.expr] = example.node.hint, ArgumentSize(position)
             for size, source in _integers_in(example, position):
                 # The ragged size of a nested tensor has a hint that is no number.
                 if isinstance(size, torch.SymInt) and isinstance(size.node.hint, int):

@@ -1,20 +1,17 @@
-"""One call of a model, taken apart: its state and its arguments as a flat list of tensors."""
+"""One call of a model, taken apart: its state and its arguments as lists of tensors and numbers."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-import io
-import pickle
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from axloom.errors import ShardingError
@@ -22,60 +19,9 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES
 from axloom.frontend.torch.sharding.dtensors import local_part
 from axloom.frontend.torch.sharding.processes import as_bytes
 from axloom.frontend.torch.sharding.state import current
+from axloom.frontend.torch.sharding.structures import Parts
 
-_KEPT_AS_THEY_ARE = (type, FunctionType, ModuleType, torch.nn.Module)
 _HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
-
-
-@dataclass(frozen=True)
-class Structure:
-    """A Python value without its tensors. Values that differ only in those have equal structures.
-
-    Models take and return objects that pytrees cannot look into, such as a key-value cache, so the
-    pickler walks the value. Its bytes never leave this process.
-    """
-
-    recipe: bytes
-    kept: tuple[Any, ...]
-
-    def filled(self, tensors: Sequence[torch.Tensor]) -> Any:
-        kept = self.kept
-
-        class Filler(pickle.Unpickler):
-            def persistent_load(self, place: int) -> Any:
-                return tensors[place] if place >= 0 else kept[~place]
-
-        return Filler(io.BytesIO(self.recipe)).load()
-
-
-class _Collector(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: list[torch.Tensor] = []
-        self.kept: list[Any] = []
-        self._places: dict[int | str, int] = {}
-
-    def persistent_id(self, value: Any) -> int | None:
-        # The pickler's own bytes depend on whether two equal strings are one object.
-        key = value if type(value) is str else id(value)
-        if key not in self._places:
-            if isinstance(value, torch.Tensor):
-                self._places[key] = len(self.tensors)
-                self.tensors.append(value)
-            elif type(value) is str or isinstance(value, _KEPT_AS_THEY_ARE):
-                self._places[key] = ~len(self.kept)
-                self.kept.append(value)
-        return self._places.get(key)
-
-
-def take_apart(value: Any, subject: str) -> tuple[Structure, list[torch.Tensor]]:
-    """A tensor that occurs twice is listed once."""
-    collector = _Collector(file := io.BytesIO())
-    try:
-        collector.dump(value)
-    except (TypeError, AttributeError, pickle.PicklingError) as error:
-        raise ShardingError(f"{subject} hold an object that cannot be copied: {error}") from error
-    return Structure(file.getvalue(), tuple(collector.kept)), collector.tensors
 
 
 class ModelCall:
@@ -96,16 +42,30 @@ class ModelCall:
             if tensor is not None
         ]
         self.state = list({id(slot[-1]): slot[-1] for slot in self._slots}.values())
-        self.structure, arguments = take_apart(self._given, "the arguments")
-        self.arguments = list(map(current, arguments))
+        self.parts = parts = Parts.of(self._given, "the arguments")
+        self.arguments = list(map(current, parts.tensors))
         self.tensors: list[torch.Tensor] = [*self.state, *self.arguments]
+        self.numbers: list[Any] = [extent for t in self.arguments for extent in t.shape]
+        """The arguments' extents, the numbers among them, and the values of their 0-d tensors."""
+        self.extent_count = len(self.numbers)
+        self.numbers += parts.numbers
+        self.scalars: dict[int, int] = {}
+        """For each 0-d argument's position in `tensors`, that of its value in `numbers`."""
+        for position, tensor in enumerate(self.arguments, len(self.state)):
+            if not tensor.ndim and _has_a_number(tensor):
+                self.scalars[position] = len(self.numbers)
+                self.numbers.append(tensor.item())
 
     def signature(self, devices: bool = True) -> Hashable:
-        """Calls with equal signatures trace alike, unless the code reads something that changed."""
+        """Calls with equal signatures and `numbers` trace alike, unless the code reads something
+        that changed."""
         positions = {id(tensor): position for position, tensor in enumerate(self.state)}
         return (
-            self.structure,
+            self.parts.structure,
+            tuple(map(type, self.parts.numbers)),
             tuple(map(_tensor_signature, self.tensors)),
+            tuple(tensor.shape for tensor in self.state),
+            tuple(self.scalars) if devices else None,
             tuple(tensor.device for tensor in self.tensors) if devices else None,
             tuple((prefix, name, positions[id(tensor)]) for prefix, _, name, tensor in self._slots),
             torch.is_grad_enabled(),
@@ -121,7 +81,7 @@ class ModelCall:
         for prefix, module in self._modules:  # No guard looks into a stand-in for `forward`.
             if own := getattr(vars(module).get("forward"), "own", None):
                 yield f"{prefix}.forward", own
-        yield from (("argument", kept) for kept in self.structure.kept)
+        yield from (("argument", kept) for kept in self.parts.structure.kept)
 
     def unguarded(self) -> Iterator[object]:
         """The tables of state, which the signature covers, and hooks that run outside `forward`."""
@@ -142,10 +102,45 @@ class ModelCall:
         of_arguments: dict[int, list[str]] = {id(tensor): [] for tensor in self.arguments}
         for name, value in self._named_arguments():
             paths = {id(leaf): keystr(path) for path, leaf in tree_flatten_with_path(value)[0]}
-            for number, tensor in enumerate(take_apart(value, "the arguments")[1]):
+            for number, tensor in enumerate(Parts.of(value, "the arguments").tensors):
                 path = paths.get(id(tensor), f".{number}")
                 of_arguments[id(current(tensor))].append(name + path)
         return [*of_state.values(), *of_arguments.values()]
+
+    @functools.cached_property
+    def extents(self) -> list[range]:
+        """For each of `arguments`, the positions of its extents in `numbers`."""
+        ends = itertools.accumulate((tensor.ndim for tensor in self.arguments), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    @functools.cached_property
+    def cut_extents(self) -> set[int]:
+        """The positions in `numbers` of the axes along which DTensors are cut."""
+        return {
+            positions[each.dim]
+            for tensor, positions in zip(self.arguments, self.extents)
+            if isinstance(tensor, DTensor)
+            for each, devices in zip(tensor.placements, tensor.device_mesh.shape)
+            if isinstance(each, Shard) and devices > 1
+        }
+
+    @functools.cached_property
+    def number_names(self) -> list[str]:
+        """Names for `numbers`, which another call has too, whatever its other arguments."""
+        names = [
+            f"axis {axis} of {its[0]}"
+            for tensor, its in zip(self.arguments, self.names[len(self.state) :])
+            for axis in range(tensor.ndim)
+        ]
+        counts = [0]
+        for end, (name, _) in enumerate(given := list(self._named_arguments()), 1):
+            counts.append(len(Parts.of([v for _, v in given[:end]], "the arguments").numbers))
+            names += [f"number {k} in {name}" for k in range(counts[-1] - counts[-2])]
+        return [*names, *(self.names[position][0] for position in self.scalars)]
+
+    def with_arguments(self, tensors: Sequence[torch.Tensor]) -> ModelCall:
+        args, kwargs = self.parts.structure.filled(tensors, self.parts.numbers)
+        return ModelCall(self._model, self.function, args, kwargs)
 
     def require_values(self, allow_dtensors: bool) -> None:
         for position, tensor in enumerate(self.tensors):
@@ -237,7 +232,12 @@ def restorer(model: torch.nn.Module | None) -> Callable[[], None]:
 def _tensor_signature(tensor: torch.Tensor) -> Hashable:
     placed = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
     wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.shape, _essential_strides(tensor), tensor.dtype, wants_gradient, placed
+    return tensor.ndim, _spacing(tensor), tensor.dtype, wants_gradient, placed
+
+
+def _has_a_number(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return is_plain and (tensor.is_floating_point() or tensor.dtype in (torch.int, torch.long))
 
 
 def _undo(table: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
@@ -252,29 +252,31 @@ def _undo(table: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
             yield name
 
 
-def _essential_strides(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Strides with the same order of axes and the same gaps, but gaps of a standard width.
+def _spacing(tensor: torch.Tensor) -> tuple[tuple[int, int], ...] | None:
+    """The axes from the innermost, each with 0 if it is broadcast, 2 after a gap, and otherwise 1.
 
-    Those decide whether `reshape` copies and whether `view` works. Ignoring the width lets slices
-    of batches of different lengths share a trace. None stands for row-major.
+    Those decide whether `reshape` copies and whether `view` works. Ignoring a gap's width lets
+    slices of batches of different lengths share a trace. None stands for row-major.
     """
     if tensor.is_contiguous():
         return None
-    strides, step, dense = [0] * tensor.ndim, 1, 1
+    spacing, dense = [], 1
     for axis in sorted(range(tensor.ndim), key=tensor.stride):
         size, stride = tensor.shape[axis], tensor.stride(axis)
-        if size == 1:
-            strides[axis] = step
-        elif stride:
-            strides[axis] = step = step if stride == dense else step * 2
-            step, dense = step * size, stride * size
-    return tuple(strides)
+        spacing.append((axis, 1 if size == 1 or stride == dense else 2 if stride else 0))
+        dense = stride * size if stride and size != 1 else dense
+    return tuple(spacing)
 
 
 def laid_out_like(traced: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    strides = _essential_strides(real)
-    if strides is None or real.dtype not in IR_DTYPES:
+    spacing = _spacing(real)
+    if spacing is None or real.dtype not in IR_DTYPES:
         return traced
-    distinct = traced[tuple(slice(None if stride else 1) for stride in strides)]
+    strides, step = [0] * traced.ndim, 1
+    for axis, factor in spacing:
+        if factor:
+            strides[axis], step = step * factor, step * factor * traced.shape[axis]
+    kept = (slice(None if factor else 1) for _, factor in sorted(spacing))
+    distinct = traced[tuple(kept)]
     stored = traced.new_empty_strided(distinct.shape, strides).copy_(distinct)
-    return stored if stored.shape == traced.shape else stored.expand(traced.shape)
+    return stored if all(factor for _, factor in spacing) else stored.expand(traced.shape)

@@ -8,7 +8,8 @@ import pickle
 import random
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,10 @@ from torch.utils._pytree import tree_map_only
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.randomness import SEED
+from axloom.frontend.torch.capture import line_here
 from axloom.frontend.torch.sharding.reads import Reads, unwatched
 from axloom.frontend.torch.sharding.state import current
+from axloom.frontend.torch.sharding.transcripts import Transcript
 
 _SETS_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 _GRADIENT: Any = torch._C.TensorBase.grad
@@ -50,21 +53,35 @@ class Effects(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.numbers_read: list[tuple[torch.Tensor, Any]] = []
         """Tensors from outside the call that the code turned into Python numbers, with those."""
+        self.transcript = Transcript()
+        self.answers: dict[int, tuple[int, Callable[[], Any]]] = {}
+        """By a 0-d argument's id: its version, and what `item` gives until it is written to."""
+        self._outermost: FrameType | None = None
         self._scalars: dict[int, torch.Tensor] = {}
         self._traced: list[weakref.ref[torch.Tensor]] = []
         self._draws, self._outer_node = 0, torch._C._current_autograd_node()
 
     @contextlib.contextmanager
     def watching(
-        self, state: Sequence[torch.Tensor], traced: Sequence[torch.Tensor], reads: Reads
+        self,
+        state: Sequence[torch.Tensor],
+        traced: Sequence[torch.Tensor],
+        reads: Reads,
+        outermost: FrameType,
     ) -> Iterator[None]:
-        """`traced` stands for the call's tensors, starting with the real `state`."""
+        """`traced` stands for the call's tensors, starting with the real `state`. `outermost` is
+        the frame that calls the user's code."""
+        self.transcript.note_tensors(traced)
         self._traced += map(weakref.ref, traced[len(state) :])
         before = pickle.dumps((random.getstate(), np.random.get_state()))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(_FIRST_STATE)
-            with _Calls(state, traced, reads, self), self:
-                yield
+            self._outermost = outermost
+            try:
+                with _Calls(state, traced, reads, self), self:
+                    yield
+            finally:
+                self._outermost = None  # It holds the traced tensors.
             self._generator_state()
         if pickle.dumps((random.getstate(), np.random.get_state())) != before:
             raise ShardingError(
@@ -99,6 +116,12 @@ class Effects(TorchDispatchMode):
             )
         # A higher-order operator runs the user's functions, which must stay watched.
         with unwatched() if isinstance(func, OpOverload) else contextlib.nullcontext():
+            if func is torch.ops.aten._local_scalar_dense.default and id(args[0]) in self.answers:
+                version, answer = self.answers[id(args[0])]
+                if args[0]._version == version:
+                    return answer()
+            if self._outermost and torch._C._current_autograd_node() is not self._outer_node:
+                self.transcript.note_line(line_here(self._outermost))
             real = [x for x in args if _is_real(x)]
             if any(x.is_meta for x in real):
                 raise ShardingError(
@@ -166,7 +189,10 @@ class _Calls(TorchFunctionMode):
             )
         if func in _READS_MEMORY and _is_real(args[0]):
             self._effects.note_numbers(args[0])
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        with unwatched():
+            self._effects.transcript.note_call(func, args, kwargs, result)
+        return result
 
     def _replaced(self, tensor: torch.Tensor) -> torch.Tensor:
         real = current(tensor)

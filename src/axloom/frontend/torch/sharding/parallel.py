@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
-import warnings
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,20 +17,16 @@ from axloom.frontend.torch.sharding import hugging_face, processes
 from axloom.frontend.torch.sharding.accumulation import no_sync
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.dtensors import storable
+from axloom.frontend.torch.sharding.lengths import common_example
 from axloom.frontend.torch.sharding.modules import Family, Forward, install_stand_ins
 from axloom.frontend.torch.sharding.planning import Planner
 from axloom.frontend.torch.sharding.processes import agree
-from axloom.frontend.torch.sharding.rank_calls import RankCall
 from axloom.frontend.torch.sharding.rehearsal import rehearsed
 from axloom.frontend.torch.sharding.saving import accept_whole_tensors
 from axloom.frontend.torch.sharding.state import Blanks, CutBuffer, Optimisers, forward_to, placed
 from axloom.frontend.torch.sharding.tracing import GraphBreak
+from axloom.frontend.torch.sharding.variants import Variants, require_on
 from axloom.ir import codec
-from axloom.progress import progress
-
-_MOST_TRACES = 64
-_MOST_ALIKE = 4
-"""How many traces may compute the same and differ only in their guards, before a warning."""
 
 
 def parallelize(
@@ -46,7 +40,7 @@ def parallelize(
         raise ShardingError("the model is on a mesh already, and can be on one only")
     mesh = given_mesh if isinstance(given_mesh, DeviceMesh) else None
     processes.require_usable(planner.mesh, mesh)
-    call, graph_break = ModelCall(model, model.forward, args, kwargs), None
+    call, graph_break = common_example(ModelCall(model, model.forward, args, kwargs)), None
     try:
         job = planner.first(call)
     except GraphBreak as error:
@@ -70,7 +64,7 @@ def parallelize(
     else:
         agree(plan.fingerprint + zlib.crc32(repr(broadcasts).encode()))
     mesh = mesh or processes.device_mesh_for(planner.mesh, torch.distributed.group.WORLD)
-    _require_on(mesh, call)
+    require_on(mesh, call)
     placements = {id(t): storable(each, t.shape, mesh) for t, each in zip(state, chosen)}
     saved = set(map(id, model.state_dict(keep_vars=True).values()))
     successors = {id(t): placed(t, placements[id(t)], mesh, id(t) in saved) for t in state}
@@ -100,16 +94,6 @@ def parallelize(
         family.warn(graph_break)
 
 
-def _require_on(mesh: DeviceMesh, call: ModelCall) -> None:
-    """A plan knows only the names and sizes of its mesh's dims, so the ranks are checked here."""
-    ours = mesh.mesh.tolist()
-    for tensor, names in zip(call.tensors, call.names):
-        if isinstance(tensor, DTensor) and (theirs := tensor.device_mesh.mesh.tolist()) != ours:
-            raise ShardingError(
-                f"{names[0]} is a DTensor on the ranks {theirs}, but a plan has one mesh: {ours}"
-            )
-
-
 class ShardedForward:
     """A module's `forward` as compiled programs. Each new signature is traced and compiled."""
 
@@ -122,55 +106,21 @@ class ShardedForward:
         blanks: Blanks,
         buffers: Sequence[CutBuffer],
     ) -> None:
-        self._model, self._forward, self._planner, self._mesh = model, forward, planner, mesh
-        self._blanks, self._buffers = blanks, buffers
-        self._compiled: dict[RankCall, tuple[int, Hashable]] = {}
-        """Oldest first, each with its signature. A hash comes first to make mismatches quick."""
+        self._model, self._forward, self._buffers = model, forward, buffers
+        self._variants, self._is_strict = Variants(planner, mesh, blanks), planner.options.strict
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A graph break is returned, as it is no failure that the other ranks should hear of."""
         with processes.reporting_failure():
             call = ModelCall(self._model, self._forward, args, kwargs)
-            try:
-                compiled = self._compiled_for(call).suiting(call)
-            except GraphBreak as error:
-                if self._planner.options.strict:
-                    raise
-                return error.with_traceback(None)
+        try:
+            compiled = self._variants.choose(call)
+        except GraphBreak as error:
+            if self._is_strict:
+                raise
+            return error.with_traceback(None)
+        with processes.reporting_failure():
             for buffer in self._buffers:
                 buffer.follow(call.tensors[k] for k in compiled.traced.outline.updated)
             inputs = compiled.prepare(call)
         return compiled(call, *inputs)
-
-    def _compiled_for(self, call: ModelCall) -> RankCall:
-        key = hash(signature := call.signature()), signature
-        for compiled, its_key in reversed(self._compiled.items()):
-            if its_key == key and compiled.traced.fits(call.tensors):
-                return compiled
-        return self._compile(call, key)
-
-    @progress("compiling a sharded call")
-    def _compile(self, call: ModelCall, key: tuple[int, Hashable]) -> RankCall:
-        call.require_values(allow_dtensors=True)
-        self._blanks.require_loaded(call.state, call.names)
-        traced = self._planner.trace(call, torch.is_grad_enabled())
-        if traced.outline.differentiated:
-            self._planner.options.warn_if_lost_in_training()
-        alike = [c for c, k in self._compiled.items() if k == key and traced.computes_as(c.traced)]
-        if alike:
-            compiled = copy.copy(alike[-1])
-            compiled.traced = traced
-        else:
-            job = self._planner.later(call, traced)
-            _require_on(self._mesh, call)
-            compiled = RankCall(job, self._mesh, self._planner.options)
-        if len(alike) == _MOST_ALIKE:
-            guards, slow = alike[-1].traced.guards, "a sharded model is slow"
-            change = guards.first_change(call.tensors) or "a tensor that steers it"
-            cause = f"it {guards.effect}" if guards.effect else f"{change} keeps changing."
-            warnings.warn(f"{slow}, being traced again and again: {cause}", stacklevel=1)
-            del self._compiled[alike[0]]
-        self._compiled[compiled] = key
-        if len(self._compiled) > _MOST_TRACES:
-            del self._compiled[next(iter(self._compiled))]
-        return compiled

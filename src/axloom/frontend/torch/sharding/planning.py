@@ -27,18 +27,22 @@ from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.dtensors import placement_of
 from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import CodeSeen
+from axloom.frontend.torch.sharding.sizing import SizeRule, planned_for_sizes
+from axloom.frontend.torch.sharding.symbols import Pattern
 from axloom.frontend.torch.sharding.tracing import TracedCall, trace
 from axloom.ir import codec
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
+from axloom.ir.index import Index, Symbol, size_value
 from axloom.options import Options
 from axloom.runtime import cache
 from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
 from axloom.sharding.mesh import Coordinates, Mesh
 from axloom.sharding.partition import Partition, Request
-from axloom.sharding.placement import Placement, Shard, shape_of
+from axloom.sharding.placement import Placement, Shard
 from axloom.sharding.programs import device_program
+from axloom.sharding.sizes import values_of
 from axloom.sharding.steps import Move
 from axloom.sharding.training import training_programs
 
@@ -50,7 +54,8 @@ class Port:
     """An input or an output of the whole graph."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
+    """Indices, which are all integers once a plan is `at` a call's sizes."""
     dtype: DType
     placement: Placement
 
@@ -67,6 +72,55 @@ class RankPlan:
     """For each output, a bit for each tangent that it depends on."""
     graphs: tuple[Graph, ...]
     """The rank's forward program, and its backward program if there are gradients."""
+    traffic: float
+    """The cost of its collectives at the example sizes."""
+    rule: SizeRule
+    sizes: Mapping[Symbol, int] = field(default_factory=dict)
+    """One call's value for each symbol of `graphs`, in their order."""
+
+    def at(self, numbers: Sequence[Any], everyone: Sequence[Sequence[Any]]) -> RankPlan | None:
+        """The plan for a call with these numbers, or None if it does not serve that call.
+
+        `everyone` has each device's numbers if those differ, and otherwise just `numbers`.
+        """
+        if not (found := self.rule.values(numbers, everyone)):
+            return None
+        (sizes, digest), symbols = found, self.graphs[0].symbols
+        if (values := values_of(symbols, sizes)) is None:
+            return None
+        if not symbols:
+            return self
+        layouts, (inputs, outputs) = self._symbolic_ports
+        made = [(tuple([size_value(n, sizes) for n in s]), p.at(sizes)) for s, p in layouts]
+
+        def bound(ports: Sequence[Port], places: Sequence[tuple[int, int]]) -> tuple[Port, ...]:
+            ports = list(ports)
+            for position, k in places:
+                port, (shape, placement) = ports[position], made[k]
+                ports[position] = Port(port.name, shape, port.dtype, placement)
+            return tuple(ports)
+
+        return replace(
+            self,
+            fingerprint=self.fingerprint ^ digest,
+            inputs=bound(self.inputs, inputs),
+            outputs=bound(self.outputs, outputs),
+            sizes=dict(zip(symbols, values)),
+        )
+
+    @functools.cached_property
+    def _symbolic_ports(self) -> tuple[list[Any], list[list[tuple[int, int]]]]:
+        """Their distinct layouts, which are few, and which input and output has which."""
+        layouts: dict[tuple[tuple[Index, ...], Placement], int] = {}
+        places = [
+            [
+                (position, layouts.setdefault((port.shape, port.placement), len(layouts)))
+                for position, port in enumerate(ports)
+                if not all(isinstance(extent, int) for extent in port.shape)
+            ]
+            for ports in (self.inputs, self.outputs)
+        ]
+        return list(layouts), places
 
 
 @dataclass(frozen=True)
@@ -87,13 +141,19 @@ class PlanningJob:
     exempt: list[int]
     accumulates: bool
     """`Request` describes these four. The lists hold positions."""
+    own_parts: list[int]
+    """The positions of the arguments that are DTensors, so that each rank gives its own part."""
 
     def partition(self) -> Partition:
-        graph, outline = self.traced.translated(), self.traced.outline
+        return pipeline.shard(self._request(self.traced.translated()[0]))
+
+    def _request(self, graph: Graph) -> Request:
+        outline = self.traced.outline
         graph = replace(graph, weights=frozenset(graph.inputs[k] for k in self.frozen))
         names = dict(zip(graph.inputs, self.names))
         pins = {tensor: pin for tensor, pin in zip(graph.inputs, self.pins) if pin}
-        for tensor, node in zip(graph.inputs, self.traced.module.graph.nodes):
+        given = (n for n in self.traced.module.graph.nodes if torch.is_tensor(n.meta.get("val")))
+        for tensor, node in zip(graph.inputs, given):
             if (
                 tensor in pins
                 and not pins[tensor].placement.is_whole
@@ -124,7 +184,7 @@ class PlanningJob:
             exempt=frozenset(graph.inputs[position] for position in self.exempt),
             accumulates=self.accumulates,
         )
-        return pipeline.shard(request)
+        return request
 
     def for_rank(self, device: Coordinates | None) -> RankPlan:
         """Without a `device`, the plan has no programs.
@@ -134,7 +194,8 @@ class PlanningJob:
         """
         key = self._key(device)
         if not (entry := key and cache.found(key)):
-            plan = _rank_plan(self.partition(), self.traced.code, device)
+            made = planned_for_sizes(self.traced, self._request, self.own_parts)
+            plan = _rank_plan(*made, self.traced.code, device)
             with contextlib.suppress(codec.Unstorable):
                 entry = key and cache.keep(key, codec.dumps(plan))
         # A new plan is decoded too. Decoding reorders the terms of indices, and the graphs must be
@@ -153,7 +214,9 @@ class PlanningJob:
         if any(getattr(op, "namespace", "") not in ("aten", "prims", "axloom") for op in called):
             return None
         lines = [node.meta.get("stack_trace") for node in nodes]
-        graph = traced.code, traced.details, traced.outline, lines
+        # Translation relies on what is known of the symbols, and plans for their examples.
+        symbols = traced.symbols.guarded(), [symbol.node.hint for symbol in traced.symbols.own]
+        graph = traced.code, traced.details, traced.outline, lines, symbols
         try:
             # Translation runs decompositions, which call PyTorch's functions.
             pytorch = codec.dumps((torch_settings(), function_aliases()))
@@ -162,12 +225,14 @@ class PlanningJob:
             return None
 
 
-def _rank_plan(partition: Partition, code: str, device: Coordinates | None) -> RankPlan:
+def _rank_plan(
+    partition: Partition, rule: SizeRule, code: str, device: Coordinates | None
+) -> RankPlan:
     request, graph = partition.request, partition.request.graph
 
     def port(tensor: Tensor, placement: Placement) -> Port:
         name = request.names.get(tensor, "a gradient")
-        return Port(name, shape_of(tensor), tensor.dtype, placement)
+        return Port(name, tensor.shape, tensor.dtype, placement)
 
     inputs = tuple(port(tensor, partition.placements[tensor]) for tensor in graph.inputs)
     outputs = tuple(port(t, partition.deliveries[t].placement) for t in graph.outputs)
@@ -186,9 +251,10 @@ def _rank_plan(partition: Partition, code: str, device: Coordinates | None) -> R
         graphs = training_programs(partition, device)
     elif device is not None:
         graphs = (device_program(partition, device),)
-    return RankPlan(
-        fingerprint, inputs, outputs, tuple(bits.get(t, 0) for t in graph.outputs), graphs
-    )
+    moves = (s for s in (*partition.forward, *partition.backward) if isinstance(s, Move))
+    traffic = sum(move.reshard.cost(request.mesh) for move in moves)
+    tangents_read = tuple(bits.get(t, 0) for t in graph.outputs)
+    return RankPlan(fingerprint, inputs, outputs, tangents_read, graphs, traffic, rule)
 
 
 class Planner:
@@ -206,8 +272,20 @@ class Planner:
         self._whole = Pin.replicated(mesh)
         self._unsettled: CodeSeen = {}
 
-    def trace(self, call: ModelCall, backward: bool) -> TracedCall:
-        return trace(call, backward, self._unsettled)
+    def trace(self, call: ModelCall, backward: bool, pattern: Pattern = ()) -> TracedCall:
+        return trace(call, backward, self._unsettled, pattern)
+
+    def short_extents(self, call: ModelCall) -> set[int]:
+        """The positions in `call.numbers` of axes that are to be cut, but would leave some device
+        with nothing. Those cannot be symbolic."""
+        short, first = set(), len(call.state)
+        for pin, positions in zip(self._pins(call, first)[first:], call.extents):
+            for role, devices in zip(pin.placement if pin else (), self.mesh.shape):
+                if isinstance(role, Shard) and not role.cut.length(devices - 1):
+                    short.add(positions[role.axis])
+            if pin and pin.notes:
+                short.update(k for k in positions if call.numbers[k] < max(self.mesh.shape))
+        return short
 
     @torch.no_grad()
     def first(self, call: ModelCall) -> PlanningJob:
@@ -289,8 +367,12 @@ class Planner:
         exempt = [k for k in parameters if self._is_exempt(call, k, pins[k], is_first)]
         accumulates = bool(outline.differentiated) and is_accumulating(call.state)
         training = parameters, self.fsdp, exempt, accumulates
+        arguments = enumerate(call.arguments, len(call.state))
+        own_parts = [position for position, tensor in arguments if isinstance(tensor, DTensor)]
         strict = self.options.strict
-        return PlanningJob(traced, self.mesh, strict, names, pins, results, frozen, *training)
+        return PlanningJob(
+            traced, self.mesh, strict, names, pins, results, frozen, *training, own_parts
+        )
 
     def _is_exempt(self, call: ModelCall, position: int, pin: Pin | None, is_first: bool) -> bool:
         """Whether FSDP must leave a parameter alone: a glob cuts it, or it has to stay whole."""
@@ -333,7 +415,7 @@ def plan_torch(
         nonlocal traced
         now = ModelCall(model, function, args, kwargs)
         now.require_values(allow_dtensors=False)
-        if signature(now) != planned:
+        if signature(now) != planned or not traced.conditions.hold(now.numbers):
             raise _changed("a shape, a dtype, a hook, or an argument that is no tensor")
         if not traced.fits(now.tensors):
             # Much that the code reads, such as a registry of classes, may change to no effect.
@@ -347,7 +429,7 @@ def plan_torch(
         inputs = map(as_pairs, (*dense, *seeds, *traced.constants))
         outputs = outline.as_given(simulation()(list(inputs)))
         now.store(given, dict(zip(outline.updated, outputs[outline.results :])))
-        return outline.structure.filled(outputs)
+        return outline.returned(now, outputs)
 
     shown = partition
     if backward:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,13 +96,18 @@ def gathered(numbers: Sequence[int]) -> list[list[int]]:
 
 
 def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
-    """Check that every rank is about to do the same, and return the first rank's seed.
+    """Check that every rank is about to do the same, and return the first rank's seed."""
+    return polled(fingerprint, checksum, seed)[0]
+
+
+def polled(fingerprint: int, checksum: int, number: int) -> Sequence[int]:
+    """Each rank's `number`, once all are known to have the same `fingerprint` and `checksum`.
 
     Collectives that do not match would hang, or abort the process.
     """
-    fingerprints, checksums, seeds = zip(*gathered([fingerprint, checksum, seed]))
+    fingerprints, checksums, numbers = zip(*gathered([fingerprint, checksum, number]))
     if fingerprint == _FAILED:
-        return 0
+        return numbers
     if _FAILED in fingerprints:
         raise RankError(f"rank {fingerprints.index(_FAILED)} failed; its own error says why")
     for rank, (theirs, their_checksum) in enumerate(zip(fingerprints, checksums)):
@@ -115,7 +121,7 @@ def agree(fingerprint: int, checksum: int = 0, seed: int = 0) -> int:
                 "the same whole tensor, so give each the same seed for a random one. To pass only "
                 "a rank's own part, wrap that with DTensor.from_local."
             )
-    return int(seeds[0])
+    return numbers
 
 
 @contextlib.contextmanager
@@ -143,7 +149,7 @@ class ProcessTransport:
     """
 
     def __init__(
-        self, links: Sequence[Link], host: Host, exchanges: Sequence[Exchange], seed: int
+        self, links: Sequence[Link], host: Host, exchanges: Iterable[Exchange], seed: int
     ) -> None:
         self._links, self._host, self._exchanges, self._seed = links, host, exchanges, seed
         self._started = 0
@@ -161,7 +167,7 @@ class ProcessTransport:
             with contextlib.suppress(RankError):
                 for wait in self._unfinished:
                     wait()
-                for each in self._exchanges[self._started :]:
+                for each in itertools.islice(self._exchanges, self._started, None):
                     self.start(each, [t.zero_() for t in self._new(each.shapes, each.dtypes)])()
                 agree(_FAILED)
             raise

@@ -22,7 +22,7 @@ from axloom.frontend.torch.sharding import dtensors, processes
 from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.links import communicating
-from axloom.frontend.torch.sharding.planning import PlanningJob, Port
+from axloom.frontend.torch.sharding.planning import PlanningJob, Port, RankPlan
 from axloom.frontend.torch.sharding.processes import agree, checksum
 from axloom.options import Options
 from axloom.sharding.exchanges import exchanges_in
@@ -34,9 +34,11 @@ _BACKWARD_SEEDS = 1 << 32
 class RankCall:
     """One rank's compiled programs for one traced call, joined to autograd."""
 
-    def __init__(self, job: PlanningJob, mesh: DeviceMesh, options: Options) -> None:
+    def __init__(
+        self, job: PlanningJob, mesh: DeviceMesh, options: Options, plan: RankPlan | None = None
+    ) -> None:
         self.traced, self._mesh, self._device = job.traced, mesh, processes.coordinates_in(mesh)
-        self._plan = plan = job.for_rank(self._device)
+        self._plan = plan = plan or job.for_rank(self._device)
         self._host = TorchHost()
         self._programs = [pipeline.compile_for_device(g, options, self._host) for g in plan.graphs]
         self._exchanges = list(map(exchanges_in, plan.graphs))
@@ -57,6 +59,20 @@ class RankCall:
         twin.traced = self.traced
         return twin
 
+    @property
+    def plan(self) -> RankPlan:
+        return self._plan
+
+    def at(self, numbers: Sequence[Any], everyone: Sequence[Sequence[Any]]) -> RankCall | None:
+        """The same programs for one call's sizes, or None. See `RankPlan.at`."""
+        if not (plan := self._plan.at(numbers, everyone)):
+            return None
+        if plan is self._plan:
+            return self
+        bound = copy.copy(self)
+        bound._plan = plan
+        return bound
+
     @torch.no_grad()
     def prepare(self, call: ModelCall) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The call's tensors as they are before it, and this rank's part of each."""
@@ -72,7 +88,7 @@ class RankCall:
         else:
             with torch.no_grad():
                 outputs, _ = run()
-        return self.traced.outline.structure.filled(outputs)
+        return self.traced.outline.returned(call, outputs)
 
     def _forward(
         self, call: ModelCall, given: list[torch.Tensor], parts: list[torch.Tensor]
@@ -131,11 +147,12 @@ class RankCall:
         self, number: int, inputs: list[Any], seed: int, more: Iterable[Any] = ()
     ) -> Sequence[Any]:
         """`more` are further inputs, which a rank may fail to make."""
-        links, exchanges = processes.links_along(self._mesh), self._exchanges[number]
+        links, sizes = processes.links_along(self._mesh), self._plan.sizes
+        exchanges = (each.at(sizes) for each in self._exchanges[number])
         transport = processes.ProcessTransport(links, self._host, exchanges, seed)
         with torch.autocast("cpu", enabled=False), transport.running():
             inputs += more
-            return self._programs[number](inputs)
+            return self._programs[number](inputs, tuple(sizes.values()))
 
     def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:
         if isinstance(given, DTensor):

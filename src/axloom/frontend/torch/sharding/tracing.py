@@ -8,11 +8,12 @@ that code's side effects.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import re
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,24 +27,35 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx import GraphModule, Node
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from axloom.errors import AxloomError, ShardingError
-from axloom.frontend.torch.aten.layouts import IR_DTYPES, OPAQUE, as_pairs, is_paired
+from axloom.frontend.torch.aten.layouts import (
+    IR_DTYPES,
+    OPAQUE,
+    ArgumentSize,
+    SizeSource,
+    as_pairs,
+    is_paired,
+)
 from axloom.frontend.torch.aten.nodes import graphs_in, is_barrier, mesh_dims_of
 from axloom.frontend.torch.aten.randomness import number_seeds, seed_nodes
 from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_function
-from axloom.frontend.torch.sharding.calls import ModelCall, Structure, laid_out_like, take_apart
+from axloom.frontend.torch.sharding.calls import ModelCall, laid_out_like
 from axloom.frontend.torch.sharding.effects import Effects, is_random, merge_repeated_draws
 from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import CodeSeen, Reads, TraceGuards
-from axloom.frontend.torch.translation.translate import WHOLE_GRAPH, translate
+from axloom.frontend.torch.sharding.structures import ArgumentCopy, Structure
+from axloom.frontend.torch.sharding.symbols import Conditions, Pattern, Symbols, function_of_numbers
+from axloom.frontend.torch.sharding.transcripts import Transcript
+from axloom.frontend.torch.translation.translate import HAS_FLOATS, WHOLE_GRAPH, translate
 from axloom.interruptions import reraise_interruption
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
-from axloom.ir.index import dense_strides
+from axloom.ir.index import Symbol, dense_strides
 from axloom.nesting import leaves
 
-_TANGENT = "axloom_tangent"
+_TANGENT, _NUMBER = "axloom_tangent", "axloom_number"
 _DEPENDS_ON_DATA = DataDependentOutputException, DynamicOutputShapeException
 _NEEDS_MEMORY = re.compile(
     r"is not supported for tensor subclasses|Cannot access (data pointer|storage)|no fake impl"
@@ -66,6 +78,8 @@ class Outline:
     """What the graph's outputs are: the call's results, then new values, then gradients."""
 
     structure: Structure = field(default=Structure(b"", ()), repr=False)
+    numbers: list[Any] = field(default_factory=list, repr=False)
+    """Those that `structure` lacks. A string is an expression of the call's numbers."""
     results: int = 0
     updated: list[int] = field(default_factory=list)
     """The positions of the call's tensors that it writes to."""
@@ -75,6 +89,13 @@ class Outline:
     """The positions of the results that have a tangent."""
     paired: list[int] = field(default_factory=list)
     """The positions of the outputs that hold complex numbers as pairs of reals."""
+
+    def returned(self, call: ModelCall, results: Sequence[torch.Tensor]) -> Any:
+        """What the code returns. This also makes its changes to the caller's objects."""
+        numbers = [
+            function_of_numbers(n)(call.numbers) if type(n) is str else n for n in self.numbers
+        ]
+        return self.structure.filled(results, numbers, call.parts)
 
     def as_given(self, outputs: Sequence[Any], first: int = 0) -> list[Any]:
         """The graph's outputs from the `first` on, with the dtypes that the code gave them."""
@@ -97,6 +118,10 @@ class TracedCall:
     """Tensors whose values steered the Python code, with those values. An int is the position of
     one of the call's own tensors."""
     guards: TraceGuards
+    symbols: Symbols
+    conditions: Conditions
+    """On the call's numbers. A plan has further ones, from translation."""
+    transcript: list[Hashable]
 
     def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
         return self.guards.hold(tensors) and all(
@@ -105,10 +130,14 @@ class TracedCall:
         )
 
     def computes_as(self, other: TracedCall) -> bool:
-        return (self.code, self.details, self.outline) == (other.code, other.details, other.outline)
+        ours, theirs = (replace(each.outline, numbers=[]) for each in (self, other))
+        return (self.code, self.details, ours) == (other.code, other.details, theirs)
 
-    def translated(self) -> Graph:
-        """The graph's inputs are the call's tensors, the tangents, the seeds and the constants."""
+    def translated(self) -> tuple[Graph, dict[Symbol, SizeSource]]:
+        """The graph, and how each of its symbols follows from the call's numbers.
+
+        The graph's inputs are the call's tensors, the tangents, the seeds and the constants.
+        """
         with _explaining_errors():
             translation = translate(self.module, is_sharded=True)
         graph = translation.graph
@@ -122,29 +151,29 @@ class TracedCall:
         used = dict(zip(translation.input_positions, graph.inputs))
         given = self.module.graph.find_nodes(op="placeholder")
         count = len(given) + len(self.seeds) + len(self.constants)
-        inputs = tuple(used.get(k) or _unused(given[k].meta["val"]) for k in range(count))
-        return replace(graph, inputs=inputs)
+        positions = [node.meta[_NUMBER] for node in given if _NUMBER in node.meta]
+        inputs = (
+            used.get(k) or _unused(given[k].meta["val"]) for k in range(len(positions), count)
+        )
+        sources = (_reading(positions, source) for source in translation.size_sources)
+        return replace(graph, inputs=tuple(inputs)), dict(zip(graph.symbols, sources))
 
 
-def trace(call: ModelCall, backward: bool, unsettled: CodeSeen) -> TracedCall:
+def trace(
+    call: ModelCall, backward: bool, unsettled: CodeSeen, pattern: Pattern = ()
+) -> TracedCall:
     """`unsettled` collects the code of traces that broke their own guards. Later traces guard what
     that code reads from their start, in case it changes a value and then restores it."""
     for tensor, names in zip(call.tensors, call.names):
         if tensor.device.type not in ("cpu", "meta") or tensor.layout is not torch.strided:
             raise ShardingError(f"{names[0]} is no strided tensor on the CPU or the meta device")
-    scalars = {
-        position: int(t)
-        for position, t in enumerate(call.arguments, len(call.state))
-        if type(t) is torch.Tensor
-        and t.is_cpu
-        and not t.ndim
-        and t.dtype in (torch.int, torch.long)
-    }
+    values = {position: call.numbers[k] for position, k in call.scalars.items()}
+    scalars = {position: value for position, value in values.items() if type(value) is int}
     with _explaining_errors():
-        # If the code needs a tensor's value, try again with the integer scalars as constants.
+        # If the code needs a computed value, try again with the integer scalars as constants.
         with contextlib.suppress(*_DEPENDS_ON_DATA if scalars else ()):
-            return _record(call, backward, {}, unsettled)
-        return _record(call, backward, scalars, unsettled)
+            return _record(call, backward, {}, unsettled, pattern)
+        return _record(call, backward, scalars, unsettled, pattern)
 
 
 @contextlib.contextmanager
@@ -169,28 +198,41 @@ def _explaining_errors() -> Iterator[None]:
 
 
 def _record(
-    call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: CodeSeen
+    call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: CodeSeen, pattern: Pattern
 ) -> TracedCall:
     reads, outline, effects = Reads(call, unsettled), Outline(), Effects()
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
-        fakes = [torch.empty(t.shape, dtype=t.dtype, device="cpu") for t in call.tensors]
+    symbols = Symbols(call, pattern)
+    shapes = [t.shape for t in call.state] + [[symbols.values[k] for k in e] for e in call.extents]
+    mode = FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=symbols.shape_env, static_shapes=True
+    )
+    with mode, torch.inference_mode(False):
+        fakes = [torch.empty(s, dtype=t.dtype, device="cpu") for s, t in zip(shapes, call.tensors)]
 
-    def flat(*given: torch.Tensor) -> list[torch.Tensor]:
+    def flat(*given: Any) -> list[torch.Tensor]:
         tensors = list(map(laid_out_like, given, call.tensors))
         for position, value in fixed.items():
             tensors[position] = torch.tensor(value, dtype=given[position].dtype)
         for traced, real in zip(tensors, call.tensors):
             vars(traced).update(vars(real))
-        with running_user_code(sys._getframe()), effects.watching(call.state, tensors, reads):
-            return _run(call, tensors, backward, outline, reads)
+        for position, k in call.scalars.items():
+            answer = functools.partial(symbols.given, k)
+            effects.answers[id(tensors[position])] = tensors[position]._version, answer
+        with (
+            running_user_code(sys._getframe()),
+            effects.watching(call.state, tensors, reads, sys._getframe()),
+        ):
+            return _run(call, tensors, symbols, backward, outline, reads, effects.transcript)
 
-    module = trace_function(flat, fakes, backward, {torch.ops.aten.stack.default: _stack})
+    decompositions = {torch.ops.aten.stack.default: _stack}
+    module = trace_function(flat, [*fakes, *symbols.own], backward, decompositions)
     guards = reads.finish(call.tensors)
     if guards.effect:
         unsettled.update(reads.seen)
     effects.require_nothing_kept()
     merge_repeated_draws(module)
     _make_tangents_inputs(module)
+    _lead_with_symbols(module, len(fakes), pattern)
     number_seeds(module)
     nodes, get_attrs = module.graph.nodes, module.graph.find_nodes(op="get_attr")
     attributes = (operator.attrgetter(str(node.target))(module) for node in get_attrs)
@@ -212,10 +254,15 @@ def _record(
         repr([*map(_details, values), *((is_barrier(n), mesh_dims_of(n)) for n in nodes)]),
         (*fixed.items(), *effects.numbers_read),
         guards,
+        symbols,
+        Conditions(symbols.assumed().tests + symbols.guarded().tests),
+        effects.transcript.entries,
     )
 
 
 def _details(value: object) -> object:
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return value
     if not isinstance(value, torch.Tensor):
         # The code prints every NaN alike, whatever its sign.
         return struct.pack("d", value) if isinstance(value, float) else None
@@ -229,7 +276,13 @@ def _stack(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
 
 
 def _run(
-    call: ModelCall, tensors: Sequence[Any], backward: bool, outline: Outline, reads: Reads
+    call: ModelCall,
+    tensors: Sequence[Any],
+    symbols: Symbols,
+    backward: bool,
+    outline: Outline,
+    reads: Reads,
+    transcript: Transcript,
 ) -> list[torch.Tensor]:
     """Run both passes on functional tensors, fill in `outline`, and give the graph's outputs."""
     wanted = [k for k, real in enumerate(call.tensors) if backward and real.requires_grad]
@@ -237,19 +290,18 @@ def _run(
         tensors[position].requires_grad_()
     before = [tensor.from_functional() for tensor in tensors]  # A write replaces these.
     layouts = [(t.shape, t.stride(), t.requires_grad) for t in tensors]
-    given = call.structure.filled(tensors[len(call.state) :])
-    structure, arguments = take_apart(given, "the arguments")
+    numbers = [symbols.given(call.extent_count + k) for k in range(len(call.parts.numbers))]
+    given = ArgumentCopy(call.parts, tensors[len(call.state) :], numbers)
     with call.with_state(tensors[: len(call.state)]):
         with reads.watching(is_backward=False):
-            returned = call.function(*given[0], **given[1])
-        outline.structure, results = take_apart(returned, "the results")
-        after, now = take_apart(given, "the arguments")
-        if after != structure or list(map(id, now)) != list(map(id, arguments)):
-            raise ShardingError(
-                "the call changes an object among its arguments, such as a cache that grows. A "
-                "sharded call may only write into their tensors."
-            )
-        outline.results, outputs = len(results), list(map(_fresh, results))
+            value = call.function(*given.value[0], **given.value[1])
+        returned = given.returned(value)
+        transcript.note([returned.tensors, returned.numbers])
+        outline.structure = returned.structure
+        outline.numbers = [
+            n if isinstance(n, int | float) else symbols.text(n) for n in returned.numbers
+        ]
+        outline.results, outputs = len(returned.tensors), list(map(_fresh, returned.tensors))
         outline.updated = [k for k, t in enumerate(tensors) if t.from_functional() is not before[k]]
         new_values = [_fresh(tensors[position].detach()) for position in outline.updated]
         outline.differentiable = [k for k, t in enumerate(outputs) if t.requires_grad and wanted]
@@ -297,6 +349,40 @@ def _make_tangents_inputs(module: GraphModule) -> None:
         blank.replace_all_uses_with(tangent)
     graph.eliminate_dead_code(_has_effect)
     module.recompile()
+
+
+def _lead_with_symbols(module: GraphModule, tensors: int, pattern: Pattern) -> None:
+    """Make the symbols the first arguments, so that translation reads each from its own.
+
+    Those that nothing uses are dropped, since the ranks need not agree on them.
+    """
+    graph, module.meta[HAS_FLOATS] = module.graph, True
+    given = graph.find_nodes(op="placeholder")
+    own = given[tensors : tensors + len(pattern)]
+    sized = [node for node in given if node not in own and free_symbols(node.meta["val"])]
+    in_shapes = {symbol for node in sized for symbol in free_symbols(node.meta["val"])}
+    for node, (position, *_) in reversed(list(zip(own, pattern))):
+        if node.users or node.meta["val"].node.expr in in_shapes:
+            node.meta[_NUMBER], node.name = position, f"number{position}"
+            node.target = node.name
+            if node is not (first := next(iter(graph.nodes))):
+                first.prepend(node)
+        else:
+            graph.erase_node(node)
+    with graph.inserting_before(graph.output_node()):
+        for node in sized:  # Translation gives sizes only to the inputs that have a reader.
+            if not node.users:
+                size = graph.call_function(torch.ops.aten.sym_size.int, (node, 0))
+                size.meta["val"] = node.meta["val"].shape[0]
+    module.recompile()
+
+
+def _reading(positions: Sequence[int], source: SizeSource) -> SizeSource:
+    """`source`, for the call's numbers in place of the graph's arguments."""
+    if isinstance(source, ArgumentSize):
+        return replace(source, position=positions[source.position])
+    operands = ((name, replace(s, position=positions[s.position])) for name, s in source.operands)
+    return replace(source, operands=tuple(operands))
 
 
 def _has_effect(node: Node) -> bool:

@@ -63,6 +63,9 @@ aten = torch.ops.aten
 WHOLE_GRAPH = Origin("the whole graph")
 """The origin of the single external call that stands for a graph which cannot be translated."""
 
+HAS_FLOATS = "axloom_has_floats"
+"""A key of a module's `meta`: its symbolic floats are arguments, rather than read from tensors."""
+
 _CPU = torch.device("cpu")
 _ADDRESSING_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _ON_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
@@ -107,7 +110,7 @@ class _Translator:
         self._build = GpuBuilder() if for_gpu else GraphBuilder()
         self._build.has_libraries, self._build.is_sharded = has_libraries, is_sharded
         examples = [node.meta.get("val") for node in self._placeholders]
-        self.sizes = SizeTranslator(self._build, examples)
+        self.sizes = SizeTranslator(self._build, examples, module.meta.get(HAS_FLOATS, False))
         self._layouts = Layouts(self.sizes, device)
         self._values = Values(self._build, self._layouts)
         self._lowerer = Lowerer(self._build, self._layouts)
