@@ -9,6 +9,7 @@
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
 #   make fuzz-sharding               check 4,200 annotated programs: with symbols, segments, halos, gradients
+#   make test-hosts                  train across two network namespaces, and then cut their link
 #   make models                      check pretrained models: inference, generation, training; takes CHECKS
 #   make fuzz-export                 load 2,000 mutations of exported files; takes SEED and COUNT
 #   make shipping                    run exports without PyTorch, and install from a wheel and Git; takes CHECKS
@@ -26,7 +27,7 @@
 #   make bench-start-up              from process start to first answer, for exported models and the peers
 #   make bench-memory                file size and resident memory of an exported model, in each precision
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
-#   make bench-sharding              race two processes against DTensor, and plan for 512 devices
+#   make bench-sharding              race two processes against DTensor and FSDP2, and plan for 512 devices
 
 PYTHON ?= python3
 MODEL =
@@ -47,7 +48,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
-.PHONY: test-slow fuzz-sharding bench-sharding bench-overheads bench-ops
+.PHONY: test-slow test-hosts fuzz-sharding bench-sharding bench-overheads bench-ops
 .PHONY: fuzz-export shipping bench-start-up bench-memory test-cuda gpu picture kernel-diff
 
 # Threads that spin while they wait would take the cores from the other test processes.
@@ -85,6 +86,9 @@ fuzz-sharding: $(VENV)/dev.stamp
 	PYTHONPATH=tests $(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_random_cuts.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
+
+test-hosts: $(VENV)/dev.stamp
+	$(BIN)/python tests/sharding/two_hosts.py
 
 models: $(VENV)/dev.stamp
 	$(BIN)/python tests/models/check_models.py $(CHECKS)
@@ -125,6 +129,7 @@ bench-passes: $(VENV)/dev.stamp
 
 bench-sharding: $(VENV)/dev.stamp
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/tensor_parallel.py
+	$(BIN)/python benchmarks/fsdp.py
 	$(BIN)/python benchmarks/large_plan.py
 
 test-cuda: $(VENV)/dev.stamp

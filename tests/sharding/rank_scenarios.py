@@ -208,6 +208,7 @@ def accumulation():
             nn.utils.clip_grad_norm_(each.parameters(), 0.1)
             optimiser.step()
         require_same_gradients(model, reference)
+    model.float()
     on_one_rank = model.no_sync() if RANK else contextlib.nullcontext()
     with pytest.raises(RankError, match="disagree"), on_one_rank:
         model(tokens())
@@ -380,6 +381,9 @@ def disagreement():
     loss = model(tokens()).sum()
     with pytest.raises(RankError, match="disagree on the plan"):
         loss.backward() if RANK else model(tokens())
+    losses = [model(tokens(seed=seed)).sum() for seed in range(WORLD)]
+    with pytest.raises(RankError, match="disagree on the plan"):
+        losses[RANK].backward()
     loss = model(tokens()).sum()
     with torch.no_grad():
         model[2].weight.mul_(1)

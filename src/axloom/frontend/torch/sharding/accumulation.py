@@ -12,12 +12,12 @@ import math
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from axloom import costs
 from axloom.frontend.torch.sharding import processes
@@ -26,8 +26,7 @@ from axloom.frontend.torch.sharding.links import communicating
 from axloom.sharding.mesh import as_mesh
 from axloom.sharding.placement import ALL_REDUCE, PARTIAL, REDUCE_SCATTER, Placement, Role, Shard
 
-_accumulations = WeakIdKeyDictionary()
-"""For each model that has been under `no_sync`, and for each of its parameters."""
+_accumulations = weakref.WeakKeyDictionary[torch.nn.Module, "_Accumulation"]()
 _unreduced: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
 
 
@@ -36,9 +35,8 @@ def no_sync(model: torch.nn.Module) -> Iterator[None]:
     """Backward passes inside it leave the gradients partial. The next one outside reduces them."""
     own = _accumulations.setdefault(model, _Accumulation(model))
     for parameter in _trained(model):
-        if parameter not in _accumulations:
-            parameter.register_hook(functools.partial(_on_gradient, weakref.ref(parameter)))
-        _accumulations[parameter] = own
+        if not _accumulation_of(parameter):
+            parameter.register_hook(_GradientHook(parameter, own))
     _reduce_before_steps()
     own.depth += 1
     try:
@@ -49,7 +47,7 @@ def no_sync(model: torch.nn.Module) -> Iterator[None]:
 
 def is_accumulating(state: Iterable[torch.Tensor]) -> bool:
     """Whether a call with these parameters should leave their gradients partial."""
-    found = map(_accumulations.get, state if _accumulations and torch.is_grad_enabled() else ())
+    found = map(_accumulation_of, state if _accumulations and torch.is_grad_enabled() else ())
     own = next(filter(None, found), None)
     return own is not None and (own.depth > 0 or own in _unreduced)
 
@@ -80,18 +78,30 @@ def _partial_dims(gradient: torch.Tensor | None) -> list[int]:
     return [dim for dim, each in enumerate(placements) if each.is_partial()]
 
 
-def _on_gradient(parameter_ref: weakref.ref[Any], new: Any) -> torch.Tensor | None:
-    """Place the new gradient and the old one alike, so that adding them takes no communication."""
-    if (parameter := parameter_ref()) is None or not isinstance(new, DTensor):
-        return None
-    if not (dims := {*_partial_dims(new), *_partial_dims(parameter.grad)}):
-        return None
-    _unreduced.add(own := _accumulations[parameter])
-    if not own.depth:
-        torch.autograd.Variable._execution_engine.queue_callback(own.reduce)
-    if parameter.grad is not None:
-        parameter.grad = _partial_along(dims, parameter.grad, parameter)
-    return _partial_along(dims, new, parameter)
+@dataclass(frozen=True, eq=False)
+class _GradientHook:
+    """Places a new gradient and the old one alike, so that adding them takes no communication."""
+
+    parameter: Any
+    """No weak reference, which would keep `Module.to` from swapping the parameter."""
+    accumulation: _Accumulation
+    __torch_unserializable__ = True
+
+    def __call__(self, new: Any) -> torch.Tensor | None:
+        parameter, own = self.parameter, self.accumulation
+        if not (dims := {*_partial_dims(new), *_partial_dims(parameter.grad)}):
+            return None
+        _unreduced.add(own)
+        if not own.depth:
+            torch.autograd.Variable._execution_engine.queue_callback(own.reduce)
+        if parameter.grad is not None:
+            parameter.grad = _partial_along(dims, parameter.grad, parameter)
+        return _partial_along(dims, new, parameter)
+
+
+def _accumulation_of(tensor: torch.Tensor) -> _Accumulation | None:
+    hooks = (tensor._backward_hooks or {}).values()
+    return next((hook.accumulation for hook in hooks if isinstance(hook, _GradientHook)), None)
 
 
 def _partial_along(dims: set[int], gradient: DTensor, parameter: DTensor) -> DTensor:
@@ -179,5 +189,5 @@ def _reduce_before_steps() -> None:
 def _before_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
     """For a loop that ran even its last backward pass under `no_sync`."""
     groups = optimiser.param_groups if _unreduced else ()
-    for own in filter(None, (_accumulations.get(p) for group in groups for p in group["params"])):
+    for own in filter(None, (_accumulation_of(p) for group in groups for p in group["params"])):
         own.reduce()

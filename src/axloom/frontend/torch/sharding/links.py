@@ -34,6 +34,7 @@ SILENCE_SECONDS = 30
 _SUMS = ALL_REDUCE, REDUCE_SCATTER
 _SUMMED_AS = {torch.float32: "f4", torch.float64: "f8", torch.int32: "i4", torch.int64: "i8"}
 _Tensors = Sequence[torch.Tensor]
+_memories: list[SharedMemory] = []
 
 
 class Link(Protocol):
@@ -64,11 +65,14 @@ def timeout_of(group: Any) -> datetime.timedelta:
 
 @contextlib.contextmanager
 def communicating() -> Iterator[None]:
+    """After a failure this rank leaves its other groups too, whose ranks would wait for it."""
     try:
         yield
-    except Disconnected:
-        raise
     except RuntimeError as error:
+        while _memories:
+            _memories.pop().close()
+        if isinstance(error, Disconnected):
+            raise
         raise Disconnected(f"another rank has died or stopped answering: {error}") from error
 
 
@@ -86,12 +90,14 @@ class SharedLink:
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
+        _memories.append(memory)
 
     def start(
         self, kind: str, buffers: _Tensors, results: _Tensors, shifts: Sequence[int] = ()
     ) -> Callable[[], None]:
         arrays = ([_as_array(t, kind in _SUMS) for t in each] for each in (buffers, results))
-        self._memory.run(kind, next(arrays), next(arrays), shifts)
+        with communicating():
+            self._memory.run(kind, next(arrays), next(arrays), shifts)
         return lambda: None
 
 

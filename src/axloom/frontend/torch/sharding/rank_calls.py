@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,8 @@ from axloom.sharding.exchanges import exchanges_in
 
 _BACKWARD_SEEDS = 1 << 32
 """Added to the forward pass's seed, so that the two passes count through different seeds."""
+_agreed_calls = itertools.count(1)
+"""Numbers the forward passes alike on every rank, so that all go back through the same one."""
 
 
 class RankCall:
@@ -102,7 +105,7 @@ class RankCall:
             if not isinstance(tensor, DTensor) and position not in outline.updated
         ]
         shared = hash((checksum([*call.arguments, *traced.constants]), *buffers))
-        seed = agree(self._plan.fingerprint, shared, own_seed)
+        seed, number = agree(self._plan.fingerprint, shared, own_seed), next(_agreed_calls)
         seeds = torch.tensor([seed + n for n, _ in traced.seeds], dtype=torch.int64, device="cpu")
         inputs = [*parts, *seeds.unbind(), *map(as_pairs, traced.constants)]
         outputs, given_back = self._run(0, inputs, seed), outline.results + len(outline.updated)
@@ -116,7 +119,7 @@ class RankCall:
             if isinstance(tensor, DTensor) and position not in outline.updated:
                 inputs[position] = tensor
         kept = (inputs[position] for position in self._kept_inputs)
-        return results, [seed + _BACKWARD_SEEDS, *kept, *saved]
+        return results, [(seed + _BACKWARD_SEEDS, number), *kept, *saved]
 
     def backward(
         self, saved: list[Any], tangents: Sequence[Any], are_dtensors: Sequence[bool]
@@ -131,8 +134,8 @@ class RankCall:
         with processes.reporting_failure():
             self.traced.guards.require_for_backward()
             shared = checksum(given)
-        agree(plan.fingerprint + 1, shared)
-        seed = saved.pop(0)
+        seed, number = saved.pop(0)
+        agree(plan.fingerprint + number, shared)
         saved[:] = (_local_pairs(v) if isinstance(v, DTensor) else v for v in saved)
         parts = self._run(1, saved, seed, map(self._tangent, given, plan.inputs[count:]))
         parts = outline.as_given(parts, outline.results + len(outline.updated))
@@ -171,9 +174,10 @@ class RankCall:
         if given is None:
             shape = port.placement.local_shape(port.shape, self._device)
             return torch.zeros(shape, dtype=TORCH_DTYPES[port.dtype], device="cpu")
-        if isinstance(given, DTensor):
+        wanted = dtensors.torch_placements(port.placement)
+        if isinstance(given, DTensor) and given.placements != wanted:
             with communicating():
-                given = given.redistribute(placements=dtensors.torch_placements(port.placement))
+                given = given.redistribute(placements=wanted)
         return self._part(given, port)
 
     def _returned(self, part: torch.Tensor, port: Port, as_dtensor: bool = False) -> torch.Tensor:
