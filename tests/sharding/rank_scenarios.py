@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from idle_work import collect_seldom, skip_dynamos_logs
-from tiny_models import BERT_GLOBS, DATA_GLOBS, LLAMA_GLOBS, bert, llama, tokens
+from tiny_models import BERT_GLOBS, DATA_GLOBS, LLAMA_GLOBS, bert, gpt2, llama, tokens
 from torch import nn
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -164,6 +164,19 @@ def fsdp():
         require_same_gradients(model, reference)
 
 
+def fused_weights_accumulate():
+    """A weight that is cut by segments is also stored cut, and its gradient is partial."""
+    reference, mesh = gpt2(1), axloom.Mesh(data=2, model=WORLD // 2)
+    reference.config.use_cache = False
+    globs, example = {"*.c_attn.weight": (None, "model"), **DATA_GLOBS}, {"labels": tokens()}
+    model = copy.deepcopy(reference)
+    axloom.parallelize(model, tokens(), kwargs=example, mesh=mesh, shardings=globs, fsdp="data")
+    for each, seed in itertools.product((model, reference), range(4)):
+        with each.no_sync() if each is model and seed % 2 == 0 else contextlib.nullcontext():
+            backward(each, tokens(seed=seed))
+    require_same_gradients(model, reference)
+
+
 @contextlib.contextmanager
 def bytes_sent():
     sent, start = [], links.SharedLink.start
@@ -244,6 +257,24 @@ def over_gloo():
     with mock.patch.object(processes, "links_along", lambda _: over_group):
         for scenario in (fsdp, every_collective, one_rank_has_a_bad_index):
             scenario()
+
+
+def on_a_simulated_gpu():
+    """CUDA kernels, and the calls that NCCL would get. The tensors are still the CPU's."""
+    sys.path.append(str(Path(__file__).parents[1] / "cuda"))
+    from simulated_gpu import SimulatedDevice, SimulatedHost
+
+    device, as_nccl = SimulatedDevice(), [links.GroupLink(dist.group.WORLD, "cuda")] * 2
+    with (
+        mock.patch.object(processes, "links_along", lambda _: as_nccl),
+        mock.patch.object(processes, "host_of", lambda _: SimulatedHost(device)),
+    ):
+        mesh = axloom.Mesh(data=WORLD)
+        model, reference = language_model(mesh, DATA_GLOBS, fsdp="data")
+        for each in (model, reference):
+            backward(each, tokens())
+        require_same_gradients(model, reference)
+    assert device.launches
 
 
 def every_group_has_the_timeout():

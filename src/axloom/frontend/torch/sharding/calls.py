@@ -149,9 +149,9 @@ class ModelCall:
                     f"{self.names[position][0]} is on the meta device, so it has no values.\n"
                     "Assign it a real tensor. No checkpoint holds a buffer that is not persistent."
                 )
-            if isinstance(tensor, DTensor) and not allow_dtensors:
+            if (isinstance(tensor, DTensor) or tensor.is_cuda) and not allow_dtensors:
                 raise ShardingError(
-                    f"simulate needs whole tensors; {self.names[position][0]} is not"
+                    f"simulate needs whole tensors on the CPU; {self.names[position][0]} is not"
                 )
 
     def inputs(self, written: Sequence[int]) -> list[torch.Tensor]:

@@ -55,7 +55,7 @@ def link_of(group: Any, device_type: str = "cpu") -> Link:
             if memory := _shared_memory(group):
                 return SharedLink(memory)
             _end_connections_on_silence(group)
-    return GroupLink(group)
+    return GroupLink(group, device_type)
 
 
 def timeout_of(group: Any) -> datetime.timedelta:
@@ -140,8 +140,9 @@ def _objects_of(own: object, group: Any) -> list[Any]:
 class GroupLink:
     """The group's own back end, which works beside the program. Small buffers share a message."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, device_type: str = "cpu") -> None:
         self._group, self._rank, self._ranks = group, group.rank(), group.size()
+        self._is_nccl = device_type == "cuda"
 
     def start(
         self, kind: str, buffers: _Tensors, results: _Tensors, shifts: Sequence[int] = ()
@@ -185,7 +186,7 @@ class GroupLink:
             work = dist.all_to_all_single(received, sent, rows_in, rows_out, **settings)
         elif kind == ALL_TO_ALL:
             work = dist.all_to_all_single(received, sent, **settings)
-        elif sent.is_cuda:
+        elif self._is_nccl:
             work = dist.reduce_scatter(received[0], list(sent.unbind()), **settings)
         else:  # Gloo's reduce-scatter is an all-reduce, which sends twice as much.
             work = dist.all_to_all_single(terms := torch.empty_like(sent), sent, **settings)

@@ -53,7 +53,7 @@ def parallelize(
     plain = [(t, name) for t, name in zip(state, job.names) if not isinstance(t, DTensor)]
     moving = {id(t): name for t, name in plain if isinstance(t, torch.nn.Parameter)}
     optimisers, on_meta = Optimisers(moving), [tensor for tensor in state if tensor.is_meta]
-    processes.join_world()
+    device_type = processes.join_world(call.tensors, mesh)
     # These decide which broadcasts follow, so the ranks must agree on them too.
     broadcasts = len(on_meta), optimisers.state, [t.grad is None for t in state if id(t) in moving]
     chosen = [port.placement for port in plan.inputs]
@@ -63,7 +63,9 @@ def parallelize(
         chosen = codec.loads(stored[0])
     else:
         agree(plan.fingerprint + zlib.crc32(repr(broadcasts).encode()))
-    mesh = mesh or processes.device_mesh_for(planner.mesh, torch.distributed.group.WORLD)
+    mesh = mesh or processes.device_mesh_for(
+        planner.mesh, torch.distributed.group.WORLD, device_type
+    )
     require_on(mesh, call)
     placements = {id(t): storable(each, t.shape, mesh) for t, each in zip(state, chosen)}
     saved = set(map(id, model.state_dict(keep_vars=True).values()))

@@ -21,24 +21,27 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.tensor import DTensor
 
 from axloom.errors import RankError, ShardingError
+from axloom.frontend.torch.cuda_host import host_on
+from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.links import TIMEOUT, Link, communicating, link_of, timeout_of
 from axloom.frontend.torch.sharding.links import as_bytes as as_bytes
 from axloom.ir.dtype import DType
 from axloom.ir.graph import HostFunction
 from axloom.ir.index import dense_strides, hint
-from axloom.runtime.host import Host
+from axloom.runtime.host import span
 from axloom.sharding.exchanges import DISAGREEMENT, TRANSPORT, Disconnected, Exchange
 from axloom.sharding.mesh import Coordinates, Mesh
 from axloom.sharding.placement import ALL_GATHER
 
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _FAILED, _FINISHED = -1, -2
 """A rank sends these in place of a plan's fingerprint, which is never negative."""
 
 
 def require_usable(mesh: Mesh, given: DeviceMesh | None) -> None:
     """Check the mesh, and the user's DeviceMesh if there is one, without any communication."""
-    if given and given.device_type != "cpu":
-        raise ShardingError(f"the mesh is of {given.device_type} devices; only cpu is built")
+    if given and given.device_type not in _BACKENDS:
+        raise ShardingError(f"the mesh is of {given.device_type} devices, not of cpu or cuda")
     # A process group sorts its ranks, so shards would be gathered in another order than the mesh's.
     if given and any((given.mesh.diff(dim=dim) < 0).any() for dim in range(given.ndim)):
         raise ShardingError(
@@ -53,21 +56,38 @@ def require_usable(mesh: Mesh, given: DeviceMesh | None) -> None:
         )
 
 
-def join_world() -> None:
-    if dist.is_initialized():
-        return
-    if "WORLD_SIZE" in os.environ:
-        dist.init_process_group("gloo", timeout=TIMEOUT)
-    else:
-        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+def join_world(tensors: Iterable[torch.Tensor], given: DeviceMesh | None) -> str:
+    """Start the default process group if there is none, and give the type of the mesh's devices."""
+    gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    if gpu:
+        torch.cuda.set_device(gpu)
+    device_type = given.device_type if given else "cuda" if gpu else "cpu"
+    if not dist.is_initialized():
+        alone: dict[str, Any] = {"store": HashStore(), "rank": 0, "world_size": 1}
+        settings = {} if "WORLD_SIZE" in os.environ else alone
+        dist.init_process_group(_BACKENDS[device_type], timeout=TIMEOUT, **settings)
+    return device_type
 
 
 @functools.cache
-def device_mesh_for(mesh: Mesh, world: object) -> DeviceMesh:
+def device_mesh_for(mesh: Mesh, world: object, device_type: str = "cpu") -> DeviceMesh:
     """`world` is the default process group. A new one needs a new DeviceMesh."""
-    made = init_device_mesh("cpu", mesh.shape, mesh_dim_names=mesh.names)
+    made = init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names)
     links_along(made)
     return made
+
+
+def host_of(mesh: DeviceMesh) -> TorchHost:
+    is_gpu = mesh.device_type == "cuda"
+    return host_on(torch.device("cuda", torch.cuda.current_device())) if is_gpu else TorchHost()
+
+
+@functools.cache
+def _on_cpus(world: Any) -> Any:
+    """A group of every rank for tensors on the CPU, which NCCL does not take."""
+    if torch.device("cpu") in world._device_types:
+        return world
+    return dist.new_group(backend="gloo", timeout=timeout_of(world))
 
 
 def links_along(mesh: DeviceMesh) -> list[Link]:
@@ -91,7 +111,7 @@ def gathered(numbers: Sequence[int]) -> list[list[int]]:
     """Each rank's `numbers`. Every rank must give equally many."""
     own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     everyones = own.new_empty((dist.get_world_size(), len(numbers)))
-    link_of(dist.group.WORLD, "cpu").start(ALL_GATHER, [own], [everyones])()
+    link_of(_on_cpus(dist.group.WORLD), "cpu").start(ALL_GATHER, [own], [everyones])()
     return everyones.tolist()
 
 
@@ -138,7 +158,7 @@ def reporting_failure() -> Iterator[None]:
 def broadcast_from_first(tensor: torch.Tensor) -> torch.Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     with communicating():
-        dist.broadcast(as_bytes(copy), src=0)
+        dist.broadcast(as_bytes(copy), 0, _on_cpus(dist.group.WORLD) if copy.is_cpu else None)
     return copy
 
 
@@ -149,7 +169,7 @@ class ProcessTransport:
     """
 
     def __init__(
-        self, links: Sequence[Link], host: Host, exchanges: Iterable[Exchange], seed: int
+        self, links: Sequence[Link], host: TorchHost, exchanges: Iterable[Exchange], seed: int
     ) -> None:
         self._links, self._host, self._exchanges, self._seed = links, host, exchanges, seed
         self._started = 0
@@ -215,9 +235,22 @@ class ProcessTransport:
         state = torch.default_generator.get_state()
         try:
             torch.default_generator.manual_seed(self._seed)
-            return call(inputs, sizes)
+            if (device := self._host.torch_device).type == "cpu":
+                return call(inputs, sizes)
+            # The graph was traced for the CPU.
+            return moved(call(moved(inputs, torch.device("cpu")), sizes), device)
         finally:
             torch.default_generator.set_state(state)
+
+
+def moved(values: Iterable[Any], device: torch.device) -> list[Any]:
+    """Native code relies on the strides, which `Tensor.to` keeps only for a dense tensor."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        memory = tensor.as_strided([span(tuple(tensor.shape), tensor.stride())], [1])
+        return memory.to(device).as_strided(tensor.shape, tensor.stride())
+
+    return [copy(v) if isinstance(v, torch.Tensor) and v.device != device else v for v in values]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -231,7 +264,7 @@ def checksum(tensors: Sequence[torch.Tensor | None]) -> int:
     for tensor in tensors:
         if tensor is not None and not isinstance(tensor, DTensor):
             dense = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
-            total = zlib.crc32(as_bytes(dense).numpy().data, total)
+            total = zlib.crc32(as_bytes(dense).cpu().numpy().data, total)
     return total
 
 

@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor
 from axloom import pipeline
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
-from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding import dtensors, processes
 from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
@@ -42,7 +41,7 @@ class RankCall:
     ) -> None:
         self.traced, self._mesh, self._device = job.traced, mesh, processes.coordinates_in(mesh)
         self._plan = plan = plan or job.for_rank(self._device)
-        self._host = TorchHost()
+        self._host = processes.host_of(mesh)
         self._programs = [pipeline.compile_for_device(g, options, self._host) for g in plan.graphs]
         self._exchanges = list(map(exchanges_in, plan.graphs))
         given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
@@ -81,6 +80,10 @@ class RankCall:
         """The call's tensors as they are before it, and this rank's part of each."""
         if forward_ad._current_level >= 0:
             raise ShardingError("a sharded model has no forward-mode derivative")
+        if self._mesh.device_type == "cuda" and torch.is_autocast_enabled("cuda"):
+            raise ShardingError(
+                "a sharded model does not follow CUDA's autocast. Cast its weights."
+            )
         given = call.inputs(self.traced.outline.updated)
         return given, list(map(self._part, given, self._plan.inputs))
 
@@ -155,6 +158,8 @@ class RankCall:
         transport = processes.ProcessTransport(links, self._host, exchanges, seed)
         with torch.autocast("cpu", enabled=False), transport.running():
             inputs += more
+            if self._mesh.device_type != "cpu":  # Seeds and constants are made on the CPU.
+                inputs[:] = processes.moved(inputs, self._host.torch_device)
             return self._programs[number](inputs, tuple(sizes.values()))
 
     def _part(self, given: torch.Tensor, port: Port) -> torch.Tensor:

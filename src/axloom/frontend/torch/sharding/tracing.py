@@ -165,8 +165,10 @@ def trace(
     """`unsettled` collects the code of traces that broke their own guards. Later traces guard what
     that code reads from their start, in case it changes a value and then restores it."""
     for tensor, names in zip(call.tensors, call.names):
-        if tensor.device.type not in ("cpu", "meta") or tensor.layout is not torch.strided:
-            raise ShardingError(f"{names[0]} is no strided tensor on the CPU or the meta device")
+        if tensor.device.type not in ("cpu", "cuda", "meta") or tensor.layout is not torch.strided:
+            raise ShardingError(
+                f"{names[0]} is no strided tensor on the CPU, CUDA or the meta device"
+            )
     values = {position: call.numbers[k] for position, k in call.scalars.items()}
     scalars = {position: value for position, value in values.items() if type(value) is int}
     with _explaining_errors():

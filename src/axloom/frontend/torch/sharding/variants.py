@@ -213,6 +213,8 @@ def require_on(mesh: DeviceMesh, call: ModelCall) -> None:
     """A plan knows only the names and sizes of its mesh's dims, so the ranks are checked here."""
     ours = mesh.mesh.tolist()
     for tensor, names in zip(call.tensors, call.names):
+        if tensor.is_cuda and mesh.device_type == "cpu":
+            raise ShardingError(f"{names[0]} is on {tensor.device}, but the mesh is of CPUs")
         if isinstance(tensor, DTensor) and (theirs := tensor.device_mesh.mesh.tolist()) != ours:
             raise ShardingError(
                 f"{names[0]} is a DTensor on the ranks {theirs}, but a plan has one mesh: {ours}"
