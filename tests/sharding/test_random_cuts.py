@@ -50,7 +50,7 @@ class Draft:
     def __init__(self, rng, mesh):
         self.rng, self.mesh, self.build = rng, mesh, GraphBuilder()
         self.unit = rng.choice(mesh.shape)
-        self.symbols = [self.build.symbol(f"s{k}", rng.randint(6, 14), 2) for k in range(2)]
+        self.symbols = [self.build.symbol(f"s{k}", rng.randint(6, 20), 4) for k in range(2)]
         self.share_of_symbols = rng.choice((0, 0, 0.5, 0.9))
 
     def extent(self):
@@ -135,7 +135,7 @@ class Draft:
         return self.build.map(x.shape, lambda i: x[i] * 2 + first[replaced(i, axis, 0)])
 
     def stencil(self, x, axis):
-        if not isinstance(extent := x.shape[axis], int) or extent < 4:
+        if hint(extent := x.shape[axis]) < 4 or not self._is_long(extent):
             return None
         views = [along(x.shape, axis, Span(start, extent - 2)) for start in range(3)]
         a, b, c = (view.read(self.build, x) for view in views)
@@ -150,7 +150,7 @@ class Draft:
         return rearranging.flip(self.build, x, [axis])
 
     def padded(self, x, axis):
-        if not isinstance(x.shape[axis], int) or x.shape[axis] < 3:
+        if hint(x.shape[axis]) < 3 or not self._is_long(x.shape[axis]):
             return None
         amounts = replaced([(0, 0)] * len(x.shape), axis, self.rng.choices(range(3), k=2))
         mode = self.rng.choice(("edge", "wrap", "reflect", "symmetric"))
@@ -159,12 +159,16 @@ class Draft:
         fill = self.rng.choice((const(1, FLOAT), "edge", "reflect"))
         return joining.pad(self.build, x, amounts, fill)
 
+    def _is_long(self, extent):
+        """Whether every call leaves the axis room for a window."""
+        return isinstance(extent, int) or extent in self.symbols
+
     def _slides(self, extents):
-        lengths = [self.rng.randint(1, min(3, n if isinstance(n, int) else 1)) for n in extents]
+        lengths = [self.rng.randint(1, min(3, hint(n))) for n in extents]
         return [Slide(n, self.rng.randint(1, 2), self.rng.randint(0, n // 2)) for n in lengths]
 
     def convolved(self, x, axis):
-        if len(x.shape) < 3 or not all(isinstance(n, int) for n in x.shape[2:]):
+        if len(x.shape) < 3 or not all(map(self._is_long, x.shape[2:])):
             return None
         slides = self._slides(x.shape[2:])
         weight = self.given(self.rng.randint(1, 4), x.shape[1], *(s.length for s in slides))
@@ -173,7 +177,7 @@ class Draft:
         return self.rng.choice((y, *layer.gradients(y, x)[:2]))
 
     def pooled(self, x, axis):
-        if not isinstance(x.shape[-1], int):
+        if not self._is_long(x.shape[-1]):
             return None
         slides = self._slides(x.shape[-1:])
         peaks, places = pooling.max_pool(self.build, x, pooling.sliding(x.shape, slides))
@@ -264,7 +268,7 @@ def check_seed(seed):
         verify_graph(last := device_program(partition, tuple(n - 1 for n in mesh.shape)))
         simulation = pipeline.simulation(partition, Options(), NumpyHost())
         for _ in range(2):
-            known = {symbol: rng.randint(2, 17) for symbol in graph.symbols}
+            known = {symbol: rng.randint(4, 23) for symbol in graph.symbols}
             if values_of(last.symbols, known) is not None:
                 shapes = ([size_value(n, known) for n in t.shape] for t in graph.inputs)
                 inputs = [values.integers(-3, 4, shape).astype(float) for shape in shapes]
@@ -277,7 +281,13 @@ def check_seed(seed):
         raise
     cuts = [r.cut for each in partition.placements.values() for r in each if isinstance(r, Shard)]
     kinds = {"symbolic" if isinstance(c, Cut) and c.last else type(c).__name__ for c in cuts}
-    return kinds | {step.reshard.kind for step in partition.forward if isinstance(step, Move)}
+    moves = [step.reshard for step in partition.forward if isinstance(step, Move)]
+    kinds |= {
+        "symbolic halo"
+        for m in moves
+        if m.shifts and not isinstance(m.tensor.shape[m.after[m.mesh_dim].axis], int)
+    }
+    return kinds | {move.kind for move in moves}
 
 
 def test_devices_compute_what_one_does():
@@ -285,6 +295,7 @@ def test_devices_compute_what_one_does():
         kinds = set().union(*map(check_seed, range(120)))
     assert kinds >= {
         "symbolic",
+        "symbolic halo",
         "Segments",
         "Routed",
         "halo_exchange",

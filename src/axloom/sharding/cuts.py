@@ -9,19 +9,21 @@ Routed     1 0 0 1 1 1 0 1        as data says, for the tokens of a mixture of e
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard
 
 from axloom.ir.expr import IndexValue, Tensor, reads_in
-from axloom.ir.index import Index, Symbol, Var, ceil_div, hint
+from axloom.ir.index import Index, Symbol, Var, ceil_div, hint, is_nonnegative, maximum
 from axloom.ir.rewrite import Rewriter, redirecting, substitute
 from axloom.ops.rearranging import inside
-from axloom.sharding.sizes import Chunk, value_of
+from axloom.sharding.sizes import Chunk, positive, value_of
 
 Range: TypeAlias = tuple[int, int]
 """A start and a stop."""
+Window: TypeAlias = tuple[Index, Index]
 
 
 @dataclass(frozen=True)
@@ -151,41 +153,52 @@ class Segments:
 
 @dataclass(frozen=True)
 class Halo:
-    """One range for each device, of an axis of `period` positions. Further devices hold nothing.
+    """One window for each device, on an axis of `period` positions. Further devices hold nothing.
 
-    The axis is taken as a ring, so a range may start below 0 or stop beyond the end. Only an
-    operand is held so, on its way to the nodes that read it.
+    A window may start below 0 or stop beyond the end. An axis of fixed size is taken as a ring. On
+    a symbolic one, such positions are never read. Only an operand is held so, on its way to the
+    nodes that read it.
     """
 
-    period: int
-    windows: tuple[Range, ...]
+    period: Index
+    windows: tuple[Window, ...]
 
     @staticmethod
     def of(cut: Cut | Halo) -> Halo:
-        """The same positions. A `Cut` must be plain."""
+        """The same positions. A `Cut` must be in blocks."""
         if isinstance(cut, Halo):
             return cut
-        extent = hint(cut.period)
-        return Halo(extent, tuple(cut.ranges(extent, device)[0] for device in range(cut.holders)))
+        starts = map(cut.start, devices := range(cut.holders))
+        return Halo(cut.period, tuple((s, s + cut.length(at)) for s, at in zip(starts, devices)))
 
     @property
     def block(self) -> int:
-        return max(stop - start for start, stop in self.windows)
+        """The longest window, at the example sizes."""
+        return max(hint(stop - start) for start, stop in self.windows)
 
-    def window(self, device: int) -> Range:
+    def window(self, device: int) -> Window:
         return self.windows[device] if device < len(self.windows) else (0, 0)
 
-    def length(self, device: int) -> int:
+    def length(self, device: int) -> Index:
         start, stop = self.window(device)
-        return stop - start
+        return stop - start if isinstance(stop - start, int) else positive(stop - start)
 
-    def local_extent(self, extent: Index, device: int) -> int:
+    def local_extent(self, extent: Index, device: int) -> Index:
         return self.length(device)
 
     def ranges(self, extent: int, device: int) -> list[Range]:
-        start, stop = self.window(device)
+        start, stop = map(hint, self.window(device))
         turns = ((start + shift, stop + shift) for shift in (extent, 0, -extent))
         return [(max(a, 0), min(b, extent)) for a, b in turns if max(a, 0) < min(b, extent)]
+
+    def margins(self, held: Cut) -> Iterator[tuple[int, Index]]:
+        """On a symbolic axis: how far the windows reach into the block before, which is sent a
+        shift of 1, and into the block after. A side that they provably spare is left out."""
+        before = [held.start(at) - start for at, (start, _) in enumerate(self.windows) if at]
+        inner = enumerate(self.windows[: held.holders - 1], 1)
+        for shift, reaches in (1, before), (-1, [stop - held.start(at) for at, (_, stop) in inner]):
+            if reaches := [reach for reach in reaches if not is_nonnegative(-reach)]:
+                yield shift, positive(functools.reduce(maximum, [1, *reaches]))
 
 
 class _Row(Var):
@@ -254,27 +267,35 @@ def segmented(lengths: Sequence[int], devices: int) -> Cut | Segments:
     return Segments(tuple(lengths), devices)
 
 
-def is_plain(cut: AnyCut, extent: Index) -> TypeGuard[Cut]:
-    """Whether each device has one block of an axis of fixed size."""
-    return isinstance(cut, Cut) and isinstance(extent, int) and cut.period == extent
+def is_in_blocks(cut: AnyCut, extent: Index) -> TypeGuard[Cut]:
+    """Whether each device has one block of the axis."""
+    return isinstance(cut, Cut) and cut.period == extent
 
 
-def held_at(cut: AnyCut, extent: int, device: int, wanted: Range) -> int | None:
-    """Where a range starts in the device's part, if the device holds all of it in one run."""
-    offset, runs = 0, [cut.window(device)] if isinstance(cut, Halo) else cut.ranges(extent, device)
+def held_at(cut: AnyCut, extent: Index, device: int, wanted: Window) -> Index | None:
+    """Where a window starts in the device's part, if that provably holds all of it in one run."""
+    runs: Sequence[Window] = []
+    if isinstance(cut, Halo):
+        runs = [cut.window(device)]
+    elif isinstance(extent, int):
+        runs = cut.ranges(extent, device)
+    elif is_in_blocks(cut, extent):
+        runs = [(cut.start(device), cut.start(device) + cut.length(device))]
+    offset: Index = 0
     for start, stop in runs:
-        for turn in (0, -extent, extent):
-            if start <= wanted[0] + turn and wanted[1] + turn <= stop:
+        for turn in (0, -extent, extent) if isinstance(extent, int) else (0,):
+            if is_nonnegative(wanted[0] + turn - start) and is_nonnegative(stop - wanted[1] - turn):
                 return offset + wanted[0] + turn - start
         offset += stop - start
     return None
 
 
 def parcels(held: Cut, wanted: Halo, devices: int) -> Iterator[tuple[int, int, Range]]:
-    """The pieces of each device's window, in order: that device, how many devices back around the
-    ring the piece lies, and its range in the part that is held there."""
-    extent, block = wanted.period, hint(held.block)
-    for receiver, (start, stop) in enumerate(wanted.windows):
+    """The pieces of each window of fixed size, in order: its device, how many devices back around
+    the ring the piece lies, and its range in the part that is held there."""
+    extent, block = hint(wanted.period), hint(held.block)
+    for receiver, window in enumerate(wanted.windows):
+        start, stop = map(hint, window)
         while start < stop:
             turns, position = divmod(start, extent)
             sender, first = divmod(position, block)

@@ -34,7 +34,7 @@ from axloom.ir.expr import (
 from axloom.ir.graph import AlongRows, Compute, External, Map, Reduce, Scan, Scatter
 from axloom.ir.index import Index, Var, bounds_of, hint
 from axloom.ops.experts import Grouped
-from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, is_plain, segmented
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, is_in_blocks, segmented
 from axloom.sharding.halos import halo_read, sliding_loop
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard
 from axloom.sharding.routing import RoutedLoop, deciding_loop
@@ -131,7 +131,7 @@ def by_operand(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
     if division and isinstance(role := division.role_of(operand), Shard):
         return division if role.axis == shard.axis else None
     # The device that holds a row can supply it alone, as for a boundary or the last token.
-    is_blocks = isinstance(shard.cut, Cut) and shard.cut.period == operand.shape[shard.axis]
+    is_blocks = is_in_blocks(shard.cut, operand.shape[shard.axis])
     takes_few = all(_takes_few(read.at[shard.axis], shard.cut) for read in reads)
     if is_blocks and takes_few and hint(node.result.size) < hint(operand.size):
         return by_summands(node, {operand: shard})
@@ -158,8 +158,8 @@ def _by_route(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
                 return by_loop(node, axis, Cut.chunks(axis.extent, cut.blocks.holders))
     if not isinstance(node, Map) or {*others} - {index}:
         return None
-    is_blocks = isinstance(cut, Cut) and cut.period == operand.shape[shard.axis]
-    if is_blocks and isinstance(cut, Cut) and isinstance(loop := deciding_loop(index), RoutedLoop):
+    loop = deciding_loop(index)
+    if is_in_blocks(cut, operand.shape[shard.axis]) and isinstance(loop, RoutedLoop):
         division = by_loop(node, loop, Routed.by(index, loop, cut))
         return division and replace(division, operands={**division.operands, operand: shard})
     return None
@@ -168,7 +168,7 @@ def _by_route(node: Compute, operand: Tensor, shard: Shard) -> Division | None:
 def _by_groups(node: Grouped, cut: AnyCut) -> Division | None:
     """Each device has a block of the matrices, and takes the rows of their groups."""
     count = (node.result if node.sums_rows else node.factors[1]).shape[0]
-    if not isinstance(cut, Cut) or cut.period != count or node.rows.extent == 1:
+    if not is_in_blocks(cut, count) or node.rows.extent == 1:
         return None
     route = _group_route(node, cut)
     if node.sums_rows:
@@ -278,17 +278,17 @@ def _joining_loop(read: Read, shard: Shard) -> tuple[Var, Segments] | None:
 def _sliding_cut(reads: Sequence[Read], shard: Shard) -> tuple[Var, Cut] | None:
     """The loop that moves along the shard's axis, and its cut among the shard's devices."""
     extent, loop = reads[0].tensor.shape[shard.axis], sliding_loop(reads, shard.axis)
-    if loop is None or isinstance(shard.cut, Halo | Routed) or not isinstance(extent, int):
+    if loop is None or isinstance(shard.cut, Halo | Routed):
         return None
-    if is_plain(shard.cut, extent):
+    if is_in_blocks(shard.cut, extent):
         devices = shard.cut.holders
         return (loop, Cut.chunks(loop.extent, devices)) if hint(loop.extent) >= devices else None
     segments = shard.cut if isinstance(shard.cut, Segments) else _as_segments(shard.cut, extent)
     start = reads[0].at[shard.axis] - loop
-    if not segments or not isinstance(start, int):
+    if not segments or not isinstance(start, int) or not isinstance(loop.extent, int):
         return None
-    part = segments.part(start, start + hint(loop.extent))
-    return (loop, part) if part and is_plain(part, loop.extent) else None
+    part = segments.part(start, start + loop.extent)
+    return (loop, part) if part and is_in_blocks(part, loop.extent) else None
 
 
 def _as_segments(cut: Cut, extent: Index, lengths: Sequence[int] = ()) -> Segments | None:
@@ -307,8 +307,7 @@ def _takes_few(index: Index, cut: AnyCut) -> bool:
 
 
 def _is_looked_up(at: Sequence[Index], tensor: Tensor, shard: Shard) -> bool:
-    is_blocks = isinstance(shard.cut, Cut) and shard.cut.period == tensor.shape[shard.axis]
-    return is_blocks and isinstance(at[shard.axis], Lookup)
+    return isinstance(at[shard.axis], Lookup) and is_in_blocks(shard.cut, tensor.shape[shard.axis])
 
 
 def additive_identity(dtype: DType) -> Expr:

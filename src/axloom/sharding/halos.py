@@ -3,7 +3,7 @@
     out[i] = x[i] + x[i + 2]      for i < 8, cut into blocks of 4      =>      x[0:6] and x[4:10]
 
 A position outside the operand is read only under a condition that fails, as in padding, so the
-range is clipped. Nothing here knows of stencils, convolution or pooling.
+window is clipped, or on a symbolic axis has filler there.
 """
 
 from __future__ import annotations
@@ -12,50 +12,58 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from axloom.ir.axes import links_of, point_of
-from axloom.ir.expr import Expr, Read, Tensor, When, lookups_in
+from axloom.ir.expr import Expr, Read, Tensor, When, is_size, lookups_in
 from axloom.ir.graph import Compute
-from axloom.ir.index import Index, Var, bounds_of, is_nonnegative, variables_of
+from axloom.ir.index import (
+    Index,
+    Var,
+    bounds_of,
+    hint,
+    is_nonnegative,
+    maximum,
+    minimum,
+    variables_of,
+)
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.sharding.cuts import AnyCut, Cut, Halo, Range, is_plain
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Window, is_in_blocks
 from axloom.sharding.placement import Placement, Role, Shard
 
-_PlainCuts: TypeAlias = tuple[tuple[Var, Cut], ...]
+_Blocks: TypeAlias = tuple[tuple[Var, Cut], ...]
 Need: TypeAlias = tuple[Tensor, Placement]
 
 
 def halo_read(node: Compute, tensor: Tensor, loops: Mapping[Var, AnyCut]) -> Shard | None:
     """The halo that serves the node's reads of `tensor`, along the axis where it is narrowest."""
-    cuts, reads, found = _plain(loops), node.reads_of[tensor], []
+    cuts, reads, found = _in_blocks(loops), node.reads_of[tensor], []
     for axis, extent in enumerate(tensor.shape):
-        moves = any(loop in variables_of(read.at[axis]) for read in reads for loop, _ in cuts)
-        if moves and isinstance(extent, int):
+        if any(loop in variables_of(read.at[axis]) for read in reads for loop, _ in cuts):
             windows = []
             for device in range(max(cut.holders for _, cut in cuts)):
                 made = [r for r in reads if not reads[1:] or r in _reads_made(node, cuts, device)]
-                ranges = [_reach(read.at[axis], extent, cuts, device) for read in made]
-                windows.append(_hull(ranges, extent))
-            found.append((axis, Halo(extent, tuple(windows))))
-    found = [(axis, halo) for axis, halo in found if halo.block < halo.period]
-    return Shard(*min(found, key=lambda pair: pair[1].block / pair[1].period)) if found else None
+                windows.append(
+                    _hull([_reach(r.at[axis], extent, cuts, device) for r in made], extent)
+                )
+            if (halo := Halo(extent, tuple(windows))).block < hint(extent):
+                found.append((halo.block / hint(extent), Shard(axis, halo)))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def reach(index: Index, extent: int, loops: Mapping[Var, AnyCut], device: int) -> Range:
-    """The positions inside an axis of `extent` that `index` can take on a device."""
-    return _reach(index, extent, _plain(loops), device)
+def reach(index: Index, extent: Index, loops: Mapping[Var, AnyCut], device: int) -> Window:
+    """A window with every position of an axis of `extent` that `index` can take on a device."""
+    return _reach(index, extent, _in_blocks(loops), device)
 
 
 def sliding_loop(reads: Iterable[Read], axis: int) -> Var | None:
     """The loop that moves furthest along `axis`: a window's position rather than its taps."""
     distances: dict[Var, int] = {}
     for index in (read.at[axis] for read in reads):
-        loops = sorted(variables_of(index), key=lambda loop: loop.serial)
-        for loop in (loop for loop in loops if isinstance(loop.extent, int)):
+        for loop in (loops := sorted(variables_of(index), key=lambda loop: loop.serial)):
             low, high = bounds_of(substitute(index, {o: 0 for o in loops if o is not loop}))
-            if isinstance(low, int) and isinstance(high, int):
-                distances[loop] = max(distances.get(loop, 0), high - low)
+            if low is not None and high is not None and is_size(high - low):
+                distances[loop] = max(distances.get(loop, 0), hint(high - low))
     return max(distances, key=distances.__getitem__, default=None)
 
 
@@ -88,7 +96,7 @@ def joint_halos(needs: Iterable[Need]) -> Iterator[Need]:
 
 def _has_windows(role: Role, tensor: Tensor) -> bool:
     return isinstance(role, Shard) and (
-        isinstance(role.cut, Halo) or is_plain(role.cut, tensor.shape[role.axis])
+        isinstance(role.cut, Halo) or is_in_blocks(role.cut, tensor.shape[role.axis])
     )
 
 
@@ -100,18 +108,21 @@ def _joined(roles: Sequence[Role]) -> Role | None:
     halos = [Halo.of(each.cut) for each in shards if isinstance(each.cut, Cut | Halo)]
     extent, windows = halos[0].period, []
     for device in range(max(len(halo.windows) for halo in halos)):
-        start, stop = _hull([r for halo in halos for r in halo.ranges(extent, device)], extent)
-        if stop - start > min(sum(halo.length(device) for halo in halos), extent - 1):
+        own = [halo.window(device) for halo in halos]
+        if isinstance(extent, int):
+            own = [each for halo in halos for each in halo.ranges(extent, device)]
+        start, stop = _hull(own, extent)
+        if hint(stop - start) > min(sum(hint(b - a) for a, b in own), hint(extent) - 1):
             return None
         windows.append((start, stop))
     return Shard(shards[0].axis, Halo(extent, tuple(windows)))
 
 
-def _plain(loops: Mapping[Var, AnyCut]) -> _PlainCuts:
-    return tuple((loop, cut) for loop, cut in loops.items() if is_plain(cut, loop.extent))
+def _in_blocks(loops: Mapping[Var, AnyCut]) -> _Blocks:
+    return tuple((loop, cut) for loop, cut in loops.items() if is_in_blocks(cut, loop.extent))
 
 
-def _on_device(cuts: _PlainCuts, device: int) -> dict[Var, Index]:
+def _on_device(cuts: _Blocks, device: int) -> dict[Var, Index]:
     """The cut loops that have any iteration on the device, as shorter ones."""
     return {
         loop: cut.start(device) + point_of([Var(loop.name, cut.length(device))])[0]
@@ -121,7 +132,7 @@ def _on_device(cuts: _PlainCuts, device: int) -> dict[Var, Index]:
 
 
 @functools.lru_cache(1 << 8)
-def _reads_made(node: Compute, cuts: _PlainCuts, device: int) -> frozenset[Expr]:
+def _reads_made(node: Compute, cuts: _Blocks, device: int) -> frozenset[Expr]:
     """Without those under a condition that never holds on the device, as at a far border."""
     local, seen, pending = Rewriter(_on_device(cuts, device)), set[Expr](), [*node.expressions]
     while pending:
@@ -140,18 +151,25 @@ def _reads_made(node: Compute, cuts: _PlainCuts, device: int) -> frozenset[Expr]
 
 
 @functools.lru_cache(1 << 12)
-def _reach(index: Index, extent: int, cuts: _PlainCuts, device: int) -> Range:
+def _reach(index: Index, extent: Index, cuts: _Blocks, device: int) -> Window:
     if any(loop in variables_of(index) and cut.length(device) == 0 for loop, cut in cuts):
         return 0, 0
     low, high = bounds_of(substitute(index, _on_device(cuts, device)))
+    if not isinstance(extent, int):
+        is_known = low is not None and high is not None and is_size(low) and is_size(high)
+        return cast(Window, (low, cast(Index, high) + 1)) if is_known else (0, extent)
     start = max(low, 0) if isinstance(low, int) else 0
     stop = min(high + 1, extent) if isinstance(high, int) else extent
     return (start, stop) if start < stop else (0, 0)
 
 
-def _hull(ranges: Iterable[Range], extent: int) -> Range:
-    """The shortest range of the ring that holds them all. It wraps for a periodic boundary."""
-    ordered = sorted((start, stop) for start, stop in ranges if start < stop)
+def _hull(windows: Sequence[Window], extent: Index) -> Window:
+    """A short window that holds them all. On a ring it may wrap, for a periodic boundary."""
+    windows = [(start, stop) for start, stop in windows if start != stop]
+    if windows and not isinstance(extent, int):
+        starts, stops = zip(*windows)
+        return functools.reduce(minimum, starts), functools.reduce(maximum, stops)
+    ordered, extent = sorted((hint(start), hint(stop)) for start, stop in windows), hint(extent)
     if not ordered:
         return 0, 0
     ends = list(itertools.accumulate((stop for _, stop in ordered), max))

@@ -15,7 +15,7 @@ import numpy as np
 from axloom.costs import COLLECTIVE_LATENCY_BYTES, MOST_SEGMENTS
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, hint
-from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, held_at, is_plain, parcels
+from axloom.sharding.cuts import AnyCut, Cut, Halo, Routed, Segments, held_at, is_in_blocks, parcels
 from axloom.sharding.mesh import Coordinates, Mesh
 
 
@@ -152,7 +152,7 @@ class Reshard:
     mesh_dim: int
     before: Placement
     after: Placement
-    shifts: tuple[tuple[int, int], ...] = ()
+    shifts: tuple[tuple[int, Index], ...] = ()
     """For a halo exchange: each distance over which positions are sent, with the most that are."""
 
     @property
@@ -167,7 +167,7 @@ class Reshard:
         if (route := self.route) and self.kind == ALL_TO_ALL:
             return max(held, self.after.local_bytes(self.tensor)) // route.blocks.holders
         if isinstance(shard := self.before[self.mesh_dim], Shard) and self.kind == HALO_EXCHANGE:
-            return held // hint(shard.cut.block) * sum(length for _, length in self.shifts)
+            return held // hint(shard.cut.block) * sum(hint(n) for _, n in self.shifts)
         return max(held, self.after.local_bytes(self.tensor))
 
     def cost(self, mesh: Mesh) -> float:
@@ -249,16 +249,25 @@ def _kind(tensor: Tensor, held: Role, wanted: Role) -> str | None:
 
 @functools.lru_cache(1 << 12)
 def _kind_along_one_axis(held: AnyCut, wanted: AnyCut, extent: Index) -> str | None:
-    if not (isinstance(wanted, Halo) or is_plain(wanted, extent)):
+    if not (isinstance(wanted, Halo) or is_in_blocks(wanted, extent)):
         return None
     windows = enumerate(Halo.of(wanted).windows)
-    if all(a == b or held_at(held, hint(extent), at, (a, b)) is not None for at, (a, b) in windows):
+    if all(a == b or held_at(held, extent, at, (a, b)) is not None for at, (a, b) in windows):
         return SLICE
-    return HALO_EXCHANGE if is_plain(held, extent) else None
+    if not is_in_blocks(held, extent):
+        return None
+    halo = Halo.of(wanted)
+    is_near = isinstance(extent, int) or (
+        len(halo.windows) == held.holders
+        and all(hint(margin) <= hint(held.block) for _, margin in halo.margins(held))
+    )
+    return HALO_EXCHANGE if is_near else None
 
 
 @functools.lru_cache(1 << 12)
-def _shifts(held: Cut, wanted: Cut | Halo, devices: int) -> tuple[tuple[int, int], ...]:
+def _shifts(held: Cut, wanted: Cut | Halo, devices: int) -> tuple[tuple[int, Index], ...]:
+    if not isinstance(held.period, int):
+        return tuple(Halo.of(wanted).margins(held))
     most: dict[int, int] = {}
     for _, shift, (start, stop) in parcels(held, Halo.of(wanted), devices):
         if shift % devices:

@@ -10,8 +10,8 @@ from axloom.ir.builder import GraphBuilder
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Origin, Reduce
-from axloom.ir.index import nested_atoms
-from axloom.sharding.cuts import Cut
+from axloom.ir.index import Index
+from axloom.sharding.cuts import Cut, Halo
 from axloom.sharding.exchanges import ReplicatedCall
 from axloom.sharding.mesh import Coordinates
 from axloom.sharding.overlap import overlapped
@@ -19,7 +19,7 @@ from axloom.sharding.partition import Partition
 from axloom.sharding.placement import ALL_GATHER, Placement, Shard
 from axloom.sharding.resharding import Resharder
 from axloom.sharding.shares import local_nodes
-from axloom.sharding.sizes import Chunk
+from axloom.sharding.sizes import Derived, derived_in, positive
 from axloom.sharding.steps import Move, PartitionStep, Run
 
 
@@ -33,18 +33,31 @@ def device_program(partition: Partition, device: Coordinates) -> Graph:
     return overlapped(DeviceBuilder(partition, device).graph(steps, partition.request.graph.needed))
 
 
-def _chunks(partition: Partition) -> list[Chunk]:
-    """The lengths of the shards of symbolic axes. All devices have the same, in one order."""
+def _derived_sizes(partition: Partition) -> list[Derived]:
+    """The lengths of the shards and halos of symbolic axes. All devices have the same, in order."""
     if not partition.request.graph.symbols:
         return []
     steps = *partition.forward, *partition.backward
-    placements = [*partition.placements.values()]
-    placements += (step.reshard.after for step in steps if isinstance(step, Move))
+    moves = [step.reshard for step in steps if isinstance(step, Move)]
+    placements = *partition.placements.values(), *(move.after for move in moves)
     cuts = [role.cut for each in placements for role in each if isinstance(role, Shard)]
     divisions = (each for step in steps if isinstance(step, Run) for each in step.divisions)
     cuts += (cut for division in divisions for cut in division.loops.values())
-    sizes = (n for c in cuts if isinstance(c, Cut) and c.last for n in (c.block, c.last[1]))
-    return list({a: None for size in sizes for a in nested_atoms(size) if isinstance(a, Chunk)})
+    sizes: list[Index] = []
+    for cut in dict.fromkeys(cuts):
+        if isinstance(cut, Halo):
+            sizes += (n for at, window in enumerate(cut.windows) for n in (*window, cut.length(at)))
+        elif isinstance(cut, Cut) and cut.last:
+            sizes += cut.block, cut.last[1]
+    for move in moves:
+        if isinstance(held := move.before[move.mesh_dim], Shard) and not isinstance(
+            held.cut.period, int
+        ):
+            # A halo must lie within the neighbouring blocks.
+            sizes += (
+                n for _, far in move.shifts for n in (far, positive(held.cut.block + 1 - far))
+            )
+    return derived_in(sizes)
 
 
 class DeviceBuilder:
@@ -52,7 +65,7 @@ class DeviceBuilder:
         self._partition, self._device, self._build = partition, device, GraphBuilder()
         self._graph, self._mesh = partition.request.graph, partition.request.mesh
         self._buckets = itertools.count(1)
-        self._symbols = (*self._graph.symbols, *_chunks(partition))
+        self._symbols = (*self._graph.symbols, *_derived_sizes(partition))
         self.parts: dict[tuple[Tensor, Placement], Tensor] = {}
         """The device's part of each tensor of the whole graph, in each placement that it has."""
         self._resharder = Resharder(self._build, self._mesh, device, self.parts)

@@ -14,8 +14,8 @@ from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, SUM, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Tensor, const, when
-from axloom.ir.index import Index, dense_strides
-from axloom.ops.rearranging import replaced
+from axloom.ir.index import Index, dense_strides, hint
+from axloom.ops.rearranging import inside, replaced
 from axloom.sharding.cuts import AnyCut, Cut, Halo, Segments, held_at, parcels
 from axloom.sharding.exchanges import Exchange
 from axloom.sharding.mesh import Coordinates, Mesh
@@ -105,6 +105,8 @@ class Resharder:
             return build.map(shape, lambda _: zero)
         if isinstance(wanted, Shard) and step.kind in (SLICE, HALO_EXCHANGE):
             source = held.cut if isinstance(held, Shard) else None
+            if not isinstance(wanted.cut.period, int) and (source or isinstance(wanted.cut, Halo)):
+                return self._symbolic_window(step, x, source, wanted, shape)
             if source or isinstance(wanted.cut, Halo):
                 return self._joined(self._runs(step, x, source, wanted), wanted.axis, shape, zero)
         old, new = (
@@ -126,16 +128,56 @@ class Resharder:
 
         return build.map(shape, lambda i: zero if 0 in shape else element(i))
 
+    def _symbolic_window(
+        self, step: Reshard, x: Tensor, held: AnyCut | None, wanted: Shard, shape: Point
+    ) -> Tensor:
+        """Only the two neighbours send, each a margin of the same length as all the others do."""
+        assert isinstance(wanted.cut, Cut | Halo) and isinstance(held, Cut | Halo | None)
+        axis, at, zero = wanted.axis, self.device[step.mesh_dim], const(0, x.dtype)
+        start, length = Halo.of(held).window(at)[0] if held else 0, x.shape[axis]
+
+        def within(source: Tensor, first: Index, i: Point, otherwise: Expr) -> Expr:
+            """`source`, which begins at position `first` of `i`'s axis, where it has a value."""
+            position = i[axis] - first
+            return when(
+                inside([position], [source.shape[axis]]),
+                source[replaced(i, axis, position)],
+                otherwise,
+            )
+
+        def margin(shift: int, count: Index) -> Tensor:
+            first = count - length if shift > 0 else 0
+            return self.build.map(
+                replaced(x.shape, axis, count), lambda i: within(x, first, i, zero)
+            )
+
+        shifts, sent = (
+            tuple(shift for shift, _ in step.shifts),
+            [margin(*each) for each in step.shifts],
+        )
+        received = self.exchange(step.kind, step.mesh_dim, sent, shifts) if sent else ()
+        offset = start - Halo.of(wanted.cut).window(at)[0]
+
+        def element(i: Point) -> Expr:
+            value = zero
+            for shift, part in zip(shifts, received):
+                value = within(
+                    part, offset + (-part.shape[axis] if shift > 0 else length), i, value
+                )
+            return within(x, offset, i, value)
+
+        return self.build.map(shape, element)
+
     def _runs(self, step: Reshard, x: Tensor, held: AnyCut | None, wanted: Shard) -> list[_Run]:
         """The pieces of the device's window: of its own part `x`, or sent by its neighbours."""
         assert isinstance(wanted.cut, Cut | Halo)
         halo, at = Halo.of(wanted.cut), self.device[step.mesh_dim]
         if held is None:
-            return [(x, *run) for run in halo.ranges(halo.period, at)]
+            return [(x, *run) for run in halo.ranges(hint(halo.period), at)]
         if step.kind == SLICE:
             first = held_at(held, halo.period, at, halo.window(at))
             assert first is not None
-            return [(x, first, first + halo.length(at))]
+            return [(x, hint(first), hint(first + halo.length(at)))]
         assert isinstance(held, Cut)
         devices, zero = self.mesh.shape[step.mesh_dim], const(0, x.dtype)
         pieces = list(parcels(held, halo, devices))

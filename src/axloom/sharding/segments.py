@@ -101,6 +101,8 @@ def joined_shard(roles: Collection[Role], devices: int) -> Shard | None:
     halos = [shard.cut for shard in shards if isinstance(shard.cut, Halo)]
     if len(halos) < len(shards):
         return shards[0] if len(shards) == 1 else None
+    if not isinstance(halos[0].period, int):
+        return None
     halos.sort(key=lambda halo: halo.windows)
     cut = Segments(tuple(halo.block * devices for halo in halos), devices)
     is_exact = cut.period == halos[0].period and all(

@@ -206,9 +206,12 @@ class _Share:
                 continue
             if isinstance(cut, Halo):
                 span = reach(index, cut.period, division.loops, coordinate)
-                if (first := held_at(cut, cut.period, coordinate, span)) is None or not span[1]:
+                # The halo of a symbolic axis does not wrap, so a position has one place in it.
+                first = span[0] - cut.window(coordinate)[0]
+                found = held_at(cut, extent, coordinate, span) if isinstance(extent, int) else first
+                if found is None or span[0] == span[1]:
                     place.by_index.append(-1)  # This device never makes the read.
-                index += (first or 0) - span[0]
+                index += (found or 0) - span[0]
             elif isinstance(index, Lookup):
                 assert isinstance(cut, Cut)
                 row = IndexValue(index) - index_value(cut.start(coordinate))
