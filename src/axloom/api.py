@@ -258,8 +258,9 @@ def plan(
     /,
     *args: Any,
     mesh: Any,
-    shardings: Mapping[str, Sequence[str | None]] | None = None,
+    shardings: Mapping[str, Sequence[str | None]] | str | None = None,
     fsdp: str | None = None,
+    memory: float | None = None,
     kwargs: Mapping[str, Any] | None = None,
     backward: bool = False,
     **options: Any,
@@ -267,6 +268,7 @@ def plan(
     """Work out how a call would be spread over `mesh`. It needs no devices and runs nothing.
 
     `shardings` maps globs over parameter and argument names to a mesh dim, or None, for each axis.
+    With `"auto"`, a search finds the fastest plan that fits in `memory` bytes a device.
     `fsdp` names a mesh dim along which parameters are stored cut, and gathered only while needed.
     `kwargs` are the call's keyword arguments. With `backward`, the plan covers that pass too.
 
@@ -280,13 +282,15 @@ def plan(
     """
     from axloom.sharding.annotations import parse_shardings
 
-    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
+    globs, goal = parse_shardings(shardings, memory)
+    settings = as_mesh(mesh), globs, Options.parse(options, _USE_KWARGS)
     keywords = _keywords(kwargs)
     _require_function("plan", fn_or_module)
     if _is_for_torch(fn_or_module, leaves((args, keywords))):
         from axloom.frontend.torch.sharding.planning import Planner, plan_torch
 
-        return plan_torch(fn_or_module, args, keywords, Planner(*settings, fsdp), backward)
+        planner = Planner(*settings, fsdp, goal)
+        return plan_torch(fn_or_module, args, keywords, planner, backward, globs)
     if backward:
         raise ShardingError("a NumPy function has no backward pass")
     if fsdp is not None:
@@ -294,7 +298,7 @@ def plan(
     from axloom.frontend.numpy.inspection import plan_numpy
 
     _unrounded(settings[-1])
-    return plan_numpy(fn_or_module, args, keywords, *settings)
+    return plan_numpy(fn_or_module, args, keywords, *settings, goal)
 
 
 def parallelize(
@@ -302,8 +306,9 @@ def parallelize(
     /,
     *args: Any,
     mesh: Any,
-    shardings: Mapping[str, Sequence[str | None]] | None = None,
+    shardings: Mapping[str, Sequence[str | None]] | str | None = None,
     fsdp: str | None = None,
+    memory: float | None = None,
     kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Value:
@@ -322,14 +327,18 @@ def parallelize(
     """
     from axloom.sharding.annotations import parse_shardings
 
-    settings = as_mesh(mesh), parse_shardings(shardings), Options.parse(options, _USE_KWARGS)
+    globs, goal = parse_shardings(shardings, memory)
+    settings = as_mesh(mesh), globs, Options.parse(options, _USE_KWARGS)
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
         raise TypeError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}")
     from axloom.frontend.torch.sharding import parallel
+    from axloom.frontend.torch.sharding.marks import Marks
     from axloom.frontend.torch.sharding.planning import Planner
 
-    with progress(f"parallelizing {name_of(model)}"):
-        parallel.parallelize(model, args, _keywords(kwargs), Planner(*settings, fsdp), mesh)
+    planner, marks = Planner(*settings, fsdp, goal), Marks(model, globs)
+    with progress(f"parallelizing {name_of(model)}"), marks.installed():
+        parallel.parallelize(model, args, _keywords(kwargs), planner, mesh)
+    marks.install()
     return cast(Value, model)
 
 

@@ -472,6 +472,40 @@ each part adds a branch to a reshard. Estimate."""
 COLLECTIVE_LATENCY_BYTES = 4096
 """Bytes charged for each collective on top of its data, so that of two routes with about the same
 traffic, the one with fewer collectives wins. Estimate."""
+SECONDS_PER_WORK = 2e-11
+"""Seconds for an element-instruction, or a contraction's multiply-add, on one device. Estimate."""
+SECONDS_PER_TOUCHED_BYTE = 5e-11
+"""Seconds for a device to read or write a byte of its memory. Estimate."""
+SECONDS_PER_SENT_BYTE = 4e-10
+"""Seconds for each byte that a device sends in a collective. Estimate."""
+SECONDS_PER_COLLECTIVE = 5e-5
+"""Seconds for a collective between two devices, besides its bytes. Estimate."""
+REPEATED_BYTE_SHARE = 1 / 256
+"""In a plan by hand, the sent bytes that a touched byte is worth. That is enough to cut a norm for
+the price of summing its weight's gradient, and too little to move a layer. Estimate."""
+TWIN_CONTEXT = 40
+"""Nodes before and after two nodes that must match for them to share a decision. This tells apart
+the like parts of one transformer layer. Estimate."""
+FEW_DECISIONS = 500
+"""Decisions up to which the search lets odd and even layers differ. Estimate."""
+MOST_CANDIDATES = 12
+"""Divisions of one node along one mesh dim that the search weighs. A matmul has five. Estimate."""
+LARGEST_SEARCH_TABLE = 1 << 17
+"""Entries of a table in the search's solver, beyond which it approximates. Estimate."""
+SEARCH_ROUNDS = 3
+"""Times at most that the search goes through the mesh dims. Estimate."""
+EXACT_DECISIONS = 48
+"""Decisions up to which the search ends with branch and bound. Estimate."""
+SEARCH_DETOURS = 20_000
+"""Steps after which branch and bound keeps the best plan so far. Estimate."""
+HIGHEST_RENT = 10_000
+"""How far a plan's memory outweighs its time, in the search for the least memory. Estimate."""
+PEAKS_TRIED = 3
+"""Moments of a call at which the search for the least memory tries to lower it. Estimate."""
+RENTS_TRIED = 6
+"""Prices of memory that the search tries, between the fastest plan and the smallest. Estimate."""
+NEGLIGIBLE_SLOWDOWN = 0.001
+"""The part of its time that a large plan may lose to one that does not fit. Estimate."""
 BUCKET_BYTES = 4 << 20
 """Bytes of gradients, or of gathered weights, that travel as one collective. Two buckets are in
 flight at once, and gathered weights should still be in cache when they are read. Estimate."""

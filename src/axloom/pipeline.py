@@ -68,12 +68,11 @@ def target_of(host: Host) -> Target:
 @compiling()
 def shard(request: Request) -> Partition:
     """Divide a graph over a mesh. `sharding.programs` then gives each device a graph of its own."""
-    from axloom.sharding.data_parallel import as_if_whole, finished
-    from axloom.sharding.partition import partition
+    from axloom.sharding.search.revision import planned
 
     if request.strict:
         refuse_fallbacks(request.graph)
-    return finished(request, partition(as_if_whole(request)))
+    return planned(request)
 
 
 @compiling()

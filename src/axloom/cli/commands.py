@@ -27,6 +27,7 @@ from axloom.progress import step
 from axloom.runtime.cache import cache_entries, cache_folder
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.threads import OWN_VARIABLE, thread_count
+from axloom.sharding.annotations import parse_shardings
 from axloom.sharding.mesh import Mesh
 from axloom.shipping import exporting
 from axloom.shipping.inspection import other_precision
@@ -111,17 +112,19 @@ def plan(given: Namespace) -> Outcome:
     with _subject(given, needs_weights=False) as subject:
         step("planning")
         if isinstance(subject, Exported):
-            made = subject.inspection.plan(mesh, shardings)
+            made = subject.inspection.plan(mesh, *parse_shardings(shardings, given.memory))
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
-            made = api.plan(function, *args, mesh=mesh, shardings=shardings, kwargs=kwargs)
+            settings = {"mesh": mesh, "shardings": shardings, "memory": given.memory}
+            made = api.plan(function, *args, kwargs=kwargs, **settings)
     collectives = [
         {"kind": each.kind, "mesh_dim": each.mesh_dim, "bytes": each.bytes, "cause": each.cause}
         for each in made.collectives
     ]
     figures = {"placements": made.placements, "collectives": collectives}
+    predicted = {"predicted": asdict(made.predicted), "recipe": made.recipe}
     text = _text_or_page(made, given.output)
-    return Outcome(text, {**figures, "conflicts": made.conflicts})
+    return Outcome(text, {**figures, "conflicts": made.conflicts, **predicted})
 
 
 def export(given: Namespace) -> Outcome:

@@ -112,7 +112,11 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         type=sharding,
         metavar="GLOB=DIM,...",
-        help="a mesh dim or None for each axis, as in '*.query.weight=model,None'",
+        help="a mesh dim or None for each axis, as in '*.query.weight=model,None'; "
+        "or auto, to search for the rest",
+    )
+    plan.add_argument(
+        "--memory", type=byte_count, metavar="BYTES", help="what a device may use, as in 16GiB"
     )
     export = command("export", "write a model and its weights to a file that runs without PyTorch")
     export.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
@@ -158,8 +162,19 @@ def named_sizes(text: str) -> list[tuple[str, int]]:
     return [(name, int(size)) for name, size in pairs]
 
 
-def sharding(text: str) -> tuple[str, tuple[str | None, ...]]:
-    """`*.query.weight=model,None`"""
+def byte_count(text: str) -> int:
+    """`16GiB`, `1.5G` or `4096`"""
+    match = re.fullmatch(r"\s*(\d[\d_]*(?:\.\d+)?)\s*(?:([KMGT])(i?)B?|B?)\s*", text, re.IGNORECASE)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not a number of bytes, as in 16GiB or 500MB")
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** power)
+
+
+def sharding(text: str) -> tuple[str, tuple[str | None, ...] | str]:
+    """`*.query.weight=model,None`, or `auto`"""
+    if text.replace(" ", "") in ("auto", "*=auto"):
+        return "*", "auto"
     pattern, _, listed = (part.strip() for part in text.rpartition("="))
     dims = [dim.strip() for dim in listed.split(",")]
     if not pattern or not all(dim.isidentifier() for dim in dims):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from axloom.explanation.source_lines import SourceLine, source_lines
+from axloom.explanation.wording import counted
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
 from axloom.sharding.partition import Partition
@@ -19,6 +21,9 @@ from axloom.sharding.placement import (
     route_of,
 )
 from axloom.sharding.steps import Move, PartitionStep, Run
+
+_Sums: TypeAlias = dict[tuple[Tensor, int], tuple[Origin, ...]]
+"""For a partial tensor and its mesh dim, the operations that left the sum unfinished."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Transfer:
 
 def transfers_of(partition: Partition) -> Iterator[Transfer]:
     made_at: dict[Tensor, tuple[Origin, ...]] = {}
+    summed_at: _Sums = {}
     names = partition.request.names
     outputs = {each.source: names.get(t, "an output") for t, each in partition.deliveries.items()}
 
@@ -56,13 +62,25 @@ def transfers_of(partition: Partition) -> Iterator[Transfer]:
             if isinstance(step, Run):
                 inherited = made_at.get(step.node.inputs[0], ()) if step.node.inputs else ()
                 made_at.update(dict.fromkeys(step.node.results, step.node.origins or inherited))
+                _note_sums(step, summed_at)
                 yield from _folds(partition, step)
             elif step.reshard.kind != SLICE:
-                yield _moving(partition, step, made_at.get(step.reshard.tensor, ()), outputs)
+                tensor, dim = step.reshard.tensor, step.reshard.mesh_dim
+                origins = summed_at.get((tensor, dim), made_at.get(tensor, ()))
+                yield _moving(partition, step, origins, outputs)
 
     yield from among(partition.forward)
     for each in among(partition.backward):
         yield replace(each, collective=replace(each.collective, is_backward=True))
+
+
+def _note_sums(run: Run, summed_at: _Sums) -> None:
+    for dim, division in enumerate(run.divisions):
+        if division.result is PARTIAL:
+            terms = (tensor for tensor, role in division.operands.items() if role is PARTIAL)
+            earlier = dict.fromkeys(o for t in terms for o in summed_at.get((t, dim), ()))
+            origins = tuple(earlier) or run.node.origins
+            summed_at.update({(result, dim): origins for result in run.node.results})
 
 
 def _folds(partition: Partition, run: Run) -> Iterator[Transfer]:
@@ -87,7 +105,6 @@ def _moving(
     tensor, dim = step.tensor, step.mesh_dim
     held, annotation = step.before[dim], partition.annotations[tensor][dim] or "an annotation"
     if held is PARTIAL:
-        made_at = partition.summed_at[tensor, dim]
         why = f"{_names(made_at)} sums along an axis that {annotation} cuts"
     else:
         assert isinstance(held, Shard)
@@ -103,8 +120,10 @@ def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     step = move.reshard
     wanted = step.after[step.mesh_dim]
     form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
-    form = "with its neighbours' edges" if step.kind == HALO_EXCHANGE else form
     form = "with each row where its index says" if route_of(wanted) else form
+    if step.kind == HALO_EXCHANGE:
+        width = sum(length for _, length in step.shifts)
+        form = f"with a halo of {counted(width, 'position')} from other devices"
     if move.origin is None:
         return f"{names[step.tensor]} is handed over {form}"
     if isinstance(move.reader, External):

@@ -4,6 +4,7 @@ recorded it, and which of the user's annotations put it there."""
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 from collections import Counter, defaultdict
@@ -15,15 +16,18 @@ from typing import Any
 from axloom.explanation.collectives import Collective, transfers_of
 from axloom.explanation.page import Data, Sources, framed, html_page
 from axloom.explanation.source_lines import source_lines
-from axloom.explanation.wording import counted, format_bytes, short_name
+from axloom.explanation.wording import counted, format_bytes, format_seconds, short_name
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Origin
 from axloom.ir.index import hint
 from axloom.sharding.annotations import MeshDims
+from axloom.sharding.cuts import AnyCut, Halo, Routed, Segments
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Role, Shard, shape_of
+from axloom.sharding.prediction import Prediction, predict
+from axloom.sharding.search.recipes import Recipe, Recipes, recipes_for
 from axloom.sharding.steps import PartitionStep, Run
 
 
@@ -55,9 +59,26 @@ class PlacedTensor:
 
     @property
     def placement_text(self) -> str:
-        axes = ", ".join(" x ".join(dims) or "None" for dims in self.mesh_dims)
+        manners = {
+            name: name + _manner(role.cut, self.shape[role.axis])
+            for name, role in zip(self.mesh.names, self.placement)
+            if isinstance(role, Shard)
+        }
+        axes = ", ".join(" x ".join(manners[d] for d in dims) or "None" for dims in self.mesh_dims)
         partial = [name for name, role in zip(self.mesh.names, self.placement) if role is PARTIAL]
         return f"({axes})" + (f" partial over {', '.join(partial)}" if partial else "")
+
+
+def _manner(cut: AnyCut, extent: int) -> str:
+    """How an axis is cut, unless each device has one block of it."""
+    if isinstance(cut, Halo):
+        return " with a halo"
+    if isinstance(cut, Routed):
+        return " by its indices"
+    if isinstance(cut, Segments):
+        return f" by segments {'+'.join(map(str, cut.lengths))}"
+    period = hint(cut.period)
+    return f" by segments {extent // period}x{period}" if period < extent else ""
 
 
 @dataclass(frozen=True)
@@ -162,6 +183,25 @@ class Plan:
         """
         return list(self._partition.conflicts)
 
+    @functools.cached_property
+    def predicted(self) -> Prediction:
+        """The `seconds` that a call takes, the bytes of `memory` on a device, and those `sent`.
+
+        >>> plan.predicted.sent
+        24
+        """
+        return predict(self._partition)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """For a plan that the search found, keyword arguments that are checked to reproduce it.
+
+        >>> found = axloom.plan(np.exp, np.ones((8, 2)), mesh=mesh, shardings="auto")
+        >>> found.recipe
+        {'shardings': {'args[0]': ('data', None)}}
+        """
+        return self._recipes.exact
+
     def simulate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run every device's program in this process, and return the whole result.
 
@@ -184,17 +224,37 @@ class Plan:
 
     @functools.cached_property
     def _page(self) -> str:
-        return html_page("plan", plan_data(self._partition, self._tensors))
+        return html_page(
+            "plan", plan_data(self._partition, self._tensors) | {"overview": self._overview}
+        )
 
     @functools.cached_property
     def _tensors(self) -> PlacedTensors:
         return placed_tensors(self._partition)
+
+    @functools.cached_property
+    def _recipes(self) -> Recipes:
+        is_found = self._partition.request.goal.is_automatic
+        return recipes_for(self._partition) if is_found else Recipes()
+
+    @property
+    def _overview(self) -> dict[str, list[str]]:
+        """The first sections of the text, which the page has among its notes."""
+        time, sent = format_seconds(self.predicted.seconds), format_bytes(self.predicted.sent)
+        figures = f"{time} a call, {format_bytes(self.predicted.memory)} of memory, {sent} sent"
+        recipes = self._recipes
+        return {
+            "Predicted for a device": [figures],
+            "Reproduced by": _as_code(recipes.exact),
+            f"Without the search, {recipes.slowdown:.1%} slower": _as_code(recipes.by_hand),
+        }
 
     def __repr__(self) -> str:
         partition, tensors, mesh = self._partition, self._tensors, self._partition.request.mesh
         kinds = Counter(collective.kind for collective in self.collectives)
         summary = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "no collectives"
         sections = {
+            **self._overview,
             "Memory a device": (
                 f"{heading}: {format_bytes(held)} of {format_bytes(whole)}"
                 for heading, held, whole in tensors.memory()
@@ -226,6 +286,22 @@ class Plan:
             times, phase = f"{count} x " * (count > 1), ", in the backward pass" * each.is_backward
             yield f"{times}{each.kind} over {each.mesh_dim}, {format_bytes(each.bytes)}{phase}"
             yield from (f"  {line}" for line in (each.cause, *each.lines))
+
+
+def _as_code(recipe: Recipe | None) -> list[str]:
+    def literal(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, dict):
+            rows = "".join(f"\n    {literal(key)}: {literal(each)}," for key, each in value.items())
+            return f"{{{rows}\n}}" if rows else "{}"
+        if isinstance(value, str):
+            return json.dumps(value, ensure_ascii=False)
+        return "None" if value is None else f"{value:_}"
+
+    return (
+        [",\n".join(f"{name}={literal(each)}" for name, each in recipe.items())] if recipe else []
+    )
 
 
 def _columns(tensor: PlacedTensor) -> tuple[str, str, str]:
@@ -321,4 +397,8 @@ def _role(role: Role) -> Data:
     if not isinstance(role, Shard):
         return {"kind": role.name.lower()}
     period, block = hint(role.cut.period), hint(role.cut.block)
-    return {"kind": "cut", "axis": role.axis, "period": period, "block": block}
+    data: Data = {"kind": "cut", "axis": role.axis, "period": period, "block": block}
+    if isinstance(role.cut, Halo | Segments):
+        devices = role.cut.devices if isinstance(role.cut, Segments) else len(role.cut.windows)
+        data["ranges"] = [role.cut.ranges(period, device) for device in range(devices)]
+    return data

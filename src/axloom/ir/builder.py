@@ -208,11 +208,11 @@ class GraphBuilder:
         self._barriers.add(pinned)
         return pinned
 
-    def annotate(self, tensor: Tensor, mesh_dims: Sequence[str | None]) -> Tensor:
+    def annotate(self, tensor: Tensor, mesh_dims: Sequence[str | None], glob: str = "") -> Tensor:
         """The same values, with each axis sharded over the mesh dim of that name, or by none."""
         copy = copy_into(self._tensor(tensor.shape, tensor.dtype, None), tensor)
         parts = copy.results, copy.axes, copy.bodies, (self.origin,)
-        return self._add(Annotate(*parts, tuple(mesh_dims)))[0]
+        return self._add(Annotate(*parts, tuple(mesh_dims), glob))[0]
 
     def update(self, target: Tensor, value: Tensor) -> None:
         """Write `value` over the input `target` at the end. Every read sees the old contents."""

@@ -175,6 +175,8 @@ class Annotate(Map):
     """A copy that says how the user wants its result sharded. Without a mesh it is a plain view."""
 
     mesh_dims: tuple[str | None, ...]
+    glob: str = ""
+    """The glob that asked for it, if the code itself did not."""
 
 
 @dataclass(frozen=True, eq=False)

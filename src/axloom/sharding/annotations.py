@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import math
+import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,6 +17,23 @@ from axloom.sharding.placement import REPLICATED, Placement, Role, Shard
 
 MeshDims: TypeAlias = tuple[str | None, ...]
 """For each axis of a tensor, the name of the mesh dim that cuts it."""
+
+
+AUTO = "auto"
+RESULT = "()"
+"""After a module's name, or a glob over modules, it stands for what the module returns."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a plan must achieve, beyond its annotations."""
+
+    is_automatic: bool = False
+    """Whether the search decides all that no annotation does."""
+    memory: int | None = None
+    """The bytes that a device may use."""
+    must_fit: bool = True
+    """Whether a plan that needs more is an error. It is not, once a model's state is placed."""
 
 
 @dataclass(frozen=True)
@@ -34,27 +53,43 @@ class Pin:
         return Pin(Placement(REPLICATED for _ in mesh.shape), ("",) * len(mesh.shape))
 
 
-def parse_shardings(given: Any) -> dict[str, MeshDims]:
+def parse_shardings(given: Any, memory: Any = None) -> tuple[dict[str, MeshDims], Goal]:
+    """The globs, without the one that leaves the rest to the search."""
+    if isinstance(given, str) and given == AUTO:
+        given = {"*": AUTO}
     if not isinstance(given, Mapping | None):
-        raise TypeError(f"shardings takes a dict from name globs to mesh dims, not {given!r}")
+        raise TypeError(
+            f'shardings takes "auto", or a dict from name globs to mesh dims, not {given!r}'
+        )
+    globs = {}
     for glob, dims in (given or {}).items():
         if not isinstance(glob, str):
             raise TypeError(f"a key of shardings must be a glob over names, not {glob!r}")
-        if not isinstance(dims, tuple | list):
+        if isinstance(dims, tuple | list):
+            globs[glob] = tuple(dims)
+        elif not (isinstance(dims, str) and (glob, dims) == ("*", AUTO)):
             raise ShardingError(
                 f"shardings[{glob!r}] is {dims!r}. It takes a tuple with a mesh dim or None for "
-                'each axis, such as ("model", None).'
+                'each axis, such as ("model", None). Only "*" may be "auto".'
             )
-    return {glob: tuple(dims) for glob, dims in (given or {}).items()}
+    return globs, Goal(len(globs) < len(given or {}), None if memory is None else _bytes(memory))
+
+
+def _bytes(memory: Any) -> int:
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
+        raise TypeError(f"memory takes a number of bytes, such as 16 * 2**30, not {memory!r}")
+    if not 1 <= float(memory) < math.inf:
+        raise ShardingError(f"memory takes a positive number of bytes, not {memory!r}")
+    return math.floor(memory)
 
 
 def require_matches(shardings: Mapping[str, MeshDims], names: Collection[str]) -> None:
     for glob in shardings:
         if not any(_matches(name, glob) for name in names):
             near = ", ".join(_near(glob, names)) or "none"
+            kind = "submodule" if glob.endswith(RESULT) else "parameter, buffer or tensor argument"
             raise ShardingError(
-                f"shardings[{glob!r}] matches no parameter, buffer or tensor argument.\n"
-                f"The nearest names are: {near}"
+                f"shardings[{glob!r}] matches no {kind}.\nThe nearest names are: {near}"
             )
 
 
@@ -62,6 +97,14 @@ def pin_by_name(
     shardings: Mapping[str, MeshDims], names: Sequence[str], shape: Sequence[int], mesh: Mesh
 ) -> Pin | None:
     """The pin that the globs give one tensor. A tied weight has several `names`."""
+    if not (found := glob_for(shardings, names)):
+        return None
+    glob, name = found
+    return pin(shardings[glob], shape, mesh, name, f'"{glob}"', f"  shardings[{glob!r}]")
+
+
+def glob_for(shardings: Mapping[str, MeshDims], names: Sequence[str]) -> tuple[str, str] | None:
+    """The first glob that matches one of `names`, and that name. Any others must agree with it."""
     found = [(glob, name) for glob in shardings for name in names if _matches(name, glob)]
     if not found:
         return None
@@ -72,7 +115,7 @@ def pin_by_name(
                 f"{glob!r} and {other!r} both match {' = '.join(names)}, but ask for "
                 f"{shardings[glob]} and {shardings[other]}. Make one of the globs narrower."
             )
-    return pin(shardings[glob], shape, mesh, name, f'"{glob}"', f"  shardings[{glob!r}]")
+    return glob, name
 
 
 def pin(

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from axloom.ir.expr import Tensor
-from axloom.ir.graph import Annotate, Compute, External, Map, Origin
+from axloom.ir.graph import Annotate, Compute, External, Map
 from axloom.ir.index import Var, hint
 from axloom.ops.experts import Grouped
 from axloom.sharding import division, spmd_rules
@@ -58,8 +58,6 @@ class Chooser:
         """The placement in which each tensor is given or computed."""
         self.annotations: dict[Tensor, tuple[str, ...]] = {}
         """For each tensor and mesh dim, the user's annotation that led to its role."""
-        self.summed_at: dict[tuple[Tensor, int], tuple[Origin, ...]] = {}
-        """For a partial tensor and its mesh dim, the operations that left the sum unfinished."""
         self._mesh, self._dims, self._readers = mesh, range(len(mesh.shape)), readers
         self._copies: dict[Tensor, list[Placement]] = {}
         """Every placement of a tensor that earlier nodes have paid for."""
@@ -75,12 +73,7 @@ class Chooser:
         self._copies[tensor] = [placement]
 
     def obey(self, node: Annotate, pin: Pin) -> None:
-        """Divide the copy that `axloom.shard` makes, which can have any placement."""
-        cuts = [
-            division.by_result(node, r) if isinstance(r, Shard) else None for r in pin.placement
-        ]
-        chosen = (cut.because(why) if cut else UNDIVIDED for cut, why in zip(cuts, pin.annotations))
-        self._record(node, Divisions(chosen))
+        self._record(node, obeying(node, pin))
 
     def choose(self, node: Compute, suggested: Mapping[tuple[Compute, int], Division]) -> None:
         def possible(options: Iterable[Sequence[Division]]) -> list[Divisions]:
@@ -242,15 +235,19 @@ class Chooser:
         for dim, each in enumerate(divisions):
             if isinstance(node, Grouped) and (route := route_of(each.result)):
                 self._routes.setdefault((node.numbers, dim), (Shard(0, route), each.annotation))
-            if each.result is PARTIAL:
-                earlier = (o for t in each.summands for o in self.summed_at.get((t, dim), ()))
-                origins = tuple(dict.fromkeys(earlier)) or node.origins
-                self.summed_at.update({(result, dim): origins for result in node.results})
 
     def _place_results(self, node: Compute | External, divisions: Divisions) -> None:
         self.divisions[node] = divisions
         for result in node.results:
             self.place(result, divisions.result, tuple(each.annotation for each in divisions))
+
+
+def obeying(node: Annotate, pin: Pin) -> Divisions:
+    """The division of the copy that an annotation makes, which can have any placement."""
+    cuts = (division.by_result(node, r) if isinstance(r, Shard) else None for r in pin.placement)
+    return Divisions(
+        cut.because(why) if cut else UNDIVIDED for cut, why in zip(cuts, pin.annotations)
+    )
 
 
 def _by_share(node: Compute, loop: Var, cut: Cut) -> Division | None:

@@ -12,7 +12,6 @@ A partition that accumulates leaves out that last reduction, and returns `dw` pa
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 
 from axloom import costs
@@ -22,7 +21,7 @@ from axloom.sharding.cuts import Cut
 from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.partition import Partition, Request
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard, shape_of
-from axloom.sharding.steps import PartitionStep, Run, with_reshards
+from axloom.sharding.steps import Run
 
 
 def as_if_whole(request: Request) -> Request:
@@ -63,23 +62,9 @@ def finished(request: Request, made: Partition) -> Partition:
             old, dims = deliveries[gradient], range(len(mesh.shape))
             roles = (PARTIAL if sums.carry(old.source, d) else old.placement[d] for d in dims)
             deliveries[gradient] = replace(old, placement=Placement(roles))
-    forward, backward = with_reshards(
-        [_runs(made.forward), list(sums.runs.values())],
-        [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
-        placements,
-        mesh,
-        request.parameters,
-    )
-    return replace(
-        made,
-        request=request,
-        forward=forward,
-        backward=backward,
-        placements=placements,
-        annotations=annotations,
-        summed_at=sums.summed_at,
-        deliveries=deliveries,
-    )
+    runs = made.runs[0], list(sums.runs.values())
+    made = replace(made, request=request, runs=runs, deliveries=deliveries)
+    return replace(made, placements=placements, annotations=annotations)
 
 
 def _stored(parameter: Tensor, held: Placement, dim: int, devices: int) -> Placement:
@@ -100,9 +85,8 @@ class _Sums:
     """
 
     def __init__(self, made: Partition) -> None:
-        self.placements, self.summed_at = dict(made.placements), dict(made.summed_at)
-        early = {run.node for run in _runs(made.forward)}  # Some are repeated, to gather again.
-        self.runs = {run.node: run for run in _runs(made.backward) if run.node not in early}
+        self.placements = dict(made.placements)
+        self.runs = {run.node: run for run in made.runs[1]}
         self._makers = {node.result: node for node in self.runs if isinstance(node, Map)}
         self._readers = Counter(tensor for node in self.runs for tensor in node.inputs)
         self._readers.update(delivery.source for delivery in made.deliveries.values())
@@ -117,7 +101,6 @@ class _Sums:
             roles = {each: PARTIAL for each in node.inputs if self.carry(each, dim)}
             divisions = Divisions((*old[:dim], Division({}, roles, PARTIAL), *old[dim + 1 :]))
             self.runs[node], self.placements[tensor] = Run(node, divisions), divisions.result
-            self.summed_at[tensor, dim] = self.summed_at.get((node.inputs[0], dim), ())
         return True
 
     def _can_be_partial(self, tensor: Tensor, dim: int) -> bool:
@@ -137,10 +120,6 @@ def _adds_or_casts(expr: object) -> bool:
     if isinstance(expr, Read):
         return expr.dtype.is_float and not lookups_in(expr.at)
     return isinstance(expr, Call) and expr.op in ("add", "cast") and expr.dtype.is_float
-
-
-def _runs(steps: Iterable[PartitionStep]) -> list[Run]:
-    return [step for step in steps if isinstance(step, Run)]
 
 
 def _with(annotations: tuple[str, ...], dim: int, annotation: str) -> tuple[str, ...]:

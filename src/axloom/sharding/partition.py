@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -13,9 +13,10 @@ from axloom.ir.axes import point_of
 from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Annotate, Compute, External, Graph, Map, Origin, live_nodes
 from axloom.ir.regions import expanded, unscheduled
-from axloom.sharding.annotations import Pin, pin
+from axloom.sharding.annotations import Goal, Pin, pin
 from axloom.sharding.axis_groups import (
     AnnotatedCut,
+    Axis,
     AxisCuts,
     AxisGraph,
     Conflict,
@@ -27,7 +28,7 @@ from axloom.sharding.cuts import Cut
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import Placement, Shard, shape_of
 from axloom.sharding.routing import routed_axes, with_routed_loops
-from axloom.sharding.segments import fitted_pins, segments_of, with_segmented_loops
+from axloom.sharding.segments import SegmentLengths, fitted_pins, segments_of, with_segmented_loops
 from axloom.sharding.spmd_rules import Operator, RuleConflict, label, with_ranges_as_loops
 from axloom.sharding.steps import PartitionStep, Run, with_reshards
 
@@ -52,22 +53,46 @@ class Request:
     exempt: frozenset[Tensor] = frozenset()
     accumulates: bool = False
     """Whether the parameters' gradients may be returned partial."""
+    goal: Goal = field(default_factory=Goal)
 
 
 @dataclass(frozen=True)
 class Partition:
-    """The steps of each pass. `Chooser` describes `placements`, `annotations` and `summed_at`."""
+    """A graph divided over a mesh. `Chooser` describes `placements` and `annotations`."""
 
     request: Request
-    forward: tuple[PartitionStep, ...]
-    backward: tuple[PartitionStep, ...]
-    placements: Mapping[Tensor, Placement]
+    pins: Mapping[Tensor, Pin]
+    """Those of the request and those in the code, fitted to `segments`."""
+    segments: SegmentLengths
+    routed: Collection[Axis]
+    """The axes along which data may send each row to a device."""
     annotations: Mapping[Tensor, tuple[str, ...]]
-    summed_at: Mapping[tuple[Tensor, int], tuple[Origin, ...]]
+    conflicts: tuple[str, ...]
+    contested: frozenset[int]
+    """The mesh dims that have a conflict."""
+    runs: Sequence[Sequence[Run]]
+    """The nodes of each pass, each once. `forward` and `backward` add the reshards."""
+    placements: Mapping[Tensor, Placement]
     deliveries: Mapping[Tensor, Delivery]
     """How each output is returned."""
-    conflicts: tuple[str, ...]
-    notes: tuple[str, ...]
+
+    @property
+    def forward(self) -> tuple[PartitionStep, ...]:
+        return self._steps[0]
+
+    @property
+    def backward(self) -> tuple[PartitionStep, ...]:
+        return self._steps[1]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(note for each in self.pins.values() for note in each.notes))
+
+    @functools.cached_property
+    def _steps(self) -> list[tuple[PartitionStep, ...]]:
+        request, late, outputs = self.request, set(self.request.gradients), self.deliveries.items()
+        by_pass = [[d for t, d in outputs if (t in late) is is_late] for is_late in (False, True)]
+        return with_reshards(self.runs, by_pass, self.placements, request.mesh, request.parameters)
 
 
 def partition(request: Request) -> Partition:
@@ -91,7 +116,9 @@ def partition(request: Request) -> Partition:
         for op in ops
         if not isinstance(op, External)
     }
-    proposed, contested = propose(edges, pins, mesh)
+    # The globs over modules' results yield to the others, so they are left to `search/revision.py`.
+    marked = {op.result for op in operators if isinstance(op, Annotate) and op.glob}
+    proposed, contested = propose(edges, {t: pins[t] for t in pins if t not in marked}, mesh)
     conflicts, origins = _Conflicts(request), _origins(rules)
     for conflict in contested:
         conflicts.in_propagation(conflict, origins.get(conflict.tensor))
@@ -106,7 +133,7 @@ def partition(request: Request) -> Partition:
         for op in ops:
             for tensor in op.results:
                 chooser.place(tensor, whole.placement, whole.annotations)
-            if isinstance(op, Annotate):
+            if isinstance(op, Annotate) and not op.glob:
                 chooser.obey(op, pins[op.result])
             elif not isinstance(op, External):
                 origin = origins.get(op.results[0], Origin("copy"))
@@ -128,17 +155,12 @@ def partition(request: Request) -> Partition:
     free = [tensor for tensor in graph.inputs if tensor not in pins]
     chooser.narrow(list(live), list(map(delivered, graph.needed)), free)
 
-    deliveries, late = {t: delivered(t) for t in graph.needed}, set(request.gradients)
-    forward, backward = with_reshards(
-        [[Run(n, chooser.divisions[n]) for n in expanded(ops) if n in live] for ops in passes],
-        [[d for t, d in deliveries.items() if (t in late) is is_late] for is_late in (False, True)],
-        chooser.placements,
-        mesh,
-        request.parameters,
+    runs = [[Run(n, chooser.divisions[n]) for n in expanded(ops) if n in live] for ops in passes]
+    reasons = chooser.annotations, conflicts.messages, frozenset(conflicts.mesh_dims)
+    deliveries = {tensor: delivered(tensor) for tensor in graph.needed}
+    return Partition(
+        request, pins, segments, routed, *reasons, runs, chooser.placements, deliveries
     )
-    chosen = chooser.placements, chooser.annotations, chooser.summed_at
-    notes = tuple(dict.fromkeys(note for each in pins.values() for note in each.notes))
-    return Partition(request, forward, backward, *chosen, deliveries, conflicts.messages, notes)
 
 
 def propose(
@@ -160,8 +182,10 @@ def _pins_in_code(operators: Iterable[Operator | External], mesh: Mesh) -> dict[
     for node in operators:
         if isinstance(node, Annotate):
             shape, origin = shape_of(node.result), node.origins[0]
-            name = f"shard at {origin.location}"
-            pins[node.result] = pin(node.mesh_dims, shape, mesh, "the tensor", name, origin.quoted)
+            name = f'"{node.glob}"' if node.glob else f"shard at {origin.location}"
+            subject = f"the result for {name}" if node.glob else "the tensor"
+            where = f"  shardings[{node.glob!r}]" if node.glob else origin.quoted
+            pins[node.result] = pin(node.mesh_dims, shape, mesh, subject, name, where)
     return pins
 
 
@@ -207,6 +231,7 @@ class _Conflicts:
 
     def __init__(self, request: Request) -> None:
         self._request, self._dims, self._counts = request, request.mesh.names, Counter[str]()
+        self.mesh_dims = set[int]()
 
     @property
     def messages(self) -> tuple[str, ...]:
@@ -220,10 +245,13 @@ class _Conflicts:
             text = f"{' and '.join(dims)} have equal claims to axis {conflict.axes[0]}"
         else:
             text = " and ".join(f"{dim} reaches axis {k}" for dim, k in zip(dims, conflict.axes))
+        self.mesh_dims.update(source.mesh_dim for source in conflict.sources)
         self._add(conflict.kind, f"{text} of {subject}", origin)
 
     def in_rule(self, conflict: RuleConflict, origin: Origin) -> None:
         dims = " and ".join(f'"{self._dims[dim]}"' for dim in conflict.mesh_dims)
+        if conflict.kind in ("axis_conflict", "mesh_dim_conflict"):
+            self.mesh_dims.update(conflict.mesh_dims)
         if conflict.kind == "axis_conflict":
             self._add(conflict.kind, f"{dims} cut the same axis of {origin.operation}", origin)
         elif conflict.kind == "mesh_dim_conflict":

@@ -170,14 +170,16 @@ class Reshard:
             return held // hint(shard.cut.block) * sum(hint(n) for _, n in self.shifts)
         return max(held, self.after.local_bytes(self.tensor))
 
-    def cost(self, mesh: Mesh) -> float:
-        """The bytes that a device sends under the ring algorithms, plus a charge for latency."""
-        if self.kind == SLICE:
-            return 0
-        if self.kind == HALO_EXCHANGE:
-            return COLLECTIVE_LATENCY_BYTES + self.bytes
+    def sent(self, mesh: Mesh) -> float:
+        """The bytes that a device sends under the ring algorithms."""
+        if self.kind in (SLICE, HALO_EXCHANGE):
+            return 0 if self.kind == SLICE else self.bytes
         devices, passes = mesh.shape[self.mesh_dim], 2 if self.kind == ALL_REDUCE else 1
-        return COLLECTIVE_LATENCY_BYTES + passes * self.bytes * (devices - 1) / devices
+        return passes * self.bytes * (devices - 1) / devices
+
+    def cost(self, mesh: Mesh) -> float:
+        """The bytes sent, plus a charge for latency."""
+        return 0 if self.kind == SLICE else COLLECTIVE_LATENCY_BYTES + self.sent(mesh)
 
 
 def cheapest_route(

@@ -17,7 +17,7 @@ from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.options import PASSES, Options
 from axloom.runtime.runner import Stopwatch
-from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
+from axloom.sharding.annotations import Goal, MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
@@ -52,14 +52,16 @@ class Inspection:
         graphs = [replace(clustering, layers=self._layers)]
         return Report(Recording(self._name, graphs, options, profile=timed))
 
-    def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims]) -> Plan:
+    def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims], goal: Goal) -> Plan:
         graph = replace(self._graph, weights=frozenset())
         require_matches(shardings, self._names)
         names = dict(zip(graph.inputs, self._names))
         found = {t: pin_by_name(shardings, [name], shape_of(t), mesh) for t, name in names.items()}
         pins = {tensor: pin for tensor, pin in found.items() if pin}
         names |= {tensor: f"output {number}" for number, tensor in enumerate(graph.outputs)}
-        return Plan(pipeline.shard(Request(graph, mesh, names, pins)), _cannot_simulate)
+        weights = dict.fromkeys(graph.inputs[len(graph.inputs) - len(self._weights) :], ())
+        request = Request(graph, mesh, names, pins, parameters=weights, goal=goal)
+        return Plan(pipeline.shard(request), _cannot_simulate)
 
     def reference(self, arrays: Sequence[Any]) -> tuple[str, Any]:
         """A description of the reference that was used, and its result."""

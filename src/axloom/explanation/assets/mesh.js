@@ -24,7 +24,7 @@ function drawnAxes(tensor) {
   return axes.length < 2 ? [undefined, axes[0]] : axes;
 }
 
-/** A rectangle for each block, with the `owners` of that block. */
+/** A rectangle for each block, which says whether it `isHeldBy` a device. */
 function shardBlocks(mesh, tensor, width, height, most) {
   const whole = [{ start: 0, end: 1, owners: {} }];
   const [rows, columns] = drawnAxes(tensor).map((axis) => (
@@ -37,7 +37,9 @@ function shardBlocks(mesh, tensor, width, height, most) {
       y: row.start * down, height: (row.end - row.start) * down,
       style: shardStyle(mesh, tensor, { ...mesh.map(() => 0), ...owners }),
     });
-    return { rect, owners, centre: [((column.start + column.end) / 2) * across, ((row.start + row.end) / 2) * down] };
+    const corner = (axis) => (axis === drawnAxes(tensor)[0] ? row : column).start;
+    const isHeldBy = (device) => cutsOf(tensor).every((cut) => !(cut.dim in owners) || holds(cut, device[cut.dim], corner(cut.axis)));
+    return { rect, isHeldBy, centre: [((column.start + column.end) / 2) * across, ((row.start + row.end) / 2) * down] };
   }));
   return { blocks, drawn: [rows.at(-1).end, columns.at(-1).end] };
 }
@@ -49,7 +51,7 @@ function isPartial(tensor) {
 /** Small enough for a row of a list. It shows which way the cuts run, not how many there are. */
 function shardIcon(mesh, tensor) {
   const coarse = mesh.map(({ size }) => ({ size: Math.min(size, 4) }));
-  const roles = tensor.roles.map((role, dim) => ({ ...role, period: 12, block: 12 / coarse[dim].size }));
+  const roles = tensor.roles.map((role, dim) => ({ ...role, ranges: undefined, period: 12, block: 12 / coarse[dim].size }));
   const { blocks } = shardBlocks(coarse, { roles, shape: tensor.shape.map(() => 12) }, 28, 22, 4);
   return svg("svg.icon", { width: 28, height: 22, "aria-hidden": true },
     blocks.map(({ rect }) => rect), isPartial(tensor) && svg("text", { x: 14, y: 16 }, "Σ"));
@@ -74,7 +76,7 @@ function tensorFigure(mesh, tensor, heading) {
       svg(`g.${blocks.length > 32 ? "dense" : ""}`, { transform: "translate(20,20)" }, blocks.map(({ rect }) => rect), outlines, sigma)),
     caption);
   const mark = (device) => {
-    const held = blocks.filter(({ owners }) => Object.entries(owners).every(([dim, at]) => device[dim] === at));
+    const held = blocks.filter((block) => block.isHeldBy(device));
     refill(outlines, held.map(({ rect }) => rect.cloneNode()));
     if (sigma) sigma.setAttribute("transform", `translate(${held[0]?.centre ?? [width / 2, height / 2]})`);
     const shape = localShape(tensor, device);

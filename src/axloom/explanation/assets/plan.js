@@ -144,6 +144,7 @@ function showPlan(data) {
   const frame = new Frame(data);
   const kinds = [...groupBy(data.collectives, (each) => each.kind)];
   const notes = {
+    ...data.overview,
     "Conflicts, settled by communication cost": data.conflicts,
     Notes: data.notes,
     "Memory a device": data.memory.map(({ of, held, whole }) => `${of}: ${formatBytes(held)} of ${formatBytes(whole)}`),

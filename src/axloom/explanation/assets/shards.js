@@ -2,6 +2,7 @@
 //
 // A tensor has a role for each mesh dim: "replicated", "partial" or "cut". Under a cut, the
 // device at coordinate c holds the positions p of the cut's axis with p % period // block == c.
+// Segments and halos list each device's `ranges` instead, and those of a halo overlap.
 "use strict";
 
 /** Each with its mesh `dim`. Outer cuts come first: they leave inner ones unchanged. */
@@ -10,15 +11,21 @@ function cutsOf(tensor, axis) {
   return cuts.filter((cut) => axis === undefined || cut.axis === axis).sort((a, b) => b.period - a.period);
 }
 
-function spanOf({ period, block }, coordinate) {
-  return [Math.min(coordinate * block, period), Math.min((coordinate + 1) * block, period)];
+/** A device's [start, end] pairs within one period. */
+function spansOf({ period, block, ranges }, coordinate) {
+  if (ranges) return ranges[coordinate] ?? [];
+  return [[Math.min(coordinate * block, period), Math.min((coordinate + 1) * block, period)]];
+}
+
+function holds(cut, coordinate, position) {
+  return spansOf(cut, coordinate).some(([start, end]) => start <= position % cut.period && position % cut.period < end);
 }
 
 function localShape(tensor, device) {
   const shape = [...tensor.shape];
   for (const cut of cutsOf(tensor)) {
-    const [start, end] = spanOf(cut, device[cut.dim]);
-    shape[cut.axis] = (shape[cut.axis] / cut.period) * (end - start);
+    const length = sum(spansOf(cut, device[cut.dim]).map(([start, end]) => end - start));
+    shape[cut.axis] = (shape[cut.axis] / cut.period) * length;
   }
   return shape;
 }
@@ -26,8 +33,8 @@ function localShape(tensor, device) {
 /** As in "[0:8, :]". A cut that recurs along its axis says how often. */
 function sliceText(tensor, device) {
   const axisText = (extent, axis) => cutsOf(tensor, axis).map((cut) => {
-    const span = spanOf(cut, device[cut.dim]).join(":");
-    return cut.period < extent ? `${span} of every ${cut.period}` : span;
+    const spans = spansOf(cut, device[cut.dim]).map((span) => span.join(":")).join(" + ") || "0:0";
+    return cut.period < extent ? `${spans} of every ${cut.period}` : spans;
   }).join(" and ") || ":";
   return `[${tensor.shape.map(axisText).join(", ")}]`;
 }
@@ -41,8 +48,10 @@ function stretchesOf(tensor, axis, most) {
     let end = extent;
     for (const cut of cuts) {
       const within = start % cut.period;
-      owners[cut.dim] = Math.floor(within / cut.block);
-      end = Math.min(end, start - within + spanOf(cut, owners[cut.dim])[1]);
+      const listed = cut.ranges?.findIndex((_, coordinate) => holds(cut, coordinate, start));
+      owners[cut.dim] = listed === undefined ? Math.floor(within / cut.block) : Math.max(listed, 0);
+      const borders = (cut.ranges?.flat() ?? spansOf(cut, owners[cut.dim])).flat();
+      end = Math.min(end, ...borders.filter((border) => border > within).map((border) => start - within + border));
     }
     stretches.push({ start, end, owners });
   }

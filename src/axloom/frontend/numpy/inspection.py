@@ -26,7 +26,7 @@ from axloom.ir.graph import Graph
 from axloom.options import Options
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.runner import Runner, Stopwatch
-from axloom.sharding.annotations import MeshDims, pin_by_name, require_matches
+from axloom.sharding.annotations import Goal, MeshDims, pin_by_name, require_matches
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
@@ -100,6 +100,7 @@ def plan_numpy(
     mesh: Mesh,
     shardings: Mapping[str, MeshDims],
     options: Options,
+    goal: Goal,
 ) -> Plan:
     aliases: dict[Tensor, list[str]] = defaultdict(list)
 
@@ -123,7 +124,7 @@ def plan_numpy(
     pins = {tensor: pin for tensor, pin in found if pin}
     names |= {value: f"the new {names[target]}" for target, value in graph.updates}
     names |= {tensor: f"output {number}" for number, tensor in enumerate(graph.outputs)}
-    partition = pipeline.shard(Request(graph, mesh, names, pins, strict=options.strict))
+    partition = pipeline.shard(Request(graph, mesh, names, pins, strict=options.strict, goal=goal))
     simulation = functools.cache(lambda: pipeline.simulation(partition, options, NumpyHost()))
     entry = outcome.entry(lambda inputs, sizes: simulation()(inputs, sizes))
 

@@ -149,10 +149,10 @@ def is_barrier(node: Node) -> bool:
     return node.target is aten.alias.default and _BARRIER in node.meta.get("custom", ())
 
 
-def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tensor:
+def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...], glob: str = "") -> torch.Tensor:
     if tensor.layout is not torch.strided:
         return tensor
-    with traceback.annotate({_MESH_DIMS: mesh_dims}):
+    with traceback.annotate({_MESH_DIMS: (mesh_dims, glob)}):
         marked = aten.alias.default(tensor)
     # After a write, PyTorch makes a tensor's chain of views again, each with the annotations of the
     # last. A second alias, with none, keeps the annotation from spreading to the others.
@@ -160,6 +160,7 @@ def shard(tensor: torch.Tensor, mesh_dims: tuple[str | None, ...]) -> torch.Tens
     return alias
 
 
-def mesh_dims_of(node: Node) -> tuple[str | None, ...] | None:
+def mesh_dims_of(node: Node) -> tuple[tuple[str | None, ...], str] | None:
+    """With the glob that asked for them, if one did."""
     is_alias = node.target is aten.alias.default
     return node.meta.get("custom", {}).get(_MESH_DIMS) if is_alias else None

@@ -42,7 +42,7 @@ def parallelize(
     processes.require_usable(planner.mesh, mesh)
     call, graph_break = common_example(ModelCall(model, model.forward, args, kwargs)), None
     try:
-        job = planner.first(call)
+        job = planner.placing(call)
     except GraphBreak as error:
         if planner.options.strict:
             raise

@@ -25,6 +25,7 @@ from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.dtensors import placement_of
+from axloom.frontend.torch.sharding.marks import Marks
 from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import CodeSeen
 from axloom.frontend.torch.sharding.sizing import SizeRule, planned_for_sizes
@@ -37,11 +38,12 @@ from axloom.ir.graph import Graph
 from axloom.ir.index import Index, Symbol, size_value
 from axloom.options import Options
 from axloom.runtime import cache
-from axloom.sharding.annotations import MeshDims, Pin, pin_by_name, require_matches
+from axloom.sharding.annotations import RESULT, Goal, MeshDims, Pin, pin_by_name, require_matches
 from axloom.sharding.mesh import Coordinates, Mesh
 from axloom.sharding.partition import Partition, Request
 from axloom.sharding.placement import Placement, Shard
 from axloom.sharding.programs import device_program
+from axloom.sharding.simulation import Simulation
 from axloom.sharding.sizes import values_of
 from axloom.sharding.steps import Move
 from axloom.sharding.training import training_programs
@@ -140,7 +142,8 @@ class PlanningJob:
     fsdp: int | None
     exempt: list[int]
     accumulates: bool
-    """`Request` describes these four. The lists hold positions."""
+    goal: Goal
+    """`Request` describes these five. The lists hold positions."""
     own_parts: list[int]
     """The positions of the arguments that are DTensors, so that each rank gives its own part."""
 
@@ -183,6 +186,7 @@ class PlanningJob:
             fsdp=self.fsdp,
             exempt=frozenset(graph.inputs[position] for position in self.exempt),
             accumulates=self.accumulates,
+            goal=self.goal,
         )
         return request
 
@@ -264,8 +268,10 @@ class Planner:
         shardings: Mapping[str, MeshDims],
         options: Options,
         fsdp: str | None = None,
+        goal: Goal | None = None,
     ) -> None:
-        self.mesh, self.options, self._shardings = mesh, options, shardings
+        self.mesh, self.options, self._goal = mesh, options, goal or Goal()
+        self._shardings = {g: dims for g, dims in shardings.items() if not g.endswith(RESULT)}
         if fsdp is not None and fsdp not in mesh.names:
             raise ShardingError(f"fsdp takes the name of a dim of {mesh}, not {fsdp!r}")
         self.fsdp = None if fsdp is None else mesh.names.index(fsdp)
@@ -303,6 +309,20 @@ class Planner:
             traced = again
         return self._job(call, traced, pins, is_first=True)
 
+    def training(self, call: ModelCall, first: PlanningJob) -> PlanningJob:
+        """For both passes of the example call. Only the search lets the second place the state."""
+        traced = self.trace(call, backward=True)
+        if self._goal.is_automatic:
+            return self._job(call, traced, first.pins, is_first=True)
+        forward = replace(first, goal=Goal()).partition()
+        return replace(self.later(call, traced, forward), goal=self._goal)
+
+    def placing(self, call: ModelCall) -> PlanningJob:
+        """The job that places a model's state. With gradients on, the model will be trained."""
+        job = self.first(call)
+        is_trained = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors)
+        return self.training(call, job) if is_trained and self._goal != Goal() else job
+
     def later(
         self, call: ModelCall, traced: TracedCall, first: Partition | None = None
     ) -> PlanningJob:
@@ -317,7 +337,7 @@ class Planner:
     def for_submodule(self, shardings: Mapping[str, MeshDims]) -> Planner:
         """The globs name the model's tensors, so a submodule's arguments have other `shardings`."""
         planner = copy.copy(self)
-        planner._shardings = shardings
+        planner._shardings = dict(shardings)
         return planner
 
     def annotated(self, call: ModelCall) -> list[tuple[torch.Tensor, MeshDims]]:
@@ -366,7 +386,8 @@ class Planner:
         parameters = [k for k, t in enumerate(call.state) if isinstance(t, torch.nn.Parameter)]
         exempt = [k for k in parameters if self._is_exempt(call, k, pins[k], is_first)]
         accumulates = bool(outline.differentiated) and is_accumulating(call.state)
-        training = parameters, self.fsdp, exempt, accumulates
+        goal = replace(self._goal, must_fit=is_first)
+        training = parameters, self.fsdp, exempt, accumulates, goal
         arguments = enumerate(call.arguments, len(call.state))
         own_parts = [position for position, tensor in arguments if isinstance(tensor, DTensor)]
         strict = self.options.strict
@@ -393,15 +414,21 @@ def plan_torch(
     kwargs: dict[str, Any],
     planner: Planner,
     backward: bool,
+    shardings: Mapping[str, MeshDims],
 ) -> Plan:
     owner = getattr(function, "__self__", function)
     model = owner if isinstance(owner, torch.nn.Module) else None
     call = ModelCall(model, function, args, kwargs)
-    job = planner.first(call)
-    traced, partition = job.traced, job.partition()
-    simulation = functools.cache(
-        lambda: pipeline.simulation(partition, planner.options, TorchHost())
-    )
+    marks = Marks(model, shardings)
+    with marks.installed():
+        job = planner.first(call)
+        shown = (planner.training(call, job) if backward else job).partition()
+    traced, forward = job.traced, planner.later(call, job.traced, shown) if backward else None
+
+    @functools.cache
+    def simulation() -> Simulation:
+        partition = forward.partition() if forward else shown
+        return pipeline.simulation(partition, planner.options, TorchHost())
 
     @torch.no_grad()
     def signature(call: ModelCall) -> object:
@@ -411,6 +438,7 @@ def plan_torch(
         return call.signature(devices=False), hooks
 
     @torch.no_grad()
+    @marks.installed()
     def simulate(*args: Any, **kwargs: Any) -> Any:
         nonlocal traced
         now = ModelCall(model, function, args, kwargs)
@@ -431,9 +459,6 @@ def plan_torch(
         now.store(given, dict(zip(outline.updated, outputs[outline.results :])))
         return outline.returned(now, outputs)
 
-    shown = partition
-    if backward:
-        shown = planner.later(call, planner.trace(call, backward), partition).partition()
     planned = signature(call)
     return Plan(shown, simulate)
 

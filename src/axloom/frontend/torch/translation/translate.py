@@ -203,10 +203,11 @@ class _Translator:
             return
         if is_barrier(node):
             values.of[node] = self._build.barrier(values.of[node])
-        if (mesh_dims := mesh_dims_of(node)) is not None:
+        if annotation := mesh_dims_of(node):
+            mesh_dims, glob = annotation
             self._build.origin = replace(self._build.origin, operation="shard")
             dims = (*mesh_dims, None) if is_paired(node.meta["val"]) else mesh_dims
-            values.of[node] = self._build.annotate(values.of[node], dims)
+            values.of[node] = self._build.annotate(values.of[node], dims, glob)
         if is_view(node):
             values.bases[node] = values.base_of(cast(Node, node.args[0]))
 

@@ -1,0 +1,1 @@
+"""The search for a plan: repeated layers, candidates, their costs as tables, and a solver."""

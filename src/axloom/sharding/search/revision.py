@@ -1,0 +1,174 @@
+"""Revise the partition that propagation gave, wherever the user has left that to the search.
+
+| When                           | What may change                                 | For the least |
+|--------------------------------|-------------------------------------------------|---------------|
+| `shardings="auto"`             | All that no annotation pins                     | Time          |
+| Annotations conflict           | The same along those mesh dims, but the outputs | Bytes sent    |
+| A glob names a module's result | Work that every device would repeat             | Bytes sent    |
+
+The last row is sequence parallelism: the layers stay as their weights divide them, and the norms
+between them are cut, so that each all-reduce becomes a reduce-scatter and an all-gather.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from axloom import costs
+from axloom.errors import ShardingError
+from axloom.ir.graph import Annotate, Compute, External
+from axloom.ops.experts import Grouped
+from axloom.sharding.choice import obeying
+from axloom.sharding.data_parallel import as_if_whole, finished
+from axloom.sharding.division import UNDIVIDED, Division, Divisions
+from axloom.sharding.partition import Partition, Request, partition
+from axloom.sharding.placement import REPLICATED, Shard
+from axloom.sharding.prediction import SECONDS, Predictor, Prices
+from axloom.sharding.search.candidates import Candidates
+from axloom.sharding.search.decisions import Hub, Port, Site, decisions_of, ports_of
+from axloom.sharding.search.descent import Descent
+from axloom.sharding.search.repeats import for_twin
+from axloom.sharding.search.tables import Tables
+from axloom.sharding.steps import Run
+
+_TRAFFIC = Prices(sent=1, collective=costs.COLLECTIVE_LATENCY_BYTES)
+
+
+def planned(request: Request) -> Partition:
+    start, goal = partition(as_if_whole(request)), request.goal
+    if goal.is_automatic:  # It must see FSDP's cuts, to know how much memory is left.
+        stored = _revised(finished(replace(request, accumulates=False), start))
+        made = replace(finished(replace(request, fsdp=None), stored), request=request)
+    else:
+        made = finished(request, _revised(start))
+    if goal.memory and goal.must_fit:
+        _require_fit(made, goal.memory)
+    return made
+
+
+def _require_fit(made: Partition, memory: int) -> None:
+    if (needed := Predictor(made, SECONDS).memory(made)) <= memory:
+        return
+    request = made.request
+    if request.goal.is_automatic:
+        problem, advice = "no plan fits", "The least that does is"
+    else:
+        problem, advice = "the plan does not fit", 'Add "*": "auto" to search, or pass'
+    backward = " That counts the backward pass, and the gradients." * bool(request.gradients)
+    raise ShardingError(
+        f"{problem} in {memory:,} bytes a device on {request.mesh}.\n"
+        f"{advice} memory={needed:_}.{backward}"
+    )
+
+
+def _revised(start: Partition) -> Partition:
+    goal, nodes = start.request.goal, [run.node for runs in start.runs for run in runs]
+    marks = [node for node in nodes if isinstance(node, Annotate) and node.glob]
+    if not (goal.is_automatic or start.contested or marks):
+        return start
+    starts: dict[Site, Divisions] = {run.node: run.divisions for runs in start.runs for run in runs}
+    starts.update(ports_of(start).items())
+    is_free = {site: _freedom(site, own, start, bool(marks)) for site, own in starts.items()}
+    if marks:  # Propagation ignored these, and may have carried a partial sum through them.
+        for site, own in starts.items():
+            starts[site] = Divisions(each if _cuts(each) else UNDIVIDED for each in own)
+        starts.update((node, obeying(node, start.pins[node.result])) for node in marks)
+    predictor = Predictor(start, _prices(start, marks))
+    found = _partition(start, _solved(start, starts, is_free, predictor))
+    if goal.is_automatic or marks:
+        return found
+    return min(start, found, key=lambda each: predictor.price(each, _TRAFFIC))
+
+
+def _prices(start: Partition, marks: Sequence[Annotate]) -> Prices:
+    if start.request.goal.is_automatic:
+        return SECONDS
+    share = costs.REPEATED_BYTE_SHARE
+    if not marks:
+        return _TRAFFIC._replace(touched=share)
+    # Two collectives are meant to replace one, but nobody wants a third for a norm's statistics.
+    size = min(start.placements[mark.result].local_bytes(mark.result) for mark in marks)
+    return Prices(touched=share, sent=1, collective=share, least_gathered=size)
+
+
+def _freedom(site: Site, own: Divisions, start: Partition, has_marks: bool) -> tuple[bool, ...]:
+    request, goal = start.request, start.request.goal
+    is_fixed = isinstance(site, Annotate | External)
+    if isinstance(site, Port):
+        tensor = (site.results if site.is_input else site.outputs)[0]
+        is_kept = not (site.is_input or goal.is_automatic or has_marks)
+        is_fixed = is_kept or tensor in start.pins or tensor not in request.names
+    # By hand, a conflict neither undoes an input's cut, nor brings experts to their tokens.
+    keeps_cuts = isinstance(site, Grouped) or (isinstance(site, Port) and site.is_input)
+
+    def is_free(dim: int) -> bool:
+        if is_fixed or request.mesh.shape[dim] == 1:
+            return False
+        if _cuts(own[dim]):
+            return goal.is_automatic or (dim in start.contested and not keeps_cuts)
+        return goal.is_automatic or dim in start.contested or has_marks
+
+    return tuple(map(is_free, range(len(own))))
+
+
+def _cuts(division: Division) -> bool:
+    roles = division.result, *division.operands.values()
+    return bool(division.loops) or any(isinstance(role, Shard) for role in roles)
+
+
+def _solved(
+    start: Partition,
+    starts: Mapping[Site, Divisions],
+    is_free: Mapping[Site, tuple[bool, ...]],
+    predictor: Predictor,
+) -> dict[Site, Divisions]:
+    request, goal, lives = start.request, start.request.goal, predictor.lifetimes
+    decisions, flows = decisions_of(starts, is_free, lives, {tensor for tensor, _ in start.routed})
+    by_dim = [
+        Candidates(decisions, flows, lives.births, dim, devices).find(
+            start.segments, goal.is_automatic
+        )
+        for dim, devices in enumerate(request.mesh.shape)
+    ]
+    if goal.is_automatic and request.fsdp is not None:
+        for decision, own in zip(decisions, by_dim[request.fsdp]):
+            is_parameter = type(site := decision.site) is Port and site.tensor in request.parameters
+            if is_parameter and own[0].result is not REPLICATED:
+                own[1:] = [each for each in own[1:] if each.result is not REPLICATED]
+    tables = Tables(decisions, flows, list(zip(*by_dim)), predictor)
+    dims = [dim for dim, free in enumerate(zip(*is_free.values())) if any(free)]
+    limit = goal.memory if goal.is_automatic and goal.memory else math.inf
+    choices = Descent(tables, len(decisions), dims, len(by_dim)).best(limit).choices
+    chosen = {}
+    for number, (decision, choice) in enumerate(zip(decisions, choices)):
+        divisions = tables.divisions(number, choice)
+        for site in () if isinstance(decision.site, Hub) else decision.sites:
+            # The first candidate is the start, which each twin has with its own annotations.
+            chosen[site] = Divisions(
+                _like(division, decision.site, site) if k else own
+                for k, division, own in zip(choice, divisions, starts[site])
+            )
+    return chosen
+
+
+def _like(division: Division, first: Site, twin: Site) -> Division:
+    if isinstance(twin, Port):
+        return twin.division(division.result, division.annotation)
+    assert isinstance(first, Compute) and isinstance(twin, Compute)
+    return for_twin(division, first, twin)
+
+
+def _partition(start: Partition, chosen: Mapping[Site, Divisions]) -> Partition:
+    placements, annotations = dict(start.placements), dict(start.annotations)
+    deliveries = dict(start.deliveries)
+    for site, divisions in chosen.items():
+        made, why = divisions.result, tuple(division.annotation for division in divisions)
+        for tensor in site.results:
+            placements[tensor], annotations[tensor] = made, why
+        for output in site.outputs if isinstance(site, Port) else ():
+            deliveries[output] = replace(deliveries[output], placement=made, annotations=why)
+    runs = [[Run(run.node, chosen[run.node]) for run in each] for each in start.runs]
+    revised = replace(start, runs=runs, deliveries=deliveries)
+    return replace(revised, placements=placements, annotations=annotations)
