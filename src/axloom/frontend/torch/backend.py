@@ -41,6 +41,7 @@ from axloom.frontend.torch.dynamo.eager import (
     compiled_or_eager,
 )
 from axloom.frontend.torch.dynamo.recompilations import is_early_compilation, note_compilation
+from axloom.frontend.torch.dynamo.shortcuts import omit_profiler_marks
 from axloom.frontend.torch.dynamo.subclasses import counting_inner_writes
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.translation.calling import GraphCall, Translation
@@ -89,6 +90,7 @@ def compile_graph(
     if compiler.options.freeze:
         run = counting_inner_writes(run, gm, example_inputs)
     run = compiler.lifetime.watching(run, example_inputs)
+    omit_profiler_marks()
     if backend_id is None:
         return run
     if isinstance(compiler.saved, bytes) and torch._dynamo.config.caching_precompile:

@@ -35,6 +35,7 @@ from axloom.frontend.torch.aten.nodes import (
 from axloom.frontend.torch.aten.randomness import number_seeds
 from axloom.frontend.torch.capture import trace_dynamo_graph
 from axloom.frontend.torch.dynamo.eager import CallChecks, as_written, checked, checked_backward
+from axloom.frontend.torch.dynamo.shortcuts import FRESH_OUTPUTS
 from axloom.frontend.torch.dynamo.subclasses import unpacked_positions
 from axloom.frontend.torch.training import partition
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
@@ -47,7 +48,6 @@ TranslatedPass: TypeAlias = tuple[Translation, Callable[[], GraphCall | None]]
 """A forward or backward graph, and a function that compiles it or gives None if that fails."""
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor, torch.SymInt, int)
-_FRESH_OUTPUTS = (OutputType.non_alias, OutputType.unsafe_view_alias)
 _OF_AN_INPUT = (OutputType.alias_of_input, OutputType.is_input)
 _WITHOUT_EFFECTS = ("aten", "prims", "higher_order", "axloom")
 _REPEATING = {"expand", "expand_as", "broadcast_to", "unfold"}
@@ -228,7 +228,7 @@ def _needs_no_wrappers(graph: Graph, facts: ViewAndMutationMeta) -> bool:
         not graph.externals
         and not facts.mutated_inp_runtime_indices
         and not any(info.mutates_metadata for info in facts.input_info)
-        and all(o.output_type in _FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)
+        and all(o.output_type in FRESH_OUTPUTS and not o.dynamic_dims for o in facts.output_info)
         and not facts.tokens
         and facts.grad_enabled_mutation is None
     )

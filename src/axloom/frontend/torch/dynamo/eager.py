@@ -22,7 +22,6 @@ from torch._dynamo.exc import (
 from torch._dynamo.symbolic_convert import tls
 from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_arg
@@ -36,6 +35,11 @@ from axloom.errors import (
     IntegerDivisionError,
 )
 from axloom.frontend.torch.aten.nodes import PLAIN_TYPES, STACK_FRAME, origin_of, tensors_in_memory
+from axloom.frontend.torch.dynamo.shortcuts import (
+    call_backward_directly,
+    is_batched,
+    is_transformed,
+)
 from axloom.frontend.torch.translation.calling import BoxedCall, GraphCall, Translation
 from axloom.interruptions import LIBRARIES, interruptible, is_interruption, reraise_interruption
 from axloom.options import Options
@@ -59,10 +63,8 @@ _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8)
 _CATCHING = re.compile(r"\b((Index|Lookup|Runtime|LinAlg)Error|(Base)?Exception)\b")
 
 _PLAIN_ARGUMENTS = frozenset((*PLAIN_TYPES, int))
-_TRACERS = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
 _is_tensor = functools.partial(type.__instancecheck__, torch.Tensor)
 _is_resizable = torch.UntypedStorage.resizable
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 class ReportedFailure(Exception):
@@ -244,7 +246,7 @@ def checked(
 
     def run(*args: Any) -> Any:
         is_fake = may_be_fake and FakeTensor in map(type, args)
-        if is_fake or _is_transformed() or (written and _overlaps(args, written)):
+        if is_fake or is_transformed() or (written and _overlaps(args, written)):
             return eager(*args)
         return compiled(args)
 
@@ -261,14 +263,18 @@ def checked_backward(
         if (executable := make()) is None:
             return eager
         # No guard covers these inputs, and a saved-tensor hook may hand back any strides.
-        return translation.bind(translation.conforming(executable), consuming=True)
+        call = translation.bind(translation.conforming(executable), consuming=True)
+        if translation.conforms_all:
+            call_backward_directly(wrapper, call)
+        return call
 
     def run(args: Sequence[Any]) -> Any:
         # Gradients come in a batch for a vectorised Jacobian.
-        is_batched = any(map(_is_batched, filter(_is_tensor, args)))
-        return (eager if is_batched or _is_transformed() else compiled())(args)
+        has_batch = any(map(is_batched, filter(_is_tensor, args)))
+        return (eager if has_batch or is_transformed() else compiled())(args)
 
-    return torch.compiler.disable(run)  # type: ignore[no-any-return]
+    wrapper: BoxedCall = torch.compiler.disable(run)
+    return wrapper
 
 
 def _counting_writes(run: BoxedCall, positions: tuple[int, ...]) -> BoxedCall:
@@ -279,13 +285,6 @@ def _counting_writes(run: BoxedCall, positions: tuple[int, ...]) -> BoxedCall:
         return run(args)
 
     return counting
-
-
-def _is_transformed() -> bool:
-    """Whether forward-mode autograd or a tracer is active. Neither can see inside native code."""
-    return forward_ad._current_level >= 0 or (
-        torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACERS))
-    )
 
 
 def _overlaps(args: Sequence[Any], written: Sequence[int]) -> bool:

@@ -240,6 +240,13 @@ class Translation:
 
         return run
 
+    @property
+    def conforms_all(self) -> bool:
+        """Whether `conforming` makes the graph right for arguments of any strides."""
+        windows = (isinstance(each, StorageWindow) for each in self.constants)
+        opaque = (tensor.dtype is DType.OPAQUE for tensor in self.graph.inputs)
+        return not (self.graph.updates or any(windows) or any(opaque))
+
     def conforming(self, executable: GraphCall) -> GraphCall:
         """Wraps `executable` for callers that do not guarantee the strides of its inputs."""
         updated = {target for target, _ in self.graph.updates}
