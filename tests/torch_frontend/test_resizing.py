@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from traps import randn
 
 import axloom
+from axloom.frontend.torch.aten.composites import replacing_composites
 from axloom.frontend.torch.aten.layouts import whole_ratio
-from axloom.frontend.torch.aten.resizing import RESIZINGS, keeping_resizing_whole
+from axloom.frontend.torch.aten.resizing import RESIZINGS
 from axloom.ir.graph import Scatter
 
 
@@ -159,9 +160,9 @@ def test_tracing_leaves_pytorchs_kernels_as_they_were(compiler):
 
 def test_kernels_come_back_after_the_last_tracer_even_if_it_fails():
     op = torch.ops.aten.upsample_bilinear2d.vec
-    before, first = dict(op.py_kernels), keeping_resizing_whole()
+    before, first = dict(op.py_kernels), replacing_composites()
     first.__enter__()
-    with pytest.raises(KeyError), keeping_resizing_whole():
+    with pytest.raises(KeyError), replacing_composites():
         first.__exit__(None, None, None)  # As another thread might.
         assert op.py_kernels != before
         raise KeyError

@@ -193,3 +193,40 @@ def test_distributed_data_parallel_may_split_the_graph(fresh_torch, request):
         pairs = ((y, torch.autograd.grad(y.mean(), [*model.parameters()])) for y in results)
         torch.testing.assert_close(*pairs, rtol=1e-4, atol=1e-4)
         assert backend.frame_count == 2
+
+
+def test_later_backward_calls_take_any_gradient_that_the_first_could():
+    """They skip AOTAutograd's own function where that would do nothing."""
+
+    def both(x):
+        return x.exp(), x.argmax(), x.sin().reshape(-1)
+
+    x, g = randn(6, 6).requires_grad_(), randn(6, 6, seed=1)
+    results = torch.compile(both, **STRICT)(x)[::2], both(x)[::2]
+    batch = {"is_grads_batched": True}
+    calls = [(g, {}), (g, {}), (g.T, {}), (g[0].expand(6, 6), {}), (torch.stack([g, -g]), batch)]
+    for gradient, settings in calls:
+        for chosen in (0, 1):
+            given = gradient.flatten(-2) if chosen else gradient
+            actual, expected = (
+                torch.autograd.grad(each[chosen], x, given, retain_graph=True, **settings)
+                for each in results
+            )
+            torch.testing.assert_close(actual, expected)
+    (first,) = torch.autograd.grad(results[0][0], x, g, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        first.sum().backward()
+    results[0][0].sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        results[0][0].sum().backward()
+
+
+def test_compiling_leaves_the_setting_of_profiler_marks_as_it_was():
+    torch.compile(lambda x: x + 1, **STRICT)(randn(3))
+    assert torch._dynamo.config.record_runtime_overhead
+
+
+def test_a_layer_norm_saves_its_statistics():
+    x = randn(50, 8).requires_grad_()
+    saved = saved_by(torch.compile(lambda x: F.layer_norm(x, [8]), **STRICT), x)
+    assert sorted(tensor.numel() for tensor in saved) == [50, 50, 400]

@@ -35,14 +35,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from axloom.frontend.torch.aten.composites import replacing_composites
 from axloom.frontend.torch.aten.corrections import correct_for_tracing, without_onednn
 from axloom.frontend.torch.aten.decompositions import EAGER_STRIDES, FOREACH
 from axloom.frontend.torch.aten.nodes import FRAMEWORK_FOLDERS, calls_of
 from axloom.frontend.torch.aten.randomness import DISTRIBUTIONS
-from axloom.frontend.torch.aten.resizing import BY_FACTORS, keeping_resizing_whole
+from axloom.frontend.torch.aten.resizing import BY_FACTORS
 
-_LAZY_ZEROS = {torch.ops.aten._efficientzerotensor.default: torch.zeros}
-"""Some gradients are zeros that have no memory, which kernels could not read."""
+_LAZY_ZEROS = {
+    torch.ops.aten._efficientzerotensor.default: (
+        lambda size, **options: torch.zeros((), **options).expand(size)
+    )
+}
+"""Some gradients are zeros that have no memory, which kernels could not read. One zero serves."""
 DECOMPOSITIONS = DISTRIBUTIONS | FOREACH | EAGER_STRIDES | BY_FACTORS | _LAZY_ZEROS
 """The decompositions that are applied while tracing. All others are applied during lowering."""
 
@@ -51,7 +56,7 @@ _NOT_THE_USERS = (*FRAMEWORK_FOLDERS, contextlib.__file__, "<string>")
 """Prefixes of file names. The last is that of the wrapper which `make_fx` generates."""
 
 
-@keeping_resizing_whole()
+@replacing_composites()
 def trace_dynamo_graph(
     module: GraphModule, examples: Sequence[Any], **compilers: Any
 ) -> Callable[..., Any]:
@@ -87,7 +92,7 @@ def _as_part_of_a_split_graph() -> Iterator[None]:
     counters["aot_autograd"]["total"] += 1
 
 
-@keeping_resizing_whole()
+@replacing_composites()
 def trace_with_export(
     module: torch.nn.Module, examples: tuple[Any, ...], dynamic_shapes: Any
 ) -> ExportedProgram:
@@ -115,7 +120,7 @@ def _allow_guards(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-@keeping_resizing_whole()
+@replacing_composites()
 def trace_function(
     function: Callable[..., Any],
     fakes: Sequence[Any],

@@ -91,7 +91,9 @@ def mark_cheap_values(joint: Graph) -> None:
         before = [steps.get(bases[operand], _LONGEST_CHAIN) for operand in node.all_input_nodes]
         is_part = node.target is operator.getitem
         length = max(before, default=0) + (not is_part)
-        if (is_part and 0 < length < _LONGEST_CHAIN) or (
+        if _is_statistic(node):
+            steps[node] = 0
+        elif (is_part and 0 < length < _LONGEST_CHAIN) or (
             _is_cheap(node) and length < _LONGEST_CHAIN
         ):
             steps[node] = length
@@ -129,6 +131,12 @@ def is_checkpointed(node: Node) -> bool:
 
 def is_size(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _is_statistic(node: Node) -> bool:
+    """Whether `node` is a normalisation's mean or deviation: small to save, and slow to find."""
+    is_later_part = node.target is operator.getitem and node.args[1] != 0
+    return is_later_part and node.all_input_nodes[0].target in _NORMALISATIONS
 
 
 def _is_cheap(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the operators behind `interpolate` whole while PyTorch traces them.
+"""The operators behind `interpolate`, which `composites.py` keeps whole while PyTorch traces them.
 
 Left alone, PyTorch traces them as gathers, whose gradients are scatters. Those gathers also pick
 other pixels than eager does, and their sizes go through floats, which an exported file cannot hold.
@@ -6,10 +6,8 @@ other pixels than eager does, and their sizes go through floats, which an export
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,47 +107,3 @@ for each in RESIZINGS:
 BY_FACTORS: dict[OpOverload, Callable[..., Any]] = {
     kind.by_factors: functools.partial(_by_factors, kind) for kind in RESIZINGS
 }
-
-_AUTOGRAD, _COMPOSITE = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
-_lock = threading.Lock()
-_tracers: set[object] = set()
-_originals: dict[OpOverload, dict[Any, Any]] = {}
-
-
-@contextlib.contextmanager
-def keeping_resizing_whole() -> Iterator[None]:
-    """Replaces the kernels of PyTorch's Python dispatcher, which only tracing uses.
-
-    They serve all threads, so the first tracer replaces them and the last restores them.
-    """
-    tracer = object()
-    try:
-        with _lock:
-            _tracers.add(tracer)
-            if len(_tracers) == 1:
-                _replace_kernels()
-        yield
-    finally:
-        with _lock:
-            _tracers.discard(tracer)
-            while _originals and not _tracers:
-                _set_kernels(*_originals.popitem())
-
-
-def _replace_kernels() -> None:
-    """An operator that was composite stays so, since `torch.export` remembers which ones are."""
-    for kind in RESIZINGS:
-        vec, whole = kind.by_factors, kind.forward
-        _originals.update({op: op.py_kernels for op in (vec, whole)})
-        _set_kernels(vec, vec.py_kernels | dict.fromkeys((_AUTOGRAD, _COMPOSITE), BY_FACTORS[vec]))
-        kept = {key: kernel for key, kernel in whole.py_kernels.items() if key != _AUTOGRAD}
-        _set_kernels(whole, kept | ({_COMPOSITE: _stays_whole} if _COMPOSITE in kept else {}))
-
-
-def _stays_whole(*args: Any, **options: Any) -> Any:
-    return NotImplemented
-
-
-def _set_kernels(op: OpOverload, kernels: dict[Any, Any]) -> None:
-    op.py_kernels = kernels
-    op._dispatch_cache.clear()
