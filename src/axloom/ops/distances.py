@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from axloom import costs
 from axloom.hardware import CACHE_LINE
@@ -58,7 +59,9 @@ def pdist(build: GraphBuilder, x: Tensor, order: float) -> Tensor:
     group = CACHE_LINE // x.dtype.itemsize if is_across else 1
     block = costs.COMPARED_ROWS if is_across or is_large else half + 1
     groups, blocks = ceil_div(count, group), ceil_div(half + group, block)
-    ring = _ring(build, x, groups * group + blocks * block, is_across)
+    # Columns that lie an odd number of cache lines apart use all the sets of the cache.
+    lines = ceil_div(groups * group + blocks * block, group) // 2 * 2 + 1
+    ring = _ring(build, x, lines * group, is_across)
 
     def difference(at: Point) -> Expr:
         number, outer, member, inner, column = at
@@ -102,13 +105,27 @@ def pdist_gradient(
         return filled(build, x.shape, x.dtype)
     require_shape(build, grad.shape, distances.shape)
 
+    def as_square(value: Callable[[Expr, Expr], Expr]) -> Tensor:
+        """A function of each pair's distance and gradient, found once for all the columns."""
+
+        def element(i: Point) -> Expr:
+            own, other = map(index_value, i)
+            first, second = call("min", own, other), call("max", own, other)
+            number = _pairs_before(first, x.shape[0]) + second - first - 1
+            pair = [checked(select(own.eq(other), 0, number), grad.shape[0])]
+            return select(own.eq(other), 0, value(gather(distances, pair), gather(grad, pair)))
+
+        return build.map(x.shape[:1] * 2, element)
+
+    if order == 2:  # No root of a sum of squares has an infinite reciprocal, unless it is zero.
+        weights = as_square(lambda distance, grad: select(distance.eq(0), 0, grad))
+        lengths = as_square(lambda distance, _: select(distance.eq(0), 0, 1 / distance))
+    else:
+        weights, lengths = as_square(lambda _, grad: grad), as_square(lambda distance, _: distance)
+
     def term(i: Point, r: Point) -> Expr:
-        own, other = index_value(i[0]), index_value(r[0])
-        first, second = call("min", own, other), call("max", own, other)
-        number = _pairs_before(first, x.shape[0]) + second - first - 1
-        pair = [checked(select(own.eq(other), 0, number), grad.shape[0])]
-        slope = _slope(x[i] - x[r[0], i[1]], gather(distances, pair), gather(grad, pair), order)
-        return select(own.eq(other), 0, slope)
+        gap, weight, length = x[i] - x[r[0], i[1]], weights[i[0], r[0]], lengths[i[0], r[0]]
+        return weight * gap * length if order == 2 else _slope(gap, length, weight, order)
 
     return total(build, x.shape, x.shape[:1], term)
 
