@@ -101,9 +101,14 @@ def max_pool(build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis]) -> list
         return select(value.eq(peaks[i]), distance, otherwise)
 
     def position(i: Point) -> Expr:
-        start = dot([axis.start(n) for axis, n in zip(axes, i[-rank:])], strides)
+        starts = [axis.start(n) for axis, n in zip(axes, i[-rank:])]
         distance = select(numbers[i] < 0, ~numbers[i], numbers[i])
-        return index_value(start) + distance.to(DType.INT64)
+        found = index_value(dot(starts, strides)) + distance.to(DType.INT64)
+        if all(axis.dilation == 1 for axis in axes):
+            return found
+        # Dilated taps may all miss the image. PyTorch then names the first that is not before it.
+        first = (maximum(start, start % axis.dilation) for axis, start in zip(axes, starts))
+        return select(numbers[i].eq(dtype.highest), index_value(dot(first, strides)), found)
 
     peaks = _pool(build, x, axes, MAX, lambda _, at, __: widened(x[at]))
     numbers = _pool(build, x, axes, MIN, candidate)

@@ -205,11 +205,12 @@ class ExpressionEmitter:
         value, *conditions = self._applied(formulas, dtype, *args)
         if not conditions:
             return value
-        is_extreme, slot = f.freeze(conditions[0]), f.alloca(value.element, value.width)
-        for is_rare in f.branch(f.any_lane(is_extreme), rare=True):
-            exact = self._extreme(op, dtype, args) if is_rare else value
-            f.do(f"store {f.select(is_extreme, exact, value) if is_rare else value}, {slot}")
-        return f.load(slot, value.element, value.width)
+        is_extreme = f.freeze(conditions[0])
+        return f.usually(
+            f.binary("xor", f.any_lane(is_extreme), constant(1, "i1")),
+            lambda: value,
+            lambda: f.select(is_extreme, self._extreme(op, dtype, args), value),
+        )
 
     def _extreme(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         """Call the routine for extreme arguments. It takes them through memory, one register at a
