@@ -41,6 +41,9 @@ in groups, in memory. Estimate."""
 MOST_IMAGE_GROWTH = 1.5
 """The most pixels that a transposed convolution may make of each, for it to be computed as a plain
 one. That visits every tap at every pixel, even those in the padding. Estimate."""
+MOST_PHASES, FEWEST_PHASE_PIXELS = 8, 16
+"""The most convolutions that a strided transposed one becomes, and the fewest pixels for each of
+its channels that repay packing their weights apart. Estimate."""
 LARGEST_UNROLLED_POWER = 8
 """The largest whole exponent for which NumPy's `power` becomes multiplications. Estimate."""
 MOST_GATHERED_WINDOWS = 9
@@ -157,6 +160,8 @@ PARTIALS_RATIO = 8
 """A nest that reads this many times what it writes is taken to combine partial sums. Estimate."""
 BARRIER_WORTH_CACHES = 128
 """Nests that read this many times the L2 cache gain nothing from sharing a launch. Estimate."""
+MOST_PLACES_TRIED = 64
+"""Places in a whole that are tried for each of its parts. It bounds compile time. Estimate."""
 GPU_LOAD_SHADOW, GPU_WORK_PER_ELEMENT = 32, 16
 """Instructions that a thread issues during a load, and a block per element streamed. Estimate."""
 GPU_FEWEST_CHUNK_ROWS, GPU_BLOCKS_PER_CORE = 8, 8
@@ -190,8 +195,6 @@ MOST_TILE_ROWS = 8
 """Rows a power of two apart share one set of the L1 cache, which may have only 8 ways. Estimate."""
 TILE_LOAD_SLOTS = 1.5
 """The time of one load in a tile, in multiply-adds. Estimate."""
-UNROLLED_TILE_TERMS = 4
-"""The longest loop of terms that is unrolled. More copies of a tile would spill. Estimate."""
 CONTRACTION_TASKS_PER_CORE = 4
 """Tasks for each core, so that uneven progress can be balanced. Estimate."""
 MOST_PACKED_COLUMNS = 256
@@ -200,6 +203,8 @@ BLOCK_ROWS = 48
 """Rows that pass over a block of panels in one task. Estimate."""
 FEWEST_MIXED_ROWS = 24
 """The fewest rows of a task that keeps its block of every member of a batch. Estimate."""
+SHORTEST_NARROW_RUN = 32
+"""Adjacent columns of a narrow dtype that get panels of their own. Estimate."""
 UNMERGED_ROWS = 1024
 """A loop over this many rows wastes little in its last tile, so is not merged. Estimate."""
 GATHERED_EPILOGUE_SHARE = 32
@@ -248,6 +253,8 @@ EPILOGUE_PREFETCH_TERMS = 32, 128
 64 terms, and 6% slower at 256."""
 MOST_EPILOGUE_PREFETCHES = 2
 """Tensors that it prefetches: a result and a residual. Estimate."""
+MEMORY_BOUND_ROWS = 96
+"""Rows up to which moving a block of columns is so slow that the next is prefetched. Estimate."""
 BAND_PREFETCH_LINES = 4
 """Cache lines to prefetch ahead in a band that is read in place. Estimate."""
 
@@ -364,6 +371,8 @@ SPARSEST_PREFETCHED_GATHER = 4
 PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 6144, (4, 24)
 """How far ahead a bag of embeddings fetches its rows, and the bounds on that in rows. Measured: on
 a Zen 5, rows of 256 bytes are 2% faster at 24 than at 16."""
+PREFETCHED_UPDATES = 32
+"""How many updates ahead a scatter of single elements fetches its target. Estimate."""
 
 
 # ---- Sorting -------------------------------------------------------------------------------------

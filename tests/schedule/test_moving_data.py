@@ -139,3 +139,22 @@ def test_the_maxima_of_rows_that_are_rolled_into_each_other():
 
     x = numbers((3, 8, 16), np.int16)
     np.testing.assert_array_equal(axloom.jit(fn, strict=True)(x), fn(x))
+
+
+@pytest.mark.parametrize(
+    ("join", "kernels"),
+    [
+        (lambda a, b: np.concatenate([a, b], 1), 1),
+        (lambda a, b: np.stack([a, b], 1), 1),
+        (lambda a, b: np.stack([a, b], 2), 2),
+        (lambda a, b: np.concatenate([a[1:], b]), 2),
+    ],
+)
+def test_products_are_written_straight_into_the_whole_that_they_fill(join, kernels):
+    def joined(x, y):
+        return join(axloom.barrier(x @ y), axloom.barrier(x[:, 1:] @ y[1:]))
+
+    x, y = numbers((40, 24), np.float32), numbers((24, 48), np.float32)
+    graph = axloom.jit(joined).trace((x, y), {}, History()).graph
+    assert len(pipeline.fuse(graph, Options(), host_target(2)).steps) == kernels
+    np.testing.assert_array_equal(axloom.jit(joined, verify=True)(x, y), joined(x, y))

@@ -148,3 +148,29 @@ def test_an_infinity_reaches_only_its_own_windows_when_transposed(compiler, stri
 def test_embedding_gradients(compiler, settings):
     table, rows = randn(6, 5).requires_grad_(), randint(0, 4, 3, 7)
     compiler.check(lambda t, r: F.embedding(r, t, **settings), table, rows, gradients=True)
+
+
+# The image, the weight and the settings. Only some leave pixels that meet no tap.
+IN_PHASES = {
+    "odd": ((2, 8, 9, 10), (8, 16, 3, 3), {"stride": 2}),
+    "even": ((2, 8, 9, 10), (8, 8, 4, 4), {"stride": 2, "padding": 1}),
+    "gaps": ((2, 16, 12, 11), (16, 8, 3, 2), {"stride": (2, 3), "output_padding": 1, "groups": 2}),
+    "volume": ((1, 8, 5, 6, 5), (8, 8, 3, 1, 3), {"stride": (2, 1, 2), "padding": (1, 0, 2)}),
+}
+
+
+@pytest.mark.parametrize("name", IN_PHASES)
+def test_a_channels_last_transposed_convolution_in_phases(compiler, name):
+    image, weight, settings = IN_PHASES[name]
+    x = randn(image[0], *image[2:], image[1]).movedim(-1, 1)
+    w, b = randn(*weight, seed=1), randn(weight[1] * settings.get("groups", 1), seed=2)
+    function = F.conv_transpose2d if len(image) == 4 else F.conv_transpose3d
+    compiler.check(lambda x, w, b: function(x, w, b, **settings), x, w, b)
+
+
+def test_a_strided_gradient_in_phases_skips_the_padding(compiler):
+    """In float32, eager's library multiplies the padding."""
+    x = randn(2, 20, 21, 8).double().movedim(-1, 1).requires_grad_()
+    w = randn(8, 8, 3, 3, seed=1).double()
+    w[3, 2, 0, 0] = math.inf
+    compiler.check(lambda x, w: F.conv2d(x, w, stride=2), x, w, gradients=True)

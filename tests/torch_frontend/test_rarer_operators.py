@@ -235,3 +235,34 @@ def test_the_gradient_of_a_likelihood_checks_its_targets(compiler, label):
 
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         compiler.compile(f)(torch.tensor(1.0), torch.randn(2, 5), torch.tensor([0, label]))
+
+
+def test_a_gradient_of_zeros_can_be_added_to():
+    x = torch.randn(5, requires_grad=True)
+    torch.compile(torch.sgn, backend="axloom")(x).sum().backward()
+    (2 * x).sum().backward()
+    assert x.grad.tolist() == [2] * 5
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_cumprod_around_zeros(compiler, dynamic):
+    x = torch.randn(6, 7)
+    x[1, 0] = x[2, 3] = x[3, 2] = x[3, 3] = x[4, 1] = x[4, 5] = x[5, 6] = 0
+    run = lambda x: (x.cumprod(0), x.cumprod(-1), x[:1].cumprod(0))  # noqa: E731
+    compiler.check(run, x.requires_grad_(), gradients=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_windows_along_one_axis(compiler, dynamic):
+    def windows(x):
+        return x.unfold(0, 3, 2), x.unfold(-1, 2, 5), x.unfold(1, 4, 1), x[0, 0].unfold(0, 1, 1)
+
+    x = torch.randn(10, 13, requires_grad=True)
+    compiler.check(lambda x: [2 * each for each in windows(x)], x, gradients=True, dynamic=dynamic)
+
+
+def test_a_dilated_window_may_lie_wholly_in_the_padding(compiler):
+    def pool(x):
+        return F.max_pool2d(x, 2, 1, padding=1, dilation=(3, 2), return_indices=True)
+
+    compiler.check(pool, torch.randn(2, 3, 2, 5))

@@ -110,6 +110,7 @@ def _view(tensor: Tensor, address: int, sizes: Mapping[Symbol, int]) -> Array:
     strides = tuple(size_value(step, sizes) * tensor.dtype.itemsize for step in tensor.layout)
     if 0 in shape:
         return np.empty(shape, tensor.dtype.numpy)
+    address += tensor.start * tensor.dtype.itemsize
     before = -sum((extent - 1) * step for extent, step in zip(shape, strides) if step < 0)
     length = span(shape, tuple(map(abs, strides))) - 1 + tensor.dtype.itemsize
     memory = memoryview((ctypes.c_char * length).from_address(address - before))

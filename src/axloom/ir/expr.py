@@ -45,6 +45,8 @@ class Tensor:
     The compiler may fuse any other tensor away."""
     alias_of: Tensor | None = field(default=None, repr=False)
     """The tensor whose memory this one shares, perhaps under another shape."""
+    start: int = 0
+    """How many elements into that memory it begins."""
 
     @property
     def size(self) -> Index:

@@ -58,7 +58,8 @@ class Printer:
 
     def declaration(self, tensor: Tensor) -> str:
         text = f"{self.name(tensor)}: {tensor.dtype}[{self.indices(tensor.shape)}]"
-        return text if tensor.strides is None else f"{text} strides({self.indices(tensor.strides)})"
+        text += "" if tensor.strides is None else f" strides({self.indices(tensor.strides)})"
+        return f"{text} from {tensor.start}" if tensor.start else text
 
     def exprs(self, roots: Sequence[Expr]) -> str:
         """A subexpression that is used twice is written once, after `where`."""

@@ -8,6 +8,7 @@ image, so its gradients are the other two sums.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,10 @@ from axloom import costs
 from axloom.ir.builder import GraphBuilder, Point, Shape
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Tensor, when
+from axloom.ir.expr import Expr, Tensor, const, when
 from axloom.ir.index import Index, ceil_div, hint, is_nonnegative, maximum, minimum, product
 from axloom.ops import require, require_one_dtype, require_shape
-from axloom.ops.rearranging import inside, reshaped, with_dtype
+from axloom.ops.rearranging import inside, permuted, replaced, reshaped, with_dtype
 from axloom.ops.reductions import Rows, total
 from axloom.ops.scalars import widened
 
@@ -93,6 +94,25 @@ def overlap_add(
     return build.map(shape, lambda i: phases[(*i[:-1], i[-1] // step, i[-1] % step)])
 
 
+def _summand(value: Expr) -> Expr:
+    return value.to(DType.INT64 if value.dtype is DType.BOOL else value.dtype.computed_as)
+
+
+def windows_gradient(
+    build: GraphBuilder, grad: Tensor, shape: Shape, axis: int, slide: Slide
+) -> Tensor:
+    """Adds up the windows along one `axis` of a tensor of `shape`. Their taps are the last axis."""
+    count = slide.count(shape[axis])
+    require_shape(build, grad.shape, (*replaced(shape, axis, count), slide.length))
+
+    def element(others: Point, window: Point, tap: Point) -> Expr:
+        return _summand(grad[(*others[:axis], *window, *others[axis:], *tap)])
+
+    moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
+    sums = overlap_add(build, moved, [slide], [count], element)
+    return build.map(shape, lambda i: sums[(*i[:axis], *i[axis + 1 :], i[axis])].to(grad.dtype))
+
+
 def im2col(build: GraphBuilder, x: Tensor, slides: Sequence[Slide]) -> Tensor:
     """From (..., channel, row, column), a matrix with a column for each window."""
     *leading, channels, height, width = x.shape
@@ -109,11 +129,10 @@ def im2col(build: GraphBuilder, x: Tensor, slides: Sequence[Slide]) -> Tensor:
 def col2im(build: GraphBuilder, x: Tensor, area: Shape, slides: Sequence[Slide]) -> Tensor:
     """The transpose of `im2col`, which adds the windows into an image of `area`."""
     (height, width), counts = (s.length for s in slides), list(map(Slide.count, slides, area))
-    dtype = DType.INT64 if x.dtype is DType.BOOL else x.dtype.computed_as
 
     def element(leading: Point, window: Point, tap: Point) -> Expr:
         row = (leading[-1] * height + tap[0]) * width + tap[1]
-        return x[(*leading[:-1], row, window[0] * counts[1] + window[1])].to(dtype)
+        return _summand(x[(*leading[:-1], row, window[0] * counts[1] + window[1])])
 
     shape = (*x.shape[:-2], x.shape[-2] // (height * width), *area)
     return with_dtype(build, overlap_add(build, shape, slides, counts, element), x.dtype)
@@ -131,6 +150,8 @@ class Convolution:
     weight: Tensor
     slides: Sequence[Slide]
     groups: Index = 1
+    is_channels_last: bool = False
+    """How the images lie in memory. It only steers choices."""
 
     def forward(self, x: Tensor, bias: Tensor | None = None, area: Shape = ()) -> Tensor:
         """A front end that has its own form for the result's spatial extents passes `area`."""
@@ -148,7 +169,7 @@ class Convolution:
             require(fits and is_nonnegative(extra), "its output padding may be invalid")
             image.append(slide.position(count - 1, slide.length - 1) + 1 - slide.pad + extra)
         self._check(image, x.shape, x, bias)
-        return self._biased(self._images(x, tuple(image)), bias)
+        return self._images(x, tuple(image), bias)
 
     def gradients(self, grad: Tensor, x: Tensor, transposed: bool = False) -> list[Tensor]:
         """The gradients of `x`, the weight and the bias. Unread ones are dropped later."""
@@ -198,22 +219,96 @@ class Convolution:
 
         return self._by_group(self.weight.shape, 0, (output.shape[0], *output.shape[2:]), term)
 
-    def _images(self, output: Tensor, shape: Point) -> Tensor:
+    def _images(self, output: Tensor, shape: Point, bias: Tensor | None = None) -> Tensor:
         """No padding is multiplied, so an infinite weight reaches only its own pixels."""
         has_steps = any(slide.stride != 1 for slide in self.slides)
         growth = hint(product(shape[2:])) / max(hint(product(output.shape[2:])), 1)
         is_thin = self._members != 1 and hint(self.weight.shape[1]) < costs.SMALLEST_TILED[0]
+        if has_steps and self._suits_phases(output, shape):
+            return self._by_phases(output, shape, bias)
         if has_steps or is_thin or growth > costs.MOST_IMAGE_GROWTH:
-            return self._added_windows(output, shape)
+            return self._biased(self._added_windows(output, shape), bias)
+
+        def meeting(pixel: Point, taps: Point) -> tuple[Point, Point]:
+            return tuple(p - s.position(0, t) for s, p, t in zip(self.slides, pixel, taps)), taps
+
+        return self._biased(self._gathered(output, shape, self.weight.shape[2:], meeting), bias)
+
+    def _gathered(
+        self,
+        output: Tensor,
+        shape: Point,
+        choices: Shape,
+        meeting: Callable[[Point, Point], tuple[Point, Point]],
+    ) -> Tensor:
+        """Each pixel sums its own terms. `meeting` gives a pixel's window and tap for a choice."""
 
         def term(group: Index, i: Point, r: Point) -> Expr:
-            channel = group * self._members + r[0]
-            at = [p - slide.position(0, tap) for slide, p, tap in zip(self.slides, i[2:], r[1:])]
-            value = widened(output[(i[0], channel, *at)])
-            weight = widened(self.weight[(channel, i[1], *r[1:])])
-            return when(inside(at, output.shape[2:]), value * weight, 0)
+            channel, (window, tap) = group * self._members + r[0], meeting(i[2:], r[1:])
+            value = widened(output[(i[0], channel, *window)])
+            weight = widened(self.weight[(channel, i[1], *tap)])
+            return when(inside(window, output.shape[2:]), value * weight, 0)
 
-        return self._by_group(shape, 1, (self._members, *self.weight.shape[2:]), term)
+        return self._by_group(shape, 1, (self._members, *choices), term)
+
+    def _suits_phases(self, output: Tensor, shape: Point) -> bool:
+        """Whether the windows overlap, and are so many that storing them all would cost most."""
+        slides, channels = self.slides, (self._members, self.weight.shape[1])
+        sizes = [n for s in slides for n in (s.length, s.stride, s.pad)]
+        is_fixed = all(isinstance(n, int) for n in (*sizes, *shape[2:], *output.shape[2:]))
+        return (
+            self.is_channels_last
+            and is_fixed
+            and all(slide.dilation == 1 for slide in slides)
+            and any(slide.overlap != 1 for slide in slides)
+            and hint(product(slide.stride for slide in slides)) <= costs.MOST_PHASES
+            and min(map(hint, channels)) >= costs.FEWEST_CHANNELS_LAST
+            and hint(output.size) >= costs.FEWEST_PHASE_PIXELS * hint(self._members) ** 2
+        )
+
+    def _by_phases(self, output: Tensor, shape: Point, bias: Tensor | None) -> Tensor:
+        """Pixels that lie whole strides apart meet the same taps. So each such *phase* of the image
+        is a convolution with no stride, and the phases are then interleaved."""
+        strides = [hint(slide.stride) for slide in self.slides]
+        phases = {
+            start: self._phase(output, shape, start, bias)
+            for start in itertools.product(*map(range, strides))
+        }
+
+        def element(i: Point, start: tuple[int, ...] = ()) -> Expr:
+            if (axis := len(start)) < len(strides):
+                choices = [element(i, (*start, k)) for k in range(strides[axis])]
+                for k in reversed(range(strides[axis] - 1)):
+                    choices[k] = when([k - i[2 + axis] % strides[axis]], choices[k], choices[k + 1])
+                return choices[0]
+            untouched = const(0, output.dtype) if bias is None else bias[i[1]]
+            if (phase := phases[start]) is None:
+                return untouched
+            at = [p // stride for p, stride in zip(i[2:], strides)]
+            return when(inside(at, phase.shape[1:-1]), phase[(i[0], *at, i[1])], untouched)
+
+        return self.build.map(shape, element)
+
+    def _phase(
+        self, output: Tensor, shape: Point, start: Point, bias: Tensor | None
+    ) -> Tensor | None:
+        """The pixels from `start` on, channels last. It may leave out some that meet no tap."""
+        area, choices = [], []
+        for slide, first, extent, count in zip(self.slides, start, shape[2:], output.shape[2:]):
+            window, tap, _ = slide.covering(first, 0)
+            choices.append(ceil_div(slide.length - tap, slide.stride))
+            reach = count - window + choices[-1] - 1
+            area.append(minimum(ceil_div(extent - first, slide.stride), reach))
+        if min(map(hint, (*area, *choices))) < 1:
+            return None
+
+        def meeting(pixel: Point, choice: Point) -> tuple[Point, Point]:
+            at = (slide.stride * p + first for slide, p, first in zip(self.slides, pixel, start))
+            window, tap, _ = zip(*map(Slide.covering, self.slides, at, choice))
+            return window, tap
+
+        sums = self._biased(self._gathered(output, (*shape[:2], *area), choices, meeting), bias)
+        return self.build.barrier(permuted(self.build, sums, [0, *range(2, len(shape)), 1]))
 
     def _added_windows(self, output: Tensor, shape: Point) -> Tensor:
         """A matmul computes every window, and these are added up."""

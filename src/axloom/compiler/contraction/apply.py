@@ -23,7 +23,11 @@ from axloom.compiler.schedule.automatic.accesses import (
     merge_everywhere,
     share,
 )
-from axloom.compiler.schedule.automatic.prefetching import FactorPrefetcher, prefetch_epilogue
+from axloom.compiler.schedule.automatic.prefetching import (
+    FactorPrefetcher,
+    prefetch_epilogue,
+    prefetch_next_columns,
+)
 from axloom.compiler.schedule.automatic.vectors import (
     coefficient_loops,
     contiguous_loop,
@@ -31,7 +35,6 @@ from axloom.compiler.schedule.automatic.vectors import (
     order_private_loops,
     unroll_around,
     unroll_for_transpose,
-    unroll_terms,
     vectorize,
 )
 from axloom.compiler.schedule.axes import Inner, roots, unsplit, values_of
@@ -154,6 +157,9 @@ class _Tiler:
                 finish(schedule, other, [], lane)
         if task.epilogue_axis is not task.rows:
             prefetch_epilogue(schedule, part, epilogue, rows, self._target)
+        if plan.strategy is Strategy.BLOCK and side_length([task.rows]) <= costs.MEMORY_BOUND_ROWS:
+            copies = [stage for each in self._copies.values() for stage in each]
+            prefetch_next_columns(schedule, [*copies, *epilogue], task.width, self._target)
 
     def schedule_chain(self) -> None:
         """Every stage on one panel of columns, as attention's are on one panel of queries."""
@@ -208,8 +214,6 @@ class _Tiler:
         for member in (part, total):
             member.mark(row, Mark.UNROLL)
             member.mark(lane, Mark.VECTORIZE)
-        innermost = loops.terms[1:][-1:]
-        unroll_terms(part, [a for a in innermost if hint(a.extent) <= costs.UNROLLED_TILE_TERMS])
 
         if strategy in (Strategy.BLOCK, Strategy.CHAIN) and isinstance(each.broadcast.value, Read):
             fetch = FactorPrefetcher(schedule, part, each.broadcast.value)

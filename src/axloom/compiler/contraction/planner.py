@@ -35,7 +35,7 @@ from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write
 from axloom.hardware import Target
 from axloom.ir.axes import walks_as_one
-from axloom.ir.contraction import Contraction, side_length, tiled_contraction
+from axloom.ir.contraction import Contraction, Factor, side_length, tiled_contraction
 from axloom.ir.expr import Read, example_bytes
 from axloom.ir.graph import example_count
 from axloom.ir.index import Var, hint, stride_along, variables_of
@@ -129,8 +129,23 @@ def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -
         )
         if not all(walks_as_one(at, outer, columns) for at in contiguous):
             break
+        if _would_gather_bytes(draft, stage, packed, outer, columns):
+            break
         columns = merge_everywhere(draft, outer, columns)
     return columns
+
+
+def _would_gather_bytes(
+    draft: Schedule, stage: Stage, packed: Factor, outer: Var, columns: Var
+) -> bool:
+    """Whether a panel would span separate runs of narrow elements, each long enough by itself."""
+    if not packed.stored or packed.storage.itemsize >= 4:
+        return False
+    at, is_long = (
+        draft.offset(stage, packed.stored),
+        hint(columns.extent) >= costs.SHORTEST_NARROW_RUN,
+    )
+    return is_long and stride_along(at, columns) == 1 and not walks_as_one(at, outer, columns)
 
 
 def _merge_rows(draft: Schedule, loops: Sequence[Var], epilogue: Sequence[Stage]) -> None:

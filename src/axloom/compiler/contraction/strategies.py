@@ -151,7 +151,9 @@ def _cycles(product: Product, strategy: Strategy, cluster: Cluster, target: Targ
 def packing_cycles(product: Product, strategy: Strategy, target: Target) -> float:
     """The time to pack one element."""
     contraction, packed = product.contraction, product.packed
-    strided = [read for read in _data_reads(packed.value) if not is_contiguous(read, packed.axes)]
+    # A decoding's small tables, such as scales, are read once for many terms.
+    reads = [packed.stored] if packed.stored else _data_reads(packed.value)
+    strided = [read for read in reads if not is_contiguous(read, packed.axes)]
     cycles = costs.PACK_TRANSPOSED_CYCLES if strided else costs.PACK_CYCLES
     if any(_run_length(r, contraction.node.over) < costs.SHORTEST_TRANSPOSED_RUN for r in strided):
         cycles = costs.PACK_GATHERED_CYCLES

@@ -64,7 +64,9 @@ class Clustering:
         parts = {step: divide(step) for step in self.steps if isinstance(step, Kernel)}
         steps = (part for s in self.steps for part in (parts[s] if isinstance(s, Kernel) else [s]))
         cuts = (
-            replace(b, before=parts[b.before][-1], after=parts[b.after][0]) for b in self.boundaries
+            replace(b, before=parts[b.before][-1], after=parts[b.after][0])
+            for b in self.boundaries
+            if parts[b.before] and parts[b.after]
         )
         return replace(self, steps=tuple(steps), boundaries=tuple(cuts))
 

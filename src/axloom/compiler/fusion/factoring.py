@@ -155,8 +155,10 @@ def _keeps_rows_whole(node: Compute, expr: Expr, loop: Var, inner: Index) -> boo
     concatenation, which can share no loop along it."""
     is_small = isinstance(inner, int) and inner < costs.SMALLEST_TILED[0]
     is_even = isinstance(expr, Read) and stride_along(offset(expr), loop) is not None
-    if is_even and isinstance(expr, Read) and loop in node.axes and _is_part(node, expr, loop):
-        return True
+    if isinstance(expr, Read) and loop in node.axes and _is_part(node, expr, loop):
+        is_minor = hint(expr.tensor.size) * costs.MINOR_STAGE_SHARE <= hint(node.result.size)
+        if is_even or is_minor:
+            return True
     return is_small and is_even and any(loop in factor.axes for factor in tiled_factors(node))
 
 

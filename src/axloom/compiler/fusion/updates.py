@@ -261,7 +261,7 @@ def with_large_copies_apart(kernel: Kernel, target: Target) -> list[Kernel]:
         rows, size = node.at[max(steps, key=steps.__getitem__)], hint(node.result.size)
         are_few = size >= example_count(node.over) * costs.SCATTER_COPY_RATIO
         is_large = rows not in node.over and size >= costs.PARALLEL_WORK
-        return is_large and not cluster.prelude and (are_few or scatters_rows(cluster, target))
+        return is_large and (are_few or scatters_rows(cluster, target))
 
     parts = [
         copy_then_updates(each, unordered=False) if gains(each) else [each]
@@ -284,6 +284,6 @@ def copy_then_updates(cluster: Cluster, unordered: bool = True) -> list[Cluster]
     bodies = (copied[point_of(node.axes)],)
     updates = replace(node, bodies=bodies, in_place=True, unordered=unordered)
     return [
-        Cluster((copy,), node.results, real_axes(node.axes)),
-        Cluster((updates,), node.results, ()),
+        Cluster((copy,), node.results, real_axes(node.axes), prelude=cluster.prelude),
+        Cluster((updates,), node.results, (), prelude=cluster.prelude),
     ]

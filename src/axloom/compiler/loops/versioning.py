@@ -73,6 +73,9 @@ def _with_tails(block: Block, outer: tuple[For, ...], tested: frozenset[Index]) 
             cut = len(body) - 1 if parallel_loops(body) else len(body)
             body = _versions(body[:cut], around, tested) + _with_tails(body[cut:], around, tested)
             statement = replace(statement, body=body)
+        elif isinstance(statement, If):  # Such as one part of a stack.
+            sides = [_with_tails(side, outer, tested) for side in blocks_of(statement)]
+            statement = with_blocks(statement, sides)
         statements.append(statement)
     return tuple(statements)
 

@@ -210,8 +210,9 @@ def _is_wide(each: _Convolution) -> bool:
 def _suits_channel_vectors(
     each: _Convolution, constants: Container[Tensor], target: Target
 ) -> bool:
-    """Whether vectors along channels win even if the result must then be transposed."""
-    transposing = costs.IMAGE_TRANSPOSE_CYCLES * hint(each.node.result.size)
+    """Whether vectors along channels win even if the image and the result must be transposed."""
+    sizes = each.node.result.size + each.image.tensor.size
+    transposing = costs.IMAGE_TRANSPOSE_CYCLES * hint(sizes)
     return (
         not (each.is_depthwise or each.taps)
         and _cycles_saved(each, constants, target) > transposing

@@ -103,6 +103,8 @@ class _Emitter:
         f, nest, bases = self.f, self._nest, self.exprs.bases
         for number, tensor in enumerate((*nest.inputs, *nest.outputs)):
             bases[tensor] = self._argument(number, "ptr")
+            if skipped := tensor.start * tensor.dtype.itemsize:
+                bases[tensor] = f.offset(bases[tensor], "i8", constant(skipped, "i64"))
         offsets, _ = scratch_layout(nest)
         for buffer in nest.temporaries:
             if buffer in offsets:

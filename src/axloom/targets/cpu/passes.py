@@ -16,6 +16,7 @@ from axloom.compiler.contraction.packing import (
 )
 from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
+from axloom.compiler.fusion.parts import with_parts_in_place
 from axloom.compiler.fusion.updates import scatters_rows, with_large_copies_apart
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
@@ -86,6 +87,9 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
+    clustering = (
+        clustering if "fusion" in options.disable else with_parts_in_place(clustering, graph)
+    )
     clustering = clustering.with_kernels(lambda kernel: with_large_copies_apart(kernel, target))
     # A user's schedule may take several kernels.
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))

@@ -191,7 +191,8 @@ def lane_cost(
     lanes, extent = target.lanes(element_bytes(stage)), max(hint(axis.extent), 1)
     per_row = math.ceil(extent / lanes)
     private = [loop for loop in stage.loops if loop not in schedule.shared]
-    for access, offset in argument_offsets(schedule, stage).items():
+    offsets = argument_offsets(schedule, stage)
+    for access, offset in offsets.items():
         step, is_write = stride_along(offset, axis), access.tensor in node.results
         if step in (0, 1) or (step == -1 and not is_write):
             has_masked_tail = is_write and step == 1 and extent % lanes
@@ -206,7 +207,9 @@ def lane_cost(
             each += costs.ALTERNATE_LOAD_INSTRUCTIONS * hint(step) / 2
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
             each += lanes * example_count(variables_of(offset)) / points  # It is transposed once.
-        elif step == 2 or axis in shuffled_axes(access).values():
+        elif (
+            step == 2 or axis in shuffled_axes(access).values() or _is_margin(access, offsets, axis)
+        ):
             each += costs.ALTERNATE_LOAD_INSTRUCTIONS
         else:
             each += costs.GATHER_LANE_INSTRUCTIONS * lanes
@@ -225,6 +228,14 @@ def lane_cost(
         folds = example_count(node.axes) * len(node.results)
         cost += folds * costs.LANE_FOLD_INSTRUCTIONS * math.log2(lanes)
     return cost
+
+
+def _is_margin(read: Read, offsets: Mapping[Read, Index], axis: Var) -> bool:
+    """Whether `read` is chosen only beside a plain run of the same tensor, as a reflection is."""
+    runs = (
+        r for r, at in offsets.items() if r.tensor is read.tensor and stride_along(at, axis) == 1
+    )
+    return not read.children and any(not is_unguarded(run) for run in runs)
 
 
 def scans_in_any_order(node: Compute) -> bool:

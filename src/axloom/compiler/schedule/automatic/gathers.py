@@ -5,6 +5,7 @@
 | a ragged reduction's terms | a bag of embeddings  | Each row of the result stays in registers    |
 | the result's columns       | resizing a row       | Rows go inside columns, and share positions  |
 | pixels, but not channels   | sampling on a grid   | Vectors of channels, transposed afterwards   |
+| the same, channels last    | resizing an image    | Taps are unrolled, and looked up once        |
 
 Any other loop nest is left to `streaming.py`.
 """
@@ -24,7 +25,7 @@ from axloom.compiler.schedule.automatic.accesses import (
     in_memory_order,
     share_loops,
 )
-from axloom.compiler.schedule.automatic.prefetching import prefetch_looked_up_rows
+from axloom.compiler.schedule.automatic.prefetching import prefetch_looked_up_rows, prefetch_pixels
 from axloom.compiler.schedule.automatic.vectors import finish, order_private_loops, vectorize
 from axloom.compiler.schedule.axes import Inner, Outer, roots, values_of
 from axloom.compiler.schedule.schedule import Schedule
@@ -56,8 +57,9 @@ def schedule_gathers(schedule: Schedule, target: Target) -> OuterLoops | None:
     if not found or schedule.cluster.stencil:
         return None
     coalesce(schedule)
+    attempts = _with_ragged_terms, _with_channel_vectors, _with_channels_last, _with_rows_inside
     for stage, read in sorted(found, key=lambda pair: -_work(pair[0])):
-        for attempt in (_with_ragged_terms, _with_channel_vectors, _with_rows_inside):
+        for attempt in attempts:
             if outer_loops := attempt(schedule, stage, read, target):
                 return outer_loops
     return None
@@ -156,7 +158,7 @@ def _with_ragged_terms(
             return None
         stage.derive(lane)
         order_private_loops(schedule, stage)
-        if stage is main and not schedule.journal.is_open:  # No step can name a lookup.
+        if stage is main:
             prefetch_looked_up_rows(schedule, stage, read, lane, target)
         finish(schedule, stage, [], lane)
         return columns
@@ -175,7 +177,9 @@ def _with_channel_vectors(
         return None
     found = lookups_in([_in_loops(main, read)])
     moving = {loop for each in found for loop in each.variables if not main.carries(loop)}
-    pixels = next((loop for loop in map(_columns, schedule.stages) if loop in moving), None)
+    least = hint(main.node.result.size) // max(hint(channels.extent), 1) // costs.MINOR_STAGE_SHARE
+    per_pixel = (stage for stage in schedule.stages if hint(stage.node.result.size) >= least)
+    pixels = next((loop for loop in map(_columns, per_pixel) if loop in moving), None)
     if not pixels or hint(channels.extent) < costs.FEWEST_GATHERED_CHANNELS:
         return None
     tiles = [Outer(pixels, costs.GATHERED_PIXELS)] if pixels in schedule.shared else []
@@ -187,19 +191,46 @@ def _with_channel_vectors(
     if is_transposed:
         cache_write(schedule, main)
 
-    def along_channels(stage: Stage) -> Var | None:
-        if stage is not main:
-            return None
-        lanes = target.lanes(element_bytes(stage))
-        width = min(next_power_of_two(hint(channels.extent)), 4 * lanes)
-        strips, lane = stage.split(channels, width)
-        taps = [a for a in stage.loops if stage.carries(a) and a not in (strips, lane)]
-        stage.move_last([strips, *taps])
-        _finish_with_taps(schedule, stage, taps, lane)
-        return lane
-
-    _finish_stages(schedule, target, along_channels)
+    _finish_stages(
+        schedule,
+        target,
+        lambda stage: _along_channels(schedule, stage, channels, target) if stage is main else None,
+    )
     return outer_loops
+
+
+def _with_channels_last(
+    schedule: Schedule, main: Stage, read: Read, target: Target
+) -> OuterLoops | None:
+    """for pixel: for strip: unroll tap: vectorize c: y[pixel, c] += x[at[tap, pixel], c] * ..."""
+    channels = _stepping(main, read)
+    if not channels or channels is not _columns(schedule.stages[-1]) or main.carries(channels):
+        return None
+    taps, outer = list(filter(main.carries, main.loops)), _others(schedule, channels)
+    is_wide = hint(channels.extent) >= costs.FEWEST_GATHERED_CHANNELS
+    has_tasks = example_count(outer) >= target.cores
+    if not (read.children and taps and _are_few(taps) and is_wide and has_tasks):
+        return None
+    outer_loops = share_loops(schedule, outer, target)
+
+    def own(stage: Stage) -> Var | None:
+        if channels not in stage.loops or stage.carries(channels):
+            return None
+        order_private_loops(schedule, stage)
+        return _along_channels(schedule, stage, channels, target)
+
+    _finish_stages(schedule, target, own)
+    prefetch_pixels(schedule, target)
+    return outer_loops
+
+
+def _along_channels(schedule: Schedule, stage: Stage, channels: Var, target: Target) -> Var:
+    width = min(next_power_of_two(hint(channels.extent)), 4 * target.lanes(element_bytes(stage)))
+    strips, lane = stage.split(channels, width)
+    taps = [a for a in stage.loops if stage.carries(a) and a not in (strips, lane)]
+    stage.move_last([strips, *taps])
+    _finish_with_taps(schedule, stage, taps, lane)
+    return lane
 
 
 def _finish_with_taps(schedule: Schedule, stage: Stage, taps: Sequence[Var], lane: Var) -> None:

@@ -14,13 +14,23 @@ from axloom import costs
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.accesses import argument_offsets
 from axloom.compiler.schedule.automatic.vectors import windows_of
-from axloom.compiler.schedule.axes import unsplit, values_of
+from axloom.compiler.schedule.axes import roots, unsplit, values_of
 from axloom.compiler.schedule.schedule import Schedule
-from axloom.compiler.schedule.stage import Stage
+from axloom.compiler.schedule.stage import Stage, own_element
 from axloom.hardware import CACHE_LINE, Target
 from axloom.ir.contraction import is_sum_of_products
-from axloom.ir.expr import Expr, Read, Tensor, example_bytes, lookup, lookups_in, reads_in, walk
-from axloom.ir.graph import Reduce, example_count
+from axloom.ir.expr import (
+    Expr,
+    Lookup,
+    Read,
+    Tensor,
+    example_bytes,
+    lookup,
+    lookups_in,
+    reads_in,
+    walk,
+)
+from axloom.ir.graph import Reduce, Scatter, example_count
 from axloom.ir.index import (
     Index,
     Var,
@@ -107,6 +117,36 @@ def prefetch_streams(schedule: Schedule, target: Target) -> None:
             stage.prefetch(tensor, substitute(offset, {lane: step}) + ahead)
 
 
+def prefetch_strips(schedule: Schedule, strip: Var, target: Target) -> None:
+    """Going down a narrow `strip` of columns, fetch it a few rows on. The hardware follows only
+    long runs."""
+    seen = {hint.tensor for stage in schedule.stages for hint in stage.prefetches}
+    for tensor, stage, lane, offset in _contiguous_accesses(schedule):
+        size, others = hint(strip.extent) * tensor.dtype.itemsize, roots(strip)
+        own = (a for a in stage.loops if a not in schedule.common and roots(a) != others)
+        steps = [step for axis in own if (step := stride_along(offset, axis))]
+        is_narrow = steps and hint(strip.extent) < abs(hint(steps[-1]))
+        is_large = example_bytes(tensor) > target.l2_bytes
+        if is_narrow and is_large and size <= costs.PREFETCH_BYTES and tensor not in seen:
+            seen.add(tensor)
+            rows = max(costs.PREFETCH_BYTES // size, costs.FOLDED_ROWS)
+            for step in _lines(lane, tensor):
+                stage.prefetch(tensor, substitute(offset, {lane: step}) + rows * steps[-1])
+
+
+def prefetch_pixels(schedule: Schedule, target: Target) -> None:
+    """Fetch along the rows of large images. Between short pixels there is so much other work that
+    few of their loads and stores are in flight at once."""
+    for stage, lane in ((stage, stage.lane) for stage in schedule.stages if stage.lane):
+        for access, offset in argument_offsets(schedule, stage).items():
+            tensor = access.tensor
+            is_large = example_bytes(tensor) > target.cores * target.l2_bytes
+            if is_large and stride_along(offset, lane) == 1 and not schedule.journal.is_open:
+                ahead = costs.PREFETCH_BYTES // tensor.dtype.itemsize
+                for step in _lines(lane, tensor):
+                    stage.prefetch(tensor, substitute(offset, {lane: step}) + ahead)
+
+
 def prefetch_gathered_rows(schedule: Schedule, target: Target) -> None:
     """While vectors gather from one row of a large tensor, fetch the next row in order. The
     hardware cannot follow the gather."""
@@ -160,39 +200,69 @@ def prefetch_next_chunk(schedule: Schedule, target: Target) -> None:
 def prefetch_looked_up_rows(
     schedule: Schedule, stage: Stage, row: Read, lane: Var, target: Target
 ) -> None:
-    """A ragged reduction fetches the row that a later term will look up, perhaps in the next bag.
-
-    That term may not exist, so each read on the way is clamped to both ends of its axes. A row that
-    is out of range is no error in a prefetch.
-    """
+    """A ragged reduction fetches the row that a later term looks up, perhaps in the next bag."""
     assert isinstance(stage.node, Reduce) and stage.node.ragged
-    terms, tensor = stage.node.ragged.loop, row.tensor
-    is_known = not any(schedule.is_temporary(read.tensor) for read in reads_in([row]))
-    if not is_known or example_bytes(tensor) <= target.l2_bytes:
-        return
-
+    tensor = row.tensor
     length = max(min(hint(lane.extent), hint(unsplit(lane).extent)), 1)
     fewest, most = costs.PREFETCHED_ROWS
     distance = max(
         min(costs.PREFETCHED_ROW_BYTES // (length * tensor.dtype.itemsize), most), fewest
     )
+    offset = _looked_up_later(schedule, stage, row, stage.node.ragged.loop, distance, target)
+    for step in range(0, length, CACHE_LINE // tensor.dtype.itemsize):
+        if offset is not None:
+            stage.prefetch(tensor, substitute(offset, {lane: step}))
+
+
+def prefetch_scattered(schedule: Schedule, target: Target) -> None:
+    """A scatter of single elements over a large tensor fetches one that it will update later."""
+    for stage in schedule.stages:
+        if not isinstance(node := stage.node, Scatter) or stage.lane or not stage.loops:
+            continue
+        place, loop = own_element(node, node.result), stage.loops[-1]
+        found = lookups_in([schedule.offset(stage, place)])
+        if any(
+            loop in each.variables and _bytes_reached(each, place) > target.l2_bytes
+            for each in found
+        ):
+            offset = _looked_up_later(
+                schedule, stage, place, loop, costs.PREFETCHED_UPDATES, target
+            )
+            if offset is not None:
+                stage.prefetch(place.tensor, offset)
+
+
+def _bytes_reached(position: Lookup, access: Read) -> int:
+    return hint(position.extent) * access.dtype.itemsize
+
+
+def _looked_up_later(
+    schedule: Schedule, stage: Stage, access: Read, loop: Var, distance: int, target: Target
+) -> Index | None:
+    """The offset that `access` will look up `distance` steps on, if a prefetch can and should.
+
+    That step may not exist, so each read on the way is clamped to both ends of its axes. A position
+    that is out of range is no error in a prefetch. But no step of a schedule can name a lookup.
+    """
+    is_known = not any(schedule.is_temporary(read.tensor) for read in reads_in([access]))
+    if schedule.journal.is_open or not is_known or example_bytes(access.tensor) <= target.l2_bytes:
+        return None
 
     def later(expr: Expr) -> Expr:
-        if not isinstance(expr, Read) or terms not in expr.variables:
+        if not isinstance(expr, Read) or loop not in expr.variables:
             return expr
-        ahead = (substitute(index, {terms: terms + distance}) for index in expr.at)
+        ahead = (substitute(index, {loop: loop + distance}) for index in expr.at)
         pairs = zip(ahead, expr.tensor.shape)
         return expr.tensor[tuple(maximum(minimum(index, n - 1), 0) for index, n in pairs)]
 
-    offset, moved = schedule.offset(stage, row), {}
-    for found in (each for each in lookups_in([offset]) if terms in each.variables):
+    offset, moved = schedule.offset(stage, access), {}
+    for found in (each for each in lookups_in([offset]) if loop in each.variables):
         if any(
-            terms in inner.variables for e in walk([found.value]) for inner in lookups_in(e.indices)
+            loop in inner.variables for e in walk([found.value]) for inner in lookups_in(e.indices)
         ):
-            return
+            return None
         moved[found] = lookup(Rewriter(replace=later)(found.value), found.extent)
-    for step in range(0, length, CACHE_LINE // tensor.dtype.itemsize):
-        stage.prefetch(tensor, substitute(offset, {**moved, lane: step}))
+    return substitute(offset, moved)
 
 
 def prefetch_epilogue(
@@ -219,6 +289,17 @@ def prefetch_epilogue(
     if any(tensor in schedule.cluster.inputs for tensor, _ in large):  # No one waits for a store.
         for tensor, offset in large[: costs.MOST_EPILOGUE_PREFETCHES]:
             part.prefetch(tensor, substitute(offset, at))
+
+
+def prefetch_next_columns(
+    schedule: Schedule, copies: Sequence[Stage], width: int, target: Target
+) -> None:
+    """Stages that move `width` columns of each row in or out fetch those of the next task."""
+    for tensor, stage, lane, offset in _contiguous_accesses(schedule):
+        is_large = example_bytes(tensor) > target.cores * target.l2_bytes
+        if stage in copies and is_large and width < hint(unsplit(lane).extent):
+            for step in _lines(lane, tensor):
+                stage.prefetch(tensor, substitute(offset, {lane: step}) + width)
 
 
 class FactorPrefetcher:

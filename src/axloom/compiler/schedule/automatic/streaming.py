@@ -28,7 +28,9 @@ from axloom.compiler.schedule.automatic.prefetching import (
     prefetch_gathered_rows,
     prefetch_next_chunk,
     prefetch_rows,
+    prefetch_scattered,
     prefetch_streams,
+    prefetch_strips,
 )
 from axloom.compiler.schedule.automatic.short_axes import (
     has_short_rows,
@@ -134,6 +136,7 @@ def _schedule_along(
             vectorize(schedule, stage, along[stage], target, stages if is_one_pass else ())
     if not stencil:
         prefetch_rows(schedule, target)
+        prefetch_scattered(schedule, target)
     prefetch_streams(schedule, target)
     return outer_loops
 
@@ -252,6 +255,7 @@ def _schedule_across(
             stage.mark(loop, Mark.UNROLL)
     if streams:
         prefetch_next_chunk(schedule, target)
+        prefetch_strips(schedule, axis, target)
     if not transposes:
         prefetch_streams(schedule, target)
         prefetch_gathered_rows(schedule, target)

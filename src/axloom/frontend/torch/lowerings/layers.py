@@ -57,7 +57,7 @@ def _slides(rank: int, *settings: Shape) -> list[Slide]:
 def _convolution(site: Site, weight: Tensor, settings: Sequence[Any]) -> Convolution:
     stride, padding, dilation, _transposed, _output_padding, groups = settings[:6]
     slides = _slides(len(weight.shape) - 2, weight.shape[2:], stride, padding, dilation)
-    return Convolution(site.build, weight, slides, groups)
+    return Convolution(site.build, weight, slides, groups, site.is_channels_last(0))
 
 
 @lowers(aten.convolution, dtypes=NUMBERS)

@@ -23,8 +23,9 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, dot, hint, is_nonnegative, maximum
 from axloom.ops import axis_of, joining, rearranging, require, require_shape
+from axloom.ops.convolution import Slide, windows_gradient
 from axloom.ops.margins import padding_gradient
-from axloom.ops.rearranging import Selection, Span, along, broadcast, permuted, reshaped
+from axloom.ops.rearranging import Selection, Span, along, broadcast, filled, permuted, reshaped
 from axloom.ops.scalars import Scalar
 
 lowers(aten.alias, aten.detach, aten.lift_fresh, prims.view_of)(lambda site, x: x)
@@ -66,6 +67,18 @@ def broadcast_in_dim(site: Site, x: Tensor, shape: Shape, dims: Sequence[int]) -
 @lowers(aten.unfold)
 def unfold(site: Site, x: Tensor, dim: int, size: Index, step: Index) -> Tensor:
     return rearranging.windows(x.shape, dim, size, step).read(site.build, x, site.shape)
+
+
+@lowers(aten.unfold_backward.default)
+def unfold_backward(
+    site: Site, grad: Tensor, shape: Shape, dim: int, size: Index, step: Index
+) -> Tensor:
+    if 0 in grad.shape:
+        return filled(site.build, site.shape, grad.dtype)
+    if not shape:
+        return reshaped(site.build, grad, ())
+    axis = axis_of(dim, len(shape))
+    return windows_gradient(site.build, grad, site.shape, axis, Slide(size, step))
 
 
 @lowers(aten.as_strided)
