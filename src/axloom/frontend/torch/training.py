@@ -135,7 +135,7 @@ def is_size(node: Node) -> bool:
 
 def _is_statistic(node: Node) -> bool:
     """Whether `node` is a normalisation's mean or deviation: small to save, and slow to find."""
-    is_later_part = node.target is operator.getitem and node.args[1] != 0
+    is_later_part = node.target is operator.getitem and node.args[1] in (1, 2)
     return is_later_part and node.all_input_nodes[0].target in _NORMALISATIONS
 
 
