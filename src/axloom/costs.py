@@ -540,6 +540,9 @@ REPLAN_GROWTH = 16
 """A call with over this many times the work that was planned for gets a new plan. Estimate."""
 REPLAN_WORK = 20 * PARALLEL_WORK
 """Work below which a call is never worth a new plan. Estimate."""
+COLD_CALLS = 16
+"""Calls of a jitted function before its guards and launches go to native code. Loading that takes
+milliseconds, which a function that is called once should not pay. Estimate."""
 BYTES_WORTH_FREEING = 16 << 20
 """Bytes of dead inputs for which a backward pass returns to Python, to free them. Reading that
 many takes far longer than the return. Estimate."""

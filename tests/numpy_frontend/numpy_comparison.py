@@ -46,13 +46,23 @@ def program(source):
 
 
 def check_program(source, *shapes):
-    """Under `strict`, at each of the shapes in turn. Gives the jitted function."""
+    """Under `strict`, at each shape in turn, and then natively. Gives the jitted function."""
     function, names = program(source)
     jitted = axloom.jit(function, strict=True)
     for shape in shapes or [()]:
         given = arrays(*shape)
         check(jitted, *(given[name] for name in names))
+    warm_up(jitted, *(given[name] for name in names))
+    check(jitted, *(given[name] for name in names))
     return jitted
+
+
+def warm_up(jitted, *args, **kwargs):
+    """Makes later calls of this kind native, by calls on copies of the arguments."""
+    for _ in range(3):
+        given, keywords = copy.deepcopy((args, kwargs))
+        jitted(*given, **keywords)
+        jitted.go_native()
 
 
 def check(jitted, *args, **kwargs):

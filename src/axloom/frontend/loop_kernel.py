@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from axloom.errors import ScheduleError
-from axloom.frontend.kernels.calls import Definition, Variants, call_kernel, trace_kernel
+from axloom.frontend.kernels.calls import Definition, call_kernel, trace_kernel
 from axloom.frontend.kernels.scheduling import KernelSchedule
 from axloom.frontend.numpy.guards import History
 from axloom.frontend.numpy.trace import Trace
@@ -43,7 +43,7 @@ class LoopKernel(Definition):
 
             return call_on_tensors(self.token, args, kwargs)
         if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            return sys.modules["torch"].compiler.disable(Variants.__call__)(self, *args, **kwargs)
+            return sys.modules["torch"].compiler.disable(self.call_in_python)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def __repr__(self) -> str:

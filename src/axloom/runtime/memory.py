@@ -65,6 +65,11 @@ class RecyclingPool(Generic[Held]):
         finally:
             self._lock.release()
 
+    def for_native_code(self, size: int) -> tuple[object, object, Callable[[], bool]]:
+        """A dict, its key for the blocks of `size` bytes, and a test of whether `take` is running.
+        While that is not, code that keeps the GIL may take an intact block's memory itself."""
+        return self._by_size, size, self._lock.locked
+
     def _unused(self, size: int) -> PooledBlock[Held] | None:
         """The search starts at the block that was given out longest ago, which is seldom in use."""
         self._by_size[size] = blocks = self._by_size.pop(size, None) or deque()

@@ -93,12 +93,10 @@ class Runner(ABC):
         """Make the steps of a call at these sizes, and have `workspace` remember them."""
 
     def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> BoundStep:
-        def allocator(tensor: Tensor) -> Callable[[], Any]:
-            shape = tuple(size_value(extent, sizes) for extent in tensor.shape)
-            strides = tuple(size_value(stride, sizes) for stride in tensor.layout)
-            return self._host.allocator(shape, strides, tensor.dtype)
-
-        allocators = [(self._position[tensor], allocator(tensor)) for tensor in tensors]
+        allocators = [
+            (self._position[t], self._host.allocator(*concrete_layout(t, sizes), t.dtype))
+            for t in tensors
+        ]
 
         def step(values: list[Any]) -> None:
             for position, allocate in allocators:
@@ -121,6 +119,14 @@ class Runner(ABC):
 
     def _picker(self, tensors: Sequence[Tensor]) -> Picker:
         return picker(tuple(self._position[tensor] for tensor in tensors))
+
+
+def concrete_layout(
+    tensor: Tensor, sizes: Mapping[Symbol, int]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and the strides."""
+    shape = tuple(size_value(extent, sizes) for extent in tensor.shape)
+    return shape, tuple(size_value(stride, sizes) for stride in tensor.layout)
 
 
 def _call_host(

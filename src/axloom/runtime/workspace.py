@@ -19,9 +19,9 @@ Key: TypeAlias = tuple[tuple[int, ...], int]
 """The symbols' values, and the thread count."""
 
 _REMEMBERED_SIZES = 64
-_SMALLEST_WATCHED = 4 << 20
+SMALLEST_WATCHED = 4 << 20
 _IDLE_CALLS = 100
-"""An arena of `_SMALLEST_WATCHED` bytes or more is freed after this many calls in a row have
+"""An arena of `SMALLEST_WATCHED` bytes or more is freed after this many calls in a row have
 used under a quarter of it."""
 _SPARE_BYTES = 4 << 20
 """Spare arenas that take no more than this in all are kept."""
@@ -53,7 +53,7 @@ class Workspace:
 
     def remember(self, key: Key, steps: list[BoundStep], size: int) -> None:
         """`steps` use `size` bytes. In a large arena, an added step counts the idle calls."""
-        if self._arena.size >= _SMALLEST_WATCHED:
+        if self._arena.size >= SMALLEST_WATCHED:
             # A cycle would keep the arena until the next collection.
             owner, is_idle = weakref.proxy(self), size < self._arena.size // 4
             steps.append(lambda _: owner._count_call(is_idle))
@@ -98,6 +98,10 @@ class Workspaces:
             while self._has_too_many_spare():
                 self._all.discard(oldest := self._spare.pop(0))
                 oldest.clear()
+
+    def has_watched_arena(self) -> bool:
+        """Whether an idle arena is so large that smaller calls are counted, so as to free it."""
+        return any(each.arena_bytes >= SMALLEST_WATCHED for each in self.idle.copy())
 
     def release_idle(self) -> None:
         with contextlib.suppress(IndexError):  # Another thread may have taken it.

@@ -167,7 +167,7 @@ class Variants(Jitted):
 
     def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
         """Where `jit` would stop compiling, drop the oldest variant instead."""
-        self._entries = self._entries[1 - MOST_VARIANTS :]
+        self._variants = self._variants[1 - MOST_VARIANTS :]
         del self.recompilations[:-MOST_VARIANTS]
         return super()._add_variant(args, kwargs)
 

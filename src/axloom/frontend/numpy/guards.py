@@ -6,6 +6,9 @@
     if not (type(v1) is int and v1 == 2): return MISS
 
 The guards run at every call, and as straight-line code each costs only tens of nanoseconds.
+A function that is called often runs them from a native table. There the guards on an array's layout
+become one *shortcut*, as in `has_layout(v0, c2, 4, 8)`. A shortcut is true only if its guards hold.
+It may be false although they do, since a call that every table misses goes on to the Python.
 """
 
 from __future__ import annotations
@@ -41,6 +44,8 @@ class GuardCode:
         self._variables: dict[str, str] = {}
         self._lines: dict[str, str] = {}
         """Each statement, and what has changed if it fails."""
+        self._shortened: dict[str, None] = {}
+        """The same statements, with those that have a shortcut merged."""
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -55,7 +60,7 @@ class GuardCode:
         """The variable that holds the value of `code`. If `code` raises, the call misses."""
         if code not in self._variables:
             self._variables[code] = f"v{len(self._variables)}"
-            self._lines[f"{self._variables[code]} = {code}"] = change
+            self._add(f"{self._variables[code]} = {code}", change)
         return self._variables[code]
 
     def call(self, function: Callable[..., Any], arguments: str) -> str:
@@ -63,7 +68,14 @@ class GuardCode:
         return f"{self.constant(function)}({arguments})"
 
     def require(self, condition: str, change: str = "") -> None:
-        self._lines.setdefault(f"if not ({condition}): return MISS", change)
+        self._add(_requiring(condition), change)
+
+    def shortcut(self, quick: str, conditions: Sequence[str]) -> None:
+        """Says that `quick` implies `conditions`, which are required already. A table tests it here
+        in their place, so the statements since must be harmless where they do not hold."""
+        for condition in conditions:
+            del self._shortened[_requiring(condition)]
+        self._shortened[_requiring(quick)] = None
 
     def require_identical(self, code: str, value: object, change: str = "") -> None:
         self.require(f"{code} is {self.constant(value)}", change)
@@ -78,8 +90,11 @@ class GuardCode:
 
     def entry(self, body: Sequence[str]) -> GuardedCall:
         """A function that runs `body` if every guard holds."""
-        checks = (f"    {line}" for line in self._lines)
-        return self._function(["try:", *checks, _ON_ERROR.format("MISS"), *body])
+        return self._function(_guarded(self._lines, body))
+
+    def with_shortcuts(self, body: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+        """The lines of such a function, and its globals, for a table."""
+        return _guarded(self._shortened, body), self._namespace
 
     def first_change(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """Describes the first guard that fails for this call."""
@@ -89,12 +104,24 @@ class GuardCode:
             body.append(f"    {line}".replace("return MISS", "return change"))
         return str(self._function([*body, _ON_ERROR.format("change"), "return ''"])(args, kwargs))
 
+    def _add(self, line: str, change: str) -> None:
+        self._lines.setdefault(line, change)
+        self._shortened[line] = None
+
     def _function(self, body: Sequence[str]) -> GuardedCall:
         source = "\n    ".join(["def entry(args, kwargs):", *body])
         namespace = dict(self._namespace)
         exec(compile(source, "<axloom guards>", "exec"), namespace)
         entry: GuardedCall = namespace["entry"]
         return entry
+
+
+def _requiring(condition: str) -> str:
+    return f"if not ({condition}): return MISS"
+
+
+def _guarded(checks: Iterable[str], body: Sequence[str]) -> list[str]:
+    return ["try:", *(f"    {line}" for line in checks), _ON_ERROR.format("MISS"), *body]
 
 
 def _same(value: Any, known: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy._core import _ufunc_config
 
-from axloom import pipeline
+from axloom import costs, pipeline
 from axloom.diagnosis.recovery import Recovery
 from axloom.errors import EscapedTracerError, FallbackError, FallbackWarning
 from axloom.frontend.numpy.guards import MISS, GuardCode, GuardedCall, History
@@ -22,6 +22,7 @@ from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import acts_on_errors
 from axloom.frontend.numpy.trace import Untraceable, origin_of, words_of
 from axloom.frontend.numpy.tracing import AbandonedTrace, FinishedTrace, trace_call
+from axloom.frontend.numpy.variants import Variant, native_call
 from axloom.frontend.recognition import holds_torch
 from axloom.interruptions import reraise_interruption
 from axloom.ir.checks import can_raise, with_unused_checked
@@ -30,6 +31,7 @@ from axloom.nesting import leaves
 from axloom.options import Options
 from axloom.progress import progress
 from axloom.runtime.compiling import compilation_lock
+from axloom.runtime.cpu.extension.direct import DirectCalls
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.runner import is_failure
 
@@ -43,6 +45,10 @@ _LET_WARNINGS_PASS = 'To stay compiled, add the filter default::RuntimeWarning, 
 
 
 class Jitted(Inlined):
+    __slots__ = ("_call",)
+    _call: Callable[..., Any]
+    """What a call runs: `call_in_python`, until the function has been called often."""
+    __call__: Callable[..., Any]
     is_numpy_code = True
     """Whether a call must report floating-point errors as NumPy would. Loop kernels need not."""
 
@@ -51,22 +57,26 @@ class Jitted(Inlined):
         self.options, self.history = options, History()
         self.recompilations: list[str] = []
         self.origin = origin_of(function)
-        self._entries: tuple[GuardedCall, ...] = ()
-        self._latest: GuardCode | None = None
+        self._call = self.call_in_python
+        self._variants: tuple[Variant, ...] = ()
+        self._cold_calls = 0
+        """How many more calls are to run in Python, before the latest variant is made native."""
         self._warned: set[str] = set()
         self._recovery = Recovery(options, f"{self.origin.operation} runs in plain NumPy instead.")
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call_in_python(self, /, *args: Any, **kwargs: Any) -> Any:
         if has_error_handling(error_state()) and self.is_numpy_code:
             way_out = "Check the result with np.isfinite instead."
             failure = Untraceable(self.origin, _KERNELS_ARE_SILENT, way_out)
             return self._in_numpy(failure, may_raise=True)(args, kwargs)
-        entries = self._entries
-        for entry in entries:
-            result = entry(args, kwargs)
+        if self._cold_calls:
+            self._count_call()
+        variants = self._variants
+        for variant in variants:
+            result = variant.entry(args, kwargs)
             if result is not MISS:
                 return result
-        return self._call_anew(entries, args, kwargs)
+        return self._call_anew(variants, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -86,9 +96,34 @@ class Jitted(Inlined):
             outcome.failure.way_out = _FOR_TORCH
         return outcome
 
-    def _call_anew(self, tried: Sequence[GuardedCall], args: Any, kwargs: Any) -> Any:
+    def _count_call(self) -> None:
+        self._cold_calls = max(self._cold_calls - 1, 1)
+        # Never wait: the thread that is compiling may be waiting for this one.
+        if self._cold_calls == 1 and compilation_lock.acquire(blocking=False):
+            try:
+                self.go_native()
+            except Exception as error:  # Only speed is lost, and the call itself is not at fault.
+                reraise_interruption(error)
+                self._cold_calls = 0
+            finally:
+                compilation_lock.release()
+
+    def go_native(self) -> None:
+        """From now on, a call that one of today's variants serves runs no Python of ours."""
+        self._call = native_call(self._variants, self._acts_on_errors, self.call_in_python)
+        self._cold_calls = 0
+
+    def _acts_on_errors(self, guards: GuardCode) -> str:
+        """Code for the test with which `call_in_python` starts."""
+        if not self.is_numpy_code:
+            return "False"
+        state, usual = guards.call(error_state, ""), error_state()
+        is_new = f"{state} is not {guards.constant(None if has_error_handling(usual) else usual)}"
+        return f"{is_new} and {guards.call(has_error_handling, state)}"
+
+    def _call_anew(self, tried: Sequence[Variant], args: Any, kwargs: Any) -> Any:
         with compilation_lock, progress(f"compiling {self.origin.operation}"):
-            is_stale = self._entries is not tried
+            is_stale = self._variants is not tried
             entry = None if is_stale else self._add_variant(args, kwargs)
         if entry is None:  # Another thread has compiled meanwhile, perhaps for this very call.
             return self(*args, **kwargs)
@@ -99,7 +134,7 @@ class Jitted(Inlined):
         return self._in_numpy(Untraceable(self.origin, reason, "Pass that value in."))(args, kwargs)
 
     def _add_variant(self, args: Any, kwargs: Any) -> GuardedCall:
-        if len(self._entries) >= MOST_VARIANTS:
+        if len(self._variants) >= MOST_VARIANTS:
             reason = f"it has been traced {MOST_VARIANTS} times, last as {self.recompilations[-1]}"
             way_out = "Pass what changes as an array, or keep it fixed."
             return self._in_numpy(Untraceable(self.origin, reason, way_out))
@@ -118,12 +153,14 @@ class Jitted(Inlined):
             body = [*self._unless_warnings_raise(guards), *self._compiled(outcome)]
         else:
             body = self._abandoned(outcome)
-        if self._latest:
-            reason = "; ".join(history.changes) or self._latest.first_change(args, kwargs)
+        if self._variants:
+            latest = self._variants[-1].guards
+            reason = "; ".join(history.changes) or latest.first_change(args, kwargs)
             self.recompilations.append(reason or "something that it reads changed")
-        entry = guards.entry(body)
-        self._entries, self._latest, self.history = (*self._entries, entry), guards, history
-        return entry
+        variant = Variant(guards, body, isinstance(outcome, FinishedTrace))
+        self._variants, self.history = (*self._variants, variant), history
+        self._cold_calls = costs.COLD_CALLS
+        return variant.entry
 
     def _unless_warnings_raise(self, guards: GuardCode) -> list[str]:
         if self.options.strict or self.options.verify:
@@ -148,27 +185,28 @@ class Jitted(Inlined):
         externals = graph.externals
         if not (graph.needed or externals):
             return traced.lines
-        job = graph, self.options, NumpyHost()
+        guards, host = trace.guards, NumpyHost()
+        job = graph, self.options, host
         executable = self._recovery.attempt(
             lambda: pipeline.compile_graph(*job), lambda: pipeline.reproducer(*job)
         )
         if executable is None:
-            return [f"return {trace.guards.constant(self.__wrapped__)}(*args, **kwargs)"]
-        call = traced.call(executable)
+            return [f"return {guards.constant(self.__wrapped__)}(*args, **kwargs)"]
+        call = traced.call(DirectCalls(executable, host), is_flat=True)
         self._warn_of([node for node in externals if not node.is_library])
         if self.options.strict:
             return [call, *traced.lines]
-        guards, rerun = trace.guards, trace.guards.constant(self._rerun)
-        draws = ", ".join(dict.fromkeys(trace.draws))
+        draws, rerun = ", ".join(dict.fromkeys(trace.draws)), guards.constant(self._rerun)
         saves = draws and may_fail_after_drawing(graph)
         return [
             f"saved = {guards.constant(saved_generators)}({draws})" if saves else "saved = ()",
             f"try: {call}",
             "except Exception as error:",
             f"    if not {guards.constant(is_failure)}(error): raise",
-            "    outputs = str(error)",
-            f"if type(outputs) is str: return {rerun}(outputs, saved, args, kwargs)",
-            *traced.lines,
+            "    fault = str(error)",
+            "else:",
+            *(f"    {line}" for line in traced.lines),
+            f"return {rerun}(fault, saved, args, kwargs)",
         ]
 
     def _rerun(self, fault: str, generators: Any, args: Any, kwargs: Any) -> Any:
@@ -216,6 +254,11 @@ class Jitted(Inlined):
         if subject not in self._warned:
             self._warned.add(subject)
             warnings.warn_explicit(message, FallbackWarning, origin.file, origin.line)
+
+
+# Python looks for `__call__` on the class. There the slot's descriptor gives each object its own,
+# which a method could do only at the cost of a frame.
+Jitted.__call__ = vars(Jitted)["_call"]
 
 
 def refusal(name: str, failure: Untraceable) -> FallbackError:

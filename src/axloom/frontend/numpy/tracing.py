@@ -54,10 +54,11 @@ class FinishedTrace(NamedTuple):
         """Code for the list of the graph's inputs."""
         return f"[{', '.join(source.variable for source in self.trace.inputs.values())}]"
 
-    def call(self, run: Callable[..., Any]) -> str:
-        """The statement that gives `run` the graph's inputs and sizes."""
+    def call(self, run: Callable[..., Any], is_flat: bool = False) -> str:
+        """The statement `run(inputs, sizes)`, or `run(sizes, *inputs)` if it `is_flat`."""
         sizes = self.trace.sizes.tuple_code(self.graph.symbols)
-        return f"outputs = {self.trace.guards.constant(run)}({self.inputs}, {sizes})"
+        arguments = f"{sizes}, {self.inputs[1:-1]}" if is_flat else f"{self.inputs}, {sizes}"
+        return f"outputs = {self.trace.guards.constant(run)}({arguments})"
 
     def entry(self, run: Callable[..., Any]) -> GuardedCall:
         """The whole call: the guards, then `run` in place of the graph, then `lines`."""
@@ -147,7 +148,7 @@ class Results:
     def __init__(self, capture: Capture, returned: Any) -> None:
         self.outputs: list[Tensor] = []
         self.lines: list[str] = []
-        """Statements that follow the kernels, which leave their results in the list `outputs`."""
+        """Statements that follow the kernels, which leave their results in `outputs`."""
         self._capture, self._trace, self._guards = capture, capture.trace, capture.guards
         self._trace.build.origin = Origin("return")
         self._names = {id(found.stand_in): found.variable for found in capture.seen.values()}

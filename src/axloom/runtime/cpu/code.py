@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -65,11 +65,13 @@ def keep_code(code: ObjectCode) -> ObjectCode:
     return code
 
 
-def support_code(source: str, target: Target, names: Sequence[str]) -> LoadedCode:
+def support_code(
+    source: str, target: Target, names: Sequence[str], imports: Mapping[str, int] = {}
+) -> LoadedCode:
     """The runtime's own functions, from LLVM IR."""
     with compilation_lock:
         key = cache_key(source, target)
-        return LoadedCode(cached(key, lambda: compile_object(source, target)), names)
+        return LoadedCode(cached(key, lambda: compile_object(source, target)), names, imports)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import functools
 import struct
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,10 @@ from axloom.runtime.program import KernelLaunch
 
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
+RUN_WORDS = 12
+"""The length of a `Run` of `launcher.ll`."""
+
+Address = TypeVar("Address")
 
 
 class Segment:
@@ -70,7 +74,9 @@ class SegmentCall:
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
         )
-        threads = threads if sum(work) >= WAKING_WORK else 1
+        self.is_brief = sum(work) < WAKING_WORK
+        """Whether it surely ends too soon to be worth waking a thread, or releasing the GIL."""
+        threads = 1 if self.is_brief else threads
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
         rows = zip(kernels, segment.arguments, teams)
@@ -86,18 +92,22 @@ class SegmentCall:
         """Say where the arena's tensors and `scratch_bytes` of working memory are."""
         in_arena, start = self.segment.in_arena, len(self.segment.buffers)
         self._slots[start : start + len(in_arena)] = [addresses[tensor] for tensor in in_arena]
-        self._run = _words(
-            [
-                *(self._steps.ctypes.data, len(self.segment.nests), self._slots.ctypes.data),
-                *(scratch + self._counter_bytes, self._scratch_each, scratch, self._threads, 0),
-                *dataclasses.astuple(openmp or OpenMP()),
-            ]
-        )
+        self._run = _words(self.run(self._slots.ctypes.data, scratch.__add__, openmp))
         # Threads that race to load the launcher each get a copy, which this keeps alive.
-        self._launcher_code, launch = _launcher()
+        self._launcher_code, launch = launcher()
         self._launch = functools.partial(
             launch, ctypes.byref(ctypes.c_char.from_buffer(self._run.data))
         )
+
+    def run(
+        self, slots: Address, in_scratch: Callable[[int], Address], openmp: OpenMP | None
+    ) -> list[Address | int]:
+        """The fields of a `Run`. `in_scratch` gives the address at an offset in working memory."""
+        return [
+            *(self._steps.ctypes.data, len(self.segment.nests), slots),
+            *(in_scratch(self._counter_bytes), self._scratch_each, in_scratch(0), self._threads, 0),
+            *dataclasses.astuple(openmp or OpenMP()),
+        ]
 
     def place_state(self, addresses: Sequence[int]) -> None:
         self._slots[len(self.segment.given) : len(self.segment.buffers)] = addresses
@@ -105,8 +115,11 @@ class SegmentCall:
     def __call__(self, *addresses: int) -> None:
         self._write_addresses(*addresses)
         if status := self._launch():
-            self.faulty_nest, fault = divmod(status, 256)
-            raise Fault(fault).error(self.segment.nests[self.faulty_nest].source)
+            self.fail(status)
+
+    def fail(self, status: int) -> NoReturn:
+        self.faulty_nest, fault = divmod(status, 256)
+        raise Fault(fault).error(self.segment.nests[self.faulty_nest].source)
 
 
 class Wait(enum.IntEnum):
@@ -183,7 +196,7 @@ def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
 
 
 @functools.cache
-def _launcher() -> tuple[LoadedCode, Callable[..., int]]:
+def launcher() -> tuple[LoadedCode, Callable[..., int]]:
     source, target = Path(__file__).with_suffix(".ll").read_text(), host_target(cores=1)
     code = support_code(source, target, ["launch"])
     # CFUNCTYPE releases the GIL for the call. Declaring the argument would only add a conversion.

@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,8 +24,13 @@ _library_numbers = itertools.count()
 class LoadedCode:
     """Machine code in this process, which is unloaded when this object is dropped."""
 
-    def __init__(self, object_code: bytes, names: Sequence[str]) -> None:
+    def __init__(
+        self, object_code: bytes, names: Sequence[str], imports: Mapping[str, int] = {}
+    ) -> None:
+        """`imports` has the addresses of functions that the code calls, beside the C library's."""
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
         for name in names:
             builder.export_symbol(name)
         number = next(_library_numbers)

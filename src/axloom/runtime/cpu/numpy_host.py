@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -65,24 +65,10 @@ class NumpyHost:
     def allocator(
         self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
     ) -> Callable[[], Any]:
-        element, size = dtype.numpy, span(shape, strides) * dtype.itemsize
-        in_bytes = tuple(step * dtype.itemsize for step in strides)
-        if size >= SMALLEST_RECYCLED:
-            if not self._recycles:
-                return lambda: ndarray(shape, element, lasting_memory(size), 0, in_bytes)
-            rounded = _size_class(size)
-
-            def recycled() -> Any:
-                memory = _pool.take(rounded)
-                offset = -_first_fields[id(memory) >> 3] % ALIGNMENT
-                return ndarray(shape, element, memory, offset, in_bytes)
-
-            return recycled
-        if size == 0 or _is_row_major(shape, strides):
-            return functools.partial(np.empty, shape, element)
-        if _is_row_major(shape[::-1], strides[::-1]):
-            return functools.partial(np.empty, shape, element, "F")
-        return lambda: ndarray(shape, element, np.empty(size, np.uint8), 0, in_bytes)
+        layout = output_layout(shape, strides, dtype)
+        if layout.block_bytes and not self._recycles:
+            return lambda: layout.inside(lasting_memory(layout.size))
+        return layout.allocator()
 
     def versions(self, tensors: Sequence[Any]) -> tuple[int, ...]:
         return ()
@@ -104,6 +90,45 @@ class NumpyHost:
         return fork_safe_openmp(library_path)
 
 
+class OutputLayout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    dtype: np.dtype[Any]
+    size: int
+    """In bytes."""
+    order: Literal["C", "F"] | None = None
+    """If the array owns its data, the order of that."""
+    block_bytes: int = 0
+    """If it lies in a block of the pool, the size of that."""
+
+    def inside(self, memory: Any, offset: int = 0) -> Any:
+        return ndarray(self.shape, self.dtype, memory, offset, self.strides)
+
+    def allocator(self) -> Callable[[], Any]:
+        def recycled() -> Any:
+            memory = _pool.take(self.block_bytes)
+            return self.inside(memory, -_first_fields[id(memory) >> 3] % ALIGNMENT)
+
+        if self.order:
+            return functools.partial(np.empty, self.shape, self.dtype, self.order)
+        return recycled if self.block_bytes else lambda: self.inside(np.empty(self.size, np.uint8))
+
+
+def output_layout(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType) -> OutputLayout:
+    size = span(shape, strides) * dtype.itemsize
+    layout = shape, tuple(step * dtype.itemsize for step in strides), dtype.numpy, size
+    if size >= SMALLEST_RECYCLED:
+        return OutputLayout(*layout, block_bytes=_size_class(size))
+    if size == 0 or _is_row_major(shape, strides):
+        return OutputLayout(*layout, "C")
+    return OutputLayout(*layout, "F" if _is_row_major(shape[::-1], strides[::-1]) else None)
+
+
+def output_pool() -> RecyclingPool[Any]:
+    return _pool
+
+
 def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
 
@@ -121,7 +146,8 @@ class _ArrayBlock:
         self.memory: NDArray[np.uint8] = np.empty(self._size, np.uint8)
 
     def is_intact(self) -> bool | None:
-        """Its last user could have resized or locked it, through the output's `base`."""
+        """Its last user could have resized or locked it, through the output's `base`.
+        `extension/direct.ll` takes a block under stricter conditions."""
         if sys.getrefcount(self.memory) != _ONLY_THE_BLOCK:
             return None
         return self.memory.nbytes == self._size and self.memory.flags.carray

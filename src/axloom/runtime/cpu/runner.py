@@ -6,19 +6,29 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from axloom import costs
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
 from axloom.ir.expr import Tensor, example_bytes
-from axloom.ir.index import size_value
+from axloom.ir.index import Symbol, size_value
 from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.launcher import Segment, SegmentCall
 from axloom.runtime.host import Host
 from axloom.runtime.program import EntryPoint, HostCall, KernelLaunch, SizeValues
 from axloom.runtime.runner import Picker, Runner, Stopwatch
 from axloom.runtime.workspace import BoundStep, Workspace
+
+
+class Arena(NamedTuple):
+    """The layout of a call's private memory at given sizes, and its segments at those sizes."""
+
+    calls: dict[Segment, SegmentCall]
+    offsets: dict[Tensor, int]
+    scratch: int
+    """The offset of the kernels' scratch, which follows the tensors."""
+    size: int
 
 
 class CpuRunner(Runner):
@@ -35,32 +45,50 @@ class CpuRunner(Runner):
         seen_outside = (t for s in entry.steps if isinstance(s, HostCall) for t in s.buffers)
         hosted = {*entry.inputs, *entry.state, *seen_outside, *entry.outputs}
         ends = set(launches if stopwatch else _where_inputs_die(entry, launches))
-        self._parts = list(_segments_and_calls(entry, ends, hosted))
+        self.parts = list(_segments_and_calls(entry, ends, hosted))
         # Only a failure runs these. They count as the last uses of what they read.
         undos = [KernelLaunch((n.undo,)) for launch in launches for n in launch.nests if n.undo]
         self._undos = [Segment([undo], hosted, set(entry.state)) for undo in undos]
         self._bins = _share_memory([*launches, *undos], hosted)
-        uses = [part.buffers for part in (*self._parts, *self._undos)]
+        uses = [part.buffers for part in (*self.parts, *self._undos)]
         super().__init__(entry, uses, host, state)
 
-    def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
-        sizes, openmp = self.entry.conditions.bound(values), self._host.openmp
-        segments = (part for part in (*self._parts, *self._undos) if isinstance(part, Segment))
-        calls = {each: SegmentCall(each, sizes, threads if openmp else 1) for each in segments}
+    def arena(self, sizes: Mapping[Symbol, int], threads: int) -> Arena:
+        threads = threads if self._host.openmp else 1
+        segments = (part for part in (*self.parts, *self._undos) if isinstance(part, Segment))
+        calls = {each: SegmentCall(each, sizes, threads) for each in segments}
         offsets: dict[Tensor, int] = {}
         scratch = 0
         for tensors in self._bins:
             offsets.update(dict.fromkeys(tensors, scratch))
             largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
             scratch += largest + -largest % ALIGNMENT
-        total = scratch + max((call.scratch_bytes for call in calls.values()), default=0)
-        start = workspace.reserve(total, self.workspaces.most_bytes)
-        addresses = {tensor: start + offset for tensor, offset in offsets.items()}
-        for call in calls.values():
-            call.place(addresses, start + scratch, openmp)
-        rollback = _Rollback([self._launching(calls[undo]) for undo in self._undos])
+        size = scratch + max((call.scratch_bytes for call in calls.values()), default=0)
+        return Arena(calls, offsets, scratch, size)
+
+    def fail(
+        self, arena: Arena, start: int, status: int, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        """Undoes the writes of a direct call that met a fault, and raises its error."""
+        values = [*inputs, *self._padding]
+        for tensor, output in zip(self.entry.outputs, outputs):
+            values[self._position[tensor]] = output
+        call = next(iter(arena.calls.values()))
+        self._placed(arena, start).on_fault(lambda _: call.fail(status), call)(values)
+
+    def _placed(self, arena: Arena, start: int) -> _Rollback:
+        addresses = {tensor: start + offset for tensor, offset in arena.offsets.items()}
+        for call in arena.calls.values():
+            call.place(addresses, start + arena.scratch, self._host.openmp)
+        return _Rollback([self._launching(arena.calls[undo]) for undo in self._undos])
+
+    def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
+        sizes = self.entry.conditions.bound(values)
+        arena = self.arena(sizes, threads)
+        start, calls = workspace.reserve(arena.size, self.workspaces.most_bytes), arena.calls
+        rollback = self._placed(arena, start)
         steps = [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
-        for number, part in enumerate(self._parts):
+        for number, part in enumerate(self.parts):
             if self._born[number]:
                 steps.append(rollback.on_error(self._allocating(self._born[number], sizes)))
             if isinstance(part, Segment):
@@ -70,9 +98,9 @@ class CpuRunner(Runner):
             if self._stopwatch:
                 run = self._stopwatch.timing(self.entry.steps[number], run)
             steps.append(run)
-            if number < len(self._parts) - 1:
+            if number < len(self.parts) - 1:
                 steps.append(self._releasing(self._dying[number]))
-        workspace.remember((values, threads), steps, total)
+        workspace.remember((values, threads), steps, arena.size)
         return steps
 
     def _launching(self, call: SegmentCall) -> BoundStep:

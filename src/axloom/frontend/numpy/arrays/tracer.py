@@ -293,16 +293,24 @@ def array_input(
     An array that `is_computed` from varying numbers, such as `np.hanning(n)`, probably has some of
     those as its extents.
     """
-    guards = trace.guards
-    change = f"{label}: its dtype is no longer {array.dtype}"
-    guards.require(f"{variable}.dtype == {guards.constant(array.dtype)}", change)
+    guards, sizes, dtype = trace.guards, trace.sizes, trace.guards.constant(array.dtype)
+    same_dtype = f"{variable}.dtype == {dtype}"
+    guards.require(same_dtype, f"{label}: its dtype is no longer {array.dtype}")
     ir_dtype(array.dtype)
-    is_aligned = array.flags.aligned
-    guards.require(f"{variable}.flags.aligned is {is_aligned}", f"{label}: its alignment changed")
-    require(is_aligned, "its elements are not aligned")
-    follows = [is_computed and trace.sizes.has_symbol_for(extent) for extent in array.shape]
+    same_alignment = f"{variable}.flags.aligned is {array.flags.aligned}"
+    guards.require(same_alignment, f"{label}: its alignment changed")
+    require(array.flags.aligned, "its elements are not aligned")
+    follows = [is_computed and sizes.has_symbol_for(extent) for extent in array.shape]
     shape = guarded_shape(trace, array.shape, variable, label, follows)
     strides = _strides(trace, array, variable, label, shape)
+    in_bytes = [stride * array.itemsize for stride in strides]
+    same_strides = _same_strides(trace, variable, shape, in_bytes) if array.size else []
+    for condition in same_strides:
+        guards.require(condition, f"{label}: its strides changed")
+    guards.shortcut(
+        f"has_layout({', '.join([variable, dtype, *map(sizes.code, (*shape, *in_bytes))])})",
+        [same_dtype, same_alignment, _same_shape(trace, variable, shape), *same_strides],
+    )
     tensor = trace.input(TracedInput(variable, fix, is_computed), shape, array.dtype, strides)
     return Tracer(trace, ArrayMemory(tensor, strides))
 
@@ -329,12 +337,16 @@ def guarded_shape(
             shape.append(sizes.extent(sizes.used(sizes.symbolic(held, extent, least=2))))
         else:
             shape.append(extent)
-    guards.require(f"{variable}.shape == {sizes.tuple_code(shape)}", change)
+    guards.require(_same_shape(trace, variable, shape), change)
     return tuple(shape)
 
 
+def _same_shape(trace: Trace, variable: str, shape: Sequence[Index]) -> str:
+    return f"{variable}.shape == {trace.sizes.tuple_code(shape)}"
+
+
 def _strides(trace: Trace, array: NDArray[Any], variable: str, label: str, shape: Point) -> Point:
-    """Guards the strides, and returns them in elements. A stride that equals the span of the next
+    """The strides in elements, which the caller must guard. One that equals the span of the next
     inner axis is assumed to keep doing so, and so needs no symbol of its own."""
     guards, sizes, unit = trace.guards, trace.sizes, array.itemsize
     change = f"{label}: its strides changed"
@@ -356,10 +368,12 @@ def _strides(trace: Trace, array: NDArray[Any], variable: str, label: str, shape
         strides[axis] = length if step > 0 else -length
         if step:
             inner, dense = length, length * shape[axis]
-    in_bytes = [stride * unit for stride in strides]
-    if len(real) == array.ndim:
-        guards.require(f"{variable}.strides == {sizes.tuple_code(in_bytes)}", change)
-    else:  # The stride of an axis of extent 1 is arbitrary.
-        for axis in real:
-            guards.require(f"{variable}.strides[{axis}] == {sizes.code(in_bytes[axis])}", change)
     return tuple(strides)
+
+
+def _same_strides(trace: Trace, variable: str, shape: Point, strides: Sequence[Index]) -> list[str]:
+    """The stride of an axis of extent 1 is arbitrary."""
+    if 1 not in shape:
+        return [f"{variable}.strides == {trace.sizes.tuple_code(strides)}"]
+    longer = (axis for axis, extent in enumerate(shape) if extent != 1)
+    return [f"{variable}.strides[{axis}] == {trace.sizes.code(strides[axis])}" for axis in longer]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import collections
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable
@@ -31,7 +32,9 @@ from axloom.ops import Unsupported
 _LARGEST_TABLE = 256
 """A captured integer array of up to this many elements may be used in control flow or as a shape.
 Its contents are then guarded."""
-_NAMED_FLOATS = frozenset(map(id, (np.nan, np.inf, math.nan, math.inf)))
+_MOST_COMPARED_PAIRWISE = 6
+"""Of more objects than this, a set of their ids is quicker than `is not` for each pair."""
+_NAMED_FLOATS = {id(each): each for each in (np.nan, np.inf, math.nan, math.inf)}
 """These floats get no stand-in, since code may test whether a number `is np.nan`."""
 
 
@@ -123,9 +126,10 @@ class Capture:
                 groups[found.real.__code__ if kind is FunctionType else kind].append(found.variable)
         for variables in groups.values():
             change = "two objects that were distinct are now one"
-            if len(variables) == 2:
-                self.guards.require(" is not ".join(variables), change)
-            elif len(variables) > 2:
+            if len(variables) <= _MOST_COMPARED_PAIRWISE:
+                for pair in itertools.combinations(variables, 2):
+                    self.guards.require(" is not ".join(pair), change)
+            else:
                 identities = ", ".join(f"id({variable})" for variable in variables)
                 self.guards.require(f"len({{{identities}}}) == {len(variables)}", change)
 
@@ -153,8 +157,8 @@ class Capture:
             guards.require_identical(variable, real, f"{label} changed")
             return real
         if type(real) is float:
-            unnamed = f"id({variable}) not in {guards.constant(_NAMED_FLOATS)}"
-            guards.require(unnamed, f"{label} changed to np.nan or np.inf")
+            others = (f"{variable} is not {guards.constant(x)}" for x in _NAMED_FLOATS.values())
+            guards.require(" and ".join(others), f"{label} changed to np.nan or np.inf")
         if not (expects_change or self.trace.history.varies(label, real, type(real))):
             guards.require_same(variable, real, f"{label} changed")
             return real
@@ -195,7 +199,9 @@ class Capture:
 
     def _mapping(self, real: Any, variable: str, label: str, is_argument: bool) -> Any:
         keys, change = tuple(real), f"{label}: its keys changed"
-        if all(type(key) is str for key in keys):
+        if not keys:
+            self.guards.require(f"not {variable}", change)
+        elif all(type(key) is str for key in keys):
             self.guards.require(f"tuple({variable}) == {keys!r}", change)
         else:
             self.guards.require_same(self.guards.let(f"tuple({variable})"), keys, change)

@@ -32,7 +32,9 @@ def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Capt
         if not (found.real.flags.c_contiguous or found.real.flags.f_contiguous):
             overlaps = _overlaps_itself(found.real)
             code = f"{guards.constant(_overlaps_itself)}({found.variable})"
-            guards.require(f"{code} is {overlaps}", f"{found.label} now overlaps itself")
+            # Where the layout has no symbols, its own guards settle this.
+            if any(type(n) is not int for n in (*found.stand_in.extents, *found.stand_in.steps)):
+                guards.require(f"{code} is {overlaps}", f"{found.label} now overlaps itself")
             if overlaps:
                 trace.give_up(f"it writes to {found.label}, which overlaps itself", _WAY_OUT)
     arrays = [*written, *read]
@@ -45,7 +47,11 @@ def guard_writing(trace: Trace, written: Sequence[Captured], read: Sequence[Capt
         guards.require(code, f"{first} no longer overlaps {second}")
         trace.give_up(f"it writes to {first}, which overlaps {second}", _WAY_OUT)
     own_their_data = " and ".join(f"{variable}.base is None" for variable in variables)
-    guards.require(f"{own_their_data} or not {code}", "an array that it writes overlaps another")
+    condition = f"{own_their_data} or not {code}"
+    guards.require(condition, "an array that it writes overlaps another")
+    if len(written) <= _MOST_TESTED_PAIRWISE:
+        tests = (f"are_apart({', '.join(variables[k:])})" for k in range(len(written)))
+        guards.shortcut(f"{' and '.join(tests)} or {condition}", [condition])
 
 
 def _first_overlap(arrays: list[Any], written: int) -> tuple[int, int] | None:
