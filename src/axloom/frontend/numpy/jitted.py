@@ -258,7 +258,7 @@ class Jitted(Inlined):
 
 # Python looks for `__call__` on the class. There the slot's descriptor gives each object its own,
 # which a method could do only at the cost of a frame.
-Jitted.__call__ = vars(Jitted)["_call"]
+Jitted.__call__ = vars(Jitted)["_call"]  # type: ignore[method-assign]
 
 
 def refusal(name: str, failure: Untraceable) -> FallbackError:

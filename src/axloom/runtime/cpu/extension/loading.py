@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy._core import _multiarray_umath
 
 from axloom.interruptions import interruptible
 from axloom.runtime.cpu.code import support_code
@@ -90,7 +89,7 @@ def load_extension() -> Extension | None:
     if not is_usual or sysconfig.get_config_var("Py_GIL_DISABLED"):
         return None
     opened = _in_python("PyCapsule_GetPointer", POINTER(c_void_p), py_object, c_char_p)
-    numpy_api = opened(vars(_multiarray_umath)["_ARRAY_API"], None)
+    numpy_api = opened(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)
     if ctypes.PYFUNCTYPE(c_uint32)(numpy_api[0])() >> 24 != _NUMPY_ABI:
         return None
     is_known = numpy_api[2] == id(np.ndarray) and _arrays_are_as_expected()
