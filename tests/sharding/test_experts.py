@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-import transformers
 from joined_passes import check_gradients
-from tiny_models import DATA_GLOBS, SIZES, tokens
+from tiny_models import DATA_GLOBS, mixtral, tokens
 from torch.testing import assert_close
 
 import axloom
@@ -12,14 +11,6 @@ from axloom import Mesh
 
 pytestmark = pytest.mark.usefixtures("fresh_torch")
 EXPERTS = {"*experts.*": ("data", None, None)}
-
-
-def mixtral(layers=2):
-    torch.manual_seed(0)
-    sizes = {**SIZES, "num_key_value_heads": 2, "num_local_experts": 4}
-    return transformers.MixtralForCausalLM(
-        transformers.MixtralConfig(**sizes, num_hidden_layers=layers)
-    ).eval()
 
 
 def moved(plan):

@@ -29,5 +29,11 @@ def gpt2(layers=2):
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def mixtral(layers=2):
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_key_value_heads": 2, "num_local_experts": 4, "num_hidden_layers": layers}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
+
+
 def tokens(batch=4, length=6, seed=0):
     return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(seed))

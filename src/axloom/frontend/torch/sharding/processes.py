@@ -223,7 +223,8 @@ class ProcessTransport:
         if missing := int(lengths.max() - own):
             filler = buffer.new_zeros((len(buffer), missing, *buffer.shape[2:]))
             buffer = torch.cat([buffer, filler], 1)
-        return replace(exchange, shapes=(buffer.shape,), result_shapes=(buffer.shape,)), [buffer]
+        shapes = (tuple(buffer.shape),)
+        return replace(exchange, shapes=shapes, result_shapes=shapes), [buffer]
 
     def _new(self, shapes: Sequence[Any], dtypes: Sequence[DType]) -> list[torch.Tensor]:
         allocator = self._host.allocator
