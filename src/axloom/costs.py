@@ -513,6 +513,11 @@ PEAKS_TRIED = 3
 """Moments of a call at which the search for the least memory tries to lower it. Estimate."""
 RENTS_TRIED = 6
 """Prices of memory that the search tries, between the fastest plan and the smallest. Estimate."""
+LIGHT_INPUT_SHARE = 1 / 256
+"""An input below this part of the largest one's size is not cut just to save memory, unless nothing
+else fits. Estimate."""
+NEAR_SLOWDOWN = 0.1
+"""The part of its time that a plan may lose without the search, and still be shown. Estimate."""
 NEGLIGIBLE_SLOWDOWN = 0.001
 """The part of its time that a large plan may lose to one that does not fit. Estimate."""
 BUCKET_BYTES = 4 << 20

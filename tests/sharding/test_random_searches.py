@@ -43,9 +43,9 @@ def check_seed(seed):
     """Only the gradients are compiled, and they take the longest."""
     is_compiled = seed % 16 == 15
     fuzzer = test_sharded_gradients if is_compiled else (sharded_graphs, test_random_cuts)[seed % 2]
-    with searching_at_random(seed):
-        with contextlib.nullcontext() if is_compiled else sharded_graphs.interpreting():
-            fuzzer.check_seed(seed)
+    running = contextlib.nullcontext() if is_compiled else sharded_graphs.interpreting()
+    with searching_at_random(seed), running:
+        fuzzer.check_seed(seed)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -124,8 +124,10 @@ def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     if step.kind == HALO_EXCHANGE:
         width = sum(length for _, length in step.shifts)
         form = f"with a halo of {counted(width, 'position')} from other devices"
-    if move.origin is None:
+    if move.reader is None:
         return f"{names[step.tensor]} is handed over {form}"
+    if move.origin is None:
+        return f"a copy needs it {form}"
     if isinstance(move.reader, External):
         return f"{move.origin.operation} runs uncompiled, on whole tensors"
     verb = "asks for" if isinstance(move.reader, Annotate) else "needs"

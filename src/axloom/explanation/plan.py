@@ -235,7 +235,7 @@ class Plan:
     @functools.cached_property
     def _recipes(self) -> Recipes:
         is_found = self._partition.request.goal.is_automatic
-        return recipes_for(self._partition) if is_found else Recipes()
+        return recipes_for(self._partition, self.predicted) if is_found else Recipes()
 
     @property
     def _overview(self) -> dict[str, list[str]]:

@@ -17,6 +17,8 @@ def format_bytes(count: int) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds >= 10:
+        return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 

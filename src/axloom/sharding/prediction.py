@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from axloom import costs
+from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, External, Scatter
 from axloom.ir.index import hint
@@ -82,7 +83,6 @@ class Predictor:
         self.prices, self.lifetimes = prices, Lifetimes(partition)
         self._mesh = partition.request.mesh
         self._fetches: dict[Hashable, Fetch] = {}
-        self._work: dict[Compute, int] = {}
 
     def price(self, partition: Partition, prices: Prices) -> float:
         """Of a partition of the same graph."""
@@ -128,11 +128,9 @@ class Predictor:
             return price
         points, in_memory = math.inf, self.lifetimes.in_memory
         if isinstance(node, Compute):
-            if node not in self._work:
-                self._work[node] = example_work(node)
-            share = _share(node, divisions)
-            price += prices.work * self._work[node] * share
-            points = hint(node.iterations) * share
+            points = hint(node.iterations) * (share := _share(node, divisions))
+            is_matmul = isinstance(node, Grouped) or is_sum_of_products(node)
+            price += prices.work * (points if is_matmul else example_work(node) * share)
         operands = ((t, divisions.operand(t)) for t in node.inputs if t in in_memory)
         read = sum(min(held.local_bytes(t), points * t.dtype.itemsize) for t, held in operands)
         written = sum(made.local_bytes(t) for t in node.results if t in in_memory)

@@ -11,7 +11,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import External, Graph, Origin, Reduce
 from axloom.ir.index import Index
-from axloom.sharding.cuts import Cut, Halo
+from axloom.sharding.cuts import Cut, Halo, Routed
 from axloom.sharding.exchanges import ReplicatedCall
 from axloom.sharding.mesh import Coordinates
 from axloom.sharding.overlap import overlapped
@@ -44,7 +44,7 @@ def _derived_sizes(partition: Partition) -> list[Derived]:
     divisions = (each for step in steps if isinstance(step, Run) for each in step.divisions)
     cuts += (cut for division in divisions for cut in division.loops.values())
     sizes: list[Index] = []
-    for cut in dict.fromkeys(cuts):
+    for cut in dict.fromkeys(each.blocks if isinstance(each, Routed) else each for each in cuts):
         if isinstance(cut, Halo):
             sizes += (n for at, window in enumerate(cut.windows) for n in (*window, cut.length(at)))
         elif isinstance(cut, Cut) and cut.last:

@@ -7,6 +7,7 @@ problem is then finished exactly, by branch and bound over all mesh dims at once
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 
 from axloom import costs
 from axloom.sharding.search.solver import Solver, Table, Term, elimination_order, improved, total
-from axloom.sharding.search.tables import Domains, Outcome, Tables
+from axloom.sharding.search.tables import Choice, Domains, Outcome, Tables
 
 _ROUNDING = 1e-13
 """A total must fall by this part of itself to count as lower."""
@@ -26,19 +27,29 @@ class Descent:
         """`dims` are those of the mesh's `rank` dims along which there is anything to choose."""
         self._tables, self._dims = tables, list(dims)
         self._order = elimination_order(decisions, tables.pairs)
-        self._start = tables.outcome([(0,) * rank] * decisions)
-        self._fullest: list[Table] = [self._start.live]
+        self._starts = [(0,) * rank] * decisions, tables.undivided()
+        self._held: dict[int, Choice] = {}
+        """Decisions that are settled already."""
+        self._fullest: list[Table] = [tables.outcome(self._starts[0]).live]
         """The tensors that were live at the peaks of earlier plans. Rent is paid on their mean."""
 
     def best(self, limit: float) -> Outcome:
         """If nothing fits `limit`, the outcome that takes the least memory."""
+        found, rent = self._within(limit)
+        if len(found.choices) <= costs.EXACT_DECISIONS:
+            return self._exactly(found, rent, limit)
+        if not rent or found.memory > limit:
+            return found
+        # The rent that cut the weights has cut much else too, which may fit as it was.
+        self._held = {number: found.choices[number] for number in self._tables.heavy_inputs()}
+        return min(self._within(limit)[0], found, key=lambda outcome: _rank(outcome, limit))
 
-        def rank(outcome: Outcome) -> tuple[float, float]:
-            return max(outcome.memory, limit), outcome.price
-
+    def _within(self, limit: float) -> tuple[Outcome, float]:
+        """The best outcome at any rent, and the last rent that was tried."""
+        rank = functools.partial(_rank, limit=limit)
         fast = min(self._minima(0), key=lambda outcome: outcome.price)
         if fast.memory <= limit:
-            return self._finished(fast, 0, 0)
+            return fast, 0
         rent = costs.HIGHEST_RENT * (fast.price + 100 * costs.SECONDS_PER_COLLECTIVE) / fast.memory
         small, self._fullest = fast, [fast.live]
         for _ in range(costs.PEAKS_TRIED):
@@ -46,8 +57,10 @@ class Descent:
             if small.memory <= limit or np.array_equal(latest.live, self._fullest[-1]):
                 break
             self._fullest.append(latest.live)
-        if small.memory > limit and (small := self._finished(small, rent, limit)).memory > limit:
-            return small
+        if small.memory > limit and len(small.choices) <= costs.EXACT_DECISIONS:
+            small = self._exactly(small, rent, limit)
+        if small.memory > limit:
+            return small, rent
         # Try the rent at which the plan that is too large and the one that fits cost the same.
         for _ in range(costs.RENTS_TRIED):
             rent = max(small.price - fast.price, 0) / (fast.memory - small.memory)
@@ -59,15 +72,17 @@ class Descent:
             fast = min(between, key=lambda each: each.price + rent * each.memory, default=fast)
             if small is before[0] and fast is before[1]:
                 break
-        return self._finished(small, rent, limit)
+        return small, rent
 
     def _minima(self, rent: float) -> Iterator[Outcome]:
         """The mesh dim that goes first takes the best axes, so each has a turn at that."""
-        for first in range(max(len(self._dims), 1)):
-            choices, settled = self._start.choices, 0
+        propagated, whole = self._starts
+        firsts = [(whole, first) for first in range(max(len(self._dims), 1))]
+        for start, first in [(propagated, 0)] * (propagated != whole) + firsts:
+            choices, settled = [self._held.get(*each) for each in enumerate(start)], 0
             turns = itertools.cycle(self._dims[first:] + self._dims[:first])
             for dim in itertools.islice(turns, costs.SEARCH_ROUNDS * len(self._dims)):
-                domains = self._tables.domains(choices, [dim])
+                domains = self._tables.domains(choices, [dim], self._held)
                 terms, now = self._terms(domains, rent)
                 values = improved(list(map(len, domains)), terms, self._order, [0] * len(domains))
                 if total(terms, values) < now * (1 - _ROUNDING):
@@ -76,21 +91,18 @@ class Descent:
                     break
             yield self._tables.outcome(choices)
 
-    def _finished(self, best: Outcome, rent: float, limit: float) -> Outcome:
+    def _exactly(self, best: Outcome, rent: float, limit: float) -> Outcome:
         """Rent is paid on no more than the peak, so a better plan has a total below the ceiling."""
-        if len(best.choices) > costs.EXACT_DECISIONS:
-            return best
-        domains = self._tables.domains(best.choices, self._dims)
+        domains, allowance = self._tables.domains(best.choices, self._dims), limit if rent else 0
 
         def ceiling() -> float:
-            return (best.price + rent * max(best.memory, limit)) * (1 - _ROUNDING)
+            return (best.price + rent * max(best.memory, allowance)) * (1 - _ROUNDING)
 
-        terms, _ = self._terms(domains, rent, rent * limit)
-        solver, fits = Solver(list(map(len, domains)), terms, self._order), limit or math.inf
+        terms, _ = self._terms(domains, rent, rent * allowance)
+        solver = Solver(list(map(len, domains)), terms, self._order)
         for values in solver.solutions(ceiling, costs.SEARCH_DETOURS):
             found = self._tables.outcome([own[k] for own, k in zip(domains, values)])
-            if (max(found.memory, fits), found.price) < (max(best.memory, fits), best.price):
-                best = found
+            best = min(best, found, key=lambda outcome: _rank(outcome, limit))
         return best
 
     def _terms(self, domains: Domains, rent: float, slack: float = 0) -> tuple[list[Term], float]:
@@ -99,3 +111,7 @@ class Descent:
         terms = self._tables.terms(domains, rent, live)
         now = math.fsum(table.flat[0] for _, table in terms)
         return [(own, np.minimum(table, 4 * (now + slack))) for own, table in terms], now
+
+
+def _rank(outcome: Outcome, limit: float) -> tuple[float, float]:
+    return max(outcome.memory, limit), outcome.price

@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
-from axloom.ir.expr import Tensor
+from axloom import costs
+from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.graph import Annotate
 from axloom.sharding.annotations import AUTO, Goal, MeshDims, Pin, pin_by_name
 from axloom.sharding.partition import Partition, Request
 from axloom.sharding.placement import ALL_GATHER, SLICE, Shard, shape_of
-from axloom.sharding.prediction import predict
+from axloom.sharding.prediction import Prediction, predict
 from axloom.sharding.search.revision import planned
 from axloom.sharding.spmd_rules import DisjointSets
 from axloom.sharding.steps import Move
@@ -42,8 +43,8 @@ class Recipes:
     """Of `by_hand`, as a part of the plan's time."""
 
 
-def recipes_for(found: Partition) -> Recipes:
-    request, mesh, seconds = found.request, found.request.mesh, predict(found).seconds
+def recipes_for(found: Partition, predicted: Prediction) -> Recipes:
+    request, mesh = found.request, found.request.mesh
     nodes = (run.node for run in found.runs[0])
     marks = {n.glob: n.mesh_dims for n in nodes if isinstance(n, Annotate) and n.glob}
 
@@ -54,22 +55,28 @@ def recipes_for(found: Partition) -> Recipes:
         recipe = {"shardings": {**globs, **marks, **rest}} | {k: v for k, v in more.items() if v}
         return recipe, _planned(replace(request, fsdp=fsdp, goal=goal), globs)
 
-    fsdp = _gathering_dim(found)
+    def slowdown(made: Partition) -> float:
+        its = predict(made)
+        fits = its.memory <= (request.goal.memory or math.inf)
+        return (its.seconds - predicted.seconds) / (predicted.seconds or 1) if fits else math.inf
+
+    fsdp, outline = _gathering_dim(found), _outline(found)
     few = _leaders(found, _cut_inputs(found, fsdp))
     recipe, made = tried(few, fsdp, Goal())
-    named = (t for t in request.graph.inputs if t in request.names)
-    if misplaced := [t for t in named if made.placements[t] != found.placements[t]]:
+    lost, named = slowdown(made), (t for t in request.graph.inputs if t in request.names)
+    misplaced = [t for t in named if made.placements[t] != found.placements[t]]
+    if 0 < len(misplaced) <= len(few) + 2:
         recipe, made = tried([*few, *misplaced], fsdp, Goal())
-    its, limit = predict(made), request.goal.memory or math.inf
-    slowdown = its.seconds / seconds - 1 if seconds else 0
-    if its.memory <= limit and slowdown < 0.01 and _outline(made) == _outline(found):
+        lost = slowdown(made)
+    if lost < 0.01 and _outline(made) == outline:
         return Recipes(recipe)
-    near = Recipes(None, recipe, slowdown) if its.memory <= limit else Recipes()
-    cut = _cut_inputs(found, None)
-    for tensors in (_leaders(found, cut), cut):
-        recipe, made = tried(tensors, None, replace(request.goal, must_fit=False))
-        if _outline(made) == _outline(found) and predict(made).memory <= limit:
-            return replace(near, exact=recipe)
+    near = Recipes(None, recipe, lost) if lost < costs.NEAR_SLOWDOWN else Recipes()
+    cut, goal = _cut_inputs(found, None), replace(request.goal, must_fit=False)
+    least = costs.LIGHT_INPUT_SHARE * max(map(example_bytes, cut), default=0)
+    heavy = [t for t in cut if example_bytes(t) >= least or t not in request.parameters]
+    recipe, made = tried(heavy, None, goal)
+    if _outline(made) == outline and slowdown(made) < 0.01:
+        return replace(near, exact=recipe)
     return near
 
 

@@ -100,14 +100,12 @@ def _freedom(site: Site, own: Divisions, start: Partition, has_marks: bool) -> t
         tensor = (site.results if site.is_input else site.outputs)[0]
         is_kept = not (site.is_input or goal.is_automatic or has_marks)
         is_fixed = is_kept or tensor in start.pins or tensor not in request.names
-    # By hand, a conflict neither undoes an input's cut, nor brings experts to their tokens.
-    keeps_cuts = isinstance(site, Grouped) or (isinstance(site, Port) and site.is_input)
 
     def is_free(dim: int) -> bool:
         if is_fixed or request.mesh.shape[dim] == 1:
             return False
-        if _cuts(own[dim]):
-            return goal.is_automatic or (dim in start.contested and not keeps_cuts)
+        if _cuts(own[dim]):  # By hand, experts never come to their tokens, whatever that saves.
+            return goal.is_automatic or (dim in start.contested and not isinstance(site, Grouped))
         return goal.is_automatic or dim in start.contested or has_marks
 
     return tuple(map(is_free, range(len(own))))

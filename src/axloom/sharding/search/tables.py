@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from axloom.ir.expr import Tensor
+from axloom import costs
+from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.graph import Compute
 from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.lifetimes import is_view
@@ -71,6 +72,7 @@ class Tables:
         self._decisions, self._flows, self._candidates = decisions, flows, candidates
         self._predictor, self._lifetimes = predictor, predictor.lifetimes
         self._edges = [edge for k, flow in enumerate(flows) for edge in self._edges_of(k, flow)]
+        self._read = {edge.source for edge in self._edges}
         flow_of = {tensor: k for k, flow in enumerate(flows) for tensor in flow.tensors}
         self._spans = np.array([flow_of[tensor] for tensor in self._lifetimes.tensors], np.int64)
         # Placements are numbered, since they are slow to hash.
@@ -90,16 +92,32 @@ class Tables:
     def divisions(self, number: int, choice: Choice) -> Divisions:
         return self._entry(number, choice).divisions
 
-    def domains(self, choices: Sequence[Choice], dims: Collection[int]) -> Domains:
+    def undivided(self) -> list[Choice]:
+        """The choices that leave whole all that may be."""
+        return [
+            tuple(next((k for k, d in enumerate(each) if d is UNDIVIDED), 0) for each in own)
+            for own in self._candidates
+        ]
+
+    def heavy_inputs(self) -> list[int]:
+        sites = ((k, each.site) for k, each in enumerate(self._decisions))
+        sizes = {k: example_bytes(s.tensor) for k, s in sites if isinstance(s, Port) and s.is_input}
+        least = max(sizes.values(), default=0) * costs.LIGHT_INPUT_SHARE
+        return [number for number, size in sizes.items() if size >= least]
+
+    def domains(
+        self, choices: Sequence[Choice], dims: Collection[int], held: Collection[int] = ()
+    ) -> Domains:
         """The choices that differ from `choices` only along `dims`. The present one comes first.
 
-        An input may change along any, so that it can free an axis for another mesh dim to cut.
+        An input may change along any, so that it can free an axis for another mesh dim to cut. The
+        decisions that are `held` may not change.
         """
         found = []
         for number, (choice, own) in enumerate(zip(choices, self._candidates)):
             is_input = isinstance(site := self._decisions[number].site, Port) and site.is_input
             ranges = (
-                range(len(own[dim])) if is_input or dim in dims else [now]
+                range(len(own[dim])) if (is_input or dim in dims) and number not in held else [now]
                 for dim, now in enumerate(choice)
             )
             others = (each for each in itertools.product(*ranges) if each != choice)
@@ -187,17 +205,18 @@ class Tables:
                 if isinstance(site, Compute)
                 else divisions.result.is_possible
             )
-            self._entries[key] = self._priced(self._decisions[number], divisions) if fits else None
+            self._entries[key] = self._priced(number, divisions) if fits else None
         return self._entries[key]
 
-    def _priced(self, decision: Decision, divisions: Divisions) -> _Entry:
-        """Where it is all the same, an input is cut, and a view or an output is not."""
+    def _priced(self, number: int, divisions: Divisions) -> _Entry:
+        """Where it is all the same, an input that is read is cut, and all else is whole."""
+        decision = self._decisions[number]
         site, count, prices = decision.site, len(decision.sites), self._predictor.prices
         cuts = sum(division is not UNDIVIDED for division in divisions)
         if isinstance(site, Port):
             copies = 0 if isinstance(site, Hub) else len(site.results) + len(site.outputs)
             price, resident = 0.0, copies * divisions.result.local_bytes(site.tensor)
-            ties = 100 * (len(divisions) - cuts) if site.is_input else cuts
+            ties = 100 * (len(divisions) - cuts) if site.is_input and number in self._read else cuts
         else:
             price, resident = self._predictor.run(site, divisions, prices), 0
             ties = sum(d.result is not PARTIAL for d in divisions if d is not UNDIVIDED) * is_view(
