@@ -72,7 +72,7 @@ def follow_one_process(folder, reference, mesh, globs, use_cpu, **settings):
 
 
 def fine_tuning(folder):
-    """The whole of a user's day: train on batches of changing length, generate, and save."""
+    """Train on batches of changing length, generate, and save."""
     reference, mesh = llama(), axloom.Mesh(model=2)
     model = axloom.parallelize(copy.deepcopy(reference), tokens(), mesh=mesh, shardings=LLAMA_GLOBS)
     alone = trainer_for(reference, folder / f"alone-{dist.get_rank()}", 4, max_steps=12)
@@ -93,7 +93,8 @@ def fine_tuning(folder):
         generated = []
         for each in (model, loaded):
             torch.manual_seed(dist.get_rank() if each is model else 0)
-            generated.append(each.eval().generate(tokens(2, 5), max_new_tokens=6, **settings))
+            with mock.patch.object(DTensor, "full_tensor", side_effect=AssertionError("a gather")):
+                generated.append(each.eval().generate(tokens(2, 5), max_new_tokens=6, **settings))
         assert_close(*generated)
 
 
