@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
+from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from user_scenarios import CLOSE, assert_same_state

@@ -190,7 +190,7 @@ def graph_breaks(folder):
     with pytest.raises(AttributeError if dist.get_rank() else RankError):
         model(x)
     reference = Checkpointed()
-    for globs in ({"*.up.weight": ("model", None)}, {"x": ("model", None)}):
+    for globs in ({"*.up.weight": ("model", None)}, {"x": ("model", None)}, "auto"):
         with pytest.warns(FallbackWarning, match="graph break"):
             model = sharded_copy(reference, x, shardings=globs)
         assert_same_gradients(lambda each: each(x), model, reference)

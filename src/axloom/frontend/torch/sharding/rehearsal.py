@@ -11,6 +11,7 @@ break. Any placement gives right results, so a branch that the example skips can
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,13 +47,14 @@ def rehearsed(
             FunctionalTensor.tolist = tolist  # type: ignore[method-assign]
             restore()
 
-    def job_for(function: Callable[..., Any]) -> PlanningJob:
-        return planner.first(ModelCall(model, functools.wraps(forward)(function), args, kwargs))
+    def call_of(function: Callable[..., Any]) -> ModelCall:
+        return ModelCall(model, functools.wraps(forward)(function), args, kwargs)
 
-    try:
-        return job_for(past_breaks)
-    except ShardingError:  # Eager code may do what no trace can. Then only the globs cut weights.
-        return job_for(lambda *args, **kwargs: None)
+    for job_for in (planner.placing, planner.first):  # Only the forward pass is followed.
+        with contextlib.suppress(ShardingError):
+            return job_for(call_of(past_breaks))
+    # Eager code may do what no trace can. Then nothing propagates.
+    return planner.first(call_of(lambda *args, **kwargs: None))
 
 
 class _Example(TorchFunctionMode):
@@ -91,7 +93,7 @@ class _Example(TorchFunctionMode):
             raise ShardingError("a traced tensor was made out of sight, so it has no value")
         if given.is_meta or isinstance(given, DTensor):
             return _zeros_like(given)
-        return given.detach().clone()
+        return given.detach().to("cpu", copy=True)
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
