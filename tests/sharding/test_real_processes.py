@@ -16,6 +16,7 @@ SCENARIOS = {
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
         "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
         "user_scenarios.ways_to_read_values", "user_scenarios.weights_in_segments",
+        "user_scenarios.a_trainer_that_is_imported_later",
         "cut_scenarios.experts", "cut_scenarios.halos"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
         "both_links", "fsdp", "every_group_has_the_timeout",

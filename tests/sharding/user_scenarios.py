@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import sys
 import warnings
 from unittest import mock
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+import transformers
 from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -308,6 +310,12 @@ def weights_in_segments(folder):
     assert_close(state, Fused(seed=1).state_dict())
     model.load_state_dict(torch.load(folder / f"fused-{rank}"))
     assert_same_state(model, reference)
+    rounded = sharded_copy(reference, x, shardings=FUSED_GLOBS, precision="int8")
+    with torch.no_grad():  # Weights are rounded again after each change.
+        for _ in range(2):
+            assert (rounded(x) - reference(x)).norm() < 0.02 * reference(x).norm()
+            for each in (rounded, reference):
+                each.gate_up.weight.mul_(-3)
     with mock.patch.object(segmented, "is_dispatched", return_value=False):
         model = sharded_copy(reference, x, shardings=FUSED_GLOBS)
     assert model.qkv.weight.placements == (Shard(0),)
@@ -331,3 +339,12 @@ def segments_on_another_mesh(folder):
     checkpoint.save({"values": uneven}, checkpoint_id=folder / "uneven")
     checkpoint.load(state := {"values": values * 0}, checkpoint_id=folder / "uneven")
     assert_close(state["values"], values)
+
+
+def a_trainer_that_is_imported_later(folder):
+    assert "transformers.trainer" not in sys.modules
+    model = sharded_copy(nn.Linear(8, 6), torch.ones(4, 8), shardings={"input": ("model", None)})
+    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=3)
+    ours, other = (transformers.Trainer(each, arguments) for each in (model, nn.Linear(8, 6)))
+    assert (ours.args.train_batch_size, ours.args.should_save) == (6, dist.get_rank() == 0)
+    assert type(other) is transformers.Trainer and other.args.train_batch_size == 3
