@@ -19,7 +19,7 @@ SCENARIOS = {
         "user_scenarios.a_trainer_that_is_imported_later",
         "cut_scenarios.experts", "cut_scenarios.halos"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
-        "both_links", "fsdp", "every_group_has_the_timeout",
+        "both_links", "every_group_has_the_timeout",
         "user_scenarios.segments_on_another_mesh", "a_rank_dies"],
 }  # fmt: skip
 
@@ -56,6 +56,15 @@ def test_every_rank_finishes(runs, world, scenario):
 def test_trainer_follows_one_process(tmp_path, world, scenario):
     run = torchrun("rank_scenarios.py", tmp_path, f"{world}:trainer_scenarios.{scenario}")
     assert len(list(tmp_path.glob(f"*.{scenario}-{world}-*"))) == world, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "scenario"), [(2, "on_a_simulated_gpu"), (4, "fsdp"), (4, "fused_weights_accumulate")]
+)
+def test_fsdp_follows_one_process(tmp_path, world, scenario):
+    run = torchrun("rank_scenarios.py", tmp_path, f"{world}:{scenario}")
+    assert len(list(tmp_path.glob(f"{scenario}-{world}-*"))) == world, run.stderr
 
 
 @pytest.mark.slow

@@ -92,7 +92,8 @@ def check_seed(seed):
     globs = {
         name: draw_dims(rng, t.ndim, mesh) for name, t in tensors.items() if rng.random() < 0.4
     }
-    check_gradients(model, (ids, x), mesh, globs)
+    training = {"fsdp": rng.choice((None, *mesh.names)), "accumulates": rng.random() < 0.3}
+    check_gradients(model, (ids, x), mesh, globs, **training)
 
 
 @pytest.mark.parametrize("seed", range(4))
