@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ import torch
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes, segmented
@@ -96,7 +98,19 @@ def torch_placements(placement: Placement) -> tuple[distributed.Placement, ...]:
 def as_dtensor(
     part: torch.Tensor, shape: Sequence[int], placement: Placement, mesh: DeviceMesh
 ) -> DTensor:
-    if not _is_in_chunks(placement, shape, mesh):
+    """Autograd does not follow it back to `part`."""
+    if (spec := _spec(tuple(shape), part.dtype, placement, mesh, id(mesh))) is None:
         return SegmentedDTensor.of(part, shape, placement, mesh)
-    strides, placements = tuple(map(hint, dense_strides(shape))), torch_placements(placement)
-    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
+    return DTensor(part.detach().to(mesh.device_type), spec, requires_grad=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec(
+    shape: tuple[int, ...], dtype: torch.dtype, placement: Placement, mesh: DeviceMesh, _: int
+) -> DTensorSpec | None:
+    """Making one costs more than a small gradient does. The last argument is the mesh's id, since
+    meshes of two worlds can be equal."""
+    if not _is_in_chunks(placement, shape, mesh):
+        return None
+    meta = TensorMeta(torch.Size(shape), tuple(map(hint, dense_strides(shape))), dtype)
+    return DTensorSpec(mesh, torch_placements(placement), tensor_meta=meta)
