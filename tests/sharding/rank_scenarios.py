@@ -227,6 +227,28 @@ def accumulation():
         model(tokens())
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.real = nn.Linear(4, 5, dtype=torch.bfloat16)
+        self.turns = nn.Parameter(torch.randn(3, 4, dtype=torch.cfloat))
+
+    def forward(self, x):
+        return self.real(x.bfloat16()).float().sum(), (x[:, None] * self.turns).abs().sum()
+
+
+def accumulation_in_other_dtypes():
+    """Each backward pass leaves one head without a gradient."""
+    torch.manual_seed(0)
+    reference, x = TwoHeads(), torch.randint(5, (4, 4)) + 1.0
+    settings = {"mesh": axloom.Mesh(data=WORLD), "shardings": {"x": ("data", None)}, "fsdp": "data"}
+    model = axloom.parallelize(copy.deepcopy(reference), x, **settings)
+    for each, step in itertools.product((model, reference), range(3)):
+        with each.no_sync() if each is model and step < 2 else contextlib.nullcontext():
+            each(x)[step % 2].backward()
+    require_same_gradients(model, reference)
+
+
 def both_links():
     """Each collective on buffers that are empty, small, and larger than a slot of shared memory."""
     shared, world = links.link_of(dist.group.WORLD, "cpu"), dist.group.WORLD

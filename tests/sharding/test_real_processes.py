@@ -12,7 +12,7 @@ SCENARIOS = {
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
         "in_int8", "complex_numbers",
-        "both_links", "over_gloo", "accumulation",
+        "both_links", "over_gloo", "accumulation", "accumulation_in_other_dtypes",
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
         "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
         "user_scenarios.ways_to_read_values", "user_scenarios.weights_in_segments",
@@ -51,7 +51,13 @@ def test_every_rank_finishes(runs, world, scenario):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "scenario"),
-    [(2, "fine_tuning"), (2, "with_a_model_dim"), (2, "with_a_data_dim"), (4, "with_both_dims")],
+    [
+        (2, "fine_tuning"),
+        (2, "with_a_model_dim"),
+        (2, "with_a_data_dim"),
+        (2, "with_fsdp"),
+        (4, "with_both_dims"),
+    ],
 )
 def test_trainer_follows_one_process(tmp_path, world, scenario):
     run = torchrun("rank_scenarios.py", tmp_path, f"{world}:trainer_scenarios.{scenario}")

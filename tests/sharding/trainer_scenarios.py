@@ -50,9 +50,10 @@ def history(trainer):
     return [float(log[name]) for log in trainer.state.log_history for name in names if name in log]
 
 
-def follow_one_process(folder, reference, mesh, globs, use_cpu, **settings):
+def follow_one_process(folder, reference, mesh, globs, use_cpu, fsdp=None, **settings):
     """Without `use_cpu`, accelerate does not notice the other processes."""
-    model = axloom.parallelize(copy.deepcopy(reference), tokens(), mesh=mesh, shardings=globs)
+    model = copy.deepcopy(reference)
+    axloom.parallelize(model, tokens(), mesh=mesh, shardings=globs, fsdp=fsdp)
     untrained = copy.deepcopy(reference)
     settings = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 2, **settings}
     alone = trainer_for(reference, folder / f"alone-{dist.get_rank()}", 4, **settings)
@@ -108,6 +109,14 @@ def with_a_model_dim(folder):
 def with_a_data_dim(folder):
     settings = {"use_cpu": True, "gradient_accumulation_steps": 2}
     follow_one_process(folder / "data", llama(1), axloom.Mesh(data=2), DATA_GLOBS, **settings)
+
+
+def with_fsdp(folder):
+    reference, mesh = llama(1, tie_word_embeddings=True), axloom.Mesh(data=2)
+    settings = {"use_cpu": True, "fsdp": "data", "gradient_accumulation_steps": 2}
+    model = follow_one_process(folder / "fsdp", reference, mesh, DATA_GLOBS, **settings)
+    assert model.lm_head.weight.to_local().shape == (25, 32)
+    assert_close(*(m.eval().generate(tokens(2, 5), max_new_tokens=3) for m in (model, reference)))
 
 
 def with_both_dims(folder):

@@ -94,6 +94,8 @@ class _GradientHook:
         _unreduced.add(own)
         if not own.depth:
             torch.autograd.Variable._execution_engine.queue_callback(own.reduce)
+        if new is None:  # Only results that the loss leaves out depend on the parameter.
+            return None
         if parameter.grad is not None:
             parameter.grad = _partial_along(dims, parameter.grad, parameter)
         return _partial_along(dims, new, parameter)
