@@ -17,7 +17,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES
 from axloom.frontend.torch.sharding.dtensors import local_part
-from axloom.frontend.torch.sharding.processes import as_bytes
+from axloom.frontend.torch.sharding.links import as_bytes
 from axloom.frontend.torch.sharding.state import current
 from axloom.frontend.torch.sharding.structures import Parts
 

@@ -23,8 +23,14 @@ from torch.distributed.tensor import DTensor
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.cuda_host import host_on
 from axloom.frontend.torch.host import TorchHost
-from axloom.frontend.torch.sharding.links import TIMEOUT, Link, communicating, link_of, timeout_of
-from axloom.frontend.torch.sharding.links import as_bytes as as_bytes
+from axloom.frontend.torch.sharding.links import (
+    TIMEOUT,
+    Link,
+    as_bytes,
+    communicating,
+    link_of,
+    timeout_of,
+)
 from axloom.ir.dtype import DType
 from axloom.ir.graph import HostFunction
 from axloom.ir.index import dense_strides, hint

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.dtensors import as_dtensor, local_part, placed_like
+from axloom.frontend.torch.sharding.links import as_bytes
 from axloom.sharding.placement import Placement
 
 _COUNTERS = "step", "eta", "mu", "mu_product"
@@ -51,7 +52,7 @@ def placed(
     if tensor.is_meta or tensor.is_inference() or part.is_inference():
         return part
     # A buffer that has the right values already goes on sharing memory with its views and arrays.
-    if not (tensor.is_contiguous() and torch.equal(*map(processes.as_bytes, (tensor, part)))):
+    if not (tensor.is_contiguous() and torch.equal(*map(as_bytes, (tensor, part)))):
         tensor.data = part
     return tensor
 
