@@ -22,6 +22,10 @@ WAKING_WORK = 400_000
 """Work of a whole native call, below which it stays on the calling thread. Measured: on two Zen 5
 cores, a second thread costs 2 to 5 us if it spins and 20 us if it sleeps, and repays that from
 about 10 us of work."""
+WAKING_L2_SHARE = 0.7
+"""Share of one L2 cache from which a call's tensors wake threads for less work than that. Measured:
+on two Zen 5 cores, adding float64 arrays takes 3.7 us alone and 4.8 us shared at half of the cache,
+8.0 and 5.8 us at nearly all of it, and 15.4 and 7.1 us at 1.3 times it."""
 SERIAL_SHARE = 16
 """One thread may delay the others by one part in this many of their time. Estimate."""
 GATHER_INSTRUCTIONS = 12
@@ -296,6 +300,9 @@ SCAN_STEP_INSTRUCTIONS = 2
 """Instructions for each doubling when a vector's lanes are scanned: a shuffle and a fold."""
 LATENCY_BOUND_INSTRUCTIONS, SPILLING_INSTRUCTIONS = 20, 200
 """Body sizes from which a vector loop is four registers wide, and then only one. Estimate."""
+LIBRARY_COPY_BYTES = 8192
+"""Bytes from which the C library copies a run. Measured: on a Zen 5, 400 KB in runs of 16 KiB take
+4.0 to 4.5 us, and a loop of vectors 4.0 to 6.4 us, depending on where the pages lie."""
 ARG_EXTREME_REGISTER_SHARE = 8
 """The best values so far of an `argmax` take one part in this many of the registers. Estimate."""
 FEWEST_WIDE_FOLD_STEPS = 8
@@ -546,8 +553,8 @@ REPLAN_GROWTH = 16
 REPLAN_WORK = 20 * PARALLEL_WORK
 """Work below which a call is never worth a new plan. Estimate."""
 COLD_CALLS = 16
-"""Calls of a jitted function before its guards and launches go to native code. Loading that takes
-milliseconds, which a function that is called once should not pay. Estimate."""
+"""Calls of a jitted function before its guards and launches go to native code. That takes
+milliseconds, which a function that is called only a few times should not pay. Estimate."""
 BYTES_WORTH_FREEING = 16 << 20
 """Bytes of dead inputs for which a backward pass returns to Python, to free them. Reading that
 many takes far longer than the return. Estimate."""

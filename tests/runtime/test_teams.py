@@ -29,3 +29,8 @@ def test_the_last_thread_runs_the_tail_and_the_next_kernel_waits():
 
 def test_a_tail_that_turns_out_large_is_shared_after_a_barrier():
     assert dealt([((LARGE,), (LARGE,))], threads=4)[1] == Team(4, 0, Wait.BARRIER)
+
+
+def test_work_that_only_one_thread_can_do_stays_on_the_caller():
+    launches = [KernelLaunch((LARGE,)), KernelLaunch((SMALL, LARGE))]
+    assert set(deal(launches, [LARGE, SMALL, LARGE], [False] * 3, 4)) == {Team(1, 0, Wait.NOTHING)}

@@ -158,3 +158,38 @@ def test_products_are_written_straight_into_the_whole_that_they_fill(join, kerne
     graph = axloom.jit(joined).trace((x, y), {}, History()).graph
     assert len(pipeline.fuse(graph, Options(), host_target(2)).steps) == kernels
     np.testing.assert_array_equal(axloom.jit(joined, verify=True)(x, y), joined(x, y))
+
+
+def shift_rows(x):
+    x[1:] = x[:-1]
+    return x
+
+
+LONG_RUNS = {
+    "whole": np.copy,
+    "rows": lambda x: x[::-2, 3:-2].copy(),
+    "joined": lambda x: np.concatenate([x[:2], x[1:]]),
+    "in place": shift_rows,
+}
+
+
+@pytest.mark.parametrize("name", LONG_RUNS)
+def test_a_long_run_is_copied_to_its_very_end_and_no_further(name):
+    jitted = axloom.jit(LONG_RUNS[name], strict=True)
+    for shape in [(5, 9001), (4, 8200), (3, 4099), (3, 7)]:
+        memory, start = guarded_memory(8 * shape[0] * shape[1], at_end=True)
+        x = np.ndarray(shape, np.float64, memory, start)
+        x[...] = numbers(shape, np.float64)
+        expected = LONG_RUNS[name](x.copy())
+        np.testing.assert_array_equal(jitted(x), expected, strict=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_a_long_plain_run_is_left_to_the_c_library(family):
+    def calls_it(fn, length):
+        nest = nest_for(fn, numbers((9, length), np.float64), FAMILIES[family])
+        return "memmove" in emit_module(nest, FAMILIES[family])
+
+    assert calls_it(np.copy, 9000)
+    assert not calls_it(np.copy, 50)
+    assert not any(calls_it(fn, 9000) for fn in (np.negative, lambda x: x[:, ::-1].copy()))

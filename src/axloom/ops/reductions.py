@@ -94,10 +94,10 @@ class Rows:
     def arg_extreme(self, combiner: Combiner, x: Tensor) -> list[Tensor]:
         """Each row's extreme under ARGMAX or ARGMIN, and its row-major position in the row.
 
-        Positions are int32 where they fit, since a vector then holds as many of them as of float32
-        values.
+        Positions are as wide as the values where they fit, since one mask then picks from both.
         """
-        fits = self.build.at_most(self.length, int(DType.INT32.highest) - 1)
+        most = int(DType.INT32.highest) - 1
+        fits = x.dtype.itemsize < 8 and self.build.at_most(self.length, most)
 
         def state(i: Point, r: Point) -> list[Expr]:
             position = index_value(dot(r, dense_strides(self.inner)))

@@ -26,7 +26,7 @@ from axloom.compiler.loops.ir import (
     Store,
 )
 from axloom.compiler.schedule.axes import Derived, Inner, lineage, roots, values_of
-from axloom.compiler.schedule.extremes import meets_positions_in_order, next_state
+from axloom.compiler.schedule.extremes import first_position, meets_positions_in_order, next_state
 from axloom.compiler.schedule.placement import (
     LoopTree,
     Placed,
@@ -218,6 +218,8 @@ class _Stores:
         if not isinstance(node, Reduce | Scan):
             return ()
         start = tuple(node.combiner.start([result.dtype for result in node.results]))
+        if meets_positions_in_order(member) and (first := first_position(member)) is not None:
+            start = start[0], first
         store = Store(self._state(member), start, padded=self._may_pad(member, loops))
         return (self._names[member].around(store),)
 
@@ -234,7 +236,7 @@ class _Stores:
             return around(Store(state, values, node.combiner), Store(self._results(member), state))
         if isinstance(node, Reduce) and meets_positions_in_order(member):
             padded = self._may_pad(member, member.loops)
-            return around(Store(state, next_state(node, state, values), None, padded))
+            return around(Store(state, next_state(member, state, values), None, padded))
         reduces = any(map(member.carries, member.loops))
         combiner = node.combiner if reduces and isinstance(node, Reduce) else None
         return around(Store(state, values, combiner, self._may_pad(member, member.loops)))

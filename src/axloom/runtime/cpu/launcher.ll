@@ -168,7 +168,7 @@ done:
 
 ; A thread works through its own run of tasks, then helps its next few neighbours with theirs.
 ; It takes a quarter of what is left of a run at once, since an atomic update waits for every store
-; before it, and so stalls a stream.
+; before it, and so stalls a stream. A team of one takes all its tasks, with no such update.
 define internal i64 @claim(ptr %worker, i64 %tasks) nounwind {
   %held.at = getelementptr %Worker, ptr %worker, i32 0, i32 5
   %held_end.at = getelementptr %Worker, ptr %worker, i32 0, i32 6
@@ -183,7 +183,12 @@ take:
   %team = load i64, ptr %team.at
   %owner.at = getelementptr %Worker, ptr %worker, i32 0, i32 3
   %shares.at = getelementptr %Worker, ptr %worker, i32 0, i32 4
-  br label %try
+  %is_alone = icmp eq i64 %team, 1
+  br i1 %is_alone, label %alone, label %try
+alone:
+  store i64 %tasks, ptr %held_end.at
+  %has_more = icmp slt i64 %held, %tasks
+  br i1 %has_more, label %give, label %none
 try:
   %owner = load i64, ptr %owner.at
   %neighbour = add i64 %owner, 1
@@ -210,7 +215,7 @@ hold:
   store i64 %batch_end, ptr %held_end.at
   br label %give
 give:
-  %task = phi i64 [%held, %0], [%start, %hold]
+  %task = phi i64 [%held, %0], [%held, %alone], [%start, %hold]
   %task.next = add i64 %task, 1
   store i64 %task.next, ptr %held.at
   ret i64 %task

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from axloom.costs import PARALLEL_WORK, WAKING_WORK, serial_allowance
+from axloom.costs import PARALLEL_WORK, WAKING_L2_SHARE, WAKING_WORK, serial_allowance
 from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
@@ -74,8 +74,8 @@ class SegmentCall:
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
         )
-        self.is_brief = sum(work) < WAKING_WORK
-        """Whether it surely ends too soon to be worth waking a thread, or releasing the GIL."""
+        self.is_brief = sum(work) < (PARALLEL_WORK if _fills_l2(segment, sizes) else WAKING_WORK)
+        """Whether it ends too soon to be worth waking a thread, or releasing the GIL."""
         threads = 1 if self.is_brief else threads
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
@@ -120,6 +120,13 @@ class SegmentCall:
     def fail(self, status: int) -> NoReturn:
         self.faulty_nest, fault = divmod(status, 256)
         raise Fault(fault).error(self.segment.nests[self.faulty_nest].source)
+
+
+def _fills_l2(segment: Segment, sizes: Mapping[Symbol, int]) -> bool:
+    """Each instruction then takes longer, and a second core brings a second cache."""
+    tensors = (*segment.buffers, *segment.in_arena)
+    size = sum(size_value(tensor.size, sizes) * tensor.dtype.itemsize for tensor in tensors)
+    return size >= WAKING_L2_SHARE * host_target(cores=1).l2_bytes
 
 
 class Wait(enum.IntEnum):
@@ -179,7 +186,9 @@ def _shares(
 ) -> Iterator[tuple[int, int]]:
     """For each nest, how many threads and the first, with the work laid end to end across them."""
     total, done = sum(work), 0
-    everyone = _worth_waking(total, threads)
+    longest = max((amount for amount, shares in zip(work, is_parallel) if not shares), default=0)
+    # If nearly all the work is one thread's, that should be the caller's, which is awake.
+    everyone = _worth_waking(total, threads) if 2 * (total - longest) >= PARALLEL_WORK else 1
     for amount, may_share in zip(work, is_parallel):
         size = _worth_waking(amount, threads) if may_share else 1
         middle = (2 * done + amount) * everyone // max(2 * total, 1)

@@ -30,9 +30,10 @@ from axloom.compiler.loops.ir import (
 from axloom.compiler.loops.matrices import TileProduct
 from axloom.errors import InvalidIRError
 from axloom.hardware import Target
-from axloom.ir.combiners import SUM
+from axloom.ir.combiners import ARGMAX, ARGMIN, MIN, SUM, Combiner
 from axloom.ir.contraction import is_dot
-from axloom.ir.expr import Call, Tensor, example_bytes, lookups_in
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Tensor, const, example_bytes, lookups_in
 from axloom.ir.index import (
     Index,
     Symbol,
@@ -48,6 +49,7 @@ from axloom.ir.index import (
 from axloom.ir.rewrite import substitute
 from axloom.runtime.abi import ALIGNMENT, KERNEL, SCRATCH_BYTES
 from axloom.targets.cpu.amx import AmxMatrices
+from axloom.targets.cpu.copies import CopiedRun, copied_run
 from axloom.targets.cpu.expressions import ExpressionEmitter
 from axloom.targets.cpu.function import LlvmFunction, Value, constant, constants
 from axloom.targets.cpu.indices import Lanes
@@ -191,7 +193,10 @@ class _Emitter:
 
     def _serial(self, loop: For) -> None:
         count, conditions = self._limited(loop)
-        with self.f.counted_loop(self._indices.value(count)) as counter, self._writing(loop.body):
+        done = self._copy(loop.var, run) if (run := copied_run(loop)) else 0
+        first, left = map(self._indices.value, (done, count - done))
+        with self.f.counted_loop(left) as counter, self._writing(loop.body):
+            counter = self.f.binary("add", counter, first) if done else counter
             # Between two parallel loops, the inner one's variable may serve a loop of its own.
             outside, known = self._indices.values, self._indices.known
             self._indices.values = outside | {loop.var: counter}
@@ -199,6 +204,18 @@ class _Emitter:
             self._indices.known = (*known, *(c for c in ended if lookups_in([c])))
             self._if(If(tuple(conditions), loop.body))
             self._indices.values, self._indices.known = outside, known
+
+    def _copy(self, var: Var, run: CopiedRun) -> Index:
+        """Returns how many of the loop's first steps it has done."""
+        count, others = trip_count(var, map(self.exprs.bound, run.conditions))
+        if others:
+            return 0
+        places = [self.exprs.place(access)[0] for access in (run.target, run.source)]
+        starts = (p._replace(offset=substitute(p.offset, {var: 0, run.lane: 0})) for p in places)
+        size = maximum(count, 0) * run.lane.extent * run.source.dtype.itemsize
+        arguments = [*map(self.exprs.memory.address, starts), self._indices.value(size)]
+        self.f.do(self.f.declare("llvm.memmove.p0.p0.i64", "void", [*arguments, constant(0, "i1")]))
+        return maximum(count, 0)
 
     def _held(self, loop: For) -> None:
         product = TileProduct.of_step(*loops_marked([loop], Mark.MATRIX))
@@ -373,17 +390,51 @@ class _Emitter:
         self._fold_into(fold, [f.shuffle(value, None, [width - 1]) for value in values])
 
     def _fold_lanes(self, store: Store, lanes: Lanes) -> None:
-        """Reduce all lanes into one element, by combining the vector's halves repeatedly."""
-        f, exprs, combiner = self.f, self.exprs, store.combiner
+        """Reduce all lanes into one element."""
+        combiner = store.combiner
         assert combiner is not None
         dtypes, values = [target.dtype for target in store.targets], self._terms(store, lanes.width)
+        if combiner in (ARGMAX, ARGMIN) and lanes.width > 2:
+            self._fold_into(store, self._arg_extreme(combiner, dtypes, *values))
+        else:
+            self._fold_into(store, self._halved(combiner, dtypes, values))
+
+    def _halved(
+        self, combiner: Combiner, dtypes: Sequence[DType], values: list[Value]
+    ) -> list[Value]:
+        """The fold of all lanes, by combining the vectors' halves repeatedly."""
         while half := values[0].width // 2:
             low, high = (
-                [f.shuffle(value, None, range(start, start + half)) for value in values]
+                [self.f.shuffle(value, None, range(start, start + half)) for value in values]
                 for start in (0, half)
             )
-            values = exprs.fold(combiner, dtypes, low, high)
-        self._fold_into(store, values)
+            values = self.exprs.fold(combiner, dtypes, low, high)
+        return values
+
+    def _arg_extreme(
+        self, combiner: Combiner, dtypes: Sequence[DType], values: Value, positions: Value
+    ) -> list[Value]:
+        """The extreme, and then the least position that has it, which is far quicker than folding
+        pairs. That is left for a NaN, and for a zero, whose sign the position decides."""
+        f, best, kind = self.f, values, dtypes[0]
+        order = "fcmp o" if kind.is_float else "icmp s" if kind.is_signed else "icmp u"
+        while half := best.width // 2:
+            low, high = (f.shuffle(best, None, range(at, at + half)) for at in (0, half))
+            is_better = f.binary(order + ("gt" if combiner is ARGMAX else "lt"), high, low)
+            best = f.select(is_better, high, low)
+        has_it = f.binary("fcmp oeq" if kind.is_float else "icmp eq", values, best)
+        candidates = f.select(has_it, positions, self.exprs(MIN.start(dtypes[1:])[0]))
+        found = [best, *self._halved(MIN, dtypes[1:], [candidates])]
+        if not kind.is_float:
+            return found
+        has_nan = f.any_lane(f.binary("fcmp uno", values, values))
+        is_zero = f.binary("fcmp oeq", best, self.exprs(const(0, kind)))
+        slots = [f.alloca(value.type) for value in found]
+        for is_rare in f.branch(f.freeze(f.binary("or", has_nan, is_zero)), rare=True):
+            results = self._halved(combiner, dtypes, [values, positions]) if is_rare else found
+            for value, slot in zip(results, slots):
+                f.do(f"store {value}, {slot}")
+        return [f.load(slot, value.element) for value, slot in zip(found, slots)]
 
     def _fold_into(self, store: Store, values: Sequence[Value]) -> None:
         """From inside a vector loop, fold scalars into the store's one element."""
