@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import gc
 import itertools
@@ -27,6 +28,8 @@ from axloom.frontend.numpy.objects import overlaps
 from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu import numpy_host
 from axloom.runtime.cpu.extension import loading
+from axloom.runtime.cpu.llvm import compile_assembly
+from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.memory import RecyclingPool
 
@@ -453,3 +456,14 @@ def test_calls_stay_in_python_where_arrays_are_laid_out_otherwise(monkeypatch):
         assert "call_in_python" in python_frames(functools.partial(jitted, ramp(3)))
     finally:
         loading.load_extension.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin", "x86_64-pc-windows-msvc"]
+)
+def test_the_extension_compiles_for_other_systems_and_needs_no_stack_probe(triple):
+    target = dataclasses.replace(host_target(1), triple=triple, cpu="generic", features="")
+    if triple.startswith("x86"):
+        target = dataclasses.replace(target, cpu="x86-64")
+    assembly = compile_assembly(loading.extension_source(), target)
+    assert "PyArray_NewFromDescr" in assembly and "chkstk" not in assembly

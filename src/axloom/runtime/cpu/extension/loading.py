@@ -37,7 +37,7 @@ class _MethodDefinition(ctypes.Structure):
 
 class Extension:
     def __init__(self, numpy_api: Any) -> None:
-        source = "\n".join(Path(__file__).with_name(f"{n}.ll").read_text() for n in _SOURCES)
+        source = extension_source()
         imports = {
             name: numpy_api[_NUMPY_API[name]] if name in _NUMPY_API else _address_in_python(name)
             for name in re.findall(r"^declare \w+ @(Py\w+)", source, re.MULTILINE)
@@ -79,6 +79,10 @@ class Records:
     def address(self, value: object) -> int:
         self._kept.append(value)
         return id(value)
+
+
+def extension_source() -> str:
+    return "\n".join(Path(__file__).with_name(f"{name}.ll").read_text() for name in _SOURCES)
 
 
 @functools.cache
