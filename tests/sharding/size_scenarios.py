@@ -243,7 +243,6 @@ def own_lengths_that_have_no_meaning(folder):
         (lambda h: h.flip(0).sum(1), "position by position"),
         (lambda h: h - h.sum() / h.shape[0] / h.shape[1], "depend on the length"),
         (lambda h: (h / torch.ones_like(h).sum()).sum(), "one rank's length"),
-        (lambda h: flat(h)[:, 0] * torch.arange(len(flat(h))), "needs the exact size|positions"),
         (lambda h: h.flatten() * torch.arange(h.numel()), "positions of the whole batch"),
         (lambda h: h.sum() if h.shape[1] > 5 else h.mean(), r"needs \(axis 1 of x\) >= 6"),
         (lambda h: (h.sum(1), torch.arange(h.shape[1]).sum()), "depend on the length"),

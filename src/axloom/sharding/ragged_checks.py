@@ -14,7 +14,7 @@ from axloom.errors import ShardingError
 from axloom.ir import codec
 from axloom.ir.expr import IndexValue, Read, Tensor, When, lookups_in, reads_in, walk
 from axloom.ir.graph import Compute, External, Origin, Scatter
-from axloom.ir.index import Index, Symbol, nested_atoms, variables_of
+from axloom.ir.index import Index, Symbol, nested_atoms
 from axloom.sharding.cuts import AnyCut
 from axloom.sharding.division import Division
 from axloom.sharding.partition import Partition
@@ -149,7 +149,7 @@ class _Checker:
         axes = self._axes
         flat = {loop for loop in node.loops if axes.is_flat(loop.extent)}
         for expr in walk(node.expressions) if self._seeds.isdisjoint(node.inputs) else ():
-            is_position = any(flat & variables_of(index) for index in expr.indices)
+            is_position = any(not flat.isdisjoint(nested_atoms(index)) for index in expr.indices)
             if isinstance(expr, Read):
                 shape = expr.tensor.shape
                 is_position &= not (axes.varies(shape) or axes.has_batch(shape))
