@@ -115,6 +115,8 @@ def coordinates_in(mesh: DeviceMesh) -> Coordinates:
 
 def gathered(numbers: Sequence[int]) -> list[list[int]]:
     """Each rank's `numbers`. Every rank must give equally many."""
+    if dist.get_world_size() == 1:
+        return [list(numbers)]
     own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     everyones = own.new_empty((dist.get_world_size(), len(numbers)))
     link_of(_on_cpus(dist.group.WORLD), "cpu").start(ALL_GATHER, [own], [everyones])()

@@ -27,6 +27,7 @@ from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.snapshot import Snapshot
+from axloom.frontend.torch.sharding.witness import Witness
 
 CodeSeen: TypeAlias = dict[tuple[CodeType, int], dict[str, Any] | None]
 """Code that has run, by itself and the id of its globals. A library's globals are given as None."""
@@ -42,17 +43,43 @@ _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
 class TraceGuards:
     """Says whether everything that a trace read is unchanged."""
 
-    def __init__(self, guards: GuardCode, of_backward: GuardCode, effect: str = "") -> None:
+    def __init__(
+        self,
+        guards: GuardCode,
+        of_backward: GuardCode,
+        effect: str = "",
+        probes: Sequence[Callable[[], Any]] | None = None,
+        state: int = 0,
+    ) -> None:
+        """With `probes`, a `Witness` can stand in for `guards`. The call's tensors start with
+        `state` parameters and buffers."""
         self.effect = effect
         """A side effect that only tracing again can repeat. If there is one, no guard holds."""
         self._guards, self._of_backward = guards, of_backward
         self._check, self._check_backward = (
-            each.entry(["return None"]) if len(each) else lambda *call: None
-            for each in (guards, of_backward)
+            each.entry([ending]) if len(each) else lambda *call: {}
+            for each, ending in ((guards, "return globals() | locals()"), (of_backward, "pass"))
         )
+        self._probes, self._state = probes, state
+        self._witnessed: tuple[list[int], Witness] | None = None
 
     def hold(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return not self.effect and self._check(tuple(tensors), {}) is not MISS
+        if self.effect:
+            return False
+        state, tables = tensors[: self._state], list(map(vars, tensors))
+        # Arguments are new at each call, so a witness covers only those that have no attributes.
+        is_plain = not any(tables[self._state :])
+        given = [*map(id, state), *map(id, tables[: self._state])]
+        if is_plain and (known := self._witnessed) and known[0] == given and known[1].holds():
+            return True
+        self._witnessed, names = None, self._check(tuple(tensors), {})
+        if names is MISS:
+            return False
+        if is_plain and self._probes is not None:
+            # The guard code's constants are c0, c1 and so on, and its variables v0, v1.
+            named = [value for name, value in names.items() if name[0] in "cv"]
+            self._witnessed = given, Witness([*named, *tables[: self._state]], self._probes)
+        return True
 
     def first_change(self, tensors: Sequence[torch.Tensor]) -> str:
         return "" if self.effect else self._guards.first_change(tuple(tensors), {})
@@ -77,7 +104,7 @@ class Reads:
         self.snapshot = Snapshot(call.unguarded())
         self._of_backward = Snapshot(call.unguarded())
         """What the user's own backward code reads. It must not change between the two passes."""
-        self._is_backward = False
+        self._is_backward, self._state = False, len(call.state)
         self.seen: CodeSeen = {}
         self._lines: dict[str, tuple[str, int]] = {}
         self._modules: set[str] = set()
@@ -117,7 +144,9 @@ class Reads:
                 if is_constant(answer := getter()):
                     asked = guards.let(guards.call(getter, ""), f"{getter.__name__}()")
                     guards.require_same(asked, answer, f"{getter.__name__}()")
-        made = TraceGuards(guards, self._of_backward.finish())
+                    self.snapshot.probe(getter)
+        probes = self.snapshot.probes
+        made = TraceGuards(guards, self._of_backward.finish(), "", probes, self._state)
         self.snapshot = self._of_backward = Snapshot()  # The old ones may hold traced tensors.
         if not self._effect and not made.hold(tensors):
             change = made.first_change(tensors) or "something that it reads"

@@ -31,6 +31,8 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -47,6 +49,7 @@ from axloom.frontend.numpy.objects.capture import Inlined
 from axloom.frontend.numpy.objects.known import is_constant
 from axloom.frontend.torch.sharding.mentions import CodeOwner, mentions_of, owner_of
 from axloom.frontend.torch.sharding.state import current
+from axloom.frontend.torch.sharding.witness import versions_follow_attributes
 from axloom.interruptions import reraise_interruption
 from axloom.nesting import leaves
 
@@ -92,6 +95,8 @@ class Snapshot:
         """Whether a real tensor has been reached."""
         self.cells: dict[str, list[CellType]] = collections.defaultdict(list)
         """The closure variables that have been reached."""
+        self.probes: list[Callable[[], Any]] | None = [] if versions_follow_attributes() else None
+        """All that the guards read and a `Witness` would not see. None if none can be made."""
         self._unguarded = set(map(id, unguarded))
         self._opaque = set(map(id, _OPAQUE))
         self._names: set[str] = set(_READ_BY_PYTORCH)
@@ -148,6 +153,10 @@ class Snapshot:
                     self._open(space.entries[name])
         for value in values:
             self._open(value)
+
+    def probe(self, function: Callable[..., Any], *args: Any) -> None:
+        if self.probes is not None:
+            self.probes.append(functools.partial(function, *args))
 
     def has(self, value: object) -> bool:
         return id(value) in self._seen
@@ -218,6 +227,7 @@ class Snapshot:
         if issubclass(kind, Inlined):
             self._inlined(value.__wrapped__)
             self.add(value.__wrapped__, label, f"{variable}.__wrapped__")
+            self.probe(_identities, lambda: [value.__wrapped__])
         elif not is_opaque:
             self._parts(value, variable, label)
 
@@ -227,12 +237,14 @@ class Snapshot:
             if vars(value).keys() - {"__wrapped__"}:  # Code can read these without calling it.
                 self.add_attributes(value, f"vars({variable})", label)
             else:
-                guards.require(f"len({variable}.__dict__) == {len(vars(value))}", label)
+                table = guards.let(f"vars({variable})", label)
+                guards.require(f"len({table}) == {len(vars(value))}", label)
             return self._if_it_runs(value, lambda: self._function(value, variable, label))
         if issubclass(kind, type):
             self._classes(value.__mro__[1:])
         elif issubclass(kind, torch.Tensor):
             self.has_tensors = True
+            self.probe(lambda: (type(value), id(vars(value)), _form(value)))
             form = guards.constant(_form(value))
             guards.require(f"{guards.call(_form, variable)} == {form}", label)
         elif kind is staticmethod or kind is classmethod:
@@ -280,6 +292,8 @@ class Snapshot:
     def _contents(self, value: Any, variable: str, label: str) -> None:
         guards, held = self.guards, _held(value)
         found = guards.let(guards.call(_held, variable), label)
+        if issubclass(type(value), weakref.ref | contextvars.ContextVar | np.ndarray):
+            self.probe(_identities, functools.partial(_held, value))
         is_registry = issubclass(type(value), set) and all(isinstance(each, type) for each in held)
         if len(held) > _LONGEST_LISTED and (is_registry or all(map(is_constant, held))):
             return guards.require(
@@ -293,6 +307,7 @@ class Snapshot:
         if _may_have_native_state(value, held):
             with contextlib.suppress(Exception):  # Pickling may raise anything.
                 guards.require(f"{guards.call(_pickled, variable)} == {_pickled(value)}", label)
+                self.probe(_pickled, value)
 
     def add_attributes(self, value: Any, code: str, label: str) -> None:
         """Guard an object's attributes, but not its identity. `code` finds its `__dict__`."""
@@ -303,6 +318,8 @@ class Snapshot:
         except Exception as error:  # The object has no attributes, or its class computes them.
             reraise_interruption(error)
             return
+        if not issubclass(type(value), type) and not _has_own_table(value):
+            self.probes = None
         is_library = issubclass(type(value), ModuleType) and (
             _owner_of_globals(entries) is not CodeOwner.MODEL
         )
@@ -391,6 +408,18 @@ def _held(value: Any) -> Sequence[Any]:
         return tuple(value.flat) if value.dtype == object else ()
     attributes = vars(value) if kind.__dictoffset__ else kind
     return [each for each in gc.get_referents(value) if each is not attributes and each is not kind]
+
+
+def _identities(items: Callable[[], Sequence[Any]]) -> list[int]:
+    """The guards keep these objects alive, so no others can get their ids."""
+    return list(map(id, items()))
+
+
+def _has_own_table(value: Any) -> bool:
+    """False if the object's class computes its `__dict__`."""
+    tables = (vars(base).get("__dict__") for base in type(value).__mro__)
+    found = next(filter(None, tables), None)
+    return type(found) in (GetSetDescriptorType, MemberDescriptorType, type(None))
 
 
 def _labels(value: Any, held: Sequence[Any], label: str) -> list[str]:

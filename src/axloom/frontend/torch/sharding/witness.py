@@ -1,0 +1,71 @@
+"""A quick proof that a trace's guards still hold, because nothing that they read has changed.
+
+A Hugging Face model has thousands of guards, which take longer than computing a token does. But
+each looks only one step into an object that the guard code has a name for. So it is enough that
+each such dict has the version that it had when the guards last held, and that each other object
+refers to the same things. Native loops check both.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType
+from typing import Any
+
+import torch
+
+from axloom.interruptions import reraise_interruption
+
+_version = torch._C._dynamo.guards.dict_version
+_NEVER_CHANGE = frozenset((int, float, str, frozenset, tuple, CodeType, BuiltinFunctionType))
+_BORDER = [object()]
+"""Goes between two objects, or an item could move from one to the next unnoticed."""
+
+
+class Witness:
+    def __init__(self, named: Iterable[Any], probes: Sequence[Callable[[], Any]]) -> None:
+        """`named` are the guard code's constants and variables. `probes` give the rest that it
+        reads: what is native, or depends on the thread."""
+        self._named, self._probes = list(named), [*probes, threading.get_ident]
+        self._dicts: list[dict[Any, Any]] = []
+        self._others: list[Any] = []
+        for value in {id(each): each for each in self._named}.values():
+            kind = type(value)
+            if kind is MappingProxyType:
+                self._dicts += [each for each in gc.get_referents(value) if type(each) is dict]
+            elif issubclass(kind, dict):
+                self._dicts.append(value)
+            if kind is FunctionType:
+                self._others.append(value)
+            elif not (kind is dict or kind in _NEVER_CHANGE or issubclass(kind, torch.Tensor)):
+                self._others += value, _BORDER
+        self._versions = list(map(_version, self._dicts))
+        self._referents = gc.get_referents(*self._others)
+        self._answers = [probe() for probe in self._probes]
+
+    def holds(self) -> bool:
+        if list(map(_version, self._dicts)) != self._versions:
+            return False
+        now = gc.get_referents(*self._others)
+        if len(now) != len(self._referents) or not all(map(operator.is_, now, self._referents)):
+            return False
+        try:
+            return [probe() for probe in self._probes] == self._answers
+        except Exception as error:
+            reraise_interruption(error)
+            return False
+
+
+@functools.cache
+def versions_follow_attributes() -> bool:
+    """Whether this Python counts every assignment to an attribute, even in code that is hot."""
+    subject: Any = type("Subject", (), {})()
+    subject.count, versions = -1, set()
+    table = vars(subject)
+    for subject.count in range(200):
+        versions.add(_version(table))
+    return len(versions) == 200
