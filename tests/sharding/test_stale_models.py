@@ -291,6 +291,13 @@ def test_a_sharded_model_sees_what_its_code_reads(case):
     assert_close(net(X), X * read(net.value))
 
 
+def test_an_item_that_moves_to_the_next_list_is_noticed():
+    net = Net(lambda m, x: x * len(m.value[0]) + len(m.value[1]), [[1, 2], [3]])
+    axloom.parallelize(net, X, mesh=ONE)(X)
+    net.value[1].insert(0, net.value[0].pop())
+    assert_close(net(X), X + 2)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -93,10 +93,14 @@ class Runner(ABC):
         """Make the steps of a call at these sizes, and have `workspace` remember them."""
 
     def _allocating(self, tensors: Sequence[Tensor], sizes: Mapping[Symbol, int]) -> BoundStep:
-        allocators = [
-            (self._position[t], self._host.allocator(*concrete_layout(t, sizes), t.dtype))
-            for t in tensors
-        ]
+        made: dict[object, Callable[[], Any]] = {}  # Layers have tensors alike.
+
+        def allocator(tensor: Tensor) -> Callable[[], Any]:
+            if (key := (tensor.shape, tensor.strides, tensor.dtype)) not in made:
+                made[key] = self._host.allocator(*concrete_layout(tensor, sizes), tensor.dtype)
+            return made[key]
+
+        allocators = [(self._position[tensor], allocator(tensor)) for tensor in tensors]
 
         def step(values: list[Any]) -> None:
             for position, allocate in allocators:

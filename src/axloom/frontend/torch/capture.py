@@ -31,7 +31,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx import traceback as fx_traceback
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import make_fx, maybe_enable_thunkify
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -136,7 +136,8 @@ def trace_function(
     def with_token(*tensors: torch.Tensor) -> Any:
         # The token orders the operations that have effects, such as the checks of `linalg`.
         mode._tokens[EffectType.ORDERED] = torch.zeros(0, device="cpu")
-        return function(*tensors)
+        with maybe_enable_thunkify():  # Arithmetic on sizes becomes a node only if it is used.
+            return function(*tensors)
 
     with contextlib.ExitStack() as stack:
         stack.callback(mode._tokens.clear)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,57 @@ from axloom.frontend.torch.sharding.state import current
 from axloom.frontend.torch.sharding.structures import Parts
 
 _HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
+_TABLES = operator.attrgetter("_parameters", "_buffers", "_modules")
+_FORM = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
+_STRIDES = operator.methodcaller("stride")
+_version = torch._C._dynamo.guards.dict_version
+
+
+class ModelState:
+    """A model's parameters and buffers. Listing them is slow, so a list may serve many calls."""
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self.modules = list(model.named_modules()) if model is not None else []
+        self.slots = [
+            (prefix, table, name, current(tensor))
+            for prefix, module in self.modules
+            for table in (module._parameters, module._buffers)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        self.tensors = list({id(slot[-1]): slot[-1] for slot in self.slots}.values())
+        positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        places = tuple((prefix, name, positions[id(t)]) for prefix, _, name, t in self.slots)
+        forms = tuple((t.shape, t.requires_grad, _tensor_signature(t)) for t in self.tensors)
+        self._forms, self.devices = (places, forms), tuple(t.device for t in self.tensors)
+        self._mark = self._marked()
+
+    def is_current(self) -> bool:
+        return self._mark is not None and self._marked() == self._mark
+
+    def signature(self, devices: bool) -> Hashable:
+        return self._signatures[devices, torch.is_grad_enabled()]
+
+    @functools.cached_property
+    def _signatures(self) -> dict[tuple[bool, bool], Hashable]:
+        """Each is in a frozenset, since that remembers its hash."""
+        places, forms = self._forms
+        by_mode = {True: forms, False: tuple((shape, form) for shape, _, form in forms)}
+        return {
+            (devices, mode): frozenset([(places, each, self.devices if devices else None)])
+            for devices in (False, True)
+            for mode, each in by_mode.items()
+        }
+
+    def _marked(self) -> object:
+        """What changes whenever the list or a signature would. Native loops find it."""
+        tables = itertools.chain.from_iterable(map(_TABLES, (m for _, m in self.modules)))
+        try:
+            versions, strides = list(map(_version, tables)), list(map(_STRIDES, self.tensors))
+        except (TypeError, RuntimeError):  # TorchScript's tables, or a sparse tensor.
+            return None
+        placed = [each._spec for each in self.tensors if isinstance(each, DTensor)]
+        return versions, strides, list(map(_FORM, self.tensors)), placed
 
 
 class ModelCall:
@@ -31,17 +83,13 @@ class ModelCall:
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        known: ModelState | None = None,
     ) -> None:
+        """`known` is the model's state as an earlier call found it."""
         self.function, self._model, self._given = function, model, (args, kwargs)
-        self._modules = list(model.named_modules()) if model is not None else []
-        self._slots = [
-            (prefix, table, name, current(tensor))
-            for prefix, module in self._modules
-            for table in (module._parameters, module._buffers)
-            for name, tensor in table.items()
-            if tensor is not None
-        ]
-        self.state = list({id(slot[-1]): slot[-1] for slot in self._slots}.values())
+        self.listing = known if known and known.is_current() else ModelState(model)
+        self._modules, self._slots = self.listing.modules, self.listing.slots
+        self.state = self.listing.tensors
         self.parts = parts = Parts.of(self._given, "the arguments")
         self.arguments = list(map(current, parts.tensors))
         self.tensors: list[torch.Tensor] = [*self.state, *self.arguments]
@@ -59,16 +107,14 @@ class ModelCall:
     def signature(self, devices: bool = True) -> Hashable:
         """Calls with equal signatures and `numbers` trace alike, unless the code reads something
         that changed."""
-        positions = {id(tensor): position for position, tensor in enumerate(self.state)}
+        has_gradients = torch.is_grad_enabled()
         return (
+            self.listing.signature(devices),
             self.parts.structure,
             tuple(map(type, self.parts.numbers)),
-            tuple(map(_tensor_signature, self.tensors)),
-            tuple(tensor.shape for tensor in self.state),
-            tuple(self.scalars) if devices else None,
-            tuple(tensor.device for tensor in self.tensors) if devices else None,
-            tuple((prefix, name, positions[id(tensor)]) for prefix, _, name, tensor in self._slots),
-            torch.is_grad_enabled(),
+            tuple(map(_tensor_signature, self.arguments)),
+            tuple([tensor.requires_grad for tensor in self.arguments]) if has_gradients else None,
+            (*self.scalars, *(tensor.device for tensor in self.arguments)) if devices else None,
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             torch.get_default_dtype(),
         )
@@ -231,8 +277,7 @@ def restorer(model: torch.nn.Module | None) -> Callable[[], None]:
 
 def _tensor_signature(tensor: torch.Tensor) -> Hashable:
     placed = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
-    wants_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return tensor.ndim, _spacing(tensor), tensor.dtype, wants_gradient, placed
+    return tensor.ndim, _spacing(tensor), tensor.dtype, placed
 
 
 def _has_a_number(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,7 @@ class Eager(overrides.TorchFunctionMode):
         attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else ""
         if name in _READS_NO_VALUES and attribute not in _VIEWING_ATTRIBUTES:
             return func(*args, **kwargs)
-        leaves = tree_leaves((args, kwargs))
-        tensors = [current(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        tensors = [*_operands(args), *_operands(kwargs.values())]
         if any(isinstance(tensor, DTensor) for tensor in tensors):
             args, kwargs = tree_map_only(Moved, current, (args, kwargs))
             if _keeps_its_cut(name, args, tensors):
@@ -135,6 +134,15 @@ class Eager(overrides.TorchFunctionMode):
 
     def _note(self, tensor: DTensor, whole: torch.Tensor) -> None:
         self._gathered[tensor] = _Gathered(whole, whole._version, whole.grad_fn, _versions(tensor))
+
+
+def _operands(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Pytrees would take longer than most operators of `generate` do."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield current(value)
+        elif isinstance(value, tuple | list | dict):
+            yield from _operands(value.values() if isinstance(value, dict) else value)
 
 
 def _current() -> Eager | None:

@@ -66,8 +66,8 @@ def common_example(call: ModelCall) -> ModelCall:
 
 
 def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A stand-in with no values, but with the same signature."""
-    if not isinstance(tensor, DTensor) or tensor.shape == tuple(shape):
+    """A stand-in with no values. It is dense, as the ranks' strides may differ too."""
+    if not isinstance(tensor, DTensor):
         return tensor
     mesh = tensor.device_mesh
     blank = torch.distributed.tensor.empty(

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding import hugging_face, processes
 from axloom.frontend.torch.sharding.accumulation import no_sync
-from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.calls import ModelCall, ModelState
 from axloom.frontend.torch.sharding.dtensors import storable
 from axloom.frontend.torch.sharding.lengths import common_example
 from axloom.frontend.torch.sharding.modules import Family, Forward, install_stand_ins
@@ -110,11 +110,13 @@ class ShardedForward:
     ) -> None:
         self._model, self._forward, self._buffers = model, forward, buffers
         self._variants, self._is_strict = Variants(planner, mesh, blanks), planner.options.strict
+        self._state: ModelState | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A graph break is returned, as it is no failure that the other ranks should hear of."""
         with processes.reporting_failure():
-            call = ModelCall(self._model, self._forward, args, kwargs)
+            call = ModelCall(self._model, self._forward, args, kwargs, self._state)
+            self._state = call.listing
         try:
             compiled = self._variants.choose(call)
         except GraphBreak as error:

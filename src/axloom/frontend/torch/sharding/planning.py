@@ -61,6 +61,15 @@ class Port:
     dtype: DType
     placement: Placement
 
+    def local_shape(self, device: Coordinates) -> tuple[int, ...]:
+        if (shape := self._local_shapes.get(device)) is None:
+            shape = self._local_shapes[device] = self.placement.local_shape(self.shape, device)
+        return shape
+
+    @functools.cached_property
+    def _local_shapes(self) -> dict[Coordinates, tuple[int, ...]]:
+        return {}
+
 
 @dataclass(frozen=True)
 class RankPlan:

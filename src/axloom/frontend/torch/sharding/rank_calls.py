@@ -166,7 +166,7 @@ class RankCall:
         if isinstance(given, DTensor):
             # Native code trusts shapes, and `DTensor.from_local` checks none.
             part = as_pairs(given._local_tensor)
-            shape = port.placement.local_shape(port.shape, self._device)
+            shape = port.local_shape(self._device)
             if part.shape != shape and port.dtype in TORCH_DTYPES:
                 found = tuple(part.shape)
                 raise ShardingError(f"this rank's part of {port.name} is {found}, not {shape}")

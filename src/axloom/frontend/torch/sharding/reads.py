@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.autograd.function import FunctionCtx
+from torch.fx.experimental import sym_node
 
 from axloom.errors import ShardingError
 from axloom.frontend.numpy.guards import MISS, GuardCode
@@ -36,6 +37,8 @@ _GETTER = re.compile(r"_?(is|are|get)_\w+|[a-z]\w*_enabled")
 _SYSTEM_MODULES = {os.name, "time", "select", "resource", "pwd", "grp", "_socket", "_locale"}
 """Native modules that ask the operating system, whose state no guard can see."""
 _PRINTS_MESSAGES = "logging", "warnings"
+_ON_SYMBOLS = vars(sym_node)
+"""The globals of arithmetic on symbolic sizes, which makes most of a trace's calls."""
 _LOOKS_UP_ATTRIBUTES = torch.nn.Module.__module__
 """This module uses `__dict__` only to find parameters and submodules, which are guarded anyway."""
 
@@ -157,13 +160,16 @@ class Reads:
         return made.expired(self._effect) if self._effect else made
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
-        code, caller = frame.f_code, frame.f_back
         if self._paused_in:
             if frame is self._paused_in and event in self._resuming:
                 self._paused_in = None
-                self._add_modules()
+                if frame.f_globals is not _ON_SYMBOLS:
+                    self._add_modules()
             return
-        if event == "call":
+        code, caller = frame.f_code, frame.f_back
+        if event == "call" and frame.f_globals is _ON_SYMBOLS:
+            self._paused_in, self._resuming = frame, ("return",)
+        elif event == "call":
             self._start(frame)
         elif code not in self._watched:
             return

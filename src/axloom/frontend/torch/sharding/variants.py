@@ -115,6 +115,13 @@ class Variants:
         fixed = planner.trace(example, torch.is_grad_enabled())
         if fixed.outline.differentiated:
             planner.options.warn_if_lost_in_training()
+        if example is not call and not all(
+            call.tensors[k].is_contiguous() for k in fixed.outline.updated
+        ):
+            raise ShardingError(
+                "the ranks' lengths differ, and the call writes to an argument that is not "
+                "contiguous.\nPass a clone."
+            )
         constant = planner.short_extents(example) | fixed.symbols.unread
         patterns = self._history.patterns(example, everyone, constant)
         is_ragged, causes = len(everyone) > 1, []

@@ -33,6 +33,8 @@ class Witness:
         self._named, self._probes = list(named), [*probes, threading.get_ident]
         self._dicts: list[dict[Any, Any]] = []
         self._others: list[Any] = []
+        self._names: list[Any] = []
+        """Containers of strings may be long, and `==` checks them without touching each."""
         for value in {id(each): each for each in self._named}.values():
             kind = type(value)
             if kind is MappingProxyType:
@@ -41,8 +43,11 @@ class Witness:
                 self._dicts.append(value)
             if kind is FunctionType:
                 self._others.append(value)
+            elif kind in (list, set) and all(type(item) is str for item in value):
+                self._names.append(value)
             elif not (kind is dict or kind in _NEVER_CHANGE or issubclass(kind, torch.Tensor)):
                 self._others += value, _BORDER
+        self._copies = [each.copy() for each in self._names]
         self._versions = list(map(_version, self._dicts))
         self._referents = gc.get_referents(*self._others)
         self._answers = [probe() for probe in self._probes]
@@ -54,7 +59,8 @@ class Witness:
         if len(now) != len(self._referents) or not all(map(operator.is_, now, self._referents)):
             return False
         try:
-            return [probe() for probe in self._probes] == self._answers
+            answers = [probe() for probe in self._probes]
+            return answers == self._answers and self._names == self._copies
         except Exception as error:
             reraise_interruption(error)
             return False
