@@ -37,8 +37,9 @@ from axloom.ir.index import (
 )
 from axloom.ir.regions import Composite, expanded, unscheduled
 from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.sharding.cuts import Cut
 from axloom.sharding.partition import Partition, Request
-from axloom.sharding.placement import Cut, Shard
+from axloom.sharding.placement import Shard
 from axloom.sharding.ragged_checks import Axes, require_sound, symbols_in
 
 

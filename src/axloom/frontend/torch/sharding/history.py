@@ -9,12 +9,16 @@ changed, others that are likely to follow become symbolic with it:
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from axloom.costs import STEADY_CALLS
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.symbols import Pattern, may_be_symbolic
+
+_MOST_NEEDED = 2
+"""A number that the code has needed at more values than this is not tried as a symbol again."""
 
 
 class History:
@@ -28,6 +32,8 @@ class History:
         self._likely: set[Hashable] = set()
         self._lengths: set[int] = set()
         """The values that varying extents have had."""
+        self._needed: dict[Hashable, set[Any]] = defaultdict(set)
+        """The values at which the code has needed a number itself, as `range` does."""
         self._seen: list[dict[Hashable, Any]] = []
 
     def patterns(
@@ -55,11 +61,18 @@ class History:
             k
             for k, number in enumerate(call.numbers)
             if k not in constant and may_be_symbolic(number, k < call.extent_count)
+            if len(self._needed[names[k]]) <= _MOST_NEEDED
         }
+        if usable.isdisjoint(changed) and usable.isdisjoint(new):
+            return []
         choices = (
             self._grouped(names, each & usable) for each in (changed | likely, changed, extents)
         )
         return [pattern for pattern in dict.fromkeys(choices) if pattern]
+
+    def note_needed(self, call: ModelCall, positions: Iterable[int]) -> None:
+        for k in positions:
+            self._needed[call.number_names[k]].add(call.numbers[k])
 
     def _likely_to_vary(self, call: ModelCall, changed: set[int], new: set[int]) -> Iterable[int]:
         numbers, names = call.numbers, call.number_names
@@ -74,7 +87,11 @@ class History:
             yield from (k for k in positions[:1] if numbers[k] in batches)
             if not (tensor.is_floating_point() or tensor.is_complex()):  # Tokens have no features.
                 ages = ((k, self.calls - self._first[names[k]][1]) for k in positions)
-                yield from (k for k, age in ages if age < STEADY_CALLS)
+                lengths = {numbers[k] for k, age in ages if age < STEADY_CALLS and k not in changed}
+                yield from (k for k in positions if numbers[k] in lengths)
+                # What was computed from the tokens has their length.
+                lengths -= batches
+                yield from (k for k in range(call.extent_count) if numbers[k] in lengths)
 
     def _grouped(self, names: Sequence[Hashable], positions: Iterable[int]) -> Pattern:
         """Integers that have always been equal share a symbol, so that their axes are tied."""

@@ -87,9 +87,9 @@ class Symbols:
     def given(self, position: int) -> Any:
         """A number as the user's code gets it."""
         self.unread.discard(position)
-        if isinstance(value := self.values[position], torch.SymInt):
-            return _Int(value.node)
-        return _Float(value.node) if isinstance(value, torch.SymFloat) else value
+        value = self.values[position]
+        kind = _GIVEN_AS.get(type(value))
+        return kind(value.node) if kind else value
 
     def text(self, value: Any) -> str:
         """An expression for a symbolic number, or for one of PyTorch's conditions."""
@@ -114,9 +114,9 @@ class Symbols:
         """All that PyTorch takes to be true of the symbols so far. Translation adds to it."""
         return Conditions(tuple(dict.fromkeys(self._tests())))
 
-    def is_used(self) -> bool:
-        """False if guards have fixed every symbol at its example value."""
-        return any(symbol.node.expr.free_symbols for symbol in self.own)
+    def needed_exactly(self) -> list[tuple[int, ...]]:
+        """The members of `pattern` that guards have fixed at their example values."""
+        return [each for each in self.pattern if not self.values[each[0]].node.expr.free_symbols]
 
     def _tests(self) -> Iterator[str]:
         if not (env := self.shape_env):
@@ -172,3 +172,6 @@ class _Int(torch.SymInt):
 
 class _Float(torch.SymFloat):
     __class__ = _seeming(float)
+
+
+_GIVEN_AS: dict[type, Any] = {torch.SymInt: _Int, torch.SymFloat: _Float}

@@ -150,13 +150,13 @@ class Variants:
         fixed: TracedCall,
         pattern: Pattern,
     ) -> RankCall:
-        """Raises if symbols would be wrong, slow or of no use."""
+        """Raises if symbols would be wrong or slow."""
         traced = self._planner.trace(example, torch.is_grad_enabled(), pattern)
         is_alike = traced.outline.structure == fixed.outline.structure
         if not is_alike or traced.transcript != fixed.transcript:
             raise ShardingError("the code does something else when it is given symbolic sizes.")
-        if not traced.symbols.is_used():
-            raise ShardingError("the code needs the exact sizes.")
+        for positions in traced.symbols.needed_exactly():
+            self._history.note_needed(example, positions)
         _require(traced.conditions, call, everyone)
         return self._kept(call, example, key, everyone, traced, fixed)
 
