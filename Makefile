@@ -129,6 +129,7 @@ bench-passes: $(VENV)/dev.stamp
 
 bench-sharding: $(VENV)/dev.stamp
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/tensor_parallel.py
+	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/sharded_generation.py
 	$(BIN)/python benchmarks/fsdp.py
 	$(BIN)/python benchmarks/large_plan.py
 

@@ -77,17 +77,21 @@ def test_a_smaller_last_batch_leaves_steady_sizes_constant(compiled):
 
 
 @pytest.mark.parametrize(
-    ("function", "count"),
+    "function",
     [
-        (lambda x: x + 1 if x.shape[1] > 5 else x * 2, 3),
-        (lambda x: x.view(3, -1, 2).sum(2) if x.shape[1] % 2 == 0 else x, 3),
-        (lambda x: (x[:, :5], x.shape, x.shape[1] / 2), 3),
-        (lambda x: sum(x[:, k] for k in range(x.shape[1])), 6),
+        lambda x: x + 1 if x.shape[1] > 5 else x * 2,
+        lambda x: x.view(3, -1, 2).sum(2) if x.shape[1] % 2 == 0 else x,
+        lambda x: (x[:, :5], x.shape, x.shape[1] / 2),
     ],
 )
-def test_code_that_asks_about_a_size_is_guarded(function, count, compiled):
-    check(function, rows(2, 4, 7, 9, 8, 6, 4)[: 7 if count == 6 else None])
-    assert len(compiled) <= count + 1
+def test_code_that_asks_about_a_size_is_guarded(function, compiled):
+    check(function, rows(2, 4, 7, 9, 8, 6, 3))
+    assert len(compiled) <= 4
+
+
+def test_symbols_are_given_up_for_a_length_that_the_code_needs(compiled):
+    check(lambda x: x * len(range(x.shape[1])), rows(2, 3, 4, 5, 6))
+    assert [bool(each.traced.symbols.pattern) for each in compiled] == [0, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(

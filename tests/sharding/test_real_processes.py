@@ -17,7 +17,7 @@ SCENARIOS = {
         "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
         "user_scenarios.ways_to_read_values", "user_scenarios.weights_in_segments",
         "user_scenarios.a_trainer_that_is_imported_later",
-        "cut_scenarios.experts", "cut_scenarios.halos"],
+        "cut_scenarios.experts", "cut_scenarios.halos", "size_scenarios.one_rank_traces_again"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
         "both_links", "every_group_has_the_timeout",
         "user_scenarios.segments_on_another_mesh", "a_rank_dies"],
@@ -71,6 +71,22 @@ def test_trainer_follows_one_process(tmp_path, world, scenario):
 def test_fsdp_follows_one_process(tmp_path, world, scenario):
     run = torchrun("rank_scenarios.py", tmp_path, f"{world}:{scenario}")
     assert len(list(tmp_path.glob(f"{scenario}-{world}-*"))) == world, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("world", "names"),
+    [
+        (2, "changing_sizes generating generating_with_gpt2 generating_with_t5"),
+        (2, "llama_on_own_lengths bert_on_own_lengths t5_on_own_lengths"),
+        (2, "counts_over_own_lengths own_lengths_that_have_no_meaning"),
+        (4, "own_lengths_on_two_dims"),
+    ],
+)
+def test_sizes_may_change_and_differ(tmp_path, world, names):
+    scenarios = [f"size_scenarios.{name}" for name in names.split()]
+    run = torchrun("rank_scenarios.py", tmp_path, f"{world}:{','.join(scenarios)}")
+    assert len(list(tmp_path.glob("size_scenarios.*"))) == world * len(scenarios), run.stderr
 
 
 @pytest.mark.slow

@@ -112,7 +112,11 @@ class _Checker:
             if axes.has_batch(loop.extent for loop in node.inner_axes):
                 raise _error(origin, "goes through the whole batch with one rank's length")
             self._replicated(node, is_local=True)
-        elif division.summands or not division.loops or not all(map(axes.cuts_rows, division.loops.values())):
+        elif (
+            division.summands
+            or not division.loops
+            or not all(map(axes.cuts_rows, division.loops.values()))
+        ):
             raise _error(origin, _IS_SHARED)
         else:
             self._by_rows(node, division)
