@@ -122,6 +122,21 @@ def test_a_backward_pass_that_tells_a_symbol_from_a_number_gets_numbers():
         assert_close(torch.autograd.grad(net(x.requires_grad_()).sum(), x)[0], x * 0 + 2)
 
 
+@pytest.mark.parametrize("store", ["self.batch", "self.function.batch"])
+def test_no_symbol_is_left_in_the_users_objects(store):
+    class Noting(Net):
+        def forward(self, x):
+            (self if store == "self.batch" else self.function).batch = x.shape[0]
+            return x * 2
+
+    net = Noting(types.SimpleNamespace(batch=3))
+    net.batch = 3
+    axloom.parallelize(net, *rows(4)[0], mesh=ONE)
+    for (x,) in rows(4, 5):
+        assert_close(net(x), x * 2)
+        assert type(net.batch) is type(net.function.batch) is int
+
+
 def test_a_strided_argument_of_changing_length(compiled):
     check(lambda x: x.flatten() * 2, [(torch.randn(3, 12)[:, :n],) for n in (4, 6, 9)])
     assert len(compiled) == 2

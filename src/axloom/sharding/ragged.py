@@ -43,7 +43,7 @@ from axloom.sharding.placement import Shard
 from axloom.sharding.ragged_checks import Axes, require_sound, symbols_in
 
 
-class Derived(NamedTuple):
+class Computed(NamedTuple):
     """A symbol that the front end computes from others, such as `2 / (batch * length)`."""
 
     operands: Sequence[Symbol]
@@ -80,7 +80,7 @@ class Ragged:
 def ragged_partition(
     request: Request,
     own_parts: Sequence[Tensor],
-    derived: Mapping[Symbol, Derived],
+    derived: Mapping[Symbol, Computed],
     seeds: Collection[Tensor],
     partition: Callable[[Request], Partition],
 ) -> tuple[Partition, Ragged | str]:
@@ -125,7 +125,7 @@ def _axes(request: Request, own_parts: Sequence[Tensor]) -> Axes:
 
 
 def _with_derived(
-    axes: Axes, derived: Mapping[Symbol, Derived]
+    axes: Axes, derived: Mapping[Symbol, Computed]
 ) -> tuple[Axes, list[tuple[Symbol, Index]]]:
     """`axes` with the symbols that follow from lengths, and those that follow from a count."""
     lengths, counts = set(axes.lengths), []

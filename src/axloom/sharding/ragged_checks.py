@@ -90,14 +90,14 @@ class _Checker:
 
     def call(self, node: External) -> None:
         """A host call is opaque, so its stored form is searched for lengths."""
-        encoder = codec.Encoder()
+        axes, encoder = self._axes, codec.Encoder()
         try:
             encoder.add((node.call, node.results))
-            is_local = any(
-                isinstance(s, Symbol) and s in self._axes.lengths for s in encoder.objects
-            )
+            symbols = [each for each in encoder.objects if isinstance(each, Symbol)]
         except codec.Unstorable:
-            is_local = True
+            symbols = list(axes.lengths)
+        if (is_local := axes.varies(symbols)) and axes.has_batch(symbols):
+            raise _error(self._origin(node), "is left to PyTorch, which needs the whole batch")
         self._replicated(node, is_local or not self.local.isdisjoint(node.inputs))
 
     def compute(self, node: Compute, division: Division) -> None:

@@ -290,7 +290,8 @@ def _undo(table: dict[str, Any], before: dict[str, Any]) -> Iterator[str]:
     for name, new in list(table.items()):
         old = before.get(name)
         are_scalars = isinstance(new, int | float | str) and isinstance(old, int | float | str)
-        if new is not old and (new != old if are_scalars else isinstance(new, torch.Tensor)):
+        is_traced = isinstance(new, torch.Tensor | torch.SymInt | torch.SymFloat)
+        if new is not old and (new != old if are_scalars else is_traced):
             table[name] = old
             if name not in before:
                 del table[name]

@@ -14,7 +14,7 @@ from axloom.frontend.torch.sharding.tracing import TracedCall
 from axloom.ir.graph import Graph
 from axloom.ir.index import Symbol
 from axloom.sharding.partition import Partition, Request
-from axloom.sharding.ragged import Derived, Ragged, ragged_partition
+from axloom.sharding.ragged import Computed, Ragged, ragged_partition
 
 _PRODUCT = re.compile(r"\w+(?:\*\w+)*")
 _DIGESTS = 1 << 55
@@ -64,11 +64,23 @@ def planned_for_sizes(
     request, first_seed = request_for(graph), len(graph.inputs) - len(traced.constants)
     seeds = graph.inputs[first_seed - len(traced.seeds) : first_seed]
     given = [graph.inputs[position] for position in own_parts]
-    made = ragged_partition(request, given, _derived(sources), seeds, pipeline.shard)
-    return made[0], SizeRule(traced.symbols.guarded(), tuple(sources.items()), made[1])
+    partition, ragged = ragged_partition(request, given, _derived(sources), seeds, pipeline.shard)
+    if isinstance(ragged, Ragged) and _returns_a_count(traced, ragged, sources):
+        ragged = "the code returns a number that follows from the batch's size and the length."
+    return partition, SizeRule(traced.symbols.guarded(), tuple(sources.items()), ragged)
 
 
-def _derived(sources: Mapping[Symbol, SizeSource]) -> dict[Symbol, Derived]:
+def _returns_a_count(
+    traced: TracedCall, ragged: Ragged, sources: Mapping[Symbol, SizeSource]
+) -> bool:
+    """Python would compute that from this rank's length alone."""
+    read = {f"n[{s.position}]": k for k, s in sources.items() if isinstance(s, ArgumentSize)}
+    texts = (number for number in traced.outline.numbers if isinstance(number, str))
+    used = ([symbol for name, symbol in read.items() if name in text] for text in texts)
+    return any(ragged.axes.varies(each) and ragged.axes.has_batch(each) for each in used)
+
+
+def _derived(sources: Mapping[Symbol, SizeSource]) -> dict[Symbol, Computed]:
     read = {s.position: symbol for symbol, s in sources.items() if isinstance(s, ArgumentSize)}
     derived = {}
     for symbol, source in sources.items():
@@ -78,5 +90,5 @@ def _derived(sources: Mapping[Symbol, SizeSource]) -> dict[Symbol, Derived]:
             products = (each.split("*") for each in _PRODUCT.findall(source.expression))
             factors = (sorted(name for name in each if name in names) for each in products)
             is_of_product = len(operands) == len(names) and all(f in ([], names) for f in factors)
-            derived[symbol] = Derived(operands, is_of_product)
+            derived[symbol] = Computed(operands, is_of_product)
     return derived

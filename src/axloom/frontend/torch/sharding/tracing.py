@@ -130,7 +130,10 @@ class TracedCall:
         )
 
     def computes_as(self, other: TracedCall) -> bool:
-        ours, theirs = (replace(each.outline, numbers=[]) for each in (self, other))
+        ours, theirs = (
+            replace(each.outline, numbers=[n for n in each.outline.numbers if isinstance(n, str)])
+            for each in (self, other)
+        )
         return (self.code, self.details, ours) == (other.code, other.details, theirs)
 
     def translated(self) -> tuple[Graph, dict[Symbol, SizeSource]]:

@@ -137,6 +137,8 @@ class Variants:
                     _logger.debug("a sharded call cannot be symbolic: %s", error, exc_info=True)
                     self._failures[key, pattern] += 1
                     causes.append(str(error))
+        if causes and not fixed.guards.effect and not fixed.fits(example.tensors):
+            fixed = planner.trace(example, torch.is_grad_enabled())  # It replaces stored symbols.
         if is_ragged:
             raise RankError(_different_lengths(call, everyone, causes))
         return self._kept(call, example, key, everyone, fixed)
@@ -155,6 +157,8 @@ class Variants:
         is_alike = traced.outline.structure == fixed.outline.structure
         if not is_alike or traced.transcript != fixed.transcript:
             raise ShardingError("the code does something else when it is given symbolic sizes.")
+        if traced.guards.effect and not fixed.guards.effect:
+            raise ShardingError(f"the code {traced.guards.effect}")
         for positions in traced.symbols.needed_exactly():
             self._history.note_needed(example, positions)
         _require(traced.conditions, call, everyone)
