@@ -168,6 +168,21 @@ def llama_on_own_lengths(folder):
     assert check_own_lengths(llama(1).train(), steps, text, with_padding, lambda r: r.loss) == 2
 
 
+def accumulating_on_own_lengths(folder):
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("data",))
+    reference, model = Rows(lambda rows: flat(rows).square().mean()), None
+    for step, lengths in enumerate([(4, 9), (6, 3), (5, 7), (8, 4)]):
+        everyones = [features(length, seed) for seed, length in enumerate(lengths)]
+        own = {k: own_rows(v, mesh) for k, v in everyones[dist.get_rank()].items()}
+        model = model or axloom.parallelize(copy.deepcopy(reference), kwargs=own, mesh=mesh)
+        with model.no_sync() if step in (1, 2) else contextlib.nullcontext():
+            model(**own).backward()
+        assert model.up.weight.grad.placements[0].is_partial() == (step in (1, 2))
+        reference(**listed(everyones)).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters()):
+        assert_close(ours.grad.to_local(), theirs.grad, **CLOSE)
+
+
 def bert_on_own_lengths(folder):
     torch.manual_seed(0)
     reference = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, num_hidden_layers=1))

@@ -13,6 +13,7 @@ SCENARIOS = {
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
         "in_int8", "complex_numbers",
         "both_links", "over_gloo", "accumulation", "accumulation_in_other_dtypes",
+        "size_scenarios.accumulating_on_own_lengths",
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
         "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
         "user_scenarios.ways_to_read_values", "user_scenarios.weights_in_segments",
