@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional
 from torch.testing import assert_close
-from user_scenarios import CLOSE, assert_same_gradients, sharded_copy, whole
+from user_scenarios import CLOSE, assert_same_gradients, assert_same_state, sharded_copy, whole
 
 import axloom
 from axloom.errors import RankError
@@ -144,6 +144,7 @@ def check_own_lengths(reference, steps, arguments, padded, loss_of, mesh=None, *
             )
             given = {model: own, reference: padded(everyones)}
             assert_same_gradients(lambda m, given=given: loss_of(m(**given[m])), model, reference)
+    assert_same_state(model, reference)
     return made.call_count
 
 
@@ -238,6 +239,41 @@ def counts_over_own_lengths(folder):
         return spread + (pooled(rows) @ pooled(rows).T).cos().mean() + flat(rows).amax()
 
     assert check_own_lengths(Rows(loss), [(3, 7), (9, 2)], features, listed, lambda r: r) == 1
+
+
+class Along(nn.Module):
+    """Each row's result depends on its own length. Like `Rows`, it also takes a list of batches."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm = nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4)
+        self.places, self.gain = nn.Embedding(16, 4), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        batches = [self.conv(each.mT) for each in (x if isinstance(x, list) else [x])]
+        if isinstance(x, list):
+            joined = self.norm(torch.cat([flat(each.mT) for each in batches]))
+            parts = joined.split([each[:, 0].numel() for each in batches])
+            return torch.cat([self.rows(part.view(3, -1, 4)) for part in parts])
+        return self.rows(self.norm(batches[0]).mT)
+
+    def rows(self, h):
+        length = h.shape[1]
+        h = h + self.places(torch.arange(length).flip(0)) * self.gain / length**0.5
+        best = h.gather(1, h.argmax(1, keepdim=True))[:, 0]
+        steps = (h[:, 1:] - h[:, :-1]).square().mean(1)
+        return best + steps + h[:, -1] + (h.softmax(1) * h.cumsum(1)).sum(1) + h.std(1)
+
+
+def along_own_lengths(folder):
+    assert check_own_lengths(Along(), [(4, 7), (9, 5)], features, listed, lambda r: r) == 1
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("data",))
+    columns = torch.ones(9, 40, 8)[: 5 + 3 * dist.get_rank(), :30]  # The batch comes second.
+    x = DTensor.from_local(columns, mesh, [Shard(1)])
+    dropped = axloom.parallelize(nn.Dropout(), x, mesh=mesh)(x).to_local()
+    assert dropped.shape == columns.shape
+    assert 0.9 < dropped.mean() < 1.1
 
 
 def own_lengths_on_two_dims(folder):

@@ -80,7 +80,7 @@ def test_fsdp_follows_one_process(tmp_path, world, scenario):
     [
         (2, "changing_sizes generating generating_with_gpt2 generating_with_t5"),
         (2, "llama_on_own_lengths bert_on_own_lengths t5_on_own_lengths"),
-        (2, "counts_over_own_lengths own_lengths_that_have_no_meaning"),
+        (2, "counts_over_own_lengths along_own_lengths own_lengths_that_have_no_meaning"),
         (4, "own_lengths_on_two_dims"),
     ],
 )

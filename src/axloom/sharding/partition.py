@@ -54,6 +54,8 @@ class Request:
     accumulates: bool = False
     """Whether the parameters' gradients may be returned partial."""
     goal: Goal = field(default_factory=Goal)
+    settled: Mapping[Tensor, int] = field(default_factory=dict)
+    """Tensors that must not be sent along a mesh dim, so the search leaves their nodes alone."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from typing import NamedTuple
 from axloom.errors import ShardingError
 from axloom.ir.combiners import SUM
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, Tensor, When, index_value, reads_in
-from axloom.ir.graph import Annotate, Compute, Graph, Map, Node, Reduce, Scatter
+from axloom.ir.graph import Annotate, Compute, Graph, Map, Node, Reduce, Scatter, all_nodes
 from axloom.ir.index import (
     Atom,
     Index,
@@ -89,15 +89,15 @@ def ragged_partition(
 
     `seeds` are the inputs from which random numbers follow.
     """
-    made = None
     try:
         axes, of_counts = _with_derived(_axes(request, own_parts), derived)
         graph, counts = _rewritten(request.graph, axes)
-        made = partition(replace(request, graph=graph) if graph is not request.graph else request)
+        tensors = (*graph.inputs, *(t for node in all_nodes(graph.nodes) for t in node.results))
+        settled = {tensor: axes.mesh_dim for tensor in tensors if axes.varies(tensor.shape)}
+        made = partition(replace(request, graph=graph, settled=settled))
         require_sound(made, axes, seeds)
     except ShardingError as error:
-        is_ordinary = made and made.request.graph is request.graph
-        return made if made and is_ordinary else partition(request), str(error)
+        return partition(request), str(error)
     return made, Ragged(request.mesh.shape, axes, (*counts, *of_counts))
 
 

@@ -101,8 +101,10 @@ def _freedom(site: Site, own: Divisions, start: Partition, has_marks: bool) -> t
         is_kept = not (site.is_input or goal.is_automatic or has_marks)
         is_fixed = is_kept or tensor in start.pins or tensor not in request.names
 
+    settled = set(map(request.settled.get, (*site.results, *site.inputs)))
+
     def is_free(dim: int) -> bool:
-        if is_fixed or request.mesh.shape[dim] == 1:
+        if is_fixed or request.mesh.shape[dim] == 1 or dim in settled:
             return False
         if _cuts(own[dim]):  # By hand, experts never come to their tokens, whatever that saves.
             return goal.is_automatic or (dim in start.contested and not isinstance(site, Grouped))
