@@ -26,6 +26,8 @@ WAKING_L2_SHARE = 0.7
 """Share of one L2 cache from which a call's tensors wake threads for less work than that. Measured:
 on two Zen 5 cores, adding float64 arrays takes 3.7 us alone and 4.8 us shared at half of the cache,
 8.0 and 5.8 us at nearly all of it, and 15.4 and 7.1 us at 1.3 times it."""
+HELPED_SHARES = 4
+"""Threads whose tasks one thread may take, itself included. Estimate."""
 SERIAL_SHARE = 16
 """One thread may delay the others by one part in this many of their time. Estimate."""
 GATHER_INSTRUCTIONS = 12

@@ -12,7 +12,8 @@
   ptr,  ; 8 GOMP_parallel
   ptr,  ; 9 GOMP_barrier
   ptr,  ; 10 omp_get_thread_num
-  ptr   ; 11 omp_get_num_threads
+  ptr,  ; 11 omp_get_num_threads
+  i64   ; 12 how many threads' shares of the tasks each may take from, its own included
 }
 %Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `launcher.py`
 %Worker = type {
@@ -141,7 +142,9 @@ call:
   store i64 %team, ptr %worker.team
   %worker.owner = getelementptr %Worker, ptr %worker, i32 0, i32 3
   store i64 %member, ptr %worker.owner
-  %shares = call i64 @llvm.umin.i64(i64 %team, i64 4)
+  %reach.at = getelementptr %Run, ptr %run, i32 0, i32 12
+  %reach = load i64, ptr %reach.at
+  %shares = call i64 @llvm.umin.i64(i64 %team, i64 %reach)
   %worker.shares = getelementptr %Worker, ptr %worker, i32 0, i32 4
   store i64 %shares, ptr %worker.shares
   %worker.held = getelementptr %Worker, ptr %worker, i32 0, i32 5
