@@ -22,10 +22,10 @@ WAKING_WORK = 400_000
 """Work of a whole native call, below which it stays on the calling thread. Measured: on two Zen 5
 cores, a second thread costs 2 to 5 us if it spins and 20 us if it sleeps, and repays that from
 about 10 us of work."""
-WAKING_L2_SHARE = 0.7
+WAKING_L2_SHARE = 0.6
 """Share of one L2 cache from which a call's tensors wake threads for less work than that. Measured:
-on two Zen 5 cores, adding float64 arrays takes 3.7 us alone and 4.8 us shared at half of the cache,
-8.0 and 5.8 us at nearly all of it, and 15.4 and 7.1 us at 1.3 times it."""
+on two Zen 5 cores that spin, sharing a float64 sum or dot product is 0.9x to 1.0x as fast at half
+of the cache, 1.1x to 1.5x at two thirds, and 2x at 1.3 times the cache."""
 HELPED_SHARES = 4
 """Threads whose tasks one thread may take, itself included. Estimate."""
 SERIAL_SHARE = 16

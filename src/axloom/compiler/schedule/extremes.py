@@ -50,7 +50,8 @@ def first_position(member: Placed) -> Expr | None:
     assert isinstance(node, Reduce)
     at, position, guards = node.bodies[1], _position(node), list[Index]()
     while isinstance(at, When):
-        at, guards = at.then, [*guards, *(substitute(each, point) for each in at.conditions)]
+        guards += [substitute(each, point) for each in at.conditions]
+        at = at.then
     if position is None or node.ragged or member.windows or lookups_in([position, *guards]):
         return None
     rising = [position := substitute(position, point), *(-each for each in guards)]

@@ -29,8 +29,8 @@ class CopiedRun(NamedTuple):
 
 def copied_run(loop: For) -> CopiedRun | None:
     body, conditions = loop.body, loop.conditions
-    if len(body) == 1 and isinstance(body[0], If):
-        body, conditions = body[0].then, (*conditions, *body[0].conditions)
+    if len(body) == 1 and isinstance(choice := body[0], If):
+        body, conditions = choice.then, (*conditions, *choice.conditions)
     match body:
         case (For(lane, (Store((target,), (Read() as source,), None),), Mark.VECTORIZE, ()),):
             steps = [(offset(each), var) for each in (target, source) for var in (lane, loop.var)]
