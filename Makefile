@@ -86,6 +86,7 @@ fuzz-sharding: $(VENV)/dev.stamp
 	PYTHONPATH=tests $(BIN)/python tests/random_graphs/sharded_graphs.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_random_cuts.py $(SEED) 2000
 	$(BIN)/python tests/sharding/test_sharded_gradients.py $(SEED) 200
+	$(BIN)/python tests/sharding/test_random_searches.py $(SEED) 800
 
 test-hosts: $(VENV)/dev.stamp
 	$(BIN)/python tests/sharding/two_hosts.py

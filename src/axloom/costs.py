@@ -490,12 +490,13 @@ each part adds a branch to a reshard. Estimate."""
 COLLECTIVE_LATENCY_BYTES = 4096
 """Bytes charged for each collective on top of its data, so that of two routes with about the same
 traffic, the one with fewer collectives wins. Estimate."""
-SECONDS_PER_WORK = 2e-11
-"""Seconds for an element-instruction, or a contraction's multiply-add, on one device. Estimate."""
+SECONDS_PER_WORK = 2.5e-11
+"""Seconds for an element-instruction, or a contraction's multiply-add, on one device. Measured:
+this and the next two were fitted to benchmarks/predicted_order.py, with a Zen 5 core a rank."""
 SECONDS_PER_TOUCHED_BYTE = 5e-11
-"""Seconds for a device to read or write a byte of its memory. Estimate."""
-SECONDS_PER_SENT_BYTE = 4e-10
-"""Seconds for each byte that a device sends in a collective. Estimate."""
+"""Seconds for a device to read or write a byte of its memory. Measured: as above."""
+SECONDS_PER_SENT_BYTE = 1.6e-10
+"""Seconds for each byte that a device sends. Measured: as above, so through shared memory."""
 SECONDS_PER_COLLECTIVE = 5e-5
 """Seconds for a collective between two devices, besides its bytes. Estimate."""
 REPEATED_BYTE_SHARE = 1 / 256

@@ -12,6 +12,7 @@ SCENARIOS = {
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
         "in_int8", "complex_numbers",
+        "search_scenarios.searched_for_training", "search_scenarios.sequence_parallel",
         "both_links", "over_gloo", "accumulation", "accumulation_in_other_dtypes",
         "size_scenarios.accumulating_on_own_lengths",
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",

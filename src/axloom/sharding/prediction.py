@@ -61,7 +61,7 @@ class Prices(NamedTuple):
 SECONDS = Prices(
     costs.SECONDS_PER_WORK,
     costs.SECONDS_PER_TOUCHED_BYTE,
-    2 * costs.SECONDS_PER_TOUCHED_BYTE,
+    costs.SECONDS_PER_TOUCHED_BYTE,
     costs.SECONDS_PER_SENT_BYTE,
     costs.SECONDS_PER_COLLECTIVE,
 )
