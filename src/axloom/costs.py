@@ -500,7 +500,7 @@ SECONDS_PER_SENT_BYTE = 1.6e-10
 SECONDS_PER_COLLECTIVE = 5e-5
 """Seconds for a collective between two devices, besides its bytes. Estimate."""
 REPEATED_BYTE_SHARE = 1 / 256
-"""In a plan by hand, the sent bytes that a touched byte is worth. That is enough to cut a norm for
+"""Under sequence parallelism, the sent bytes that a touched byte is worth: enough to cut a norm for
 the price of summing its weight's gradient, and too little to move a layer. Estimate."""
 TWIN_CONTEXT = 40
 """Nodes before and after two nodes that must match for them to share a decision. This tells apart

@@ -58,6 +58,8 @@ class Chooser:
         """The placement in which each tensor is given or computed."""
         self.annotations: dict[Tensor, tuple[str, ...]] = {}
         """For each tensor and mesh dim, the user's annotation that led to its role."""
+        self.contested = set[int]()
+        """The mesh dims along which two annotations' shards met, and one had to give way."""
         self._mesh, self._dims, self._readers = mesh, range(len(mesh.shape)), readers
         self._copies: dict[Tensor, list[Placement]] = {}
         """Every placement of a tensor that earlier nodes have paid for."""
@@ -191,6 +193,8 @@ class Chooser:
                 options.append(cut.because(self.annotations[tensor][dim]))
                 if all(cut.role_of(other) == held for other, held in shards.items()):
                     return options[-1:]
+        if len({self.annotations[tensor][dim] for tensor in shards}) > 1:
+            self.contested.add(dim)
         if shards:
             return [*options, UNDIVIDED]
         # A sum stays partial as long as that makes its reduction neither larger nor repeated.

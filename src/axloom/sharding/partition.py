@@ -71,7 +71,7 @@ class Partition:
     annotations: Mapping[Tensor, tuple[str, ...]]
     conflicts: tuple[str, ...]
     contested: frozenset[int]
-    """The mesh dims that have a conflict."""
+    """The mesh dims along which annotations pull different ways."""
     runs: Sequence[Sequence[Run]]
     """The nodes of each pass, each once. `forward` and `backward` add the reshards."""
     placements: Mapping[Tensor, Placement]
@@ -158,7 +158,11 @@ def partition(request: Request) -> Partition:
     chooser.narrow(list(live), list(map(delivered, graph.needed)), free)
 
     runs = [[Run(n, chooser.divisions[n]) for n in expanded(ops) if n in live] for ops in passes]
-    reasons = chooser.annotations, conflicts.messages, frozenset(conflicts.mesh_dims)
+    reasons = (
+        chooser.annotations,
+        conflicts.messages,
+        frozenset(conflicts.mesh_dims | chooser.contested),
+    )
     deliveries = {tensor: delivered(tensor) for tensor in graph.needed}
     return Partition(
         request, pins, segments, routed, *reasons, runs, chooser.placements, deliveries

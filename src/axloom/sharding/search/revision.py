@@ -1,10 +1,10 @@
 """Revise the partition that propagation gave, wherever the user has left that to the search.
 
-| When                           | What may change                                 | For the least |
-|--------------------------------|-------------------------------------------------|---------------|
-| `shardings="auto"`             | All that no annotation pins                     | Time          |
-| Annotations conflict           | The same along those mesh dims, but the outputs | Bytes sent    |
-| A glob names a module's result | Work that every device would repeat             | Bytes sent    |
+| When                           | What may change             | For the least               |
+|--------------------------------|-----------------------------|-----------------------------|
+| `shardings="auto"`             | All that no annotation pins | Time                        |
+| Annotations conflict           | Nodes, along that mesh dim  | Time, if it also sends less |
+| A glob names a module's result | Work that devices repeat    | Bytes sent                  |
 
 The last row is sequence parallelism: the layers stay as their weights divide them, and the norms
 between them are cut, so that each all-reduce becomes a reduce-scatter and an all-gather.
@@ -19,8 +19,8 @@ from dataclasses import replace
 from axloom import costs
 from axloom.errors import ShardingError
 from axloom.ir.graph import Annotate, Compute, External
-from axloom.ops.experts import Grouped
 from axloom.sharding.choice import obeying
+from axloom.sharding.cuts import Routed
 from axloom.sharding.data_parallel import as_if_whole, finished
 from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.partition import Partition, Request, partition
@@ -79,15 +79,14 @@ def _revised(start: Partition) -> Partition:
     found = _partition(start, _solved(start, starts, is_free, predictor))
     if goal.is_automatic or marks:
         return found
-    return min(start, found, key=lambda each: predictor.price(each, _TRAFFIC))
+    is_leaner = predictor.price(found, _TRAFFIC) < predictor.price(start, _TRAFFIC)
+    return found if is_leaner else start
 
 
 def _prices(start: Partition, marks: Sequence[Annotate]) -> Prices:
-    if start.request.goal.is_automatic:
+    if start.request.goal.is_automatic or not marks:
         return SECONDS
     share = costs.REPEATED_BYTE_SHARE
-    if not marks:
-        return _TRAFFIC._replace(touched=share)
     # Two collectives are meant to replace one, but nobody wants a third for a norm's statistics.
     size = min(start.placements[mark.result].local_bytes(mark.result) for mark in marks)
     return Prices(touched=share, sent=1, collective=share, least_gathered=size)
@@ -106,9 +105,12 @@ def _freedom(site: Site, own: Divisions, start: Partition, has_marks: bool) -> t
     def is_free(dim: int) -> bool:
         if is_fixed or request.mesh.shape[dim] == 1 or dim in settled:
             return False
-        if _cuts(own[dim]):  # By hand, experts never come to their tokens, whatever that saves.
-            return goal.is_automatic or (dim in start.contested and not isinstance(site, Grouped))
-        return goal.is_automatic or dim in start.contested or has_marks
+        if not _cuts(own[dim]):
+            return goal.is_automatic or dim in start.contested or has_marks
+        # By hand, an input keeps its cut, and experts never come to their tokens.
+        is_routed = any(isinstance(cut, Routed) for cut in own[dim].loops.values())
+        is_input = isinstance(site, Port) and site.is_input
+        return goal.is_automatic or (dim in start.contested and not (is_routed or is_input))
 
     return tuple(map(is_free, range(len(own))))
 
