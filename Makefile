@@ -8,7 +8,7 @@
 #   make fuzz-schedules              check 10,000 random schedules; takes SEED and SCHEDULES
 #   make accuracy                    measure the vector maths at every float32; takes FUNCTIONS
 #   make opinfo                      check PyTorch's own operator samples; OPINFO_ARGS=--help lists filters
-#   make fuzz-sharding               check 4,200 annotated programs: with symbols, segments, halos, gradients
+#   make fuzz-sharding               check 5,000 sharded programs: symbols, segments, halos, gradients, search
 #   make test-hosts                  train across two network namespaces, and then cut their link
 #   make models                      check pretrained models: inference, generation, training; takes CHECKS
 #   make fuzz-export                 load 2,000 mutations of exported files; takes SEED and COUNT
@@ -132,7 +132,9 @@ bench-sharding: $(VENV)/dev.stamp
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/tensor_parallel.py
 	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/sharded_generation.py
 	$(BIN)/python benchmarks/fsdp.py
+	$(BIN)/torchrun --standalone --nproc-per-node 2 benchmarks/predicted_order.py
 	$(BIN)/python benchmarks/large_plan.py
+	$(BIN)/python benchmarks/large_plan.py --auto
 
 test-cuda: $(VENV)/dev.stamp
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "" tests/cuda

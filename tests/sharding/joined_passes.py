@@ -53,9 +53,14 @@ def simulation_of_two_calls(partition):
 def simulated_passes(function, args, mesh, shardings, fsdp=None, accumulates=False):
     """Last comes a function from the call's tensors and the tangents to results and gradients."""
     model = function if isinstance(function, torch.nn.Module) else None
-    planner, call = Planner(mesh, shardings, Options(), fsdp), ModelCall(model, function, args, {})
-    traced = planner.trace(call, backward=True)
-    job = planner.later(call, traced, planner.first(call).partition())
+    globs, goal = parse_shardings(shardings)
+    planner, call = (
+        Planner(mesh, globs, Options(), fsdp, goal),
+        ModelCall(model, function, args, {}),
+    )
+    with Marks(model, globs).installed():
+        job = planner.training(call, planner.first(call))
+    traced = job.traced
     partition = replace(job, accumulates=accumulates).partition()
     devices = simulation_of_two_calls(partition)
 

@@ -200,7 +200,7 @@ def test_bad_settings_are_refused(settings, error, message):
     assert not model[0]._forward_hooks
 
 
-@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_sequence_parallelism_splits_each_all_reduce(backward):
     with torch.device("meta"):
         model = llama(**WIDE, num_key_value_heads=4, vocab_size=32000)
@@ -216,6 +216,7 @@ def test_sequence_parallelism_splits_each_all_reduce(backward):
     assert plan.predicted.sent - norms <= plain.predicted.sent
 
 
+@pytest.mark.slow
 def test_sequence_parallelism_gives_eagers_gradients():
     model = llama(1, use_cache=False)
     check_gradients(model, (tokens(2, 7),), Mesh(model=2), LLAMA_GLOBS | SEQUENCE)

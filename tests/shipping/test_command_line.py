@@ -180,6 +180,17 @@ def test_plan_takes_a_mesh_and_shardings(run):
     assert planned["placements"]["x"] == ["data", None] and not planned["collectives"]
 
 
+def test_plan_searches_within_a_memory(run):
+    run("export cli_models.py:build -o m.axloom")
+    for model in ("cli_models.py:build", "m.axloom"):
+        free = run(f"plan {model} --mesh m=2 --shard auto --memory 1.5GiB --json")["predicted"]
+        memory = free["memory"] - 1
+        tight = run(f"plan {model} --mesh m=2 --shard auto x=None,None --memory {memory} --json")
+        assert tight["predicted"]["memory"] <= memory
+        assert tight["predicted"]["seconds"] > free["seconds"]
+        assert tight["placements"]["x"] == [None, None]
+
+
 def test_info_clears_only_axloom_s_own_files(run, monkeypatch, tmp_path):
     monkeypatch.setenv("AXLOOM_CACHE_DIR", str(tmp_path))
     (tmp_path / f"{'a' * 64}.bin").write_bytes(b"12345")
@@ -197,6 +208,7 @@ def test_help_and_version(run):
     ("line", "code", "message"),
     [
         ("", 2, "required: COMMAND"),
+        ("plan cli_models.py:build --mesh m=2 --memory lots", 2, "not a number of bytes"),
         ("bench cli_models.py", 2, "say which function"),
         ("bench cli_models.py:mlp", 2, "mlp takes arguments"),
         ("bench cli_models.py:mlp --input x=float32[n]", 2, "--size n=8"),
