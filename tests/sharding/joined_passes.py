@@ -11,10 +11,12 @@ from axloom import pipeline
 from axloom.frontend.torch.aten.randomness import seed_source
 from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.marks import Marks
 from axloom.frontend.torch.sharding.planning import Planner
 from axloom.frontend.torch.sharding.structures import take_apart
 from axloom.options import Options
 from axloom.sharding import simulation
+from axloom.sharding.annotations import parse_shardings
 from axloom.sharding.mesh import devices_of
 from axloom.sharding.placement import PARTIAL
 from axloom.sharding.training import training_programs
@@ -54,10 +56,8 @@ def simulated_passes(function, args, mesh, shardings, fsdp=None, accumulates=Fal
     """Last comes a function from the call's tensors and the tangents to results and gradients."""
     model = function if isinstance(function, torch.nn.Module) else None
     globs, goal = parse_shardings(shardings)
-    planner, call = (
-        Planner(mesh, globs, Options(), fsdp, goal),
-        ModelCall(model, function, args, {}),
-    )
+    planner = Planner(mesh, globs, Options(), fsdp, goal)
+    call = ModelCall(model, function, args, {})
     with Marks(model, globs).installed():
         job = planner.training(call, planner.first(call))
     traced = job.traced

@@ -1,14 +1,17 @@
 """What each rank runs for the plans that the search finds. See `rank_scenarios.py`."""
 
 import copy
+from unittest import mock
 
 import pytest
+import torch
 from tiny_models import LLAMA_GLOBS, llama, tokens
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import axloom
 from axloom.errors import ShardingError
+from axloom.sharding.search import revision
 
 MESH, CLOSE = axloom.Mesh(model=2), {"rtol": 1e-4, "atol": 2e-5}
 
@@ -39,6 +42,17 @@ def searched_for_training(folder):
     axloom.parallelize(model, ids, memory=1.4 * weights, **settings)
     assert 4 * sum(each.to_local().numel() for each in model.parameters()) < 0.7 * weights
     follows(model, reference)
+
+
+@torch.no_grad()
+def searched_for_serving(folder):
+    """At these prices the search cuts all that it can, the key-value cache included."""
+    reference, ids = llama(1), tokens(2)
+    with mock.patch.object(revision, "SECONDS", revision.SECONDS._replace(collective=1e-9)):
+        model = axloom.parallelize(copy.deepcopy(reference), ids, mesh=MESH, shardings="auto")
+        for prompt in (ids, ids[:1]):
+            ours, theirs = (m.generate(prompt, max_new_tokens=4) for m in (model, reference))
+            assert torch.equal(ours, theirs)
 
 
 def sequence_parallel(folder):

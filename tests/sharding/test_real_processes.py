@@ -12,7 +12,7 @@ SCENARIOS = {
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
         "in_int8", "complex_numbers",
-        "search_scenarios.searched_for_training", "search_scenarios.sequence_parallel",
+        "search_scenarios.searched_for_training",
         "both_links", "over_gloo", "accumulation", "accumulation_in_other_dtypes",
         "size_scenarios.accumulating_on_own_lengths",
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
@@ -89,6 +89,13 @@ def test_sizes_may_change_and_differ(tmp_path, world, names):
     scenarios = [f"size_scenarios.{name}" for name in names.split()]
     run = torchrun("rank_scenarios.py", tmp_path, f"{world}:{','.join(scenarios)}")
     assert len(list(tmp_path.glob("size_scenarios.*"))) == world * len(scenarios), run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["searched_for_serving", "sequence_parallel"])
+def test_a_searched_plan_follows_one_process(tmp_path, scenario):
+    run = torchrun("rank_scenarios.py", tmp_path, f"2:search_scenarios.{scenario}")
+    assert len(list(tmp_path.glob(f"*.{scenario}-2-*"))) == 2, run.stderr
 
 
 @pytest.mark.slow

@@ -113,11 +113,27 @@ def test_few_rows_cut_the_weights_and_many_cut_the_batch():
     assert 'Reproduced by:\n  shardings={\n      "x": ("m", None),\n  }' in str(many)
 
 
+@pytest.mark.parametrize("mesh", [Mesh(m=1), Mesh(m=7), Mesh(a=2, b=1, c=3)])
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda: np.arange(6) * 2, ()),
+        (lambda x: x, (np.ones((6, 6)),)),
+        (lambda x, unused: x.sum(), (np.ones((0, 6)), np.ones(6))),
+    ],
+)
+def test_a_call_with_little_to_divide_has_a_plan(function, args, mesh):
+    plan = axloom.plan(function, *args, mesh=mesh, shardings="auto", strict=True)
+    assert "Predicted for a device" in str(plan) and not plan.collectives
+    np.testing.assert_array_equal(plan.simulate(*args), function(*args))
+
+
 def test_an_annotation_pins_part_of_the_search():
     shardings = {"x": (None, None), "down": (None, "m"), "*": "auto"}
     plan = axloom.plan(mlp, *mlp_arrays(4), mesh=Mesh(m=4), shardings=shardings)
     assert plan.placements == {"x": (None, None), "up": (None, "m"), "down": (None, "m")}
     assert [each.kind for each in plan.collectives] == ["all_gather"]
+    assert outline(axloom.plan(mlp, *mlp_arrays(4), mesh=Mesh(m=4), **plan.recipe)) == outline(plan)
 
 
 def test_the_search_cuts_a_fused_weight_by_segments():

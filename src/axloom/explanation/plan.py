@@ -198,7 +198,7 @@ class Plan:
 
         >>> found = axloom.plan(np.exp, np.ones((8, 2)), mesh=mesh, shardings="auto")
         >>> found.recipe
-        {'shardings': {'args[0]': ('data', None)}}
+        {'shardings': {'x': ('data', None)}}
         """
         return self._recipes.exact
 

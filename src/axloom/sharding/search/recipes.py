@@ -74,7 +74,8 @@ def recipes_for(found: Partition, predicted: Prediction) -> Recipes:
     cut, goal = _cut_inputs(found, None), replace(request.goal, must_fit=False)
     least = costs.LIGHT_INPUT_SHARE * max(map(example_bytes, cut), default=0)
     heavy = [t for t in cut if example_bytes(t) >= least or t not in request.parameters]
-    recipe, made = tried(heavy, None, goal)
+    asked = (t for t in request.graph.inputs if t in request.pins and request.pins[t].is_open)
+    recipe, made = tried([*asked, *heavy], None, goal)
     if _outline(made) == outline and slowdown(made) < 0.01:
         return replace(near, exact=recipe)
     return near
