@@ -266,3 +266,15 @@ def test_a_dilated_window_may_lie_wholly_in_the_padding(compiler):
         return F.max_pool2d(x, 2, 1, padding=1, dilation=(3, 2), return_indices=True)
 
     compiler.check(pool, torch.randn(2, 3, 2, 5))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_large_and_uneven_windows_are_pooled_an_axis_at_a_time(compiler, layout):
+    def pools(x):
+        maxima = F.max_pool2d(x, 11, 2, 4, ceil_mode=True, return_indices=True)
+        means = F.avg_pool2d(x, (10, 12), 3, 2, count_include_pad=False)
+        return maxima, means, F.adaptive_max_pool2d(x, (5, 3), True), F.adaptive_avg_pool2d(x, 4)
+
+    x = torch.randn(2, 9, 23, 18).contiguous(memory_format=layout)
+    x[0, 1, 4, 5] = torch.nan
+    compiler.check(pools, x)

@@ -40,6 +40,8 @@ class PooledAxis(NamedTuple):
     size: Callable[[Index], Index]
     """What an average divides by."""
     dilation: Index = 1
+    is_uneven: bool = False
+    """Whether the windows may start unevenly far apart."""
 
 
 def sliding(
@@ -76,8 +78,9 @@ def adaptive(shape: Shape, counts: Shape) -> list[PooledAxis]:
         def stop(i: Index) -> Index:
             return ceil_div((i + 1) * extent, count)
 
-        taps = extent // count if extent % count == 0 else ceil_div(extent, count) + 1
-        return PooledAxis(count, taps, start, stop, lambda i: stop(i) - start(i))
+        is_uneven = extent % count != 0
+        taps = ceil_div(extent, count) + 1 if is_uneven else extent // count
+        return PooledAxis(count, taps, start, stop, lambda i: stop(i) - start(i), 1, is_uneven)
 
     require(0 not in shape and 0 not in counts, "it pools nothing")
     return list(map(axis, shape[-len(counts) :], counts))
@@ -110,7 +113,7 @@ def max_pool(build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis]) -> list
         first = (maximum(start, start % axis.dilation) for axis, start in zip(axes, starts))
         return select(numbers[i].eq(dtype.highest), index_value(dot(first, strides)), found)
 
-    peaks = _pool(build, x, axes, MAX, lambda _, at, __: widened(x[at]))
+    peaks = _pool_values(build, x, axes, MAX)
     numbers = _pool(build, x, axes, MIN, candidate)
     return [with_dtype(build, peaks, x.dtype), build.map(peaks.shape, position)]
 
@@ -156,7 +159,7 @@ def average_pool(
     build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis], divisor: int | None = None
 ) -> Tensor:
     """A `divisor` replaces the size of each window."""
-    sums = _pool(build, x, axes, SUM, lambda _, at, __: widened(x[at]))
+    sums = _pool_values(build, x, axes, SUM)
     return build.map(sums.shape, lambda i: _divided(sums[i], i, axes, divisor).to(x.dtype))
 
 
@@ -193,6 +196,24 @@ def average_pool_gradient(
 def _divided(value: Expr, at: Point, axes: Sequence[PooledAxis], divisor: int | None) -> Expr:
     size = divisor or product(axis.size(i) for axis, i in zip(axes, at[-len(axes) :]))
     return call("div" if value.dtype.is_float else "quotient", value, scalar(size, value.dtype))
+
+
+def _pool_values(
+    build: GraphBuilder, x: Tensor, axes: Sequence[PooledAxis], combiner: Combiner
+) -> Tensor:
+    """Large or uneven windows are pooled an axis at a time. The last may need gathers, and by then
+    little is left to gather."""
+
+    def pooled(x: Tensor, axes: Sequence[PooledAxis]) -> Tensor:
+        return _pool(build, x, axes, combiner, lambda _, at, __: widened(x[at]))
+
+    is_large = hint(product(axis.taps for axis in axes)) >= costs.FEWEST_SEPARATED_TAPS
+    if not any(axis.is_uneven or (is_large and axis.windows != 1) for axis in axes):
+        return pooled(x, axes)
+    for number, axis in enumerate(axes, len(x.shape) - len(axes)):
+        later = x.shape[number + 1 :]
+        x = pooled(x, [axis, *(adaptive(later, later) if later else ())])
+    return x
 
 
 def _pool(
