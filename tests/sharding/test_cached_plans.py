@@ -123,6 +123,20 @@ def test_the_values_of_constants_are_not_stored(translations):
     assert len(translations) == 2
 
 
+def test_a_plan_for_symbolic_sizes_is_stored_with_the_guards_of_its_translation(translations):
+    def pooled(x):
+        return nn.functional.adaptive_avg_pool1d(x, 2) + x.cumprod(1)[:, -2:]
+
+    counts = []
+    for _ in range(2):
+        net = axloom.parallelize(Net(pooled), X, mesh=axloom.Mesh(m=1))
+        for length in (4, 6, 8, 5):
+            x = torch.linspace(0, 1, 3 * length).view(3, length)
+            assert_close(net(x), pooled(x))
+        counts.append(len(translations))
+    assert counts[0] == counts[1]
+
+
 def test_native_state_that_no_guard_sees_gets_no_stale_plan(monkeypatch, tmp_path):
     for name in ("a", "longer"):
         (tmp_path / name).mkdir()
