@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import enum
 import functools
 import struct
@@ -80,11 +79,14 @@ class SegmentCall:
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
         )
-        self.is_brief = sum(work) < (PARALLEL_WORK if _fills_l2(segment, sizes) else WAKING_WORK)
+        total = sum(work)
+        self.is_brief = total < PARALLEL_WORK or (
+            total < WAKING_WORK and not _fills_l2(segment, sizes)
+        )
         """Whether it ends too soon to be worth waking a thread, or releasing the GIL."""
         threads = 1 if self.is_brief else threads
         # In a short call, moving a neighbour's data to this cache costs more than helping saves.
-        self._reach = 1 if sum(work) < WAKING_WORK else HELPED_SHARES
+        self._reach = 1 if total < WAKING_WORK else HELPED_SHARES
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
         rows = zip(kernels, segment.arguments, teams)
@@ -114,7 +116,7 @@ class SegmentCall:
         return [
             *(self._steps.ctypes.data, len(self.segment.nests), slots),
             *(in_scratch(self._counter_bytes), self._scratch_each, in_scratch(0), self._threads, 0),
-            *dataclasses.astuple(openmp or OpenMP()),
+            *vars(openmp or OpenMP()).values(),
             self._reach,
         ]
 
@@ -161,6 +163,8 @@ def deal(
     launches: Sequence[KernelLaunch], work: Sequence[int], is_parallel: Sequence[bool], threads: int
 ) -> list[Team]:
     """A team for each nest of the launches, given its work and whether threads can share it."""
+    if threads == 1:  # Generation has new sizes at every token, so it deals at every token.
+        return [Team(1, 0, Wait.NOTHING)] * len(work)
     teams: list[Team] = []
     were_many = False
 

@@ -21,11 +21,12 @@ from axloom.frontend.torch.sharding.dtensors import local_part
 from axloom.frontend.torch.sharding.links import as_bytes
 from axloom.frontend.torch.sharding.state import current
 from axloom.frontend.torch.sharding.structures import Parts
+from axloom.frontend.torch.translation.calling import likeness_test
 
 _HOOKS = re.compile(r"_(forward|backward)_(pre_)?hooks")
 _TABLES = operator.attrgetter("_parameters", "_buffers", "_modules")
-_FORM = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
-_STRIDES = operator.methodcaller("stride")
+_SECOND, _SPEC = operator.itemgetter(1), operator.attrgetter("_spec")
+_TRAINS = operator.attrgetter("requires_grad")
 _version = torch._C._dynamo.guards.dict_version
 
 
@@ -42,14 +43,22 @@ class ModelState:
             if tensor is not None
         ]
         self.tensors = list({id(slot[-1]): slot[-1] for slot in self.slots}.values())
+        self._dtensors = [tensor for tensor in self.tensors if isinstance(tensor, DTensor)]
         positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         places = tuple((prefix, name, positions[id(t)]) for prefix, _, name, t in self.slots)
         forms = tuple((t.shape, t.requires_grad, _tensor_signature(t)) for t in self.tensors)
         self._forms, self.devices = (places, forms), tuple(t.device for t in self.tensors)
-        self._mark = self._marked()
+        try:
+            self._mark, self._are_alike = self._marked(), likeness_test(self.tensors)
+        except (TypeError, RuntimeError):  # TorchScript's tables, or a sparse tensor.
+            self._mark = None
 
     def is_current(self) -> bool:
-        return self._mark is not None and self._marked() == self._mark
+        return (
+            self._mark is not None
+            and self._marked() == self._mark
+            and self._are_alike(*self.tensors)
+        )
 
     def signature(self, devices: bool) -> Hashable:
         return self._signatures[devices, torch.is_grad_enabled()]
@@ -66,14 +75,10 @@ class ModelState:
         }
 
     def _marked(self) -> object:
-        """What changes whenever the list or a signature would. Native loops find it."""
-        tables = itertools.chain.from_iterable(map(_TABLES, (m for _, m in self.modules)))
-        try:
-            versions, strides = list(map(_version, tables)), list(map(_STRIDES, self.tensors))
-        except (TypeError, RuntimeError):  # TorchScript's tables, or a sparse tensor.
-            return None
-        placed = [each._spec for each in self.tensors if isinstance(each, DTensor)]
-        return versions, strides, list(map(_FORM, self.tensors)), placed
+        """The versions of the modules' tables, the placements, and which tensors train."""
+        tables = itertools.chain.from_iterable(map(_TABLES, map(_SECOND, self.modules)))
+        trained = list(map(_TRAINS, self.tensors))
+        return list(map(_version, tables)), list(map(_SPEC, self._dtensors)), trained
 
 
 class ModelCall:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -35,25 +36,28 @@ class Witness:
         self._others: list[Any] = []
         self._names: list[Any] = []
         """Containers of strings may be long, and `==` checks them without touching each."""
-        for value in {id(each): each for each in self._named}.values():
+        distinct = {id(each): each for each in self._named}
+        self._functions = [each for each in distinct.values() if type(each) is FunctionType]
+        tables = set(map(id, map(vars, self._functions)))
+        for key, value in distinct.items():
             kind = type(value)
             if kind is MappingProxyType:
                 self._dicts += [each for each in gc.get_referents(value) if type(each) is dict]
-            elif issubclass(kind, dict):
+            elif issubclass(kind, dict) and key not in tables:
                 self._dicts.append(value)
-            if kind is FunctionType:
-                self._others.append(value)
+            if kind is FunctionType:  # Of one that has not run, only the attributes are guarded.
+                self._others += [value] * (id(value.__code__) in distinct)
             elif kind in (list, set) and all(type(item) is str for item in value):
                 self._names.append(value)
             elif not (kind is dict or kind in _NEVER_CHANGE or issubclass(kind, torch.Tensor)):
                 self._others += value, _BORDER
         self._copies = [each.copy() for each in self._names]
-        self._versions = list(map(_version, self._dicts))
+        self._versions = self._versions_now()
         self._referents = gc.get_referents(*self._others)
         self._answers = [probe() for probe in self._probes]
 
     def holds(self) -> bool:
-        if list(map(_version, self._dicts)) != self._versions:
+        if self._versions_now() != self._versions:
             return False
         now = gc.get_referents(*self._others)
         if len(now) != len(self._referents) or not all(map(operator.is_, now, self._referents)):
@@ -64,6 +68,10 @@ class Witness:
         except Exception as error:
             reraise_interruption(error)
             return False
+
+    def _versions_now(self) -> list[int]:
+        """No two dicts ever have the same version, so this also notices one that is replaced."""
+        return list(map(_version, itertools.chain(self._dicts, map(vars, self._functions))))
 
 
 @functools.cache

@@ -265,7 +265,7 @@ class Translation:
             known, are_alike = latest
             if sizes != known or not are_alike(*pick(inputs)):
                 inputs = conform(inputs if isinstance(inputs, list) else list(inputs), sizes)
-                latest = sizes, _likeness_test(pick(inputs))
+                latest = sizes, likeness_test(pick(inputs))
             return executable(inputs, sizes)
 
         return run
@@ -287,7 +287,7 @@ class Translation:
         return conform
 
 
-def _likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+def likeness_test(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Dynamo's native test of types, dtypes, devices, dispatch keys, shapes and strides."""
     fixed = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
     return torch._C._dynamo.guards.TensorGuards(*tensors, **fixed).check
