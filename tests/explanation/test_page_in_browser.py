@@ -203,6 +203,23 @@ def test_a_plan_shows_what_each_of_512_devices_holds(visit):
     expect(page.locator(".row")).to_have_count(1)
 
 
+def test_a_plan_shows_the_ranges_of_segments_and_halos(visit):
+    def fused(x, w):
+        a, b = np.split(x @ w, [8], 1)
+        return a.sum(1) * b.sum(1)
+
+    def smooth(u):
+        return u[:-2] + u[1:-1] + u[2:]
+
+    mesh, w = axloom.Mesh(m=2), np.ones((4, 12))
+    page = visit(axloom.plan(fused, np.ones((3, 4)), w, mesh=mesh, shardings={"w": (None, "m")}))
+    assert "[:, 0:4 + 8:10]" in page.locator("figure.tensor").inner_text()
+    page = visit(axloom.plan(smooth, w.T.copy(), mesh=mesh, shardings={"u": ("m", None)}))
+    page.get_by_role("tab", name="Collectives").click()
+    assert "[0:7, :]" in page.locator("figure.tensor").last.inner_text()
+    assert page.locator("figure.tensor").last.locator("g.held rect").count() == 2
+
+
 def test_a_line_of_a_plan_leads_to_its_result_and_not_to_a_gradient(visit, fresh_torch):
     def project(x, weight):
         return x @ weight

@@ -41,6 +41,7 @@ class Descent:
         if not rent or found.memory > limit:
             return found
         # The rent that cut the weights has cut much else too, which may fit as it was.
+        self._starts = found.choices, self._starts[1]
         self._held = {number: found.choices[number] for number in self._tables.heavy_inputs()}
         return min(self._within(limit)[0], found, key=lambda outcome: _rank(outcome, limit))
 
@@ -76,9 +77,9 @@ class Descent:
 
     def _minima(self, rent: float) -> Iterator[Outcome]:
         """The mesh dim that goes first takes the best axes, so each has a turn at that."""
-        propagated, whole = self._starts
+        given, whole = self._starts
         firsts = [(whole, first) for first in range(max(len(self._dims), 1))]
-        for start, first in [(propagated, 0)] * (propagated != whole) + firsts:
+        for start, first in [(given, 0)] * (given != whole) + firsts:
             choices, settled = [self._held.get(*each) for each in enumerate(start)], 0
             turns = itertools.cycle(self._dims[first:] + self._dims[:first])
             for dim in itertools.islice(turns, costs.SEARCH_ROUNDS * len(self._dims)):
