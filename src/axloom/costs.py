@@ -23,11 +23,9 @@ WAKING_WORK = 400_000
 cores, a second thread costs 2 to 5 us if it spins and 20 us if it sleeps, and repays that from
 about 10 us of work."""
 WAKING_L2_SHARE = 0.6
-"""Share of one L2 cache from which a call's tensors wake threads for less work than that. Measured:
+"""Share of one L2 cache that a call's tensors must take for less work to be shared. Measured:
 on two Zen 5 cores that spin, sharing a float64 sum or dot product is 0.9x to 1.0x as fast at half
 of the cache, 1.1x to 1.5x at two thirds, and 2x at 1.3 times the cache."""
-HELPED_SHARES = 4
-"""Threads whose tasks one thread may take, itself included. Estimate."""
 SERIAL_SHARE = 16
 """One thread may delay the others by one part in this many of their time. Estimate."""
 GATHER_INSTRUCTIONS = 12

@@ -274,3 +274,16 @@ def test_control_groups_of_both_versions(tmp_path, membership, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(cgroup_quotas(tmp_path)) == quotas
+
+
+def test_short_calls_that_fill_a_cache_are_right_shared_or_not():
+    script = """
+        import numpy as np, axloom
+        from axloom.runtime.cpu import launcher
+        launcher.WAKING_L2_SHARE = 0
+        jitted, x = axloom.jit(lambda x, a: (x + a, np.vdot(x, x))), np.arange(40_000.0)
+        for a in map(float, range(300)):
+            shifted, squares = jitted(x, a)
+            assert (shifted == x + a).all() and squares == (x * x).sum()
+    """
+    in_new_process(script)

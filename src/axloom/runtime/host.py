@@ -17,6 +17,8 @@ class OpenMP:
     barrier: int = 0
     thread_number: int = 0
     team_size: int = 0
+    is_at_hand: int = 0
+    """Only axloom's own threads have this: whether they would join a short call at once."""
 
 
 class Host(Protocol):

@@ -13,7 +13,8 @@
   ptr,  ; 9 GOMP_barrier
   ptr,  ; 10 omp_get_thread_num
   ptr,  ; 11 omp_get_num_threads
-  i64   ; 12 how many threads' shares of the tasks each may take from, its own included
+  ptr,  ; 12 `is_at_hand` of threads.ll, or null
+  i64   ; 13 whether the call is short: too short to repay waking a thread
 }
 %Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `launcher.py`
 %Worker = type {
@@ -46,7 +47,21 @@ clear:
   br i1 %cleared, label %start, label %clear
 start:
   %alone = icmp eq i64 %threads, 1
-  br i1 %alone, label %serial, label %parallel
+  br i1 %alone, label %serial, label %length
+length:
+  %short.at = getelementptr %Run, ptr %run, i32 0, i32 13
+  %short = load i64, ptr %short.at
+  %is_short = icmp ne i64 %short, 0
+  br i1 %is_short, label %can_ask, label %parallel
+can_ask:
+  %asker.at = getelementptr %Run, ptr %run, i32 0, i32 12
+  %asker = load ptr, ptr %asker.at
+  %is_unknown = icmp eq ptr %asker, null
+  br i1 %is_unknown, label %serial, label %ask
+ask:
+  %answer = call i32 %asker()
+  %is_at_hand = icmp ne i32 %answer, 0
+  br i1 %is_at_hand, label %parallel, label %serial
 serial:
   call void @run_steps(ptr %run, i64 0, i64 1)
   br label %done
@@ -142,8 +157,11 @@ call:
   store i64 %team, ptr %worker.team
   %worker.owner = getelementptr %Worker, ptr %worker, i32 0, i32 3
   store i64 %member, ptr %worker.owner
-  %reach.at = getelementptr %Run, ptr %run, i32 0, i32 12
-  %reach = load i64, ptr %reach.at
+  ; In a short call, moving a neighbour's data to this cache costs more than helping it saves.
+  %short.at = getelementptr %Run, ptr %run, i32 0, i32 13
+  %short = load i64, ptr %short.at
+  %is_short = icmp ne i64 %short, 0
+  %reach = select i1 %is_short, i64 1, i64 4
   %shares = call i64 @llvm.umin.i64(i64 %team, i64 %reach)
   %worker.shares = getelementptr %Worker, ptr %worker, i32 0, i32 4
   store i64 %shares, ptr %worker.shares

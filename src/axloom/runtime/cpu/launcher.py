@@ -12,13 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from axloom.costs import (
-    HELPED_SHARES,
-    PARALLEL_WORK,
-    WAKING_L2_SHARE,
-    WAKING_WORK,
-    serial_allowance,
-)
+from axloom.costs import PARALLEL_WORK, WAKING_L2_SHARE, WAKING_WORK, serial_allowance
 from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
@@ -31,7 +25,7 @@ from axloom.runtime.program import KernelLaunch
 
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
-RUN_WORDS = 13
+RUN_WORDS = 14
 """The length of a `Run` of `launcher.ll`."""
 
 Address = TypeVar("Address")
@@ -85,8 +79,7 @@ class SegmentCall:
         )
         """Whether it ends too soon to be worth waking a thread, or releasing the GIL."""
         threads = 1 if self.is_brief else threads
-        # In a short call, moving a neighbour's data to this cache costs more than helping saves.
-        self._reach = 1 if total < WAKING_WORK else HELPED_SHARES
+        self._is_short = total < WAKING_WORK
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
         rows = zip(kernels, segment.arguments, teams)
@@ -117,7 +110,7 @@ class SegmentCall:
             *(self._steps.ctypes.data, len(self.segment.nests), slots),
             *(in_scratch(self._counter_bytes), self._scratch_each, in_scratch(0), self._threads, 0),
             *vars(openmp or OpenMP()).values(),
-            self._reach,
+            self._is_short,
         ]
 
     def place_state(self, addresses: Sequence[int]) -> None:

@@ -20,6 +20,7 @@
 @members = internal global [1024 x %Member] zeroinitializer, align 128
 @taken = internal global i64 0, align 128  ; whether a caller has the team
 @ready = internal global i64 0             ; how many members exist
+@latest_question = internal global i64 0, align 128  ; when `is_at_hand` was last called
 @body = internal global ptr null, align 128
 @argument = internal global ptr null
 @size = internal global i64 0
@@ -59,6 +60,31 @@ together:
   call i32 @pthread_setspecific(i64 %key, ptr null)
   store atomic i64 0, ptr @taken release, align 8
   ret void
+}
+
+; Whether a short call should use the team. It should if such calls come so close together that
+; the threads spin between them, which they do not on a crowded core.
+define i32 @is_at_hand() nounwind {
+  %now = call i64 @nanoseconds()
+  %before = atomicrmw xchg ptr @latest_question, i64 %now monotonic
+  %gap = sub i64 %now, %before
+  %is_close = icmp slt i64 %gap, 200000
+  %ready = load atomic i64, ptr @ready monotonic, align 8
+  br i1 %is_close, label %each, label %no
+each:
+  %number = phi i64 [0, %0], [%number.next, %look]
+  %finished = icmp uge i64 %number, %ready
+  br i1 %finished, label %yes, label %look
+look:
+  %crowded_until.at = getelementptr %Member, ptr @members, i64 %number, i32 6
+  %crowded_until = load atomic i64, ptr %crowded_until.at monotonic, align 8
+  %is_crowded = icmp slt i64 %now, %crowded_until
+  %number.next = add i64 %number, 1
+  br i1 %is_crowded, label %no, label %each
+yes:
+  ret i32 1
+no:
+  ret i32 0
 }
 
 define void @barrier() nounwind {
