@@ -13,7 +13,7 @@ from axloom.frontend.torch.host import TorchHost
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.marks import Marks
 from axloom.frontend.torch.sharding.planning import Planner
-from axloom.frontend.torch.sharding.structures import take_apart
+from axloom.frontend.torch.sharding.structures import Parts
 from axloom.options import Options
 from axloom.sharding import simulation
 from axloom.sharding.annotations import parse_shardings
@@ -75,7 +75,7 @@ def simulated_passes(function, args, mesh, shardings, fsdp=None, accumulates=Fal
 def check_gradients(function, args, mesh, shardings, **training):
     """Every device has its part of eager's results and gradients."""
     call, traced, partition, run = simulated_passes(function, args, mesh, shardings, **training)
-    results = take_apart(function(*args), "the results")[1]
+    results = Parts.of(function(*args), "the results").tensors
     tangents = [torch.randn(result.shape, dtype=result.dtype) for result in results]
     wanted = [call.tensors[position] for position in traced.outline.differentiated]
     assert wanted

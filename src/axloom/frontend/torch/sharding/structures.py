@@ -64,7 +64,7 @@ class _Filler(pickle.Unpickler):
 class Parts:
     """A value, taken apart. A tensor that occurs twice is listed once."""
 
-    def __init__(self, takes_numbers: bool = True) -> None:
+    def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
         self.objects: list[Any] = []
@@ -72,11 +72,10 @@ class Parts:
         self.structure = Structure(b"", ())
         self._kept: list[Any] = []
         self._places: dict[Any, int] = {}
-        self._takes_numbers = takes_numbers
 
     @staticmethod
-    def of(value: Any, subject: str, takes_numbers: bool = True) -> Parts:
-        return Parts(takes_numbers)._take([value], subject)
+    def of(value: Any, subject: str) -> Parts:
+        return Parts()._take([value], subject)
 
     def is_same(self, other: Parts) -> bool:
         return (
@@ -114,7 +113,7 @@ class _Collector(pickle.Pickler):
         if (place := parts._places.get(key)) is not None:
             return place
         if kind in _NUMBERS or issubclass(kind, _SYMBOLIC):
-            if not parts._takes_numbers or (kind is int and value.bit_length() > 63):
+            if kind is int and value.bit_length() > 63:
                 return None
             parts.numbers.append(value)
             return len(_KINDS) * (len(parts.numbers) - 1) + _NUMBER
@@ -128,12 +127,6 @@ class _Collector(pickle.Pickler):
         parts._places[key] = place = len(_KINDS) * len(listed) + place
         listed.append(value)
         return place
-
-
-def take_apart(value: Any, subject: str) -> tuple[Structure, list[torch.Tensor]]:
-    """The value's numbers stay in its structure."""
-    parts = Parts.of(value, subject, takes_numbers=False)
-    return parts.structure, parts.tensors
 
 
 class ArgumentCopy:
