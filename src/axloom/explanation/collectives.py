@@ -10,6 +10,7 @@ from axloom.explanation.source_lines import SourceLine, source_lines
 from axloom.explanation.wording import counted
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Annotate, External, Origin, Reduce
+from axloom.ir.index import hint
 from axloom.sharding.partition import Partition
 from axloom.sharding.placement import (
     ALL_REDUCE,
@@ -122,7 +123,7 @@ def _need(move: Move, names: Mapping[Tensor, str]) -> str:
     form = f"cut along axis {wanted.axis}" if isinstance(wanted, Shard) else "whole"
     form = "with each row where its index says" if route_of(wanted) else form
     if step.kind == HALO_EXCHANGE:
-        width = sum(length for _, length in step.shifts)
+        width = sum(hint(length) for _, length in step.shifts)
         form = f"with a halo of {counted(width, 'position')} from other devices"
     if move.reader is None:
         return f"{names[step.tensor]} is handed over {form}"

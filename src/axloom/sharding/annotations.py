@@ -80,7 +80,7 @@ def _bytes(memory: Any) -> int:
         raise TypeError(f"memory takes a number of bytes, such as 16 * 2**30, not {memory!r}")
     if not 1 <= float(memory) < math.inf:
         raise ShardingError(f"memory takes a positive number of bytes, not {memory!r}")
-    return math.floor(memory)
+    return int(float(memory))
 
 
 def require_matches(shardings: Mapping[str, MeshDims], names: Collection[str]) -> None:

@@ -97,16 +97,15 @@ def _freedom(site: Site, own: Divisions, start: Partition, has_marks: bool) -> t
     is_fixed = isinstance(site, Annotate | External)
     if isinstance(site, Port):
         tensor = (site.results if site.is_input else site.outputs)[0]
-        is_kept = not (site.is_input or goal.is_automatic or has_marks)
-        is_fixed = is_kept or tensor in start.pins or tensor not in request.names
-
+        is_fixed = tensor in start.pins or tensor not in request.names
     settled = set(map(request.settled.get, (*site.results, *site.inputs)))
 
     def is_free(dim: int) -> bool:
         if is_fixed or request.mesh.shape[dim] == 1 or dim in settled:
             return False
         if not _cuts(own[dim]):
-            return goal.is_automatic or dim in start.contested or has_marks
+            is_result = isinstance(site, Port) and not site.is_input
+            return goal.is_automatic or has_marks or (dim in start.contested and not is_result)
         # By hand, an input keeps its cut, and experts never come to their tokens.
         is_routed = any(isinstance(cut, Routed) for cut in own[dim].loops.values())
         is_input = isinstance(site, Port) and site.is_input
@@ -134,11 +133,11 @@ def _solved(
         )
         for dim, devices in enumerate(request.mesh.shape)
     ]
-    if goal.is_automatic and request.fsdp is not None:
-        for decision, own in zip(decisions, by_dim[request.fsdp]):
-            is_parameter = type(site := decision.site) is Port and site.tensor in request.parameters
-            if is_parameter and own[0].result is not REPLICATED:
-                own[1:] = [each for each in own[1:] if each.result is not REPLICATED]
+    read = {flow.producer for flow in flows if flow.readers}
+    for number, decision in enumerate(decisions):
+        if type(port := decision.site) is Port:
+            for dim, candidates in enumerate(by_dim):
+                _restrict(candidates[number], port, number in read, dim, request)
     tables = Tables(decisions, flows, list(zip(*by_dim)), predictor)
     dims = [dim for dim, free in enumerate(zip(*is_free.values())) if any(free)]
     limit = goal.memory if goal.is_automatic and goal.memory else math.inf
@@ -153,6 +152,16 @@ def _solved(
                 for k, division, own in zip(choice, divisions, starts[site])
             )
     return chosen
+
+
+def _restrict(own: list[Division], port: Port, is_read: bool, dim: int, request: Request) -> None:
+    """FSDP's cuts and a result's may move but not vanish. A buffer that nothing reads stays."""
+    is_parameter = port.is_input and port.tensor in request.parameters
+    if port.is_input and not (is_read or is_parameter):
+        del own[1:]
+    stays_cut = is_parameter and dim == request.fsdp if request.goal.is_automatic else True
+    if stays_cut and own[0].result is not REPLICATED:
+        own[1:] = [each for each in own[1:] if each.result is not REPLICATED]
 
 
 def _like(division: Division, first: Site, twin: Site) -> Division:
