@@ -11,7 +11,9 @@ import importlib
 import itertools
 import multiprocessing
 import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -35,6 +37,7 @@ from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.sharding import links, processes, tracing
 from axloom.runtime import cache
 from axloom.runtime.cpu import code
+from axloom.sharding import shared_memory
 
 FOLDER, RANK, WORLD = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
@@ -220,6 +223,11 @@ def accumulation():
         for each, optimiser in zip((model, reference), optimisers):
             nn.utils.clip_grad_norm_(each.parameters(), 0.1)
             optimiser.step()
+        require_same_gradients(model, reference)
+        step([tokens()], unsynced=1)
+        for each in (model, reference):
+            each[0].requires_grad_(False)
+        step([tokens()], unsynced=0)
         require_same_gradients(model, reference)
     model.float()
     on_one_rank = model.no_sync() if RANK else contextlib.nullcontext()
@@ -523,6 +531,52 @@ def one_rank_has_a_bad_index():
     with pytest.raises(IndexError if RANK == WORLD - 1 else RankError):
         model(bad)
     assert_close(model(tokens()), reference(tokens()).sum(0), **CLOSE)
+
+
+def summing_twice():
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))), torch.randn(4, 8)
+    mesh, globs = axloom.Mesh(m=WORLD), {"0.weight": ("m", None), "2.weight": ("m", None)}
+    return axloom.parallelize(copy.deepcopy(reference), x, mesh=mesh, shardings=globs), reference, x
+
+
+def ctrl_c():
+    """It comes in each collective of a step in turn: to all ranks, and then to one."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    model, reference, x = summing_twice()
+    model(x).sum().backward()
+    with bytes_sent() as sent:
+        model(x).sum().backward()
+    meet = shared_memory.SharedMemory._meet
+    for pressed, moment in [*((range(WORLD), k) for k in range(len(sent))), ([0], 0), ([0], 2)]:
+        meetings = itertools.count()
+
+        def pressing(*args, due=moment if RANK in pressed else None, meetings=meetings):
+            if next(meetings) == due:
+                signal.raise_signal(signal.SIGINT)
+            meet(*args)
+
+        with (
+            mock.patch.object(shared_memory.SharedMemory, "_meet", pressing),
+            pytest.raises(KeyboardInterrupt if RANK in pressed else RankError),
+        ):
+            model(x).sum().backward()
+        assert_close(model(x), reference(x), **CLOSE)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def two_threads():
+    """They begin by tracing at once. Where the ranks' threads come in another order, both raise."""
+    model, reference, x = summing_twice()
+
+    def is_right(scale):
+        with torch.no_grad(), contextlib.suppress(RankError):
+            return torch.allclose(model(x * scale), reference(x * scale), **CLOSE)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(is_right, [1] * 20))
+        assert False not in threads.map(is_right, range(40))
+    assert is_right(1)
 
 
 def one_rank_is_warm():

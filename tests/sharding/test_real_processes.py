@@ -11,7 +11,7 @@ SCENARIOS = {
     2: ["tensor_parallel", "data_parallel", "save_checkpoint", "dropout", "disagreement",
         "one_rank_has_a_bad_index", "every_collective", "among_other_tools",
         "an_earlier_optimiser", "an_earlier_reference_to_a_cut_buffer", "one_rank_is_warm",
-        "in_int8", "complex_numbers",
+        "in_int8", "ctrl_c", "two_threads", "complex_numbers",
         "search_scenarios.searched_for_training",
         "both_links", "over_gloo", "accumulation", "accumulation_in_other_dtypes",
         "size_scenarios.accumulating_on_own_lengths",

@@ -33,6 +33,7 @@ DISAGREEMENT = (
     "Every rank must make the same calls, with the same model, mesh, shardings, shapes and "
     "gradient mode."
 )
+LEFT_UNFINISHED = "an earlier collective was left unfinished. Start the processes again."
 
 
 class Disconnected(RankError):

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axloom import costs
-from axloom.sharding.exchanges import DISAGREEMENT, Disconnected
+from axloom.sharding.exchanges import DISAGREEMENT, LEFT_UNFINISHED, Disconnected
 from axloom.sharding.placement import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -109,7 +109,7 @@ class SharedMemory:
     ) -> None:
         """The arrays are flat. Every process adds in the order of the ranks, so sums are equal."""
         if not self._is_open:
-            raise Disconnected("an earlier collective was left unfinished")
+            raise Disconnected(LEFT_UNFINISHED)
         try:
             if kind == ALL_REDUCE and self._ranks > 2:
                 self._all_reduce_in_shares(buffers, results)

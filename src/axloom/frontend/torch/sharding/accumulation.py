@@ -23,6 +23,7 @@ from axloom import costs
 from axloom.frontend.torch.sharding import processes
 from axloom.frontend.torch.sharding.dtensors import as_dtensor, placement_of
 from axloom.frontend.torch.sharding.links import communicating
+from axloom.frontend.torch.sharding.turns import turn
 from axloom.sharding.mesh import as_mesh
 from axloom.sharding.placement import ALL_REDUCE, PARTIAL, REDUCE_SCATTER, Placement, Role, Shard
 
@@ -34,8 +35,8 @@ _unreduced: weakref.WeakSet[_Accumulation] = weakref.WeakSet()
 def no_sync(model: torch.nn.Module) -> Iterator[None]:
     """Backward passes inside it leave the gradients partial. The next one outside reduces them."""
     own = _accumulations.setdefault(model, _Accumulation(model))
-    for parameter in _trained(model):
-        if not _accumulation_of(parameter):
+    for parameter in _placed(model):
+        if parameter.requires_grad and not _accumulation_of(parameter):
             parameter.register_hook(_GradientHook(parameter, own))
     _reduce_before_steps()
     own.depth += 1
@@ -60,17 +61,21 @@ class _Accumulation:
     def reduce(self) -> None:
         if self not in _unreduced or (model := self._model()) is None:
             return
-        _unreduced.discard(self)
-        partial = {p: dims for p in _trained(model) if (dims := _partial_dims(p.grad))}
+        # A parameter may have been frozen since it got its gradient.
+        partial = {p: dims for p in _placed(model) if (dims := _partial_dims(p.grad))}
         outline = [(*p.shape, p.dtype, dims) for p, dims in partial.items()]
-        processes.agree(zlib.crc32(repr(outline).encode()))
-        for dim in sorted({dim for dims in partial.values() for dim in dims}):
-            for bucket in _buckets([p for p, dims in partial.items() if dim in dims], dim):
-                _reduce(bucket, dim)
+        with turn:
+            processes.agree(zlib.crc32(repr(outline).encode()))
+            for parameter, dims in partial.items():  # Other code may have made a partial mean.
+                parameter.grad = _partial_along(set(dims), parameter.grad, parameter)
+            for dim in sorted({dim for dims in partial.values() for dim in dims}):
+                for bucket in _buckets([p for p, dims in partial.items() if dim in dims], dim):
+                    _reduce(bucket, dim)
+            _unreduced.discard(self)
 
 
-def _trained(model: torch.nn.Module) -> list[Any]:
-    return [p for p in model.parameters() if p.requires_grad and isinstance(p, DTensor)]
+def _placed(model: torch.nn.Module) -> list[Any]:
+    return [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
 
 
 def _partial_dims(gradient: torch.Tensor | None) -> list[int]:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from axloom import costs
 from axloom.sharding import shared_memory
-from axloom.sharding.exchanges import Disconnected
+from axloom.sharding.exchanges import LEFT_UNFINISHED, Disconnected
 from axloom.sharding.placement import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -34,7 +34,7 @@ SILENCE_SECONDS = 30
 _SUMS = ALL_REDUCE, REDUCE_SCATTER
 _SUMMED_AS = {torch.float32: "f4", torch.float64: "f8", torch.int32: "i4", torch.int64: "i8"}
 _Tensors = Sequence[torch.Tensor]
-_memories: list[SharedMemory] = []
+_open: list[SharedMemory | GroupLink] = []
 
 
 class Link(Protocol):
@@ -68,10 +68,10 @@ def communicating() -> Iterator[None]:
     """After a failure this rank leaves its other groups too, whose ranks would wait for it."""
     try:
         yield
-    except RuntimeError as error:
-        while _memories:
-            _memories.pop().close()
-        if isinstance(error, Disconnected):
+    except BaseException as error:
+        while _open:
+            _open.pop().close()
+        if isinstance(error, Disconnected) or not isinstance(error, RuntimeError):
             raise
         raise Disconnected(f"another rank has died or stopped answering: {error}") from error
 
@@ -90,7 +90,7 @@ class SharedLink:
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
-        _memories.append(memory)
+        _open.append(memory)
 
     def start(
         self, kind: str, buffers: _Tensors, results: _Tensors, shifts: Sequence[int] = ()
@@ -142,11 +142,18 @@ class GroupLink:
 
     def __init__(self, group: Any, device_type: str = "cpu") -> None:
         self._group, self._rank, self._ranks = group, group.rank(), group.size()
-        self._is_nccl = device_type == "cuda"
+        self._is_nccl, self._is_open = device_type == "cuda", True
+        _open.append(self)
+
+    def close(self) -> None:
+        """A back end would match this rank's next collective with one that it has skipped."""
+        self._is_open = False
 
     def start(
         self, kind: str, buffers: _Tensors, results: _Tensors, shifts: Sequence[int] = ()
     ) -> Callable[[], None]:
+        if not self._is_open:
+            raise Disconnected(LEFT_UNFINISHED)
         flat = _flat if kind in _SUMS else as_bytes
         rows_sent = self._ranks if kind in (REDUCE_SCATTER, ALL_TO_ALL) else 1
         rows_received = self._ranks if kind in (ALL_GATHER, ALL_TO_ALL) else 1

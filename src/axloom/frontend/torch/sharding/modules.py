@@ -22,6 +22,7 @@ from axloom.errors import FallbackWarning, ShardingError
 from axloom.frontend.torch.sharding import eager
 from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.tracing import GraphBreak
+from axloom.frontend.torch.sharding.turns import turn
 from axloom.sharding.annotations import MeshDims
 
 _KNOWS_DTENSORS = {"DTensor", "full_tensor", "redistribute", "to_local"}
@@ -81,12 +82,14 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, name = self._module, self._path or "the model"
         forward = self.own or _method(module, "forward")
-        if torch.compiler.is_compiling():  # It is being traced, perhaps as part of another module.
+        with turn:  # The flag may be that of another thread's trace.
+            is_traced = torch.compiler.is_compiling()
+        if is_traced:  # Perhaps as part of another module.
             return forward(*args, **kwargs)
         # Whether the code reaches its break may depend on these, as on whether it is given labels.
         given = (*(value is None for value in args), *(k for k, v in kwargs.items() if v is None))
         kind = forward, module.training, torch.is_grad_enabled(), tuple(kwargs), given
-        with eager.suspended() as outer:
+        with turn, eager.suspended() as outer:
             if kind not in self._broken:
                 if self._path:  # Two layers may have the same plan.
                     eager.require_alike(name)

@@ -31,6 +31,7 @@ from axloom.frontend.torch.sharding.links import (
     link_of,
     timeout_of,
 )
+from axloom.frontend.torch.sharding.turns import turn
 from axloom.ir.dtype import DType
 from axloom.ir.graph import HostFunction
 from axloom.ir.index import dense_strides, hint
@@ -119,7 +120,8 @@ def gathered(numbers: Sequence[int]) -> list[list[int]]:
         return [list(numbers)]
     own = torch.tensor(numbers, dtype=torch.int64, device="cpu")
     everyones = own.new_empty((dist.get_world_size(), len(numbers)))
-    link_of(_on_cpus(dist.group.WORLD), "cpu").start(ALL_GATHER, [own], [everyones])()
+    with turn:
+        link_of(_on_cpus(dist.group.WORLD), "cpu").start(ALL_GATHER, [own], [everyones])()
     return everyones.tolist()
 
 
@@ -156,8 +158,9 @@ def polled(fingerprint: int, checksum: int, number: int) -> Sequence[int]:
 def reporting_failure() -> Iterator[None]:
     """For code that is followed by `agree`. If it raises, the other ranks' `agree` raises too."""
     try:
-        yield
-    except Exception:
+        with turn.stoppable():
+            yield
+    except (Exception, KeyboardInterrupt):
         with contextlib.suppress(RankError):
             agree(_FAILED)
         raise
@@ -191,12 +194,12 @@ class ProcessTransport:
             yield
         except Disconnected:
             raise
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             with contextlib.suppress(RankError):
                 for wait in self._unfinished:
                     wait()
                 for each in itertools.islice(self._exchanges, self._started, None):
-                    self.start(each, [t.zero_() for t in self._new(each.shapes, each.dtypes)])()
+                    self._start(each, [t.zero_() for t in self._new(each.shapes, each.dtypes)])()
                 agree(_FAILED)
             raise
         finally:
@@ -204,6 +207,12 @@ class ProcessTransport:
         agree(_FINISHED)
 
     def start(
+        self, exchange: Exchange, buffers: Sequence[torch.Tensor]
+    ) -> Callable[[], list[torch.Tensor]]:
+        turn.stop_if_asked()
+        return self._start(exchange, buffers)
+
+    def _start(
         self, exchange: Exchange, buffers: Sequence[torch.Tensor]
     ) -> Callable[[], list[torch.Tensor]]:
         if exchange.is_ragged:

@@ -24,6 +24,7 @@ from axloom.frontend.torch.sharding.calls import ModelCall
 from axloom.frontend.torch.sharding.links import communicating
 from axloom.frontend.torch.sharding.planning import PlanningJob, Port, RankPlan
 from axloom.frontend.torch.sharding.processes import agree, checksum
+from axloom.frontend.torch.sharding.turns import turn
 from axloom.options import Options
 from axloom.sharding.exchanges import exchanges_in
 
@@ -215,4 +216,5 @@ class _Differentiable(torch.autograd.Function):
             raise ShardingError("a sharded model has no second derivative. Drop create_graph=True.")
         saved = [ctx.others.get(k, value) for k, value in enumerate(ctx.saved_tensors)]
         ctx.maybe_clear_saved_tensors()
-        return None, None, *ctx.call.backward(saved, tangents, ctx.are_dtensors)
+        with turn:
+            return None, None, *ctx.call.backward(saved, tangents, ctx.are_dtensors)
