@@ -3,7 +3,7 @@
 import pytest
 import torch
 from joined_passes import check_gradients
-from tiny_models import DATA_GLOBS, mixtral, tokens
+from tiny_models import DATA_GLOBS, mixtral, other_experts, tokens
 from torch.testing import assert_close
 
 import axloom
@@ -19,7 +19,7 @@ def moved(plan):
     ]
 
 
-@pytest.mark.parametrize("length", [6, 600])
+@pytest.mark.parametrize("length", [pytest.param(6, marks=pytest.mark.slow), 600])
 def test_a_layer_gathers_its_choices_and_makes_two_all_to_alls_in_each_pass(length):
     model, globs = mixtral(), {**EXPERTS, **DATA_GLOBS}
     plan = axloom.plan(model, tokens(4, length), mesh=Mesh(data=2), shardings=globs, backward=True)
@@ -34,12 +34,32 @@ def test_an_uneven_batch_gives_eagers_logits():
     assert_close(plan.simulate(tokens(3)).logits, model(tokens(3)).logits)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "dtype", "tolerance"),
+    [
+        ("qwen3_moe", torch.float32, 1e-5),
+        ("gpt_oss", torch.float32, 1e-5),
+        ("deepseek_v3", torch.bfloat16, 1e-2),
+    ],
+)
+def test_other_mixtures_keep_their_experts_in_place(kind, dtype, tolerance):
+    model, globs = other_experts(kind).to(dtype), dict(DATA_GLOBS)
+    for name, weight in model.model.layers[0].mlp.experts.named_parameters():
+        globs[f"*.experts.{name}"] = ("data", None, None)[: weight.ndim]
+    plan = axloom.plan(model, tokens(), mesh=Mesh(data=2), shardings=globs)
+    assert [c.bytes for c in plan.collectives if c.kind != "all_to_all"] == [4 * 6 * 2 * 8]
+    assert_close(plan.simulate(tokens()).logits, model(tokens()).logits, rtol=0, atol=tolerance)
+
+
 @pytest.mark.parametrize(
     ("mesh", "globs"),
     [
         (Mesh(data=2), {**EXPERTS, "hidden_states": ("data", None, None)}),
         (Mesh(data=2), {"hidden_states": ("data", None, None)}),
-        (Mesh(model=2), {"experts.gate_up_proj": (None, "model", None)}),
+        pytest.param(
+            Mesh(model=2), {"experts.gate_up_proj": (None, "model", None)}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_device_has_its_part_of_the_gradients(mesh, globs):

@@ -290,9 +290,10 @@ def check_seed(seed):
     return kinds | {move.kind for move in moves}
 
 
-def test_devices_compute_what_one_does():
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 120), marks=pytest.mark.slow)])
+def test_devices_compute_what_one_does(seeds):
     with interpreting():
-        kinds = set().union(*map(check_seed, range(120)))
+        kinds = set().union(*map(check_seed, seeds))
     assert kinds >= {
         "symbolic",
         "symbolic halo",

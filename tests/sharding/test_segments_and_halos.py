@@ -27,7 +27,7 @@ def phi3():
     ("make", "globs"),
     [
         (gpt2, {"*.c_attn.weight": (None, "model"), "*.c_fc.weight": (None, "model")}),
-        (gpt2, {"*.c_proj.weight": ("model", None)}),
+        pytest.param(gpt2, {"*.c_proj.weight": ("model", None)}, marks=pytest.mark.slow),
         (phi3, {"*.qkv_proj.weight": ("model", None), "*.gate_up_proj.weight": ("model", None)}),
     ],
 )

@@ -35,5 +35,21 @@ def mixtral(layers=2):
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
 
 
+def other_experts(kind):
+    """One layer, with eight experts of which each token goes to two."""
+    torch.manual_seed(0)
+    sizes = {**SIZES, "num_hidden_layers": 1, "num_key_value_heads": 4, "num_experts_per_tok": 2}
+    narrow, ranks = {"moe_intermediate_size": 16}, {"q_lora_rank": 16, "kv_lora_rank": 16}
+    heads = {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+    routing = {"n_routed_experts": 8, "first_k_dense_replace": 0, "n_group": 2, "topk_group": 1}
+    sizes |= {
+        "qwen3_moe": {"num_experts": 8, "head_dim": 8, **narrow},
+        "gpt_oss": {"num_local_experts": 8, "head_dim": 8},
+        "deepseek_v3": {**narrow, **ranks, **heads, **routing},
+    }[kind]
+    config = transformers.AutoConfig.for_model(kind, **sizes, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
 def tokens(batch=4, length=6, seed=0):
     return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(seed))

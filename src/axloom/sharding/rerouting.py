@@ -7,8 +7,8 @@ from axloom.ir.expr import Expr, Tensor, index_value, when
 from axloom.ir.index import Index, dense_strides, minimum
 from axloom.ops.rearranging import filled, permuted, replaced
 from axloom.sharding.cuts import Cut, Routed, Segments
-from axloom.sharding.division import additive_identity
 from axloom.sharding.exchanges import Exchange, RowExchange
+from axloom.sharding.linearity import additive_identity
 from axloom.sharding.mesh import Coordinates
 from axloom.sharding.placement import ALL_TO_ALL, REPLICATED, Reshard, Shard
 from axloom.sharding.shares import Parts, keys_in

@@ -34,8 +34,9 @@ from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ops.experts import Grouped, tiled_share
 from axloom.ops.rearranging import filled
 from axloom.sharding.cuts import Cut, Halo, Routed, Segments, held_at
-from axloom.sharding.division import UNDIVIDED, Division, Divisions, additive_identity, linear_part
+from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.halos import reach
+from axloom.sharding.linearity import additive_identity, linear_part
 from axloom.sharding.mesh import Coordinates
 from axloom.sharding.placement import PARTIAL, REPLICATED, Placement, Shard
 

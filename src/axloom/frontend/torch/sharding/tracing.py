@@ -249,6 +249,10 @@ def _record(
         )
     bodies = (f"{each.code}{checksum([*each.buffers()])}" for each in graphs_in(module)[1:])
     values = leaves([constants, [(node.meta.get("val"), node.args, node.kwargs) for node in nodes]])
+    # Other offsets follow from these, but a fake tensor's depends on whether PyTorch has cached it.
+    given = [*constants, *(node.meta.get("val") for node in nodes if node.op == "placeholder")]
+    offsets = [t.storage_offset() for t in given if getattr(t, "layout", 0) is torch.strided]
+    marks = [(is_barrier(node), mesh_dims_of(node)) for node in nodes]
     return TracedCall(
         module,
         outline,
@@ -256,7 +260,7 @@ def _record(
         constants,
         any(is_random(node.target) for node in nodes),
         "\n".join([module.code, *bodies]),
-        repr([*map(_details, values), *((is_barrier(n), mesh_dims_of(n)) for n in nodes)]),
+        repr([*map(_details, values), offsets, marks]),
         (*fixed.items(), *effects.numbers_read),
         guards,
         symbols,
@@ -271,7 +275,7 @@ def _details(value: object) -> object:
     if not isinstance(value, torch.Tensor):
         # The code prints every NaN alike, whatever its sign.
         return struct.pack("d", value) if isinstance(value, float) else None
-    strides = (value.stride(), value.storage_offset()) if value.layout is torch.strided else ()
+    strides = value.stride() if value.layout is torch.strided else ()
     return *value.shape, strides, value.dtype, value.device.type, value.is_conj(), value.is_neg()
 
 
