@@ -18,6 +18,7 @@ SCENARIOS = {
         "user_scenarios.saving_and_loading", "user_scenarios.submodules_and_methods",
         "user_scenarios.graph_breaks", "user_scenarios.a_later_graph_break",
         "user_scenarios.ways_to_read_values", "user_scenarios.weights_in_segments",
+        "user_scenarios.writes_to_weights", "user_scenarios.new_data",
         "user_scenarios.a_trainer_that_is_imported_later",
         "cut_scenarios.experts", "cut_scenarios.halos", "size_scenarios.one_rank_traces_again"],
     4: ["load_checkpoint", "two_by_two", "every_collective", "ranks_in_another_order",
@@ -58,6 +59,7 @@ def test_every_rank_finishes(runs, world, scenario):
         (2, "with_a_model_dim"),
         (2, "with_a_data_dim"),
         (2, "with_fsdp"),
+        (2, "with_experts"),
         (4, "with_both_dims"),
     ],
 )

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
+from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, mixtral, tokens
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
@@ -117,6 +117,12 @@ def with_fsdp(folder):
     model = follow_one_process(folder / "fsdp", reference, mesh, DATA_GLOBS, **settings)
     assert model.lm_head.weight.to_local().shape == (25, 32)
     assert_close(*(m.eval().generate(tokens(2, 5), max_new_tokens=3) for m in (model, reference)))
+
+
+def with_experts(folder):
+    """By default their weights are saved under names that `Trainer` does not resume from."""
+    globs = {**DATA_GLOBS, "*.experts.*": ("data", None, None)}
+    follow_one_process(folder / "experts", mixtral(1), axloom.Mesh(data=2), globs, use_cpu=False)
 
 
 def with_both_dims(folder):

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import sys
+import time
 import warnings
 from unittest import mock
 
@@ -14,9 +15,13 @@ import torch.distributed.checkpoint as checkpoint
 import transformers
 from tiny_models import DATA_GLOBS, LLAMA_GLOBS, llama, tokens
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint as recomputed
 
@@ -63,6 +68,9 @@ def saving_and_loading(folder):
     loaded = type(model).from_pretrained(folder / "tied")
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert_same_state(loaded, reference)
+    model.resize_token_embeddings(50)
+    with pytest.raises(ShardingError, match="Resize the model before"):
+        model.resize_token_embeddings(54)
     torch.manual_seed(dist.get_rank())  # The first rank's values count.
     model.load_state_dict(type(model)(reference.config).state_dict())
     torch.manual_seed(0)
@@ -81,6 +89,11 @@ def saving_and_loading(folder):
             model.save_pretrained(folder / "alone")
         replicated.save_pretrained(folder / "alone")
     dist.barrier()
+    replicated(tokens())
+    if dist.get_rank() == 0:
+        time.sleep(0.3)  # The others must wait for this save, and not take the last one for it.
+    replicated.save_pretrained(folder / "together")
+    assert (folder / "together" / "model.safetensors").exists()
     model.save_pretrained(folder / "again")
     for name, saved in (("alone", reference), ("again", model)):
         assert_same_state(saved, type(model).from_pretrained(folder / name))
@@ -122,6 +135,89 @@ def submodules_and_methods(folder):
     for each in (model, reference):
         each.forget(30)
     assert_same_state(model, reference)
+
+
+class Edited(Coder):
+    def rows(self, count):
+        return self.table.weight[:count]
+
+    def raw(self):
+        return {"table": self.table.weight.data, "scale": self.scale.data}
+
+    def reset(self):
+        nn.init.normal_(self.table.weight)
+        self.scale.data.uniform_()
+
+    @torch.no_grad()
+    def write_in_every_way(self):
+        self.table.weight[31].data.zero_()
+        self.table.weight.requires_grad_(False)
+        self.table.weight.numpy()[32] = 2
+        self.table.weight.requires_grad_(True)
+        self.table.weight.data += self.scale
+        self.scale.data = self.table.weight[3] * 2
+        self.table.weight.sum()
+        self.table.weight.data = self.table.weight * 0.5
+        self.table.weight += self.table.weight.mean()
+
+    def restore(self, state):
+        self.table.load_state_dict(state)
+
+    def mask_gradient(self):
+        self.table.weight.grad = self.table.weight.grad * (torch.arange(50) % 2)[:, None]
+
+    def grow(self):
+        self.table.weight.data = torch.zeros(60, 8)
+
+
+def writes_to_weights(folder):
+    torch.manual_seed(0)
+    reference, rank = Edited(), dist.get_rank()
+    model = sharded_copy(reference, tokens(), shardings={"table.weight": ("model", None)})
+    kept = []
+    for each in (model, reference):
+        torch.manual_seed(rank if each is model else 0)  # The first rank's values count.
+        each.restore({"weight": torch.randn(50, 8)})
+        assert_close(
+            whole(each.table.weight), torch.randn(50, 8, generator=torch.Generator().manual_seed(0))
+        )
+        each.reset()
+        each.write_in_every_way()
+        rows, raw = each.rows(30), each.raw()
+        whole(each(tokens())).sin().sum().backward()
+        each.mask_gradient()
+        torch.optim.AdamW(each.parameters(), 0.1, eps=1e-2, fused=True).step()
+        with torch.no_grad():
+            rows[20:].mul_(3)
+            raw["table"].T[2] += 1
+            raw["scale"].neg_()
+            each.table.weight.mul_(0.5)
+        kept.append([rows + 0, whole(each.mlp(rows)), copy.deepcopy(raw["table"])])
+    assert_close(*kept, **CLOSE)
+    assert_same_state(model, reference)
+    torch.save(model.raw(), folder / f"raw-{rank}")
+    assert_close(torch.load(folder / f"raw-{rank}"), reference.raw(), **CLOSE)
+    assert_same_gradients(lambda each: each.decode(each.mlp(each.rows(5))), model, reference)
+    with pytest.raises(ShardingError, match="Resize the model before"):
+        model.grow()
+
+
+def new_data(folder):
+    reference, x = Fused(), torch.randn(4, 8)
+    model = copy.deepcopy(reference)
+    earlier = model.down.weight
+    axloom.parallelize(model, x, mesh=axloom.Mesh(model=2), shardings=FUSED_GLOBS)
+    for each, weight in ((model, earlier), (reference, reference.down.weight)):
+        weight.data = weight.data.clamp(-0.1, 0.1)
+        each(x).sum().backward()
+        for parameter in each.parameters():
+            parameter.grad.data = parameter.grad.data.clamp(-1, 1)
+            parameter.data = parameter.data - 0.1 * parameter.grad
+        flat = nn.utils.parameters_to_vector(each.qkv.parameters())
+        nn.utils.vector_to_parameters(flat * 2, each.qkv.parameters())
+    assert isinstance(model.qkv.weight.placements[0], segmented.SegmentShard)
+    assert_same_state(model, reference)
+    assert_same_gradients(lambda each: each(x), model, reference)
 
 
 class ScaledSine(torch.autograd.Function):
@@ -293,18 +389,31 @@ def weights_in_segments(folder):
         assert_close(
             weight.redistribute(placements=[Shard(0)]).to_local(), whole(weight).chunk(2)[rank]
         )
-        with pytest.raises(ShardingError, match="such a view is a copy"):
-            weight[0] = 1
-        for each in (model, reference):
+        rows = [each.qkv.weight[7:10] for each in (model, reference)]
+        for each, view in zip((model, reference), rows):
             each.qkv.weight.mul_(each.qkv.bias[:, None])
+            view.T[1].add_(1)
+            each.qkv.weight.data.view(-1)[::3].neg_()
+            each.qkv.weight[0] = each.qkv.weight[9]
+        assert_close(whole(rows[0]), rows[1], **CLOSE)
     assert_same_state(model, reference)
     options = StateDictOptions(full_state_dict=True)
     assert_close(
         get_model_state_dict(model, options=options), dict(reference.state_dict()), **CLOSE
     )
     torch.save(copy.deepcopy(model.state_dict()), folder / f"fused-{rank}")
+    for seed, from_first in ((2, False), (1, True)):
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=from_first)
+        set_model_state_dict(model, Fused(seed).state_dict(), options=options)
+        assert_same_state(model, Fused(seed))
+    values = torch.arange(128.0).view(16, 8)
+    placed = distribute_tensor(values + rank, weight.device_mesh, weight.placements)
+    assert placed.placements == weight.placements and torch.equal(whole(placed), values)
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+    uncut = DTensor.from_local(values, weight.device_mesh, weight.placements, **layout)
+    model.load_state_dict({"qkv.weight": uncut}, strict=False)  # As PEFT loads an adapter.
+    assert torch.equal(whole(model.qkv.weight), values)
     model.load_state_dict(Fused(seed=1).state_dict())
-    assert_same_state(model, Fused(seed=1))
     checkpoint.save(model.state_dict(), checkpoint_id=folder / "fused")
     checkpoint.load(state := Fused().state_dict(), checkpoint_id=folder / "fused")
     assert_close(state, Fused(seed=1).state_dict())
@@ -316,6 +425,7 @@ def weights_in_segments(folder):
             assert (rounded(x) - reference(x)).norm() < 0.02 * reference(x).norm()
             for each in (rounded, reference):
                 each.gate_up.weight.mul_(-3)
+                each.qkv.weight.data = -each.qkv.weight.data
     with mock.patch.object(segmented, "is_dispatched", return_value=False):
         model = sharded_copy(reference, x, shardings=FUSED_GLOBS)
     assert model.qkv.weight.placements == (Shard(0),)

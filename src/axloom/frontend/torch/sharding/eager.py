@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from axloom.errors import RankError
-from axloom.frontend.torch.sharding import processes
-from axloom.frontend.torch.sharding.dtensors import is_cut, whole_of
+from axloom.frontend.torch.sharding import copies, processes
+from axloom.frontend.torch.sharding.copies import WholeCopy, require_alike, with_checked_gradient
+from axloom.frontend.torch.sharding.dtensors import is_cut, placed_like
+from axloom.frontend.torch.sharding.patches import require_same_shape
 from axloom.frontend.torch.sharding.state import Moved, current
 from axloom.sharding.annotations import MeshDims
 
@@ -41,30 +41,26 @@ _FUNCTIONS: Any = torch.autograd.function._SingleLevelFunction
 """The base of `autograd.Function`, whose `apply` even a bound alias of a subclass's reaches."""
 
 
-@dataclass
-class _Gathered:
-    """A DTensor's whole copy, with the states that both had when they were last equal."""
-
-    whole: torch.Tensor
-    version: int
-    history: object
-    source_versions: object
-
-
 class Eager(overrides.TorchFunctionMode):
     def __init__(self) -> None:
         self.is_checked = False
         """Whether `alike_on_every_rank` is checking this code."""
         self.annotated = WeakIdKeyDictionary()
         """The arguments that globs cut. A submodule that is given one cuts it likewise."""
-        self._gathered = WeakIdKeyDictionary()
+        self._copies = WeakIdKeyDictionary()
+        self._replicas = WeakIdKeyDictionary()
+        """The parameters that are whole, each with the version of its local tensor."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else ""
+        attribute = copies.attribute_of(func)
+        if name == "__set__" and attribute in ("data", "grad"):
+            return self._assign(func, *args)
         if name in _READS_NO_VALUES and attribute not in _VIEWING_ATTRIBUTES:
             return func(*args, **kwargs)
-        tensors = [*_operands(args), *_operands(kwargs.values())]
+        leaves = tree_leaves((args, kwargs))
+        tensors = [current(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        wholes = {}
         if any(isinstance(tensor, DTensor) for tensor in tensors):
             args, kwargs = tree_map_only(Moved, current, (args, kwargs))
             if _keeps_its_cut(name, args, tensors):
@@ -75,11 +71,36 @@ class Eager(overrides.TorchFunctionMode):
                     result = func(*args, **kwargs)
                 self.reconcile()
                 return result
-            args, kwargs = tree_map_only(DTensor, self.whole, (args, kwargs))
-            if attribute == "data":  # Versions would not count a write to that.
-                func = torch.Tensor.detach
+            wholes = {
+                tensor: self.whole(tensor) for tensor in tensors if isinstance(tensor, DTensor)
+            }
+            args, kwargs = tree_map_only(DTensor, wholes.get, (args, kwargs))
+        memories = set(map(copies.memory_of, (*tensors, *wholes.values()))) if self._copies else ()
+        viewed = [each for each in self._copies.values() if each.memory in memories]
         with self.in_recomputations():
-            return func(*args, **kwargs)
+            result = (copies.counting_writes(func) if wholes or viewed else func)(*args, **kwargs)
+        for each in viewed:
+            each.follow(func, result)
+        # `weight.add_(x)` and `weight.cpu()` give the weight itself.
+        return next((tensor for tensor, whole in wholes.items() if whole is result), result)
+
+    def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> None:
+        """A DTensor's `data` and `grad` are placed as it is."""
+        tensor, attribute = current(tensor), copies.attribute_of(setter)
+        self.reconcile()
+        if attribute == "data":
+            self._copies.pop(tensor, None)
+            self._replicas.pop(tensor, None)
+        if (
+            isinstance(tensor, DTensor)
+            and torch.is_tensor(value)
+            and not isinstance(value, DTensor)
+        ):
+            require_same_shape(tensor, value)
+            require_alike(f"an assignment to a tensor of {tensor.shape}")
+            setattr(tensor, attribute, placed_like(processes.broadcast_from_first(value), tensor))
+        else:
+            setter(tensor, value)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -95,20 +116,18 @@ class Eager(overrides.TorchFunctionMode):
 
     def reconcile(self) -> None:
         """Repeat each write to a DTensor in its whole copy, and the other way round."""
-        for tensor, known in list(self._gathered.items()):
-            whole = known.whole
-            if whole._version != known.version:
-                with torch.set_grad_enabled(whole.grad_fn is not known.history):
-                    tensor.copy_(DTensor.from_local(whole, tensor.device_mesh))
-            elif known.source_versions is None:  # Any write to it would have gone unseen.
-                del self._gathered[tensor]
-                continue
-            elif _versions(tensor) != known.source_versions:
-                with torch.no_grad():
-                    whole.copy_(whole_of(tensor))
-            else:
-                continue
-            self._note(tensor, whole)
+        for tensor, each in list(self._copies.items()):
+            each.reconcile(tensor)
+        for parameter, version in list(self._replicas.items()):
+            if parameter._local_tensor._version != version:
+                copies.assign_from_first(parameter, parameter._local_tensor)
+                self._replicas[parameter] = parameter._local_tensor._version
+
+    def finish(self) -> None:
+        self.reconcile()
+        for tensor, each in list(self._copies.items()):
+            if not tensor.grad_fn:
+                each.release(tensor)
 
     def in_recomputations(self) -> contextlib.AbstractContextManager[Any]:
         """A checkpoint repeats the code when it unpacks a tensor, and needs this mode then."""
@@ -124,25 +143,20 @@ class Eager(overrides.TorchFunctionMode):
 
     def whole(self, tensor: DTensor) -> torch.Tensor:
         if not is_cut(tensor):
-            return _with_checked_gradient(tensor.to_local())
-        known = self._gathered.get(tensor)
+            part = tensor._local_tensor
+            if isinstance(tensor, torch.nn.Parameter) and not part.is_inference():
+                self._replicas.setdefault(tensor, part._version)
+            return with_checked_gradient(tensor.to_local())
+        known: WholeCopy | None = self._copies.get(tensor)
         if known is None or known.whole.requires_grad != tensor.requires_grad:
-            # The copy outlives this operator's gradient mode, and needs a version.
-            with torch.inference_mode(False), torch.enable_grad():
-                self._note(tensor, _with_checked_gradient(whole_of(tensor).clone()))
-        return self._gathered[tensor].whole  # type: ignore[no-any-return]
-
-    def _note(self, tensor: DTensor, whole: torch.Tensor) -> None:
-        self._gathered[tensor] = _Gathered(whole, whole._version, whole.grad_fn, _versions(tensor))
-
-
-def _operands(values: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """Pytrees would take longer than most operators of `generate` do."""
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield current(value)
-        elif isinstance(value, tuple | list | dict):
-            yield from _operands(value.values() if isinstance(value, dict) else value)
+            if known:
+                known.reconcile(tensor)
+                known.release(tensor)
+            known = self._copies[tensor] = WholeCopy(tensor)
+        elif known.may_be_stale:
+            known.reconcile(tensor)
+            known.refresh(tensor)
+        return known.whole
 
 
 def _current() -> Eager | None:
@@ -157,12 +171,6 @@ def _apply_to_whole_tensors(function: type, /, *args: Any, **kwargs: Any) -> Any
             given = (current(arg) if isinstance(arg, Moved) else arg for arg in args)
             args = tuple(eager.whole(a) if eager and isinstance(a, DTensor) else a for a in given)
     return super(_FUNCTIONS, function).apply(*args, **kwargs)
-
-
-def _versions(tensor: DTensor) -> object:
-    """None if it was made in inference mode."""
-    both = tensor, tensor._local_tensor
-    return None if any(t.is_inference() for t in both) else [t._version for t in both]
 
 
 def _keeps_its_cut(name: str, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
@@ -180,21 +188,8 @@ def _on_mesh_of(other: Any, tensor: torch.Tensor) -> DTensor:
     return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, other.device_mesh)
 
 
-def _with_checked_gradient(whole: torch.Tensor) -> torch.Tensor:
-    """Each rank keeps its part of this tensor's gradient, so all must have the same."""
-    if whole.grad_fn:
-        whole.register_hook(lambda gradient: require_alike("a gradient", gradient))
-    return whole
-
-
 def _plain_if_whole(tensor: DTensor) -> torch.Tensor:
-    return tensor if is_cut(tensor) else _with_checked_gradient(tensor.to_local())
-
-
-def require_alike(subject: str, values: Any = ()) -> None:
-    """Raise RankError unless every rank is at `subject`, with equal plain tensors in `values`."""
-    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-    processes.agree(zlib.crc32(subject.encode()), processes.checksum(tensors))
+    return tensor if is_cut(tensor) else with_checked_gradient(tensor.to_local())
 
 
 @contextlib.contextmanager
@@ -205,7 +200,7 @@ def gathering() -> Iterator[Eager]:
         return
     with (eager := Eager()).running():
         yield eager
-    eager.reconcile()
+    eager.finish()
 
 
 @contextlib.contextmanager

@@ -14,9 +14,11 @@ import contextlib
 import copy
 import functools
 import gc
+import inspect
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -27,6 +29,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from axloom.frontend.torch.sharding import eager
+from axloom.frontend.torch.sharding.copies import require_alike
 from axloom.frontend.torch.sharding.dtensors import whole_of
 from axloom.frontend.torch.sharding.modules import EagerMethod
 from axloom.frontend.torch.sharding.saving import save_on_first_rank
@@ -39,8 +42,9 @@ _batch_parts: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyD
 
 def adapt(model: torch.nn.Module, batch_parts: int) -> None:
     for module in model.modules():
-        if callable(getattr(type(module), "generate", None)):
-            vars(module).setdefault("generate", EagerMethod(module, "generate", is_checked=True))
+        for name in ("generate", "resize_token_embeddings"):
+            if callable(getattr(type(module), name, None)):
+                vars(module).setdefault(name, EagerMethod(module, name, is_checked=True))
         if hasattr(type(module), "save_pretrained"):
             vars(module).setdefault("save_pretrained", _SavePretrained(module))
     _batch_parts[model] = batch_parts
@@ -65,6 +69,20 @@ class _SavePretrained:
             return
         with eager.suspended():
             save_on_first_rank(state, lambda whole: save(state_dict=whole))
+
+
+@contextlib.contextmanager
+def _under_own_names(model: Any) -> Iterator[None]:
+    """Some weights, such as Mixtral's experts, are saved under older names by default. `Trainer`
+    would skip those when it resumes."""
+    save = vars(model).get("save_pretrained")
+    if save and "save_original_format" in inspect.signature(save).parameters:
+        model.save_pretrained = functools.partial(save, save_original_format=False)
+    try:
+        yield
+    finally:
+        if save:
+            model.save_pretrained = save
 
 
 class _TrainerFinder:
@@ -181,8 +199,9 @@ class _OnAMesh:
             super()._save_rng_state(output_dir)  # type: ignore[misc]
 
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
-        eager.require_alike("the end of a checkpoint")  # Any rank may read it next.
+        with _under_own_names(self.model):
+            super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        require_alike("the end of a checkpoint")  # Any rank may read it next.
 
     def _load_optimizer_and_scheduler(self: Any, *args: Any, **kwargs: Any) -> None:
         super()._load_optimizer_and_scheduler(*args, **kwargs)  # type: ignore[misc]

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from axloom.errors import FallbackWarning, ShardingError
 from axloom.frontend.torch.sharding import eager
 from axloom.frontend.torch.sharding.calls import ModelCall
+from axloom.frontend.torch.sharding.copies import require_alike
 from axloom.frontend.torch.sharding.tracing import GraphBreak
 from axloom.frontend.torch.sharding.turns import turn
 from axloom.sharding.annotations import MeshDims
@@ -92,7 +93,7 @@ class Forward:
         with turn, eager.suspended() as outer:
             if kind not in self._broken:
                 if self._path:  # Two layers may have the same plan.
-                    eager.require_alike(name)
+                    require_alike(name)
                 result = self._sharded(forward, args, kwargs, outer)(*args, **kwargs)
                 if not isinstance(result, GraphBreak):
                     return result

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from axloom.errors import ShardingError
-from axloom.frontend.torch.sharding import hugging_face, processes
+from axloom.frontend.torch.sharding import hugging_face, patches, processes
 from axloom.frontend.torch.sharding.accumulation import no_sync
 from axloom.frontend.torch.sharding.calls import ModelCall, ModelState
 from axloom.frontend.torch.sharding.dtensors import storable
@@ -23,6 +23,7 @@ from axloom.frontend.torch.sharding.planning import Planner
 from axloom.frontend.torch.sharding.processes import agree
 from axloom.frontend.torch.sharding.rehearsal import rehearsed
 from axloom.frontend.torch.sharding.saving import accept_whole_tensors
+from axloom.frontend.torch.sharding.segmented import SegmentedDTensor
 from axloom.frontend.torch.sharding.state import Blanks, CutBuffer, Optimisers, forward_to, placed
 from axloom.frontend.torch.sharding.tracing import GraphBreak
 from axloom.frontend.torch.sharding.variants import Variants, require_on
@@ -91,6 +92,9 @@ def parallelize(
     batch_dims = {dims[0] for _, dims in planner.annotated(call) if dims[0]}
     hugging_face.adapt(model, math.prod(mesh[name].size() for name in batch_dims))
     accept_whole_tensors(model)
+    patches.accept_new_data(mesh)
+    if any(isinstance(tensor, SegmentedDTensor) for tensor in successors.values()):
+        patches.accept_segments()
     install_stand_ins(model, family)
     if graph_break:
         family.warn(graph_break)

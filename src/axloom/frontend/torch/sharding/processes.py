@@ -43,6 +43,8 @@ from axloom.sharding.placement import ALL_GATHER
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _FAILED, _FINISHED = -1, -2
 """A rank sends these in place of a plan's fingerprint, which is never negative."""
+exchanges = 0
+"""How often the ranks have called `gathered`. It is a clock that they all share."""
 
 
 def require_usable(mesh: Mesh, given: DeviceMesh | None) -> None:
@@ -116,6 +118,8 @@ def coordinates_in(mesh: DeviceMesh) -> Coordinates:
 
 def gathered(numbers: Sequence[int]) -> list[list[int]]:
     """Each rank's `numbers`. Every rank must give equally many."""
+    global exchanges
+    exchanges += 1
     if dist.get_world_size() == 1:
         return [list(numbers)]
     own = torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,11 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from axloom.errors import RankError, ShardingError
 from axloom.frontend.torch.sharding import eager, processes
+from axloom.frontend.torch.sharding.copies import require_alike
 from axloom.frontend.torch.sharding.dtensors import is_cut, placed_like, whole_of
+from axloom.frontend.torch.sharding.segmented import SegmentShard
 
 _PATIENCE = datetime.timedelta(minutes=1)
 """How long the first rank waits for the others to start saving."""
-_whole_saves = itertools.count()
+_whole_saves = Counter[int]()
+"""How many there have been since each exchange between all ranks. The first rank may save alone,
+so a plain count would let the others take an earlier save for theirs."""
 
 
 def accept_whole_tensors(model: torch.nn.Module) -> None:
@@ -35,11 +39,15 @@ def _own_dtensors(module: torch.nn.Module) -> dict[str, DTensor]:
 
 
 @torch.no_grad()
+@eager.suspended()
 def _cut_given_tensors(
     module: torch.nn.Module, given: dict[str, Any], prefix: str, *_: Any
 ) -> None:
     for name, own in _own_dtensors(module).items():
         value = given.get(key := prefix + name)
+        if isinstance(value, DTensor) and value._local_tensor.shape == value.shape:
+            # Code that knows only PyTorch's placements, as PEFT's does, leaves segments uncut.
+            value = value._local_tensor if SegmentShard in map(type, value.placements) else value
         if isinstance(value, DTensor):
             if is_cut(value) and _place(value) != _place(own):
                 raise ShardingError(
@@ -47,7 +55,7 @@ def _cut_given_tensors(
                     "load it.\nUse torch.distributed.checkpoint, or save each full_tensor()."
                 )
         elif torch.is_tensor(value) and value.shape == own.shape and not value.is_meta:
-            eager.require_alike(f"loading {key} of {value.dtype}")
+            require_alike(f"loading {key} of {value.dtype}")
             given[key] = placed_like(processes.broadcast_from_first(value), own)
 
 
@@ -78,9 +86,10 @@ def save_on_first_rank(state: Any, write: Callable[[Any], object]) -> None:
         with processes.reporting_failure():
             if is_first:
                 write(state)
-        eager.require_alike("the end of a save")
+        require_alike("the end of a save")
         return
-    key, outcome = f"axloom/save {next(_whole_saves)}", "failed"
+    _whole_saves[now := processes.exchanges] += 1
+    key, outcome = f"axloom/save {now} {_whole_saves[now]}", "failed"
     if not is_first:
         with contextlib.suppress(dist.DistNetworkError):  # The first rank has finished and left.
             if store.get(key) != b"saved":

@@ -62,8 +62,12 @@ class SegmentShard(distributed.Placement):
 class SegmentedDTensor(DTensor):
     """Each mesh dim that cuts it has a `SegmentShard`.
 
-    One that no mesh dim cuts is a gathered copy that stands for a view, so it refuses writes.
+    One that no mesh dim cuts is a view of a gathered copy. Each operation on it gathers that copy
+    again, and a write goes back to the tensor that it came from.
     """
+
+    _viewed: tuple[SegmentedDTensor, torch.Tensor] | None = None
+    """For such a view, the tensor and its copy."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -74,6 +78,12 @@ class SegmentedDTensor(DTensor):
         meta = TensorMeta(torch.Size(shape), tuple(map(hint, dense_strides(shape))), part.dtype)
         spec = DTensorSpec(mesh, segment_placements(placement), tensor_meta=meta)
         return SegmentedDTensor(part, spec, requires_grad=False)
+
+    @staticmethod
+    def cut_from(whole: DTensor, placements: Sequence[distributed.Placement]) -> SegmentedDTensor:
+        placement, mesh = Placement(map(_role, placements)), whole.device_mesh
+        part = _own_part(whole.to_local(), placement, mesh)
+        return SegmentedDTensor.of(part, whole.shape, placement, mesh)
 
     @property
     def placement(self) -> Placement:
@@ -87,10 +97,10 @@ class SegmentedDTensor(DTensor):
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Any = None, **settings: Any
     ) -> DTensor:
-        if placements is not None and tuple(placements) == self.placements:
+        if placements is not None and tuple(placements) == self.placements and not self._viewed:
             return self
         with torch.no_grad():
-            gathered = self._gathered()
+            gathered = self._gathered().clone() if self._viewed else self._gathered()
         whole: Any = _converted(self, gathered, lambda given: self._holding(self._part_of(given)))
         return whole.redistribute(device_mesh, placements, **settings)  # type: ignore[no-any-return]
 
@@ -153,16 +163,21 @@ class SegmentedDTensor(DTensor):
 
     def _part_of(self, other: DTensor) -> torch.Tensor:
         """What this rank would hold of `other`, if that were placed like this tensor."""
-        if other.placements == self.placements:
+        if other.placements == self.placements and not getattr(other, "_viewed", None):
             return other._local_tensor
-        placement, device = self.placement, _device_in(self.device_mesh)
-        part = other.full_tensor()[placement.local_slices(self.shape, device)]
-        is_later_term = any(role is PARTIAL and at for role, at in zip(placement, device))
-        return part.new_zeros(part.shape) if is_later_term else part.clone().contiguous()
+        return _own_part(other.full_tensor(), self.placement, self.device_mesh)
 
-    def _gathered(self) -> DTensor:
+    def _store(self, whole: DTensor) -> None:
+        """`whole` came from `_gathered`, and has been written to."""
+        tensor, values = self._viewed or (self, whole.full_tensor())
+        tensor._local_tensor.copy_(_own_part(values, tensor.placement, tensor.device_mesh))
+
+    def _gathered(self, needs_values: bool = True) -> DTensor:
         mesh, placement, part = self.device_mesh, self.placement, self._local_tensor
         if placement.is_whole:
+            if self._viewed and needs_values:
+                tensor, whole = self._viewed
+                whole.data.copy_(tensor._gathered()._local_tensor)
             return DTensor(part, self._spec, requires_grad=False)
         counts = [size if isinstance(r, Shard) else 1 for r, size in zip(placement, mesh.shape)]
         devices = list(itertools.product(*map(range, counts)))
@@ -208,8 +223,18 @@ def _role(placement: distributed.Placement) -> Role:
     return PARTIAL if placement.is_partial() else REPLICATED
 
 
-def _as_segmented(plain: DTensor) -> SegmentedDTensor:
-    return SegmentedDTensor(plain._local_tensor, plain._spec, requires_grad=plain.requires_grad)
+def _as_segmented(plain: DTensor, viewed: Any = None) -> SegmentedDTensor:
+    made = SegmentedDTensor(plain._local_tensor, plain._spec, requires_grad=plain.requires_grad)
+    if viewed:
+        made._viewed = viewed
+    return made
+
+
+def _own_part(whole: torch.Tensor, placement: Placement, mesh: DeviceMesh) -> torch.Tensor:
+    device = _device_in(mesh)
+    part = whole[placement.local_slices(whole.shape, device)]
+    is_later_term = any(role is PARTIAL and at for role, at in zip(placement, device))
+    return part.new_zeros(part.shape) if is_later_term else part.clone().contiguous()
 
 
 def _device_in(mesh: DeviceMesh) -> tuple[int, ...]:
@@ -225,12 +250,10 @@ def _apply(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     given = dict(zip((each.name for each in parameters), args)) | kwargs
     targets = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
     written = [leaf for leaf in tree_leaves(targets) if leaf is not None]
-    if torch.Tag.inplace_view in func.tags or any(
-        isinstance(tensor, SegmentedDTensor) and tensor.placement.is_whole for tensor in written
-    ):
+    if torch.Tag.inplace_view in func.tags:
         raise ShardingError(
-            f"{func} would change a view of a tensor that is cut by segments, but such a view is a "
-            "copy.\nWrite to the whole tensor."
+            f"{func} would change the shape of a tensor that is cut by segments.\n"
+            "Use the operator that makes a new tensor."
         )
     if first.placement.is_whole:
         return _on_whole_tensors(func, args, kwargs, ours, written)
@@ -269,15 +292,17 @@ def _on_whole_tensors(
     ours: Sequence[SegmentedDTensor],
     written: Sequence[torch.Tensor],
 ) -> Any:
-    wholes = {key: each._gathered() for key, each in {id(t): t for t in ours}.items()}
+    distinct = {id(tensor): tensor for tensor in ours}
+    wholes = {key: each._gathered(not func.is_view) for key, each in distinct.items()}
     args, kwargs = tree_map_only(SegmentedDTensor, lambda t: wholes[id(t)], (args, kwargs))
     result, originals = func(*args, **kwargs), {}
     for tensor in written:
         if isinstance(tensor, SegmentedDTensor):
-            tensor._local_tensor.copy_(tensor._part_of(wholes[id(tensor)]))
+            tensor._store(wholes[id(tensor)])
             originals[id(wholes[id(tensor)])] = tensor
     if func.is_view:
-        return tree_map_only(DTensor, _as_segmented, result)
+        viewed = ours[0]._viewed or (ours[0], wholes[id(ours[0])]._local_tensor)
+        return tree_map_only(DTensor, lambda view: _as_segmented(view, viewed), result)
     return tree_map_only(DTensor, lambda t: originals.get(id(t), t), result)
 
 

@@ -104,6 +104,8 @@ class Moved(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map_only(Moved, current, (args, kwargs or {}))
         try:
+            if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+                return setattr(args[0], "data", args[1])  # A DTensor has its own setter.
             return func(*args, **kwargs)
         except RuntimeError as error:
             if "mixed torch.Tensor and DTensor" not in str(error):
