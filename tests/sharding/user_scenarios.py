@@ -355,6 +355,13 @@ class Fused(nn.Module):
 FUSED_GLOBS = {"qkv.weight": ("model", None), "gate_up.weight": ("model", None)}
 
 
+def placed_as(tensor, other):
+    if isinstance(other, DTensor):
+        tensor = tensor.redistribute(placements=other.placements)
+        assert tensor.to_local().shape == other.to_local().shape
+    return tensor
+
+
 def weights_in_segments(folder):
     reference, x, rank = Fused(), torch.randn(4, 8), dist.get_rank()
     model = sharded_copy(reference, x, shardings=FUSED_GLOBS).to("cpu")
@@ -381,6 +388,7 @@ def weights_in_segments(folder):
         lambda w: w.norm(dim=1),
         lambda w: whole(w).flip(0),
         lambda w: w.double().flatten(),
+        lambda w: w * placed_as(w.cumsum(0), w),
     ):
         assert_same_gradients(lambda each, f=function: f(each.qkv.weight), model, reference)
         assert_close(whole(function(model.qkv.weight)), function(reference.qkv.weight), **CLOSE)

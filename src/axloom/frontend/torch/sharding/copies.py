@@ -146,9 +146,9 @@ def counting_writes(func: Any) -> Any:
     return torch.Tensor.detach if is_data else func
 
 
-def memory_of(value: object) -> int | None:
+def memory_of(value: Any) -> int | None:
     is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-    return torch._C._storage_id(value) if is_dense and torch._C._has_storage(value) else None
+    return value.untyped_storage()._cdata if is_dense and torch._C._has_storage(value) else None
 
 
 def _versions(tensor: DTensor) -> object:

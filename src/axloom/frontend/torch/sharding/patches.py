@@ -10,7 +10,7 @@ import torch
 from torch.distributed import _state_dict_utils
 from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from axloom.errors import ShardingError
 from axloom.frontend.torch.sharding.dtensors import placed_like
@@ -48,20 +48,27 @@ def require_same_shape(tensor: DTensor, value: torch.Tensor) -> None:
 
 @functools.cache
 def accept_segments() -> None:
-    """`distribute_tensor` and `set_model_state_dict` know only PyTorch's placements, and have no
-    hook for another."""
+    """These functions know only PyTorch's placements, and have no hook for another."""
+    redistribute = DTensor.redistribute
     distribute, from_first = distributed.distribute_tensor, _state_dict_utils._distribute_tensors
 
     @functools.wraps(distribute)
     def distribute_tensor(
         tensor: torch.Tensor, device_mesh: Any = None, placements: Any = None, **settings: Any
-    ) -> DTensor:
+    ) -> Any:
         if isinstance(tensor, DTensor) or SegmentShard not in map(type, placements or ()):
             return distribute(tensor, device_mesh, placements, **settings)
         whole = distribute(tensor.detach().clone(), device_mesh, **settings)
-        cut = SegmentedDTensor.cut_from(whole, placements)
-        cut.requires_grad_(tensor.requires_grad)
-        return cut
+        return SegmentedDTensor.cut_from(whole, placements).requires_grad_(tensor.requires_grad)
+
+    @functools.wraps(redistribute)
+    def redistributed(
+        tensor: DTensor, device_mesh: Any = None, placements: Any = None, **settings: Any
+    ) -> Any:
+        if SegmentShard not in map(type, placements or ()):
+            return redistribute(tensor, device_mesh, placements, **settings)
+        whole = redistribute(tensor, device_mesh, [Replicate()] * len(placements), **settings)
+        return SegmentedDTensor.cut_from(whole, placements)
 
     def _distribute_tensors(state: dict[str, Any], keys: list[str], *args: Any) -> None:
         for key in keys:
@@ -69,6 +76,7 @@ def accept_segments() -> None:
                 state[key] = placed_like(pair[1], pair[0])
         from_first(state, keys, *args)
 
+    DTensor.redistribute = redistributed  # type: ignore[assignment]
     _state_dict_utils._distribute_tensors = _distribute_tensors  # type: ignore[assignment]
     for module in list(sys.modules.values()):  # Most have imported it by name.
         if (names := getattr(module, "__dict__", {})).get("distribute_tensor") is distribute:

@@ -80,10 +80,12 @@ class SegmentedDTensor(DTensor):
         return SegmentedDTensor(part, spec, requires_grad=False)
 
     @staticmethod
-    def cut_from(whole: DTensor, placements: Sequence[distributed.Placement]) -> SegmentedDTensor:
+    def cut_from(whole: DTensor, placements: Sequence[distributed.Placement]) -> Any:
+        """`whole` is replicated."""
         placement, mesh = Placement(map(_role, placements)), whole.device_mesh
-        part = _own_part(whole.to_local(), placement, mesh)
-        return SegmentedDTensor.of(part, whole.shape, placement, mesh)
+        part = _own_part(whole._local_tensor.detach(), placement, mesh)
+        cut = SegmentedDTensor.of(part, whole.shape, placement, mesh)
+        return _converted(whole, cut, lambda given: given.redistribute(mesh, whole.placements))
 
     @property
     def placement(self) -> Placement:
