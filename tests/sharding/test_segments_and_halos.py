@@ -104,6 +104,20 @@ def test_a_stencil_moves_only_its_edges(stencil, mesh):
     np.testing.assert_allclose(plan.simulate(u), stencil(u))
 
 
+def test_blocks_move_along_an_axis_that_two_mesh_dims_cut():
+    def regrouped(x):
+        pairs = axloom.shard(x.reshape(-1), "c").reshape(7, 12, 2)
+        return axloom.shard(pairs * 2, "c", None, "a")
+
+    def flattened(x):
+        return axloom.shard(x.reshape(-1), "c").reshape(84, 2) + x.reshape(84, 2)
+
+    x = np.arange(168.0).reshape(7, 12, 2)
+    for function in (regrouped, flattened):
+        plan = axloom.plan(function, x, mesh=Mesh(a=2, c=3), shardings={"x": ("c", None, "a")})
+        np.testing.assert_array_equal(plan.simulate(x), function(x))
+
+
 def test_the_slices_of_a_stencil_share_one_exchange():
     u = np.ones((1000, 10))
     plan = axloom.plan(neighbours, u, mesh=Mesh(x=4), shardings={"u": ("x", None)})

@@ -221,6 +221,9 @@ def _route(tensor: Tensor, start: Placement, goal: Placement, mesh: Mesh) -> lis
         if held != wanted
         for role in (wanted, REPLICATED)
         if (kind := _kind(tensor, held, role)) and (after := start.with_role(dim, role)).is_possible
+        if not (
+            kind in (SLICE, HALO_EXCHANGE) and _shares_its_axis(start, dim) and not route_of(role)
+        )
     ]
     direct = [move for move in moves if move.after[move.mesh_dim] == goal[move.mesh_dim]]
     first = min(direct or moves, key=lambda move: _SHRINKING_FIRST.index(move.kind))
@@ -228,6 +231,12 @@ def _route(tensor: Tensor, start: Placement, goal: Placement, mesh: Mesh) -> lis
         old, new = (cast(Shard, each[first.mesh_dim]).cut for each in (start, goal))
         first = replace(first, shifts=_shifts(old, new, mesh.shape[first.mesh_dim]))
     return [first, *_route(tensor, first.after, goal, mesh)]
+
+
+def _shares_its_axis(placement: Placement, dim: int) -> bool:
+    """If so, a device's block is not one run of positions, and no window can be taken from it."""
+    axes = [role.axis for role in placement if isinstance(role, Shard) and not route_of(role)]
+    return isinstance(own := placement[dim], Shard) and axes.count(own.axis) > 1
 
 
 def _kind(tensor: Tensor, held: Role, wanted: Role) -> str | None:
