@@ -21,7 +21,6 @@ class _Turn(threading.local):
 
     def __enter__(self) -> None:
         if not self.depth:
-            _lock.acquire()
             self.presses, self.is_due, self.is_stoppable = 0, False, False
             is_main = threading.current_thread() is threading.main_thread()
             # A program's own handler is left alone.
@@ -29,11 +28,12 @@ class _Turn(threading.local):
             if self.is_holding:
                 _signal.signal(_SIGINT, self._pressed)
         self.depth += 1
+        _lock.acquire()
 
     def __exit__(self, *_: object) -> None:
+        _lock.release()
         self.depth -= 1
         if not self.depth:
-            _lock.release()
             if self.is_holding and _signal.getsignal(_SIGINT) == self._pressed:
                 _signal.signal(_SIGINT, signal.default_int_handler)
             self.stop_if_asked()
