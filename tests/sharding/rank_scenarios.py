@@ -34,7 +34,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 import axloom
 from axloom import costs
 from axloom.errors import RankError, ShardingError
-from axloom.frontend.torch.sharding import links, processes, tracing
+from axloom.frontend.torch.sharding import links, processes, rank_calls, tracing
 from axloom.runtime import cache
 from axloom.runtime.cpu import code
 from axloom.sharding import shared_memory
@@ -563,6 +563,27 @@ def ctrl_c():
             model(x).sum().backward()
         assert_close(model(x), reference(x), **CLOSE)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def saved_tensors_come_back_changed():
+    """A hook changes their strides. A checkpoint repeats a call after other sizes have compiled."""
+    model, reference, x = summing_twice()
+
+    def by_columns(saved):
+        return saved.t().contiguous().t() if type(saved) is torch.Tensor else saved
+
+    for each in (model, reference):
+        with torch.autograd.graph.saved_tensors_hooks(by_columns, lambda saved: saved):
+            loss = each(x).sin().sum()
+        loss.backward()
+    run = rank_calls.RankCall.__call__
+    with mock.patch.object(rank_calls.RankCall, "__call__", autospec=True, side_effect=run) as runs:
+        for each in (model, reference):
+            losses = [recomputed(each, x[:n], use_reentrant=False).sin().sum() for n in (4, 3)]
+            sum(losses).backward()
+    first, second, *again = (call.args[0].traced for call in runs.call_args_list)
+    assert first is not second and again[0] is second and again[1] is first
+    require_same_gradients(model, reference)
 
 
 def two_threads():

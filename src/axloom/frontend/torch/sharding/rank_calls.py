@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from axloom import pipeline
 from axloom.errors import ShardingError
-from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, as_pairs
+from axloom.frontend.torch.aten.layouts import TORCH_DTYPES, Layout, as_pairs, conformer
 from axloom.frontend.torch.sharding import dtensors, processes
 from axloom.frontend.torch.sharding.accumulation import is_accumulating
 from axloom.frontend.torch.sharding.calls import ModelCall
@@ -47,6 +47,8 @@ class RankCall:
         self._exchanges = list(map(exchanges_in, plan.graphs))
         given = {tensor: position for position, tensor in enumerate(plan.graphs[0].inputs)}
         self._kept_inputs = [given[t] for t in plan.graphs[-1].inputs if t in given]
+        later = (tensor for graph in plan.graphs[1:] for tensor in graph.inputs)
+        self._conformers = [conformer(Layout(t.shape, t.dtype, t.layout)) for t in later]
         self._checksums = collections.defaultdict[int, Any](processes.BufferChecksum)
         self._job, self._options, self._twins = job, options, list[RankCall]()
 
@@ -135,12 +137,16 @@ class RankCall:
         outline, plan, count = self.traced.outline, self._plan, len(are_dtensors)
         given = [tangents[position] for position in outline.differentiable]
         present = sum(1 << k for k, tangent in enumerate(given) if tangent is not None)
+        seed, number = saved.pop(0)
         with processes.reporting_failure():
             self.traced.guards.require_for_backward()
             shared = checksum(given)
-        seed, number = saved.pop(0)
+            # A hook on saved tensors may give them back with other strides.
+            saved[:] = (
+                conformed(_local_pairs(value) if isinstance(value, DTensor) else value, plan.sizes)
+                for conformed, value in zip(self._conformers, saved)
+            )
         agree(plan.fingerprint + number, shared)
-        saved[:] = (_local_pairs(v) if isinstance(v, DTensor) else v for v in saved)
         parts = self._run(1, saved, seed, map(self._tangent, given, plan.inputs[count:]))
         parts = outline.as_given(parts, outline.results + len(outline.updated))
         gradients: list[torch.Tensor | None] = [None] * count

@@ -100,7 +100,9 @@ class Variants:
         return {each // _HALF for each in answers}, {each % _HALF for each in answers}
 
     def _found(self, call: ModelCall, key: _Key, everyone: _Everyone) -> RankCall | None:
-        for compiled, its_key in reversed(self._compiled.items()):
+        # The oldest that fits is the one that ran the call which a checkpoint repeats.
+        known = self._compiled.items()
+        for compiled, its_key in known if torch.is_grad_enabled() else reversed(known):
             if its_key == key and all(map(compiled.traced.conditions.hold, everyone)):
                 fits = compiled.traced.fits(call.tensors)
                 if bound := fits and compiled.suiting(call).at(call.numbers, everyone):
