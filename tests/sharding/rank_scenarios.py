@@ -347,7 +347,7 @@ class Mixed(nn.Module):
     def forward(self, ids, scale):
         hidden = axloom.shard(self.table(ids), "m", None) * scale
         hidden = axloom.shard(self.down(axloom.shard(self.up(hidden), None, "m").tanh()), "m", None)
-        hidden = self.norm(hidden)
+        hidden = self.norm(hidden * scale.square().mean())
         flags = axloom.shard(hidden > 0, None, "m")
         return hidden.logcumsumexp(0), hidden.max(0), flags, hidden.to(torch.bfloat16).sum(0)
 

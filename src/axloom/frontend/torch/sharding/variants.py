@@ -72,6 +72,10 @@ class Variants:
         chosen = chosen or self._made(call, key, everyone)
         if len(everyone) > 1 or len(self._compared(call, chosen)[1]) == 1:
             return chosen
+        with reporting_failure():  # A rank that has traced again lacks the older variants.
+            chosen = self._found(call, key, everyone, is_newest=True) or chosen
+        if len(self._compared(call, chosen)[1]) == 1:
+            return chosen
         # Every rank forgets what it has seen, so that they learn it again in step.
         self._history = History()
         self._compiled = {c: k for c, k in self._compiled.items() if not c.traced.symbols.pattern}
@@ -99,10 +103,12 @@ class Variants:
         answers = set(lengths.poll(call, own)) if self._planner.mesh.size > 1 else {own}
         return {each // _HALF for each in answers}, {each % _HALF for each in answers}
 
-    def _found(self, call: ModelCall, key: _Key, everyone: _Everyone) -> RankCall | None:
-        # The oldest that fits is the one that ran the call which a checkpoint repeats.
-        known = self._compiled.items()
-        for compiled, its_key in known if torch.is_grad_enabled() else reversed(known):
+    def _found(
+        self, call: ModelCall, key: _Key, everyone: _Everyone, is_newest: bool = False
+    ) -> RankCall | None:
+        """Training takes the oldest that fits, so that a checkpoint repeats a call as it ran."""
+        known, is_newest = self._compiled.items(), is_newest or not torch.is_grad_enabled()
+        for compiled, its_key in reversed(known) if is_newest else known:
             if its_key == key and all(map(compiled.traced.conditions.hold, everyone)):
                 fits = compiled.traced.fits(call.tensors)
                 if bound := fits and compiled.suiting(call).at(call.numbers, everyone):
