@@ -20,7 +20,7 @@ from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, lookups_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Sort, example_count
-from axloom.ir.index import Index, Var, hint, stride_along, variables_of
+from axloom.ir.index import Index, Quotient, Var, hint, stride_along, terms_of, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
 from axloom.ir.work import instructions
 
@@ -205,6 +205,8 @@ def lane_cost(
             each += costs.SCATTER_LANE_INSTRUCTIONS * lanes
         elif step and is_short_stride(offset, axis) and extent >= lanes:
             each += costs.ALTERNATE_LOAD_INSTRUCTIONS * hint(step) / 2
+        elif isinstance(node, Map) and _repeats_a_run(offset, axis):
+            each += costs.ALTERNATE_LOAD_INSTRUCTIONS
         elif is_unguarded(access) and any(stride_along(offset, a) == 1 for a in stage.loops):
             each += lanes * example_count(variables_of(offset)) / points  # It is transposed once.
         elif (
@@ -228,6 +230,14 @@ def lane_cost(
         folds = example_count(node.axes) * len(node.results)
         cost += folds * costs.LANE_FOLD_INSTRUCTIONS * math.log2(lanes)
     return cost
+
+
+def _repeats_a_run(offset: Index, axis: Var) -> bool:
+    """Whether lanes take each of some adjacent elements a few times, as in `x[k // 2]`."""
+    match [term for term in terms_of(offset) if any(axis in a.variables for a in term[0])]:
+        case [((Quotient(numerator=numerator, divisor=int()),), 1)]:
+            return stride_along(numerator, axis) == 1
+    return False
 
 
 def _is_margin(read: Read, offsets: Mapping[Read, Index], axis: Var) -> bool:
