@@ -136,7 +136,8 @@ def max_pool_gradient(
     require_shape(build, grad.shape, (*shape[:-rank], *positions.shape[-rank:]))
     require_shape(build, grad.shape, positions.shape)
     area = shape[-rank:]
-    most = costs.MOST_GATHERED_WINDOWS if is_channels_last else 1
+    # A volume has far fewer windows than voxels, so its scatter costs little beside the zeros.
+    most = costs.MOST_GATHERED_WINDOWS if is_channels_last else int(rank < 3)
     if not slides or (hint(product(s.overlap for s in slides)) > most and not build.is_sharded):
 
         def winner(u: Point) -> Point:
