@@ -213,9 +213,17 @@ def new_data(folder):
         for parameter in each.parameters():
             parameter.grad.data = parameter.grad.data.clamp(-1, 1)
             parameter.data = parameter.data - 0.1 * parameter.grad
+        for table in (each.down.weight.data.T, each.down.weight.grad.T, each.qkv.weight.data):
+            table[1].zero_()
+            table[7] = table[2]
+            table[3:8:2] = 1
+            table[2:9][0].neg_()
+        each.down.weight.data.add_(each.down.weight.grad)
         flat = nn.utils.parameters_to_vector(each.qkv.parameters())
         nn.utils.vector_to_parameters(flat * 2, each.qkv.parameters())
     assert isinstance(model.qkv.weight.placements[0], segmented.SegmentShard)
+    other = distribute_tensor(x, model.down.weight.device_mesh, [Shard(0)])
+    assert type(other[1]) is DTensor and torch.equal(whole(other[1]), x[1])
     assert_same_state(model, reference)
     assert_same_gradients(lambda each: each(x), model, reference)
 

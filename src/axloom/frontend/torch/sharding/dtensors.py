@@ -44,6 +44,14 @@ def placed_like(whole: torch.Tensor, other: DTensor) -> torch.Tensor:
     return torch.empty_like(other, dtype=whole.dtype).copy_(given)
 
 
+def require_same_shape(tensor: DTensor, value: torch.Tensor) -> None:
+    if value.shape != tensor.shape:
+        raise ShardingError(
+            f"a sharded tensor of {tuple(tensor.shape)} is given data of {tuple(value.shape)}.\n"
+            "Resize the model before `parallelize`."
+        )
+
+
 def storable(placement: Placement, shape: Sequence[int], mesh: DeviceMesh) -> Placement:
     """`placement`, or chunks in place of its segments if this PyTorch cannot hold those."""
     if _is_in_chunks(placement, shape, mesh) or segmented.is_dispatched(mesh):

@@ -20,8 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from axloom.errors import RankError
 from axloom.frontend.torch.sharding import copies, processes
 from axloom.frontend.torch.sharding.copies import WholeCopy, require_alike, with_checked_gradient
-from axloom.frontend.torch.sharding.dtensors import is_cut, placed_like
-from axloom.frontend.torch.sharding.patches import require_same_shape
+from axloom.frontend.torch.sharding.dtensors import is_cut, placed_like, require_same_shape
 from axloom.frontend.torch.sharding.state import Moved, current
 from axloom.sharding.annotations import MeshDims
 

@@ -92,7 +92,7 @@ def parallelize(
     batch_dims = {dims[0] for _, dims in planner.annotated(call) if dims[0]}
     hugging_face.adapt(model, math.prod(mesh[name].size() for name in batch_dims))
     accept_whole_tensors(model)
-    patches.accept_new_data(mesh)
+    patches.keep_writes(model, mesh)
     if any(isinstance(tensor, SegmentedDTensor) for tensor in successors.values()):
         patches.accept_segments()
     install_stand_ins(model, family)

@@ -1,9 +1,11 @@
-"""Repairs to PyTorch's DTensor code. They act only on the tensors of a sharded model's mesh."""
+"""Repairs to PyTorch's DTensor code. They act only on a sharded model's tensors and mesh."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -12,18 +14,27 @@ from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from axloom.errors import ShardingError
-from axloom.frontend.torch.sharding.dtensors import placed_like
+from axloom.frontend.torch.sharding import eager
+from axloom.frontend.torch.sharding.dtensors import placed_like, placement_of, require_same_shape
 from axloom.frontend.torch.sharding.segmented import SegmentedDTensor, SegmentShard
+from axloom.sharding.mesh import as_mesh
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 _meshes: set[DeviceMesh] = set()
+_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-def accept_new_data(mesh: DeviceMesh) -> None:
-    """PyTorch ignores `weight.data = weight.data.clamp(-1, 1)`, as it keeps the old local part."""
+def keep_writes(model: torch.nn.Module, mesh: DeviceMesh) -> None:
+    """PyTorch drops these writes without an error:
+
+    weight.data = weight.data.clamp(-1, 1)   # It keeps the old local part.
+    weight.data[0].zero_()                   # An index along a cut axis gives a copy.
+    """
     _meshes.add(mesh)
-    DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
+    _models.add(model)
+    kind: Any = DTensor
+    kind.data = property(_DATA.__get__, _set_data)
+    kind.__getitem__, kind.__setitem__ = _get_item, _set_item
 
 
 def _set_data(tensor: DTensor, value: Any) -> None:
@@ -38,12 +49,33 @@ def _set_data(tensor: DTensor, value: Any) -> None:
     tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 
-def require_same_shape(tensor: DTensor, value: torch.Tensor) -> None:
-    if value.shape != tensor.shape:
-        raise ShardingError(
-            f"a sharded tensor of {tuple(tensor.shape)} is given data of {tuple(value.shape)}.\n"
-            "Resize the model before `parallelize`."
-        )
+def _get_item(tensor: DTensor, index: Any) -> Any:
+    result = torch.Tensor.__getitem__(tensor, index)
+    if type(result) is not DTensor or not result._is_view() or _memory(result) == _memory(tensor):
+        return result
+    if not _may_write_to_state(tensor) or any(each.is_partial() for each in tensor.placements):
+        return result
+    mesh = tensor.device_mesh  # That was a copy, but this class's views write through.
+    placement = placement_of(tensor, "a parameter", as_mesh(mesh))
+    return SegmentedDTensor.of(tensor._local_tensor.detach(), tensor.shape, placement, mesh)[index]
+
+
+def _set_item(tensor: DTensor, index: Any, value: Any) -> None:
+    with eager.gathering() if _may_write_to_state(tensor) else contextlib.nullcontext():
+        torch.Tensor.__setitem__(tensor, index, value)
+
+
+def _may_write_to_state(tensor: DTensor) -> bool:
+    """Whether it is a sharded model's parameter, gradient or buffer, or a view of one."""
+    if torch.compiler.is_compiling() or (tensor.requires_grad and torch.is_grad_enabled()):
+        return False
+    state = (each for model in _models for each in (*model.parameters(), *model.buffers()))
+    held = (each for own in state for each in (own, own.grad) if isinstance(each, DTensor))
+    return _memory(tensor) in map(_memory, held)
+
+
+def _memory(tensor: DTensor) -> object:
+    return tensor._local_tensor.untyped_storage()._cdata
 
 
 @functools.cache
