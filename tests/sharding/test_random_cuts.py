@@ -305,7 +305,9 @@ def test_devices_compute_what_one_does(seeds):
     }
 
 
-@pytest.mark.parametrize("seed", range(120, 128))
+@pytest.mark.parametrize(
+    "seed", [*range(120, 124), *(pytest.param(k, marks=pytest.mark.slow) for k in range(124, 128))]
+)
 def test_compiled_devices_do_too(seed):
     check_seed(seed)
 
