@@ -53,6 +53,8 @@ LARGEST_UNROLLED_POWER = 8
 MOST_GATHERED_WINDOWS = 9
 """Windows over one pixel up to which the gradient of max pooling gathers, if channels are last.
 Estimate."""
+FEWEST_SCANNED_COLUMNS = 8
+"""Columns from which a scan takes its vectors across them, and not along itself. Estimate."""
 FEWEST_SEPARATED_TAPS = 100
 """Taps from which a window is pooled an axis at a time. Estimate."""
 COMPARED_ROWS, COMPARED_ELEMENTS = 32, 8192

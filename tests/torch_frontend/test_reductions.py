@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from traps import NAN, randint, randn
 from whole_programs import check
 
+import axloom
+
 REDUCTIONS = {
     "sums": lambda x: (x.sum(), x.sum((0, 2), True), x.mean(1), x.prod(-1), x.sum(0, dtype=float)),
     "extremes": lambda x: (x.max(), x.amin((0, 1)), x.min(1, True), x.argmax(), x.aminmax(dim=0)),
@@ -137,3 +139,12 @@ def test_attention(compiler, name):
 def test_bool_min_indices():
     """min and max of booleans along an axis give eager's indices."""
     check(lambda x: (*x.min(0), *x.max(0), *x.min(1)), (torch.rand(5, 37) > 0.4,))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scan_down_columns_stores_its_rounded_result_at_once(dtype, dynamic):
+    x = (1 + torch.randn(3000, 37) / 100).to(dtype)
+    found = torch.compile(lambda x: x.cumsum(0), backend="axloom", dynamic=dynamic)(x)
+    assert torch.equal(found, x.cumsum(0))
+    assert len(axloom.explain(lambda x: x.cumsum(0), x).kernels) == 1

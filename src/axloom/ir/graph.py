@@ -258,7 +258,10 @@ class AlongRows(Compute):
 
 @dataclass(frozen=True, eq=False)
 class Scan(AlongRows):
-    """An inclusive scan: `results[axes]` is `bodies` folded along axis `dim`, up to there."""
+    """An inclusive scan: `results[axes]` is `bodies` folded along axis `dim`, up to there.
+
+    The fold is in the dtypes of `bodies`. A float result may be narrower, and is then rounded.
+    """
 
     combiner: Combiner
 

@@ -73,13 +73,14 @@ def _compute(node: Compute, values: Mapping[Tensor, Array], sizes: SymbolValues)
         rows = in_order(tabulate(node.batch + node.over, node.bodies))
         return [np.moveaxis(keys[..., :count], -1, node.dim).copy() for keys in rows]
     tables = tabulate(node.axes, node.bodies)
-    dtypes = [result.dtype for result in node.results]
+    dtypes = [body.dtype for body in node.bodies]
     if isinstance(node, Scan):
         rows = [np.moveaxis(table, node.dim, 0) for table in tables]
         for step in range(1, len(rows[0])):
             state = fold(node.combiner, dtypes, *([r[s] for r in rows] for s in (step - 1, step)))
             for row, value in zip(rows, state):
                 row[step] = value
+        tables = [convert(table, result.dtype) for table, result in zip(tables, node.results)]
     elif isinstance(node, Scatter):
         updates = tabulate(node.over, [node.value, *map(IndexValue, node.at)])
         for value, *at in zip(*(table.reshape(-1) for table in updates)):

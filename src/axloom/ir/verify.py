@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from axloom.errors import InvalidIRError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, FiniteOr, IndexValue, Tensor, reads_in, walk
-from axloom.ir.graph import Compute, Graph, Node, Region, Scatter, Sort
+from axloom.ir.graph import Compute, Graph, Node, Region, Scan, Scatter, Sort
 from axloom.ir.index import Var, hint
 
 _SORTED = [[dtype] * count for dtype in (DType.INT32, DType.INT64) for count in (1, 2)]
@@ -59,9 +59,11 @@ def _verify_compute(node: Compute) -> None:
     for result, body in zip(node.results, node.bodies):
         shape = tuple(axis.extent for axis in node.axes)
         require(result.shape == shape, f"{result.name} has shape {result.shape}, loops {shape}")
-        require(result.dtype is body.dtype, f"{result.name} is {result.dtype}, not {body.dtype}")
+        is_rounded = isinstance(node, Scan) and result.dtype.is_float and body.dtype.is_float
+        is_alike = result.dtype is body.dtype or is_rounded
+        require(is_alike, f"{result.name} is {result.dtype}, not {body.dtype}")
         folds = getattr(node, "combiner", None) is not None
-        require(not (folds and result.dtype.is_half), f"{name} accumulates in a 16-bit float")
+        require(not (folds and body.dtype.is_half), f"{name} accumulates in a 16-bit float")
     for read in node.reads:
         require(len(read.at) == len(read.tensor.shape), f"{name} reads with the wrong rank")
         require(read.dtype is not DType.OPAQUE, f"{name} reads the opaque {read.tensor.name}")

@@ -200,13 +200,13 @@ class _Stores:
             if isinstance(stage.node, BufferedSort):
                 self._keys.update(zip(stage.results, stage.node.inputs, strict=True))
                 continue
-            for result in stage.results:
+            for result, body in zip(stage.results, stage.node.bodies):
                 if self.schedule.is_temporary(result):
                     shape = self._layouts[member].shape
                     self._buffers[result] = Tensor(result.name, shape, result.dtype)
                 if isinstance(stage.node, Scan):
                     across = tuple(axis.extent for axis in _across(member))
-                    self._states[result] = Tensor(f"{result.name}_state", across, result.dtype)
+                    self._states[result] = Tensor(f"{result.name}_state", across, body.dtype)
 
     @property
     def temporaries(self) -> tuple[Tensor, ...]:
@@ -217,7 +217,7 @@ class _Stores:
         node = member.stage.node
         if not isinstance(node, Reduce | Scan):
             return ()
-        start = tuple(node.combiner.start([result.dtype for result in node.results]))
+        start = tuple(node.combiner.start([state.dtype for state in self._state(member)]))
         if meets_positions_in_order(member) and (first := first_position(member)) is not None:
             start = start[0], first
         store = Store(self._state(member), start, padded=self._may_pad(member, loops))
@@ -233,7 +233,8 @@ class _Stores:
             return self._sort(member, node)
         values, state = self._lowered(member, node.bodies), self._state(member)
         if isinstance(node, Scan):
-            return around(Store(state, values, node.combiner), Store(self._results(member), state))
+            kept = tuple(each.to(result.dtype) for each, result in zip(state, node.results))
+            return around(Store(state, values, node.combiner), Store(self._results(member), kept))
         if isinstance(node, Reduce) and meets_positions_in_order(member):
             padded = self._may_pad(member, member.loops)
             return around(Store(state, next_state(member, state, values), None, padded))

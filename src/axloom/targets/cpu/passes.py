@@ -48,6 +48,7 @@ from axloom.compiler.simplify.padding import (
     with_short_rows_transposed_first,
 )
 from axloom.compiler.simplify.recomputation import with_recomputation_pinned
+from axloom.compiler.simplify.scans import with_scans_rounded
 from axloom.compiler.simplify.signs import match_signs
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.compiler.specialisation import at_short_sizes
@@ -83,7 +84,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
         # A dot-product instruction gains more, and could not take the transformed factors.
         has_words = functools.partial(grouping_of, target=target)
         graph, constants, filters = with_winograd(graph, constants, target, has_words)
-    graph = with_short_rows_transposed_first(graph)
+    graph = with_scans_rounded(with_short_rows_transposed_first(graph))
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
