@@ -97,13 +97,67 @@ def test_symbols_are_given_up_for_a_length_that_the_code_needs(compiled):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * 2 if isinstance(x.shape[1], int) else x * 3,
+        lambda x: x * 2 if type(x.shape[1]) is int else x * 3,
         lambda x: x * len(str(x.shape[1])),
         lambda x: x * {4: 1, 5: 2}.get(x.shape[1], 3),
     ],
 )
 def test_code_that_tells_a_symbol_from_a_number_gets_numbers(function):
     check(function, rows(4, 5, 11))
+
+
+def or_one(function, n):
+    try:
+        return function(n)
+    except ZeroDivisionError:
+        return 1
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda n: round(n, -1), (10, 20, 23)),
+        (lambda n: 1 // n, (0.3, 0.4, 0.1)),
+        (lambda n: (n + 1e16) - 1e16, (2.0, 4.0, 0.5)),
+        (lambda n: math.copysign(1, n * 0), (3.0, 4.0, -5.0)),
+        (lambda n: 2 if n * n < math.inf else 3, (3.0, 4.0, 1e200)),
+        (lambda n: (n * 6364136223846793005 + 1) % 1000003, (0, 1, 5)),
+        (lambda n: {"11": 5}.get(f"{n}", 1), (3, 4, 11)),
+        (lambda n: 2 if isinstance(n + 1, int) and (n > 8) is True else 3, (3, 4, 11)),
+        (lambda n: or_one(lambda m: 7 // (m - 4), n), (3, 4, 5, 4)),
+    ],
+)
+def test_a_symbol_computes_as_pythons_number_does(function, values):
+    check(lambda x, n: x * function(n), [(*rows(2)[0], value) for value in values])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if isinstance(x.shape[1], int) and x.size(1) > 8 else x,
+        lambda x: x * 2 if str(x.shape) == "torch.Size([3, 11])" else x,
+        lambda x: x * math.floor(x.numel() * 0.7 * 10),
+    ],
+)
+def test_a_symbolic_size_computes_as_pythons_number_does(function):
+    check(function, rows(4, 5, 11, 2))
+
+
+def test_a_message_shows_the_example_and_leaves_its_size_symbolic(compiled, capsys):
+    def printing(x):
+        print(f"length {x.shape[1]:02}", x.shape)
+        return x + 1
+
+    net = axloom.parallelize(Net(printing), *rows(4)[0], mesh=ONE)
+    for (x,) in rows(4, 5, 6):
+        assert_close(net(x), x + 1)
+    assert capsys.readouterr().out.endswith("length 05 torch.Size([3, 5])\n")
+    assert len(compiled) == 2
+
+
+def test_a_sentinel_among_the_arguments_keeps_its_identity():
+    missing = object()
+    check(lambda x, given: x + 1 if given is missing else x, [(*rows(2)[0], missing)])
 
 
 def test_a_backward_pass_that_tells_a_symbol_from_a_number_gets_numbers():

@@ -8,7 +8,7 @@ import pickle
 import random
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -27,7 +27,9 @@ from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import line_here
 from axloom.frontend.torch.sharding.reads import Reads, unwatched
+from axloom.frontend.torch.sharding.scalars import as_given
 from axloom.frontend.torch.sharding.state import current
+from axloom.frontend.torch.sharding.symbols import Symbols
 from axloom.frontend.torch.sharding.transcripts import Transcript
 
 _SETS_DATA = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
@@ -49,13 +51,14 @@ class Effects(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.symbols = symbols
         self.numbers_read: list[tuple[torch.Tensor, Any]] = []
         """Tensors from outside the call that the code turned into Python numbers, with those."""
         self.transcript = Transcript()
-        self.answers: dict[int, tuple[int, Callable[[], Any]]] = {}
-        """By a 0-d argument's id: its version, and what `item` gives until it is written to."""
+        self.answers: dict[int, tuple[int, int]] = {}
+        """By a 0-d argument's id: its version, and which number `item` gives until a write."""
         self._outermost: FrameType | None = None
         self._scalars: dict[int, torch.Tensor] = {}
         self._traced: list[weakref.ref[torch.Tensor]] = []
@@ -117,9 +120,9 @@ class Effects(TorchDispatchMode):
         # A higher-order operator runs the user's functions, which must stay watched.
         with unwatched() if isinstance(func, OpOverload) else contextlib.nullcontext():
             if func is torch.ops.aten._local_scalar_dense.default and id(args[0]) in self.answers:
-                version, answer = self.answers[id(args[0])]
+                version, position = self.answers[id(args[0])]
                 if args[0]._version == version:
-                    return answer()
+                    return self.symbols.read(position)
             if self._outermost and torch._C._current_autograd_node() is not self._outer_node:
                 self.transcript.note_line(line_here(self._outermost))
             real = [x for x in args if _is_real(x)]
@@ -192,7 +195,7 @@ class _Calls(TorchFunctionMode):
         result = func(*args, **kwargs)
         with unwatched():
             self._effects.transcript.note_call(func, args, kwargs, result)
-        return result
+            return as_given(result, self._effects.symbols)
 
     def _replaced(self, tensor: torch.Tensor) -> torch.Tensor:
         real = current(tensor)

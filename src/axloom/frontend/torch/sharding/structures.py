@@ -117,7 +117,7 @@ class _Collector(pickle.Pickler):
                 return None
             parts.numbers.append(value)
             return len(_KINDS) * (len(parts.numbers) - 1) + _NUMBER
-        if key is value or issubclass(kind, _KEPT_AS_THEY_ARE):
+        if key is value or kind is object or issubclass(kind, _KEPT_AS_THEY_ARE):
             listed, place = parts._kept, _KEPT
         elif isinstance(value, torch.Tensor):
             listed, place = parts.tensors, _TENSOR

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import math
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -22,7 +21,6 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from torch.utils._sympy.printers import PythonPrinter
 
 from axloom.frontend.torch.sharding.calls import ModelCall
-from axloom.frontend.torch.sharding.mentions import CodeOwner, owner_of
 
 Pattern: TypeAlias = tuple[tuple[int, ...], ...]
 """For each symbol, the positions of the numbers that it stands for. Other numbers are constants."""
@@ -38,7 +36,7 @@ class Conditions:
     def hold(self, numbers: Sequence[Any]) -> bool:
         try:
             return bool(self._all(numbers))
-        except (ArithmeticError, ValueError):
+        except (ArithmeticError, ValueError, struct.error):  # A power may be complex.
             return False
 
     @functools.cached_property
@@ -48,7 +46,8 @@ class Conditions:
 
 @functools.lru_cache(1024)
 def function_of_numbers(expression: str) -> Callable[[Sequence[Any]], Any]:
-    return eval(f"lambda n: {expression}", {**SYMPY_INTERP, "bits": _BITS})  # type: ignore[no-any-return]
+    names = {**SYMPY_INTERP, "bits": _BITS, "inf": math.inf, "nan": math.nan}
+    return eval(f"lambda n: {expression}", names)  # type: ignore[no-any-return]
 
 
 def may_be_symbolic(number: Any, is_extent: bool) -> bool:
@@ -69,6 +68,7 @@ class Symbols:
         """The positions of the values of 0-d tensors that the code has not asked for."""
         self._positions: dict[sympy.Basic, int] = {}
         self._extents = call.extent_count
+        self._required: dict[str, None] = {}
         if pattern:
             self.shape_env = ShapeEnv(
                 allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
@@ -84,15 +84,21 @@ class Symbols:
         """The symbols, in the order of `pattern`."""
         return [self.values[positions[0]] for positions in self.pattern]
 
-    def given(self, position: int) -> Any:
-        """A number as the user's code gets it."""
+    def read(self, position: int) -> Any:
         self.unread.discard(position)
-        value = self.values[position]
-        kind = _GIVEN_AS.get(type(value))
-        return kind(value.node) if kind else value
+        return self.values[position]
+
+    def require_same(self, text: str, number: Any) -> None:
+        """Guard that a Python expression equals `number`. A program's integers have 64 bits."""
+        is_float = isinstance(number, float | torch.SymFloat)
+        test = "bits({}) == bits({})" if is_float else "({}) == ({})"
+        test = f"-2**63 <= {test} < 2**63" if isinstance(number, torch.SymInt) else test
+        self._required[test.format(text, self.text(number))] = None
 
     def text(self, value: Any) -> str:
-        """An expression for a symbolic number, or for one of PyTorch's conditions."""
+        """An expression for a number, or for one of PyTorch's conditions."""
+        if isinstance(value, int | float | complex):
+            return repr(value)
         expr = value if isinstance(value, sympy.Basic) else value.node.expr
         return str(_Printer(self._positions).doprint(expr))
 
@@ -128,6 +134,7 @@ class Symbols:
             for limit, test in (limits.lower, ">="), (limits.upper, "<="):
                 if isinstance(limit, sympy.Integer | sympy.Float):
                     yield f"n[{position}] {test} {self.text(limit)}"
+        yield from self._required
         yield from (self.text(guard.expr) for guard in env.guards)
         yield from (
             self.text(each.expr) for some in env.deferred_runtime_asserts.values() for each in some
@@ -150,28 +157,3 @@ class _Printer(PythonPrinter):
 
     def _print_Symbol(self, symbol: sympy.Basic) -> str:
         return f"n[{self._positions[symbol]}]"
-
-
-def _seeming(kind: type) -> Any:
-    """A `__class__` by which `isinstance(x, kind)` holds, but only in the user's code."""
-
-    def seen_class(value: Any) -> type:
-        frame = sys._getframe(1)
-        while frame.f_globals.get("__name__") == "abc" and frame.f_back:
-            frame = frame.f_back
-        module = str(frame.f_globals.get("__name__"))
-        is_users = owner_of(module) is CodeOwner.MODEL and not module.startswith("torch.")
-        return kind if is_users else type(value)
-
-    return property(seen_class)
-
-
-class _Int(torch.SymInt):
-    __class__ = _seeming(int)
-
-
-class _Float(torch.SymFloat):
-    __class__ = _seeming(float)
-
-
-_GIVEN_AS: dict[type, Any] = {torch.SymInt: _Int, torch.SymFloat: _Float}

@@ -8,7 +8,6 @@ that code's side effects.
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import re
 import struct
@@ -45,6 +44,7 @@ from axloom.frontend.torch.sharding.calls import ModelCall, laid_out_like
 from axloom.frontend.torch.sharding.effects import Effects, is_random, merge_repeated_draws
 from axloom.frontend.torch.sharding.processes import checksum
 from axloom.frontend.torch.sharding.reads import CodeSeen, Reads, TraceGuards
+from axloom.frontend.torch.sharding.scalars import as_given
 from axloom.frontend.torch.sharding.structures import ArgumentCopy, Structure
 from axloom.frontend.torch.sharding.symbols import Conditions, Pattern, Symbols, function_of_numbers
 from axloom.frontend.torch.sharding.transcripts import Transcript
@@ -205,8 +205,8 @@ def _explaining_errors() -> Iterator[None]:
 def _record(
     call: ModelCall, backward: bool, fixed: dict[int, int], unsettled: CodeSeen, pattern: Pattern
 ) -> TracedCall:
-    reads, outline, effects = Reads(call, unsettled), Outline(), Effects()
     symbols = Symbols(call, pattern)
+    reads, outline, effects = Reads(call, unsettled), Outline(), Effects(symbols)
     shapes = [t.shape for t in call.state] + [[symbols.values[k] for k in e] for e in call.extents]
     mode = FakeTensorMode(
         allow_non_fake_inputs=True, shape_env=symbols.shape_env, static_shapes=True
@@ -221,8 +221,7 @@ def _record(
         for traced, real in zip(tensors, call.tensors):
             vars(traced).update(vars(real))
         for position, k in call.scalars.items():
-            answer = functools.partial(symbols.given, k)
-            effects.answers[id(tensors[position])] = tensors[position]._version, answer
+            effects.answers[id(tensors[position])] = tensors[position]._version, k
         with (
             running_user_code(sys._getframe()),
             effects.watching(call.state, tensors, reads, sys._getframe()),
@@ -299,7 +298,8 @@ def _run(
         tensors[position].requires_grad_()
     before = [tensor.from_functional() for tensor in tensors]  # A write replaces these.
     layouts = [(t.shape, t.stride(), t.requires_grad) for t in tensors]
-    numbers = [symbols.given(call.extent_count + k) for k in range(len(call.parts.numbers))]
+    own = symbols.values[call.extent_count :][: len(call.parts.numbers)]
+    numbers = [as_given(number, symbols) for number in own]
     given = ArgumentCopy(call.parts, tensors[len(call.state) :], numbers)
     with call.with_state(tensors[: len(call.state)]):
         with reads.watching(is_backward=False):

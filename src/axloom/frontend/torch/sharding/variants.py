@@ -66,7 +66,8 @@ class Variants:
             chosen = self._found(call, key, everyone)
         shapes, choices = self._compared(call, chosen)
         if len(shapes) > 1:
-            everyone, chosen = lengths.everyones_numbers(call), None
+            with reporting_failure():
+                everyone, chosen = lengths.everyones_numbers(call), None
         elif chosen and len(choices) == 1:
             return chosen
         chosen = chosen or self._made(call, key, everyone)
