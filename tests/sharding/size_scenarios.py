@@ -296,7 +296,8 @@ def own_lengths_that_have_no_meaning(folder):
         (lambda h: (h / torch.ones_like(h).sum()).sum(), "one rank's length"),
         (lambda h: h.flatten() * torch.arange(h.numel()), "positions of the whole batch"),
         (lambda h: h.sum() if h.shape[1] > 5 else h.mean(), r"needs \(axis 1 of x\) >= 6"),
-        (lambda h: (h.sum(), h.numel()), "returns a number"),
+        (lambda h: (h.sum(), h.numel()), "returns or branches on a number"),
+        (lambda h: h.sum() * (2 if h.numel() == 132 else 3), "returns or branches on a number"),
         (lambda h: (h.sum(1), torch.arange(h.shape[1]).sum()), "depend on the length"),
     ]:
         model = axloom.parallelize(Rows(loss), even, mesh=mesh)

@@ -210,6 +210,9 @@ def test_an_argument_that_is_not_read_may_change_too(compiled):
         (lambda x, n: x / n if isinstance(n, float) and n > 0 else x, (0.1, 0.2, 0.3)),
         (lambda x, n: x + n, (0, 1, 2, -3)),
         (lambda x, n: x[:, -n:] * 2 if isinstance(n, int) else x[:, n], (2, 3, 4)),
+        (lambda x, n: x[None, ..., n] + x[n - 2, None, 1:4] + x[1, -n], (2, 3, 4)),
+        (lambda x, n: x * torch.tensor(n) + torch.tensor([[1], [n], [2]]), (0.1, 0.2, 0.3)),
+        (lambda x, n: x / torch.as_tensor(n, dtype=torch.float64).sqrt(), (2, 3, 4)),
         (lambda x, n: x.sum() / n, tuple(torch.tensor([5, 6, 7]))),
         (lambda x, n: x * n.item(), tuple(torch.tensor([0.5, 0.6, 0.7]))),
         (lambda x, n: x[:, : n.item()] + 1, tuple(torch.tensor([2, 3, 4]))),
@@ -218,6 +221,21 @@ def test_an_argument_that_is_not_read_may_change_too(compiled):
 def test_a_changing_number_compiles_at_most_twice(function, values, compiled):
     check(function, [(*rows(6)[0], value) for value in values])
     assert len(compiled) <= 2
+
+
+def test_a_changing_position_is_written_and_read_with_its_gradient(compiled):
+    def step(x, n):
+        y = x.clone()
+        y[:, n] = x[:, n - 1].sin()
+        return y.square()
+
+    (x,) = rows(6)[0]
+    net = axloom.parallelize(Net(step), x.requires_grad_(), 1, mesh=ONE)
+    for n in 1, 2, 5, 3, 0, -2:
+        assert_close(*((y := f(x, n), torch.autograd.grad(y.sum(), x)) for f in (net, step)))
+        assert len(compiled) <= 2 or n <= 0
+    with pytest.raises(ShardingError, match="out of (range|bounds)"):
+        net(x, 6)
 
 
 def test_floats_that_no_symbol_stands_for():

@@ -27,7 +27,7 @@ from axloom.errors import ShardingError
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import line_here
 from axloom.frontend.torch.sharding.reads import Reads, unwatched
-from axloom.frontend.torch.sharding.scalars import as_given
+from axloom.frontend.torch.sharding.scalars import as_given, called
 from axloom.frontend.torch.sharding.state import current
 from axloom.frontend.torch.sharding.symbols import Symbols
 from axloom.frontend.torch.sharding.transcripts import Transcript
@@ -192,7 +192,7 @@ class _Calls(TorchFunctionMode):
             )
         if func in _READS_MEMORY and _is_real(args[0]):
             self._effects.note_numbers(args[0])
-        result = func(*args, **kwargs)
+        result = called(func, args, kwargs)
         with unwatched():
             self._effects.transcript.note_call(func, args, kwargs, result)
             return as_given(result, self._effects.symbols)

@@ -229,8 +229,7 @@ class PlanningJob:
         lines = [node.meta.get("stack_trace") for node in nodes]
         # Translation relies on what is known of the symbols, and plans for their examples.
         symbols = traced.symbols.guarded(), [symbol.node.hint for symbol in traced.symbols.own]
-        returned = [number for number in traced.outline.numbers if isinstance(number, str)]
-        graph = traced.code, traced.details, traced.outline, lines, symbols, returned
+        graph = traced.code, traced.details, traced.outline, lines, symbols
         try:
             # Translation runs decompositions, which call PyTorch's functions.
             pytorch = codec.dumps((torch_settings(), function_aliases()))

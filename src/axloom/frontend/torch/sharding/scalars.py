@@ -15,7 +15,7 @@ import linecache
 import re
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import EllipsisType, FrameType, NoneType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from torch.utils._sympy.functions import Identity
 from axloom.frontend.torch.sharding.mentions import CodeOwner, owner_of
 from axloom.frontend.torch.sharding.reads import unwatched
 from axloom.frontend.torch.sharding.symbols import Symbols, function_of_numbers
+from axloom.nesting import leaves
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat
 _MESSAGE = re.compile(r"(\w+\.)*(print|debug|info|warn|warning|warning_once|\w*_check)\(")
@@ -53,6 +54,35 @@ def as_given(value: Any, symbols: Symbols) -> Any:
     given: Any = (_Int if kind is torch.SymInt else _Float)(value.node)
     given.symbols = symbols
     return given
+
+
+def called(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call of PyTorch's, in a form that does not need the values of the symbols in it."""
+    if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+        return function(*_selected(*args[:2]), *args[2:])
+    if function in (torch.tensor, torch.as_tensor) and len(args) == 1:
+        kinds = set(map(type, leaves(args)))
+        if kinds & {_Int, _Float} and kinds <= {_Int, _Float, int, float}:
+            return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
+    return function(*args, **kwargs)
+
+
+def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """x[:, n, 1:]   =>   x.select(1, n)[:, 1:]"""
+    items = index if type(index) is tuple else (index,)
+    kinds = set(map(type, items))
+    if _Int not in kinds or not kinds <= {_Int, int, slice, NoneType, EllipsisType}:
+        return tensor, index
+    axis = 0
+    for item in items:
+        if type(item) is _Int:
+            tensor = tensor.select(axis, item)
+        elif item is Ellipsis:
+            after = items[items.index(Ellipsis) + 1 :]
+            axis = tensor.ndim - sum(each is not None for each in after)
+        elif item is not None:
+            axis += 1
+    return tensor, tuple(item for item in items if type(item) is not _Int)
 
 
 class _Number:
@@ -96,14 +126,17 @@ def _method(name: str, form: str) -> Callable[..., Any]:
     compares = name.strip("_") in _COMPARISONS
 
     def method(*operands: Any) -> Any:
-        if not all(isinstance(each, (int, float, *_SYMBOLIC)) for each in operands):
+        if operands[2:] or not all(isinstance(n, (int, float, *_SYMBOLIC)) for n in operands):
             return NotImplemented
         with unwatched(), torch._C.DisableTorchFunction():
-            plain = list(map(_plain, operands))
+            plain, symbols = list(map(_plain, operands)), operands[0].symbols
             if compares and all(isinstance(each, int | torch.SymInt) for each in plain):
                 holds = getattr(torch.SymInt, name)(*plain)  # PyTorch learns ranges from these.
-                return bool(holds) if _is_users(sys._getframe(1)) else holds
-            return _computed(name, form, plain, operands[0].symbols)
+                if not (isinstance(holds, torch.SymBool) and _is_users(sys._getframe(1))):
+                    return holds
+                symbols.note_in_python(holds)
+                return bool(holds)
+            return _computed(name, form, plain, symbols)
 
     return method
 
@@ -128,6 +161,7 @@ def _computed(name: str, form: str, operands: list[Any], symbols: Symbols) -> An
     node = result.node if isinstance(result, _SYMBOLIC) else None
     if node is None or node.expr.is_number or repr(node.hint) != repr(value):
         symbols.require_same(text, value)
+        symbols.note_in_python(*([result] if node else operands))
         return value
     if type(value) is float and not (node.expr.is_Atom or isinstance(node.expr, Identity)):
         # Later operations must not be merged with this one, as they round apart.

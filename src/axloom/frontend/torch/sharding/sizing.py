@@ -65,18 +65,17 @@ def planned_for_sizes(
     seeds = graph.inputs[first_seed - len(traced.seeds) : first_seed]
     given = [graph.inputs[position] for position in own_parts]
     partition, ragged = ragged_partition(request, given, _derived(sources), seeds, pipeline.shard)
-    if isinstance(ragged, Ragged) and _returns_a_count(traced, ragged, sources):
-        ragged = "the code returns a number that follows from the batch's size and the length."
+    if isinstance(ragged, Ragged) and _counts_in_python(traced, ragged, sources):
+        ragged = "the code returns or branches on a number that follows from it and the batch."
     return partition, SizeRule(traced.symbols.guarded(), tuple(sources.items()), ragged)
 
 
-def _returns_a_count(
+def _counts_in_python(
     traced: TracedCall, ragged: Ragged, sources: Mapping[Symbol, SizeSource]
 ) -> bool:
     """Python would compute that from this rank's length alone."""
-    read = {f"n[{s.position}]": k for k, s in sources.items() if isinstance(s, ArgumentSize)}
-    texts = (number for number in traced.outline.numbers if isinstance(number, str))
-    used = ([symbol for name, symbol in read.items() if name in text] for text in texts)
+    read = {s.position: k for k, s in sources.items() if isinstance(s, ArgumentSize)}
+    used = ([read[k] for k in each if k in read] for each in traced.outline.in_python)
     return any(ragged.axes.varies(each) and ragged.axes.has_batch(each) for each in used)
 
 

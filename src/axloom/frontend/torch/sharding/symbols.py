@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, free_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from axloom.frontend.torch.sharding.calls import ModelCall
@@ -69,6 +69,8 @@ class Symbols:
         self._positions: dict[sympy.Basic, int] = {}
         self._extents = call.extent_count
         self._required: dict[str, None] = {}
+        self.in_python: set[tuple[int, ...]] = set()
+        """For each value that Python decides or returns, the positions of its numbers."""
         if pattern:
             self.shape_env = ShapeEnv(
                 allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
@@ -94,6 +96,10 @@ class Symbols:
         test = "bits({}) == bits({})" if is_float else "({}) == ({})"
         test = f"-2**63 <= {test} < 2**63" if isinstance(number, torch.SymInt) else test
         self._required[test.format(text, self.text(number))] = None
+
+    def note_in_python(self, *values: Any) -> None:
+        if positions := sorted(self._positions[symbol] for symbol in free_symbols(values)):
+            self.in_python.add(tuple(positions))
 
     def text(self, value: Any) -> str:
         """An expression for a number, or for one of PyTorch's conditions."""

@@ -80,6 +80,8 @@ class Outline:
     structure: Structure = field(default=Structure(b"", ()), repr=False)
     numbers: list[Any] = field(default_factory=list, repr=False)
     """Those that `structure` lacks. A string is an expression of the call's numbers."""
+    in_python: list[tuple[int, ...]] = field(default_factory=list)
+    """See `Symbols.in_python`."""
     results: int = 0
     updated: list[int] = field(default_factory=list)
     """The positions of the call's tensors that it writes to."""
@@ -310,6 +312,8 @@ def _run(
         outline.numbers = [
             n if isinstance(n, int | float) else symbols.text(n) for n in returned.numbers
         ]
+        for number in returned.numbers:
+            symbols.note_in_python(number)
         outline.results, outputs = len(returned.tensors), list(map(_fresh, returned.tensors))
         outline.updated = [k for k, t in enumerate(tensors) if t.from_functional() is not before[k]]
         new_values = [_fresh(tensors[position].detach()) for position in outline.updated]
@@ -337,7 +341,7 @@ def _run(
         else:
             continue
         raise ShardingError(problem.format(call.names[k][0]))
-    outline.differentiated = list(gradients)
+    outline.differentiated, outline.in_python = list(gradients), sorted(symbols.in_python)
     outputs += [*new_values, *map(_fresh, gradients.values())]
     outline.paired = [k for k, tensor in enumerate(outputs) if is_paired(tensor)]
     return [_fresh(as_pairs(tensor)) if is_paired(tensor) else tensor for tensor in outputs]

@@ -1,7 +1,7 @@
 """What traced code did, with each symbol at its example value.
 
-The code runs on symbols in place of numbers, and can tell: by `type(n) is int`, by `str(n)`, or by
-an exception that it catches. So a symbolic trace is used only if it has the transcript of a trace
+The code runs on symbols in place of numbers, and can tell: by `type(n) is int`, or by an
+exception that it catches. So a symbolic trace is used only if it has the transcript of a trace
 of the same call with constants. Its guards then keep every other call on the same path.
 """
 
