@@ -234,7 +234,7 @@ def test_a_changing_position_is_written_and_read_with_its_gradient(compiled):
     for n in 1, 2, 5, 3, 0, -2:
         assert_close(*((y := f(x, n), torch.autograd.grad(y.sum(), x)) for f in (net, step)))
         assert len(compiled) <= 2 or n <= 0
-    with pytest.raises(ShardingError, match="out of (range|bounds)"):
+    with pytest.raises(ShardingError, match=r"out of (range|bounds)"):
         net(x, 6)
 
 

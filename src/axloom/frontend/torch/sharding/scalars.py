@@ -63,7 +63,7 @@ def called(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in (torch.tensor, torch.as_tensor) and len(args) == 1:
         kinds = set(map(type, leaves(args)))
         if kinds & {_Int, _Float} and kinds <= {_Int, _Float, int, float}:
-            return torch._refs.tensor(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return torch._refs.tensor(*args, **kwargs)
     return function(*args, **kwargs)
 
 
@@ -95,7 +95,7 @@ class _Number:
         frame = sys._getframe(1)
         while frame.f_globals.get("__name__") == "abc" and frame.f_back:
             frame = frame.f_back
-        return self.node.pytype if _is_users(frame) else type(self)  # type: ignore[no-any-return]
+        return self.node.pytype if _is_users(frame) else type(self)
 
     def __repr__(self) -> str:
         return self._formatted(sys._getframe(1), "")
@@ -114,11 +114,11 @@ class _Number:
         return format(self.node.hint if _is_in_a_message(caller) else self.node.pytype(self), form)
 
 
-class _Int(_Number, torch.SymInt):  # type: ignore[misc]
+class _Int(_Number, torch.SymInt):
     pass
 
 
-class _Float(_Number, torch.SymFloat):  # type: ignore[misc]
+class _Float(_Number, torch.SymFloat):
     pass
 
 
