@@ -22,6 +22,7 @@ from axloom.frontend.torch.sharding import copies, processes
 from axloom.frontend.torch.sharding.copies import WholeCopy, require_alike, with_checked_gradient
 from axloom.frontend.torch.sharding.dtensors import is_cut, placed_like, require_same_shape
 from axloom.frontend.torch.sharding.state import Moved, current
+from axloom.nesting import leaves
 from axloom.sharding.annotations import MeshDims
 
 _VIEWING_ATTRIBUTES = {"T", "mT", "H", "mH", "data", "real", "imag"}
@@ -57,9 +58,9 @@ class Eager(overrides.TorchFunctionMode):
             return self._assign(func, *args)
         if name in _READS_NO_VALUES and attribute not in _VIEWING_ATTRIBUTES:
             return func(*args, **kwargs)
-        leaves = tree_leaves((args, kwargs))
-        tensors = [current(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        wholes = {}
+        given = leaves((args, kwargs))  # Pytrees take longer than most operators of `generate` do.
+        tensors = [current(leaf) for leaf in given if isinstance(leaf, torch.Tensor)]
+        wholes, viewed = {}, []
         if any(isinstance(tensor, DTensor) for tensor in tensors):
             args, kwargs = tree_map_only(Moved, current, (args, kwargs))
             if _keeps_its_cut(name, args, tensors):
@@ -74,8 +75,9 @@ class Eager(overrides.TorchFunctionMode):
                 tensor: self.whole(tensor) for tensor in tensors if isinstance(tensor, DTensor)
             }
             args, kwargs = tree_map_only(DTensor, wholes.get, (args, kwargs))
-        memories = set(map(copies.memory_of, (*tensors, *wholes.values()))) if self._copies else ()
-        viewed = [each for each in self._copies.values() if each.memory in memories]
+        if self._copies:
+            memories = set(map(copies.memory_of, (*tensors, *wholes.values())))
+            viewed = [each for each in self._copies.values() if each.memory in memories]
         with self.in_recomputations():
             result = (copies.counting_writes(func) if wholes or viewed else func)(*args, **kwargs)
         for each in viewed:
