@@ -98,12 +98,22 @@ def test_symbols_are_given_up_for_a_length_that_the_code_needs(compiled):
     "function",
     [
         lambda x: x * 2 if type(x.shape[1]) is int else x * 3,
+        lambda x: x * 2 if type(x.shape[1]) is int and x.shape[1] > 8 else x * 3,
+        lambda x: x * 2 if type(x.shape[1]) in (int, float) and x.shape[1] > 8 else x * 3,
         lambda x: x * len(str(x.shape[1])),
         lambda x: x * {4: 1, 5: 2}.get(x.shape[1], 3),
     ],
 )
 def test_code_that_tells_a_symbol_from_a_number_gets_numbers(function):
     check(function, rows(4, 5, 11))
+
+
+def test_an_argument_is_not_compared_by_identity_with_the_models_own_object():
+    own = types.SimpleNamespace(scale=2)
+    net = Net(lambda x, settings: x * 2 if settings is own else x)
+    with pytest.raises(ShardingError, match=r"(?s)`is` could tell apart.*settings is own"):
+        axloom.parallelize(net, torch.ones(2), own, mesh=ONE)
+    check(lambda x, settings: x * settings.scale * own.scale, [(torch.ones(2), own)])
 
 
 def or_one(function, n):

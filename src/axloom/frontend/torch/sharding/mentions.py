@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 
@@ -61,6 +62,10 @@ class Mentions:
     """The variables that the code passes to `getattr` as the name."""
     computes_names: bool
     """Whether the code may read attributes whose names are in neither `lines` nor a variable."""
+    tests_number_types: bool
+    """Whether it has a test such as `type(n) is int`, which a symbol would fail."""
+    identity_test: int
+    """The line of an `is` between two variables, or 0."""
 
 
 @functools.lru_cache(4096)
@@ -87,6 +92,31 @@ def mentions_of(code: CodeType) -> Mentions:
                 computes_names = True
             elif (name := following[plain[1].count(" ")]).opname != "LOAD_CONST":
                 variables.append(name.argval)
+    takes_types = "type" in global_names or "__class__" in lines
     return Mentions(
-        lines, frozenset(global_names), tuple(imports), tuple(variables), computes_names
+        lines,
+        frozenset(global_names),
+        tuple(imports),
+        tuple(variables),
+        computes_names,
+        takes_types and any(map(_compares_with_a_number_type, _tests_among(steps))),
+        next(filter(None, map(_line_if_identity, _tests_among(steps))), 0),
     )
+
+
+def _tests_among(steps: Sequence[dis.Instruction]) -> Iterator[Sequence[dis.Instruction]]:
+    """Each comparison, after the steps that load its right side if that is a name or a tuple."""
+    for number, step in enumerate(steps):
+        if step.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            last = steps[number - 1]
+            items = last.argval if last.opname in ("BUILD_TUPLE", "BUILD_LIST", "BUILD_SET") else 0
+            yield steps[max(number - 1 - items, 0) : number + 1]
+
+
+def _compares_with_a_number_type(test: Sequence[dis.Instruction]) -> bool:
+    return any(step.opname == "LOAD_GLOBAL" and step.argval in ("int", "float") for step in test)
+
+
+def _line_if_identity(test: Sequence[dis.Instruction]) -> int:
+    is_identity = test[-1].opname == "IS_OP" and test[-2].opname != "LOAD_CONST"
+    return (is_identity and test[-1].positions and test[-1].positions.lineno) or 0

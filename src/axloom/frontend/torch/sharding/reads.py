@@ -13,8 +13,10 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from enum import Enum
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -137,6 +139,22 @@ class Reads:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):  # cProfile
                 profiler.enable()  # type: ignore[union-attr]
+
+    def require_faithful(self, call: ModelCall, is_symbolic: bool) -> None:
+        """Refuse code that could tell a symbol from a number, or an argument from its copy."""
+        own = (code for (code, _), space in self.seen.items() if space and not _is_torchs(space))
+        mutable = (each for each in call.parts.objects if not isinstance(each, tuple | Enum))
+        is_shared = any(self.snapshot.has(each) and not callable(each) for each in mutable)
+        for code in own:
+            if is_symbolic and mentions_of(code).tests_number_types:
+                raise ShardingError(f"{code.co_name} tests the exact type of a number.")
+            is_users = not code.co_filename.startswith(sysconfig.get_path("purelib"))
+            if is_shared and is_users and (line := mentions_of(code).identity_test):
+                raise ShardingError(
+                    "an argument holds an object that the model or a global holds too, but "
+                    "the code sees a copy, which `is` could tell apart."
+                    f"{_quoted(code.co_filename, line)}\nPass a copy, or compare with `==`."
+                )
 
     def finish(self, tensors: Sequence[torch.Tensor]) -> TraceGuards:
         """Call this once the tracer has restored PyTorch's settings."""
@@ -278,6 +296,10 @@ def unwatched() -> Iterator[None]:
         yield
     finally:
         sys.setprofile(watcher)
+
+
+def _is_torchs(space: dict[str, Any]) -> bool:
+    return str(space.get("__name__")).startswith("torch.")
 
 
 def _owner(frame: FrameType) -> CodeOwner:

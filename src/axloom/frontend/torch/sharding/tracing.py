@@ -232,6 +232,7 @@ def _record(
 
     decompositions = {torch.ops.aten.stack.default: _stack}
     module = trace_function(flat, [*fakes, *symbols.own], backward, decompositions)
+    reads.require_faithful(call, bool(pattern))
     guards = reads.finish(call.tensors)
     if guards.effect:
         unsettled.update(reads.seen)
