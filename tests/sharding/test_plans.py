@@ -60,7 +60,7 @@ def test_gpt2_splits_its_fused_weight_and_returns_its_cache():
     ours, theirs = plan.simulate(tokens()), model(tokens())
     assert_close(ours.logits, theirs.logits)
     assert_close(ours.past_key_values.layers[1].keys, theirs.past_key_values.layers[1].keys)
-    assert kinds(plan) == ["all_gather", "all_reduce", "all_reduce"] * 2
+    assert kinds(plan) == ["all_reduce"] * 4
 
 
 def test_a_model_on_the_meta_device_plans_for_many_devices():
