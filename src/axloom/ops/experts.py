@@ -162,9 +162,9 @@ class Groups:
 
     def _numbers(self) -> Tensor:
         """Each row's group. Matmuls share it, so that sharding sees their rows stay in place."""
-        for node in self._build.added_since(0) if self._build.is_sharded else ():
-            is_alike = isinstance(node, Grouped) and node.ends is self._ends
-            if is_alike and isinstance(node, Grouped) and node.rows.extent == self._rows:
+        earlier = self._build.added_since(0) if self._build.is_sharded else ()
+        for node in (node for node in earlier if isinstance(node, Grouped)):
+            if node.ends is self._ends and node.rows.extent == self._rows:
                 return node.numbers
         return self._passed(self._build.map([self._count], self._end), self._rows)
 

@@ -20,7 +20,7 @@ from axloom.ops.experts import Grouped
 from axloom.sharding import division, spmd_rules
 from axloom.sharding.annotations import Pin
 from axloom.sharding.axis_groups import AxisCuts
-from axloom.sharding.cuts import Cut
+from axloom.sharding.cuts import Cut, is_in_blocks
 from axloom.sharding.division import UNDIVIDED, Division, Divisions
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.placement import (
@@ -99,8 +99,7 @@ class Chooser:
             given: dict[tuple[Tensor, int], tuple[int, Cut, str]] = {}
             for tensor, dim in itertools.product(tensors, self._dims):
                 shard, annotation = find(tensor, dim)
-                cut = shard.cut if shard else None
-                if shard and isinstance(cut, Cut) and cut.period == tensor.shape[shard.axis]:
+                if shard and is_in_blocks(cut := shard.cut, tensor.shape[shard.axis]):
                     given.setdefault((tensor, shard.axis), (dim, cut, annotation))
             dims = {axis: dim for axis, (dim, _, _) in given.items()}
             mappings = [tuple(dims.get((t, k)) for k in range(len(t.shape))) for t in tensors]

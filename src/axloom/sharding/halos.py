@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, cast
 
-from axloom.ir.axes import links_of, point_of
+from axloom.ir.axes import point_of
 from axloom.ir.expr import Expr, Read, Tensor, When, is_size, lookups_in
 from axloom.ir.graph import Compute
 from axloom.ir.index import (
@@ -65,17 +65,6 @@ def sliding_loop(reads: Iterable[Read], axis: int) -> Var | None:
             if low is not None and high is not None and is_size(high - low):
                 distances[loop] = max(distances.get(loop, 0), hint(high - low))
     return max(distances, key=distances.__getitem__, default=None)
-
-
-def near_links(node: Compute) -> Iterator[tuple[Var, Tensor, int]]:
-    """Each axis of an operand that has no link, but a halo if the loop given with it is cut."""
-    for tensor, reads in node.reads_of.items():
-        linked = set.intersection(*({k.axis for k in links_of(r.at, tensor.shape)} for r in reads))
-        for axis in (axis for axis in range(len(tensor.shape)) if axis not in linked):
-            if loop := sliding_loop(reads, axis):
-                halo = halo_read(node, tensor, {loop: Cut.chunks(loop.extent, 2)})
-                if halo and halo.axis == axis:
-                    yield loop, tensor, axis
 
 
 def joint_halos(needs: Iterable[Need]) -> Iterator[Need]:

@@ -231,7 +231,7 @@ class Reads:
         if space is None:
             return
         mentions, module = mentions_of(code), str(space.get("__name__"))
-        if not module.startswith("torch."):
+        if not _is_torchs(space):
             self._lines |= {n: (code.co_filename, line) for n, line in mentions.lines.items()}
         if "sys" in mentions.globals and "modules" in mentions.lines:
             self._modules |= {module, *mentions.lines}
