@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -15,7 +16,7 @@ import secrets
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +33,7 @@ from axloom.shipping.vocabulary import DTYPE_NAMES, DTYPES, VERSION, held_as
 
 _VERSION, _CHECKSUM = "axloom.version", "axloom.sha256"
 _INTERFACE, _WEIGHTS, _GRAPH = "axloom.interface", "axloom.weights", "axloom.graph.{}"
+_DOCUMENT = "axloom.document."
 _LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100_000_000
 _NO_SAFETENSORS = "it is cut short, damaged or no safetensors file"
 
@@ -56,6 +58,8 @@ class Contents:
     """JSON, as the interface is. Most runs find their plan in the cache, and parse no graph."""
     weights: Mapping[str, Weight]
     version: int
+    documents: Mapping[str, str] = field(default_factory=dict)
+    """Further texts by name, such as a tokenizer."""
     digest: str = ""
     """The file's checksum, which covers the texts and the weights' own checksums."""
 
@@ -94,14 +98,14 @@ def read(path: Path) -> Contents:
 def read_from(file: BufferedIOBase) -> Contents:
     """The weights are read-only copies. A write to the file meanwhile fails their checksums."""
     metadata, stored, size = _header(file)
-    version, texts = _checked_version(metadata), _checked_texts(metadata)
+    version, (texts, documents) = _checked_version(metadata), _checked_texts(metadata)
     padded = np.empty(size + ALIGNMENT, np.uint8)
     memory = padded[-padded.ctypes.data % ALIGNMENT :][:size]
     expect(file.readinto(memory.data) == size, _NO_SAFETENSORS)
     padded.flags.writeable = memory.flags.writeable = False
     with inside("its weights"):
         weights = _weights(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
-    return Contents(texts[0], texts[2:], weights, version, metadata[_CHECKSUM])
+    return Contents(texts[0], texts[2:], weights, version, documents, metadata[_CHECKSUM])
 
 
 def holds(path: Path, contents: Contents) -> bool:
@@ -128,7 +132,9 @@ def _parts(contents: Contents) -> list[bytes | memoryview]:
     }
     texts = {_INTERFACE: contents.interface, _WEIGHTS: compact_json(listed)}
     texts |= {_GRAPH.format(number): graph for number, graph in enumerate(contents.graphs)}
-    metadata = {_VERSION: str(contents.version), _CHECKSUM: _digest(texts.values()), **texts}
+    digest = _digest(texts.values(), contents.documents)
+    metadata = {_VERSION: str(contents.version), _CHECKSUM: digest, **texts}
+    metadata |= {_DOCUMENT + name: text for name, text in sorted(contents.documents.items())}
     entries: dict[str, object] = {"__metadata__": metadata}
     # The format allows no gaps, so tensors stay aligned by going first if their sizes are round.
     names, end = sorted(arrays, key=lambda name: -math.gcd(arrays[name].nbytes, ALIGNMENT)), 0
@@ -197,21 +203,24 @@ def _checked_version(metadata: Mapping[str, str]) -> int:
     return int(version)
 
 
-def _checked_texts(metadata: Mapping[str, str]) -> list[str]:
+def _checked_texts(metadata: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The interface, the list of weights and the graphs; and the documents."""
     keys = [_INTERFACE, _WEIGHTS]
     while (key := _GRAPH.format(len(keys) - 2)) in metadata:
         keys.append(key)
     texts = [metadata.get(key, "") for key in keys]
+    named = (key for key in metadata if key.startswith(_DOCUMENT))
+    documents = {key.removeprefix(_DOCUMENT): metadata[key] for key in named}
     expect(
-        _digest(texts) == metadata.get(_CHECKSUM),
+        _digest(texts, documents) == metadata.get(_CHECKSUM),
         "it is damaged or has been edited: its graph does not match its checksum",
     )
-    return texts
+    return texts, documents
 
 
-def _digest(texts: Iterable[str]) -> str:
+def _digest(texts: Iterable[str], documents: Mapping[str, str]) -> str:
     digest = hashlib.sha256()
-    for each in texts:
+    for each in itertools.chain(texts, *sorted(documents.items())):
         digest.update(hashlib.sha256(each.encode(errors="surrogatepass")).digest())
     return digest.hexdigest()
 

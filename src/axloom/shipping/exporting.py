@@ -48,6 +48,7 @@ def export(
     dynamic: Any,
     path: Path,
     precision: str,
+    documents: Mapping[str, str] | None = None,
 ) -> Interface:
     if path.is_dir() or not path.parent.is_dir():
         problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
@@ -94,10 +95,13 @@ def export(
         *(each["results"] for each in variants),
     ]
     has_complex = any(map(holds_complex, trees))
-    version = 2 if has_complex else earliest_version(interface, map(json.loads, graphs))
+    is_new = has_complex or documents
+    version = 2 if is_new else earliest_version(interface, map(json.loads, graphs))
     step(f"writing {path}")
     try:
-        contents = Contents(compact_json(interface), graphs, weights.named, version)
+        contents = Contents(
+            compact_json(interface), graphs, weights.named, version, documents or {}
+        )
         return container.write(path, contents, ModelFile).interface
     except ModelFileError as error:
         raise ExportError(f"the model is beyond what a file can hold: {error}") from None

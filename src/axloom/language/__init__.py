@@ -1,0 +1,1 @@
+"""What a loaded language model adds to its graphs: text, embeddings and generation."""
