@@ -1,0 +1,1 @@
+"""Exports Hugging Face models for generation and embeddings."""
