@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from axloom.explanation.plan import Plan
     from axloom.explanation.report import Report
     from axloom.frontend.loop_kernel import LoopKernel
-    from axloom.shipping.exporting import Frontend
+    from axloom.shipping.examples import Frontend
     from axloom.shipping.model import Model
 
 Arguments = ParamSpec("Arguments")

@@ -563,3 +563,15 @@ milliseconds, which a function that is called only a few times should not pay. E
 BYTES_WORTH_FREEING = 16 << 20
 """Bytes of dead inputs for which a backward pass returns to Python, to free them. Reading that
 many takes far longer than the return. Estimate."""
+
+# Generation.
+
+USUAL_GENERATION_SIZES = {"batch": 8, "length": 128, "total": 512, "source": 128}
+"""Tokens and rows that a step is planned for: a short reply to a chat of a few turns."""
+PROMPT_CHUNK_TOKENS = 512
+"""Tokens in one step of a long prompt, over all rows. A step's values then stay in the L3 cache,
+and attention never meets the keys of later steps."""
+LEAST_PROMPT_CHUNK = 32
+"""Tokens of each row in such a step, however large the batch."""
+LEAST_SPARE_TOKENS = 256
+"""Room beyond a text in its key-value cache. Most replies then need no larger one."""

@@ -28,6 +28,7 @@ from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionErro
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
 from axloom.nesting import leaves
+from axloom.shipping.interface import Form
 from axloom.shipping.source import ModelFile
 from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS
 
@@ -167,12 +168,12 @@ def interpreted(path, arrays):
     sizes = {
         n: size for each, a in shapes for n, size in zip(each.shape, a.shape) if type(n) is str
     }
-    number = source.interface.variant_for(sizes)
-    decoded = source.decoded(number, sizes, free=())
+    variant = source.interface.variant_for(sizes)
+    decoded = source.decoded(variant.graph, sizes, Form())
     if any(size_value(node.iterations, {}) > 1 << 20 for node in decoded.graph.nodes):
         return None
     weights = [source.contents.weights[name].array for name in decoded.input_names[len(arrays) :]]
-    return source.interface.variants[number].results(interpret(decoded.graph, [*arrays, *weights]))
+    return variant.results(interpret(decoded.graph, [*arrays, *weights]))
 
 
 def assert_alike(got, want):

@@ -165,8 +165,9 @@ def test_the_loader_proves_every_index(path, precision):
     free = {"x": ("batch", None, None, None)}
     axloom.export(Mixed(), torch.randn(2, 3, 6, 6), path=path, dynamic=free, precision=precision)
     source = ModelFile(path)
-    for number, variant in enumerate(source.interface.variants):
-        assert not any(map(can_raise, source.decoded(number, variant.example).graph.nodes))
+    for variant in source.interface.variants:
+        graph = source.decoded(variant.graph, variant.example, variant.form).graph
+        assert not any(map(can_raise, graph.nodes))
 
 
 def test_packed_weights_go_with_their_model(shipped):

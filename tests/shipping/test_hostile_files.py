@@ -13,6 +13,7 @@ from axloom.ir.checks import can_raise
 from axloom.ir.expr import Guard
 from axloom.ir.index import Symbol, Var, evaluate, size_value, variables_of
 from axloom.shipping.confinement import _loosened
+from axloom.shipping.interface import Form
 from axloom.shipping.source import ModelFile
 
 X = np.arange(4, dtype=np.float32)
@@ -205,7 +206,7 @@ def test_an_index_that_repeats_is_proved_by_trying_one_period(path):
     terms = (-8, 64), (-4, 16), (4, 32), (1, 4)
     index = ["add", *(["mul", factor, ["floordiv", "#0", divisor]] for factor, divisor in terms)]
     handwritten(path, [reading(index, "w")], w=np.ones(8, np.float32))
-    decoded = ModelFile(path).decoded(0, {"n": 1000})
+    decoded = ModelFile(path).decoded(0, {"n": 1000}, Form(("n",)))
     assert not any(map(can_raise, decoded.graph.nodes)) and decoded.conditions.hold_at((10**6,))
 
 

@@ -27,6 +27,8 @@ class Replanner(ABC):
         """All plans share these, so the same sizes must always get the same plan."""
         self.runners: dict[SizeValues, Runner] = {}
         """By the sizes that each was planned for."""
+        self.follows_growth = True
+        """Whether a call that far outgrows a plan gets another."""
 
     @abstractmethod
     def candidates(self, sizes: SizeValues) -> Iterable[tuple[SizeValues, SizeConditions]]:
@@ -37,9 +39,10 @@ class Replanner(ABC):
 
     def choose(self, sizes: SizeValues) -> tuple[SizeValues, SizeConditions]:
         def serves(planned: SizeValues, conditions: SizeConditions) -> bool:
-            most = max(costs.REPLAN_GROWTH * conditions.work_at(planned), costs.REPLAN_WORK)
-            return planned == sizes or (
-                conditions.hold_at(sizes) and conditions.work_at(sizes) <= most
+            if planned == sizes or not conditions.hold_at(sizes):
+                return planned == sizes
+            return not self.follows_growth or conditions.work_at(sizes) <= max(
+                costs.REPLAN_GROWTH * conditions.work_at(planned), costs.REPLAN_WORK
             )
 
         return next(each for each in self.candidates(sizes) if serves(*each))

@@ -27,7 +27,8 @@ from axloom.shipping.confinement import Assumptions, Confinement
 from axloom.shipping.container import Contents
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.formulas import IndexReader
-from axloom.shipping.interface import Interface
+from axloom.shipping.interface import CAPACITY, Form, Input, Interface
+from axloom.shipping.state import with_room_to_grow
 from axloom.shipping.trees import SPECIAL_FLOATS
 from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS, PRECISION_NAMES
 
@@ -58,28 +59,30 @@ class Decoded:
 
 
 def decode(
-    contents: Contents,
-    interface: Interface,
-    number: int,
-    sizes: Mapping[str, int],
-    free: Sequence[str],
+    contents: Contents, interface: Interface, number: int, sizes: Mapping[str, int], form: Form
 ) -> Decoded:
-    """Graph `number`, to be planned for `sizes`, of which those named in `free` stay symbols."""
-    variant = interface.variants[number]
-    symbols = {n: Symbol(f"s{k}", sizes[n], variant.sizes[n].least) for k, n in enumerate(free)}
+    """Graph `number`, to be planned for `sizes`."""
+    entry, variant = interface.graphs[number]
+    least = {name: size.least for name, size in variant.sizes.items()}
+    symbols = {n: Symbol(f"s{k}", sizes[n], least.get(n, 1)) for k, n in enumerate(form.free)}
     with inside(f"graph {number}"):
         top = fields.record(fields.parsed(contents.graphs[number]), "operations outputs", "layers")
-        reader = _GraphReader(contents, interface, {**sizes, **symbols})
+        named: dict[str, Index] = {name: symbols.get(name, sizes[name]) for name in variant.sizes}
+        reader = _GraphReader(contents, entry, named)
         for position, operation in enumerate(fields.items(top["operations"])):
             with inside(f"operation {position}"):
                 reader.add(operation)
-        count = variant.result_count
+        count = variant.result_count + len(entry.state)
         with inside("its outputs"):
-            graph = reader.finish(fields.items(top["outputs"], count, count))
+            graph = reader.finish(fields.items(top["outputs"], count, count), entry.state)
         with inside("its layers"):
             layers = tuple(map(_layer, fields.items(top.get("layers", []))))
         is_rounded = interface.precision != "float32"
         graph = replace(graph, symbols=tuple(symbols.values()), is_rounded=is_rounded)
+        if form.results is not None:
+            graph = replace(graph, outputs=tuple(graph.outputs[k] for k in form.results))
+        if CAPACITY in symbols:
+            graph = with_room_to_grow(graph, entry, symbols[CAPACITY])
         verify_graph(graph)
         conditions = size_conditions(graph.symbols, reader.nodes, tuple(reader.assumptions.sizes))
     return Decoded(graph, list(reader.inputs), conditions, interface.precision, layers)
@@ -167,11 +170,16 @@ class _GraphReader:
             self._barriers.update(results)
         self._computed += results
 
-    def finish(self, references: list[Any]) -> Graph:
-        outputs = tuple(self._pinned(self.tensor(each)) for each in references)
-        expect(all(t.dtype is not DType.BFLOAT16 for t in outputs), "NumPy has no bfloat16")
-        inputs = tuple(self.inputs.values())
-        graph = Graph((), inputs, tuple(self.nodes), outputs, barriers=frozenset(self._barriers))
+    def finish(self, references: list[Any], state: Sequence[Input]) -> Graph:
+        values = tuple(self._pinned(self.tensor(each)) for each in references)
+        expect(all(t.dtype is not DType.BFLOAT16 for t in values), "NumPy has no bfloat16")
+        inputs, count = tuple(self.inputs.values()), len(values) - len(state)
+        updates = tuple((self.inputs[each.name], new) for each, new in zip(state, values[count:]))
+        for each, (old, new) in zip(state, updates):
+            is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+            expect(is_alike, f"the new value of {each.name} has another shape or dtype")
+        barriers = frozenset(self._barriers)
+        graph = Graph((), inputs, tuple(self.nodes), values[:count], updates, barriers)
         return replace(graph, weights=frozenset(inputs[self._argument_count :]))
 
     def _input(self, name: str, shape: tuple[Index, ...], dtype: DType) -> None:

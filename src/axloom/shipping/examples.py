@@ -6,10 +6,11 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.errors import ExportError
+from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Graph
 from axloom.ir.index import Index, Symbol
@@ -35,7 +36,8 @@ class TraceRequest:
     """Gives the call's args and kwargs, with other arrays in place of the examples."""
     sizes: Mapping[str, int]
     symbols: Mapping[str, Symbol]
-    """For the sizes that are free in this trace. The others are 1."""
+    """For the sizes that are free in this trace. One whose minimum is 1 is traced as if it were
+    more, so the caller must check that the trace is right there."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,16 @@ class ExportTrace:
     results: Tree
     layers: Sequence[LayerPrecision] = ()
     """Once it has been rounded, what each layer was rounded to."""
+    replay: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    """Runs the traced operations in their framework, from arrays to arrays."""
+
+
+class Frontend(Protocol):
+    def is_array(self, value: Any) -> bool: ...
+
+    def dtype_of(self, name: str, example: Any) -> DType: ...
+
+    def trace(self, request: TraceRequest) -> ExportTrace: ...
 
 
 class ExampleCall:
@@ -92,7 +104,11 @@ class ExampleCall:
 
     def request(self, ones: Sequence[str]) -> TraceRequest:
         sizes = {name: 1 if name in ones else max(n, 2) for name, n in self.sizes.items()}
-        symbols = {name: Symbol(name, n, 2) for name, n in sizes.items() if name not in ones}
+        return self.request_at(sizes, {name: 2 for name in sizes if name not in ones})
+
+    def request_at(self, sizes: Mapping[str, int], least: Mapping[str, int]) -> TraceRequest:
+        """The sizes in `least` are free, from that value up."""
+        symbols = {name: Symbol(name, sizes[name], minimum) for name, minimum in least.items()}
         examples = [each._replace(value=_resized(each, sizes)) for each in self.examples]
         return TraceRequest(self._function, examples, self._arguments, sizes, symbols)
 

@@ -21,7 +21,9 @@ from axloom.sharding.annotations import Goal, MeshDims, pin_by_name, require_mat
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
-from axloom.shipping.model import Model, ModelHost, bound_call
+from axloom.shipping.interface import Form
+from axloom.shipping.model import Model, bound_call
+from axloom.shipping.plans import ModelHost
 from axloom.shipping.source import ModelFile
 
 _MOST_INTERPRETED = 1 << 24
@@ -32,14 +34,14 @@ class Inspection:
     """Works on the graph that serves `sizes`, with those sizes fixed."""
 
     def __init__(self, source: ModelFile, sizes: Mapping[str, int]) -> None:
-        number = source.interface.variant_for(sizes)
-        decoded = source.decoded(number, sizes, free=())
+        variant = source.interface.variant_for(sizes)
+        decoded = source.decoded(variant.graph, sizes, Form())
         self._graph, self._names = decoded.graph, decoded.input_names
         self._precision, self._layers = decoded.precision, decoded.layers
         weights = source.contents.weights
         self._weights = [weights[name].array for name in self._names if name in weights]
         self._name = source.path.name
-        self._results = source.interface.variants[number].results
+        self._results = variant.results
 
     def explain(self, options: Options, arrays_to_profile: Sequence[Any] | None) -> Report:
         stopwatch, timed = None if arrays_to_profile is None else Stopwatch(), None

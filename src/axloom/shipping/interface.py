@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,10 @@ from axloom.shipping.fields import expect, inside
 from axloom.shipping.formulas import TESTS, Condition, IndexReader, formula_of
 from axloom.shipping.trees import Fill, Tree, filler
 from axloom.shipping.vocabulary import DTYPES, PRECISION_NAMES
+
+CAPACITY = "\0capacity"
+"""A size of the loader's: how far state can grow in its arrays. No name in a file can be this."""
+_KEYS, _OPTIONAL = "parameters inputs variants", "ordered state grows"
 
 
 class Input(NamedTuple):
@@ -40,10 +45,24 @@ class Size(NamedTuple):
     example: int
 
 
+class Form(NamedTuple):
+    """A way to compile a graph."""
+
+    free: tuple[str, ...] = ()
+    """The sizes that stay symbols. The others are fixed."""
+    results: tuple[int, ...] | None = None
+    """The numbers of the results to compute, if not all."""
+
+    def values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple([sizes[name] for name in self.free])
+
+
 @dataclass(frozen=True)
 class Variant:
     """The sizes that one graph is right for, and the structure of its results."""
 
+    graph: int
+    """Its number in the file."""
     sizes: dict[str, Size]
     conditions: list[Condition]
     results: Fill
@@ -54,11 +73,9 @@ class Variant:
         return {name: size.example for name, size in self.sizes.items()}
 
     @property
-    def free_sizes(self) -> list[str]:
-        return [name for name, size in self.sizes.items() if size.least < size.most]
-
-    def free_values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(sizes[name] for name in self.free_sizes)
+    def form(self) -> Form:
+        """The one that serves all its sizes, and gives all its results."""
+        return Form(tuple(name for name, size in self.sizes.items() if size.least < size.most))
 
     def objections(self, sizes: Mapping[str, int]) -> list[str]:
         found = []
@@ -77,29 +94,39 @@ class Interface:
     """Unless it is None, these keywords and the keys of every dict must come in their order."""
     precision: str
     """What the weights were rounded to, and what other factors may be."""
+    state: list[Input]
+    """The inputs that a call replaces. Their new values follow the results of each graph."""
+    grows: str | None
+    """The size along which the state gets longer from call to call."""
+    entries: dict[str, Interface]
+    """Further entry points, which share the weights."""
 
     @staticmethod
     def parse(source: str) -> Interface:
-        keys = "parameters inputs variants", "ordered precision"
-        top = fields.record(fields.parsed(source), *keys)
-        inputs = [_input(each) for each in fields.items(top["inputs"])]
-        used: list[int] = []
-        parameters = [_parameter(each, used) for each in fields.items(top["parameters"])]
-        expect(sorted(used) == list(range(len(inputs))), "the parameters do not hold the inputs")
-        for named in (inputs, parameters):
-            for name, count in collections.Counter(each.name for each in named).items():
-                expect(count == 1, f"the name {name!r} is used twice")
-        names = {extent for each in inputs for extent in each.shape if isinstance(extent, str)}
-        variants = []
-        for number, variant in enumerate(fields.items(top["variants"], 1)):
-            with inside(f"variant {number}"):
-                variants.append(_variant(variant, names))
-        ordered = list(map(fields.text, fields.items(top["ordered"]))) if "ordered" in top else None
+        top = fields.record(fields.parsed(source), _KEYS, f"{_OPTIONAL} precision entries")
         precision = fields.one_of(top.get("precision", "float32"), PRECISION_NAMES, "precision")
-        return Interface(parameters, inputs, variants, ordered, precision)
+        interface = _entry(top, precision, graphs := itertools.count())
+        for name, entry in fields.typed(top.get("entries", {}), dict).items():
+            with inside(f"entry {fields.text(name)}"):
+                given = fields.record(entry, _KEYS, _OPTIONAL)
+                interface.entries[name] = _entry(given, precision, graphs)
+        return interface
 
-    def variant_for(self, sizes: Mapping[str, int]) -> int:
-        """The number of the first variant that serves these sizes."""
+    @property
+    def graphs(self) -> list[tuple[Interface, Variant]]:
+        """For each graph of the file, its entry point and its variant."""
+        return [(e, variant) for e in (self, *self.entries.values()) for variant in e.variants]
+
+    def stored_dtype(self, state: Input) -> DType:
+        """In a rounded model, the state that grows is most of what a long text reads."""
+        is_narrow = self.precision != "float32" and self.grows in state.shape
+        return DType.BFLOAT16 if is_narrow and state.dtype is DType.FLOAT32 else state.dtype
+
+    def stored_shape(self, state: Input) -> tuple[int | str, ...]:
+        return tuple(CAPACITY if extent == self.grows else extent for extent in state.shape)
+
+    def variant_for(self, sizes: Mapping[str, int]) -> Variant:
+        """The first that serves these sizes."""
         objections = [variant.objections(sizes) for variant in self.variants]
         if all(objections):
             # The variant with the same sizes fixed at 1 has the most useful objections.
@@ -107,7 +134,7 @@ class Interface:
             nearest = min(zip(self.variants, objections), key=lambda v: _distance(v[0], sizes))
             needs = " and ".join(dict.fromkeys(nearest[1]))
             raise ArgumentError(f"the call has {format_sizes(sizes)}, but the model needs {needs}")
-        return objections.index([])
+        return self.variants[objections.index([])]
 
     def __str__(self) -> str:
         shown = [f"{each.name}: {each}" for each in self.inputs]
@@ -125,6 +152,27 @@ def shape_at(shape: Sequence[int | str], sizes: Mapping[str, int]) -> tuple[int,
 
 def _distance(variant: Variant, sizes: Mapping[str, int]) -> int:
     return sum((size.most == 1) != (sizes[name] <= 1) for name, size in variant.sizes.items())
+
+
+def _entry(given: Mapping[str, Any], precision: str, graphs: Iterator[int]) -> Interface:
+    inputs = [_input(each) for each in fields.items(given["inputs"])]
+    used: list[int] = []
+    parameters = [_parameter(each, used) for each in fields.items(given["parameters"])]
+    expect(sorted(used) == list(range(len(inputs))), "the parameters do not hold the inputs")
+    by_name = {each.name: each for each in inputs}
+    state = [fields.one_of(name, by_name, "input") for name in fields.items(given.get("state", []))]
+    for named in (inputs, parameters, state):
+        for name, count in collections.Counter(each.name for each in named).items():
+            expect(count == 1, f"the name {name!r} is used twice")
+    names = {extent: extent for each in inputs for extent in each.shape if isinstance(extent, str)}
+    grows = fields.one_of(given["grows"], names, "size") if "grows" in given else None
+    expect(all(e.shape.count(grows) < 2 for e in state), f"a state has {grows} on two axes")
+    variants = []
+    for number, variant in enumerate(fields.items(given["variants"], 1)):
+        with inside(f"variant {number}"):
+            variants.append(_variant(variant, set(names), next(graphs)))
+    ordered = list(map(fields.text, fields.items(given["ordered"]))) if "ordered" in given else None
+    return Interface(parameters, inputs, variants, ordered, precision, state, grows, {})
 
 
 def _input(value: Any) -> Input:
@@ -146,7 +194,7 @@ def _parameter(value: Any, used: list[int]) -> Parameter:
     return Parameter(name, is_positional, given["value"], len(used) > before)
 
 
-def _variant(value: Any, names: set[str]) -> Variant:
+def _variant(value: Any, names: set[str], graph: int) -> Variant:
     given = fields.record(value, "sizes conditions results")
     expect(fields.typed(given["sizes"], dict).keys() == names, "its sizes are not the inputs'")
     sizes = {name: _size(each) for name, each in given["sizes"].items()}
@@ -154,7 +202,7 @@ def _variant(value: Any, names: set[str]) -> Variant:
     used: list[int] = []
     results = filler(given["results"], used)
     expect(sorted(used) == list(range(len(used))), "its results are not numbered from 0")
-    variant = Variant(sizes, conditions, results, len(used))
+    variant = Variant(graph, sizes, conditions, results, len(used))
     expect(not variant.objections(variant.example), "its example sizes break its own conditions")
     return variant
 

@@ -28,8 +28,8 @@ from axloom.progress import step
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
 from axloom.shipping.examples import ExportTrace
-from axloom.shipping.model import ModelHost
 from axloom.shipping.planning import meanings_of
+from axloom.shipping.plans import ModelHost
 
 
 class Rounder:

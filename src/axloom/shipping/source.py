@@ -7,7 +7,7 @@ all the rest of a warm start.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from axloom.runtime.cache import cache_key, cached
 from axloom.runtime.program import Program, SizeConditions
 from axloom.shipping import container
 from axloom.shipping.fields import expect, fits_64_bits, inside
-from axloom.shipping.interface import Interface
+from axloom.shipping.interface import Form, Interface
 
 if TYPE_CHECKING:
     from axloom.shipping.decoding import Decoded
@@ -31,32 +31,31 @@ class ModelFile:
         self.path, self.contents = path, contents or container.read(path)
         with inside("its interface"):
             self.interface = Interface.parse(self.contents.interface)
-        variants = self.interface.variants
-        expect(len(variants) == len(self.contents.graphs), "it needs one graph for each variant")
-        for number, variant in enumerate(variants):
-            conditions = self.conditions(number, variant.example)
-            fits = fits_64_bits(conditions, variant.free_values(variant.example))
+        graphs = self.interface.graphs
+        expect(len(graphs) == len(self.contents.graphs), "it needs one graph for each variant")
+        for number, (_, variant) in enumerate(graphs):
+            conditions = self.conditions(number, variant.example, variant.form)
+            fits = fits_64_bits(conditions, variant.form.values(variant.example))
             expect(fits, f"graph {number}: its indices do not fit in 64 bits")
 
-    def decoded(
-        self, number: int, sizes: Mapping[str, int], free: Sequence[str] | None = None
-    ) -> Decoded:
+    def decoded(self, number: int, sizes: Mapping[str, int], form: Form) -> Decoded:
         from axloom.shipping.decoding import decode
 
-        free = self.interface.variants[number].free_sizes if free is None else free
-        return decode(self.contents, self.interface, number, sizes, free)
+        return decode(self.contents, self.interface, number, sizes, form)
 
     @interruptible
-    def conditions(self, number: int, sizes: Mapping[str, int]) -> SizeConditions:
+    def conditions(self, number: int, sizes: Mapping[str, int], form: Form) -> SizeConditions:
         """The sizes that graph `number` is safe for, by the proofs made for `sizes`."""
         found: SizeConditions = self._cached(
-            "conditions", number, sizes, lambda: self.decoded(number, sizes).conditions
+            ("conditions", number, form),
+            sizes,
+            lambda: self.decoded(number, sizes, form).conditions,
         )
         return found
 
     @interruptible
     def compiled(
-        self, number: int, sizes: Mapping[str, int], target: Target
+        self, number: int, sizes: Mapping[str, int], form: Form, target: Target
     ) -> tuple[Program, list[str], list[str]]:
         """See `compile_decoded`."""
 
@@ -64,15 +63,13 @@ class ModelFile:
             from axloom.shipping.planning import compile_decoded
 
             with _as_file_error(number):
-                return compile_decoded(self.decoded(number, sizes), target)
+                return compile_decoded(self.decoded(number, sizes, form), target)
 
-        program, input_names, meanings = self._cached(target, number, sizes, make)
+        program, input_names, meanings = self._cached((target, number, form), sizes, make)
         return program, input_names, meanings
 
-    def _cached(
-        self, kind: object, number: int, sizes: Mapping[str, int], make: Callable[[], object]
-    ) -> Any:
-        key = cache_key(kind, self.contents.digest, number, sorted(sizes.items()))
+    def _cached(self, kind: object, sizes: Mapping[str, int], make: Callable[[], object]) -> Any:
+        key = cache_key(kind, self.contents.digest, sorted(sizes.items()))
         return codec.loads(cached(key, lambda: codec.dumps(make())))
 
 

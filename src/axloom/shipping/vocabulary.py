@@ -10,7 +10,7 @@ from axloom.ir.dtype import DType
 
 VERSION = 2
 """The latest. A file has the earliest version that can hold it."""
-_SINCE_VERSION_2 = {"ordered", "precision", "sort"}
+_SINCE_VERSION_2 = {"ordered", "precision", "state", "grows", "entries", "sort"}
 """Keys of the interface, kinds of operation, and names of steps."""
 
 DTYPES = {

@@ -10,10 +10,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import _config as shape_config
 
 from axloom.errors import ExportError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, PART_DTYPES, as_index, as_pairs
@@ -46,6 +48,12 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
 
 
 def trace(request: TraceRequest) -> ExportTrace:
+    may_be_one = any(symbol.minimum == 1 for symbol in request.symbols.values())
+    with shape_config.patch(backed_size_oblivious=may_be_one):
+        return _trace(request)
+
+
+def _trace(request: TraceRequest) -> ExportTrace:
     results: list[Tree] = []
     flat = _Flat(request, results.append)
     for name, state in (*flat.named_parameters(), *flat.named_buffers()):
@@ -70,7 +78,14 @@ def trace(request: TraceRequest) -> ExportTrace:
     guards = _SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
     assert translation.recipes is None, "each result is a fresh copy"
     sizes = guards.of_symbols(graph.symbols)
-    return ExportTrace(graph, arguments, weights, sizes, guards.conditions(), results[-1])
+
+    def replay(arrays: Sequence[Any]) -> list[Any]:
+        with torch.no_grad():
+            given = (torch.from_numpy(np.array(each, order="C")) for each in arrays)
+            return [each.numpy() for each in module(*(t for _, t in _state(program)), *given)]
+
+    conditions = guards.conditions()
+    return ExportTrace(graph, arguments, weights, sizes, conditions, results[-1], replay=replay)
 
 
 class _Flat(torch.nn.Module):
@@ -88,6 +103,8 @@ class _Flat(torch.nn.Module):
             for extent, name in zip(tensor.shape, example.shape):
                 if isinstance(name, str):
                     torch._check(extent == sizes.setdefault(name, extent))
+        for name, symbol in request.symbols.items():
+            torch._check(sizes[name] >= symbol.minimum)
         args, kwargs = request.arguments(tensors)
         results: list[tuple[str, Any]] = []
         with running_user_code(sys._getframe()):

@@ -1,0 +1,121 @@
+"""`export(..., generate=True)`: traces a Hugging Face model's entry points, and writes the file."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from axloom.errors import ExportError
+from axloom.frontend.torch import exporting as from_torch
+from axloom.frontend.torch.language.comparison import compare
+from axloom.frontend.torch.language.entries import Entries
+from axloom.ir.axes import point_of
+from axloom.ir.graph import Node, Scatter, Write
+from axloom.progress import step
+from axloom.shipping.container import compact_json
+from axloom.shipping.examples import ExampleCall, ExportTrace, TraceRequest
+from axloom.shipping.interface import Interface
+from axloom.shipping.writer import FileWriter, interface_of, require_writable, variant_of
+
+
+class _Traced(NamedTuple):
+    trace: ExportTrace
+    request: TraceRequest
+    variant: dict[str, Any]
+
+
+def export_for_generation(
+    model: Any,
+    features: torch.Tensor | None,
+    path: Path,
+    precision: str,
+    documents: Mapping[str, str],
+) -> Interface:
+    """`features` is an example for an encoder that takes no tokens."""
+    require_writable(path)
+    entries = Entries(model, features)
+    call, others, encoder = entries.step_call(), {}, []
+    names = [each.name for each in call.examples]
+    if entries.has_encoder:
+        encoder = _covering(encode := entries.encoder_call(), None, "the encoder", {})
+        others["entries"] = {"encode": _entry(encode, encoder)}
+        names += (each.name for each in encode.examples)
+    token, prompt = _covering(call, entries, "a token", {"length": 1}), []
+    # Where the code loops over the tokens, as a state-space model's may, they go in one by one.
+    with contextlib.suppress(ExportError):
+        prompt = _covering(call, entries, "a prompt", {})
+
+    def checked(steps: list[_Traced]) -> tuple[dict[str, Any], list[_Traced]]:
+        step("comparing with generate")
+        interface = {**_entry(call, steps), "state": entries.state, "grows": "total", **others}
+        traces = [each.trace for each in steps + encoder]
+        compare(entries, Interface.parse(compact_json(interface)), traces)
+        return interface, steps + encoder
+
+    try:
+        interface, made = checked(token + prompt)
+    except ExportError:
+        if not prompt:
+            raise
+        interface, made = checked(token)
+    writer = FileWriter(precision, names)
+    graphs = [writer.encoded(each.trace, each.request) for each in made]
+    documents = {**documents, "vocabulary": json.dumps(entries.vocabulary)}
+    return writer.write(path, interface, graphs, documents)
+
+
+def _entry(call: ExampleCall, traces: list[_Traced]) -> dict[str, Any]:
+    return {**interface_of(call, from_torch), "variants": [each.variant for each in traces]}
+
+
+def _covering(
+    call: ExampleCall, entries: Entries | None, subject: str, fixed: Mapping[str, int]
+) -> list[_Traced]:
+    """One trace, and another for each corner of the sizes that the code tells apart.
+
+    `entries` is given for a step.
+    """
+    made: list[_Traced] = []
+    for sizes in _corners({**call.sizes, **fixed}):
+        if made:
+            known = Interface.parse(compact_json(_entry(call, made))).variants
+            if not all(variant.objections(sizes) for variant in known):
+                continue
+        step(f"tracing {subject}")
+        least = {name: 2 if name == "length" else 1 for name, n in sizes.items() if n > 1}
+        trace = from_torch.trace(request := call.request_at(sizes, least))
+        trace = _as_step(trace, request, entries) if entries else trace
+        made.append(_Traced(trace, request, variant_of(trace, request)))
+    return made
+
+
+def _corners(sizes: dict[str, int]) -> Iterator[dict[str, int]]:
+    """The example, with an empty cache, and both with one row."""
+    for batch in (sizes["batch"], 1):
+        yield {**sizes, "batch": batch}
+        if "total" in sizes:
+            yield {**sizes, "batch": batch, "total": sizes["length"]}
+
+
+def _as_step(trace: ExportTrace, request: TraceRequest, entries: Entries) -> ExportTrace:
+    """The file says which elements of its state a step writes, and where the context ends."""
+
+    def spelled_out(node: Node) -> Node:
+        if not (isinstance(node, Write) and node.destination.tensor in trace.arguments):
+            return node
+        copied, at = (node.destination.tensor[point_of(node.axes)],), node.destination.at
+        return Scatter(
+            node.results, node.axes, copied, node.origins, node.over, at, node.value, None
+        )
+
+    graph = replace(trace.graph, nodes=tuple(map(spelled_out, trace.graph.nodes)))
+    conditions = dict(trace.conditions)
+    if entries.context and "total" in request.symbols:
+        conditions[">=", entries.context - request.symbols["total"]] = ""
+    return replace(trace, graph=graph, conditions=conditions, results=trace.results["list"][0])

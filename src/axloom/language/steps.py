@@ -1,0 +1,229 @@
+"""Feeding tokens to a model that was exported for generation, and keeping its state."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from axloom import costs
+from axloom.errors import ArgumentError, LimitError
+from axloom.ir.dtype import DType
+from axloom.runtime.compiling import compilation_lock
+from axloom.shipping import fields
+from axloom.shipping.arguments import Binder
+from axloom.shipping.fields import expect, inside
+from axloom.shipping.interface import CAPACITY, Form, Input, Interface, Variant, shape_at
+from axloom.shipping.limits import Limits
+from axloom.shipping.plans import Plans
+from axloom.shipping.source import ModelFile
+from axloom.shipping.vocabulary import held_as
+
+TOKEN_INPUTS = [
+    Input("tokens", DType.INT64, ("batch", "length")),
+    Input("mask", DType.BOOL, ("batch", "total")),
+    Input("positions", DType.INT64, ("batch", "length")),
+]
+"""What a step takes first. Its state follows, and then what the encoder gave."""
+EVERY_POSITION, LAST_POSITION = 0, 1
+"""The numbers of a step's results, which are logits."""
+
+
+class Stepper(ABC):
+    """A model's entry points: a step, and for an encoder-decoder the encoder."""
+
+    def __init__(self, interface: Interface, vocabulary: int, limits: Limits) -> None:
+        self.step, self.encoder = interface, interface.entries.get("encode")
+        self.vocabulary, self.limits = vocabulary, limits
+        first = [*TOKEN_INPUTS, *interface.state]
+        is_step = interface.inputs[: len(first)] == first and interface.grows == "total"
+        expect(is_step and all(v.result_count == 2 for v in interface.variants), "it has no step")
+        self.from_encoder = interface.inputs[len(first) :]
+        expect(self.encoder or not self.from_encoder, "its step needs an encoder")
+        expect(not (self.encoder and self.encoder.state), "its encoder has state")
+        for each in interface.inputs[len(TOKEN_INPUTS) :]:
+            is_fixed = "length" not in each.shape and (each in first or "total" not in each.shape)
+            expect(is_fixed, f"the shape of {each.name} changes from step to step")
+        self.encoder_inputs = [each.name for each in self.encoder.inputs] if self.encoder else []
+        most = max(variant.sizes["total"].most for variant in interface.variants)
+        self.context = most if most < fields.LARGEST else None
+
+    def start(self, batch: int, encoded: Mapping[str, Any] | None = None) -> Sequences:
+        """`encoded` has the encoder's arguments."""
+        sizes, given = {"batch": batch}, list[NDArray[Any]]()
+        if self.encoder:
+            binder = Binder(self.encoder)
+            arrays = binder.arrays((), encoded or {})
+            sizes = binder.sizes([array.shape for array in arrays])
+            variant = self.encoder.variant_for(sizes)
+            given = self.run(self.encoder, variant, sizes, arrays, None)
+            if sizes.setdefault("batch", batch) != batch:
+                raise ArgumentError(
+                    f"the encoder has {sizes['batch']} rows, for a batch of {batch}"
+                )
+        names = self.step.variants[0].sizes.keys() - {"length", "total"}
+        expect(names <= sizes.keys(), "its step has a size that its encoder lacks")
+        wanted = [(each.dtype.numpy, shape_at(each.shape, sizes)) for each in self.from_encoder]
+        expect([(a.dtype, a.shape) for a in given] == wanted, "its encoder does not fit its step")
+        return Sequences(self, {name: sizes[name] for name in names}, given)
+
+    @abstractmethod
+    def run(
+        self,
+        entry: Interface,
+        variant: Variant,
+        sizes: Mapping[str, int],
+        arrays: Sequence[NDArray[Any]],
+        result: int | None,
+    ) -> list[NDArray[Any]]:
+        """Updates the state among `arrays`, and gives that result, or all of them."""
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        """What the default limits grow with."""
+        return sizes["batch"] * sizes.get("total", 1)
+
+
+class Steps(Stepper):
+    """The compiled steps of a file. Any number of threads may use them, each on its own state."""
+
+    def __init__(self, source: ModelFile, limits: Limits) -> None:
+        with inside("its vocabulary"):
+            text = source.contents.documents.get("vocabulary", "")
+            vocabulary = fields.integer(fields.parsed(text), 1)
+        super().__init__(source.interface, vocabulary, limits)
+        self._source, self._packed = source, dict[str, Any]()
+        self._weight_elements = sum(w.array.size for w in source.contents.weights.values())
+        self._plans: dict[object, Plans] = {}
+
+    def run(
+        self,
+        entry: Interface,
+        variant: Variant,
+        sizes: Mapping[str, int],
+        arrays: Sequence[NDArray[Any]],
+        result: int | None,
+    ) -> list[NDArray[Any]]:
+        key = variant.graph, sizes.get("batch") == 1, result
+        with compilation_lock:
+            if (plans := self._plans.get(key)) is None:
+                plans = self._plans[key] = self._plans_for(entry, variant, *key[1:])
+            values = plans.form.values(sizes)
+            runner = plans.runner_within(self.limits, self.elements(sizes), values)
+        return runner(arrays, values)
+
+    def elements(self, sizes: Mapping[str, int]) -> int:
+        return super().elements(sizes) + self._weight_elements
+
+    def _plans_for(
+        self, entry: Interface, variant: Variant, is_alone: bool, result: int | None
+    ) -> Plans:
+        """They do not depend on the first call, so one plan serves a whole conversation."""
+        usual = {**costs.USUAL_GENERATION_SIZES, **({"batch": 1} if is_alone else {})}
+        usual = {
+            name: min(max(usual.get(name, size.example), size.least), size.most)
+            for name, size in variant.sizes.items()
+        }
+        if variant.objections(usual):
+            usual = variant.example | ({"batch": 1} if is_alone else {})
+        free = [name for name in variant.form.free if not (is_alone and name == "batch")]
+        if entry.grows:
+            free, usual = [*free, CAPACITY], {**usual, CAPACITY: usual[entry.grows]}
+        form = Form(tuple(free), None if result is None else (result,))
+        return Plans(self._source, variant, self._packed, form, usual)
+
+
+class Sequences:
+    """A batch of texts so far, as the model's state. After an exception it must not be used."""
+
+    def __init__(self, model: Stepper, sizes: dict[str, int], encoded: list[NDArray[Any]]) -> None:
+        self.length = 0
+        self._model, self._sizes, self._encoded = model, {**sizes, CAPACITY: 0}, encoded
+        self._mask = np.zeros((sizes["batch"], 0), bool)
+        self._counts = np.zeros((sizes["batch"], 1), np.int64)
+        """How many of each row's tokens are not padding."""
+        self._state: list[NDArray[Any]] = []
+
+    def extend(
+        self, ids: NDArray[Any], mask: NDArray[Any] | None = None, every_position: bool = False
+    ) -> NDArray[np.float32]:
+        """The logits after the last of `ids`, or after each."""
+        count, context = ids.shape[1], self._model.context
+        assert ids.shape == (self._sizes["batch"], count) and count and ids.dtype == np.int64
+        if context and self.length + count > context:
+            raise ArgumentError(
+                f"{self.length + count:,} tokens are more than the model's context of {context:,}"
+            )
+        if self.length + count > self._sizes[CAPACITY]:
+            self._grow(self.length + count)
+        start, parts = self.length, []
+        self._mask[:, start : start + count] = True if mask is None else mask
+        while (done := self.length - start) < count:
+            variant, sizes = self._next_step(count - done)
+            logits = self._step(variant, sizes, ids[:, done:], every_position)
+            parts += [logits] if every_position else []
+        return np.concatenate(parts, 1) if len(parts) > 1 else logits
+
+    def crop(self, length: int) -> bool:
+        """Forget the tokens from `length` on, unless some state is a summary of them all."""
+        step = self._model.step
+        if length < self.length and any(step.grows not in each.shape for each in step.state):
+            return False
+        self.length = min(length, self.length)
+        self._counts = self._mask[:, : self.length].sum(1, np.int64, keepdims=True)
+        return True
+
+    def _next_step(self, waiting: int) -> tuple[Variant, dict[str, int]]:
+        """As many tokens as some graph takes."""
+        step = self._model.step
+        longest = max(variant.sizes["length"].most for variant in step.variants)
+        chunk = max(costs.PROMPT_CHUNK_TOKENS // self._sizes["batch"], costs.LEAST_PROMPT_CHUNK)
+        for length in range(min(waiting, longest, chunk), 0, -1):
+            sizes = {**self._sizes, "length": length, "total": self.length + length}
+            if length == 1 or not all(variant.objections(sizes) for variant in step.variants):
+                break
+        return step.variant_for(sizes), sizes
+
+    def _step(
+        self, variant: Variant, sizes: dict[str, int], ids: NDArray[Any], every_position: bool
+    ) -> NDArray[np.float32]:
+        model, length, total = self._model, sizes["length"], sizes["total"]
+        mask = np.ascontiguousarray(self._mask[:, :total])
+        counts = self._counts + mask[:, self.length :].cumsum(1, np.int64)
+        positions = (counts - 1) * mask[:, self.length :]
+        arrays = [np.array(ids[:, :length], order="C"), mask, positions, *self._state]
+        result = EVERY_POSITION if every_position and length > 1 else LAST_POSITION
+        (logits,) = model.run(model.step, variant, sizes, arrays + self._encoded, result)
+        shape = (len(ids), *[length] * (result == EVERY_POSITION), model.vocabulary)
+        expect((logits.shape, logits.dtype) == (shape, np.float32), "its step gives no logits")
+        self.length, self._counts = total, counts[:, -1:]
+        return logits.reshape(len(ids), length, -1) if every_position else logits
+
+    def _grow(self, total: int) -> None:
+        """Arrays are replaced one at a time, so that little is held twice."""
+        model, step = self._model, self._model.step
+        spare = max(total // 4, costs.LEAST_SPARE_TOKENS)
+        sizes = {**self._sizes, CAPACITY: min(total + spare, model.context or fields.LARGEST)}
+        layouts = [
+            (shape_at(step.stored_shape(each), sizes), held_as(step.stored_dtype(each)).numpy)
+            for each in step.state
+        ]
+        wanted = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
+        if wanted > (most := model.limits.bytes_for(model.elements({**sizes, "total": total}))):
+            raise LimitError.of_bytes(wanted, most, "its state")
+        self._mask = _enlarged(self._mask, (sizes["batch"], sizes[CAPACITY]))
+        self._state = self._state or [np.zeros(*layout) for layout in layouts]
+        for number, (shape, _) in enumerate(layouts):
+            self._state[number] = _enlarged(self._state[number], shape)
+        self._sizes = sizes
+
+
+def _enlarged(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    if array.shape == shape:
+        return array
+    larger = np.zeros(shape, array.dtype)
+    larger[tuple(map(slice, array.shape))] = array
+    return larger
