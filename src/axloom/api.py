@@ -351,12 +351,14 @@ def export(
     dynamic: Mapping[str, Sequence[str | None] | Mapping[int, str]] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     precision: str = "float32",
+    generate: bool = False,
 ) -> None:
     """Write a call of a PyTorch or NumPy model, with its weights, to one file for `load`.
 
     `dynamic` maps an argument's name to a size's name, or None, for each axis. Those sizes stay
     free. `kwargs` are the example call's keyword arguments. With a `precision` of "bfloat16",
-    "int8" or "int4", layers are rounded to it, and the file holds only their small weights.
+    "int8" or "int4", layers are rounded to it, and the file holds only their small weights. With
+    `generate`, a Hugging Face model is written with its cache, and the loaded one has `generate`.
 
     >>> import axloom, numpy as np, tempfile
     >>> def totals(x):
@@ -373,8 +375,15 @@ def export(
 
     _require_function("export", model_or_fn)
     keywords, precision = _keywords(kwargs), checked_precision(precision)
-    frontend = exporter_for(model_or_fn, (*args, keywords))
+    if generate and (keywords or dynamic):
+        raise TypeError("generate=True takes no kwargs or dynamic: it makes its own calls")
     with progress(f"exporting {name_of(model_or_fn)}"):
+        if generate:
+            from axloom.frontend.torch.language.generation import export_for_generation
+
+            export_for_generation(model_or_fn, args, Path(path), precision)
+            return
+        frontend = exporter_for(model_or_fn, (*args, keywords))
         exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path), precision)
 
 

@@ -63,6 +63,7 @@ def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_fil
 
 def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):
     monkeypatch.setattr("axloom.shipping.model.REMEMBERED_SIZES", 1)
+    monkeypatch.setattr("axloom.shipping.plans.REMEMBERED_SIZES", 1)
     model = axloom.load(layer_file)
     for n in (8, 1, 3000, 8):
         assert_like_layer(model, n)
@@ -71,6 +72,7 @@ def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):
 
 def test_a_forgotten_plan_leaves_no_steps_for_one_made_for_other_cores(tmp_path, monkeypatch):
     monkeypatch.setattr("axloom.shipping.model.REMEMBERED_SIZES", 1)
+    monkeypatch.setattr("axloom.shipping.plans.REMEMBERED_SIZES", 1)
     weight, x = np.sign(np.resize(WEIGHT, (64, 256))), np.ones((512, 64), np.float32)
 
     def several(x):

@@ -129,6 +129,8 @@ def plan(given: Namespace) -> Outcome:
 
 def export(given: Namespace) -> Outcome:
     path, precision = Path(given.output), given.precision or "float32"
+    if given.generate:
+        return _export_for_generation(given, path, precision)
     with _subject(given) as subject:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
@@ -141,6 +143,19 @@ def export(given: Namespace) -> Outcome:
     text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
     figures = {"path": str(path), "bytes": size, "inputs": inputs, "precision": precision}
     return Outcome(text, figures)
+
+
+def _export_for_generation(given: Namespace, path: Path, precision: str) -> Outcome:
+    if given.static:
+        raise UsageError("--generate leaves the batch and the length free, so it takes no --static")
+    with _subject(given) as subject:
+        if isinstance(subject, Exported):
+            raise UsageError(f"{given.model} is an exported file already")
+        examples = *subject.args, *subject.kwargs.values()
+        api.export(subject.function, *examples, path=path, precision=precision, generate=True)
+    size = path.stat().st_size
+    figures = {"path": str(path), "bytes": size, "precision": precision}
+    return Outcome(f"Wrote {path} ({format_bytes(size)}), which generates text", figures)
 
 
 def info(given: Namespace) -> Outcome:
@@ -160,7 +175,8 @@ def _subject(given: Namespace, needs_weights: bool = True) -> Iterator[Code | Ex
     step(f"loading {given.model}")
     try:
         sizes = _once_each(given.size, "--size")
-        subject = subject_named(given.model, given.input, sizes, needs_weights)
+        generates = getattr(given, "generate", False)
+        subject = subject_named(given.model, given.input, sizes, needs_weights, generates)
         asked = getattr(given, "precision", None)
         if isinstance(subject, Exported) and (problem := other_precision(subject.source, asked)):
             raise UsageError(problem)

@@ -121,6 +121,9 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a model and its weights to a file that runs without PyTorch")
     export.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
     export.add_argument("--static", action="store_true", help="fix the named sizes too")
+    export.add_argument(
+        "--generate", action="store_true", help="write a language model with its cache"
+    )
     for each in (bench, explain, export):
         meaning = "what layers may be rounded to (default: float32, or an exported file's own)"
         each.add_argument("--precision", choices=PRECISIONS, help=meaning)

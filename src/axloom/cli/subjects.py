@@ -78,7 +78,11 @@ class Exported:
 
 
 def subject_named(
-    name: str, inputs: Sequence[InputFlag], sizes: Mapping[str, int], needs_weights: bool
+    name: str,
+    inputs: Sequence[InputFlag],
+    sizes: Mapping[str, int],
+    needs_weights: bool,
+    generates: bool = False,
 ) -> Code | Exported:
     file, _, function = name.rpartition(":")
     path = Path(name).expanduser()
@@ -99,7 +103,7 @@ def subject_named(
             'pip install "axloom[torch,models]"'
         )
     model = pretrained(str(path) if path.is_dir() else name, needs_weights)
-    made_up, defaults = (inputs, {}) if inputs else usual_inputs(model)
+    made_up, defaults = (inputs, {}) if inputs or generates else usual_inputs(model)
     return _with_inputs(model, made_up, defaults, sizes, is_torch=True)
 
 

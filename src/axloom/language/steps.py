@@ -198,7 +198,7 @@ class Sequences:
         result = EVERY_POSITION if every_position and length > 1 else LAST_POSITION
         (logits,) = model.run(model.step, variant, sizes, arrays + self._encoded, result)
         shape = (len(ids), *[length] * (result == EVERY_POSITION), model.vocabulary)
-        expect((logits.shape, logits.dtype) == (shape, np.float32), "its step gives no logits")
+        expect(logits.shape == shape and logits.dtype == np.float32, "its step gives no logits")
         self.length, self._counts = total, counts[:, -1:]
         return logits.reshape(len(ids), length, -1) if every_position else logits
 

@@ -49,7 +49,7 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
 
 def trace(request: TraceRequest) -> ExportTrace:
     may_be_one = any(symbol.minimum == 1 for symbol in request.symbols.values())
-    with shape_config.patch(backed_size_oblivious=may_be_one):
+    with shape_config.patch(backed_size_oblivious=may_be_one):  # type: ignore[attr-defined]
         return _trace(request)
 
 

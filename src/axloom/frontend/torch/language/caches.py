@@ -42,7 +42,7 @@ class CacheLayout:
         slots: dict[str, Slot] = {}
         found, others = leaves_of(first.cache, self._note_layer), leaves_of(second.cache)
         for name, value in found.items():
-            other, owner = others.get(name), name.rpartition(".")
+            other, owner = others[name], name.rpartition(".")
             if owner[0] in self._appending and owner[2] in ("keys", "values"):
                 # A sliding window has dropped some tokens.
                 shape = self.shape_of(name, value[..., :1, :], other[..., :1, :])

@@ -46,7 +46,7 @@ class _Replayed(Stepper):
         result: int | None,
     ) -> list[NDArray[Any]]:
         shapes = (shape_at(each.shape, sizes) for each in entry.inputs)
-        views = [array[(*map(slice, shape), ...)] for array, shape in zip(arrays, shapes)]
+        views = [array[tuple(map(slice, shape)) or ...] for array, shape in zip(arrays, shapes)]
         replay = self._traces[variant.graph].replay
         assert replay
         outputs = list(replay(views))
@@ -97,7 +97,7 @@ def _generated(
         given["decoder_input_ids"] = ids
     defaults, model.generation_config = model.generation_config, plain
     try:
-        result: Any = GenerationMixin.generate(model, **given)  # type: ignore[arg-type]
+        result: Any = GenerationMixin.generate(model, **given)
     finally:
         model.generation_config = defaults
     return result.sequences, torch.stack(result.logits).float().numpy()

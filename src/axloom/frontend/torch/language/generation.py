@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from transformers import AutoFeatureExtractor, PreTrainedModel
 
 from axloom.errors import ExportError
 from axloom.frontend.torch import exporting as from_torch
 from axloom.frontend.torch.language.comparison import compare
 from axloom.frontend.torch.language.entries import Entries
+from axloom.frontend.torch.language.settings import generation_document
 from axloom.ir.axes import point_of
 from axloom.ir.graph import Node, Scatter, Write
 from axloom.progress import step
@@ -31,15 +34,18 @@ class _Traced(NamedTuple):
 
 
 def export_for_generation(
-    model: Any,
-    features: torch.Tensor | None,
-    path: Path,
-    precision: str,
-    documents: Mapping[str, str],
+    model: Any, examples: Sequence[Any], path: Path, precision: str
 ) -> Interface:
-    """`features` is an example for an encoder that takes no tokens."""
+    """`examples` may hold the input of an encoder that takes no tokens."""
+    model = getattr(model, "_orig_mod", model)
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        raise ExportError(
+            f"{type(model).__name__} does not generate text.\n"
+            "Use a Hugging Face model with a language-model head, as from AutoModelForCausalLM."
+        )
     require_writable(path)
-    entries = Entries(model, features)
+    documents = {"generation": generation_document(model)}
+    entries = Entries(model, _features(model, examples))
     call, others, encoder = entries.step_call(), {}, []
     names = [each.name for each in call.examples]
     if entries.has_encoder:
@@ -66,8 +72,30 @@ def export_for_generation(
         interface, made = checked(token)
     writer = FileWriter(precision, names)
     graphs = [writer.encoded(each.trace, each.request) for each in made]
-    documents = {**documents, "vocabulary": json.dumps(entries.vocabulary)}
+    documents["vocabulary"] = json.dumps(entries.vocabulary)
     return writer.write(path, interface, graphs, documents)
+
+
+def _features(model: Any, examples: Sequence[Any]) -> torch.Tensor | None:
+    """An example for an encoder of sound or images."""
+    name = model.main_input_name
+    if name == "input_ids":
+        return None
+    if not model.config.is_encoder_decoder:
+        raise ExportError(f"the model takes {name}, which only an encoder-decoder may")
+    if examples:
+        if len(examples) > 1 or not isinstance(examples[0], torch.Tensor):
+            raise ExportError(f"to generate, the only example is one tensor, the model's {name}")
+        return examples[0]
+    try:
+        extractor = AutoFeatureExtractor.from_pretrained(model.name_or_path)
+        rate = extractor.sampling_rate
+        return torch.as_tensor(extractor(np.zeros(rate), sampling_rate=rate)[name][0])[None]
+    except (OSError, ValueError, AttributeError, KeyError) as error:
+        raise ExportError(
+            f"the shape of the model's {name} is not known.\n"
+            f"Give an example of it, or for the command --input '{name}=float32[...]'."
+        ) from error
 
 
 def _entry(call: ExampleCall, traces: list[_Traced]) -> dict[str, Any]:
