@@ -8,20 +8,31 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
 import torch
+from torch._dynamo.source import ConstantSource
+from torch._functorch._aot_autograd.frontend_utils import _detect_attribute_assignment
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
 
 from axloom.errors import ExportError
 from axloom.frontend.torch.aten.layouts import IR_DTYPES, PART_DTYPES, as_index, as_pairs
 from axloom.frontend.torch.aten.nodes import calls_of, origin_of
 from axloom.frontend.torch.aten.randomness import SEED
-from axloom.frontend.torch.capture import line_of_error, running_user_code, trace_with_export
+from axloom.frontend.torch.capture import (
+    line_of_error,
+    running_user_code,
+    trace_function,
+    trace_with_export,
+)
 from axloom.frontend.torch.translation.translate import translate
 from axloom.ir.dtype import DType
 from axloom.ir.index import Index, Symbol, hint
@@ -31,6 +42,7 @@ from axloom.shipping.examples import ExportTrace, TraceRequest
 from axloom.shipping.formulas import TESTS
 from axloom.shipping.trees import Tree, tree_of
 
+_CALL_EVAL = "For a module, call eval() first."
 _NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 
 
@@ -47,44 +59,68 @@ def dtype_of(name: str, example: torch.Tensor) -> DType:
     return dtype
 
 
+class _Captured(NamedTuple):
+    module: GraphModule
+    state: Sequence[tuple[str, Any]]
+    """The values of the placeholders that come before the arguments, with their names."""
+
+
 def trace(request: TraceRequest) -> ExportTrace:
-    may_be_one = any(symbol.minimum == 1 for symbol in request.symbols.values())
-    with shape_config.patch(backed_size_oblivious=may_be_one):  # type: ignore[attr-defined]
-        return _trace(request)
+    return _trace(request, _exported)
 
 
-def _trace(request: TraceRequest) -> ExportTrace:
+def trace_once(request: TraceRequest) -> ExportTrace:
+    """Three times as quick as `torch.export`, which runs the operators thrice, but it does not
+    notice a write to a buffer. A size whose minimum is 1 is traced as PyTorch does for ONNX."""
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return _trace(request, _run_once)
+
+
+def _trace(
+    request: TraceRequest, capture: Callable[[_Flat, TraceRequest], _Captured]
+) -> ExportTrace:
     results: list[Tree] = []
     flat = _Flat(request, results.append)
-    for name, state in (*flat.named_parameters(), *flat.named_buffers()):
-        _require_on_cpu(name.removeprefix("model."), state)
-    program = _exported(flat, request)
-    module = program.graph_module
-    _refuse_state(program, request)
-    placeholders = list(module.graph.find_nodes(op="placeholder"))
-    first_argument = len(placeholders) - len(request.examples)
+    names: dict[int, str] = {}
+    for name, tensor in (*flat.named_parameters(), *flat.named_buffers()):
+        _require_on_cpu(names.setdefault(id(tensor), name.removeprefix("model.")), tensor)
+    try:
+        with _quietly():
+            module, state = capture(flat, request)
+    except ExportError:
+        raise
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if "data-dependent" in cause:
+            cause = "a size or a branch depends on the contents of a tensor"
+        raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
+    for node in calls_of(module.graph, SEED):
+        raise ExportError(
+            f"the model draws random numbers.\n{origin_of(node).quoted}\n"
+            f"{_CALL_EVAL} Otherwise, pass the numbers in."
+        )
     translation = translate(module, has_libraries=False)
     graph = translation.graph
-    for node in graph.externals:
-        raise refusal(node.origins[0], node.reason)
-    held = [*_state(program), *[None] * len(request.examples)]
-    held += (("constant", constant) for constant in translation.constants)
+    for external in graph.externals:
+        raise refusal(external.origins[0], external.reason)
+    held = [*state, *[None] * len(request.examples)]
+    held += ((names.get(id(each), "constant"), each) for each in translation.constants)
     arguments, weights = {}, {}
     for tensor, position in zip(graph.inputs, translation.input_positions):
         if (named := held[position]) is None:
-            arguments[tensor] = position - first_argument
+            arguments[tensor] = position - len(state)
         else:
             weights[tensor] = named[0], _weight(*named)
-    guards = _SizeGuards(request, [node.meta["val"] for node in placeholders[first_argument:]])
+    placeholders = module.graph.find_nodes(op="placeholder")[len(state) :]
+    guards = _SizeGuards(request, [node.meta["val"] for node in placeholders])
     assert translation.recipes is None, "each result is a fresh copy"
-    sizes = guards.of_symbols(graph.symbols)
+    sizes, conditions = guards.of_symbols(graph.symbols), guards.conditions()
 
     def replay(arrays: Sequence[Any]) -> list[Any]:
         with torch.no_grad():
             given = (torch.from_numpy(np.array(each, order="C")) for each in arrays)
-            return [each.numpy() for each in module(*(t for _, t in _state(program)), *given)]
+            return [each.numpy() for each in module(*(t for _, t in state), *given)]
 
-    conditions = guards.conditions()
     return ExportTrace(graph, arguments, weights, sizes, conditions, results[-1], replay=replay)
 
 
@@ -103,8 +139,6 @@ class _Flat(torch.nn.Module):
             for extent, name in zip(tensor.shape, example.shape):
                 if isinstance(name, str):
                     torch._check(extent == sizes.setdefault(name, extent))
-        for name, symbol in request.symbols.items():
-            torch._check(sizes[name] >= symbol.minimum)
         args, kwargs = request.arguments(tensors)
         results: list[tuple[str, Any]] = []
         with running_user_code(sys._getframe()):
@@ -119,23 +153,37 @@ def _fresh(tensor: torch.Tensor) -> torch.Tensor:
     return wide.clone(memory_format=torch.contiguous_format)
 
 
-def _exported(flat: _Flat, request: TraceRequest) -> ExportedProgram:
-    # Copies are row-major and distinct, as the arguments of a loaded model are taken to be.
-    examples = tuple(_fresh(each.value.detach()) for each in request.examples)
+def _examples(request: TraceRequest) -> tuple[torch.Tensor, ...]:
+    """Copies are row-major and distinct, as the arguments of a loaded model are taken to be."""
+    return tuple(_fresh(each.value.detach()) for each in request.examples)
+
+
+def _exported(flat: _Flat, request: TraceRequest) -> _Captured:
     axes = tuple(
         {axis: Dim.AUTO for axis, name in enumerate(each.shape) if name in request.symbols}
         for each in request.examples
     )
-    try:
-        with _quietly():
-            return trace_with_export(flat, examples, (axes,) if request.symbols else None)
-    except ExportError:
-        raise
-    except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if "data-dependent" in cause:
-            cause = "a size or a branch depends on the contents of a tensor"
-        raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
+    program = trace_with_export(flat, _examples(request), (axes,) if request.symbols else None)
+    _refuse_writes(program, request)
+    return _Captured(program.graph_module, _state(program))
+
+
+def _run_once(flat: _Flat, request: TraceRequest) -> _Captured:
+    env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    sizes = {}
+    for name, symbol in request.symbols.items():
+        source, kind = ConstantSource(name), DimDynamic.DYNAMIC
+        made = env.create_symbol(symbol.hint, source, kind, do_not_specialize_zero_one=True)
+        env.constrain_symbol_range(made, symbol.minimum or 1, int_oo)
+        sizes[name] = env.create_symintnode(made, hint=symbol.hint)
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=env) as mode:
+        mode.cache_enabled = False  # With symbols, it costs more than it saves.
+        fakes = [
+            torch.empty([sizes.get(n, m) for n, m in zip(shape, value.shape)], dtype=value.dtype)
+            for _, value, shape in request.examples
+        ]
+    with _detect_attribute_assignment(flat):  # It also takes the fake tensors back out.
+        return _Captured(trace_function(lambda *tensors: flat(*tensors), fakes, False, {}), ())
 
 
 @contextlib.contextmanager
@@ -161,14 +209,7 @@ def _quietly() -> Iterator[None]:
     print(printed.getvalue(), end="", file=sys.stderr)
 
 
-def _refuse_state(program: ExportedProgram, request: TraceRequest) -> None:
-    advice = "For a module, call eval() first."
-    for node in calls_of(program.graph, SEED):
-        origin = origin_of(node)
-        raise ExportError(
-            f"the model draws random numbers.\n{origin.quoted}\n"
-            f"{advice} Otherwise, pass the numbers in."
-        )
+def _refuse_writes(program: ExportedProgram, request: TraceRequest) -> None:
     arguments = [s.arg.name for s in program.graph_signature.input_specs][-len(request.examples) :]
     names = dict(zip(arguments, (each.name for each in request.examples)))
     for spec in program.graph_signature.output_specs:
@@ -180,7 +221,7 @@ def _refuse_state(program: ExportedProgram, request: TraceRequest) -> None:
             name = names.get(spec.target or "", str(spec.target).removeprefix("model."))
             raise ExportError(
                 f"the model writes to {name}, and an exported one changes nothing.\n"
-                f"{advice} Otherwise, return the new value."
+                f"{_CALL_EVAL} Otherwise, return the new value."
             )
 
 

@@ -117,8 +117,8 @@ def _covering(
                 continue
         step(f"tracing {subject}")
         least = {name: 2 if name == "length" else 1 for name, n in sizes.items() if n > 1}
-        trace = from_torch.trace(request := call.request_at(sizes, least))
-        trace = _as_step(trace, request, entries) if entries else trace
+        trace = from_torch.trace_once(request := call.request_at(sizes, least))
+        trace = _at_one_too(_as_step(trace, request, entries) if entries else trace, request)
         made.append(_Traced(trace, request, variant_of(trace, request)))
     return made
 
@@ -129,6 +129,13 @@ def _corners(sizes: dict[str, int]) -> Iterator[dict[str, int]]:
         yield {**sizes, "batch": batch}
         if "total" in sizes:
             yield {**sizes, "batch": batch, "total": sizes["length"]}
+
+
+def _at_one_too(trace: ExportTrace, request: TraceRequest) -> ExportTrace:
+    """`reshape` asks whether a size is 1, only to choose between a view and a copy. If any answer
+    to that question mattered, the comparison with `generate` finds it."""
+    asked = {("!=", s - 1) for n, s in request.symbols.items() if n in ("batch", "total")}
+    return replace(trace, conditions={c: p for c, p in trace.conditions.items() if c not in asked})
 
 
 def _as_step(trace: ExportTrace, request: TraceRequest, entries: Entries) -> ExportTrace:
