@@ -18,6 +18,7 @@ from axloom.frontend.torch import exporting as from_torch
 from axloom.frontend.torch.language.comparison import compare
 from axloom.frontend.torch.language.entries import Entries
 from axloom.frontend.torch.language.settings import generation_document
+from axloom.frontend.torch.language.text import documents_for
 from axloom.ir.axes import point_of
 from axloom.ir.graph import Node, Scatter, Write
 from axloom.progress import step
@@ -44,7 +45,7 @@ def export_for_generation(
             "Use a Hugging Face model with a language-model head, as from AutoModelForCausalLM."
         )
     require_writable(path)
-    documents = {"generation": generation_document(model)}
+    documents = {"generation": generation_document(model), **documents_for(model)}
     entries = Entries(model, _features(model, examples))
     call, others, encoder = entries.step_call(), {}, []
     names = [each.name for each in call.examples]
