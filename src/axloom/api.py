@@ -404,11 +404,18 @@ def load(
     """
     from pathlib import Path
 
+    from axloom.shipping.fields import inside
     from axloom.shipping.limits import Limits
     from axloom.shipping.model import Model, open_source
 
     limits = Limits(max_bytes, max_steps)
-    return Model(open_source(Path(path).absolute()), limits)
+    source = open_source(Path(path).absolute())
+    if "generation" in source.contents.documents:
+        from axloom.language.generation import LanguageModel
+
+        with inside(f"cannot load {source.path}"):
+            return LanguageModel(source, limits)
+    return Model(source, limits)
 
 
 def exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Frontend:

@@ -575,3 +575,5 @@ LEAST_PROMPT_CHUNK = 32
 """Tokens of each row in such a step, however large the batch."""
 LEAST_SPARE_TOKENS = 256
 """Room beyond a text in its key-value cache. Most replies then need no larger one."""
+KEPT_CONVERSATIONS = 4
+"""Key-value caches that a model keeps between calls, if that many have run at once. Estimate."""

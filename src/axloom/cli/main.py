@@ -30,6 +30,11 @@ _EXIT_CODES = "exit codes: 0 done, 1 failed, 2 wrong usage, 3 wrong answer, 130 
 def main(argv: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(argv)
     try:
+        if given.command == "chat":  # It prints as it goes, and must start quickly.
+            from axloom.cli.chat import chat
+
+            chat(given)
+            return 0
         from axloom.cli.commands import COMMANDS
 
         # What a model or a library prints must not mix with the result.
@@ -127,6 +132,8 @@ def _parser() -> argparse.ArgumentParser:
     for each in (bench, explain, export):
         meaning = "what layers may be rounded to (default: float32, or an exported file's own)"
         each.add_argument("--precision", choices=PRECISIONS, help=meaning)
+    purpose = "talk to a file from export --generate: each line is a message"
+    _add_chat(commands.add_parser("chat", help=purpose, description=purpose))
     info = command("info", "show the CPU, threads, GPU and cache", takes_model=False)
     info.add_argument("--clear-cache", action="store_true", help="empty the cache first")
     return parser
@@ -150,6 +157,24 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=N,...",
         help="the values of named sizes, as in batch=8,length=128",
     )
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    longest = "the longest reply (default: 1024)"
+    parser.add_argument("--max-new-tokens", type=int, default=1024, metavar="N", help=longest)
+    for flag, kind, meaning in [
+        ("--temperature", float, "sample at this temperature; 0 takes the likeliest token"),
+        ("--top-k", int, "sample from the N likeliest tokens"),
+        ("--top-p", float, "sample from the likeliest tokens that add up to this probability"),
+        ("--min-p", float, "sample from the tokens with this share of the best one's probability"),
+        ("--repetition-penalty", float, "above 1, tokens that have been used are less likely"),
+        ("--seed", int, "make sampling repeatable"),
+        ("--num-beams", int, "1 turns off the beam search that a model's config asks for"),
+    ]:
+        parser.add_argument(flag, type=kind, metavar="N" if kind is int else "X", help=meaning)
+    parser.add_argument("--traceback", action="store_true", help="show an error's traceback")
 
 
 _INPUT = re.compile(r"\s*([^=\s]+)\s*=\s*(\w+)\s*\[([^\]]*)\]\s*")

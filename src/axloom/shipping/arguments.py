@@ -114,7 +114,7 @@ def _a(value: Any) -> str:
 
 
 def _array(value: Any, wanted: Input) -> NDArray[Any]:
-    array = value if type(value) is np.ndarray else _converted(value, wanted)
+    array = value if type(value) is np.ndarray else converted(value, wanted)
     if array.dtype != wanted.dtype.numpy:
         raise ArgumentError(f"{wanted.name} is {array.dtype}, but the model takes {wanted}")
     flags = array.flags
@@ -124,13 +124,13 @@ def _array(value: Any, wanted: Input) -> NDArray[Any]:
 def _pairs(value: Any, wanted: Input) -> NDArray[Any]:
     # DLPack cannot carry PyTorch's mark on a lazily conjugated view.
     value = value.resolve_conj() if hasattr(value, "resolve_conj") else value
-    array = value if type(value) is np.ndarray else _converted(value, wanted)
+    array = value if type(value) is np.ndarray else converted(value, wanted)
     if array.dtype != (dtype := np.result_type(wanted.dtype.numpy, np.complex64)):
         raise ArgumentError(f"{wanted.name} is {array.dtype}, but the model takes {dtype}")
     return array[..., None].view(array.real.dtype)
 
 
-def _converted(value: Any, wanted: Input) -> NDArray[Any]:
+def converted(value: Any, wanted: Input) -> NDArray[Any]:
     if isinstance(value, _Complex):
         return _pairs(value.value, wanted)
     if isinstance(value, np.memmap | np.generic):

@@ -53,8 +53,8 @@ class Model:
         """Another process opens the file again, or gets its contents if the file has lost them."""
         path, contents = self._source.path, self._source.contents
         if container.holds(path, contents):
-            return _reopened, (path, self._limits, contents.digest)
-        return _from_bytes, (path, self._limits, container.to_bytes(contents))
+            return _reopened, (path, self._limits, contents.digest, type(self))
+        return _from_bytes, (path, self._limits, container.to_bytes(contents), type(self))
 
     def _prepare(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Runner, SizeValues, Fill]:
         sizes, weights = self._binder.sizes(shapes), self._source.contents.weights
@@ -84,12 +84,12 @@ def open_source(path: Path) -> ModelFile:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-def _reopened(path: Path, limits: Limits, digest: str) -> Model:
+def _reopened(path: Path, limits: Limits, digest: str, kind: type[Model] = Model) -> Model:
     source = open_source(path)
     if source.contents.digest != digest:
         raise ModelFileError(f"{path} now holds another model than the one that was pickled")
-    return Model(source, limits)
+    return kind(source, limits)
 
 
-def _from_bytes(path: Path, limits: Limits, stored: bytes) -> Model:
-    return Model(ModelFile(path, container.read_from(io.BytesIO(stored))), limits)
+def _from_bytes(path: Path, limits: Limits, stored: bytes, kind: type[Model] = Model) -> Model:
+    return kind(ModelFile(path, container.read_from(io.BytesIO(stored))), limits)
