@@ -105,6 +105,11 @@ FEWEST_INTEGER_CHANNELS = 16
 """Input channels from which a layer gets int8. Fewer hold raw data, such as colours. Estimate."""
 SMALLEST_ROUNDED_TABLE = 1 << 20
 """Bytes from which an exported file holds a table of embeddings in bfloat16. Estimate."""
+SMALLEST_INT8_TABLE = 8 << 20, 128
+"""The bytes and the width from which it holds one in int8, under int8 or int4. Estimate."""
+FEWEST_CENTRED_OUTPUTS = 4096
+"""Outputs from which a last layer is taken to score a vocabulary, and is centred. Measured: that
+brings the KL divergence due to GPT-2's from 0.027 to 0.002."""
 PADDED_CHANNEL_SHARE = 8
 """Filling the last block of a rotation may add one part in this many to the work. Estimate."""
 SIGN_SEARCH_DEPTH = 6
@@ -235,6 +240,16 @@ NARROW_PANEL_ROWS = 64
 NARROW_FROZEN_ROWS = 48
 """The same for a frozen panel. Measured: on a Zen 5, 8% to 12% faster with 32 rows, and no
 faster with 49."""
+FEWEST_SHARED_WEIGHTS = 256 * 256 + 1
+"""Elements from which a weight has the same panels for any number of rows, even one. Estimate."""
+SHARED_PANEL_VECTORS = 2
+"""The width of those panels. Measured: on a Zen 5, 4 is no faster with 256 rows, and 5% to 8%
+slower with 64."""
+ONE_ROW_SUMS = 4
+"""Partial sums that a single row keeps for each column, to hide their latency. Estimate."""
+PANEL_PREFETCH_BYTES = 4096
+"""How far ahead a single row fetches its panels. Measured: two Zen 5 cores read 45 GB/s with no
+prefetch, 48 at 1 KiB, and 53 to 56 from 4 KiB on."""
 STREAMED_ROWS_L2_SHARE = 3
 """The rows of one streamed task fill one part in this many of the L2 cache. Estimate."""
 STREAMED_BLOCK_ROWS = 144, 288

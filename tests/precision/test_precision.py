@@ -98,6 +98,14 @@ def test_a_huge_channel_that_one_sibling_ignores_does_not_swamp_it():
     assert error(actual[1], F.linear(x, value.weight * 2)) < 0.05  # It is 0.14 unbalanced.
 
 
+def test_what_a_vocabulary_has_in_common_does_not_swamp_its_differences():
+    head, x = nn.Linear(64, 4096, bias=False), torch.randn(5, 64)
+    head.weight[:, 3], head.weight[9], x[:, 3] = 2, 0, 30
+    actual, expected = compiled(head, "int8")(x), head(x)
+    assert not actual[:, 9].any()
+    assert error(actual[:, 10:].diff(), expected[:, 10:].diff()) < 0.02
+
+
 @pytest.mark.parametrize("precision", LAYER_ERROR)
 def test_each_row_keeps_its_accuracy_and_what_is_not_finite_stays_visible(precision):
     model = nn.Sequential(nn.Linear(80, 48, bias=False), nn.Linear(48, 48, bias=False))

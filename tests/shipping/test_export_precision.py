@@ -106,17 +106,40 @@ class Tied(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtypes"), [("bfloat16", "bfloat16"), ("int8", "bfloat16 float32 float32 int8")]
+    ("precision", "dtypes"), [("bfloat16", "bfloat16"), ("int4", "float32 float32 int8")]
 )
-def test_a_large_table_is_stored_in_bfloat16(shipped, path, monkeypatch, precision, dtypes):
+def test_a_tied_table_is_stored_once(shipped, path, monkeypatch, precision, dtypes):
     monkeypatch.setattr(costs, "SMALLEST_ROUNDED_TABLE", 96 * 64 * 4)
     model, ids = Tied(), torch.tensor([3, 95, 0, 7])
     loaded = shipped(model, ids, precision=precision)
     listed = opened(path)[0]["weights"]
     assert sorted(each["dtype"] for each in listed.values()) == dtypes.split()
-    assert error(loaded(ids), model(ids).numpy()) < MOST_ERROR[precision]
+    assert error(loaded(ids), model(ids).numpy()) < MOST_ERROR[precision.replace("4", "8")]
     with pytest.raises(IndexError):
         loaded(ids + 1)
+
+
+@pytest.mark.parametrize("width", [128, 200])
+def test_a_huge_table_is_stored_in_int8_and_each_row_keeps_its_accuracy(
+    shipped, path, monkeypatch, width
+):
+    monkeypatch.setattr(costs, "SMALLEST_INT8_TABLE", (0, 128))
+    table = rounded_models.waves(4096, width, step=0.9) + 0.1
+    table[:, 7] += 5
+    table[1], table[2], table[3, 9] = 0, table[2] * 1e-9, np.nan
+    ids = np.array([[0, 2, 4095], [1, 3, 1]])
+    found = shipped(lambda ids: table[ids], ids, precision="int8")(ids)
+    roles = {name.removeprefix("table.") for name in opened(path)[1]}
+    assert roles == {"int8", "scales", "balance", "mean", "marks"}
+    assert all(error(row, table[n]) < 0.02 for row, n in zip(found[0], ids[0]))
+    assert not found[1, 0].any() and not np.isfinite(found[1, 1]).any()
+
+
+def test_a_bag_of_embeddings_keeps_its_table_in_bfloat16(shipped, path, monkeypatch):
+    monkeypatch.setattr(costs, "SMALLEST_INT8_TABLE", (0, 128))
+    model, ids = nn.EmbeddingBag(2048, 128), torch.tensor([[3, 95], [0, 7]])
+    assert error(shipped(model, ids, precision="int8")(ids), model(ids).numpy()) < 0.006
+    assert set(opened(path)[1]) == {"weight.bfloat16"}
 
 
 def test_a_table_stays_whole_if_it_is_small_or_is_also_read_otherwise(path, monkeypatch):

@@ -120,6 +120,8 @@ class Contraction:
     @property
     def fills_a_tile(self) -> bool:
         """Whether both factors are reused enough to repay a tile of accumulators in registers."""
+        if self.node.has_panels:
+            return True
         repeating = (v for r in self.node.reads for v in repeating_loops(r) if v in self.node.axes)
         if has_windows(self.node) and any(True for _ in repeating):
             return False  # Vectors lie along its narrow groups, which `simplify/groups.py` merged.
@@ -139,6 +141,10 @@ def is_sum_of_products(node: object) -> TypeGuard[Reduce]:
     return isinstance(body, Call) and (body.op == "mul" or is_dot(body))
 
 
+def is_in_panels(node: Compute) -> bool:
+    return isinstance(node, Reduce) and node.has_panels
+
+
 def is_dot(expr: Expr) -> bool:
     """Whether `expr` multiplies two words, which `compiler/contraction/words.py` describes."""
     return isinstance(expr, Call) and expr.op.startswith("dot_")
@@ -153,7 +159,8 @@ def _terms_per_word(product: Expr) -> int:
 
 
 def contraction_of(node: Compute) -> Contraction | None:
-    """None unless each factor has an axis of its own, and depends on every summed axis."""
+    """None unless each factor has an axis of its own, and depends on every summed axis. A single
+    row that meets panels needs no axis."""
     if not is_sum_of_products(node):
         return None
     sides = node.bodies[0].operands
@@ -162,7 +169,8 @@ def contraction_of(node: Compute) -> Contraction | None:
         for own, other in (sides, sides[::-1])
     )
     both_reduce = set(real_axes(node.over)) <= left.value.variables & right.value.variables
-    return Contraction(node, (left, right)) if left.axes and right.axes and both_reduce else None
+    has_axes = (any if node.has_panels else all)((left.axes, right.axes))
+    return Contraction(node, (left, right)) if has_axes and both_reduce else None
 
 
 def tiled_contraction(node: Compute) -> Contraction | None:

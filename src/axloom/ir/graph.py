@@ -209,6 +209,8 @@ class Reduce(Compute):
     """The axes that the user's operation reduced. Only messages use them."""
     keeps_subnormals: bool = False
     """Whether it must not take a bfloat16 instruction, even if fusion shows it narrow factors."""
+    has_panels: bool = False
+    """Whether one factor is a weight that is packed before the call, however few the rows."""
 
     @property
     def inner_axes(self) -> tuple[Var, ...]:
@@ -417,8 +419,9 @@ class Graph:
     """Whether a call empties its list of inputs, so that each is freed after its last use."""
     weights: frozenset[Tensor] = frozenset()
     """Inputs that the user has promised not to change."""
-    is_rounded: bool = False
-    """Whether its layers have their precision already, as in a file that was exported with one."""
+    is_loaded: bool = False
+    """Whether it comes from a file. Its layers then have their precision already, and it shares
+    its packed weights with the file's other graphs."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

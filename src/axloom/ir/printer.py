@@ -83,6 +83,7 @@ class Printer:
         over = self._ranges(node.inner_axes)
         if isinstance(node, Reduce):
             head += f" {node.combiner.name} over ({over})"
+            head += " in panels" if node.has_panels else ""
             head += ", with subnormals, of" if node.keeps_subnormals else " of"
         elif isinstance(node, Scan):
             head += f" running {node.combiner.name} along {self.name(node.axes[node.dim])} of"

@@ -77,8 +77,7 @@ def decode(
             graph = reader.finish(fields.items(top["outputs"], count, count), entry.state)
         with inside("its layers"):
             layers = tuple(map(_layer, fields.items(top.get("layers", []))))
-        is_rounded = interface.precision != "float32"
-        graph = replace(graph, symbols=tuple(symbols.values()), is_rounded=is_rounded)
+        graph = replace(graph, symbols=tuple(symbols.values()), is_loaded=True)
         if form.results is not None:
             graph = replace(graph, outputs=tuple(graph.outputs[k] for k in form.results))
         if CAPACITY in symbols:

@@ -15,7 +15,8 @@ from dataclasses import replace
 import numpy as np
 
 from axloom import pipeline
-from axloom.compiler.precision.rounding import round_layers, round_tables
+from axloom.compiler.precision.rounding import round_layers
+from axloom.compiler.precision.tables import round_tables
 from axloom.compiler.simplify.canonical import canonicalize
 from axloom.compiler.simplify.constants import weights_behind
 from axloom.compiler.simplify.integers import multiply_as_integers
@@ -44,7 +45,8 @@ class Rounder:
         step(f"rounding the weights to {self._precision}")
         nodes, given = tuple(flat_nodes(traced.graph)), traced.weights
         graph = canonicalize(replace(traced.graph, nodes=nodes, weights=frozenset(given)))
-        rounded = round_tables(round_layers(multiply_as_integers(graph), self._precision))
+        rounded = round_layers(multiply_as_integers(graph), self._precision)
+        rounded = round_tables(rounded, self._precision)
         graph, sources = rounded.graph, weights_behind(rounded.graph)
 
         def name(source: Tensor, role: str) -> str:

@@ -68,6 +68,8 @@ def apply_plan(schedule: Schedule, plan: ContractionPlan, target: Target) -> Out
     tiler = _Tiler(schedule, plan, target)
     if plan.task:
         tiler.schedule_blocks(plan.task)
+    elif plan.strategy is Strategy.ONE_ROW:
+        tiler.schedule_one_row()
     else:
         tiler.schedule_chain()
     return OuterLoops(len(schedule.common) if is_worth_threads(schedule) else 0, tiler.repeated)
@@ -80,18 +82,20 @@ class _TileLoops:
     stage: Stage
     blocks: list[Var]
     """Over blocks of terms."""
-    row_tiles: Var
-    panels: list[Var]
-    """Empty in a chain, whose task has one panel."""
+    tiles: list[Var]
+    """Over tiles of rows, and then panels. A chain's task has one panel."""
     terms: list[Var]
     row: Var
     lane: Var
 
     def put_in_order(self, strategy: Strategy) -> None:
-        tiles = [self.row_tiles, *self.panels]
-        if strategy is Strategy.BAND_IN_PLACE:
-            tiles.reverse()
+        tiles = self.tiles[::-1] if strategy is Strategy.BAND_IN_PLACE else self.tiles
         self.stage.move_last([*self.blocks, *tiles, *self.terms, self.row, self.lane])
+
+    def mark(self, *stages: Stage) -> None:
+        for stage in stages:
+            stage.mark(self.row, Mark.UNROLL)
+            stage.mark(self.lane, Mark.VECTORIZE)
 
     def split_terms(self, most: int) -> None:
         """Make blocks of about `most` terms, so that a block of the packed factor stays in cache
@@ -186,6 +190,32 @@ class _Tiler:
             else:
                 vectorize(schedule, stage, axis, target)
 
+    def schedule_one_row(self) -> None:
+        """Sibling contractions, and then their epilogue, on one panel. Neighbouring terms take the
+        place of a tile's rows, so that no multiplication waits for the one before."""
+        schedule, plan = self._schedule, self._plan
+        for stage in self._products:
+            if not schedule.consumers(stage):
+                cache_write(schedule, stage)
+        epilogue = [other for other in schedule.stages if other not in self._products]
+        share(schedule, plan.outer_loops)
+        lane = Inner(plan.columns, plan.tile.width)
+        for stage, each in self._products.items():
+            if not isinstance(each.broadcast.value, Read):
+                self._copy_computed_rows(each.broadcast.value, stage)
+            terms = self._ordered_terms(stage, each.packed)
+            turns = math.gcd(hint(terms[-1].extent), costs.ONE_ROW_SUMS)
+            *terms[-1:], turn = stage.split(terms[-1], turns)
+            loops = _TileLoops(stage, [], [], terms, turn, lane)
+            loops.split_terms(plan.depth * turns)
+            loops.put_in_order(plan.strategy)
+            part = rfactor(schedule, stage, loops.terms)
+            loops.mark(part, stage)
+            if read := self._source_of(each.packed):
+                FactorPrefetcher(schedule, part, read).along_stream(turn)
+        for other in epilogue:
+            finish(schedule, other, [], lane)
+
     def _tile(self, stage: Stage, rows: Var, panels: list[Var], lane: Var) -> Stage:
         """Give a contraction the copies of its factors. Returns its tile of accumulators."""
         schedule, plan, strategy = self._schedule, self._plan, self._plan.strategy
@@ -193,7 +223,7 @@ class _Tiler:
         self._compute_rows_whole(stage, each, rows)
         row_tiles, row = stage.split(rows, min(plan.tile.rows, side_length([rows])))
         terms = self._ordered_terms(stage, each.packed if strategy.streams else each.broadcast)
-        loops = _TileLoops(stage, [], row_tiles, panels, terms, row, lane)
+        loops = _TileLoops(stage, [], [row_tiles, *panels], terms, row, lane)
 
         # Terms that are split before the factors are copied are packed a block at a time.
         if strategy.is_banded or strategy is Strategy.BOTH_PACKED:
@@ -211,9 +241,7 @@ class _Tiler:
             part, total = rfactor(schedule, stage, loops.terms), stage
         else:
             part, (total,) = stage, cache_write(schedule, stage)
-        for member in (part, total):
-            member.mark(row, Mark.UNROLL)
-            member.mark(lane, Mark.VECTORIZE)
+        loops.mark(part, total)
 
         if strategy in (Strategy.BLOCK, Strategy.CHAIN) and isinstance(each.broadcast.value, Read):
             fetch = FactorPrefetcher(schedule, part, each.broadcast.value)
@@ -227,7 +255,7 @@ class _Tiler:
                 ahead = fetch.next_block if is_packed_by_block else fetch.next_panel
                 ahead(loops.blocks, row_tiles, tiles)
             elif loops.blocks:
-                fetch.next_band(loops.blocks, [row_tiles, *panels], tiles)
+                fetch.next_band(loops.blocks, loops.tiles, tiles)
         return part
 
     def _source_of(self, factor: Factor) -> Read | None:
@@ -286,7 +314,7 @@ class _Tiler:
         copy = stage_value(self._schedule, loops.stage, value, "rows")
         whole, lane = copy.split(loops.row, next_power_of_two(max(hint(loops.row.extent), 2)))
         copy.lay_out(copy.loops)
-        copy.move_last([loops.row_tiles, whole, lane])
+        copy.move_last([loops.tiles[0], whole, lane])
         copy.mark(lane, Mark.VECTORIZE)
 
     def _compute_rows_whole(self, stage: Stage, each: Product, rows: Var) -> None:
@@ -300,7 +328,8 @@ class _Tiler:
     def _copy_computed_rows(self, value: Expr, stage: Stage) -> None:
         copies = self._copy_once(value, stage, lambda: self._compute_rows(value, stage))
         # Frozen panels are the inner loop over tasks, so one copy of the rows serves them all.
-        self.repeated += [] if self._plan.strategy is Strategy.FROZEN else copies
+        is_frozen = self._plan.strategy in (Strategy.FROZEN, Strategy.ONE_ROW)
+        self.repeated += [] if is_frozen else copies
 
     def _compute_rows(self, value: Expr, stage: Stage) -> None:
         schedule, target = self._schedule, self._target
@@ -338,7 +367,7 @@ class _Tiler:
                 copy.move_last([register, run, lane])
             unroll_for_transpose(copy, run, lane)
         else:
-            copy.move_last([*loops.panels, lane])
+            copy.move_last([*loops.tiles[1:], lane])
         copy.mark(lane, Mark.VECTORIZE)
 
     def _cheaper_axis(self, copy: Stage, lane: Var) -> Var | None:

@@ -29,8 +29,8 @@ from axloom.compiler.contraction.words import Grouping, grouping_of, in_words
 from axloom.compiler.schedule.axes import roots
 from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, offset, point_of, real_axes
-from axloom.ir.contraction import Contraction, narrowed, tiled_contraction
+from axloom.ir.axes import is_unguarded, offset, point_of, real_axes, walks_as_one
+from axloom.ir.contraction import Contraction, Factor, narrowed, tiled_contraction
 from axloom.ir.expr import Expr, Read, Tensor, reads_in, walk, when
 from axloom.ir.graph import External, Map, example_count
 from axloom.ir.index import (
@@ -100,6 +100,16 @@ def _written_out(node: Map, expr: Expr) -> Expr:
     return expr
 
 
+def can_pack(weight: Factor, constants: Container[Tensor]) -> bool:
+    """Whether the factor can be packed before the call."""
+    reads = reads_in([weight.value])
+    return (
+        bool(weight.axes and weight.stored)
+        and all(read.tensor in constants and is_unguarded(read) for read in reads)
+        and all(isinstance(axis.extent, int) for axis in weight.value.variables)
+    )
+
+
 class _Layout(NamedTuple):
     columns: Sequence[Var]
     width: int
@@ -114,6 +124,8 @@ class Packer:
     def __init__(self, target: Target, is_frozen: bool = True) -> None:
         self._target, self._is_frozen = target, is_frozen
         self._made: dict[object, Map] = {}
+        self.places: dict[Read, Read] = {}
+        """For each read of a weight that has been packed, where its element now lies."""
 
     @property
     def nodes(self) -> list[Map]:
@@ -126,12 +138,14 @@ class Packer:
         sides = {frozenset(each.packed.axes) for each in products}
         if len(products) < len(found) or len(sides) != 1 or cluster.steps is not None:
             return cluster
-        columns = products[0].packed.axes[-1]
         planned = next(
             filter(None, map(tiled_contraction, in_words(cluster, self._target)[0].nodes))
         )
         width = frozen_tile(oriented_like(products[0], planned), self._target).width
-        return self._reading_panels(cluster, products, [columns], width)
+        columns = products[0].packed.axes
+        # Panels that are shared must not end where one graph's reshape cuts the columns.
+        is_cut = found[0].node.has_panels and columns[-1].extent % width != 0
+        return self._reading_panels(cluster, products, columns if is_cut else columns[-1:], width)
 
     def pack_shared(self, cluster: Cluster) -> Cluster:
         is_automatic = cluster.steps is None and not cluster.phase_of
@@ -160,14 +174,15 @@ class Packer:
             return None
         lanes = self._target.lanes(contraction.accumulator.itemsize)
         for weight, other in (contraction.factors, contraction.factors[::-1]):
-            reads = reads_in([weight.value])
-            if (
-                weight.stored
-                and all(read.tensor in constants and is_unguarded(read) for read in reads)
-                and all(isinstance(axis.extent, int) for axis in weight.value.variables)
-                and hint(weight.axes[-1].extent) >= lanes
-                and other.length >= costs.SMALLEST_TILED[0]  # Fewer rows read a band in place.
-                and is_contiguous(other.stored or other.value, contraction.terms)
+            # Fewer rows read a band in place.
+            has_rows = other.length >= costs.SMALLEST_TILED[0]
+            if can_pack(weight, constants) and (
+                contraction.node.has_panels
+                or (
+                    has_rows
+                    and hint(weight.axes[-1].extent) >= lanes
+                    and is_contiguous(other.stored or other.value, contraction.terms)
+                )
             ):
                 return Product(contraction, weight, other)
         return None
@@ -187,6 +202,7 @@ class Packer:
             new = Rewriter(replace=partial(_replaced, reads))(whole).to(factor.value.dtype)
             nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, {factor.value: new})))
             panels.update(read.tensor for read in reads.values())
+            self.places.update((old, at) for old, at in reads.items() if isinstance(old, Read))
         return replace(cluster, nodes=tuple(nodes.values()), panels=frozenset(panels))
 
     def _panels(self, each: Product, value: Expr, layout: _Layout) -> Read:
@@ -221,14 +237,33 @@ class Packer:
             "panels", shape, value.dtype, dense_strides(shape) if self._is_frozen else None
         )
         made = Map((tensor,), axes, (body,), node.origins)
+        made = _coalesced(made) if node.has_panels and self._is_frozen else made
         # Contractions that share a factor share its panels.
         printer = Printer(anonymous=True)
         meaning = printer.node(made), made.inputs, tuple(printer.symbols)
-        tensor = self._made.setdefault(meaning, made).result
+        kept = self._made.setdefault(meaning, made).result
+        tensor = kept if kept.shape == shape else replace(tensor, alias_of=kept)
         position = dot(columns, dense_strides(extents))
         within = position % width * size + (joined % size if joined else 0)
         at = (index // steps[term] for term, index in zip(terms, point_of(terms)))
         return tensor[(*outer, position // width, *members, *at, within)]
+
+
+def _coalesced(node: Map) -> Map:
+    """The same bytes, with as few axes as possible, so that it does not show how a graph's reshapes
+    have split the loops. Graphs share the panels that print alike."""
+    axes, body = list[Var](), node.body
+    for axis in real_axes(node.axes):
+        indices = (index for expr in walk([body]) for index in expr.indices)
+        if axes and all(walks_as_one(index, axes[-1], axis) for index in indices):
+            outer = axes.pop()
+            axes.append(Var(axis.name, outer.extent * axis.extent))
+            body = Rewriter({outer: 0, axis: axes[-1]})(body)
+        else:
+            axes.append(axis)
+    shape = tuple(axis.extent for axis in axes)
+    result = replace(node.result, shape=shape, strides=dense_strides(shape))
+    return Map((result,), tuple(axes), (body,), node.origins)
 
 
 def _terms_per_element(value: Expr, term: Var) -> Index:

@@ -39,6 +39,7 @@ class Strategy(enum.Enum):
     BAND = "a band of panels is packed a few terms at a time"
     BAND_IN_PLACE = "a band of panels is read in place a few terms at a time"
     FROZEN = "panels that were packed before the call pass by a block of rows"
+    ONE_ROW = "panels that were packed before the call pass by a single row"
     CHAIN = "every stage runs on one panel before the next"
 
     @property
@@ -48,7 +49,7 @@ class Strategy(enum.Enum):
     @property
     def streams(self) -> bool:
         """Whether the packed factor is the one that comes from memory, rather than the rows."""
-        return self.is_banded or self in (Strategy.STREAMED, Strategy.FROZEN)
+        return self.is_banded or self in (Strategy.STREAMED, Strategy.FROZEN, Strategy.ONE_ROW)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class ContractionPlan:
     """The loops to merge first, in order."""
     columns: Var
     task: TaskShape | None
-    """None in a chain, where a task is one panel with all its rows."""
+    """None in a chain or with one row, where a task is one panel with all its rows."""
     outer_loops: tuple[Var, ...]
     """The loops over tasks, outermost first."""
 
@@ -145,5 +146,9 @@ def register_tile(contraction: Contraction, columns: int, target: Target, widest
 def frozen_tile(product: Product, target: Target) -> Tile:
     """The tile for a factor that is packed beforehand. With few rows it comes from memory as fast
     as it is used. A narrow panel then arrives sooner, and divides more evenly among the cores."""
+    contraction = product.contraction
+    if contraction.node.has_panels:  # Its width must not depend on the rows, or on a reshape.
+        tile = register_tile(contraction, product.packed.length, target, costs.SHARED_PANEL_VECTORS)
+        return tile if product.broadcast.axes else Tile(1, tile.width)
     widest = 2 if product.broadcast.length < costs.NARROW_FROZEN_ROWS else 4
-    return register_tile(product.contraction, hint(product.packed.axes[-1].extent), target, widest)
+    return register_tile(contraction, hint(product.packed.axes[-1].extent), target, widest)

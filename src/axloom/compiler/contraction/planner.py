@@ -72,7 +72,7 @@ def plan_contractions(cluster: Cluster, target: Target) -> ContractionPlan:
         Strategy.BOTH_PACKED: costs.BOTH_PACKED_TERMS,
     }.get(strategy, _most_terms(contraction))
 
-    if strategy is Strategy.CHAIN:
+    if strategy in (Strategy.CHAIN, Strategy.ONE_ROW):
         task, loops = None, [a for a in draft.shared if a is not columns]
         loops.append(Outer(columns, tile.width))
     else:

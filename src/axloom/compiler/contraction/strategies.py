@@ -26,10 +26,12 @@ def choose_strategy(
     choices, shared = [], set(cluster.shared)
     for packed, broadcast in (contraction.factors, contraction.factors[::-1]):
         product = Product(contraction, packed, broadcast)
+        if not broadcast.axes:
+            return product, Strategy.ONE_ROW
         if panels := panels_of(packed, cluster):
             streams = is_frozen(packed, cluster) and not _stays_in_cache(product, panels, target)
             return product, Strategy.FROZEN if streams else _block_strategy(product)
-        if shared.issuperset(packed.axes):
+        if packed.axes and shared.issuperset(packed.axes):
             is_chain = not shared.issuperset(broadcast.axes)
             choices.append((product, Strategy.CHAIN if is_chain else _strategy(product, target)))
     return min(choices, key=lambda choice: _cycles(choice[0], choice[1], cluster, target))

@@ -22,7 +22,7 @@ from axloom.compiler.fusion.terms import fewest_tasks
 from axloom.hardware import CACHE_LINE, Gpu, Target
 from axloom.ir.axes import has_windows, is_window, offset, real_axes, shuffled_axes
 from axloom.ir.checks import can_raise
-from axloom.ir.contraction import Factor, tiled_factors
+from axloom.ir.contraction import Factor, is_in_panels, tiled_factors
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.graph import Compute, Map, Node, example_count
@@ -227,6 +227,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
         if node.result.dtype is DType.INT32:  # Its words would have to be transposed.
+            return Reason.LARGE_CONTRACTION
+        if is_in_panels(node) and (height <= costs.MOST_STREAMED_ROWS or not columns.axes):
             return Reason.LARGE_CONTRACTION
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION

@@ -195,7 +195,7 @@ def _agreed_chunks(
         if isinstance(target, Gpu):
             terms = _block_terms(node, target)
         elif tiled_contraction(node):
-            terms = _depth_terms(node, target)
+            terms = None if node.has_panels else _depth_terms(node, target)
         else:
             terms = _chunk_terms(node, read_once, target)
         if terms:

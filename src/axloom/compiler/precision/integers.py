@@ -10,6 +10,9 @@ each large channel over its block. Before that, the channels are *balanced*: one
 small is scaled down in the data, and up in the weights. An image that cannot be negative is neither
 balanced nor rotated, and is unsigned.
 
+The rows of a vocabulary have much in common. Their mean is taken out before they are rounded, and
+its product with the data is computed apart, in float32.
+
 For int4, each block of a weight keeps 16 evenly spaced levels of the 256. Its step and its lowest
 level are integers too, so a block decodes to bytes, and no scale enters the sum.
 
@@ -19,11 +22,12 @@ Only exactly rounded operations make the weights, so every machine gives the sam
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from axloom import costs
 from axloom.compiler.precision.layers import Layer
@@ -31,9 +35,9 @@ from axloom.ir.axes import point_of
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import MAX, MIN, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Read, Tensor, call, index_value, when
-from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, ceil_div, hint, product, unflatten
+from axloom.ir.expr import Expr, Read, Tensor, call, index_value, select, when
+from axloom.ir.graph import Map, Node, example_count
+from axloom.ir.index import Index, Var, ceil_div, hint, product, unflatten, variables_of
 from axloom.ir.rewrite import Rewriter
 
 _Element: TypeAlias = Callable[[Point], Expr]
@@ -44,6 +48,8 @@ _ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, which the low bits of the sum then hold."""
 _LEAST_BALANCE = 0.25
 """A channel shrinks at most this far, since its weights in the other siblings grow as much."""
+_LEAST_CENTRED = 0.25
+"""A row's peak, over the mean's. Centring a smaller row would make it much larger."""
 _EACH_BYTE = 0x01010101
 _MIDDLE = 128
 
@@ -96,6 +102,7 @@ class _Unrounded:
     block: int
     is_rotated: bool
     windows: _Windows | None = None
+    is_centred: bool = False
 
     def in_blocks(self) -> _Rows:
         """The last block is filled with zeros."""
@@ -111,12 +118,28 @@ class _Unrounded:
         return _Rows(shape, len(self.rows), element, self.windows)
 
 
+class _Centre(NamedTuple):
+    """What is taken out of a weight before it is rounded: `mean`, from the rows that are marked."""
+
+    mean: Tensor
+    marks: Tensor
+
+    def at(self, i: Point) -> Expr:
+        return self.mean[i[-2:]] * self.marks[i[:-2]].to(DType.FLOAT32)
+
+
 class Quantiser:
     def __init__(
-        self, build: GraphBuilder, precisions: Mapping[Layer, str], nonnegative: Container[Tensor]
+        self,
+        build: GraphBuilder,
+        precisions: Mapping[Layer, str],
+        nonnegative: Container[Tensor],
+        last: Container[Node],
     ) -> None:
         """Every weight of the layers in `precisions` must be in `build` before any is rewritten."""
         self._build, self._precisions, self._nonnegative = build, precisions, nonnegative
+        self._last, self._centre = last, functools.cache(self._centre_of)
+        self._table = functools.cache(_as_weight)
         self._pixel_loop = functools.cache(lambda axis, extent: Var(f"p{axis}", extent))
         self._row_sums = functools.cache(self._summed_rows)
         self._rounded = functools.cache(self._round)
@@ -146,8 +169,36 @@ class Quantiser:
         if weight.bias:
             total -= self._row_sums(data)[layer.rows] * weight.bias
         scaled = total.to(DType.FLOAT32) * weight.scales[layer.columns] * data.scales[layer.rows]
+        if w.is_centred:
+            (mean, marks), rows = self._centre(w), x.in_blocks()
+            (offsets,) = build.reduce(
+                rows.shape[:-2], mean.shape, SUM, lambda i, r: [rows.element((*i, *r)) * mean[r]]
+            )
+            scaled += offsets[layer.rows] * marks[layer.columns].to(DType.FLOAT32)
         build.extend([Map(node.results, node.axes, (scaled,), node.origins)])
-        return {**weight.stored, "balance": balance} if balance else weight.stored
+        return weight.stored
+
+    def looked_up(self, read: Read, axes: Sequence[Var]) -> tuple[Expr, Mapping[str, Tensor]]:
+        """What replaces a read of a table's row, in a map over `axes`, and its weights."""
+        build, table, (row, channel) = self._build, self._table(read.tensor), read.at
+        balance = self._balance((table,))
+        weight = self._rounded(table, balance, "int8")
+        loops = [axis for axis in axes if axis in variables_of(row)]
+
+        def picked(i: Point) -> Point:
+            return Rewriter(dict(zip(loops, i))).index(row), *i[-2:]
+
+        shape = (*(loop.extent for loop in loops), *balance.shape)
+        integers = build.map(shape, lambda i: weight.integer(picked(i)).to(DType.FLOAT32))
+        # Rotating twice multiplies by the block's length, which the weight was divided by.
+        rows = self._rotated(_Rows(shape, len(loops), integers.__getitem__, None))
+
+        def restored(i: Point) -> Expr:
+            value = rows.element(i) * balance[i[-2:]] * weight.scales[picked(i)[0]]
+            return value + self._centre(table).at(picked(i)) if table.is_centred else value
+
+        value = build.map(shape, restored)[(*loops, channel // table.block, channel % table.block)]
+        return value.to(read.dtype), weight.stored
 
     def _factors(self, layer: Layer) -> tuple[_Unrounded, _Unrounded]:
         tensor, channels = layer.data.tensor, layer.channels
@@ -159,25 +210,61 @@ class Quantiser:
             pixels.append(self._pixel_loop(axis, place.extent))
             at[axis] = place.start + pixels[-1]
         read, windows = tensor[tuple(at)], _Windows.of(layer)
-        return (
-            _Unrounded(read, layer.rows, tuple(pixels), channels, block, is_rotated, windows),
-            _Unrounded(layer.weight, layer.columns, layer.taps, channels, block, is_rotated),
-        )
+        data = _Unrounded(read, layer.rows, tuple(pixels), channels, block, is_rotated, windows)
+        weight = _Unrounded(layer.weight, layer.columns, layer.taps, channels, block, is_rotated)
+        scores = layer.node in self._last and not layer.is_convolution
+        return data, _centred_if_long(weight) if scores else weight
 
     def _round(self, factor: _Unrounded, balance: Tensor | None, precision: str | None) -> _Rounded:
         """Only a weight has a `precision`. The data is multiplied by `balance`, and a weight is
         divided by it."""
-        rows = plain = factor.in_blocks()
+        rows = plain = self._in_blocks(factor)
         if balance and precision:
             # The rotation multiplies a dot product by the block's length.
-            rows = self._rotated(
-                rows, lambda i: plain.element(i) / (balance[i[-2:]] * factor.block)
+            rows = replace(
+                rows, element=lambda i: plain.element(i) / (balance[i[-2:]] * factor.block)
             )
         elif balance:
-            rows = self._rotated(rows, lambda i: plain.element(i) * balance[i[-2:]])
+            rows = replace(rows, element=lambda i: plain.element(i) * balance[i[-2:]])
+        rows = self._rotated(rows) if balance else rows
         if precision == "int4":
-            return self._nibbles(rows)
-        return self._bytes(rows, DType.INT8 if balance or precision else DType.UINT8)
+            rounded = self._nibbles(rows)
+        else:
+            rounded = self._bytes(rows, DType.INT8 if balance or precision else DType.UINT8)
+        more = {"balance": balance} if balance else {}
+        more |= self._centre(factor)._asdict() if factor.is_centred else {}
+        return replace(rounded, stored={**rounded.stored, **more})
+
+    def _in_blocks(self, factor: _Unrounded) -> _Rows:
+        rows = factor.in_blocks()
+        if not factor.is_centred:
+            return rows
+        centre = self._centre(factor)
+        return replace(rows, element=lambda i: rows.element(i) - centre.at(i))
+
+    def _centre_of(self, weight: _Unrounded) -> _Centre:
+        """Integers make the mean exact. It leaves out what is not finite, and a row that is far
+        smaller than it, such as one of zeros, is not marked."""
+        build, rows = self._build, weight.in_blocks()
+        outer, channels = rows.shape[:-2], rows.shape[-2:]
+
+        def finite(i: Point) -> Expr:
+            value = rows.element((*i[2:], *i[:2]))
+            return select(abs(value) < math.inf, value, 0)
+
+        scales, scaled = self._scales(_Rows((*channels, *outer), 2, finite, None), 127)
+        (sums,) = build.reduce(
+            channels, outer, SUM, lambda i, r: [call("rint", scaled((*i, *r))).to(DType.INT32)]
+        )
+        count = hint(product(outer))
+        mean = build.map(channels, lambda i: sums[i].to(DType.FLOAT32) / count * scales[i])
+        peak, peaks = self._peaks(_Rows(channels, 0, mean.__getitem__, None)), self._peaks(rows)
+
+        def is_large(i: Point) -> Expr:
+            own, common = (each.bitcast(DType.FLOAT32) for each in (peaks[i], peak[()]))
+            return (common * _LEAST_CENTRED < own).to(DType.UINT8)
+
+        return _Centre(mean, build.map(outer, is_large))
 
     def _balance_of(self, weights: Sequence[_Unrounded]) -> Tensor:
         """A factor for each channel of the data, over the block's length so that no sum overflows.
@@ -185,7 +272,7 @@ class Quantiser:
         A model ignores a huge channel by giving it tiny weights, which rounding would swamp. So a
         channel shrinks by as much as its weights in any sibling are below their mean.
         """
-        shares = [self._shares(weight.in_blocks()) for weight in weights]
+        shares = [self._shares(self._in_blocks(weight)) for weight in weights]
         *_, blocks, block = weights[0].in_blocks().shape
 
         def factor(i: Point) -> Expr:
@@ -206,10 +293,10 @@ class Quantiser:
         mean = call("max", total[()], 1).to(DType.FLOAT32) / hint(product(channels))
         return lambda i: sums[i].to(DType.FLOAT32) / mean
 
-    def _rotated(self, rows: _Rows, element: _Element) -> _Rows:
+    def _rotated(self, rows: _Rows) -> _Rows:
         """Times Kronecker powers of the 4x4 Hadamard matrix with -1 on its diagonal. Its rows have
         equal sums, so a mean, such as a GELU's results have, stays spread out too."""
-        values, distance = self._build.map(rows.shape, element), 1
+        values, distance = self._build.map(rows.shape, rows.element), 1
         while distance < hint(rows.shape[-1]):
             values = self._build.map(rows.shape, functools.partial(_mixed, values, distance))
             distance *= 4
@@ -251,8 +338,8 @@ class Quantiser:
         return _Rounded(values.__getitem__, scales, {"int8": values, "scales": scales})
 
     def _nibbles(self, rows: _Rows) -> _Rounded:
-        """A uint32 holds four neighbours of one block in its bytes' low halves, and those of the
-        next block in their high halves. So a few operations on it decode four bytes at once."""
+        """A uint32 holds four neighbours in its bytes' low halves, and the next four in their high
+        halves. So a few operations on it decode four bytes at once."""
         build, (*outer, blocks, block) = self._build, rows.shape
         scales, scaled = self._scales(rows, DType.INT8.highest)
         values = build.map(rows.shape, lambda i: scaled(i) + _MIDDLE)
@@ -275,18 +362,16 @@ class Quantiser:
         levels = build.map(rows.shape, level)
 
         def packed(i: Point) -> Expr:
-            def field(half: int, byte: int) -> Expr:
-                own = 2 * i[-2] + half
-                value = when([blocks - 1 - own], levels[(*i[:-2], own, 4 * i[-1] + byte)], 0)
-                return call("shift_left", value.to(DType.UINT32), 8 * byte + 4 * half)
+            def field(n: int) -> Expr:
+                value = levels[(*i[:-1], 8 * i[-1] + n)].to(DType.UINT32)
+                return call("shift_left", value, n % 4 * 8 + n // 4 * 4)
 
-            fields = (field(half, byte) for half in range(2) for byte in range(4))
-            return functools.reduce(operator.or_, fields)
+            return functools.reduce(operator.or_, map(field, range(8)))
 
-        words = build.map((*outer, ceil_div(blocks, 2), block // 4), packed)
+        words = build.map((*outer, blocks, block // 8), packed)
 
         def decoded(i: Point) -> Expr:
-            word = _shifted(words[(*i[:-2], i[-2] // 2, i[-1] // 4)], 4 * (i[-2] % 2))
+            word = _shifted(words[(*i[:-1], i[-1] // 8)], 4 * (i[-1] // 4 % 2))
             start, step = (each[i[:-1]].to(DType.UINT32) for each in (starts, steps))
             four = (word & 15 * _EACH_BYTE) * step + start * _EACH_BYTE
             return _shifted(four, 8 * (i[-1] % 4)).to(DType.UINT8)
@@ -299,6 +384,18 @@ class Quantiser:
         return self._build.reduce(
             shape[:rank], shape[rank:], SUM, lambda i, r: [data.integer((*i, *r)).to(DType.INT32)]
         )[0]
+
+
+def _as_weight(table: Tensor) -> _Unrounded:
+    """The table as an output layer would read it."""
+    row, channel = (Var(name, extent) for name, extent in zip("jk", table.shape))
+    block = _block_length(hint(channel.extent), "int8")
+    return _centred_if_long(_Unrounded(table[row, channel], (row,), (), (channel,), block, True))
+
+
+def _centred_if_long(weight: _Unrounded) -> _Unrounded:
+    is_long = len(weight.rows) == 1 and example_count(weight.rows) >= costs.FEWEST_CENTRED_OUTPUTS
+    return replace(weight, is_centred=is_long)
 
 
 def _block_length(channels: int, precision: str) -> int:

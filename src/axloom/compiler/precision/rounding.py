@@ -28,8 +28,8 @@ from axloom.hardware import Target
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.contraction import narrowed, tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Read, Tensor, When, example_bytes, lookups_in, walk
-from axloom.ir.graph import Compute, Graph, Map, Node, Origin, live_nodes
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
+from axloom.ir.graph import Compute, Graph, Map, Node, Origin, example_count, live_nodes
 from axloom.ir.rewrite import Rewriter
 
 
@@ -59,24 +59,24 @@ class RoundedGraph:
 
 
 def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
-    if graph.is_rounded:
+    if graph.is_loaded:
         return RoundedGraph(graph, (), {})
     sources = weights_behind(graph)
     layers, irregular = _layers(graph, sources)
     last, build = last_layers(graph, layers), GraphBuilder()
     choices = {each: choose_precision(each, wanted, node in last) for node, each in layers.items()}
     integers = {layer: name for layer, (name, _) in choices.items() if name.startswith("int")}
-    quantiser = Quantiser(build, integers, nonnegative_tensors(graph.nodes))
-    halved, chosen = _halving(build), list[LayerPrecision]()
+    quantiser = Quantiser(build, integers, nonnegative_tensors(graph.nodes), last)
+    halved, chosen = halving(build), list[LayerPrecision]()
     weights: dict[Tensor, tuple[Tensor, str]] = {}
     # Constants come first, since rounding one layer looks at its siblings' weights.
     for node in sorted(graph.nodes, key=lambda node: sources.keys().isdisjoint(node.results)):
         if (layer := layers.get(node)) is None:
             if node in irregular:
-                chosen.append(LayerPrecision(_origin(node), "float32", irregular[node]))
+                chosen.append(LayerPrecision(origin_of(node), "float32", irregular[node]))
             build.extend([node])
             continue
-        build.origin, weight = _origin(node), layer.weight.tensor
+        build.origin, weight = origin_of(node), layer.weight.tensor
         precision, reason = choices[layer]
         chosen.append(LayerPrecision(build.origin, precision, reason))
         if layer in integers:
@@ -84,10 +84,10 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
             weights |= {tensor: (weight, role) for role, tensor in stored.items()}
         elif precision == "bfloat16" and weight.dtype is DType.FLOAT32:
             weights[halved(weight)] = weight, precision
-            build.extend([_reading_halves(layer.node, {weight}, halved)])
+            build.extend([reading_halves(layer.node, {weight}, halved)])
         else:
             build.extend([node])
-    return RoundedGraph(_with_nodes(graph, build), tuple(chosen), weights)
+    return RoundedGraph(with_nodes(graph, build), tuple(chosen), weights)
 
 
 def round_activations(graph: Graph, target: Target) -> Graph:
@@ -96,7 +96,7 @@ def round_activations(graph: Graph, target: Target) -> Graph:
     if not any(each.operands == ("bfloat16", "bfloat16") for each in target.multiply_adds):
         return graph
     constants, build = weights_behind(graph), GraphBuilder()
-    halved, masked = _halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
+    halved, masked = halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
     layers, irregular = _layers(graph, constants)
     unrounded = {n for n, layer in layers.items() if why_unrounded(layer)}.union(irregular)
     images: set[Tensor] = set()
@@ -106,33 +106,16 @@ def round_activations(graph: Graph, target: Target) -> Graph:
             and node.result.strides is None
             and not images.isdisjoint(node.inputs)
         ):
-            node = _reading_halves(node, images, halved)
-        if isinstance(node, Compute) and node not in unrounded and (wide := _wide_factors(node)):
-            build.origin = _origin(node)
+            node = reading_halves(node, images, halved)
+        layer = layers.get(node)
+        if isinstance(node, Compute) and node not in unrounded and (wide := _wide(node, layer)):
+            build.origin = origin_of(node)
             is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
             if not is_kept and masked.isdisjoint(wide):
-                layer = layers.get(node)
                 images |= wide if layer and layer.is_convolution else set()
-                node = _reading_halves(node, wide, halved)
+                node = reading_halves(node, wide, halved)
         build.extend([node])
-    return _with_nodes(graph, build)
-
-
-def round_tables(rounded: RoundedGraph) -> RoundedGraph:
-    """Keep in bfloat16 each large weight that calls only pick rows from, such as an embedding.
-
-    That makes a file small. In memory it would only add a copy, so nothing else runs this.
-    """
-    graph, build = rounded.graph, GraphBuilder()
-    readers = [node for node in rounded.nodes_after_rounding if isinstance(node, Compute)]
-    reads = [read for node in readers for read in node.reads if read.tensor in graph.weights]
-    tables = {read.tensor for read in reads} - {r.tensor for r in reads if not _picks_a_row(r)}
-    tables = {t for t in tables if example_bytes(t) >= costs.SMALLEST_ROUNDED_TABLE}
-    halved = _halving(build)
-    weights = {halved(t): (t, "bfloat16") for t in graph.inputs if t in tables}
-    new = {n: _reading_halves(n, tables, halved) for n in readers if tables.intersection(n.inputs)}
-    build.extend(new.get(node, node) if isinstance(node, Compute) else node for node in graph.nodes)
-    return RoundedGraph(_with_nodes(graph, build), rounded.layers, rounded.weights | weights)
+    return with_nodes(graph, build)
 
 
 def _layers(
@@ -145,13 +128,11 @@ def _layers(
     return layers, dict(irregular_layers((n for n in nodes if n not in layers), constants))
 
 
-def _picks_a_row(read: Read) -> bool:
-    is_row = lookups_in(read.at[:-1]) and not lookups_in(read.at[-1:])
-    return bool(is_row) and read.dtype is DType.FLOAT32
-
-
-def _wide_factors(node: Compute) -> set[Tensor]:
-    """The tensors to round, if that would give the node a bfloat16 tile."""
+def _wide(node: Compute, layer: Layer | None) -> set[Tensor]:
+    """The factors to round, if that would give the node a bfloat16 tile. A large weight has the
+    same panels for any number of rows."""
+    if layer and example_count(layer.weight.variables) >= costs.FEWEST_SHARED_WEIGHTS:
+        node = replace(layer.node, has_panels=True)
     found = tiled_contraction(node)
     if not found or found.accumulator is not DType.FLOAT32:
         return set()
@@ -168,12 +149,12 @@ def _is_masked(node: Node) -> bool:
     return any(isinstance(expr, Call) and expr.op == "negligible" for expr in exprs)
 
 
-def _halving(build: GraphBuilder) -> Callable[[Tensor], Tensor]:
+def halving(build: GraphBuilder) -> Callable[[Tensor], Tensor]:
     """A function that gives a tensor's one copy in bfloat16."""
     return functools.cache(lambda t: build.map(t.shape, lambda i: t[i].to(DType.BFLOAT16)))
 
 
-def _reading_halves(
+def reading_halves(
     node: Compute, tensors: set[Tensor], halved: Callable[[Tensor], Tensor]
 ) -> Compute:
     def rounded(expr: Expr) -> Expr:
@@ -185,9 +166,9 @@ def _reading_halves(
     return node.rewritten(Rewriter(replace=rounded))
 
 
-def _origin(node: Node) -> Origin:
+def origin_of(node: Node) -> Origin:
     return node.origins[0] if node.origins else Origin("")
 
 
-def _with_nodes(graph: Graph, build: GraphBuilder) -> Graph:
+def with_nodes(graph: Graph, build: GraphBuilder) -> Graph:
     return replace(graph, nodes=tuple(live_nodes(build.added_since(0), graph.needed)))

@@ -14,6 +14,7 @@ from axloom.compiler.contraction.packing import (
     with_factors_made_in_panels,
     with_shared_panels,
 )
+from axloom.compiler.contraction.sharing import looking_up_in_panels, with_layers_in_panels
 from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.fusion.parts import with_parts_in_place
@@ -86,6 +87,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
         graph, constants, filters = with_winograd(graph, constants, target, has_words)
     graph = with_scans_rounded(with_short_rows_transposed_first(graph))
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
+    graph = with_layers_in_panels(graph, constants.tensors) if constants else graph
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
     clustering = (
@@ -96,7 +98,8 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     clustering = clustering.with_kernels(lambda kernel: kernels_of(kernel, target))
     if packed := filters and with_factors_made_in_panels(clustering.steps, filters, target):
         clustering = clustering.with_clusters(lambda cluster: packed.get(cluster, cluster))
-    clustering = _with_packed_weights(clustering, constants, target) if constants else clustering
+    if constants:
+        clustering = _with_packed_weights(clustering, constants, graph.is_loaded, target)
     return clustering.with_kernels(lambda kernel: with_shared_panels(kernel, target))
 
 
@@ -199,12 +202,15 @@ def with_report_details(
 
 
 def _with_packed_weights(
-    clustering: Clustering, constants: Constants, target: Target
+    clustering: Clustering, constants: Constants, is_loaded: bool, target: Target
 ) -> Clustering:
     packer = Packer(target)
     pack = functools.partial(packer.pack_weights, constants=constants.tensors)
     clustering = clustering.with_clusters(pack)
-    return replace(clustering, constants=constants.graph_for(clustering.inputs, packer.nodes))
+    if is_loaded:  # Any other model keeps its own table, which is quicker to read.
+        clustering = clustering.with_clusters(lambda c: looking_up_in_panels(c, packer.places))
+    read = (tensor.storage for tensor in clustering.inputs)
+    return replace(clustering, constants=constants.graph_for(read, packer.nodes))
 
 
 def _key(cluster: Cluster, options: Options, target: Target) -> str:

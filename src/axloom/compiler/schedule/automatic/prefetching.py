@@ -399,6 +399,15 @@ class FactorPrefetcher:
                 }
             )
 
+    def along_stream(self, turn: Var) -> None:
+        """Where panels are read once and in order, fetch a fixed distance ahead. The loop `turn`
+        is unrolled, and a step of it may take less than a cache line."""
+        start = {turn: 0, self._lane: 0}
+        last = bounds_of(self._offset - substitute(self._offset, start))[1]
+        ahead = costs.PANEL_PREFETCH_BYTES // self._tensor.dtype.itemsize
+        for further in range(0, hint(last or 0) + 1, self._line):
+            self._fetch(start, ahead + further)
+
     def along_band(self) -> None:
         """Where a band is read in place, each term's row is a stream of its own."""
         for column in _lines(self._lane, self._tensor):

@@ -1,0 +1,84 @@
+"""Keeps one packed copy of a large weight, for any number of rows and for its lookups.
+
+A loaded model has a program for one token and another for a prompt. Left to themselves, one would
+read a weight where it lies, and the other would pack it. So a layer is marked `has_panels` before
+fusion: it then gets a tile even for a single row, and its panels' layout depends only on the weight
+and the target. A table of embeddings that is also the output layer is read from those panels:
+
+    e[i, k] = w[ids[i], k]     =>     e[i, k] = p[ids[i] // 32, k, ids[i] % 32]
+
+Only the place of each element changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from axloom import costs
+from axloom.compiler.contraction.packing import can_pack
+from axloom.compiler.contraction.strategies import is_contiguous
+from axloom.ir.axes import has_windows, real_axes
+from axloom.ir.contraction import contraction_of, is_sum_of_products, tiled_contraction
+from axloom.ir.expr import Expr, Read, Tensor
+from axloom.ir.graph import Graph, Node, example_count
+from axloom.ir.index import Var
+from axloom.ir.kernel import Cluster
+from axloom.ir.rewrite import Rewriter
+
+
+def with_layers_in_panels(graph: Graph, constants: Container[Tensor]) -> Graph:
+    """Outside a loaded model, only a layer with too few rows for a tile is marked, and only if its
+    weight is a computed one, which the panels replace. Any other would take its memory twice."""
+
+    def marked(node: Node) -> Node:
+        if not is_sum_of_products(node) or has_windows(node):
+            return node
+        found = contraction_of(new := replace(node, has_panels=True))
+        for weight, data in (found.factors, found.factors[::-1]) if found else ():
+            if not (weight.stored and can_pack(weight, constants)):
+                continue
+            is_computed = weight.stored.tensor not in graph.weights
+            if (
+                (graph.is_loaded or (is_computed and data.length < costs.SMALLEST_TILED[0]))
+                and example_count(weight.value.variables) >= costs.FEWEST_SHARED_WEIGHTS
+                and weight.length >= costs.FEWEST_ROUNDED_OUTPUTS
+                and real_axes(node.axes) == (*data.axes, *weight.axes)
+                and is_contiguous(data.stored or data.value, node.over)
+            ):
+                return new
+        return node
+
+    return replace(graph, nodes=tuple(map(marked, graph.nodes)))
+
+
+def looking_up_in_panels(cluster: Cluster, places: Mapping[Read, Read]) -> Cluster:
+    """`places` says where the element that a layer read now lies."""
+    whole = {read.tensor: read for read in places if _reads_all(read)}
+
+    def moved(expr: Expr) -> Expr:
+        if not (isinstance(expr, Read) and expr.children and expr.tensor in whole):
+            return expr
+        read = whole[expr.tensor]
+        loops = {loop: at for loop, at in zip(read.at, expr.at) if isinstance(loop, Var)}
+        return Rewriter(loops)(places[read])
+
+    def changed(each: Cluster) -> Cluster:
+        if each.steps is not None or any(map(tiled_contraction, each.nodes)):
+            nodes = each.nodes
+        else:
+            rewriter = Rewriter(replace=moved)
+            nodes = tuple(
+                n if whole.keys().isdisjoint(n.inputs) else n.rewritten(rewriter)
+                for n in each.nodes
+            )
+        return replace(each, nodes=nodes, prelude=tuple(map(changed, each.prelude)))
+
+    return cluster if whole.keys().isdisjoint(cluster.inputs) else changed(cluster)
+
+
+def _reads_all(read: Read) -> bool:
+    """Whether each axis is indexed by a loop of its own, from end to end."""
+    loops = [index for index in read.at if index != 0]
+    extents = tuple(index.extent if isinstance(index, Var) else 1 for index in read.at)
+    return len(read.variables) == len(loops) and extents == read.tensor.shape
