@@ -27,10 +27,8 @@ def tied(head):
     return model
 
 
-@pytest.mark.parametrize(
-    ("precision", "head"),
-    [*zip(PRECISIONS, (48, 80, 2, 16)), pytest.param("float32", 2, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow_when(precision=["bfloat16", "int8"])
+@pytest.mark.parametrize(("precision", "head"), list(zip(PRECISIONS, (48, 80, 2, 16))))
 def test_a_token_and_a_prompt_read_the_same_panels(tmp_path, precision, head):
     path, model, ids = tmp_path / "m.axloom", tied(head), np.arange(1000, 0, -77)
     axloom.export(model, ids, path=path, dynamic={"ids": ("length",)}, precision=precision)

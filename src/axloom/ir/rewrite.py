@@ -85,6 +85,11 @@ def substitute(index: Index, bindings: Mapping[Any, Index]) -> Index:
     return Rewriter(bindings).index(index)
 
 
+def replacing(replacements: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
+    """A `replace` function that swaps whole expressions."""
+    return lambda expr: replacements.get(expr, expr)
+
+
 def redirecting(
     tensors: Mapping[Tensor, Tensor], at: Callable[[Read], tuple[Index, ...]] = lambda r: r.at
 ) -> Callable[[Expr], Expr]:

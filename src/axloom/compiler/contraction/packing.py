@@ -16,7 +16,7 @@ many cores that repeats most of the copying, so a kernel of its own packs the fa
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -47,7 +47,7 @@ from axloom.ir.index import (
 )
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
 from axloom.ir.printer import Printer
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, replacing
 from axloom.ir.work import example_step
 
 
@@ -199,8 +199,8 @@ class Packer:
             values = reads_in([factor.value]) if factor.stored else [whole]
             layout = _Layout(columns, width, grouping, cluster.shared)
             reads = {value: self._panels(each, value, layout) for value in values}
-            new = Rewriter(replace=partial(_replaced, reads))(whole).to(factor.value.dtype)
-            nodes[node] = node.rewritten(Rewriter(replace=partial(_replaced, {factor.value: new})))
+            new = Rewriter(replace=replacing(reads))(whole).to(factor.value.dtype)
+            nodes[node] = node.rewritten(Rewriter(replace=replacing({factor.value: new})))
             panels.update(read.tensor for read in reads.values())
             self.places.update((old, at) for old, at in reads.items() if isinstance(old, Read))
         return replace(cluster, nodes=tuple(nodes.values()), panels=frozenset(panels))
@@ -276,7 +276,3 @@ def _terms_per_element(value: Expr, term: Var) -> Index:
         case [Quotient(numerator, int(divisor))] if numerator is term:
             return divisor
     return 1
-
-
-def _replaced(replacements: Mapping[Expr, Expr], expr: Expr) -> Expr:
-    return replacements.get(expr, expr)

@@ -12,6 +12,7 @@ Only the place of each element changes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from axloom import costs
 from axloom.compiler.contraction.packing import can_pack
 from axloom.compiler.contraction.strategies import is_contiguous
 from axloom.ir.axes import has_windows, real_axes
-from axloom.ir.contraction import contraction_of, is_sum_of_products, tiled_contraction
+from axloom.ir.contraction import contraction_of, is_sum_of_products
 from axloom.ir.expr import Expr, Read, Tensor
 from axloom.ir.graph import Graph, Node, example_count
 from axloom.ir.index import Var
@@ -54,27 +55,24 @@ def with_layers_in_panels(graph: Graph, constants: Container[Tensor]) -> Graph:
 
 def looking_up_in_panels(cluster: Cluster, places: Mapping[Read, Read]) -> Cluster:
     """`places` says where the element that a layer read now lies."""
-    whole = {read.tensor: read for read in places if _reads_all(read)}
+    whole = {r.tensor: r for r in places if r.tensor in cluster.inputs and _reads_all(r)}
+    if not whole or cluster.steps is not None:
+        return cluster
+    # A contraction knows its packed factor by the tensor, so a lookup gets a view of its own.
+    view = functools.cache(lambda panels: replace(panels, alias_of=panels.storage))
 
     def moved(expr: Expr) -> Expr:
         if not (isinstance(expr, Read) and expr.children and expr.tensor in whole):
             return expr
         read = whole[expr.tensor]
         loops = {loop: at for loop, at in zip(read.at, expr.at) if isinstance(loop, Var)}
-        return Rewriter(loops)(places[read])
+        return Read(view(places[read].tensor), Rewriter(loops).indices(places[read].at))
 
     def changed(each: Cluster) -> Cluster:
-        if each.steps is not None or any(map(tiled_contraction, each.nodes)):
-            nodes = each.nodes
-        else:
-            rewriter = Rewriter(replace=moved)
-            nodes = tuple(
-                n if whole.keys().isdisjoint(n.inputs) else n.rewritten(rewriter)
-                for n in each.nodes
-            )
+        nodes = tuple(node.rewritten(Rewriter(replace=moved)) for node in each.nodes)
         return replace(each, nodes=nodes, prelude=tuple(map(changed, each.prelude)))
 
-    return cluster if whole.keys().isdisjoint(cluster.inputs) else changed(cluster)
+    return changed(cluster)
 
 
 def _reads_all(read: Read) -> bool:

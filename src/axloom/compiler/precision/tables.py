@@ -25,7 +25,7 @@ from axloom.ir.dtype import DType
 from axloom.ir.expr import Expr, Read, Tensor, example_bytes, lookups_in, unconditional
 from axloom.ir.graph import Compute, Map, Node
 from axloom.ir.index import hint
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, replacing
 
 
 def round_tables(rounded: RoundedGraph, wanted: str) -> RoundedGraph:
@@ -48,7 +48,7 @@ def round_tables(rounded: RoundedGraph, wanted: str) -> RoundedGraph:
             for read in (read for read in reader.reads if read.tensor in as_bytes):
                 restored[read], stored = quantiser.looked_up(read, reader.axes)
                 weights |= {tensor: (read.tensor, role) for role, tensor in stored.items()}
-            reader = reader.rewritten(Rewriter(replace=lambda e, new=restored: new.get(e, e)))
+            reader = reader.rewritten(Rewriter(replace=replacing(restored)))
             node = reading_halves(reader, as_halves, halved)
         build.extend([node])
     return RoundedGraph(with_nodes(graph, build), rounded.layers, rounded.weights | weights)
