@@ -13,6 +13,7 @@ from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
 from axloom.frontend.kernels.scheduling import KernelSchedule, TensorSchedule
 from axloom.frontend.loop_kernel import LoopKernel
+from axloom.language.generation import LanguageModel
 from axloom.shipping.model import Model
 
 
@@ -22,7 +23,7 @@ def members(kind):
     return {f"{kind.__name__}.{name}": vars(kind)[name] for name in own}
 
 
-CLASSES = [Report, Plan, Model, LoopKernel, KernelSchedule, TensorSchedule]
+CLASSES = [Report, Plan, Model, LanguageModel, LoopKernel, KernelSchedule, TensorSchedule]
 PUBLIC = {
     **{name: getattr(axloom, name) for name in axloom.__all__},
     **dict(inspect.getmembers(errors, inspect.isclass)),
@@ -40,6 +41,7 @@ def examples_of(name):
     return doctest.DocTestParser().get_examples(PUBLIC[name].__doc__ or "")
 
 
+@pytest.mark.slow_when(name=["LanguageModel"])
 @pytest.mark.parametrize("name", PUBLIC)
 def test_its_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch, fresh_torch):
     """A member's example follows on from its class's."""

@@ -77,20 +77,25 @@ def test_the_filters_leave_the_same_distribution(given, vocabulary, has_ties):
         scores = (scores * 2).round() / 2 if has_ties else scores
         scores[random.integers(vocabulary, size=3)] = -np.inf
         expected = processed(given, [0], scores, 1, 9).softmax(-1).numpy()
-        tokens, weights = candidates(scores, scores.max(), settings_of({}, given, vocabulary))
+        settings = settings_of({}, given, vocabulary)
+        tokens, weights = candidates(scores.copy(), scores.max(), settings)
+        tokens = np.arange(vocabulary) if tokens is None else tokens
+        tokens, weights = tokens[weights > 0], weights[weights > 0]
         # Which of several equal tokens top-p drops depends on PyTorch's unstable sort.
         ours, theirs = scores[tokens].argsort(), np.argsort(scores[kept := expected.nonzero()[0]])
         np.testing.assert_array_equal(scores[tokens][ours], scores[kept][theirs])
         np.testing.assert_allclose(weights[ours] / weights.sum(), expected[kept][theirs], rtol=1e-4)
 
 
-def test_tokens_are_drawn_with_their_probabilities():
-    odds = np.array([0.5, 0, 0.3, 0.15, 0.05], np.float32)
-    sampler = Sampler(settings_of({}, {"do_sample": True, "seed": 1}, 5), 5, 1, 9)
-    with np.errstate(divide="ignore"):
-        drawn = [sampler.choose(np.log(odds), np.zeros(2, np.int64), 0) for _ in range(4000)]
-    np.testing.assert_allclose(np.bincount(drawn) / 4000, odds, atol=0.02)
-    assert 1 not in drawn
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_tokens_are_drawn_with_their_probabilities(top_k):
+    tokens, odds = [0, 1023, 1024, 2499], [0.5, 0.3, 0.15, 0.05]
+    scores = np.full(2500, -np.inf, np.float32)
+    scores[tokens] = np.log(odds)
+    sampler = Sampler(settings_of({}, {"do_sample": True, "seed": 1, "top_k": top_k}, 5), 5, 1, 9)
+    drawn = [sampler.choose(scores.copy(), np.zeros(2, np.int64), 0) for _ in range(4000)]
+    np.testing.assert_allclose(np.bincount(drawn)[tokens] / 4000, odds, atol=0.02)
+    assert set(drawn) == set(tokens)
 
 
 @pytest.mark.parametrize("do_sample", [False, True])

@@ -7,6 +7,7 @@ import multiprocessing
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -14,7 +15,15 @@ import transformers as hf
 from architectures import FULL, pretrained, tokens
 from model_runs import CountingBackend, errors, generated, labelled_batches, losses
 
+import axloom
+
 CAUSAL = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+GENERATORS = {
+    "smollm2": (hf.AutoModelForCausalLM, CAUSAL["smollm2"]),
+    "gpt2": (hf.AutoModelForCausalLM, "openai-community/gpt2"),
+    "flan-t5-small": (hf.AutoModelForSeq2SeqLM, "google/flan-t5-small"),
+    "whisper-tiny": (hf.AutoModelForSpeechSeq2Seq, "openai/whisper-tiny"),
+}
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPT = "The history of the printing press begins"
 SENTENCES = [
@@ -43,6 +52,36 @@ def check_generation(name, cache):
         f"{same} of 64 tokens are eager's, {compilations} compilations",
         same == 64 and compilations <= 3,
     )
+
+
+def check_exported_generation(name):
+    model = pretrained(*GENERATORS[name])
+    with tempfile.TemporaryDirectory() as folder:
+        axloom.export(model, path=f"{folder}/model.axloom", generate=True)
+        return compare_generation(model, axloom.load(f"{folder}/model.axloom"))
+
+
+def compare_generation(model, loaded):
+    """Greedy tokens for one row, and for a padded batch or with other start tokens."""
+    if model.main_input_name == "input_features":
+        seconds = torch.arange(48_000) / 16_000
+        sounds = [(seconds**2 * 900).sin().numpy(), torch.randn(48_000).numpy() / 10]
+        extractor = hf.AutoFeatureExtractor.from_pretrained(model.name_or_path)
+        one, both = (
+            extractor(s, sampling_rate=16_000, return_tensors="pt") for s in (sounds[0], sounds)
+        )
+        calls = [one, both, {**both, "language": "french", "task": "translate"}]
+    else:
+        side = "right" if model.config.is_encoder_decoder else "left"
+        tokenizer = hf.AutoTokenizer.from_pretrained(model.name_or_path, padding_side=side)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        texts = [PROMPT], [f"Translate to German: {each}" for each in SENTENCES[1:]]
+        calls = [tokenizer(each, padding=True, return_tensors="pt") for each in texts]
+    same = count = 0
+    for call in calls:
+        expected, actual = (m.generate(**call, max_new_tokens=48) for m in (model, loaded))
+        same, count = same + (expected.tolist() == actual.tolist()), count + expected.numel()
+    return f"{same} of {len(calls)} results are eager's, with {count} tokens", same == len(calls)
 
 
 def rounded(model, precision):
@@ -140,6 +179,7 @@ CHECKS = {
         for name in CAUSAL
         for cache in ("default", "static")
     },
+    **{f"{name}-exported": (check_exported_generation, name) for name in GENERATORS},
     "minilm-bfloat16": (check_embeddings, "bfloat16", 0.9999),
     "minilm-int8": (check_embeddings, "int8", 0.999),
     "minilm-int4": (check_embeddings, "int4", 0.9),

@@ -1,4 +1,4 @@
-"""The five commands. Each returns its result as text, and as figures for `--json`."""
+"""The commands but `chat`. Each returns its result as text, and as figures for `--json`."""
 
 from __future__ import annotations
 

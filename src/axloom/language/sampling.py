@@ -57,8 +57,16 @@ class Sampler:
         if not self._settings.do_sample:
             return best
         chosen, weights = candidates(scores, top, self._settings)
-        bounds = weights.cumsum(dtype=np.float64)
-        return int(chosen[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
+        return self._draw(weights) if chosen is None else int(chosen[self._draw(weights)])
+
+    def _draw(self, weights: Scores) -> int:
+        """A running sum is slow, so among many a block is drawn first."""
+        start = 0
+        if len(weights) > _COLUMNS:
+            blocks = np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS))
+            start = self._draw(blocks) * _COLUMNS
+        bounds = weights[start : start + _COLUMNS].cumsum(dtype=np.float64)
+        return start + int(bounds.searchsorted(self._random.random() * bounds[-1], "right"))
 
     def adjust(self, scores: Scores, tokens: Tokens, padding: int) -> None:
         """The penalties and bans, in Hugging Face's order."""
@@ -99,18 +107,22 @@ def _followers(tokens: Tokens, size: int) -> Tokens:
     return tokens[size:][matches]
 
 
-def candidates(scores: Scores, top: float, settings: Settings) -> tuple[Tokens, Scores]:
-    """The tokens that top-k, top-p and min-p leave, and their odds against the best token."""
+def candidates(scores: Scores, top: float, settings: Settings) -> tuple[Tokens | None, Scores]:
+    """The tokens that top-k, top-p and min-p leave, or None for all, and their odds against the
+    best token."""
     tokens = _top_k(scores, settings.top_k) if 0 < settings.top_k < len(scores) else None
     weights = scores if tokens is None else scores[tokens]
     with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((weights - np.float32(top)) / np.float32(settings.temperature))
-    least = max(settings.min_p, float(np.finfo(np.float32).tiny))
+        weights -= np.float32(top)
+        weights /= np.float32(settings.temperature)
+        np.exp(weights, out=weights)
     if settings.top_p < 1:
         kept = _top_p(weights, settings.top_p)
-        kept = kept[weights[kept] >= least]
+        kept = kept[weights[kept] >= settings.min_p]
+    elif settings.min_p:
+        (kept,) = (weights >= settings.min_p).nonzero()
     else:
-        (kept,) = (weights >= least).nonzero()
+        return tokens, weights
     return kept if tokens is None else tokens[kept], weights[kept]
 
 

@@ -5,7 +5,6 @@ Names, defaults and meanings are Hugging Face's.
 
 from __future__ import annotations
 
-import difflib
 import numbers
 import reprlib
 import sys
@@ -200,6 +199,8 @@ def _check_is_off(name: str, value: Any, is_given: bool, is_in_config: bool) -> 
     if name in _CHANGE_NO_TOKEN or name in _FOR_BEAMS:
         return
     if name not in _OFF_AT and not is_in_config:
+        import difflib
+
         near = difflib.get_close_matches(name, _READERS, 1)
         advice = f"; did you mean {near[0]}?" if near else ""
         advice = "; call model.stream(...) to stream" if name == "stream" else advice
