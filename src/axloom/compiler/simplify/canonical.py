@@ -18,7 +18,7 @@ from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
 from axloom.ir.axes import copied_tensor, point_of, real_axes
 from axloom.ir.builder import copy_into
-from axloom.ir.checks import with_dead_code_checked, with_unused_checked
+from axloom.ir.checks import may_raise, with_dead_code_checked, with_unused_checked
 from axloom.ir.dtype import DType
 from axloom.ir.expr import (
     Call,
@@ -34,7 +34,7 @@ from axloom.ir.expr import (
     lookups_in,
 )
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, Sort, live_nodes
-from axloom.ir.index import Index, Var, is_nonnegative, is_within, nested_atoms, product
+from axloom.ir.index import Index, Var, is_nonnegative, is_within, nested_atoms, product, terms_of
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
@@ -129,9 +129,10 @@ class _Folder:
         if not isinstance(expr, Read):
             return _as_one_read(expr) if isinstance(expr, When) else _decided(expr)
         tensor = self._same_as.get(expr.tensor, expr.tensor)
+        at = _without_idle_lookups(expr).indices if expr.children else expr.at
         if tensor in self._views:
-            return element_at(self._views[tensor], expr.at)
-        return expr if tensor is expr.tensor else Read(tensor, expr.at)
+            return element_at(self._views[tensor], at)
+        return expr if tensor is expr.tensor and at is expr.at else Read(tensor, at)
 
 
 def _with_pinned_edges(nodes: Sequence[Node]) -> list[Node]:
@@ -190,8 +191,13 @@ def _without_trivial_loops(node: Compute) -> list[Compute]:
 def _decided(expr: Expr) -> Expr:
     """Without the tests of positions that bounds decide, as `arange(n) >= 0` in a padding mask."""
     match expr:
-        case Call("add", (IndexValue(index), Const(0))):
-            return index_value(index)
+        case Call("add" | "sub" as op, (left, right), DType.INT64):
+            first, second = _as_index(left), _as_index(right)
+            if first is not None and second is not None and _is_small(first) and _is_small(second):
+                return index_value(first + second if op == "add" else first - second)
+        case Call("checking", (value, *checks)):
+            checks = [each for each in map(_without_idle_lookups, checks) if may_raise([each])]
+            return Call("checking", (value, *checks), value.dtype) if checks else value
         case Call("le" | "lt" as op, (left, right)) if left.dtype is DType.INT64:
             low, high = _as_index(left), _as_index(right)
             if low is not None and high is not None and not lookups_in([low, high]):
@@ -201,6 +207,22 @@ def _decided(expr: Expr) -> Expr:
         case Call("and", (Const(True), other) | (other, Const(True)), DType.BOOL):
             return other
     return expr
+
+
+def _is_small(index: Index) -> bool:
+    """Whether it is far from where int64 values wrap around, which indices do not."""
+    return all(abs(count) < 2**31 for _, count in terms_of(index)) and not lookups_in([index])
+
+
+def _without_idle_lookups(expr: Expr) -> Expr:
+    """`x[lookup(i)]` is `x[i]` if `i` is in bounds, as where an `arange` indexes a mask."""
+    known = {
+        found: index
+        for found in lookups_in(expr.indices)
+        if (index := _as_index(found.value)) is not None and not lookups_in([index])
+        if is_within(index, found.extent)
+    }
+    return Rewriter(known)(expr) if known else expr
 
 
 def _as_one_read(choice: When) -> Expr:
