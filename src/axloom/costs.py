@@ -572,6 +572,15 @@ REPLAN_GROWTH = 16
 """A call with over this many times the work that was planned for gets a new plan. Estimate."""
 REPLAN_WORK = 20 * PARALLEL_WORK
 """Work below which a call is never worth a new plan. Estimate."""
+REBOUND_SHARE, REBOUND_WORK = 4, PARALLEL_WORK // 8
+"""Threads are dealt again once a nest's work has changed by one part in this many, and this much
+more. Estimate."""
+SPARE_BYTES = 1024, 16 << 10
+"""Where sizes change, an intermediate gets twice its bytes, within these bounds on the addition.
+Estimate."""
+SIZES_BOUND_AHEAD = 48
+"""Calls that are checked and bound at once, where a size grows by one. Measured: on a Zen 5, doing
+so before each token of a language model takes 0.4 ms."""
 COLD_CALLS = 16
 """Calls of a jitted function before its guards and launches go to native code. That takes
 milliseconds, which a function that is called only a few times should not pay. Estimate."""
@@ -588,6 +597,8 @@ PROMPT_CHUNK_TOKENS = 512
 and attention never meets the keys of later steps."""
 LEAST_PROMPT_CHUNK = 32
 """Tokens of each row in such a step, however large the batch."""
+TOKENS_CHECKED_AHEAD = 128
+"""Steps of one token whose size conditions and limits are checked at once."""
 LEAST_SPARE_TOKENS = 256
 """Room beyond a text in its key-value cache. Most replies then need no larger one."""
 KEPT_CONVERSATIONS = 4

@@ -26,9 +26,9 @@ def several_phases(x, w):
 def test_any_thread_count_is_right_and_repeats_its_bits(monkeypatch):
     teams, original = [], SegmentCall.__init__
 
-    def record(launch, layout, sizes, threads):
+    def record(launch, layout, sizes, threads, *others):
         teams.append(threads)
-        original(launch, layout, sizes, threads)
+        original(launch, layout, sizes, threads, *others)
 
     monkeypatch.setattr(SegmentCall, "__init__", record)
     fn, x, w = compiled(several_phases), torch.randn(515, 259) / 8, torch.randn(259, 259)

@@ -413,6 +413,12 @@ def size_value(size: Index, sizes: Mapping[Any, int]) -> int:
     return size if isinstance(size, int) else int(evaluate(size, sizes.__getitem__))
 
 
+def size_values(size: Index, sizes: Mapping[Any, Any]) -> Sequence[int]:
+    """Like `size_value`, but a symbol may have many values, in a NumPy array of Python's ints."""
+    values = evaluate(size, sizes.__getitem__)
+    return values if getattr(values, "ndim", 0) else (int(values),)
+
+
 def hint(size: Index) -> int:
     """The value of a size at its symbols' hints. Use it to estimate costs, never for legality."""
     if isinstance(size, int):

@@ -11,10 +11,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from axloom.ir.expr import Lookup, is_size
-from axloom.ir.index import Atom, Index, Quotient, Symbol, Var, size_value, terms_of
+from axloom.ir.index import Atom, Index, Quotient, Symbol, Var, size_values, terms_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +72,20 @@ class Magnitudes:
         largest = sorted(fixed, key=lambda each: _value(each, {}, {}))[-1:]
         return Magnitudes((*largest, *(b for b in distinct.values() if any(f for _, f in b.terms))))
 
-    def are_below(self, limit: int, sizes: Mapping[Symbol, int]) -> bool:
+    def are_below(self, limit: int, sizes: Mapping[Symbol, Any]) -> bool:
+        """A symbol may have many values, as in `size_values`."""
         known: dict[_Bound, int] = {}
         return all(_value(bound, sizes, known) < limit for bound in self.bounds)
 
 
-def _value(bound: _Bound, sizes: Mapping[Symbol, int], known: dict[_Bound, int]) -> int:
+def _value(bound: _Bound, sizes: Mapping[Symbol, Any], known: dict[_Bound, int]) -> int:
     """Each factor counts as at least 1, so that the bound covers the partial products too."""
 
     def factor(each: Index | _Divided) -> int:
         if isinstance(each, _Divided):
-            return _value(each.numerator, sizes, known) // factor(each.divisor) + 1
-        return max(abs(size_value(each, sizes)), 1)
+            divisor = min(map(abs, size_values(each.divisor, sizes)))
+            return _value(each.numerator, sizes, known) // max(divisor, 1) + 1
+        return max(1, *map(abs, size_values(each, sizes)))
 
     if bound not in known:
         known[bound] = sum(n * math.prod(map(factor, factors)) for n, factors in bound.terms)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from axloom import costs
 from axloom.errors import ArgumentError, LimitError
 from axloom.ir.dtype import DType
-from axloom.runtime.compiling import compilation_lock
+from axloom.runtime.program import SizeValues, growing
+from axloom.runtime.runner import Runner
 from axloom.shipping import fields
 from axloom.shipping.arguments import Binder
 from axloom.shipping.fields import expect, inside
@@ -31,6 +33,13 @@ TOKEN_INPUTS = [
 """What a step takes first. Its state follows, and then what the encoder gave."""
 EVERY_POSITION, LAST_POSITION = 0, 1
 """The numbers of a step's results, which are logits."""
+
+
+class _Ahead(NamedTuple):
+    """A plan that is safe for some steps of one token."""
+
+    runner: Runner
+    sizes: list[SizeValues]
 
 
 class Stepper(ABC):
@@ -82,6 +91,10 @@ class Stepper(ABC):
     ) -> list[NDArray[Any]]:
         """Updates the state among `arrays`, and gives that result, or all of them."""
 
+    def tokens_ahead(self, variant: Variant, sizes: Mapping[str, int]) -> _Ahead | None:
+        """The steps of one token from these sizes on, if they can be checked all at once."""
+        return None
+
     def elements(self, sizes: Mapping[str, int]) -> int:
         """What the default limits grow with."""
         return sizes["batch"] * sizes.get("total", 1)
@@ -108,12 +121,24 @@ class Steps(Stepper):
         result: int | None,
     ) -> list[NDArray[Any]]:
         key = variant.graph, sizes.get("batch") == 1, result
-        with compilation_lock:
-            if (plans := self._plans.get(key)) is None:
-                plans = self._plans[key] = self._plans_for(entry, variant, *key[1:])
-            values = plans.form.values(sizes)
-            runner = plans.runner_within(self.limits, self.elements(sizes), values)
-        return runner(arrays, values)
+        if (plans := self._plans.get(key)) is None:
+            plans = self._plans.setdefault(key, self._plans_for(entry, variant, *key[1:]))
+        values = plans.form.values(sizes)
+        return plans.runner_within(self.limits, self.elements(sizes), values)(arrays, values)
+
+    def tokens_ahead(self, variant: Variant, sizes: Mapping[str, int]) -> _Ahead | None:
+        plans = self._plans.get((variant.graph, sizes["batch"] == 1, LAST_POSITION))
+        if not plans or "total" not in plans.form.free:
+            return None
+        first, most = sizes["total"], min(sizes[CAPACITY], variant.sizes["total"].most)
+        totals = range(first, min(first + costs.TOKENS_CHECKED_AHEAD, most + 1))
+        if variant.conditions and any(variant.objections({**sizes, "total": n}) for n in totals):
+            return None
+        values, at = plans.form.values(sizes), plans.form.free.index("total")
+        runner = plans.usual_runner(
+            self.limits, self.elements(sizes), growing(values, at, len(totals))
+        )
+        return runner and _Ahead(runner, [(*values[:at], n, *values[at + 1 :]) for n in totals])
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         return super().elements(sizes) + self._weight_elements
@@ -143,9 +168,12 @@ class Sequences:
         self.length = 0
         self._model, self._sizes, self._encoded = model, {**sizes, CAPACITY: 0}, encoded
         self._mask = np.zeros((sizes["batch"], 0), bool)
-        self._counts = np.zeros((sizes["batch"], 1), np.int64)
-        """How many of each row's tokens are not padding."""
+        """True beyond the texts."""
+        self._padding = np.zeros((sizes["batch"], 1), np.int64)
+        """How many of each row's tokens are padding."""
         self._state: list[NDArray[Any]] = []
+        self._ready: dict[int, tuple[Runner, SizeValues, NDArray[np.int64]]] = {}
+        """For some lengths, the step that adds a token, and that token's positions."""
 
     def extend(
         self, ids: NDArray[Any], mask: NDArray[Any] | None = None, every_position: bool = False
@@ -153,6 +181,14 @@ class Sequences:
         """The logits after the last of `ids`, or after each."""
         count, context = ids.shape[1], self._model.context
         assert ids.shape == (self._sizes["batch"], count) and count and ids.dtype == np.int64
+        is_plain = count == 1 and mask is None and not every_position
+        if is_plain and (ready := self._ready.get(self.length)):
+            # The weights have pushed Python out of the caches, so each line takes microseconds.
+            runner, values, positions = ready
+            arrays = [ids.copy(), self._mask, positions, *self._state, *self._encoded]
+            self.length += 1
+            return self._checked(runner(arrays, values))
+        self._ready = {}
         if context and self.length + count > context:
             raise ArgumentError(
                 f"{self.length + count:,} tokens are more than the model's context of {context:,}"
@@ -165,6 +201,11 @@ class Sequences:
             variant, sizes = self._next_step(count - done)
             logits = self._step(variant, sizes, ids[:, done:], every_position)
             parts += [logits] if every_position else []
+        if is_plain and (ahead := self._model.tokens_ahead(variant, sizes)):
+            lengths = range(start, start + len(ahead.sizes))
+            ahead_positions = np.array(lengths, np.int64)[:, None, None] - self._padding
+            steps = zip(itertools.repeat(ahead.runner), ahead.sizes, ahead_positions)
+            self._ready = dict(zip(lengths, steps))
         return np.concatenate(parts, 1) if len(parts) > 1 else logits
 
     def crop(self, length: int) -> bool:
@@ -173,8 +214,14 @@ class Sequences:
         if length < self.length and any(step.grows not in each.shape for each in step.state):
             return False
         self.length = min(length, self.length)
-        self._counts = self._mask[:, : self.length].sum(1, np.int64, keepdims=True)
+        self._mask[:, self.length :], self._ready = True, {}
+        self._padding = (~self._mask).sum(1, np.int64, keepdims=True)
         return True
+
+    def _checked(self, results: Sequence[NDArray[Any]], *positions: int) -> NDArray[np.float32]:
+        (logits,), shape = results, (self._sizes["batch"], *positions, self._model.vocabulary)
+        expect(logits.shape == shape and logits.dtype == np.float32, "its step gives no logits")
+        return logits
 
     def _next_step(self, waiting: int) -> tuple[Variant, dict[str, int]]:
         """As many tokens as some graph takes."""
@@ -191,15 +238,15 @@ class Sequences:
         self, variant: Variant, sizes: dict[str, int], ids: NDArray[Any], every_position: bool
     ) -> NDArray[np.float32]:
         model, length, total = self._model, sizes["length"], sizes["total"]
-        mask = np.ascontiguousarray(self._mask[:, :total])
-        counts = self._counts + mask[:, self.length :].cumsum(1, np.int64)
-        positions = (counts - 1) * mask[:, self.length :]
-        arrays = [np.array(ids[:, :length], order="C"), mask, positions, *self._state]
+        mask = self._mask[:, self.length : total]
+        padding = self._padding + (~mask).cumsum(1, np.int64)
+        positions = np.multiply(np.arange(self.length, total) - padding, mask, order="C")
+        tokens = ids[:, :length].copy()
+        arrays = [tokens, self._mask, positions, *self._state, *self._encoded]
         result = EVERY_POSITION if every_position and length > 1 else LAST_POSITION
-        (logits,) = model.run(model.step, variant, sizes, arrays + self._encoded, result)
-        shape = (len(ids), *[length] * (result == EVERY_POSITION), model.vocabulary)
-        expect(logits.shape == shape and logits.dtype == np.float32, "its step gives no logits")
-        self.length, self._counts = total, counts[:, -1:]
+        results = model.run(model.step, variant, sizes, arrays, result)
+        logits = self._checked(results, *[length] * (result == EVERY_POSITION))
+        self.length, self._padding = total, padding[:, -1:]
         return logits.reshape(len(ids), length, -1) if every_position else logits
 
     def _grow(self, total: int) -> None:
@@ -215,6 +262,7 @@ class Sequences:
         if wanted > (most := model.limits.bytes_for(model.elements({**sizes, "total": total}))):
             raise LimitError.of_bytes(wanted, most, "its state")
         self._mask = _enlarged(self._mask, (sizes["batch"], sizes[CAPACITY]))
+        self._mask[:, self.length :] = True
         self._state = self._state or [np.zeros(*layout) for layout in layouts]
         for number, (shape, _) in enumerate(layouts):
             self._state[number] = _enlarged(self._state[number], shape)

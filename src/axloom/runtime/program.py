@@ -10,13 +10,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from axloom.hardware import Target
 from axloom.ir.expr import Tensor
-from axloom.ir.index import Index, Symbol, size_value
+from axloom.ir.index import Index, Symbol, size_values
 from axloom.ir.magnitudes import Magnitudes
 
 SizeValues: TypeAlias = tuple[int, ...]
 """The value of each of an entry point's symbols."""
+
+
+def growing(sizes: SizeValues, position: int, count: int) -> tuple[Any, ...]:
+    """The sizes of `count` calls, in each of which one symbol is one more than before."""
+    return (
+        *sizes[:position],
+        np.arange(count, dtype=object) + sizes[position],
+        *sizes[position + 1 :],
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +94,10 @@ ProgramStep: TypeAlias = KernelLaunch | HostCall
 
 @dataclass(frozen=True)
 class SizeConditions:
-    """What a plan requires of a call's sizes, and how much work the call then is."""
+    """What a plan requires of a call's sizes, and how much work the call then is.
+
+    Given the sizes of several calls, from `growing`, the methods answer for the worst of them.
+    """
 
     symbols: tuple[Symbol, ...]
     work: Index
@@ -98,10 +112,10 @@ class SizeConditions:
 
     def hold_at(self, sizes: SizeValues) -> bool:
         values = self.bound(sizes)
-        return all(size_value(each, values) >= 0 for each in self.nonnegative)
+        return all(min(size_values(each, values)) >= 0 for each in self.nonnegative)
 
     def work_at(self, sizes: SizeValues) -> int:
-        return size_value(self.work, self.bound(sizes))
+        return max(size_values(self.work, self.bound(sizes)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,8 @@ _SPARE_BYTES = 4 << 20
 class Workspace:
     def __init__(self) -> None:
         self.steps: dict[Key, list[BoundStep]] = {}
+        self.layouts: dict[object, Any] = {}
+        """For each plan, how it last divided the arena."""
         self._arena = np.empty(0, np.uint8)
         self._idle_calls = 0
 
@@ -57,12 +59,18 @@ class Workspace:
             # A cycle would keep the arena until the next collection.
             owner, is_idle = weakref.proxy(self), size < self._arena.size // 4
             steps.append(lambda _: owner._count_call(is_idle))
+        self.keep(key, steps)
+
+    def keep(self, key: Key, steps: list[BoundStep]) -> None:
+        """For steps that count idle calls already."""
+        self.steps.pop(key, None)  # The latest comes last.
         if len(self.steps) >= _REMEMBERED_SIZES:
             del self.steps[next(iter(self.steps))]
         self.steps[key] = steps
 
     def clear(self) -> None:
         self.steps.clear()
+        self.layouts.clear()
         release_pages(self._arena.ctypes.data, self._arena.size)
         self._arena, self._idle_calls = np.empty(0, np.uint8), 0
 

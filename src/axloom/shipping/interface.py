@@ -119,7 +119,9 @@ class Interface:
 
     def stored_dtype(self, state: Input) -> DType:
         """In a rounded model, the state that grows is most of what a long text reads."""
-        is_narrow = self.precision != "float32" and self.grows in state.shape
+        is_narrow = (
+            self.precision != "float32" and self.grows in state.shape and state in self.state
+        )
         return DType.BFLOAT16 if is_narrow and state.dtype is DType.FLOAT32 else state.dtype
 
     def stored_shape(self, state: Input) -> tuple[int | str, ...]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from axloom.errors import ArgumentError, LimitError, ModelFileError
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.index import Symbol, next_power_of_two, size_value
+from axloom.ir.index import Symbol, next_power_of_two, size_values
+from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.cpu.runner import CpuRunner
@@ -56,25 +59,43 @@ class Plans(Replanner):
 
     def runner_within(self, limits: Limits, elements: int, sizes: SizeValues) -> Runner:
         """Raises if the call is beyond the limits: before compiling, as far as that is known."""
+        if runner := self.usual_runner(limits, elements, sizes):
+            return runner
+        with compilation_lock:
+            if len(self._conditions) >= REMEMBERED_SIZES:  # Each size may need a plan of its own.
+                self._conditions.clear()
+                self.runners.clear()
+                # These hold the old plans' steps, and a new plan may be for other cores.
+                self.workspaces = Workspaces()
+            self._check_call(limits, elements, sizes, self.choose(sizes)[1])
+            self._most_bytes = limits.bytes_for(elements)
+            return self._checked(self.runner_for(sizes), limits, elements, sizes)
 
-        def check(conditions: SizeConditions) -> None:
-            limits.check_steps(conditions.work_at(sizes), elements)
-            if not fits_64_bits(conditions, sizes):
-                named = format_sizes(self._named(sizes))
-                raise ArgumentError(f"with {named}, the model's indices do not fit in 64 bits")
+    def usual_runner(self, limits: Limits, elements: int, sizes: SizeValues) -> Runner | None:
+        """The plan for the usual sizes, if it exists and may serve these, which can be `growing`.
+        This waits for no thread that is compiling."""
+        usual = self.form.values(self._usual)
+        runner, assumed = self.runners.get(usual), self._conditions.get(usual)
+        if runner and assumed and not self.follows_growth and assumed.hold_at(sizes):
+            with contextlib.suppress(ArgumentError, LimitError):
+                self._check_call(limits, elements, sizes, assumed)
+                return self._checked(runner, limits, elements, sizes)
+        return None
 
-        if len(self._conditions) >= REMEMBERED_SIZES:  # Each size may need a plan of its own.
-            self._conditions.clear()
-            self.runners.clear()
-            # These hold the old plans' steps, and a new plan may be for another number of cores.
-            self.workspaces = Workspaces()
-        check(self.choose(sizes)[1])
-        self._most_bytes = limits.bytes_for(elements)
-        entry = (runner := self.runner_for(sizes)).entry
-        check(entry.conditions)
-        self._check_bytes(entry.outputs, entry.conditions.bound(sizes), "its results")
-        self.workspaces.most_bytes = max(self.workspaces.most_bytes or 0, self._most_bytes)
+    def _checked(self, runner: Runner, limits: Limits, elements: int, sizes: SizeValues) -> Runner:
+        entry, most = runner.entry, limits.bytes_for(elements)
+        self._check_call(limits, elements, sizes, entry.conditions)
+        _check_bytes(entry.outputs, entry.conditions.bound(sizes), most, "its results")
+        runner.workspaces.most_bytes = max(runner.workspaces.most_bytes or 0, most)
         return runner
+
+    def _check_call(
+        self, limits: Limits, elements: int, sizes: SizeValues, conditions: SizeConditions
+    ) -> None:
+        limits.check_steps(conditions.work_at(sizes), elements)
+        if not fits_64_bits(conditions, sizes):
+            named = format_sizes(self._named(sizes))
+            raise ArgumentError(f"with {named}, the model's indices do not fit in 64 bits")
 
     def candidates(self, sizes: SizeValues) -> Iterator[tuple[SizeValues, SizeConditions]]:
         """The example, then powers of two, which keep the plans few, then the sizes themselves."""
@@ -103,19 +124,25 @@ class Plans(Replanner):
         )
         read = {t: weights[n].array for t, n in zip(program.call.inputs, names) if n in weights}
         if program.prepare and not packed.keys() >= set(meanings):
-            self._check_bytes(program.prepare.outputs, {}, "packed weights")
+            _check_bytes(program.prepare.outputs, {}, self._most_bytes, "packed weights")
             prepare = CpuRunner(program.prepare, host.for_constants())
             prepare.workspaces.most_bytes = self._most_bytes
             arrays = prepare.run_once([read[tensor] for tensor in program.prepare.inputs])
             for meaning, array in zip(meanings, arrays):
                 packed.setdefault(meaning, array)
         kept = [*read.values(), *(packed[meaning] for meaning in meanings)]
-        return CpuRunner(program.call, host, lambda arguments: kept)
+        # As state, the weights' addresses are taken only once.
+        arguments = tuple(tensor for tensor in program.call.inputs if tensor not in read)
+        call = replace(program.call, inputs=arguments, state=(*read, *program.call.state))
+        return CpuRunner(call, host, lambda arguments: kept)
 
     def _named(self, sizes: SizeValues) -> dict[str, int]:
         return self._usual | dict(zip(self.form.free, sizes))
 
-    def _check_bytes(self, tensors: Iterable[Tensor], sizes: Mapping[Symbol, int], of: str) -> None:
-        wanted = sum(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
-        if wanted > self._most_bytes:
-            raise LimitError.of_bytes(wanted, self._most_bytes, of)
+
+def _check_bytes(
+    tensors: Iterable[Tensor], sizes: Mapping[Symbol, int], most: int, of: str
+) -> None:
+    wanted = sum(max(size_values(t.size, sizes)) * t.dtype.itemsize for t in tensors)
+    if wanted > most:
+        raise LimitError.of_bytes(wanted, most, of)

@@ -7,7 +7,8 @@
     update keys = more                              update keys = stored
 
 The graph means the same, but for the rounding, which the file's precision allows. The compiler
-then writes in place, as it does to any argument. The caller must keep `total <= capacity`.
+then writes in place, as it does to any argument. An input that grows but is no state, such as a
+mask, gets the same room. The caller must keep `total <= capacity`.
 """
 
 from __future__ import annotations
@@ -25,7 +26,9 @@ from axloom.shipping.interface import Interface
 def with_room_to_grow(graph: Graph, entry: Interface, capacity: Symbol) -> Graph:
     stored: dict[Tensor, Tensor] = {}
     """For each input that grows, and each write to one, the tensor in memory."""
-    for each, (old, _) in zip(entry.state, graph.updates):
+    for each, old in zip(entry.inputs, graph.inputs):
+        if entry.grows not in each.shape and each not in entry.state:
+            continue
         room = [capacity if n == entry.grows else e for n, e in zip(each.shape, old.shape)]
         stored[old] = replace(old, dtype=entry.stored_dtype(each), strides=dense_strides(room))
     computed = {old: Tensor(f"{old.name}_read", old.shape, old.dtype) for old in stored}

@@ -6,18 +6,26 @@ import ctypes
 import enum
 import functools
 import struct
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from axloom.costs import PARALLEL_WORK, WAKING_L2_SHARE, WAKING_WORK, serial_allowance
+from axloom.costs import (
+    PARALLEL_WORK,
+    REBOUND_SHARE,
+    REBOUND_WORK,
+    WAKING_L2_SHARE,
+    WAKING_WORK,
+    serial_allowance,
+)
 from axloom.errors import OutOfMemoryError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Symbol, size_value
 from axloom.runtime.abi import ALIGNMENT, Fault
-from axloom.runtime.cpu.code import loaded_kernel, support_code
+from axloom.runtime.cpu.code import LoadedKernel, loaded_kernel, support_code
 from axloom.runtime.cpu.llvm import LoadedCode
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.host import OpenMP
@@ -54,16 +62,29 @@ class Segment:
         slot = {item: n for n, item in enumerate([*self.buffers, *self.in_arena, *self.symbols])}
         self._tables = [_words([slot[a] for a in (*n.arguments, *n.symbols)]) for n in self.nests]
         self.arguments = [table.ctypes.data for table in self._tables]
+        # Layers are alike, so few of their nests differ in what they need at given sizes.
+        self.works = list(dict.fromkeys(nest.work for nest in self.nests))
+        alike = {(k, n.symbols): a for n, k, a in zip(self.nests, self.kernels, self.arguments)}
+        self.fixed = [(k, a) for (k, symbols), a in alike.items() if not symbols]
+        self.symbolic = [(k, a) for (k, symbols), a in alike.items() if symbols]
 
 
 class SegmentCall:
-    """A segment at given sizes. It serves one call at a time."""
+    """A segment at given sizes, or at others near them. It serves one call at a time."""
 
-    def __init__(self, segment: Segment, sizes: Mapping[Symbol, int], threads: int) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        sizes: Mapping[Symbol, int],
+        threads: int,
+        room_for: Callable[[int], int] = int,
+    ) -> None:
+        """`room_for` gives the bytes to set aside, from those that are needed."""
         self.segment, kernels = segment, segment.kernels
         self.faulty_nest = 0
         """The position of the nest that reported the latest fault."""
-        work = [size_value(nest.work, sizes) for nest in segment.nests]
+        self._work = {each: size_value(each, sizes) for each in segment.works}
+        work = [self._work[nest.work] for nest in segment.nests]
         if max(work) > _MOST_WORK:
             raise OutOfMemoryError(
                 f"tensors are too large: a kernel would take {max(work):.1e} steps"
@@ -72,6 +93,9 @@ class SegmentCall:
         self._slots = _words([0] * addresses + [sizes[symbol] for symbol in segment.symbols])
         self._write_addresses = functools.partial(
             struct.Struct(f"{len(segment.given)}Q").pack_into, self._slots.data, 0
+        )
+        self._write_sizes = functools.partial(
+            struct.Struct(f"{len(segment.symbols)}q").pack_into, self._slots.data, 8 * addresses
         )
         total = sum(work)
         self.is_brief = total < PARALLEL_WORK or (
@@ -84,18 +108,36 @@ class SegmentCall:
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
         rows = zip(kernels, segment.arguments, teams)
         self._steps = _words([field for k, a, team in rows for field in (k.address, a, *team)])
-        slots = self._slots.ctypes.data
-        self._scratch_each = max(
-            k.scratch_bytes(slots, a) for k, a in zip(kernels, segment.arguments)
-        )
+        self._slots_address = self._slots.ctypes.data
+        self._scratch_each = room_for(self._scratch_needed([*segment.fixed, *segment.symbolic]))
+        self.placed_state: weakref.ref[Any] | None = None
+        """One tensor of the state whose addresses are in the slots."""
         self._counter_bytes = len(teams) * self._threads * ALIGNMENT
         self.scratch_bytes = self._counter_bytes + self._threads * self._scratch_each
+
+    def resize(self, sizes: Mapping[Symbol, int]) -> None:
+        self._write_sizes(*map(sizes.__getitem__, self.segment.symbols))
+
+    def is_dealt_for(self, sizes: Mapping[Symbol, int]) -> bool:
+        """Whether its teams are about right for these sizes too."""
+        return all(
+            abs(size_value(work, sizes) - dealt) <= dealt // REBOUND_SHARE + REBOUND_WORK
+            for work, dealt in self._work.items()
+        )
+
+    def has_scratch_for(self, sizes: Mapping[Symbol, int]) -> bool:
+        """It is left with these sizes."""
+        self.resize(sizes)
+        return self._scratch_needed(self.segment.symbolic) <= self._scratch_each
+
+    def _scratch_needed(self, users: Iterable[tuple[LoadedKernel, int]]) -> int:
+        return max((k.scratch_bytes(self._slots_address, a) for k, a in users), default=0)
 
     def place(self, addresses: Mapping[Tensor, int], scratch: int, openmp: OpenMP | None) -> None:
         """Say where the arena's tensors and `scratch_bytes` of working memory are."""
         in_arena, start = self.segment.in_arena, len(self.segment.buffers)
         self._slots[start : start + len(in_arena)] = [addresses[tensor] for tensor in in_arena]
-        self._run = _words(self.run(self._slots.ctypes.data, scratch.__add__, openmp))
+        self._run = _words(self.run(self._slots_address, scratch.__add__, openmp))
         # Threads that race to load the launcher each get a copy, which this keeps alive.
         self._launcher_code, launch = launcher()
         self._launch = functools.partial(
@@ -156,7 +198,7 @@ def deal(
     launches: Sequence[KernelLaunch], work: Sequence[int], is_parallel: Sequence[bool], threads: int
 ) -> list[Team]:
     """A team for each nest of the launches, given its work and whether threads can share it."""
-    if threads == 1:  # Generation has new sizes at every token, so it deals at every token.
+    if threads == 1:
         return [Team(1, 0, Wait.NOTHING)] * len(work)
     teams: list[Team] = []
     were_many = False

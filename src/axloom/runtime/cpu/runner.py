@@ -3,16 +3,18 @@ takes one native call. Tensors that the framework never sees lie in an arena."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from axloom import costs
 from axloom.errors import IndexOutOfRangeError, IntegerDivisionError
 from axloom.ir.expr import Tensor, example_bytes
-from axloom.ir.index import Symbol, size_value
+from axloom.ir.index import Index, Symbol, nested_atoms, size_value
 from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.launcher import Segment, SegmentCall
 from axloom.runtime.host import Host
@@ -21,14 +23,41 @@ from axloom.runtime.runner import Picker, Runner, Stopwatch
 from axloom.runtime.workspace import BoundStep, Workspace
 
 
-class Arena(NamedTuple):
-    """The layout of a call's private memory at given sizes, and its segments at those sizes."""
+@dataclass
+class Arena:
+    """The layout of a call's private memory at given sizes, and its segments at those sizes.
+
+    Making one takes time for every nest, and each token of a generation has new sizes. So the
+    latest also serves other sizes for which it has room.
+    """
 
     calls: dict[Segment, SegmentCall]
     offsets: dict[Tensor, int]
+    room: dict[Index, int]
+    """For the bytes that a tensor takes, the fewest that any such tensor was given."""
     scratch: int
     """The offset of the kernels' scratch, which follows the tensors."""
     size: int
+    sizes: Mapping[Symbol, int]
+    """Those that its calls now have."""
+
+    def resize(self, sizes: Mapping[Symbol, int], _values: object = None) -> None:
+        if self.sizes is not sizes:
+            self.sizes = {}  # An interruption must not leave it true of only some calls.
+            for call in self.calls.values():
+                call.resize(sizes)
+            self.sizes = sizes
+
+    def has_room_for(self, sizes: Mapping[Symbol, int]) -> bool:
+        self.sizes = {}
+        fits = all(size_value(size, sizes) <= room for size, room in self.room.items())
+        return fits and all(call.has_scratch_for(sizes) for call in self.calls.values())
+
+
+def _with_spare_room(size: int) -> int:
+    fewest, most = costs.SPARE_BYTES
+    size += min(max(size, fewest), most)
+    return size + -size % ALIGNMENT
 
 
 class CpuRunner(Runner):
@@ -40,7 +69,7 @@ class CpuRunner(Runner):
         stopwatch: Stopwatch | None = None,
     ) -> None:
         """With a `stopwatch`, each launch is a native call of its own, and is timed."""
-        self._stopwatch = stopwatch
+        self._stopwatch, self._pickers = stopwatch, dict[Segment, tuple[Picker, ...]]()
         launches = [step for step in entry.steps if isinstance(step, KernelLaunch)]
         seen_outside = (t for s in entry.steps if isinstance(s, HostCall) for t in s.buffers)
         hosted = {*entry.inputs, *entry.state, *seen_outside, *entry.outputs}
@@ -49,22 +78,31 @@ class CpuRunner(Runner):
         # Only a failure runs these. They count as the last uses of what they read.
         undos = [KernelLaunch((n.undo,)) for launch in launches for n in launch.nests if n.undo]
         self._undos = [Segment([undo], hosted, set(entry.state)) for undo in undos]
-        self._bins = _share_memory([*launches, *undos], hosted)
+        self._bins = [
+            (tensors, {t.size * t.dtype.itemsize for t in tensors})
+            for tensors in _share_memory([*launches, *undos], hosted)
+        ]
         uses = [part.buffers for part in (*self.parts, *self._undos)]
         super().__init__(entry, uses, host, state)
 
-    def arena(self, sizes: Mapping[Symbol, int], threads: int) -> Arena:
+    def arena(
+        self, sizes: Mapping[Symbol, int], threads: int, room_for: Callable[[int], int] = int
+    ) -> Arena:
+        """`room_for` gives the bytes to set aside, from those that are needed at these sizes."""
         threads = threads if self._host.openmp else 1
         segments = (part for part in (*self.parts, *self._undos) if isinstance(part, Segment))
-        calls = {each: SegmentCall(each, sizes, threads) for each in segments}
+        calls = {each: SegmentCall(each, sizes, threads, room_for) for each in segments}
         offsets: dict[Tensor, int] = {}
+        room: dict[Index, int] = {}
         scratch = 0
-        for tensors in self._bins:
+        for tensors, wanted in self._bins:
             offsets.update(dict.fromkeys(tensors, scratch))
-            largest = max(size_value(t.size, sizes) * t.dtype.itemsize for t in tensors)
-            scratch += largest + -largest % ALIGNMENT
+            given = max(n if isinstance(n, int) else room_for(size_value(n, sizes)) for n in wanted)
+            given += -given % ALIGNMENT
+            room |= {n: min(room.get(n, given), given) for n in wanted if not isinstance(n, int)}
+            scratch += given
         size = scratch + max((call.scratch_bytes for call in calls.values()), default=0)
-        return Arena(calls, offsets, scratch, size)
+        return Arena(calls, offsets, room, scratch, size, sizes)
 
     def fail(
         self, arena: Arena, start: int, status: int, inputs: Sequence[Any], outputs: Sequence[Any]
@@ -74,20 +112,37 @@ class CpuRunner(Runner):
         for tensor, output in zip(self.entry.outputs, outputs):
             values[self._position[tensor]] = output
         call = next(iter(arena.calls.values()))
-        self._placed(arena, start).on_fault(lambda _: call.fail(status), call)(values)
+        self._place(arena, start)
+        self._rollback(arena).on_fault(lambda _: call.fail(status), call)(values)
 
-    def _placed(self, arena: Arena, start: int) -> _Rollback:
+    def _place(self, arena: Arena, start: int) -> None:
         addresses = {tensor: start + offset for tensor, offset in arena.offsets.items()}
         for call in arena.calls.values():
             call.place(addresses, start + arena.scratch, self._host.openmp)
+
+    def _rollback(self, arena: Arena) -> _Rollback:
         return _Rollback([self._launching(arena.calls[undo]) for undo in self._undos])
 
+    def _arena_in(self, workspace: Workspace, sizes: Mapping[Symbol, int], threads: int) -> Arena:
+        key, most = (self.entry, threads), self.workspaces.most_bytes
+        latest: Arena | None = workspace.layouts.get(key)
+        is_near = latest and all(call.is_dealt_for(sizes) for call in latest.calls.values())
+        if latest and is_near and latest.has_room_for(sizes):
+            return latest
+        # Sizes that have changed once are likely to change again.
+        arena = self.arena(sizes, threads, _with_spare_room if latest else int)
+        if latest and most is not None and arena.size > most:
+            arena = self.arena(sizes, threads)
+        self._place(arena, workspace.reserve(arena.size, most))
+        workspace.layouts[key] = arena
+        return arena
+
     def _bind(self, workspace: Workspace, values: SizeValues, threads: int) -> list[BoundStep]:
-        sizes = self.entry.conditions.bound(values)
-        arena = self.arena(sizes, threads)
-        start, calls = workspace.reserve(arena.size, self.workspaces.most_bytes), arena.calls
-        rollback = self._placed(arena, start)
-        steps = [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
+        sizes, before = self.entry.conditions.bound(values), next(reversed(workspace.steps), None)
+        arena = self._arena_in(workspace, sizes, threads)
+        rollback, calls = self._rollback(arena), arena.calls
+        steps: list[BoundStep] = [functools.partial(arena.resize, sizes)] if sizes else []
+        steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
         for number, part in enumerate(self.parts):
             if self._born[number]:
                 steps.append(rollback.on_error(self._allocating(self._born[number], sizes)))
@@ -101,24 +156,58 @@ class CpuRunner(Runner):
             if number < len(self.parts) - 1:
                 steps.append(self._releasing(self._dying[number]))
         workspace.remember((values, threads), steps, arena.size)
+        moved = (
+            [(s, now - old) for (s, now), old in zip(sizes.items(), before[0])] if before else []
+        )
+        match [(symbol, step) for symbol, step in moved if step]:
+            case [(symbol, 1)] if symbol in self._private_symbols:
+                _bind_ahead(workspace, arena, sizes, symbol, threads, steps[1:])
         return steps
 
+    @functools.cached_property
+    def _private_symbols(self) -> set[Symbol]:
+        """Those that only kernels use, and no host call or allocation."""
+        if not all(isinstance(part, Segment) for part in self.parts):
+            return set()
+        sizes = {size for born in self._born for t in born for size in (*t.shape, *t.layout)}
+        return set(self.entry.conditions.symbols).difference(*map(nested_atoms, sizes))
+
     def _launching(self, call: SegmentCall) -> BoundStep:
-        address, pick = self._host.address, self._picker(call.segment.given)
-        if not (state := call.segment.state):
+        if call.segment not in self._pickers:
+            tensors = call.segment.given, call.segment.state
+            self._pickers[call.segment] = tuple(map(self._picker, tensors))
+        address, (pick, pick_state) = self._host.address, self._pickers[call.segment]
+        if not call.segment.state:
             return lambda values: call(*map(address, pick(values)))
-        first, pick_state = self._position[state[0]], self._picker(state)
-        placed: list[weakref.ref[Any]] = []
+        first = self._position[call.segment.state[0]]
 
         def launch(values: list[Any]) -> None:
             # The tensors of a state are made together and never move, so one stands for them all.
-            if not placed or placed[0]() is not values[first]:
-                placed.clear()
+            if not call.placed_state or call.placed_state() is not values[first]:
+                call.placed_state = None
                 call.place_state(list(map(address, pick_state(values))))
-                placed.append(weakref.ref(values[first]))
+                call.placed_state = weakref.ref(values[first])
             call(*map(address, pick(values)))
 
         return launch
+
+
+def _bind_ahead(
+    workspace: Workspace,
+    arena: Arena,
+    sizes: Mapping[Symbol, int],
+    symbol: Symbol,
+    threads: int,
+    steps: Sequence[BoundStep],
+) -> None:
+    """A size that has grown by one will go on, as a text does. Binding it now takes a fraction of
+    the time that it would after a call, which empties the caches of Python's code and data."""
+    for step in range(1, costs.SIZES_BOUND_AHEAD):
+        if not arena.has_room_for(later := {**sizes, symbol: sizes[symbol] + step}):
+            break
+        workspace.keep(
+            (tuple(later.values()), threads), [functools.partial(arena.resize, later), *steps]
+        )
 
 
 def _segments_and_calls(
@@ -208,7 +297,7 @@ class _Rollback:
     def on_fault(self, launch: BoundStep, call: SegmentCall) -> BoundStep:
         """A write that can be undone runs alone, so all those before the fault are complete."""
         writes_before = []
-        for nest in call.segment.nests:
+        for nest in call.segment.nests if self._undos else ():
             writes_before.append(self._writes)
             self._writes += nest.undo is not None
         undos = self._undos[: self._writes]
