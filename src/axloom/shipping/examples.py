@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from axloom.compiler.precision.rounding import LayerPrecision
@@ -104,13 +104,15 @@ class ExampleCall:
 
     def request(self, ones: Sequence[str]) -> TraceRequest:
         sizes = {name: 1 if name in ones else max(n, 2) for name, n in self.sizes.items()}
-        return self.request_at(sizes, {name: 2 for name in sizes if name not in ones})
+        request = self.request_at(sizes, {name: 2 for name in sizes if name not in ones})
+        return replace(
+            request, examples=[e._replace(value=_resized(e, sizes)) for e in self.examples]
+        )
 
     def request_at(self, sizes: Mapping[str, int], least: Mapping[str, int]) -> TraceRequest:
-        """The sizes in `least` are free, from that value up."""
+        """The sizes in `least` are free, from that value up. The examples keep their own."""
         symbols = {name: Symbol(name, sizes[name], minimum) for name, minimum in least.items()}
-        examples = [each._replace(value=_resized(each, sizes)) for each in self.examples]
-        return TraceRequest(self._function, examples, self._arguments, sizes, symbols)
+        return TraceRequest(self._function, self.examples, self._arguments, sizes, symbols)
 
     def _arguments(self, arrays: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         values = {n: with_arrays(v, self._trees[n], arrays) for n, v in self._given.items()}

@@ -145,7 +145,7 @@ class Interface:
 
 
 def format_sizes(sizes: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+    return ", ".join(f"{name}={value}" for name, value in sizes.items() if name != CAPACITY)
 
 
 def shape_at(shape: Sequence[int | str], sizes: Mapping[str, int]) -> tuple[int, ...]:

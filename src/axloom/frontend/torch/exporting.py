@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import sympy
@@ -40,6 +41,7 @@ from axloom.shipping.container import Weight
 from axloom.shipping.encoding import refusal
 from axloom.shipping.examples import ExportTrace, TraceRequest
 from axloom.shipping.formulas import TESTS
+from axloom.shipping.interface import shape_at
 from axloom.shipping.trees import Tree, tree_of
 
 _CALL_EVAL = "For a module, call eval() first."
@@ -170,7 +172,7 @@ def _exported(flat: _Flat, request: TraceRequest) -> _Captured:
 
 def _run_once(flat: _Flat, request: TraceRequest) -> _Captured:
     env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-    sizes = {}
+    sizes: dict[str, Any] = dict(request.sizes)
     for name, symbol in request.symbols.items():
         source, kind = ConstantSource(name), DimDynamic.DYNAMIC
         made = env.create_symbol(symbol.hint, source, kind, do_not_specialize_zero_one=True)
@@ -179,10 +181,14 @@ def _run_once(flat: _Flat, request: TraceRequest) -> _Captured:
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=env) as mode:
         mode.cache_enabled = False  # With symbols, it costs more than it saves.
         fakes = [
-            torch.empty([sizes.get(n, m) for n, m in zip(shape, value.shape)], dtype=value.dtype)
+            torch.empty(shape_at(shape, sizes), dtype=value.dtype)
             for _, value, shape in request.examples
         ]
-    with _detect_attribute_assignment(flat):  # It also takes the fake tensors back out.
+    with (
+        _detect_attribute_assignment(flat),  # It also takes fake tensors back out.
+        torch.backends.nnpack.flags(enabled=False),  # It would be chosen by the batch's size.
+        mock.patch.object(torch.compiler, "_is_exporting_flag", True),
+    ):
         return _Captured(trace_function(lambda *tensors: flat(*tensors), fakes, False, {}), ())
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -114,11 +115,13 @@ def _copied(
         return type(value)(_copied(v, f"{name}.{k}", leaf, visit) for k, v in enumerate(value))
     if type(value) is dict:
         return {k: _copied(v, f"{name}.{k}", leaf, visit) for k, v in value.items()}
-    is_plain = isinstance(value, torch.Tensor | PreTrainedConfig) or callable(value)
+    is_plain = isinstance(value, torch.Tensor | torch.SymInt | PreTrainedConfig | Enum) or callable(
+        value
+    )
     if is_plain or not hasattr(value, "__dict__"):
         return leaf(name, value)
     made = copy.copy(value)
-    made.__dict__ = _copied(vars(value), name, leaf, visit)
+    vars(made).update(_copied(vars(value), name, leaf, visit))
     visit(name, made)
     return made
 
@@ -126,25 +129,17 @@ def _copied(
 class _InPlace:
     """Takes over an attention layer whose keys and values already have room for the new tokens.
 
-    A sliding window keeps the tokens that it no longer reads, so that a text can be cut back.
+    A sliding window keeps all tokens, so that a text can be cut back. Its mask hides the old ones.
     """
 
     def __init__(self, layer: Any, seen: Any) -> None:
         self._layer, self._seen = layer, seen
-        layer.update, layer.get_mask_sizes = self._update, self._mask_sizes
-        layer.get_seq_length = lambda: self._seen
+        layer.update, layer.get_seq_length = self._update, lambda: self._seen
+        layer.get_mask_sizes = lambda query_length: (self._seen + query_length, 0)
 
     def _update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        layer, first, start = self._layer, self._first_visible(), self._seen
+        layer, start = self._layer, self._seen
         self._seen = start + keys.shape[-2]
         layer.keys = layer.keys.slice_scatter(keys.to(layer.keys.dtype), -2, start)
         layer.values = layer.values.slice_scatter(values.to(layer.values.dtype), -2, start)
-        return tuple(each[..., first:, :].to(keys.dtype) for each in (layer.keys, layer.values))
-
-    def _mask_sizes(self, query_length: Any) -> tuple[Any, Any]:
-        first = self._first_visible()
-        return self._seen + query_length - first, first
-
-    def _first_visible(self) -> Any:
-        window = getattr(self._layer, "sliding_window", None)
-        return torch.sym_max(self._seen - window + 1, 0) if window else 0
+        return layer.keys.to(keys.dtype), layer.values.to(values.dtype)

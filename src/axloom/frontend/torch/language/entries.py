@@ -44,11 +44,15 @@ class Entries:
 
     @property
     def context(self) -> int | None:
+        """Past its original length, LongRoPE changes the keys of earlier tokens too."""
         config = self.model.config.get_text_config(decoder=True)
-        limits = (
-            getattr(config, n, 0) for n in ("max_target_positions", "max_position_embeddings")
-        )
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        names = "max_target_positions", "max_position_embeddings"
+        limits = [getattr(config, name, None) for name in names]
+        rotary = getattr(config, "rope_parameters", None) or {}
+        for each in (rotary, *rotary.values()):
+            if isinstance(each, dict) and each.get("rope_type") == "longrope":
+                limits.append(each["original_max_position_embeddings"])
+        return min((n for n in limits if isinstance(n, int) and n > 0), default=None)
 
     def step_call(self) -> ExampleCall:
         sizes = {**_RUNS[0], "length": _EXAMPLE_LENGTH}
@@ -122,20 +126,34 @@ class Entries:
         torch._check(sizes["length"] <= sizes["total"])
         cache = self._cache.filled(tensors, sizes)
         encoded = {n: tensors[n].to(slot.example.dtype) for n, slot in self._encoded.items()}
+        if not any("total" in slot.shape for slot in self._cache.state.values()):
+            mask = mask[:, -sizes["length"] :]  # Only attention looks at earlier tokens.
         given = {"input_ids": ids, "attention_mask": mask.long()}
         # As in `generate`, an encoder-decoder counts its own positions.
         if "position_ids" in self._parameters and not self.has_encoder:
             given["position_ids"] = positions
         result = self._forward(encoded, cache, **given)
         logits, after = result.logits.float(), leaves_of(result.cache)
-        return [(logits, logits[:, -1]), [_widened(after[name]) for name in self.state]]
+        state = []
+        for name, (_, shape) in self._cache.state.items():
+            new = _widened(after[name])
+            # Recurrent layers take a single token to be no padding, as it is in `generate`.
+            if shape[:1] == ("batch",) and "total" not in shape and sizes["length"] == 1:
+                new = torch.where(mask[:, -1].view(-1, *[1] * (new.ndim - 1)), new, tensors[name])
+            state.append(new)
+        return [(logits, logits[:, -1]), state]
 
     def _forward(self, encoded: Mapping[str, torch.Tensor], cache: Any = None, **given: Any) -> Any:
         if self.has_encoder:
             given = {f"decoder_{name}": value for name, value in given.items()}
             given["encoder_outputs"] = BaseModelOutput(encoded[_ENCODED])
             given["attention_mask"] = encoded.get(_ENCODER_MASK)
-        return self.model(**given, cache=cache, use_cache=True, return_dict=True)
+        given |= {"cache": cache, "use_cache": True, "return_dict": True}
+        # A model may use a buffer as scratch, as LongRoPE does for its frequencies.
+        buffers = {
+            n: torch.empty(t.shape, dtype=t.dtype).copy_(t) for n, t in self.model.named_buffers()
+        }
+        return torch.func.functional_call(self.model, buffers, (), given)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ from axloom.shipping.container import compact_json
 from axloom.shipping.examples import ExampleCall, ExportTrace, TraceRequest
 from axloom.shipping.interface import Interface
 from axloom.shipping.writer import FileWriter, interface_of, require_writable, variant_of
+
+_MANY_ROWS, _LONG_TEXT = 256, 1 << 16
 
 
 class _Traced(NamedTuple):
@@ -111,7 +114,7 @@ def _covering(
     `entries` is given for a step.
     """
     made: list[_Traced] = []
-    for sizes in _corners({**call.sizes, **fixed}):
+    for sizes in _corners({**call.sizes, **fixed}, entries and entries.context):
         if made:
             known = Interface.parse(compact_json(_entry(call, made))).variants
             if not all(variant.objections(sizes) for variant in known):
@@ -119,23 +122,27 @@ def _covering(
         step(f"tracing {subject}")
         least = {name: 2 if name == "length" else 1 for name, n in sizes.items() if n > 1}
         trace = from_torch.trace_once(request := call.request_at(sizes, least))
-        trace = _at_one_too(_as_step(trace, request, entries) if entries else trace, request)
+        trace = _at_corners_too(_as_step(trace, request, entries) if entries else trace, request)
         made.append(_Traced(trace, request, variant_of(trace, request)))
     return made
 
 
-def _corners(sizes: dict[str, int]) -> Iterator[dict[str, int]]:
-    """The example, with an empty cache, and both with one row."""
-    for batch in (sizes["batch"], 1):
-        yield {**sizes, "batch": batch}
-        if "total" in sizes:
-            yield {**sizes, "batch": batch, "total": sizes["length"]}
+def _corners(example: dict[str, int], context: int | None) -> Iterator[dict[str, int]]:
+    """The example first. A prompt that no trace takes whole goes in parts, so `length` stays."""
+    extremes = {
+        "batch": (1, _MANY_ROWS),
+        "total": (example.get("length", 1), context or _LONG_TEXT),
+        "source": (1,),
+    }
+    choices = ((size, *extremes.get(name, ())) for name, size in example.items())
+    return (dict(zip(example, sizes)) for sizes in itertools.product(*choices))
 
 
-def _at_one_too(trace: ExportTrace, request: TraceRequest) -> ExportTrace:
-    """`reshape` asks whether a size is 1, only to choose between a view and a copy. If any answer
-    to that question mattered, the comparison with `generate` finds it."""
-    asked = {("!=", s - 1) for n, s in request.symbols.items() if n in ("batch", "total")}
+def _at_corners_too(trace: ExportTrace, request: TraceRequest) -> ExportTrace:
+    """PyTorch asks whether a size is 1, or a slice is whole, to choose between a view and a copy.
+    The comparison with `generate` tries both answers, and so finds any code that they matter to."""
+    batch, length, total = (request.symbols.get(n, 1) for n in ("batch", "length", "total"))
+    asked = {("!=", gap) for gap in (batch - 1, total - 1, total - length, length - total)}
     return replace(trace, conditions={c: p for c, p in trace.conditions.items() if c not in asked})
 
 
