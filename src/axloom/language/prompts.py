@@ -139,9 +139,9 @@ def _mask(value: Any, name: str, shape: tuple[int, ...]) -> Mask:
     given = _rows(value, name)
     if given.shape != shape:
         raise ArgumentError(f"{name} has shape {given.shape}, but its input has {shape}")
-    if given.dtype.kind not in "biuf" or not ((mask := given == 1) | (given == 0)).all():
+    if given.dtype.kind not in "biuf" or not ((given == 1) | (given == 0)).all():
         raise ArgumentError(f"{name} must hold only 0 and 1")
-    if not mask.any(axis=-1).all():
+    if not (mask := given.astype(np.bool_)).any(axis=-1).all():
         raise ArgumentError(f"a row is empty, since its {name} is all 0")
     return mask
 

@@ -118,7 +118,7 @@ def candidates(scores: Scores, top: float, settings: Settings) -> tuple[Tokens |
         np.exp(weights, out=weights)
     if settings.top_p < 1:
         kept = _top_p(weights, settings.top_p)
-        kept = kept[weights[kept] >= settings.min_p]
+        kept = kept.compress(weights[kept] >= settings.min_p)
     elif settings.min_p:
         (kept,) = (weights >= settings.min_p).nonzero()
     else:
@@ -135,7 +135,7 @@ def _top_k(scores: Scores, k: int) -> Tokens:
         bound = np.partition(maxima, -k)[-k]
     (near,) = (scores >= bound).nonzero()
     values = scores[near]
-    return near[values >= np.partition(values, -k)[-k]]
+    return near.compress(values >= np.partition(values, -k)[-k])
 
 
 def _top_p(weights: Scores, p: float) -> Tokens:
@@ -152,4 +152,4 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     # The cut may fall among equals, of which any may go.
     (equal,) = (values == rising[dropped]).nonzero()
     is_kept[equal[: dropped - rising.searchsorted(rising[dropped])]] = False
-    return near[is_kept]
+    return near.compress(is_kept)

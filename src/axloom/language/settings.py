@@ -160,7 +160,7 @@ def parse_config(document: str) -> dict[str, Any]:
 
 def settings_of(config: Mapping[str, Any], given: Mapping[str, Any], vocabulary: int) -> Settings:
     """`None` turns a setting off, even one of the config's."""
-    merged, found = {"top_k": 50, **config, **given}, {}
+    merged, found = {"top_k": 50, **config, **given}, dict[str, Any]()
     for name, value in merged.items():
         if name not in _READERS:
             _check_is_off(name, value, name in given, name in config)

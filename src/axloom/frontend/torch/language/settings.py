@@ -15,10 +15,8 @@ _FOR_SPEECH = {"lang_to_id", "task_to_id", "no_timestamps_token_id", "forced_dec
 def generation_document(model: Any) -> str:
     """The entries that the model's own `generate` reads. Those that axloom does not support are
     kept too, so that a call which leaves them on is refused."""
-    from transformers import GenerationConfig
-
     parameters = inspect.signature(model.generate).parameters
-    read = {*vars(GenerationConfig()), *parameters} - _BOOKKEEPING
+    read = {*vars(type(model.generation_config)()), *parameters} - _BOOKKEEPING
     entries = {k: v for k, v in model.generation_config.to_dict().items() if v is not None}
     if "return_timestamps" in parameters:  # This key marks a model that transcribes speech.
         read |= _FOR_SPEECH
