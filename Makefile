@@ -25,6 +25,7 @@
 #   make bench-ops                   race every operator against eager or NumPy; takes SEED and OPS
 #   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling
 #   make bench-start-up              from process start to first answer, for exported models and the peers
+#   make bench-embeddings            race `encode` against the peers; EMBEDDINGS_ARGS=--help lists more
 #   make bench-memory                file size and resident memory of an exported model, in each precision
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
 #   make bench-sharding              race two processes against DTensor and FSDP2, and plan for 512 devices
@@ -38,6 +39,7 @@ FUNCTIONS =
 FUZZ_ARGS =
 SCHEDULES = 10000
 PASSES_ARGS =
+EMBEDDINGS_ARGS =
 OPINFO_ARGS =
 OPS =
 CHECKS =
@@ -48,7 +50,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
-.PHONY: test-slow test-hosts fuzz-sharding bench-sharding bench-overheads bench-ops
+.PHONY: test-slow test-hosts fuzz-sharding bench-sharding bench-overheads bench-ops bench-embeddings
 .PHONY: fuzz-export shipping bench-start-up bench-memory test-cuda gpu picture kernel-diff
 
 # Threads that spin while they wait would take the cores from the other test processes.
@@ -121,6 +123,9 @@ bench-overheads: $(VENV)/peers.stamp
 
 bench-start-up: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/start_up.py
+
+bench-embeddings: $(VENV)/peers.stamp
+	$(BIN)/python benchmarks/embeddings.py $(EMBEDDINGS_ARGS)
 
 bench-memory: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/resident_memory.py

@@ -18,10 +18,13 @@ from axloom.progress import progress
 from axloom.sharding.mesh import as_mesh
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from axloom.explanation.plan import Plan
     from axloom.explanation.report import Report
     from axloom.frontend.loop_kernel import LoopKernel
     from axloom.shipping.examples import Frontend
+    from axloom.shipping.interface import Interface
     from axloom.shipping.model import Model
 
 Arguments = ParamSpec("Arguments")
@@ -359,6 +362,7 @@ def export(
     free. `kwargs` are the example call's keyword arguments. With a `precision` of "bfloat16",
     "int8" or "int4", layers are rounded to it, and the file holds only their small weights. With
     `generate`, a Hugging Face model is written with its cache, and the loaded one has `generate`.
+    A `SentenceTransformer` needs no example call, and the loaded one has `encode`.
 
     >>> import axloom, numpy as np, tempfile
     >>> def totals(x):
@@ -371,8 +375,6 @@ def export(
     """
     from pathlib import Path
 
-    from axloom.shipping import exporting
-
     _require_function("export", model_or_fn)
     keywords, precision = _keywords(kwargs), checked_precision(precision)
     if generate and (keywords or dynamic):
@@ -383,8 +385,7 @@ def export(
 
             export_for_generation(model_or_fn, args, Path(path), precision)
             return
-        frontend = exporter_for(model_or_fn, (*args, keywords))
-        exporting.export(frontend, model_or_fn, args, keywords, dynamic, Path(path), precision)
+        export_call(model_or_fn, args, keywords, dynamic, Path(path), precision)
 
 
 @interruptible
@@ -410,15 +411,43 @@ def load(
 
     limits = Limits(max_bytes, max_steps)
     source = open_source(Path(path).absolute())
-    if "generation" in source.contents.documents:
-        from axloom.language.generation import LanguageModel
+    with inside(f"cannot load {source.path}"):
+        if "generation" in source.contents.documents:
+            from axloom.language.generation import LanguageModel
 
-        with inside(f"cannot load {source.path}"):
             return LanguageModel(source, limits)
+        if "embedding" in source.contents.documents:
+            from axloom.language.embeddings import EmbeddingModel
+
+            return EmbeddingModel(source, limits)
     return Model(source, limits)
 
 
-def exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Frontend:
+def export_call(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic: Any,
+    path: Path,
+    precision: str,
+    pipeline: Any = None,
+) -> Interface:
+    """`pipeline` is the sentence-transformers model that `function` was loaded from, if any."""
+    from axloom.shipping import exporting
+
+    function = getattr(function, "_orig_mod", function)  # `torch.compile` hides a module's names.
+    library = sys.modules.get("sentence_transformers")
+    if library and isinstance(function, library.SentenceTransformer):
+        pipeline = function
+    if pipeline is not None:
+        from axloom.frontend.torch.language.embeddings import export_with_embeddings
+
+        return export_with_embeddings(pipeline, function, args, kwargs, dynamic, path, precision)
+    frontend = _exporter_for(function, (*args, kwargs))
+    return exporting.export(frontend, function, args, kwargs, dynamic, path, precision)
+
+
+def _exporter_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Frontend:
     """The front end that traces this call for a file."""
     if _is_for_torch(function, arrays_in(arguments)):
         from axloom.frontend.torch import exporting as from_torch

@@ -603,3 +603,16 @@ LEAST_SPARE_TOKENS = 256
 """Room beyond a text in its key-value cache. Most replies then need no larger one."""
 KEPT_CONVERSATIONS = 4
 """Key-value caches that a model keeps between calls, if that many have run at once. Estimate."""
+
+# Embeddings.
+
+USUAL_EMBEDDED_SIZES = (16, 32), (1, 32)
+"""Texts and their tokens that `encode` is planned for: many sentences, and one query."""
+EMBEDDED_TOKENS = 1024
+"""Tokens at which a batch of texts is full. On a Zen 5, MiniLM in int8 takes 24 us a token in a
+batch of 256, 21 us in one of 1,024, and 23 us in one of 2,048."""
+PADDING_WORTH_A_CALL = 24
+"""Tokens of padding that take as long as one more call, which reads every weight. Measured on
+MiniLM in int8: 16, and more for a shape that is new."""
+TEXTS_SORTED_TOGETHER = 4096
+"""Texts that are tokenised and sorted by length at once. More would only take memory. Estimate."""

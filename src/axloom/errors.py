@@ -201,6 +201,16 @@ class LimitError(AxloomError):
         )
 
 
+class TruncationWarning(UserWarning):
+    """`encode` has left out the part of a text that lies beyond the model's `max_seq_length`.
+
+    >>> import axloom, warnings
+    >>> def encode_whole(model, texts):
+    ...     with warnings.catch_warnings(action="error", category=axloom.errors.TruncationWarning):
+    ...         return model.encode(texts)
+    """
+
+
 class IndexOutOfRangeError(IndexError, RuntimeError):
     """An index tensor points outside its axis. PyTorch raises either base, by operation.
 

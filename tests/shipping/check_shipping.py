@@ -1,10 +1,11 @@
 """Checks that need pretrained models or new virtual environments.
 
-python tests/shipping/check_shipping.py [models] [wheel] [git]
+python tests/shipping/check_shipping.py [models] [embeddings] [wheel] [git]
 
-models  MiniLM and ResNet-50 give eager's answers in an environment that has no PyTorch.
-wheel   A wheel built from the checkout runs `axloom bench` elsewhere.
-git     So does `pip install "axloom[torch] @ git+file://..."`, of the last commit.
+models      MiniLM and ResNet-50 give eager's answers in an environment that has no PyTorch.
+embeddings  There, with the `text` extra, `encode` gives sentence-transformers' embeddings.
+wheel       A wheel built from the checkout runs `axloom bench` elsewhere.
+git         So does `pip install "axloom[torch] @ git+file://..."`, of the last commit.
 """
 
 import json
@@ -33,6 +34,13 @@ assert importlib.util.find_spec("torch") is None
 model = axloom.load(sys.argv[1])
 for name in sys.argv[2:]:
     np.savez(f"{name}.out", **model(**np.load(name)))
+"""
+ENCODER = """
+import importlib.util, json, sys
+import axloom
+
+assert not any(map(importlib.util.find_spec, ["torch", "transformers"]))
+print(json.dumps(axloom.load(sys.argv[1]).encode(sys.argv[2:]).tolist()))
 """
 NUMPY_MODEL = """
 import numpy as np
@@ -115,6 +123,21 @@ def models(folder):
                 assert error < 2e-5
 
 
+def embeddings(folder):
+    from sentence_transformers import SentenceTransformer
+
+    programs, path = installed(f"{built_wheel(folder)}[text]", folder), folder / "model.axloom"
+    texts = [*(text for each in SENTENCES for text in each), "", "Far too long. " * 100]
+    wanted = SentenceTransformer(MINILM, device="cpu").encode(texts)
+    for precision, most in (("float32", 1e-5), ("int8", 0.1)):
+        export = "-m", "axloom", "export", MINILM, "-o", path, "--precision", precision
+        subprocess.run([sys.executable, *export], check=True)
+        got = json.loads(run(programs / "python", "-c", ENCODER, path, *texts, folder=folder))
+        error = np.linalg.norm(got - wanted, axis=1).max()
+        print(f"{MINILM} in {precision}: the worst embedding is off by {error:.1e} of its length")
+        assert error < most
+
+
 def bench(programs, source, folder):
     (folder / "model.py").write_text(source)
     figures = json.loads(
@@ -135,7 +158,7 @@ def git(folder):
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (models, wheel, git)}
+    checks = {check.__name__: check for check in (models, embeddings, wheel, git)}
     for name in sys.argv[1:] or checks:
         with tempfile.TemporaryDirectory() as temporary:
             checks[name](Path(temporary))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from axloom import api
 from axloom.cli import CommandError, UsageError, WrongAnswer, engines, racing
 from axloom.cli.racing import ReferenceAnswer
-from axloom.cli.subjects import Code, Exported, subject_named
+from axloom.cli.subjects import Code, Exported, pipeline_around, subject_named
 from axloom.errors import AxloomError
 from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
@@ -29,7 +29,6 @@ from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.threads import OWN_VARIABLE, thread_count
 from axloom.sharding.annotations import parse_shardings
 from axloom.sharding.mesh import Mesh
-from axloom.shipping import exporting
 from axloom.shipping.inspection import other_precision
 
 Value = TypeVar("Value")
@@ -135,12 +134,13 @@ def export(given: Namespace) -> Outcome:
         if isinstance(subject, Exported):
             raise UsageError(f"{given.model} is an exported file already")
         function, args, kwargs = subject.function, subject.args, subject.kwargs
-        frontend = api.exporter_for(function, (*args, kwargs))
+        pipeline = pipeline_around(function) if subject.is_pretrained else None
         dynamic = None if given.static else subject.dynamic
-        interface = exporting.export(frontend, function, args, kwargs, dynamic, path, precision)
+        interface = api.export_call(function, args, kwargs, dynamic, path, precision, pipeline)
     size = path.stat().st_size
     inputs = {e.name: {"dtype": e.dtype.label, "shape": e.shape} for e in interface.inputs}
     text = f"Wrote {path} ({format_bytes(size)}), which takes {interface}"
+    text += ". Its `encode` takes texts." if interface.entries else ""
     figures = {"path": str(path), "bytes": size, "inputs": inputs, "precision": precision}
     return Outcome(text, figures)
 

@@ -82,16 +82,21 @@ def _arrays(code: Code) -> list[Any]:
     return [each.detach().numpy() for each in _tensors((*code.args, *code.kwargs.values()))]
 
 
-def _onnxruntime(code: Code, quantise: Callable[[Any, str], None] | None = None) -> BoundCall:
-    """`quantise` takes the model, and writes the new one to a path."""
-    runtime, path = importlib.import_module("onnxruntime"), _onnx_file(code)
+def onnxruntime_session(path: str) -> Any:
+    runtime = importlib.import_module("onnxruntime")
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = sys.modules["torch"].get_num_threads()
+    return runtime.InferenceSession(path, settings)
+
+
+def _onnxruntime(code: Code, quantise: Callable[[Any, str], None] | None = None) -> BoundCall:
+    """`quantise` takes the model, and writes the new one to a path."""
+    path = _onnx_file(code)
     with tempfile.TemporaryDirectory() as folder:
         if quantise:
             model, path = importlib.import_module("onnx").load(path), f"{folder}/small.onnx"
             quantise(model, path)
-        session = runtime.InferenceSession(path, settings)
+        session = onnxruntime_session(path)
     inputs = zip(session.get_inputs(), _arrays(code), strict=True)
     return functools.partial(session.run, None, {each.name: array for each, array in inputs})
 
@@ -120,21 +125,28 @@ def _without_telemetry(name: str) -> Any:
     return importlib.import_module(name)
 
 
-def _openvino(
-    code: Code, floats: str = "f32", quantise: Callable[[Any, list[Any]], Any] | None = None
-) -> BoundCall:
+def openvino_request(
+    path: str, floats: str = "f32", change: Callable[[Any], Any] = lambda model: model
+) -> Any:
     """Left alone, OpenVINO computes in bfloat16 wherever the CPU has it, so `floats` is named."""
-    core, arrays = _without_telemetry("openvino").Core(), _arrays(code)
+    core = _without_telemetry("openvino").Core()
     core.set_property({"ENABLE_MMAP": False})
-    model = core.read_model(_onnx_file(code))
     settings = {
         "INFERENCE_PRECISION_HINT": floats,
         "INFERENCE_NUM_THREADS": sys.modules["torch"].get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
     }
-    model = quantise(model, arrays) if quantise else model
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return core.compile_model(change(core.read_model(path)), "CPU", settings).create_infer_request()
+
+
+def _openvino(
+    code: Code,
+    floats: str = "f32",
+    quantise: Callable[[Any, list[Any]], Any] = lambda model, arrays: model,
+) -> BoundCall:
+    arrays = _arrays(code)
+    request = openvino_request(_onnx_file(code), floats, lambda model: quantise(model, arrays))
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
 

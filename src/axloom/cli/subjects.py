@@ -7,17 +7,18 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import json
 import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from axloom.cli import CommandError, InputFlag, UsageError
+from axloom.cli import CommandError, InputFlag, UsageError, one_line
 from axloom.frontend.recognition import holds_torch
 from axloom.nesting import arrays_in
 from axloom.shipping.inspection import Inspection
@@ -38,6 +39,8 @@ class Code:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     dynamic: Any = None
+    is_pretrained: bool = False
+    """Whether the command loaded it from a Hugging Face name or folder."""
 
     @property
     def is_torch(self) -> bool:
@@ -104,7 +107,7 @@ def subject_named(
         )
     model = pretrained(str(path) if path.is_dir() else name, needs_weights)
     made_up, defaults = (inputs, {}) if inputs or generates else usual_inputs(model)
-    return _with_inputs(model, made_up, defaults, sizes, is_torch=True)
+    return replace(_with_inputs(model, made_up, defaults, sizes, is_torch=True), is_pretrained=True)
 
 
 def _from_file(path: Path, given: Mapping[str, int]) -> Exported:
@@ -224,6 +227,10 @@ def pretrained(name: str, needs_weights: bool) -> Any:
         known = [k for k in found if isinstance(k, type) and issubclass(k, torch.nn.Module)]
         kind: Any = known[0] if known else transformers.MODEL_MAPPING[type(config)]
         model, problems = _loaded(kind, name, config) if needs_weights else (None, [])
+        if problems and _sentence_modules(name):  # Its config may name a head that was dropped.
+            model, problems = _loaded(
+                kind := transformers.MODEL_MAPPING[type(config)], name, config
+            )
     except (ImportError, OSError, ValueError, KeyError, SafetensorError) as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise CommandError(f"cannot load {name} as a Hugging Face model: {cause}") from error
@@ -260,6 +267,39 @@ def _loaded(kind: Any, name: str, config: Any) -> tuple[Any, list[str]]:
     ]
     faults = {"lacks the weights": missing, "has": mismatched}
     return model.eval(), [f"it {verb} {_listing(keys)}" for verb, keys in faults.items() if keys]
+
+
+def pipeline_around(model: Any) -> Any:
+    """The sentence-transformers model that lies where `model` was loaded from, if one does."""
+    from axloom.frontend.torch.language.embeddings import warn_of_no_encode
+
+    if len(_sentence_modules(name := model.name_or_path)) < 2:
+        return None
+    try:
+        library = importlib.import_module("sentence_transformers")
+    except ImportError:
+        return warn_of_no_encode('they need pip install "axloom[models]"')
+    kind = _stored_json(name, "config_sentence_transformers.json", {}).get("model_type")
+    if kind not in (None, "SentenceTransformer"):
+        return warn_of_no_encode(f"{name} is a {kind}, not a SentenceTransformer")
+    try:
+        settings = {"device": "cpu", "model_kwargs": {"dtype": sys.modules["torch"].float32}}
+        pipeline = library.SentenceTransformer(name, trust_remote_code=False, **settings)
+    except (ImportError, OSError, ValueError, KeyError, TypeError) as error:
+        return warn_of_no_encode(f"sentence-transformers cannot load {name}: {one_line(error)}")
+    if type(getattr(pipeline[0], "model", None)) is type(model):
+        pipeline[0].model = model
+    return pipeline
+
+
+def _sentence_modules(name: str) -> Any:
+    return _stored_json(name, "modules.json", [])
+
+
+def _stored_json(name: str, file: str, default: Any) -> Any:
+    cached_file = sys.modules["transformers"].utils.cached_file
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_text("utf-8")) if path else default
 
 
 def _listing(names: list[str]) -> str:

@@ -39,6 +39,12 @@ class _Settings(NamedTuple):
     """Tokens that are not special, but are left out with those that are."""
 
 
+class Tokens(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    was_cut: bool
+
+
 class Text:
     """A file's tokenizer and chat template, each read at its first use. Threads may share it."""
 
@@ -49,8 +55,20 @@ class Text:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Nothing is cut or padded."""
-        ids: list[int] = encodings(self._tokenizer, [text], add_special_tokens)[0].ids
+        ids: list[int] = self._encodings([text], add_special_tokens)[0].ids
         return ids
+
+    def encode_cut(self, texts: Sequence[str], longest: int, side: str) -> list[Tokens]:
+        """Each text with its special tokens. One with over `longest` loses others, at `side`."""
+        rows = []
+        for text, encoding in zip(texts, self._encodings(texts, True)):
+            if is_long := len(encoding) > longest:
+                (bare,) = self._encodings([text], False)
+                with _as_file_error():
+                    bare.truncate(max(longest - (len(encoding) - len(bare)), 0), direction=side)
+                    encoding = self._tokenizer.post_process(bare)
+            rows.append(Tokens(encoding.ids, encoding.type_ids, is_long))
+        return rows
 
     def render(self, messages: Messages, **variables: Any) -> str:
         """The prompt for a reply. `variables`, such as `tools`, are for the template."""
@@ -82,7 +100,7 @@ class Text:
 
     def stream(self, skip_special_tokens: bool = True, after: Sequence[int] = ()) -> TextStream:
         """With `after`, the text continues those tokens, so its first word keeps its space."""
-        skipped = self._skipped if skip_special_tokens else frozenset()
+        skipped = self.skipped_tokens if skip_special_tokens else frozenset()
         return TextStream(self._tokenizer, skipped, self._settings.clean_up_spaces, after)
 
     def token_id(self, name: str) -> int | None:
@@ -90,16 +108,19 @@ class Text:
         token = self._settings.special_tokens.get(name)
         return None if token is None else self._tokenizer.token_to_id(token)
 
-    def new_tokenizer(self) -> Any:
-        """A `tokenizers.Tokenizer` that neither cuts nor pads, which the caller may change."""
-        splits = self._settings.split_special_tokens
-        library = _imported("tokenizers")
+    def _encodings(self, texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
+        for text in texts:
+            if not isinstance(text, str):
+                raise ArgumentError(f"a text is a string, not {reprlib.repr(text)}")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise ArgumentError(f"{reprlib.repr(text)} is not valid Unicode: {error}") from None
+        tokenizer, options = self._tokenizer, {"add_special_tokens": add_special_tokens}
         with _as_file_error():
-            tokenizer = library.Tokenizer.from_str(self._documents[TOKENIZER])
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.encode_special_tokens = splits
-        return tokenizer
+            if len(texts) == 1:  # A batch would start the library's threads.
+                return [tokenizer.encode(texts[0], **options)]
+            return list(tokenizer.encode_batch_fast(texts, **options))
 
     def _spelled(self, text: str) -> list[int]:
         """Encodes `text` as if the tokenizer had no added tokens."""
@@ -115,10 +136,18 @@ class Text:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return self.new_tokenizer()
+        splits = self._settings.split_special_tokens
+        library = _imported("tokenizers")
+        with _as_file_error():
+            tokenizer = library.Tokenizer.from_str(self._documents[TOKENIZER])
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = splits
+        return tokenizer
 
     @cached_property
-    def _skipped(self) -> frozenset[int]:
+    def skipped_tokens(self) -> frozenset[int]:
+        """The special tokens, and any others that decoding leaves out with them."""
         added = self._tokenizer.get_added_tokens_decoder()
         return self._settings.skipped | {n for n, token in added.items() if token.special}
 
@@ -194,21 +223,6 @@ class TextStream:
         for spaced in _SPACED if self._cleans_up else ():
             text = text.replace(spaced, spaced.strip())
         return text
-
-
-def encodings(tokenizer: Any, texts: Sequence[str], add_special_tokens: bool = True) -> list[Any]:
-    """A `tokenizers.Encoding` for each text."""
-    for text in texts:
-        if not isinstance(text, str):
-            raise ArgumentError(f"a text is a string, not {reprlib.repr(text)}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"{reprlib.repr(text)} is not valid Unicode: {error}") from None
-    with _as_file_error():
-        if len(texts) == 1:  # A batch would start the library's threads.
-            return [tokenizer.encode(texts[0], add_special_tokens=add_special_tokens)]
-        return list(tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
 
 def _imported(name: str) -> Any:

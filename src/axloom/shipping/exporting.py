@@ -14,11 +14,27 @@ from typing import Any
 
 from axloom.errors import ExportError
 from axloom.progress import step
-from axloom.shipping.examples import ExampleCall, Frontend
+from axloom.shipping.container import compact_json
+from axloom.shipping.examples import ExampleCall, ExportTrace, Frontend, TraceRequest
 from axloom.shipping.interface import Interface
 from axloom.shipping.writer import FileWriter, interface_of, require_writable, variant_of
 
 _MOST_SIZES_OF_ONE = 4
+
+
+class Entry:
+    """An entry point of a file, and its traces so far."""
+
+    def __init__(self, frontend: Frontend, call: ExampleCall) -> None:
+        self._frontend, self.call = frontend, call
+        self.traces: list[tuple[ExportTrace, TraceRequest]] = []
+
+    def stored(self) -> dict[str, Any]:
+        variants = [variant_of(*each) for each in self.traces]
+        return {**interface_of(self.call, self._frontend), "variants": variants}
+
+    def parsed(self) -> Interface:
+        return Interface.parse(compact_json(self.stored()))
 
 
 def export(
@@ -30,12 +46,14 @@ def export(
     path: Path,
     precision: str,
     documents: Mapping[str, str] | None = None,
+    entries: Mapping[str, Entry] = {},
 ) -> Interface:
-    function = getattr(function, "_orig_mod", function)  # `torch.compile` hides a module's names.
+    """`entries` are further entry points, which have been traced."""
     require_writable(path)
     call = ExampleCall(function, args, kwargs, dynamic, frontend.is_array)
     interface = interface_of(call, frontend)
-    writer = FileWriter(precision, [each.name for each in call.examples])
+    calls = call, *(entry.call for entry in entries.values())
+    writer = FileWriter(precision, [each.name for one in calls for each in one.examples])
 
     def variant(ones: Sequence[str]) -> tuple[dict[str, Any], str]:
         step("tracing" + (f" with {' = '.join(ones)} = 1" if ones else ""))
@@ -52,6 +70,9 @@ def export(
     interface["variants"], graphs = zip(*made)
     if (other := call.in_another_order()) and not _traces_to(made[0], frontend, other, writer):
         interface["ordered"] = call.further_keywords
+    if entries:
+        interface["entries"] = {name: entry.stored() for name, entry in entries.items()}
+        graphs += tuple(writer.encoded(*each) for e in entries.values() for each in e.traces)
     return writer.write(path, interface, graphs, documents or {})
 
 

@@ -35,8 +35,8 @@ class Model:
 
     def __init__(self, source: ModelFile, limits: Limits) -> None:
         self._source, self._limits, self._binder = source, limits, Binder(source.interface)
-        packed: dict[str, Any] = {}
-        self._plans = [Plans(source, variant, packed) for variant in source.interface.variants]
+        self._packed: dict[str, Any] = {}
+        self._plans = [Plans(source, each, self._packed) for each in source.interface.variants]
         self._prepared: dict[object, tuple[Runner, SizeValues, Fill]] = {}
         """By the shapes of the arguments."""
 

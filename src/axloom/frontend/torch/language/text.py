@@ -65,7 +65,8 @@ def documents_of(tokenizer: Any) -> dict[str, str]:
         "skipped": [
             token
             for token in sorted(tokenizer.added_tokens_decoder)
-            if backend.decode([token]) and not tokenizer.decode([token], skip_special_tokens=True)
+            if backend.decode([token])
+            and not tokenizer.decode([token], True, clean_up_tokenization_spaces=False)
         ],
     }
     return {
