@@ -76,6 +76,11 @@ few tiles are masked entirely. Estimate."""
 LARGEST_VIEW = 48
 """The most atoms in the indices of a view that is folded into its readers. A chain of reshapes and
 transposes can double their number at each step. Estimate."""
+NARROWED_SHARE = 4
+"""An axis is computed only where it is read, if that is at most one part in this many. Estimate."""
+KEYS_PER_CHUNK, MOST_CHUNKED_QUERIES = 256, 16
+"""Keys in one task of attention for a few queries, and the most queries that share them. Measured:
+on two Zen 5 cores, 128 to 1,024 keys are within 7% of each other."""
 FOLDED_BYTES = 256 << 10
 """A folded constant of more bytes is kept only if it is no larger than its inputs. Estimate."""
 IMAGE_TRANSPOSE_CYCLES, IMAGE_COPY_CYCLES, IMAGE_GATHER_CYCLES = 0.5, 0.25, 2.5
@@ -392,6 +397,10 @@ COMPUTE_BOUND_INSTRUCTIONS = 12
 """A pass with this many instructions for a vector leaves the memory system idle. Estimate."""
 PREFETCH_BYTES, REREAD_PREFETCH_BYTES = 2048, 8192
 """The prefetch distance, and that in a row which an outer loop reads again. Estimate."""
+SIDE_BY_SIDE_REGISTER_SHARE = 0.75
+"""The share of the registers for the sums of queries that read the same values. Estimate."""
+PREFETCHED_KEY_BYTES = 4096
+"""How far ahead attention for a few queries fetches its keys and values. Estimate."""
 SPARSEST_PREFETCHED_GATHER = 4
 """Elements of a row for each one that is gathered, up to which all are prefetched. Estimate."""
 PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 6144, (4, 24)

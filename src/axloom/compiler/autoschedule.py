@@ -18,6 +18,7 @@ from axloom.compiler.contraction.planner import plan_contractions
 from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.automatic.gathers import schedule_gathers
 from axloom.compiler.schedule.automatic.gradients import schedule_gradients
+from axloom.compiler.schedule.automatic.key_chunks import schedule_key_chunks
 from axloom.compiler.schedule.automatic.streaming import schedule_streaming
 from axloom.compiler.schedule.axes import Inner, roots
 from axloom.compiler.schedule.inlining import Mode, inline, inline_by_footprint
@@ -41,7 +42,10 @@ def auto_schedule(schedule: Schedule, target: Target, inlining: bool = True) -> 
     if any(map(tiled_contraction, cluster.nodes)):
         outer_loops = apply_plan(schedule, plan_contractions(cluster, target), target)
     else:
-        special = schedule_gradients(schedule, target) or schedule_gathers(schedule, target)
+        special = schedule_key_chunks(schedule, target)
+        special = (
+            special or schedule_gradients(schedule, target) or schedule_gathers(schedule, target)
+        )
         outer_loops = special or schedule_streaming(schedule, target)
     if inlining or len(schedule.stages) == 1:
         mark_parallel(schedule, outer_loops.parallel)

@@ -19,7 +19,7 @@ from typing import Generic, TypeVar
 
 from axloom import costs
 from axloom.ir.expr import Expr, Read, Tensor, is_size
-from axloom.ir.graph import Compute, Scatter
+from axloom.ir.graph import Compute, Map, Scatter
 from axloom.ir.index import (
     Atom,
     Index,
@@ -37,6 +37,14 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter
+
+
+class KeyChunk(Var):
+    """The loop over the chunks that attention's keys are cut into. Its nodes form one nest."""
+
+
+def has_key_chunks(node: Compute) -> bool:
+    return any(isinstance(axis, KeyChunk) for axis in node.axes)
 
 
 def ties(node: Compute, tensor: Tensor) -> dict[int, Var]:
@@ -69,6 +77,12 @@ def copied_tensor(body: Expr, axes: Sequence[Var]) -> Tensor | None:
     if not isinstance(body, Read) or body.at != point_of(axes):
         return None
     return body.tensor if body.tensor.shape == tuple(axis.extent for axis in axes) else None
+
+
+def element_at(node: Map, at: Sequence[Index]) -> Expr:
+    """The body of `node` at one position."""
+    moved = {a: index for a, index in zip(node.axes, at) if a is not index and a.extent != 1}
+    return Rewriter(moved)(node.body) if moved else node.body
 
 
 def point_of(axes: Iterable[Var]) -> tuple[Index, ...]:

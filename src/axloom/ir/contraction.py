@@ -15,7 +15,14 @@ from functools import cached_property
 from typing import TypeGuard
 
 from axloom import costs
-from axloom.ir.axes import has_windows, is_unguarded, offset, real_axes, repeating_loops
+from axloom.ir.axes import (
+    has_key_chunks,
+    has_windows,
+    is_unguarded,
+    offset,
+    real_axes,
+    repeating_loops,
+)
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, IndexValue, Read, When, walk, when
@@ -122,6 +129,8 @@ class Contraction:
         """Whether both factors are reused enough to repay a tile of accumulators in registers."""
         if self.node.has_panels:
             return True
+        if has_key_chunks(self.node):
+            return False
         repeating = (v for r in self.node.reads for v in repeating_loops(r) if v in self.node.axes)
         if has_windows(self.node) and any(True for _ in repeating):
             return False  # Vectors lie along its narrow groups, which `simplify/groups.py` merged.

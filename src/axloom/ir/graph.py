@@ -422,6 +422,9 @@ class Graph:
     is_loaded: bool = False
     """Whether it comes from a file. Its layers then have their precision already, and it shares
     its packed weights with the file's other graphs."""
+    is_step: bool = False
+    """Whether it is a step of generation. Its caller drops the state after a failure, so no write
+    is undone. And a query need not see what a mask hides by position, even if that is NaN."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

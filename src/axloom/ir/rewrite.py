@@ -90,6 +90,11 @@ def replacing(replacements: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
     return lambda expr: replacements.get(expr, expr)
 
 
+def with_parts(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """`expr`, with other values for some of its parts."""
+    return Rewriter(replace=lambda part: values.get(part, part))(expr)
+
+
 def redirecting(
     tensors: Mapping[Tensor, Tensor], at: Callable[[Read], tuple[Index, ...]] = lambda r: r.at
 ) -> Callable[[Expr], Expr]:

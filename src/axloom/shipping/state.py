@@ -51,7 +51,7 @@ def with_room_to_grow(graph: Graph, entry: Interface, capacity: Symbol) -> Graph
         nodes.append(_converted(final, source))
         updates.append((stored[old], final))
     inputs = tuple(stored.get(tensor, tensor) for tensor in graph.inputs)
-    return replace(graph, inputs=inputs, nodes=tuple(nodes), updates=tuple(updates))
+    return replace(graph, inputs=inputs, nodes=tuple(nodes), updates=tuple(updates), is_step=True)
 
 
 def _converted(result: Tensor, source: Tensor) -> Map:

@@ -27,9 +27,8 @@ from axloom.compiler.contraction.planner import oriented_like, plan_contractions
 from axloom.compiler.contraction.strategies import is_contiguous, packing_cycles
 from axloom.compiler.contraction.words import Grouping, grouping_of, in_words
 from axloom.compiler.schedule.axes import roots
-from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Target
-from axloom.ir.axes import is_unguarded, offset, point_of, real_axes, walks_as_one
+from axloom.ir.axes import element_at, is_unguarded, offset, point_of, real_axes, walks_as_one
 from axloom.ir.contraction import Contraction, Factor, narrowed, tiled_contraction
 from axloom.ir.expr import Expr, Read, Tensor, reads_in, walk, when
 from axloom.ir.graph import External, Map, example_count

@@ -20,7 +20,7 @@ from axloom.compiler.fusion.stages import STAGES, stages_for
 from axloom.compiler.fusion.updates import all_or_nothing, obstacles, whole_updates, with_updates
 from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.hardware import Gpu, GpuLaunch, Target
-from axloom.ir.axes import LoopGroups, real_axes, ties, with_loops
+from axloom.ir.axes import KeyChunk, LoopGroups, real_axes, ties, with_loops
 from axloom.ir.expr import Tensor
 from axloom.ir.graph import Compute, External, Graph
 from axloom.ir.index import Var
@@ -92,7 +92,7 @@ def find_kernels(
     disabled = dict.fromkeys(whole_updates(graph), Reason.DISABLED)
     copied = _copied(graph, steps, target) if merge else disabled
     steps = with_updates(graph, steps, copied)
-    if graph.updates and not isinstance(target, Gpu):
+    if graph.updates and not (graph.is_step or isinstance(target, Gpu)):
         steps = all_or_nothing(steps)
     made = tuple(step for step in steps if not isinstance(step, Kernel) or step.clusters)
     if not record:
@@ -167,7 +167,7 @@ def _loop_names(pattern: Pattern) -> dict[_Loop, Var]:
             loops.tie(first, second)
     fresh: dict[int, Var] = {}
     return {
-        (node, loop): fresh.setdefault(id(group), Var(_name(len(fresh)), loop.extent))
+        (node, loop): fresh.setdefault(id(group), _renamed(loop, len(fresh)))
         for (node, loop), group in loops.groups.items()
     }
 
@@ -188,7 +188,8 @@ def _tied_loops(pattern: Pattern) -> Iterator[tuple[_Loop, _Loop]]:
                     yield (producer, producer.axes[axis]), (node, variable)
 
 
-def _name(number: int) -> str:
+def _renamed(loop: Var, number: int) -> Var:
     letters = "ijklmnpqruvw"
     cycle, position = divmod(number, len(letters))
-    return f"{letters[position]}{cycle or ''}"
+    kind = KeyChunk if isinstance(loop, KeyChunk) else Var
+    return kind(f"{letters[position]}{cycle or ''}", loop.extent)

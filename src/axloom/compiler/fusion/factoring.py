@@ -10,7 +10,7 @@ from typing import Any
 from axloom import costs
 from axloom.ir.axes import offset, repeating_loops, shuffled_axes
 from axloom.ir.contraction import is_sum_of_products, tiled_factors
-from axloom.ir.expr import Expr, Read, Tensor, walk
+from axloom.ir.expr import Expr, Read, Tensor, When, walk, when
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce
 from axloom.ir.index import (
     Index,
@@ -35,7 +35,42 @@ def factor_axes(graph: Graph) -> Graph:
 
     A tensor's memory is unchanged, because its two new axes together span the old one.
     """
-    return replace(graph, nodes=_Factoring(graph).run())
+    rewriter = Rewriter(replace=_with_sides_simplified)
+    pairs = zip(graph.nodes, _Factoring(graph).run())
+    nodes = (
+        n if n is old or not isinstance(n, Compute) else n.rewritten(rewriter) for old, n in pairs
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _with_sides_simplified(expr: Expr) -> Expr:
+    """Each side of a choice knows the range of its loop, so a read there may keep its row.
+
+    x[h + (d + 32) // 64, (d + 32) % 64] if d < 32 else ...    =>    x[h, d + 32] if d < 32 else ...
+    """
+    if not (isinstance(expr, When) and len(expr.conditions) == 1):
+        return expr
+    (condition,) = expr.conditions
+    for loop in variables_of(condition):
+        count = condition + loop + 1
+        if isinstance(count, int) and isinstance(loop.extent, int):
+            sides = []
+            for side, start, end in zip(expr.operands, (0, count), (count, loop.extent)):
+                # A long concatenation nests its choices, whose sides have had their turn.
+                part, had = (
+                    Var(loop.name, end - start),
+                    0 if isinstance(side, When) else _quotients(side),
+                )
+                inside = Rewriter({loop: part + start})(side) if had else side
+                is_simpler = had and _quotients(inside) < had
+                sides.append(Rewriter({part: loop - start})(inside) if is_simpler else side)
+            return when(expr.conditions, *sides)
+    return expr
+
+
+def _quotients(expr: Expr) -> int:
+    atoms = (atom for each in walk([expr]) for i in each.indices for atom in nested_atoms(i))
+    return sum(isinstance(atom, Quotient) for atom in atoms)
 
 
 class _Factoring:

@@ -10,9 +10,16 @@ from typing import TypeAlias
 
 from axloom import costs
 from axloom.compiler.fusion.terms import TermLayout, fewest_tasks
-from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import has_windows, offset, point_of, real_axes, walks_as_one
+from axloom.ir.axes import (
+    element_at,
+    has_key_chunks,
+    has_windows,
+    offset,
+    point_of,
+    real_axes,
+    walks_as_one,
+)
 from axloom.ir.combiners import SUM, estimated_mean, squared_deviations
 from axloom.ir.contraction import is_sum_of_products, tiled_contraction, tiled_factors
 from axloom.ir.expr import Call, Expr, Read, Tensor, index_value, reads_in, select, when
@@ -153,6 +160,7 @@ def split_long_reductions(graph: Graph, target: Target) -> Graph:
     which thread takes them, so results repeat bit for bit.
     """
     reductions = [node for node in graph.nodes if isinstance(node, Reduce) and not node.ragged]
+    reductions = [node for node in reductions if not has_key_chunks(node)]
     readers = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
     read_once = {tensor for tensor in graph.inputs if readers[tensor] == 1}
     graph = _split(graph, _agreed_chunks(reductions, read_once, target))

@@ -27,9 +27,8 @@ from axloom.compiler.fusion.mapping import (
 from axloom.compiler.fusion.patterns import Kind, Pattern, PatternGraph, connecting
 from axloom.compiler.fusion.profit import Reason, Refusals
 from axloom.compiler.fusion.splitting import split_long_reductions
-from axloom.compiler.simplify.canonical import element_at
 from axloom.hardware import Gpu, Target
-from axloom.ir.axes import may_read_in_place
+from axloom.ir.axes import element_at, has_key_chunks, may_read_in_place
 from axloom.ir.contraction import tiled_factors
 from axloom.ir.expr import Expr, Read, Tensor, example_bytes, reads_in
 from axloom.ir.graph import Graph, Map, Scan, joined_origins
@@ -86,6 +85,9 @@ fans_out: Matcher[int] = Matcher(lambda graph, number: len(graph.consumers[numbe
 crosses_barrier = Matcher(PatternGraph.crosses_barrier)
 is_scan: Matcher[int] = Matcher(
     lambda graph, number: any(isinstance(node, Scan) for node in graph.patterns[number].nodes)
+)
+in_key_chunks: Matcher[int] = Matcher(
+    lambda graph, number: any(map(has_key_chunks, graph.patterns[number].nodes[:1]))
 )
 reads_with_offsets: Matcher[Pair] = Matcher(
     lambda graph, pair: has_offsets(graph.patterns[pair[0]], graph.patterns[pair[1]])
@@ -310,7 +312,9 @@ _SINKING_RULES = sinking.beats_a_cached_copy, sinking.beats_a_cached_chunk
 
 STAGES: dict[str, FusionStage] = {
     "sink": InTurn([Substitute(_trivial & ~is_output, pays) for pays in _SINKING_RULES]),
-    "split": Rewrite(_split),
+    "split": InTurn(
+        [Rewrite(_split), MergeEdges(both(in_key_chunks), Kind.OPAQUE, lambda *_: None)]
+    ),
     "lift": Relabel(kind(Kind.REDUCE) & ~fans_out, Kind.TREE),
     "grow": MergeEdges(both(_tree) & first(~is_output), Kind.TREE),
     "contraction epilogue": MergeEdges(

@@ -9,7 +9,7 @@ Every temporary is allocated whole, with one axis for each loop. Compaction shri
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from axloom.compiler.loops.dependences import reads_memory
@@ -87,9 +87,7 @@ def _block(stores: _Stores, items: Sequence[PlacedLoop | Placed], copies: int) -
         prefetches = [hint for hint in hints if not stores.schedule.is_temporary(hint.tensor)]
         body = _block(stores, item.body, copies * _checked_copies(item, copies))
         guards = [c for member in owners for c in _guards(member, member.loops, axis)]
-        guards += (
-            c for member in owners for c in _limit_guards(member, axis, stores.schedule.limits)
-        )
+        guards += (c for member in owners for c in _limit_guards(member, axis, stores.schedule))
         guards += stores.ragged_guards(owners[0], axis) if len(item.members) == 1 else ()
         statements += _loop(owners[-1], axis, item.mark, guards, (*prefetches, *body))
     return tuple(statements)
@@ -143,11 +141,12 @@ def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefet
             yield Prefetch(hint.tensor, offset)
 
 
-def _limit_guards(member: Placed, axis: Var, limits: Mapping[Var, Index]) -> Iterator[Index]:
+def _limit_guards(member: Placed, axis: Var, schedule: Schedule) -> Iterator[Index]:
     """Guards for `Schedule.limits`. A reduction stops at its limit, but a producer's tile may run
     past it."""
-    is_tile = member.mark(axis) is not None and not member.carries(axis)
-    for root, last in () if is_tile else limits.items():
+    mark, is_whole = member.mark(axis), member.stage in schedule.in_whole_vectors
+    may_pass = mark is Mark.VECTORIZE if is_whole else mark and not member.carries(axis)
+    for root, last in () if may_pass else schedule.limits.items():
         outer = member.loops[: member.loops.index(axis) + 1]
         last = substitute(last, {loop: member.name_of(loop) for loop in variables_of(last)})
         if member.name_of(root) in roots(axis) and variables_of(last).issubset(outer):

@@ -30,6 +30,8 @@ class Schedule:
         """The outer loops that an automatic scheduler has chosen, derived from `shared`."""
         self.limits: dict[Var, Index] = {}
         """For some roots, the last iteration that matters, in terms of the `common` loops."""
+        self.in_whole_vectors: set[Stage] = set()
+        """Stages that pass a limit to finish a vector, and so read none that is unfinished."""
         self.inputs: list[Domain] = []
         """The domains of the inputs. Only a user's schedule has them."""
         self.is_part = False

@@ -14,9 +14,8 @@ from axloom.compiler.loops.ir import Mark
 from axloom.compiler.schedule.axes import Derived, Inner, Merged, Outer, lineage, restricted, roots
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage, own_element
-from axloom.compiler.simplify.canonical import element_at
 from axloom.errors import ScheduleError
-from axloom.ir.axes import is_unguarded, point_of, real_axes, ties
+from axloom.ir.axes import element_at, is_unguarded, point_of, real_axes, ties
 from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType

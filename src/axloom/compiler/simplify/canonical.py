@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from axloom import costs
 from axloom.compiler.simplify.writes import with_old_values_saved, with_writes_in_place
-from axloom.ir.axes import copied_tensor, point_of, real_axes
+from axloom.ir.axes import copied_tensor, element_at, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import may_raise, with_dead_code_checked, with_unused_checked
 from axloom.ir.dtype import DType
@@ -54,12 +54,6 @@ def canonicalize(graph: Graph) -> Graph:
         graph = with_dead_code_checked(graph)
     live = live_nodes(graph.nodes, graph.needed)
     return with_old_values_saved(replace(graph, nodes=tuple(live)))
-
-
-def element_at(node: Map, at: Sequence[Index]) -> Expr:
-    """The body of `node` at one position."""
-    moved = {a: index for a, index in zip(node.axes, at) if a is not index and a.extent != 1}
-    return Rewriter(moved)(node.body) if moved else node.body
 
 
 class _Folder:
@@ -198,15 +192,22 @@ def _decided(expr: Expr) -> Expr:
         case Call("checking", (value, *checks)):
             checks = [each for each in map(_without_idle_lookups, checks) if may_raise([each])]
             return Call("checking", (value, *checks), value.dtype) if checks else value
-        case Call("le" | "lt" as op, (left, right)) if left.dtype is DType.INT64:
-            low, high = _as_index(left), _as_index(right)
-            if low is not None and high is not None and not lookups_in([low, high]):
-                gap = high - low - (op == "lt")
-                if is_nonnegative(gap) or is_nonnegative(-1 - gap):
-                    return const(is_nonnegative(gap), DType.BOOL)
+        case Call("le" | "lt") if (gap := gap_of(expr)) is not None:
+            if is_nonnegative(gap) or is_nonnegative(-1 - gap):
+                return const(is_nonnegative(gap), DType.BOOL)
         case Call("and", (Const(True), other) | (other, Const(True)), DType.BOOL):
             return other
     return expr
+
+
+def gap_of(comparison: Call) -> Index | None:
+    """For a `<` or a `<=` of positions, an index that is not negative just where that holds."""
+    if comparison.args[0].dtype is not DType.INT64:
+        return None
+    low, high = map(_as_index, comparison.args)
+    if low is None or high is None or lookups_in([low, high]):
+        return None
+    return high - low - (comparison.op == "lt")
 
 
 def _is_small(index: Index) -> bool:

@@ -14,8 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from axloom import costs
-from axloom.compiler.simplify.canonical import element_at
-from axloom.ir.axes import has_windows
+from axloom.ir.axes import element_at, has_windows
 from axloom.ir.contraction import decodes, is_sum_of_products
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, reads_in, walk
 from axloom.ir.graph import Graph, Map, Node, joined_origins, live_nodes

@@ -21,9 +21,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from axloom.compiler.simplify.canonical import element_at
 from axloom.compiler.simplify.padding import with_padded_image
-from axloom.ir.axes import has_windows, is_unguarded, is_window, point_of, real_axes
+from axloom.ir.axes import element_at, has_windows, is_unguarded, is_window, point_of, real_axes
 from axloom.ir.checks import can_raise, may_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import contraction_of, is_sum_of_products

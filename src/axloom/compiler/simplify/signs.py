@@ -17,10 +17,9 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from axloom import costs
-from axloom.compiler.simplify.canonical import element_at
 from axloom.compiler.simplify.constants import weights_behind
 from axloom.hardware import Target
-from axloom.ir.axes import point_of
+from axloom.ir.axes import element_at, point_of
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType

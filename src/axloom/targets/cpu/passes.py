@@ -43,7 +43,9 @@ from axloom.compiler.simplify.constants import Constants, fold_constants
 from axloom.compiler.simplify.decoding import with_weights_decoded
 from axloom.compiler.simplify.groups import with_groups_in_lanes
 from axloom.compiler.simplify.integers import multiply_as_integers
+from axloom.compiler.simplify.key_chunks import with_keys_in_chunks
 from axloom.compiler.simplify.layouts import choose_layouts
+from axloom.compiler.simplify.masks import with_hidden_keys_skipped
 from axloom.compiler.simplify.padding import (
     with_padding_multiplied,
     with_short_rows_transposed_first,
@@ -51,6 +53,7 @@ from axloom.compiler.simplify.padding import (
 from axloom.compiler.simplify.recomputation import with_recomputation_pinned
 from axloom.compiler.simplify.scans import with_scans_rounded
 from axloom.compiler.simplify.signs import match_signs
+from axloom.compiler.simplify.slices import with_only_read_parts
 from axloom.compiler.simplify.winograd import with_winograd
 from axloom.compiler.specialisation import at_short_sizes
 from axloom.errors import InvalidIRError, ScheduleError
@@ -73,7 +76,8 @@ _lowered: weakref.WeakKeyDictionary[Cluster, LoopNest] = weakref.WeakKeyDictiona
 
 
 def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Clustering:
-    graph, layers = multiply_as_integers(canonicalize(graph)), tuple[LayerPrecision, ...]()
+    graph = with_hidden_keys_skipped(canonicalize(graph)) if graph.is_step else canonicalize(graph)
+    graph, layers = multiply_as_integers(with_only_read_parts(graph)), tuple[LayerPrecision, ...]()
     if options.precision != "float32":
         rounded = round_layers(graph, options.precision)
         graph, layers = round_activations(rounded.graph, target), rounded.layers
@@ -88,6 +92,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
     graph = with_scans_rounded(with_short_rows_transposed_first(graph))
     graph = with_recomputation_pinned(follow_argument_layouts(with_weights_decoded(graph)))
     graph = with_layers_in_panels(graph, constants.tensors) if constants else graph
+    graph = graph if "fusion" in options.disable else with_keys_in_chunks(graph)
     clustering = find_kernels(graph, target, "fusion" not in options.disable, record)
     clustering = replace(clustering, layers=layers)
     clustering = (

@@ -1,0 +1,120 @@
+"""Lets the attention of a generation step skip the keys that its mask hides by their position.
+
+    mask[i, j] = 0 if j <= i + past and real[j] else -inf
+    e[i, j] = exp(s[i, j] + mask[i, j] - peak[i])
+    =>  e[i, j] = exp(s[i, j] + (0 if real[j] else -inf) - peak[i]) if j <= i + past else negligible
+
+The mask of all queries and keys is then never stored. A weight that is skipped was zero, unless its
+key was not finite, or its query is padding and the mask's fill is finite. A step may differ there.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from axloom.compiler.simplify.canonical import gap_of
+from axloom.ir.axes import element_at, point_of
+from axloom.ir.checks import can_raise
+from axloom.ir.contraction import is_sum_of_products
+from axloom.ir.dtype import DType
+from axloom.ir.expr import Call, Const, Expr, Read, Tensor, call, const, select, when
+from axloom.ir.graph import Graph, Map, Node
+from axloom.ir.index import Index, is_nonnegative, variables_of
+from axloom.ir.rewrite import substitute, with_parts
+from axloom.ir.softmax import Dataflow, Softmax, row_read
+
+_HIDING = -1e30
+"""Added to a score, this or less leaves it no weight."""
+_MOST_MAPS = 10
+"""How many maps deep a mask is followed. It bounds the size of the result."""
+_TRUE = const(True, DType.BOOL)
+
+
+def with_hidden_keys_skipped(graph: Graph) -> Graph:
+    flow = Dataflow(_normalised_late(graph))
+    new: dict[Node, Sequence[Node]] = {}
+    for softmax in flow.softmaxes():
+        terms, peak, point = softmax.terms, softmax.peak, point_of(softmax.terms.axes)
+        conditions, score = _Opener(flow, softmax).opened(softmax.score, _MOST_MAPS)
+        old, is_own = flow.map_behind(softmax.score), softmax.score.at == point
+        if not (conditions and old and is_own and flow.readers[old.result] == [peak, terms]):
+            continue
+        if old.result.shape == terms.result.shape:
+            nothing = call("negligible", const(0, score.dtype))
+            hidden = when(conditions, score, -math.inf)
+            new[old] = [Map(old.results, terms.axes, (hidden,), old.origins)]
+            new[terms] = [replace(terms, bodies=(when(conditions, terms.body, nothing),))]
+    return flow.with_replaced(new)
+
+
+class _Opener:
+    def __init__(self, flow: Dataflow, softmax: Softmax) -> None:
+        self._flow, self._key = flow, softmax.key
+        self.opened = functools.cache(self._opened)
+
+    def _opened(self, expr: Expr, depth: int) -> tuple[tuple[Index, ...], Expr]:
+        """Conditions without which `expr` is false, or hides its key; and `expr` given those."""
+        conditions, rest = tuple[Index, ...](), expr
+        match expr:
+            case Read() if depth and (node := self._flow.map_behind(expr)) and not can_raise(node):
+                conditions, rest = self.opened(element_at(node, expr.at), depth - 1)
+            case Call("le" | "lt") if (gap := gap_of(expr)) is not None and self._spares_own(gap):
+                conditions, rest = (gap,), _TRUE
+            case Call("and", sides, DType.BOOL) | Call("add", sides, DType.FLOAT32):
+                (first, left), (second, right) = (self.opened(side, depth) for side in sides)
+                conditions = first + second
+                rest = (
+                    right
+                    if left is _TRUE
+                    else left
+                    if right is _TRUE
+                    else call(expr.op, left, right)
+                )
+            case Call("select", (shown, then, Const(fill) as otherwise)) if fill <= _HIDING:
+                conditions, shown = self.opened(shown, depth)
+                rest = select(shown, then, otherwise)
+            case Call("max", (inner, Const(fill) as least)) if fill <= _HIDING:
+                conditions, inner = self.opened(inner, depth)
+                rest = call("max", inner, least)
+        return conditions, rest if conditions else expr
+
+    def _spares_own(self, condition: Index) -> bool:
+        """Whether it holds of each query and its own key. The queries are the last of the keys."""
+        key = self._key
+        return key in variables_of(condition) and any(
+            is_nonnegative(substitute(condition, {key: query + key.extent - query.extent}))
+            for query in variables_of(condition) - {key}
+        )
+
+
+def _normalised_late(graph: Graph) -> Graph:
+    """Divide by a softmax's sum after the product with the values, as `ops/attention.py` does.
+
+    p[i, j] = e[i, j] * inverse[i]
+    y[i, d] = sum over j of p[i, j] * v[j, d]   =>   (sum over j of e[i, j] * v[j, d]) * inverse[i]
+    """
+    flow, new = Dataflow(graph), dict[Node, Sequence[Node]]()
+    for softmax in flow.softmaxes():
+        for weights in (
+            each for each in flow.readers[softmax.terms.result] if isinstance(each, Map)
+        ):
+            for node in flow.readers[weights.result]:
+                if node in new or not is_sum_of_products(node):
+                    continue
+                read = row_read(node, weights.result, softmax.axis)
+                if not (read and flow.map_behind(read) and read in node.bodies[0].operands):
+                    continue
+                match element_at(weights, read.at):
+                    case Call("mul", (Read(softmax.terms.result) as term, Read() as inverse)):
+                        if inverse.variables.isdisjoint(node.over):
+                            total = Tensor(node.result.name, node.result.shape, node.result.dtype)
+                            body = with_parts(node.bodies[0], {read: term})
+                            scaled = total[point_of(node.axes)] * inverse
+                            new[node] = [
+                                replace(node, results=(total,), bodies=(body,)),
+                                Map(node.results, node.axes, (scaled,), weights.origins),
+                            ]
+    return flow.with_replaced(new)
