@@ -39,7 +39,7 @@ def replies(lines, messages=(), **given):
 def test_each_line_is_a_turn(chat):
     out, err = chat("A cat\n\nRain\n", "--system", "Hills")
     assert out == replies(["A cat", "Rain"], [{"role": "system", "content": "Hills"}])
-    assert "cut at 6 tokens, by --max-new-tokens" in err
+    assert "cut by --max-new-tokens 6" in err
 
 
 def test_a_flag_for_sampling_turns_it_on(chat):

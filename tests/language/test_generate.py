@@ -86,6 +86,14 @@ def test_ids_come_in_any_form_and_are_left_alone(model):
     np.testing.assert_array_equal(array, ROW)
 
 
+def test_settings_may_be_arrays_and_their_scalars(model):
+    given = {"max_new_tokens": 4, "num_beams": 1, "suppress_tokens": [7, 8], "temperature": 0}
+    expected = model.generate(ROW, **given)
+    for convert in (np.int64, torch.tensor):
+        actual = model.generate(ROW, **{name: convert(value) for name, value in given.items()})
+        np.testing.assert_array_equal(actual, expected)
+
+
 def test_a_seed_repeats_a_sample(model):
     first, again, other, unseeded = (
         model.generate(IDS, max_new_tokens=9, do_sample=True, seed=seed).tolist()
@@ -253,6 +261,9 @@ def test_the_context_can_be_filled_but_not_passed(model, eager, fed):
         ([[5]], {"do_sample": "no"}, "True or False"),
         ([[5]], {"do_sample": True, "temperature": 0}, "do_sample=False"),
         ([[5]], {"do_sample": True, "top_p": float("nan")}, "top_p is nan"),
+        ([[5]], {"top_k": -5}, "top_k is -5"),
+        ([[5]], {"temperature": np.ones(2)}, "temperature is"),
+        (HELLO, {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         ([[5]], {"num_return_sequences": 2}, "needs do_sample"),
         ([[5]], {"eos_token_id": [2, 999]}, "eos_token_id holds the token 999"),
         ([[5]], {"bad_words_ids": [5]}, "list of lists"),
@@ -272,6 +283,7 @@ def test_bad_input_is_named(model, prompt, given, message):
         ({"temperature": 0.7}, "temperature has no effect without do_sample"),
         ({"length_penalty": 2.0}, "length_penalty has no effect"),
         ({"max_length": 50}, "max_length has no effect beside max_new_tokens"),
+        ({"min_new_tokens": 3}, "min_new_tokens has no effect beyond"),
         ({"attention_mask": [[1, 1, 1, 1, 0]]}, "Pad on the left"),
     ],
 )

@@ -30,6 +30,9 @@ def chat(given: Namespace) -> None:
     for line in filter(str.strip, _typed_lines() if is_typed else sys.stdin):
         try:
             conversation.answer(line.rstrip("\r\n"))
+        except KeyboardInterrupt:
+            print(flush=True)
+            _note("the reply was stopped")
         except ArgumentError as error:
             if not is_typed:
                 raise
@@ -80,21 +83,18 @@ class _Chat:
         if self._context and 0 < self._context + 1 - length < most:
             most = self._context + 1 - length
         prompt = self._system + turns if self._text.has_chat_template else line
-        call, remark = Call(self._model, prompt, {**self._settings, "max_new_tokens": most}), ""
+        call = Call(self._model, prompt, {**self._settings, "max_new_tokens": most})
         try:
             with contextlib.closing(call.pieces()) as reply:
                 for piece in reply:
                     pieces.append(piece)
                     print(harmless(piece), end="", flush=True)
-            if call.decoding.live:
-                cause = "--max-new-tokens" if most == self._most else "the end of the context"
-                remark = f"the reply was cut at {most:,} tokens, by {cause}"
-        except KeyboardInterrupt:
-            remark = "the reply was stopped"
-        self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+        finally:
+            self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
         print(flush=True)
-        if remark:
-            _note(remark)
+        if call.decoding.live:
+            cause = f"--max-new-tokens {most}" if most == self._most else "the end of the context"
+            _note(f"the reply was cut by {cause}")
 
     def _fitted(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], int]:
         """The turns that leave room for a reply, and their tokens. Forgetting one changes the

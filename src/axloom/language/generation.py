@@ -113,7 +113,7 @@ class Call:
         given = _with_config(given)
         self._prompt = prompt = take_prompt(inputs, given, steps, model._text)
         choices = {k: given.pop(k) for k in speech.CHOICES if model._speech and k in given}
-        if model._speech and given.get("temperature"):  # Its own switch for sampling.
+        if model._speech and np.any(given.get("temperature")):  # Its own switch for sampling.
             given.setdefault("do_sample", True)
         settings = settings_of(model._config, given, steps.vocabulary)
         for reason in without_effect(given, settings):

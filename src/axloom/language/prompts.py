@@ -106,6 +106,8 @@ def _from_text(value: Any, given: dict[str, Any], text: Text, steps: Steps) -> P
         variables = given.pop("chat_template_kwargs", None) or {}
         if not (isinstance(variables, Mapping) and all(isinstance(k, str) for k in variables)):
             raise ArgumentError("chat_template_kwargs must be a dict with string keys")
+        for name in variables.keys() & {"messages", "self"}:
+            raise ArgumentError(f"chat_template_kwargs cannot set {name!r}")
         rows = [text.encode_chat(each, **variables) for each in prompts]
     else:
         rows = list(map(text.encode, prompts))

@@ -5,7 +5,6 @@ Names, defaults and meanings are Hugging Face's.
 
 from __future__ import annotations
 
-import numbers
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
@@ -51,7 +50,7 @@ class Settings:
 
 def _integer(least: int, most: int = fields.LARGEST) -> Callable[[Any], int]:
     def read(value: Any) -> int:
-        is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if not (is_integer and least <= value <= most):
             bounds = f"of {least} or more" if most == fields.LARGEST else f"from {least} to {most}"
             raise ValueError("an integer" if least < 0 else f"an integer {bounds}")
@@ -70,14 +69,14 @@ def _number(least: float, most: float, wanted: str) -> Callable[[Any], float]:
 
 
 def _flag(value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, bool):
         raise ValueError("True or False")
-    return bool(value)
+    return value
 
 
 def _tokens(value: Any) -> tuple[int, ...]:
     try:
-        return tuple(map(_token, value if isinstance(value, list | tuple | range) else [value]))
+        return tuple(map(_token, value if isinstance(value, list | tuple) else [value]))
     except ValueError:
         raise ValueError("a token id or a list of them") from None
 
@@ -161,12 +160,14 @@ def parse_config(document: str) -> dict[str, Any]:
 def settings_of(config: Mapping[str, Any], given: Mapping[str, Any], vocabulary: int) -> Settings:
     """`None` turns a setting off, even one of the config's."""
     merged, found = {"top_k": 50, **config, **given}, dict[str, Any]()
-    for name, value in merged.items():
+    is_greedy = _plain(merged.get("do_sample")) is not True
+    for name, value in zip(merged, map(_plain, merged.values())):
+        is_unused = is_greedy and name in _FOR_SAMPLING and (name not in given or value == 0)
         if name not in _READERS:
             _check_is_off(name, value, name in given, name in config)
-        elif value is not None and (merged.get("do_sample") or name not in _FOR_SAMPLING):
+        elif value is not None and not is_unused:
             try:
-                found[name] = _READERS[name](value.tolist() if hasattr(value, "tolist") else value)
+                found[name] = _READERS[name](value)
             except ValueError as wanted:
                 problem = f"{_subject(name, value, name in given)}, but must be {wanted}"
                 raise ArgumentError(problem) from None
@@ -183,7 +184,7 @@ def settings_of(config: Mapping[str, Any], given: Mapping[str, Any], vocabulary:
 def without_effect(given: Mapping[str, Any], settings: Settings) -> list[str]:
     """Why some of the caller's settings change nothing."""
     reasons = []
-    for name, value in given.items():
+    for name, value in zip(given, map(_plain, given.values())):
         if value is None:
             continue
         if name in _FOR_SAMPLING and not settings.do_sample and value not in (0, 1):
@@ -192,7 +193,16 @@ def without_effect(given: Mapping[str, Any], settings: Settings) -> list[str]:
             reasons.append(f"{name} has no effect without beam search")
         elif name in _OUTRANKED and getattr(settings, _OUTRANKED[name]) is not None:
             reasons.append(f"{name} has no effect beside {_OUTRANKED[name]}")
+    if (settings.min_new_tokens or 0) > (settings.max_new_tokens or fields.LARGEST):
+        reasons.append("min_new_tokens has no effect beyond max_new_tokens")
     return reasons
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's lists and numbers."""
+    if isinstance(value, list | tuple | set | range):
+        return [each.tolist() if hasattr(each, "tolist") else each for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _check_is_off(name: str, value: Any, is_given: bool, is_in_config: bool) -> None:
