@@ -378,5 +378,7 @@ def test_speech_gets_its_start_tokens_from_the_config():
     ]:
         with pytest.raises(ArgumentError, match=message):
             model.generate(sounds, **given)
+    with pytest.raises(ArgumentError, match="input_features is empty"):
+        model.generate(sounds[:0])
     with pytest.raises(ArgumentError, match=r"input_features has shape \(3, 4, 24\)"):
         model.generate(sounds.repeat(1, 1, 2))

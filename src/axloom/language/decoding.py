@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from axloom.errors import ArgumentError
-from axloom.language.prompts import Mask
+from axloom.language.prompts import Mask, check_fits
 from axloom.language.sampling import Sampler, Tokens
 from axloom.language.settings import Settings
 from axloom.language.steps import Sequences, Steps
@@ -41,10 +41,7 @@ class Decoding:
         if not (pads := [*pads, *settings.eos_token_id]) and settings.stop_strings and len(ids) > 1:
             raise ArgumentError("with stop_strings, a batch needs a pad_token_id")
         self.pad = pads[0] if pads else 0
-        if self.prompt > self._context:
-            raise ArgumentError(
-                f"the prompt has {self.prompt:,} tokens, and the context holds {self._context:,}"
-            )
+        check_fits(self.prompt, self._context)
         if self.prompt >= most:
             raise ArgumentError(
                 f"the prompt has {self.prompt:,} tokens, and max_length is {most:,}, which counts "

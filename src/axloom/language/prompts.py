@@ -17,6 +17,7 @@ from axloom.language.settings import outside_vocabulary
 from axloom.language.steps import Steps
 from axloom.language.text import Text
 from axloom.shipping.arguments import converted
+from axloom.shipping.fields import LARGEST
 from axloom.shipping.interface import Input
 
 Mask = NDArray[np.bool_]
@@ -54,7 +55,9 @@ def take_prompt(first: Any, given: dict[str, Any], steps: Steps, text: Text) -> 
     if main != "input_ids":
         # A mask over audio only tells Hugging Face where long recordings end.
         features = _array(value, inputs[main])
-        prompt = Prompt(len(features) if features.ndim else 1, encoded={main: features})
+        if not (features.size and features.ndim):
+            raise ArgumentError(f"{main} is empty: its shape is {features.shape}")
+        prompt = Prompt(len(features), encoded={main: features})
         if "attention_mask" in inputs:
             shape = features.shape[: len(inputs["attention_mask"].shape)]
             mask = np.ones(shape, bool) if mask is None else _mask(mask, "attention_mask", shape)
@@ -69,6 +72,7 @@ def take_prompt(first: Any, given: dict[str, Any], steps: Steps, text: Text) -> 
         prompt = Prompt(len(ids), ids, mask)
     if inputs:
         if prompt.ids is not None:
+            check_fits(prompt.ids.shape[1], _encoder_context(steps))
             prompt.encoded = {main: prompt.ids}
             mask = np.ones(prompt.ids.shape, bool) if mask is None else mask
         if "attention_mask" in inputs:
@@ -77,6 +81,16 @@ def take_prompt(first: Any, given: dict[str, Any], steps: Steps, text: Text) -> 
             raise ArgumentError("the model's encoder takes no attention_mask, and so no padding")
         _take_decoder_inputs(prompt, given, steps.vocabulary)
     return prompt
+
+
+def check_fits(length: int, context: float) -> None:
+    if length > context:
+        raise ArgumentError(f"the prompt has {length:,} tokens, and the context holds {context:,}")
+
+
+def _encoder_context(steps: Steps) -> int:
+    variants = steps.encoder.variants if steps.encoder else []
+    return max((v.sizes["source"].most for v in variants if "source" in v.sizes), default=LARGEST)
 
 
 def _take_decoder_inputs(prompt: Prompt, given: dict[str, Any], vocabulary: int) -> None:
