@@ -92,5 +92,12 @@ def test_a_file_that_cannot_chat_says_why(chat, tmp_path):
     axloom.export(lambda x: -x, np.ones(2), path=tmp_path / "other")
     assert "has no tokenizer" in chat("", path=bare, code=1).err
     assert "--generate" in chat("", path=tmp_path / "other", code=1).err
-    assert "takes input_features" in chat("", path=exported("transcriber")[1], code=1).err
     assert "missing" in chat("", path=tmp_path / "missing", code=1).err
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_chats_if_it_takes_text(chat):
+    path = exported("translator")[1]
+    expected = axloom.load(path).generate([{"role": "user", "content": "A"}], max_new_tokens=6)
+    assert chat("A", path=path).out == harmless(expected) + "\n"
+    assert "takes input_features" in chat("", path=exported("transcriber")[1], code=1).err

@@ -350,6 +350,7 @@ def test_an_encoder_decoder_gives_the_decoders_tokens():
     assert model.generate(texts, max_new_tokens=6) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the reply was cut")
 def test_speech_gets_its_start_tokens_from_the_config():
     eager, path = exported("transcriber")
