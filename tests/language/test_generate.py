@@ -374,6 +374,7 @@ def test_speech_gets_its_start_tokens_from_the_config():
         ({"language": "en", "is_multilingual": False}, "not multilingual"),
         ({"forced_decoder_ids": [[2, 5]]}, "positions 1, 2"),
         ({"forced_decoder_ids": [[1, 999]]}, "outside the vocabulary"),
+        ({"temperature": (0.0, 0.2)}, "temperature is"),
         ({"return_timestamps": True}, "return_timestamps"),
         ({"suppress_tokens": range(316)}, "segments by timestamps"),
     ]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -113,8 +114,8 @@ class Call:
         given = _with_config(given)
         self._prompt = prompt = take_prompt(inputs, given, steps, model._text)
         choices = {k: given.pop(k) for k in speech.CHOICES if model._speech and k in given}
-        if model._speech and np.any(given.get("temperature")):  # Its own switch for sampling.
-            given.setdefault("do_sample", True)
+        if model._speech and isinstance(temperature := given.get("temperature"), numbers.Real):
+            given.setdefault("do_sample", temperature != 0)  # As in Whisper's own `generate`.
         settings = settings_of(model._config, given, steps.vocabulary)
         for reason in without_effect(given, settings):
             warnings.warn(reason, stacklevel=3)
