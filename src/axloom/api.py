@@ -390,12 +390,19 @@ def export(
 
 @interruptible
 def load(
-    path: str | os.PathLike[str], /, *, max_bytes: int | None = None, max_steps: int | None = None
+    path: str | os.PathLike[str],
+    /,
+    *,
+    sizes: Mapping[str, int | range] | None = None,
+    max_bytes: int | None = None,
+    max_steps: int | None = None,
 ) -> Model:
     """Open a file that `export` wrote. The result is called as the original was, on NumPy arrays.
 
-    `max_bytes` and `max_steps` limit the memory and the work of a call. By default they grow with
-    the size of the weights and the arguments.
+    With `sizes`, such as `{"batch": 32, "length": range(8, 513)}`, it compiles now for every call
+    up to each number and within each range, so that none of them stalls. `max_bytes` and
+    `max_steps` limit the memory and the work of a call. By default they grow with the size of the
+    weights and the arguments.
 
     >>> import axloom, numpy as np, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -407,20 +414,21 @@ def load(
 
     from axloom.shipping.fields import inside
     from axloom.shipping.limits import Limits
-    from axloom.shipping.model import Model, open_source
+    from axloom.shipping.model import Model, open_source, with_sizes
 
     limits = Limits(max_bytes, max_steps)
     source = open_source(Path(path).absolute())
+    kind: type[Model] = Model
+    if "generation" in source.contents.documents:
+        from axloom.language.generation import LanguageModel
+
+        kind = LanguageModel
+    elif "embedding" in source.contents.documents:
+        from axloom.language.embeddings import EmbeddingModel
+
+        kind = EmbeddingModel
     with inside(f"cannot load {source.path}"):
-        if "generation" in source.contents.documents:
-            from axloom.language.generation import LanguageModel
-
-            return LanguageModel(source, limits)
-        if "embedding" in source.contents.documents:
-            from axloom.language.embeddings import EmbeddingModel
-
-            return EmbeddingModel(source, limits)
-    return Model(source, limits)
+        return with_sizes(kind(source, limits), sizes)
 
 
 def export_call(

@@ -596,6 +596,18 @@ milliseconds, which a function that is called only a few times should not pay. E
 BYTES_WORTH_FREEING = 16 << 20
 """Bytes of dead inputs for which a backward pass returns to Python, to free them. Reading that
 many takes far longer than the return. Estimate."""
+PACKED_TOGETHER_BYTES = 16 << 20
+"""A loaded model drops the file's copies each time that it has packed this much. Packing that
+takes far longer than starting it. Estimate."""
+FEWEST_REPEATS, FEWEST_REPEATED_OPERATIONS = 3, 32
+"""Layers for which one is compiled, and the operations in each. Anything shorter is likely to be a
+part of a layer, such as a projection, that should fuse with its neighbours. Estimate."""
+MOST_CALLS_TRIED = 1 << 16
+"""Combinations of the sizes stated at loading that are each checked against the plans. This many
+take about a tenth of a second."""
+MOST_STATED_PLANS, MOST_UNASKED_PLANS = 64, 3
+"""Plans of one graph that are compiled ahead: for stated sizes, and for a conversation. Any usual
+model needs a few, and one."""
 
 # Generation.
 
@@ -610,6 +622,8 @@ TOKENS_CHECKED_AHEAD = 128
 """Steps of one token whose size conditions and limits are checked at once."""
 LEAST_SPARE_TOKENS = 256
 """Room beyond a text in its key-value cache. Most replies then need no larger one."""
+LONGEST_ASSUMED_TEXT = 1 << 20
+"""Tokens that plans are made ready for, if the model has no limit of its own."""
 KEPT_CONVERSATIONS = 4
 """Key-value caches that a model keeps between calls, if that many have run at once. Estimate."""
 

@@ -115,7 +115,7 @@ def test_a_plain_call_keeps_the_models_results_and_adds_the_embedding(pair):
 
 def test_threads_share_a_model_that_compiles_nothing_further(pair, monkeypatch):
     original, model = pair[0], pickle.loads(pickle.dumps(pair[1]))
-    model._compile_ahead()
+    model._compile_for_texts()
     monkeypatch.delattr(Plans, "compile")
     calls = [TEXTS[:count] for count in range(1, 9)] + [TEXTS * 200]
     with ThreadPoolExecutor(4) as threads:

@@ -55,10 +55,8 @@ def test_any_size_from_many_threads_with_one_copy_of_the_packed_weight(layer_fil
     model = pickle.loads(pickle.dumps(axloom.load(layer_file)))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda n: assert_like_layer(model, n), [1, 2, 8, 13, 3000, 2900] * 2))
-    assert (sum(len(plans.runners) for plans in model._plans), len(model._plans[0]._packed)) == (
-        3,
-        1,
-    )
+    assert sum(len(plans.runners) for plans in model._plans) == 3
+    assert len(model._source.weights.packed) == 1
 
 
 def test_a_model_remembers_a_bounded_number_of_plans(layer_file, monkeypatch):

@@ -197,7 +197,7 @@ def test_packed_weights_go_with_their_model(shipped):
     weight = rounded_models.waves(256, 512, step=1)
     model = shipped(lambda x: x @ weight, x := np.ones((8, 256), np.float32))
     model(x)
-    (memory,) = (weakref.ref(array.base) for array in model._plans[0]._packed.values())
+    (memory,) = (weakref.ref(array.base) for array in model._source.weights.packed.values())
     del model
     gc.collect()
     assert memory() is None

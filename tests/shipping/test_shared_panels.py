@@ -37,10 +37,8 @@ def test_a_token_and_a_prompt_read_the_same_panels(tmp_path, precision, head):
         assert error(loaded(ids[:count]), model(ids[:count])) < MOST_ERROR[precision]
     source, panels = ModelFile(path), []
     for number, variant in enumerate(source.interface.variants):
-        program, _, meanings = source.compiled(
-            number, variant.example, variant.form, host_target(2)
-        )
-        read = {buffer for step in program.call.steps for buffer in step.buffers}
-        assert max(map(example_bytes, read.intersection(program.call.inputs))) < 8192
-        panels.append({m for m, t in zip(meanings, program.call.state) if example_bytes(t) > 8192})
+        compiled = source.compiled(number, variant.example, variant.form, host_target(2))
+        large = [tensor for tensor in compiled.program.call.state if example_bytes(tensor) > 8192]
+        assert compiled.weights.keys().isdisjoint(large)
+        panels.append({compiled.meanings[tensor] for tensor in large})
     assert len(panels[0]) == 3 and panels[0] == panels[1]

@@ -402,6 +402,14 @@ class External(Sealed):
         return replace(super().copied(copier), replaces_part_of=base)
 
 
+class Section(NamedTuple):
+    """The part of a graph that depends on `inputs`, and on those of no later section."""
+
+    inputs: frozenset[Tensor]
+    runs: int
+    """How many times each call runs its kernels, with other tensors for those inputs."""
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     symbols: tuple[Symbol, ...]
@@ -425,6 +433,8 @@ class Graph:
     is_step: bool = False
     """Whether it is a step of generation. Its caller drops the state after a failure, so no write
     is undone. And a query need not see what a mask hides by position, even if that is NaN."""
+    sections: tuple[Section, ...] = ()
+    """If one layer stands for many, fusion keeps it apart from what comes before and after."""
 
     @property
     def needed(self) -> tuple[Tensor, ...]:

@@ -157,7 +157,7 @@ class EmbeddingModel(Model):
 
     def __init__(self, source: ModelFile, limits: Limits) -> None:
         super().__init__(source, limits)
-        self._entry = _CompiledEntry(source, limits, self._packed)
+        self._entry = _CompiledEntry(source, limits)
         self._embedder = Embedder(source.contents.documents, self._entry.inputs, self._entry)
 
     @property
@@ -207,7 +207,7 @@ class EmbeddingModel(Model):
         """`encode`, with the model's prompt for documents if it has one."""
         return self.encode(inputs, **self._for_task("document", options))
 
-    def _compile_ahead(self) -> None:
+    def _compile_for_texts(self) -> None:
         """After this, `encode` compiles nothing and reads no tokenizer."""
         self._embedder.tokens([""])
         self._entry.compile_all()
@@ -221,7 +221,7 @@ class EmbeddingModel(Model):
 class _CompiledEntry:
     """Each graph has one plan, so no text compiles another."""
 
-    def __init__(self, source: ModelFile, limits: Limits, packed: dict[str, Any]) -> None:
+    def __init__(self, source: ModelFile, limits: Limits) -> None:
         entry: Interface = fields.one_of(ENTRY, source.interface.entries, "entry point")
         self.inputs = [each.name for each in entry.inputs]
         layouts = {(each.dtype, each.shape) for each in entry.inputs}
@@ -231,8 +231,8 @@ class _CompiledEntry:
         gives_one = not entry.state and all(each.result_count == 1 for each in entry.variants)
         expect(takes_tokens and gives_one, f"its entry point {ENTRY} does not embed tokens")
         self._entry, self._limits = entry, limits
-        self._plans = {v.graph: Plans(source, v, packed, usual=v.example) for v in entry.variants}
-        self._weight_elements = sum(w.array.size for w in source.contents.weights.values())
+        self._plans = {v.graph: Plans(source, v, usual=v.example) for v in entry.variants}
+        self._weight_elements = source.weights.elements
 
     def __call__(self, arrays: list[NDArray[np.int64]]) -> NDArray[Any]:
         runner, values = self._prepared(*arrays[0].shape)

@@ -20,6 +20,7 @@ from axloom.language.sampling import Tokens
 from axloom.language.settings import Settings, parse_config, settings_of, without_effect
 from axloom.language.steps import Sequences, Steps
 from axloom.language.text import Text, TextStream
+from axloom.shipping.ahead import Stated
 from axloom.shipping.fields import inside
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model
@@ -62,6 +63,9 @@ class LanguageModel(Model):
             f"<axloom model {name}: generates{source}, "
             f"vocabulary {steps.vocabulary:,}{context}{rounded}>"
         )
+
+    def _compile_ahead(self, stated: Stated) -> None:
+        self._steps.compile_ahead(stated)
 
     def __call__(self, inputs: Any = None, attention_mask: Any = None, /, **given: Any) -> Fields:
         """Every position's `logits`, as the original's `forward` gives for rows without padding."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,24 @@ from numpy.typing import NDArray
 from axloom import costs
 from axloom.errors import ArgumentError, LimitError
 from axloom.ir.dtype import DType
+from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.program import SizeValues, growing
 from axloom.runtime.runner import Runner
 from axloom.shipping import fields
+from axloom.shipping.ahead import (
+    Stated,
+    by_variant,
+    calls_in,
+    compile_ahead,
+    ranges_of,
+    require_within,
+    stated_calls,
+)
 from axloom.shipping.arguments import Binder
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.interface import CAPACITY, Form, Input, Interface, Variant, shape_at
 from axloom.shipping.limits import Limits
-from axloom.shipping.plans import Plans
+from axloom.shipping.plans import Calls, Plans
 from axloom.shipping.source import ModelFile
 from axloom.shipping.vocabulary import held_as
 
@@ -108,8 +118,7 @@ class Steps(Stepper):
             text = source.contents.documents.get("vocabulary", "")
             vocabulary = fields.integer(fields.parsed(text), 1)
         super().__init__(source.interface, vocabulary, limits)
-        self._source, self._packed = source, dict[str, Any]()
-        self._weight_elements = sum(w.array.size for w in source.contents.weights.values())
+        self._source = source
         self._plans: dict[object, Plans] = {}
 
     def run(
@@ -122,7 +131,10 @@ class Steps(Stepper):
     ) -> list[NDArray[Any]]:
         key = variant.graph, sizes.get("batch") == 1, result
         if (plans := self._plans.get(key)) is None:
-            plans = self._plans.setdefault(key, self._plans_for(entry, variant, *key[1:]))
+            with compilation_lock:
+                if key not in self._plans:
+                    self._compile_for_conversation(entry, sizes, result)
+            plans = self._plans[key]
         values = plans.form.values(sizes)
         return plans.runner_within(self.limits, self.elements(sizes), values)(arrays, values)
 
@@ -141,7 +153,59 @@ class Steps(Stepper):
         return runner and _Ahead(runner, [(*values[:at], n, *values[at + 1 :]) for n in totals])
 
     def elements(self, sizes: Mapping[str, int]) -> int:
-        return super().elements(sizes) + self._weight_elements
+        return super().elements(sizes) + self._source.weights.elements
+
+    def compile_ahead(self, stated: Stated) -> None:
+        """Its `length` counts all the tokens of a row, in the prompt and in the reply."""
+        step, encoder = self.step, self.encoder
+        longest = self.context or costs.LONGEST_ASSUMED_TEXT
+        own = encoder.variants[0].sizes if encoder else {}
+        ranges = ranges_of(stated, dict.fromkeys(own) | {"batch": 1, "length": longest})
+        require_within(ranges, {"length": self.context or fields.LARGEST})
+        totals = range(1, ranges["length"][-1] + 1)
+        ranges |= {"length": totals[: costs.PROMPT_CHUNK_TOKENS], "total": totals}
+        names = step.variants[0].sizes.keys()
+        expect(names <= ranges.keys(), "its step has a size that its encoder lacks")
+        calls = calls_in({name: ranges[name] for name in names})
+        calls = calls.where(calls.sizes["length"] <= calls.sizes["total"])
+        longer = calls.where(calls.sizes["length"] > 1)
+        wanted = [(step, *found, LAST_POSITION) for found in by_variant(step, calls)]
+        wanted += ((step, *found, EVERY_POSITION) for found in by_variant(step, longer))
+        if encoder:
+            sources = stated_calls(encoder, {name: ranges[name] for name in own})
+            self._compile([(encoder, *found, None) for found in sources], is_promised=True)
+        self._compile(wanted, is_promised=True)
+
+    def _compile_for_conversation(
+        self, entry: Interface, sizes: Mapping[str, int], result: int | None
+    ) -> None:
+        """With the plan for a first step come those for all that may follow it."""
+        ranges = {name: range(sizes[name], sizes[name] + 1) for name in entry.variants[0].sizes}
+        found = list(by_variant(entry, calls_in(ranges)))
+        if result == LAST_POSITION:
+            # Only a decoder's conversation goes on with further prompts.
+            lengths = range(1, 2 if self.encoder else costs.PROMPT_CHUNK_TOKENS + 1)
+            totals = range(2, (self.context or costs.LONGEST_ASSUMED_TEXT) + 1)
+            later = calls_in(ranges | {"length": lengths, "total": totals}, 256)
+            found += by_variant(entry, later.where(later.sizes["length"] < later.sizes["total"]))
+        self._compile([(entry, *each, result) for each in found], is_promised=False)
+
+    def _compile(
+        self, wanted: Iterable[tuple[Interface, Variant, Calls, int | None]], is_promised: bool
+    ) -> None:
+        """Other threads see the new plans only once they are all chosen."""
+        made, jobs = dict[object, Plans](), []
+        for entry, variant, calls, result in wanted:
+            if entry.grows:
+                calls = calls._replace(sizes={**calls.sizes, CAPACITY: calls.sizes[entry.grows]})
+            is_single = np.broadcast_to(calls.sizes.get("batch", 0) == 1, calls.length)
+            for is_alone in (True, False):
+                key, own = (variant.graph, is_alone, result), calls.where(is_single == is_alone)
+                if own.length and key not in self._plans:
+                    made[key] = made.get(key) or self._plans_for(entry, variant, is_alone, result)
+                    jobs.append((made[key], own))
+        compile_ahead(jobs, self.limits, self.elements, is_promised)
+        self._plans |= made
 
     def _plans_for(
         self, entry: Interface, variant: Variant, is_alone: bool, result: int | None
@@ -157,8 +221,8 @@ class Steps(Stepper):
         free = [name for name in variant.form.free if not (is_alone and name == "batch")]
         if entry.grows:
             free, usual = [*free, CAPACITY], {**usual, CAPACITY: usual[entry.grows]}
-        form = Form(tuple(free), None if result is None else (result,))
-        return Plans(self._source, variant, self._packed, form, usual)
+        form = Form(tuple(free), None if result is None else (result,), is_rolled=True)
+        return Plans(self._source, variant, form, usual)
 
 
 class Sequences:

@@ -6,7 +6,7 @@ shape, strides and a dtype, in terms of the symbolic sizes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -71,6 +71,11 @@ class KernelLaunch:
     @property
     def buffers(self) -> list[Tensor]:
         return list(dict.fromkeys(buffer for nest in self.nests for buffer in nest.arguments))
+
+    def only(self, kept: Container[CompiledNest]) -> KernelLaunch:
+        """For a CPU, a launch of some of the nests, of which there must be one."""
+        first, tail = (tuple(n for n in ns if n in kept) for ns in (self.independent, self.tail))
+        return KernelLaunch(first, tail) if first else KernelLaunch(tail[:1], tail[1:])
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ one thread what is now worth sharing. So a call that far outgrows every plan get
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -37,13 +38,17 @@ class Replanner(ABC):
     @abstractmethod
     def compile(self, planned: SizeValues) -> Runner: ...
 
+    def most_work(self, planned: SizeValues, conditions: SizeConditions) -> float:
+        """Of a call that the plan serves."""
+        if not self.follows_growth:
+            return math.inf
+        return max(costs.REPLAN_GROWTH * conditions.work_at(planned), costs.REPLAN_WORK)
+
     def choose(self, sizes: SizeValues) -> tuple[SizeValues, SizeConditions]:
         def serves(planned: SizeValues, conditions: SizeConditions) -> bool:
             if planned == sizes or not conditions.hold_at(sizes):
                 return planned == sizes
-            return not self.follows_growth or conditions.work_at(sizes) <= max(
-                costs.REPLAN_GROWTH * conditions.work_at(planned), costs.REPLAN_WORK
-            )
+            return conditions.work_at(sizes) <= self.most_work(planned, conditions)
 
         return next(each for each in self.candidates(sizes) if serves(*each))
 

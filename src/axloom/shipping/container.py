@@ -7,6 +7,7 @@ a mapping, which ends the process if the file is cut short meanwhile.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -27,6 +28,8 @@ from numpy.typing import NDArray
 from axloom.errors import ModelFileError
 from axloom.ir.dtype import DType
 from axloom.runtime.abi import ALIGNMENT
+from axloom.runtime.cpu.code import background
+from axloom.runtime.memory import lasting_memory
 from axloom.shipping import fields
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.vocabulary import DTYPE_NAMES, DTYPES, VERSION, held_as
@@ -35,6 +38,7 @@ _VERSION, _CHECKSUM = "axloom.version", "axloom.sha256"
 _INTERFACE, _WEIGHTS, _GRAPH = "axloom.interface", "axloom.weights", "axloom.graph.{}"
 _DOCUMENT = "axloom.document."
 _LENGTH_BYTES, _MOST_HEADER_BYTES = 8, 100_000_000
+_OWN_PAGES_BYTES, _CHUNK_BYTES = 1 << 15, 1 << 22
 _NO_SAFETENSORS = "it is cut short, damaged or no safetensors file"
 
 Checked = TypeVar("Checked")
@@ -99,12 +103,8 @@ def read_from(file: BufferedIOBase) -> Contents:
     """The weights are read-only copies. A write to the file meanwhile fails their checksums."""
     metadata, stored, size = _header(file)
     version, (texts, documents) = _checked_version(metadata), _checked_texts(metadata)
-    padded = np.empty(size + ALIGNMENT, np.uint8)
-    memory = padded[-padded.ctypes.data % ALIGNMENT :][:size]
-    expect(file.readinto(memory.data) == size, _NO_SAFETENSORS)
-    padded.flags.writeable = memory.flags.writeable = False
     with inside("its weights"):
-        weights = _weights(memory, fields.typed(fields.parsed(texts[1]), dict), stored)
+        weights = _weights(file, fields.typed(fields.parsed(texts[1]), dict), stored, size)
     return Contents(texts[0], texts[2:], weights, version, documents, metadata[_CHECKSUM])
 
 
@@ -226,25 +226,47 @@ def _digest(texts: Iterable[str], documents: Mapping[str, str]) -> str:
 
 
 def _weights(
-    memory: NDArray[np.uint8], listed: dict[str, Any], stored: Mapping[str, _Stored]
+    file: BufferedIOBase, listed: dict[str, Any], stored: Mapping[str, _Stored], size: int
 ) -> dict[str, Weight]:
+    """The file is at the start of its tensors. One thread reads while another checks."""
     expect(listed.keys() == stored.keys(), "they are not the tensors that the file holds")
-    weights = {}
-    for name, found in stored.items():
-        with inside(fields.text(name)):
-            entry = fields.record(listed[name], "dtype shape crc32")
-            dtype = fields.one_of(entry["dtype"], DTYPES, "dtype")
-            shape = [
-                fields.integer(n, 0) for n in fields.items(entry["shape"], 0, fields.MOST_AXES)
-            ]
-            end = found.start + math.prod(shape) * dtype.itemsize
-            expected = _Stored(found.start, end, _stored_dtype(dtype), shape)
-            expect(found == expected, "its dtype or shape has been changed")
-            fields.integer(math.prod(max(n, 1) for n in shape))
-            array: NDArray[Any] = np.ndarray(shape, held_as(dtype).numpy, memory, found.start)
-            expect(zlib.crc32(array.data) == entry["crc32"], "it is damaged or has been edited")
-            weights[name] = Weight(dtype, array if array.flags.aligned else array.copy())
-    return weights
+    weights, checks = {}, {}
+    with background(is_worth_it=size > _CHUNK_BYTES) as start:
+        for name, found in sorted(stored.items(), key=lambda each: each[1][:2]):
+            with inside(fields.text(name)):
+                entry = fields.record(listed[name], "dtype shape crc32")
+                dtype = fields.one_of(entry["dtype"], DTYPES, "dtype")
+                given = fields.items(entry["shape"], 0, fields.MOST_AXES)
+                shape = [fields.integer(n, 0) for n in given]
+                end = found.start + math.prod(shape) * dtype.itemsize
+                expected = _Stored(found.start, end, _stored_dtype(dtype), shape)
+                expect(found == expected, "its dtype or shape has been changed")
+                fields.integer(math.prod(max(n, 1) for n in shape))
+                memory, checks[name] = _read(file, end - found.start, start)
+                weights[name] = Weight(dtype, np.ndarray(shape, held_as(dtype).numpy, memory))
+        for name, checksum in checks.items():
+            is_right = checksum() == listed[name]["crc32"]
+            expect(is_right, f"{name}: it is damaged or has been edited")
+    return {name: weights[name] for name in listed}
+
+
+def _read(
+    file: BufferedIOBase, size: int, start: Callable[[Callable[[], int]], Callable[[], int]]
+) -> tuple[memoryview, Callable[[], int]]:
+    """The next bytes, and a function that waits for their checksum. Large ones get pages of their
+    own, which go back to the system once the weight has been packed."""
+    if size >= _OWN_PAGES_BYTES:
+        memory = memoryview(lasting_memory(size))
+    else:
+        padded = np.empty(size + ALIGNMENT, np.uint8)
+        memory = padded[-padded.ctypes.data % ALIGNMENT :][:size].data
+    checksum: Callable[[], int] = int
+    for offset in range(0, size, _CHUNK_BYTES):
+        chunk = memory[offset : offset + _CHUNK_BYTES]
+        expect(file.readinto(chunk) == len(chunk), _NO_SAFETENSORS)
+        job = functools.partial(zlib.crc32, chunk, checksum())
+        checksum = start(job) if size >= _OWN_PAGES_BYTES else job
+    return memory.toreadonly(), checksum
 
 
 def _stored_dtype(dtype: DType) -> str:

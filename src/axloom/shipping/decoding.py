@@ -6,17 +6,19 @@ through `Confinement`. None of the file's names reaches the generated code.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from axloom.compiler.precision.rounding import LayerPrecision
+from axloom.errors import ModelFileError
 from axloom.ir.builder import copy_into
 from axloom.ir.combiners import ARGMAX, ARGMIN, Combiner
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Tensor, call, const, index_value, lookup, select, walk, when
-from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter, Sort
+from axloom.ir.graph import Compute, Graph, Map, Origin, Reduce, Scan, Scatter, Section, Sort
 from axloom.ir.index import Index, Symbol, Var, dense_strides, hint
 from axloom.ir.magnitudes import Magnitudes
 from axloom.ir.verify import verify_graph
@@ -24,13 +26,14 @@ from axloom.ir.work import work_of
 from axloom.runtime.program import SizeConditions
 from axloom.shipping import fields
 from axloom.shipping.confinement import Assumptions, Confinement
-from axloom.shipping.container import Contents
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.formulas import IndexReader
-from axloom.shipping.interface import CAPACITY, Form, Input, Interface
+from axloom.shipping.interface import CAPACITY, Form, Interface
+from axloom.shipping.repeats import Rolled, with_repeats_rolled
 from axloom.shipping.state import with_room_to_grow
 from axloom.shipping.trees import SPECIAL_FLOATS
 from axloom.shipping.vocabulary import COMBINERS, DTYPES, FUNCTIONS, PRECISION_NAMES
+from axloom.shipping.weights import Layout
 
 _KEYS = {
     "map": ("", ""),
@@ -56,35 +59,75 @@ class Decoded:
     precision: str
     layers: tuple[LayerPrecision, ...]
     """Only `explain` reads these."""
+    rolled: Rolled
+    """If the graph has one layer for many: its further inputs and outputs, and what they mean."""
+    argument_count: int
 
 
 def decode(
-    contents: Contents, interface: Interface, number: int, sizes: Mapping[str, int], form: Form
+    source: str,
+    weights: Mapping[str, Layout],
+    interface: Interface,
+    number: int,
+    sizes: Mapping[str, int],
+    form: Form,
 ) -> Decoded:
-    """Graph `number`, to be planned for `sizes`."""
+    """Graph `number`, whose JSON is `source`, to be planned for `sizes`."""
     entry, variant = interface.graphs[number]
     least = {name: size.least for name, size in variant.sizes.items()}
     symbols = {n: Symbol(f"s{k}", sizes[n], least.get(n, 1)) for k, n in enumerate(form.free)}
-    with inside(f"graph {number}"):
-        top = fields.record(fields.parsed(contents.graphs[number]), "operations outputs", "layers")
-        named: dict[str, Index] = {name: symbols.get(name, sizes[name]) for name in variant.sizes}
-        reader = _GraphReader(contents, entry, named)
-        for position, operation in enumerate(fields.items(top["operations"])):
+    named: dict[str, Index] = {name: symbols.get(name, sizes[name]) for name in variant.sizes}
+
+    def decoded(body: Rolled) -> Decoded:
+        reader = _GraphReader(weights, entry, named, body)
+        for position, operation in enumerate(body.operations):
             with inside(f"operation {position}"):
                 reader.add(operation)
-        count = variant.result_count + len(entry.state)
         with inside("its outputs"):
-            graph = reader.finish(fields.items(top["outputs"], count, count), entry.state)
+            graph = replace(reader.finish(), symbols=tuple(symbols.values()), is_loaded=True)
         with inside("its layers"):
             layers = tuple(map(_layer, fields.items(top.get("layers", []))))
-        graph = replace(graph, symbols=tuple(symbols.values()), is_loaded=True)
-        if form.results is not None:
-            graph = replace(graph, outputs=tuple(graph.outputs[k] for k in form.results))
         if CAPACITY in symbols:
             graph = with_room_to_grow(graph, entry, symbols[CAPACITY])
         verify_graph(graph)
-        conditions = size_conditions(graph.symbols, reader.nodes, tuple(reader.assumptions.sizes))
-    return Decoded(graph, list(reader.inputs), conditions, interface.precision, layers)
+        names, nodes = list(reader.inputs), reader.nodes
+        conditions = size_conditions(graph.symbols, nodes, tuple(reader.assumptions.sizes))
+        conditions = replace(conditions, work=conditions.work + reader.repeated_work)
+        graph = replace(graph, sections=_sections(body, dict(zip(names, graph.inputs))))
+        precision, count = interface.precision, len(entry.inputs)
+        return Decoded(graph, names, conditions, precision, layers, body, count)
+
+    with inside(f"graph {number}"):
+        top = fields.record(fields.parsed(source), "operations outputs", "layers")
+        count, state = variant.result_count, [each.name for each in entry.state]
+        with inside("its outputs"):
+            outputs = fields.items(top["outputs"], count + len(state), count + len(state))
+        results = [outputs[k] for k in (range(count) if form.results is None else form.results)]
+        operations = fields.items(top["operations"])
+        whole = Rolled.whole(operations, results, dict(zip(state, outputs[count:])))
+        if form.is_rolled and (
+            short := with_repeats_rolled(whole, _kinds(entry, weights), weights)
+        ):
+            # The whole graph gives the right place of an error, or may turn out to have none.
+            with contextlib.suppress(ModelFileError), inside("its layers"):
+                return decoded(short)
+        return decoded(whole)
+
+
+def _kinds(entry: Interface, weights: Mapping[str, Layout]) -> dict[str, object]:
+    """Equal for the inputs that one layer's kernels can take in turn."""
+    kinds: dict[str, object] = {name: str(layout) for name, layout in weights.items()}
+    state = set(entry.state)
+    for each in entry.inputs:
+        has_room = entry.grows in each.shape and each not in state  # Its stand-in would have none.
+        kinds[each.name] = each.name if has_room else each in state, each.dtype.label, each.shape
+    return kinds
+
+
+def _sections(rolled: Rolled, inputs: Mapping[str, Tensor]) -> tuple[Section, ...]:
+    runs = [1, *(count for each in rolled.repeats for count in (each.count, 1))]
+    own = (frozenset(inputs[name] for name in names) for names in rolled.sections)
+    return tuple(map(Section, own, runs)) if rolled.repeats else ()
 
 
 def size_conditions(
@@ -97,26 +140,45 @@ def size_conditions(
 
 
 class _GraphReader:
-    def __init__(self, contents: Contents, interface: Interface, sizes: dict[str, Index]) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, Layout],
+        interface: Interface,
+        sizes: dict[str, Index],
+        rolled: Rolled,
+    ) -> None:
         self.assumptions = Assumptions()
         self.sizes = IndexReader(sizes, self.assumptions.add)
         self.inputs: dict[str, Tensor] = {}
-        self._weights, self._confinement = contents.weights, Confinement(self.assumptions)
+        self._weights, self._confinement = weights, Confinement(self.assumptions)
+        self._rolled, self._frozen = rolled, set[Tensor]()
         self._computed: list[Tensor] = []
+        self._operations: list[Compute] = []
         self.nodes: list[Compute] = []
         self._barriers: set[Tensor] = set()
         for each in interface.inputs:
             expect(each.name not in self._weights, f"{each.name} is an input and a weight")
             self._input(each.name, self.extents(list(each.shape)), each.dtype)
-        self._argument_count = len(self.inputs)
+
+    @property
+    def repeated_work(self) -> Index:
+        """Of the layers that are left out."""
+        return sum(
+            (each.count - 1) * sum(work_of(self._operations[k]) for k in each.operations)
+            for each in self._rolled.repeats
+        )
 
     def tensor(self, reference: Any) -> Tensor:
         if type(reference) is int:
             expect(0 <= reference < len(self._computed), f"tensor {reference} is not yet computed")
             return self._computed[reference]
         if fields.typed(reference, str) not in self.inputs:
-            weight = fields.one_of(reference, self._weights, "input or weight")
-            self._input(reference, weight.array.shape, weight.dtype)
+            like = self._rolled.stand_ins.get(reference, reference)
+            if like in self._weights or like is reference:
+                dtype, shape = fields.one_of(like, self._weights, "input or weight")
+                self._frozen.add(self._input(reference, shape, dtype))
+            else:
+                self._input(reference, (other := self.tensor(like)).shape, other.dtype)
         return self.inputs[reference]
 
     def extents(self, formulas: Any) -> tuple[Index, ...]:
@@ -164,25 +226,30 @@ class _GraphReader:
         elif combiner:
             node = Scan(*common, fields.integer(given["axis"], 0, len(shape) - 1), combiner)
         self.nodes.append(self._confinement.confined(node))
+        self._operations.append(self.nodes[-1])
         if fields.typed(given.get("barrier", False), bool):
             results = tuple(map(self._pinned, results))
             self._barriers.update(results)
         self._computed += results
 
-    def finish(self, references: list[Any], state: Sequence[Input]) -> Graph:
-        values = tuple(self._pinned(self.tensor(each)) for each in references)
-        expect(all(t.dtype is not DType.BFLOAT16 for t in values), "NumPy has no bfloat16")
-        inputs, count = tuple(self.inputs.values()), len(values) - len(state)
-        updates = tuple((self.inputs[each.name], new) for each, new in zip(state, values[count:]))
-        for each, (old, new) in zip(state, updates):
-            is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
-            expect(is_alike, f"the new value of {each.name} has another shape or dtype")
-        barriers = frozenset(self._barriers)
-        graph = Graph((), inputs, tuple(self.nodes), values[:count], updates, barriers)
-        return replace(graph, weights=frozenset(inputs[self._argument_count :]))
+    def finish(self) -> Graph:
+        rolled = self._rolled
+        outputs = tuple(self._pinned(self.tensor(each)) for each in rolled.outputs)
+        state = {name: self._pinned(self.tensor(new)) for name, new in rolled.state.items()}
+        given = (*(outputs[number] for number, _ in rolled.results), *state.values())
+        expect(all(t.dtype is not DType.BFLOAT16 for t in given), "NumPy has no bfloat16")
+        carried = {n: outputs[k] for r in rolled.repeats for n, (_, k) in r.carried.items()}
+        for name, new in (state | carried).items():
+            is_alike = (self.inputs[name].shape, self.inputs[name].dtype) == (new.shape, new.dtype)
+            expect(is_alike, f"the new value of {name} has another shape or dtype")
+        inputs, barriers = tuple(self.inputs.values()), frozenset(self._barriers)
+        updates = tuple((self.inputs[name], new) for name, new in state.items())
+        graph = Graph((), inputs, tuple(self.nodes), outputs, updates, barriers)
+        return replace(graph, weights=frozenset(self._frozen))
 
-    def _input(self, name: str, shape: tuple[Index, ...], dtype: DType) -> None:
+    def _input(self, name: str, shape: tuple[Index, ...], dtype: DType) -> Tensor:
         self.inputs[name] = Tensor(f"x{len(self.inputs)}", shape, dtype, dense_strides(shape))
+        return self.inputs[name]
 
     def _pinned(self, tensor: Tensor) -> Tensor:
         pinned = Tensor(f"p{len(self.nodes)}", tensor.shape, tensor.dtype, tensor.layout)

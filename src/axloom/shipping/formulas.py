@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -83,18 +83,26 @@ def joined(name: str, parts: list[Formula]) -> Formula:
 
 
 def value_of(formula: Formula, sizes: Mapping[str, int]) -> int:
-    """For a formula that `IndexReader` has accepted, and that names only sizes."""
+    """For a formula that `IndexReader` has accepted. It names only sizes, which may be arrays."""
     if isinstance(formula, int):
         return formula
     if isinstance(formula, str):
         return sizes[formula]
     values = [value_of(part, sizes) for part in formula[1:]]
     if formula[0] == "floordiv":  # A condition of its own refuses a divisor below 1.
-        return values[0] // max(values[1], 1)
-    return sum(values) if formula[0] == "add" else _FOLDS[formula[0]](values)
+        return values[0] // -_smaller(-values[1], -1)
+    return functools.reduce(_FOLDS[formula[0]], values)
 
 
-_FOLDS: dict[str, Callable[[list[int]], int]] = {"mul": math.prod, "min": min}
+def _smaller(left: int, right: int) -> int:
+    return right + (left - right) * (left < right)
+
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "min": _smaller,
+}
 
 
 class IndexReader:

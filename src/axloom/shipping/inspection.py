@@ -21,9 +21,9 @@ from axloom.sharding.annotations import Goal, MeshDims, pin_by_name, require_mat
 from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
+from axloom.shipping.host import ModelHost
 from axloom.shipping.interface import Form
 from axloom.shipping.model import Model, bound_call
-from axloom.shipping.plans import ModelHost
 from axloom.shipping.source import ModelFile
 
 _MOST_INTERPRETED = 1 << 24

@@ -52,6 +52,8 @@ class Form(NamedTuple):
     """The sizes that stay symbols. The others are fixed."""
     results: tuple[int, ...] | None = None
     """The numbers of the results to compute, if not all."""
+    is_rolled: bool = False
+    """Whether one layer may be compiled for all that are like it. Layers then do not fuse."""
 
     def values(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple([sizes[name] for name in self.free])

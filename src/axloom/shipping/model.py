@@ -15,7 +15,9 @@ from axloom.runtime.program import SizeValues
 from axloom.runtime.replanning import REMEMBERED_SIZES
 from axloom.runtime.runner import Runner
 from axloom.shipping import container
+from axloom.shipping.ahead import Stated, compile_ahead, ranges_of, stated_calls
 from axloom.shipping.arguments import Binder
+from axloom.shipping.interface import shape_at
 from axloom.shipping.limits import Limits
 from axloom.shipping.plans import Plans
 from axloom.shipping.source import ModelFile
@@ -35,10 +37,10 @@ class Model:
 
     def __init__(self, source: ModelFile, limits: Limits) -> None:
         self._source, self._limits, self._binder = source, limits, Binder(source.interface)
-        self._packed: dict[str, Any] = {}
-        self._plans = [Plans(source, each, self._packed) for each in source.interface.variants]
+        self._plans = [Plans(source, variant) for variant in source.interface.variants]
         self._prepared: dict[object, tuple[Runner, SizeValues, Fill]] = {}
         """By the shapes of the arguments."""
+        self._stated: Stated | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays = self._binder.arrays(args, kwargs)
@@ -52,17 +54,27 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the file again, or gets its contents if the file has lost them."""
         path, contents = self._source.path, self._source.contents
+        settings = type(self), self._stated
         if container.holds(path, contents):
-            return _reopened, (path, self._limits, contents.digest, type(self))
-        return _from_bytes, (path, self._limits, container.to_bytes(contents), type(self))
+            return _reopened, (path, self._limits, contents.digest, *settings)
+        return _from_bytes, (path, self._limits, container.to_bytes(contents), *settings)
+
+    def _compile_ahead(self, stated: Stated) -> None:
+        entry = self._source.interface
+        ranges = ranges_of(stated, dict.fromkeys(entry.variants[0].sizes))
+        wanted = [(self._plans[v.graph], calls) for v, calls in stated_calls(entry, ranges)]
+        compile_ahead(wanted, self._limits, self._elements)
+
+    def _elements(self, sizes: Mapping[str, int]) -> int:
+        shapes = (shape_at(each.shape, sizes) for each in self._source.interface.inputs)
+        return sum(map(math.prod, shapes)) + self._source.weights.elements
 
     def _prepare(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Runner, SizeValues, Fill]:
-        sizes, weights = self._binder.sizes(shapes), self._source.contents.weights
+        sizes = self._binder.sizes(shapes)
         plans = self._plans[self._source.interface.variant_for(sizes).graph]
-        elements = sum(map(math.prod, shapes)) + sum(w.array.size for w in weights.values())
         values = plans.form.values(sizes)
         with compilation_lock:
-            runner = plans.runner_within(self._limits, elements, values)
+            runner = plans.runner_within(self._limits, self._elements(sizes), values)
             if len(self._prepared) >= REMEMBERED_SIZES:
                 self._prepared.clear()
             self._prepared[shapes] = prepared = runner, values, plans.variant.results
@@ -84,12 +96,25 @@ def open_source(path: Path) -> ModelFile:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-def _reopened(path: Path, limits: Limits, digest: str, kind: type[Model] = Model) -> Model:
+def with_sizes(model: Model, stated: Stated | None) -> Model:
+    """The new model, once it is compiled for the `sizes` of `axloom.load`, if there are any."""
+    if stated is not None:
+        model._compile_ahead(stated)
+        model._stated = dict(stated)
+    return model
+
+
+def _reopened(
+    path: Path, limits: Limits, digest: str, kind: type[Model] = Model, sizes: Stated | None = None
+) -> Model:
     source = open_source(path)
     if source.contents.digest != digest:
         raise ModelFileError(f"{path} now holds another model than the one that was pickled")
-    return kind(source, limits)
+    return with_sizes(kind(source, limits), sizes)
 
 
-def _from_bytes(path: Path, limits: Limits, stored: bytes, kind: type[Model] = Model) -> Model:
-    return kind(ModelFile(path, container.read_from(io.BytesIO(stored))), limits)
+def _from_bytes(
+    path: Path, limits: Limits, data: bytes, kind: type[Model] = Model, sizes: Stated | None = None
+) -> Model:
+    source = ModelFile(path, container.read_from(io.BytesIO(data)))
+    return with_sizes(kind(source, limits), sizes)

@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from axloom import costs
 from axloom.errors import ArgumentError, LimitError, ModelFileError
-from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor
-from axloom.ir.index import Symbol, next_power_of_two, size_values
+from axloom.ir.index import Index, Symbol, next_power_of_two, size_values
 from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.machines import host_target
-from axloom.runtime.cpu.numpy_host import NumpyHost
 from axloom.runtime.cpu.runner import CpuRunner
 from axloom.runtime.program import SizeConditions, SizeValues
 from axloom.runtime.replanning import REMEMBERED_SIZES, Replanner
 from axloom.runtime.runner import Runner
 from axloom.runtime.workspace import Workspaces
 from axloom.shipping.fields import fits_64_bits
+from axloom.shipping.host import ModelHost
 from axloom.shipping.interface import Form, Variant, format_sizes
 from axloom.shipping.limits import Limits
 from axloom.shipping.source import ModelFile
-from axloom.shipping.vocabulary import held_as
+from axloom.shipping.weights import Compiled
 
 
-class ModelHost(NumpyHost):
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
-    ) -> Callable[[], Any]:
-        return super().allocator(shape, strides, held_as(dtype))
+class Calls(NamedTuple):
+    """The sizes of many calls."""
+
+    sizes: dict[str, Any]
+    """For each name, a NumPy array of Python's integers."""
+    length: int
+
+    def at(self, number: int) -> dict[str, int]:
+        return {name: values[number] for name, values in self.sizes.items()}
+
+    def where(self, is_kept: NDArray[np.bool_]) -> Calls:
+        return Calls({n: each[is_kept] for n, each in self.sizes.items()}, int(is_kept.sum()))
 
 
 class Plans(Replanner):
@@ -41,20 +51,19 @@ class Plans(Replanner):
         self,
         source: ModelFile,
         variant: Variant,
-        packed: dict[str, Any],
         form: Form | None = None,
         usual: Mapping[str, int] | None = None,
     ) -> None:
-        """`packed` holds what all of the model's plans have computed from its weights.
-
-        With `usual` sizes, one plan for those serves every call that it can, however large.
+        """With `usual` sizes, one plan for those serves every call that it can, however large.
         They must give each size that `form` fixes.
         """
         super().__init__()
-        self._source, self._packed, self._host = source, packed, ModelHost()
+        self._source, self._host = source, ModelHost()
         self.variant, self.form = variant, form or variant.form
         self._usual, self.follows_growth = dict(usual or variant.example), not usual
         self._conditions: dict[SizeValues, SizeConditions] = {}
+        self._ahead: dict[SizeValues, None] = {}
+        """The plans that were chosen for many calls, before any of them."""
         self._most_bytes = 0
 
     def runner_within(self, limits: Limits, elements: int, sizes: SizeValues) -> Runner:
@@ -98,11 +107,12 @@ class Plans(Replanner):
             raise ArgumentError(f"with {named}, the model's indices do not fit in 64 bits")
 
     def candidates(self, sizes: SizeValues) -> Iterator[tuple[SizeValues, SizeConditions]]:
-        """The example, then powers of two, which keep the plans few, then the sizes themselves."""
+        """The example, the plans made ahead, powers of two, which keep the plans few, and then the
+        sizes themselves."""
         variant, named, problem = self.variant, self._named(sizes), ""
         most = {name: variant.sizes[name].most for name in self.form.free if name in variant.sizes}
         rounded = named | {n: min(next_power_of_two(named[n]), limit) for n, limit in most.items()}
-        for planned in (self._usual, rounded, named):
+        for planned in (self._usual, *map(self._named, self._ahead), rounded, named):
             if variant.objections(planned):
                 continue
             values = self.form.values(planned)
@@ -116,28 +126,59 @@ class Plans(Replanner):
                 yield values, self._conditions[values]
         raise ArgumentError(f"the model cannot run with {format_sizes(named)}: {problem}")
 
+    def covering(
+        self, calls: Calls, limits: Limits, elements: Callable[[Mapping[str, int]], int]
+    ) -> Iterator[SizeValues]:
+        """Chooses few plans that serve all the calls, and gives each to be compiled."""
+
+        def value(size: Index) -> NDArray[Any]:
+            known = dict(zip(conditions.symbols, self.form.values(calls.sizes)))
+            return np.broadcast_to(np.array(size_values(size, known), object), calls.length)
+
+        planned, conditions = next(self.candidates(self.form.values(calls.at(0))))
+        while True:
+            work = value(conditions.work)
+            is_served = work <= self.most_work(planned, conditions)
+            for each in conditions.nonnegative:
+                is_served &= value(each) >= 0
+            if is_served.any():
+                sizes = calls.at(int(is_served.argmax()))
+                self._check_call(limits, elements(sizes), self.form.values(sizes), conditions)
+                self._ahead[planned] = None
+                yield planned
+            calls, work = calls.where(~is_served), work[~is_served]
+            if not calls.length:
+                return
+            # A plan also serves smaller calls, so the next is made for the far end of its reach.
+            reach = work.min() * costs.REPLAN_GROWTH if self.follows_growth else work.max()
+            sizes = calls.at(int(np.where(work <= reach, work, -1).argmax()))
+            planned, conditions = self.choose(self.form.values(sizes))
+
     def compile(self, planned: SizeValues) -> Runner:
-        host, packed, weights = self._host, self._packed, self._source.contents.weights
-        target = host_target(host.threads() if host.openmp else 1)
-        program, names, meanings = self._source.compiled(
-            self.variant.graph, self._named(planned), self.form, target
-        )
-        read = {t: weights[n].array for t, n in zip(program.call.inputs, names) if n in weights}
-        if program.prepare and not packed.keys() >= set(meanings):
-            _check_bytes(program.prepare.outputs, {}, self._most_bytes, "packed weights")
-            prepare = CpuRunner(program.prepare, host.for_constants())
-            prepare.workspaces.most_bytes = self._most_bytes
-            arrays = prepare.run_once([read[tensor] for tensor in program.prepare.inputs])
-            for meaning, array in zip(meanings, arrays):
-                packed.setdefault(meaning, array)
-        kept = [*read.values(), *(packed[meaning] for meaning in meanings)]
-        # As state, the weights' addresses are taken only once.
-        arguments = tuple(tensor for tensor in program.call.inputs if tensor not in read)
-        call = replace(program.call, inputs=arguments, state=(*read, *program.call.state))
-        return CpuRunner(call, host, lambda arguments: kept)
+        compile_together([(self, planned)], self._most_bytes)
+        return self.runners[planned]
+
+    def compiled(self, planned: SizeValues) -> Compiled:
+        target = host_target(self._host.threads() if self._host.openmp else 1)
+        return self._source.compiled(self.variant.graph, self._named(planned), self.form, target)
 
     def _named(self, sizes: SizeValues) -> dict[str, int]:
         return self._usual | dict(zip(self.form.free, sizes))
+
+
+def compile_together(wanted: Sequence[tuple[Plans, SizeValues]], most_bytes: int) -> None:
+    """For plans of one file. Its weights are packed for all of them before any is dropped."""
+    wanted = [(plans, planned) for plans, planned in wanted if planned not in plans.runners]
+    compiled = [plans.compiled(planned) for plans, planned in wanted]
+    states = wanted[0][0]._source.weights.states(compiled, most_bytes) if wanted else []
+    for (plans, planned), each, state in zip(wanted, compiled, states):
+        runner = CpuRunner(each.program.call, plans._host, functools.partial(_kept, state))
+        runner.workspaces = plans.workspaces
+        plans.runners[planned] = runner
+
+
+def _kept(state: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+    return state
 
 
 def _check_bytes(

@@ -29,8 +29,9 @@ from axloom.progress import step
 from axloom.shipping.container import Weight
 from axloom.shipping.encoding import flat_nodes
 from axloom.shipping.examples import ExportTrace
+from axloom.shipping.host import ModelHost
 from axloom.shipping.planning import meanings_of
-from axloom.shipping.plans import ModelHost
+from axloom.shipping.weights import Meaning
 
 
 class Rounder:
@@ -38,8 +39,7 @@ class Rounder:
 
     def __init__(self, precision: str) -> None:
         self._precision = precision
-        self._computed: dict[str, Weight] = {}
-        """By meaning."""
+        self._computed: dict[Meaning, Weight] = {}
 
     def rounded(self, traced: ExportTrace) -> ExportTrace:
         step(f"rounding the weights to {self._precision}")

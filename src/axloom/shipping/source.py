@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,12 @@ from axloom.hardware import Target
 from axloom.interruptions import interruptible
 from axloom.ir import codec
 from axloom.runtime.cache import cache_key, cached
-from axloom.runtime.program import Program, SizeConditions
+from axloom.runtime.compiling import without_collections
+from axloom.runtime.program import SizeConditions
 from axloom.shipping import container
 from axloom.shipping.fields import expect, fits_64_bits, inside
 from axloom.shipping.interface import Form, Interface
+from axloom.shipping.weights import Compiled, Weights
 
 if TYPE_CHECKING:
     from axloom.shipping.decoding import Decoded
@@ -28,12 +31,16 @@ if TYPE_CHECKING:
 class ModelFile:
     def __init__(self, path: Path, contents: container.Contents | None = None) -> None:
         """Reads and checks all of the file, or the `contents` that it had. It is not read again."""
-        self.path, self.contents = path, contents or container.read(path)
+        contents = contents or container.read(path)
+        self.path, self.weights = path, Weights(contents.weights)
+        self.contents = replace(contents, weights=self.weights)
         with inside("its interface"):
             self.interface = Interface.parse(self.contents.interface)
         graphs = self.interface.graphs
         expect(len(graphs) == len(self.contents.graphs), "it needs one graph for each variant")
-        for number, (_, variant) in enumerate(graphs):
+        self._latest: dict[object, Decoded] = {}
+        """What was last decoded for its conditions, since its plan is likely to be next."""
+        for number, (_, variant) in reversed(list(enumerate(graphs))):
             conditions = self.conditions(number, variant.example, variant.form)
             fits = fits_64_bits(conditions, variant.form.values(variant.example))
             expect(fits, f"graph {number}: its indices do not fit in 64 bits")
@@ -41,36 +48,44 @@ class ModelFile:
     def decoded(self, number: int, sizes: Mapping[str, int], form: Form) -> Decoded:
         from axloom.shipping.decoding import decode
 
-        return decode(self.contents, self.interface, number, sizes, form)
+        source, layouts = self.contents.graphs[number], self.weights.layouts
+        return decode(source, layouts, self.interface, number, sizes, form)
 
     @interruptible
     def conditions(self, number: int, sizes: Mapping[str, int], form: Form) -> SizeConditions:
         """The sizes that graph `number` is safe for, by the proofs made for `sizes`."""
-        found: SizeConditions = self._cached(
-            ("conditions", number, form),
-            sizes,
-            lambda: self.decoded(number, sizes, form).conditions,
-        )
+
+        def make() -> object:
+            decoded = self.decoded(number, sizes, form._replace(is_rolled=True))
+            is_its_plan = form.is_rolled or not decoded.rolled.repeats
+            self._latest = {(number, *sizes.items(), form): decoded} if is_its_plan else {}
+            return decoded.conditions
+
+        found: SizeConditions = self._cached(("conditions", number, form), sizes, make)
         return found
 
     @interruptible
     def compiled(
         self, number: int, sizes: Mapping[str, int], form: Form, target: Target
-    ) -> tuple[Program, list[str], list[str]]:
-        """See `compile_decoded`."""
-
+    ) -> Compiled:
         def make() -> object:
             from axloom.shipping.planning import compile_decoded
+            from axloom.shipping.unrolling import EntangledError
 
             with _as_file_error(number):
-                return compile_decoded(self.decoded(number, sizes, form), target)
+                with contextlib.suppress(EntangledError):
+                    return compile_decoded(known or self.decoded(number, sizes, form), target)
+                whole = self.decoded(number, sizes, form._replace(is_rolled=False))
+                return compile_decoded(whole, target)
 
-        program, input_names, meanings = self._cached((target, number, form), sizes, make)
-        return program, input_names, meanings
+        known, self._latest = self._latest.get((number, *sizes.items(), form)), {}
+        found: Compiled = self._cached((target, number, form), sizes, make)
+        return found
 
     def _cached(self, kind: object, sizes: Mapping[str, int], make: Callable[[], object]) -> Any:
         key = cache_key(kind, self.contents.digest, sorted(sizes.items()))
-        return codec.loads(cached(key, lambda: codec.dumps(make())))
+        with without_collections():
+            return codec.loads(cached(key, lambda: codec.dumps(make())))
 
 
 @contextlib.contextmanager

@@ -42,7 +42,7 @@ def assemble(
     return EntryPoint(
         SizeConditions(graph.symbols, work=sum(cluster.work for cluster in clusters_in(steps))),
         graph.inputs,
-        _with_dependences(list(map(assembled, steps))),
+        with_dependences(list(map(assembled, steps))),
         graph.outputs,
         updated=tuple(target for target, _ in graph.updates),
         consumes_inputs=graph.consumes_inputs,
@@ -50,7 +50,7 @@ def assemble(
     )
 
 
-def _with_dependences(steps: list[ProgramStep]) -> tuple[ProgramStep, ...]:
+def with_dependences(steps: list[ProgramStep]) -> tuple[ProgramStep, ...]:
     writer: dict[Tensor, int] = {}
     readers: dict[Tensor, list[int]] = defaultdict(list)
     for position, step in enumerate(steps):

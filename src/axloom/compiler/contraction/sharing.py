@@ -19,13 +19,14 @@ from dataclasses import replace
 from axloom import costs
 from axloom.compiler.contraction.packing import can_pack
 from axloom.compiler.contraction.strategies import is_contiguous
-from axloom.ir.axes import has_windows, real_axes
+from axloom.ir.axes import has_windows, offset, point_of, real_axes
 from axloom.ir.contraction import contraction_of, is_sum_of_products
 from axloom.ir.expr import Expr, Read, Tensor
-from axloom.ir.graph import Graph, Node, example_count
-from axloom.ir.index import Var
+from axloom.ir.graph import Graph, Map, Node, example_count
+from axloom.ir.index import Quotient, Var, ceil_div, dense_strides, dot, nested_atoms, product
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
+from axloom.ir.work import example_step
 
 
 def with_layers_in_panels(graph: Graph, constants: Container[Tensor]) -> Graph:
@@ -73,6 +74,30 @@ def looking_up_in_panels(cluster: Cluster, places: Mapping[Read, Read]) -> Clust
         return replace(each, nodes=nodes, prelude=tuple(map(changed, each.prelude)))
 
     return changed(cluster)
+
+
+def unpacking(read: Read, place: Read) -> Graph | None:
+    """A graph from the panels to the weight's bytes, if `read` is proved to reach each of them.
+
+    w[j, k // 4] lies at p[j // 32, k // 4, j % 32]    =>    w[j, u] = p[j // 32, u, j % 32]
+    """
+    steps = dict.fromkeys(read.variables, 1)
+    for atom in nested_atoms(offset(read)):
+        match atom:
+            case Quotient(Var() as loop, int(divisor)):
+                steps[loop] = divisor
+    loops = {old: Var(old.name, ceil_div(old.extent, step)) for old, step in steps.items()}
+    moved = {old: point_of([new])[0] * steps[old] for old, new in loops.items()}
+    rewriter = Rewriter(dict.fromkeys(place.variables, 0) | moved)
+    at = rewriter.index(offset(read))
+    axes = tuple(sorted(loops.values(), key=lambda axis: -example_step(at, axis)))
+    shape = tuple(axis.extent for axis in axes)
+    if at != dot(point_of(axes), dense_strides(shape)) or product(shape) != read.tensor.size:
+        return None
+    panels = replace(place.tensor, alias_of=None)
+    weight = Tensor("weight", shape, read.dtype, dense_strides(shape))
+    node = Map((weight,), axes, (panels[rewriter.indices(place.at)],), ())
+    return Graph((), (panels,), (node,), (weight,))
 
 
 def _reads_all(read: Read) -> bool:

@@ -21,7 +21,7 @@ from axloom.compiler.fusion.updates import all_or_nothing, obstacles, whole_upda
 from axloom.compiler.precision.rounding import LayerPrecision
 from axloom.hardware import Gpu, GpuLaunch, Target
 from axloom.ir.axes import KeyChunk, LoopGroups, real_axes, ties, with_loops
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Read, Tensor
 from axloom.ir.graph import Compute, External, Graph
 from axloom.ir.index import Var
 from axloom.ir.kernel import Cluster, Kernel, Stencil, cluster_of, clusters_in
@@ -45,6 +45,8 @@ class Clustering:
     """Added for `explain` on a GPU."""
     constants: Graph | None = None
     """Its outputs are further inputs of the steps, computed once from frozen weights."""
+    places: Mapping[Read, Read] = field(default_factory=dict)
+    """For each read of a constant that has been packed, where its element now lies."""
     layers: tuple[LayerPrecision, ...] = ()
     """What the `precision` option has chosen."""
 

@@ -42,10 +42,12 @@ def shared_launches(
     """The launches, in dependency order. The graph's `outputs` cost no memory if computed early."""
     launches: list[Launch] = []
     placed: dict[int, int] = {}
-    for number in graph.in_order():
+    starts: dict[int, int] = {}
+    for number in sorted(graph.in_order(), key=graph.section.__getitem__):
         pattern, producers = graph.patterns[number], graph.producers[number]
-        latest = max((placed[producer] for producer in producers), default=-1)
-        may_follow = latest >= 0 and not any(
+        start = starts.setdefault(graph.section[number], len(launches))
+        latest = max([start - 1, *(placed[producer] for producer in producers)])
+        may_follow = latest >= start and not any(
             placed[p] == latest and graph.crosses_barrier((p, number)) for p in producers
         )
         is_tail = may_follow and _fits_tail(launches[latest], pattern, target)
@@ -131,6 +133,7 @@ def _can_absorb(graph: PatternGraph, small: Launch, launch: Launch, target: Targ
     results = [tensor for pattern in patterns for tensor in pattern.results]
     return (
         not (small.is_sealed or launch.is_sealed or small.preludes)
+        and graph.section[small.patterns[0]] == graph.section[launch.patterns[0]]
         and not any(graph.patterns[n].write for n in (*small.patterns, *launch.patterns))
         and small.work + small.tail_work < costs.PARALLEL_WORK
         and all(isinstance(node.iterations, int) for p in patterns for node in p.nodes)

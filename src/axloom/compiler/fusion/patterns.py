@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -214,6 +215,10 @@ class PatternGraph:
     def in_order(self) -> list[int]:
         return sorted(self.patterns, key=self.rank.__getitem__)
 
+    def runs(self, number: int) -> int:
+        """How many times a call runs the pattern."""
+        return self._graph.sections[self.section[number]].runs if self._graph.sections else 1
+
     def crosses_barrier(self, pair: tuple[int, int]) -> bool:
         tensors = connecting(*map(self.patterns.__getitem__, pair)) if self.barriers else ()
         return any(tensor.storage in self.barriers for tensor in tensors)
@@ -289,6 +294,13 @@ class PatternGraph:
                 self._link(producer, number)
             for storage in self.overwriter.keys() & pattern.readers.keys():
                 self._link(number, self.overwriter[storage])
+        self.section: dict[int, int] = defaultdict(int)
+        """For each pattern, its number among the graph's sections."""
+        known = {t: n for n, each in enumerate(self._graph.sections) for t in each.inputs}
+        for number in self.in_order() if known else ():
+            own = (known.get(storage, 0) for storage in self.patterns[number].readers)
+            earlier = (self.section[producer] for producer in self.producers[number])
+            self.section[number] = max([0, *own, *earlier])
 
     def _remove(self, number: int) -> tuple[set[int], set[int]]:
         producers, consumers = self.producers.pop(number), self.consumers.pop(number)

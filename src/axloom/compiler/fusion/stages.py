@@ -164,7 +164,11 @@ class Substitute:
             consumers = [graph.patterns[n] for n in readers]
             unshared = (n for n in graph.producers[number] if len(graph.consumers[n]) < 2)
             own = [graph.patterns[n] for n in unshared]
-            if not self.pays(node, consumers, own, target) or _reads_too_late(graph, node, readers):
+            times = (
+                graph.runs(n) if graph.section[n] > graph.section[number] else 1 for n in readers
+            )
+            copies = [each for each, count in zip(consumers, times) for _ in range(count)]
+            if not self.pays(node, copies, own, target) or _reads_too_late(graph, node, readers):
                 continue
             groups = {n: old for n, old in zip(readers, consumers) if len(old.nodes) > 1}
             changed = {n: _substituted(old, [node]) for n, old in groups.items()}
@@ -223,6 +227,8 @@ class _Merge:
     def _try(
         self, graph: PatternGraph, pair: Pair, join: LoopMapping, target: Target, refusals: Refusals
     ) -> bool:
+        if graph.section[pair[0]] != graph.section[pair[1]]:
+            return False
         halves = graph.patterns[pair[0]], graph.patterns[pair[1]]
         reason = profit.over_the_cap(halves, target)
         if reason is None:

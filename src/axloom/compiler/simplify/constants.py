@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from axloom import costs
 from axloom.ir.builder import copy_into
 from axloom.ir.expr import Tensor, example_bytes, walk
-from axloom.ir.graph import Compute, Graph, Node, graph_computing, live_nodes
+from axloom.ir.graph import Compute, Graph, Node, Section, graph_computing, live_nodes
 from axloom.ir.index import Index, Symbol, nested_atoms
 
 
@@ -49,7 +49,11 @@ def fold_constants(graph: Graph) -> tuple[Graph, Constants]:
     copies = (copy_into(copy, tensor) for tensor, copy in pinned.items())
     nodes, inputs = live_nodes(left, graph.needed), (*graph.inputs, *pinned.values())
     constants = Constants(frozenset({*frozen_weights(graph), *pinned.values()}), (*folded, *copies))
-    return replace(graph, inputs=inputs, nodes=tuple(nodes)), constants
+    sections = tuple(
+        Section(own.union(pinned[t] for t in pinned if sources[t] & own), runs)
+        for own, runs in graph.sections
+    )
+    return replace(graph, inputs=inputs, nodes=tuple(nodes), sections=sections), constants
 
 
 def frozen_weights(graph: Graph) -> set[Tensor]:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from axloom.hardware import Target
 from axloom.runtime.abi import KERNEL, SCRATCH_BYTES
@@ -18,7 +18,7 @@ from axloom.runtime.compiling import compilation_lock
 from axloom.runtime.cpu.llvm import LLVM_LOCK, LoadedCode, compile_object
 from axloom.runtime.forks import hold_during_forks, restoring
 
-Job: TypeAlias = Callable[[], bytes]
+Job: TypeAlias = Callable[[], Any]
 
 _ScratchBytes = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _SWITCH_SECONDS = 1e-4
@@ -76,7 +76,7 @@ def support_code(
 
 @contextlib.contextmanager
 def background(is_worth_it: bool) -> Iterator[Callable[[Job], Job]]:
-    """A second thread for LLVM, which releases the GIL, while this thread runs Python.
+    """A second thread for work that releases the GIL, as LLVM does, while this one runs Python.
 
     The function given starts a job, and returns a function that waits for the job's result.
     """

@@ -215,7 +215,8 @@ def _with_packed_weights(
     if is_loaded:  # Any other model keeps its own table, which is quicker to read.
         clustering = clustering.with_clusters(lambda c: looking_up_in_panels(c, packer.places))
     read = (tensor.storage for tensor in clustering.inputs)
-    return replace(clustering, constants=constants.graph_for(read, packer.nodes))
+    once = constants.graph_for(read, packer.nodes)
+    return replace(clustering, constants=once, places=packer.places)
 
 
 def _key(cluster: Cluster, options: Options, target: Target) -> str:
