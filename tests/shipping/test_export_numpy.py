@@ -79,7 +79,7 @@ def test_a_forgotten_plan_leaves_no_steps_for_one_made_for_other_cores(tmp_path,
     axloom.export(several, x, path=tmp_path / "m.axloom")
     model = axloom.load(tmp_path / "m.axloom")
     for cores in (1, 64):
-        monkeypatch.setattr("axloom.shipping.model.host_target", lambda _, n=cores: host_target(n))
+        monkeypatch.setattr("axloom.shipping.plans.host_target", lambda _, n=cores: host_target(n))
         model._prepared.clear()  # As calls of many other shapes would.
         np.testing.assert_equal(model(x), several(x))
 
