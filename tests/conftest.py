@@ -61,12 +61,12 @@ def own_programs(request, monkeypatch):
 
 @pytest.fixture
 def fresh_torch():
-    """No compiled frames and no gradients; the thread count is put back afterwards."""
+    """No compiled frames and no gradients; threads and dynamic sources are put back."""
     import torch
 
     torch.compiler.reset()
     torch.manual_seed(0)
     threads = torch.get_num_threads()
-    with torch.no_grad():
+    with torch.no_grad(), torch.compiler.config.patch(dynamic_sources=""):
         yield
     torch.set_num_threads(threads)

@@ -18,6 +18,7 @@ import axloom
 from axloom import costs
 from axloom.cli.main import main
 from axloom.errors import ArgumentError, ExportError, ModelFileError, TruncationWarning
+from axloom.frontend.torch.backend import compile_graph
 from axloom.language.embeddings import batches
 from axloom.shipping import container
 from axloom.shipping.plans import Plans
@@ -195,6 +196,21 @@ def test_a_model_that_a_file_cannot_follow_is_refused(tmp_path, settings, words)
     parts = [transformer(tmp_path, **settings), modules.Pooling(16)]
     with pytest.raises(ExportError, match=words):
         axloom.export(SentenceTransformer(modules=parts, device="cpu"), path=tmp_path / "m")
+
+
+@pytest.mark.slow
+def test_under_pytorch_encode_needs_the_models_own_compile(tmp_path, fresh_torch):
+    def backend(*args):
+        graphs.append(compile_graph(*args, options={"strict": True}))
+        return graphs[-1]
+
+    parts, graphs = [transformer(tmp_path), modules.Pooling(16), modules.Normalize()], []
+    model = SentenceTransformer(modules=parts, device="cpu")
+    wanted = torch.compile(model, backend=backend).encode(TEXTS)
+    assert not graphs
+    model.compile(backend=backend, dynamic=True)
+    assert_close(model.encode(TEXTS, batch_size=3), wanted)
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow
