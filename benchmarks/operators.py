@@ -11,6 +11,9 @@ which times `torch.autograd.grad` alone. The exit status is 1 if axloom fails or
 The speed-up is the framework's time over axloom's. A call through `torch.compile` spends about
 25 us in PyTorch's wrappers under any back end, so that is added to eager's time. The raw speed-up
 has no such allowance, and `axloom.jit` gets none.
+
+Timings are brief. So a case below 0.9 is timed three more times, at length, on new operands and
+some seconds apart, and the middle one of those speed-ups counts.
 """
 
 import argparse
@@ -148,7 +151,7 @@ def _answer(trial, call):
     return call.args if result is None else result
 
 
-def measure(trial, options):
+def measure(trial, options, at_length=False):
     code, shapes = code_of(trial, options.seed, options.dtype)
     if not (reference := reference_of(trial, code)):
         return None
@@ -168,18 +171,37 @@ def measure(trial, options):
             raise WrongAnswer(f"its deviation differs by {error:.0%}")
     except Exception as error:
         return Outcome(trial, f"FAILED: {one_line(error)[:200]}")
-    return Outcome(trial, shapes, *timed(trial, theirs, ours))
+    return Outcome(trial, shapes, *timed(trial, theirs, ours, at_length))
 
 
-def timed(trial, theirs, ours):
+def timed(trial, theirs, ours, at_length):
     """A brief timing, and a longer one if the result is striking, since noise can last as long."""
     calls = {"theirs": theirs, "ours": ours}
     # Only OpenBLAS has threads that would take the cores from the other engine.
     waits = (trial.framework, trial.family) == ("numpy", "products")
+    if at_length:
+        return time_in_turns(calls, 5, waits=waits).values()
     first = time_in_turns(calls, 2, 0.002, waits).values()
     if 1 <= Outcome(trial, "", *first).speedup <= 4 or max(first) > 0.01:
         return first
     return map(min, first, time_in_turns(calls, 4, 0.004, waits).values())
+
+
+def confirmed(outcomes, options):
+    """Times the slow cases again. After the other engine's turn, a large case takes up to ten calls
+    to refill the cache, and a stall of the machine can outlast both brief timings."""
+    slow = [each.trial for each in outcomes if 0 < each.speedup < 0.9]
+    passes = [[measure(trial, options, at_length=True) for trial in slow] for _ in range(3)]
+    ranked = (sorted(own, key=lambda each: each.speedup) for own in zip(*passes))
+    again = {worst.trial: middle if worst.speedup else worst for worst, middle, _ in ranked}
+    return [again.get(each.trial, each) for each in outcomes]
+
+
+def sweep(trials, options):
+    for number, trial in enumerate(trials, 1):
+        if sys.stderr.isatty():
+            print(f"{trial.framework}: {number} of {len(trials)}", end="\r", file=sys.stderr)
+        yield from filter(None, [measure(trial, options)])
 
 
 def print_means(label, outcomes):
@@ -238,10 +260,8 @@ def main():
         only = only - {"numpy"} | {"torch"}
     trials, outcomes = trials_of(options.names, only), []
     with empty_caches(), warnings.catch_warnings(action="ignore"):
-        for number, trial in enumerate(trials, 1):
-            if sys.stderr.isatty():
-                print(f"{number} of {len(trials)}", end="\r", file=sys.stderr)
-            outcomes += filter(None, [measure(trial, options)])
+        for _, own in itertools.groupby(trials, operator.attrgetter("framework")):
+            outcomes += confirmed(list(sweep(list(own), options)), options)
     if not outcomes:
         parser.error("no case matches")
     print_report(outcomes, options.top)

@@ -1,6 +1,7 @@
 """Every lowering has a case in benchmarks/operator_suite.py, so that `make bench-ops` times it."""
 
 import importlib
+import math
 import warnings
 from pathlib import Path
 
@@ -76,3 +77,15 @@ def test_the_sweep_reports_a_wrong_answer(sweep, monkeypatch, capsys):
     monkeypatch.setattr(axloom, "jit", lambda strict: lambda function: np.add)
     assert sweep.main()
     assert "np.hypot(x, y)  # FAILED: result 0 of axloom differs" in capsys.readouterr().out
+
+
+def test_a_slow_case_counts_its_middle_timing_or_any_failure(sweep, monkeypatch):
+    noisy, slow, flaky, fast = sweep.trials_of(only={"numpy", "small"})[:4]
+    ours = {noisy: [0.5, 9, 0.8], slow: [2, 0.5, 4], flaky: [1, math.inf, 1]}
+
+    def measure(trial, options, at_length):
+        return sweep.Outcome(trial, "", 1, ours[trial].pop())
+
+    monkeypatch.setattr(sweep, "measure", measure)
+    first = [sweep.Outcome(trial, "", 1, 5) for trial in ours] + [sweep.Outcome(fast, "", 1, 1)]
+    assert [each.ours for each in sweep.confirmed(first, None)] == [0.8, 2, math.inf, 1]
