@@ -134,6 +134,9 @@ VIA_CHUNK = 10
 gradient is 1.7 times as fast if it standardises its input three times."""
 VIA_TILE, VIA_PADDED_TILE = 16, 30
 """The same for a stencil's tile. High, as unrolled rows share what they recompute. Estimate."""
+VIA_STREAMED_TILE = 24
+"""The same beside streams that outgrow the L2 caches, whose stores delay the tile's. Measured: on a
+Zen 5, a 3x3 blur of 12 MB is 1.3 to 1.9 times as fast with no tile, and one of 1 MB is not."""
 CHEAP_BODY = 8
 """Instructions of a map that costs no more than loading its result. Estimate."""
 LARGEST_SUNK_BODY = 96
@@ -170,6 +173,9 @@ SCATTER_COPY_RATIO = 4
 OWNED_ROWS, OWNED_ROW_BYTES = 16, 512
 """Adjacent rows of a scatter's result that belong to one thread, and the shortest such row.
 Measured: on a Zen 5, rows of 256 bytes are faster in strips of columns, and rows of 1,152 not."""
+OWNED_ELEMENTS, MOST_ELEMENT_OWNERS = 1 << 15, 4
+"""Adjacent elements of one thread in a scatter of single elements, and its most threads, each of
+which reads every index. Estimate."""
 FEWEST_CHUNK_TERMS = 32
 """Terms in a chunk of a reduction. A shorter one writes nearly as much as it reads. Estimate."""
 CHUNKED_DEPTH = 16

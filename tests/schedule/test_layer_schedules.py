@@ -74,6 +74,7 @@ LAYERS = {
     "wide window": (filtered_and_normalised, (1, 28, 28, 96), (96, 1, 7, 7)),
     "padded in tiles": (filtered_with_channels_last, (1, 56, 53, 90), (90, 1, 7, 7), (90,)),
     "narrow groups": (grouped_with_channels_last, (2, 89, 83, 96), (96,), (96,)),
+    "wide groups": (grouped_with_channels_last, (2, 33, 37, 640), (640,), (640,)),
     "padded transpose": (padded_with_channels_last, (2, 45, 9, 37)),
     "biased windows": (biased_windows, (32, 3, 49, 32), (32, 3, 49, 32), (49, 49, 3)),
     "band in place": (torch.matmul, (3, 301), (301, 1100)),

@@ -26,6 +26,11 @@ IN_PIECES = {
     "roll": lambda x: np.roll(x, (1, 5), (0, 1)),
     "gated": lambda x: np.concatenate([(y := x * x + x * 3 + 1) * x, y + x], 1),
     "triangle": lambda x: np.tril(x, 20),
+    "whole rows": lambda x: np.concatenate([x[3:], x[:2], x[1:7]]),
+    "planes of rows": lambda x: np.concatenate([(y := x[:10].reshape(2, 5, -1)), y[:, 2:]], 1),
+    "whole columns": lambda x: np.concatenate([x.T[:, 3:], x.T[:, :2]], 1),
+    "rolled rows": lambda x: np.roll(x, 3, 0),
+    "padded rows": lambda x: np.pad(x, [(2, 1), (0, 0)]),
     "stack": lambda x: np.stack([x[5 * k :][:5] for k in range(2)] * 9, 1),
 }
 INTERLEAVED = {
@@ -132,6 +137,28 @@ def test_whole_groups_are_loaded_only_where_they_exist(group, missing, at_end):
     np.testing.assert_equal(axloom.jit(ends, strict=True)(x), ends(x))
 
 
+@pytest.mark.parametrize("at_end", [False, True])
+def test_a_partial_vector_of_pairs_stays_in_its_buffer(at_end):
+    def products(x):
+        return (x[..., 0] * x[..., 1]).sum(1), x[..., 1].max(1)
+
+    memory, offset = guarded_memory(4 * 9 * 45 * 2, at_end)
+    x = np.ndarray((9, 45, 2), np.float32, memory, offset)
+    x[...] = numbers(x.shape, np.float32)
+    np.testing.assert_equal(axloom.jit(products, strict=True)(x), products(x))
+
+
+@pytest.mark.parametrize(("columns", "tiles"), [(200, 1), (4000, 0)])
+def test_a_cheap_blur_of_a_large_image_keeps_no_rows(columns, tiles):
+    def blur(x):
+        rows = (x[:, :-2] + x[:, 1:-1] + x[:, 2:]) / 3
+        return (rows[:-2] + rows[1:-1] + rows[2:]) / 3
+
+    x = numbers((401, columns), np.float32)
+    assert len(nest_for(blur, x, FAMILIES["avx512"]).temporaries) == tiles
+    np.testing.assert_array_equal(axloom.jit(blur, strict=True)(x), blur(x))
+
+
 def test_the_maxima_of_rows_that_are_rolled_into_each_other():
     def fn(x):
         rolled = np.roll(x, -33)
@@ -191,5 +218,6 @@ def test_only_a_long_plain_run_is_left_to_the_c_library(family):
         return "memmove" in emit_module(nest, FAMILIES[family])
 
     assert calls_it(np.copy, 9000)
+    assert calls_it(lambda x: np.concatenate([x[1:], x[:5]] * 4), 200)
     assert not calls_it(np.copy, 50)
     assert not any(calls_it(fn, 9000) for fn in (np.negative, lambda x: x[:, ::-1].copy()))

@@ -120,6 +120,15 @@ def test_a_bag_runs_over_its_own_entries_and_fetches_ahead():
     assert any(isinstance(statement, Prefetch) for statement in terms.body)
 
 
+@pytest.mark.parametrize("width", [96, 100])
+def test_bags_in_a_matrix_whose_rows_fill_some_of_the_registers(width):
+    memory, start = guarded_memory(35 * 8, at_end=True)
+    rows = torch.frombuffer(memory, dtype=torch.int64, count=35, offset=start).random_(9000)
+    args = rows.view(5, 7), randn(9000, width)
+    actual = torch.compile(lambda *args: F.embedding_bag(*args), backend="axloom")(*args)
+    torch.testing.assert_close(actual, F.embedding_bag(*args))
+
+
 def test_fetching_ahead_stays_inside_reversed_entries():
     def reversed_bags(rows, table, offsets):
         return F.embedding_bag(rows.flip(0), table, offsets)

@@ -322,7 +322,7 @@ def _strip(pattern: Pattern, node: Compute) -> int:
 
 def _reads_thin_columns(pattern: Pattern, target: Target) -> bool:
     """Whether an iteration reads a few neighbours from each of more rows than the cache holds,
-    or so few from each of many that most lanes would be idle."""
+    or from each of so many rows that the idle lanes and shared cache lines add up."""
     node = _largest(pattern)
     reads = [read for read in node.reads if read.tensor not in pattern.producers]
     if not reads:
@@ -334,7 +334,7 @@ def _reads_thin_columns(pattern: Pattern, target: Target) -> bool:
     is_thin = any(size < steps.get(axis, 0) < costs.STRIP_BYTES for axis in shared)
     run = min((steps[axis] for axis in shared if steps.get(axis)), default=size)
     rows = example_count(a for a, step in steps.items() if a not in shared and step > run)
-    has_slivers = size < run <= CACHE_LINE // 2 and rows >= costs.FEWEST_SLIVERS
+    has_slivers = size < run < costs.STRIP_BYTES and rows >= costs.FEWEST_SLIVERS
     return has_slivers or (is_thin and span > target.l2_bytes)
 
 

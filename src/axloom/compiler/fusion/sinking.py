@@ -56,8 +56,10 @@ def beats_a_cached_copy(
         return True
     if any(_is_shifted(read) for _, read in uses):
         is_padded = not all(is_unguarded(read) for _, read in uses)
-        price = costs.VIA_PADDED_TILE if is_padded else costs.VIA_TILE
-        return (evaluations - 1) * cost <= price
+        is_large = example_bytes(node.result) > target.cores * target.l2_bytes
+        is_streamed = is_large and not isinstance(target, Gpu)
+        price = costs.VIA_STREAMED_TILE if is_streamed else costs.VIA_TILE
+        return (evaluations - 1) * cost <= (costs.VIA_PADDED_TILE if is_padded else price)
     if _is_too_large_to_keep(node, evaluations > len(uses), target):
         return True
     streams = _large_inputs(node)

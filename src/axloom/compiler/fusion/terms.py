@@ -61,8 +61,9 @@ class TermLayout:
 
     @property
     def has_slivers(self) -> bool:
-        """Whether many short runs would leave most lanes idle, as in a channels-last group norm."""
-        is_short = 1 < self.run <= CACHE_LINE // 2 // self.itemsize
+        """Whether many short runs would leave lanes idle and share their cache lines with other
+        results, as in a channels-last group norm."""
+        is_short = 1 < self.run < costs.STRIP_BYTES // self.itemsize
         return self.columns > 1 and is_short and self.rows >= costs.FEWEST_SLIVERS
 
 

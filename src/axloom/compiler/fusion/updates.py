@@ -21,7 +21,7 @@ from axloom.hardware import Gpu, Target
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.builder import copy_into
 from axloom.ir.checks import checks_of
-from axloom.ir.expr import Expr, Read, Tensor, lookups_in, masked_parts, select
+from axloom.ir.expr import Expr, Read, Tensor, example_bytes, lookups_in, masked_parts, select
 from axloom.ir.graph import (
     Compute,
     External,
@@ -34,7 +34,7 @@ from axloom.ir.graph import (
 )
 from axloom.ir.index import dot, hint, is_within, stride_along, variables_of
 from axloom.ir.kernel import Cluster, Kernel, clusters_in
-from axloom.ir.rewrite import Rewriter, redirecting
+from axloom.ir.rewrite import Rewriter, redirecting, substitute
 
 
 def obstacles(
@@ -246,11 +246,27 @@ def scatters_rows(cluster: Cluster, target: Target) -> bool:
     )
 
 
+def scatters_elements(cluster: Cluster, target: Target) -> bool:
+    """Whether the cluster only replaces many single elements, all over a tensor larger than the
+    L2 cache. One core cannot keep enough of those stores in flight."""
+    node, *others = cluster.nodes
+    if others or not isinstance(node, Scatter) or cluster.steps is not None or cluster.phase_of:
+        return False
+    at = offset(node.result[node.at])
+    return (
+        target.cores > 1
+        and not node.combiner
+        and not variables_of(substitute(at, dict.fromkeys(lookups_in([at]), 0)))
+        and example_count(node.over) >= costs.PARALLEL_WORK
+        and example_bytes(node.result) > target.l2_bytes
+    )
+
+
 def with_large_copies_apart(kernel: Kernel, target: Target) -> list[Kernel]:
     """Copy the large base of a scatter in a launch of its own, which divides it by rows.
 
     Beside updates that look up their rows, it would get one thread, or strips of columns. Apart,
-    the updates get one thread unless they are whole rows, so any others must be few.
+    the updates get one thread unless they can be divided among owners, so any others must be few.
     """
 
     def gains(cluster: Cluster) -> bool:
@@ -261,7 +277,8 @@ def with_large_copies_apart(kernel: Kernel, target: Target) -> list[Kernel]:
         rows, size = node.at[max(steps, key=steps.__getitem__)], hint(node.result.size)
         are_few = size >= example_count(node.over) * costs.SCATTER_COPY_RATIO
         is_large = rows not in node.over and size >= costs.PARALLEL_WORK
-        return is_large and (are_few or scatters_rows(cluster, target))
+        has_owners = scatters_rows(cluster, target) or scatters_elements(cluster, target)
+        return is_large and (are_few or has_owners)
 
     parts = [
         copy_then_updates(each, unordered=False) if gains(each) else [each]

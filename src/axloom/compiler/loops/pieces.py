@@ -34,28 +34,32 @@ from axloom.compiler.loops.ir import (
 )
 from axloom.compiler.loops.versioning import deciding
 from axloom.ir.axes import offset, point_of
-from axloom.ir.expr import Const, Tensor, When, lookups_in, walk
+from axloom.ir.expr import Const, Expr, Tensor, When, lookups_in, walk, when
 from axloom.ir.index import (
     Index,
     Var,
     ceil_div,
+    dense_strides,
+    dot,
     hint,
     is_nonnegative,
     maximum,
     minimum,
     next_power_of_two,
+    product,
     stride_along,
+    unflatten,
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.ir.work import instructions
+from axloom.ir.work import example_step, instructions
 
 
 def separate_pieces(nest: LoopNest) -> LoopNest:
     def visit(block: Block) -> Iterator[Statement]:
         for statement in block:
             row = _Row.of(statement, nest.outputs)
-            if row and (pieces := _Splitter(row).run()) is not None:
+            if row and (pieces := _Splitter(row.flattened()).run()) is not None:
                 yield from pieces
             elif isinstance(statement, For) and statement.mark not in (None, Mark.PARALLEL):
                 yield statement
@@ -135,6 +139,37 @@ class _Row:
         used = {access.tensor for access in (*store.targets, *store.loads)}
         hints = cast(tuple[Prefetch, ...], self.steps.body[:-1] if self.steps else ())
         return [each for each in hints if each.tensor in used]
+
+    def flattened(self) -> _Row:
+        """If the loops run on through several rows, name the flat position, and choose by that.
+
+        let i = m // 5, j = m % 5: ... if i >= 3     =>     let p = m: ... if p >= 15
+        """
+        values, written = dict(self.names.bindings), offset(self.store.targets[0])
+        digits = [name for name, value in values.items() if variables_of(value) & {*self.loops}]
+        if len(digits) < 2:
+            return self
+        digits.sort(key=lambda name: -example_step(written, name))
+        shape = [name.extent for name in digits]
+        flat, steps = Var(digits[-1].name, product(shape)), dense_strides(shape)
+
+        def border(condition: Index) -> Index:
+            step, start = stride_along(condition, digits[0]), substitute(condition, {digits[0]: 0})
+            if step not in (1, -1) or not variables_of(start).isdisjoint(digits):
+                return condition
+            return start * steps[0] + flat if step == 1 else (start + 1) * steps[0] - 1 - flat
+
+        def by_flat_position(expr: Expr) -> Expr:
+            if not isinstance(expr, When):
+                return expr
+            return when(map(border, expr.conditions), expr.then, expr.otherwise)
+
+        store = cast(Store, rewritten(self.store, Rewriter(replace=by_flat_position)))
+        if store.values == self.store.values:
+            return self
+        store = cast(Store, rewritten(store, Rewriter(dict(zip(digits, unflatten(flat, shape))))))
+        values[flat] = dot([values.pop(name) for name in digits], steps)
+        return replace(self, names=Let(tuple(values.items()), (store,)), store=store)
 
     def position(self) -> tuple[Var, _Span, Store] | None:
         """The name that the loops count up by ones, its range, and the store in terms of it."""

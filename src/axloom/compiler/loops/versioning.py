@@ -85,7 +85,8 @@ def _versions(block: Block, around: tuple[For, ...], tested: frozenset[Index]) -
     known = {loop.var for loop in around}
     slacks: dict[Index, dict[Index, int]] = {}
     for condition, slack, span in _tile_conditions(block, ()):
-        if variables_of(slack) and variables_of(slack) <= known and slack not in tested:
+        is_open = slack not in tested and not is_nonnegative(span - 1 - slack)
+        if variables_of(slack) and variables_of(slack) <= known and is_open:
             slacks.setdefault(slack, {})[condition] = span
     if not slacks:
         return _with_tails(block, around, tested)
@@ -164,15 +165,20 @@ def without_idle_registers(nest: LoopNest, target: Target) -> LoopNest:
             case _:
                 return loop
         lanes = target.lanes(total.dtype.itemsize)
-        is_wide = var.extent == 4 * lanes and stride_along(offset(total), var) == 1
-        if others or not is_wide or count not in range(2 * lanes + 1, 3 * lanes + 1):
+        if others or not isinstance(count, int) or stride_along(offset(total), var) != 1:
             return loop
-        low, high = Var(var.name, 2 * lanes), Var(var.name, lanes)
-        left = () if count == 3 * lanes else (count - 2 * lanes - 1 - high,)
-        return (
-            For(low, tuple(substituted(loop.body, {var: low})), loop.mark),
-            For(high, tuple(substituted(loop.body, {var: 2 * lanes + high})), loop.mark, left),
-        )
+        registers = math.ceil(count / lanes)
+        if registers < 3 or registers.bit_count() == 1:
+            return loop
+        pieces, done = [], 0
+        for bit in reversed(range(registers.bit_length())):
+            if width := lanes * (registers & 1 << bit):
+                lane = Var(var.name, width)
+                tests = () if done + width <= count else (count - done - 1 - lane,)
+                body = tuple(substituted(loop.body, {var: done + lane}))
+                pieces.append(For(lane, body, loop.mark, tests))
+                done += width
+        return tuple(pieces)
 
     return replace(nest, body=map_statements(nest.body, divided))
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from axloom import costs
+from axloom.compiler.loops.owners import SCATTERED_LANES
 from axloom.hardware import Target
 from axloom.ir.dtype import DType
 from axloom.ir.expr import lookups_in
@@ -39,6 +40,7 @@ from axloom.targets.cpu.function import (
 )
 from axloom.targets.cpu.indices import IndexEmitter, Lanes
 from axloom.targets.cpu.permutes import Row, Window
+from axloom.targets.cpu.scatters import store_active_lanes
 
 _BLOCK_BYTES = 16
 """Every CPU has cheap shuffles within aligned blocks of this size."""
@@ -87,7 +89,7 @@ class MemoryEmitter:
             elif step == 1:
                 value = self._load_run(place, start, lanes.width, mask)
             else:
-                value = self._load_alternate(place, start, lanes.width, mask)
+                value = self._load_alternate(place, lanes, mask)
         elif step == -1 and not (mask and place.dtype.itemsize < 4):
             value = self._load_backwards(place, lanes, mask)
         else:
@@ -136,6 +138,10 @@ class MemoryEmitter:
     def store_where(self, place: Address, value: Value, mask: Value) -> None:
         """Like `store`, for a mask whose active lanes need not be the first ones."""
         lanes = self._indices.lanes
+        if lanes and lanes.width == SCATTERED_LANES and self.is_scattered(place):
+            pointers = self._pointers(place, lanes.width)
+            store_active_lanes(self._f, pointers, value, mask, place.dtype.itemsize)
+            return
         self._indices.lanes = lanes and replace(lanes, count=None)
         self.store(place, value, mask, may_rewrite=False)
         self._indices.lanes = lanes
@@ -277,16 +283,15 @@ class MemoryEmitter:
         text = f"load {vector_type(place.element, width)}, {start}, align {place.dtype.itemsize}"
         return self._loaded(place, text, width, start)
 
-    def _load_alternate(
-        self, place: Address, start: Value, width: int, mask: Value | None
-    ) -> Value:
-        f = self._f
-        spread = [lane // 2 if lane % 2 == 0 else width for lane in range(2 * width)]
+    def _load_alternate(self, place: Address, lanes: Lanes, mask: Value | None) -> Value:
+        """Whole pairs are loaded where the buffer has them, so both parts share the loads."""
+        f, width, member = self._f, lanes.width, _member_of_group(place, lanes)
+        start = self._pointer(place, place.offset - (member or 0), without=lanes.var)
+        spread = [width if n % 2 and member is None else n // 2 for n in range(2 * width)]
         all_but_last = constants([1] * (2 * width - 1) + [0], "i1")
         wide = f.shuffle(mask, constants([0] * width, "i1"), spread) if mask else all_but_last
-        return f.shuffle(
-            self._load_run(place, start, 2 * width, wide), None, range(0, 2 * width, 2)
-        )
+        run = self._load_run(place, start, 2 * width, wide)
+        return f.shuffle(run, None, range(member or 0, 2 * width, 2))
 
     def _load_shuffled(self, place: Address, lanes: Lanes, mask: Value | None) -> Value | None:
         """Load a run of elements and permute it, if a constant pattern picks the lanes from it."""

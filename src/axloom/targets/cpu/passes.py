@@ -18,12 +18,12 @@ from axloom.compiler.contraction.sharing import looking_up_in_panels, with_layer
 from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.fusion.parts import with_parts_in_place
-from axloom.compiler.fusion.updates import scatters_rows, with_large_copies_apart
+from axloom.compiler.fusion.updates import scatters_elements, scatters_rows, with_large_copies_apart
 from axloom.compiler.loops.compaction import compact
 from axloom.compiler.loops.flat import recover_flat_indices
 from axloom.compiler.loops.ir import LoopNest, Mark, after, loops_marked, parallel_loops
 from axloom.compiler.loops.matrices import with_matrix_steps
-from axloom.compiler.loops.owners import divide_among_owners
+from axloom.compiler.loops.owners import divide_among_owners, divide_elements
 from axloom.compiler.loops.pieces import separate_pieces
 from axloom.compiler.loops.threads import for_cpu
 from axloom.compiler.loops.verify import verify_nest
@@ -129,6 +129,8 @@ def _own_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
         raise InvalidIRError(f"an automatic schedule is illegal: {error}") from error
     nest = for_cpu(recover_flat_indices(separate_pieces(nest)))
     nest = nest if "compaction" in options.disable else compact(nest)
+    if scatters_elements(cluster, target):
+        nest = divide_elements(nest, target.cores) or nest
     nest = separate_interiors(separate_tails(nest))
     if grouped is cluster:
         return without_idle_registers(nest, target)

@@ -18,7 +18,7 @@ from axloom.ir.axes import is_unguarded, is_window, repeating_loops, shuffled_ax
 from axloom.ir.combiners import PRODUCT, SUM
 from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, IndexValue, Read, When, example_bytes, lookups_in, walk
+from axloom.ir.expr import Call, Const, IndexValue, Read, When, example_bytes, lookups_in, walk
 from axloom.ir.graph import Compute, Map, Reduce, Scan, Sort, example_count
 from axloom.ir.index import Index, Quotient, Var, hint, stride_along, terms_of, variables_of
 from axloom.ir.rewrite import Rewriter, substitute
@@ -134,6 +134,25 @@ def coalesce(schedule: Schedule, keep_apart: Sequence[Iterable[Var]] = ()) -> No
                 break
         else:
             return
+
+
+def coalesce_parts(schedule: Schedule) -> None:
+    """Merge the rows of a copy whose parts meet only between rows, as in a `cat` of whole tensors.
+    `loops/pieces.py` then copies each part as one run."""
+    stage, *others = schedule.stages
+    if others or not isinstance(stage.node, Map) or len(schedule.shared) < 2:
+        return
+    *_, rows, row = in_memory_order(schedule, [stage], schedule.shared)
+    first, *rest = *roots(rows), *roots(row)
+    exprs, offsets = walk(stage.node.bodies), argument_offsets(schedule, stage).values()
+    borders = [condition for e in exprs if isinstance(e, When) for condition in e.conditions]
+    if (
+        all(isinstance(expr, When | Read | Const) for expr in exprs)
+        and all(stride_along(at, row) == 1 and walks_as_one(at, rows, row) for at in offsets)
+        and all(stride_along(border, first) in (-1, 0, 1) for border in borders)
+        and all(variables_of(border).isdisjoint(rest) for border in borders)
+    ):
+        merge_everywhere(schedule, rows, row)
 
 
 def element_bytes(stage: Stage) -> int:

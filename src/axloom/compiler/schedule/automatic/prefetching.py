@@ -42,6 +42,7 @@ from axloom.ir.index import (
     minimum,
     next_power_of_two,
     stride_along,
+    unflatten,
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter, substitute
@@ -236,6 +237,10 @@ def _bytes_reached(position: Lookup, access: Read) -> int:
     return hint(position.extent) * access.dtype.itemsize
 
 
+def _clamped(index: Index, extent: Index) -> Index:
+    return maximum(minimum(index, extent - 1), 0)
+
+
 def _looked_up_later(
     schedule: Schedule, stage: Stage, access: Read, loop: Var, distance: int, target: Target
 ) -> Index | None:
@@ -251,9 +256,11 @@ def _looked_up_later(
     def later(expr: Expr) -> Expr:
         if not isinstance(expr, Read) or loop not in expr.variables:
             return expr
-        ahead = (substitute(index, {loop: loop + distance}) for index in expr.at)
-        pairs = zip(ahead, expr.tensor.shape)
-        return expr.tensor[tuple(maximum(minimum(index, n - 1), 0) for index, n in pairs)]
+        ahead = [substitute(index, {loop: loop + distance}) for index in expr.at]
+        tensor, strides = expr.tensor, dense_strides(expr.tensor.shape)
+        if tensor.layout == strides:  # Its offset then needs no division.
+            return tensor[unflatten(_clamped(dot(ahead, strides), tensor.size), tensor.shape)]
+        return tensor[tuple(map(_clamped, ahead, tensor.shape))]
 
     offset, moved = schedule.offset(stage, access), {}
     for found in (each for each in lookups_in([offset]) if loop in each.variables):

@@ -19,6 +19,7 @@ from axloom.compiler.schedule.automatic.accesses import (
     argument_offsets,
     best_lane,
     coalesce,
+    coalesce_parts,
     element_bytes,
     in_memory_order,
     lane_cost,
@@ -78,6 +79,7 @@ def schedule_streaming(schedule: Schedule, target: Target) -> OuterLoops:
             stage.split(stencil.axis, stencil.length)
     else:
         coalesce(schedule)
+        coalesce_parts(schedule)
     shared = in_memory_order(schedule, stages, schedule.shared)
     if not stencil:
         if has_short_rows(schedule, shared, target):
@@ -221,7 +223,8 @@ def _schedule_across(
     if transposes or streams:
         most = _longest_strip(stages, {axis, *shared}, width, transposes, target)
         length, other_tasks = max(hint(axis.extent), 1), max(example_count(outer), 1)
-        blocks = max(math.ceil(length / most), math.ceil(target.cores / other_tasks))
+        fewest = math.ceil(target.cores / other_tasks)
+        blocks = fewest * math.ceil(length / (most * fewest))  # Each core gets as many.
         block = width * math.ceil(length / (blocks * width))
         outer.append(Outer(axis, block))
         axis = Inner(axis, block)
@@ -296,9 +299,9 @@ def _longest_strip(
     row_bytes = target.l1_bytes // costs.STRIP_L1_SHARE
     if transposes:
         row_bytes = target.l2_bytes // costs.RESIDENT_L2_SHARE // costs.TRANSPOSE_ROWS
-    if len(stages) == 1:
+    *others, rows = sorted(example_count(set(stage.loops) - shared) for stage in stages)
+    if max(others, default=1) == 1:  # No second pass needs the rows.
         return row_bytes // itemsize
-    rows = max(example_count(set(stage.loops) - shared) for stage in stages)
     fitting = target.l2_bytes // 2 // rows // itemsize
     return min(row_bytes // itemsize, max(fitting, costs.FEWEST_STRIP_VECTORS * width))
 
