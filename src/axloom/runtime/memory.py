@@ -132,6 +132,12 @@ def release_pages(address: int, size: int) -> None:
     _advise("MADV_DONTNEED", address, size, mmap.PAGESIZE)
 
 
+def trim_heap() -> None:
+    """The GNU C library keeps what is freed between blocks that are still in use."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))  # type: ignore[union-attr]
+
+
 def prefer_huge_pages(address: int, size: int) -> None:
     """Huge pages take a few hundredths of the page faults, and of the TLB's entries."""
     _advise("MADV_HUGEPAGE", address, size, _HUGE_PAGE)

@@ -13,7 +13,6 @@ import numpy as np
 from axloom import costs
 from axloom.errors import ArgumentError, LimitError
 from axloom.runtime.compiling import compilation_lock
-from axloom.runtime.cpu.launcher import launcher
 from axloom.runtime.program import SizeValues
 from axloom.shipping import fields
 from axloom.shipping.interface import Interface, Variant
@@ -116,4 +115,3 @@ def compile_ahead(
             if is_promised and next(needed, None) is not None:
                 raise ArgumentError(f"these sizes need over {most} plans of one graph: state fewer")
         compile_together(list(chosen), limits.bytes_for(least_elements))
-        launcher()

@@ -230,43 +230,48 @@ def _weights(
 ) -> dict[str, Weight]:
     """The file is at the start of its tensors. One thread reads while another checks."""
     expect(listed.keys() == stored.keys(), "they are not the tensors that the file holds")
-    weights, checks = {}, {}
+    layouts, memories, checksums = {}, {}, {}
+    # All the memory is mapped before any is touched, so that neighbours share huge pages.
+    for name, found in sorted(stored.items(), key=lambda each: each[1][:2]):
+        with inside(fields.text(name)):
+            layouts[name] = _layout(listed[name], found)
+            memories[name] = _memory(found.end - found.start)
     with background(is_worth_it=size > _CHUNK_BYTES) as start:
-        for name, found in sorted(stored.items(), key=lambda each: each[1][:2]):
-            with inside(fields.text(name)):
-                entry = fields.record(listed[name], "dtype shape crc32")
-                dtype = fields.one_of(entry["dtype"], DTYPES, "dtype")
-                given = fields.items(entry["shape"], 0, fields.MOST_AXES)
-                shape = [fields.integer(n, 0) for n in given]
-                end = found.start + math.prod(shape) * dtype.itemsize
-                expected = _Stored(found.start, end, _stored_dtype(dtype), shape)
-                expect(found == expected, "its dtype or shape has been changed")
-                fields.integer(math.prod(max(n, 1) for n in shape))
-                memory, checks[name] = _read(file, end - found.start, start)
-                weights[name] = Weight(dtype, np.ndarray(shape, held_as(dtype).numpy, memory))
-        for name, checksum in checks.items():
+        for name, memory in memories.items():
+            checksum: Callable[[], int] = int
+            for offset in range(0, len(memory), _CHUNK_BYTES):
+                chunk = memory[offset : offset + _CHUNK_BYTES]
+                expect(file.readinto(chunk) == len(chunk), _NO_SAFETENSORS)
+                job = functools.partial(zlib.crc32, chunk, checksum())
+                checksum = start(job) if len(chunk) >= _OWN_PAGES_BYTES else job
+            checksums[name] = checksum
+        for name, checksum in checksums.items():
             is_right = checksum() == listed[name]["crc32"]
             expect(is_right, f"{name}: it is damaged or has been edited")
-    return {name: weights[name] for name in listed}
+    weights = {}
+    for name in listed:
+        (dtype, shape), memory = layouts[name], memories[name].toreadonly()
+        weights[name] = Weight(dtype, np.frombuffer(memory, held_as(dtype).numpy).reshape(shape))
+    return weights
 
 
-def _read(
-    file: BufferedIOBase, size: int, start: Callable[[Callable[[], int]], Callable[[], int]]
-) -> tuple[memoryview, Callable[[], int]]:
-    """The next bytes, and a function that waits for their checksum. Large ones get pages of their
-    own, which go back to the system once the weight has been packed."""
+def _layout(listed: Any, found: _Stored) -> tuple[DType, list[int]]:
+    entry = fields.record(listed, "dtype shape crc32")
+    dtype = fields.one_of(entry["dtype"], DTYPES, "dtype")
+    shape = [fields.integer(n, 0) for n in fields.items(entry["shape"], 0, fields.MOST_AXES)]
+    end = found.start + math.prod(shape) * dtype.itemsize
+    expected = _Stored(found.start, end, _stored_dtype(dtype), shape)
+    expect(found == expected, "its dtype or shape has been changed")
+    fields.integer(math.prod(max(n, 1) for n in shape))
+    return dtype, shape
+
+
+def _memory(size: int) -> memoryview:
+    """A large weight gets pages of its own, which go back to the system once it is packed."""
     if size >= _OWN_PAGES_BYTES:
-        memory = memoryview(lasting_memory(size))
-    else:
-        padded = np.empty(size + ALIGNMENT, np.uint8)
-        memory = padded[-padded.ctypes.data % ALIGNMENT :][:size].data
-    checksum: Callable[[], int] = int
-    for offset in range(0, size, _CHUNK_BYTES):
-        chunk = memory[offset : offset + _CHUNK_BYTES]
-        expect(file.readinto(chunk) == len(chunk), _NO_SAFETENSORS)
-        job = functools.partial(zlib.crc32, chunk, checksum())
-        checksum = start(job) if size >= _OWN_PAGES_BYTES else job
-    return memory.toreadonly(), checksum
+        return memoryview(lasting_memory(size))
+    padded = np.empty(size + ALIGNMENT, np.uint8)
+    return padded[-padded.ctypes.data % ALIGNMENT :][:size].data
 
 
 def _stored_dtype(dtype: DType) -> str:

@@ -15,8 +15,11 @@ from axloom.errors import ArgumentError, LimitError, ModelFileError
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, next_power_of_two, size_values
 from axloom.runtime.compiling import compilation_lock
+from axloom.runtime.cpu.launcher import launcher
+from axloom.runtime.cpu.llvm import release_llvm_pages
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.runner import CpuRunner
+from axloom.runtime.memory import trim_heap
 from axloom.runtime.program import SizeConditions, SizeValues
 from axloom.runtime.replanning import REMEMBERED_SIZES, Replanner
 from axloom.runtime.runner import Runner
@@ -124,6 +127,7 @@ class Plans(Replanner):
                 problem = str(error)
             else:
                 yield values, self._conditions[values]
+        self._source.check(variant.graph)  # The file may be at fault, and not the sizes.
         raise ArgumentError(f"the model cannot run with {format_sizes(named)}: {problem}")
 
     def covering(
@@ -175,6 +179,9 @@ def compile_together(wanted: Sequence[tuple[Plans, SizeValues]], most_bytes: int
         runner = CpuRunner(each.program.call, plans._host, functools.partial(_kept, state))
         runner.workspaces = plans.workspaces
         plans.runners[planned] = runner
+    launcher()
+    release_llvm_pages()
+    trim_heap()
 
 
 def _kept(state: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import marshal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,7 +103,7 @@ class _Run(NamedTuple):
 class _Graph:
     def __init__(self, whole: Rolled, layouts: Mapping[str, object], weights: Container[str]):
         made: list[_Result] = []
-        texts: dict[str, int] = {}
+        texts: dict[bytes, int] = {}
 
         def read(reference: Any) -> _Read:
             if type(reference) is int and reference >= 0:
@@ -115,7 +116,7 @@ class _Graph:
         for position, source in enumerate(whole.operations):
             reads = [read(step[1]) for step in source["steps"] if step[0] == "read"]
             kinds = [layouts[each] if isinstance(each, str) else each[1] for each in reads]
-            text = repr(_reading(source, kinds))
+            text = marshal.dumps(_reading(source, kinds), 2)  # As `repr`, but quicker.
             operations.append(_Operation(source, texts.setdefault(text, len(texts)), reads))
             made += [(position, k) for k in range(len(source["values"]))]
         results = list(map(read, whole.outputs))

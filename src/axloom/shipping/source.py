@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 class ModelFile:
     def __init__(self, path: Path, contents: container.Contents | None = None) -> None:
-        """Reads and checks all of the file, or the `contents` that it had. It is not read again."""
+        """Reads the file, or takes the `contents` that it had. It is not read again."""
         contents = contents or container.read(path)
         self.path, self.weights = path, Weights(contents.weights)
         self.contents = replace(contents, weights=self.weights)
@@ -40,10 +40,21 @@ class ModelFile:
         expect(len(graphs) == len(self.contents.graphs), "it needs one graph for each variant")
         self._latest: dict[object, Decoded] = {}
         """What was last decoded for its conditions, since its plan is likely to be next."""
-        for number, (_, variant) in reversed(list(enumerate(graphs))):
-            conditions = self.conditions(number, variant.example, variant.form)
-            fits = fits_64_bits(conditions, variant.form.values(variant.example))
-            expect(fits, f"graph {number}: its indices do not fit in 64 bits")
+        # A process uses few of the graphs of entry points, so each is checked as it is compiled.
+        if not (self.interface.state or self.interface.entries):
+            self.check_all()
+
+    def check_all(self) -> Interface:
+        for number in reversed(range(len(self.contents.graphs))):  # The first is the usual one.
+            self.check(number)
+        return self.interface
+
+    def check(self, number: int) -> None:
+        """Raises unless the graph is sound at its example sizes."""
+        _, variant = self.interface.graphs[number]
+        conditions = self.conditions(number, variant.example, variant.form)
+        fits = fits_64_bits(conditions, variant.form.values(variant.example))
+        expect(fits, f"graph {number}: its indices do not fit in 64 bits")
 
     def decoded(self, number: int, sizes: Mapping[str, int], form: Form) -> Decoded:
         from axloom.shipping.decoding import decode

@@ -15,8 +15,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from axloom.costs import PARALLEL_WORK
 from axloom.ir.expr import Tensor
-from axloom.runtime.program import CompiledNest, EntryPoint, KernelLaunch, Program, ProgramStep
+from axloom.ir.index import hint
+from axloom.runtime.program import CompiledNest, EntryPoint, KernelLaunch, Program
 from axloom.shipping.repeats import Repeat, Rolled
 from axloom.shipping.weights import Meaning
 from axloom.targets.assembly import with_dependences
@@ -75,10 +77,10 @@ class Unroller:
 
     def _entry(self, entry: EntryPoint, links: Sequence[Tensor]) -> EntryPoint:
         """`links` are the graph's outputs. What prepares the weights has none."""
-        steps, work, left = list[ProgramStep](), entry.conditions.work, dict[Tensor, Tensor]()
+        steps, work, left = list[KernelLaunch](), entry.conditions.work, dict[Tensor, Tensor]()
         for number, launches in enumerate(self._sections(entry)):
             if (repeat := self._repeats.get(number)) is None:
-                steps += (_renamed(launch, left) for launch in launches)
+                _append(steps, launches, left)
                 continue
             nests = [nest for launch in launches for nest in launch.nests]
             work += (repeat.count - 1) * sum(nest.work for nest in nests)
@@ -89,11 +91,12 @@ class Unroller:
                 self._link(repeat, number, links, left)
             own = [t for t in self._copies if self._known_from[t] == number]
             for time in range(repeat.count):
-                names = left | {tensor: self._copies[tensor][time] for tensor in own}
-                steps += (_renamed(launch, names) for launch in launches)
+                _append(steps, launches, left | {t: self._copies[t][time] for t in own})
         inputs = tuple(self.inputs.values())
         conditions = replace(entry.conditions, work=work)
-        return replace(entry, conditions=conditions, inputs=inputs, steps=with_dependences(steps))
+        return replace(
+            entry, conditions=conditions, inputs=inputs, steps=with_dependences([*steps])
+        )
 
     def _link(
         self, repeat: Repeat, number: int, links: Sequence[Tensor], left: dict[Tensor, Tensor]
@@ -136,10 +139,22 @@ def _require(holds: bool) -> None:
         raise EntangledError
 
 
-def _renamed(launch: KernelLaunch, names: Mapping[Tensor, Tensor]) -> KernelLaunch:
-    def renamed(nest: CompiledNest) -> CompiledNest:
-        inputs, outputs = (tuple(names.get(t, t) for t in ts) for ts in (nest.inputs, nest.outputs))
-        return replace(nest, inputs=inputs, outputs=outputs, undo=nest.undo and renamed(nest.undo))
+def _append(
+    steps: list[KernelLaunch], launches: Sequence[KernelLaunch], names: Mapping[Tensor, Tensor]
+) -> None:
+    """A small first launch becomes the tail of the one before, as it would have in one graph."""
+    for launch in launches:
+        first, tail = (
+            tuple(_renamed(n, names) for n in ns) for ns in (launch.independent, launch.tail)
+        )
+        may_follow = launch is launches[0] and steps and len(first) == 1
+        if may_follow and hint(sum(n.work for n in steps[-1].tail + first + tail)) <= PARALLEL_WORK:
+            steps[-1] = replace(steps[-1], tail=steps[-1].tail + first + tail)
+        else:
+            steps.append(replace(launch, independent=first, tail=tail))
 
-    independent, tail = (tuple(map(renamed, nests)) for nests in (launch.independent, launch.tail))
-    return replace(launch, independent=independent, tail=tail)
+
+def _renamed(nest: CompiledNest, names: Mapping[Tensor, Tensor]) -> CompiledNest:
+    inputs, outputs = (tuple(names.get(t, t) for t in ts) for ts in (nest.inputs, nest.outputs))
+    undo = nest.undo and _renamed(nest.undo, names)
+    return replace(nest, inputs=inputs, outputs=outputs, undo=undo)

@@ -90,7 +90,7 @@ class FileWriter:
             compact_json(interface), graphs, self._weights.named, version, documents
         )
         try:
-            return container.write(path, contents, ModelFile).interface
+            return container.write(path, contents, lambda made: ModelFile(made).check_all())
         except ModelFileError as error:
             raise ExportError(f"the model is beyond what a file can hold: {error}") from None
 

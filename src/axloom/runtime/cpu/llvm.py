@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.utils import get_library_name
 
 from axloom.hardware import Target
+from axloom.runtime.memory import release_pages
 
 LLVM_LOCK = llvm.ffi.lib._lock
 """llvmlite holds it during each call, as when any thread drops the last reference to some code."""
@@ -43,6 +46,16 @@ class LoadedCode:
 def _unload(library: Any, jit: Any) -> None:
     """`jit` must outlive its libraries, and the collector frees a cycle in any order."""
     library.close()
+
+
+def release_llvm_pages() -> None:
+    """Compiling maps some 50 MiB of LLVM's code. Any that is needed again comes back by itself."""
+    name = os.fsencode(get_library_name())
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for span, access, *_ in [line.split() for line in mappings if line.rstrip().endswith(name)]:
+            if access == b"r-xp":  # Never written, unlike the data that the loader has relocated.
+                start, end = (int(bound, 16) for bound in span.split(b"-"))
+                release_pages(start, end - start)
 
 
 def compile_object(source: str, target: Target) -> bytes:
