@@ -626,10 +626,11 @@ LEAST_PROMPT_CHUNK = 32
 """Tokens of each row in such a step, however large the batch."""
 TOKENS_CHECKED_AHEAD = 128
 """Steps of one token whose size conditions and limits are checked at once."""
-LEAST_SPARE_TOKENS = 256
-"""Room beyond a text in its key-value cache. Most replies then need no larger one."""
 LONGEST_ASSUMED_TEXT = 1 << 20
 """Tokens that plans are made ready for, if the model has no limit of its own."""
+LEAST_SPARE_TOKENS, SPARE_TOKEN_SHARE = 256, 8
+"""Room beyond a text in its key-value cache: this many tokens, or one part in this many of the
+text. Most replies then need no larger one."""
 KEPT_CONVERSATIONS = 4
 """Key-value caches that a model keeps between calls, if that many have run at once. Estimate."""
 

@@ -27,10 +27,10 @@ F32 = DType.FLOAT32
 LOWEST = float(np.finfo(np.float32).min)
 
 
-def compiled(graph, target=None):
-    target = target or host_target(2)
-    clustering = pipeline.fuse(graph, Options(), target)
-    program = pipeline.generate(graph, clustering, Options(), target)
+def compiled(graph, target=None, precision="float32"):
+    target, options = target or host_target(2), Options(precision=precision)
+    clustering = pipeline.fuse(graph, options, target)
+    program = pipeline.generate(graph, clustering, options, target)
     return pipeline.load(program, NumpyHost()), clusters_in(clustering.steps)
 
 
@@ -105,6 +105,32 @@ def test_a_step_skips_the_keys_that_positions_hide(fill, window, is_last):
         inputs[1][:, -1] = np.nan
         got = run(inputs, (length, total))[0]
         assert np.isfinite(got[:, :-1]).all() and np.isnan(got[:, -1]).all()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_heads_that_share_a_narrow_cache_skip_hidden_keys(precision):
+    build = GraphBuilder()
+    length, total = build.symbol("length", 128), build.symbol("total", 512)
+    query = build.input("query", (1, 6, length, 32), F32)
+    stored = [build.input(name, (1, 2, total, 32), DType.BFLOAT16) for name in "kv"]
+    key, value = (build.map(t.shape, lambda i, t=t: t[i].to(F32)) for t in stored)
+
+    def bias(at):
+        is_seen = index_value(at[1]) <= index_value(at[0] + total - length)
+        return select(is_seen, const(0, F32), -np.inf)
+
+    result = Attention(build, query, key, value, build.map((length, total), bias)).forward()[0]
+    run, _ = compiled(replace(build.finish([build.pin(result)]), is_step=True), precision=precision)
+    for sizes in [(2, 2), (45, 46), (33, 1101)]:
+        q, k, v = normal((1, 6, sizes[0], 32), *[(1, 2, sizes[1], 32)] * 2)
+        bits = [(each.view(np.uint32) >> 16).astype(np.uint16) for each in (k, v)]
+        k, v = ((each.astype(np.uint32) << 16).view(np.float32).repeat(3, 1) for each in bits)
+        weights = np.exp(q @ k.swapaxes(2, 3) / 32**0.5) * np.tri(*sizes, sizes[1] - sizes[0])
+        wanted = weights @ v / weights.sum(3, keepdims=True)
+        tolerance = 1e-5 if precision == "float32" else 2e-2
+        np.testing.assert_allclose(run([q, *bits], sizes)[0], wanted, atol=tolerance)
+    bits[1][0, 0, -1] = 0x7FC0  # A product with this NaN would reach the first query.
+    assert np.isfinite(run([q, *bits], sizes)[0][0, :, 0]).all()
 
 
 def test_only_the_rows_that_are_read_are_computed():

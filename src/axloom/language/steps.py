@@ -15,6 +15,7 @@ from axloom import costs
 from axloom.errors import ArgumentError, LimitError
 from axloom.ir.dtype import DType
 from axloom.runtime.compiling import compilation_lock
+from axloom.runtime.memory import zeroed_arrays
 from axloom.runtime.program import SizeValues, growing
 from axloom.runtime.runner import Runner
 from axloom.shipping import fields
@@ -88,7 +89,10 @@ class Stepper(ABC):
         expect(names <= sizes.keys(), "its step has a size that its encoder lacks")
         wanted = [(each.dtype.numpy, shape_at(each.shape, sizes)) for each in self.from_encoder]
         expect([(a.dtype, a.shape) for a in given] == wanted, "its encoder does not fit its step")
-        return Sequences(self, {name: sizes[name] for name in names}, given)
+        kept = list(zeroed_arrays([(array.shape, array.dtype) for array in given]))
+        for copy, array in zip(kept, given):
+            copy[...] = array  # Every step reads these, which is quicker in huge pages.
+        return Sequences(self, {name: sizes[name] for name in names}, kept)
 
     @abstractmethod
     def run(
@@ -314,9 +318,9 @@ class Sequences:
         return logits.reshape(len(ids), length, -1) if every_position else logits
 
     def _grow(self, total: int) -> None:
-        """Arrays are replaced one at a time, so that little is held twice."""
+        """Arrays are replaced a few at a time, so that little is held twice."""
         model, step = self._model, self._model.step
-        spare = max(total // 4, costs.LEAST_SPARE_TOKENS)
+        spare = max(total // costs.SPARE_TOKEN_SHARE, costs.LEAST_SPARE_TOKENS)
         sizes = {**self._sizes, CAPACITY: min(total + spare, model.context or fields.LARGEST)}
         layouts = [
             (shape_at(step.stored_shape(each), sizes), held_as(step.stored_dtype(each)).numpy)
@@ -325,17 +329,12 @@ class Sequences:
         wanted = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layouts)
         if wanted > (most := model.limits.bytes_for(model.elements({**sizes, "total": total}))):
             raise LimitError.of_bytes(wanted, most, "its state")
-        self._mask = _enlarged(self._mask, (sizes["batch"], sizes[CAPACITY]))
-        self._mask[:, self.length :] = True
-        self._state = self._state or [np.zeros(*layout) for layout in layouts]
-        for number, (shape, _) in enumerate(layouts):
-            self._state[number] = _enlarged(self._state[number], shape)
+        mask, self._mask = self._mask, np.ones((sizes["batch"], sizes[CAPACITY]), bool)
+        self._mask[:, : mask.shape[1]] = mask
+        old, self._state = self._state[::-1], []
+        for array in zeroed_arrays(layouts):
+            self._state.append(array)
+            if old:
+                smaller = old.pop()
+                array[tuple(map(slice, smaller.shape))] = smaller
         self._sizes = sizes
-
-
-def _enlarged(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    if array.shape == shape:
-        return array
-    larger = np.zeros(shape, array.dtype)
-    larger[tuple(map(slice, array.shape))] = array
-    return larger

@@ -6,14 +6,18 @@ The page faults on a fresh output cost more than computing it, which is why bloc
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from itertools import islice
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
 
 from axloom.errors import OutOfMemoryError
+from axloom.runtime.abi import ALIGNMENT
 
 SMALLEST_RECYCLED = 128 << 10
 """From this size on, the C library may take fresh pages from the system for each allocation."""
@@ -23,6 +27,7 @@ _MOST_SIZES = 64
 _MOST_TRIES = 32
 """Bounds the search for a free block when a program keeps all its outputs."""
 _HUGE_PAGE = 2 << 20
+_BLOCK_BYTES = 16 * _HUGE_PAGE
 _libc = ctypes.CDLL(None) if hasattr(mmap, "MADV_DONTNEED") else None
 
 Held = TypeVar("Held", covariant=True)
@@ -125,6 +130,22 @@ def lasting_memory(size: int) -> mmap.mmap:
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     _advise("MADV_HUGEPAGE", address, size + -size % mmap.PAGESIZE, mmap.PAGESIZE)
     return memory
+
+
+def zeroed_arrays(layouts: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> Iterator[Any]:
+    """Arrays of these shapes and dtypes, made as they are asked for. Neighbours share huge pages,
+    without which attention reads a key-value cache 1.5 times as slowly on a Zen 5."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+    sizes = [size + -size % ALIGNMENT for size in sizes]
+    memory, start, end = mmap.mmap(-1, 1), 0, 0
+    for number, ((shape, dtype), size) in enumerate(zip(layouts, sizes)):
+        if start + size > end:
+            totals = list(accumulate(sizes[number:]))
+            start, end = 0, next((n for n in totals if n >= _BLOCK_BYTES), totals[-1])
+            # Linux aligns a mapping to huge pages only if its length is a multiple of theirs.
+            memory = lasting_memory(end + -end % _HUGE_PAGE if end >= _HUGE_PAGE else end)
+        yield np.ndarray(shape, dtype, memory, start)
+        start += size
 
 
 def release_pages(address: int, size: int) -> None:

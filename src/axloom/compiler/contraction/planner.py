@@ -29,6 +29,7 @@ from axloom.compiler.schedule.automatic.accesses import (
     coalesce,
     merge_everywhere,
 )
+from axloom.compiler.schedule.automatic.limits import masked_loops
 from axloom.compiler.schedule.axes import Merged, Outer, lineage, roots
 from axloom.compiler.schedule.schedule import Schedule
 from axloom.compiler.schedule.stage import Stage
@@ -117,7 +118,9 @@ def _merge_columns(draft: Schedule, stage: Stage, products: Sequence[Product]) -
         coalesce(draft, [*sides, merged])
         return reduce(partial(merge_everywhere, draft), loops_of(stage, merged))
     coalesce(draft, sides)
-    *outer_axes, columns = loops_of(stage, packed.axes)
+    # Where heads share their keys, a panel of few positions and all their heads skips the most.
+    masked = masked_loops(draft) if len(products) > 1 else set()
+    *outer_axes, columns = sorted(loops_of(stage, packed.axes), key=lambda a: a not in masked)
     small = max(map(example_bytes, draft.cluster.outputs)) // costs.GATHERED_EPILOGUE_SHARE
     for outer in reversed(outer_axes):
         contiguous = (

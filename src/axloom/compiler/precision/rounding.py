@@ -111,7 +111,7 @@ def round_activations(graph: Graph, target: Target) -> Graph:
         if isinstance(node, Compute) and node not in unrounded and (wide := _wide(node, layer)):
             build.origin = origin_of(node)
             is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
-            if not is_kept and masked.isdisjoint(wide):
+            if not is_kept and (graph.is_step or masked.isdisjoint(wide)):
                 images |= wide if layer and layer.is_convolution else set()
                 node = reading_halves(node, wide, halved)
         build.extend([node])

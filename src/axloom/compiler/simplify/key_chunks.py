@@ -21,7 +21,6 @@ from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.expr import (
-    Call,
     Expr,
     Operand,
     Read,
@@ -57,15 +56,15 @@ def _in_chunks(flow: Dataflow, softmax: Softmax) -> dict[Node, Sequence[Node]]:
     terms, peak, key = softmax.terms, softmax.peak, softmax.key
     rows = tuple(axis for axis in terms.axes if axis is not key)
     found = _scores(flow, softmax.score, [peak, terms], _MOST_MAPS)
-    sums = [_sum_of(flow, node, softmax) for node in flow.readers[terms.result]]
+    sums = [_sum_of(node, softmax) for node in flow.readers[terms.result]]
     if not (found and all(sums) and any(is_sum_of_products(each and each[0]) for each in sums)):
         return {}
     score, read, products = found
-    term = Rewriter(dict(zip(products.axes, read.at)))(products.bodies[0])
-    dot = _streamed(flow, term, key, products.over[-1], (*terms.axes, *products.over))
+    dot = Rewriter(dict(zip(products.axes, read.at)))(products.bodies[0])
+    is_thin = _has_few_queries(dot, key, products.over[-1], (*terms.axes, *products.over))
     peak_term = Rewriter(dict(zip(peak.loops, point_of((*rows, key)))))(peak.bodies[0])
     is_by_row = peak.result.shape == tuple(a.extent for a in rows) and peak_term is softmax.score
-    if not (dot and is_by_row and all(loop not in terms.axes for loop in products.over)):
+    if not (is_thin and is_by_row and all(loop not in terms.axes for loop in products.over)):
         return {}
 
     chunks = _Chunks(key.extent)
@@ -108,7 +107,7 @@ def _in_chunks(flow: Dataflow, softmax: Softmax) -> dict[Node, Sequence[Node]]:
         axes = (*others, chunks.chunk, *features)
         parts = element(f"{node.result.name}_partial", axes).tensor
         total = parts[point_of((*others, again, *features))] * scales.tensor[(*row, again)]
-        new[flow.producers[node.result]] = [
+        new[node] = [
             replace(node, results=(parts,), axes=axes, over=by_key[-1:], bodies=(body,)),
             replace(node, over=(again,), bodies=(total,)),
         ]
@@ -150,7 +149,7 @@ def _scores(
     return None
 
 
-def _sum_of(flow: Dataflow, node: Node, softmax: Softmax) -> tuple[Reduce, Read] | None:
+def _sum_of(node: Node, softmax: Softmax) -> tuple[Reduce, Read] | None:
     """`node` and its read, if it sums the softmax's terms, alone or times rows of values."""
     read = row_read(node, softmax.terms.result, softmax.axis)
     if not (read and isinstance(node, Reduce) and node.combiner is SUM and not can_raise(node)):
@@ -160,28 +159,16 @@ def _sum_of(flow: Dataflow, node: Node, softmax: Softmax) -> tuple[Reduce, Read]
     features = [axis for axis in real_axes(node.axes) if axis not in read.variables]
     if not (is_sum_of_products(node) and read in node.bodies[0].operands and features):
         return None
-    term = _streamed(flow, node.bodies[0], node.over[0], features[-1], node.loops)
-    return term and (replace(node, bodies=(term,)), read)
+    is_thin = _has_few_queries(node.bodies[0], node.over[0], features[-1], node.loops)
+    return (node, read) if is_thin else None
 
 
-def _streamed(
-    flow: Dataflow, term: Expr, key: Var, feature: Var, loops: Sequence[Var]
-) -> Expr | None:
-    """A product, if one factor is rows in memory, one for each key, that few queries use."""
-    if not (isinstance(term, Call) and term.op == "mul"):
-        return None
-    for factor in (each for each in term.operands if {key, feature} <= each.variables):
-        node = flow.map_behind(factor)
-        is_cast = node and isinstance(node.body, Call) and node.body.op == "cast"
-        value = element_at(node, factor.indices) if node and is_cast else factor
-        stored = narrowed(value)
-        if (
-            not isinstance(stored, Read)
-            or stored.children
-            or stride_along(offset(stored), feature) != 1
-        ):
-            continue
-        queries = product(loop.extent for loop in loops if loop not in stored.variables)
-        if isinstance(queries, int) and queries <= costs.MOST_CHUNKED_QUERIES:
-            return with_parts(term, {factor: value})
-    return None
+def _has_few_queries(term: Expr, key: Var, feature: Var, loops: Sequence[Var]) -> bool:
+    """Whether one factor of a product is rows in memory, one for each key, that few others meet."""
+    for stored in map(narrowed, term.operands):
+        if isinstance(stored, Read) and key in stored.variables and not stored.children:
+            queries = product(loop.extent for loop in loops if loop not in stored.variables)
+            is_few = isinstance(queries, int) and queries <= costs.MOST_CHUNKED_QUERIES
+            if is_few and stride_along(offset(stored), feature) == 1:
+                return True
+    return False

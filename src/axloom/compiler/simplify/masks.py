@@ -18,12 +18,12 @@ from dataclasses import replace
 from axloom.compiler.simplify.canonical import gap_of
 from axloom.ir.axes import element_at, point_of
 from axloom.ir.checks import can_raise
-from axloom.ir.contraction import is_sum_of_products
+from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, call, const, select, when
 from axloom.ir.graph import Graph, Map, Node
 from axloom.ir.index import Index, is_nonnegative, variables_of
-from axloom.ir.rewrite import substitute, with_parts
+from axloom.ir.rewrite import Rewriter, substitute, with_parts
 from axloom.ir.softmax import Dataflow, Softmax, row_read
 
 _HIDING = -1e30
@@ -34,7 +34,7 @@ _TRUE = const(True, DType.BOOL)
 
 
 def with_hidden_keys_skipped(graph: Graph) -> Graph:
-    flow = Dataflow(_normalised_late(graph))
+    flow = Dataflow(_normalised_late(_reading_stored_state(graph)))
     new: dict[Node, Sequence[Node]] = {}
     for softmax in flow.softmaxes():
         terms, peak, point = softmax.terms, softmax.peak, point_of(softmax.terms.axes)
@@ -88,6 +88,20 @@ class _Opener:
             is_nonnegative(substitute(condition, {key: query + key.extent - query.extent}))
             for query in variables_of(condition) - {key}
         )
+
+
+def _reading_stored_state(graph: Graph) -> Graph:
+    """Products widen a narrow cache themselves, so later passes see which dtype it is kept in."""
+    flow = Dataflow(graph)
+
+    def stored(expr: Expr) -> Expr:
+        node = flow.map_behind(expr)
+        read = narrowed(node.body) if node else expr
+        is_widened = isinstance(read, Read) and read.dtype is DType.BFLOAT16
+        return element_at(node, expr.indices) if node and is_widened else expr
+
+    products = (node for node in graph.nodes if is_sum_of_products(node))
+    return flow.with_replaced({n: [n.rewritten(Rewriter(replace=stored))] for n in products})
 
 
 def _normalised_late(graph: Graph) -> Graph:
