@@ -11,9 +11,9 @@ from axloom.compiler.simplify.slices import with_only_read_parts
 from axloom.errors import IndexOutOfRangeError
 from axloom.ir.axes import has_key_chunks
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.combiners import SUM
+from axloom.ir.combiners import MAX, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import const, gather, index_value, lookup, select
+from axloom.ir.expr import const, gather, index_value, lookup, select, when
 from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.ir.kernel import clusters_in
@@ -62,7 +62,7 @@ def test_few_queries_take_their_keys_in_chunks(heads, shared, queries, features,
         np.testing.assert_allclose(run(inputs, (4, count))[0], wanted, atol=1e-5)
 
 
-def step_graph(fill, window, is_last):
+def step_graph(fill, window, is_last, has_sinks):
     """Attention as a model writes it out, with its mask made of positions."""
     build = GraphBuilder()
     length, total = build.symbol("length", 128), build.symbol("total", 512)
@@ -79,7 +79,13 @@ def step_graph(fill, window, is_last):
     (dots,) = build.reduce(
         shape, (16,), SUM, lambda i, r: [query[(*i[:2], *r)] * key[(i[0], i[2], *r)]]
     )
-    weights = softmax(build, build.map(shape, lambda i: dots[i] + mask[i[1:]]), -1, F32)
+    scores = build.map(shape, lambda i: dots[i] + mask[i[1:]])
+    if has_sinks:
+        shape = 4, length, total + 1
+        joined = build.map(shape, lambda i: when([total - 1 - i[2]], scores[i], key[i[0], 0, 0]))
+        (peak,) = build.reduce(shape[:2], shape[2:], MAX, lambda i, r: [joined[(*i, *r)]])
+        scores = build.map(shape, lambda i: joined[i] - peak[i[:2]])
+    weights = softmax(build, scores, -1, F32)
     (mixed,) = build.reduce(
         query.shape, (total,), SUM, lambda i, r: [weights[(*i[:2], *r)] * value[i[0], r[0], i[2]]]
     )
@@ -88,13 +94,20 @@ def step_graph(fill, window, is_last):
 
 
 @pytest.mark.parametrize(
-    ("fill", "window", "is_last"), [(-np.inf, 0, False), (LOWEST, 9, False), (LOWEST, 9, True)]
+    ("fill", "window", "is_last", "has_sinks"),
+    [
+        (-np.inf, 0, False, False),
+        (LOWEST, 9, False, True),
+        (LOWEST, 9, True, False),
+        (LOWEST, 0, True, True),
+    ],
 )
-def test_a_step_skips_the_keys_that_positions_hide(fill, window, is_last):
-    graph = step_graph(fill, window, is_last)
+def test_a_step_skips_the_keys_that_positions_hide(fill, window, is_last, has_sinks):
+    graph = step_graph(fill, window, is_last, has_sinks)
     run, clusters = compiled(graph)
     stored = (hint(tensor.size) for cluster in clusters for tensor in cluster.outputs)
     assert max(stored) < 128 * 512  # No mask and no scores.
+    assert any(has_key_chunks(node) for cluster in clusters for node in cluster.nodes) == is_last
     for length, total in [(2, 2), (70, 70), (33, 300)]:
         inputs = normal((4, length, 16), (4, total, 16), (4, total, 16))
         inputs.append(np.arange(total) % 5 != 1)

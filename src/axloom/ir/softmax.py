@@ -68,6 +68,7 @@ class Dataflow:
                 return None
         keys = score.variables - shift.variables
         peaks: Sequence[Read] = reads_in([element_at(guard, shift.at)]) if guard else [shift]
+        peaks = [each for each in peaks if isinstance(self.producers.get(each.tensor), Reduce)]
         peak = self.producers.get(peaks[0].tensor) if len(peaks) == len(keys) == 1 else None
         if not (isinstance(peak, Reduce) and peak.combiner in (MAX, MAX_IGNORING_NAN)):
             return None

@@ -15,16 +15,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from axloom.compiler.simplify.attention_forms import in_one_form
 from axloom.compiler.simplify.canonical import gap_of
 from axloom.ir.axes import element_at, point_of
 from axloom.ir.checks import can_raise
-from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, call, const, select, when
+from axloom.ir.expr import Call, Const, Expr, Read, call, const, select, when
 from axloom.ir.graph import Graph, Map, Node
 from axloom.ir.index import Index, is_nonnegative, variables_of
-from axloom.ir.rewrite import Rewriter, substitute, with_parts
-from axloom.ir.softmax import Dataflow, Softmax, row_read
+from axloom.ir.rewrite import substitute
+from axloom.ir.softmax import Dataflow, Softmax
 
 _HIDING = -1e30
 """Added to a score, this or less leaves it no weight."""
@@ -34,7 +34,7 @@ _TRUE = const(True, DType.BOOL)
 
 
 def with_hidden_keys_skipped(graph: Graph) -> Graph:
-    flow = Dataflow(_normalised_late(_reading_stored_state(graph)))
+    flow = Dataflow(in_one_form(graph))
     new: dict[Node, Sequence[Node]] = {}
     for softmax in flow.softmaxes():
         terms, peak, point = softmax.terms, softmax.peak, point_of(softmax.terms.axes)
@@ -88,47 +88,3 @@ class _Opener:
             is_nonnegative(substitute(condition, {key: query + key.extent - query.extent}))
             for query in variables_of(condition) - {key}
         )
-
-
-def _reading_stored_state(graph: Graph) -> Graph:
-    """Products widen a narrow cache themselves, so later passes see which dtype it is kept in."""
-    flow = Dataflow(graph)
-
-    def stored(expr: Expr) -> Expr:
-        node = flow.map_behind(expr)
-        read = narrowed(node.body) if node else expr
-        is_widened = isinstance(read, Read) and read.dtype is DType.BFLOAT16
-        return element_at(node, expr.indices) if node and is_widened else expr
-
-    products = (node for node in graph.nodes if is_sum_of_products(node))
-    return flow.with_replaced({n: [n.rewritten(Rewriter(replace=stored))] for n in products})
-
-
-def _normalised_late(graph: Graph) -> Graph:
-    """Divide by a softmax's sum after the product with the values, as `ops/attention.py` does.
-
-    p[i, j] = e[i, j] * inverse[i]
-    y[i, d] = sum over j of p[i, j] * v[j, d]   =>   (sum over j of e[i, j] * v[j, d]) * inverse[i]
-    """
-    flow, new = Dataflow(graph), dict[Node, Sequence[Node]]()
-    for softmax in flow.softmaxes():
-        for weights in (
-            each for each in flow.readers[softmax.terms.result] if isinstance(each, Map)
-        ):
-            for node in flow.readers[weights.result]:
-                if node in new or not is_sum_of_products(node):
-                    continue
-                read = row_read(node, weights.result, softmax.axis)
-                if not (read and flow.map_behind(read) and read in node.bodies[0].operands):
-                    continue
-                match element_at(weights, read.at):
-                    case Call("mul", (Read(softmax.terms.result) as term, Read() as inverse)):
-                        if inverse.variables.isdisjoint(node.over):
-                            total = Tensor(node.result.name, node.result.shape, node.result.dtype)
-                            body = with_parts(node.bodies[0], {read: term})
-                            scaled = total[point_of(node.axes)] * inverse
-                            new[node] = [
-                                replace(node, results=(total,), bodies=(body,)),
-                                Map(node.results, node.axes, (scaled,), weights.origins),
-                            ]
-    return flow.with_replaced(new)
