@@ -18,12 +18,16 @@ def opened(path):
         tensors = {name: file.get_tensor(name) for name in names}
     graphs = sum(key.startswith("axloom.graph.") for key in metadata)
     keys = ["interface", "weights", *(f"graph.{number}" for number in range(graphs))]
+    keys += sorted(key[len("axloom.") :] for key in metadata if key.startswith("axloom.document."))
     return {key: json.loads(metadata[f"axloom.{key}"]) for key in keys}, tensors
 
 
 def seal(path, parts, tensors, version="1"):
     texts = {f"axloom.{key}": json.dumps(part) for key, part in parts.items()}
-    digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts.values())
+    checked = []
+    for key, text in texts.items():
+        checked += [*key.split("axloom.document.")[1:], text]
+    digests = b"".join(hashlib.sha256(text.encode()).digest() for text in checked)
     metadata = {"axloom.version": version, "axloom.sha256": hashlib.sha256(digests).hexdigest()}
     safetensors.numpy.save_file(tensors, path, metadata | texts)
     return path

@@ -8,6 +8,7 @@ so the reference interpreter judges it; that also refuses any read outside a ten
 """
 
 import collections
+import contextlib
 import copy
 import faulthandler
 import os
@@ -22,11 +23,13 @@ from pathlib import Path
 import numpy as np
 from edited_files import VERSION_1, listing, opened, seal, version_1_arguments
 from rounded_models import VERSION_2, rows
+from stateful_files import Interpreted, TooLarge, logits_by_parts, stateful_file
 
 import axloom
 from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionError
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
+from axloom.language.generation import parts_of
 from axloom.nesting import leaves
 from axloom.shipping.interface import Form
 from axloom.shipping.source import ModelFile
@@ -58,8 +61,9 @@ FAMILIES = [
     list(COMBINERS),
     ["add", "mul", "floordiv", "min", "lookup"],
     ["map", "reduce", "scan", "sort", "scatter"],
-    ["#0", "#1", "#2", "#3", "batch", "length", "n"],
+    ["#0", "#1", "#2", "#3", "batch", "length", "n", "total", "source"],
     [">=", "==", "!="],
+    ["tokens", "mask", "positions", "keys0", "keys1", "keys3", "sums", "memory", "table"],
 ]
 TABLE = np.linspace(-1, 1, 60, dtype=np.float32).reshape(10, 6)
 
@@ -80,7 +84,7 @@ def ranks(x):
 
 
 def originals(folder):
-    """Each file, with the arguments to call it on."""
+    """Each file, with the arguments to call it on, or for one with state the sizes of a batch."""
     path = Path(folder, "stencil.axloom")
     axloom.export(stencil, *stencil_arguments(5), path=path, dynamic={"x": ("n", None)})
     sorts = Path(folder, "sorts.axloom")
@@ -90,6 +94,7 @@ def originals(folder):
         (path, [stencil_arguments(n) for n in (5, 9, 2)]),
         (VERSION_1, [version_1_arguments(*sizes) for sizes in ((2, 5), (3, 7), (1, 4))]),
         (VERSION_2, [(rows(count),) for count in (8, 1, 5)]),
+        (stateful_file(Path(folder, "stateful.axloom")), [1, 2]),
     ]
 
 
@@ -146,9 +151,10 @@ def mutate(original, path, rng):
         path.write_bytes(damaged(original.read_bytes(), rng))
         return False
     parts, tensors = opened(original)
-    target = rng.choices(
-        ["graph.0", "graph.1", "interface", "weights", "tensors"], [14, 1, 3, 1, 1]
-    )[0]
+    odds = {"graph.0": 14, "graph.1": 1, "interface": 3, "weights": 1, "tensors": 1}
+    if has_state := "state" in parts["interface"]:
+        odds |= {"graph.1": 8, "graph.2": 2, "interface": 20}
+    (target,) = rng.choices(list(odds), list(odds.values()))
     if target == "tensors":
         name = rng.choice(sorted(tensors))
         array = tensors[name]
@@ -158,12 +164,16 @@ def mutate(original, path, rng):
     else:
         for _ in range(rng.choice([1, 1, 1, 2])):
             edit(parts[target], rng)
-    seal(path, parts, tensors)
+    seal(path, parts, tensors, "2" if has_state else "1")
     return True
 
 
 def interpreted(path, arrays):
     source = ModelFile(path)
+    if isinstance(arrays, int):
+        with contextlib.suppress(TooLarge):
+            return logits_by_parts(Interpreted(source), arrays)
+        return None
     shapes = zip(source.interface.inputs, arrays)
     sizes = {
         n: size for each, a in shapes for n, size in zip(each.shape, a.shape) if type(n) is str
@@ -195,7 +205,8 @@ def check(seed, files, folder):
         try:
             model = axloom.load(path)
             stage = "the call"
-            got = model(*arrays)
+            has_state = isinstance(arrays, int)
+            got = logits_by_parts(parts_of(model)[0], arrays) if has_state else model(*arrays)
         except OWN_ERRORS as error:
             assert "failed to compile" not in str(error), error
             return f"{kind}, refused at {stage}"

@@ -75,7 +75,9 @@ def tree_of(
             "Use tensors with PyTorch code, and plain arrays with NumPy code."
         )
     else:
-        advice = " For a language model, pass use_cache=False." * ("Cache" in kind.__name__)
+        advice = " For a language model, pass generate=True or use_cache=False." * (
+            "Cache" in kind.__name__
+        )
         raise ExportError(
             f"{name} is a {kind.__name__}, which a file cannot hold.\nUse arrays, and fixed "
             f"numbers, strings and None, in tuples, lists and dicts with string keys.{advice}"

@@ -74,7 +74,8 @@ def trace(request: TraceRequest) -> ExportTrace:
 def trace_once(request: TraceRequest) -> ExportTrace:
     """Three times as quick as `torch.export`, which runs the operators thrice, but it does not
     notice a write to a buffer. A size whose minimum is 1 is traced as PyTorch does for ONNX."""
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    may_be_one = any(symbol.minimum == 1 for symbol in request.symbols.values())
+    with shape_config.patch(backed_size_oblivious=may_be_one):  # type: ignore[attr-defined]
         return _trace(request, _run_once)
 
 

@@ -124,6 +124,8 @@ class Entries:
         for name, slot in self._encoded.items():
             sizes |= {n: size for n, size in zip(slot.shape, tensors[name].shape) if n == "source"}
         torch._check(sizes["length"] <= sizes["total"])
+        if context := self.context:
+            torch._check(sizes["total"] <= context)
         cache = self._cache.filled(tensors, sizes)
         encoded = {n: tensors[n].to(slot.example.dtype) for n, slot in self._encoded.items()}
         if not any("total" in slot.shape for slot in self._cache.state.values()):

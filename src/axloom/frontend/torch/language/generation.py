@@ -120,9 +120,13 @@ def _covering(
             if not all(variant.objections(sizes) for variant in known):
                 continue
         step(f"tracing {subject}")
-        least = {name: 2 if name == "length" else 1 for name, n in sizes.items() if n > 1}
-        trace = from_torch.trace_once(request := call.request_at(sizes, least))
-        trace = _at_corners_too(_as_step(trace, request, entries) if entries else trace, request)
+        least = {name: 2 for name, size in sizes.items() if size > 1}
+        try:
+            request = call.request_at(sizes, {n: 2 if n == "length" else 1 for n in least})
+            trace = from_torch.trace_once(request)
+        except ExportError:  # Without its example's sizes, PyTorch may not know a slice's.
+            trace = from_torch.trace_once(request := call.request_at(sizes, least))
+        trace = _at_corners_too(_as_step(trace) if entries else trace, request)
         made.append(_Traced(trace, request, variant_of(trace, request)))
     return made
 
@@ -146,8 +150,8 @@ def _at_corners_too(trace: ExportTrace, request: TraceRequest) -> ExportTrace:
     return replace(trace, conditions={c: p for c, p in trace.conditions.items() if c not in asked})
 
 
-def _as_step(trace: ExportTrace, request: TraceRequest, entries: Entries) -> ExportTrace:
-    """The file says which elements of its state a step writes, and where the context ends."""
+def _as_step(trace: ExportTrace) -> ExportTrace:
+    """The file says which elements of its state a step writes."""
 
     def spelled_out(node: Node) -> Node:
         if not (isinstance(node, Write) and node.destination.tensor in trace.arguments):
@@ -158,7 +162,4 @@ def _as_step(trace: ExportTrace, request: TraceRequest, entries: Entries) -> Exp
         )
 
     graph = replace(trace.graph, nodes=tuple(map(spelled_out, trace.graph.nodes)))
-    conditions = dict(trace.conditions)
-    if entries.context and "total" in request.symbols:
-        conditions[">=", entries.context - request.symbols["total"]] = ""
-    return replace(trace, graph=graph, conditions=conditions, results=trace.results["list"][0])
+    return replace(trace, graph=graph, results=trace.results["list"][0])
