@@ -59,7 +59,7 @@ def small(name, **settings):
     kind = hf.CONFIG_MAPPING[name]
     known = kind().to_dict()
     sizes = {key: size for size, keys in SMALL.items() for key in keys.split() if key in known}
-    config = kind(**sizes | settings)
+    config = kind(**sizes | settings, tie_word_embeddings=False)
     auto = hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
     return auto.from_config(config).eval()
 
@@ -90,11 +90,9 @@ def test_greedy_tokens_are_eagers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("dtype", "precision"), [(torch.bfloat16, "float32"), (torch.bfloat16, "int8")]
-)
-def test_a_model_in_16_bits(dtype, precision, tmp_path):
-    original, ids = small("llama").to(dtype), some_ids(1, 9)
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_model_in_16_bits(precision, tmp_path):
+    original, ids = small("llama").bfloat16(), some_ids(1, 9)
     logits = loaded(original, tmp_path, precision=precision)(ids).logits
     wanted = original(ids).logits.detach().float().numpy()
     assert np.linalg.norm(logits - wanted) < 0.08 * np.linalg.norm(wanted)

@@ -16,7 +16,11 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._functorch._aot_autograd.frontend_utils import _detect_attribute_assignment
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
@@ -44,6 +48,7 @@ from axloom.shipping.formulas import TESTS
 from axloom.shipping.interface import shape_at
 from axloom.shipping.trees import Tree, tree_of
 
+_ON_CONTENTS = DataDependentOutputException, DynamicOutputShapeException
 _CALL_EVAL = "For a module, call eval() first."
 _NOISY_LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 
@@ -94,7 +99,7 @@ def _trace(
         raise
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if "data-dependent" in cause:
+        if "data-dependent" in cause or isinstance(error, _ON_CONTENTS):
             cause = "a size or a branch depends on the contents of a tensor"
         raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
     for node in calls_of(module.graph, SEED):
