@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, cast, overload
 
-from axloom.errors import KernelError, ModelFileError, ShardingError
+from axloom.errors import KernelError, ShardingError
 from axloom.frontend.recognition import holds_torch, intrinsic, name_of
 from axloom.interruptions import interruptible
 from axloom.nesting import arrays_in, leaves
