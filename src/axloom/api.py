@@ -412,7 +412,7 @@ def load(
     """
     from pathlib import Path
 
-    from axloom.shipping.fields import inside
+    from axloom.shipping.fields import expect, inside
     from axloom.shipping.limits import Limits
     from axloom.shipping.model import Model, open_source, with_sizes
 
@@ -428,6 +428,9 @@ def load(
 
         kind = EmbeddingModel
     with inside(f"cannot load {source.path}"):
+        has_state = any(entry.state for entry, _ in source.interface.graphs)
+        is_generator = "generation" in source.contents.documents
+        expect(is_generator or not has_state, "it has state, but no generation config")
         return with_sizes(kind(source, limits), sizes)
 
 

@@ -127,3 +127,9 @@ def test_what_does_not_generate_is_refused(model, tmp_path):
     model = small("gpt2").transformer if model is hf.AutoModel else model
     with pytest.raises(ExportError, match="does not generate text"):
         loaded(model, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_prompt_past_the_encoders_positions_is_refused(tmp_path):
+    with pytest.raises(ArgumentError, match=r"65 tokens.* 64"):
+        loaded(small("bart"), tmp_path).generate(some_ids(1, 65))

@@ -16,6 +16,7 @@ from stateful_files import (
 )
 
 import axloom
+from axloom.cli.main import main
 from axloom.errors import ArgumentError, LimitError, ModelFileError
 from axloom.language.generation import parts_of
 
@@ -85,3 +86,13 @@ def test_mutated_files_are_refused_or_right(tmp_path):
     files = [(stateful_file(tmp_path / "m.axloom"), [1, 2])]
     outcomes = {fuzz_loader.check(seed, files, tmp_path) for seed in range(25)}
     assert {"resealed, ran correctly", "resealed, refused at loading"} <= outcomes
+
+
+def test_a_step_is_explained_and_timed(tmp_path, capsys):
+    path = stateful_file(tmp_path / "m.axloom")
+    report = axloom.explain(
+        axloom.load(path), SOURCE, kwargs={"decoder_input_ids": TOKENS}, profile=True
+    )
+    assert report.kernels and all(kernel.seconds > 0 for kernel in report.kernels)
+    for command in (["explain", "--profile"], ["bench"]):
+        assert main([*command, str(path), "--size", "length=9"]) == 0, capsys.readouterr().err

@@ -29,7 +29,7 @@ from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.threads import OWN_VARIABLE, thread_count
 from axloom.sharding.annotations import parse_shardings
 from axloom.sharding.mesh import Mesh
-from axloom.shipping.inspection import other_precision
+from axloom.shipping.inspection import Inspection, other_precision
 
 Value = TypeVar("Value")
 
@@ -96,7 +96,7 @@ def explain(given: Namespace) -> Outcome:
         step("compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
-            report = subject.inspection.explain(Options(), arrays)
+            report = Inspection(subject.source, subject.sizes, True).explain(Options(), arrays)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
             settings = {"profile": given.profile, "precision": _precision_for(subject, given)}

@@ -115,6 +115,8 @@ def _from_file(path: Path, given: Mapping[str, int]) -> Exported:
     interface = source.interface
     _require_known(given, list(interface.variants[0].sizes))
     sizes = {**interface.variants[0].example, **given}
+    if grows := interface.grows:  # One row, which holds at least the step's own tokens.
+        sizes |= {"batch": 1, grows: max(sizes[grows], sizes.get("length", 1)), **given}
     interface.variant_for(sizes)
     return Exported(source, sizes, Model(source, Limits()), bool(given))
 

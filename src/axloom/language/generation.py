@@ -6,7 +6,7 @@ import contextlib
 import math
 import numbers
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from axloom.language.settings import Settings, parse_config, settings_of, withou
 from axloom.language.steps import Sequences, Steps
 from axloom.language.text import Text, TextStream
 from axloom.shipping.ahead import Stated
+from axloom.shipping.arguments import Binder
 from axloom.shipping.fields import inside
 from axloom.shipping.limits import Limits
 from axloom.shipping.model import Model
@@ -79,6 +80,18 @@ class LanguageModel(Model):
             raise ArgumentError("the argument 'decoder_input_ids' is missing")
         sequences = self._steps.start(prompt.batch, prompt.encoded)
         return Fields(logits=sequences.extend(prompt.ids, prompt.mask, every_position=True))
+
+    def _bound(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, int], list[Any]]:
+        """For `explain`: the sizes of a first step that takes the whole prompt."""
+        given = dict(zip(["attention_mask"], args[1:])) | dict(kwargs)
+        prompt = take_prompt(args[0] if args else None, given, self._steps, self._text)
+        length, sizes = 1 if prompt.ids is None else prompt.ids.shape[1], dict[str, int]()
+        if encoder := self._steps.encoder:
+            binder = Binder(encoder)
+            sizes = binder.sizes([array.shape for array in binder.arrays((), prompt.encoded)])
+        return {**sizes, "batch": prompt.batch, "length": length, "total": length}, []
 
     def generate(self, inputs: Any = None, /, *, streamer: Any = None, **settings: Any) -> Any:
         """Hugging Face's `generate`, with a `seed`. Token ids give an array of the prompt and the

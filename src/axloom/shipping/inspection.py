@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
+
+import numpy as np
 
 from axloom import pipeline
 from axloom.errors import ShardingError
@@ -13,7 +16,7 @@ from axloom.explanation.report import Report
 from axloom.explanation.steps import Profile, Recording
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Compute
-from axloom.ir.index import hint
+from axloom.ir.index import hint, span
 from axloom.ir.interpret import interpret
 from axloom.options import PASSES, Options
 from axloom.runtime.runner import Stopwatch
@@ -22,9 +25,10 @@ from axloom.sharding.mesh import Mesh
 from axloom.sharding.partition import Request
 from axloom.sharding.placement import shape_of
 from axloom.shipping.host import ModelHost
-from axloom.shipping.interface import Form
+from axloom.shipping.interface import CAPACITY, Form
 from axloom.shipping.model import Model, bound_call
 from axloom.shipping.source import ModelFile
+from axloom.shipping.vocabulary import held_as
 
 _MOST_INTERPRETED = 1 << 24
 """The most loop iterations for the interpreter, which holds them all in memory."""
@@ -33,9 +37,13 @@ _MOST_INTERPRETED = 1 << 24
 class Inspection:
     """Works on the graph that serves `sizes`, with those sizes fixed."""
 
-    def __init__(self, source: ModelFile, sizes: Mapping[str, int]) -> None:
-        variant = source.interface.variant_for(sizes)
-        decoded = source.decoded(variant.graph, sizes, Form())
+    def __init__(self, source: ModelFile, sizes: Mapping[str, int], as_run: bool = False) -> None:
+        """If `as_run`, a step has its state as the loader stores it, and gives its last result."""
+        variant, form = source.interface.variant_for(sizes), Form()
+        if as_run and (grows := source.interface.grows):
+            sizes = {**sizes, CAPACITY: sizes[grows]}
+            form = Form((CAPACITY,), tuple(range(variant.result_count))[-1:])
+        decoded, self._values = source.decoded(variant.graph, sizes, form), form.values(sizes)
         self._graph, self._names = decoded.graph, decoded.input_names
         self._precision, self._layers = decoded.precision, decoded.layers
         weights = source.contents.weights
@@ -48,11 +56,20 @@ class Inspection:
         host, options = ModelHost(), replace(options, precision=self._precision)
         run, clustering = pipeline.compile_and_record(self._graph, options, host, stopwatch)
         if stopwatch:
-            inputs = [*(arrays_to_profile or ()), *self._weights]
-            run(inputs)
-            timed = Profile(stopwatch.measure(lambda: run(inputs)), host)
+            given = self._blank_step() if self._values else arrays_to_profile or ()
+            call = functools.partial(run, [*given, *self._weights], self._values)
+            call()
+            timed = Profile(stopwatch.measure(call), host)
         graphs = [replace(clustering, layers=self._layers)]
         return Report(Recording(self._name, graphs, options, profile=timed))
+
+    def _blank_step(self) -> list[Any]:
+        """Zeros, with no padding."""
+        tensors = self._graph.inputs[: len(self._graph.inputs) - len(self._weights)]
+        return [
+            np.full(hint(span(t.shape, t.layout)), t.dtype is DType.BOOL, held_as(t.dtype).numpy)
+            for t in tensors
+        ]
 
     def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims], goal: Goal) -> Plan:
         graph = replace(self._graph, weights=frozenset())
@@ -87,7 +104,9 @@ def explain_loaded(
         raise ValueError(problem)
     if profile:
         model(*args, **kwargs)  # This checks the call against the model's limits.
-    return Inspection(source, sizes).explain(Options.parse(options), arrays if profile else None)
+    return Inspection(source, sizes, True).explain(
+        Options.parse(options), arrays if profile else None
+    )
 
 
 def other_precision(source: ModelFile, asked: str | None) -> str | None:

@@ -65,6 +65,12 @@ class Model:
         wanted = [(self._plans[v.graph], calls) for v, calls in stated_calls(entry, ranges)]
         compile_ahead(wanted, self._limits, self._elements)
 
+    def _bound(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, int], list[Any]]:
+        arrays = self._binder.arrays(args, kwargs)
+        return self._binder.sizes([array.shape for array in arrays]), arrays
+
     def _elements(self, sizes: Mapping[str, int]) -> int:
         shapes = (shape_at(each.shape, sizes) for each in self._source.interface.inputs)
         return sum(map(math.prod, shapes)) + self._source.weights.elements
@@ -85,8 +91,7 @@ def bound_call(
     model: Model, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[ModelFile, dict[str, int], list[Any]]:
     """The model's file, and a call's sizes and arrays. A method would be public."""
-    arrays = model._binder.arrays(args, kwargs)
-    return model._source, model._binder.sizes([array.shape for array in arrays]), arrays
+    return model._source, *model._bound(args, kwargs)
 
 
 def open_source(path: Path) -> ModelFile:

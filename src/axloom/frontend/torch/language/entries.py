@@ -112,6 +112,11 @@ class Entries:
 
     def _encode(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
         """One token fills the cache of cross-attention. The rest of its work is dead code."""
+        names = "max_encoder_position_embeddings", "max_position_embeddings"
+        config = getattr(self.model.get_encoder(), "config", None)
+        limit = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+        if limit > 0 and "input_ids" in tensors:
+            torch._check(tensors["input_ids"].shape[1] <= limit)
         encoded = self._run_encoder(tensors)
         ids = torch.zeros(encoded[_ENCODED].shape[0], 1, dtype=torch.int64)
         found = encoded | leaves_of(self._forward(encoded, input_ids=ids).cache)
