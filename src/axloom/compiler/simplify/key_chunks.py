@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom import costs
-from axloom.ir.axes import KeyChunk, element_at, offset, point_of, real_axes
+from axloom.ir.axes import KeyChunk, element_at, is_unguarded, offset, point_of, real_axes
 from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
 from axloom.ir.contraction import is_sum_of_products, narrowed
@@ -143,7 +143,8 @@ def _scores(
         return (read, read, node) if is_sum_of_products(node) and node.over else None
     body = element_at(node, read.at)
     for inner in (each for each in reads_in([body]) if each.variables == read.variables):
-        is_only = len(node.reads_of[inner.tensor]) == 1 and inner in unconditional([body])
+        is_safe = inner in unconditional([body]) or is_unguarded(inner)
+        is_only = len(node.reads_of[inner.tensor]) == 1 and is_safe
         if is_only and (found := _scores(flow, inner, [node], depth - 1)):
             return with_parts(body, {inner: found[0]}), *found[1:]
     return None
