@@ -22,12 +22,12 @@ from dataclasses import dataclass, replace
 
 from axloom import costs
 from axloom.hardware import MultiplyAdd, Target
-from axloom.ir.axes import point_of, real_axes
+from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, call, const, walk, when
-from axloom.ir.graph import Compute, Graph, Node, Reduce, example_count
-from axloom.ir.index import Var, ceil_div, hint, variables_of
+from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
+from axloom.ir.index import Index, Var, ceil_div, dense_strides, hint, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
 
@@ -62,6 +62,40 @@ def in_words(cluster: Cluster, target: Target) -> tuple[Cluster, dict[Tensor, Te
     views = {view: tensor for (tensor, _, _), view in words.views.items()}
     panels = cluster.panels.union(view for view in views if views[view] in cluster.panels)
     return replace(cluster, nodes=tuple(nodes), panels=panels), views
+
+
+def moving_words(cluster: Cluster) -> Cluster:
+    """A copy that keeps each word's terms together, as packing does, moves whole words.
+
+        p[o, k, lane, m] = w[32*o + lane, 4*k + m]    =>    p.words[o, k, lane] = w.words[...]
+
+    That is a plain transpose, and several times as fast. A kernel takes only its arguments' addresses.
+    """
+    node, *others = cluster.all_nodes
+    if others or not isinstance(node, Map) or not node.axes or cluster.steps is not None:
+        return cluster
+    (*axes, last), result, read, exists = node.axes, node.result, node.body, tuple[Index, ...]()
+    if isinstance(read, When) and read.otherwise is const(0, read.dtype):
+        read, exists = read.then, read.conditions
+    size = 4 // result.dtype.itemsize
+    if not isinstance(read, Read) or size < 2 or cluster.can_raise or cluster.signature[1]:
+        return cluster
+    source, start = read.tensor, offset(read) - last
+    if (
+        last.extent != size
+        or any(last in variables_of(index) for index in (start, *exists))
+        or (start % size, source.span % size, source.start, result.start) != (0, 0, 0, 0)
+        or result.layout != dense_strides(result.shape)
+        or result.alias_of
+        or min(map(hint, source.layout), default=0) < 0
+        or cluster.phase_of
+    ):
+        return cluster
+    given = Tensor(f"{source.name}.words", (source.span // size,), DType.INT32, (1,))
+    shape = result.shape[:-1]
+    made = Tensor(f"{result.name}.words", shape, DType.INT32, dense_strides(shape))
+    copy = Map((made,), tuple(axes), (when(exists, given[start // size], 0),), node.origins)
+    return Cluster((copy,), (made,), real_axes(copy.axes))
 
 
 def with_subnormals_kept(graph: Graph) -> Graph:

@@ -15,7 +15,12 @@ from axloom.compiler.contraction.packing import (
     with_shared_panels,
 )
 from axloom.compiler.contraction.sharing import looking_up_in_panels, with_layers_in_panels
-from axloom.compiler.contraction.words import grouping_of, in_words, with_subnormals_kept
+from axloom.compiler.contraction.words import (
+    grouping_of,
+    in_words,
+    moving_words,
+    with_subnormals_kept,
+)
 from axloom.compiler.fusion.clustering import Clustering, find_kernels
 from axloom.compiler.fusion.parts import with_parts_in_place
 from axloom.compiler.fusion.updates import scatters_elements, scatters_rows, with_large_copies_apart
@@ -109,6 +114,7 @@ def fuse(graph: Graph, options: Options, target: Target, record: bool) -> Cluste
 
 
 def loop_nest(cluster: Cluster, options: Options, target: Target) -> LoopNest:
+    cluster = moving_words(cluster)
     nest = _own_nest(replace(cluster, prelude=()), options, target)
     if cluster.prelude:
         earlier = [_own_nest(each, options, target) for each in cluster.prelude]
