@@ -123,12 +123,14 @@ bench-overheads: $(VENV)/peers.stamp
 
 bench-start-up: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/python benchmarks/start_up.py --generate
 
 bench-embeddings: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/embeddings.py $(EMBEDDINGS_ARGS)
 
 bench-memory: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/resident_memory.py
+	$(BIN)/python benchmarks/resident_memory.py --generate
 
 bench-passes: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/passes.py $(PASSES_ARGS)

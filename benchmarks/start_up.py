@@ -1,9 +1,10 @@
 """From the start of a process to its first answer, with warm caches; and then the steady speed.
 
 python benchmarks/start_up.py [MODEL ...] [--engines NAME,...] [--rounds N]
+python benchmarks/start_up.py --generate [NAME_OR_FILE ...] [--precisions NAME,...]
 
 `axloom-file` is exported at the example's sizes, as ONNX Runtime's model is. `axloom-free` leaves
-the batch, and the length of a text, free.
+the batch, and the length of a text, free. With `--generate`, the answer is a chat's first token.
 """
 
 import argparse
@@ -17,12 +18,14 @@ import numpy as np
 import torch
 import transformers
 from engines import empty_caches
+from language_files import QUESTION, language_files
 from model_suite import MODELS
 
 import axloom
 from axloom.cli.engines import OURS
 from axloom.cli.racing import ReferenceAnswer, time_in_turns
 from axloom.cli.subjects import Code
+from axloom.options import PRECISIONS
 
 _ARRAYS = "import numpy as np; arrays = list(np.load('arguments.npz').values())\n"
 _FROM_FILE = "import axloom; answer = axloom.load('{}.axloom')(*arrays)"
@@ -42,6 +45,15 @@ with torch.no_grad():
     answer = model(*map(torch.from_numpy, arrays)).numpy()""",
 }
 _ANSWER = "\nnp.save('answer.npy', answer); print('answered', flush=True)"
+FIRST_TOKEN = f"""
+import sys, time, axloom
+reply = axloom.load(sys.argv[1]).stream({QUESTION}, max_new_tokens=8, do_sample=False)
+next(reply)
+print('answered', flush=True)
+start = time.perf_counter()
+assert ''.join(reply)
+print(time.perf_counter() - start)
+"""
 
 
 def write_files(model, args, engines, folder):
@@ -97,14 +109,40 @@ def measure(name, engines, rounds, folder):
         print(f"{engine:<16}{''.join(f'{cell:>12}' for cell in cells)}", flush=True)
 
 
+def seconds_to_first_token(path):
+    """And those for the rest of a short reply, which would show a stall."""
+    command, start = [sys.executable, "-c", FIRST_TOKEN, path], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"answered\n"
+        return time.perf_counter() - start, float(process.stdout.read())
+
+
+def measure_generation(names, precisions, rounds):
+    """Each start is the quickest of `rounds`."""
+    print(f"{'':<16}{'cold start':>12}{'7 more':>12}{'warm start':>12}{'7 more':>12}")
+    for title, path in language_files(names, precisions):
+        cold, warm = [], []
+        for _ in range(rounds):
+            with empty_caches():
+                cold.append(seconds_to_first_token(path))
+                warm.append(seconds_to_first_token(path))
+        cells = "".join(f"{seconds:>10.2f} s" for seconds in (*min(cold), *min(warm)))
+        print(f"{title:<16}{cells}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["minilm_1x32", "resnet50_1x224"])
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--generate", action="store_true")
+    parser.add_argument("--precisions", default=",".join(PRECISIONS))
     parser.add_argument("--engines", default=",".join(PROGRAMS))
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
+    if given.generate:
+        measure_generation(given.models, given.precisions.split(","), given.rounds)
+        return
     transformers.logging.disable_progress_bar()
-    for name in given.models:
+    for name in given.models or ["minilm_1x32", "resnet50_1x224"]:
         with empty_caches() as folder, torch.no_grad():
             measure(name, given.engines.split(","), given.rounds, Path(folder))
 

@@ -15,6 +15,7 @@ from axloom.cli import CommandError, UsageError, one_line
 from axloom.errors import ArgumentError
 from axloom.language.generation import Call, LanguageModel, parts_of
 from axloom.language.settings import settings_of
+from axloom.progress import progress
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """Every control character but tab and newline."""
@@ -26,6 +27,7 @@ def chat(given: Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     if is_typed:
+        conversation.get_ready()
         _note("Ctrl-C stops a reply, and Ctrl-D ends the chat")
     for line in filter(str.strip, _typed_lines() if is_typed else sys.stdin):
         try:
@@ -72,6 +74,11 @@ class _Chat:
             settings_of(config, {**self._settings, "max_new_tokens": self._most}, steps.vocabulary)
         except ArgumentError as error:
             raise UsageError(str(error)) from None
+
+    def get_ready(self) -> None:
+        """The plans are compiled, and the tokenizer is read, before the user waits for a reply."""
+        with progress("compiling"), contextlib.suppress(ArgumentError):
+            self._model.generate("Hello there", **self._settings, max_new_tokens=2)
 
     def answer(self, line: str) -> None:
         turns, pieces = [*self._turns, {"role": "user", "content": line}], []

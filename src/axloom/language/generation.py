@@ -67,6 +67,9 @@ class LanguageModel(Model):
 
     def _compile_ahead(self, stated: Stated) -> None:
         self._steps.compile_ahead(stated)
+        if self._text.has_tokenizer:
+            with contextlib.suppress(ImportError):  # Token ids need no library.
+                self._text.encode("")
 
     def __call__(self, inputs: Any = None, attention_mask: Any = None, /, **given: Any) -> Fields:
         """Every position's `logits`, as the original's `forward` gives for rows without padding."""
