@@ -69,7 +69,7 @@ def moving_words(cluster: Cluster) -> Cluster:
 
         p[o, k, lane, m] = w[32*o + lane, 4*k + m]    =>    p.words[o, k, lane] = w.words[...]
 
-    That is a plain transpose, and several times as fast. A kernel takes only its arguments' addresses.
+    That is a plain transpose. The new tensors can take the old ones' places, as addresses.
     """
     node, *others = cluster.all_nodes
     if others or not isinstance(node, Map) or not node.axes or cluster.steps is not None:
