@@ -16,7 +16,7 @@ from axloom.explanation.report import Report
 from axloom.explanation.steps import Profile, Recording
 from axloom.ir.dtype import DType
 from axloom.ir.graph import Compute
-from axloom.ir.index import hint, span
+from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.options import PASSES, Options
 from axloom.runtime.runner import Stopwatch
@@ -67,8 +67,7 @@ class Inspection:
         """Zeros, with no padding."""
         tensors = self._graph.inputs[: len(self._graph.inputs) - len(self._weights)]
         return [
-            np.full(hint(span(t.shape, t.layout)), t.dtype is DType.BOOL, held_as(t.dtype).numpy)
-            for t in tensors
+            np.full(hint(t.span), t.dtype is DType.BOOL, held_as(t.dtype).numpy) for t in tensors
         ]
 
     def plan(self, mesh: Mesh, shardings: Mapping[str, MeshDims], goal: Goal) -> Plan:
