@@ -407,6 +407,9 @@ SIDE_BY_SIDE_REGISTER_SHARE = 0.75
 """The share of the registers for the sums of queries that read the same values. Estimate."""
 PREFETCHED_KEY_BYTES = 4096
 """How far ahead attention for a few queries fetches its keys and values. Estimate."""
+FOLLOWED_RUN_BYTES = 1024
+"""A longer strip or looked-up row is left to the hardware's prefetcher. Measured: from a Zen 5's L3
+cache, column sums are then 1.2 to 1.5 times as fast, and bags of embeddings 1.1 to 2 times."""
 SPARSEST_PREFETCHED_GATHER = 4
 """Elements of a row for each one that is gathered, up to which all are prefetched. Estimate."""
 PREFETCHED_ROW_BYTES, PREFETCHED_ROWS = 6144, (4, 24)

@@ -128,7 +128,7 @@ def prefetch_strips(schedule: Schedule, strip: Var, target: Target) -> None:
         steps = [step for axis in own if (step := stride_along(offset, axis))]
         is_narrow = steps and hint(strip.extent) < abs(hint(steps[-1]))
         is_large = example_bytes(tensor) > target.l2_bytes
-        if is_narrow and is_large and size <= costs.PREFETCH_BYTES and tensor not in seen:
+        if is_narrow and is_large and size <= costs.FOLLOWED_RUN_BYTES and tensor not in seen:
             seen.add(tensor)
             rows = max(costs.PREFETCH_BYTES // size, costs.FOLDED_ROWS)
             for step in _lines(lane, tensor):
@@ -204,6 +204,9 @@ def prefetch_looked_up_rows(
     """A ragged reduction fetches the row that a later term looks up, perhaps in the next bag."""
     assert isinstance(stage.node, Reduce) and stage.node.ragged
     tensor = row.tensor
+    is_long = hint(unsplit(lane).extent) * tensor.dtype.itemsize > costs.FOLLOWED_RUN_BYTES
+    if is_long and example_bytes(tensor) < costs.HUGE_BYTES:
+        return
     length = max(min(hint(lane.extent), hint(unsplit(lane).extent)), 1)
     fewest, most = costs.PREFETCHED_ROWS
     distance = max(
