@@ -94,5 +94,6 @@ def test_a_step_is_explained_and_timed(tmp_path, capsys):
         axloom.load(path), SOURCE, kwargs={"decoder_input_ids": TOKENS}, profile=True
     )
     assert report.kernels and all(kernel.seconds > 0 for kernel in report.kernels)
-    for command in (["explain", "--profile"], ["bench"]):
-        assert main([*command, str(path), "--size", "length=9"]) == 0, capsys.readouterr().err
+    assert main(["explain", str(path), "--profile", "--size", "length=9"]) == 0
+    assert main(["bench", str(path)]) == 2
+    assert "explain --profile" in capsys.readouterr().err

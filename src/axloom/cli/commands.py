@@ -49,6 +49,8 @@ def bench(given: Namespace) -> Outcome:
     with _subject(given) as subject:
         step("computing the reference answer")
         if isinstance(subject, Exported):
+            if subject.source.interface.state:
+                raise UsageError("a step changes its state; time one with axloom explain --profile")
             arrays, precision = subject.checked_arrays(), subject.source.interface.precision
             expected = ReferenceAnswer(*subject.inspection.reference(arrays), precision)
             own = {racing.own_name(precision): racing.Engine(lambda file: file.bound(arrays))}
