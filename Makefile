@@ -25,6 +25,7 @@
 #   make bench-ops                   race every operator against eager or NumPy; takes SEED and OPS
 #   make bench-overheads             compile time, cold and warm; the cost of a call; memory; thread scaling
 #   make bench-start-up              from process start to first answer, for exported models and the peers
+#   make bench-generation            race `generate` against llama.cpp; GENERATION_ARGS=--help lists more
 #   make bench-embeddings            race `encode` against the peers; EMBEDDINGS_ARGS=--help lists more
 #   make bench-memory                file size and resident memory of an exported model, in each precision
 #   make bench-passes                time and memory with each pass off; PASSES_ARGS=--help lists more
@@ -50,6 +51,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 
 .PHONY: test fuzz fuzz-numpy fuzz-schedules accuracy opinfo models demo bench bench-passes
+.PHONY: bench-generation
 .PHONY: test-slow test-hosts fuzz-sharding bench-sharding bench-overheads bench-ops bench-embeddings
 .PHONY: fuzz-export shipping bench-start-up bench-memory test-cuda gpu picture kernel-diff
 
@@ -127,6 +129,9 @@ bench-start-up: $(VENV)/peers.stamp
 
 bench-embeddings: $(VENV)/peers.stamp
 	$(BIN)/python benchmarks/embeddings.py $(EMBEDDINGS_ARGS)
+
+bench-generation: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/generation.py $(GENERATION_ARGS)
 
 bench-memory: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/resident_memory.py
