@@ -58,10 +58,11 @@ def test_the_model_cannot_control_the_terminal(chat):
 def test_an_interrupt_stops_only_the_reply(chat, monkeypatch):
     calls, extend = iter(range(99)), Sequences.extend
 
-    def interrupted(self, *args):
-        if next(calls) == 0:
+    def interrupted(self, ids, *args):
+        is_chat = ids[0, 0] == 1  # The command warms up on plain text, which has no start token.
+        if is_chat and next(calls) == 0:
             raise KeyboardInterrupt
-        return extend(self, *args)
+        return extend(self, ids, *args)
 
     earlier = [{"role": "user", "content": "A"}, {"role": "assistant", "content": ""}]
     expected = "\n" + replies(["cat"], earlier)
