@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from plans_made import plans_made
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tiny_tokenizers import SENTENCES, tiny_tokenizer
@@ -21,7 +22,6 @@ from axloom.errors import ArgumentError, ExportError, ModelFileError, Truncation
 from axloom.frontend.torch.backend import compile_graph
 from axloom.language.embeddings import batches
 from axloom.shipping import container
-from axloom.shipping.plans import Plans
 
 TEXTS = [*SENTENCES, "", "a", " THE Cat ", "the " * 30]
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -114,14 +114,14 @@ def test_a_plain_call_keeps_the_models_results_and_adds_the_embedding(pair):
     assert_close(got.sentence_embedding, original.encode(TEXTS))
 
 
-def test_threads_share_a_model_that_compiles_nothing_further(pair, monkeypatch):
-    original, model = pair[0], pickle.loads(pickle.dumps(pair[1]))
-    model._compile_for_texts()
-    monkeypatch.delattr(Plans, "compile")
+def test_threads_share_a_model_that_was_compiled_ahead(pair, folder):
+    original = pair[0]
+    model = pickle.loads(pickle.dumps(axloom.load(folder / "model.axloom", sizes={})))
     calls = [TEXTS[:count] for count in range(1, 9)] + [TEXTS * 200]
-    with ThreadPoolExecutor(4) as threads:
+    with plans_made() as made, ThreadPoolExecutor(4) as threads:
         for texts, got in zip(calls, threads.map(model.encode, calls)):
             assert_close(got[:9], original.encode(texts[:9]))
+    assert not made
 
 
 @pytest.mark.parametrize(
@@ -245,11 +245,14 @@ def test_other_architectures_export_from_python(tmp_path, kind, pooling, config)
     original = SentenceTransformer(modules=[*parts, modules.Pooling(16, pooling)], **settings)
     axloom.export(original, path=tmp_path / "m")
     texts = [*TEXTS, " ".join(SENTENCES)]
-    with pytest.warns(TruncationWarning):
-        assert_close((model := axloom.load(tmp_path / "m")).encode(texts), original.encode(texts))
+    model = axloom.load(tmp_path / "m", sizes={"batch": range(9, 10), "length": range(2, 49)})
+    with plans_made() as made, pytest.warns(TruncationWarning):
+        assert_close(model.encode(texts), original.encode(texts))
     tokens = tokenizer(TEXTS, padding=True, return_tensors="pt")
     wanted = original(dict(tokens))["sentence_embedding"].detach().numpy()
-    assert_close(model(**tokens).sentence_embedding, wanted)
+    with plans_made() as further:
+        assert_close(model(**tokens).sentence_embedding, wanted)
+    assert not made + further
 
 
 @pytest.mark.slow

@@ -17,10 +17,8 @@ from axloom.errors import ArgumentError, TruncationWarning
 from axloom.ir.dtype import DType
 from axloom.language.text import Text, Tokens
 from axloom.progress import progress, step
-from axloom.runtime.compiling import compilation_lock
-from axloom.runtime.program import SizeValues
-from axloom.runtime.runner import Runner
 from axloom.shipping import fields
+from axloom.shipping.ahead import Stated, by_variant, calls_in, compile_ahead
 from axloom.shipping.fields import expect, inside
 from axloom.shipping.interface import Interface
 from axloom.shipping.limits import Limits
@@ -31,7 +29,7 @@ from axloom.shipping.source import ModelFile
 DOCUMENT, ENTRY = "embedding", "embed"
 INPUTS = "input_ids", "attention_mask", "token_type_ids", "pooling_mask"
 """What the entry point may take. The last is the attention mask without the prompt."""
-LEAST_LENGTH = 2
+AXES, LEAST_LENGTH = ("batch", "length"), 2
 
 _ONLY_VALUES: dict[str, list[Any]] = {
     "output_value": ["sentence_embedding"],
@@ -141,7 +139,7 @@ def batches(lengths: Sequence[int], most_texts: int | None = None) -> Iterator[l
     batch, longest, padding = list[int](), 0, 0
     for position in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         padding += longest - lengths[position]
-        is_full = len(batch) == most_texts or len(batch) * longest >= costs.EMBEDDED_TOKENS
+        is_full = len(batch) == most_texts or not _has_room(len(batch), longest)
         if batch and (is_full or padding > costs.PADDING_WORTH_A_CALL):
             yield batch
             batch = []
@@ -150,6 +148,10 @@ def batches(lengths: Sequence[int], most_texts: int | None = None) -> Iterator[l
         batch.append(position)
     if batch:
         yield batch
+
+
+def _has_room(texts: Any, length: Any) -> Any:
+    return texts * length < costs.EMBEDDED_TOKENS
 
 
 class EmbeddingModel(Model):
@@ -207,10 +209,12 @@ class EmbeddingModel(Model):
         """`encode`, with the model's prompt for documents if it has one."""
         return self.encode(inputs, **self._for_task("document", options))
 
-    def _compile_for_texts(self) -> None:
-        """After this, `encode` compiles nothing and reads no tokenizer."""
+    def _compile_ahead(self, stated: Stated) -> None:
+        """For `encode` of any texts, and for plain calls if sizes are stated."""
         self._embedder.tokens([""])
-        self._entry.compile_all()
+        self._entry.compile_ahead(self.max_seq_length)
+        if stated != {}:
+            super()._compile_ahead(stated)
 
     def _for_task(self, task: str, options: dict[str, Any]) -> dict[str, Any]:
         if options.get("prompt") is None and options.get("prompt_name") is None:
@@ -225,30 +229,33 @@ class _CompiledEntry:
         entry: Interface = fields.one_of(ENTRY, source.interface.entries, "entry point")
         self.inputs = [each.name for each in entry.inputs]
         layouts = {(each.dtype, each.shape) for each in entry.inputs}
-        takes_tokens = {*self.inputs} <= {*INPUTS} and layouts == {
-            (DType.INT64, ("batch", "length"))
-        }
+        takes_tokens = {*self.inputs} <= {*INPUTS} and layouts == {(DType.INT64, AXES)}
         gives_one = not entry.state and all(each.result_count == 1 for each in entry.variants)
         expect(takes_tokens and gives_one, f"its entry point {ENTRY} does not embed tokens")
         self._entry, self._limits = entry, limits
-        self._plans = {v.graph: Plans(source, v, usual=v.example) for v in entry.variants}
+        self._plans = {
+            each.graph: Plans(source, each, each.form._replace(is_rolled=True), each.example)
+            for each in entry.variants
+        }
         self._weight_elements = source.weights.elements
 
     def __call__(self, arrays: list[NDArray[np.int64]]) -> NDArray[Any]:
-        runner, values = self._prepared(*arrays[0].shape)
+        sizes = dict(zip(AXES, arrays[0].shape))
+        plans = self._plans[self._entry.variant_for(sizes).graph]
+        values = plans.form.values(sizes)
+        runner = plans.runner_within(self._limits, self._elements(sizes), values)
         result: NDArray[Any] = runner(arrays, values)[0]
         return result
 
-    def compile_all(self) -> None:
-        for plans in self._plans.values():
-            self._prepared(**plans.variant.example)
+    def compile_ahead(self, longest: int) -> None:
+        lengths = range(LEAST_LENGTH, max(longest, LEAST_LENGTH) + 1)
+        calls = calls_in({"batch": range(1, costs.EMBEDDED_TOKENS + 1), "length": lengths})
+        calls = calls.where(_has_room(calls.sizes["batch"] - 1, calls.sizes["length"]))
+        wanted = [(self._plans[v.graph], own) for v, own in by_variant(self._entry, calls)]
+        compile_ahead(wanted, self._limits, self._elements)
 
-    def _prepared(self, batch: int, length: int) -> tuple[Runner, SizeValues]:
-        sizes = {"batch": batch, "length": length}
-        plans = self._plans[self._entry.variant_for(sizes).graph]
-        values, elements = plans.form.values(sizes), self._weight_elements + batch * length
-        with compilation_lock:
-            return plans.runner_within(self._limits, elements, values), values
+    def _elements(self, sizes: Mapping[str, int]) -> int:
+        return self._weight_elements + sizes["batch"] * sizes["length"]
 
 
 def _texts(inputs: Any) -> list[str]:

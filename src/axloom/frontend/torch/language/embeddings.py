@@ -21,7 +21,15 @@ from axloom import costs
 from axloom.errors import ExportError
 from axloom.frontend.torch import exporting as from_torch
 from axloom.frontend.torch.language.text import documents_of
-from axloom.language.embeddings import DOCUMENT, ENTRY, INPUTS, LEAST_LENGTH, Embedder, Settings
+from axloom.language.embeddings import (
+    AXES,
+    DOCUMENT,
+    ENTRY,
+    INPUTS,
+    LEAST_LENGTH,
+    Embedder,
+    Settings,
+)
 from axloom.language.text import CHAT_TEMPLATE
 from axloom.progress import step
 from axloom.shipping import exporting
@@ -63,7 +71,7 @@ def export_with_embeddings(
         names = [each.name for each in entry.call.examples if each.name != "pooling_mask"]
         shape = 1, min(_USUAL_LENGTH, pipeline.max_seq_length)
         kwargs = {name: torch.ones(shape, dtype=torch.int64) for name in names}
-        function, dynamic = pipeline.transformers_model, dict.fromkeys(names, ("batch", "length"))
+        function, dynamic = pipeline.transformers_model, dict.fromkeys(names, AXES)
     if function is pipeline.transformers_model:
         function = _WithEmbedding(pipeline)
     return exporting.export(
@@ -133,7 +141,7 @@ def _checked_entry(pipeline: Any) -> tuple[Entry, dict[str, str]]:
     function, given = _Embedding(pipeline), pipeline.preprocess(_SAMPLES)
     names = [name for name in INPUTS if name in given] + ["pooling_mask"] * bool(function.poolings)
     examples = {name: torch.ones(2, 2, dtype=torch.int64) for name in names}
-    axes = dict.fromkeys(names, ("batch", "length"))
+    axes = dict.fromkeys(names, AXES)
     entry = Entry(from_torch, ExampleCall(function, (), examples, axes, from_torch.is_array))
     for sizes in _untraced(entry, settings.max_seq_length):
         step("tracing the embedding")
@@ -163,7 +171,7 @@ def _compare(pipeline: Any, entry: Entry, documents: Mapping[str, str]) -> None:
     interface = entry.parsed()
 
     def replay(arrays: list[Any]) -> Any:
-        variant = interface.variant_for(dict(zip(("batch", "length"), arrays[0].shape)))
+        variant = interface.variant_for(dict(zip(AXES, arrays[0].shape)))
         run = entry.traces[variant.graph][0].replay
         assert run
         return run(arrays)[0]

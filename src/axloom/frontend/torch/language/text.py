@@ -51,6 +51,10 @@ def documents_of(tokenizer: Any) -> dict[str, str]:
         raise ExportError(f"the tokenizers library cannot run a {type(tokenizer).__name__}")
     # Truncation and padding are whatever the tokenizer's last call asked for.
     stored = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    merges = stored["model"].get("merges", [])
+    if merges and not any(" " in a + b or a.startswith("#version") for a, b in merges):
+        # The library's older form, which takes it half the memory to read.
+        stored["model"]["merges"] = [f"{a} {b}" for a, b in merges]
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     named = tokenizer.special_tokens_map.items()
