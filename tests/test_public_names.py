@@ -13,6 +13,7 @@ from axloom.explanation.plan import Plan
 from axloom.explanation.report import Report
 from axloom.frontend.kernels.scheduling import KernelSchedule, TensorSchedule
 from axloom.frontend.loop_kernel import LoopKernel
+from axloom.language.embeddings import EmbeddingModel
 from axloom.language.generation import LanguageModel
 from axloom.shipping.model import Model
 
@@ -23,7 +24,16 @@ def members(kind):
     return {f"{kind.__name__}.{name}": vars(kind)[name] for name in own}
 
 
-CLASSES = [Report, Plan, Model, LanguageModel, LoopKernel, KernelSchedule, TensorSchedule]
+CLASSES = [
+    Report,
+    Plan,
+    Model,
+    LanguageModel,
+    EmbeddingModel,
+    LoopKernel,
+    KernelSchedule,
+    TensorSchedule,
+]
 PUBLIC = {
     **{name: getattr(axloom, name) for name in axloom.__all__},
     **dict(inspect.getmembers(errors, inspect.isclass)),

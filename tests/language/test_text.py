@@ -178,6 +178,9 @@ def test_what_is_missing_or_damaged_is_named(monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(ImportError, match=r"axloom\[text\]"):
             patch.setitem(sys.modules, library, None)
             Text(documents).encode_chat(CHAT)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(ImportError, match=r"tokenizers<1.*axloom\[text\]"):
+        Text(documents).encode("a")
 
 
 def test_the_tokenizer_is_found_beside_the_model(tmp_path):

@@ -155,7 +155,14 @@ def _has_room(texts: Any, length: Any) -> Any:
 
 
 class EmbeddingModel(Model):
-    """What `axloom.load` gives for a sentence-transformers model. Threads may share it."""
+    """What `axloom.load` gives for a sentence-transformers model. Threads may share it.
+
+    >>> import axloom
+    >>> def best_match(path, query, documents):
+    ...     model = axloom.load(path)
+    ...     scores = model.encode_document(documents) @ model.encode_query(query)
+    ...     return documents[scores.argmax()]
+    """
 
     def __init__(self, source: ModelFile, limits: Limits) -> None:
         super().__init__(source, limits)

@@ -21,6 +21,7 @@ TOKENIZER, SETTINGS, CHAT_TEMPLATE = "tokenizer", "tokenizer_settings", "chat_te
 
 Messages = Sequence[Mapping[str, Any]]
 
+_INSTALL = 'pip install "axloom[text]"'
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _BEFORE_ANY_SPACED = re.compile(r".*[^ ]{3}|", re.DOTALL)
 """None of `_SPACED` can lie across the end of a match."""
@@ -138,6 +139,8 @@ class Text:
     def _tokenizer(self) -> Any:
         splits = self._settings.split_special_tokens
         library = _imported("tokenizers")
+        if not library.__version__.startswith("0."):
+            raise ImportError(f"text needs tokenizers<1, not {library.__version__}: {_INSTALL}")
         with _as_file_error():
             tokenizer = library.Tokenizer.from_str(self._documents[TOKENIZER])
         tokenizer.no_truncation()
@@ -229,7 +232,7 @@ def _imported(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(f'text needs the library {name}: pip install "axloom[text]"') from error
+        raise ImportError(f"text needs the library {name}: {_INSTALL}") from error
 
 
 @contextlib.contextmanager
