@@ -206,6 +206,8 @@ LARGEST_DECODING = 40
 """Subexpressions of a factor that still counts as stored, and is packed as it is. Estimate."""
 MOST_REPEATED_DECODING = 3
 """Instructions to load and decode a panel's vector that each tile of rows may repeat. Estimate."""
+MOST_DECODED_TILES = 2
+"""Tiles of rows that may each repeat a longer decoding, while they wait for memory. Estimate."""
 FEWEST_GROUPED_TERMS, MOST_UNGROUPED_PRODUCTS = 16, 4096
 """The shortest sum that gets a dot-product instruction, and the most products in all that get none.
 The second is eager PyTorch's limit."""
@@ -256,6 +258,8 @@ FEWEST_SHARED_WEIGHTS = 256 * 256 + 1
 SHARED_PANEL_VECTORS = 2
 """The width of those panels. Measured: on a Zen 5, 4 is no faster with 256 rows, and 5% to 8%
 slower with 64."""
+ONE_ROW_INSTRUCTIONS = 4
+"""Instructions that a product is worth where its weight is used only once. Estimate."""
 ONE_ROW_SUMS = 4
 """Partial sums that a single row keeps for each column, to hide their latency. Estimate."""
 PANEL_PREFETCH_BYTES = 4096
@@ -470,6 +474,8 @@ scatter would. Estimate."""
 
 STACK_TEMPORARY_BYTES = 2048
 """The largest temporary that goes on the stack: one AVX-512 register file. Estimate."""
+MOST_NESTED_ROWS = 16
+"""Rows of a partial tile up to which each lies in the branch of the one before. Estimate."""
 STACK_FRAME_BYTES = 64 << 10
 """All of a kernel's temporaries on the stack, since a thread's stack may be small. Estimate."""
 SHUFFLED_STRIDE = 8
@@ -599,6 +605,10 @@ Estimate."""
 SIZES_BOUND_AHEAD = 48
 """Calls that are checked and bound at once, where a size grows by one. Measured: on a Zen 5, doing
 so before each token of a language model takes 0.4 ms."""
+X_NEAR, X_AHEAD = 3, 1
+SMALLEST_AWAITED_WEIGHT, AWAITED_L2_SHARE = 32 << 10, 4
+"""Bytes from which a thread fetches the next packed weight while it waits at a barrier, and the
+part of its L2 cache that it may fill so. Estimate."""
 COLD_CALLS = 16
 """Calls of a jitted function before its guards and launches go to native code. That takes
 milliseconds, which a function that is called only a few times should not pay. Estimate."""

@@ -39,9 +39,11 @@ def _own_instructions(expr: Expr) -> int:
 
 
 def work_of(node: Compute) -> Index:
-    """The total in element-instructions. Each point of a tiled contraction counts as one."""
-    if tiled_contraction(node):
-        return node.iterations
+    """The total in element-instructions. Each point of a tiled contraction counts as one, unless
+    a single row waits for its weights."""
+    if found := tiled_contraction(node):
+        has_rows = all(factor.axes for factor in found.factors)
+        return node.iterations * (1 if has_rows else costs.ONE_ROW_INSTRUCTIONS)
     own = costs.SORT_INSTRUCTIONS * len(node.bodies) if isinstance(node, Sort) else 2
     return node.iterations * (executed_instructions(node.expressions) + own)
 

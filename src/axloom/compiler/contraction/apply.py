@@ -26,8 +26,10 @@ from axloom.compiler.schedule.automatic.accesses import (
 from axloom.compiler.schedule.automatic.limits import limit_masked_loops
 from axloom.compiler.schedule.automatic.prefetching import (
     FactorPrefetcher,
+    prefetch_columns,
     prefetch_epilogue,
     prefetch_next_columns,
+    prefetch_panels,
 )
 from axloom.compiler.schedule.automatic.vectors import (
     coefficient_loops,
@@ -44,10 +46,20 @@ from axloom.compiler.schedule.stage import Stage
 from axloom.compiler.schedule.staging import cache_write, read_from, rfactor, stage_value
 from axloom.hardware import Target
 from axloom.ir.axes import walks_as_one
-from axloom.ir.contraction import Factor, side_length
+from axloom.ir.contraction import Factor, is_in_panels, side_length
 from axloom.ir.expr import Expr, Read, reads_in, walk
 from axloom.ir.graph import Map, example_count
-from axloom.ir.index import Index, Var, hint, next_power_of_two, product, stride_along
+from axloom.ir.index import (
+    Index,
+    Var,
+    ceil_div,
+    hint,
+    maximum,
+    minimum,
+    next_power_of_two,
+    product,
+    stride_along,
+)
 from axloom.ir.rewrite import substitute
 from axloom.ir.work import instructions
 
@@ -152,6 +164,8 @@ class _Tiler:
                 finish(schedule, other, [], lane)
         if task.epilogue_axis is not task.rows:
             prefetch_epilogue(schedule, part, epilogue, rows, self._target)
+            if plan.products[0].contraction.node.has_panels:
+                prefetch_columns(schedule, part, epilogue)
         if plan.strategy is Strategy.BLOCK and side_length([task.rows]) <= costs.MEMORY_BOUND_ROWS:
             copies = [stage for each in self._copies.values() for stage in each]
             prefetch_next_columns(schedule, [*copies, *epilogue], task.width, self._target)
@@ -202,10 +216,10 @@ class _Tiler:
             loops.put_in_order(plan.strategy)
             part = rfactor(schedule, stage, loops.terms)
             loops.mark(part, stage)
-            if read := self._source_of(each.packed):
-                FactorPrefetcher(schedule, part, read).along_stream(turn)
+            prefetch_panels(schedule, part, each.packed.value)
         for other in epilogue:
             finish(schedule, other, [], lane)
+        prefetch_columns(schedule, part, epilogue)
 
     def _tile(self, stage: Stage, rows: Var, panels: list[Var], lane: Var) -> Stage:
         """Give a contraction the copies of its factors. Returns its tile of accumulators."""
@@ -237,6 +251,11 @@ class _Tiler:
         if strategy in (Strategy.BLOCK, Strategy.CHAIN) and isinstance(each.broadcast.value, Read):
             fetch = FactorPrefetcher(schedule, part, each.broadcast.value)
             fetch.next_rows(row, panels, self._target)
+        elif strategy is Strategy.FROZEN and (is_in_panels(part.node) or self._is_decoded(each)):
+            for member in (part, *self._copies.get(each.packed.value, ())):
+                self._unroll_fields(member, each)
+            count = ceil_div(minimum(unsplit(rows).extent, rows.extent), row.extent)
+            prefetch_panels(schedule, part, each.packed.value, row_tiles, maximum(count, 1))
         elif strategy.streams and (read := self._source_of(each.packed)):
             fetch = FactorPrefetcher(schedule, part, read)
             tiles = math.ceil(min(side_length([unsplit(rows)]), hint(rows.extent)) / plan.tile.rows)
@@ -248,6 +267,17 @@ class _Tiler:
             elif loops.blocks:
                 fetch.next_band(loops.blocks, loops.tiles, tiles)
         return part
+
+    def _is_decoded(self, each: Product) -> bool:
+        return len(reads_in([each.packed.value])) > 1
+
+    def _unroll_fields(self, stage: Stage, each: Product) -> None:
+        """Unroll the terms that share an element, as int4's do, so that each shift is constant."""
+        read = self._source_of(each.packed)
+        for loop in stage.loops if read and not self._plan.instruction.matrix else ():
+            is_field = read and loop in each.contraction.terms and loop not in read.variables
+            if is_field and hint(loop.extent) <= costs.ONE_ROW_SUMS:
+                stage.mark(loop, Mark.UNROLL)
 
     def _source_of(self, factor: Factor) -> Read | None:
         return panels_of(factor, self._schedule.cluster) or factor.stored
@@ -282,7 +312,8 @@ class _Tiler:
         schedule, packed, read = self._schedule, each.packed, each.packed.stored
         if panels_of(packed, schedule.cluster):  # Every tile of rows would decode them again.
             is_plain = instructions([packed.value]) <= costs.MOST_REPEATED_DECODING
-            return is_plain or each.broadcast.length <= self._plan.tile.rows
+            most = costs.MOST_DECODED_TILES * self._plan.tile.rows
+            return is_plain or example_count(each.broadcast.axes) <= most
         if read is None:
             return False
         is_near = read is packed.value and schedule.is_temporary(read.tensor)

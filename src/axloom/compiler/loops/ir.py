@@ -92,6 +92,8 @@ class Prefetch:
 
     tensor: Tensor
     offset: Index
+    is_near: bool = False
+    """Whether it is wanted so soon that it should go to the L1 cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,7 +266,7 @@ def rewritten(statement: Statement, rewriter: Rewriter) -> Statement:
     if isinstance(statement, SortRow):
         return replace(statement, keys=cast(tuple[Read, ...], tuple(map(rewriter, statement.keys))))
     if isinstance(statement, Prefetch):
-        return Prefetch(statement.tensor, rewriter.index(statement.offset))
+        return Prefetch(statement.tensor, rewriter.index(statement.offset), statement.is_near)
     if isinstance(statement, For | If) and statement.conditions:
         return replace(statement, conditions=rewriter.indices(statement.conditions))
     return statement

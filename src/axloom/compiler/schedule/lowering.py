@@ -138,7 +138,7 @@ def _prefetches(member: Placed, axis: Var, mark: Mark | None) -> Iterator[Prefet
         offset = substitute(hint.offset, {loop: 0 for loop in member.loops if loop.extent == 1})
         used = [loop for loop in member.loops if loop in variables_of(offset)]
         if used[-1:] == [axis] and len(used) == len(variables_of(offset)):
-            yield Prefetch(hint.tensor, offset)
+            yield Prefetch(hint.tensor, offset, hint.is_near)
 
 
 def _limit_guards(member: Placed, axis: Var, schedule: Schedule) -> Iterator[Index]:

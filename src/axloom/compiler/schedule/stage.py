@@ -385,13 +385,13 @@ class Stage(Domain):
         self.record("slide", root)
         self.sliding = root
 
-    def prefetch(self, tensor: Tensor, offset: Index) -> None:
+    def prefetch(self, tensor: Tensor, offset: Index, is_near: bool = False) -> None:
         def name(atom: Atom) -> str:
             return self.label(atom) if isinstance(atom, Var) else repr(atom)
 
         if self.journal.is_open:
             self.record("prefetch", tensor.name, format_index(offset, name))
-        self.prefetches.append(Prefetch(tensor, offset))
+        self.prefetches.append(Prefetch(tensor, offset, is_near))
 
     def check_new_loops(self, loops: Sequence[Var]) -> None:
         super().check_new_loops(loops)

@@ -1,4 +1,5 @@
-; Runs a segment's kernels in one parallel region. `launcher.py` fills in the tables.
+; Runs a segment's kernels in one parallel region. `launcher.py` fills in the tables, and appends
+; @pause.
 
 %Run = type {
   ptr,  ; 0 steps
@@ -16,7 +17,8 @@
   ptr,  ; 12 `is_at_hand` of threads.ll, or null
   i64   ; 13 whether the call is short: too short to repay waking a thread
 }
-%Step = type { ptr, ptr, i64, i64, i64 }  ; code, arguments, and a `Team` of `launcher.py`
+; Code, arguments, and a `Team` and an `Awaited` of `launcher.py`.
+%Step = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
 %Worker = type {
   ptr,  ; 0 claim
   ptr,  ; 1 the step's counters
@@ -94,6 +96,8 @@ define internal void @team_member(ptr %run) nounwind {
 define internal void @run_steps(ptr %run, i64 %thread, i64 %threads) nounwind {
   %worker = alloca %Worker
   store ptr @claim, ptr %worker
+  %fetched = alloca [2 x i64]
+  store [2 x i64] zeroinitializer, ptr %fetched
   %steps = load ptr, ptr %run
   %count.at = getelementptr %Run, ptr %run, i32 0, i32 1
   %count = load i64, ptr %count.at
@@ -115,6 +119,7 @@ step:
   %was_last = phi i1 [false, %0], [%is_last, %next]
   %first_line = mul i64 %n, %threads
   %own_counters = getelementptr [8 x i64], ptr %counters, i64 %first_line
+  call void @fetch_tables(ptr %steps, i64 %n, i64 %count, ptr %own_counters, i64 %thread, i64 %threads)
   %wait_kind.at = getelementptr %Step, ptr %steps, i64 %n, i32 4
   %wait_kind = load i64, ptr %wait_kind.at
   switch i64 %wait_kind, label %decide [i64 1, label %meet
@@ -122,6 +127,10 @@ step:
 meet:
   br i1 %has_company, label %wait, label %decide
 wait:
+  %this = getelementptr %Step, ptr %steps, i64 %n
+  %met = call i1 @await(ptr %this, ptr %slots, ptr %own_counters, ptr %fetched, i64 %thread, i64 %threads)
+  br i1 %met, label %decide, label %rest
+rest:
   %barrier.at = getelementptr %Run, ptr %run, i32 0, i32 9
   %barrier = load ptr, ptr %barrier.at
   call void %barrier()
@@ -133,7 +142,7 @@ arrive:
   %all_here = icmp eq i64 %arrived, %threads
   br label %decide
 decide:
-  %is_last = phi i1 [%was_last, %step], [false, %meet], [false, %wait], [%all_here, %arrive]
+  %is_last = phi i1 [%was_last, %step], [false, %meet], [false, %wait], [false, %rest], [%all_here, %arrive]
   %most.at = getelementptr %Step, ptr %steps, i64 %n, i32 2
   %most = load i64, ptr %most.at
   %team = call i64 @llvm.umin.i64(i64 %most, i64 %threads)
@@ -185,6 +194,89 @@ next:
   br i1 %finished, label %done, label %step
 done:
   ret void
+}
+
+; Large weights push everything else out of the caches. A kernel would start with several misses in
+; a row, so the next one's table of arguments and counter are fetched now.
+define internal void @fetch_tables(ptr %steps, i64 %n, i64 %count, ptr %counters, i64 %thread, i64 %threads) nounwind {
+  %following = add i64 %n, 1
+  %last = sub i64 %count, 1
+  %next = call i64 @llvm.umin.i64(i64 %following, i64 %last)
+  %arguments.at = getelementptr %Step, ptr %steps, i64 %next, i32 1
+  %arguments = load ptr, ptr %arguments.at
+  call void @llvm.prefetch.p0(ptr %arguments, i32 0, i32 3, i32 1)
+  %further = getelementptr i8, ptr %arguments, i64 64
+  call void @llvm.prefetch.p0(ptr %further, i32 0, i32 3, i32 1)
+  %later = getelementptr %Step, ptr %arguments.at, i64 2
+  call void @llvm.prefetch.p0(ptr %later, i32 0, i32 3, i32 1)
+  %line = add i64 %threads, %thread
+  %counter = getelementptr [8 x i64], ptr %counters, i64 %line
+  call void @llvm.prefetch.p0(ptr %counter, i32 0, i32 3, i32 1)
+  ret void
+}
+
+; A barrier at which a thread fetches its share of the next packed weight, so that memory is not
+; idle. `fetched` has the slot of the weight that it last fetched, and how many bytes of that.
+;
+; A thread that has waited long sets the sign of the count of arrivals, unless all have arrived.
+; Every thread then gets false, and goes on to a barrier at which it can sleep.
+define internal i1 @await(ptr %step, ptr %slots, ptr %counters, ptr %fetched, i64 %thread, i64 %threads) nounwind {
+start:
+  %size.at = getelementptr %Step, ptr %step, i32 0, i32 6
+  %size = load i64, ptr %size.at
+  %has_none = icmp eq i64 %size, 0
+  br i1 %has_none, label %no, label %arrive
+arrive:
+  %arrivals = getelementptr i64, ptr %counters, i64 1
+  %earlier = atomicrmw add ptr %arrivals, i64 1 acq_rel
+  %slot.at = getelementptr %Step, ptr %step, i32 0, i32 5
+  %slot = load i64, ptr %slot.at
+  %weight.at = getelementptr ptr, ptr %slots, i64 %slot
+  %weight = load ptr, ptr %weight.at
+  %share = udiv i64 %size, %threads
+  %skipped = mul i64 %share, %thread
+  %own = getelementptr i8, ptr %weight, i64 %skipped
+  %most.at = getelementptr %Step, ptr %step, i32 0, i32 7
+  %most = load i64, ptr %most.at
+  %limit = call i64 @llvm.umin.i64(i64 %share, i64 %most)
+  %bytes.at = getelementptr i64, ptr %fetched, i64 1
+  %slot.before = load i64, ptr %fetched
+  %bytes.before = load i64, ptr %bytes.at
+  %is_same = icmp eq i64 %slot, %slot.before
+  %bytes.first = select i1 %is_same, i64 %bytes.before, i64 0
+  store i64 %slot, ptr %fetched
+  br label %look
+look:
+  %bytes = phi i64 [%bytes.first, %arrive], [%bytes.next, %fetch], [%bytes, %spin], [%bytes, %tire]
+  %turn = phi i64 [0, %arrive], [%turn, %fetch], [%turn.next, %spin], [%turn, %tire]
+  store i64 %bytes, ptr %bytes.at
+  %arrived = load atomic i64, ptr %arrivals acquire, align 8
+  %is_over = icmp uge i64 %arrived, %threads
+  br i1 %is_over, label %over, label %choose
+choose:
+  %any_left = icmp ult i64 %bytes, %limit
+  br i1 %any_left, label %fetch, label %idle
+fetch:
+  %line = getelementptr i8, ptr %own, i64 %bytes
+  call void @llvm.prefetch.p0(ptr %line, i32 0, i32 2, i32 1)
+  %bytes.next = add i64 %bytes, 64
+  br label %look
+idle:
+  %is_patient = icmp ult i64 %turn, 256
+  br i1 %is_patient, label %spin, label %tire
+spin:
+  call void @pause()
+  %turn.next = add i64 %turn, 1
+  br label %look
+tire:
+  %signed = or i64 %arrived, -9223372036854775808
+  cmpxchg ptr %arrivals, i64 %arrived, i64 %signed monotonic monotonic
+  br label %look
+over:
+  %met = icmp eq i64 %arrived, %threads
+  ret i1 %met
+no:
+  ret i1 false
 }
 
 ; A thread works through its own run of tasks, then helps its next few neighbours with theirs.
@@ -252,5 +344,6 @@ none:
   ret i64 -1
 }
 
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)

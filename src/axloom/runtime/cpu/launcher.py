@@ -13,21 +13,25 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from axloom import costs
 from axloom.costs import (
+    AWAITED_L2_SHARE,
     PARALLEL_WORK,
     REBOUND_SHARE,
     REBOUND_WORK,
+    SMALLEST_AWAITED_WEIGHT,
     WAKING_L2_SHARE,
     WAKING_WORK,
     serial_allowance,
 )
 from axloom.errors import OutOfMemoryError
-from axloom.ir.expr import Tensor
+from axloom.ir.expr import Tensor, example_bytes
 from axloom.ir.index import Symbol, size_value
 from axloom.runtime.abi import ALIGNMENT, Fault
 from axloom.runtime.cpu.code import LoadedKernel, loaded_kernel, support_code
 from axloom.runtime.cpu.llvm import LoadedCode
 from axloom.runtime.cpu.machines import host_target
+from axloom.runtime.cpu.threads import pause_function
 from axloom.runtime.host import OpenMP
 from axloom.runtime.program import KernelLaunch
 
@@ -62,6 +66,7 @@ class Segment:
         slot = {item: n for n, item in enumerate([*self.buffers, *self.in_arena, *self.symbols])}
         self._tables = [_words([slot[a] for a in (*n.arguments, *n.symbols)]) for n in self.nests]
         self.arguments = [table.ctypes.data for table in self._tables]
+        self.awaited = _awaited(launches, {tensor: slot[tensor] for tensor in self.state})
         # Layers are alike, so few of their nests differ in what they need at given sizes.
         self.works = list(dict.fromkeys(nest.work for nest in self.nests))
         alike = {(k, n.symbols): a for n, k, a in zip(self.nests, self.kernels, self.arguments)}
@@ -106,8 +111,8 @@ class SegmentCall:
         self._is_short = total < WAKING_WORK
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
-        rows = zip(kernels, segment.arguments, teams)
-        self._steps = _words([field for k, a, team in rows for field in (k.address, a, *team)])
+        rows = zip(kernels, segment.arguments, teams, segment.awaited)
+        self._steps = _words([n for k, a, team, w in rows for n in (k.address, a, *team, *w)])
         self._slots_address = self._slots.ctypes.data
         self._scratch_each = room_for(self._scratch_needed([*segment.fixed, *segment.symbolic]))
         self.placed_state: weakref.ref[Any] | None = None
@@ -194,6 +199,29 @@ class Team(NamedTuple):
     wait: Wait
 
 
+class Awaited(NamedTuple):
+    """The packed weight that threads fetch while they wait for a nest. A step's last fields."""
+
+    slot: int = 0
+    size: int = 0
+    most: int = 0
+    """The bytes of it that one thread may fetch."""
+
+
+def _awaited(launches: Sequence[KernelLaunch], slots: Mapping[Tensor, int]) -> list[Awaited]:
+    """For each nest, the largest of `slots` in the next launch that reads a large one."""
+    found, coming = list[Awaited](), Awaited()
+    most = host_target(cores=1).l2_bytes // AWAITED_L2_SHARE
+    for launch in reversed(launches):
+        found += [coming] * len(launch.tail)
+        read = (t for nest in launch.independent for t in nest.inputs if t in slots)
+        weight = max(read, key=example_bytes, default=None)
+        if weight and example_bytes(weight) >= SMALLEST_AWAITED_WEIGHT and costs.X_AHEAD:
+            coming = Awaited(slots[weight], example_bytes(weight), most * (costs.X_AHEAD == 1))
+        found += [coming] * len(launch.independent)
+    return found[::-1]
+
+
 def deal(
     launches: Sequence[KernelLaunch], work: Sequence[int], is_parallel: Sequence[bool], threads: int
 ) -> list[Team]:
@@ -255,6 +283,6 @@ def _words(values: Sequence[int]) -> np.ndarray[Any, np.dtype[np.int64]]:
 @functools.cache
 def launcher() -> tuple[LoadedCode, Callable[..., int]]:
     source, target = Path(__file__).with_suffix(".ll").read_text(), host_target(cores=1)
-    code = support_code(source, target, ["launch"])
+    code = support_code(source + pause_function(target.triple), target, ["launch"])
     # CFUNCTYPE releases the GIL for the call. Declaring the argument would only add a conversion.
     return code, ctypes.CFUNCTYPE(ctypes.c_int64)(code.addresses["launch"])

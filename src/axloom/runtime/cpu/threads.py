@@ -164,7 +164,7 @@ def pool_source(target: Target) -> str:
             f"@CLOCK_MONOTONIC = internal constant i32 {time.CLOCK_MONOTONIC}",
             f"@SIG_SETMASK = internal constant i32 {signal.SIG_SETMASK.value}",
             f'@BLOCKED_SIGNALS = internal constant [{_SIGNAL_SET_BYTES} x i8] c"{mask}", align 8',
-            _pause_function(target.triple),
+            pause_function(target.triple),
         ]
     )
 
@@ -182,7 +182,7 @@ def _blocked_signals() -> bytes:
     return signals.raw
 
 
-def _pause_function(triple: str) -> str:
+def pause_function(triple: str) -> str:
     """Tells the core that this is a spin loop."""
     declaration = call = ""
     if triple.startswith("x86"):

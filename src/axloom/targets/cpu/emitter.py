@@ -146,7 +146,8 @@ class _Emitter:
                 self._sort(statement)
             elif isinstance(statement, Prefetch):
                 tensor, offset = statement.tensor, self.exprs.bound(statement.offset)
-                self.exprs.prefetch(Address(self.exprs.bases[tensor], tensor.dtype, offset))
+                place = Address(self.exprs.bases[tensor], tensor.dtype, offset)
+                self.exprs.prefetch(place, statement.is_near)
             elif isinstance(statement, If):
                 self._if(statement)
             elif not isinstance(statement, For) or statement.mark in (Mark.BLOCK, Mark.THREAD):
@@ -234,11 +235,23 @@ class _Emitter:
             case (For(mark=Mark.VECTORIZE) as inner,) if isinstance(count, int) and not others:
                 if not any(loop.var in variables_of(c) for c in inner.conditions):
                     self.exprs.start_block_of_rows((loop.var, count), _written(loop.body))
-        for step in range(loop.var.extent):
-            self.exprs.unrolled[loop.var] = step
-            self._if(If(loop.conditions, loop.body))
+        if isinstance(count, int) or others or loop.var.extent > costs.MOST_NESTED_ROWS:
+            for step in range(loop.var.extent):
+                self.exprs.unrolled[loop.var] = step
+                self._if(If(loop.conditions, loop.body))
+        else:
+            self._until_one_fails(loop, 0)
         del self.exprs.unrolled[loop.var]
         self.exprs.start_block_of_rows(None)
+
+    def _until_one_fails(self, loop: For, step: int) -> None:
+        """The rows of a partial tile, each inside the branch of the one before. They then share
+        what they load and decode, and the rows that are left out cost one test."""
+        self.exprs.unrolled[loop.var] = step
+        for runs in self._sides(loop.conditions):
+            self._guarded(loop.body if runs else ())
+            if runs and step + 1 != loop.var.extent:
+                self._until_one_fails(loop, step + 1)
 
     def _vectorized(self, loop: For) -> None:
         for lanes in self._lanes_of(loop):

@@ -113,10 +113,10 @@ class ExpressionEmitter:
         base, at, is_input = self.bases[tensor], self.bound(offset(access)), tensor in self._inputs
         return Address(base, tensor.dtype, at, floor, is_input, _span(tensor)), is_inside
 
-    def prefetch(self, place: Address) -> None:
+    def prefetch(self, place: Address, is_near: bool) -> None:
         """A hint may look up a position that is out of range, which is then no error."""
         self._is_hint = True
-        self.memory.prefetch(place)
+        self.memory.prefetch(place, is_near)
         self._is_hint = False
 
     def __call__(self, expr: Expr) -> Value:
@@ -153,8 +153,11 @@ class ExpressionEmitter:
         if isinstance(expr, FiniteOr):
             return self._finite_or(expr)
         assert isinstance(expr, Call)
-        if expr.op == "cast" and expr.dtype is DType.INT32 and isinstance(expr.args[0], IndexValue):
-            return self.indices.low_half(self.bound(expr.args[0].index))
+        if expr.op == "cast" and isinstance(expr.args[0], IndexValue):
+            if isinstance(index := self.bound(expr.args[0].index), int):  # Its loop is unrolled.
+                return _constant_value(const(index, DType.INT64).to(expr.dtype))
+            if expr.dtype is DType.INT32:
+                return self.indices.low_half(index)
         if expr.op == "word":
             return self._word(expr.args)
         return self._call(expr, [self(arg) for arg in expr.args])
@@ -461,6 +464,8 @@ def _integer_primitive(f: LlvmFunction, op: str, dtype: DType, *args: Value) -> 
     value, count = args
     last = constant(8 * dtype.itemsize - 1, element)
     instruction = "shl" if op == "shift_left" else "ashr" if sign == "s" else "lshr"
+    if count.ref.isdecimal() and int(count.ref) < 8 * dtype.itemsize:
+        return f.binary(instruction, value, count)
     shifted = f.binary(instruction, value, f.intrinsic("umin", count, last))
     fits = f.binary("icmp ule", count, last)
     return shifted if instruction == "ashr" else f.select(fits, shifted, zero)

@@ -245,9 +245,9 @@ class MemoryEmitter:
     def address(self, place: Address) -> Value:
         return self._pointer(place, place.offset)
 
-    def prefetch(self, place: Address) -> None:
+    def prefetch(self, place: Address, is_near: bool) -> None:
         """A stream is fetched far ahead, into the L2 cache. A looked-up row is wanted at once."""
-        nearness = 3 if lookups_in([place.offset]) else 2
+        nearness = costs.X_NEAR if is_near else 3 if lookups_in([place.offset]) else 2
         arguments = [self.address(place), *(constant(n, "i32") for n in (0, nearness, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 

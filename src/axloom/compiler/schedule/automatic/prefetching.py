@@ -35,6 +35,7 @@ from axloom.ir.index import (
     Index,
     Var,
     bounds_of,
+    ceil_div,
     dense_strides,
     dot,
     hint,
@@ -46,7 +47,7 @@ from axloom.ir.index import (
     variables_of,
 )
 from axloom.ir.rewrite import Rewriter, substitute
-from axloom.ir.work import instructions
+from axloom.ir.work import instructions, largest_read
 
 
 def _contiguous_accesses(schedule: Schedule) -> Iterator[tuple[Tensor, Stage, Var, Index]]:
@@ -301,6 +302,45 @@ def prefetch_epilogue(
             part.prefetch(tensor, substitute(offset, at))
 
 
+def prefetch_panels(
+    schedule: Schedule, part: Stage, factor: Expr, row_tile: Index = 0, tiles: Index = 1
+) -> None:
+    """Fetch the panels behind `factor` at an even pace, however many `tiles` of rows a call has.
+
+    One tile fetches a fixed distance ahead of itself. Several share the work, and keep further
+    ahead, since the first of them reads a whole panel. Tables, such as int4's, go in proportion.
+    """
+    largest, is_copied = (
+        largest_read(reads := reads_in([factor])),
+        factor not in walk(part.node.bodies),
+    )
+    is_near = hint(tiles) <= costs.MOST_DECODED_TILES and not is_copied
+    for read in reads:
+        offset, itemsize = schedule.offset(part, read), read.dtype.itemsize
+        inner = [a for a in part.loops if a in part.marks or part.carries(a)]
+        terms = [a for a in inner if a not in part.marks and a in variables_of(offset)]
+        start, depth = substitute(offset, dict.fromkeys(inner, 0)), example_count(terms)
+        size = hint(bounds_of(offset - start)[1] or 0) + 1
+        share = ceil_div(math.ceil(size / depth), tiles)
+        lead = (
+            costs.PANEL_PREFETCH_BYTES * example_bytes(read.tensor) // example_bytes(largest.tensor)
+        )
+        ahead = start + lead // itemsize + size - (0 if is_copied else depth * share)
+        most = share if isinstance(share, int) else size / depth
+        for line in range(lines := math.ceil(most * itemsize / CACHE_LINE)):
+            at = ahead + (row_tile * depth + _ordinal(terms)) * share + share * line // lines
+            part.prefetch(read.tensor, at, is_near)
+
+
+def prefetch_columns(schedule: Schedule, part: Stage, epilogue: Sequence[Stage]) -> None:
+    """Before `part` sums a panel, fetch what the epilogue reads for those columns, such as their
+    scales. The weights have pushed it out of every cache since the last call."""
+    for tensor, stage, lane, offset in _contiguous_accesses(schedule):
+        if stage in epilogue and tensor in schedule.cluster.inputs:
+            for step in _lines(lane, tensor):
+                part.prefetch(tensor, substitute(offset, {lane: step}), is_near=True)
+
+
 def prefetch_next_columns(
     schedule: Schedule, copies: Sequence[Stage], width: int, target: Target
 ) -> None:
@@ -408,15 +448,6 @@ class FactorPrefetcher:
                     self._lane: term * step + column,
                 }
             )
-
-    def along_stream(self, turn: Var) -> None:
-        """Where panels are read once and in order, fetch a fixed distance ahead. The loop `turn`
-        is unrolled, and a step of it may take less than a cache line."""
-        start = {turn: 0, self._lane: 0}
-        last = bounds_of(self._offset - substitute(self._offset, start))[1]
-        ahead = costs.PANEL_PREFETCH_BYTES // self._tensor.dtype.itemsize
-        for further in range(0, hint(last or 0) + 1, self._line):
-            self._fetch(start, ahead + further)
 
     def along_band(self) -> None:
         """Where a band is read in place, each term's row is a stream of its own."""
