@@ -265,6 +265,9 @@ ONE_ROW_SUMS = 4
 PANEL_PREFETCH_BYTES = 4096
 """How far ahead a single row fetches its panels. Measured: two Zen 5 cores read 45 GB/s with no
 prefetch, 48 at 1 KiB, and 53 to 56 from 4 KiB on."""
+MOST_NEAR_TILES = 2
+"""Tiles of rows up to which panels are fetched into the L1 cache. Measured: for one row in int4,
+5% to 10% faster than into the L2 cache, on a Zen 5."""
 STREAMED_ROWS_L2_SHARE = 3
 """The rows of one streamed task fill one part in this many of the L2 cache. Estimate."""
 STREAMED_BLOCK_ROWS = 144, 288
@@ -605,10 +608,9 @@ Estimate."""
 SIZES_BOUND_AHEAD = 48
 """Calls that are checked and bound at once, where a size grows by one. Measured: on a Zen 5, doing
 so before each token of a language model takes 0.4 ms."""
-X_NEAR, X_AHEAD = 3, 1
 SMALLEST_AWAITED_WEIGHT, AWAITED_L2_SHARE = 32 << 10, 4
 """Bytes from which a thread fetches the next packed weight while it waits at a barrier, and the
-part of its L2 cache that it may fill so. Estimate."""
+part of its L2 cache that it may fill so. Measured: a token of SmolLM2 in int4 is 2.5% quicker."""
 COLD_CALLS = 16
 """Calls of a jitted function before its guards and launches go to native code. That takes
 milliseconds, which a function that is called only a few times should not pay. Estimate."""

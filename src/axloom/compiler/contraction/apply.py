@@ -216,6 +216,7 @@ class _Tiler:
             loops.put_in_order(plan.strategy)
             part = rfactor(schedule, stage, loops.terms)
             loops.mark(part, stage)
+            self._unroll_fields(part, each)
             prefetch_panels(schedule, part, each.packed.value)
         for other in epilogue:
             finish(schedule, other, [], lane)

@@ -343,21 +343,11 @@ class Quantiser:
         build, (*outer, blocks, block) = self._build, rows.shape
         scales, scaled = self._scales(rows, DType.INT8.highest)
         values = build.map(rows.shape, lambda i: scaled(i) + _MIDDLE)
-        low, high = (
-            build.reduce(rows.shape[:-1], [block], extreme, lambda i, r: [values[(*i, *r)]])[0]
-            for extreme in (MIN, MAX)
-        )
-        steps = build.map(low.shape, lambda i: _byte((high[i] - low[i]) / 16, 1, 17))
-
-        def lowest(i: Point) -> Expr:
-            reach = steps[i].to(DType.FLOAT32) * 15
-            return _byte((low[i] + high[i] - reach) / 2, 0, 255 - reach)
-
-        starts = build.map(low.shape, lowest)
+        starts, steps = self._ranges(values)
 
         def level(i: Point) -> Expr:
             start, step = (each[i[:-1]].to(DType.FLOAT32) for each in (starts, steps))
-            return _byte((values[i] - start) / step, 0, 15)
+            return _whole(_nearest((values[i] - start) / step, 0, 15)).to(DType.UINT8)
 
         levels = build.map(rows.shape, level)
 
@@ -378,6 +368,44 @@ class Quantiser:
 
         stored = {"int4": words, "starts": starts, "steps": steps, "scales": scales}
         return _Rounded(decoded, scales, stored, bias=_MIDDLE)
+
+    def _ranges(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each block's lowest level and its step: of 16 pairs near those that span the block, the
+        one with the least squared error. Integers make its sum exact."""
+        build, (*blocks, block) = self._build, values.shape
+        low, high = (
+            build.reduce(blocks, [block], extreme, lambda i, r: [values[(*i, *r)]])[0]
+            for extreme in (MIN, MAX)
+        )
+
+        def step(i: Point, choice: Expr) -> Expr:
+            wider = call("shift_right", choice, 2).to(DType.FLOAT32) - 1.25
+            return _nearest((high[i] - low[i]) / 16 + wider, 1, 17)
+
+        def start(i: Point, choice: Expr) -> Expr:
+            shift, each = (choice & 3).to(DType.FLOAT32) / 4 - 7.875, step(i, choice)
+            return _nearest((low[i] + high[i]) / 2 + shift * each, 0, 255 - each * 15)
+
+        def of_all(part: Callable[[Point, Expr], Expr]) -> Tensor:
+            return build.map((*blocks, 16), lambda i: part(i[:-1], _number(i[-1])))
+
+        starts, steps = of_all(start), of_all(step)
+        inverses = build.map(steps.shape, lambda i: 1 / steps[i])
+
+        def squared(i: Point, r: Point) -> list[Expr]:
+            value = values[(*i[:-1], *r)] - starts[i]
+            miss = value - _nearest(value * inverses[i], 0, 15) * steps[i]
+            return [_whole(miss * miss) & 0xFFFF]
+
+        (misses,) = build.reduce(steps.shape, [block], SUM, squared)
+        (best,) = build.reduce(
+            blocks, [16], MIN, lambda i, r: [misses[(*i, *r)] * 16 + _number(r[0])]
+        )
+
+        def chosen(part: Callable[[Point, Expr], Expr]) -> Tensor:
+            return build.map(blocks, lambda i: _whole(part(i, best[i] & 15)).to(DType.UINT8))
+
+        return chosen(start), chosen(step)
 
     def _summed_rows(self, data: _Rounded) -> Tensor:
         shape, rank = data.stored["int8"].shape, len(data.scales.shape)
@@ -423,8 +451,12 @@ def _whole(value: Expr) -> Expr:
     return (value + _ROUNDER).bitcast(DType.INT32)
 
 
-def _byte(value: Expr, least: float, most: Expr | float) -> Expr:
-    return _whole(call("min", call("max", value, least), most)).to(DType.UINT8)
+def _nearest(value: Expr, least: float, most: Expr | float) -> Expr:
+    return call("rint", call("min", call("max", value, least), most))
+
+
+def _number(index: Index) -> Expr:
+    return index_value(index).to(DType.INT32)
 
 
 def _shifted(word: Expr, count: Index) -> Expr:

@@ -17,8 +17,8 @@
   ptr,  ; 12 `is_at_hand` of threads.ll, or null
   i64   ; 13 whether the call is short: too short to repay waking a thread
 }
-; Code, arguments, and a `Team` and an `Awaited` of `launcher.py`.
-%Step = type { ptr, ptr, i64, i64, i64, i64, i64, i64 }
+; Code, arguments, and a `Team` and an `Ahead` of `launcher.py`.
+%Step = type { ptr, ptr, i64, i64, i64, i64, i64, i64, ptr }
 %Worker = type {
   ptr,  ; 0 claim
   ptr,  ; 1 the step's counters
@@ -176,6 +176,9 @@ call:
   store i64 %shares, ptr %worker.shares
   %worker.held = getelementptr %Worker, ptr %worker, i32 0, i32 5
   store <2 x i64> zeroinitializer, ptr %worker.held, align 8
+  %small.at = getelementptr %Step, ptr %steps, i64 %n, i32 8
+  %small = load ptr, ptr %small.at
+  call void @fetch_whole(ptr %small, ptr %slots)
   %kernel.at = getelementptr %Step, ptr %steps, i64 %n, i32 0
   %kernel = load ptr, ptr %kernel.at
   %arguments.at = getelementptr %Step, ptr %steps, i64 %n, i32 1
@@ -212,6 +215,33 @@ define internal void @fetch_tables(ptr %steps, i64 %n, i64 %count, ptr %counters
   %line = add i64 %threads, %thread
   %counter = getelementptr [8 x i64], ptr %counters, i64 %line
   call void @llvm.prefetch.p0(ptr %counter, i32 0, i32 3, i32 1)
+  ret void
+}
+
+; `list` has pairs of a size and a slot, up to a size of 0.
+define internal void @fetch_whole(ptr %list, ptr %slots) nounwind {
+start:
+  br label %next
+next:
+  %pair = phi ptr [%list, %start], [%pair.next, %line]
+  %size = load i64, ptr %pair
+  %is_end = icmp eq i64 %size, 0
+  br i1 %is_end, label %done, label %tensor
+tensor:
+  %slot.at = getelementptr i64, ptr %pair, i64 1
+  %slot = load i64, ptr %slot.at
+  %address.at = getelementptr ptr, ptr %slots, i64 %slot
+  %address = load ptr, ptr %address.at
+  %pair.next = getelementptr i64, ptr %pair, i64 2
+  br label %line
+line:
+  %bytes = phi i64 [0, %tensor], [%bytes.next, %line]
+  %wanted = getelementptr i8, ptr %address, i64 %bytes
+  call void @llvm.prefetch.p0(ptr %wanted, i32 0, i32 2, i32 1)
+  %bytes.next = add i64 %bytes, 64
+  %any_left = icmp ult i64 %bytes.next, %size
+  br i1 %any_left, label %line, label %next
+done:
   ret void
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import itertools
 import struct
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from axloom import costs
 from axloom.costs import (
     AWAITED_L2_SHARE,
     PARALLEL_WORK,
@@ -33,7 +33,7 @@ from axloom.runtime.cpu.llvm import LoadedCode
 from axloom.runtime.cpu.machines import host_target
 from axloom.runtime.cpu.threads import pause_function
 from axloom.runtime.host import OpenMP
-from axloom.runtime.program import KernelLaunch
+from axloom.runtime.program import CompiledNest, KernelLaunch
 
 _MOST_WORK = 1 << 56
 """Beyond this, the 64-bit arithmetic that sizes a kernel's scratch could wrap around."""
@@ -66,7 +66,7 @@ class Segment:
         slot = {item: n for n, item in enumerate([*self.buffers, *self.in_arena, *self.symbols])}
         self._tables = [_words([slot[a] for a in (*n.arguments, *n.symbols)]) for n in self.nests]
         self.arguments = [table.ctypes.data for table in self._tables]
-        self.awaited = _awaited(launches, {tensor: slot[tensor] for tensor in self.state})
+        self.fetching = _Fetching(launches, {tensor: slot[tensor] for tensor in self.state})
         # Layers are alike, so few of their nests differ in what they need at given sizes.
         self.works = list(dict.fromkeys(nest.work for nest in self.nests))
         alike = {(k, n.symbols): a for n, k, a in zip(self.nests, self.kernels, self.arguments)}
@@ -111,7 +111,7 @@ class SegmentCall:
         self._is_short = total < WAKING_WORK
         teams = deal(segment.launches, work, [k.code.is_parallel for k in kernels], threads)
         self._threads = threads if any(team.size > 1 or team.first for team in teams) else 1
-        rows = zip(kernels, segment.arguments, teams, segment.awaited)
+        rows = zip(kernels, segment.arguments, teams, segment.fetching.steps)
         self._steps = _words([n for k, a, team, w in rows for n in (k.address, a, *team, *w)])
         self._slots_address = self._slots.ctypes.data
         self._scratch_each = room_for(self._scratch_needed([*segment.fixed, *segment.symbolic]))
@@ -199,27 +199,40 @@ class Team(NamedTuple):
     wait: Wait
 
 
-class Awaited(NamedTuple):
-    """The packed weight that threads fetch while they wait for a nest. A step's last fields."""
+class Ahead(NamedTuple):
+    """The weights that threads fetch before they need them. These are a step's last fields."""
 
-    slot: int = 0
-    size: int = 0
-    most: int = 0
-    """The bytes of it that one thread may fetch."""
+    slot: int
+    size: int
+    most: int
+    """The next large weight, its bytes or 0, and how many a thread may fetch while it waits."""
+    small: int
+    """The address of a list of small ones that the launch's tail reads, such as a norm's."""
 
 
-def _awaited(launches: Sequence[KernelLaunch], slots: Mapping[Tensor, int]) -> list[Awaited]:
-    """For each nest, the largest of `slots` in the next launch that reads a large one."""
-    found, coming = list[Awaited](), Awaited()
-    most = host_target(cores=1).l2_bytes // AWAITED_L2_SHARE
-    for launch in reversed(launches):
-        found += [coming] * len(launch.tail)
-        read = (t for nest in launch.independent for t in nest.inputs if t in slots)
-        weight = max(read, key=example_bytes, default=None)
-        if weight and example_bytes(weight) >= SMALLEST_AWAITED_WEIGHT and costs.X_AHEAD:
-            coming = Awaited(slots[weight], example_bytes(weight), most * (costs.X_AHEAD == 1))
-        found += [coming] * len(launch.independent)
-    return found[::-1]
+class _Fetching:
+    """An `Ahead` for each nest of the launches. `slots` has the weights."""
+
+    def __init__(self, launches: Sequence[KernelLaunch], slots: Mapping[Tensor, int]) -> None:
+        def weights(nests: Sequence[CompiledNest]) -> list[tuple[int, int]]:
+            return [
+                (example_bytes(t), slots[t]) for nest in nests for t in nest.inputs if t in slots
+            ]
+
+        self._lists, steps = [_words([0])], list[Ahead]()
+        most = host_target(cores=1).l2_bytes // AWAITED_L2_SHARE
+        coming = Ahead(0, 0, most, self._lists[0].ctypes.data)
+        for launch in reversed(launches):
+            steps += [coming] * len(launch.tail)
+            size, slot = max(weights(launch.independent), default=(0, 0))
+            is_large = size >= SMALLEST_AWAITED_WEIGHT
+            coming = coming._replace(slot=slot, size=size) if is_large else coming
+            steps += [coming] * len(launch.independent)
+            small = (pair for pair in weights(launch.tail) if 0 < pair[0] < SMALLEST_AWAITED_WEIGHT)
+            if is_large:
+                self._lists.append(_words([*itertools.chain(*small), 0]))
+                steps[-1] = coming._replace(small=self._lists[-1].ctypes.data)
+        self.steps = steps[::-1]
 
 
 def deal(

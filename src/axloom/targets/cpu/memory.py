@@ -247,7 +247,7 @@ class MemoryEmitter:
 
     def prefetch(self, place: Address, is_near: bool) -> None:
         """A stream is fetched far ahead, into the L2 cache. A looked-up row is wanted at once."""
-        nearness = costs.X_NEAR if is_near else 3 if lookups_in([place.offset]) else 2
+        nearness = 3 if is_near or lookups_in([place.offset]) else 2
         arguments = [self.address(place), *(constant(n, "i32") for n in (0, nearness, 1))]
         self._f.do(self._f.declare("llvm.prefetch.p0", "void", arguments))
 

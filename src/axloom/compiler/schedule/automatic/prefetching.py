@@ -314,7 +314,7 @@ def prefetch_panels(
         largest_read(reads := reads_in([factor])),
         factor not in walk(part.node.bodies),
     )
-    is_near = hint(tiles) <= costs.MOST_DECODED_TILES and not is_copied
+    is_near = hint(tiles) <= costs.MOST_NEAR_TILES and not is_copied
     for read in reads:
         offset, itemsize = schedule.offset(part, read), read.dtype.itemsize
         inner = [a for a in part.loops if a in part.marks or part.carries(a)]
