@@ -80,6 +80,19 @@ def test_every_target_gives_the_same_bits(precision):
     assert all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.slow_when(precision=["int8"])
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_a_few_rows_get_the_bits_that_they_would_among_many(precision, rows):
+    model = nn.Sequential(nn.Linear(330, 210), nn.Linear(210, 32))
+    x, like = torch.randn(40, 330), FAMILIES["avx2"] if rows == 1 else ZEN
+    few, many = (
+        trace(model, each).frozen(model).run(like=like, precision=precision)[0]
+        for each in (x[:rows], x)
+    )
+    assert torch.equal(few, many[:rows])
+
+
 def test_large_channels_leave_the_others_their_bits():
     model, x = nn.Linear(256, 64, bias=False), torch.randn(16, 256)
     x[:, [3, 130]] = 40

@@ -25,9 +25,21 @@ from axloom.hardware import MultiplyAdd, Target
 from axloom.ir.axes import offset, point_of, real_axes
 from axloom.ir.contraction import is_sum_of_products, narrowed, tiled_contraction
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, call, const, walk, when
+from axloom.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    IndexValue,
+    Read,
+    Tensor,
+    When,
+    call,
+    const,
+    walk,
+    when,
+)
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
-from axloom.ir.index import Index, Var, ceil_div, dense_strides, hint, variables_of
+from axloom.ir.index import Index, Var, ceil_div, dense_strides, hint, is_within, variables_of
 from axloom.ir.kernel import Cluster
 from axloom.ir.rewrite import Rewriter
 
@@ -254,9 +266,12 @@ def _is_like(part: Expr, first: Call) -> bool:
     return is_same_call and part.operands[0].dtype is first.args[0].dtype
 
 
-def _shifted(value: Expr) -> tuple[Expr, float]:
+def _shifted(value: Expr) -> tuple[Expr, Index]:
     """(x, n), where `value` is `x >> n`."""
     match value:
         case Call("shift_right", (source, Const(count))):
-            return source, count
+            return source, int(count)
+        case Call("shift_right", (source, Call("cast", (IndexValue(index),)))):
+            if is_within(index, 32):
+                return source, index
     return value, 0

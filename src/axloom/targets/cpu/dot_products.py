@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from axloom.hardware import Target
-from axloom.targets.cpu.function import LlvmFunction, Value, constant, vector_type
+from axloom.targets.cpu.function import LlvmFunction, Value, constant, vector_type, zeros
 
 _INTRINSICS = {
     ("vpdpbusd", 64): "llvm.x86.avx512.vpdpbusd.512",
@@ -90,6 +90,12 @@ class DotEmitter:
         """A word of two int16, from two bytes."""
         f = self._f
         return _as(f, f.convert("sext" if is_signed else "zext", _as(f, pair, "i8"), "i16"), "i32")
+
+    def low_pair_widened(self, four: Value) -> Value:
+        """A word of two int16, from the low two of four unsigned bytes. It takes one shuffle."""
+        f, count = self._f, 4 * four.width
+        order = [n for first in range(0, count, 4) for n in (first, count, first + 1, count)]
+        return _as(f, f.shuffle(_as(f, four, "i8"), zeros("i8", count), order), "i32")
 
 
 def twin(f: LlvmFunction, labels: Sequence[str], total: Value, *words: Value) -> Value:

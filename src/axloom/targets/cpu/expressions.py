@@ -158,6 +158,9 @@ class ExpressionEmitter:
                 return _constant_value(const(index, DType.INT64).to(expr.dtype))
             if expr.dtype is DType.INT32:
                 return self.indices.low_half(index)
+        match expr:
+            case Call("widen_uint8", (Call("cast", (four,)),)) if four.dtype is DType.UINT32:
+                return self.dots.low_pair_widened(self(four))
         if expr.op == "word":
             return self._word(expr.args)
         return self._call(expr, [self(arg) for arg in expr.args])
