@@ -90,8 +90,8 @@ def _trace(
     results: list[Tree] = []
     flat = _Flat(request, results.append)
     names: dict[int, str] = {}
-    for name, tensor in (*flat.named_parameters(), *flat.named_buffers()):
-        _require_on_cpu(names.setdefault(id(tensor), name.removeprefix("model.")), tensor)
+    for name, value in (*flat.named_parameters(), *flat.named_buffers()):
+        _require_on_cpu(names.setdefault(id(value), name.removeprefix("model.")), value)
     try:
         with _quietly():
             module, state = capture(flat, request)

@@ -114,7 +114,7 @@ def _covering(
     `entries` is given for a step.
     """
     made: list[_Traced] = []
-    for sizes in _corners({**call.sizes, **fixed}, entries and entries.context):
+    for sizes in _corners({**call.sizes, **fixed}, entries.context if entries else None):
         if made:
             known = Interface.parse(compact_json(_entry(call, made))).variants
             if not all(variant.objections(sizes) for variant in known):
