@@ -61,6 +61,7 @@ class Decoding:
         deadline = math.inf if settings.max_time is None else time.monotonic() + settings.max_time
         padding = self._mask.argmax(axis=1).tolist()
         fed, last = sequences.length, np.zeros((len(padding), 1), np.int64)
+        sequences.longest = self.most
         logits = sequences.extend(self._tokens[:, fed:], self._mask[:, fed:])
         while True:
             length, rows, going_on = self.length, self.live, []

@@ -234,6 +234,8 @@ class Sequences:
 
     def __init__(self, model: Stepper, sizes: dict[str, int], encoded: list[NDArray[Any]]) -> None:
         self.length = 0
+        self.longest = fields.LARGEST
+        """The length that the texts are not expected to pass, which saves clearing spare room."""
         self._model, self._sizes, self._encoded = model, {**sizes, CAPACITY: 0}, encoded
         self._mask = np.zeros((sizes["batch"], 0), bool)
         """True beyond the texts."""
@@ -320,7 +322,8 @@ class Sequences:
     def _grow(self, total: int) -> None:
         """Arrays are replaced a few at a time, so that little is held twice."""
         model, step = self._model, self._model.step
-        spare = max(total // costs.SPARE_TOKEN_SHARE, costs.LEAST_SPARE_TOKENS)
+        expected = self.longest - total if self.longest >= total else fields.LARGEST
+        spare = max(total // costs.SPARE_TOKEN_SHARE, min(costs.LEAST_SPARE_TOKENS, expected))
         sizes = {**self._sizes, CAPACITY: min(total + spare, model.context or fields.LARGEST)}
         layouts = [
             (shape_at(step.stored_shape(each), sizes), held_as(step.stored_dtype(each)).numpy)
