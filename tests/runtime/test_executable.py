@@ -11,8 +11,10 @@ import axloom
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import SUM
 from axloom.ir.dtype import DType
+from axloom.ops.normalisation import softmax
 from axloom.runtime.cache import cached
 from axloom.runtime.cpu.launcher import SegmentCall
+from axloom.runtime.cpu.runner import CpuRunner
 from axloom.targets.cpu import passes as cpu
 
 
@@ -191,3 +193,39 @@ def test_a_program_with_no_kernel_is_bound_once(monkeypatch):
     binds = calls_of(monkeypatch, type(executable), "_bind")
     assert [executable([], ()) for _ in range(3)] == [[]] * 3
     assert len(binds) == 1
+
+
+def total_of_running_sums():
+    """Its result has one shape at every size, but its intermediates and its scratch grow."""
+    build = GraphBuilder()
+    x = build.input("x", (4, build.symbol("columns", 256)), DType.FLOAT32)
+    sums = build.barrier(build.scan(x.shape, 1, SUM, lambda i: [x[i]])[0])
+    weights = softmax(build, sums, 1, DType.FLOAT32)
+    (total,) = build.reduce(
+        (4,), x.shape[1:], SUM, lambda i, r: [weights[i[0], r[0]] * x[i[0], r[0]]]
+    )
+    return build.finish([build.pin(total)])
+
+
+def test_a_growing_size_seldom_lays_out_the_arena_again(monkeypatch):
+    run, data = compile_for_numpy(total_of_running_sums()), randn(4, 700) / 8
+    layouts, bindings = (calls_of(monkeypatch, CpuRunner, name) for name in ("arena", "_bind"))
+    for columns in (*range(1, 701), 3, 699, 4, 650):
+        x = data[:, :columns].copy()
+        weights = np.exp(x.cumsum(1))
+        wanted = (weights * x).sum(1) / weights.sum(1)
+        np.testing.assert_allclose(run([x], (columns,))[0], wanted, atol=1e-5)
+    assert len(layouts) < 20 and len(bindings) < 50
+
+
+def test_sizes_bound_ahead_serve_no_other_plan(monkeypatch):
+    graph = total_of_running_sums()
+    first, second = (compile_for_numpy(graph).runners[256,] for _ in range(2))
+    second.workspaces = first.workspaces
+    for columns in (5, 6):
+        first([randn(4, columns)], (columns,))
+    bindings = calls_of(monkeypatch, CpuRunner, "_bind")
+    first([randn(4, 7)], (7,))
+    assert not bindings
+    second([randn(4, 7)], (7,))
+    assert bindings

@@ -76,7 +76,7 @@ class Dataflow:
             return None
         term = Rewriter(dict(zip(peak.loops, (*peaks[0].at, *keys))))(peak.bodies[0])
         is_plain = term is score and len(peak.bodies) == 1 and node.result.strides is None
-        return Softmax(node, *keys, score, shift, peak) if is_plain else None
+        return Softmax(node, next(iter(keys)), score, shift, peak) if is_plain else None
 
 
 def row_read(node: Node, tensor: Tensor, axis: int) -> Read | None:

@@ -154,7 +154,8 @@ class Steps(Stepper):
         runner = plans.usual_runner(
             self.limits, self.elements(sizes), growing(values, at, len(totals))
         )
-        return runner and _Ahead(runner, [(*values[:at], n, *values[at + 1 :]) for n in totals])
+        ahead = [(*values[:at], total, *values[at + 1 :]) for total in totals]
+        return _Ahead(runner, ahead) if runner else None
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         return super().elements(sizes) + self._source.weights.elements

@@ -25,7 +25,7 @@ class Replanner(ABC):
 
     def __init__(self) -> None:
         self.workspaces = Workspaces()
-        """All plans share these, so the same sizes must always get the same plan."""
+        """All plans share these."""
         self.runners: dict[SizeValues, Runner] = {}
         """By the sizes that each was planned for."""
         self.follows_growth = True

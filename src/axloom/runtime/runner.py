@@ -63,7 +63,7 @@ class Runner(ABC):
             reraise_interruption(error)
             workspace = self.workspaces.another()
         try:
-            key = sizes, self._host.threads()
+            key = sizes, self._host.threads(), self.entry
             if self._state:
                 values = [*inputs, *self._state(inputs), *self._padding]
             else:
@@ -71,7 +71,7 @@ class Runner(ABC):
             if self._consumes_inputs and isinstance(inputs, list):
                 inputs.clear()
             if (steps := workspace.steps.get(key)) is None:
-                steps = self._bind(workspace, *key)
+                steps = self._bind(workspace, sizes, key[1])
             for step in steps:
                 step(values)
             return [*self._pick_outputs(values)]

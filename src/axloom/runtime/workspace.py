@@ -15,8 +15,8 @@ from axloom.runtime.memory import release_pages
 
 BoundStep: TypeAlias = Callable[[list[Any]], None]
 """A step with its sizes and addresses filled in. It takes the call's list of framework tensors."""
-Key: TypeAlias = tuple[tuple[int, ...], int]
-"""The symbols' values, and the thread count."""
+Key: TypeAlias = tuple[tuple[int, ...], int, object]
+"""The symbols' values, the thread count, and the plan."""
 
 _REMEMBERED_SIZES = 64
 SMALLEST_WATCHED = 4 << 20

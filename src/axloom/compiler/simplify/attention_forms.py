@@ -93,7 +93,8 @@ def _with_sinks_apart(graph: Graph) -> Graph:
             if isinstance(node, Reduce) and node.combiner is SUM and read and read in node.bodies:
                 new[node] = [Map(node.results, node.axes, (total[read.at[:-1]],), node.origins)]
             elif isinstance(node, Map):
-                inlined = {r: element_at(whole, r.at) for r in node.reads_of[terms.result]}
+                reads = node.reads_of[terms.result]
+                inlined: dict[Expr, Expr] = {each: element_at(whole, each.at) for each in reads}
                 new[node] = [replace(node, bodies=(with_parts(node.body, inlined),))]
     return flow.with_replaced(new)
 
@@ -101,7 +102,7 @@ def _with_sinks_apart(graph: Graph) -> Graph:
 def _joined_scores(flow: Dataflow, softmax: Softmax) -> Expr | None:
     """The expression of a score. Subtracting its row's maximum first changes no softmax."""
     node = flow.map_behind(softmax.score)
-    body = node and element_at(node, softmax.score.at)
+    body = element_at(node, softmax.score.at) if node else None
     match body:
         case Call("sub", (Read() as score, Read() as shift)) if softmax.key not in shift.variables:
             peak, node = flow.producers.get(shift.tensor), flow.map_behind(score)

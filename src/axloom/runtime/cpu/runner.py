@@ -155,13 +155,17 @@ class CpuRunner(Runner):
             steps.append(run)
             if number < len(self.parts) - 1:
                 steps.append(self._releasing(self._dying[number]))
-        workspace.remember((values, threads), steps, arena.size)
-        moved = (
-            [(s, now - old) for (s, now), old in zip(sizes.items(), before[0])] if before else []
-        )
-        match [(symbol, step) for symbol, step in moved if step]:
+        workspace.remember((values, threads, self.entry), steps, arena.size)
+        changes = zip(sizes.items(), before[0] if before else values)
+        match [(symbol, now - old) for (symbol, now), old in changes if now != old]:
             case [(symbol, 1)] if symbol in self._private_symbols:
-                _bind_ahead(workspace, arena, sizes, symbol, threads, steps[1:])
+                # It will go on growing, as a text does. Binding it now takes a fraction of the
+                # time that it would after a call, which empties the caches of Python's code.
+                for step in range(1, costs.SIZES_BOUND_AHEAD):
+                    if not arena.has_room_for(later := {**sizes, symbol: sizes[symbol] + step}):
+                        break
+                    key = tuple(later.values()), threads, self.entry
+                    workspace.keep(key, [functools.partial(arena.resize, later), *steps[1:]])
         return steps
 
     @functools.cached_property
@@ -190,24 +194,6 @@ class CpuRunner(Runner):
             call(*map(address, pick(values)))
 
         return launch
-
-
-def _bind_ahead(
-    workspace: Workspace,
-    arena: Arena,
-    sizes: Mapping[Symbol, int],
-    symbol: Symbol,
-    threads: int,
-    steps: Sequence[BoundStep],
-) -> None:
-    """A size that has grown by one will go on, as a text does. Binding it now takes a fraction of
-    the time that it would after a call, which empties the caches of Python's code and data."""
-    for step in range(1, costs.SIZES_BOUND_AHEAD):
-        if not arena.has_room_for(later := {**sizes, symbol: sizes[symbol] + step}):
-            break
-        workspace.keep(
-            (tuple(later.values()), threads), [functools.partial(arena.resize, later), *steps]
-        )
 
 
 def _segments_and_calls(

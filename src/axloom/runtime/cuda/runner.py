@@ -55,7 +55,7 @@ class GpuRunner(Runner):
         call.steps += [self._allocating(self._born[-1], sizes)] if self._born[-1] else []
         call.check_faults_here()
         steps = [self._gpu.with_replay(call) if is_capturable and entry.steps else call]
-        workspace.remember((values, threads), steps, 0)
+        workspace.remember((values, threads, self.entry), steps, 0)
         return steps
 
     def _launching(self, launch: BoundLaunch, call: GpuCall) -> BoundStep:

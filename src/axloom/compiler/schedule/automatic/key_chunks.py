@@ -40,7 +40,7 @@ def schedule_key_chunks(schedule: Schedule, target: Target) -> OuterLoops | None
         return None
     used = {axis for read in products.values() for axis in read.variables}
     tasks = [axis for axis in shared if axis in used and axis is not chunks[0]] + chunks
-    inside, queries = [axis for axis in shared if axis not in tasks], []
+    inside, queries = [axis for axis in shared if axis not in tasks], list[Var]()
     if inside and isinstance(count := inside[-1].extent, int):
         most = int(costs.SIDE_BY_SIDE_REGISTER_SHARE * target.vector_registers) // 4
         if count > most:
