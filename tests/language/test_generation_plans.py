@@ -1,14 +1,18 @@
 """When a language model compiles, and that one layer's kernels serve all its layers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from plans_made import plans_made
-from tiny_generators import CONTEXT, exported
+from tiny_generators import CONTEXT, exported, with_documents
 
 import axloom
-from axloom.errors import ArgumentError
+from axloom.errors import ArgumentError, ModelFileError
+from axloom.shipping import container
+from axloom.shipping.source import ModelFile
 
 GREEDY = {"do_sample": False, "max_new_tokens": 3, "min_new_tokens": 3}
 
@@ -27,10 +31,31 @@ def test_nothing_compiles_after_the_first_token(first):
     assert not made
 
 
-def test_no_call_within_the_sizes_compiles():
-    model = axloom.load(exported("decoder")[1], sizes={"batch": 9})
+def test_each_graph_is_decoded_once_and_only_if_it_is_used(tmp_path, monkeypatch):
+    decoded, decode = [], ModelFile.decoded
+    # Another document gives the file another checksum, so the cache has none of its plans.
+    model = axloom.load(with_documents("decoder", tmp_path / "m", note=str(tmp_path)))
+    monkeypatch.setattr(ModelFile, "decoded", lambda *a: decoded.append(a[1]) or decode(*a))
+    assert model.generate(tokens(1, 5), **GREEDY).shape == (1, 8)
+    assert len(decoded) == len(set(decoded)) == 2
+
+
+def test_an_edited_graph_is_refused_at_its_first_use(tmp_path):
+    contents = container.read(exported("decoder")[1])
+    graphs = [graph.replace('"op":"reduce"', '"op":"fold"') for graph in contents.graphs]
+    (path := tmp_path / "m").write_bytes(container.to_bytes(replace(contents, graphs=graphs)))
+    with pytest.raises(ModelFileError, match="there is no operation 'fold'"):
+        axloom.load(path).generate(tokens(1, 5), **GREEDY)
+    with pytest.raises(ModelFileError, match=f"cannot load {path}: graph .*no operation 'fold'"):
+        axloom.load(path, sizes={})
+
+
+@pytest.mark.slow_when(most=[9])
+@pytest.mark.parametrize("most", [1, 9])
+def test_no_call_within_the_sizes_compiles(most):
+    model = axloom.load(exported("decoder")[1], sizes={"batch": most})
     with plans_made() as made:
-        for batch in (1, 2, 9):
+        for batch in {1, min(2, most), most}:
             for length in (1, 2, CONTEXT - 3):
                 model.generate(tokens(batch, length), **GREEDY)
                 model(tokens(batch, length))

@@ -43,6 +43,19 @@ def test_the_weights_go_once_packed_and_come_back_bit_for_bit(tmp_path, precisio
     assert np.array_equal(model(IDS), answer)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+@pytest.mark.parametrize("first", [0, 1])
+def test_narrow_elements_are_moved_as_words_only_where_they_lie_in_words(dtype, first):
+    size = 4 // np.dtype(dtype).itemsize
+
+    def panels(w):
+        part = np.pad(w[:, first : first + 20 * size], ((0, 27), (0, 0)))
+        return np.ascontiguousarray(part.reshape(2, 32, 20, size).transpose(0, 2, 1, 3))
+
+    w = (np.arange(37 * 21 * size).reshape(37, -1) % 251).astype(dtype)
+    assert np.array_equal(axloom.jit(panels)(w), panels(w))
+
+
 def test_a_later_plan_reads_a_weight_that_has_gone(tmp_path):
     def model(x):
         return x @ UP if x.shape[0] > 1 else x[0, :, None] * UP

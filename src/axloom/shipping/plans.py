@@ -173,8 +173,11 @@ class Plans(Replanner):
 def compile_together(wanted: Sequence[tuple[Plans, SizeValues]], most_bytes: int) -> None:
     """For plans of one file. Its weights are packed for all of them before any is dropped."""
     wanted = [(plans, planned) for plans, planned in wanted if planned not in plans.runners]
-    compiled = [plans.compiled(planned) for plans, planned in wanted]
-    states = wanted[0][0]._source.weights.states(compiled, most_bytes) if wanted else []
+    if not wanted:
+        return
+    source, compiled = wanted[0][0]._source, [plans.compiled(each) for plans, each in wanted]
+    source.recent.clear()
+    states = source.weights.states(compiled, most_bytes)
     for (plans, planned), each, state in zip(wanted, compiled, states):
         runner = CpuRunner(each.program.call, plans._host, functools.partial(_kept, state))
         runner.workspaces = plans.workspaces

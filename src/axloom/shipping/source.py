@@ -7,6 +7,7 @@ all the rest of a warm start.
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,8 @@ from axloom.shipping.weights import Compiled, Weights
 if TYPE_CHECKING:
     from axloom.shipping.decoding import Decoded
 
+_KEPT_GRAPHS = 4
+
 
 class ModelFile:
     def __init__(self, path: Path, contents: container.Contents | None = None) -> None:
@@ -38,8 +41,8 @@ class ModelFile:
             self.interface = Interface.parse(self.contents.interface)
         graphs = self.interface.graphs
         expect(len(graphs) == len(self.contents.graphs), "it needs one graph for each variant")
-        self._latest: dict[object, Decoded] = {}
-        """What was last decoded for its conditions, since its plan is likely to be next."""
+        self.recent: deque[tuple[object, Decoded]] = deque(maxlen=_KEPT_GRAPHS)
+        """What was last decoded for its conditions, since those plans are likely to be next."""
         # A process uses few of the graphs of entry points, so each is checked as it is compiled.
         if not (self.interface.state or self.interface.entries):
             self.check_all()
@@ -68,8 +71,8 @@ class ModelFile:
 
         def make() -> object:
             decoded = self.decoded(number, sizes, form._replace(is_rolled=True))
-            is_its_plan = form.is_rolled or not decoded.rolled.repeats
-            self._latest = {(number, *sizes.items(), form): decoded} if is_its_plan else {}
+            if form.is_rolled or not decoded.rolled.repeats:
+                self.recent.append(((number, *sizes.items(), form), decoded))
             return decoded.conditions
 
         found: SizeConditions = self._cached(("conditions", number, form), sizes, make)
@@ -83,13 +86,13 @@ class ModelFile:
             from axloom.shipping.planning import compile_decoded
             from axloom.shipping.unrolling import EntangledError
 
+            known = dict(self.recent).get((number, *sizes.items(), form))
             with _as_file_error(number):
                 with contextlib.suppress(EntangledError):
                     return compile_decoded(known or self.decoded(number, sizes, form), target)
                 whole = self.decoded(number, sizes, form._replace(is_rolled=False))
                 return compile_decoded(whole, target)
 
-        known, self._latest = self._latest.get((number, *sizes.items(), form)), {}
         found: Compiled = self._cached((target, number, form), sizes, make)
         return found
 
