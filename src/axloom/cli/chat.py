@@ -78,7 +78,7 @@ class _Chat:
     def get_ready(self) -> None:
         """The plans are compiled, and the tokenizer is read, before the user waits for a reply."""
         with progress("compiling"), contextlib.suppress(ArgumentError):
-            self._model.generate("Hello there", **self._settings, max_new_tokens=2)
+            self._model.generate("Hello there", **self._settings, max_new_tokens=1)
 
     def answer(self, line: str) -> None:
         turns, pieces = [*self._turns, {"role": "user", "content": line}], []
