@@ -9,7 +9,7 @@ from edited_files import handwritten
 import axloom
 from axloom import costs
 from axloom.compiler.fusion.patterns import PatternGraph
-from axloom.errors import ModelFileError
+from axloom.errors import ArgumentError, ModelFileError
 from axloom.shipping.interface import Form
 from axloom.shipping.limits import Limits
 from axloom.shipping.plans import Plans
@@ -131,6 +131,23 @@ def test_a_later_layer_with_a_smaller_weight_is_refused(tmp_path):
     path = handwritten(tmp_path / "m", chain(WEIGHTS), **WEIGHTS | {"w4": np.float32([1])})
     with pytest.raises(ModelFileError, match="operation 10: an index reaches 1, on an axis of 1"):
         axloom.load(path)
+
+
+def test_a_proof_that_only_a_later_layer_allows_is_checked_at_each_call(tmp_path):
+    """Where both lookups read one weight they cancel, so that layer's proof is its own."""
+    weights = {f"k{k}": np.int64([0, k]) for k in range(6)}
+    operations = chain([])
+    for pair in ("01", "23", "45", "55", "55"):
+        at = ["add", "#0", ["lookup", 0, 9], ["mul", -1, ["lookup", 1, 9]]]
+        steps = [*(["read", f"k{k}", [0]] for k in pair), ["read", "w", [at]]]
+        total = [["read", len(operations) - k, ["#0"]] for k in (0, 1)]
+        operations.append({**operations[0], "steps": steps, "values": [2]})
+        operations.append({**operations[0], "steps": [*total, ["add", 0, 1]], "values": [2]})
+    path = handwritten(tmp_path / "m", operations, w=np.ones(6, np.float32), **weights)
+    model = axloom.load(path)
+    np.testing.assert_allclose(model(X), np.sin(np.exp(X)) + 5, rtol=1e-5)
+    with pytest.raises((ArgumentError, IndexError)):
+        model(np.ones(7, np.float32))
 
 
 def test_the_work_of_every_layer_counts(tmp_path):

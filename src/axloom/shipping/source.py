@@ -41,8 +41,8 @@ class ModelFile:
             self.interface = Interface.parse(self.contents.interface)
         graphs = self.interface.graphs
         expect(len(graphs) == len(self.contents.graphs), "it needs one graph for each variant")
-        self.recent: deque[tuple[object, Decoded]] = deque(maxlen=_KEPT_GRAPHS)
-        """What was last decoded for its conditions, since those plans are likely to be next."""
+        self.recent: deque[tuple[object, bool, Decoded]] = deque(maxlen=_KEPT_GRAPHS)
+        """A graph is decoded for its conditions, and is likely to be compiled next."""
         # A process uses few of the graphs of entry points, so each is checked as it is compiled.
         if not (self.interface.state or self.interface.entries):
             self.check_all()
@@ -55,7 +55,7 @@ class ModelFile:
     def check(self, number: int) -> None:
         """Raises unless the graph is sound at its example sizes."""
         _, variant = self.interface.graphs[number]
-        conditions = self.conditions(number, variant.example, variant.form)
+        conditions = self.conditions(number, variant.example, variant.form._replace(is_rolled=True))
         fits = fits_64_bits(conditions, variant.form.values(variant.example))
         expect(fits, f"graph {number}: its indices do not fit in 64 bits")
 
@@ -69,13 +69,11 @@ class ModelFile:
     def conditions(self, number: int, sizes: Mapping[str, int], form: Form) -> SizeConditions:
         """The sizes that graph `number` is safe for, by the proofs made for `sizes`."""
 
-        def make() -> object:
-            decoded = self.decoded(number, sizes, form._replace(is_rolled=True))
-            if form.is_rolled or not decoded.rolled.repeats:
-                self.recent.append(((number, *sizes.items(), form), decoded))
-            return decoded.conditions
-
-        found: SizeConditions = self._cached(("conditions", number, form), sizes, make)
+        found: SizeConditions = self._cached(
+            ("conditions", number, form),
+            sizes,
+            lambda: self._recently_decoded(number, sizes, form).conditions,
+        )
         return found
 
     @interruptible
@@ -86,15 +84,27 @@ class ModelFile:
             from axloom.shipping.planning import compile_decoded
             from axloom.shipping.unrolling import EntangledError
 
-            known = dict(self.recent).get((number, *sizes.items(), form))
             with _as_file_error(number):
+                decoded = self._recently_decoded(number, sizes, form)
                 with contextlib.suppress(EntangledError):
-                    return compile_decoded(known or self.decoded(number, sizes, form), target)
+                    return compile_decoded(decoded, target)
                 whole = self.decoded(number, sizes, form._replace(is_rolled=False))
+                # Calls are checked only against what the proofs for one layer have assumed.
+                wanted, checked = ({*map(str, d.conditions.nonnegative)} for d in (whole, decoded))
+                expect(wanted <= checked, f"graph {number}: its layers are not alike")
                 return compile_decoded(whole, target)
 
         found: Compiled = self._cached((target, number, form), sizes, make)
         return found
+
+    def _recently_decoded(self, number: int, sizes: Mapping[str, int], form: Form) -> Decoded:
+        key = number, dict(sizes), form._replace(is_rolled=False)
+        for known, was_rolled, decoded in self.recent.copy():
+            is_either = was_rolled and not decoded.rolled.repeats
+            if known == key and (was_rolled == form.is_rolled or is_either):
+                return decoded
+        self.recent.append((key, form.is_rolled, decoded := self.decoded(number, sizes, form)))
+        return decoded
 
     def _cached(self, kind: object, sizes: Mapping[str, int], make: Callable[[], object]) -> Any:
         key = cache_key(kind, self.contents.digest, sorted(sizes.items()))
