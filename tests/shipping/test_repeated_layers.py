@@ -10,6 +10,7 @@ import axloom
 from axloom import costs
 from axloom.compiler.fusion.patterns import PatternGraph
 from axloom.errors import ArgumentError, ModelFileError
+from axloom.ir.interpret import interpret
 from axloom.shipping.interface import Form
 from axloom.shipping.limits import Limits
 from axloom.shipping.plans import Plans
@@ -125,6 +126,28 @@ def test_layers_that_fusion_has_entangled_are_compiled_one_by_one(tmp_path, monk
     (got,), repeats = run_rolled(handwritten(tmp_path / "m", chain(WEIGHTS), **WEIGHTS), X)
     assert repeats
     np.testing.assert_allclose(got, chained(X), rtol=1e-5)
+
+
+def check_rewired(seed, path):
+    """Some reads go elsewhere: in one layer, or alike in many. Gives whether any was rolled."""
+    rng, names = random.Random(seed), [*WEIGHTS, *WEIGHTS]
+    operations = chain(names)
+    for _ in range(rng.randint(1, 2)):
+        first, step = rng.randrange(3, len(operations), 2), rng.choice([2, 2, 4, 99])
+        back, fixed = rng.randint(1, min(first, 6)), rng.choice([None, None, rng.randrange(first)])
+        for k in range(first, rng.choice([len(operations), first + 10]), step):
+            if k < len(operations):
+                operations[k]["steps"][1][1] = k - back if fixed is None else fixed
+    source = ModelFile(handwritten(path, operations, [rng.choice([21, 21, 20, 9])], **WEIGHTS))
+    whole = source.decoded(0, {"n": 3}, Form())
+    wanted = interpret(whole.graph, [X, *(WEIGHTS[name] for name in whole.input_names[1:])])
+    got, repeats = run_rolled(path, X)
+    np.testing.assert_allclose(got, wanted, rtol=1e-4)
+    return bool(repeats)
+
+
+def test_rewired_layers(tmp_path):
+    assert sum(check_rewired(seed, tmp_path / "m") for seed in range(12)) > 6
 
 
 def test_a_later_layer_with_a_smaller_weight_is_refused(tmp_path):

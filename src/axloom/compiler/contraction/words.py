@@ -88,7 +88,7 @@ def moving_words(cluster: Cluster) -> Cluster:
         return cluster
     (*axes, last), result, read, exists = node.axes, node.result, node.body, tuple[Index, ...]()
     if isinstance(read, When) and read.otherwise is const(0, read.dtype):
-        read, exists = read.then, read.conditions
+        exists, read = read.conditions, read.then
     size = 4 // result.dtype.itemsize
     if not isinstance(read, Read) or size < 2 or cluster.can_raise or cluster.signature[1]:
         return cluster
