@@ -21,6 +21,7 @@ from axloom import costs
 from axloom.errors import ExportError
 from axloom.frontend.torch import exporting as from_torch
 from axloom.frontend.torch.language.text import documents_of
+from axloom.interruptions import reraise_interruption
 from axloom.language.embeddings import (
     AXES,
     DOCUMENT,
@@ -62,10 +63,12 @@ def export_with_embeddings(
         raise ExportError("dynamic needs example arguments; without them, all sizes are free")
     try:
         entry, documents = _checked_entry(pipeline)
-    except ExportError as error:
+    except Exception as error:  # The plain call may work where the library's `encode` does not.
+        reraise_interruption(error)
+        reason = str(error) if isinstance(error, ExportError) else repr(error)
         if is_bare:
-            raise
-        warn_of_no_encode(str(error), has_pooling=function is pipeline)
+            raise ExportError(f"the model cannot be exported with `encode`: {reason}") from error
+        warn_of_no_encode(reason, has_pooling=function is pipeline)
         return exporting.export(from_torch, function, args, kwargs, dynamic, path, precision)
     if is_bare:
         names = [each.name for each in entry.call.examples if each.name != "pooling_mask"]
