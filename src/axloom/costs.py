@@ -206,8 +206,9 @@ LARGEST_DECODING = 40
 """Subexpressions of a factor that still counts as stored, and is packed as it is. Estimate."""
 MOST_REPEATED_DECODING = 3
 """Instructions to load and decode a panel's vector that each tile of rows may repeat. Estimate."""
-MOST_DECODED_TILES = 2
-"""Tiles of rows that may each repeat a longer decoding, while they wait for memory. Estimate."""
+MOST_DECODED_TILES, DECODING_REGISTERS = 2, 8
+"""Tiles of rows that may each repeat a longer decoding, and the registers that it takes. Measured:
+on a Zen 5, decoding int4 once is as fast for 20 rows, and 10% faster for 64."""
 FEWEST_GROUPED_TERMS, MOST_UNGROUPED_PRODUCTS = 16, 4096
 """The shortest sum that gets a dot-product instruction, and the most products in all that get none.
 The second is eager PyTorch's limit."""

@@ -209,18 +209,36 @@ def test_rows_that_are_cut_out_of_longer_ones_each_get_a_scale(shape):
 @pytest.mark.parametrize(
     ("product", "reason"),
     [
-        (lambda x, w: x @ w[x[:, 0, 0].long()], "picked by data"),
-        (lambda x, w: x @ w[0, :1].expand(64, 64), "irregularly"),
+        (lambda x, w: x @ w[x[:, 0, 0].long()], "64 by 8 would not repay"),
+        (lambda x, w: x @ w[0, :1].expand(64, 8), "irregularly"),
     ],
 )
 def test_a_product_that_cannot_be_rounded_says_so(product, reason):
-    weights = nn.ParameterList([torch.empty(3, 64, 64)])
+    weights = nn.ParameterList([torch.empty(3, 64, 8)])
     traced = trace(lambda x: product(x, weights[0]), torch.zeros(2, 32, 64)).frozen(weights)
     clustering = pipeline.fuse(traced.graph, Options(precision="int8"), ZEN)
     assert [(each.precision, reason in each.reason) for each in clustering.layers] == [
         ("float32", True)
     ]
     assert factor_dtypes(clustering) == [{DType.FLOAT32}]
+
+
+@pytest.mark.parametrize(
+    ("precision", "rows", "width", "bits"),
+    [("bfloat16", 1, 128, 16), ("int8", 9, 100, 8.4), ("int4", 1, 128, 4.5), ("int4", 9, 96, 8.4)],
+)
+def test_matrices_that_data_picks_are_stored_small(precision, rows, width, bits):
+    experts = nn.ParameterList([torch.randn(5, 48, width), torch.randn(5, 48, 8)])
+
+    def model(x, chosen):
+        return (x @ experts[0][chosen].mT) @ experts[1][chosen]
+
+    given = torch.randn(3, rows, width), torch.tensor([4, 0, 4])
+    traced, most = trace(model, *given).frozen(experts), LAYER_ERROR[precision]
+    assert most / 20 < error(traced.run(precision=precision)[0], model(*given)) < most * 1.3
+    clustering = pipeline.fuse(traced.graph, Options(precision=precision), ZEN)
+    assert 0 < 8 * sum(map(example_bytes, clustering.constants.outputs)) <= bits * 5 * 48 * width
+    assert experts[0].shape not in {t.shape for t in clustering.inputs if t.dtype is DType.FLOAT32}
 
 
 def test_a_float16_layer_that_is_said_to_stay_wide_does():

@@ -313,8 +313,10 @@ class _Tiler:
         schedule, packed, read = self._schedule, each.packed, each.packed.stored
         if panels_of(packed, schedule.cluster):  # Every tile of rows would decode them again.
             is_plain = instructions([packed.value]) <= costs.MOST_REPEATED_DECODING
-            most = costs.MOST_DECODED_TILES * self._plan.tile.rows
-            return is_plain or example_count(each.broadcast.axes) <= most
+            tile, rows, target = self._plan.tile, example_count(each.broadcast.axes), self._target
+            sums = min(rows, tile.rows) * tile.width // target.lanes(packed.value.dtype.itemsize)
+            has_room = sums + costs.DECODING_REGISTERS <= target.vector_registers
+            return is_plain or (has_room and rows <= costs.MOST_DECODED_TILES * tile.rows)
         if read is None:
             return False
         is_near = read is packed.value and schedule.is_temporary(read.tensor)

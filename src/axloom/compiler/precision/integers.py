@@ -13,9 +13,6 @@ balanced nor rotated, and is unsigned.
 The rows of a vocabulary have much in common. Their mean is taken out before they are rounded, and
 its product with the data is computed apart, in float32.
 
-For int4, each block of a weight keeps 16 evenly spaced levels of the 256. Its step and its lowest
-level are integers too, so a block decodes to bytes, and no scale enters the sum.
-
 Only exactly rounded operations make the weights, so every machine gives the same bits.
 """
 
@@ -23,7 +20,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,27 +27,25 @@ from typing import NamedTuple, TypeAlias
 
 from axloom import costs
 from axloom.compiler.precision.layers import Layer
+from axloom.compiler.precision.levels import GROUP, MIDDLE, Levels, whole
 from axloom.ir.axes import point_of
 from axloom.ir.builder import GraphBuilder, Point
-from axloom.ir.combiners import MAX, MIN, SUM
+from axloom.ir.combiners import MAX, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Expr, Read, Tensor, call, index_value, select, when
+from axloom.ir.expr import Expr, Read, Tensor, call, select, when
 from axloom.ir.graph import Map, Node, example_count
 from axloom.ir.index import Index, Var, ceil_div, hint, product, unflatten, variables_of
 from axloom.ir.rewrite import Rewriter
 
 _Element: TypeAlias = Callable[[Point], Expr]
+_Packing: TypeAlias = Callable[[Levels, GraphBuilder], tuple[Tensor, _Element]]
 
 _LEAST_PEAK = 1e-35
 """A row of zeros gets a scale whose inverse is still finite."""
-_ROUNDER = 1.5 * 2**23
-"""Adding this rounds a small float32 to an integer, which the low bits of the sum then hold."""
 _LEAST_BALANCE = 0.25
 """A channel shrinks at most this far, since its weights in the other siblings grow as much."""
 _LEAST_CENTRED = 0.25
 """A row's peak, over the mean's. Centring a smaller row would make it much larger."""
-_EACH_BYTE = 0x01010101
-_MIDDLE = 128
 
 
 @dataclass(frozen=True)
@@ -140,6 +134,7 @@ class Quantiser:
         self._build, self._precisions, self._nonnegative = build, precisions, nonnegative
         self._last, self._centre = last, functools.cache(self._centre_of)
         self._table = functools.cache(_as_weight)
+        self._matrices = functools.cache(self._round_matrices)
         self._pixel_loop = functools.cache(lambda axis, extent: Var(f"p{axis}", extent))
         self._row_sums = functools.cache(self._summed_rows)
         self._rounded = functools.cache(self._round)
@@ -199,6 +194,22 @@ class Quantiser:
 
         value = build.map(shape, restored)[(*loops, channel // table.block, channel % table.block)]
         return value.to(read.dtype), weight.stored
+
+    def picked(self, read: Read, precision: str) -> tuple[Expr, Mapping[str, Tensor]]:
+        """What replaces a read of a matrix that data picks, and its weights. Only those are
+        rounded: the read is decoded to float32, so the data needs no rotation."""
+        weight, (*row, channel) = self._matrices(read.tensor, precision), read.at
+        block = GROUP if precision == "int4" else read.tensor.shape[-1]
+        value = weight.integer((*row, channel // block, channel % block)).to(DType.FLOAT32)
+        return (value * weight.scales[tuple(row)]).to(read.dtype), weight.stored
+
+    def _round_matrices(self, weight: Tensor, precision: str) -> _Rounded:
+        *rows, channel = loops = [Var("w", extent) for extent in weight.shape]
+        block = GROUP if precision == "int4" else hint(channel.extent)
+        plain = _Unrounded(weight[point_of(loops)], tuple(rows), (), (channel,), block, False)
+        if precision == "int4":
+            return self._nibbles(plain.in_blocks(), Levels.in_bytes)
+        return self._bytes(plain.in_blocks(), DType.INT8)
 
     def _factors(self, layer: Layer) -> tuple[_Unrounded, _Unrounded]:
         tensor, channels = layer.data.tensor, layer.channels
@@ -286,7 +297,7 @@ class Quantiser:
         build, channels, (_, scaled) = self._build, rows.shape[-2:], self._scales(rows, 127)
 
         def magnitude(i: Point, r: Point) -> list[Expr]:
-            return [_whole(abs(scaled((*r, *i)))) & 127]
+            return [whole(abs(scaled((*r, *i)))) & 127]
 
         (sums,) = build.reduce(channels, rows.shape[:-2], SUM, magnitude)
         (total,) = build.reduce((), channels, SUM, lambda _, r: [sums[r].to(DType.INT64)])
@@ -334,78 +345,15 @@ class Quantiser:
 
     def _bytes(self, rows: _Rows, dtype: DType) -> _Rounded:
         scales, scaled = self._scales(rows, dtype.highest)
-        values = self._build.map(rows.shape, lambda i: _whole(scaled(i)).to(dtype))
+        values = self._build.map(rows.shape, lambda i: whole(scaled(i)).to(dtype))
         return _Rounded(values.__getitem__, scales, {"int8": values, "scales": scales})
 
-    def _nibbles(self, rows: _Rows) -> _Rounded:
-        """A uint32 holds four neighbours in its bytes' low halves, and the next four in their high
-        halves. So a few operations on it decode four bytes at once."""
-        build, (*outer, blocks, block) = self._build, rows.shape
+    def _nibbles(self, rows: _Rows, pack: _Packing = Levels.in_words) -> _Rounded:
         scales, scaled = self._scales(rows, DType.INT8.highest)
-        values = build.map(rows.shape, lambda i: scaled(i) + _MIDDLE)
-        starts, steps = self._ranges(values)
-
-        def level(i: Point) -> Expr:
-            start, step = (each[i[:-1]].to(DType.FLOAT32) for each in (starts, steps))
-            return _whole(_nearest((values[i] - start) / step, 0, 15)).to(DType.UINT8)
-
-        levels = build.map(rows.shape, level)
-
-        def packed(i: Point) -> Expr:
-            def field(n: int) -> Expr:
-                value = levels[(*i[:-1], 8 * i[-1] + n)].to(DType.UINT32)
-                return call("shift_left", value, n % 4 * 8 + n // 4 * 4)
-
-            return functools.reduce(operator.or_, map(field, range(8)))
-
-        words = build.map((*outer, blocks, block // 8), packed)
-
-        def decoded(i: Point) -> Expr:
-            word = _shifted(words[(*i[:-1], i[-1] // 8)], 4 * (i[-1] // 4 % 2))
-            start, step = (each[i[:-1]].to(DType.UINT32) for each in (starts, steps))
-            four = (word & 15 * _EACH_BYTE) * step + start * _EACH_BYTE
-            return _shifted(four, 8 * (i[-1] % 4)).to(DType.UINT8)
-
-        stored = {"int4": words, "starts": starts, "steps": steps, "scales": scales}
-        return _Rounded(decoded, scales, stored, bias=_MIDDLE)
-
-    def _ranges(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Each block's lowest level and its step: of 16 pairs near those that span the block, the
-        one with the least squared error. Integers make its sum exact."""
-        build, (*blocks, block) = self._build, values.shape
-        low, high = (
-            build.reduce(blocks, [block], extreme, lambda i, r: [values[(*i, *r)]])[0]
-            for extreme in (MIN, MAX)
-        )
-
-        def step(i: Point, choice: Expr) -> Expr:
-            wider = call("shift_right", choice, 2).to(DType.FLOAT32) - 1.25
-            return _nearest((high[i] - low[i]) / 16 + wider, 1, 17)
-
-        def start(i: Point, choice: Expr) -> Expr:
-            shift, each = (choice & 3).to(DType.FLOAT32) / 4 - 7.875, step(i, choice)
-            return _nearest((low[i] + high[i]) / 2 + shift * each, 0, 255 - each * 15)
-
-        def of_all(part: Callable[[Point, Expr], Expr]) -> Tensor:
-            return build.map((*blocks, 16), lambda i: part(i[:-1], _number(i[-1])))
-
-        starts, steps = of_all(start), of_all(step)
-        inverses = build.map(steps.shape, lambda i: 1 / steps[i])
-
-        def squared(i: Point, r: Point) -> list[Expr]:
-            value = values[(*i[:-1], *r)] - starts[i]
-            miss = value - _nearest(value * inverses[i], 0, 15) * steps[i]
-            return [_whole(miss * miss) & 0xFFFF]
-
-        (misses,) = build.reduce(steps.shape, [block], SUM, squared)
-        (best,) = build.reduce(
-            blocks, [16], MIN, lambda i, r: [misses[(*i, *r)] * 16 + _number(r[0])]
-        )
-
-        def chosen(part: Callable[[Point, Expr], Expr]) -> Tensor:
-            return build.map(blocks, lambda i: _whole(part(i, best[i] & 15)).to(DType.UINT8))
-
-        return chosen(start), chosen(step)
+        levels = Levels.of(self._build, self._build.map(rows.shape, lambda i: scaled(i) + MIDDLE))
+        packed, decoded = pack(levels, self._build)
+        stored = {"int4": packed, "starts": levels.starts, "steps": levels.steps, "scales": scales}
+        return _Rounded(decoded, scales, stored, bias=MIDDLE)
 
     def _summed_rows(self, data: _Rounded) -> Tensor:
         shape, rank = data.stored["int8"].shape, len(data.scales.shape)
@@ -429,7 +377,7 @@ def _centred_if_long(weight: _Unrounded) -> _Unrounded:
 def _block_length(channels: int, precision: str) -> int:
     """The longest whose padding adds little work. int4's groups are blocks too, and stay short."""
     if precision == "int4":
-        return 64
+        return GROUP
     is_wasteful = -channels % 64 * costs.PADDED_CHANNEL_SHARE > channels
     return 128 if channels % 128 == 0 else 16 if is_wasteful else 64
 
@@ -444,20 +392,3 @@ def _mixed(values: Tensor, distance: int, i: Point) -> Expr:
     others = (i[-1] // group * group + (i[-1] + step * distance) % group for step in (1, 2, 3))
     first, second, third = (values[(*i[:-1], position)] for position in others)
     return (first + second) + (third - values[i])
-
-
-def _whole(value: Expr) -> Expr:
-    """An int32 whose low bits are `value`, rounded to nearest even."""
-    return (value + _ROUNDER).bitcast(DType.INT32)
-
-
-def _nearest(value: Expr, least: float, most: Expr | float) -> Expr:
-    return call("rint", call("min", call("max", value, least), most))
-
-
-def _number(index: Index) -> Expr:
-    return index_value(index).to(DType.INT32)
-
-
-def _shifted(word: Expr, count: Index) -> Expr:
-    return call("shift_right", word, index_value(count).to(DType.UINT32))

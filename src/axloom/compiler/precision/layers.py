@@ -14,16 +14,18 @@ from functools import cached_property
 from typing import NamedTuple, TypeGuard
 
 from axloom import costs
+from axloom.compiler.precision.levels import GROUP
 from axloom.ir.axes import is_unguarded, is_window, offset, real_axes
 from axloom.ir.combiners import ARGMAX, MAX, SUM
 from axloom.ir.contraction import is_sum_of_products, narrowed
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, is_size
+from axloom.ir.expr import Call, Const, Expr, Read, Tensor, When, const, is_size, lookups_in
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, example_count
 from axloom.ir.index import (
     Index,
     Var,
     bounds_of,
+    hint,
     is_nonnegative,
     is_within,
     stride_along,
@@ -35,6 +37,14 @@ from axloom.ir.work import example_step
 
 _MOST_INTEGER_TERMS = 1 << 16
 """This many products of 255 and 127 still fit in int32."""
+_LAST = "it makes the model's output, where no later layer averages its errors"
+
+
+class Pick(NamedTuple):
+    """Data picks one of a weight's matrices in this read, which the node makes."""
+
+    node: Node
+    read: Read
 
 
 class Place(NamedTuple):
@@ -185,23 +195,37 @@ def layer_of(node: Node, constants: Container[Tensor]) -> Layer | None:
 
 def irregular_layers(
     nodes: Iterable[Node], constants: Container[Tensor]
-) -> Iterator[tuple[Node, str]]:
-    """Among `nodes`, none of which is a `Layer`, the products with a frozen weight, and why not."""
-    picked: set[Tensor] = set()
+) -> Iterator[tuple[Node, Pick | None]]:
+    """Among `nodes`, none of which is a `Layer`, the products with a frozen weight. Each has the
+    read that picks its matrix, if data does so, as in a mixture of experts."""
+    copies: dict[Tensor, Pick] = {}
     for node in nodes:
-        if isinstance(node, Map) and any(_picks_a_matrix(read, constants) for read in node.reads):
-            picked.add(node.result)
-        elif not _is_float32_product(node):
-            continue
-        elif any(r.tensor in picked or _picks_a_matrix(r, constants) for r in node.reads):
-            yield node, "its weight is picked by data, as in a mixture of experts"
-        elif any(tensor in constants for tensor in node.inputs):
-            yield node, "its weight or its data is broadcast or rearranged too irregularly"
+        reads = node.reads if isinstance(node, Compute) else ()
+        pick = next((Pick(node, read) for read in reads if _picks_a_matrix(read, constants)), None)
+        if isinstance(node, Map) and pick:
+            copies[node.result] = pick
+        elif _is_float32_product(node):
+            pick = pick or next((copies[t] for t in node.inputs if t in copies), None)
+            if pick or any(tensor in constants for tensor in node.inputs):
+                yield node, pick
 
 
 def _picks_a_matrix(read: Read, constants: Container[Tensor]) -> bool:
     """A picked row, such as an embedding, is data."""
-    return read.tensor in constants and bool(read.children) and len(read.at) > 2
+    is_whole = lookups_in(read.at[:-2]) and not lookups_in(read.at[-2:])
+    return read.tensor in constants and bool(is_whole) and read.dtype.computed_as is DType.FLOAT32
+
+
+def choose_for_irregular(pick: Pick | None, wanted: str, is_last: bool) -> tuple[str, str]:
+    """Like `choose_precision`. Of a picked matrix, only the weights are rounded."""
+    if pick is None:
+        return "float32", "its weight or its data is broadcast or rearranged too irregularly"
+    *_, rows, length = map(hint, pick.read.tensor.shape)
+    if min(rows, length) < costs.FEWEST_ROUNDED_OUTPUTS:
+        return "float32", f"its matrices of {rows} by {length} would not repay rounding them"
+    if wanted == "int4" and length % GROUP:
+        return "int8", f"it is picked by data, and rows of {length} are no whole groups of {GROUP}"
+    return ("int8", _LAST) if wanted == "int4" and is_last else (wanted, "")
 
 
 def _is_float32_product(node: Node) -> TypeGuard[Reduce]:
@@ -235,7 +259,7 @@ def choose_precision(layer: Layer, wanted: str, is_last: bool) -> tuple[str, str
     if wanted == "int4" and layer.is_convolution:
         return "int8", "a convolution has few weights, which would lose too much and save little"
     if wanted == "int4" and is_last:
-        return "int8", "it makes the model's output, where no later layer averages its errors"
+        return "int8", _LAST
     return wanted, ""
 
 

@@ -16,6 +16,8 @@ from axloom import costs
 from axloom.compiler.precision.integers import Quantiser
 from axloom.compiler.precision.layers import (
     Layer,
+    Pick,
+    choose_for_irregular,
     choose_precision,
     irregular_layers,
     last_layers,
@@ -30,7 +32,7 @@ from axloom.ir.contraction import narrowed, tiled_contraction
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
 from axloom.ir.graph import Compute, Graph, Map, Node, Origin, example_count, live_nodes
-from axloom.ir.rewrite import Rewriter
+from axloom.ir.rewrite import Rewriter, replacing
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
     sources = weights_behind(graph)
     layers, irregular = _layers(graph, sources)
     last, build = last_layers(graph, layers), GraphBuilder()
+    final = last_layers(graph, {*layers, *irregular})
+    others = {n: choose_for_irregular(pick, wanted, n in final) for n, pick in irregular.items()}
+    picks = {pick.node: (pick.read, others[n][0]) for n, pick in irregular.items() if pick}
     choices = {each: choose_precision(each, wanted, node in last) for node, each in layers.items()}
     integers = {layer: name for layer, (name, _) in choices.items() if name.startswith("int")}
     quantiser = Quantiser(build, integers, nonnegative_tensors(graph.nodes), last)
@@ -73,7 +78,12 @@ def round_layers(graph: Graph, wanted: str) -> RoundedGraph:
     for node in sorted(graph.nodes, key=lambda node: sources.keys().isdisjoint(node.results)):
         if (layer := layers.get(node)) is None:
             if node in irregular:
-                chosen.append(LayerPrecision(origin_of(node), "float32", irregular[node]))
+                chosen.append(LayerPrecision(origin_of(node), *others[node]))
+            if isinstance(node, Compute) and node in picks:
+                build.origin, (read, precision) = origin_of(node), picks[node]
+                value, stored = _stored_small(read, precision, quantiser, halved)
+                weights |= {tensor: (read.tensor, role) for role, tensor in stored.items()}
+                node = node.rewritten(Rewriter(replace=replacing({read: value})))
             build.extend([node])
             continue
         build.origin, weight = origin_of(node), layer.weight.tensor
@@ -118,10 +128,20 @@ def round_activations(graph: Graph, target: Target) -> Graph:
     return with_nodes(graph, build)
 
 
+def _stored_small(
+    read: Read, precision: str, quantiser: Quantiser, halved: Callable[[Tensor], Tensor]
+) -> tuple[Expr, Mapping[str, Tensor]]:
+    if precision.startswith("int"):
+        return quantiser.picked(read, precision)
+    if precision == "bfloat16" and read.dtype is DType.FLOAT32:
+        return halved(read.tensor)[read.at].to(read.dtype), {precision: halved(read.tensor)}
+    return read, {}
+
+
 def _layers(
     graph: Graph, sources: Mapping[Tensor, frozenset[Tensor]]
-) -> tuple[dict[Node, Layer], dict[Node, str]]:
-    """Those that can be rounded, and the reasons of the others. What is folded is no layer."""
+) -> tuple[dict[Node, Layer], dict[Node, Pick | None]]:
+    """The regular ones, and the others. What is folded is no layer."""
     constants = {tensor for tensor, weights in sources.items() if weights}
     nodes = [node for node in graph.nodes if sources.keys().isdisjoint(node.results)]
     layers = {node: layer for node in nodes if (layer := layer_of(node, constants))}
