@@ -56,7 +56,8 @@ def export_for_generation(
         encoder = _covering(encode := entries.encoder_call(), None, "the encoder", {})
         others["entries"] = {"encode": _entry(encode, encoder)}
         names += (each.name for each in encode.examples)
-    token, prompt = _covering(call, entries, "a token", {"length": 1}), []
+    with contextlib.nullcontext() if precision == "float32" else _experts_row_by_row(model):
+        token, prompt = _covering(call, entries, "a token", {"length": 1}), []
     # Where the code loops over the tokens, as a state-space model's may, they go in one by one.
     with contextlib.suppress(ExportError):
         prompt = _covering(call, entries, "a prompt", {})
@@ -78,6 +79,21 @@ def export_for_generation(
     graphs = [writer.encoded(each.trace, each.request) for each in made]
     documents["vocabulary"] = json.dumps(entries.vocabulary)
     return writer.write(path, interface, graphs, documents)
+
+
+@contextlib.contextmanager
+def _experts_row_by_row(model: Any) -> Iterator[None]:
+    """A token has too few rows to fill an expert's tile, so each row picks its own matrix. In
+    float32, reading a matrix once for each row of a batch would cost more than that saves."""
+    own = getattr(model.config, "_experts_implementation", None)
+    with contextlib.ExitStack() as undo:
+        if own in (
+            "auto",
+            "grouped_mm",
+        ):
+            undo.callback(model.set_experts_implementation, own)
+            model.set_experts_implementation("batched_mm")
+        yield
 
 
 def _features(model: Any, examples: Sequence[Any]) -> torch.Tensor | None:
