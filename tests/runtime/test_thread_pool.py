@@ -113,6 +113,26 @@ def test_python_threads_share_a_compiled_program(set_threads):
         assert len(list(pool.map(check, range(60)))) == 60
 
 
+@pytest.mark.parametrize("threads", ["2", "5"])
+def test_threads_that_fetch_the_next_weight_still_wait_for_each_other(
+    tmp_path, set_threads, threads
+):
+    """With more threads than cores, some give up and sleep while others are still to come."""
+    weight = np.random.default_rng(0).standard_normal((320, 320), np.float32) / 18
+
+    def model(x):
+        for _ in range(6):
+            x = np.tanh(x @ weight)
+            x = x / np.sqrt((x * x).mean()) + weight[0]
+        return x
+
+    set_threads(AXLOOM_NUM_THREADS=threads)
+    axloom.export(model, weight[:1], path=tmp_path / "m.axloom")
+    loaded = axloom.load(tmp_path / "m.axloom")
+    for x in weight[:100, None]:
+        np.testing.assert_allclose(loaded(x), model(x), atol=1e-4)
+
+
 def test_workers_block_signals_and_sleep_when_idle():
     script = """
         check, others = checked_program(), tasks()

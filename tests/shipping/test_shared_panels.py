@@ -14,23 +14,6 @@ MOST_ERROR = {"float32": 1e-5, "bfloat16": 0.01, "int8": 0.03, "int4": 0.2}
 TABLE, UP, DOWN = waves(1001, 288, step=0.3), waves(288, 240, step=0.7), waves(288, 240, step=1.3)
 
 
-def test_threads_that_fetch_the_next_weight_still_wait_for_each_other(tmp_path, set_threads):
-    """With more threads than cores, some give up and sleep while others are still to come."""
-
-    def model(x):
-        for _ in range(4):
-            x = np.tanh(x @ UP) @ DOWN.T
-            x = x / np.sqrt((x * x).mean()) * TABLE[0]
-        return x
-
-    axloom.export(model, TABLE[:1], path=tmp_path / "m.axloom")
-    loaded = axloom.load(tmp_path / "m.axloom")
-    for threads in (2, 5):
-        set_threads(threads)
-        for x in TABLE[:40, None]:
-            assert error(loaded(x), model(x)) < 1e-4
-
-
 def tied(head):
     """Only a single row is cut into heads, so the graphs split their loops differently."""
 
