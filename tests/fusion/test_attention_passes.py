@@ -146,6 +146,20 @@ def test_heads_that_share_a_narrow_cache_skip_hidden_keys(precision):
     assert np.isfinite(run([q, *bits], sizes)[0][0, :, 0]).all()
 
 
+def test_a_bfloat16_model_reads_its_cache_as_it_is_stored():
+    build = GraphBuilder()
+    total, half = build.symbol("total", 512), DType.BFLOAT16
+    shapes = {"query": (1, 6, 1, 32), "key": (1, 2, total, 32), "value": (1, 2, total, 32)}
+    given = [build.input(name, shape, half) for name, shape in shapes.items()]
+    wide = [build.map(t.shape, lambda i, t=t: t[i].to(F32)) for t in given]
+    narrow = [build.map(t.shape, lambda i, t=t: t[i].to(half)) for t in wide]
+    result = Attention(build, *narrow).forward()[0]
+    graph = replace(build.finish([build.pin(result)]), is_step=True)
+    clusters = clusters_in(pipeline.fuse(graph, Options(), host_target(2)).steps)
+    (reader,) = (cluster for cluster in clusters if set(given[1:]) & set(cluster.inputs))
+    assert all(map(has_key_chunks, reader.nodes))
+
+
 def test_only_the_rows_that_are_read_are_computed():
     build = GraphBuilder()
     batch, length = build.symbol("batch", 3), build.symbol("length", 40)

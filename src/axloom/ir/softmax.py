@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from axloom.ir.axes import element_at
 from axloom.ir.combiners import MAX, MAX_IGNORING_NAN
-from axloom.ir.contraction import is_negligible
+from axloom.ir.contraction import is_negligible, narrowed
 from axloom.ir.expr import Call, Expr, Read, Tensor, When, reads_in
 from axloom.ir.graph import Graph, Map, Node, Reduce, live_nodes
 from axloom.ir.index import Var
@@ -22,6 +22,7 @@ class Softmax:
     terms: Map
     key: Var
     score: Read
+    """It may be widened before the subtraction."""
     shift: Read
     peak: Reduce
 
@@ -62,10 +63,12 @@ class Dataflow:
     def _softmax(self, node: Map) -> Softmax | None:
         body = node.body
         match body.then if isinstance(body, When) and is_negligible(body.otherwise) else body:
-            case Call("exp", (Call("sub", (Read() as score, Read() as shift)),)):
-                guard = self.map_behind(shift)
+            case Call("exp", (Call("sub", (wide, Read() as shift)),)):
+                guard, score = self.map_behind(shift), narrowed(wide)
             case _:
                 return None
+        if not isinstance(score, Read):
+            return None
         keys = score.variables - shift.variables
         peaks: Sequence[Read] = reads_in([element_at(guard, shift.at)]) if guard else [shift]
         peaks = [each for each in peaks if isinstance(self.producers.get(each.tensor), Reduce)]
@@ -75,7 +78,7 @@ class Dataflow:
         if [axis.extent for axis in peak.over] != [key.extent for key in keys]:
             return None
         term = Rewriter(dict(zip(peak.loops, (*peaks[0].at, *keys))))(peak.bodies[0])
-        is_plain = term is score and len(peak.bodies) == 1 and node.result.strides is None
+        is_plain = term is wide and len(peak.bodies) == 1 and node.result.strides is None
         return Softmax(node, next(iter(keys)), score, shift, peak) if is_plain else None
 
 

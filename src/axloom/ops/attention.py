@@ -175,8 +175,8 @@ class Attention:
 
     def _narrow(self, weight: Expr) -> Expr:
         """Eager rounds the weights too, so that bfloat16 instructions can multiply them. Under a
-        causal mask it saves more to skip the masked products."""
-        is_rounded = self.query.dtype is DType.BFLOAT16 and not self.causal
+        causal mask it saves more to skip the masked products, and one query gains nothing."""
+        is_rounded = self.query.dtype is DType.BFLOAT16 and not self.causal and self._shape[2] != 1
         return rounded(weight, DType.BFLOAT16) if is_rounded else weight
 
     def _between(self, by_query: Tensor, by_key: Tensor) -> Tensor:

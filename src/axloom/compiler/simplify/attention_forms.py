@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from axloom.compiler.simplify.constants import weights_behind
 from axloom.ir.axes import element_at, point_of
 from axloom.ir.builder import GraphBuilder, Point
 from axloom.ir.combiners import ARGMAX, MAX, MAX_IGNORING_NAN, SUM
-from axloom.ir.contraction import is_sum_of_products, narrowed
-from axloom.ir.dtype import DType
+from axloom.ir.contraction import is_sum_of_products
 from axloom.ir.expr import Call, Expr, Read, Tensor, When, call, when
 from axloom.ir.graph import Graph, Map, Node, Reduce
 from axloom.ir.index import Var
@@ -23,21 +23,40 @@ from axloom.ir.softmax import Dataflow, Softmax, row_read
 
 
 def in_one_form(graph: Graph) -> Graph:
-    return _normalised_late(_with_sinks_apart(_reading_stored_state(graph)))
+    return _normalised_late(_with_sinks_apart(_reading_unrounded(graph)))
 
 
-def _reading_stored_state(graph: Graph) -> Graph:
-    """Products widen a narrow cache themselves, so later passes see which dtype it is kept in."""
-    flow = Dataflow(graph)
+def _reading_unrounded(graph: Graph) -> Graph:
+    """Attention multiplies the cache as it is stored, and the softmax's terms as they are.
 
-    def stored(expr: Expr) -> Expr:
-        node = flow.map_behind(expr)
-        read = narrowed(node.body) if node else expr
-        is_widened = isinstance(read, Read) and read.dtype is DType.BFLOAT16
-        return element_at(node, expr.indices) if node and is_widened else expr
+    Later passes then see which dtype the cache has, and round only where that is quicker.
+    """
+    flow, constants = Dataflow(graph), weights_behind(graph)
+    terms = {softmax.terms.result for softmax in flow.softmaxes()}
 
-    products = (node for node in graph.nodes if is_sum_of_products(node))
-    return flow.with_replaced({n: [n.rewritten(Rewriter(replace=stored))] for n in products})
+    def unrounded(factor: Expr) -> Expr:
+        source = _before_casts(flow, factor)
+        is_stored = isinstance(source, Read) and source.tensor.strides is not None
+        is_term = isinstance(source, Read) and source.tensor in terms
+        return source.to(factor.dtype) if is_stored or is_term else factor
+
+    new: dict[Node, Sequence[Node]] = {}
+    for node in filter(is_sum_of_products, graph.nodes):
+        if constants.keys().isdisjoint(node.inputs):
+            left, right = map(unrounded, node.bodies[0].operands)
+            new[node] = [replace(node, bodies=(left * right,))]
+    return flow.with_replaced(new)
+
+
+def _before_casts(flow: Dataflow, value: Expr) -> Expr:
+    """`value` before any casts between floats, which maps of their own may make."""
+    while True:
+        node = flow.map_behind(value)
+        match element_at(node, value.indices) if node else value:
+            case Call("cast", (inner,), dtype) if dtype.is_float and inner.dtype.is_float:
+                value = inner
+            case _:
+                return value
 
 
 def _normalised_late(graph: Graph) -> Graph:
@@ -50,10 +69,11 @@ def _normalised_late(graph: Graph) -> Graph:
     terms = {softmax.terms.result for softmax in flow.softmaxes()}
     for node in filter(is_sum_of_products, graph.nodes):
         for read in node.bodies[0].operands:
-            weights = flow.map_behind(read)
-            match weights and element_at(weights, read.indices):
+            source = _before_casts(flow, read)
+            weights = flow.map_behind(source)
+            match element_at(weights, source.indices) if weights else source:
                 case Call("mul", (Read() as term, Read() as inverse)) if term.tensor in terms:
-                    if inverse.variables.isdisjoint(node.over):
+                    if inverse.variables.isdisjoint(node.over) and term.dtype is read.dtype:
                         total = Tensor(node.result.name, node.result.shape, node.result.dtype)
                         body = with_parts(node.bodies[0], {read: term})
                         scaled = total[point_of(node.axes)] * inverse
@@ -78,12 +98,15 @@ def _with_sinks_apart(graph: Graph) -> Graph:
                 rows = tuple(axis for axis in terms.axes if axis is not key)
             case _:
                 continue
-        if key in sink.variables or key is not terms.axes[-1] or isinstance(terms.body, When):
+        is_plain = softmax.shift.tensor is softmax.peak.result and isinstance(terms.body, Call)
+        if key in sink.variables or key is not terms.axes[-1] or not is_plain:
             continue
         build, shape = GraphBuilder(), (*terms.result.shape[:-1], key.extent - 1)
         build.origin = terms.origins[0] if terms.origins else build.origin
-        scores = build.map(shape, _at(own, terms.axes))
-        sunk, weights, total = _softmax_with_sink(build, scores, _at(sink, rows))
+        scores = build.map(shape, _at(own.to(terms.result.dtype), terms.axes))
+        sunk, weights, total = _softmax_with_sink(
+            build, scores, _at(sink.to(terms.result.dtype), rows)
+        )
         point = point_of(terms.axes)
         joined = when([is_key], weights[point], sunk[point[:-1]])
         whole = Map(terms.results, terms.axes, (joined,), terms.origins)
@@ -99,19 +122,22 @@ def _with_sinks_apart(graph: Graph) -> Graph:
     return flow.with_replaced(new)
 
 
-def _joined_scores(flow: Dataflow, softmax: Softmax) -> Expr | None:
+def _joined_scores(flow: Dataflow, softmax: Softmax) -> Expr:
     """The expression of a score. Subtracting its row's maximum first changes no softmax."""
-    node = flow.map_behind(softmax.score)
-    body = element_at(node, softmax.score.at) if node else None
-    match body:
-        case Call("sub", (Read() as score, Read() as shift)) if softmax.key not in shift.variables:
-            peak, node = flow.producers.get(shift.tensor), flow.map_behind(score)
-            if node and isinstance(peak, Reduce) and peak.combiner in (MAX, ARGMAX):
-                is_its_peak = (
-                    Rewriter(dict(zip(peak.loops, (*shift.at, softmax.key))))(peak.bodies[0])
-                    is score
+
+    def expression(value: Expr) -> Expr:
+        node = flow.map_behind(value := _before_casts(flow, value))
+        return element_at(node, value.indices) if node else value
+
+    match body := expression(softmax.score):
+        case Call("sub", (score, shift)) if softmax.key not in shift.variables:
+            shift = _before_casts(flow, shift)
+            peak = flow.producers.get(shift.tensor) if isinstance(shift, Read) else None
+            if isinstance(peak, Reduce) and peak.combiner in (MAX, ARGMAX):
+                term = Rewriter(dict(zip(peak.loops, (*shift.indices, softmax.key))))(
+                    peak.bodies[0]
                 )
-                return element_at(node, score.at) if is_its_peak else None
+                return expression(score) if expression(term) is expression(score) else body
     return body
 
 

@@ -59,11 +59,12 @@ def _in_chunks(flow: Dataflow, softmax: Softmax) -> dict[Node, Sequence[Node]]:
     sums = [_sum_of(node, softmax) for node in flow.readers[terms.result]]
     if not (found and all(sums) and any(is_sum_of_products(each and each[0]) for each in sums)):
         return {}
-    score, read, products = found
+    (score, read, products), wide = found, softmax.score.to(terms.result.dtype)
+    score = score.to(wide.dtype)
     dot = Rewriter(dict(zip(products.axes, read.at)))(products.bodies[0])
     is_thin = _has_few_queries(dot, key, products.over[-1], (*terms.axes, *products.over))
     peak_term = Rewriter(dict(zip(peak.loops, point_of((*rows, key)))))(peak.bodies[0])
-    is_by_row = peak.result.shape == tuple(a.extent for a in rows) and peak_term is softmax.score
+    is_by_row = peak.result.shape == tuple(a.extent for a in rows) and peak_term is wide
     if not (is_thin and is_by_row and all(loop not in terms.axes for loop in products.over)):
         return {}
 
@@ -82,7 +83,7 @@ def _in_chunks(flow: Dataflow, softmax: Softmax) -> dict[Node, Sequence[Node]]:
     peaks, shifts = element("peaks", by_row), element("shifts", by_row)
     scales = element("scales", (*rows, again))
     score = chunks.guarded(with_parts(score, {read: dots}), key, -math.inf)
-    weight = with_parts(terms.body, {softmax.score: scores, softmax.shift: shifts})
+    weight = with_parts(terms.body, {wide: scores, softmax.shift: shifts})
     nothing = call("negligible", const(0, weight.dtype))
     scale = call("exp", peaks.tensor[scales.at] - softmax.shift)
     new: dict[Node, Sequence[Node]] = {

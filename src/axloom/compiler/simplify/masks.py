@@ -26,8 +26,8 @@ from axloom.ir.index import Index, is_nonnegative, variables_of
 from axloom.ir.rewrite import substitute
 from axloom.ir.softmax import Dataflow, Softmax
 
-_HIDING = -1e30
-"""Added to a score, this or less leaves it no weight."""
+_HIDING = -65504.0
+"""Added to a score, this or less leaves it no weight. It is the least float16."""
 _MOST_MAPS = 10
 """How many maps deep a mask is followed. It bounds the size of the result."""
 _TRUE = const(True, DType.BOOL)
@@ -43,7 +43,7 @@ def with_hidden_keys_skipped(graph: Graph) -> Graph:
         if not (conditions and old and is_own and flow.readers[old.result] == [peak, terms]):
             continue
         if old.result.shape == terms.result.shape:
-            nothing = call("negligible", const(0, score.dtype))
+            nothing = call("negligible", const(0, terms.result.dtype))
             hidden = when(conditions, score, -math.inf)
             new[old] = [Map(old.results, terms.axes, (hidden,), old.origins)]
             new[terms] = [replace(terms, bodies=(when(conditions, terms.body, nothing),))]
@@ -76,6 +76,9 @@ class _Opener:
             case Call("select", (shown, then, Const(fill) as otherwise)) if fill <= _HIDING:
                 conditions, shown = self.opened(shown, depth)
                 rest = select(shown, then, otherwise)
+            case Call("cast", (inner,), dtype) if dtype.is_float and inner.dtype.is_float:
+                conditions, inner = self.opened(inner, depth)
+                rest = inner.to(dtype)
             case Call("max", (inner, Const(fill) as least)) if fill <= _HIDING:
                 conditions, inner = self.opened(inner, depth)
                 rest = call("max", inner, least)
