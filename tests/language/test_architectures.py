@@ -7,6 +7,7 @@ import transformers as hf
 
 import axloom
 from axloom.errors import ArgumentError, ExportError
+from axloom.shipping import container
 
 # Each config takes those of these settings that it has.
 SMALL = {
@@ -96,6 +97,19 @@ def test_a_model_in_16_bits(precision, tmp_path):
     logits = loaded(original, tmp_path, precision=precision)(ids).logits
     wanted = original(ids).logits.detach().float().numpy()
     assert np.linalg.norm(logits - wanted) < 0.08 * np.linalg.norm(wanted)
+
+
+@pytest.mark.slow
+def test_a_rounded_mixture_has_small_experts_and_leaves_the_model_as_it_was(tmp_path):
+    original, ids = small("mixtral", num_hidden_layers=1), some_ids(2, 1)
+    setting = original.config._experts_implementation
+    logits = loaded(original, tmp_path, precision="int8")(ids).logits
+    wanted = original(ids).logits.detach().numpy()
+    assert np.linalg.norm(logits - wanted) < 0.05 * np.linalg.norm(wanted)
+    assert original.config._experts_implementation == setting
+    weight_bytes = sum(weight.nbytes for weight in original.parameters())
+    held = container.read(tmp_path / "m.axloom").weights.values()
+    assert sum(each.array.nbytes for each in held) < 0.5 * weight_bytes
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ class ExpressionEmitter:
         assert isinstance(expr, Call)
         if expr.op == "cast" and isinstance(expr.args[0], IndexValue):
             if isinstance(index := self.bound(expr.args[0].index), int):  # Its loop is unrolled.
-                return _constant_value(const(index, DType.INT64).to(expr.dtype))
+                return self(const(index, DType.INT64).to(expr.dtype))
             if expr.dtype is DType.INT32:
                 return self.indices.low_half(index)
         match expr:
