@@ -10,6 +10,7 @@ import pytest
 from rounded_models import waves
 
 import axloom
+from axloom import costs
 from axloom.options import PRECISIONS
 from axloom.runtime.cpu.machines import FAMILIES
 from axloom.shipping import container
@@ -68,6 +69,16 @@ def test_a_later_plan_reads_a_weight_that_has_gone(tmp_path):
     for rows in (9, 1, 9):
         np.testing.assert_allclose(loaded(x[:rows]), model(x[:rows]), atol=1e-4)
         assert weight() is None
+
+
+def test_one_nest_may_compute_constants_that_are_packed_apart(tmp_path, monkeypatch):
+    def model(ids):
+        first = np.exp(UP)
+        return first[ids] + (first * DOWN)[ids]
+
+    monkeypatch.setattr(costs, "PACKED_TOGETHER_BYTES", 1)
+    axloom.export(model, ids := np.array([3, 1]), path=tmp_path / "m.axloom")
+    np.testing.assert_allclose(axloom.load(tmp_path / "m.axloom")(ids), model(ids), atol=1e-5)
 
 
 @pytest.mark.slow

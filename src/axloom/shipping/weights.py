@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from axloom import costs
 from axloom.errors import LimitError
+from axloom.interruptions import interruptible
 from axloom.ir import codec
 from axloom.ir.dtype import DType
 from axloom.ir.expr import Tensor, example_bytes
@@ -115,20 +116,19 @@ class Weights(Mapping[str, Weight]):
         free = np.frombuffer(lasting_memory(total + ALIGNMENT), np.uint8)
         uses = Counter(name for meaning in jobs for name in meaning.weights)
         for batch in self._batches(sizes):
-            given = {name: self[name].array for meaning in batch for name in meaning.weights}
             made = {}
             for meaning in batch:
                 size = sizes[meaning]
                 made[meaning], free = free[:size], free[size + -size % ALIGNMENT :]
             for number, each in enumerate(plans):
                 if own := {jobs[m][1]: made[m] for m in batch if jobs[m][0] == number}:
-                    self._compute(each, given, own, most_bytes)
+                    self._compute(each, own, most_bytes)
             self.packed.update(made)
             for meaning in batch:
                 uses.subtract(meaning.weights)
                 if inverse := plans[jobs[meaning][0]].inverses.get(meaning.formula):
                     self._inverses.setdefault(meaning.weights[0], (meaning, inverse))
-            for name in given:
+            for name in (name for meaning in batch for name in meaning.weights):
                 if not uses[name] and name in self._inverses:
                     self._held.pop(name, None)
 
@@ -150,19 +150,17 @@ class Weights(Mapping[str, Weight]):
             yield batch
 
     def _compute(
-        self,
-        plan: Compiled,
-        weights: Mapping[str, NDArray[Any]],
-        results: Mapping[Tensor, NDArray[Any]],
-        most_bytes: int,
+        self, plan: Compiled, results: Mapping[Tensor, NDArray[Any]], most_bytes: int
     ) -> None:
+        """A nest may compute more than `results`, and so read other weights than theirs."""
         assert plan.program.prepare
         part = _part_for(plan.program.prepare, list(results))
-        read = {t: weights[plan.weights[t]] for t in part.inputs}
+        read = {t: self[plan.weights[t]].array for t in part.inputs}
         runner = CpuRunner(replace(part, inputs=(*read, *results)), self._host)
         runner.workspaces.most_bytes = most_bytes
         runner.run_once([*read.values(), *results.values()])
 
+    @interruptible
     def _unpacked(self, meaning: Meaning, inverse: str) -> NDArray[Any]:
         from axloom import pipeline
         from axloom.options import Options
