@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import pickle
 import signal
 import sys
 import threading
@@ -23,7 +24,9 @@ from axloom.frontend.torch import capture
 from axloom.interruptions import is_interruption
 from axloom.runtime import cache
 from axloom.runtime.compiling import without_collections
+from axloom.runtime.cpu import llvm
 from axloom.runtime.runner import Runner
+from axloom.shipping import container
 from axloom.targets.cpu import passes as cpu
 
 pytestmark = pytest.mark.filterwarnings("error::axloom.errors.FallbackWarning")
@@ -143,6 +146,25 @@ def test_a_timeout_while_exporting_is_raised(tmp_path, array):
         export()
     export()
     assert axloom.load(tmp_path / "model")(np.asarray(array)).tolist() == [3, 3]
+
+
+def test_a_timeout_is_not_lost_in_a_loaded_model(tmp_path):
+    """A `TimeoutError` is an `OSError`, which both places pass over."""
+    axloom.export(lambda x: x * 3, np.ones(2), path=tmp_path / "model")
+    model = axloom.load(tmp_path / "model")
+    with interrupted(llvm, "release_pages"):
+        model(np.ones(2))
+    with interrupted(container, "_header"):
+        pickle.dumps(model)
+    assert model(np.ones(2)).tolist() == [3, 3]
+
+
+def test_a_pause_of_the_collector_that_another_thread_ends_is_not_renewed(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", lambda: False)
+        with without_collections():
+            pass
+    assert gc.isenabled()
 
 
 @pytest.mark.usefixtures("fresh_torch")

@@ -22,6 +22,8 @@ def compiling() -> Iterator[None]:
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
     """Passes make many objects and few cycles, and each collection would walk the whole graph."""
-    with restoring(gc.enable) if gc.isenabled() else contextlib.nullcontext():
-        gc.disable()
+    # Only the thread that will restore the collector may pause it.
+    with restoring(gc.enable) if (is_own := gc.isenabled()) else contextlib.nullcontext():
+        if is_own:
+            gc.disable()
         yield

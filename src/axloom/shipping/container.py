@@ -26,6 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from axloom.errors import ModelFileError
+from axloom.interruptions import interruptible
 from axloom.ir.dtype import DType
 from axloom.runtime.abi import ALIGNMENT
 from axloom.runtime.cpu.code import background
@@ -108,6 +109,7 @@ def read_from(file: BufferedIOBase) -> Contents:
     return Contents(texts[0], texts[2:], weights, version, documents, metadata[_CHECKSUM])
 
 
+@interruptible
 def holds(path: Path, contents: Contents) -> bool:
     """Whether the file still has these contents, going by its header and size."""
     with contextlib.suppress(OSError, ModelFileError), _opened(path) as file:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from axloom import costs
 from axloom.errors import ArgumentError, LimitError, ModelFileError
+from axloom.interruptions import interruptible
 from axloom.ir.expr import Tensor
 from axloom.ir.index import Index, Symbol, next_power_of_two, size_values
 from axloom.runtime.compiling import compilation_lock
@@ -170,6 +171,7 @@ class Plans(Replanner):
         return self._usual | dict(zip(self.form.free, sizes))
 
 
+@interruptible
 def compile_together(wanted: Sequence[tuple[Plans, SizeValues]], most_bytes: int) -> None:
     """For plans of one file. Its weights are packed for all of them before any is dropped."""
     wanted = [(plans, planned) for plans, planned in wanted if planned not in plans.runners]
