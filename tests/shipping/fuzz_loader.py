@@ -26,6 +26,7 @@ from rounded_models import VERSION_2, rows
 from stateful_files import Interpreted, TooLarge, logits_by_parts, stateful_file
 
 import axloom
+from axloom import costs
 from axloom.errors import AxloomError, IndexOutOfRangeError, IntegerDivisionError
 from axloom.ir.index import size_value
 from axloom.ir.interpret import interpret
@@ -223,6 +224,7 @@ def check(seed, files, folder):
 def main(first, count):
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+    costs.FEWEST_REPEATED_OPERATIONS = 2  # So that one of these short layers stands for the others.
     outcomes, slowest = collections.Counter(), (0, None)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AXLOOM_CACHE_DIR"] = f"{folder}/cache"

@@ -64,7 +64,8 @@ class Stepper(ABC):
         expect(is_step and all(v.result_count == 2 for v in interface.variants), "it has no step")
         self.from_encoder = interface.inputs[len(first) :]
         expect(self.encoder or not self.from_encoder, "its step needs an encoder")
-        expect(not (self.encoder and self.encoder.state), "its encoder has state")
+        has_state = self.encoder and (self.encoder.state or self.encoder.grows)
+        expect(not has_state, "its encoder has state")
         for each in interface.inputs[len(TOKEN_INPUTS) :]:
             is_fixed = "length" not in each.shape and (each in first or "total" not in each.shape)
             expect(is_fixed, f"the shape of {each.name} changes from step to step")
@@ -111,7 +112,7 @@ class Stepper(ABC):
 
     def elements(self, sizes: Mapping[str, int]) -> int:
         """What the default limits grow with."""
-        return sizes["batch"] * sizes.get("total", 1)
+        return sizes.get("batch", 1) * sizes.get("total", 1)
 
 
 class Steps(Stepper):
@@ -148,8 +149,9 @@ class Steps(Stepper):
             return None
         first, most = sizes["total"], min(sizes[CAPACITY], variant.sizes["total"].most)
         totals = range(first, min(first + costs.TOKENS_CHECKED_AHEAD, most + 1))
-        if variant.conditions and any(variant.objections({**sizes, "total": n}) for n in totals):
-            return None
+        calls = calls_in({name: range(n, n + 1) for name, n in sizes.items()} | {"total": totals})
+        if next(by_variant(self.step, calls))[1].length < len(totals):
+            return None  # Another graph takes over.
         values, at = plans.form.values(sizes), plans.form.free.index("total")
         runner = plans.usual_runner(
             self.limits, self.elements(sizes), growing(values, at, len(totals))
@@ -190,7 +192,7 @@ class Steps(Stepper):
         if result == LAST_POSITION:
             # Only a decoder's conversation goes on with further prompts.
             lengths = range(1, 2 if self.encoder else costs.PROMPT_CHUNK_TOKENS + 1)
-            totals = range(2, (self.context or costs.LONGEST_ASSUMED_TEXT) + 1)
+            totals = range(2, max(self.context or costs.LONGEST_ASSUMED_TEXT, 2) + 1)
             later = calls_in(ranges | {"length": lengths, "total": totals}, 256)
             found += by_variant(entry, later.where(later.sizes["length"] < later.sizes["total"]))
         self._compile([(entry, *each, result) for each in found], is_promised=False)
@@ -282,9 +284,12 @@ class Sequences:
     def crop(self, length: int) -> bool:
         """Forget the tokens from `length` on, unless some state is a summary of them all."""
         step = self._model.step
-        if length < self.length and any(step.grows not in each.shape for each in step.state):
-            return False
-        self.length = min(length, self.length)
+        if length < self.length:
+            if any(step.grows not in each.shape for each in step.state):
+                return False
+            for each, array in zip(step.state, self._state):  # State grows by zeros.
+                array.swapaxes(0, each.shape.index(step.grows))[length : self.length] = 0
+            self.length = length
         self._mask[:, self.length :], self._ready = True, {}
         self._padding = (~self._mask).sum(1, np.int64, keepdims=True)
         return True
