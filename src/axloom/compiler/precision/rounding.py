@@ -108,7 +108,8 @@ def round_activations(graph: Graph, target: Target) -> Graph:
     constants, build = weights_behind(graph), GraphBuilder()
     halved, masked = halving(build), {t for n in graph.nodes if _is_masked(n) for t in n.results}
     layers, irregular = _layers(graph, constants)
-    unrounded = {n for n, layer in layers.items() if why_unrounded(layer)}.union(irregular)
+    unrounded = {n for n, layer in layers.items() if why_unrounded(layer)}
+    unrounded |= {n for n, p in irregular.items() if not p or p.read.dtype is not DType.BFLOAT16}
     images: set[Tensor] = set()
     for node in graph.nodes:
         if (
