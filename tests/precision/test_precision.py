@@ -241,6 +241,23 @@ def test_matrices_that_data_picks_are_stored_small(precision, rows, width, bits)
     assert experts[0].shape not in {t.shape for t in clustering.inputs if t.dtype is DType.FLOAT32}
 
 
+@pytest.mark.slow_when(precision=["bfloat16", "int8"])
+@pytest.mark.parametrize("precision", LAYER_ERROR)
+def test_tiles_of_rounded_experts_take_bfloat16(precision):
+    experts, last = nn.ParameterList([torch.randn(3, 48, 128)]), nn.Linear(48, 8)
+
+    def model(x, ends):
+        return last(torch._grouped_mm(x, experts[0].mT, ends))
+
+    given = torch.randn(40, 128), torch.tensor([23, 23, 40], dtype=torch.int32)
+    traced = trace(model, *given).frozen(nn.ModuleList([experts, last]))
+    clustering = pipeline.fuse(traced.graph, Options(precision=precision), ZEN)
+    assert [each.precision for each in clustering.layers] == [precision, "float32"]
+    assert factor_dtypes(clustering)[0] == {DType.BFLOAT16}
+    (actual,) = traced.run(like=ZEN, precision=precision)
+    assert error(actual, model(*given)) < 1.3 * LAYER_ERROR[precision]
+
+
 def test_a_float16_layer_that_is_said_to_stay_wide_does():
     layer = nn.Linear(64, 16, dtype=torch.float16)
     clustering = fused(layer, torch.empty(64, 64, dtype=torch.float16), "int8")

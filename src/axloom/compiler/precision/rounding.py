@@ -9,6 +9,7 @@ They change results, which the user has allowed. Sums stay in float32 or are exa
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -28,9 +29,9 @@ from axloom.compiler.precision.layers import (
 from axloom.compiler.simplify.constants import weights_behind
 from axloom.hardware import Target
 from axloom.ir.builder import GraphBuilder
-from axloom.ir.contraction import narrowed, tiled_contraction
+from axloom.ir.contraction import narrowed, tiled_contraction, tiled_factors
 from axloom.ir.dtype import DType
-from axloom.ir.expr import Call, Expr, Read, Tensor, When, walk
+from axloom.ir.expr import Call, Expr, Read, Tensor, When, reads_in, walk
 from axloom.ir.graph import Compute, Graph, Map, Node, Origin, example_count, live_nodes
 from axloom.ir.rewrite import Rewriter, replacing
 
@@ -119,7 +120,11 @@ def round_activations(graph: Graph, target: Target) -> Graph:
         ):
             node = reading_halves(node, images, halved)
         layer = layers.get(node)
-        if isinstance(node, Compute) and node not in unrounded and (wide := _wide(node, layer)):
+        if isinstance(node, Compute) and node in irregular and (parts := _decoded_parts(node)):
+            build.origin, (value, data) = origin_of(node), parts
+            narrow = replacing({value: value.to(DType.BFLOAT16).to(value.dtype)})
+            node = reading_halves(node.rewritten(Rewriter(replace=narrow)), {data}, halved)
+        elif isinstance(node, Compute) and node not in unrounded and (wide := _wide(node, layer)):
             build.origin = origin_of(node)
             is_kept = any(t in constants and t.dtype is DType.FLOAT32 for t in wide)
             if not is_kept and (graph.is_step or masked.isdisjoint(wide)):
@@ -162,6 +167,17 @@ def _wide(node: Compute, layer: Layer | None) -> set[Tensor]:
     tensors = [read.tensor for read in reads if isinstance(read, Read)]
     is_repaid = len(tensors) == 2 and found.depth >= costs.FEWEST_GROUPED_TERMS
     return {tensor for tensor in tensors if is_repaid and tensor.dtype is not DType.BFLOAT16}
+
+
+def _decoded_parts(node: Compute) -> tuple[Expr, Tensor] | None:
+    """The weight's value and the data, if a tile multiplies picked matrices of bytes."""
+    factors = [factor.value for factor in tiled_factors(node)]
+    for weight, data in itertools.permutations(factors, 2):
+        read = data.then if isinstance(data, When) else data
+        is_picked = any(r.children and r.dtype.itemsize == 1 for r in reads_in([weight]))
+        if is_picked and isinstance(read, Read):
+            return weight, read.tensor
+    return None
 
 
 def _is_masked(node: Node) -> bool:
