@@ -241,13 +241,14 @@ def test_matrices_that_data_picks_are_stored_small(precision, rows, width, bits)
     assert experts[0].shape not in {t.shape for t in clustering.inputs if t.dtype is DType.FLOAT32}
 
 
-@pytest.mark.slow_when(precision=["bfloat16", "int8"])
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LAYER_ERROR)
 def test_tiles_of_rounded_experts_take_bfloat16(precision):
+    pytest.importorskip("transformers.integrations.moe")
     experts, last = nn.ParameterList([torch.randn(3, 48, 128)]), nn.Linear(48, 8)
 
     def model(x, ends):
-        return last(torch._grouped_mm(x, experts[0].mT, ends))
+        return last(torch.ops.transformers.grouped_mm_fallback(x, experts[0].mT, ends))
 
     given = torch.randn(40, 128), torch.tensor([23, 23, 40], dtype=torch.int32)
     traced = trace(model, *given).frozen(nn.ModuleList([experts, last]))
