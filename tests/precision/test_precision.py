@@ -111,8 +111,9 @@ def test_a_huge_channel_that_one_sibling_ignores_does_not_swamp_it():
     assert error(actual[1], F.linear(x, value.weight * 2)) < 0.05  # It is 0.14 unbalanced.
 
 
-def test_what_a_vocabulary_has_in_common_does_not_swamp_its_differences():
-    head, x = nn.Linear(64, 4096, bias=False), torch.randn(5, 64)
+@pytest.mark.parametrize(("rows", "depth"), [(5, 64), (5, 70), (1, 312)])
+def test_what_a_vocabulary_has_in_common_does_not_swamp_its_differences(rows, depth):
+    head, x = nn.Linear(depth, 4096, bias=False), torch.randn(rows, depth)
     head.weight[:, 3], head.weight[9], x[:, 3] = 2, 0, 30
     actual, expected = compiled(head, "int8")(x), head(x)
     assert not actual[:, 9].any()

@@ -153,7 +153,7 @@ def _may_overlap(window: Index, node: Reduce) -> bool:
     """Those at `i + k` may. Those at `64 * i + k` do not, if k is less than 64."""
     axes = set(node.axes)
     steps = (step for atoms, step in terms_of(window) if any(a.variables & axes for a in atoms))
-    return is_window(window // math.gcd(*steps), node)
+    return is_window(window // (math.gcd(*steps) or 1), node)
 
 
 def _covers(index: Index, extent: Index) -> bool:
