@@ -13,7 +13,7 @@ from axloom.ir.axes import has_key_chunks
 from axloom.ir.builder import GraphBuilder
 from axloom.ir.combiners import MAX, SUM
 from axloom.ir.dtype import DType
-from axloom.ir.expr import const, gather, index_value, lookup, select, when
+from axloom.ir.expr import call, const, gather, index_value, lookup, select, when
 from axloom.ir.index import hint
 from axloom.ir.interpret import interpret
 from axloom.ir.kernel import clusters_in
@@ -183,3 +183,35 @@ def test_an_unread_row_still_raises_its_error():
     run, _ = compiled(build.finish([build.pin(build.map((1,), lambda _: picked[39] + 1))]))
     with pytest.raises(IndexOutOfRangeError):
         run([np.zeros(5, np.float32), np.arange(40)[::-1].copy()])
+
+
+@pytest.mark.parametrize("is_step", [False, True])
+def test_keys_and_masks_are_read_before_a_later_write_to_them(is_step):
+    build = GraphBuilder()
+    length, total = build.symbol("length", 128) if is_step else 2, 600
+    query, real = build.input("query", (length, 16), F32), build.input("real", (total,), DType.BOOL)
+    key, shape = build.input("key", (total, 16), F32), (length, total)
+    (dots,) = build.reduce(shape, (16,), SUM, lambda i, r: [query[i[0], r[0]] * key[i[1], r[0]]])
+
+    def bias(at):
+        is_seen = index_value(at[1]) <= index_value(at[0] + total - length)
+        return select(is_seen & real[at[1]], const(0, F32), -np.inf)
+
+    mask = build.map(shape, bias)
+    new_key = build.write(key, (16,), lambda r: ((3, *r), const(5, F32)))
+    new_real = build.write(real, (9,), lambda r: (r, const(False, DType.BOOL)))
+    later = build.map((total,), lambda i: new_key[i[0], 0] * new_real[i].to(F32))
+    scores = build.map(shape, lambda i: dots[i] + mask[i] + later[i[1]])
+    (peak,) = build.reduce(shape[:1], shape[1:], MAX, lambda i, r: [scores[(*i, *r)]])
+    terms = build.map(shape, lambda i: call("exp", scores[i] - peak[i[0]]))
+    (mixed,) = build.reduce(
+        query.shape, (total,), SUM, lambda i, r: [terms[i[0], r[0]] * new_key[r[0], i[1]]]
+    )
+    build.update(key, new_key)
+    build.update(real, new_real)
+    graph = replace(build.finish([build.pin(mixed)]), is_step=is_step)
+    run, _ = compiled(graph)
+    sizes = (2,) * is_step
+    q, k = normal((2, 16), (total, 16))
+    wanted = interpret(graph, [q, np.ones(total, bool), k.copy()], sizes)[0]
+    np.testing.assert_allclose(run([q, np.ones(total, bool), k], sizes)[0], wanted, atol=1e-4)

@@ -92,7 +92,7 @@ def replacing(replacements: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
 
 def with_parts(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
     """`expr`, with other values for some of its parts."""
-    return Rewriter(replace=lambda part: values.get(part, part))(expr)
+    return Rewriter(replace=replacing(values))(expr)
 
 
 def redirecting(

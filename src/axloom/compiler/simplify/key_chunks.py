@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from axloom import costs
+from axloom.compiler.simplify.writes import with_old_values_saved
 from axloom.ir.axes import KeyChunk, element_at, is_unguarded, offset, point_of, real_axes
 from axloom.ir.checks import can_raise
 from axloom.ir.combiners import SUM
@@ -48,7 +49,8 @@ def with_keys_in_chunks(graph: Graph) -> Graph:
         if not isinstance(keys, int) or keys >= 2 * costs.KEYS_PER_CHUNK:
             chunked = _in_chunks(flow, softmax)
             new |= chunked if new.keys().isdisjoint(chunked) else {}
-    return flow.with_replaced(new)
+    # A read may have moved past a write to its tensor.
+    return with_old_values_saved(flow.with_replaced(new)) if new else flow.graph
 
 
 def _in_chunks(flow: Dataflow, softmax: Softmax) -> dict[Node, Sequence[Node]]:

@@ -17,6 +17,7 @@ from dataclasses import replace
 
 from axloom.compiler.simplify.attention_forms import in_one_form
 from axloom.compiler.simplify.canonical import gap_of
+from axloom.compiler.simplify.writes import with_old_values_saved
 from axloom.ir.axes import element_at, point_of
 from axloom.ir.checks import can_raise
 from axloom.ir.dtype import DType
@@ -47,7 +48,8 @@ def with_hidden_keys_skipped(graph: Graph) -> Graph:
             hidden = when(conditions, score, -math.inf)
             new[old] = [Map(old.results, terms.axes, (hidden,), old.origins)]
             new[terms] = [replace(terms, bodies=(when(conditions, terms.body, nothing),))]
-    return flow.with_replaced(new)
+    # A read may have moved past a write to its tensor.
+    return with_old_values_saved(flow.with_replaced(new)) if new else flow.graph
 
 
 class _Opener:
