@@ -224,6 +224,8 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
             return Reason.WHOLE_FACTORS
         if _has_strided_windows(node, rows):
             return Reason.TRANSPOSED_WINDOWS
+        if is_in_panels(node):  # A chain would need a second, unpacked copy of the weight.
+            return Reason.LARGE_CONTRACTION
         height, width = rows.length, columns.length
         depth = example_count(node.inner_axes)
         if node.result.dtype is DType.INT32:  # Its words would have to be transposed.
