@@ -62,7 +62,14 @@ def shape_of(parts, number):
     return parts["interface"]["inputs"][number]["shape"]
 
 
+def with_a_further_size(parts):
+    shape_of(parts, 3)[2] = "width"
+    for variant in parts["interface"]["variants"]:
+        variant["sizes"]["width"] = {"min": 1, "example": 4}
+
+
 EDITS = {
+    "a size that its encoder lacks": with_a_further_size,
     "there is no input 'nothing'": lambda p: p["interface"]["state"].append("nothing"),
     "'sums' is used twice": lambda p: p["interface"]["state"].append("sums"),
     "there is no size 'wider'": lambda p: p["interface"].update(grows="wider"),

@@ -66,6 +66,9 @@ class Stepper(ABC):
         expect(self.encoder or not self.from_encoder, "its step needs an encoder")
         has_state = self.encoder and (self.encoder.state or self.encoder.grows)
         expect(not has_state, "its encoder has state")
+        self._lasting = interface.variants[0].sizes.keys() - {"length", "total"}
+        known = {"batch", *(self.encoder.variants[0].sizes if self.encoder else ())}
+        expect(self._lasting <= known, "its step has a size that its encoder lacks")
         for each in interface.inputs[len(TOKEN_INPUTS) :]:
             is_fixed = "length" not in each.shape and (each in first or "total" not in each.shape)
             expect(is_fixed, f"the shape of {each.name} changes from step to step")
@@ -86,14 +89,12 @@ class Stepper(ABC):
                 raise ArgumentError(
                     f"the encoder has {sizes['batch']} rows, for a batch of {batch}"
                 )
-        names = self.step.variants[0].sizes.keys() - {"length", "total"}
-        expect(names <= sizes.keys(), "its step has a size that its encoder lacks")
         wanted = [(each.dtype.numpy, shape_at(each.shape, sizes)) for each in self.from_encoder]
         expect([(a.dtype, a.shape) for a in given] == wanted, "its encoder does not fit its step")
         kept = list(zeroed_arrays([(array.shape, array.dtype) for array in given]))
         for copy, array in zip(kept, given):
             copy[...] = array  # Every step reads these, which is quicker in huge pages.
-        return Sequences(self, {name: sizes[name] for name in names}, kept)
+        return Sequences(self, {name: sizes[name] for name in self._lasting}, kept)
 
     @abstractmethod
     def run(
@@ -171,9 +172,7 @@ class Steps(Stepper):
         require_within(ranges, {"length": self.context or fields.LARGEST})
         totals = range(1, ranges["length"][-1] + 1)
         ranges |= {"length": totals[: costs.PROMPT_CHUNK_TOKENS], "total": totals}
-        names = step.variants[0].sizes.keys()
-        expect(names <= ranges.keys(), "its step has a size that its encoder lacks")
-        calls = calls_in({name: ranges[name] for name in names})
+        calls = calls_in({name: ranges[name] for name in step.variants[0].sizes})
         calls = calls.where(calls.sizes["length"] <= calls.sizes["total"])
         longer = calls.where(calls.sizes["length"] > 1)
         wanted = [(step, *found, LAST_POSITION) for found in by_variant(step, calls)]
