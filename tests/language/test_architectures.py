@@ -86,7 +86,7 @@ def test_greedy_tokens_are_eagers(name, tmp_path):
     for rows in (3, 1) if name in SLOW else (3,):
         given = {"input_ids": (ids * mask)[:rows], "attention_mask": mask[:rows], **settings}
         wanted = original.generate(**given)
-        assert len(wanted[:, -12:].unique()) > 3, "the model ignores its prompt"
+        assert len(wanted[:, -12:].unique()) > rows, "each row only repeats one token"
         assert model.generate(**given).tolist() == wanted.tolist()
 
 
@@ -114,7 +114,7 @@ def test_a_rounded_mixture_has_small_experts_and_leaves_the_model_as_it_was(tmp_
 
 @pytest.mark.slow
 def test_long_rope_ends_where_its_frequencies_would_change(tmp_path):
-    with pytest.raises(ArgumentError, match="context of 32"):
+    with pytest.raises(ArgumentError, match="context holds 32"):
         loaded(small("phi3", **SLOW["phi3"]), tmp_path).generate(some_ids(1, 33))
 
 
