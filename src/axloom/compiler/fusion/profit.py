@@ -230,8 +230,6 @@ def _of_rows(merged: Pattern, target: Target) -> Reason | None:
         depth = example_count(node.inner_axes)
         if node.result.dtype is DType.INT32:  # Its words would have to be transposed.
             return Reason.LARGE_CONTRACTION
-        if is_in_panels(node) and (height <= costs.MOST_STREAMED_ROWS or not columns.axes):
-            return Reason.LARGE_CONTRACTION
         if min(width, depth) > costs.THIN_SIDE or height < target.lanes(node.result.dtype.itemsize):
             return Reason.LARGE_CONTRACTION
         if len(merged.contractions) == 1 and _transposes_for_little(merged, rows, width):
