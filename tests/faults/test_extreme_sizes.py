@@ -69,3 +69,13 @@ def test_jit_raises_memory_error_and_goes_on(program, strict):
                 run(x)
         else:
             np.testing.assert_allclose(run(x), program(x))
+
+
+def test_positions_plus_an_integer_argument_wrap_around():
+    def function(x, start):
+        positions = torch.arange(x.shape[0]) + start
+        return positions >= start, positions + 1 > positions
+
+    compiled = torch.compile(function, backend="axloom", dynamic=True, options={"strict": True})
+    x, start = torch.zeros(9), 2**63 - 3
+    torch.testing.assert_close(compiled(x, start), function(x, start))

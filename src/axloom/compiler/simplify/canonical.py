@@ -11,7 +11,7 @@ axis, as an attention mask does along the queries, is computed once and read as 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from axloom import costs
@@ -34,7 +34,17 @@ from axloom.ir.expr import (
     lookups_in,
 )
 from axloom.ir.graph import Compute, Graph, Map, Node, Reduce, Scan, Scatter, Sort, live_nodes
-from axloom.ir.index import Index, Var, is_nonnegative, is_within, nested_atoms, product, terms_of
+from axloom.ir.index import (
+    Atom,
+    Index,
+    Symbol,
+    Var,
+    is_nonnegative,
+    is_within,
+    nested_atoms,
+    product,
+    terms_of,
+)
 from axloom.ir.regions import RegionNode, expanded
 from axloom.ir.rewrite import Rewriter
 
@@ -45,7 +55,8 @@ def canonicalize(graph: Graph) -> Graph:
         graph = with_unused_checked(with_writes_in_place(graph))
     graph = with_dead_code_checked(replace(graph, nodes=tuple(expanded(graph.nodes))))
     nodes = _with_pinned_edges(live_nodes(graph.nodes, graph.needed))
-    folder = _Folder(_pinned_copies(nodes))
+    sizes = {atom for t in graph.inputs for extent in t.shape for atom in nested_atoms(extent)}
+    folder = _Folder(_pinned_copies(nodes), sizes)
     for node in nodes:
         folder.add(node)
     graph = replace(graph, nodes=tuple(folder.nodes))
@@ -63,9 +74,9 @@ class _Folder:
     become identical expressions.
     """
 
-    def __init__(self, pinned_as: Mapping[Tensor, Tensor]) -> None:
+    def __init__(self, pinned_as: Mapping[Tensor, Tensor], sizes: Container[Atom]) -> None:
         self.nodes: list[Node] = []
-        self._pinned_as = pinned_as
+        self._pinned_as, self._sizes = pinned_as, sizes
         self._redundant = set(pinned_as.values())
         self._same_as: dict[Tensor, Tensor] = {}
         self._views: dict[Tensor, Map] = {}
@@ -121,7 +132,7 @@ class _Folder:
 
     def _fold(self, expr: Expr) -> Expr:
         if not isinstance(expr, Read):
-            return _as_one_read(expr) if isinstance(expr, When) else _decided(expr)
+            return _as_one_read(expr) if isinstance(expr, When) else _decided(expr, self._sizes)
         tensor = self._same_as.get(expr.tensor, expr.tensor)
         at = _without_idle_lookups(expr).indices if expr.children else expr.at
         if tensor in self._views:
@@ -182,12 +193,12 @@ def _without_trivial_loops(node: Compute) -> list[Compute]:
     return [Map((r,), node.axes, (body,), node.origins) for r, body in zip(node.results, bodies)]
 
 
-def _decided(expr: Expr) -> Expr:
+def _decided(expr: Expr, sizes: Container[Atom]) -> Expr:
     """Without the tests of positions that bounds decide, as `arange(n) >= 0` in a padding mask."""
     match expr:
         case Call("add" | "sub" as op, (left, right), DType.INT64):
-            first, second = _as_index(left), _as_index(right)
-            if first is not None and second is not None and _is_small(first) and _is_small(second):
+            first, second = _as_small_index(left, sizes), _as_small_index(right, sizes)
+            if first is not None and second is not None:
                 return index_value(first + second if op == "add" else first - second)
         case Call("checking", (value, *checks)):
             checks = [each for each in map(_without_idle_lookups, checks) if may_raise([each])]
@@ -210,9 +221,13 @@ def gap_of(comparison: Call) -> Index | None:
     return high - low - (comparison.op == "lt")
 
 
-def _is_small(index: Index) -> bool:
-    """Whether it is far from where int64 values wrap around, which indices do not."""
-    return all(abs(count) < 2**31 for _, count in terms_of(index)) and not lookups_in([index])
+def _as_small_index(expr: Expr, sizes: Container[Atom]) -> Index | None:
+    """None unless it is far from where int64 values wrap around, which indices do not. A symbol
+    that is no size is an integer argument, and may have any value."""
+    if (index := _as_index(expr)) is None or lookups_in([index]):
+        return None
+    is_of_sizes = all(atom in sizes for atom in nested_atoms(index) if isinstance(atom, Symbol))
+    return index if is_of_sizes and all(abs(n) < 2**31 for _, n in terms_of(index)) else None
 
 
 def _without_idle_lookups(expr: Expr) -> Expr:
