@@ -452,8 +452,11 @@ def export_call(
         pipeline = function
     if pipeline is not None:
         from axloom.frontend.torch.language.embeddings import export_with_embeddings
+        from axloom.frontend.torch.language.running import for_inference
 
-        return export_with_embeddings(pipeline, function, args, kwargs, dynamic, path, precision)
+        with for_inference(pipeline):
+            call = function, args, kwargs, dynamic
+            return export_with_embeddings(pipeline, *call, path, precision)
     frontend = _exporter_for(function, (*args, kwargs))
     return exporting.export(frontend, function, args, kwargs, dynamic, path, precision)
 

@@ -1,11 +1,14 @@
 """Models of many kinds generate eager's tokens, with no code for any of them."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 import axloom
+from axloom import costs
 from axloom.errors import ArgumentError, ExportError
 from axloom.shipping import container
 
@@ -36,7 +39,10 @@ QUICK = {
 }
 SLOW = {
     **{name: {} for name in ("llama", "qwen2", "qwen3_moe", "gemma2", "gpt_oss", "llama4_text")},
-    **{name: {} for name in ("opt", "bloom", "falcon", "gptj", "gpt_neox", "olmo2", "bart")},
+    **{name: {} for name in ("opt", "bloom", "falcon", "gptj", "gpt_neox", "olmo2")},
+    "bart": {"init_std": 0.5},
+    "mpt": {"n_layers": 1, "n_heads": 4, "max_seq_len": 22},  # The test fills its context.
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32},
     "mamba2": {"num_heads": 8, "n_groups": 2},
@@ -113,6 +119,21 @@ def test_a_rounded_mixture_has_small_experts_and_leaves_the_model_as_it_was(tmp_
 
 
 @pytest.mark.slow
+def test_a_model_that_also_takes_images_goes_in_chunks_of_text(tmp_path, monkeypatch):
+    text = small("gemma3_text", layer_types=SLIDING).config
+    vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
+    original = hf.Gemma3ForConditionalGeneration(
+        hf.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    mask = (torch.arange(31) >= torch.tensor([[0], [26]])).long()
+    given = {"input_ids": some_ids(2, 31), "attention_mask": mask, "max_new_tokens": 8}
+    monkeypatch.setattr(costs, "PROMPT_CHUNK_TOKENS", 10)
+    monkeypatch.setattr(costs, "LEAST_PROMPT_CHUNK", 5)
+    wanted = original.eval().generate(**given)
+    assert loaded(original, tmp_path).generate(**given).tolist() == wanted.tolist()
+
+
+@pytest.mark.slow
 def test_long_rope_ends_where_its_frequencies_would_change(tmp_path):
     with pytest.raises(ArgumentError, match="context holds 32"):
         loaded(small("phi3", **SLOW["phi3"]), tmp_path).generate(some_ids(1, 33))
@@ -124,6 +145,36 @@ def test_a_model_whose_trace_differs_from_generate_is_refused(tmp_path):
     with pytest.raises(ExportError, match="does not give the logits of `generate`"):
         loaded(original, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_is_compiled_and_in_training_is_exported_for_inference(tmp_path):
+    original, graphs, ids = small("gpt2", n_layer=1), [], some_ids(1, 5)
+    wanted = original.generate(ids, max_new_tokens=6)
+    original.train().lm_head.eval()
+    original.forward = torch.compile(original.forward, backend=lambda g, _: graphs.append(g) or g)
+    model = loaded(original, tmp_path)
+    assert not graphs and original.transformer.drop.training and not original.lm_head.training
+    assert model.generate(ids, max_new_tokens=6).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize(
+    ("added", "message"),
+    [
+        ({"suppress_tokens": list(range(199))}, "its own way to choose tokens"),
+        ({"unknown": 1}, "own `generate` fails.*unknown"),
+    ],
+)
+def test_a_generate_of_the_models_own_is_the_one_compared(added, message, tmp_path):
+    original = small("gpt2", n_layer=1)
+    original.generate = functools.partial(original.generate, **added)
+    with pytest.raises(ExportError, match=message):
+        loaded(original, tmp_path)
+
+
+@pytest.mark.parametrize("example", [torch.ones(1, 3, 8, 8), "a tokenizer"], ids=type)
+def test_an_example_that_would_be_ignored_is_refused(example, tmp_path):
+    with pytest.raises(ExportError, match="only token ids"):
+        axloom.export(small("gpt2"), example, path=tmp_path / "m", generate=True)
 
 
 def test_a_branch_on_data_is_refused_with_its_line(tmp_path):

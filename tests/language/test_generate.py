@@ -16,6 +16,7 @@ from tiny_tokenizers import tiny_tokenizer
 import axloom
 from axloom import costs
 from axloom.errors import ArgumentError, LimitError, ModelFileError
+from axloom.frontend.torch.language.text import documents_of
 from axloom.language.steps import Sequences
 
 IDS = torch.tensor([[0, 0, 17, 40, 9], [33, 8, 210, 8, 77], [0, 5, 6, 7, 8]])
@@ -120,6 +121,13 @@ def test_texts_give_the_new_text(model, eager):
     assert model.generate(texts[1], **given) == model.decode(new[1]) == expected[1]
     assert "".join(model.stream(texts[0], **given)) == expected[0]
     assert list(map("".join, zip(*model.stream(texts, **given)))) == expected
+
+
+def test_a_text_goes_on_from_characters_of_several_tokens(tmp_path):
+    tokenizer = tiny_tokenizer("pieces")
+    model = axloom.load(with_documents("decoder", tmp_path / "m", **documents_of(tokenizer)))
+    others = {*range(VOCABULARY)} - {tokenizer.convert_tokens_to_ids("<0x21>")}
+    assert model.generate("猫猫猫", max_new_tokens=2, suppress_tokens=others) == "!!"
 
 
 def test_messages_give_the_reply(model, eager):
@@ -264,6 +272,7 @@ def test_the_context_can_be_filled_but_not_passed(model, eager, fed):
         ([[5]], {"top_k": -5}, "top_k is -5"),
         ([[5]], {"temperature": np.ones(2)}, "temperature is"),
         (HELLO, {"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
+        (HELLO, {"chat_template_kwargs": {"continue_final_message": True}}, "cannot set 'cont"),
         ([[5]], {"num_return_sequences": 2}, "needs do_sample"),
         ([[5]], {"eos_token_id": [2, 999]}, "eos_token_id holds the token 999"),
         ([[5]], {"bad_words_ids": [5]}, "list of lists"),
@@ -384,3 +393,11 @@ def test_speech_gets_its_start_tokens_from_the_config():
         model.generate(sounds[:0])
     with pytest.raises(ArgumentError, match=r"input_features has shape \(3, 4, 24\)"):
         model.generate(sounds.repeat(1, 1, 2))
+
+
+@pytest.mark.slow
+def test_a_mask_that_an_encoder_of_sound_would_ignore_is_refused(tmp_path):
+    document = json.dumps({"decoder_start_token_id": 3, "max_new_tokens": 1})
+    model = axloom.load(with_documents("transcriber", tmp_path / "m", generation=document))
+    with pytest.raises(ArgumentError, match="takes no attention_mask"):
+        model.generate(torch.ones(1, 4, 12), attention_mask=[[1] * 8 + [0] * 4])

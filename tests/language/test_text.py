@@ -94,6 +94,17 @@ def test_a_template_has_what_hugging_face_gives_it():
     assert text_with(template).render(CHAT, tools=[{"name": "f"}]) == expected
 
 
+@pytest.mark.parametrize("tools", [None, [{"name": "f"}]])
+def test_tools_choose_the_template_that_is_for_them(tools):
+    templates = {
+        "default": "\n{{ messages[0].role }}\n  ",
+        "tool_use": "  {% macro f(t) %}{{ t.name }}{% endmacro %}\n{{ f(tools[0]) }}\n\n",
+    }
+    tokenizer = tiny_tokenizer(chat_template=templates)
+    expected = tokenizer.apply_chat_template(CHAT, tokenize=False, tools=tools)
+    assert text_with(templates).render(CHAT, tools=tools) == expected
+
+
 def test_a_long_chat_is_within_the_limits():
     message = dataclasses.make_dataclass("Message", ["role", "content"])("user", "word " * 1000)
     template = (
@@ -123,6 +134,12 @@ _DOUBLING = (
         "{{ '{:{}}'.format(1, 1000000000) }}",
         "{{ ('a' * 30000).replace('a', 'b' * 30000) }}",
         "{{ range(30000) | join('b' * 30000) }}",
+        "{{ ('a' * 10 ** 7).strip('b' * 10 ** 7 + 'a') }}",
+        "{{ ('a' * 10 ** 7).rfind('ab' + 'a' * 10 ** 6) }}",
+        "{{ ('%c' % 233 * 10 ** 5).encode('punycode') }}",
+        "{{ ([0] * 10 ** 5) | select('in', [1] * 10 ** 5) | list }}",
+        "{{ (['a'] * 10 ** 5) | map(attribute='0.' * 10 ** 5 + '0') | list }}",
+        "{{ range(0, 10 ** 5 * (2 ** 61 - 1), 2 ** 61 - 1) | unique | list }}",
         _DOUBLING % ("'a'", "n.x ~ n.x"),
         _DOUBLING % ("'a'", "n.x + n.x"),
         _DOUBLING % ("'a' * 999", "[n.x, n.x]"),

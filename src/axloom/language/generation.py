@@ -15,7 +15,7 @@ from axloom.errors import ArgumentError
 from axloom.language import speech
 from axloom.language.conversations import Conversation, Conversations
 from axloom.language.decoding import Decoding
-from axloom.language.prompts import Mask, take_prompt, token_ids
+from axloom.language.prompts import Mask, Prompt, take_prompt, token_ids
 from axloom.language.sampling import Tokens
 from axloom.language.settings import Settings, parse_config, settings_of, without_effect
 from axloom.language.steps import Sequences, Steps
@@ -76,7 +76,7 @@ class LanguageModel(Model):
         if attention_mask is not None and "attention_mask" in given:
             raise ArgumentError("the argument 'attention_mask' was given twice")
         given.setdefault("attention_mask", attention_mask)
-        prompt = take_prompt(inputs, given, self._steps, self._text)
+        prompt = self._take_prompt(inputs, given)
         for name in given.keys() - {"use_cache"}:
             raise ArgumentError(f"a call takes no argument {name!r}; did you mean model.generate?")
         if prompt.ids is None:
@@ -84,12 +84,17 @@ class LanguageModel(Model):
         sequences = self._steps.start(prompt.batch, prompt.encoded)
         return Fields(logits=sequences.extend(prompt.ids, prompt.mask, every_position=True))
 
+    def _take_prompt(self, first: Any, given: dict[str, Any]) -> Prompt:
+        if self._speech:  # Its mask only tells Hugging Face where long recordings end.
+            given.pop("attention_mask", None)
+        return take_prompt(first, given, self._steps, self._text)
+
     def _bound(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[dict[str, int], list[Any]]:
         """For `explain`: the sizes of a first step that takes the whole prompt."""
         given = dict(zip(["attention_mask"], args[1:])) | dict(kwargs)
-        prompt = take_prompt(args[0] if args else None, given, self._steps, self._text)
+        prompt = self._take_prompt(args[0] if args else None, given)
         length, sizes = 1 if prompt.ids is None else prompt.ids.shape[1], dict[str, int]()
         if encoder := self._steps.encoder:
             binder = Binder(encoder)
@@ -132,7 +137,7 @@ class Call:
     def __init__(self, model: LanguageModel, inputs: Any, given: dict[str, Any]) -> None:
         self._model, steps = model, model._steps
         given = _with_config(given)
-        self._prompt = prompt = take_prompt(inputs, given, steps, model._text)
+        self._prompt = prompt = model._take_prompt(inputs, given)
         choices = {k: given.pop(k) for k in speech.CHOICES if model._speech and k in given}
         if model._speech and isinstance(temperature := given.get("temperature"), numbers.Real):
             given.setdefault("do_sample", temperature != 0)  # As in Whisper's own `generate`.
@@ -244,11 +249,11 @@ class Call:
         yield [stream.end() for stream in streams]
 
     def _text_streams(self) -> list[TextStream]:
-        """A reply starts a text of its own, but a continuation keeps its first space."""
+        """A reply starts a text of its own, but a continuation keeps its first space. It is given
+        the whole prompt, since a part might begin within a character."""
         prompt, decoding = self._prompt, self.decoding
         before = 0 if prompt.is_chat or prompt.encoded else decoding.prompt
-        tails = decoding.tokens[:, max(before - 8, 0) : before].tolist()
-        return [self._model._text.stream(after=tail) for tail in tails]
+        return [self._model._text.stream(after=row) for row in decoding.tokens[:, :before].tolist()]
 
 
 def _with_config(given: dict[str, Any]) -> dict[str, Any]:

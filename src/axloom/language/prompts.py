@@ -22,6 +22,9 @@ from axloom.shipping.interface import Input
 
 Mask = NDArray[np.bool_]
 
+_NO_VARIABLES = {"messages", "self", "chat_template", "continue_final_message", "truncation"}
+"""The last three are for Hugging Face's `apply_chat_template`, and a template would ignore them."""
+
 
 @dataclass
 class Prompt:
@@ -53,14 +56,11 @@ def take_prompt(first: Any, given: dict[str, Any], steps: Steps, text: Text) -> 
         raise ArgumentError(f"the prompt is {problem}: pass it first, or as {main}")
     (value,), mask = firsts, given.pop("attention_mask", None)
     if main != "input_ids":
-        # A mask over audio only tells Hugging Face where long recordings end.
         features = _array(value, inputs[main])
         if not (features.size and features.ndim):
             raise ArgumentError(f"{main} is empty: its shape is {features.shape}")
         prompt = Prompt(len(features), encoded={main: features})
-        if "attention_mask" in inputs:
-            shape = features.shape[: len(inputs["attention_mask"].shape)]
-            mask = np.ones(shape, bool) if mask is None else _mask(mask, "attention_mask", shape)
+        mask = np.ones((), bool) if mask is None else _rows(mask, "attention_mask") == 1
     elif _holds_text(value):
         if mask is not None:
             raise ArgumentError("attention_mask goes with token ids, not with text")
@@ -77,7 +77,7 @@ def take_prompt(first: Any, given: dict[str, Any], steps: Steps, text: Text) -> 
             mask = np.ones(prompt.ids.shape, bool) if mask is None else mask
         if "attention_mask" in inputs:
             prompt.encoded["attention_mask"] = mask.astype(inputs["attention_mask"].dtype.numpy)
-        elif main == "input_ids" and not mask.all():
+        elif not mask.all():
             raise ArgumentError("the model's encoder takes no attention_mask, and so no padding")
         _take_decoder_inputs(prompt, given, steps.vocabulary)
     return prompt
@@ -120,7 +120,7 @@ def _from_text(value: Any, given: dict[str, Any], text: Text, steps: Steps) -> P
         variables = given.pop("chat_template_kwargs", None) or {}
         if not (isinstance(variables, Mapping) and all(isinstance(k, str) for k in variables)):
             raise ArgumentError("chat_template_kwargs must be a dict with string keys")
-        for name in variables.keys() & {"messages", "self"}:
+        for name in variables.keys() & _NO_VARIABLES:
             raise ArgumentError(f"chat_template_kwargs cannot set {name!r}")
         rows = [text.encode_chat(each, **variables) for each in prompts]
     else:

@@ -27,9 +27,14 @@ from axloom.errors import LimitError
 _MOST_SECONDS = 5
 _SIZE_FOR_ANY_CHAT, _COPIES_A_MESSAGE = 1 << 26, 64
 _ITEM_SIZE, _MOST_BITS = 64, 1 << 12
+_HASHED_BITS, _LONG_NUMBER_SIZE = 60, 1 << 14
+"""Longer numbers can share a hash, and a set of many such takes quadratic time."""
 _LONGEST_SOURCE = 1 << 18
 _MAKERS = (
     nodes.Add,
+    nodes.Sub,
+    nodes.Compare,
+    nodes.Test,
     nodes.Mul,
     nodes.Pow,
     nodes.Mod,
@@ -41,6 +46,7 @@ _MAKERS = (
 _GROWING = {
     *("center", "ljust", "rjust", "zfill", "expandtabs", "to_bytes", "indent", "tojson", "batch"),
     *("slice", "replace", "translate", "join", "wordwrap", "urlize", "round", "sum"),
+    *("strip", "lstrip", "rstrip", "trim", "rfind", "rindex", "rsplit", "rpartition"),
 }
 """Filters and methods whose result or work can be the product of two operands' sizes."""
 _FORMATTING = {"%", "format", "format_map", "_strftime_now"}
@@ -68,6 +74,8 @@ class _Allowance:
                     size += len(part)
                 case int() if part.bit_length() > _MOST_BITS:
                     raise LimitError("the chat template makes too large a number")
+                case int() if part.bit_length() > _HASHED_BITS:
+                    size += _LONG_NUMBER_SIZE
                 case list() | tuple() | dict() | set() | range() | MappingView():
                     size += _ITEM_SIZE * len(part)
                     parts: Any = [*part, *part.values()] if isinstance(part, dict) else part
@@ -122,6 +130,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         operands = _checked(getattr(method, "__name__", ""), (*owner, *args), given)
         return super().call(context, callee, *operands[len(owner) :], **kwargs)
 
+    def call_test(self, *args: Any, **kwargs: Any) -> Any:
+        """Filters such as `select` and `map` call this or `getitem` in loops of their own."""
+        _allowance.get().require(0)
+        return super().call_test(*args, **kwargs)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _allowance.get().require(0)
+        return super().getitem(obj, argument)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "**":
             _allowance.get().require(math.inf if abs(right) > _MOST_BITS else 0)
@@ -143,6 +160,8 @@ def _checked(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tup
         most = math.prod(extents[-2:])
         if name == "join" and len(args) == 2:  # The separator is repeated for each item only.
             most = sum(extents) + math.prod(len(each) for each in args)
+    elif name == "encode":  # Some codecs take quadratic time.
+        most = extent(args[:1]) ** 2 if args[1:] or kwargs else 0
     elif name in _FORMATTING and isinstance(pattern := args[0], str):
         widths = "".join(_WIDTH.findall(pattern))
         if re.search(r"\d{4}|[*{]", widths):

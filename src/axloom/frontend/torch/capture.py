@@ -216,6 +216,11 @@ def line_here(outermost: FrameType) -> str:
     return ""
 
 
+def cause_of(error: BaseException) -> str:
+    """The first line of what a library says, for a message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def line_of_error(error: BaseException) -> str:
     """The user's innermost line that `error` passed through, for a message."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):

@@ -33,6 +33,7 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES, PART_DTYPES, as_index,
 from axloom.frontend.torch.aten.nodes import calls_of, origin_of
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import (
+    cause_of,
     line_of_error,
     running_user_code,
     trace_function,
@@ -98,7 +99,7 @@ def _trace(
     except ExportError:
         raise
     except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = cause_of(error)
         if "data-dependent" in cause or isinstance(error, _ON_CONTENTS):
             cause = "a size or a branch depends on the contents of a tensor"
         raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error

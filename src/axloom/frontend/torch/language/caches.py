@@ -42,6 +42,8 @@ class CacheLayout:
         self._appending: set[str] = set()
         slots: dict[str, Slot] = {}
         found, others = leaves_of(first.cache, self._note_layer), leaves_of(second.cache)
+        for name in sorted(found.keys() ^ others.keys()):
+            raise ExportError(f"its cache has {name} only for some sizes of a call")
         for name, value in found.items():
             other, owner = others[name], name.rpartition(".")
             if owner[0] in self._appending and owner[2] in ("keys", "values"):
@@ -60,7 +62,7 @@ class CacheLayout:
         self.encoded = {n: slot for n, slot in slots.items() if n.startswith(_FROM_ENCODER)}
         self.state = {name: slot for name, slot in slots.items() if name not in self.encoded}
         if not self.state:
-            raise ExportError("the model keeps no cache from one token to the next")
+            raise ExportError("the model's `forward` returns no `cache` for the next token")
 
     def shape_of(self, name: str, first: torch.Tensor, second: Any) -> tuple[int | str, ...]:
         """With the names of the sizes, from a tensor of each run."""
@@ -115,10 +117,8 @@ def _copied(
         return type(value)(_copied(v, f"{name}.{k}", leaf, visit) for k, v in enumerate(value))
     if type(value) is dict:
         return {k: _copied(v, f"{name}.{k}", leaf, visit) for k, v in value.items()}
-    is_plain = isinstance(value, torch.Tensor | torch.SymInt | PreTrainedConfig | Enum) or callable(
-        value
-    )
-    if is_plain or not hasattr(value, "__dict__"):
+    is_plain = isinstance(value, torch.Tensor | torch.SymInt | PreTrainedConfig | Enum)
+    if is_plain or callable(value) or not hasattr(value, "__dict__"):
         return leaf(name, value)
     made = copy.copy(value)
     vars(made).update(_copied(vars(value), name, leaf, visit))

@@ -6,6 +6,7 @@ A model that allows none of that in some way would otherwise give wrong tokens i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,18 +17,21 @@ from transformers import GenerationConfig, GenerationMixin
 
 from axloom.errors import ExportError
 from axloom.frontend.torch.language.entries import Entries
+from axloom.frontend.torch.language.running import failing_as
+from axloom.frontend.torch.language.settings import transcribes
 from axloom.language.steps import TOKEN_INPUTS, Stepper
 from axloom.shipping.examples import ExportTrace
 from axloom.shipping.interface import Interface, Variant, shape_at
 from axloom.shipping.limits import Limits
 
 _CASES = {
-    "a prompt of one token": (1, [1]),
-    "a prompt in several parts": (1, [2, 1, 3]),
-    "a padded batch": (2, [4, 2]),
+    "a prompt of one token": (1, [1], 1),
+    "a prompt in several parts": (1, [2, 1, 3], 9),
+    "a padded batch": (2, [2, 2, 2], 9),
 }
-"""The batch, and the lengths of the prompt's parts."""
-_NEW_TOKENS, _PADDING, _SOURCE = 2, 3, 9
+"""The batch, the lengths of the prompt's parts, and the length of an encoder's prompt."""
+_NEW_TOKENS, _PADDING = 2, 3
+"""The padding fills a whole part, as it does beside a much longer prompt."""
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
 """On the root mean square of the difference, over the deviation of the logits."""
 
@@ -59,23 +63,23 @@ def compare(entries: Entries, interface: Interface, traces: Sequence[ExportTrace
     """`traces` has one for each graph of `interface`."""
     stepper = _Replayed(interface, entries.vocabulary, traces)
     is_narrow = any(p.dtype.itemsize == 2 for p in entries.model.parameters())
-    for case, (batch, parts) in _CASES.items():
+    for case, (batch, parts, source) in _CASES.items():
         ids = entries.some_tokens(batch, sum(parts))
-        encoded = entries.encoder_inputs({"batch": batch, "source": _SOURCE})
+        encoded = entries.encoder_inputs({"batch": batch, "source": source})
         mask = torch.ones_like(ids)
         if not entries.has_encoder:
             mask[1:, :_PADDING] = 0
         elif "attention_mask" in encoded:
             encoded["attention_mask"][1:, -_PADDING:] = 0
-        tokens, wanted = _generated(entries, ids, mask, encoded)
-        try:
+        with failing_as(f"the model's own `generate` fails on {case}"):
+            tokens, wanted = _generated(entries, ids, mask, encoded)
+        if not np.array_equal(tokens[:, -_NEW_TOKENS:], wanted.argmax(-1).T):
+            raise ExportError("the model's `generate` has its own way to choose tokens")
+        with failing_as(f"the traced model fails on {case}"):
             sequences = stepper.start(batch, {name: t.numpy() for name, t in encoded.items()})
             for part, visible in zip(tokens[:, : sum(parts)].split(parts, 1), mask.split(parts, 1)):
                 got = [sequences.extend(part.numpy(), visible.numpy())]
             got += (sequences.extend(t.numpy()) for t in tokens[:, sum(parts) :].split(1, 1)[:-1])
-        except Exception as error:
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise ExportError(f"the traced model fails on {case}: {cause}") from error
         is_finite = np.isfinite(wanted)
         difference = np.stack(got)[is_finite] - wanted[is_finite]
         most = (_TOLERANCE_IN_16_BITS if is_narrow else _TOLERANCE) * wanted[is_finite].std()
@@ -95,9 +99,12 @@ def _generated(
         ids[:, 0] = plain.decoder_start_token_id = int(ids[0, 0])
         given = {n: t.to(model.dtype) if t.is_floating_point() else t for n, t in encoded.items()}
         given["decoder_input_ids"] = ids
+    # One for speech comes down to the usual one, once it has its start tokens.
+    usual = functools.partial(GenerationMixin.generate, model)
+    generate = usual if transcribes(model) else model.generate
     defaults, model.generation_config = model.generation_config, plain
     try:
-        result: Any = GenerationMixin.generate(model, **given)
+        result: Any = generate(**given)
     finally:
         model.generation_config = defaults
     return result.sequences, torch.stack(result.logits).float().numpy()

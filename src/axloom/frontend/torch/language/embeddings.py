@@ -132,7 +132,7 @@ def _checked_entry(pipeline: Any) -> tuple[Entry, dict[str, str]]:
     if "message" in first.modality_config or "text" not in first.modality_config:
         raise ExportError("it takes chat messages or other media, not plain text")
     settings = Settings(
-        pipeline.eval().forward(pipeline.preprocess(["a"]))["sentence_embedding"].shape[1],
+        pipeline.forward(pipeline.preprocess(["a"]))["sentence_embedding"].shape[1],
         min(pipeline.max_seq_length, 1 << 31),
         first.tokenizer.truncation_side,
         pipeline.truncate_dim,

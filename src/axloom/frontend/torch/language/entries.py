@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from axloom.errors import ExportError
-from axloom.frontend.torch.capture import line_of_error
 from axloom.frontend.torch.exporting import is_array
 from axloom.frontend.torch.language.caches import CacheLayout, Run, Slot, leaves_of
+from axloom.frontend.torch.language.running import failing_as
 from axloom.language.steps import TOKEN_INPUTS
 from axloom.shipping.examples import ExampleCall
 
@@ -28,14 +27,9 @@ class Entries:
         self.model, self._features = model, features
         self.has_encoder = bool(model.config.is_encoder_decoder)
         self._parameters = inspect.signature(model.forward).parameters
-        try:
-            with torch.no_grad():
-                (first, given, logits), (second, others, _) = map(self._run, _RUNS)
-        except Exception as error:
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise ExportError(
-                f"the model fails in PyTorch: {cause}{line_of_error(error)}"
-            ) from error
+        with failing_as("the model fails in PyTorch"), torch.no_grad():
+            (first, given, logits), (second, others, _) = map(self._run, _RUNS)
+            self._reads_mask = not torch.equal(logits, self._run(_RUNS[0], padding=1)[2])
         self.vocabulary: int = logits.shape[-1]
         self._cache = cache = CacheLayout(first, second)
         self.state = list(cache.state)
@@ -46,7 +40,7 @@ class Entries:
     def context(self) -> int | None:
         """Past its original length, LongRoPE changes the keys of earlier tokens too."""
         config = self.model.config.get_text_config(decoder=True)
-        names = "max_target_positions", "max_position_embeddings"
+        names = "max_target_positions", "max_position_embeddings", "max_seq_len"
         limits = [getattr(config, name, None) for name in names]
         rotary = getattr(config, "rope_parameters", None) or {}
         for each in (rotary, *rotary.values()):
@@ -94,11 +88,14 @@ class Entries:
         }
         return ExampleCall(method, (), examples, dynamic, is_array)
 
-    def _run(self, sizes: Mapping[str, int]) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
+    def _run(
+        self, sizes: Mapping[str, int], padding: int = 0
+    ) -> tuple[Run, dict[str, torch.Tensor], torch.Tensor]:
         """The model makes a cache of its own."""
         encoded = self._run_encoder(self.encoder_inputs(sizes))
         ids = self.some_tokens(sizes["batch"], sizes["total"])
-        result = self._forward(encoded, input_ids=ids)
+        mask = (torch.arange(sizes["total"]) >= padding).long().expand_as(ids)
+        result = self._forward(encoded, input_ids=ids, attention_mask=mask)
         return Run(getattr(result, "cache", None), sizes), encoded, result.logits
 
     def _run_encoder(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -141,11 +138,11 @@ class Entries:
             given["position_ids"] = positions
         result = self._forward(encoded, cache, **given)
         logits, after = result.logits.float(), leaves_of(result.cache)
-        state = []
+        # Recurrent layers take a single token to be no padding, as it is in `generate`.
+        skips_padding, state = self._reads_mask and sizes["length"] == 1, []
         for name, (_, shape) in self._cache.state.items():
             new = _widened(after[name])
-            # Recurrent layers take a single token to be no padding, as it is in `generate`.
-            if shape[:1] == ("batch",) and "total" not in shape and sizes["length"] == 1:
+            if skips_padding and shape[:1] == ("batch",) and "total" not in shape:
                 new = torch.where(mask[:, -1].view(-1, *[1] * (new.ndim - 1)), new, tensors[name])
             state.append(new)
         return [(logits, logits[:, -1]), state]

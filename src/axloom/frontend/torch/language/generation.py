@@ -18,6 +18,7 @@ from axloom.errors import ExportError
 from axloom.frontend.torch import exporting as from_torch
 from axloom.frontend.torch.language.comparison import compare
 from axloom.frontend.torch.language.entries import Entries
+from axloom.frontend.torch.language.running import for_inference
 from axloom.frontend.torch.language.settings import generation_document
 from axloom.frontend.torch.language.text import documents_for
 from axloom.ir.axes import point_of
@@ -48,8 +49,13 @@ def export_for_generation(
             "Use a Hugging Face model with a language-model head, as from AutoModelForCausalLM."
         )
     require_writable(path)
+    with for_inference(model):
+        return _written(model, _features(model, examples), path, precision)
+
+
+def _written(model: Any, features: torch.Tensor | None, path: Path, precision: str) -> Interface:
     documents = {"generation": generation_document(model), **documents_for(model)}
-    entries = Entries(model, _features(model, examples))
+    entries = Entries(model, features)
     call, others, encoder = entries.step_call(), {}, []
     names = [each.name for each in call.examples]
     if entries.has_encoder:
@@ -100,6 +106,10 @@ def _features(model: Any, examples: Sequence[Any]) -> torch.Tensor | None:
     """An example for an encoder of sound or images."""
     name = model.main_input_name
     if name == "input_ids":
+        for each in examples:  # Token ids and their mask say nothing that the export needs.
+            if not isinstance(each, torch.Tensor) or each.is_floating_point():
+                given = f"{each.dtype} tensor" if torch.is_tensor(each) else type(each).__name__
+                raise ExportError(f"only token ids go in to generate, but the export got a {given}")
         return None
     if not model.config.is_encoder_decoder:
         raise ExportError(f"the model takes {name}, which only an encoder-decoder may")
@@ -136,15 +146,27 @@ def _covering(
             if not all(variant.objections(sizes) for variant in known):
                 continue
         step(f"tracing {subject}")
-        least = {name: 2 for name, size in sizes.items() if size > 1}
-        try:
-            request = call.request_at(sizes, {n: 2 if n == "length" else 1 for n in least})
-            trace = from_torch.trace_once(request)
-        except ExportError:  # Without its example's sizes, PyTorch may not know a slice's.
-            trace = from_torch.trace_once(request := call.request_at(sizes, least))
-        trace = _at_corners_too(_as_step(trace) if entries else trace, request)
-        made.append(_Traced(trace, request, variant_of(trace, request)))
+        made.append(_traced_at(sizes, call, entries))
     return made
+
+
+def _traced_at(sizes: dict[str, int], call: ExampleCall, entries: Entries | None) -> _Traced:
+    """For as wide a range of sizes as the code allows."""
+
+    def traced(least: dict[str, int]) -> _Traced:
+        trace = from_torch.trace_once(request := call.request_at(sizes, least))
+        trace = _at_corners_too(_as_step(trace) if entries else trace, request)
+        return _Traced(trace, request, variant_of(trace, request))
+
+    least = {name: 2 for name, size in sizes.items() if size > 1}
+    # Without its example's sizes, PyTorch may not know a slice's.
+    with contextlib.suppress(ExportError):
+        return traced({name: 2 if name == "length" else 1 for name in least})
+    if entries and sizes["total"] == entries.context:  # A slice of a table may be whole only there.
+        with contextlib.suppress(ExportError):
+            return traced(least)
+        del least["total"]
+    return traced(least)
 
 
 def _corners(example: dict[str, int], context: int | None) -> Iterator[dict[str, int]]:

@@ -12,13 +12,18 @@ _BOOKKEEPING = {"transformers_version", "_from_model_config"}
 _FOR_SPEECH = {"lang_to_id", "task_to_id", "no_timestamps_token_id", "forced_decoder_ids"}
 
 
+def transcribes(model: Any) -> bool:
+    """Whether its `generate` is one for speech, which chooses the start tokens itself."""
+    return "return_timestamps" in inspect.signature(model.generate).parameters
+
+
 def generation_document(model: Any) -> str:
     """The entries that the model's own `generate` reads. Those that axloom does not support are
     kept too, so that a call which leaves them on is refused."""
     parameters = inspect.signature(model.generate).parameters
     read = {*vars(type(model.generation_config)()), *parameters} - _BOOKKEEPING
     entries = {k: v for k, v in model.generation_config.to_dict().items() if v is not None}
-    if "return_timestamps" in parameters:  # This key marks a model that transcribes speech.
+    if transcribes(model):  # In the document, the key `return_timestamps` says so.
         read |= _FOR_SPEECH
         forced = getattr(model.config, "forced_decoder_ids", None)
         entries = {"return_timestamps": False, "forced_decoder_ids": forced} | entries

@@ -55,8 +55,7 @@ def documents_of(tokenizer: Any) -> dict[str, str]:
     if merges and not any(" " in a + b or a.startswith("#version") for a, b in merges):
         # The library's older form, which takes it half the memory to read.
         stored["model"]["merges"] = [f"{a} {b}" for a, b in merges]
-    template = tokenizer.chat_template
-    template = template.get("default") if isinstance(template, dict) else template
+    template = _one_template(tokenizer.chat_template)
     named = tokenizer.special_tokens_map.items()
     is_sanitized = template and tokenizer.sanitize_control_tokens
     settings = {
@@ -78,3 +77,14 @@ def documents_of(tokenizer: Any) -> dict[str, str]:
         SETTINGS: compact_json(settings),
         **({CHAT_TEMPLATE: template} if template else {}),
     }
+
+
+def _one_template(templates: str | dict[str, str] | None) -> str | None:
+    """Of several, Hugging Face takes the one for tools if it is given any."""
+    if not isinstance(templates, dict):
+        return templates
+    if not {"default", "tool_use"} <= templates.keys():
+        return templates.get("default")
+    # Jinja drops a template's last newline, and the one after a tag.
+    tools, plain = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools is not none %}\n" + tools + "{%+ else %}\n" + plain + "{%+ endif %}"
