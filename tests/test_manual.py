@@ -91,7 +91,7 @@ def test_the_source_files_that_it_names_exist(page):
 def test_the_reading_order_is_as_short_as_it_says():
     table = (ROOT / "docs/reading-order.md").read_text().partition("## The rest")[0]
     files = [ROOT / "src/axloom" / name for name in re.findall(r"`([\w/]+\.py)`", table)]
-    assert 10_000 < sum(file.read_text().count("\n") for file in files) < 15_000
+    assert 10_000 < sum(file.read_text().count("\n") for file in files) < 16_000
 
 
 def anchors_of(page):

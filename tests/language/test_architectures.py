@@ -198,3 +198,11 @@ def test_what_does_not_generate_is_refused(model, tmp_path):
 def test_a_prompt_past_the_encoders_positions_is_refused(tmp_path):
     with pytest.raises(ArgumentError, match=r"65 tokens.* 64"):
         loaded(small("bart"), tmp_path).generate(some_ids(1, 65))
+
+
+def test_a_prompt_that_cannot_be_traced_goes_in_by_tokens_with_a_warning(tmp_path):
+    original, ids = small("gpt2", n_layer=1), some_ids(1, 5)
+    original.lm_head.register_forward_hook(lambda _, __, y: torch.stack(y.unbind(1), 1))
+    with pytest.warns(UserWarning, match="one token at a time, since the size 'length'"):
+        model = loaded(original, tmp_path)
+    np.testing.assert_allclose(model(ids).logits, original(ids).logits.detach(), atol=1e-4)

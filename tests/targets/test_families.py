@@ -10,6 +10,7 @@ from axloom.options import Options
 from axloom.runtime.cpu import launcher
 from axloom.runtime.cpu.llvm import compile_assembly
 from axloom.runtime.cpu.machines import FAMILIES
+from axloom.runtime.cpu.threads import pause_function
 from axloom.targets.cpu import passes as cpu
 from axloom.targets.cpu.emitter import emit_module
 
@@ -43,4 +44,5 @@ def test_the_familys_widths_and_tiles_are_right_on_this_cpu(name, family):
 
 def test_the_launcher_compiles(family):
     source = Path(launcher.__file__).with_suffix(".ll").read_text()
+    source += pause_function(FAMILIES[family].triple)
     assert re.search(ATOMIC_ADD[family], compile_assembly(source, FAMILIES[family]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -63,10 +64,7 @@ def _written(model: Any, features: torch.Tensor | None, path: Path, precision: s
         others["entries"] = {"encode": _entry(encode, encoder)}
         names += (each.name for each in encode.examples)
     with contextlib.nullcontext() if precision == "float32" else _experts_row_by_row(model):
-        token, prompt = _covering(call, entries, "a token", {"length": 1}), []
-    # Where the code loops over the tokens, as a state-space model's may, they go in one by one.
-    with contextlib.suppress(ExportError):
-        prompt = _covering(call, entries, "a prompt", {})
+        token = _covering(call, entries, "a token", {"length": 1})
 
     def checked(steps: list[_Traced]) -> tuple[dict[str, Any], list[_Traced]]:
         step("comparing with generate")
@@ -76,11 +74,11 @@ def _written(model: Any, features: torch.Tensor | None, path: Path, precision: s
         return interface, steps + encoder
 
     try:
-        interface, made = checked(token + prompt)
-    except ExportError:
-        if not prompt:
-            raise
+        interface, made = checked(token + _covering(call, entries, "a prompt", {}))
+    except ExportError as error:  # As where a state-space model's code loops over the tokens.
         interface, made = checked(token)
+        reason = str(error).splitlines()[0]
+        warnings.warn(f"a prompt will go in one token at a time, since {reason}", stacklevel=1)
     writer = FileWriter(precision, names)
     graphs = [writer.encoded(each.trace, each.request) for each in made]
     documents["vocabulary"] = json.dumps(entries.vocabulary)
@@ -93,10 +91,7 @@ def _experts_row_by_row(model: Any) -> Iterator[None]:
     float32, reading a matrix once for each row of a batch would cost more than that saves."""
     own = getattr(model.config, "_experts_implementation", None)
     with contextlib.ExitStack() as undo:
-        if own in (
-            "auto",
-            "grouped_mm",
-        ):
+        if own in ("auto", "grouped_mm"):
             undo.callback(model.set_experts_implementation, own)
             model.set_experts_implementation("batched_mm")
         yield
