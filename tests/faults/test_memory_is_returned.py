@@ -72,6 +72,8 @@ def test_resident_memory_is_flat_over_ten_thousand_calls(monkeypatch, library):
         else torch.compile(program, backend="axloom", dynamic=True, options={"strict": True})
     )
     rng, ones = random.Random(0), library.ones(300 * 300, dtype=library.float32)
+    for rows in range(300, 230, -1):  # The pool keeps a block for each of its last 64 sizes.
+        run(ones[: rows * 299].reshape(rows, 299))
     settled = resident_after(2000)
     assert resident_after(8000) < settled + 8 * MIB
 
