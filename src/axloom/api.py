@@ -419,7 +419,7 @@ def load(
     limits = Limits(max_bytes, max_steps)
     source = open_source(Path(path).absolute())
     kind: type[Model] = Model
-    if "generation" in source.contents.documents:
+    if is_generator := "generation" in source.contents.documents:
         from axloom.language.generation import LanguageModel
 
         kind = LanguageModel
@@ -429,7 +429,6 @@ def load(
         kind = EmbeddingModel
     with inside(f"cannot load {source.path}"):
         has_state = any(entry.state for entry, _ in source.interface.graphs)
-        is_generator = "generation" in source.contents.documents
         expect(is_generator or not has_state, "it has state, but no generation config")
         return with_sizes(kind(source, limits), sizes)
 

@@ -98,7 +98,8 @@ def explain(given: Namespace) -> Outcome:
         step("compiling")
         if isinstance(subject, Exported):
             arrays = subject.checked_arrays() if given.profile else None
-            report = Inspection(subject.source, subject.sizes, True).explain(Options(), arrays)
+            inspection = Inspection(subject.source, subject.sizes, as_run=True)
+            report = inspection.explain(Options(), arrays)
         else:
             function, args, kwargs = subject.function, subject.args, subject.kwargs
             settings = {"profile": given.profile, "precision": _precision_for(subject, given)}

@@ -218,6 +218,8 @@ def pretrained(name: str, needs_weights: bool) -> Any:
     import torch
     from safetensors import SafetensorError
 
+    from axloom.frontend.torch.capture import first_line_of
+
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -234,7 +236,7 @@ def pretrained(name: str, needs_weights: bool) -> Any:
                 kind := transformers.MODEL_MAPPING[type(config)], name, config
             )
     except (ImportError, OSError, ValueError, KeyError, SafetensorError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line_of(error)
         raise CommandError(f"cannot load {name} as a Hugging Face model: {cause}") from error
     if listed and not known:
         problems.insert(0, f"transformers does not have its class, {' or '.join(listed)}")

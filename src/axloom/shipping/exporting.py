@@ -21,13 +21,16 @@ from axloom.shipping.writer import FileWriter, interface_of, require_writable, v
 
 _MOST_SIZES_OF_ONE = 4
 
+Traced = tuple[ExportTrace, TraceRequest]
+
 
 class Entry:
     """An entry point of a file, and its traces so far."""
 
-    def __init__(self, frontend: Frontend, call: ExampleCall) -> None:
-        self._frontend, self.call = frontend, call
-        self.traces: list[tuple[ExportTrace, TraceRequest]] = []
+    def __init__(
+        self, frontend: Frontend, call: ExampleCall, traces: Sequence[Traced] = ()
+    ) -> None:
+        self._frontend, self.call, self.traces = frontend, call, list(traces)
 
     def stored(self) -> dict[str, Any]:
         variants = [variant_of(*each) for each in self.traces]

@@ -103,7 +103,7 @@ def explain_loaded(
         raise ValueError(problem)
     if profile:
         model(*args, **kwargs)  # This checks the call against the model's limits.
-    return Inspection(source, sizes, True).explain(
+    return Inspection(source, sizes, as_run=True).explain(
         Options.parse(options), arrays if profile else None
     )
 

@@ -137,13 +137,17 @@ class _Tiler:
         self.repeated: list[Stage] = []
         """The copies of factors that each task makes for itself."""
 
+    def _add_epilogue(self) -> list[Stage]:
+        """The stages after the products. A product that has none gets one that stores it."""
+        for stage in self._products:
+            if not self._schedule.consumers(stage):
+                cache_write(self._schedule, stage)
+        return [other for other in self._schedule.stages if other not in self._products]
+
     def schedule_blocks(self, task: TaskShape) -> None:
         """Sibling contractions, and then their epilogue, on one block of rows and columns."""
         schedule, plan = self._schedule, self._plan
-        for stage in self._products:
-            if not schedule.consumers(stage):
-                cache_write(schedule, stage)
-        epilogue = [other for other in schedule.stages if other not in self._products]
+        epilogue = self._add_epilogue()
         share(schedule, plan.outer_loops)
         limit_masked_loops(schedule, Var("whole", 1))  # Only masks that hold for a whole block.
         columns, rows = Inner(plan.columns, task.width), Inner(task.rows, task.height)
@@ -199,10 +203,7 @@ class _Tiler:
         """Sibling contractions, and then their epilogue, on one panel. Neighbouring terms take the
         place of a tile's rows, so that no multiplication waits for the one before."""
         schedule, plan = self._schedule, self._plan
-        for stage in self._products:
-            if not schedule.consumers(stage):
-                cache_write(schedule, stage)
-        epilogue = [other for other in schedule.stages if other not in self._products]
+        epilogue = self._add_epilogue()
         share(schedule, plan.outer_loops)
         lane = Inner(plan.columns, plan.tile.width)
         for stage, each in self._products.items():

@@ -216,7 +216,7 @@ def line_here(outermost: FrameType) -> str:
     return ""
 
 
-def cause_of(error: BaseException) -> str:
+def first_line_of(error: BaseException) -> str:
     """The first line of what a library says, for a message."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 

@@ -33,7 +33,7 @@ from axloom.frontend.torch.aten.layouts import IR_DTYPES, PART_DTYPES, as_index,
 from axloom.frontend.torch.aten.nodes import calls_of, origin_of
 from axloom.frontend.torch.aten.randomness import SEED
 from axloom.frontend.torch.capture import (
-    cause_of,
+    first_line_of,
     line_of_error,
     running_user_code,
     trace_function,
@@ -99,7 +99,7 @@ def _trace(
     except ExportError:
         raise
     except Exception as error:
-        cause = cause_of(error)
+        cause = first_line_of(error)
         if "data-dependent" in cause or isinstance(error, _ON_CONTENTS):
             cause = "a size or a branch depends on the contents of a tensor"
         raise ExportError(f"the model cannot be traced: {cause}{line_of_error(error)}") from error
@@ -162,17 +162,14 @@ def _fresh(tensor: torch.Tensor) -> torch.Tensor:
     return wide.clone(memory_format=torch.contiguous_format)
 
 
-def _examples(request: TraceRequest) -> tuple[torch.Tensor, ...]:
-    """Copies are row-major and distinct, as the arguments of a loaded model are taken to be."""
-    return tuple(_fresh(each.value.detach()) for each in request.examples)
-
-
 def _exported(flat: _Flat, request: TraceRequest) -> _Captured:
+    # Copies are row-major and distinct, as the arguments of a loaded model are taken to be.
+    examples = tuple(_fresh(each.value.detach()) for each in request.examples)
     axes = tuple(
         {axis: Dim.AUTO for axis, name in enumerate(each.shape) if name in request.symbols}
         for each in request.examples
     )
-    program = trace_with_export(flat, _examples(request), (axes,) if request.symbols else None)
+    program = trace_with_export(flat, examples, (axes,) if request.symbols else None)
     _refuse_writes(program, request)
     return _Captured(program.graph_module, _state(program))
 

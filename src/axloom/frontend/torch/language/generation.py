@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,16 +27,11 @@ from axloom.ir.graph import Node, Scatter, Write
 from axloom.progress import step
 from axloom.shipping.container import compact_json
 from axloom.shipping.examples import ExampleCall, ExportTrace, TraceRequest
+from axloom.shipping.exporting import Entry, Traced
 from axloom.shipping.interface import Interface
-from axloom.shipping.writer import FileWriter, interface_of, require_writable, variant_of
+from axloom.shipping.writer import FileWriter, require_writable, variant_of
 
 _MANY_ROWS, _LONG_TEXT = 256, 1 << 16
-
-
-class _Traced(NamedTuple):
-    trace: ExportTrace
-    request: TraceRequest
-    variant: dict[str, Any]
 
 
 def export_for_generation(
@@ -61,15 +56,16 @@ def _written(model: Any, features: torch.Tensor | None, path: Path, precision: s
     names = [each.name for each in call.examples]
     if entries.has_encoder:
         encoder = _covering(encode := entries.encoder_call(), None, "the encoder", {})
-        others["entries"] = {"encode": _entry(encode, encoder)}
+        others["entries"] = {"encode": Entry(from_torch, encode, encoder).stored()}
         names += (each.name for each in encode.examples)
     with contextlib.nullcontext() if precision == "float32" else _experts_row_by_row(model):
         token = _covering(call, entries, "a token", {"length": 1})
 
-    def checked(steps: list[_Traced]) -> tuple[dict[str, Any], list[_Traced]]:
+    def checked(steps: list[Traced]) -> tuple[dict[str, Any], list[Traced]]:
         step("comparing with generate")
-        interface = {**_entry(call, steps), "state": entries.state, "grows": "total", **others}
-        traces = [each.trace for each in steps + encoder]
+        stored = Entry(from_torch, call, steps).stored()
+        interface = {**stored, "state": entries.state, "grows": "total", **others}
+        traces = [trace for trace, _ in steps + encoder]
         compare(entries, Interface.parse(compact_json(interface)), traces)
         return interface, steps + encoder
 
@@ -80,7 +76,7 @@ def _written(model: Any, features: torch.Tensor | None, path: Path, precision: s
         reason = str(error).splitlines()[0]
         warnings.warn(f"a prompt will go in one token at a time, since {reason}", stacklevel=1)
     writer = FileWriter(precision, names)
-    graphs = [writer.encoded(each.trace, each.request) for each in made]
+    graphs = [writer.encoded(*each) for each in made]
     documents["vocabulary"] = json.dumps(entries.vocabulary)
     return writer.write(path, interface, graphs, documents)
 
@@ -123,21 +119,17 @@ def _features(model: Any, examples: Sequence[Any]) -> torch.Tensor | None:
         ) from error
 
 
-def _entry(call: ExampleCall, traces: list[_Traced]) -> dict[str, Any]:
-    return {**interface_of(call, from_torch), "variants": [each.variant for each in traces]}
-
-
 def _covering(
     call: ExampleCall, entries: Entries | None, subject: str, fixed: Mapping[str, int]
-) -> list[_Traced]:
+) -> list[Traced]:
     """One trace, and another for each corner of the sizes that the code tells apart.
 
     `entries` is given for a step.
     """
-    made: list[_Traced] = []
+    made: list[Traced] = []
     for sizes in _corners({**call.sizes, **fixed}, entries.context if entries else None):
         if made:
-            known = Interface.parse(compact_json(_entry(call, made))).variants
+            known = Entry(from_torch, call, made).parsed().variants
             if not all(variant.objections(sizes) for variant in known):
                 continue
         step(f"tracing {subject}")
@@ -145,13 +137,14 @@ def _covering(
     return made
 
 
-def _traced_at(sizes: dict[str, int], call: ExampleCall, entries: Entries | None) -> _Traced:
+def _traced_at(sizes: dict[str, int], call: ExampleCall, entries: Entries | None) -> Traced:
     """For as wide a range of sizes as the code allows."""
 
-    def traced(least: dict[str, int]) -> _Traced:
+    def traced(least: dict[str, int]) -> Traced:
         trace = from_torch.trace_once(request := call.request_at(sizes, least))
         trace = _at_corners_too(_as_step(trace) if entries else trace, request)
-        return _Traced(trace, request, variant_of(trace, request))
+        variant_of(trace, request)  # It raises if the code has fixed a size.
+        return trace, request
 
     least = {name: 2 for name, size in sizes.items() if size > 1}
     # Without its example's sizes, PyTorch may not know a slice's.

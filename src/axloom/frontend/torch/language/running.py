@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from axloom.errors import ExportError
-from axloom.frontend.torch.capture import cause_of, line_of_error
+from axloom.frontend.torch.capture import first_line_of, line_of_error
 
 
 @contextlib.contextmanager
@@ -30,4 +30,4 @@ def failing_as(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ExportError(f"{problem}: {cause_of(error)}{line_of_error(error)}") from error
+        raise ExportError(f"{problem}: {first_line_of(error)}{line_of_error(error)}") from error
